@@ -1,0 +1,1 @@
+"""Stacks with named axes, and the pieces that are read from them."""

@@ -1,0 +1,40 @@
+"""An array that is computed or read only where it is sliced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from napari_esure.data.stack import Array, Key
+
+
+@dataclass(frozen=True)
+class LazyArray:
+    """`read` is given an integer or a slice for every axis."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    read: Callable[[Key], Any]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, key: Any) -> Array:
+        key = key if isinstance(key, tuple) else (key,)
+        return np.asarray(self.read(key + (slice(None),) * (self.ndim - len(key))))
+
+
+def stacked(lead: tuple[int, ...], shape: tuple[int, ...], dtype: Any, read: Callable[[int, Key], Any]) -> LazyArray:
+    """Arrays of one shape, laid out along leading axes. `read` slices the one with a given number."""
+    numbers = np.arange(np.prod(lead, dtype=int)).reshape(lead)
+
+    def read_all(key: Key) -> Array:
+        chosen = np.asarray(numbers[key[: len(lead)]])
+        parts = np.array([read(int(number), key[len(lead) :]) for number in chosen.flat], dtype)
+        return parts.reshape(chosen.shape + parts.shape[1:])
+
+    return LazyArray(lead + shape, dtype, read_all)

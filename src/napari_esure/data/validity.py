@@ -1,0 +1,59 @@
+"""Pixels that hold no measurement: NaNs, masked or padded regions, and saturated plateaus."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import ndimage
+
+from napari_esure.data.stack import Array
+
+PLATEAU = 7
+BORDER = 49  # a run this long counts even if it is one pixel thick
+SURROUNDINGS = 25
+
+
+def blank(plane: Array) -> Array:
+    """Which pixels of (component, y, x) are not finite, or lie in a region of one value."""
+    missing = np.asarray(~np.isfinite(plane).all(0))
+    if min(plane.shape[1:]) < 2:
+        return missing
+    same_x = np.pad((plane[..., 1:] == plane[..., :-1]).all(0), ((0, 0), (1, 0)), "edge")
+    same_y = np.pad((plane[:, 1:] == plane[:, :-1]).all(0), ((1, 0), (0, 0)), "edge")
+    flat = _runs(same_x & same_y, (PLATEAU, PLATEAU)) | _runs(same_x, (1, BORDER)) | _runs(same_y, (BORDER, 1))
+    if not flat.any():
+        return missing
+    # Sparse photon counts have runs of zeros too, but there the pixels around are mostly zero as well.
+    ties = ndimage.uniform_filter((same_x & same_y & ~flat).astype(np.float32), SURROUNDINGS)
+    varied = ndimage.uniform_filter((~flat).astype(np.float32), SURROUNDINGS)
+    sparse = (ties > 0.25 * varied) & (varied > 1e-4)
+    # A thin line between flat regions is a drawn edge, and has no noise either.
+    return np.asarray(missing | ndimage.grey_closing(flat & ~sparse, PLATEAU, mode="constant") | (flat & ~sparse))
+
+
+def _runs(same: Array, size: tuple[int, int]) -> Array:
+    """`same` compares with the pixel before, so a run begins one pixel before it says so."""
+    if any(length > 1 and side < length for length, side in zip(size, same.shape, strict=True)):
+        return np.zeros_like(same)
+    inner = ndimage.minimum_filter(same, size, mode="constant")
+    if not inner.any():
+        return np.asarray(inner)
+    return np.asarray(
+        ndimage.maximum_filter(inner, [n + (n > 1) for n in size], mode="constant", origin=[-(n > 1) for n in size])
+    )
+
+
+def filled(plane: Array, holes: Array) -> Array:
+    """The plane with its holes closed by the local mean at their rim, so that they show no edge."""
+    if not holes.any():
+        return plane
+    if holes.all():
+        return np.zeros_like(plane)
+    weight = ndimage.uniform_filter((~holes).astype(float), 5)
+    means = ndimage.uniform_filter(np.where(holes, 0, plane), (1, 5, 5)) / np.maximum(weight, 1e-3)
+    y, x = ndimage.distance_transform_edt(holes, return_distances=False, return_indices=True)
+    return np.where(holes, means[:, y, x], plane)
+
+
+def measured(plane: Array) -> Array:
+    """The plane with NaN wherever it is blank."""
+    return np.where(blank(plane), np.nan, plane)

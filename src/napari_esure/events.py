@@ -1,0 +1,55 @@
+"""What long work reports as it goes. The command line and the widgets consume the same events."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+from napari_esure.errors import DenoisingWarning
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: str
+    fraction: float
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A point on the training curve. The errors are RMSEs on held-out pixels, in the data's units."""
+
+    step: int
+    seconds: float
+    loss: float
+    estimated_rmse: float | None
+    true_rmse: float | None = None
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+    warning: bool = False
+
+
+T = TypeVar("T")
+Event: TypeAlias = Progress | Checkpoint | Notice
+Work: TypeAlias = Generator[Event, None, T]
+
+
+def warn(event: Event) -> None:
+    if isinstance(event, Notice) and event.warning:
+        warnings.warn(event.text, DenoisingWarning, stacklevel=4)
+
+
+def finish(work: Work[T], listener: Callable[[Event], object] = warn) -> T:
+    """Run work to its end and return its result."""
+    try:
+        while True:
+            listener(next(work))
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    finally:
+        work.close()

@@ -1,0 +1,77 @@
+"""What the public functions take as an image."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from os import PathLike
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from napari_esure.data.lazy import LazyArray
+from napari_esure.data.stack import Array, Key, Sliceable, Stack
+from napari_esure.errors import InputError
+from napari_esure.events import Notice, Work
+from napari_esure.io.reading import open_stack
+
+Image: TypeAlias = Sliceable | Stack | str | PathLike[str]
+
+
+def as_stack(image: Any, axes: str | None = None) -> Stack:
+    if isinstance(image, Stack):
+        return image.with_axes(axes)
+    if isinstance(image, str | PathLike):
+        return open_stack(image, axes=axes)
+    if isinstance(image, np.ma.MaskedArray):
+        image = np.where(np.ma.getmaskarray(image), np.float32("nan"), image.data)
+    return Stack.of(image if isinstance(getattr(image, "dtype", None), np.dtype) else np.asarray(image), axes)
+
+
+def as_companion(image: Any, like: Stack, role: str) -> Stack | None:
+    """A second exposure or a reference, which must lie on the same pixels."""
+    if image is None:
+        return None
+    stack = as_stack(image)
+    if stack.shape != like.shape:
+        raise InputError(f"The {role} has shape {stack.shape}, but {like.name} has {like.shape}.")
+    return stack.with_axes(like.axes)
+
+
+def noise_recording(stack: Stack, image: Any, region: tuple[int, int, int, int] | None = None) -> Stack | None:
+    """Noise alone: another image, or the rows y0:y1 and columns x0:x1 of it or of the stack."""
+    if image is None and region is None:
+        return None
+    source = stack if image is None else as_stack(image)
+    if source.guessed and len(source.shape) == len(stack.shape):
+        source = source.with_axes(stack.axes)
+    return source if region is None else cropped(source, *region)
+
+
+def cropped(stack: Stack, top: int, bottom: int, left: int, right: int) -> Stack:
+    if not (0 <= top < bottom <= stack.size("Y") and 0 <= left < right <= stack.size("X")):
+        raise InputError(
+            f"The region {top}:{bottom}, {left}:{right} is not within {stack.size('Y')} × {stack.size('X')} pixels."
+        )
+    spans = [
+        {"Y": range(top, bottom), "X": range(left, right)}.get(a, range(n))
+        for a, n in zip(stack.axes, stack.shape, strict=True)
+    ]
+
+    def read(key: Key) -> Array:
+        parts = (span[part] for span, part in zip(spans, key, strict=True))
+        return stack.read(tuple(p if isinstance(p, int) else slice(p.start, p.stop, p.step) for p in parts))
+
+    return replace(stack, data=LazyArray(tuple(map(len, spans)), stack.dtype, read))
+
+
+def reading_notices(stack: Stack) -> Work[None]:
+    if stack.guessed and len(stack.shape) > 2:
+        yield Notice(
+            f"{stack.name} does not name its axes; they are taken as {stack.axes}. Set the axes to correct that."
+        )
+    if stack.images:
+        listed = "; ".join(stack.images[:12]) + "; …" * (len(stack.images) > 12)
+        yield Notice(
+            f"{stack.name} holds {len(stack.images)} images; only the first is used: {listed}. Choose with --image.",
+            True,
+        )

@@ -1,0 +1,1 @@
+"""Files to stacks and back, one module a format."""

@@ -1,0 +1,38 @@
+"""The formats by suffix. Their modules are imported when they are needed."""
+
+from __future__ import annotations
+
+import importlib
+from pathlib import Path
+from types import ModuleType
+
+SUFFIXES = {
+    "tiff": (".tif", ".tiff", ".btf", ".tf8", ".lsm", ".stk"),
+    "png": (".png",),
+    "npy": (".npy",),
+    "ome_zarr": (".zarr",),
+    "hdf5": (".h5", ".hdf5", ".hdf", ".he5"),
+    "mat": (".mat",),
+    "nd2": (".nd2",),
+    "czi": (".czi",),
+    "lif": (".lif",),
+    "mrc": (".mrc", ".mrcs", ".map", ".rec", ".st"),
+}
+
+
+def format_of(path: Path) -> str | None:
+    if is_zarr(path):
+        return "ome_zarr"
+    return next((name for name, suffixes in SUFFIXES.items() if path.suffix.lower() in suffixes), None)
+
+
+def is_zarr(path: Path) -> bool:
+    return path.is_dir() and any((path / marker).exists() for marker in (".zgroup", ".zarray", "zarr.json"))
+
+
+def module(name: str) -> ModuleType:
+    return importlib.import_module(f"napari_esure.io.{name}")
+
+
+def stem(path: Path) -> str:
+    return path.stem[:-4] if path.stem.lower().endswith(".ome") else path.stem

@@ -1,0 +1,110 @@
+"""OME-Zarr 0.4 and 0.5. The full resolution is read, and one resolution is written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from napari_esure.data.stack import Stack, Writable
+from napari_esure.io.common import Entry, Reordered, step
+from napari_esure.io.formats import is_zarr
+
+CHUNK = 768
+OWN_KEY = "napari_esure"
+_TYPES = {"T": "time", "C": "channel", "S": "channel", "Z": "space", "Y": "space", "X": "space"}
+_RANKS = {"T": 0, "C": 1, "S": 1, "Q": 1, "Z": 2, "Y": 3, "X": 4}
+
+
+def entries(path: Path) -> list[Entry]:
+    root = zarr.open(path, mode="r")
+    if isinstance(root, zarr.Array):
+        return [Entry("", root.shape, lambda: Stack.of(root, name=path.name))]
+    return list(_images(root, path))
+
+
+def _images(group: Any, path: Path) -> Iterator[Entry]:
+    """Plates and bioformats2raw's layout keep their images in groups below the root."""
+    attributes = group.attrs.get("ome", group.attrs)
+    if "multiscales" in attributes:
+        array = group[attributes["multiscales"][0]["datasets"][0]["path"]]
+        yield Entry(group.path, array.shape, partial(_load, group, array, path))
+        return
+    names = {folder.name for folder in (path / group.path).iterdir() if is_zarr(folder)} - {"labels", "OME"}
+    for child in (group[name] for name in sorted(names, key=lambda name: (len(name), name))):
+        if isinstance(child, zarr.Array):
+            yield Entry(child.path, child.shape, partial(Stack.of, child, name=path.name))
+        else:
+            yield from _images(child, path)
+
+
+def _load(group: Any, array: Any, path: Path) -> Stack:
+    attributes = group.attrs.get("ome", group.attrs)
+    image = attributes["multiscales"][0]
+    described = [axis if isinstance(axis, dict) else {"name": axis} for axis in image.get("axes", "tczyx")]
+    axes = "".join(_letter(axis) for axis in described)
+    transforms = image["datasets"][0].get("coordinateTransformations", []) + image.get("coordinateTransformations", [])
+    sizes = np.prod([np.ones(len(axes)), *(t["scale"] for t in transforms if t["type"] == "scale")], 0)
+    scale = {a: step(a, size, axis.get("unit")) for a, size, axis in zip(axes, sizes, described, strict=True)}
+    channels = tuple(channel.get("label", "") for channel in attributes.get("omero", {}).get("channels", ()))
+    placement = [t for t in image["datasets"][0].get("coordinateTransformations", []) if t["type"] == "translation"]
+    extras = {"zarr_format": group.metadata.zarr_format, "omero": attributes.get("omero"), "placement": placement}
+    return Stack(array, axes, scale, channels, path.name, extras=extras)
+
+
+def _letter(axis: dict[str, str]) -> str:
+    name = axis["name"].upper()
+    return name if name in _TYPES else {"time": "T", "channel": "C"}.get(axis.get("type", ""), "Q")
+
+
+def obstacle(like: Stack, dtype: np.dtype[Any]) -> str | None:
+    if sum(axis in "CSQ" for axis in like.axes) > 1:
+        return f"OME-Zarr holds one axis besides time and space, and the result is {like.axes}"
+    return None
+
+
+@contextmanager
+def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterator[Writable]:
+    order = _order(like)
+    axes, shape = [like.axes[place] for place in order], [like.shape[place] for place in order]
+    described = [
+        {"name": axis.lower()}
+        | ({"type": _TYPES[axis]} if axis in _TYPES else {})
+        | ({"unit": "second" if axis == "T" else "micrometer"} if axis in like.scale else {})
+        for axis in axes
+    ]
+    scaling = {"type": "scale", "scale": [like.scale.get(axis, 1.0) for axis in axes]}
+    placement = [t for t in like.extras.get("placement", []) if len(t["translation"]) == len(axes)]
+    image = {"axes": described, "datasets": [{"path": "0", "coordinateTransformations": [scaling, *placement]}]}
+    window = {"min": 0, "max": 65535, "start": 0, "end": 65535}
+    labels = [{"label": name, "color": "FFFFFF", "window": window} for name in like.channels]
+    omero = like.extras.get("omero") or (labels and {"channels": labels})
+    attributes: dict[str, Any] = {"omero": omero} if omero else {}
+    chunks = [min(CHUNK, size) if axis in "YX" else 1 for axis, size in zip(axes, shape, strict=True)]
+    options: dict[str, Any]
+    if like.extras.get("zarr_format") == 3:
+        attributes = {"ome": {"version": "0.5", "multiscales": [image], **attributes}}
+        group, options = zarr.create_group(path, zarr_format=3), {"dimension_names": [a.lower() for a in axes]}
+    else:
+        attributes["multiscales"] = [{"version": "0.4", **image}]
+        group, options = (
+            zarr.create_group(path, zarr_format=2),
+            {"chunk_key_encoding": {"name": "v2", "separator": "/"}},
+        )
+    group.attrs.update({**attributes, OWN_KEY: record})
+    group.create_array("0", shape=tuple(shape), dtype=dtype, chunks=tuple(chunks), **options)
+    yield reopen(path, like)
+
+
+def reopen(path: Path, like: Stack) -> Writable:
+    """For other processes, which may each write whole chunks."""
+    return Reordered(zarr.open_array(path / "0", mode="r+"), _order(like))
+
+
+def _order(like: Stack) -> list[int]:
+    return sorted(range(len(like.axes)), key=lambda place: _RANKS[like.axes[place]])

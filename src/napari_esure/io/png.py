@@ -1,0 +1,48 @@
+"""PNG, with 8 or 16 bits."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import imagecodecs
+import numpy as np
+
+from napari_esure.data.lazy import LazyArray
+from napari_esure.data.stack import Array, Stack, Writable
+from napari_esure.errors import InputError
+from napari_esure.io.common import Entry, check_fits
+
+
+@functools.lru_cache(8)  # so that a folder of them is not held in memory
+def _decoded(path: Path, modified: int) -> Array:
+    return np.asarray(imagecodecs.png_decode(path.read_bytes()))
+
+
+def entries(path: Path) -> list[Entry]:
+    with path.open("rb") as file:
+        header = file.read(26)
+    if not imagecodecs.png_check(header):
+        raise InputError(f"{path} is not a PNG file.")
+    width, height, bits, colour_type = struct.unpack(">IIBB", header[16:])
+    check_fits(path.name, (height, width, {0: 1, 2: 3, 4: 2}.get(colour_type, 4)), max(bits // 8, 1))
+    pixels = functools.partial(_decoded, path, path.stat().st_mtime_ns)
+    data = LazyArray(pixels().shape, pixels().dtype, lambda key: pixels()[key])
+    return [Entry("", data.shape, lambda: Stack(data, "YXS"[: data.ndim], name=path.name))]
+
+
+def obstacle(like: Stack, dtype: np.dtype[Any]) -> str | None:
+    if like.axes not in ("YX", "YXS") or dtype not in (np.uint8, np.uint16):
+        return f"PNG holds one plane of 8 or 16 bits, and the result is {like.axes} of {dtype}"
+    return None
+
+
+@contextmanager
+def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterator[Writable]:
+    pixels = np.zeros(like.shape, dtype)
+    yield pixels
+    path.write_bytes(imagecodecs.png_encode(pixels))

@@ -1,0 +1,71 @@
+"""Generated images to try things on, each with the clean image behind it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+from napari_esure.data.stack import Array, Stack
+
+
+class Sample(NamedTuple):
+    noisy: Stack
+    clean: Array
+
+
+def _smooth(rng: np.random.Generator, shape: tuple[int, ...], width: float) -> Array:
+    field = ndimage.gaussian_filter(rng.normal(size=shape), width, mode="wrap")
+    return np.asarray(field / field.std())
+
+
+def _tissue(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Cells with membranes, grainy nuclei and vesicles, through a microscope."""
+    seeds = np.ones(shape, bool)
+    seeds[tuple(rng.integers(0, shape, (shape[-1] ** 2 // 3500, len(shape))).T)] = False
+    distance, nearest = ndimage.distance_transform_edt(seeds, return_indices=True)
+    cell = np.ravel_multi_index(nearest, shape)
+    membranes = ndimage.morphological_gradient(cell, 2) > 0
+    nuclei = (distance + 1.5 * _smooth(rng, shape, 5) < 12) * np.exp(0.25 * _smooth(rng, shape, 1.5))
+    vesicles = (rng.random(shape) < 0.0012) * 7.0
+    return np.asarray(ndimage.gaussian_filter(0.04 + 1.2 * membranes + 0.7 * nuclei + vesicles, 1.2))
+
+
+def _camera(rng: np.random.Generator, photons: Array, axes: str, name: str) -> Sample:
+    noisy = np.round(rng.normal(2 * rng.poisson(photons) + 100, 2)).astype(np.uint16)
+    return Sample(Stack(noisy, axes, {"X": 0.2, "Y": 0.2, "Z": 0.2}, name=name), 2 * photons + 100)
+
+
+def cells(side: int = 384) -> Sample:
+    rng = np.random.default_rng(0)
+    return _camera(rng, 12 * _tissue(rng, (side, side)), "YX", "cells")
+
+
+def cell_stack(depth: int = 16, side: int = 160) -> Sample:
+    rng = np.random.default_rng(1)
+    return _camera(rng, 8 * _tissue(rng, (depth, side, side)), "ZYX", "cell stack")
+
+
+def _scene(side: int) -> Array:
+    """Fields of differing brightness, crossed by roads."""
+    rng = np.random.default_rng(2)
+    y, x = np.indices((side, side)) / side
+    u, v = 5 * (0.9 * x + 0.4 * y), 4 * (0.9 * y - 0.4 * x) + 2
+    fields = rng.uniform(0.3, 1, (8, 8))[u.astype(int), v.astype(int)]
+    return np.asarray(ndimage.gaussian_filter(fields * np.where((u % 1 < 0.06) | (v % 1 < 0.05), 0.2, 1), 0.8))
+
+
+def complex_rf(side: int = 256) -> Sample:
+    """A complex image with thermal noise that a matched filter has coloured."""
+    rng = np.random.default_rng(3)
+    clean = 100 * _scene(side) * np.exp(1.5j * _smooth(rng, (side, side), 30))
+    real, imaginary = (15 * _smooth(rng, (side, side), 0.6) for _ in range(2))
+    return Sample(Stack((clean + real + 1j * imaginary).astype(np.complex64), "YX", name="complex RF"), clean)
+
+
+def speckled(side: int = 256) -> Sample:
+    """A two-look radar intensity."""
+    clean = _scene(side) ** 2
+    noisy = clean * np.random.default_rng(4).gamma(2, 1 / 2, clean.shape)
+    return Sample(Stack(noisy.astype(np.float32), "YX", name="speckled radar"), clean)

@@ -1,0 +1,190 @@
+"""The settings. One definition feeds the options, the widgets and the model files."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from numbers import Real
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from napari_esure.errors import InputError
+
+
+def _setting(default: Any, label: str, help: str, least: float | None = None, most: float = math.inf) -> Any:
+    """`least` and `most` bound a number; a `least` of TINY means that it must be positive."""
+    return field(default=default, metadata={"label": label, "help": help, "least": least, "most": most})
+
+
+TINY = 1e-300
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checked:
+    def __post_init__(self) -> None:
+        hints = get_type_hints(type(self))
+        for setting in fields(self):
+            name, value = setting.name, getattr(self, setting.name)
+            if get_origin(hints[name]) is Literal and value not in get_args(hints[name]):
+                raise InputError(f"{name} is {value!r}; choose one of {', '.join(get_args(hints[name]))}.")
+            least, most = setting.metadata["least"], setting.metadata["most"]
+            if least is None or value is None:
+                continue
+            # Plain Python numbers, whatever was passed, so that model files can hold them.
+            kind = int if int in (hints[name], *get_args(hints[name])) else float
+            count = 2 if get_origin(get_args(hints[name] | None)[0]) is tuple else 1
+            numbers = [*value] if isinstance(value, Iterable) else [value]
+            if len(numbers) != count or not all(isinstance(number, Real) for number in numbers):
+                raise InputError(f"{name} is {value!r}; it must be {'two numbers' if count == 2 else 'a number'}.")
+            if not all(math.isfinite(number) and least <= number <= most for number in numbers):
+                lower = "positive" if least == TINY else f"at least {least:g}"
+                limits = f"between {least:g} and {most:g}" if most < math.inf else lower
+                raise InputError(f"{name} is {value}; it must be {'finite' if least == -math.inf else limits}.")
+            plain = tuple(map(kind, numbers))
+            object.__setattr__(self, name, plain if len(plain) > 1 else plain[0])
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoiseSettings(Checked):
+    """What the user knows about the noise, in the data's units. The rest is measured."""
+
+    noise: Literal["auto", "gaussian", "photon", "speckle"] = _setting(
+        "auto", "Noise type", "Gaussian noise is the same everywhere; photon noise and speckle grow with brightness."
+    )
+    sigma: float | None = _setting(
+        None, "Sigma", "Standard deviation of the noise; for photon noise, at the mean brightness.", 0
+    )
+    gain: float | None = _setting(None, "Gain", "Photon noise: variance = gain × brightness + intercept.", TINY)
+    intercept: float | None = _setting(
+        None, "Intercept", "Photon noise: read noise² − gain × the camera's offset.", -math.inf
+    )
+    skew: float | None = _setting(None, "Skew", "Third moment ÷ (2 × variance); gain ÷ 2 for counted photons.", 0)
+    read_noise: float | None = _setting(
+        None, "Read noise", "Photon noise: standard deviation of the part that is not skewed.", 0
+    )
+    correlation: tuple[float, float] | None = _setting(
+        None, "Correlation Y, X", "Correlation of the noise between next neighbours along Y and X.", -0.5, 0.95
+    )
+    stripes: tuple[float, float] | None = _setting(
+        None, "Row, column sigma", "Standard deviation of the offsets that rows and columns share.", 0
+    )
+    looks: float | None = _setting(None, "Looks", "Speckle: the number of looks.", 0.5, 1000)
+    speckle_scale: Literal["auto", "intensity", "amplitude", "db"] = _setting(
+        "auto", "Speckle scale", "What the pixels of a speckled image hold. Decibels are never guessed."
+    )
+    by_channel: str | None = _setting(
+        None, "By channel", """Noise settings for each channel in turn, as JSON: '[{}, {"sigma": 3}]'."""
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._each_channel()
+        kinds = self._implied_kinds()
+        if len(kinds) > 1:
+            raise InputError(f"The settings describe both {' and '.join(sorted(kinds))} noise; keep one.")
+        if self.sigma is not None and (self.intercept is not None or "speckle" in kinds):
+            raise InputError("Give sigma or intercept for photon noise, not both; and looks for speckle.")
+
+    def for_channel(self, number: int) -> NoiseSettings:
+        """Its entry in `by_channel`, if that says anything. Red, green and blue count as three."""
+        each = self._each_channel()
+        return each[number] if number < len(each) and each[number] != NoiseSettings() else self
+
+    def _each_channel(self) -> list[NoiseSettings]:
+        try:
+            return [NoiseSettings(**given) for given in json.loads(self.by_channel or "[]")]
+        except (json.JSONDecodeError, TypeError) as error:
+            raise InputError(f"by_channel must be a JSON list of noise settings ({error}).") from error
+
+    def _implied_kinds(self) -> set[str]:
+        kinds = {str(self.noise)} - {"auto"}
+        if any(value is not None for value in (self.gain, self.intercept, self.skew, self.read_noise)):
+            kinds.add("photon")
+        if self.looks is not None or self.speckle_scale != "auto":
+            kinds.add("speckle")
+        return kinds
+
+    @property
+    def kind(self) -> str:
+        """The type of noise that the settings name or imply. A sigma alone means Gaussian."""
+        return next(iter(self._implied_kinds()), "auto" if self.sigma is None else "gaussian")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(NoiseSettings):
+    """How to train."""
+
+    method: Literal["auto", "esure", "sure", "n2n"] = _setting(
+        "auto", "Method", "eSURE, SURE or Noise2Noise. 'auto' picks the one that suits the data."
+    )
+    repeats: str | None = _setting(
+        None, "Axis of repeats", "An axis along which the same scene was exposed again; used for training."
+    )
+    merge: bool = _setting(False, "Merge exposures", "Restore one image from all the exposures together.")
+    blind: tuple[float, float] | None = _setting(
+        None, "Blind sigma range", "Train on good images for noisier ones, whose sigma lies in this range.", 0
+    )
+    time: float | None = _setting(None, "Time (s)", "Seconds to train. By default training stops by itself.", TINY)
+    steps: int | None = _setting(None, "Steps", "Steps to train. By default training stops by itself.", 1)
+    seed: int = _setting(0, "Seed", "With a step count, the same seed repeats a CPU run exactly.", 0, 2**31 - 1)
+    device: str = _setting("auto", "Device", "auto, cpu, mps, cuda, or cuda:N.")
+    network: Literal["unet", "dncnn"] = _setting(
+        "unet", "Network", "The U-Net is fast and has starting weights. DnCNN is the eSURE paper's network."
+    )
+    from_scratch: bool = _setting(False, "From scratch", "Start from random weights, not the shipped ones.")
+    divergence: Literal["auto", "added-noise", "finite-difference", "exact"] = _setting(
+        "auto", "Divergence", "How the risk's divergence term is estimated."
+    )
+    epsilon: float = _setting(0.04, "Epsilon", "Step of the finite difference, as a share of sigma.", 1e-6, 10)
+    batch: int | None = _setting(None, "Patches a step", "By default this suits the device.", 1, 4096)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "repeats", self.repeats.upper() if self.repeats else None)
+        if self.blind and not (self.blind[0] <= self.blind[1] and self.blind[1] > 0):
+            raise InputError(f"blind is {self.blind}; give the lowest sigma and then the highest.")
+        if self.blind and self.kind not in ("auto", "gaussian"):
+            raise InputError("Blind training is for Gaussian noise only.")
+
+    def after_merging(self) -> NoiseSettings:
+        """What is known of the noise in the image to restore. Given figures describe one exposure, not a merge."""
+        if self.merge:
+            return NoiseSettings(noise=self.noise, speckle_scale=self.speckle_scale)
+        return NoiseSettings(**{setting.name: getattr(self, setting.name) for setting in fields(NoiseSettings)})
+
+
+def _like(name: str) -> Any:
+    original = Settings.__dataclass_fields__[name]
+    return field(default=original.default, metadata=original.metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReconstructionSettings(Checked):
+    """How to reconstruct."""
+
+    sigma: float | None = _setting(
+        None, "Sigma", "Standard deviation of the measurements' noise, per component; measured by default.", TINY
+    )
+    regulariser: float = _setting(
+        1.0, "Total variation", "Weight of the regulariser, as a multiple of the one that sigma sets.", 0
+    )
+    time: float | None = _like("time")
+    steps: int | None = _like("steps")
+    seed: int = _like("seed")
+    device: str = _like("device")
+
+
+def option_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def as_options(settings: Checked) -> list[str]:
+    """The command-line options that give these settings."""
+    words = []
+    for setting in fields(settings):
+        value = getattr(settings, setting.name)
+        if value != setting.default:
+            values = () if value is True else value if isinstance(value, tuple) else (value,)
+            words += [option_name(setting.name), *map(str, values)]
+    return words
