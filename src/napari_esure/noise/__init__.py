@@ -1,0 +1,1 @@
+"""Noise models, and how they are measured from the data."""
