@@ -1,0 +1,121 @@
+"""Training and denoising in one call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from napari_esure.data.stack import Array
+from napari_esure.denoiser import Denoiser
+from napari_esure.errors import InputError
+from napari_esure.events import finish
+from napari_esure.fitting import Fit, Source
+from napari_esure.inputs import Image, as_companion, as_stack, noise_recording
+from napari_esure.operators import Operator
+from napari_esure.reconstruction import Reconstruction, operator_from, solve_any
+from napari_esure.settings import ReconstructionSettings, Settings
+
+
+def _fit(images: Sequence[Any], pairs: Sequence[Any], axes: str | None, noise_from: Any, settings: Settings) -> Fit:
+    if not images or len(images) != len(pairs):
+        raise InputError(f"There are {len(images)} images and {len(pairs)} second exposures; give one for each.")
+    stacks = [as_stack(image, axes) for image in images]
+    sources = [Source(s, as_companion(pair, s, "second exposure")) for s, pair in zip(stacks, pairs, strict=True)]
+    return Fit(sources, settings, noise_recording(stacks[0], noise_from))
+
+
+def train(
+    image: Image | list[Image],
+    *,
+    axes: str | None = None,
+    pair: Image | list[Image] | None = None,
+    noise_from: Image | None = None,
+    **settings: Any,
+) -> Denoiser:
+    """Train a denoiser on noisy images alone.
+
+    Parameters
+    ----------
+    image
+        An array (NumPy, Dask, Zarr, ...), a `Stack` or a path; or a list of them, of any sizes.
+    axes
+        Such as ``"ZYX"``; guessed from the shape by default.
+    pair
+        A second exposure of each image.
+    noise_from
+        A recording of the noise alone.
+    **settings
+        Fields of `Settings`, such as ``method``, ``sigma``, ``time`` or ``seed``.
+
+    References
+    ----------
+    M. Zhussip, S. Soltanayev and S. Y. Chun, "Extending Stein's unbiased risk estimator to train
+    deep denoisers with correlated pairs of noisy images", NeurIPS 2019.
+    """
+    images = image if isinstance(image, list) else [image]
+    pairs = pair if isinstance(pair, list) else [None] * len(images) if pair is None else [pair]
+    return finish(_fit(images, pairs, axes, noise_from, Settings(**settings)).run())
+
+
+def reconstruct(
+    measurements: Image,
+    *,
+    psf: Image | None = None,
+    mask: Image | None = None,
+    operator: Operator | None = None,
+    axes: str | None = None,
+    **settings: Any,
+) -> Array:
+    """Recover x from ``y = Ax + noise``, training by GSURE on the measurements alone.
+
+    Parameters
+    ----------
+    psf
+        A is a blur by this 2D or 3D point spread function.
+    mask
+        A is the centred, orthonormal Fourier transform, sampled where this is not zero.
+    operator
+        A is any object with ``forward`` and ``adjoint`` on NumPy arrays. It needs ``sigma``.
+    **settings
+        Fields of `ReconstructionSettings`.
+    """
+    if sum(given is not None for given in (psf, mask, operator)) != 1:
+        raise InputError("Give one of psf, mask and operator.")
+    chosen = ReconstructionSettings(**settings)
+    if operator is not None:
+        return finish(solve_any(np.asarray(measurements), operator, chosen))
+    job = Reconstruction(as_stack(measurements, axes), operator_from(psf, mask), chosen)
+    finish(job.write(result := np.empty(job.stack.shape, job.dtype)))
+    return result
+
+
+def denoise(
+    image: Image,
+    *,
+    axes: str | None = None,
+    pair: Image | None = None,
+    noise_from: Image | None = None,
+    **settings: Any,
+) -> Array:
+    """Train on an image and restore it. The parameters are those of `train`.
+
+    The noise is taken to have zero mean, and a variance that depends on brightness alone.
+
+    Returns
+    -------
+    restored
+        float32, or complex64 where the phase is kept, in the input's units, shape and axis order.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> clean = np.add.outer(np.arange(96.0), np.arange(96.0))
+    >>> noisy = np.random.default_rng(0).normal(clean, 20)
+    >>> bool(np.std(denoise(noisy, steps=5) - clean) < 6)
+    True
+    """
+    fit = _fit([image], [pair], axes, noise_from, Settings(**settings))
+    finish(fit.run())
+    return finish(fit.restoration().to_array())

@@ -1,0 +1,118 @@
+"""A trained model, as users hold it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from napari_esure import model_file
+from napari_esure.data.stack import Array, Stack
+from napari_esure.devices import choose_device
+from napari_esure.errors import InputError
+from napari_esure.events import Notice, Work, finish
+from napari_esure.inputs import Image, as_stack
+from napari_esure.model import Model
+from napari_esure.model_file import Calibration, Description
+from napari_esure.noise.overrides import agree
+from napari_esure.noise.wording import describe
+from napari_esure.restoration import MOST_PASSES, Restoration, passes_for
+from napari_esure.settings import NoiseSettings, as_options
+from napari_esure.survey import Aids, Survey, survey_stack
+
+SAME_NOISE = 0.05  # sigmas this close count as the same
+KINDS = {1: "grey", 2: "complex", 3: "RGB"}
+
+
+@dataclass(frozen=True)
+class Denoiser:
+    """Made by `train` or `Denoiser.load`."""
+
+    model: Model
+    description: Description
+
+    @classmethod
+    def load(cls, path: str | PathLike[str], *, device: str = "auto") -> Denoiser:
+        model, description = model_file.load(Path(path))
+        return cls(model.to(choose_device(device)), description)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        model_file.save(Path(path), self.model, self.description)
+
+    def apply(self, image: Image, *, axes: str | None = None, passes: int | None = None, **settings: Any) -> Array:
+        """Restore an image, which may be brighter or noisier than the training data.
+
+        Parameters
+        ----------
+        passes
+            How many flips and transposes to average, from 1 to 8. By default small images get 8.
+        **settings
+            Fields of `NoiseSettings`. By default the noise is measured on the image.
+        """
+        restoration = finish(self.prepare(as_stack(image, axes), NoiseSettings(**settings), passes=passes))
+        return finish(restoration.to_array())
+
+    def prepare(
+        self,
+        stack: Stack,
+        settings: NoiseSettings | None = None,
+        recording: Stack | None = None,
+        passes: int | None = None,
+    ) -> Work[Restoration]:
+        """Measure a stack's noise, ready to restore it."""
+        if passes is not None and not 1 <= passes <= MOST_PASSES:
+            raise InputError(f"passes is {passes}; it must be between 1 and {MOST_PASSES}.")
+        trained, settings = self.description.settings, settings or NoiseSettings()
+        told = recording is not None or settings != NoiseSettings(noise=settings.noise)
+        if settings.kind == "auto":
+            speckle = trained.kind == "speckle"
+            settings = replace(
+                settings, noise="speckle" if speckle else trained.noise, speckle_scale=trained.speckle_scale
+            )
+        aids = Aids(None, None if trained.merge else trained.repeats, recording, for_training=False)
+        surveys = yield from survey_stack(stack, settings, aids, joint=self.model.components == 3)
+        for survey in surveys:
+            if survey.channel.components != self.model.components:
+                raise InputError(
+                    f"The model was trained on {KINDS[self.model.components]} images, but {stack.name} is "
+                    f"{KINDS[survey.channel.components]}. Train a model on it."
+                )
+        if not told:
+            surveys = yield from calibrated(surveys, self.description.calibrations)
+        return Restoration(self.model, surveys, passes or passes_for(stack))
+
+    def record(self, restoration: Restoration) -> str:
+        """How a result was made, for its file's header."""
+        about = self.description
+        record = {
+            "software": f"napari-esure {version('napari-esure')}",
+            "source": restoration.stack.name,
+            "job": restoration.job,
+            **{name: getattr(about, name) for name in ("method", "steps", "device")},
+            "options": " ".join(as_options(about.settings)),
+            "noise": [describe(model) for survey in restoration.surveys for model in survey.noise],
+            "passes": restoration.passes,
+        }
+        return json.dumps(record)
+
+
+def calibrated(surveys: Sequence[Survey], calibrations: Sequence[Calibration]) -> Work[list[Survey]]:
+    """Data with the training's noise get the training's noise model, so that like images are treated alike."""
+    adapted = []
+    for number, survey in enumerate(surveys):
+        tolerance = SAME_NOISE + 2 * survey.measured[0].uncertainty * (survey.channel.pixels < 10_000)
+        expected = calibrations[min(number, len(calibrations) - 1)]
+        pairs = zip(expected.measured, survey.measured, strict=False)
+        if expected.speckle == survey.channel.speckle and all(agree(a, b, tolerance) for a, b in pairs):
+            survey = replace(survey, noise=expected.noise)
+        elif survey.is_noisy and not agree(expected.measured[0], survey.measured[0], 0.2):
+            yield Notice(
+                f"{survey.title} has {describe(survey.noise[0])}, where training had {describe(expected.noise[0])}; "
+                "the model adapts to it."
+            )
+        adapted.append(survey)
+    return adapted

@@ -1,0 +1,217 @@
+"""From stacks and settings to a trained model: the choices that are made on the way."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from napari_esure.data.stack import Stack
+from napari_esure.denoiser import Denoiser, calibrated
+from napari_esure.devices import choose_device
+from napari_esure.errors import InputError
+from napari_esure.events import Notice, Work, finish
+from napari_esure.inputs import reading_notices
+from napari_esure.merging import merging
+from napari_esure.model import starting_model
+from napari_esure.model_file import Calibration, Description
+from napari_esure.noise.model import NoiseModel
+from napari_esure.noise.wording import describe
+from napari_esure.objective import Objective
+from napari_esure.patches import Patches, collect
+from napari_esure.quality import optimism
+from napari_esure.restoration import Restoration, passes_for
+from napari_esure.settings import NoiseSettings, Settings
+from napari_esure.survey import Aids, Survey, survey_stack
+from napari_esure.training import Plan, Trainer
+
+LONGEST = 180.0  # seconds that a default run may train
+
+
+@dataclass(frozen=True)
+class Source:
+    """A stack to train on. The reference only ever reaches the reported true error."""
+
+    stack: Stack
+    pair: Stack | None = None
+    reference: Stack | None = None
+
+
+class Fit:
+    """A training run. It can be stopped at any event and run again, and `denoiser` is its best so far."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        settings: Settings,
+        recording: Stack | None = None,
+        start: Denoiser | None = None,
+        skips_failures: bool = False,
+    ) -> None:
+        self.sources, self.settings, self.recording = list(sources), settings, recording
+        self.device = choose_device(settings.device)
+        self.surveys: list[list[Survey]] = []
+        self._start, self._skips_failures = start, skips_failures
+        self._untrained: Denoiser | None = None
+        self._trainer: Trainer | None = None  # stays None if there is no noise to train on
+        has_partner = bool(settings.repeats) or all(source.pair is not None for source in sources)
+        if (
+            settings.method == "n2n"
+            and not (settings.blind or settings.kind == "speckle")
+            and (settings.merge or not has_partner)
+        ):
+            raise InputError(
+                "Noise2Noise needs a second exposure that is not merged (--pair or --repeats), or good images to "
+                "add noise to (--blind). For a single stack, use eSURE."
+            )
+        if settings.blind and has_partner and not settings.merge:
+            raise InputError("Blind training makes its own noisier inputs; leave out the second exposure, or merge it.")
+
+    @property
+    def denoiser(self) -> Denoiser | None:
+        if (trainer := self._trainer) is None or self._untrained is None:
+            return self._untrained
+        description = replace(
+            self._untrained.description, steps=trainer.steps, seconds=trainer.seconds, history=tuple(trainer.history)
+        )
+        return Denoiser(trainer.best, description)
+
+    def run(self) -> Work[Denoiser]:
+        if self._untrained is None:
+            yield from self._prepare()
+        if self._trainer is not None:
+            yield from self._trainer.run(self._plan(self._trainer.patches.pixels))
+        denoiser = self.denoiser
+        assert denoiser is not None
+        return denoiser
+
+    def restoration(self, number: int = 0, passes: int | None = None) -> Restoration:
+        """Of one of the sources, by the best weights so far."""
+        denoiser, surveys = self.denoiser, self.surveys[number]
+        assert denoiser is not None
+        return Restoration(denoiser.model, surveys, passes or passes_for(surveys[0].channel.stack))
+
+    def optimism(self) -> tuple[float, float]:
+        if self._trainer is None or self.settings.blind or self.surveys[0][0].channel.speckle:
+            return 0.0, 0.0
+        untrained = starting_model("unet", self._trainer.best.components).to(self.device)
+        return optimism(self._trainer.best, untrained, self._trainer.patches)
+
+    def _prepare(self) -> Work[None]:
+        # Blind training adds independent noise to each colour, whatever the images hold.
+        self.surveys = yield from self._survey(joint=True if self.settings.blind else None)
+        if len({survey.channel.components for surveys in self.surveys for survey in surveys}) > 1:
+            self.surveys = yield from self._survey(joint=False)
+        if len({survey.channel.components for surveys in self.surveys for survey in surveys}) > 1:
+            raise InputError("Complex and real images cannot share a model; restore them separately.")
+        typical = sorted(self.surveys, key=lambda surveys: surveys[0].measured[0].sigma)[len(self.surveys) // 2]
+        calibrations = tuple(Calibration(s.measured, s.noise, s.channel.speckle) for s in typical)
+        for survey in typical:
+            yield Notice(f"{survey.title}: {describe(survey.noise[0])}{_help(survey)}.")
+        if self.recording is None and self.settings.after_merging() == NoiseSettings(noise=self.settings.noise):
+            self.surveys = [finish(calibrated(surveys, calibrations)) for surveys in self.surveys]
+        usable, references = self._usable()
+        settings, components = self.settings, typical[0].channel.components
+        model = starting_model(settings.network, components, settings.from_scratch, settings.seed)
+        if self._start is not None:
+            if self._start.model.components != components:
+                raise InputError("The model to continue was trained on another kind of image (grey, RGB or complex).")
+            model = copy.deepcopy(self._start.model)
+        objective = yield from self._objective((usable or typical)[0])
+        if usable:
+            planes = yield from collect(usable, references, objective.method)
+            self._trainer = Trainer(
+                model, Patches(planes, usable, objective.method, self.device), objective, settings.seed
+            )
+        description = Description(settings, calibrations, objective.method, self.device.type)
+        self._untrained = Denoiser(model.to(self.device).requires_grad_(False), description)
+
+    def _survey(self, joint: bool | None) -> Work[list[list[Survey]]]:
+        surveys, settings = [], self.settings.after_merging()
+        if self.settings.blind:
+            settings = replace(settings, noise="gaussian")
+        for source in list(self.sources):
+            yield from reading_notices(source.stack)
+            stack, aids = source.stack, Aids(source.pair, self.settings.repeats, self.recording)
+            try:
+                if self.settings.merge:
+                    stack, aids = (yield from merging(stack, self.settings, aids)), Aids()
+                surveys.append((yield from survey_stack(stack, settings, aids, joint)))
+            except InputError as error:
+                if not self._skips_failures or len(self.sources) == 1:
+                    raise
+                self.sources.remove(source)
+                yield Notice(f"Not training on {stack.name}: {error}", True)
+        return surveys
+
+    def _usable(self) -> tuple[list[Survey], list[Stack | None]]:
+        """The channels that have noise; of speckled and other ones, the more numerous."""
+        pairs = [
+            (self._for_training(survey), None if self.settings.merge and self.settings.repeats else source.reference)
+            for source, surveys in zip(self.sources, self.surveys, strict=True)
+            for survey in surveys
+        ]
+        pairs = [pair for pair in pairs if pair[0].is_noisy]
+        speckled = 2 * sum(bool(survey.channel.speckle) for survey, _ in pairs) > len(pairs)
+        pairs = [pair for pair in pairs if bool(pair[0].channel.speckle) == speckled]
+        return [survey for survey, _ in pairs], [reference for _, reference in pairs]
+
+    def _for_training(self, survey: Survey) -> Survey:
+        blind = self.settings.blind
+        return _with_faint_noise(survey, blind[1] / 1000) if blind and not survey.is_noisy else survey
+
+    def _objective(self, survey: Survey) -> Work[Objective]:
+        settings, partner = self.settings, survey.partner
+        method = "esure" if settings.method == "auto" else settings.method
+        if survey.channel.speckle:
+            if settings.method in ("sure", "esure"):
+                raise InputError(
+                    "SURE and eSURE do not hold for speckle. Leave the method at auto, or set another noise type."
+                )
+            if partner is not None and not partner.independent:
+                raise InputError("The exposures share their speckle; leave the second one out.")
+            method = "n2n"
+        if method == "n2n" and partner is not None and not partner.independent:
+            yield Notice("The exposures share noise, which Noise2Noise learns to keep. eSURE does not.", True)
+        if settings.blind and settings.blind[1] <= survey.noise[0].sigma:
+            raise InputError(
+                f"The images have {describe(survey.noise[0])} already; the blind range must reach above that."
+            )
+        divergence = settings.divergence
+        if divergence == "auto":
+            divergence = "added-noise" if method == "esure" and not settings.blind else "finite-difference"
+        if method == "sure" and divergence == "added-noise":
+            raise InputError("SURE with added noise is eSURE; choose that method, or another divergence.")
+        single = method == "esure" and partner is None
+        return Objective(method, "" if method == "n2n" else divergence, settings.epsilon, settings.blind, single)
+
+    def _plan(self, pixels: int) -> Plan:
+        """More data bear more steps, and a higher rate, before the network learns their noise."""
+        settings, frames = self.settings, pixels / 512**2
+        on_cpu = self.device.type == "cpu"
+        batch = settings.batch or (4 if on_cpu else 16)
+        cold = self._start is None and (settings.from_scratch or settings.network != "unet")
+        steps = 2000 if cold or settings.blind else float(np.clip(150 * frames**1.5, 60, 2400))
+        rate = 1e-2 if cold or settings.blind else float(np.clip(8e-4 * frames, 3e-4, 5e-3))
+        if settings.steps or settings.time:
+            rate *= min(math.sqrt(steps / (settings.steps or steps)), 1) ** (not cold)
+            return Plan(settings.steps or math.inf, settings.time or math.inf, rate, batch)
+        return Plan(round(steps), LONGEST, rate, batch, stops_itself=not cold)
+
+
+def _with_faint_noise(survey: Survey, sigma: float) -> Survey:
+    """Standard units need some sigma."""
+    noise = [NoiseModel("gaussian", model.level, sigma) for model in survey.noise]
+    return replace(survey, noise=tuple(noise))
+
+
+def _help(survey: Survey) -> str:
+    text = ""
+    if survey.neighbourhood is not None:
+        text += f"; neighbouring planes along {survey.channel.grid_axes[survey.neighbourhood.axis]} help"
+    if survey.partner is not None:
+        text += "; the exposures are independent" if survey.partner.independent else "; the exposures share noise"
+    return text

@@ -1,0 +1,90 @@
+"""A network together with the transforms that let it serve any noise model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn import functional
+
+from napari_esure.networks import dncnn, unet
+from napari_esure.networks.ends import INPUT_SCALE, Ends
+from napari_esure.noise.tensors import TRANSPOSED_TRAITS, BatchNoise
+
+GRID = 8  # image sides, and tile origins, are multiples of this
+ORIENTATIONS = 8
+LARGEST_CHANGE = 8.0  # in σ: no pixel is moved further, whatever the weights are
+
+
+class Neighbours(NamedTuple):
+    planes: Tensor  # patch, neighbour, component, y, x
+    present: Tensor  # patch, neighbour
+
+
+class Model(nn.Module):
+    """Restores batches (patch, component, y, x) that are in standard units.
+
+    The network sees the variance-stabilised image less its local mean, so its noise always has
+    unit variance. That is why one set of weights serves any gain, offset and noise level.
+    """
+
+    def __init__(self, network: str, components: int) -> None:
+        super().__init__()
+        self.network, self.components = network, components
+        if network == "unet":
+            self.body: nn.Module = unet.Level()
+            self.ends = Ends(components, unet.WIDTHS[0], fold=2)
+        else:
+            self.body = dncnn.hidden_layers()
+            self.ends = Ends(components, dncnn.WIDTH, fold=1)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(
+        self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None = None, orientation: int = 0
+    ) -> Tensor:
+        u = noise.stabilise(y)
+        image = torch.cat([(u - _local_mean(u)) * INPUT_SCALE, noise.lopsidedness(y)], 1)
+        differences = None
+        if neighbours is not None:
+            # An absent neighbour and a duplicated one are both zero: neither tells anything.
+            others = torch.stack([noise.stabilise(plane) for plane in neighbours.planes.unbind(1)], 1)
+            weight = neighbours.present[..., None, None, None] * INPUT_SCALE
+            differences = _turn(((others - u[:, None]) * weight).flatten(1, 2), orientation)
+        traits = noise.traits[:, TRANSPOSED_TRAITS] if orientation & 4 else noise.traits
+        features = self.ends.enter(_turn(image, orientation), differences, traits)
+        change = _turn_back(self.ends.leave(self.body(features)), orientation).float()
+        return noise.unstabilise(u - change.clamp(-LARGEST_CHANGE, LARGEST_CHANGE))
+
+
+def _local_mean(u: Tensor) -> Tensor:
+    coarse = functional.avg_pool2d(functional.avg_pool2d(u, GRID), 3, 1, 1, count_include_pad=False)
+    return functional.interpolate(coarse, scale_factor=GRID, mode="bilinear")
+
+
+def _flip(image: Tensor, orientation: int) -> Tensor:
+    axes = [axis for bit, axis in ((1, -1), (2, -2)) if orientation & bit]
+    return image.flip(axes) if axes else image
+
+
+def _turn(image: Tensor, orientation: int) -> Tensor:
+    return _flip(image.mT if orientation & 4 else image, orientation)
+
+
+def _turn_back(image: Tensor, orientation: int) -> Tensor:
+    image = _flip(image, orientation)
+    return image.mT if orientation & 4 else image
+
+
+def starting_model(network: str, components: int, from_scratch: bool = False, seed: int = 0) -> Model:
+    """The shipped weights if the network has any, or else seeded random ones."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = Model(network, components)
+    if network == "unet" and not from_scratch:
+        shipped = load_file(Path(unet.__file__).with_name("warm_start.safetensors"))
+        weights = {name.removeprefix(f"{components}."): weight for name, weight in shipped.items()}
+        model.load_state_dict({name: weights[name] for name in model.state_dict()})
+    return model.eval()

@@ -1,0 +1,1 @@
+"""Networks that predict noise of unit variance."""

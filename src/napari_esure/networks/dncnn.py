@@ -1,0 +1,16 @@
+"""The hidden layers of DnCNN (Zhang, Zuo, Chen, Meng and Zhang, IEEE TIP 2017)."""
+
+from __future__ import annotations
+
+from torch import nn
+
+WIDTH = 64
+DEPTH = 17
+
+
+def hidden_layers() -> nn.Sequential:
+    """With SiLU for ReLU, so that the exact divergence can be trained through."""
+    layers: list[nn.Module] = [nn.SiLU()]
+    for _ in range(DEPTH - 2):
+        layers += [nn.Conv2d(WIDTH, WIDTH, 3, padding=1, bias=False), nn.BatchNorm2d(WIDTH), nn.SiLU()]
+    return nn.Sequential(*layers)

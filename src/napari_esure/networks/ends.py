@@ -1,0 +1,43 @@
+"""The first and last layers, which alone depend on the number of components."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from napari_esure.noise.tensors import TRAITS
+
+NEIGHBOURS = 6
+INPUT_SCALE = 0.5
+
+
+class Ends(nn.Module):
+    """Turns images into features at 1 / `fold` of their size, and features into images."""
+
+    def __init__(self, components: int, width: int, fold: int) -> None:
+        super().__init__()
+        self.fold = fold
+        planes = components * fold**2
+        self.image = nn.Conv2d(2 * planes, width, 3, padding=1)
+        self.neighbours = nn.Conv2d(NEIGHBOURS * planes, width, 3, padding=1, bias=False)
+        self.traits = nn.Linear(TRAITS, width, bias=False)
+        self.noise = nn.Conv2d(width, planes, 3, padding=1)
+        with torch.no_grad():  # start as a mild linear filter, from which learning is faster
+            for silent in (self.neighbours.weight, self.noise.weight, self.image.weight[:planes]):
+                silent.zero_()
+            self.image.weight[:planes, :planes, 1, 1] = torch.eye(planes)
+            self.noise.weight[:, :planes, 1, 1] = torch.eye(planes) * 0.5 / INPUT_SCALE
+
+    def enter(self, image: Tensor, neighbours: Tensor | None, traits: Tensor) -> Tensor:
+        features: Tensor = self.image(self._folded(image)) + 3 * self.traits(traits)[..., None, None]
+        if neighbours is not None:
+            features = features + self.neighbours(self._folded(neighbours))
+        return features
+
+    def leave(self, features: Tensor) -> Tensor:
+        return functional.pixel_shuffle(self.noise(features).contiguous(), self.fold)
+
+    def _folded(self, image: Tensor) -> Tensor:
+        folded = functional.pixel_unshuffle(image, self.fold)
+        return folded.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)  # channels last is faster

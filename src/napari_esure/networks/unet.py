@@ -1,0 +1,44 @@
+"""The default network: a residual U-Net that starts at half resolution."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+WIDTHS = (48, 64, 96)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(width, width, 3, padding=1)
+        self.second = nn.Conv2d(width, width, 3, padding=1, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Smooth activations: the exact divergence has no gradient through ReLU's kinks.
+        change: Tensor = self.second(functional.silu(self.first(functional.silu(x))))
+        return x + change
+
+
+class Level(nn.Module):
+    """One resolution of the U-Net, with the coarser ones inside it."""
+
+    def __init__(self, widths: tuple[int, ...] = WIDTHS) -> None:
+        super().__init__()
+        width, *coarser = widths
+        self.before, self.after = Block(width), Block(width)
+        self.below: nn.Module | None = None
+        if coarser:
+            self.below = nn.Sequential(
+                nn.Conv2d(width, coarser[0], 2, stride=2, bias=False),
+                Level(tuple(coarser)),
+                nn.Conv2d(coarser[0], 4 * width, 1, bias=False),
+                nn.PixelShuffle(2),
+            )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.before(x)
+        if self.below is not None:
+            x = x + self.below(x)
+        x = self.after(x)
+        return x

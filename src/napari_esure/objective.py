@@ -1,0 +1,112 @@
+"""The loss of a batch, for each method and each kind of data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from napari_esure.model import Model, Neighbours
+from napari_esure.noise.tensors import BatchNoise
+from napari_esure.patches import Batch
+from napari_esure.risk import divergence, speckle
+from napari_esure.risk.stein import risk
+
+ADDED = 0.4  # eSURE's z, as a share of the local sigma
+
+
+class Randomness:
+    """Seeded generators for the device and for the host."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self.device = torch.Generator(device).manual_seed(seed)
+        self.host = np.random.default_rng(seed)
+
+
+@dataclass(frozen=True)
+class Losses:
+    """Pixel by pixel. `passed` is the noise that reaches the output: covariance times divergence."""
+
+    risk: Tensor
+    passed: Tensor
+    restored: Tensor
+
+
+@dataclass(frozen=True)
+class Objective:
+    method: str
+    divergence: str = "finite-difference"
+    epsilon: float = 0.04
+    blind: tuple[float, float] | None = None
+    recorrupts: bool = False  # eSURE on a single stack, whose input is the stack plus z
+
+    def for_checking(self) -> Objective:
+        """The same risk for the predictor that is delivered, which adds no noise."""
+        return Objective(self.method, blind=self.blind)
+
+    def __call__(self, model: Model, batch: Batch, random: Randomness, orientation: int = 0) -> Losses:
+        if batch.noise.speckle:
+            return _of_speckle(model, batch, random, orientation)
+        y, target, noise, neighbours, share = batch.y, batch.target, batch.noise, batch.neighbours, batch.share
+        seen, spread = noise, noise.spread(ring_mean(y))
+        if self.blind:
+            low, high = self.blind
+            drawn = torch.rand((len(y), 1, 1, 1), generator=random.device, device=y.device)
+            total = (low + (high - low) * drawn).maximum(batch.unit) / batch.unit
+            size, seen, spread = (total.square() - 1).sqrt(), noise.times(total.square()), total
+            y, neighbours = y + size * noise.draw(y, random.device), _noisier(neighbours, noise, size, random)
+            if self.method == "sure":
+                target, noise = y, seen
+        elif self.recorrupts or self.divergence == "added-noise":
+            seen, neighbours = noise.with_added(ADDED), _noisier(neighbours, noise, ADDED * spread, random)
+            if self.divergence != "added-noise":
+                y = y + ADDED * spread * noise.draw(y, random.device)
+
+        def h(versions: Tensor) -> Tensor:
+            rows = torch.arange(len(y), device=y.device).repeat(len(versions))
+            near = None if neighbours is None else Neighbours(neighbours.planes[rows], neighbours.present[rows])
+            restored: Tensor = model(versions.flatten(0, 1), seen.select(rows), near, orientation)
+            return restored.view_as(versions)
+
+        probe = noise.draw(y, random.device)
+        if self.method == "n2n":
+            response = divergence.Response(h(y[None]), torch.zeros_like(y))
+        elif self.divergence == "exact":
+            response = divergence.exact(h, y, probe)
+        elif self.divergence == "finite-difference":
+            response = divergence.finite_difference(h, y, probe, self.epsilon * spread)
+        elif self.blind:  # the z that made the input serves as the probe too
+            response = divergence.added_noise(h, batch.y, (y - batch.y) / size.clamp(min=1e-2), size.clamp(min=1e-2))
+        else:
+            response = divergence.added_noise(h, y, probe, ADDED * spread)
+        restored = response.outputs.mean(0).detach()
+        covariance = share * noise.stein_weight(batch.y, restored)
+        variance = share * (noise.variance(restored) + noise.gain * (batch.y - restored) + noise.stripe_variance)
+        losses = risk(response, target, variance, covariance)
+        scale = spread.square() if self.blind else 1
+        return Losses(losses / scale, covariance * response.divergence / scale, restored)
+
+
+def ring_mean(y: Tensor) -> Tensor:
+    """The mean of each pixel's 24 neighbours, which does not depend on the pixel itself."""
+    sums = functional.avg_pool2d(torch.cat([y, torch.ones_like(y[:1])]), 5, 1, 2, divisor_override=1)
+    return (sums[:-1] - y) / (sums[-1:] - 1)
+
+
+def _noisier(neighbours: Neighbours | None, noise: BatchNoise, size: Tensor, random: Randomness) -> Neighbours | None:
+    if neighbours is None:
+        return None
+    draws = noise.draw(neighbours.planes.flatten(1, 2), random.device).view(neighbours.planes.shape)
+    return Neighbours(neighbours.planes + size[:, None] * draws, neighbours.present)
+
+
+def _of_speckle(model: Model, batch: Batch, random: Randomness, orientation: int) -> Losses:
+    y, target, noise = batch.y, batch.target, batch.noise
+    if target is y:
+        y, target = speckle.split(y, 1 / noise.intercept, random.host)
+        noise = replace(noise.times(1 / (1 - speckle.TARGET_SHARE)), traits=torch.zeros_like(noise.traits))
+    restored = model(y, noise, None, orientation)
+    return Losses(2 * speckle.gamma_loss(restored, target) / noise.intercept, torch.zeros_like(y), restored.detach())

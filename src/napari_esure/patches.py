@@ -1,0 +1,188 @@
+"""The training data: a bounded sample of the input, kept on the device, and patches cut from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from napari_esure.data.channel import Box, Index
+from napari_esure.data.sampling import scattered
+from napari_esure.data.stack import Array, Stack
+from napari_esure.data.validity import blank, filled
+from napari_esure.events import Progress, Work
+from napari_esure.model import Neighbours
+from napari_esure.noise.neighbourhood import OFFSETS
+from napari_esure.noise.tensors import BatchNoise
+from napari_esure.survey import Survey
+
+SIDE = 64
+MARGIN = 8  # a held-out patch's rim is context only
+MOST_VALUES = 14_000_000
+MOST_HELD_OUT = 32
+HELD_OUT_SHARE = 1 / 6
+BLANK, TRAINING, HELD_OUT = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Patches in standard units. `share` is cov(target, y) / var(y), and `unit` returns to the data's units."""
+
+    y: Tensor
+    target: Tensor
+    reference: Tensor | None
+    counted: Tensor
+    noise: BatchNoise
+    share: Tensor
+    unit: Tensor
+    neighbours: Neighbours | None
+
+    def alone(self) -> Batch:
+        """Without any second exposure."""
+        return replace(self, target=self.y, share=torch.ones_like(self.share))
+
+
+@dataclass(frozen=True)
+class Plane:
+    source: int
+    layers: Array  # layer, component, y, x: the input, then the target and the reference if there are any
+    role: Array
+    neighbours: list[int]  # as distances in the list of planes; 0 for none
+
+
+def collect(surveys: Sequence[Survey], references: Sequence[Stack | None], method: str) -> Work[list[Plane]]:
+    planes: list[Plane] = []
+    allowance = MOST_VALUES / len(surveys) / surveys[0].channel.components
+    for source, (survey, reference) in enumerate(zip(surveys, references, strict=True)):
+        taken = 0
+        for indices, box in _parts(survey, allowance):
+            yield Progress("Reading training data", (source + min(taken / allowance, 1)) / len(surveys))
+            run = list(_read(source, survey, reference, method, indices, box))
+            if any(plane.role.any() for plane in run):
+                planes += run
+                taken += sum(plane.role.size for plane in run)
+            if taken >= allowance:
+                break
+    return planes
+
+
+def _parts(survey: Survey, allowance: float) -> Iterator[tuple[list[Index], Box]]:
+    fits, near = survey.channel.pixels <= allowance, survey.neighbourhood
+    if near is None:
+        return scattered(survey.channel, 2048 if fits else int(np.clip(math.sqrt(allowance / 4), 128, 512)))
+    run = 16 * near.stride
+    side = 1024 if fits else int(np.clip(math.sqrt(allowance / 4 / run), 96, 256))
+    return scattered(survey.channel, side, near.axis, 8 * run if fits else run)
+
+
+def _read(
+    source: int, survey: Survey, reference: Stack | None, method: str, indices: Sequence[Index], box: Box
+) -> Iterator[Plane]:
+    channel, partner = survey.channel, survey.partner
+    raw = {index: channel.read(index, box) for index in indices}
+    places = {index: place for place, index in enumerate(indices)}
+    # Correlated speckle cannot be split into independent parts, but pixels further apart can.
+    lags = [lag for lag in range(1, 4) if max(survey.noise[0].correlation_at(*at) for at in ((lag, 0), (0, lag))) > 0.1]
+    step = 1 + len(lags) if channel.speckle and partner is None else 1
+    for index, plane in raw.items():
+        layers, holes = [plane], blank(plane)
+        if partner is not None:
+            other = partner.read(index, box)
+            holes = holes | blank(other)
+            weight = {"n2n": 0.0, "sure": 1.0}.get(method, partner.weight)
+            layers.append(weight * plane + (1 - weight) * other)
+        if reference is not None:
+            clean = replace(channel, stack=reference).read(index, box)
+            layers.append(np.where(np.isfinite(clean), clean, plane))
+        distances = [0] * len(OFFSETS)
+        if survey.neighbourhood is not None:
+            distances = [
+                places[near] - places[index] if near in raw and not np.array_equal(raw[near], plane) else 0
+                for near in survey.neighbourhood.around(index, channel.grid)
+            ]
+        standard = np.stack([survey.to_standard(filled(layer, holes)) for layer in layers]) * (not holes.all())
+        distances = [0] * len(OFFSETS) if holes.all() else distances
+        for y, x in np.ndindex(step, step):
+            if (role := (~holes[y::step, x::step]).astype(np.uint8)).size:
+                padding = [(0, max(SIDE - side, 0)) for side in role.shape]
+                padded = np.pad(standard[..., y::step, x::step], [(0, 0), (0, 0), *padding], "edge")
+                yield Plane(source, padded, np.pad(role, padding), distances)
+
+
+class Patches:
+    """Planes of any mix of sizes lie end to end in one tensor, so that cutting a batch is one lookup."""
+
+    def __init__(self, planes: Sequence[Plane], surveys: Sequence[Survey], method: str, device: torch.device) -> None:
+        def tensor(values: object, dtype: torch.dtype) -> Tensor:
+            return torch.as_tensor(np.asarray(values)).to(device, dtype)
+
+        self.device, self.paired = device, surveys[0].partner is not None
+        cells = [
+            (number, y, x)
+            for number, plane in enumerate(planes)
+            for y in range(0, len(plane.role) - SIDE + 1, SIDE)
+            for x in range(0, plane.role.shape[1] - SIDE + 1, SIDE)
+            if plane.role[y + MARGIN : y + SIDE - MARGIN, x + MARGIN : x + SIDE - MARGIN].any()
+        ]
+        shuffled = [cells[place] for place in np.random.default_rng(0).permutation(len(cells))]
+        count = min(math.ceil(len(cells) * HELD_OUT_SHARE), MOST_HELD_OUT)
+        for number, y, x in shuffled[:count]:
+            planes[number].role[y + MARGIN : y + SIDE - MARGIN, x + MARGIN : x + SIDE - MARGIN] *= HELD_OUT
+        self._held_out = tensor(shuffled[:count] or [(0, 0, 0)], torch.long)
+        self._trained_on = tensor(shuffled[count : 2 * count] or [(0, 0, 0)], torch.long)
+        self.pixels = sum(int(plane.role.astype(bool).sum()) for plane in planes)
+        self._values = tensor(
+            np.concatenate([p.layers.reshape(*p.layers.shape[:2], -1) for p in planes], 2), torch.float32
+        )
+        self._roles = tensor(np.concatenate([plane.role.ravel() for plane in planes]), torch.uint8)
+        self._shapes = tensor([plane.role.shape for plane in planes], torch.long)
+        self._starts = self._shapes.prod(1).cumsum(0) - self._shapes.prod(1)
+        self._chances = tensor([(plane.role == TRAINING).sum() + 1e-6 for plane in planes], torch.float32)
+        self._sources = tensor([plane.source for plane in planes], torch.long)
+        distances = np.array([plane.neighbours for plane in planes])
+        self._distances = tensor(distances, torch.long) if distances.any() else None
+        self._noise = BatchNoise.of([survey.noise for survey in surveys]).to(device)
+        self._units = tensor([survey.units for survey in surveys], torch.float32)
+        shares = [s.partner.share if s.partner and method == "esure" else float(method != "n2n") for s in surveys]
+        self._shares = tensor(shares, torch.float32)[:, None, None, None]
+        self._steps = torch.arange(SIDE, device=device)
+
+    def draw(self, count: int, generator: torch.Generator) -> Batch:
+        planes = torch.multinomial(self._chances, count, replacement=True, generator=generator)
+        random = torch.rand((count, 3), generator=generator, device=self.device)
+        room = self._shapes[planes] - SIDE
+        corners = (random[:, :2] * (room + 1 + SIDE // 2) - SIDE // 4).long().clamp(min=0).minimum(room)
+        batch = self._cut(planes, corners, TRAINING)
+        if batch.neighbours is not None:  # now and then none, so that the model also serves single planes
+            present = batch.neighbours.present & (random[:, 2:] > 0.06)
+            batch = replace(batch, neighbours=Neighbours(batch.neighbours.planes, present))
+        return batch
+
+    def held_out(self) -> Batch:
+        """Patches whose middle no training step counts."""
+        return self._cut(self._held_out[:, 0], self._held_out[:, 1:], HELD_OUT)
+
+    def trained_on(self) -> Batch:
+        """As many others, to compare with."""
+        batch = self._cut(self._trained_on[:, 0], self._trained_on[:, 1:], TRAINING)
+        inner = (self._steps >= MARGIN) & (self._steps < SIDE - MARGIN)
+        return replace(batch, counted=batch.counted * (inner[:, None] & inner))
+
+    def _cut(self, planes: Tensor, corners: Tensor, role: int) -> Batch:
+        rows, columns = corners[:, :1] + self._steps, corners[:, 1:] + self._steps
+        within = rows[:, :, None] * self._shapes[planes, 1, None, None] + columns[:, None]
+        places = self._starts[planes, None, None] + within
+        y, *others = self._values[:, :, places].transpose(1, 2).contiguous()
+        target = others.pop(0) if self.paired else y
+        neighbours = None
+        if self._distances is not None:
+            distances = self._distances[planes]
+            near = self._starts[planes[:, None] + distances][..., None, None] + within[:, None]
+            neighbours = Neighbours(self._values[0][:, near].permute(1, 2, 0, 3, 4), distances != 0)
+        counted, source = (self._roles[places] == role)[:, None].float(), self._sources[planes]
+        noise, reference = self._noise.select(source), others[0] if others else None
+        return Batch(y, target, reference, counted, noise, self._shares[source], self._units[source], neighbours)

@@ -1,0 +1,198 @@
+"""The error of a restoration, estimated without a clean image.
+
+Two estimates are combined. SURE is unbiased, but it is a small difference of large terms, so an
+error of 1% in sigma can halve it. The noise that passes through a denoiser equals its error if the
+denoiser is the best possible (Tweedie's formula); that hardly depends on sigma, but holds only roughly.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor
+
+from napari_esure.data.channel import Box, Index
+from napari_esure.data.sampling import scattered
+from napari_esure.data.stack import Array
+from napari_esure.events import Progress, Work
+from napari_esure.model import Model
+from napari_esure.objective import Objective, Randomness
+from napari_esure.patches import Batch, Patches
+from napari_esure.prediction import Predictor
+
+SAMPLE = 600_000  # pixels
+STEP = 0.04
+PASSED_RATIO, PASSED_SCATTER = 1.1, 0.3  # the error over the noise passed: median, and scatter of its logarithm
+WIDEST = 3.0  # an interval whose top is more times its bottom says nothing useful
+
+
+@dataclass(frozen=True)
+class Check:
+    """Means over some patches, in standard units."""
+
+    risks: Array  # of each patch, scaled so that their mean is the mean over pixels
+    passed: float
+    variance: float
+    unit: float
+    true_rmse: float | None
+
+    @property
+    def risk(self) -> float:
+        return float(self.risks.mean())
+
+    def is_worse_than(self, other: Check) -> bool:
+        change = self.risks - other.risks
+        return bool(change.mean() > change.std() / math.sqrt(len(change)))
+
+    def ran_away_from(self, other: Check) -> bool:
+        """A denoiser that works against its input has found a fault in the noise model, not the scene."""
+        backwards = self.passed < min(other.passed, 0) - 0.02 * self.variance
+        return not math.isfinite(self.risk) or backwards or self.risk > other.risk + max(self.variance, abs(other.risk))
+
+
+@torch.no_grad()
+def check(model: Model, batch: Batch, objective: Objective) -> Check:
+    """With the same random draws every time, so that differences between models are precise."""
+    losses = objective(model, batch, Randomness(0, batch.y.device))
+    weight = batch.counted / (batch.counted.mean() + 1e-12)
+    true_rmse = None
+    if batch.reference is not None and not objective.blind:
+        true_rmse = float(
+            (((losses.restored - batch.reference) * batch.unit).double().cpu().square() * weight.cpu()).mean().sqrt()
+        )
+    return Check(
+        (losses.risk * weight).mean((1, 2, 3)).cpu().numpy().astype(float),
+        float((losses.passed * weight).mean()),
+        float((batch.noise.variance(losses.restored) * weight).mean()),
+        float(batch.unit.cpu().double().square().mean().sqrt()),
+        true_rmse,
+    )
+
+
+def optimism(model: Model, untrained: Model, patches: Patches) -> tuple[float, float]:
+    """How much too low SURE reads on the pixels that were trained on, and that figure's standard error.
+
+    It is the gain over a network that never saw the data, on those pixels less that on held-out ones.
+    """
+    gains = []
+    for batch in (patches.trained_on(), patches.held_out()):
+        before, after = (check(network, batch.alone(), Objective("sure")).risks for network in (untrained, model))
+        gains.append(before - after)
+    error = math.sqrt(sum(gain.var() / len(gain) for gain in gains))
+    return max(float(gains[0].mean() - gains[1].mean()), 0.0), error
+
+
+@dataclass(frozen=True)
+class Quality:
+    """The estimated RMSE (per component, for complex data) with its 95% interval, in the data's units."""
+
+    value: float
+    low: float
+    high: float
+    peak: float
+
+    @property
+    def psnr(self) -> float:
+        """With the input's range as the peak."""
+        return 20 * math.log10(self.peak / self.value)
+
+    def __str__(self) -> str:
+        return f"RMSE {self.value:.3g} (95% interval {self.low:.3g} to {self.high:.3g}), PSNR {self.psnr:.1f} dB"
+
+
+def _posterior(sure: float, passed: float, doubt: float) -> Array | None:
+    """The 2.5%, 50% and 97.5% points of the mean squared error; None if the two estimates conflict."""
+    if not passed > 0:
+        return None
+    ratios = np.linspace(-2.5, 7, 20_000)
+    errors = passed * PASSED_RATIO * np.exp(ratios)
+    # Heavy tails upwards: a poorly trained network is far from the best possible.
+    prior = np.where(
+        ratios < 0, -((ratios / PASSED_SCATTER) ** 2) / 2, -3 * np.log1p((ratios / PASSED_SCATTER) ** 2 / 6)
+    )
+    likelihood = -(((errors - sure) / max(doubt, 1e-3 * abs(sure), 1e-30)) ** 2) / 2
+    density = prior + likelihood
+    if density.max() < -10 and sure < passed:
+        return None
+    mass = np.exp(density - density.max()).cumsum()
+    return np.asarray(np.interp([0.025, 0.5, 0.975], mass / mass[-1], errors))
+
+
+def most_likely_error(sure: float, passed: float, doubt: float) -> float:
+    errors = _posterior(sure, passed, doubt)
+    return sure if errors is None else float(errors[1])
+
+
+def _terms(predictor: Predictor, index: Index, box: Box, probes: int = 1) -> tuple[Array, Array, Array, Array]:
+    """SURE, the noise passed, and the noise's variance, in standard units; and where they hold."""
+    window, neighbours = predictor.inputs(index, box)
+    y, noise = window.standard, predictor.noise
+    assert noise is not None
+    with torch.inference_mode():
+        restored = predictor.run(y, neighbours)
+        # Flips change the divergence too little to matter, so one orientation measures it.
+        plain = restored if predictor.passes == 1 else predictor.model(y, noise, neighbours)
+        generator = torch.Generator(y.device).manual_seed(hash((*index, box[0].start, box[1].start)) % 2**31)
+        step, divergence = STEP * noise.spread(restored), torch.zeros_like(y)
+        for _ in range(probes):
+            probe = noise.draw(y, generator)
+            divergence += probe * (predictor.model(y + step * probe, noise, neighbours) - plain) / (step * probes)
+        passed = noise.stein_weight(y, restored) * divergence
+        variance = noise.intercept + noise.gain * y + noise.stripe_variance  # linear in y, so unbiased
+        sure = (y - restored).square() - variance + 2 * passed
+
+    def cropped(term: Tensor) -> Array:
+        return np.asarray(term[0, :, : window.holes.shape[0], : window.holes.shape[1]].cpu().numpy(), float)
+
+    return cropped(sure), cropped(passed), cropped(variance), ~window.holes
+
+
+def assess(predictors: Sequence[Predictor], bias: tuple[float, float] = (0.0, 0.0)) -> Work[Quality | None]:
+    """Over all the channels given. `bias` is the training's `optimism`. None if nothing useful can be said."""
+    predictors = [predictor for predictor in predictors if predictor.noise is not None]
+    if not predictors or any(predictor.survey.channel.speckle for predictor in predictors):
+        return None
+    rows = []
+    for number, predictor in enumerate(predictors):
+        survey, allowance = predictor.survey, SAMPLE / len(predictors)
+        sums, count = np.zeros(4), 0
+        for (index,), box in scattered(survey.channel, 512 if survey.channel.pixels <= allowance else 256):
+            yield Progress("Estimating the error", (number + min(count / allowance, 1)) / len(predictors))
+            if predictor.inputs(index, box)[0].holes.all():
+                continue
+            *terms, valid = _terms(predictor, index, box)
+            sure, passed, variance = ((term * survey.units**2)[:, valid] for term in terms)
+            sums += [sure.mean(0).sum(), passed.mean(0).sum(), variance.mean(0).sum(), sure.var() * valid.sum()]
+            count += int(valid.sum())
+            if count >= allowance:
+                break
+        sure, passed, variance, scatter = sums / max(count, 1)
+        noise, square_unit = survey.noise[0], float(np.mean(survey.units**2))
+        chance = math.sqrt(scatter * np.square(noise.autocorrelation).sum() / max(count * len(survey.noise), 1))
+        model_doubt = 2 * noise.uncertainty * max(abs(variance - 2 * passed), 0.3 * variance)
+        shared = math.hypot(model_doubt, bias[1] * square_unit)
+        rows.append((survey.channel.pixels, sure + bias[0] * square_unit, passed, shared, chance, survey.peak))
+    pixels, sures, passeds, shareds, chances, peaks = np.array(rows).T
+    weight = pixels / pixels.sum()
+    errors = _posterior(weight @ sures, weight @ passeds, math.hypot(weight @ shareds, *(weight * chances)))
+    if errors is None or errors[2] > WIDEST**2 * errors[0]:
+        return None
+    low, value, high = np.sqrt(errors).tolist()
+    return Quality(value, low, high, float(peaks.max()))
+
+
+def local_error(predictor: Predictor, index: Index, box: Box) -> Array:
+    """The RMS of the noise that reaches the result around each pixel. It leaves out detail that was lost."""
+    if predictor.noise is None or predictor.survey.channel.speckle:
+        return np.full((predictor.survey.channel.components, *predictor.inputs(index, box)[0].holes.shape), np.nan)
+    shape = predictor.survey.channel.plane_shape
+    wider = [slice(max(part.start - 32, 0), min(part.stop + 32, side)) for part, side in zip(box, shape, strict=True)]
+    y, x = (slice(part.start - wide.start, part.stop - wide.start) for part, wide in zip(box, wider, strict=True))
+    _, passed, _, valid = _terms(predictor, index, (wider[0], wider[1]), probes=6)
+    smooth = ndimage.gaussian_filter(passed * valid, (0, 3, 3)) / (ndimage.gaussian_filter(valid * 1.0, 3) + 1e-9)
+    return np.asarray(np.sqrt(smooth.clip(0) * PASSED_RATIO) * predictor.survey.units * valid)[:, y, x]

@@ -1,0 +1,142 @@
+"""A model at work on one stack."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from napari_esure import quality
+from napari_esure.data.channel import Box, Channel, Index, alpha_of
+from napari_esure.data.lazy import LazyArray
+from napari_esure.data.sampling import boxes
+from napari_esure.data.stack import Array, Key, Stack, Writable
+from napari_esure.events import Progress, Work
+from napari_esure.model import Model
+from napari_esure.prediction import Predictor
+from napari_esure.quality import Quality
+from napari_esure.survey import Survey
+
+MOST_PASSES = 8
+PIXEL_PASSES = 20_000_000  # the most work that averaging over flips may add up to
+
+
+def passes_for(stack: Stack) -> int:
+    """Flips gain up to 0.1 dB, so they are averaged where that takes only seconds."""
+    affordable = PIXEL_PASSES // (math.prod(stack.shape) // stack.size("S"))
+    return min(2 ** int(math.log2(max(affordable, 1))), MOST_PASSES)
+
+
+@dataclass(frozen=True)
+class Restoration:
+    """Nothing is computed until a part of it is asked for."""
+
+    model: Model
+    surveys: Sequence[Survey]
+    passes: int
+    optimism: tuple[float, float] = (0.0, 0.0)
+
+    @property
+    def stack(self) -> Stack:
+        return self.surveys[0].channel.stack
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.result_type(*(survey.channel.result_dtype for survey in self.surveys))
+
+    @property
+    def job(self) -> str:
+        """What is done to the data, since a user may have meant the other job."""
+        if any(survey.channel.speckle for survey in self.surveys):
+            phase = "; the result is an intensity, without phase" * (self.stack.dtype.kind == "c")
+            return f"despeckled{phase}"
+        return "thermal noise removed, phase kept" if self.dtype.kind == "c" else "denoised"
+
+    def predictors(self) -> list[Predictor]:
+        return [Predictor(self.model, survey, self.passes) for survey in self.surveys]
+
+    def write(self, target: Writable) -> Work[None]:
+        total, done = sum(survey.channel.pixels for survey in self.surveys), 0
+        for survey in self.surveys:
+            predictor, channel = Predictor(self.model, survey, self.passes), survey.channel
+            for index, box in predictor.parts():
+                yield Progress("Restoring", done / total)
+                plane = predictor.restore(index, box)
+                target[channel.key(index, box)] = channel.as_stored(plane)
+                done += plane[0].size
+        for alpha in alpha_of(self.stack):
+            for index in np.ndindex(*alpha.grid):
+                for box in boxes(alpha.plane_shape, 2048):
+                    target[alpha.key(index, box)] = self.stack.read(alpha.key(index, box))
+
+    def to_array(self) -> Work[Array]:
+        restored = np.empty(self.stack.shape, self.dtype)
+        yield from self.write(restored)
+        return restored
+
+    def assess(self) -> Work[Quality | None]:
+        return quality.assess(self.predictors(), self.optimism)
+
+    def result(self) -> Stack:
+        return self._lazy(
+            lambda predictor, index, box: predictor.survey.channel.as_stored(predictor.restore(index, box))
+        )
+
+    def error_map(self) -> Stack:
+        """The local RMSE, from the noise that reaches the result. It leaves out detail that was lost."""
+
+        def compute(predictor: Predictor, index: Index, box: Box) -> Array:
+            channel = predictor.survey.channel
+            return np.abs(channel.as_stored(quality.local_error(predictor, index, box)))
+
+        return self._lazy(compute, np.dtype(np.float32))
+
+    def residual(self, result: Stack) -> Stack:
+        """The input less its result; for despeckled data, divided by it."""
+
+        def compute(predictor: Predictor, index: Index, box: Box) -> Array:
+            channel = predictor.survey.channel
+            noisy, restored = channel.read(index, box), read_result(channel, result, index, box)
+            with np.errstate(all="ignore"):
+                return channel.as_stored(noisy / restored if channel.speckle else noisy - restored)
+
+        return self._lazy(compute)
+
+    def _lazy(self, compute: Any, dtype: np.dtype[Any] | None = None) -> Stack:
+        stack, dtype = self.stack, dtype or self.dtype
+
+        def read(key: Key) -> Array:
+            # Whole pixels of the smallest box around the key are computed, and the key is cut from that.
+            wanted = [np.arange(size)[part] for size, part in zip(stack.shape, key, strict=True)]
+            if any(np.size(places) == 0 for places in wanted):
+                return np.zeros([len(places) for places in wanted if np.ndim(places)], dtype)
+            spans = [
+                slice(0, size) if axis == "S" else slice(int(np.min(places)), int(np.max(places)) + 1)
+                for axis, size, places in zip(stack.axes, stack.shape, wanted, strict=True)
+            ]
+            block = np.zeros([span.stop - span.start for span in spans], dtype)
+            if stack.size("S") in (2, 4):
+                block[...] = stack.read(tuple(spans))  # for its alpha
+            span = dict(zip(stack.axes, spans, strict=True))
+            grid = [s for axis, s in zip(stack.axes, spans, strict=True) if axis in "TZQ"]
+            first = span.get("C", slice(0, 1))
+            for predictor in self.predictors():
+                channel = predictor.survey.channel
+                if first.start <= channel.number < first.stop:
+                    local = replace(channel, number=channel.number - first.start)
+                    for place in np.ndindex(*(s.stop - s.start for s in grid)):
+                        index = tuple(s.start + offset for s, offset in zip(grid, place, strict=True))
+                        block[local.key(place, (slice(None),) * 2)] = compute(predictor, index, (span["Y"], span["X"]))
+            for axis in reversed(range(block.ndim)):
+                block = block.take(wanted[axis] - spans[axis].start, axis)
+            return block
+
+        return replace(stack, data=LazyArray(stack.shape, dtype, read), files=())
+
+
+def read_result(channel: Channel, result: Stack, index: Index, box: Box) -> Array:
+    """A part of a result, in the terms in which `channel` reads the input."""
+    return replace(channel, stack=result).read(index, box)

@@ -1,0 +1,1 @@
+"""Estimates of a denoiser's error that need no clean image."""

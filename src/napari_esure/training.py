@@ -1,0 +1,117 @@
+"""The training loop, which owns the best weights so that stopping it loses nothing."""
+
+from __future__ import annotations
+
+import copy
+import math
+import time
+from dataclasses import dataclass
+
+import torch
+
+from napari_esure.errors import InputError
+from napari_esure.events import Checkpoint, Notice, Progress, Work
+from napari_esure.model import ORIENTATIONS, Model
+from napari_esure.objective import Objective, Randomness, ring_mean
+from napari_esure.optimiser import Optimiser
+from napari_esure.patches import Batch, Patches
+from napari_esure.quality import Check, check, most_likely_error
+
+CHECKS = 8
+PATIENCE = 3
+MOST_RECOVERIES = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Training ends at `steps` or `seconds`, whichever is first; or earlier, if it may stop by itself."""
+
+    steps: float
+    seconds: float
+    rate: float
+    batch: int
+    stops_itself: bool = False
+
+
+class Trainer:
+    def __init__(self, model: Model, patches: Patches, objective: Objective, seed: int) -> None:
+        self.best = model.to(patches.device).eval().requires_grad_(False)
+        self.history: list[Checkpoint] = []
+        self.steps, self.seconds = 0, 0.0
+        self.patches, self._objective = patches, objective
+        self._random = Randomness(seed, patches.device)
+        self._held_out = patches.held_out()
+        self._error_less_risk: float | None = None
+
+    def run(self, plan: Plan) -> Work[None]:
+        """Train on from the best weights so far."""
+        first_step, first_second, start = self.steps, self.seconds, time.perf_counter()
+        model, average, optimiser = self._restart()
+        last = self._check(average)
+        if not self.history:
+            yield self._record(last)
+        best: Check | None = None
+        rate, done, checked, setbacks, recoveries = plan.rate, 0.0, 0.0, 0, 0
+        while done < 1 and not (plan.stops_itself and setbacks >= PATIENCE):
+            taken = self.steps - first_step + 1
+            self._step(model, optimiser, plan.batch, rate * min(taken / 10, 1.05 - done))
+            _follow(average, model, min(8 / taken, 1))
+            self.steps += 1
+            self.seconds = first_second + time.perf_counter() - start
+            done = min(max(taken / plan.steps, (self.seconds - first_second) / plan.seconds), 1)
+            yield Progress("Training", done)
+            if done < min(checked + 1 / CHECKS, 1) and taken not in (20, 160):  # early ones, for previews
+                continue
+            checked, now = done, self._check(average)
+            if now.ran_away_from(last):
+                recoveries += 1
+                if recoveries > MOST_RECOVERIES or (done == 1 and best is None):
+                    raise InputError(
+                        "The training loss runs away, which happens when the noise model does not fit the data. "
+                        "Check the noise estimate, and any noise settings that you gave."
+                    )
+                yield Notice("The training loss ran away; going back to the best weights at a lower rate.", True)
+                (model, average, optimiser), rate = self._restart(), rate / 3
+                continue
+            if best is None or not now.is_worse_than(best):
+                self.best, setbacks, last = copy.deepcopy(average), 0, now
+                best = now if best is None or now.risk < best.risk else best
+            else:
+                setbacks += 1
+            yield self._record(now)
+
+    def _restart(self) -> tuple[Model, Model, Optimiser]:
+        model = copy.deepcopy(self.best).train().requires_grad_(True)
+        return model, copy.deepcopy(self.best), Optimiser(model.body, [model.ends])
+
+    def _step(self, model: Model, optimiser: Optimiser, count: int, rate: float) -> None:
+        batch = self.patches.draw(count, self._random.device)
+        losses = self._objective(model, batch, self._random, int(self._random.host.integers(ORIENTATIONS)))
+        optimiser.step((losses.risk * _weights(batch)).mean(), rate)
+
+    def _check(self, model: Model) -> Check:
+        return check(model, self._held_out, self._objective.for_checking())
+
+    def _record(self, now: Check) -> Checkpoint:
+        """The held-out risk is exact in its changes but not in its level, which one estimate anchors."""
+        if not self.history and not (self._held_out.noise.speckle or self._objective.blind):
+            first = check(self.best, self._held_out.alone(), Objective("sure"))
+            self._error_less_risk = most_likely_error(first.risk, first.passed, 0.03 * first.variance) - now.risk
+        error = -1.0 if self._error_less_risk is None else now.risk + self._error_less_risk
+        estimated = math.sqrt(error) * now.unit if error > 0 else None
+        self.history.append(Checkpoint(self.steps, self.seconds, now.risk, estimated, now.true_rmse))
+        return self.history[-1]
+
+
+def _weights(batch: Batch) -> torch.Tensor:
+    """Halfway between equal weights, which favour bright regions, and the inverse variance."""
+    if batch.noise.speckle:
+        return batch.counted
+    return batch.counted / batch.noise.spread(ring_mean(batch.y)).clamp(min=0.3)
+
+
+@torch.no_grad()
+def _follow(average: Model, model: Model, share: float) -> None:
+    for slow, fast in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
+        if slow.is_floating_point():
+            slow.lerp_(fast, share)
