@@ -1,0 +1,3 @@
+from napari_esure.cli import main
+
+main()

@@ -1,0 +1,222 @@
+"""The commands and their options. The work of those that train or restore is in `runs`."""
+
+from __future__ import annotations
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from napari_esure.cli.console import answer, show
+from napari_esure.cli.options import (
+    Device,
+    Input,
+    Inputs,
+    Json,
+    NoiseFrom,
+    NoiseRegion,
+    Output,
+    Overwrite,
+    Pair,
+    ReadingOptions,
+    ResultOptions,
+    command,
+)
+from napari_esure.errors import InputError
+from napari_esure.settings import NoiseSettings, ReconstructionSettings, Settings
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+StartFrom = Annotated[Path | None, Option(help="A model to train further.")]
+Reference = Annotated[Path | None, Option(help="A clean image, only to report the true error beside the estimate.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"napari-esure {version('napari-esure')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    _: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")] = False,
+) -> None:
+    """Denoise microscopy and RF images without clean ground truth."""
+
+
+@app.command()
+@command
+def denoise(
+    inputs: Inputs,
+    output: Output,
+    *,
+    pair: Pair = None,
+    reference: Reference = None,
+    start_from: StartFrom = None,
+    save_model: Annotated[Path | None, Option(help="Keep the trained model in this file.")] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+    reading: ReadingOptions,
+    result: ResultOptions,
+    settings: Settings,
+    noise_from: NoiseFrom = None,
+    noise_region: NoiseRegion = None,
+) -> None:
+    """Train on the input, then restore it."""
+    from napari_esure.cli.runs import Run
+
+    run = Run(inputs, reading, overwrite, pair, reference, noise_from, noise_region, start_from)
+    answer(as_json, *run.denoise(output, settings, result, save_model))
+
+
+@app.command()
+@command
+def train(
+    inputs: Inputs,
+    output: Annotated[Path, Option("--output", "-o", help="The model file to write, such as model.safetensors.")],
+    *,
+    pair: Pair = None,
+    reference: Reference = None,
+    start_from: StartFrom = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+    reading: ReadingOptions,
+    settings: Settings,
+    noise_from: NoiseFrom = None,
+    noise_region: NoiseRegion = None,
+) -> None:
+    """Train a model on the input, and save it."""
+    from napari_esure.cli.runs import Run
+
+    run = Run(inputs, reading, overwrite, pair, reference, noise_from, noise_region, start_from)
+    answer(as_json, *run.train(output, settings))
+
+
+@app.command()
+@command
+def apply(
+    model: Annotated[Path, Argument(help="A file from 'train' or --save-model.", show_default=False)],
+    inputs: Inputs,
+    output: Output,
+    *,
+    device: Device = "auto",
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Spread the work over this Dask cluster.")] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+    reading: ReadingOptions,
+    result: ResultOptions,
+    settings: NoiseSettings,
+    noise_from: NoiseFrom = None,
+    noise_region: NoiseRegion = None,
+) -> None:
+    """Restore images with a saved model."""
+    from napari_esure.cli.runs import Run
+
+    run = Run(inputs, reading, overwrite, noise_from=noise_from, noise_region=noise_region)
+    answer(as_json, *run.apply(model, output, settings, result, device, scheduler))
+
+
+@app.command()
+@command
+def reconstruct(
+    source: Input,
+    output: Output,
+    *,
+    psf: Annotated[Path | None, Option(help="The point spread function, 2D or 3D, that blurred the input.")] = None,
+    mask: Annotated[Path | None, Option(help="Where the input, a centred orthonormal k-space, was sampled.")] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+    reading: ReadingOptions,
+    settings: ReconstructionSettings,
+) -> None:
+    """Undo a blur, or fill in undersampled k-space, training by GSURE."""
+    if (psf is None) == (mask is None):
+        raise InputError("Give either --psf or --mask.")
+    from napari_esure.cli.reconstructing import run_reconstruction
+
+    answer(as_json, *run_reconstruction(source, output, psf, mask, overwrite, reading, settings))
+
+
+@app.command()
+@command
+def estimate(
+    source: Input,
+    *,
+    pair: Pair = None,
+    repeats: Annotated[str | None, Option(help="An axis of repeated exposures.")] = None,
+    as_json: Json = False,
+    reading: ReadingOptions,
+    settings: NoiseSettings,
+    noise_from: NoiseFrom = None,
+    noise_region: NoiseRegion = None,
+) -> None:
+    """Describe the noise."""
+    from napari_esure.batch import Reading
+    from napari_esure.estimate import estimating
+    from napari_esure.inputs import as_companion, noise_recording
+    from napari_esure.survey import Aids
+
+    reader = Reading(**vars(reading))
+    paths = reader.expand([source])
+    stack = reader.open(paths[0])
+    if len(paths) > 1:
+        typer.echo(
+            f"Describing {paths[0].name}, the first of {len(paths)} files. --as-stack reads them as one.", err=True
+        )
+    second = as_companion(pair, stack, "second exposure")
+    aids = Aids(second, repeats and repeats.upper(), noise_recording(stack, noise_from, noise_region))
+    found = show(estimating(stack, settings, aids))
+    answer(as_json, found.as_json(), str(found))
+
+
+@app.command()
+@command
+def info(source: Input, *, as_json: Json = False, reading: ReadingOptions) -> None:
+    """Show what was read: axes, sizes and units. A folder is read as one stack."""
+    from napari_esure.io.reading import open_stack
+
+    stack = open_stack(source, axes=reading.axes, image=reading.image)
+    fields: dict[str, object] = {
+        "axes": stack.axes,
+        "shape": stack.shape,
+        "dtype": stack.dtype.name,
+        "scale": stack.scale,
+    }
+    fields |= {"units": stack.units, "channels": stack.channels, "axes_guessed": stack.guessed, "images": stack.images}
+    steps = ", ".join(f"{axis} {size:.6g} {stack.units[axis]}" for axis, size in stack.scale.items())
+    lines = [
+        f"axes      {stack.axes}" + " (guessed; --axes overrides)" * stack.guessed,
+        f"shape     {' × '.join(map(str, stack.shape))}",
+        f"type      {stack.dtype}",
+        f"scale     {steps or 'not calibrated'}",
+    ]
+    lines += [f"channels  {', '.join(stack.channels)}"] * bool(stack.channels)
+    lines += [f"image     {image}" for image in stack.images]
+    answer(as_json, fields, "\n".join(lines))
+
+
+@app.command()
+@command
+def gui(
+    inputs: Annotated[list[Path] | None, Argument(metavar="[INPUT]...", help="Images to open; else a sample.")] = None,
+) -> None:
+    """Open napari with the widgets."""
+    from napari_esure.plugin.launcher import launch
+
+    launch(inputs or [])
+
+
+@app.command()
+@command
+def sample(
+    output: Annotated[Path, Argument(help="The file to write, such as cells.tif.")], overwrite: Overwrite = False
+) -> None:
+    """Write a generated noisy image to try the other commands on."""
+    from napari_esure.io.writing import check_output, write_stack
+    from napari_esure.samples import cells
+
+    check_output(output, overwrite)
+    write_stack(output, cells().noisy)
+    print(output)

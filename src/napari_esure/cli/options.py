@@ -1,0 +1,95 @@
+"""The options that commands share. Those of a settings class are made from its fields."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeAlias, get_type_hints
+
+import typer
+from typer import Argument, Option
+
+from napari_esure.cli.console import short_errors
+from napari_esure.settings import NoiseSettings, option_name
+
+Input: TypeAlias = Annotated[Path, Argument(metavar="INPUT", help="An image file.", show_default=False)]
+Inputs: TypeAlias = Annotated[
+    list[Path], Argument(metavar="INPUT...", help="Image files or folders.", show_default=False)
+]
+Output: TypeAlias = Annotated[
+    Path, Option("--output", "-o", help="Its suffix chooses the format. A folder for several inputs.")
+]
+Json: TypeAlias = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Overwrite: TypeAlias = Annotated[
+    bool, Option("--overwrite", help="Replace existing results. Inputs are never replaced.")
+]
+Pair: TypeAlias = Annotated[Path | None, Option(help="A second exposure, or a folder of them; used for training.")]
+NoiseFrom: TypeAlias = Annotated[Path | None, Option(help="A recording of the noise alone.", rich_help_panel="Noise")]
+NoiseRegion: TypeAlias = Annotated[
+    tuple[int, int, int, int] | None,
+    Option(metavar="Y0 Y1 X0 X1", help="A region of the input that holds noise alone.", rich_help_panel="Noise"),
+]
+Device: TypeAlias = Annotated[str, Option(help="auto, cpu, mps, cuda, or cuda:N.")]
+
+
+def _in(panel: str, help: str, *names: str) -> Any:
+    return Option(*names, help=help, rich_help_panel=panel)
+
+
+@dataclass(frozen=True)
+class ReadingOptions:
+    axes: Annotated[str | None, _in("Input", "Override the axes, as in TZCYX. S is RGB(A); Q is any other.")] = None
+    image: Annotated[str | None, _in("Input", "The name or number of an image, in a file with several.")] = None
+    as_stack: Annotated[bool, _in("Input", "Read a folder of numbered files as one stack.", "--as-stack")] = False
+
+
+@dataclass(frozen=True)
+class ResultOptions:
+    dtype: Annotated[Literal["float32", "same"], _in("Output", "'same' rounds and clips to the input's type.")] = (
+        "float32"
+    )
+    passes: Annotated[
+        int | None,
+        Option(min=1, max=8, help="Flips to average; by default 8 on small images.", rich_help_panel="Output"),
+    ] = None
+    report: Annotated[Path | None, _in("Output", "Write an HTML report.")] = None
+    residual: Annotated[Path | None, _in("Output", "Write what was removed.")] = None
+    error_map: Annotated[Path | None, _in("Output", "Write the local error.")] = None
+
+
+def command(function: Callable[..., None]) -> Callable[..., None]:
+    """Spread each dataclass parameter into one option a field, and turn errors into exit statuses."""
+    hints = get_type_hints(function, include_extras=True)
+    groups: dict[str, Any] = {name: hint for name, hint in hints.items() if is_dataclass(hint)}
+    parameters = []
+    for name, parameter in inspect.signature(function).parameters.items():
+        spread = _parameters(groups[name]) if name in groups else [parameter.replace(annotation=hints[name])]
+        parameters += [each.replace(kind=each.KEYWORD_ONLY) for each in spread]
+
+    @functools.wraps(function)
+    def run(**given: Any) -> None:
+        with short_errors():
+            for name, group in groups.items():
+                given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
+            function(**given)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _parameters(group: Any) -> list[inspect.Parameter]:
+    hints, parameters = get_type_hints(group, include_extras=True), []
+    for field in fields(group):
+        annotation = hints[field.name]
+        if field.metadata:
+            panel = "Noise" if hasattr(NoiseSettings, field.name) else "Training"
+            option = typer.Option(option_name(field.name), help=field.metadata["help"], rich_help_panel=panel)
+            annotation = Annotated[annotation, option]
+        parameters.append(
+            inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
+        )
+    return parameters

@@ -1,0 +1,133 @@
+"""Restoring on a Dask cluster whose workers see the same files as this process."""
+
+from __future__ import annotations
+
+import functools
+import glob
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from napari_esure.batch import Applying, Folder, Reading, restore_into_folder
+from napari_esure.data.channel import Box, Index, alpha_of
+from napari_esure.data.stack import Stack
+from napari_esure.denoiser import Denoiser
+from napari_esure.errors import InputError
+from napari_esure.events import Event, Notice, Progress, Work, finish
+from napari_esure.inputs import reading_notices
+from napari_esure.io import formats, ome_zarr, writing
+from napari_esure.io.common import optional
+from napari_esure.prediction import Predictor
+from napari_esure.survey import Survey
+
+PLANES_A_TASK = 16
+
+
+class Cluster:
+    """Tasks hold paths, not pixels, and write the same thing however often they run, so a worker may be lost."""
+
+    def __init__(self, address: str, model: Path, device: str) -> None:
+        self.address = address
+        self._model = model.resolve(), model.stat().st_mtime_ns, device
+
+    @contextmanager
+    def _client(self) -> Iterator[Any]:
+        try:
+            client = optional("distributed").Client(self.address, timeout=10, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise InputError(f"No Dask scheduler answers at {self.address} ({error}).") from error
+        with client:
+            yield client
+
+    def restore_folder(self, folder: Folder, denoiser: Denoiser, reading: Reading, how: Applying) -> Work[None]:
+        left = yield from folder.pending(denoiser, reading, how)
+        how = replace(how, noise_from=how.noise_from and how.noise_from.resolve())
+        with self._client() as client:
+            tasks = {}
+            for file, name, signature in left:
+                # A worker may die after writing and before answering; its successor may replace that result.
+                ours = replace(
+                    how, overwrite=how.overwrite or not any(folder.path.glob(glob.escape(formats.stem(file)) + ".*"))
+                )
+                task = client.submit(
+                    _file, self._model, file.absolute(), folder.path.resolve(), name, reading, ours, pure=False
+                )
+                tasks[task] = file, signature
+            yield Progress("Restoring on the cluster", 0)
+            for count, task in enumerate(optional("distributed").as_completed(tasks, loop=client.loop), 1):
+                file, signature = tasks[task]
+                if (error := task.exception()) is not None:
+                    folder.failures[file] = str(error)
+                else:
+                    output, notices = task.result()
+                    folder.finished(signature, output)
+                    yield from notices
+                yield Progress("Restoring on the cluster", count / len(tasks))
+        folder.tidy()
+
+    def restore_zarr(
+        self, denoiser: Denoiser, source: Path, output: Path, reading: Reading, how: Applying
+    ) -> Work[None]:
+        stack = reading.open(source)
+        if output.suffix.lower() != ".zarr" or alpha_of(stack):
+            raise InputError("One image is spread over a cluster only into an .ome.zarr, and only without alpha.")
+        restoration = yield from how.prepare(denoiser, stack)
+        dtype, record = how.dtype(stack, restoration.dtype), denoiser.record(restoration)
+        placeholder = Stack(np.broadcast_to(0, (1, 1)), "YX")  # workers open the input themselves
+        with writing.whole_or_absent(output) as temporary, self._client() as client:
+            writing.check_format(output, stack, dtype)
+            with ome_zarr.create(temporary, stack, dtype, record):
+                tasks = [
+                    client.submit(
+                        _chunks,
+                        self._model,
+                        (source.resolve(), reading, temporary.resolve(), dtype),
+                        replace(survey, channel=replace(survey.channel, stack=placeholder)),
+                        restoration.passes,
+                        indices,
+                        box,
+                        pure=False,
+                    )
+                    for survey in restoration.surveys
+                    for indices, box in _shares(survey)
+                ]
+                yield Progress("Restoring on the cluster", 0)
+                for count, task in enumerate(optional("distributed").as_completed(tasks, loop=client.loop), 1):
+                    if (error := task.exception()) is not None:
+                        raise InputError(f"A worker failed: {error}") from error
+                    yield Progress("Restoring on the cluster", count / len(tasks))
+
+
+def _shares(survey: Survey) -> Iterator[tuple[list[Index], Box]]:
+    """Whole chunks of the output, so that no two workers write the same one."""
+    channel, side = survey.channel, ome_zarr.CHUNK
+    indices = list(np.ndindex(*channel.grid))
+    rows, columns = ([slice(at, min(at + side, n)) for at in range(0, n, side)] for n in channel.plane_shape)
+    for y, x, start in itertools.product(rows, columns, range(0, len(indices), PLANES_A_TASK)):
+        yield indices[start : start + PLANES_A_TASK], (y, x)
+
+
+@functools.lru_cache(1)
+def _loaded(path: Path, modified: int, device: str) -> Denoiser:
+    return Denoiser.load(path, device=device)
+
+
+def _file(model: Any, file: Path, folder: Path, name: str, reading: Reading, how: Applying) -> tuple[Path, list[Event]]:
+    stack, events = reading.open(file), list[Event]()
+    finish(reading_notices(stack), events.append)
+    output = finish(restore_into_folder(_loaded(*model), stack, folder, name, how), events.append)
+    return output, [event for event in events if isinstance(event, Notice)]
+
+
+def _chunks(model: Any, files: Any, survey: Survey, passes: int, indices: Sequence[Index], box: Box) -> None:
+    source, reading, output, dtype = files
+    channel = replace(survey.channel, stack=reading.open(source))
+    predictor = Predictor(_loaded(*model).model, replace(survey, channel=channel), passes)
+    target = writing.Converting(ome_zarr.reopen(output, channel.stack), dtype)
+    for index in indices:
+        target[channel.key(index, box)] = channel.as_stored(predictor.restore(index, box))
