@@ -1,0 +1,105 @@
+"""The Apply widget: a trained model on layers or on a folder."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qtpy.QtWidgets import QCheckBox, QLineEdit
+
+from napari_esure.batch import Applying, Folder, Reading
+from napari_esure.errors import InputError
+from napari_esure.events import Notice
+from napari_esure.plugin import work
+from napari_esure.plugin.controls import SettingsForm, ask_for_folder, ask_to_open, button, folded, form, row
+from napari_esure.plugin.dock import Dock
+from napari_esure.plugin.layers import Snapshot
+from napari_esure.plugin.noise_widget import EDITS
+from napari_esure.plugin.work import Job
+from napari_esure.settings import NoiseSettings, Settings
+
+if TYPE_CHECKING:
+    from napari_esure.denoiser import Denoiser
+
+
+class ApplyWidget(Dock):
+    def __init__(self, napari_viewer: Any) -> None:
+        super().__init__(napari_viewer)
+        self.model = QLineEdit()
+        self.model.setPlaceholderText("the one just trained")
+        self.model.setToolTip("A model file from Train or from the command line.")
+        self.with_selected = QCheckBox("Also the other selected layers")
+        self.with_selected.setToolTip("Restore each of them with the same model.")
+        self.advanced = SettingsForm(Settings, ["device"])
+        self.apply_button = button("Apply", "Restore the layer, and show the result beside it.", self.apply)
+        self.folder_button = button(
+            "To a folder…", "Restore every image in a folder, into another.", self._ask_for_folders
+        )
+        model = row(self.model, button("Browse…", "Choose a model file.", self._browse))
+        self.build(
+            form({"Model": model, "Layer": self.source_row}),
+            self.with_selected,
+            self.decibels,
+            folded("Advanced", form({"Axes": self.axes, **self.advanced.rows})),
+            row(self.apply_button, self.folder_button, self.stop_button),
+            self.runner,
+            self.comparison,
+            self.save_result_button,
+        )
+
+    def refresh(self) -> None:
+        super().refresh()
+        for control in (self.apply_button, self.folder_button):
+            control.setEnabled(not self.runner.busy)
+
+    def apply(self) -> None:
+        self.launch(lambda: _on_layers(*self._choices(), self.snapshots(self.with_selected.isChecked())))
+
+    def apply_to_folder(self, source: Path, output: Path) -> None:
+        self.launch(lambda: _on_folder(*self._choices(), source, output))
+
+    def _choices(self) -> tuple[Path | Denoiser, str, str | None]:
+        if not (path := self.model.text().strip()) and not work.just_trained:
+            raise InputError("There is no model yet. Train one, or choose a model file.")
+        device = self.advanced.values().get("device", "auto")
+        return Path(path).expanduser() if path else work.just_trained[0], device, self.axes.text().strip() or None
+
+    def _browse(self) -> None:
+        if path := ask_to_open(self, "Choose a model", "Models (*.safetensors)"):
+            self.model.setText(str(path))
+
+    def _ask_for_folders(self) -> None:
+        if (source := ask_for_folder(self, "Images to restore")) and (
+            output := ask_for_folder(self, "Folder for the results")
+        ):
+            self.apply_to_folder(source, output)
+
+
+def _loaded(model: Path | Denoiser, device: str) -> Denoiser:
+    from napari_esure.denoiser import Denoiser
+    from napari_esure.devices import choose_device
+
+    if isinstance(model, Path):
+        return Denoiser.load(model, device=device)
+    return replace(model, model=copy.deepcopy(model.model).to(choose_device(device)))
+
+
+def _on_layers(model: Path | Denoiser, device: str, axes: str | None, sources: Sequence[Snapshot]) -> Job:
+    denoiser = _loaded(model, device)
+    for source in reversed(sources):  # the first is shown last
+        settings = NoiseSettings(by_channel=source.state["metadata"].get(EDITS))
+        restoration = yield from denoiser.prepare(source.stack(axes), settings)
+        yield from work.restoring(denoiser, restoration, source)
+        quality = yield from restoration.assess()
+        yield Notice(f"{source.name}: {restoration.job}. Estimated error: {quality or 'no useful estimate exists'}.")
+
+
+def _on_folder(model: Path | Denoiser, device: str, axes: str | None, source: Path, output: Path) -> Job:
+    reading, denoiser = Reading(axes), _loaded(model, device)
+    folder = Folder(output, reading.expand([source]), overwrite=False)
+    yield from folder.restore(denoiser, reading, Applying())
+    folder.raise_failures()
+    yield Notice(f"{len(folder.outputs)} results are in {output}.")

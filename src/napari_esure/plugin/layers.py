@@ -1,0 +1,173 @@
+"""From layers to stacks, and back."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import dask.array
+import numpy as np
+
+from napari_esure.data.lazy import LazyArray
+from napari_esure.data.stack import Array, Stack, guess_axes
+from napari_esure.errors import InputError
+from napari_esure.io.common import step
+from napari_esure.io.reading import open_stack
+
+LayerData: TypeAlias = tuple[Any, dict[str, Any], str]
+BEHIND = "napari_esure"  # in a layer's metadata: what napari itself cannot hold
+MOST_IN_MEMORY = 2**28  # values
+GEOMETRY = ("scale", "translate", "rotate", "shear", "affine", "units", "axis_labels")
+APPEARANCE = ("colormap", "blending", "gamma", "opacity", "contrast_limits")
+_LABELS = {"t": "T", "time": "T", "z": "Z", "c": "C", "channel": "C", "y": "Y", "x": "X", "q": "Q"}
+
+
+@dataclass(frozen=True, repr=False)
+class Behind:
+    """The stack that a layer shows, as long as the layer's data are still `shown`."""
+
+    stack: Stack
+    shown: Any
+    decibels: bool = False
+    record: str = ""
+
+    def __deepcopy__(self, memo: Any) -> Behind:
+        return self
+
+
+def full_resolution(data: Any, multiscale: bool) -> Any:
+    return data[0] if multiscale else data
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A layer as it was when work began. Making one is instant, and `stack` is for the worker."""
+
+    data: Any
+    state: dict[str, Any]
+    path: Path | None = None
+
+    @classmethod
+    def of(cls, layer: Any) -> Snapshot:
+        data, state, _ = layer.as_layer_data_tuple()
+        return cls(
+            full_resolution(data, layer.multiscale), state, Path(layer.source.path) if layer.source.path else None
+        )
+
+    @property
+    def name(self) -> str:
+        return str(self.state["name"])
+
+    @property
+    def behind(self) -> Behind | None:
+        behind: Behind | None = self.state.get("metadata", {}).get(BEHIND)
+        return behind if behind is not None and behind.shown is self.data else None
+
+    @property
+    def file(self) -> Path | None:
+        return self.behind.stack.files[0] if self.behind and self.behind.stack.files else self.path
+
+    @property
+    def is_lazy(self) -> bool:
+        return type(self.data) is not np.ndarray or bool(self.state.get("multiscale"))
+
+    def stack(self, axes: str | None = None) -> Stack:
+        """Axes and calibration come from the layer where it has them, and else from its file."""
+        stack = self.behind.stack if self.behind else self._described_by_file() or self._guessed()
+        labelled = "".join(_LABELS.get(str(label).lower(), "?") for label in self.state["axis_labels"])
+        if "?" not in labelled and labelled.endswith("YX"):
+            stack = stack.with_axes(labelled + "S" * self.state["rgb"])
+        stack = stack.with_axes(axes)
+        steps = zip(stack.axes, self.state["scale"], self.state["units"], strict=False)
+        scale = {axis: size for axis, value, unit in steps if (size := step(axis, abs(value), str(unit)))}
+        return replace(stack, name=self.name, scale={**stack.scale, **scale}, images=())
+
+    def _guessed(self) -> Stack:
+        shape = tuple(self.data.shape)
+        tail = (99, 99, 3) if self.state["rgb"] else (99, 99)  # the plane is the one that napari shows
+        return Stack(self.data, guess_axes(shape[: -len(tail)] + tail), name=self.name, guessed=True)
+
+    def _described_by_file(self) -> Stack | None:
+        with contextlib.suppress(InputError):  # then the layer is all there is
+            if self.path is not None:
+                header = open_stack(self.path)
+                for dropped in ("", "C"):  # a layer may be one channel of its file
+                    kept = [(a, n) for a, n in zip(header.axes, header.shape, strict=True) if a != dropped]
+                    axes, shape = zip(*kept, strict=True)
+                    if shape == tuple(self.data.shape):
+                        return replace(header, data=self.data, axes="".join(axes))
+        return None
+
+    def look(self, dropped: int | None = None) -> dict[str, Any]:
+        """The arguments that make a layer look like this one, less an axis that was merged away."""
+        look = {name: self.state[name] for name in (*GEOMETRY, *APPEARANCE, "rgb")}
+        if dropped is not None:
+            for name in ("scale", "translate", "units", "axis_labels"):
+                look[name] = [*look[name][:dropped], *look[name][dropped + 1 :]]
+            for name in ("rotate", "affine"):
+                look[name] = np.delete(np.delete(look[name], dropped, 0), dropped, 1)
+            shear = np.eye(len(self.state["scale"]))
+            shear[np.triu_indices(len(shear), 1)] = look["shear"]
+            look["shear"] = np.delete(np.delete(shear, dropped, 0), dropped, 1)
+        return look
+
+
+def magnitude(values: Array, decibels: bool) -> Array:
+    return np.asarray(20 * np.log10(np.abs(values) + 1e-20) if decibels else np.abs(values), np.float32)
+
+
+def _viewable(stack: Stack, convert: Any = None) -> Any:
+    """In memory if it is small or is there already, and else read a plane at a time."""
+    if convert is None and isinstance(stack.data, np.ndarray):
+        return stack.data
+    convert = convert or np.asarray
+    dtype = convert(np.ones(1, stack.dtype)).dtype
+    lazy = LazyArray(stack.shape, dtype, lambda key: convert(stack.read(key)))
+    if math.prod(stack.shape) <= MOST_IN_MEMORY // 16:
+        return lazy[:]
+    chunks = tuple(min(n, 4096) if axis in "YXS" else 1 for axis, n in zip(stack.axes, stack.shape, strict=True))
+    return dask.array.from_array(lazy, chunks, name=False, fancy=False, meta=np.empty((0,) * len(chunks), dtype))
+
+
+def plane_last(stack: Stack) -> Stack:
+    """napari shows the last two axes, which in MATLAB's order are not the plane."""
+    order = sorted(range(len(stack.axes)), key=lambda place: "YXS".find(stack.axes[place]))
+    if order == sorted(order):
+        return stack
+
+    def read(key: Any) -> Array:
+        sliced = [axis for axis, part in zip(order, key, strict=True) if isinstance(part, slice)]
+        return stack.read(tuple(key[place] for place in np.argsort(order))).transpose(np.argsort(np.argsort(sliced)))
+
+    data = LazyArray(tuple(stack.shape[place] for place in order), stack.dtype, read)
+    return replace(stack, data=data, axes="".join(stack.axes[place] for place in order))
+
+
+def as_layers(
+    stack: Stack, look: dict[str, Any] | None = None, decibels: bool = False, record: str = ""
+) -> list[LayerData]:
+    """One layer; or, for complex data, a hidden phase and a magnitude, with the complex values behind both."""
+    if look is None:
+        stack = plane_last(stack)
+        rgb = stack.size("S") > 2
+        axes = stack.axes[: -1 if rgb else None]
+        units = [{"s": "second", "um": "micrometer"}.get(stack.units.get(axis, ""), "pixel") for axis in axes]
+        look = {"rgb": rgb, "axis_labels": [*axes], "scale": [stack.scale.get(a, 1) for a in axes], "units": units}
+
+    def layer(shown: Any, name: str, **more: Any) -> LayerData:
+        return (
+            shown,
+            {**look, "name": name, "metadata": {BEHIND: Behind(stack, shown, decibels, record)}, **more},
+            "image",
+        )
+
+    if stack.dtype.kind != "c":
+        return [layer(_viewable(stack), stack.name)]
+    phase = {"colormap": "twilight", "contrast_limits": (-np.pi, np.pi), "visible": False}
+    return [
+        layer(_viewable(stack, np.angle), f"{stack.name} phase", **phase),
+        layer(_viewable(stack, lambda values: magnitude(values, decibels)), stack.name),
+    ]

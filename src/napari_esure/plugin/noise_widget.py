@@ -1,0 +1,203 @@
+"""The Noise widget: what noise a layer has, and the values that Train is to use."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from napari.layers import Shapes
+from qtpy.QtCore import Qt
+from qtpy.QtWidgets import QHeaderView, QTableWidget, QTableWidgetItem
+from skimage.draw import ellipse, polygon
+
+from napari_esure.data.lazy import LazyArray
+from napari_esure.data.stack import Array, Key, Stack
+from napari_esure.errors import InputError
+from napari_esure.estimate import NoiseEstimate, estimating
+from napari_esure.inputs import cropped
+from napari_esure.noise.model import NoiseModel
+from napari_esure.noise.wording import describe
+from napari_esure.plugin.controls import LayerChoice, Plot, button, form, parse_number, row, text_label
+from napari_esure.plugin.dock import Dock
+from napari_esure.plugin.layers import Snapshot
+from napari_esure.plugin.work import Job
+from napari_esure.settings import NoiseSettings
+
+EDITS = "napari_esure_noise"  # in a layer's metadata, as NoiseSettings.by_channel
+ROWS = {
+    "noise": ("Type", "gaussian, photon or speckle."),
+    "sigma_mad": ("σ by wavelet MAD", "The classic estimate, which presumes white Gaussian noise."),
+    "sigma": ("σ fitted", "Standard deviation of the noise at the mean brightness."),
+    "gain": ("Gain", "Variance = gain × brightness + intercept."),
+    "intercept": ("Intercept", "Variance = gain × brightness + intercept."),
+    "looks": ("Looks", "Of speckle."),
+    "Y": ("Correlation Y", "Between the noise of a pixel and of the one below it."),
+    "X": ("Correlation X", "Between the noise of a pixel and of the one beside it."),
+}
+OF_KIND = {"gaussian": ("sigma",), "photon": ("gain", "intercept"), "speckle": ("looks",)}
+
+
+def _values(model: NoiseModel) -> dict[str, Any]:
+    names = ("sigma_mad", "sigma", *OF_KIND[model.model])
+    return {"noise": model.model, **{name: float(getattr(model, name)) for name in names}, **model.correlation}
+
+
+class NoiseWidget(Dock):
+    def __init__(self, napari_viewer: Any) -> None:
+        super().__init__(napari_viewer)
+        self.region = LayerChoice(Shapes, "Measure only inside the shapes of this layer.", "the whole image")
+        self.measure_button = button("Measure the noise", "Estimate the noise from the data alone.", self.measure)
+        self.summary = text_label()
+        self.table = QTableWidget(len(ROWS), 0)
+        self.table.setToolTip("Double-click a value to change it; Train then uses it.")
+        self.table.setVerticalHeaderLabels([label for label, _ in ROWS.values()])
+        self.table.horizontalHeader().setSectionResizeMode(QHeaderView.ResizeMode.Stretch)  # type: ignore[union-attr]
+        self.table.horizontalHeader().setMinimumSectionSize(70)  # type: ignore[union-attr]
+        self.table.verticalHeader().setDefaultSectionSize(20)  # type: ignore[union-attr]
+        self.table.setFixedHeight(215)
+        self.table.hide()
+        self.table.itemChanged.connect(self._edit)
+        self.table.currentCellChanged.connect(self._draw)
+        self.plot = Plot(
+            "brightness", "variance", "Dots are measured and the line is the model. Click a channel to see it."
+        )
+        self.plot.hide()
+        self.estimate: NoiseEstimate | None = None
+        self._layer: Any = None
+        self._edits: list[dict[str, Any]] = []
+        self._in_region = False
+        rows = form({"Layer": self.source_row, "Region": self.region})
+        self.build(
+            rows,
+            self.decibels,
+            row(self.measure_button, self.stop_button),
+            self.runner,
+            self.summary,
+            self.table,
+            self.plot,
+        )
+
+    def refresh(self) -> None:
+        super().refresh()
+        self.measure_button.setEnabled(not self.runner.busy)
+
+    def measure(self) -> None:
+        self.launch(self._prepare)
+
+    def _prepare(self) -> Job:
+        (snapshot,), shapes = self.snapshots(), self.region.layer
+        self._layer, self._in_region = self.source.layer, shapes is not None
+        return _measuring(snapshot, None if shapes is None else _outlines(shapes, self._layer))
+
+    def receive(self, event: Any) -> None:
+        if not isinstance(event, NoiseEstimate):
+            super().receive(event)
+            return
+        self.estimate, self._edits = event, [self._as_settings(model) for model in event.channels]
+        self.table.blockSignals(True)
+        self.table.setColumnCount(len(event.channels))
+        self.table.setHorizontalHeaderLabels([name or "Value" for name in event.names])
+        for column, model in enumerate(event.channels):
+            for place, (name, (_, tooltip)) in enumerate(ROWS.items()):
+                value = _values(model).get(name, "")
+                item = QTableWidgetItem(value if isinstance(value, str) else f"{value:.4g}")
+                item.setToolTip(tooltip)
+                if name == "sigma_mad":
+                    item.setFlags(item.flags() & ~Qt.ItemFlag.ItemIsEditable)
+                self.table.setItem(place, column, item)
+        self.table.blockSignals(False)
+        self.table.show()
+        self.plot.show()
+        self._publish()
+        self._draw()
+
+    def _as_settings(self, model: NoiseModel) -> dict[str, Any]:
+        """Train measures the whole image itself, so it is told only what a region showed."""
+        if not self._in_region:
+            return {}
+        given = {name: _values(model)[name] for name in ("noise", *OF_KIND[model.model])}
+        return given | {"correlation": [min(model.correlation[axis], 0.95) for axis in "YX"]}
+
+    def _edit(self, item: QTableWidgetItem) -> None:
+        assert self.estimate is not None
+        name, column, text = list(ROWS)[item.row()], item.column(), item.text().strip().lower()
+        given, model = dict(self._edits[column]), self.estimate.channels[column]
+        try:
+            if name == "noise":
+                given = {"noise": text or "auto"}
+            elif name in "YX":
+                given["correlation"] = list(given.get("correlation", model.correlation.values()))
+                given["correlation"]["YX".index(name)] = parse_number(text or "0", ROWS[name][0])
+            else:
+                kind = (
+                    given.get("noise", model.model) if name == "sigma" else "speckle" if name == "looks" else "photon"
+                )
+                given = {**(given if given.get("noise", kind) == kind else {}), "noise": kind}
+                given.pop({"sigma": "intercept", "intercept": "sigma"}.get(name, ""), None)
+                given[name] = parse_number(text, ROWS[name][0]) if text else None
+            NoiseSettings(**given)
+        except InputError as error:
+            self.runner.fail(f"{error} Train does not use this value.")
+            return
+        self._edits[column] = given
+        self._publish()
+
+    def _publish(self) -> None:
+        self._layer.metadata.pop(EDITS, None)
+        self.runner.status.clear()
+        if any(self._edits):
+            self._layer.metadata[EDITS] = json.dumps(self._edits)
+            self.runner.status.setText("Train uses these values. Measure the whole image again to forget them.")
+
+    def _draw(self) -> None:
+        if self.estimate is not None:
+            column = max(self.table.currentColumn(), 0)
+            model, name = self.estimate.channels[column], self.estimate.names[column]
+            brightness, variance = np.reshape(model.points, (-1, 2)).T
+            self.plot.dots.setData(brightness, variance)
+            self.plot.line.setData(brightness, model.variance(brightness))
+            self.summary.setText(f"Found {describe(model)}{f' in {name}' * bool(name)}. {self.estimate.advice}")
+
+
+def _outlines(shapes: Any, image: Any) -> list[tuple[str, Array]]:
+    """Each shape's type, and its vertices in the image's rows and columns."""
+    outlines = []
+    for kind, vertices in zip(shapes.shape_type, shapes.data, strict=True):
+        world = [[0] * image.ndim + list(shapes.data_to_world(vertex)) for vertex in vertices]
+        outlines.append((kind, np.array([image.world_to_data(point[-image.ndim :])[-2:] for point in world])))
+    if not outlines:
+        raise InputError(f"{shapes.name} is empty. Draw a rectangle, ellipse or polygon in it.")
+    return outlines
+
+
+def _measuring(snapshot: Snapshot, outlines: list[tuple[str, Array]] | None) -> Job:
+    stack = snapshot.stack()
+    yield (yield from estimating(stack if outlines is None else _inside(stack, outlines), NoiseSettings()))
+
+
+def _inside(stack: Stack, outlines: list[tuple[str, Array]]) -> Stack:
+    """The stack cropped to the shapes, with NaN outside them."""
+    corners, limits = np.concatenate([vertices for _, vertices in outlines]), [stack.size("Y"), stack.size("X")]
+    low, high = (
+        np.floor(corners.min(0)).clip(0, limits).astype(int),
+        np.ceil(corners.max(0)).clip(0, limits).astype(int),
+    )
+    if (high - low < 16).any():
+        raise InputError("The region must cover at least 16 × 16 pixels of the image.")
+    mask = np.zeros(high - low, bool)
+    for kind, vertices in outlines:
+        if kind == "ellipse":  # napari keeps the corners of its box
+            first, second = (vertices[1] - vertices[0]) / 2, (vertices[3] - vertices[0]) / 2
+            radii, angle = (np.hypot(*first), np.hypot(*second)), np.arctan2(first[1], first[0])
+            mask[ellipse(*(vertices.mean(0) - low), *radii, shape=mask.shape, rotation=angle)] = True
+        else:
+            mask[polygon(*(vertices - low).T, mask.shape)] = True
+    part = cropped(stack, int(low[0]), int(high[0]), int(low[1]), int(high[1]))
+    inside = np.broadcast_to(mask.reshape([part.size(axis) if axis in "YX" else 1 for axis in part.axes]), part.shape)
+
+    def read(key: Key) -> Array:
+        return np.where(inside[key], part.read(key), np.nan)
+
+    return replace(part, data=LazyArray(part.shape, np.result_type(part.dtype, float), read))

@@ -1,0 +1,82 @@
+"""The plane in view, restored while training goes on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from napari.utils.transforms import CompositeAffine
+
+from napari_esure.data.stack import Array
+from napari_esure.plugin.layers import Snapshot, magnitude
+from napari_esure.plugin.work import PREVIEW
+
+if TYPE_CHECKING:
+    from napari_esure.restoration import Restoration
+
+SIDE = 768
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Pixels, and the index in the source at which they begin."""
+
+    pixels: Array
+    origin: tuple[int, ...]
+
+
+class Preview:
+    """`key` is set in the GUI thread and read by the worker, which sends frames back."""
+
+    def __init__(self, viewer: Any, source: Any, snapshot: Snapshot) -> None:
+        self.viewer, self.source, self.snapshot = viewer, source, snapshot
+        self.layer: Any = None
+        self.key = self._in_view()
+        viewer.dims.events.point.connect(self._follow)
+        viewer.scene.camera.events.center.connect(self._follow)
+
+    def render(self, restoration: Restoration, key: tuple[slice, ...]) -> Frame:
+        pixels, behind = (
+            restoration.result().read((*key, *[slice(None)] * self.snapshot.state["rgb"])),
+            self.snapshot.behind,
+        )
+        if behind is not None and behind.stack.dtype.kind == "c":
+            pixels = magnitude(pixels if pixels.dtype.kind == "c" else np.sqrt(pixels), behind.decibels)
+        return Frame(pixels, tuple(part.start for part in key))
+
+    def show(self, frame: Frame) -> bool:
+        """Whether this made the layer."""
+        look = self.snapshot.look()
+        placed = CompositeAffine(**{name: look[name] for name in ("scale", "translate", "rotate", "shear")})
+        look["translate"] = placed(frame.origin)
+        if self.layer is not None:
+            self.layer.data, self.layer.translate = frame.pixels, look["translate"]
+            return False
+        selected = list(self.viewer.layers.selection)
+        self.layer = self.viewer.add_image(
+            frame.pixels, name=f"{self.snapshot.name} preview", metadata={PREVIEW: True}, **look
+        )
+        self.viewer.layers.selection = selected
+        return True
+
+    def close(self) -> None:
+        self.viewer.dims.events.point.disconnect(self._follow)
+        self.viewer.scene.camera.events.center.disconnect(self._follow)
+        if self.layer is not None and self.layer in self.viewer.layers:
+            self.viewer.layers.remove(self.layer)
+
+    def _follow(self, _: Any = None) -> None:
+        if self.source in self.viewer.layers and self.source.ndim == len(self.key):
+            self.key = self._in_view()
+
+    def _in_view(self) -> tuple[slice, ...]:
+        dims, world = self.viewer.dims, np.array(self.viewer.dims.point, float)
+        world[list(dims.displayed)] = self.viewer.scene.camera.center[-len(dims.displayed) :]
+        centre = self.source.world_to_data(world[-self.source.ndim :])
+        key = []
+        for axis, (place, size) in enumerate(zip(centre, self.snapshot.data.shape, strict=False)):
+            length = min(size, SIDE) if axis >= len(centre) - 2 else 1
+            start = int(np.clip(round(place) - length // 2, 0, size - length))
+            key.append(slice(start, start + length))
+        return tuple(key)

@@ -1,0 +1,64 @@
+"""The Reconstruct widget: deconvolution, and images from undersampled k-space."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from napari.layers import Image
+from qtpy.QtWidgets import QComboBox
+
+from napari_esure.errors import InputError
+from napari_esure.plugin import work
+from napari_esure.plugin.controls import LayerChoice, SettingsForm, button, folded, form, row
+from napari_esure.plugin.dock import Dock
+from napari_esure.plugin.layers import Snapshot
+from napari_esure.plugin.work import Job
+from napari_esure.settings import ReconstructionSettings
+
+JOBS = {"psf": "Undo a blur", "mask": "Fill in k-space"}
+
+
+class ReconstructWidget(Dock):
+    def __init__(self, napari_viewer: Any) -> None:
+        super().__init__(napari_viewer)
+        self.job = QComboBox()
+        self.job.addItems(JOBS.values())
+        self.job.setToolTip("A blur needs its point spread function; centred k-space needs its sampling mask.")
+        self.operator = LayerChoice(Image, "The point spread function, or the sampling mask.", "choose a layer")
+        self.advanced = SettingsForm(
+            ReconstructionSettings, ("sigma", "regulariser", "time", "steps", "seed", "device")
+        )
+        self.start_button = button(
+            "Reconstruct", "Train by GSURE on the measurements alone, and show the image.", self.start
+        )
+        self.build(
+            form({"Measurements": self.source_row, "Job": self.job, "PSF or mask": self.operator}),
+            self.decibels,
+            folded("Advanced", form({"Axes": self.axes, **self.advanced.rows})),
+            row(self.start_button, self.stop_button),
+            self.runner,
+            self.comparison,
+            self.save_result_button,
+        )
+
+    def refresh(self) -> None:
+        super().refresh()
+        self.start_button.setEnabled(not self.runner.busy)
+
+    def start(self) -> None:
+        self.launch(self._prepare)
+
+    def _prepare(self) -> Job:
+        (source,), settings = self.snapshots(), ReconstructionSettings(**self.advanced.values())
+        if self.operator.layer is None:
+            raise InputError("Choose the layer that holds the point spread function or the mask.")
+        kind, axes = list(JOBS)[self.job.currentIndex()], self.axes.text().strip() or None
+        return _reconstructing(source, axes, {kind: Snapshot.of(self.operator.layer).data}, settings)
+
+
+def _reconstructing(source: Snapshot, axes: str | None, given: dict[str, Any], settings: ReconstructionSettings) -> Job:
+    from napari_esure.reconstruction import Reconstruction, operator_from
+
+    job = Reconstruction(source.stack(axes), operator_from(**given), settings)
+    result = yield from work.computed(job.stack, job.dtype, job.write, source.is_lazy)
+    yield work.shown_like(source, result, "reconstructed", linked="psf" in given, record=job.record)

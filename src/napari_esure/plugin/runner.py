@@ -1,0 +1,138 @@
+"""Runs work in a background thread, and shows how it is going."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from napari.qt.threading import create_worker
+from napari.utils import progress
+from napari.utils.notifications import show_error, show_warning
+from qtpy.QtCore import Signal
+from qtpy.QtWidgets import QProgressBar, QVBoxLayout, QWidget
+
+from napari_esure.errors import InputError
+from napari_esure.events import Notice, Progress
+from napari_esure.plugin.controls import text_label
+
+SCALE = 1000
+
+
+@dataclass(frozen=True)
+class Failure:
+    text: str
+
+
+def advice(error: Exception) -> str:
+    if isinstance(error, InputError | FloatingPointError | OSError):
+        return str(error)
+    if isinstance(error, MemoryError) or "memory" in str(error).lower():
+        return "There is not enough memory. Close other programs, or choose the device 'cpu' under Advanced."
+    return f"The work failed ({type(error).__name__}: {error}). Try again, or choose the device 'cpu' under Advanced."
+
+
+def _guarded(work: Generator[Any, None, Any], stop: threading.Event) -> Iterator[Any]:
+    """Errors travel as events, because napari's worker swallows RuntimeError."""
+    shown = 0.0
+    try:
+        for event in work:
+            if stop.is_set():
+                return
+            if not isinstance(event, Progress) or time.monotonic() - shown > 0.1:
+                shown = time.monotonic()
+                yield event
+    except Exception as error:
+        yield Failure(advice(error))
+    finally:
+        work.close()
+
+
+class Runner(QWidget):
+    """`produced` carries whatever the work yields, other than progress and notices."""
+
+    produced = Signal(object)
+    changed = Signal()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bar, self.status = QProgressBar(), text_label()
+        self.bar.setRange(0, SCALE)
+        self.bar.hide()
+        layout = QVBoxLayout(self)
+        layout.setContentsMargins(0, 0, 0, 0)
+        layout.addWidget(self.bar)
+        layout.addWidget(self.status)
+        self._worker: Any = None
+        self._activity: Any = None
+        self._stop = threading.Event()
+        self._stage, self._stage_began = "", 0.0
+
+    @property
+    def busy(self) -> bool:
+        return self._worker is not None
+
+    def start(self, work: Generator[Any, None, Any]) -> None:
+        if self.busy:
+            return
+        self._stop, self._stage = threading.Event(), ""
+        self._activity = progress(total=SCALE, desc="eSURE")
+        self._worker = create_worker(_guarded, work, self._stop, _start_thread=False)
+        self._worker.yielded.connect(self._on_event)
+        self._worker.finished.connect(self._on_finished)
+        self.status.clear()
+        self._show(Progress("Starting", 0))
+        self.bar.show()
+        self._worker.start()
+        self.changed.emit()
+
+    def stop(self) -> None:
+        if self.busy:
+            self._stop.set()
+            self.status.setText("Stopped.")
+
+    def abandon(self) -> None:
+        """For a widget that is going away."""
+        self.stop()
+        self._close_activity()
+
+    def fail(self, text: str) -> None:
+        self.status.setText(text)
+        show_error(text)
+
+    def _on_event(self, event: Any) -> None:
+        if self._stop.is_set():
+            return
+        if isinstance(event, Progress):
+            self._show(event)
+        elif isinstance(event, Notice):
+            self.status.setText("\n".join([*self.status.text().splitlines()[-3:], event.text]))
+            if event.warning:
+                show_warning(event.text)
+        elif isinstance(event, Failure):
+            self.fail(event.text)
+        else:
+            self.produced.emit(event)
+
+    def _show(self, event: Progress) -> None:
+        if event.stage != self._stage:
+            self._stage, self._stage_began = event.stage, time.monotonic()
+            self._activity.desc = event.stage
+        spent = time.monotonic() - self._stage_began
+        left = f", {spent / event.fraction - spent:.0f} s left" if spent > 1 and event.fraction > 0.03 else ""
+        self.bar.setValue(int(event.fraction * SCALE))
+        self.bar.setFormat(f"{event.stage}{left}")
+        self._activity.update(int(event.fraction * SCALE) - self._activity.n)
+
+    def _on_finished(self) -> None:
+        self._worker = None
+        self._close_activity()
+        self.bar.hide()
+        self.changed.emit()
+
+    def _close_activity(self) -> None:
+        if self._activity is not None:
+            self._activity.close()
+            self._activity = None

@@ -1,0 +1,122 @@
+"""The background work that several widgets share. Nothing here touches Qt or the viewer."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+import uuid
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from napari_esure.data.stack import Array, Stack, Writable
+from napari_esure.events import Notice, Work
+from napari_esure.inputs import reading_notices
+from napari_esure.io import formats, writing
+from napari_esure.io.reading import open_stack
+from napari_esure.plugin.layers import BEHIND, MOST_IN_MEMORY, Behind, LayerData, Snapshot, as_layers
+
+if TYPE_CHECKING:
+    from napari_esure.denoiser import Denoiser
+    from napari_esure.restoration import Restoration
+
+Job: TypeAlias = Generator[Any, None, None]
+PREVIEW = "napari_esure_preview"
+just_trained: list[Denoiser] = []  # the latest model, for the Apply widget
+
+
+@dataclass(frozen=True)
+class NewLayers:
+    layers: list[LayerData]
+    source: Snapshot | None = None
+    linked: bool = True
+
+
+@dataclass(frozen=True)
+class NewView:
+    layer: Any
+    behind: Behind
+    limits: tuple[float, float]
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    """Removed when napari exits."""
+    return tempfile.TemporaryDirectory(prefix="napari-esure-", ignore_cleanup_errors=True)
+
+
+def computed(like: Stack, dtype: np.dtype[Any], write: Callable[[Writable], Work[None]], lazy: bool) -> Work[Stack]:
+    """In memory, or on disk if the input was not in memory either."""
+    data: Array
+    if lazy or np.prod(like.shape, dtype=float) > 4 * MOST_IN_MEMORY:
+        path = Path(_scratch().name) / f"{uuid.uuid4().hex}.npy"
+        with writing.created(path, like, dtype) as target:
+            yield from write(target)
+        data = np.load(path, mmap_mode="r")
+    else:
+        yield from write(data := np.empty(like.shape, dtype))
+    return replace(like, data=data, files=())
+
+
+def contrast_of(data: Any) -> tuple[float, float]:
+    """From the middle of the middle plane."""
+    middle = np.asarray(
+        data[
+            tuple(
+                slice(max(n // 2 - 256, 0), n // 2 + 256) if p >= len(data.shape) - 2 else n // 2
+                for p, n in enumerate(data.shape)
+            )
+        ]
+    )
+    finite = middle[np.isfinite(middle)]
+    low, high = np.quantile(finite, [0.002, 0.998]).tolist() if finite.size else (0, 1)
+    return (low, high) if high > low else (low, low + 1)
+
+
+def shown_like(source: Snapshot, result: Stack, suffix: str, linked: bool = True, record: str = "") -> NewLayers:
+    """A result with its source's geometry; and its contrast too, if `linked`."""
+    merged_away = len(source.data.shape) - len(result.shape)
+    axes = source.stack().axes
+    dropped = next((p for p, axis in enumerate(axes) if result.axes[p : p + 1] != axis), 0) if merged_away else None
+    behind, named = source.behind, replace(result, name=f"{source.name} {suffix}")
+    layers = as_layers(named, source.look(dropped), bool(behind and behind.decibels), record)
+    data, look, kind = layers[-1]
+    lost_phase = behind is not None and behind.stack.dtype.kind == "c" and result.dtype.kind != "c"
+    if lost_phase or not linked:
+        linked, look["contrast_limits"] = False, contrast_of(data)
+    if source.state["multiscale"]:
+        y = result.axes.index("Y")
+        steps = [2**level for level in range(1 + max(int(np.log2(max(data.shape[y : y + 2]) / 512)), 1))]
+        levels = [data, *(data[(slice(None),) * y + (slice(None, None, step),) * 2] for step in steps[1:])]
+        layers[-1] = levels, {**look, "multiscale": True}, kind
+    return NewLayers(layers, source, linked)
+
+
+def restoring(denoiser: Denoiser, restoration: Restoration, source: Snapshot) -> Generator[Any, None, Stack]:
+    result = yield from computed(restoration.stack, restoration.dtype, restoration.write, source.is_lazy)
+    suffix = "despeckled" if restoration.job.startswith("despeckled") else "denoised"
+    yield shown_like(source, result, suffix, record=denoiser.record(restoration))
+    return result
+
+
+def opening(path: Path) -> Job:
+    stack = open_stack(path)
+    yield from reading_notices(stack)
+    yield NewLayers(as_layers(replace(stack, name=formats.stem(path))))
+
+
+def saving(result: Snapshot, path: Path, sources: Sequence[Snapshot]) -> Job:
+    writing.check_output(path, True, [source.file for source in sources if source.file and source.file.exists()])
+    stack = result.stack()
+    with writing.created(path, stack, stack.dtype, result.behind.record if result.behind else "") as target:
+        yield from writing.copying(stack, target)
+    yield Notice(f"Saved {path}.")
+
+
+def viewing(layers: Sequence[tuple[Any, Behind]]) -> Job:
+    for layer, behind in layers:
+        shown, look, _ = as_layers(behind.stack, {}, behind.decibels, behind.record)[-1]
+        yield NewView(layer, look["metadata"][BEHIND], contrast_of(shown))
