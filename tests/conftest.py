@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from scenes import blobs, white
+
+import napari_esure as ne
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def clean():
+    return 100 * blobs()
+
+
+@pytest.fixture(scope="session")
+def noisy(clean):
+    return white(clean, 10).astype(np.float32)
+
+
+@pytest.fixture(scope="session")
+def denoiser(noisy):
+    return ne.train(noisy, steps=3, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def model_path(denoiser, tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "model.safetensors"
+    denoiser.save(path)
+    return path

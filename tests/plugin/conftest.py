@@ -1,0 +1,48 @@
+import pytest
+from napari.components import ViewerModel
+from napari.utils.notifications import notification_manager
+
+from napari_esure.plugin import work
+from napari_esure.plugin.train_widget import TrainWidget
+
+
+@pytest.fixture
+def viewer(noisy):
+    viewer = ViewerModel()
+    viewer.add_image(noisy, name="noisy")
+    return viewer
+
+
+@pytest.fixture
+def settle(qtbot):
+    return lambda widget: qtbot.waitUntil(lambda: not widget.runner.busy, timeout=120_000)
+
+
+@pytest.fixture
+def make(qtbot, settle):
+    """Makes widgets, and sees that their work has ended before they go."""
+    made = []
+
+    def make(kind, viewer, steps=3):
+        made.append(widget := kind(viewer))
+        if "steps" in getattr(getattr(widget, "advanced", None), "controls", ()):
+            widget.advanced.controls["steps"].value = str(steps)
+        return widget
+
+    yield make
+    for widget in made:
+        widget.runner.stop()
+        settle(widget)
+        widget.deleteLater()
+    work.just_trained.clear()
+
+
+@pytest.fixture
+def train(make, viewer):
+    return make(TrainWidget, viewer)
+
+
+@pytest.fixture
+def errors():
+    start = len(notification_manager.records)
+    return lambda: [record.message for record in notification_manager.records[start:] if record.severity == "error"]

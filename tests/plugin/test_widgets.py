@@ -1,0 +1,288 @@
+import os
+import shlex
+import subprocess
+import sys
+
+import dask.array
+import numpy as np
+import pytest
+import torch
+from napari.components import ViewerModel
+from qtpy.QtWidgets import QAbstractButton, QComboBox, QLineEdit
+from scenes import blobs, rmse, white
+from typer.testing import CliRunner
+
+import napari_esure as ne
+from napari_esure import samples, training
+from napari_esure.cli import app
+from napari_esure.operators.convolution import Convolution
+from napari_esure.plugin import files
+from napari_esure.plugin.apply_widget import ApplyWidget
+from napari_esure.plugin.noise_widget import ROWS, NoiseWidget
+from napari_esure.plugin.reconstruct_widget import ReconstructWidget
+from napari_esure.plugin.train_widget import TrainWidget
+
+
+def names(viewer):
+    return [layer.name for layer in viewer.layers]
+
+
+def add(viewer, layers):
+    return [viewer.add_image(data, **look) for data, look, _ in layers][-1]
+
+
+def test_a_result_looks_like_its_source_and_overwrites_nothing(make, settle, noisy, clean):
+    viewer = ViewerModel()
+    geometry = {"scale": (2, 3), "translate": (5, 7), "rotate": 30, "shear": [0.2], "affine": np.diag([2, 1, 1])}
+    look = {"units": "um", "axis_labels": ("a", "b"), "colormap": "magma", "blending": "additive"}
+    original = viewer.add_image(noisy, name="noisy", **geometry, **look)
+    train = make(TrainWidget, viewer)
+    for _ in range(2):
+        train.start()
+        settle(train)
+    assert names(viewer) == ["noisy", "noisy denoised", "noisy denoised [1]"]
+    result = viewer.layers[-1]
+    assert rmse(result.data, clean) < 3.5
+    assert result.data_to_world((3, 4)) == pytest.approx(original.data_to_world((3, 4)))
+    assert all(getattr(result, name) == getattr(original, name) for name in look)
+    original.contrast_limits = (10, 20)
+    assert list(result.contrast_limits) == [10, 20]
+
+
+def test_comparing_hides_other_layers_and_gives_them_back(viewer, train, settle, noisy):
+    viewer.add_points([[1, 1]])
+    viewer.add_labels(np.zeros(noisy.shape, int), visible=False)
+    train.start()
+    settle(train)
+
+    def shown():
+        return [layer.visible for layer in viewer.layers], viewer.canvas.grid.enabled
+
+    assert shown() == ([True, False, False, True], True)
+    train.comparison.flip()
+    assert shown() == ([True, False, False, False], False)
+    train.comparison.flip()
+    assert shown() == ([False, False, False, True], False)
+    train.comparison.restore_layout()
+    assert shown() == ([True, True, False, True], False)
+
+
+def test_the_preview_follows_the_slider_and_stop_keeps_the_model(make, qtbot, settle, tmp_path):
+    viewer, clean = ViewerModel(), np.stack([100 * blobs((64, 64), seed) for seed in range(5)])
+    viewer.add_image(white(clean, 10), scale=(3, 1, 1))
+    train = make(TrainWidget, viewer, steps=100_000)
+    train.start()
+    qtbot.waitUntil(lambda: len(viewer.layers) == 2, timeout=60_000)
+    viewer.dims.set_point(0, 12)
+    qtbot.waitUntil(lambda: viewer.layers[1].translate[0] == 12, timeout=60_000)
+    assert rmse(viewer.layers[1].data, clean[4]) < 4
+    train.stop_button.click()
+    settle(train)
+    steps = train.session.denoiser.description.steps
+    train.continue_button.click()
+    qtbot.waitUntil(lambda: train.session.denoiser.description.steps > steps, timeout=60_000)
+    train.stop_button.click()
+    settle(train)
+    train.save_model(tmp_path / "model.safetensors")
+    settle(train)
+    assert ne.Denoiser.load(tmp_path / "model.safetensors").description.steps > steps
+    train.restore_button.click()
+    settle(train)
+    assert viewer.layers[1].data.shape == clean.shape
+
+
+@pytest.mark.parametrize("change", ["delete", "rename", "replace"])
+def test_the_layer_may_change_mid_run(viewer, train, settle, clean, errors, change):
+    train.start()
+    if change == "delete":
+        viewer.layers.clear()
+    elif change == "rename":
+        viewer.layers[0].name = "other"
+    else:
+        viewer.layers[0].data = np.zeros((3, 20, 20))
+    settle(train)
+    assert rmse(viewer.layers["noisy denoised"].data, clean) < 3.5
+    assert not errors()
+
+
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [(RuntimeError("odd"), "Try again"), (torch.OutOfMemoryError("CUDA out of memory"), "not enough memory")],
+)
+def test_a_failure_is_reported_and_the_widget_recovers(viewer, train, settle, errors, monkeypatch, error, advice):
+    def fail(*_):
+        raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr(training.Trainer, "_step", fail)
+        train.start_button.click()
+        settle(train)
+    assert advice in errors()[0]
+    train.start_button.click()
+    settle(train)
+    assert names(viewer) == ["noisy", "noisy denoised"]
+
+
+def test_starting_twice_runs_once_and_in_one_viewer(viewer, train, make, settle, noisy):
+    other = ViewerModel()
+    other.add_image(noisy.T, name="other")
+    second = make(TrainWidget, other)
+    for widget in (train, train, second):
+        widget.start()
+    settle(train)
+    settle(second)
+    assert (names(viewer), names(other)) == (["noisy", "noisy denoised"], ["other", "other denoised"])
+
+
+@pytest.mark.parametrize("labels", [False, True])
+def test_without_an_image_the_user_is_told_what_to_do(make, errors, labels):
+    viewer = ViewerModel()
+    if labels:
+        viewer.add_labels(np.zeros((9, 9), int))
+    make(TrainWidget, viewer).start_button.click()
+    make(NoiseWidget, viewer).measure_button.click()
+    assert ["Open an image" in message for message in errors()] == [True, True]
+
+
+def test_noise2noise_is_offered_only_with_a_second_exposure(viewer, train, settle, clean):
+    item = train.method.model().item(3)
+    assert not item.isEnabled()
+    assert "needs a second exposure" in item.text()
+    train.pair.choose(viewer.add_image(white(clean, 10, 2)))
+    train.source.choose(viewer.layers[0])
+    train.method.setCurrentIndex(3)
+    train.start()
+    settle(train)
+    assert train.session.denoiser.description.method == "n2n"
+
+
+def test_several_layers_share_one_training(viewer, train, settle, clean):
+    viewer.add_image(white(50 * clean[:70], 300), name="bright")
+    viewer.layers.select_all()
+    train.denoise_selected()
+    settle(train)
+    assert rmse(viewer.layers["noisy denoised"].data, clean) < 3.5
+    assert rmse(viewer.layers["bright denoised"].data, 50 * clean[:70]) < 150
+
+
+def test_merged_repeats_lose_their_axis(make, settle, clean):
+    viewer = ViewerModel()
+    viewer.add_image(white(np.stack([clean] * 3), 10), axis_labels=("t", "y", "x"), scale=(9, 2, 2))
+    train = make(TrainWidget, viewer)
+    train.advanced.controls["repeats"].value, train.advanced.controls["merge"].value = "T", True
+    train.start()
+    settle(train)
+    assert (viewer.layers[-1].data.shape, list(viewer.layers[-1].scale)) == (clean.shape, [2, 2])
+
+
+def test_residual_error_map_report_and_command(make, settle, noisy, tmp_path):
+    ne.write_stack(path := tmp_path / "it's $a b.tif", ne.Stack(noisy, "YX"))
+    viewer = ViewerModel()
+    train = make(TrainWidget, viewer)
+    train.advanced.controls["device"].value = "cpu"
+    for action in (
+        lambda: train.open(path),
+        train.start,
+        train.show_residual,
+        train.show_error_map,
+        lambda: train.save_report(tmp_path / "r.html"),
+    ):
+        action()
+        settle(train)
+    original, result, residual, error = (layer.data for layer in viewer.layers)
+    np.testing.assert_allclose(result + residual, original, atol=1e-3)
+    assert 1.5 < error.mean() < 4
+    assert "<svg" in (tmp_path / "r.html").read_text("utf-8")
+    assert CliRunner().invoke(app, shlex.split(train.session.command())[1:]).exit_code == 0
+    np.testing.assert_allclose(ne.open_stack(tmp_path / "it's $a b_denoised.tif").data[:], result, atol=1e-3)
+
+
+def test_a_region_and_edits_reach_training(viewer, train, make, settle, clean, errors):
+    viewer.layers[0].data = white(clean, np.where(np.arange(128) < 64, 9, 11))
+    noise = make(NoiseWidget, viewer)
+    noise.region.choose(viewer.add_shapes([[0, 0], [127, 0], [127, 60], [0, 60]], shape_type="ellipse"))
+    noise.measure()
+    settle(noise)
+    assert noise.estimate.channels[0].sigma == pytest.approx(9, rel=0.05)
+    cell = noise.table.item(list(ROWS).index("sigma"), 0)
+    cell.setText("9.5")
+    cell.setText("much")
+    assert "type a number" in errors()[0]
+    train.start()
+    settle(train)
+    assert train.session.fit.surveys[0][0].noise[0].sigma == 9.5
+
+
+def test_a_multiscale_layer_is_restored_at_full_resolution_on_disk(make, settle, model_path, noisy, clean):
+    viewer, lazy = ViewerModel(), dask.array.from_array(noisy, 50)
+    viewer.add_image([lazy, lazy[::2, ::2]], multiscale=True)
+    apply = make(ApplyWidget, viewer)
+    apply.model.setText(str(model_path))
+    apply.apply_button.click()
+    settle(apply)
+    assert isinstance(viewer.layers[-1].data[0], np.memmap)
+    assert rmse(viewer.layers[-1].data[0], clean) < 3.5
+
+
+def test_the_model_just_trained_serves_a_folder(viewer, train, make, settle, errors, noisy, clean, tmp_path):
+    (tmp_path / "in").mkdir()
+    np.save(tmp_path / "in/a.npy", noisy)
+    apply = make(ApplyWidget, viewer)
+    apply.apply()
+    assert "no model yet" in errors()[0]
+    train.start()
+    settle(train)
+    apply.apply_to_folder(tmp_path / "in", tmp_path / "out")
+    settle(apply)
+    assert rmse(np.load(tmp_path / "out/a.npy"), clean) < 3.5
+
+
+def test_complex_values_stay_behind_their_magnitude(make, settle, tmp_path):
+    viewer, (noisy, clean) = ViewerModel(), samples.complex_rf(96)
+    np.save(tmp_path / "rf.npy", noisy.data)
+    magnitude = add(viewer, files.read_layers(str(tmp_path / "rf.npy")))
+    train = make(TrainWidget, viewer)
+    for action in (train.decibels.click, train.start, lambda: train.save_result(tmp_path / "out.npy")):
+        action()
+        settle(train)
+    np.testing.assert_allclose(magnitude.data, 20 * np.log10(abs(noisy.data)), atol=1e-3)
+    assert names(viewer) == ["rf phase", "rf", "rf denoised phase", "rf denoised"]
+    assert rmse(np.load(tmp_path / "out.npy"), clean) < 0.5 * rmse(noisy.data, clean)
+    assert "phase kept" in train.verdict.text()
+
+
+def test_reconstruct_undoes_a_blur(make, settle):
+    viewer, clean, psf = ViewerModel(), 100.0 * (blobs((64, 64)) > 0.5), np.ones((5, 5))
+    widget, blurred = make(ReconstructWidget, viewer), Convolution(psf).forward(clean)
+    widget.operator.choose(viewer.add_image(psf))
+    viewer.add_image(white(blurred, 2))
+    widget.start_button.click()
+    settle(widget)
+    assert rmse(viewer.layers[-1].data, clean) < 0.7 * rmse(blurred, clean)
+
+
+@pytest.mark.parametrize("kind", [NoiseWidget, TrainWidget, ApplyWidget, ReconstructWidget])
+def test_every_control_has_a_tooltip(make, viewer, kind):
+    widget = make(kind, viewer)
+    controls = [control for of in (QAbstractButton, QComboBox, QLineEdit) for control in widget.findChildren(of)]
+    bare = [c for c in controls if not c.toolTip() and type(c).__name__ != "QAbstractButton"]
+    assert [control.text() for control in bare] in ([], ["Advanced"])
+
+
+def test_opening_the_widgets_does_not_import_torch():
+    script = """
+import sys
+from napari.components import ViewerModel
+from qtpy.QtWidgets import QApplication
+from napari_esure.plugin import apply_widget, launcher, noise_widget, reconstruct_widget, train_widget
+application, viewer = QApplication([]), ViewerModel()
+kinds = [apply_widget.ApplyWidget, noise_widget.NoiseWidget]
+kinds += [reconstruct_widget.ReconstructWidget, train_widget.TrainWidget]
+widgets = [kind(viewer) for kind in kinds]
+print("torch" in sys.modules)
+"""
+    environment = {**os.environ, "QT_QPA_PLATFORM": "offscreen"}
+    assert (
+        subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True).stdout
+        == "False\n"
+    )

@@ -1,0 +1,87 @@
+"""In a real viewer, which needs a display."""
+
+import napari
+import numpy as np
+import pytest
+import tifffile
+from qtpy.QtCore import QThreadPool
+from scenes import rmse
+
+import napari_esure as ne
+from napari_esure import samples
+from napari_esure.plugin.launcher import PLUGIN
+
+
+def open_widget(viewer, name, steps=None):
+    widget = viewer.window.add_plugin_dock_widget(PLUGIN, name)[1]
+    if steps:
+        widget.advanced.controls["steps"].value = str(steps)
+    return widget
+
+
+@pytest.fixture
+def viewer(qtbot):
+    viewer = napari.Viewer()
+    window = viewer.window
+    yield viewer
+    if hasattr(window, "_qt_window"):  # a test may have closed it
+        viewer.close()
+
+
+def test_the_menu_denoises_a_sample(viewer, settle):
+    from napari._app_model import get_app_model
+
+    (original,) = viewer.open_sample(PLUGIN, "cells")
+    noise, train = open_widget(viewer, "Noise"), open_widget(viewer, "Train", steps=3)
+    noise.measure_button.click()
+    settle(noise)
+    assert "photon noise" in noise.summary.text()
+    assert "napari-esure.denoise" in [
+        item.command.id for item in get_app_model().menus.get_menu("napari/layers/filter") if hasattr(item, "command")
+    ]
+    get_app_model().commands.execute_command("napari-esure.denoise").result()
+    settle(train)
+    clean = samples.cells().clean
+    assert rmse(viewer.layers["cells denoised"].data, clean) < 0.4 * rmse(original.data, clean)
+    assert viewer.canvas.grid.enabled
+    assert "RMSE" in train.verdict.text()
+
+
+def test_saving_a_result_keeps_what_napari_dropped(viewer, settle, model_path, noisy, tmp_path):
+    stack = np.stack([noisy, noisy.T, noisy[::-1], noisy[:, ::-1], noisy.T[::-1]])
+    tifffile.imwrite(
+        tmp_path / "in.tif",
+        stack,
+        imagej=True,
+        resolution=(4, 4),
+        metadata={"axes": "TYX", "unit": "um", "finterval": 2},
+    )
+    viewer.open(tmp_path / "in.tif", plugin=None)
+    apply = open_widget(viewer, "Apply")
+    apply.model.setText(str(model_path))
+    apply.apply()
+    settle(apply)
+    apply.save_result(tmp_path / "button.tif")
+    settle(apply)
+    viewer.layers[-1].save(str(tmp_path / "menu.tif"), plugin=PLUGIN)
+    for name in ("button.tif", "menu.tif"):
+        saved = ne.open_stack(tmp_path / name)
+        assert (saved.axes, saved.scale) == ("TYX", {"X": 0.25, "Y": 0.25, "T": 2})
+
+
+def test_closing_the_dock_stops_the_work(viewer, qtbot, settle, noisy):
+    viewer.add_image(noisy)
+    train = open_widget(viewer, "Train", steps=100_000)
+    train.start()
+    qtbot.waitUntil(lambda: len(viewer.layers) == 2, timeout=60_000)
+    viewer.window.remove_dock_widget(train)
+    settle(train)
+    assert len(viewer.layers) == 1
+
+
+def test_closing_the_viewer_stops_the_work(viewer, qtbot, noisy):
+    viewer.add_image(noisy)
+    open_widget(viewer, "Train", steps=100_000).start()
+    qtbot.waitUntil(lambda: len(viewer.layers) == 2, timeout=60_000)
+    viewer.close()
+    qtbot.waitUntil(lambda: QThreadPool.globalInstance().activeThreadCount() == 0, timeout=20_000)

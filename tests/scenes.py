@@ -1,0 +1,29 @@
+"""Small scenes and noises for the tests."""
+
+import numpy as np
+from scipy import ndimage
+
+
+def blobs(shape=(128, 128), seed=0, width=4):
+    """Smooth, between 0 and 1."""
+    field = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=shape), width, mode="wrap")
+    return 0.5 + 0.5 * np.tanh(1.5 * field / field.std())
+
+
+def white(clean, sigma, seed=1):
+    return np.random.default_rng(seed).normal(clean, sigma)
+
+
+def coloured(shape, widths, seed=1):
+    """With unit variance."""
+    noise = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=shape), widths, mode="wrap")
+    return noise / noise.std()
+
+
+def camera(photons, gain=2.0, offset=100.0, read=3.0, seed=1):
+    rng = np.random.default_rng(seed)
+    return rng.normal(gain * rng.poisson(photons) + offset, read)
+
+
+def rmse(a, b):
+    return float(np.sqrt(np.mean(np.abs(np.asarray(a) - b) ** 2)))
