@@ -24,7 +24,7 @@ def test_complex_data_keep_their_phase():
     restored, turned = (ne.denoise(noisy.data * np.exp(1j * angle), steps=3) for angle in (0, 1))
     assert restored.dtype == np.complex64
     assert rmse(restored, clean) < 0.5 * rmse(noisy.data, clean)
-    assert rmse(turned * np.exp(-1j), restored) < 0.4 * rmse(restored, clean)
+    assert rmse(turned * np.exp(-1j), restored) < 0.2 * rmse(restored, clean)
 
 
 @pytest.mark.parametrize(

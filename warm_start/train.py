@@ -47,7 +47,7 @@ def loss_at(step: int, models: dict[int, Model], pictures: np.ndarray, volumes: 
         offsets = np.array([-3, -2, -1, 1, 2, 3])
         present = torch.tensor((offsets >= -before) & (offsets <= after))
         y, x, neighbours = y[:, :1], x[:, :1], Neighbours(y[:, 1:, None], present)
-    restored = models[y.shape[1]](y, noise, neighbours)
+    restored = models[y.shape[1]].restore(y, noise, neighbours, 0)
     # Dividing by the output's own spread leaves the conditional mean as the best answer,
     # which keeps brightness. The outer terms stop rare, huge errors from ruling a step.
     error = (restored - x) / noise.spread(restored.detach())

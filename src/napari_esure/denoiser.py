@@ -20,6 +20,7 @@ from napari_esure.model import Model
 from napari_esure.model_file import Calibration, Description
 from napari_esure.noise.overrides import agree
 from napari_esure.noise.wording import describe
+from napari_esure.quality import Quality
 from napari_esure.restoration import MOST_PASSES, Restoration, passes_for
 from napari_esure.settings import NoiseSettings, as_options
 from napari_esure.survey import Aids, Survey, survey_stack
@@ -53,8 +54,22 @@ class Denoiser:
         **settings
             Fields of `NoiseSettings`. By default the noise is measured on the image.
         """
-        restoration = finish(self.prepare(as_stack(image, axes), NoiseSettings(**settings), passes=passes))
-        return finish(restoration.to_array())
+        return finish(self._ready(image, axes, passes, settings).to_array())
+
+    def apply_lazily(
+        self, image: Image, *, axes: str | None = None, passes: int | None = None, **settings: Any
+    ) -> Stack:
+        """As `apply`, but the result is computed where it is read, and has the image's calibration."""
+        return self._ready(image, axes, passes, settings).result()
+
+    def estimate_error(
+        self, image: Image, *, axes: str | None = None, passes: int | None = None, **settings: Any
+    ) -> Quality | None:
+        """The error of what `apply` returns; None where no useful estimate exists."""
+        return finish(self._ready(image, axes, passes, settings).assess())
+
+    def _ready(self, image: Image, axes: str | None, passes: int | None, settings: dict[str, Any]) -> Restoration:
+        return finish(self.prepare(as_stack(image, axes), NoiseSettings(**settings), passes=passes))
 
     def prepare(
         self,
@@ -83,7 +98,7 @@ class Denoiser:
                 )
         if not told:
             surveys = yield from calibrated(surveys, self.description.calibrations)
-        return Restoration(self.model, surveys, passes or passes_for(stack))
+        return Restoration(self.model, surveys, passes or passes_for(stack), self.description.optimism)
 
     def record(self, restoration: Restoration) -> str:
         """How a result was made, for its file's header."""

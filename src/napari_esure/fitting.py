@@ -55,6 +55,7 @@ class Fit:
         self.device = choose_device(settings.device)
         self.surveys: list[list[Survey]] = []
         self._start, self._skips_failures = start, skips_failures
+        self._optimism = 0.0, 0.0
         self._untrained: Denoiser | None = None
         self._trainer: Trainer | None = None  # stays None if there is no noise to train on
         has_partner = bool(settings.repeats) or all(source.pair is not None for source in sources)
@@ -75,7 +76,11 @@ class Fit:
         if (trainer := self._trainer) is None or self._untrained is None:
             return self._untrained
         description = replace(
-            self._untrained.description, steps=trainer.steps, seconds=trainer.seconds, history=tuple(trainer.history)
+            self._untrained.description,
+            steps=trainer.steps,
+            seconds=trainer.seconds,
+            history=tuple(trainer.history),
+            optimism=self._optimism,
         )
         return Denoiser(trainer.best, description)
 
@@ -84,6 +89,7 @@ class Fit:
             yield from self._prepare()
         if self._trainer is not None:
             yield from self._trainer.run(self._plan(self._trainer.patches.pixels))
+            self.measure_optimism()
         denoiser = self.denoiser
         assert denoiser is not None
         return denoiser
@@ -92,13 +98,13 @@ class Fit:
         """Of one of the sources, by the best weights so far."""
         denoiser, surveys = self.denoiser, self.surveys[number]
         assert denoiser is not None
-        return Restoration(denoiser.model, surveys, passes or passes_for(surveys[0].channel.stack))
+        return Restoration(denoiser.model, surveys, passes or passes_for(surveys[0].channel.stack), self._optimism)
 
-    def optimism(self) -> tuple[float, float]:
-        if self._trainer is None or self.settings.blind or self.surveys[0][0].channel.speckle:
-            return 0.0, 0.0
-        untrained = starting_model("unet", self._trainer.best.components).to(self.device)
-        return optimism(self._trainer.best, untrained, self._trainer.patches)
+    def measure_optimism(self) -> None:
+        """A run that reaches its end does this itself."""
+        if self._trainer is not None and not (self.settings.blind or self.surveys[0][0].channel.speckle):
+            untrained = starting_model("unet", self._trainer.best.components).to(self.device)
+            self._optimism = optimism(self._trainer.best, untrained, self._trainer.patches)
 
     def _prepare(self) -> Work[None]:
         # Blind training adds independent noise to each colour, whatever the images hold.
@@ -182,7 +188,7 @@ class Fit:
             )
         divergence = settings.divergence
         if divergence == "auto":
-            divergence = "added-noise" if method == "esure" and not settings.blind else "finite-difference"
+            divergence = "added-noise" if method == "esure" else "finite-difference"
         if method == "sure" and divergence == "added-noise":
             raise InputError("SURE with added noise is eSURE; choose that method, or another divergence.")
         single = method == "esure" and partner is None
@@ -194,10 +200,11 @@ class Fit:
         on_cpu = self.device.type == "cpu"
         batch = settings.batch or (4 if on_cpu else 16)
         cold = self._start is None and (settings.from_scratch or settings.network != "unet")
-        steps = 2000 if cold or settings.blind else float(np.clip(150 * frames**1.5, 60, 2400))
-        rate = 1e-2 if cold or settings.blind else float(np.clip(8e-4 * frames, 3e-4, 5e-3))
+        steps, rate = float(np.clip(200 * frames**1.4, 150, 2400)), float(np.clip(1e-3 * frames, 1e-3, 5e-3))
+        if cold:
+            steps, rate = 2000, 0.04 if settings.network == "unet" else 0.02
         if settings.steps or settings.time:
-            rate *= min(math.sqrt(steps / (settings.steps or steps)), 1) ** (not cold)
+            rate *= min(math.sqrt(steps / (settings.steps or steps)), 1)
             return Plan(settings.steps or math.inf, settings.time or math.inf, rate, batch)
         return Plan(round(steps), LONGEST, rate, batch, stops_itself=not cold)
 

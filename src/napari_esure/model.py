@@ -16,6 +16,7 @@ from napari_esure.noise.tensors import TRANSPOSED_TRAITS, BatchNoise
 
 GRID = 8  # image sides, and tile origins, are multiples of this
 ORIENTATIONS = 8
+PHASE_WINDOW = 15
 LARGEST_CHANGE = 8.0  # in σ: no pixel is moved further, whatever the weights are
 
 
@@ -45,6 +46,16 @@ class Model(nn.Module):
     def forward(
         self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None = None, orientation: int = 0
     ) -> Tensor:
+        if self.components != 2:
+            return self.restore(y, noise, neighbours, orientation)
+        # Taking out the local phase leaves an almost real image, and makes a global phase irrelevant.
+        phase = _local_phase(y)
+        back = torch.stack([phase[:, 0], -phase[:, 1]], 1)
+        if neighbours is not None:
+            neighbours = neighbours._replace(planes=_times(neighbours.planes, back[:, None]))
+        return _times(self.restore(_times(y, back), noise, neighbours, orientation), phase)
+
+    def restore(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None, orientation: int) -> Tensor:
         u = noise.stabilise(y)
         image = torch.cat([(u - _local_mean(u)) * INPUT_SCALE, noise.lopsidedness(y)], 1)
         differences = None
@@ -62,6 +73,19 @@ class Model(nn.Module):
 def _local_mean(u: Tensor) -> Tensor:
     coarse = functional.avg_pool2d(functional.avg_pool2d(u, GRID), 3, 1, 1, count_include_pad=False)
     return functional.interpolate(coarse, scale_factor=GRID, mode="bilinear")
+
+
+def _local_phase(y: Tensor) -> Tensor:
+    for window in ((PHASE_WINDOW, 1), (1, PHASE_WINDOW)) * 2:
+        y = functional.avg_pool2d(y, window, 1, (window[0] // 2, window[1] // 2))
+    y = y + 1e-6  # so that zero has a phase too
+    return y / y.square().sum(1, keepdim=True).sqrt()
+
+
+def _times(first: Tensor, second: Tensor) -> Tensor:
+    """The complex product, with real and imaginary parts along the third axis from the end."""
+    (a, b), (c, d) = first.unbind(-3), second.unbind(-3)
+    return torch.stack([a * c - b * d, a * d + b * c], -3)
 
 
 def _flip(image: Tensor, orientation: int) -> Tensor:

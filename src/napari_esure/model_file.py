@@ -40,6 +40,7 @@ class Description:
     device: str
     steps: int = 0
     seconds: float = 0.0
+    optimism: tuple[float, float] = (0.0, 0.0)  # of SURE on the training pixels, and its standard error
     history: tuple[Checkpoint, ...] = field(default=(), repr=False)
 
 
@@ -80,5 +81,6 @@ def _description(header: dict[str, Any]) -> Description:
         Settings(**header["settings"]),
         tuple(Calibration(models(c["measured"]), models(c["noise"]), c["speckle"]) for c in header["calibrations"]),
         **{name: header[name] for name in ("method", "device", "steps", "seconds")},
+        optimism=tuple(header["optimism"]),
         history=tuple(Checkpoint(**point) for point in header["history"]),
     )

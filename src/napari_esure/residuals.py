@@ -60,7 +60,6 @@ def check_residual(survey: Survey, result: Stack) -> ResidualCheck | None:
     cut = blocks.cut([scaled], blocks.SIDE)[0]
     if len(cut) == 0:
         return None
-    bands = Bands.of(model)
-    y, x = np.unravel_index(bands.ranking, (blocks.SIDE, blocks.SIDE))
-    coarse = bands.coefficients(cut)[:, (y + x <= 4) & (y * x > 0)]
-    return ResidualCheck(float(np.mean(cut**2)), float(np.mean(coarse**2)))
+    y, x = np.indices((blocks.SIDE, blocks.SIDE))
+    coarse = Bands.of(model).energy(blocks.squared_dct(cut), np.flatnonzero((y + x <= 4) & (y * x > 0)))
+    return ResidualCheck(float(np.mean(cut**2)), float(coarse.mean()))

@@ -81,7 +81,7 @@ class Run:
         self._claim(save_model)
         fit = self._new_fit([source], settings)
         denoiser = self._fit(fit, save_model, output.with_name(f"{formats.stem(output)}.safetensors"))
-        restoration = replace(fit.restoration(passes=result.passes), optimism=fit.optimism())
+        restoration = fit.restoration(passes=result.passes)
         return self._deliver(denoiser, restoration, output, result, fit.sources[0].reference)
 
     def apply(
@@ -137,7 +137,9 @@ class Run:
             return self._answer(denoiser, folder.outputs, "denoised")
         numbers = _evenly(range(len(fit.surveys)), MOST_ASSESSED_FILES)
         predictors = [p for number in numbers for p in fit.restoration(number, self.how.passes).predictors()]
-        return self._answer(denoiser, folder.outputs, fit.restoration().job, show(assess(predictors, fit.optimism())))
+        return self._answer(
+            denoiser, folder.outputs, fit.restoration().job, show(assess(predictors, denoiser.description.optimism))
+        )
 
     def _new_fit(self, sources: list[Source], settings: Settings) -> Fit:
         start = None if self._start_from is None else Denoiser.load(self._start_from)

@@ -51,11 +51,32 @@ class Bands:
         merit = power * np.hypot(y, x) ** 3 * np.where(y * x, 1, 1e-3) * np.where(power > 0.2, 1, 1e-2)
         return cls(power.ravel(), np.argsort(-merit.ravel(), kind="stable"))
 
-    def coefficients(self, blocks: Array) -> Array:
-        """Best first, and scaled so that the noise gives each the variance of one pixel."""
-        flat = fft.dctn(blocks, axes=(-2, -1), norm="ortho").reshape(*blocks.shape[:-2], SIDE**2)
-        return np.asarray((flat / np.sqrt(np.maximum(self.power, 1e-6)))[..., self.ranking])
+    def energy(self, squares: Array, band: Array) -> Array:
+        """Each block's mean over some coefficients, scaled so that noise gives the variance of one pixel."""
+        weights = np.zeros(SIDE**2)
+        weights[band] = 1 / np.maximum(self.power[band], 1e-6) / len(band)
+        return squares @ weights
 
-    def energies(self, blocks: Array) -> tuple[Array, Array]:
-        squares = self.coefficients(blocks) ** 2
-        return squares[..., :FINE].mean(-1), squares[..., FINE : FINE + COARSER].mean(-1)
+    def energies(self, squares: Array) -> tuple[Array, Array]:
+        return self.energy(squares, self.ranking[:FINE]), self.energy(squares, self.ranking[FINE : FINE + COARSER])
+
+
+def squared_dct(blocks: Array) -> Array:
+    return fft.dctn(blocks, axes=(1, 2), norm="ortho").reshape(len(blocks), SIDE**2) ** 2
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Of each block: its brightness, its detail, and the share of it at the top and the bottom of the range."""
+
+    mean: Array
+    squares: Array
+    at_top: Array
+    at_bottom: Array
+    lowest: float
+
+    @classmethod
+    def of(cls, values: Array, details: Array) -> Summary:
+        """`details` are the same blocks, or those of a difference of exposures."""
+        at_top, at_bottom = ((values == end).mean((1, 2)) for end in (values.max(), values.min()))
+        return cls(values.mean((1, 2)), squared_dct(details), at_top, at_bottom, float(values.min()))

@@ -36,17 +36,18 @@ def estimate(
     values, details = blocks.cut(layers, blocks.SIDE)
     if len(values) == 0:
         return _from_few_pixels(windows, gain)
+    summary = blocks.Summary.of(values, details)
     model = NoiseModel("gaussian", float(values.mean()), 0.0, autocorrelation=lags or WHITE)
     for _ in range(2):
-        model, curve = _refitted(model, values, details, kind, gain)
+        model, curve = _refitted(model, summary, kind, gain)
     if model.sigma > 0 and lags is None:
         large, large_details = blocks.cut(layers, spectrum.SIDE, 6000)
         mean = large.mean((1, 2), keepdims=True)
         spread = np.sqrt(np.maximum(model.variance(mean), 0 if model.looks else model.sigma**2 / 30) + 1e-300)
         tails = float(np.median(_tails(model, mean))) if len(mean) else 0.0
         model = replace(model, autocorrelation=spectrum.estimate_autocorrelation(large_details / spread, tails))
-    for _ in range(2):
-        model, curve = _refitted(model, values, details, kind, gain)
+    for _ in range(0 if model.autocorrelation == WHITE else 2):
+        model, curve = _refitted(model, summary, kind, gain)
     if model.model == "speckle":
         return estimate_speckle(windows, lags)
     if model.model == "photon":
@@ -58,16 +59,14 @@ def estimate(
     return replace(model, sigma_mad=sigma_mad(windows), uncertainty=_uncertainty(model, curve), points=points)
 
 
-def _refitted(
-    model: NoiseModel, values: Array, details: Array, kind: str, gain: float | None
-) -> tuple[NoiseModel, Curve]:
-    curve = variance.measure_curve(values, details, Bands.of(model), _tails(model, values.mean((1, 2))))
+def _refitted(model: NoiseModel, summary: blocks.Summary, kind: str, gain: float | None) -> tuple[NoiseModel, Curve]:
+    curve = variance.measure_curve(summary, Bands.of(model), _tails(model, summary.mean))
     level, brightness = model.level, curve.brightness
     _, constant = variance.fit_line(curve, sloped=False)
     slope, intercept = variance.fit_line(curve, sloped=True, gain=gain)
     line, looks = slope * brightness + intercept, variance.fit_looks(curve)
     if kind in ("auto", "additive"):
-        could_be_speckle = kind == "auto" and values.min() >= 0 and brightness.max() > 2 * brightness.min()
+        could_be_speckle = kind == "auto" and summary.lowest >= 0 and brightness.max() > 2 * brightness.min()
         grows = slope * np.ptp(brightness) > 0.25 * constant
         kind = "photon" if grows and curve.misfit(line) + 12 < curve.misfit(line * 0 + constant) else "gaussian"
         if could_be_speckle and looks < MOST_LOOKS and curve.misfit(brightness**2 / looks) + 4 < curve.misfit(line):

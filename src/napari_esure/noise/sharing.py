@@ -33,7 +33,9 @@ def compare(first: Sequence[Array], second: Sequence[Array], model: NoiseModel |
     if len(a) < 16:
         return None
     bands = Bands.of(model)
-    (fine_a, coarser_a), (fine_b, coarser_b), (fine_apart, _) = map(bands.energies, (a, b, a - b))
+    (fine_a, coarser_a), (fine_b, coarser_b), (fine_apart, _) = (
+        bands.energies(blocks.squared_dct(x)) for x in (a, b, a - b)
+    )
     mean_a, mean_b = a.mean((1, 2)), b.mean((1, 2))
     # Texture is judged against blocks of like brightness, whose noise is alike.
     order, flat = np.argsort(mean_a + mean_b), np.zeros(len(a), bool)

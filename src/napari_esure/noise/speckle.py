@@ -36,7 +36,7 @@ def estimate_speckle(intensities: Sequence[Array], lags: Lags | None = None) -> 
         large = blocks.cut([logs], spectrum.SIDE, 6000)[0]
         tails = min(model.sigma, 1.2)
         model = replace(model, autocorrelation=lags or spectrum.estimate_autocorrelation(large, 2 * tails))
-        curve = variance.measure_curve(small, small, Bands.of(model), tails)
+        curve = variance.measure_curve(blocks.Summary.of(small, small), Bands.of(model), tails)
         log_variance = variance.fit_line(curve, sloped=False)[1]
         means = np.exp(curve.brightness + log_variance / 2)
         points = tuple((mean, mean**2 / _looks(v)) for mean, v in zip(means.tolist(), curve.variance, strict=True))

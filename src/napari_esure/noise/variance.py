@@ -8,7 +8,7 @@ import numpy as np
 from scipy import ndimage
 
 from napari_esure.data.stack import Array
-from napari_esure.noise.blocks import FINE, Bands
+from napari_esure.noise.blocks import FINE, Bands, Summary
 
 BINS = 24
 FEWEST_BLOCKS = 12
@@ -34,16 +34,13 @@ class Curve:
         return float(np.log1p(deviation**2 / 4).sum() * 4)
 
 
-def measure_curve(values: Array, details: Array, bands: Bands, tails: Array | float = 0.0) -> Curve:
-    """`details` are blocks of the image, or of a difference of exposures; `values` give their brightness.
-
-    `tails` is each block's lopsidedness. The energy of skewed noise scatters more widely, and
+def measure_curve(blocks: Summary, bands: Bands, tails: Array | float = 0.0) -> Curve:
+    """`tails` is each block's lopsidedness. The energy of skewed noise scatters more widely, and
     cutting that scatter off as texture would read low.
     """
-    mean = values.mean((1, 2))
-    fine, coarser = bands.energies(details)
+    mean, at_top, at_bottom = blocks.mean, blocks.at_top, blocks.at_bottom
+    fine, coarser = bands.energies(blocks.squares)
     tails = np.broadcast_to(tails, mean.shape)
-    at_top, at_bottom = ((values == end).mean((1, 2)) for end in (values.max(), values.min()))
     flat, rows = np.zeros(len(mean), bool), []
     for members in _bins(mean):
         quiet = coarser[members] <= np.quantile(coarser[members], 0.2)

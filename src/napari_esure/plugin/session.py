@@ -74,9 +74,11 @@ class Session:
     def restoring(self) -> Job:
         assert self.fit is not None
         assert self.denoiser is not None
-        optimism, lines = self.fit.optimism(), list[str]()
+        if not self._runs[-1]:
+            self.fit.measure_optimism()
+        lines: list[str] = []
         for number, source in reversed(list(enumerate(self.sources))):  # the first is shown last
-            restoration = replace(self.fit.restoration(number), optimism=optimism)
+            restoration = self.fit.restoration(number)
             result = yield from work.restoring(self.denoiser, restoration, source)
             self.outcome = Outcome(restoration, result, (yield from restoration.assess()))
             error = self.outcome.quality or "no useful estimate exists for these data"

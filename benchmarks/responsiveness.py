@@ -1,0 +1,73 @@
+"""The longest stall of napari's event loop in each stage of a run, and the wait for a preview and for Stop.
+
+xvfb-run -a python benchmarks/responsiveness.py [--planes 100]
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+from collections import defaultdict
+
+import napari
+import numpy as np
+from qtpy.QtCore import QEventLoop, QTimer
+
+from napari_esure.plugin.launcher import PLUGIN
+from napari_esure.samples import cells
+
+
+def watch(widget, until):
+    """The longest gap between the ticks of a 5 ms timer, by stage; and the time that it all took."""
+    loop, timer, stalls = QEventLoop(), QTimer(), defaultdict(float)
+    start = last = time.perf_counter()
+
+    def tick():
+        nonlocal last
+        stage = widget.runner.bar.format().partition(",")[0]
+        stalls[stage] = max(stalls[stage], time.perf_counter() - last)
+        last = time.perf_counter()
+        if until():
+            loop.quit()
+
+    timer.timeout.connect(tick)
+    timer.start(5)
+    loop.exec()
+    timer.stop()
+    return {stage: f"{1000 * gap:.0f} ms" for stage, gap in stalls.items()}, time.perf_counter() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--planes", type=int, default=100)
+    args = parser.parse_args()
+    timing = "import time; start = time.perf_counter(); import torch; print(time.perf_counter() - start)"
+    torch_import = float(subprocess.check_output([sys.executable, "-c", timing]))
+    viewer = napari.Viewer()
+    noise, train = (viewer.window.add_plugin_dock_widget(PLUGIN, name, tabify=True)[1] for name in ("Noise", "Train"))
+
+    viewer.add_image(cells(512).noisy.data)
+    shown = time.perf_counter()
+    watch(train, lambda: time.perf_counter() > shown + 2)
+    train.start()
+    _, wait = watch(train, lambda: len(viewer.layers) == 2)
+    print(f"first preview: {wait:.1f} s, {wait / torch_import:.1f} times the import of torch")
+    watch(train, lambda: train.session.denoiser.description.steps > 5)
+    train.runner.stop()
+    print(f"Stop: {watch(train, lambda: not train.runner.busy)[1]:.2f} s")
+    viewer.layers.clear()
+
+    scene, rng = np.tile(cells(512).clean - 100, (2, 2)), np.random.default_rng(0)
+    viewer.add_image(np.stack([rng.poisson(scene).astype(np.uint16) for _ in range(args.planes)]))
+    shown = time.perf_counter()
+    watch(train, lambda: time.perf_counter() > shown + 2)
+    noise.measure()
+    print("Noise:", watch(noise, lambda: not noise.runner.busy)[0])
+    train.advanced.controls["time"].value = "10"
+    train.start()
+    print("Train:", watch(train, lambda: not train.runner.busy)[0])
+    viewer.close()
+
+
+if __name__ == "__main__":
+    main()
