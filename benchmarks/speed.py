@@ -27,7 +27,7 @@ def timed(*command):
 
 
 def throughput():
-    """Multiply-adds a second: in a plain loop over one of the network's convolutions, in training, and in prediction."""
+    """Multiply-adds a second: in a plain loop over one convolution, in training, and in prediction."""
     import torch
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -57,9 +57,7 @@ def throughput():
     predicting = rate(lambda: finish(restoration.to_array()), 20)
     per_pixel = predicting * (time.perf_counter() - start) / 21 / 512**2
     training = 60 * 3 * 8 * 64**2 * per_pixel / denoiser.description.seconds  # 4 patches, twice; 3 passes each
-    print(
-        f"plain loop {plain / 1e9:.0f} GMAC/s; training {training / plain:.0%} of it, prediction {predicting / plain:.0%}"
-    )
+    print(f"plain loop {plain / 1e9:.0f} GMAC/s; training {training / plain:.0%}, prediction {predicting / plain:.0%}")
 
 
 def main():

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -157,6 +158,26 @@ def test_the_same_type_keeps_every_name(tmp_path, folder, model_path):
     assert visible(tmp_path / "out") == visible(folder)
     assert ne.open_stack("out/b.png").dtype == np.uint16
     assert "never replaced" in run("apply", model_path, folder, "-o", folder, "--overwrite").stderr
+
+
+def test_a_batch_never_replaces_its_second_exposures(tmp_path, folder):
+    shutil.copytree(folder, "second")
+    assert "never replaced" in run("denoise", folder, "--pair", "second", "-o", "second", "--overwrite").stderr
+
+
+def test_nodata_is_no_intensity(model_path, noisy, clean):
+    holed = noisy.copy()
+    holed[50, 50] = holed[80:83, 20:23] = -9999
+    tifffile.imwrite("map.tif", holed, extratags=[(42113, 2, 0, "-9999", True)])
+    run("apply", model_path, "map.tif", "-o", "out.tif", "--passes", 1)
+    np.testing.assert_allclose(tifffile.imread("out.tif"), np.where(holed == -9999, -9999, clean), atol=20)
+
+
+def test_merging_keeps_the_stored_type(noisy, clean):
+    for name, image in (("a.npy", noisy), ("b.npy", white(clean, 10, 2))):
+        np.save(name, (image + 100).astype(np.uint16))
+    run("denoise", "a.npy", "--pair", "b.npy", "--merge", "--dtype", "same", "-o", "out.png", "--steps", 1)
+    assert ne.open_stack("out.png").dtype == np.uint16
 
 
 def test_reconstruct_reads_a_boolean_mask(clean):

@@ -34,7 +34,7 @@ def test_every_risk_learns_from_scratch(clean, noisy, options):
 
 
 def test_dncnn_learns(clean, noisy):
-    trained = ne.train(noisy[:64], network="dncnn", steps=12, batch=1)
+    trained = ne.train(noisy[:64], network="dncnn", steps=30, batch=1)
     assert trained.description.history[-1].loss < trained.description.history[0].loss
 
 
@@ -49,6 +49,23 @@ def test_merging_beats_one_exposure(clean, noisy, denoiser):
     merged = ne.denoise(np.stack([noisy, second]), axes="TYX", repeats="t", merge=True, steps=2)
     assert merged.shape == clean.shape
     assert rmse(merged, clean) < 0.9 * single
+
+
+@pytest.mark.parametrize("fill", [0, np.nan])
+def test_merging_leaves_out_what_is_blank_in_one_exposure(clean, noisy, fill):
+    second = white(clean + 500, 10, 2)
+    second[:12] = fill
+    for image, options in (
+        (noisy + 500, {"pair": second}),
+        (np.stack([second, noisy + 500]), {"axes": "TYX", "repeats": "T"}),
+    ):
+        assert rmse(ne.denoise(image, merge=True, steps=1, passes=1, **options)[:12], clean[:12] + 500) < 8
+
+
+def test_low_precision_still_learns(clean, noisy, monkeypatch):
+    monkeypatch.setattr(training, "has_bfloat16", lambda device: True)
+    history = ne.train(noisy, from_scratch=True, steps=6, batch=1).description.history
+    assert history[-1].loss < history[0].loss
 
 
 def test_repeats_serve_training_only(clean):
@@ -151,6 +168,12 @@ def test_a_clean_image_comes_back_as_it_was(image):
 def test_a_constant_image_is_refused(value):
     with pytest.raises(ne.InputError, match="constant"):
         ne.denoise(np.full((64, 64), value))
+
+
+def test_a_strong_signal_unlike_any_seen_is_not_made_worse(denoiser):
+    echoes = 3000 * blobs((96, 96)) * np.sin(1.6 * np.arange(96)[:, None] + 9 * blobs((96, 96), seed=3))
+    with pytest.warns(ne.DenoisingWarning, match="the data show"):
+        assert rmse(denoiser.apply(white(echoes, 1), sigma=1, passes=1), echoes) < 1.1
 
 
 def test_a_model_adapts_to_other_noise(clean, denoiser):

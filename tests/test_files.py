@@ -94,6 +94,32 @@ def test_palette_indices_are_intensities_only_under_a_ramp(tmp_path):
         np.testing.assert_array_equal(pixels(ne.open_stack(tmp_path / "a.tif")), expected)
 
 
+def test_each_file_of_an_ome_set_opens_its_own_image(tmp_path):
+    def image(number):
+        planes = "".join(
+            f'<TiffData FirstT="{t}" PlaneCount="1"><UUID FileName="{n}.ome.tif">urn:uuid:{n}</UUID></TiffData>'
+            for t, n in enumerate(range(3 * number, 3 * number + 3))
+        )
+        sizes = 'SizeX="50" SizeY="40" SizeZ="1" SizeC="1" SizeT="3"'
+        return (
+            f'<Image ID="Image:{number}"><Pixels DimensionOrder="XYCZT" Type="uint16" {sizes}>{planes}</Pixels></Image>'
+        )
+
+    for n, plane in enumerate(PLANES):
+        content = '<BinaryOnly MetadataFile="0.ome.tif" UUID="urn:uuid:0"/>' if n else image(0) + image(1)
+        xml = (
+            f'<?xml version="1.0"?><OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" UUID="urn:uuid:{n}">'
+        )
+        tifffile.imwrite(
+            tmp_path / f"{n}.ome.tif", plane, description=f"{xml}{content}</OME>", metadata=None, ome=False
+        )
+    for n in range(6):
+        np.testing.assert_array_equal(pixels(ne.open_stack(tmp_path / f"{n}.ome.tif")), PLANES[n // 3 * 3 :][:3])
+    (tmp_path / "4.ome.tif").unlink()
+    with pytest.raises(ne.InputError, match="missing"):
+        ne.open_stack(tmp_path / "5.ome.tif")
+
+
 def test_georeferencing_is_kept(tmp_path):
     tags = [(33550, 12, 3, (10.0, 10.0, 0.0), True), (34737, 2, 0, "WGS 84|", True)]
     tifffile.imwrite(tmp_path / "a.tif", PLANES[0], extratags=tags)
@@ -131,6 +157,7 @@ def test_a_numbered_folder_is_read_in_natural_order(tmp_path):
     for stray in ("notes.txt", "._cell_t1.PNG", "Thumbs.db"):
         (tmp_path / stray).write_text("stray")
     assert ne.open_stack(tmp_path).axes == "TYX"
+    assert "gaps" in ne.open_stack(tmp_path).remarks[0]
     np.testing.assert_array_equal(pixels(ne.open_stack(tmp_path)), PLANES)
 
 

@@ -109,6 +109,17 @@ def test_a_sigma_far_from_the_data_is_used_but_questioned():
         assert first(white(100 * SCENE, 10), sigma=20).sigma == 20
 
 
+@pytest.mark.parametrize("width", [0, 1])
+def test_a_pair_separates_noise_from_texture(width):
+    a, b = (data.gravel()[:256, :256] + 12 * coloured((256, 256), width, seed) for seed in (1, 2))
+    assert first(a, pair=b).sigma == pytest.approx(12, rel=0.07)
+
+
+def test_a_channel_keeps_the_settings_that_its_entry_does_not_name():
+    settings = ne.NoiseSettings(speckle_scale="db", by_channel='[{"looks": 3}]').for_channel(0)
+    assert (settings.speckle_scale, settings.looks) == ("db", 3)
+
+
 def test_pairs_are_told_apart():
     a, b = camera(20 * SCENE, seed=1), camera(20 * SCENE, seed=2)
     assert "independent" in ne.estimate_noise(a, pair=1.2 * b - 30).advice

@@ -107,6 +107,21 @@ def test_deconvolution_beats_the_blurred_image(shape):
     assert rmse(ne.reconstruct(white(blurred, 2), psf=psf, steps=2), clean) < 0.7 * rmse(blurred, clean)
 
 
+def test_padding_is_not_deconvolved():
+    clean, psf = 100 * blobs((64, 64)) + 500, np.ones((5, 5))
+    blurred = white(Convolution(psf).forward(clean), 2)
+    blurred[:, :15] = 0
+    sharp = ne.reconstruct(np.stack([blurred, 0 * blurred]), axes="CYX", psf=psf, steps=1)
+    assert not sharp[0, :, :15].any()
+    assert not sharp[1].any()
+    assert rmse(sharp[0, :, 15:], clean[:, 15:]) < 3
+
+
+def test_uncentred_kspace_is_refused():
+    with pytest.raises(ne.InputError, match="fftshift"):
+        ne.reconstruct(np.fft.fft2(blobs(MASK.shape)), mask=np.ones(MASK.shape), sigma=1)
+
+
 def test_any_operator_can_be_inverted():
     class Scaled:
         def forward(self, x):

@@ -1,7 +1,7 @@
 import dask.array
 import numpy as np
 import pytest
-from scenes import blobs, rmse, white
+from scenes import blobs, camera, rmse, white
 
 import napari_esure as ne
 from napari_esure.data.lazy import LazyArray
@@ -40,7 +40,8 @@ def test_an_event_of_one_frame_keeps_its_frame():
     for y, x in ((20, 20), (50, 70), (75, 30)):
         event[4, y : y + 5, x : x + 5] = 50
     trained = ne.train(white(STILL + event, 10), axes="TYX", steps=20)
-    kept = (trained.apply(white(STILL + event, 10), axes="TYX", passes=1) - STILL)[:, event[4] > 0].mean(1) / 50
+    with_it, without = (trained.apply(white(scene, 10), axes="TYX", passes=1) for scene in (STILL + event, STILL))
+    kept = (with_it - without)[:, event[4] > 0].mean(1) / 50
     assert kept[4] > 0.8
     assert np.abs(np.delete(kept, 4)).max() < 0.06
     assert rmse(trained.apply(white(STILL[0], 10), passes=1), STILL[0]) < 6
@@ -97,3 +98,24 @@ def test_any_part_of_a_result_can_be_computed_alone(denoiser, key):
 )
 def test_axes_are_guessed_as_documented(shape, axes):
     assert guess_axes(shape) == axes
+
+
+def test_planes_of_different_noise_get_their_own_models(denoiser):
+    sigmas = np.array([25, 25, 25, 25, 3, 25, 12, 12, 12])[:, None, None]
+    clean = np.stack([100 * blobs((96, 96), seed) for seed in range(9)])
+    restoration = finish(denoiser.prepare(ne.Stack(white(clean, sigmas), "QYX"), passes=1))
+    assert [s.noise[0].sigma for s in restoration.surveys] == pytest.approx([25, 3, 25, 12], rel=0.08)
+    restored = finish(restoration.to_array())
+    assert all(rmse(*plane) < 0.55 * sigma for *plane, sigma in zip(restored, clean, sigmas.flat, strict=True))
+    np.testing.assert_array_equal(restoration.result().read((slice(3, 7), slice(None), slice(None))), restored[3:7])
+
+
+def test_bleaching_is_no_change_of_noise():
+    fading = 40 * blobs((96, 96)) * np.geomspace(1, 0.1, 12)[:, None, None]
+    assert len(ne.estimate_noise(camera(fading), axes="TYX").channels) == 1
+
+
+def test_an_rgb_model_refuses_an_image_with_an_empty_colour(noisy):
+    colour = white(STILL[0, ..., None] * [1, 0.7, 0.4], 10)
+    with pytest.raises(ne.InputError, match="colour"):
+        ne.train(colour, steps=1).apply(colour * [1, 1, 0])

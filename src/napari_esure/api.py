@@ -15,6 +15,7 @@ from napari_esure.fitting import Fit, Source
 from napari_esure.inputs import Image, as_companion, as_stack, noise_recording
 from napari_esure.operators import Operator
 from napari_esure.reconstruction import Reconstruction, operator_from, solve_any
+from napari_esure.restoration import check_passes
 from napari_esure.settings import ReconstructionSettings, Settings
 
 
@@ -54,8 +55,8 @@ def train(
     M. Zhussip, S. Soltanayev and S. Y. Chun, "Extending Stein's unbiased risk estimator to train
     deep denoisers with correlated pairs of noisy images", NeurIPS 2019.
     """
-    images = image if isinstance(image, list) else [image]
-    pairs = pair if isinstance(pair, list) else [None] * len(images) if pair is None else [pair]
+    images = [*image] if isinstance(image, list | tuple) else [image]
+    pairs = [*pair] if isinstance(pair, list | tuple) else [None] * len(images) if pair is None else [pair]
     return finish(_fit(images, pairs, axes, noise_from, Settings(**settings)).run())
 
 
@@ -97,9 +98,10 @@ def denoise(
     axes: str | None = None,
     pair: Image | None = None,
     noise_from: Image | None = None,
+    passes: int | None = None,
     **settings: Any,
 ) -> Array:
-    """Train on an image and restore it. The parameters are those of `train`.
+    """Train on an image and restore it. The parameters are those of `train` and `Denoiser.apply`.
 
     The noise is taken to have zero mean, and a variance that depends on brightness alone.
 
@@ -116,6 +118,7 @@ def denoise(
     >>> bool(np.std(denoise(noisy, steps=5) - clean) < 6)
     True
     """
+    check_passes(passes)
     fit = _fit([image], [pair], axes, noise_from, Settings(**settings))
     finish(fit.run())
-    return finish(fit.restoration().to_array())
+    return finish(fit.restoration(passes=passes).to_array())

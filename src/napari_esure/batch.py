@@ -19,12 +19,14 @@ from napari_esure.inputs import noise_recording, reading_notices
 from napari_esure.io import formats, writing
 from napari_esure.io.reading import image_files, is_folder, open_stack
 from napari_esure.settings import NoiseSettings
+from napari_esure.survey import NO_AIDS, Aids
 
 if TYPE_CHECKING:
     from napari_esure.denoiser import Denoiser
     from napari_esure.restoration import Restoration
 
 MODEL_NAME = "model.safetensors"
+COMPANIONS = "companions"
 JOURNAL_NAME = ".napari-esure.jsonl"
 
 
@@ -62,24 +64,33 @@ class Applying:
 
     def dtype(self, stack: Stack, result: np.dtype[Any]) -> np.dtype[Any]:
         """A despeckled complex image is an intensity, whatever the input's type was."""
-        return stack.dtype if self.same_dtype and (stack.dtype.kind == "c") == (result.kind == "c") else result
+        stored = stack.extras.get("dtype", stack.dtype)
+        return stored if self.same_dtype and (stored.kind == "c") == (result.kind == "c") else result
 
     def recording(self, stack: Stack) -> Stack | None:
         return noise_recording(stack, self.noise_from, self.noise_region)
 
-    def prepare(self, denoiser: Denoiser, stack: Stack) -> Work[Restoration]:
-        return denoiser.prepare(stack, self.noise, self.recording(stack), self.passes)
+    def prepare(self, denoiser: Denoiser, stack: Stack, aids: Aids = NO_AIDS) -> Work[Restoration]:
+        return denoiser.prepare(stack, self.noise, replace(aids, recording=self.recording(stack)), self.passes)
 
 
-def write_result(denoiser: Denoiser, restoration: Restoration, path: Path, how: Applying) -> Work[None]:
+def write_result(
+    denoiser: Denoiser, restoration: Restoration, path: Path, how: Applying, computed: Stack | None = None
+) -> Work[None]:
     dtype = how.dtype(restoration.stack, restoration.dtype)
+    if dtype.kind in "iu" and any(0 < survey.noise[0].sigma < 2 for survey in restoration.surveys):
+        yield Notice(
+            f"{path.name}: with noise of under two counts, rounding to integers spoils the result. Use float32.", True
+        )
     with writing.created(path, restoration.stack, dtype, denoiser.record(restoration)) as target:
-        yield from restoration.write(target)
+        yield from restoration.write(target) if computed is None else writing.copying(computed, target)
 
 
-def restore_into_folder(denoiser: Denoiser, stack: Stack, folder: Path, name: str, how: Applying) -> Work[Path]:
+def restore_into_folder(
+    denoiser: Denoiser, stack: Stack, folder: Path, name: str, how: Applying, aids: Aids = NO_AIDS
+) -> Work[Path]:
     """Under the input's name if its format can hold the result, and else as a TIFF with the stem `name`."""
-    restoration = yield from how.prepare(denoiser, stack)
+    restoration = yield from how.prepare(denoiser, stack, aids)
     like, dtype = restoration.stack, how.dtype(stack, restoration.dtype)
     source = stack.files[0]
     candidates = [folder / (name + suffix) for suffix in (".ome.tif", ".tif")]
@@ -93,17 +104,23 @@ def restore_into_folder(denoiser: Denoiser, stack: Stack, folder: Path, name: st
 class Folder:
     """An output folder, with a journal of what is finished so that an interrupted batch can go on."""
 
-    def __init__(self, path: Path, files: Sequence[Path], overwrite: bool) -> None:
+    def __init__(self, path: Path, files: Sequence[Path], overwrite: bool, protected: Sequence[Path] = ()) -> None:
         self.path, self.files, self.overwrite = path, list(files), overwrite
         self.model_path = path / MODEL_NAME
+        self._companions = repr([(file.name, file.stat().st_size) for file in protected if file not in files])
         self.outputs: list[Path] = []
         self.failures: dict[Path, str] = {}
         names = [file.name.lower() for file in files]
         if len(set(names)) < len(names):
             raise InputError(f"Two inputs are named {max(names, key=names.count)}, so their results would collide.")
+        if formats.format_of(path) and not path.exists():
+            raise InputError(
+                f"Several inputs need a folder for their results, not {path}. To read them as one, use --as-stack."
+            )
         if path.exists() and not is_folder(path):
             raise InputError(f"{path} is a file, but several inputs need a folder for their results.")
-        if any(path.resolve() in (file.parent.resolve(), file.resolve().parent) for file in files):
+        images = [file for file in (*files, *protected) if formats.format_of(file)]
+        if any(path.resolve() in (file.parent.resolve(), file.resolve().parent) for file in images):
             raise InputError(f"{path} holds inputs, and inputs are never replaced. Choose another folder.")
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -117,6 +134,21 @@ class Folder:
         for leftover in self.path.glob(f".*{writing.PARTIAL}"):
             writing.remove(leftover)
 
+    def begin(self) -> None:
+        """Note what the model that is about to be trained depends on, besides the inputs and settings."""
+        self._note(COMPANIONS, self._companions)
+
+    def has_same_companions(self) -> bool:
+        return self._journal().get(COMPANIONS) == self._companions
+
+    def _journal(self) -> dict[str, str]:
+        lines = (self.path / JOURNAL_NAME).read_text("utf-8").splitlines()
+        return dict(json.loads(line) for line in lines if line.endswith('"]'))  # a kill may cut the last line short
+
+    def _note(self, key: str, value: str) -> None:
+        with (self.path / JOURNAL_NAME).open("a", encoding="utf-8") as journal:
+            journal.write("\n" + json.dumps([key, value]))
+
     def check_free(self) -> None:
         """Before training, whose results could otherwise not be written."""
         for file in self.files:
@@ -127,8 +159,7 @@ class Folder:
         """Each file that is left, with the stem for a TIFF of its result, and its signature in the journal."""
         weights = b"".join(weight.cpu().numpy().tobytes() for weight in denoiser.model.state_dict().values())
         run = hashlib.sha256(weights + repr((reading, replace(how, overwrite=False))).encode()).hexdigest()[:16]
-        lines = [line for line in (self.path / JOURNAL_NAME).read_text("utf-8").splitlines() if line.endswith("]")]
-        done = dict(map(json.loads, lines))
+        done = self._journal()
         stems = Counter(formats.stem(file).lower() for file in self.files)
         left, covered = [], set()
         for number, file in enumerate(self.files):
@@ -153,23 +184,22 @@ class Folder:
 
     def finished(self, signature: str, output: Path) -> None:
         self.outputs.append(output)
-        with (self.path / JOURNAL_NAME).open("a", encoding="utf-8") as journal:
-            journal.write("\n" + json.dumps([signature, output.name]))
+        self._note(signature, output.name)
 
     def restore(
         self,
         denoiser: Denoiser,
         reading: Reading,
         how: Applying,
-        open_input: Callable[[Path], Work[Stack]] | None = None,
+        open_input: Callable[[Path], Work[tuple[Stack, Aids]]] | None = None,
     ) -> Work[None]:
         """Go on past a file that fails, and keep its cause in `failures`."""
         left = yield from self.pending(denoiser, reading, how)
         for number, (file, name, signature) in enumerate(left):
             try:
-                stack = (yield from open_input(file)) if open_input else reading.open(file)
+                stack, aids = (yield from open_input(file)) if open_input else (reading.open(file), NO_AIDS)
                 yield from reading_notices(stack)
-                work = restore_into_folder(denoiser, stack, self.path, name, how)
+                work = restore_into_folder(denoiser, stack, self.path, name, how, aids)
                 self.finished(signature, (yield from _as_part(work, number, len(left))))
             except (InputError, FloatingPointError) as error:
                 self.failures[file] = str(error)

@@ -130,4 +130,4 @@ def _chunks(model: Any, files: Any, survey: Survey, passes: int, indices: Sequen
     predictor = Predictor(_loaded(*model).model, replace(survey, channel=channel), passes)
     target = writing.Converting(ome_zarr.reopen(output, channel.stack), dtype)
     for index in indices:
-        target[channel.key(index, box)] = channel.as_stored(predictor.restore(index, box))
+        target[channel.key(index, box)] = predictor.stored(index, box)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -21,9 +22,9 @@ from napari_esure.model_file import Calibration, Description
 from napari_esure.noise.overrides import agree
 from napari_esure.noise.wording import describe
 from napari_esure.quality import Quality
-from napari_esure.restoration import MOST_PASSES, Restoration, passes_for
+from napari_esure.restoration import Restoration, check_passes, passes_for
 from napari_esure.settings import NoiseSettings, as_options
-from napari_esure.survey import Aids, Survey, survey_stack
+from napari_esure.survey import NO_AIDS, Aids, Survey, has_own_noises, survey_stack
 
 SAME_NOISE = 0.05  # sigmas this close count as the same
 KINDS = {1: "grey", 2: "complex", 3: "RGB"}
@@ -75,20 +76,19 @@ class Denoiser:
         self,
         stack: Stack,
         settings: NoiseSettings | None = None,
-        recording: Stack | None = None,
+        aids: Aids = NO_AIDS,
         passes: int | None = None,
     ) -> Work[Restoration]:
         """Measure a stack's noise, ready to restore it."""
-        if passes is not None and not 1 <= passes <= MOST_PASSES:
-            raise InputError(f"passes is {passes}; it must be between 1 and {MOST_PASSES}.")
+        check_passes(passes)
         trained, settings = self.description.settings, settings or NoiseSettings()
-        told = recording is not None or settings != NoiseSettings(noise=settings.noise)
+        told = aids.recording is not None or settings.has_figures
         if settings.kind == "auto":
             speckle = trained.kind == "speckle"
             settings = replace(
                 settings, noise="speckle" if speckle else trained.noise, speckle_scale=trained.speckle_scale
             )
-        aids = Aids(None, None if trained.merge else trained.repeats, recording, for_training=False)
+        aids = aids if aids.repeats or trained.merge else replace(aids, repeats=trained.repeats, for_training=False)
         surveys = yield from survey_stack(stack, settings, aids, joint=self.model.components == 3)
         for survey in surveys:
             if survey.channel.components != self.model.components:
@@ -96,9 +96,22 @@ class Denoiser:
                     f"The model was trained on {KINDS[self.model.components]} images, but {stack.name} is "
                     f"{KINDS[survey.channel.components]}. Train a model on it."
                 )
+            if survey.channel.components == 3 and not has_own_noises(survey.channel) and not trained.blind:
+                if not survey.is_noisy:
+                    raise InputError(
+                        f"A colour of {stack.name} is empty, which an RGB model cannot restore. Train a model on it."
+                    )
+                yield Notice(
+                    f"The colours of {stack.name} share their noise, which this model leaves in. Train on it.",
+                    True,
+                )
         if not told:
             surveys = yield from calibrated(surveys, self.description.calibrations)
-        return Restoration(self.model, surveys, passes or passes_for(stack), self.description.optimism)
+        levels = surveys[0].measured[0].level, self.description.calibrations[0].measured[0].level
+        optimism = (
+            self.description.optimism if math.isclose(*levels, rel_tol=1e-3) else (0.0, 0.0)
+        )  # the training data?
+        return Restoration(self.model, surveys, passes or passes_for(stack), optimism)
 
     def record(self, restoration: Restoration) -> str:
         """How a result was made, for its file's header."""

@@ -17,6 +17,13 @@ def choose_device(name: str = "auto") -> torch.device:
     return torch.device(name)
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware; emulated, it is far slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA has an error type for it; the CPU and MPS allocators say so in their message."""
     words = ("out of memory", "can't allocate memory", "not enough memory")

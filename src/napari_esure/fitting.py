@@ -24,7 +24,7 @@ from napari_esure.objective import Objective
 from napari_esure.patches import Patches, collect
 from napari_esure.quality import optimism
 from napari_esure.restoration import Restoration, passes_for
-from napari_esure.settings import NoiseSettings, Settings
+from napari_esure.settings import Settings
 from napari_esure.survey import Aids, Survey, survey_stack
 from napari_esure.training import Plan, Trainer
 
@@ -117,7 +117,7 @@ class Fit:
         calibrations = tuple(Calibration(s.measured, s.noise, s.channel.speckle) for s in typical)
         for survey in typical:
             yield Notice(f"{survey.title}: {describe(survey.noise[0])}{_help(survey)}.")
-        if self.recording is None and self.settings.after_merging() == NoiseSettings(noise=self.settings.noise):
+        if self.recording is None and not self.settings.after_merging().has_figures:
             self.surveys = [finish(calibrated(surveys, calibrations)) for surveys in self.surveys]
         usable, references = self._usable()
         settings, components = self.settings, typical[0].channel.components

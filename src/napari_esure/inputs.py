@@ -24,6 +24,8 @@ def as_stack(image: Any, axes: str | None = None) -> Stack:
         return open_stack(image, axes=axes)
     if isinstance(image, np.ma.MaskedArray):
         image = np.where(np.ma.getmaskarray(image), np.float32("nan"), image.data)
+    if isinstance(image, list | tuple) and len({np.shape(part) for part in image}) > 1:
+        raise InputError("These images differ in size. Train on the list, and apply the model to each.")
     return Stack.of(image if isinstance(getattr(image, "dtype", None), np.dtype) else np.asarray(image), axes)
 
 
@@ -69,9 +71,12 @@ def reading_notices(stack: Stack) -> Work[None]:
         yield Notice(
             f"{stack.name} does not name its axes; they are taken as {stack.axes}. Set the axes to correct that."
         )
+    for remark in stack.remarks:
+        yield Notice(remark, True)
     if stack.images:
         listed = "; ".join(stack.images[:12]) + "; …" * (len(stack.images) > 12)
         yield Notice(
-            f"{stack.name} holds {len(stack.images)} images; only the first is used: {listed}. Choose with --image.",
+            f"{stack.name} holds {len(stack.images)} images; only the first in this file is used: "
+            f"{listed}. Choose with --image.",
             True,
         )

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from napari_esure.data.lazy import LazyArray
 from napari_esure.data.stack import Array, Key, Stack
+from napari_esure.data.validity import BORDER, blank, mean_of_measured
 from napari_esure.errors import InputError
-from napari_esure.events import Work
-from napari_esure.settings import NoiseSettings
+from napari_esure.events import Notice, Work
+from napari_esure.settings import Settings
 from napari_esure.survey import Aids, Survey, survey_stack
 
 
-def merging(stack: Stack, settings: NoiseSettings, aids: Aids) -> Work[Stack]:
+def merging(stack: Stack, settings: Settings, aids: Aids) -> Work[Stack]:
     """The mean with the least noise, on the first exposure's scale. It is computed where it is read."""
     surveys = yield from survey_stack(stack, settings, aids)
     if any(s.channel.speckle and (s.channel.speckle != "intensity" or stack.dtype.kind == "c") for s in surveys):
         raise InputError("Speckled exposures can be merged only as intensities.")
+    if any(survey.noise != survey.measured for survey in surveys):
+        yield Notice("The noise figures that were given describe one exposure; the merged image's are measured.", True)
     if aids.pair is not None:
         return _with_pair(stack, aids.pair, surveys)
     if aids.repeats:
@@ -29,27 +32,53 @@ def merging(stack: Stack, settings: NoiseSettings, aids: Aids) -> Work[Stack]:
 
 def without_axis(stack: Stack, axis: int) -> Stack:
     """The mean along an axis."""
-    dtype, count = np.result_type(stack.dtype, float), stack.shape[axis]
 
     def read(key: Key) -> Array:
-        return np.asarray(sum(stack.read((*key[:axis], n, *key[axis:])).astype(dtype) for n in range(count))) / count
+        keys = [(*key[:axis], place, *key[axis:]) for place in range(stack.shape[axis])]
+        return _mean(((_measured(stack, each), 1.0) for each in keys), stack.read(keys[0]))
 
-    data = LazyArray(stack.shape[:axis] + stack.shape[axis + 1 :], dtype, read)
-    return replace(stack, data=data, axes=stack.axes[:axis] + stack.axes[axis + 1 :])
+    shape, axes = stack.shape[:axis] + stack.shape[axis + 1 :], stack.axes[:axis] + stack.axes[axis + 1 :]
+    data = LazyArray(shape, np.result_type(stack.dtype, float), read)
+    return replace(stack, data=data, axes=axes, extras={**stack.extras, "dtype": stack.dtype})
 
 
 def _with_pair(stack: Stack, pair: Stack, surveys: Sequence[Survey]) -> Stack:
-    shape = [size if axis in "CS" else 1 for axis, size in zip(stack.axes, stack.shape, strict=True)]
-    terms = np.ones(shape), np.zeros(shape), np.zeros(shape)  # times the first, times the second, and an offset
+    shape = [1 if axis in "YX" else size for axis, size in zip(stack.axes, stack.shape, strict=True)]
+    terms = np.ones(shape), np.ones(shape), np.zeros(shape)  # the first's weight; the second's gain and offset
     for survey in surveys:
         if (partner := survey.partner) is not None:
             for part, channel in enumerate(survey.channel.separated()):
-                key, rest = channel.key((0,) * len(channel.grid), (slice(1), slice(1))), 1 - partner.weight
-                offset = 0 if channel.is_complex else rest * partner.offset[part]
-                terms[0][key], terms[1][key], terms[2][key] = partner.weight, rest * partner.gain[part], offset
+                offset = 0 if channel.is_complex else partner.offset[part]
+                for index in np.ndindex(*channel.grid):
+                    key = channel.key(index, (slice(1), slice(1)))
+                    terms[0][key], terms[1][key], terms[2][key] = partner.weight, partner.gain[part], offset
 
     def read(key: Key) -> Array:
-        first, second, offset = (np.broadcast_to(term, stack.shape)[key] for term in terms)
-        return np.asarray(first * stack.read(key) + second * pair.read(key) + offset)
+        weight, gain, offset = (np.broadcast_to(term, stack.shape)[key] for term in terms)
+        exposures = (_measured(stack, key), weight + 1e-9), (gain * _measured(pair, key) + offset, 1 - weight + 1e-9)
+        return _mean(exposures, stack.read(key))
 
-    return replace(stack, data=LazyArray(stack.shape, np.result_type(stack.dtype, float), read))
+    data = LazyArray(stack.shape, np.result_type(stack.dtype, float), read)
+    return replace(stack, data=data, extras={**stack.extras, "dtype": stack.dtype})
+
+
+def _mean(exposures: Iterable[tuple[Array, Array | float]], first: Array) -> Array:
+    """What is blank in every exposure stays as it is in the first."""
+    mean = mean_of_measured(exposures)
+    return np.where(np.isnan(mean), first, mean)
+
+
+def _measured(stack: Stack, key: Key) -> Array:
+    """NaN where the exposure is blank, as at the border that registration leaves."""
+    wanted = [np.arange(size)[part] for size, part in zip(stack.shape, key, strict=True)]
+    margins = [2 * BORDER * (axis in "YX") for axis in stack.axes]
+    spans = [
+        slice(max(np.min(at) - extra, 0), np.max(at) + 1 + extra) for at, extra in zip(wanted, margins, strict=True)
+    ]
+    block = stack.read(tuple(spans)).astype(np.result_type(stack.dtype, float))
+    planes = np.moveaxis(block, [stack.axes.index("Y"), stack.axes.index("X")], [-2, -1])
+    for index in np.ndindex(*planes.shape[:-2]):
+        planes[index][blank(planes[index][None]) | (planes[index] == stack.extras.get("nodata"))] = np.nan
+    for axis in reversed(range(block.ndim)):
+        block = block.take(wanted[axis] - spans[axis].start, axis)
+    return block

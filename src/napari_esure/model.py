@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ from napari_esure.noise.tensors import TRANSPOSED_TRAITS, BatchNoise
 
 GRID = 8  # image sides, and tile origins, are multiples of this
 ORIENTATIONS = 8
-PHASE_WINDOW = 15
+WINDOW = 15
+MOST_ENERGY = 1.5  # of the change within a window, as a multiple of the noise's
 LARGEST_CHANGE = 8.0  # in σ: no pixel is moved further, whatever the weights are
 
 
@@ -35,6 +37,7 @@ class Model(nn.Module):
     def __init__(self, network: str, components: int) -> None:
         super().__init__()
         self.network, self.components = network, components
+        self.low_precision = False
         if network == "unet":
             self.body: nn.Module = unet.Level()
             self.ends = Ends(components, unet.WIDTHS[0], fold=2)
@@ -66,8 +69,27 @@ class Model(nn.Module):
             differences = _turn(((others - u[:, None]) * weight).flatten(1, 2), orientation)
         traits = noise.traits[:, TRANSPOSED_TRAITS] if orientation & 4 else noise.traits
         features = self.ends.enter(_turn(image, orientation), differences, traits)
-        change = _turn_back(self.ends.leave(self.body(features)), orientation).float()
-        return noise.unstabilise(u - change.clamp(-LARGEST_CHANGE, LARGEST_CHANGE))
+        # Only the hidden layers may work in low precision; intensities never do.
+        low = (
+            torch.autocast(y.device.type, torch.bfloat16, cache_enabled=False) if self.low_precision else nullcontext()
+        )
+        with low:
+            features = self.body(features)
+        change = _turn_back(self.ends.leave(features.float()), orientation)
+        change = change.clamp(-LARGEST_CHANGE, LARGEST_CHANGE)
+        if not self.training:
+            # Where more is taken out than the noise holds, the network is out of its depth and is held back.
+            excess = box_mean(change.square().mean(1, keepdim=True), WINDOW) / (1 + noise.stripe_share) - MOST_ENERGY
+            change = change / (1 + 2 * excess.clamp(min=0))
+        return noise.unstabilise(u - change)
+
+
+def box_mean(image: Tensor, side: int) -> Tensor:
+    """With zeros beyond the border."""
+    for window in ((side, 1), (1, side)):
+        padded = functional.pad(image, [window[1] // 2] * 2 + [window[0] // 2] * 2)
+        image = functional.avg_pool2d(padded, window, 1)
+    return image
 
 
 def _local_mean(u: Tensor) -> Tensor:
@@ -76,9 +98,7 @@ def _local_mean(u: Tensor) -> Tensor:
 
 
 def _local_phase(y: Tensor) -> Tensor:
-    for window in ((PHASE_WINDOW, 1), (1, PHASE_WINDOW)) * 2:
-        y = functional.avg_pool2d(y, window, 1, (window[0] // 2, window[1] // 2))
-    y = y + 1e-6  # so that zero has a phase too
+    y = box_mean(box_mean(y, WINDOW), WINDOW) + 1e-6  # so that zero has a phase too
     return y / y.square().sum(1, keepdim=True).sqrt()
 
 

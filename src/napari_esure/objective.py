@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -84,7 +84,7 @@ class Objective:
             response = divergence.added_noise(h, y, probe, ADDED * spread)
         restored = response.outputs.mean(0).detach()
         covariance = share * noise.stein_weight(batch.y, restored)
-        variance = share * (noise.variance(restored) + noise.gain * (batch.y - restored) + noise.stripe_variance)
+        variance = share * noise.unbiased_variance(batch.y)
         losses = risk(response, target, variance, covariance)
         scale = spread.square() if self.blind else 1
         return Losses(losses / scale, covariance * response.divergence / scale, restored)
@@ -105,8 +105,19 @@ def _noisier(neighbours: Neighbours | None, noise: BatchNoise, size: Tensor, ran
 
 def _of_speckle(model: Model, batch: Batch, random: Randomness, orientation: int) -> Losses:
     y, target, noise = batch.y, batch.target, batch.noise
-    if target is y:
-        y, target = speckle.split(y, 1 / noise.intercept, random.host)
-        noise = replace(noise.times(1 / (1 - speckle.TARGET_SHARE)), traits=torch.zeros_like(noise.traits))
-    restored = model(y, noise, None, orientation)
-    return Losses(2 * speckle.gamma_loss(restored, target) / noise.intercept, torch.zeros_like(y), restored.detach())
+    if target is y and not noise.white:
+        seen = noise.times(1 + ADDED**2).select(torch.arange(len(y), device=y.device).repeat(2))
+        loss, restored = speckle.stein_loss(
+            lambda versions: model(versions.flatten(0, 1), seen, None, orientation).view_as(versions),
+            y,
+            1 / noise.intercept,
+            noise.draw(y, random.device),
+            ADDED,
+        )
+    else:
+        if target is y:
+            y, target = speckle.split(y, 1 / noise.intercept, random.host)
+            noise = noise.times(1 / (1 - speckle.TARGET_SHARE))
+        restored = model(y, noise, None, orientation)
+        loss = speckle.gamma_loss(restored, target)
+    return Losses(2 * loss / batch.noise.intercept, torch.zeros_like(y), restored.detach())

@@ -85,9 +85,6 @@ def _read(
     channel, partner = survey.channel, survey.partner
     raw = {index: channel.read(index, box) for index in indices}
     places = {index: place for place, index in enumerate(indices)}
-    # Correlated speckle cannot be split into independent parts, but pixels further apart can.
-    lags = [lag for lag in range(1, 4) if max(survey.noise[0].correlation_at(*at) for at in ((lag, 0), (0, lag))) > 0.1]
-    step = 1 + len(lags) if channel.speckle and partner is None else 1
     for index, plane in raw.items():
         layers, holes = [plane], blank(plane)
         if partner is not None:
@@ -106,11 +103,9 @@ def _read(
             ]
         standard = np.stack([survey.to_standard(filled(layer, holes)) for layer in layers]) * (not holes.all())
         distances = [0] * len(OFFSETS) if holes.all() else distances
-        for y, x in np.ndindex(step, step):
-            if (role := (~holes[y::step, x::step]).astype(np.uint8)).size:
-                padding = [(0, max(SIDE - side, 0)) for side in role.shape]
-                padded = np.pad(standard[..., y::step, x::step], [(0, 0), (0, 0), *padding], "edge")
-                yield Plane(source, padded, np.pad(role, padding), distances)
+        padding = [(0, max(SIDE - side, 0)) for side in holes.shape]
+        role = np.pad(~holes, padding).astype(np.uint8)
+        yield Plane(source, np.pad(standard, [(0, 0), (0, 0), *padding], "edge"), role, distances)
 
 
 class Patches:

@@ -38,7 +38,8 @@ class Predictor:
     def __init__(self, model: Model, survey: Survey, passes: int = 1, tile: int | None = None) -> None:
         self.model, self.survey, self.passes = model, survey, passes
         self.device = next(model.parameters()).device
-        self.tile = tile or (4096 if self.device.type == "cuda" else 1024) // (1 if model.network == "unet" else 2)
+        heavy = model.network != "unet" or (survey.neighbourhood is not None and survey.neighbourhood.stride > 2)
+        self.tile = tile or (2048 if self.device.type == "cuda" else 1024) // (2 if heavy else 1)
         self.noise = BatchNoise.of([survey.noise]).to(self.device) if survey.is_noisy else None
         # Each plane is a neighbour of six others, and is read once for all of them.
         planes = 6 * survey.neighbourhood.stride + 1 if survey.neighbourhood else 1
@@ -67,6 +68,14 @@ class Predictor:
                 if not is_out_of_memory(error) or self.tile <= SMALLEST_TILE:
                     raise
                 self.tile //= 2
+
+    def stored(self, index: Index, box: Box) -> Array:
+        """As `restore`, but laid out as in the stack, and with the stack's own marks for missing pixels."""
+        channel = self.survey.channel
+        block = channel.as_stored(self.restore(index, box))
+        if np.isfinite(block).all() or (channel.speckle and channel.stack.dtype.kind == "c"):
+            return block
+        return np.where(np.isfinite(block), block, channel.stack.read(channel.key(index, box))).astype(block.dtype)
 
     def inputs(self, index: Index, box: Box) -> tuple[Window, Neighbours | None]:
         ends = box[0].start, box[0].stop, box[1].start, box[1].stop

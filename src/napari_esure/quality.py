@@ -19,13 +19,14 @@ from torch import Tensor
 from napari_esure.data.channel import Box, Index
 from napari_esure.data.sampling import scattered
 from napari_esure.data.stack import Array
-from napari_esure.events import Progress, Work
+from napari_esure.events import Notice, Progress, Work
 from napari_esure.model import Model
 from napari_esure.objective import Objective, Randomness
 from napari_esure.patches import Batch, Patches
 from napari_esure.prediction import Predictor
 
 SAMPLE = 600_000  # pixels
+FEWEST_PIXELS = 1000
 STEP = 0.04
 PASSED_RATIO, PASSED_SCATTER = 1.1, 0.3  # the error over the noise passed: median, and scatter of its logarithm
 WIDEST = 3.0  # an interval whose top is more times its bottom says nothing useful
@@ -63,7 +64,7 @@ def check(model: Model, batch: Batch, objective: Objective) -> Check:
     true_rmse = None
     if batch.reference is not None and not objective.blind:
         true_rmse = float(
-            (((losses.restored - batch.reference) * batch.unit).double().cpu().square() * weight.cpu()).mean().sqrt()
+            (((losses.restored - batch.reference) * batch.unit).cpu().double().square() * weight.cpu()).mean().sqrt()
         )
     return Check(
         (losses.risk * weight).mean((1, 2, 3)).cpu().numpy().astype(float),
@@ -100,6 +101,10 @@ class Quality:
     def psnr(self) -> float:
         """With the input's range as the peak."""
         return 20 * math.log10(self.peak / self.value)
+
+    def after_rounding(self) -> Quality:
+        value, low, high = (math.sqrt(rmse**2 + 1 / 12) for rmse in (self.value, self.low, self.high))
+        return Quality(value, low, high, self.peak)
 
     def __str__(self) -> str:
         return f"RMSE {self.value:.3g} (95% interval {self.low:.3g} to {self.high:.3g}), PSNR {self.psnr:.1f} dB"
@@ -143,7 +148,7 @@ def _terms(predictor: Predictor, index: Index, box: Box, probes: int = 1) -> tup
             probe = noise.draw(y, generator)
             divergence += probe * (predictor.model(y + step * probe, noise, neighbours) - plain) / (step * probes)
         passed = noise.stein_weight(y, restored) * divergence
-        variance = noise.intercept + noise.gain * y + noise.stripe_variance  # linear in y, so unbiased
+        variance = noise.unbiased_variance(y)
         sure = (y - restored).square() - variance + 2 * passed
 
     def cropped(term: Tensor) -> Array:
@@ -155,7 +160,8 @@ def _terms(predictor: Predictor, index: Index, box: Box, probes: int = 1) -> tup
 def assess(predictors: Sequence[Predictor], bias: tuple[float, float] = (0.0, 0.0)) -> Work[Quality | None]:
     """Over all the channels given. `bias` is the training's `optimism`. None if nothing useful can be said."""
     predictors = [predictor for predictor in predictors if predictor.noise is not None]
-    if not predictors or any(predictor.survey.channel.speckle for predictor in predictors):
+    pixels = sum(predictor.survey.channel.pixels for predictor in predictors)
+    if pixels < FEWEST_PIXELS or any(predictor.survey.channel.speckle for predictor in predictors):
         return None
     rows = []
     for number, predictor in enumerate(predictors):
@@ -172,13 +178,17 @@ def assess(predictors: Sequence[Predictor], bias: tuple[float, float] = (0.0, 0.
             if count >= allowance:
                 break
         sure, passed, variance, scatter = sums / max(count, 1)
+        if sure > 1.2 * variance > 0:
+            yield Notice(
+                f"{survey.title}: the result may be further from the truth than the input is. Train longer.", True
+            )
         noise, square_unit = survey.noise[0], float(np.mean(survey.units**2))
         chance = math.sqrt(scatter * np.square(noise.autocorrelation).sum() / max(count * len(survey.noise), 1))
         model_doubt = 2 * noise.uncertainty * max(abs(variance - 2 * passed), 0.3 * variance)
         shared = math.hypot(model_doubt, bias[1] * square_unit)
         rows.append((survey.channel.pixels, sure + bias[0] * square_unit, passed, shared, chance, survey.peak))
-    pixels, sures, passeds, shareds, chances, peaks = np.array(rows).T
-    weight = pixels / pixels.sum()
+    sizes, sures, passeds, shareds, chances, peaks = np.array(rows).T
+    weight = sizes / sizes.sum()
     errors = _posterior(weight @ sures, weight @ passeds, math.hypot(weight @ shareds, *(weight * chances)))
     if errors is None or errors[2] > WIDEST**2 * errors[0]:
         return None

@@ -14,8 +14,8 @@ import numpy as np
 from scipy import ndimage
 
 from napari_esure import inversion
-from napari_esure.data.channel import alpha_of
 from napari_esure.data.stack import Array, Key, Stack, Writable
+from napari_esure.data.validity import blank, filled
 from napari_esure.devices import choose_device
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work
@@ -74,7 +74,8 @@ class Reconstruction:
 
     def write(self, target: Writable) -> Work[None]:
         yield from reading_notices(self.stack)
-        parts = list(self._parts((yield from self._noises())))
+        noises = yield from self._noises()
+        parts = [(key, noises[at]) for key, at in self._keys() if at in noises]
         size = math.prod(map(self.stack.size, self._inner))
         trained_on = parts[:: math.ceil(len(parts) / max(TRAINING_PIXELS // size, 1))]
         model = starting_model("unet", 1 + (self.dtype.kind == "c")).to(self.device)
@@ -89,11 +90,10 @@ class Reconstruction:
                 approached = yield from inversion.approach(model, self._problem(key, noise))
             image = (yield from inversion.finished(model, approached)) * noise.sigma
             if isinstance(self.operator, Convolution):
-                image = np.where(np.isfinite(self._read(key)), image + noise.level, np.nan)
+                image = np.where(_blank(measured := self._read(key)), measured, image + noise.level)
             target[key] = image.transpose(np.argsort(order)).astype(self.dtype)
-        for alpha in alpha_of(self.stack):
-            for index in np.ndindex(*alpha.grid):
-                key = alpha.key(index, (slice(None), slice(None)))
+        for key, at in self._keys():
+            if at not in noises:  # alpha, or an empty channel
                 target[key] = self.stack.read(key)
 
     def _noises(self) -> Work[dict[tuple[int, int], NoiseModel]]:
@@ -113,10 +113,12 @@ class Reconstruction:
                 raise InputError(
                     f"{self.stack.name} is speckled, and GSURE needs additive noise. Despeckle it first, or give sigma."
                 )
+            # Where planes differ, the noisiest decides: too little regularising would amplify the noise.
+            surveys.sort(key=lambda survey: survey.noise[0].sigma)
             noises = {(survey.channel.number, survey.channel.samples.start): survey.noise[0] for survey in surveys}
+        if not (noises := {at: noise for at, noise in noises.items() if noise.sigma > 0}):
+            raise InputError(f"No noise can be measured in {self.stack.name}; give sigma.")
         for noise in noises.values():
-            if not noise.sigma > 0:
-                raise InputError(f"No noise can be measured in {self.stack.name}; give sigma.")
             yield Notice(f"{self.stack.name}: {describe(noise)}.")
         return noises
 
@@ -129,21 +131,40 @@ class Reconstruction:
             key = tuple(slice(None) if axis in self._inner else place for axis, place in zip(axes, index, strict=True))
             yield key, (at.get("C", 0), at.get("S", 0))
 
-    def _parts(self, noises: dict[tuple[int, int], NoiseModel]) -> Iterator[tuple[Key, NoiseModel]]:
-        return ((key, noises[at]) for key, at in self._keys() if at in noises)
-
     def _read(self, key: Key) -> Array:
         stored = [axis for axis in self.stack.axes if axis in self._inner]
-        return self.stack.read(key).transpose([stored.index(axis) for axis in self._inner])
+        block = self.stack.read(key).astype(np.result_type(self.stack.dtype, float))
+        return block.transpose([stored.index(axis) for axis in self._inner])
 
     def _problem(self, key: Key, noise: NoiseModel) -> Problem:
         y = self._read(key)
-        known = np.isfinite(y) & (self.operator.mask if isinstance(self.operator, Fourier) else True)
-        y = np.where(known, y, noise.level)
+        if isinstance(self.operator, Fourier):
+            known = np.isfinite(y) & self.operator.mask
+            y = np.where(known, y, 0)
+            if (
+                y.any()
+                and (np.abs(np.divide(np.unravel_index(np.abs(y).argmax(), y.shape), y.shape) - 0.5) > 0.35).any()
+            ):
+                raise InputError(
+                    f"The strongest sample of {self.stack.name} lies at its edge. Centre the k-space (fftshift)."
+                )
+        else:
+            known = ~_blank(y)
+            y = np.stack(
+                [filled(plane[None], ~ok)[0] for plane, ok in zip(_planes(y), _planes(known), strict=True)]
+            ).reshape(y.shape)
         variance = np.maximum(noise.variance(ndimage.uniform_filter(y.real.astype(float), 5)) / noise.sigma**2, 0.1)
         return Problem(
             self.operator, ((y - noise.level) / noise.sigma).astype(self.dtype), (variance * known).astype(np.float32)
         )
+
+
+def _planes(image: Array) -> Array:
+    return image.reshape(-1, *image.shape[-2:])
+
+
+def _blank(image: Array) -> Array:
+    return np.stack([blank(plane[None]) for plane in _planes(image)]).reshape(image.shape)
 
 
 def _outer_sigma(kspace: Array, mask: Array) -> float:

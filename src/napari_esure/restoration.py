@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from napari_esure.data.channel import Box, Channel, Index, alpha_of
 from napari_esure.data.lazy import LazyArray
 from napari_esure.data.sampling import boxes
 from napari_esure.data.stack import Array, Key, Stack, Writable
+from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work
 from napari_esure.model import Model
 from napari_esure.prediction import Predictor
@@ -22,6 +24,11 @@ from napari_esure.survey import Survey
 
 MOST_PASSES = 8
 PIXEL_PASSES = 20_000_000  # the most work that averaging over flips may add up to
+
+
+def check_passes(passes: int | None) -> None:
+    if passes is not None and not 1 <= passes <= MOST_PASSES:
+        raise InputError(f"passes is {passes}; it must be between 1 and {MOST_PASSES}.")
 
 
 def passes_for(stack: Stack) -> int:
@@ -64,9 +71,8 @@ class Restoration:
             predictor, channel = Predictor(self.model, survey, self.passes), survey.channel
             for index, box in predictor.parts():
                 yield Progress("Restoring", done / total)
-                plane = predictor.restore(index, box)
-                target[channel.key(index, box)] = channel.as_stored(plane)
-                done += plane[0].size
+                target[channel.key(index, box)] = predictor.stored(index, box)
+                done += math.prod(part.stop - part.start for part in box)
         for alpha in alpha_of(self.stack):
             for index in np.ndindex(*alpha.grid):
                 for box in boxes(alpha.plane_shape, 2048):
@@ -81,9 +87,7 @@ class Restoration:
         return quality.assess(self.predictors(), self.optimism)
 
     def result(self) -> Stack:
-        return self._lazy(
-            lambda predictor, index, box: predictor.survey.channel.as_stored(predictor.restore(index, box))
-        )
+        return self._lazy(Predictor.stored)
 
     def error_map(self) -> Stack:
         """The local RMSE, from the noise that reaches the result. It leaves out detail that was lost."""
@@ -121,15 +125,16 @@ class Restoration:
             if stack.size("S") in (2, 4):
                 block[...] = stack.read(tuple(spans))  # for its alpha
             span = dict(zip(stack.axes, spans, strict=True))
-            grid = [s for axis, s in zip(stack.axes, spans, strict=True) if axis in "TZQ"]
-            first = span.get("C", slice(0, 1))
+            grid = [range(s.start, s.stop) for axis, s in zip(stack.axes, spans, strict=True) if axis in "TZQ"]
+            numbers = range(stack.size("C"))[span.get("C", slice(None))]
             for predictor in self.predictors():
                 channel = predictor.survey.channel
-                if first.start <= channel.number < first.stop:
-                    local = replace(channel, number=channel.number - first.start)
-                    for place in np.ndindex(*(s.stop - s.start for s in grid)):
-                        index = tuple(s.start + offset for s, offset in zip(grid, place, strict=True))
-                        block[local.key(place, (slice(None),) * 2)] = compute(predictor, index, (span["Y"], span["X"]))
+                if channel.number in numbers:
+                    local = replace(channel, number=numbers.index(channel.number), part=None)
+                    common = ([at for at in a if at in b] for a, b in zip(grid, channel.spans, strict=True))
+                    for place in itertools.product(*common):
+                        index, within = (tuple(map(range.index, ranges, place)) for ranges in (channel.spans, grid))
+                        block[local.key(within, (slice(None),) * 2)] = compute(predictor, index, (span["Y"], span["X"]))
             for axis in reversed(range(block.ndim)):
                 block = block.take(wanted[axis] - spans[axis].start, axis)
             return block

@@ -18,6 +18,7 @@ def _setting(default: Any, label: str, help: str, least: float | None = None, mo
 
 
 TINY = 1e-300
+FIGURES = ("sigma", "gain", "intercept", "skew", "read_noise", "correlation", "stripes", "looks", "by_channel")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,10 +87,23 @@ class NoiseSettings(Checked):
         if self.sigma is not None and (self.intercept is not None or "speckle" in kinds):
             raise InputError("Give sigma or intercept for photon noise, not both; and looks for speckle.")
 
+    @property
+    def has_figures(self) -> bool:
+        """Whether more is given than the type of noise."""
+        return any(getattr(self, name) is not None for name in FIGURES)
+
     def for_channel(self, number: int) -> NoiseSettings:
-        """Its entry in `by_channel`, if that says anything. Red, green and blue count as three."""
+        """With its entry in `by_channel` laid over the others. Red, green and blue count as three."""
         each = self._each_channel()
-        return each[number] if number < len(each) and each[number] != NoiseSettings() else self
+        if number >= len(each):
+            return self
+        own = {name: value for name, value in vars(each[number]).items() if value not in (None, "auto")}
+        if each[number].kind not in ("auto", self.kind):
+            return each[number]
+        shared = {name: getattr(self, name) for name in ("noise", "speckle_scale", *FIGURES[:-1])}
+        if own.keys() & {"sigma", "intercept"}:
+            shared |= {"sigma": None, "intercept": None}
+        return NoiseSettings(**shared | own)
 
     def _each_channel(self) -> list[NoiseSettings]:
         try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
@@ -20,6 +20,8 @@ from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.neighbourhood import Neighbourhood, find_neighbourhood
 from napari_esure.noise.pairs import Partner
 from napari_esure.noise.sharing import compare
+from napari_esure.noise.spectrum import autocorrelation_of_noise
+from napari_esure.noise.uniformity import split_where_noise_changes
 from napari_esure.noise.wording import describe
 from napari_esure.settings import NoiseSettings
 
@@ -89,12 +91,22 @@ def survey_stack(
         yield Progress("Measuring the noise", number / len(channels))
         kinds = {settings.for_channel(part.place).kind for part in whole.separated()}
         may_join = len(whole.samples) > 1 and "speckle" not in kinds
-        together = may_join and (_has_own_noises(whole) if joint is None else joint)
+        together = may_join and (has_own_noises(whole) if joint is None else joint)
         for channel in [whole] if together else whole.separated():
-            surveys.append((yield from _survey(channel, settings, aids)))
+            for part in [channel] if aids.repeats or settings.has_figures else _even_parts(channel):
+                surveys.append((yield from _survey(part, settings, aids)))
     if not any(survey.peak for survey in surveys) and _is_constant(stack):
         raise InputError(f"{stack.name} is constant or holds only NaN, so there is nothing to restore.")
     return surveys
+
+
+def _even_parts(channel: Channel) -> Iterator[Channel]:
+    (index,), box = next(scattered(channel, 192))
+    halves = split_where_noise_changes(channel, index, box)
+    if halves is None:
+        yield channel
+    for half in halves or ():
+        yield from _even_parts(half)
 
 
 def _sample(channel: Channel) -> tuple[list[tuple[Index, Box]], list[Array]]:
@@ -123,7 +135,7 @@ def _is_constant(stack: Stack) -> bool:
     return True
 
 
-def _has_own_noises(channel: Channel) -> bool:
+def has_own_noises(channel: Channel) -> bool:
     """Not so in a grey image saved as RGB, after demosaicing, or where a colour is unused."""
     windows = _sample(channel)[1]
     for one, other in combinations(range(3), 2):
@@ -164,7 +176,8 @@ def _survey(channel: Channel, all_settings: NoiseSettings, aids: Aids) -> Work[S
     found, used = [], []
     for part, planes in enumerate(_by_component(channel, windows)):
         differences = _by_component(channel, apart)[part] if apart else None
-        found.append(estimate(planes, differences, kind) if part or apart else first)
+        lags = autocorrelation_of_noise(differences) if differences and partner and partner.independent else None
+        found.append(estimate(planes, differences, kind, lags) if part or apart else first)
         given = all_settings.for_channel(channel.place + part)
         if channel.speckle and channel.stack.dtype.kind == "c":
             given = replace(given, looks=given.looks or 1.0)
@@ -185,7 +198,7 @@ def _speckle_scale(channel: Channel, windows: Sequence[Array], settings: NoiseSe
     if channel.is_complex:
         return "intensity"
     planes = [window[0] for window in windows]
-    if settings.speckle_scale != "db" and min(np.nanmin(plane) for plane in planes) < 0:
+    if settings.speckle_scale != "db" and np.mean([np.mean(plane < 0) for plane in planes]) > 0.02:
         raise InputError(
             f"{channel.stack.name} has negative values, so it is no intensity or amplitude. "
             "If it is in decibels, set the speckle scale to db."
@@ -253,7 +266,7 @@ def _remarks(survey: Survey, windows: Sequence[Array]) -> Work[None]:
         yield Notice(f"{survey.title}: the settings say {describe(used)}, but the data show {describe(found)}.", True)
     if not used.looks and used.sigma < LITTLE_NOISE * survey.spread:
         yield Notice(f"{survey.title}: there is little noise to remove, so it changes little.")
-    if channel.is_complex and estimate([(window**2).sum(0) for window in windows]).looks:
+    if channel.is_complex and speckle.is_fully_developed([(window**2).sum(0) for window in windows]):
         yield Notice(
             f"{survey.title} looks like speckle, which removing thermal noise leaves in or takes for noise. "
             "To despeckle it, set the noise type to speckle (--noise speckle).",

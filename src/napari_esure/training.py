@@ -9,12 +9,13 @@ from dataclasses import dataclass
 
 import torch
 
+from napari_esure.devices import has_bfloat16
 from napari_esure.errors import InputError
 from napari_esure.events import Checkpoint, Notice, Progress, Work
 from napari_esure.model import ORIENTATIONS, Model
 from napari_esure.objective import Objective, Randomness, ring_mean
 from napari_esure.optimiser import Optimiser
-from napari_esure.patches import Batch, Patches
+from napari_esure.patches import SIDE, Batch, Patches
 from napari_esure.quality import Check, check, most_likely_error
 
 CHECKS = 8
@@ -46,11 +47,11 @@ class Trainer:
     def run(self, plan: Plan) -> Work[None]:
         """Train on from the best weights so far."""
         first_step, first_second, start = self.steps, self.seconds, time.perf_counter()
-        model, average, optimiser = self._restart()
+        model, average, optimiser = self._restart(plan.batch)
         last = self._check(average)
         if not self.history:
             yield self._record(last)
-        best: Check | None = None
+        best = last if self.steps else None  # the starting weights were not fitted to these data, so they never win
         rate, done, checked, setbacks, recoveries = plan.rate, 0.0, 0.0, 0, 0
         while done < 1 and not (plan.stops_itself and setbacks >= PATIENCE):
             taken = self.steps - first_step + 1
@@ -71,7 +72,7 @@ class Trainer:
                         "Check the noise estimate, and any noise settings that you gave."
                     )
                 yield Notice("The training loss ran away; going back to the best weights at a lower rate.", True)
-                (model, average, optimiser), rate = self._restart(), rate / 3
+                (model, average, optimiser), rate = self._restart(plan.batch), rate / 3
                 continue
             if best is None or not now.is_worse_than(best):
                 self.best, setbacks, last = copy.deepcopy(average), 0, now
@@ -80,8 +81,12 @@ class Trainer:
                 setbacks += 1
             yield self._record(now)
 
-    def _restart(self) -> tuple[Model, Model, Optimiser]:
-        model = copy.deepcopy(self.best).train().requires_grad_(True)
+    def _restart(self, batch: int) -> tuple[Model, Model, Optimiser]:
+        model, device = copy.deepcopy(self.best).train().requires_grad_(True), self.patches.device
+        # A finite difference or an exact derivative would drown in bfloat16's rounding.
+        model.low_precision = self._objective.divergence in ("added-noise", "") and has_bfloat16(device)
+        if device.type == "cuda" and model.network == "unet" and self._objective.divergence == "added-noise":
+            _capture(model, 2 * batch, device)
         return model, copy.deepcopy(self.best), Optimiser(model.body, [model.ends])
 
     def _step(self, model: Model, optimiser: Optimiser, count: int, rate: float) -> None:
@@ -101,6 +106,14 @@ class Trainer:
         estimated = math.sqrt(error) * now.unit if error > 0 else None
         self.history.append(Checkpoint(self.steps, self.seconds, now.risk, estimated, now.true_rmse))
         return self.history[-1]
+
+
+def _capture(model: Model, count: int, device: torch.device) -> None:
+    """Replay the hidden layers as a CUDA graph: steps this small are bound by launching kernels."""
+    shape = count, model.ends.image.out_channels, SIDE // model.ends.fold, SIDE // model.ends.fold
+    sample = torch.zeros(shape, device=device).contiguous(memory_format=torch.channels_last).requires_grad_(True)
+    with torch.cuda.device(device), torch.autocast("cuda", torch.bfloat16, model.low_precision, cache_enabled=False):
+        torch.cuda.make_graphed_callables(model.body, (sample,))
 
 
 def _weights(batch: Batch) -> torch.Tensor:

@@ -23,6 +23,7 @@ from napari_esure.events import Work
 from napari_esure.fitting import Fit, Source
 from napari_esure.inputs import as_companion, reading_notices
 from napari_esure.io import formats, writing
+from napari_esure.io.reading import open_stack
 from napari_esure.merging import merging, without_axis
 from napari_esure.quality import Quality, assess
 from napari_esure.report import METHODS, write_report
@@ -96,7 +97,7 @@ class Run:
 
             cluster = Cluster(scheduler, model, device)
         if self.is_batch:
-            folder = Folder(output, self.files, self.how.overwrite)
+            folder = Folder(output, self.files, self.how.overwrite, self.protected)
             work = folder.restore if cluster is None else functools.partial(cluster.restore_folder, folder)
             show(work(denoiser, self.reading, self.how))
             folder.raise_failures()
@@ -112,26 +113,36 @@ class Run:
         return self._answer(denoiser, [output], "denoised")
 
     def _denoise_folder(self, output: Path, settings: Settings, save_model: Path | None) -> Answer:
-        folder, fit = Folder(output, self.files, self.how.overwrite), None
+        folder, fit = Folder(output, self.files, self.how.overwrite, self.protected), None
         if folder.model_path.exists() and not self.how.overwrite:
             denoiser = Denoiser.load(folder.model_path, device=settings.device)
-            if replace(denoiser.description.settings, device=settings.device) != settings:
+            if (
+                replace(denoiser.description.settings, device=settings.device) != settings
+                or not folder.has_same_companions()
+            ):
                 raise InputError(
                     f"{output} holds a run with other settings. Choose another folder, or use --overwrite."
                 )
             say(f"Going on with {folder.model_path}.")
+            if save_model is not None and not save_model.exists():
+                denoiser.save(save_model)
         else:
             folder.check_free()
+            folder.begin()
             self._claim(save_model)
             fit = self._new_fit(self._sources(), settings)
             denoiser = self._fit(fit, save_model, folder.model_path)
             denoiser.save(folder.model_path)
 
-        def open_merged(file: Path) -> Work[Stack]:
+        def open_input(file: Path) -> Work[tuple[Stack, Aids]]:
             source = self._source(file)
-            return merging(source.stack, settings, Aids(source.pair, settings.repeats))
+            aids = Aids(source.pair, settings.repeats)
+            return (
+                ((yield from merging(source.stack, settings, aids)), Aids()) if settings.merge else (source.stack, aids)
+            )
 
-        show(folder.restore(denoiser, self.reading, self.how, open_merged if settings.merge else None))
+        how = replace(self.how, noise_from=None, noise_region=None) if settings.merge else self.how
+        show(folder.restore(denoiser, self.reading, how, open_input))
         folder.raise_failures()
         if fit is None:
             return self._answer(denoiser, folder.outputs, "denoised")
@@ -170,12 +181,12 @@ class Run:
         wants_more, result = reference or extra.report or extra.residual or extra.error_map, restoration.result()
         if wants_more and math.prod(result.shape) <= MOST_KEPT:  # so that it is computed only once
             result = replace(result, data=show(restoration.to_array()))
-            dtype = self.how.dtype(restoration.stack, restoration.dtype)
-            with writing.created(output, result, dtype, denoiser.record(restoration)) as target:
-                show(writing.copying(result, target))
+            show(write_result(denoiser, restoration, output, self.how, result))
         else:
             show(write_result(denoiser, restoration, output, self.how))
         quality = show(restoration.assess())
+        if quality and self.how.dtype(restoration.stack, restoration.dtype).kind in "iu":
+            quality = quality.after_rounding()
         fields, text = self._answer(denoiser, [output], restoration.job, quality)
         if reference is not None and reference.shape == result.shape:
             fields["true_rmse"] = true_rmse(restoration.surveys, result, reference)
@@ -224,7 +235,10 @@ class Run:
         self.protected += stack.files
 
         def companion(paths: dict[Path, Path], role: str) -> Stack | None:
-            return as_companion(paths.get(file), stack, role)
+            other = open_stack(paths[file]) if file in paths else None
+            if other is not None and other.images:
+                other = open_stack(paths[file], image=self.reading.image)
+            return as_companion(other, stack, role)
 
         return Source(stack, companion(self.pairs, "second exposure"), companion(self.references, "reference"))
 

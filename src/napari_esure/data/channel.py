@@ -19,13 +19,14 @@ class Channel:
     """Planes that share a noise model.
 
     Their components are the grey value; or real and imaginary part; or red, green and blue.
-    Speckled data, which `speckle` marks, are read as intensities.
+    Speckled data, which `speckle` marks, are read as intensities. `part` narrows the grid, along each of its axes.
     """
 
     stack: Stack
     number: int = 0
     samples: range = range(1)
     speckle: Scale | None = None
+    part: tuple[range, ...] | None = None
 
     @property
     def name(self) -> str:
@@ -33,6 +34,8 @@ class Channel:
         name = name or (f"channel {self.number}" if self.stack.size("C") > 1 else "")
         if len(self.samples) == 1 and self.stack.size("S") > 2:
             name = f"{name} {('red', 'green', 'blue')[self.samples.start]}"
+        for axis, span, whole in zip(self.grid_axes, self.spans, replace(self, part=None).spans, strict=True):
+            name += f" {axis} {span[0]}{f' to {span[-1]}' * (len(span) > 1)}" * (span != whole)
         return name.strip()
 
     @property
@@ -53,8 +56,13 @@ class Channel:
         return "".join(axis for axis in self.stack.axes if axis in "TZQ")
 
     @property
+    def spans(self) -> tuple[range, ...]:
+        sizes = zip(self.stack.axes, self.stack.shape, strict=True)
+        return self.part or tuple(range(size) for axis, size in sizes if axis in "TZQ")
+
+    @property
     def grid(self) -> Index:
-        return tuple(size for axis, size in zip(self.stack.axes, self.stack.shape, strict=True) if axis in "TZQ")
+        return tuple(map(len, self.spans))
 
     @property
     def plane_shape(self) -> tuple[int, int]:
@@ -67,15 +75,21 @@ class Channel:
     def separated(self) -> list[Channel]:
         return [replace(self, samples=range(sample, sample + 1)) for sample in self.samples]
 
+    def split(self, axis: int, place: int) -> list[Channel]:
+        before, span, after = self.spans[:axis], self.spans[axis], self.spans[axis + 1 :]
+        return [replace(self, part=(*before, half, *after)) for half in (span[:place], span[place:])]
+
     def key(self, index: Index, box: Box) -> Key:
         fixed: dict[str, int | slice] = {"C": self.number, "Y": box[0], "X": box[1]}
         fixed["S"] = slice(self.samples.start, self.samples.stop)
-        places = iter(index)
+        places = (span[place] for span, place in zip(self.spans, index, strict=True))
         return tuple(fixed[axis] if axis in fixed else next(places) for axis in self.stack.axes)
 
     def read(self, index: Index, box: Box) -> Array:
         """A float64 array of (component, y, x)."""
         block = self.stack.read(self.key(index, box))
+        if "nodata" in self.stack.extras:
+            block = np.where(block == self.stack.extras["nodata"], np.nan, block)
         block = block.transpose(self._to_syx()) if "S" in self.stack.axes else block.transpose(self._to_syx())[None]
         if self.is_complex:
             return np.concatenate([block.real, block.imag], dtype=float)

@@ -41,7 +41,10 @@ class Stack:
     images
         Descriptions of all the images in the file, if it has several.
     extras
-        What only a writer of the same format can use, such as georeferencing and lookup tables.
+        What a writer of the same format can use, such as georeferencing and lookup tables; the value
+        that marks missing pixels (``nodata``); and the type that a computed stack came from (``dtype``).
+    remarks
+        What the user should know about how it was read.
     files
         Every file that holds pixels of this image; the one that was opened is first.
     """
@@ -54,6 +57,7 @@ class Stack:
     guessed: bool = False
     images: tuple[str, ...] = ()
     extras: Mapping[str, Any] = field(default_factory=dict)
+    remarks: tuple[str, ...] = ()
     files: tuple[Path, ...] = ()
 
     def __post_init__(self) -> None:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 from scipy import ndimage
 
 from napari_esure.data.stack import Array
 
+LARGEST = 1e35  # programs mark missing pixels with values near the limit of float32
 PLATEAU = 7
 BORDER = 49  # a run this long counts even if it is one pixel thick
 SURROUNDINGS = 25
@@ -14,7 +18,7 @@ SURROUNDINGS = 25
 
 def blank(plane: Array) -> Array:
     """Which pixels of (component, y, x) are not finite, or lie in a region of one value."""
-    missing = np.asarray(~np.isfinite(plane).all(0))
+    missing = np.asarray(~(np.abs(plane) < LARGEST).all(0))
     if min(plane.shape[1:]) < 2:
         return missing
     same_x = np.pad((plane[..., 1:] == plane[..., :-1]).all(0), ((0, 0), (1, 0)), "edge")
@@ -52,6 +56,16 @@ def filled(plane: Array, holes: Array) -> Array:
     means = ndimage.uniform_filter(np.where(holes, 0, plane), (1, 5, 5)) / np.maximum(weight, 1e-3)
     y, x = ndimage.distance_transform_edt(holes, return_distances=False, return_indices=True)
     return np.where(holes, means[:, y, x], plane)
+
+
+def mean_of_measured(exposures: Iterable[tuple[Array, Array | float]]) -> Array:
+    """The weighted mean of the exposures that are not NaN there, and NaN where all are."""
+    total: Any = 0.0
+    weights: Any = 0.0
+    for values, weight in exposures:
+        known = np.isfinite(values)
+        total, weights = total + np.where(known, values, 0) * weight, weights + known * weight
+    return np.where(weights > 0, total / np.where(weights > 0, weights, 1), np.nan)
 
 
 def measured(plane: Array) -> Array:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -44,6 +47,7 @@ class Entry:
     name: str
     shape: tuple[int, ...]
     load: Callable[[], Stack]
+    in_this_file: bool = True  # not so for the other images of a set of files
 
 
 def step(axis: str, value: Any, unit: str | None) -> float:
@@ -71,6 +75,30 @@ def check_fits(what: str, shape: Sequence[int], itemsize: int) -> None:
             f"{what} can only be read whole, and needs {size / 2**30:.1f} GiB; the limit here is "
             f"{limit / 2**30:.1f} GiB. Save it as tiled or uncompressed TIFF, OME-Zarr, HDF5 or NPY."
         )
+
+
+@functools.lru_cache(4)
+def _decoded(load: Callable[[Path, Any], Array], path: Path, part: Any, modified: int) -> Array:
+    return load(path, part)
+
+
+def read_whole(
+    load: Callable[[Path, Any], Array], path: Path, part: Any, shape: Sequence[int], dtype: Any
+) -> LazyArray:
+    """An array that is decoded when it is read. Only the last few are kept, so a folder of them fits in memory."""
+    modified = path.stat().st_mtime_ns
+    return LazyArray(tuple(map(int, shape)), dtype, lambda key: _decoded(load, path, part, modified)[key].copy())
+
+
+def one_at_a_time(data: LazyArray) -> LazyArray:
+    """For libraries that are not thread-safe: napari reads a layer while a worker does."""
+    lock = threading.Lock()
+
+    def read(key: Key) -> Any:
+        with lock:
+            return data.read(key)
+
+    return LazyArray(data.shape, data.dtype, read)
 
 
 def without_singletons(data: Sliceable, axes: str) -> tuple[Sliceable, str]:

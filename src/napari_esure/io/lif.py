@@ -11,7 +11,7 @@ import numpy as np
 
 from napari_esure.data.lazy import stacked
 from napari_esure.data.stack import Key, Stack
-from napari_esure.io.common import Entry, known_axes, optional
+from napari_esure.io.common import Entry, known_axes, one_at_a_time, optional
 
 
 def entries(path: Path) -> list[Entry]:
@@ -30,7 +30,7 @@ def _load(path: Path, number: int) -> Stack:
         place = dict(zip(dims, map(int, np.unravel_index(frame, shape[:lead])), strict=False))
         return image.frame(**place)[key]
 
-    data = stacked(shape[:lead], shape[lead:], dtype, read)
+    data = one_at_a_time(stacked(shape[:lead], shape[lead:], dtype, read))
     weakref.finalize(data, file.close)
     scale = {axis: size * (1 if axis == "T" else 1e6) for axis, size in steps.items()}
     return Stack(data, known_axes(dims), scale, name=path.name)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from napari_esure.data.lazy import stacked
 from napari_esure.data.stack import Array, Key, Stack
-from napari_esure.io.common import Entry, known_axes, optional
+from napari_esure.io.common import Entry, known_axes, one_at_a_time, optional
 
 
 def entries(path: Path) -> list[Entry]:
@@ -22,7 +22,7 @@ def entries(path: Path) -> list[Entry]:
         frame: Array = file.read_frame(number).reshape(shape[lead:])[key].copy()
         return frame
 
-    data = stacked(shape[:lead], shape[lead:], file.dtype, read)
+    data = one_at_a_time(stacked(shape[:lead], shape[lead:], file.dtype, read))
     weakref.finalize(data, file.close)
     channels = file.metadata.channels or []
     calibrated = channels[0].volume.axesCalibrated if channels else (False,) * 3

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,14 +11,12 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-from napari_esure.data.lazy import LazyArray
 from napari_esure.data.stack import Array, Stack, Writable
 from napari_esure.errors import InputError
-from napari_esure.io.common import Entry, check_fits
+from napari_esure.io.common import Entry, check_fits, read_whole
 
 
-@functools.lru_cache(8)  # so that a folder of them is not held in memory
-def _decoded(path: Path, modified: int) -> Array:
+def _pixels(path: Path, _: None = None) -> Array:
     return np.asarray(imagecodecs.png_decode(path.read_bytes()))
 
 
@@ -30,8 +27,8 @@ def entries(path: Path) -> list[Entry]:
         raise InputError(f"{path} is not a PNG file.")
     width, height, bits, colour_type = struct.unpack(">IIBB", header[16:])
     check_fits(path.name, (height, width, {0: 1, 2: 3, 4: 2}.get(colour_type, 4)), max(bits // 8, 1))
-    pixels = functools.partial(_decoded, path, path.stat().st_mtime_ns)
-    data = LazyArray(pixels().shape, pixels().dtype, lambda key: pixels()[key])
+    pixels = _pixels(path)  # a palette or a transparent colour decides the shape
+    data = read_whole(_pixels, path, None, pixels.shape, pixels.dtype)
     return [Entry("", data.shape, lambda: Stack(data, "YXS"[: data.ndim], name=path.name))]
 
 

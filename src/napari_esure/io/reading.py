@@ -8,6 +8,8 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
+
 from napari_esure.data.lazy import stacked
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
@@ -51,7 +53,7 @@ def _chosen(entries: list[Entry], image: str | int | None, path: Path, listed: t
     if not entries:
         raise InputError(f"{path} holds no image.")
     if image is None:
-        return entries[0]
+        return next((entry for entry in entries if entry.in_this_file), entries[0])
     by_name = {str(number): entry for number, entry in enumerate(entries)} | {e.name: e for e in reversed(entries)}
     if (wanted := str(image).lstrip("/")) not in by_name:
         raise InputError(f"{path} has no image {image!r}. It holds {'; '.join(listed)}.")
@@ -81,6 +83,7 @@ def _sequence(folder: Path, image: str | int | None) -> Stack:
         raise InputError(
             f"{folder} is not one numbered series of files; its names are like {', '.join(numbered or patterns[:3])}."
         )
+    remarks = [f"{file.name} is not numbered, so it is left out." for file in files if not re.search(r"\d", file.name)]
     files = [file for file, pattern in zip(files, patterns, strict=True) if pattern == numbered[0]]
     first = open_stack(files[0], image=image)
     if len(first.files) >= len(files):  # an OME set, which knows its own layout
@@ -90,6 +93,8 @@ def _sequence(folder: Path, image: str | int | None) -> Stack:
     lead = tuple(len(set(counter)) for counter in varying)
     if len(varying) > 1 and math.prod(lead) != len(files):
         varying, lead = varying[-1:], (len(files),)
+    if any(len(set(np.diff(sorted({int(number) for _, number in counter})))) > 1 for counter in varying):
+        remarks.append(f"The numbers of the files in {folder.name} have gaps; the files are stacked without them.")
     axes = ""
     for counter in varying:
         named = {"t": "T", "z": "Z", "c": "C", "w": "C", "p": "Q", "s": "Q"}.get(counter[0][0], "")
@@ -101,4 +106,14 @@ def _sequence(folder: Path, image: str | int | None) -> Stack:
                 f"{stack.name} is {stack.shape} of {stack.dtype}, but {first.name} is {first.shape} of {first.dtype}."
             )
     data = stacked(lead, first.shape, first.dtype, lambda number, key: stacks[number].read(key))
-    return Stack(data, axes + first.axes, first.scale, first.channels, folder.name, True, files=(folder, *files))
+    return Stack(
+        data,
+        axes + first.axes,
+        first.scale,
+        first.channels,
+        folder.name,
+        True,
+        first.images,
+        remarks=tuple(remarks),
+        files=(folder, *files),
+    )

@@ -20,6 +20,7 @@ from napari_esure.data.stack import Sliceable, Stack, guess_axes
 from napari_esure.errors import InputError
 from napari_esure.io import tiff_metadata
 from napari_esure.io.common import Entry, check_fits, known_axes, without_singletons
+from napari_esure.io.formats import format_of
 from napari_esure.io.raw import RawArray
 
 # tifffile only logs these, and then returns fewer planes or zeros.
@@ -43,8 +44,14 @@ def _opened(path: Path) -> Iterator[tuple[Any, str | None]]:
             xml = file.ome_metadata
             options: dict[str, Any] = {"is_imagej": False} if file.is_stk else {}  # its ImageJ header is stale
         if xml and (link := ElementTree.fromstring(xml).find("{*}BinaryOnly")) is not None:
-            xml = options["omexml"] = _companion(path.with_name(Path(link.attrib["MetadataFile"]).name))
+            if not (master := path.with_name(Path(link.attrib["MetadataFile"]).name)).exists():
+                raise InputError(f"This OME-TIFF keeps its layout in {master}, which is missing.")
+            if format_of(master) == "tiff":
+                path = master
+            else:
+                options["omexml"] = master.read_text("utf-8")
         with tifffile.TiffFile(path, **options) as file:
+            xml = options.get("omexml") or file.ome_metadata
             if not file.series or complaints:
                 raise InputError(f"{path} is damaged or cut short: {(complaints or ['it holds no image'])[0]}.")
             yield file, xml
@@ -52,18 +59,17 @@ def _opened(path: Path) -> Iterator[tuple[Any, str | None]]:
         logger.removeFilter(refuse_damage)
 
 
-def _companion(path: Path) -> str:
-    if not path.exists():
-        raise InputError(f"This OME-TIFF keeps its layout in {path}, which is missing.")
-    return str(tifffile.tiffcomment(path)) if path.suffix.lower() in (".tif", ".tiff") else path.read_text("utf-8")
-
-
 def entries(path: Path) -> list[Entry]:
     with _opened(path) as (file, _):
         shown = [(n, series) for n, series in enumerate(file.series) if n == 0 or not series.keyframe.is_reduced]
         if _is_one_series_a_plane(file):
             return [Entry("", (len(file.series), *file.series[0].shape), partial(_joined, path))]
-        return [Entry(series.name, series.shape, partial(_load, path, number)) for number, series in shown]
+        return [Entry(s.name, s.shape, partial(_load, path, n), path.resolve() in _members(s)) for n, s in shown]
+
+
+def _members(series: Any) -> set[Path]:
+    pages = series.pages if series.is_multifile else [series.keyframe]
+    return {Path(page.parent.filehandle.path) for page in pages if page is not None}
 
 
 def _is_one_series_a_plane(file: Any) -> bool:
@@ -94,8 +100,7 @@ def _load(path: Path, number: int) -> Stack:
             (data, axes), guessed = without_singletons(data, "ZTCYX"), False
         if series.keyframe.photometric == PHOTOMETRIC.PALETTE and not file.is_imagej:
             data, axes = _through_palette(data, axes, series.keyframe.colormap)
-        members = {Path(page.parent.filehandle.path) for page in series.pages} if series.is_multifile else set()
-        files = (path, *sorted(members - {path.resolve()}))
+        files = (path, *sorted(_members(series) - {path.resolve()}))
         return Stack(data, axes, scale, channels, path.name, guessed, extras=tiff_metadata.extras(file), files=files)
 
 

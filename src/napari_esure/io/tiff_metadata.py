@@ -13,7 +13,8 @@ from napari_esure.io.common import step
 
 Calibration: TypeAlias = tuple[dict[str, float], tuple[str, ...]]
 OWN_KEY = "napari_esure"
-GEOTIFF_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 42113, 50844)
+NODATA_TAG = 42113
+GEOTIFF_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, NODATA_TAG, 50844)
 COARSEST_RESOLUTION = 50.0  # micrometres; a plain TIFF with larger pixels describes a print or a screen
 
 
@@ -62,7 +63,7 @@ def _imagej(file: Any) -> Calibration:
     scale = {axis: step(axis, size, info.get(f"{axis.lower()}unit", info.get("unit"))) for axis, size in sizes.items()}
     scale["T"] = step("T", info.get("finterval"), info.get("tunit", "s"))
     labels, count = info.get("Labels", []), info.get("channels", 1)
-    by_channel = count > 1 and list(labels) == list(labels[:count]) * (len(labels) // count)
+    by_channel = list(labels) == list(labels[:count]) * (len(labels) // count)
     return scale, tuple(labels[:count]) if by_channel else ()
 
 
@@ -109,5 +110,9 @@ def sequence_axis(file: Any) -> str | None:
 
 def extras(file: Any) -> dict[str, Any]:
     tags = [tag for tag in file.pages.first.tags if tag.code in GEOTIFF_TAGS]
-    display = {key: value for key, value in (file.imagej_metadata or {}).items() if key in ("LUTs", "Ranges", "mode")}
-    return {"geotags": [(tag.code, int(tag.dtype), tag.count, tag.value, True) for tag in tags], "imagej": display}
+    display = {
+        key: value for key, value in (file.imagej_metadata or {}).items() if key in ("LUTs", "Ranges", "mode", "Info")
+    }
+    geotags = [(tag.code, int(tag.dtype), tag.count, tag.value, True) for tag in tags]
+    nodata = {"nodata": file.pages.first.nodata} if NODATA_TAG in file.pages.first.tags else {}
+    return {"geotags": geotags, "imagej": display, "inverted": file.pages.first.photometric == 0, **nodata}

@@ -63,7 +63,8 @@ def _resolution(like: Stack) -> dict[str, Any]:
 
 
 def _imagej(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Writable:
-    scale, metadata = like.scale, {"axes": like.axes, "Info": record, **like.extras.get("imagej", {})}
+    scale, metadata = like.scale, {"axes": like.axes, **like.extras.get("imagej", {})}
+    metadata["Info"] = "\n".join(filter(None, (metadata.get("Info"), record)))
     options = {}
     if {"X", "Y"} & set(scale):
         metadata |= {"unit": "um"} | {f"{axis.lower()}unit": "pixel" for axis in "XYZ" if axis not in scale}
@@ -99,7 +100,7 @@ def _allocate(
         shape=shape,
         dtype=dtype,
         bigtiff=_is_big(like, dtype),
-        photometric="rgb" if samples > 2 else "minisblack",
+        photometric="rgb" if samples > 2 else "miniswhite" if like.extras.get("inverted") else "minisblack",
         extratags=like.extras.get("geotags"),
         software="napari-esure",
         returnoffset=True,

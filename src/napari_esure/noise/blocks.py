@@ -73,10 +73,10 @@ class Summary:
     squares: Array
     at_top: Array
     at_bottom: Array
-    lowest: float
+    negative: float  # the share of all pixels
 
     @classmethod
     def of(cls, values: Array, details: Array) -> Summary:
         """`details` are the same blocks, or those of a difference of exposures."""
         at_top, at_bottom = ((values == end).mean((1, 2)) for end in (values.max(), values.min()))
-        return cls(values.mean((1, 2)), squared_dct(details), at_top, at_bottom, float(values.min()))
+        return cls(values.mean((1, 2)), squared_dct(details), at_top, at_bottom, float((values < 0).mean()))

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from napari_esure.noise.speckle import is_single_look
 from napari_esure.data.stack import Array
 from napari_esure.noise import blocks, spectrum, variance
 from napari_esure.noise.blocks import Bands
@@ -16,6 +17,7 @@ from napari_esure.noise.speckle import estimate_speckle
 from napari_esure.noise.stripes import row_sigma
 from napari_esure.noise.variance import Curve
 
+MOST_NEGATIVE = 0.005  # subtracting a noise floor leaves a few negative intensities
 MOST_LOOKS = 60  # smoother speckle is not told from texture
 
 
@@ -30,7 +32,7 @@ def estimate(
     of the specimen than the windows do. `kind`, `lags` and `gain` fix what is known already;
     the kind "additive" allows all but speckle.
     """
-    if kind == "speckle":
+    if kind == "speckle" or (kind == "auto" and is_single_look(windows)):
         return estimate_speckle(windows, lags)
     layers = [windows, differences or windows]
     values, details = blocks.cut(layers, blocks.SIDE)
@@ -66,7 +68,9 @@ def _refitted(model: NoiseModel, summary: blocks.Summary, kind: str, gain: float
     slope, intercept = variance.fit_line(curve, sloped=True, gain=gain)
     line, looks = slope * brightness + intercept, variance.fit_looks(curve)
     if kind in ("auto", "additive"):
-        could_be_speckle = kind == "auto" and summary.lowest >= 0 and brightness.max() > 2 * brightness.min()
+        could_be_speckle = (
+            kind == "auto" and summary.negative < MOST_NEGATIVE and brightness.max() > 2 * brightness.min()
+        )
         grows = slope * np.ptp(brightness) > 0.25 * constant
         kind = "photon" if grows and curve.misfit(line) + 12 < curve.misfit(line * 0 + constant) else "gaussian"
         if could_be_speckle and looks < MOST_LOOKS and curve.misfit(brightness**2 / looks) + 4 < curve.misfit(line):

@@ -9,7 +9,7 @@ import numpy as np
 
 from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
-from napari_esure.noise import blocks, spectrum
+from napari_esure.noise import spectrum
 from napari_esure.noise.estimation import estimate
 from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import NoiseSettings
@@ -25,13 +25,8 @@ def with_settings(
     """`recording` holds windows of noise alone."""
     model, kind = measured, measured.model if settings.kind == "auto" else settings.kind
     lags = spectrum.gaussian_autocorrelation(*settings.correlation) if settings.correlation else None
-    if recording is not None:
-        large = blocks.cut([recording], spectrum.SIDE)[0]
-        if len(large) < spectrum.FEWEST_BLOCKS:
-            raise InputError(
-                "The noise-only recording or region is too small or is blank; give at least 32 × 32 pixels."
-            )
-        lags = lags or spectrum.estimate_autocorrelation(large, noise_only=True)
+    if recording is not None and not (lags := lags or spectrum.autocorrelation_of_noise(recording)):
+        raise InputError("The noise-only recording or region is too small or is blank; give at least 32 × 32 pixels.")
     if kind != model.model or lags or settings.gain:
         model = estimate(windows, differences, kind, lags, settings.gain)
     if recording is not None and kind == "gaussian":

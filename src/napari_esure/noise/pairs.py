@@ -9,8 +9,10 @@ from typing import TypeAlias
 import numpy as np
 from scipy import ndimage
 
+from napari_esure.noise.spectrum import autocorrelation_of_noise
 from napari_esure.data.channel import Box, Channel, Index, moved
 from napari_esure.data.stack import Array
+from napari_esure.data.validity import mean_of_measured, measured
 from napari_esure.errors import InputError
 from napari_esure.noise import blocks
 from napari_esure.noise.model import NoiseModel
@@ -55,7 +57,7 @@ def other_repeats(channel: Channel, name: str) -> Reader:
 
     def read(index: Index, box: Box) -> Array:
         nearest = sorted(range(channel.grid[axis]), key=lambda place: abs(place - index[axis]))[1:MOST_REPEATS]
-        return np.asarray(sum(channel.read(moved(index, axis, place), box) for place in nearest)) / len(nearest)
+        return mean_of_measured((measured(channel.read(moved(index, axis, place), box)), 1.0) for place in nearest)
 
     return read
 
@@ -65,7 +67,8 @@ def analyse(source: Reader, first: Sequence[Array], second: Sequence[Array], mod
     lines = [_line([a[part] for a in first], [b[part] for b in second]) for part in range(len(first[0]))]
     partner = Partner(source, *np.array(lines).T)
     a, b = [window[0] for window in first], [partner.matched(window)[0] for window in second]
-    shared = compare(a, b, model)
+    colour = autocorrelation_of_noise([one - other for one, other in zip(a, b, strict=True)])
+    shared = compare(a, b, replace(model, autocorrelation=colour or model.autocorrelation))
     if shared is None:
         raise InputError("The exposures are too small to be compared; leave the second one out.")
     if shared.difference < 0.02 * shared.first:
@@ -81,7 +84,8 @@ def analyse(source: Reader, first: Sequence[Array], second: Sequence[Array], mod
     own_a = np.clip((shared.difference + shared.first - shared.second) / 2, 0, shared.difference)
     weight = float(1 - own_a / shared.difference)
     noise_a = min(shared.first, _flat_variance(a, model))
-    if own_a > 0.85 * noise_a:
+    # In a nested pair one exposure has no noise of its own. Only then is the model needed, which texture inflates.
+    if 0.2 < weight < 0.8 or own_a > 0.85 * noise_a:
         return replace(partner, weight=weight, share=weight, apart=shared.difference / own_a)
     return replace(partner, independent=False, weight=weight, share=float(1 - (1 - weight) * own_a / noise_a))
 

@@ -60,6 +60,28 @@ def _of_intensity(of_logs: Lags, looks: float) -> Lags:
     return as_lags(np.interp(of_logs, covariance / covariance[-1], candidates))
 
 
+def is_fully_developed(intensities: Sequence[Array]) -> bool:
+    """Whether bright and dim regions alike have the contrast of one look. Thermal noise has it only where dim."""
+    cut = blocks.cut([intensities], 12, 6000)[0]
+    if len(cut) < 40:
+        return False
+    mean = cut.mean((1, 2))
+    contrast, bright = cut.std((1, 2)) / (mean + 1e-300), mean > 2 * np.quantile(mean, 0.02)
+    return bool(bright.mean() > 0.1 and np.quantile(contrast[bright], 0.25) > 0.75)
+
+
+def is_single_look(windows: Sequence[Array]) -> bool:
+    """Whether these are single-look intensities or amplitudes, which their distribution shows in any scene."""
+    values = np.concatenate([window[np.isfinite(window)] for window in windows])
+    if not values.size or values.min() < 0 or np.mean(values == np.quantile(values, 0.1, method="lower")) > 0.01:
+        return False  # sparse photons have that contrast too, but many pixels of one value
+    for power in (1, 2):
+        intensities = [(window / (values.mean() or 1)) ** power for window in windows]
+        if is_fully_developed(intensities) and 0.85 < (estimate_speckle(intensities).looks or 0) < 1.2:
+            return True
+    return False
+
+
 def looks_like_amplitude(windows: Sequence[Array], model: NoiseModel) -> bool:
     """The skewness of the logarithm tells the looks whatever the power, and its spread then the power."""
     step = 2 if max(model.correlation.values()) > 0.1 else 1

@@ -7,8 +7,10 @@ noise is taken as white, since calling a texture noise would erase it.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
-from scipy import fft, optimize
+from scipy import fft, optimize, signal
 
 from napari_esure.data.stack import Array
 from napari_esure.noise.model import WHITE, Lags, as_lags
@@ -17,6 +19,7 @@ SIDE = 16
 RADIUS = 4
 FEWEST_BLOCKS = 40
 SLIGHTEST = 0.025
+TRUSTED = 0.12  # cycles a pixel
 
 _FY, _FX = np.meshgrid(fft.fftfreq(SIDE), fft.fftfreq(SIDE), indexing="ij")
 _FREQUENCY = np.hypot(_FY, _FX)
@@ -33,13 +36,11 @@ def _periodograms(blocks: Array) -> Array:
     return np.asarray(np.abs(fft.fft2((blocks - means) * taper)) ** 2)
 
 
-def estimate_autocorrelation(blocks: Array, tails: float = 0.0, noise_only: bool = False) -> Lags:
+def estimate_autocorrelation(blocks: Array, tails: float = 0.0) -> Lags:
     """From blocks that were divided by their noise's standard deviation."""
     if len(blocks) < FEWEST_BLOCKS:
         return WHITE
     power = _periodograms(blocks)
-    if noise_only:
-        return _from_spectrum(power.mean(0), 0.1)
     activity = power[:, _ring(0, 0.1)].mean(1)
     power = power[activity <= np.quantile(activity, max(0.3, FEWEST_BLOCKS / len(blocks)))]
     middle = _ring(0.17, 0.35)
@@ -51,20 +52,43 @@ def estimate_autocorrelation(blocks: Array, tails: float = 0.0, noise_only: bool
         return WHITE
     coarse, mid, fine = (spectrum[_ring(*ends)].mean() for ends in ((0.12, 0.17), (0.21, 0.3), (0.42, 1)))
     if mid > 1.5 * fine and coarse / mid < min((mid / fine) ** 0.75, 6.5):
-        return _from_spectrum(spectrum, 0.12)
+        return _from_spectrum(spectrum)
     return _slight(spectrum)
 
 
-def _from_spectrum(spectrum: Array, trusted: float) -> Lags:
-    """Below the `trusted` frequency the spectrum is extended from the ring just above it."""
-    ring, outer = spectrum[_ring(trusted, 0.16)].mean(), spectrum[_ring(0.17, 0.23)].mean()
+def autocorrelation_of_noise(windows: Sequence[Array]) -> Lags | None:
+    """In windows that hold no specimen; None if they are too small."""
+    sums, counts = np.zeros((2, 2 * RADIUS + 1, 2 * RADIUS + 1))
+    for window in windows:
+        known = np.isfinite(window)
+        if known.any():
+            centred = np.where(known, window - window[known].mean(), 0)
+            for total, image in ((sums, centred), (counts, known * 1.0)):
+                total += signal.correlate(np.pad(image, RADIUS), image, "valid", "fft")
+    if counts.min() < 500 or not sums[RADIUS, RADIUS] > 0:
+        return None
+    covariance = sums / counts
+    if abs(covariance[RADIUS - 1, 0]) + abs(covariance[0, RADIUS - 1]) < 0.03 * covariance[RADIUS, RADIUS]:
+        # What lasts along a whole row or column, and not beside it, is an offset, which is modelled apart.
+        rows, columns = covariance[RADIUS, 0], covariance[0, RADIUS]
+        covariance[RADIUS] -= rows
+        covariance[:, RADIUS] -= columns
+    return _tidied(covariance, least=3 / np.sqrt(counts.min()))
+
+
+def _from_spectrum(spectrum: Array) -> Lags:
+    """The lowest frequencies hold the specimen, so there the spectrum is extended from the ring above."""
+    ring, outer = spectrum[_ring(TRUSTED, 0.16)].mean(), spectrum[_ring(0.17, 0.23)].mean()
     rise = np.clip(ring / outer, 1, 2) ** (0.85 * (1 - (_FREQUENCY / 0.14) ** 2))
-    lags = fft.fftshift(fft.ifft2(np.where(trusted > _FREQUENCY, ring * rise, spectrum)).real)
+    lags = fft.fftshift(fft.ifft2(np.where(_FREQUENCY < TRUSTED, ring * rise, spectrum)).real)
     near = slice(SIDE // 2 - RADIUS, SIDE // 2 + RADIUS + 1)
     overlap = np.correlate(_TAPER, _TAPER, "full")[SIDE - 1 - RADIUS : SIDE + RADIUS]
-    lags = lags[near, near] / np.outer(overlap, overlap)
-    lags /= lags[RADIUS, RADIUS]
-    lags = np.where(np.abs(lags) < 0.01, 0, lags)
+    return _tidied(lags[near, near] / np.outer(overlap, overlap), least=0.01)
+
+
+def _tidied(covariance: Array, least: float) -> Lags:
+    lags = covariance / covariance[RADIUS, RADIUS]
+    lags = np.where(np.abs(lags) < least, 0, lags)
     return as_lags(lags) if np.sort(np.abs(lags).ravel())[-2] > SLIGHTEST else WHITE
 
 

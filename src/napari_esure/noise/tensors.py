@@ -71,8 +71,13 @@ class BatchNoise:
         return (self.intercept + self.gain * x).clamp(min=0)
 
     @property
-    def stripe_variance(self) -> Tensor:
-        return self.traits[:, 4:].square().sum(1)[:, None, None, None] * self.intercept
+    def stripe_share(self) -> Tensor:
+        """The variance of row and column offsets, over that of the other noise."""
+        return self.traits[:, 4:].square().sum(1)[:, None, None, None]
+
+    def unbiased_variance(self, y: Tensor) -> Tensor:
+        """Of additive noise, stripes included. It is linear in y, so y's own noise does not bias it."""
+        return self.intercept * (1 + self.stripe_share) + self.gain * y
 
     def stein_weight(self, y: Tensor, x: Tensor) -> Tensor:
         """The τ of ``E[(y - x) g(y)] = E[τ g'(y)]``, given a guess of x."""

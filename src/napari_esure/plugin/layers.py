@@ -165,7 +165,8 @@ def as_layers(
         )
 
     if stack.dtype.kind != "c":
-        return [layer(_viewable(stack), stack.name)]
+        stack = replace(stack, data=_viewable(stack))  # so that edits to the layer count
+        return [layer(stack.data, stack.name)]
     phase = {"colormap": "twilight", "contrast_limits": (-np.pi, np.pi), "visible": False}
     return [
         layer(_viewable(stack, np.angle), f"{stack.name} phase", **phase),

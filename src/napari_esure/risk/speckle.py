@@ -1,10 +1,12 @@
-"""Noise2Noise for speckle, from a single image."""
+"""Losses for speckle, from a single image."""
 
 from __future__ import annotations
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from napari_esure.risk.divergence import Estimator
 
 TARGET_SHARE = 0.2
 
@@ -20,3 +22,14 @@ def split(y: Tensor, looks: Tensor, rng: np.random.Generator) -> tuple[Tensor, T
 def gamma_loss(restored: Tensor, target: Tensor) -> Tensor:
     """The gamma likelihood, which the mean intensity minimises."""
     return restored.log() + target / restored
+
+
+def stein_loss(h: Estimator, y: Tensor, looks: Tensor, probe: Tensor, size: float) -> tuple[Tensor, Tensor]:
+    """For correlated speckle, which cannot be split: the loss against y itself, less its optimism; and h(y).
+
+    Gamma noise has ``E[(y - x) g] = x / looks · E[dg / d log y]``, in which h stands in for x.
+    """
+    step = size / looks.sqrt()
+    outputs = h(y * (torch.stack([probe, -probe]) * step - step.square() / 2).exp())
+    restored, slope = outputs.mean(0), probe * (1 / outputs[0] - 1 / outputs[1]) / (2 * step)
+    return gamma_loss(outputs, y).mean(0) - restored.detach() / looks * slope, restored
