@@ -60,6 +60,11 @@ def test_read_noise_is_not_taken_as_skewed():
     assert first(camera(4 * blobs((512, 512), width=10))).read_noise == pytest.approx(3, rel=0.25)
 
 
+def test_lone_photons_are_measurements():
+    counts = np.random.default_rng(0).poisson(0.003, (1, 200, 200))
+    assert blank(counts)[counts[0] > 0].mean() < 0.05
+
+
 def test_sparse_counts_are_not_taken_as_masked():
     found = first(np.random.default_rng(0).poisson(0.2 * SCENE))
     assert (found.gain, found.intercept) == (pytest.approx(1, rel=0.08), pytest.approx(0, abs=0.01))

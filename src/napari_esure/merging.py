@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from napari_esure.data.lazy import LazyArray
+from napari_esure.data.lazy import LazyArray, enclosing
 from napari_esure.data.stack import Array, Key, Stack
 from napari_esure.data.validity import BORDER, blank, mean_of_measured
 from napari_esure.errors import InputError
@@ -70,15 +70,9 @@ def _mean(exposures: Iterable[tuple[Array, Array | float]], first: Array) -> Arr
 
 def _measured(stack: Stack, key: Key) -> Array:
     """NaN where the exposure is blank, as at the border that registration leaves."""
-    wanted = [np.arange(size)[part] for size, part in zip(stack.shape, key, strict=True)]
-    margins = [2 * BORDER * (axis in "YX") for axis in stack.axes]
-    spans = [
-        slice(max(np.min(at) - extra, 0), np.max(at) + 1 + extra) for at, extra in zip(wanted, margins, strict=True)
-    ]
-    block = stack.read(tuple(spans)).astype(np.result_type(stack.dtype, float))
+    box, cut = enclosing(stack.shape, key, [2 * BORDER * (axis in "YX") for axis in stack.axes])
+    block = stack.read(box).astype(np.result_type(stack.dtype, float))
     planes = np.moveaxis(block, [stack.axes.index("Y"), stack.axes.index("X")], [-2, -1])
     for index in np.ndindex(*planes.shape[:-2]):
         planes[index][blank(planes[index][None]) | (planes[index] == stack.extras.get("nodata"))] = np.nan
-    for axis in reversed(range(block.ndim)):
-        block = block.take(wanted[axis] - spans[axis].start, axis)
-    return block
+    return cut(block)

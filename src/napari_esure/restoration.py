@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from napari_esure import quality
 from napari_esure.data.channel import Box, Channel, Index, alpha_of
-from napari_esure.data.lazy import LazyArray
+from napari_esure.data.lazy import LazyArray, enclosing
 from napari_esure.data.sampling import boxes
 from napari_esure.data.stack import Array, Key, Stack, Writable
 from napari_esure.errors import InputError
@@ -109,18 +109,11 @@ class Restoration:
 
         return self._lazy(compute)
 
-    def _lazy(self, compute: Any, dtype: np.dtype[Any] | None = None) -> Stack:
+    def _lazy(self, compute: Callable[[Predictor, Index, Box], Array], dtype: np.dtype[Any] | None = None) -> Stack:
         stack, dtype = self.stack, dtype or self.dtype
 
         def read(key: Key) -> Array:
-            # Whole pixels of the smallest box around the key are computed, and the key is cut from that.
-            wanted = [np.arange(size)[part] for size, part in zip(stack.shape, key, strict=True)]
-            if any(np.size(places) == 0 for places in wanted):
-                return np.zeros([len(places) for places in wanted if np.ndim(places)], dtype)
-            spans = [
-                slice(0, size) if axis == "S" else slice(int(np.min(places)), int(np.max(places)) + 1)
-                for axis, size, places in zip(stack.axes, stack.shape, wanted, strict=True)
-            ]
+            spans, cut = enclosing(stack.shape, key, [4 * (axis == "S") for axis in stack.axes])  # with every sample
             block = np.zeros([span.stop - span.start for span in spans], dtype)
             if stack.size("S") in (2, 4):
                 block[...] = stack.read(tuple(spans))  # for its alpha
@@ -135,9 +128,7 @@ class Restoration:
                     for place in itertools.product(*common):
                         index, within = (tuple(map(range.index, ranges, place)) for ranges in (channel.spans, grid))
                         block[local.key(within, (slice(None),) * 2)] = compute(predictor, index, (span["Y"], span["X"]))
-            for axis in reversed(range(block.ndim)):
-                block = block.take(wanted[axis] - spans[axis].start, axis)
-            return block
+            return cut(block)
 
         return replace(stack, data=LazyArray(stack.shape, dtype, read), files=())
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,3 +38,21 @@ def stacked(lead: tuple[int, ...], shape: tuple[int, ...], dtype: Any, read: Cal
         return parts.reshape(chosen.shape + parts.shape[1:])
 
     return LazyArray(lead + shape, dtype, read_all)
+
+
+def enclosing(
+    shape: tuple[int, ...], key: Key, margins: Sequence[int]
+) -> tuple[tuple[slice, ...], Callable[[Array], Array]]:
+    """The box around a key, with a margin along each axis; and the function that cuts the key from that box."""
+    wanted = [np.arange(size)[part] for size, part in zip(shape, key, strict=True)]
+    box = tuple(
+        slice(max(int(np.min(at)) - margin, 0), min(int(np.max(at)) + 1 + margin, size)) if np.size(at) else slice(0, 1)
+        for at, margin, size in zip(wanted, margins, shape, strict=True)
+    )
+
+    def cut(block: Array) -> Array:
+        for axis in reversed(range(len(shape))):
+            block = block.take(wanted[axis] - box[axis].start, axis)
+        return block
+
+    return box, cut

@@ -23,15 +23,23 @@ def blank(plane: Array) -> Array:
         return missing
     same_x = np.pad((plane[..., 1:] == plane[..., :-1]).all(0), ((0, 0), (1, 0)), "edge")
     same_y = np.pad((plane[:, 1:] == plane[:, :-1]).all(0), ((1, 0), (0, 0)), "edge")
-    flat = _runs(same_x & same_y, (PLATEAU, PLATEAU)) | _runs(same_x, (1, BORDER)) | _runs(same_y, (BORDER, 1))
+    square = same_x & same_y & np.pad(same_x[:-1], ((1, 0), (0, 0)), "edge")
+    flat = _runs(square, (PLATEAU, PLATEAU)) | _runs(same_x, (1, BORDER)) | _runs(same_y, (BORDER, 1))
     if not flat.any():
         return missing
-    # Sparse photon counts have runs of zeros too, but there the pixels around are mostly zero as well.
-    ties = ndimage.uniform_filter((same_x & same_y & ~flat).astype(np.float32), SURROUNDINGS)
+    # Sparse photon counts have runs of zeros too, but there the pixels around are mostly zero as well,
+    # or are lone photons.
+    ties = ndimage.uniform_filter((square & ~flat) + np.float32(4) * _lone(plane[0]), SURROUNDINGS)
     varied = ndimage.uniform_filter((~flat).astype(np.float32), SURROUNDINGS)
     sparse = (ties > 0.25 * varied) & (varied > 1e-4)
     # A thin line between flat regions is a drawn edge, and has no noise either.
     return np.asarray(missing | ndimage.grey_closing(flat & ~sparse, PLATEAU, mode="constant") | (flat & ~sparse))
+
+
+def _lone(image: Array) -> Array:
+    """Pixels above four neighbours of one value."""
+    middle, up, others = image[1:-1, 1:-1], image[:-2, 1:-1], (image[2:, 1:-1], image[1:-1, :-2], image[1:-1, 2:])
+    return np.pad(np.all([up.real < middle.real, *(up == other for other in others)], 0), 1)
 
 
 def _runs(same: Array, size: tuple[int, int]) -> Array:

@@ -7,13 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from napari_esure.noise.speckle import is_single_look
 from napari_esure.data.stack import Array
 from napari_esure.noise import blocks, spectrum, variance
 from napari_esure.noise.blocks import Bands
 from napari_esure.noise.mad import NORMAL_MAD, sigma_mad
 from napari_esure.noise.model import WHITE, Lags, NoiseModel
-from napari_esure.noise.speckle import estimate_speckle
+from napari_esure.noise.speckle import estimate_speckle, is_single_look
 from napari_esure.noise.stripes import row_sigma
 from napari_esure.noise.variance import Curve
 

@@ -9,7 +9,6 @@ from typing import TypeAlias
 import numpy as np
 from scipy import ndimage
 
-from napari_esure.noise.spectrum import autocorrelation_of_noise
 from napari_esure.data.channel import Box, Channel, Index, moved
 from napari_esure.data.stack import Array
 from napari_esure.data.validity import mean_of_measured, measured
@@ -17,6 +16,7 @@ from napari_esure.errors import InputError
 from napari_esure.noise import blocks
 from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.sharing import compare
+from napari_esure.noise.spectrum import autocorrelation_of_noise
 
 Reader: TypeAlias = Callable[[Index, Box], Array]
 MOST_REPEATS = 16
