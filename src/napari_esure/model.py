@@ -17,7 +17,7 @@ from napari_esure.noise.tensors import TRANSPOSED_TRAITS, BatchNoise
 
 GRID = 8  # image sides, and tile origins, are multiples of this
 ORIENTATIONS = 8
-WINDOW = 15
+PHASE_WINDOW = 15
 MOST_ENERGY = 1.5  # of the change within a window, as a multiple of the noise's
 LARGEST_CHANGE = 8.0  # in σ: no pixel is moved further, whatever the weights are
 
@@ -79,26 +79,23 @@ class Model(nn.Module):
         change = change.clamp(-LARGEST_CHANGE, LARGEST_CHANGE)
         if not self.training:
             # Where more is taken out than the noise holds, the network is out of its depth and is held back.
-            excess = box_mean(change.square().mean(1, keepdim=True), WINDOW) / (1 + noise.stripe_share) - MOST_ENERGY
+            excess = (
+                _local_mean(change.square().mean(1, keepdim=True), GRID // 2, 5) / (1 + noise.stripe_share)
+                - MOST_ENERGY
+            )
             change = change / (1 + 2 * excess.clamp(min=0))
         return noise.unstabilise(u - change)
 
 
-def box_mean(image: Tensor, side: int) -> Tensor:
-    """With zeros beyond the border."""
-    for window in ((side, 1), (1, side)):
-        padded = functional.pad(image, [window[1] // 2] * 2 + [window[0] // 2] * 2)
-        image = functional.avg_pool2d(padded, window, 1)
-    return image
-
-
-def _local_mean(u: Tensor) -> Tensor:
-    coarse = functional.avg_pool2d(functional.avg_pool2d(u, GRID), 3, 1, 1, count_include_pad=False)
-    return functional.interpolate(coarse, scale_factor=GRID, mode="bilinear")
+def _local_mean(u: Tensor, cell: int = GRID, cells: int = 3) -> Tensor:
+    coarse = functional.avg_pool2d(functional.avg_pool2d(u, cell), cells, 1, cells // 2, count_include_pad=False)
+    return functional.interpolate(coarse, scale_factor=cell, mode="bilinear")
 
 
 def _local_phase(y: Tensor) -> Tensor:
-    y = box_mean(box_mean(y, WINDOW), WINDOW) + 1e-6  # so that zero has a phase too
+    for window in ((PHASE_WINDOW, 1), (1, PHASE_WINDOW)) * 2:
+        y = functional.avg_pool2d(y, window, 1, (window[0] // 2, window[1] // 2))
+    y = y + 1e-6  # so that zero has a phase too
     return y / y.square().sum(1, keepdim=True).sqrt()
 
 

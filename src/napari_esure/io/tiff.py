@@ -49,7 +49,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, str | None]]:
             if format_of(master) == "tiff":
                 path = master
             else:
-                options["omexml"] = master.read_text("utf-8")
+                options["omexml"] = ElementTree.tostring(ElementTree.parse(master).getroot(), "unicode")
         with tifffile.TiffFile(path, **options) as file:
             xml = options.get("omexml") or file.ome_metadata
             if not file.series or complaints:

@@ -30,14 +30,16 @@ class Ends(nn.Module):
             self.noise.weight[:, :planes, 1, 1] = torch.eye(planes) * 0.5 / INPUT_SCALE
 
     def enter(self, image: Tensor, neighbours: Tensor | None, traits: Tensor) -> Tensor:
-        features: Tensor = self.image(self._folded(image)) + 3 * self.traits(traits)[..., None, None]
+        features: Tensor = self.image(self._folded(image))
+        features += 3 * self.traits(traits)[..., None, None]
         if neighbours is not None:
-            features = features + self.neighbours(self._folded(neighbours))
+            features += self.neighbours(self._folded(neighbours))
         return features
 
     def leave(self, features: Tensor) -> Tensor:
         return functional.pixel_shuffle(self.noise(features).contiguous(), self.fold)
 
     def _folded(self, image: Tensor) -> Tensor:
-        folded = functional.pixel_unshuffle(image, self.fold)
-        return folded.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)  # channels last is faster
+        """A pixel unshuffle that gives channels last, which is faster, in one copy."""
+        cells = image.unflatten(3, (-1, self.fold)).unflatten(2, (-1, self.fold))
+        return cells.permute(0, 2, 4, 1, 3, 5).flatten(3).contiguous().permute(0, 3, 1, 2)

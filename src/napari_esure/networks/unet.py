@@ -16,8 +16,17 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # Smooth activations: the exact divergence has no gradient through ReLU's kinks.
-        change: Tensor = self.second(functional.silu(self.first(functional.silu(x))))
-        return x + change
+        change: Tensor = self.second(functional.silu(self.first(functional.silu(x)), inplace=True))
+        return change.to(x.dtype).add_(x)
+
+
+class Enlarge(nn.Conv2d):
+    """A 1 × 1 convolution and a pixel shuffle, as one transposed convolution, which is faster."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.conv_transpose2d(
+            x, self.weight.reshape(-1, 2, 2, self.in_channels).permute(3, 0, 1, 2), stride=2
+        )
 
 
 class Level(nn.Module):
@@ -32,13 +41,12 @@ class Level(nn.Module):
             self.below = nn.Sequential(
                 nn.Conv2d(width, coarser[0], 2, stride=2, bias=False),
                 Level(tuple(coarser)),
-                nn.Conv2d(coarser[0], 4 * width, 1, bias=False),
-                nn.PixelShuffle(2),
+                Enlarge(coarser[0], 4 * width, 1, bias=False),
             )
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.before(x)
         if self.below is not None:
-            x = x + self.below(x)
+            x = self.below(x).to(x.dtype).add_(x)
         x = self.after(x)
         return x
