@@ -200,7 +200,7 @@ class Fit:
         on_cpu = self.device.type == "cpu"
         batch = settings.batch or (4 if on_cpu else 16)
         cold = self._start is None and (settings.from_scratch or settings.network != "unet")
-        steps, rate = float(np.clip(200 * frames**1.4, 150, 2400)), float(np.clip(1e-3 * frames, 1e-3, 5e-3))
+        steps, rate = float(np.clip(180 * frames**1.1, 150, 1500)), float(np.clip(1e-3 * frames, 1.2e-3, 5e-3))
         if cold:
             steps, rate = 2000, 0.04 if settings.network == "unet" else 0.02
         if settings.steps or settings.time:
