@@ -17,6 +17,7 @@ from napari_esure.noise.stripes import row_sigma
 from napari_esure.noise.variance import Curve
 
 MOST_NEGATIVE = 0.005  # subtracting a noise floor leaves a few negative intensities
+DETECTOR_DOUBT = 0.035  # in variance: how far real detectors stray from a line, judged against repeated exposures
 MOST_LOOKS = 60  # smoother speckle is not told from texture
 
 
@@ -111,7 +112,8 @@ def _uncertainty(model: NoiseModel, curve: Curve) -> float:
     deviation = (curve.count @ (curve.variance - fitted)) / (curve.count @ fitted + 1e-300)
     colour = 0.07 * sum(map(abs, model.correlation.values()))
     texture = np.sqrt(len(weight) / weight.sum())
-    return float(np.linalg.norm([weight.sum() ** -0.5, 0.3 * texture, min(abs(float(deviation)), 1) / 2, colour]) / 2)
+    parts = [weight.sum() ** -0.5, 0.3 * texture, min(abs(float(deviation)), 1) / 2, colour]
+    return float(np.linalg.norm([*parts, DETECTOR_DOUBT * (model.model == "photon")]) / 2)
 
 
 def _from_few_pixels(windows: Sequence[Array], gain: float | None) -> NoiseModel:
