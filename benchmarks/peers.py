@@ -2,7 +2,6 @@
 
 import sys
 import tempfile
-import time
 
 import numpy as np
 
@@ -23,7 +22,7 @@ def anscombe_bm3d(image):
 
 
 def noise2void(image, epochs):
-    """With the settings of CAREamics' napari plugin. Prints the seconds that training took."""
+    """With the settings of CAREamics' napari plugin."""
     from careamics import CAREamist
     from careamics.config import create_advanced_n2v_config
 
@@ -31,11 +30,9 @@ def noise2void(image, epochs):
         "speed", "array", "YX", (64, 64), 16, num_epochs=epochs, num_steps=100, num_workers=0, seed=1
     )
     with tempfile.TemporaryDirectory() as folder:
-        careamist, start = CAREamist(config, work_dir=folder, enable_progress_bar=False), time.perf_counter()
+        careamist = CAREamist(config, work_dir=folder, enable_progress_bar=False)
         careamist.train(train_data=image)
-        seconds, restored = time.perf_counter() - start, careamist.predict(image)[0][0].squeeze()
-    print(seconds)
-    return restored
+        return careamist.predict(image)[0][0].squeeze()
 
 
 if __name__ == "__main__":

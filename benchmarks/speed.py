@@ -1,9 +1,9 @@
 """Time and PSNR beside Anscombe + BM3D and CAREamics Noise2Void, as whole processes on the same cores.
 
     pip install bm3d careamics        # for this benchmark only; bm3d is for non-commercial use
-    python benchmarks/speed.py NOISY REFERENCE [NOISY REFERENCE ...] [--epochs 100]
+    python benchmarks/speed.py NOISY REFERENCE [NOISY REFERENCE ...] [--noise2void N]
 
-The images are 8-bit planes. With fewer than 100 epochs, Noise2Void's time for 100 is extrapolated.
+The images are 8-bit planes. Noise2Void takes minutes, and can be limited to the first N of them.
 """
 
 import argparse
@@ -22,8 +22,8 @@ PRODUCT = [sys.executable, "-m", "napari_esure"]
 
 def timed(*command):
     start = time.perf_counter()
-    done = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
-    return time.perf_counter() - start, done.stdout
+    subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
+    return time.perf_counter() - start
 
 
 def throughput():
@@ -63,8 +63,8 @@ def throughput():
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("images", nargs="+", type=Path)
-    parser.add_argument("--epochs", type=int, default=100)
-    parser.add_argument("--quick", type=float, default=1.0, help="seconds of training in the run that races BM3D")
+    parser.add_argument("--noise2void", type=int, default=99)
+    parser.add_argument("--quick", type=float, default=3.0, help="seconds of training in the run that races BM3D")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has the peers")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -73,7 +73,7 @@ def main():
             [*PRODUCT, "denoise", source, "-o", result, "--overwrite"],
             [args.peer_python, PEERS, source, result],
         )
-        for noisy_path, reference_path in zip(args.images[::2], args.images[1::2], strict=True):
+        for number, (noisy_path, reference_path) in enumerate(zip(args.images[::2], args.images[1::2], strict=True)):
             noisy, reference = imread(noisy_path), imread(reference_path).astype(float)
             reference = np.polyval(
                 np.polyfit(reference.ravel(), noisy.ravel(), 1), reference
@@ -84,21 +84,16 @@ def main():
                 "quick": [*ours, "--time", args.quick, "--passes", 2],
                 "BM3D": peers,
             }
-            runs |= {"Noise2Void": [*peers, args.epochs]} if args.epochs else {}
+            runs |= {"Noise2Void": [*peers, 100]} if number < args.noise2void else {}
             for name, command in runs.items():
-                seconds, said = timed(*command)
+                seconds = timed(*command)
                 psnr = 10 * np.log10(255**2 / np.mean((np.load(result) - reference) ** 2))
-                note = (
-                    f" (100 epochs: {seconds + float(said.split()[-1]) * (100 / args.epochs - 1):.0f} s)"
-                    if name == "Noise2Void"
-                    else ""
-                )
-                print(f"{noisy_path.stem:22}{name:11}{psnr:6.2f} dB {seconds:6.1f} s{note}", flush=True)
+                print(f"{noisy_path.stem:22}{name:11}{psnr:6.2f} dB {seconds:6.1f} s", flush=True)
                 if name == "BM3D":
                     bm3d_rate = noisy.size / seconds
         rng = np.random.default_rng(0)
         np.save(source, np.stack([rng.poisson(reference.clip(0) / 8).astype(np.uint16) for _ in range(160)]))
-        seconds, _ = timed(*PRODUCT, "apply", model, source, "-o", result, "--overwrite", "--axes", "TYX")
+        seconds = timed(*PRODUCT, "apply", model, source, "-o", result, "--overwrite", "--axes", "TYX")
         rate = 160 * noisy.size / seconds
         print(f"apply to 160 planes: {rate / 1e6:.2f} Mpx/s, {rate / bm3d_rate:.0f} times BM3D")
     throughput()

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import fft, optimize, signal
+from scipy import fft, optimize
 
 from napari_esure.data.stack import Array
 from napari_esure.noise.model import WHITE, Lags, as_lags
@@ -64,7 +64,9 @@ def autocorrelation_of_noise(windows: Sequence[Array]) -> Lags | None:
         if known.any():
             centred = np.where(known, window - window[known].mean(), 0)
             for total, image in ((sums, centred), (counts, known * 1.0)):
-                total += signal.correlate(np.pad(image, RADIUS), image, "valid", "fft")
+                shape = np.add(image.shape, 2 * RADIUS + 1)
+                products = fft.irfft2(np.abs(fft.rfft2(image, shape)) ** 2, shape)
+                total += np.roll(products, RADIUS, (0, 1))[: len(total), : len(total)]
     if counts.min() < 500 or not sums[RADIUS, RADIUS] > 0:
         return None
     covariance = sums / counts
