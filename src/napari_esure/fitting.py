@@ -20,7 +20,7 @@ from napari_esure.model import starting_model
 from napari_esure.model_file import Calibration, Description
 from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.wording import describe
-from napari_esure.objective import Objective
+from napari_esure.objective import Objective, added_share
 from napari_esure.patches import Patches, collect
 from napari_esure.quality import optimism
 from napari_esure.restoration import Restoration, passes_for
@@ -55,7 +55,7 @@ class Fit:
         self.device = choose_device(settings.device)
         self.surveys: list[list[Survey]] = []
         self._start, self._skips_failures = start, skips_failures
-        self._optimism = 0.0, 0.0
+        self._optimism, self._prepared = (0.0, 0.0), False
         self._untrained: Denoiser | None = None
         self._trainer: Trainer | None = None  # stays None if there is no noise to train on
         has_partner = bool(settings.repeats) or all(source.pair is not None for source in sources)
@@ -85,7 +85,7 @@ class Fit:
         return Denoiser(trainer.best, description)
 
     def run(self) -> Work[Denoiser]:
-        if self._untrained is None:
+        if not self._prepared:
             yield from self._prepare()
         if self._trainer is not None:
             yield from self._trainer.run(self._plan(self._trainer.patches.pixels))
@@ -127,13 +127,14 @@ class Fit:
                 raise InputError("The model to continue was trained on another kind of image (grey, RGB or complex).")
             model = copy.deepcopy(self._start.model)
         objective = yield from self._objective((usable or typical)[0])
+        description = Description(settings, calibrations, objective.method, self.device.type)
+        self._untrained = Denoiser(model.to(self.device).requires_grad_(False), description)
         if usable:
             planes = yield from collect(usable, references, objective.method)
             self._trainer = Trainer(
                 model, Patches(planes, usable, objective.method, self.device), objective, settings.seed
             )
-        description = Description(settings, calibrations, objective.method, self.device.type)
-        self._untrained = Denoiser(model.to(self.device).requires_grad_(False), description)
+        self._prepared = True
 
     def _survey(self, joint: bool | None) -> Work[list[list[Survey]]]:
         surveys, settings = [], self.settings.after_merging()
@@ -192,7 +193,14 @@ class Fit:
         if method == "sure" and divergence == "added-noise":
             raise InputError("SURE with added noise is eSURE; choose that method, or another divergence.")
         single = method == "esure" and partner is None
-        return Objective(method, "" if method == "n2n" else divergence, settings.epsilon, settings.blind, single)
+        return Objective(
+            method,
+            "" if method == "n2n" else divergence,
+            settings.epsilon,
+            settings.blind,
+            single,
+            added_share(survey.noise[0]),
+        )
 
     def _plan(self, pixels: int) -> Plan:
         """More data bear more steps, and a higher rate, before the network learns their noise."""

@@ -10,12 +10,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from napari_esure.model import Model, Neighbours
+from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.tensors import BatchNoise
 from napari_esure.patches import Batch
 from napari_esure.risk import divergence, speckle
 from napari_esure.risk.stein import risk
 
-ADDED = 0.4  # eSURE's z, as a share of the local sigma
+
+def added_share(noise: NoiseModel) -> float:
+    """eSURE's z as a share of the local sigma. A spectrum is less certain than a variance, and z smooths over that."""
+    return min(0.4 + max(sum(noise.correlation.values()) / 2 - 0.1, 0) * 1.3, 1.0)
 
 
 class Randomness:
@@ -42,6 +46,7 @@ class Objective:
     epsilon: float = 0.04
     blind: tuple[float, float] | None = None
     recorrupts: bool = False  # eSURE on a single stack, whose input is the stack plus z
+    added: float = 0.4
 
     def for_checking(self) -> Objective:
         """The same risk for the predictor that is delivered, which adds no noise."""
@@ -49,7 +54,7 @@ class Objective:
 
     def __call__(self, model: Model, batch: Batch, random: Randomness, orientation: int = 0) -> Losses:
         if batch.noise.speckle:
-            return _of_speckle(model, batch, random, orientation)
+            return _of_speckle(model, batch, random, orientation, self.added)
         y, target, noise, neighbours, share = batch.y, batch.target, batch.noise, batch.neighbours, batch.share
         seen, spread = noise, noise.spread(ring_mean(y))
         if self.blind:
@@ -61,9 +66,9 @@ class Objective:
             if self.method == "sure":
                 target, noise = y, seen
         elif self.recorrupts or self.divergence == "added-noise":
-            seen, neighbours = noise.with_added(ADDED), _noisier(neighbours, noise, ADDED * spread, random)
+            seen, neighbours = noise.with_added(self.added), _noisier(neighbours, noise, self.added * spread, random)
             if self.divergence != "added-noise":
-                y = y + ADDED * spread * noise.draw(y, random.device)
+                y = y + self.added * spread * noise.draw(y, random.device)
 
         def h(versions: Tensor) -> Tensor:
             rows = torch.arange(len(y), device=y.device).repeat(len(versions))
@@ -81,7 +86,7 @@ class Objective:
         elif self.blind:  # the z that made the input serves as the probe too
             response = divergence.added_noise(h, batch.y, (y - batch.y) / size.clamp(min=1e-2), size.clamp(min=1e-2))
         else:
-            response = divergence.added_noise(h, y, probe, ADDED * spread)
+            response = divergence.added_noise(h, y, probe, self.added * spread)
         restored = response.outputs.mean(0).detach()
         covariance = share * noise.stein_weight(batch.y, restored)
         variance = share * noise.unbiased_variance(batch.y)
@@ -103,16 +108,16 @@ def _noisier(neighbours: Neighbours | None, noise: BatchNoise, size: Tensor, ran
     return Neighbours(neighbours.planes + size[:, None] * draws, neighbours.present)
 
 
-def _of_speckle(model: Model, batch: Batch, random: Randomness, orientation: int) -> Losses:
+def _of_speckle(model: Model, batch: Batch, random: Randomness, orientation: int, added: float) -> Losses:
     y, target, noise = batch.y, batch.target, batch.noise
     if target is y and not noise.white:
-        seen = noise.times(1 + ADDED**2).select(torch.arange(len(y), device=y.device).repeat(2))
+        seen = noise.times(1 + added**2).select(torch.arange(len(y), device=y.device).repeat(2))
         loss, restored = speckle.stein_loss(
             lambda versions: model(versions.flatten(0, 1), seen, None, orientation).view_as(versions),
             y,
             1 / noise.intercept,
             noise.draw(y, random.device),
-            ADDED,
+            added,
         )
     else:
         if target is y:

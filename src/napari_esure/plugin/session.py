@@ -65,7 +65,7 @@ class Session:
             if (denoiser := self.fit.denoiser) is None:
                 continue
             work.just_trained[:] = [denoiser]
-            if preview is not None and (preview.key != shown or isinstance(event, Checkpoint)):
+            if preview is not None and (preview.key != shown or (isinstance(event, Checkpoint) and event.step)):
                 shown = preview.key
                 yield preview.render(self.fit.restoration(passes=1), shown)
         self._runs[-1] = True

@@ -9,6 +9,7 @@ from torch import Tensor
 from napari_esure.risk.divergence import Estimator
 
 TARGET_SHARE = 0.2
+CAUTION = 1.1  # real speckle fits its model less well than simulated, and the identity then leaves some in
 
 
 def split(y: Tensor, looks: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
@@ -32,4 +33,4 @@ def stein_loss(h: Estimator, y: Tensor, looks: Tensor, probe: Tensor, size: floa
     step = size / looks.sqrt()
     outputs = h(y * (torch.stack([probe, -probe]) * step - step.square() / 2).exp())
     restored, slope = outputs.mean(0), probe * (1 / outputs[0] - 1 / outputs[1]) / (2 * step)
-    return gamma_loss(outputs, y).mean(0) - restored.detach() / looks * slope, restored
+    return gamma_loss(outputs, y).mean(0) - CAUTION * restored.detach() / looks * slope, restored
