@@ -45,6 +45,8 @@ def test_the_menu_denoises_a_sample(viewer, settle):
     assert rmse(viewer.layers["cells denoised"].data, clean) < 0.4 * rmse(original.data, clean)
     assert viewer.canvas.grid.enabled
     assert "RMSE" in train.verdict.text()
+    for widget in (noise, train):
+        assert widget.widget().minimumSizeHint().width() < widget.minimumWidth() - 15  # room for a scroll bar
 
 
 def test_saving_a_result_keeps_what_napari_dropped(viewer, settle, model_path, noisy, tmp_path):

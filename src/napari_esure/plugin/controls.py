@@ -87,7 +87,6 @@ class LayerChoice(QComboBox):
         self.kind, self.nothing = kind, nothing
         self._layers: list[Any] = []
         self.setToolTip(tooltip)
-        self.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
 
     @property
     def layer(self) -> Any:

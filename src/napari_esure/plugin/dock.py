@@ -10,7 +10,7 @@ from typing import Any
 from napari.experimental import link_layers
 from napari.layers import Image
 from qtpy.QtCore import QEvent, QSize, Qt
-from qtpy.QtWidgets import QCheckBox, QFrame, QLineEdit, QScrollArea, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QCheckBox, QComboBox, QFrame, QLineEdit, QScrollArea, QVBoxLayout, QWidget
 
 from napari_esure.errors import InputError
 from napari_esure.plugin import work
@@ -57,6 +57,9 @@ class Dock(QScrollArea):
         for part in parts:
             layout.addWidget(part)
         layout.addStretch()
+        for choice in content.findChildren(QComboBox):  # a long entry must not widen the dock
+            choice.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
+            choice.setMinimumWidth(90)
         self.setWidget(content)
         self.setWidgetResizable(True)
         self.setFrameShape(QFrame.Shape.NoFrame)
