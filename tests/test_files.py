@@ -120,6 +120,11 @@ def test_each_file_of_an_ome_set_opens_its_own_image(tmp_path):
         ne.open_stack(tmp_path / "5.ome.tif")
 
 
+def test_a_single_plane_keeps_its_channel_name(tmp_path):
+    ne.write_stack(tmp_path / "a.tif", ne.Stack(PLANES[0], "YX", channels=("Bright",)))
+    assert ne.open_stack(tmp_path / "a.tif").channels == ("Bright",)
+
+
 def test_georeferencing_is_kept(tmp_path):
     tags = [(33550, 12, 3, (10.0, 10.0, 0.0), True), (34737, 2, 0, "WGS 84|", True)]
     tifffile.imwrite(tmp_path / "a.tif", PLANES[0], extratags=tags)

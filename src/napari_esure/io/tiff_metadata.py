@@ -62,7 +62,7 @@ def _imagej(file: Any) -> Calibration:
     sizes = _pixel_sizes(file) | {"Z": abs(info.get("spacing", 1))}
     scale = {axis: step(axis, size, info.get(f"{axis.lower()}unit", info.get("unit"))) for axis, size in sizes.items()}
     scale["T"] = step("T", info.get("finterval"), info.get("tunit", "s"))
-    labels, count = info.get("Labels", []), info.get("channels", 1)
+    labels, count = np.atleast_1d(info.get("Labels", [])).tolist(), info.get("channels", 1)
     by_channel = list(labels) == list(labels[:count]) * (len(labels) // count)
     return scale, tuple(labels[:count]) if by_channel else ()
 
