@@ -18,6 +18,7 @@ from napari_esure.noise.tensors import TRANSPOSED_TRAITS, BatchNoise
 GRID = 8  # image sides, and tile origins, are multiples of this
 ORIENTATIONS = 8
 PHASE_WINDOW = 15
+UNLIKE = 3.2  # in σ, as a mean over 3 × 3 pixels
 MOST_ENERGY = 1.5  # of the change within a window, as a multiple of the noise's
 LARGEST_CHANGE = 8.0  # in σ: no pixel is moved further, whatever the weights are
 
@@ -49,6 +50,8 @@ class Model(nn.Module):
     def forward(
         self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None = None, orientation: int = 0
     ) -> Tensor:
+        if neighbours is not None:
+            neighbours = neighbours._replace(planes=_where_alike(neighbours.planes, y, noise))
         if self.components != 2:
             return self.restore(y, noise, neighbours, orientation)
         # Taking out the local phase leaves an almost real image, and makes a global phase irrelevant.
@@ -90,6 +93,21 @@ class Model(nn.Module):
 def _local_mean(u: Tensor, cell: int = GRID, cells: int = 3) -> Tensor:
     coarse = functional.avg_pool2d(functional.avg_pool2d(u, cell), cells, 1, cells // 2, count_include_pad=False)
     return functional.interpolate(coarse, scale_factor=cell, mode="bilinear")
+
+
+def _where_alike(planes: Tensor, y: Tensor, noise: BatchNoise) -> Tensor:
+    """Where a neighbour clearly shows something else it repeats y, so that a brief event cannot leak from it."""
+
+    def smooth(image: Tensor) -> Tensor:
+        padded = functional.pad(image, (1, 1, 1, 1))
+        rows = padded[..., :-2, :] + padded[..., 1:-1, :] + padded[..., 2:, :]
+        return (rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]) / 9
+
+    differences = planes - y[:, None]
+    with torch.no_grad():
+        spread = noise.spread(smooth(y)) * (1 + noise.traits[:, :2].sum(1).clamp(min=0))[:, None, None, None]
+        alike = (UNLIKE - smooth(differences).abs_() / spread[:, None]).clamp_(0, 1)
+    return torch.addcmul(y[:, None], differences, alike)
 
 
 def _local_phase(y: Tensor) -> Tensor:
