@@ -107,7 +107,8 @@ class Folder:
     def __init__(self, path: Path, files: Sequence[Path], overwrite: bool, protected: Sequence[Path] = ()) -> None:
         self.path, self.files, self.overwrite = path, list(files), overwrite
         self.model_path = path / MODEL_NAME
-        self._companions = repr([(file.name, file.stat().st_size) for file in protected if file not in files])
+        inputs = set(files)
+        self._companions = repr([(file.name, file.stat().st_size) for file in protected if file not in inputs])
         self.outputs: list[Path] = []
         self.failures: dict[Path, str] = {}
         names = [file.name.lower() for file in files]
