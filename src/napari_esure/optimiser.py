@@ -7,7 +7,7 @@ written out because torch.optim takes as long to load as torch itself.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,10 @@ class Optimiser:
         self.filters = [weight for weight in body.parameters() if weight.ndim == 4]
         self.others = [weight for weight in body.parameters() if weight.ndim != 4]
         self.others += [weight for module in ends for weight in module.parameters()]
-        self.momenta = [torch.zeros_like(weight) for weight in self.filters]
+        # Filters of one shape are updated together, since small products are slow one by one.
+        shapes = dict.fromkeys(weight.shape for weight in self.filters)
+        self.groups = [[weight for weight in self.filters if weight.shape == shape] for shape in shapes]
+        self.momenta = [torch.zeros_like(_matrices(group)) for group in self.groups]
         self.moments = [(torch.zeros_like(weight), torch.zeros_like(weight)) for weight in self.others]
         self.counts = [0] * len(self.others)
         self.decay = decay
@@ -38,12 +41,12 @@ class Optimiser:
 
     @torch.no_grad()
     def _muon(self, rate: float) -> None:
-        for weight, momentum in zip(self.filters, self.momenta, strict=True):
-            assert weight.grad is not None
-            momentum.lerp_(weight.grad, 1 - MOMENTUM)
-            ahead = weight.grad.lerp(momentum, MOMENTUM).permute(0, 2, 3, 1)
-            update = _orthogonalised(ahead.flatten(1)).view(ahead.shape).permute(0, 3, 1, 2)
-            weight.mul_(1 - rate * self.decay).sub_(update, alpha=rate)
+        for group, momentum in zip(self.groups, self.momenta, strict=True):
+            gradients = _matrices([weight.grad for weight in group if weight.grad is not None])
+            momentum.lerp_(gradients, 1 - MOMENTUM)
+            for weight, update in zip(group, _orthogonalised(gradients.lerp_(momentum, MOMENTUM)), strict=True):
+                last = weight.permute(0, 2, 3, 1)
+                last.mul_(1 - rate * self.decay).sub_(update.reshape(last.shape), alpha=rate)
 
     @torch.no_grad()
     def _adam(self, rate: float) -> None:
@@ -56,18 +59,27 @@ class Optimiser:
                 weight.addcdiv_(mean, size, value=-rate / (1 - MOMENTUM**count))
 
 
-def _orthogonalised(matrix: Tensor) -> Tensor:
-    """Newton-Schulz iteration towards the nearest matrix with orthonormal rows or columns."""
-    if len(matrix) > matrix.shape[1]:
-        return _orthogonalised(matrix.T).T.contiguous()
+def _matrices(filters: Sequence[Tensor]) -> Tensor:
+    """(filter, output, input), with the inputs in the order in which they lie in memory."""
+    return torch.stack([each.permute(0, 2, 3, 1).flatten(1) for each in filters])
+
+
+def _orthogonalised(matrices: Tensor) -> Tensor:
+    """Newton-Schulz iteration towards the nearest matrices with orthonormal rows or columns."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return _orthogonalised(matrices.mT).mT
     # Iterating on the small Gram matrix gives the same result for less work.
-    gram = matrix @ matrix.T
-    norm = gram.trace() + 1e-30
-    gram = gram / norm
-    identity = torch.eye(len(gram), device=gram.device)
-    product = identity / norm.sqrt()
-    for _ in range(5):
-        factor = torch.addmm(3.4445 * identity - 4.775 * gram, gram, gram, alpha=2.0315)
-        product = factor @ product
+    gram = matrices @ matrices.mT
+    norm = gram.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + 1e-30
+
+    def factor_for(gram: Tensor) -> Tensor:
+        factor = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        factor.diagonal(dim1=1, dim2=2).add_(3.4445)
+        return factor
+
+    product = factor = factor_for(gram.div_(norm))
+    for _ in range(4):
         gram = factor @ gram @ factor
-    return product @ matrix
+        factor = factor_for(gram)
+        product = factor @ product
+    return product.div_(norm.sqrt()) @ matrices
