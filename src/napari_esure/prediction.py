@@ -3,92 +3,104 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from napari_esure.data.channel import Box, Index
-from napari_esure.data.stack import Array
-from napari_esure.data.validity import blank, filled
+from napari_esure.data.lazy import LazyArray, one_at_a_time
+from napari_esure.data.stack import Array, Writable
 from napari_esure.devices import is_out_of_memory
-from napari_esure.model import GRID, Model, Neighbours
+from napari_esure.model import Model, Neighbours
 from napari_esure.noise.tensors import BatchNoise
 from napari_esure.survey import Survey
+from napari_esure.windows import Window, tiles, with_halo, within
 
-HALO = 96
 SMALLEST_TILE = 128
+MOST_THREADS = 6
 ORIENTATION_ORDER = (0, 7, 1, 6, 2, 5, 3, 4)
-
-
-@dataclass(frozen=True)
-class Window:
-    """What was read, and the same filled, padded and in standard units."""
-
-    raw: Array
-    holes: Array
-    standard: Tensor
+T = TypeVar("T")
 
 
 class Predictor:
     """Restores one surveyed channel, as the mean over `passes` flips and transposes."""
 
     def __init__(self, model: Model, survey: Survey, passes: int = 1, tile: int | None = None) -> None:
-        self.model, self.survey, self.passes = model, survey, passes
+        self.model, self.survey, self.passes = model, _safe_for_threads(survey), passes
         self.device = next(model.parameters()).device
         heavy = model.network != "unet" or (survey.neighbourhood is not None and survey.neighbourhood.stride > 2)
         self.tile = tile or (2048 if self.device.type == "cuda" else 1024) // (2 if heavy else 1)
+        # A GPU outruns one thread's reading and converting.
+        self.threads = 1 if self.device.type == "cpu" else min(torch.get_num_threads(), MOST_THREADS)
         self.noise = BatchNoise.of([survey.noise]).to(self.device) if survey.is_noisy else None
         # Each plane is a neighbour of six others, and is read once for all of them.
-        planes = 6 * survey.neighbourhood.stride + 1 if survey.neighbourhood else 1
-        self._window: Callable[..., Window] = functools.lru_cache(planes)(functools.partial(_read, survey, self.device))
+        self._planes_kept = 6 * survey.neighbourhood.stride + 1 if survey.neighbourhood else 1
+        self._read = functools.partial(Window.read, self.survey, self.device)
+        self._read_once = functools.lru_cache(self._planes_kept)(self._read)
 
     def parts(self) -> Iterator[tuple[Index, Box]]:
         """Every tile of every plane, with neighbouring planes one after the other."""
         grid, near = self.survey.channel.grid, self.survey.neighbourhood
         order = sorted(range(len(grid)), key=lambda axis: near is not None and axis == near.axis)
-        for box in _tiles(tuple(slice(0, side) for side in self.survey.channel.plane_shape), self.tile):
+        height, width = self.survey.channel.plane_shape
+        for box in tiles((slice(0, height), slice(0, width)), self.tile):
             for turned in np.ndindex(*(grid[axis] for axis in order)):
                 yield tuple(turned[order.index(axis)] for axis in range(len(grid))), box
 
     def restore(self, index: Index, box: Box) -> Array:
         """(component, y, x) in the data's units, for any box."""
-        top, left = box[0].start, box[1].start
-        restored = np.empty((self.survey.channel.components, box[0].stop - top, box[1].stop - left))
-        while True:
-            try:
-                for y, x in _tiles(box, self.tile):
-                    restored[:, y.start - top : y.stop - top, x.start - left : x.stop - left] = self._tile(
-                        index, (y, x)
-                    )
-                return restored
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error) or self.tile <= SMALLEST_TILE:
-                    raise
-                self.tile //= 2
+        if self.noise is None:
+            return self.survey.channel.read(index, box)
+        restored = np.empty((self.survey.channel.components, *(part.stop - part.start for part in box)))
+        for tile in tiles(box, self.tile):
+            window, neighbours = self.inputs(index, with_halo(tile, self.survey.channel.plane_shape))
+            restored[:, *within(tile, box)] = self._in_units(self._output(window, neighbours, tile), window, tile)
+        return restored
 
     def stored(self, index: Index, box: Box) -> Array:
         """As `restore`, but laid out as in the stack, and with the stack's own marks for missing pixels."""
+        return self._as_stored(self.restore(index, box), index, box)
+
+    def write(self, target: Writable) -> Generator[Box, None, None]:
+        """Store every part, and yield its box. Other threads read and write while this one computes."""
         channel = self.survey.channel
-        block = channel.as_stored(self.restore(index, box))
-        if np.isfinite(block).all() or (channel.speckle and channel.stack.dtype.kind == "c"):
-            return block
-        return np.where(np.isfinite(block), block, channel.stack.read(channel.key(index, box))).astype(block.dtype)
+        if self.noise is None:
+            for index, box in self.parts():
+                target[channel.key(index, box)] = self.stored(index, box)
+                yield box
+            return
+
+        def finish(output: Array, window: Window, index: Index, box: Box) -> Array:
+            return self._as_stored(self._in_units(output, window, box), index, box)
+
+        def store(block: Future[Array], index: Index, box: Box) -> Box:
+            target[channel.key(index, box)] = block.result()
+            return box
+
+        def compute(index: Index, box: Box, own: Future[Window], others: list[Future[Window] | None]) -> Future[Box]:
+            window, near = own.result(), [other.result() if other else None for other in others]
+            output = self._output(window, window.neighbours(near), box)
+            return writer.submit(store, pool.submit(finish, output, window, index, box), index, box)
+
+        with ThreadPoolExecutor(self.threads) as pool, ThreadPoolExecutor(1) as writer:
+            request = functools.lru_cache(self._planes_kept)(lambda *place: pool.submit(self._read, *place))
+            requested = (
+                (index, box, *self._windows(request, index, with_halo(box, channel.plane_shape)))
+                for index, box in self.parts()
+            )
+            computed = (compute(*part) for part in _ahead(requested, self.threads))
+            for stored in _ahead(computed, self.threads):
+                yield stored.result()
 
     def inputs(self, index: Index, box: Box) -> tuple[Window, Neighbours | None]:
-        ends = box[0].start, box[0].stop, box[1].start, box[1].stop
-        near = self.survey.neighbourhood
-        if near is None:
-            return self._window(index, *ends), None
-        places = near.around(index, self.survey.channel.grid)
-        before = [place and self._window(place, *ends) for place in places[:3]]
-        window = self._window(index, *ends)
-        others = [*before, *(place and self._window(place, *ends) for place in places[3:])]
-        # Where a neighbour is blank it repeats this plane, which tells the network nothing.
-        planes = torch.stack([_or_else(other, window) if other else window.standard for other in others], 1)
-        return window, Neighbours(planes, torch.ones(planes.shape[:2], dtype=torch.bool, device=self.device))
+        window, others = self._windows(self._read_once, index, box)
+        return window, window.neighbours(others)
 
     @torch.inference_mode()
     def run(self, y: Tensor, neighbours: Neighbours | None) -> Tensor:
@@ -98,46 +110,58 @@ class Predictor:
             return torch.where(self.noise.point_targets(y), y, mean)
         return mean
 
-    def _tile(self, index: Index, box: Box) -> Array:
-        if self.noise is None:
-            return self.survey.channel.read(index, box)
-        rows, columns = (
-            slice(max((part.start - HALO) // GRID * GRID, 0), min(-(-(part.stop + HALO) // GRID) * GRID, side))
-            for part, side in zip(box, self.survey.channel.plane_shape, strict=True)
-        )
-        window, neighbours = self.inputs(index, (rows, columns))
-        y, x = (slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, (rows, columns), strict=True))
-        if window.holes[y, x].all():
-            return window.raw[:, y, x]
-        restored = self.survey.from_standard(self.run(window.standard, neighbours)[0, :, y, x].cpu().numpy())
-        if not np.isfinite(restored).all():
+    def _windows(self, read: Callable[..., T], index: Index, box: Box) -> tuple[T, list[T | None]]:
+        """The plane's own, and its neighbours'. They are read in the stack's order, which suits the cache."""
+        near, ends = self.survey.neighbourhood, (box[0].start, box[0].stop, box[1].start, box[1].stop)
+        places = [] if near is None else near.around(index, self.survey.channel.grid)
+        before = [read(place, *ends) if place else None for place in places[:3]]
+        return read(index, *ends), before + [read(place, *ends) if place else None for place in places[3:]]
+
+    def _output(self, window: Window, neighbours: Neighbours | None, box: Box) -> Array:
+        """In standard units. Where memory runs out, it is computed in smaller tiles from then on."""
+        box = within(box, window.box)
+        if window.holes[box].all():
+            return window.prepared[:, *box]
+        output = np.empty_like(window.prepared[:, *box])
+        while True:
+            try:
+                for tile in tiles(box, self.tile):
+                    seen = with_halo(tile, window.prepared.shape[1:])
+                    near = neighbours and neighbours._replace(planes=neighbours.planes[..., *seen])
+                    restored = self.run(window.standard[..., *seen], near)[0, :, *within(tile, seen)]
+                    torch.from_numpy(output[:, *within(tile, box)]).copy_(restored)
+                return output
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or self.tile <= SMALLEST_TILE:
+                    raise
+                self.tile //= 2
+
+    def _in_units(self, output: Array, window: Window, box: Box) -> Array:
+        if not np.isfinite(output).all():
             raise FloatingPointError(f"{self.survey.title} has values too far beyond its noise to be restored.")
-        return np.where(window.holes[y, x], window.raw[:, y, x], restored)
+        restored, box = self.survey.from_standard(output), within(box, window.box)
+        np.copyto(restored, window.raw[:, *box], where=window.holes[box])
+        return restored
+
+    def _as_stored(self, restored: Array, index: Index, box: Box) -> Array:
+        channel = self.survey.channel
+        block = channel.as_stored(restored)
+        if np.isfinite(block).all() or (channel.speckle and channel.stack.dtype.kind == "c"):
+            return block
+        return np.where(np.isfinite(block), block, channel.stack.read(channel.key(index, box))).astype(block.dtype)
 
 
-def _read(survey: Survey, device: torch.device, index: Index, top: int, bottom: int, left: int, right: int) -> Window:
-    raw = survey.channel.read(index, (slice(top, bottom), slice(left, right)))
-    holes = blank(raw)
-    standard = _padded(survey.to_standard(filled(raw, holes)))
-    return Window(raw, holes, torch.from_numpy(standard)[None].to(device))
+def _safe_for_threads(survey: Survey) -> Survey:
+    stack = survey.channel.stack
+    data = one_at_a_time(LazyArray(stack.shape, stack.dtype, stack.read))
+    return replace(survey, channel=replace(survey.channel, stack=replace(stack, data=data)))
 
 
-def _padded(planes: Array) -> Array:
-    return np.pad(planes, [(0, 0), *((0, -side % GRID) for side in planes.shape[1:])], "reflect")
-
-
-def _or_else(window: Window, fallback: Window) -> Tensor:
-    if not window.holes.any():
-        return window.standard
-    holes = torch.from_numpy(_padded(window.holes[None])).to(window.standard.device)
-    return torch.where(holes, fallback.standard, window.standard)
-
-
-def _tiles(box: tuple[slice, ...], tile: int) -> list[Box]:
-    def cuts(part: slice) -> list[slice]:
-        length = part.stop - part.start
-        count = 1 if length <= tile else -(-length // max(tile - 2 * HALO, tile // 2))
-        ends = [part.start + length * place // count for place in range(count + 1)]
-        return [slice(*ends[place : place + 2]) for place in range(count)]
-
-    return [(y, x) for y in cuts(box[0]) for x in cuts(box[1])]
+def _ahead(items: Iterable[T], count: int) -> Iterator[T]:
+    """The items, each made `count` places before it is handed on."""
+    waiting: deque[T] = deque()
+    for item in items:
+        waiting.append(item)
+        if len(waiting) > count:
+            yield waiting.popleft()
+    yield from waiting

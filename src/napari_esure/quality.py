@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -18,12 +18,13 @@ from torch import Tensor
 
 from napari_esure.data.channel import Box, Index
 from napari_esure.data.sampling import scattered
-from napari_esure.data.stack import Array
+from napari_esure.data.stack import Array, Stack
 from napari_esure.events import Notice, Progress, Work
 from napari_esure.model import Model
 from napari_esure.objective import Objective, Randomness
 from napari_esure.patches import Batch, Patches
 from napari_esure.prediction import Predictor
+from napari_esure.windows import padded
 
 SAMPLE = 600_000  # pixels
 FEWEST_PIXELS = 1000
@@ -133,17 +134,23 @@ def most_likely_error(sure: float, passed: float, doubt: float) -> float:
     return sure if errors is None else float(errors[1])
 
 
-def _terms(predictor: Predictor, index: Index, box: Box, probes: int = 1) -> tuple[Array, Array, Array, Array]:
+def _terms(
+    predictor: Predictor, index: Index, box: Box, result: Stack | None = None, probes: int = 1
+) -> tuple[Array, Array, Array, Array]:
     """SURE, the noise passed, and the noise's variance, in standard units; and where they hold."""
     window, neighbours = predictor.inputs(index, box)
-    y, noise = window.standard, predictor.noise
+    y, noise, survey = window.standard, predictor.noise, predictor.survey
     assert noise is not None
     with torch.inference_mode():
-        restored = predictor.run(y, neighbours)
         # Flips change the divergence too little to matter, so one orientation measures it.
-        plain = restored if predictor.passes == 1 else predictor.model(y, noise, neighbours)
+        plain = restored = predictor.model(y, noise, neighbours)
+        if predictor.passes > 1 and result is None:
+            restored = predictor.run(y, neighbours)
+        elif predictor.passes > 1 and result is not None:
+            known = np.where(window.holes, 0, replace(survey.channel, stack=result).read(index, box))
+            restored = torch.from_numpy(padded(survey.to_standard(known)))[None].to(y.device)
         generator = torch.Generator(y.device).manual_seed(hash((*index, box[0].start, box[1].start)) % 2**31)
-        step, divergence = STEP * noise.spread(restored), torch.zeros_like(y)
+        step, divergence = STEP * noise.spread(plain), torch.zeros_like(y)
         for _ in range(probes):
             probe = noise.draw(y, generator)
             divergence += probe * (predictor.model(y + step * probe, noise, neighbours) - plain) / (step * probes)
@@ -157,8 +164,13 @@ def _terms(predictor: Predictor, index: Index, box: Box, probes: int = 1) -> tup
     return cropped(sure), cropped(passed), cropped(variance), ~window.holes
 
 
-def assess(predictors: Sequence[Predictor], bias: tuple[float, float] = (0.0, 0.0)) -> Work[Quality | None]:
-    """Over all the channels given. `bias` is the training's `optimism`. None if nothing useful can be said."""
+def assess(
+    predictors: Sequence[Predictor], bias: tuple[float, float] = (0.0, 0.0), result: Stack | None = None
+) -> Work[Quality | None]:
+    """Over all the channels given; None if nothing useful can be said.
+
+    `bias` is the training's `optimism`. A `result` that exists already is read instead of computed again.
+    """
     predictors = [predictor for predictor in predictors if predictor.noise is not None]
     pixels = sum(predictor.survey.channel.pixels for predictor in predictors)
     if pixels < FEWEST_PIXELS or any(predictor.survey.channel.speckle for predictor in predictors):
@@ -171,7 +183,7 @@ def assess(predictors: Sequence[Predictor], bias: tuple[float, float] = (0.0, 0.
             yield Progress("Estimating the error", (number + min(count / allowance, 1)) / len(predictors))
             if predictor.inputs(index, box)[0].holes.all():
                 continue
-            *terms, valid = _terms(predictor, index, box)
+            *terms, valid = _terms(predictor, index, box, result)
             sure, passed, variance = ((term * survey.units**2)[:, valid] for term in terms)
             sums += [sure.mean(0).sum(), passed.mean(0).sum(), variance.mean(0).sum(), sure.var() * valid.sum()]
             count += int(valid.sum())

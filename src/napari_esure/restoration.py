@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -68,11 +69,11 @@ class Restoration:
     def write(self, target: Writable) -> Work[None]:
         total, done = sum(survey.channel.pixels for survey in self.surveys), 0
         for survey in self.surveys:
-            predictor, channel = Predictor(self.model, survey, self.passes), survey.channel
-            for index, box in predictor.parts():
-                yield Progress("Restoring", done / total)
-                target[channel.key(index, box)] = predictor.stored(index, box)
-                done += math.prod(part.stop - part.start for part in box)
+            yield Progress("Restoring", done / total)
+            with closing(Predictor(self.model, survey, self.passes).write(target)) as written:
+                for box in written:
+                    done += math.prod(part.stop - part.start for part in box)
+                    yield Progress("Restoring", done / total)
         for alpha in alpha_of(self.stack):
             for index in np.ndindex(*alpha.grid):
                 for box in boxes(alpha.plane_shape, 2048):
@@ -83,8 +84,8 @@ class Restoration:
         yield from self.write(restored)
         return restored
 
-    def assess(self) -> Work[Quality | None]:
-        return quality.assess(self.predictors(), self.optimism)
+    def assess(self, result: Stack | None = None) -> Work[Quality | None]:
+        return quality.assess(self.predictors(), self.optimism, result)
 
     def result(self) -> Stack:
         return self._lazy(Predictor.stored)

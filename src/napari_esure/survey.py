@@ -59,10 +59,12 @@ class Survey:
         return np.array([model.origin for model in self.noise])[:, None, None]
 
     def to_standard(self, plane: Array) -> Array:
-        return np.asarray((plane - self._origins) / self.units, np.float32)
+        return np.asarray(np.divide(plane - self._origins, self.units, out=np.empty(plane.shape, np.float32)))
 
     def from_standard(self, plane: Array) -> Array:
-        return np.asarray(plane * self.units + self._origins)
+        scaled: Array = plane * self.units
+        scaled += self._origins
+        return scaled
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,17 @@ class LazyArray:
     def __getitem__(self, key: Any) -> Array:
         key = key if isinstance(key, tuple) else (key,)
         return np.asarray(self.read(key + (slice(None),) * (self.ndim - len(key))))
+
+
+def one_at_a_time(data: LazyArray) -> LazyArray:
+    """For libraries that are not thread-safe: napari reads a layer while a worker does."""
+    lock = threading.Lock()
+
+    def read(key: Key) -> Any:
+        with lock:
+            return data.read(key)
+
+    return LazyArray(data.shape, data.dtype, read)
 
 
 def stacked(lead: tuple[int, ...], shape: tuple[int, ...], dtype: Any, read: Callable[[int, Key], Any]) -> LazyArray:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import math
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,17 +87,6 @@ def read_whole(
     """An array that is decoded when it is read. Only the last few are kept, so a folder of them fits in memory."""
     modified = path.stat().st_mtime_ns
     return LazyArray(tuple(map(int, shape)), dtype, lambda key: _decoded(load, path, part, modified)[key].copy())
-
-
-def one_at_a_time(data: LazyArray) -> LazyArray:
-    """For libraries that are not thread-safe: napari reads a layer while a worker does."""
-    lock = threading.Lock()
-
-    def read(key: Key) -> Any:
-        with lock:
-            return data.read(key)
-
-    return LazyArray(data.shape, data.dtype, read)
 
 
 def without_singletons(data: Sliceable, axes: str) -> tuple[Sliceable, str]:

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from napari_esure.data.lazy import stacked
+from napari_esure.data.lazy import one_at_a_time, stacked
 from napari_esure.data.stack import Key, Stack
-from napari_esure.io.common import Entry, known_axes, one_at_a_time, optional
+from napari_esure.io.common import Entry, known_axes, optional
 
 
 def entries(path: Path) -> list[Entry]:

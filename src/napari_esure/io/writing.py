@@ -99,7 +99,7 @@ class Converting:
             limits = np.iinfo(self.dtype)
             top = np.nextafter(float(limits.max), 0) if self.dtype.itemsize == 8 else limits.max
             block = np.clip(np.rint(block.astype(float)), limits.min, top)
-        self.target[key] = block.astype(self.dtype)
+        self.target[key] = block.astype(self.dtype, copy=False)
 
 
 @contextmanager
