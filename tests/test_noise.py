@@ -21,6 +21,13 @@ def test_mad_is_right_on_thin_stacks(depth):
     assert (found.model, found.sigma_mad, found.sigma) == ("gaussian", *[pytest.approx(10, rel=0.04)] * 2)
 
 
+@pytest.mark.parametrize("missing", [0.3, 0.5, 0.8, "columns"])
+def test_noise_is_measured_between_scattered_nans(missing):
+    draws = np.random.default_rng(0).random(SCENE.shape)
+    holes = np.indices(SCENE.shape)[1] % 2 if missing == "columns" else draws < missing
+    assert first(np.where(holes, np.nan, white(100 * SCENE, 10))).sigma == pytest.approx(10, rel=0.07)
+
+
 @pytest.mark.parametrize("fill", [0, np.nan, 4095])
 def test_blank_regions_do_not_bias_sigma(fill):
     image = white(1000 + 100 * SCENE, 10)

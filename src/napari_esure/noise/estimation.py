@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy import ndimage
 
 from napari_esure.data.stack import Array
 from napari_esure.noise import blocks, spectrum, variance
@@ -122,9 +123,11 @@ def _from_few_pixels(windows: Sequence[Array], gain: float | None) -> NoiseModel
     steps = steps[np.isfinite(steps)]
     values = np.concatenate([window[np.isfinite(window)] for window in windows])
     level = float(values.mean()) if values.size else 0.0
-    # A large image with so few measured pixels is a drawing, and its steps are edges.
     small = max(min(window.shape) for window in windows) < 2 * blocks.SIDE
-    sigma = float(np.median(np.abs(steps)) / NORMAL_MAD / np.sqrt(2)) if small and steps.size else sigma_mad(windows)
+    # A large image is a drawing, whose steps are edges, unless its gaps are too narrow to be flat regions.
+    closed = sum(int(ndimage.binary_closing(np.isfinite(window), np.ones((5, 5))).sum()) for window in windows)
+    by_steps = steps.size and (small or closed > 1.1 * values.size)
+    sigma = float(np.median(np.abs(steps)) / NORMAL_MAD / np.sqrt(2)) if by_steps else sigma_mad(windows)
     uncertainty = 0.1 + 1 / np.sqrt(steps.size + 1)
     model = NoiseModel("gaussian", level, sigma, sigma_mad=sigma, uncertainty=uncertainty)
     return replace(model, model="photon", gain=gain, skew=gain / 2) if gain else model
