@@ -12,7 +12,7 @@ from scenes import blobs, rmse, white
 from typer.testing import CliRunner
 
 import napari_esure as ne
-from napari_esure import batch, training
+from napari_esure import batch, fitting, training
 from napari_esure.cli import app
 
 
@@ -134,6 +134,24 @@ def test_an_interrupt_saves_the_best_model(tmp_path, monkeypatch):
     assert (done.exit_code, visible(tmp_path)) == (130, ["in.tif", "out.interrupted.safetensors"])
     assert "out.interrupted.safetensors" in done.stderr
     assert ne.Denoiser.load("out.interrupted.safetensors").description.steps == 3
+
+
+def test_an_interrupt_before_training_keeps_the_old_model(tmp_path, monkeypatch):
+    def interrupted(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(fitting, "collect", interrupted)
+    (tmp_path / "model").write_text("old")
+    assert run("train", "in.tif", "-o", "model", "--overwrite").exit_code == 130
+    assert (tmp_path / "model").read_text() == "old"
+
+
+def test_a_batch_names_its_job_also_when_it_resumes(tmp_path, clean, model_path):
+    (tmp_path / "radar").mkdir()
+    np.save("radar/a.npy", (clean + 10) * np.random.default_rng(0).gamma(1, 1, clean.shape))
+    for _ in range(2):
+        done = run("apply", model_path, "radar", "-o", "out", "--noise", "speckle", "--json")
+        assert json.loads(done.stdout)["job"] == "despeckled"
 
 
 def test_a_batch_goes_past_a_bad_file_and_resumes(tmp_path, folder, monkeypatch):

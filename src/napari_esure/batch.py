@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.events import Notice, Progress, Work
+from napari_esure.events import Notice, Progress, T, Work
 from napari_esure.inputs import noise_recording, reading_notices
 from napari_esure.io import formats, writing
 from napari_esure.io.reading import image_files, is_folder, open_stack
@@ -86,9 +86,14 @@ def write_result(
         yield from restoration.write(target) if computed is None else writing.copying(computed, target)
 
 
+class Written(NamedTuple):
+    path: Path
+    job: str
+
+
 def restore_into_folder(
     denoiser: Denoiser, stack: Stack, folder: Path, name: str, how: Applying, aids: Aids = NO_AIDS
-) -> Work[Path]:
+) -> Work[Written]:
     """Under the input's name if its format can hold the result, and else as a TIFF with the stem `name`."""
     restoration = yield from how.prepare(denoiser, stack, aids)
     like, dtype = restoration.stack, how.dtype(stack, restoration.dtype)
@@ -98,7 +103,7 @@ def restore_into_folder(
     path = next(candidate for candidate in candidates if not writing.obstacle(candidate, like, dtype))
     writing.check_output(path, how.overwrite, stack.files)
     yield from write_result(denoiser, restoration, path, how)
-    return path
+    return Written(path, restoration.job)
 
 
 class Folder:
@@ -111,6 +116,7 @@ class Folder:
         self._companions = repr([(file.name, file.stat().st_size) for file in protected if file not in inputs])
         self.outputs: list[Path] = []
         self.failures: dict[Path, str] = {}
+        self._jobs: set[str] = set()
         names = [file.name.lower() for file in files]
         if len(set(names)) < len(names):
             raise InputError(f"Two inputs are named {max(names, key=names.count)}, so their results would collide.")
@@ -129,6 +135,10 @@ class Folder:
         except OSError as error:
             raise InputError(f"{path} cannot be written: {error.strerror}.") from error
         self.tidy()
+
+    @property
+    def job(self) -> str:
+        return " or ".join(sorted(self._jobs))
 
     def tidy(self) -> None:
         """Remove what a killed process left unfinished."""
@@ -175,6 +185,7 @@ class Folder:
                 continue
             if not self.overwrite and signature in done and (self.path / done[signature]).exists():
                 self.outputs.append(self.path / done[signature])
+                self._jobs.add(done.get(f"{signature} job", "restored"))
             else:
                 left.append(
                     (file, formats.stem(file) if stems[formats.stem(file).lower()] == 1 else file.name, signature)
@@ -183,9 +194,11 @@ class Folder:
             yield Notice(f"{len(self.outputs)} of the results are there already; {len(left)} are left.")
         return left
 
-    def finished(self, signature: str, output: Path) -> None:
-        self.outputs.append(output)
-        self._note(signature, output.name)
+    def finished(self, signature: str, written: Written) -> None:
+        self.outputs.append(written.path)
+        self._jobs.add(written.job)
+        self._note(f"{signature} job", written.job)
+        self._note(signature, written.path.name)
 
     def restore(
         self,
@@ -211,7 +224,7 @@ class Folder:
             raise InputError(f"{len(self.outputs)} results were written, but {len(self.failures)} failed:{listed}")
 
 
-def _as_part(work: Work[Path], number: int, count: int) -> Work[Path]:
+def _as_part(work: Work[T], number: int, count: int) -> Work[T]:
     try:
         while True:
             event = next(work)
@@ -219,6 +232,7 @@ def _as_part(work: Work[Path], number: int, count: int) -> Work[Path]:
                 event = Progress("Restoring", (number + event.fraction * (event.stage == "Restoring")) / count)
             yield event
     except StopIteration as end:
-        return Path(end.value)
+        result: T = end.value
+        return result
     finally:
         work.close()

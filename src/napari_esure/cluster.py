@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from napari_esure.batch import Applying, Folder, Reading, restore_into_folder
+from napari_esure.batch import Applying, Folder, Reading, Written, restore_into_folder
 from napari_esure.data.channel import Box, Index, alpha_of
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
@@ -72,7 +72,8 @@ class Cluster:
 
     def restore_zarr(
         self, denoiser: Denoiser, source: Path, output: Path, reading: Reading, how: Applying
-    ) -> Work[None]:
+    ) -> Work[str]:
+        """Returns the job that was done."""
         stack = reading.open(source)
         if output.suffix.lower() != ".zarr" or alpha_of(stack):
             raise InputError("One image is spread over a cluster only into an .ome.zarr, and only without alpha.")
@@ -101,6 +102,7 @@ class Cluster:
                     if (error := task.exception()) is not None:
                         raise InputError(f"A worker failed: {error}") from error
                     yield Progress("Restoring on the cluster", count / len(tasks))
+        return restoration.job
 
 
 def _shares(survey: Survey) -> Iterator[tuple[list[Index], Box]]:
@@ -117,7 +119,9 @@ def _loaded(path: Path, modified: int, device: str) -> Denoiser:
     return Denoiser.load(path, device=device)
 
 
-def _file(model: Any, file: Path, folder: Path, name: str, reading: Reading, how: Applying) -> tuple[Path, list[Event]]:
+def _file(
+    model: Any, file: Path, folder: Path, name: str, reading: Reading, how: Applying
+) -> tuple[Written, list[Event]]:
     stack, events = reading.open(file), list[Event]()
     finish(reading_notices(stack), events.append)
     output = finish(restore_into_folder(_loaded(*model), stack, folder, name, how), events.append)

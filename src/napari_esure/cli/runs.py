@@ -101,7 +101,7 @@ class Run:
             work = folder.restore if cluster is None else functools.partial(cluster.restore_folder, folder)
             show(work(denoiser, self.reading, self.how))
             folder.raise_failures()
-            return self._answer(denoiser, folder.outputs, "denoised")
+            return self._answer(denoiser, folder.outputs, folder.job)
         stack = self._sources()[0].stack
         self._claim_results(output, result, stack, denoiser.model.components == 2)
         show(reading_notices(stack))
@@ -109,8 +109,8 @@ class Run:
             return self._deliver(denoiser, show(self.how.prepare(denoiser, stack)), output, result)
         if result.report or result.residual or result.error_map:
             raise InputError("A report, residual or error map is not made on a cluster; run those locally.")
-        show(cluster.restore_zarr(denoiser, self.files[0], output, self.reading, self.how))
-        return self._answer(denoiser, [output], "denoised")
+        job = show(cluster.restore_zarr(denoiser, self.files[0], output, self.reading, self.how))
+        return self._answer(denoiser, [output], job)
 
     def _denoise_folder(self, output: Path, settings: Settings, save_model: Path | None) -> Answer:
         folder, fit = Folder(output, self.files, self.how.overwrite, self.protected), None
@@ -145,11 +145,11 @@ class Run:
         show(folder.restore(denoiser, self.reading, how, open_input))
         folder.raise_failures()
         if fit is None:
-            return self._answer(denoiser, folder.outputs, "denoised")
+            return self._answer(denoiser, folder.outputs, folder.job)
         numbers = _evenly(range(len(fit.surveys)), MOST_ASSESSED_FILES)
         predictors = [p for number in numbers for p in fit.restoration(number, self.how.passes).predictors()]
         return self._answer(
-            denoiser, folder.outputs, fit.restoration().job, show(assess(predictors, denoiser.description.optimism))
+            denoiser, folder.outputs, folder.job, show(assess(predictors, denoiser.description.optimism))
         )
 
     def _new_fit(self, sources: list[Source], settings: Settings) -> Fit:
@@ -160,7 +160,7 @@ class Run:
         try:
             denoiser = show(fit.run())
         except KeyboardInterrupt:
-            if fit.denoiser is not None:
+            if fit.denoiser is not None and fit.denoiser.description.steps:
                 names = (beside.with_name(f"{beside.stem}.interrupted{n or ''}.safetensors") for n in itertools.count())
                 path = save_to or next(name for name in names if not name.exists())
                 fit.denoiser.save(path)
@@ -178,13 +178,11 @@ class Run:
         extra: ResultOptions,
         reference: Stack | None = None,
     ) -> Answer:
-        wants_more, result = reference or extra.report or extra.residual or extra.error_map, restoration.result()
-        if wants_more and math.prod(result.shape) <= MOST_KEPT:  # so that it is computed only once
-            result = replace(result, data=show(restoration.to_array()))
-            show(write_result(denoiser, restoration, output, self.how, result))
-        else:
-            show(write_result(denoiser, restoration, output, self.how))
-        quality = show(restoration.assess())
+        result, kept = restoration.result(), None
+        if math.prod(result.shape) <= MOST_KEPT:  # so that it is computed only once
+            result = kept = replace(result, data=show(restoration.to_array()))
+        show(write_result(denoiser, restoration, output, self.how, kept))
+        quality = show(restoration.assess(kept))
         if quality and self.how.dtype(restoration.stack, restoration.dtype).kind in "iu":
             quality = quality.after_rounding()
         fields, text = self._answer(denoiser, [output], restoration.job, quality)
