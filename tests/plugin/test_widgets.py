@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from napari.components import ViewerModel
+from napari.utils import progress
 from qtpy.QtWidgets import QAbstractButton, QComboBox, QLineEdit
 from scenes import blobs, rmse, white
 from typer.testing import CliRunner
@@ -72,7 +73,8 @@ def test_the_preview_follows_the_slider_and_stop_keeps_the_model(make, qtbot, se
     viewer.add_image(white(clean, 10), scale=(3, 1, 1))
     train = make(TrainWidget, viewer, steps=100_000)
     train.start()
-    qtbot.waitUntil(lambda: len(viewer.layers) == 2, timeout=60_000)
+    qtbot.waitUntil(lambda: len(viewer.layers) == 2 and viewer.canvas.grid.enabled, timeout=60_000)
+    qtbot.waitUntil(lambda: "Training" in [bar.desc for bar in progress._all_instances], timeout=60_000)
     viewer.dims.set_point(0, 12)
     qtbot.waitUntil(lambda: viewer.layers[1].translate[0] == 12, timeout=60_000)
     assert rmse(viewer.layers[1].data, clean[4]) < 4
@@ -273,6 +275,7 @@ def test_opening_the_widgets_does_not_import_torch():
     script = """
 import sys
 from napari.components import ViewerModel
+from napari.utils import progress
 from qtpy.QtWidgets import QApplication
 from napari_esure.plugin import apply_widget, launcher, noise_widget, reconstruct_widget, train_widget
 application, viewer = QApplication([]), ViewerModel()

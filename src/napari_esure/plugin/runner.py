@@ -19,6 +19,7 @@ from napari_esure.events import Notice, Progress
 from napari_esure.plugin.controls import text_label
 
 SCALE = 1000
+QUIET_START = 3.0  # seconds before napari's activity spinner, whose repainting would delay the first preview
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Runner(QWidget):
         self._worker: Any = None
         self._activity: Any = None
         self._stop = threading.Event()
-        self._stage, self._stage_began = "", 0.0
+        self._stage, self._stage_began, self._began = "", 0.0, 0.0
 
     @property
     def busy(self) -> bool:
@@ -77,8 +78,7 @@ class Runner(QWidget):
     def start(self, work: Generator[Any, None, Any]) -> None:
         if self.busy:
             return
-        self._stop, self._stage = threading.Event(), ""
-        self._activity = progress(total=SCALE, desc="eSURE")
+        self._stop, self._stage, self._began = threading.Event(), "", time.monotonic()
         self._worker = create_worker(_guarded, work, self._stop, _start_thread=False)
         self._worker.yielded.connect(self._on_event)
         self._worker.finished.connect(self._on_finished)
@@ -119,12 +119,15 @@ class Runner(QWidget):
     def _show(self, event: Progress) -> None:
         if event.stage != self._stage:
             self._stage, self._stage_began = event.stage, time.monotonic()
-            self._activity.desc = event.stage
         spent = time.monotonic() - self._stage_began
         left = f", {spent / event.fraction - spent:.0f} s left" if spent > 1 and event.fraction > 0.03 else ""
         self.bar.setValue(int(event.fraction * SCALE))
         self.bar.setFormat(f"{event.stage}{left}")
-        self._activity.update(int(event.fraction * SCALE) - self._activity.n)
+        if time.monotonic() - self._began > QUIET_START:
+            if self._activity is None:
+                self._activity = progress(total=SCALE)
+            self._activity.desc = event.stage
+            self._activity.update(int(event.fraction * SCALE) - self._activity.n)
 
     def _on_finished(self) -> None:
         self._worker = None

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import shlex
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -80,7 +83,7 @@ class Session:
         for number, source in reversed(list(enumerate(self.sources))):  # the first is shown last
             restoration = self.fit.restoration(number)
             result = yield from work.restoring(self.denoiser, restoration, source)
-            self.outcome = Outcome(restoration, result, (yield from restoration.assess()))
+            self.outcome = Outcome(restoration, result, (yield from restoration.assess(result)))
             error = self.outcome.quality or "no useful estimate exists for these data"
             lines.insert(0, f"{source.name}: {restoration.job}. Estimated error: {error}.")
             yield Verdict("\n".join(lines))
@@ -135,11 +138,24 @@ class Session:
         )
 
     def _new_fit(self) -> Fit:
-        from napari_esure.denoiser import Denoiser
-        from napari_esure.fitting import Fit, Source
+        with _no_garbage_collection():
+            from napari_esure.denoiser import Denoiser
+            from napari_esure.fitting import Fit, Source
 
         stacks = [source.stack(self.axes) for source in self.sources]
         pair = as_companion(self.pair and self.pair.stack(), stacks[0], "second exposure")
         start = None if self.start_from is None else Denoiser.load(self.start_from)
         recording = None if self.recording is None else self.recording.stack()
         return Fit([Source(stack, pair) for stack in stacks], self.settings, recording, start)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Importing torch sets off full collections, each of which walks all of napari's objects."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

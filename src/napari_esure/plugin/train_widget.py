@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from napari.layers import Image
+from qtpy.QtCore import QTimer
 from qtpy.QtWidgets import QApplication, QCheckBox, QComboBox, QVBoxLayout, QWidget
 
 from napari_esure.errors import InputError
@@ -169,7 +170,8 @@ class TrainWidget(Dock):
             self._draw(event)
         elif isinstance(event, Frame):
             if self.preview is not None and self.preview.show(event):
-                self.show_beside(self.original_of(self.preview.snapshot), self.preview.layer, linked=True)
+                # napari is slow to split its canvas, so the preview is drawn in place first.
+                QTimer.singleShot(50, self._move_preview_aside)
         elif isinstance(event, Verdict):
             self.verdict.setText(event.text)
         else:
@@ -222,6 +224,10 @@ class TrainWidget(Dock):
         self.plot.setLabel("left", "estimated error" if estimated else "held-out loss")
         self.plot.line.setData(steps, errors)
         self.plot.dots.setData(steps, errors)
+
+    def _move_preview_aside(self) -> None:
+        if self.preview is not None and self.preview.layer in self.viewer.layers:
+            self.show_beside(self.original_of(self.preview.snapshot), self.preview.layer, linked=True)
 
     def _close_preview(self) -> None:
         if self.preview is not None:
