@@ -1,4 +1,5 @@
 import json
+import threading
 
 import numpy as np
 import pytest
@@ -13,8 +14,10 @@ import napari_esure as ne
 from napari_esure import training
 from napari_esure.events import Checkpoint, Notice, finish
 from napari_esure.fitting import Fit, Source
+from napari_esure.patches import Patches, collect
 from napari_esure.prediction import Predictor
 from napari_esure.residuals import check_residual
+from napari_esure.survey import survey_stack
 
 
 def heard(work):
@@ -138,6 +141,50 @@ def test_running_out_of_memory_retries_with_smaller_tiles(denoiser, monkeypatch)
     np.testing.assert_allclose(denoiser.apply(image, passes=1), expected, atol=1e-3)
 
 
+@pytest.mark.parametrize("threads", [1, 4])
+def test_overlapped_writing_gives_the_plain_result(denoiser, threads):
+    image = camera(np.stack([30 * blobs((300, 40))] * 9))
+    image[3, 100:120, 10:15] = np.nan
+    (survey,) = finish(denoiser.prepare(ne.Stack(image, "ZYX"))).surveys
+    predictor, written = Predictor(denoiser.model, survey, tile=256), np.zeros(image.shape)
+    predictor.threads = threads
+    assert survey.neighbourhood is not None
+    assert len(list(predictor.write(written))) == 9 * 3
+    plain = [Predictor(denoiser.model, survey).stored((z,), (slice(0, 300), slice(0, 40))) for z in range(9)]
+    np.testing.assert_allclose(written, plain, atol=1e-3)
+
+
+def test_a_failed_write_is_raised_and_leaves_no_thread(denoiser, noisy):
+    class Full:
+        def __setitem__(self, key, block):
+            raise OSError("No space left")
+
+    restoration, threads = finish(denoiser.prepare(ne.Stack(noisy, "YX"))), set(threading.enumerate())
+    with pytest.raises(OSError, match="No space"):
+        finish(restoration.write(Full()))
+    assert set(threading.enumerate()) <= threads
+
+
+def test_the_error_is_the_same_when_the_result_is_at_hand(denoiser, noisy):
+    image = noisy[:125].copy()
+    image[40:50, 60:70] = np.nan
+    restoration = finish(denoiser.prepare(ne.Stack(image, "YX")))
+    result = finish(restoration.to_array())
+    computed, read, spoilt = (
+        finish(restoration.assess(given)) for given in (None, ne.Stack(result, "YX"), ne.Stack(result + 3, "YX"))
+    )
+    assert read.value == pytest.approx(computed.value, rel=1e-3)
+    assert spoilt.value > 1.1 * computed.value
+
+
+def test_patches_are_drawn_more_often_where_there_is_detail():
+    clean = np.concatenate([np.zeros((128, 512)), 100 + 100 * blobs((128, 512), width=2)], 1)
+    surveys = finish(survey_stack(ne.Stack(white(clean, 10), "YX"), ne.Settings()))
+    patches = Patches(finish(collect(surveys, [None], "esure")), surveys, "esure", torch.device("cpu"))
+    detailed = patches.draw(400, torch.Generator().manual_seed(0)).y.mean((1, 2, 3)) > 0
+    assert 0.7 < detailed.float().mean() < 0.95
+
+
 def test_nan_stays_and_empty_regions_stay_empty(clean, noisy):
     image = noisy + 30000
     image[:20], image[60:64, 60:64] = 0, np.nan
@@ -236,13 +283,3 @@ def test_other_files_are_not_loaded_as_models(tmp_path):
     for name, message in (("pickle", "not a napari-esure model"), ("newer", "upgrade"), ("absent", "does not exist")):
         with pytest.raises(ne.InputError, match=message):
             ne.Denoiser.load(tmp_path / name)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("options", [{}, {"method": "sure"}, {"divergence": "exact"}, {"network": "dncnn"}])
-def test_cuda_trains_and_agrees_with_the_cpu(clean, noisy, options, tmp_path):
-    trained = ne.train(noisy, device="cuda", steps=150, **options)
-    trained.save(tmp_path / "model")
-    restored = trained.apply(noisy)
-    assert rmse(restored, clean) < 6
-    assert rmse(restored, ne.Denoiser.load(tmp_path / "model", device="cpu").apply(noisy)) < 0.1

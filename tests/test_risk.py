@@ -44,7 +44,7 @@ def gap(objective, y, target=None, share=1.0, model=WHITE, x=X, constant=0.0):
 
     ones = torch.ones(DRAWS, 1, 1, 1)
     noise = BatchNoise.of([[model]]).select(torch.zeros(DRAWS, dtype=torch.long))
-    batch = Batch(y, y if target is None else target, None, ones, noise, share * ones, ones, None)
+    batch = Batch(y, y if target is None else target, None, ones, noise, share * ones, ones, None, torch.empty(0))
     losses = objective(network, batch, Randomness(9, torch.device("cpu")))
     seen = outputs[0].view(-1, *X.shape)
     errors = (seen if objective.divergence == "added-noise" else seen[:1]).sub(x).square().mean(0)
@@ -120,6 +120,8 @@ def test_the_divergence_of_soft_thresholding_is_the_share_kept():
 def test_split_speckle_is_independent_and_keeps_its_mean():
     rng = np.random.default_rng(0)
     y = torch.tensor(rng.gamma(2, 1 / 2, X.shape), dtype=torch.float32)
-    first, second = speckle.split(y, torch.full((DRAWS, 1, 1, 1), 2.0), rng)
+    shares = torch.tensor(speckle.target_shares(2.0), dtype=torch.float32).expand(DRAWS, -1)
+    first, second = speckle.split(y, shares, torch.Generator().manual_seed(0))
+    assert [float(first.var()), float(second.var())] == pytest.approx([1 / 1.6, 1 / 0.4], rel=0.05)
     assert [float(first.mean()), float(second.mean())] == pytest.approx([1, 1], abs=0.01)
     assert abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.01

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from napari_esure.networks import dncnn, unet
 from napari_esure.networks.ends import INPUT_SCALE, Ends
-from napari_esure.noise.tensors import TRANSPOSED_TRAITS, BatchNoise
+from napari_esure.noise.tensors import BatchNoise
 
 GRID = 8  # image sides, and tile origins, are multiples of this
 ORIENTATIONS = 8
@@ -70,7 +70,7 @@ class Model(nn.Module):
             others = torch.stack([noise.stabilise(plane) for plane in neighbours.planes.unbind(1)], 1)
             weight = neighbours.present[..., None, None, None] * INPUT_SCALE
             differences = _turn(((others - u[:, None]) * weight).flatten(1, 2), orientation)
-        traits = noise.traits[:, TRANSPOSED_TRAITS] if orientation & 4 else noise.traits
+        traits = noise.transposed_traits if orientation & 4 else noise.traits
         features = self.ends.enter(_turn(image, orientation), differences, traits)
         # Only the hidden layers may work in low precision; intensities never do.
         low = (

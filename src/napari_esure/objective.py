@@ -121,7 +121,7 @@ def _of_speckle(model: Model, batch: Batch, random: Randomness, orientation: int
         )
     else:
         if target is y:
-            y, target = speckle.split(y, 1 / noise.intercept, random.host)
+            y, target = speckle.split(y, batch.splits, random.device)
             noise = noise.times(1 / (1 - speckle.TARGET_SHARE))
         restored = model(y, noise, None, orientation)
         loss = speckle.gamma_loss(restored, target)

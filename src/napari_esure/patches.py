@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from napari_esure.data.channel import Box, Index
 from napari_esure.data.sampling import scattered
@@ -18,10 +19,12 @@ from napari_esure.events import Progress, Work
 from napari_esure.model import Neighbours
 from napari_esure.noise.neighbourhood import OFFSETS
 from napari_esure.noise.tensors import BatchNoise
+from napari_esure.risk.speckle import target_shares
 from napari_esure.survey import Survey
 
 SIDE = 64
 MARGIN = 8  # a held-out patch's rim is context only
+CANDIDATES = 4
 MOST_VALUES = 14_000_000
 MOST_HELD_OUT = 32
 HELD_OUT_SHARE = 1 / 6
@@ -40,6 +43,7 @@ class Batch:
     share: Tensor
     unit: Tensor
     neighbours: Neighbours | None
+    splits: Tensor  # for speckle, each patch's `target_shares`
 
     def alone(self) -> Batch:
         """Without any second exposure."""
@@ -144,16 +148,21 @@ class Patches:
         self._units = tensor([survey.units for survey in surveys], torch.float32)
         shares = [s.partner.share if s.partner and method == "esure" else float(method != "n2n") for s in surveys]
         self._shares = tensor(shares, torch.float32)[:, None, None, None]
+        looks = [survey.noise[0].looks for survey in surveys]
+        self._splits = tensor([target_shares(each) if each else [] for each in looks], torch.float32)
         self._steps = torch.arange(SIDE, device=device)
 
     def draw(self, count: int, generator: torch.Generator) -> Batch:
-        planes = torch.multinomial(self._chances, count, replacement=True, generator=generator)
-        random = torch.rand((count, 3), generator=generator, device=self.device)
+        """Each patch is one of a few candidates, with odds in proportion to their detail: flat ones teach little."""
+        planes = torch.multinomial(self._chances, CANDIDATES * count, replacement=True, generator=generator)
+        random = torch.rand((len(planes), 4), generator=generator, device=self.device)
         room = self._shapes[planes] - SIDE
         corners = (random[:, :2] * (room + 1 + SIDE // 2) - SIDE // 4).long().clamp(min=0).minimum(room)
-        batch = self._cut(planes, corners, TRAINING)
+        race = self._detail(planes, corners) / -random[:, 2].log()
+        chosen = race.view(count, CANDIDATES).argmax(1) + CANDIDATES * torch.arange(count, device=self.device)
+        batch = self._cut(planes[chosen], corners[chosen], TRAINING)
         if batch.neighbours is not None:  # now and then none, so that the model also serves single planes
-            present = batch.neighbours.present & (random[:, 2:] > 0.06)
+            present = batch.neighbours.present & (random[:count, 3:] > 0.06)
             batch = replace(batch, neighbours=Neighbours(batch.neighbours.planes, present))
         return batch
 
@@ -167,9 +176,18 @@ class Patches:
         inner = (self._steps >= MARGIN) & (self._steps < SIDE - MARGIN)
         return replace(batch, counted=batch.counted * (inner[:, None] & inner))
 
-    def _cut(self, planes: Tensor, corners: Tensor, role: int) -> Batch:
+    def _within(self, planes: Tensor, corners: Tensor) -> Tensor:
         rows, columns = corners[:, :1] + self._steps, corners[:, 1:] + self._steps
-        within = rows[:, :, None] * self._shapes[planes, 1, None, None] + columns[:, None]
+        return rows[:, :, None] * self._shapes[planes, 1, None, None] + columns[:, None]
+
+    def _detail(self, planes: Tensor, corners: Tensor) -> Tensor:
+        """The RMS difference between adjacent means of 4 × 4 pixels, relative to the noise."""
+        y = self._values[0][:, self._starts[planes, None, None] + self._within(planes, corners)].transpose(0, 1)
+        means = self._noise.select(self._sources[planes]).stabilise(functional.avg_pool2d(y, 4))
+        return (means.diff(dim=2).square().mean((1, 2, 3)) + means.diff(dim=3).square().mean((1, 2, 3))).sqrt()
+
+    def _cut(self, planes: Tensor, corners: Tensor, role: int) -> Batch:
+        within = self._within(planes, corners)
         places = self._starts[planes, None, None] + within
         y, *others = self._values[:, :, places].transpose(1, 2).contiguous()
         target = others.pop(0) if self.paired else y
@@ -180,4 +198,5 @@ class Patches:
             neighbours = Neighbours(self._values[0][:, near].permute(1, 2, 0, 3, 4), distances != 0)
         counted, source = (self._roles[places] == role)[:, None].float(), self._sources[planes]
         noise, reference = self._noise.select(source), others[0] if others else None
-        return Batch(y, target, reference, counted, noise, self._shares[source], self._units[source], neighbours)
+        share, unit, splits = self._shares[source], self._units[source], self._splits[source]
+        return Batch(y, target, reference, counted, noise, share, unit, neighbours, splits)

@@ -20,7 +20,6 @@ from napari_esure.noise.model import KERNEL_RADIUS, NoiseModel
 ANSCOMBE = 3 / 8
 POINT_TARGET = 4.6  # 20 dB, as a natural logarithm
 TRAITS = 6
-TRANSPOSED_TRAITS = [1, 0, 3, 2, 5, 4]
 
 
 @dataclass(frozen=True)
@@ -69,6 +68,10 @@ class BatchNoise:
         if self.speckle:
             return self.intercept * x.square()
         return (self.intercept + self.gain * x).clamp(min=0)
+
+    @property
+    def transposed_traits(self) -> Tensor:
+        return self.traits.unflatten(1, (-1, 2)).flip(2).flatten(1)
 
     @property
     def stripe_share(self) -> Tensor:

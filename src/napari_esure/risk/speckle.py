@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 import torch
+from scipy import special
 from torch import Tensor
 
+from napari_esure.data.stack import Array
 from napari_esure.risk.divergence import Estimator
 
-TARGET_SHARE = 0.2
+TARGET_SHARE = 0.2  # of the looks
+QUANTILES = 4096
 CAUTION = 1.1  # real speckle fits its model less well than simulated, and the identity then leaves some in
 
 
-def split(y: Tensor, looks: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """Two independent gamma images with y's mean; the second has TARGET_SHARE of its looks."""
-    shape = looks.cpu().numpy()
-    drawn = rng.beta(TARGET_SHARE * shape, (1 - TARGET_SHARE) * shape, y.shape)
-    share = torch.from_numpy(drawn.astype(np.float32)).to(y.device)
+@functools.lru_cache
+def target_shares(looks: float) -> Array:
+    """Quantiles of the beta distribution that splits speckle. Looking them up is fast on any device."""
+    chances = (np.arange(QUANTILES) + 0.5) / QUANTILES
+    return np.asarray(special.betaincinv(TARGET_SHARE * looks, (1 - TARGET_SHARE) * looks, chances))
+
+
+def split(y: Tensor, shares: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Two independent gamma images with y's mean, given each patch's `target_shares`."""
+    drawn = torch.randint(QUANTILES, y.shape, generator=generator, device=y.device)
+    share = shares.gather(1, drawn.flatten(1)).view(y.shape)
     return y * (1 - share) / (1 - TARGET_SHARE), y * share / TARGET_SHARE
 
 
