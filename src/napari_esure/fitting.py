@@ -208,8 +208,10 @@ class Fit:
         on_cpu = self.device.type == "cpu"
         batch = settings.batch or (4 if on_cpu else 16)
         cold = self._start is None and (settings.from_scratch or settings.network != "unet")
-        fewest = 100 if self.surveys[0][0].channel.components == 1 else 200  # the starting weights suit grey best
-        steps, rate = float(np.clip(100 * frames**1.4, fewest, 1500)), float(np.clip(1e-3 * frames, 1.2e-3, 5e-3))
+        steps, rate = min(200 * max(frames, 1), 1600), float(np.clip(1e-3 * frames, 1.2e-3, 5e-3))
+        channel = self.surveys[0][0].channel
+        if channel.components == 1 and not channel.speckle:  # the starting weights suit these best
+            steps -= 100
         if cold:
             steps, rate = 2000, 0.04 if settings.network == "unet" else 0.02
         if settings.steps or settings.time:

@@ -18,7 +18,8 @@ from napari_esure.optimiser import Optimiser
 from napari_esure.patches import SIDE, Batch, Patches
 from napari_esure.quality import Check, check, most_likely_error
 
-CHECKS = 8
+CHECKS, CHECKS_IF_SHORT = 8, 4
+SHORT = 160  # steps; each check costs as much as one or two
 PATIENCE = 3
 MOST_RECOVERIES = 3
 
@@ -53,6 +54,7 @@ class Trainer:
             yield self._record(last)
         best = last if self.steps else None  # the starting weights were not fitted to these data, so they never win
         rate, done, checked, setbacks, recoveries = plan.rate, 0.0, 0.0, 0, 0
+        between_checks = 1 / (CHECKS_IF_SHORT if plan.steps < SHORT else CHECKS)
         while done < 1 and not (plan.stops_itself and setbacks >= PATIENCE):
             taken = self.steps - first_step + 1
             self._step(model, optimiser, plan.batch, rate * min(taken / 10, 1.05 - done))
@@ -61,7 +63,7 @@ class Trainer:
             self.seconds = first_second + time.perf_counter() - start
             done = min(max(taken / plan.steps, (self.seconds - first_second) / plan.seconds), 1)
             yield Progress("Training", done)
-            if done < min(checked + 1 / CHECKS, 1) and taken not in (20, 160):  # early ones, for previews
+            if done < min(checked + between_checks, 1) and taken not in (20, 160):  # early ones, for previews
                 continue
             checked, now = done, self._check(average)
             if now.ran_away_from(last):
