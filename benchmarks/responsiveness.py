@@ -42,16 +42,26 @@ def main():
     parser.add_argument("--planes", type=int, default=100)
     args = parser.parse_args()
     timing = "import time; start = time.perf_counter(); import torch; print(time.perf_counter() - start)"
-    torch_import = float(subprocess.check_output([sys.executable, "-c", timing]))
+    torch_import = min(float(subprocess.check_output([sys.executable, "-c", timing])) for _ in range(3))
     viewer = napari.Viewer()
     noise, train = (viewer.window.add_plugin_dock_widget(PLUGIN, name, tabify=True)[1] for name in ("Noise", "Train"))
 
     viewer.add_image(cells(512).noisy.data)
     shown = time.perf_counter()
     watch(train, lambda: time.perf_counter() > shown + 2)
+    drawn, pressed = {}, time.perf_counter()
+
+    def note(_):
+        if len(viewer.layers) == 2:
+            drawn.setdefault(
+                "side by side" if viewer.canvas.grid.enabled else "in place", time.perf_counter() - pressed
+            )
+
+    viewer.window._qt_viewer.canvas.events.draw.connect(note, position="last")
     train.start()
-    _, wait = watch(train, lambda: len(viewer.layers) == 2)
-    print(f"first preview: {wait:.1f} s, {wait / torch_import:.1f} times the import of torch")
+    watch(train, lambda: "side by side" in drawn)
+    for place, wait in drawn.items():
+        print(f"first preview drawn {place}: {wait:.1f} s, {wait / torch_import:.1f} times the import of torch")
     watch(train, lambda: train.session.denoiser.description.steps > 5)
     train.runner.stop()
     print(f"Stop: {watch(train, lambda: not train.runner.busy)[1]:.2f} s")

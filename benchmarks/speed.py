@@ -7,6 +7,7 @@ The images are 8-bit planes. Noise2Void takes minutes, and can be limited to the
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -16,87 +17,71 @@ from pathlib import Path
 import numpy as np
 from skimage.io import imread
 
-PEERS = Path(__file__).with_name("peers.py")
+HERE = Path(__file__).parent
 PRODUCT = [sys.executable, "-m", "napari_esure"]
+PLANES = 160
 
 
 def timed(*command):
+    """With no GPU for any of them."""
     start = time.perf_counter()
-    subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
+    subprocess.run([*map(str, command)], check=True, capture_output=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     return time.perf_counter() - start
 
 
-def throughput():
-    """Multiply-adds a second: in a plain loop over one convolution, in training, and in prediction."""
-    import torch
-    from torch.utils.flop_counter import FlopCounterMode
+def psnr(restored, reference):
+    return 10 * np.log10(255**2 / np.mean((restored - reference) ** 2))
 
+
+def race(name, runs, result, reference):
+    """Prints each run's time as a multiple of the first's, and returns the times."""
+    times = {}
+    for label, command in runs.items():
+        seconds = times[label] = timed(*command)
+        score, ratio = psnr(np.load(result), reference), seconds / next(iter(times.values()))
+        print(f"{name:22}{label:12}{score:6.2f} dB {seconds:6.1f} s {ratio:5.1f} ×", flush=True)
+    return times
+
+
+def apply_to_stack(model, scene, source, result, bm3d_rate):
+    """A time series of simulated exposures of one scene."""
     import napari_esure as ne
-    from napari_esure.events import finish
-    from napari_esure.samples import cells
 
-    def rate(work, repeats):
-        with FlopCounterMode(display=False) as counter:
-            work()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            work()
-        return (
-            counter.get_flop_counts()["Global"][torch.ops.aten.convolution]
-            / 2
-            * repeats
-            / (time.perf_counter() - start)
-        )
-
-    convolution = torch.nn.Conv2d(48, 48, 3, padding=1).to(memory_format=torch.channels_last).requires_grad_(False)
-    features = torch.randn(1, 48, 128, 128).to(memory_format=torch.channels_last)
-    plain, image = rate(lambda: convolution(features), 300), cells(512).noisy
-    denoiser = ne.train(image, steps=60, device="cpu")
-    restoration = finish(denoiser.prepare(image, passes=1))
-    start = time.perf_counter()
-    predicting = rate(lambda: finish(restoration.to_array()), 20)
-    per_pixel = predicting * (time.perf_counter() - start) / 21 / 512**2
-    training = 60 * 3 * 8 * 64**2 * per_pixel / denoiser.description.seconds  # 4 patches, twice; 3 passes each
-    print(f"plain loop {plain / 1e9:.0f} GMAC/s; training {training / plain:.0%}, prediction {predicting / plain:.0%}")
+    rng, photons = np.random.default_rng(0), scene.clip(0) / 8
+    np.save(source, np.stack([rng.poisson(photons).astype(np.uint16) for _ in range(PLANES)]))
+    command = [*PRODUCT, "apply", model, source, "-o", result, "--overwrite", "--axes", "TYX", "--device", "cpu"]
+    rate = PLANES * scene.size / timed(*command)
+    best = ne.Denoiser.load(model, device="cpu").apply_lazily(np.load(source), axes="TYX", passes=8).data[40::40]
+    loss = psnr(best, photons) - psnr(np.load(result)[40::40], photons)
+    print(f"apply: {rate / 1e6:.2f} Mpx/s, {rate / bm3d_rate:.0f} times BM3D; {loss:.2f} dB below 8 passes", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("images", nargs="+", type=Path)
     parser.add_argument("--noise2void", type=int, default=99)
-    parser.add_argument("--quick", type=float, default=3.0, help="seconds of training in the run that races BM3D")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has the peers")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         source, result, model = (Path(scratch, name) for name in ("in.npy", "out.npy", "model.safetensors"))
-        ours, peers = (
-            [*PRODUCT, "denoise", source, "-o", result, "--overwrite"],
-            [args.peer_python, PEERS, source, result],
-        )
+        files = [source, "-o", result, "--overwrite", "--device", "cpu"]
+        peers = [args.peer_python, HERE / "peers.py", source, result]
         for number, (noisy_path, reference_path) in enumerate(zip(args.images[::2], args.images[1::2], strict=True)):
             noisy, reference = imread(noisy_path), imread(reference_path).astype(float)
-            reference = np.polyval(
-                np.polyfit(reference.ravel(), noisy.ravel(), 1), reference
-            )  # exposures differ in gain
+            gain_and_offset = np.polyfit(reference.ravel(), noisy.ravel(), 1)  # exposures differ in these
+            reference = np.polyval(gain_and_offset, reference)
             np.save(source, noisy)
             runs = {
-                "default": [*ours, "--save-model", model],
-                "quick": [*ours, "--time", args.quick, "--passes", 2],
+                "default": [*PRODUCT, "denoise", *files, "--save-model", model],
+                "one pass": [*PRODUCT, "apply", model, *files, "--passes", 1],
+                "quick": [*PRODUCT, "denoise", *files, "--time", 2, "--passes", 2],
                 "BM3D": peers,
             }
             runs |= {"Noise2Void": [*peers, 100]} if number < args.noise2void else {}
-            for name, command in runs.items():
-                seconds = timed(*command)
-                psnr = 10 * np.log10(255**2 / np.mean((np.load(result) - reference) ** 2))
-                print(f"{noisy_path.stem:22}{name:11}{psnr:6.2f} dB {seconds:6.1f} s", flush=True)
-                if name == "BM3D":
-                    bm3d_rate = noisy.size / seconds
-        rng = np.random.default_rng(0)
-        np.save(source, np.stack([rng.poisson(reference.clip(0) / 8).astype(np.uint16) for _ in range(160)]))
-        seconds = timed(*PRODUCT, "apply", model, source, "-o", result, "--overwrite", "--axes", "TYX")
-        rate = 160 * noisy.size / seconds
-        print(f"apply to 160 planes: {rate / 1e6:.2f} Mpx/s, {rate / bm3d_rate:.0f} times BM3D")
-    throughput()
+            times = race(noisy_path.stem, runs, result, reference)
+            if number == 0:
+                apply_to_stack(model, reference, source, result, noisy.size / times["BM3D"])
+    subprocess.run([sys.executable, HERE / "throughput.py", "cpu"], check=True)
 
 
 if __name__ == "__main__":
