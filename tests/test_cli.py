@@ -12,8 +12,9 @@ from scenes import blobs, rmse, white
 from typer.testing import CliRunner
 
 import napari_esure as ne
-from napari_esure import batch, fitting, training
+from napari_esure import batch, training
 from napari_esure.cli import app
+from napari_esure.model import starting_model
 
 
 def run(*words):
@@ -133,14 +134,17 @@ def test_an_interrupt_saves_the_best_model(tmp_path, monkeypatch):
     done = run("denoise", "in.tif", "-o", "out.tif", "--steps", 8)
     assert (done.exit_code, visible(tmp_path)) == (130, ["in.tif", "out.interrupted.safetensors"])
     assert "out.interrupted.safetensors" in done.stderr
-    assert ne.Denoiser.load("out.interrupted.safetensors").description.steps == 3
+    saved = ne.Denoiser.load("out.interrupted.safetensors", device="cpu")
+    assert saved.description.steps == 3
+    assert not saved.model.ends.noise.weight.equal(starting_model("unet", 1).ends.noise.weight)
 
 
-def test_an_interrupt_before_training_keeps_the_old_model(tmp_path, monkeypatch):
+@pytest.mark.parametrize("where", ["fitting.collect", "training.Progress"])
+def test_an_interrupt_before_the_first_check_keeps_the_old_model(tmp_path, monkeypatch, where):
     def interrupted(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(fitting, "collect", interrupted)
+    monkeypatch.setattr(f"napari_esure.{where}", interrupted)
     (tmp_path / "model").write_text("old")
     assert run("train", "in.tif", "-o", "model", "--overwrite").exit_code == 130
     assert (tmp_path / "model").read_text() == "old"

@@ -6,6 +6,7 @@ import functools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
@@ -40,7 +41,7 @@ class Predictor:
         self.threads = 1 if self.device.type == "cpu" else min(torch.get_num_threads(), MOST_THREADS)
         self.noise = BatchNoise.of([survey.noise]).to(self.device) if survey.is_noisy else None
         # Each plane is a neighbour of six others, and is read once for all of them.
-        self._planes_kept = 6 * survey.neighbourhood.stride + 1 if survey.neighbourhood else 1
+        self._planes_kept = 7 * survey.neighbourhood.stride if survey.neighbourhood else 1
         self._read = functools.partial(Window.read, self.survey, self.device)
         self._read_once = functools.lru_cache(self._planes_kept)(self._read)
 
@@ -55,48 +56,31 @@ class Predictor:
 
     def restore(self, index: Index, box: Box) -> Array:
         """(component, y, x) in the data's units, for any box."""
+        channel = self.survey.channel
         if self.noise is None:
-            return self.survey.channel.read(index, box)
-        restored = np.empty((self.survey.channel.components, *(part.stop - part.start for part in box)))
-        for tile in tiles(box, self.tile):
-            window, neighbours = self.inputs(index, with_halo(tile, self.survey.channel.plane_shape))
-            restored[:, *within(tile, box)] = self._in_units(self._output(window, neighbours, tile), window, tile)
-        return restored
+            return channel.read(index, box)
+        restored = np.empty((channel.components, *(part.stop - part.start for part in box)))
+        while True:
+            with self._smaller_tiles_if_out_of_memory():
+                for tile in tiles(box, self.tile):
+                    window, neighbours = self.inputs(index, with_halo(tile, channel.plane_shape))
+                    output = self._output(window, neighbours, tile)
+                    restored[:, *within(tile, box)] = self._in_units(output, window, tile)
+                return restored
 
     def stored(self, index: Index, box: Box) -> Array:
         """As `restore`, but laid out as in the stack, and with the stack's own marks for missing pixels."""
         return self._as_stored(self.restore(index, box), index, box)
 
-    def write(self, target: Writable) -> Generator[Box, None, None]:
-        """Store every part, and yield its box. Other threads read and write while this one computes."""
-        channel = self.survey.channel
-        if self.noise is None:
-            for index, box in self.parts():
-                target[channel.key(index, box)] = self.stored(index, box)
-                yield box
-            return
-
-        def finish(output: Array, window: Window, index: Index, box: Box) -> Array:
-            return self._as_stored(self._in_units(output, window, box), index, box)
-
-        def store(block: Future[Array], index: Index, box: Box) -> Box:
-            target[channel.key(index, box)] = block.result()
-            return box
-
-        def compute(index: Index, box: Box, own: Future[Window], others: list[Future[Window] | None]) -> Future[Box]:
-            window, near = own.result(), [other.result() if other else None for other in others]
-            output = self._output(window, window.neighbours(near), box)
-            return writer.submit(store, pool.submit(finish, output, window, index, box), index, box)
-
-        with ThreadPoolExecutor(self.threads) as pool, ThreadPoolExecutor(1) as writer:
-            request = functools.lru_cache(self._planes_kept)(lambda *place: pool.submit(self._read, *place))
-            requested = (
-                (index, box, *self._windows(request, index, with_halo(box, channel.plane_shape)))
-                for index, box in self.parts()
-            )
-            computed = (compute(*part) for part in _ahead(requested, self.threads))
-            for stored in _ahead(computed, self.threads):
-                yield stored.result()
+    def write(self, target: Writable) -> Generator[int, None, None]:
+        """Store every part, and yield how many pixels are done."""
+        while True:
+            with self._smaller_tiles_if_out_of_memory():
+                done = 0
+                with closing(self._copy(target) if self.noise is None else self._overlapped(target)) as boxes:
+                    for rows, columns in boxes:
+                        yield (done := done + (rows.stop - rows.start) * (columns.stop - columns.start))
+                return
 
     def inputs(self, index: Index, box: Box) -> tuple[Window, Neighbours | None]:
         window, others = self._windows(self._read_once, index, box)
@@ -117,24 +101,53 @@ class Predictor:
         before = [read(place, *ends) if place else None for place in places[:3]]
         return read(index, *ends), before + [read(place, *ends) if place else None for place in places[3:]]
 
+    def _copy(self, target: Writable) -> Generator[Box, None, None]:
+        for index, box in self.parts():
+            target[self.survey.channel.key(index, box)] = self.stored(index, box)
+            yield box
+
+    def _overlapped(self, target: Writable) -> Generator[Box, None, None]:
+        """Other threads read, convert and write while this one computes."""
+        channel, writes = self.survey.channel, deque[Future[None]]()
+
+        def convert(output: Array, window: Window, index: Index, box: Box) -> Array:
+            return self._as_stored(self._in_units(output, window, box), index, box)
+
+        def store(block: Future[Array], index: Index, box: Box) -> None:
+            target[channel.key(index, box)] = block.result()
+
+        with ThreadPoolExecutor(self.threads) as pool, ThreadPoolExecutor(1) as writer:
+            request = functools.lru_cache(self._planes_kept)(lambda *place: pool.submit(self._read, *place))
+            requested = (
+                (index, box, *self._windows(request, index, with_halo(box, channel.plane_shape)))
+                for index, box in self.parts()
+            )
+            for index, box, own, others in _ahead(requested, self.threads):
+                window, near = own.result(), [other.result() if other else None for other in others]
+                output = self._output(window, window.neighbours(near), box)
+                writes.append(writer.submit(store, pool.submit(convert, output, window, index, box), index, box))
+                if len(writes) > self.threads:
+                    writes.popleft().result()
+                yield box
+            for write in writes:
+                write.result()
+
+    @contextmanager
+    def _smaller_tiles_if_out_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or self.tile <= SMALLEST_TILE:
+                raise
+            self.tile //= 2
+            self._read_once.cache_clear()
+
     def _output(self, window: Window, neighbours: Neighbours | None, box: Box) -> Array:
-        """In standard units. Where memory runs out, it is computed in smaller tiles from then on."""
+        """In standard units."""
         box = within(box, window.box)
         if window.holes[box].all():
             return window.prepared[:, *box]
-        output = np.empty_like(window.prepared[:, *box])
-        while True:
-            try:
-                for tile in tiles(box, self.tile):
-                    seen = with_halo(tile, window.prepared.shape[1:])
-                    near = neighbours and neighbours._replace(planes=neighbours.planes[..., *seen])
-                    restored = self.run(window.standard[..., *seen], near)[0, :, *within(tile, seen)]
-                    torch.from_numpy(output[:, *within(tile, box)]).copy_(restored)
-                return output
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error) or self.tile <= SMALLEST_TILE:
-                    raise
-                self.tile //= 2
+        return self.run(window.standard, neighbours)[0, :, *box].cpu().numpy()
 
     def _in_units(self, output: Array, window: Window, box: Box) -> Array:
         if not np.isfinite(output).all():

@@ -24,7 +24,7 @@ from napari_esure.model import Model
 from napari_esure.objective import Objective, Randomness
 from napari_esure.patches import Batch, Patches
 from napari_esure.prediction import Predictor
-from napari_esure.windows import padded
+from napari_esure.windows import padded, with_halo, within
 
 SAMPLE = 600_000  # pixels
 FEWEST_PIXELS = 1000
@@ -213,8 +213,7 @@ def local_error(predictor: Predictor, index: Index, box: Box) -> Array:
     if predictor.noise is None or predictor.survey.channel.speckle:
         return np.full((predictor.survey.channel.components, *predictor.inputs(index, box)[0].holes.shape), np.nan)
     shape = predictor.survey.channel.plane_shape
-    wider = [slice(max(part.start - 32, 0), min(part.stop + 32, side)) for part, side in zip(box, shape, strict=True)]
-    y, x = (slice(part.start - wide.start, part.stop - wide.start) for part, wide in zip(box, wider, strict=True))
-    _, passed, _, valid = _terms(predictor, index, (wider[0], wider[1]), probes=6)
+    wider = with_halo(box, shape, 32)
+    _, passed, _, valid = _terms(predictor, index, wider, probes=6)
     smooth = ndimage.gaussian_filter(passed * valid, (0, 3, 3)) / (ndimage.gaussian_filter(valid * 1.0, 3) + 1e-9)
-    return np.asarray(np.sqrt(smooth.clip(0) * PASSED_RATIO) * predictor.survey.units * valid)[:, y, x]
+    return np.asarray(np.sqrt(smooth.clip(0) * PASSED_RATIO) * predictor.survey.units * valid)[:, *within(box, wider)]

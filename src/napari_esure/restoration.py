@@ -71,9 +71,9 @@ class Restoration:
         for survey in self.surveys:
             yield Progress("Restoring", done / total)
             with closing(Predictor(self.model, survey, self.passes).write(target)) as written:
-                for box in written:
-                    done += math.prod(part.stop - part.start for part in box)
-                    yield Progress("Restoring", done / total)
+                for pixels in written:
+                    yield Progress("Restoring", (done + pixels) / total)
+            done += survey.channel.pixels
         for alpha in alpha_of(self.stack):
             for index in np.ndindex(*alpha.grid):
                 for box in boxes(alpha.plane_shape, 2048):

@@ -31,9 +31,9 @@ def tiles(box: Box, side: int) -> list[Box]:
     return [(y, x) for y in cuts(box[0]) for x in cuts(box[1])]
 
 
-def with_halo(box: Box, shape: Sequence[int]) -> Box:
+def with_halo(box: Box, shape: Sequence[int], halo: int = HALO) -> Box:
     rows, columns = (
-        slice(max((part.start - HALO) // GRID * GRID, 0), min(-(-(part.stop + HALO) // GRID) * GRID, side))
+        slice(max((part.start - halo) // GRID * GRID, 0), min(-(-(part.stop + halo) // GRID) * GRID, side))
         for part, side in zip(box, shape, strict=True)
     )
     return rows, columns

@@ -160,7 +160,7 @@ class Run:
         try:
             denoiser = show(fit.run())
         except KeyboardInterrupt:
-            if fit.denoiser is not None and fit.denoiser.description.steps:
+            if fit.denoiser is not None and any(point.step for point in fit.denoiser.description.history):
                 names = (beside.with_name(f"{beside.stem}.interrupted{n or ''}.safetensors") for n in itertools.count())
                 path = save_to or next(name for name in names if not name.exists())
                 fit.denoiser.save(path)
@@ -179,7 +179,8 @@ class Run:
         reference: Stack | None = None,
     ) -> Answer:
         result, kept = restoration.result(), None
-        if math.prod(result.shape) <= MOST_KEPT:  # so that it is computed only once
+        is_read_again = restoration.passes > 1 or reference or extra.report or extra.residual
+        if is_read_again and math.prod(result.shape) <= MOST_KEPT:  # so that it is computed only once
             result = kept = replace(result, data=show(restoration.to_array()))
         show(write_result(denoiser, restoration, output, self.how, kept))
         quality = show(restoration.assess(kept))
