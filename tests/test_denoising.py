@@ -1,5 +1,6 @@
 import json
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,12 +13,15 @@ from skimage import data
 
 import napari_esure as ne
 from napari_esure import training
+from napari_esure.batch import Applying, write_result
 from napari_esure.events import Checkpoint, Notice, finish
 from napari_esure.fitting import Fit, Source
+from napari_esure.noise.neighbourhood import Neighbourhood
 from napari_esure.patches import Patches, collect
 from napari_esure.prediction import Predictor
 from napari_esure.residuals import check_residual
 from napari_esure.survey import survey_stack
+from napari_esure.windows import Window
 
 
 def heard(work):
@@ -139,6 +143,7 @@ def test_running_out_of_memory_retries_with_smaller_tiles(denoiser, monkeypatch)
 
     monkeypatch.setattr(Predictor, "run", cramped)
     np.testing.assert_allclose(denoiser.apply(image, passes=1), expected, atol=1e-3)
+    np.testing.assert_allclose(denoiser.apply_lazily(image, passes=1).data[:], expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("threads", [1, 4])
@@ -154,15 +159,32 @@ def test_overlapped_writing_gives_the_plain_result(denoiser, threads):
     np.testing.assert_allclose(written, plain, atol=1e-3)
 
 
-def test_a_failed_write_is_raised_and_leaves_no_thread(denoiser, noisy):
-    class Full:
-        def __setitem__(self, key, block):
-            raise OSError("No space left")
+@pytest.mark.parametrize("stride", [1, 3])
+def test_each_plane_is_read_once_for_all_its_neighbours(denoiser, monkeypatch, stride):
+    image, read, reads = camera(np.stack([30 * blobs((32, 32))] * 30)), Window.read, []
+    (survey,) = finish(survey_stack(ne.Stack(image, "ZYX"), ne.Settings(gain=2)))
+    survey = replace(survey, neighbourhood=Neighbourhood(0, stride))
+    monkeypatch.setattr(Window, "read", lambda *arguments: reads.append(arguments) or read(*arguments))
+    list(Predictor(denoiser.model, survey).write(np.zeros(image.shape)))
+    assert len(reads) == 30
 
-    restoration, threads = finish(denoiser.prepare(ne.Stack(noisy, "YX"))), set(threading.enumerate())
-    with pytest.raises(OSError, match="No space"):
-        finish(restoration.write(Full()))
+
+@pytest.mark.parametrize("failing", ["prediction.Window.read", "io.writing.Converting.__setitem__", None])
+def test_a_failure_or_a_stop_leaves_no_file_and_no_thread(denoiser, noisy, tmp_path, monkeypatch, failing):
+    def fail(*arguments):
+        raise ne.InputError("The disk is gone")
+
+    restoration = finish(denoiser.prepare(ne.Stack(np.stack([noisy] * 4), "QYX"), passes=1))
+    work, threads = write_result(denoiser, restoration, tmp_path / "out.tif", Applying()), set(threading.enumerate())
+    if failing:
+        monkeypatch.setattr(f"napari_esure.{failing}", fail)
+        with pytest.raises(ne.InputError, match="is gone"):
+            finish(work)
+    else:
+        assert [next(work).fraction for _ in range(2)] == [0, 0.25]
+        work.close()
     assert set(threading.enumerate()) <= threads
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_error_is_the_same_when_the_result_is_at_hand(denoiser, noisy):
@@ -183,6 +205,13 @@ def test_patches_are_drawn_more_often_where_there_is_detail():
     patches = Patches(finish(collect(surveys, [None], "esure")), surveys, "esure", torch.device("cpu"))
     detailed = patches.draw(400, torch.Generator().manual_seed(0)).y.mean((1, 2, 3)) > 0
     assert 0.7 < detailed.float().mean() < 0.95
+
+
+def test_a_dim_channel_is_drawn_as_often_as_a_bright_one():
+    image = np.stack([white(300 * blobs(), 1), white(10 * blobs(), 10)])
+    surveys = finish(survey_stack(ne.Stack(image, "CYX"), ne.Settings()), lambda event: None)
+    patches = Patches(finish(collect(surveys, [None] * 2, "esure")), surveys, "esure", torch.device("cpu"))
+    assert 0.4 < (patches.draw(400, torch.Generator().manual_seed(0)).unit > 5).float().mean() < 0.6
 
 
 def test_nan_stays_and_empty_regions_stay_empty(clean, noisy):

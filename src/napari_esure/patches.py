@@ -153,16 +153,19 @@ class Patches:
         self._steps = torch.arange(SIDE, device=device)
 
     def draw(self, count: int, generator: torch.Generator) -> Batch:
-        """Each patch is one of a few candidates, with odds in proportion to their detail: flat ones teach little."""
-        planes = torch.multinomial(self._chances, CANDIDATES * count, replacement=True, generator=generator)
-        random = torch.rand((len(planes), 4), generator=generator, device=self.device)
-        room = self._shapes[planes] - SIDE
-        corners = (random[:, :2] * (room + 1 + SIDE // 2) - SIDE // 4).long().clamp(min=0).minimum(room)
-        race = self._detail(planes, corners) / -random[:, 2].log()
-        chosen = race.view(count, CANDIDATES).argmax(1) + CANDIDATES * torch.arange(count, device=self.device)
-        batch = self._cut(planes[chosen], corners[chosen], TRAINING)
+        """Flat patches teach little, so each is one of a few candidates, with odds in proportion to their detail.
+
+        The candidates share a plane, so that a bright channel or file does not crowd out a dim one.
+        """
+        planes = torch.multinomial(self._chances, count, replacement=True, generator=generator)
+        random = torch.rand((count, CANDIDATES, 4), generator=generator, device=self.device)
+        room = self._shapes[planes, None] - SIDE
+        corners = (random[..., :2] * (room + 1 + SIDE // 2) - SIDE // 4).long().clamp(min=0).minimum(room)
+        detail = self._detail(planes[:, None].expand(-1, CANDIDATES).flatten(), corners.flatten(0, 1))
+        chosen = (detail.view(count, CANDIDATES) / -random[..., 2].log()).argmax(1)
+        batch = self._cut(planes, corners[torch.arange(count, device=self.device), chosen], TRAINING)
         if batch.neighbours is not None:  # now and then none, so that the model also serves single planes
-            present = batch.neighbours.present & (random[:count, 3:] > 0.06)
+            present = batch.neighbours.present & (random[:, :1, 3] > 0.06)
             batch = replace(batch, neighbours=Neighbours(batch.neighbours.planes, present))
         return batch
 
@@ -181,10 +184,12 @@ class Patches:
         return rows[:, :, None] * self._shapes[planes, 1, None, None] + columns[:, None]
 
     def _detail(self, planes: Tensor, corners: Tensor) -> Tensor:
-        """The RMS difference between adjacent means of 4 × 4 pixels, relative to the noise."""
-        y = self._values[0][:, self._starts[planes, None, None] + self._within(planes, corners)].transpose(0, 1)
-        means = self._noise.select(self._sources[planes]).stabilise(functional.avg_pool2d(y, 4))
-        return (means.diff(dim=2).square().mean((1, 2, 3)) + means.diff(dim=3).square().mean((1, 2, 3))).sqrt()
+        """The RMS difference between adjacent means of 4 × 4 pixels, in σ, times the share of pixels that count."""
+        places = self._starts[planes, None, None] + self._within(planes, corners)
+        means = functional.avg_pool2d(self._values[0][:, places].transpose(0, 1).contiguous(), 4)
+        means = self._noise.select(self._sources[planes]).stabilise(means)
+        energy = means.diff(dim=2).square().mean((1, 2, 3)) + means.diff(dim=3).square().mean((1, 2, 3))
+        return energy.sqrt() * (self._roles[places[:, ::4, ::4]] == TRAINING).float().mean((1, 2))
 
     def _cut(self, planes: Tensor, corners: Tensor, role: int) -> Batch:
         within = self._within(planes, corners)
