@@ -14,8 +14,10 @@ import napari_esure as ne
 from napari_esure import training
 from napari_esure.events import finish
 from napari_esure.fitting import Fit, Source
-from napari_esure.model import ORIENTATIONS, starting_model
-from napari_esure.optimiser import Optimiser
+from napari_esure.model import starting_model
+from napari_esure.noise.model import NoiseModel
+from napari_esure.noise.tensors import BatchNoise
+from napari_esure.objective import Randomness
 from napari_esure.patches import Patches, collect
 
 CLEAN = 100 * blobs(width=12) + 50
@@ -59,7 +61,7 @@ def kernels():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_training_step_stays_on_its_device(kind, kernels):
+def test_a_training_step_stays_on_its_device(kind, kernels, monkeypatch):
     """Tensors on torch's meta device have no values, so reading one back is an error."""
     image, options = KINDS[kind]
     settings, device = ne.Settings(steps=1, batch=1, device="cpu", **options), torch.device("meta")
@@ -67,11 +69,13 @@ def test_a_training_step_stays_on_its_device(kind, kernels):
     finish(fit.run())
     (surveys,), objective = fit.surveys, fit._trainer._objective
     patches = Patches(finish(collect(surveys, [None], objective.method)), surveys, objective.method, device)
-    model = starting_model(settings.network, surveys[0].channel.components).to(device).train()
-    optimiser = Optimiser(model.body, [model.ends])
+    monkeypatch.setattr(training, "Randomness", lambda seed, _: Randomness(seed, torch.device("cpu")))
+    trainer = training.Trainer(fit.denoiser.model, patches, objective, seed=0)
+    model, average, optimiser = trainer._restart(2)
     with Recording() as step:
-        batch = patches.draw(2, None)
-        optimiser.step(objective(model, batch, fit._trainer._random, ORIENTATIONS - 1).risk.mean(), 1e-3)
+        trainer._step(model, optimiser, 2, 1e-3)
+        training._follow(average, model, 0.5)
+    batch = patches.held_out()
     assert (batch.neighbours is not None) == (kind == "stack")
     assert not (kind == "coloured" and batch.noise.white)
     assert "lift_fresh" not in step.operations  # a tensor made from a list, which has to be copied over
@@ -80,13 +84,13 @@ def test_a_training_step_stays_on_its_device(kind, kernels):
     assert step.operations == on_mps
 
 
-def test_a_high_ramp_does_not_band_after_training_in_bfloat16(monkeypatch):
-    monkeypatch.setattr(training, "has_bfloat16", lambda device: True)
-    ramp = np.tile(np.linspace(30000, 30100, 256), (64, 1))
-    with Recording() as run:
-        restored = ne.denoise(white(ramp, 3).round().astype(np.uint16), steps=3, batch=1, device="cpu")
-    assert torch.bfloat16 in run.dtypes
-    assert rmse(restored, ramp) < 0.8
+def test_bfloat16_does_not_band_a_high_ramp():
+    ramp = white(np.tile(np.linspace(30000, 30100, 256), (64, 1)), 3).round()
+    y = torch.tensor(ramp / 3, dtype=torch.float32)[None, None]
+    model, noise = starting_model("unet", 1), BatchNoise.of([[NoiseModel("gaussian", 0.0, 3.0)]])
+    exact = model(y, noise)
+    model.low_precision = True
+    assert 0 < (model(y, noise) - exact).abs().max() < 0.1  # in σ; bfloat16 itself has steps of 64 there
 
 
 @pytest.mark.cuda

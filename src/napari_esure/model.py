@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from napari_esure.networks import dncnn, unet
-from napari_esure.networks.ends import INPUT_SCALE, Ends
+from napari_esure.networks.ends import INPUT_SCALE, LAYOUT, Ends
 from napari_esure.noise.tensors import BatchNoise
 
 GRID = 8  # image sides, and tile origins, are multiples of this
@@ -45,7 +45,7 @@ class Model(nn.Module):
         else:
             self.body = dncnn.hidden_layers()
             self.ends = Ends(components, dncnn.WIDTH, fold=1)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=LAYOUT)  # type: ignore[call-overload]
 
     def forward(
         self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None = None, orientation: int = 0

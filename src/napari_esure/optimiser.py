@@ -45,8 +45,8 @@ class Optimiser:
             gradients = _matrices([weight.grad for weight in group if weight.grad is not None])
             momentum.lerp_(gradients, 1 - MOMENTUM)
             for weight, update in zip(group, _orthogonalised(gradients.lerp_(momentum, MOMENTUM)), strict=True):
-                last = weight.permute(0, 2, 3, 1)
-                last.mul_(1 - rate * self.decay).sub_(update.reshape(last.shape), alpha=rate)
+                shaped = update.unflatten(1, (*weight.shape[2:], -1)).permute(0, 3, 1, 2)
+                weight.mul_(1 - rate * self.decay).sub_(shaped, alpha=rate)
 
     @torch.no_grad()
     def _adam(self, rate: float) -> None:

@@ -12,6 +12,7 @@ import torch
 from napari_esure.devices import has_bfloat16
 from napari_esure.errors import InputError
 from napari_esure.events import Checkpoint, Notice, Progress, Work
+from napari_esure.garbage import no_garbage_collection
 from napari_esure.model import ORIENTATIONS, Model
 from napari_esure.objective import Objective, Randomness, ring_mean
 from napari_esure.optimiser import Optimiser
@@ -47,7 +48,6 @@ class Trainer:
 
     def run(self, plan: Plan) -> Work[None]:
         """Train on from the best weights so far."""
-        first_step, first_second, start = self.steps, self.seconds, time.perf_counter()
         model, average, optimiser = self._restart(plan.batch)
         last = self._check(average)
         if not self.history:
@@ -55,6 +55,7 @@ class Trainer:
         best = last if self.steps else None  # the starting weights were not fitted to these data, so they never win
         rate, done, checked, setbacks, recoveries = plan.rate, 0.0, 0.0, 0, 0
         between_checks = 1 / (CHECKS_IF_SHORT if plan.steps < SHORT else CHECKS)
+        first_step, first_second, start = self.steps, self.seconds, time.perf_counter()
         while done < 1 and not (plan.stops_itself and setbacks >= PATIENCE):
             taken = self.steps - first_step + 1
             self._step(model, optimiser, plan.batch, rate * min(taken / 10, 1.05 - done))
@@ -114,7 +115,8 @@ def _capture(model: Model, count: int, device: torch.device) -> None:
     """Replay the hidden layers as a CUDA graph: steps this small are bound by launching kernels."""
     shape = count, model.ends.image.out_channels, SIDE // model.ends.fold, SIDE // model.ends.fold
     sample = torch.zeros(shape, device=device).contiguous(memory_format=torch.channels_last).requires_grad_(True)
-    with torch.cuda.device(device), torch.autocast("cuda", torch.bfloat16, model.low_precision, cache_enabled=False):
+    precision = torch.autocast("cuda", torch.bfloat16, model.low_precision, cache_enabled=False)
+    with torch.cuda.device(device), precision, no_garbage_collection():  # freeing an older graph spoils a capture
         torch.cuda.make_graphed_callables(model.body, (sample,))
 
 

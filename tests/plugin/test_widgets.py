@@ -275,7 +275,6 @@ def test_opening_the_widgets_does_not_import_torch():
     script = """
 import sys
 from napari.components import ViewerModel
-from napari.utils import progress
 from qtpy.QtWidgets import QApplication
 from napari_esure.plugin import apply_widget, launcher, noise_widget, reconstruct_widget, train_widget
 application, viewer = QApplication([]), ViewerModel()

@@ -10,6 +10,8 @@ from napari_esure.noise.tensors import TRAITS
 
 NEIGHBOURS = 6
 INPUT_SCALE = 0.5
+# Channels last is faster, but in several versions of torch it breaks the backward pass on MPS.
+LAYOUT = torch.contiguous_format if torch.backends.mps.is_available() else torch.channels_last
 
 
 class Ends(nn.Module):
@@ -40,6 +42,6 @@ class Ends(nn.Module):
         return functional.pixel_shuffle(self.noise(features).contiguous(), self.fold)
 
     def _folded(self, image: Tensor) -> Tensor:
-        """A pixel unshuffle that gives channels last, which is faster, in one copy."""
+        """A pixel unshuffle that gives channels last in one copy."""
         cells = image.unflatten(3, (-1, self.fold)).unflatten(2, (-1, self.fold))
-        return cells.permute(0, 2, 4, 1, 3, 5).flatten(3).contiguous().permute(0, 3, 1, 2)
+        return cells.permute(0, 2, 4, 1, 3, 5).flatten(3).permute(0, 3, 1, 2).contiguous(memory_format=LAYOUT)

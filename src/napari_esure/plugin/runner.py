@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,8 @@ from napari_esure.plugin.controls import text_label
 
 SCALE = 1000
 QUIET_START = 3.0  # seconds before napari's activity spinner, whose repainting would delay the first preview
+# All widgets take turns in one thread: MPS allows no more, nor does CUDA while it captures a graph.
+_COMPUTER = ThreadPoolExecutor(1)
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ def _guarded(work: Generator[Any, None, Any], stop: threading.Event) -> Iterator
     """Errors travel as events, because napari's worker swallows RuntimeError."""
     shown = 0.0
     try:
-        for event in work:
+        while (event := _COMPUTER.submit(next, work, None).result()) is not None:
             if stop.is_set():
                 return
             if not isinstance(event, Progress) or time.monotonic() - shown > 0.1:
@@ -48,7 +51,7 @@ def _guarded(work: Generator[Any, None, Any], stop: threading.Event) -> Iterator
     except Exception as error:
         yield Failure(advice(error))
     finally:
-        work.close()
+        _COMPUTER.submit(work.close).result()
 
 
 class Runner(QWidget):

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import shlex
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from napari_esure.data.stack import Stack
 from napari_esure.events import Checkpoint, Notice
+from napari_esure.garbage import no_garbage_collection
 from napari_esure.inputs import as_companion
 from napari_esure.io import formats, writing
 from napari_esure.plugin import work
@@ -138,7 +136,7 @@ class Session:
         )
 
     def _new_fit(self) -> Fit:
-        with _no_garbage_collection():
+        with no_garbage_collection():  # importing torch sets off several, each over all of napari's objects
             from napari_esure.denoiser import Denoiser
             from napari_esure.fitting import Fit, Source
 
@@ -147,15 +145,3 @@ class Session:
         start = None if self.start_from is None else Denoiser.load(self.start_from)
         recording = None if self.recording is None else self.recording.stack()
         return Fit([Source(stack, pair) for stack in stacks], self.settings, recording, start)
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Importing torch sets off full collections, each of which walks all of napari's objects."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
