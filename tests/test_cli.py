@@ -150,6 +150,19 @@ def test_an_interrupt_before_the_first_check_keeps_the_old_model(tmp_path, monke
     assert (tmp_path / "model").read_text() == "old"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows ends a process without a signal")
+def test_termination_while_restoring_keeps_the_model_and_no_partial_file(tmp_path, noisy):
+    np.save("long.npy", np.stack([noisy] * 400))
+    words = "denoise long.npy -o out.npy --axes QYX --steps 1 --passes 1 --device cpu"
+    with subprocess.Popen([sys.executable, "-m", "napari_esure", *words.split()]) as process:
+        before = set()
+        while process.poll() is None and not before & (now := set(tmp_path.glob(".*.partial"))):  # one that lasts
+            before = now
+            time.sleep(0.05)
+        process.terminate()
+    assert (process.returncode, visible(tmp_path)) == (130, ["in.tif", "long.npy", "out.interrupted.safetensors"])
+
+
 def test_a_batch_names_its_job_also_when_it_resumes(tmp_path, clean, model_path):
     (tmp_path / "radar").mkdir()
     np.save("radar/a.npy", (clean + 10) * np.random.default_rng(0).gamma(1, 1, clean.shape))

@@ -138,7 +138,7 @@ class Folder:
 
     @property
     def job(self) -> str:
-        return " or ".join(sorted(self._jobs))
+        return " or ".join(sorted(filter(None, self._jobs))) or "restored"
 
     def tidy(self) -> None:
         """Remove what a killed process left unfinished."""
@@ -185,7 +185,7 @@ class Folder:
                 continue
             if not self.overwrite and signature in done and (self.path / done[signature]).exists():
                 self.outputs.append(self.path / done[signature])
-                self._jobs.add(done.get(f"{signature} job", "restored"))
+                self._jobs.add(done.get(f"{signature} job", ""))
             else:
                 left.append(
                     (file, formats.stem(file) if stems[formats.stem(file).lower()] == 1 else file.name, signature)

@@ -2,10 +2,14 @@
 
 import atexit
 import gc
+import signal
+import sys
 
 from napari_esure.cli.commands import app
 
 
 def main() -> None:
     atexit.register(gc.freeze)  # a last collection over torch's objects would take half a second
+    if sys.argv[1:2] != ["gui"]:  # so that a scheduler's time limit ends a run as tidily as Ctrl-C
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     app(prog_name="napari-esure")

@@ -6,7 +6,8 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -80,10 +81,11 @@ class Run:
             like = without_axis(like, like.axes.index(settings.repeats))
         self._claim_results(output, result, like, like.dtype.kind == "c" and settings.kind != "speckle")
         self._claim(save_model)
-        fit = self._new_fit([source], settings)
-        denoiser = self._fit(fit, save_model, output.with_name(f"{formats.stem(output)}.safetensors"))
-        restoration = fit.restoration(passes=result.passes)
-        return self._deliver(denoiser, restoration, output, result, fit.sources[0].reference)
+        fit, beside = self._new_fit([source], settings), output.with_name(f"{formats.stem(output)}.safetensors")
+        denoiser = self._fit(fit, save_model, beside)
+        with _saving_if_interrupted(fit, save_model, beside):
+            restoration = fit.restoration(passes=result.passes)
+            return self._deliver(denoiser, restoration, output, result, fit.sources[0].reference)
 
     def apply(
         self, model: Path, output: Path, noise: NoiseSettings, result: ResultOptions, device: str, scheduler: str | None
@@ -157,15 +159,8 @@ class Run:
         return Fit(sources, settings, self.how.recording(sources[0].stack), start, skips_failures=self.is_batch)
 
     def _fit(self, fit: Fit, save_to: Path | None, beside: Path) -> Denoiser:
-        try:
+        with _saving_if_interrupted(fit, save_to, beside):
             denoiser = show(fit.run())
-        except KeyboardInterrupt:
-            if fit.denoiser is not None and any(point.step for point in fit.denoiser.description.history):
-                names = (beside.with_name(f"{beside.stem}.interrupted{n or ''}.safetensors") for n in itertools.count())
-                path = save_to or next(name for name in names if not name.exists())
-                fit.denoiser.save(path)
-                say(f"The best model so far is saved as {path}")
-            raise
         if save_to is not None:
             denoiser.save(save_to)
         return denoiser
@@ -194,7 +189,8 @@ class Run:
             if path is not None:
                 writing.write_stack(path, stack)
         if extra.residual:
-            text += "".join(f"\n{check}" for s in restoration.surveys if (check := check_residual(s, result)))
+            checks = ((survey.title, check_residual(survey, result)) for survey in restoration.surveys)
+            text += "".join(f"\n{title}: {check}" for title, check in checks if check)
         if extra.report:
             write_report(extra.report, denoiser, restoration, result, quality)
         return fields, text
@@ -275,6 +271,20 @@ class Run:
             if path is not None:
                 writing.check_format(path, like, held)
         self._claim(extra.report)
+
+
+@contextmanager
+def _saving_if_interrupted(fit: Fit, save_to: Path | None, beside: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        # Before the first check the best weights are still the starting ones.
+        if fit.denoiser is not None and any(point.step for point in fit.denoiser.description.history):
+            names = (beside.with_name(f"{beside.stem}.interrupted{n or ''}.safetensors") for n in itertools.count())
+            path = save_to or next(name for name in names if not name.exists())
+            fit.denoiser.save(path)
+            say(f"The best model so far is saved as {path}")
+        raise
 
 
 def _evenly(items: Sequence[Any], most: int) -> list[Any]:

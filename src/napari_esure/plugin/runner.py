@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import threading
 import time
 from collections.abc import Generator, Iterator
@@ -41,6 +42,7 @@ def advice(error: Exception) -> str:
 def _guarded(work: Generator[Any, None, Any], stop: threading.Event) -> Iterator[Any]:
     """Errors travel as events, because napari's worker swallows RuntimeError."""
     shown = 0.0
+    atexit.register(work.close)  # napari drops a worker when it closes, which would leave an unfinished file
     try:
         while (event := _COMPUTER.submit(next, work, None).result()) is not None:
             if stop.is_set():
@@ -51,7 +53,8 @@ def _guarded(work: Generator[Any, None, Any], stop: threading.Event) -> Iterator
     except Exception as error:
         yield Failure(advice(error))
     finally:
-        _COMPUTER.submit(work.close).result()
+        atexit.unregister(work.close)
+        work.close()
 
 
 class Runner(QWidget):

@@ -58,7 +58,7 @@ class Session:
 
     def training(self, preview: Preview | None) -> Job:
         self.fit = self.fit or self._new_fit()
-        yield Notice(f"Training on {self.fit.device}.")
+        yield Notice(f"Device: {self.fit.device}.")
         self._runs.append(False)
         shown = None
         for event in self.fit.run():
