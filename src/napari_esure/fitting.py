@@ -208,8 +208,9 @@ class Fit:
         on_cpu = self.device.type == "cpu"
         batch = settings.batch or (4 if on_cpu else 16)
         cold = self._start is None and (settings.from_scratch or settings.network != "unet")
-        steps, rate = min(200 * max(frames, 1), 1600), float(np.clip(1e-3 * frames, 1.2e-3, 5e-3))
         channel = self.surveys[0][0].channel
+        steps = float(np.clip(200 * frames, 150 if channel.speckle else 200, 1600))
+        rate = float(np.clip(1e-3 * frames, 1.2e-3, 5e-3))
         if channel.components == 1 and not channel.speckle:  # the starting weights suit these best
             steps -= 100
         if cold:

@@ -158,11 +158,12 @@ class Patches:
         The candidates share a plane, so that a bright channel or file does not crowd out a dim one.
         """
         planes = torch.multinomial(self._chances, count, replacement=True, generator=generator)
-        random = torch.rand((count, CANDIDATES, 4), generator=generator, device=self.device)
+        candidates = 1 if self._noise.speckle else CANDIDATES  # chance peaks of speckle would pass for detail
+        random = torch.rand((count, candidates, 4), generator=generator, device=self.device)
         room = self._shapes[planes, None] - SIDE
         corners = (random[..., :2] * (room + 1 + SIDE // 2) - SIDE // 4).long().clamp(min=0).minimum(room)
-        detail = self._detail(planes[:, None].expand(-1, CANDIDATES).flatten(), corners.flatten(0, 1))
-        chosen = (detail.view(count, CANDIDATES) / -random[..., 2].log()).argmax(1)
+        detail = self._detail(planes[:, None].expand(-1, candidates).flatten(), corners.flatten(0, 1))
+        chosen = (detail.view(count, candidates) / -random[..., 2].log()).argmax(1)
         batch = self._cut(planes, corners[torch.arange(count, device=self.device), chosen], TRAINING)
         if batch.neighbours is not None:  # now and then none, so that the model also serves single planes
             present = batch.neighbours.present & (random[:, :1, 3] > 0.06)

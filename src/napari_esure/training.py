@@ -20,7 +20,7 @@ from napari_esure.patches import SIDE, Batch, Patches
 from napari_esure.quality import Check, check, most_likely_error
 
 CHECKS, CHECKS_IF_SHORT = 8, 4
-SHORT = 160  # steps; each check costs as much as one or two
+SHORT = 120  # steps; each check costs as much as one or two
 PATIENCE = 3
 MOST_RECOVERIES = 3
 
