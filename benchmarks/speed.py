@@ -73,7 +73,7 @@ def main():
             np.save(source, noisy)
             runs = {
                 "default": [*PRODUCT, "denoise", *files, "--save-model", model],
-                "one pass": [*PRODUCT, "apply", model, *files, "--passes", 1],
+                "two passes": [*PRODUCT, "apply", model, *files, "--passes", 2],  # what a large stack gets
                 "quick": [*PRODUCT, "denoise", *files, "--time", 2, "--passes", 2],
                 "BM3D": peers,
             }

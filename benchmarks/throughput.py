@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import napari_esure as ne
 from napari_esure.devices import choose_device
 from napari_esure.events import finish
+from napari_esure.restoration import FEWEST_PASSES
 from napari_esure.samples import cells
 
 
@@ -66,7 +67,7 @@ def main(name="auto"):
 
     plane = np.random.default_rng(0).poisson(np.tile(clean, (4, 4))).astype(np.uint16)
     stack = ne.Stack(np.stack([plane] * (4 if device.type == "cpu" else 64)), "QYX")
-    restoration, pixels = finish(denoiser.prepare(stack, passes=1)), stack.data.size / 1e6
+    restoration, pixels = finish(denoiser.prepare(stack, passes=FEWEST_PASSES)), stack.data.size / 1e6
     predicting = multiply_adds(lambda: finish(restoration.to_array()))
     taken = seconds(lambda: finish(restoration.to_array()))
     print(f"prediction: {pixels / taken:.2f} Mpx/s, {predicting / taken / plain:.0%} of the plain loop")

@@ -20,6 +20,7 @@ from napari_esure.noise.neighbourhood import Neighbourhood
 from napari_esure.patches import Patches, collect
 from napari_esure.prediction import Predictor
 from napari_esure.residuals import check_residual
+from napari_esure.restoration import passes_for
 from napari_esure.survey import survey_stack
 from napari_esure.windows import Window
 
@@ -130,6 +131,13 @@ def test_tiles_leave_no_seams(denoiser, height, width, tile, depth):
     box = (slice(0, height), slice(0, width))
     tiled, whole = (Predictor(denoiser.model, survey, tile=side).restore((0,), box) for side in (tile, 1024))
     np.testing.assert_allclose(tiled, whole, atol=1e-3)
+
+
+def test_passes_are_the_mean_over_distinct_flips(denoiser, noisy):
+    image = noisy[:64, :48]
+    turned = denoiser.apply(np.rot90(image), passes=8, sigma=10, noise="gaussian")
+    assert rmse(np.rot90(turned, -1), denoiser.apply(image, passes=8, sigma=10, noise="gaussian")) < 1e-3
+    assert [passes_for(ne.Stack(np.broadcast_to(0, (n, 512, 512)), "TYX")) for n in (1, 16, 9000)] == [8, 4, 2]
 
 
 def test_running_out_of_memory_retries_with_smaller_tiles(denoiser, monkeypatch):

@@ -51,7 +51,7 @@ class Denoiser:
         Parameters
         ----------
         passes
-            How many flips and transposes to average, from 1 to 8. By default small images get 8.
+            How many flips and transposes to average, from 1 to 8. By default small images get 8, and large ones 2.
         **settings
             Fields of `NoiseSettings`. By default the noise is measured on the image.
         """

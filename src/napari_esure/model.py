@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
@@ -47,21 +48,20 @@ class Model(nn.Module):
             self.ends = Ends(components, dncnn.WIDTH, fold=1)
         self.to(memory_format=LAYOUT)  # type: ignore[call-overload]
 
-    def forward(
-        self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None = None, orientation: int = 0
-    ) -> Tensor:
+    def forward(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None = None, *orientations: int) -> Tensor:
+        """With several orientations, the mean over them."""
         if neighbours is not None:
             neighbours = neighbours._replace(planes=_where_alike(neighbours.planes, y, noise))
         if self.components != 2:
-            return self.restore(y, noise, neighbours, orientation)
+            return self.restore(y, noise, neighbours, *orientations)
         # Taking out the local phase leaves an almost real image, and makes a global phase irrelevant.
         phase = _local_phase(y)
         back = torch.stack([phase[:, 0], -phase[:, 1]], 1)
         if neighbours is not None:
             neighbours = neighbours._replace(planes=_times(neighbours.planes, back[:, None]))
-        return _times(self.restore(_times(y, back), noise, neighbours, orientation), phase)
+        return _times(self.restore(_times(y, back), noise, neighbours, *orientations), phase)
 
-    def restore(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None, orientation: int) -> Tensor:
+    def restore(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None, *orientations: int) -> Tensor:
         u = noise.stabilise(y)
         image = torch.cat([(u - _local_mean(u)) * INPUT_SCALE, noise.lopsidedness(y)], 1)
         differences = None
@@ -69,25 +69,26 @@ class Model(nn.Module):
             # An absent neighbour and a duplicated one are both zero: neither tells anything.
             others = torch.stack([noise.stabilise(plane) for plane in neighbours.planes.unbind(1)], 1)
             weight = neighbours.present[..., None, None, None] * INPUT_SCALE
-            differences = _turn(((others - u[:, None]) * weight).flatten(1, 2), orientation)
+            differences = ((others - u[:, None]) * weight).flatten(1, 2)
+        turns = orientations or (0,)
+        restored = (noise.unstabilise(u - self._noise_in(image, differences, noise, turn)) for turn in turns)
+        return functools.reduce(torch.add, restored) / len(turns)
+
+    def _noise_in(self, image: Tensor, differences: Tensor | None, noise: BatchNoise, orientation: int) -> Tensor:
         traits = noise.transposed_traits if orientation & 4 else noise.traits
-        features = self.ends.enter(_turn(image, orientation), differences, traits)
+        turned = None if differences is None else _turn(differences, orientation)
+        features = self.ends.enter(_turn(image, orientation), turned, traits)
         # Only the hidden layers may work in low precision; intensities never do.
-        low = (
-            torch.autocast(y.device.type, torch.bfloat16, cache_enabled=False) if self.low_precision else nullcontext()
-        )
-        with low:
+        low = torch.autocast(image.device.type, torch.bfloat16, cache_enabled=False) if self.low_precision else None
+        with low or nullcontext():
             features = self.body(features)
-        change = _turn_back(self.ends.leave(features.float()), orientation)
-        change = change.clamp(-LARGEST_CHANGE, LARGEST_CHANGE)
-        if not self.training:
-            # Where more is taken out than the noise holds, the network is out of its depth and is held back.
-            excess = (
-                _local_mean(change.square().mean(1, keepdim=True), GRID // 2, 5) / (1 + noise.stripe_share)
-                - MOST_ENERGY
-            )
-            change = change / (1 + 2 * excess.clamp(min=0))
-        return noise.unstabilise(u - change)
+        change = _turn_back(self.ends.leave(features.float()), orientation).clamp(-LARGEST_CHANGE, LARGEST_CHANGE)
+        if self.training:
+            return change
+        # Where more is taken out than the noise holds, the network is out of its depth and is held back.
+        energy = _local_mean(change.square().mean(1, keepdim=True), GRID // 2, 5) / (1 + noise.stripe_share)
+        held_back: Tensor = change / (1 + 2 * (energy - MOST_ENERGY).clamp(min=0))
+        return held_back
 
 
 def _local_mean(u: Tensor, cell: int = GRID, cells: int = 3) -> Tensor:

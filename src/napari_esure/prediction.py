@@ -25,7 +25,7 @@ from napari_esure.windows import Window, tiles, with_halo, within
 
 SMALLEST_TILE = 128
 MOST_THREADS = 6
-ORIENTATION_ORDER = (0, 7, 1, 6, 2, 5, 3, 4)
+ORIENTATION_ORDER = (0, 6, 3, 5, 1, 2, 4, 7)  # quarter turns first, whose errors differ most
 T = TypeVar("T")
 
 
@@ -88,8 +88,7 @@ class Predictor:
 
     @torch.inference_mode()
     def run(self, y: Tensor, neighbours: Neighbours | None) -> Tensor:
-        outputs = (self.model(y, self.noise, neighbours, turn) for turn in ORIENTATION_ORDER[: self.passes])
-        mean: Tensor = functools.reduce(torch.add, outputs) / self.passes
+        mean: Tensor = self.model(y, self.noise, neighbours, *ORIENTATION_ORDER[: self.passes])
         if self.noise is not None and self.noise.speckle:
             return torch.where(self.noise.point_targets(y), y, mean)
         return mean

@@ -23,7 +23,7 @@ from napari_esure.prediction import Predictor
 from napari_esure.quality import Quality
 from napari_esure.survey import Survey
 
-MOST_PASSES = 8
+FEWEST_PASSES, MOST_PASSES = 2, 8
 PIXEL_PASSES = 20_000_000  # the most work that averaging over flips may add up to
 
 
@@ -33,9 +33,9 @@ def check_passes(passes: int | None) -> None:
 
 
 def passes_for(stack: Stack) -> int:
-    """Flips gain up to 0.1 dB, so they are averaged where that takes only seconds."""
+    """The second pass gains about 0.1 dB, and all the others as much, so those are for small stacks."""
     affordable = PIXEL_PASSES // (math.prod(stack.shape) // stack.size("S"))
-    return min(2 ** int(math.log2(max(affordable, 1))), MOST_PASSES)
+    return min(2 ** int(math.log2(max(affordable, FEWEST_PASSES))), MOST_PASSES)
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class ResultOptions:
     )
     passes: Annotated[
         int | None,
-        Option(min=1, max=8, help="Flips to average; by default 8 on small images.", rich_help_panel="Output"),
+        Option(min=1, max=8, help="Flips to average; by default 2, and 8 on small images.", rich_help_panel="Output"),
     ] = None
     report: Annotated[Path | None, _in("Output", "Write an HTML report.")] = None
     residual: Annotated[Path | None, _in("Output", "Write what was removed.")] = None

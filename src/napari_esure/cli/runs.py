@@ -29,7 +29,7 @@ from napari_esure.merging import merging, without_axis
 from napari_esure.quality import Quality, assess
 from napari_esure.report import METHODS, write_report
 from napari_esure.residuals import check_residual, true_rmse
-from napari_esure.restoration import Restoration
+from napari_esure.restoration import FEWEST_PASSES, Restoration
 from napari_esure.settings import NoiseSettings, Settings
 from napari_esure.survey import Aids
 
@@ -174,7 +174,7 @@ class Run:
         reference: Stack | None = None,
     ) -> Answer:
         result, kept = restoration.result(), None
-        is_read_again = restoration.passes > 1 or reference or extra.report or extra.residual
+        is_read_again = restoration.passes > FEWEST_PASSES or reference or extra.report or extra.residual
         if is_read_again and math.prod(result.shape) <= MOST_KEPT:  # so that it is computed only once
             result = kept = replace(result, data=show(restoration.to_array()))
         show(write_result(denoiser, restoration, output, self.how, kept))
