@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch._dynamo  # dispatch modes load this, and its triton crashes if Mesa has loaded another LLVM first
 import torchgen
 import yaml
 from scenes import blobs, coloured, rmse, white
