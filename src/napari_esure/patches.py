@@ -162,9 +162,7 @@ class Patches:
         random = torch.rand((count, candidates, 4), generator=generator, device=self.device)
         room = self._shapes[planes, None] - SIDE
         corners = (random[..., :2] * (room + 1 + SIDE // 2) - SIDE // 4).long().clamp(min=0).minimum(room)
-        detail = self._detail(planes[:, None].expand(-1, candidates).flatten(), corners.flatten(0, 1))
-        chosen = (detail.view(count, candidates) / -random[..., 2].log()).argmax(1)
-        batch = self._cut(planes, corners[torch.arange(count, device=self.device), chosen], TRAINING)
+        batch = self._cut(planes, self._chosen(planes, corners, random[..., 2]), TRAINING)
         if batch.neighbours is not None:  # now and then none, so that the model also serves single planes
             present = batch.neighbours.present & (random[:, :1, 3] > 0.06)
             batch = replace(batch, neighbours=Neighbours(batch.neighbours.planes, present))
@@ -183,6 +181,15 @@ class Patches:
     def _within(self, planes: Tensor, corners: Tensor) -> Tensor:
         rows, columns = corners[:, :1] + self._steps, corners[:, 1:] + self._steps
         return rows[:, :, None] * self._shapes[planes, 1, None, None] + columns[:, None]
+
+    def _chosen(self, planes: Tensor, corners: Tensor, uniform: Tensor) -> Tensor:
+        """One corner from each row of candidates, by an exponential race."""
+        count, candidates = uniform.shape
+        if candidates == 1:
+            return corners[:, 0]
+        detail = self._detail(planes[:, None].expand(-1, candidates).flatten(), corners.flatten(0, 1))
+        winners = (detail.view(count, candidates) / -uniform.log()).argmax(1)
+        return corners[torch.arange(count, device=self.device), winners]
 
     def _detail(self, planes: Tensor, corners: Tensor) -> Tensor:
         """The RMS difference between adjacent means of 4 × 4 pixels, in σ, times the share of pixels that count."""

@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from napari_esure.data.channel import Box, Index
 from napari_esure.data.lazy import LazyArray, one_at_a_time
 from napari_esure.data.stack import Array, Writable
 from napari_esure.devices import is_out_of_memory
+from napari_esure.events import T
 from napari_esure.model import Model, Neighbours
 from napari_esure.noise.tensors import BatchNoise
 from napari_esure.survey import Survey
@@ -26,7 +26,6 @@ from napari_esure.windows import Window, tiles, with_halo, within
 SMALLEST_TILE = 128
 MOST_THREADS = 6
 ORIENTATION_ORDER = (0, 6, 3, 5, 1, 2, 4, 7)  # quarter turns first, whose errors differ most
-T = TypeVar("T")
 
 
 class Predictor:

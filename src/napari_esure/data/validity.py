@@ -56,7 +56,7 @@ def _runs(same: Array, size: tuple[int, int]) -> Array:
 
 
 def _all_of_next(marks: Array, count: int) -> Array:
-    """Whether `count` rows in succession are marked. Doubling is ten times as fast as a minimum filter."""
+    """Whether `count` rows in succession are marked. Doubling is far faster than a minimum filter."""
     covered = 1
     while step := min(covered, count - covered):
         marks, covered = marks[:-step] & marks[step:], covered + step
