@@ -103,5 +103,5 @@ def test_cuda_trains_and_agrees_with_the_cpu(kind, tmp_path):
     trained = ne.train(image, axes=axes, device="cuda", steps=150, **options)
     trained.save(tmp_path / "model")
     restored, noise = trained.apply(image, axes=axes), rmse(image, clean)
-    assert rmse(restored, clean) < 0.7 * noise
+    assert rmse(restored, clean) < 0.6 * noise
     assert rmse(restored, ne.Denoiser.load(tmp_path / "model", device="cpu").apply(image, axes=axes)) < 0.01 * noise
