@@ -12,7 +12,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import napari_esure as ne
-from napari_esure.io import common, writing
+from napari_esure.io import limits, writing
 from napari_esure.io.raw import RawArray
 
 PLANES = np.random.default_rng(0).integers(0, 4000, (6, 40, 50)).astype(np.uint16)
@@ -182,7 +182,7 @@ def test_a_truncated_file_is_refused(tmp_path, name, kept):
 
 def test_a_file_too_large_to_read_whole_is_refused(tmp_path, monkeypatch):
     scipy.io.savemat(tmp_path / "a.mat", {"x": PLANES})
-    monkeypatch.setattr(common, "MOST_READ_WHOLE", 1000)
+    monkeypatch.setattr(limits, "MOST_READ_WHOLE", 1000)
     with pytest.raises(ne.InputError, match=r"read whole.*limit"):
         ne.open_stack(tmp_path / "a.mat")
 

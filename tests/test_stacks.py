@@ -4,8 +4,8 @@ import pytest
 from scenes import blobs, camera, rmse, white
 
 import napari_esure as ne
+from napari_esure.data.axes import guess_axes
 from napari_esure.data.lazy import LazyArray
-from napari_esure.data.stack import guess_axes
 from napari_esure.events import finish
 
 STILL = np.stack([100 * blobs((96, 96), width=2)] * 9)

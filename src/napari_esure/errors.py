@@ -7,3 +7,8 @@ class InputError(ValueError):
 
 class DenoisingWarning(UserWarning):
     """The work went ahead, but its result needs a second look."""
+
+
+def cause(error: BaseException) -> str:
+    """Another library's error in a few words, with no guess at whose fault it is."""
+    return (isinstance(error, OSError) and error.strerror) or f"{type(error).__name__}: {error}".rstrip(": .")

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from napari_esure.data.stack import Array, Key
+from napari_esure.data.stack import Array, Key, Stack, Writable
+from napari_esure.events import Work
 
 
 @dataclass(frozen=True)
 class LazyArray:
-    """`read` is given an integer or a slice for every axis."""
+    """`read` is given an integer or a slice for every axis.
+
+    `fill` stores the whole array, where there is a quicker way than reading it part by part.
+    """
 
     shape: tuple[int, ...]
     dtype: Any
     read: Callable[[Key], Any]
+    fill: Callable[[Writable], Work[None]] | None = None
 
     @property
     def ndim(self) -> int:
@@ -26,7 +32,12 @@ class LazyArray:
 
     def __getitem__(self, key: Any) -> Array:
         key = key if isinstance(key, tuple) else (key,)
-        return np.asarray(self.read(key + (slice(None),) * (self.ndim - len(key))))
+        gap = next((place for place, part in enumerate(key) if part is ...), len(key))
+        before, after = key[:gap], key[gap + 1 :]
+        return np.asarray(self.read(before + (slice(None),) * (self.ndim - len(before) - len(after)) + after))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[...], dtype)
 
 
 def one_at_a_time(data: LazyArray) -> LazyArray:
@@ -42,14 +53,32 @@ def one_at_a_time(data: LazyArray) -> LazyArray:
 
 def stacked(lead: tuple[int, ...], shape: tuple[int, ...], dtype: Any, read: Callable[[int, Key], Any]) -> LazyArray:
     """Arrays of one shape, laid out along leading axes. `read` slices the one with a given number."""
-    numbers = np.arange(np.prod(lead, dtype=int)).reshape(lead)
 
     def read_all(key: Key) -> Array:
-        chosen = np.asarray(numbers[key[: len(lead)]])
-        parts = np.array([read(int(number), key[len(lead) :]) for number in chosen.flat], dtype)
-        return parts.reshape(chosen.shape + parts.shape[1:])
+        places = [range(size)[part] for size, part in zip(lead, key, strict=False)]
+        block = np.empty(np.broadcast_to(False, lead + shape)[key].shape, dtype)
+        chosen = itertools.product(*(at if isinstance(at, range) else [at] for at in places))
+        for within, index in zip(np.ndindex(*(len(at) for at in places if isinstance(at, range))), chosen, strict=True):
+            block[within] = read(int(np.ravel_multi_index(index, lead)) if lead else 0, key[len(lead) :])
+        return block
 
     return LazyArray(lead + shape, dtype, read_all)
+
+
+def transposed(stack: Stack, order: Sequence[int]) -> Stack:
+    if list(order) == sorted(order):
+        return stack
+
+    def read(key: Key) -> Array:
+        sliced = [axis for axis, part in zip(order, key, strict=True) if isinstance(part, slice)]
+        return stack.read(tuple(key[place] for place in np.argsort(order))).transpose(np.argsort(np.argsort(sliced)))
+
+    data = LazyArray(tuple(stack.shape[place] for place in order), stack.dtype, read)
+    return replace(stack, data=data, axes="".join(stack.axes[place] for place in order))
+
+
+def plane_last(stack: Stack) -> Stack:
+    return transposed(stack, sorted(range(len(stack.axes)), key=lambda place: "YXS".find(stack.axes[place])))
 
 
 def enclosing(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_esure.errors import InputError
+from napari_esure.data.axes import axes_problem, guess_axes
+from napari_esure.errors import InputError, cause
 
 Array: TypeAlias = NDArray[Any]
 Key: TypeAlias = tuple[int | slice, ...]
@@ -47,6 +49,10 @@ class Stack:
         What the user should know about how it was read.
     files
         Every file that holds pixels of this image; the one that was opened is first.
+    origin
+        Where the first pixel lies along each axis, in steps.
+    derived_from
+        The files that a result was made from, which writing it never replaces.
     """
 
     data: Sliceable
@@ -59,18 +65,22 @@ class Stack:
     extras: Mapping[str, Any] = field(default_factory=dict)
     remarks: tuple[str, ...] = ()
     files: tuple[Path, ...] = ()
+    origin: Mapping[str, float] = field(default_factory=dict)
+    derived_from: tuple[Path, ...] = ()
 
     def __post_init__(self) -> None:
         if self.dtype.kind not in "biufc":
             raise InputError(f"{self.name} holds {self.dtype} values, which are not intensities.")
         if 0 in self.shape:
             raise InputError(f"{self.name} is empty: its shape is {self.shape}.")
-        if problem := _axes_problem(self.axes, self.shape):
+        if problem := axes_problem(self.axes, self.shape):
             raise InputError(f"Axes {self.axes!r} do not fit {self.name}, of shape {self.shape}: {problem}.")
         scale = {axis: float(step) for axis, step in self.scale.items() if axis in self.axes and 0 < step < np.inf}
         object.__setattr__(self, "scale", scale)
-        if len(self.channels) != self.size("C") or not any(self.channels):
-            object.__setattr__(self, "channels", ())
+        origin = {axis: float(at) for axis, at in self.origin.items() if axis in self.axes and 0 < abs(at) < np.inf}
+        object.__setattr__(self, "origin", origin)
+        channels = tuple(printable(str(name or "")) for name in self.channels)
+        object.__setattr__(self, "channels", channels if len(channels) == self.size("C") and any(channels) else ())
 
     @classmethod
     def of(cls, data: Sliceable, axes: str | None = None, **details: Any) -> Stack:
@@ -92,6 +102,10 @@ class Stack:
     def units(self) -> dict[str, str]:
         return {axis: "s" if axis == "T" else "um" for axis in self.scale}
 
+    @property
+    def inputs(self) -> tuple[Path, ...]:
+        return (*self.files, *self.derived_from)
+
     def size(self, axis: str) -> int:
         return self.shape[self.axes.index(axis)] if axis in self.axes else 1
 
@@ -104,36 +118,22 @@ class Stack:
         except (InputError, MemoryError):
             raise
         except Exception as error:  # each format's library has errors of its own
-            raise InputError(f"{self.name} is damaged or cut short: {error}") from error
+            raise InputError(f"{self.name} cannot be read: {cause(error)}.") from error
+
+    def values(self, key: Key) -> Array:
+        """In double precision, with NaN where there are no data."""
+        block = self.read(key)
+        values = block.astype(np.result_type(block.dtype, float))
+        if "nodata" in self.extras:
+            values[block == self.extras["nodata"]] = np.nan
+        return values
+
+    def derived(self, data: Sliceable, *others: Path, **changes: Any) -> Stack:
+        """Other values in this stack's place, made from it and from `others`."""
+        extras = {"dtype": self.dtype, **changes.pop("extras", self.extras)}
+        return replace(self, data=data, extras=extras, files=(), derived_from=(*self.inputs, *others), **changes)
 
 
-def guess_axes(shape: tuple[int, ...]) -> str:
-    """RGB(A) if the last axis has 3 or 4 entries; otherwise the plane is last, or first if the last
-    axis is short. Other axes are channels if short, then Z, then T.
-    """
-    lead, tail = list(shape[:-2]), "YX"
-    if len(shape) > 2 and shape[-1] in (3, 4) and min(shape[-3:-1]) > 4:
-        lead, tail = list(shape[:-3]), "YXS"
-    elif len(shape) == 3 and shape[-1] < 16 and min(shape[:2]) > 4 * shape[-1]:
-        return "YXC" if shape[-1] <= 4 else "YXZ"
-    names, unused = [], ["Z", "T"]
-    for size in reversed(lead):
-        if 1 < size <= 4 and "C" not in names and "S" not in tail:
-            names.append("C")
-        else:
-            names.append(unused.pop(0) if unused and size > 1 else "Q")
-    return "".join(reversed(names)) + tail
-
-
-def _axes_problem(axes: str, shape: tuple[int, ...]) -> str | None:
-    if len(axes) != len(shape):
-        return f"give {len(shape)} letters"
-    if set(axes) - set("TZCYXSQ"):
-        return "use the letters T, Z, C, Y, X, S and Q"
-    if "Y" not in axes or "X" not in axes:
-        return "Y and X are needed"
-    if any(axes.count(axis) > 1 for axis in "TZCYXS"):
-        return "only Q may be repeated"
-    if "S" in axes and shape[axes.index("S")] > 4:
-        return "S is for RGB(A), so use C for more than four channels"
-    return None
+def printable(text: str) -> str:
+    """Without control characters and undecodable bytes, which XML and terminals cannot hold."""
+    return re.sub("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]+", " ", text).strip()

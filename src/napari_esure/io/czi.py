@@ -8,7 +8,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 from napari_esure.data.stack import Array, Stack
-from napari_esure.io.common import Entry, check_fits, known_axes, optional, read_whole, without_singletons
+from napari_esure.io.common import Entry, known_axes, optional, read_whole, without_singletons
+from napari_esure.io.limits import check_fits
 
 
 def _scenes(file: Any) -> list[Any]:

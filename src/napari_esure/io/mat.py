@@ -12,7 +12,8 @@ import scipy.io
 
 from napari_esure.data.stack import Array
 from napari_esure.io import hdf5
-from napari_esure.io.common import Entry, check_fits, read_whole
+from napari_esure.io.common import Entry, read_whole
+from napari_esure.io.limits import check_fits
 
 
 def entries(path: Path) -> list[Entry]:

@@ -12,8 +12,9 @@ import numpy as np
 import zarr
 
 from napari_esure.data.stack import Stack, Writable
-from napari_esure.io.common import Entry, Reordered, step
+from napari_esure.io.common import Entry, Reordered
 from napari_esure.io.formats import is_zarr
+from napari_esure.io.units import step
 
 CHUNK = 768
 OWN_KEY = "napari_esure"

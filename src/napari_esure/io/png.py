@@ -13,7 +13,8 @@ import numpy as np
 
 from napari_esure.data.stack import Array, Stack, Writable
 from napari_esure.errors import InputError
-from napari_esure.io.common import Entry, check_fits, read_whole
+from napari_esure.io.common import Entry, read_whole
+from napari_esure.io.limits import check_fits
 
 
 def _pixels(path: Path, _: None = None) -> Array:

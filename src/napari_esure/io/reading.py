@@ -12,9 +12,10 @@ import numpy as np
 
 from napari_esure.data.lazy import stacked
 from napari_esure.data.stack import Stack
-from napari_esure.errors import InputError
+from napari_esure.errors import InputError, cause
 from napari_esure.io import formats
 from napari_esure.io.common import Entry
+from napari_esure.io.limits import check_claim
 
 
 def open_stack(path: str | PathLike[str], *, axes: str | None = None, image: str | int | None = None) -> Stack:
@@ -44,9 +45,11 @@ def open_stack(path: str | PathLike[str], *, axes: str | None = None, image: str
     except InputError:
         raise
     except Exception as error:  # each format's library has errors of its own
-        raise InputError(f"{path} cannot be read; it may be damaged or cut short ({error}).") from error
+        raise InputError(f"{path} cannot be read: {cause(error)}.") from error
     others = listed if len(entries) > 1 and image is None else ()
-    return replace(stack, images=others, files=stack.files or (path,)).with_axes(axes)
+    stack = replace(stack, images=others, files=stack.files or (path,))
+    check_claim(stack.files, stack.shape, stack.dtype.itemsize)
+    return stack.with_axes(axes)
 
 
 def _chosen(entries: list[Entry], image: str | int | None, path: Path, listed: tuple[str, ...]) -> Entry:

@@ -15,12 +15,14 @@ import numpy as np
 import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
+from napari_esure.data.axes import guess_axes
 from napari_esure.data.lazy import LazyArray, stacked
-from napari_esure.data.stack import Sliceable, Stack, guess_axes
+from napari_esure.data.stack import Sliceable, Stack
 from napari_esure.errors import InputError
 from napari_esure.io import tiff_metadata
-from napari_esure.io.common import Entry, check_fits, known_axes, without_singletons
+from napari_esure.io.common import Entry, known_axes, without_singletons
 from napari_esure.io.formats import format_of
+from napari_esure.io.limits import check_fits
 from napari_esure.io.raw import RawArray
 
 # tifffile only logs these, and then returns fewer planes or zeros.

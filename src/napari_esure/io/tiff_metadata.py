@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import numpy as np
 import tifffile
 
-from napari_esure.io.common import step
+from napari_esure.io.units import step
 
 Calibration: TypeAlias = tuple[dict[str, float], tuple[str, ...]]
 OWN_KEY = "napari_esure"

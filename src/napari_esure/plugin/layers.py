@@ -11,11 +11,12 @@ from typing import Any, TypeAlias
 import dask.array
 import numpy as np
 
-from napari_esure.data.lazy import LazyArray
-from napari_esure.data.stack import Array, Stack, guess_axes
+from napari_esure.data.axes import guess_axes
+from napari_esure.data.lazy import LazyArray, plane_last
+from napari_esure.data.stack import Array, Stack
 from napari_esure.errors import InputError
-from napari_esure.io.common import step
 from napari_esure.io.reading import open_stack
+from napari_esure.io.units import step
 
 LayerData: TypeAlias = tuple[Any, dict[str, Any], str]
 BEHIND = "napari_esure"  # in a layer's metadata: what napari itself cannot hold
@@ -132,26 +133,12 @@ def _viewable(stack: Stack, convert: Any = None) -> Any:
     return dask.array.from_array(lazy, chunks, name=False, fancy=False, meta=np.empty((0,) * len(chunks), dtype))
 
 
-def plane_last(stack: Stack) -> Stack:
-    """napari shows the last two axes, which in MATLAB's order are not the plane."""
-    order = sorted(range(len(stack.axes)), key=lambda place: "YXS".find(stack.axes[place]))
-    if order == sorted(order):
-        return stack
-
-    def read(key: Any) -> Array:
-        sliced = [axis for axis, part in zip(order, key, strict=True) if isinstance(part, slice)]
-        return stack.read(tuple(key[place] for place in np.argsort(order))).transpose(np.argsort(np.argsort(sliced)))
-
-    data = LazyArray(tuple(stack.shape[place] for place in order), stack.dtype, read)
-    return replace(stack, data=data, axes="".join(stack.axes[place] for place in order))
-
-
 def as_layers(
     stack: Stack, look: dict[str, Any] | None = None, decibels: bool = False, record: str = ""
 ) -> list[LayerData]:
     """One layer; or, for complex data, a hidden phase and a magnitude, with the complex values behind both."""
     if look is None:
-        stack = plane_last(stack)
+        stack = plane_last(stack)  # napari shows the last two axes
         rgb = stack.size("S") > 2
         axes = stack.axes[: -1 if rgb else None]
         units = [{"s": "second", "um": "micrometer"}.get(stack.units.get(axis, ""), "pixel") for axis in axes]

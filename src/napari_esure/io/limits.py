@@ -1,0 +1,39 @@
+"""The sizes past which a file is refused, before its pixels are read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import psutil
+
+from napari_esure.errors import InputError
+
+MOST_READ_WHOLE = 4 * 2**30  # bytes
+MOST_COMPRESSION = 2000  # twice what deflate reaches on an image of one value
+ALWAYS_BELIEVED = 2**26  # bytes; this much is searched for a measurement within seconds
+
+
+def check_fits(what: str, shape: Sequence[int], itemsize: int) -> None:
+    size, limit = math.prod(map(int, shape)) * itemsize, min(MOST_READ_WHOLE, psutil.virtual_memory().available // 2)
+    if size > limit:
+        raise InputError(
+            f"{what} can only be read whole, and needs {size / 2**30:.1f} GiB; the limit here is "
+            f"{limit / 2**30:.1f} GiB. Save it as tiled or uncompressed TIFF, OME-Zarr, HDF5 or NPY."
+        )
+
+
+def check_claim(files: Iterable[Path], shape: Sequence[int], itemsize: int) -> None:
+    """Refuse an image that is far larger than its files could hold."""
+    claimed, stored, files = math.prod(map(int, shape)) * itemsize, 0, list(files)
+    if claimed <= ALWAYS_BELIEVED:
+        return
+    for part in (part for file in files for part in (file.rglob("*") if file.is_dir() else [file])):
+        stored += part.stat().st_size * part.is_file()
+        if stored * MOST_COMPRESSION >= claimed:
+            return
+    raise InputError(
+        f"{files[0]} claims a size of {' × '.join(map(str, shape))}, but has only {stored} bytes. That is past the "
+        f"limit of {MOST_COMPRESSION} times a file's size, so it is damaged or nearly empty."
+    )
