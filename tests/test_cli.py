@@ -12,7 +12,7 @@ from scenes import blobs, rmse, white
 from typer.testing import CliRunner
 
 import napari_esure as ne
-from napari_esure import batch, training
+from napari_esure import journal, training
 from napari_esure.cli import app
 from napari_esure.model import starting_model
 
@@ -22,7 +22,7 @@ def run(*words):
 
 
 def visible(folder):
-    return sorted(path.name for path in folder.iterdir() if path.name != batch.JOURNAL_NAME)
+    return sorted(path.name for path in folder.iterdir() if path.name != journal.NAME)
 
 
 @pytest.fixture(autouse=True)

@@ -9,12 +9,13 @@ import numpy as np
 
 from napari_esure.data.stack import Array
 from napari_esure.denoiser import Denoiser
+from napari_esure.devices import own_modes
 from napari_esure.errors import InputError
 from napari_esure.events import finish
 from napari_esure.fitting import Fit, Source
 from napari_esure.inputs import Image, as_companion, as_stack, noise_recording
 from napari_esure.operators import Operator
-from napari_esure.reconstruction import Reconstruction, operator_from, solve_any
+from napari_esure.reconstruction import Reconstruction, solve_any
 from napari_esure.restoration import check_passes
 from napari_esure.settings import ReconstructionSettings, Settings
 
@@ -27,6 +28,7 @@ def _fit(images: Sequence[Any], pairs: Sequence[Any], axes: str | None, noise_fr
     return Fit(sources, settings, noise_recording(stacks[0], noise_from))
 
 
+@own_modes()
 def train(
     image: Image | list[Image],
     *,
@@ -60,6 +62,7 @@ def train(
     return finish(_fit(images, pairs, axes, noise_from, Settings(**settings)).run())
 
 
+@own_modes()
 def reconstruct(
     measurements: Image,
     *,
@@ -87,11 +90,13 @@ def reconstruct(
     chosen = ReconstructionSettings(**settings)
     if operator is not None:
         return finish(solve_any(np.asarray(measurements), operator, chosen))
-    job = Reconstruction(as_stack(measurements, axes), operator_from(psf, mask), chosen)
+    job = Reconstruction(as_stack(measurements, axes), chosen, psf, mask)
+    finish(job.prepare())
     finish(job.write(result := np.empty(job.stack.shape, job.dtype)))
     return result
 
 
+@own_modes()
 def denoise(
     image: Image,
     *,
@@ -108,7 +113,8 @@ def denoise(
     Returns
     -------
     restored
-        float32, or complex64 where the phase is kept, in the input's units, shape and axis order.
+        In the input's units, shape and axis order: float32, or complex64 where the phase is kept. Values that
+        those cannot hold get double precision.
 
     Examples
     --------

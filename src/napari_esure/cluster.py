@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import glob
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from napari_esure.batch import Applying, Folder, Reading, Written, restore_into_folder
+from napari_esure.batch import Applying, Folder, Reading, Recipe, Task, Written
 from napari_esure.data.channel import Box, Index, alpha_of
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
 from napari_esure.errors import InputError
 from napari_esure.events import Event, Notice, Progress, Work, finish
-from napari_esure.inputs import reading_notices
-from napari_esure.io import formats, ome_zarr, writing
+from napari_esure.io import ome_zarr, writing
 from napari_esure.io.common import optional
+from napari_esure.io.guard import Guard, Output, remove_abandoned
 from napari_esure.prediction import Predictor
 from napari_esure.survey import Survey
 
@@ -31,9 +30,9 @@ PLANES_A_TASK = 16
 class Cluster:
     """Tasks hold paths, not pixels, and write the same thing however often they run, so a worker may be lost."""
 
-    def __init__(self, address: str, model: Path, device: str) -> None:
+    def __init__(self, address: str, model: Path, fingerprint: str, device: str) -> None:
         self.address = address
-        self._model = model.resolve(), model.stat().st_mtime_ns, device
+        self._model = model.resolve(), fingerprint, device
 
     @contextmanager
     def _client(self) -> Iterator[Any]:
@@ -44,50 +43,43 @@ class Cluster:
         with client:
             yield client
 
-    def restore_folder(self, folder: Folder, denoiser: Denoiser, reading: Reading, how: Applying) -> Work[None]:
-        left = yield from folder.pending(denoiser, reading, how)
-        how = replace(how, noise_from=how.noise_from and how.noise_from.resolve())
+    def restore_folder(self, folder: Folder, denoiser: Denoiser, how: Applying) -> Work[None]:
+        how = replace(how, noise_from=how.noise_from and how.noise_from.absolute())
+        recipe = replace(folder.recipe(denoiser, how, True), folder=folder.path.absolute())
         with self._client() as client:
-            tasks = {}
-            for file, name, signature in left:
-                # A worker may die after writing and before answering; its successor may replace that result.
-                ours = replace(
-                    how, overwrite=how.overwrite or not any(folder.path.glob(glob.escape(formats.stem(file)) + ".*"))
-                )
-                task = client.submit(
-                    _file, self._model, file.absolute(), folder.path.resolve(), name, reading, ours, pure=False
-                )
-                tasks[task] = file, signature
+            files = {}
+            for task in folder.tasks:
+                placed = replace(task, file=task.file.absolute(), inputs=tuple(map(Path.absolute, task.inputs)))
+                files[client.submit(_file, self._model, recipe, placed, folder.guard.overwrite, pure=False)] = task.file
             yield Progress("Restoring on the cluster", 0)
-            for count, task in enumerate(optional("distributed").as_completed(tasks, loop=client.loop), 1):
-                file, signature = tasks[task]
-                if (error := task.exception()) is not None:
-                    folder.failures[file] = str(error)
+            for count, future in enumerate(optional("distributed").as_completed(files, loop=client.loop), 1):
+                if (error := future.exception()) is not None:
+                    folder.fail(files[future], error)
                 else:
-                    output, notices = task.result()
-                    folder.finished(signature, output)
+                    written, notices = future.result()
+                    folder.written.append(written)
                     yield from notices
-                yield Progress("Restoring on the cluster", count / len(tasks))
-        folder.tidy()
+                yield Progress("Restoring on the cluster", count / len(files))
+        remove_abandoned(folder.path)
 
     def restore_zarr(
-        self, denoiser: Denoiser, source: Path, output: Path, reading: Reading, how: Applying
+        self, denoiser: Denoiser, source: Path, output: Output, reading: Reading, how: Applying
     ) -> Work[str]:
         """Returns the job that was done."""
         stack = reading.open(source)
-        if output.suffix.lower() != ".zarr" or alpha_of(stack):
+        if output.path.suffix.lower() != ".zarr" or alpha_of(stack):
             raise InputError("One image is spread over a cluster only into an .ome.zarr, and only without alpha.")
         restoration = yield from how.prepare(denoiser, stack)
         dtype, record = how.dtype(stack, restoration.dtype), denoiser.record(restoration)
         placeholder = Stack(np.broadcast_to(0, (1, 1)), "YX")  # workers open the input themselves
-        with writing.whole_or_absent(output) as temporary, self._client() as client:
-            writing.check_format(output, stack, dtype)
+        with output.whole_or_absent() as temporary, self._client() as client:
+            writing.check_format(output.path, stack, dtype)
             with ome_zarr.create(temporary, stack, dtype, record):
                 tasks = [
                     client.submit(
                         _chunks,
                         self._model,
-                        (source.resolve(), reading, temporary.resolve(), dtype),
+                        (source.absolute(), reading, temporary.resolve(), dtype),
                         replace(survey, channel=replace(survey.channel, stack=placeholder)),
                         restoration.passes,
                         indices,
@@ -115,23 +107,23 @@ def _shares(survey: Survey) -> Iterator[tuple[list[Index], Box]]:
 
 
 @functools.lru_cache(1)
-def _loaded(path: Path, modified: int, device: str) -> Denoiser:
-    return Denoiser.load(path, device=device)
+def _loaded(path: Path, fingerprint: str, device: str) -> Denoiser:
+    if (denoiser := Denoiser.load(path, device=device)).fingerprint != fingerprint:
+        raise InputError(f"{path} has been replaced since the run began.")
+    return denoiser
 
 
-def _file(
-    model: Any, file: Path, folder: Path, name: str, reading: Reading, how: Applying
-) -> tuple[Written, list[Event]]:
-    stack, events = reading.open(file), list[Event]()
-    finish(reading_notices(stack), events.append)
-    output = finish(restore_into_folder(_loaded(*model), stack, folder, name, how), events.append)
-    return output, [event for event in events if isinstance(event, Notice)]
+def _file(model: Any, recipe: Recipe, task: Task, overwrite: bool) -> tuple[Written, list[Event]]:
+    events: list[Event] = []
+    guard = Guard([model[0], *task.inputs, *recipe.how.inputs], overwrite)
+    written = finish(recipe.follow(_loaded(*model), task, guard), events.append)
+    return written, [event for event in events if isinstance(event, Notice)]
 
 
 def _chunks(model: Any, files: Any, survey: Survey, passes: int, indices: Sequence[Index], box: Box) -> None:
     source, reading, output, dtype = files
     channel = replace(survey.channel, stack=reading.open(source))
     predictor = Predictor(_loaded(*model).model, replace(survey, channel=channel), passes)
-    target = writing.Converting(ome_zarr.reopen(output, channel.stack), dtype)
+    target = writing.Converting(ome_zarr.reopen(output, channel.stack), dtype, channel.stack.extras.get("nodata"))
     for index in indices:
         target[channel.key(index, box)] = predictor.stored(index, box)

@@ -13,10 +13,11 @@ from typing import Any
 
 from napari_esure import model_file
 from napari_esure.data.stack import Array, Stack
-from napari_esure.devices import choose_device
+from napari_esure.devices import choose_device, own_modes
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work, finish
 from napari_esure.inputs import Image, as_stack
+from napari_esure.io.guard import Guard, Output
 from napari_esure.model import Model
 from napari_esure.model_file import Calibration, Description
 from napari_esure.noise.overrides import agree
@@ -36,15 +37,26 @@ class Denoiser:
 
     model: Model
     description: Description
+    inputs: tuple[Path, ...] = ()  # the files that it was trained on in this process
 
     @classmethod
+    @own_modes()
     def load(cls, path: str | PathLike[str], *, device: str = "auto") -> Denoiser:
         model, description = model_file.load(Path(path))
         return cls(model.to(choose_device(device)), description)
 
     def save(self, path: str | PathLike[str]) -> None:
-        model_file.save(Path(path), self.model, self.description)
+        """An existing file is replaced, unless training read it."""
+        self.write(Guard(self.inputs, overwrite=True).claim(Path(path)))
 
+    def write(self, output: Output) -> None:
+        output.write_bytes(model_file.encode(self.model, self.description))
+
+    @property
+    def fingerprint(self) -> str:
+        return model_file.fingerprint(self.model, self.description)
+
+    @own_modes()
     def apply(self, image: Image, *, axes: str | None = None, passes: int | None = None, **settings: Any) -> Array:
         """Restore an image, which may be brighter or noisier than the training data.
 
@@ -57,12 +69,14 @@ class Denoiser:
         """
         return finish(self._ready(image, axes, passes, settings).to_array())
 
+    @own_modes()
     def apply_lazily(
         self, image: Image, *, axes: str | None = None, passes: int | None = None, **settings: Any
     ) -> Stack:
         """As `apply`, but the result is computed where it is read, and has the image's calibration."""
         return self._ready(image, axes, passes, settings).result()
 
+    @own_modes()
     def estimate_error(
         self, image: Image, *, axes: str | None = None, passes: int | None = None, **settings: Any
     ) -> Quality | None:
@@ -111,7 +125,7 @@ class Denoiser:
         optimism = (
             self.description.optimism if math.isclose(*levels, rel_tol=1e-3) else (0.0, 0.0)
         )  # the training data?
-        return Restoration(self.model, surveys, passes or passes_for(stack), optimism)
+        return Restoration(self.model, surveys, passes or passes_for(stack), optimism, self.inputs)
 
     def record(self, restoration: Restoration) -> str:
         """How a result was made, for its file's header."""

@@ -2,19 +2,61 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+
 import torch
 
 from napari_esure.errors import InputError
+from napari_esure.events import T, Work
 
 
 def choose_device(name: str = "auto") -> torch.device:
-    available = [f"cuda:{number}" for number in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+    cards = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    available = [f"cuda:{number}" for number in cards if _has_kernels(number)]
     available += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
-    if name == "auto":
-        name = available[0].partition(":")[0]
-    if name not in available and f"{name}:0" not in available:
-        raise InputError(f"The device {name!r} is not available; there is {', '.join(available)}.")
-    return torch.device(name)
+    chosen = next((device for device in available if name in ("auto", device, device.partition(":")[0])), None)
+    if chosen is None:
+        note = " This build of torch has no kernels for some cards here." * (not all(map(_has_kernels, cards)))
+        raise InputError(f"The device {name!r} is not available; there is {', '.join(available)}.{note}")
+    return torch.device(chosen)
+
+
+def _has_kernels(card: int) -> bool:
+    """Machine code runs on later cards of its own major version, and PTX on any later card. ROCm lists neither."""
+    built = [
+        (kind, divmod(int(number), 10))
+        for kind, number in re.findall(r"(sm|compute)_(\d+)", str(torch.cuda.get_arch_list()))
+    ]
+    own = torch.cuda.get_device_capability(card)
+    return not built or any(version <= own and (kind == "compute" or version[0] == own[0]) for kind, version in built)
+
+
+@contextmanager
+def own_modes() -> Iterator[None]:
+    """Whatever the calling thread has set: gradients on, no autocasting, and new tensors on the CPU.
+
+    The default type is shared by all threads, so it is left alone and every tensor is given its own.
+    """
+    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with torch.inference_mode(False), torch.enable_grad(), on_cpu, ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def in_own_modes(work: Work[T]) -> Work[T]:
+    """Each step by itself, since the caller runs between them."""
+    with closing(work):
+        while True:
+            try:
+                with own_modes():
+                    event = next(work)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            yield event
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -6,6 +6,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from napari_esure.model_file import Calibration, Description
 from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.wording import describe
 from napari_esure.objective import Objective, added_share
-from napari_esure.patches import Patches, collect
+from napari_esure.patches import Patches, Unreadable, collect
 from napari_esure.quality import optimism
 from napari_esure.restoration import Restoration, passes_for
 from napari_esure.settings import Settings
@@ -38,6 +39,10 @@ class Source:
     stack: Stack
     pair: Stack | None = None
     reference: Stack | None = None
+
+    @property
+    def inputs(self) -> tuple[Path, ...]:
+        return tuple(path for stack in (self.stack, self.pair, self.reference) if stack for path in stack.inputs)
 
 
 class Fit:
@@ -58,6 +63,8 @@ class Fit:
         self._optimism, self._prepared = (0.0, 0.0), False
         self._untrained: Denoiser | None = None
         self._trainer: Trainer | None = None  # stays None if there is no noise to train on
+        if len({source.pair is None for source in sources}) > 1:
+            raise InputError("Give a second exposure for every image, or for none.")
         has_partner = bool(settings.repeats) or all(source.pair is not None for source in sources)
         if (
             settings.method == "n2n"
@@ -82,11 +89,20 @@ class Fit:
             history=tuple(trainer.history),
             optimism=self._optimism,
         )
-        return Denoiser(trainer.best, description)
+        return replace(self._untrained, model=trainer.best, description=description)
+
+    @property
+    def trained(self) -> Denoiser | None:
+        """`denoiser`, once it is more than the starting weights, or there has proved to be no noise to learn."""
+        return self.denoiser if self._prepared and (self._trainer is None or self._trainer.has_learnt) else None
 
     def run(self) -> Work[Denoiser]:
-        if not self._prepared:
-            yield from self._prepare()
+        while not self._prepared:
+            try:
+                yield from self._prepare()
+            except Unreadable as error:
+                number = next(n for n, surveys in enumerate(self.surveys) if surveys[0].channel.stack is error.stack)
+                yield from self._skip(self.sources[number], error)
         if self._trainer is not None:
             yield from self._trainer.run(self._plan(self._trainer.patches.pixels))
             self.measure_optimism()
@@ -98,7 +114,8 @@ class Fit:
         """Of one of the sources, by the best weights so far."""
         denoiser, surveys = self.denoiser, self.surveys[number]
         assert denoiser is not None
-        return Restoration(denoiser.model, surveys, passes or passes_for(surveys[0].channel.stack), self._optimism)
+        passes = passes or passes_for(surveys[0].channel.stack)
+        return Restoration(denoiser.model, surveys, passes, self._optimism, denoiser.inputs)
 
     def measure_optimism(self) -> None:
         """A run that reaches its end does this itself."""
@@ -112,7 +129,7 @@ class Fit:
         if len({survey.channel.components for surveys in self.surveys for survey in surveys}) > 1:
             self.surveys = yield from self._survey(joint=False)
         if len({survey.channel.components for surveys in self.surveys for survey in surveys}) > 1:
-            raise InputError("Complex and real images cannot share a model; restore them separately.")
+            yield from self._keep_the_commoner_kind()
         typical = sorted(self.surveys, key=lambda surveys: surveys[0].measured[0].sigma)[len(self.surveys) // 2]
         calibrations = tuple(Calibration(s.measured, s.noise, s.channel.speckle) for s in typical)
         for survey in typical:
@@ -127,8 +144,15 @@ class Fit:
                 raise InputError("The model to continue was trained on another kind of image (grey, RGB or complex).")
             model = copy.deepcopy(self._start.model)
         objective = yield from self._objective((usable or typical)[0])
-        description = Description(settings, calibrations, objective.method, self.device.type)
-        self._untrained = Denoiser(model.to(self.device).requires_grad_(False), description)
+        start = (
+            "model" if self._start else "random" if settings.from_scratch or settings.network != "unet" else "shipped"
+        )
+        description = Description(
+            replace(settings, network=model.network), calibrations, objective.method, self.device.type, start
+        )
+        read: list[Source | Stack | Denoiser | None] = [*self.sources, self.recording, self._start]
+        inputs = [path for each in read if each is not None for path in each.inputs]
+        self._untrained = Denoiser(model.to(self.device).requires_grad_(False), description, tuple(inputs))
         if usable:
             planes = yield from collect(usable, references, objective.method)
             self._trainer = Trainer(
@@ -147,12 +171,23 @@ class Fit:
                 if self.settings.merge:
                     stack, aids = (yield from merging(stack, self.settings, aids)), Aids()
                 surveys.append((yield from survey_stack(stack, settings, aids, joint)))
-            except InputError as error:
-                if not self._skips_failures or len(self.sources) == 1:
-                    raise
-                self.sources.remove(source)
-                yield Notice(f"Not training on {stack.name}: {error}", True)
+            except Exception as error:
+                yield from self._skip(source, error)
         return surveys
+
+    def _keep_the_commoner_kind(self) -> Work[None]:
+        kinds = [surveys[0].channel.is_complex for surveys in self.surveys]
+        for source, kind in list(zip(self.sources, kinds, strict=True)):
+            if kind != (2 * sum(kinds) > len(kinds)):
+                error = InputError("Complex and real images cannot share a model; restore them separately.")
+                yield from self._skip(source, error)
+        self.surveys = yield from self._survey(joint=False)
+
+    def _skip(self, source: Source, error: Exception) -> Work[None]:
+        if not self._skips_failures or len(self.sources) == 1:
+            raise error
+        self.sources.remove(source)
+        yield Notice(f"Not training on {source.stack.name}: {error}", True)
 
     def _usable(self) -> tuple[list[Survey], list[Stack | None]]:
         """The channels that have noise; of speckled and other ones, the more numerous."""

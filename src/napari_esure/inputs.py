@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from napari_esure.data.lazy import LazyArray
+from napari_esure.data.alpha import with_true_alpha
+from napari_esure.data.lazy import LazyArray, transposed
 from napari_esure.data.stack import Array, Key, Sliceable, Stack
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work
@@ -26,7 +27,9 @@ def as_stack(image: Any, axes: str | None = None) -> Stack:
         image = np.where(np.ma.getmaskarray(image), np.float32("nan"), image.data)
     if isinstance(image, list | tuple) and len({np.shape(part) for part in image}) > 1:
         raise InputError("These images differ in size. Train on the list, and apply the model to each.")
-    return Stack.of(image if isinstance(getattr(image, "dtype", None), np.dtype) else np.asarray(image), axes)
+    data = image if isinstance(getattr(image, "dtype", None), np.dtype) else np.asarray(image)
+    stack = Stack.of(data, axes, image.dims if hasattr(image, "coords") else None)  # as in xarray
+    return stack if axes else with_true_alpha(stack)
 
 
 def as_companion(image: Any, like: Stack, role: str) -> Stack | None:
@@ -34,6 +37,11 @@ def as_companion(image: Any, like: Stack, role: str) -> Stack | None:
     if image is None:
         return None
     stack = as_stack(image)
+    own, wanted = stack.axes.replace("S", "C"), like.axes.replace("S", "C")
+    may_differ = stack.shape != like.shape or not (stack.guessed or like.guessed)
+    if may_differ and sorted(own) == sorted(set(own) & set(wanted)) == sorted(wanted):  # the same axes, in any order
+        turned = transposed(stack, [own.index(axis) for axis in wanted])
+        stack = turned if turned.shape == like.shape else stack
     if stack.shape != like.shape:
         raise InputError(f"The {role} has shape {stack.shape}, but {like.name} has {like.shape}.")
     return stack.with_axes(like.axes)
@@ -49,8 +57,13 @@ def noise_recording(stack: Stack, image: Any, region: tuple[int, int, int, int] 
     return source if region is None else cropped(source, *region)
 
 
+def has_region(stack: Stack, region: tuple[int, int, int, int]) -> bool:
+    top, bottom, left, right = region
+    return 0 <= top < bottom <= stack.size("Y") and 0 <= left < right <= stack.size("X")
+
+
 def cropped(stack: Stack, top: int, bottom: int, left: int, right: int) -> Stack:
-    if not (0 <= top < bottom <= stack.size("Y") and 0 <= left < right <= stack.size("X")):
+    if not has_region(stack, (top, bottom, left, right)):
         raise InputError(
             f"The region {top}:{bottom}, {left}:{right} is not within {stack.size('Y')} × {stack.size('X')} pixels."
         )

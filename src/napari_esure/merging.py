@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -39,7 +38,7 @@ def without_axis(stack: Stack, axis: int) -> Stack:
 
     shape, axes = stack.shape[:axis] + stack.shape[axis + 1 :], stack.axes[:axis] + stack.axes[axis + 1 :]
     data = LazyArray(shape, np.result_type(stack.dtype, float), read)
-    return replace(stack, data=data, axes=axes, extras={**stack.extras, "dtype": stack.dtype})
+    return stack.derived(data, axes=axes)
 
 
 def _with_pair(stack: Stack, pair: Stack, surveys: Sequence[Survey]) -> Stack:
@@ -59,7 +58,7 @@ def _with_pair(stack: Stack, pair: Stack, surveys: Sequence[Survey]) -> Stack:
         return _mean(exposures, stack.read(key))
 
     data = LazyArray(stack.shape, np.result_type(stack.dtype, float), read)
-    return replace(stack, data=data, extras={**stack.extras, "dtype": stack.dtype})
+    return stack.derived(data, *pair.inputs)
 
 
 def _mean(exposures: Iterable[tuple[Array, Array | float]], first: Array) -> Array:
@@ -71,8 +70,8 @@ def _mean(exposures: Iterable[tuple[Array, Array | float]], first: Array) -> Arr
 def _measured(stack: Stack, key: Key) -> Array:
     """NaN where the exposure is blank, as at the border that registration leaves."""
     box, cut = enclosing(stack.shape, key, [2 * BORDER * (axis in "YX") for axis in stack.axes])
-    block = stack.read(box).astype(np.result_type(stack.dtype, float))
+    block = stack.values(box)
     planes = np.moveaxis(block, [stack.axes.index("Y"), stack.axes.index("X")], [-2, -1])
     for index in np.ndindex(*planes.shape[:-2]):
-        planes[index][blank(planes[index][None]) | (planes[index] == stack.extras.get("nodata"))] = np.nan
+        planes[index][blank(planes[index][None])] = np.nan
     return cut(block)

@@ -15,6 +15,7 @@ from torch.nn import functional
 from napari_esure.networks import dncnn, unet
 from napari_esure.networks.ends import INPUT_SCALE, LAYOUT, Ends
 from napari_esure.noise.tensors import BatchNoise
+from napari_esure.settings import Network
 
 GRID = 8  # image sides, and tile origins, are multiples of this
 ORIENTATIONS = 8
@@ -36,17 +37,19 @@ class Model(nn.Module):
     unit variance. That is why one set of weights serves any gain, offset and noise level.
     """
 
-    def __init__(self, network: str, components: int) -> None:
+    def __init__(self, network: Network, components: int, seed: int = 0) -> None:
         super().__init__()
         self.network, self.components = network, components
         self.low_precision = False
-        if network == "unet":
-            self.body: nn.Module = unet.Level()
-            self.ends = Ends(components, unet.WIDTHS[0], fold=2)
-        else:
-            self.body = dncnn.hidden_layers()
-            self.ends = Ends(components, dncnn.WIDTH, fold=1)
-        self.to(memory_format=LAYOUT)  # type: ignore[call-overload]
+        with torch.random.fork_rng(devices=[]):  # layers draw their weights from the global generator
+            torch.default_generator.manual_seed(seed)
+            if network == "unet":
+                self.body: nn.Module = unet.Level()
+                self.ends = Ends(components, unet.WIDTHS[0], fold=2)
+            else:
+                self.body = dncnn.hidden_layers()
+                self.ends = Ends(components, dncnn.WIDTH, fold=1)
+        self.to(torch.float32, memory_format=LAYOUT)  # type: ignore[call-overload]
 
     def forward(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None = None, *orientations: int) -> Tensor:
         """With several orientations, the mean over them."""
@@ -138,11 +141,9 @@ def _turn_back(image: Tensor, orientation: int) -> Tensor:
     return image.mT if orientation & 4 else image
 
 
-def starting_model(network: str, components: int, from_scratch: bool = False, seed: int = 0) -> Model:
+def starting_model(network: Network, components: int, from_scratch: bool = False, seed: int = 0) -> Model:
     """The shipped weights if the network has any, or else seeded random ones."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        model = Model(network, components)
+    model = Model(network, components, seed)
     if network == "unet" and not from_scratch:
         shipped = load_file(Path(unet.__file__).with_name("warm_start.safetensors"))
         weights = {name.removeprefix(f"{components}."): weight for name, weight in shipped.items()}

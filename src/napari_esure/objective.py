@@ -59,7 +59,7 @@ class Objective:
         seen, spread = noise, noise.spread(ring_mean(y))
         if self.blind:
             low, high = self.blind
-            drawn = torch.rand((len(y), 1, 1, 1), generator=random.device, device=y.device)
+            drawn = torch.rand((len(y), 1, 1, 1), generator=random.device, dtype=y.dtype, device=y.device)
             total = (low + (high - low) * drawn).maximum(batch.unit) / batch.unit
             size, seen, spread = (total.square() - 1).sqrt(), noise.times(total.square()), total
             y, neighbours = y + size * noise.draw(y, random.device), _noisier(neighbours, noise, size, random)

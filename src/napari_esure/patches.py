@@ -15,6 +15,7 @@ from napari_esure.data.channel import Box, Index
 from napari_esure.data.sampling import scattered
 from napari_esure.data.stack import Array, Stack
 from napari_esure.data.validity import blank, filled
+from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work
 from napari_esure.model import Neighbours
 from napari_esure.noise.neighbourhood import OFFSETS
@@ -58,6 +59,14 @@ class Plane:
     neighbours: list[int]  # as distances in the list of planes; 0 for none
 
 
+class Unreadable(InputError):
+    """Says which stack's training data failed, so that a batch can do without them."""
+
+    def __init__(self, message: str, stack: Stack) -> None:
+        super().__init__(message)
+        self.stack = stack
+
+
 def collect(surveys: Sequence[Survey], references: Sequence[Stack | None], method: str) -> Work[list[Plane]]:
     planes: list[Plane] = []
     allowance = MOST_VALUES / len(surveys) / surveys[0].channel.components
@@ -65,7 +74,10 @@ def collect(surveys: Sequence[Survey], references: Sequence[Stack | None], metho
         taken = 0
         for indices, box in _parts(survey, allowance):
             yield Progress("Reading training data", (source + min(taken / allowance, 1)) / len(surveys))
-            run = list(_read(source, survey, reference, method, indices, box))
+            try:
+                run = list(_read(source, survey, reference, method, indices, box))
+            except InputError as error:
+                raise Unreadable(str(error), survey.channel.stack) from error
             if any(plane.role.any() for plane in run):
                 planes += run
                 taken += sum(plane.role.size for plane in run)
@@ -159,7 +171,7 @@ class Patches:
         """
         planes = torch.multinomial(self._chances, count, replacement=True, generator=generator)
         candidates = 1 if self._noise.speckle else CANDIDATES  # chance peaks of speckle would pass for detail
-        random = torch.rand((count, candidates, 4), generator=generator, device=self.device)
+        random = torch.rand((count, candidates, 4), generator=generator, dtype=torch.float32, device=self.device)
         room = self._shapes[planes, None] - SIDE
         corners = (random[..., :2] * (room + 1 + SIDE // 2) - SIDE // 4).long().clamp(min=0).minimum(room)
         batch = self._cut(planes, self._chosen(planes, corners, random[..., 2]), TRAINING)

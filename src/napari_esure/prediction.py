@@ -23,6 +23,7 @@ from napari_esure.noise.tensors import BatchNoise
 from napari_esure.survey import Survey
 from napari_esure.windows import Window, tiles, with_halo, within
 
+FINEST_RESOLVED = 2**21  # in σ; beyond it float32 has steps of more than σ / 8
 SMALLEST_TILE = 128
 MOST_THREADS = 6
 ORIENTATION_ORDER = (0, 6, 3, 5, 1, 2, 4, 7)  # quarter turns first, whose errors differ most
@@ -151,15 +152,22 @@ class Predictor:
         if not np.isfinite(output).all():
             raise FloatingPointError(f"{self.survey.title} has values too far beyond its noise to be restored.")
         restored, box = self.survey.from_standard(output), within(box, window.box)
+        if self.survey.channel.precise:  # float32 holds the change, if not the values
+            seen = window.prepared[:, *box]
+            change = np.where(np.abs(seen) < FINEST_RESOLVED, output - seen, 0)
+            restored = window.raw[:, *box] + change * self.survey.units
         np.copyto(restored, window.raw[:, *box], where=window.holes[box])
         return restored
 
     def _as_stored(self, restored: Array, index: Index, box: Box) -> Array:
         channel = self.survey.channel
         block = channel.as_stored(restored)
-        if np.isfinite(block).all() or (channel.speckle and channel.stack.dtype.kind == "c"):
+        if np.isfinite(block).all():
             return block
-        return np.where(np.isfinite(block), block, channel.stack.read(channel.key(index, box))).astype(block.dtype)
+        stack = channel.stack
+        lost_phase = channel.speckle and stack.dtype.kind == "c"
+        marks = stack.extras.get("nodata", np.nan) if lost_phase else stack.read(channel.key(index, box))
+        return np.where(np.isfinite(block), block, marks).astype(block.dtype)
 
 
 def _safe_for_threads(survey: Survey) -> Survey:

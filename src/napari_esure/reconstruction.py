@@ -8,20 +8,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy import ndimage
 
 from napari_esure import inversion
+from napari_esure.data.channel import channels_of
+from napari_esure.data.precision import needs_double
 from napari_esure.data.stack import Array, Key, Stack, Writable
 from napari_esure.data.validity import blank, filled
 from napari_esure.devices import choose_device
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work
-from napari_esure.inputs import reading_notices
+from napari_esure.inputs import as_stack, reading_notices
 from napari_esure.inversion import Problem
-from napari_esure.io.reading import open_stack
 from napari_esure.model import starting_model
 from napari_esure.noise.mad import NORMAL_MAD
 from napari_esure.noise.model import NoiseModel
@@ -33,23 +35,32 @@ from napari_esure.settings import NoiseSettings, ReconstructionSettings, as_opti
 from napari_esure.survey import survey_stack
 
 LARGEST = 2**26  # values of one plane or volume, which is solved whole
+WIDEST_RANGE = 1e9  # in σ; the solver sums squares in float32
 TRAINING_PIXELS = 500_000
 
 
-def operator_from(psf: Any = None, mask: Any = None) -> Convolution | Fourier:
-    given = psf if psf is not None else mask
-    if isinstance(given, str | PathLike):
-        given = open_stack(given)
-    if isinstance(given, Stack):
-        given = given.read((slice(None),) * len(given.shape))
-    return Convolution(given) if psf is not None else Fourier(given)
+def _kernel(given: Any, like: Stack) -> tuple[Array, tuple[Path, ...]]:
+    """A PSF or a mask as ZYX or YX, and its files. A bare array is in that order, or in the image's own."""
+    is_bare = not isinstance(given, str | PathLike | Stack) and not hasattr(given, "coords")
+    if is_bare and (np.ndim(given) < 3 or np.shape(given) != like.shape):
+        return np.asarray(given), ()
+    stack = as_stack(given)
+    stack = stack.with_axes(like.axes) if stack.guessed and stack.shape == like.shape else stack
+    if not stack.guessed and stack.size("C") * stack.size("S") > 1:
+        raise InputError(f"{stack.name} has several channels ({stack.axes}), but a PSF or a mask has one.")
+    order = sorted(range(len(stack.axes)), key=lambda place: "YX".find(stack.axes[place]))
+    values = stack.read((slice(None),) * len(order)).transpose(order)
+    return values.reshape(*(size for size in values.shape[:-2] if size > 1), *values.shape[-2:]), stack.inputs
 
 
 class Reconstruction:
-    """Checks on creation that the operator fits the stack; `write` trains and then reconstructs."""
+    """Checks on creation that the operator fits the stack; `prepare` measures, and `write` reconstructs."""
 
-    def __init__(self, stack: Stack, operator: Convolution | Fourier, settings: ReconstructionSettings) -> None:
-        self.stack, self.operator, self.settings = stack, operator, settings
+    def __init__(self, stack: Stack, settings: ReconstructionSettings, psf: Any = None, mask: Any = None) -> None:
+        kernel, files = _kernel(mask if psf is None else psf, stack)
+        self.operator = operator = Fourier(kernel) if psf is None else Convolution(kernel)
+        self.stack, self.settings = stack.derived(stack.data, *files), settings
+        self._noise: dict[tuple[int, int], NoiseModel] = {}
         self.device, self.steps = choose_device(settings.device), 0
         is_fourier = isinstance(operator, Fourier)
         dimensions = operator.mask.ndim if isinstance(operator, Fourier) else operator.psf.ndim
@@ -72,9 +83,15 @@ class Reconstruction:
         job = {"job": f"reconstructed ({type(self.operator).__name__})", "options": " ".join(as_options(self.settings))}
         return json.dumps({"software": f"napari-esure {version('napari-esure')}", "source": self.stack.name, **job})
 
-    def write(self, target: Writable) -> Work[None]:
+    def prepare(self) -> Work[None]:
         yield from reading_notices(self.stack)
-        noises = yield from self._noises()
+        self._noise = yield from self._noises()
+        sigma = min(noise.sigma for noise in self._noise.values())
+        if any(needs_double(channel, sigma) for channel in channels_of(self.stack)):
+            self.dtype = np.result_type(self.dtype, float)
+
+    def write(self, target: Writable) -> Work[None]:
+        noises = self._noise
         parts = [(key, noises[at]) for key, at in self._keys() if at in noises]
         size = math.prod(map(self.stack.size, self._inner))
         trained_on = parts[:: math.ceil(len(parts) / max(TRAINING_PIXELS // size, 1))]
@@ -88,10 +105,12 @@ class Reconstruction:
                 approached = approaches[trained_on.index((key, noise))]
             else:
                 approached = yield from inversion.approach(model, self._problem(key, noise))
-            image = (yield from inversion.finished(model, approached)) * noise.sigma
+            image = (yield from inversion.finished(model, approached)) * np.float64(noise.sigma)
+            image = image.transpose(np.argsort(order))
             if isinstance(self.operator, Convolution):
-                image = np.where(_blank(measured := self._read(key)), measured, image + noise.level)
-            target[key] = image.transpose(np.argsort(order)).astype(self.dtype)
+                holes = _blank(self._read(key)).transpose(np.argsort(order))
+                image = np.where(holes, self.stack.read(key), image + noise.level)
+            target[key] = image.astype(self.dtype)
         for key, at in self._keys():
             if at not in noises:  # alpha, or an empty channel
                 target[key] = self.stack.read(key)
@@ -133,8 +152,7 @@ class Reconstruction:
 
     def _read(self, key: Key) -> Array:
         stored = [axis for axis in self.stack.axes if axis in self._inner]
-        block = self.stack.read(key).astype(np.result_type(self.stack.dtype, float))
-        return block.transpose([stored.index(axis) for axis in self._inner])
+        return self.stack.values(key).transpose([stored.index(axis) for axis in self._inner])
 
     def _problem(self, key: Key, noise: NoiseModel) -> Problem:
         y = self._read(key)
@@ -154,9 +172,15 @@ class Reconstruction:
                 [filled(plane[None], ~ok)[0] for plane, ok in zip(_planes(y), _planes(known), strict=True)]
             ).reshape(y.shape)
         variance = np.maximum(noise.variance(ndimage.uniform_filter(y.real.astype(float), 5)) / noise.sigma**2, 0.1)
-        return Problem(
-            self.operator, ((y - noise.level) / noise.sigma).astype(self.dtype), (variance * known).astype(np.float32)
-        )
+        single = np.complex64 if np.iscomplexobj(y) else np.float32
+        standard = _in_sigmas(y - noise.level, noise.sigma).astype(single)
+        return Problem(self.operator, standard, (variance * known).astype(np.float32))
+
+
+def _in_sigmas(y: Array, sigma: float) -> Array:
+    if np.abs(y).max() > WIDEST_RANGE * sigma:
+        raise InputError(f"σ = {sigma:g} is out of all proportion to the measurements.")
+    return y / sigma
 
 
 def _planes(image: Array) -> Array:
@@ -206,6 +230,6 @@ def solve_any(y: Array, operator: Operator, settings: ReconstructionSettings) ->
         trial = returned
     scaled = replace(scaled, norm=float(np.linalg.norm(measured)))
     model = starting_model("unet", 1 + np.iscomplexobj(x)).to(choose_device(settings.device))
-    problem = Problem(scaled, y / settings.sigma, (measured != 0).astype(np.float32))
+    problem = Problem(scaled, _in_sigmas(y, settings.sigma), (measured != 0).astype(np.float32))
     _, (approached,) = yield from inversion.adapt(model, [problem], settings)
     return (yield from inversion.finished(model, approached)) * (settings.sigma / scaled.norm)

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from html import escape
 from importlib.metadata import version
-from pathlib import Path
 
 import imagecodecs
 import numpy as np
@@ -15,14 +14,14 @@ from numpy.typing import ArrayLike
 
 from napari_esure.data.stack import Array, Stack
 from napari_esure.denoiser import Denoiser
-from napari_esure.io.writing import whole_or_absent
+from napari_esure.io.guard import Output
+from napari_esure.model_file import METHODS, STARTS
 from napari_esure.noise.wording import describe, number
 from napari_esure.prediction import Predictor
 from napari_esure.quality import Quality, local_error
 from napari_esure.residuals import check_residual
 from napari_esure.restoration import Restoration, read_result
 
-METHODS = {"esure": "eSURE", "sure": "SURE", "n2n": "Noise2Noise"}
 MOST_CHANNELS = 12
 SIDE = 512
 STYLE = """body{font:15px/1.5 system-ui,sans-serif;max-width:70em;margin:2em auto;padding:0 1em;color:#222}
@@ -31,7 +30,7 @@ svg{font-size:12px}td{padding:0 2em 0 0}"""
 
 
 def write_report(
-    path: Path, denoiser: Denoiser, restoration: Restoration, result: Stack, quality: Quality | None
+    output: Output, denoiser: Denoiser, restoration: Restoration, result: Stack, quality: Quality | None
 ) -> None:
     about, name = denoiser.description, escape(restoration.stack.name)
     points = about.history
@@ -44,8 +43,8 @@ def write_report(
     settings = "".join(
         f"<tr><td>{key}<td>{escape(str(value))}" for key, value in asdict(about.settings).items() if value is not None
     )
-    start = "random" if about.settings.from_scratch or about.settings.network != "unet" else "the shipped"
-    network = "U-Net" if about.settings.network == "unet" else "DnCNN"
+    start = f" starting from {STARTS[about.start]}," if about.start else ""
+    network = "U-Net" if denoiser.model.network == "unet" else "DnCNN"
     page = f"""<!doctype html><html lang="en"><meta charset="utf-8"><title>{name}: napari-esure</title>
 <style>{STYLE}</style><h1>{name}</h1>
 <p>Job: {restoration.job}. Estimated error: <b>{quality or "no useful estimate exists for these data"}</b>.</p>
@@ -53,12 +52,11 @@ def write_report(
 <h2>Training</h2>{_plot(curves or loss, "step", "RMSE on held-out pixels" if curves else "held-out loss")}
 <h2>For a methods section</h2>
 <p>Images were restored with napari-esure
-{version("napari-esure")}. A {network} was trained on the noisy data from
-{start} weights, by {METHODS.get(about.method, "")}, for {about.steps} steps ({about.seconds:.0f} s on
-{escape(about.device)}). The result is the mean of {restoration.passes} flipped or transposed passes.</p>
+{version("napari-esure")}. The network, a {network}, was trained by {METHODS[about.method]} on noisy data,{start}
+for {about.steps} steps ({about.seconds:.0f} s on {escape(about.device)}).
+The result is the mean of {restoration.passes} flipped or transposed passes.</p>
 <table>{settings}</table></html>"""
-    with whole_or_absent(path) as temporary:
-        temporary.write_text(page, "utf-8")
+    output.write_bytes(page.encode(errors="replace"))
 
 
 def _channel(predictor: Predictor, result: Stack) -> str:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,7 @@ from napari_esure.data.channel import Box, Channel, Index, alpha_of
 from napari_esure.data.lazy import LazyArray, enclosing
 from napari_esure.data.sampling import boxes
 from napari_esure.data.stack import Array, Key, Stack, Writable
+from napari_esure.devices import in_own_modes, own_modes
 from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work
 from napari_esure.model import Model
@@ -46,6 +50,7 @@ class Restoration:
     surveys: Sequence[Survey]
     passes: int
     optimism: tuple[float, float] = (0.0, 0.0)
+    inputs: tuple[Path, ...] = ()  # besides the stack's own
 
     @property
     def stack(self) -> Stack:
@@ -74,6 +79,9 @@ class Restoration:
                 for pixels in written:
                     yield Progress("Restoring", (done + pixels) / total)
             done += survey.channel.pixels
+        self._copy_alpha(target)
+
+    def _copy_alpha(self, target: Writable) -> None:
         for alpha in alpha_of(self.stack):
             for index in np.ndindex(*alpha.grid):
                 for box in boxes(alpha.plane_shape, 2048):
@@ -88,16 +96,17 @@ class Restoration:
         return quality.assess(self.predictors(), self.optimism, result)
 
     def result(self) -> Stack:
-        return self._lazy(Predictor.stored)
+        return self._lazy(Predictor.stored, self.dtype, self.write)
 
     def error_map(self) -> Stack:
         """The local RMSE, from the noise that reaches the result. It leaves out detail that was lost."""
 
         def compute(predictor: Predictor, index: Index, box: Box) -> Array:
             channel = predictor.survey.channel
-            return np.abs(channel.as_stored(quality.local_error(predictor, index, box)))
+            error = np.where(np.isnan(channel.read(index, box)), np.nan, quality.local_error(predictor, index, box))
+            return np.abs(channel.as_stored(error))
 
-        return self._lazy(compute, np.dtype(np.float32))
+        return _marked_by_nan(self._lazy(compute, np.finfo(self.dtype).dtype))
 
     def residual(self, result: Stack) -> Stack:
         """The input less its result; for despeckled data, divided by it."""
@@ -108,11 +117,23 @@ class Restoration:
             with np.errstate(all="ignore"):
                 return channel.as_stored(noisy / restored if channel.speckle else noisy - restored)
 
-        return self._lazy(compute)
+        return _marked_by_nan(self._lazy(compute, self.dtype))
 
-    def _lazy(self, compute: Callable[[Predictor, Index, Box], Array], dtype: np.dtype[Any] | None = None) -> Stack:
-        stack, dtype = self.stack, dtype or self.dtype
+    def _lazy(
+        self,
+        compute: Callable[[Predictor, Index, Box], Array],
+        dtype: np.dtype[Any],
+        write: Callable[[Writable], Work[None]] | None = None,
+    ) -> Stack:
+        stack, by_channel = self.stack, defaultdict[int, list[int]](list)
+        for number, survey in enumerate(self.surveys):
+            by_channel[survey.channel.number].append(number)
 
+        @functools.lru_cache(3)  # for red, green and blue; each keeps the planes that it read last
+        def predictor(number: int) -> Predictor:
+            return Predictor(self.model, self.surveys[number], self.passes)
+
+        @own_modes()
         def read(key: Key) -> Array:
             spans, cut = enclosing(stack.shape, key, [4 * (axis == "S") for axis in stack.axes])  # with every sample
             block = np.zeros([span.stop - span.start for span in spans], dtype)
@@ -120,18 +141,31 @@ class Restoration:
                 block[...] = stack.read(tuple(spans))  # for its alpha
             span = dict(zip(stack.axes, spans, strict=True))
             grid = [range(s.start, s.stop) for axis, s in zip(stack.axes, spans, strict=True) if axis in "TZQ"]
-            numbers = range(stack.size("C"))[span.get("C", slice(None))]
-            for predictor in self.predictors():
-                channel = predictor.survey.channel
-                if channel.number in numbers:
-                    local = replace(channel, number=numbers.index(channel.number), part=None)
+            for place, channel_number in enumerate(range(stack.size("C"))[span.get("C", slice(None))]):
+                for number in by_channel[channel_number]:
+                    channel = self.surveys[number].channel
+                    local = replace(channel, number=place, part=None)
                     common = ([at for at in a if at in b] for a, b in zip(grid, channel.spans, strict=True))
-                    for place in itertools.product(*common):
-                        index, within = (tuple(map(range.index, ranges, place)) for ranges in (channel.spans, grid))
-                        block[local.key(within, (slice(None),) * 2)] = compute(predictor, index, (span["Y"], span["X"]))
+                    for plane in itertools.product(*common):
+                        index, within = (tuple(map(range.index, ranges, plane)) for ranges in (channel.spans, grid))
+                        computed = compute(predictor(number), index, (span["Y"], span["X"]))
+                        block[local.key(within, (slice(None),) * 2)] = computed
             return cut(block)
 
-        return replace(stack, data=LazyArray(stack.shape, dtype, read), files=())
+        def fill(target: Writable) -> Work[None]:
+            for number, survey in enumerate(self.surveys):
+                for index, box in predictor(number).parts():
+                    yield Progress("Writing", number / len(self.surveys))
+                    target[survey.channel.key(index, box)] = compute(predictor(number), index, box)
+            self._copy_alpha(target)
+
+        data = LazyArray(stack.shape, dtype, read, lambda target: in_own_modes((write or fill)(target)))
+        return stack.derived(data, *self.inputs)
+
+
+def _marked_by_nan(stack: Stack) -> Stack:
+    """A mark such as 0 is an ordinary value of a residual."""
+    return replace(stack, extras={**stack.extras, "nodata": math.nan}) if "nodata" in stack.extras else stack
 
 
 def read_result(channel: Channel, result: Stack, index: Index, box: Box) -> Array:

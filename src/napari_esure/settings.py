@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from numbers import Real
@@ -11,13 +10,15 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from napari_esure.errors import InputError
 
+Network = Literal["unet", "dncnn"]
+TINY, HUGE = 1e-70, 1e70  # the square of any figure, and of that, stays within float64
 
-def _setting(default: Any, label: str, help: str, least: float | None = None, most: float = math.inf) -> Any:
+
+def _setting(default: Any, label: str, help: str, least: float | None = None, most: float = HUGE) -> Any:
     """`least` and `most` bound a number; a `least` of TINY means that it must be positive."""
     return field(default=default, metadata={"label": label, "help": help, "least": least, "most": most})
 
 
-TINY = 1e-300
 FIGURES = ("sigma", "gain", "intercept", "skew", "read_noise", "correlation", "stripes", "looks", "by_channel")
 
 
@@ -38,10 +39,12 @@ class Checked:
             numbers = [*value] if isinstance(value, Iterable) else [value]
             if len(numbers) != count or not all(isinstance(number, Real) for number in numbers):
                 raise InputError(f"{name} is {value!r}; it must be {'two numbers' if count == 2 else 'a number'}.")
-            if not all(math.isfinite(number) and least <= number <= most for number in numbers):
+            if not all(least <= number <= most for number in numbers):
                 lower = "positive" if least == TINY else f"at least {least:g}"
-                limits = f"between {least:g} and {most:g}" if most < math.inf else lower
-                raise InputError(f"{name} is {value}; it must be {'finite' if least == -math.inf else limits}.")
+                is_open = most == HUGE and max(numbers) < HUGE
+                raise InputError(
+                    f"{name} is {value}; it must be {lower if is_open else f'between {least:g} and {most:g}'}."
+                )
             plain = tuple(map(kind, numbers))
             object.__setattr__(self, name, plain if len(plain) > 1 else plain[0])
 
@@ -58,7 +61,7 @@ class NoiseSettings(Checked):
     )
     gain: float | None = _setting(None, "Gain", "Photon noise: variance = gain × brightness + intercept.", TINY)
     intercept: float | None = _setting(
-        None, "Intercept", "Photon noise: read noise² − gain × the camera's offset.", -math.inf
+        None, "Intercept", "Photon noise: read noise² − gain × the camera's offset.", -HUGE
     )
     skew: float | None = _setting(None, "Skew", "Third moment ÷ (2 × variance); gain ÷ 2 for counted photons.", 0)
     read_noise: float | None = _setting(
@@ -108,7 +111,7 @@ class NoiseSettings(Checked):
     def _each_channel(self) -> list[NoiseSettings]:
         try:
             return [NoiseSettings(**given) for given in json.loads(self.by_channel or "[]")]
-        except (json.JSONDecodeError, TypeError) as error:
+        except (json.JSONDecodeError, TypeError, RecursionError) as error:
             raise InputError(f"by_channel must be a JSON list of noise settings ({error}).") from error
 
     def _implied_kinds(self) -> set[str]:
@@ -140,10 +143,10 @@ class Settings(NoiseSettings):
         None, "Blind sigma range", "Train on good images for noisier ones, whose sigma lies in this range.", 0
     )
     time: float | None = _setting(None, "Time (s)", "Seconds to train. By default training stops by itself.", TINY)
-    steps: int | None = _setting(None, "Steps", "Steps to train. By default training stops by itself.", 1)
+    steps: int | None = _setting(None, "Steps", "Steps to train. By default training stops by itself.", 1, 1e9)
     seed: int = _setting(0, "Seed", "With a step count, the same seed repeats a CPU run exactly.", 0, 2**31 - 1)
     device: str = _setting("auto", "Device", "auto, cpu, mps, cuda, or cuda:N.")
-    network: Literal["unet", "dncnn"] = _setting(
+    network: Network = _setting(
         "unet", "Network", "The U-Net is fast and has starting weights. DnCNN is the eSURE paper's network."
     )
     from_scratch: bool = _setting(False, "From scratch", "Start from random weights, not the shipped ones.")
@@ -181,7 +184,7 @@ class ReconstructionSettings(Checked):
         None, "Sigma", "Standard deviation of the measurements' noise, per component; measured by default.", TINY
     )
     regulariser: float = _setting(
-        1.0, "Total variation", "Weight of the regulariser, as a multiple of the one that sigma sets.", 0
+        1.0, "Total variation", "Weight of the regulariser, as a multiple of the one that sigma sets.", 0, 1e6
     )
     time: float | None = _like("time")
     steps: int | None = _like("steps")

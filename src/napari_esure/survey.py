@@ -9,6 +9,7 @@ from itertools import combinations
 import numpy as np
 
 from napari_esure.data.channel import Box, Channel, Index, Scale, channels_of
+from napari_esure.data.precision import needs_double
 from napari_esure.data.sampling import scattered
 from napari_esure.data.stack import Array, Stack
 from napari_esure.data.validity import measured
@@ -27,6 +28,8 @@ from napari_esure.settings import NoiseSettings
 
 SAMPLE = 700_000  # pixels
 MOST_READ = 16_000_000
+WIDEST_RANGE = 1e60  # the fits take fourth powers of the values, in float64
+ABSURD = 1e4  # a given figure this many times too large or small is no estimate but a slip
 LITTLE_NOISE = 0.06  # of the image's standard deviation
 
 
@@ -96,7 +99,9 @@ def survey_stack(
         together = may_join and (has_own_noises(whole) if joint is None else joint)
         for channel in [whole] if together else whole.separated():
             for part in [channel] if aids.repeats or settings.has_figures else _even_parts(channel):
-                surveys.append((yield from _survey(part, settings, aids)))
+                survey = yield from _survey(part, settings, aids)
+                precise = needs_double(survey.channel, min(model.sigma for model in survey.noise))
+                surveys.append(replace(survey, channel=replace(survey.channel, precise=precise)))
     if not any(survey.peak for survey in surveys) and _is_constant(stack):
         raise InputError(f"{stack.name} is constant or holds only NaN, so there is nothing to restore.")
     return surveys
@@ -115,6 +120,10 @@ def _sample(channel: Channel) -> tuple[list[tuple[Index, Box]], list[Array]]:
     places, windows, read, found = [], [], 0, 0
     for (index,), box in scattered(channel, 512 if channel.pixels <= SAMPLE else 192):
         window = measured(channel.read(index, box))
+        if (size := np.fmax.reduce(np.abs(window), None)) > WIDEST_RANGE or 0 < size < 1 / WIDEST_RANGE:
+            raise InputError(
+                f"{channel.stack.name} has values of {size:.0e}, too far from 1 to compute with. Rescale it."
+            )
         read += max(window[0].size, 10_000)
         if count := int(np.isfinite(window[0]).sum()):
             places.append((index, box))
@@ -192,6 +201,7 @@ def _survey(channel: Channel, all_settings: NoiseSettings, aids: Aids) -> Work[S
     survey = Survey(
         channel, tuple(found), tuple(used), float(values.std()), float(np.ptp(values)), neighbourhood, partner
     )
+    _check_figures(survey)
     yield from _remarks(survey, windows)
     return survey
 
@@ -260,6 +270,18 @@ def _recorded(channel: Channel, recording: Stack) -> list[list[Array]]:
     if not windows:
         raise InputError("The noise-only recording or region is constant.")
     return _by_component(channel, windows)
+
+
+def _check_figures(survey: Survey) -> None:
+    """The network computes in float32, in which a figure of another order than the data's noise overflows."""
+    for found, used in zip(survey.measured, survey.noise, strict=True):
+        if used != found and used.sigma > 0:
+            figures = used.sigma, used.gain, used.skew, used.read_noise, used.row_sigma, used.column_sigma
+            if not found.sigma / ABSURD <= used.sigma <= max(figures) <= ABSURD * min(used.sigma, survey.peak):
+                raise InputError(
+                    f"{survey.title}: the noise settings are out of all proportion to the data, "
+                    f"which show {describe(found)}."
+                )
 
 
 def _remarks(survey: Survey, windows: Sequence[Array]) -> Work[None]:

@@ -41,6 +41,7 @@ class Trainer:
         self.best = model.to(patches.device).eval().requires_grad_(False)
         self.history: list[Checkpoint] = []
         self.steps, self.seconds = 0, 0.0
+        self.has_learnt = False  # until a check has passed, the best weights are the starting ones
         self.patches, self._objective = patches, objective
         self._random = Randomness(seed, patches.device)
         self._held_out = patches.held_out()
@@ -52,7 +53,9 @@ class Trainer:
         last = self._check(average)
         if not self.history:
             yield self._record(last)
-        best = last if self.steps else None  # the starting weights were not fitted to these data, so they never win
+        best = (
+            last if self.has_learnt else None
+        )  # the starting weights were not fitted to these data, so they never win
         rate, done, checked, setbacks, recoveries = plan.rate, 0.0, 0.0, 0, 0
         between_checks = 1 / (CHECKS_IF_SHORT if plan.steps < SHORT else CHECKS)
         first_step, first_second, start = self.steps, self.seconds, time.perf_counter()
@@ -78,7 +81,7 @@ class Trainer:
                 (model, average, optimiser), rate = self._restart(plan.batch), rate / 3
                 continue
             if best is None or not now.is_worse_than(best):
-                self.best, setbacks, last = copy.deepcopy(average), 0, now
+                self.best, self.has_learnt, setbacks, last = copy.deepcopy(average), True, 0, now
                 best = now if best is None or now.risk < best.risk else best
             else:
                 setbacks += 1
@@ -114,7 +117,11 @@ class Trainer:
 def _capture(model: Model, count: int, device: torch.device) -> None:
     """Replay the hidden layers as a CUDA graph: steps this small are bound by launching kernels."""
     shape = count, model.ends.image.out_channels, SIDE // model.ends.fold, SIDE // model.ends.fold
-    sample = torch.zeros(shape, device=device).contiguous(memory_format=torch.channels_last).requires_grad_(True)
+    sample = (
+        torch.zeros(shape, dtype=torch.float32, device=device)
+        .contiguous(memory_format=torch.channels_last)
+        .requires_grad_(True)
+    )
     precision = torch.autocast("cuda", torch.bfloat16, model.low_precision, cache_enabled=False)
     with torch.cuda.device(device), precision, no_garbage_collection():  # freeing an older graph spoils a capture
         torch.cuda.make_graphed_callables(model.body, (sample,))

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import signal
 import sys
 
@@ -12,4 +13,7 @@ def main() -> None:
     atexit.register(gc.freeze)  # a last collection over torch's objects would take half a second
     if sys.argv[1:2] != ["gui"]:  # so that a scheduler's time limit ends a run as tidily as Ctrl-C
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):  # a code page may lack σ, and a file name may be in no encoding at all
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     app(prog_name="napari-esure")

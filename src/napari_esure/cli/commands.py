@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from napari_esure.cli.console import answer, show
+from napari_esure.cli.console import answer, say, show
 from napari_esure.cli.options import (
     Device,
     Input,
@@ -194,6 +194,8 @@ def info(source: Input, *, as_json: Json = False, reading: ReadingOptions) -> No
     ]
     lines += [f"channels  {', '.join(stack.channels)}"] * bool(stack.channels)
     lines += [f"image     {image}" for image in stack.images]
+    for remark in stack.remarks:
+        say(f"Warning: {remark}")
     answer(as_json, fields, "\n".join(lines))
 
 
@@ -214,9 +216,9 @@ def sample(
     output: Annotated[Path, Argument(help="The file to write, such as cells.tif.")], overwrite: Overwrite = False
 ) -> None:
     """Write a generated noisy image to try the other commands on."""
-    from napari_esure.io.writing import check_output, write_stack
+    from napari_esure.io.guard import Guard
+    from napari_esure.io.writing import saving
     from napari_esure.samples import cells
 
-    check_output(output, overwrite)
-    write_stack(output, cells().noisy)
+    show(saving(Guard(overwrite=overwrite).claim(output), cells().noisy))
     print(output)

@@ -9,8 +9,9 @@ from typing import Any
 from napari_esure.cli.console import show
 from napari_esure.cli.options import ReadingOptions
 from napari_esure.io import writing
+from napari_esure.io.guard import Guard
 from napari_esure.io.reading import open_stack
-from napari_esure.reconstruction import Reconstruction, operator_from
+from napari_esure.reconstruction import Reconstruction
 from napari_esure.settings import ReconstructionSettings
 
 
@@ -24,9 +25,10 @@ def run_reconstruction(
     settings: ReconstructionSettings,
 ) -> tuple[dict[str, Any], str]:
     start, stack = time.perf_counter(), open_stack(source, axes=reading.axes, image=reading.image)
-    job = Reconstruction(stack, operator_from(psf, mask), settings)
-    writing.check_output(output, overwrite, [*stack.files, *filter(None, (psf, mask))])
-    with writing.created(output, stack, job.dtype, job.record) as target:
+    job = Reconstruction(stack, settings, psf, mask)
+    claimed = Guard(job.stack.inputs, overwrite).claim(output)
+    show(job.prepare())
+    with writing.created(claimed, job.stack, job.dtype, job.record) as target:
         show(job.write(target))
     seconds = time.perf_counter() - start
     fields = {

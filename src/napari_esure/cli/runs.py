@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import time
@@ -14,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from napari_esure.batch import Applying, Folder, Reading, write_result
+from napari_esure.batch import MODEL_NAME, Applying, Folder, Reading, write_result
 from napari_esure.cli.console import say, show
 from napari_esure.cli.options import ReadingOptions, ResultOptions
 from napari_esure.data.stack import Stack
@@ -22,19 +21,21 @@ from napari_esure.denoiser import Denoiser
 from napari_esure.errors import InputError
 from napari_esure.events import Work
 from napari_esure.fitting import Fit, Source
-from napari_esure.inputs import as_companion, reading_notices
+from napari_esure.inputs import has_region, reading_notices
 from napari_esure.io import formats, writing
-from napari_esure.io.reading import open_stack
+from napari_esure.io.guard import Guard, Output
+from napari_esure.journal import contents, digest, key_of
 from napari_esure.merging import merging, without_axis
+from napari_esure.model_file import METHODS
 from napari_esure.quality import Quality, assess
-from napari_esure.report import METHODS, write_report
+from napari_esure.report import write_report
 from napari_esure.residuals import check_residual, true_rmse
 from napari_esure.restoration import FEWEST_PASSES, Restoration
 from napari_esure.settings import NoiseSettings, Settings
 from napari_esure.survey import Aids
 
 Answer: TypeAlias = tuple[dict[str, Any], str]
-MOST_TRAINING_FILES = 200  # formats that keep their file open must stay under the system's limit
+MOST_TRAINING_FILES = 200  # each still gives training a few hundred pixels square
 MOST_ASSESSED_FILES = 12
 MOST_KEPT = 30_000_000  # values
 
@@ -54,87 +55,86 @@ class Run:
         self.reading = Reading(**vars(reading))
         self.files, self.is_batch = self.reading.expand(inputs), self.reading.is_batch(inputs)
         self.pairs, self.references = self._matched(pair, "--pair"), self._matched(reference, "--reference")
-        self.how = Applying(noise_from=noise_from, noise_region=noise_region, overwrite=overwrite)
-        self.protected = [
-            *self.files,
-            *self.pairs.values(),
-            *self.references.values(),
-            *filter(None, [noise_from, start_from]),
-        ]
+        self.how = Applying(noise_from=noise_from, noise_region=noise_region)
+        named = [*self.files, *self.pairs.values(), *self.references.values(), *filter(None, [start_from])]
+        self.guard = Guard([*named, *self.how.inputs], overwrite)
         self._start_from = start_from
-        self._outputs: set[Path] = set()
         self._start = time.perf_counter()
 
-    def train(self, output: Path, settings: Settings) -> Answer:
-        sources = self._sources()
-        self._claim(output)
-        denoiser = self._fit(self._new_fit(sources, settings), output, output)
-        return self._answer(denoiser, [output], "trained")
+    def train(self, path: Path, settings: Settings) -> Answer:
+        sources = list(self._sources(self.files).values())
+        output = self.guard.claim(path)
+        denoiser = self._fit(self._new_fit(sources, settings), output, path)
+        return self._answer(denoiser, [path], "trained")
 
-    def denoise(self, output: Path, settings: Settings, result: ResultOptions, save_model: Path | None) -> Answer:
+    def denoise(self, path: Path, settings: Settings, result: ResultOptions, save_model: Path | None) -> Answer:
         self._set_result(result, settings.after_merging())
         if self.is_batch:
-            return self._denoise_folder(output, settings, save_model)
-        (source,) = self._sources()
+            return self._denoise_folder(path, settings, save_model)
+        (source,) = self._sources(self.files).values()
         like = source.stack
         if settings.merge and settings.repeats and like.axes.count(settings.repeats) == 1:
             like = without_axis(like, like.axes.index(settings.repeats))
-        self._claim_results(output, result, like, like.dtype.kind == "c" and settings.kind != "speckle")
-        self._claim(save_model)
-        fit, beside = self._new_fit([source], settings), output.with_name(f"{formats.stem(output)}.safetensors")
-        denoiser = self._fit(fit, save_model, beside)
-        with _saving_if_interrupted(fit, save_model, beside):
-            restoration = fit.restoration(passes=result.passes)
-            return self._deliver(denoiser, restoration, output, result, fit.sources[0].reference)
+        outputs = self._claim_results(path, result, like, like.dtype.kind == "c" and settings.kind != "speckle")
+        kept = None if save_model is None else self.guard.claim(save_model)
+        fit, beside = self._new_fit([source], settings), path.with_name(f"{formats.stem(path)}.safetensors")
+        denoiser = self._fit(fit, kept, beside)
+        with self._saving_if_interrupted(None if kept else fit, None, beside):
+            return self._deliver(denoiser, fit.restoration(passes=result.passes), outputs, source.reference)
 
     def apply(
-        self, model: Path, output: Path, noise: NoiseSettings, result: ResultOptions, device: str, scheduler: str | None
+        self, model: Path, path: Path, noise: NoiseSettings, result: ResultOptions, device: str, scheduler: str | None
     ) -> Answer:
         self._set_result(result, noise)
         denoiser = Denoiser.load(model, device="cpu" if scheduler else device)
-        self.protected.append(model)
+        self.guard.protect([model])
         cluster = None
         if scheduler:
             from napari_esure.cluster import Cluster
 
-            cluster = Cluster(scheduler, model, device)
+            cluster = Cluster(scheduler, model, denoiser.fingerprint, device)
         if self.is_batch:
-            folder = Folder(output, self.files, self.how.overwrite, self.protected)
-            work = folder.restore if cluster is None else functools.partial(cluster.restore_folder, folder)
-            show(work(denoiser, self.reading, self.how))
-            folder.raise_failures()
+            folder = self._folder(path)
+            show(cluster.restore_folder(folder, denoiser, self.how) if cluster else folder.restore(denoiser, self.how))
+            show(folder.concluding())
             return self._answer(denoiser, folder.outputs, folder.job)
-        stack = self._sources()[0].stack
-        self._claim_results(output, result, stack, denoiser.model.components == 2)
+        stack = self._source(self.files[0]).stack
+        outputs = self._claim_results(path, result, stack, denoiser.model.components == 2)
         show(reading_notices(stack))
         if cluster is None:
-            return self._deliver(denoiser, show(self.how.prepare(denoiser, stack)), output, result)
-        if result.report or result.residual or result.error_map:
+            return self._deliver(denoiser, show(self.how.prepare(denoiser, stack)), outputs)
+        if len(outputs) > 1:
             raise InputError("A report, residual or error map is not made on a cluster; run those locally.")
-        job = show(cluster.restore_zarr(denoiser, self.files[0], output, self.reading, self.how))
-        return self._answer(denoiser, [output], job)
+        job = show(cluster.restore_zarr(denoiser, self.files[0], outputs["result"], self.reading, self.how))
+        return self._answer(denoiser, [path], job)
 
-    def _denoise_folder(self, output: Path, settings: Settings, save_model: Path | None) -> Answer:
-        folder, fit = Folder(output, self.files, self.how.overwrite, self.protected), None
-        if folder.model_path.exists() and not self.how.overwrite:
-            denoiser = Denoiser.load(folder.model_path, device=settings.device)
-            if (
-                replace(denoiser.description.settings, device=settings.device) != settings
-                or not folder.has_same_companions()
-            ):
-                raise InputError(
-                    f"{output} holds a run with other settings. Choose another folder, or use --overwrite."
-                )
-            say(f"Going on with {folder.model_path}.")
-            if save_model is not None and not save_model.exists():
-                denoiser.save(save_model)
+    def _folder(self, path: Path) -> Folder:
+        folder = Folder(path, self.reading, self.how, self.guard)
+        show(folder.listing(self.files, self.pairs, [*self.references.values()]))
+        return folder
+
+    def _denoise_folder(self, path: Path, settings: Settings, save_model: Path | None) -> Answer:
+        folder, fit = self._folder(path), None
+        if save_model is not None and save_model.resolve() == (path / MODEL_NAME).resolve():
+            save_model = None
+        companions = contents([*self.how.inputs, *filter(None, [self._start_from])])
+        training = key_of(
+            replace(settings, device="auto"), self.reading, self.how.noise_region, companions, bool(self.pairs)
+        )
+        if earlier := folder.earlier_model(training):
+            denoiser = Denoiser.load(earlier, device=settings.device)
+            say(f"Going on with {earlier}.")
+            if save_model is not None and not (save_model.is_file() and digest(save_model) == digest(earlier)):
+                self.guard.claim(save_model).write_bytes(earlier.read_bytes())
         else:
             folder.check_free()
-            folder.begin()
-            self._claim(save_model)
-            fit = self._new_fit(self._sources(), settings)
-            denoiser = self._fit(fit, save_model, folder.model_path)
-            denoiser.save(folder.model_path)
+            tasks = {task.file: task for task in folder.tasks}
+            sources = self._sources([*tasks] or self.files)
+            kept = None if save_model is None else self.guard.claim(save_model)
+            trained_on = {file.name: contents(tasks[file].inputs) for file in sources}
+            fit = self._new_fit([*sources.values()], settings)
+            denoiser = self._fit(fit, kept, path / MODEL_NAME)
+            folder.keep_model(denoiser, training, trained_on)
 
         def open_input(file: Path) -> Work[tuple[Stack, Aids]]:
             source = self._source(file)
@@ -144,8 +144,8 @@ class Run:
             )
 
         how = replace(self.how, noise_from=None, noise_region=None) if settings.merge else self.how
-        show(folder.restore(denoiser, self.reading, how, open_input))
-        folder.raise_failures()
+        show(folder.restore(denoiser, how, open_input))
+        show(folder.concluding())
         if fit is None:
             return self._answer(denoiser, folder.outputs, folder.job)
         numbers = _evenly(range(len(fit.surveys)), MOST_ASSESSED_FILES)
@@ -155,44 +155,56 @@ class Run:
         )
 
     def _new_fit(self, sources: list[Source], settings: Settings) -> Fit:
-        start = None if self._start_from is None else Denoiser.load(self._start_from)
-        return Fit(sources, settings, self.how.recording(sources[0].stack), start, skips_failures=self.is_batch)
+        start = None if self._start_from is None else Denoiser.load(self._start_from, device=settings.device)
+        fitting = (
+            s.stack for s in sources if self.how.noise_region is None or has_region(s.stack, self.how.noise_region)
+        )
+        return Fit(
+            sources, settings, self.how.recording(next(fitting, sources[0].stack)), start, skips_failures=self.is_batch
+        )
 
-    def _fit(self, fit: Fit, save_to: Path | None, beside: Path) -> Denoiser:
-        with _saving_if_interrupted(fit, save_to, beside):
+    def _fit(self, fit: Fit, output: Output | None, beside: Path) -> Denoiser:
+        with self._saving_if_interrupted(fit, output, beside):
             denoiser = show(fit.run())
-        if save_to is not None:
-            denoiser.save(save_to)
+        if output is not None:
+            denoiser.write(output)
         return denoiser
 
+    @contextmanager
+    def _saving_if_interrupted(self, fit: Fit | None, output: Output | None, beside: Path) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            if fit is not None and (denoiser := fit.trained) is not None:
+                names = (beside.with_name(f"{beside.stem}.interrupted{n or ''}.safetensors") for n in itertools.count())
+                output = output or self.guard.claim(next(name for name in names if not name.exists()), overwrite=False)
+                denoiser.write(output)
+                say(f"The best model so far is saved as {output.path}")
+            raise
+
     def _deliver(
-        self,
-        denoiser: Denoiser,
-        restoration: Restoration,
-        output: Path,
-        extra: ResultOptions,
-        reference: Stack | None = None,
+        self, denoiser: Denoiser, restoration: Restoration, outputs: dict[str, Output], reference: Stack | None = None
     ) -> Answer:
         result, kept = restoration.result(), None
-        is_read_again = restoration.passes > FEWEST_PASSES or reference or extra.report or extra.residual
+        is_read_again = restoration.passes > FEWEST_PASSES or reference or outputs.keys() & {"report", "residual"}
         if is_read_again and math.prod(result.shape) <= MOST_KEPT:  # so that it is computed only once
             result = kept = replace(result, data=show(restoration.to_array()))
-        show(write_result(denoiser, restoration, output, self.how, kept))
+        show(write_result(denoiser, restoration, outputs["result"], self.how, kept))
         quality = show(restoration.assess(kept))
         if quality and self.how.dtype(restoration.stack, restoration.dtype).kind in "iu":
             quality = quality.after_rounding()
-        fields, text = self._answer(denoiser, [output], restoration.job, quality)
+        fields, text = self._answer(denoiser, [outputs["result"].path], restoration.job, quality)
         if reference is not None and reference.shape == result.shape:
             fields["true_rmse"] = true_rmse(restoration.surveys, result, reference)
             text += f"\nTrue error: RMSE {fields['true_rmse']:.3g}"
-        for path, stack in ((extra.residual, restoration.residual(result)), (extra.error_map, restoration.error_map())):
-            if path is not None:
-                writing.write_stack(path, stack)
-        if extra.residual:
+        for name, stack in (("residual", restoration.residual(result)), ("error_map", restoration.error_map())):
+            if name in outputs:
+                show(writing.saving(outputs[name], stack))
+        if "residual" in outputs:
             checks = ((survey.title, check_residual(survey, result)) for survey in restoration.surveys)
             text += "".join(f"\n{title}: {check}" for title, check in checks if check)
-        if extra.report:
-            write_report(extra.report, denoiser, restoration, result, quality)
+        if "report" in outputs:
+            write_report(outputs["report"], denoiser, restoration, result, quality)
         return fields, text
 
     def _answer(self, denoiser: Denoiser, outputs: list[Path], job: str, quality: Quality | None = None) -> Answer:
@@ -227,23 +239,19 @@ class Run:
 
     def _source(self, file: Path) -> Source:
         stack = self.reading.open(file)
-        self.protected += stack.files
+        pair = self.reading.companion(self.pairs.get(file), stack, "second exposure")
+        source = Source(stack, pair, self.reading.companion(self.references.get(file), stack, "reference"))
+        self.guard.protect(source.inputs)
+        return source
 
-        def companion(paths: dict[Path, Path], role: str) -> Stack | None:
-            other = open_stack(paths[file]) if file in paths else None
-            if other is not None and other.images:
-                other = open_stack(paths[file], image=self.reading.image)
-            return as_companion(other, stack, role)
-
-        return Source(stack, companion(self.pairs, "second exposure"), companion(self.references, "reference"))
-
-    def _sources(self) -> list[Source]:
-        sources: list[Source] = []
-        failure = None
-        for file in _evenly(self.files, MOST_TRAINING_FILES):
+    def _sources(self, files: Sequence[Path]) -> dict[Path, Source]:
+        sources: dict[Path, Source] = {}
+        failure, covered = None, set[Path]()
+        for file in _evenly(files, MOST_TRAINING_FILES):
             try:
-                if not any(file.resolve() in source.stack.files[1:] for source in sources):
-                    sources.append(self._source(file))
+                if file.resolve() not in covered:
+                    sources[file] = self._source(file)
+                    covered |= {member.resolve() for member in sources[file].stack.files}
             except InputError as error:
                 failure = error
                 if self.is_batch:
@@ -257,34 +265,14 @@ class Run:
             raise InputError("A report, residual or error map describes one input; give a single file.")
         self.how = replace(self.how, noise=noise, passes=result.passes, same_dtype=result.dtype == "same")
 
-    def _claim(self, path: Path | None) -> None:
-        if path is not None:
-            writing.check_output(path, self.how.overwrite, self.protected)
-            if path.resolve() in self._outputs:
-                raise InputError(f"{path} is named for two outputs.")
-            self._outputs.add(path.resolve())
-
-    def _claim_results(self, output: Path, extra: ResultOptions, like: Stack, keeps_phase: bool) -> None:
+    def _claim_results(self, path: Path, extra: ResultOptions, like: Stack, keeps_phase: bool) -> dict[str, Output]:
+        paths = {"result": path, "residual": extra.residual, "error_map": extra.error_map, "report": extra.report}
+        outputs = {name: self.guard.claim(path) for name, path in paths.items() if path is not None}
         dtype, real = np.dtype(np.complex64 if keeps_phase else np.float32), np.dtype(np.float32)
-        for path, held in ((output, self.how.dtype(like, dtype)), (extra.residual, dtype), (extra.error_map, real)):
-            self._claim(path)
-            if path is not None:
-                writing.check_format(path, like, held)
-        self._claim(extra.report)
-
-
-@contextmanager
-def _saving_if_interrupted(fit: Fit, save_to: Path | None, beside: Path) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        # Before the first check the best weights are still the starting ones.
-        if fit.denoiser is not None and any(point.step for point in fit.denoiser.description.history):
-            names = (beside.with_name(f"{beside.stem}.interrupted{n or ''}.safetensors") for n in itertools.count())
-            path = save_to or next(name for name in names if not name.exists())
-            fit.denoiser.save(path)
-            say(f"The best model so far is saved as {path}")
-        raise
+        for name, held in (("result", self.how.dtype(like, dtype)), ("residual", dtype), ("error_map", real)):
+            if name in outputs:
+                writing.check_format(outputs[name].path, like, held)
+        return outputs
 
 
 def _evenly(items: Sequence[Any], most: int) -> list[Any]:

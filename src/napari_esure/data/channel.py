@@ -20,6 +20,7 @@ class Channel:
 
     Their components are the grey value; or real and imaginary part; or red, green and blue.
     Speckled data, which `speckle` marks, are read as intensities. `part` narrows the grid, along each of its axes.
+    The result of a `precise` channel is in double precision.
     """
 
     stack: Stack
@@ -27,6 +28,7 @@ class Channel:
     samples: range = range(1)
     speckle: Scale | None = None
     part: tuple[range, ...] | None = None
+    precise: bool = False
 
     @property
     def name(self) -> str:
@@ -87,15 +89,13 @@ class Channel:
 
     def read(self, index: Index, box: Box) -> Array:
         """A float64 array of (component, y, x)."""
-        block = self.stack.read(self.key(index, box))
-        if "nodata" in self.stack.extras:
-            block = np.where(block == self.stack.extras["nodata"], np.nan, block)
+        block = self.stack.values(self.key(index, box))
         block = block.transpose(self._to_syx()) if "S" in self.stack.axes else block.transpose(self._to_syx())[None]
         if self.is_complex:
-            return np.concatenate([block.real, block.imag], dtype=float)
+            return np.concatenate([block.real, block.imag])
         if block.dtype.kind == "c" or self.speckle == "amplitude":
-            return np.asarray(np.abs(block.astype(complex)) ** 2)
-        return 10 ** (block.astype(float) / 10) if self.speckle == "db" else block.astype(float)
+            return np.asarray(np.abs(block) ** 2)
+        return 10 ** (block / 10) if self.speckle == "db" else block
 
     def as_stored(self, plane: Array) -> Array:
         """The inverse of `read`, in the result's precision. Speckled complex data stay intensities."""
@@ -111,7 +111,8 @@ class Channel:
 
     @property
     def result_dtype(self) -> type[np.generic]:
-        return np.complex64 if self.is_complex else np.float32
+        real, complex_ = (np.float64, np.complex128) if self.precise else (np.float32, np.complex64)
+        return complex_ if self.is_complex else real
 
     def _to_syx(self) -> list[int]:
         kept = [axis for axis in self.stack.axes if axis in "SYX"]

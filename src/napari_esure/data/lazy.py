@@ -93,7 +93,12 @@ def enclosing(
 
     def cut(block: Array) -> Array:
         for axis in reversed(range(len(shape))):
-            block = block.take(wanted[axis] - box[axis].start, axis)
+            if not (
+                isinstance(part := key[axis], slice)
+                and part.step in (None, 1)
+                and len(wanted[axis]) == block.shape[axis]
+            ):
+                block = block.take(wanted[axis] - box[axis].start, axis)
         return block
 
     return box, cut

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from napari_esure.data.axes import axes_problem, guess_axes
+from napari_esure.data.axes import axes_from_names, axes_problem
 from napari_esure.errors import InputError, cause
 
 Array: TypeAlias = NDArray[Any]
@@ -83,11 +83,14 @@ class Stack:
         object.__setattr__(self, "channels", channels if len(channels) == self.size("C") and any(channels) else ())
 
     @classmethod
-    def of(cls, data: Sliceable, axes: str | None = None, **details: Any) -> Stack:
-        """A stack whose axes are guessed, unless they are given."""
+    def of(
+        cls, data: Sliceable, axes: str | None = None, names: Sequence[object] | None = None, **details: Any
+    ) -> Stack:
+        """A stack whose axes are guessed, unless they are given or its dimensions have `names`."""
         if len(data.shape) < 2:
             raise InputError(f"{details.get('name', 'The array')} is not an image: its shape is {data.shape}.")
-        return cls(data, axes.upper() if axes else guess_axes(data.shape), guessed=not axes, **details)
+        found, guessed = (axes.upper(), False) if axes else axes_from_names(names or [""] * len(data.shape), data.shape)
+        return cls(data, found, guessed=guessed, **details)
 
     @property
     def shape(self) -> tuple[int, ...]:

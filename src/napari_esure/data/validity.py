@@ -10,7 +10,8 @@ from scipy import ndimage
 
 from napari_esure.data.stack import Array
 
-LARGEST = 1e35  # programs mark missing pixels with values near the limit of float32
+MARK = 1e35  # programs mark missing pixels with a value near the limit of float32, or of float64
+MOST_MARKS = 4  # more different values of that size are measurements
 PLATEAU = 7
 BORDER = 49  # a run this long counts even if it is one pixel thick
 SURROUNDINGS = 25
@@ -18,7 +19,10 @@ SURROUNDINGS = 25
 
 def blank(plane: Array) -> Array:
     """Which pixels of (component, y, x) are not finite, or lie in a region of one value."""
-    missing = np.asarray(~(np.abs(plane) < LARGEST).all(0))
+    missing = ~(np.abs(plane) < MARK)
+    if missing.any() and len(np.unique(plane[missing & np.isfinite(plane)])) > MOST_MARKS:
+        missing = ~np.isfinite(plane)
+    missing = np.asarray(missing.any(0))
     if min(plane.shape[1:]) < 2:
         return missing
     same_x = np.pad((plane[..., 1:] == plane[..., :-1]).all(0), ((0, 0), (1, 0)), "edge")

@@ -16,6 +16,8 @@ from napari_esure.data.lazy import LazyArray
 from napari_esure.data.stack import Array, Key, Sliceable, Stack, Writable
 from napari_esure.errors import InputError
 
+OWN_KEY = "napari_esure"  # under which a header holds what its format has no place for
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -51,15 +53,22 @@ def read_whole(
     return LazyArray(tuple(map(int, shape)), dtype, lambda key: _decoded(load, path, part, modified)[key].copy())
 
 
+def reshaped(data: Sliceable, shape: tuple[int, ...]) -> LazyArray:
+    """With axes of length 1 added or taken away."""
+    if [size for size in shape if size > 1] != [size for size in data.shape if size > 1]:
+        raise ValueError(f"its pages of shape {data.shape} do not make {shape}")
+
+    def read(key: Key) -> Array:
+        parts = (part for part, size in zip(key, shape, strict=True) if size > 1)
+        block = data[tuple(next(parts) if size > 1 else 0 for size in data.shape)]
+        return np.reshape(block, np.broadcast_to(False, shape)[key].shape)
+
+    return LazyArray(shape, data.dtype, read)
+
+
 def without_singletons(data: Sliceable, axes: str) -> tuple[Sliceable, str]:
-    kept = [size > 1 or axis in "YX" for axis, size in zip(axes, data.shape, strict=True)]
-
-    def read(key: Key) -> Any:
-        parts = iter(key)
-        return data[tuple(next(parts) if keep else 0 for keep in kept)]
-
-    shape = tuple(int(size) for size, keep in zip(data.shape, kept, strict=True) if keep)
-    return LazyArray(shape, data.dtype, read), "".join(axis for axis, keep in zip(axes, kept, strict=True) if keep)
+    kept = [(axis, int(size)) for axis, size in zip(axes, data.shape, strict=True) if size > 1 or axis in "YX"]
+    return reshaped(data, tuple(size for _, size in kept)), "".join(axis for axis, _ in kept)
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ import numpy as np
 import zarr
 
 from napari_esure.data.stack import Stack, Writable
-from napari_esure.io.common import Entry, Reordered
+from napari_esure.io.common import OWN_KEY, Entry, Reordered
 from napari_esure.io.formats import is_zarr
-from napari_esure.io.units import step
+from napari_esure.io.units import calibration, step_and_unit
 
 CHUNK = 768
-OWN_KEY = "napari_esure"
+TRANSFORMATIONS = "coordinateTransformations"
 _TYPES = {"T": "time", "C": "channel", "S": "channel", "Z": "space", "Y": "space", "X": "space"}
 _RANKS = {"T": 0, "C": 1, "S": 1, "Q": 1, "Z": 2, "Y": 3, "X": 4}
 
@@ -25,7 +25,7 @@ _RANKS = {"T": 0, "C": 1, "S": 1, "Q": 1, "Z": 2, "Y": 3, "X": 4}
 def entries(path: Path) -> list[Entry]:
     root = zarr.open(path, mode="r")
     if isinstance(root, zarr.Array):
-        return [Entry("", root.shape, lambda: Stack.of(root, name=path.name))]
+        return [Entry("", root.shape, partial(_plain, root, path))]
     return list(_images(root, path))
 
 
@@ -39,7 +39,7 @@ def _images(group: Any, path: Path) -> Iterator[Entry]:
     names = {folder.name for folder in (path / group.path).iterdir() if is_zarr(folder)} - {"labels", "OME"}
     for child in (group[name] for name in sorted(names, key=lambda name: (len(name), name))):
         if isinstance(child, zarr.Array):
-            yield Entry(child.path, child.shape, partial(Stack.of, child, name=path.name))
+            yield Entry(child.path, child.shape, partial(_plain, child, path))
         else:
             yield from _images(child, path)
 
@@ -49,13 +49,23 @@ def _load(group: Any, array: Any, path: Path) -> Stack:
     image = attributes["multiscales"][0]
     described = [axis if isinstance(axis, dict) else {"name": axis} for axis in image.get("axes", "tczyx")]
     axes = "".join(_letter(axis) for axis in described)
-    transforms = image["datasets"][0].get("coordinateTransformations", []) + image.get("coordinateTransformations", [])
-    sizes = np.prod([np.ones(len(axes)), *(t["scale"] for t in transforms if t["type"] == "scale")], 0)
-    scale = {a: step(a, size, axis.get("unit")) for a, size, axis in zip(axes, sizes, described, strict=True)}
+    sizes, origin = np.ones(len(axes)), np.zeros(len(axes))
+    # The level's own transformations come first, and then those that all levels share.
+    for change in (change for part in (image["datasets"][0], image) for change in part.get(TRANSFORMATIONS, [])):
+        factor = change.get("scale", 1)
+        sizes, origin = sizes * factor, origin * factor + change.get("translation", 0)
+    units = [axis.get("unit") for axis in described]
+    scale, other_steps = calibration({a: (float(size), unit) for a, size, unit in zip(axes, sizes, units, strict=True)})
     channels = tuple(channel.get("label", "") for channel in attributes.get("omero", {}).get("channels", ()))
-    placement = [t for t in image["datasets"][0].get("coordinateTransformations", []) if t["type"] == "translation"]
-    extras = {"zarr_format": group.metadata.zarr_format, "omero": attributes.get("omero"), "placement": placement}
-    return Stack(array, axes, scale, channels, path.name, extras=extras)
+    extras = {"zarr_format": group.metadata.zarr_format, "omero": attributes.get("omero"), "steps": other_steps}
+    in_steps = {axis: at / size for axis, at, size in zip(axes, origin, sizes, strict=True) if size}
+    return Stack(array, axes, scale, channels, path.name, extras=extras, origin=in_steps)
+
+
+def _plain(array: Any, path: Path) -> Stack:
+    """Zarr 3 and xarray each have a place for the names of dimensions."""
+    names = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
+    return Stack.of(array, names=names, name=path.name)
 
 
 def _letter(axis: dict[str, str]) -> str:
@@ -73,15 +83,15 @@ def obstacle(like: Stack, dtype: np.dtype[Any]) -> str | None:
 def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterator[Writable]:
     order = _order(like)
     axes, shape = [like.axes[place] for place in order], [like.shape[place] for place in order]
+    steps = [step_and_unit(like, axis, "micrometer", "second") for axis in axes]
     described = [
-        {"name": axis.lower()}
-        | ({"type": _TYPES[axis]} if axis in _TYPES else {})
-        | ({"unit": "second" if axis == "T" else "micrometer"} if axis in like.scale else {})
-        for axis in axes
+        {"name": axis.lower()} | ({"type": _TYPES[axis]} if axis in _TYPES else {}) | ({"unit": unit} if unit else {})
+        for axis, (_, unit) in zip(axes, steps, strict=True)
     ]
-    scaling = {"type": "scale", "scale": [like.scale.get(axis, 1.0) for axis in axes]}
-    placement = [t for t in like.extras.get("placement", []) if len(t["translation"]) == len(axes)]
-    image = {"axes": described, "datasets": [{"path": "0", "coordinateTransformations": [scaling, *placement]}]}
+    origin = [like.origin.get(axis, 0.0) * size for axis, (size, _) in zip(axes, steps, strict=True)]
+    placement: list[dict[str, Any]] = [{"type": "scale", "scale": [size for size, _ in steps]}]
+    placement += [{"type": "translation", "translation": origin}] * any(origin)
+    image = {"axes": described, "datasets": [{"path": "0", TRANSFORMATIONS: placement}]}
     window = {"min": 0, "max": 65535, "start": 0, "end": 65535}
     labels = [{"label": name, "color": "FFFFFF", "window": window} for name in like.channels]
     omero = like.extras.get("omero") or (labels and {"channels": labels})

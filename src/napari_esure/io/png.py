@@ -14,27 +14,31 @@ import numpy as np
 from napari_esure.data.stack import Array, Stack, Writable
 from napari_esure.errors import InputError
 from napari_esure.io.common import Entry, read_whole
-from napari_esure.io.limits import check_fits
+from napari_esure.io.limits import check_claim, check_fits
 
 
 def _pixels(path: Path, _: None = None) -> Array:
-    return np.asarray(imagecodecs.png_decode(path.read_bytes()))
+    if b"IEND" not in (data := path.read_bytes()):
+        raise InputError(f"{path} is cut short: it lacks the end of a PNG.")
+    return np.asarray(imagecodecs.png_decode(data))
 
 
 def entries(path: Path) -> list[Entry]:
     with path.open("rb") as file:
         header = file.read(26)
-    if not imagecodecs.png_check(header):
+    if len(header) < 26 or not imagecodecs.png_check(header):
         raise InputError(f"{path} is not a PNG file.")
     width, height, bits, colour_type = struct.unpack(">IIBB", header[16:])
-    check_fits(path.name, (height, width, {0: 1, 2: 3, 4: 2}.get(colour_type, 4)), max(bits // 8, 1))
+    claimed = (height, width, {0: 1, 2: 3, 4: 2}.get(colour_type, 4)), max(bits // 8, 1)
+    check_claim([path], *claimed)
+    check_fits(path.name, *claimed)
     pixels = _pixels(path)  # a palette or a transparent colour decides the shape
     data = read_whole(_pixels, path, None, pixels.shape, pixels.dtype)
     return [Entry("", data.shape, lambda: Stack(data, "YXS"[: data.ndim], name=path.name))]
 
 
 def obstacle(like: Stack, dtype: np.dtype[Any]) -> str | None:
-    if like.axes not in ("YX", "YXS") or dtype not in (np.uint8, np.uint16):
+    if like.axes not in ("YX", "YXS", "YXC") or like.size("C") > 4 or dtype not in (np.uint8, np.uint16):
         return f"PNG holds one plane of 8 or 16 bits, and the result is {like.axes} of {dtype}"
     return None
 

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import math
-import re
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-import numpy as np
-
+from napari_esure.data.alpha import with_true_alpha
 from napari_esure.data.lazy import stacked
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError, cause
-from napari_esure.io import formats
+from napari_esure.io import formats, series
 from napari_esure.io.common import Entry
 from napari_esure.io.limits import check_claim
 
@@ -31,14 +28,17 @@ def open_stack(path: str | PathLike[str], *, axes: str | None = None, image: str
     path = Path(path)
     if not path.exists():
         raise InputError(f"{path} does not exist.")
-    if is_folder(path):
-        return _sequence(path, image).with_axes(axes)
+    stack = _series(path, image) if is_folder(path) else _file(path, image)
+    return stack.with_axes(axes) if axes else with_true_alpha(stack)
+
+
+def _file(path: Path, image: str | int | None) -> Stack:
     if (name := formats.format_of(path)) is None:
         known = ", ".join(suffixes[0] for suffixes in formats.SUFFIXES.values())
         raise InputError(f"{path} is not in a format that can be read ({known}).")
-    if path.is_file() and path.stat().st_size == 0:
-        raise InputError(f"{path} is empty.")
     try:
+        if path.stat().st_size == 0 and path.is_file():
+            raise InputError(f"{path} is empty.")
         entries: list[Entry] = formats.module(name).entries(path)
         listed = tuple(f"{n}: {entry.name} {entry.shape}".replace("  ", " ") for n, entry in enumerate(entries))
         stack = _chosen(entries, image, path, listed).load()
@@ -49,7 +49,7 @@ def open_stack(path: str | PathLike[str], *, axes: str | None = None, image: str
     others = listed if len(entries) > 1 and image is None else ()
     stack = replace(stack, images=others, files=stack.files or (path,))
     check_claim(stack.files, stack.shape, stack.dtype.itemsize)
-    return stack.with_axes(axes)
+    return stack
 
 
 def _chosen(entries: list[Entry], image: str | int | None, path: Path, listed: tuple[str, ...]) -> Entry:
@@ -72,51 +72,26 @@ def image_files(folder: Path) -> list[Path]:
     files = [p for p in folder.iterdir() if not p.name.startswith(".") and not is_folder(p) and formats.format_of(p)]
     if not files:
         raise InputError(f"{folder} holds no image files.")
-    return sorted(files, key=_natural)
+    return sorted(files, key=series.natural)
 
 
-def _natural(path: Path) -> list[tuple[int, str]]:
-    return [(int(part), "") if part.isdecimal() else (-1, part.lower()) for part in re.split(r"(\d+)", path.name)]
-
-
-def _sequence(folder: Path, image: str | int | None) -> Stack:
-    files = image_files(folder)
-    patterns = [re.sub(r"\d+", "#", file.name.lower()) for file in files]
-    if len(numbered := sorted({pattern for pattern in patterns if "#" in pattern})) != 1:
-        raise InputError(
-            f"{folder} is not one numbered series of files; its names are like {', '.join(numbered or patterns[:3])}."
-        )
-    remarks = [f"{file.name} is not numbered, so it is left out." for file in files if not re.search(r"\d", file.name)]
-    files = [file for file, pattern in zip(files, patterns, strict=True) if pattern == numbered[0]]
-    first = open_stack(files[0], image=image)
-    if len(first.files) >= len(files):  # an OME set, which knows its own layout
+def _series(folder: Path, image: str | int | None) -> Stack:
+    files, remarks = series.numbered(folder, image_files(folder))
+    stacks: list[Stack] = []
+    members: dict[Path, None] = {}
+    for file in files:
+        if file.resolve() not in members:  # an OME set knows its own layout, and counts once
+            stacks.append(_file(file, image))
+            members |= dict.fromkeys(member.resolve() for member in stacks[-1].files)
+    first = stacks[0]
+    if len(stacks) == 1 or (first.images and len(first.files) > 1):  # the other files of the set are other images
         return first
-    counters = list(zip(*(re.findall(r"([a-z]?)(\d+)", file.name.lower()) for file in files), strict=True))
-    varying = [counter for counter in counters if len(set(counter)) > 1]
-    lead = tuple(len(set(counter)) for counter in varying)
-    if len(varying) > 1 and math.prod(lead) != len(files):
-        varying, lead = varying[-1:], (len(files),)
-    if any(len(set(np.diff(sorted({int(number) for _, number in counter})))) > 1 for counter in varying):
-        remarks.append(f"The numbers of the files in {folder.name} have gaps; the files are stacked without them.")
-    axes = ""
-    for counter in varying:
-        named = {"t": "T", "z": "Z", "c": "C", "w": "C", "p": "Q", "s": "Q"}.get(counter[0][0], "")
-        axes += next(axis for axis in named + "ZTQ" if axis == "Q" or axis not in axes + first.axes)
-    stacks = [first, *(open_stack(file, image=image) for file in files[1:])]
     for stack in stacks:
         if (stack.shape, stack.dtype) != (first.shape, first.dtype):
             raise InputError(
                 f"{stack.name} is {stack.shape} of {stack.dtype}, but {first.name} is {first.shape} of {first.dtype}."
             )
+    axes, lead, gaps = series.layout([stack.files[0] for stack in stacks], first.axes)
     data = stacked(lead, first.shape, first.dtype, lambda number, key: stacks[number].read(key))
-    return Stack(
-        data,
-        axes + first.axes,
-        first.scale,
-        first.channels,
-        folder.name,
-        True,
-        first.images,
-        remarks=tuple(remarks),
-        files=(folder, *files),
-    )
+    whole = replace(first, data=data, axes=axes + first.axes, guessed=True, files=(folder, *members))
+    return replace(whole, name=folder.resolve().name, remarks=(*first.remarks, *remarks, *gaps))

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any
+
+from napari_esure.data.stack import Stack
 
 _MICROMETRES = {
     ("km", "kilometer"): 1e9,
@@ -35,3 +38,17 @@ def step(axis: str, value: Any, unit: str | None) -> float:
     name = re.sub(r"\\u([0-9A-Fa-f]{4})", lambda escape: chr(int(escape[1], 16)), str(unit))  # as ImageJ writes µ
     spellings = {name := name.strip().lower(), name.removesuffix("s") if len(name) > 3 else name}
     return float(value or 0) * next((factor for names, factor in table.items() if spellings.intersection(names)), 0.0)
+
+
+def calibration(steps: Mapping[str, tuple[float, str | None]]) -> tuple[dict[str, float], dict[str, tuple[float, str]]]:
+    """A stack's scale; and the steps in other units or in none, which a result is to keep as they are."""
+    scale = {axis: step(axis, size, unit) for axis, (size, unit) in steps.items()}
+    others = {axis: (size, str(unit or "")) for axis, (size, unit) in steps.items() if size > 0 and not scale[axis]}
+    return scale, {axis: pair for axis, pair in others.items() if pair not in ((1, ""), (1, "pixel"))}
+
+
+def step_and_unit(stack: Stack, axis: str, micrometre: str, second: str) -> tuple[float, str]:
+    """For a writer, which gives its names for the two units."""
+    if axis in stack.scale:
+        return stack.scale[axis], second if axis == "T" else micrometre
+    return stack.extras.get("steps", {}).get(axis, (1.0, "")) if axis in stack.axes else (1.0, "")

@@ -96,7 +96,28 @@ class NoiseModel:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> NoiseModel:
         tables = {name: tuple(map(tuple, fields[name])) for name in ("autocorrelation", "points")}
-        return cls(**{**fields, **tables})
+        model, lags = cls(**{**fields, **tables}), np.array(tables["autocorrelation"], float)
+        sizes = [
+            model.sigma,
+            model.read_noise,
+            model.row_sigma,
+            model.column_sigma,
+            model.uncertainty,
+            model.looks or 0,
+        ]
+        numbers = [
+            *sizes,
+            model.level,
+            model.gain,
+            model.skew,
+            model.sigma_mad,
+            *np.reshape(model.points, (-1, 2)).flat,
+        ]
+        is_square = lags.shape == (len(lags),) * 2 and len(lags) % 2 == 1 and lags[len(lags) // 2, len(lags) // 2] > 0
+        is_known = model.model in ("gaussian", "photon", "speckle") and (model.model == "speckle") == bool(model.looks)
+        if not (is_known and is_square and np.isfinite([*numbers, *lags.flat]).all() and min(sizes) >= 0):
+            raise ValueError("its noise model is not valid")
+        return model
 
 
 def as_lags(autocorrelation: ArrayLike) -> Lags:

@@ -39,10 +39,10 @@ class BatchNoise:
     def of(cls, patches: Sequence[Sequence[NoiseModel]]) -> BatchNoise:
         """Collect the models of each patch's components; these share the first's correlation."""
         lines = [[_standard_line(model) for model in patch] for patch in patches]
-        line = torch.tensor(lines).permute(2, 0, 1)[..., None, None]
+        line = torch.tensor(lines, dtype=torch.float32).permute(2, 0, 1)[..., None, None]
         firsts = [patch[0] for patch in patches]
         kernel = torch.tensor(np.array([model.kernel() for model in firsts]), dtype=torch.float32)
-        traits = torch.tensor([_traits(model) for model in firsts])
+        traits = torch.tensor([_traits(model) for model in firsts], dtype=torch.float32)
         speckle = firsts[0].looks is not None
         return cls(line[0], line[1], line[2], line[3], kernel[:, None], traits, speckle, not traits.any())
 
@@ -129,7 +129,7 @@ class BatchNoise:
         count, planes, height, width = like.shape
 
         def normal(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator, device=like.device)
+            return torch.randn(shape, generator=generator, dtype=like.dtype, device=like.device)
 
         if self.white:
             return normal(*like.shape)

@@ -13,6 +13,7 @@ from qtpy.QtWidgets import QCheckBox, QLineEdit
 from napari_esure.batch import Applying, Folder, Reading
 from napari_esure.errors import InputError
 from napari_esure.events import Notice
+from napari_esure.io.guard import Guard
 from napari_esure.plugin import work
 from napari_esure.plugin.controls import SettingsForm, ask_for_folder, ask_to_open, button, folded, form, row
 from napari_esure.plugin.dock import Dock
@@ -79,11 +80,10 @@ class ApplyWidget(Dock):
 
 
 def _loaded(model: Path | Denoiser, device: str) -> Denoiser:
-    from napari_esure.denoiser import Denoiser
     from napari_esure.devices import choose_device
 
     if isinstance(model, Path):
-        return Denoiser.load(model, device=device)
+        return work.loaded(model, device)
     return replace(model, model=copy.deepcopy(model.model).to(choose_device(device)))
 
 
@@ -99,7 +99,8 @@ def _on_layers(model: Path | Denoiser, device: str, axes: str | None, sources: S
 
 def _on_folder(model: Path | Denoiser, device: str, axes: str | None, source: Path, output: Path) -> Job:
     reading, denoiser = Reading(axes), _loaded(model, device)
-    folder = Folder(output, reading.expand([source]), overwrite=False)
-    yield from folder.restore(denoiser, reading, Applying())
-    folder.raise_failures()
+    folder = Folder(output, reading, Applying(), Guard(denoiser.inputs))
+    yield from folder.listing(reading.expand([source]))
+    yield from folder.restore(denoiser, Applying())
+    yield from folder.concluding()
     yield Notice(f"{len(folder.outputs)} results are in {output}.")

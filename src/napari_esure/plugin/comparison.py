@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from qtpy.QtWidgets import QHBoxLayout, QWidget
@@ -31,14 +32,18 @@ class Comparison(QWidget):
         self.side_by_side()
 
     def side_by_side(self) -> None:
-        shown = self._present()
+        self.show_pair(*self.pair)
+
+    def show_pair(self, *layers: Any) -> None:
+        """Any two, such as a residual beside the original; the buttons stay with the result."""
+        shown = self._present(layers)
         self._show_only(shown)
         if len(shown) == 2:
             order = [self.viewer.layers.index(layer) for layer in shown]
             self._set_grid({"shape": (1, 2), "stride": 1 if order[0] < order[1] else -1, "enabled": True})
 
     def flip(self) -> None:
-        if shown := self._present():
+        if shown := self._present(self.pair):
             self._show_only(shown[:1] if shown[-1].visible else shown[-1:])
             self._set_grid({"enabled": False})
 
@@ -60,8 +65,8 @@ class Comparison(QWidget):
             self.viewer.fit_to_view()
             camera.zoom, camera.center = camera.zoom * closeness, centre
 
-    def _present(self) -> list[Any]:
-        return [layer for layer in self.pair if layer in self.viewer.layers]
+    def _present(self, layers: Sequence[Any]) -> list[Any]:
+        return [layer for layer in layers if layer in self.viewer.layers]
 
     def _show_only(self, shown: list[Any]) -> None:
         grid = self.viewer.canvas.grid

@@ -40,9 +40,9 @@ class Dock(QScrollArea):
         self.runner, self.comparison = Runner(), Comparison(self.viewer)
         self.stop_button = button("Stop", "Stop the work.", self.runner.stop)
         self.save_result_button = button(
-            "Save result…", "Save the last result with its axes and calibration.", self._ask_to_save
+            "Save result…", "Save each result of the last run, with its axes and calibration.", self._ask_to_save
         )
-        self.results: list[Any] = []
+        self._results: dict[int, Any] = {}  # the latest layer for each of the run's sources
         self._originals: list[tuple[Snapshot, Any]] = []
         self._emitters = [
             self.viewer.layers.events.inserted,
@@ -78,6 +78,10 @@ class Dock(QScrollArea):
         self._match_theme()
         self.refresh()
 
+    @property
+    def results(self) -> list[Any]:
+        return [self._results[id(taken)] for taken, _ in self._originals if id(taken) in self._results]
+
     def sizeHint(self) -> QSize:
         return QSize(WIDTH, 500)
 
@@ -102,7 +106,7 @@ class Dock(QScrollArea):
             raise InputError("There is no image layer. Open an image, or try File > Open Sample > eSURE denoiser.")
         selected = [layer for layer in self.viewer.layers if with_selected and layer in self.viewer.layers.selection]
         layers = dict.fromkeys([self.source.layer, *(layer for layer in selected if isinstance(layer, Image))])
-        self._originals = [(Snapshot.of(layer), layer) for layer in layers]
+        self._originals, self._results = [(Snapshot.of(layer), layer) for layer in layers], {}
         return [snapshot for snapshot, _ in self._originals]
 
     def original_of(self, snapshot: Snapshot | None) -> Any:
@@ -117,8 +121,11 @@ class Dock(QScrollArea):
             selected, source = list(self.viewer.layers.selection), self.source.layer
             added = [self.viewer.add_image(data, **look) for data, look, _ in event.layers][-1]
             if event.source is not None:
-                self.results.append(added)
-                self.show_beside(self.original_of(event.source), added, event.linked)
+                if event.is_result:
+                    self._results[id(event.source)] = added
+                    self.show_beside(self.original_of(event.source), added, event.linked)
+                else:
+                    self.comparison.show_pair(self.original_of(event.source), added)
                 self.viewer.layers.selection = [layer for layer in selected if layer in self.viewer.layers] or [added]
                 self.source.choose(source)
         elif isinstance(event, work.NewView):
@@ -136,7 +143,7 @@ class Dock(QScrollArea):
         self.launch(lambda: work.opening(path))
 
     def save_result(self, path: Path) -> None:
-        self.launch(lambda: work.saving(Snapshot.of(self.results[-1]), path, [taken for taken, _ in self._originals]))
+        self.launch(lambda: work.saving([Snapshot.of(layer) for layer in self.results], path))
 
     def changeEvent(self, event: QEvent | None) -> None:
         # napari removes a dock by taking the widget's parent away; no close event comes.
@@ -163,10 +170,8 @@ class Dock(QScrollArea):
             plot.match_theme(self.viewer.theme)
 
     def _show_decibels(self) -> None:
-        layers = [
-            layer for layer in self.viewer.layers if BEHIND in layer.metadata and layer.colormap.name != "twilight"
-        ]
-        behind = [(layer, layer.metadata[BEHIND]) for layer in layers if layer.metadata[BEHIND].stack.dtype.kind == "c"]
+        behind = [(layer, layer.metadata[BEHIND]) for layer in self.viewer.layers if BEHIND in layer.metadata]
+        behind = [(layer, old) for layer, old in behind if old.stack.dtype.kind == "c" and not old.is_phase]
         wanted = self.decibels.isChecked()
         self.launch(lambda: work.viewing([(layer, replace(old, decibels=wanted)) for layer, old in behind]))
 

@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 import dask.array
 import numpy as np
 
-from napari_esure.data.axes import guess_axes
+from napari_esure.data.alpha import with_true_alpha
+from napari_esure.data.axes import LETTERS, guess_axes
 from napari_esure.data.lazy import LazyArray, plane_last
 from napari_esure.data.stack import Array, Stack
 from napari_esure.errors import InputError
@@ -23,7 +24,6 @@ BEHIND = "napari_esure"  # in a layer's metadata: what napari itself cannot hold
 MOST_IN_MEMORY = 2**28  # values
 GEOMETRY = ("scale", "translate", "rotate", "shear", "affine", "units", "axis_labels")
 APPEARANCE = ("colormap", "blending", "gamma", "opacity", "contrast_limits")
-_LABELS = {"t": "T", "time": "T", "z": "Z", "c": "C", "channel": "C", "y": "Y", "x": "X", "q": "Q"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,6 +34,7 @@ class Behind:
     shown: Any
     decibels: bool = False
     record: str = ""
+    is_phase: bool = False
 
     def __deepcopy__(self, memo: Any) -> Behind:
         return self
@@ -72,24 +73,36 @@ class Snapshot:
         return self.behind.stack.files[0] if self.behind and self.behind.stack.files else self.path
 
     @property
+    def inputs(self) -> tuple[Path, ...]:
+        """The files that it was read or computed from, even if its data have since been replaced."""
+        behind = self.state.get("metadata", {}).get(BEHIND)
+        return (*filter(None, [self.path]), *(behind.stack.inputs if behind else ()))
+
+    @property
     def is_lazy(self) -> bool:
         return type(self.data) is not np.ndarray or bool(self.state.get("multiscale"))
 
     def stack(self, axes: str | None = None) -> Stack:
         """Axes and calibration come from the layer where it has them, and else from its file."""
         stack = self.behind.stack if self.behind else self._described_by_file() or self._guessed()
-        labelled = "".join(_LABELS.get(str(label).lower(), "?") for label in self.state["axis_labels"])
+        labelled = "".join(LETTERS.get(str(label).lower(), "?") for label in self.state["axis_labels"])
         if "?" not in labelled and labelled.endswith("YX"):
-            stack = stack.with_axes(labelled + "S" * self.state["rgb"])
+            stack = stack.with_axes(labelled + stack.axes[len(labelled) :])
         stack = stack.with_axes(axes)
         steps = zip(stack.axes, self.state["scale"], self.state["units"], strict=False)
         scale = {axis: size for axis, value, unit in steps if (size := step(axis, abs(value), str(unit)))}
-        return replace(stack, name=self.name, scale={**stack.scale, **scale}, images=())
+        return replace(
+            stack,
+            name=self.name,
+            scale={**stack.scale, **scale},
+            images=(),
+            derived_from=(*self.inputs, *stack.derived_from),
+        )
 
     def _guessed(self) -> Stack:
         shape = tuple(self.data.shape)
         tail = (99, 99, 3) if self.state["rgb"] else (99, 99)  # the plane is the one that napari shows
-        return Stack(self.data, guess_axes(shape[: -len(tail)] + tail), name=self.name, guessed=True)
+        return with_true_alpha(Stack(self.data, guess_axes(shape[: -len(tail)] + tail), name=self.name, guessed=True))
 
     def _described_by_file(self) -> Stack | None:
         with contextlib.suppress(InputError):  # then the layer is all there is
@@ -100,6 +113,7 @@ class Snapshot:
                     axes, shape = zip(*kept, strict=True)
                     if shape == tuple(self.data.shape):
                         return replace(header, data=self.data, axes="".join(axes))
+                return replace(self._guessed(), derived_from=header.files)
         return None
 
     def look(self, dropped: int | None = None) -> dict[str, Any]:
@@ -144,18 +158,15 @@ def as_layers(
         units = [{"s": "second", "um": "micrometer"}.get(stack.units.get(axis, ""), "pixel") for axis in axes]
         look = {"rgb": rgb, "axis_labels": [*axes], "scale": [stack.scale.get(a, 1) for a in axes], "units": units}
 
-    def layer(shown: Any, name: str, **more: Any) -> LayerData:
-        return (
-            shown,
-            {**look, "name": name, "metadata": {BEHIND: Behind(stack, shown, decibels, record)}, **more},
-            "image",
-        )
+    def layer(shown: Any, name: str, is_phase: bool = False, **more: Any) -> LayerData:
+        behind = Behind(stack, shown, decibels, record, is_phase)
+        return shown, {**look, "name": name, "metadata": {BEHIND: behind}, **more}, "image"
 
     if stack.dtype.kind != "c":
         stack = replace(stack, data=_viewable(stack))  # so that edits to the layer count
         return [layer(stack.data, stack.name)]
-    phase = {"colormap": "twilight", "contrast_limits": (-np.pi, np.pi), "visible": False}
+    phase: dict[str, Any] = {"colormap": "twilight", "contrast_limits": (-np.pi, np.pi), "visible": False}
     return [
-        layer(_viewable(stack, np.angle), f"{stack.name} phase", **phase),
+        layer(_viewable(stack, np.angle), f"{stack.name} phase", is_phase=True, **phase),
         layer(_viewable(stack, lambda values: magnitude(values, decibels)), stack.name),
     ]

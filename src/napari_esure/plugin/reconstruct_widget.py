@@ -53,12 +53,15 @@ class ReconstructWidget(Dock):
         if self.operator.layer is None:
             raise InputError("Choose the layer that holds the point spread function or the mask.")
         kind, axes = list(JOBS)[self.job.currentIndex()], self.axes.text().strip() or None
-        return _reconstructing(source, axes, {kind: Snapshot.of(self.operator.layer).data}, settings)
+        return _reconstructing(source, axes, {kind: Snapshot.of(self.operator.layer)}, settings)
 
 
-def _reconstructing(source: Snapshot, axes: str | None, given: dict[str, Any], settings: ReconstructionSettings) -> Job:
-    from napari_esure.reconstruction import Reconstruction, operator_from
+def _reconstructing(
+    source: Snapshot, axes: str | None, given: dict[str, Snapshot], settings: ReconstructionSettings
+) -> Job:
+    from napari_esure.reconstruction import Reconstruction
 
-    job = Reconstruction(source.stack(axes), operator_from(**given), settings)
+    job = Reconstruction(source.stack(axes), settings, **{kind: layer.stack() for kind, layer in given.items()})
+    yield from job.prepare()
     result = yield from work.computed(job.stack, job.dtype, job.write, source.is_lazy)
     yield work.shown_like(source, result, "reconstructed", linked="psf" in given, record=job.record)

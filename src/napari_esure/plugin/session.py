@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from napari_esure.data.stack import Stack
+from napari_esure.errors import InputError
 from napari_esure.events import Checkpoint, Notice
 from napari_esure.garbage import no_garbage_collection
 from napari_esure.inputs import as_companion
 from napari_esure.io import formats, writing
+from napari_esure.io.guard import Guard, Output
 from napari_esure.plugin import work
 from napari_esure.plugin.layers import Snapshot
 from napari_esure.plugin.preview import Preview
@@ -54,7 +56,7 @@ class Session:
 
     @property
     def denoiser(self) -> Denoiser | None:
-        return None if self.fit is None else self.fit.denoiser
+        return None if self.fit is None else self.fit.trained
 
     def training(self, preview: Preview | None) -> Job:
         self.fit = self.fit or self._new_fit()
@@ -63,9 +65,10 @@ class Session:
         shown = None
         for event in self.fit.run():
             yield event
-            if (denoiser := self.fit.denoiser) is None:
+            if self.denoiser is not None:
+                work.just_trained[:] = [self.denoiser]
+            if self.fit.denoiser is None:
                 continue
-            work.just_trained[:] = [denoiser]
             if preview is not None and (preview.key != shown or (isinstance(event, Checkpoint) and event.step)):
                 shown = preview.key
                 yield preview.render(self.fit.restoration(passes=1), shown)
@@ -94,7 +97,9 @@ class Session:
         restoration, result, source = self.outcome.restoration, self.outcome.result, self.sources[0]
         lazy = restoration.residual(result) if residual else restoration.error_map()
         stack = yield from work.computed(lazy, lazy.dtype, partial(writing.copying, lazy), source.is_lazy)
-        yield work.shown_like(source, stack, "residual" if residual else "error", linked=False)
+        yield replace(
+            work.shown_like(source, stack, "residual" if residual else "error", linked=False), is_result=False
+        )
         if residual and (check := check_residual(restoration.surveys[0], result)):
             yield Notice(str(check), not check.passed)
 
@@ -103,14 +108,15 @@ class Session:
 
         assert self.denoiser is not None
         assert self.outcome is not None
-        self._check(path)
-        write_report(path, self.denoiser, self.outcome.restoration, self.outcome.result, self.outcome.quality)
+        write_report(
+            self._claim(path), self.denoiser, self.outcome.restoration, self.outcome.result, self.outcome.quality
+        )
         yield Notice(f"Saved {path}.")
 
     def saving(self, path: Path) -> Job:
-        assert self.denoiser is not None
-        self._check(path)
-        self.denoiser.save(path)
+        if self.denoiser is None:
+            raise InputError("Training has not got past the starting weights, so there is no model to save yet.")
+        self.denoiser.write(self._claim(path))
         yield Notice(f"Saved {path}.")
 
     def command(self) -> str:
@@ -130,18 +136,17 @@ class Session:
         words += ["--start-from", str(self.start_from)] if self.start_from else []
         return (subprocess.list2cmdline if os.name == "nt" else shlex.join)([*words, *as_options(settings)])
 
-    def _check(self, path: Path) -> None:
-        writing.check_output(
-            path, True, [source.file for source in self.sources if source.file and source.file.exists()]
-        )
+    def _claim(self, path: Path) -> Output:
+        """The dialog has asked about replacing it."""
+        assert self.denoiser is not None
+        return Guard(self.denoiser.inputs, overwrite=True).claim(path)
 
     def _new_fit(self) -> Fit:
         with no_garbage_collection():  # importing torch sets off several, each over all of napari's objects
-            from napari_esure.denoiser import Denoiser
             from napari_esure.fitting import Fit, Source
 
         stacks = [source.stack(self.axes) for source in self.sources]
         pair = as_companion(self.pair and self.pair.stack(), stacks[0], "second exposure")
-        start = None if self.start_from is None else Denoiser.load(self.start_from)
+        start = None if self.start_from is None else work.loaded(self.start_from)
         recording = None if self.recording is None else self.recording.stack()
         return Fit([Source(stack, pair) for stack in stacks], self.settings, recording, start)

@@ -112,8 +112,9 @@ class TrainWidget(Dock):
         restored = self.session is not None and self.session.outcome is not None
         self.start_button.setEnabled(idle)
         self.load_button.setEnabled(idle)
-        for control in (self.continue_button, self.save_button):
-            control.setEnabled(idle and trained)
+        begun = self.session is not None and self.session.fit is not None and self.session.fit.denoiser is not None
+        self.continue_button.setEnabled(idle and begun)
+        self.save_button.setEnabled(idle and trained)
         self.restore_button.setVisible(idle and trained and not restored)
         self.extras.setVisible(restored)
         self.extras.setEnabled(idle)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import tempfile
 import uuid
 from collections.abc import Callable, Generator, Sequence
@@ -16,6 +17,7 @@ from napari_esure.data.stack import Array, Stack, Writable
 from napari_esure.events import Notice, Work
 from napari_esure.inputs import reading_notices
 from napari_esure.io import formats, writing
+from napari_esure.io.guard import Guard
 from napari_esure.io.reading import open_stack
 from napari_esure.plugin.layers import BEHIND, MOST_IN_MEMORY, Behind, LayerData, Snapshot, as_layers
 
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 Job: TypeAlias = Generator[Any, None, None]
 PREVIEW = "napari_esure_preview"
+UNSAFE = r"[^\w-]+"  # in a file name
 just_trained: list[Denoiser] = []  # the latest model, for the Apply widget
 
 
@@ -33,6 +36,7 @@ class NewLayers:
     layers: list[LayerData]
     source: Snapshot | None = None
     linked: bool = True
+    is_result: bool = True  # and not a residual or an error map
 
 
 @dataclass(frozen=True)
@@ -53,12 +57,12 @@ def computed(like: Stack, dtype: np.dtype[Any], write: Callable[[Writable], Work
     data: Array
     if lazy or np.prod(like.shape, dtype=float) > 4 * MOST_IN_MEMORY:
         path = Path(_scratch().name) / f"{uuid.uuid4().hex}.npy"
-        with writing.created(path, like, dtype) as target:
+        with writing.created(Guard().claim(path), like, dtype) as target:
             yield from write(target)
         data = np.load(path, mmap_mode="r")
     else:
         yield from write(data := np.empty(like.shape, dtype))
-    return replace(like, data=data, files=())
+    return like.derived(data)
 
 
 def contrast_of(data: Any) -> tuple[float, float]:
@@ -83,6 +87,9 @@ def shown_like(source: Snapshot, result: Stack, suffix: str, linked: bool = True
     dropped = next((p for p, axis in enumerate(axes) if result.axes[p : p + 1] != axis), 0) if merged_away else None
     behind, named = source.behind, replace(result, name=f"{source.name} {suffix}")
     layers = as_layers(named, source.look(dropped), bool(behind and behind.decibels), record)
+    if dropped is None and result.axes != axes:  # the user corrected them
+        for _, look, _ in layers:
+            look["axis_labels"] = [*result.axes[: len(look["axis_labels"])]]
     data, look, kind = layers[-1]
     lost_phase = behind is not None and behind.stack.dtype.kind == "c" and result.dtype.kind != "c"
     if lost_phase or not linked:
@@ -96,7 +103,7 @@ def shown_like(source: Snapshot, result: Stack, suffix: str, linked: bool = True
 
 
 def restoring(denoiser: Denoiser, restoration: Restoration, source: Snapshot) -> Generator[Any, None, Stack]:
-    result = yield from computed(restoration.stack, restoration.dtype, restoration.write, source.is_lazy)
+    result = yield from computed(restoration.result(), restoration.dtype, restoration.write, source.is_lazy)
     suffix = "despeckled" if restoration.job.startswith("despeckled") else "denoised"
     yield shown_like(source, result, suffix, record=denoiser.record(restoration))
     return result
@@ -108,15 +115,25 @@ def opening(path: Path) -> Job:
     yield NewLayers(as_layers(replace(stack, name=formats.stem(path))))
 
 
-def saving(result: Snapshot, path: Path, sources: Sequence[Snapshot]) -> Job:
-    writing.check_output(path, True, [source.file for source in sources if source.file and source.file.exists()])
-    stack = result.stack()
-    with writing.created(path, stack, stack.dtype, result.behind.record if result.behind else "") as target:
-        yield from writing.copying(stack, target)
-    yield Notice(f"Saved {path}.")
+def saving(results: Sequence[Snapshot], path: Path) -> Job:
+    """Several go beside `path`, under their layers' names. The dialog has asked only about replacing `path` itself."""
+    stacks = [result.stack() for result in results]
+    guard, stem = Guard((file for stack in stacks for file in stack.inputs), len(results) == 1), formats.stem(path)
+    names = [f"{stem}_{re.sub(UNSAFE, '_', result.name)}{path.name[len(stem) :]}" for result in results]
+    outputs = [guard.claim(path.with_name(name) if len(results) > 1 else path) for name in names]
+    for result, stack, output in zip(results, stacks, outputs, strict=True):
+        yield from writing.saving(output, stack, result.behind.record if result.behind else "")
+    yield Notice(f"Saved {', '.join(str(output.path) for output in outputs)}.")
 
 
 def viewing(layers: Sequence[tuple[Any, Behind]]) -> Job:
     for layer, behind in layers:
         shown, look, _ = as_layers(behind.stack, {}, behind.decibels, behind.record)[-1]
         yield NewView(layer, look["metadata"][BEHIND], contrast_of(shown))
+
+
+def loaded(path: Path, device: str = "auto") -> Denoiser:
+    """With its file as an input of all that it makes."""
+    from napari_esure.denoiser import Denoiser
+
+    return replace(Denoiser.load(path, device=device), inputs=(path,))

@@ -1,0 +1,52 @@
+"""GeoTIFF: one page whose samples are the bands, with its place on the ground and its mark for no data."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+from tifffile import PHOTOMETRIC
+
+from napari_esure.data.stack import Stack
+
+NODATA = 42113  # GDAL's tags
+METADATA = 42112
+TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844, METADATA, NODATA)  # those of the GeoTIFF standard, and RPC
+
+
+def is_geotiff(page: Any) -> bool:
+    return any(code in page.tags for code in TAGS)
+
+
+def nodata_of(page: Any) -> float | None:
+    """As the pixels hold it; None if they cannot. tifffile makes that 0, which is a valid pixel."""
+    if (text := page.tags.valueof(NODATA)) in (None, ""):
+        return None
+    text = str(text).strip().replace(",", ".")
+    value = int(text) if text.lstrip("-").isdecimal() else float(text)
+    if page.dtype.kind in "fc":
+        with np.errstate(over="ignore"):
+            return float(np.real(page.dtype.type(value)))
+    return int(value) if value % 1 == 0 and np.iinfo(page.dtype).min <= value <= np.iinfo(page.dtype).max else None
+
+
+def extras(page: Any) -> dict[str, Any]:
+    tags = {tag.code: (int(tag.dtype), tag.count, tag.value) for tag in page.tags if tag.code in TAGS[:-1]}
+    if METADATA in tags:  # the bands' names, scales and offsets still hold for a result, but not their statistics
+        tags[METADATA] = 2, 0, re.sub(r'<Item name="STATISTICS_.*?</Item>', "", tags[METADATA][2]).encode()
+    colour = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
+    found = {"geotiff": {"tags": tags, "bands": page.samplesperpixel, "colour": colour}} if is_geotiff(page) else {}
+    return found if (nodata := nodata_of(page)) is None else found | {"nodata": nodata}
+
+
+def tags(like: Stack) -> list[tuple[Any, ...]]:
+    kept = [(code, *tag, True) for code, tag in like.extras.get("geotiff", {}).get("tags", {}).items()]
+    return kept + ([(NODATA, 2, 0, repr(like.extras["nodata"]), True)] if "nodata" in like.extras else [])
+
+
+def band_axis(like: Stack) -> int | None:
+    """The place of the axis that is written as the samples of a page."""
+    bands = like.extras.get("geotiff", {}).get("bands", 1)
+    places = [place for place, axis in enumerate(like.axes) if axis not in "YX" and like.shape[place] == bands > 1]
+    return places[-1] if places else None

@@ -1,0 +1,69 @@
+"""OME-TIFF, whose XML may describe several images, in several files."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from napari_esure.data.stack import Stack, printable
+from napari_esure.errors import InputError
+from napari_esure.io.units import step
+
+MOST_PLANES = 10_000_000  # tifffile lists every plane that is claimed; a day at 100 frames a second has fewer
+NOT_HELD = (np.int64, np.uint64, np.float16)
+
+
+def check_planes(root: Element, path: Path) -> None:
+    images = [pixels for pixels in root.iterfind("{*}Image/{*}Pixels") if pixels.find("{*}TiffData") is not None]
+    claimed = sum(math.prod(int(pixels.get(f"Size{axis}", 1)) for axis in "TZC") for pixels in images)
+    counts = (int(data.get(key, 0)) for data in root.iterfind(".//{*}TiffData") for key in ("PlaneCount", "NumPlanes"))
+    if (claimed := max(claimed, *counts, 0)) > MOST_PLANES:
+        raise InputError(f"{path} claims {claimed} planes, which is past the limit of {MOST_PLANES}.")
+
+
+def described(stack: Stack, file: Any, number: int, root: Element) -> Stack:
+    """tifffile makes a series only of the images whose pixels it finds."""
+
+    def is_found(data: Element) -> bool:
+        link = data.find("{*}UUID")
+        if link is None or link.text == root.get("UUID"):
+            return True
+        return Path(file.filehandle.dirname, link.get("FileName", "")).is_file()
+
+    images = [p for p in root.iterfind("{*}Image/{*}Pixels") if any(map(is_found, p.iterfind("{*}TiffData")))]
+    if len(images) != len(file.series) and file.series[number].kind == "ome":
+        return replace(stack, remarks=(f"{stack.name} does not say which calibration is its own, so it has none.",))
+    pixels = images[number] if images else Element("Pixels")
+    scale = {a: step(a, pixels.get(f"PhysicalSize{a}"), pixels.get(f"PhysicalSize{a}Unit", "um")) for a in "XYZ"}
+    times = [
+        step("T", plane.get("DeltaT"), plane.get("DeltaTUnit", "s"))
+        for plane in pixels.iterfind("{*}Plane")
+        if plane.get("TheC") == plane.get("TheZ") == "0"
+    ]
+    scale["T"] = step("T", pixels.get("TimeIncrement"), pixels.get("TimeIncrementUnit", "s"))
+    if not scale["T"] and len(times) > 1:
+        scale["T"] = float(np.median(np.diff(sorted(times))))
+    channels = tuple(channel.get("Name", "") for channel in pixels.iterfind("{*}Channel"))
+    return replace(stack, scale=scale, channels=channels)
+
+
+def obstacle(like: Stack, dtype: np.dtype[Any]) -> str | None:
+    if dtype in NOT_HELD or sum(axis in "TZCQ" for axis in like.axes) > 3 + ("Q" in like.axes):
+        return f"OME-TIFF cannot hold {like.axes} of {dtype}"
+    if like.axes.count("Q") > 1 or (like.axes.startswith("Q") and set("TZC") <= set(like.axes)):
+        return f"OME-TIFF cannot hold the axes {like.axes}"
+    return None
+
+
+def options(like: Stack, axes: str, record: str) -> dict[str, Any]:
+    """For tifffile, given the axes as they are written."""
+    metadata: dict[str, Any] = {"axes": axes, "Description": printable(record)}
+    metadata |= {"TimeIncrement" if axis == "T" else f"PhysicalSize{axis}": size for axis, size in like.scale.items()}
+    if like.channels:
+        metadata["Channel"] = {"Name": list(like.channels)}
+    return {"ome": True, "metadata": metadata}

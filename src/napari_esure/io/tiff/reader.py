@@ -1,0 +1,181 @@
+"""Finding the images in a TIFF, and their axes."""
+
+from __future__ import annotations
+
+import logging
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+import numpy as np
+import tifffile
+from tifffile import EXTRASAMPLE, PHOTOMETRIC
+
+from napari_esure.data.axes import guess_axes
+from napari_esure.data.lazy import LazyArray, stacked
+from napari_esure.data.stack import Sliceable, Stack
+from napari_esure.errors import InputError
+from napari_esure.io.common import OWN_KEY, Entry, known_axes, reshaped, without_singletons
+from napari_esure.io.formats import format_of
+from napari_esure.io.scans import as_planes
+from napari_esure.io.tiff import geotiff, imagej, ome, vendors
+from napari_esure.io.tiff.pixels import path_of, pixels_of
+
+# tifffile only logs these, and then returns fewer planes, zeros, or no calibration.
+_DAMAGE = re.compile("invalid page offset|invalid offset to (first )?page|corrupted (tag list|file)|failed to reshape")
+_LOST_TAG = re.compile(r"TiffTag (\d+) @\d+> invalid value offset")
+_NEEDED_PRIVATE_TAGS = (33628, 33629, 34412, 50838, 50839, *geotiff.TAGS)  # of STK, LSM and ImageJ
+_FIRST_PRIVATE_TAG = 32768
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, Element | None, Path]]:
+    """The file with its series; its OME-XML; and the file that holds that."""
+    with _refusing_damage(path), tifffile.TiffFile(path) as file:
+        root = ElementTree.fromstring(file.ome_metadata) if file.ome_metadata else None
+        options: dict[str, Any] = {"is_imagej": False} if file.is_stk else {}  # its ImageJ header is stale
+    master = path
+    if root is not None and (link := root.find("{*}BinaryOnly")) is not None:
+        if not (master := path.with_name(Path(link.attrib["MetadataFile"]).name)).exists():
+            raise InputError(f"This OME-TIFF keeps its layout in {master}, which is missing.")
+        if format_of(master) == "tiff":
+            path, root = master, ElementTree.fromstring(tifffile.tiffcomment(master) or "")
+        else:
+            root = ElementTree.parse(master).getroot()
+            options["omexml"] = ElementTree.tostring(root, "unicode")
+    if root is not None:
+        ome.check_planes(root, master)
+    with _refusing_damage(path), tifffile.TiffFile(path, **options) as file:
+        if not file.series:
+            raise InputError(f"{path} holds no image.")
+        yield file, root, master
+
+
+@contextmanager
+def _refusing_damage(path: Path) -> Iterator[None]:
+    def listen(record: logging.LogRecord) -> bool:
+        if record.thread == thread and _is_damage(record.getMessage()):
+            complaints.append(record.getMessage())
+        return record.thread != thread
+
+    complaints: list[str] = []
+    thread, logger = threading.get_ident(), logging.getLogger("tifffile")
+    logger.addFilter(listen)
+    try:
+        yield
+    finally:
+        logger.removeFilter(listen)
+        if complaints:  # the cause of any error that followed, too
+            raise InputError(f"{path} is damaged or cut short: {complaints[0]}.")
+
+
+def _is_damage(message: str) -> bool:
+    """Cameras often leave private tags that point nowhere, which does no harm."""
+    if lost := _LOST_TAG.search(message):
+        return int(lost[1]) < _FIRST_PRIVATE_TAG or int(lost[1]) in _NEEDED_PRIVATE_TAGS
+    return bool(_DAMAGE.search(message))
+
+
+def entries(path: Path) -> list[Entry]:
+    with _opened(path) as (file, *_):
+        shown = [(n, series) for n, series in enumerate(file.series) if n == 0 or not series.keyframe.is_reduced]
+        if _is_one_series_a_plane(file):
+            return [Entry("", (len(file.series), *file.series[0].shape), partial(_joined, path))]
+        return [Entry(s.name, s.shape, partial(_load, path, n), path.resolve() in _members(s)) for n, s in shown]
+
+
+def _members(series: Any) -> set[Path]:
+    pages = series.pages if series.is_multifile else [series.keyframe]
+    return {path_of(page).resolve() for page in pages if page is not None}
+
+
+def _is_one_series_a_plane(file: Any) -> bool:
+    """As when a script appends planes one at a time."""
+    first = file.series[0]
+    alike = all((s.shape, s.dtype, len(s.pages)) == (first.shape, first.dtype, 1) for s in file.series)
+    return len(file.series) > 1 and first.kind == "shaped" and first.axes in ("YX", "YXS") and alike
+
+
+def _joined(path: Path) -> Stack:
+    first = _load(path, 0)
+    with _opened(path) as (file, *_):
+        planes = [pixels_of(series) for series in file.series]
+    data = stacked((len(planes),), first.shape, first.dtype, lambda number, key: planes[number][key])
+    return replace(first, data=data, axes="Z" + first.axes, guessed=True)
+
+
+def _load(path: Path, number: int) -> Stack:
+    with _opened(path) as (file, root, master):
+        series, page = file.series[number], file.series[number].keyframe
+        if any(page is None for page in series.pages):
+            raise InputError(f"{path} is incomplete: some of its planes, or of the files of its set, are missing.")
+        data, (axes, guessed) = pixels_of(series), _axes(file, number)
+        if (layout := vendors.scanimage_layout(file)) and guessed and np.prod(layout) == data.shape[0]:
+            frames = data
+            data = stacked(layout, data.shape[1:], data.dtype, lambda frame, key: frames[(frame, *key)])
+            (data, axes), guessed = without_singletons(data, "ZTCYX"), False
+        if is_line_scan := file.is_lsm and "Y" not in axes:
+            data, axes = reshaped(data, (*data.shape[:-1], 1, data.shape[-1])), axes[:-1] + "YX"
+        if page.photometric == PHOTOMETRIC.PALETTE and not file.is_imagej:
+            data, axes = _through_palette(data, axes, page.colormap)
+        files = (path, *sorted((_members(series) | {master.resolve()}) - {path.resolve()}))
+        extras = {"inverted": page.photometric == PHOTOMETRIC.MINISWHITE, **geotiff.extras(page)}
+        stack = Stack(data, axes, name=path.name, guessed=guessed, extras=extras, files=files)
+        stack = _described(stack, file, number, root)
+        return as_planes(stack) if is_line_scan else stack
+
+
+def _described(stack: Stack, file: Any, number: int, root: Element | None) -> Stack:
+    """With the calibration and channel names of the file's dialect."""
+    kind = file.series[number].kind
+    if kind == "ome" and root is not None:
+        return ome.described(stack, file, number, root)
+    if kind == "shaped" and (own := file.shaped_metadata[number].get(OWN_KEY)):
+        return replace(stack, scale=own["scale"], channels=tuple(own["channels"]))
+    if file.is_imagej and kind != "mmstack" and not (file.is_lsm or file.is_scanimage):
+        return imagej.described(stack, file)
+    scale, channels = vendors.scale_and_channels(file, kind)
+    if kind == "mmstack" and root is not None:  # its summary holds what was planned, and its XML what was measured
+        scale |= ome.described(stack, file, 0, root).scale
+    return replace(stack, scale=scale, channels=channels)
+
+
+def _axes(file: Any, number: int) -> tuple[str, bool]:
+    series = file.series[number]
+    names, page = list(series.axes), series.keyframe
+    if series.kind == "shaped" and "axes" in file.shaped_metadata[number]:
+        stated = known_axes(file.shaped_metadata[number]["axes"].upper())
+        if len(stated) == len(names) and "Y" in stated and "X" in stated:
+            return stated, False
+    if "S" in names:
+        place = names.index("S")
+        alpha = bool(page.extrasamples) and page.extrasamples[-1] != EXTRASAMPLE.UNSPECIFIED
+        colour = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR) or series.kind == "ome"
+        pictorial = {2: alpha, 3: colour, 4: alpha or series.kind == "ome"}.get(series.shape[place], False)
+        if series.kind == "shaped" and place < len(names) - 1 and not geotiff.is_geotiff(page):
+            names[place] = "Q"  # tifffile saves any array of three or four planes as colour
+        elif not pictorial:
+            names[place] = "Q" if "C" in names else "C"
+    unnamed = [place for place, name in enumerate(names) if name in "IQ" and series.kind != "ome"]
+    if unnamed and series.kind == "shaped" and "S" not in names:
+        return guess_axes(series.shape), True
+    guesses = guess_axes((*(series.shape[place] for place in unnamed), 99, 99, *[3] * ("S" in names)))
+    for place, guess in zip(unnamed, guesses, strict=False):
+        names[place] = vendors.sequence_axis(file) or (guess if guess not in names else "Q")
+    return known_axes(names), bool(unnamed)
+
+
+def _through_palette(data: Sliceable, axes: str, colormap: Any) -> tuple[Sliceable, str]:
+    """A ramp is only a way to show intensities. The indices of any other palette mean nothing."""
+    used = colormap[:, : max(np.flatnonzero(colormap.any(0)), default=0) + 1].astype(int)
+    if (np.diff(used) >= 0).all() or (np.diff(used) <= 0).all():
+        return data, axes
+    colours = colormap.T
+    return LazyArray((*data.shape, 3), colours.dtype, lambda key: colours[:, key[-1]][data[key[:-1]]]), axes + "S"
