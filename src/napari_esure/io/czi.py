@@ -1,45 +1,135 @@
-"""Zeiss CZI, which is read whole."""
+"""Zeiss CZI. Each scene is an image, put together from the subblocks that a read touches."""
 
 from __future__ import annotations
 
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
-from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
 
-from napari_esure.data.stack import Array, Stack
-from napari_esure.io.common import Entry, known_axes, optional, read_whole, without_singletons
-from napari_esure.io.limits import check_fits
+import numpy as np
 
+from napari_esure.data.lazy import LazyArray
+from napari_esure.data.stack import Array, Key, Sliceable, Stack
+from napari_esure.errors import InputError
+from napari_esure.io import czi_segments
+from napari_esure.io.common import Entry, known_axes
+from napari_esure.io.czi_segments import Subblock
+from napari_esure.io.scans import as_planes
 
-def _scenes(file: Any) -> list[Any]:
-    """Python 3.11 gets the czifile of 2019, in which the file is one image with an axis of scenes."""
-    return list(file.scenes.values()) if hasattr(file, "scenes") else [file]
-
-
-def _pixels(path: Path, number: int) -> Array:
-    with optional("czifile").CziFile(path) as file:
-        scene = _scenes(file)[number]
-        # With more than one worker, that version swallows errors and leaves zeros.
-        return scene.asarray(max_workers=1) if scene is file else scene.asarray()
+_IMAGE = "Metadata/Information/Image"
+_SAMPLES = "samples"  # not a dimension of the file, in which S is the scene
 
 
 def entries(path: Path) -> list[Entry]:
-    with optional("czifile").CziFile(path) as file:
-        return [
-            Entry("", tuple(map(int, scene.shape)), partial(_load, path, n)) for n, scene in enumerate(_scenes(file))
-        ]
+    subblocks, metadata = czi_segments.contents(path)
+    scenes = defaultdict(list)
+    for subblock in sorted(_without_pyramid(subblocks), key=lambda subblock: subblock.start.get("M", 0)):
+        scenes[subblock.start.get("S", 0)].append(subblock)
+    names = {s.get("Index"): s.get("Name", "") for s in metadata.iterfind(f"{_IMAGE}/Dimensions/S/Scenes/Scene")}
+    return [
+        Entry(
+            names.get(str(number), ""),
+            tuple(len(span) for span in _bounds(scene).values() if len(span) > 1),
+            partial(_load, path, scene, metadata),
+        )
+        for number, scene in sorted(scenes.items())
+    ]
 
 
-def _load(path: Path, number: int) -> Stack:
-    with optional("czifile").CziFile(path) as file:
-        scene, metadata = _scenes(file)[number], ElementTree.fromstring(file.metadata())
-        check_fits(path.name, scene.shape, scene.dtype.itemsize)
-        letters = {"S": "Q", "0": "S"} if scene is file else {}
-        axes = known_axes([letters.get(axis, axis) for axis in scene.axes])
-        data, axes = without_singletons(read_whole(_pixels, path, number, scene.shape, scene.dtype), axes)
-    distances = metadata.iterfind(".//Scaling/Items/Distance")
-    scale = {distance.attrib["Id"]: float(distance.findtext("Value") or 0) * 1e6 for distance in distances}
-    scale["T"] = float(metadata.findtext(".//Dimensions/T/Positions/Interval/Increment") or 0)
-    channels = tuple(c.get("Name", "") for c in metadata.iterfind(".//Information/Image/Dimensions/Channels/Channel"))
-    return Stack(data, axes, scale, channels, path.name)
+def _plane(subblock: Subblock) -> frozenset[tuple[str, int, int]]:
+    """The start and size along all but the dimensions that place a tile. A line scan has many times in a subblock."""
+    return frozenset((n, at, subblock.size[n]) for n, at in subblock.start.items() if n not in ("S", "M", "Y", "X"))
+
+
+def _without_pyramid(subblocks: list[Subblock]) -> list[Subblock]:
+    """Some writers do not mark the pyramid: it is then the shrunken copies of planes that are there in full."""
+    in_full = {_plane(s) for s in subblocks if s.stored == s.size}
+    return [s for s in subblocks if s.stored == s.size or not (s.is_pyramid or _plane(s) in in_full)]
+
+
+def _bounds(scene: list[Subblock]) -> dict[str, range]:
+    others = sorted({name for subblock in scene for name in subblock.start} - set("SMTCZYX"))
+    bounds = {
+        name: range(
+            min(s.start.get(name, 0) for s in scene), max(s.start.get(name, 0) + s.size.get(name, 1) for s in scene)
+        )
+        for name in (*others, *"TCZYX")
+    }
+    return bounds | {_SAMPLES: range(czi_segments.PIXEL_TYPES.get(scene[0].pixel_type, ("", 1))[1])}
+
+
+def _load(path: Path, scene: list[Subblock], metadata: Element) -> Stack:
+    bounds = _bounds(scene)
+    _check_complete(path, scene, bounds)
+    files = {part: czi_segments.file_part(path, part) for part in sorted({0, *(s.part for s in scene)})}
+    tiles = [czi_segments.pixels(files[subblock.part], subblock) for subblock in scene]
+    if len({tile.shape[-1] for tile in tiles}) > 1:
+        raise InputError(f"{path} mixes grey and colour channels, which cannot be read as one image.")
+    distances = metadata.iterfind("Metadata/Scaling/Items/Distance")  # in metres
+    scale = {distance.get("Id", ""): float(distance.findtext("Value") or 0) * 1e6 for distance in distances}
+    scale["T"] = float(metadata.findtext(f"{_IMAGE}/Dimensions/T/Positions/Interval/Increment") or 0)
+    channels = [channel.get("Name", "") for channel in metadata.iterfind(f"{_IMAGE}/Dimensions/Channels/Channel")]
+    stack = Stack(
+        _mosaic(scene, tiles, bounds),
+        known_axes(["S" if name == _SAMPLES else name for name in bounds]),
+        scale,
+        tuple(channels[bounds["C"].start : bounds["C"].stop]),
+        path.name,
+        remarks=tuple(_remarks(path, scene, bounds, metadata)),
+        files=tuple(files.values()),
+    )
+    return as_planes(stack)
+
+
+def _check_complete(path: Path, scene: list[Subblock], bounds: dict[str, range]) -> None:
+    tiles = Counter(plane for plane, _ in {(_plane(s), s.start.get("M")) for s in scene})
+    found = sum(math.prod(size for _, _, size in plane) for plane in tiles)
+    expected = math.prod(len(span) for name, span in bounds.items() if name not in ("Y", "X", _SAMPLES))
+    if found < expected:
+        raise InputError(f"{path} is incomplete: it has {found} of its {expected} planes.")
+    if (fewest := min(tiles.values())) < (most := max(tiles.values())):
+        raise InputError(f"{path} is incomplete: a plane of its mosaic has {fewest} of its {most} tiles.")
+
+
+def _remarks(path: Path, scene: list[Subblock], bounds: dict[str, range], metadata: Element) -> Iterator[str]:
+    if any(subblock.stored != subblock.size for subblock in scene):  # as in Airyscan and PALM
+        yield f"{path.name} stores pixels on another grid than the image's; each is read from the nearest."
+    for name in "TZC":
+        if (stated := int(metadata.findtext(f"{_IMAGE}/Size{name}") or 0)) > len(bounds[name]):
+            yield f"The metadata of {path.name} give {name} a size of {stated}, but this image has {len(bounds[name])}."
+
+
+def _mosaic(scene: list[Subblock], tiles: list[Sliceable], bounds: dict[str, range]) -> LazyArray:
+    """Later tiles lie on top, and what no tile covers is 0."""
+    *names, _ = bounds
+    starts = np.array([[subblock.start.get(name, 0) for name in names] for subblock in scene])
+    stops = starts + [[subblock.size.get(name, 1) for name in names] for subblock in scene]
+    dtype = np.result_type(*{tile.dtype for tile in tiles})
+
+    def read(key: Key) -> Array:
+        *spans, samples = (
+            np.arange(span.start, span.stop)[part] for span, part in zip(bounds.values(), key, strict=True)
+        )
+        wanted = [np.atleast_1d(span) for span in spans]
+        block = np.zeros((*map(len, wanted), len(bounds[_SAMPLES])), dtype)
+        if block.size:
+            touched = ((starts <= [at.max() for at in wanted]) & (stops > [at.min() for at in wanted])).all(1)
+            for number in np.flatnonzero(touched):
+                inside = [(a <= at) & (at < b) for at, a, b in zip(wanted, starts[number], stops[number], strict=True)]
+                places = dict(
+                    zip(names, np.ix_(*(at[mask] for at, mask in zip(wanted, inside, strict=True))), strict=True)
+                )
+                block[np.ix_(*inside)] = _picked(scene[number], tiles[number], places)
+        block = czi_segments.swap_red_and_blue(block)[..., samples]
+        return block.reshape([size for at in (*spans, samples) for size in np.shape(at)])
+
+    return LazyArray(tuple(map(len, bounds.values())), dtype, read)
+
+
+def _picked(subblock: Subblock, tile: Sliceable, places: dict[str, Array]) -> Array:
+    """A tile's pixels on an open mesh of the image's coordinates."""
+    start, size, stored = subblock.start, subblock.size, subblock.stored
+    return tile[tuple((places[n] - start[n]) * stored[n] // size[n] if n in places else 0 for n in subblock.order)]
