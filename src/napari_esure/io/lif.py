@@ -1,36 +1,107 @@
-"""Leica LIF."""
+"""Leica LIF. An image is one block of the file, in which each channel has an offset and each dimension a stride."""
 
 from __future__ import annotations
 
-import weakref
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from napari_esure.data.lazy import one_at_a_time, stacked
-from napari_esure.data.stack import Key, Stack
-from napari_esure.io.common import Entry, known_axes, optional
+from napari_esure.data.lazy import stacked, transposed
+from napari_esure.data.stack import Array, Key, Stack
+from napari_esure.errors import InputError
+from napari_esure.io.binary import check_length, fields_at, starts_with
+from napari_esure.io.common import Entry, optional
+from napari_esure.io.scans import as_planes
+from napari_esure.io.units import step
+
+# The header, and the codes of the XML, as liffile documents them.
+MAGIC = b"\x70\0\0\0"
+HEADER, HEADER_SIZE = "<9xI", 13  # it ends with the length of the XML, in UTF-16 characters
+DIMENSION_IDS = {"1": "X", "2": "Y", "3": "Z", "4": "T"}
+RGB_TAGS = [1, 2, 3]
+FLOAT = "1"
+
+_DESCRIPTION = "Data/Image/ImageDescription"
+
+
+class _Dimension(NamedTuple):
+    axis: str
+    size: int
+    stride: int
+    step: float = 0.0
+
+
+class _Channel(NamedTuple):
+    offset: int
+    tag: int
+    dtype: np.dtype[Any]
 
 
 def entries(path: Path) -> list[Entry]:
-    with optional("liffile").LifFile(path) as file:
-        return [Entry(image.name, image.shape, partial(_load, path, n)) for n, image in enumerate(file.images)]
+    liffile = optional("liffile")
+    if starts_with(path, MAGIC):
+        check_length(path, HEADER_SIZE + 2 * fields_at(path, 0, HEADER)[0])
+    with liffile.LifFile(path) as file:
+        blocks = {name: range(block.offset, block.offset + block.size) for name, block in file.memory_blocks.items()}
+        images = [(image.name, image.xml_element) for image in file.images if not image.is_flim]
+    return [Entry(name, _shape(image), partial(_load, path, image, blocks)) for name, image in images]
 
 
-def _load(path: Path, number: int) -> Stack:
-    file = optional("liffile").LifFile(path)
-    image = file.images[number]
-    dims, shape, dtype = image.dims, image.shape, image.dtype
-    steps = {axis: abs(at[1] - at[0]) for axis, at in image.coords.items() if axis in "TZYX" and len(at) > 1}
-    lead = len(dims) - 2 - (dims[-1] == "S")
+def _shape(image: Element) -> tuple[int, ...]:
+    lead, dimensions, _ = _layout(image)
+    return tuple(d.size for d in sorted(lead + dimensions, key=lambda d: -d.stride) if d.size > 1)
 
-    def read(frame: int, key: Key) -> Any:
-        place = dict(zip(dims, map(int, np.unravel_index(frame, shape[:lead])), strict=False))
-        return image.frame(**place)[key]
 
-    data = one_at_a_time(stacked(shape[:lead], shape[lead:], dtype, read))
-    weakref.finalize(data, file.close)
-    scale = {axis: size * (1 if axis == "T" else 1e6) for axis, size in steps.items()}
-    return Stack(data, known_axes(dims), scale, name=path.name)
+def _layout(image: Element) -> tuple[list[_Dimension], list[_Dimension], list[_Channel]]:
+    """The axes that the channels make up; the axes of each channel; and the channels in the order of the first."""
+    dimensions = [_dimension(found.attrib) for found in image.iterfind(f"{_DESCRIPTION}/Dimensions/*")]
+    dimensions = [dimension for dimension in dimensions if dimension.size != 1 or dimension.axis in "YX"]
+    if all(dimension.axis != "Y" for dimension in dimensions):
+        dimensions.insert(0, _Dimension("Y", 1, max((dimension.stride for dimension in dimensions), default=0)))
+    channels = sorted(
+        (_channel(found.attrib) for found in image.iterfind(f"{_DESCRIPTION}/Channels/*")), key=lambda c: c.offset
+    )
+    triples = [sorted(channels[at : at + 3], key=lambda channel: channel.tag) for at in range(0, len(channels), 3)]
+    samples = 1
+    if triples and all([channel.tag for channel in triple] == RGB_TAGS for triple in triples):
+        interleaved = channels[1].offset - channels[0].offset == channels[0].dtype.itemsize
+        channels, samples = ([channel for triple in triples for channel in triple], 3) if interleaved else (channels, 1)
+    stride = channels[samples].offset - channels[0].offset if len(channels) > samples else 0
+    return [_Dimension("C", len(channels) // samples, stride), _Dimension("S", samples, -1)], dimensions, channels
+
+
+def _dimension(found: dict[str, str]) -> _Dimension:
+    axis, size = DIMENSION_IDS.get(found["DimID"], "Q"), int(found["NumberOfElements"])
+    length = abs(float(found["Length"])) if size > 1 and axis != "Q" else 0  # from the first element to the last
+    unit = found.get("Unit") or ("s" if axis == "T" else "m")
+    return _Dimension(axis, size, int(found["BytesInc"]), step(axis, length / max(size - 1, 1), unit))
+
+
+def _channel(found: dict[str, str]) -> _Channel:
+    itemsize = next((size for size in (1, 2, 4) if int(found["Resolution"]) <= 8 * size), 8)
+    kind = "f" if found["DataType"] == FLOAT else "u"
+    return _Channel(int(found["BytesInc"]), int(found["ChannelTag"]), np.dtype(f"<{kind}{itemsize}"))
+
+
+def _load(path: Path, image: Element, blocks: dict[str, range]) -> Stack:
+    lead, dimensions, channels = _layout(image)
+    memory = image.find("Memory")
+    if memory is None or (block := blocks.get(memory.get("MemoryBlockID", ""))) is None:
+        raise InputError(f"{path} is cut short or incomplete: it lacks the pixels of {image.get('Name')}.")
+    check_length(path, block.stop)
+    shape, strides = tuple(d.size for d in dimensions), tuple(d.stride for d in dimensions)
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if (needed := last + max(channel.offset + channel.dtype.itemsize for channel in channels)) > len(block):
+        raise InputError(f"{path} is incomplete: {image.get('Name')} has {len(block)} bytes of {needed}.")
+
+    def read(number: int, key: Key) -> Array:
+        mapped = np.memmap(path, np.uint8, "r", block.start, len(block))  # anew, so that nothing stays open
+        return np.ndarray(shape, channels[number].dtype, mapped, channels[number].offset, strides)[key]
+
+    data = stacked(tuple(d.size for d in lead), shape, np.result_type(*{c.dtype for c in channels}), read)
+    axes = lead + dimensions
+    stack = Stack(data, "".join(d.axis for d in axes), {d.axis: d.step for d in dimensions}, name=path.name)
+    return as_planes(transposed(stack, sorted(range(len(axes)), key=lambda place: -axes[place].stride)))

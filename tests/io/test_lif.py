@@ -1,0 +1,109 @@
+import struct
+
+import liffile
+import numpy as np
+import pytest
+from reader_checks import (
+    assert_any_name_serves,
+    assert_cuts_are_refused,
+    assert_few_stay_open,
+    assert_holds,
+    assert_refused,
+    values,
+)
+
+import napari_esure as ne
+
+DIMENSIONS = {"X": (1, 1e-7, "m"), "Y": (2, 2e-7, "m"), "Z": (3, -5e-7, "m"), "T": (4, 0.25, "s"), "Q": (5, 1e-8, "m")}
+SCALE = {"X": 0.1, "Y": 0.2, "Z": 0.5, "T": 0.25}
+
+
+def element(number, axes, data, **claimed):
+    """`data` are as they are stored, so S is BGR. `claimed` overrides the sizes."""
+    sizes, strides = dict(zip(axes, data.shape, strict=True)) | claimed, dict(zip(axes, data.strides, strict=True))
+    channels = "".join(
+        f'<ChannelDescription DataType="{int(data.dtype.kind == "f")}" ChannelTag="{3 - s if "S" in axes else 0}" '
+        f'Resolution="{12 if data.itemsize == 2 else 8 * data.itemsize}" NameOfMeasuredQuantity="" Min="0" Max="1" '
+        'Unit="" LUTName="Gray" IsLUTInverted="0" BitInc="0" '
+        f'BytesInc="{c * strides.get("C", 0) + s * data.itemsize}"/>'
+        for c, s in np.ndindex(sizes.get("C", 1), sizes.get("S", 1))
+    )
+    dimensions = "".join(
+        f'<DimensionDescription DimID="{code}" NumberOfElements="{sizes[axis]}" Origin="0" '
+        f'Length="{step * (sizes[axis] - 1)}" Unit="{unit}" BitInc="0" BytesInc="{strides[axis]}"/>'
+        for axis, (code, step, unit) in DIMENSIONS.items()
+        if axis in axes
+    )
+    return (
+        f'<Element Name="Series{number}"><Data><Image><ImageDescription><Channels>{channels}</Channels>'
+        f"<Dimensions>{dimensions}</Dimensions></ImageDescription></Image></Data>"
+        f'<Memory Size="{data.nbytes}" MemoryBlockID="MemBlock_{number}"/></Element>'
+    )
+
+
+def write(path, *images, **claimed):
+    elements = "".join(element(number, *image, **claimed) for number, image in enumerate(images))
+    project = f'<Element Name="a"><Children>{elements}</Children></Element>'
+    xml = f'<LMSDataContainerHeader Version="2">{project}</LMSDataContainerHeader>'
+    content = struct.pack("<IIBI", 0x70, 2 * len(xml) + 5, 0x2A, len(xml)) + xml.encode("utf-16-le")
+    for number, (_, data) in enumerate(images):
+        name = f"MemBlock_{number}"
+        content += struct.pack("<IIBQBI", 0x70, 2 * len(name) + 14, 0x2A, data.nbytes, 0x2A, len(name))
+        content += name.encode("utf-16-le") + data.tobytes()
+    path.write_bytes(content)
+    return path
+
+
+def image(axes, dtype="u2"):
+    return values(*({"T": 5, "Z": 6, "C": 2, "Q": 4, "Y": 9, "X": 14, "S": 3}[axis] for axis in axes), dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "f4"])
+@pytest.mark.parametrize("axes", ["YX", "TZCYX", "CTZYX", "ZYCX", "YZX", "QZYX", "ZYXS", "CYXS"])
+def test_any_stored_order(tmp_path, axes, dtype):
+    path = write(tmp_path / "a.lif", (axes, stored := image(axes, dtype)))
+    stack = ne.open_stack(path)
+    assert_holds(stack, axes, expected := stored[..., ::-1] if "S" in axes else stored)
+    assert (stack.scale, stack.remarks) == (pytest.approx({a: SCALE[a] for a in axes if a in SCALE}), ())
+    np.testing.assert_array_equal(liffile.imread(path), expected)  # so the file is as its library understands it
+
+
+@pytest.mark.parametrize(
+    ("stored", "axes", "scale"),
+    [
+        ("ZX", "YX", {"Y": 0.5}),
+        ("ZCX", "YCX", {"Y": 0.5}),
+        ("TCZX", "TCYX", {"Y": 0.5, "T": 0.25}),
+        ("CTX", "CYX", {}),
+        ("QX", "YX", {}),
+    ],
+)
+def test_the_slow_axis_of_a_line_scan_is_y(tmp_path, stored, axes, scale):
+    stack = ne.open_stack(write(tmp_path / "a.lif", (stored, image(stored))))
+    assert_holds(stack, axes, image(stored))
+    assert stack.scale == pytest.approx({"X": 0.1, **scale})
+    assert f"{stored[axes.index('Y')]} axis is read as Y" in stack.remarks[0]
+
+
+def test_a_line_scan_may_list_a_single_row(tmp_path):
+    assert_holds(ne.open_stack(write(tmp_path / "a.lif", ("ZYX", values(6, 1, 14)))), "YX", values(6, 14))
+
+
+def test_padded_rows(tmp_path):
+    assert_holds(ne.open_stack(write(tmp_path / "a.lif", ("ZYX", image("ZYX")), X=13)), "ZYX", image("ZYX")[..., :13])
+
+
+def test_each_series_is_an_image(tmp_path):
+    path = write(tmp_path / "a.lif", ("CYX", image("CYX")), ("ZX", image("ZX")))
+    assert ne.open_stack(path).images == ("0: Series0 (2, 9, 14)", "1: Series1 (6, 14)")
+    assert_holds(ne.open_stack(path, image="Series1"), "YX", image("ZX"))
+
+
+@pytest.mark.parametrize("planes", [7, 10**9])
+def test_more_planes_than_are_stored_are_refused(tmp_path, planes):
+    assert_refused(write(tmp_path / "a.lif", ("ZYX", image("ZYX")), ("YX", values(99, 99)), Z=planes), "incomplete")
+
+
+@pytest.mark.parametrize("check", [assert_cuts_are_refused, assert_few_stay_open, assert_any_name_serves])
+def test_as_a_file(tmp_path, check):
+    check(write(tmp_path / "a.lif", ("ZCYX", image("ZCYX"))))
