@@ -2,33 +2,124 @@
 
 from __future__ import annotations
 
-import weakref
+import math
+import struct
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from napari_esure.data.lazy import one_at_a_time, stacked
+from napari_esure.data.lazy import stacked
 from napari_esure.data.stack import Array, Key, Stack
+from napari_esure.errors import InputError
+from napari_esure.io.binary import bytes_at, fields_at, starts_with
 from napari_esure.io.common import Entry, known_axes, optional
+from napari_esure.io.handles import Handle
+from napari_esure.io.limits import check_fits
+from napari_esure.io.scans import as_planes
+
+# As in the source of nd2. A file ends with a signature, and the position of the map of its chunks.
+MAGIC, SIGNATURE = b"\xda\xce\xbe\x0a", b"ND2 CHUNK MAP SIGNATURE 0000001!"
+LEGACY_MAGIC, LEGACY_SIGNATURE = b"\0\0\0\x0c", b"LABORATORY IMAGING ND BOX MAP 00"
+TRAILER = struct.Struct("<32sQ")
+CHUNK_HEADER = struct.Struct("<4xIQ")  # the lengths of its name and of its data
+MAP_ENTRY = struct.Struct("<Q8x")  # after the chunk's name, which ends with "!": its position
+FRAME_HEADER = 4096  # bytes of a frame's chunk before its pixels
 
 
 def entries(path: Path) -> list[Entry]:
-    file = optional("nd2").ND2File(path)
-    axes, shape = known_axes(list(file.sizes)), tuple(file.shape)
-    lead = sum(axis not in "CYXS" for axis in axes)
+    handle = Handle(partial(optional("nd2").ND2File, path.absolute()))
+    positions = _frame_positions(path)
+    try:
+        with handle() as file:
+            stack = _load(path, file, handle, positions)
+    finally:
+        handle.close()
+    return [Entry("", stack.shape, lambda: stack)]
+
+
+def _load(path: Path, file: Any, handle: Handle, positions: dict[int, int] | None) -> Stack:
+    loops = {axis: size for axis, size in file.sizes.items() if axis not in tuple("CYXS")}
+    frame = tuple(file.sizes.get(axis, 1) for axis in "CYXS")
+    _check_frames(path, file.attributes, math.prod(loops.values()), positions)
+    if file.attributes.compressionType == "lossless":
+        check_fits(f"Each frame of {path.name}", frame, file.dtype.itemsize)
 
     def read(number: int, key: Key) -> Array:
-        if number % 64 == 63:  # the library maps the file, and pages that were read would stay in memory
-            file.close()
-            file.open()
-        frame: Array = file.read_frame(number).reshape(shape[lead:])[key].copy()
-        return frame
+        with handle() as file:
+            if number % 64 == 63:  # the library maps the file, and pages that were read would stay in memory
+                file.close()
+                file.open()
+            pixels: Array = file.read_frame(number).reshape(frame)[key].copy()
+        return pixels
 
-    data = one_at_a_time(stacked(shape[:lead], shape[lead:], file.dtype, read))
-    weakref.finalize(data, file.close)
     channels = file.metadata.channels or []
     calibrated = channels[0].volume.axesCalibrated if channels else (False,) * 3
     scale = {axis: size for axis, size, known in zip("XYZ", file.voxel_size(), calibrated, strict=True) if known}
+    phases = _phases(file) if "T" in loops else []
+    if phases:
+        scale["T"] = _interval_ms(file, loops, *phases[0]) / 1000
+    uneven = len({phase.periodMs for phase, _ in phases}) > 1
+    stack = Stack(
+        stacked(tuple(loops.values()), frame, file.dtype, read),
+        known_axes([*loops, *"CYXS"]),
+        scale,
+        tuple(channel.channel.name for channel in channels),
+        path.name,
+        remarks=(f"The phases of {path.name} have different intervals; that of the first is used.",) * uneven,
+    )
+    return as_planes(stack)
+
+
+def _phases(file: Any) -> list[tuple[Any, int]]:
+    """The settings of each phase of the time series, and its number of time points."""
     for loop in file.experiment:
-        if loop.type in ("TimeLoop", "NETimeLoop"):
-            scale["T"] = (loop.parameters if loop.type == "TimeLoop" else loop.parameters.periods[0]).periodMs / 1000
-    stack = Stack(data, axes, scale, tuple(channel.channel.name for channel in channels), path.name)
-    return [Entry("", shape, lambda: stack)]
+        if loop.type == "TimeLoop":
+            return [(loop.parameters, loop.count)]
+        if loop.type == "NETimeLoop":
+            return [(period, period.count) for period in loop.parameters.periods]
+    return []
+
+
+def _interval_ms(file: Any, loops: dict[str, int], phase: Any, count: int) -> float:
+    """With "no delay" the set period is 0. The file then has the measured average, or at least the frames' times."""
+    for period in (phase.periodMs, phase.periodDiff.avg if phase.periodDiff else 0):
+        if period > 0:
+            return float(period)
+    frames = math.prod(list(loops.values())[list(loops).index("T") + 1 :])  # of one time point
+    with suppress(IndexError, AttributeError):  # no times were kept, or they are in a legacy file's own form
+        first, last = (file.frame_metadata(t * frames).channels[0].time.relativeTimeMs for t in (0, count - 1))
+        return float(last - first) / max(count - 1, 1)
+    return 0.0
+
+
+def _frame_positions(path: Path) -> dict[int, int] | None:
+    """From the map of chunks, which the library does not expose. None for a legacy file."""
+    modern = starts_with(path, MAGIC)
+    if not modern and not starts_with(path, LEGACY_MAGIC):
+        return None  # the library says what it is not
+    signature, position = fields_at(path, max(path.stat().st_size - TRAILER.size, 0), TRAILER.format)
+    if signature != (SIGNATURE if modern else LEGACY_SIGNATURE):
+        raise InputError(f"{path} is cut short or still being written: it lacks the map that ends an ND2 file.")
+    if not modern:
+        return None
+    name_length, length = fields_at(path, position, CHUNK_HEADER.format)
+    chunks, at, positions = bytes_at(path, position + CHUNK_HEADER.size + name_length, length), 0, {}
+    while not chunks.startswith(SIGNATURE, at):
+        end = chunks.index(b"!", at)
+        kind, _, number = chunks[at:end].partition(b"|")
+        if kind == b"ImageDataSeq":
+            positions[int(number)] = MAP_ENTRY.unpack_from(chunks, end + 1)[0]
+        at = end + 1 + MAP_ENTRY.size
+    return positions
+
+
+def _check_frames(path: Path, attributes: Any, expected: int, positions: dict[int, int] | None) -> None:
+    """The library gives zeros for a frame that was never acquired, or that runs past the file's end."""
+    found = attributes.sequenceCount
+    if positions is not None:
+        size = 0 if attributes.compressionType == "lossless" else attributes.heightPx * attributes.widthBytes
+        last = path.stat().st_size - FRAME_HEADER - size
+        found = sum(number < expected and position <= last for number, position in positions.items())
+    if found < expected:
+        raise InputError(f"{path} is incomplete: it has {found} of its {expected} frames.")
