@@ -1,57 +1,210 @@
-"""MRC, of electron microscopy."""
+"""MRC, of electron microscopy, as CCP-EM's MRC2014 and IMOD's mrc_format.txt define it."""
 
 from __future__ import annotations
 
+import json
+import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from napari_esure.data.stack import Stack, Writable
+from napari_esure.data.stack import Array, Stack, Writable
+from napari_esure.errors import InputError
+from napari_esure.io.binary import bytes_at
 from napari_esure.io.common import Entry, Reordered, optional
 from napari_esure.io.raw import RawArray
 
+ByteOrder: TypeAlias = Literal["<", ">"]
+
 ANGSTROM = 1e-4  # micrometres
-TYPES = (np.int8, np.int16, np.uint16, np.float32, np.complex64)
+
+# MRC2014
+HEADER, LABELS, LABEL = 1024, 10, 80  # bytes; the number of labels; and the bytes of each
+MODES = {0: "i1", 1: "i2", 2: "f4", 4: "c8", 6: "u2", 12: "f2"}
+MACHINE_STAMPS: dict[ByteOrder, tuple[int, ...]] = {"<": (0x44, 0x44, 0, 0), ">": (0x11, 0x11, 0, 0)}
+IMAGE_STACK, VOLUME, VOLUME_STACKS = 0, 1, range(401, 631)  # space groups
+VERSION = 20141
+UNDETERMINED = (0, -1, -2, -1)  # dmin, dmax, dmean and rms
+
+# IMOD: its fields within MRC2014's spare bytes, its stamp, and two of its flags
+IMOD = {
+    "names": ["nint", "nreal", "stamp", "flags"],
+    "formats": ["i2", "i2", "i4", "i4"],
+    "offsets": [128, 130, 152, 156],
+}
+IMOD_STAMP, SIGNED_BYTES, HALF_BYTES = 1146047817, 1, 16
+SERIALEM_ITEMS = (2, 6, 4, 2, 2, 4, 2, 4, 2, 4, 2)  # bytes per section, for each bit of nreal
+
+_MODE_OF = {np.dtype(code): mode for mode, code in MODES.items()} | {np.dtype(np.uint8): 0}
+_STACK_SUFFIXES = {".st": "T", ".mrcs": "Q"}  # IMOD's tilt series, and RELION's particles
 
 
-def _raw(path: Path, file: Any) -> RawArray:
-    return RawArray(path, file.header.nbytes + int(file.header.nsymbt), file.data.shape, file.data.dtype)
+@dataclass(frozen=True)
+class Source:
+    """What a result takes from the file that it was made from."""
+
+    header: bytes
+    extended: bytes
+    order: ByteOrder
+    axes: str
+    shape: tuple[int, ...]
+
+
+def _views(data: bytearray | bytes, order: ByteOrder) -> tuple[Any, Any]:
+    """A header's standard fields, and IMOD's."""
+    standard = optional("mrcfile").dtypes.HEADER_DTYPE.newbyteorder(order)
+    return np.ndarray((), standard, data), np.ndarray((), np.dtype(IMOD).newbyteorder(order), data)  # type: ignore[call-overload]
+
+
+def _byte_order(data: bytes) -> ByteOrder:
+    """Old files have no machine stamp, and some programs write the wrong one."""
+
+    def implausibility(order: ByteOrder) -> tuple[bool, bool, int]:
+        header, _ = _views(data, order)
+        size = math.prod(int(header[key].astype(np.uint32)) for key in ("nx", "ny", "nz"))
+        return int(header["mode"]) not in MODES, header["machst"][0] != MACHINE_STAMPS[order][0], size
+
+    return min(MACHINE_STAMPS, key=implausibility)
 
 
 def entries(path: Path) -> list[Entry]:
-    with optional("mrcfile").mmap(path, permissive=True) as file:  # many programs bend the header's rules
-        if file.data is None:
-            raise ValueError("its header does not match its size")
-        data, header = _raw(path, file), file.header
-        stored = "".join({1: "X", 2: "Y", 3: "Z"}.get(int(header[key]), "?") for key in ("maps", "mapr", "mapc"))
-        axes = stored if len(data.shape) > 2 and sorted(stored) == list("XYZ") else "ZYX"
-        axes = ("Q" + axes)[-len(data.shape) :]
-        scale = {axis: float(file.voxel_size[axis.lower()]) * ANGSTROM for axis in "XYZ"}
-        extras = {"mrc": {key: header[key].copy() for key in ("origin", "nxstart", "nystart", "nzstart", "ispg")}}
-    return [Entry("", data.shape, lambda: Stack(data, axes, scale, name=path.name, extras=extras))]
+    optional("mrcfile")
+    data = bytes_at(path, 0, HEADER)
+    header, imod = _views(data, order := _byte_order(data))
+    dtype = _dtype(path, header, imod).newbyteorder(order)
+    shape, axes = _layout(path, header)
+    pixels = RawArray(path, HEADER + int(header["nsymbt"]), shape, dtype)
+    source = Source(data, bytes_at(path, HEADER, int(header["nsymbt"])), order, axes, shape)
+    stack = Stack(pixels, axes, _steps(header), name=path.name, guessed="T" in axes, extras={"mrc": source})
+    return [Entry("", shape, lambda: stack)]
+
+
+def _dtype(path: Path, header: Any, imod: Any) -> np.dtype[Any]:
+    mode, stamped = int(header["mode"]), imod["stamp"] == IMOD_STAMP
+    if mode not in MODES:
+        raise InputError(f"{path} is not an MRC file of a mode that can be read ({', '.join(map(str, MODES))}).")
+    if mode == 0 and stamped and imod["flags"] & HALF_BYTES:
+        raise InputError(f"{path} packs two pixels into each byte, which cannot be read.")
+    unsigned = not imod["flags"] & SIGNED_BYTES if stamped else header["dmax"] > np.iinfo(np.int8).max
+    return np.dtype(np.uint8 if mode == 0 and unsigned else MODES[mode])
+
+
+def _layout(path: Path, header: Any) -> tuple[tuple[int, ...], str]:
+    nz, ny, nx, mz, group = (int(header[key]) for key in ("nz", "ny", "nx", "mz", "ispg"))
+    if min(nz, ny, nx) < 0 or (group in VOLUME_STACKS and (mz < 1 or nz % mz)):
+        raise InputError(f"{path} is damaged: its header has nx {nx}, ny {ny}, nz {nz}, mz {mz} and ispg {group}.")
+    axes = _mapping(header) or "ZYX"
+    if group in VOLUME_STACKS:
+        return (nz // mz, mz, ny, nx), "Q" + axes
+    # Older programs give a volume the space group 0 too, but with an mz to match.
+    lead = _STACK_SUFFIXES.get(path.suffix.lower(), "T" if group == IMAGE_STACK and 1 in (mz, nz) else None)
+    if lead is None:
+        return (nz, ny, nx), axes
+    plane = axes[1:] if axes[0] == "Z" else "YX"
+    return ((nz, ny, nx), lead + plane) if nz > 1 else ((ny, nx), plane)
+
+
+def _mapping(header: Any) -> str | None:
+    """The axes along sections, rows and columns."""
+    numbers = [int(header[key]) for key in ("maps", "mapr", "mapc")]
+    return "".join("XYZ"[number - 1] for number in numbers) if sorted(numbers) == [1, 2, 3] else None
+
+
+def _steps(header: Any) -> dict[str, float]:
+    cell = {axis: (float(header["cella"][axis]), int(header[f"m{axis}"])) for axis in "xyz"}
+    return {axis.upper(): length / count * ANGSTROM for axis, (length, count) in cell.items() if count > 0}
 
 
 def obstacle(like: Stack, dtype: np.dtype[Any]) -> str | None:
-    if len(like.axes) > 3 or set(like.axes) & set("CS") or dtype not in TYPES:
-        return f"MRC holds one channel in up to three dimensions, and the result is {like.axes} of {dtype}"
+    if len(like.axes.replace("Z", "")) > 3 or set(like.axes) & set("CS") or dtype not in _MODE_OF:
+        return f"MRC holds one series of images or volumes, of one channel, and the result is {like.axes} of {dtype}"
     return None
 
 
 @contextmanager
 def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterator[Writable]:
-    mrcfile, original = optional("mrcfile"), like.extras.get("mrc")
-    order = sorted(range(len(like.axes)), key=lambda place: 0 if original else "YX".find(like.axes[place]))
+    source: Source | None = like.extras.get("mrc")
+    stored = source.axes if source and sorted(source.axes) == sorted(like.axes) else "ZYX"
+    order = sorted(range(len(like.axes)), key=lambda place: stored.find(like.axes[place]))
     shape = tuple(like.shape[place] for place in order)
-    with mrcfile.new_mmap(path, shape, mrcfile.utils.mode_from_dtype(dtype)) as file:
-        for key, value in (original or {}).items():
-            file.header[key] = value
-        if original and sorted(like.axes) == list("XYZ"):
-            file.header.maps, file.header.mapr, file.header.mapc = ("XYZ".index(axis) + 1 for axis in like.axes)
-        file.voxel_size = tuple(like.scale.get(axis, 0) / ANGSTROM for axis in "XYZ")
-        for start in range(0, min(len(record), 9 * 80), 80):
-            file.add_label(record[start : start + 80])
-        raw = _raw(path, file)
-    yield Reordered(raw.allocated(), order)
+    if not source or source.shape != shape or not (source.axes == stored or source.axes.endswith("YX")):
+        order = sorted(range(len(like.axes)), key=lambda place: "ZYX".find(like.axes[place]))
+        source = _new(tuple(like.shape[place] for place in order), "Z" in like.axes, source)
+    data = bytearray(source.header)
+    header, imod = _views(data, source.order)
+    _describe(header, imod, like, dtype, source.order)
+    _label(header, record)
+    path.write_bytes(data + source.extended)
+    start, dtype = HEADER + len(source.extended), dtype.newbyteorder(source.order)
+    with path.open("r+b") as file:
+        file.truncate(start + math.prod(source.shape) * dtype.itemsize)
+    yield Reordered(RawArray(path, start, source.shape, dtype).allocated(), order)
+    statistics = _statistics(RawArray(path, start, (math.prod(source.shape),), dtype))
+    header["dmin"], header["dmax"], header["dmean"], header["rms"] = statistics
+    if dtype == np.uint8 and header["dmax"] > np.iinfo(np.int8).max:
+        header["nversion"] = 0  # MRC2014 has only signed bytes
+    with path.open("r+b") as file:
+        file.write(data)
+
+
+def _new(shape: tuple[int, ...], has_depth: bool, other: Source | None) -> Source:
+    """A header with no cell. From that of an image of another shape, only the origin still holds."""
+    data = bytearray(HEADER)
+    header, _ = _views(data, "<")
+    header["nx"] = header["mx"] = shape[-1]
+    header["ny"] = header["my"] = shape[-2]
+    header["nz"], header["mz"] = math.prod(shape[:-2]), shape[-3] if has_depth else 1
+    header["ispg"] = VOLUME_STACKS.start if len(shape) == 4 else VOLUME if has_depth else IMAGE_STACK
+    header["cellb"] = (90, 90, 90)
+    if other:
+        header["origin"] = _views(other.header, other.order)[0]["origin"]
+    return Source(bytes(data), b"", "<", "", shape)
+
+
+def _describe(header: Any, imod: Any, like: Stack, dtype: np.dtype[Any], order: ByteOrder) -> None:
+    """Set the type and the calibration, and what MRC2014 asks for but an older header lacks."""
+    header["mode"], header["nversion"] = _MODE_OF[dtype], VERSION
+    header["map"], header["machst"] = b"MAP ", MACHINE_STAMPS[order]
+    if not _mapping(header):
+        header["mapc"], header["mapr"], header["maps"] = 1, 2, 3
+    steps = _steps(header)
+    for axis in "xyz":
+        if (size := like.scale.get(axis.upper())) and size != steps.get(axis.upper()):
+            header[f"m{axis}"] = max(header[f"m{axis}"], 1)
+            header["cella"][axis] = min(size / ANGSTROM * int(header[f"m{axis}"]), float(np.finfo(np.float32).max))
+    if dtype.itemsize == 1:
+        flags = imod["flags"] & ~SIGNED_BYTES if imod["stamp"] == IMOD_STAMP else 0
+        imod["stamp"], imod["flags"] = IMOD_STAMP, flags | SIGNED_BYTES * (dtype.kind == "i")
+    if header["nsymbt"] and not header["exttyp"].item().isalnum():
+        nint, nreal = int(imod["nint"]), int(imod["nreal"])
+        serialem = nint == sum(size for bit, size in enumerate(SERIALEM_ITEMS) if nreal >> bit & 1)
+        header["exttyp"] = b"CCP4" if nint == nreal == 0 else b"SERI" if serialem else b"AGAR"
+
+
+def _label(header: Any, record: str) -> None:
+    """The record in printable ASCII, after as many of the input's labels as leave it room."""
+    text = re.sub("[^ -~]", lambda odd: json.dumps(odd[0])[1:-1].replace("\x7f", " "), re.sub(r"\s+", " ", record))
+    own = [text[start : start + LABEL].encode() for start in range(0, len(text), LABEL)]
+    own = [label for label in own if label.strip()][:LABELS]
+    older = [label for label in header["label"].tolist()[: max(int(header["nlabl"]), 0)] if label.strip()]
+    labels = older[: LABELS - len(own)] + own
+    header["label"], header["nlabl"] = labels + [b""] * (LABELS - len(labels)), len(labels)
+
+
+def _statistics(values: RawArray) -> tuple[float, float, float, float]:
+    """The minimum, maximum, mean and standard deviation, a part at a time."""
+    rows, part = [], 2**20  # 8 MB in double precision
+    for start in range(0, values.shape[0], part):
+        block: Array = values[start : start + part]
+        if block.dtype.kind == "c" or not np.isfinite(block).all():
+            return UNDETERMINED
+        block = block.astype(float)
+        rows.append((block.size, block.min(), block.max(), block.mean(), block.var()))
+    sizes, lows, highs, means, variances = np.transpose(rows)
+    mean = np.average(means, weights=sizes)
+    return lows.min(), highs.max(), mean, np.sqrt(np.average(variances + (means - mean) ** 2, weights=sizes))
