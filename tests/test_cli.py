@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -9,20 +10,11 @@ import numpy as np
 import pytest
 import tifffile
 from scenes import blobs, rmse, white
-from typer.testing import CliRunner
+from script import run, visible
 
 import napari_esure as ne
-from napari_esure import journal, training
-from napari_esure.cli import app
+from napari_esure import training
 from napari_esure.model import starting_model
-
-
-def run(*words):
-    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
-
-
-def visible(folder):
-    return sorted(path.name for path in folder.iterdir() if path.name != journal.NAME)
 
 
 @pytest.fixture(autouse=True)
@@ -213,6 +205,25 @@ def test_merging_keeps_the_stored_type(noisy, clean):
         np.save(name, (image + 100).astype(np.uint16))
     run("denoise", "a.npy", "--pair", "b.npy", "--merge", "--dtype", "same", "-o", "out.png", "--steps", 1)
     assert ne.open_stack("out.png").dtype == np.uint16
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_odd_names_and_a_windows_code_page_give_no_traceback(tmp_path):
+    name = os.fsdecode(b"[/b]caf\xe9 {0}".replace(b"/", b""))
+    shutil.copy("in.tif", f"{name}.tif")
+    words = ["denoise", f"{name}.tif", "-o", f"{name}.ome.tif", "--report", f"{name}.html", "--save-model", name]
+    for line in (["estimate", "in.tif"], ["denoise", "--help"], [*words, "--steps", "1"]):
+        code_page = os.environ | {"PYTHONIOENCODING": "cp1252"}
+        subprocess.run([sys.executable, "-m", "napari_esure", *line], env=code_page, check=True, capture_output=True)
+    assert (ne.open_stack(f"{name}.ome.tif").scale["X"], ne.Denoiser.load(name).description.steps) == (0.2, 1)
+
+
+def test_the_report_says_where_training_started(tmp_path):
+    run("train", "in.tif", "-o", "first", "--steps", 1, "--network", "dncnn", "--batch", 1)
+    words = "--start-from", "first", "--steps", 1, "--batch", 1, "--passes", 1, "--report", "r.html"
+    run("denoise", "in.tif", "-o", "out.tif", *words)
+    methods = (tmp_path / "r.html").read_text("utf-8").partition("methods section")[2]
+    assert ["DnCNN" in methods, "an earlier model" in methods, "unet" in methods] == [True, True, False]
 
 
 def test_reconstruct_reads_a_boolean_mask(clean):

@@ -16,6 +16,7 @@ from napari_esure import training
 from napari_esure.batch import Applying, write_result
 from napari_esure.events import Checkpoint, Notice, finish
 from napari_esure.fitting import Fit, Source
+from napari_esure.io.guard import Guard
 from napari_esure.noise.neighbourhood import Neighbourhood
 from napari_esure.patches import Patches, collect
 from napari_esure.prediction import Predictor
@@ -183,7 +184,8 @@ def test_a_failure_or_a_stop_leaves_no_file_and_no_thread(denoiser, noisy, tmp_p
         raise ne.InputError("The disk is gone")
 
     restoration = finish(denoiser.prepare(ne.Stack(np.stack([noisy] * 4), "QYX"), passes=1))
-    work, threads = write_result(denoiser, restoration, tmp_path / "out.tif", Applying()), set(threading.enumerate())
+    output = Guard().claim(tmp_path / "out.tif")
+    work, threads = write_result(denoiser, restoration, output, Applying()), set(threading.enumerate())
     if failing:
         monkeypatch.setattr(f"napari_esure.{failing}", fail)
         with pytest.raises(ne.InputError, match="is gone"):

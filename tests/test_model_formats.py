@@ -39,3 +39,30 @@ def test_a_released_format_opens_whole(tmp_path, number):
     about, header = denoiser.description, frozen["header"]
     assert (about.settings.sigma, about.steps, len(about.history)) == (11, header["steps"], len(header["history"]))
     assert about.calibrations[0].measured[0].sigma == header["calibrations"][0]["measured"][0]["sigma"]
+
+
+def test_any_change_to_a_saved_model_is_noticed(tmp_path, model_path):
+    whole = model_path.read_bytes()
+    for place in (len(whole) // 2, len(whole) - 2, whole.index(b".", whole.index(b"sigma_mad")) + 1):
+        (tmp_path / "model").write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with pytest.raises(ne.InputError, match="checksum"):
+            ne.Denoiser.load(tmp_path / "model")
+
+
+SPOILT = {
+    "sigma": lambda header: header["calibrations"][0]["noise"][0].update(sigma=float("nan")),
+    "lags": lambda header: header["calibrations"][0]["noise"][0].update(autocorrelation=[]),
+    "no models": lambda header: header["calibrations"][0].update(measured=[]),
+    "no calibrations": lambda header: header.update(calibrations=[]),
+    "method": lambda header: header.update(method="other"),
+    "optimism": lambda header: header.update(optimism=[]),
+    "history": lambda header: header["history"][0].update(loss="<b>"),
+}
+
+
+@pytest.mark.parametrize("fault", SPOILT)
+def test_a_header_is_validated_without_a_checksum_too(tmp_path, fault):
+    frozen = json.loads(Path(__file__).with_name("model_format_1.json").read_text())
+    SPOILT[fault](frozen["header"])
+    with pytest.raises(ne.InputError, match="damaged"):
+        restored(frozen, tmp_path / "model.safetensors")

@@ -57,7 +57,7 @@ def test_the_order_of_axes_does_not_matter(denoiser):
 
 def test_rgb_is_restored_and_alpha_passes_through():
     clean = STILL[0, ..., None] * [1, 0.7, 0.4, 1]
-    image = white(clean, 10)
+    image = white(clean, [10, 10, 10, 0])
     restored = ne.denoise(image, steps=2)
     assert rmse(restored[..., :3], clean[..., :3]) < 4.5
     np.testing.assert_allclose(restored[..., 3], image[..., 3], rtol=1e-6)

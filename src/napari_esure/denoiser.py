@@ -150,7 +150,10 @@ def calibrated(surveys: Sequence[Survey], calibrations: Sequence[Calibration]) -
         expected = calibrations[min(number, len(calibrations) - 1)]
         pairs = zip(expected.measured, survey.measured, strict=False)
         if expected.speckle == survey.channel.speckle and all(agree(a, b, tolerance) for a, b in pairs):
-            survey = replace(survey, noise=expected.noise)
+            # The level of Gaussian noise is only an origin, which must lie near the data for float32 to hold them.
+            both = zip(expected.noise, survey.noise, strict=True)
+            noise = (replace(model, level=own.level) if model.model == "gaussian" else model for model, own in both)
+            survey = replace(survey, noise=tuple(noise))
         elif survey.is_noisy and not agree(expected.measured[0], survey.measured[0], 0.2):
             yield Notice(
                 f"{survey.title} has {describe(survey.noise[0])}, where training had {describe(expected.noise[0])}; "

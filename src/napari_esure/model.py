@@ -71,7 +71,7 @@ class Model(nn.Module):
         if neighbours is not None:
             # An absent neighbour and a duplicated one are both zero: neither tells anything.
             others = torch.stack([noise.stabilise(plane) for plane in neighbours.planes.unbind(1)], 1)
-            weight = neighbours.present[..., None, None, None] * INPUT_SCALE
+            weight = neighbours.present[..., None, None, None].to(u.dtype) * INPUT_SCALE
             differences = ((others - u[:, None]) * weight).flatten(1, 2)
         turns = orientations or (0,)
         restored = (noise.unstabilise(u - self._noise_in(image, differences, noise, turn)) for turn in turns)

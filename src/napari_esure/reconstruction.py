@@ -32,7 +32,7 @@ from napari_esure.operators import Operator
 from napari_esure.operators.convolution import Convolution
 from napari_esure.operators.fourier import Fourier
 from napari_esure.settings import NoiseSettings, ReconstructionSettings, as_options
-from napari_esure.survey import survey_stack
+from napari_esure.survey import ABSURD, survey_stack
 
 LARGEST = 2**26  # values of one plane or volume, which is solved whole
 WIDEST_RANGE = 1e9  # in σ; the solver sums squares in float32
@@ -178,7 +178,7 @@ class Reconstruction:
 
 
 def _in_sigmas(y: Array, sigma: float) -> Array:
-    if np.abs(y).max() > WIDEST_RANGE * sigma:
+    if not sigma / ABSURD <= (np.abs(y).max() or sigma) <= WIDEST_RANGE * sigma:
         raise InputError(f"σ = {sigma:g} is out of all proportion to the measurements.")
     return y / sigma
 

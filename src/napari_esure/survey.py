@@ -29,7 +29,7 @@ from napari_esure.settings import NoiseSettings
 SAMPLE = 700_000  # pixels
 MOST_READ = 16_000_000
 WIDEST_RANGE = 1e60  # the fits take fourth powers of the values, in float64
-ABSURD = 1e4  # a given figure this many times too large or small is no estimate but a slip
+ABSURD = 1e4  # a given figure this far from σ, or its root times the data's range, is no estimate but a slip
 LITTLE_NOISE = 0.06  # of the image's standard deviation
 
 
@@ -277,7 +277,12 @@ def _check_figures(survey: Survey) -> None:
     for found, used in zip(survey.measured, survey.noise, strict=True):
         if used != found and used.sigma > 0:
             figures = used.sigma, used.gain, used.skew, used.read_noise, used.row_sigma, used.column_sigma
-            if not found.sigma / ABSURD <= used.sigma <= max(figures) <= ABSURD * min(used.sigma, survey.peak):
+            if (
+                not found.sigma / ABSURD
+                <= used.sigma
+                <= max(figures)
+                <= min(ABSURD * used.sigma, ABSURD**0.5 * survey.peak)
+            ):
                 raise InputError(
                     f"{survey.title}: the noise settings are out of all proportion to the data, "
                     f"which show {describe(found)}."

@@ -78,6 +78,7 @@ def test_the_preview_follows_the_slider_and_stop_keeps_the_model(make, qtbot, se
     viewer.dims.set_point(0, 12)
     qtbot.waitUntil(lambda: viewer.layers[1].translate[0] == 12, timeout=60_000)
     assert rmse(viewer.layers[1].data, clean[4]) < 4
+    qtbot.waitUntil(lambda: train.session.denoiser is not None, timeout=60_000)
     train.stop_button.click()
     settle(train)
     steps = train.session.denoiser.description.steps

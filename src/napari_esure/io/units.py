@@ -44,7 +44,7 @@ def calibration(steps: Mapping[str, tuple[float, str | None]]) -> tuple[dict[str
     """A stack's scale; and the steps in other units or in none, which a result is to keep as they are."""
     scale = {axis: step(axis, size, unit) for axis, (size, unit) in steps.items()}
     others = {axis: (size, str(unit or "")) for axis, (size, unit) in steps.items() if size > 0 and not scale[axis]}
-    return scale, {axis: pair for axis, pair in others.items() if pair not in ((1, ""), (1, "pixel"))}
+    return scale, {axis: pair for axis, pair in others.items() if pair != (1, "")}
 
 
 def step_and_unit(stack: Stack, axis: str, micrometre: str, second: str) -> tuple[float, str]:

@@ -43,6 +43,7 @@ def described(stack: Stack, file: Any) -> Stack:
     else:
         sizes = pixel_sizes(file) | {"Z": abs(info.get("spacing", 1))}
         steps = {axis: (size, info.get(f"{axis.lower()}unit", info.get("unit"))) for axis, size in sizes.items()}
+        steps = {axis: (size, unit) for axis, (size, unit) in steps.items() if unit not in (None, "pixel", "pixels")}
         steps["T"] = info.get("finterval", 0), info.get("tunit", "s")
     scale, other_steps = calibration(steps)
     labels, count = np.atleast_1d(info.get("Labels", [])).tolist(), info.get("channels", 1)

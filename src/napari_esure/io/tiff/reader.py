@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +30,8 @@ from napari_esure.io.tiff import geotiff, imagej, ome, vendors
 from napari_esure.io.tiff.pixels import path_of, pixels_of
 
 # tifffile only logs these, and then returns fewer planes, zeros, or no calibration.
-_DAMAGE = re.compile("invalid page offset|invalid offset to (first )?page|corrupted (tag list|file)|failed to reshape")
+_DAMAGE = re.compile("invalid (page offset|offset to .*page|circular)|corrupted (tag list|file)|failed to reshape")
+_BROKEN_LIST = re.compile("corrupted|suspicious number of tags|requires a buffer")  # and it raises these
 _LOST_TAG = re.compile(r"TiffTag (\d+) @\d+> invalid value offset")
 _NEEDED_PRIVATE_TAGS = (33628, 33629, 34412, 50838, 50839, *geotiff.TAGS)  # of STK, LSM and ImageJ
 _FIRST_PRIVATE_TAG = 32768
@@ -70,6 +72,10 @@ def _refusing_damage(path: Path) -> Iterator[None]:
     logger.addFilter(listen)
     try:
         yield
+    except (tifffile.TiffFileError, struct.error) as error:
+        if _BROKEN_LIST.search(str(error)):
+            complaints.append(str(error))
+        raise
     finally:
         logger.removeFilter(listen)
         if complaints:  # the cause of any error that followed, too

@@ -12,6 +12,7 @@ from napari_esure.io.units import step
 
 # In micrometres. A plain TIFF with larger pixels describes a print or a screen, and these are mostly given in inches.
 COARSEST_RESOLUTION, COARSEST_IN_INCHES = 50.0, 10.0
+SHORTEST_TIMED = 0.01  # seconds; ten ticks of MetaMorph's clock
 
 
 def scale_and_channels(file: Any, kind: str) -> tuple[dict[str, float], tuple[str, ...]]:
@@ -24,7 +25,8 @@ def scale_and_channels(file: Any, kind: str) -> tuple[dict[str, float], tuple[st
         unit = info.get("CalibrationUnits") if info.get("SpatialCalibration", True) else None
         scale = {axis: step(axis, info.get(f"{axis}Calibration"), unit) for axis in "XY"}
         intervals = np.diff(np.array(info.get("TimeCreated", []), float)) / 1000  # milliseconds since midnight
-        scale["T"] = float(np.median(intervals)) if intervals.size else 0
+        interval = float(np.median(intervals)) if intervals.size else 0
+        scale["T"] = interval * (interval >= SHORTEST_TIMED)
         return scale | {"Z": float(np.median(np.abs(info.get("ZDistance", 0))))}, ()
     if file.is_scanimage:
         return _scanimage(file)

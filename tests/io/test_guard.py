@@ -1,0 +1,91 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from reader_checks import pixels, values
+
+import napari_esure as ne
+from napari_esure.io import guard, writing
+from napari_esure.io.guard import Guard
+
+STACK = ne.Stack(values(9, 7), "YX")
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_an_input_is_recognised_under_any_name(tmp_path):
+    ne.write_stack("a.tif", STACK)
+    ne.write_stack("a.zarr", STACK)
+    ne.write_stack("outer.zarr", STACK)
+    ne.write_stack("outer.zarr/0/inner.npy", STACK)
+    os.link("a.tif", "hard.tif")
+    (tmp_path / "soft.tif").symlink_to("a.tif")
+    (tmp_path / "here").symlink_to(tmp_path)
+    guarded = Guard([tmp_path / name for name in ("soft.tif", "a.zarr", "outer.zarr/0/inner.npy")], overwrite=True)
+    for name in ("a.tif", "hard.tif", "soft.tif", "here/a.tif", "a.zarr/../a.tif", "here/a.zarr/0/b.tif", "outer.zarr"):
+        with pytest.raises(ne.InputError, match="never replaced"):
+            guarded.claim(tmp_path / name)
+
+
+@pytest.mark.parametrize("names", [("a.zarr", "a.zarr/m"), ("a.zarr/m", "a.zarr"), ("b.tif", "B.TIF")])
+def test_no_output_lands_on_or_in_another(tmp_path, names):
+    ne.write_stack("a.zarr", STACK)
+    (guarded := Guard(overwrite=True)).claim(tmp_path / names[0])
+    with pytest.raises(ne.InputError, match="two outputs"):
+        guarded.claim(tmp_path / names[1])
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.zarr"])
+def test_a_file_that_appears_meanwhile_is_kept(tmp_path, name):
+    output = Guard().claim(tmp_path / name)
+    with pytest.raises(ne.InputError, match="exists"), writing.created(output, STACK, STACK.dtype):
+        ne.write_stack(name, STACK)
+    np.testing.assert_array_equal(pixels(ne.open_stack(name)), STACK.data)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_the_library_replaces_its_results_but_no_input(tmp_path, noisy):
+    for name in ("a.npy", "second.npy", "b.npy"):
+        np.save(name, noisy + np.random.default_rng(len(name)).normal(0, 30, noisy.shape))
+    denoiser = ne.train("a.npy", pair="second.npy", steps=1)
+    ne.write_stack("out.npy", STACK)
+    ne.write_stack("out.npy", result := denoiser.apply_lazily("b.npy", passes=1))
+    for name in ("a.npy", "second.npy", "b.npy"):
+        with pytest.raises(ne.InputError, match="never replaced"):
+            ne.write_stack(name, result)
+    with pytest.raises(ne.InputError, match="never replaced"):
+        denoiser.save("a.npy")
+
+
+def test_only_a_bare_zarr_image_is_replaced(tmp_path):
+    for _ in range(2):
+        ne.write_stack("a.zarr", STACK)
+    for folder in ("a.zarr/labels", "notes.zarr"):
+        (tmp_path / folder).mkdir()
+        with pytest.raises(ne.InputError, match=r"holds labels|is a folder"):
+            ne.write_stack(folder.partition("/")[0], STACK)
+        assert (tmp_path / folder).exists()
+
+
+def test_only_what_a_dead_run_left_is_removed(tmp_path):
+    leave = "import pathlib; from napari_esure.io import guard; guard._unfinished(pathlib.Path('a')).mkdir()"
+    subprocess.run([sys.executable, "-c", leave], check=True)
+    (abandoned,) = tmp_path.iterdir()
+    elsewhere = tmp_path / abandoned.name.replace(guard._MACHINE, "0" * 8)
+    kept = {guard._unfinished(tmp_path / "a"), tmp_path / ".thesis.partial", elsewhere}
+    for path in kept:
+        path.touch()
+    Guard().claim(tmp_path / "a.tif")
+    assert set(tmp_path.iterdir()) == kept
+
+
+def test_a_measurement_never_rounds_to_the_mark_for_no_data():
+    for mark, expected in ((0, [1, 1, 0, 255, 255]), (255, [0, 0, 0, 254, 255])):
+        stored = np.zeros(5, np.uint8)
+        writing.Converting(stored, stored.dtype, mark)[(slice(None),)] = np.array([-3, 0.2, 0, 300, 255])
+        assert stored.tolist() == expected

@@ -1,0 +1,98 @@
+import numpy as np
+import tifffile
+from napari.components import ViewerModel
+from scenes import rmse, white
+
+import napari_esure as ne
+from napari_esure import samples, training
+from napari_esure.plugin import files, work
+from napari_esure.plugin.layers import as_layers
+from napari_esure.plugin.train_widget import TrainWidget
+
+
+def test_the_result_is_saved_and_compared_after_a_look_at_the_residual(viewer, train, settle, tmp_path):
+    for action in (train.start, train.show_residual, train.show_error_map):
+        action()
+        settle(train)
+    assert [layer.name for layer in viewer.layers if layer.visible] == ["noisy", "noisy error"]
+    train.comparison.side_by_side()
+    assert [layer.name for layer in viewer.layers if layer.visible] == ["noisy", "noisy denoised"]
+    train.save_result(tmp_path / "a.tif")
+    settle(train)
+    np.testing.assert_array_equal(tifffile.imread(tmp_path / "a.tif"), viewer.layers["noisy denoised"].data)
+
+
+def test_every_layer_of_a_run_is_saved(viewer, train, settle, clean, tmp_path, errors):
+    viewer.add_image(white(clean.T, 10), name="../GFP")
+    viewer.layers.select_all()
+    train.denoise_selected()
+    for _ in range(2):
+        settle(train)
+        train.save_result(tmp_path / "a.ome.tif")
+    settle(train)
+    for name, truth in (("noisy", clean), ("_GFP", clean.T)):
+        assert rmse(tifffile.imread(tmp_path / f"a_{name}_denoised.ome.tif"), truth) < 3.5
+    assert ["exists" in message for message in errors()] == [True]
+
+
+def test_no_file_that_a_run_read_is_replaced(make, settle, clean, tmp_path, errors, model_path):
+    (folder := tmp_path / "series").mkdir()
+    for seed, name in enumerate(("series/z0.npy", "series/z1.npy")):
+        np.save(tmp_path / name, white(clean, 10, seed))
+    np.save(tmp_path / "second.npy", white(np.stack([clean] * 2), 10, 5))
+    viewer = ViewerModel()
+    opened = (files.read_layers(str(path))[0] for path in (tmp_path / "second.npy", folder))
+    second, _ = (viewer.add_image(data, **look) for data, look, _ in opened)
+    train = make(TrainWidget, viewer)
+    train.pair.choose(second)
+    train.load_model(model_path)
+    train.start()
+    for save, path in (
+        (train.save_result, folder / "z1.npy"),
+        (train.save_result, tmp_path / "second.npy"),
+        (train.save_report, folder / "z0.npy"),
+        (train.save_model, model_path),
+    ):
+        settle(train)
+        save(path)
+    settle(train)
+    assert ["never replaced" in message for message in errors()] == [True] * 4
+
+
+def test_corrected_axes_are_saved(make, settle, clean, tmp_path):
+    viewer = ViewerModel()
+    viewer.add_image(white(np.stack([clean] * 2), 10), axis_labels=("z", "y", "x"))
+    train = make(TrainWidget, viewer)
+    train.axes.setText("TYX")
+    train.start()
+    settle(train)
+    train.save_result(tmp_path / "a.tif")
+    settle(train)
+    assert ne.open_stack(tmp_path / "a.tif").axes == "TYX"
+
+
+def test_the_starting_weights_are_no_model(viewer, make, settle, monkeypatch, tmp_path):
+    train, step = make(TrainWidget, viewer, steps=1000), training.Trainer._step
+
+    def stop_early(trainer, *arguments):
+        step(trainer, *arguments)
+        if trainer.steps == 2:
+            train.runner._stop.set()
+
+    monkeypatch.setattr(training.Trainer, "_step", stop_early)
+    train.start()
+    settle(train)
+    assert [train.continue_button.isEnabled(), train.save_button.isEnabled(), work.just_trained] == [True, False, []]
+    train.save_model(tmp_path / "model")
+    settle(train)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_phase_layer_is_known_whatever_its_colours(make, settle):
+    viewer = ViewerModel()
+    phase, magnitude = (viewer.add_image(data, **look) for data, look, _ in as_layers(samples.complex_rf().noisy))
+    phase.colormap, magnitude.colormap, before = "gray", "twilight", (phase.data, magnitude.data)
+    train = make(TrainWidget, viewer)
+    train.decibels.click()
+    settle(train)
+    assert (phase.data is before[0], magnitude.data is before[1]) == (True, False)

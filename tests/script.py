@@ -1,0 +1,12 @@
+from typer.testing import CliRunner
+
+from napari_esure import journal
+from napari_esure.cli import app
+
+
+def run(*words):
+    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+
+
+def visible(folder):
+    return sorted(path.name for path in folder.iterdir() if path.name != journal.NAME)
