@@ -29,7 +29,8 @@ from napari_esure.settings import NoiseSettings
 SAMPLE = 700_000  # pixels
 MOST_READ = 16_000_000
 WIDEST_RANGE = 1e60  # the fits take fourth powers of the values, in float64
-ABSURD = 1e4  # a given figure this far from σ, or its root times the data's range, is no estimate but a slip
+ABSURD = 1e4  # a given figure that is this many times σ, or a σ this many times too small, is a slip
+MOST_OVER_RANGE = 100  # and so is one that is this many times the range of the data
 LITTLE_NOISE = 0.06  # of the image's standard deviation
 
 
