@@ -3,6 +3,7 @@
 A real file is too large to keep here, so each format's header and shapes are kept, and filled with made-up weights.
 """
 
+import copy
 import json
 from pathlib import Path
 
@@ -23,22 +24,45 @@ def made_up(shapes):
     }
 
 
-def restored(frozen, path):
-    save_file(made_up(frozen["shapes"]), path, {"napari_esure": json.dumps(frozen["header"])})
-    denoiser = ne.Denoiser.load(path, device="cpu")
-    image = 100 + 10 * np.sin(np.arange(40 * 48) ** 2 % 1013).reshape(40, 48)
-    return denoiser, denoiser.apply(image, passes=1, sigma=7, correlation=(0, 0), stripes=(0, 0))[17, ::6]
+FROZEN = json.loads(Path(__file__).with_name("model_format_1.json").read_text())
+SCENE = 100 + 30 * np.sin(np.arange(48) / 6) * np.cos(np.arange(40) / 5)[:, None]
+RIPPLE = np.sin(np.arange(5 * 40 * 48) ** 2 % 10007).reshape(5, 40, 48)  # in place of noise
+WHITE = {"correlation": (0, 0), "stripes": (0, 0)}
+IMAGES = {
+    "grey": (100 + 10 * np.sin(np.arange(40 * 48) ** 2 % 1013).reshape(40, 48), "YX", {"sigma": 7, **WHITE}),
+    "stack": (SCENE + 10 * RIPPLE, "TYX", {"gain": 0.4, "intercept": 9, "skew": 0.2, "read_noise": 3, **WHITE}),
+    "speckle": (SCENE * np.exp(RIPPLE[0] / 2), "YX", {"looks": 8, "speckle_scale": "amplitude", **WHITE}),
+    "complex": (
+        SCENE * np.exp(0.3j) + 10 * (RIPPLE[0] + 1j * RIPPLE[1]),
+        "YX",
+        {"sigma": 7, "correlation": (0.3, 0.1)},
+    ),
+    "rgb": (np.moveaxis(SCENE + 10 * RIPPLE[:3], 0, -1), "YXS", {"sigma": 7, **WHITE}),
+}
+
+
+def loaded(frozen, path):
+    save_file(made_up(FROZEN["hidden"] | frozen["ends"]), path, {"napari_esure": json.dumps(frozen["header"])})
+    return ne.Denoiser.load(path, device="cpu")
+
+
+def some_values(denoiser, kind):
+    image, axes, settings = IMAGES[kind]
+    result = denoiser.apply(image, axes=axes, passes=1, **settings)
+    return (result[17, ::6] if kind == "grey" else result.ravel()[:: result.size // 11]).copy().view(np.float32)
 
 
 @pytest.mark.filterwarnings("ignore::napari_esure.errors.DenoisingWarning")
-@pytest.mark.parametrize("number", [1])
-def test_a_released_format_opens_whole(tmp_path, number):
-    frozen = json.loads(Path(__file__).with_name(f"model_format_{number}.json").read_text())
-    denoiser, row = restored(frozen, tmp_path / "model.safetensors")
-    np.testing.assert_allclose(row, frozen["row"], atol=2e-3)
-    about, header = denoiser.description, frozen["header"]
-    assert (about.settings.sigma, about.steps, len(about.history)) == (11, header["steps"], len(header["history"]))
+@pytest.mark.parametrize("kind", IMAGES)
+def test_format_1_opens_whole_and_gives_what_it_gave(tmp_path, kind):
+    denoiser, header = loaded(FROZEN[kind], tmp_path / "model"), FROZEN[kind]["header"]
+    np.testing.assert_allclose(some_values(denoiser, kind), FROZEN[kind]["values"], atol=2e-3)
+    about = denoiser.description
+    assert (about.settings.sigma, about.steps) == (header["settings"]["sigma"], header["steps"])
+    assert len(about.history) == len(header["history"])
     assert about.calibrations[0].measured[0].sigma == header["calibrations"][0]["measured"][0]["sigma"]
+    denoiser.save(tmp_path / "again")
+    assert ne.Denoiser.load(tmp_path / "again").description == about
 
 
 def test_any_change_to_a_saved_model_is_noticed(tmp_path, model_path):
@@ -62,7 +86,7 @@ SPOILT = {
 
 @pytest.mark.parametrize("fault", SPOILT)
 def test_a_header_is_validated_without_a_checksum_too(tmp_path, fault):
-    frozen = json.loads(Path(__file__).with_name("model_format_1.json").read_text())
+    frozen = copy.deepcopy(FROZEN["grey"])
     SPOILT[fault](frozen["header"])
     with pytest.raises(ne.InputError, match="damaged"):
-        restored(frozen, tmp_path / "model.safetensors")
+        loaded(frozen, tmp_path / "model.safetensors")

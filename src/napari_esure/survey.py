@@ -278,12 +278,8 @@ def _check_figures(survey: Survey) -> None:
     for found, used in zip(survey.measured, survey.noise, strict=True):
         if used != found and used.sigma > 0:
             figures = used.sigma, used.gain, used.skew, used.read_noise, used.row_sigma, used.column_sigma
-            if (
-                not found.sigma / ABSURD
-                <= used.sigma
-                <= max(figures)
-                <= min(ABSURD * used.sigma, ABSURD**0.5 * survey.peak)
-            ):
+            most = min(ABSURD * used.sigma, MOST_OVER_RANGE * survey.peak)
+            if used.sigma < found.sigma / ABSURD or max(figures) > most:
                 raise InputError(
                     f"{survey.title}: the noise settings are out of all proportion to the data, "
                     f"which show {describe(found)}."
