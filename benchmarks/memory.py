@@ -17,10 +17,11 @@ from pathlib import Path
 import numpy as np
 
 import napari_esure as ne
-from napari_esure.batch import Applying, write_result
 from napari_esure.data.lazy import LazyArray
+from napari_esure.data.samples import cells
 from napari_esure.events import finish
-from napari_esure.samples import cells
+from napari_esure.io.guard import Guard
+from napari_esure.workflows.batch import Applying, write_result
 
 
 def write_noisy(path, shape):
@@ -41,7 +42,14 @@ def restore(source, target, hidden_layers):
     trained = time.perf_counter()
     if not hidden_layers:
         denoiser.model.body = torch.nn.Identity()
-    finish(write_result(denoiser, replace(finish(denoiser.prepare(stack)), passes=1), target, Applying()))
+    finish(
+        write_result(
+            denoiser,
+            replace(finish(denoiser.prepare(stack)), passes=1),
+            Guard(overwrite=True).claim(target),
+            Applying(),
+        )
+    )
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, trained - start, time.perf_counter() - trained
 
 

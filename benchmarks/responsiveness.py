@@ -13,8 +13,8 @@ import napari
 import numpy as np
 from qtpy.QtCore import QEventLoop, QTimer
 
+from napari_esure.data.samples import cells
 from napari_esure.plugin.launcher import PLUGIN
-from napari_esure.samples import cells
 
 
 def watch(widget, until):

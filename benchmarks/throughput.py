@@ -12,10 +12,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import napari_esure as ne
-from napari_esure.devices import choose_device
+from napari_esure.data.samples import cells
 from napari_esure.events import finish
-from napari_esure.restoration import FEWEST_PASSES
-from napari_esure.samples import cells
+from napari_esure.inference.restoration import FEWEST_PASSES
+from napari_esure.networks.devices import choose_device
 
 
 def multiply_adds(work):

@@ -1,7 +1,7 @@
 from typer.testing import CliRunner
 
-from napari_esure import journal
 from napari_esure.cli import app
+from napari_esure.workflows import journal
 
 
 def run(*words):

@@ -1,8 +1,8 @@
+from .analysis.estimate import NoiseEstimate, estimate_noise
 from .api import denoise, reconstruct, train
 from .data.stack import Stack
 from .denoiser import Denoiser
 from .errors import DenoisingWarning, InputError
-from .estimate import NoiseEstimate, estimate_noise
 from .io.reading import open_stack
 from .io.writing import write_stack
 from .noise.model import NoiseModel

@@ -9,15 +9,15 @@ import numpy as np
 
 from napari_esure.data.stack import Array
 from napari_esure.denoiser import Denoiser
-from napari_esure.devices import own_modes
 from napari_esure.errors import InputError
 from napari_esure.events import finish
-from napari_esure.fitting import Fit, Source
-from napari_esure.inputs import Image, as_companion, as_stack, noise_recording
-from napari_esure.operators import Operator
-from napari_esure.reconstruction import Reconstruction, solve_any
-from napari_esure.restoration import check_passes
+from napari_esure.inference.restoration import check_passes
+from napari_esure.io.inputs import Image, as_companion, as_stack, noise_recording
+from napari_esure.networks.devices import own_modes
+from napari_esure.reconstruction.job import Reconstruction, solve_any
+from napari_esure.reconstruction.operators import Operator
 from napari_esure.settings import ReconstructionSettings, Settings
+from napari_esure.training.fit import Fit, Source
 
 
 def _fit(images: Sequence[Any], pairs: Sequence[Any], axes: str | None, noise_from: Any, settings: Settings) -> Fit:

@@ -11,21 +11,21 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from napari_esure import model_file
+from napari_esure.analysis.survey import NO_AUXILIARY, Auxiliary, Survey, has_own_noises, survey_stack
 from napari_esure.data.stack import Array, Stack
-from napari_esure.devices import choose_device, own_modes
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work, finish
-from napari_esure.inputs import Image, as_stack
+from napari_esure.inference.error import ErrorEstimate
+from napari_esure.inference.restoration import Restoration, check_passes, passes_for
 from napari_esure.io.guard import Guard, Output
-from napari_esure.model import Model
-from napari_esure.model_file import Calibration, Description
-from napari_esure.noise.overrides import agree
+from napari_esure.io.inputs import Image, as_stack
+from napari_esure.networks import model_file
+from napari_esure.networks.devices import choose_device, own_modes
+from napari_esure.networks.model import Model
+from napari_esure.networks.model_file import Description, TrainingNoise
+from napari_esure.noise.estimation.overrides import agree
 from napari_esure.noise.wording import describe
-from napari_esure.quality import Quality
-from napari_esure.restoration import Restoration, check_passes, passes_for
 from napari_esure.settings import NoiseSettings, as_options
-from napari_esure.survey import NO_AIDS, Aids, Survey, has_own_noises, survey_stack
 
 SAME_NOISE = 0.05  # sigmas this close count as the same
 KINDS = {1: "grey", 2: "complex", 3: "RGB"}
@@ -79,7 +79,7 @@ class Denoiser:
     @own_modes()
     def estimate_error(
         self, image: Image, *, axes: str | None = None, passes: int | None = None, **settings: Any
-    ) -> Quality | None:
+    ) -> ErrorEstimate | None:
         """The error of what `apply` returns; None where no useful estimate exists."""
         return finish(self._ready(image, axes, passes, settings).assess())
 
@@ -90,20 +90,24 @@ class Denoiser:
         self,
         stack: Stack,
         settings: NoiseSettings | None = None,
-        aids: Aids = NO_AIDS,
+        auxiliary: Auxiliary = NO_AUXILIARY,
         passes: int | None = None,
     ) -> Work[Restoration]:
         """Measure a stack's noise, ready to restore it."""
         check_passes(passes)
         trained, settings = self.description.settings, settings or NoiseSettings()
-        told = aids.recording is not None or settings.has_figures
+        told = auxiliary.recording is not None or settings.has_figures
         if settings.kind == "auto":
             speckle = trained.kind == "speckle"
             settings = replace(
                 settings, noise="speckle" if speckle else trained.noise, speckle_scale=trained.speckle_scale
             )
-        aids = aids if aids.repeats or trained.merge else replace(aids, repeats=trained.repeats, for_training=False)
-        surveys = yield from survey_stack(stack, settings, aids, joint=self.model.components == 3)
+        auxiliary = (
+            auxiliary
+            if auxiliary.repeats or trained.merge
+            else replace(auxiliary, repeats=trained.repeats, for_training=False)
+        )
+        surveys = yield from survey_stack(stack, settings, auxiliary, joint=self.model.components == 3)
         for survey in surveys:
             if survey.channel.components != self.model.components:
                 raise InputError(
@@ -142,7 +146,7 @@ class Denoiser:
         return json.dumps(record)
 
 
-def calibrated(surveys: Sequence[Survey], calibrations: Sequence[Calibration]) -> Work[list[Survey]]:
+def calibrated(surveys: Sequence[Survey], calibrations: Sequence[TrainingNoise]) -> Work[list[Survey]]:
     """Data with the training's noise get the training's noise model, so that like images are treated alike."""
     adapted = []
     for number, survey in enumerate(surveys):

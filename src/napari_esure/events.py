@@ -17,7 +17,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class CurvePoint:
     """A point on the training curve. The errors are RMSEs on held-out pixels, in the data's units."""
 
     step: int
@@ -34,7 +34,7 @@ class Notice:
 
 
 T = TypeVar("T")
-Event: TypeAlias = Progress | Checkpoint | Notice
+Event: TypeAlias = Progress | CurvePoint | Notice
 Work: TypeAlias = Generator[Event, None, T]
 
 

@@ -4,10 +4,11 @@ from napari.components import ViewerModel
 from scenes import rmse, white
 
 import napari_esure as ne
-from napari_esure import samples, training
+from napari_esure.data import samples
 from napari_esure.plugin import files, work
 from napari_esure.plugin.layers import as_layers
 from napari_esure.plugin.train_widget import TrainWidget
+from napari_esure.training import trainer
 
 
 def test_the_result_is_saved_and_compared_after_a_look_at_the_residual(viewer, train, settle, tmp_path):
@@ -72,14 +73,14 @@ def test_corrected_axes_are_saved(make, settle, clean, tmp_path):
 
 
 def test_the_starting_weights_are_no_model(viewer, make, settle, monkeypatch, tmp_path):
-    train, step = make(TrainWidget, viewer, steps=1000), training.Trainer._step
+    train, step = make(TrainWidget, viewer, steps=1000), trainer.Trainer._step
 
-    def stop_early(trainer, *arguments):
-        step(trainer, *arguments)
-        if trainer.steps == 2:
+    def stop_early(self, *arguments):
+        step(self, *arguments)
+        if self.steps == 2:
             train.runner._stop.set()
 
-    monkeypatch.setattr(training.Trainer, "_step", stop_early)
+    monkeypatch.setattr(trainer.Trainer, "_step", stop_early)
     train.start()
     settle(train)
     assert [train.continue_button.isEnabled(), train.save_button.isEnabled(), work.just_trained] == [True, False, []]

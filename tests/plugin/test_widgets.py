@@ -14,14 +14,15 @@ from scenes import blobs, rmse, white
 from typer.testing import CliRunner
 
 import napari_esure as ne
-from napari_esure import samples, training
 from napari_esure.cli import app
-from napari_esure.operators.convolution import Convolution
+from napari_esure.data import samples
 from napari_esure.plugin import files
 from napari_esure.plugin.apply_widget import ApplyWidget
 from napari_esure.plugin.noise_widget import ROWS, NoiseWidget
 from napari_esure.plugin.reconstruct_widget import ReconstructWidget
 from napari_esure.plugin.train_widget import TrainWidget
+from napari_esure.reconstruction.operators.convolution import Convolution
+from napari_esure.training import trainer
 
 
 def names(viewer):
@@ -117,7 +118,7 @@ def test_a_failure_is_reported_and_the_widget_recovers(viewer, train, settle, er
         raise error
 
     with monkeypatch.context() as patch:
-        patch.setattr(training.Trainer, "_step", fail)
+        patch.setattr(trainer.Trainer, "_step", fail)
         train.start_button.click()
         settle(train)
     assert advice in errors()[0]

@@ -8,7 +8,7 @@ from qtpy.QtCore import QThreadPool
 from scenes import rmse
 
 import napari_esure as ne
-from napari_esure import samples
+from napari_esure.data import samples
 from napari_esure.plugin.launcher import PLUGIN
 
 

@@ -153,10 +153,10 @@ def estimate(
     noise_region: NoiseRegion = None,
 ) -> None:
     """Describe the noise."""
-    from napari_esure.batch import Reading
-    from napari_esure.estimate import estimating
-    from napari_esure.inputs import as_companion, noise_recording
-    from napari_esure.survey import Aids
+    from napari_esure.analysis.estimate import estimating
+    from napari_esure.analysis.survey import Auxiliary
+    from napari_esure.io.inputs import as_companion, noise_recording
+    from napari_esure.workflows.batch import Reading
 
     reader = Reading(**vars(reading))
     paths = reader.expand([source])
@@ -166,8 +166,8 @@ def estimate(
             f"Describing {paths[0].name}, the first of {len(paths)} files. --as-stack reads them as one.", err=True
         )
     second = as_companion(pair, stack, "second exposure")
-    aids = Aids(second, repeats and repeats.upper(), noise_recording(stack, noise_from, noise_region))
-    found = show(estimating(stack, settings, aids))
+    auxiliary = Auxiliary(second, repeats and repeats.upper(), noise_recording(stack, noise_from, noise_region))
+    found = show(estimating(stack, settings, auxiliary))
     answer(as_json, found.as_json(), str(found))
 
 
@@ -216,9 +216,9 @@ def sample(
     output: Annotated[Path, Argument(help="The file to write, such as cells.tif.")], overwrite: Overwrite = False
 ) -> None:
     """Write a generated noisy image to try the other commands on."""
+    from napari_esure.data.samples import cells
     from napari_esure.io.guard import Guard
     from napari_esure.io.writing import saving
-    from napari_esure.samples import cells
 
     show(saving(Guard(overwrite=overwrite).claim(output), cells().noisy))
     print(output)

@@ -11,7 +11,7 @@ from napari_esure.cli.options import ReadingOptions
 from napari_esure.io import writing
 from napari_esure.io.guard import Guard
 from napari_esure.io.reading import open_stack
-from napari_esure.reconstruction import Reconstruction
+from napari_esure.reconstruction.job import Reconstruction
 from napari_esure.settings import ReconstructionSettings
 
 

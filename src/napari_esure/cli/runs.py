@@ -13,26 +13,26 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from napari_esure.batch import MODEL_NAME, Applying, Folder, Reading, write_result
+from napari_esure.analysis.merging import merging, without_axis
+from napari_esure.analysis.survey import Auxiliary
 from napari_esure.cli.console import say, show
 from napari_esure.cli.options import ReadingOptions, ResultOptions
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
 from napari_esure.errors import InputError
 from napari_esure.events import Work
-from napari_esure.fitting import Fit, Source
-from napari_esure.inputs import has_region, reading_notices
+from napari_esure.inference.error import ErrorEstimate, assess
+from napari_esure.inference.residuals import check_residual, true_rmse
+from napari_esure.inference.restoration import FEWEST_PASSES, Restoration
 from napari_esure.io import formats, writing
 from napari_esure.io.guard import Guard, Output
-from napari_esure.journal import contents, digest, key_of
-from napari_esure.merging import merging, without_axis
-from napari_esure.model_file import METHODS
-from napari_esure.quality import Quality, assess
-from napari_esure.report import write_report
-from napari_esure.residuals import check_residual, true_rmse
-from napari_esure.restoration import FEWEST_PASSES, Restoration
+from napari_esure.io.inputs import has_region, reading_notices
+from napari_esure.networks.model_file import METHODS
 from napari_esure.settings import NoiseSettings, Settings
-from napari_esure.survey import Aids
+from napari_esure.training.fit import Fit, Source
+from napari_esure.workflows.batch import MODEL_NAME, Applying, Folder, Reading, write_result
+from napari_esure.workflows.journal import contents, digest, key_of
+from napari_esure.workflows.report import write_report
 
 Answer: TypeAlias = tuple[dict[str, Any], str]
 MOST_TRAINING_FILES = 200  # each still gives training a few hundred pixels square
@@ -90,7 +90,7 @@ class Run:
         self.guard.protect([model])
         cluster = None
         if scheduler:
-            from napari_esure.cluster import Cluster
+            from napari_esure.workflows.cluster import Cluster
 
             cluster = Cluster(scheduler, model, denoiser.fingerprint, device)
         if self.is_batch:
@@ -136,11 +136,13 @@ class Run:
             denoiser = self._fit(fit, kept, path / MODEL_NAME)
             folder.keep_model(denoiser, training, trained_on)
 
-        def open_input(file: Path) -> Work[tuple[Stack, Aids]]:
+        def open_input(file: Path) -> Work[tuple[Stack, Auxiliary]]:
             source = self._source(file)
-            aids = Aids(source.pair, settings.repeats)
+            auxiliary = Auxiliary(source.pair, settings.repeats)
             return (
-                ((yield from merging(source.stack, settings, aids)), Aids()) if settings.merge else (source.stack, aids)
+                ((yield from merging(source.stack, settings, auxiliary)), Auxiliary())
+                if settings.merge
+                else (source.stack, auxiliary)
             )
 
         how = replace(self.how, noise_from=None, noise_region=None) if settings.merge else self.how
@@ -207,7 +209,9 @@ class Run:
             write_report(outputs["report"], denoiser, restoration, result, quality)
         return fields, text
 
-    def _answer(self, denoiser: Denoiser, outputs: list[Path], job: str, quality: Quality | None = None) -> Answer:
+    def _answer(
+        self, denoiser: Denoiser, outputs: list[Path], job: str, quality: ErrorEstimate | None = None
+    ) -> Answer:
         about, device = denoiser.description, next(denoiser.model.parameters()).device.type
         error = quality and {name: getattr(quality, name) for name in ("value", "low", "high")}
         fields = {"job": job, "method": about.method, "device": device, "steps": about.steps}

@@ -1,1 +1,1 @@
-"""Networks that predict noise of unit variance."""
+"""The architectures, their stabilising wrapper, their optimiser, devices and model files."""

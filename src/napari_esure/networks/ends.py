@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from napari_esure.noise.tensors import TRAITS
+from napari_esure.noise.tensors import CONDITIONS
 
 NEIGHBOURS = 6
 INPUT_SCALE = 0.5
@@ -23,7 +23,7 @@ class Ends(nn.Module):
         planes = components * fold**2
         self.image = nn.Conv2d(2 * planes, width, 3, padding=1)
         self.neighbours = nn.Conv2d(NEIGHBOURS * planes, width, 3, padding=1, bias=False)
-        self.traits = nn.Linear(TRAITS, width, bias=False)
+        self.conditioning = nn.Linear(CONDITIONS, width, bias=False)
         self.noise = nn.Conv2d(width, planes, 3, padding=1)
         with torch.no_grad():  # start as a mild linear filter, from which learning is faster
             for silent in (self.neighbours.weight, self.noise.weight, self.image.weight[:planes]):
@@ -31,9 +31,9 @@ class Ends(nn.Module):
             self.image.weight[:planes, :planes, 1, 1] = torch.eye(planes)
             self.noise.weight[:, :planes, 1, 1] = torch.eye(planes) * 0.5 / INPUT_SCALE
 
-    def enter(self, image: Tensor, neighbours: Tensor | None, traits: Tensor) -> Tensor:
+    def enter(self, image: Tensor, neighbours: Tensor | None, conditioning: Tensor) -> Tensor:
         features: Tensor = self.image(self._folded(image))
-        features += 3 * self.traits(traits)[..., None, None]
+        features += 3 * self.conditioning(conditioning)[..., None, None]
         if neighbours is not None:
             features += self.neighbours(self._folded(neighbours))
         return features

@@ -19,7 +19,7 @@ from napari_esure.noise.model import KERNEL_RADIUS, NoiseModel
 
 ANSCOMBE = 3 / 8
 POINT_TARGET = 4.6  # 20 dB, as a natural logarithm
-TRAITS = 6
+CONDITIONS = 6
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class BatchNoise:
     skew: Tensor
     read_variance: Tensor
     kernel: Tensor  # patch, 1, y, x
-    traits: Tensor  # patch, TRAITS: correlation at lags 1 and 2, and stripes, each along Y and X
+    conditioning: Tensor  # patch, CONDITIONS: correlation at lags 1 and 2, and stripes, each along Y and X
     speckle: bool = False
     white: bool = True
 
@@ -42,9 +42,9 @@ class BatchNoise:
         line = torch.tensor(lines, dtype=torch.float32).permute(2, 0, 1)[..., None, None]
         firsts = [patch[0] for patch in patches]
         kernel = torch.tensor(np.array([model.kernel() for model in firsts]), dtype=torch.float32)
-        traits = torch.tensor([_traits(model) for model in firsts], dtype=torch.float32)
+        conditioning = torch.tensor([_conditioning(model) for model in firsts], dtype=torch.float32)
         speckle = firsts[0].looks is not None
-        return cls(line[0], line[1], line[2], line[3], kernel[:, None], traits, speckle, not traits.any())
+        return cls(line[0], line[1], line[2], line[3], kernel[:, None], conditioning, speckle, not conditioning.any())
 
     def select(self, rows: Tensor) -> BatchNoise:
         return self._mapped(lambda part: part[rows])
@@ -70,13 +70,13 @@ class BatchNoise:
         return (self.intercept + self.gain * x).clamp(min=0)
 
     @property
-    def transposed_traits(self) -> Tensor:
-        return self.traits.unflatten(1, (-1, 2)).flip(2).flatten(1)
+    def transposed_conditioning(self) -> Tensor:
+        return self.conditioning.unflatten(1, (-1, 2)).flip(2).flatten(1)
 
     @property
     def stripe_share(self) -> Tensor:
         """The variance of row and column offsets, over that of the other noise."""
-        return self.traits[:, 4:].square().sum(1)[:, None, None, None]
+        return self.conditioning[:, 4:].square().sum(1)[:, None, None, None]
 
     def unbiased_variance(self, y: Tensor) -> Tensor:
         """Of additive noise, stripes included. It is linear in y, so y's own noise does not bias it."""
@@ -118,7 +118,7 @@ class BatchNoise:
         around = functional.avg_pool2d(self.stabilise(y), 5, 1, 2, count_include_pad=False) * self._log_moments()[1]
         return logs - around > POINT_TARGET
 
-    def lopsidedness(self, y: Tensor) -> Tensor:
+    def skewness(self, y: Tensor) -> Tensor:
         """How far from Gaussian the noise is: 1 / √photons, or -1 / √looks."""
         if self.speckle:
             return -self.intercept.sqrt().expand_as(y)
@@ -136,7 +136,7 @@ class BatchNoise:
         margin = 2 * KERNEL_RADIUS
         white = normal(planes, count, height + margin, width + margin)
         coloured = functional.conv2d(white, self.kernel, groups=count).transpose(0, 1)
-        rows, columns = self.traits[:, 4:, None, None, None].unbind(1)
+        rows, columns = self.conditioning[:, 4:, None, None, None].unbind(1)
         return coloured + rows * normal(count, planes, height, 1) + columns * normal(count, planes, 1, width)
 
     def _spread_at_zero(self) -> Tensor:
@@ -158,6 +158,6 @@ def _standard_line(model: NoiseModel) -> tuple[float, float, float, float]:
     )
 
 
-def _traits(model: NoiseModel) -> list[float]:
+def _conditioning(model: NoiseModel) -> list[float]:
     lags = [model.correlation_at(*lag) for lag in ((1, 0), (0, 1), (2, 0), (0, 2))]
     return [*lags, float(model.row_sigma / model.sigma), float(model.column_sigma / model.sigma)]

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from qtpy.QtWidgets import QCheckBox, QLineEdit
 
-from napari_esure.batch import Applying, Folder, Reading
 from napari_esure.errors import InputError
 from napari_esure.events import Notice
 from napari_esure.io.guard import Guard
@@ -21,6 +20,7 @@ from napari_esure.plugin.layers import Snapshot
 from napari_esure.plugin.noise_widget import EDITS
 from napari_esure.plugin.work import Job
 from napari_esure.settings import NoiseSettings, Settings
+from napari_esure.workflows.batch import Applying, Folder, Reading
 
 if TYPE_CHECKING:
     from napari_esure.denoiser import Denoiser
@@ -80,7 +80,7 @@ class ApplyWidget(Dock):
 
 
 def _loaded(model: Path | Denoiser, device: str) -> Denoiser:
-    from napari_esure.devices import choose_device
+    from napari_esure.networks.devices import choose_device
 
     if isinstance(model, Path):
         return work.loaded(model, device)

@@ -16,7 +16,7 @@ from napari_esure.errors import InputError
 from napari_esure.plugin import work
 from napari_esure.plugin.comparison import Comparison
 from napari_esure.plugin.controls import LayerChoice, Plot, ask_to_open, ask_to_save, button, row
-from napari_esure.plugin.layers import BEHIND, Snapshot, full_resolution
+from napari_esure.plugin.layers import BACKING, Snapshot, full_resolution
 from napari_esure.plugin.runner import Runner
 
 WIDTH = 350
@@ -89,9 +89,9 @@ class Dock(QScrollArea):
         """Enable what can be done now."""
         self.stop_button.setEnabled(self.runner.busy)
         self.save_result_button.setEnabled(bool(self.results) and not self.runner.busy)
-        behind = self.source.layer and self.source.layer.metadata.get(BEHIND)
-        self.decibels.setVisible(bool(behind) and behind.stack.dtype.kind == "c")
-        self.decibels.setChecked(bool(behind) and behind.decibels)
+        backing = self.source.layer and self.source.layer.metadata.get(BACKING)
+        self.decibels.setVisible(bool(backing) and backing.stack.dtype.kind == "c")
+        self.decibels.setChecked(bool(backing) and backing.decibels)
 
     def launch(self, prepare: Callable[[], Generator[Any, None, Any]]) -> None:
         """`prepare` reads the controls, and returns the work for the background."""
@@ -129,7 +129,7 @@ class Dock(QScrollArea):
                 self.viewer.layers.selection = [layer for layer in selected if layer in self.viewer.layers] or [added]
                 self.source.choose(source)
         elif isinstance(event, work.NewView):
-            event.layer.data, event.layer.metadata[BEHIND] = event.behind.shown, event.behind
+            event.layer.data, event.layer.metadata[BACKING] = event.backing.shown, event.backing
             event.layer.contrast_limits_range = event.layer.contrast_limits = event.limits
 
     def show_beside(self, original: Any, result: Any, linked: bool) -> None:
@@ -170,10 +170,10 @@ class Dock(QScrollArea):
             plot.match_theme(self.viewer.theme)
 
     def _show_decibels(self) -> None:
-        behind = [(layer, layer.metadata[BEHIND]) for layer in self.viewer.layers if BEHIND in layer.metadata]
-        behind = [(layer, old) for layer, old in behind if old.stack.dtype.kind == "c" and not old.is_phase]
+        backing = [(layer, layer.metadata[BACKING]) for layer in self.viewer.layers if BACKING in layer.metadata]
+        backing = [(layer, old) for layer, old in backing if old.stack.dtype.kind == "c" and not old.is_phase]
         wanted = self.decibels.isChecked()
-        self.launch(lambda: work.viewing([(layer, replace(old, decibels=wanted)) for layer, old in behind]))
+        self.launch(lambda: work.viewing([(layer, replace(old, decibels=wanted)) for layer, old in backing]))
 
     def _ask_to_open(self) -> None:
         if path := ask_to_open(self, "Open an image"):

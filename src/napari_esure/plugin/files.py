@@ -9,10 +9,10 @@ from typing import Any
 
 from napari.utils.notifications import show_warning
 
-from napari_esure import samples
+from napari_esure.data import samples
 from napari_esure.events import Notice, finish
-from napari_esure.inputs import reading_notices
 from napari_esure.io.formats import stem
+from napari_esure.io.inputs import reading_notices
 from napari_esure.io.reading import open_stack
 from napari_esure.io.writing import write_stack
 from napari_esure.plugin.layers import LayerData, Snapshot, as_layers, full_resolution
@@ -32,7 +32,7 @@ def read_layers(path: str) -> list[LayerData]:
 
 def write_layer(path: str, data: Any, state: dict[str, Any]) -> list[str]:
     snapshot = Snapshot(full_resolution(data, state["multiscale"]), state)
-    write_stack(path, snapshot.stack(), record=snapshot.behind.record if snapshot.behind else "")
+    write_stack(path, snapshot.stack(), record=snapshot.backing.record if snapshot.backing else "")
     return [path]
 
 

@@ -20,14 +20,14 @@ from napari_esure.io.reading import open_stack
 from napari_esure.io.units import step
 
 LayerData: TypeAlias = tuple[Any, dict[str, Any], str]
-BEHIND = "napari_esure"  # in a layer's metadata: what napari itself cannot hold
+BACKING = "napari_esure"  # in a layer's metadata: what napari itself cannot hold
 MOST_IN_MEMORY = 2**28  # values
 GEOMETRY = ("scale", "translate", "rotate", "shear", "affine", "units", "axis_labels")
 APPEARANCE = ("colormap", "blending", "gamma", "opacity", "contrast_limits")
 
 
 @dataclass(frozen=True, repr=False)
-class Behind:
+class Backing:
     """The stack that a layer shows, as long as the layer's data are still `shown`."""
 
     stack: Stack
@@ -36,7 +36,7 @@ class Behind:
     record: str = ""
     is_phase: bool = False
 
-    def __deepcopy__(self, memo: Any) -> Behind:
+    def __deepcopy__(self, memo: Any) -> Backing:
         return self
 
 
@@ -64,19 +64,19 @@ class Snapshot:
         return str(self.state["name"])
 
     @property
-    def behind(self) -> Behind | None:
-        behind: Behind | None = self.state.get("metadata", {}).get(BEHIND)
-        return behind if behind is not None and behind.shown is self.data else None
+    def backing(self) -> Backing | None:
+        backing: Backing | None = self.state.get("metadata", {}).get(BACKING)
+        return backing if backing is not None and backing.shown is self.data else None
 
     @property
     def file(self) -> Path | None:
-        return self.behind.stack.files[0] if self.behind and self.behind.stack.files else self.path
+        return self.backing.stack.files[0] if self.backing and self.backing.stack.files else self.path
 
     @property
     def inputs(self) -> tuple[Path, ...]:
         """The files that it was read or computed from, even if its data have since been replaced."""
-        behind = self.state.get("metadata", {}).get(BEHIND)
-        return (*filter(None, [self.path]), *(behind.stack.inputs if behind else ()))
+        backing = self.state.get("metadata", {}).get(BACKING)
+        return (*filter(None, [self.path]), *(backing.stack.inputs if backing else ()))
 
     @property
     def is_lazy(self) -> bool:
@@ -84,7 +84,7 @@ class Snapshot:
 
     def stack(self, axes: str | None = None) -> Stack:
         """Axes and calibration come from the layer where it has them, and else from its file."""
-        stack = self.behind.stack if self.behind else self._described_by_file() or self._guessed()
+        stack = self.backing.stack if self.backing else self._described_by_file() or self._guessed()
         labelled = "".join(LETTERS.get(str(label).lower(), "?") for label in self.state["axis_labels"])
         if "?" not in labelled and labelled.endswith("YX"):
             stack = stack.with_axes(labelled + stack.axes[len(labelled) :])
@@ -159,8 +159,8 @@ def as_layers(
         look = {"rgb": rgb, "axis_labels": [*axes], "scale": [stack.scale.get(a, 1) for a in axes], "units": units}
 
     def layer(shown: Any, name: str, is_phase: bool = False, **more: Any) -> LayerData:
-        behind = Behind(stack, shown, decibels, record, is_phase)
-        return shown, {**look, "name": name, "metadata": {BEHIND: behind}, **more}, "image"
+        backing = Backing(stack, shown, decibels, record, is_phase)
+        return shown, {**look, "name": name, "metadata": {BACKING: backing}, **more}, "image"
 
     if stack.dtype.kind != "c":
         stack = replace(stack, data=_viewable(stack))  # so that edits to the layer count

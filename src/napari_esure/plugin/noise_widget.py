@@ -12,11 +12,11 @@ from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QHeaderView, QTableWidget, QTableWidgetItem
 from skimage.draw import ellipse, polygon
 
+from napari_esure.analysis.estimate import NoiseEstimate, estimating
 from napari_esure.data.lazy import LazyArray
 from napari_esure.data.stack import Array, Key, Stack
 from napari_esure.errors import InputError
-from napari_esure.estimate import NoiseEstimate, estimating
-from napari_esure.inputs import cropped
+from napari_esure.io.inputs import cropped
 from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.wording import describe
 from napari_esure.plugin.controls import LayerChoice, Plot, button, form, parse_number, row, text_label

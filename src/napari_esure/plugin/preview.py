@@ -13,7 +13,7 @@ from napari_esure.plugin.layers import Snapshot, magnitude
 from napari_esure.plugin.work import PREVIEW
 
 if TYPE_CHECKING:
-    from napari_esure.restoration import Restoration
+    from napari_esure.inference.restoration import Restoration
 
 SIDE = 768
 
@@ -37,12 +37,12 @@ class Preview:
         viewer.scene.camera.events.center.connect(self._follow)
 
     def render(self, restoration: Restoration, key: tuple[slice, ...]) -> Frame:
-        pixels, behind = (
+        pixels, backing = (
             restoration.result().read((*key, *[slice(None)] * self.snapshot.state["rgb"])),
-            self.snapshot.behind,
+            self.snapshot.backing,
         )
-        if behind is not None and behind.stack.dtype.kind == "c":
-            pixels = magnitude(pixels if pixels.dtype.kind == "c" else np.sqrt(pixels), behind.decibels)
+        if backing is not None and backing.stack.dtype.kind == "c":
+            pixels = magnitude(pixels if pixels.dtype.kind == "c" else np.sqrt(pixels), backing.decibels)
         return Frame(pixels, tuple(part.start for part in key))
 
     def show(self, frame: Frame) -> bool:

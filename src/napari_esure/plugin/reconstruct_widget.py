@@ -59,7 +59,7 @@ class ReconstructWidget(Dock):
 def _reconstructing(
     source: Snapshot, axes: str | None, given: dict[str, Snapshot], settings: ReconstructionSettings
 ) -> Job:
-    from napari_esure.reconstruction import Reconstruction
+    from napari_esure.reconstruction.job import Reconstruction
 
     job = Reconstruction(source.stack(axes), settings, **{kind: layer.stack() for kind, layer in given.items()})
     yield from job.prepare()

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.events import Checkpoint, Notice
+from napari_esure.events import CurvePoint, Notice
 from napari_esure.garbage import no_garbage_collection
-from napari_esure.inputs import as_companion
 from napari_esure.io import formats, writing
 from napari_esure.io.guard import Guard, Output
+from napari_esure.io.inputs import as_companion
 from napari_esure.plugin import work
 from napari_esure.plugin.layers import Snapshot
 from napari_esure.plugin.preview import Preview
@@ -25,9 +25,9 @@ from napari_esure.settings import Settings, as_options
 
 if TYPE_CHECKING:
     from napari_esure.denoiser import Denoiser
-    from napari_esure.fitting import Fit
-    from napari_esure.quality import Quality
-    from napari_esure.restoration import Restoration
+    from napari_esure.inference.error import ErrorEstimate
+    from napari_esure.inference.restoration import Restoration
+    from napari_esure.training.fit import Fit
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Verdict:
 class Outcome:
     restoration: Restoration
     result: Stack
-    quality: Quality | None
+    quality: ErrorEstimate | None
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Session:
                 work.just_trained[:] = [self.denoiser]
             if self.fit.denoiser is None:
                 continue
-            if preview is not None and (preview.key != shown or (isinstance(event, Checkpoint) and event.step)):
+            if preview is not None and (preview.key != shown or (isinstance(event, CurvePoint) and event.step)):
                 shown = preview.key
                 yield preview.render(self.fit.restoration(passes=1), shown)
         self._runs[-1] = True
@@ -91,7 +91,7 @@ class Session:
 
     def showing(self, residual: bool) -> Job:
         """The residual, or else the error map."""
-        from napari_esure.residuals import check_residual
+        from napari_esure.inference.residuals import check_residual
 
         assert self.outcome is not None
         restoration, result, source = self.outcome.restoration, self.outcome.result, self.sources[0]
@@ -104,7 +104,7 @@ class Session:
             yield Notice(str(check), not check.passed)
 
     def reporting(self, path: Path) -> Job:
-        from napari_esure.report import write_report
+        from napari_esure.workflows.report import write_report
 
         assert self.denoiser is not None
         assert self.outcome is not None
@@ -143,7 +143,7 @@ class Session:
 
     def _new_fit(self) -> Fit:
         with no_garbage_collection():  # importing torch sets off several, each over all of napari's objects
-            from napari_esure.fitting import Fit, Source
+            from napari_esure.training.fit import Fit, Source
 
         stacks = [source.stack(self.axes) for source in self.sources]
         pair = as_companion(self.pair and self.pair.stack(), stacks[0], "second exposure")

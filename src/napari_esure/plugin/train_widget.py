@@ -10,7 +10,7 @@ from qtpy.QtCore import QTimer
 from qtpy.QtWidgets import QApplication, QCheckBox, QComboBox, QVBoxLayout, QWidget
 
 from napari_esure.errors import InputError
-from napari_esure.events import Checkpoint
+from napari_esure.events import CurvePoint
 from napari_esure.plugin.controls import (
     LayerChoice,
     Plot,
@@ -54,7 +54,7 @@ class TrainWidget(Dock):
         self.session: Session | None = None
         self.preview: Preview | None = None
         self._start_from: Path | None = None
-        self._curve: list[Checkpoint] = []
+        self._curve: list[CurvePoint] = []
         self.pair = LayerChoice(Image, "Another exposure of the same scene. It helps, but is not needed.", "none")
         self.recording = LayerChoice(Image, "A recording of the noise alone, for its spectrum.", "none")
         self.method = QComboBox()
@@ -167,7 +167,7 @@ class TrainWidget(Dock):
         )
 
     def receive(self, event: Any) -> None:
-        if isinstance(event, Checkpoint):
+        if isinstance(event, CurvePoint):
             self._draw(event)
         elif isinstance(event, Frame):
             if self.preview is not None and self.preview.show(event):
@@ -214,7 +214,7 @@ class TrainWidget(Dock):
             self.preview = Preview(self.viewer, layer, source)
         return session.training(self.preview)
 
-    def _draw(self, point: Checkpoint) -> None:
+    def _draw(self, point: CurvePoint) -> None:
         self._curve.append(point)
         self.plot.show()
         estimated = all(each.estimated_rmse for each in self._curve)

@@ -15,15 +15,15 @@ import numpy as np
 
 from napari_esure.data.stack import Array, Stack, Writable
 from napari_esure.events import Notice, Work
-from napari_esure.inputs import reading_notices
 from napari_esure.io import formats, writing
 from napari_esure.io.guard import Guard
+from napari_esure.io.inputs import reading_notices
 from napari_esure.io.reading import open_stack
-from napari_esure.plugin.layers import BEHIND, MOST_IN_MEMORY, Behind, LayerData, Snapshot, as_layers
+from napari_esure.plugin.layers import BACKING, MOST_IN_MEMORY, Backing, LayerData, Snapshot, as_layers
 
 if TYPE_CHECKING:
     from napari_esure.denoiser import Denoiser
-    from napari_esure.restoration import Restoration
+    from napari_esure.inference.restoration import Restoration
 
 Job: TypeAlias = Generator[Any, None, None]
 PREVIEW = "napari_esure_preview"
@@ -42,7 +42,7 @@ class NewLayers:
 @dataclass(frozen=True)
 class NewView:
     layer: Any
-    behind: Behind
+    backing: Backing
     limits: tuple[float, float]
 
 
@@ -85,13 +85,13 @@ def shown_like(source: Snapshot, result: Stack, suffix: str, linked: bool = True
     merged_away = len(source.data.shape) - len(result.shape)
     axes = source.stack().axes
     dropped = next((p for p, axis in enumerate(axes) if result.axes[p : p + 1] != axis), 0) if merged_away else None
-    behind, named = source.behind, replace(result, name=f"{source.name} {suffix}")
-    layers = as_layers(named, source.look(dropped), bool(behind and behind.decibels), record)
+    backing, named = source.backing, replace(result, name=f"{source.name} {suffix}")
+    layers = as_layers(named, source.look(dropped), bool(backing and backing.decibels), record)
     if dropped is None and result.axes != axes:  # the user corrected them
         for _, look, _ in layers:
             look["axis_labels"] = [*result.axes[: len(look["axis_labels"])]]
     data, look, kind = layers[-1]
-    lost_phase = behind is not None and behind.stack.dtype.kind == "c" and result.dtype.kind != "c"
+    lost_phase = backing is not None and backing.stack.dtype.kind == "c" and result.dtype.kind != "c"
     if lost_phase or not linked:
         linked, look["contrast_limits"] = False, contrast_of(data)
     if source.state["multiscale"]:
@@ -122,14 +122,14 @@ def saving(results: Sequence[Snapshot], path: Path) -> Job:
     names = [f"{stem}_{re.sub(UNSAFE, '_', result.name)}{path.name[len(stem) :]}" for result in results]
     outputs = [guard.claim(path.with_name(name) if len(results) > 1 else path) for name in names]
     for result, stack, output in zip(results, stacks, outputs, strict=True):
-        yield from writing.saving(output, stack, result.behind.record if result.behind else "")
+        yield from writing.saving(output, stack, result.backing.record if result.backing else "")
     yield Notice(f"Saved {', '.join(str(output.path) for output in outputs)}.")
 
 
-def viewing(layers: Sequence[tuple[Any, Behind]]) -> Job:
-    for layer, behind in layers:
-        shown, look, _ = as_layers(behind.stack, {}, behind.decibels, behind.record)[-1]
-        yield NewView(layer, look["metadata"][BEHIND], contrast_of(shown))
+def viewing(layers: Sequence[tuple[Any, Backing]]) -> Job:
+    for layer, backing in layers:
+        shown, look, _ = as_layers(backing.stack, {}, backing.decibels, backing.record)[-1]
+        yield NewView(layer, look["metadata"][BACKING], contrast_of(shown))
 
 
 def loaded(path: Path, device: str = "auto") -> Denoiser:

@@ -19,7 +19,7 @@ ORDER = "TZCYXS"
 TYPES = (np.uint8, np.uint16, np.int16, np.float32)
 UNRELATED = "unrelated"  # our key in the description: the axes that stand in for Q, which ImageJ lacks
 NO_FUNCTION = 20
-# By their numbers in ij.measure.Calibration, with the formulas of its CurveFitter.
+# By their numbers in ij.measure.TrainingNoise, with the formulas of its CurveFitter.
 FUNCTIONS: dict[int, Callable[..., Array]] = {
     **dict.fromkeys(range(4), lambda x, *coefficients: polyval(x, coefficients)),
     4: lambda x, a, b: a * np.exp(b * x),

@@ -1,0 +1,1 @@
+"""What a stack shows before training."""

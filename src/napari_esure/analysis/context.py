@@ -1,0 +1,63 @@
+"""Which neighbouring planes can help to restore a plane: those that share its scene but not its noise."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from napari_esure.analysis.sharing import compare
+from napari_esure.data.channel import Channel, Index, moved
+from napari_esure.data.sampling import scattered
+from napari_esure.data.stack import Array
+from napari_esure.data.validity import measured
+
+OFFSETS = (-3, -2, -1, 1, 2, 3)
+STRIDES = (1, 2, 3, 4, 6, 8)
+MOST_SCENE_CHANGE = 0.6
+MOST_SHARED_NOISE = 0.1
+MOST_FIXED_PATTERN = 0.3
+
+
+@dataclass(frozen=True)
+class Neighbourhood:
+    axis: int  # in the channel's grid
+    stride: int
+
+    def around(self, index: Index, grid: Index) -> list[Index | None]:
+        places = [index[self.axis] + offset * self.stride for offset in OFFSETS]
+        return [moved(index, self.axis, place) if 0 <= place < grid[self.axis] else None for place in places]
+
+
+def find_neighbourhood(channel: Channel, repeats: str | None) -> Neighbourhood | None:
+    """Along Z or T, whichever changes less."""
+    found = [
+        _along(channel, axis)
+        for axis, name in enumerate(channel.grid_axes)
+        if name in "ZT" and name != repeats and channel.grid[axis] > 1 and not channel.speckle
+    ]
+    return min(filter(None, found), key=lambda pair: pair[0], default=(0, None))[1]
+
+
+def _along(channel: Channel, axis: int) -> tuple[float, Neighbourhood] | None:
+    runs: list[list[Array]] = []
+    for indices, box in islice(scattered(channel, 160, axis, 14), 40):
+        runs.append([measured(channel.read(index, box))[0] for index in indices])
+        if sum(np.isfinite(plane).sum() for run in runs for plane in run) > 600_000:
+            break
+    sharing = {}
+    for stride in STRIDES:
+        pairs = [pair for run in runs for pair in zip(run, run[stride:], strict=False)]
+        if pairs and (shared := compare([a for a, _ in pairs], [b for _, b in pairs])):
+            sharing[stride] = shared
+    if not sharing:
+        return None
+    # What planes share at any distance is the camera's fixed pattern, which is kept like the scene.
+    farthest = sharing[max(sharing)].noise_correlation
+    pattern = max(farthest, 0) if max(sharing) >= 4 and farthest < MOST_FIXED_PATTERN else 0
+    for stride, shared in sharing.items():
+        if abs(shared.noise_correlation - pattern) < MOST_SHARED_NOISE:
+            close = shared.scene_change < MOST_SCENE_CHANGE
+            return (shared.scene_change, Neighbourhood(axis, stride)) if close else None
+    return None

@@ -1,0 +1,93 @@
+"""The noise of an image, without training and without torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from napari_esure.analysis.survey import NO_AUXILIARY, Auxiliary, Survey, survey_stack
+from napari_esure.data.stack import Stack
+from napari_esure.events import Work, finish
+from napari_esure.io.inputs import Image, as_companion, as_stack, noise_recording, reading_notices
+from napari_esure.noise.model import NoiseModel
+from napari_esure.noise.wording import as_json, describe
+from napari_esure.settings import NoiseSettings
+
+
+@dataclass(frozen=True)
+class NoiseEstimate:
+    """`channels` has a noise model for each channel, and for each of red, green and blue."""
+
+    channels: tuple[NoiseModel, ...]
+    names: tuple[str, ...]
+    advice: str
+
+    def __str__(self) -> str:
+        lines = [
+            f"{name + ': ' if name else ''}{describe(model)}; wavelet MAD σ = {model.sigma_mad:.3g}"
+            for name, model in zip(self.names, self.channels, strict=True)
+        ]
+        return "\n".join([*lines, self.advice])
+
+    def as_json(self) -> dict[str, Any]:
+        channels = [{"name": name, **as_json(model)} for name, model in zip(self.names, self.channels, strict=True)]
+        return {"channels": channels, "advice": self.advice}
+
+
+def estimating(stack: Stack, settings: NoiseSettings, auxiliary: Auxiliary = NO_AUXILIARY) -> Work[NoiseEstimate]:
+    yield from reading_notices(stack)
+    surveys = yield from survey_stack(stack, settings, auxiliary)
+    parts = [pair for s in surveys for pair in zip(s.channel.separated(), s.noise, strict=False)]
+    return NoiseEstimate(tuple(m for _, m in parts), tuple(c.name for c, _ in parts), _advice(surveys[0]))
+
+
+def _advice(survey: Survey) -> str:
+    if survey.channel.speckle:
+        return f"Noise2Noise suits this speckle, which is read as {survey.channel.speckle}."
+    if survey.partner is not None and survey.partner.independent:
+        return "The exposures are independent, so eSURE and Noise2Noise both suit them."
+    if survey.partner is not None:
+        return "The exposures share noise, so eSURE suits them; Noise2Noise would keep that noise."
+    if survey.neighbourhood is not None:
+        axis = survey.channel.grid_axes[survey.neighbourhood.axis]
+        return f"eSURE suits this, and neighbouring planes along {axis} will help."
+    return "eSURE suits this: it needs no second exposure."
+
+
+def estimate_noise(
+    image: Image,
+    *,
+    axes: str | None = None,
+    pair: Image | None = None,
+    repeats: str | None = None,
+    noise_from: Image | None = None,
+    **settings: Any,
+) -> NoiseEstimate:
+    """Measure the noise of each channel.
+
+    The noise is taken to have zero mean, and a variance that depends on brightness alone.
+
+    Parameters
+    ----------
+    image
+        An array (NumPy, Dask, Zarr, ...), a `Stack` or a path. Only a sample of it is read.
+    axes
+        Such as ``"ZYX"``; guessed from the shape by default.
+    pair, repeats
+        A second exposure, or an axis of repeated ones.
+    noise_from
+        A recording of the noise alone.
+    **settings
+        Fields of `NoiseSettings`, for what is known already.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> noisy = np.random.default_rng(0).normal(100, 5, (256, 256))
+    >>> round(estimate_noise(noisy).channels[0].sigma)
+    5
+    """
+    stack = as_stack(image, axes)
+    recording = noise_recording(stack, noise_from)
+    auxiliary = Auxiliary(as_companion(pair, stack, "second exposure"), repeats and repeats.upper(), recording)
+    return finish(estimating(stack, NoiseSettings(**settings), auxiliary))

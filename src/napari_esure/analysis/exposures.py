@@ -1,0 +1,125 @@
+"""Further exposures of the same scene, and the training target that they give."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+from scipy import ndimage
+
+from napari_esure.analysis.sharing import compare
+from napari_esure.data.channel import Box, Channel, Index, moved
+from napari_esure.data.stack import Array
+from napari_esure.data.validity import mean_of_measured, measured
+from napari_esure.errors import InputError
+from napari_esure.noise.estimation import blocks
+from napari_esure.noise.estimation.spectrum import autocorrelation_of_noise
+from napari_esure.noise.model import NoiseModel
+
+Reader: TypeAlias = Callable[[Index, Box], Array]
+MOST_REPEATS = 16
+MOST_SHIFT = 0.4  # pixels
+
+
+@dataclass(frozen=True)
+class SecondExposure:
+    """A second exposure b of the input a.
+
+    The target with the least noise is ``weight * a + (1 - weight) * b``. The covariance of its
+    noise with the input's is `share` times the input's variance.
+    """
+
+    source: Reader
+    gain: Array  # for each component: gain * source + offset is on the input's scale
+    offset: Array
+    independent: bool = True
+    weight: float = 0.5
+    share: float = 0.5
+    apart: float = 2.0  # var(a - b) / var(a)
+
+    def matched(self, plane: Array) -> Array:
+        return np.asarray(self.gain[:, None, None] * plane + self.offset[:, None, None])
+
+    def read(self, index: Index, box: Box) -> Array:
+        return self.matched(self.source(index, box))
+
+
+def other_repeats(channel: Channel, name: str) -> Reader:
+    """Reads the mean of the nearest other planes along an axis."""
+    if channel.grid_axes.count(name) != 1 or channel.stack.size(name) < 2:
+        raise InputError(
+            f"{channel.stack.name} has no axis {name} of repeats: its axes are {channel.stack.axes} and its "
+            f"shape is {channel.stack.shape}. Name an axis T, Z or Q that is at least 2 long."
+        )
+    axis = channel.grid_axes.index(name)
+
+    def read(index: Index, box: Box) -> Array:
+        nearest = sorted(range(channel.grid[axis]), key=lambda place: abs(place - index[axis]))[1:MOST_REPEATS]
+        return mean_of_measured((measured(channel.read(moved(index, axis, place), box)), 1.0) for place in nearest)
+
+    return read
+
+
+def analyse(source: Reader, first: Sequence[Array], second: Sequence[Array], model: NoiseModel) -> SecondExposure:
+    """From matching windows (component, y, x) of both exposures, and the noise of the first."""
+    lines = [_line([a[part] for a in first], [b[part] for b in second]) for part in range(len(first[0]))]
+    partner = SecondExposure(source, *np.array(lines).T)
+    a, b = [window[0] for window in first], [partner.matched(window)[0] for window in second]
+    colour = autocorrelation_of_noise([one - other for one, other in zip(a, b, strict=True)])
+    shared = compare(a, b, replace(model, autocorrelation=colour or model.autocorrelation))
+    if shared is None:
+        raise InputError("The exposures are too small to be compared; leave the second one out.")
+    if shared.difference < 0.02 * shared.first:
+        raise InputError("The second exposure is a copy of the first: their noise is the same. Leave it out.")
+    if (shift := _shift(a, b)) is not None:
+        raise InputError(
+            f"The exposures are misaligned by about {shift[0]:.1f} pixels in Y and {shift[1]:.1f} in X. "
+            "Register them, or leave the second one out."
+        )
+    if shared.scene_change > 0.25:
+        raise InputError("The exposures do not show the same scene. Register them, or leave the second one out.")
+    # Subtracting the covariance cancels the scene, and the noise that both hold.
+    own_a = np.clip((shared.difference + shared.first - shared.second) / 2, 0, shared.difference)
+    weight = float(1 - own_a / shared.difference)
+    noise_a = min(shared.first, _flat_variance(a, model))
+    # In a nested pair one exposure has no noise of its own. Only then is the model needed, which texture inflates.
+    if 0.2 < weight < 0.8 or own_a > 0.85 * noise_a:
+        return replace(partner, weight=weight, share=weight, apart=shared.difference / own_a)
+    return replace(partner, independent=False, weight=weight, share=float(1 - (1 - weight) * own_a / noise_a))
+
+
+def _flat_variance(windows: Sequence[Array], model: NoiseModel) -> float:
+    """The model's variance, averaged as `compare` averages."""
+    variances = model.variance(blocks.cut([windows], blocks.SIDE, 8000)[0].mean((1, 2)))
+    return float(np.average(variances, weights=1 / (variances + model.sigma**2 / 4 + 1e-300)))
+
+
+def _line(first: Sequence[Array], second: Sequence[Array]) -> tuple[float, float]:
+    """Gain and offset. Each block is regressed on its other half, whose noise is its own."""
+    a, b = blocks.cut([first, second], blocks.SIDE, 8000)
+    if len(a) < 16:
+        return 1.0, 0.0
+    left, right_a, right_b = (a + b * a.std() / (b.std() + 1e-300))[..., :3], a[..., 5:], b[..., 5:]
+    covariance = np.cov([part.mean((1, 2)) for part in (left, right_a, right_b)])
+    has_scene = covariance[0, 2] > 0.3 * np.sqrt(covariance[0, 0] * covariance[2, 2])
+    gain = covariance[0, 1] / covariance[0, 2] if has_scene else 1.0
+    return float(gain), float(a.mean() - gain * b.mean())
+
+
+def _shift(first: Sequence[Array], second: Sequence[Array]) -> Array | None:
+    """The shift that explains the difference by the scene's slope, if it is both large and beyond chance."""
+    terms = []
+    for a, b in zip(first, second, strict=True):
+        slopes_a, slopes_b = (
+            np.stack([ndimage.gaussian_filter(w, 2, order) for order in ((1, 0), (0, 1))]) for w in (a, b)
+        )
+        terms.append([*((slopes_a + slopes_b) / 2 * ndimage.gaussian_filter(a - b, 2)), *(slopes_a * slopes_b)])
+    means = blocks.cut(list(zip(*terms, strict=True)), 24, 600).mean((2, 3))
+    if means.shape[1] < 16:
+        return None
+    explained, steepness = means[:2].mean(1), means[2:].mean(1)
+    beyond_chance = np.abs(explained) > 10 * means[:2].std(1) / np.sqrt(means.shape[1])  # the blocks overlap
+    shift: Array = explained / (np.abs(steepness) + 1e-300)
+    return shift if (beyond_chance & (np.abs(shift) > MOST_SHIFT)).any() else None

@@ -1,0 +1,77 @@
+"""One image from several exposures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from napari_esure.analysis.survey import Auxiliary, Survey, survey_stack
+from napari_esure.data.lazy import LazyArray, enclosing
+from napari_esure.data.stack import Array, Key, Stack
+from napari_esure.data.validity import BORDER, blank, mean_of_measured
+from napari_esure.errors import InputError
+from napari_esure.events import Notice, Work
+from napari_esure.settings import Settings
+
+
+def merging(stack: Stack, settings: Settings, auxiliary: Auxiliary) -> Work[Stack]:
+    """The mean with the least noise, on the first exposure's scale. It is computed where it is read."""
+    surveys = yield from survey_stack(stack, settings, auxiliary)
+    if any(s.channel.speckle and (s.channel.speckle != "intensity" or stack.dtype.kind == "c") for s in surveys):
+        raise InputError("Speckled exposures can be merged only as intensities.")
+    if any(survey.noise != survey.measured for survey in surveys):
+        yield Notice("The noise figures that were given describe one exposure; the merged image's are measured.", True)
+    if auxiliary.pair is not None:
+        return _with_pair(stack, auxiliary.pair, surveys)
+    if auxiliary.repeats:
+        return without_axis(stack, stack.axes.index(auxiliary.repeats))
+    raise InputError("Merging needs a second exposure (--pair) or an axis of repeats (--repeats).")
+
+
+def without_axis(stack: Stack, axis: int) -> Stack:
+    """The mean along an axis."""
+
+    def read(key: Key) -> Array:
+        keys = [(*key[:axis], place, *key[axis:]) for place in range(stack.shape[axis])]
+        return _mean(((_measured(stack, each), 1.0) for each in keys), stack.read(keys[0]))
+
+    shape, axes = stack.shape[:axis] + stack.shape[axis + 1 :], stack.axes[:axis] + stack.axes[axis + 1 :]
+    data = LazyArray(shape, np.result_type(stack.dtype, float), read)
+    return stack.derived(data, axes=axes)
+
+
+def _with_pair(stack: Stack, pair: Stack, surveys: Sequence[Survey]) -> Stack:
+    shape = [1 if axis in "YX" else size for axis, size in zip(stack.axes, stack.shape, strict=True)]
+    terms = np.ones(shape), np.ones(shape), np.zeros(shape)  # the first's weight; the second's gain and offset
+    for survey in surveys:
+        if (partner := survey.partner) is not None:
+            for part, channel in enumerate(survey.channel.separated()):
+                offset = 0 if channel.is_complex else partner.offset[part]
+                for index in np.ndindex(*channel.grid):
+                    key = channel.key(index, (slice(1), slice(1)))
+                    terms[0][key], terms[1][key], terms[2][key] = partner.weight, partner.gain[part], offset
+
+    def read(key: Key) -> Array:
+        weight, gain, offset = (np.broadcast_to(term, stack.shape)[key] for term in terms)
+        exposures = (_measured(stack, key), weight + 1e-9), (gain * _measured(pair, key) + offset, 1 - weight + 1e-9)
+        return _mean(exposures, stack.read(key))
+
+    data = LazyArray(stack.shape, np.result_type(stack.dtype, float), read)
+    return stack.derived(data, *pair.inputs)
+
+
+def _mean(exposures: Iterable[tuple[Array, Array | float]], first: Array) -> Array:
+    """What is blank in every exposure stays as it is in the first."""
+    mean = mean_of_measured(exposures)
+    return np.where(np.isnan(mean), first, mean)
+
+
+def _measured(stack: Stack, key: Key) -> Array:
+    """NaN where the exposure is blank, as at the border that registration leaves."""
+    box, cut = enclosing(stack.shape, key, [2 * BORDER * (axis in "YX") for axis in stack.axes])
+    block = stack.values(box)
+    planes = np.moveaxis(block, [stack.axes.index("Y"), stack.axes.index("X")], [-2, -1])
+    for index in np.ndindex(*planes.shape[:-2]):
+        planes[index][blank(planes[index][None])] = np.nan
+    return cut(block)

@@ -1,0 +1,49 @@
+"""What two planes have in common: their scene, their noise, or neither."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from napari_esure.data.stack import Array
+from napari_esure.noise.estimation import blocks
+from napari_esure.noise.estimation.blocks import Bands
+from napari_esure.noise.model import NoiseModel
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """The variance of the finest detail in each and in their difference, where the scene is flat."""
+
+    first: float
+    second: float
+    difference: float
+    scene_change: float  # 0 for the same scene, 1 for unrelated ones
+
+    @property
+    def noise_correlation(self) -> float:
+        return (self.first + self.second - self.difference) / (2 * np.sqrt(self.first * self.second) + 1e-300)
+
+
+def compare(first: Sequence[Array], second: Sequence[Array], model: NoiseModel | None = None) -> Sharing | None:
+    """None if the windows hold too few blocks to tell."""
+    a, b = blocks.cut([first, second], blocks.SIDE, 8000)
+    if len(a) < 16:
+        return None
+    bands = Bands.of(model)
+    (fine_a, coarser_a), (fine_b, coarser_b), (fine_apart, _) = (
+        bands.energies(blocks.squared_dct(x)) for x in (a, b, a - b)
+    )
+    mean_a, mean_b = a.mean((1, 2)), b.mean((1, 2))
+    # Texture is judged against blocks of like brightness, whose noise is alike.
+    order, flat = np.argsort(mean_a + mean_b), np.zeros(len(a), bool)
+    for group in np.array_split(order, max(len(a) // 200, 1)):
+        coarser = (coarser_a + coarser_b)[group]
+        flat[group] = coarser <= np.quantile(coarser, 0.6)
+    weight = flat / (1 if model is None else model.variance(mean_a) + model.sigma**2 / 4 + 1e-300)
+    variances = [float(np.average(fine, weights=weight)) for fine in (fine_a, fine_b, fine_apart)]
+    noise = fine_apart.mean() * bands.power[0] / blocks.SIDE**2
+    change = max(np.var(mean_a - mean_b) - 1.5 * noise, 0) / (np.var(mean_a) + np.var(mean_b) + 1e-300)
+    return Sharing(*variances, float(change))  # type: ignore[call-arg]

@@ -1,0 +1,311 @@
+"""Everything that is learnt about a channel before training: its noise, neighbours and partner."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+
+from napari_esure.analysis import exposures
+from napari_esure.analysis.context import Neighbourhood, find_neighbourhood
+from napari_esure.analysis.exposures import SecondExposure
+from napari_esure.analysis.sharing import compare
+from napari_esure.analysis.uniformity import split_where_noise_changes
+from napari_esure.data.channel import Box, Channel, Index, Scale, channels_of
+from napari_esure.data.precision import needs_double
+from napari_esure.data.sampling import scattered
+from napari_esure.data.stack import Array, Stack
+from napari_esure.data.validity import measured
+from napari_esure.errors import InputError
+from napari_esure.events import Notice, Progress, Work
+from napari_esure.noise.estimation import overrides, speckle
+from napari_esure.noise.estimation.fitting import estimate
+from napari_esure.noise.estimation.spectrum import autocorrelation_of_noise
+from napari_esure.noise.model import NoiseModel
+from napari_esure.noise.wording import describe
+from napari_esure.settings import NoiseSettings
+
+SAMPLE = 700_000  # pixels
+MOST_READ = 16_000_000
+WIDEST_RANGE = 1e60  # the fits take fourth powers of the values, in float64
+ABSURD = 1e4  # a given figure that is this many times σ, or a σ this many times too small, is a slip
+MOST_OVER_RANGE = 100  # and so is one that is this many times the range of the data
+LITTLE_NOISE = 0.06  # of the image's standard deviation
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`measured` comes from the data alone, and `noise` is what is used; each has a model a component."""
+
+    channel: Channel
+    measured: tuple[NoiseModel, ...]
+    noise: tuple[NoiseModel, ...]
+    spread: float = 0.0
+    peak: float = 0.0
+    neighbourhood: Neighbourhood | None = None
+    partner: SecondExposure | None = None
+
+    @property
+    def title(self) -> str:
+        return ", ".join(filter(None, (self.channel.stack.name, self.channel.name)))
+
+    @property
+    def is_noisy(self) -> bool:
+        return all(model.sigma > 0 for model in self.noise)
+
+    @property
+    def units(self) -> Array:
+        return np.array([model.unit for model in self.noise])[:, None, None]
+
+    @property
+    def _origins(self) -> Array:
+        return np.array([model.origin for model in self.noise])[:, None, None]
+
+    def to_standard(self, plane: Array) -> Array:
+        return np.asarray(np.divide(plane - self._origins, self.units, out=np.empty(plane.shape, np.float32)))
+
+    def from_standard(self, plane: Array) -> Array:
+        scaled: Array = plane * self.units
+        scaled += self._origins
+        return scaled
+
+
+@dataclass(frozen=True)
+class Auxiliary:
+    """What a user may have besides the image. The planes along `repeats` never serve as neighbours."""
+
+    pair: Stack | None = None
+    repeats: str | None = None
+    recording: Stack | None = None
+    for_training: bool = True
+
+
+NO_AUXILIARY = Auxiliary()
+
+
+def survey_stack(
+    stack: Stack, settings: NoiseSettings, auxiliary: Auxiliary = NO_AUXILIARY, joint: bool | None = None
+) -> Work[list[Survey]]:
+    """Unless `joint` says otherwise, red, green and blue stay together if each has noise of its own."""
+    if stack.dtype.kind == "b":
+        raise InputError(f"{stack.name} holds only true and false, so it is a mask and not an image.")
+    if stack.dtype.kind == "c" and settings.kind == "photon":
+        raise InputError(f"{stack.name} is complex, so its noise is Gaussian or speckle, not photon noise.")
+    surveys, channels = [], channels_of(stack)
+    for number, whole in enumerate(channels):
+        yield Progress("Measuring the noise", number / len(channels))
+        kinds = {settings.for_channel(part.place).kind for part in whole.separated()}
+        may_join = len(whole.samples) > 1 and "speckle" not in kinds
+        together = may_join and (has_own_noises(whole) if joint is None else joint)
+        for channel in [whole] if together else whole.separated():
+            for part in [channel] if auxiliary.repeats or settings.has_figures else _even_parts(channel):
+                survey = yield from _survey(part, settings, auxiliary)
+                precise = needs_double(survey.channel, min(model.sigma for model in survey.noise))
+                surveys.append(replace(survey, channel=replace(survey.channel, precise=precise)))
+    if not any(survey.peak for survey in surveys) and _is_constant(stack):
+        raise InputError(f"{stack.name} is constant or holds only NaN, so there is nothing to restore.")
+    return surveys
+
+
+def _even_parts(channel: Channel) -> Iterator[Channel]:
+    (index,), box = next(scattered(channel, 192))
+    halves = split_where_noise_changes(channel, index, box)
+    if halves is None:
+        yield channel
+    for half in halves or ():
+        yield from _even_parts(half)
+
+
+def _sample(channel: Channel) -> tuple[list[tuple[Index, Box]], list[Array]]:
+    places, windows, read, found = [], [], 0, 0
+    for (index,), box in scattered(channel, 512 if channel.pixels <= SAMPLE else 192):
+        window = measured(channel.read(index, box))
+        if (size := np.fmax.reduce(np.abs(window), None)) > WIDEST_RANGE or 0 < size < 1 / WIDEST_RANGE:
+            raise InputError(
+                f"{channel.stack.name} has values of {size:.0e}, too far from 1 to compute with. Rescale it."
+            )
+        read += max(window[0].size, 10_000)
+        if count := int(np.isfinite(window[0]).sum()):
+            places.append((index, box))
+            windows.append(window)
+            found += count
+        if found >= SAMPLE or (read >= MOST_READ and found):
+            break
+    return places, windows
+
+
+def _is_constant(stack: Stack) -> bool:
+    for channel in (part for whole in channels_of(stack) for part in whole.separated()):
+        seen: set[tuple[float, ...]] = set()
+        for (index,), box in scattered(channel, 1024):
+            plane = channel.read(index, box)
+            if (values := plane[:, np.isfinite(plane).all(0)]).size:
+                seen |= {tuple(values.min(1)), tuple(values.max(1))}
+            if len(seen) > 1:
+                return False
+    return True
+
+
+def has_own_noises(channel: Channel) -> bool:
+    """Not so in a grey image saved as RGB, after demosaicing, or where a colour is unused."""
+    windows = _sample(channel)[1]
+    for one, other in combinations(range(3), 2):
+        shared = compare([w[one] for w in windows], [w[other] for w in windows]) if windows else None
+        if shared is None or min(shared.first, shared.second) < 1e-6 * shared.difference:
+            return False
+        if abs(shared.noise_correlation) > 0.2 or not shared.difference:
+            return False
+    return True
+
+
+def _by_component(channel: Channel, windows: Sequence[Array]) -> list[list[Array]]:
+    """Real and imaginary parts share one model."""
+    if channel.is_complex:
+        return [[part for window in windows for part in window]]
+    return [[window[part] for window in windows] for part in range(channel.components)]
+
+
+def _survey(channel: Channel, all_settings: NoiseSettings, auxiliary: Auxiliary) -> Work[Survey]:
+    settings = all_settings.for_channel(channel.place)
+    places, windows = _sample(channel)
+    if not windows:
+        yield Notice(f"{channel.stack.name} {channel.name}".strip() + " is blank, with little noise to remove or none.")
+        silent = (NoiseModel("gaussian", 0.0, 0.0),) * channel.components
+        return Survey(channel, silent, silent)
+    kind = "gaussian" if channel.is_complex else "additive"
+    may_be_speckle = settings.kind == "auto" and channel.components == 1
+    first = estimate(_by_component(channel, windows)[0], kind="auto" if may_be_speckle else kind)
+    if settings.kind == "speckle" or first.looks:
+        channel, kind = replace(channel, speckle=_speckle_scale(channel, windows, settings)), "speckle"
+        places, windows = _sample(channel)
+        first = estimate([window[0] for window in windows], kind=kind)
+    yield Progress("Measuring the noise", 0.5)
+    neighbourhood = find_neighbourhood(channel, auxiliary.repeats)
+    partner = _partner(channel, places, windows, first, auxiliary)
+    apart = _differences(channel, places, windows, neighbourhood, partner)
+    recording = None if auxiliary.recording is None else _recorded(channel, auxiliary.recording)
+    found, used = [], []
+    for part, planes in enumerate(_by_component(channel, windows)):
+        differences = _by_component(channel, apart)[part] if apart else None
+        lags = autocorrelation_of_noise(differences) if differences and partner and partner.independent else None
+        found.append(estimate(planes, differences, kind, lags) if part or apart else first)
+        given = all_settings.for_channel(channel.place + part)
+        if channel.speckle and channel.stack.dtype.kind == "c":
+            given = replace(given, looks=given.looks or 1.0)
+        used.append(
+            overrides.with_settings(found[-1], planes, differences, given, recording[part] if recording else None)
+        )
+    if channel.is_complex:  # so that a change of phase is a plain rotation in standard units
+        found, used = ([replace(models[0], level=0.0)] * 2 for models in (found, used))
+    values = np.concatenate([window[np.isfinite(window)] for window in windows])
+    survey = Survey(
+        channel, tuple(found), tuple(used), float(values.std()), float(np.ptp(values)), neighbourhood, partner
+    )
+    _check_figures(survey)
+    yield from _remarks(survey, windows)
+    return survey
+
+
+def _speckle_scale(channel: Channel, windows: Sequence[Array], settings: NoiseSettings) -> Scale:
+    if channel.is_complex:
+        return "intensity"
+    planes = [window[0] for window in windows]
+    if settings.speckle_scale != "db" and np.mean([np.mean(plane < 0) for plane in planes]) > 0.02:
+        raise InputError(
+            f"{channel.stack.name} has negative values, so it is no intensity or amplitude. "
+            "If it is in decibels, set the speckle scale to db."
+        )
+    if settings.speckle_scale != "auto":
+        return settings.speckle_scale
+    return "amplitude" if speckle.looks_like_amplitude(planes, speckle.estimate_speckle(planes)) else "intensity"
+
+
+def _partner(
+    channel: Channel,
+    places: Sequence[tuple[Index, Box]],
+    windows: Sequence[Array],
+    model: NoiseModel,
+    auxiliary: Auxiliary,
+) -> SecondExposure | None:
+    if auxiliary.pair is not None and auxiliary.repeats:
+        raise InputError("Give a second exposure or an axis of repeats, not both.")
+    if auxiliary.pair is not None:
+        if (auxiliary.pair.dtype.kind == "c") != (channel.stack.dtype.kind == "c"):
+            raise InputError("One exposure is complex and the other is not.")
+        source: exposures.Reader = replace(channel, stack=auxiliary.pair).read
+    elif auxiliary.repeats and auxiliary.for_training:
+        source = exposures.other_repeats(channel, auxiliary.repeats)
+    else:
+        return None
+    return exposures.analyse(source, windows, [measured(source(*place)) for place in places], model)
+
+
+def _differences(
+    channel: Channel,
+    places: Sequence[tuple[Index, Box]],
+    windows: Sequence[Array],
+    neighbourhood: Neighbourhood | None,
+    partner: SecondExposure | None,
+) -> list[Array] | None:
+    """The windows less an independent view of the same scene, scaled to the noise of one."""
+    if channel.speckle:
+        return None
+    pairings = list(zip(places, windows, strict=True))
+    if partner is not None and partner.independent:
+        return [(window - measured(partner.read(*place))) / np.sqrt(partner.apart) for place, window in pairings]
+    if neighbourhood is None:
+        return None
+    differences = []
+    for (index, box), window in pairings:
+        before, after = neighbourhood.around(index, channel.grid)[2:4]
+        other = after or before
+        difference = window - measured(channel.read(other, box)) if other else window * np.nan
+        differences.append(measured(difference) / np.sqrt(2))  # a duplicated frame leaves a blank
+    return differences if any(np.isfinite(difference).any() for difference in differences) else None
+
+
+def _recorded(channel: Channel, recording: Stack) -> list[list[Array]]:
+    alike = (recording.dtype.kind == "c") == (channel.stack.dtype.kind == "c")
+    if not alike or any(recording.size(axis) != channel.stack.size(axis) for axis in "CS"):
+        raise InputError(
+            f"The noise recording must have the channels of {channel.stack.name}, and be complex if it is."
+        )
+    windows = _sample(replace(channel, stack=recording))[1]
+    if not windows:
+        raise InputError("The noise-only recording or region is constant.")
+    return _by_component(channel, windows)
+
+
+def _check_figures(survey: Survey) -> None:
+    """The network computes in float32, in which a figure of another order than the data's noise overflows."""
+    for found, used in zip(survey.measured, survey.noise, strict=True):
+        if used != found and used.sigma > 0:
+            figures = used.sigma, used.gain, used.skew, used.read_noise, used.row_sigma, used.column_sigma
+            most = min(ABSURD * used.sigma, MOST_OVER_RANGE * survey.peak)
+            if used.sigma < found.sigma / ABSURD or max(figures) > most:
+                raise InputError(
+                    f"{survey.title}: the noise settings are out of all proportion to the data, "
+                    f"which show {describe(found)}."
+                )
+
+
+def _remarks(survey: Survey, windows: Sequence[Array]) -> Work[None]:
+    found, used, channel = survey.measured[0], survey.noise[0], survey.channel
+    if used != found and used.sigma > 0 and not overrides.agree(used, found, 0.2):
+        yield Notice(f"{survey.title}: the settings say {describe(used)}, but the data show {describe(found)}.", True)
+    if not used.looks and used.sigma < LITTLE_NOISE * survey.spread:
+        yield Notice(f"{survey.title}: there is little noise to remove, so it changes little.")
+    if channel.is_complex and speckle.is_fully_developed([(window**2).sum(0) for window in windows]):
+        yield Notice(
+            f"{survey.title} looks like speckle, which removing thermal noise leaves in or takes for noise. "
+            "To despeckle it, set the noise type to speckle (--noise speckle).",
+            True,
+        )
+    if channel.speckle and channel.stack.dtype.kind == "c" and (found.looks or 0) > 1.6:
+        yield Notice(
+            f"{survey.title} is smoother than single-look speckle. To remove thermal noise and keep the phase, "
+            "leave the noise type at auto.",
+            True,
+        )

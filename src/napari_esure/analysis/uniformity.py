@@ -1,0 +1,59 @@
+"""Cutting a channel where its noise changes from plane to plane, as between positions or after a change of gain."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from napari_esure.data.channel import Box, Channel, Index, moved
+from napari_esure.data.stack import Array
+from napari_esure.data.validity import measured
+from napari_esure.noise.estimation import blocks
+from napari_esure.noise.estimation.blocks import Bands
+from napari_esure.noise.estimation.fitting import estimate
+
+PROBES = 16
+MOST_CHANGE = 1.45  # in variance
+
+
+def split_where_noise_changes(channel: Channel, index: Index, box: Box) -> list[Channel] | None:
+    """Two parts; or None if the box is equally noisy in planes along every axis from `index`."""
+    for axis, length in enumerate(channel.grid):
+        places = np.unique(np.linspace(0, length - 1, PROBES).round().astype(int)).tolist()
+        if len(places) < 2:
+            continue
+        y, x = (slice(part.start, min(part.stop, part.start + 192)) for part in box)
+        windows = [measured(channel.read(moved(index, axis, place), (y, x)))[0] for place in places]
+        levels = {place: level for place, level in zip(places, _levels(windows), strict=True) if level > 0}
+        logs = np.log([*levels.values()])
+        if len(logs) > 1 and np.ptp(logs) > np.log(MOST_CHANGE):
+            gaps = [
+                abs(logs[:at].mean() - logs[at:].mean()) * (at * (len(logs) - at)) ** 0.5 for at in range(1, len(logs))
+            ]
+            return channel.split(axis, [*levels][1 + int(np.argmax(gaps))])
+    return None
+
+
+def _levels(windows: list[Array]) -> list[float]:
+    """Each window's variance over what one model for all predicts; 0 where texture or chance hides it."""
+    if not any(np.isfinite(window).any() for window in windows):
+        return [0.0] * len(windows)
+    model, levels, textured = estimate(windows), [], []
+    if model.looks:
+        return [0.0] * len(windows)
+    bands = Bands.of(model)
+    for window in windows:
+        cut = blocks.cut([[window]], blocks.SIDE)[0]
+        fine, coarser = bands.energies(blocks.squared_dct(cut))
+        expected = model.variance(cut.mean((1, 2)))
+        lit = expected > max(model.gain**2 / 4, model.sigma**2 / 10)  # a few photons say little
+        if lit.sum() < 100:
+            levels.append(0.0)
+            textured.append(True)
+            continue
+        fine, coarser = fine[lit] / expected[lit], coarser[lit] / expected[lit]
+        flat = coarser <= np.quantile(coarser, 0.6)
+        levels.append(float(fine[flat].mean()))
+        textured.append(coarser[flat].mean() > 1.2 * fine[flat].mean())
+    # Texture only adds variance, so a textured window counts if it is quieter than the others even so.
+    quietest = min((level for level, rough in zip(levels, textured, strict=True) if not rough), default=0)
+    return [0.0 if rough and level > quietest else level for level, rough in zip(levels, textured, strict=True)]

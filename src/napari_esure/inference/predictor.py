@@ -1,0 +1,186 @@
+"""Restoring a channel tile by tile. The tiles overlap by all that the network sees, so they leave no seams."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from napari_esure.analysis.survey import Survey
+from napari_esure.data.channel import Box, Index
+from napari_esure.data.lazy import LazyArray, one_at_a_time
+from napari_esure.data.stack import Array, Writable
+from napari_esure.events import T
+from napari_esure.inference.tiles import Tile, boxes_for, with_halo, within
+from napari_esure.networks.devices import is_out_of_memory
+from napari_esure.networks.model import Model, Neighbours
+from napari_esure.noise.tensors import BatchNoise
+
+FINEST_RESOLVED = 2**21  # in σ; beyond it float32 has steps of more than σ / 8
+SMALLEST_TILE = 128
+MOST_THREADS = 6
+ORIENTATION_ORDER = (0, 6, 3, 5, 1, 2, 4, 7)  # quarter turns first, whose errors differ most
+
+
+class Predictor:
+    """Restores one surveyed channel, as the mean over `passes` flips and transposes."""
+
+    def __init__(self, model: Model, survey: Survey, passes: int = 1, side: int | None = None) -> None:
+        self.model, self.survey, self.passes = model, _safe_for_threads(survey), passes
+        self.device = next(model.parameters()).device
+        heavy = model.network != "unet" or (survey.neighbourhood is not None and survey.neighbourhood.stride > 2)
+        self.side = side or (2048 if self.device.type == "cuda" else 1024) // (2 if heavy else 1)
+        # A GPU outruns one thread's reading and converting.
+        self.threads = 1 if self.device.type == "cpu" else min(torch.get_num_threads(), MOST_THREADS)
+        self.noise = BatchNoise.of([survey.noise]).to(self.device) if survey.is_noisy else None
+        # Each plane is a neighbour of six others, and is read once for all of them.
+        self._planes_kept = 7 * survey.neighbourhood.stride if survey.neighbourhood else 1
+        self._read = functools.partial(Tile.read, self.survey, self.device)
+        self._read_once = functools.lru_cache(self._planes_kept)(self._read)
+
+    def parts(self) -> Iterator[tuple[Index, Box]]:
+        """Every tile of every plane, with neighbouring planes one after the other."""
+        grid, near = self.survey.channel.grid, self.survey.neighbourhood
+        order = sorted(range(len(grid)), key=lambda axis: near is not None and axis == near.axis)
+        height, width = self.survey.channel.plane_shape
+        for box in boxes_for((slice(0, height), slice(0, width)), self.side):
+            for turned in np.ndindex(*(grid[axis] for axis in order)):
+                yield tuple(turned[order.index(axis)] for axis in range(len(grid))), box
+
+    def restore(self, index: Index, box: Box) -> Array:
+        """(component, y, x) in the data's units, for any box."""
+        channel = self.survey.channel
+        if self.noise is None:
+            return channel.read(index, box)
+        restored = np.empty((channel.components, *(part.stop - part.start for part in box)))
+        while True:
+            with self._smaller_tiles_if_out_of_memory():
+                for part in boxes_for(box, self.side):
+                    tile, neighbours = self.inputs(index, with_halo(part, channel.plane_shape))
+                    output = self._output(tile, neighbours, part)
+                    restored[:, *within(part, box)] = self._in_units(output, tile, part)
+                return restored
+
+    def stored(self, index: Index, box: Box) -> Array:
+        """As `restore`, but laid out as in the stack, and with the stack's own marks for missing pixels."""
+        return self._as_stored(self.restore(index, box), index, box)
+
+    def write(self, target: Writable) -> Generator[int, None, None]:
+        """Store every part, and yield how many pixels are done."""
+        while True:
+            with self._smaller_tiles_if_out_of_memory():
+                done = 0
+                with closing(self._copy(target) if self.noise is None else self._overlapped(target)) as boxes:
+                    for rows, columns in boxes:
+                        yield (done := done + (rows.stop - rows.start) * (columns.stop - columns.start))
+                return
+
+    def inputs(self, index: Index, box: Box) -> tuple[Tile, Neighbours | None]:
+        tile, others = self._tiles(self._read_once, index, box)
+        return tile, tile.neighbours(others)
+
+    @torch.inference_mode()
+    def run(self, y: Tensor, neighbours: Neighbours | None) -> Tensor:
+        mean: Tensor = self.model(y, self.noise, neighbours, *ORIENTATION_ORDER[: self.passes])
+        if self.noise is not None and self.noise.speckle:
+            return torch.where(self.noise.point_targets(y), y, mean)
+        return mean
+
+    def _tiles(self, read: Callable[..., T], index: Index, box: Box) -> tuple[T, list[T | None]]:
+        """The plane's own, and its neighbours'. They are read in the stack's order, which suits the cache."""
+        near, ends = self.survey.neighbourhood, (box[0].start, box[0].stop, box[1].start, box[1].stop)
+        places = [] if near is None else near.around(index, self.survey.channel.grid)
+        before = [read(place, *ends) if place else None for place in places[:3]]
+        return read(index, *ends), before + [read(place, *ends) if place else None for place in places[3:]]
+
+    def _copy(self, target: Writable) -> Generator[Box, None, None]:
+        for index, box in self.parts():
+            target[self.survey.channel.key(index, box)] = self.stored(index, box)
+            yield box
+
+    def _overlapped(self, target: Writable) -> Generator[Box, None, None]:
+        """Other threads read, convert and write while this one computes."""
+        channel, writes = self.survey.channel, deque[Future[None]]()
+
+        def convert(output: Array, tile: Tile, index: Index, box: Box) -> Array:
+            return self._as_stored(self._in_units(output, tile, box), index, box)
+
+        def store(block: Future[Array], index: Index, box: Box) -> None:
+            target[channel.key(index, box)] = block.result()
+
+        with ThreadPoolExecutor(self.threads) as pool, ThreadPoolExecutor(1) as writer:
+            request = functools.lru_cache(self._planes_kept)(lambda *place: pool.submit(self._read, *place))
+            requested = (
+                (index, box, *self._tiles(request, index, with_halo(box, channel.plane_shape)))
+                for index, box in self.parts()
+            )
+            for index, box, own, others in _ahead(requested, self.threads):
+                tile, near = own.result(), [other.result() if other else None for other in others]
+                output = self._output(tile, tile.neighbours(near), box)
+                writes.append(writer.submit(store, pool.submit(convert, output, tile, index, box), index, box))
+                if len(writes) > self.threads:
+                    writes.popleft().result()
+                yield box
+            for write in writes:
+                write.result()
+
+    @contextmanager
+    def _smaller_tiles_if_out_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or self.side <= SMALLEST_TILE:
+                raise
+            self.side //= 2
+            self._read_once.cache_clear()
+
+    def _output(self, tile: Tile, neighbours: Neighbours | None, box: Box) -> Array:
+        """In standard units."""
+        box = within(box, tile.box)
+        if tile.holes[box].all():
+            return tile.prepared[:, *box]
+        return self.run(tile.standard, neighbours)[0, :, *box].cpu().numpy()
+
+    def _in_units(self, output: Array, tile: Tile, box: Box) -> Array:
+        if not np.isfinite(output).all():
+            raise FloatingPointError(f"{self.survey.title} has values too far beyond its noise to be restored.")
+        restored, box = self.survey.from_standard(output), within(box, tile.box)
+        if self.survey.channel.precise:  # float32 holds the change, if not the values
+            seen = tile.prepared[:, *box]
+            change = np.where(np.abs(seen) < FINEST_RESOLVED, output - seen, 0)
+            restored = tile.raw[:, *box] + change * self.survey.units
+        np.copyto(restored, tile.raw[:, *box], where=tile.holes[box])
+        return restored
+
+    def _as_stored(self, restored: Array, index: Index, box: Box) -> Array:
+        channel = self.survey.channel
+        block = channel.as_stored(restored)
+        if np.isfinite(block).all():
+            return block
+        stack = channel.stack
+        lost_phase = channel.speckle and stack.dtype.kind == "c"
+        marks = stack.extras.get("nodata", np.nan) if lost_phase else stack.read(channel.key(index, box))
+        return np.where(np.isfinite(block), block, marks).astype(block.dtype)
+
+
+def _safe_for_threads(survey: Survey) -> Survey:
+    stack = survey.channel.stack
+    data = one_at_a_time(LazyArray(stack.shape, stack.dtype, stack.read))
+    return replace(survey, channel=replace(survey.channel, stack=replace(stack, data=data)))
+
+
+def _ahead(items: Iterable[T], count: int) -> Iterator[T]:
+    """The items, each made `count` places before it is handed on."""
+    waiting: deque[T] = deque()
+    for item in items:
+        waiting.append(item)
+        if len(waiting) > count:
+            yield waiting.popleft()
+    yield from waiting

@@ -1,0 +1,65 @@
+"""Whether what was removed looks like the noise, and not like the specimen."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+from scipy import ndimage
+
+from napari_esure.analysis.survey import Survey
+from napari_esure.data.sampling import scattered
+from napari_esure.data.stack import Stack
+from napari_esure.data.validity import blank
+from napari_esure.inference.restoration import read_result
+from napari_esure.noise.estimation import blocks
+from napari_esure.noise.estimation.blocks import Bands
+
+
+@dataclass(frozen=True)
+class ResidualCheck:
+    """The residual's variance as a share of the noise's: overall, and in coarse detail, where a specimen shows."""
+
+    overall: float
+    coarse: float
+
+    @property
+    def passed(self) -> bool:
+        return self.overall < 1.15 and self.coarse < 1.15
+
+    def __str__(self) -> str:
+        verdict = "looks like noise" if self.passed else "holds more than noise, so some of the specimen was removed"
+        return (
+            f"The residual {verdict} ({self.overall:.0%} of the noise's variance; {self.coarse:.0%} in coarse detail)."
+        )
+
+
+def true_rmse(surveys: Sequence[Survey], result: Stack, reference: Stack) -> float:
+    """Against a clean image; per component, and on at most some millions of pixels a channel."""
+    total, count = 0.0, 0
+    for survey in surveys:
+        for (index,), box in islice(scattered(survey.channel, 768), 16):
+            restored, clean = (read_result(survey.channel, stack, index, box) for stack in (result, reference))
+            squares = np.abs(survey.channel.as_stored(restored) - survey.channel.as_stored(clean)).astype(float) ** 2
+            total += np.nansum(squares) / (1 + survey.channel.is_complex)
+            count += int(np.isfinite(squares).sum())
+    return float(np.sqrt(total / max(count, 1)))
+
+
+def check_residual(survey: Survey, result: Stack) -> ResidualCheck | None:
+    if not survey.is_noisy:
+        return None
+    model, scaled = survey.noise[0], []
+    for (index,), box in islice(scattered(survey.channel, 256), 12):
+        noisy, restored = survey.channel.read(index, box), read_result(survey.channel, result, index, box)[0]
+        variance = model.variance(restored if model.looks else ndimage.uniform_filter(np.nan_to_num(restored), 3))
+        variance = variance + model.row_sigma**2 + model.column_sigma**2 + model.gain**2 / 50 + 1e-300
+        scaled.append(np.where(blank(noisy), np.nan, (noisy[0] - restored) / np.sqrt(variance)))
+    cut = blocks.cut([scaled], blocks.SIDE)[0]
+    if len(cut) == 0:
+        return None
+    y, x = np.indices((blocks.SIDE, blocks.SIDE))
+    coarse = Bands.of(model).energy(blocks.squared_dct(cut), np.flatnonzero((y + x <= 4) & (y * x > 0)))
+    return ResidualCheck(float(np.mean(cut**2)), float(coarse.mean()))

@@ -1,0 +1,173 @@
+"""A model at work on one stack."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from napari_esure.analysis.survey import Survey
+from napari_esure.data.channel import Box, Channel, Index, alpha_of
+from napari_esure.data.lazy import LazyArray, enclosing
+from napari_esure.data.sampling import boxes
+from napari_esure.data.stack import Array, Key, Stack, Writable
+from napari_esure.errors import InputError
+from napari_esure.events import Progress, Work
+from napari_esure.inference import error
+from napari_esure.inference.error import ErrorEstimate
+from napari_esure.inference.predictor import Predictor
+from napari_esure.networks.devices import in_own_modes, own_modes
+from napari_esure.networks.model import Model
+
+FEWEST_PASSES, MOST_PASSES = 2, 8
+PIXEL_PASSES = 20_000_000  # the most work that averaging over flips may add up to
+
+
+def check_passes(passes: int | None) -> None:
+    if passes is not None and not 1 <= passes <= MOST_PASSES:
+        raise InputError(f"passes is {passes}; it must be between 1 and {MOST_PASSES}.")
+
+
+def passes_for(stack: Stack) -> int:
+    """The second pass gains about 0.1 dB, and all the others as much, so those are for small stacks."""
+    affordable = PIXEL_PASSES // (math.prod(stack.shape) // stack.size("S"))
+    return min(2 ** int(math.log2(max(affordable, FEWEST_PASSES))), MOST_PASSES)
+
+
+@dataclass(frozen=True)
+class Restoration:
+    """Nothing is computed until a part of it is asked for."""
+
+    model: Model
+    surveys: Sequence[Survey]
+    passes: int
+    optimism: tuple[float, float] = (0.0, 0.0)
+    inputs: tuple[Path, ...] = ()  # besides the stack's own
+
+    @property
+    def stack(self) -> Stack:
+        return self.surveys[0].channel.stack
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.result_type(*(survey.channel.result_dtype for survey in self.surveys))
+
+    @property
+    def job(self) -> str:
+        """What is done to the data, since a user may have meant the other job."""
+        if any(survey.channel.speckle for survey in self.surveys):
+            phase = "; the result is an intensity, without phase" * (self.stack.dtype.kind == "c")
+            return f"despeckled{phase}"
+        return "thermal noise removed, phase kept" if self.dtype.kind == "c" else "denoised"
+
+    def predictors(self) -> list[Predictor]:
+        return [Predictor(self.model, survey, self.passes) for survey in self.surveys]
+
+    def write(self, target: Writable) -> Work[None]:
+        total, done = sum(survey.channel.pixels for survey in self.surveys), 0
+        for survey in self.surveys:
+            yield Progress("Restoring", done / total)
+            with closing(Predictor(self.model, survey, self.passes).write(target)) as written:
+                for pixels in written:
+                    yield Progress("Restoring", (done + pixels) / total)
+            done += survey.channel.pixels
+        self._copy_alpha(target)
+
+    def _copy_alpha(self, target: Writable) -> None:
+        for alpha in alpha_of(self.stack):
+            for index in np.ndindex(*alpha.grid):
+                for box in boxes(alpha.plane_shape, 2048):
+                    target[alpha.key(index, box)] = self.stack.read(alpha.key(index, box))
+
+    def to_array(self) -> Work[Array]:
+        restored = np.empty(self.stack.shape, self.dtype)
+        yield from self.write(restored)
+        return restored
+
+    def assess(self, result: Stack | None = None) -> Work[ErrorEstimate | None]:
+        return error.assess(self.predictors(), self.optimism, result)
+
+    def result(self) -> Stack:
+        return self._lazy(Predictor.stored, self.dtype, self.write)
+
+    def error_map(self) -> Stack:
+        """The local RMSE, from the noise that reaches the result. It leaves out detail that was lost."""
+
+        def compute(predictor: Predictor, index: Index, box: Box) -> Array:
+            channel = predictor.survey.channel
+            local = np.where(np.isnan(channel.read(index, box)), np.nan, error.local_error(predictor, index, box))
+            return np.abs(channel.as_stored(local))
+
+        return _marked_by_nan(self._lazy(compute, np.finfo(self.dtype).dtype))
+
+    def residual(self, result: Stack) -> Stack:
+        """The input less its result; for despeckled data, divided by it."""
+
+        def compute(predictor: Predictor, index: Index, box: Box) -> Array:
+            channel = predictor.survey.channel
+            noisy, restored = channel.read(index, box), read_result(channel, result, index, box)
+            with np.errstate(all="ignore"):
+                return channel.as_stored(noisy / restored if channel.speckle else noisy - restored)
+
+        return _marked_by_nan(self._lazy(compute, self.dtype))
+
+    def _lazy(
+        self,
+        compute: Callable[[Predictor, Index, Box], Array],
+        dtype: np.dtype[Any],
+        write: Callable[[Writable], Work[None]] | None = None,
+    ) -> Stack:
+        stack, by_channel = self.stack, defaultdict[int, list[int]](list)
+        for number, survey in enumerate(self.surveys):
+            by_channel[survey.channel.number].append(number)
+
+        @functools.lru_cache(3)  # for red, green and blue; each keeps the planes that it read last
+        def predictor(number: int) -> Predictor:
+            return Predictor(self.model, self.surveys[number], self.passes)
+
+        @own_modes()
+        def read(key: Key) -> Array:
+            spans, cut = enclosing(stack.shape, key, [4 * (axis == "S") for axis in stack.axes])  # with every sample
+            block = np.zeros([span.stop - span.start for span in spans], dtype)
+            if stack.size("S") in (2, 4):
+                block[...] = stack.read(tuple(spans))  # for its alpha
+            span = dict(zip(stack.axes, spans, strict=True))
+            grid = [range(s.start, s.stop) for axis, s in zip(stack.axes, spans, strict=True) if axis in "TZQ"]
+            for place, channel_number in enumerate(range(stack.size("C"))[span.get("C", slice(None))]):
+                for number in by_channel[channel_number]:
+                    channel = self.surveys[number].channel
+                    local = replace(channel, number=place, part=None)
+                    common = ([at for at in a if at in b] for a, b in zip(grid, channel.spans, strict=True))
+                    for plane in itertools.product(*common):
+                        index, within = (tuple(map(range.index, ranges, plane)) for ranges in (channel.spans, grid))
+                        computed = compute(predictor(number), index, (span["Y"], span["X"]))
+                        block[local.key(within, (slice(None),) * 2)] = computed
+            return cut(block)
+
+        def fill(target: Writable) -> Work[None]:
+            for number, survey in enumerate(self.surveys):
+                for index, box in predictor(number).parts():
+                    yield Progress("Writing", number / len(self.surveys))
+                    target[survey.channel.key(index, box)] = compute(predictor(number), index, box)
+            self._copy_alpha(target)
+
+        data = LazyArray(stack.shape, dtype, read, lambda target: in_own_modes((write or fill)(target)))
+        return stack.derived(data, *self.inputs)
+
+
+def _marked_by_nan(stack: Stack) -> Stack:
+    """A mark such as 0 is an ordinary value of a residual."""
+    return replace(stack, extras={**stack.extras, "nodata": math.nan}) if "nodata" in stack.extras else stack
+
+
+def read_result(channel: Channel, result: Stack, index: Index, box: Box) -> Array:
+    """A part of a result, in the terms in which `channel` reads the input."""
+    return replace(channel, stack=result).read(index, box)

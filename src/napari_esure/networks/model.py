@@ -1,0 +1,151 @@
+"""A network together with the transforms that let it serve any noise model."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import nullcontext
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn import functional
+
+from napari_esure.networks import dncnn, unet
+from napari_esure.networks.ends import INPUT_SCALE, LAYOUT, Ends
+from napari_esure.noise.tensors import BatchNoise
+from napari_esure.settings import Network
+
+GRID = 8  # image sides, and tile origins, are multiples of this
+ORIENTATIONS = 8
+PHASE_WINDOW = 15
+UNLIKE = 3.2  # in σ, as a mean over 3 × 3 pixels
+MOST_ENERGY = 1.5  # of the change within a window, as a multiple of the noise's
+LARGEST_CHANGE = 8.0  # in σ: no pixel is moved further, whatever the weights are
+
+
+class Neighbours(NamedTuple):
+    planes: Tensor  # patch, neighbour, component, y, x
+    present: Tensor  # patch, neighbour
+
+
+class Model(nn.Module):
+    """Restores batches (patch, component, y, x) that are in standard units.
+
+    The network sees the variance-stabilised image less its local mean, so its noise always has
+    unit variance. That is why one set of weights serves any gain, offset and noise level.
+    """
+
+    def __init__(self, network: Network, components: int, seed: int = 0) -> None:
+        super().__init__()
+        self.network, self.components = network, components
+        self.low_precision = False
+        with torch.random.fork_rng(devices=[]):  # layers draw their weights from the global generator
+            torch.default_generator.manual_seed(seed)
+            if network == "unet":
+                self.body: nn.Module = unet.Level()
+                self.ends = Ends(components, unet.WIDTHS[0], fold=2)
+            else:
+                self.body = dncnn.hidden_layers()
+                self.ends = Ends(components, dncnn.WIDTH, fold=1)
+        self.to(torch.float32, memory_format=LAYOUT)  # type: ignore[call-overload]
+
+    def forward(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None = None, *orientations: int) -> Tensor:
+        """With several orientations, the mean over them."""
+        if neighbours is not None:
+            neighbours = neighbours._replace(planes=_where_alike(neighbours.planes, y, noise))
+        if self.components != 2:
+            return self.restore(y, noise, neighbours, *orientations)
+        # Taking out the local phase leaves an almost real image, and makes a global phase irrelevant.
+        phase = _local_phase(y)
+        back = torch.stack([phase[:, 0], -phase[:, 1]], 1)
+        if neighbours is not None:
+            neighbours = neighbours._replace(planes=_times(neighbours.planes, back[:, None]))
+        return _times(self.restore(_times(y, back), noise, neighbours, *orientations), phase)
+
+    def restore(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None, *orientations: int) -> Tensor:
+        u = noise.stabilise(y)
+        image = torch.cat([(u - _local_mean(u)) * INPUT_SCALE, noise.skewness(y)], 1)
+        differences = None
+        if neighbours is not None:
+            # An absent neighbour and a duplicated one are both zero: neither tells anything.
+            others = torch.stack([noise.stabilise(plane) for plane in neighbours.planes.unbind(1)], 1)
+            weight = neighbours.present[..., None, None, None].to(u.dtype) * INPUT_SCALE
+            differences = ((others - u[:, None]) * weight).flatten(1, 2)
+        turns = orientations or (0,)
+        restored = (noise.unstabilise(u - self._noise_in(image, differences, noise, turn)) for turn in turns)
+        return functools.reduce(torch.add, restored) / len(turns)
+
+    def _noise_in(self, image: Tensor, differences: Tensor | None, noise: BatchNoise, orientation: int) -> Tensor:
+        conditioning = noise.transposed_conditioning if orientation & 4 else noise.conditioning
+        turned = None if differences is None else _turn(differences, orientation)
+        features = self.ends.enter(_turn(image, orientation), turned, conditioning)
+        # Only the hidden layers may work in low precision; intensities never do.
+        low = torch.autocast(image.device.type, torch.bfloat16, cache_enabled=False) if self.low_precision else None
+        with low or nullcontext():
+            features = self.body(features)
+        change = _turn_back(self.ends.leave(features.float()), orientation).clamp(-LARGEST_CHANGE, LARGEST_CHANGE)
+        if self.training:
+            return change
+        # Where more is taken out than the noise holds, the network is out of its depth and is held back.
+        energy = _local_mean(change.square().mean(1, keepdim=True), GRID // 2, 5) / (1 + noise.stripe_share)
+        held_back: Tensor = change / (1 + 2 * (energy - MOST_ENERGY).clamp(min=0))
+        return held_back
+
+
+def _local_mean(u: Tensor, cell: int = GRID, cells: int = 3) -> Tensor:
+    coarse = functional.avg_pool2d(functional.avg_pool2d(u, cell), cells, 1, cells // 2, count_include_pad=False)
+    return functional.interpolate(coarse, scale_factor=cell, mode="bilinear")
+
+
+def _where_alike(planes: Tensor, y: Tensor, noise: BatchNoise) -> Tensor:
+    """Where a neighbour clearly shows something else it repeats y, so that a brief event cannot leak from it."""
+
+    def smooth(image: Tensor) -> Tensor:
+        padded = functional.pad(image, (1, 1, 1, 1))
+        rows = padded[..., :-2, :] + padded[..., 1:-1, :] + padded[..., 2:, :]
+        return (rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]) / 9
+
+    differences = planes - y[:, None]
+    with torch.no_grad():
+        spread = noise.spread(smooth(y)) * (1 + noise.conditioning[:, :2].sum(1).clamp(min=0))[:, None, None, None]
+        alike = (UNLIKE - smooth(differences).abs_() / spread[:, None]).clamp_(0, 1)
+    return torch.addcmul(y[:, None], differences, alike)
+
+
+def _local_phase(y: Tensor) -> Tensor:
+    for window in ((PHASE_WINDOW, 1), (1, PHASE_WINDOW)) * 2:
+        y = functional.avg_pool2d(y, window, 1, (window[0] // 2, window[1] // 2))
+    y = y + 1e-6  # so that zero has a phase too
+    return y / y.square().sum(1, keepdim=True).sqrt()
+
+
+def _times(first: Tensor, second: Tensor) -> Tensor:
+    """The complex product, with real and imaginary parts along the third axis from the end."""
+    (a, b), (c, d) = first.unbind(-3), second.unbind(-3)
+    return torch.stack([a * c - b * d, a * d + b * c], -3)
+
+
+def _flip(image: Tensor, orientation: int) -> Tensor:
+    axes = [axis for bit, axis in ((1, -1), (2, -2)) if orientation & bit]
+    return image.flip(axes) if axes else image
+
+
+def _turn(image: Tensor, orientation: int) -> Tensor:
+    return _flip(image.mT if orientation & 4 else image, orientation)
+
+
+def _turn_back(image: Tensor, orientation: int) -> Tensor:
+    image = _flip(image, orientation)
+    return image.mT if orientation & 4 else image
+
+
+def starting_model(network: Network, components: int, from_scratch: bool = False, seed: int = 0) -> Model:
+    """The shipped weights if the network has any, or else seeded random ones."""
+    model = Model(network, components, seed)
+    if network == "unet" and not from_scratch:
+        shipped = load_file(Path(unet.__file__).with_name("warm_start.safetensors"))
+        weights = {name.removeprefix(f"{components}."): weight for name, weight in shipped.items()}
+        model.load_state_dict({name: weights[name] for name in model.state_dict()})
+    return model.eval()

@@ -1,0 +1,1 @@
+"""Measuring noise in windows of an image."""

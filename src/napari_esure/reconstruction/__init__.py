@@ -1,0 +1,1 @@
+"""Inverse problems: blur, undersampled k-space, or any linear operator."""

@@ -1,1 +1,0 @@
-"""Estimates of a denoiser's error that need no clean image."""

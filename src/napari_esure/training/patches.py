@@ -1,0 +1,209 @@
+"""The training data: a bounded sample of the input, kept on the device, and patches cut from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from napari_esure.analysis.context import OFFSETS
+from napari_esure.analysis.survey import Survey
+from napari_esure.data.channel import Box, Index
+from napari_esure.data.sampling import scattered
+from napari_esure.data.stack import Array, Stack
+from napari_esure.data.validity import blank, filled
+from napari_esure.errors import InputError
+from napari_esure.events import Progress, Work
+from napari_esure.losses.batch import Batch
+from napari_esure.losses.speckle import target_shares
+from napari_esure.networks.model import Neighbours
+from napari_esure.noise.tensors import BatchNoise
+
+SIDE = 64
+MARGIN = 8  # a held-out patch's rim is context only
+CANDIDATES = 4
+MOST_VALUES = 14_000_000
+MOST_HELD_OUT = 32
+HELD_OUT_SHARE = 1 / 6
+BLANK, TRAINING, HELD_OUT = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class Plane:
+    source: int
+    layers: Array  # layer, component, y, x: the input, then the target and the reference if there are any
+    role: Array
+    neighbours: list[int]  # as distances in the list of planes; 0 for none
+
+
+class Unreadable(InputError):
+    """Says which stack's training data failed, so that a batch can do without them."""
+
+    def __init__(self, message: str, stack: Stack) -> None:
+        super().__init__(message)
+        self.stack = stack
+
+
+def collect(surveys: Sequence[Survey], references: Sequence[Stack | None], method: str) -> Work[list[Plane]]:
+    planes: list[Plane] = []
+    allowance = MOST_VALUES / len(surveys) / surveys[0].channel.components
+    for source, (survey, reference) in enumerate(zip(surveys, references, strict=True)):
+        taken = 0
+        for indices, box in _parts(survey, allowance):
+            yield Progress("Reading training data", (source + min(taken / allowance, 1)) / len(surveys))
+            try:
+                run = list(_read(source, survey, reference, method, indices, box))
+            except InputError as error:
+                raise Unreadable(str(error), survey.channel.stack) from error
+            if any(plane.role.any() for plane in run):
+                planes += run
+                taken += sum(plane.role.size for plane in run)
+            if taken >= allowance:
+                break
+    return planes
+
+
+def _parts(survey: Survey, allowance: float) -> Iterator[tuple[list[Index], Box]]:
+    fits, near = survey.channel.pixels <= allowance, survey.neighbourhood
+    if near is None:
+        return scattered(survey.channel, 2048 if fits else int(np.clip(math.sqrt(allowance / 4), 128, 512)))
+    run = 16 * near.stride
+    side = 1024 if fits else int(np.clip(math.sqrt(allowance / 4 / run), 96, 256))
+    return scattered(survey.channel, side, near.axis, 8 * run if fits else run)
+
+
+def _read(
+    source: int, survey: Survey, reference: Stack | None, method: str, indices: Sequence[Index], box: Box
+) -> Iterator[Plane]:
+    channel, partner = survey.channel, survey.partner
+    raw = {index: channel.read(index, box) for index in indices}
+    places = {index: place for place, index in enumerate(indices)}
+    for index, plane in raw.items():
+        layers, holes = [plane], blank(plane)
+        if partner is not None:
+            other = partner.read(index, box)
+            holes = holes | blank(other)
+            weight = {"n2n": 0.0, "sure": 1.0}.get(method, partner.weight)
+            layers.append(weight * plane + (1 - weight) * other)
+        if reference is not None:
+            clean = replace(channel, stack=reference).read(index, box)
+            layers.append(np.where(np.isfinite(clean), clean, plane))
+        distances = [0] * len(OFFSETS)
+        if survey.neighbourhood is not None:
+            distances = [
+                places[near] - places[index] if near in raw and not np.array_equal(raw[near], plane) else 0
+                for near in survey.neighbourhood.around(index, channel.grid)
+            ]
+        standard = np.stack([survey.to_standard(filled(layer, holes)) for layer in layers]) * (not holes.all())
+        distances = [0] * len(OFFSETS) if holes.all() else distances
+        padding = [(0, max(SIDE - side, 0)) for side in holes.shape]
+        role = np.pad(~holes, padding).astype(np.uint8)
+        yield Plane(source, np.pad(standard, [(0, 0), (0, 0), *padding], "edge"), role, distances)
+
+
+class Patches:
+    """Planes of any mix of sizes lie end to end in one tensor, so that cutting a batch is one lookup."""
+
+    def __init__(self, planes: Sequence[Plane], surveys: Sequence[Survey], method: str, device: torch.device) -> None:
+        def tensor(values: object, dtype: torch.dtype) -> Tensor:
+            return torch.as_tensor(np.asarray(values)).to(device, dtype)
+
+        self.device, self.paired = device, surveys[0].partner is not None
+        cells = [
+            (number, y, x)
+            for number, plane in enumerate(planes)
+            for y in range(0, len(plane.role) - SIDE + 1, SIDE)
+            for x in range(0, plane.role.shape[1] - SIDE + 1, SIDE)
+            if plane.role[y + MARGIN : y + SIDE - MARGIN, x + MARGIN : x + SIDE - MARGIN].any()
+        ]
+        shuffled = [cells[place] for place in np.random.default_rng(0).permutation(len(cells))]
+        count = min(math.ceil(len(cells) * HELD_OUT_SHARE), MOST_HELD_OUT)
+        for number, y, x in shuffled[:count]:
+            planes[number].role[y + MARGIN : y + SIDE - MARGIN, x + MARGIN : x + SIDE - MARGIN] *= HELD_OUT
+        self._held_out = tensor(shuffled[:count] or [(0, 0, 0)], torch.long)
+        self._trained_on = tensor(shuffled[count : 2 * count] or [(0, 0, 0)], torch.long)
+        self.pixels = sum(int(plane.role.astype(bool).sum()) for plane in planes)
+        self._values = tensor(
+            np.concatenate([p.layers.reshape(*p.layers.shape[:2], -1) for p in planes], 2), torch.float32
+        )
+        self._roles = tensor(np.concatenate([plane.role.ravel() for plane in planes]), torch.uint8)
+        self._shapes = tensor([plane.role.shape for plane in planes], torch.long)
+        self._starts = self._shapes.prod(1).cumsum(0) - self._shapes.prod(1)
+        self._chances = tensor([(plane.role == TRAINING).sum() + 1e-6 for plane in planes], torch.float32)
+        self._sources = tensor([plane.source for plane in planes], torch.long)
+        distances = np.array([plane.neighbours for plane in planes])
+        self._distances = tensor(distances, torch.long) if distances.any() else None
+        self._noise = BatchNoise.of([survey.noise for survey in surveys]).to(device)
+        self._units = tensor([survey.units for survey in surveys], torch.float32)
+        shares = [s.partner.share if s.partner and method == "esure" else float(method != "n2n") for s in surveys]
+        self._shares = tensor(shares, torch.float32)[:, None, None, None]
+        looks = [survey.noise[0].looks for survey in surveys]
+        self._splits = tensor([target_shares(each) if each else [] for each in looks], torch.float32)
+        self._steps = torch.arange(SIDE, device=device)
+
+    def draw(self, count: int, generator: torch.Generator) -> Batch:
+        """Flat patches teach little, so each is one of a few candidates, with odds in proportion to their detail.
+
+        The candidates share a plane, so that a bright channel or file does not crowd out a dim one.
+        """
+        planes = torch.multinomial(self._chances, count, replacement=True, generator=generator)
+        candidates = 1 if self._noise.speckle else CANDIDATES  # chance peaks of speckle would pass for detail
+        random = torch.rand((count, candidates, 4), generator=generator, dtype=torch.float32, device=self.device)
+        room = self._shapes[planes, None] - SIDE
+        corners = (random[..., :2] * (room + 1 + SIDE // 2) - SIDE // 4).long().clamp(min=0).minimum(room)
+        batch = self._cut(planes, self._chosen(planes, corners, random[..., 2]), TRAINING)
+        if batch.neighbours is not None:  # now and then none, so that the model also serves single planes
+            present = batch.neighbours.present & (random[:, :1, 3] > 0.06)
+            batch = replace(batch, neighbours=Neighbours(batch.neighbours.planes, present))
+        return batch
+
+    def held_out(self) -> Batch:
+        """Patches whose middle no training step counts."""
+        return self._cut(self._held_out[:, 0], self._held_out[:, 1:], HELD_OUT)
+
+    def trained_on(self) -> Batch:
+        """As many others, to compare with."""
+        batch = self._cut(self._trained_on[:, 0], self._trained_on[:, 1:], TRAINING)
+        inner = (self._steps >= MARGIN) & (self._steps < SIDE - MARGIN)
+        return replace(batch, counted=batch.counted * (inner[:, None] & inner))
+
+    def _within(self, planes: Tensor, corners: Tensor) -> Tensor:
+        rows, columns = corners[:, :1] + self._steps, corners[:, 1:] + self._steps
+        return rows[:, :, None] * self._shapes[planes, 1, None, None] + columns[:, None]
+
+    def _chosen(self, planes: Tensor, corners: Tensor, uniform: Tensor) -> Tensor:
+        """One corner from each row of candidates, by an exponential race."""
+        count, candidates = uniform.shape
+        if candidates == 1:
+            return corners[:, 0]
+        detail = self._detail(planes[:, None].expand(-1, candidates).flatten(), corners.flatten(0, 1))
+        winners = (detail.view(count, candidates) / -uniform.log()).argmax(1)
+        return corners[torch.arange(count, device=self.device), winners]
+
+    def _detail(self, planes: Tensor, corners: Tensor) -> Tensor:
+        """The RMS difference between adjacent means of 4 × 4 pixels, in σ, times the share of pixels that count."""
+        places = self._starts[planes, None, None] + self._within(planes, corners)
+        means = functional.avg_pool2d(self._values[0][:, places].transpose(0, 1).contiguous(), 4)
+        means = self._noise.select(self._sources[planes]).stabilise(means)
+        energy = means.diff(dim=2).square().mean((1, 2, 3)) + means.diff(dim=3).square().mean((1, 2, 3))
+        return energy.sqrt() * (self._roles[places[:, ::4, ::4]] == TRAINING).float().mean((1, 2))
+
+    def _cut(self, planes: Tensor, corners: Tensor, role: int) -> Batch:
+        within = self._within(planes, corners)
+        places = self._starts[planes, None, None] + within
+        y, *others = self._values[:, :, places].transpose(1, 2).contiguous()
+        target = others.pop(0) if self.paired else y
+        neighbours = None
+        if self._distances is not None:
+            distances = self._distances[planes]
+            near = self._starts[planes[:, None] + distances][..., None, None] + within[:, None]
+            neighbours = Neighbours(self._values[0][:, near].permute(1, 2, 0, 3, 4), distances != 0)
+        counted, source = (self._roles[places] == role)[:, None].float(), self._sources[planes]
+        noise, reference = self._noise.select(source), others[0] if others else None
+        share, unit, splits = self._shares[source], self._units[source], self._splits[source]
+        return Batch(y, target, reference, counted, noise, share, unit, neighbours, splits)

@@ -1,0 +1,145 @@
+"""The training loop, which owns the best weights so that stopping it loses nothing."""
+
+from __future__ import annotations
+
+import copy
+import math
+import time
+from dataclasses import dataclass
+
+import torch
+
+from napari_esure.errors import InputError
+from napari_esure.events import CurvePoint, Notice, Progress, Work
+from napari_esure.garbage import no_garbage_collection
+from napari_esure.inference.error import most_likely_error
+from napari_esure.losses.batch import Batch
+from napari_esure.losses.objective import Objective, Randomness, ring_mean
+from napari_esure.networks.devices import has_bfloat16
+from napari_esure.networks.model import ORIENTATIONS, Model
+from napari_esure.networks.optimiser import Optimiser
+from napari_esure.training.patches import SIDE, Patches
+from napari_esure.training.validation import Check, check
+
+CHECKS, CHECKS_IF_SHORT = 8, 4
+SHORT = 120  # steps; each check costs as much as one or two
+PATIENCE = 3
+MOST_RECOVERIES = 3
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Training ends at `steps` or `seconds`, whichever is first; or earlier, if it may stop by itself."""
+
+    steps: float
+    seconds: float
+    learning_rate: float
+    batch: int
+    stops_itself: bool = False
+
+
+class Trainer:
+    def __init__(self, model: Model, patches: Patches, objective: Objective, seed: int) -> None:
+        self.best = model.to(patches.device).eval().requires_grad_(False)
+        self.history: list[CurvePoint] = []
+        self.steps, self.seconds = 0, 0.0
+        self.has_learnt = False  # until a check has passed, the best weights are the starting ones
+        self.patches, self._objective = patches, objective
+        self._random = Randomness(seed, patches.device)
+        self._held_out = patches.held_out()
+        self._error_less_risk: float | None = None
+
+    def run(self, schedule: Schedule) -> Work[None]:
+        """Train on from the best weights so far."""
+        model, average, optimiser = self._restart(schedule.batch)
+        last = self._check(average)
+        if not self.history:
+            yield self._record(last)
+        best = (
+            last if self.has_learnt else None
+        )  # the starting weights were not fitted to these data, so they never win
+        learning_rate, done, checked, setbacks, recoveries = schedule.learning_rate, 0.0, 0.0, 0, 0
+        between_checks = 1 / (CHECKS_IF_SHORT if schedule.steps < SHORT else CHECKS)
+        first_step, first_second, start = self.steps, self.seconds, time.perf_counter()
+        while done < 1 and not (schedule.stops_itself and setbacks >= PATIENCE):
+            taken = self.steps - first_step + 1
+            self._step(model, optimiser, schedule.batch, learning_rate * min(taken / 10, 1.05 - done))
+            _follow(average, model, min(8 / taken, 1))
+            self.steps += 1
+            self.seconds = first_second + time.perf_counter() - start
+            done = min(max(taken / schedule.steps, (self.seconds - first_second) / schedule.seconds), 1)
+            yield Progress("Training", done)
+            if done < min(checked + between_checks, 1) and taken not in (20, 160):  # early ones, for previews
+                continue
+            checked, now = done, self._check(average)
+            if now.ran_away_from(last):
+                recoveries += 1
+                if recoveries > MOST_RECOVERIES or (done == 1 and best is None):
+                    raise InputError(
+                        "The training loss runs away, which happens when the noise model does not fit the data. "
+                        "Check the noise estimate, and any noise settings that you gave."
+                    )
+                yield Notice(
+                    "The training loss ran away; going back to the best weights at a lower learning rate.", True
+                )
+                (model, average, optimiser), learning_rate = self._restart(schedule.batch), learning_rate / 3
+                continue
+            if best is None or not now.is_worse_than(best):
+                self.best, self.has_learnt, setbacks, last = copy.deepcopy(average), True, 0, now
+                best = now if best is None or now.risk < best.risk else best
+            else:
+                setbacks += 1
+            yield self._record(now)
+
+    def _restart(self, batch: int) -> tuple[Model, Model, Optimiser]:
+        model, device = copy.deepcopy(self.best).train().requires_grad_(True), self.patches.device
+        # A finite difference or an exact derivative would drown in bfloat16's rounding.
+        model.low_precision = self._objective.divergence in ("added-noise", "") and has_bfloat16(device)
+        if device.type == "cuda" and model.network == "unet" and self._objective.divergence == "added-noise":
+            _capture(model, 2 * batch, device)
+        return model, copy.deepcopy(self.best), Optimiser(model.body, [model.ends])
+
+    def _step(self, model: Model, optimiser: Optimiser, count: int, learning_rate: float) -> None:
+        batch = self.patches.draw(count, self._random.device)
+        losses = self._objective(model, batch, self._random, int(self._random.host.integers(ORIENTATIONS)))
+        optimiser.step((losses.risk * _weights(batch)).mean(), learning_rate)
+
+    def _check(self, model: Model) -> Check:
+        return check(model, self._held_out, self._objective.for_checking())
+
+    def _record(self, now: Check) -> CurvePoint:
+        """The held-out risk is exact in its changes but not in its level, which one estimate anchors."""
+        if not self.history and not (self._held_out.noise.speckle or self._objective.blind):
+            first = check(self.best, self._held_out.alone(), Objective("sure"))
+            self._error_less_risk = most_likely_error(first.risk, first.passed, 0.03 * first.variance) - now.risk
+        error = -1.0 if self._error_less_risk is None else now.risk + self._error_less_risk
+        estimated = math.sqrt(error) * now.unit if error > 0 else None
+        self.history.append(CurvePoint(self.steps, self.seconds, now.risk, estimated, now.true_rmse))
+        return self.history[-1]
+
+
+def _capture(model: Model, count: int, device: torch.device) -> None:
+    """Replay the hidden layers as a CUDA graph: steps this small are bound by launching kernels."""
+    shape = count, model.ends.image.out_channels, SIDE // model.ends.fold, SIDE // model.ends.fold
+    sample = (
+        torch.zeros(shape, dtype=torch.float32, device=device)
+        .contiguous(memory_format=torch.channels_last)
+        .requires_grad_(True)
+    )
+    precision = torch.autocast("cuda", torch.bfloat16, model.low_precision, cache_enabled=False)
+    with torch.cuda.device(device), precision, no_garbage_collection():  # freeing an older graph spoils a capture
+        torch.cuda.make_graphed_callables(model.body, (sample,))
+
+
+def _weights(batch: Batch) -> torch.Tensor:
+    """Halfway between equal weights, which favour bright regions, and the inverse variance."""
+    if batch.noise.speckle:
+        return batch.counted
+    return batch.counted / batch.noise.spread(ring_mean(batch.y)).clamp(min=0.3)
+
+
+@torch.no_grad()
+def _follow(average: Model, model: Model, share: float) -> None:
+    for slow, fast in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
+        if slow.is_floating_point():
+            slow.lerp_(fast, share)

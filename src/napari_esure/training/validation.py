@@ -1,0 +1,70 @@
+"""The risk on pixels that training does not count."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from napari_esure.data.stack import Array
+from napari_esure.losses.batch import Batch
+from napari_esure.losses.objective import Objective, Randomness
+from napari_esure.networks.model import Model
+from napari_esure.training.patches import Patches
+
+
+@dataclass(frozen=True)
+class Check:
+    """Means over some patches, in standard units."""
+
+    risks: Array  # of each patch, scaled so that their mean is the mean over pixels
+    passed: float
+    variance: float
+    unit: float
+    true_rmse: float | None
+
+    @property
+    def risk(self) -> float:
+        return float(self.risks.mean())
+
+    def is_worse_than(self, other: Check) -> bool:
+        change = self.risks - other.risks
+        return bool(change.mean() > change.std() / math.sqrt(len(change)))
+
+    def ran_away_from(self, other: Check) -> bool:
+        """A denoiser that works against its input has found a fault in the noise model, not the scene."""
+        backwards = self.passed < min(other.passed, 0) - 0.02 * self.variance
+        return not math.isfinite(self.risk) or backwards or self.risk > other.risk + max(self.variance, abs(other.risk))
+
+
+@torch.no_grad()
+def check(model: Model, batch: Batch, objective: Objective) -> Check:
+    """With the same random draws every time, so that differences between models are precise."""
+    losses = objective(model, batch, Randomness(0, batch.y.device))
+    weight = batch.counted / (batch.counted.mean() + 1e-12)
+    true_rmse = None
+    if batch.reference is not None and not objective.blind:
+        true_rmse = float(
+            (((losses.restored - batch.reference) * batch.unit).cpu().double().square() * weight.cpu()).mean().sqrt()
+        )
+    return Check(
+        (losses.risk * weight).mean((1, 2, 3)).cpu().numpy().astype(float),
+        float((losses.passed * weight).mean()),
+        float((batch.noise.variance(losses.restored) * weight).mean()),
+        float(batch.unit.cpu().double().square().mean().sqrt()),
+        true_rmse,
+    )
+
+
+def optimism(model: Model, untrained: Model, patches: Patches) -> tuple[float, float]:
+    """How much too low SURE reads on the pixels that were trained on, and that figure's standard error.
+
+    It is the gain over a network that never saw the data, on those pixels less that on held-out ones.
+    """
+    gains = []
+    for batch in (patches.trained_on(), patches.held_out()):
+        before, after = (check(network, batch.alone(), Objective("sure")).risks for network in (untrained, model))
+        gains.append(before - after)
+    error = math.sqrt(sum(gain.var() / len(gain) for gain in gains))
+    return max(float(gains[0].mean() - gains[1].mean()), 0.0), error

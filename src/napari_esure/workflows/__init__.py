@@ -1,0 +1,1 @@
+"""Files in; files and a verdict out."""

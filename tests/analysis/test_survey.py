@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+from scenes import blobs, camera, rmse, white
+
+import napari_esure as ne
+from napari_esure.data.lazy import LazyArray
+from napari_esure.events import finish
+
+
+def test_a_huge_stack_is_only_sampled(noisy):
+    read = []
+
+    def plane(key):
+        read.append(noisy[key[1:]].size)
+        return white(noisy, 5, seed=key[0])[key[1:]]
+
+    ne.estimate_noise(LazyArray((1_000_000, 128, 128), np.dtype(float), plane), axes="TYX")
+    assert sum(read) < 5_000_000
+
+
+def test_planes_of_different_noise_get_their_own_models(denoiser):
+    sigmas = np.array([25, 25, 25, 25, 3, 25, 12, 12, 12])[:, None, None]
+    clean = np.stack([100 * blobs((96, 96), seed) for seed in range(9)])
+    restoration = finish(denoiser.prepare(ne.Stack(white(clean, sigmas), "QYX"), passes=1))
+    assert [s.noise[0].sigma for s in restoration.surveys] == pytest.approx([25, 3, 25, 12], rel=0.08)
+    restored = finish(restoration.to_array())
+    assert all(rmse(*plane) < 0.55 * sigma for *plane, sigma in zip(restored, clean, sigmas.flat, strict=True))
+    np.testing.assert_array_equal(restoration.result().read((slice(3, 7), slice(None), slice(None))), restored[3:7])
+
+
+def test_bleaching_is_no_change_of_noise():
+    fading = 40 * blobs((96, 96)) * np.geomspace(1, 0.1, 12)[:, None, None]
+    assert len(ne.estimate_noise(camera(fading), axes="TYX").channels) == 1

@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+from scenes import rmse, white
+from skimage import data
+
+import napari_esure as ne
+from napari_esure.events import finish
+from napari_esure.inference.residuals import check_residual
+from napari_esure.training.fit import Fit, Source
+
+
+def test_the_error_is_the_same_when_the_result_is_at_hand(denoiser, noisy):
+    image = noisy[:125].copy()
+    image[40:50, 60:70] = np.nan
+    restoration = finish(denoiser.prepare(ne.Stack(image, "YX")))
+    result = finish(restoration.to_array())
+    computed, read, spoilt = (
+        finish(restoration.assess(given)) for given in (None, ne.Stack(result, "YX"), ne.Stack(result + 3, "YX"))
+    )
+    assert read.value == pytest.approx(computed.value, rel=1e-3)
+    assert spoilt.value > 1.1 * computed.value
+
+
+def test_the_estimated_error_is_near_the_truth():
+    clean = data.camera().astype(float)
+    fit = Fit([Source(ne.Stack(white(clean, 25), "YX"))], ne.Settings(sigma=25, steps=5))
+    finish(fit.run())
+    restoration = fit.restoration(passes=1)
+    quality, truth = finish(restoration.assess()), rmse(finish(restoration.to_array()), clean)
+    assert abs(20 * np.log10(quality.value / truth)) < 0.5
+    assert quality.low < truth < quality.high
+
+
+def test_the_residual_check_notices_lost_specimen(clean, noisy, denoiser):
+    restoration = finish(denoiser.prepare(ne.Stack(noisy, "YX"), passes=1))
+    assert check_residual(restoration.surveys[0], restoration.result()).passed
+    assert not check_residual(restoration.surveys[0], ne.Stack(0.5 * clean + 25, "YX")).passed

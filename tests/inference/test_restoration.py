@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+from scenes import blobs, rmse, white
+
+import napari_esure as ne
+from napari_esure.data.lazy import LazyArray
+from napari_esure.events import finish
+from napari_esure.inference import restoration
+
+STILL = np.stack([100 * blobs((96, 96), width=2)] * 9)
+CLEAN = 100 * blobs((48, 48))
+
+
+@pytest.mark.parametrize("key", [(1, slice(None), slice(None)), (slice(0, 3, 2), slice(10, 50), 7)])
+def test_any_part_of_a_result_can_be_computed_alone(denoiser, key):
+    restoration = finish(denoiser.prepare(ne.Stack(white(STILL[:3], 10), "ZYX"), passes=1))
+    np.testing.assert_allclose(restoration.result().read(key), finish(restoration.to_array())[key], atol=1e-3)
+
+
+def test_writing_a_lazy_result_reads_each_plane_once(tmp_path, denoiser):
+    movie, reads = white(np.broadcast_to(CLEAN, (12, 2, 48, 48)), 10), []
+    lazy = denoiser.apply_lazily(
+        LazyArray(movie.shape, movie.dtype, lambda key: reads.append(key) or movie[key]), axes="TCYX"
+    )
+    reads.clear()
+    ne.write_stack(tmp_path / "a.npy", lazy)
+    assert len(reads) == 24
+    np.testing.assert_allclose(np.load(tmp_path / "a.npy"), np.asarray(lazy.data), atol=1e-3)
+
+
+def test_a_residual_sets_up_each_channel_a_fixed_number_of_times(tmp_path, denoiser, monkeypatch):
+    image, made, predictor = white(np.stack([CLEAN] * 10), 10), [], restoration.Predictor
+    ready = finish(denoiser.prepare(ne.Stack(image, "CYX"), passes=1))
+    monkeypatch.setattr(predictor, "__init__", lambda *a, init=predictor.__init__: made.append(1) or init(*a))
+    ne.write_stack(tmp_path / "a.npy", ready.residual(ready.result()))
+    assert len(made) == 20
+    assert rmse(image - np.load(tmp_path / "a.npy"), CLEAN) < 5

@@ -1,0 +1,127 @@
+"""Each risk is compared with the true error, over many draws of the noise."""
+
+import numpy as np
+import pytest
+import torch
+from scenes import blobs
+from torch.nn import functional
+
+from napari_esure.losses import divergence, speckle
+from napari_esure.losses.batch import Batch
+from napari_esure.losses.objective import Objective, Randomness
+from napari_esure.losses.stein import risk
+from napari_esure.noise.estimation.spectrum import gaussian_autocorrelation
+from napari_esure.noise.model import NoiseModel
+from napari_esure.noise.tensors import BatchNoise
+
+DRAWS = 600
+X = torch.tensor(6 * blobs((32, 32), width=2), dtype=torch.float32).expand(DRAWS, 1, 32, 32)
+WHITE = NoiseModel("gaussian", 0, 1)
+
+
+def shrink(y):
+    """A nonlinear denoiser."""
+    mean = functional.avg_pool2d(y.flatten(0, -4), 3, 1, 1, count_include_pad=False).view_as(y)
+    return y - 0.9 * torch.tanh(y - mean)
+
+
+def normal(seed):
+    return torch.randn(X.shape, generator=torch.Generator().manual_seed(seed))
+
+
+def standard_errors(estimates, truths):
+    gaps = (estimates - truths).detach().mean((1, 2, 3))
+    return float(gaps.mean() / gaps.std() * DRAWS**0.5)
+
+
+def gap(objective, y, target=None, share=1.0, model=WHITE, x=X, constant=0.0):
+    """How many standard errors the product's own loss lies from the error of the outputs that it saw."""
+    outputs = []
+
+    def network(versions, *_):
+        outputs.append(shrink(versions))
+        return outputs[-1]
+
+    ones = torch.ones(DRAWS, 1, 1, 1)
+    noise = BatchNoise.of([[model]]).select(torch.zeros(DRAWS, dtype=torch.long))
+    batch = Batch(y, y if target is None else target, None, ones, noise, share * ones, ones, None, torch.empty(0))
+    losses = objective(network, batch, Randomness(9, torch.device("cpu")))
+    seen = outputs[0].view(-1, *X.shape)
+    errors = (seen if objective.divergence == "added-noise" else seen[:1]).sub(x).square().mean(0)
+    scale = objective.blind[1] ** 2 if objective.blind else 1
+    return standard_errors(losses.risk * scale - constant, errors)
+
+
+@pytest.mark.parametrize("estimator", ["finite-difference", "exact"])
+def test_sure_is_unbiased(estimator):
+    assert abs(gap(Objective("sure", estimator), X + normal(1))) < 3
+
+
+@pytest.mark.parametrize("estimator", ["added-noise", "finite-difference", "exact"])
+def test_esure_is_unbiased_on_one_stack(estimator):
+    assert abs(gap(Objective("esure", estimator, recorrupts=True), X + normal(1))) < 3
+
+
+def test_esure_and_noise2noise_are_unbiased_on_independent_exposures():
+    a, b = X + normal(1), X + normal(2)
+    assert abs(gap(Objective("esure", "added-noise"), a, (a + b) / 2, share=0.5)) < 3
+    assert abs(gap(Objective("n2n"), a, b, share=0, constant=1)) < 3
+
+
+def test_noise2noise_is_biased_on_a_nested_pair_and_esure_is_not():
+    short = X + normal(1)
+    long = (short + X + normal(2)) / 2
+    assert abs(gap(Objective("esure"), short, long, share=0.5)) < 3
+    assert gap(Objective("n2n"), short, long, share=0, constant=0.5) < -30
+
+
+@pytest.mark.parametrize(
+    ("method", "estimator"), [("esure", "finite-difference"), ("esure", "added-noise"), ("sure", "exact")]
+)
+def test_blind_training_is_unbiased(method, estimator):
+    assert abs(gap(Objective(method, estimator, blind=(2, 2)), X + normal(1))) < 3
+
+
+def test_coloured_noise_needs_its_own_probe():
+    model = NoiseModel("gaussian", 0, 1, autocorrelation=gaussian_autocorrelation(0.6, 0.3), row_sigma=0.3)
+    noise = BatchNoise.of([[model]] * DRAWS).draw(X, torch.Generator().manual_seed(1))
+    assert float((noise[..., 1:, :] * noise[..., :-1, :]).mean()) == pytest.approx(0.6, abs=0.02)
+    assert abs(gap(Objective("sure"), X + noise, model=model)) < 3
+    assert abs(gap(Objective("sure"), X + noise)) > 30
+
+
+def test_the_skew_weight_makes_the_risk_unbiased_for_gamma_noise():
+    x = X + 2
+    y = torch.tensor(np.random.default_rng(0).gamma(x.numpy()), dtype=torch.float32)
+    skewed, plain = (NoiseModel("photon", 1, 1, gain=1, skew=skew) for skew in (1, 0))
+    assert abs(gap(Objective("sure", "exact"), y - 1, model=skewed, x=x - 1)) < 3
+    assert abs(gap(Objective("sure", "exact"), y - 1, model=plain, x=x - 1)) > 6
+
+
+def test_the_best_linear_shrinkage_is_found():
+    y, alpha = X + normal(1), torch.tensor(0.5, requires_grad=True)
+    response = divergence.finite_difference(lambda v: alpha * v, y, normal(2).sign(), 0.04)
+    assert response.divergence.mean().item() == pytest.approx(0.5, abs=1e-3)
+    alphas = torch.linspace(0.8, 1, 101)
+    responses = (divergence.exact(a.mul, y[:100], normal(2)[:100].sign()) for a in alphas)
+    risks = torch.stack([risk(response, y[:100], 1, 1).mean() for response in responses])
+    assert float(alphas[risks.argmin()]) == pytest.approx(float(1 - 1 / y[:100].square().mean()), abs=0.002)
+
+
+def test_the_divergence_of_soft_thresholding_is_the_share_kept():
+    y, probe = X + normal(1), normal(2)
+    for response in (
+        divergence.exact(lambda v: functional.softshrink(v, 2), y, probe),
+        divergence.finite_difference(lambda v: functional.softshrink(v, 2), y, probe, 0.01),
+    ):
+        assert response.divergence.mean().item() == pytest.approx(float((y.abs() > 2).float().mean()), abs=0.005)
+
+
+def test_split_speckle_is_independent_and_keeps_its_mean():
+    rng = np.random.default_rng(0)
+    y = torch.tensor(rng.gamma(2, 1 / 2, X.shape), dtype=torch.float32)
+    shares = torch.tensor(speckle.target_shares(2.0), dtype=torch.float32).expand(DRAWS, -1)
+    first, second = speckle.split(y, shares, torch.Generator().manual_seed(0))
+    assert [float(first.var()), float(second.var())] == pytest.approx([1 / 1.6, 1 / 0.4], rel=0.05)
+    assert [float(first.mean()), float(second.mean())] == pytest.approx([1, 1], abs=0.01)
+    assert abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.01

@@ -1,0 +1,107 @@
+"""What a GPU needs. Only the tests marked `cuda` need one."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch._dynamo  # dispatch modes load this, and its triton crashes if Mesa has loaded another LLVM first
+import torchgen
+import yaml
+from scenes import blobs, coloured, rmse, white
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import napari_esure as ne
+from napari_esure.events import finish
+from napari_esure.losses.objective import Randomness
+from napari_esure.networks.model import starting_model
+from napari_esure.noise.model import NoiseModel
+from napari_esure.noise.tensors import BatchNoise
+from napari_esure.training import trainer
+from napari_esure.training.fit import Fit, Source
+from napari_esure.training.patches import Patches, collect
+
+CLEAN = 100 * blobs(width=12) + 50
+NOISY = white(CLEAN, 10)
+KINDS = {
+    "white": (NOISY, {}),
+    "sure": (NOISY, {"method": "sure"}),
+    "exact": (NOISY, {"divergence": "exact"}),
+    "dncnn": (NOISY, {"network": "dncnn"}),
+    "blind": (NOISY, {"blind": (15, 30)}),
+    "coloured": (CLEAN + 10 * coloured(CLEAN.shape, 0.8), {}),
+    "complex": (NOISY + 1j * white(CLEAN, 10, seed=2), {}),
+    "stack": (white(np.stack([CLEAN] * 4), 10), {}),
+    "speckle": (CLEAN * np.random.default_rng(0).gamma(4, 1 / 4, CLEAN.shape), {"noise": "speckle"}),
+}
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operations, self.dtypes = set(), set()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        self.operations.add(operation.name().removeprefix("aten::"))
+        self.dtypes.add(getattr(result, "dtype", None))
+        return result
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    """The back ends of each operation, from the table that torch is built from."""
+    table = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    entries = {entry["func"].partition("(")[0]: entry for entry in yaml.load(table.read_bytes(), yaml.CSafeLoader)}
+
+    def of(name):
+        delegate, own = entries[name].get("structured_delegate"), ", ".join(entries[name].get("dispatch", ()))
+        return {*own.split(", "), *of(delegate)} if delegate else set((own or "Composite").split(", "))
+
+    return of
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_training_step_stays_on_its_device(kind, kernels, monkeypatch):
+    """Tensors on torch's meta device have no values, so reading one back is an error."""
+    image, options = KINDS[kind]
+    settings, device = ne.Settings(steps=1, batch=1, device="cpu", **options), torch.device("meta")
+    fit = Fit([Source(ne.Stack(image, "ZYX"[-image.ndim :]))], settings)
+    finish(fit.run())
+    (surveys,), objective = fit.surveys, fit._trainer._objective
+    patches = Patches(finish(collect(surveys, [None], objective.method)), surveys, objective.method, device)
+    monkeypatch.setattr(trainer, "Randomness", lambda seed, _: Randomness(seed, torch.device("cpu")))
+    loop = trainer.Trainer(fit.denoiser.model, patches, objective, seed=0)
+    model, average, optimiser = loop._restart(2)
+    with Recording() as step:
+        loop._step(model, optimiser, 2, 1e-3)
+        trainer._follow(average, model, 0.5)
+    batch = patches.held_out()
+    assert (batch.neighbours is not None) == (kind == "stack")
+    assert not (kind == "coloured" and batch.noise.white)
+    assert "lift_fresh" not in step.operations  # a tensor made from a list, which has to be copied over
+    assert torch.float64 not in step.dtypes
+    on_mps = {name for name in step.operations if any(k == "MPS" or "Composite" in k for k in kernels(name))}
+    assert step.operations == on_mps
+
+
+def test_bfloat16_does_not_band_a_high_ramp():
+    ramp = white(np.tile(np.linspace(30000, 30100, 256), (64, 1)), 3).round()
+    y = torch.tensor(ramp / 3, dtype=torch.float32)[None, None]
+    model, noise = starting_model("unet", 1), BatchNoise.of([[NoiseModel("gaussian", 0.0, 3.0)]])
+    exact = model(y, noise)
+    model.low_precision = True
+    assert 0 < (model(y, noise) - exact).abs().max() < 0.1  # in σ; bfloat16 itself has steps of 64 there
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", KINDS)
+def test_cuda_trains_and_agrees_with_the_cpu(kind, tmp_path):
+    image, options = KINDS[kind]
+    clean = CLEAN * (1 + 1j if kind == "complex" else 1)
+    axes = "ZYX"[-image.ndim :]
+    trained = ne.train(image, axes=axes, device="cuda", steps=150, **options)
+    trained.save(tmp_path / "model")
+    restored, noise = trained.apply(image, axes=axes), rmse(image, clean)
+    assert rmse(restored, clean) < 0.6 * noise
+    assert rmse(restored, ne.Denoiser.load(tmp_path / "model", device="cpu").apply(image, axes=axes)) < 0.01 * noise

@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+from scenes import blobs, camera, coloured, white
+from skimage import data
+
+import napari_esure as ne
+
+SCENE = blobs((256, 256), width=10)
+
+
+def first(image, **options):
+    return ne.estimate_noise(image, **options).channels[0]
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_mad_is_right_on_thin_stacks(depth):
+    found = first(white(np.stack([100 * SCENE] * depth), 10), axes="ZYX")
+    assert (found.model, found.sigma_mad, found.sigma) == ("gaussian", *[pytest.approx(10, rel=0.04)] * 2)
+
+
+@pytest.mark.parametrize("missing", [0.3, 0.5, 0.8, "columns"])
+def test_noise_is_measured_between_scattered_nans(missing):
+    draws = np.random.default_rng(0).random(SCENE.shape)
+    holes = np.indices(SCENE.shape)[1] % 2 if missing == "columns" else draws < missing
+    assert first(np.where(holes, np.nan, white(100 * SCENE, 10))).sigma == pytest.approx(10, rel=0.07)
+
+
+@pytest.mark.parametrize("fill", [0, np.nan, 4095])
+def test_blank_regions_do_not_bias_sigma(fill):
+    image = white(1000 + 100 * SCENE, 10)
+    image[:130], image[:, :3] = fill, fill
+    found = first(image)
+    assert [found.sigma_mad, found.sigma] == pytest.approx([10, 10], rel=0.04)
+
+
+def test_clipping_quantisation_and_hot_pixels_do_not_bias_sigma():
+    image = white(280 * SCENE - 10, 8).clip(0, 255).round()
+    image.flat[::997] = 255
+    assert first(image.astype(np.uint8)).variance(128) ** 0.5 == pytest.approx(8, rel=0.05)
+
+
+def test_texture_does_not_pass_for_noise():
+    found = first(white(data.gravel(), 5))
+    assert found.sigma == pytest.approx(5, rel=0.2)
+    assert found.sigma_mad > 7
+    assert found.correlation == {"Y": 0, "X": 0}
+
+
+@pytest.mark.parametrize("peak", [3, 30, 1000])
+def test_photon_noise_is_fitted(peak):
+    found = first(camera(peak * SCENE))
+    levels = 100 + 2 * peak * np.array([0.1, 0.9])
+    assert (found.model, found.gain) == ("photon", pytest.approx(2, rel=0.12))
+    assert found.variance(levels) == pytest.approx(2 * (levels - 100) + 9, rel=0.08)
+
+
+def test_read_noise_is_not_taken_as_skewed():
+    assert first(camera(4 * blobs((512, 512), width=10))).read_noise == pytest.approx(3, rel=0.25)
+
+
+def test_sparse_counts_are_not_taken_as_masked():
+    found = first(np.random.default_rng(0).poisson(0.2 * SCENE))
+    assert (found.gain, found.intercept) == (pytest.approx(1, rel=0.08), pytest.approx(0, abs=0.01))
+
+
+@pytest.mark.parametrize("widths", [(0, 0.4), (0.6, 0.6), (0.9, 0.45)])
+def test_correlation_is_found(widths):
+    noise = coloured(SCENE.shape, widths)
+    found = first(100 * SCENE + 10 * noise)
+    truth = {"Y": np.mean(noise[1:] * noise[:-1]), "X": np.mean(noise[:, 1:] * noise[:, :-1])}
+    assert found.correlation == pytest.approx(truth, abs=0.05)
+    assert found.sigma == pytest.approx(10, rel=0.07)
+
+
+def test_a_recording_gives_the_spectrum():
+    image, recording = (10 * coloured(SCENE.shape, 1.3, seed) for seed in (1, 2))
+    with pytest.warns(ne.DenoisingWarning, match="the data show"):
+        found = first(image + 3 * data.gravel()[:256, :256].astype(float), noise_from=recording)
+    assert (found.correlation["X"], found.sigma) == pytest.approx((0.86, 10), rel=0.04)
+
+
+def test_row_offsets_are_found_and_a_grating_is_not():
+    image = white(100 * SCENE, 10)
+    found = first(image + white(np.zeros((256, 1)), 5, seed=2))
+    assert (found.row_sigma, found.column_sigma) == (pytest.approx(5, rel=0.2), 0)
+    assert first(image + 8 * np.sin(np.arange(256) * 1.3)[:, None]).row_sigma == 0
+
+
+@pytest.mark.parametrize("looks", [1, 4])
+@pytest.mark.parametrize("scale", ["intensity", "amplitude"])
+def test_speckle_is_recognised(looks, scale):
+    intensity = (0.1 + SCENE) ** 3 * np.random.default_rng(0).gamma(looks, 1 / looks, SCENE.shape)
+    found = ne.estimate_noise(intensity if scale == "intensity" else np.sqrt(intensity))
+    assert found.channels[0].looks == pytest.approx(looks, rel=0.08)
+    assert scale in found.advice
+
+
+def test_each_channel_has_its_own_model_and_settings():
+    image = np.stack([white(SCENE, 0.1), white(1000 * SCENE, 100, seed=2)])
+    assert [c.sigma for c in ne.estimate_noise(image, axes="CYX").channels] == pytest.approx([0.1, 100], rel=0.03)
+    given = ne.estimate_noise(image, axes="CYX", by_channel='[{}, {"sigma": 95}]').channels
+    assert [given[0].sigma, given[1].sigma] == [pytest.approx(0.1, rel=0.03), 95]
+
+
+def test_a_sigma_far_from_the_data_is_used_but_questioned():
+    with pytest.warns(ne.DenoisingWarning, match="σ = 20.*data show"):
+        assert first(white(100 * SCENE, 10), sigma=20).sigma == 20

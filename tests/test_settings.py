@@ -1,0 +1,30 @@
+import numpy as np
+import pytest
+from scenes import blobs, white
+
+import napari_esure as ne
+
+CLEAN = 100 * blobs((48, 48))
+NOISY = white(CLEAN, 10)
+
+
+def test_a_channel_keeps_the_settings_that_its_entry_does_not_name():
+    settings = ne.NoiseSettings(speckle_scale="db", by_channel='[{"looks": 3}]').for_channel(0)
+    assert (settings.speckle_scale, settings.looks) == ("db", 3)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"sigma": -1}, {"sigma": np.nan}, {"gain": 1, "looks": 2}, {"noise": "pink"}, {"blind": 3}, {"by_channel": "{"}],
+)
+def test_bad_settings_are_refused(settings):
+    with pytest.raises(ne.InputError):
+        ne.Settings(**settings)
+
+
+@pytest.mark.parametrize(
+    "figures", [{"sigma": 1e300}, {"sigma": 1e30}, {"sigma": 1e-30}, {"gain": 1e30}, {"stripes": (1e30, 0)}]
+)
+def test_an_absurd_figure_is_refused(figures):
+    with pytest.raises(ne.InputError, match=r"between|out of all proportion"):
+        ne.denoise(NOISY, steps=1, **figures)

@@ -1,0 +1,157 @@
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+import zarr
+from scenes import blobs, white
+from script import run, visible
+
+import napari_esure as ne
+from napari_esure.training import patches, trainer
+from napari_esure.workflows import journal
+
+CLEAN = 100 * blobs((48, 48)) + 100
+QUICK = "--steps", 1, "--passes", 1
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def apply(model_path):
+    return lambda *words: run("apply", model_path, "--passes", 1, *words)
+
+
+def put(name, seed=0, dtype=np.float32):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    ne.write_stack(name, ne.Stack(white(CLEAN, 10, seed).astype(dtype), "YX"))
+
+
+def stamps(folder="out"):
+    return {name: Path(folder, name).stat().st_mtime_ns for name in visible(Path(folder))}
+
+
+def test_a_rerun_does_only_what_is_left_wherever_the_inputs_now_are(apply):
+    for name in ("a.tif", "b.npy", "c.png", "d.zarr", "e.tif"):
+        put(f"in/{name}", dtype=np.uint16)
+    apply("in", "-o", "out", "--dtype", "same")
+    Path("out/e.tif").unlink()
+    before = stamps()
+    shutil.copytree("in", "moved", copy_function=shutil.copyfile)
+    done = apply("moved", "-o", "out", "--dtype", "same")
+    assert (done.exit_code, "4 of the results were there" in done.stderr) == (0, True)
+    assert stamps().items() > before.items()
+
+
+def edit_keeping_size_and_date(name):
+    status = Path(name).stat()
+    put(name, seed=9)
+    os.utime(name, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def edit_a_chunk():
+    zarr.open_array("in/b.zarr/0", mode="r+")[0, 0] = 1
+
+
+CHANGES = {
+    "input": lambda apply: edit_keeping_size_and_date("in/a.npy"),
+    "chunk": lambda apply: edit_a_chunk(),
+    "recording": lambda apply: edit_keeping_size_and_date("dark/z1.npy"),
+    "result": lambda apply: edit_keeping_size_and_date("out/a.npy"),
+    "options": lambda apply: apply("in", "-o", "out", "--sigma", 30, "--overwrite"),
+    "single run": lambda apply: apply("in/a.npy", "-o", "out/a.npy", "--sigma", 30, "--overwrite"),
+    "journal": lambda apply: [path.write_bytes(b"\0") for path in Path("out", journal.NAME).iterdir()],
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_an_old_result_never_passes_for_a_new_one(apply, change):
+    for seed, name in enumerate(("in/a.npy", "in/b.zarr", "dark/z0.npy", "dark/z1.npy")):
+        put(name, seed)
+    words = "in", "-o", "out", "--noise-from", "dark"
+    assert apply(*words).exit_code == 0
+    CHANGES[change](apply)
+    before, done = stamps(), apply(*words)
+    assert (done.exit_code, "not from today's input" in done.stderr, stamps()) == (2, True, before)
+    assert apply(*words, "--overwrite").exit_code == apply(*words).exit_code == 0
+
+
+@pytest.mark.parametrize("changed", ["in/b.npy", "second/b.npy", "start.safetensors"])
+def test_a_model_of_other_contents_is_not_gone_on_with(model_path, changed):
+    for seed, name in enumerate(("in/a.npy", "in/b.npy", "second/a.npy", "second/b.npy")):
+        put(name, seed)
+    shutil.copy(model_path, "start.safetensors")
+    words = "denoise", "in", "--pair", "second", "--start-from", "start.safetensors", "-o", "out", *QUICK
+    assert run(*words).exit_code == run(*words).exit_code == 0
+    if changed.endswith("npy"):
+        edit_keeping_size_and_date(changed)
+    else:
+        shutil.copy("out/model.safetensors", changed)
+    assert "other settings or inputs" in run(*words).stderr
+
+
+def test_batches_that_share_a_folder_each_keep_their_own_model(monkeypatch):
+    put("first/a.npy")
+    put("second/b.npy", seed=1)
+    for name in ("first", "second"):
+        assert run("denoise", name, "-o", "out", *QUICK, "--overwrite").exit_code == 0
+    assert list(before := stamps()) == ["a.npy", "b.npy", "model.2.safetensors", "model.safetensors"]
+    monkeypatch.delattr(trainer.Trainer, "run")
+    assert "model.2.safetensors" in run("denoise", "second", "-o", "out", *QUICK).stderr
+    assert stamps() == before
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "denoise in -o dark --noise-from dark",
+        "denoise in/z0.npy -o dark/z1.npy --noise-from dark",
+        "denoise in --as-stack --pair dark -o dark/z1.npy",
+        "denoise in -o out --save-model dark/z1.npy --pair dark",
+        "train in -o start.safetensors --start-from start.safetensors",
+        "denoise in/z0.npy in/z1.npy c.zarr -o c.zarr/out",
+        "reconstruct in --as-stack --psf dark -o dark/z1.npy",
+    ],
+)
+def test_every_file_that_a_run_reads_is_an_input(model_path, words):
+    for seed, name in enumerate(("in/z0.npy", "in/z1.npy", "dark/z0.npy", "dark/z1.npy", "c.zarr")):
+        put(name, seed)
+    shutil.copy(model_path, "start.safetensors")
+    assert "never replaced" in run(*words.split(), "--steps", 1, "--overwrite").stderr
+
+
+def test_the_starting_model_survives_in_the_output_folder(model_path):
+    put("in/a.npy")
+    Path("out").mkdir()
+    shutil.copy(model_path, start := "out/model.safetensors")
+    assert run("denoise", "in", "-o", "out", "--start-from", start, "--overwrite", *QUICK).exit_code == 0
+    assert Path(start).read_bytes() == model_path.read_bytes()
+
+
+@pytest.mark.parametrize("fault", ["complex", "broken link", "late damage", "too small for the region"])
+def test_one_bad_file_stops_neither_training_nor_the_others(monkeypatch, fault):
+    put("in/good1.npy")
+    put("in/good2.npy", seed=1)
+    if fault == "complex":
+        np.save("in/bad.npy", white(CLEAN, 10) + 1j * white(CLEAN, 10, 2))
+    elif fault == "broken link":
+        Path("in/bad.npy").symlink_to("absent")
+    elif fault == "late damage":
+        tifffile.imwrite("in/bad.tif", white(CLEAN, 10), compression="zlib")
+        parts = patches._parts
+
+        def damage_once_surveyed(survey, allowance):
+            Path("in/bad.tif").write_bytes(bytes(9000))
+            return parts(survey, allowance)
+
+        monkeypatch.setattr(patches, "_parts", damage_once_surveyed)
+    else:
+        np.save("in/bad.npy", white(CLEAN[:20], 10))
+    done = run("denoise", "in", "-o", "out", *QUICK, *["--noise-region", 0, 48, 0, 48] * ("region" in fault))
+    assert "1 failed:\n  bad." in done.stderr
+    assert visible(Path("out")) == ["good1.npy", "good2.npy", "model.safetensors"]
