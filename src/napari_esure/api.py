@@ -14,7 +14,8 @@ from napari_esure.events import finish
 from napari_esure.inference.restoration import check_passes
 from napari_esure.io.inputs import Image, as_companion, as_stack, noise_recording
 from napari_esure.networks.devices import own_modes
-from napari_esure.reconstruction.job import Reconstruction, solve_any
+from napari_esure.reconstruction.custom import solve_any
+from napari_esure.reconstruction.job import Reconstruction
 from napari_esure.reconstruction.operators import Operator
 from napari_esure.settings import ReconstructionSettings, Settings
 from napari_esure.training.fit import Fit, Source

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from napari_esure.analysis.survey import NO_AUXILIARY, Auxiliary, Survey, has_own_noises, survey_stack
+from napari_esure.data.encodings import ENCODINGS, Colour, Encoding
 from napari_esure.data.stack import Array, Stack
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work, finish
@@ -28,7 +29,6 @@ from napari_esure.noise.wording import describe
 from napari_esure.settings import NoiseSettings, as_options
 
 SAME_NOISE = 0.05  # sigmas this close count as the same
-KINDS = {1: "grey", 2: "complex", 3: "RGB"}
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,10 @@ class Denoiser:
 
     def write(self, output: Output) -> None:
         output.write_bytes(model_file.encode(self.model, self.description))
+
+    @property
+    def encoding(self) -> Encoding:
+        return ENCODINGS[self.description.calibrations[0].encoding]
 
     @property
     def fingerprint(self) -> str:
@@ -107,14 +111,14 @@ class Denoiser:
             if auxiliary.repeats or trained.merge
             else replace(auxiliary, repeats=trained.repeats, for_training=False)
         )
-        surveys = yield from survey_stack(stack, settings, auxiliary, joint=self.model.components == 3)
+        surveys = yield from survey_stack(stack, settings, auxiliary, joint=self.encoding == Colour())
         for survey in surveys:
-            if survey.channel.components != self.model.components:
+            if survey.channel.encoding.components != self.model.components:
                 raise InputError(
-                    f"The model was trained on {KINDS[self.model.components]} images, but {stack.name} is "
-                    f"{KINDS[survey.channel.components]}. Train a model on it."
+                    f"The model was trained on {self.encoding.name} images, but {stack.name} is "
+                    f"{survey.channel.encoding.name}. Train a model on it."
                 )
-            if survey.channel.components == 3 and not has_own_noises(survey.channel) and not trained.blind:
+            if self.encoding == Colour() and not has_own_noises(survey.channel) and not trained.blind:
                 if not survey.is_noisy:
                     raise InputError(
                         f"A colour of {stack.name} is empty, which an RGB model cannot restore. Train a model on it."
@@ -153,7 +157,7 @@ def calibrated(surveys: Sequence[Survey], calibrations: Sequence[TrainingNoise])
         tolerance = SAME_NOISE + 2 * survey.measured[0].uncertainty * (survey.channel.pixels < 10_000)
         expected = calibrations[min(number, len(calibrations) - 1)]
         pairs = zip(expected.measured, survey.measured, strict=False)
-        if expected.speckle == survey.channel.speckle and all(agree(a, b, tolerance) for a, b in pairs):
+        if all(agree(a, b, tolerance) for a, b in pairs):
             # The level of Gaussian noise is only an origin, which must lie near the data for float32 to hold them.
             both = zip(expected.noise, survey.noise, strict=True)
             noise = (replace(model, level=own.level) if model.model == "gaussian" else model for model, own in both)

@@ -4,6 +4,7 @@ from scenes import blobs, rmse, white
 
 import napari_esure as ne
 from napari_esure.data import samples
+from napari_esure.data.encodings import ENCODINGS
 
 STILL = np.stack([100 * blobs((96, 96), width=2)] * 9)
 REFLECTIVITY = (0.2 + blobs((160, 160), width=8)) ** 2
@@ -64,3 +65,11 @@ def test_values_that_float32_cannot_hold_get_float64(denoiser, gain, offset, dty
         assert rmse((result - offset) / gain, CLEAN) < 5
     assert rmse((ne.reconstruct(image, psf=np.ones((1, 1)), steps=1) - offset) / gain, CLEAN) < 6
     assert denoiser.apply(NOISY.astype(dtype), passes=1).dtype == np.float32
+
+
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_a_result_reads_back_as_what_was_stored(name):
+    encoding = ENCODINGS[name]
+    plane = np.random.default_rng(0).uniform(1, 9, (encoding.components, 4, 5))
+    np.testing.assert_allclose(encoding.decode(encoding.encode(plane)), plane)
+    assert np.iscomplexobj(encoding.encode(plane)) == (encoding.result_dtype(precise=False).kind == "c")

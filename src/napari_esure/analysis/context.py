@@ -35,7 +35,7 @@ def find_neighbourhood(channel: Channel, repeats: str | None) -> Neighbourhood |
     found = [
         _along(channel, axis)
         for axis, name in enumerate(channel.grid_axes)
-        if name in "ZT" and name != repeats and channel.grid[axis] > 1 and not channel.speckle
+        if name in "ZT" and name != repeats and channel.grid[axis] > 1
     ]
     return min(filter(None, found), key=lambda pair: pair[0], default=(0, None))[1]
 

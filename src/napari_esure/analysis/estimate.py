@@ -42,8 +42,8 @@ def estimating(stack: Stack, settings: NoiseSettings, auxiliary: Auxiliary = NO_
 
 
 def _advice(survey: Survey) -> str:
-    if survey.channel.speckle:
-        return f"Noise2Noise suits this speckle, which is read as {survey.channel.speckle}."
+    if survey.noise[0].looks:
+        return f"Noise2Noise suits this speckle, which is read as {survey.channel.encoding.name}."
     if survey.partner is not None and survey.partner.independent:
         return "The exposures are independent, so eSURE and Noise2Noise both suit them."
     if survey.partner is not None:

@@ -18,7 +18,7 @@ from napari_esure.settings import Settings
 def merging(stack: Stack, settings: Settings, auxiliary: Auxiliary) -> Work[Stack]:
     """The mean with the least noise, on the first exposure's scale. It is computed where it is read."""
     surveys = yield from survey_stack(stack, settings, auxiliary)
-    if any(s.channel.speckle and (s.channel.speckle != "intensity" or stack.dtype.kind == "c") for s in surveys):
+    if not all(survey.channel.encoding.is_linear for survey in surveys):
         raise InputError("Speckled exposures can be merged only as intensities.")
     if any(survey.noise != survey.measured for survey in surveys):
         yield Notice("The noise figures that were given describe one exposure; the merged image's are measured.", True)
@@ -47,7 +47,7 @@ def _with_pair(stack: Stack, pair: Stack, surveys: Sequence[Survey]) -> Stack:
     for survey in surveys:
         if (partner := survey.partner) is not None:
             for part, channel in enumerate(survey.channel.separated()):
-                offset = 0 if channel.is_complex else partner.offset[part]
+                offset = partner.offset[part] if channel.encoding.has_offset else 0
                 for index in np.ndindex(*channel.grid):
                     key = channel.key(index, (slice(1), slice(1)))
                     terms[0][key], terms[1][key], terms[2][key] = partner.weight, partner.gain[part], offset

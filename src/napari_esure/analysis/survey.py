@@ -13,7 +13,8 @@ from napari_esure.analysis.context import Neighbourhood, find_neighbourhood
 from napari_esure.analysis.exposures import SecondExposure
 from napari_esure.analysis.sharing import compare
 from napari_esure.analysis.uniformity import split_where_noise_changes
-from napari_esure.data.channel import Box, Channel, Index, Scale, channels_of
+from napari_esure.data.channel import Box, Channel, Index, channels_of
+from napari_esure.data.encodings import ENCODINGS, Amplitude, Complex, Encoding, Intensity, SingleLook
 from napari_esure.data.precision import needs_double
 from napari_esure.data.sampling import scattered
 from napari_esure.data.stack import Array, Stack
@@ -160,45 +161,37 @@ def has_own_noises(channel: Channel) -> bool:
     return True
 
 
-def _by_component(channel: Channel, windows: Sequence[Array]) -> list[list[Array]]:
-    """Real and imaginary parts share one model."""
-    if channel.is_complex:
-        return [[part for window in windows for part in window]]
-    return [[window[part] for window in windows] for part in range(channel.components)]
-
-
 def _survey(channel: Channel, all_settings: NoiseSettings, auxiliary: Auxiliary) -> Work[Survey]:
     settings = all_settings.for_channel(channel.place)
     places, windows = _sample(channel)
     if not windows:
         yield Notice(f"{channel.stack.name} {channel.name}".strip() + " is blank, with little noise to remove or none.")
-        silent = (NoiseModel("gaussian", 0.0, 0.0),) * channel.components
+        silent = (NoiseModel("gaussian", 0.0, 0.0),) * channel.encoding.components
         return Survey(channel, silent, silent)
-    kind = "gaussian" if channel.is_complex else "additive"
-    may_be_speckle = settings.kind == "auto" and channel.components == 1
-    first = estimate(_by_component(channel, windows)[0], kind="auto" if may_be_speckle else kind)
+    kind = "gaussian" if channel.stack.dtype.kind == "c" else "additive"
+    may_be_speckle = settings.kind == "auto" and channel.encoding.components == 1
+    first = estimate(channel.encoding.by_noise_model(windows)[0], kind="auto" if may_be_speckle else kind)
     if settings.kind == "speckle" or first.looks:
-        channel, kind = replace(channel, speckle=_speckle_scale(channel, windows, settings)), "speckle"
+        channel, kind = replace(channel, encoding=_speckle_scale(channel, windows, settings)), "speckle"
         places, windows = _sample(channel)
         first = estimate([window[0] for window in windows], kind=kind)
     yield Progress("Measuring the noise", 0.5)
-    neighbourhood = find_neighbourhood(channel, auxiliary.repeats)
+    neighbourhood = None if first.looks else find_neighbourhood(channel, auxiliary.repeats)
     partner = _partner(channel, places, windows, first, auxiliary)
     apart = _differences(channel, places, windows, neighbourhood, partner)
     recording = None if auxiliary.recording is None else _recorded(channel, auxiliary.recording)
     found, used = [], []
-    for part, planes in enumerate(_by_component(channel, windows)):
-        differences = _by_component(channel, apart)[part] if apart else None
+    for part, planes in enumerate(channel.encoding.by_noise_model(windows)):
+        differences = channel.encoding.by_noise_model(apart)[part] if apart else None
         lags = autocorrelation_of_noise(differences) if differences and partner and partner.independent else None
         found.append(estimate(planes, differences, kind, lags) if part or apart else first)
         given = all_settings.for_channel(channel.place + part)
-        if channel.speckle and channel.stack.dtype.kind == "c":
-            given = replace(given, looks=given.looks or 1.0)
+        given = replace(given, looks=given.looks or channel.encoding.looks)
         used.append(
             overrides.with_settings(found[-1], planes, differences, given, recording[part] if recording else None)
         )
-    if channel.is_complex:  # so that a change of phase is a plain rotation in standard units
-        found, used = ([replace(models[0], level=0.0)] * 2 for models in (found, used))
+    if not channel.encoding.has_offset:
+        found, used = ([replace(models[0], level=0.0)] * channel.encoding.components for models in (found, used))
     values = np.concatenate([window[np.isfinite(window)] for window in windows])
     survey = Survey(
         channel, tuple(found), tuple(used), float(values.std()), float(np.ptp(values)), neighbourhood, partner
@@ -208,9 +201,9 @@ def _survey(channel: Channel, all_settings: NoiseSettings, auxiliary: Auxiliary)
     return survey
 
 
-def _speckle_scale(channel: Channel, windows: Sequence[Array], settings: NoiseSettings) -> Scale:
-    if channel.is_complex:
-        return "intensity"
+def _speckle_scale(channel: Channel, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
+    if channel.encoding == Complex():
+        return SingleLook()
     planes = [window[0] for window in windows]
     if settings.speckle_scale != "db" and np.mean([np.mean(plane < 0) for plane in planes]) > 0.02:
         raise InputError(
@@ -218,8 +211,8 @@ def _speckle_scale(channel: Channel, windows: Sequence[Array], settings: NoiseSe
             "If it is in decibels, set the speckle scale to db."
         )
     if settings.speckle_scale != "auto":
-        return settings.speckle_scale
-    return "amplitude" if speckle.looks_like_amplitude(planes, speckle.estimate_speckle(planes)) else "intensity"
+        return ENCODINGS[settings.speckle_scale]
+    return Amplitude() if speckle.looks_like_amplitude(planes, speckle.estimate_speckle(planes)) else Intensity()
 
 
 def _partner(
@@ -250,7 +243,7 @@ def _differences(
     partner: SecondExposure | None,
 ) -> list[Array] | None:
     """The windows less an independent view of the same scene, scaled to the noise of one."""
-    if channel.speckle:
+    if isinstance(channel.encoding, Intensity):
         return None
     pairings = list(zip(places, windows, strict=True))
     if partner is not None and partner.independent:
@@ -275,7 +268,7 @@ def _recorded(channel: Channel, recording: Stack) -> list[list[Array]]:
     windows = _sample(replace(channel, stack=recording))[1]
     if not windows:
         raise InputError("The noise-only recording or region is constant.")
-    return _by_component(channel, windows)
+    return channel.encoding.by_noise_model(windows)
 
 
 def _check_figures(survey: Survey) -> None:
@@ -297,13 +290,13 @@ def _remarks(survey: Survey, windows: Sequence[Array]) -> Work[None]:
         yield Notice(f"{survey.title}: the settings say {describe(used)}, but the data show {describe(found)}.", True)
     if not used.looks and used.sigma < LITTLE_NOISE * survey.spread:
         yield Notice(f"{survey.title}: there is little noise to remove, so it changes little.")
-    if channel.is_complex and speckle.is_fully_developed([(window**2).sum(0) for window in windows]):
+    if channel.encoding == Complex() and speckle.is_fully_developed([(window**2).sum(0) for window in windows]):
         yield Notice(
             f"{survey.title} looks like speckle, which removing thermal noise leaves in or takes for noise. "
             "To despeckle it, set the noise type to speckle (--noise speckle).",
             True,
         )
-    if channel.speckle and channel.stack.dtype.kind == "c" and (found.looks or 0) > 1.6:
+    if channel.encoding.looks and (found.looks or 0) > 1.6:
         yield Notice(
             f"{survey.title} is smoother than single-look speckle. To remove thermal noise and keep the phase, "
             "leave the noise type at auto.",

@@ -99,7 +99,7 @@ class Run:
             show(folder.concluding())
             return self._answer(denoiser, folder.outputs, folder.job)
         stack = self._source(self.files[0]).stack
-        outputs = self._claim_results(path, result, stack, denoiser.model.components == 2)
+        outputs = self._claim_results(path, result, stack, denoiser.encoding.result_dtype(False).kind == "c")
         show(reading_notices(stack))
         if cluster is None:
             return self._deliver(denoiser, show(self.how.prepare(denoiser, stack)), outputs)

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from napari_esure.data.stack import Array, Key, Stack
+from napari_esure.data.encodings import ENCODINGS, Colour, Complex, Encoding
+from napari_esure.data.stack import Array, Key, Stack, Writable
 
 Index: TypeAlias = tuple[int, ...]
 Box: TypeAlias = tuple[slice, slice]
-Scale: TypeAlias = Literal["intensity", "amplitude", "db"]
+COPIED_PIXELS = 2**22  # a block of some megabytes
 
 
 @dataclass(frozen=True)
 class Channel:
     """Planes that share a noise model.
 
-    Their components are the grey value; or real and imaginary part; or red, green and blue.
-    Speckled data, which `speckle` marks, are read as intensities. `part` narrows the grid, along each of its axes.
-    The result of a `precise` channel is in double precision.
+    `part` narrows the grid, along each of its axes. The result of a `precise` channel is in double precision.
     """
 
     stack: Stack
     number: int = 0
     samples: range = range(1)
-    speckle: Scale | None = None
+    encoding: Encoding = ENCODINGS["grey"]
     part: tuple[range, ...] | None = None
     precise: bool = False
 
@@ -44,14 +44,6 @@ class Channel:
     def place(self) -> int:
         """Among the stack's channels, with red, green and blue counted apart."""
         return self.number * (3 if self.stack.size("S") > 2 else 1) + self.samples.start
-
-    @property
-    def is_complex(self) -> bool:
-        return self.stack.dtype.kind == "c" and not self.speckle
-
-    @property
-    def components(self) -> int:
-        return 2 if self.is_complex else len(self.samples)
 
     @property
     def grid_axes(self) -> str:
@@ -75,7 +67,8 @@ class Channel:
         return int(np.prod(self.grid + self.plane_shape, dtype=np.int64))
 
     def separated(self) -> list[Channel]:
-        return [replace(self, samples=range(sample, sample + 1)) for sample in self.samples]
+        encoding = Encoding() if len(self.samples) > 1 else self.encoding
+        return [replace(self, samples=range(sample, sample + 1), encoding=encoding) for sample in self.samples]
 
     def split(self, axis: int, place: int) -> list[Channel]:
         before, span, after = self.spans[:axis], self.spans[axis], self.spans[axis + 1 :]
@@ -91,28 +84,25 @@ class Channel:
         """A float64 array of (component, y, x)."""
         block = self.stack.values(self.key(index, box))
         block = block.transpose(self._to_syx()) if "S" in self.stack.axes else block.transpose(self._to_syx())[None]
-        if self.is_complex:
-            return np.concatenate([block.real, block.imag])
-        if block.dtype.kind == "c" or self.speckle == "amplitude":
-            return np.asarray(np.abs(block) ** 2)
-        return 10 ** (block / 10) if self.speckle == "db" else block
+        return self.encoding.decode(block)
+
+    def copy_to(self, target: Writable) -> None:
+        """Unchanged, and some rows at a time."""
+        height, width = self.plane_shape
+        rows = max(COPIED_PIXELS // width, 1)
+        for index, top in itertools.product(np.ndindex(*self.grid), range(0, height, rows)):
+            key = self.key(index, (slice(top, top + rows), slice(None)))
+            target[key] = self.stack.read(key)
 
     def as_stored(self, plane: Array) -> Array:
-        """The inverse of `read`, in the result's precision. Speckled complex data stay intensities."""
-        if self.is_complex:
-            plane = plane[:1] + 1j * plane[1:]
-        elif self.speckle == "amplitude":
-            plane = np.sqrt(plane)
-        elif self.speckle == "db":
-            with np.errstate(divide="ignore"):
-                plane = 10 * np.log10(plane)
-        plane = plane if "S" in self.stack.axes else plane[0]
-        return plane.transpose(np.argsort(self._to_syx())).astype(self.result_dtype)
+        """The inverse of `read`, in the result's type."""
+        samples = self.encoding.encode(plane)
+        block = samples if "S" in self.stack.axes else samples[0]
+        return block.transpose(np.argsort(self._to_syx())).astype(self.result_dtype)
 
     @property
-    def result_dtype(self) -> type[np.generic]:
-        real, complex_ = (np.float64, np.complex128) if self.precise else (np.float32, np.complex64)
-        return complex_ if self.is_complex else real
+    def result_dtype(self) -> np.dtype[Any]:
+        return self.encoding.result_dtype(self.precise)
 
     def _to_syx(self) -> list[int]:
         kept = [axis for axis in self.stack.axes if axis in "SYX"]
@@ -121,9 +111,10 @@ class Channel:
 
 def channels_of(stack: Stack) -> list[Channel]:
     """Every channel, with red, green and blue together. Alpha belongs to none."""
-    samples = range(3 if stack.size("S") > 2 else 1)
-    channels = [Channel(stack, number, samples) for number in range(stack.size("C"))]
-    return [part for channel in channels for part in channel.separated()] if stack.dtype.kind == "c" else channels
+    samples, numbers = range(3 if stack.size("S") > 2 else 1), range(stack.size("C"))
+    if stack.dtype.kind == "c":
+        return [Channel(stack, number, range(at, at + 1), Complex()) for number in numbers for at in samples]
+    return [Channel(stack, number, samples, Colour() if len(samples) > 1 else Encoding()) for number in numbers]
 
 
 def alpha_of(stack: Stack) -> list[Channel]:

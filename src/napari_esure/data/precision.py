@@ -30,4 +30,4 @@ def needs_double(channel: Channel, sigma: float) -> bool:
     is_in_range = float(SINGLE.tiny) * HEADROOM < typical < float(SINGLE.max) / HEADROOM and sizes.max() <= float(
         SINGLE.max
     )
-    return not is_in_range or (not channel.speckle and typical * float(SINGLE.eps) / 2 > step)
+    return not is_in_range or (channel.encoding.is_linear and typical * float(SINGLE.eps) / 2 > step)

@@ -114,7 +114,7 @@ def assess(
     """
     predictors = [predictor for predictor in predictors if predictor.noise is not None]
     pixels = sum(predictor.survey.channel.pixels for predictor in predictors)
-    if pixels < FEWEST_PIXELS or any(predictor.survey.channel.speckle for predictor in predictors):
+    if pixels < FEWEST_PIXELS or any(predictor.survey.noise[0].looks for predictor in predictors):
         return None
     rows = []
     for number, predictor in enumerate(predictors):
@@ -151,8 +151,10 @@ def assess(
 
 def local_error(predictor: Predictor, index: Index, box: Box) -> Array:
     """The RMS of the noise that reaches the result around each pixel. It leaves out detail that was lost."""
-    if predictor.noise is None or predictor.survey.channel.speckle:
-        return np.full((predictor.survey.channel.components, *predictor.inputs(index, box)[0].holes.shape), np.nan)
+    if predictor.noise is None or predictor.survey.noise[0].looks:
+        return np.full(
+            (predictor.survey.channel.encoding.components, *predictor.inputs(index, box)[0].holes.shape), np.nan
+        )
     shape = predictor.survey.channel.plane_shape
     wider = with_halo(box, shape, 32)
     _, passed, _, valid = _terms(predictor, index, wider, probes=6)

@@ -59,7 +59,7 @@ class Predictor:
         channel = self.survey.channel
         if self.noise is None:
             return channel.read(index, box)
-        restored = np.empty((channel.components, *(part.stop - part.start for part in box)))
+        restored = np.empty((channel.encoding.components, *(part.stop - part.start for part in box)))
         while True:
             with self._smaller_tiles_if_out_of_memory():
                 for part in boxes_for(box, self.side):
@@ -164,9 +164,9 @@ class Predictor:
         block = channel.as_stored(restored)
         if np.isfinite(block).all():
             return block
-        stack = channel.stack
-        lost_phase = channel.speckle and stack.dtype.kind == "c"
-        marks = stack.extras.get("nodata", np.nan) if lost_phase else stack.read(channel.key(index, box))
+        marks = channel.stack.read(channel.key(index, box))
+        if not np.can_cast(marks.dtype, block.dtype, "same_kind"):
+            marks = channel.stack.extras.get("nodata", np.nan)
         return np.where(np.isfinite(block), block, marks).astype(block.dtype)
 
 

@@ -42,9 +42,9 @@ def true_rmse(surveys: Sequence[Survey], result: Stack, reference: Stack) -> flo
     for survey in surveys:
         for (index,), box in islice(scattered(survey.channel, 768), 16):
             restored, clean = (read_result(survey.channel, stack, index, box) for stack in (result, reference))
-            squares = np.abs(survey.channel.as_stored(restored) - survey.channel.as_stored(clean)).astype(float) ** 2
-            total += np.nansum(squares) / (1 + survey.channel.is_complex)
-            count += int(np.isfinite(squares).sum())
+            stored = [survey.channel.encoding.encode(plane) for plane in (restored, clean)]
+            total += np.nansum(np.abs(stored[0] - stored[1]) ** 2)
+            count += int(np.isfinite(restored - clean).sum())
     return float(np.sqrt(total / max(count, 1)))
 
 

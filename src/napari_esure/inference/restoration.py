@@ -17,7 +17,6 @@ import numpy as np
 from napari_esure.analysis.survey import Survey
 from napari_esure.data.channel import Box, Channel, Index, alpha_of
 from napari_esure.data.lazy import LazyArray, enclosing
-from napari_esure.data.sampling import boxes
 from napari_esure.data.stack import Array, Key, Stack, Writable
 from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work
@@ -62,11 +61,7 @@ class Restoration:
 
     @property
     def job(self) -> str:
-        """What is done to the data, since a user may have meant the other job."""
-        if any(survey.channel.speckle for survey in self.surveys):
-            phase = "; the result is an intensity, without phase" * (self.stack.dtype.kind == "c")
-            return f"despeckled{phase}"
-        return "thermal noise removed, phase kept" if self.dtype.kind == "c" else "denoised"
+        return " and ".join(dict.fromkeys(survey.channel.encoding.job for survey in self.surveys))
 
     def predictors(self) -> list[Predictor]:
         return [Predictor(self.model, survey, self.passes) for survey in self.surveys]
@@ -79,13 +74,8 @@ class Restoration:
                 for pixels in written:
                     yield Progress("Restoring", (done + pixels) / total)
             done += survey.channel.pixels
-        self._copy_alpha(target)
-
-    def _copy_alpha(self, target: Writable) -> None:
         for alpha in alpha_of(self.stack):
-            for index in np.ndindex(*alpha.grid):
-                for box in boxes(alpha.plane_shape, 2048):
-                    target[alpha.key(index, box)] = self.stack.read(alpha.key(index, box))
+            alpha.copy_to(target)
 
     def to_array(self) -> Work[Array]:
         restored = np.empty(self.stack.shape, self.dtype)
@@ -114,8 +104,7 @@ class Restoration:
         def compute(predictor: Predictor, index: Index, box: Box) -> Array:
             channel = predictor.survey.channel
             noisy, restored = channel.read(index, box), read_result(channel, result, index, box)
-            with np.errstate(all="ignore"):
-                return channel.as_stored(noisy / restored if channel.speckle else noisy - restored)
+            return channel.as_stored(channel.encoding.residual(noisy, restored))
 
         return _marked_by_nan(self._lazy(compute, self.dtype))
 
@@ -157,7 +146,8 @@ class Restoration:
                 for index, box in predictor(number).parts():
                     yield Progress("Writing", number / len(self.surveys))
                     target[survey.channel.key(index, box)] = compute(predictor(number), index, box)
-            self._copy_alpha(target)
+            for alpha in alpha_of(stack):
+                alpha.copy_to(target)
 
         data = LazyArray(stack.shape, dtype, read, lambda target: in_own_modes((write or fill)(target)))
         return stack.derived(data, *self.inputs)

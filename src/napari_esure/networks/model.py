@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
+from napari_esure.data.encodings import Complex
 from napari_esure.networks import dncnn, unet
 from napari_esure.networks.ends import INPUT_SCALE, LAYOUT, Ends
 from napari_esure.noise.tensors import BatchNoise
@@ -55,7 +56,7 @@ class Model(nn.Module):
         """With several orientations, the mean over them."""
         if neighbours is not None:
             neighbours = neighbours._replace(planes=_where_alike(neighbours.planes, y, noise))
-        if self.components != 2:
+        if self.components != Complex.components:
             return self.restore(y, noise, neighbours, *orientations)
         # Taking out the local phase leaves an almost real image, and makes a global phase irrelevant.
         phase = _local_phase(y)

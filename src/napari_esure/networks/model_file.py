@@ -8,13 +8,13 @@ import math
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from napari_esure.data.channel import Scale
+from napari_esure.data.encodings import ENCODINGS
 from napari_esure.errors import InputError, cause
 from napari_esure.events import CurvePoint
 from napari_esure.networks.model import Model
@@ -34,7 +34,7 @@ class TrainingNoise:
 
     measured: tuple[NoiseModel, ...]
     noise: tuple[NoiseModel, ...]
-    speckle: Scale | None
+    encoding: str
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,8 @@ def _check_whole(header: dict[str, Any], weights: dict[str, Tensor]) -> None:
 
 def _migrate_from_1(header: dict[str, Any], weights: dict[str, Tensor]) -> None:
     header["start"] = None
+    for each in header["calibrations"]:
+        each["encoding"] = each.pop("speckle") or {1: "grey", 2: "complex", 3: "RGB"}[header["components"]]
     weights["ends.conditioning.weight"] = weights.pop("ends.traits.weight")
 
 
@@ -127,9 +129,9 @@ def _description(header: dict[str, Any]) -> Description:
         return tuple(map(NoiseModel.from_dict, described))
 
     calibrations = [
-        TrainingNoise(models(c["measured"]), models(c["noise"]), c["speckle"]) for c in header["calibrations"]
+        TrainingNoise(models(c["measured"]), models(c["noise"]), c["encoding"]) for c in header["calibrations"]
     ]
-    if not calibrations or any(each.speckle not in (None, *get_args(Scale)) for each in calibrations):
+    if not calibrations or any(ENCODINGS[each.encoding].components != header["components"] for each in calibrations):
         raise ValueError("it does not describe its noise")
     if header["method"] not in METHODS or header["start"] not in (None, *STARTS):
         raise ValueError("unknown method")

@@ -104,7 +104,7 @@ def shown_like(source: Snapshot, result: Stack, suffix: str, linked: bool = True
 
 def restoring(denoiser: Denoiser, restoration: Restoration, source: Snapshot) -> Generator[Any, None, Stack]:
     result = yield from computed(restoration.result(), restoration.dtype, restoration.write, source.is_lazy)
-    suffix = "despeckled" if restoration.job.startswith("despeckled") else "denoised"
+    suffix = restoration.surveys[0].channel.encoding.verb
     yield shown_like(source, result, suffix, record=denoiser.record(restoration))
     return result
 

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
-from napari_esure.analysis.survey import ABSURD, survey_stack
-from napari_esure.data.channel import channels_of
+from napari_esure.analysis.survey import survey_stack
+from napari_esure.data.channel import Channel, Index, alpha_of, channels_of, moved
 from napari_esure.data.precision import needs_double
-from napari_esure.data.stack import Array, Key, Stack, Writable
+from napari_esure.data.stack import Array, Stack, Writable
 from napari_esure.data.validity import blank, filled
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work
@@ -28,14 +28,14 @@ from napari_esure.noise.estimation.mad import NORMAL_MAD
 from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.wording import describe
 from napari_esure.reconstruction import solver
-from napari_esure.reconstruction.operators import Operator
 from napari_esure.reconstruction.operators.convolution import Convolution
 from napari_esure.reconstruction.operators.fourier import Fourier
-from napari_esure.reconstruction.solver import Problem
+from napari_esure.reconstruction.solver import LARGEST, Problem, in_sigmas
 from napari_esure.settings import NoiseSettings, ReconstructionSettings, as_options
 
-LARGEST = 2**26  # values of one plane or volume, which is solved whole
-WIDEST_RANGE = 1e9  # in σ; the solver sums squares in float32
+WHOLE = slice(None), slice(None)
+FARTHEST_CENTRE = 0.35  # of a side; uncentred k-space peaks at 0.5, and partial Fourier well short of this
+LEAST_VARIANCE = 0.1  # of the mean, so that dark pixels do not get all the weight
 TRAINING_PIXELS = 500_000
 
 
@@ -53,30 +53,44 @@ def _kernel(given: Any, like: Stack) -> tuple[Array, tuple[Path, ...]]:
     return values.reshape(*(size for size in values.shape[:-2] if size > 1), *values.shape[-2:]), stack.inputs
 
 
+@dataclass(frozen=True)
+class Part:
+    """The planes of a channel that are solved together: one, or a volume."""
+
+    channel: Channel
+    indices: tuple[Index, ...]
+    shape: tuple[int, ...]
+
+    def read(self) -> Array:
+        """(plane, component, y, x)"""
+        return np.stack([self.channel.read(index, WHOLE) for index in self.indices])
+
+    def joined(self, planes: Array) -> Array:
+        return np.reshape([self.channel.encoding.encode(plane) for plane in planes], self.shape)
+
+
 class Reconstruction:
     """Checks on creation that the operator fits the stack; `prepare` measures, and `write` reconstructs."""
 
     def __init__(self, stack: Stack, settings: ReconstructionSettings, psf: Any = None, mask: Any = None) -> None:
         kernel, files = _kernel(mask if psf is None else psf, stack)
-        self.operator = operator = Fourier(kernel) if psf is None else Convolution(kernel)
+        self.operator = Fourier(kernel) if psf is None else Convolution(kernel)
         self.stack, self.settings = stack.derived(stack.data, *files), settings
-        self._noise: dict[tuple[int, int], NoiseModel] = {}
         self.device, self.steps = choose_device(settings.device), 0
-        is_fourier = isinstance(operator, Fourier)
-        dimensions = operator.mask.ndim if isinstance(operator, Fourier) else operator.psf.ndim
-        self._inner = "ZYX"[-dimensions:]
-        if not set(self._inner) <= set(stack.axes):
-            raise InputError(
-                f"A 3D {'mask' if is_fourier else 'PSF'} needs a Z axis, and {stack.name} has {stack.axes}."
-            )
-        operator.check(shape := tuple(map(stack.size, self._inner)))
-        if math.prod(shape) > LARGEST:
-            raise InputError(
-                f"Each image is solved whole, and {shape} is more than the limit of {LARGEST} pixels. Crop it."
-            )
-        if is_fourier and stack.dtype.kind != "c":
+        self._channels = [part for channel in channels_of(self.stack) for part in channel.separated()]
+        self._noise: dict[int, NoiseModel] = {}  # by the channel's place
+        if kernel.ndim == 3 and "Z" not in stack.axes:
+            raise InputError(f"A 3D PSF or mask needs a Z axis, and {stack.name} has {stack.axes}.")
+        self._shape = tuple(map(stack.size, "ZYX"[-kernel.ndim :]))
+        self.operator.check(self._shape)
+        if math.prod(self._shape) > LARGEST:
+            raise InputError(f"Each image is solved whole, and {self._shape} is over the limit of {LARGEST} pixels.")
+        if psf is None and stack.dtype.kind != "c":
             raise InputError(f"k-space is complex, but {stack.name} holds {stack.dtype}.")
-        self.dtype = np.dtype(np.complex64 if stack.dtype.kind == "c" else np.float32)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.result_type(*(channel.result_dtype for channel in self._channels))
 
     @property
     def record(self) -> str:
@@ -85,108 +99,70 @@ class Reconstruction:
 
     def prepare(self) -> Work[None]:
         yield from reading_notices(self.stack)
-        self._noise = yield from self._noises()
-        sigma = min(noise.sigma for noise in self._noise.values())
-        if any(needs_double(channel, sigma) for channel in channels_of(self.stack)):
-            self.dtype = np.result_type(self.dtype, float)
-
-    def write(self, target: Writable) -> Work[None]:
-        noises = self._noise
-        parts = [(key, noises[at]) for key, at in self._keys() if at in noises]
-        size = math.prod(map(self.stack.size, self._inner))
-        trained_on = parts[:: math.ceil(len(parts) / max(TRAINING_PIXELS // size, 1))]
-        model = starting_model("unet", 1 + (self.dtype.kind == "c")).to(self.device)
-        self.steps, approaches = yield from solver.adapt(model, [self._problem(*p) for p in trained_on], self.settings)
-        order = [[axis for axis in self.stack.axes if axis in self._inner].index(axis) for axis in self._inner]
-        for key, noise in parts:
-            if (key, noise) in trained_on:
-                approached = approaches[trained_on.index((key, noise))]
-            else:
-                approached = yield from solver.approach(model, self._problem(key, noise))
-            image = (yield from solver.finished(model, approached)) * np.float64(noise.sigma)
-            image = image.transpose(np.argsort(order))
-            if isinstance(self.operator, Convolution):
-                holes = _blank(self._read(key)).transpose(np.argsort(order))
-                image = np.where(holes, self.stack.read(key), image + noise.level)
-            target[key] = image.astype(self.dtype)
-        for key, at in self._keys():
-            if at not in noises:  # alpha, or an empty channel
-                target[key] = self.stack.read(key)
-
-    def _noises(self) -> Work[dict[tuple[int, int], NoiseModel]]:
-        """By channel and sample."""
         if isinstance(self.operator, Fourier):
-            places = list(np.ndindex(self.stack.size("C"), self.stack.size("S")))
-            firsts = {(c, s): next(key for key, at in self._keys() if at == (c, s)) for c, s in places}
-            sigmas = {
-                at: self.settings.sigma or _outer_sigma(self._read(key), self.operator.mask)
-                for at, key in firsts.items()
-            }
-            noises = {at: NoiseModel("gaussian", 0.0, sigma) for at, sigma in sigmas.items()}
+            for channel in self._channels:
+                part = next(self._parts(channel))
+                sigma = self.settings.sigma or _outer_sigma(part.joined(part.read()), self.operator.mask)
+                self._noise[channel.place] = NoiseModel("gaussian", 0.0, sigma)
         else:
-            additive = NoiseSettings(sigma=self.settings.sigma)
-            surveys = yield from survey_stack(self.stack, additive, joint=False)
-            if any(survey.channel.speckle for survey in surveys):
+            surveys = yield from survey_stack(self.stack, NoiseSettings(sigma=self.settings.sigma), joint=False)
+            if any(survey.noise[0].looks for survey in surveys):
                 raise InputError(
                     f"{self.stack.name} is speckled, and GSURE needs additive noise. Despeckle it first, or give sigma."
                 )
             # Where planes differ, the noisiest decides: too little regularising would amplify the noise.
-            surveys.sort(key=lambda survey: survey.noise[0].sigma)
-            noises = {(survey.channel.number, survey.channel.samples.start): survey.noise[0] for survey in surveys}
-        if not (noises := {at: noise for at, noise in noises.items() if noise.sigma > 0}):
+            self._noise = {s.channel.place: s.noise[0] for s in sorted(surveys, key=lambda s: s.noise[0].sigma)}
+        self._noise = {place: noise for place, noise in self._noise.items() if noise.sigma > 0}
+        if not self._noise:
             raise InputError(f"No noise can be measured in {self.stack.name}; give sigma.")
-        for noise in noises.values():
+        for noise in self._noise.values():
             yield Notice(f"{self.stack.name}: {describe(noise)}.")
-        return noises
+        sigma = min(noise.sigma for noise in self._noise.values())
+        self._channels = [replace(channel, precise=needs_double(channel, sigma)) for channel in self._channels]
 
-    def _keys(self) -> Iterator[tuple[Key, tuple[int, int]]]:
-        axes = self.stack.axes
-        for index in np.ndindex(
-            *(1 if axis in self._inner else size for axis, size in zip(axes, self.stack.shape, strict=True))
-        ):
-            at = dict(zip(axes, index, strict=True))
-            key = tuple(slice(None) if axis in self._inner else place for axis, place in zip(axes, index, strict=True))
-            yield key, (at.get("C", 0), at.get("S", 0))
+    def write(self, target: Writable) -> Work[None]:
+        parts = [part for channel in self._channels if channel.place in self._noise for part in self._parts(channel)]
+        every = math.ceil(len(parts) / max(TRAINING_PIXELS // math.prod(self._shape), 1))
+        model = starting_model("unet", self._channels[0].encoding.components).to(self.device)
+        self.steps, approaches = yield from solver.adapt(model, [*map(self._problem, parts[::every])], self.settings)
+        for number, part in enumerate(parts):
+            channel, noise = part.channel, self._noise[part.channel.place]
+            if number % every:
+                approached = yield from solver.approach(model, self._problem(part))
+            else:
+                approached = approaches[number // every]
+            image = (yield from solver.finished(model, approached)) * np.float64(noise.sigma) + noise.level
+            for index, plane in zip(part.indices, image.reshape(-1, 1, *self._shape[-2:]), strict=True):
+                key, block = channel.key(index, WHOLE), channel.as_stored(channel.encoding.decode(plane))
+                if isinstance(self.operator, Convolution):
+                    holes = blank(channel.read(index, WHOLE)) * np.ones((channel.encoding.components, 1, 1))
+                    block = np.where(channel.as_stored(holes) != 0, self.stack.read(key), block)
+                target[key] = block
+        for channel in [*alpha_of(self.stack), *(each for each in self._channels if each.place not in self._noise)]:
+            channel.copy_to(target)
 
-    def _read(self, key: Key) -> Array:
-        stored = [axis for axis in self.stack.axes if axis in self._inner]
-        return self.stack.values(key).transpose([stored.index(axis) for axis in self._inner])
+    def _parts(self, channel: Channel) -> Iterator[Part]:
+        depth = channel.grid_axes.index("Z") if len(self._shape) == 3 else None
+        for index in np.ndindex(*(1 if axis == depth else size for axis, size in enumerate(channel.grid))):
+            planes = [index] if depth is None else [moved(index, depth, z) for z in range(self._shape[0])]
+            yield Part(channel, tuple(planes), self._shape)
 
-    def _problem(self, key: Key, noise: NoiseModel) -> Problem:
-        y = self._read(key)
+    def _problem(self, part: Part) -> Problem:
+        planes, noise = part.read(), self._noise[part.channel.place]
         if isinstance(self.operator, Fourier):
-            known = np.isfinite(y) & self.operator.mask
+            known = np.isfinite(y := part.joined(planes)) & self.operator.mask
             y = np.where(known, y, 0)
-            if (
-                y.any()
-                and (np.abs(np.divide(np.unravel_index(np.abs(y).argmax(), y.shape), y.shape) - 0.5) > 0.35).any()
-            ):
+            place = np.divide(np.unravel_index(np.abs(y).argmax(), y.shape), y.shape)
+            if y.any() and np.abs(place - 0.5).max() > FARTHEST_CENTRE:
                 raise InputError(
                     f"The strongest sample of {self.stack.name} lies at its edge. Centre the k-space (fftshift)."
                 )
         else:
-            known = ~_blank(y)
-            y = np.stack(
-                [filled(plane[None], ~ok)[0] for plane, ok in zip(_planes(y), _planes(known), strict=True)]
-            ).reshape(y.shape)
-        variance = np.maximum(noise.variance(ndimage.uniform_filter(y.real.astype(float), 5)) / noise.sigma**2, 0.1)
-        single = np.complex64 if np.iscomplexobj(y) else np.float32
-        standard = _in_sigmas(y - noise.level, noise.sigma).astype(single)
+            holes = np.stack([blank(plane) for plane in planes])
+            known, y = ~holes.reshape(self._shape), part.joined(np.stack([*map(filled, planes, holes)]))
+        variance = np.maximum(noise.variance(ndimage.uniform_filter(y.real, 5)) / noise.sigma**2, LEAST_VARIANCE)
+        standard = in_sigmas(y - noise.level, noise.sigma).astype(part.channel.encoding.result_dtype(precise=False))
         return Problem(self.operator, standard, (variance * known).astype(np.float32))
-
-
-def _in_sigmas(y: Array, sigma: float) -> Array:
-    if not sigma / ABSURD <= (np.abs(y).max() or sigma) <= WIDEST_RANGE * sigma:
-        raise InputError(f"σ = {sigma:g} is out of all proportion to the measurements.")
-    return y / sigma
-
-
-def _planes(image: Array) -> Array:
-    return image.reshape(-1, *image.shape[-2:])
-
-
-def _blank(image: Array) -> Array:
-    return np.stack([blank(plane[None]) for plane in _planes(image)]).reshape(image.shape)
 
 
 def _outer_sigma(kspace: Array, mask: Array) -> float:
@@ -194,40 +170,3 @@ def _outer_sigma(kspace: Array, mask: Array) -> float:
     radius = np.linalg.norm(np.meshgrid(*(np.linspace(-1, 1, side) for side in mask.shape), indexing="ij"), axis=0)
     outer = kspace[mask & (radius >= np.quantile(radius[mask], 0.9))]
     return float(np.nanmedian(np.abs([outer.real, outer.imag])) / NORMAL_MAD)
-
-
-@dataclass(frozen=True)
-class _Scaled:
-    operator: Operator
-    norm: float = 1.0
-
-    def forward(self, x: Array) -> Array:
-        return np.asarray(self.operator.forward(x)) / self.norm
-
-    def adjoint(self, y: Array) -> Array:
-        return np.asarray(self.operator.adjoint(y)) / self.norm
-
-
-def solve_any(y: Array, operator: Operator, settings: ReconstructionSettings) -> Work[Array]:
-    if settings.sigma is None:
-        raise InputError("The noise behind an operator of your own cannot be measured; give sigma.")
-    scaled, rng = _Scaled(operator), np.random.default_rng(0)
-    x = scaled.adjoint(y)
-    if x.ndim < 2 or x.size > LARGEST or not np.isfinite(x).all():
-        raise InputError(f"The adjoint must give a finite image of at most {LARGEST} pixels; it gave shape {x.shape}.")
-    trial = rng.normal(size=x.shape).astype(x.dtype)
-    for _ in range(12):  # the power method
-        measured = scaled.forward(trial := trial / np.linalg.norm(trial))
-        returned = scaled.adjoint(measured)
-        if measured.shape != y.shape or not np.isclose(
-            np.vdot(trial, returned).real, np.vdot(measured, measured).real, 0.05, 0
-        ):
-            raise InputError(
-                "The operator's forward must give the measurements' shape, and its adjoint must be the true adjoint."
-            )
-        trial = returned
-    scaled = replace(scaled, norm=float(np.linalg.norm(measured)))
-    model = starting_model("unet", 1 + np.iscomplexobj(x)).to(choose_device(settings.device))
-    problem = Problem(scaled, _in_sigmas(y, settings.sigma), (measured != 0).astype(np.float32))
-    _, (approached,) = yield from solver.adapt(model, [problem], settings)
-    return (yield from solver.finished(model, approached)) * (settings.sigma / scaled.norm)

@@ -17,7 +17,9 @@ from scipy.sparse.linalg import LinearOperator, cg
 from torch import Tensor
 from torch.nn import functional
 
+from napari_esure.analysis.survey import ABSURD
 from napari_esure.data.stack import Array
+from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work
 from napari_esure.networks.model import GRID, ORIENTATIONS, Model
 from napari_esure.networks.optimiser import Optimiser
@@ -27,6 +29,8 @@ from napari_esure.reconstruction.gsure import from_parts, gsure, to_parts, total
 from napari_esure.reconstruction.operators import Operator
 from napari_esure.settings import ReconstructionSettings
 
+LARGEST = 2**26  # values of one plane or volume, which is solved whole
+WIDEST_RANGE = 1e9  # in σ; the solver sums squares in float32
 ITERATIONS = 8
 COUPLING = 0.17  # how hard the fit is pulled towards the denoised image
 LAST = 0.85  # the last denoising's sigma, in units of the noise
@@ -45,6 +49,12 @@ class Problem:
     operator: Operator
     y: Array
     variance: Array  # 0 where nothing was measured
+
+
+def in_sigmas(y: Array, sigma: float) -> Array:
+    if not sigma / ABSURD <= (np.abs(y).max() or sigma) <= WIDEST_RANGE * sigma:
+        raise InputError(f"σ = {sigma:g} is out of all proportion to the measurements.")
+    return y / sigma
 
 
 def denoised(model: Model, x: Tensor, sigma: float, orientation: int = 0) -> Tensor:

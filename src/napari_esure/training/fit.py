@@ -119,25 +119,25 @@ class Fit:
 
     def measure_optimism(self) -> None:
         """A run that reaches its end does this itself."""
-        if self._trainer is not None and not (self.settings.blind or self.surveys[0][0].channel.speckle):
+        if self._trainer is not None and not (self.settings.blind or self.surveys[0][0].noise[0].looks):
             untrained = starting_model("unet", self._trainer.best.components).to(self.device)
             self._optimism = optimism(self._trainer.best, untrained, self._trainer.patches)
 
     def _prepare(self) -> Work[None]:
         # Blind training adds independent noise to each colour, whatever the images hold.
         self.surveys = yield from self._survey(joint=True if self.settings.blind else None)
-        if len({survey.channel.components for surveys in self.surveys for survey in surveys}) > 1:
+        if len({survey.channel.encoding.components for surveys in self.surveys for survey in surveys}) > 1:
             self.surveys = yield from self._survey(joint=False)
-        if len({survey.channel.components for surveys in self.surveys for survey in surveys}) > 1:
+        if len({survey.channel.encoding.components for surveys in self.surveys for survey in surveys}) > 1:
             yield from self._keep_the_commoner_kind()
         typical = sorted(self.surveys, key=lambda surveys: surveys[0].measured[0].sigma)[len(self.surveys) // 2]
-        calibrations = tuple(TrainingNoise(s.measured, s.noise, s.channel.speckle) for s in typical)
+        calibrations = tuple(TrainingNoise(s.measured, s.noise, s.channel.encoding.name) for s in typical)
         for survey in typical:
             yield Notice(f"{survey.title}: {describe(survey.noise[0])}{_help(survey)}.")
         if self.recording is None and not self.settings.after_merging().has_figures:
             self.surveys = [finish(calibrated(surveys, calibrations)) for surveys in self.surveys]
         usable, references = self._usable()
-        settings, components = self.settings, typical[0].channel.components
+        settings, components = self.settings, typical[0].channel.encoding.components
         model = starting_model(settings.network, components, settings.from_scratch, settings.seed)
         if self._start is not None:
             if self._start.model.components != components:
@@ -176,9 +176,10 @@ class Fit:
         return surveys
 
     def _keep_the_commoner_kind(self) -> Work[None]:
-        kinds = [surveys[0].channel.is_complex for surveys in self.surveys]
+        kinds = [surveys[0].channel.encoding.components for surveys in self.surveys]
+        commonest = max(sorted(kinds), key=kinds.count)
         for source, kind in list(zip(self.sources, kinds, strict=True)):
-            if kind != (2 * sum(kinds) > len(kinds)):
+            if kind != commonest:
                 error = InputError("Complex and real images cannot share a model; restore them separately.")
                 yield from self._skip(source, error)
         self.surveys = yield from self._survey(joint=False)
@@ -197,8 +198,8 @@ class Fit:
             for survey in surveys
         ]
         pairs = [pair for pair in pairs if pair[0].is_noisy]
-        speckled = 2 * sum(bool(survey.channel.speckle) for survey, _ in pairs) > len(pairs)
-        pairs = [pair for pair in pairs if bool(pair[0].channel.speckle) == speckled]
+        speckled = 2 * sum(bool(survey.noise[0].looks) for survey, _ in pairs) > len(pairs)
+        pairs = [pair for pair in pairs if bool(pair[0].noise[0].looks) == speckled]
         return [survey for survey, _ in pairs], [reference for _, reference in pairs]
 
     def _for_training(self, survey: Survey) -> Survey:
@@ -208,7 +209,7 @@ class Fit:
     def _objective(self, survey: Survey) -> Work[Objective]:
         settings, partner = self.settings, survey.partner
         method = "esure" if settings.method == "auto" else settings.method
-        if survey.channel.speckle:
+        if survey.noise[0].looks:
             if settings.method in ("sure", "esure"):
                 raise InputError(
                     "SURE and eSURE do not hold for speckle. Leave the method at auto, or set another noise type."
@@ -244,9 +245,11 @@ class Fit:
         batch = settings.batch or (4 if on_cpu else 16)
         cold = self._start is None and (settings.from_scratch or settings.network != "unet")
         channel = self.surveys[0][0].channel
-        steps = float(np.clip(200 * frames, 150 if channel.speckle else 200, 1600))
+        steps = float(np.clip(200 * frames, 150 if self.surveys[0][0].noise[0].looks else 200, 1600))
         learning_rate = float(np.clip(1e-3 * frames, 1.2e-3, 5e-3))
-        if channel.components == 1 and not channel.speckle:  # the starting weights suit these best
+        if (
+            channel.encoding.components == 1 and not self.surveys[0][0].noise[0].looks
+        ):  # the starting weights suit these best
             steps -= 100
         if cold:
             steps, learning_rate = 2000, 0.04 if settings.network == "unet" else 0.02

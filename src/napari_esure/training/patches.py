@@ -51,7 +51,7 @@ class Unreadable(InputError):
 
 def collect(surveys: Sequence[Survey], references: Sequence[Stack | None], method: str) -> Work[list[Plane]]:
     planes: list[Plane] = []
-    allowance = MOST_VALUES / len(surveys) / surveys[0].channel.components
+    allowance = MOST_VALUES / len(surveys) / surveys[0].channel.encoding.components
     for source, (survey, reference) in enumerate(zip(surveys, references, strict=True)):
         taken = 0
         for indices, box in _parts(survey, allowance):

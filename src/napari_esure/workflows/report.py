@@ -64,15 +64,12 @@ def _channel(predictor: Predictor, result: Stack) -> str:
     index = tuple(size // 2 for size in channel.grid)
     y, x = (slice(max((side - SIDE) // 2, 0), min((side + SIDE) // 2, side)) for side in channel.plane_shape)
     noisy, restored = channel.read(index, (y, x)), read_result(channel, result, index, (y, x))
-    with np.errstate(all="ignore"):
-        residual = noisy / restored if channel.speckle else noisy - restored
-    if channel.is_complex:
-        noisy, restored, residual = np.hypot(*noisy)[None], np.hypot(*restored)[None], residual[:1]
-    elif channel.speckle:
-        noisy, restored = np.sqrt(noisy), np.sqrt(restored)
+    residual = channel.encoding.residual(noisy, restored)
+    noisy, restored = map(channel.encoding.displayed, (noisy, restored))
+    residual = residual[: len(noisy)]
     figures = _figure(noisy, restored, "Before") + _figure(restored, restored, "After")
-    figures += _figure(residual, residual, "Ratio" if channel.speckle else "Residual")
-    if survey.is_noisy and not channel.speckle:
+    figures += _figure(residual, residual, channel.encoding.residual_name)
+    if survey.is_noisy and not survey.noise[0].looks:
         error = local_error(predictor, index, (y, x))[:1]
         figures += _figure(error, error, "Local error, from the noise that remains")
     model = survey.noise[0]

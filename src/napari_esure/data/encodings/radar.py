@@ -1,0 +1,50 @@
+"""The ways in which a speckled image is stored. Each is restored as an intensity."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from napari_esure.data.encodings.real import Encoding
+from napari_esure.data.stack import Array
+
+
+class Intensity(Encoding):
+    name, verb, job, residual_name = "intensity", "despeckled", "despeckled", "Ratio"
+
+    def residual(self, noisy: Array, restored: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return noisy / restored
+
+    def displayed(self, plane: Array) -> Array:
+        return np.sqrt(plane)
+
+
+class Amplitude(Intensity):
+    name, is_linear = "amplitude", False
+
+    def decode(self, samples: Array) -> Array:
+        return samples**2
+
+    def encode(self, plane: Array) -> Array:
+        return np.sqrt(plane)
+
+
+class Decibels(Intensity):
+    name, is_linear = "db", False
+
+    def decode(self, samples: Array) -> Array:
+        return 10 ** (samples / 10)
+
+    def encode(self, plane: Array) -> Array:
+        with np.errstate(divide="ignore"):
+            return 10 * np.log10(plane)
+
+
+class SingleLook(Intensity):
+    """Complex values, whose phase is all speckle."""
+
+    name, is_linear, looks = "single-look complex", False, 1.0
+    job = "despeckled; the result is an intensity, without phase"
+
+    def decode(self, samples: Array) -> Array:
+        return np.abs(samples) ** 2 if np.iscomplexobj(samples) else samples  # a result is an intensity already

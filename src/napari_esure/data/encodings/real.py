@@ -1,0 +1,51 @@
+"""Real values, which are restored as they are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from napari_esure.data.stack import Array
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """One real value a pixel. The other encodings override what differs. Planes are (component, y, x)."""
+
+    name: ClassVar[str] = "grey"
+    components: ClassVar[int] = 1
+    verb: ClassVar[str] = "denoised"
+    job: ClassVar[str] = "denoised"  # what is done, since a user may have meant the other job
+    residual_name: ClassVar[str] = "Residual"
+    is_linear: ClassVar[bool] = True  # so that stored exposures can be averaged
+    has_offset: ClassVar[bool] = True  # so that no value, not even zero, is special
+    looks: ClassVar[float | None] = None  # where the encoding fixes them
+
+    def decode(self, samples: Array) -> Array:
+        return samples
+
+    def encode(self, plane: Array) -> Array:
+        return plane
+
+    def result_dtype(self, precise: bool) -> np.dtype[Any]:
+        return np.dtype(np.float64 if precise else np.float32)
+
+    def by_noise_model(self, planes: Sequence[Array]) -> list[list[Array]]:
+        """The images that each noise model is measured on."""
+        return [[plane[part] for plane in planes] for part in range(self.components)]
+
+    def residual(self, noisy: Array, restored: Array) -> Array:
+        return noisy - restored
+
+    def displayed(self, plane: Array) -> Array:
+        """As a grey or RGB picture."""
+        return plane
+
+
+class Colour(Encoding):
+    """Red, green and blue, which are restored together."""
+
+    name, components = "RGB", 3
