@@ -8,6 +8,8 @@ from scenes import field, log_uniform
 from scipy import ndimage, signal
 
 from napari_esure.noise.model import WHITE, NoiseModel, as_lags
+from napari_esure.noise.photon import Photon
+from napari_esure.noise.speckle import Speckle
 
 Example = tuple[np.ndarray, np.ndarray, list[NoiseModel]]  # noisy and clean, in standard units
 
@@ -107,7 +109,7 @@ def additive(rng: Generator, clean: np.ndarray, photon_chance: float, colour_cha
     noise += rng.normal(0, rows, (count, height, 1)) + rng.normal(0, columns, (count, 1, width))
     error = rng.lognormal(0, 0.025)  # no estimate is exact
     sigma, gain = sigma * error, gain * error**2
-    model = NoiseModel("photon", level, sigma, gain, 0, None, _lags(kernel), rows, columns)
+    model = Photon(level, sigma, _lags(kernel), rows, columns, gain=gain)
     return (clean + noise - level) / sigma, (clean - level) / sigma, [model]
 
 
@@ -124,7 +126,7 @@ def speckled(rng: Generator, clean: np.ndarray) -> Example:
     else:
         looks = log_uniform(rng, 0.7, 10)
         speckle = rng.gamma(looks, 1 / looks, clean.shape)
-    model = NoiseModel("speckle", 1, 1, looks=looks, autocorrelation=_lags(kernel, 2))
+    model = Speckle(1, 1, looks=looks, autocorrelation=_lags(kernel, 2))
     return clean * speckle, clean, [model]
 
 

@@ -25,7 +25,6 @@ from napari_esure.networks.devices import choose_device, own_modes
 from napari_esure.networks.model import Model
 from napari_esure.networks.model_file import Description, TrainingNoise
 from napari_esure.noise.estimation.overrides import agree
-from napari_esure.noise.wording import describe
 from napari_esure.settings import NoiseSettings, as_options
 
 SAME_NOISE = 0.05  # sigmas this close count as the same
@@ -101,11 +100,7 @@ class Denoiser:
         check_passes(passes)
         trained, settings = self.description.settings, settings or NoiseSettings()
         told = auxiliary.recording is not None or settings.has_figures
-        if settings.kind == "auto":
-            speckle = trained.kind == "speckle"
-            settings = replace(
-                settings, noise="speckle" if speckle else trained.noise, speckle_scale=trained.speckle_scale
-            )
+        settings = trained.for_other_data(settings)
         auxiliary = (
             auxiliary
             if auxiliary.repeats or trained.merge
@@ -144,7 +139,7 @@ class Denoiser:
             "job": restoration.job,
             **{name: getattr(about, name) for name in ("method", "steps", "device")},
             "options": " ".join(as_options(about.settings)),
-            "noise": [describe(model) for survey in restoration.surveys for model in survey.noise],
+            "noise": [str(model) for survey in restoration.surveys for model in survey.noise],
             "passes": restoration.passes,
         }
         return json.dumps(record)
@@ -158,14 +153,11 @@ def calibrated(surveys: Sequence[Survey], calibrations: Sequence[TrainingNoise])
         expected = calibrations[min(number, len(calibrations) - 1)]
         pairs = zip(expected.measured, survey.measured, strict=False)
         if all(agree(a, b, tolerance) for a, b in pairs):
-            # The level of Gaussian noise is only an origin, which must lie near the data for float32 to hold them.
             both = zip(expected.noise, survey.noise, strict=True)
-            noise = (replace(model, level=own.level) if model.model == "gaussian" else model for model, own in both)
-            survey = replace(survey, noise=tuple(noise))
+            survey = replace(survey, noise=tuple(model.near(own.level) for model, own in both))
         elif survey.is_noisy and not agree(expected.measured[0], survey.measured[0], 0.2):
             yield Notice(
-                f"{survey.title} has {describe(survey.noise[0])}, where training had {describe(expected.noise[0])}; "
-                "the model adapts to it."
+                f"{survey.title} has {survey.noise[0]}, where training had {expected.noise[0]}; the model adapts to it."
             )
         adapted.append(survey)
     return adapted

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from napari_esure.errors import InputError
 
+# Each family of noise is a module in noise/. Where several explain the data, the last is taken.
+Family = Literal["gaussian", "photon", "speckle"]
 Network = Literal["unet", "dncnn"]
 TINY, HUGE = 1e-70, 1e70  # the square of any figure, and of that, stays within float64
 
@@ -53,7 +55,7 @@ class Checked:
 class NoiseSettings(Checked):
     """What the user knows about the noise, in the data's units. The rest is measured."""
 
-    noise: Literal["auto", "gaussian", "photon", "speckle"] = _setting(
+    noise: Literal["auto", Family] = _setting(
         "auto", "Noise type", "Gaussian noise is the same everywhere; photon noise and speckle grow with brightness."
     )
     sigma: float | None = _setting(
@@ -163,6 +165,13 @@ class Settings(NoiseSettings):
             raise InputError(f"blind is {self.blind}; give the lowest sigma and then the highest.")
         if self.blind and self.kind not in ("auto", "gaussian"):
             raise InputError("Blind training is for Gaussian noise only.")
+
+    def for_other_data(self, given: NoiseSettings) -> NoiseSettings:
+        """A model expects the type of noise that it was told of, unless it is now told another."""
+        if given.kind != "auto":
+            return given
+        noise: Any = "speckle" if self.looks else self.noise
+        return replace(given, noise=noise, speckle_scale=self.speckle_scale)
 
     def after_merging(self) -> NoiseSettings:
         """What is known of the noise in the image to restore. Given figures describe one exposure, not a merge."""

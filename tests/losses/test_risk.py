@@ -10,13 +10,15 @@ from napari_esure.losses import divergence, speckle
 from napari_esure.losses.batch import Batch
 from napari_esure.losses.objective import Objective, Randomness
 from napari_esure.losses.stein import risk
+from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.estimation.spectrum import gaussian_autocorrelation
-from napari_esure.noise.model import NoiseModel
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.gaussian import Gaussian
+from napari_esure.noise.photon import Photon
+from napari_esure.noise.speckle import Speckle
 
 DRAWS = 600
 X = torch.tensor(6 * blobs((32, 32), width=2), dtype=torch.float32).expand(DRAWS, 1, 32, 32)
-WHITE = NoiseModel("gaussian", 0, 1)
+WHITE = Gaussian(0, 1)
 
 
 def shrink(y):
@@ -44,7 +46,7 @@ def gap(objective, y, target=None, share=1.0, model=WHITE, x=X, constant=0.0):
 
     ones = torch.ones(DRAWS, 1, 1, 1)
     noise = BatchNoise.of([[model]]).select(torch.zeros(DRAWS, dtype=torch.long))
-    batch = Batch(y, y if target is None else target, None, ones, noise, share * ones, ones, None, torch.empty(0))
+    batch = Batch(y, y if target is None else target, None, ones, noise, share * ones, ones, None)
     losses = objective(network, batch, Randomness(9, torch.device("cpu")))
     seen = outputs[0].view(-1, *X.shape)
     errors = (seen if objective.divergence == "added-noise" else seen[:1]).sub(x).square().mean(0)
@@ -83,7 +85,7 @@ def test_blind_training_is_unbiased(method, estimator):
 
 
 def test_coloured_noise_needs_its_own_probe():
-    model = NoiseModel("gaussian", 0, 1, autocorrelation=gaussian_autocorrelation(0.6, 0.3), row_sigma=0.3)
+    model = Gaussian(0, 1, autocorrelation=gaussian_autocorrelation(0.6, 0.3), row_sigma=0.3)
     noise = BatchNoise.of([[model]] * DRAWS).draw(X, torch.Generator().manual_seed(1))
     assert float((noise[..., 1:, :] * noise[..., :-1, :]).mean()) == pytest.approx(0.6, abs=0.02)
     assert abs(gap(Objective("sure"), X + noise, model=model)) < 3
@@ -93,7 +95,7 @@ def test_coloured_noise_needs_its_own_probe():
 def test_the_skew_weight_makes_the_risk_unbiased_for_gamma_noise():
     x = X + 2
     y = torch.tensor(np.random.default_rng(0).gamma(x.numpy()), dtype=torch.float32)
-    skewed, plain = (NoiseModel("photon", 1, 1, gain=1, skew=skew) for skew in (1, 0))
+    skewed, plain = (Photon(1, 1, gain=1, skew=skew) for skew in (1, 0))
     assert abs(gap(Objective("sure", "exact"), y - 1, model=skewed, x=x - 1)) < 3
     assert abs(gap(Objective("sure", "exact"), y - 1, model=plain, x=x - 1)) > 6
 
@@ -120,7 +122,7 @@ def test_the_divergence_of_soft_thresholding_is_the_share_kept():
 def test_split_speckle_is_independent_and_keeps_its_mean():
     rng = np.random.default_rng(0)
     y = torch.tensor(rng.gamma(2, 1 / 2, X.shape), dtype=torch.float32)
-    shares = torch.tensor(speckle.target_shares(2.0), dtype=torch.float32).expand(DRAWS, -1)
+    shares = BatchNoise.of([[Speckle(1, 1, looks=2.0)]] * DRAWS).splits
     first, second = speckle.split(y, shares, torch.Generator().manual_seed(0))
     assert [float(first.var()), float(second.var())] == pytest.approx([1 / 1.6, 1 / 0.4], rel=0.05)
     assert [float(first.mean()), float(second.mean())] == pytest.approx([1, 1], abs=0.01)

@@ -15,8 +15,8 @@ import napari_esure as ne
 from napari_esure.events import finish
 from napari_esure.losses.objective import Randomness
 from napari_esure.networks.model import starting_model
-from napari_esure.noise.model import NoiseModel
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.batch import BatchNoise
+from napari_esure.noise.gaussian import Gaussian
 from napari_esure.training import trainer
 from napari_esure.training.fit import Fit, Source
 from napari_esure.training.patches import Patches, collect
@@ -88,7 +88,7 @@ def test_a_training_step_stays_on_its_device(kind, kernels, monkeypatch):
 def test_bfloat16_does_not_band_a_high_ramp():
     ramp = white(np.tile(np.linspace(30000, 30100, 256), (64, 1)), 3).round()
     y = torch.tensor(ramp / 3, dtype=torch.float32)[None, None]
-    model, noise = starting_model("unet", 1), BatchNoise.of([[NoiseModel("gaussian", 0.0, 3.0)]])
+    model, noise = starting_model("unet", 1), BatchNoise.of([[Gaussian(0.0, 3.0)]])
     exact = model(y, noise)
     model.low_precision = True
     assert 0 < (model(y, noise) - exact).abs().max() < 0.1  # in σ; bfloat16 itself has steps of 64 there

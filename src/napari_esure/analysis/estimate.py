@@ -10,7 +10,6 @@ from napari_esure.data.stack import Stack
 from napari_esure.events import Work, finish
 from napari_esure.io.inputs import Image, as_companion, as_stack, noise_recording, reading_notices
 from napari_esure.noise.model import NoiseModel
-from napari_esure.noise.wording import as_json, describe
 from napari_esure.settings import NoiseSettings
 
 
@@ -24,14 +23,20 @@ class NoiseEstimate:
 
     def __str__(self) -> str:
         lines = [
-            f"{name + ': ' if name else ''}{describe(model)}; wavelet MAD σ = {model.sigma_mad:.3g}"
+            f"{name + ': ' if name else ''}{model}; wavelet MAD σ = {model.sigma_mad:.3g}"
             for name, model in zip(self.names, self.channels, strict=True)
         ]
         return "\n".join([*lines, self.advice])
 
     def as_json(self) -> dict[str, Any]:
-        channels = [{"name": name, **as_json(model)} for name, model in zip(self.names, self.channels, strict=True)]
+        channels = [{"name": name, **_as_json(model)} for name, model in zip(self.names, self.channels, strict=True)]
         return {"channels": channels, "advice": self.advice}
+
+
+def _as_json(model: NoiseModel) -> dict[str, Any]:
+    line = ("gain", "intercept", "skew", "read_noise")
+    names = ("model", "sigma_mad", "sigma", *line, "looks", "correlation", "row_sigma", "column_sigma", "uncertainty")
+    return {name: getattr(model, name) if model.is_additive or name not in line else None for name in names}
 
 
 def estimating(stack: Stack, settings: NoiseSettings, auxiliary: Auxiliary = NO_AUXILIARY) -> Work[NoiseEstimate]:
@@ -42,8 +47,8 @@ def estimating(stack: Stack, settings: NoiseSettings, auxiliary: Auxiliary = NO_
 
 
 def _advice(survey: Survey) -> str:
-    if survey.noise[0].looks:
-        return f"Noise2Noise suits this speckle, which is read as {survey.channel.encoding.name}."
+    if not survey.noise[0].is_additive:
+        return f"Noise2Noise suits this {survey.noise[0].model}, which is read as {survey.channel.encoding.name}."
     if survey.partner is not None and survey.partner.independent:
         return "The exposures are independent, so eSURE and Noise2Noise both suit them."
     if survey.partner is not None:

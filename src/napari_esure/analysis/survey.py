@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import combinations
 
@@ -14,18 +15,18 @@ from napari_esure.analysis.exposures import SecondExposure
 from napari_esure.analysis.sharing import compare
 from napari_esure.analysis.uniformity import split_where_noise_changes
 from napari_esure.data.channel import Box, Channel, Index, channels_of
-from napari_esure.data.encodings import ENCODINGS, Amplitude, Complex, Encoding, Intensity, SingleLook
 from napari_esure.data.precision import needs_double
 from napari_esure.data.sampling import scattered
 from napari_esure.data.stack import Array, Stack
 from napari_esure.data.validity import measured
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress, Work
-from napari_esure.noise.estimation import overrides, speckle
+from napari_esure.noise import families, family
+from napari_esure.noise.estimation import overrides
 from napari_esure.noise.estimation.fitting import estimate
 from napari_esure.noise.estimation.spectrum import autocorrelation_of_noise
+from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.model import NoiseModel
-from napari_esure.noise.wording import describe
 from napari_esure.settings import NoiseSettings
 
 SAMPLE = 700_000  # pixels
@@ -55,6 +56,11 @@ class Survey:
     @property
     def is_noisy(self) -> bool:
         return all(model.sigma > 0 for model in self.noise)
+
+    @property
+    def has_error(self) -> bool:
+        """Whether the error of a result can be estimated."""
+        return self.is_noisy and self.noise[0].is_additive
 
     @property
     def units(self) -> Array:
@@ -92,13 +98,11 @@ def survey_stack(
     """Unless `joint` says otherwise, red, green and blue stay together if each has noise of its own."""
     if stack.dtype.kind == "b":
         raise InputError(f"{stack.name} holds only true and false, so it is a mask and not an image.")
-    if stack.dtype.kind == "c" and settings.kind == "photon":
-        raise InputError(f"{stack.name} is complex, so its noise is Gaussian or speckle, not photon noise.")
     surveys, channels = [], channels_of(stack)
     for number, whole in enumerate(channels):
         yield Progress("Measuring the noise", number / len(channels))
-        kinds = {settings.for_channel(part.place).kind for part in whole.separated()}
-        may_join = len(whole.samples) > 1 and "speckle" not in kinds
+        kinds = {settings.for_channel(part.place).kind for part in whole.separated()} - {"auto"}
+        may_join = len(whole.samples) > 1 and all(family(kind).is_additive for kind in kinds)
         together = may_join and (has_own_noises(whole) if joint is None else joint)
         for channel in [whole] if together else whole.separated():
             for part in [channel] if auxiliary.repeats or settings.has_figures else _even_parts(channel):
@@ -163,33 +167,35 @@ def has_own_noises(channel: Channel) -> bool:
 
 def _survey(channel: Channel, all_settings: NoiseSettings, auxiliary: Auxiliary) -> Work[Survey]:
     settings = all_settings.for_channel(channel.place)
-    places, windows = _sample(channel)
+    (places, windows), stored = _sample(channel), channel.encoding
     if not windows:
         yield Notice(f"{channel.stack.name} {channel.name}".strip() + " is blank, with little noise to remove or none.")
-        silent = (NoiseModel("gaussian", 0.0, 0.0),) * channel.encoding.components
+        silent = (Gaussian(0.0, 0.0),) * channel.encoding.components
         return Survey(channel, silent, silent)
-    kind = "gaussian" if channel.stack.dtype.kind == "c" else "additive"
-    may_be_speckle = settings.kind == "auto" and channel.encoding.components == 1
-    first = estimate(channel.encoding.by_noise_model(windows)[0], kind="auto" if may_be_speckle else kind)
-    if settings.kind == "speckle" or first.looks:
-        channel, kind = replace(channel, encoding=_speckle_scale(channel, windows, settings)), "speckle"
-        places, windows = _sample(channel)
-        first = estimate([window[0] for window in windows], kind=kind)
+    candidates = _candidates(channel, settings)
+    first = estimate(stored.by_noise_model(windows)[0], candidates)
+    chosen = type(first) if settings.kind == "auto" else family(settings.kind)
+    with _about(channel):
+        channel = replace(channel, encoding=chosen.encoding_for(stored, windows, settings))
+    if channel.encoding != stored:
+        (places, windows), candidates = _sample(channel), [chosen]
+        first = estimate(channel.encoding.by_noise_model(windows)[0], candidates)
     yield Progress("Measuring the noise", 0.5)
-    neighbourhood = None if first.looks else find_neighbourhood(channel, auxiliary.repeats)
+    neighbourhood = find_neighbourhood(channel, auxiliary.repeats) if first.is_additive else None
     partner = _partner(channel, places, windows, first, auxiliary)
-    apart = _differences(channel, places, windows, neighbourhood, partner)
+    apart = _differences(channel, places, windows, neighbourhood, partner) if first.is_additive else None
     recording = None if auxiliary.recording is None else _recorded(channel, auxiliary.recording)
     found, used = [], []
     for part, planes in enumerate(channel.encoding.by_noise_model(windows)):
         differences = channel.encoding.by_noise_model(apart)[part] if apart else None
         lags = autocorrelation_of_noise(differences) if differences and partner and partner.independent else None
-        found.append(estimate(planes, differences, kind, lags) if part or apart else first)
+        found.append(estimate(planes, candidates, differences, lags) if part or apart else first)
         given = all_settings.for_channel(channel.place + part)
         given = replace(given, looks=given.looks or channel.encoding.looks)
-        used.append(
-            overrides.with_settings(found[-1], planes, differences, given, recording[part] if recording else None)
-        )
+        with _about(channel):
+            used.append(
+                overrides.with_settings(found[-1], planes, differences, given, recording[part] if recording else None)
+            )
     if not channel.encoding.has_offset:
         found, used = ([replace(models[0], level=0.0)] * channel.encoding.components for models in (found, used))
     values = np.concatenate([window[np.isfinite(window)] for window in windows])
@@ -201,18 +207,20 @@ def _survey(channel: Channel, all_settings: NoiseSettings, auxiliary: Auxiliary)
     return survey
 
 
-def _speckle_scale(channel: Channel, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
-    if channel.encoding == Complex():
-        return SingleLook()
-    planes = [window[0] for window in windows]
-    if settings.speckle_scale != "db" and np.mean([np.mean(plane < 0) for plane in planes]) > 0.02:
-        raise InputError(
-            f"{channel.stack.name} has negative values, so it is no intensity or amplitude. "
-            "If it is in decibels, set the speckle scale to db."
-        )
-    if settings.speckle_scale != "auto":
-        return ENCODINGS[settings.speckle_scale]
-    return Amplitude() if speckle.looks_like_amplitude(planes, speckle.estimate_speckle(planes)) else Intensity()
+def _candidates(channel: Channel, settings: NoiseSettings) -> list[type[NoiseModel]]:
+    """The families that are tried. Complex data do not vary with brightness, and colours share an additive model."""
+    if not channel.encoding.has_offset:
+        return [Gaussian]
+    is_open = settings.kind == "auto" and channel.encoding.components == 1
+    return [each for each in families() if is_open or each.is_additive]
+
+
+@contextmanager
+def _about(channel: Channel) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{channel.stack.name}: {error}.") from error
 
 
 def _partner(
@@ -243,8 +251,6 @@ def _differences(
     partner: SecondExposure | None,
 ) -> list[Array] | None:
     """The windows less an independent view of the same scene, scaled to the noise of one."""
-    if isinstance(channel.encoding, Intensity):
-        return None
     pairings = list(zip(places, windows, strict=True))
     if partner is not None and partner.independent:
         return [(window - measured(partner.read(*place))) / np.sqrt(partner.apart) for place, window in pairings]
@@ -279,26 +285,15 @@ def _check_figures(survey: Survey) -> None:
             most = min(ABSURD * used.sigma, MOST_OVER_RANGE * survey.peak)
             if used.sigma < found.sigma / ABSURD or max(figures) > most:
                 raise InputError(
-                    f"{survey.title}: the noise settings are out of all proportion to the data, "
-                    f"which show {describe(found)}."
+                    f"{survey.title}: the noise settings are out of all proportion to the data, which show {found}."
                 )
 
 
 def _remarks(survey: Survey, windows: Sequence[Array]) -> Work[None]:
     found, used, channel = survey.measured[0], survey.noise[0], survey.channel
     if used != found and used.sigma > 0 and not overrides.agree(used, found, 0.2):
-        yield Notice(f"{survey.title}: the settings say {describe(used)}, but the data show {describe(found)}.", True)
-    if not used.looks and used.sigma < LITTLE_NOISE * survey.spread:
+        yield Notice(f"{survey.title}: the settings say {used}, but the data show {found}.", True)
+    if used.is_additive and used.sigma < LITTLE_NOISE * survey.spread:
         yield Notice(f"{survey.title}: there is little noise to remove, so it changes little.")
-    if channel.encoding == Complex() and speckle.is_fully_developed([(window**2).sum(0) for window in windows]):
-        yield Notice(
-            f"{survey.title} looks like speckle, which removing thermal noise leaves in or takes for noise. "
-            "To despeckle it, set the noise type to speckle (--noise speckle).",
-            True,
-        )
-    if channel.encoding.looks and (found.looks or 0) > 1.6:
-        yield Notice(
-            f"{survey.title} is smoother than single-look speckle. To remove thermal noise and keep the phase, "
-            "leave the noise type at auto.",
-            True,
-        )
+    for doubt in (doubt for each in families() for doubt in each.doubts(channel.encoding, windows, found)):
+        yield Notice(f"{survey.title} {doubt}.", True)

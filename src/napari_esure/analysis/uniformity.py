@@ -7,6 +7,7 @@ import numpy as np
 from napari_esure.data.channel import Box, Channel, Index, moved
 from napari_esure.data.stack import Array
 from napari_esure.data.validity import measured
+from napari_esure.noise import families
 from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.blocks import Bands
 from napari_esure.noise.estimation.fitting import estimate
@@ -37,8 +38,8 @@ def _levels(windows: list[Array]) -> list[float]:
     """Each window's variance over what one model for all predicts; 0 where texture or chance hides it."""
     if not any(np.isfinite(window).any() for window in windows):
         return [0.0] * len(windows)
-    model, levels, textured = estimate(windows), [], []
-    if model.looks:
+    model, levels, textured = estimate(windows, families()), [], []
+    if not model.is_additive:
         return [0.0] * len(windows)
     bands = Bands.of(model)
     for window in windows:

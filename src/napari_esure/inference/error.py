@@ -114,7 +114,7 @@ def assess(
     """
     predictors = [predictor for predictor in predictors if predictor.noise is not None]
     pixels = sum(predictor.survey.channel.pixels for predictor in predictors)
-    if pixels < FEWEST_PIXELS or any(predictor.survey.noise[0].looks for predictor in predictors):
+    if pixels < FEWEST_PIXELS or not all(predictor.survey.has_error for predictor in predictors):
         return None
     rows = []
     for number, predictor in enumerate(predictors):
@@ -151,7 +151,7 @@ def assess(
 
 def local_error(predictor: Predictor, index: Index, box: Box) -> Array:
     """The RMS of the noise that reaches the result around each pixel. It leaves out detail that was lost."""
-    if predictor.noise is None or predictor.survey.noise[0].looks:
+    if not predictor.survey.has_error:
         return np.full(
             (predictor.survey.channel.encoding.components, *predictor.inputs(index, box)[0].holes.shape), np.nan
         )

@@ -21,7 +21,7 @@ from napari_esure.events import T
 from napari_esure.inference.tiles import Tile, boxes_for, with_halo, within
 from napari_esure.networks.devices import is_out_of_memory
 from napari_esure.networks.model import Model, Neighbours
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.batch import BatchNoise
 
 FINEST_RESOLVED = 2**21  # in σ; beyond it float32 has steps of more than σ / 8
 SMALLEST_TILE = 128
@@ -89,9 +89,7 @@ class Predictor:
     @torch.inference_mode()
     def run(self, y: Tensor, neighbours: Neighbours | None) -> Tensor:
         mean: Tensor = self.model(y, self.noise, neighbours, *ORIENTATION_ORDER[: self.passes])
-        if self.noise is not None and self.noise.speckle:
-            return torch.where(self.noise.point_targets(y), y, mean)
-        return mean
+        return mean if self.noise is None else self.noise.finished(y, mean)
 
     def _tiles(self, read: Callable[..., T], index: Index, box: Box) -> tuple[T, list[T | None]]:
         """The plane's own, and its neighbours'. They are read in the stack's order, which suits the cache."""

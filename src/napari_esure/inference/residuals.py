@@ -54,7 +54,7 @@ def check_residual(survey: Survey, result: Stack) -> ResidualCheck | None:
     model, scaled = survey.noise[0], []
     for (index,), box in islice(scattered(survey.channel, 256), 12):
         noisy, restored = survey.channel.read(index, box), read_result(survey.channel, result, index, box)[0]
-        variance = model.variance(restored if model.looks else ndimage.uniform_filter(np.nan_to_num(restored), 3))
+        variance = model.variance(ndimage.uniform_filter(np.nan_to_num(restored), 3) if model.is_additive else restored)
         variance = variance + model.row_sigma**2 + model.column_sigma**2 + model.gain**2 / 50 + 1e-300
         scaled.append(np.where(blank(noisy), np.nan, (noisy[0] - restored) / np.sqrt(variance)))
     cut = blocks.cut([scaled], blocks.SIDE)[0]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from napari_esure.networks.model import Neighbours
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.batch import BatchNoise
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,6 @@ class Batch:
     share: Tensor
     unit: Tensor
     neighbours: Neighbours | None
-    splits: Tensor  # for speckle, each patch's `target_shares`
 
     def alone(self) -> Batch:
         """Without any second exposure."""

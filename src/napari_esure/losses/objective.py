@@ -13,8 +13,9 @@ from napari_esure.losses import divergence, speckle
 from napari_esure.losses.batch import Batch
 from napari_esure.losses.stein import risk
 from napari_esure.networks.model import Model, Neighbours
+from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.model import NoiseModel
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.speckle import TARGET_SHARE, SpeckleBatch
 
 
 def added_share(noise: NoiseModel) -> float:
@@ -53,7 +54,7 @@ class Objective:
         return Objective(self.method, blind=self.blind)
 
     def __call__(self, model: Model, batch: Batch, random: Randomness, orientation: int = 0) -> Losses:
-        if batch.noise.speckle:
+        if isinstance(batch.noise, SpeckleBatch):
             return _of_speckle(model, batch, random, orientation, self.added)
         y, target, noise, neighbours, share = batch.y, batch.target, batch.noise, batch.neighbours, batch.share
         seen, spread = noise, noise.spread(ring_mean(y))
@@ -110,19 +111,21 @@ def _noisier(neighbours: Neighbours | None, noise: BatchNoise, size: Tensor, ran
 
 def _of_speckle(model: Model, batch: Batch, random: Randomness, orientation: int, added: float) -> Losses:
     y, target, noise = batch.y, batch.target, batch.noise
+    assert isinstance(noise, SpeckleBatch)
+    looks = noise.looks
     if target is y and not noise.white:
         seen = noise.times(1 + added**2).select(torch.arange(len(y), device=y.device).repeat(2))
         loss, restored = speckle.stein_loss(
             lambda versions: model(versions.flatten(0, 1), seen, None, orientation).view_as(versions),
             y,
-            1 / noise.intercept,
+            looks,
             noise.draw(y, random.device),
             added,
         )
     else:
         if target is y:
-            y, target = speckle.split(y, batch.splits, random.device)
-            noise = noise.times(1 / (1 - speckle.TARGET_SHARE))
+            y, target = speckle.split(y, noise.splits, random.device)
+            noise = noise.times(1 / (1 - TARGET_SHARE))
         restored = model(y, noise, None, orientation)
         loss = speckle.gamma_loss(restored, target)
-    return Losses(2 * loss / batch.noise.intercept, torch.zeros_like(y), restored.detach())
+    return Losses(2 * loss * looks, torch.zeros_like(y), restored.detach())

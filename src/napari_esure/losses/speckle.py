@@ -2,32 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-
-import numpy as np
 import torch
-from scipy import special
 from torch import Tensor
 
-from napari_esure.data.stack import Array
 from napari_esure.losses.divergence import Estimator
+from napari_esure.noise.speckle import QUANTILES, TARGET_SHARE
 
-TARGET_SHARE = 0.2  # of the looks
-QUANTILES = 4096
 OPTIMISM_MARGIN = 1.1  # real speckle fits its model less well than simulated, and the identity then leaves some in
 
 
-@functools.lru_cache
-def target_shares(looks: float) -> Array:
-    """Quantiles of the beta distribution that splits speckle. Looking them up is fast on any device."""
-    chances = (np.arange(QUANTILES) + 0.5) / QUANTILES
-    return np.asarray(special.betaincinv(TARGET_SHARE * looks, (1 - TARGET_SHARE) * looks, chances))
-
-
 def split(y: Tensor, shares: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Two independent gamma images with y's mean, given each patch's `target_shares`."""
+    """Two independent gamma images with y's mean, given each patch's `splits`."""
     drawn = torch.randint(QUANTILES, y.shape, generator=generator, device=y.device)
-    share = shares.gather(1, drawn.flatten(1)).view(y.shape)
+    share = shares.flatten(1).gather(1, drawn.flatten(1)).view(y.shape)
     return y * (1 - share) / (1 - TARGET_SHARE), y * share / TARGET_SHARE
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from napari_esure.noise.tensors import CONDITIONS
+from napari_esure.noise.batch import CONDITIONS
 
 NEIGHBOURS = 6
 INPUT_SCALE = 0.5

@@ -15,7 +15,7 @@ from torch.nn import functional
 from napari_esure.data.encodings import Complex
 from napari_esure.networks import dncnn, unet
 from napari_esure.networks.ends import INPUT_SCALE, LAYOUT, Ends
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.batch import BatchNoise
 from napari_esure.settings import Network
 
 GRID = 8  # image sides, and tile origins, are multiples of this

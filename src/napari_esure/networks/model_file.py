@@ -18,6 +18,7 @@ from napari_esure.data.encodings import ENCODINGS
 from napari_esure.errors import InputError, cause
 from napari_esure.events import CurvePoint
 from napari_esure.networks.model import Model
+from napari_esure.noise import families
 from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import Settings
 
@@ -61,7 +62,16 @@ def fingerprint(model: Model, description: Description) -> str:
 
 
 def _header(model: Model, description: Description) -> dict[str, Any]:
-    header = {"format": FORMAT, "network": model.network, "components": model.components, **asdict(description)}
+    header: dict[str, Any] = {
+        "format": FORMAT,
+        "network": model.network,
+        "components": model.components,
+        **asdict(description),
+    }
+    header["calibrations"] = [
+        {"measured": [m.as_dict() for m in c.measured], "noise": [m.as_dict() for m in c.noise], "encoding": c.encoding}
+        for c in description.calibrations
+    ]
     return dict(json.loads(json.dumps(header, default=float)))
 
 
@@ -123,10 +133,12 @@ def _model(header: dict[str, Any], weights: dict[str, Tensor]) -> Model:
 
 
 def _description(header: dict[str, Any]) -> Description:
+    known = {each.model: each for each in families()}
+
     def models(described: list[dict[str, Any]]) -> tuple[NoiseModel, ...]:
         if len(described) != header["components"]:
             raise ValueError("its noise models do not match its components")
-        return tuple(map(NoiseModel.from_dict, described))
+        return tuple(known[each["model"]].from_dict(each) for each in described)
 
     calibrations = [
         TrainingNoise(models(c["measured"]), models(c["noise"]), c["encoding"]) for c in header["calibrations"]

@@ -1,56 +1,148 @@
-"""What is known about the noise of one channel."""
+"""What every family of noise has, and what it may override."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-KERNEL_RADIUS = 5
+from napari_esure.data.stack import Array
+
+if TYPE_CHECKING:
+    from napari_esure.data.encodings import Encoding
+    from napari_esure.noise.batch import BatchNoise
+    from napari_esure.noise.estimation.variance import Curve
+    from napari_esure.settings import NoiseSettings
+
+KERNEL_RADIUS = 5  # pixels; one more than the longest lag that is measured
 Lags: TypeAlias = tuple[tuple[float, ...], ...]
 WHITE: Lags = ((1.0,),)
 
 
+class _Absent:
+    """What the figures of one family read as in the others."""
+
+    gain: float = 0.0
+    skew: float = 0.0
+    read_noise: float = 0.0
+    looks: float | None = None
+
+
 @dataclass(frozen=True)
-class NoiseModel:
+class NoiseModel(_Absent):
     """The noise of one channel, in the data's units (per component, for complex data).
 
     Attributes
     ----------
-    model
-        ``gaussian``: one variance. ``photon``: variance = gain * brightness + intercept.
+    model : str
+        The family. ``gaussian``: one variance. ``photon``: variance = gain * brightness + intercept.
         ``speckle``: variance = intensity ** 2 / looks.
-    level, sigma
+    level, sigma : float
         A typical brightness, and the noise's standard deviation there.
-    skew, read_noise
+    skew, read_noise : float
         The third moment is 2 * skew * (variance - read_noise ** 2). Counted photons have skew gain / 2.
-    autocorrelation
+    autocorrelation : tuple of tuples
         Correlation by lag along Y and X, with lag 0 in the middle.
-    row_sigma, column_sigma
+    row_sigma, column_sigma : float
         Standard deviation of offsets that a whole row or column shares.
-    sigma_mad
+    sigma_mad : float
         The wavelet MAD estimate, which presumes white Gaussian noise.
-    uncertainty
+    uncertainty : float
         Relative standard uncertainty of sigma.
-    points
-        The measured (brightness, variance) pairs that the model was fitted to.
+    points : tuple of pairs
+        The measured (brightness, variance) that the model was fitted to.
     """
 
-    model: Literal["gaussian", "photon", "speckle"]
+    model: ClassVar[str]
+    figures: ClassVar[tuple[str, ...]] = ("sigma",)  # the settings that determine it
+    batch: ClassVar[type[BatchNoise]]  # its form on tensors; families that share one can train together
+    # If so, SURE holds and gives the error, and a difference of exposures or of planes is noise alone.
+    is_additive: ClassVar[bool] = True
+    systematic_error: ClassVar[float] = 0.0  # of the variance: how far real detectors stray from the family
+
     level: float
     sigma: float
-    gain: float = 0.0
-    skew: float = 0.0
-    looks: float | None = None
     autocorrelation: Lags = WHITE
     row_sigma: float = 0.0
     column_sigma: float = 0.0
-    read_noise: float = 0.0
     sigma_mad: float = 0.0
     uncertainty: float = 0.0
     points: tuple[tuple[float, ...], ...] = field(default=(), repr=False)
+
+    # A family defines these.
+
+    @classmethod
+    def fit(cls, curve: Curve, level: float, gain: float | None) -> Self:
+        """To the measured variance by brightness. `gain` is its slope, if that is known."""
+        raise NotImplementedError
+
+    def variance(self, brightness: ArrayLike) -> Array:
+        raise NotImplementedError
+
+    def standard_parameters(self) -> dict[str, ArrayLike]:
+        """The fields of `batch`, in standard units. Each is a number or a map."""
+        raise NotImplementedError
+
+    def headline(self) -> str:
+        raise NotImplementedError
+
+    # It may override these.
+
+    @classmethod
+    def explains(cls, curve: Curve, gain: float | None) -> bool:
+        """Whether it is chosen unasked, over the families that are listed before it."""
+        return False
+
+    @classmethod
+    def is_evident(cls, windows: Sequence[Array]) -> bool:
+        """Whether the values show it, before any curve is measured."""
+        return False
+
+    @classmethod
+    def measured_apart(cls, windows: Sequence[Array], lags: Lags | None) -> Self | None:
+        """For a family with a better estimate than `fit`."""
+        return None
+
+    @classmethod
+    def encoding_for(cls, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
+        """How values with this noise are read. It raises `InputError` if they cannot have it."""
+        return stored
+
+    @classmethod
+    def doubts(cls, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:
+        """Signs that it should have been chosen, or should not."""
+        yield from ()
+
+    def refined(self, flat_blocks: Array) -> Self:
+        """With what the curve does not show."""
+        return self
+
+    def given(self, settings: NoiseSettings, recording: Sequence[Array] | None) -> Self:
+        """With the user's figures, and what windows of noise alone show."""
+        model = self if settings.sigma is None else replace(self, sigma=settings.sigma, uncertainty=0.0)
+        rows, columns = settings.stripes or (self.row_sigma, self.column_sigma)
+        return replace(model, row_sigma=rows, column_sigma=columns)
+
+    def near(self, level: float) -> Self:
+        """The same noise, for data at this level."""
+        return self
+
+    def skewness(self, brightness: Array) -> Array:
+        return np.zeros(brightness.shape)
+
+    @property
+    def origin(self) -> float:
+        """Standard units are (value - origin) / unit."""
+        return self.level
+
+    @property
+    def unit(self) -> float:
+        return self.sigma
+
+    # The rest is the same for all.
 
     @property
     def intercept(self) -> float:
@@ -65,60 +157,47 @@ class NoiseModel:
         middle = len(self.autocorrelation) // 2
         return self.autocorrelation[middle + y][middle + x] if max(y, x) <= middle else 0.0
 
-    @property
-    def origin(self) -> float:
-        """Standard units are (value - origin) / unit."""
-        return 0.0 if self.looks else self.level
-
-    @property
-    def unit(self) -> float:
-        return self.level if self.looks else self.sigma
-
-    def variance(self, brightness: ArrayLike) -> NDArray[np.float64]:
-        brightness = np.asarray(brightness, float)
-        if self.looks:
-            return brightness**2 / self.looks
-        return np.maximum(self.sigma**2 + self.gain * (brightness - self.level), 0)
-
-    def spectrum(self, size: int) -> NDArray[np.float64]:
+    def spectrum(self, size: int) -> Array:
         """Power by frequency on a size x size FFT grid, with mean 1."""
         lags = np.array(self.autocorrelation)
         waves = np.exp(-2j * np.pi * np.outer(np.fft.fftfreq(size), np.arange(len(lags)) - len(lags) // 2))
         power = np.maximum((waves @ lags @ waves.T).real, 0)
         return np.asarray(power / power.mean())
 
-    def kernel(self) -> NDArray[np.float64]:
+    def kernel(self) -> Array:
         """The filter of unit norm that gives white noise this correlation."""
-        size = 2 * KERNEL_RADIUS + 1
-        kernel = np.fft.fftshift(np.fft.ifft2(np.sqrt(self.spectrum(size))).real)
+        kernel = np.fft.fftshift(np.fft.ifft2(np.sqrt(self.spectrum(2 * KERNEL_RADIUS + 1))).real)
         return np.asarray(kernel / np.linalg.norm(kernel))
 
+    def __str__(self) -> str:
+        if self.sigma == 0:
+            return "no noise"
+        text = self.headline()
+        if any(self.correlation.values()):
+            text += ", correlated by {Y:.2f} along Y and {X:.2f} along X".format(**self.correlation)
+        for line, sigma in (("row", self.row_sigma), ("column", self.column_sigma)):
+            text += f", with {line} offsets of σ = {number(sigma)}" if sigma else ""
+        return text
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"model": self.model, **asdict(self)}
+
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> NoiseModel:
-        tables = {name: tuple(map(tuple, fields[name])) for name in ("autocorrelation", "points")}
-        model, lags = cls(**{**fields, **tables}), np.array(tables["autocorrelation"], float)
-        sizes = [
-            model.sigma,
-            model.read_noise,
-            model.row_sigma,
-            model.column_sigma,
-            model.uncertainty,
-            model.looks or 0,
-        ]
-        numbers = [
-            *sizes,
-            model.level,
-            model.gain,
-            model.skew,
-            model.sigma_mad,
-            *np.reshape(model.points, (-1, 2)).flat,
-        ]
-        is_square = lags.shape == (len(lags),) * 2 and len(lags) % 2 == 1 and lags[len(lags) // 2, len(lags) // 2] > 0
-        is_known = model.model in ("gaussian", "photon", "speckle") and (model.model == "speckle") == bool(model.looks)
-        if not (is_known and is_square and np.isfinite([*numbers, *lags.flat]).all() and min(sizes) >= 0):
+    def from_dict(cls, saved: dict[str, Any]) -> Self:
+        """It raises `ValueError` for figures that no noise has."""
+        tables = {name: tuple(map(tuple, saved[name])) for name in ("autocorrelation", "points")}
+        numbers = {each.name: float(saved[each.name]) for each in fields(cls) if each.name not in tables}
+        lags, points = np.array(tables["autocorrelation"], float), np.reshape(tables["points"], (-1, 2))
+        is_centred = lags.shape == (len(lags),) * 2 and len(lags) % 2 == 1 and lags.flat[lags.size // 2] > 0
+        are_sizes = all(value >= 0 for name, value in numbers.items() if name != "level") and numbers.get("looks", 1)
+        if not (is_centred and are_sizes and np.isfinite([*numbers.values(), *lags.flat, *points.flat]).all()):
             raise ValueError("its noise model is not valid")
-        return model
+        return cls(**numbers, **tables)  # type: ignore[arg-type]
 
 
 def as_lags(autocorrelation: ArrayLike) -> Lags:
     return tuple(map(tuple, np.asarray(autocorrelation, float).tolist()))
+
+
+def number(value: float) -> str:
+    return f"{value:.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from napari.layers import Shapes
@@ -18,16 +18,15 @@ from napari_esure.data.stack import Array, Key, Stack
 from napari_esure.errors import InputError
 from napari_esure.io.inputs import cropped
 from napari_esure.noise.model import NoiseModel
-from napari_esure.noise.wording import describe
 from napari_esure.plugin.controls import LayerChoice, Plot, button, form, parse_number, row, text_label
 from napari_esure.plugin.dock import Dock
 from napari_esure.plugin.layers import Snapshot
 from napari_esure.plugin.work import Job
-from napari_esure.settings import NoiseSettings
+from napari_esure.settings import Family, NoiseSettings
 
 EDITS = "napari_esure_noise"  # in a layer's metadata, as NoiseSettings.by_channel
 ROWS = {
-    "noise": ("Type", "gaussian, photon or speckle."),
+    "noise": ("Type", f"One of {', '.join(get_args(Family))}."),
     "sigma_mad": ("σ by wavelet MAD", "The classic estimate, which presumes white Gaussian noise."),
     "sigma": ("σ fitted", "Standard deviation of the noise at the mean brightness."),
     "gain": ("Gain", "Variance = gain × brightness + intercept."),
@@ -36,11 +35,10 @@ ROWS = {
     "Y": ("Correlation Y", "Between the noise of a pixel and of the one below it."),
     "X": ("Correlation X", "Between the noise of a pixel and of the one beside it."),
 }
-OF_KIND = {"gaussian": ("sigma",), "photon": ("gain", "intercept"), "speckle": ("looks",)}
 
 
 def _values(model: NoiseModel) -> dict[str, Any]:
-    names = ("sigma_mad", "sigma", *OF_KIND[model.model])
+    names = ("sigma_mad", "sigma", *model.figures)
     return {"noise": model.model, **{name: float(getattr(model, name)) for name in names}, **model.correlation}
 
 
@@ -117,7 +115,7 @@ class NoiseWidget(Dock):
         """Train measures the whole image itself, so it is told only what a region showed."""
         if not self._in_region:
             return {}
-        given = {name: _values(model)[name] for name in ("noise", *OF_KIND[model.model])}
+        given = {name: _values(model)[name] for name in ("noise", *model.figures)}
         return given | {"correlation": [min(model.correlation[axis], 0.95) for axis in "YX"]}
 
     def _edit(self, item: QTableWidgetItem) -> None:
@@ -158,7 +156,7 @@ class NoiseWidget(Dock):
             brightness, variance = np.reshape(model.points, (-1, 2)).T
             self.plot.dots.setData(brightness, variance)
             self.plot.line.setData(brightness, model.variance(brightness))
-            self.summary.setText(f"Found {describe(model)}{f' in {name}' * bool(name)}. {self.estimate.advice}")
+            self.summary.setText(f"Found {model}{f' in {name}' * bool(name)}. {self.estimate.advice}")
 
 
 def _outlines(shapes: Any, image: Any) -> list[tuple[str, Array]]:

@@ -25,8 +25,8 @@ from napari_esure.io.inputs import as_stack, reading_notices
 from napari_esure.networks.devices import choose_device
 from napari_esure.networks.model import starting_model
 from napari_esure.noise.estimation.mad import NORMAL_MAD
+from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.model import NoiseModel
-from napari_esure.noise.wording import describe
 from napari_esure.reconstruction import solver
 from napari_esure.reconstruction.operators.convolution import Convolution
 from napari_esure.reconstruction.operators.fourier import Fourier
@@ -103,10 +103,10 @@ class Reconstruction:
             for channel in self._channels:
                 part = next(self._parts(channel))
                 sigma = self.settings.sigma or _outer_sigma(part.joined(part.read()), self.operator.mask)
-                self._noise[channel.place] = NoiseModel("gaussian", 0.0, sigma)
+                self._noise[channel.place] = Gaussian(0.0, sigma)
         else:
             surveys = yield from survey_stack(self.stack, NoiseSettings(sigma=self.settings.sigma), joint=False)
-            if any(survey.noise[0].looks for survey in surveys):
+            if not all(survey.noise[0].is_additive for survey in surveys):
                 raise InputError(
                     f"{self.stack.name} is speckled, and GSURE needs additive noise. Despeckle it first, or give sigma."
                 )
@@ -116,7 +116,7 @@ class Reconstruction:
         if not self._noise:
             raise InputError(f"No noise can be measured in {self.stack.name}; give sigma.")
         for noise in self._noise.values():
-            yield Notice(f"{self.stack.name}: {describe(noise)}.")
+            yield Notice(f"{self.stack.name}: {noise}.")
         sigma = min(noise.sigma for noise in self._noise.values())
         self._channels = [replace(channel, precise=needs_double(channel, sigma)) for channel in self._channels]
 

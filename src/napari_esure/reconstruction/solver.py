@@ -23,8 +23,8 @@ from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work
 from napari_esure.networks.model import GRID, ORIENTATIONS, Model
 from napari_esure.networks.optimiser import Optimiser
-from napari_esure.noise.model import NoiseModel
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.batch import BatchNoise
+from napari_esure.noise.gaussian import Gaussian
 from napari_esure.reconstruction.gsure import from_parts, gsure, to_parts, total_variation
 from napari_esure.reconstruction.operators import Operator
 from napari_esure.settings import ReconstructionSettings
@@ -60,7 +60,7 @@ def in_sigmas(y: Array, sigma: float) -> Array:
 def denoised(model: Model, x: Tensor, sigma: float, orientation: int = 0) -> Tensor:
     """Parts (part, ..., y, x), plane by plane, as if they had white noise of this sigma."""
     device, (height, width) = next(model.parameters()).device, x.shape[-2:]
-    noise = BatchNoise.of([[NoiseModel("gaussian", 0.0, 1.0)] * len(x)]).to(device)
+    noise = BatchNoise.of([[Gaussian(0.0, 1.0)] * len(x)]).to(device)
     planes = functional.pad(x.reshape(len(x), -1, height, width), (0, -width % GRID, 0, -height % GRID), "replicate")
     restored = [model(plane[None].to(device) / sigma, noise, None, orientation)[0].cpu() for plane in planes.unbind(1)]
     return (torch.stack(restored, 1)[..., :height, :width] * sigma).reshape(x.shape)

@@ -22,8 +22,7 @@ from napari_esure.losses.objective import Objective, added_share
 from napari_esure.networks.devices import choose_device
 from napari_esure.networks.model import starting_model
 from napari_esure.networks.model_file import Description, TrainingNoise
-from napari_esure.noise.model import NoiseModel
-from napari_esure.noise.wording import describe
+from napari_esure.noise.gaussian import Gaussian
 from napari_esure.settings import Settings
 from napari_esure.training.patches import Patches, Unreadable, collect
 from napari_esure.training.trainer import Schedule, Trainer
@@ -119,7 +118,7 @@ class Fit:
 
     def measure_optimism(self) -> None:
         """A run that reaches its end does this itself."""
-        if self._trainer is not None and not (self.settings.blind or self.surveys[0][0].noise[0].looks):
+        if self._trainer is not None and not (self.settings.blind or (not self.surveys[0][0].noise[0].is_additive)):
             untrained = starting_model("unet", self._trainer.best.components).to(self.device)
             self._optimism = optimism(self._trainer.best, untrained, self._trainer.patches)
 
@@ -133,7 +132,7 @@ class Fit:
         typical = sorted(self.surveys, key=lambda surveys: surveys[0].measured[0].sigma)[len(self.surveys) // 2]
         calibrations = tuple(TrainingNoise(s.measured, s.noise, s.channel.encoding.name) for s in typical)
         for survey in typical:
-            yield Notice(f"{survey.title}: {describe(survey.noise[0])}{_help(survey)}.")
+            yield Notice(f"{survey.title}: {survey.noise[0]}{_help(survey)}.")
         if self.recording is None and not self.settings.after_merging().has_figures:
             self.surveys = [finish(calibrated(surveys, calibrations)) for surveys in self.surveys]
         usable, references = self._usable()
@@ -198,8 +197,8 @@ class Fit:
             for survey in surveys
         ]
         pairs = [pair for pair in pairs if pair[0].is_noisy]
-        speckled = 2 * sum(bool(survey.noise[0].looks) for survey, _ in pairs) > len(pairs)
-        pairs = [pair for pair in pairs if bool(pair[0].noise[0].looks) == speckled]
+        speckled = 2 * sum(bool(not survey.noise[0].is_additive) for survey, _ in pairs) > len(pairs)
+        pairs = [pair for pair in pairs if bool(not pair[0].noise[0].is_additive) == speckled]
         return [survey for survey, _ in pairs], [reference for _, reference in pairs]
 
     def _for_training(self, survey: Survey) -> Survey:
@@ -209,7 +208,7 @@ class Fit:
     def _objective(self, survey: Survey) -> Work[Objective]:
         settings, partner = self.settings, survey.partner
         method = "esure" if settings.method == "auto" else settings.method
-        if survey.noise[0].looks:
+        if not survey.noise[0].is_additive:
             if settings.method in ("sure", "esure"):
                 raise InputError(
                     "SURE and eSURE do not hold for speckle. Leave the method at auto, or set another noise type."
@@ -220,9 +219,7 @@ class Fit:
         if method == "n2n" and partner is not None and not partner.independent:
             yield Notice("The exposures share noise, which Noise2Noise learns to keep. eSURE does not.", True)
         if settings.blind and settings.blind[1] <= survey.noise[0].sigma:
-            raise InputError(
-                f"The images have {describe(survey.noise[0])} already; the blind range must reach above that."
-            )
+            raise InputError(f"The images have {survey.noise[0]} already; the blind range must reach above that.")
         divergence = settings.divergence
         if divergence == "auto":
             divergence = "added-noise" if method == "esure" else "finite-difference"
@@ -245,10 +242,10 @@ class Fit:
         batch = settings.batch or (4 if on_cpu else 16)
         cold = self._start is None and (settings.from_scratch or settings.network != "unet")
         channel = self.surveys[0][0].channel
-        steps = float(np.clip(200 * frames, 150 if self.surveys[0][0].noise[0].looks else 200, 1600))
+        steps = float(np.clip(200 * frames, 150 if (not self.surveys[0][0].noise[0].is_additive) else 200, 1600))
         learning_rate = float(np.clip(1e-3 * frames, 1.2e-3, 5e-3))
         if (
-            channel.encoding.components == 1 and not self.surveys[0][0].noise[0].looks
+            channel.encoding.components == 1 and self.surveys[0][0].noise[0].is_additive
         ):  # the starting weights suit these best
             steps -= 100
         if cold:
@@ -261,7 +258,7 @@ class Fit:
 
 def _with_faint_noise(survey: Survey, sigma: float) -> Survey:
     """Standard units need some sigma."""
-    noise = [NoiseModel("gaussian", model.level, sigma) for model in survey.noise]
+    noise = [Gaussian(model.level, sigma) for model in survey.noise]
     return replace(survey, noise=tuple(noise))
 
 

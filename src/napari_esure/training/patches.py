@@ -20,9 +20,8 @@ from napari_esure.data.validity import blank, filled
 from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work
 from napari_esure.losses.batch import Batch
-from napari_esure.losses.speckle import target_shares
 from napari_esure.networks.model import Neighbours
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.batch import BatchNoise
 
 SIDE = 64
 MARGIN = 8  # a held-out patch's rim is context only
@@ -142,8 +141,6 @@ class Patches:
         self._units = tensor([survey.units for survey in surveys], torch.float32)
         shares = [s.partner.share if s.partner and method == "esure" else float(method != "n2n") for s in surveys]
         self._shares = tensor(shares, torch.float32)[:, None, None, None]
-        looks = [survey.noise[0].looks for survey in surveys]
-        self._splits = tensor([target_shares(each) if each else [] for each in looks], torch.float32)
         self._steps = torch.arange(SIDE, device=device)
 
     def draw(self, count: int, generator: torch.Generator) -> Batch:
@@ -152,7 +149,7 @@ class Patches:
         The candidates share a plane, so that a bright channel or file does not crowd out a dim one.
         """
         planes = torch.multinomial(self._chances, count, replacement=True, generator=generator)
-        candidates = 1 if self._noise.speckle else CANDIDATES  # chance peaks of speckle would pass for detail
+        candidates = CANDIDATES if self._noise.shows_detail else 1
         random = torch.rand((count, candidates, 4), generator=generator, dtype=torch.float32, device=self.device)
         room = self._shapes[planes, None] - SIDE
         corners = (random[..., :2] * (room + 1 + SIDE // 2) - SIDE // 4).long().clamp(min=0).minimum(room)
@@ -205,5 +202,4 @@ class Patches:
             neighbours = Neighbours(self._values[0][:, near].permute(1, 2, 0, 3, 4), distances != 0)
         counted, source = (self._roles[places] == role)[:, None].float(), self._sources[planes]
         noise, reference = self._noise.select(source), others[0] if others else None
-        share, unit, splits = self._shares[source], self._units[source], self._splits[source]
-        return Batch(y, target, reference, counted, noise, share, unit, neighbours, splits)
+        return Batch(y, target, reference, counted, noise, self._shares[source], self._units[source], neighbours)

@@ -13,11 +13,11 @@ from napari_esure.errors import InputError
 from napari_esure.events import CurvePoint, Notice, Progress, Work
 from napari_esure.garbage import no_garbage_collection
 from napari_esure.inference.error import most_likely_error
-from napari_esure.losses.batch import Batch
 from napari_esure.losses.objective import Objective, Randomness, ring_mean
 from napari_esure.networks.devices import has_bfloat16
 from napari_esure.networks.model import ORIENTATIONS, Model
 from napari_esure.networks.optimiser import Optimiser
+from napari_esure.noise.speckle import SpeckleBatch
 from napari_esure.training.patches import SIDE, Patches
 from napari_esure.training.validation import Check, check
 
@@ -102,14 +102,15 @@ class Trainer:
     def _step(self, model: Model, optimiser: Optimiser, count: int, learning_rate: float) -> None:
         batch = self.patches.draw(count, self._random.device)
         losses = self._objective(model, batch, self._random, int(self._random.host.integers(ORIENTATIONS)))
-        optimiser.step((losses.risk * _weights(batch)).mean(), learning_rate)
+        weights = batch.counted * batch.noise.loss_weight(ring_mean(batch.y))
+        optimiser.step((losses.risk * weights).mean(), learning_rate)
 
     def _check(self, model: Model) -> Check:
         return check(model, self._held_out, self._objective.for_checking())
 
     def _record(self, now: Check) -> CurvePoint:
         """The held-out risk is exact in its changes but not in its level, which one estimate anchors."""
-        if not self.history and not (self._held_out.noise.speckle or self._objective.blind):
+        if not self.history and not (isinstance(self._held_out.noise, SpeckleBatch) or self._objective.blind):
             first = check(self.best, self._held_out.alone(), Objective("sure"))
             self._error_less_risk = most_likely_error(first.risk, first.passed, 0.03 * first.variance) - now.risk
         error = -1.0 if self._error_less_risk is None else now.risk + self._error_less_risk
@@ -129,13 +130,6 @@ def _capture(model: Model, count: int, device: torch.device) -> None:
     precision = torch.autocast("cuda", torch.bfloat16, model.low_precision, cache_enabled=False)
     with torch.cuda.device(device), precision, no_garbage_collection():  # freeing an older graph spoils a capture
         torch.cuda.make_graphed_callables(model.body, (sample,))
-
-
-def _weights(batch: Batch) -> torch.Tensor:
-    """Halfway between equal weights, which favour bright regions, and the inverse variance."""
-    if batch.noise.speckle:
-        return batch.counted
-    return batch.counted / batch.noise.spread(ring_mean(batch.y)).clamp(min=0.3)
 
 
 @torch.no_grad()

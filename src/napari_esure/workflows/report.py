@@ -20,7 +20,7 @@ from napari_esure.inference.residuals import check_residual
 from napari_esure.inference.restoration import Restoration, read_result
 from napari_esure.io.guard import Output
 from napari_esure.networks.model_file import METHODS, STARTS
-from napari_esure.noise.wording import describe, number
+from napari_esure.noise.model import number
 
 MOST_CHANNELS = 12
 SIDE = 512
@@ -69,7 +69,7 @@ def _channel(predictor: Predictor, result: Stack) -> str:
     residual = residual[: len(noisy)]
     figures = _figure(noisy, restored, "Before") + _figure(restored, restored, "After")
     figures += _figure(residual, residual, channel.encoding.residual_name)
-    if survey.is_noisy and not survey.noise[0].looks:
+    if survey.has_error:
         error = local_error(predictor, index, (y, x))[:1]
         figures += _figure(error, error, "Local error, from the noise that remains")
     model = survey.noise[0]
@@ -81,7 +81,7 @@ def _channel(predictor: Predictor, result: Stack) -> str:
     )
     return f"""<h2>{escape(channel.name or "Image")}</h2><div class="row">{figures}</div>
 <p>{check_residual(survey, result) or ""}</p>
-<p>Noise: {"; ".join(dict.fromkeys(map(describe, survey.noise)))}.</p>{fit}"""
+<p>Noise: {"; ".join(dict.fromkeys(map(str, survey.noise)))}.</p>{fit}"""
 
 
 def _figure(plane: Array, scaled_like: Array, caption: str) -> str:

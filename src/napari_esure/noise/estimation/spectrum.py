@@ -17,7 +17,7 @@ from napari_esure.noise.model import WHITE, Lags, as_lags
 
 SIDE = 16
 RADIUS = 4
-FEWEST_BLOCKS = 40
+FEWEST_BLOCKS, MOST_BLOCKS = 40, 6000
 SLIGHTEST = 0.025
 TRUSTED = 0.12  # cycles a pixel
 
@@ -36,7 +36,7 @@ def _periodograms(blocks: Array) -> Array:
     return np.asarray(np.abs(fft.fft2((blocks - means) * taper)) ** 2)
 
 
-def estimate_autocorrelation(blocks: Array, tails: float = 0.0) -> Lags:
+def estimate_autocorrelation(blocks: Array, skewness: float = 0.0) -> Lags:
     """From blocks that were divided by their noise's standard deviation."""
     if len(blocks) < FEWEST_BLOCKS:
         return WHITE
@@ -45,7 +45,7 @@ def estimate_autocorrelation(blocks: Array, tails: float = 0.0) -> Lags:
     power = power[activity <= np.quantile(activity, max(0.3, FEWEST_BLOCKS / len(blocks)))]
     middle = _ring(0.17, 0.35)
     energy = np.log((power / (power.mean(0) + 1e-300))[:, middle].mean(1) + 1e-300)
-    chance = np.hypot(0.24, 0.12 * tails)  # the scatter of that energy in pure noise
+    chance = np.hypot(0.24, 0.12 * skewness)  # the scatter of that energy in pure noise
     low, median = np.quantile(energy, [0.16, 0.5])
     spectrum = power[energy < low + 3.5 * chance].mean(0)
     if median - low > 1.45 * chance or not spectrum.all():

@@ -26,26 +26,27 @@ class Curve:
     count: Array
     clipped: Array
     flat: Array  # which blocks were used
+    negative: float  # the share of all pixels
 
-    def misfit(self, variance: Array) -> float:
+    def misfit(self, variance: Array | float) -> float:
         """Robust, so that a few textured or clipped bins do not decide between models."""
         least = self.variance.mean() / 30 + 1e-300
         deviation = (self.variance - variance) / (self.error * np.maximum(self.variance, variance).clip(least))
         return float(np.log1p(deviation**2 / 4).sum() * 4)
 
 
-def measure_curve(blocks: Summary, bands: Bands, tails: Array | float = 0.0) -> Curve:
-    """`tails` is each block's skewness. The energy of skewed noise scatters more widely, and
+def measure_curve(blocks: Summary, bands: Bands, skewness: Array | float = 0.0) -> Curve:
+    """`skewness` is each block's skewness. The energy of skewed noise scatters more widely, and
     cutting that scatter off as texture would read low.
     """
     mean, at_top, at_bottom = blocks.mean, blocks.at_top, blocks.at_bottom
     fine, coarser = bands.energies(blocks.squares)
-    tails = np.broadcast_to(tails, mean.shape)
+    skewness = np.broadcast_to(skewness, mean.shape)
     flat, rows = np.zeros(len(mean), bool), []
     for members in _bins(mean):
         quiet = coarser[members] <= np.quantile(coarser[members], 0.2)
         for _ in range(3):
-            limit = fine[members][quiet].mean() * (1.15 + 0.9 * tails[members].mean())
+            limit = fine[members][quiet].mean() * (1.15 + 0.9 * skewness[members].mean())
             quiet |= coarser[members] <= limit
         used = members[quiet]
         variance = fine[used].mean()
@@ -53,13 +54,13 @@ def measure_curve(blocks: Summary, bands: Bands, tails: Array | float = 0.0) -> 
         leak = _leak(fine[members], coarser[members])
         doubt = min(texture * leak + 0.02 * np.log1p(texture), 2)
         variance *= np.exp(-2 * doubt)  # leaning low: noise left in is better than texture taken out
-        sampling = OVERLAP * (2 / FINE + tails[used].mean() ** 2 / 16) / len(used)
+        sampling = OVERLAP * (2 / FINE + skewness[used].mean() ** 2 / 16) / len(used)
         error = np.sqrt(sampling + SYSTEMATIC**2 + doubt**2)
         clipped = int(at_top[members].mean() > 0.02) or -int(at_bottom[members].mean() > 0.02)
         rows.append((mean[used].mean(), variance, error, len(members), clipped))
         flat[used] = True
     brightness, variances, errors, counts, clippings = np.array(rows).T
-    return Curve(brightness, variances, errors, counts, clippings, flat)
+    return Curve(brightness, variances, errors, counts, clippings, flat, blocks.negative)
 
 
 def _leak(fine: Array, coarser: Array) -> float:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -12,9 +12,12 @@ from napari_esure.data.stack import Array
 from napari_esure.noise.estimation import blocks, spectrum, variance
 from napari_esure.noise.estimation.blocks import Bands
 from napari_esure.noise.estimation.mad import sigma_mad
-from napari_esure.noise.model import Lags, NoiseModel, as_lags
+from napari_esure.noise.model import WHITE, Lags, NoiseModel, as_lags
 
-_LOOKS = np.geomspace(1e6, 0.3, 4000)
+MOST_LOOKS = 1e6  # stands for no speckle at all
+MOST_SKEWNESS = 1.2  # the logarithm of one look has 1.14
+UNCERTAINTY, UNCERTAINTY_BY_MAD = 0.03, 0.2  # of σ, from blocks and in an image too small for them; rough figures
+_LOOKS = np.geomspace(MOST_LOOKS, 0.3, 4000)
 _LOG_VARIANCE = special.polygamma(1, _LOOKS)
 
 
@@ -26,31 +29,25 @@ def _logs(windows: Sequence[Array]) -> list[Array]:
     return [np.log(np.where(window > 0, window, np.nan)) for window in windows]
 
 
-def estimate_speckle(intensities: Sequence[Array], lags: Lags | None = None) -> NoiseModel:
+def speckle_figures(intensities: Sequence[Array], lags: Lags | None) -> dict[str, Any]:
+    """The fields of a speckle model."""
     logs = _logs(intensities)
     values = np.concatenate([window[np.isfinite(window)] for window in intensities])
-    level = float(values.mean()) if values.size else 1.0
-    model = NoiseModel("gaussian", 0, sigma_mad(logs), uncertainty=0.2)
-    small = blocks.cut([logs], blocks.SIDE)[0]
+    level, log_variance = float(values.mean()) if values.size else 1.0, sigma_mad(logs) ** 2
+    figures: dict[str, Any] = {"uncertainty": UNCERTAINTY_BY_MAD}
+    of_logs, small = WHITE, blocks.cut([logs], blocks.SIDE)[0]
     if len(small):
-        large = blocks.cut([logs], spectrum.SIDE, 6000)[0]
-        tails = min(model.sigma, 1.2)
-        model = replace(model, autocorrelation=lags or spectrum.estimate_autocorrelation(large, 2 * tails))
-        curve = variance.measure_curve(blocks.Summary.of(small, small), Bands.of(model), tails)
+        large = blocks.cut([logs], spectrum.SIDE, spectrum.MOST_BLOCKS)[0]
+        skewness = min(log_variance**0.5, MOST_SKEWNESS)
+        of_logs = lags or spectrum.estimate_autocorrelation(large, 2 * skewness)
+        curve = variance.measure_curve(blocks.Summary.of(small, small), Bands.of(NoiseModel(0, 1, of_logs)), skewness)
         log_variance = variance.fit_line(curve, sloped=False)[1]
         means = np.exp(curve.brightness + log_variance / 2)
         points = tuple((mean, mean**2 / _looks(v)) for mean, v in zip(means.tolist(), curve.variance, strict=True))
-        model = replace(model, sigma=max(log_variance, 0) ** 0.5, uncertainty=0.03, points=points)
-    looks = _looks(model.sigma**2)
-    return replace(
-        model,
-        model="speckle",
-        level=level,
-        sigma=level / looks**0.5,
-        looks=looks,
-        sigma_mad=sigma_mad(intensities),
-        autocorrelation=lags or _of_intensity(model.autocorrelation, looks),
-    )
+        figures = {"uncertainty": UNCERTAINTY, "points": points}
+    looks = _looks(log_variance)
+    figures |= {"level": level, "sigma": level / looks**0.5, "looks": looks, "sigma_mad": sigma_mad(intensities)}
+    return figures | {"autocorrelation": lags or _of_intensity(of_logs, looks)}
 
 
 def _of_intensity(of_logs: Lags, looks: float) -> Lags:
@@ -70,16 +67,13 @@ def is_fully_developed(intensities: Sequence[Array]) -> bool:
     return bool(bright.mean() > 0.1 and np.quantile(contrast[bright], 0.25) > 0.75)
 
 
-def is_single_look(windows: Sequence[Array]) -> bool:
-    """Whether these are single-look intensities or amplitudes, which their distribution shows in any scene."""
+def as_intensities(windows: Sequence[Array]) -> Iterator[list[Array]]:
+    """As they are, and as if they were amplitudes; or not at all, if they cannot be single-look speckle."""
     values = np.concatenate([window[np.isfinite(window)] for window in windows])
     if not values.size or values.min() < 0 or np.mean(values == np.quantile(values, 0.1, method="lower")) > 0.01:
-        return False  # sparse photons have that contrast too, but many pixels of one value
+        return  # sparse photons have its contrast too, but many pixels of one value
     for power in (1, 2):
-        intensities = [(window / (values.mean() or 1)) ** power for window in windows]
-        if is_fully_developed(intensities) and 0.85 < (estimate_speckle(intensities).looks or 0) < 1.2:
-            return True
-    return False
+        yield [(window / (values.mean() or 1)) ** power for window in windows]
 
 
 def looks_like_amplitude(windows: Sequence[Array], model: NoiseModel) -> bool:

@@ -1,0 +1,131 @@
+"""Noise models as tensors, one row for each patch of a batch.
+
+Everything here is in standard units, ``(y - origin) / unit``, in which a camera's gain and offset have gone and
+float32 is precise enough. torch is imported where it is used, since measuring the noise does without it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+from napari_esure.noise.model import KERNEL_RADIUS, NoiseModel
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+CONDITIONS = 6  # that the network is told: correlation at lags 1 and 2, and stripes, each along Y and X
+
+
+@dataclass(frozen=True)
+class BatchNoise:
+    """A family adds its parameters, which broadcast against (patch, component, y, x)."""
+
+    shows_detail: ClassVar[bool] = True  # whether a rough patch is likely to hold more of the specimen
+
+    kernel: Tensor  # patch, 1, y, x
+    conditioning: Tensor  # patch, CONDITIONS
+    white: bool
+
+    @staticmethod
+    def of(patches: Sequence[Sequence[NoiseModel]]) -> BatchNoise:
+        """Collect the models of each patch's components; these share the first's correlation."""
+        import torch
+
+        def tensor(values: Any) -> Tensor:
+            return torch.tensor(np.array(values), dtype=torch.float32)
+
+        each, firsts = [m.standard_parameters() for patch in patches for m in patch], [patch[0] for patch in patches]
+        maps = {name: np.broadcast_arrays(*(np.atleast_2d(own[name]) for own in each)) for name in each[0]}
+        parameters = {name: tensor(values).unflatten(0, (len(patches), -1)) for name, values in maps.items()}
+        kernel, conditioning = tensor([m.kernel() for m in firsts]), tensor([_conditioning(m) for m in firsts])
+        return firsts[0].batch(kernel[:, None], conditioning, not conditioning.any(), **parameters)
+
+    # A family defines these.
+
+    def variance(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def times(self, factor: Tensor | float) -> Self:
+        """The same noise with `factor` times the variance."""
+        raise NotImplementedError
+
+    def stabilise(self, y: Tensor) -> Tensor:
+        """Map y so that its noise has a variance near 1 at any brightness."""
+        raise NotImplementedError
+
+    def unstabilise(self, u: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def skewness(self, y: Tensor) -> Tensor:
+        """How far from Gaussian the stabilised noise is, which the network is told."""
+        raise NotImplementedError
+
+    # It may override these.
+
+    def spread(self, x: Tensor) -> Tensor:
+        """A standard deviation that stays positive in the dark."""
+        return self.variance(x).sqrt()
+
+    def with_added(self, share: float) -> Self:
+        """The noise after `share` times `spread` has been added to it."""
+        return self.times(1 + share**2)
+
+    def unbiased_variance(self, y: Tensor) -> Tensor:
+        """Stripes included, and not biased by y's own noise."""
+        return self.variance(y) * (1 + self.stripe_share)
+
+    def stein_weight(self, y: Tensor, x: Tensor) -> Tensor:
+        """The τ of ``E[(y - x) g(y)] = E[τ g'(y)]``, given a guess of x."""
+        return self.variance(x)
+
+    def loss_weight(self, x: Tensor) -> Tensor | float:
+        return 1.0
+
+    def finished(self, y: Tensor, restored: Tensor) -> Tensor:
+        """The result, from the network's."""
+        return restored
+
+    # The rest is the same for all.
+
+    def select(self, rows: Tensor) -> Self:
+        return self._mapped(lambda part: part[rows])
+
+    def to(self, device: torch.device) -> Self:
+        return self._mapped(lambda part: part.to(device))
+
+    def _mapped(self, change: Callable[[Tensor], Any]) -> Self:
+        return replace(self, **{f.name: change(getattr(self, f.name)) for f in fields(self) if f.name != "white"})
+
+    @property
+    def transposed_conditioning(self) -> Tensor:
+        return self.conditioning.unflatten(1, (-1, 2)).flip(2).flatten(1)
+
+    @property
+    def stripe_share(self) -> Tensor:
+        """The variance of row and column offsets, over that of the other noise."""
+        return self.conditioning[:, 4:].square().sum(1)[:, None, None, None]
+
+    def draw(self, like: Tensor, generator: torch.Generator) -> Tensor:
+        """Gaussian noise of unit variance with this correlation, plus its stripes."""
+        from torch.nn.functional import conv2d
+
+        def normal(*shape: int) -> Tensor:
+            return like.new_empty(shape).normal_(generator=generator)
+
+        if self.white:
+            return normal(*like.shape)
+        (count, planes, height, width), margin = like.shape, 2 * KERNEL_RADIUS
+        white = normal(planes, count, height + margin, width + margin)
+        coloured = conv2d(white, self.kernel, groups=count).transpose(0, 1)
+        rows, columns = self.conditioning[:, 4:, None, None, None].unbind(1)
+        return coloured + rows * normal(count, planes, height, 1) + columns * normal(count, planes, 1, width)
+
+
+def _conditioning(model: NoiseModel) -> list[float]:
+    lags = [model.correlation_at(*lag) for lag in ((1, 0), (0, 1), (2, 0), (0, 2))]
+    return [*lags, model.row_sigma / model.sigma, model.column_sigma / model.sigma]

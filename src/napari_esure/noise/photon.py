@@ -1,0 +1,146 @@
+"""Shot noise, amplified and with read noise added: the variance is a line in the brightness."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from napari_esure.data.encodings import Encoding
+from napari_esure.data.stack import Array
+from napari_esure.errors import InputError
+from napari_esure.noise.batch import BatchNoise
+from napari_esure.noise.estimation.variance import Curve, fit_line, third_moment
+from napari_esure.noise.model import NoiseModel, number
+from napari_esure.settings import NoiseSettings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+ANSCOMBE = 3 / 8  # photons; the shift that best evens out their variance (Anscombe, Biometrika 1948)
+LEAST_RISE = 0.25  # of the variance, over the image's range; with less, a constant serves as well
+MARGIN = 12  # of misfit, by which a line must beat a constant: 3.5 standard errors, squared
+DIMMEST_WEIGHED = 0.3  # in σ, so that a dark pixel counts at most about three times in the loss
+
+
+@dataclass(frozen=True)
+class PhotonBatch(BatchNoise):
+    intercept: Tensor
+    gain: Tensor
+    skew: Tensor
+    read_variance: Tensor
+
+    def variance(self, x: Tensor) -> Tensor:
+        return (self.intercept + self.gain * x).clamp(min=0)
+
+    def times(self, factor: Tensor | float) -> Self:
+        return replace(self, intercept=self.intercept * factor, gain=self.gain * factor)
+
+    def stabilise(self, y: Tensor) -> Tensor:
+        """The generalised Anscombe transform, in a form that holds at gain 0; linear where the variance would be 0."""
+        above = y.maximum(-self.intercept / self.gain.clamp(min=1e-12))
+        spread = self.spread(above)
+        return 2 * above / (spread + self._spread_at_zero()) + (y - above) / spread
+
+    def unstabilise(self, u: Tensor) -> Tensor:
+        at_zero, least = self._spread_at_zero(), ANSCOMBE**0.5 * self.gain
+        above = u.maximum(2 * (least - at_zero) / self.gain.clamp(min=1e-12))
+        return above * (at_zero + self.gain * above / 4) + (u - above) * least
+
+    def skewness(self, y: Tensor) -> Tensor:
+        """1 / √photons."""
+        return self.gain / self.spread(y)
+
+    def spread(self, x: Tensor) -> Tensor:
+        return (self.variance(x) + ANSCOMBE * self.gain.square()).sqrt()
+
+    def with_added(self, share: float) -> Self:
+        more = super().with_added(share)
+        return replace(more, intercept=more.intercept + share**2 * ANSCOMBE * self.gain.square())
+
+    def unbiased_variance(self, y: Tensor) -> Tensor:
+        return self.intercept * (1 + self.stripe_share) + self.gain * y
+
+    def stein_weight(self, y: Tensor, x: Tensor) -> Tensor:
+        variance = self.variance(x)
+        photon_share = (1 - self.read_variance / (variance + 1e-6)).clamp(min=0)
+        return variance + self.skew * photon_share * (y - x)
+
+    def loss_weight(self, x: Tensor) -> Tensor:
+        """Halfway between equal weights, which favour bright regions, and the inverse variance."""
+        return 1 / self.spread(x).clamp(min=DIMMEST_WEIGHED)
+
+    def _spread_at_zero(self) -> Tensor:
+        return (self.intercept + ANSCOMBE * self.gain.square()).sqrt()
+
+
+@dataclass(frozen=True)
+class Photon(NoiseModel):
+    model, figures, batch = "photon", ("gain", "intercept"), PhotonBatch
+    systematic_error = 0.035  # judged against the references of five real frames
+
+    gain: float = 0.0
+    skew: float = 0.0
+    read_noise: float = 0.0
+
+    @classmethod
+    def fit(cls, curve: Curve, level: float, gain: float | None) -> Self:
+        slope, intercept = fit_line(curve, sloped=True, gain=gain)
+        if slope * level + intercept <= 0:
+            slope, intercept = fit_line(curve, sloped=False)
+        return cls(level, max(slope * level + intercept, 0) ** 0.5, gain=slope)
+
+    def variance(self, brightness: ArrayLike) -> Array:
+        return np.maximum(self.sigma**2 + self.gain * (np.asarray(brightness, float) - self.level), 0)
+
+    def standard_parameters(self) -> dict[str, ArrayLike]:
+        gain, skew, read = (figure / self.sigma for figure in (self.gain, self.skew, self.read_noise))
+        return {"intercept": 1.0, "gain": gain, "skew": skew, "read_variance": read**2}
+
+    def headline(self) -> str:
+        line = f"{number(self.gain)} × brightness {'−' if self.intercept < 0 else '+'} {number(abs(self.intercept))}"
+        return f"photon noise (variance = {line}; σ = {number(self.sigma)} at the mean)"
+
+    @classmethod
+    def explains(cls, curve: Curve, gain: float | None) -> bool:
+        (_, constant), (slope, intercept) = fit_line(curve, sloped=False), fit_line(curve, sloped=True, gain=gain)
+        line = slope * curve.brightness + intercept
+        return bool(np.ptp(line) > LEAST_RISE * constant and curve.misfit(line) + MARGIN < curve.misfit(constant))
+
+    @classmethod
+    def encoding_for(cls, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
+        if not stored.has_offset:
+            raise InputError("it is complex, so its noise is Gaussian or speckle, not photon noise")
+        return stored
+
+    def refined(self, flat_blocks: Array) -> Self:
+        """Fit third moment = 2 skew (variance - read noise²), since only the photons' share is skewed.
+
+        The skew is kept between that of counted photons and that of gamma noise, which detectors span.
+        """
+        gain, variances = self.gain / self.sigma, self.variance(flat_blocks.mean((1, 2))) / self.sigma**2
+        moments = third_moment(flat_blocks / self.sigma)
+        weight = (variances + gain**2 + 0.1) ** -3  # a third moment's variance goes as the variance cubed
+        skews, reads = np.meshgrid(np.linspace(0.5, 1, 26) * gain, np.linspace(0, 1, 41) * np.quantile(variances, 0.05))
+        misfit = skews**2 * (weight @ variances**2 - 2 * reads * (weight @ variances) + reads**2 * weight.sum())
+        misfit -= skews * (weight @ (moments * variances) - reads * (weight @ moments))
+        skew, read = skews.flat[misfit.argmin()], reads.flat[misfit.argmin()]
+        return replace(self, skew=float(skew * self.sigma), read_noise=float(np.sqrt(read) * self.sigma))
+
+    def given(self, settings: NoiseSettings, recording: Sequence[Array] | None) -> Self:
+        model = super().given(settings, recording)
+        if settings.gain:
+            model = replace(model, gain=settings.gain, skew=model.skew or settings.gain / 2)
+        if settings.intercept is not None:
+            if (variance := model.gain * model.level + settings.intercept) <= 0:
+                raise InputError(f"with intercept {settings.intercept:g} the variance is negative at its mean")
+            model = replace(model, sigma=variance**0.5, uncertainty=0.0 if settings.gain else model.uncertainty)
+        figures: dict[str, Any] = {"skew": settings.skew, "read_noise": settings.read_noise}
+        return replace(model, **{name: value for name, value in figures.items() if value is not None})
+
+    def skewness(self, brightness: Array) -> Array:
+        least = self.gain**2 / 100 + 1e-300  # a hundredth of a photon
+        return np.asarray(self.gain / np.sqrt(self.variance(brightness) + least))

@@ -1,0 +1,162 @@
+"""Speckle: an intensity times gamma noise of mean 1."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+
+from napari_esure.data.encodings import ENCODINGS, Amplitude, Complex, Encoding, Intensity, SingleLook
+from napari_esure.data.stack import Array
+from napari_esure.errors import InputError
+from napari_esure.noise.batch import BatchNoise
+from napari_esure.noise.estimation import looks as measuring
+from napari_esure.noise.estimation.variance import Curve, fit_line, fit_looks
+from napari_esure.noise.model import Lags, NoiseModel
+from napari_esure.settings import NoiseSettings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+POINT_TARGET = 4.6  # 20 dB, as a natural logarithm; single-look speckle passes it in under one pixel in 10²⁰
+DEEPEST_LOG = 4  # under the local mean of logarithms; their long lower tail is cut there
+TARGET_SHARE = 0.2  # of the looks, when an image is split; the input keeps most, to resemble what is restored
+QUANTILES = 4096  # of the split; looking them up is fast on any device
+MOST_LOOKS = 60  # smoother speckle is not told from texture
+MARGIN = 4  # of misfit, by which the parabola must beat a line: 2 standard errors, squared
+# Subtracting a noise floor leaves a few negative intensities: up to these shares, unasked and when speckle is set.
+MOST_NEGATIVE, MOST_NEGATIVE_IF_SET = 0.005, 0.02
+SINGLE_LOOKS = 0.85, 1.2  # what one look measures as
+MOST_IN_SINGLE_LOOK = 1.6  # looks; well past that range, the scene is not fully developed speckle
+
+
+@dataclass(frozen=True)
+class SpeckleBatch(BatchNoise):
+    shows_detail = False  # its chance peaks would pass for detail
+
+    looks: Tensor
+    splits: Tensor  # quantiles of the target's share of a pixel, along the last axis
+
+    def variance(self, x: Tensor) -> Tensor:
+        return x.square() / self.looks
+
+    def times(self, factor: Tensor | float) -> Self:
+        return replace(self, looks=self.looks / factor)
+
+    def stabilise(self, y: Tensor) -> Tensor:
+        logs = y.clamp(min=1e-12).log()
+        shift = self.looks.digamma() - self.looks.log()
+        return (logs.maximum(_around(logs) - DEEPEST_LOG) - shift) / self._log_spread()
+
+    def unstabilise(self, u: Tensor) -> Tensor:
+        return (u * self._log_spread()).exp()
+
+    def skewness(self, y: Tensor) -> Tensor:
+        return -self.looks.rsqrt().expand_as(y)
+
+    def finished(self, y: Tensor, restored: Tensor) -> Tensor:
+        """A pixel too far above those around it for speckle is a steady scatterer, so it is kept."""
+        excess = y.clamp(min=1e-12).log() - _around(self.stabilise(y)) * self._log_spread()
+        return y.where(excess > POINT_TARGET, restored)
+
+    def _log_spread(self) -> Tensor:
+        return self.looks.polygamma(1).sqrt()
+
+
+def _around(image: Tensor) -> Tensor:
+    from torch.nn.functional import avg_pool2d
+
+    return avg_pool2d(image, 5, 1, 2, count_include_pad=False)
+
+
+@dataclass(frozen=True)
+class Speckle(NoiseModel):
+    model, figures, batch, is_additive = "speckle", ("looks",), SpeckleBatch, False
+
+    looks: float = 1.0
+
+    @classmethod
+    def fit(cls, curve: Curve, level: float, gain: float | None) -> Self:
+        looks = fit_looks(curve)
+        return cls(level, level / looks**0.5, looks=min(looks, measuring.MOST_LOOKS))
+
+    def variance(self, brightness: ArrayLike) -> Array:
+        return np.asarray(brightness, float) ** 2 / self.looks
+
+    def standard_parameters(self) -> dict[str, ArrayLike]:
+        return {"looks": self.looks, "splits": _splits(self.looks)}
+
+    def headline(self) -> str:
+        return f"speckle of {self.looks:.2g} look{'' if round(self.looks, 1) == 1 else 's'}"
+
+    @classmethod
+    def explains(cls, curve: Curve, gain: float | None) -> bool:
+        brightness, looks = curve.brightness, fit_looks(curve)
+        if curve.negative >= MOST_NEGATIVE or brightness.max() <= 2 * brightness.min() or looks >= MOST_LOOKS:
+            return False
+        line = np.polyval(fit_line(curve, sloped=True, gain=gain), brightness)
+        return curve.misfit(brightness**2 / looks) + MARGIN < curve.misfit(line)
+
+    @classmethod
+    def is_evident(cls, windows: Sequence[Array]) -> bool:
+        """Single-look intensities or amplitudes, which their distribution shows in any scene."""
+        developed = filter(measuring.is_fully_developed, measuring.as_intensities(windows))
+        return any(SINGLE_LOOKS[0] < cls.measured_apart(each, None).looks < SINGLE_LOOKS[1] for each in developed)
+
+    @classmethod
+    def measured_apart(cls, windows: Sequence[Array], lags: Lags | None) -> Self:
+        return cls(**measuring.speckle_figures(windows, lags))
+
+    @classmethod
+    def encoding_for(cls, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
+        if stored == Complex():
+            return SingleLook()
+        planes = [window[0] for window in windows]
+        if settings.speckle_scale != "db" and np.mean([np.mean(plane < 0) for plane in planes]) > MOST_NEGATIVE_IF_SET:
+            raise InputError(
+                "it has negative values, so it is no intensity or amplitude. "
+                "If it is in decibels, set the speckle scale to db"
+            )
+        if settings.speckle_scale != "auto":
+            return ENCODINGS[settings.speckle_scale]
+        return Amplitude() if measuring.looks_like_amplitude(planes, cls.measured_apart(planes, None)) else Intensity()
+
+    @classmethod
+    def doubts(cls, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:
+        if encoding == Complex() and measuring.is_fully_developed([(window**2).sum(0) for window in windows]):
+            yield (
+                "looks like speckle, which removing thermal noise leaves in or takes for noise. "
+                "To despeckle it, set the noise type to speckle (--noise speckle)"
+            )
+        if encoding == SingleLook() and (found.looks or 0) > MOST_IN_SINGLE_LOOK:
+            yield (
+                "is smoother than single-look speckle. To remove thermal noise and keep the phase, "
+                "leave the noise type at auto"
+            )
+
+    def given(self, settings: NoiseSettings, recording: Sequence[Array] | None) -> Self:
+        model, looks = super().given(settings, recording), settings.looks
+        return replace(model, looks=looks, sigma=model.level / looks**0.5, uncertainty=0.0) if looks else model
+
+    def skewness(self, brightness: Array) -> Array:
+        return np.full(brightness.shape, 2 / np.sqrt(self.looks))
+
+    @property
+    def origin(self) -> float:
+        return 0.0
+
+    @property
+    def unit(self) -> float:
+        return self.level
+
+
+@functools.lru_cache
+def _splits(looks: float) -> Array:
+    """A beta-distributed share splits gamma noise into two independent parts."""
+    chances = (np.arange(QUANTILES) + 0.5) / QUANTILES
+    return np.asarray(special.betaincinv(TARGET_SHARE * looks, (1 - TARGET_SHARE) * looks, chances))
