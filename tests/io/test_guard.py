@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+import zarr
 from reader_checks import pixels, values
 
 import napari_esure as ne
@@ -89,3 +90,19 @@ def test_a_measurement_never_rounds_to_the_mark_for_no_data():
         stored = np.zeros(5, np.uint8)
         writing.Converting(stored, stored.dtype, mark)[(slice(None),)] = np.array([-3, 0.2, 0, 300, 255])
         assert stored.tolist() == expected
+
+
+def test_an_input_is_known_however_it_was_opened(tmp_path, denoiser, noisy, monkeypatch):
+    np.save("a.npy", noisy)
+    given = {"a.npy": ["a.npy", np.load("a.npy", mmap_mode="r")], "a.zarr": [zarr.create_array("a.zarr", data=noisy)]}
+    results = [(name, denoiser.apply_lazily(image)) for name, images in given.items() for image in images]
+    monkeypatch.chdir(tmp_path.parent)
+    for name, result in results:
+        with pytest.raises(ne.InputError, match="never replaced"):
+            ne.write_stack(tmp_path / name, result)
+
+
+def test_a_group_of_numbered_arrays_is_no_pyramid():
+    zarr.create_group("a.zarr").create_array("0", data=STACK.data)
+    with pytest.raises(ne.InputError, match="holds 0"):
+        ne.write_stack("a.zarr", STACK)

@@ -18,6 +18,8 @@ def series(folder, names):
         ([f"t{t}_z{z}" for t, z in np.ndindex(3, 4)], "TZYX", (3, 4)),
         ([f"ch{c}_frame{t}_{c * 500 + t * t}ms_0" for c, t in np.ndindex(2, 5)], "CTYX", (2, 5)),
         ([f"t{t:02}_{1000 + 37 * t * t}" for t in range(5)], "TYX", (5,)),
+        ([f"z{z / 4}" for z in range(6)], "ZYX", (6,)),
+        ([f"a_{t}.{z}" for t, z in np.ndindex(3, 4)], "ZTYX", (3, 4)),
         ([f"cell_{minutes}" for minutes in (0, 5, 10, 15)], "ZYX", (4,)),
     ],
 )

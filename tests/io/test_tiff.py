@@ -219,3 +219,18 @@ def test_control_characters_in_names_break_no_file(tmp_path):
     for name in ("a.tif", "a.ome.tif", "a.ome.zarr"):
         ne.write_stack(tmp_path / name, stack, record="\x02")
         assert ne.open_stack(tmp_path / name).channels == ("GFP", "a b")
+
+
+@pytest.mark.parametrize(("data", "axes"), [(np.moveaxis(PLANES[:3], 0, -1), "YXC"), (PLANES[0], "YX")])
+def test_a_description_that_another_program_left_stale_is_ignored(tmp_path, data, axes):
+    options = {"photometric": "minisblack", "planarconfig": "contig" if data.ndim == 3 else None, "metadata": None}
+    tifffile.imwrite(tmp_path / "a.tif", data, description='{"shape": [3, 40, 50], "axes": "CYX"}', **options)
+    assert_holds(ne.open_stack(tmp_path / "a.tif"), axes, data)
+
+
+def test_a_sidecar_gives_no_data_and_a_warning(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", PLANES[0])
+    (tmp_path / "a.tfw").touch()
+    (tmp_path / "a.tif.aux.xml").write_text("<P><Band><NoDataValue>7.000E+00</NoDataValue></Band></P>")
+    stack = ne.open_stack(tmp_path / "a.tif")
+    assert (stack.extras["nodata"], ["a.tfw" in remark for remark in stack.remarks]) == (7, [True])

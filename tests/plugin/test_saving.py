@@ -1,12 +1,15 @@
 import numpy as np
 import tifffile
 from napari.components import ViewerModel
+from napari.layers import Image
+from napari.layers._source import layer_source
+from napari.layers.utils.stack_utils import stack_to_images
 from scenes import rmse, white
 
 import napari_esure as ne
 from napari_esure.data import samples
 from napari_esure.plugin import files, work
-from napari_esure.plugin.layers import as_layers
+from napari_esure.plugin.layers import Snapshot, as_layers
 from napari_esure.plugin.train_widget import TrainWidget
 from napari_esure.training import trainer
 
@@ -97,3 +100,30 @@ def test_a_phase_layer_is_known_whatever_its_colours(make, settle):
     train.decibels.click()
     settle(train)
     assert (phase.data is before[0], magnitude.data is before[1]) == (True, False)
+
+
+def test_a_refused_run_keeps_the_last_result(viewer, train, settle, tmp_path):
+    for seed in ("0", "-1"):
+        train.advanced.controls["seed"].value = seed
+        train.start()
+        settle(train)
+    train.save_result(tmp_path / "a.npy")
+    settle(train)
+    np.testing.assert_array_equal(np.load(tmp_path / "a.npy"), viewer.layers[-1].data)
+
+
+def test_the_files_of_napari_s_own_stacks_and_copies_are_inputs(tmp_path, noisy):
+    for z in range(2):
+        np.save(tmp_path / f"z{z}.npy", noisy)
+    with layer_source(path=str(tmp_path / "z0.npy")):
+        opened = Image(np.stack([noisy] * 2))
+    with layer_source(parent=opened):
+        duplicate = Image(opened.data.copy())
+    assert {path.name for path in Snapshot.of(duplicate).stack().inputs} == {"z0.npy", "z1.npy"}
+
+
+def test_a_split_channel_keeps_its_axes_and_calibration():
+    whole = ne.Stack(np.zeros((3, 2, 9, 9)), "ZCYX", {"Z": 3, "Y": 0.5, "X": 0.5})
+    ((data, look, _),) = as_layers(whole)
+    stack = Snapshot.of(stack_to_images(Image(data, **look), 1)[0]).stack()
+    assert (stack.axes, stack.scale) == ("ZYX", whole.scale)

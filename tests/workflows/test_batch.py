@@ -82,7 +82,7 @@ def test_an_old_result_never_passes_for_a_new_one(apply, change):
 
 
 @pytest.mark.parametrize("changed", ["in/b.npy", "second/b.npy", "start.safetensors"])
-def test_a_model_of_other_contents_is_not_gone_on_with(model_path, changed):
+def test_a_change_to_what_training_read_is_noticed(model_path, changed):
     for seed, name in enumerate(("in/a.npy", "in/b.npy", "second/a.npy", "second/b.npy")):
         put(name, seed)
     shutil.copy(model_path, "start.safetensors")
@@ -92,7 +92,19 @@ def test_a_model_of_other_contents_is_not_gone_on_with(model_path, changed):
         edit_keeping_size_and_date(changed)
     else:
         shutil.copy("out/model.safetensors", changed)
-    assert "other settings or inputs" in run(*words).stderr
+    before, done = stamps(), run(*words)
+    assert (done.exit_code, "--overwrite" in done.stderr, stamps()) == (2, True, before)
+
+
+def test_a_changed_or_unpaired_file_fails_alone():
+    for seed, name in enumerate(("in/a.npy", "in/b.npy", "second/a.npy", "second/b.npy", "second/d.npy")):
+        put(name, seed)
+    words = "denoise", "in", "--pair", "second", "-o", "out", *QUICK
+    assert run(*words).exit_code == 0
+    for name in ("in/a.npy", "in/c.npy", "in/d.npy"):
+        put(name, seed=9)
+    failures = run(*words).stderr.partition("2 failed:")[2]
+    assert ("a.npy exists" in failures, "c.npy does not exist" in failures, "d.npy" in stamps()) == (True,) * 3
 
 
 def test_batches_that_share_a_folder_each_keep_their_own_model(monkeypatch):

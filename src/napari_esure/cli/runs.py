@@ -27,6 +27,7 @@ from napari_esure.inference.restoration import FEWEST_PASSES, Restoration
 from napari_esure.io import formats, writing
 from napari_esure.io.guard import Guard, Output
 from napari_esure.io.inputs import has_region, reading_notices
+from napari_esure.io.reading import is_folder
 from napari_esure.networks.model_file import METHODS
 from napari_esure.settings import NoiseSettings, Settings
 from napari_esure.training.fit import Fit, Source
@@ -228,13 +229,13 @@ class Run:
         return fields, text
 
     def _matched(self, given: Path | None, option: str) -> dict[Path, Path]:
-        """Each input's companion: by name, or else by order."""
+        """Each input's companion: by name, or by order if no name is shared."""
         if given is None:
             return {}
         others = self.reading.expand([given])
         by_name = {other.name: other for other in others}
-        if all(file.name in by_name for file in self.files):
-            return {file: by_name[file.name] for file in self.files}
+        if is_folder(given) and not self.reading.as_stack and any(file.name in by_name for file in self.files):
+            return {file: given / file.name for file in self.files}  # one that is missing fails alone
         if len(others) != len(self.files):
             raise InputError(
                 f"{option} gives {len(others)} files for {len(self.files)} inputs, and their names differ."

@@ -11,9 +11,10 @@ from napari_esure.data.channel import alpha_of
 from napari_esure.data.sampling import scattered
 from napari_esure.data.stack import Array, Stack
 
-# The share of pixels above or below all four neighbours: 0.4 in white noise, 0.02 in the sparsest photon counts, and
-# next to none in a mask, however soft its edges.
+# The share of pixels sharply above or below all four neighbours: 0.3 in white noise, 0.02 in the sparsest
+# photon counts, and next to none in a mask, however soft its edges.
 MOST_EXTREMES = 0.01
+SMOOTH = 2.5  # two pixels from a smooth peak it has fallen 4 times as far as at one; from a peak of noise, as far
 
 
 def with_true_alpha(stack: Stack) -> Stack:
@@ -28,5 +29,9 @@ def with_true_alpha(stack: Stack) -> Stack:
 
 
 def _extremes(image: Array) -> float:
-    middle, around = image[1:-1, 1:-1], np.stack([image[:-2, 1:-1], image[2:, 1:-1], image[1:-1, :-2], image[1:-1, 2:]])
-    return float(np.sum((middle > around).all(0) | (middle < around).all(0)) / image.size)
+    def around(distance: int) -> Array:
+        return np.stack([np.roll(image, step, axis)[2:-2, 2:-2] for axis in (0, 1) for step in (-distance, distance)])
+
+    near, far = (image[2:-2, 2:-2] - around(distance) for distance in (1, 2))
+    is_sharp = np.abs(far.sum(0)) < SMOOTH * np.abs(near.sum(0))
+    return float(np.sum(((near > 0).all(0) | (near < 0).all(0)) & is_sharp) / image.size)

@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -22,7 +23,6 @@ from napari_esure.io.formats import is_zarr
 # Unfinished files name the machine and the process that write them, so that others can tell when they are abandoned.
 _MACHINE = f"{zlib.crc32(socket.gethostname().encode()):08x}"
 _UNFINISHED = re.compile(rf"\.napari-esure-{_MACHINE}-(\d+)-[0-9a-f]{{12}}\.partial")
-_OF_A_ZARR_IMAGE = re.compile(r"\.z\w+|\.DS_Store|zarr\.json|[cs]?[\d.]*")  # metadata, levels and chunks
 
 
 class Taken(InputError):
@@ -77,9 +77,8 @@ class Output:
             raise Taken(f"{path} is a folder; give a file name.")
         if os.path.lexists(path) and not self.overwrite:
             raise Taken(f"{path} exists. Choose another name, or use --overwrite.")
-        for part in path.iterdir() if path.is_dir() else ():
-            if not _OF_A_ZARR_IMAGE.fullmatch(part.name):
-                raise Taken(f"{path} holds {part.name} besides an image, so it is not replaced. Choose another name.")
+        if path.is_dir() and (others := _besides_an_image(path)):
+            raise Taken(f"{path} holds {others[0]} besides an image, so it is not replaced. Choose another name.")
 
     @contextlib.contextmanager
     def whole_or_absent(self) -> Iterator[Path]:
@@ -110,6 +109,17 @@ class Output:
             self.path.touch(exist_ok=False)  # only one of two runs can; a folder is never renamed onto another
         temporary.replace(self.path)
         _remove(old)
+
+
+def _besides_an_image(folder: Path) -> list[str]:
+    """The members of a Zarr folder that are not its array's chunks, or its OME image's levels."""
+    import zarr  # slow to import, and most runs do without it
+
+    root: Any = zarr.open(folder, mode="r")
+    images = root.attrs.get("ome", root.attrs).get("multiscales", [])
+    levels = "|".join(re.escape(level["path"].partition("/")[0]) for image in images for level in image["datasets"])
+    own = r"\.z\w+|\.DS_Store|zarr\.json|" + (r"c?[\d.]*" if isinstance(root, zarr.Array) else levels)
+    return sorted(part.name for part in folder.iterdir() if not re.fullmatch(own, part.name))
 
 
 class _Places:

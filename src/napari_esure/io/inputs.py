@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from os import PathLike
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,13 +24,23 @@ def as_stack(image: Any, axes: str | None = None) -> Stack:
         return image.with_axes(axes)
     if isinstance(image, str | PathLike):
         return open_stack(image, axes=axes)
+    if getattr(image, "requires_grad", False):
+        image = image.detach()
     if isinstance(image, np.ma.MaskedArray):
         image = np.where(np.ma.getmaskarray(image), np.float32("nan"), image.data)
     if isinstance(image, list | tuple) and len({np.shape(part) for part in image}) > 1:
         raise InputError("These images differ in size. Train on the list, and apply the model to each.")
     data = image if isinstance(getattr(image, "dtype", None), np.dtype) else np.asarray(image)
-    stack = Stack.of(data, axes, image.dims if hasattr(image, "coords") else None)  # as in xarray
+    names = image.dims if hasattr(image, "coords") else None  # as in xarray
+    stack = Stack.of(data, axes, names, derived_from=files_behind(data))
     return stack if axes else with_true_alpha(stack)
+
+
+def files_behind(array: Any) -> tuple[Path, ...]:
+    """Of a memory map, a Zarr array or an HDF5 dataset."""
+    holder = getattr(array, "file", array)
+    name = getattr(holder, "filename", None) or getattr(getattr(array, "store", None), "root", None)
+    return (Path(name).absolute(),) if isinstance(name, str | PathLike) else ()
 
 
 def as_companion(image: Any, like: Stack, role: str) -> Stack | None:

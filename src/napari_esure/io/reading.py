@@ -25,7 +25,7 @@ def open_stack(path: str | PathLike[str], *, axes: str | None = None, image: str
     image
         The name or number of an image, in a file that holds several. The default is the first.
     """
-    path = Path(path)
+    path = Path(path).absolute()  # pixels are read later, perhaps from another working folder
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     stack = _series(path, image) if is_folder(path) else _file(path, image)

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -35,20 +36,35 @@ def natural(path: Path) -> list[tuple[int, str]]:
     return [(int(part), "") if part.isdecimal() else (-1, part.lower()) for part in re.split(r"(\d+)", path.name)]
 
 
+def pattern(path: Path) -> str:
+    return re.sub(r"\d+", "#", path.name.lower())
+
+
 def numbered(folder: Path, files: Sequence[Path]) -> tuple[list[Path], list[str]]:
     """The members of the folder's one series, and remarks on the rest."""
-    patterns = [re.sub(r"\d+", "#", file.name.lower()) for file in files]
-    if len(series := sorted({pattern for pattern in patterns if "#" in pattern})) != 1:
+    patterns = [pattern(file) for file in files]
+    if len(series := sorted({each for each in patterns if "#" in each})) != 1:
         raise InputError(
             f"{folder} is not one numbered series of files; its names are like {', '.join(series or patterns[:3])}."
         )
     remarks = [f"{file.name} is not numbered, so it is left out." for file in files if not re.search(r"\d", file.name)]
-    return [file for file, pattern in zip(files, patterns, strict=True) if pattern == series[0]], remarks
+    members = [file for file, each in zip(files, patterns, strict=True) if each == series[0]]
+    return sorted(members, key=_decimals) if _is_decimal(members) else members, remarks
+
+
+def _decimals(path: Path) -> list[Fraction]:
+    return [Fraction(number) for number in re.findall(r"\d+(?:\.\d+)?", path.name)]
+
+
+def _is_decimal(files: Sequence[Path]) -> bool:
+    """Whether the names count evenly in decimals, as in z0.75, z1.0 and z1.25, and not in two numbers."""
+    columns = [column for column in zip(*map(_decimals, files), strict=True) if len(set(column)) > 1]
+    return len(columns) == 1 and len(set(np.diff(np.array(sorted(columns[0]))))) == 1 and any(n % 1 for n in columns[0])
 
 
 def layout(files: Sequence[Path], inner: str) -> tuple[str, tuple[int, ...], list[str]]:
     """The axes and sizes of files in natural order, each of which has the `inner` axes; and remarks."""
-    counters, remarks = _counters(files), []
+    counters, remarks = [Counter("", tuple(range(len(files))))] if _is_decimal(files) else _counters(files), []
     sizes = tuple(len(set(counter.values)) for counter in counters)
     places = set(zip(*(counter.values for counter in counters), strict=True))
     if len(files) > 1 and len(places) < len(files):

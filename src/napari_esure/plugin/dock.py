@@ -96,9 +96,11 @@ class Dock(QScrollArea):
     def launch(self, prepare: Callable[[], Generator[Any, None, Any]]) -> None:
         """`prepare` reads the controls, and returns the work for the background."""
         if not self.runner.busy:
+            earlier = self._originals, self._results
             try:
                 self.runner.start(prepare())
             except InputError as error:
+                self._originals, self._results = earlier  # the last run is still the last
                 self.runner.fail(str(error))
 
     def snapshots(self, with_selected: bool = False) -> list[Snapshot]:
@@ -143,7 +145,7 @@ class Dock(QScrollArea):
         self.launch(lambda: work.opening(path))
 
     def save_result(self, path: Path) -> None:
-        self.launch(lambda: work.saving([Snapshot.of(layer) for layer in self.results], path))
+        self.launch(lambda: work.saving([Snapshot.of(layer) for layer in self.results], path, len(self._originals)))
 
     def changeEvent(self, event: QEvent | None) -> None:
         # napari removes a dock by taking the widget's parent away; no close event comes.

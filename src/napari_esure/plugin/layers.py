@@ -16,7 +16,9 @@ from napari_esure.data.axes import LETTERS, guess_axes
 from napari_esure.data.lazy import LazyArray, plane_last
 from napari_esure.data.stack import Array, Stack
 from napari_esure.errors import InputError
+from napari_esure.io.inputs import files_behind
 from napari_esure.io.reading import open_stack
+from napari_esure.io.series import pattern
 from napari_esure.io.units import step
 
 LayerData: TypeAlias = tuple[Any, dict[str, Any], str]
@@ -55,9 +57,10 @@ class Snapshot:
     @classmethod
     def of(cls, layer: Any) -> Snapshot:
         data, state, _ = layer.as_layer_data_tuple()
-        return cls(
-            full_resolution(data, layer.multiscale), state, Path(layer.source.path) if layer.source.path else None
-        )
+        origin = layer
+        while origin.source.path is None and (parent := origin.source.parent and origin.source.parent()):
+            origin = parent  # of a duplicate
+        return cls(full_resolution(data, layer.multiscale), state, origin.source.path and Path(origin.source.path))
 
     @property
     def name(self) -> str:
@@ -76,7 +79,7 @@ class Snapshot:
     def inputs(self) -> tuple[Path, ...]:
         """The files that it was read or computed from, even if its data have since been replaced."""
         backing = self.state.get("metadata", {}).get(BACKING)
-        return (*filter(None, [self.path]), *(backing.stack.inputs if backing else ()))
+        return (*filter(None, [self.path]), *files_behind(self.data), *(backing.stack.inputs if backing else ()))
 
     @property
     def is_lazy(self) -> bool:
@@ -105,15 +108,21 @@ class Snapshot:
         return with_true_alpha(Stack(self.data, guess_axes(shape[: -len(tail)] + tail), name=self.name, guessed=True))
 
     def _described_by_file(self) -> Stack | None:
+        """A layer that was split from one of ours inherits its stack, which describes it as well."""
+        inherited = self.state.get("metadata", {}).get(BACKING)
+        if self.path is None and inherited is None:
+            return None
         with contextlib.suppress(InputError):  # then the layer is all there is
-            if self.path is not None:
-                header = open_stack(self.path)
-                for dropped in ("", "C"):  # a layer may be one channel of its file
-                    kept = [(a, n) for a, n in zip(header.axes, header.shape, strict=True) if a != dropped]
-                    axes, shape = zip(*kept, strict=True)
-                    if shape == tuple(self.data.shape):
-                        return replace(header, data=self.data, axes="".join(axes))
-                return replace(self._guessed(), derived_from=header.files)
+            header = inherited.stack if self.path is None else open_stack(self.path)
+            for dropped in ("", "C"):  # a layer may be one channel of its file
+                kept = [(a, n) for a, n in zip(header.axes, header.shape, strict=True) if a != dropped]
+                axes, shape = zip(*kept, strict=True)
+                if shape == tuple(self.data.shape):
+                    return replace(header, data=self.data, axes="".join(axes))
+            # Of files that it opened as a stack, napari names only the first.
+            siblings = self.path.parent.glob(f"*{self.path.suffix}") if self.path else ()
+            others = [path for path in siblings if self.path and pattern(path) == pattern(self.path)]
+            return replace(self._guessed(), derived_from=(*header.inputs, *others))
         return None
 
     def look(self, dropped: int | None = None) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from napari_esure.data.stack import Array, Stack, Writable
+from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work
 from napari_esure.io import formats, writing
 from napari_esure.io.guard import Guard
@@ -115,15 +116,19 @@ def opening(path: Path) -> Job:
     yield NewLayers(as_layers(replace(stack, name=formats.stem(path))))
 
 
-def saving(results: Sequence[Snapshot], path: Path) -> Job:
+def saving(results: Sequence[Snapshot], path: Path, expected: int) -> Job:
     """Several go beside `path`, under their layers' names. The dialog has asked only about replacing `path` itself."""
+    if not results:
+        raise InputError("There is no result to save yet.")
     stacks = [result.stack() for result in results]
-    guard, stem = Guard((file for stack in stacks for file in stack.inputs), len(results) == 1), formats.stem(path)
+    guard, stem = Guard((file for stack in stacks for file in stack.inputs), expected == 1), formats.stem(path)
     names = [f"{stem}_{re.sub(UNSAFE, '_', result.name)}{path.name[len(stem) :]}" for result in results]
-    outputs = [guard.claim(path.with_name(name) if len(results) > 1 else path) for name in names]
+    outputs = [guard.claim(path.with_name(name) if expected > 1 else path) for name in names]
     for result, stack, output in zip(results, stacks, outputs, strict=True):
         yield from writing.saving(output, stack, result.backing.record if result.backing else "")
     yield Notice(f"Saved {', '.join(str(output.path) for output in outputs)}.")
+    if len(results) < expected:
+        yield Notice(f"Only {len(results)} of the {expected} layers had been restored.", True)
 
 
 def viewing(layers: Sequence[tuple[Any, Backing]]) -> Job:

@@ -218,12 +218,12 @@ class Folder:
                 )
 
     def earlier_model(self, training: str) -> Path | None:
-        """One from this `training` on these inputs. Files may since have come and gone, or been repaired."""
+        """One from this `training` on some of these inputs. Other files may since have come, gone or changed."""
         tasks = {task.file.name: task for task in self.tasks}
         for entry in () if self.guard.overwrite else self.journal.starting_with(f"model-{training}"):
-            common = [tasks[name] for name in entry["trained_on"] if name in tasks]
-            changed = [task for task in common if contents(task.inputs) != entry["trained_on"][task.file.name]]
-            if len(changed) < len(common) and not any(self._planned[task.file].exists() for task in changed):
+            if any(
+                name in tasks and contents(tasks[name].inputs) == then for name, then in entry["trained_on"].items()
+            ):
                 return self.path / entry["name"]
         return None
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from dataclasses import replace
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 from tifffile import PHOTOMETRIC
@@ -19,9 +22,9 @@ def is_geotiff(page: Any) -> bool:
     return any(code in page.tags for code in TAGS)
 
 
-def nodata_of(page: Any) -> float | None:
+def nodata_of(page: Any, text: str | None = None) -> float | None:
     """As the pixels hold it; None if they cannot. tifffile makes that 0, which is a valid pixel."""
-    if (text := page.tags.valueof(NODATA)) in (None, ""):
+    if (text := text or page.tags.valueof(NODATA)) in (None, ""):
         return None
     text = str(text).strip().replace(",", ".")
     value = int(text) if text.lstrip("-").isdecimal() else float(text)
@@ -38,6 +41,19 @@ def extras(page: Any) -> dict[str, Any]:
     colour = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
     found = {"geotiff": {"tags": tags, "bands": page.samplesperpixel, "colour": colour}} if is_geotiff(page) else {}
     return found if (nodata := nodata_of(page)) is None else found | {"nodata": nodata}
+
+
+def with_sidecars(stack: Stack, file: Any) -> Stack:
+    """GDAL keeps in other files what a TIFF's profile has no place for. Of that, only no data changes the result."""
+    path, left = stack.files[0], ["its mask"] * any(series.keyframe.is_mask for series in file.series)
+    with contextlib.suppress(OSError):  # there mostly is none
+        root = ElementTree.parse(notes := path.with_name(f"{path.name}.aux.xml")).getroot()
+        if (nodata := nodata_of(file.pages.first, root.findtext(".//NoDataValue"))) is not None:
+            stack = replace(stack, extras={**stack.extras, "nodata": nodata}, files=(*stack.files, notes))
+        left += [f"its georeferencing in {notes.name}"] * (root.find("SRS") is not None)
+    left += [f"its georeferencing in {path.stem}.tfw"] * path.with_suffix(".tfw").is_file()
+    remarks = (f"{stack.name}: {each} is not carried into a result." for each in left)
+    return replace(stack, remarks=(*stack.remarks, *remarks))
 
 
 def tags(like: Stack) -> list[tuple[Any, ...]]:

@@ -19,7 +19,7 @@ ORDER = "TZCYXS"
 TYPES = (np.uint8, np.uint16, np.int16, np.float32)
 UNRELATED = "unrelated"  # our key in the description: the axes that stand in for Q, which ImageJ lacks
 NO_FUNCTION = 20
-# By their numbers in ij.measure.TrainingNoise, with the formulas of its CurveFitter.
+# By their numbers in ij.measure.Calibration, with the formulas of its CurveFitter.
 FUNCTIONS: dict[int, Callable[..., Array]] = {
     **dict.fromkeys(range(4), lambda x, *coefficients: polyval(x, coefficients)),
     4: lambda x, a, b: a * np.exp(b * x),
@@ -48,6 +48,8 @@ def described(stack: Stack, file: Any) -> Stack:
     scale, other_steps = calibration(steps)
     labels, count = np.atleast_1d(info.get("Labels", [])).tolist(), info.get("channels", 1)
     display = {key: info[key] for key in ("LUTs", "Ranges", "mode", "Info", "vunit") if key in info}
+    if not (by_channel := labels == labels[:count] * (len(labels) // count)):
+        display["Labels"] = labels
     if stack.dtype.kind in "iu" and stack.dtype.itemsize <= 2 and info.get("cf", NO_FUNCTION) != NO_FUNCTION:
         stack = _through_function(stack, info)
         display.pop("Ranges", None)  # of the stored values
@@ -55,7 +57,7 @@ def described(stack: Stack, file: Any) -> Stack:
         stack,
         axes="".join("Q" if axis in info.get(UNRELATED, "") else axis for axis in stack.axes),
         scale=scale,
-        channels=tuple(labels[:count]) if labels == labels[:count] * (len(labels) // count) else (),
+        channels=tuple(labels[:count]) if by_channel else (),
         origin={axis: -info.get(f"{axis.lower()}origin", 0) for axis in "XYZ"},
         extras={**stack.extras, "imagej": display, "steps": other_steps},
     )

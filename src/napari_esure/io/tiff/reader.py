@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import logging
+import math
 import re
 import struct
 import threading
@@ -43,6 +45,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, Element | None, Path]]:
     with _refusing_damage(path), tifffile.TiffFile(path) as file:
         root = ElementTree.fromstring(file.ome_metadata) if file.ome_metadata else None
         options: dict[str, Any] = {"is_imagej": False} if file.is_stk else {}  # its ImageJ header is stale
+        options |= {"is_shaped": False} if _has_stale_shape(file) else {}
     master = path
     if root is not None and (link := root.find("{*}BinaryOnly")) is not None:
         if not (master := path.with_name(Path(link.attrib["MetadataFile"]).name)).exists():
@@ -82,6 +85,17 @@ def _refusing_damage(path: Path) -> Iterator[None]:
             raise InputError(f"{path} is damaged or cut short: {complaints[0]}.")
 
 
+def _has_stale_shape(file: Any) -> bool:
+    """GDAL and others copy tifffile's description into a file that they lay out anew."""
+    page = file.pages.first
+    if not (text := page.shaped_description or "").startswith("{"):
+        return False
+    about = json.loads(text)
+    shape, own = ([size for size in sizes if size > 1] for sizes in (about["shape"], page.shape))
+    has_pages = about.get("truncated") or len(file.pages) * page.size >= math.prod(shape)
+    return not (shape[len(shape) - len(own) :] == own and has_pages)
+
+
 def _is_damage(message: str) -> bool:
     """Cameras often leave private tags that point nowhere, which does no harm."""
     if lost := _LOST_TAG.search(message):
@@ -91,10 +105,14 @@ def _is_damage(message: str) -> bool:
 
 def entries(path: Path) -> list[Entry]:
     with _opened(path) as (file, *_):
-        shown = [(n, series) for n, series in enumerate(file.series) if n == 0 or not series.keyframe.is_reduced]
+        shown = [(n, series) for n, series in enumerate(file.series) if n == 0 or not _is_aside(series.keyframe)]
         if _is_one_series_a_plane(file):
             return [Entry("", (len(file.series), *file.series[0].shape), partial(_joined, path))]
         return [Entry(s.name, s.shape, partial(_load, path, n), path.resolve() in _members(s)) for n, s in shown]
+
+
+def _is_aside(page: Any) -> bool:
+    return bool(page.is_reduced or page.is_mask)
 
 
 def _members(series: Any) -> set[Path]:
@@ -134,7 +152,7 @@ def _load(path: Path, number: int) -> Stack:
         files = (path, *sorted((_members(series) | {master.resolve()}) - {path.resolve()}))
         extras = {"inverted": page.photometric == PHOTOMETRIC.MINISWHITE, **geotiff.extras(page)}
         stack = Stack(data, axes, name=path.name, guessed=guessed, extras=extras, files=files)
-        stack = _described(stack, file, number, root)
+        stack = geotiff.with_sidecars(_described(stack, file, number, root), file)
         return as_planes(stack) if is_line_scan else stack
 
 

@@ -1,4 +1,4 @@
-"""TrainingNoise and channel names in the TIFFs of instruments, and in plain ones."""
+"""Calibration and channel names in the TIFFs of instruments, and in plain ones."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def scale_and_channels(file: Any, kind: str) -> tuple[dict[str, float], tuple[st
     if file.is_stk:
         info = file.stk_metadata
         unit = info.get("CalibrationUnits") if info.get("SpatialCalibration", True) else None
-        scale = {axis: step(axis, info.get(f"{axis}TrainingNoise"), unit) for axis in "XY"}
+        scale = {axis: step(axis, info.get(f"{axis}Calibration"), unit) for axis in "XY"}
         intervals = np.diff(np.array(info.get("TimeCreated", []), float)) / 1000  # milliseconds since midnight
         interval = float(np.median(intervals)) if intervals.size else 0
         scale["T"] = interval * (interval >= SHORTEST_TIMED)
