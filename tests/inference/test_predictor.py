@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scenes import blobs, camera, rmse, white
 
 import napari_esure as ne
-from napari_esure.analysis.context import Neighbourhood
 from napari_esure.analysis.survey import survey_stack
+from napari_esure.data.context import Neighbourhood
 from napari_esure.events import finish
 from napari_esure.inference.predictor import Predictor
 from napari_esure.inference.restoration import passes_for
@@ -58,7 +58,7 @@ def test_overlapped_writing_gives_the_plain_result(denoiser, threads):
     (survey,) = finish(denoiser.prepare(ne.Stack(image, "ZYX"))).surveys
     predictor, written = Predictor(denoiser.model, survey, side=256), np.zeros(image.shape)
     predictor.threads = threads
-    assert survey.neighbourhood is not None
+    assert survey.context_axis == "Z"
     assert len(list(predictor.write(written))) == 9 * 3
     plain = [Predictor(denoiser.model, survey).stored((z,), (slice(0, 300), slice(0, 40))) for z in range(9)]
     np.testing.assert_allclose(written, plain, atol=1e-3)
@@ -68,7 +68,7 @@ def test_overlapped_writing_gives_the_plain_result(denoiser, threads):
 def test_each_plane_is_read_once_for_all_its_neighbours(denoiser, monkeypatch, stride):
     image, read, reads = camera(np.stack([30 * blobs((32, 32))] * 30)), Tile.read, []
     (survey,) = finish(survey_stack(ne.Stack(image, "ZYX"), ne.Settings(gain=2)))
-    survey = replace(survey, neighbourhood=Neighbourhood(0, stride))
+    survey = replace(survey, context=Neighbourhood(0, stride))
     monkeypatch.setattr(Tile, "read", lambda *arguments: reads.append(arguments) or read(*arguments))
     list(Predictor(denoiser.model, survey).write(np.zeros(image.shape)))
     assert len(reads) == 30

@@ -155,13 +155,13 @@ def test_one_bad_file_stops_neither_training_nor_the_others(monkeypatch, fault):
         Path("in/bad.npy").symlink_to("absent")
     elif fault == "late damage":
         tifffile.imwrite("in/bad.tif", white(CLEAN, 10), compression="zlib")
-        parts = patches._parts
+        read = patches._read
 
-        def damage_once_surveyed(survey, allowance):
+        def damage_once_surveyed(*arguments):
             Path("in/bad.tif").write_bytes(bytes(9000))
-            return parts(survey, allowance)
+            return read(*arguments)
 
-        monkeypatch.setattr(patches, "_parts", damage_once_surveyed)
+        monkeypatch.setattr(patches, "_read", damage_once_surveyed)
     else:
         np.save("in/bad.npy", white(CLEAN[:20], 10))
     done = run("denoise", "in", "-o", "out", *QUICK, *["--noise-region", 0, 48, 0, 48] * ("region" in fault))

@@ -53,8 +53,7 @@ def _advice(survey: Survey) -> str:
         return "The exposures are independent, so eSURE and Noise2Noise both suit them."
     if survey.partner is not None:
         return "The exposures share noise, so eSURE suits them; Noise2Noise would keep that noise."
-    if survey.neighbourhood is not None:
-        axis = survey.channel.grid_axes[survey.neighbourhood.axis]
+    if axis := survey.context_axis:
         return f"eSURE suits this, and neighbouring planes along {axis} will help."
     return "eSURE suits this: it needs no second exposure."
 

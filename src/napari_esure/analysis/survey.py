@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 import numpy as np
 
 from napari_esure.analysis import exposures
-from napari_esure.analysis.context import Neighbourhood, find_neighbourhood
 from napari_esure.analysis.exposures import SecondExposure
+from napari_esure.analysis.neighbours import find_context
 from napari_esure.analysis.sharing import compare
 from napari_esure.analysis.uniformity import split_where_noise_changes
 from napari_esure.data.channel import Box, Channel, Index, channels_of
+from napari_esure.data.context import Context
 from napari_esure.data.precision import needs_double
 from napari_esure.data.sampling import scattered
 from napari_esure.data.stack import Array, Stack
@@ -46,7 +47,7 @@ class Survey:
     noise: tuple[NoiseModel, ...]
     spread: float = 0.0
     peak: float = 0.0
-    neighbourhood: Neighbourhood | None = None
+    context: Context = field(default_factory=Context)
     partner: SecondExposure | None = None
 
     @property
@@ -56,6 +57,10 @@ class Survey:
     @property
     def is_noisy(self) -> bool:
         return all(model.sigma > 0 for model in self.noise)
+
+    @property
+    def context_axis(self) -> str | None:
+        return None if self.context.axis is None else self.channel.grid_axes[self.context.axis]
 
     @property
     def has_error(self) -> bool:
@@ -181,9 +186,9 @@ def _survey(channel: Channel, all_settings: NoiseSettings, auxiliary: Auxiliary)
         (places, windows), candidates = _sample(channel), [chosen]
         first = estimate(channel.encoding.by_noise_model(windows)[0], candidates)
     yield Progress("Measuring the noise", 0.5)
-    neighbourhood = find_neighbourhood(channel, auxiliary.repeats) if first.is_additive else None
+    context = find_context(channel, auxiliary.repeats) if first.is_additive else Context()
     partner = _partner(channel, places, windows, first, auxiliary)
-    apart = _differences(channel, places, windows, neighbourhood, partner) if first.is_additive else None
+    apart = _differences(channel, places, windows, context, partner) if first.is_additive else None
     recording = None if auxiliary.recording is None else _recorded(channel, auxiliary.recording)
     found, used = [], []
     for part, planes in enumerate(channel.encoding.by_noise_model(windows)):
@@ -199,9 +204,7 @@ def _survey(channel: Channel, all_settings: NoiseSettings, auxiliary: Auxiliary)
     if not channel.encoding.has_offset:
         found, used = ([replace(models[0], level=0.0)] * channel.encoding.components for models in (found, used))
     values = np.concatenate([window[np.isfinite(window)] for window in windows])
-    survey = Survey(
-        channel, tuple(found), tuple(used), float(values.std()), float(np.ptp(values)), neighbourhood, partner
-    )
+    survey = Survey(channel, tuple(found), tuple(used), float(values.std()), float(np.ptp(values)), context, partner)
     _check_figures(survey)
     yield from _remarks(survey, windows)
     return survey
@@ -247,19 +250,16 @@ def _differences(
     channel: Channel,
     places: Sequence[tuple[Index, Box]],
     windows: Sequence[Array],
-    neighbourhood: Neighbourhood | None,
+    context: Context,
     partner: SecondExposure | None,
 ) -> list[Array] | None:
     """The windows less an independent view of the same scene, scaled to the noise of one."""
     pairings = list(zip(places, windows, strict=True))
     if partner is not None and partner.independent:
         return [(window - measured(partner.read(*place))) / np.sqrt(partner.apart) for place, window in pairings]
-    if neighbourhood is None:
-        return None
     differences = []
     for (index, box), window in pairings:
-        before, after = neighbourhood.around(index, channel.grid)[2:4]
-        other = after or before
+        other = context.nearest(index, channel.grid)
         difference = window - measured(channel.read(other, box)) if other else window * np.nan
         differences.append(measured(difference) / np.sqrt(2))  # a duplicated frame leaves a blank
     return differences if any(np.isfinite(difference).any() for difference in differences) else None

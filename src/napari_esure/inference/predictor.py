@@ -35,24 +35,19 @@ class Predictor:
     def __init__(self, model: Model, survey: Survey, passes: int = 1, side: int | None = None) -> None:
         self.model, self.survey, self.passes = model, _safe_for_threads(survey), passes
         self.device = next(model.parameters()).device
-        heavy = model.network != "unet" or (survey.neighbourhood is not None and survey.neighbourhood.stride > 2)
+        heavy = model.network != "unet" or survey.context.stride > 2
         self.side = side or (2048 if self.device.type == "cuda" else 1024) // (2 if heavy else 1)
         # A GPU outruns one thread's reading and converting.
         self.threads = 1 if self.device.type == "cpu" else min(torch.get_num_threads(), MOST_THREADS)
         self.noise = BatchNoise.of([survey.noise]).to(self.device) if survey.is_noisy else None
-        # Each plane is a neighbour of six others, and is read once for all of them.
-        self._planes_kept = 7 * survey.neighbourhood.stride if survey.neighbourhood else 1
         self._read = functools.partial(Tile.read, self.survey, self.device)
-        self._read_once = functools.lru_cache(self._planes_kept)(self._read)
+        self._read_once = functools.lru_cache(survey.context.reach)(self._read)
 
     def parts(self) -> Iterator[tuple[Index, Box]]:
         """Every tile of every plane, with neighbouring planes one after the other."""
-        grid, near = self.survey.channel.grid, self.survey.neighbourhood
-        order = sorted(range(len(grid)), key=lambda axis: near is not None and axis == near.axis)
         height, width = self.survey.channel.plane_shape
         for box in boxes_for((slice(0, height), slice(0, width)), self.side):
-            for turned in np.ndindex(*(grid[axis] for axis in order)):
-                yield tuple(turned[order.index(axis)] for axis in range(len(grid))), box
+            yield from ((index, box) for index in self.survey.context.in_order(self.survey.channel.grid))
 
     def restore(self, index: Index, box: Box) -> Array:
         """(component, y, x) in the data's units, for any box."""
@@ -92,11 +87,8 @@ class Predictor:
         return mean if self.noise is None else self.noise.finished(y, mean)
 
     def _tiles(self, read: Callable[..., T], index: Index, box: Box) -> tuple[T, list[T | None]]:
-        """The plane's own, and its neighbours'. They are read in the stack's order, which suits the cache."""
-        near, ends = self.survey.neighbourhood, (box[0].start, box[0].stop, box[1].start, box[1].stop)
-        places = [] if near is None else near.around(index, self.survey.channel.grid)
-        before = [read(place, *ends) if place else None for place in places[:3]]
-        return read(index, *ends), before + [read(place, *ends) if place else None for place in places[3:]]
+        ends = box[0].start, box[0].stop, box[1].start, box[1].stop
+        return self.survey.context.gather(lambda place: read(place, *ends), index, self.survey.channel.grid)
 
     def _copy(self, target: Writable) -> Generator[Box, None, None]:
         for index, box in self.parts():
@@ -114,7 +106,7 @@ class Predictor:
             target[channel.key(index, box)] = block.result()
 
         with ThreadPoolExecutor(self.threads) as pool, ThreadPoolExecutor(1) as writer:
-            request = functools.lru_cache(self._planes_kept)(lambda *place: pool.submit(self._read, *place))
+            request = functools.lru_cache(self.survey.context.reach)(lambda *place: pool.submit(self._read, *place))
             requested = (
                 (index, box, *self._tiles(request, index, with_halo(box, channel.plane_shape)))
                 for index, box in self.parts()

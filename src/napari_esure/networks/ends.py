@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from napari_esure.data.context import OFFSETS
 from napari_esure.noise.batch import CONDITIONS
 
-NEIGHBOURS = 6
 INPUT_SCALE = 0.5
 # Channels last is faster, but in several versions of torch it breaks the backward pass on MPS.
 LAYOUT = torch.contiguous_format if torch.backends.mps.is_available() else torch.channels_last
@@ -22,7 +22,7 @@ class Ends(nn.Module):
         self.fold = fold
         planes = components * fold**2
         self.image = nn.Conv2d(2 * planes, width, 3, padding=1)
-        self.neighbours = nn.Conv2d(NEIGHBOURS * planes, width, 3, padding=1, bias=False)
+        self.neighbours = nn.Conv2d(len(OFFSETS) * planes, width, 3, padding=1, bias=False)
         self.conditioning = nn.Linear(CONDITIONS, width, bias=False)
         self.noise = nn.Conv2d(width, planes, 3, padding=1)
         with torch.no_grad():  # start as a mild linear filter, from which learning is faster

@@ -264,8 +264,8 @@ def _with_faint_noise(survey: Survey, sigma: float) -> Survey:
 
 def _help(survey: Survey) -> str:
     text = ""
-    if survey.neighbourhood is not None:
-        text += f"; neighbouring planes along {survey.channel.grid_axes[survey.neighbourhood.axis]} help"
+    if survey.context_axis:
+        text += f"; neighbouring planes along {survey.context_axis} help"
     if survey.partner is not None:
         text += "; the exposures are independent" if survey.partner.independent else "; the exposures share noise"
     return text

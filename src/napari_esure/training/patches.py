@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from napari_esure.analysis.context import OFFSETS
 from napari_esure.analysis.survey import Survey
 from napari_esure.data.channel import Box, Index
-from napari_esure.data.sampling import scattered
+from napari_esure.data.context import OFFSETS
 from napari_esure.data.stack import Array, Stack
 from napari_esure.data.validity import blank, filled
 from napari_esure.errors import InputError
@@ -53,7 +52,7 @@ def collect(surveys: Sequence[Survey], references: Sequence[Stack | None], metho
     allowance = MOST_VALUES / len(surveys) / surveys[0].channel.encoding.components
     for source, (survey, reference) in enumerate(zip(surveys, references, strict=True)):
         taken = 0
-        for indices, box in _parts(survey, allowance):
+        for indices, box in survey.context.runs(survey.channel, allowance):
             yield Progress("Reading training data", (source + min(taken / allowance, 1)) / len(surveys))
             try:
                 run = list(_read(source, survey, reference, method, indices, box))
@@ -65,15 +64,6 @@ def collect(surveys: Sequence[Survey], references: Sequence[Stack | None], metho
             if taken >= allowance:
                 break
     return planes
-
-
-def _parts(survey: Survey, allowance: float) -> Iterator[tuple[list[Index], Box]]:
-    fits, near = survey.channel.pixels <= allowance, survey.neighbourhood
-    if near is None:
-        return scattered(survey.channel, 2048 if fits else int(np.clip(math.sqrt(allowance / 4), 128, 512)))
-    run = 16 * near.stride
-    side = 1024 if fits else int(np.clip(math.sqrt(allowance / 4 / run), 96, 256))
-    return scattered(survey.channel, side, near.axis, 8 * run if fits else run)
 
 
 def _read(
@@ -92,14 +82,13 @@ def _read(
         if reference is not None:
             clean = replace(channel, stack=reference).read(index, box)
             layers.append(np.where(np.isfinite(clean), clean, plane))
+        # A duplicate of the plane tells nothing, and nor does one outside the run.
+        _, others = survey.context.gather(places.get, index, channel.grid)
         distances = [0] * len(OFFSETS)
-        if survey.neighbourhood is not None:
-            distances = [
-                places[near] - places[index] if near in raw and not np.array_equal(raw[near], plane) else 0
-                for near in survey.neighbourhood.around(index, channel.grid)
-            ]
+        for slot, other in enumerate(others):
+            if other is not None and not holes.all() and not np.array_equal(raw[indices[other]], plane):
+                distances[slot] = other - places[index]
         standard = np.stack([survey.to_standard(filled(layer, holes)) for layer in layers]) * (not holes.all())
-        distances = [0] * len(OFFSETS) if holes.all() else distances
         padding = [(0, max(SIDE - side, 0)) for side in holes.shape]
         role = np.pad(~holes, padding).astype(np.uint8)
         yield Plane(source, np.pad(standard, [(0, 0), (0, 0), *padding], "edge"), role, distances)

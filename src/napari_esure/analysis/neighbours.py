@@ -2,42 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 
 from napari_esure.analysis.sharing import compare
-from napari_esure.data.channel import Channel, Index, moved
+from napari_esure.data.channel import Channel
+from napari_esure.data.context import Context, Neighbourhood
 from napari_esure.data.sampling import scattered
 from napari_esure.data.stack import Array
 from napari_esure.data.validity import measured
 
-OFFSETS = (-3, -2, -1, 1, 2, 3)
 STRIDES = (1, 2, 3, 4, 6, 8)
 MOST_SCENE_CHANGE = 0.6
 MOST_SHARED_NOISE = 0.1
 MOST_FIXED_PATTERN = 0.3
 
 
-@dataclass(frozen=True)
-class Neighbourhood:
-    axis: int  # in the channel's grid
-    stride: int
-
-    def around(self, index: Index, grid: Index) -> list[Index | None]:
-        places = [index[self.axis] + offset * self.stride for offset in OFFSETS]
-        return [moved(index, self.axis, place) if 0 <= place < grid[self.axis] else None for place in places]
-
-
-def find_neighbourhood(channel: Channel, repeats: str | None) -> Neighbourhood | None:
+def find_context(channel: Channel, repeats: str | None) -> Context:
     """Along Z or T, whichever changes less."""
     found = [
         _along(channel, axis)
         for axis, name in enumerate(channel.grid_axes)
         if name in "ZT" and name != repeats and channel.grid[axis] > 1
     ]
-    return min(filter(None, found), key=lambda pair: pair[0], default=(0, None))[1]
+    return min(filter(None, found), key=lambda pair: pair[0], default=(0, Context()))[1]
 
 
 def _along(channel: Channel, axis: int) -> tuple[float, Neighbourhood] | None:

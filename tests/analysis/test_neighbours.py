@@ -8,8 +8,8 @@ from napari_esure.events import finish
 STILL = np.stack([100 * blobs((96, 96), width=2)] * 9)
 
 
-def neighbourhood(denoiser, image, axes):
-    return finish(denoiser.prepare(ne.Stack(image, axes))).surveys[0].neighbourhood
+def context(denoiser, image, axes):
+    return finish(denoiser.prepare(ne.Stack(image, axes))).surveys[0].context
 
 
 @pytest.mark.parametrize("depth", [2, 3, 9])
@@ -21,15 +21,15 @@ def test_neighbours_help_every_plane(denoiser, depth):
 
 def test_unrelated_planes_are_not_neighbours(denoiser):
     image = white(np.stack([100 * blobs((96, 96), seed) for seed in range(6)]), 10)
-    assert neighbourhood(denoiser, image, "ZYX") is None
+    assert context(denoiser, image, "ZYX").axis is None
 
 
 def test_planes_that_share_noise_are_skipped(denoiser):
     image = white(STILL, 15)
     interpolated = np.stack([image[:-1], (image[:-1] + image[1:]) / 2], 1).reshape(-1, 96, 96)
-    assert neighbourhood(denoiser, image, "ZYX").stride == 1
-    assert neighbourhood(denoiser, image.repeat(2, 0), "ZYX").stride == 2
-    assert neighbourhood(denoiser, interpolated, "ZYX").stride == 3
+    assert context(denoiser, image, "ZYX").stride == 1
+    assert context(denoiser, image.repeat(2, 0), "ZYX").stride == 2
+    assert context(denoiser, interpolated, "ZYX").stride == 3
 
 
 def test_an_event_of_one_frame_keeps_its_frame():
