@@ -7,8 +7,8 @@ from scenes import blobs
 from torch.nn import functional
 
 from napari_esure.losses import divergence, speckle
-from napari_esure.losses.batch import Batch
-from napari_esure.losses.objective import Objective, Randomness
+from napari_esure.losses.batch import Batch, Randomness
+from napari_esure.losses.pairings import Blind, Exposures, Pairing, Recorrupted
 from napari_esure.losses.stein import risk
 from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.estimation.spectrum import gaussian_autocorrelation
@@ -36,7 +36,7 @@ def standard_errors(estimates, truths):
     return float(gaps.mean() / gaps.std() * DRAWS**0.5)
 
 
-def gap(objective, y, target=None, share=1.0, model=WHITE, x=X, constant=0.0):
+def gap(pairing, y, target=None, share=1.0, model=WHITE, x=X, constant=0.0):
     """How many standard errors the product's own loss lies from the error of the outputs that it saw."""
     outputs = []
 
@@ -47,57 +47,57 @@ def gap(objective, y, target=None, share=1.0, model=WHITE, x=X, constant=0.0):
     ones = torch.ones(DRAWS, 1, 1, 1)
     noise = BatchNoise.of([[model]]).select(torch.zeros(DRAWS, dtype=torch.long))
     batch = Batch(y, y if target is None else target, None, ones, noise, share * ones, ones, None)
-    losses = objective(network, batch, Randomness(9, torch.device("cpu")))
+    losses = pairing(network, batch, Randomness(9, torch.device("cpu")))
     seen = outputs[0].view(-1, *X.shape)
-    errors = (seen if objective.divergence == "added-noise" else seen[:1]).sub(x).square().mean(0)
-    scale = objective.blind[1] ** 2 if objective.blind else 1
+    errors = (seen if pairing.divergence == "added-noise" else seen[:1]).sub(x).square().mean(0)
+    scale = pairing.sigmas[1] ** 2 if isinstance(pairing, Blind) else 1
     return standard_errors(losses.risk * scale - constant, errors)
 
 
 @pytest.mark.parametrize("estimator", ["finite-difference", "exact"])
 def test_sure_is_unbiased(estimator):
-    assert abs(gap(Objective("sure", estimator), X + normal(1))) < 3
+    assert abs(gap(Pairing("sure", estimator), X + normal(1))) < 3
 
 
 @pytest.mark.parametrize("estimator", ["added-noise", "finite-difference", "exact"])
 def test_esure_is_unbiased_on_one_stack(estimator):
-    assert abs(gap(Objective("esure", estimator, recorrupts=True), X + normal(1))) < 3
+    assert abs(gap(Recorrupted("esure", estimator), X + normal(1))) < 3
 
 
 def test_esure_and_noise2noise_are_unbiased_on_independent_exposures():
     a, b = X + normal(1), X + normal(2)
-    assert abs(gap(Objective("esure", "added-noise"), a, (a + b) / 2, share=0.5)) < 3
-    assert abs(gap(Objective("n2n"), a, b, share=0, constant=1)) < 3
+    assert abs(gap(Recorrupted("esure", "added-noise"), a, (a + b) / 2, share=0.5)) < 3
+    assert abs(gap(Exposures("n2n", "none"), a, b, share=0, constant=1)) < 3
 
 
 def test_noise2noise_is_biased_on_a_nested_pair_and_esure_is_not():
     short = X + normal(1)
     long = (short + X + normal(2)) / 2
-    assert abs(gap(Objective("esure"), short, long, share=0.5)) < 3
-    assert gap(Objective("n2n"), short, long, share=0, constant=0.5) < -30
+    assert abs(gap(Exposures("esure"), short, long, share=0.5)) < 3
+    assert gap(Exposures("n2n", "none"), short, long, share=0, constant=0.5) < -30
 
 
 @pytest.mark.parametrize(
     ("method", "estimator"), [("esure", "finite-difference"), ("esure", "added-noise"), ("sure", "exact")]
 )
 def test_blind_training_is_unbiased(method, estimator):
-    assert abs(gap(Objective(method, estimator, blind=(2, 2)), X + normal(1))) < 3
+    assert abs(gap(Blind(method, estimator, sigmas=(2, 2), is_own_target=method == "sure"), X + normal(1))) < 3
 
 
 def test_coloured_noise_needs_its_own_probe():
     model = Gaussian(0, 1, autocorrelation=gaussian_autocorrelation(0.6, 0.3), row_sigma=0.3)
     noise = BatchNoise.of([[model]] * DRAWS).draw(X, torch.Generator().manual_seed(1))
     assert float((noise[..., 1:, :] * noise[..., :-1, :]).mean()) == pytest.approx(0.6, abs=0.02)
-    assert abs(gap(Objective("sure"), X + noise, model=model)) < 3
-    assert abs(gap(Objective("sure"), X + noise)) > 30
+    assert abs(gap(Pairing("sure"), X + noise, model=model)) < 3
+    assert abs(gap(Pairing("sure"), X + noise)) > 30
 
 
 def test_the_skew_weight_makes_the_risk_unbiased_for_gamma_noise():
     x = X + 2
     y = torch.tensor(np.random.default_rng(0).gamma(x.numpy()), dtype=torch.float32)
     skewed, plain = (Photon(1, 1, gain=1, skew=skew) for skew in (1, 0))
-    assert abs(gap(Objective("sure", "exact"), y - 1, model=skewed, x=x - 1)) < 3
-    assert abs(gap(Objective("sure", "exact"), y - 1, model=plain, x=x - 1)) > 6
+    assert abs(gap(Pairing("sure", "exact"), y - 1, model=skewed, x=x - 1)) < 3
+    assert abs(gap(Pairing("sure", "exact"), y - 1, model=plain, x=x - 1)) > 6
 
 
 def test_the_best_linear_shrinkage_is_found():

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import napari_esure as ne
 from napari_esure.events import finish
-from napari_esure.losses.objective import Randomness
+from napari_esure.losses.batch import Randomness
 from napari_esure.networks.model import starting_model
 from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.gaussian import Gaussian
@@ -68,10 +68,10 @@ def test_a_training_step_stays_on_its_device(kind, kernels, monkeypatch):
     settings, device = ne.Settings(steps=1, batch=1, device="cpu", **options), torch.device("meta")
     fit = Fit([Source(ne.Stack(image, "ZYX"[-image.ndim :]))], settings)
     finish(fit.run())
-    (surveys,), objective = fit.surveys, fit._trainer._objective
-    patches = Patches(finish(collect(surveys, [None], objective.method)), surveys, objective.method, device)
+    (surveys,), pairing = fit.surveys, fit._trainer.pairing
+    patches = Patches(finish(collect(surveys, [None], pairing)), surveys, pairing, device)
     monkeypatch.setattr(trainer, "Randomness", lambda seed, _: Randomness(seed, torch.device("cpu")))
-    loop = trainer.Trainer(fit.denoiser.model, patches, objective, seed=0)
+    loop = trainer.Trainer(fit.denoiser.model, patches, pairing, seed=0)
     model, average, optimiser = loop._restart(2)
     with Recording() as step:
         loop._step(model, optimiser, 2, 1e-3)

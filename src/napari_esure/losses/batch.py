@@ -1,11 +1,13 @@
-"""What a loss is computed on."""
+"""What a loss is computed on, and what it gives."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from napari_esure.networks.model import Neighbours
 from napari_esure.noise.batch import BatchNoise
@@ -27,3 +29,26 @@ class Batch:
     def alone(self) -> Batch:
         """Without any second exposure."""
         return replace(self, target=self.y, share=torch.ones_like(self.share))
+
+
+@dataclass(frozen=True)
+class Losses:
+    """Pixel by pixel. `passed` is the noise that reaches the output: covariance times divergence."""
+
+    risk: Tensor
+    passed: Tensor
+    restored: Tensor
+
+
+class Randomness:
+    """Seeded generators for the device and for the host."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self.device = torch.Generator(device).manual_seed(seed)
+        self.host = np.random.default_rng(seed)
+
+
+def ring_mean(y: Tensor) -> Tensor:
+    """The mean of each pixel's 24 neighbours, which does not depend on the pixel itself."""
+    sums = functional.avg_pool2d(torch.cat([y, torch.ones_like(y[:1])]), 5, 1, 2, divisor_override=1)
+    return (sums[:-1] - y) / (sums[-1:] - 1)

@@ -33,7 +33,7 @@ def exact(h: Estimator, y: Tensor, probe: Tensor) -> Response:
     return Response(outputs, probe * change[0])
 
 
-def added_noise(h: Estimator, y: Tensor, probe: Tensor, size: Tensor | float) -> Response:
+def added_noise(h: Estimator, y: Tensor, probe: Tensor | float, size: Tensor | float) -> Response:
     """The response to y ± z, with z = size · probe.
 
     For Gaussian z, Stein's lemma makes this the divergence at y + z without bias, however large z

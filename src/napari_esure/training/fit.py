@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import copy
-import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-import numpy as np
 
 from napari_esure.analysis.merging import merging
 from napari_esure.analysis.survey import Auxiliary, Survey, survey_stack
@@ -18,17 +16,16 @@ from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work, finish
 from napari_esure.inference.restoration import Restoration, passes_for
 from napari_esure.io.inputs import reading_notices
-from napari_esure.losses.objective import Objective, added_share
+from napari_esure.losses.pairings import choose_pairing
 from napari_esure.networks.devices import choose_device
 from napari_esure.networks.model import starting_model
 from napari_esure.networks.model_file import Description, TrainingNoise
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.settings import Settings
 from napari_esure.training.patches import Patches, Unreadable, collect
-from napari_esure.training.trainer import Schedule, Trainer
+from napari_esure.training.schedule import schedule_for
+from napari_esure.training.trainer import Trainer
 from napari_esure.training.validation import optimism
-
-LONGEST = 180.0  # seconds that a default run may train
 
 
 @dataclass(frozen=True)
@@ -59,23 +56,13 @@ class Fit:
         self.device = choose_device(settings.device)
         self.surveys: list[list[Survey]] = []
         self._start, self._skips_failures = start, skips_failures
+        has_shipped = settings.network == "unet" and not settings.from_scratch
+        self._origin = "model" if start else "shipped" if has_shipped else "random"
         self._optimism, self._prepared = (0.0, 0.0), False
         self._untrained: Denoiser | None = None
         self._trainer: Trainer | None = None  # stays None if there is no noise to train on
         if len({source.pair is None for source in sources}) > 1:
             raise InputError("Give a second exposure for every image, or for none.")
-        has_partner = bool(settings.repeats) or all(source.pair is not None for source in sources)
-        if (
-            settings.method == "n2n"
-            and not (settings.blind or settings.kind == "speckle")
-            and (settings.merge or not has_partner)
-        ):
-            raise InputError(
-                "Noise2Noise needs a second exposure that is not merged (--pair or --repeats), or good images to "
-                "add noise to (--blind). For a single stack, use eSURE."
-            )
-        if settings.blind and has_partner and not settings.merge:
-            raise InputError("Blind training makes its own noisier inputs; leave out the second exposure, or merge it.")
 
     @property
     def denoiser(self) -> Denoiser | None:
@@ -103,7 +90,8 @@ class Fit:
                 number = next(n for n, surveys in enumerate(self.surveys) if surveys[0].channel.stack is error.stack)
                 yield from self._skip(self.sources[number], error)
         if self._trainer is not None:
-            yield from self._trainer.run(self._schedule(self._trainer.patches.pixels))
+            facts = self._trainer.patches.pixels, self._origin == "random", self.device.type == "cpu"
+            yield from self._trainer.run(schedule_for(self.settings, self.surveys[0][0], *facts))
             self.measure_optimism()
         denoiser = self.denoiser
         assert denoiser is not None
@@ -118,7 +106,7 @@ class Fit:
 
     def measure_optimism(self) -> None:
         """A run that reaches its end does this itself."""
-        if self._trainer is not None and not (self.settings.blind or (not self.surveys[0][0].noise[0].is_additive)):
+        if self._trainer is not None and self._trainer.pairing.measures_error:
             untrained = starting_model("unet", self._trainer.best.components).to(self.device)
             self._optimism = optimism(self._trainer.best, untrained, self._trainer.patches)
 
@@ -142,21 +130,16 @@ class Fit:
             if self._start.model.components != components:
                 raise InputError("The model to continue was trained on another kind of image (grey, RGB or complex).")
             model = copy.deepcopy(self._start.model)
-        objective = yield from self._objective((usable or typical)[0])
-        start = (
-            "model" if self._start else "random" if settings.from_scratch or settings.network != "unet" else "shipped"
-        )
+        pairing = yield from choose_pairing(settings, (usable or typical)[0])
         description = Description(
-            replace(settings, network=model.network), calibrations, objective.method, self.device.type, start
+            replace(settings, network=model.network), calibrations, pairing.method, self.device.type, self._origin
         )
         read: list[Source | Stack | Denoiser | None] = [*self.sources, self.recording, self._start]
         inputs = [path for each in read if each is not None for path in each.inputs]
         self._untrained = Denoiser(model.to(self.device).requires_grad_(False), description, tuple(inputs))
         if usable:
-            planes = yield from collect(usable, references, objective.method)
-            self._trainer = Trainer(
-                model, Patches(planes, usable, objective.method, self.device), objective, settings.seed
-            )
+            planes = yield from collect(usable, references, pairing)
+            self._trainer = Trainer(model, Patches(planes, usable, pairing, self.device), pairing, settings.seed)
         self._prepared = True
 
     def _survey(self, joint: bool | None) -> Work[list[list[Survey]]]:
@@ -190,70 +173,21 @@ class Fit:
         yield Notice(f"Not training on {source.stack.name}: {error}", True)
 
     def _usable(self) -> tuple[list[Survey], list[Stack | None]]:
-        """The channels that have noise; of speckled and other ones, the more numerous."""
+        """The channels that have noise; of families that cannot share a batch, the most numerous."""
         pairs = [
             (self._for_training(survey), None if self.settings.merge and self.settings.repeats else source.reference)
             for source, surveys in zip(self.sources, self.surveys, strict=True)
             for survey in surveys
         ]
         pairs = [pair for pair in pairs if pair[0].is_noisy]
-        speckled = 2 * sum(bool(not survey.noise[0].is_additive) for survey, _ in pairs) > len(pairs)
-        pairs = [pair for pair in pairs if bool(not pair[0].noise[0].is_additive) == speckled]
+        models = [survey.noise[0] for survey, _ in pairs]
+        counts = Counter(model.batch for model in sorted(models, key=lambda model: not model.is_additive))
+        pairs = [pair for pair in pairs if pair[0].noise[0].batch is counts.most_common(1)[0][0]]
         return [survey for survey, _ in pairs], [reference for _, reference in pairs]
 
     def _for_training(self, survey: Survey) -> Survey:
         blind = self.settings.blind
         return _with_faint_noise(survey, blind[1] / 1000) if blind and not survey.is_noisy else survey
-
-    def _objective(self, survey: Survey) -> Work[Objective]:
-        settings, partner = self.settings, survey.partner
-        method = "esure" if settings.method == "auto" else settings.method
-        if not survey.noise[0].is_additive:
-            if settings.method in ("sure", "esure"):
-                raise InputError(
-                    "SURE and eSURE do not hold for speckle. Leave the method at auto, or set another noise type."
-                )
-            if partner is not None and not partner.independent:
-                raise InputError("The exposures share their speckle; leave the second one out.")
-            method = "n2n"
-        if method == "n2n" and partner is not None and not partner.independent:
-            yield Notice("The exposures share noise, which Noise2Noise learns to keep. eSURE does not.", True)
-        if settings.blind and settings.blind[1] <= survey.noise[0].sigma:
-            raise InputError(f"The images have {survey.noise[0]} already; the blind range must reach above that.")
-        divergence = settings.divergence
-        if divergence == "auto":
-            divergence = "added-noise" if method == "esure" else "finite-difference"
-        if method == "sure" and divergence == "added-noise":
-            raise InputError("SURE with added noise is eSURE; choose that method, or another divergence.")
-        single = method == "esure" and partner is None
-        return Objective(
-            method,
-            "" if method == "n2n" else divergence,
-            settings.epsilon,
-            settings.blind,
-            single,
-            added_share(survey.noise[0]),
-        )
-
-    def _schedule(self, pixels: int) -> Schedule:
-        """More data bear more steps, and a higher learning rate, before the network learns their noise."""
-        settings, frames = self.settings, pixels / 512**2
-        on_cpu = self.device.type == "cpu"
-        batch = settings.batch or (4 if on_cpu else 16)
-        cold = self._start is None and (settings.from_scratch or settings.network != "unet")
-        channel = self.surveys[0][0].channel
-        steps = float(np.clip(200 * frames, 150 if (not self.surveys[0][0].noise[0].is_additive) else 200, 1600))
-        learning_rate = float(np.clip(1e-3 * frames, 1.2e-3, 5e-3))
-        if (
-            channel.encoding.components == 1 and self.surveys[0][0].noise[0].is_additive
-        ):  # the starting weights suit these best
-            steps -= 100
-        if cold:
-            steps, learning_rate = 2000, 0.04 if settings.network == "unet" else 0.02
-        if settings.steps or settings.time:
-            learning_rate *= min(math.sqrt(steps / (settings.steps or steps)), 1)
-            return Schedule(settings.steps or math.inf, settings.time or math.inf, learning_rate, batch)
-        return Schedule(round(steps), LONGEST, learning_rate, batch, stops_itself=not cold)
 
 
 def _with_faint_noise(survey: Survey, sigma: float) -> Survey:

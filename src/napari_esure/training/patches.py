@@ -19,6 +19,7 @@ from napari_esure.data.validity import blank, filled
 from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work
 from napari_esure.losses.batch import Batch
+from napari_esure.losses.pairings import Pairing
 from napari_esure.networks.model import Neighbours
 from napari_esure.noise.batch import BatchNoise
 
@@ -47,7 +48,7 @@ class Unreadable(InputError):
         self.stack = stack
 
 
-def collect(surveys: Sequence[Survey], references: Sequence[Stack | None], method: str) -> Work[list[Plane]]:
+def collect(surveys: Sequence[Survey], references: Sequence[Stack | None], pairing: Pairing) -> Work[list[Plane]]:
     planes: list[Plane] = []
     allowance = MOST_VALUES / len(surveys) / surveys[0].channel.encoding.components
     for source, (survey, reference) in enumerate(zip(surveys, references, strict=True)):
@@ -55,7 +56,7 @@ def collect(surveys: Sequence[Survey], references: Sequence[Stack | None], metho
         for indices, box in survey.context.runs(survey.channel, allowance):
             yield Progress("Reading training data", (source + min(taken / allowance, 1)) / len(surveys))
             try:
-                run = list(_read(source, survey, reference, method, indices, box))
+                run = list(_read(source, survey, reference, pairing, indices, box))
             except InputError as error:
                 raise Unreadable(str(error), survey.channel.stack) from error
             if any(plane.role.any() for plane in run):
@@ -67,7 +68,7 @@ def collect(surveys: Sequence[Survey], references: Sequence[Stack | None], metho
 
 
 def _read(
-    source: int, survey: Survey, reference: Stack | None, method: str, indices: Sequence[Index], box: Box
+    source: int, survey: Survey, reference: Stack | None, pairing: Pairing, indices: Sequence[Index], box: Box
 ) -> Iterator[Plane]:
     channel, partner = survey.channel, survey.partner
     raw = {index: channel.read(index, box) for index in indices}
@@ -77,7 +78,7 @@ def _read(
         if partner is not None:
             other = partner.read(index, box)
             holes = holes | blank(other)
-            weight = {"n2n": 0.0, "sure": 1.0}.get(method, partner.weight)
+            weight = pairing.target(partner).weight
             layers.append(weight * plane + (1 - weight) * other)
         if reference is not None:
             clean = replace(channel, stack=reference).read(index, box)
@@ -85,9 +86,9 @@ def _read(
         # A duplicate of the plane tells nothing, and nor does one outside the run.
         _, others = survey.context.gather(places.get, index, channel.grid)
         distances = [0] * len(OFFSETS)
-        for slot, other in enumerate(others):
-            if other is not None and not holes.all() and not np.array_equal(raw[indices[other]], plane):
-                distances[slot] = other - places[index]
+        for slot, place in enumerate(others):
+            if place is not None and not holes.all() and not np.array_equal(raw[indices[place]], plane):
+                distances[slot] = place - places[index]
         standard = np.stack([survey.to_standard(filled(layer, holes)) for layer in layers]) * (not holes.all())
         padding = [(0, max(SIDE - side, 0)) for side in holes.shape]
         role = np.pad(~holes, padding).astype(np.uint8)
@@ -97,7 +98,9 @@ def _read(
 class Patches:
     """Planes of any mix of sizes lie end to end in one tensor, so that cutting a batch is one lookup."""
 
-    def __init__(self, planes: Sequence[Plane], surveys: Sequence[Survey], method: str, device: torch.device) -> None:
+    def __init__(
+        self, planes: Sequence[Plane], surveys: Sequence[Survey], pairing: Pairing, device: torch.device
+    ) -> None:
         def tensor(values: object, dtype: torch.dtype) -> Tensor:
             return torch.as_tensor(np.asarray(values)).to(device, dtype)
 
@@ -128,7 +131,7 @@ class Patches:
         self._distances = tensor(distances, torch.long) if distances.any() else None
         self._noise = BatchNoise.of([survey.noise for survey in surveys]).to(device)
         self._units = tensor([survey.units for survey in surveys], torch.float32)
-        shares = [s.partner.share if s.partner and method == "esure" else float(method != "n2n") for s in surveys]
+        shares = [pairing.target(survey.partner).share for survey in surveys]
         self._shares = tensor(shares, torch.float32)[:, None, None, None]
         self._steps = torch.arange(SIDE, device=device)
 

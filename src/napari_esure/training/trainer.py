@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 import time
-from dataclasses import dataclass
 
 import torch
 
@@ -13,12 +12,13 @@ from napari_esure.errors import InputError
 from napari_esure.events import CurvePoint, Notice, Progress, Work
 from napari_esure.garbage import no_garbage_collection
 from napari_esure.inference.error import most_likely_error
-from napari_esure.losses.objective import Objective, Randomness, ring_mean
+from napari_esure.losses.batch import Randomness, ring_mean
+from napari_esure.losses.pairings import Pairing
 from napari_esure.networks.devices import has_bfloat16
 from napari_esure.networks.model import ORIENTATIONS, Model
 from napari_esure.networks.optimiser import Optimiser
-from napari_esure.noise.speckle import SpeckleBatch
 from napari_esure.training.patches import SIDE, Patches
+from napari_esure.training.schedule import Schedule
 from napari_esure.training.validation import Check, check
 
 CHECKS, CHECKS_IF_SHORT = 8, 4
@@ -27,24 +27,13 @@ PATIENCE = 3
 MOST_RECOVERIES = 3
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """Training ends at `steps` or `seconds`, whichever is first; or earlier, if it may stop by itself."""
-
-    steps: float
-    seconds: float
-    learning_rate: float
-    batch: int
-    stops_itself: bool = False
-
-
 class Trainer:
-    def __init__(self, model: Model, patches: Patches, objective: Objective, seed: int) -> None:
+    def __init__(self, model: Model, patches: Patches, pairing: Pairing, seed: int) -> None:
         self.best = model.to(patches.device).eval().requires_grad_(False)
         self.history: list[CurvePoint] = []
         self.steps, self.seconds = 0, 0.0
         self.has_learnt = False  # until a check has passed, the best weights are the starting ones
-        self.patches, self._objective = patches, objective
+        self.patches, self.pairing = patches, pairing
         self._random = Randomness(seed, patches.device)
         self._held_out = patches.held_out()
         self._error_less_risk: float | None = None
@@ -94,24 +83,24 @@ class Trainer:
     def _restart(self, batch: int) -> tuple[Model, Model, Optimiser]:
         model, device = copy.deepcopy(self.best).train().requires_grad_(True), self.patches.device
         # A finite difference or an exact derivative would drown in bfloat16's rounding.
-        model.low_precision = self._objective.divergence in ("added-noise", "") and has_bfloat16(device)
-        if device.type == "cuda" and model.network == "unet" and self._objective.divergence == "added-noise":
+        model.low_precision = self.pairing.divergence in ("added-noise", "none") and has_bfloat16(device)
+        if device.type == "cuda" and model.network == "unet" and self.pairing.divergence == "added-noise":
             _capture(model, 2 * batch, device)
         return model, copy.deepcopy(self.best), Optimiser(model.body, [model.ends])
 
     def _step(self, model: Model, optimiser: Optimiser, count: int, learning_rate: float) -> None:
         batch = self.patches.draw(count, self._random.device)
-        losses = self._objective(model, batch, self._random, int(self._random.host.integers(ORIENTATIONS)))
+        losses = self.pairing(model, batch, self._random, int(self._random.host.integers(ORIENTATIONS)))
         weights = batch.counted * batch.noise.loss_weight(ring_mean(batch.y))
         optimiser.step((losses.risk * weights).mean(), learning_rate)
 
     def _check(self, model: Model) -> Check:
-        return check(model, self._held_out, self._objective.for_checking())
+        return check(model, self._held_out, self.pairing.for_checking())
 
     def _record(self, now: Check) -> CurvePoint:
         """The held-out risk is exact in its changes but not in its level, which one estimate anchors."""
-        if not self.history and not (isinstance(self._held_out.noise, SpeckleBatch) or self._objective.blind):
-            first = check(self.best, self._held_out.alone(), Objective("sure"))
+        if not self.history and self.pairing.measures_error:
+            first = check(self.best, self._held_out.alone(), Pairing())
             self._error_less_risk = most_likely_error(first.risk, first.passed, 0.03 * first.variance) - now.risk
         error = -1.0 if self._error_less_risk is None else now.risk + self._error_less_risk
         estimated = math.sqrt(error) * now.unit if error > 0 else None

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from napari_esure.data.stack import Array
-from napari_esure.losses.batch import Batch
-from napari_esure.losses.objective import Objective, Randomness
+from napari_esure.losses.batch import Batch, Randomness
+from napari_esure.losses.pairings import Blind, Pairing
 from napari_esure.networks.model import Model
 from napari_esure.training.patches import Patches
 
@@ -39,12 +39,12 @@ class Check:
 
 
 @torch.no_grad()
-def check(model: Model, batch: Batch, objective: Objective) -> Check:
+def check(model: Model, batch: Batch, pairing: Pairing) -> Check:
     """With the same random draws every time, so that differences between models are precise."""
-    losses = objective(model, batch, Randomness(0, batch.y.device))
+    losses = pairing(model, batch, Randomness(0, batch.y.device))
     weight = batch.counted / (batch.counted.mean() + 1e-12)
     true_rmse = None
-    if batch.reference is not None and not objective.blind:
+    if batch.reference is not None and not isinstance(pairing, Blind):
         true_rmse = float(
             (((losses.restored - batch.reference) * batch.unit).cpu().double().square() * weight.cpu()).mean().sqrt()
         )
@@ -64,7 +64,7 @@ def optimism(model: Model, untrained: Model, patches: Patches) -> tuple[float, f
     """
     gains = []
     for batch in (patches.trained_on(), patches.held_out()):
-        before, after = (check(network, batch.alone(), Objective("sure")).risks for network in (untrained, model))
+        before, after = (check(network, batch.alone(), Pairing()).risks for network in (untrained, model))
         gains.append(before - after)
     error = math.sqrt(sum(gain.var() / len(gain) for gain in gains))
     return max(float(gains[0].mean() - gains[1].mean()), 0.0), error

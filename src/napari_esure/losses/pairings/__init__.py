@@ -1,0 +1,51 @@
+"""A pairing gives the loss its input, its target, and the covariance of their noises."""
+
+from __future__ import annotations
+
+from napari_esure.analysis.survey import Survey
+from napari_esure.errors import InputError
+from napari_esure.events import Notice, Work
+from napari_esure.losses.pairings.blind import Blind
+from napari_esure.losses.pairings.exposures import Exposures
+from napari_esure.losses.pairings.gamma_split import GammaSplit
+from napari_esure.losses.pairings.plain import Pairing
+from napari_esure.losses.pairings.recorrupted import Recorrupted, added_share
+from napari_esure.settings import Settings
+
+__all__ = ["Blind", "Exposures", "GammaSplit", "Pairing", "Recorrupted", "choose_pairing"]
+
+
+def choose_pairing(settings: Settings, survey: Survey) -> Work[Pairing]:
+    """The one place in which a method's name is interpreted."""
+    noise, partner, blind = survey.noise[0], survey.partner, settings.blind
+    if not noise.is_additive:
+        if settings.method in ("sure", "esure"):
+            raise InputError(
+                f"SURE and eSURE do not hold for {noise.model}. Leave the method at auto, or set another noise type."
+            )
+        if partner is not None and not partner.independent:
+            raise InputError(f"The exposures share their {noise.model}; leave the second one out.")
+        return GammaSplit("n2n", "none", added=added_share(noise))
+    method = "esure" if settings.method == "auto" else settings.method
+    usual = {"esure": "added-noise", "sure": "finite-difference", "n2n": "none"}[method]
+    divergence = usual if settings.divergence == "auto" or method == "n2n" else settings.divergence
+    if method == "sure" and divergence == "added-noise":
+        raise InputError("SURE with added noise is eSURE; choose that method, or another divergence.")
+    if blind and partner is not None:
+        raise InputError("Blind training makes its own noisier inputs; leave out the second exposure, or merge it.")
+    if blind and blind[1] <= noise.sigma:
+        raise InputError(f"The images have {noise} already; the blind range must reach above that.")
+    if blind:
+        return Blind(method, divergence, settings.epsilon, sigmas=blind, is_own_target=method == "sure")
+    if method == "sure":
+        return Pairing(method, divergence, settings.epsilon)
+    if method == "esure" and (partner is None or divergence == "added-noise"):
+        return Recorrupted(method, divergence, settings.epsilon, added=added_share(noise))
+    if partner is None:
+        raise InputError(
+            "Noise2Noise needs a second exposure that is not merged (--pair or --repeats), or good images to "
+            "add noise to (--blind). For a single stack, use eSURE."
+        )
+    if method == "n2n" and not partner.independent:
+        yield Notice("The exposures share noise, which Noise2Noise learns to keep. eSURE does not.", True)
+    return Exposures(method, divergence, settings.epsilon)

@@ -1,0 +1,49 @@
+"""How long and how fast to train."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from napari_esure.analysis.survey import Survey
+from napari_esure.settings import Settings
+
+# These come from trials on ten real microscopy frames, and on simulated stacks, speckle, colour and complex data.
+FRAME = 512**2  # pixels
+STEPS_A_FRAME, FEWEST_STEPS, MOST_STEPS = 200, 200, 1600
+SAVED_IF_GREY = 100  # steps; the shipped weights suit grey images with additive noise best
+FEWEST_IF_MULTIPLICATIVE = 150
+RATE_A_FRAME, LEAST_RATE, MOST_RATE = 1e-3, 1.2e-3, 5e-3
+COLD_STEPS, COLD_RATES = 2000, {"unet": 0.04, "dncnn": 0.02}  # from random weights
+CPU_BATCH, GPU_BATCH = 4, 16  # patches; more gain little, but cost a GPU nothing
+LONGEST = 180.0  # seconds that a default run may train
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Training ends at `steps` or `seconds`, whichever is first; or earlier, if it may stop by itself."""
+
+    steps: float
+    seconds: float
+    learning_rate: float
+    batch: int
+    stops_itself: bool = False
+
+
+def schedule_for(settings: Settings, survey: Survey, pixels: int, is_cold: bool, on_cpu: bool) -> Schedule:
+    """More data bear more steps, and a higher learning rate, before the network learns their noise."""
+    frames, is_additive = pixels / FRAME, survey.noise[0].is_additive
+    steps = float(
+        np.clip(STEPS_A_FRAME * frames, FEWEST_STEPS if is_additive else FEWEST_IF_MULTIPLICATIVE, MOST_STEPS)
+    )
+    steps -= SAVED_IF_GREY * (is_additive and survey.channel.encoding.components == 1)
+    rate = float(np.clip(RATE_A_FRAME * frames, LEAST_RATE, MOST_RATE))
+    if is_cold:
+        steps, rate = COLD_STEPS, COLD_RATES[settings.network]
+    batch = settings.batch or (CPU_BATCH if on_cpu else GPU_BATCH)
+    if settings.steps or settings.time:
+        rate *= min(math.sqrt(steps / (settings.steps or steps)), 1)
+        return Schedule(settings.steps or math.inf, settings.time or math.inf, rate, batch)
+    return Schedule(round(steps), LONGEST, rate, batch, stops_itself=not is_cold)
