@@ -10,7 +10,6 @@ import argparse
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -19,9 +18,6 @@ import numpy as np
 import napari_esure as ne
 from napari_esure.data.lazy import LazyArray
 from napari_esure.data.samples import cells
-from napari_esure.events import finish
-from napari_esure.io.guard import Guard
-from napari_esure.workflows.batch import Applying, write_result
 
 
 def write_noisy(path, shape):
@@ -42,14 +38,7 @@ def restore(source, target, hidden_layers):
     trained = time.perf_counter()
     if not hidden_layers:
         denoiser.model.body = torch.nn.Identity()
-    finish(
-        write_result(
-            denoiser,
-            replace(finish(denoiser.prepare(stack)), passes=1),
-            Guard(overwrite=True).claim(target),
-            Applying(),
-        )
-    )
+    ne.write_stack(target, denoiser.apply_lazily(stack, passes=1))
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, trained - start, time.perf_counter() - trained
 
 

@@ -15,6 +15,7 @@ import napari_esure as ne
 from napari_esure.data.samples import cells
 from napari_esure.events import finish
 from napari_esure.inference.restoration import FEWEST_PASSES
+from napari_esure.io.writing import in_memory
 from napari_esure.networks.devices import choose_device
 
 
@@ -68,11 +69,11 @@ def main(name="auto"):
     plane = np.random.default_rng(0).poisson(np.tile(clean, (4, 4))).astype(np.uint16)
     stack = ne.Stack(np.stack([plane] * (4 if device.type == "cpu" else 64)), "QYX")
     restoration, pixels = finish(denoiser.prepare(stack, passes=FEWEST_PASSES)), stack.data.size / 1e6
-    predicting = multiply_adds(lambda: finish(restoration.to_array()))
-    taken = seconds(lambda: finish(restoration.to_array()))
+    predicting = multiply_adds(lambda: finish(in_memory(restoration.result())).data)
+    taken = seconds(lambda: finish(in_memory(restoration.result())).data)
     print(f"prediction: {pixels / taken:.2f} Mpx/s, {predicting / taken / plain:.0%} of the plain loop")
     unchanged = replace(restoration, model=Unchanged(device))
-    print(f"without the model: {pixels / seconds(lambda: finish(unchanged.to_array())):.0f} Mpx/s")
+    print(f"without the model: {pixels / seconds(lambda: finish(in_memory(unchanged.result())).data):.0f} Mpx/s")
 
 
 if __name__ == "__main__":

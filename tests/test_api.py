@@ -5,6 +5,7 @@ from skimage import data
 
 import napari_esure as ne
 from napari_esure.events import Notice, finish
+from napari_esure.io.writing import in_memory
 from napari_esure.training.fit import Fit, Source
 
 
@@ -51,7 +52,7 @@ def test_a_clean_image_comes_back_as_it_was(image):
     fit = Fit([Source(ne.Stack(image, "YX"))], ne.Settings(steps=3))
     _, events = heard(fit.run())
     assert any("little noise" in event.text for event in events if isinstance(event, Notice))
-    assert rmse(finish(fit.restoration(passes=1).to_array()), image) < 0.005 * np.ptp(image)
+    assert rmse(finish(in_memory(fit.restoration(passes=1).result())).data, image) < 0.005 * np.ptp(image)
 
 
 @pytest.mark.parametrize("value", [7.0, np.nan])

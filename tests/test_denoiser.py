@@ -1,9 +1,15 @@
+import copy
+import json
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import scipy.io
 from scenes import blobs, rmse, white
 
 import napari_esure as ne
 from napari_esure.events import Notice, finish
+from napari_esure.io.writing import in_memory
 
 
 def heard(work):
@@ -25,4 +31,28 @@ def test_a_strong_signal_unlike_any_seen_is_not_made_worse(denoiser):
 def test_a_model_adapts_to_other_noise(clean, denoiser):
     restoration, events = heard(denoiser.prepare(ne.Stack(white(50 * clean, 100), "YX"), passes=1))
     assert any("adapts" in event.text for event in events if isinstance(event, Notice))
-    assert rmse(finish(restoration.to_array()), 50 * clean) < 60
+    assert rmse(finish(in_memory(restoration.result())).data, 50 * clean) < 60
+
+
+def test_apply_warns_as_the_script_does(tmp_path, denoiser, noisy):
+    scipy.io.savemat(tmp_path / "a.mat", {"first": noisy, "second": noisy})
+    with pytest.warns(ne.DenoisingWarning, match="holds 2 images"):
+        denoiser.apply(tmp_path / "a.mat", passes=1)
+    spoilt = replace(denoiser, model=copy.deepcopy(denoiser.model))
+    spoilt.model.ends.noise.weight.neg_()
+    with pytest.warns(ne.DenoisingWarning, match="further from the truth"):
+        spoilt.apply(noisy, passes=1)
+
+
+def test_a_recording_serves_apply_though_the_noise_varies_between_planes(denoiser, clean):
+    image, recording = white(np.stack([clean] * 2), [[[9]], [[12]]]), white(0 * clean, 10.5)
+    assert len(ne.estimate_noise(image, axes="QYX").channels) == 2
+    result = denoiser.apply_lazily(image, axes="QYX", noise_from=recording)
+    assert json.loads(result.extras["record"])["noise"] == [f"Gaussian noise (σ = {recording.std():.3g})"] * 2
+
+
+def test_only_the_training_data_are_charged_with_its_optimism(clean):
+    seen, other = (white(clean, 10, seed) + 1j * white(clean, 10, seed + 1) for seed in (1, 3))
+    trained = ne.train(seen, steps=1)
+    optimisms = [finish(trained.prepare(ne.Stack(image, "YX"))).optimism for image in (seen, other)]
+    assert optimisms == [trained.description.optimism, (0, 0)] != [(0, 0)] * 2

@@ -1,8 +1,11 @@
+from typing import get_type_hints
+
 import numpy as np
 import pytest
 from scenes import blobs, white
 
 import napari_esure as ne
+from napari_esure.keywords import NoiseKeywords, ReconstructionKeywords, TrainingKeywords
 
 CLEAN = 100 * blobs((48, 48))
 NOISY = white(CLEAN, 10)
@@ -28,3 +31,15 @@ def test_bad_settings_are_refused(settings):
 def test_an_absurd_figure_is_refused(figures):
     with pytest.raises(ne.InputError, match=r"between|out of all proportion"):
         ne.denoise(NOISY, steps=1, **figures)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "settings"),
+    [
+        (NoiseKeywords, ne.NoiseSettings),
+        (TrainingKeywords, ne.Settings),
+        (ReconstructionKeywords, ne.ReconstructionSettings),
+    ],
+)
+def test_an_editor_is_shown_every_setting(keywords, settings):
+    assert get_type_hints(keywords) == get_type_hints(settings)

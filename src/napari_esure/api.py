@@ -1,9 +1,10 @@
-"""Training and denoising in one call."""
+"""Training, denoising and reconstructing in one call."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from os import PathLike
+from typing import Any, TypeAlias, Unpack
 
 import numpy as np
 
@@ -11,8 +12,10 @@ from napari_esure.data.stack import Array
 from napari_esure.denoiser import Denoiser
 from napari_esure.errors import InputError
 from napari_esure.events import finish
+from napari_esure.inference.outcome import restoring
 from napari_esure.inference.restoration import check_passes
 from napari_esure.io.inputs import Image, as_companion, as_stack, noise_recording
+from napari_esure.keywords import ReconstructionKeywords, TrainingKeywords
 from napari_esure.networks.devices import own_modes
 from napari_esure.reconstruction.custom import solve_any
 from napari_esure.reconstruction.job import Reconstruction
@@ -20,81 +23,7 @@ from napari_esure.reconstruction.operators import Operator
 from napari_esure.settings import ReconstructionSettings, Settings
 from napari_esure.training.fit import Fit, Source
 
-
-def _fit(images: Sequence[Any], pairs: Sequence[Any], axes: str | None, noise_from: Any, settings: Settings) -> Fit:
-    if not images or len(images) != len(pairs):
-        raise InputError(f"There are {len(images)} images and {len(pairs)} second exposures; give one for each.")
-    stacks = [as_stack(image, axes) for image in images]
-    sources = [Source(s, as_companion(pair, s, "second exposure")) for s, pair in zip(stacks, pairs, strict=True)]
-    return Fit(sources, settings, noise_recording(stacks[0], noise_from))
-
-
-@own_modes()
-def train(
-    image: Image | list[Image],
-    *,
-    axes: str | None = None,
-    pair: Image | list[Image] | None = None,
-    noise_from: Image | None = None,
-    **settings: Any,
-) -> Denoiser:
-    """Train a denoiser on noisy images alone.
-
-    Parameters
-    ----------
-    image
-        An array (NumPy, Dask, Zarr, ...), a `Stack` or a path; or a list of them, of any sizes.
-    axes
-        Such as ``"ZYX"``; guessed from the shape by default.
-    pair
-        A second exposure of each image.
-    noise_from
-        A recording of the noise alone.
-    **settings
-        Fields of `Settings`, such as ``method``, ``sigma``, ``time`` or ``seed``.
-
-    References
-    ----------
-    M. Zhussip, S. Soltanayev and S. Y. Chun, "Extending Stein's unbiased risk estimator to train
-    deep denoisers with correlated pairs of noisy images", NeurIPS 2019.
-    """
-    images = [*image] if isinstance(image, list | tuple) else [image]
-    pairs = [*pair] if isinstance(pair, list | tuple) else [None] * len(images) if pair is None else [pair]
-    return finish(_fit(images, pairs, axes, noise_from, Settings(**settings)).run())
-
-
-@own_modes()
-def reconstruct(
-    measurements: Image,
-    *,
-    psf: Image | None = None,
-    mask: Image | None = None,
-    operator: Operator | None = None,
-    axes: str | None = None,
-    **settings: Any,
-) -> Array:
-    """Recover x from ``y = Ax + noise``, training by GSURE on the measurements alone.
-
-    Parameters
-    ----------
-    psf
-        A is a blur by this 2D or 3D point spread function.
-    mask
-        A is the centred, orthonormal Fourier transform, sampled where this is not zero.
-    operator
-        A is any object with ``forward`` and ``adjoint`` on NumPy arrays. It needs ``sigma``.
-    **settings
-        Fields of `ReconstructionSettings`.
-    """
-    if sum(given is not None for given in (psf, mask, operator)) != 1:
-        raise InputError("Give one of psf, mask and operator.")
-    chosen = ReconstructionSettings(**settings)
-    if operator is not None:
-        return finish(solve_any(np.asarray(measurements), operator, chosen))
-    job = Reconstruction(as_stack(measurements, axes), chosen, psf, mask)
-    finish(job.prepare())
-    finish(job.write(result := np.empty(job.stack.shape, job.dtype)))
-    return result
+Start: TypeAlias = Denoiser | str | PathLike[str]
 
 
 @own_modes()
@@ -104,16 +33,34 @@ def denoise(
     axes: str | None = None,
     pair: Image | None = None,
     noise_from: Image | None = None,
+    start_from: Start | None = None,
     passes: int | None = None,
-    **settings: Any,
+    **settings: Unpack[TrainingKeywords],
 ) -> Array:
-    """Train on an image and restore it. The parameters are those of `train` and `Denoiser.apply`.
+    """Train on an image and restore it.
 
     The noise is taken to have zero mean, and a variance that depends on brightness alone.
 
+    Parameters
+    ----------
+    image : array, Stack or path
+        An array may be of NumPy, Dask, Zarr or xarray, and is only read in parts.
+    axes : str, optional
+        Such as ``"ZYX"``. By default they come from the file, or are guessed from the shape.
+    pair : array, Stack or path, optional
+        A second exposure. It serves training only, unless ``merge=True``.
+    noise_from : array, Stack or path, optional
+        A recording of the noise alone.
+    start_from : Denoiser or path, optional
+        A model to train further. It is left as it is.
+    passes : int, optional
+        How many flips and transposes to average, from 1 to 8. By default small images get 8, and large ones 2.
+    **settings
+        Fields of `Settings`, such as ``method``, ``sigma``, ``time`` or ``seed``.
+
     Returns
     -------
-    restored
+    restored : ndarray
         In the input's units, shape and axis order: float32, or complex64 where the phase is kept. Values that
         those cannot hold get double precision.
 
@@ -126,6 +73,116 @@ def denoise(
     True
     """
     check_passes(passes)
-    fit = _fit([image], [pair], axes, noise_from, Settings(**settings))
+    fit = _fit([image], [pair], axes, noise_from, start_from, Settings(**settings))
     finish(fit.run())
-    return finish(fit.restoration(passes=passes).to_array())
+    return np.asarray(finish(restoring(fit.restoration(passes=passes))).result.data)
+
+
+@own_modes()
+def train(
+    image: Image | list[Image],
+    *,
+    axes: str | None = None,
+    pair: Image | list[Image] | None = None,
+    noise_from: Image | None = None,
+    start_from: Start | None = None,
+    **settings: Unpack[TrainingKeywords],
+) -> Denoiser:
+    """Train a denoiser on noisy images alone, under the assumption of `denoise`.
+
+    Parameters
+    ----------
+    image : array, Stack or path; or a list of them
+        They may differ in size.
+    axes, noise_from, start_from, **settings
+        As for `denoise`.
+    pair : array, Stack or path; or a list of them, optional
+        A second exposure of each image.
+
+    Returns
+    -------
+    denoiser : Denoiser
+        To apply to these images or others, and to save.
+
+    References
+    ----------
+    .. [1] M. Zhussip, S. Soltanayev and S. Y. Chun, "Extending Stein's unbiased risk estimator to train
+           deep denoisers with correlated pairs of noisy images", NeurIPS 2019.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> first, second = np.random.default_rng(0).normal(100, 10, (2, 64, 64))
+    >>> train([first, second[:40]], steps=2).description.method
+    'esure'
+    """
+    images = [*image] if isinstance(image, list | tuple) else [image]
+    pairs = [*pair] if isinstance(pair, list | tuple) else [None] * len(images) if pair is None else [pair]
+    return finish(_fit(images, pairs, axes, noise_from, start_from, Settings(**settings)).run())
+
+
+@own_modes()
+def reconstruct(
+    measurements: Image,
+    *,
+    psf: Image | None = None,
+    mask: Image | None = None,
+    operator: Operator | None = None,
+    axes: str | None = None,
+    **settings: Unpack[ReconstructionKeywords],
+) -> Array:
+    """Recover x from ``y = Ax + noise``, training by GSURE on the measurements alone.
+
+    The noise is taken to be white and additive. What A does not measure is inferred, not known.
+
+    Parameters
+    ----------
+    measurements : array, Stack or path
+        A blurred image, or centred k-space.
+    psf : array, Stack or path, optional
+        A is a blur by this 2D or 3D point spread function.
+    mask : array, Stack or path, optional
+        A is the centred, orthonormal Fourier transform, sampled where this is not zero.
+    operator : optional
+        A is any object with ``forward`` and ``adjoint`` on NumPy arrays. It needs ``sigma``.
+    axes : str, optional
+        Of the measurements, as for `denoise`.
+    **settings
+        Fields of `ReconstructionSettings`.
+
+    Returns
+    -------
+    image : ndarray
+        In the units of the measurements, and of their shape unless `operator` gives another.
+
+    References
+    ----------
+    .. [1] Y. C. Eldar, "Generalized SURE for exponential families: applications to regularization",
+           IEEE Transactions on Signal Processing, 2009.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from scipy import ndimage
+    >>> sharp = np.kron(np.eye(4), np.full((12, 12), 100.0))
+    >>> blurred = np.random.default_rng(0).normal(ndimage.uniform_filter(sharp, 5), 1)
+    >>> bool(np.std(reconstruct(blurred, psf=np.ones((5, 5)), steps=2) - sharp) < np.std(blurred - sharp) / 2)
+    True
+    """
+    if sum(given is not None for given in (psf, mask, operator)) != 1:
+        raise InputError("Give one of psf, mask and operator.")
+    chosen = ReconstructionSettings(**settings)
+    if operator is not None:
+        return finish(solve_any(np.asarray(measurements), operator, chosen))
+    return np.asarray(finish(Reconstruction(as_stack(measurements, axes), chosen, psf, mask).prepare()).data)
+
+
+def _fit(
+    images: Sequence[Any], pairs: Sequence[Any], axes: str | None, noise: Any, start: Start | None, settings: Settings
+) -> Fit:
+    if not images or len(images) != len(pairs):
+        raise InputError(f"There are {len(images)} images and {len(pairs)} second exposures; give one for each.")
+    stacks = [as_stack(image, axes) for image in images]
+    sources = [Source(s, as_companion(pair, s, "second exposure")) for s, pair in zip(stacks, pairs, strict=True)]
+    model = start if start is None or isinstance(start, Denoiser) else Denoiser.load(start, device=settings.device)
+    return Fit(sources, settings, noise_recording(stacks[0], noise), model)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
+
+import numpy as np
 
 from napari_esure.analysis.survey import NO_AUXILIARY, Auxiliary, Survey, has_own_noises, survey_stack
 from napari_esure.data.encodings import ENCODINGS, Colour, Encoding
@@ -17,39 +17,136 @@ from napari_esure.data.stack import Array, Stack
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work, finish
 from napari_esure.inference.error import ErrorEstimate
+from napari_esure.inference.outcome import restoring
 from napari_esure.inference.restoration import Restoration, check_passes, passes_for
 from napari_esure.io.guard import Guard, Output
-from napari_esure.io.inputs import Image, as_stack
+from napari_esure.io.inputs import Image, as_stack, noise_recording, reading_notices
+from napari_esure.keywords import NoiseKeywords
 from napari_esure.networks import model_file
 from napari_esure.networks.devices import choose_device, own_modes
 from napari_esure.networks.model import Model
 from napari_esure.networks.model_file import Description, TrainingNoise
 from napari_esure.noise.estimation.overrides import agree
-from napari_esure.settings import NoiseSettings, as_options
+from napari_esure.settings import NoiseSettings
 
 SAME_NOISE = 0.05  # sigmas this close count as the same
+SAME_DATA = 1e-5  # allows for a copy in float32
 
 
 @dataclass(frozen=True)
 class Denoiser:
-    """Made by `train` or `Denoiser.load`."""
+    """A trained model, made by `train` or `Denoiser.load`.
+
+    Attributes
+    ----------
+    description
+        How it was trained: ``settings``, ``method``, ``steps``, ``seconds``, ``history`` and the noise that it saw.
+
+    Examples
+    --------
+    >>> import numpy as np, napari_esure as ne
+    >>> first, second = np.random.default_rng(0).normal(100, 10, (2, 64, 64))
+    >>> denoiser = ne.train(first, steps=2)
+    >>> bool(denoiser.apply(second).std() < 3)
+    True
+    >>> denoiser.apply_lazily(second).axes
+    'YX'
+    """
 
     model: Model
     description: Description
-    inputs: tuple[Path, ...] = ()  # the files that it was trained on in this process
+    trained_on: tuple[Path, ...] = ()  # the files that training read, if it was in this process
+    file: Path | None = None
 
     @classmethod
     @own_modes()
     def load(cls, path: str | PathLike[str], *, device: str = "auto") -> Denoiser:
+        """Open a model file of any release. Nothing in it is executed.
+
+        Parameters
+        ----------
+        path : path
+        device : str, optional
+            ``"auto"``, ``"cpu"``, ``"mps"``, ``"cuda"`` or ``"cuda:N"``.
+
+        Returns
+        -------
+        denoiser : Denoiser
+        """
         model, description = model_file.load(Path(path))
-        return cls(model.to(choose_device(device)), description)
+        return cls(model.to(choose_device(device)), description, file=Path(path).absolute())
 
     def save(self, path: str | PathLike[str]) -> None:
-        """An existing file is replaced, unless training read it."""
-        self.write(Guard(self.inputs, overwrite=True).claim(Path(path)))
+        """Write one safetensors file at `path`. An existing file is replaced, unless training read it."""
+        self.write(Guard(self.trained_on, overwrite=True).claim(Path(path)))
 
-    def write(self, output: Output) -> None:
-        output.write_bytes(model_file.encode(self.model, self.description))
+    @own_modes()
+    def apply(
+        self,
+        image: Image,
+        *,
+        axes: str | None = None,
+        noise_from: Image | None = None,
+        passes: int | None = None,
+        **settings: Unpack[NoiseKeywords],
+    ) -> Array:
+        """Restore an image, which may be brighter or noisier than the training data but is of their kind.
+
+        Parameters
+        ----------
+        image, axes, noise_from, passes
+            As for `denoise`.
+        **settings
+            Fields of `NoiseSettings`. By default the noise is measured on the image.
+
+        Returns
+        -------
+        restored : ndarray
+            As from `denoise`.
+        """
+        return np.asarray(finish(restoring(self._ready(image, axes, noise_from, passes, settings))).result.data)
+
+    @own_modes()
+    def apply_lazily(
+        self,
+        image: Image,
+        *,
+        axes: str | None = None,
+        noise_from: Image | None = None,
+        passes: int | None = None,
+        **settings: Unpack[NoiseKeywords],
+    ) -> Stack:
+        """As `apply`, for a result larger than memory.
+
+        Returns
+        -------
+        restored : Stack
+            With the image's calibration. It is computed where it is read, or as `write_stack` saves it.
+        """
+        return self._ready(image, axes, noise_from, passes, settings).result()
+
+    @own_modes()
+    def estimate_error(
+        self,
+        image: Image,
+        *,
+        axes: str | None = None,
+        noise_from: Image | None = None,
+        passes: int | None = None,
+        **settings: Unpack[NoiseKeywords],
+    ) -> ErrorEstimate | None:
+        """The error of what `apply` returns, given the same parameters. It holds if the noise model does.
+
+        Returns
+        -------
+        error : ErrorEstimate or None
+            The RMSE (``value``) and its 95% interval (``low``, ``high``); None where no useful estimate exists.
+        """
+        return finish(self._ready(image, axes, noise_from, passes, settings).assess())
+
+    @property
+    def inputs(self) -> tuple[Path, ...]:
+        return (*self.trained_on, *filter(None, [self.file]))
 
     @property
     def encoding(self) -> Encoding:
@@ -59,35 +156,13 @@ class Denoiser:
     def fingerprint(self) -> str:
         return model_file.fingerprint(self.model, self.description)
 
-    @own_modes()
-    def apply(self, image: Image, *, axes: str | None = None, passes: int | None = None, **settings: Any) -> Array:
-        """Restore an image, which may be brighter or noisier than the training data.
+    def write(self, output: Output) -> None:
+        output.write_bytes(model_file.encode(self.model, self.description))
 
-        Parameters
-        ----------
-        passes
-            How many flips and transposes to average, from 1 to 8. By default small images get 8, and large ones 2.
-        **settings
-            Fields of `NoiseSettings`. By default the noise is measured on the image.
-        """
-        return finish(self._ready(image, axes, passes, settings).to_array())
-
-    @own_modes()
-    def apply_lazily(
-        self, image: Image, *, axes: str | None = None, passes: int | None = None, **settings: Any
-    ) -> Stack:
-        """As `apply`, but the result is computed where it is read, and has the image's calibration."""
-        return self._ready(image, axes, passes, settings).result()
-
-    @own_modes()
-    def estimate_error(
-        self, image: Image, *, axes: str | None = None, passes: int | None = None, **settings: Any
-    ) -> ErrorEstimate | None:
-        """The error of what `apply` returns; None where no useful estimate exists."""
-        return finish(self._ready(image, axes, passes, settings).assess())
-
-    def _ready(self, image: Image, axes: str | None, passes: int | None, settings: dict[str, Any]) -> Restoration:
-        return finish(self.prepare(as_stack(image, axes), NoiseSettings(**settings), passes=passes))
+    def _ready(self, image: Image, axes: str | None, noise: Any, passes: int | None, given: Any) -> Restoration:
+        stack = as_stack(image, axes)
+        auxiliary = Auxiliary(recording=noise_recording(stack, noise))
+        return finish(self.prepare(stack, NoiseSettings(**given), auxiliary, passes))
 
     def prepare(
         self,
@@ -98,6 +173,7 @@ class Denoiser:
     ) -> Work[Restoration]:
         """Measure a stack's noise, ready to restore it."""
         check_passes(passes)
+        yield from reading_notices(stack)
         trained, settings = self.description.settings, settings or NoiseSettings()
         told = auxiliary.recording is not None or settings.has_figures
         settings = trained.for_other_data(settings)
@@ -124,25 +200,11 @@ class Denoiser:
                 )
         if not told:
             surveys = yield from calibrated(surveys, self.description.calibrations)
-        levels = surveys[0].measured[0].level, self.description.calibrations[0].measured[0].level
-        optimism = (
-            self.description.optimism if math.isclose(*levels, rel_tol=1e-3) else (0.0, 0.0)
-        )  # the training data?
-        return Restoration(self.model, surveys, passes or passes_for(stack), optimism, self.inputs)
-
-    def record(self, restoration: Restoration) -> str:
-        """How a result was made, for its file's header."""
-        about = self.description
-        record = {
-            "software": f"napari-esure {version('napari-esure')}",
-            "source": restoration.stack.name,
-            "job": restoration.job,
-            **{name: getattr(about, name) for name in ("method", "steps", "device")},
-            "options": " ".join(as_options(about.settings)),
-            "noise": [str(model) for survey in restoration.surveys for model in survey.noise],
-            "passes": restoration.passes,
-        }
-        return json.dumps(record)
+        # The wavelet MAD depends on every sampled pixel and on no setting, so it tells the training data from others.
+        mads = surveys[0].measured[0].sigma_mad, self.description.calibrations[0].measured[0].sigma_mad
+        optimism = self.description.optimism if math.isclose(*mads, rel_tol=SAME_DATA) else (0.0, 0.0)
+        inputs = (*self.inputs, *(auxiliary.recording.inputs if auxiliary.recording else ()))
+        return Restoration(self.model, self.description, surveys, passes or passes_for(stack), optimism, inputs)
 
 
 def calibrated(surveys: Sequence[Survey], calibrations: Sequence[TrainingNoise]) -> Work[list[Survey]]:

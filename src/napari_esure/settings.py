@@ -13,6 +13,8 @@ from napari_esure.errors import InputError
 # Each family of noise is a module in noise/. Where several explain the data, the last is taken.
 Family = Literal["gaussian", "photon", "speckle"]
 Network = Literal["unet", "dncnn"]
+NETWORKS = {"unet": "U-Net", "dncnn": "DnCNN"}
+METHODS = {"esure": "eSURE", "sure": "SURE", "n2n": "Noise2Noise"}
 TINY, HUGE = 1e-70, 1e70  # the square of any figure, and of that, stays within float64
 
 
@@ -53,7 +55,15 @@ class Checked:
 
 @dataclass(frozen=True, kw_only=True)
 class NoiseSettings(Checked):
-    """What the user knows about the noise, in the data's units. The rest is measured."""
+    """What the user knows about the noise, in the data's units. The rest is measured.
+
+    Each field is an option of the script, whose ``--help`` explains it, and a keyword argument of the library.
+
+    Examples
+    --------
+    >>> NoiseSettings(gain=2).kind
+    'photon'
+    """
 
     noise: Literal["auto", Family] = _setting(
         "auto", "Noise type", "Gaussian noise is the same everywhere; photon noise and speckle grow with brightness."
@@ -132,7 +142,7 @@ class NoiseSettings(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(NoiseSettings):
-    """How to train."""
+    """How to train, besides what is known of the noise. The defaults suit ordinary data."""
 
     method: Literal["auto", "esure", "sure", "n2n"] = _setting(
         "auto", "Method", "eSURE, SURE or Noise2Noise. 'auto' picks the one that suits the data."

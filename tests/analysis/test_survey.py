@@ -5,6 +5,7 @@ from scenes import blobs, camera, rmse, white
 import napari_esure as ne
 from napari_esure.data.lazy import LazyArray
 from napari_esure.events import finish
+from napari_esure.io.writing import in_memory
 
 
 def test_a_huge_stack_is_only_sampled(noisy):
@@ -23,7 +24,7 @@ def test_planes_of_different_noise_get_their_own_models(denoiser):
     clean = np.stack([100 * blobs((96, 96), seed) for seed in range(9)])
     restoration = finish(denoiser.prepare(ne.Stack(white(clean, sigmas), "QYX"), passes=1))
     assert [s.noise[0].sigma for s in restoration.surveys] == pytest.approx([25, 3, 25, 12], rel=0.08)
-    restored = finish(restoration.to_array())
+    restored = finish(in_memory(restoration.result())).data
     assert all(rmse(*plane) < 0.55 * sigma for *plane, sigma in zip(restored, clean, sigmas.flat, strict=True))
     np.testing.assert_array_equal(restoration.result().read((slice(3, 7), slice(None), slice(None))), restored[3:7])
 

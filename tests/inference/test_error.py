@@ -6,6 +6,7 @@ from skimage import data
 import napari_esure as ne
 from napari_esure.events import finish
 from napari_esure.inference.residuals import check_residual
+from napari_esure.io.writing import in_memory
 from napari_esure.training.fit import Fit, Source
 
 
@@ -13,7 +14,7 @@ def test_the_error_is_the_same_when_the_result_is_at_hand(denoiser, noisy):
     image = noisy[:125].copy()
     image[40:50, 60:70] = np.nan
     restoration = finish(denoiser.prepare(ne.Stack(image, "YX")))
-    result = finish(restoration.to_array())
+    result = finish(in_memory(restoration.result())).data
     computed, read, spoilt = (
         finish(restoration.assess(given)) for given in (None, ne.Stack(result, "YX"), ne.Stack(result + 3, "YX"))
     )
@@ -26,7 +27,7 @@ def test_the_estimated_error_is_near_the_truth():
     fit = Fit([Source(ne.Stack(white(clean, 25), "YX"))], ne.Settings(sigma=25, steps=5))
     finish(fit.run())
     restoration = fit.restoration(passes=1)
-    quality, truth = finish(restoration.assess()), rmse(finish(restoration.to_array()), clean)
+    quality, truth = finish(restoration.assess()), rmse(finish(in_memory(restoration.result())).data, clean)
     assert abs(20 * np.log10(quality.value / truth)) < 0.5
     assert quality.low < truth < quality.high
 

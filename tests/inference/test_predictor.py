@@ -16,7 +16,7 @@ from napari_esure.inference.predictor import Predictor
 from napari_esure.inference.restoration import passes_for
 from napari_esure.inference.tiles import Tile
 from napari_esure.io.guard import Guard
-from napari_esure.workflows.batch import Applying, write_result
+from napari_esure.io.writing import saving
 
 
 @settings(max_examples=4)
@@ -81,7 +81,7 @@ def test_a_failure_or_a_stop_leaves_no_file_and_no_thread(denoiser, noisy, tmp_p
 
     restoration = finish(denoiser.prepare(ne.Stack(np.stack([noisy] * 4), "QYX"), passes=1))
     output = Guard().claim(tmp_path / "out.tif")
-    work, threads = write_result(denoiser, restoration, output, Applying()), set(threading.enumerate())
+    work, threads = saving(output, restoration.result()), set(threading.enumerate())
     if failing:
         monkeypatch.setattr(f"napari_esure.{failing}", fail)
         with pytest.raises(ne.InputError, match="is gone"):

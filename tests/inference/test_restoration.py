@@ -6,6 +6,7 @@ import napari_esure as ne
 from napari_esure.data.lazy import LazyArray
 from napari_esure.events import finish
 from napari_esure.inference import restoration
+from napari_esure.io.writing import in_memory
 
 STILL = np.stack([100 * blobs((96, 96), width=2)] * 9)
 CLEAN = 100 * blobs((48, 48))
@@ -14,7 +15,9 @@ CLEAN = 100 * blobs((48, 48))
 @pytest.mark.parametrize("key", [(1, slice(None), slice(None)), (slice(0, 3, 2), slice(10, 50), 7)])
 def test_any_part_of_a_result_can_be_computed_alone(denoiser, key):
     restoration = finish(denoiser.prepare(ne.Stack(white(STILL[:3], 10), "ZYX"), passes=1))
-    np.testing.assert_allclose(restoration.result().read(key), finish(restoration.to_array())[key], atol=1e-3)
+    np.testing.assert_allclose(
+        restoration.result().read(key), finish(in_memory(restoration.result())).data[key], atol=1e-3
+    )
 
 
 def test_writing_a_lazy_result_reads_each_plane_once(tmp_path, denoiser):

@@ -201,6 +201,18 @@ def test_residual_error_map_report_and_command(make, settle, noisy, tmp_path):
     np.testing.assert_allclose(ne.open_stack(tmp_path / "it's $a b_denoised.tif").data[:], result, atol=1e-3)
 
 
+def test_the_residual_of_every_channel_is_checked(make, settle, clean):
+    viewer = ViewerModel()
+    viewer.add_image(white(np.stack([clean] * 2), 10), axis_labels=("c", "y", "x"))
+    train = make(TrainWidget, viewer)
+    train.start()
+    settle(train)
+    viewer.layers[-1].data[1] = clean.mean()
+    train.show_residual()
+    settle(train)
+    assert ["looks like noise" in line for line in train.runner.status.text().splitlines()] == [True, False]
+
+
 def test_a_region_and_edits_reach_training(viewer, train, make, settle, clean, errors):
     viewer.layers[0].data = white(clean, np.where(np.arange(128) < 64, 9, 11))
     noise = make(NoiseWidget, viewer)

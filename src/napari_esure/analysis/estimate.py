@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 from napari_esure.analysis.survey import NO_AUXILIARY, Auxiliary, Survey, survey_stack
 from napari_esure.data.stack import Stack
 from napari_esure.events import Work, finish
 from napari_esure.io.inputs import Image, as_companion, as_stack, noise_recording, reading_notices
+from napari_esure.keywords import NoiseKeywords
 from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import NoiseSettings
 
 
 @dataclass(frozen=True)
 class NoiseEstimate:
-    """`channels` has a noise model for each channel, and for each of red, green and blue."""
+    """What `estimate_noise` found.
+
+    Attributes
+    ----------
+    channels : tuple of NoiseModel
+        One for each channel, for each of red, green and blue, and for each run of planes with noise of its own.
+    names : tuple of str
+        What each of them describes.
+    advice : str
+        Which method suits the data.
+    """
 
     channels: tuple[NoiseModel, ...]
     names: tuple[str, ...]
@@ -65,7 +76,7 @@ def estimate_noise(
     pair: Image | None = None,
     repeats: str | None = None,
     noise_from: Image | None = None,
-    **settings: Any,
+    **settings: Unpack[NoiseKeywords],
 ) -> NoiseEstimate:
     """Measure the noise of each channel.
 
@@ -73,16 +84,23 @@ def estimate_noise(
 
     Parameters
     ----------
-    image
-        An array (NumPy, Dask, Zarr, ...), a `Stack` or a path. Only a sample of it is read.
-    axes
-        Such as ``"ZYX"``; guessed from the shape by default.
-    pair, repeats
-        A second exposure, or an axis of repeated ones.
-    noise_from
+    image : array, Stack or path
+        Only a sample of it is read.
+    axes : str, optional
+        Such as ``"ZYX"``. By default they come from the file, or are guessed from the shape.
+    pair : array, Stack or path, optional
+        A second exposure.
+    repeats : str, optional
+        An axis of repeated exposures.
+    noise_from : array, Stack or path, optional
         A recording of the noise alone.
     **settings
         Fields of `NoiseSettings`, for what is known already.
+
+    Returns
+    -------
+    estimate : NoiseEstimate
+        Printed, it describes each channel and says which method suits.
 
     Examples
     --------

@@ -15,7 +15,15 @@ from napari_esure.events import Notice, Work
 from napari_esure.settings import Settings
 
 
-def merging(stack: Stack, settings: Settings, auxiliary: Auxiliary) -> Work[Stack]:
+def merged_if_asked(
+    stack: Stack, settings: Settings, pair: Stack | None, recording: Stack | None
+) -> Work[tuple[Stack, Auxiliary]]:
+    """The image to restore, and what helps with it. Nothing that describes one exposure helps with a merge."""
+    auxiliary = Auxiliary(pair, settings.repeats, recording)
+    return ((yield from _merged(stack, settings, auxiliary)), Auxiliary()) if settings.merge else (stack, auxiliary)
+
+
+def _merged(stack: Stack, settings: Settings, auxiliary: Auxiliary) -> Work[Stack]:
     """The mean with the least noise, on the first exposure's scale. It is computed where it is read."""
     surveys = yield from survey_stack(stack, settings, auxiliary)
     if not all(survey.channel.encoding.is_linear for survey in surveys):

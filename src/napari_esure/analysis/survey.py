@@ -271,7 +271,7 @@ def _recorded(channel: Channel, recording: Stack) -> list[list[Array]]:
         raise InputError(
             f"The noise recording must have the channels of {channel.stack.name}, and be complex if it is."
         )
-    windows = _sample(replace(channel, stack=recording))[1]
+    windows = _sample(replace(channel, stack=recording, part=None))[1]
     if not windows:
         raise InputError("The noise-only recording or region is constant.")
     return channel.encoding.by_noise_model(windows)

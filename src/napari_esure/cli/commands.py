@@ -1,7 +1,8 @@
-"""The commands and their options. The work of those that train or restore is in `runs`."""
+"""The commands and their options. Each imports its work only when it runs."""
 
 from __future__ import annotations
 
+import time
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -24,6 +25,7 @@ from napari_esure.cli.options import (
     ResultOptions,
     command,
 )
+from napari_esure.cli.running import show_run
 from napari_esure.errors import InputError
 from napari_esure.settings import NoiseSettings, ReconstructionSettings, Settings
 
@@ -65,10 +67,12 @@ def denoise(
     noise_region: NoiseRegion = None,
 ) -> None:
     """Train on the input, then restore it."""
-    from napari_esure.cli.runs import Run
+    from napari_esure.workflows.applying import Applying
+    from napari_esure.workflows.runs import Run
 
-    run = Run(inputs, reading, overwrite, pair, reference, noise_from, noise_region, start_from)
-    answer(as_json, *run.denoise(output, settings, result, save_model))
+    how = Applying(settings.after_merging(), noise_from, noise_region, result.passes, result.dtype == "same", True)
+    run = Run(inputs, reading.reader(), how, overwrite, pair, reference, start_from)
+    show_run(run, run.denoise(output, result.extras, settings, save_model), as_json, bool(result.residual))
 
 
 @app.command()
@@ -88,10 +92,12 @@ def train(
     noise_region: NoiseRegion = None,
 ) -> None:
     """Train a model on the input, and save it."""
-    from napari_esure.cli.runs import Run
+    from napari_esure.workflows.applying import Applying
+    from napari_esure.workflows.runs import Run
 
-    run = Run(inputs, reading, overwrite, pair, reference, noise_from, noise_region, start_from)
-    answer(as_json, *run.train(output, settings))
+    how = Applying(noise_from=noise_from, noise_region=noise_region)
+    run = Run(inputs, reading.reader(), how, overwrite, pair, reference, start_from)
+    show_run(run, run.train(output, settings), as_json)
 
 
 @app.command()
@@ -112,10 +118,12 @@ def apply(
     noise_region: NoiseRegion = None,
 ) -> None:
     """Restore images with a saved model."""
-    from napari_esure.cli.runs import Run
+    from napari_esure.workflows.applying import Applying
+    from napari_esure.workflows.runs import Run
 
-    run = Run(inputs, reading, overwrite, noise_from=noise_from, noise_region=noise_region)
-    answer(as_json, *run.apply(model, output, settings, result, device, scheduler))
+    how = Applying(settings, noise_from, noise_region, result.passes, result.dtype == "same")
+    run = Run(inputs, reading.reader(), how, overwrite)
+    show_run(run, run.apply(model, output, result.extras, device, scheduler), as_json, bool(result.residual))
 
 
 @app.command()
@@ -134,9 +142,16 @@ def reconstruct(
     """Undo a blur, or fill in undersampled k-space, training by GSURE."""
     if (psf is None) == (mask is None):
         raise InputError("Give either --psf or --mask.")
-    from napari_esure.cli.reconstructing import run_reconstruction
+    from napari_esure.io.guard import Guard
+    from napari_esure.io.writing import saving
+    from napari_esure.reconstruction.job import Reconstruction
 
-    answer(as_json, *run_reconstruction(source, output, psf, mask, overwrite, reading, settings))
+    start, job = time.perf_counter(), Reconstruction(reading.reader().open(source), settings, psf, mask)
+    claimed = Guard(job.stack.inputs, overwrite).claim(output)
+    show(saving(claimed, show(job.prepare())))
+    seconds, device = time.perf_counter() - start, job.device.type
+    fields = {"method": "gsure", "device": device, "steps": job.steps, "seconds": seconds, "estimated_rmse": None}
+    answer(as_json, fields, f"{output}: reconstructed (GSURE, {job.steps} steps; {seconds:.0f} s on {device})")
 
 
 @app.command()
@@ -155,17 +170,14 @@ def estimate(
     """Describe the noise."""
     from napari_esure.analysis.estimate import estimating
     from napari_esure.analysis.survey import Auxiliary
-    from napari_esure.io.inputs import as_companion, noise_recording
-    from napari_esure.workflows.batch import Reading
+    from napari_esure.io.inputs import noise_recording
 
-    reader = Reading(**vars(reading))
+    reader = reading.reader()
     paths = reader.expand([source])
     stack = reader.open(paths[0])
     if len(paths) > 1:
-        typer.echo(
-            f"Describing {paths[0].name}, the first of {len(paths)} files. --as-stack reads them as one.", err=True
-        )
-    second = as_companion(pair, stack, "second exposure")
+        say(f"Describing {paths[0].name}, the first of {len(paths)} files. --as-stack reads them as one.")
+    second = reader.companion(pair, stack)
     auxiliary = Auxiliary(second, repeats and repeats.upper(), noise_recording(stack, noise_from, noise_region))
     found = show(estimating(stack, settings, auxiliary))
     answer(as_json, found.as_json(), str(found))
@@ -175,9 +187,7 @@ def estimate(
 @command
 def info(source: Input, *, as_json: Json = False, reading: ReadingOptions) -> None:
     """Show what was read: axes, sizes and units. A folder is read as one stack."""
-    from napari_esure.io.reading import open_stack
-
-    stack = open_stack(source, axes=reading.axes, image=reading.image)
+    stack = reading.reader().open(source)
     fields: dict[str, object] = {
         "axes": stack.axes,
         "shape": stack.shape,

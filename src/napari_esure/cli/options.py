@@ -7,13 +7,16 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, get_type_hints
 
 import typer
 from typer import Argument, Option
 
 from napari_esure.cli.console import short_errors
 from napari_esure.settings import NoiseSettings, option_name
+
+if TYPE_CHECKING:
+    from napari_esure.workflows.reading import Reading
 
 Input: TypeAlias = Annotated[Path, Argument(metavar="INPUT", help="An image file.", show_default=False)]
 Inputs: TypeAlias = Annotated[
@@ -45,6 +48,11 @@ class ReadingOptions:
     image: Annotated[str | None, _in("Input", "The name or number of an image, in a file with several.")] = None
     as_stack: Annotated[bool, _in("Input", "Read a folder of numbered files as one stack.", "--as-stack")] = False
 
+    def reader(self) -> Reading:
+        from napari_esure.workflows.reading import Reading  # which --help does without
+
+        return Reading(**vars(self))
+
 
 @dataclass(frozen=True)
 class ResultOptions:
@@ -58,6 +66,10 @@ class ResultOptions:
     report: Annotated[Path | None, _in("Output", "Write an HTML report.")] = None
     residual: Annotated[Path | None, _in("Output", "Write what was removed.")] = None
     error_map: Annotated[Path | None, _in("Output", "Write the local error.")] = None
+
+    @property
+    def extras(self) -> dict[str, Path]:
+        return {name: path for name in ("residual", "error_map", "report") if (path := getattr(self, name))}
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:

@@ -36,15 +36,22 @@ class Stack:
 
     Attributes
     ----------
+    data
+        Anything with ``shape`` and ``dtype`` that can be sliced.
     axes
         A letter for each axis: T, Z, C, Y, X; S for RGB(A) samples; Q for anything else.
     scale
         Step along each calibrated axis: seconds for T, and micrometres for the others.
+    channels
+        Their names, if they have any.
+    guessed
+        Whether the axes are a guess.
     images
         Descriptions of all the images in the file, if it has several.
     extras
         What a writer of the same format can use, such as georeferencing and lookup tables; the value
-        that marks missing pixels (``nodata``); and the type that a computed stack came from (``dtype``).
+        that marks missing pixels (``nodata``); and the type that a result came from (``dtype``)
+        and how it was made (``record``).
     remarks
         What the user should know about how it was read.
     files
@@ -53,6 +60,12 @@ class Stack:
         Where the first pixel lies along each axis, in steps.
     derived_from
         The files that a result was made from, which writing it never replaces.
+
+    Examples
+    --------
+    >>> stack = Stack(np.zeros((2, 64, 48)), "CYX", {"Y": 0.1, "X": 0.1}, ("DAPI", "GFP"))
+    >>> stack.size("X"), stack.units["X"]
+    (48, 'um')
     """
 
     data: Sliceable

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
+import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,8 @@ from napari_esure.inference.error import ErrorEstimate
 from napari_esure.inference.predictor import Predictor
 from napari_esure.networks.devices import in_own_modes, own_modes
 from napari_esure.networks.model import Model
+from napari_esure.networks.model_file import Description
+from napari_esure.settings import Checked, as_options
 
 FEWEST_PASSES, MOST_PASSES = 2, 8
 PIXEL_PASSES = 20_000_000  # the most work that averaging over flips may add up to
@@ -46,6 +50,7 @@ class Restoration:
     """Nothing is computed until a part of it is asked for."""
 
     model: Model
+    description: Description
     surveys: Sequence[Survey]
     passes: int
     optimism: tuple[float, float] = (0.0, 0.0)
@@ -77,16 +82,14 @@ class Restoration:
         for alpha in alpha_of(self.stack):
             alpha.copy_to(target)
 
-    def to_array(self) -> Work[Array]:
-        restored = np.empty(self.stack.shape, self.dtype)
-        yield from self.write(restored)
-        return restored
-
     def assess(self, result: Stack | None = None) -> Work[ErrorEstimate | None]:
         return error.assess(self.predictors(), self.optimism, result)
 
     def result(self) -> Stack:
-        return self._lazy(Predictor.stored, self.dtype, self.write)
+        about, noise = self.description, [str(model) for survey in self.surveys for model in survey.noise]
+        facts = {"method": about.method, "steps": about.steps, "device": about.device, "passes": self.passes}
+        result = self._lazy(Predictor.stored, self.dtype, self.write)
+        return with_record(result, self.job, about.settings, noise=noise, **facts)
 
     def error_map(self) -> Stack:
         """The local RMSE, from the noise that reaches the result. It leaves out detail that was lost."""
@@ -156,6 +159,13 @@ class Restoration:
 def _marked_by_nan(stack: Stack) -> Stack:
     """A mark such as 0 is an ordinary value of a residual."""
     return replace(stack, extras={**stack.extras, "nodata": math.nan}) if "nodata" in stack.extras else stack
+
+
+def with_record(result: Stack, job: str, settings: Checked, **facts: Any) -> Stack:
+    """How it was made, for its file's header."""
+    record = {"software": f"napari-esure {version('napari-esure')}", "source": result.name, "job": job}
+    record |= {"options": " ".join(as_options(settings)), **facts}
+    return replace(result, extras={**result.extras, "record": json.dumps(record)})
 
 
 def read_result(channel: Channel, result: Stack, index: Index, box: Box) -> Array:

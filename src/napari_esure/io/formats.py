@@ -18,11 +18,14 @@ SUFFIXES = {
     "lif": (".lif",),
     "mrc": (".mrc", ".mrcs", ".map", ".rec", ".st"),
 }
+ONLY_READ = (".lsm", ".stk")  # of a format that is written
 
 
 def format_of(path: Path) -> str | None:
-    if is_zarr(path):
-        return "ome_zarr"
+    return "ome_zarr" if is_zarr(path) else _by_suffix(path)
+
+
+def _by_suffix(path: Path) -> str | None:
     return next((name for name, suffixes in SUFFIXES.items() if path.suffix.lower() in suffixes), None)
 
 
@@ -32,6 +35,11 @@ def is_zarr(path: Path) -> bool:
 
 def module(name: str) -> ModuleType:
     return importlib.import_module(f"napari_esure.io.{name}")
+
+
+def is_written(path: Path) -> bool:
+    name = _by_suffix(path)
+    return name is not None and path.suffix.lower() not in ONLY_READ and hasattr(module(name), "create")
 
 
 def stem(path: Path) -> str:

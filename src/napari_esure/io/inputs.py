@@ -17,6 +17,7 @@ from napari_esure.events import Notice, Work
 from napari_esure.io.reading import open_stack
 
 Image: TypeAlias = Sliceable | Stack | str | PathLike[str]
+Region: TypeAlias = tuple[int, int, int, int]  # rows y0:y1 and columns x0:x1
 
 
 def as_stack(image: Any, axes: str | None = None) -> Stack:
@@ -58,8 +59,8 @@ def as_companion(image: Any, like: Stack, role: str) -> Stack | None:
     return stack.with_axes(like.axes)
 
 
-def noise_recording(stack: Stack, image: Any, region: tuple[int, int, int, int] | None = None) -> Stack | None:
-    """Noise alone: another image, or the rows y0:y1 and columns x0:x1 of it or of the stack."""
+def noise_recording(stack: Stack, image: Any, region: Region | None = None) -> Stack | None:
+    """Noise alone: another image, or a region of it or of the stack."""
     if image is None and region is None:
         return None
     source = stack if image is None else as_stack(image)
@@ -68,7 +69,7 @@ def noise_recording(stack: Stack, image: Any, region: tuple[int, int, int, int] 
     return source if region is None else cropped(source, *region)
 
 
-def has_region(stack: Stack, region: tuple[int, int, int, int]) -> bool:
+def has_region(stack: Stack, region: Region) -> bool:
     top, bottom, left, right = region
     return 0 <= top < bottom <= stack.size("Y") and 0 <= left < right <= stack.size("X")
 

@@ -18,12 +18,28 @@ from napari_esure.io.limits import check_claim
 def open_stack(path: str | PathLike[str], *, axes: str | None = None, image: str | int | None = None) -> Stack:
     """Open an image file, or a folder of numbered files as one stack.
 
+    In most formats only the header is read now, so the file must stay as it is while the stack is in use.
+
     Parameters
     ----------
-    axes
-        Overrides the file's axes.
-    image
+    path : path
+    axes : str, optional
+        Overrides the file's axes, as in ``"TZCYX"``.
+    image : str or int, optional
         The name or number of an image, in a file that holds several. The default is the first.
+
+    Returns
+    -------
+    stack : Stack
+
+    Examples
+    --------
+    >>> import numpy as np, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     for t in range(3):
+    ...         np.save(f"{folder}/cell_t{t}.npy", np.ones((8, 8)))
+    ...     open_stack(folder).axes
+    'TYX'
     """
     path = Path(path).absolute()  # pixels are read later, perhaps from another working folder
     if not path.exists():

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,12 @@ from napari_esure.io import formats
 from napari_esure.io.guard import Guard, Output
 from napari_esure.io.tiff import ome, writer
 
-WRITTEN = (".tif", ".tiff", ".btf", ".tf8", ".png", ".npy", ".zarr", *formats.SUFFIXES["mrc"])
 COPIED_SIDE = 2048  # pixels; a block of some megabytes
 
 
 def obstacle(path: Path, like: Stack, dtype: np.dtype[Any]) -> str | None:
     """Why the path's format cannot hold the result, if it cannot."""
-    if path.suffix.lower() not in WRITTEN:
+    if not formats.is_written(path):
         return "the formats that can be written are .tif, .ome.tif, .ome.zarr, .npy, .mrc and .png"
     name = formats.format_of(path)
     if name == "tiff":
@@ -64,27 +63,48 @@ class Converting:
 
 
 @contextmanager
-def created(output: Output, like: Stack, dtype: np.dtype[Any], record: str = "") -> Iterator[Writable]:
+def created(output: Output, like: Stack, dtype: np.dtype[Any]) -> Iterator[Writable]:
     """A new file with the axes and calibration of `like`, to be filled block by block."""
     check_format(output.path, like, dtype)
     name = formats.format_of(output.path)
     assert name is not None
     create = writer.create_ome if _is_ome(output.path) else formats.module(name).create
-    with output.whole_or_absent() as temporary, create(temporary, like, dtype, record) as target:
+    with output.whole_or_absent() as temporary, create(temporary, like, dtype, like.extras.get("record", "")) as target:
         yield Converting(target, dtype, like.extras.get("nodata"))
 
 
 def write_stack(path: str | os.PathLike[str], stack: Stack, *, record: str = "") -> None:
-    """Save a stack, in the format that the suffix names.
+    """Save a stack, a block at a time. An existing file is replaced, unless the stack is read or computed from it.
 
-    An existing file is replaced, unless the stack is read or computed from it.
+    Parameters
+    ----------
+    path : path
+        Its suffix names the format: .tif, .ome.tif, .ome.zarr, .npy, .mrc or .png.
+    stack : Stack
+        With the axes and calibration to keep.
+    record : str, optional
+        A note for the file's header. By default a result says how it was made.
+
+    Examples
+    --------
+    >>> import numpy as np, tempfile, napari_esure as ne
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ne.write_stack(f"{folder}/movie.tif", ne.Stack(np.ones((5, 8, 8), "uint16"), "TYX", {"T": 0.5}))
+    ...     ne.open_stack(f"{folder}/movie.tif").scale
+    {'T': 0.5}
     """
-    finish(saving(Guard(stack.inputs, overwrite=True).claim(Path(path)), stack, record))
+    noted = replace(stack, extras={**stack.extras, "record": record}) if record else stack
+    finish(saving(Guard(stack.inputs, overwrite=True).claim(Path(path)), noted))
 
 
-def saving(output: Output, stack: Stack, record: str = "") -> Work[None]:
-    with created(output, stack, stack.dtype, record) as target:
+def saving(output: Output, stack: Stack, dtype: np.dtype[Any] | None = None) -> Work[None]:
+    with created(output, stack, stack.dtype if dtype is None else dtype) as target:
         yield from copying(stack, target)
+
+
+def in_memory(stack: Stack) -> Work[Stack]:
+    yield from copying(stack, data := np.empty(stack.shape, stack.dtype))
+    return replace(stack, data=data)
 
 
 def copying(stack: Stack, target: Writable) -> Work[None]:

@@ -20,11 +20,10 @@ from napari_esure.events import CurvePoint
 from napari_esure.networks.model import Model
 from napari_esure.noise import families
 from napari_esure.noise.model import NoiseModel
-from napari_esure.settings import Settings
+from napari_esure.settings import METHODS, NETWORKS, Settings
 
 FORMAT = 2
 LARGEST = 2**28  # bytes that are read; a model has a few million
-METHODS = {"esure": "eSURE", "sure": "SURE", "n2n": "Noise2Noise"}
 STARTS = {"shipped": "the shipped weights", "random": "random weights", "model": "the weights of an earlier model"}
 KEY = "napari_esure"
 
@@ -125,7 +124,7 @@ def _migrate_from_1(header: dict[str, Any], weights: dict[str, Tensor]) -> None:
 
 
 def _model(header: dict[str, Any], weights: dict[str, Tensor]) -> Model:
-    if header["network"] not in ("unet", "dncnn") or header["components"] not in (1, 2, 3):
+    if header["network"] not in NETWORKS or header["components"] not in (1, 2, 3):
         raise ValueError("unknown network")
     model = Model(header["network"], header["components"])
     model.load_state_dict(weights)

@@ -20,7 +20,7 @@ from napari_esure.plugin.layers import Snapshot
 from napari_esure.plugin.noise_widget import EDITS
 from napari_esure.plugin.work import Job
 from napari_esure.settings import NoiseSettings, Settings
-from napari_esure.workflows.batch import Applying, Folder, Reading
+from napari_esure.workflows.reading import Reading
 
 if TYPE_CHECKING:
     from napari_esure.denoiser import Denoiser
@@ -80,10 +80,11 @@ class ApplyWidget(Dock):
 
 
 def _loaded(model: Path | Denoiser, device: str) -> Denoiser:
+    from napari_esure.denoiser import Denoiser
     from napari_esure.networks.devices import choose_device
 
     if isinstance(model, Path):
-        return work.loaded(model, device)
+        return Denoiser.load(model, device=device)
     return replace(model, model=copy.deepcopy(model.model).to(choose_device(device)))
 
 
@@ -92,15 +93,16 @@ def _on_layers(model: Path | Denoiser, device: str, axes: str | None, sources: S
     for source in reversed(sources):  # the first is shown last
         settings = NoiseSettings(by_channel=source.state["metadata"].get(EDITS))
         restoration = yield from denoiser.prepare(source.stack(axes), settings)
-        yield from work.restoring(denoiser, restoration, source)
-        quality = yield from restoration.assess()
-        yield Notice(f"{source.name}: {restoration.job}. Estimated error: {quality or 'no useful estimate exists'}.")
+        outcome = yield from work.restoring(restoration, source)
+        yield Notice(f"{source.name}: {restoration.job}. {outcome.verdict}.")
 
 
 def _on_folder(model: Path | Denoiser, device: str, axes: str | None, source: Path, output: Path) -> Job:
+    from napari_esure.workflows.applying import Applying
+    from napari_esure.workflows.batch import Folder
+
     reading, denoiser = Reading(axes), _loaded(model, device)
     folder = Folder(output, reading, Applying(), Guard(denoiser.inputs))
     yield from folder.listing(reading.expand([source]))
-    yield from folder.restore(denoiser, Applying())
-    yield from folder.concluding()
+    yield from folder.restore(denoiser)
     yield Notice(f"{len(folder.outputs)} results are in {output}.")

@@ -31,8 +31,7 @@ def read_layers(path: str) -> list[LayerData]:
 
 
 def write_layer(path: str, data: Any, state: dict[str, Any]) -> list[str]:
-    snapshot = Snapshot(full_resolution(data, state["multiscale"]), state)
-    write_stack(path, snapshot.stack(), record=snapshot.backing.record if snapshot.backing else "")
+    write_stack(path, Snapshot(full_resolution(data, state["multiscale"]), state).stack())
     return [path]
 
 

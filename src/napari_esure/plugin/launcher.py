@@ -9,7 +9,7 @@ import napari
 
 from napari_esure.errors import InputError
 from napari_esure.plugin.files import cells, read_layers
-from napari_esure.workflows.batch import Reading
+from napari_esure.workflows.reading import Reading
 
 PLUGIN = "napari-esure"
 

@@ -35,7 +35,6 @@ class Backing:
     stack: Stack
     shown: Any
     decibels: bool = False
-    record: str = ""
     is_phase: bool = False
 
     def __deepcopy__(self, memo: Any) -> Backing:
@@ -156,9 +155,7 @@ def _viewable(stack: Stack, convert: Any = None) -> Any:
     return dask.array.from_array(lazy, chunks, name=False, fancy=False, meta=np.empty((0,) * len(chunks), dtype))
 
 
-def as_layers(
-    stack: Stack, look: dict[str, Any] | None = None, decibels: bool = False, record: str = ""
-) -> list[LayerData]:
+def as_layers(stack: Stack, look: dict[str, Any] | None = None, decibels: bool = False) -> list[LayerData]:
     """One layer; or, for complex data, a hidden phase and a magnitude, with the complex values behind both."""
     if look is None:
         stack = plane_last(stack)  # napari shows the last two axes
@@ -168,7 +165,7 @@ def as_layers(
         look = {"rgb": rgb, "axis_labels": [*axes], "scale": [stack.scale.get(a, 1) for a in axes], "units": units}
 
     def layer(shown: Any, name: str, is_phase: bool = False, **more: Any) -> LayerData:
-        backing = Backing(stack, shown, decibels, record, is_phase)
+        backing = Backing(stack, shown, decibels, is_phase)
         return shown, {**look, "name": name, "metadata": {BACKING: backing}, **more}, "image"
 
     if stack.dtype.kind != "c":

@@ -62,6 +62,4 @@ def _reconstructing(
     from napari_esure.reconstruction.job import Reconstruction
 
     job = Reconstruction(source.stack(axes), settings, **{kind: layer.stack() for kind, layer in given.items()})
-    yield from job.prepare()
-    result = yield from work.computed(job.stack, job.dtype, job.write, source.is_lazy)
-    yield work.shown_like(source, result, "reconstructed", linked="psf" in given, record=job.record)
+    yield from work.showing(source, "reconstructed", (yield from job.prepare()), linked="psf" in given)

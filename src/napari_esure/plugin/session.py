@@ -6,15 +6,13 @@ import os
 import shlex
 import subprocess
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.events import CurvePoint, Notice
 from napari_esure.garbage import no_garbage_collection
-from napari_esure.io import formats, writing
+from napari_esure.io import formats
 from napari_esure.io.guard import Guard, Output
 from napari_esure.io.inputs import as_companion
 from napari_esure.plugin import work
@@ -25,21 +23,13 @@ from napari_esure.settings import Settings, as_options
 
 if TYPE_CHECKING:
     from napari_esure.denoiser import Denoiser
-    from napari_esure.inference.error import ErrorEstimate
-    from napari_esure.inference.restoration import Restoration
+    from napari_esure.inference.outcome import Outcome
     from napari_esure.training.fit import Fit
 
 
 @dataclass(frozen=True)
 class Verdict:
     text: str
-
-
-@dataclass(frozen=True)
-class Outcome:
-    restoration: Restoration
-    result: Stack
-    quality: ErrorEstimate | None
 
 
 @dataclass
@@ -51,7 +41,7 @@ class Session:
     recording: Snapshot | None = None
     start_from: Path | None = None
     fit: Fit | None = field(default=None, init=False)
-    outcome: Outcome | None = field(default=None, init=False)
+    outcomes: list[tuple[Snapshot, Outcome]] = field(default_factory=list, init=False)
     _runs: list[bool] = field(default_factory=list, init=False)  # whether each ran to its end
 
     @property
@@ -77,41 +67,29 @@ class Session:
 
     def restoring(self) -> Job:
         assert self.fit is not None
-        assert self.denoiser is not None
         if not self._runs[-1]:
             self.fit.measure_optimism()
-        lines: list[str] = []
+        self.outcomes = []
         for number, source in reversed(list(enumerate(self.sources))):  # the first is shown last
-            restoration = self.fit.restoration(number)
-            result = yield from work.restoring(self.denoiser, restoration, source)
-            self.outcome = Outcome(restoration, result, (yield from restoration.assess(result)))
-            error = self.outcome.quality or "no useful estimate exists for these data"
-            lines.insert(0, f"{source.name}: {restoration.job}. Estimated error: {error}.")
-            yield Verdict("\n".join(lines))
+            self.outcomes.insert(0, (source, (yield from work.restoring(self.fit.restoration(number), source))))
+            yield Verdict("\n".join(f"{s.name}: {o.restoration.job}. {o.verdict}." for s, o in self.outcomes))
 
-    def showing(self, residual: bool) -> Job:
-        """The residual, or else the error map."""
-        from napari_esure.inference.residuals import check_residual
+    def showing_residuals(self) -> Job:
+        for source, outcome in reversed(self.outcomes):
+            yield from work.showing(source, "residual", outcome.residual(), linked=False, is_result=False)
+        checks = [check for _, outcome in self.outcomes for check in outcome.residual_checks()]
+        yield Notice("\n".join(check.text for check in checks), any(check.warning for check in checks))
 
-        assert self.outcome is not None
-        restoration, result, source = self.outcome.restoration, self.outcome.result, self.sources[0]
-        lazy = restoration.residual(result) if residual else restoration.error_map()
-        stack = yield from work.computed(lazy, lazy.dtype, partial(writing.copying, lazy), source.is_lazy)
-        yield replace(
-            work.shown_like(source, stack, "residual" if residual else "error", linked=False), is_result=False
-        )
-        if residual and (check := check_residual(restoration.surveys[0], result)):
-            yield Notice(str(check), not check.passed)
+    def showing_errors(self) -> Job:
+        for source, outcome in reversed(self.outcomes):
+            yield from work.showing(source, "error", outcome.restoration.error_map(), linked=False, is_result=False)
 
     def reporting(self, path: Path) -> Job:
         from napari_esure.workflows.report import write_report
 
-        assert self.denoiser is not None
-        assert self.outcome is not None
-        write_report(
-            self._claim(path), self.denoiser, self.outcome.restoration, self.outcome.result, self.outcome.quality
-        )
-        yield Notice(f"Saved {path}.")
+        source, outcome = self.outcomes[0]
+        write_report(self._claim(path), outcome)
+        yield Notice(f"Saved {path}, about {source.name}.")
 
     def saving(self, path: Path) -> Job:
         if self.denoiser is None:
@@ -143,10 +121,11 @@ class Session:
 
     def _new_fit(self) -> Fit:
         with no_garbage_collection():  # importing torch sets off several, each over all of napari's objects
+            from napari_esure.denoiser import Denoiser
             from napari_esure.training.fit import Fit, Source
 
         stacks = [source.stack(self.axes) for source in self.sources]
         pair = as_companion(self.pair and self.pair.stack(), stacks[0], "second exposure")
-        start = None if self.start_from is None else work.loaded(self.start_from)
+        start = None if self.start_from is None else Denoiser.load(self.start_from)
         recording = None if self.recording is None else self.recording.stack()
         return Fit([Source(stack, pair) for stack in stacks], self.settings, recording, start)

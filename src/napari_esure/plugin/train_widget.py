@@ -9,6 +9,7 @@ from napari.layers import Image
 from qtpy.QtCore import QTimer
 from qtpy.QtWidgets import QApplication, QCheckBox, QComboBox, QVBoxLayout, QWidget
 
+from napari_esure import settings
 from napari_esure.errors import InputError
 from napari_esure.events import CurvePoint
 from napari_esure.plugin.controls import (
@@ -31,7 +32,7 @@ from napari_esure.plugin.session import Session, Verdict
 from napari_esure.plugin.work import Job, NewLayers
 from napari_esure.settings import Settings
 
-METHODS = {"auto": "Automatic", "esure": "eSURE", "sure": "SURE", "n2n": "Noise2Noise"}
+METHODS = {"auto": "Automatic", **settings.METHODS}
 ADVANCED = (
     "noise",
     "speckle_scale",
@@ -109,7 +110,7 @@ class TrainWidget(Dock):
     def refresh(self) -> None:
         super().refresh()
         idle, trained = not self.runner.busy, self.session is not None and self.session.denoiser is not None
-        restored = self.session is not None and self.session.outcome is not None
+        restored = self.session is not None and bool(self.session.outcomes)
         self.start_button.setEnabled(idle)
         self.load_button.setEnabled(idle)
         begun = self.session is not None and self.session.fit is not None and self.session.fit.denoiser is not None
@@ -144,10 +145,10 @@ class TrainWidget(Dock):
         self.launch(self._session.restoring)
 
     def show_residual(self) -> None:
-        self.launch(lambda: self._session.showing(residual=True))
+        self.launch(self._session.showing_residuals)
 
     def show_error_map(self) -> None:
-        self.launch(lambda: self._session.showing(residual=False))
+        self.launch(self._session.showing_errors)
 
     def save_report(self, path: Path) -> None:
         self.launch(lambda: self._session.reporting(path))
@@ -198,8 +199,8 @@ class TrainWidget(Dock):
         if len(set(edits)) > 1:
             raise InputError("Noise values were edited for only some of these layers. Denoise those one at a time.")
         pair, recording = (choice.layer and Snapshot.of(choice.layer) for choice in (self.pair, self.recording))
-        settings, axes = Settings(**values, by_channel=edits[0]), self.axes.text().strip() or None
-        self.session = Session(sources, settings, axes, pair, recording, self._start_from)
+        chosen, axes = Settings(**values, by_channel=edits[0]), self.axes.text().strip() or None
+        self.session = Session(sources, chosen, axes, pair, recording, self._start_from)
         self._start_from, self._curve = None, []
         return self._training()
 
@@ -207,7 +208,7 @@ class TrainWidget(Dock):
         self._close_preview()
         self.verdict.clear()
         session, source = self._session, self._session.sources[0]
-        session.outcome = None
+        session.outcomes = []
         if (layer := self.original_of(source)) is not None and not (
             session.settings.merge and session.settings.repeats
         ):

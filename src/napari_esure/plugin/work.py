@@ -6,14 +6,14 @@ import functools
 import re
 import tempfile
 import uuid
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from napari_esure.data.stack import Array, Stack, Writable
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work
 from napari_esure.io import formats, writing
@@ -24,6 +24,7 @@ from napari_esure.plugin.layers import BACKING, MOST_IN_MEMORY, Backing, LayerDa
 
 if TYPE_CHECKING:
     from napari_esure.denoiser import Denoiser
+    from napari_esure.inference.outcome import Outcome
     from napari_esure.inference.restoration import Restoration
 
 Job: TypeAlias = Generator[Any, None, None]
@@ -53,17 +54,13 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="napari-esure-", ignore_cleanup_errors=True)
 
 
-def computed(like: Stack, dtype: np.dtype[Any], write: Callable[[Writable], Work[None]], lazy: bool) -> Work[Stack]:
+def computed(stack: Stack, on_disk: bool) -> Work[Stack]:
     """In memory, or on disk if the input was not in memory either."""
-    data: Array
-    if lazy or np.prod(like.shape, dtype=float) > 4 * MOST_IN_MEMORY:
-        path = Path(_scratch().name) / f"{uuid.uuid4().hex}.npy"
-        with writing.created(Guard().claim(path), like, dtype) as target:
-            yield from write(target)
-        data = np.load(path, mmap_mode="r")
-    else:
-        yield from write(data := np.empty(like.shape, dtype))
-    return like.derived(data)
+    if not on_disk and np.prod(stack.shape, dtype=float) <= 4 * MOST_IN_MEMORY:
+        return (yield from writing.in_memory(stack))
+    path = Path(_scratch().name) / f"{uuid.uuid4().hex}.npy"
+    yield from writing.saving(Guard().claim(path), stack)
+    return replace(stack, data=np.load(path, mmap_mode="r"))
 
 
 def contrast_of(data: Any) -> tuple[float, float]:
@@ -81,13 +78,13 @@ def contrast_of(data: Any) -> tuple[float, float]:
     return (low, high) if high > low else (low, low + 1)
 
 
-def shown_like(source: Snapshot, result: Stack, suffix: str, linked: bool = True, record: str = "") -> NewLayers:
+def shown_like(source: Snapshot, result: Stack, suffix: str, linked: bool = True, is_result: bool = True) -> NewLayers:
     """A result with its source's geometry; and its contrast too, if `linked`."""
     merged_away = len(source.data.shape) - len(result.shape)
     axes = source.stack().axes
     dropped = next((p for p, axis in enumerate(axes) if result.axes[p : p + 1] != axis), 0) if merged_away else None
     backing, named = source.backing, replace(result, name=f"{source.name} {suffix}")
-    layers = as_layers(named, source.look(dropped), bool(backing and backing.decibels), record)
+    layers = as_layers(named, source.look(dropped), bool(backing and backing.decibels))
     if dropped is None and result.axes != axes:  # the user corrected them
         for _, look, _ in layers:
             look["axis_labels"] = [*result.axes[: len(look["axis_labels"])]]
@@ -100,14 +97,20 @@ def shown_like(source: Snapshot, result: Stack, suffix: str, linked: bool = True
         steps = [2**level for level in range(1 + max(int(np.log2(max(data.shape[y : y + 2]) / 512)), 1))]
         levels = [data, *(data[(slice(None),) * y + (slice(None, None, step),) * 2] for step in steps[1:])]
         layers[-1] = levels, {**look, "multiscale": True}, kind
-    return NewLayers(layers, source, linked)
+    return NewLayers(layers, source, linked, is_result)
 
 
-def restoring(denoiser: Denoiser, restoration: Restoration, source: Snapshot) -> Generator[Any, None, Stack]:
-    result = yield from computed(restoration.result(), restoration.dtype, restoration.write, source.is_lazy)
-    suffix = restoration.surveys[0].channel.encoding.verb
-    yield shown_like(source, result, suffix, record=denoiser.record(restoration))
-    return result
+def showing(source: Snapshot, suffix: str, lazy: Stack, **how: bool) -> Generator[Any, None, Stack]:
+    stack = yield from computed(lazy, source.is_lazy)
+    yield shown_like(source, stack, suffix, **how)
+    return stack
+
+
+def restoring(restoration: Restoration, source: Snapshot) -> Generator[Any, None, Outcome]:
+    from napari_esure.inference import outcome
+
+    store = functools.partial(showing, source, restoration.surveys[0].channel.encoding.verb)
+    return (yield from outcome.restoring(restoration, store))
 
 
 def opening(path: Path) -> Job:
@@ -124,8 +127,8 @@ def saving(results: Sequence[Snapshot], path: Path, expected: int) -> Job:
     guard, stem = Guard((file for stack in stacks for file in stack.inputs), expected == 1), formats.stem(path)
     names = [f"{stem}_{re.sub(UNSAFE, '_', result.name)}{path.name[len(stem) :]}" for result in results]
     outputs = [guard.claim(path.with_name(name) if expected > 1 else path) for name in names]
-    for result, stack, output in zip(results, stacks, outputs, strict=True):
-        yield from writing.saving(output, stack, result.backing.record if result.backing else "")
+    for stack, output in zip(stacks, outputs, strict=True):
+        yield from writing.saving(output, stack)
     yield Notice(f"Saved {', '.join(str(output.path) for output in outputs)}.")
     if len(results) < expected:
         yield Notice(f"Only {len(results)} of the {expected} layers had been restored.", True)
@@ -133,12 +136,5 @@ def saving(results: Sequence[Snapshot], path: Path, expected: int) -> Job:
 
 def viewing(layers: Sequence[tuple[Any, Backing]]) -> Job:
     for layer, backing in layers:
-        shown, look, _ = as_layers(backing.stack, {}, backing.decibels, backing.record)[-1]
+        shown, look, _ = as_layers(backing.stack, {}, backing.decibels)[-1]
         yield NewView(layer, look["metadata"][BACKING], contrast_of(shown))
-
-
-def loaded(path: Path, device: str = "auto") -> Denoiser:
-    """With its file as an input of all that it makes."""
-    from napari_esure.denoiser import Denoiser
-
-    return replace(Denoiser.load(path, device=device), inputs=(path,))

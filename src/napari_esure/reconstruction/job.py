@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,12 +14,15 @@ from scipy import ndimage
 
 from napari_esure.analysis.survey import survey_stack
 from napari_esure.data.channel import Channel, Index, alpha_of, channels_of, moved
+from napari_esure.data.lazy import LazyArray
 from napari_esure.data.precision import needs_double
 from napari_esure.data.stack import Array, Stack, Writable
 from napari_esure.data.validity import blank, filled
 from napari_esure.errors import InputError
-from napari_esure.events import Notice, Work
+from napari_esure.events import Notice, Work, finish
+from napari_esure.inference.restoration import with_record
 from napari_esure.io.inputs import as_stack, reading_notices
+from napari_esure.io.writing import in_memory
 from napari_esure.networks.devices import choose_device
 from napari_esure.networks.model import starting_model
 from napari_esure.noise.estimation.mad import NORMAL_MAD
@@ -31,7 +32,7 @@ from napari_esure.reconstruction import solver
 from napari_esure.reconstruction.operators.convolution import Convolution
 from napari_esure.reconstruction.operators.fourier import Fourier
 from napari_esure.reconstruction.solver import LARGEST, Problem, in_sigmas
-from napari_esure.settings import NoiseSettings, ReconstructionSettings, as_options
+from napari_esure.settings import NoiseSettings, ReconstructionSettings
 
 WHOLE = slice(None), slice(None)
 FARTHEST_CENTRE = 0.35  # of a side; uncentred k-space peaks at 0.5, and partial Fourier well short of this
@@ -70,7 +71,7 @@ class Part:
 
 
 class Reconstruction:
-    """Checks on creation that the operator fits the stack; `prepare` measures, and `write` reconstructs."""
+    """Checks on creation that the operator fits the stack."""
 
     def __init__(self, stack: Stack, settings: ReconstructionSettings, psf: Any = None, mask: Any = None) -> None:
         kernel, files = _kernel(mask if psf is None else psf, stack)
@@ -88,16 +89,8 @@ class Reconstruction:
         if psf is None and stack.dtype.kind != "c":
             raise InputError(f"k-space is complex, but {stack.name} holds {stack.dtype}.")
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return np.result_type(*(channel.result_dtype for channel in self._channels))
-
-    @property
-    def record(self) -> str:
-        job = {"job": f"reconstructed ({type(self.operator).__name__})", "options": " ".join(as_options(self.settings))}
-        return json.dumps({"software": f"napari-esure {version('napari-esure')}", "source": self.stack.name, **job})
-
-    def prepare(self) -> Work[None]:
+    def prepare(self) -> Work[Stack]:
+        """The result, which is solved as a whole when it is stored or read."""
         yield from reading_notices(self.stack)
         if isinstance(self.operator, Fourier):
             for channel in self._channels:
@@ -119,8 +112,12 @@ class Reconstruction:
             yield Notice(f"{self.stack.name}: {noise}.")
         sigma = min(noise.sigma for noise in self._noise.values())
         self._channels = [replace(channel, precise=needs_double(channel, sigma)) for channel in self._channels]
+        dtype = np.result_type(*(channel.result_dtype for channel in self._channels))
+        data = LazyArray(self.stack.shape, dtype, lambda key: finish(in_memory(result)).read(key), self._write)
+        result = with_record(self.stack.derived(data), f"reconstructed ({type(self.operator).__name__})", self.settings)
+        return result
 
-    def write(self, target: Writable) -> Work[None]:
+    def _write(self, target: Writable) -> Work[None]:
         parts = [part for channel in self._channels if channel.place in self._noise for part in self._parts(channel)]
         every = math.ceil(len(parts) / max(TRAINING_PIXELS // math.prod(self._shape), 1))
         model = starting_model("unet", self._channels[0].encoding.components).to(self.device)

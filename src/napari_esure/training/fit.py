@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from napari_esure.analysis.merging import merging
-from napari_esure.analysis.survey import Auxiliary, Survey, survey_stack
+from napari_esure.analysis.merging import merged_if_asked
+from napari_esure.analysis.survey import Survey, survey_stack
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser, calibrated
 from napari_esure.errors import InputError
@@ -102,7 +102,7 @@ class Fit:
         denoiser, surveys = self.denoiser, self.surveys[number]
         assert denoiser is not None
         passes = passes or passes_for(surveys[0].channel.stack)
-        return Restoration(denoiser.model, surveys, passes, self._optimism, denoiser.inputs)
+        return Restoration(denoiser.model, denoiser.description, surveys, passes, self._optimism, denoiser.inputs)
 
     def measure_optimism(self) -> None:
         """A run that reaches its end does this itself."""
@@ -148,10 +148,8 @@ class Fit:
             settings = replace(settings, noise="gaussian")
         for source in list(self.sources):
             yield from reading_notices(source.stack)
-            stack, auxiliary = source.stack, Auxiliary(source.pair, self.settings.repeats, self.recording)
             try:
-                if self.settings.merge:
-                    stack, auxiliary = (yield from merging(stack, self.settings, auxiliary)), Auxiliary()
+                stack, auxiliary = yield from merged_if_asked(source.stack, self.settings, source.pair, self.recording)
                 surveys.append((yield from survey_stack(stack, settings, auxiliary, joint)))
             except Exception as error:
                 yield from self._skip(source, error)

@@ -1,4 +1,4 @@
-"""Files in, files out: what the command line and the Apply widget do with paths."""
+"""Many files into one folder: going on after an interruption, and past a file that fails."""
 
 from __future__ import annotations
 
@@ -6,97 +6,25 @@ import contextlib
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from napari_esure.analysis.survey import NO_AUXILIARY, Auxiliary
 from napari_esure.data.stack import Stack
+from napari_esure.denoiser import Denoiser
 from napari_esure.errors import InputError, cause
 from napari_esure.events import Notice, Progress, T, Work
 from napari_esure.io import formats, writing
-from napari_esure.io.guard import Guard, Output, Taken, remove_abandoned
-from napari_esure.io.inputs import as_companion, noise_recording, reading_notices
-from napari_esure.io.reading import image_files, is_folder, open_stack
-from napari_esure.settings import NoiseSettings
+from napari_esure.io.guard import Guard, Taken, remove_abandoned
+from napari_esure.io.reading import is_folder
+from napari_esure.workflows.applying import Applying
 from napari_esure.workflows.journal import Journal, contents, key_of
-
-if TYPE_CHECKING:
-    from napari_esure.denoiser import Denoiser
-    from napari_esure.inference.restoration import Restoration
+from napari_esure.workflows.reading import Reading
 
 MODEL_NAME = "model.safetensors"
-Opener: TypeAlias = Callable[[Path], Work[tuple[Stack, Auxiliary]]]
-
-
-@dataclass(frozen=True)
-class Reading:
-    axes: str | None = None
-    image: str | None = None
-    as_stack: bool = False
-
-    def open(self, path: Path) -> Stack:
-        return open_stack(path, axes=self.axes, image=self.image)
-
-    def companion(self, path: Path | None, like: Stack, role: str) -> Stack | None:
-        """In a file of several images, the one that is chosen for the input."""
-        other = None if path is None else open_stack(path)
-        if path is not None and other is not None and other.images:
-            other = open_stack(path, image=self.image)
-        return as_companion(other, like, role)
-
-    def expand(self, inputs: Sequence[Path]) -> list[Path]:
-        """A folder stands for its image files, unless it is read as one stack."""
-        for path in inputs:
-            if not path.exists():
-                raise InputError(f"{path} does not exist.")
-        lists = [image_files(path) if is_folder(path) and not self.as_stack else [path] for path in inputs]
-        return list(dict.fromkeys(path for paths in lists for path in paths))
-
-    def is_batch(self, inputs: Sequence[Path]) -> bool:
-        return len(inputs) > 1 or (is_folder(inputs[0]) and not self.as_stack)
-
-
-@dataclass(frozen=True)
-class Applying:
-    """How results are made and written."""
-
-    noise: NoiseSettings = field(default_factory=NoiseSettings)
-    noise_from: Path | None = None
-    noise_region: tuple[int, int, int, int] | None = None
-    passes: int | None = None
-    same_dtype: bool = False
-
-    def dtype(self, stack: Stack, result: np.dtype[Any]) -> np.dtype[Any]:
-        """A despeckled complex image is an intensity, whatever the input's type was."""
-        stored = stack.extras.get("dtype", stack.dtype)
-        return stored if self.same_dtype and (stored.kind == "c") == (result.kind == "c") else result
-
-    @property
-    def inputs(self) -> tuple[Path, ...]:
-        return () if self.noise_from is None else open_stack(self.noise_from).files
-
-    def recording(self, stack: Stack) -> Stack | None:
-        return noise_recording(stack, self.noise_from, self.noise_region)
-
-    def prepare(self, denoiser: Denoiser, stack: Stack, auxiliary: Auxiliary = NO_AUXILIARY) -> Work[Restoration]:
-        return denoiser.prepare(stack, self.noise, replace(auxiliary, recording=self.recording(stack)), self.passes)
-
-
-def write_result(
-    denoiser: Denoiser, restoration: Restoration, output: Output, how: Applying, computed: Stack | None = None
-) -> Work[None]:
-    dtype = how.dtype(restoration.stack, restoration.dtype)
-    if dtype.kind in "iu" and any(0 < survey.noise[0].sigma < 2 for survey in restoration.surveys):
-        yield Notice(
-            f"{output.path.name}: with noise of under two counts, rounding to integers spoils the result. Use float32.",
-            True,
-        )
-    with writing.created(output, restoration.stack, dtype, denoiser.record(restoration)) as target:
-        yield from restoration.write(target) if computed is None else writing.copying(computed, target)
 
 
 class Written(NamedTuple):
@@ -110,13 +38,14 @@ class Task:
     """One image of a batch. `inputs` are its files and its second exposure's; `stem` names a TIFF of its result."""
 
     file: Path
+    pair: Path | None
     stem: str
     inputs: tuple[Path, ...]
 
     def name(self, like: Stack, dtype: np.dtype[Any]) -> str:
         """The input's, if its format can hold the result."""
         tiffs = [self.stem + suffix for suffix in (".ome.tif", ".tif")]
-        names = [self.file.name, *tiffs[self.file.suffix.lower() in writing.WRITTEN :]]
+        names = [self.file.name, *tiffs[formats.is_written(self.file) :]]
         return next(name for name in names if not writing.obstacle(Path(name), like, dtype))
 
 
@@ -129,20 +58,17 @@ class Recipe:
     how: Applying
     key: str
 
-    def follow(self, denoiser: Denoiser, task: Task, guard: Guard, open_input: Opener | None = None) -> Work[Written]:
+    def follow(self, denoiser: Denoiser, task: Task, guard: Guard) -> Work[Written]:
         journal, key = Journal(self.folder), key_of(self.key, contents(task.inputs))
         if not guard.overwrite and (done := journal.find(key)):
             return Written(self.folder / done["name"], done["job"], was_there=True)
-        stack, auxiliary = (
-            (yield from open_input(task.file)) if open_input else (self.reading.open(task.file), NO_AUXILIARY)
-        )
-        yield from reading_notices(stack)
-        restoration = yield from self.how.prepare(denoiser, stack, auxiliary)
+        stack = self.reading.open(task.file)
+        restoration = yield from self.how.prepare(denoiser, stack, self.reading.companion(task.pair, stack))
         path = self.folder / task.name(restoration.stack, self.how.dtype(stack, restoration.dtype))
         if path.exists() and not guard.overwrite:
             raise Taken(f"{path} exists, but not from today's input, this model and these options. Use --overwrite.")
         output = journal.noting(guard.claim(path), key, job=restoration.job)
-        yield from write_result(denoiser, restoration, output, self.how)
+        yield from self.how.write(restoration, restoration.result(), output)
         return Written(path, restoration.job)
 
 
@@ -155,7 +81,7 @@ class Folder:
         self.tasks: list[Task] = []
         self.written: list[Written] = []
         self.failures: dict[Path, str] = {}
-        self._planned: dict[Path, Path] = {}
+        self._planned: list[Path] = []
 
     @property
     def job(self) -> str:
@@ -179,11 +105,18 @@ class Folder:
                 if file.resolve() not in covered:  # by a set of files that is listed already
                     stack = self.reading.open(file)
                     covered |= {member.resolve() for member in stack.files}
-                    pair = self.reading.companion(pairs.get(file), stack, "second exposure")
+                    pair = self.reading.companion(pairs.get(file), stack)
                     stem = formats.stem(file) if stems[formats.stem(file).lower()] == 1 else file.name
-                    self.tasks.append(Task(file, stem, (*stack.files, *(pair.files if pair else ()))))
+                    self.tasks.append(
+                        Task(
+                            stack.files[0],
+                            pair.files[0] if pair else None,
+                            stem,
+                            (*stack.files, *(pair.files if pair else ())),
+                        )
+                    )
                     dtype = self.how.dtype(stack, np.dtype(np.float32))
-                    self._planned[file] = self.path / self.tasks[-1].name(stack, dtype)
+                    self._planned.append(self.path / self.tasks[-1].name(stack, dtype))
             except Exception as error:
                 self.fail(file, error)
         members = (member for task in self.tasks for member in task.inputs)
@@ -210,7 +143,7 @@ class Folder:
 
     def check_free(self) -> None:
         """Before training, whose results could otherwise not be written."""
-        for path in self._planned.values():
+        for path in self._planned:
             if path.exists() and not self.guard.overwrite:
                 raise InputError(
                     f"{path} exists, from a run with other settings or inputs. "
@@ -240,20 +173,21 @@ class Folder:
                 key = f"model-{training}-{denoiser.fingerprint}"
                 return denoiser.write(self.journal.noting(output, key, trained_on=trained_on))
 
-    def recipe(self, denoiser: Denoiser, how: Applying, *more: object) -> Recipe:
-        key = key_of(denoiser.fingerprint, self.reading, replace(how, noise_from=None), contents(how.inputs), *more)
-        return Recipe(self.path, self.reading, how, key)
+    def recipe(self, denoiser: Denoiser) -> Recipe:
+        key = key_of(denoiser.fingerprint, self.reading, replace(self.how, noise_from=None), contents(self.how.inputs))
+        return Recipe(self.path, self.reading, self.how, key)
 
-    def restore(self, denoiser: Denoiser, how: Applying, open_input: Opener | None = None) -> Work[None]:
-        """Go on past a file that fails, and keep its cause in `failures`."""
-        recipe = self.recipe(denoiser, how, open_input is None)
+    def restore(self, denoiser: Denoiser) -> Work[None]:
+        """Go on past a file that fails, and name the failures at the end."""
+        recipe = self.recipe(denoiser)
         for number, task in enumerate(self.tasks):
             yield Progress("Restoring", number / len(self.tasks))
             try:
-                work = recipe.follow(denoiser, task, self.guard, open_input)
+                work = recipe.follow(denoiser, task, self.guard)
                 self.written.append((yield from _as_part(work, number, len(self.tasks))))
             except Exception as error:
                 self.fail(task.file, error)
+        yield from self.concluding()
 
     def fail(self, file: Path, error: BaseException) -> None:
         self.failures[file] = str(error) if isinstance(error, InputError | FloatingPointError) else cause(error)

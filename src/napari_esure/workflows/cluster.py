@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -19,10 +19,13 @@ from napari_esure.denoiser import Denoiser
 from napari_esure.errors import InputError
 from napari_esure.events import Event, Notice, Progress, Work, finish
 from napari_esure.inference.predictor import Predictor
+from napari_esure.inference.restoration import Restoration
 from napari_esure.io import ome_zarr, writing
 from napari_esure.io.common import optional
 from napari_esure.io.guard import Guard, Output, remove_abandoned
-from napari_esure.workflows.batch import Applying, Folder, Reading, Recipe, Task, Written
+from napari_esure.workflows.applying import Applying
+from napari_esure.workflows.batch import Folder, Recipe, Task, Written
+from napari_esure.workflows.reading import Reading
 
 PLANES_A_TASK = 16
 
@@ -43,58 +46,51 @@ class Cluster:
         with client:
             yield client
 
-    def restore_folder(self, folder: Folder, denoiser: Denoiser, how: Applying) -> Work[None]:
-        how = replace(how, noise_from=how.noise_from and how.noise_from.absolute())
-        recipe = replace(folder.recipe(denoiser, how, True), folder=folder.path.absolute())
-        with self._client() as client:
-            files = {}
-            for task in folder.tasks:
-                placed = replace(task, file=task.file.absolute(), inputs=tuple(map(Path.absolute, task.inputs)))
-                files[client.submit(_file, self._model, recipe, placed, folder.guard.overwrite, pure=False)] = task.file
-            yield Progress("Restoring on the cluster", 0)
-            for count, future in enumerate(optional("distributed").as_completed(files, loop=client.loop), 1):
-                if (error := future.exception()) is not None:
-                    folder.fail(files[future], error)
-                else:
-                    written, notices = future.result()
-                    folder.written.append(written)
-                    yield from notices
-                yield Progress("Restoring on the cluster", count / len(files))
-        remove_abandoned(folder.path)
+    def restore_folder(self, folder: Folder, denoiser: Denoiser) -> Work[None]:
+        how = replace(folder.how, noise_from=folder.how.noise_from and folder.how.noise_from.absolute())
+        recipe = replace(folder.recipe(denoiser), folder=folder.path.absolute(), how=how)
 
-    def restore_zarr(
-        self, denoiser: Denoiser, source: Path, output: Output, reading: Reading, how: Applying
-    ) -> Work[str]:
-        """Returns the job that was done."""
-        stack = reading.open(source)
+        def collect(future: Any) -> Work[None]:
+            if (error := future.exception()) is not None:
+                return folder.fail(files[future], error)
+            written, notices = future.result()
+            folder.written.append(written)
+            yield from notices
+
+        with self._client() as client:
+            submit = functools.partial(client.submit, _file, self._model, recipe, folder.guard.overwrite, pure=False)
+            files = {submit(task): task.file for task in folder.tasks}
+            yield from _awaiting(client, [*files], collect)
+        remove_abandoned(folder.path)
+        yield from folder.concluding()
+
+    def restore_zarr(self, restoration: Restoration, output: Output, reading: Reading, how: Applying) -> Work[None]:
+        stack, source = restoration.result(), restoration.stack.files[0]
         if output.path.suffix.lower() != ".zarr" or alpha_of(stack):
             raise InputError("One image is spread over a cluster only into an .ome.zarr, and only without alpha.")
-        restoration = yield from how.prepare(denoiser, stack)
-        dtype, record = how.dtype(stack, restoration.dtype), denoiser.record(restoration)
+        dtype = how.dtype(stack, stack.dtype)
         placeholder = Stack(np.broadcast_to(0, (1, 1)), "YX")  # workers open the input themselves
-        with output.whole_or_absent() as temporary, self._client() as client:
-            writing.check_format(output.path, stack, dtype)
-            with ome_zarr.create(temporary, stack, dtype, record):
-                tasks = [
-                    client.submit(
-                        _chunks,
-                        self._model,
-                        (source.absolute(), reading, temporary.resolve(), dtype),
-                        replace(survey, channel=replace(survey.channel, stack=placeholder)),
-                        restoration.passes,
-                        indices,
-                        box,
-                        pure=False,
-                    )
-                    for survey in restoration.surveys
-                    for indices, box in _shares(survey)
-                ]
-                yield Progress("Restoring on the cluster", 0)
-                for count, task in enumerate(optional("distributed").as_completed(tasks, loop=client.loop), 1):
-                    if (error := task.exception()) is not None:
-                        raise InputError(f"A worker failed: {error}") from error
-                    yield Progress("Restoring on the cluster", count / len(tasks))
-        return restoration.job
+        with (
+            output.whole_or_absent() as temporary,
+            ome_zarr.create(temporary, stack, dtype, stack.extras["record"]),
+            self._client() as client,
+        ):
+            files = source, reading, temporary.resolve(), dtype
+            submit = functools.partial(client.submit, _chunks, self._model, files, restoration.passes, pure=False)
+            bare = (replace(s, channel=replace(s.channel, stack=placeholder)) for s in restoration.surveys)
+            yield from _awaiting(client, [submit(s, *share) for s in bare for share in _shares(s)], _raise_failure)
+
+
+def _awaiting(client: Any, futures: Sequence[Any], collect: Callable[[Any], Iterable[Event]]) -> Work[None]:
+    for count, future in enumerate(optional("distributed").as_completed(futures, loop=client.loop), 1):
+        yield from collect(future)
+        yield Progress("Restoring on the cluster", count / len(futures))
+
+
+def _raise_failure(future: Any) -> Iterable[Event]:
+    if (error := future.exception()) is not None:
+        raise InputError(f"A worker failed: {error}") from error
+    return ()
 
 
 def _shares(survey: Survey) -> Iterator[tuple[list[Index], Box]]:
@@ -113,14 +109,14 @@ def _loaded(path: Path, fingerprint: str, device: str) -> Denoiser:
     return denoiser
 
 
-def _file(model: Any, recipe: Recipe, task: Task, overwrite: bool) -> tuple[Written, list[Event]]:
+def _file(model: Any, recipe: Recipe, overwrite: bool, task: Task) -> tuple[Written, list[Event]]:
     events: list[Event] = []
     guard = Guard([model[0], *task.inputs, *recipe.how.inputs], overwrite)
     written = finish(recipe.follow(_loaded(*model), task, guard), events.append)
     return written, [event for event in events if isinstance(event, Notice)]
 
 
-def _chunks(model: Any, files: Any, survey: Survey, passes: int, indices: Sequence[Index], box: Box) -> None:
+def _chunks(model: Any, files: Any, passes: int, survey: Survey, indices: Sequence[Index], box: Box) -> None:
     source, reading, output, dtype = files
     channel = replace(survey.channel, stack=reading.open(source))
     predictor = Predictor(_loaded(*model).model, replace(survey, channel=channel), passes)

@@ -1,0 +1,41 @@
+"""Showing a run that trains or restores, and its summary."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+from napari_esure.cli.console import answer, say, show
+from napari_esure.events import Work
+from napari_esure.settings import METHODS
+
+if TYPE_CHECKING:
+    from napari_esure.workflows.runs import Run, Summary
+
+
+def show_run(run: Run, work: Work[Summary], as_json: bool, with_residual: bool = False) -> None:
+    start = time.perf_counter()
+    try:
+        summary = show(work)
+    except KeyboardInterrupt:
+        if path := run.rescue():
+            say(f"The best model so far is saved as {path}")
+        raise
+    about, error, outputs = summary.denoiser.description, summary.error, summary.outputs
+    device, seconds = next(summary.denoiser.model.parameters()).device.type, time.perf_counter() - start
+    fields = {"job": summary.job, "method": about.method, "device": device, "steps": about.steps, "seconds": seconds}
+    fields |= {
+        "training_seconds": about.seconds,
+        "estimated_psnr": error and error.psnr,
+        "outputs": [*map(str, outputs)],
+    }
+    fields["estimated_rmse"] = error and {"value": error.value, "low": error.low, "high": error.high}
+    where = outputs[0] if len(outputs) == 1 else f"{len(outputs)} files in {outputs[0].parent}"
+    lines = [f"{where}: {summary.job} ({METHODS[about.method]}, {about.steps} steps; {seconds:.0f} s on {device})"]
+    lines += [summary.outcome.verdict] if summary.outcome else [f"Estimated error: {error}"] * bool(error)
+    if summary.true_rmse is not None:
+        fields["true_rmse"] = summary.true_rmse
+        lines.append(f"True error: RMSE {summary.true_rmse:.3g}")
+    if summary.outcome and with_residual:
+        lines += [check.text for check in summary.outcome.residual_checks()]
+    answer(as_json, fields, "\n".join(lines))

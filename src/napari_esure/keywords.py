@@ -1,0 +1,45 @@
+"""The settings as keyword arguments, so that an editor can offer them. `settings` defines what they mean."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+from napari_esure.settings import Family, Network
+
+
+class NoiseKeywords(TypedDict, total=False):
+    noise: Literal["auto", Family]
+    sigma: float | None
+    gain: float | None
+    intercept: float | None
+    skew: float | None
+    read_noise: float | None
+    correlation: tuple[float, float] | None
+    stripes: tuple[float, float] | None
+    looks: float | None
+    speckle_scale: Literal["auto", "intensity", "amplitude", "db"]
+    by_channel: str | None
+
+
+class _RunKeywords(TypedDict, total=False):
+    time: float | None
+    steps: int | None
+    seed: int
+    device: str
+
+
+class TrainingKeywords(NoiseKeywords, _RunKeywords, total=False):
+    method: Literal["auto", "esure", "sure", "n2n"]
+    repeats: str | None
+    merge: bool
+    blind: tuple[float, float] | None
+    network: Network
+    from_scratch: bool
+    divergence: Literal["auto", "added-noise", "finite-difference", "exact"]
+    epsilon: float
+    batch: int | None
+
+
+class ReconstructionKeywords(_RunKeywords, total=False):
+    sigma: float | None
+    regulariser: float

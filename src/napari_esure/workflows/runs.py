@@ -1,0 +1,219 @@
+"""What `denoise`, `train` and `apply` do with files."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from napari_esure.analysis.merging import without_axis
+from napari_esure.data.stack import Stack
+from napari_esure.denoiser import Denoiser
+from napari_esure.errors import InputError
+from napari_esure.events import Notice, T, Work
+from napari_esure.inference.error import ErrorEstimate, assess
+from napari_esure.inference.outcome import Outcome, restoring
+from napari_esure.inference.residuals import true_rmse
+from napari_esure.inference.restoration import Restoration
+from napari_esure.io import formats, writing
+from napari_esure.io.guard import Guard, Output
+from napari_esure.io.inputs import has_region
+from napari_esure.noise import family
+from napari_esure.settings import Settings
+from napari_esure.training.fit import Fit, Source
+from napari_esure.workflows.applying import Applying
+from napari_esure.workflows.batch import MODEL_NAME, Folder
+from napari_esure.workflows.cluster import Cluster
+from napari_esure.workflows.journal import contents, digest, key_of
+from napari_esure.workflows.reading import Reading
+from napari_esure.workflows.report import write_report
+
+MOST_TRAINING_FILES = 200  # each still gives training a few hundred pixels square
+MOST_ASSESSED_FILES = 12  # which share the pixels that the error is estimated on
+MOST_KEPT = 30_000_000  # values, 120 MB; a result this small is kept, so that it is computed only once
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One file has an `outcome`, and a batch only an `error`."""
+
+    denoiser: Denoiser
+    outputs: Sequence[Path]
+    job: str
+    error: ErrorEstimate | None = None
+    outcome: Outcome | None = None
+    true_rmse: float | None = None
+
+
+class Run:
+    def __init__(
+        self,
+        inputs: Sequence[Path],
+        reading: Reading,
+        how: Applying,
+        overwrite: bool,
+        pair: Path | None = None,
+        reference: Path | None = None,
+        start_from: Path | None = None,
+    ) -> None:
+        self.reading, self.how, self.start_from = reading, how, start_from
+        self.files, self.is_batch = [path.absolute() for path in reading.expand(inputs)], reading.is_batch(inputs)
+        self.pairs = reading.matched(self.files, pair, "--pair")
+        self.references = reading.matched(self.files, reference, "--reference")
+        self._shared = [*how.inputs, *filter(None, [start_from])]
+        self.guard = Guard([*self.files, *self.pairs.values(), *self.references.values(), *self._shared], overwrite)
+        self._unsaved: tuple[Fit, Output | Path] | None = None  # and its output, or a name to save it beside
+
+    def train(self, path: Path, settings: Settings) -> Work[Summary]:
+        sources = yield from self._sources(self.files)
+        _, denoiser = yield from self._training([*sources.values()], settings, path, path)
+        return Summary(denoiser, [path], "trained")
+
+    def denoise(self, path: Path, extras: dict[str, Path], settings: Settings, model: Path | None) -> Work[Summary]:
+        """`extras` name the files for any of "report", "residual" and "error_map"."""
+        if self.is_batch:
+            return (yield from self._denoise_folder((yield from self._folder(path, extras)), settings, model))
+        source = self._source(self.files[0])
+        like, keeps_phase = source.stack, settings.kind == "auto" or family(settings.kind).is_additive
+        if settings.merge and settings.repeats and like.axes.count(settings.repeats) == 1:
+            like = without_axis(like, like.axes.index(settings.repeats))
+        outputs = self._claim(path, extras, like, keeps_phase)
+        fit, denoiser = yield from self._training([source], settings, model, path)
+        return (yield from self._deliver(denoiser, fit.restoration(passes=self.how.passes), outputs, source.reference))
+
+    def apply(
+        self, model: Path, path: Path, extras: dict[str, Path], device: str, scheduler: str | None
+    ) -> Work[Summary]:
+        denoiser = Denoiser.load(model, device="cpu" if scheduler else device)
+        self.guard.protect([model])
+        cluster = Cluster(scheduler, model, denoiser.fingerprint, device) if scheduler else None
+        if self.is_batch:
+            folder = yield from self._folder(path, extras)
+            yield from cluster.restore_folder(folder, denoiser) if cluster else folder.restore(denoiser)
+            return Summary(denoiser, folder.outputs, folder.job)
+        stack = self._source(self.files[0]).stack
+        outputs = self._claim(path, extras, stack, keeps_phase=not denoiser.encoding.has_offset)
+        if cluster and extras:
+            raise InputError("A report, residual or error map is not made on a cluster; run those locally.")
+        restoration = yield from self.how.prepare(denoiser, stack)
+        if cluster is None:
+            return (yield from self._deliver(denoiser, restoration, outputs))
+        yield from cluster.restore_zarr(restoration, outputs["result"], self.reading, self.how)
+        return Summary(denoiser, [path], restoration.job)
+
+    def rescue(self) -> Path | None:
+        """After an interruption: save the best model so far, if it is not saved yet."""
+        if self._unsaved is None or (denoiser := self._unsaved[0].trained) is None:
+            return None
+        if isinstance(output := self._unsaved[1], Path):
+            stem = output.with_name(formats.stem(output))
+            names = (Path(f"{stem}.interrupted{number or ''}.safetensors") for number in itertools.count())
+            output = self.guard.claim(next(name for name in names if not name.exists()), overwrite=False)
+        denoiser.write(output)
+        return output.path
+
+    def _folder(self, path: Path, extras: dict[str, Path]) -> Work[Folder]:
+        if extras:
+            raise InputError("A report, residual or error map describes one input; give a single file.")
+        folder = Folder(path, self.reading, self.how, self.guard)
+        yield from folder.listing(self.files, self.pairs, [*self.references.values()])
+        return folder
+
+    def _denoise_folder(self, folder: Folder, settings: Settings, model: Path | None) -> Work[Summary]:
+        usual = folder.path / MODEL_NAME
+        model = None if model is None or model.resolve() == usual.resolve() else model
+        training = key_of(replace(settings, device="auto"), self.reading, self.how.noise_region, contents(self._shared))
+        if earlier := folder.earlier_model(training):
+            yield Notice(f"Going on with {earlier}.")
+            if model is not None and not (model.is_file() and digest(model) == digest(earlier)):
+                self.guard.claim(model).write_bytes(earlier.read_bytes())
+            yield from folder.restore(denoiser := Denoiser.load(earlier, device=settings.device))
+            return Summary(denoiser, folder.outputs, folder.job)
+        folder.check_free()
+        tasks = {task.file: task for task in folder.tasks}
+        sources = yield from self._sources([*tasks] or self.files)
+        trained_on = {file.name: contents(tasks[file].inputs) for file in sources}
+        fit, denoiser = yield from self._training([*sources.values()], settings, model, usual)
+        folder.keep_model(denoiser, training, trained_on)
+        self._unsaved = None
+        yield from folder.restore(denoiser)
+        numbers = _evenly(range(len(fit.surveys)), MOST_ASSESSED_FILES)
+        predictors = [each for number in numbers for each in fit.restoration(number, self.how.passes).predictors()]
+        error = yield from assess(predictors, denoiser.description.optimism)
+        return Summary(denoiser, folder.outputs, folder.job, error)
+
+    def _training(
+        self, sources: list[Source], settings: Settings, model: Path | None, beside: Path
+    ) -> Work[tuple[Fit, Denoiser]]:
+        output = None if model is None else self.guard.claim(model)
+        start = None if self.start_from is None else Denoiser.load(self.start_from, device=settings.device)
+        stacks, region = [source.stack for source in sources], self.how.noise_region
+        recording = self.how.recording(max(stacks, key=lambda stack: region is None or has_region(stack, region)))
+        fit = Fit(sources, settings, recording, start, skips_failures=self.is_batch)
+        self._unsaved = fit, output or beside
+        denoiser = yield from fit.run()
+        if output is not None:
+            denoiser.write(output)
+            self._unsaved = None
+        return fit, denoiser
+
+    def _deliver(
+        self, denoiser: Denoiser, restoration: Restoration, outputs: dict[str, Output], reference: Stack | None = None
+    ) -> Work[Summary]:
+        def store(result: Stack) -> Work[Stack]:
+            if math.prod(result.shape) <= MOST_KEPT:
+                result = yield from writing.in_memory(result)
+            yield from self.how.write(restoration, result, outputs["result"])
+            return result
+
+        outcome = yield from restoring(restoration, store)
+        if outcome.error and self.how.dtype(restoration.stack, restoration.dtype).kind in "iu":
+            outcome = replace(outcome, error=outcome.error.after_rounding())
+        for name, stack in (("residual", outcome.residual()), ("error_map", restoration.error_map())):
+            if name in outputs:
+                yield from writing.saving(outputs[name], stack)
+        if "report" in outputs:
+            write_report(outputs["report"], outcome)
+        truth = None
+        if reference is not None and reference.shape == outcome.result.shape:
+            truth = true_rmse(restoration.surveys, outcome.result, reference)
+        return Summary(denoiser, [outputs["result"].path], restoration.job, outcome.error, outcome, truth)
+
+    def _source(self, file: Path) -> Source:
+        stack = self.reading.open(file)
+        pair = self.reading.companion(self.pairs.get(file), stack)
+        source = Source(stack, pair, self.reading.companion(self.references.get(file), stack, "reference"))
+        self.guard.protect(source.inputs)
+        return source
+
+    def _sources(self, files: Sequence[Path]) -> Work[dict[Path, Source]]:
+        sources: dict[Path, Source] = {}
+        files, covered = _evenly(files, MOST_TRAINING_FILES), set[Path]()
+        for file in files:
+            try:
+                if file.resolve() not in covered:
+                    sources[file] = self._source(file)
+                    covered |= {member.resolve() for member in sources[file].stack.files}
+            except InputError as error:
+                if not sources and file == files[-1]:
+                    raise
+                yield Notice(f"Not training on {file.name}: {error}", True)
+        return sources
+
+    def _claim(self, path: Path, extras: dict[str, Path], like: Stack, keeps_phase: bool) -> dict[str, Output]:
+        """Before the work, so that a name or a format that will not do costs none."""
+        outputs = {name: self.guard.claim(each) for name, each in ({"result": path} | extras).items()}
+        real = np.dtype(np.float32)
+        dtype = np.dtype(np.complex64) if keeps_phase and like.dtype.kind == "c" else real
+        for name, held in (("result", self.how.dtype(like, dtype)), ("residual", dtype), ("error_map", real)):
+            if name in outputs:
+                writing.check_format(outputs[name].path, like, held)
+        return outputs
+
+
+def _evenly(items: Sequence[T], most: int) -> Sequence[T]:
+    return items[:: math.ceil(len(items) / most)]

@@ -1,0 +1,49 @@
+"""A family of noise for the tests: σ = scale × brightness ** (1 / 4)."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from napari_esure.noise.batch import BatchNoise
+from napari_esure.noise.model import NoiseModel
+
+
+@dataclass(frozen=True)
+class RootBatch(BatchNoise):
+    at_level: object
+    level: object
+
+    def variance(self, x):
+        return self.at_level * self._relative(x).sqrt()
+
+    def times(self, factor):
+        return replace(self, at_level=self.at_level * factor)
+
+    def stabilise(self, y):
+        return 4 / 3 * self.level * self._relative(y) ** 0.75 / self.at_level.sqrt()
+
+    def unstabilise(self, u):
+        return ((0.75 * u * self.at_level.sqrt() / self.level).clamp(min=1e-3) ** (4 / 3) - 1) * self.level
+
+    def skewness(self, y):
+        return 0 * y
+
+    def _relative(self, x):
+        return (1 + x / self.level).clamp(min=1e-3)
+
+
+class Root(NoiseModel):
+    model, batch = "root", RootBatch
+
+    @classmethod
+    def fit(cls, curve, level, gain):
+        return cls(level, float(np.median(curve.variance * np.sqrt(level / curve.brightness))) ** 0.5)
+
+    def variance(self, brightness):
+        return self.sigma**2 * np.sqrt(np.clip(brightness, 0, None) / self.level)
+
+    def standard_parameters(self):
+        return {"at_level": 1.0, "level": self.level / self.sigma}
+
+    def headline(self):
+        return f"root noise of {self.sigma / self.level**0.25:.0f}"
