@@ -45,14 +45,16 @@ def test_apply_warns_as_the_script_does(tmp_path, denoiser, noisy):
 
 
 def test_a_recording_serves_apply_though_the_noise_varies_between_planes(denoiser, clean):
-    image, recording = white(np.stack([clean] * 2), [[[9]], [[12]]]), white(0 * clean, 10.5)
+    image, recording = white(np.stack([clean] * 2), [[[7]], [[14]]]), white(0 * clean, 10)
     assert len(ne.estimate_noise(image, axes="QYX").channels) == 2
-    result = denoiser.apply_lazily(image, axes="QYX", noise_from=recording)
+    with pytest.warns(ne.DenoisingWarning, match="the data show"):
+        result = denoiser.apply_lazily(image, axes="QYX", noise_from=recording)
     assert json.loads(result.extras["record"])["noise"] == [f"Gaussian noise (σ = {recording.std():.3g})"] * 2
 
 
 def test_only_the_training_data_are_charged_with_its_optimism(clean):
     seen, other = (white(clean, 10, seed) + 1j * white(clean, 10, seed + 1) for seed in (1, 3))
     trained = ne.train(seen, steps=1)
+    trained = replace(trained, description=replace(trained.description, optimism=(0.1, 0.2)))
     optimisms = [finish(trained.prepare(ne.Stack(image, "YX"))).optimism for image in (seen, other)]
-    assert optimisms == [trained.description.optimism, (0, 0)] != [(0, 0)] * 2
+    assert optimisms == [(0.1, 0.2), (0, 0)]

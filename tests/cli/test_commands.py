@@ -272,7 +272,8 @@ def test_a_cluster_gives_the_local_result_though_a_worker_is_killed(tmp_path, fo
             threading.Thread(target=kill_once_a_chunk_is_written, daemon=True).start()
             for source, output in (("in.ome.zarr", "spread.ome.zarr"), (folder, "spread")):
                 words = "apply", model_path, source, "--passes", 1, "-o"
-                assert run(*words, output, "--scheduler", client.scheduler.address).exit_code == 0
+                done = run(*words, output, "--scheduler", client.scheduler.address)
+                assert done.exit_code == 0, done.stderr
                 assert run(*words, output.replace("spread", "local")).exit_code == 0
     finally:
         for process in (*workers, scheduler):

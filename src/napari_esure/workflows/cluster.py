@@ -77,8 +77,12 @@ class Cluster:
         ):
             files = source, reading, temporary.resolve(), dtype
             submit = functools.partial(client.submit, _chunks, self._model, files, restoration.passes, pure=False)
-            bare = (replace(s, channel=replace(s.channel, stack=placeholder)) for s in restoration.surveys)
-            yield from _awaiting(client, [submit(s, *share) for s in bare for share in _shares(s)], _raise_failure)
+            tasks = [
+                submit(replace(survey, channel=replace(survey.channel, stack=placeholder)), indices, box)
+                for survey in restoration.surveys
+                for indices, box in _shares(survey)
+            ]
+            yield from _awaiting(client, tasks, _raise_failure)
 
 
 def _awaiting(client: Any, futures: Sequence[Any], collect: Callable[[Any], Iterable[Event]]) -> Work[None]:
