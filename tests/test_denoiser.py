@@ -52,8 +52,11 @@ def test_a_recording_serves_apply_though_the_noise_varies_between_planes(denoise
     assert json.loads(result.extras["record"])["noise"] == [f"Gaussian noise (σ = {recording.std():.3g})"] * 2
 
 
-def test_only_the_training_data_are_charged_with_its_optimism(clean):
+@pytest.mark.parametrize("kind", ["complex", "sparse counts"])
+def test_only_the_training_data_are_charged_with_its_optimism(clean, kind):
     seen, other = (white(clean, 10, seed) + 1j * white(clean, 10, seed + 1) for seed in (1, 3))
+    if kind != "complex":
+        seen, other = np.random.default_rng(0).poisson(0.1, (2, 128, 128))
     trained = ne.train(seen, steps=1)
     trained = replace(trained, description=replace(trained.description, optimism=(0.1, 0.2)))
     optimisms = [finish(trained.prepare(ne.Stack(image, "YX"))).optimism for image in (seen, other)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -200,9 +199,11 @@ class Denoiser:
                 )
         if not told:
             surveys = yield from calibrated(surveys, self.description.calibrations)
-        # The wavelet MAD depends on every sampled pixel and on no setting, so it tells the training data from others.
-        mads = surveys[0].measured[0].sigma_mad, self.description.calibrations[0].measured[0].sigma_mad
-        optimism = self.description.optimism if math.isclose(*mads, rel_tol=SAME_DATA) else (0.0, 0.0)
+        # These two depend on every sampled pixel and on no setting, so they tell the training data from others.
+        now, then = (
+            (m.level, m.sigma_mad) for m in (surveys[0].measured[0], self.description.calibrations[0].measured[0])
+        )
+        optimism = self.description.optimism if np.allclose(now, then, SAME_DATA, 0) else (0.0, 0.0)
         inputs = (*self.inputs, *(auxiliary.recording.inputs if auxiliary.recording else ()))
         return Restoration(self.model, self.description, surveys, passes or passes_for(stack), optimism, inputs)
 

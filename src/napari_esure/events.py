@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
@@ -53,3 +54,13 @@ def finish(work: Work[T], listener: Callable[[Event], object] = warn) -> T:
         return result
     finally:
         work.close()
+
+
+def relayed(work: Work[T], advance: Callable[[Work[T]], Event]) -> Work[T]:
+    """The same work, with each of its steps taken by `advance` in place of `next`."""
+    with closing(work):
+        while True:
+            try:
+                yield advance(work)
+            except StopIteration as end:
+                return end.value

@@ -148,7 +148,7 @@ def test_imagej_units_and_origin_are_kept(tmp_path, unit, size):
 )
 @pytest.mark.parametrize("is_big", [False, True])
 def test_a_tif_is_a_hyperstack_in_imagej_s_order(tmp_path, monkeypatch, axes, dtype, written, is_big):
-    monkeypatch.setattr(writer, "_is_big", lambda *_: is_big)
+    monkeypatch.setattr(writer, "is_big", lambda *_: is_big)
     data = values(*({"T": 5, "Z": 4, "Q": 4, "C": 2, "S": 3, "Y": 9, "X": 7}[axis] for axis in axes), dtype=dtype)
     ne.write_stack(tmp_path / "a.tif", ne.Stack(data, axes))
     same = axes.replace("Q", "Z").replace("S", "S" if "S" in written else "C")

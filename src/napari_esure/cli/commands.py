@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import astuple
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -10,29 +11,14 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from napari_esure.cli import options
 from napari_esure.cli.console import answer, say, show
-from napari_esure.cli.options import (
-    Device,
-    Input,
-    Inputs,
-    Json,
-    NoiseFrom,
-    NoiseRegion,
-    Output,
-    Overwrite,
-    Pair,
-    ReadingOptions,
-    ResultOptions,
-    command,
-)
-from napari_esure.cli.running import show_run
+from napari_esure.cli.options import Input, Inputs, Json, Output, Overwrite, Pair, ReadingOptions, command
+from napari_esure.cli.running import new_run, show_run
 from napari_esure.errors import InputError
 from napari_esure.settings import NoiseSettings, ReconstructionSettings, Settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-
-StartFrom = Annotated[Path | None, Option(help="A model to train further.")]
-Reference = Annotated[Path | None, Option(help="A clean image, only to report the true error beside the estimate.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -54,24 +40,17 @@ def denoise(
     inputs: Inputs,
     output: Output,
     *,
-    pair: Pair = None,
-    reference: Reference = None,
-    start_from: StartFrom = None,
+    files: options.TrainingOptions,
     save_model: Annotated[Path | None, Option(help="Keep the trained model in this file.")] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
     reading: ReadingOptions,
-    result: ResultOptions,
+    result: options.ResultOptions,
     settings: Settings,
-    noise_from: NoiseFrom = None,
-    noise_region: NoiseRegion = None,
+    recording: options.RecordingOptions,
 ) -> None:
     """Train on the input, then restore it."""
-    from napari_esure.workflows.applying import Applying
-    from napari_esure.workflows.runs import Run
-
-    how = Applying(settings.after_merging(), noise_from, noise_region, result.passes, result.dtype == "same", True)
-    run = Run(inputs, reading.reader(), how, overwrite, pair, reference, start_from)
+    run = new_run(inputs, reading, overwrite, recording, settings.after_merging(), result, files)
     show_run(run, run.denoise(output, result.extras, settings, save_model), as_json, bool(result.residual))
 
 
@@ -81,22 +60,15 @@ def train(
     inputs: Inputs,
     output: Annotated[Path, Option("--output", "-o", help="The model file to write, such as model.safetensors.")],
     *,
-    pair: Pair = None,
-    reference: Reference = None,
-    start_from: StartFrom = None,
+    files: options.TrainingOptions,
     overwrite: Overwrite = False,
     as_json: Json = False,
     reading: ReadingOptions,
     settings: Settings,
-    noise_from: NoiseFrom = None,
-    noise_region: NoiseRegion = None,
+    recording: options.RecordingOptions,
 ) -> None:
     """Train a model on the input, and save it."""
-    from napari_esure.workflows.applying import Applying
-    from napari_esure.workflows.runs import Run
-
-    how = Applying(noise_from=noise_from, noise_region=noise_region)
-    run = Run(inputs, reading.reader(), how, overwrite, pair, reference, start_from)
+    run = new_run(inputs, reading, overwrite, recording, NoiseSettings(), options.ResultOptions(), files)
     show_run(run, run.train(output, settings), as_json)
 
 
@@ -107,22 +79,17 @@ def apply(
     inputs: Inputs,
     output: Output,
     *,
-    device: Device = "auto",
+    device: Annotated[str, Option(help="auto, cpu, mps, cuda, or cuda:N.")] = "auto",
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Spread the work over this Dask cluster.")] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
     reading: ReadingOptions,
-    result: ResultOptions,
+    result: options.ResultOptions,
     settings: NoiseSettings,
-    noise_from: NoiseFrom = None,
-    noise_region: NoiseRegion = None,
+    recording: options.RecordingOptions,
 ) -> None:
     """Restore images with a saved model."""
-    from napari_esure.workflows.applying import Applying
-    from napari_esure.workflows.runs import Run
-
-    how = Applying(settings, noise_from, noise_region, result.passes, result.dtype == "same")
-    run = Run(inputs, reading.reader(), how, overwrite)
+    run = new_run(inputs, reading, overwrite, recording, settings, result)
     show_run(run, run.apply(model, output, result.extras, device, scheduler), as_json, bool(result.residual))
 
 
@@ -164,8 +131,7 @@ def estimate(
     as_json: Json = False,
     reading: ReadingOptions,
     settings: NoiseSettings,
-    noise_from: NoiseFrom = None,
-    noise_region: NoiseRegion = None,
+    recording: options.RecordingOptions,
 ) -> None:
     """Describe the noise."""
     from napari_esure.analysis.estimate import estimating
@@ -178,7 +144,7 @@ def estimate(
     if len(paths) > 1:
         say(f"Describing {paths[0].name}, the first of {len(paths)} files. --as-stack reads them as one.")
     second = reader.companion(pair, stack)
-    auxiliary = Auxiliary(second, repeats and repeats.upper(), noise_recording(stack, noise_from, noise_region))
+    auxiliary = Auxiliary(second, repeats and repeats.upper(), noise_recording(stack, *astuple(recording)))
     found = show(estimating(stack, settings, auxiliary))
     answer(as_json, found.as_json(), str(found))
 
@@ -188,12 +154,8 @@ def estimate(
 def info(source: Input, *, as_json: Json = False, reading: ReadingOptions) -> None:
     """Show what was read: axes, sizes and units. A folder is read as one stack."""
     stack = reading.reader().open(source)
-    fields: dict[str, object] = {
-        "axes": stack.axes,
-        "shape": stack.shape,
-        "dtype": stack.dtype.name,
-        "scale": stack.scale,
-    }
+    fields: dict[str, object] = {"axes": stack.axes, "shape": stack.shape, "dtype": stack.dtype.name}
+    fields["scale"] = stack.scale
     fields |= {"units": stack.units, "channels": stack.channels, "axes_guessed": stack.guessed, "images": stack.images}
     steps = ", ".join(f"{axis} {size:.6g} {stack.units[axis]}" for axis, size in stack.scale.items())
     lines = [

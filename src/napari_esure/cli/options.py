@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 
 import typer
 from typer import Argument, Option
@@ -18,28 +18,17 @@ from napari_esure.settings import NoiseSettings, option_name
 if TYPE_CHECKING:
     from napari_esure.workflows.reading import Reading
 
-Input: TypeAlias = Annotated[Path, Argument(metavar="INPUT", help="An image file.", show_default=False)]
-Inputs: TypeAlias = Annotated[
-    list[Path], Argument(metavar="INPUT...", help="Image files or folders.", show_default=False)
-]
-Output: TypeAlias = Annotated[
-    Path, Option("--output", "-o", help="Its suffix chooses the format. A folder for several inputs.")
-]
-Json: TypeAlias = Annotated[bool, Option("--json", help="Print one JSON object.")]
-Overwrite: TypeAlias = Annotated[
-    bool, Option("--overwrite", help="Replace existing results. Inputs are never replaced.")
-]
-Pair: TypeAlias = Annotated[Path | None, Option(help="A second exposure, or a folder of them; used for training.")]
-NoiseFrom: TypeAlias = Annotated[Path | None, Option(help="A recording of the noise alone.", rich_help_panel="Noise")]
-NoiseRegion: TypeAlias = Annotated[
-    tuple[int, int, int, int] | None,
-    Option(metavar="Y0 Y1 X0 X1", help="A region of the input that holds noise alone.", rich_help_panel="Noise"),
-]
-Device: TypeAlias = Annotated[str, Option(help="auto, cpu, mps, cuda, or cuda:N.")]
+Input = Annotated[Path, Argument(metavar="INPUT", help="An image file.", show_default=False)]
+Inputs = Annotated[list[Path], Argument(metavar="INPUT...", help="Image files or folders.", show_default=False)]
+Output = Annotated[Path, Option("--output", "-o", help="Its suffix chooses the format. A folder for several inputs.")]
+Region = tuple[int, int, int, int]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing results. Inputs are never replaced.")]
+Pair = Annotated[Path | None, Option(help="A second exposure, or a folder of them; used for training.")]
 
 
-def _in(panel: str, help: str, *names: str) -> Any:
-    return Option(*names, help=help, rich_help_panel=panel)
+def _in(panel: str, help: str, *names: str, **more: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel=panel, **more)
 
 
 @dataclass(frozen=True)
@@ -55,13 +44,29 @@ class ReadingOptions:
 
 
 @dataclass(frozen=True)
+class RecordingOptions:
+    noise_from: Annotated[Path | None, _in("Noise", "A recording of the noise alone.")] = None
+    noise_region: Annotated[
+        Region | None, _in("Noise", "A region of the input that holds noise alone.", metavar="Y0 Y1 X0 X1")
+    ] = None
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    pair: Pair = None
+    reference: Annotated[
+        Path | None, Option(help="A clean image, only to report the true error beside the estimate.")
+    ] = None
+    start_from: Annotated[Path | None, Option(help="A model to train further.")] = None
+
+
+@dataclass(frozen=True)
 class ResultOptions:
     dtype: Annotated[Literal["float32", "same"], _in("Output", "'same' rounds and clips to the input's type.")] = (
         "float32"
     )
     passes: Annotated[
-        int | None,
-        Option(min=1, max=8, help="Flips to average; by default 2, and 8 on small images.", rich_help_panel="Output"),
+        int | None, _in("Output", "Flips to average; by default 2, and 8 on small images.", min=1, max=8)
     ] = None
     report: Annotated[Path | None, _in("Output", "Write an HTML report.")] = None
     residual: Annotated[Path | None, _in("Output", "Write what was removed.")] = None

@@ -3,14 +3,34 @@
 from __future__ import annotations
 
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from napari_esure.cli.console import answer, say, show
+from napari_esure.cli.options import ReadingOptions, RecordingOptions, ResultOptions, TrainingOptions
 from napari_esure.events import Work
-from napari_esure.settings import METHODS
+from napari_esure.settings import METHODS, NoiseSettings
 
 if TYPE_CHECKING:
     from napari_esure.workflows.runs import Run, Summary
+
+
+def new_run(
+    inputs: list[Path],
+    reading: ReadingOptions,
+    overwrite: bool,
+    recording: RecordingOptions,
+    noise: NoiseSettings,
+    result: ResultOptions,
+    files: TrainingOptions | None = None,
+) -> Run:
+    from napari_esure.workflows.applying import Applying
+    from napari_esure.workflows.runs import Run
+
+    how = Applying(
+        noise, recording.noise_from, recording.noise_region, result.passes, result.dtype == "same", bool(files)
+    )
+    return Run(inputs, reading.reader(), how, overwrite, **vars(files or TrainingOptions()))
 
 
 def show_run(run: Run, work: Work[Summary], as_json: bool, with_residual: bool = False) -> None:

@@ -21,11 +21,11 @@ from napari_esure.data.channel import Box, Channel, Index, alpha_of
 from napari_esure.data.lazy import LazyArray, enclosing
 from napari_esure.data.stack import Array, Key, Stack, Writable
 from napari_esure.errors import InputError
-from napari_esure.events import Progress, Work
+from napari_esure.events import Progress, Work, relayed
 from napari_esure.inference import error
 from napari_esure.inference.error import ErrorEstimate
 from napari_esure.inference.predictor import Predictor
-from napari_esure.networks.devices import in_own_modes, own_modes
+from napari_esure.networks.devices import own_modes
 from napari_esure.networks.model import Model
 from napari_esure.networks.model_file import Description
 from napari_esure.settings import Checked, as_options
@@ -152,7 +152,7 @@ class Restoration:
             for alpha in alpha_of(stack):
                 alpha.copy_to(target)
 
-        data = LazyArray(stack.shape, dtype, read, lambda target: in_own_modes((write or fill)(target)))
+        data = LazyArray(stack.shape, dtype, read, lambda target: relayed((write or fill)(target), own_modes()(next)))
         return stack.derived(data, *self.inputs)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 SUFFIXES = {
     "tiff": (".tif", ".tiff", ".btf", ".tf8", ".lsm", ".stk"),
@@ -37,9 +38,12 @@ def module(name: str) -> ModuleType:
     return importlib.import_module(f"napari_esure.io.{name}")
 
 
-def is_written(path: Path) -> bool:
-    name = _by_suffix(path)
-    return name is not None and path.suffix.lower() not in ONLY_READ and hasattr(module(name), "create")
+def writer_of(path: Path) -> Any:
+    """The module that writes this suffix, if there is one."""
+    if (name := _by_suffix(path)) is None or path.suffix.lower() in ONLY_READ:
+        return None
+    found = module("tiff.ome" if name == "tiff" and stem(path) != path.stem else name)
+    return found if hasattr(found, "create") else None
 
 
 def stem(path: Path) -> str:

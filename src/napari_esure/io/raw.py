@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from napari_esure.data.stack import Array
-from napari_esure.errors import InputError
+from napari_esure.io.binary import check_length
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,7 @@ class RawArray:
     order: Literal["C", "F"] = "C"
 
     def __post_init__(self) -> None:
-        if (size := self.path.stat().st_size) < self.offset + self.nbytes:
-            raise InputError(f"{self.path} is cut short: it has {size} bytes of {self.offset + self.nbytes}.")
+        check_length(self.path, self.offset + self.nbytes)
 
     @property
     def nbytes(self) -> int:

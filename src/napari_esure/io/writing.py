@@ -19,28 +19,21 @@ from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work, finish
 from napari_esure.io import formats
 from napari_esure.io.guard import Guard, Output
-from napari_esure.io.tiff import ome, writer
 
 COPIED_SIDE = 2048  # pixels; a block of some megabytes
 
 
 def obstacle(path: Path, like: Stack, dtype: np.dtype[Any]) -> str | None:
     """Why the path's format cannot hold the result, if it cannot."""
-    if not formats.is_written(path):
+    if formats.writer_of(path) is None:
         return "the formats that can be written are .tif, .ome.tif, .ome.zarr, .npy, .mrc and .png"
-    name = formats.format_of(path)
-    if name == "tiff":
-        return ome.obstacle(like, dtype) if _is_ome(path) else None
-    return None if name in (None, "npy") else formats.module(name).obstacle(like, dtype)
+    check = getattr(formats.writer_of(path), "obstacle", None)
+    return check(like, dtype) if check else None
 
 
 def check_format(path: Path, like: Stack, dtype: np.dtype[Any]) -> None:
     if reason := obstacle(path, like, dtype):
         raise InputError(f"{path} cannot be written: {reason}. A .tif holds any result.")
-
-
-def _is_ome(path: Path) -> bool:
-    return formats.format_of(path) == "tiff" and path.stem.lower().endswith(".ome")
 
 
 @dataclass(frozen=True)
@@ -66,9 +59,7 @@ class Converting:
 def created(output: Output, like: Stack, dtype: np.dtype[Any]) -> Iterator[Writable]:
     """A new file with the axes and calibration of `like`, to be filled block by block."""
     check_format(output.path, like, dtype)
-    name = formats.format_of(output.path)
-    assert name is not None
-    create = writer.create_ome if _is_ome(output.path) else formats.module(name).create
+    create = formats.writer_of(output.path).create
     with output.whole_or_absent() as temporary, create(temporary, like, dtype, like.extras.get("record", "")) as target:
         yield Converting(target, dtype, like.extras.get("nodata"))
 

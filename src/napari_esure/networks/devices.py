@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 
 from napari_esure.errors import InputError
-from napari_esure.events import T, Work
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -44,19 +43,6 @@ def own_modes() -> Iterator[None]:
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
             stack.enter_context(torch.autocast(kind, enabled=False))
         yield
-
-
-def in_own_modes(work: Work[T]) -> Work[T]:
-    """Each step by itself, since the caller runs between them."""
-    with closing(work):
-        while True:
-            try:
-                with own_modes():
-                    event = next(work)
-            except StopIteration as end:
-                result: T = end.value
-                return result
-            yield event
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -35,8 +35,8 @@ class ApplyWidget(Dock):
         self.with_selected = QCheckBox("Also the other selected layers")
         self.with_selected.setToolTip("Restore each of them with the same model.")
         self.advanced = SettingsForm(Settings, ["device"])
-        self.apply_button = button("Apply", "Restore the layer, and show the result beside it.", self.apply)
-        self.folder_button = button(
+        self.apply_button = self.starter("Apply", "Restore the layer, and show the result beside it.", self.apply)
+        self.folder_button = self.starter(
             "To a folder…", "Restore every image in a folder, into another.", self._ask_for_folders
         )
         model = row(self.model, button("Browse…", "Choose a model file.", self._browse))
@@ -51,11 +51,6 @@ class ApplyWidget(Dock):
             self.save_result_button,
         )
 
-    def refresh(self) -> None:
-        super().refresh()
-        for control in (self.apply_button, self.folder_button):
-            control.setEnabled(not self.runner.busy)
-
     def apply(self) -> None:
         self.launch(lambda: _on_layers(*self._choices(), self.snapshots(self.with_selected.isChecked())))
 
@@ -66,7 +61,7 @@ class ApplyWidget(Dock):
         if not (path := self.model.text().strip()) and not work.just_trained:
             raise InputError("There is no model yet. Train one, or choose a model file.")
         device = self.advanced.values().get("device", "auto")
-        return Path(path).expanduser() if path else work.just_trained[0], device, self.axes.text().strip() or None
+        return Path(path).expanduser() if path else work.just_trained[0], device, self.given_axes
 
     def _browse(self) -> None:
         if path := ask_to_open(self, "Choose a model", "Models (*.safetensors)"):

@@ -7,7 +7,7 @@ from typing import Any
 
 from qtpy.QtWidgets import QHBoxLayout, QWidget
 
-from napari_esure.plugin.controls import button
+from napari_esure.plugin.controls import button, laid_out
 
 
 class Comparison(QWidget):
@@ -17,13 +17,10 @@ class Comparison(QWidget):
         self.pair: list[Any] = []
         self._own_grid: dict[str, Any] | None = None
         self._own_layers: list[tuple[Any, bool, bool]] = []
-        layout = QHBoxLayout(self)
-        layout.setContentsMargins(0, 0, 0, 0)
-        layout.addWidget(
-            button("Side by side", "Show only the original and the result, next to each other.", self.side_by_side)
-        )
-        layout.addWidget(button("Flip", "Switch between the original and the result, in place.", self.flip))
-        layout.addWidget(button("My layout", "Bring back the layers and the grid that you had.", self.restore_layout))
+        beside = button("Side by side", "Show only the original and the result, next to each other.", self.side_by_side)
+        flip = button("Flip", "Switch between the original and the result, in place.", self.flip)
+        own = button("My layout", "Bring back the layers and the grid that you had.", self.restore_layout)
+        laid_out(self, QHBoxLayout(), beside, flip, own)
         self.hide()
 
     def compare(self, original: Any, result: Any) -> None:

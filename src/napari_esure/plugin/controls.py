@@ -11,7 +11,7 @@ import pyqtgraph
 from magicgui import widgets
 from napari.utils.theme import get_theme
 from qtpy.QtCore import Qt
-from qtpy.QtWidgets import QComboBox, QFileDialog, QFormLayout, QHBoxLayout, QLabel, QPushButton, QWidget
+from qtpy.QtWidgets import QBoxLayout, QComboBox, QFileDialog, QFormLayout, QHBoxLayout, QLabel, QPushButton, QWidget
 from superqt import QCollapsible
 
 from napari_esure.errors import InputError
@@ -36,13 +36,16 @@ def button(text: str, tooltip: str, action: Callable[[], Any]) -> QPushButton:
     return made
 
 
-def row(*parts: QWidget) -> QWidget:
-    made = QWidget()
-    layout = QHBoxLayout(made)
+def laid_out(widget: QWidget, layout: QBoxLayout, *parts: QWidget) -> QWidget:
+    widget.setLayout(layout)
     layout.setContentsMargins(0, 0, 0, 0)
     for part in parts:
         layout.addWidget(part)
-    return made
+    return widget
+
+
+def row(*parts: QWidget) -> QWidget:
+    return laid_out(QWidget(), QHBoxLayout(), *parts)
 
 
 def form(rows: dict[str, QWidget]) -> QWidget:

@@ -10,12 +10,12 @@ from typing import Any
 from napari.experimental import link_layers
 from napari.layers import Image
 from qtpy.QtCore import QEvent, QSize, Qt
-from qtpy.QtWidgets import QCheckBox, QComboBox, QFrame, QLineEdit, QScrollArea, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QCheckBox, QComboBox, QFrame, QLineEdit, QPushButton, QScrollArea, QVBoxLayout, QWidget
 
 from napari_esure.errors import InputError
 from napari_esure.plugin import work
 from napari_esure.plugin.comparison import Comparison
-from napari_esure.plugin.controls import LayerChoice, Plot, ask_to_open, ask_to_save, button, row
+from napari_esure.plugin.controls import LayerChoice, Plot, ask_to_open, ask_to_save, button, laid_out, row
 from napari_esure.plugin.layers import BACKING, Snapshot, full_resolution
 from napari_esure.plugin.runner import Runner
 
@@ -27,10 +27,8 @@ class Dock(QScrollArea):
         super().__init__()
         self.viewer = getattr(viewer, "__wrapped__", viewer)  # a proxy would wrap every layer anew
         self.source = LayerChoice(Image, "The image layer to work on.")
-        self.source_row = row(
-            self.source,
-            button("Open…", "Open any file that the command line reads, complex data too.", self._ask_to_open),
-        )
+        opener = button("Open…", "Open any file that the command line reads, complex data too.", self._ask_to_open)
+        self.source_row = row(self.source, opener)
         self.source_row.layout().setStretch(0, 1)  # type: ignore[union-attr]
         self.axes = QLineEdit()
         self.axes.setPlaceholderText("from the layer or its file")
@@ -44,18 +42,24 @@ class Dock(QScrollArea):
         )
         self._results: dict[int, Any] = {}  # the latest layer for each of the run's sources
         self._originals: list[tuple[Snapshot, Any]] = []
-        self._emitters = [
-            self.viewer.layers.events.inserted,
-            self.viewer.layers.events.removed,
-            self.viewer.layers.events.renamed,
-        ]
+        events = self.viewer.layers.events
+        self._links = [(emitter, self._offer_layers) for emitter in (events.inserted, events.removed, events.renamed)]
+        self._links += [(self.viewer.layers.selection.events.active, self._follow_selection)]
+        self._links += [(self.viewer.events.theme, self._match_theme)]
+        self._starters: list[QWidget] = []
+
+    def starter(self, text: str, tooltip: str, action: Callable[[], Any]) -> QPushButton:
+        """A button that is enabled only while no work runs."""
+        self._starters.append(made := button(text, tooltip, action))
+        return made
+
+    @property
+    def given_axes(self) -> str | None:
+        return self.axes.text().strip() or None
 
     def build(self, *parts: QWidget) -> None:
-        content = QWidget()
-        layout = QVBoxLayout(content)
+        content = laid_out(QWidget(), layout := QVBoxLayout(), *parts)
         layout.setContentsMargins(6, 4, 6, 4)
-        for part in parts:
-            layout.addWidget(part)
         layout.addStretch()
         for choice in content.findChildren(QComboBox):  # a long entry must not widen the dock
             choice.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
@@ -65,17 +69,13 @@ class Dock(QScrollArea):
         self.setFrameShape(QFrame.Shape.NoFrame)
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.setMinimumWidth(WIDTH)
-        for emitter in self._emitters:
-            emitter.connect(self._offer_layers)
-        self.viewer.layers.selection.events.active.connect(self._follow_selection)
-        self.viewer.events.theme.connect(self._match_theme)
+        for emitter, method in self._links:
+            emitter.connect(method)
+            method()
         self.runner.produced.connect(self.receive)
         self.runner.changed.connect(self.refresh)
         self.source.currentIndexChanged.connect(self.refresh)
         self.decibels.clicked.connect(self._show_decibels)
-        self._offer_layers()
-        self._follow_selection()
-        self._match_theme()
         self.refresh()
 
     @property
@@ -88,6 +88,8 @@ class Dock(QScrollArea):
     def refresh(self) -> None:
         """Enable what can be done now."""
         self.stop_button.setEnabled(self.runner.busy)
+        for control in self._starters:
+            control.setEnabled(not self.runner.busy)
         self.save_result_button.setEnabled(bool(self.results) and not self.runner.busy)
         backing = self.source.layer and self.source.layer.metadata.get(BACKING)
         self.decibels.setVisible(bool(backing) and backing.stack.dtype.kind == "c")
@@ -155,10 +157,8 @@ class Dock(QScrollArea):
 
     def detach(self) -> None:
         self.runner.abandon()
-        for emitter in self._emitters:
-            emitter.disconnect(self._offer_layers)
-        self.viewer.layers.selection.events.active.disconnect(self._follow_selection)
-        self.viewer.events.theme.disconnect(self._match_theme)
+        for emitter, method in self._links:
+            emitter.disconnect(method)
 
     def _offer_layers(self, _: Any = None) -> None:
         for choice in self.findChildren(LayerChoice):

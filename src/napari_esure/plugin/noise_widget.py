@@ -18,7 +18,7 @@ from napari_esure.data.stack import Array, Key, Stack
 from napari_esure.errors import InputError
 from napari_esure.io.inputs import cropped
 from napari_esure.noise.model import NoiseModel
-from napari_esure.plugin.controls import LayerChoice, Plot, button, form, parse_number, row, text_label
+from napari_esure.plugin.controls import LayerChoice, Plot, form, parse_number, row, text_label
 from napari_esure.plugin.dock import Dock
 from napari_esure.plugin.layers import Snapshot
 from napari_esure.plugin.work import Job
@@ -46,7 +46,7 @@ class NoiseWidget(Dock):
     def __init__(self, napari_viewer: Any) -> None:
         super().__init__(napari_viewer)
         self.region = LayerChoice(Shapes, "Measure only inside the shapes of this layer.", "the whole image")
-        self.measure_button = button("Measure the noise", "Estimate the noise from the data alone.", self.measure)
+        self.measure_button = self.starter("Measure the noise", "Estimate the noise from the data alone.", self.measure)
         self.summary = text_label()
         self.table = QTableWidget(len(ROWS), 0)
         self.table.setToolTip("Double-click a value to change it; Train then uses it.")
@@ -76,10 +76,6 @@ class NoiseWidget(Dock):
             self.table,
             self.plot,
         )
-
-    def refresh(self) -> None:
-        super().refresh()
-        self.measure_button.setEnabled(not self.runner.busy)
 
     def measure(self) -> None:
         self.launch(self._prepare)
@@ -178,10 +174,7 @@ def _measuring(snapshot: Snapshot, outlines: list[tuple[str, Array]] | None) -> 
 def _inside(stack: Stack, outlines: list[tuple[str, Array]]) -> Stack:
     """The stack cropped to the shapes, with NaN outside them."""
     corners, limits = np.concatenate([vertices for _, vertices in outlines]), [stack.size("Y"), stack.size("X")]
-    low, high = (
-        np.floor(corners.min(0)).clip(0, limits).astype(int),
-        np.ceil(corners.max(0)).clip(0, limits).astype(int),
-    )
+    low, high = np.clip([np.floor(corners.min(0)), np.ceil(corners.max(0))], 0, limits).astype(int)
     if (high - low < 16).any():
         raise InputError("The region must cover at least 16 × 16 pixels of the image.")
     mask = np.zeros(high - low, bool)

@@ -37,10 +37,8 @@ class Preview:
         viewer.scene.camera.events.center.connect(self._follow)
 
     def render(self, restoration: Restoration, key: tuple[slice, ...]) -> Frame:
-        pixels, backing = (
-            restoration.result().read((*key, *[slice(None)] * self.snapshot.state["rgb"])),
-            self.snapshot.backing,
-        )
+        pixels = restoration.result().read((*key, *[slice(None)] * self.snapshot.state["rgb"]))
+        backing = self.snapshot.backing
         if backing is not None and backing.stack.dtype.kind == "c":
             pixels = magnitude(pixels if pixels.dtype.kind == "c" else np.sqrt(pixels), backing.decibels)
         return Frame(pixels, tuple(part.start for part in key))

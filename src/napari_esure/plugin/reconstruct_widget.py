@@ -9,7 +9,7 @@ from qtpy.QtWidgets import QComboBox
 
 from napari_esure.errors import InputError
 from napari_esure.plugin import work
-from napari_esure.plugin.controls import LayerChoice, SettingsForm, button, folded, form, row
+from napari_esure.plugin.controls import LayerChoice, SettingsForm, folded, form, row
 from napari_esure.plugin.dock import Dock
 from napari_esure.plugin.layers import Snapshot
 from napari_esure.plugin.work import Job
@@ -28,7 +28,7 @@ class ReconstructWidget(Dock):
         self.advanced = SettingsForm(
             ReconstructionSettings, ("sigma", "regulariser", "time", "steps", "seed", "device")
         )
-        self.start_button = button(
+        self.start_button = self.starter(
             "Reconstruct", "Train by GSURE on the measurements alone, and show the image.", self.start
         )
         self.build(
@@ -41,10 +41,6 @@ class ReconstructWidget(Dock):
             self.save_result_button,
         )
 
-    def refresh(self) -> None:
-        super().refresh()
-        self.start_button.setEnabled(not self.runner.busy)
-
     def start(self) -> None:
         self.launch(self._prepare)
 
@@ -52,7 +48,7 @@ class ReconstructWidget(Dock):
         (source,), settings = self.snapshots(), ReconstructionSettings(**self.advanced.values())
         if self.operator.layer is None:
             raise InputError("Choose the layer that holds the point spread function or the mask.")
-        kind, axes = list(JOBS)[self.job.currentIndex()], self.axes.text().strip() or None
+        kind, axes = list(JOBS)[self.job.currentIndex()], self.given_axes
         return _reconstructing(source, axes, {kind: Snapshot.of(self.operator.layer)}, settings)
 
 

@@ -18,7 +18,7 @@ from qtpy.QtWidgets import QProgressBar, QVBoxLayout, QWidget
 
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress
-from napari_esure.plugin.controls import text_label
+from napari_esure.plugin.controls import laid_out, text_label
 
 SCALE = 1000
 QUIET_START = 3.0  # seconds before napari's activity spinner, whose repainting would delay the first preview
@@ -68,10 +68,7 @@ class Runner(QWidget):
         self.bar, self.status = QProgressBar(), text_label()
         self.bar.setRange(0, SCALE)
         self.bar.hide()
-        layout = QVBoxLayout(self)
-        layout.setContentsMargins(0, 0, 0, 0)
-        layout.addWidget(self.bar)
-        layout.addWidget(self.status)
+        laid_out(self, QVBoxLayout(), self.bar, self.status)
         self._worker: Any = None
         self._activity: Any = None
         self._stop = threading.Event()

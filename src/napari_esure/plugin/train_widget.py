@@ -12,18 +12,8 @@ from qtpy.QtWidgets import QApplication, QCheckBox, QComboBox, QVBoxLayout, QWid
 from napari_esure import settings
 from napari_esure.errors import InputError
 from napari_esure.events import CurvePoint
-from napari_esure.plugin.controls import (
-    LayerChoice,
-    Plot,
-    SettingsForm,
-    ask_to_open,
-    ask_to_save,
-    button,
-    folded,
-    form,
-    row,
-    text_label,
-)
+from napari_esure.plugin import controls
+from napari_esure.plugin.controls import LayerChoice, Plot, SettingsForm, button, folded, form, laid_out, row
 from napari_esure.plugin.dock import Dock
 from napari_esure.plugin.layers import Snapshot
 from napari_esure.plugin.noise_widget import EDITS
@@ -33,19 +23,8 @@ from napari_esure.plugin.work import Job, NewLayers
 from napari_esure.settings import Settings
 
 METHODS = {"auto": "Automatic", **settings.METHODS}
-ADVANCED = (
-    "noise",
-    "speckle_scale",
-    "repeats",
-    "merge",
-    "blind",
-    "time",
-    "steps",
-    "seed",
-    "device",
-    "network",
-    "from_scratch",
-)
+OF_THE_DATA = ("noise", "speckle_scale", "repeats", "merge", "blind")
+OF_THE_RUN = ("time", "steps", "seed", "device", "network", "from_scratch")
 MODELS = "Models (*.safetensors)"
 
 
@@ -63,18 +42,18 @@ class TrainWidget(Dock):
         self.method.setToolTip("Automatic picks the method that suits the data.")
         self.with_selected = QCheckBox("Also the other selected layers")
         self.with_selected.setToolTip("Train one model on all of them, and restore each.")
-        self.advanced = SettingsForm(Settings, ADVANCED)
-        self.start_button = button("Denoise", "Train on the layer, and show the result beside it.", self.start)
+        self.advanced = SettingsForm(Settings, OF_THE_DATA + OF_THE_RUN)
+        self.start_button = self.starter("Denoise", "Train on the layer, and show the result beside it.", self.start)
         self.continue_button = button("Continue", "Train the same model further.", self.carry_on)
         self.restore_button = button("Restore with the model so far", "Use the best weights so far.", self.restore)
         self.stop_button.setToolTip("Stop, and keep the best model so far.")
         self.plot = Plot("step", "estimated error", "RMSE on pixels that training does not count, in the data's units.")
         self.plot.hide()
-        self.verdict = text_label()
+        self.verdict = controls.text_label()
         self.save_button = button(
             "Save model…", "Keep the model, for Apply or the command line.", self._ask_to_save_model
         )
-        self.load_button = button("Load model…", "Start the next training from a saved model.", self._ask_to_load)
+        self.load_button = self.starter("Load model…", "Start the next training from a saved model.", self._ask_to_load)
         self.extras = self._extras()
         self.pair.currentIndexChanged.connect(self.refresh)
         for name in ("repeats", "blind"):
@@ -96,23 +75,16 @@ class TrainWidget(Dock):
         )
 
     def _extras(self) -> QWidget:
-        extras = QWidget()
-        layout = QVBoxLayout(extras)
-        layout.setContentsMargins(0, 0, 0, 0)
         residual = button("Residual", "Show what was removed, and check that it looks like noise.", self.show_residual)
         error = button("Error map", "Show where the result is least certain.", self.show_error_map)
         report = button("Report…", "Save one HTML page about this run.", self._ask_for_report)
         command = button("Copy command", "Copy the napari-esure line that repeats this run.", self.copy_command)
-        layout.addWidget(row(residual, error, report))
-        layout.addWidget(row(self.save_result_button, command))
-        return extras
+        return laid_out(QWidget(), QVBoxLayout(), row(residual, error, report), row(self.save_result_button, command))
 
     def refresh(self) -> None:
         super().refresh()
         idle, trained = not self.runner.busy, self.session is not None and self.session.denoiser is not None
         restored = self.session is not None and bool(self.session.outcomes)
-        self.start_button.setEnabled(idle)
-        self.load_button.setEnabled(idle)
         begun = self.session is not None and self.session.fit is not None and self.session.fit.denoiser is not None
         self.continue_button.setEnabled(idle and begun)
         self.save_button.setEnabled(idle and trained)
@@ -199,7 +171,7 @@ class TrainWidget(Dock):
         if len(set(edits)) > 1:
             raise InputError("Noise values were edited for only some of these layers. Denoise those one at a time.")
         pair, recording = (choice.layer and Snapshot.of(choice.layer) for choice in (self.pair, self.recording))
-        chosen, axes = Settings(**values, by_channel=edits[0]), self.axes.text().strip() or None
+        chosen, axes = Settings(**values, by_channel=edits[0]), self.given_axes
         self.session = Session(sources, chosen, axes, pair, recording, self._start_from)
         self._start_from, self._curve = None, []
         return self._training()
@@ -209,9 +181,8 @@ class TrainWidget(Dock):
         self.verdict.clear()
         session, source = self._session, self._session.sources[0]
         session.outcomes = []
-        if (layer := self.original_of(source)) is not None and not (
-            session.settings.merge and session.settings.repeats
-        ):
+        loses_an_axis = session.settings.merge and session.settings.repeats
+        if (layer := self.original_of(source)) is not None and not loses_an_axis:
             self.preview = Preview(self.viewer, layer, source)
         return session.training(self.preview)
 
@@ -219,10 +190,8 @@ class TrainWidget(Dock):
         self._curve.append(point)
         self.plot.show()
         estimated = all(each.estimated_rmse for each in self._curve)
-        steps, errors = (
-            [each.step for each in self._curve],
-            [p.estimated_rmse if estimated else p.loss for p in self._curve],
-        )
+        steps = [each.step for each in self._curve]
+        errors = [each.estimated_rmse if estimated else each.loss for each in self._curve]
         self.plot.setLabel("left", "estimated error" if estimated else "held-out loss")
         self.plot.line.setData(steps, errors)
         self.plot.dots.setData(steps, errors)
@@ -237,13 +206,13 @@ class TrainWidget(Dock):
             self.preview = None
 
     def _ask_to_save_model(self) -> None:
-        if path := ask_to_save(self, "Save the model", "model.safetensors", MODELS):
+        if path := controls.ask_to_save(self, "Save the model", "model.safetensors", MODELS):
             self.save_model(path)
 
     def _ask_to_load(self) -> None:
-        if path := ask_to_open(self, "Load a model", MODELS):
+        if path := controls.ask_to_open(self, "Load a model", MODELS):
             self.load_model(path)
 
     def _ask_for_report(self) -> None:
-        if path := ask_to_save(self, "Save the report", "report.html", "Web pages (*.html)"):
+        if path := controls.ask_to_save(self, "Save the report", "report.html", "Web pages (*.html)"):
             self.save_report(path)

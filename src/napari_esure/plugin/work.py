@@ -65,14 +65,8 @@ def computed(stack: Stack, on_disk: bool) -> Work[Stack]:
 
 def contrast_of(data: Any) -> tuple[float, float]:
     """From the middle of the middle plane."""
-    middle = np.asarray(
-        data[
-            tuple(
-                slice(max(n // 2 - 256, 0), n // 2 + 256) if p >= len(data.shape) - 2 else n // 2
-                for p, n in enumerate(data.shape)
-            )
-        ]
-    )
+    plane = (slice(max(n // 2 - 256, 0), n // 2 + 256) for n in data.shape[-2:])
+    middle = np.asarray(data[*(n // 2 for n in data.shape[:-2]), *plane])
     finite = middle[np.isfinite(middle)]
     low, high = np.quantile(finite, [0.002, 0.998]).tolist() if finite.size else (0, 1)
     return (low, high) if high > low else (low, low + 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -113,7 +114,8 @@ class Reconstruction:
         sigma = min(noise.sigma for noise in self._noise.values())
         self._channels = [replace(channel, precise=needs_double(channel, sigma)) for channel in self._channels]
         dtype = np.result_type(*(channel.result_dtype for channel in self._channels))
-        data = LazyArray(self.stack.shape, dtype, lambda key: finish(in_memory(result)).read(key), self._write)
+        solved = functools.cache(lambda: finish(in_memory(result)))
+        data = LazyArray(self.stack.shape, dtype, lambda key: solved().read(key), self._write)
         result = with_record(self.stack.derived(data), f"reconstructed ({type(self.operator).__name__})", self.settings)
         return result
 

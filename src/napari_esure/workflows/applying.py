@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from napari_esure.analysis.survey import Auxiliary
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
 from napari_esure.events import Notice, Work
+from napari_esure.inference.outcome import Outcome, restoring
 from napari_esure.inference.restoration import Restoration
 from napari_esure.io import writing
 from napari_esure.io.guard import Output
@@ -20,6 +22,7 @@ from napari_esure.io.inputs import Region, noise_recording
 from napari_esure.io.reading import open_stack
 from napari_esure.settings import NoiseSettings
 
+MOST_KEPT = 30_000_000  # values, 120 MB; a result this small is kept, so that it is computed only once
 FEWEST_COUNTS = 2  # of noise; with less, the 0.29 that rounding adds is as large as the error that is left
 
 
@@ -53,9 +56,18 @@ class Applying:
             stack, auxiliary = yield from merged_if_asked(stack, settings, pair, auxiliary.recording)
         return (yield from denoiser.prepare(stack, self.noise, auxiliary, self.passes))
 
-    def write(self, restoration: Restoration, result: Stack, output: Output) -> Work[None]:
-        dtype = self.dtype(result, result.dtype)
+    def restoring(self, restoration: Restoration, output: Output) -> Work[Outcome]:
+        dtype = self.dtype(restoration.stack, restoration.dtype)
         if dtype.kind in "iu" and any(0 < survey.noise[0].sigma < FEWEST_COUNTS for survey in restoration.surveys):
             text = f"with noise of under {FEWEST_COUNTS} counts, rounding to integers spoils the result. Use float32."
             yield Notice(f"{output.path.name}: {text}", True)
-        yield from writing.saving(output, result, dtype)
+
+        def store(result: Stack) -> Work[Stack]:
+            result = (yield from writing.in_memory(result)) if math.prod(result.shape) <= MOST_KEPT else result
+            yield from writing.saving(output, result, dtype)
+            return result
+
+        outcome = yield from restoring(restoration, store)
+        return (
+            replace(outcome, error=outcome.error.after_rounding()) if outcome.error and dtype.kind in "iu" else outcome
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 from collections import Counter
@@ -16,7 +17,7 @@ import numpy as np
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
 from napari_esure.errors import InputError, cause
-from napari_esure.events import Notice, Progress, T, Work
+from napari_esure.events import Event, Notice, Progress, Work, relayed
 from napari_esure.io import formats, writing
 from napari_esure.io.guard import Guard, Taken, remove_abandoned
 from napari_esure.io.reading import is_folder
@@ -45,7 +46,7 @@ class Task:
     def name(self, like: Stack, dtype: np.dtype[Any]) -> str:
         """The input's, if its format can hold the result."""
         tiffs = [self.stem + suffix for suffix in (".ome.tif", ".tif")]
-        names = [self.file.name, *tiffs[formats.is_written(self.file) :]]
+        names = [self.file.name, *tiffs[bool(formats.writer_of(self.file)) :]]
         return next(name for name in names if not writing.obstacle(Path(name), like, dtype))
 
 
@@ -68,7 +69,7 @@ class Recipe:
         if path.exists() and not guard.overwrite:
             raise Taken(f"{path} exists, but not from today's input, this model and these options. Use --overwrite.")
         output = journal.noting(guard.claim(path), key, job=restoration.job)
-        yield from self.how.write(restoration, restoration.result(), output)
+        yield from self.how.restoring(restoration, output)
         return Written(path, restoration.job)
 
 
@@ -107,16 +108,10 @@ class Folder:
                     covered |= {member.resolve() for member in stack.files}
                     pair = self.reading.companion(pairs.get(file), stack)
                     stem = formats.stem(file) if stems[formats.stem(file).lower()] == 1 else file.name
-                    self.tasks.append(
-                        Task(
-                            stack.files[0],
-                            pair.files[0] if pair else None,
-                            stem,
-                            (*stack.files, *(pair.files if pair else ())),
-                        )
-                    )
-                    dtype = self.how.dtype(stack, np.dtype(np.float32))
-                    self._planned.append(self.path / self.tasks[-1].name(stack, dtype))
+                    second = pair.files if pair else ()
+                    task = Task(stack.files[0], second[0] if second else None, stem, stack.files + second)
+                    self._planned.append(self.path / task.name(stack, self.how.dtype(stack, np.dtype(np.float32))))
+                    self.tasks.append(task)
             except Exception as error:
                 self.fail(file, error)
         members = (member for task in self.tasks for member in task.inputs)
@@ -184,7 +179,7 @@ class Folder:
             yield Progress("Restoring", number / len(self.tasks))
             try:
                 work = recipe.follow(denoiser, task, self.guard)
-                self.written.append((yield from _as_part(work, number, len(self.tasks))))
+                self.written.append((yield from relayed(work, functools.partial(_as_part, number, len(self.tasks)))))
             except Exception as error:
                 self.fail(task.file, error)
         yield from self.concluding()
@@ -200,15 +195,7 @@ class Folder:
             raise InputError(f"{len(self.written)} results were written, but {len(self.failures)} failed:{listed}")
 
 
-def _as_part(work: Work[T], number: int, count: int) -> Work[T]:
-    try:
-        while True:
-            event = next(work)
-            if isinstance(event, Progress):
-                event = Progress("Restoring", (number + event.fraction * (event.stage == "Restoring")) / count)
-            yield event
-    except StopIteration as end:
-        result: T = end.value
-        return result
-    finally:
-        work.close()
+def _as_part(number: int, count: int, work: Work[Written]) -> Event:
+    if isinstance(event := next(work), Progress):
+        return Progress("Restoring", (number + event.fraction * (event.stage == "Restoring")) / count)
+    return event

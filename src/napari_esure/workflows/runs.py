@@ -16,7 +16,7 @@ from napari_esure.denoiser import Denoiser
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, T, Work
 from napari_esure.inference.error import ErrorEstimate, assess
-from napari_esure.inference.outcome import Outcome, restoring
+from napari_esure.inference.outcome import Outcome
 from napari_esure.inference.residuals import true_rmse
 from napari_esure.inference.restoration import Restoration
 from napari_esure.io import formats, writing
@@ -34,7 +34,6 @@ from napari_esure.workflows.report import write_report
 
 MOST_TRAINING_FILES = 200  # each still gives training a few hundred pixels square
 MOST_ASSESSED_FILES = 12  # which share the pixels that the error is estimated on
-MOST_KEPT = 30_000_000  # values, 120 MB; a result this small is kept, so that it is computed only once
 
 
 @dataclass(frozen=True)
@@ -164,15 +163,7 @@ class Run:
     def _deliver(
         self, denoiser: Denoiser, restoration: Restoration, outputs: dict[str, Output], reference: Stack | None = None
     ) -> Work[Summary]:
-        def store(result: Stack) -> Work[Stack]:
-            if math.prod(result.shape) <= MOST_KEPT:
-                result = yield from writing.in_memory(result)
-            yield from self.how.write(restoration, result, outputs["result"])
-            return result
-
-        outcome = yield from restoring(restoration, store)
-        if outcome.error and self.how.dtype(restoration.stack, restoration.dtype).kind in "iu":
-            outcome = replace(outcome, error=outcome.error.after_rounding())
+        outcome = yield from self.how.restoring(restoration, outputs["result"])
         for name, stack in (("residual", outcome.residual()), ("error_map", restoration.error_map())):
             if name in outputs:
                 yield from writing.saving(outputs[name], stack)

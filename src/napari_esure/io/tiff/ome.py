@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,9 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from napari_esure.data.stack import Stack, printable
+from napari_esure.data.stack import Stack, Writable, printable
 from napari_esure.errors import InputError
+from napari_esure.io.tiff.pages import allocated, resolution_options, samples_options
 from napari_esure.io.units import step
 
 MOST_PLANES = 10_000_000  # tifffile lists every plane that is claimed; a day at 100 frames a second has fewer
@@ -60,10 +63,11 @@ def obstacle(like: Stack, dtype: np.dtype[Any]) -> str | None:
     return None
 
 
-def options(like: Stack, axes: str, record: str) -> dict[str, Any]:
-    """For tifffile, given the axes as they are written."""
-    metadata: dict[str, Any] = {"axes": axes, "Description": printable(record)}
+@contextmanager
+def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterator[Writable]:
+    order = sorted(range(len(like.axes)), key=lambda place: "YXS".find(like.axes[place]))
+    metadata: dict[str, Any] = {"axes": "".join(like.axes[place] for place in order), "Description": printable(record)}
     metadata |= {"TimeIncrement" if axis == "T" else f"PhysicalSize{axis}": size for axis, size in like.scale.items()}
-    if like.channels:
-        metadata["Channel"] = {"Name": list(like.channels)}
-    return {"ome": True, "metadata": metadata}
+    metadata |= {"Channel": {"Name": list(like.channels)}} if like.channels else {}
+    options = samples_options(like, order, like.axes.find("S")) | resolution_options(like)
+    yield allocated(path, like, dtype, order, {"ome": True, "metadata": metadata, **options})

@@ -13,6 +13,7 @@ import numpy as np
 from napari_esure.data.lazy import LazyArray, enclosing, stacked
 from napari_esure.data.stack import Array, Key, Sliceable
 from napari_esure.errors import InputError, cause
+from napari_esure.io.binary import check_length
 from napari_esure.io.common import reshaped
 from napari_esure.io.limits import check_fits
 from napari_esure.io.raw import RawArray
@@ -49,10 +50,7 @@ def _page(page: Any) -> Sliceable:
     grid = tuple(-(-size // side) for size, side in zip(layout.shaped, sides, strict=True))
     if min(len(offsets), len(lengths)) < math.prod(grid):
         raise InputError(f"{path} is damaged: it has {len(offsets)} strips or tiles where {math.prod(grid)} belong.")
-    if (offsets + lengths).max() > page.parent.filehandle.size:
-        raise InputError(
-            f"{path} is cut short: it has {page.parent.filehandle.size} bytes of {max(offsets + lengths)}."
-        )
+    check_length(path, (offsets + lengths).max())
     if layout.is_final and offsets[0] and (np.diff(offsets) == lengths[:-1]).all():
         return RawArray(path, int(offsets[0]), layout.shaped, _stored_type(layout))
     check_fits(f"Each strip of {path.name}", sides, layout.dtype.itemsize)

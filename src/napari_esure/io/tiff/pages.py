@@ -1,0 +1,54 @@
+"""Laying out the uncompressed pages of a new TIFF, in any dialect."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tifffile
+
+from napari_esure.data.stack import Stack, Writable
+from napari_esure.io.common import Reordered
+from napari_esure.io.raw import RawArray
+from napari_esure.io.tiff import geotiff
+
+LARGEST_CLASSIC = 2**32 - 2**26  # bytes; TIFF's offsets have 32 bits, and the metadata need room
+
+
+def samples_options(like: Stack, order: Sequence[int], place: int | None) -> dict[str, Any]:
+    if place is None or place < 0 or (count := like.shape[place]) == 1:
+        return {}
+    is_picture = like.axes[place] == "S"
+    colour = count > 2 and (is_picture or like.extras["geotiff"]["colour"])
+    return {
+        "planarconfig": "contig" if order[-1] == place else "separate",
+        "extrasamples": ["unassalpha" if is_picture else "unspecified"] * (count - (3 if colour else 1)),
+        **({"photometric": "rgb"} if colour else {}),
+    }
+
+
+def resolution_options(like: Stack) -> dict[str, Any]:
+    if not {"X", "Y"} <= set(like.scale):
+        return {}
+    return {"resolution": (1e4 / like.scale["X"], 1e4 / like.scale["Y"]), "resolutionunit": "CENTIMETER"}
+
+
+def is_big(like: Stack, dtype: np.dtype[Any]) -> bool:
+    pages = math.prod(like.shape) // (like.size("Y") * like.size("X"))
+    return bool(math.prod(like.shape) * dtype.itemsize + 256 * pages > LARGEST_CLASSIC)
+
+
+def allocated(path: Path, like: Stack, dtype: np.dtype[Any], order: Sequence[int], options: dict[str, Any]) -> Writable:
+    shape = tuple(like.shape[place] for place in order)
+    usual: dict[str, Any] = {
+        "shape": shape,
+        "bigtiff": is_big(like, dtype),
+        "photometric": "miniswhite" if like.extras.get("inverted") else "minisblack",
+        "extratags": geotiff.tags(like),
+    }
+    place = tifffile.imwrite(path, dtype=dtype, software="napari-esure", returnoffset=True, **usual | options)
+    assert place is not None
+    return Reordered(RawArray(path, place[0], shape, dtype).allocated(), order)
