@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 from scipy import ndimage
 
-from napari_esure.analysis.sharing import compare
+from napari_esure.analysis.sharing import FEWEST_BLOCKS, FLOOR_DIVISOR, MOST_BLOCKS, compare
 from napari_esure.data.channel import Box, Channel, Index, moved
 from napari_esure.data.stack import Array
 from napari_esure.data.validity import mean_of_measured, measured
@@ -19,8 +19,15 @@ from napari_esure.noise.estimation.spectrum import autocorrelation_of_noise
 from napari_esure.noise.model import NoiseModel
 
 Reader: TypeAlias = Callable[[Index, Box], Array]
-MOST_REPEATS = 16
-MOST_SHIFT = 0.4  # pixels
+# All of these are empirical choices. Repeats that are averaged, since more cost reading and gain little; the share of
+# the variance under which a difference shows a copy; and the change of scene past which a pair is refused.
+MOST_REPEATS, COPY_VARIANCE, MOST_SCENE_CHANGE = 16, 0.02, 0.25
+# Equal independent exposures have a weight of 0.5, and nested ones 0 or 1. Outside this range they are independent
+# only if this share of the first's noise is its own. A gain needs a block's halves to correlate this much.
+LEAST_WEIGHT, MOST_WEIGHT, LEAST_OWN_NOISE, LEAST_SCENE_CORRELATION = 0.2, 0.8, 0.85, 0.3
+# The shift in pixels that is refused, since it would blur the target; and the standard errors that it must stand out
+# by, which are many because the blocks overlap. Slopes are smoothed by a Gaussian and averaged over blocks.
+MOST_SHIFT, SHIFT_SIGNIFICANCE, SLOPE_SIGMA, SHIFT_SIDE, SHIFT_BLOCKS = 0.4, 10, 2, 24, 600
 
 
 @dataclass(frozen=True)
@@ -71,39 +78,39 @@ def analyse(source: Reader, first: Sequence[Array], second: Sequence[Array], mod
     shared = compare(a, b, replace(model, autocorrelation=colour or model.autocorrelation))
     if shared is None:
         raise InputError("The exposures are too small to be compared; leave the second one out.")
-    if shared.difference < 0.02 * shared.first:
+    if shared.difference < COPY_VARIANCE * shared.first:
         raise InputError("The second exposure is a copy of the first: their noise is the same. Leave it out.")
     if (shift := _shift(a, b)) is not None:
         raise InputError(
             f"The exposures are misaligned by about {shift[0]:.1f} pixels in Y and {shift[1]:.1f} in X. "
             "Register them, or leave the second one out."
         )
-    if shared.scene_change > 0.25:
+    if shared.scene_change > MOST_SCENE_CHANGE:
         raise InputError("The exposures do not show the same scene. Register them, or leave the second one out.")
     # Subtracting the covariance cancels the scene, and the noise that both hold.
     own_a = np.clip((shared.difference + shared.first - shared.second) / 2, 0, shared.difference)
     weight = float(1 - own_a / shared.difference)
     noise_a = min(shared.first, _flat_variance(a, model))
     # In a nested pair one exposure has no noise of its own. Only then is the model needed, which texture inflates.
-    if 0.2 < weight < 0.8 or own_a > 0.85 * noise_a:
+    if LEAST_WEIGHT < weight < MOST_WEIGHT or own_a > LEAST_OWN_NOISE * noise_a:
         return replace(partner, weight=weight, share=weight, apart=shared.difference / own_a)
     return replace(partner, independent=False, weight=weight, share=float(1 - (1 - weight) * own_a / noise_a))
 
 
 def _flat_variance(windows: Sequence[Array], model: NoiseModel) -> float:
     """The model's variance, averaged as `compare` averages."""
-    variances = model.variance(blocks.cut([windows], blocks.SIDE, 8000)[0].mean((1, 2)))
-    return float(np.average(variances, weights=1 / (variances + model.sigma**2 / 4 + 1e-300)))
+    variances = model.variance(blocks.cut([windows], blocks.SIDE, MOST_BLOCKS)[0].mean((1, 2)))
+    return float(np.average(variances, weights=1 / (variances + model.sigma**2 / FLOOR_DIVISOR + 1e-300)))
 
 
 def _line(first: Sequence[Array], second: Sequence[Array]) -> tuple[float, float]:
     """Gain and offset. Each block is regressed on its other half, whose noise is its own."""
-    a, b = blocks.cut([first, second], blocks.SIDE, 8000)
-    if len(a) < 16:
+    a, b = blocks.cut([first, second], blocks.SIDE, MOST_BLOCKS)
+    if len(a) < FEWEST_BLOCKS:
         return 1.0, 0.0
     left, right_a, right_b = (a + b * a.std() / (b.std() + 1e-300))[..., :3], a[..., 5:], b[..., 5:]
     covariance = np.cov([part.mean((1, 2)) for part in (left, right_a, right_b)])
-    has_scene = covariance[0, 2] > 0.3 * np.sqrt(covariance[0, 0] * covariance[2, 2])
+    has_scene = covariance[0, 2] > LEAST_SCENE_CORRELATION * np.sqrt(covariance[0, 0] * covariance[2, 2])
     gain = covariance[0, 1] / covariance[0, 2] if has_scene else 1.0
     return float(gain), float(a.mean() - gain * b.mean())
 
@@ -113,13 +120,14 @@ def _shift(first: Sequence[Array], second: Sequence[Array]) -> Array | None:
     terms = []
     for a, b in zip(first, second, strict=True):
         slopes_a, slopes_b = (
-            np.stack([ndimage.gaussian_filter(w, 2, order) for order in ((1, 0), (0, 1))]) for w in (a, b)
+            np.stack([ndimage.gaussian_filter(w, SLOPE_SIGMA, order) for order in ((1, 0), (0, 1))]) for w in (a, b)
         )
-        terms.append([*((slopes_a + slopes_b) / 2 * ndimage.gaussian_filter(a - b, 2)), *(slopes_a * slopes_b)])
-    means = blocks.cut(list(zip(*terms, strict=True)), 24, 600).mean((2, 3))
-    if means.shape[1] < 16:
+        difference = ndimage.gaussian_filter(a - b, SLOPE_SIGMA)
+        terms.append([*((slopes_a + slopes_b) / 2 * difference), *(slopes_a * slopes_b)])
+    means = blocks.cut(list(zip(*terms, strict=True)), SHIFT_SIDE, SHIFT_BLOCKS).mean((2, 3))
+    if means.shape[1] < FEWEST_BLOCKS:
         return None
     explained, steepness = means[:2].mean(1), means[2:].mean(1)
-    beyond_chance = np.abs(explained) > 10 * means[:2].std(1) / np.sqrt(means.shape[1])  # the blocks overlap
+    beyond_chance = np.abs(explained) > SHIFT_SIGNIFICANCE * means[:2].std(1) / np.sqrt(means.shape[1])
     shift: Array = explained / (np.abs(steepness) + 1e-300)
     return shift if (beyond_chance & (np.abs(shift) > MOST_SHIFT)).any() else None

@@ -9,7 +9,7 @@ import numpy as np
 from napari_esure.analysis.survey import Auxiliary, Survey, survey_stack
 from napari_esure.data.lazy import LazyArray, enclosing
 from napari_esure.data.stack import Array, Key, Stack
-from napari_esure.data.validity import BORDER, blank, mean_of_measured
+from napari_esure.data.validity import BORDER_LENGTH, blank, mean_of_measured
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work
 from napari_esure.settings import Settings
@@ -77,7 +77,7 @@ def _mean(exposures: Iterable[tuple[Array, Array | float]], first: Array) -> Arr
 
 def _measured(stack: Stack, key: Key) -> Array:
     """NaN where the exposure is blank, as at the border that registration leaves."""
-    box, cut = enclosing(stack.shape, key, [2 * BORDER * (axis in "YX") for axis in stack.axes])
+    box, cut = enclosing(stack.shape, key, [2 * BORDER_LENGTH * (axis in "YX") for axis in stack.axes])
     block = stack.values(box)
     planes = np.moveaxis(block, [stack.axes.index("Y"), stack.axes.index("X")], [-2, -1])
     for index in np.ndindex(*planes.shape[:-2]):

@@ -13,10 +13,14 @@ from napari_esure.data.sampling import scattered
 from napari_esure.data.stack import Array
 from napari_esure.data.validity import measured
 
-STRIDES = (1, 2, 3, 4, 6, 8)
-MOST_SCENE_CHANGE = 0.6
-MOST_SHARED_NOISE = 0.1
-MOST_FIXED_PATTERN = 0.3
+# All of these are empirical choices. The distances that are tried, nearest first, in planes; and the least at which
+# noise that is still shared is taken for a fixed pattern.
+STRIDES, PATTERN_STRIDE = (1, 2, 3, 4, 6, 8), 4
+# A neighbour helps little past this change of scene, and its noise would be kept past this correlation. More
+# correlation than the last figure is not put down to a fixed pattern.
+MOST_SCENE_CHANGE, MOST_SHARED_NOISE, MOST_FIXED_PATTERN = 0.6, 0.1, 0.3
+# The sample, bounded for speed: runs of windows, long enough to hold pairs at the longest stride.
+WINDOW_SIDE, RUN_PLANES, MOST_RUNS, SAMPLE_PIXELS = 160, 14, 40, 600_000
 
 
 def find_context(channel: Channel, repeats: str | None) -> Context:
@@ -31,9 +35,9 @@ def find_context(channel: Channel, repeats: str | None) -> Context:
 
 def _along(channel: Channel, axis: int) -> tuple[float, Neighbourhood] | None:
     runs: list[list[Array]] = []
-    for indices, box in islice(scattered(channel, 160, axis, 14), 40):
+    for indices, box in islice(scattered(channel, WINDOW_SIDE, axis, RUN_PLANES), MOST_RUNS):
         runs.append([measured(channel.read(index, box))[0] for index in indices])
-        if sum(np.isfinite(plane).sum() for run in runs for plane in run) > 600_000:
+        if sum(np.isfinite(plane).sum() for run in runs for plane in run) > SAMPLE_PIXELS:
             break
     sharing = {}
     for stride in STRIDES:
@@ -44,7 +48,7 @@ def _along(channel: Channel, axis: int) -> tuple[float, Neighbourhood] | None:
         return None
     # What planes share at any distance is the camera's fixed pattern, which is kept like the scene.
     farthest = sharing[max(sharing)].noise_correlation
-    pattern = max(farthest, 0) if max(sharing) >= 4 and farthest < MOST_FIXED_PATTERN else 0
+    pattern = max(farthest, 0) if max(sharing) >= PATTERN_STRIDE and farthest < MOST_FIXED_PATTERN else 0
     for stride, shared in sharing.items():
         if abs(shared.noise_correlation - pattern) < MOST_SHARED_NOISE:
             close = shared.scene_change < MOST_SCENE_CHANGE

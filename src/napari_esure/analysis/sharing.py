@@ -12,6 +12,13 @@ from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.blocks import Bands
 from napari_esure.noise.model import NoiseModel
 
+# Empirical choices. Blocks enough to compare, and few enough to be quick; how many of like brightness are judged
+# together; and the share with least texture that counts as flat.
+FEWEST_BLOCKS, MOST_BLOCKS, BLOCKS_A_GROUP, FLAT_SHARE = 16, 8000, 200, 0.6
+# σ² over the first is added to each variance, so that dark blocks do not get all the weight. The noise of the blocks'
+# means is taken off this many times, so that chance does not pass for a change of scene.
+FLOOR_DIVISOR, NOISE_ALLOWANCE = 4, 1.5
+
 
 @dataclass(frozen=True)
 class Sharing:
@@ -29,8 +36,8 @@ class Sharing:
 
 def compare(first: Sequence[Array], second: Sequence[Array], model: NoiseModel | None = None) -> Sharing | None:
     """None if the windows hold too few blocks to tell."""
-    a, b = blocks.cut([first, second], blocks.SIDE, 8000)
-    if len(a) < 16:
+    a, b = blocks.cut([first, second], blocks.SIDE, MOST_BLOCKS)
+    if len(a) < FEWEST_BLOCKS:
         return None
     bands = Bands.of(model)
     (fine_a, coarser_a), (fine_b, coarser_b), (fine_apart, _) = (
@@ -39,11 +46,11 @@ def compare(first: Sequence[Array], second: Sequence[Array], model: NoiseModel |
     mean_a, mean_b = a.mean((1, 2)), b.mean((1, 2))
     # Texture is judged against blocks of like brightness, whose noise is alike.
     order, flat = np.argsort(mean_a + mean_b), np.zeros(len(a), bool)
-    for group in np.array_split(order, max(len(a) // 200, 1)):
+    for group in np.array_split(order, max(len(a) // BLOCKS_A_GROUP, 1)):
         coarser = (coarser_a + coarser_b)[group]
-        flat[group] = coarser <= np.quantile(coarser, 0.6)
-    weight = flat / (1 if model is None else model.variance(mean_a) + model.sigma**2 / 4 + 1e-300)
+        flat[group] = coarser <= np.quantile(coarser, FLAT_SHARE)
+    weight = flat / (1 if model is None else model.variance(mean_a) + model.sigma**2 / FLOOR_DIVISOR + 1e-300)
     variances = [float(np.average(fine, weights=weight)) for fine in (fine_a, fine_b, fine_apart)]
     noise = fine_apart.mean() * bands.power[0] / blocks.SIDE**2
-    change = max(np.var(mean_a - mean_b) - 1.5 * noise, 0) / (np.var(mean_a) + np.var(mean_b) + 1e-300)
+    change = max(np.var(mean_a - mean_b) - NOISE_ALLOWANCE * noise, 0) / (np.var(mean_a) + np.var(mean_b) + 1e-300)
     return Sharing(*variances, float(change))  # type: ignore[call-arg]

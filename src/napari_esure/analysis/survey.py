@@ -30,12 +30,18 @@ from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import NoiseSettings
 
-SAMPLE = 700_000  # pixels
-MOST_READ = 16_000_000
+# All but the range of values are empirical choices. For speed, this many pixels are measured, and at most so many read
+# in search of them; however small a window is, reading it is counted as the last figure.
+SAMPLE_PIXELS, MOST_READ, LEAST_READ = 700_000, 16_000_000, 10_000
+# Sides of the windows: small to spread a sample over a channel, larger if all is used, and for a plain scan.
+SAMPLE_SIDE, WHOLE_SIDE, SCAN_SIDE = 192, 512, 1024
 WIDEST_RANGE = 1e60  # the fits take fourth powers of the values, in float64
-ABSURD = 1e4  # a given figure that is this many times σ, or a σ this many times too small, is a slip
-MOST_OVER_RANGE = 100  # and so is one that is this many times the range of the data
-LITTLE_NOISE = 0.06  # of the image's standard deviation
+# A given figure that is this many times σ or the data's range, or a σ that many times too small, is a slip.
+MOST_OVER_SIGMA, MOST_OVER_RANGE = 1e4, 100
+# Remarks are made if σ is under this share of the image's standard deviation, or a given σ is off by about this share.
+LITTLE_NOISE, SIGMA_TOLERANCE = 0.06, 0.2
+# A colour with this share of another's variance is unused, and colours whose noise correlates more are restored apart.
+UNUSED_COLOUR, MOST_COLOUR_CORRELATION = 1e-6, 0.2
 
 
 @dataclass(frozen=True)
@@ -120,7 +126,7 @@ def survey_stack(
 
 
 def _even_parts(channel: Channel) -> Iterator[Channel]:
-    (index,), box = next(scattered(channel, 192))
+    (index,), box = next(scattered(channel, SAMPLE_SIDE))
     halves = split_where_noise_changes(channel, index, box)
     if halves is None:
         yield channel
@@ -130,18 +136,18 @@ def _even_parts(channel: Channel) -> Iterator[Channel]:
 
 def _sample(channel: Channel) -> tuple[list[tuple[Index, Box]], list[Array]]:
     places, windows, read, found = [], [], 0, 0
-    for (index,), box in scattered(channel, 512 if channel.pixels <= SAMPLE else 192):
+    for (index,), box in scattered(channel, WHOLE_SIDE if channel.pixels <= SAMPLE_PIXELS else SAMPLE_SIDE):
         window = measured(channel.read(index, box))
         if (size := np.fmax.reduce(np.abs(window), None)) > WIDEST_RANGE or 0 < size < 1 / WIDEST_RANGE:
             raise InputError(
                 f"{channel.stack.name} has values of {size:.0e}, too far from 1 to compute with. Rescale it."
             )
-        read += max(window[0].size, 10_000)
+        read += max(window[0].size, LEAST_READ)
         if count := int(np.isfinite(window[0]).sum()):
             places.append((index, box))
             windows.append(window)
             found += count
-        if found >= SAMPLE or (read >= MOST_READ and found):
+        if found >= SAMPLE_PIXELS or (read >= MOST_READ and found):
             break
     return places, windows
 
@@ -149,7 +155,7 @@ def _sample(channel: Channel) -> tuple[list[tuple[Index, Box]], list[Array]]:
 def _is_constant(stack: Stack) -> bool:
     for channel in (part for whole in channels_of(stack) for part in whole.separated()):
         seen: set[tuple[float, ...]] = set()
-        for (index,), box in scattered(channel, 1024):
+        for (index,), box in scattered(channel, SCAN_SIDE):
             plane = channel.read(index, box)
             if (values := plane[:, np.isfinite(plane).all(0)]).size:
                 seen |= {tuple(values.min(1)), tuple(values.max(1))}
@@ -163,9 +169,9 @@ def has_own_noises(channel: Channel) -> bool:
     windows = _sample(channel)[1]
     for one, other in combinations(range(3), 2):
         shared = compare([w[one] for w in windows], [w[other] for w in windows]) if windows else None
-        if shared is None or min(shared.first, shared.second) < 1e-6 * shared.difference:
+        if shared is None or min(shared.first, shared.second) < UNUSED_COLOUR * shared.difference:
             return False
-        if abs(shared.noise_correlation) > 0.2 or not shared.difference:
+        if abs(shared.noise_correlation) > MOST_COLOUR_CORRELATION or not shared.difference:
             return False
     return True
 
@@ -282,8 +288,8 @@ def _check_figures(survey: Survey) -> None:
     for found, used in zip(survey.measured, survey.noise, strict=True):
         if used != found and used.sigma > 0:
             figures = used.sigma, used.gain, used.skew, used.read_noise, used.row_sigma, used.column_sigma
-            most = min(ABSURD * used.sigma, MOST_OVER_RANGE * survey.peak)
-            if used.sigma < found.sigma / ABSURD or max(figures) > most:
+            most = min(MOST_OVER_SIGMA * used.sigma, MOST_OVER_RANGE * survey.peak)
+            if used.sigma < found.sigma / MOST_OVER_SIGMA or max(figures) > most:
                 raise InputError(
                     f"{survey.title}: the noise settings are out of all proportion to the data, which show {found}."
                 )
@@ -291,7 +297,7 @@ def _check_figures(survey: Survey) -> None:
 
 def _remarks(survey: Survey, windows: Sequence[Array]) -> Work[None]:
     found, used, channel = survey.measured[0], survey.noise[0], survey.channel
-    if used != found and used.sigma > 0 and not overrides.agree(used, found, 0.2):
+    if used != found and used.sigma > 0 and not overrides.agree(used, found, SIGMA_TOLERANCE):
         yield Notice(f"{survey.title}: the settings say {used}, but the data show {found}.", True)
     if used.is_additive and used.sigma < LITTLE_NOISE * survey.spread:
         yield Notice(f"{survey.title}: there is little noise to remove, so it changes little.")

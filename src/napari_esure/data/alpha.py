@@ -14,7 +14,9 @@ from napari_esure.data.stack import Array, Stack
 # The share of pixels sharply above or below all four neighbours: 0.3 in white noise, 0.02 in the sparsest
 # photon counts, and next to none in a mask, however soft its edges.
 MOST_EXTREMES = 0.01
-SMOOTH = 2.5  # two pixels from a smooth peak it has fallen 4 times as far as at one; from a peak of noise, as far
+# Two pixels from a smooth peak it has fallen 4 times as far as at one; from a peak of noise, as far. This is midway.
+# A few windows are enough to tell, and quick to read.
+SMOOTH_FALL, WINDOW_SIDE, WINDOWS = 2.5, 256, 8
 
 
 def with_true_alpha(stack: Stack) -> Stack:
@@ -22,7 +24,7 @@ def with_true_alpha(stack: Stack) -> Stack:
     if "C" in stack.axes:
         return stack
     for alpha in alpha_of(stack):
-        windows = [alpha.read(index, box)[0] for (index,), box in islice(scattered(alpha, 256), 8)]
+        windows = [alpha.read(index, box)[0] for (index,), box in islice(scattered(alpha, WINDOW_SIDE), WINDOWS)]
         if np.mean([_extremes(window) for window in windows]) > MOST_EXTREMES:
             return replace(stack, axes=stack.axes.replace("S", "C"), guessed=True)
     return stack
@@ -33,5 +35,5 @@ def _extremes(image: Array) -> float:
         return np.stack([np.roll(image, step, axis)[2:-2, 2:-2] for axis in (0, 1) for step in (-distance, distance)])
 
     near, far = (image[2:-2, 2:-2] - around(distance) for distance in (1, 2))
-    is_sharp = np.abs(far.sum(0)) < SMOOTH * np.abs(near.sum(0))
+    is_sharp = np.abs(far.sum(0)) < SMOOTH_FALL * np.abs(near.sum(0))
     return float(np.sum(((near > 0).all(0) | (near < 0).all(0)) & is_sharp) / image.size)

@@ -14,6 +14,9 @@ _NAMES = {
     "Q": ("q", "p", "m", "position", "scene"),
 }
 LETTERS = {name: letter for letter, names in _NAMES.items() for name in names}
+# Guesses from what is usual: no more channels than RGBA has, and a last axis is not X if it is under 16 long and the
+# others are several times as long.
+MOST_CHANNELS, SHORT_AXIS, PLANE_RATIO = 4, 16, 4
 
 
 def guess_axes(shape: tuple[int, ...]) -> str:
@@ -21,10 +24,10 @@ def guess_axes(shape: tuple[int, ...]) -> str:
     axis is short. Other axes are channels if short, then Z, then T.
     """
     lead, tail = list(shape[:-2]), "YX"
-    if len(shape) > 2 and shape[-1] in (3, 4) and min(shape[-3:-1]) > 4:
+    if len(shape) > 2 and shape[-1] in (3, 4) and min(shape[-3:-1]) > MOST_CHANNELS:
         lead, tail = list(shape[:-3]), "YXS"
-    elif len(shape) == 3 and shape[-1] < 16 and min(shape[:2]) > 4 * shape[-1]:
-        return "YXC" if shape[-1] <= 4 else "YXZ"
+    elif len(shape) == 3 and shape[-1] < SHORT_AXIS and min(shape[:2]) > PLANE_RATIO * shape[-1]:
+        return "YXC" if shape[-1] <= MOST_CHANNELS else "YXZ"
     return completed("?" * len(lead) + tail, shape)
 
 
@@ -32,7 +35,7 @@ def completed(axes: str, shape: Sequence[int]) -> str:
     """With a guess for each "?", from the last to the first."""
     letters = list(axes)
     for place in reversed([place for place, letter in enumerate(axes) if letter == "?"]):
-        candidates = "C" * (shape[place] <= 4 and "S" not in axes) + "ZT" if shape[place] > 1 else ""
+        candidates = "C" * (shape[place] <= MOST_CHANNELS and "S" not in axes) + "ZT" if shape[place] > 1 else ""
         letters[place] = next((letter for letter in candidates if letter not in letters), "Q")
     return "".join(letters)
 

@@ -13,7 +13,11 @@ from napari_esure.data.sampling import scattered
 from napari_esure.events import T
 
 OFFSETS = (-3, -2, -1, 1, 2, 3)  # of the planes that the network has inputs for
-RUN = 16  # planes that training reads together; most of them then have all their neighbours
+# Training reads planes in runs, so that most have all their neighbours; in longer ones if it takes the whole channel.
+RUN_PLANES, WHOLE_RUN_PLANES = 16, 128
+# Sides of the parts of planes, and of runs: if all is taken, and the bounds for a sample. Empirical choices: small
+# parts spread a sample wider, and large ones lose less at their edges.
+WHOLE_PLANE_SIDE, PLANE_SIDES, WHOLE_RUN_SIDE, RUN_SIDES = 2048, (128, 512), 1024, (96, 256)
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,8 @@ class Context:
 
     def runs(self, channel: Channel, pixels: float) -> Iterator[tuple[list[Index], Box]]:
         """Parts of the channel, shuffled, and small enough that at least four of them make up `pixels`."""
-        return scattered(channel, 2048 if channel.pixels <= pixels else int(np.clip(math.sqrt(pixels / 4), 128, 512)))
+        side = WHOLE_PLANE_SIDE if channel.pixels <= pixels else int(np.clip(math.sqrt(pixels / 4), *PLANE_SIDES))
+        return scattered(channel, side)
 
     def gather(self, read: Callable[[Index], T], index: Index, grid: Index) -> tuple[T, list[T | None]]:
         """The plane and its companions. They are read in the stack's order, which suits a cache."""
@@ -69,7 +74,7 @@ class Neighbourhood(Context):
         return [moved(index, self.axis, place) if 0 <= place < grid[self.axis] else None for place in places]
 
     def runs(self, channel: Channel, pixels: float) -> Iterator[tuple[list[Index], Box]]:
-        run = RUN * self.stride
+        run = RUN_PLANES * self.stride
         if channel.pixels <= pixels:
-            return scattered(channel, 1024, self.axis, 8 * run)
-        return scattered(channel, int(np.clip(math.sqrt(pixels / 4 / run), 96, 256)), self.axis, run)
+            return scattered(channel, WHOLE_RUN_SIDE, self.axis, WHOLE_RUN_PLANES * self.stride)
+        return scattered(channel, int(np.clip(math.sqrt(pixels / 4 / run), *RUN_SIDES)), self.axis, run)

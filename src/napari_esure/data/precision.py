@@ -11,7 +11,8 @@ from napari_esure.data.sampling import scattered
 
 SINGLE = np.finfo(np.float32)
 MOST_ROUNDING = 0.01  # in σ; a tenth of the error that the best restorations leave
-HEADROOM = 1e3  # from the ends of float32's range, for the pixels that are not looked at
+# A sample of a million pixels is looked at, and must keep this factor from the ends of float32's range, for the rest.
+WINDOW_SIDE, WINDOWS, HEADROOM = 256, 16, 1e3
 
 
 def needs_double(channel: Channel, sigma: float) -> bool:
@@ -22,7 +23,7 @@ def needs_double(channel: Channel, sigma: float) -> bool:
     with np.errstate(over="ignore"):
         if abs(float(np.float32(mark := stack.extras.get("nodata", 0))) - mark) > 0:
             return True
-    blocks = (stack.values(channel.key(index, box)) for (index,), box in islice(scattered(channel, 256), 16))
+    blocks = (stack.values(channel.key(at, box)) for (at,), box in islice(scattered(channel, WINDOW_SIDE), WINDOWS))
     sizes = np.concatenate([np.abs(block[np.isfinite(block) & (block != 0)]) for block in blocks])
     if sizes.size == 0:
         return False

@@ -10,16 +10,20 @@ from scipy import ndimage
 
 from napari_esure.data.stack import Array
 
-MARK = 1e35  # programs mark missing pixels with a value near the limit of float32, or of float64
-MOST_MARKS = 4  # more different values of that size are measurements
-PLATEAU = 7
-BORDER = 49  # a run this long counts even if it is one pixel thick
-SURROUNDINGS = 25
+# Programs mark missing pixels with a value near the limit of float32 (3e38), or of float64. More than a few different
+# values of that size are measurements.
+LEAST_MARK, MOST_MARKS = 1e35, 4
+# The rest are empirical choices. A square of one value with this side is blank, as noise hardly makes one; so is a run
+# of as many pixels, even if it is one thick. Holes are filled with means over the last side.
+PLATEAU_SIDE, BORDER_LENGTH, FILL_SIDE = 7, 49, 5
+# Counts are sparse if, within this side, a share of the varied pixels are ties. A lone photon counts as the 4 squares
+# of 2 × 2 that it spoils.
+SPARSE_SIDE, SPARSE_TIES, TIES_A_PHOTON = 25, 0.25, 4
 
 
 def blank(plane: Array) -> Array:
     """Which pixels of (component, y, x) are not finite, or lie in a region of one value."""
-    missing = ~(np.abs(plane) < MARK)
+    missing = ~(np.abs(plane) < LEAST_MARK)
     if missing.any() and len(np.unique(plane[missing & np.isfinite(plane)])) > MOST_MARKS:
         missing = ~np.isfinite(plane)
     missing = np.asarray(missing.any(0))
@@ -28,16 +32,16 @@ def blank(plane: Array) -> Array:
     same_x = np.pad((plane[..., 1:] == plane[..., :-1]).all(0), ((0, 0), (1, 0)), "edge")
     same_y = np.pad((plane[:, 1:] == plane[:, :-1]).all(0), ((1, 0), (0, 0)), "edge")
     square = same_x & same_y & np.pad(same_x[:-1], ((1, 0), (0, 0)), "edge")
-    flat = _runs(square, (PLATEAU, PLATEAU)) | _runs(same_x, (1, BORDER)) | _runs(same_y, (BORDER, 1))
+    flat = _runs(square, (PLATEAU_SIDE,) * 2) | _runs(same_x, (1, BORDER_LENGTH)) | _runs(same_y, (BORDER_LENGTH, 1))
     if not flat.any():
         return missing
     # Sparse photon counts have runs of zeros too, but there the pixels around are mostly zero as well,
     # or are lone photons.
-    ties = ndimage.uniform_filter((square & ~flat) + np.float32(4) * _lone(plane[0]), SURROUNDINGS)
-    varied = ndimage.uniform_filter((~flat).astype(np.float32), SURROUNDINGS)
-    sparse = (ties > 0.25 * varied) & (varied > 1e-4)
+    ties = ndimage.uniform_filter((square & ~flat) + np.float32(TIES_A_PHOTON) * _lone(plane[0]), SPARSE_SIDE)
+    varied = ndimage.uniform_filter((~flat).astype(np.float32), SPARSE_SIDE)
+    sparse = (ties > SPARSE_TIES * varied) & (varied > 1e-4)
     # A thin line between flat regions is a drawn edge, and has no noise either.
-    return np.asarray(missing | ndimage.grey_closing(flat & ~sparse, PLATEAU, mode="constant") | (flat & ~sparse))
+    return np.asarray(missing | ndimage.grey_closing(flat & ~sparse, PLATEAU_SIDE, mode="constant") | (flat & ~sparse))
 
 
 def _lone(image: Array) -> Array:
@@ -73,8 +77,8 @@ def filled(plane: Array, holes: Array) -> Array:
         return plane
     if holes.all():
         return np.zeros_like(plane)
-    weight = ndimage.uniform_filter((~holes).astype(float), 5)
-    means = ndimage.uniform_filter(np.where(holes, 0, plane), (1, 5, 5)) / np.maximum(weight, 1e-3)
+    weight = ndimage.uniform_filter((~holes).astype(float), FILL_SIDE)
+    means = ndimage.uniform_filter(np.where(holes, 0, plane), (1, FILL_SIDE, FILL_SIDE)) / np.maximum(weight, 1e-3)
     y, x = ndimage.distance_transform_edt(holes, return_distances=False, return_indices=True)
     return np.where(holes, means[:, y, x], plane)
 

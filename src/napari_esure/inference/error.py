@@ -23,11 +23,20 @@ from napari_esure.events import Notice, Progress, Work
 from napari_esure.inference.predictor import Predictor
 from napari_esure.inference.tiles import padded, with_halo, within
 
-SAMPLE = 600_000  # pixels
-FEWEST_PIXELS = 1000
-STEP = 0.04
-PASSED_RATIO, PASSED_SCATTER = 1.1, 0.3  # the error over the noise passed: median, and scatter of its logarithm
-WIDEST = 3.0  # an interval whose top is more times its bottom says nothing useful
+# The figures are empirical choices unless a source is given. Pixels that are assessed, bounded for speed; the fewest
+# that give a useful estimate; and the windows' side, if all of a channel is used and if not.
+SAMPLE_PIXELS, FEWEST_PIXELS, WHOLE_SIDE, SAMPLE_SIDE = 600_000, 1000, 512, 256
+EPSILON = 0.04  # the finite difference's step, in σ; the paper's 1.6e-4 for σ on 0 to 255
+# The prior of the error over the noise passed: its median, which is 1 for the best denoiser; the scatter of its
+# logarithm; and the power by which its upper tail falls.
+PASSED_RATIO, PASSED_SCATTER, TAIL_POWER = 1.1, 0.3, 3
+# The estimates conflict under this log density, which is 4.5 standard errors. An interval whose top is more times its
+# bottom says nothing useful. SURE at this multiple of the noise's variance shows a result that is worse than its input.
+CONFLICT, WIDEST_INTERVAL, WORSE_THAN_INPUT = -10, 3.0, 1.2
+# SURE's doubt is at least this share of it, and an error in σ acts on at least this share of the variance.
+LEAST_DOUBT, LEAST_SENSITIVITY = 1e-3, 0.3
+# The map averages probes, which cost a pass each, and smooths by a Gaussian, which costs detail. Its halo is in pixels.
+MAP_PROBES, MAP_SIGMA, MAP_HALO = 6, 3, 32
 
 
 @dataclass(frozen=True)
@@ -56,15 +65,14 @@ def _posterior(sure: float, passed: float, doubt: float) -> Array | None:
     """The 2.5%, 50% and 97.5% points of the mean squared error; None if the two estimates conflict."""
     if not passed > 0:
         return None
-    ratios = np.linspace(-2.5, 7, 20_000)
+    ratios = np.linspace(-2.5, 7, 20_000)  # logarithms, out to where the prior is negligible
     errors = passed * PASSED_RATIO * np.exp(ratios)
     # Heavy tails upwards: a poorly trained network is far from the best possible.
-    prior = np.where(
-        ratios < 0, -((ratios / PASSED_SCATTER) ** 2) / 2, -3 * np.log1p((ratios / PASSED_SCATTER) ** 2 / 6)
-    )
-    likelihood = -(((errors - sure) / max(doubt, 1e-3 * abs(sure), 1e-30)) ** 2) / 2
+    squares = (ratios / PASSED_SCATTER) ** 2
+    prior = np.where(ratios < 0, -squares / 2, -TAIL_POWER * np.log1p(squares / (2 * TAIL_POWER)))
+    likelihood = -(((errors - sure) / max(doubt, LEAST_DOUBT * abs(sure), 1e-30)) ** 2) / 2
     density = prior + likelihood
-    if density.max() < -10 and sure < passed:
+    if density.max() < CONFLICT and sure < passed:
         return None
     mass = np.exp(density - density.max()).cumsum()
     return np.asarray(np.interp([0.025, 0.5, 0.975], mass / mass[-1], errors))
@@ -91,7 +99,7 @@ def _terms(
             known = np.where(tile.holes, 0, replace(survey.channel, stack=result).read(index, box))
             restored = torch.from_numpy(padded(survey.to_standard(known)))[None].to(y.device)
         generator = torch.Generator(y.device).manual_seed(hash((*index, box[0].start, box[1].start)) % 2**31)
-        step, divergence = STEP * noise.spread(plain), torch.zeros_like(y)
+        step, divergence = EPSILON * noise.spread(plain), torch.zeros_like(y)
         for _ in range(probes):
             probe = noise.draw(y, generator)
             divergence += probe * (predictor.model(y + step * probe, noise, neighbours) - plain) / (step * probes)
@@ -118,9 +126,10 @@ def assess(
         return None
     rows = []
     for number, predictor in enumerate(predictors):
-        survey, allowance = predictor.survey, SAMPLE / len(predictors)
+        survey, allowance = predictor.survey, SAMPLE_PIXELS / len(predictors)
         sums, count = np.zeros(4), 0
-        for (index,), box in scattered(survey.channel, 512 if survey.channel.pixels <= allowance else 256):
+        side = WHOLE_SIDE if survey.channel.pixels <= allowance else SAMPLE_SIDE
+        for (index,), box in scattered(survey.channel, side):
             yield Progress("Estimating the error", (number + min(count / allowance, 1)) / len(predictors))
             if predictor.inputs(index, box)[0].holes.all():
                 continue
@@ -131,19 +140,19 @@ def assess(
             if count >= allowance:
                 break
         sure, passed, variance, scatter = sums / max(count, 1)
-        if sure > 1.2 * variance > 0:
+        if sure > WORSE_THAN_INPUT * variance > 0:
             yield Notice(
                 f"{survey.title}: the result may be further from the truth than the input is. Train longer.", True
             )
         noise, square_unit = survey.noise[0], float(np.mean(survey.units**2))
         chance = math.sqrt(scatter * np.square(noise.autocorrelation).sum() / max(count * len(survey.noise), 1))
-        model_doubt = 2 * noise.uncertainty * max(abs(variance - 2 * passed), 0.3 * variance)
+        model_doubt = 2 * noise.uncertainty * max(abs(variance - 2 * passed), LEAST_SENSITIVITY * variance)
         shared = math.hypot(model_doubt, bias[1] * square_unit)
         rows.append((survey.channel.pixels, sure + bias[0] * square_unit, passed, shared, chance, survey.peak))
     sizes, sures, passeds, shareds, chances, peaks = np.array(rows).T
     weight = sizes / sizes.sum()
     errors = _posterior(weight @ sures, weight @ passeds, math.hypot(weight @ shareds, *(weight * chances)))
-    if errors is None or errors[2] > WIDEST**2 * errors[0]:
+    if errors is None or errors[2] > WIDEST_INTERVAL**2 * errors[0]:
         return None
     low, value, high = np.sqrt(errors).tolist()
     return ErrorEstimate(value, low, high, float(peaks.max()))
@@ -156,7 +165,8 @@ def local_error(predictor: Predictor, index: Index, box: Box) -> Array:
             (predictor.survey.channel.encoding.components, *predictor.inputs(index, box)[0].holes.shape), np.nan
         )
     shape = predictor.survey.channel.plane_shape
-    wider = with_halo(box, shape, 32)
-    _, passed, _, valid = _terms(predictor, index, wider, probes=6)
-    smooth = ndimage.gaussian_filter(passed * valid, (0, 3, 3)) / (ndimage.gaussian_filter(valid * 1.0, 3) + 1e-9)
+    wider = with_halo(box, shape, MAP_HALO)
+    _, passed, _, valid = _terms(predictor, index, wider, probes=MAP_PROBES)
+    smooth = ndimage.gaussian_filter(passed * valid, (0, MAP_SIGMA, MAP_SIGMA))
+    smooth /= ndimage.gaussian_filter(valid * 1.0, MAP_SIGMA) + 1e-9
     return np.asarray(np.sqrt(smooth.clip(0) * PASSED_RATIO) * predictor.survey.units * valid)[:, *within(box, wider)]

@@ -24,8 +24,9 @@ from napari_esure.networks.model import Model, Neighbours
 from napari_esure.noise.batch import BatchNoise
 
 FINEST_RESOLVED = 2**21  # in σ; beyond it float32 has steps of more than σ / 8
-SMALLEST_TILE = 128
-MOST_THREADS = 6
+# Sides of tiles: large ones waste less on halos, but need more memory, and are halved down to the last if it runs out.
+# Then the most threads that feed a GPU. These are judgements; those for a GPU have not been measured on one.
+CUDA_TILE, OTHER_TILE, SMALLEST_TILE, MOST_THREADS = 2048, 1024, 128, 6
 ORIENTATION_ORDER = (0, 6, 3, 5, 1, 2, 4, 7)  # quarter turns first, whose errors differ most
 
 
@@ -36,7 +37,7 @@ class Predictor:
         self.model, self.survey, self.passes = model, _safe_for_threads(survey), passes
         self.device = next(model.parameters()).device
         heavy = model.network != "unet" or survey.context.stride > 2
-        self.side = side or (2048 if self.device.type == "cuda" else 1024) // (2 if heavy else 1)
+        self.side = side or (CUDA_TILE if self.device.type == "cuda" else OTHER_TILE) // (2 if heavy else 1)
         # A GPU outruns one thread's reading and converting.
         self.threads = 1 if self.device.type == "cpu" else min(torch.get_num_threads(), MOST_THREADS)
         self.noise = BatchNoise.of([survey.noise]).to(self.device) if survey.is_noisy else None

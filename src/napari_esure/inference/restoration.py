@@ -30,8 +30,9 @@ from napari_esure.networks.model import Model
 from napari_esure.networks.model_file import Description
 from napari_esure.settings import Checked, as_options
 
+# One pass was up to 0.22 dB below eight, and two up to 0.09 dB; a square has only eight flips and transposes.
 FEWEST_PASSES, MOST_PASSES = 2, 8
-PIXEL_PASSES = 20_000_000  # the most work that averaging over flips may add up to
+PIXEL_PASSES = 20_000_000  # the most work that averaging over flips may add up to: some 10 s on two cores
 
 
 def check_passes(passes: int | None) -> None:

@@ -41,7 +41,7 @@ PIXEL_TYPES = {
     12: ("<i4", 1),
     13: ("<f8", 1),
 }
-UNCOMPRESSED, JPEG, LZW, JPEG_XR, ZSTD0, ZSTD1 = 0, 1, 2, 4, 5, 6
+UNCOMPRESSED, JPEG, LZW, JPEG_XR, ZSTD0, ZSTD1 = 0, 1, 2, 4, 5, 6  # the format's codes for a subblock's compression
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from napari_esure.io.units import step
 Route: TypeAlias = tuple[Any, ...]  # the links and references that lead from a file's root to an object
 
 _ABOUT_THE_IMAGE = re.compile(r"label|mask|seg|metadata", re.IGNORECASE)
+# MATLAB's numeric classes, as NumPy's types
 _MATLAB_CLASSES = {"double": "f8", "single": "f4", "logical": "?"} | {
     f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }

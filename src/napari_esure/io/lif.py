@@ -21,7 +21,7 @@ from napari_esure.io.units import step
 MAGIC = b"\x70\0\0\0"
 HEADER, HEADER_SIZE = "<9xI", 13  # it ends with the length of the XML, in UTF-16 characters
 DIMENSION_IDS = {"1": "X", "2": "Y", "3": "Z", "4": "T"}
-RGB_TAGS = [1, 2, 3]
+RGB_TAGS = [1, 2, 3]  # the format's channel tags for red, green and blue
 FLOAT = "1"
 
 _DESCRIPTION = "Data/Image/ImageDescription"

@@ -29,9 +29,11 @@ from napari_esure.io.limits import check_claim, check_fits
 
 HEADER, TAG = 128, 8  # bytes; the header ends with the version and the byte order
 USER_BLOCK = 512  # bytes before the HDF5 part of a file of version 7.3
+# The format's codes for the types of data elements
 STORAGE_TYPES = {1: "i1", 2: "u1", 3: "i2", 4: "u2", 5: "i4", 6: "u4", 7: "f4", 9: "f8", 12: "i8", 13: "u8"}
-COMPRESSED = 15
-CELL, STRUCT, OBJECT = 1, 2, 3
+COMPRESSED = 15  # the type of an element that holds another, deflated
+CELL, STRUCT, OBJECT = 1, 2, 3  # the format's codes for classes that hold other arrays
+# and for those that hold numbers
 NUMERIC_CLASSES = {6: "f8", 7: "f4", 8: "i1", 9: "u1", 10: "i2", 11: "u2", 12: "i4", 13: "u4", 14: "i8", 15: "u8"}
 COMPLEX, LOGICAL = 0x800, 0x200  # among the array flags, whose lowest byte is the class
 

@@ -25,10 +25,11 @@ ANGSTROM = 1e-4  # micrometres
 
 # MRC2014
 HEADER, LABELS, LABEL = 1024, 10, 80  # bytes; the number of labels; and the bytes of each
-MODES = {0: "i1", 1: "i2", 2: "f4", 4: "c8", 6: "u2", 12: "f2"}
+MODES = {0: "i1", 1: "i2", 2: "f4", 4: "c8", 6: "u2", 12: "f2"}  # the standard's codes for pixel types
+# The bytes by which a header states its byte order
 MACHINE_STAMPS: dict[ByteOrder, tuple[int, ...]] = {"<": (0x44, 0x44, 0, 0), ">": (0x11, 0x11, 0, 0)}
 IMAGE_STACK, VOLUME, VOLUME_STACKS = 0, 1, range(401, 631)  # space groups
-VERSION = 20141
+VERSION = 20141  # the standard's year, and its revision
 UNDETERMINED = (0, -1, -2, -1)  # dmin, dmax, dmean and rms
 
 # IMOD: its fields within MRC2014's spare bytes, its stamp, and two of its flags
@@ -37,9 +38,10 @@ IMOD = {
     "formats": ["i2", "i2", "i4", "i4"],
     "offsets": [128, 130, 152, 156],
 }
-IMOD_STAMP, SIGNED_BYTES, HALF_BYTES = 1146047817, 1, 16
+IMOD_STAMP, SIGNED_BYTES, HALF_BYTES = 1146047817, 1, 16  # the stamp is "IMOD" as a little-endian integer
 SERIALEM_ITEMS = (2, 6, 4, 2, 2, 4, 2, 4, 2, 4, 2)  # bytes per section, for each bit of nreal
 
+# For writing; unsigned bytes share mode 0, and IMOD's flag tells them apart
 _MODE_OF = {np.dtype(code): mode for mode, code in MODES.items()} | {np.dtype(np.uint8): 0}
 _STACK_SUFFIXES = {".st": "T", ".mrcs": "Q"}  # IMOD's tilt series, and RELION's particles
 

@@ -16,10 +16,10 @@ from napari_esure.io.common import OWN_KEY, Entry, Reordered
 from napari_esure.io.formats import is_zarr
 from napari_esure.io.units import calibration, step_and_unit
 
-CHUNK = 768
+CHUNK = 768  # pixels a side; 2.4 MB of float32, a compromise between many files and reading too much
 TRANSFORMATIONS = "coordinateTransformations"
 _TYPES = {"T": "time", "C": "channel", "S": "channel", "Z": "space", "Y": "space", "X": "space"}
-_RANKS = {"T": 0, "C": 1, "S": 1, "Q": 1, "Z": 2, "Y": 3, "X": 4}
+_RANKS = {"T": 0, "C": 1, "S": 1, "Q": 1, "Z": 2, "Y": 3, "X": 4}  # OME-Zarr's order: time, channels, space
 
 
 def entries(path: Path) -> list[Entry]:

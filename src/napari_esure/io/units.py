@@ -8,6 +8,7 @@ from typing import Any
 
 from napari_esure.data.stack import Stack
 
+# Micrometres in each unit of length
 _MICROMETRES = {
     ("km", "kilometer"): 1e9,
     ("m", "meter", "metre"): 1e6,
@@ -20,6 +21,7 @@ _MICROMETRES = {
     ("å", "a", "angstrom"): 1e-4,
     ("pm", "picometer"): 1e-6,
 }
+# Seconds in each unit of time
 _SECONDS = {
     ("d", "day"): 86400.0,
     ("h", "hr", "hour"): 3600.0,

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-WIDTH = 64
-DEPTH = 17
+WIDTH, DEPTH = 64, 17  # channels and layers of the published network for grey images
 
 
 def hidden_layers() -> nn.Sequential:

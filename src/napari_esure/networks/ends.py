@@ -9,7 +9,9 @@ from torch.nn import functional
 from napari_esure.data.context import OFFSETS
 from napari_esure.noise.batch import CONDITIONS
 
-INPUT_SCALE = 0.5
+# Empirical scales that bring the image and the noise's description to the size of the features. Every trained model,
+# the shipped one too, depends on them.
+INPUT_SCALE, CONDITIONING_SCALE = 0.5, 3
 # Channels last is faster, but in several versions of torch it breaks the backward pass on MPS.
 LAYOUT = torch.contiguous_format if torch.backends.mps.is_available() else torch.channels_last
 
@@ -33,7 +35,7 @@ class Ends(nn.Module):
 
     def enter(self, image: Tensor, neighbours: Tensor | None, conditioning: Tensor) -> Tensor:
         features: Tensor = self.image(self._folded(image))
-        features += 3 * self.conditioning(conditioning)[..., None, None]
+        features += CONDITIONING_SCALE * self.conditioning(conditioning)[..., None, None]
         if neighbours is not None:
             features += self.neighbours(self._folded(neighbours))
         return features

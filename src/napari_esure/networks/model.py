@@ -18,12 +18,15 @@ from napari_esure.networks.ends import INPUT_SCALE, LAYOUT, Ends
 from napari_esure.noise.batch import BatchNoise
 from napari_esure.settings import Network
 
-GRID = 8  # image sides, and tile origins, are multiples of this
-ORIENTATIONS = 8
-PHASE_WINDOW = 15
-UNLIKE = 3.2  # in σ, as a mean over 3 × 3 pixels
-MOST_ENERGY = 1.5  # of the change within a window, as a multiple of the noise's
-LARGEST_CHANGE = 8.0  # in σ: no pixel is moved further, whatever the weights are
+# Image sides and tile origins are multiples of the first, since the U-Net halves them three times. The second counts
+# the flips and transposes of a square.
+GRID, ORIENTATIONS = 8, 8
+# The rest are empirical choices. The phase is smoothed over this many pixels: more lose fringes, and fewer keep noise.
+# A neighbour is ignored where its mean over 3 × 3 pixels differs by so many σ; it fades out over the last one.
+PHASE_WINDOW, UNLIKE_SIGMAS = 15, 3.2
+# Over this many cells of half the grid, the change may have a multiple of the noise's energy; an excess divides it by 1
+# plus so many times as much. No pixel is moved by more σ than the last figure, whatever the weights are.
+ENERGY_CELLS, MOST_ENERGY, HOLD_BACK, LARGEST_CHANGE = 5, 1.5, 2, 8.0
 
 
 class Neighbours(NamedTuple):
@@ -90,8 +93,8 @@ class Model(nn.Module):
         if self.training:
             return change
         # Where more is taken out than the noise holds, the network is out of its depth and is held back.
-        energy = _local_mean(change.square().mean(1, keepdim=True), GRID // 2, 5) / (1 + noise.stripe_share)
-        held_back: Tensor = change / (1 + 2 * (energy - MOST_ENERGY).clamp(min=0))
+        energy = _local_mean(change.square().mean(1, keepdim=True), GRID // 2, ENERGY_CELLS) / (1 + noise.stripe_share)
+        held_back: Tensor = change / (1 + HOLD_BACK * (energy - MOST_ENERGY).clamp(min=0))
         return held_back
 
 
@@ -111,7 +114,7 @@ def _where_alike(planes: Tensor, y: Tensor, noise: BatchNoise) -> Tensor:
     differences = planes - y[:, None]
     with torch.no_grad():
         spread = noise.spread(smooth(y)) * (1 + noise.conditioning[:, :2].sum(1).clamp(min=0))[:, None, None, None]
-        alike = (UNLIKE - smooth(differences).abs_() / spread[:, None]).clamp_(0, 1)
+        alike = (UNLIKE_SIGMAS - smooth(differences).abs_() / spread[:, None]).clamp_(0, 1)
     return torch.addcmul(y[:, None], differences, alike)
 
 

@@ -22,8 +22,8 @@ from napari_esure.noise import families
 from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import METHODS, NETWORKS, Settings
 
-FORMAT = 2
-LARGEST = 2**28  # bytes that are read; a model has a few million
+FORMAT = 2  # the version that is written, and the newest that is read; 2 added a checksum
+MOST_BYTES = 2**28  # that are read; a model has a few million
 STARTS = {"shipped": "the shipped weights", "random": "random weights", "model": "the weights of an earlier model"}
 KEY = "napari_esure"
 
@@ -90,7 +90,7 @@ def load(path: Path) -> tuple[Model, Description]:
         raise InputError(f"The model {path} does not exist.")
     try:
         with path.open("rb") as file:  # safetensors itself opens only names in UTF-8
-            content = file.read(LARGEST)
+            content = file.read(MOST_BYTES)
         weights = safetensors.torch.load(content)
         header = json.loads(json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"][KEY])
         if header["format"] <= FORMAT:

@@ -12,9 +12,11 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-MOMENTUM = 0.9
-MEMORY = 0.99
-ADAM_SHARE = 0.1
+# Empirical choices: Adam's β₁, which Muon shares; its β₂, under the usual 0.999 because runs are short; its learning
+# rate as a share of Muon's; and the norm that gradients are clipped to.
+MOMENTUM, SQUARE_DECAY, ADAM_SHARE, MOST_GRADIENT = 0.9, 0.99, 0.1, 1.0
+# Muon's published iteration: five steps of a s + b s³ + c s⁵ on each singular value s.
+NEWTON_SCHULZ_STEPS, LINEAR, CUBIC, QUINTIC = 5, 3.4445, -4.775, 2.0315
 
 
 class Optimiser:
@@ -35,7 +37,7 @@ class Optimiser:
         for weight in weights:
             weight.grad = None
         loss.backward()
-        nn.utils.clip_grad_norm_(weights, 1.0)
+        nn.utils.clip_grad_norm_(weights, MOST_GRADIENT)
         self._muon(learning_rate)
         self._adam(learning_rate * ADAM_SHARE)
 
@@ -54,8 +56,8 @@ class Optimiser:
             if weight.grad is not None:
                 count = self.counts[number] = self.counts[number] + 1
                 mean.lerp_(weight.grad, 1 - MOMENTUM)
-                square.lerp_(weight.grad.square(), 1 - MEMORY)
-                size = (square / (1 - MEMORY**count)).sqrt() + 1e-8
+                square.lerp_(weight.grad.square(), 1 - SQUARE_DECAY)
+                size = (square / (1 - SQUARE_DECAY**count)).sqrt() + 1e-8
                 weight.addcdiv_(mean, size, value=-learning_rate / (1 - MOMENTUM**count))
 
 
@@ -73,12 +75,12 @@ def _orthogonalised(matrices: Tensor) -> Tensor:
     norm = gram.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + 1e-30
 
     def factor_for(gram: Tensor) -> Tensor:
-        factor = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        factor.diagonal(dim1=1, dim2=2).add_(3.4445)
+        factor = torch.baddbmm(gram, gram, gram, beta=CUBIC, alpha=QUINTIC)
+        factor.diagonal(dim1=1, dim2=2).add_(LINEAR)
         return factor
 
     product = factor = factor_for(gram.div_(norm))
-    for _ in range(4):
+    for _ in range(NEWTON_SCHULZ_STEPS - 1):
         gram = factor @ gram @ factor
         factor = factor_for(gram)
         product = factor @ product

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 KERNEL_RADIUS = 5  # pixels; one more than the longest lag that is measured
 Lags: TypeAlias = tuple[tuple[float, ...], ...]
-WHITE: Lags = ((1.0,),)
+WHITE: Lags = ((1.0,),)  # each pixel correlates with itself alone
 
 
 class _Absent:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 ANSCOMBE = 3 / 8  # photons; the shift that best evens out their variance (Anscombe, Biometrika 1948)
 LEAST_RISE = 0.25  # of the variance, over the image's range; with less, a constant serves as well
-MARGIN = 12  # of misfit, by which a line must beat a constant: 3.5 standard errors, squared
+FIT_MARGIN = 12  # of misfit, by which a line must beat a constant: 3.5 standard errors, squared
 DIMMEST_WEIGHED = 0.3  # in σ, so that a dark pixel counts at most about three times in the loss
 
 
@@ -108,7 +108,7 @@ class Photon(NoiseModel):
     def explains(cls, curve: Curve, gain: float | None) -> bool:
         (_, constant), (slope, intercept) = fit_line(curve, sloped=False), fit_line(curve, sloped=True, gain=gain)
         line = slope * curve.brightness + intercept
-        return bool(np.ptp(line) > LEAST_RISE * constant and curve.misfit(line) + MARGIN < curve.misfit(constant))
+        return bool(np.ptp(line) > LEAST_RISE * constant and curve.misfit(line) + FIT_MARGIN < curve.misfit(constant))
 
     @classmethod
     def encoding_for(cls, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:

@@ -28,7 +28,7 @@ DEEPEST_LOG = 4  # under the local mean of logarithms; their long lower tail is 
 TARGET_SHARE = 0.2  # of the looks, when an image is split; the input keeps most, to resemble what is restored
 QUANTILES = 4096  # of the split; looking them up is fast on any device
 MOST_LOOKS = 60  # smoother speckle is not told from texture
-MARGIN = 4  # of misfit, by which the parabola must beat a line: 2 standard errors, squared
+FIT_MARGIN = 4  # of misfit, by which the parabola must beat a line: 2 standard errors, squared
 # Subtracting a noise floor leaves a few negative intensities: up to these shares, unasked and when speckle is set.
 MOST_NEGATIVE, MOST_NEGATIVE_IF_SET = 0.005, 0.02
 SINGLE_LOOKS = 0.85, 1.2  # what one look measures as
@@ -100,7 +100,7 @@ class Speckle(NoiseModel):
         if curve.negative >= MOST_NEGATIVE or brightness.max() <= 2 * brightness.min() or looks >= MOST_LOOKS:
             return False
         line = np.polyval(fit_line(curve, sloped=True, gain=gain), brightness)
-        return curve.misfit(brightness**2 / looks) + MARGIN < curve.misfit(line)
+        return curve.misfit(brightness**2 / looks) + FIT_MARGIN < curve.misfit(line)
 
     @classmethod
     def is_evident(cls, windows: Sequence[Array]) -> bool:

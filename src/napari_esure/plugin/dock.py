@@ -19,7 +19,7 @@ from napari_esure.plugin.controls import LayerChoice, Plot, ask_to_open, ask_to_
 from napari_esure.plugin.layers import BACKING, Snapshot, full_resolution
 from napari_esure.plugin.runner import Runner
 
-WIDTH = 350
+WIDTH = 350  # pixels; room for the controls, and still for the canvas on a small screen
 
 
 class Dock(QScrollArea):

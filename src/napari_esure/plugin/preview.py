@@ -15,7 +15,7 @@ from napari_esure.plugin.work import PREVIEW
 if TYPE_CHECKING:
     from napari_esure.inference.restoration import Restoration
 
-SIDE = 768
+SIDE = 768  # pixels; bounds the time that a preview takes from training
 
 
 @dataclass(frozen=True)

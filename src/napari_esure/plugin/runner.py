@@ -20,7 +20,7 @@ from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress
 from napari_esure.plugin.controls import laid_out, text_label
 
-SCALE = 1000
+SCALE = 1000  # steps of a progress bar, which counts in whole numbers
 QUIET_START = 3.0  # seconds before napari's activity spinner, whose repainting would delay the first preview
 # All widgets take turns in one thread: MPS allows no more, nor does CUDA while it captures a graph.
 _COMPUTER = ThreadPoolExecutor(1)

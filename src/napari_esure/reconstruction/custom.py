@@ -13,8 +13,12 @@ from napari_esure.networks.devices import choose_device
 from napari_esure.networks.model import starting_model
 from napari_esure.reconstruction import solver
 from napari_esure.reconstruction.operators import Operator
-from napari_esure.reconstruction.solver import LARGEST, Problem, in_sigmas
+from napari_esure.reconstruction.solver import MOST_VALUES, Problem, in_sigmas
 from napari_esure.settings import ReconstructionSettings
+
+# Steps of the power method, enough for the rough norm that is needed; and how far an adjoint may be off, which allows
+# for discretised ones. Empirical choices.
+POWER_STEPS, ADJOINT_TOLERANCE = 12, 0.05
 
 
 @dataclass(frozen=True)
@@ -34,14 +38,16 @@ def solve_any(y: Array, operator: Operator, settings: ReconstructionSettings) ->
         raise InputError("The noise behind an operator of your own cannot be measured; give sigma.")
     scaled, rng = _Scaled(operator), np.random.default_rng(0)
     x = scaled.adjoint(y)
-    if x.ndim < 2 or x.size > LARGEST or not np.isfinite(x).all():
-        raise InputError(f"The adjoint must give a finite image of at most {LARGEST} pixels; it gave shape {x.shape}.")
+    if x.ndim < 2 or x.size > MOST_VALUES or not np.isfinite(x).all():
+        raise InputError(
+            f"The adjoint must give a finite image of at most {MOST_VALUES} pixels; it gave shape {x.shape}."
+        )
     trial = rng.normal(size=x.shape).astype(x.dtype)
-    for _ in range(12):  # the power method
+    for _ in range(POWER_STEPS):
         measured = scaled.forward(trial := trial / np.linalg.norm(trial))
         returned = scaled.adjoint(measured)
         if measured.shape != y.shape or not np.isclose(
-            np.vdot(trial, returned).real, np.vdot(measured, measured).real, 0.05, 0
+            np.vdot(trial, returned).real, np.vdot(measured, measured).real, ADJOINT_TOLERANCE, 0
         ):
             raise InputError(
                 "The operator's forward must give the measurements' shape, and its adjoint must be the true adjoint."

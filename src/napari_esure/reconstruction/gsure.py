@@ -13,6 +13,8 @@ from napari_esure.losses.divergence import Response
 from napari_esure.losses.stein import risk
 from napari_esure.reconstruction.operators import Operator
 
+TV_SMOOTHING = 1e-3  # in σ²; rounds the kink at gradients under 0.03 σ, so that flat regions have a derivative
+
 
 def to_parts(values: Array) -> Tensor:
     """A real tensor whose first axis holds the value, or the real and imaginary parts."""
@@ -51,4 +53,4 @@ def gsure(
 def total_variation(x: Tensor) -> Tensor:
     """Summed over the planes of (part, ..., y, x)."""
     down, across = x.diff(dim=-2)[..., :-1], x.diff(dim=-1)[..., :-1, :]
-    return ((down.square() + across.square()).sum(0) + 1e-3).sqrt().sum()
+    return ((down.square() + across.square()).sum(0) + TV_SMOOTHING).sqrt().sum()

@@ -32,13 +32,15 @@ from napari_esure.noise.model import NoiseModel
 from napari_esure.reconstruction import solver
 from napari_esure.reconstruction.operators.convolution import Convolution
 from napari_esure.reconstruction.operators.fourier import Fourier
-from napari_esure.reconstruction.solver import LARGEST, Problem, in_sigmas
+from napari_esure.reconstruction.solver import MOST_VALUES, Problem, in_sigmas
 from napari_esure.settings import NoiseSettings, ReconstructionSettings
 
 WHOLE = slice(None), slice(None)
 FARTHEST_CENTRE = 0.35  # of a side; uncentred k-space peaks at 0.5, and partial Fourier well short of this
-LEAST_VARIANCE = 0.1  # of the mean, so that dark pixels do not get all the weight
-TRAINING_PIXELS = 500_000
+# Empirical choices. The variance follows the brightness over this side, and is at least a share of the mean, so that
+# dark pixels do not get all the weight. Training takes about so many pixels, each of which is solved twice. In k-space,
+# σ is measured beyond this quantile of the radius.
+BRIGHTNESS_SIDE, LEAST_VARIANCE, TRAINING_PIXELS, OUTER_QUANTILE = 5, 0.1, 500_000, 0.9
 
 
 def _kernel(given: Any, like: Stack) -> tuple[Array, tuple[Path, ...]]:
@@ -85,8 +87,10 @@ class Reconstruction:
             raise InputError(f"A 3D PSF or mask needs a Z axis, and {stack.name} has {stack.axes}.")
         self._shape = tuple(map(stack.size, "ZYX"[-kernel.ndim :]))
         self.operator.check(self._shape)
-        if math.prod(self._shape) > LARGEST:
-            raise InputError(f"Each image is solved whole, and {self._shape} is over the limit of {LARGEST} pixels.")
+        if math.prod(self._shape) > MOST_VALUES:
+            raise InputError(
+                f"Each image is solved whole, and {self._shape} is over the limit of {MOST_VALUES} pixels."
+            )
         if psf is None and stack.dtype.kind != "c":
             raise InputError(f"k-space is complex, but {stack.name} holds {stack.dtype}.")
 
@@ -159,7 +163,8 @@ class Reconstruction:
         else:
             holes = np.stack([blank(plane) for plane in planes])
             known, y = ~holes.reshape(self._shape), part.joined(np.stack([*map(filled, planes, holes)]))
-        variance = np.maximum(noise.variance(ndimage.uniform_filter(y.real, 5)) / noise.sigma**2, LEAST_VARIANCE)
+        brightness = ndimage.uniform_filter(y.real, BRIGHTNESS_SIDE)
+        variance = np.maximum(noise.variance(brightness) / noise.sigma**2, LEAST_VARIANCE)
         standard = in_sigmas(y - noise.level, noise.sigma).astype(part.channel.encoding.result_dtype(precise=False))
         return Problem(self.operator, standard, (variance * known).astype(np.float32))
 
@@ -167,5 +172,5 @@ class Reconstruction:
 def _outer_sigma(kspace: Array, mask: Array) -> float:
     """From the outermost tenth of the samples, where an image has least energy."""
     radius = np.linalg.norm(np.meshgrid(*(np.linspace(-1, 1, side) for side in mask.shape), indexing="ij"), axis=0)
-    outer = kspace[mask & (radius >= np.quantile(radius[mask], 0.9))]
+    outer = kspace[mask & (radius >= np.quantile(radius[mask], OUTER_QUANTILE))]
     return float(np.nanmedian(np.abs([outer.real, outer.imag])) / NORMAL_MAD)

@@ -27,6 +27,8 @@ from napari_esure.training.schedule import schedule_for
 from napari_esure.training.trainer import Trainer
 from napari_esure.training.validation import optimism
 
+FAINT_NOISE_DIVISOR = 1000  # a clean image is given this fraction of the largest blind σ, too little to matter
+
 
 @dataclass(frozen=True)
 class Source:
@@ -185,7 +187,7 @@ class Fit:
 
     def _for_training(self, survey: Survey) -> Survey:
         blind = self.settings.blind
-        return _with_faint_noise(survey, blind[1] / 1000) if blind and not survey.is_noisy else survey
+        return _with_faint_noise(survey, blind[1] / FAINT_NOISE_DIVISOR) if blind and not survey.is_noisy else survey
 
 
 def _with_faint_noise(survey: Survey, sigma: float) -> Survey:

@@ -23,13 +23,15 @@ from napari_esure.losses.pairings import Pairing
 from napari_esure.networks.model import Neighbours
 from napari_esure.noise.batch import BatchNoise
 
-SIDE = 64
-MARGIN = 8  # a held-out patch's rim is context only
-CANDIDATES = 4
-MOST_VALUES = 14_000_000
-MOST_HELD_OUT = 32
-HELD_OUT_SHARE = 1 / 6
-BLANK, TRAINING, HELD_OUT = 0, 1, 2
+# The sizes are empirical choices. A patch's side trades context against the time of a step; a held-out patch's rim is
+# context only. The values that are kept bound the memory, at 56 MB a layer.
+SIDE, RIM, MOST_VALUES = 64, 8, 14_000_000
+# Patches that are held out: with their rims left in training, under a tenth of the pixels. More make checks slower.
+HELD_OUT_SHARE, MOST_HELD_OUT = 1 / 6, 32
+# The candidates for each patch, and so the most that detail is favoured; the side of the means that show detail through
+# noise; and the share of patches that go without neighbours.
+CANDIDATES, DETAIL_SIDE, NEIGHBOUR_DROPOUT = 4, 4, 0.06
+BLANK, TRAINING, HELD_OUT = 0, 1, 2  # a pixel's role; multiplying by the last holds out all but the blank
 
 
 @dataclass(frozen=True)
@@ -110,12 +112,12 @@ class Patches:
             for number, plane in enumerate(planes)
             for y in range(0, len(plane.role) - SIDE + 1, SIDE)
             for x in range(0, plane.role.shape[1] - SIDE + 1, SIDE)
-            if plane.role[y + MARGIN : y + SIDE - MARGIN, x + MARGIN : x + SIDE - MARGIN].any()
+            if plane.role[y + RIM : y + SIDE - RIM, x + RIM : x + SIDE - RIM].any()
         ]
         shuffled = [cells[place] for place in np.random.default_rng(0).permutation(len(cells))]
         count = min(math.ceil(len(cells) * HELD_OUT_SHARE), MOST_HELD_OUT)
         for number, y, x in shuffled[:count]:
-            planes[number].role[y + MARGIN : y + SIDE - MARGIN, x + MARGIN : x + SIDE - MARGIN] *= HELD_OUT
+            planes[number].role[y + RIM : y + SIDE - RIM, x + RIM : x + SIDE - RIM] *= HELD_OUT
         self._held_out = tensor(shuffled[:count] or [(0, 0, 0)], torch.long)
         self._trained_on = tensor(shuffled[count : 2 * count] or [(0, 0, 0)], torch.long)
         self.pixels = sum(int(plane.role.astype(bool).sum()) for plane in planes)
@@ -147,7 +149,7 @@ class Patches:
         corners = (random[..., :2] * (room + 1 + SIDE // 2) - SIDE // 4).long().clamp(min=0).minimum(room)
         batch = self._cut(planes, self._chosen(planes, corners, random[..., 2]), TRAINING)
         if batch.neighbours is not None:  # now and then none, so that the model also serves single planes
-            present = batch.neighbours.present & (random[:, :1, 3] > 0.06)
+            present = batch.neighbours.present & (random[:, :1, 3] > NEIGHBOUR_DROPOUT)
             batch = replace(batch, neighbours=Neighbours(batch.neighbours.planes, present))
         return batch
 
@@ -158,7 +160,7 @@ class Patches:
     def trained_on(self) -> Batch:
         """As many others, to compare with."""
         batch = self._cut(self._trained_on[:, 0], self._trained_on[:, 1:], TRAINING)
-        inner = (self._steps >= MARGIN) & (self._steps < SIDE - MARGIN)
+        inner = (self._steps >= RIM) & (self._steps < SIDE - RIM)
         return replace(batch, counted=batch.counted * (inner[:, None] & inner))
 
     def _within(self, planes: Tensor, corners: Tensor) -> Tensor:
@@ -175,12 +177,12 @@ class Patches:
         return corners[torch.arange(count, device=self.device), winners]
 
     def _detail(self, planes: Tensor, corners: Tensor) -> Tensor:
-        """The RMS difference between adjacent means of 4 × 4 pixels, in σ, times the share of pixels that count."""
+        """The RMS difference between adjacent means of a few pixels, in σ, times the share of pixels that count."""
         places = self._starts[planes, None, None] + self._within(planes, corners)
-        means = functional.avg_pool2d(self._values[0][:, places].transpose(0, 1).contiguous(), 4)
+        means = functional.avg_pool2d(self._values[0][:, places].transpose(0, 1).contiguous(), DETAIL_SIDE)
         means = self._noise.select(self._sources[planes]).stabilise(means)
         energy = means.diff(dim=2).square().mean((1, 2, 3)) + means.diff(dim=3).square().mean((1, 2, 3))
-        return energy.sqrt() * (self._roles[places[:, ::4, ::4]] == TRAINING).float().mean((1, 2))
+        return energy.sqrt() * (self._roles[places[:, ::DETAIL_SIDE, ::DETAIL_SIDE]] == TRAINING).float().mean((1, 2))
 
     def _cut(self, planes: Tensor, corners: Tensor, role: int) -> Batch:
         within = self._within(planes, corners)

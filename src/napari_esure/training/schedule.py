@@ -11,14 +11,14 @@ from napari_esure.analysis.survey import Survey
 from napari_esure.settings import Settings
 
 # These come from trials on ten real microscopy frames, and on simulated stacks, speckle, colour and complex data.
-FRAME = 512**2  # pixels
-STEPS_A_FRAME, FEWEST_STEPS, MOST_STEPS = 200, 200, 1600
+FRAME_PIXELS = 512**2  # pixels
+STEPS_A_FRAME, FEWEST_STEPS, MOST_STEPS = 200, 200, 1600  # in proportion to the data, within bounds
 SAVED_IF_GREY = 100  # steps; the shipped weights suit grey images with additive noise best
-FEWEST_IF_MULTIPLICATIVE = 150
-RATE_A_FRAME, LEAST_RATE, MOST_RATE = 1e-3, 1.2e-3, 5e-3
+FEWEST_IF_MULTIPLICATIVE = 150  # steps; longer runs left more speckle in real radar
+RATE_A_FRAME, LEAST_RATE, MOST_RATE = 1e-3, 1.2e-3, 5e-3  # Muon's learning rate, likewise
 COLD_STEPS, COLD_RATES = 2000, {"unet": 0.04, "dncnn": 0.02}  # from random weights
 CPU_BATCH, GPU_BATCH = 4, 16  # patches; more gain little, but cost a GPU nothing
-LONGEST = 180.0  # seconds that a default run may train
+MOST_SECONDS = 180.0  # seconds that a default run may train
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Schedule:
 
 def schedule_for(settings: Settings, survey: Survey, pixels: int, is_cold: bool, on_cpu: bool) -> Schedule:
     """More data bear more steps, and a higher learning rate, before the network learns their noise."""
-    frames, is_additive = pixels / FRAME, survey.noise[0].is_additive
+    frames, is_additive = pixels / FRAME_PIXELS, survey.noise[0].is_additive
     steps = float(
         np.clip(STEPS_A_FRAME * frames, FEWEST_STEPS if is_additive else FEWEST_IF_MULTIPLICATIVE, MOST_STEPS)
     )
@@ -46,4 +46,4 @@ def schedule_for(settings: Settings, survey: Survey, pixels: int, is_cold: bool,
     if settings.steps or settings.time:
         rate *= min(math.sqrt(steps / (settings.steps or steps)), 1)
         return Schedule(settings.steps or math.inf, settings.time or math.inf, rate, batch)
-    return Schedule(round(steps), LONGEST, rate, batch, stops_itself=not is_cold)
+    return Schedule(round(steps), MOST_SECONDS, rate, batch, stops_itself=not is_cold)

@@ -21,10 +21,15 @@ from napari_esure.training.patches import SIDE, Patches
 from napari_esure.training.schedule import Schedule
 from napari_esure.training.validation import Check, check
 
-CHECKS, CHECKS_IF_SHORT = 8, 4
-SHORT = 120  # steps; each check costs as much as one or two
-PATIENCE = 3
-MOST_RECOVERIES = 3
+# All of these are empirical choices. A check of the held-out pixels costs as much as a step or two, so short runs have
+# fewer. Two more come early, for previews.
+CHECKS, CHECKS_IF_SHORT, SHORT_RUN_STEPS, PREVIEW_STEPS = 8, 4, 120, (20, 160)
+# Worse checks in a row that end a run; how often a runaway loss is recovered from, and what divides the rate each time.
+PATIENCE, MOST_RECOVERIES, RATE_CUT = 3, 3, 3
+# The rate rises over some steps, and falls in a line from the peak to 0.05. The weights are averaged over about
+# the last 1 / 8 of the steps taken.
+WARM_UP_STEPS, RATE_PEAK, AVERAGING = 10, 1.05, 8
+SURE_DOUBT = 0.03  # of the noise's variance, where the curve is anchored; what 1.5% of error in σ gives
 
 
 class Trainer:
@@ -44,21 +49,20 @@ class Trainer:
         last = self._check(average)
         if not self.history:
             yield self._record(last)
-        best = (
-            last if self.has_learnt else None
-        )  # the starting weights were not fitted to these data, so they never win
+        # The starting weights were not fitted to these data, so they never win.
+        best = last if self.has_learnt else None
         learning_rate, done, checked, setbacks, recoveries = schedule.learning_rate, 0.0, 0.0, 0, 0
-        between_checks = 1 / (CHECKS_IF_SHORT if schedule.steps < SHORT else CHECKS)
+        between_checks = 1 / (CHECKS_IF_SHORT if schedule.steps < SHORT_RUN_STEPS else CHECKS)
         first_step, first_second, start = self.steps, self.seconds, time.perf_counter()
         while done < 1 and not (schedule.stops_itself and setbacks >= PATIENCE):
             taken = self.steps - first_step + 1
-            self._step(model, optimiser, schedule.batch, learning_rate * min(taken / 10, 1.05 - done))
-            _follow(average, model, min(8 / taken, 1))
+            self._step(model, optimiser, schedule.batch, learning_rate * min(taken / WARM_UP_STEPS, RATE_PEAK - done))
+            _follow(average, model, min(AVERAGING / taken, 1))
             self.steps += 1
             self.seconds = first_second + time.perf_counter() - start
             done = min(max(taken / schedule.steps, (self.seconds - first_second) / schedule.seconds), 1)
             yield Progress("Training", done)
-            if done < min(checked + between_checks, 1) and taken not in (20, 160):  # early ones, for previews
+            if done < min(checked + between_checks, 1) and taken not in PREVIEW_STEPS:
                 continue
             checked, now = done, self._check(average)
             if now.ran_away_from(last):
@@ -71,7 +75,7 @@ class Trainer:
                 yield Notice(
                     "The training loss ran away; going back to the best weights at a lower learning rate.", True
                 )
-                (model, average, optimiser), learning_rate = self._restart(schedule.batch), learning_rate / 3
+                (model, average, optimiser), learning_rate = self._restart(schedule.batch), learning_rate / RATE_CUT
                 continue
             if best is None or not now.is_worse_than(best):
                 self.best, self.has_learnt, setbacks, last = copy.deepcopy(average), True, 0, now
@@ -101,7 +105,7 @@ class Trainer:
         """The held-out risk is exact in its changes but not in its level, which one estimate anchors."""
         if not self.history and self.pairing.measures_error:
             first = check(self.best, self._held_out.alone(), Pairing())
-            self._error_less_risk = most_likely_error(first.risk, first.passed, 0.03 * first.variance) - now.risk
+            self._error_less_risk = most_likely_error(first.risk, first.passed, SURE_DOUBT * first.variance) - now.risk
         error = -1.0 if self._error_less_risk is None else now.risk + self._error_less_risk
         estimated = math.sqrt(error) * now.unit if error > 0 else None
         self.history.append(CurvePoint(self.steps, self.seconds, now.risk, estimated, now.true_rmse))

@@ -13,6 +13,8 @@ from napari_esure.losses.pairings import Blind, Pairing
 from napari_esure.networks.model import Model
 from napari_esure.training.patches import Patches
 
+MOST_BACKWARDS = 0.02  # how far below 0 the noise passed may fall by chance, as a share of its variance; empirical
+
 
 @dataclass(frozen=True)
 class Check:
@@ -34,7 +36,7 @@ class Check:
 
     def ran_away_from(self, other: Check) -> bool:
         """A denoiser that works against its input has found a fault in the noise model, not the scene."""
-        backwards = self.passed < min(other.passed, 0) - 0.02 * self.variance
+        backwards = self.passed < min(other.passed, 0) - MOST_BACKWARDS * self.variance
         return not math.isfinite(self.risk) or backwards or self.risk > other.risk + max(self.variance, abs(other.risk))
 
 

@@ -27,7 +27,7 @@ from napari_esure.workflows.applying import Applying
 from napari_esure.workflows.batch import Folder, Recipe, Task, Written
 from napari_esure.workflows.reading import Reading
 
-PLANES_A_TASK = 16
+PLANES_A_TASK = 16  # more share the reading of neighbours, and fewer spread better over workers; a judgement
 
 
 class Cluster:

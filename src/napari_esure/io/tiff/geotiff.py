@@ -14,7 +14,7 @@ from tifffile import PHOTOMETRIC
 from napari_esure.data.stack import Stack
 
 NODATA = 42113  # GDAL's tags
-METADATA = 42112
+METADATA = 42112  # GDAL's XML
 TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844, METADATA, NODATA)  # those of the GeoTIFF standard, and RPC
 
 

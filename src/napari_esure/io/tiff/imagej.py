@@ -18,7 +18,7 @@ from napari_esure.io.units import calibration, step_and_unit
 ORDER = "TZCYXS"
 TYPES = (np.uint8, np.uint16, np.int16, np.float32)
 UNRELATED = "unrelated"  # our key in the description: the axes that stand in for Q, which ImageJ lacks
-NO_FUNCTION = 20
+NO_FUNCTION = 20  # ij.measure.Calibration's code for uncalibrated values
 # By their numbers in ij.measure.Calibration, with the formulas of its CurveFitter.
 FUNCTIONS: dict[int, Callable[..., Array]] = {
     **dict.fromkeys(range(4), lambda x, *coefficients: polyval(x, coefficients)),

@@ -36,7 +36,7 @@ _DAMAGE = re.compile("invalid (page offset|offset to .*page|circular)|corrupted 
 _BROKEN_LIST = re.compile("corrupted|suspicious number of tags|requires a buffer")  # and it raises these
 _LOST_TAG = re.compile(r"TiffTag (\d+) @\d+> invalid value offset")
 _NEEDED_PRIVATE_TAGS = (33628, 33629, 34412, 50838, 50839, *geotiff.TAGS)  # of STK, LSM and ImageJ
-_FIRST_PRIVATE_TAG = 32768
+_FIRST_PRIVATE_TAG = 32768  # by the TIFF standard
 
 
 @contextmanager

@@ -12,15 +12,22 @@ from scipy import fft
 from napari_esure.data.stack import Array
 from napari_esure.noise.model import NoiseModel
 
-SIDE = 8
-FINE, COARSER = 21, 28  # DCT coefficients that measure the noise, and those that betray texture
-MOST_BLOCKS = 30_000
+# All of these are empirical choices. A block has 64 DCT coefficients, of which 49 are free of row and column offsets:
+# the finest measure the noise, and the others betray texture.
+SIDE, FINE, COARSER = 8, 21, 28
+# More blocks would cost time and gain little. Up to this many pixels they overlap more, so that there are enough.
+MOST_BLOCKS, SMALL_AREA = 30_000, 10_000
+# Coefficients are ranked as if a specimen's power fell as f⁻³. Those that offsets reach are marked down, and so are
+# those with under this share of white noise's power, where the spectrum is not trusted.
+SPECIMEN_FALLOFF, STRIPE_MERIT, WEAK_POWER, WEAK_MERIT = 3, 1e-3, 0.2, 1e-2
+# Of the variance, 1 / this is the least that any brightness is taken to have, so that dark bins get a bounded weight.
+VARIANCE_RANGE = 30
 
 
 def cut(layers: Sequence[Sequence[Array]], side: int, most: int = MOST_BLOCKS) -> Array:
     """Overlapping blocks without NaNs, as (layer, block, y, x), from windows that match across layers."""
     area = sum(window.size for window in layers[0])
-    step = max(side // 2 if area > 10_000 else 2, int(np.sqrt(area / most)))
+    step = max(side // 2 if area > SMALL_AREA else 2, int(np.sqrt(area / most)))
     parts = [
         sliding_window_view(np.stack(windows), (side, side), (1, 2))[:, ::step, ::step].reshape(
             len(layers), -1, side, side
@@ -47,8 +54,9 @@ class Bands:
             response = np.abs(fft.fft(basis, 32)) ** 2 / 32
             power = response @ model.spectrum(32) @ response.T
         y, x = np.indices((SIDE, SIDE))
-        # Row and column offsets fall where y or x is 0; spectra are not trusted where they are weak.
-        merit = power * np.hypot(y, x) ** 3 * np.where(y * x, 1, 1e-3) * np.where(power > 0.2, 1, 1e-2)
+        # Row and column offsets fall where y or x is 0.
+        merit = power * np.hypot(y, x) ** SPECIMEN_FALLOFF * np.where(y * x, 1, STRIPE_MERIT)
+        merit *= np.where(power > WEAK_POWER, 1, WEAK_MERIT)
         return cls(power.ravel(), np.argsort(-merit.ravel(), kind="stable"))
 
     def energy(self, squares: Array, band: Array) -> Array:

@@ -16,6 +16,12 @@ from napari_esure.noise.estimation.stripes import row_sigma
 from napari_esure.noise.estimation.variance import Curve
 from napari_esure.noise.model import WHITE, Lags, NoiseModel
 
+# The uncertainty of the variance, for each unit of correlation and of a bin's typical error; and the least uncertainty
+# of a σ that comes from no blocks. Empirical choices: higher ones widen the estimated error's interval.
+DOUBT_PER_CORRELATION, DOUBT_PER_TEXTURE, DOUBT_WITHOUT_BLOCKS = 0.07, 0.3, 0.1
+# Gaps are scattered if closing them with a square of this side adds a tenth to the pixels; also empirical.
+CLOSING_SIDE, SCATTERED_GROWTH = 5, 1.1
+
 
 def estimate(
     windows: Sequence[Array],
@@ -62,7 +68,7 @@ def estimate(
 
 def _autocorrelation(model: NoiseModel, layers: Sequence[Sequence[Array]]) -> Lags:
     values, details = blocks.cut(layers, spectrum.SIDE, spectrum.MOST_BLOCKS)
-    mean, least = values.mean((1, 2), keepdims=True), model.is_additive * model.sigma**2 / 30
+    mean, least = values.mean((1, 2), keepdims=True), model.is_additive * model.sigma**2 / blocks.VARIANCE_RANGE
     skewness = float(np.median(model.skewness(mean))) if len(mean) else 0.0
     spread = np.sqrt(np.maximum(model.variance(mean), least) + 1e-300)
     return spectrum.estimate_autocorrelation(details / spread, skewness)
@@ -73,9 +79,9 @@ def _uncertainty(model: NoiseModel, curve: Curve) -> float:
     weight = curve.error**-2
     fitted = model.variance(curve.brightness)
     deviation = (curve.count @ (curve.variance - fitted)) / (curve.count @ fitted + 1e-300)
-    colour = 0.07 * sum(map(abs, model.correlation.values()))
+    colour = DOUBT_PER_CORRELATION * sum(map(abs, model.correlation.values()))
     texture = np.sqrt(len(weight) / weight.sum())
-    parts = [weight.sum() ** -0.5, 0.3 * texture, min(abs(float(deviation)), 1) / 2, colour]
+    parts = [weight.sum() ** -0.5, DOUBT_PER_TEXTURE * texture, min(abs(float(deviation)), 1) / 2, colour]
     return float(np.linalg.norm([*parts, model.systematic_error]) / 2)
 
 
@@ -87,8 +93,8 @@ def _from_few_pixels(windows: Sequence[Array], family: type[NoiseModel]) -> Nois
     level = float(values.mean()) if values.size else 0.0
     small = max(min(window.shape) for window in windows) < 2 * blocks.SIDE
     # A large image is a drawing, whose steps are edges, unless its gaps are too narrow to be flat regions.
-    closed = sum(int(ndimage.binary_closing(np.isfinite(window), np.ones((5, 5))).sum()) for window in windows)
-    by_steps = steps.size and (small or closed > 1.1 * values.size)
+    closed = sum(int(ndimage.binary_closing(np.isfinite(w), np.ones((CLOSING_SIDE,) * 2)).sum()) for w in windows)
+    by_steps = steps.size and (small or closed > SCATTERED_GROWTH * values.size)
     sigma = float(np.median(np.abs(steps)) / NORMAL_MAD / np.sqrt(2)) if by_steps else sigma_mad(windows)
-    uncertainty = 0.1 + 1 / np.sqrt(steps.size + 1)
+    uncertainty = DOUBT_WITHOUT_BLOCKS + 1 / np.sqrt(steps.size + 1)
     return family(level, sigma, sigma_mad=sigma, uncertainty=uncertainty)

@@ -14,11 +14,16 @@ from napari_esure.noise.estimation.blocks import Bands
 from napari_esure.noise.estimation.mad import sigma_mad
 from napari_esure.noise.model import WHITE, Lags, NoiseModel, as_lags
 
-MOST_LOOKS = 1e6  # stands for no speckle at all
-MOST_SKEWNESS = 1.2  # the logarithm of one look has 1.14
+MOST_LOOKS, MOST_SKEWNESS = 1e6, 1.2  # these looks stand for no speckle; the logarithm of one has a skewness of 1.14
 UNCERTAINTY, UNCERTAINTY_BY_MAD = 0.03, 0.2  # of σ, from blocks and in an image too small for them; rough figures
+# The thresholds below are empirical choices. One look has a contrast of 1. Blocks of this side are bright if they are
+# so many times the dimmest; a share of them must be, and their lower quartile must have this contrast.
+CONTRAST_SIDE, BRIGHT_RATIO, DIMMEST_QUANTILE, LEAST_BRIGHT_SHARE, LEAST_CONTRAST = 12, 2, 0.02, 0.1, 0.75
+# Speckle is continuous, so few pixels equal a low quantile. Above this correlation, every other pixel is skipped.
+TIE_LEVEL, MOST_TIES, MOST_CORRELATION = 0.1, 0.01, 0.1
+# A table that inverts the variance of the logarithm, which is the trigamma function, in steps of 0.4%.
 _LOOKS = np.geomspace(MOST_LOOKS, 0.3, 4000)
-_LOG_VARIANCE = special.polygamma(1, _LOOKS)
+_LOG_VARIANCE = special.polygamma(1, _LOOKS)  # ascending, as interpolation needs
 
 
 def _looks(log_variance: float) -> float:
@@ -59,30 +64,30 @@ def _of_intensity(of_logs: Lags, looks: float) -> Lags:
 
 def is_fully_developed(intensities: Sequence[Array]) -> bool:
     """Whether bright and dim regions alike have the contrast of one look. Thermal noise has it only where dim."""
-    cut = blocks.cut([intensities], 12, 6000)[0]
-    if len(cut) < 40:
+    cut = blocks.cut([intensities], CONTRAST_SIDE, spectrum.MOST_BLOCKS)[0]
+    if len(cut) < spectrum.FEWEST_BLOCKS:
         return False
     mean = cut.mean((1, 2))
-    contrast, bright = cut.std((1, 2)) / (mean + 1e-300), mean > 2 * np.quantile(mean, 0.02)
-    return bool(bright.mean() > 0.1 and np.quantile(contrast[bright], 0.25) > 0.75)
+    contrast, bright = cut.std((1, 2)) / (mean + 1e-300), mean > BRIGHT_RATIO * np.quantile(mean, DIMMEST_QUANTILE)
+    return bool(bright.mean() > LEAST_BRIGHT_SHARE and np.quantile(contrast[bright], 0.25) > LEAST_CONTRAST)
 
 
 def as_intensities(windows: Sequence[Array]) -> Iterator[list[Array]]:
     """As they are, and as if they were amplitudes; or not at all, if they cannot be single-look speckle."""
-    values = np.concatenate([window[np.isfinite(window)] for window in windows])
-    if not values.size or values.min() < 0 or np.mean(values == np.quantile(values, 0.1, method="lower")) > 0.01:
+    known = np.concatenate([window[np.isfinite(window)] for window in windows])
+    if not known.size or known.min() < 0 or np.mean(known == np.quantile(known, TIE_LEVEL, method="lower")) > MOST_TIES:
         return  # sparse photons have its contrast too, but many pixels of one value
     for power in (1, 2):
-        yield [(window / (values.mean() or 1)) ** power for window in windows]
+        yield [(window / (known.mean() or 1)) ** power for window in windows]
 
 
 def looks_like_amplitude(windows: Sequence[Array], model: NoiseModel) -> bool:
     """The skewness of the logarithm tells the looks whatever the power, and its spread then the power."""
-    step = 2 if max(model.correlation.values()) > 0.1 else 1
+    step = 2 if max(model.correlation.values()) > MOST_CORRELATION else 1
     small = blocks.cut([_logs([window[::step, ::step] for window in windows])], blocks.SIDE)[0]
     if len(small) == 0 or model.looks is None or model.looks < 2:  # one look gives an amplitude 2.9
         return False
     detail = np.diff(np.diff(small, 2, axis=1), 2, axis=2)
-    second, third = np.mean(detail**2) / 36, np.mean(detail**3) / 36
+    second, third = np.mean(detail**2) / 36, np.mean(detail**3) / 36  # the filter's squares sum to 36, as do its cubes
     intensity, amplitude = (special.polygamma(2, _looks(second * power**2)) / power**3 for power in (1, 2))
     return bool(third < -np.sqrt(intensity * amplitude))

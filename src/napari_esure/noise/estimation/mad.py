@@ -9,7 +9,7 @@ import pywt
 
 from napari_esure.data.stack import Array
 
-NORMAL_MAD = 0.6744897501960817
+NORMAL_MAD = 0.6744897501960817  # the median of |x| for a standard normal x, which is its upper quartile
 
 
 def sigma_mad(windows: Sequence[Array]) -> float:

@@ -14,6 +14,11 @@ from napari_esure.noise.estimation.fitting import estimate
 from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import NoiseSettings
 
+# Empirical choices, between needless warnings and missed ones. Models are compared at a dim, a middle and a bright
+# quantile, with a tenth of the variance added so that dark ones do not decide. Correlations may differ by a multiple of
+# the tolerance, and stripes by a share of σ.
+COMPARED_QUANTILES, FLOOR_DIVISOR, CORRELATION_SLACK, STRIPE_SLACK = (0.15, 0.5, 0.9), 10, 1.5, 0.25
+
 
 def with_settings(
     measured: NoiseModel,
@@ -36,10 +41,10 @@ def agree(known: NoiseModel, found: NoiseModel, tolerance: float) -> bool:
     """Whether two models give about the same sigma over the brightness that `found` was measured at."""
     if known.batch is not found.batch or not (known.sigma and found.sigma):
         return False
-    brightness = np.quantile([point[0] for point in found.points] or [found.level], [0.15, 0.5, 0.9])
-    least = found.is_additive * found.sigma**2 / 10
+    brightness = np.quantile([point[0] for point in found.points] or [found.level], COMPARED_QUANTILES)
+    least = found.is_additive * found.sigma**2 / FLOOR_DIVISOR
     ratio = (known.variance(brightness) + least) / (found.variance(brightness) + least)
     colours = np.subtract([*known.correlation.values()], [*found.correlation.values()])
     stripes = np.subtract([known.row_sigma, known.column_sigma], [found.row_sigma, found.column_sigma])
-    close = np.abs(np.log(ratio)).max() / 2 < tolerance
-    return bool(close and np.abs(colours).max() < 1.5 * tolerance and np.abs(stripes).max() < 0.25 * found.sigma)
+    close = np.abs(np.log(ratio)).max() / 2 < tolerance and np.abs(colours).max() < CORRELATION_SLACK * tolerance
+    return bool(close and np.abs(stripes).max() < STRIPE_SLACK * found.sigma)

@@ -15,15 +15,35 @@ from scipy import fft, optimize
 from napari_esure.data.stack import Array
 from napari_esure.noise.model import WHITE, Lags, as_lags
 
-SIDE = 16
-RADIUS = 4
-FEWEST_BLOCKS, MOST_BLOCKS = 40, 6000
-SLIGHTEST = 0.025
-TRUSTED = 0.12  # cycles a pixel
+# The figures are empirical choices unless a derivation is given. Looser ones would take more textures for noise.
+SIDE, RADIUS = 16, 4  # pixels of a block, small enough to fit between structures; and the longest lag, a quarter of it
+# Blocks enough for a steady mean spectrum, and few enough to be quick; and the share with least specimen that is used.
+FEWEST_BLOCKS, MOST_BLOCKS, FLAT_SHARE = 40, 6000, 0.3
+# Rings of frequency, in cycles a pixel. The lowest shows how much specimen a block holds, the middle one how much
+# noise, and the other three the spectrum's shape.
+SPECIMEN_RING, ENERGY_RING, SHAPE_RINGS = (0, 0.1), (0.17, 0.35), ((0.12, 0.17), (0.21, 0.3), (0.42, 1))
+# The scatter of the log energy in pure noise, and what a unit of skewness adds in quadrature. Both are a little over
+# what white noise gives: 0.22 if Gaussian, and 0.31 at a skewness of 2. In units of that scatter, a block this far over
+# the 16% quantile is textured; and the median, which in noise is 1 over it, may be this far.
+ENERGY_SCATTER, SCATTER_PER_SKEWNESS, TEXTURED_BLOCK, MOST_UNEVENNESS = 0.24, 0.12, 3.5, 1.45
+# Strongly correlated noise falls this much from the middle to the fine ring, and levels off below. Its fall from the
+# coarse ring is that fall to a power: 0.25 after a Gaussian blur, but 0.91 for a power law. f⁻³ falls by 6.6 there.
+LEAST_FINE_FALL, MOST_FALL_EXPONENT, MOST_COARSE_FALL = 1.5, 0.75, 6.5
+# Below two rings, the first centred on 0.14, the spectrum is extended as a Gaussian: by their ratio, which is
+# bounded, to a power. For a true Gaussian that power is 0.8.
+INNER_RING, OUTER_RING, INNER_CENTRE, MOST_RISE, RISE_EXPONENT = (0.12, 0.16), (0.17, 0.23), 0.14, 2, 0.85
+# Correlations: noise with none over the first is white, a lag under the second is dropped, and next neighbours alone
+# give no more than the third (past 0.5 the spectrum would be negative).
+LEAST_CORRELATION, NEGLIGIBLE_LAG, MOST_SLIGHT_CORRELATION = 0.025, 0.01, 0.45
+# Slight correlation is fitted above one frequency. At another, a specimen with this share of the power is a texture.
+LOWEST_FITTED, TEXTURE_FREQUENCY, MOST_TEXTURE = 0.15, 0.2, 0.06
+# In noise alone: pairs of pixels at each lag (32 × 32 has 784), and the standard errors by which a lag must stand out.
+# Correlation under the last figure beside a row or column shows that what lasts along it is an offset.
+FEWEST_PAIRS, LAG_SIGNIFICANCE, MOST_BESIDE_STRIPE = 500, 3, 0.03
 
 _FY, _FX = np.meshgrid(fft.fftfreq(SIDE), fft.fftfreq(SIDE), indexing="ij")
 _FREQUENCY = np.hypot(_FY, _FX)
-_TAPER = np.sin(np.pi * (np.arange(SIDE) + 0.5) / SIDE)
+_TAPER = np.sin(np.pi * (np.arange(SIDE) + 0.5) / SIDE)  # a sine window, so that strong low frequencies leak little
 
 
 def _ring(low: float, high: float) -> Array:
@@ -41,17 +61,17 @@ def estimate_autocorrelation(blocks: Array, skewness: float = 0.0) -> Lags:
     if len(blocks) < FEWEST_BLOCKS:
         return WHITE
     power = _periodograms(blocks)
-    activity = power[:, _ring(0, 0.1)].mean(1)
-    power = power[activity <= np.quantile(activity, max(0.3, FEWEST_BLOCKS / len(blocks)))]
-    middle = _ring(0.17, 0.35)
+    activity = power[:, _ring(*SPECIMEN_RING)].mean(1)
+    power = power[activity <= np.quantile(activity, max(FLAT_SHARE, FEWEST_BLOCKS / len(blocks)))]
+    middle = _ring(*ENERGY_RING)
     energy = np.log((power / (power.mean(0) + 1e-300))[:, middle].mean(1) + 1e-300)
-    chance = np.hypot(0.24, 0.12 * skewness)  # the scatter of that energy in pure noise
-    low, median = np.quantile(energy, [0.16, 0.5])
-    spectrum = power[energy < low + 3.5 * chance].mean(0)
-    if median - low > 1.45 * chance or not spectrum.all():
+    chance = np.hypot(ENERGY_SCATTER, SCATTER_PER_SKEWNESS * skewness)
+    low, median = np.quantile(energy, [0.16, 0.5])  # a standard deviation apart, if normal
+    spectrum = power[energy < low + TEXTURED_BLOCK * chance].mean(0)
+    if median - low > MOST_UNEVENNESS * chance or not spectrum.all():
         return WHITE
-    coarse, mid, fine = (spectrum[_ring(*ends)].mean() for ends in ((0.12, 0.17), (0.21, 0.3), (0.42, 1)))
-    if mid > 1.5 * fine and coarse / mid < min((mid / fine) ** 0.75, 6.5):
+    coarse, mid, fine = (spectrum[_ring(*ends)].mean() for ends in SHAPE_RINGS)
+    if mid > LEAST_FINE_FALL * fine and coarse / mid < min((mid / fine) ** MOST_FALL_EXPONENT, MOST_COARSE_FALL):
         return _from_spectrum(spectrum)
     return _slight(spectrum)
 
@@ -67,48 +87,49 @@ def autocorrelation_of_noise(windows: Sequence[Array]) -> Lags | None:
                 shape = np.add(image.shape, 2 * RADIUS + 1)
                 products = fft.irfft2(np.abs(fft.rfft2(image, shape)) ** 2, shape)
                 total += np.roll(products, RADIUS, (0, 1))[: len(total), : len(total)]
-    if counts.min() < 500 or not sums[RADIUS, RADIUS] > 0:
+    if counts.min() < FEWEST_PAIRS or not sums[RADIUS, RADIUS] > 0:
         return None
     covariance = sums / counts
-    if abs(covariance[RADIUS - 1, 0]) + abs(covariance[0, RADIUS - 1]) < 0.03 * covariance[RADIUS, RADIUS]:
+    beside = abs(covariance[RADIUS - 1, 0]) + abs(covariance[0, RADIUS - 1])
+    if beside < MOST_BESIDE_STRIPE * covariance[RADIUS, RADIUS]:
         # What lasts along a whole row or column, and not beside it, is an offset, which is modelled apart.
         rows, columns = covariance[RADIUS, 0], covariance[0, RADIUS]
         covariance[RADIUS] -= rows
         covariance[:, RADIUS] -= columns
-    return _tidied(covariance, least=3 / np.sqrt(counts.min()))
+    return _tidied(covariance, least=LAG_SIGNIFICANCE / np.sqrt(counts.min()))
 
 
 def _from_spectrum(spectrum: Array) -> Lags:
     """The lowest frequencies hold the specimen, so there the spectrum is extended from the ring above."""
-    ring, outer = spectrum[_ring(TRUSTED, 0.16)].mean(), spectrum[_ring(0.17, 0.23)].mean()
-    rise = np.clip(ring / outer, 1, 2) ** (0.85 * (1 - (_FREQUENCY / 0.14) ** 2))
-    lags = fft.fftshift(fft.ifft2(np.where(_FREQUENCY < TRUSTED, ring * rise, spectrum)).real)
+    ring, outer = spectrum[_ring(*INNER_RING)].mean(), spectrum[_ring(*OUTER_RING)].mean()
+    rise = np.clip(ring / outer, 1, MOST_RISE) ** (RISE_EXPONENT * (1 - (_FREQUENCY / INNER_CENTRE) ** 2))
+    lags = fft.fftshift(fft.ifft2(np.where(INNER_RING[0] > _FREQUENCY, ring * rise, spectrum)).real)
     near = slice(SIDE // 2 - RADIUS, SIDE // 2 + RADIUS + 1)
     overlap = np.correlate(_TAPER, _TAPER, "full")[SIDE - 1 - RADIUS : SIDE + RADIUS]
-    return _tidied(lags[near, near] / np.outer(overlap, overlap), least=0.01)
+    return _tidied(lags[near, near] / np.outer(overlap, overlap), least=NEGLIGIBLE_LAG)
 
 
 def _tidied(covariance: Array, least: float) -> Lags:
     lags = covariance / covariance[RADIUS, RADIUS]
     lags = np.where(np.abs(lags) < least, 0, lags)
-    return as_lags(lags) if np.sort(np.abs(lags).ravel())[-2] > SLIGHTEST else WHITE
+    return as_lags(lags) if np.sort(np.abs(lags).ravel())[-2] > LEAST_CORRELATION else WHITE
 
 
 def _slight(spectrum: Array) -> Lags:
     """Correlation with the next neighbours only, fitted together with a specimen's power law."""
-    used = (_FREQUENCY > 0.15) & (_FY * _FX != 0)
-    frequency = _FREQUENCY[used] / 0.2
+    used = (_FREQUENCY > LOWEST_FITTED) & (_FY * _FX != 0)
+    frequency = _FREQUENCY[used] / TEXTURE_FREQUENCY
     waves = [2 * np.cos(2 * np.pi * f[used]) for f in (_FY, _FX)]
     terms = np.stack([np.ones_like(frequency), *waves, frequency**-2, frequency**-4], 1)
     bounds = ([0, -np.inf, -np.inf, 0, 0], np.inf)
     values = spectrum[used] / spectrum[used].mean()
     variance, *covariances, slow, fast = optimize.lsq_linear(terms / values[:, None], values * 0 + 1, bounds).x
     correlation = np.array(covariances) / max(variance, 1e-9)
-    if np.abs(correlation).max() > 0.45:
+    if np.abs(correlation).max() > MOST_SLIGHT_CORRELATION:
         return WHITE
-    if slow + fast > 0.06 * variance:  # texture mimics correlation that is equal along both axes
+    if slow + fast > MOST_TEXTURE * variance:  # texture mimics correlation that is equal along both axes
         correlation -= correlation.min()
-    y, x = np.where(np.abs(correlation) < SLIGHTEST, 0, correlation)
+    y, x = np.where(np.abs(correlation) < LEAST_CORRELATION, 0, correlation)
     return as_lags(np.outer([y, 1, y], [x, 1, x])) if y or x else WHITE
 
 

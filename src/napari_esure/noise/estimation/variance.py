@@ -8,12 +8,25 @@ import numpy as np
 from scipy import ndimage
 
 from napari_esure.data.stack import Array
-from napari_esure.noise.estimation.blocks import FINE, Bands, Summary
+from napari_esure.noise.estimation.blocks import FINE, VARIANCE_RANGE, Bands, Summary
 
-BINS = 24
-FEWEST_BLOCKS = 12
-OVERLAP = 3  # overlapping blocks that are worth one independent block
-SYSTEMATIC = 0.02
+# The figures are empirical choices unless a derivation is given.
+# More bins follow the curve better, but each is noisier. The brightest is halved a few times, while blocks remain.
+MOST_BINS, BLOCKS_A_BIN, BRIGHT_HALVINGS, FEWEST_IN_BIN = 24, 96, 4, 36
+# A bin's quietest blocks are flat. In a few rounds others join, whose coarser energy is at most this many times the
+# noise's, or more if that is skewed. In Gaussian noise it scatters by √(2 / 28) = 0.27, so about 70% do.
+QUIET_SHARE, QUIET_ROUNDS, FLAT_RATIO, FLAT_RATIO_PER_SKEWNESS = 0.2, 3, 1.15, 0.9
+# A bin's relative error. Overlapping blocks that are worth one independent block (white noise gives 3.3); the divisor
+# of what squared skewness adds to a block's variance; and what no number of blocks averages away.
+OVERLAP, SKEWNESS_DIVISOR, LEAST_ERROR = 3, 16, 0.02
+# Texture adds to it: a little even if none is seen to leak into the fine band, and at most so much. The leak is
+# bounded too, and needs two blocks in each third of a bin.
+DOUBT_PER_TEXTURE, MOST_DOUBT, MOST_LEAK, FEWEST_FOR_LEAK = 0.02, 2, 0.5, 6
+# A bin is clipped if this share of its pixels is at an end of the range. Given enough unclipped bins for a line, a dark
+# clipped one counts too if it keeps this share of the line's variance.
+CLIPPED_SHARE, FEWEST_UNCLIPPED, LEAST_KEPT = 0.02, 4, 0.9
+# Fits are robust by Cauchy's loss, which halves a bin's weight at this many standard errors; and rounds of reweighting.
+CAUCHY_SCALE, FIT_ROUNDS = 2, 8
 
 
 @dataclass(frozen=True)
@@ -30,9 +43,9 @@ class Curve:
 
     def misfit(self, variance: Array | float) -> float:
         """Robust, so that a few textured or clipped bins do not decide between models."""
-        least = self.variance.mean() / 30 + 1e-300
+        least = self.variance.mean() / VARIANCE_RANGE + 1e-300
         deviation = (self.variance - variance) / (self.error * np.maximum(self.variance, variance).clip(least))
-        return float(np.log1p(deviation**2 / 4).sum() * 4)
+        return float(np.log1p(deviation**2 / CAUCHY_SCALE**2).sum() * CAUCHY_SCALE**2)
 
 
 def measure_curve(blocks: Summary, bands: Bands, skewness: Array | float = 0.0) -> Curve:
@@ -44,19 +57,19 @@ def measure_curve(blocks: Summary, bands: Bands, skewness: Array | float = 0.0) 
     skewness = np.broadcast_to(skewness, mean.shape)
     flat, rows = np.zeros(len(mean), bool), []
     for members in _bins(mean):
-        quiet = coarser[members] <= np.quantile(coarser[members], 0.2)
-        for _ in range(3):
-            limit = fine[members][quiet].mean() * (1.15 + 0.9 * skewness[members].mean())
+        quiet = coarser[members] <= np.quantile(coarser[members], QUIET_SHARE)
+        for _ in range(QUIET_ROUNDS):
+            limit = fine[members][quiet].mean() * (FLAT_RATIO + FLAT_RATIO_PER_SKEWNESS * skewness[members].mean())
             quiet |= coarser[members] <= limit
         used = members[quiet]
         variance = fine[used].mean()
         texture = max(coarser[used].mean() / (variance + 1e-300) - 1.0, 0)
         leak = _leak(fine[members], coarser[members])
-        doubt = min(texture * leak + 0.02 * np.log1p(texture), 2)
+        doubt = min(texture * leak + DOUBT_PER_TEXTURE * np.log1p(texture), MOST_DOUBT)
         variance *= np.exp(-2 * doubt)  # leaning low: noise left in is better than texture taken out
-        sampling = OVERLAP * (2 / FINE + skewness[used].mean() ** 2 / 16) / len(used)
-        error = np.sqrt(sampling + SYSTEMATIC**2 + doubt**2)
-        clipped = int(at_top[members].mean() > 0.02) or -int(at_bottom[members].mean() > 0.02)
+        sampling = OVERLAP * (2 / FINE + skewness[used].mean() ** 2 / SKEWNESS_DIVISOR) / len(used)
+        error = np.sqrt(sampling + LEAST_ERROR**2 + doubt**2)
+        clipped = int(at_top[members].mean() > CLIPPED_SHARE) or -int(at_bottom[members].mean() > CLIPPED_SHARE)
         rows.append((mean[used].mean(), variance, error, len(members), clipped))
         flat[used] = True
     brightness, variances, errors, counts, clippings = np.array(rows).T
@@ -66,28 +79,28 @@ def measure_curve(blocks: Summary, bands: Bands, skewness: Array | float = 0.0) 
 def _leak(fine: Array, coarser: Array) -> float:
     """The share of a texture's coarser energy that reaches the fine band; optics pass none."""
     order = np.argsort(coarser, kind="stable")
-    if len(order) < 6:
+    if len(order) < FEWEST_FOR_LEAK:
         return 0.0
     low, high = np.array_split(order, 3)[:2]
     rise = coarser[high].mean() - coarser[low].mean()
-    return float(np.clip((fine[high].mean() - fine[low].mean()) / (rise + 1e-300), 0, 0.5))
+    return float(np.clip((fine[high].mean() - fine[low].mean()) / (rise + 1e-300), 0, MOST_LEAK))
 
 
 def _bins(mean: Array) -> list[Array]:
     """Equal shares of the blocks, with the rare bright ones cut finer."""
     order = np.argsort(mean, kind="stable")
-    count = int(np.clip(len(mean) // (8 * FEWEST_BLOCKS), 1, BINS))
-    shares = np.concatenate([np.arange(1, count) / count, 1 - 0.5 ** np.arange(1, 5) / count])
-    cuts = [int(share * len(mean)) for share in shares if (1 - share) * len(mean) >= 3 * FEWEST_BLOCKS]
+    count = int(np.clip(len(mean) // BLOCKS_A_BIN, 1, MOST_BINS))
+    shares = np.concatenate([np.arange(1, count) / count, 1 - 0.5 ** np.arange(1, BRIGHT_HALVINGS + 1) / count])
+    cuts = [int(share * len(mean)) for share in shares if (1 - share) * len(mean) >= FEWEST_IN_BIN]
     return np.split(order, cuts)
 
 
 def fit_line(curve: Curve, sloped: bool, gain: float | None = None) -> tuple[float, float]:
     """Gain and intercept. Saturated bins are left out, and so are dark ones that clipping has narrowed."""
     usable = curve.clipped == 0
-    if usable.sum() >= 4:
+    if usable.sum() >= FEWEST_UNCLIPPED:
         line = np.polyval(_robust_line(curve, usable, sloped, gain), curve.brightness)
-        usable |= (curve.clipped < 0) & (curve.variance > 0.9 * line)
+        usable |= (curve.clipped < 0) & (curve.variance > LEAST_KEPT * line)
     else:
         usable = (curve.clipped <= 0) | (curve.clipped > 0).all()
     return _robust_line(curve, usable, sloped, gain)
@@ -95,16 +108,16 @@ def fit_line(curve: Curve, sloped: bool, gain: float | None = None) -> tuple[flo
 
 def _robust_line(curve: Curve, usable: Array, sloped: bool, gain: float | None) -> tuple[float, float]:
     x, y, error = curve.brightness[usable], curve.variance[usable], curve.error[usable]
-    least = np.average(y, weights=curve.count[usable]) / 30 + 1e-150
+    least = np.average(y, weights=curve.count[usable]) / VARIANCE_RANGE + 1e-150
     fitted, trust, slope = y, np.ones_like(y), gain or 0.0
-    for _ in range(8):
+    for _ in range(FIT_ROUNDS):
         spread = error * np.maximum(fitted, least)
         weight = trust * (least / spread) ** 2
         x0, y0 = np.average(x, weights=weight), np.average(y, weights=weight)
         if sloped and gain is None and np.ptp(x) > 0:
             slope = max(float(np.sum(weight * (x - x0) * (y - y0)) / np.sum(weight * (x - x0) ** 2)), 0.0)
         fitted = y0 + slope * (x - x0)
-        trust = 1 / (1 + ((y - fitted) / (2 * error * np.maximum(fitted, least))) ** 2)
+        trust = 1 / (1 + ((y - fitted) / (CAUCHY_SCALE * error * np.maximum(fitted, least))) ** 2)
     return slope, float(y0 - slope * x0)
 
 
