@@ -1,7 +1,5 @@
 """Training, denoising and reconstructing in one call."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from os import PathLike
 from typing import Any, TypeAlias, Unpack

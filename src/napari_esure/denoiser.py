@@ -194,8 +194,7 @@ class Denoiser:
                         f"A colour of {stack.name} is empty, which an RGB model cannot restore. Train a model on it."
                     )
                 yield Notice(
-                    f"The colours of {stack.name} share their noise, which this model leaves in. Train on it.",
-                    True,
+                    f"The colours of {stack.name} share their noise, which this model leaves in. Train on it.", True
                 )
         if not told:
             surveys = yield from calibrated(surveys, self.description.calibrations)

@@ -1,7 +1,5 @@
 """What long work reports as it goes. The command line and the widgets consume the same events."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Generator
 from contextlib import closing

@@ -1,7 +1,5 @@
 """The settings as keyword arguments, so that an editor can offer them. `settings` defines what they mean."""
 
-from __future__ import annotations
-
 from typing import Literal, TypedDict
 
 from napari_esure.settings import Family, Network

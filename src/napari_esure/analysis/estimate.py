@@ -1,7 +1,5 @@
 """The noise of an image, without training and without torch."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, Unpack
 

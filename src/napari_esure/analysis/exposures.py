@@ -1,7 +1,5 @@
 """Further exposures of the same scene, and the training target that they give."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias

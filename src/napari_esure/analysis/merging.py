@@ -1,7 +1,5 @@
 """One image from several exposures."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import numpy as np

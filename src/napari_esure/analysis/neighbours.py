@@ -1,7 +1,5 @@
 """Which neighbouring planes can help to restore a plane: those that share its scene but not its noise."""
 
-from __future__ import annotations
-
 from itertools import islice
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What two planes have in common: their scene, their noise, or neither."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

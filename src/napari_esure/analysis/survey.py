@@ -1,7 +1,5 @@
 """Everything that is learnt about a channel before training: its noise, neighbours and partner."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -59,6 +57,13 @@ class Survey:
     @property
     def title(self) -> str:
         return ", ".join(filter(None, (self.channel.stack.name, self.channel.name)))
+
+    def __str__(self) -> str:
+        text = f"{self.title}: {self.noise[0]}"
+        text += f"; neighbouring planes along {self.context_axis} help" * bool(self.context_axis)
+        if self.partner is not None:
+            text += "; the exposures are independent" if self.partner.independent else "; the exposures share noise"
+        return f"{text}."
 
     @property
     def is_noisy(self) -> bool:

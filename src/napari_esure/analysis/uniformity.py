@@ -1,7 +1,5 @@
 """Cutting a channel where its noise changes from plane to plane, as between positions or after a change of gain."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from napari_esure.analysis.sharing import FLAT_SHARE

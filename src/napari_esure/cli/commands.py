@@ -1,7 +1,5 @@
 """The commands and their options. Each imports its work only when it runs."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import astuple
 from importlib.metadata import version

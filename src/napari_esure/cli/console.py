@@ -1,7 +1,5 @@
 """Progress, notices and errors on stderr; results on stdout."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Telling alpha from a fourth channel. Shapes suggest it, and programs label any fourth sample so."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from itertools import islice
 

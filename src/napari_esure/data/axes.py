@@ -1,7 +1,5 @@
 """A letter for each axis of an array: from its names, or else from its shape."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 _NAMES = {

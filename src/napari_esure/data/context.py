@@ -1,7 +1,5 @@
 """What accompanies a plane into the network, in training and in restoring alike."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

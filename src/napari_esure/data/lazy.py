@@ -1,7 +1,5 @@
 """An array that is computed or read only where it is sliced."""
 
-from __future__ import annotations
-
 import itertools
 import threading
 from collections.abc import Callable, Sequence

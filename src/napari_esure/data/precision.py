@@ -1,7 +1,5 @@
 """Whether float32 can hold a result."""
 
-from __future__ import annotations
-
 from itertools import islice
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Generated images to try things on, each with the clean image behind it."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Where to read, so that a bounded sample stands for a channel of any size."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator

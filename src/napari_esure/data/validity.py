@@ -1,7 +1,5 @@
 """Pixels that hold no measurement: NaNs, masked or padded regions, and saturated plateaus."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

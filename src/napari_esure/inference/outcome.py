@@ -1,7 +1,5 @@
 """A result with its error and its checks. The script, the widgets and the library all make it here."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias

@@ -1,7 +1,5 @@
 """Restoring a channel tile by tile. The tiles overlap by all that the network sees, so they leave no seams."""
 
-from __future__ import annotations
-
 import functools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator

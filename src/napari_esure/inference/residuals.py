@@ -1,7 +1,5 @@
 """Whether what was removed looks like the noise, and not like the specimen."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice

@@ -1,7 +1,5 @@
 """A model at work on one stack."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import json

@@ -1,7 +1,5 @@
 """Reading a file's own structures, whose offsets and sizes are believed only as far as the file goes."""
 
-from __future__ import annotations
-
 import struct
 from pathlib import Path
 from typing import Any

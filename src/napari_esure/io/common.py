@@ -1,7 +1,5 @@
 """What the readers and writers share."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 from collections.abc import Callable, Sequence

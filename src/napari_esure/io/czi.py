@@ -1,7 +1,5 @@
 """Zeiss CZI. Each scene is an image, put together from the subblocks that a read touches."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The segments of a CZI file. Layouts and codes are those of Zeiss's ZISRAW specification, and of libCZI."""
 
-from __future__ import annotations
-
 import math
 import struct
 from collections.abc import Iterator

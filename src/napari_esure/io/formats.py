@@ -1,7 +1,5 @@
 """The formats by suffix. Their modules are imported when they are needed."""
 
-from __future__ import annotations
-
 import importlib
 from pathlib import Path
 from types import ModuleType

@@ -115,10 +115,12 @@ def _besides_an_image(folder: Path) -> list[str]:
     """The members of a Zarr folder that are not its array's chunks, or its OME image's levels."""
     import zarr  # slow to import, and most runs do without it
 
-    root: Any = zarr.open(folder, mode="r")
-    images = root.attrs.get("ome", root.attrs).get("multiscales", [])
-    levels = "|".join(re.escape(level["path"].partition("/")[0]) for image in images for level in image["datasets"])
-    own = r"\.z\w+|\.DS_Store|zarr\.json|" + (r"c?[\d.]*" if isinstance(root, zarr.Array) else levels)
+    own = r"\.z\w+|\.DS_Store|zarr\.json"
+    with contextlib.suppress(ValueError, LookupError, TypeError):  # without sound metadata, nothing is its own
+        root: Any = zarr.open(folder, mode="r")
+        images = root.attrs.get("ome", root.attrs).get("multiscales", [])
+        levels = (re.escape(level["path"].partition("/")[0]) for image in images for level in image["datasets"])
+        own = "|".join([own, *([r"c?[\d.]*"] if isinstance(root, zarr.Array) else levels)])
     return sorted(part.name for part in folder.iterdir() if not re.fullmatch(own, part.name))
 
 

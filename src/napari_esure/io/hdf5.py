@@ -1,7 +1,5 @@
 """HDF5, and the MATLAB 7.3 files that are built on it."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import math

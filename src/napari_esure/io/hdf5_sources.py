@@ -1,7 +1,5 @@
 """The other files that hold an HDF5 dataset's values. HDF5 itself reads fill values where one is missing."""
 
-from __future__ import annotations
-
 import itertools
 import os
 from collections.abc import Iterator

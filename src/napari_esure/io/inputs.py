@@ -1,7 +1,5 @@
 """What the public functions take as an image."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Leica LIF. An image is one block of the file, in which each channel has an offset and each dimension a stride."""
 
-from __future__ import annotations
-
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple

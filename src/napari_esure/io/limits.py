@@ -1,7 +1,5 @@
 """The sizes past which a file is refused, before its pixels are read."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path

@@ -4,8 +4,6 @@ Version 5 is read here, by MathWorks' "MAT-File Format". SciPy gives either the 
 their class without the imaginary parts; and it allocates whatever size a cell array claims.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import struct

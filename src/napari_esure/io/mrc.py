@@ -1,7 +1,5 @@
 """MRC, of electron microscopy, as CCP-EM's MRC2014 and IMOD's mrc_format.txt define it."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

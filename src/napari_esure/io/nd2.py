@@ -1,7 +1,5 @@
 """Nikon ND2."""
 
-from __future__ import annotations
-
 import math
 import struct
 from contextlib import suppress

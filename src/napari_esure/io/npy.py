@@ -1,7 +1,5 @@
 """NumPy's own format, which holds no axes and no calibration."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path

@@ -1,7 +1,5 @@
 """OME-Zarr 0.4 and 0.5. The full resolution is read, and one resolution is written."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial

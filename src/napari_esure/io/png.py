@@ -1,7 +1,5 @@
 """PNG, with 8 or 16 bits."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Opening files and folders. Pixels are read later, and only where they are needed."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path

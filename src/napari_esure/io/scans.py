@@ -1,7 +1,5 @@
 """A confocal microscope may scan one line again and again, along Z or in time, and so have no Y."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from napari_esure.data.axes import axes_from_names

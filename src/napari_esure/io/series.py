@@ -1,7 +1,5 @@
 """How a folder's numbered files lie along axes."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re

@@ -1,7 +1,5 @@
 """The spellings of units in files. A stack is calibrated in micrometres and seconds."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Writing stacks, in the format that a suffix names."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterator

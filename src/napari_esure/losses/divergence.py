@@ -4,8 +4,6 @@ For a probe b of covariance Σ, the mean of ``b · Jb`` is the trace of ΣJ. So 
 divergence, and a probe with the noise's colour gives what coloured noise needs.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 

@@ -1,7 +1,5 @@
 """Losses for speckle, from a single image."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

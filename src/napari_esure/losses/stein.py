@@ -1,7 +1,5 @@
 """One risk for SURE, eSURE and Noise2Noise, and its form for linear measurements."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from napari_esure.losses.divergence import Response

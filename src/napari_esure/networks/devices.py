@@ -1,7 +1,5 @@
 """Choosing where the network runs."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext

@@ -1,7 +1,5 @@
 """The hidden layers of DnCNN (Zhang, Zuo, Chen, Meng and Zhang, IEEE TIP 2017)."""
 
-from __future__ import annotations
-
 from torch import nn
 
 WIDTH, DEPTH = 64, 17  # channels and layers of the published network for grey images

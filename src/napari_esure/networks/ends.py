@@ -1,7 +1,5 @@
 """The first and last layers, which alone depend on the number of components."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional

@@ -1,7 +1,5 @@
 """A network together with the transforms that let it serve any noise model."""
 
-from __future__ import annotations
-
 import functools
 from contextlib import nullcontext
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A model as one safetensors file, with its description as JSON in the header. Nothing in it is executed."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import math

@@ -5,8 +5,6 @@ takes matrices only, and works in bfloat16, which most processors emulate slowly
 written out because torch.optim takes as long to load as torch itself.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import torch

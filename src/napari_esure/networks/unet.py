@@ -1,7 +1,5 @@
 """The default network: a residual U-Net that starts at half resolution."""
 
-from __future__ import annotations
-
 from torch import Tensor, nn
 from torch.nn import functional
 

@@ -1,7 +1,5 @@
 """Noise of one variance at every brightness."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self

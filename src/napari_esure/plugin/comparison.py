@@ -1,7 +1,5 @@
 """Showing a result next to its original, and giving the user's layout back."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

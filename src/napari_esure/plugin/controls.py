@@ -1,7 +1,5 @@
 """Small controls that the widgets share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What every widget has: a viewer, a choice of layer, a runner, and a way to show results."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Generator
 from dataclasses import replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The reader, the writer and the samples that napari.yaml declares."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path

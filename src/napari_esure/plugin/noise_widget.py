@@ -1,7 +1,5 @@
 """The Noise widget: what noise a layer has, and the values that Train is to use."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import replace
 from typing import Any, get_args

@@ -1,7 +1,5 @@
 """The Reconstruct widget: deconvolution, and images from undersampled k-space."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from napari.layers import Image

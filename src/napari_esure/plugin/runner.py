@@ -1,7 +1,5 @@
 """Runs work in a background thread, and shows how it is going."""
 
-from __future__ import annotations
-
 import atexit
 import threading
 import time

@@ -1,7 +1,5 @@
 """The Train widget: one button from a noisy layer to its restoration."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

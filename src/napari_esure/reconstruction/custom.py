@@ -1,7 +1,5 @@
 """Inverting an operator of the user's own."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np

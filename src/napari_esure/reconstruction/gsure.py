@@ -1,7 +1,5 @@
 """GSURE (Eldar, IEEE TSP 2009) for measurements y = Ax + w, and the regulariser that it needs."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

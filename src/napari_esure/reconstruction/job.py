@@ -1,7 +1,5 @@
 """Deconvolution and undersampled Fourier data, for each plane or volume of a stack."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterator

@@ -3,8 +3,6 @@
 They are half-quadratic splitting with a denoiser as the prior (Zhang and others, IEEE TPAMI 2021).
 """
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """From stacks and settings to a trained model: the choices that are made on the way."""
 
-from __future__ import annotations
-
 import copy
 from collections import Counter
 from collections.abc import Sequence
@@ -16,12 +14,12 @@ from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work, finish
 from napari_esure.inference.restoration import Restoration, passes_for
 from napari_esure.io.inputs import reading_notices
-from napari_esure.losses.pairings import choose_pairing
 from napari_esure.networks.devices import choose_device
 from napari_esure.networks.model import starting_model
 from napari_esure.networks.model_file import Description, TrainingNoise
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.settings import Settings
+from napari_esure.training.method import choose_pairing
 from napari_esure.training.patches import Patches, Unreadable, collect
 from napari_esure.training.schedule import schedule_for
 from napari_esure.training.trainer import Trainer
@@ -70,13 +68,8 @@ class Fit:
     def denoiser(self) -> Denoiser | None:
         if (trainer := self._trainer) is None or self._untrained is None:
             return self._untrained
-        description = replace(
-            self._untrained.description,
-            steps=trainer.steps,
-            seconds=trainer.seconds,
-            history=tuple(trainer.history),
-            optimism=self._optimism,
-        )
+        so_far = replace(self._untrained.description, steps=trainer.steps, seconds=trainer.seconds)
+        description = replace(so_far, history=tuple(trainer.history), optimism=self._optimism)
         return replace(self._untrained, model=trainer.best, description=description)
 
     @property
@@ -122,7 +115,7 @@ class Fit:
         typical = sorted(self.surveys, key=lambda surveys: surveys[0].measured[0].sigma)[len(self.surveys) // 2]
         calibrations = tuple(TrainingNoise(s.measured, s.noise, s.channel.encoding.name) for s in typical)
         for survey in typical:
-            yield Notice(f"{survey.title}: {survey.noise[0]}{_help(survey)}.")
+            yield Notice(str(survey))
         if self.recording is None and not self.settings.after_merging().has_figures:
             self.surveys = [finish(calibrated(surveys, calibrations)) for surveys in self.surveys]
         usable, references = self._usable()
@@ -133,9 +126,8 @@ class Fit:
                 raise InputError("The model to continue was trained on another kind of image (grey, RGB or complex).")
             model = copy.deepcopy(self._start.model)
         pairing = yield from choose_pairing(settings, (usable or typical)[0])
-        description = Description(
-            replace(settings, network=model.network), calibrations, pairing.method, self.device.type, self._origin
-        )
+        settings = replace(settings, network=model.network)
+        description = Description(settings, calibrations, pairing.method, self.device.type, self._origin)
         read: list[Source | Stack | Denoiser | None] = [*self.sources, self.recording, self._start]
         inputs = [path for each in read if each is not None for path in each.inputs]
         self._untrained = Denoiser(model.to(self.device).requires_grad_(False), description, tuple(inputs))
@@ -186,20 +178,7 @@ class Fit:
         return [survey for survey, _ in pairs], [reference for _, reference in pairs]
 
     def _for_training(self, survey: Survey) -> Survey:
-        blind = self.settings.blind
-        return _with_faint_noise(survey, blind[1] / FAINT_NOISE_DIVISOR) if blind and not survey.is_noisy else survey
-
-
-def _with_faint_noise(survey: Survey, sigma: float) -> Survey:
-    """Standard units need some sigma."""
-    noise = [Gaussian(model.level, sigma) for model in survey.noise]
-    return replace(survey, noise=tuple(noise))
-
-
-def _help(survey: Survey) -> str:
-    text = ""
-    if survey.context_axis:
-        text += f"; neighbouring planes along {survey.context_axis} help"
-    if survey.partner is not None:
-        text += "; the exposures are independent" if survey.partner.independent else "; the exposures share noise"
-    return text
+        """Standard units need some sigma."""
+        if survey.is_noisy or not (blind := self.settings.blind):
+            return survey
+        return replace(survey, noise=tuple(Gaussian(m.level, blind[1] / FAINT_NOISE_DIVISOR) for m in survey.noise))

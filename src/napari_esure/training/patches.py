@@ -1,7 +1,5 @@
 """The training data: a bounded sample of the input, kept on the device, and patches cut from it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The training loop, which owns the best weights so that stopping it loses nothing."""
 
-from __future__ import annotations
-
 import copy
 import math
 import time

@@ -1,7 +1,5 @@
 """How the results of a run are made and written."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Many files into one folder: going on after an interruption, and past a file that fails."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Restoring on a Dask cluster whose workers see the same files as this process."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """What the files in an output folder were made from, so that a batch can go on where it stopped."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """The files that a run reads, and how it reads them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path

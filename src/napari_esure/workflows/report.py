@@ -1,7 +1,5 @@
 """One self-contained HTML page about a run. The template is beside this file."""
 
-from __future__ import annotations
-
 import base64
 from collections.abc import Mapping
 from dataclasses import asdict

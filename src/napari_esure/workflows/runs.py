@@ -1,7 +1,5 @@
 """What `denoise`, `train` and `apply` do with files."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

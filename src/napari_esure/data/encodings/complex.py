@@ -1,7 +1,5 @@
 """Complex values, whose phase is kept."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The ways in which a speckled image is stored. Each is restored as an intensity."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from napari_esure.data.encodings.real import Encoding

@@ -1,7 +1,5 @@
 """GeoTIFF: one page whose samples are the bands, with its place on the ground and its mark for no data."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from dataclasses import replace

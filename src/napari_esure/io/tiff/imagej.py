@@ -1,7 +1,5 @@
 """ImageJ's hyperstacks: up to TZCYX, in that order, with their calibration in the description."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any

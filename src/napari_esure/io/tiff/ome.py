@@ -1,7 +1,5 @@
 """OME-TIFF, whose XML may describe several images, in several files."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Laying out the uncompressed pages of a new TIFF, in any dialect."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Parts of a TIFF's pixels, from the strips or tiles that hold them. No file stays open."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Finding the images in a TIFF, and their axes."""
 
-from __future__ import annotations
-
 import json
 import logging
 import math

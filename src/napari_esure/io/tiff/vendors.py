@@ -1,7 +1,5 @@
 """Calibration and channel names in the TIFFs of instruments, and in plain ones."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Writing TIFF: ImageJ's dialect where it fits, else OME, else plain with a JSON description."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager

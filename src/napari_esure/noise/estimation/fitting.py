@@ -1,7 +1,5 @@
 """A noise model from windows of one channel."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

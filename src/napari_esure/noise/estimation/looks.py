@@ -1,7 +1,5 @@
 """Speckle, measured on logarithms, where it is additive and the same at every brightness."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

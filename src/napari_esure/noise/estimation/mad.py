@@ -1,7 +1,5 @@
 """The wavelet MAD estimate of sigma (Donoho and Johnstone, Biometrika 1994)."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

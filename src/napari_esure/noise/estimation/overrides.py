@@ -1,7 +1,5 @@
 """The noise model to use, from the data and from what the user knows."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

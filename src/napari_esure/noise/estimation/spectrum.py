@@ -5,8 +5,6 @@ every flat block, and its spectrum levels off towards low frequencies. Without b
 noise is taken as white, since calling a texture noise would erase it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

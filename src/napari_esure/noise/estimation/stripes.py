@@ -1,7 +1,5 @@
 """Offsets that a whole row shares, as sCMOS cameras add them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """How the variance of the noise depends on brightness."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Blur by a point spread function."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import fft

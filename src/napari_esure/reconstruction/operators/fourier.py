@@ -1,7 +1,5 @@
 """Undersampled k-space."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import fft

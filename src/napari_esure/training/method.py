@@ -1,18 +1,10 @@
-"""A pairing gives the loss its input, its target, and the covariance of their noises."""
-
-from __future__ import annotations
+"""Choosing the pairing that suits the settings and the data."""
 
 from napari_esure.analysis.survey import Survey
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work
-from napari_esure.losses.pairings.blind import Blind
-from napari_esure.losses.pairings.exposures import Exposures
-from napari_esure.losses.pairings.gamma_split import GammaSplit
-from napari_esure.losses.pairings.plain import Pairing
-from napari_esure.losses.pairings.recorrupted import Recorrupted, added_share
+from napari_esure.losses.pairings import Blind, Exposures, GammaSplit, Pairing, Recorrupted, added_share
 from napari_esure.settings import Settings
-
-__all__ = ["Blind", "Exposures", "GammaSplit", "Pairing", "Recorrupted", "choose_pairing"]
 
 
 def choose_pairing(settings: Settings, survey: Survey) -> Work[Pairing]:

@@ -1,0 +1,188 @@
+"""A pairing gives the loss its input, its target, and the covariance of their noises."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from napari_esure.analysis.exposures import SecondExposure
+from napari_esure.losses import divergence, speckle
+from napari_esure.losses.batch import Batch, Losses, Randomness, ring_mean
+from napari_esure.losses.stein import risk
+from napari_esure.networks.model import Model, Neighbours
+from napari_esure.noise.batch import BatchNoise
+from napari_esure.noise.model import NoiseModel
+from napari_esure.noise.speckle import TARGET_SHARE, SpeckleBatch
+from napari_esure.settings import Settings
+
+# z as a share of the local σ. It is least for white noise, and grows to 1 from a correlation of 0.1 to one of 0.56.
+LEAST_ADDED, WHITE_ENOUGH, GROWTH = 0.4, 0.1, 1.3
+LEAST_SIZE = 0.01  # of z, in the images' σ, since the divergence is divided by it
+
+
+class Target(NamedTuple):
+    """``weight * y + (1 - weight) * second exposure``, whose covariance with y is `share` times y's variance."""
+
+    weight: float
+    share: float
+
+
+class Input(NamedTuple):
+    """The network is given ``y + size * direction``, which has this `noise` and local `spread`."""
+
+    y: Tensor
+    noise: BatchNoise
+    neighbours: Neighbours | None
+    spread: Tensor
+    size: Tensor | float = 0.0
+    direction: Tensor | float = 0.0
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """The patch as its own target, as in SURE; and the loss that all pairings of additive noise share."""
+
+    measures_error: ClassVar[bool] = True  # whether its risk follows the error on the data as they are
+
+    method: str = "sure"  # only its name
+    divergence: str = "finite-difference"  # as in the settings; or "none", where input and target share no noise
+    epsilon: float = Settings.epsilon
+
+    def target(self, partner: SecondExposure | None) -> Target:
+        return Target(1.0, 1.0)
+
+    def input(self, batch: Batch, random: Randomness) -> Input:
+        return Input(batch.y, batch.noise, batch.neighbours, batch.noise.spread(ring_mean(batch.y)))
+
+    def for_checking(self) -> Pairing:
+        """The same risk for the denoiser as it is delivered, to which no noise is added."""
+        usual = "none" if self.divergence == "none" else "finite-difference"
+        return replace(self, divergence=usual, epsilon=Settings.epsilon)
+
+    def __call__(self, model: Model, batch: Batch, random: Randomness, orientation: int = 0) -> Losses:
+        return self.losses(model, batch, self.input(batch, random), random, orientation)
+
+    def losses(self, model: Model, batch: Batch, given: Input, random: Randomness, orientation: int) -> Losses:
+        h, y = estimator(model, given.noise, given.neighbours, orientation), given.y + given.size * given.direction
+        if self.divergence == "none":
+            response = divergence.Response(h(y[None]), torch.zeros_like(y))
+        elif self.divergence == "added-noise":
+            response = divergence.added_noise(h, given.y, given.direction, given.size)
+        elif self.divergence == "exact":
+            response = divergence.exact(h, y, batch.noise.draw(y, random.device))
+        else:
+            step = self.epsilon * given.spread
+            response = divergence.finite_difference(h, y, batch.noise.draw(y, random.device), step)
+        restored = response.outputs.mean(0).detach()
+        covariance = batch.share * batch.noise.stein_weight(batch.y, restored)
+        variance = batch.share * batch.noise.unbiased_variance(batch.y)
+        return Losses(risk(response, batch.target, variance, covariance), covariance * response.divergence, restored)
+
+
+def estimator(model: Model, noise: BatchNoise, neighbours: Neighbours | None, orientation: int) -> divergence.Estimator:
+    def h(versions: Tensor) -> Tensor:
+        rows = torch.arange(versions.shape[1], device=versions.device).repeat(len(versions))
+        near = None if neighbours is None else Neighbours(neighbours.planes[rows], neighbours.present[rows])
+        restored: Tensor = model(versions.flatten(0, 1), noise.select(rows), near, orientation)
+        return restored.view_as(versions)
+
+    return h
+
+
+class Exposures(Pairing):
+    """The target is the mean with the least noise, as in eSURE.
+
+    Without a divergence, as in Noise2Noise, it must share no noise with the input, so it is the second exposure alone.
+    """
+
+    def target(self, partner: SecondExposure | None) -> Target:
+        if self.divergence == "none":
+            return Target(0.0, 0.0)
+        return super().target(None) if partner is None else Target(partner.weight, partner.share)
+
+
+def added_share(noise: NoiseModel) -> float:
+    """A spectrum is less certain than a variance."""
+    return min(LEAST_ADDED + max(sum(noise.correlation.values()) / 2 - WHITE_ENOUGH, 0) * GROWTH, 1.0)
+
+
+@dataclass(frozen=True)
+class Recorrupted(Exposures):
+    """eSURE with a little noise z added to the input, which smooths over quantisation and errors of the model."""
+
+    added: float = LEAST_ADDED
+
+    def input(self, batch: Batch, random: Randomness) -> Input:
+        spread = batch.noise.spread(ring_mean(batch.y))
+        neighbours = noisier_neighbours(batch, size := self.added * spread, random)
+        direction = batch.noise.draw(batch.y, random.device)
+        return Input(batch.y, batch.noise.with_added(self.added), neighbours, spread, size, direction)
+
+    def for_checking(self) -> Pairing:
+        return Exposures(self.method)
+
+
+def noisier_neighbours(batch: Batch, size: Tensor, random: Randomness) -> Neighbours | None:
+    if batch.neighbours is None:
+        return None
+    planes = batch.neighbours.planes
+    draws = batch.noise.draw(planes.flatten(1, 2), random.device).view(planes.shape)
+    return Neighbours(planes + size[:, None] * draws, batch.neighbours.present)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blind(Exposures):
+    """Good images as the targets, for inputs that are made noisier by any amount within a range."""
+
+    measures_error = False
+
+    sigmas: tuple[float, float]
+    is_own_target: bool = False  # as in SURE, which makes no use of the good image
+
+    def input(self, batch: Batch, random: Randomness) -> Input:
+        y, (low, high) = batch.y, self.sigmas
+        drawn = torch.rand((len(y), 1, 1, 1), generator=random.device, dtype=y.dtype, device=y.device)
+        total = (low + (high - low) * drawn).maximum(batch.unit) / batch.unit
+        size, direction = (total.square() - 1).sqrt().clamp(min=LEAST_SIZE), batch.noise.draw(y, random.device)
+        neighbours = noisier_neighbours(batch, size, random)
+        return Input(y, batch.noise.times(total.square()), neighbours, total, size, direction)
+
+    def __call__(self, model: Model, batch: Batch, random: Randomness, orientation: int = 0) -> Losses:
+        """In units of each patch's noise, so that every σ counts alike."""
+        given = self.input(batch, random)
+        if self.is_own_target:
+            batch = replace(batch, target=given.y + given.size * given.direction, noise=given.noise)
+        losses, variance = self.losses(model, batch, given, random, orientation), given.spread.square()
+        return Losses(losses.risk / variance, losses.passed / variance, losses.restored)
+
+
+@dataclass(frozen=True)
+class GammaSplit(Exposures):
+    """Speckle, under the gamma likelihood.
+
+    Without a second exposure it is split in two; or, if it is correlated, it is its own target.
+    """
+
+    measures_error = False
+
+    added: float = LEAST_ADDED
+
+    def for_checking(self) -> Pairing:
+        return GammaSplit(self.method, self.divergence)
+
+    def __call__(self, model: Model, batch: Batch, random: Randomness, orientation: int = 0) -> Losses:
+        y, target, noise = batch.y, batch.target, batch.noise
+        assert isinstance(noise, SpeckleBatch)
+        looks = noise.looks
+        if target is y and not noise.white:
+            h = estimator(model, noise.with_added(self.added), None, orientation)
+            loss, restored = speckle.stein_loss(h, y, looks, noise.draw(y, random.device), self.added)
+        else:
+            if target is y:
+                (y, target), noise = speckle.split(y, noise.splits, random.device), noise.times(1 / (1 - TARGET_SHARE))
+            restored = model(y, noise, None, orientation)
+            loss = speckle.gamma_loss(restored, target)
+        return Losses(2 * loss * looks, torch.zeros_like(y), restored.detach())
