@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 
 from napari_esure.networks.model import Model, Neighbours
 from napari_esure.networks.optimiser import Optimiser
-from napari_esure.noise.batch import BatchNoise
+from napari_esure.noise.tensors import BatchNoise
 
 SEED = 0
 TASKS = {"plane": 0.5, "stack": 0.2, "colour": 0.14, "complex": 0.08, "speckle": 0.08}

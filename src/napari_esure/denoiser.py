@@ -43,13 +43,18 @@ class Denoiser:
 
     Examples
     --------
-    >>> import numpy as np, napari_esure as ne
+    >>> import tempfile, numpy as np, napari_esure as ne
     >>> first, second = np.random.default_rng(0).normal(100, 10, (2, 64, 64))
-    >>> denoiser = ne.train(first, steps=2)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ne.train(first, steps=2).save(f"{folder}/model.safetensors")
+    ...     denoiser = Denoiser.load(f"{folder}/model.safetensors")
     >>> bool(denoiser.apply(second).std() < 3)
     True
-    >>> denoiser.apply_lazily(second).axes
-    'YX'
+    >>> denoiser.apply_lazily(second).data[:2, :3].shape
+    (2, 3)
+    >>> error = denoiser.estimate_error(second)
+    >>> error is None or error.low < error.value < error.high
+    True
     """
 
     model: Model
@@ -176,11 +181,8 @@ class Denoiser:
         trained, settings = self.description.settings, settings or NoiseSettings()
         told = auxiliary.recording is not None or settings.has_figures
         settings = trained.for_other_data(settings)
-        auxiliary = (
-            auxiliary
-            if auxiliary.repeats or trained.merge
-            else replace(auxiliary, repeats=trained.repeats, for_training=False)
-        )
+        if not (auxiliary.repeats or trained.merge):
+            auxiliary = replace(auxiliary, repeats=trained.repeats, for_training=False)
         surveys = yield from survey_stack(stack, settings, auxiliary, joint=self.encoding == Colour())
         for survey in surveys:
             if survey.channel.encoding.components != self.model.components:
@@ -197,7 +199,7 @@ class Denoiser:
                     f"The colours of {stack.name} share their noise, which this model leaves in. Train on it.", True
                 )
         if not told:
-            surveys = yield from calibrated(surveys, self.description.calibrations)
+            surveys = yield from with_training_noise(surveys, self.description.calibrations)
         # These two depend on every sampled pixel and on no setting, so they tell the training data from others.
         now, then = (
             (m.level, m.sigma_mad) for m in (surveys[0].measured[0], self.description.calibrations[0].measured[0])
@@ -207,7 +209,7 @@ class Denoiser:
         return Restoration(self.model, self.description, surveys, passes or passes_for(stack), optimism, inputs)
 
 
-def calibrated(surveys: Sequence[Survey], calibrations: Sequence[TrainingNoise]) -> Work[list[Survey]]:
+def with_training_noise(surveys: Sequence[Survey], calibrations: Sequence[TrainingNoise]) -> Work[list[Survey]]:
     """Data with the training's noise get the training's noise model, so that like images are treated alike."""
     adapted = []
     for number, survey in enumerate(surveys):

@@ -6,15 +6,15 @@ import torch
 from scenes import blobs
 from torch.nn import functional
 
-from napari_esure.losses import divergence, speckle
+from napari_esure.losses import divergence, gamma
 from napari_esure.losses.batch import Batch, Randomness
 from napari_esure.losses.pairings import Blind, Exposures, Pairing, Recorrupted
 from napari_esure.losses.stein import risk
-from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.estimation.spectrum import gaussian_autocorrelation
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.photon import Photon
 from napari_esure.noise.speckle import Speckle
+from napari_esure.noise.tensors import BatchNoise
 
 DRAWS = 600
 X = torch.tensor(6 * blobs((32, 32), width=2), dtype=torch.float32).expand(DRAWS, 1, 32, 32)
@@ -123,7 +123,7 @@ def test_split_speckle_is_independent_and_keeps_its_mean():
     rng = np.random.default_rng(0)
     y = torch.tensor(rng.gamma(2, 1 / 2, X.shape), dtype=torch.float32)
     shares = BatchNoise.of([[Speckle(1, 1, looks=2.0)]] * DRAWS).splits
-    first, second = speckle.split(y, shares, torch.Generator().manual_seed(0))
+    first, second = gamma.split(y, shares, torch.Generator().manual_seed(0))
     assert [float(first.var()), float(second.var())] == pytest.approx([1 / 1.6, 1 / 0.4], rel=0.05)
     assert [float(first.mean()), float(second.mean())] == pytest.approx([1, 1], abs=0.01)
     assert abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.01

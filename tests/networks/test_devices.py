@@ -15,8 +15,8 @@ import napari_esure as ne
 from napari_esure.events import finish
 from napari_esure.losses.batch import Randomness
 from napari_esure.networks.model import starting_model
-from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.gaussian import Gaussian
+from napari_esure.noise.tensors import BatchNoise
 from napari_esure.training import trainer
 from napari_esure.training.fit import Fit, Source
 from napari_esure.training.patches import Patches, collect

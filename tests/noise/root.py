@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.model import NoiseModel
+from napari_esure.noise.tensors import BatchNoise
 
 
 @dataclass(frozen=True)

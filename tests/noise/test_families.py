@@ -9,8 +9,8 @@ import torch
 from scenes import blobs, rmse, white
 
 import napari_esure as ne
-from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.photon import Photon
+from napari_esure.noise.tensors import BatchNoise
 
 
 @pytest.mark.parametrize("gain", [0, 1e-4, 0.3, 3])

@@ -16,7 +16,7 @@ from napari_esure.cli.console import short_errors
 from napari_esure.settings import NoiseSettings, option_name
 
 if TYPE_CHECKING:
-    from napari_esure.workflows.reading import Reading
+    from napari_esure.workflows.sources import Reading
 
 Input = Annotated[Path, Argument(metavar="INPUT", help="An image file.", show_default=False)]
 Inputs = Annotated[list[Path], Argument(metavar="INPUT...", help="Image files or folders.", show_default=False)]
@@ -38,7 +38,7 @@ class ReadingOptions:
     as_stack: Annotated[bool, _in("Input", "Read a folder of numbered files as one stack.", "--as-stack")] = False
 
     def reader(self) -> Reading:
-        from napari_esure.workflows.reading import Reading  # which --help does without
+        from napari_esure.workflows.sources import Reading  # which --help does without
 
         return Reading(**vars(self))
 

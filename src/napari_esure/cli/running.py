@@ -44,11 +44,8 @@ def show_run(run: Run, work: Work[Summary], as_json: bool, with_residual: bool =
     about, error, outputs = summary.denoiser.description, summary.error, summary.outputs
     device, seconds = next(summary.denoiser.model.parameters()).device.type, time.perf_counter() - start
     fields = {"job": summary.job, "method": about.method, "device": device, "steps": about.steps, "seconds": seconds}
-    fields |= {
-        "training_seconds": about.seconds,
-        "estimated_psnr": error and error.psnr,
-        "outputs": [*map(str, outputs)],
-    }
+    fields |= {"training_seconds": about.seconds, "outputs": [*map(str, outputs)]}
+    fields["estimated_psnr"] = error and error.psnr
     fields["estimated_rmse"] = error and {"value": error.value, "low": error.low, "high": error.high}
     where = outputs[0] if len(outputs) == 1 else f"{len(outputs)} files in {outputs[0].parent}"
     lines = [f"{where}: {summary.job} ({METHODS[about.method]}, {about.steps} steps; {seconds:.0f} s on {device})"]

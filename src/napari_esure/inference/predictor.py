@@ -19,7 +19,7 @@ from napari_esure.events import T
 from napari_esure.inference.tiles import Tile, boxes_for, with_halo, within
 from napari_esure.networks.devices import is_out_of_memory
 from napari_esure.networks.model import Model, Neighbours
-from napari_esure.noise.batch import BatchNoise
+from napari_esure.noise.tensors import BatchNoise
 
 FINEST_RESOLVED = 2**21  # in σ; beyond it float32 has steps of more than σ / 8
 # Sides of tiles: large ones waste less on halos, but need more memory, and are halved down to the last if it runs out.

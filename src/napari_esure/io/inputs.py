@@ -98,8 +98,5 @@ def reading_notices(stack: Stack) -> Work[None]:
         yield Notice(remark, True)
     if stack.images:
         listed = "; ".join(stack.images[:12]) + "; …" * (len(stack.images) > 12)
-        yield Notice(
-            f"{stack.name} holds {len(stack.images)} images; only the first in this file is used: "
-            f"{listed}. Choose with --image.",
-            True,
-        )
+        text = f"{stack.name} holds {len(stack.images)} images; only the first in this file is used: {listed}."
+        yield Notice(f"{text} Choose with --image.", True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from napari_esure.networks.model import Neighbours
-from napari_esure.noise.batch import BatchNoise
+from napari_esure.noise.tensors import BatchNoise
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from napari_esure.analysis.exposures import SecondExposure
-from napari_esure.losses import divergence, speckle
+from napari_esure.losses import divergence, gamma
 from napari_esure.losses.batch import Batch, Losses, Randomness, ring_mean
 from napari_esure.losses.stein import risk
 from napari_esure.networks.model import Model, Neighbours
-from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.speckle import TARGET_SHARE, SpeckleBatch
+from napari_esure.noise.tensors import BatchNoise
 from napari_esure.settings import Settings
 
 # z as a share of the local σ. It is least for white noise, and grows to 1 from a correlation of 0.1 to one of 0.56.
@@ -179,10 +179,10 @@ class GammaSplit(Exposures):
         looks = noise.looks
         if target is y and not noise.white:
             h = estimator(model, noise.with_added(self.added), None, orientation)
-            loss, restored = speckle.stein_loss(h, y, looks, noise.draw(y, random.device), self.added)
+            loss, restored = gamma.stein_loss(h, y, looks, noise.draw(y, random.device), self.added)
         else:
             if target is y:
-                (y, target), noise = speckle.split(y, noise.splits, random.device), noise.times(1 / (1 - TARGET_SHARE))
+                (y, target), noise = gamma.split(y, noise.splits, random.device), noise.times(1 / (1 - TARGET_SHARE))
             restored = model(y, noise, None, orientation)
-            loss = speckle.gamma_loss(restored, target)
+            loss = gamma.gamma_loss(restored, target)
         return Losses(2 * loss * looks, torch.zeros_like(y), restored.detach())

@@ -13,7 +13,7 @@ from torch.nn import functional
 from napari_esure.data.encodings import Complex
 from napari_esure.networks import dncnn, unet
 from napari_esure.networks.ends import INPUT_SCALE, LAYOUT, Ends
-from napari_esure.noise.batch import BatchNoise
+from napari_esure.noise.tensors import BatchNoise
 from napari_esure.settings import Network
 
 # Image sides and tile origins are multiples of the first, since the U-Net halves them three times. The second counts

@@ -59,12 +59,7 @@ def fingerprint(model: Model, description: Description) -> str:
 
 
 def _header(model: Model, description: Description) -> dict[str, Any]:
-    header: dict[str, Any] = {
-        "format": FORMAT,
-        "network": model.network,
-        "components": model.components,
-        **asdict(description),
-    }
+    header = asdict(description) | {"format": FORMAT, "network": model.network, "components": model.components}
     header["calibrations"] = [
         {"measured": [m.as_dict() for m in c.measured], "noise": [m.as_dict() for m in c.noise], "encoding": c.encoding}
         for c in description.calibrations
@@ -147,17 +142,10 @@ def _description(header: dict[str, Any]) -> Description:
     bias, doubt = map(float, header["optimism"])
     if not all(0 <= number < math.inf for number in (bias, doubt, header["steps"], header["seconds"])):
         raise ValueError("its figures are not finite")
-    return Description(
-        Settings(**header["settings"]),
-        tuple(calibrations),
-        header["method"],
-        str(header["device"]),
-        header["start"],
-        header["steps"],
-        header["seconds"],
-        (bias, doubt),
-        tuple(_point(**point) for point in header["history"]),
-    )
+    plain = {name: header[name] for name in ("method", "device", "start", "steps", "seconds")}
+    history = tuple(_point(**point) for point in header["history"])
+    settings = Settings(**header["settings"])
+    return Description(settings, tuple(calibrations), **plain, optimism=(bias, doubt), history=history)
 
 
 def _point(step: int, **figures: float | None) -> CurvePoint:

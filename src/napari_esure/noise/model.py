@@ -13,8 +13,8 @@ from napari_esure.data.stack import Array
 
 if TYPE_CHECKING:
     from napari_esure.data.encodings import Encoding
-    from napari_esure.noise.batch import BatchNoise
     from napari_esure.noise.estimation.variance import Curve
+    from napari_esure.noise.tensors import BatchNoise
     from napari_esure.settings import NoiseSettings
 
 KERNEL_RADIUS = 5  # pixels; one more than the longest lag that is measured

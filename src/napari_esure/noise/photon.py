@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 from napari_esure.data.encodings import Encoding
 from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
-from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.estimation.variance import Curve, fit_line, third_moment
 from napari_esure.noise.model import NoiseModel, number
+from napari_esure.noise.tensors import BatchNoise
 from napari_esure.settings import NoiseSettings
 
 if TYPE_CHECKING:

@@ -14,10 +14,10 @@ from scipy import special
 from napari_esure.data.encodings import ENCODINGS, Amplitude, Complex, Encoding, Intensity, SingleLook
 from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
-from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.estimation import looks as measuring
 from napari_esure.noise.estimation.variance import Curve, fit_line, fit_looks
 from napari_esure.noise.model import Lags, NoiseModel
+from napari_esure.noise.tensors import BatchNoise
 from napari_esure.settings import NoiseSettings
 
 if TYPE_CHECKING:

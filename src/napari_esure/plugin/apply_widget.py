@@ -20,7 +20,7 @@ from napari_esure.plugin.layers import Snapshot
 from napari_esure.plugin.noise_widget import EDITS
 from napari_esure.plugin.work import Job
 from napari_esure.settings import NoiseSettings, Settings
-from napari_esure.workflows.reading import Reading
+from napari_esure.workflows.sources import Reading
 
 if TYPE_CHECKING:
     from napari_esure.denoiser import Denoiser
@@ -94,7 +94,7 @@ def _on_layers(model: Path | Denoiser, device: str, axes: str | None, sources: S
 
 def _on_folder(model: Path | Denoiser, device: str, axes: str | None, source: Path, output: Path) -> Job:
     from napari_esure.workflows.applying import Applying
-    from napari_esure.workflows.batch import Folder
+    from napari_esure.workflows.folder import Folder
 
     reading, denoiser = Reading(axes), _loaded(model, device)
     folder = Folder(output, reading, Applying(), Guard(denoiser.inputs))

@@ -9,7 +9,7 @@ import napari
 
 from napari_esure.errors import InputError
 from napari_esure.plugin.files import cells, read_layers
-from napari_esure.workflows.reading import Reading
+from napari_esure.workflows.sources import Reading
 
 PLUGIN = "napari-esure"
 

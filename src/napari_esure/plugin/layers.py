@@ -93,13 +93,8 @@ class Snapshot:
         stack = stack.with_axes(axes)
         steps = zip(stack.axes, self.state["scale"], self.state["units"], strict=False)
         scale = {axis: size for axis, value, unit in steps if (size := step(axis, abs(value), str(unit)))}
-        return replace(
-            stack,
-            name=self.name,
-            scale={**stack.scale, **scale},
-            images=(),
-            derived_from=(*self.inputs, *stack.derived_from),
-        )
+        inputs = (*self.inputs, *stack.derived_from)
+        return replace(stack, name=self.name, scale={**stack.scale, **scale}, images=(), derived_from=inputs)
 
     def _guessed(self) -> Stack:
         shape = tuple(self.data.shape)

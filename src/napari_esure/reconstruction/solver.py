@@ -21,8 +21,8 @@ from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work
 from napari_esure.networks.model import GRID, ORIENTATIONS, Model
 from napari_esure.networks.optimiser import Optimiser
-from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.gaussian import Gaussian
+from napari_esure.noise.tensors import BatchNoise
 from napari_esure.reconstruction.gsure import from_parts, gsure, to_parts, total_variation
 from napari_esure.reconstruction.operators import Operator
 from napari_esure.settings import ReconstructionSettings

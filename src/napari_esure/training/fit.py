@@ -9,7 +9,7 @@ from pathlib import Path
 from napari_esure.analysis.merging import merged_if_asked
 from napari_esure.analysis.survey import Survey, survey_stack
 from napari_esure.data.stack import Stack
-from napari_esure.denoiser import Denoiser, calibrated
+from napari_esure.denoiser import Denoiser, with_training_noise
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work, finish
 from napari_esure.inference.restoration import Restoration, passes_for
@@ -117,7 +117,7 @@ class Fit:
         for survey in typical:
             yield Notice(str(survey))
         if self.recording is None and not self.settings.after_merging().has_figures:
-            self.surveys = [finish(calibrated(surveys, calibrations)) for surveys in self.surveys]
+            self.surveys = [finish(with_training_noise(surveys, calibrations)) for surveys in self.surveys]
         usable, references = self._usable()
         settings, components = self.settings, typical[0].channel.encoding.components
         model = starting_model(settings.network, components, settings.from_scratch, settings.seed)

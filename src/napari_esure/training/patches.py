@@ -19,7 +19,7 @@ from napari_esure.events import Progress, Work
 from napari_esure.losses.batch import Batch
 from napari_esure.losses.pairings import Pairing
 from napari_esure.networks.model import Neighbours
-from napari_esure.noise.batch import BatchNoise
+from napari_esure.noise.tensors import BatchNoise
 
 # The sizes are empirical choices. A patch's side trades context against the time of a step; a held-out patch's rim is
 # context only. The values that are kept bound the memory, at 56 MB a layer.

@@ -113,11 +113,8 @@ class Trainer:
 def _capture(model: Model, count: int, device: torch.device) -> None:
     """Replay the hidden layers as a CUDA graph: steps this small are bound by launching kernels."""
     shape = count, model.ends.image.out_channels, SIDE // model.ends.fold, SIDE // model.ends.fold
-    sample = (
-        torch.zeros(shape, dtype=torch.float32, device=device)
-        .contiguous(memory_format=torch.channels_last)
-        .requires_grad_(True)
-    )
+    zeros = torch.zeros(shape, dtype=torch.float32, device=device)
+    sample = zeros.contiguous(memory_format=torch.channels_last).requires_grad_(True)
     precision = torch.autocast("cuda", torch.bfloat16, model.low_precision, cache_enabled=False)
     with torch.cuda.device(device), precision, no_garbage_collection():  # freeing an older graph spoils a capture
         torch.cuda.make_graphed_callables(model.body, (sample,))

@@ -22,8 +22,8 @@ from napari_esure.io import ome_zarr, writing
 from napari_esure.io.common import optional
 from napari_esure.io.guard import Guard, Output, remove_abandoned
 from napari_esure.workflows.applying import Applying
-from napari_esure.workflows.batch import Folder, Recipe, Task, Written
-from napari_esure.workflows.reading import Reading
+from napari_esure.workflows.folder import Folder, Recipe, Task, Written
+from napari_esure.workflows.sources import Reading
 
 PLANES_A_TASK = 16  # more share the reading of neighbours, and fewer spread better over workers; a judgement
 

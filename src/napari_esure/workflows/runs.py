@@ -24,11 +24,11 @@ from napari_esure.noise import family
 from napari_esure.settings import Settings
 from napari_esure.training.fit import Fit, Source
 from napari_esure.workflows.applying import Applying
-from napari_esure.workflows.batch import MODEL_NAME, Folder
 from napari_esure.workflows.cluster import Cluster
+from napari_esure.workflows.folder import MODEL_NAME, Folder
 from napari_esure.workflows.journal import contents, digest, key_of
-from napari_esure.workflows.reading import Reading
 from napari_esure.workflows.report import write_report
+from napari_esure.workflows.sources import Reading
 
 MOST_TRAINING_FILES = 200  # each still gives training a few hundred pixels square
 MOST_ASSESSED_FILES = 12  # which share the pixels that the error is estimated on

@@ -21,7 +21,7 @@ from napari_esure.io.guard import Guard, Taken, remove_abandoned
 from napari_esure.io.reading import is_folder
 from napari_esure.workflows.applying import Applying
 from napari_esure.workflows.journal import Journal, contents, key_of
-from napari_esure.workflows.reading import Reading
+from napari_esure.workflows.sources import Reading
 
 MODEL_NAME = "model.safetensors"
 
