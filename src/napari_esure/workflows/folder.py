@@ -104,10 +104,10 @@ class Folder:
                 if file.resolve() not in covered:  # by a set of files that is listed already
                     stack = self.reading.open(file)
                     covered |= {member.resolve() for member in stack.files}
-                    pair = self.reading.companion(pairs.get(file), stack)
+                    second = pairs[file].absolute() if file in pairs else None
+                    pair = self.reading.companion(second, stack)
                     stem = formats.stem(file) if stems[formats.stem(file).lower()] == 1 else file.name
-                    second = pair.files if pair else ()
-                    task = Task(stack.files[0], second[0] if second else None, stem, stack.files + second)
+                    task = Task(file.absolute(), second, stem, stack.files + (pair.files if pair else ()))
                     self._planned.append(self.path / task.name(stack, self.how.dtype(stack, np.dtype(np.float32))))
                     self.tasks.append(task)
             except Exception as error:
