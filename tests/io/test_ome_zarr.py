@@ -45,6 +45,7 @@ def test_a_plain_array_s_dimension_names_are_believed(tmp_path):
     assert_holds(ne.open_stack(tmp_path / "a.zarr"), "YXC", data)
 
 
-def test_a_huge_array_without_chunks_is_refused(tmp_path):
-    zarr.create_array(tmp_path / "a.zarr", shape=(10**6, 10**6), chunks=(512, 512), dtype=np.uint16)
+@pytest.mark.parametrize(("side", "chunk"), [(10**6, 512), (4000, 8)])
+def test_a_huge_array_without_chunks_is_refused(tmp_path, side, chunk):
+    zarr.create_array(tmp_path / "a.zarr", shape=(side, side), chunks=(chunk, chunk), dtype=np.uint16)
     assert_refused(tmp_path / "a.zarr", "claims a size")

@@ -11,6 +11,7 @@ from napari_esure.errors import InputError
 MOST_READ_WHOLE = 4 * 2**30  # bytes
 MOST_COMPRESSION = 2000  # twice what deflate reaches on an image of one value
 ALWAYS_BELIEVED = 2**26  # bytes; this much is searched for a measurement within seconds
+LEAST_PIECE = 2**14  # bytes; visiting a plane or a chunk, however small, takes as long as searching this much
 
 
 def check_fits(what: str, shape: Sequence[int], itemsize: int) -> None:
@@ -22,9 +23,9 @@ def check_fits(what: str, shape: Sequence[int], itemsize: int) -> None:
         )
 
 
-def check_claim(files: Iterable[Path], shape: Sequence[int], itemsize: int) -> None:
-    """Refuse an image that is far larger than its files could hold."""
-    claimed, stored, files = math.prod(map(int, shape)) * itemsize, 0, list(files)
+def check_claim(files: Iterable[Path], shape: Sequence[int], itemsize: int, pieces: int = 1) -> None:
+    """Refuse an image that is far larger than its files could hold, or has far more planes or chunks."""
+    claimed, stored, files = max(math.prod(map(int, shape)) * itemsize, pieces * LEAST_PIECE), 0, list(files)
     if claimed <= ALWAYS_BELIEVED:
         return
     for part in (part for file in files for part in (file.rglob("*") if file.is_dir() else [file])):

@@ -1,5 +1,6 @@
 """Opening files and folders. Pixels are read later, and only where they are needed."""
 
+import math
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -62,7 +63,8 @@ def _file(path: Path, image: str | int | None) -> Stack:
         raise InputError(f"{path} cannot be read: {cause(error)}.") from error
     others = listed if len(entries) > 1 and image is None else ()
     stack = replace(stack, images=others, files=stack.files or (path,))
-    check_claim(stack.files, stack.shape, stack.dtype.itemsize)
+    planes = math.prod(stack.shape) // (stack.size("Y") * stack.size("X"))
+    check_claim(stack.files, stack.shape, stack.dtype.itemsize, max(planes, getattr(stack.data, "nchunks", 1)))
     return stack
 
 
