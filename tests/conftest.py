@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 from scenes import blobs, white
 
 import napari_esure as ne
+from napari_esure.training.patches import Patches
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
@@ -30,6 +31,14 @@ def noisy(clean):
 @pytest.fixture(scope="session")
 def denoiser(noisy):
     return ne.train(noisy, steps=3, device="cpu")
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The batches that training takes its steps on. They are in units of the noise."""
+    batches, draw = [], Patches.draw
+    monkeypatch.setattr(Patches, "draw", lambda *arguments: batches.append(draw(*arguments)) or batches[-1])
+    return batches
 
 
 @pytest.fixture(scope="session")

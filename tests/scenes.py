@@ -3,6 +3,9 @@
 import numpy as np
 from scipy import ndimage
 
+# The shipped weights denoise well untrained, so a test of what training learns starts from random ones.
+FROM_SCRATCH = {"from_scratch": True, "steps": 30, "batch": 1}
+
 
 def blobs(shape=(128, 128), seed=0, width=4):
     """Smooth, between 0 and 1."""

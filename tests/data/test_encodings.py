@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scenes import blobs, rmse, white
+from scenes import FROM_SCRATCH, blobs, rmse, white
 
 import napari_esure as ne
 from napari_esure.data import samples
@@ -37,6 +37,19 @@ def test_complex_data_keep_their_phase():
     assert restored.dtype == np.complex64
     assert rmse(restored, clean) < 0.5 * rmse(noisy.data, clean)
     assert rmse(turned * np.exp(-1j), restored) < 0.2 * rmse(restored, clean)
+
+
+def test_colour_is_learnt(clean):
+    colour = clean[..., None] * [1, 0.7, 0.4]
+    trained = ne.train(image := white(colour, 10), **FROM_SCRATCH)
+    assert trained.model.components == 3
+    assert rmse(trained.apply(image, passes=1), colour) < 5
+
+
+def test_complex_data_are_learnt(clean):
+    field = clean * np.exp(3j * blobs(seed=2, width=12))
+    restored = ne.denoise(white(field.real, 10) + 1j * white(field.imag, 10, 2), passes=1, **FROM_SCRATCH)
+    assert rmse(restored, field) < 8
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,19 @@ def test_the_estimated_error_is_near_the_truth():
     assert quality.low < truth < quality.high
 
 
+@pytest.mark.parametrize("sigma", [4, 10, 30])
+def test_a_denoiser_estimates_its_error_at_any_noise_level(denoiser, clean, sigma):
+    image = white(clean, sigma, 4)
+    error, truth = denoiser.estimate_error(image, passes=1), rmse(denoiser.apply(image, passes=1), clean)
+    assert error.value == pytest.approx(truth, rel=0.2)
+    assert truth / 2 < error.low < truth < error.high < 2 * truth
+
+
+def test_no_error_is_estimated_for_speckle(denoiser, clean):
+    image = (clean + 20) * np.random.default_rng(0).exponential(size=clean.shape)
+    assert denoiser.estimate_error(image, noise="speckle", passes=1) is None
+
+
 def test_the_residual_check_notices_lost_specimen(clean, noisy, denoiser):
     restoration = finish(denoiser.prepare(ne.Stack(noisy, "YX"), passes=1))
     assert check_residual(restoration.surveys[0], restoration.result()).passed

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scenes import blobs, coloured
+from scenes import FROM_SCRATCH, blobs, coloured, rmse
 
 import napari_esure as ne
 
@@ -14,6 +14,12 @@ def test_despeckling_keeps_the_mean_and_point_targets():
     assert np.mean(image / restored) == pytest.approx(1, abs=0.05)
     assert restored[80, 80] == pytest.approx(1e6, rel=0.01)
     assert restored[83, 83] < 10
+
+
+def test_despeckling_is_learnt_from_one_image():
+    image = REFLECTIVITY * np.random.default_rng(0).exponential(size=REFLECTIVITY.shape)
+    restored = ne.denoise(image, noise="speckle", passes=1, **FROM_SCRATCH | {"steps": 50})
+    assert rmse(np.log(restored), np.log(REFLECTIVITY)) < 0.5
 
 
 def test_single_look_complex_is_despeckled_on_request_and_hinted_at_otherwise():

@@ -148,7 +148,7 @@ def test_without_an_image_the_user_is_told_what_to_do(make, errors, labels):
     assert ["Open an image" in message for message in errors()] == [True, True]
 
 
-def test_noise2noise_is_offered_only_with_a_second_exposure(viewer, train, settle, clean):
+def test_noise2noise_is_offered_only_with_a_second_exposure(viewer, train, settle, clean, drawn):
     item = train.method.model().item(3)
     assert not item.isEnabled()
     assert "needs a second exposure" in item.text()
@@ -158,6 +158,7 @@ def test_noise2noise_is_offered_only_with_a_second_exposure(viewer, train, settl
     train.start()
     settle(train)
     assert train.session.denoiser.description.method == "n2n"
+    assert rmse(drawn[0].target.cpu(), drawn[0].y.cpu().numpy()) == pytest.approx(2**0.5, rel=0.15)
 
 
 def test_several_layers_share_one_training(viewer, train, settle, clean):

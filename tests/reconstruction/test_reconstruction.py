@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.io
@@ -7,6 +9,8 @@ from scenes import blobs, rmse, white
 from scipy import ndimage
 
 import napari_esure as ne
+from napari_esure.networks.model import starting_model
+from napari_esure.reconstruction import job, solver
 from napari_esure.reconstruction.gsure import gsure, to_parts
 from napari_esure.reconstruction.operators.convolution import Convolution
 from napari_esure.reconstruction.operators.fourier import Fourier
@@ -70,6 +74,30 @@ def test_deconvolution_beats_the_blurred_image(shape):
     clean, psf = 100 * (blobs(shape, width=3) > 0.5), np.ones((3, 5, 5)[-len(shape) :])
     blurred = Convolution(psf).forward(clean.astype(float))
     assert rmse(ne.reconstruct(white(blurred, 2), psf=psf, steps=2), clean) < 0.7 * rmse(blurred, clean)
+
+
+@pytest.fixture
+def deconvolve_from_scratch(monkeypatch):
+    """The shipped weights leave training little to gain; random ones leave much, at a learning rate to suit them."""
+    monkeypatch.setattr(job, "starting_model", partial(starting_model, from_scratch=True))
+    monkeypatch.setattr(solver, "LEARNING_RATE", 0.01)
+    psf = np.array([[0, 1, 0], [1, 8, 1], [0, 1, 0.0]])
+    return lambda clean, **options: ne.reconstruct(
+        white(Convolution(psf).forward(clean), 10), psf=psf, sigma=10, **options
+    )
+
+
+def test_gsure_alone_trains_the_deconvolution(deconvolve_from_scratch):
+    clean = 100 * blobs((64, 64))
+    before, after = (rmse(deconvolve_from_scratch(clean, steps=steps, regulariser=0), clean) for steps in (1, 30))
+    assert after < 0.8 * before
+
+
+def test_the_regulariser_smooths(deconvolve_from_scratch):
+    free, held = (
+        np.abs(np.diff(deconvolve_from_scratch(CLEAN, steps=12, regulariser=weight))).mean() for weight in (0, 1000)
+    )
+    assert held < 0.85 * free
 
 
 def test_padding_is_not_deconvolved():

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
-from scenes import rmse, white
+import torch
+from scenes import FROM_SCRATCH, blobs, rmse, white
 
 import napari_esure as ne
 from napari_esure.events import CurvePoint, finish
+from napari_esure.networks import unet
 from napari_esure.training import trainer
 from napari_esure.training.fit import Fit, Source
 
@@ -24,33 +26,54 @@ def test_every_risk_learns_from_scratch(clean, noisy, options):
     assert after < 0.7 * min(before, 10)
 
 
-def test_dncnn_learns(clean, noisy):
+def test_dncnn_learns(noisy):
     trained = ne.train(noisy[:64], network="dncnn", steps=30, batch=1)
-    assert trained.description.history[-1].loss < trained.description.history[0].loss
+    assert trained.model.network == "dncnn"
+    assert trained.description.history[-1].loss < 0.8 * trained.description.history[0].loss
 
 
-@pytest.mark.parametrize("method", ["esure", "n2n"])
-def test_a_second_exposure_is_used(clean, noisy, method):
-    assert rmse(ne.denoise(noisy, pair=white(clean, 10, 2), method=method, steps=4), clean) < 3.5
+@pytest.mark.parametrize(("method", "share"), [("esure", 0.5), ("n2n", 0)])
+def test_a_second_exposure_is_the_target_or_half_of_it(clean, noisy, drawn, method, share):
+    restored = ne.denoise(noisy, pair=white(clean, 10, 2), method=method, passes=1, **FROM_SCRATCH)
+    assert rmse(restored, clean) < 4.7
+    assert rmse(drawn[0].target.cpu(), drawn[0].y.cpu().numpy()) == pytest.approx((1 - share) * 2**0.5, rel=0.15)
+    assert drawn[0].share.item() == pytest.approx(share, abs=0.1)
 
 
-def test_low_precision_still_learns(clean, noisy, monkeypatch):
+def test_low_precision_still_learns(noisy, monkeypatch):
+    forward, lowered = unet.Level.forward, []
+
+    def watched(self, features):
+        lowered.append(torch.is_autocast_enabled("cpu"))
+        return forward(self, features)
+
     monkeypatch.setattr(trainer, "has_bfloat16", lambda device: True)
-    history = ne.train(noisy, from_scratch=True, steps=6, batch=1).description.history
-    assert history[-1].loss < history[0].loss
+    monkeypatch.setattr(unet.Level, "forward", watched)
+    history = ne.train(noisy, from_scratch=True, steps=6, batch=1, device="cpu").description.history
+    assert any(lowered)
+    assert history[-1].loss < 0.9 * history[0].loss
 
 
-def test_repeats_serve_training_only(clean):
+def test_repeats_serve_training_only(clean, drawn):
     exposures = white(np.stack([clean] * 3), 10)
     trained = ne.train(exposures, axes="TYX", repeats="T", steps=2)
+    # The target is the mean of all three, and the input is one of them.
+    assert rmse(drawn[0].target.cpu(), drawn[0].y.cpu().numpy()) == pytest.approx((2 / 3) ** 0.5, rel=0.1)
+    assert drawn[0].neighbours is None
     np.testing.assert_allclose(
         trained.apply(exposures, axes="TYX", passes=1)[0], trained.apply(exposures[0], passes=1), atol=1e-3
     )
 
 
 def test_blind_training_serves_noisier_images(clean):
-    trained = ne.train(white(clean, 2), blind=(5, 30), steps=4)
-    assert rmse(trained.apply(white(clean, 25, 3)), clean) < 8
+    trained = ne.train(white(clean, 0.5), blind=(15, 30), **FROM_SCRATCH)
+    assert rmse(trained.apply(white(clean, 25, 3), passes=1), clean) < 10
+
+
+def test_training_learns_to_use_neighbours():
+    still = np.stack([100 * blobs((96, 96), width=1)] * 5)  # too fine for one plane to tell from the noise
+    restored = ne.denoise(white(still, 15), axes="TYX", sigma=15, passes=1, **FROM_SCRATCH)
+    assert rmse(restored, still) < 9
 
 
 def test_noise2noise_says_what_it_needs(noisy):
