@@ -268,6 +268,8 @@ def _differences(
     pairings = list(zip(places, windows, strict=True))
     if partner is not None and partner.independent:
         return [(window - measured(partner.read(*place))) / np.sqrt(partner.apart) for place, window in pairings]
+    if context.axis is None:
+        return None
     differences = []
     for (index, box), window in pairings:
         other = context.nearest(index, channel.grid)
