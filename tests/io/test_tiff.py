@@ -1,4 +1,5 @@
 import json
+import logging
 import re
 
 import numpy as np
@@ -67,6 +68,21 @@ def test_compressed_samples(tmp_path, planar, axes):
 def test_a_cut_file_is_refused_with_the_cause(tmp_path, options):
     tifffile.imwrite(path := tmp_path / "a.tif", PLANES[:, :8, :9].reshape(3, 2, 8, 9), **options)
     assert_cuts_are_refused(path, shortest=8)
+
+
+@pytest.mark.parametrize("way", ["level", "configuration", "everywhere"])
+def test_a_cut_is_noticed_when_the_caller_has_silenced_logging(tmp_path, monkeypatch, request, way):
+    logger = logging.getLogger("tifffile")
+    request.addfinalizer(lambda: (logger.setLevel(logging.NOTSET), logging.disable(logging.NOTSET)))
+    logger.setLevel(logging.CRITICAL if way == "level" else logging.NOTSET)
+    monkeypatch.setattr(logger, "disabled", way == "configuration")  # as dictConfig does by default
+    logging.disable(logging.CRITICAL if way == "everywhere" else logging.NOTSET)
+    tifffile.imwrite(path := tmp_path / "a.tif", PLANES[:, :8, :9], metadata=None)
+    with tifffile.TiffFile(path) as file:
+        end = file.pages[4].offset
+    path.write_bytes(path.read_bytes()[:end])
+    assert_refused(path, "cut short")
+    assert not logger.isEnabledFor(logging.ERROR)
 
 
 def test_only_a_strip_that_fails_is_called_damage(tmp_path, monkeypatch):

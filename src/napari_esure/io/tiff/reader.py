@@ -1,11 +1,7 @@
 """Finding the images in a TIFF, and their axes."""
 
 import json
-import logging
 import math
-import re
-import struct
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -27,20 +23,14 @@ from napari_esure.io.common import OWN_KEY, Entry, known_axes, reshaped, without
 from napari_esure.io.formats import format_of
 from napari_esure.io.scans import as_planes
 from napari_esure.io.tiff import geotiff, imagej, ome, vendors
+from napari_esure.io.tiff.damage import refusing_damage
 from napari_esure.io.tiff.pixels import path_of, pixels_of
-
-# tifffile only logs these, and then returns fewer planes, zeros, or no calibration.
-_DAMAGE = re.compile("invalid (page offset|offset to .*page|circular)|corrupted (tag list|file)|failed to reshape")
-_BROKEN_LIST = re.compile("corrupted|suspicious number of tags|requires a buffer")  # and it raises these
-_LOST_TAG = re.compile(r"TiffTag (\d+) @\d+> invalid value offset")
-_NEEDED_PRIVATE_TAGS = (33628, 33629, 34412, 50838, 50839, *geotiff.TAGS)  # of STK, LSM and ImageJ
-_FIRST_PRIVATE_TAG = 32768  # by the TIFF standard
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, Element | None, Path]]:
     """The file with its series; its OME-XML; and the file that holds that."""
-    with _refusing_damage(path), tifffile.TiffFile(path) as file:
+    with refusing_damage(path), tifffile.TiffFile(path) as file:
         root = ElementTree.fromstring(file.ome_metadata) if file.ome_metadata else None
         options: dict[str, Any] = {"is_imagej": False} if file.is_stk else {}  # its ImageJ header is stale
         options |= {"is_shaped": False} if _has_stale_shape(file) else {}
@@ -55,32 +45,10 @@ def _opened(path: Path) -> Iterator[tuple[Any, Element | None, Path]]:
             options["omexml"] = ElementTree.tostring(root, "unicode")
     if root is not None:
         ome.check_planes(root, master)
-    with _refusing_damage(path), tifffile.TiffFile(path, **options) as file:
+    with refusing_damage(path), tifffile.TiffFile(path, **options) as file:
         if not file.series:
             raise InputError(f"{path} holds no image.")
         yield file, root, master
-
-
-@contextmanager
-def _refusing_damage(path: Path) -> Iterator[None]:
-    def listen(record: logging.LogRecord) -> bool:
-        if record.thread == thread and _is_damage(record.getMessage()):
-            complaints.append(record.getMessage())
-        return record.thread != thread
-
-    complaints: list[str] = []
-    thread, logger = threading.get_ident(), logging.getLogger("tifffile")
-    logger.addFilter(listen)
-    try:
-        yield
-    except (tifffile.TiffFileError, struct.error) as error:
-        if _BROKEN_LIST.search(str(error)):
-            complaints.append(str(error))
-        raise
-    finally:
-        logger.removeFilter(listen)
-        if complaints:  # the cause of any error that followed, too
-            raise InputError(f"{path} is damaged or cut short: {complaints[0]}.")
 
 
 def _has_stale_shape(file: Any) -> bool:
@@ -92,13 +60,6 @@ def _has_stale_shape(file: Any) -> bool:
     shape, own = ([size for size in sizes if size > 1] for sizes in (about["shape"], page.shape))
     has_pages = about.get("truncated") or len(file.pages) * page.size >= math.prod(shape)
     return not (shape[len(shape) - len(own) :] == own and has_pages)
-
-
-def _is_damage(message: str) -> bool:
-    """Cameras often leave private tags that point nowhere, which does no harm."""
-    if lost := _LOST_TAG.search(message):
-        return int(lost[1]) < _FIRST_PRIVATE_TAG or int(lost[1]) in _NEEDED_PRIVATE_TAGS
-    return bool(_DAMAGE.search(message))
 
 
 def entries(path: Path) -> list[Entry]:
