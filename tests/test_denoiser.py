@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import scipy.io
+import torch
 from scenes import blobs, rmse, white
 
 import napari_esure as ne
@@ -61,3 +62,17 @@ def test_only_the_training_data_are_charged_with_its_optimism(clean, kind):
     trained = replace(trained, description=replace(trained.description, optimism=(0.1, 0.2)))
     optimisms = [finish(trained.prepare(ne.Stack(image, "YX"))).optimism for image in (seen, other)]
     assert optimisms == [(0.1, 0.2), (0, 0)]
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda image: image.astype(np.longdouble),
+        lambda image: image.astype(">f4"),
+        lambda image: torch.tensor(image, dtype=torch.bfloat16),
+        lambda image: torch.tensor(image, requires_grad=True),
+    ],
+)
+def test_the_same_values_in_another_type_give_the_same_result(denoiser, convert):
+    image = white(np.full((48, 48), 100.0), 10).round()
+    np.testing.assert_allclose(denoiser.apply(convert(image), passes=1), denoiser.apply(image, passes=1), rtol=1e-5)

@@ -2,8 +2,10 @@ import os
 import subprocess
 import sys
 
+import dask.array as da
 import numpy as np
 import pytest
+import xarray
 import zarr
 from reader_checks import pixels, values
 
@@ -95,6 +97,9 @@ def test_a_measurement_never_rounds_to_the_mark_for_no_data():
 def test_an_input_is_known_however_it_was_opened(tmp_path, denoiser, noisy, monkeypatch):
     np.save("a.npy", noisy)
     given = {"a.npy": ["a.npy", np.load("a.npy", mmap_mode="r")], "a.zarr": [zarr.create_array("a.zarr", data=noisy)]}
+    given["a.zarr"].append(da.from_zarr("a.zarr")[1:] + 1)
+    given["a.npy"].append(named := xarray.DataArray(noisy))
+    named.encoding["source"] = "a.npy"  # as xarray's readers set it
     results = [(name, denoiser.apply_lazily(image)) for name, images in given.items() for image in images]
     monkeypatch.chdir(tmp_path.parent)
     for name, result in results:

@@ -250,3 +250,11 @@ def test_a_sidecar_gives_no_data_and_a_warning(tmp_path):
     (tmp_path / "a.tif.aux.xml").write_text("<P><Band><NoDataValue>7.000E+00</NoDataValue></Band></P>")
     stack = ne.open_stack(tmp_path / "a.tif")
     assert (stack.extras["nodata"], ["a.tfw" in remark for remark in stack.remarks]) == (7, [True])
+
+
+@pytest.mark.parametrize("name", ["b.tif", "b.ome.tif"])
+def test_a_copy_is_shown_the_same_way_up(tmp_path, name):
+    tifffile.imwrite(tmp_path / "a.tif", PLANES, extratags=[(274, "H", 1, 4, False)])
+    ne.write_stack(tmp_path / name, ne.open_stack(tmp_path / "a.tif"))
+    with tifffile.TiffFile(tmp_path / name) as file:
+        assert {page.aspage().tags.valueof(274) for page in file.pages} == {4}

@@ -139,7 +139,7 @@ class Stack:
     def values(self, key: Key) -> Array:
         """In double precision, with NaN where there are no data."""
         block = self.read(key)
-        values = block.astype(np.result_type(block.dtype, float))
+        values = block.astype(complex if block.dtype.kind == "c" else float)
         if "nodata" in self.extras:
             values[block == self.extras["nodata"]] = np.nan
         return values

@@ -23,8 +23,9 @@ def as_stack(image: Any, axes: str | None = None) -> Stack:
         return image.with_axes(axes)
     if isinstance(image, str | PathLike):
         return open_stack(image, axes=axes)
-    if getattr(image, "requires_grad", False):
-        image = image.detach()
+    if hasattr(image, "requires_grad"):  # a tensor, perhaps on a GPU, or of a type that NumPy lacks
+        image = image.detach().cpu()
+        image = image.float() if image.is_floating_point() and image.itemsize < 4 else image
     if isinstance(image, np.ma.MaskedArray):
         image = np.where(np.ma.getmaskarray(image), np.float32("nan"), image.data)
     if isinstance(image, list | tuple) and len({np.shape(part) for part in image}) > 1:
@@ -36,9 +37,13 @@ def as_stack(image: Any, axes: str | None = None) -> Stack:
 
 
 def files_behind(array: Any) -> tuple[Path, ...]:
-    """Of a memory map, a Zarr array or an HDF5 dataset."""
-    holder = getattr(array, "file", array)
-    name = getattr(holder, "filename", None) or getattr(getattr(array, "store", None), "root", None)
+    """Of a memory map, a Zarr array, an HDF5 dataset or a DataArray; or of those that a dask array is made from."""
+    if layers := getattr(getattr(array, "dask", None), "layers", None):
+        originals = (layer[name] for name, layer in layers.items() if str(name).startswith("original-"))
+        return tuple(file for original in originals for file in files_behind(original))
+    holder, store = getattr(array, "file", array), getattr(array, "store", None)
+    name = getattr(holder, "filename", None) or getattr(store, "root", None) or getattr(store, "path", None)
+    name = name or getattr(array, "encoding", {}).get("source")
     return (Path(name).absolute(),) if isinstance(name, str | PathLike) else ()
 
 

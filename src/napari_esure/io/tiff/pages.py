@@ -14,6 +14,7 @@ from napari_esure.io.raw import RawArray
 from napari_esure.io.tiff import geotiff
 
 LARGEST_CLASSIC = 2**32 - 2**26  # bytes; TIFF's offsets have 32 bits, and the metadata need room
+ORIENTATION = 274  # the standard's tag for how viewers are to turn the picture; 1 is as stored
 
 
 def samples_options(like: Stack, order: Sequence[int], place: int | None) -> dict[str, Any]:
@@ -41,11 +42,12 @@ def is_big(like: Stack, dtype: np.dtype[Any]) -> bool:
 
 def allocated(path: Path, like: Stack, dtype: np.dtype[Any], order: Sequence[int], options: dict[str, Any]) -> Writable:
     shape = tuple(like.shape[place] for place in order)
+    turn = like.extras.get("orientation", 1)
     usual: dict[str, Any] = {
         "shape": shape,
         "bigtiff": is_big(like, dtype),
         "photometric": "miniswhite" if like.extras.get("inverted") else "minisblack",
-        "extratags": geotiff.tags(like),
+        "extratags": geotiff.tags(like) + [(ORIENTATION, "H", 1, turn, False)] * (turn != 1),
     }
     place = tifffile.imwrite(path, dtype=dtype, software="napari-esure", returnoffset=True, **usual | options)
     assert place is not None

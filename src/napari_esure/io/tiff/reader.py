@@ -24,6 +24,7 @@ from napari_esure.io.formats import format_of
 from napari_esure.io.scans import as_planes
 from napari_esure.io.tiff import geotiff, imagej, ome, vendors
 from napari_esure.io.tiff.damage import refusing_damage
+from napari_esure.io.tiff.pages import ORIENTATION
 from napari_esure.io.tiff.pixels import path_of, pixels_of
 
 
@@ -110,6 +111,7 @@ def _load(path: Path, number: int) -> Stack:
             data, axes = _through_palette(data, axes, page.colormap)
         files = (path, *sorted((_members(series) | {master.resolve()}) - {path.resolve()}))
         extras = {"inverted": page.photometric == PHOTOMETRIC.MINISWHITE, **geotiff.extras(page)}
+        extras["orientation"] = int(page.tags.valueof(ORIENTATION, 1))
         stack = Stack(data, axes, name=path.name, guessed=guessed, extras=extras, files=files)
         stack = geotiff.with_sidecars(_described(stack, file, number, root), file)
         return as_planes(stack) if is_line_scan else stack
