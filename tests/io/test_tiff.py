@@ -250,6 +250,8 @@ def test_a_sidecar_gives_no_data_and_a_warning(tmp_path):
     (tmp_path / "a.tif.aux.xml").write_text("<P><Band><NoDataValue>7.000E+00</NoDataValue></Band></P>")
     stack = ne.open_stack(tmp_path / "a.tif")
     assert (stack.extras["nodata"], ["a.tfw" in remark for remark in stack.remarks]) == (7, [True])
+    (tmp_path / "a.tif.aux.xml").write_text("<P><Band>")
+    assert_refused(tmp_path / "a.tif", "aux.xml, which may mark no data, is damaged")
 
 
 @pytest.mark.parametrize("name", ["b.tif", "b.ome.tif"])

@@ -1,6 +1,6 @@
 """GeoTIFF: one page whose samples are the bands, with its place on the ground and its mark for no data."""
 
-import contextlib
+import os
 import re
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from tifffile import PHOTOMETRIC
 
 from napari_esure.data.stack import Stack
+from napari_esure.errors import InputError
 
 NODATA = 42113  # GDAL's tags
 METADATA = 42112  # GDAL's XML
@@ -44,8 +45,12 @@ def extras(page: Any) -> dict[str, Any]:
 def with_sidecars(stack: Stack, file: Any) -> Stack:
     """GDAL keeps in other files what a TIFF's profile has no place for. Of that, only no data changes the result."""
     path, left = stack.files[0], ["its mask"] * any(series.keyframe.is_mask for series in file.series)
-    with contextlib.suppress(OSError):  # there mostly is none
-        root = ElementTree.parse(notes := path.with_name(f"{path.name}.aux.xml")).getroot()
+    notes = path.with_name(f"{path.name}.aux.xml")
+    if os.path.isfile(notes):  # noqa: PTH113  Path.is_file raises if the suffix makes the name too long
+        try:
+            root = ElementTree.parse(notes).getroot()
+        except ElementTree.ParseError as error:
+            raise InputError(f"{notes}, which may mark no data, is damaged ({error}). Mend or remove it.") from error
         if (nodata := nodata_of(file.pages.first, root.findtext(".//NoDataValue"))) is not None:
             stack = replace(stack, extras={**stack.extras, "nodata": nodata}, files=(*stack.files, notes))
         left += [f"its georeferencing in {notes.name}"] * (root.find("SRS") is not None)
