@@ -14,9 +14,11 @@ from napari_esure.errors import InputError
 from napari_esure.io.common import Entry, read_whole
 from napari_esure.io.limits import check_claim, check_fits
 
+END = b"IEND\xaeB`\x82"  # the type and checksum of the last chunk, by the PNG standard
+
 
 def _pixels(path: Path, _: None = None) -> Array:
-    if b"IEND" not in (data := path.read_bytes()):
+    if END not in (data := path.read_bytes()):
         raise InputError(f"{path} is cut short: it lacks the end of a PNG.")
     return np.asarray(imagecodecs.png_decode(data))
 
