@@ -10,7 +10,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from napari_esure.analysis.survey import NO_AUXILIARY, Auxiliary, Survey, has_own_noises, survey_stack
+from napari_esure.analysis.survey import NO_AUXILIARY, SIGMA_TOLERANCE, Auxiliary, Survey, has_own_noises, survey_stack
 from napari_esure.data.encodings import ENCODINGS, Colour, Encoding
 from napari_esure.data.stack import Array, Stack
 from napari_esure.errors import InputError
@@ -219,7 +219,7 @@ def with_training_noise(surveys: Sequence[Survey], calibrations: Sequence[Traini
         if all(agree(a, b, tolerance) for a, b in pairs):
             both = zip(expected.noise, survey.noise, strict=True)
             survey = replace(survey, noise=tuple(model.near(own.level) for model, own in both))
-        elif survey.is_noisy and not agree(expected.measured[0], survey.measured[0], 0.2):
+        elif survey.is_noisy and not agree(expected.measured[0], survey.measured[0], SIGMA_TOLERANCE):
             yield Notice(
                 f"{survey.title} has {survey.noise[0]}, where training had {expected.noise[0]}; the model adapts to it."
             )

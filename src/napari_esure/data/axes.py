@@ -54,6 +54,11 @@ def axes_from_names(names: Sequence[object], shape: tuple[int, ...]) -> tuple[st
     return completed(letters, shape), letters != stated or "?" in letters
 
 
+def order_ending_in(last: str, axes: str) -> list[int]:
+    """The places of `axes`, with those named in `last` at the end and in its order. The others keep theirs."""
+    return sorted(range(len(axes)), key=lambda place: last.find(axes[place]))
+
+
 def axes_problem(axes: str, shape: tuple[int, ...]) -> str | None:
     if len(axes) != len(shape):
         return f"give {len(shape)} letters"

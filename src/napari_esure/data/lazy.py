@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from napari_esure.data.axes import order_ending_in
 from napari_esure.data.stack import Array, Key, Stack, Writable
 from napari_esure.events import Work
 
@@ -76,7 +77,7 @@ def transposed(stack: Stack, order: Sequence[int]) -> Stack:
 
 
 def plane_last(stack: Stack) -> Stack:
-    return transposed(stack, sorted(range(len(stack.axes)), key=lambda place: "YXS".find(stack.axes[place])))
+    return transposed(stack, order_ending_in("YXS", stack.axes))
 
 
 def enclosing(

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from napari_esure.data.axes import order_ending_in
 from napari_esure.data.stack import Array, Stack, Writable
 from napari_esure.errors import InputError
 from napari_esure.io.binary import bytes_at
@@ -130,10 +131,10 @@ def obstacle(like: Stack, dtype: np.dtype[Any]) -> str | None:
 def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterator[Writable]:
     source: Source | None = like.extras.get("mrc")
     stored = source.axes if source and sorted(source.axes) == sorted(like.axes) else "ZYX"
-    order = sorted(range(len(like.axes)), key=lambda place: stored.find(like.axes[place]))
+    order = order_ending_in(stored, like.axes)
     shape = tuple(like.shape[place] for place in order)
     if not source or source.shape != shape or not (source.axes == stored or source.axes.endswith("YX")):
-        order = sorted(range(len(like.axes)), key=lambda place: "ZYX".find(like.axes[place]))
+        order = order_ending_in("ZYX", like.axes)
         source = _new(tuple(like.shape[place] for place in order), "Z" in like.axes, source)
     data = bytearray(source.header)
     header, imod = _views(data, source.order)

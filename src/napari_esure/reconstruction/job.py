@@ -12,6 +12,7 @@ import numpy as np
 from scipy import ndimage
 
 from napari_esure.analysis.survey import survey_stack
+from napari_esure.data.axes import order_ending_in
 from napari_esure.data.channel import Channel, Index, alpha_of, channels_of, moved
 from napari_esure.data.lazy import LazyArray
 from napari_esure.data.precision import needs_double
@@ -50,7 +51,7 @@ def _kernel(given: Any, like: Stack) -> tuple[Array, tuple[Path, ...]]:
     stack = stack.with_axes(like.axes) if stack.guessed and stack.shape == like.shape else stack
     if not stack.guessed and stack.size("C") * stack.size("S") > 1:
         raise InputError(f"{stack.name} has several channels ({stack.axes}), but a PSF or a mask has one.")
-    order = sorted(range(len(stack.axes)), key=lambda place: "YX".find(stack.axes[place]))
+    order = order_ending_in("YX", stack.axes)
     values = stack.read((slice(None),) * len(order)).transpose(order)
     return values.reshape(*(size for size in values.shape[:-2] if size > 1), *values.shape[-2:]), stack.inputs
 

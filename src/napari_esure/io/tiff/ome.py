@@ -10,6 +10,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from napari_esure.data.axes import order_ending_in
 from napari_esure.data.stack import Stack, Writable, printable
 from napari_esure.errors import InputError
 from napari_esure.io.tiff.pages import allocated, resolution_options, samples_options
@@ -63,7 +64,7 @@ def obstacle(like: Stack, dtype: np.dtype[Any]) -> str | None:
 
 @contextmanager
 def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterator[Writable]:
-    order = sorted(range(len(like.axes)), key=lambda place: "YXS".find(like.axes[place]))
+    order = order_ending_in("YXS", like.axes)
     metadata: dict[str, Any] = {"axes": "".join(like.axes[place] for place in order), "Description": printable(record)}
     metadata |= {"TimeIncrement" if axis == "T" else f"PhysicalSize{axis}": size for axis, size in like.scale.items()}
     metadata |= {"Channel": {"Name": list(like.channels)}} if like.channels else {}

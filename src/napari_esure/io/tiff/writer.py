@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from napari_esure.data.axes import order_ending_in
 from napari_esure.data.stack import Stack, Writable
 from napari_esure.io.common import OWN_KEY
 from napari_esure.io.tiff import geotiff, imagej, ome
@@ -20,7 +21,7 @@ def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterat
     if geotiff.tags(like) or not _needs_dialect(like, dtype):
         yield _plain(path, like, dtype, record)
     elif axes and like.size("Y") * like.size("X") * like.size("S") * dtype.itemsize < LARGEST_CLASSIC:
-        order = sorted(range(len(axes)), key=lambda place: imagej.ORDER.find(axes[place]))
+        order = order_ending_in(imagej.ORDER, axes)
         # Past 4 GB ImageJ itself lists only the first page; it cannot open BigTIFF.
         options = imagej.options(like, axes, record) | {"truncate": is_big(like, dtype), "bigtiff": False}
         yield allocated(path, like, dtype, order, options)
