@@ -6,13 +6,14 @@ from typing import Any, TypeAlias, Unpack
 
 import numpy as np
 
+from napari_esure.analysis.recordings import Recordings
 from napari_esure.data.stack import Array
 from napari_esure.denoiser import Denoiser
 from napari_esure.errors import InputError
 from napari_esure.events import finish
 from napari_esure.inference.outcome import restoring
 from napari_esure.inference.restoration import check_passes
-from napari_esure.io.inputs import Image, as_companion, as_stack, noise_recording
+from napari_esure.io.inputs import Image, as_companion, as_stack
 from napari_esure.keywords import ReconstructionKeywords, TrainingKeywords
 from napari_esure.networks.devices import own_modes
 from napari_esure.reconstruction.custom import solve_any
@@ -31,13 +32,15 @@ def denoise(
     axes: str | None = None,
     pair: Image | None = None,
     noise_from: Image | None = None,
+    dark: Image | None = None,
+    noise_map: Image | None = None,
     start_from: Start | None = None,
     passes: int | None = None,
     **settings: Unpack[TrainingKeywords],
 ) -> Array:
     """Train on an image and restore it.
 
-    The noise is taken to have zero mean, and a variance that depends on brightness alone.
+    The noise is taken to have zero mean, and a variance that depends on brightness and position.
 
     Parameters
     ----------
@@ -49,6 +52,10 @@ def denoise(
         A second exposure. It serves training only, unless ``merge=True``.
     noise_from : array, Stack or path, optional
         A recording of the noise alone.
+    dark : array, Stack or path, optional
+        Dark frames, for each pixel's offset and read noise. The mean offset is kept.
+    noise_map : array, Stack or path, optional
+        One plane in proportion to σ, such as a g-factor map. By default it is measured.
     start_from : Denoiser or path, optional
         A model to train further. It is left as it is.
     passes : int, optional
@@ -71,7 +78,7 @@ def denoise(
     True
     """
     check_passes(passes)
-    fit = _fit([image], [pair], axes, noise_from, start_from, Settings(**settings))
+    fit = _fit([image], [pair], axes, (noise_from, dark, noise_map), start_from, Settings(**settings))
     finish(fit.run())
     return np.asarray(finish(restoring(fit.restoration(passes=passes))).result.data)
 
@@ -83,6 +90,8 @@ def train(
     axes: str | None = None,
     pair: Image | list[Image] | None = None,
     noise_from: Image | None = None,
+    dark: Image | None = None,
+    noise_map: Image | None = None,
     start_from: Start | None = None,
     **settings: Unpack[TrainingKeywords],
 ) -> Denoiser:
@@ -92,7 +101,7 @@ def train(
     ----------
     image : array, Stack or path; or a list of them
         They may differ in size.
-    axes, noise_from, start_from, **settings
+    axes, noise_from, dark, noise_map, start_from, **settings
         As for `denoise`.
     pair : array, Stack or path; or a list of them, optional
         A second exposure of each image.
@@ -116,7 +125,7 @@ def train(
     """
     images = [*image] if isinstance(image, list | tuple) else [image]
     pairs = [*pair] if isinstance(pair, list | tuple) else [None] * len(images) if pair is None else [pair]
-    return finish(_fit(images, pairs, axes, noise_from, start_from, Settings(**settings)).run())
+    return finish(_fit(images, pairs, axes, (noise_from, dark, noise_map), start_from, Settings(**settings)).run())
 
 
 @own_modes()
@@ -176,11 +185,11 @@ def reconstruct(
 
 
 def _fit(
-    images: Sequence[Any], pairs: Sequence[Any], axes: str | None, noise: Any, start: Start | None, settings: Settings
+    images: Sequence[Any], pairs: Sequence[Any], axes: str | None, others: Any, start: Start | None, settings: Settings
 ) -> Fit:
     if not images or len(images) != len(pairs):
         raise InputError(f"There are {len(images)} images and {len(pairs)} second exposures; give one for each.")
     stacks = [as_stack(image, axes) for image in images]
     sources = [Source(s, as_companion(pair, s, "second exposure")) for s, pair in zip(stacks, pairs, strict=True)]
     model = start if start is None or isinstance(start, Denoiser) else Denoiser.load(start, device=settings.device)
-    return Fit(sources, settings, noise_recording(stacks[0], noise), model)
+    return Fit(sources, settings, Recordings.of(stacks[0], *others), model)

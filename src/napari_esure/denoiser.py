@@ -10,7 +10,9 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from napari_esure.analysis.survey import NO_AUXILIARY, SIGMA_TOLERANCE, Auxiliary, Survey, has_own_noises, survey_stack
+from napari_esure.analysis.measuring import NO_AUXILIARY, Auxiliary
+from napari_esure.analysis.recordings import Recordings
+from napari_esure.analysis.survey import SIGMA_TOLERANCE, Survey, has_own_noises, survey_stack
 from napari_esure.data.encodings import ENCODINGS, Colour, Encoding
 from napari_esure.data.stack import Array, Stack
 from napari_esure.errors import InputError
@@ -19,7 +21,7 @@ from napari_esure.inference.error import ErrorEstimate
 from napari_esure.inference.outcome import restoring
 from napari_esure.inference.restoration import Restoration, check_passes, passes_for
 from napari_esure.io.guard import Guard, Output
-from napari_esure.io.inputs import Image, as_stack, noise_recording, reading_notices
+from napari_esure.io.inputs import Image, as_stack, reading_notices
 from napari_esure.keywords import NoiseKeywords
 from napari_esure.networks import model_file
 from napari_esure.networks.devices import choose_device, own_modes
@@ -91,6 +93,8 @@ class Denoiser:
         *,
         axes: str | None = None,
         noise_from: Image | None = None,
+        dark: Image | None = None,
+        noise_map: Image | None = None,
         passes: int | None = None,
         **settings: Unpack[NoiseKeywords],
     ) -> Array:
@@ -98,7 +102,7 @@ class Denoiser:
 
         Parameters
         ----------
-        image, axes, noise_from, passes
+        image, axes, noise_from, dark, noise_map, passes
             As for `denoise`.
         **settings
             Fields of `NoiseSettings`. By default the noise is measured on the image.
@@ -108,7 +112,9 @@ class Denoiser:
         restored : ndarray
             As from `denoise`.
         """
-        return np.asarray(finish(restoring(self._ready(image, axes, noise_from, passes, settings))).result.data)
+        return np.asarray(
+            finish(restoring(self._ready(image, axes, (noise_from, dark, noise_map), passes, settings))).result.data
+        )
 
     @own_modes()
     def apply_lazily(
@@ -117,6 +123,8 @@ class Denoiser:
         *,
         axes: str | None = None,
         noise_from: Image | None = None,
+        dark: Image | None = None,
+        noise_map: Image | None = None,
         passes: int | None = None,
         **settings: Unpack[NoiseKeywords],
     ) -> Stack:
@@ -127,7 +135,7 @@ class Denoiser:
         restored : Stack
             With the image's calibration. It is computed where it is read, or as `write_stack` saves it.
         """
-        return self._ready(image, axes, noise_from, passes, settings).result()
+        return self._ready(image, axes, (noise_from, dark, noise_map), passes, settings).result()
 
     @own_modes()
     def estimate_error(
@@ -136,6 +144,8 @@ class Denoiser:
         *,
         axes: str | None = None,
         noise_from: Image | None = None,
+        dark: Image | None = None,
+        noise_map: Image | None = None,
         passes: int | None = None,
         **settings: Unpack[NoiseKeywords],
     ) -> ErrorEstimate | None:
@@ -146,7 +156,7 @@ class Denoiser:
         error : ErrorEstimate or None
             The RMSE (``value``) and its 95% interval (``low``, ``high``); None where no useful estimate exists.
         """
-        return finish(self._ready(image, axes, noise_from, passes, settings).assess())
+        return finish(self._ready(image, axes, (noise_from, dark, noise_map), passes, settings).assess())
 
     @property
     def inputs(self) -> tuple[Path, ...]:
@@ -163,9 +173,9 @@ class Denoiser:
     def write(self, output: Output) -> None:
         output.write_bytes(model_file.encode(self.model, self.description))
 
-    def _ready(self, image: Image, axes: str | None, noise: Any, passes: int | None, given: Any) -> Restoration:
+    def _ready(self, image: Image, axes: str | None, others: Any, passes: int | None, given: Any) -> Restoration:
         stack = as_stack(image, axes)
-        auxiliary = Auxiliary(recording=noise_recording(stack, noise))
+        auxiliary = Auxiliary(recordings=Recordings.of(stack, *others))
         return finish(self.prepare(stack, NoiseSettings(**given), auxiliary, passes))
 
     def prepare(
@@ -179,7 +189,7 @@ class Denoiser:
         check_passes(passes)
         yield from reading_notices(stack)
         trained, settings = self.description.settings, settings or NoiseSettings()
-        told = auxiliary.recording is not None or settings.has_figures
+        told = auxiliary.recordings.noise is not None or settings.has_figures
         settings = trained.for_other_data(settings)
         if not (auxiliary.repeats or trained.merge):
             auxiliary = replace(auxiliary, repeats=trained.repeats, for_training=False)
@@ -200,13 +210,16 @@ class Denoiser:
                 )
         if not told:
             surveys = yield from with_training_noise(surveys, self.description.calibrations)
-        # These two depend on every sampled pixel and on no setting, so they tell the training data from others.
-        now, then = (
-            (m.level, m.sigma_mad) for m in (surveys[0].measured[0], self.description.calibrations[0].measured[0])
-        )
-        optimism = self.description.optimism if np.allclose(now, then, SAME_DATA, 0) else (0.0, 0.0)
-        inputs = (*self.inputs, *(auxiliary.recording.inputs if auxiliary.recording else ()))
+        is_seen = _is_training_data(surveys[0], self.description.calibrations[0])
+        optimism = self.description.optimism if is_seen else (0.0, 0.0)
+        inputs = (*self.inputs, *auxiliary.recordings.inputs)
         return Restoration(self.model, self.description, surveys, passes or passes_for(stack), optimism, inputs)
+
+
+def _is_training_data(survey: Survey, training: TrainingNoise) -> bool:
+    """These two figures depend on every sampled pixel, and on no second exposure or figure that was given."""
+    now, then = ((model.level, model.sigma_mad) for model in (survey.measured[0], training.measured[0]))
+    return np.allclose(now, then, SAME_DATA, 0)
 
 
 def with_training_noise(surveys: Sequence[Survey], calibrations: Sequence[TrainingNoise]) -> Work[list[Survey]]:
@@ -216,7 +229,8 @@ def with_training_noise(surveys: Sequence[Survey], calibrations: Sequence[Traini
         tolerance = SAME_NOISE + 2 * survey.measured[0].uncertainty * (survey.channel.pixels < 10_000)
         expected = calibrations[min(number, len(calibrations) - 1)]
         pairs = zip(expected.measured, survey.measured, strict=False)
-        if all(agree(a, b, tolerance) for a, b in pairs):
+        is_same = expected.noise[0].batch is survey.noise[0].batch and _is_training_data(survey, expected)
+        if (is_same and survey.is_noisy) or all(agree(a, b, tolerance) for a, b in pairs):
             both = zip(expected.noise, survey.noise, strict=True)
             survey = replace(survey, noise=tuple(model.near(own.level) for model, own in both))
         elif survey.is_noisy and not agree(expected.measured[0], survey.measured[0], SIGMA_TOLERANCE):

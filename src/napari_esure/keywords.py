@@ -16,6 +16,8 @@ class NoiseKeywords(TypedDict, total=False):
     stripes: tuple[float, float] | None
     looks: float | None
     speckle_scale: Literal["auto", "intensity", "amplitude", "db"]
+    keep_outliers: bool
+    ignore: str | None
     by_channel: str | None
 
 

@@ -11,7 +11,8 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from napari_esure.errors import InputError
 
 # Each family of noise is a module in noise/. Where several explain the data, the last is taken.
-Family = Literal["gaussian", "photon", "speckle"]
+Family = Literal["gaussian", "photon", "speckle", "rician"]
+FINDINGS = ("outliers", "offsets", "periodic-gain", "ripple", "noise-map")  # what is sought besides the noise model
 Network = Literal["unet", "dncnn"]
 NETWORKS = {"unet": "U-Net", "dncnn": "DnCNN"}
 METHODS = {"esure": "eSURE", "sure": "SURE", "n2n": "Noise2Noise"}
@@ -66,7 +67,9 @@ class NoiseSettings(Checked):
     """
 
     noise: Literal["auto", Family] = _setting(
-        "auto", "Noise type", "Gaussian noise is the same everywhere; photon noise and speckle grow with brightness."
+        "auto",
+        "Noise type",
+        "Photon noise and speckle grow with brightness, and Gaussian does not. Rician is for magnitude MRI.",
     )
     sigma: float | None = _setting(
         None, "Sigma", "Standard deviation of the noise; for photon noise, at the mean brightness.", 0
@@ -89,6 +92,8 @@ class NoiseSettings(Checked):
     speckle_scale: Literal["auto", "intensity", "amplitude", "db"] = _setting(
         "auto", "Speckle scale", "What the pixels of a speckled image hold. Decibels are never guessed."
     )
+    keep_outliers: bool = _setting(False, "Keep outliers", "Leave hot, dead and struck pixels as they are.")
+    ignore: str | None = _setting(None, "Do not look for", f"What not to look for, with commas: {', '.join(FINDINGS)}.")
     by_channel: str | None = _setting(
         None, "By channel", """Noise settings for each channel in turn, as JSON: '[{}, {"sigma": 3}]'."""
     )
@@ -96,6 +101,8 @@ class NoiseSettings(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._each_channel()
+        if unknown := self._ignored() - {*FINDINGS}:
+            raise InputError(f"ignore names {', '.join(sorted(unknown))}; choose among {', '.join(FINDINGS)}.")
         kinds = self._implied_kinds()
         if len(kinds) > 1:
             raise InputError(f"The settings describe both {' and '.join(sorted(kinds))} noise; keep one.")
@@ -107,15 +114,22 @@ class NoiseSettings(Checked):
         """Whether more is given than the type of noise."""
         return any(getattr(self, name) is not None for name in FIGURES)
 
+    def seeks(self, finding: str) -> bool:
+        return finding not in self._ignored()
+
+    def _ignored(self) -> set[str]:
+        return set(str(self.ignore or "").replace(",", " ").split())
+
     def for_channel(self, number: int) -> NoiseSettings:
         """With its entry in `by_channel` laid over the others. Red, green and blue count as three."""
         each = self._each_channel()
         if number >= len(each):
             return self
         own = {name: value for name, value in vars(each[number]).items() if value not in (None, "auto")}
+        own["keep_outliers"] |= self.keep_outliers
         if each[number].kind not in ("auto", self.kind):
-            return each[number]
-        shared = {name: getattr(self, name) for name in ("noise", "speckle_scale", *FIGURES[:-1])}
+            return replace(NoiseSettings(ignore=self.ignore), **own)
+        shared = {name: getattr(self, name) for name in ("noise", "speckle_scale", "ignore", *FIGURES[:-1])}
         if own.keys() & {"sigma", "intercept"}:
             shared |= {"sigma": None, "intercept": None}
         return NoiseSettings(**shared | own)
@@ -185,9 +199,8 @@ class Settings(NoiseSettings):
 
     def after_merging(self) -> NoiseSettings:
         """What is known of the noise in the image to restore. Given figures describe one exposure, not a merge."""
-        if self.merge:
-            return NoiseSettings(noise=self.noise, speckle_scale=self.speckle_scale)
-        return NoiseSettings(**{setting.name: getattr(self, setting.name) for setting in fields(NoiseSettings)})
+        names = [setting.name for setting in fields(NoiseSettings) if not (self.merge and setting.name in FIGURES)]
+        return NoiseSettings(**{name: getattr(self, name) for name in names})
 
 
 def _like(name: str) -> Any:

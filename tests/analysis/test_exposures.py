@@ -45,3 +45,10 @@ def test_a_second_exposure_may_have_its_axes_in_another_order():
     first, second = (white(np.stack([CLEAN, CLEAN.T]), 10, seed) for seed in (1, 2))
     found = ne.estimate_noise(ne.Stack(first, "CYX"), pair=ne.Stack(np.moveaxis(second, 0, -1), "YXC"))
     assert "independent" in found.advice
+
+
+def test_a_second_exposure_with_little_noise_is_no_copy():
+    a, b = (white(30 * coloured((128, 128), 0.3, seed=3), 1, seed) for seed in (1, 2))
+    assert first(a, pair=b).sigma == pytest.approx(1, rel=0.05)
+    with pytest.raises(ne.InputError, match="copy"):
+        first(a, pair=a.round())

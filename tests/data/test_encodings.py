@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scenes import FROM_SCRATCH, blobs, rmse, white
+from scenes import FROM_SCRATCH, blobs, coloured, rmse, white
 
 import napari_esure as ne
 from napari_esure.data import samples
@@ -86,3 +86,14 @@ def test_a_result_reads_back_as_what_was_stored(name):
     plane = np.random.default_rng(0).uniform(1, 9, (encoding.components, 4, 5))
     np.testing.assert_allclose(encoding.decode(encoding.encode(plane)), plane)
     assert np.iscomplexobj(encoding.encode(plane)) == (encoding.result_dtype(precise=False).kind == "c")
+
+
+@pytest.mark.filterwarnings("ignore:.*looks like speckle")
+def test_still_speckle_shows_no_flow_after_a_wall_filter(tmp_path):
+    tissue = 6 * (coloured((64, 64), 1, 3) + 1j * coloured((64, 64), 1, 4))
+    frames = white(np.stack([tissue.real] * 10), 1, 1) + 1j * white(np.stack([tissue.imag] * 10), 1, 2)
+    ne.train(frames, axes="TYX", steps=2).save(tmp_path / "model")
+    denoiser = ne.Denoiser.load(tmp_path / "model")
+    flow = denoiser.apply(frames, axes="TYX", passes=2).var(0).max()
+    denoiser.model.follows_phase = True
+    assert flow < 0.8 * min(frames.var(0).max(), denoiser.apply(frames, axes="TYX", passes=2).var(0).max())

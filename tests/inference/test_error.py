@@ -1,10 +1,12 @@
+import imagecodecs
 import numpy as np
 import pytest
-from scenes import rmse, white
+from scenes import blobs, camera, rmse, white
 from skimage import data
 
 import napari_esure as ne
 from napari_esure.events import finish
+from napari_esure.inference.outcome import restoring
 from napari_esure.inference.residuals import check_residual
 from napari_esure.io.writing import in_memory
 from napari_esure.training.fit import Fit, Source
@@ -49,3 +51,28 @@ def test_the_residual_check_notices_lost_specimen(clean, noisy, denoiser):
     restoration = finish(denoiser.prepare(ne.Stack(noisy, "YX"), passes=1))
     assert check_residual(restoration.surveys[0], restoration.result()).passed
     assert not check_residual(restoration.surveys[0], ne.Stack(0.5 * clean + 25, "YX")).passed
+
+
+def test_the_error_of_sparse_counts_is_honest(denoiser):
+    photons = 0.05 + 0.5 * blobs((192, 192), width=6)
+    counts = np.random.default_rng(0).poisson(photons)
+    error, truth = denoiser.estimate_error(counts, passes=1), rmse(denoiser.apply(counts, passes=1), photons)
+    assert error.low < truth < error.high < 2 * error.low
+
+
+def test_the_error_of_a_jpeg_is_withheld_with_the_reason(denoiser, clean):
+    pixels = white(50 + clean, 5).round().astype(np.uint8)
+    cropped = imagecodecs.jpeg8_decode(imagecodecs.jpeg8_encode(pixels, level=90))[3:, 5:]
+    with pytest.warns(ne.DenoisingWarning, match="JPEG"):
+        outcome = finish(restoring(finish(denoiser.prepare(ne.Stack(cropped, "YX"), passes=1))))
+    assert outcome.error is None
+    assert "JPEG" in outcome.verdict
+    assert denoiser.estimate_error(pixels, passes=1) is not None
+
+
+def test_the_curve_ends_at_the_figure_of_the_result():
+    image = camera(30 * blobs((192, 192)) ** 3)
+    fit = Fit([Source(ne.Stack(image, "YX"))], ne.Settings(steps=6))
+    for _ in range(2):
+        curve = finish(fit.run()).description.history
+        assert curve[-1].estimated_rmse == pytest.approx(finish(fit.restoration(passes=1).assess()).value, rel=0.08)

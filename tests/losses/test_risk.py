@@ -10,7 +10,7 @@ from napari_esure.losses import divergence, gamma
 from napari_esure.losses.batch import Batch, Randomness
 from napari_esure.losses.pairings import Blind, Exposures, Pairing, Recorrupted
 from napari_esure.losses.stein import risk
-from napari_esure.noise.estimation.spectrum import gaussian_autocorrelation
+from napari_esure.noise.estimation.lags import gaussian_autocorrelation
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.photon import Photon
 from napari_esure.noise.speckle import Speckle

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from scenes import blobs, camera, coloured, white
+from scipy import ndimage
 from skimage import data
 
 import napari_esure as ne
@@ -105,3 +106,61 @@ def test_each_channel_has_its_own_model_and_settings():
 def test_a_sigma_far_from_the_data_is_used_but_questioned():
     with pytest.warns(ne.DenoisingWarning, match="σ = 20.*data show"):
         assert first(white(100 * SCENE, 10), sigma=20).sigma == 20
+
+
+def carrier(shape=(256, 96)):
+    """Ultrasound RF that fills the frame, with unit variance."""
+    echo = (coloured(shape, (2.5, 1), 3) + 1j * coloured(shape, (2.5, 1), 4)) * np.exp(1.4j * np.arange(shape[0]))[
+        :, None
+    ]
+    return echo.real
+
+
+@pytest.mark.parametrize("ratio", [2, 10])
+def test_band_pass_signal_is_not_taken_for_noise(ratio):
+    found = first(white(ratio * carrier(), 1))
+    assert (found.sigma, found.correlation) == (pytest.approx(1, rel=0.1), {"Y": 0, "X": 0})
+
+
+@pytest.mark.parametrize("how", [{}, {"repeats": "T"}])
+def test_still_speckle_is_not_taken_for_noise(how):
+    speckle = 10 * coloured((96, 96), 0.3, seed=3)
+    assert first(white(np.stack([speckle] * 10), 1), axes="TYX", **how).sigma == pytest.approx(1, rel=0.05)
+
+
+def test_interpolation_is_found_under_a_specimen():
+    noise = ndimage.rotate(white(np.zeros((256, 256)), 10), 20, reshape=False, order=1, mode="reflect")
+    found = first(40 * blobs((256, 256), width=2) + noise)
+    assert found.correlation == pytest.approx({"Y": 0.26, "X": 0.26}, abs=0.05)
+    assert found.sigma == pytest.approx(noise.std(), rel=0.05)
+
+
+def test_demosaicing_is_found():
+    def demosaiced(raw):
+        return ndimage.convolve(raw * np.tile([[1, 0], [0, 0]], (96, 96)), np.outer([1, 2, 1], [1, 2, 1]) / 4)
+
+    photons = 5 + 40 * blobs((192, 192), width=3)
+    image = demosaiced(4.0 * np.random.default_rng(0).poisson(photons)).round()
+    found = first(image)
+    assert found.correlation["X"] == pytest.approx(2 / 3, abs=0.04)
+    assert found.sigma == pytest.approx((image - demosaiced(4 * photons)).std(), rel=0.12)
+
+
+def test_a_long_tail_is_found_where_the_image_is_empty():
+    noise = coloured((384, 384), 0.7) + 0.45 * coloured((384, 384), 2, seed=2)
+    found = first(10 * noise + 80 * (blobs((384, 384), width=20) - 0.7).clip(0))
+    assert found.correlation_at(0, 4) == pytest.approx(np.mean(noise[:, 4:] * noise[:, :-4]) / noise.var(), abs=0.025)
+    assert found.sigma == pytest.approx(10 * noise.std(), rel=0.04)
+
+
+def test_of_two_readings_the_one_that_removes_less_is_taken():
+    with pytest.warns(ne.DenoisingWarning, match="may be correlated noise.*second exposure"):
+        assert first(100 + 10 * coloured((256, 256), 1.2)).sigma < 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_counted_photons_with_bright_beads_are_not_speckle(seed):
+    rng = np.random.default_rng(seed)
+    beads = ndimage.gaussian_filter(1e5 * (rng.random((160, 160)) < 0.002), 0.9)
+    found = first(rng.poisson(beads + 4 * blobs((160, 160), seed)))
+    assert (found.model, found.gain, found.intercept) == ("photon", 1, 0)

@@ -22,9 +22,7 @@ def test_stabilising_can_be_undone(gain):
 def test_a_new_family_needs_only_its_module_and_its_name(tmp_path):
     """In a copy of the package: noise whose variance grows as the root of the brightness."""
     package = Path(shutil.copytree(Path(ne.__file__).parent, tmp_path / "napari_esure"))
-    listed = (
-        (package / "settings.py").read_text("utf-8").replace('"photon", "speckle"]', '"photon", "speckle", "root"]')
-    )
+    listed = (package / "settings.py").read_text("utf-8").replace('"rician"]', '"rician", "root"]')
     (package / "settings.py").write_text(listed, "utf-8")
     shutil.copy(Path(__file__).with_name("root.py"), package / "noise")
     clean = 400 * blobs() + 20

@@ -28,5 +28,6 @@ def test_single_look_complex_is_despeckled_on_request_and_hinted_at_otherwise():
     assert restored.dtype == np.float32
     assert np.mean(abs(slc) ** 2 / restored) == pytest.approx(1, abs=0.02)
     assert np.std(restored / REFLECTIVITY) < 0.32
-    with pytest.warns(ne.DenoisingWarning, match="--noise speckle"):
+    with pytest.warns(ne.DenoisingWarning) as warned:
         ne.estimate_noise(slc)
+    assert any("--noise speckle" in str(each.message) for each in warned)

@@ -1,12 +1,21 @@
 """The noise of an image, without training and without torch."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
-from napari_esure.analysis.survey import NO_AUXILIARY, Auxiliary, Survey, survey_stack
-from napari_esure.data.stack import Stack
+import numpy as np
+
+from napari_esure.analysis.measuring import NO_AUXILIARY, Auxiliary
+from napari_esure.analysis.recordings import Recordings
+from napari_esure.analysis.survey import Survey, survey_stack
+from napari_esure.data.channel import Index
+from napari_esure.data.encodings import Encoding
+from napari_esure.data.lazy import LazyArray
+from napari_esure.data.planes import by_plane
+from napari_esure.data.stack import Array, Box, Stack
 from napari_esure.events import Work, finish
-from napari_esure.io.inputs import Image, as_companion, as_stack, noise_recording, reading_notices
+from napari_esure.io.inputs import Image, as_companion, as_stack, reading_notices
 from napari_esure.keywords import NoiseKeywords
 from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import NoiseSettings
@@ -24,35 +33,62 @@ class NoiseEstimate:
         What each of them describes.
     advice : str
         Which method suits the data.
+    findings : tuple of tuples of str
+        For each channel, what was found besides its noise model: outliers, patterns, a ripple, a map of sigma.
     """
 
     channels: tuple[NoiseModel, ...]
     names: tuple[str, ...]
     advice: str
+    findings: tuple[tuple[str, ...], ...] = ()
+    _surveys: tuple[Survey, ...] = field(default=(), repr=False, compare=False)
 
     def __str__(self) -> str:
         lines = [
-            f"{name + ': ' if name else ''}{model}; wavelet MAD σ = {model.sigma_mad:.3g}"
-            for name, model in zip(self.names, self.channels, strict=True)
+            "; ".join([f"{name + ': ' if name else ''}{model}", f"wavelet MAD σ = {model.sigma_mad:.3g}", *found])
+            for name, model, found in zip(self.names, self.channels, self.findings, strict=True)
         ]
         return "\n".join([*lines, self.advice])
 
+    def sigma_map(self) -> Stack:
+        """Sigma at each pixel, for a channel's mean brightness. Like the next, it is computed where it is read."""
+        return self._stack(lambda survey, index, box: survey.sigmas(box))
+
+    def outliers(self) -> Stack:
+        """1 at the hot, dead and struck pixels, and 0 elsewhere."""
+        return self._stack(lambda survey, index, box: survey.channel.inspect(index, box).filled[None])
+
+    def _stack(self, compute: Callable[[Survey, Index, Box], Array]) -> Stack:
+        def stored(number: int, index: Index, box: Box) -> Array:
+            survey = self._surveys[number]
+            plane = compute(survey, index, box)[: len(survey.channel.samples)]
+            return replace(survey.channel, encoding=Encoding()).as_stored(plane)
+
+        stack, dtype = self._surveys[0].channel.stack, np.dtype(np.float32)
+        read = by_plane([survey.channel for survey in self._surveys], stored, dtype)
+        return stack.derived(LazyArray(stack.shape, dtype, read), extras={})
+
     def as_json(self) -> dict[str, Any]:
-        channels = [{"name": name, **_as_json(model)} for name, model in zip(self.names, self.channels, strict=True)]
+        described = zip(self.names, self.channels, self.findings, strict=True)
+        channels = [{"name": name, **_as_json(model), "findings": found} for name, model, found in described]
         return {"channels": channels, "advice": self.advice}
 
 
 def _as_json(model: NoiseModel) -> dict[str, Any]:
     line = ("gain", "intercept", "skew", "read_noise")
     names = ("model", "sigma_mad", "sigma", *line, "looks", "correlation", "row_sigma", "column_sigma", "uncertainty")
-    return {name: getattr(model, name) if model.is_additive or name not in line else None for name in names}
+    figures = {name: getattr(model, name) if model.is_additive or name not in line else None for name in names}
+    return figures | {"spectrum": {name: values.round(3).tolist() for name, values in model.profiles().items()}}
 
 
 def estimating(stack: Stack, settings: NoiseSettings, auxiliary: Auxiliary = NO_AUXILIARY) -> Work[NoiseEstimate]:
     yield from reading_notices(stack)
     surveys = yield from survey_stack(stack, settings, auxiliary)
-    parts = [pair for s in surveys for pair in zip(s.channel.separated(), s.noise, strict=False)]
-    return NoiseEstimate(tuple(m for _, m in parts), tuple(c.name for c, _ in parts), _advice(surveys[0]))
+    parts = [
+        (m, c.name, tuple(s.findings)) for s in surveys for c, m in zip(s.channel.separated(), s.noise, strict=False)
+    ]
+    models, names, findings = zip(*parts, strict=True)
+    return NoiseEstimate(models, names, _advice(surveys[0]), findings, tuple(surveys))
 
 
 def _advice(survey: Survey) -> str:
@@ -74,11 +110,13 @@ def estimate_noise(
     pair: Image | None = None,
     repeats: str | None = None,
     noise_from: Image | None = None,
+    dark: Image | None = None,
+    noise_map: Image | None = None,
     **settings: Unpack[NoiseKeywords],
 ) -> NoiseEstimate:
     """Measure the noise of each channel.
 
-    The noise is taken to have zero mean, and a variance that depends on brightness alone.
+    The noise is taken to have zero mean, and a variance that depends on brightness and position.
 
     Parameters
     ----------
@@ -92,6 +130,10 @@ def estimate_noise(
         An axis of repeated exposures.
     noise_from : array, Stack or path, optional
         A recording of the noise alone.
+    dark : array, Stack or path, optional
+        Dark frames, for each pixel's offset and read noise. The mean offset is kept.
+    noise_map : array, Stack or path, optional
+        One plane in proportion to σ, such as a g-factor map. By default it is measured.
     **settings
         Fields of `NoiseSettings`, for what is known already.
 
@@ -108,6 +150,6 @@ def estimate_noise(
     5
     """
     stack = as_stack(image, axes)
-    recording = noise_recording(stack, noise_from)
-    auxiliary = Auxiliary(as_companion(pair, stack, "second exposure"), repeats and repeats.upper(), recording)
+    recordings = Recordings.of(stack, noise_from, dark, noise_map)
+    auxiliary = Auxiliary(as_companion(pair, stack, "second exposure"), repeats and repeats.upper(), recordings)
     return finish(estimating(stack, NoiseSettings(**settings), auxiliary))

@@ -8,18 +8,22 @@ import numpy as np
 from scipy import ndimage
 
 from napari_esure.analysis.sharing import FEWEST_BLOCKS, FLOOR_DIVISOR, MOST_BLOCKS, compare
-from napari_esure.data.channel import Box, Channel, Index, moved
-from napari_esure.data.stack import Array
+from napari_esure.data.channel import Channel, Index, moved
+from napari_esure.data.stack import Array, Box
 from napari_esure.data.validity import mean_of_measured, measured
 from napari_esure.errors import InputError
 from napari_esure.noise.estimation import blocks
-from napari_esure.noise.estimation.spectrum import autocorrelation_of_noise
+from napari_esure.noise.estimation.lags import autocorrelation_of_noise
 from napari_esure.noise.model import NoiseModel
 
 Reader: TypeAlias = Callable[[Index, Box], Array]
-# All of these are empirical choices. Repeats that are averaged, since more cost reading and gain little; the share of
-# the variance under which a difference shows a copy; and the change of scene past which a pair is refused.
-MOST_REPEATS, COPY_VARIANCE, MOST_SCENE_CHANGE = 16, 0.02, 0.25
+# All of these are empirical choices. Repeats that are averaged, since more cost reading and gain little; and the change
+# of scene past which a pair is refused.
+MOST_REPEATS, MOST_SCENE_CHANGE = 16, 0.25
+# A copy differs by no more than this many times what rounding does, within these shares of the finest variance.
+# A mean of n exposures differs from one of n + 1 by 1 / (n + 1) of its noise, so under the last share it is not nested.
+ROUNDING_MARGIN, COPY_VARIANCES, STILL_SHARE = 2, (1e-6, 0.02), 0.15
+SHORT_LAG = 4  # pixels; a difference that correlates further may be one of two scenes
 # Equal independent exposures have a weight of 0.5, and nested ones 0 or 1. Outside this range they are independent
 # only if this share of the first's noise is its own. A gain needs a block's halves to correlate this much.
 LEAST_WEIGHT, MOST_WEIGHT, LEAST_OWN_NOISE, LEAST_SCENE_CORRELATION = 0.2, 0.8, 0.85, 0.3
@@ -67,16 +71,22 @@ def other_repeats(channel: Channel, name: str) -> Reader:
     return read
 
 
-def analyse(source: Reader, first: Sequence[Array], second: Sequence[Array], model: NoiseModel) -> SecondExposure:
-    """From matching windows (component, y, x) of both exposures, and the noise of the first."""
+def analyse(
+    source: Reader, first: Sequence[Array], second: Sequence[Array], model: NoiseModel, repeats: int | None = None
+) -> SecondExposure:
+    """From matching windows (component, y, x) of both exposures, and the noise of the first.
+
+    If the second is a mean of others, `repeats` says how many there are in all.
+    """
     lines = [_line([a[part] for a in first], [b[part] for b in second]) for part in range(len(first[0]))]
     partner = SecondExposure(source, *np.array(lines).T)
     a, b = [window[0] for window in first], [partner.matched(window)[0] for window in second]
-    colour = autocorrelation_of_noise([one - other for one, other in zip(a, b, strict=True)])
+    colour = autocorrelation_of_noise([one - other for one, other in zip(a, b, strict=True)], SHORT_LAG)
     shared = compare(a, b, replace(model, autocorrelation=colour or model.autocorrelation))
     if shared is None:
         raise InputError("The exposures are too small to be compared; leave the second one out.")
-    if shared.difference < COPY_VARIANCE * shared.first:
+    rounding = (_step(a) ** 2 + _step(b) ** 2) / 12
+    if shared.difference < np.clip(ROUNDING_MARGIN * rounding, *np.multiply(COPY_VARIANCES, shared.first)):
         raise InputError("The second exposure is a copy of the first: their noise is the same. Leave it out.")
     if (shift := _shift(a, b)) is not None:
         raise InputError(
@@ -89,10 +99,21 @@ def analyse(source: Reader, first: Sequence[Array], second: Sequence[Array], mod
     own_a = np.clip((shared.difference + shared.first - shared.second) / 2, 0, shared.difference)
     weight = float(1 - own_a / shared.difference)
     noise_a = min(shared.first, _flat_variance(a, model))
+    # What repeats share is still, as speckle is, and no noise. So is what a pair shares if that is nearly all.
+    is_still = shared.difference < STILL_SHARE * shared.first
+    if is_still or (repeats and shared.difference < shared.first):
+        weight = 1 / min(repeats or 2, MOST_REPEATS)
+        return replace(partner, weight=weight, share=weight, apart=1 / (1 - weight))
     # In a nested pair one exposure has no noise of its own. Only then is the model needed, which texture inflates.
     if LEAST_WEIGHT < weight < MOST_WEIGHT or own_a > LEAST_OWN_NOISE * noise_a:
         return replace(partner, weight=weight, share=weight, apart=shared.difference / own_a)
     return replace(partner, independent=False, weight=weight, share=float(1 - (1 - weight) * own_a / noise_a))
+
+
+def _step(windows: Sequence[Array]) -> float:
+    """Between the values that they can hold."""
+    steps = np.diff(np.unique(windows[0][np.isfinite(windows[0])]))
+    return float(np.median(steps)) if steps.size else 0.0
 
 
 def _flat_variance(windows: Sequence[Array], model: NoiseModel) -> float:

@@ -1,10 +1,13 @@
 """One image from several exposures."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from napari_esure.analysis.survey import Auxiliary, Survey, survey_stack
+from napari_esure.analysis.measuring import Auxiliary
+from napari_esure.analysis.recordings import Recordings
+from napari_esure.analysis.survey import Survey, survey_stack
 from napari_esure.data.lazy import LazyArray, enclosing
 from napari_esure.data.stack import Array, Key, Stack
 from napari_esure.data.validity import BORDER_LENGTH, blank, mean_of_measured
@@ -14,11 +17,13 @@ from napari_esure.settings import Settings
 
 
 def merged_if_asked(
-    stack: Stack, settings: Settings, pair: Stack | None, recording: Stack | None
+    stack: Stack, settings: Settings, pair: Stack | None, recordings: Recordings
 ) -> Work[tuple[Stack, Auxiliary]]:
-    """The image to restore, and what helps with it. Nothing that describes one exposure helps with a merge."""
-    auxiliary = Auxiliary(pair, settings.repeats, recording)
-    return ((yield from _merged(stack, settings, auxiliary)), Auxiliary()) if settings.merge else (stack, auxiliary)
+    """The image to restore, and what helps with it. A merge has one exposure's offsets, but not its noise."""
+    auxiliary = Auxiliary(pair, settings.repeats, recordings)
+    if not settings.merge:
+        return stack, auxiliary
+    return (yield from _merged(stack, settings, auxiliary)), Auxiliary(recordings=replace(recordings, noise=None))
 
 
 def _merged(stack: Stack, settings: Settings, auxiliary: Auxiliary) -> Work[Stack]:

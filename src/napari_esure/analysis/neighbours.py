@@ -15,7 +15,7 @@ from napari_esure.data.validity import measured
 # noise that is still shared is taken for a fixed pattern.
 STRIDES, PATTERN_STRIDE = (1, 2, 3, 4, 6, 8), 4
 # A neighbour helps little past this change of scene, and its noise would be kept past this correlation. More
-# correlation than the last figure is not put down to a fixed pattern.
+# correlation than the last figure is taken as still only if it has long stopped falling.
 MOST_SCENE_CHANGE, MOST_SHARED_NOISE, MOST_FIXED_PATTERN = 0.6, 0.1, 0.3
 # The sample, bounded for speed: runs of windows, long enough to hold pairs at the longest stride.
 WINDOW_SIDE, RUN_PLANES, MOST_RUNS, SAMPLE_PIXELS = 160, 14, 40, 600_000
@@ -44,11 +44,13 @@ def _along(channel: Channel, axis: int) -> tuple[float, Neighbourhood] | None:
             sharing[stride] = shared
     if not sharing:
         return None
-    # What planes share at any distance is the camera's fixed pattern, which is kept like the scene.
+    # What planes share at any distance is still, as speckle and a camera's fixed pattern are, and so no noise.
     farthest = sharing[max(sharing)].noise_correlation
-    pattern = max(farthest, 0) if max(sharing) >= PATTERN_STRIDE and farthest < MOST_FIXED_PATTERN else 0
+    pattern = max(farthest, 0) if max(sharing) >= PATTERN_STRIDE else 0
     for stride, shared in sharing.items():
-        if abs(shared.noise_correlation - pattern) < MOST_SHARED_NOISE:
+        if pattern > MOST_FIXED_PATTERN and stride > max(sharing) / 2:
+            break  # it may be noise whose correlation is still falling
+        if abs(shared.noise_correlation - pattern) < MOST_SHARED_NOISE * (1 - pattern * (pattern > MOST_FIXED_PATTERN)):
             close = shared.scene_change < MOST_SCENE_CHANGE
             return (shared.scene_change, Neighbourhood(axis, stride)) if close else None
     return None

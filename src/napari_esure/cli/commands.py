@@ -1,7 +1,6 @@
 """The commands and their options. Each imports its work only when it runs."""
 
 import time
-from dataclasses import astuple
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -133,8 +132,8 @@ def estimate(
 ) -> None:
     """Describe the noise."""
     from napari_esure.analysis.estimate import estimating
-    from napari_esure.analysis.survey import Auxiliary
-    from napari_esure.io.inputs import noise_recording
+    from napari_esure.analysis.measuring import Auxiliary
+    from napari_esure.analysis.recordings import Recordings
 
     reader = reading.reader()
     paths = reader.expand([source])
@@ -142,7 +141,9 @@ def estimate(
     if len(paths) > 1:
         say(f"Describing {paths[0].name}, the first of {len(paths)} files. --as-stack reads them as one.")
     second = reader.companion(pair, stack)
-    auxiliary = Auxiliary(second, repeats and repeats.upper(), noise_recording(stack, *astuple(recording)))
+    auxiliary = Auxiliary(
+        second, repeats and repeats.upper(), Recordings.of(stack, *recording.files, recording.noise_region)
+    )
     found = show(estimating(stack, settings, auxiliary))
     answer(as_json, found.as_json(), str(found))
 

@@ -49,6 +49,12 @@ class RecordingOptions:
     noise_region: Annotated[
         Region | None, _in("Noise", "A region of the input that holds noise alone.", metavar="Y0 Y1 X0 X1")
     ] = None
+    dark: Annotated[Path | None, _in("Noise", "Dark frames, for each pixel's offset and read noise.")] = None
+    noise_map: Annotated[Path | None, _in("Noise", "σ for each pixel, or a g-factor map; by default measured.")] = None
+
+    @property
+    def files(self) -> tuple[Path | None, Path | None, Path | None]:
+        return self.noise_from, self.dark, self.noise_map
 
 
 @dataclass(frozen=True)

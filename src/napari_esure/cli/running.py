@@ -27,9 +27,7 @@ def new_run(
     from napari_esure.workflows.applying import Applying
     from napari_esure.workflows.runs import Run
 
-    how = Applying(
-        noise, recording.noise_from, recording.noise_region, result.passes, result.dtype == "same", bool(files)
-    )
+    how = Applying(noise, recording.files, recording.noise_region, result.passes, result.dtype == "same", bool(files))
     return Run(inputs, reading.reader(), how, overwrite, **vars(files or TrainingOptions()))
 
 

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from napari_esure.data.correction import Corrected, Correction, corrected
 from napari_esure.data.encodings import ENCODINGS, Colour, Complex, Encoding
-from napari_esure.data.stack import Array, Key, Stack, Writable
+from napari_esure.data.stack import Array, Box, Key, Stack, Writable
 
 Index: TypeAlias = tuple[int, ...]
-Box: TypeAlias = tuple[slice, slice]
 COPIED_PIXELS = 2**22  # a block of some megabytes
 
 
@@ -21,6 +21,7 @@ class Channel:
     """Planes that share a noise model.
 
     `part` narrows the grid, along each of its axes. The result of a `precise` channel is in double precision.
+    Its `corrections` are made, in order, to whatever is read.
     """
 
     stack: Stack
@@ -29,6 +30,7 @@ class Channel:
     encoding: Encoding = ENCODINGS["grey"]
     part: tuple[range, ...] | None = None
     precise: bool = False
+    corrections: tuple[Correction, ...] = ()
 
     @property
     def name(self) -> str:
@@ -82,6 +84,19 @@ class Channel:
 
     def read(self, index: Index, box: Box) -> Array:
         """A float64 array of (component, y, x)."""
+        return self.inspect(index, box).values if self.corrections else self._decoded(index, box)
+
+    def inspect(self, index: Index, box: Box) -> Corrected:
+        return corrected(lambda wider: self._decoded(index, wider), box, self.plane_shape, self.corrections)
+
+    def of(self, stack: Stack) -> Channel:
+        """The same channel of a result or a reference, which has only those faults of the detector that are kept."""
+        return replace(self, stack=stack, corrections=tuple(each for each in self.corrections if each.is_undone))
+
+    def uncorrected(self) -> Channel:
+        return replace(self, corrections=())
+
+    def _decoded(self, index: Index, box: Box) -> Array:
         block = self.stack.values(self.key(index, box))
         block = block.transpose(self._to_syx()) if "S" in self.stack.axes else block.transpose(self._to_syx())[None]
         return self.encoding.decode(block)

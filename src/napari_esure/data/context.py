@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from napari_esure.data.channel import Box, Channel, Index, moved
+from napari_esure.data.channel import Channel, Index, moved
 from napari_esure.data.sampling import scattered
+from napari_esure.data.stack import Box
 from napari_esure.events import T
 
 OFFSETS = (-3, -2, -1, 1, 2, 3)  # of the planes that the network has inputs for

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from napari_esure.data.channel import Box, Channel, Index, moved
+from napari_esure.data.channel import Channel, Index, moved
+from napari_esure.data.stack import Box
 
 
 def boxes(shape: tuple[int, int], side: int) -> list[Box]:

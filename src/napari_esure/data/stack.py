@@ -15,6 +15,7 @@ from napari_esure.data.axes import axes_from_names, axes_problem
 from napari_esure.errors import InputError, cause
 
 Array: TypeAlias = NDArray[Any]
+Box: TypeAlias = tuple[slice, slice]  # of a plane
 Key: TypeAlias = tuple[int | slice, ...]
 
 

@@ -9,24 +9,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from scipy import ndimage
 from torch import Tensor
+from torch.nn import functional
 
-from napari_esure.data.channel import Box, Index
+from napari_esure.data.channel import Index
+from napari_esure.data.correction import undone
 from napari_esure.data.sampling import scattered
-from napari_esure.data.stack import Array, Stack
+from napari_esure.data.stack import Array, Box, Stack
 from napari_esure.events import Notice, Progress, Work
 from napari_esure.inference.predictor import Predictor
 from napari_esure.inference.tiles import padded, with_halo, within
+from napari_esure.networks.model import GRID, Model, Neighbours
+from napari_esure.noise.tensors import BatchNoise
 
 # The figures are empirical choices unless a source is given. Pixels that are assessed, bounded for speed; the fewest
 # that give a useful estimate; and the windows' side, if all of a channel is used and if not.
 SAMPLE_PIXELS, FEWEST_PIXELS, WHOLE_SIDE, SAMPLE_SIDE = 600_000, 1000, 512, 256
-EPSILON = 0.04  # the finite difference's step, in σ; the paper's 1.6e-4 for σ on 0 to 255
+PROBED_PIXELS, MOST_PROBES = 200_000, 8  # a smaller image is probed again, until it counts as that large
+LEAST_ERROR = 0.1  # in σ; about what the network leaves in an empty region
 # The prior of the error over the noise passed: its median, which is 1 for the best denoiser; the scatter of its
 # logarithm; and the power by which its upper tail falls.
 PASSED_RATIO, PASSED_SCATTER, TAIL_POWER = 1.1, 0.3, 3
@@ -34,7 +39,8 @@ PASSED_RATIO, PASSED_SCATTER, TAIL_POWER = 1.1, 0.3, 3
 # bottom says nothing useful. SURE at this multiple of the noise's variance shows a result that is worse than its input.
 CONFLICT, WIDEST_INTERVAL, WORSE_THAN_INPUT = -10, 3.0, 1.2
 # SURE's doubt is at least this share of it, and an error in σ acts on at least this share of the variance.
-LEAST_DOUBT, LEAST_SENSITIVITY = 1e-3, 0.3
+LEAST_DOUBT, LEAST_SENSITIVITY = 0.05, 0.3
+CORRECTION_RANGE = 0.5, 1, 2  # the interval of what corrections spoil, over its estimate
 # The map averages probes, which cost a pass each, and smooths by a Gaussian, which costs detail. Its halo is in pixels.
 MAP_PROBES, MAP_SIGMA, MAP_HALO = 6, 3, 32
 
@@ -78,39 +84,76 @@ def _posterior(sure: float, passed: float, doubt: float) -> Array | None:
     return np.asarray(np.interp([0.025, 0.5, 0.975], mass / mass[-1], errors))
 
 
-def most_likely_error(sure: float, passed: float, doubt: float) -> float:
+def model_doubt(uncertainty: float, variance: float, passed: float) -> float:
+    """The standard error of SURE that comes from this relative uncertainty of σ."""
+    return 2 * uncertainty * max(abs(variance - 2 * passed), LEAST_SENSITIVITY * variance)
+
+
+def most_likely_error(sure: float, passed: float, doubt: float) -> float | None:
     errors = _posterior(sure, passed, doubt)
-    return sure if errors is None else float(errors[1])
+    return None if errors is None else float(errors[1])
+
+
+def stein_terms(
+    model: Model,
+    y: Tensor,
+    noise: BatchNoise,
+    neighbours: Neighbours | None,
+    generator: torch.Generator,
+    restored: Tensor | None = None,
+    probes: int = 1,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For each pixel: SURE, the noise passed, the noise's variance, and the result of one pass.
+
+    Flips change the divergence too little to matter, so one orientation measures it, whatever gave `restored`.
+    """
+    plain, passed = model(y, noise, neighbours), torch.zeros_like(y)
+    restored = plain if restored is None else restored
+    for _ in range(probes):
+        step, weight = noise.probe(y, restored, generator)
+        passed += weight * (model(y + step, noise, neighbours) - plain) / probes
+    variance = noise.unbiased_variance(y, restored)
+    return (y - restored).square() - variance + 2 * passed, passed, variance, plain
 
 
 def _terms(
     predictor: Predictor, index: Index, box: Box, result: Stack | None = None, probes: int = 1
 ) -> tuple[Array, Array, Array, Array]:
-    """SURE, the noise passed, and the noise's variance, in standard units; and where they hold."""
+    """The first three of `stein_terms`, in standard units; and where they hold."""
     tile, neighbours = predictor.inputs(index, box)
-    y, noise, survey = tile.standard, predictor.noise, predictor.survey
-    assert noise is not None
+    y, noise, survey, (height, width) = tile.standard, predictor.noise_in(tile), predictor.survey, tile.holes.shape
+    valid = ~(tile.holes | tile.plane.filled)
     with torch.inference_mode():
-        # Flips change the divergence too little to matter, so one orientation measures it.
-        plain = restored = predictor.model(y, noise, neighbours)
-        if predictor.passes > 1 and result is None:
-            restored = predictor.run(y, neighbours)
-        elif predictor.passes > 1 and result is not None:
-            known = np.where(tile.holes, 0, replace(survey.channel, stack=result).read(index, box))
-            restored = torch.from_numpy(padded(survey.to_standard(known)))[None].to(y.device)
+        if result is None:
+            restored = noise.expected(predictor.run(y, noise, neighbours))
+        else:
+            known = np.where(
+                tile.holes,
+                survey.from_standard(tile.prepared[:, :height, :width]),
+                survey.channel.of(result).read(index, box),
+            )
+            restored = noise.expected(torch.from_numpy(padded(survey.to_standard(known)))[None].to(y.device))
         generator = torch.Generator(y.device).manual_seed(hash((*index, box[0].start, box[1].start)) % 2**31)
-        step, divergence = EPSILON * noise.spread(plain), torch.zeros_like(y)
-        for _ in range(probes):
-            probe = noise.draw(y, generator)
-            divergence += probe * (predictor.model(y + step * probe, noise, neighbours) - plain) / (step * probes)
-        passed = noise.stein_weight(y, restored) * divergence
-        variance = noise.unbiased_variance(y)
-        sure = (y - restored).square() - variance + 2 * passed
+        *terms, plain = stein_terms(predictor.model, y, noise, neighbours, generator, restored, probes)
+        terms = _finished(terms, y, plain, noise)
+    # Undoing the corrections stretches the error.
+    ones = np.ones(tile.plane.values.shape)
+    gains = undone(ones.copy(), box, survey.channel.corrections) - undone(0 * ones, box, survey.channel.corrections)
+    square = np.mean(gains**2, (1, 2), keepdims=True)
+    sure, passed, variance = (term[0, :, :height, :width].cpu().numpy() * square for term in terms)
+    return sure, passed, variance, valid
 
-    def cropped(term: Tensor) -> Array:
-        return np.asarray(term[0, :, : tile.holes.shape[0], : tile.holes.shape[1]].cpu().numpy(), float)
 
-    return cropped(sure), cropped(passed), cropped(variance), ~tile.holes
+def _finished(terms: Sequence[Tensor], y: Tensor, restored: Tensor, noise: BatchNoise) -> list[Tensor]:
+    """The terms after the family's last step, whose slope near a Rician floor has no limit."""
+    (sure, passed, variance), result = terms, noise.finished(y, restored)
+    if result is restored:
+        return [*terms]
+    nearby = functional.interpolate(functional.avg_pool2d(passed, GRID), scale_factor=GRID)
+    square = nearby.maximum(LEAST_ERROR**2 * variance)
+    below, above = ((noise.finished(y, restored + sign * square.sqrt()) - result).square() for sign in (-1, 1))
+    added = (below + above) / 2 - square
+    return [sure + added, passed + added, variance]
 
 
 def assess(
@@ -128,12 +171,13 @@ def assess(
     for number, predictor in enumerate(predictors):
         survey, allowance = predictor.survey, SAMPLE_PIXELS / len(predictors)
         sums, count = np.zeros(4), 0
+        probes = min(math.ceil(PROBED_PIXELS / pixels), MOST_PROBES)
         side = WHOLE_SIDE if survey.channel.pixels <= allowance else SAMPLE_SIDE
         for (index,), box in scattered(survey.channel, side):
             yield Progress("Estimating the error", (number + min(count / allowance, 1)) / len(predictors))
             if predictor.inputs(index, box)[0].holes.all():
                 continue
-            *terms, valid = _terms(predictor, index, box, result)
+            *terms, valid = _terms(predictor, index, box, result, probes)
             sure, passed, variance = ((term * survey.units**2)[:, valid] for term in terms)
             sums += [sure.mean(0).sum(), passed.mean(0).sum(), variance.mean(0).sum(), sure.var() * valid.sum()]
             count += int(valid.sum())
@@ -146,12 +190,13 @@ def assess(
             )
         noise, square_unit = survey.noise[0], float(np.mean(survey.units**2))
         chance = math.sqrt(scatter * np.square(noise.autocorrelation).sum() / max(count * len(survey.noise), 1))
-        model_doubt = 2 * noise.uncertainty * max(abs(variance - 2 * passed), LEAST_SENSITIVITY * variance)
-        shared = math.hypot(model_doubt, bias[1] * square_unit)
-        rows.append((survey.channel.pixels, sure + bias[0] * square_unit, passed, shared, chance, survey.peak))
-    sizes, sures, passeds, shareds, chances, peaks = np.array(rows).T
+        shared = math.hypot(model_doubt(noise.uncertainty, variance, passed), bias[1] * square_unit)
+        sure += bias[0] * square_unit
+        rows.append((survey.channel.pixels, sure, passed, shared, chance, survey.peak, survey.correction_error))
+    sizes, sures, passeds, shareds, chances, peaks, corrections = np.array(rows).T
     weight = sizes / sizes.sum()
     errors = _posterior(weight @ sures, weight @ passeds, math.hypot(weight @ shareds, *(weight * chances)))
+    errors = None if errors is None else errors + weight @ corrections * np.array(CORRECTION_RANGE)
     if errors is None or errors[2] > WIDEST_INTERVAL**2 * errors[0]:
         return None
     low, value, high = np.sqrt(errors).tolist()

@@ -24,7 +24,8 @@ class Outcome:
 
     @property
     def verdict(self) -> str:
-        return f"Estimated error: {self.error or 'no useful estimate exists for these data'}"
+        reasons = (f"none, since {survey.misfit}" for survey in self.restoration.surveys if survey.misfit)
+        return f"Estimated error: {self.error or next(reasons, 'no useful estimate exists for these data')}"
 
     def residual(self) -> Stack:
         return self.restoration.residual(self.result)

@@ -1,6 +1,7 @@
 """Restoring a channel tile by tile. The tiles overlap by all that the network sees, so they leave no seams."""
 
 import functools
+import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,11 +13,13 @@ import torch
 from torch import Tensor
 
 from napari_esure.analysis.survey import Survey
-from napari_esure.data.channel import Box, Index
+from napari_esure.data.channel import Index
+from napari_esure.data.correction import undone
 from napari_esure.data.lazy import LazyArray, one_at_a_time
-from napari_esure.data.stack import Array, Writable
+from napari_esure.data.stack import Array, Box, Writable
 from napari_esure.events import T
-from napari_esure.inference.tiles import Tile, boxes_for, with_halo, within
+from napari_esure.inference.light import conserved
+from napari_esure.inference.tiles import Tile, boxes_for, padded, with_halo, within
 from napari_esure.networks.devices import is_out_of_memory
 from napari_esure.networks.model import Model, Neighbours
 from napari_esure.noise.tensors import BatchNoise
@@ -39,6 +42,7 @@ class Predictor:
         # A GPU outruns one thread's reading and converting.
         self.threads = 1 if self.device.type == "cpu" else min(torch.get_num_threads(), MOST_THREADS)
         self.noise = BatchNoise.of([survey.noise]).to(self.device) if survey.is_noisy else None
+        self.outliers = 0  # in what has been restored
         self._read = functools.partial(Tile.read, self.survey, self.device)
         self._read_once = functools.lru_cache(survey.context.reach)(self._read)
 
@@ -70,7 +74,7 @@ class Predictor:
         """Store every part, and yield how many pixels are done."""
         while True:
             with self._smaller_tiles_if_out_of_memory():
-                done = 0
+                done = self.outliers = 0
                 with closing(self._copy(target) if self.noise is None else self._overlapped(target)) as boxes:
                     for rows, columns in boxes:
                         yield (done := done + (rows.stop - rows.start) * (columns.stop - columns.start))
@@ -81,9 +85,18 @@ class Predictor:
         return tile, tile.neighbours(others)
 
     @torch.inference_mode()
-    def run(self, y: Tensor, neighbours: Neighbours | None) -> Tensor:
-        mean: Tensor = self.model(y, self.noise, neighbours, *ORIENTATION_ORDER[: self.passes])
-        return mean if self.noise is None else self.noise.finished(y, mean)
+    def run(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None) -> Tensor:
+        mean: Tensor = self.model(y, noise, neighbours, *ORIENTATION_ORDER[: self.passes])
+        if self.survey.noise[0].is_additive:
+            period = max((each.period for each in self.survey.channel.corrections), key=math.prod, default=(1, 1))
+            mean = conserved(y, mean, noise, period)
+        return noise.finished(y, mean)
+
+    def noise_in(self, tile: Tile) -> BatchNoise:
+        assert self.noise is not None
+        if self.survey.noise_map is None:
+            return self.noise
+        return self.noise.mapped(torch.from_numpy(padded(self.survey.noise_map.at(tile.box)))[None].to(self.device))
 
     def _tiles(self, read: Callable[..., T], index: Index, box: Box) -> tuple[T, list[T | None]]:
         ends = box[0].start, box[0].stop, box[1].start, box[1].stop
@@ -133,19 +146,22 @@ class Predictor:
     def _output(self, tile: Tile, neighbours: Neighbours | None, box: Box) -> Array:
         """In standard units."""
         box = within(box, tile.box)
+        self.outliers += int(tile.plane.filled[box].sum())
         if tile.holes[box].all():
             return tile.prepared[:, *box]
-        return self.run(tile.standard, neighbours)[0, :, *box].cpu().numpy()
+        return self.run(tile.standard, self.noise_in(tile), neighbours)[0, :, *box].cpu().numpy()
 
     def _in_units(self, output: Array, tile: Tile, box: Box) -> Array:
         if not np.isfinite(output).all():
             raise FloatingPointError(f"{self.survey.title} has values too far beyond its noise to be restored.")
-        restored, box = self.survey.from_standard(output), within(box, tile.box)
+        restored, part, plane = self.survey.from_standard(output), within(box, tile.box), tile.plane
         if self.survey.channel.precise:  # float32 holds the change, if not the values
-            seen = tile.prepared[:, *box]
+            seen = tile.prepared[:, *part]
             change = np.where(np.abs(seen) < FINEST_RESOLVED, output - seen, 0)
-            restored = tile.raw[:, *box] + change * self.survey.units
-        np.copyto(restored, tile.raw[:, *box], where=tile.holes[box])
+            restored = plane.values[:, *part] + change * self.survey.units
+        restored = undone(restored, box, self.survey.channel.corrections)
+        kept = plane.holes[part] | (plane.filled[part] & self.survey.keeps_outliers)
+        np.copyto(restored, plane.recorded[:, *part], where=kept)
         return restored
 
     def _as_stored(self, restored: Array, index: Index, box: Box) -> Array:

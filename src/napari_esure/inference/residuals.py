@@ -45,7 +45,9 @@ def true_rmse(surveys: Sequence[Survey], result: Stack, reference: Stack) -> flo
     total, count = 0.0, 0
     for survey in surveys:
         for (index,), box in islice(scattered(survey.channel, RMSE_SIDE), RMSE_WINDOWS):
-            restored, clean = (read_result(survey.channel, stack, index, box) for stack in (result, reference))
+            restored, clean = (
+                read_result(survey.channel.uncorrected(), stack, index, box) for stack in (result, reference)
+            )
             stored = [survey.channel.encoding.encode(plane) for plane in (restored, clean)]
             total += np.nansum(np.abs(stored[0] - stored[1]) ** 2)
             count += int(np.isfinite(restored - clean).sum())
@@ -59,6 +61,7 @@ def check_residual(survey: Survey, result: Stack) -> ResidualCheck | None:
     for (index,), box in islice(scattered(survey.channel, CHECK_SIDE), CHECK_WINDOWS):
         noisy, restored = survey.channel.read(index, box), read_result(survey.channel, result, index, box)[0]
         variance = model.variance(ndimage.uniform_filter(np.nan_to_num(restored), 3) if model.is_additive else restored)
+        variance *= 1 if survey.noise_map is None else survey.noise_map.at(box)[0] ** 2
         variance = variance + model.row_sigma**2 + model.column_sigma**2 + model.gain**2 / PHOTON_DIVISOR + 1e-300
         scaled.append(np.where(blank(noisy), np.nan, (noisy[0] - restored) / np.sqrt(variance)))
     cut = blocks.cut([scaled], blocks.SIDE)[0]

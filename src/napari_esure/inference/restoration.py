@@ -1,10 +1,8 @@
 """A model at work on one stack."""
 
 import functools
-import itertools
 import json
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -15,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from napari_esure.analysis.survey import Survey
-from napari_esure.data.channel import Box, Channel, Index, alpha_of
-from napari_esure.data.lazy import LazyArray, enclosing
-from napari_esure.data.stack import Array, Key, Stack, Writable
+from napari_esure.data.channel import Channel, Index, alpha_of
+from napari_esure.data.lazy import LazyArray
+from napari_esure.data.planes import by_plane
+from napari_esure.data.stack import Array, Box, Stack, Writable
 from napari_esure.errors import InputError
-from napari_esure.events import Progress, Work, relayed
+from napari_esure.events import Notice, Progress, Work, relayed
 from napari_esure.inference import error
 from napari_esure.inference.error import ErrorEstimate
 from napari_esure.inference.predictor import Predictor
@@ -74,10 +73,16 @@ class Restoration:
         total, done = sum(survey.channel.pixels for survey in self.surveys), 0
         for survey in self.surveys:
             yield Progress("Restoring", done / total)
-            with closing(Predictor(self.model, survey, self.passes).write(target)) as written:
+            predictor = Predictor(self.model, survey, self.passes)
+            with closing(predictor.write(target)) as written:
                 for pixels in written:
                     yield Progress("Restoring", (done + pixels) / total)
             done += survey.channel.pixels
+            if count := predictor.outliers:
+                fate = (
+                    "kept" if survey.keeps_outliers else "filled from their surroundings (--keep-outliers leaves them)"
+                )
+                yield Notice(f"{survey.title}: {count} hot, dead or struck pixel{'s' * (count > 1)}, {fate}.")
         for alpha in alpha_of(self.stack):
             alpha.copy_to(target)
 
@@ -86,6 +91,7 @@ class Restoration:
 
     def result(self) -> Stack:
         about, noise = self.description, [str(model) for survey in self.surveys for model in survey.noise]
+        noise += [finding for survey in self.surveys for finding in survey.findings]
         facts = {"method": about.method, "steps": about.steps, "device": about.device, "passes": self.passes}
         result = self._lazy(Predictor.stored, self.dtype, self.write)
         return with_record(result, self.job, about.settings, noise=noise, **facts)
@@ -104,7 +110,7 @@ class Restoration:
         """The input less its result; for despeckled data, divided by it."""
 
         def compute(predictor: Predictor, index: Index, box: Box) -> Array:
-            channel = predictor.survey.channel
+            channel = predictor.survey.channel.uncorrected()
             noisy, restored = channel.read(index, box), read_result(channel, result, index, box)
             return channel.as_stored(channel.encoding.residual(noisy, restored))
 
@@ -116,32 +122,13 @@ class Restoration:
         dtype: np.dtype[Any],
         write: Callable[[Writable], Work[None]] | None = None,
     ) -> Stack:
-        stack, by_channel = self.stack, defaultdict[int, list[int]](list)
-        for number, survey in enumerate(self.surveys):
-            by_channel[survey.channel.number].append(number)
+        stack, channels = self.stack, [survey.channel for survey in self.surveys]
 
         @functools.lru_cache(3)  # for red, green and blue; each keeps the planes that it read last
         def predictor(number: int) -> Predictor:
             return Predictor(self.model, self.surveys[number], self.passes)
 
-        @own_modes()
-        def read(key: Key) -> Array:
-            spans, cut = enclosing(stack.shape, key, [4 * (axis == "S") for axis in stack.axes])  # with every sample
-            block = np.zeros([span.stop - span.start for span in spans], dtype)
-            if stack.size("S") in (2, 4):
-                block[...] = stack.read(tuple(spans))  # for its alpha
-            span = dict(zip(stack.axes, spans, strict=True))
-            grid = [range(s.start, s.stop) for axis, s in zip(stack.axes, spans, strict=True) if axis in "TZQ"]
-            for place, channel_number in enumerate(range(stack.size("C"))[span.get("C", slice(None))]):
-                for number in by_channel[channel_number]:
-                    channel = self.surveys[number].channel
-                    local = replace(channel, number=place, part=None)
-                    common = ([at for at in a if at in b] for a, b in zip(grid, channel.spans, strict=True))
-                    for plane in itertools.product(*common):
-                        index, within = (tuple(map(range.index, ranges, plane)) for ranges in (channel.spans, grid))
-                        computed = compute(predictor(number), index, (span["Y"], span["X"]))
-                        block[local.key(within, (slice(None),) * 2)] = computed
-            return cut(block)
+        read = own_modes()(by_plane(channels, lambda number, index, box: compute(predictor(number), index, box), dtype))
 
         def fill(target: Writable) -> Work[None]:
             for number, survey in enumerate(self.surveys):
@@ -169,4 +156,4 @@ def with_record(result: Stack, job: str, settings: Checked, **facts: Any) -> Sta
 
 def read_result(channel: Channel, result: Stack, index: Index, box: Box) -> Array:
     """A part of a result, in the terms in which `channel` reads the input."""
-    return replace(channel, stack=result).read(index, box)
+    return channel.of(result).read(index, box)

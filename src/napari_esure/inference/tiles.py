@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from napari_esure.analysis.survey import Survey
-from napari_esure.data.channel import Box, Index
-from napari_esure.data.stack import Array
-from napari_esure.data.validity import blank, filled
+from napari_esure.data.channel import Index
+from napari_esure.data.correction import Corrected
+from napari_esure.data.stack import Array, Box
+from napari_esure.data.validity import filled
 from napari_esure.networks.model import GRID, Neighbours
 
 HALO = 96  # all that the network sees around a pixel
@@ -49,8 +50,7 @@ class Tile:
     """What was read, and the same filled, padded and in standard units."""
 
     box: Box
-    raw: Array
-    holes: Array
+    plane: Corrected
     prepared: Array
     device: torch.device
 
@@ -58,9 +58,12 @@ class Tile:
     def read(cls, survey: Survey, device: torch.device, index: Index, *ends: int) -> Tile:
         """The box comes as four numbers, so that calls can be cached. Any thread may call this."""
         box = slice(*ends[:2]), slice(*ends[2:])
-        raw = survey.channel.read(index, box)
-        holes = blank(raw)
-        return cls(box, raw, holes, padded(survey.to_standard(filled(raw, holes))), device)
+        plane = survey.channel.inspect(index, box)
+        return cls(box, plane, padded(survey.to_standard(filled(plane.values, plane.holes))), device)
+
+    @property
+    def holes(self) -> Array:
+        return self.plane.holes
 
     @functools.cached_property
     def standard(self) -> Tensor:

@@ -62,16 +62,6 @@ def as_companion(image: Any, like: Stack, role: str) -> Stack | None:
     return stack.with_axes(like.axes)
 
 
-def noise_recording(stack: Stack, image: Any, region: Region | None = None) -> Stack | None:
-    """Noise alone: another image, or a region of it or of the stack."""
-    if image is None and region is None:
-        return None
-    source = stack if image is None else as_stack(image)
-    if source.guessed and len(source.shape) == len(stack.shape):
-        source = source.with_axes(stack.axes)
-    return source if region is None else cropped(source, *region)
-
-
 def has_region(stack: Stack, region: Region) -> bool:
     top, bottom, left, right = region
     return 0 <= top < bottom <= stack.size("Y") and 0 <= left < right <= stack.size("X")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -25,10 +25,6 @@ class Batch:
     share: Tensor
     unit: Tensor
     neighbours: Neighbours | None
-
-    def alone(self) -> Batch:
-        """Without any second exposure."""
-        return replace(self, target=self.y, share=torch.ones_like(self.share))
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ class Pairing:
             response = divergence.finite_difference(h, y, batch.noise.draw(y, random.device), step)
         restored = response.outputs.mean(0).detach()
         covariance = batch.share * batch.noise.stein_weight(batch.y, restored)
-        variance = batch.share * batch.noise.unbiased_variance(batch.y)
+        variance = batch.share * batch.noise.unbiased_variance(batch.y, restored)
         return Losses(risk(response, batch.target, variance, covariance), covariance * response.divergence, restored)
 
 

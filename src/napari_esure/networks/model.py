@@ -43,6 +43,7 @@ class Model(nn.Module):
         super().__init__()
         self.network, self.components = network, components
         self.low_precision = False
+        self.follows_phase = components == Complex.components  # not for speckle, whose local mean is full of vortices
         with torch.random.fork_rng(devices=[]):  # layers draw their weights from the global generator
             torch.default_generator.manual_seed(seed)
             if network == "unet":
@@ -57,7 +58,7 @@ class Model(nn.Module):
         """With several orientations, the mean over them."""
         if neighbours is not None:
             neighbours = neighbours._replace(planes=_where_alike(neighbours.planes, y, noise))
-        if self.components != Complex.components:
+        if not self.follows_phase:
             return self.restore(y, noise, neighbours, *orientations)
         # Taking out the local phase leaves an almost real image, and makes a global phase irrelevant.
         phase = _local_phase(y)
@@ -68,7 +69,9 @@ class Model(nn.Module):
 
     def restore(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None, *orientations: int) -> Tensor:
         u = noise.stabilise(y)
-        image = torch.cat([(u - _local_mean(u)) * INPUT_SCALE, noise.skewness(y)], 1)
+        # A map of σ is taken out of the mean, or it would print itself on any scene that is far from the origin.
+        mean = _local_mean(u) if noise.scale is None else _local_mean(u * noise.scale) / noise.scale
+        image = torch.cat([(u - mean) * INPUT_SCALE, noise.skewness(y)], 1)
         differences = None
         if neighbours is not None:
             # An absent neighbour and a duplicated one are both zero: neither tells anything.

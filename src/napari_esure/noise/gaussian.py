@@ -27,7 +27,7 @@ class Gaussian(NoiseModel):
         return self.sigma**2 + 0.0 * np.asarray(brightness)
 
     def standard_parameters(self) -> dict[str, ArrayLike]:
-        return {"intercept": 1.0, "gain": 0.0, "skew": 0.0, "read_variance": 0.0}
+        return {"intercept": 1.0, "gain": 0.0, "skew": 0.0, "read_variance": 0.0, "darkest": 1.0, "counted": 0.0}
 
     def headline(self) -> str:
         return f"Gaussian noise (σ = {number(self.sigma)})"

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from napari_esure.noise.tensors import BatchNoise
     from napari_esure.settings import NoiseSettings
 
-KERNEL_RADIUS = 5  # pixels; one more than the longest lag that is measured
+LONGEST_LAG = 8  # pixels; the correlation of real widefield cameras was seen to last for 7
+KERNEL_RADIUS = LONGEST_LAG + 1
+DARKEST_SPREAD = 0.1  # of σ; an empirical bound, for a model that is extended past the brightness it was fitted at
+PROFILE_SIZE = 32  # of the grid on which a spectrum is shown; it resolves the longest lag
 Lags: TypeAlias = tuple[tuple[float, ...], ...]
 WHITE: Lags = ((1.0,),)  # each pixel correlates with itself alone
 
@@ -52,6 +55,8 @@ class NoiseModel(_Absent):
         The wavelet MAD estimate, which presumes white Gaussian noise.
     uncertainty : float
         Relative standard uncertainty of sigma.
+    rival_sigma : float
+        What sigma would be if a fine grain that was taken for the specimen is correlated noise; 0 if there is none.
     points : tuple of pairs
         The measured (brightness, variance) that the model was fitted to.
     """
@@ -70,6 +75,7 @@ class NoiseModel(_Absent):
     column_sigma: float = 0.0
     sigma_mad: float = 0.0
     uncertainty: float = 0.0
+    rival_sigma: float = 0.0
     points: tuple[tuple[float, ...], ...] = field(default=(), repr=False)
 
     # A family defines these.
@@ -133,6 +139,10 @@ class NoiseModel(_Absent):
     def skewness(self, brightness: Array) -> Array:
         return np.zeros(brightness.shape)
 
+    def spread(self, brightness: Array) -> Array:
+        """A standard deviation that stays positive in the dark."""
+        return np.sqrt(np.maximum(self.variance(brightness), (DARKEST_SPREAD * self.sigma) ** 2))
+
     @property
     def origin(self) -> float:
         """Standard units are (value - origin) / unit."""
@@ -146,7 +156,8 @@ class NoiseModel(_Absent):
 
     @property
     def intercept(self) -> float:
-        return self.sigma**2 - self.gain * self.level
+        intercept = self.sigma**2 - self.gain * self.level
+        return intercept * (abs(intercept) > 1e-12 * self.sigma**2)  # counts have none, whatever rounding leaves
 
     @property
     def correlation(self) -> dict[str, float]:
@@ -163,6 +174,11 @@ class NoiseModel(_Absent):
         waves = np.exp(-2j * np.pi * np.outer(np.fft.fftfreq(size), np.arange(len(lags)) - len(lags) // 2))
         power = np.maximum((waves @ lags @ waves.T).real, 0)
         return np.asarray(power / power.mean())
+
+    def profiles(self) -> dict[str, Array]:
+        """The spectrum along each axis, at frequencies in cycles a pixel. White noise has 1 throughout."""
+        power, half = self.spectrum(PROFILE_SIZE), slice(PROFILE_SIZE // 2 + 1)
+        return {"frequency": np.fft.rfftfreq(PROFILE_SIZE), "Y": power.mean(1)[half], "X": power.mean(0)[half]}
 
     def kernel(self) -> Array:
         """The filter of unit norm that gives white noise this correlation."""

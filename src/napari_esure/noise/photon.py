@@ -13,16 +13,22 @@ from napari_esure.data.encodings import Encoding
 from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
 from napari_esure.noise.estimation.variance import Curve, fit_line, third_moment
-from napari_esure.noise.model import NoiseModel, number
+from napari_esure.noise.model import WHITE, NoiseModel, number
 from napari_esure.noise.tensors import BatchNoise
 from napari_esure.settings import NoiseSettings
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 ANSCOMBE = 3 / 8  # photons; the shift that best evens out their variance (Anscombe, Biometrika 1948)
 LEAST_RISE = 0.25  # of the variance, over the image's range; with less, a constant serves as well
 FIT_MARGIN = 12  # of misfit, by which a line must beat a constant: 3.5 standard errors, squared
+COUNTED_SLACK = 0.35  # how far the fitted gain of counted photons was seen to stray, with a margin
+# Counts are probed by taking a photon from this share of the pixels: more would dim the scene, and fewer be noisier.
+# With a smaller gain, in σ, there are so many photons that the slope serves.
+THINNED_SHARE, FEWEST_GAIN = 0.1, 0.2
+COUNTED_UNCERTAINTY = 0.004  # of σ; allows for a counter's dead time
 DIMMEST_WEIGHED = 0.3  # in σ, so that a dark pixel counts at most about three times in the loss
 
 
@@ -32,23 +38,25 @@ class PhotonBatch(BatchNoise):
     gain: Tensor
     skew: Tensor
     read_variance: Tensor
+    darkest: Tensor  # the variance of the darkest region
+    counted: Tensor  # 1 if the photons were counted, and else 0
 
     def variance(self, x: Tensor) -> Tensor:
         return (self.intercept + self.gain * x).clamp(min=0)
 
     def times(self, factor: Tensor | float) -> Self:
-        return replace(self, intercept=self.intercept * factor, gain=self.gain * factor)
+        names = "intercept", "gain", "skew", "read_variance", "darkest"
+        return replace(self, **{name: getattr(self, name) * factor for name in names})
 
     def stabilise(self, y: Tensor) -> Tensor:
         """The generalised Anscombe transform, in a form that holds at gain 0; linear where the variance would be 0."""
         above = y.maximum(-self.intercept / self.gain.clamp(min=1e-12))
-        spread = self.spread(above)
-        return 2 * above / (spread + self._spread_at_zero()) + (y - above) / spread
+        return 2 * above / (self.spread(above) + self._spread_at_zero()) + (y - above) / self._spread_below()
 
     def unstabilise(self, u: Tensor) -> Tensor:
         at_zero, least = self._spread_at_zero(), ANSCOMBE**0.5 * self.gain
         above = u.maximum(2 * (least - at_zero) / self.gain.clamp(min=1e-12))
-        return above * (at_zero + self.gain * above / 4) + (u - above) * least
+        return above * (at_zero + self.gain * above / 4) + (u - above) * self._spread_below()
 
     def skewness(self, y: Tensor) -> Tensor:
         """1 / √photons."""
@@ -61,7 +69,7 @@ class PhotonBatch(BatchNoise):
         more = super().with_added(share)
         return replace(more, intercept=more.intercept + share**2 * ANSCOMBE * self.gain.square())
 
-    def unbiased_variance(self, y: Tensor) -> Tensor:
+    def unbiased_variance(self, y: Tensor, x: Tensor) -> Tensor:
         return self.intercept * (1 + self.stripe_share) + self.gain * y
 
     def stein_weight(self, y: Tensor, x: Tensor) -> Tensor:
@@ -69,9 +77,22 @@ class PhotonBatch(BatchNoise):
         photon_share = (1 - self.read_variance / (variance + 1e-6)).clamp(min=0)
         return variance + self.skew * photon_share * (y - x)
 
+    def probe(self, y: Tensor, x: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Counts have no slope, but ``E[(y - x) h(y)] = E[y (h(y) - h(y - 1))]`` (Hudson, Ann. Statist. 1978)."""
+        step, weight = super().probe(y, x, generator)
+        photons = self.variance(y) / self.gain.square().clamp(min=1e-12)
+        taken = y.new_empty(y.shape).bernoulli_(THINNED_SHARE, generator=generator)
+        exact = photons * self.gain * (THINNED_SHARE - taken) / (THINNED_SHARE * (1 - THINNED_SHARE))
+        is_counted = (self.counted > 0) & (self.gain > FEWEST_GAIN)
+        return step.where(~is_counted, -self.gain * taken * (photons > 0.5)), weight.where(~is_counted, exact)
+
     def loss_weight(self, x: Tensor) -> Tensor:
         """Halfway between equal weights, which favour bright regions, and the inverse variance."""
         return 1 / self.spread(x).clamp(min=DIMMEST_WEIGHED)
+
+    def _spread_below(self) -> Tensor:
+        """Only the tail of the read noise gets below the line's zero, and a steeper slope would make specks of it."""
+        return self.darkest.maximum(ANSCOMBE * self.gain.square()).sqrt().clamp(min=1e-12)
 
     def _spread_at_zero(self) -> Tensor:
         return (self.intercept + ANSCOMBE * self.gain.square()).sqrt()
@@ -88,6 +109,8 @@ class Photon(NoiseModel):
 
     @classmethod
     def fit(cls, curve: Curve, level: float, gain: float | None) -> Self:
+        if photon := _counted(curve, gain):
+            return cls(level, (photon * level) ** 0.5, gain=photon, skew=photon / 2)
         slope, intercept = fit_line(curve, sloped=True, gain=gain)
         if slope * level + intercept <= 0:
             slope, intercept = fit_line(curve, sloped=False)
@@ -98,7 +121,12 @@ class Photon(NoiseModel):
 
     def standard_parameters(self) -> dict[str, ArrayLike]:
         gain, skew, read = (figure / self.sigma for figure in (self.gain, self.skew, self.read_noise))
-        return {"intercept": 1.0, "gain": gain, "skew": skew, "read_variance": read**2}
+        line = {"intercept": 1.0, "gain": gain, "skew": skew, "read_variance": read**2}
+        return line | {"darkest": self._darkest / self.sigma**2, "counted": self.is_counted}
+
+    @property
+    def is_counted(self) -> bool:
+        return bool(np.all(self.intercept == 0) and self.skew == self.gain / 2 and self.autocorrelation == WHITE)
 
     def headline(self) -> str:
         line = f"{number(self.gain)} × brightness {'−' if self.intercept < 0 else '+'} {number(abs(self.intercept))}"
@@ -106,6 +134,8 @@ class Photon(NoiseModel):
 
     @classmethod
     def explains(cls, curve: Curve, gain: float | None) -> bool:
+        if _counted(curve, gain):
+            return True
         (_, constant), (slope, intercept) = fit_line(curve, sloped=False), fit_line(curve, sloped=True, gain=gain)
         line = slope * curve.brightness + intercept
         return bool(np.ptp(line) > LEAST_RISE * constant and curve.misfit(line) + FIT_MARGIN < curve.misfit(constant))
@@ -121,6 +151,8 @@ class Photon(NoiseModel):
 
         The skew is kept between that of counted photons and that of gamma noise, which detectors span.
         """
+        if self.is_counted:
+            return replace(self, uncertainty=COUNTED_UNCERTAINTY)
         gain, variances = self.gain / self.sigma, self.variance(flat_blocks.mean((1, 2))) / self.sigma**2
         moments = third_moment(flat_blocks / self.sigma)
         weight = (variances + gain**2 + 0.1) ** -3  # a third moment's variance goes as the variance cubed
@@ -141,6 +173,21 @@ class Photon(NoiseModel):
         figures: dict[str, Any] = {"skew": settings.skew, "read_noise": settings.read_noise}
         return replace(model, **{name: value for name, value in figures.items() if value is not None})
 
+    def spread(self, brightness: Array) -> Array:
+        return np.sqrt(np.maximum(self.variance(brightness), self._darkest) + ANSCOMBE * self.gain**2)
+
+    @property
+    def _darkest(self) -> float:
+        """The variance of the darkest region that was measured."""
+        return float(self.variance(self.points[0][0])) if self.points else 0.0
+
     def skewness(self, brightness: Array) -> Array:
         least = self.gain**2 / 100 + 1e-300  # a hundredth of a photon
         return np.asarray(self.gain / np.sqrt(self.variance(brightness) + least))
+
+
+def _counted(curve: Curve, gain: float | None) -> float | None:
+    """The value of a photon, if they were counted. Their line is then exact, where a fitted one reads low."""
+    if curve.photon is None or gain not in (None, curve.photon):
+        return None
+    return curve.photon if abs(fit_line(curve, sloped=True)[0] / curve.photon - 1) < COUNTED_SLACK else None

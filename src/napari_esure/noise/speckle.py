@@ -99,8 +99,9 @@ class Speckle(NoiseModel):
         brightness, looks = curve.brightness, fit_looks(curve)
         if curve.negative >= MOST_NEGATIVE or brightness.max() <= 2 * brightness.min() or looks >= MOST_LOOKS:
             return False
-        line = np.polyval(fit_line(curve, sloped=True, gain=gain), brightness)
-        return curve.misfit(brightness**2 / looks) + FIT_MARGIN < curve.misfit(line)
+        # Bright detail can bend a line into a parabola, but only speckle keeps to it where the image is dim.
+        overall, dim = _lead(curve, looks, gain), _lead(curve.dimmer_half(), looks, gain)
+        return overall > FIT_MARGIN and dim > -overall / 2 - FIT_MARGIN and not _is_counted(curve)
 
     @classmethod
     def is_evident(cls, windows: Sequence[Array]) -> bool:
@@ -153,6 +154,19 @@ class Speckle(NoiseModel):
     @property
     def unit(self) -> float:
         return self.level
+
+
+def _lead(curve: Curve, looks: float, gain: float | None) -> float:
+    """How much better than a line the parabola fits."""
+    line = np.polyval(fit_line(curve, sloped=True, gain=gain), curve.brightness)
+    return curve.misfit(line) - curve.misfit(curve.brightness**2 / looks)
+
+
+def _is_counted(curve: Curve) -> bool:
+    dim = curve.dimmer_half()
+    return dim.photon is not None and dim.misfit(dim.photon * dim.brightness) < dim.misfit(
+        dim.brightness**2 / fit_looks(dim)
+    )
 
 
 @functools.lru_cache

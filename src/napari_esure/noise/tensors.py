@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+EPSILON = 0.04  # the step of a finite difference, in σ; the eSURE paper has 1.6e-4 for σ on 0 to 255
 CONDITIONS = 6  # that the network is told: correlation at lags 1 and 2, and stripes, each along Y and X
 
 
@@ -30,6 +31,7 @@ class BatchNoise:
     kernel: Tensor  # patch, 1, y, x
     conditioning: Tensor  # patch, CONDITIONS
     white: bool
+    scale: Tensor | None  # the map of σ that the parameters include, if there is one
 
     @staticmethod
     def of(patches: Sequence[Sequence[NoiseModel]]) -> BatchNoise:
@@ -43,7 +45,7 @@ class BatchNoise:
         maps = {name: np.broadcast_arrays(*(np.atleast_2d(own[name]) for own in each)) for name in each[0]}
         parameters = {name: tensor(values).unflatten(0, (len(patches), -1)) for name, values in maps.items()}
         kernel, conditioning = tensor([m.kernel() for m in firsts]), tensor([_conditioning(m) for m in firsts])
-        return firsts[0].batch(kernel[:, None], conditioning, not conditioning.any(), **parameters)
+        return firsts[0].batch(kernel[:, None], conditioning, not conditioning.any(), None, **parameters)
 
     # A family defines these.
 
@@ -75,13 +77,18 @@ class BatchNoise:
         """The noise after `share` times `spread` has been added to it."""
         return self.times(1 + share**2)
 
-    def unbiased_variance(self, y: Tensor) -> Tensor:
-        """Stripes included, and not biased by y's own noise."""
-        return self.variance(y) * (1 + self.stripe_share)
+    def unbiased_variance(self, y: Tensor, x: Tensor) -> Tensor:
+        """Stripes included, given a guess of x."""
+        return self.variance(x) * (1 + self.stripe_share)
 
     def stein_weight(self, y: Tensor, x: Tensor) -> Tensor:
         """The τ of ``E[(y - x) g(y)] = E[τ g'(y)]``, given a guess of x."""
         return self.variance(x)
+
+    def probe(self, y: Tensor, x: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """A step and a weight, so that ``weight * (h(y + step) - h(y))`` has the mean of ``(y - x) h(y)``."""
+        direction, size = self.draw(y, generator), EPSILON * self.spread(x)
+        return size * direction, self.stein_weight(y, x) * direction / size
 
     def loss_weight(self, x: Tensor) -> Tensor | float:
         return 1.0
@@ -90,16 +97,25 @@ class BatchNoise:
         """The result, from the network's."""
         return restored
 
+    def expected(self, result: Tensor) -> Tensor:
+        """The mean of y, if this result is true."""
+        return result
+
     # The rest is the same for all.
 
+    def mapped(self, scale: Tensor) -> Self:
+        """With σ multiplied by a map."""
+        return replace(self.times(scale.square()), scale=scale)
+
     def select(self, rows: Tensor) -> Self:
-        return self._mapped(lambda part: part[rows])
+        return self._changed(lambda part: part[rows])
 
     def to(self, device: torch.device) -> Self:
-        return self._mapped(lambda part: part.to(device))
+        return self._changed(lambda part: part.to(device))
 
-    def _mapped(self, change: Callable[[Tensor], Any]) -> Self:
-        return replace(self, **{f.name: change(getattr(self, f.name)) for f in fields(self) if f.name != "white"})
+    def _changed(self, change: Callable[[Tensor], Any]) -> Self:
+        parts = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "white"}
+        return replace(self, **{name: change(part) for name, part in parts.items() if part is not None})
 
     @property
     def transposed_conditioning(self) -> Tensor:

@@ -34,7 +34,7 @@ class ApplyWidget(Dock):
         self.model.setToolTip("A model file from Train or from the command line.")
         self.with_selected = QCheckBox("Also the other selected layers")
         self.with_selected.setToolTip("Restore each of them with the same model.")
-        self.advanced = SettingsForm(Settings, ["device"])
+        self.advanced = SettingsForm(Settings, ["keep_outliers", "ignore", "device"])
         self.apply_button = self.starter("Apply", "Restore the layer, and show the result beside it.", self.apply)
         self.folder_button = self.starter(
             "To a folder…", "Restore every image in a folder, into another.", self._ask_for_folders
@@ -57,11 +57,17 @@ class ApplyWidget(Dock):
     def apply_to_folder(self, source: Path, output: Path) -> None:
         self.launch(lambda: _on_folder(*self._choices(), source, output))
 
-    def _choices(self) -> tuple[Path | Denoiser, str, str | None]:
+    def _choices(self) -> tuple[Path | Denoiser, str, str | None, NoiseSettings]:
         if not (path := self.model.text().strip()) and not work.just_trained:
             raise InputError("There is no model yet. Train one, or choose a model file.")
-        device = self.advanced.values().get("device", "auto")
-        return Path(path).expanduser() if path else work.just_trained[0], device, self.given_axes
+        values = self.advanced.values()
+        device = values.pop("device", "auto")
+        return (
+            Path(path).expanduser() if path else work.just_trained[0],
+            device,
+            self.given_axes,
+            NoiseSettings(**values),
+        )
 
     def _browse(self) -> None:
         if path := ask_to_open(self, "Choose a model", "Models (*.safetensors)"):
@@ -83,21 +89,25 @@ def _loaded(model: Path | Denoiser, device: str) -> Denoiser:
     return replace(model, model=copy.deepcopy(model.model).to(choose_device(device)))
 
 
-def _on_layers(model: Path | Denoiser, device: str, axes: str | None, sources: Sequence[Snapshot]) -> Job:
+def _on_layers(
+    model: Path | Denoiser, device: str, axes: str | None, noise: NoiseSettings, sources: Sequence[Snapshot]
+) -> Job:
     denoiser = _loaded(model, device)
     for source in reversed(sources):  # the first is shown last
-        settings = NoiseSettings(by_channel=source.state["metadata"].get(EDITS))
+        settings = replace(noise, by_channel=source.state["metadata"].get(EDITS))
         restoration = yield from denoiser.prepare(source.stack(axes), settings)
         outcome = yield from work.restoring(restoration, source)
         yield Notice(f"{source.name}: {restoration.job}. {outcome.verdict}.")
 
 
-def _on_folder(model: Path | Denoiser, device: str, axes: str | None, source: Path, output: Path) -> Job:
+def _on_folder(
+    model: Path | Denoiser, device: str, axes: str | None, noise: NoiseSettings, source: Path, output: Path
+) -> Job:
     from napari_esure.workflows.applying import Applying
     from napari_esure.workflows.folder import Folder
 
     reading, denoiser = Reading(axes), _loaded(model, device)
-    folder = Folder(output, reading, Applying(), Guard(denoiser.inputs))
+    folder = Folder(output, reading, Applying(noise), Guard(denoiser.inputs))
     yield from folder.listing(reading.expand([source]))
     yield from folder.restore(denoiser)
     yield Notice(f"{len(folder.outputs)} results are in {output}.")

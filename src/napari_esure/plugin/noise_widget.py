@@ -1,6 +1,7 @@
 """The Noise widget: what noise a layer has, and the values that Train is to use."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -16,10 +17,10 @@ from napari_esure.data.stack import Array, Key, Stack
 from napari_esure.errors import InputError
 from napari_esure.io.inputs import cropped
 from napari_esure.noise.model import NoiseModel
-from napari_esure.plugin.controls import LayerChoice, Plot, form, parse_number, row, text_label
+from napari_esure.plugin.controls import LayerChoice, Plot, button, form, parse_number, row, text_label
 from napari_esure.plugin.dock import Dock
 from napari_esure.plugin.layers import Snapshot
-from napari_esure.plugin.work import Job
+from napari_esure.plugin.work import Job, showing
 from napari_esure.settings import Family, NoiseSettings
 
 EDITS = "napari_esure_noise"  # in a layer's metadata, as NoiseSettings.by_channel
@@ -59,9 +60,15 @@ class NoiseWidget(Dock):
         self.plot = Plot(
             "brightness", "variance", "Dots are measured and the line is the model. Click a channel to see it."
         )
+        self.spectrum = Plot("cycles a pixel", "noise power", "The line is along Y, and the dots are along X.")
+        self.map_button = button("σ map", "Show σ at each pixel, for the mean brightness.", self.show_sigma_map)
+        self.outliers_button = button("Outliers", "Show the hot, dead and struck pixels.", self.show_outliers)
+        self.found = row(self.map_button, self.outliers_button)
         self.plot.hide()
+        self.spectrum.hide()
         self.estimate: NoiseEstimate | None = None
         self._layer: Any = None
+        self._measured: Snapshot | None = None
         self._edits: list[dict[str, Any]] = []
         self._in_region = False
         rows = form({"Layer": self.source_row, "Region": self.region})
@@ -72,8 +79,26 @@ class NoiseWidget(Dock):
             self.runner,
             self.summary,
             self.table,
+            self.found,
             self.plot,
+            self.spectrum,
         )
+
+    def refresh(self) -> None:
+        super().refresh()
+        self.found.setVisible(self.estimate is not None and not self._in_region)
+        self.found.setEnabled(not self.runner.busy)
+
+    def show_sigma_map(self) -> None:
+        self.launch(lambda: self._showing("σ", NoiseEstimate.sigma_map))
+
+    def show_outliers(self) -> None:
+        self.launch(lambda: self._showing("outliers", NoiseEstimate.outliers))
+
+    def _showing(self, suffix: str, part: Callable[[NoiseEstimate], Stack]) -> Job:
+        assert self.estimate is not None
+        assert self._measured is not None
+        yield from showing(self._measured, suffix, part(self.estimate), linked=False, is_result=False)
 
     def measure(self) -> None:
         self.launch(self._prepare)
@@ -87,6 +112,7 @@ class NoiseWidget(Dock):
         if not isinstance(event, NoiseEstimate):
             super().receive(event)
             return
+        self._measured = self._originals[0][0]
         self.estimate, self._edits = event, [self._as_settings(model) for model in event.channels]
         self.table.blockSignals(True)
         self.table.setColumnCount(len(event.channels))
@@ -150,7 +176,12 @@ class NoiseWidget(Dock):
             brightness, variance = np.reshape(model.points, (-1, 2)).T
             self.plot.dots.setData(brightness, variance)
             self.plot.line.setData(brightness, model.variance(brightness))
-            self.summary.setText(f"Found {model}{f' in {name}' * bool(name)}. {self.estimate.advice}")
+            power = model.profiles()
+            self.spectrum.line.setData(power["frequency"], power["Y"])
+            self.spectrum.dots.setData(power["frequency"], power["X"])
+            self.spectrum.setVisible(any(model.correlation.values()))
+            found = "; ".join([f"{model}{f' in {name}' * bool(name)}", *self.estimate.findings[column]])
+            self.summary.setText(f"Found {found}. {self.estimate.advice}")
 
 
 def _outlines(shapes: Any, image: Any) -> list[tuple[str, Array]]:

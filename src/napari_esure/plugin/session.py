@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import shlex
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from napari_esure.analysis.recordings import Recordings
 from napari_esure.errors import InputError
 from napari_esure.events import CurvePoint, Notice
 from napari_esure.garbage import no_garbage_collection
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     from napari_esure.inference.outcome import Outcome
     from napari_esure.training.fit import Fit
 
+RECORDED = "--noise-from", "--dark", "--noise-map"
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -38,7 +42,7 @@ class Session:
     settings: Settings
     axes: str | None = None
     pair: Snapshot | None = None
-    recording: Snapshot | None = None
+    recorded: Sequence[Snapshot | None] = (None, None, None)  # as RECORDED lists them
     start_from: Path | None = None
     fit: Fit | None = field(default=None, init=False)
     outcomes: list[tuple[Snapshot, Outcome]] = field(default_factory=list, init=False)
@@ -109,7 +113,7 @@ class Session:
         output = first.with_name(f"{formats.stem(first)}_denoised" + ".tif" * (len(self.sources) == 1))
         words = ["napari-esure", "denoise", *(str(file(source)) for source in self.sources), "-o", str(output)]
         words += ["--axes", self.axes] if self.axes else []
-        for option, snapshot in (("--pair", self.pair), ("--noise-from", self.recording)):
+        for option, snapshot in zip(("--pair", *RECORDED), (self.pair, *self.recorded), strict=True):
             words += [option, str(file(snapshot))] if snapshot else []
         words += ["--start-from", str(self.start_from)] if self.start_from else []
         return (subprocess.list2cmdline if os.name == "nt" else shlex.join)([*words, *as_options(settings)])
@@ -127,5 +131,6 @@ class Session:
         stacks = [source.stack(self.axes) for source in self.sources]
         pair = as_companion(self.pair and self.pair.stack(), stacks[0], "second exposure")
         start = None if self.start_from is None else Denoiser.load(self.start_from)
-        recording = None if self.recording is None else self.recording.stack()
-        return Fit([Source(stack, pair) for stack in stacks], self.settings, recording, start)
+        noise, dark, noise_map = (each and each.stack() for each in self.recorded)
+        recordings = Recordings.of(stacks[0], noise, dark, noise_map)
+        return Fit([Source(stack, pair) for stack in stacks], self.settings, recordings, start)

@@ -21,7 +21,7 @@ from napari_esure.plugin.work import Job, NewLayers
 from napari_esure.settings import Settings
 
 METHODS = {"auto": "Automatic", **settings.METHODS}
-OF_THE_DATA = ("noise", "speckle_scale", "repeats", "merge", "blind")
+OF_THE_DATA = ("noise", "speckle_scale", "keep_outliers", "ignore", "repeats", "merge", "blind")
 OF_THE_RUN = ("time", "steps", "seed", "device", "network", "from_scratch")
 MODELS = "Models (*.safetensors)"
 
@@ -35,6 +35,8 @@ class TrainWidget(Dock):
         self._curve: list[CurvePoint] = []
         self.pair = LayerChoice(Image, "Another exposure of the same scene. It helps, but is not needed.", "none")
         self.recording = LayerChoice(Image, "A recording of the noise alone, for its spectrum.", "none")
+        self.dark = LayerChoice(Image, "Dark frames, for each pixel's offset and read noise.", "none")
+        self.noise_map = LayerChoice(Image, "σ for each pixel, or a g-factor map.", "measured")
         self.method = QComboBox()
         self.method.addItems(METHODS.values())
         self.method.setToolTip("Automatic picks the method that suits the data.")
@@ -56,7 +58,8 @@ class TrainWidget(Dock):
         self.pair.currentIndexChanged.connect(self.refresh)
         for name in ("repeats", "blind"):
             self.advanced.controls[name].native.textChanged.connect(self.refresh)
-        advanced = form({"Axes": self.axes, "Noise alone": self.recording, **self.advanced.rows})
+        recorded = {"Noise alone": self.recording, "Dark frames": self.dark, "Noise map": self.noise_map}
+        advanced = form({"Axes": self.axes, **recorded, **self.advanced.rows})
         self.build(
             form({"Layer": self.source_row, "Second exposure": self.pair, "Method": self.method}),
             self.with_selected,
@@ -168,9 +171,10 @@ class TrainWidget(Dock):
         edits = [source.state["metadata"].get(EDITS) for source in sources]
         if len(set(edits)) > 1:
             raise InputError("Noise values were edited for only some of these layers. Denoise those one at a time.")
-        pair, recording = (choice.layer and Snapshot.of(choice.layer) for choice in (self.pair, self.recording))
+        choices = self.pair, self.recording, self.dark, self.noise_map
+        pair, *recorded = (choice.layer and Snapshot.of(choice.layer) for choice in choices)
         chosen, axes = Settings(**values, by_channel=edits[0]), self.given_axes
-        self.session = Session(sources, chosen, axes, pair, recording, self._start_from)
+        self.session = Session(sources, chosen, axes, pair, recorded, self._start_from)
         self._start_from, self._curve = None, []
         return self._training()
 

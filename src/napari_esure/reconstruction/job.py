@@ -32,7 +32,7 @@ from napari_esure.reconstruction import solver
 from napari_esure.reconstruction.operators.convolution import Convolution
 from napari_esure.reconstruction.operators.fourier import Fourier
 from napari_esure.reconstruction.solver import MOST_VALUES, Problem, in_sigmas
-from napari_esure.settings import NoiseSettings, ReconstructionSettings
+from napari_esure.settings import FINDINGS, NoiseSettings, ReconstructionSettings
 
 WHOLE = slice(None), slice(None)
 FARTHEST_CENTRE = 0.35  # of a side; uncentred k-space peaks at 0.5, and partial Fourier well short of this
@@ -102,7 +102,9 @@ class Reconstruction:
                 sigma = self.settings.sigma or _outer_sigma(part.joined(part.read()), self.operator.mask)
                 self._noise[channel.place] = Gaussian(0.0, sigma)
         else:
-            surveys = yield from survey_stack(self.stack, NoiseSettings(sigma=self.settings.sigma), joint=False)
+            surveys = yield from survey_stack(
+                self.stack, NoiseSettings(sigma=self.settings.sigma, ignore=",".join(FINDINGS)), joint=False
+            )
             if not all(survey.noise[0].is_additive for survey in surveys):
                 raise InputError(
                     f"{self.stack.name} is speckled, and GSURE needs additive noise. Despeckle it first, or give sigma."

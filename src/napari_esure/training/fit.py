@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from napari_esure.analysis.merging import merged_if_asked
+from napari_esure.analysis.recordings import Recordings
 from napari_esure.analysis.survey import Survey, survey_stack
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser, with_training_noise
@@ -18,7 +19,7 @@ from napari_esure.networks.devices import choose_device
 from napari_esure.networks.model import starting_model
 from napari_esure.networks.model_file import Description, TrainingNoise
 from napari_esure.noise.gaussian import Gaussian
-from napari_esure.settings import Settings
+from napari_esure.settings import FINDINGS, Settings
 from napari_esure.training.method import choose_pairing
 from napari_esure.training.patches import Patches, Unreadable, collect
 from napari_esure.training.schedule import schedule_for
@@ -48,11 +49,11 @@ class Fit:
         self,
         sources: Sequence[Source],
         settings: Settings,
-        recording: Stack | None = None,
+        recordings: Recordings | None = None,
         start: Denoiser | None = None,
         skips_failures: bool = False,
     ) -> None:
-        self.sources, self.settings, self.recording = list(sources), settings, recording
+        self.sources, self.settings, self.recordings = list(sources), settings, recordings or Recordings()
         self.device = choose_device(settings.device)
         self.surveys: list[list[Survey]] = []
         self._start, self._skips_failures = start, skips_failures
@@ -103,6 +104,7 @@ class Fit:
         """A run that reaches its end does this itself."""
         if self._trainer is not None and self._trainer.pairing.measures_error:
             untrained = starting_model("unet", self._trainer.best.components).to(self.device)
+            untrained.follows_phase = self._trainer.best.follows_phase
             self._optimism = optimism(self._trainer.best, untrained, self._trainer.patches)
 
     def _prepare(self) -> Work[None]:
@@ -116,11 +118,12 @@ class Fit:
         calibrations = tuple(TrainingNoise(s.measured, s.noise, s.channel.encoding.name) for s in typical)
         for survey in typical:
             yield Notice(str(survey))
-        if self.recording is None and not self.settings.after_merging().has_figures:
+        if self.recordings.noise is None and not self.settings.after_merging().has_figures:
             self.surveys = [finish(with_training_noise(surveys, calibrations)) for surveys in self.surveys]
         usable, references = self._usable()
         settings, components = self.settings, typical[0].channel.encoding.components
         model = starting_model(settings.network, components, settings.from_scratch, settings.seed)
+        model.follows_phase = 2 * sum(survey.has_local_phase for survey in typical) >= len(typical)
         if self._start is not None:
             if self._start.model.components != components:
                 raise InputError("The model to continue was trained on another kind of image (grey, RGB or complex).")
@@ -128,7 +131,7 @@ class Fit:
         pairing = yield from choose_pairing(settings, (usable or typical)[0])
         settings = replace(settings, network=model.network)
         description = Description(settings, calibrations, pairing.method, self.device.type, self._origin)
-        read: list[Source | Stack | Denoiser | None] = [*self.sources, self.recording, self._start]
+        read: list[Source | Recordings | Denoiser | None] = [*self.sources, self.recordings, self._start]
         inputs = [path for each in read if each is not None for path in each.inputs]
         self._untrained = Denoiser(model.to(self.device).requires_grad_(False), description, tuple(inputs))
         if usable:
@@ -139,11 +142,11 @@ class Fit:
     def _survey(self, joint: bool | None) -> Work[list[list[Survey]]]:
         surveys, settings = [], self.settings.after_merging()
         if self.settings.blind:
-            settings = replace(settings, noise="gaussian")
+            settings = replace(settings, noise="gaussian", ignore=",".join(FINDINGS))
         for source in list(self.sources):
             yield from reading_notices(source.stack)
             try:
-                stack, auxiliary = yield from merged_if_asked(source.stack, self.settings, source.pair, self.recording)
+                stack, auxiliary = yield from merged_if_asked(source.stack, self.settings, source.pair, self.recordings)
                 surveys.append((yield from survey_stack(stack, settings, auxiliary, joint)))
             except Exception as error:
                 yield from self._skip(source, error)

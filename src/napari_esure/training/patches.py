@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from napari_esure.analysis.survey import Survey
-from napari_esure.data.channel import Box, Index
+from napari_esure.data.channel import Index
 from napari_esure.data.context import OFFSETS
-from napari_esure.data.stack import Array, Stack
+from napari_esure.data.stack import Array, Box, Stack
 from napari_esure.data.validity import blank, filled
 from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work
@@ -26,6 +26,7 @@ from napari_esure.noise.tensors import BatchNoise
 SIDE, RIM, MOST_VALUES = 64, 8, 14_000_000
 # Patches that are held out: with their rims left in training, under a tenth of the pixels. More make checks slower.
 HELD_OUT_SHARE, MOST_HELD_OUT = 1 / 6, 32
+FEWEST_ASSESSED = 16  # patches for the curve of the error; fewer may all lie in a bright or a dim region
 # The candidates for each patch, and so the most that detail is favoured; the side of the means that show detail through
 # noise; and the share of patches that go without neighbours.
 CANDIDATES, DETAIL_SIDE, NEIGHBOUR_DROPOUT = 4, 4, 0.06
@@ -35,7 +36,7 @@ BLANK, TRAINING, HELD_OUT = 0, 1, 2  # a pixel's role; multiplying by the last h
 @dataclass(frozen=True)
 class Plane:
     source: int
-    layers: Array  # layer, component, y, x: the input, then the target and the reference if there are any
+    layers: Array  # layer, component, y, x: the input; then any target, reference and map of σ
     role: Array
     neighbours: list[int]  # as distances in the list of planes; 0 for none
 
@@ -56,7 +57,7 @@ def collect(surveys: Sequence[Survey], references: Sequence[Stack | None], pairi
         for indices, box in survey.context.runs(survey.channel, allowance):
             yield Progress("Reading training data", (source + min(taken / allowance, 1)) / len(surveys))
             try:
-                run = list(_read(source, survey, reference, pairing, indices, box))
+                run = list(_read(source, survey, reference, pairing, indices, box, _have_maps(surveys)))
             except InputError as error:
                 raise Unreadable(str(error), survey.channel.stack) from error
             if any(plane.role.any() for plane in run):
@@ -67,31 +68,44 @@ def collect(surveys: Sequence[Survey], references: Sequence[Stack | None], pairi
     return planes
 
 
+def _have_maps(surveys: Sequence[Survey]) -> bool:
+    return any(survey.noise_map is not None for survey in surveys)
+
+
 def _read(
-    source: int, survey: Survey, reference: Stack | None, pairing: Pairing, indices: Sequence[Index], box: Box
+    source: int,
+    survey: Survey,
+    reference: Stack | None,
+    pairing: Pairing,
+    indices: Sequence[Index],
+    box: Box,
+    with_map: bool,
 ) -> Iterator[Plane]:
     channel, partner = survey.channel, survey.partner
-    raw = {index: channel.read(index, box) for index in indices}
+    raw = {index: channel.inspect(index, box) for index in indices}
     places = {index: place for place, index in enumerate(indices)}
-    for index, plane in raw.items():
-        layers, holes = [plane], blank(plane)
+    for index, (plane, _, holes, outliers) in raw.items():
+        layers = [plane]
         if partner is not None:
             other = partner.read(index, box)
             holes = holes | blank(other)
             weight = pairing.target(partner).weight
             layers.append(weight * plane + (1 - weight) * other)
         if reference is not None:
-            clean = replace(channel, stack=reference).read(index, box)
+            clean = channel.of(reference).read(index, box)
             layers.append(np.where(np.isfinite(clean), clean, plane))
         # A duplicate of the plane tells nothing, and nor does one outside the run.
         _, others = survey.context.gather(places.get, index, channel.grid)
         distances = [0] * len(OFFSETS)
         for slot, place in enumerate(others):
-            if place is not None and not holes.all() and not np.array_equal(raw[indices[place]], plane):
+            if place is not None and not holes.all() and not np.array_equal(raw[indices[place]].values, plane):
                 distances[slot] = place - places[index]
         standard = np.stack([survey.to_standard(filled(layer, holes)) for layer in layers]) * (not holes.all())
+        if with_map:
+            scale = 1 if survey.noise_map is None else survey.noise_map.at(box)
+            standard = np.concatenate([standard, np.broadcast_to(np.float32(scale), (1, *plane.shape))])
         padding = [(0, max(SIDE - side, 0)) for side in holes.shape]
-        role = np.pad(~holes, padding).astype(np.uint8)
+        role = np.pad(~(holes | outliers), padding).astype(np.uint8)
         yield Plane(source, np.pad(standard, [(0, 0), (0, 0), *padding], "edge"), role, distances)
 
 
@@ -104,7 +118,8 @@ class Patches:
         def tensor(values: object, dtype: torch.dtype) -> Tensor:
             return torch.as_tensor(np.asarray(values)).to(device, dtype)
 
-        self.device, self.paired = device, surveys[0].partner is not None
+        self.device, self.paired, self._mapped = device, surveys[0].partner is not None, _have_maps(surveys)
+        self.surveys = surveys
         cells = [
             (number, y, x)
             for number, plane in enumerate(planes)
@@ -118,6 +133,7 @@ class Patches:
             planes[number].role[y + RIM : y + SIDE - RIM, x + RIM : x + SIDE - RIM] *= HELD_OUT
         self._held_out = tensor(shuffled[:count] or [(0, 0, 0)], torch.long)
         self._trained_on = tensor(shuffled[count : 2 * count] or [(0, 0, 0)], torch.long)
+        self._representative = tensor(shuffled[: max(count, FEWEST_ASSESSED)] or [(0, 0, 0)], torch.long)
         self.pixels = sum(int(plane.role.astype(bool).sum()) for plane in planes)
         self._values = tensor(
             np.concatenate([p.layers.reshape(*p.layers.shape[:2], -1) for p in planes], 2), torch.float32
@@ -161,6 +177,12 @@ class Patches:
         inner = (self._steps >= RIM) & (self._steps < SIDE - RIM)
         return replace(batch, counted=batch.counted * (inner[:, None] & inner))
 
+    def representative(self) -> Batch:
+        """The held-out patches, and others if those are few. All that they measured counts."""
+        places = self._representative[:, 0], self._representative[:, 1:]
+        batch = self._cut(*places, TRAINING)
+        return replace(batch, counted=batch.counted + self._cut(*places, HELD_OUT).counted)
+
     def _within(self, planes: Tensor, corners: Tensor) -> Tensor:
         rows, columns = corners[:, :1] + self._steps, corners[:, 1:] + self._steps
         return rows[:, :, None] * self._shapes[planes, 1, None, None] + columns[:, None]
@@ -193,5 +215,6 @@ class Patches:
             near = self._starts[planes[:, None] + distances][..., None, None] + within[:, None]
             neighbours = Neighbours(self._values[0][:, near].permute(1, 2, 0, 3, 4), distances != 0)
         counted, source = (self._roles[places] == role)[:, None].float(), self._sources[planes]
-        noise, reference = self._noise.select(source), others[0] if others else None
+        noise = self._noise.select(source).mapped(others.pop()) if self._mapped else self._noise.select(source)
+        reference = others[0] if others else None
         return Batch(y, target, reference, counted, noise, self._shares[source], self._units[source], neighbours)

@@ -1,7 +1,6 @@
 """The training loop, which owns the best weights so that stopping it loses nothing."""
 
 import copy
-import math
 import time
 
 import torch
@@ -9,7 +8,6 @@ import torch
 from napari_esure.errors import InputError
 from napari_esure.events import CurvePoint, Notice, Progress, Work
 from napari_esure.garbage import no_garbage_collection
-from napari_esure.inference.error import most_likely_error
 from napari_esure.losses.batch import Randomness, ring_mean
 from napari_esure.losses.pairings import Pairing
 from napari_esure.networks.devices import has_bfloat16
@@ -17,7 +15,7 @@ from napari_esure.networks.model import ORIENTATIONS, Model
 from napari_esure.networks.optimiser import Optimiser
 from napari_esure.training.patches import SIDE, Patches
 from napari_esure.training.schedule import Schedule
-from napari_esure.training.validation import Check, check
+from napari_esure.training.validation import Check, check, estimated_rmse
 
 # All of these are empirical choices. A check of the held-out pixels costs as much as a step or two, so short runs have
 # fewer. Two more come early, for previews.
@@ -27,7 +25,6 @@ PATIENCE, MOST_RECOVERIES, RATE_CUT = 3, 3, 3
 # The rate rises over some steps, and falls in a line from the peak to 0.05. The weights are averaged over about
 # the last 1 / 8 of the steps taken.
 WARM_UP_STEPS, RATE_PEAK, AVERAGING = 10, 1.05, 8
-SURE_DOUBT = 0.03  # of the noise's variance, where the curve is anchored; what 1.5% of error in σ gives
 
 
 class Trainer:
@@ -39,14 +36,13 @@ class Trainer:
         self.patches, self.pairing = patches, pairing
         self._random = Randomness(seed, patches.device)
         self._held_out = patches.held_out()
-        self._error_less_risk: float | None = None
 
     def run(self, schedule: Schedule) -> Work[None]:
         """Train on from the best weights so far."""
         model, average, optimiser = self._restart(schedule.batch)
         last = self._check(average)
         if not self.history:
-            yield self._record(last)
+            yield self._record(average, last)
         # The starting weights were not fitted to these data, so they never win.
         best = last if self.has_learnt else None
         learning_rate, done, checked, setbacks, recoveries = schedule.learning_rate, 0.0, 0.0, 0, 0
@@ -80,7 +76,7 @@ class Trainer:
                 best = now if best is None or now.risk < best.risk else best
             else:
                 setbacks += 1
-            yield self._record(now)
+            yield self._record(average, now)
 
     def _restart(self, batch: int) -> tuple[Model, Model, Optimiser]:
         model, device = copy.deepcopy(self.best).train().requires_grad_(True), self.patches.device
@@ -99,13 +95,8 @@ class Trainer:
     def _check(self, model: Model) -> Check:
         return check(model, self._held_out, self.pairing.for_checking())
 
-    def _record(self, now: Check) -> CurvePoint:
-        """The held-out risk is exact in its changes but not in its level, which one estimate anchors."""
-        if not self.history and self.pairing.measures_error:
-            first = check(self.best, self._held_out.alone(), Pairing())
-            self._error_less_risk = most_likely_error(first.risk, first.passed, SURE_DOUBT * first.variance) - now.risk
-        error = -1.0 if self._error_less_risk is None else now.risk + self._error_less_risk
-        estimated = math.sqrt(error) * now.unit if error > 0 else None
+    def _record(self, model: Model, now: Check) -> CurvePoint:
+        estimated = estimated_rmse(model, self.patches) if self.pairing.measures_error else None
         self.history.append(CurvePoint(self.steps, self.seconds, now.risk, estimated, now.true_rmse))
         return self.history[-1]
 

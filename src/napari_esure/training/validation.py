@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from torch.nn import functional
 
 from napari_esure.data.stack import Array
+from napari_esure.inference.error import model_doubt, most_likely_error, stein_terms
 from napari_esure.losses.batch import Batch, Randomness
 from napari_esure.losses.pairings import Blind, Pairing
 from napari_esure.networks.model import Model
@@ -23,7 +26,6 @@ class Check:
     risks: Array  # of each patch, scaled so that their mean is the mean over pixels
     passed: float
     variance: float
-    unit: float
     true_rmse: float | None
 
     @property
@@ -54,9 +56,29 @@ def check(model: Model, batch: Batch, pairing: Pairing) -> Check:
         (losses.risk * weight).mean((1, 2, 3)).cpu().numpy().astype(float),
         float((losses.passed * weight).mean()),
         float((batch.noise.variance(losses.restored) * weight).mean()),
-        float(batch.unit.cpu().double().square().mean().sqrt()),
         true_rmse,
     )
+
+
+@torch.no_grad()
+def _stein_terms(model: Model, batch: Batch) -> tuple[torch.Tensor, ...]:
+    return stein_terms(model, batch.y, batch.noise, batch.neighbours, Randomness(0, batch.y.device).device)[:3]
+
+
+def estimated_rmse(model: Model, patches: Patches) -> float | None:
+    """The error that a result is given, on patches from all over the data. None where that has none."""
+    if not all(survey.has_error for survey in patches.surveys):
+        return None
+    batch = patches.representative()
+    terms = _stein_terms(model, batch)
+    counted = batch.counted.expand_as(batch.y).cpu() > 0
+    sure, passed, variance = ((term.cpu() * batch.unit.cpu().double().square())[counted].numpy() for term in terms)
+    if not sure.size:
+        return None
+    uncertainty, added = np.mean([(s.noise[0].uncertainty, s.correction_error) for s in patches.surveys], 0)
+    doubt = math.hypot(model_doubt(uncertainty, variance.mean(), passed.mean()), sure.std() / math.sqrt(sure.size))
+    error = most_likely_error(sure.mean(), passed.mean(), doubt)
+    return None if error is None else math.sqrt(error + added)
 
 
 def optimism(model: Model, untrained: Model, patches: Patches) -> tuple[float, float]:
@@ -66,7 +88,9 @@ def optimism(model: Model, untrained: Model, patches: Patches) -> tuple[float, f
     """
     gains = []
     for batch in (patches.trained_on(), patches.held_out()):
-        before, after = (check(network, batch.alone(), Pairing()).risks for network in (untrained, model))
-        gains.append(before - after)
+        before, after = (_stein_terms(network, batch)[0] for network in (untrained, model))
+        gained = (before - after) * batch.counted / (batch.counted.mean() + 1e-12)
+        # In quarters, so that even one patch has a standard error.
+        gains.append(functional.adaptive_avg_pool2d(gained.mean(1), 2).flatten().cpu().numpy().astype(float))
     error = math.sqrt(sum(gain.var() / len(gain) for gain in gains))
     return max(float(gains[0].mean() - gains[1].mean()), 0.0), error

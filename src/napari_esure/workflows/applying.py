@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from napari_esure.analysis.measuring import Auxiliary
 from napari_esure.analysis.merging import merged_if_asked
-from napari_esure.analysis.survey import Auxiliary
+from napari_esure.analysis.recordings import Recordings
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
 from napari_esure.events import Notice, Work
@@ -16,7 +17,7 @@ from napari_esure.inference.outcome import Outcome, restoring
 from napari_esure.inference.restoration import Restoration
 from napari_esure.io import writing
 from napari_esure.io.guard import Output
-from napari_esure.io.inputs import Region, noise_recording
+from napari_esure.io.inputs import Region
 from napari_esure.io.reading import open_stack
 from napari_esure.settings import NoiseSettings
 
@@ -29,7 +30,7 @@ class Applying:
     """`as_in_training` treats second exposures and repeats as the model's training did, as `denoise` does."""
 
     noise: NoiseSettings = field(default_factory=NoiseSettings)
-    noise_from: Path | None = None
+    recorded: tuple[Path | None, ...] = (None, None, None)  # the noise alone, dark frames, and a map of σ
     noise_region: Region | None = None
     passes: int | None = None
     same_dtype: bool = False
@@ -37,21 +38,27 @@ class Applying:
 
     @property
     def inputs(self) -> tuple[Path, ...]:
-        return () if self.noise_from is None else open_stack(self.noise_from).files
+        return tuple(file for path in self.recorded if path for file in open_stack(path).files)
+
+    @property
+    def described(self) -> "Applying":
+        """With the part that each file plays, but not where it lies."""
+        return replace(self, recorded=tuple(path and Path() for path in self.recorded))
 
     def dtype(self, stack: Stack, result: np.dtype[Any]) -> np.dtype[Any]:
         """A despeckled complex image is an intensity, whatever the input's type was."""
         stored = stack.extras.get("dtype", stack.dtype)
         return stored if self.same_dtype and (stored.kind == "c") == (result.kind == "c") else result
 
-    def recording(self, stack: Stack) -> Stack | None:
-        return noise_recording(stack, self.noise_from, self.noise_region)
+    def recordings(self, stack: Stack) -> Recordings:
+        noise_from, dark, noise_map = self.recorded
+        return Recordings.of(stack, noise_from, dark, noise_map, self.noise_region)
 
     def prepare(self, denoiser: Denoiser, stack: Stack, pair: Stack | None = None) -> Work[Restoration]:
-        auxiliary = Auxiliary(recording=self.recording(stack))
+        auxiliary = Auxiliary(recordings=self.recordings(stack))
         if self.as_in_training:
             settings = denoiser.description.settings
-            stack, auxiliary = yield from merged_if_asked(stack, settings, pair, auxiliary.recording)
+            stack, auxiliary = yield from merged_if_asked(stack, settings, pair, auxiliary.recordings)
         return (yield from denoiser.prepare(stack, self.noise, auxiliary, self.passes))
 
     def restoring(self, restoration: Restoration, output: Output) -> Work[Outcome]:

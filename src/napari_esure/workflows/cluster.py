@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from napari_esure.analysis.survey import Survey
-from napari_esure.data.channel import Box, Index, alpha_of
-from napari_esure.data.stack import Stack
+from napari_esure.data.channel import Index, alpha_of
+from napari_esure.data.stack import Box, Stack
 from napari_esure.denoiser import Denoiser
 from napari_esure.errors import InputError
 from napari_esure.events import Event, Notice, Progress, Work, finish
@@ -45,7 +45,7 @@ class Cluster:
             yield client
 
     def restore_folder(self, folder: Folder, denoiser: Denoiser) -> Work[None]:
-        how = replace(folder.how, noise_from=folder.how.noise_from and folder.how.noise_from.absolute())
+        how = replace(folder.how, recorded=tuple(path and path.absolute() for path in folder.how.recorded))
         recipe = replace(folder.recipe(denoiser), folder=folder.path.absolute(), how=how)
 
         def collect(future: Any) -> Work[None]:

@@ -6,7 +6,7 @@ import itertools
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -167,7 +167,7 @@ class Folder:
                 return denoiser.write(self.journal.noting(output, key, trained_on=trained_on))
 
     def recipe(self, denoiser: Denoiser) -> Recipe:
-        key = key_of(denoiser.fingerprint, self.reading, replace(self.how, noise_from=None), contents(self.how.inputs))
+        key = key_of(denoiser.fingerprint, self.reading, self.how.described, contents(self.how.inputs))
         return Recipe(self.path, self.reading, self.how, key)
 
     def restore(self, denoiser: Denoiser) -> Work[None]:

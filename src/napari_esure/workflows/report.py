@@ -10,6 +10,7 @@ import imagecodecs
 import jinja2
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import ndimage
 
 from napari_esure.data.stack import Array, Stack
 from napari_esure.inference.error import local_error
@@ -24,6 +25,7 @@ from napari_esure.settings import METHODS, NETWORKS
 
 MOST_CHANNELS = 12  # each adds a megabyte to the page
 SIDE = 512  # pixels of the middle of the middle plane, as wide as a figure is drawn
+MARK_SIDE = 3  # pixels, so that one outlier can be seen
 SHOWN = 0.001, 0.999  # the quantiles that become black and white
 PLOT_X, PLOT_Y = (70, 430), (200, 30)  # where the template has room for the lines
 
@@ -50,18 +52,27 @@ def _channel(predictor: Predictor, result: Stack) -> dict[str, Any]:
     survey, channel = predictor.survey, predictor.survey.channel
     index = tuple(size // 2 for size in channel.grid)
     y, x = (slice(max((side - SIDE) // 2, 0), min((side + SIDE) // 2, side)) for side in channel.plane_shape)
-    noisy, restored = channel.read(index, (y, x)), read_result(channel, result, index, (y, x))
+    noisy, restored = (read_result(channel.uncorrected(), stack, index, (y, x)) for stack in (channel.stack, result))
     before, after = map(channel.encoding.displayed, (noisy, restored))
     figures = {"Before": _figure(before, after), "After": _figure(after)}
     figures[channel.encoding.residual_name] = _figure(channel.encoding.residual(noisy, restored)[: len(after)])
     if survey.has_error:
         figures["Local error, from the noise that remains"] = _figure(local_error(predictor, index, (y, x))[:1])
+    if survey.noise_map is not None:
+        figures["σ at the mean brightness"] = _figure(survey.sigmas((y, x))[:1])
+    if (outliers := channel.inspect(index, (y, x)).filled).any():
+        marked = ndimage.maximum_filter(outliers, MARK_SIDE)[None] * 1.0
+        figures[f"{outliers.sum()} hot, dead or struck pixels, enlarged"] = _figure(marked, np.array([0.0, 0, 1, 1]))
     brightness, _ = points = np.reshape(survey.noise[0].points, (-1, 2)).T
     fit = _plot(
         {"measured": points, "model": (brightness, survey.noise[0].variance(brightness))}, "brightness", "variance"
     )
     check = check_residual(survey, result)
-    return {"name": channel.name, "figures": figures, "check": check, "noise": survey.noise, "fit": fit}
+    power = survey.noise[0].profiles()
+    curves = {f"along {axis}": (power["frequency"], power[axis]) for axis in "YX"}
+    spectrum = _plot(curves, "cycles a pixel", "noise power") if any(survey.noise[0].correlation.values()) else None
+    found = {"noise": [*survey.noise, *survey.findings], "fit": fit, "spectrum": spectrum}
+    return {"name": channel.name, "figures": figures, "check": check, **found}
 
 
 def _figure(plane: Array, scaled_like: Array | None = None) -> dict[str, Any]:

@@ -123,7 +123,8 @@ class Run:
     def _denoise_folder(self, folder: Folder, settings: Settings, model: Path | None) -> Work[Summary]:
         usual = folder.path / MODEL_NAME
         model = None if model is None or model.resolve() == usual.resolve() else model
-        training = key_of(replace(settings, device="auto"), self.reading, self.how.noise_region, contents(self._shared))
+        given = self.how.noise_region, self.how.described.recorded
+        training = key_of(replace(settings, device="auto"), self.reading, given, contents(self._shared))
         if earlier := folder.earlier_model(training):
             yield Notice(f"Going on with {earlier}.")
             if model is not None and not (model.is_file() and digest(model) == digest(earlier)):
@@ -149,8 +150,8 @@ class Run:
         output = None if model is None else self.guard.claim(model)
         start = None if self.start_from is None else Denoiser.load(self.start_from, device=settings.device)
         stacks, region = [source.stack for source in sources], self.how.noise_region
-        recording = self.how.recording(max(stacks, key=lambda stack: region is None or has_region(stack, region)))
-        fit = Fit(sources, settings, recording, start, skips_failures=self.is_batch)
+        recordings = self.how.recordings(max(stacks, key=lambda stack: region is None or has_region(stack, region)))
+        fit = Fit(sources, settings, recordings, start, skips_failures=self.is_batch)
         self._unsaved = fit, output or beside
         denoiser = yield from fit.run()
         if output is not None:

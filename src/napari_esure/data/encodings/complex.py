@@ -4,9 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy import ndimage
 
 from napari_esure.data.encodings.real import Encoding
 from napari_esure.data.stack import Array
+
+# The network's local mean is about this wide, in pixels. An MR image keeps over half of its power in it, and speckle
+# that is 3 pixels wide keeps a fifth; the share that decides lies between.
+PHASE_BLUR, LEAST_COHERENCE = 6, 0.3
 
 
 class Complex(Encoding):
@@ -25,6 +30,13 @@ class Complex(Encoding):
 
     def by_noise_model(self, planes: Sequence[Array]) -> list[list[Array]]:
         return [[part for plane in planes for part in plane]]
+
+    def has_local_phase(self, planes: Sequence[Array], sigma: float) -> bool:
+        """Whether the phase changes slowly enough for a local mean to show it."""
+        known = [np.nan_to_num(plane) for plane in planes]
+        smooth = sum(np.square(ndimage.gaussian_filter(plane, (0, PHASE_BLUR, PHASE_BLUR))).sum() for plane in known)
+        signal = sum(np.nansum(plane**2 - sigma**2) for plane in planes)
+        return bool(smooth > LEAST_COHERENCE * signal)
 
     def displayed(self, plane: Array) -> Array:
         return np.hypot(plane[:1], plane[1:])

@@ -35,6 +35,9 @@ class Encoding:
         """The images that each noise model is measured on."""
         return [[plane[part] for plane in planes] for part in range(self.components)]
 
+    def has_local_phase(self, planes: Sequence[Array], sigma: float) -> bool:
+        return False
+
     def residual(self, noisy: Array, restored: Array) -> Array:
         return noisy - restored
 

@@ -20,6 +20,11 @@ MOST_BLOCKS, SMALL_AREA = 30_000, 10_000
 # Coefficients are ranked as if a specimen's power fell as f⁻³. Those that offsets reach are marked down, and so are
 # those with under this share of white noise's power, where the spectrum is not trusted.
 SPECIMEN_FALLOFF, STRIPE_MERIT, WEAK_POWER, WEAK_MERIT = 3, 1e-3, 0.2, 1e-2
+# A coefficient with this many times the energy of the quiet ones holds a carrier or a mosaic; so many blocks show it.
+MOST_EXCESS, RANKED_BLOCKS = 1.6, 3000
+# Counts have a variance within this share of their mean, plus 3 standard errors: each block scatters by √(2 / 21), and
+# is worth a third. Past the last figure, every value is near a multiple of the step.
+COUNTED_TOLERANCE, COUNTED_SCATTER, MOST_COUNTED = 0.03, 3**2 * 2 / 21 * 3, 1e6
 # Of the variance, 1 / this is the least that any brightness is taken to have, so that dark bins get a bounded weight.
 VARIANCE_RANGE = 30
 
@@ -47,7 +52,8 @@ class Bands:
     ranking: Array
 
     @classmethod
-    def of(cls, model: NoiseModel | None = None) -> Bands:
+    def of(cls, model: NoiseModel | None = None, squares: Array | None = None) -> Bands:
+        """Given the `squares` of an image, those that hold more than the others in most of its blocks come last."""
         basis = fft.dct(np.eye(SIDE), norm="ortho", axis=0)
         power = np.ones((SIDE, SIDE))
         if model is not None:
@@ -57,7 +63,14 @@ class Bands:
         # Row and column offsets fall where y or x is 0.
         merit = power * np.hypot(y, x) ** SPECIMEN_FALLOFF * np.where(y * x, 1, STRIPE_MERIT)
         merit *= np.where(power > WEAK_POWER, 1, WEAK_MERIT)
-        return cls(power.ravel(), np.argsort(-merit.ravel(), kind="stable"))
+        ranking = np.argsort(-merit.ravel(), kind="stable")
+        if squares is not None:
+            usable = ranking[: FINE + COARSER]
+            typical = np.quantile(squares[:: len(squares) // RANKED_BLOCKS + 1, usable], 0.6, axis=0)
+            typical /= np.maximum(power.flat[usable], 1e-6)
+            excess = typical / (np.quantile(typical[:FINE], 0.25) + 1e-300)
+            ranking[: len(usable)] = usable[np.argsort(excess.clip(MOST_EXCESS), kind="stable")]
+        return cls(power.ravel(), ranking)
 
     def energy(self, squares: Array, band: Array) -> Array:
         """Each block's mean over some coefficients, scaled so that noise gives the variance of one pixel."""
@@ -82,9 +95,26 @@ class Summary:
     at_top: Array
     at_bottom: Array
     negative: float  # the share of all pixels
+    photon: float | None  # the value of one, if the values look like counts of them
 
     @classmethod
     def of(cls, values: Array, details: Array) -> Summary:
         """`details` are the same blocks, or those of a difference of exposures."""
         at_top, at_bottom = ((values == end).mean((1, 2)) for end in (values.max(), values.min()))
-        return cls(values.mean((1, 2)), squared_dct(details), at_top, at_bottom, float((values < 0).mean()))
+        return cls(
+            values.mean((1, 2)), squared_dct(details), at_top, at_bottom, float((values < 0).mean()), _photon(values)
+        )
+
+
+def _photon(values: Array) -> float | None:
+    """Counts are whole multiples of one value, from zero up, and where they are dim their variance is their mean."""
+    if values.min() < 0 or not values.any():
+        return None
+    step = 1.0 if np.all(values == values.round()) and (values == 1).any() else float(values[values > 0].min())
+    if values.max() > MOST_COUNTED * step or np.abs(values / step - (values / step).round()).max() > 1e-3:
+        return None
+    mean = values.mean((1, 2))
+    dim = (mean > 0) & (mean <= np.median(mean[mean > 0]))
+    dispersion = Bands.of().energies(squared_dct(values[dim]))[0].sum() / mean[dim].sum() / step
+    chance = np.sqrt(COUNTED_SCATTER / dim.sum())
+    return step if abs(dispersion - 1) < COUNTED_TOLERANCE + chance else None

@@ -42,7 +42,7 @@ def speckle_figures(intensities: Sequence[Array], lags: Lags | None) -> dict[str
     if len(small):
         large = blocks.cut([logs], spectrum.SIDE, spectrum.MOST_BLOCKS)[0]
         skewness = min(log_variance**0.5, MOST_SKEWNESS)
-        of_logs = lags or spectrum.estimate_autocorrelation(large, 2 * skewness)
+        of_logs = lags or (found.lags if (found := spectrum.read(large, 2 * skewness)).is_noise else WHITE)
         curve = variance.measure_curve(blocks.Summary.of(small, small), Bands.of(NoiseModel(0, 1, of_logs)), skewness)
         log_variance = variance.fit_line(curve, sloped=False)[1]
         means = np.exp(curve.brightness + log_variance / 2)

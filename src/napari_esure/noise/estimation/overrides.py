@@ -7,8 +7,8 @@ import numpy as np
 from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
 from napari_esure.noise import family
-from napari_esure.noise.estimation import spectrum
 from napari_esure.noise.estimation.fitting import estimate
+from napari_esure.noise.estimation.lags import autocorrelation_of_noise, gaussian_autocorrelation
 from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import NoiseSettings
 
@@ -27,8 +27,8 @@ def with_settings(
 ) -> NoiseModel:
     """`recording` holds windows of noise alone."""
     model, kind = measured, type(measured) if settings.kind == "auto" else family(settings.kind)
-    lags = spectrum.gaussian_autocorrelation(*settings.correlation) if settings.correlation else None
-    if recording is not None and not (lags := lags or spectrum.autocorrelation_of_noise(recording)):
+    lags = gaussian_autocorrelation(*settings.correlation) if settings.correlation else None
+    if recording is not None and not (lags := lags or autocorrelation_of_noise(recording)):
         raise InputError("the noise-only recording or region is too small or is blank; give at least 32 × 32 pixels")
     if kind is not type(model) or lags or settings.gain:
         model = estimate(windows, [kind], differences, lags, settings.gain)

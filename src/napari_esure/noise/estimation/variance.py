@@ -1,6 +1,6 @@
 """How the variance of the noise depends on brightness."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import ndimage
@@ -38,12 +38,22 @@ class Curve:
     clipped: Array
     flat: Array  # which blocks were used
     negative: float  # the share of all pixels
+    photon: float | None  # the value of one, if the values look like counts of them
+
+    def dimmer_half(self) -> "Curve":
+        bins = {name: getattr(self, name) for name in ("brightness", "variance", "error", "count", "clipped")}
+        return replace(self, **{name: values[: (len(values) + 1) // 2] for name, values in bins.items()})
 
     def misfit(self, variance: Array | float) -> float:
         """Robust, so that a few textured or clipped bins do not decide between models."""
-        least = self.variance.mean() / VARIANCE_RANGE + 1e-300
+        least = _typical(self.variance) / VARIANCE_RANGE + 1e-300
         deviation = (self.variance - variance) / (self.error * np.maximum(self.variance, variance).clip(least))
         return float(np.log1p(deviation**2 / CAUCHY_SCALE**2).sum() * CAUCHY_SCALE**2)
+
+
+def _typical(variances: Array, weights: Array | None = None) -> float:
+    """Their mean, unless a few bins of outliers or sharp spots make that up."""
+    return float(np.average(np.minimum(variances, VARIANCE_RANGE * np.median(variances) or np.inf), weights=weights))
 
 
 def measure_curve(blocks: Summary, bands: Bands, skewness: Array | float = 0.0) -> Curve:
@@ -71,7 +81,7 @@ def measure_curve(blocks: Summary, bands: Bands, skewness: Array | float = 0.0) 
         rows.append((mean[used].mean(), variance, error, len(members), clipped))
         flat[used] = True
     brightness, variances, errors, counts, clippings = np.array(rows).T
-    return Curve(brightness, variances, errors, counts, clippings, flat, blocks.negative)
+    return Curve(brightness, variances, errors, counts, clippings, flat, blocks.negative, blocks.photon)
 
 
 def _leak(fine: Array, coarser: Array) -> float:
@@ -106,17 +116,29 @@ def fit_line(curve: Curve, sloped: bool, gain: float | None = None) -> tuple[flo
 
 def _robust_line(curve: Curve, usable: Array, sloped: bool, gain: float | None) -> tuple[float, float]:
     x, y, error = curve.brightness[usable], curve.variance[usable], curve.error[usable]
-    least = np.average(y, weights=curve.count[usable]) / VARIANCE_RANGE + 1e-150
-    fitted, trust, slope = y, np.ones_like(y), gain or 0.0
+    least = _typical(y, curve.count[usable]) / VARIANCE_RANGE + 1e-150
+    fitted, slope = (
+        _best_through_bins(x, y, error, least, None if sloped and gain is None else gain or 0.0),
+        gain or 0.0,
+    )
     for _ in range(FIT_ROUNDS):
         spread = error * np.maximum(fitted, least)
-        weight = trust * (least / spread) ** 2
+        weight = (least / spread) ** 2 / (1 + ((y - fitted) / (CAUCHY_SCALE * spread)) ** 2)
         x0, y0 = np.average(x, weights=weight), np.average(y, weights=weight)
         if sloped and gain is None and np.ptp(x) > 0:
             slope = max(float(np.sum(weight * (x - x0) * (y - y0)) / np.sum(weight * (x - x0) ** 2)), 0.0)
         fitted = y0 + slope * (x - x0)
-        trust = 1 / (1 + ((y - fitted) / (CAUCHY_SCALE * error * np.maximum(fitted, least))) ** 2)
     return slope, float(y0 - slope * x0)
+
+
+def _best_through_bins(x: Array, y: Array, error: Array, least: float, slope: float | None) -> Array:
+    """Of the lines through one or two bins, the one that fits best. From there, bins of outliers get no say."""
+    slopes = np.full((len(x), 1), slope or 0.0)
+    if slope is None:
+        slopes = (np.subtract.outer(y, y) / np.where(run := np.subtract.outer(x, x), run, np.inf)).clip(0)
+    lines = (y[:, None, None] + slopes[..., None] * (x - x[:, None, None])).reshape(-1, len(x))
+    deviations = (y - lines) / (error * np.maximum(y, lines).clip(least))
+    return np.asarray(lines[np.log1p((deviations / CAUCHY_SCALE) ** 2).sum(1).argmin()])
 
 
 def fit_looks(curve: Curve) -> float:

@@ -1,0 +1,110 @@
+"""Finding what a detector adds besides noise, and where its noise is stronger."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from napari_esure.analysis.sample import WHOLE_SIDE, Sample
+from napari_esure.corrections.offsets import find_line_offsets
+from napari_esure.corrections.outliers import Outliers
+from napari_esure.corrections.periodic import find_periodic_gain
+from napari_esure.corrections.ripple import find_ripple
+from napari_esure.data.channel import Channel, Index
+from napari_esure.data.sampling import boxes
+from napari_esure.data.stack import Array, Box
+from napari_esure.data.validity import measured
+from napari_esure.noise.estimation.places import Places
+from napari_esure.noise.map import NoiseMap
+from napari_esure.noise.model import NoiseModel
+from napari_esure.settings import NoiseSettings
+
+Differences: TypeAlias = Callable[[Sample], list[Array] | None]
+# All of these are empirical choices. The planes whose mean shows a fixed pattern, and the pixels that may be read for
+# it. Planes that are too large for the fewest are stitched, and so have no one sensor.
+FEWEST_PLANES, MOST_PLANES, MOST_READ = 4, 32, 4 * 3200**2
+MAP_PIXELS = 4_000_000  # are read for a map of σ, or one plane if that is more
+
+
+def without_periodic_gain(sample: Sample, models: Sequence[NoiseModel], settings: NoiseSettings) -> Sample:
+    for part, model in enumerate(models if settings.seeks("periodic-gain") else ()):
+        if found := find_periodic_gain(sample.images(part), sample.boxes, model.sigma):
+            sample = sample.with_correction(found, part)
+    return sample
+
+
+def without_defects(sample: Sample, models: Sequence[NoiseModel], settings: NoiseSettings) -> Sample:
+    """Outliers; and in a stack, the faults that its planes share."""
+    for part, model in enumerate(models):
+        outliers = Outliers(noise=model, component=part).fitted(sample.images(part), sample.boxes)
+        if planes := _planes_for_a_mean(sample.channel):
+            watched = (outliers,) * settings.seeks("outliers")
+            channel = replace(sample.channel, corrections=(*sample.channel.corrections, *watched))
+            mean, is_often_filled = _mean_plane(channel, planes, part)
+            whole = slice(0, len(mean)), slice(0, mean.shape[1])
+            for offsets in find_line_offsets(mean, model.sigma) if settings.seeks("offsets") else ():
+                sample, mean = sample.with_correction(offsets, part), offsets.apply(mean, whole)
+            of_mean = Outliers(
+                noise=model, noise_map=NoiseMap(np.full((1, 1, 1), len(planes) ** -0.5), max(mean.shape) + 1)
+            )
+            fitted = replace(of_mean.fitted([mean], [whole]), thresholds=of_mean.thresholds)
+            is_fixed = is_often_filled | (np.abs(fitted.apply(mean, whole) - mean) > 0)
+            outliers = replace(outliers, fixed=np.argwhere(is_fixed) if is_fixed.any() else None)
+        if settings.seeks("outliers"):
+            sample = sample.with_correction(outliers, part)
+    return sample
+
+
+def without_ripple(sample: Sample, differences: Sequence[Array] | None, settings: NoiseSettings) -> Sample:
+    channel = sample.channel
+    for part in range(channel.encoding.components * settings.seeks("ripple")):
+        changes = differences and [window[part] for window in differences]
+        if found := find_ripple(sample.images(part), changes, channel.plane_shape[1]):
+            channel = replace(channel, corrections=(*channel.corrections, replace(found, component=part)))
+    return sample if channel is sample.channel else Sample.of(channel)
+
+
+def measured_map(
+    sample: Sample, model: NoiseModel, differences: Differences, known: list[Array] | None
+) -> NoiseMap | None:
+    """`known` are the sample's own differences. Whole planes are read only if the sample shows that σ varies."""
+    channel = sample.channel
+    places = Places(model, channel.plane_shape)
+
+    def views(part: Sample, details: list[Array] | None) -> Iterator[tuple[Array, Array, Box]]:
+        for window, detail, box in zip(part.windows, details or part.windows, part.boxes, strict=True):
+            values, noises = (channel.encoding.by_noise_model([each])[0] for each in (window, detail))
+            yield from zip(values, noises, itertools.repeat(box))
+
+    def everywhere() -> Iterator[tuple[Array, Array, Box]]:
+        planes = _evenly(channel, max(MAP_PIXELS // math.prod(channel.plane_shape), 1))
+        for index, box in itertools.product(planes, boxes(channel.plane_shape, 2 * WHOLE_SIDE)):
+            part = Sample(channel, [(index, box)], [measured(channel.read(index, box))])
+            yield from views(part, differences(part))
+
+    found = places.noise_map(views(sample, known))
+    return found if found is None or sample.pixels >= channel.pixels else places.noise_map(everywhere())
+
+
+def _evenly(channel: Channel, count: int) -> list[Index]:
+    total = math.prod(channel.grid)
+    numbers = np.unique(np.linspace(0, total - 1, min(count, total)).astype(int))
+    return [tuple(map(int, np.unravel_index(number, channel.grid))) for number in numbers] if channel.grid else [()]
+
+
+def _planes_for_a_mean(channel: Channel) -> list[Index]:
+    planes = _evenly(channel, min(MOST_PLANES, MOST_READ // math.prod(channel.plane_shape)))
+    return planes if len(planes) >= FEWEST_PLANES else []
+
+
+def _mean_plane(channel: Channel, planes: Sequence[Index], component: int) -> tuple[Array, Array]:
+    """NaN where any plane is blank; and the pixels that are outliers in half of the planes."""
+    total, filled = np.zeros(channel.plane_shape), np.zeros(channel.plane_shape, np.uint8)
+    for index, box in itertools.product(planes, boxes(channel.plane_shape, 2 * WHOLE_SIDE)):
+        plane = channel.inspect(index, box)
+        total[box] += np.where(plane.holes, np.nan, plane.values[component])
+        filled[box] += plane.filled
+    return total / len(planes), filled >= len(planes) / 2

@@ -1,0 +1,153 @@
+"""What other images tell of a channel's noise: a recording of it alone, dark frames, and a map of σ."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import ndimage
+
+from napari_esure.analysis.sample import Sample
+from napari_esure.corrections.noisy_pixels import NoisyPixels
+from napari_esure.corrections.offsets import Offsets
+from napari_esure.data.channel import Channel
+from napari_esure.data.correction import Correction
+from napari_esure.data.encodings import Encoding
+from napari_esure.data.stack import Array, Stack
+from napari_esure.errors import InputError
+from napari_esure.io.inputs import Region, as_stack, cropped
+from napari_esure.noise.estimation.mad import NORMAL_MAD
+from napari_esure.noise.map import NoiseMap
+from napari_esure.noise.model import NoiseModel
+
+# All of these are empirical choices. More dark frames cost reading and gain little. An offset of this many standard
+# errors is certain, and a variance must exceed the usual by so many.
+MOST_DARK_FRAMES, CERTAIN_OFFSET, CERTAIN_VARIANCE = 400, 4, 2.5
+# A map is smoothed by a median over this side, and a pixel is noisier than its neighbours
+# past this ratio. The network cannot be told of σ under the last share of the median.
+MAP_SIDE, NOISIER, LEAST_SIGMA = 3, 1.1, 0.1
+MAP_BLUR = 4  # pixels; a sharper step in a map prints itself on the scene that the network sees
+WHOLE = slice(None), slice(None)
+
+
+@dataclass(frozen=True)
+class Recordings:
+    noise: Stack | None = None
+    dark: Stack | None = None
+    noise_map: Stack | None = None
+
+    @classmethod
+    def of(
+        cls, stack: Stack, noise_from: Any = None, dark: Any = None, noise_map: Any = None, region: Region | None = None
+    ) -> "Recordings":
+        """From images of any kind. A `region` is one of `noise_from`, or else of the stack."""
+        noise, *others = (None if image is None else _like(stack, image) for image in (noise_from, dark, noise_map))
+        return cls(noise if region is None else cropped(noise or stack, *region), *others)
+
+    @property
+    def inputs(self) -> tuple[Path, ...]:
+        return tuple(path for stack in (self.noise, self.dark, self.noise_map) if stack for path in stack.inputs)
+
+    def noise_alone(self, channel: Channel) -> list[list[Array]] | None:
+        """Windows for each noise model."""
+        if self.noise is None:
+            return None
+        _check_channels(channel.stack, self.noise, "noise recording")
+        windows = Sample.of(replace(channel.uncorrected(), stack=self.noise, part=None)).windows
+        if not windows:
+            raise InputError("The noise-only recording or region is constant.")
+        return channel.encoding.by_noise_model(windows)
+
+    def corrections(self, channel: Channel, component: int, noise: NoiseModel) -> Iterator[Correction]:
+        if self.dark is not None:
+            yield from _from_dark(_same_sensor(channel, self.dark, "dark frames"), component, noise)
+        if (sigmas := self._sigmas(channel)) is not None:
+            own = sigmas[component % len(sigmas)]
+            smooth = ndimage.median_filter(own, MAP_SIDE)
+            if (noisier := own > NOISIER * smooth).any():
+                excess = noisier * (own**2 - smooth**2) * noise.sigma**2 / np.mean(own**2)
+                yield NoisyPixels(noise=noise, excess=excess.astype(np.float32))
+
+    def given_map(self, channel: Channel) -> NoiseMap | None:
+        """Only its shape is used, so that a g-factor serves as well as σ."""
+        sigmas = self._sigmas(channel)
+        if sigmas is None:
+            return None
+        variances = ndimage.median_filter(sigmas, (1, MAP_SIDE, MAP_SIDE)) ** 2
+        return NoiseMap.of(np.sqrt(ndimage.gaussian_filter(variances, (0, MAP_BLUR, MAP_BLUR))))
+
+    def _sigmas(self, channel: Channel) -> Array | None:
+        if (stack := self.noise_map) is None:
+            return None
+        _check_plane(channel.stack, stack, "noise map")
+        is_shared = stack.size("C") == stack.size("S") == 1
+        if not is_shared:
+            _check_channels(channel.stack, stack, "noise map", may_be_real=True)
+        source = Channel(stack) if is_shared else Channel(stack, channel.number, channel.samples, Encoding())
+        if np.prod(source.grid) > 1 or stack.dtype.kind == "c":
+            raise InputError(
+                f"The noise map must be one real plane, or one for each channel; its axes are {stack.axes}."
+            )
+        sigmas = source.read((0,) * len(source.grid), WHOLE)
+        if (sigmas < 0).any() or not (known := sigmas[np.isfinite(sigmas) & (sigmas > 0)]).size:
+            raise InputError("The noise map must hold standard deviations, which are positive.")
+        typical = np.median(known)  # stands in where the map is masked, as outside a body
+        return np.where(np.isfinite(sigmas) & (sigmas > 0), sigmas / typical, 1).clip(LEAST_SIGMA)
+
+
+def _like(stack: Stack, image: Any) -> Stack:
+    other = as_stack(image)
+    if other.guessed and len(other.shape) == len(stack.shape):
+        return other.with_axes(stack.axes)
+    is_series = other.guessed and other.shape[1:] == stack.shape and "Q" not in stack.axes
+    return other.with_axes(f"Q{stack.axes}") if is_series else other
+
+
+def _check_channels(stack: Stack, other: Stack, role: str, may_be_real: bool = False) -> None:
+    alike = may_be_real or (other.dtype.kind == "c") == (stack.dtype.kind == "c")
+    if not alike or any(other.size(axis) != stack.size(axis) for axis in "CS"):
+        raise InputError(f"The {role} must have the channels of {stack.name}, and be complex if it is.")
+
+
+def _check_plane(stack: Stack, other: Stack, role: str) -> None:
+    own, given = (f"{each.size('Y')} × {each.size('X')}" for each in (stack, other))
+    if own != given:
+        raise InputError(f"The {role} must cover the {own} pixels of {stack.name}, and not {given}.")
+
+
+def _same_sensor(channel: Channel, other: Stack, role: str) -> Channel:
+    """One camera often records all the channels, so a single one serves for each."""
+    _check_plane(channel.stack, other, role)
+    same = replace(channel.uncorrected(), stack=other, part=None, number=channel.number * (other.size("C") > 1))
+    if (
+        other.size("C") > 1
+        or other.size("S") != channel.stack.size("S")
+        or "c" in (other.dtype.kind, channel.stack.dtype.kind)
+    ):
+        _check_channels(channel.stack, other, role)
+    return same
+
+
+def _from_dark(dark: Channel, component: int, noise: NoiseModel) -> Iterator[Correction]:
+    frames = (dark.read(index, WHOLE)[component] for index in islice(np.ndindex(*dark.grid), MOST_DARK_FRAMES))
+    first = next(frames)
+    count, sums, squares = 1, np.zeros_like(first), np.zeros_like(first)
+    for frame in frames:
+        count, sums, squares = count + 1, sums + (frame - first), squares + (frame - first) ** 2
+    mean = first + sums / count
+    if not np.isfinite(mean).any():
+        raise InputError("The dark frames hold only NaN.")
+    offsets = np.nan_to_num(mean - np.nanmean(mean))
+    if count > 1:  # a single frame is taken for a mean of many
+        variance = np.nan_to_num(squares - sums**2 / count) / (count - 1)
+        # An offset is known only as well as the mean of the frames is, so it is shrunk as by Wiener's filter.
+        spread, chance = np.median(np.abs(offsets - np.median(offsets))) / NORMAL_MAD, variance / count
+        real = max(spread**2 - np.median(chance), 0)
+        offsets *= np.where(offsets**2 > CERTAIN_OFFSET**2 * chance, 1, real / (real + chance + 1e-300))
+    yield Offsets(offsets=(offsets - offsets.mean()).astype(np.float32), kind="pixel")
+    if count > 2:
+        usual = np.median(variance)
+        is_noisier = variance > usual * (1 + CERTAIN_VARIANCE * np.sqrt(2 / (count - 1))) ** 1.5
+        yield NoisyPixels(noise=noise, excess=(is_noisier * (variance - usual)).astype(np.float32))

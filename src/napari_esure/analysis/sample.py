@@ -1,0 +1,68 @@
+"""A bounded sample of a channel, in which its noise is measured."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from napari_esure.data.channel import Channel, Index
+from napari_esure.data.correction import Correction
+from napari_esure.data.sampling import scattered
+from napari_esure.data.stack import Array, Box
+from napari_esure.data.validity import measured
+from napari_esure.errors import InputError
+
+# All but the range of values are empirical choices. For speed, this many pixels are measured, and at most so many read
+# in search of them; however small a window is, reading it is counted as the last figure.
+SAMPLE_PIXELS, MOST_READ, LEAST_READ = 700_000, 16_000_000, 10_000
+SAMPLE_SIDE, WHOLE_SIDE = 192, 512  # of the windows: small to spread a sample over a channel, and larger if all is used
+WIDEST_RANGE = 1e60  # the fits take fourth powers of the values, in float64
+
+
+@dataclass(frozen=True)
+class Sample:
+    channel: Channel
+    places: list[tuple[Index, Box]]
+    windows: list[Array]  # component, y, x; NaN where blank
+
+    @classmethod
+    def of(cls, channel: Channel) -> Self:
+        places, windows, read, found = [], [], 0, 0
+        for (index,), box in scattered(channel, WHOLE_SIDE if channel.pixels <= SAMPLE_PIXELS else SAMPLE_SIDE):
+            window = measured(channel.read(index, box))
+            if (size := np.fmax.reduce(np.abs(window), None)) > WIDEST_RANGE or 0 < size < 1 / WIDEST_RANGE:
+                raise InputError(
+                    f"{channel.stack.name} has values of {size:.0e}, too far from 1 to compute with. Rescale it."
+                )
+            read += max(window[0].size, LEAST_READ)
+            if count := int(np.isfinite(window[0]).sum()):
+                places.append((index, box))
+                windows.append(window)
+                found += count
+            if found >= SAMPLE_PIXELS or (read >= MOST_READ and found):
+                break
+        return cls(channel, places, windows)
+
+    @property
+    def boxes(self) -> list[Box]:
+        return [box for _, box in self.places]
+
+    @property
+    def pixels(self) -> int:
+        return sum(window[0].size for window in self.windows)
+
+    def images(self, component: int) -> list[Array]:
+        return [window[component] for window in self.windows]
+
+    def with_correction(self, correction: Correction, component: int) -> Self:
+        """Without reading again, and so without the correction's margin. Unchanged windows stay the same list."""
+        correction = replace(correction, component=component)
+        channel = replace(self.channel, corrections=(*self.channel.corrections, correction))
+        before = self.images(component)
+        after = list(map(correction.apply, before, self.boxes))
+        if all(a is b for a, b in zip(before, after, strict=True)):
+            return replace(self, channel=channel)
+        windows = [window.copy() for window in self.windows]
+        for window, image in zip(windows, after, strict=True):
+            np.copyto(window[component], image, where=np.isfinite(window[component]))
+        return replace(self, channel=channel, windows=windows)

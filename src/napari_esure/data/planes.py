@@ -1,0 +1,42 @@
+"""An array of a stack's shape that is computed plane by plane, where it is read."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from napari_esure.data.channel import Channel, Index
+from napari_esure.data.lazy import enclosing
+from napari_esure.data.stack import Array, Box, Key
+
+
+def by_plane(
+    channels: Sequence[Channel], compute: Callable[[int, Index, Box], Array], dtype: np.dtype[Any]
+) -> Callable[[Key], Array]:
+    """`compute` is given a place in `channels`, and returns that part as it is stored. Alpha is copied."""
+    stack, by_number = channels[0].stack, defaultdict[int, list[int]](list)
+    for number, channel in enumerate(channels):
+        by_number[channel.number].append(number)
+
+    def read(key: Key) -> Array:
+        spans, cut = enclosing(stack.shape, key, [4 * (axis == "S") for axis in stack.axes])  # with every sample
+        block = np.zeros([span.stop - span.start for span in spans], dtype)
+        if stack.size("S") in (2, 4):
+            block[...] = stack.read(tuple(spans))  # for its alpha
+        span = dict(zip(stack.axes, spans, strict=True))
+        grid = [range(s.start, s.stop) for axis, s in zip(stack.axes, spans, strict=True) if axis in "TZQ"]
+        for place, channel_number in enumerate(range(stack.size("C"))[span.get("C", slice(None))]):
+            for number in by_number[channel_number]:
+                channel = channels[number]
+                local = replace(channel, number=place, part=None)
+                common = ([at for at in a if at in b] for a, b in zip(grid, channel.spans, strict=True))
+                for plane in itertools.product(*common):
+                    index, within = (tuple(map(range.index, ranges, plane)) for ranges in (channel.spans, grid))
+                    computed = compute(number, index, (span["Y"], span["X"]))
+                    block[local.key(within, (slice(None),) * 2)] = computed
+        return cut(block)
+
+    return read

@@ -1,0 +1,50 @@
+"""Conserving light. A network that lowers the squared error may still lose or invent some, most of all in the dark."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from napari_esure.networks.model import GRID
+from napari_esure.noise.tensors import BatchNoise
+
+# Empirical choices. The residual is averaged twice over this many cells of the grid: with fewer, more noise comes back.
+CELLS = 5
+# Cells are classed by their variance, in steps of this ratio; the classes are counted from that of the mean brightness.
+CLASS_RATIO, CLASSES = 4.0, range(-4, 7)
+DARKEST_SHARE = 0.02  # of the spread's square is added to the variance, so that light can return to a black region
+
+
+def conserved(y: Tensor, restored: Tensor, noise: BatchNoise, period: tuple[int, int] = (1, 1)) -> Tensor:
+    """The result, with what its residual holds over some tens of pixels given back.
+
+    Regions of unlike brightness are balanced apart, so that a dim one takes no light from a bright one beside it; and
+    so are the colours of a mosaic with this `period`. Within a region each pixel's part goes by its variance, which for
+    photons is its brightness.
+    """
+    variance = noise.variance(restored) + DARKEST_SHARE * noise.spread(restored).square()
+    rows, columns = (math.gcd(length, GRID) for length in period)
+    cell, result = (GRID // rows, GRID // columns), restored.clone()
+    for row, column in itertools.product(range(rows), range(columns)):
+        phase = ..., slice(row, None, rows), slice(column, None, columns)
+        residual, weight = (functional.avg_pool2d(each[phase], cell) for each in (y - restored, variance))
+        gains = _gains(residual.flatten(0, 1)[:, None], weight.flatten(0, 1)[:, None]).unflatten(0, y.shape[:2])
+        # By weight, or a bright edge would get the gain of the dim cell beside it.
+        both = functional.interpolate(torch.cat([gains * weight, weight]), scale_factor=cell, mode="bilinear")
+        result[phase] += variance[phase] * torch.div(*both.chunk(2))
+    return result
+
+
+def _gains(residual: Tensor, weight: Tensor) -> Tensor:
+    """What each cell gets for a unit of its weight. Every residual is handed out in full, so the sum is kept."""
+    place = (weight.log() / math.log(CLASS_RATIO)).clamp(CLASSES[0], CLASSES[-1])
+    classes = torch.arange(CLASSES.start, CLASSES.stop, device=weight.device)[:, None, None]
+    shares = (1 - (place - classes).abs()).clamp(min=0)
+    lacking = _summed(shares * residual / _summed(torch.ones_like(residual))) / (_summed(shares * weight) + 1e-12)
+    return (shares * _summed(lacking)).sum(1)
+
+
+def _summed(cells: Tensor) -> Tensor:
+    return functional.avg_pool2d(cells, CELLS, 1, CELLS // 2, divisor_override=1)

@@ -1,0 +1,136 @@
+"""The magnitude of a complex signal with Gaussian noise, as in MRI. Where the signal is weak, the noise lifts it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from napari_esure.data.encodings import Encoding
+from napari_esure.data.stack import Array
+from napari_esure.errors import InputError
+from napari_esure.noise.estimation import blocks
+from napari_esure.noise.estimation.variance import Curve, fit_line
+from napari_esure.noise.model import NoiseModel, number
+from napari_esure.noise.tensors import BatchNoise
+from napari_esure.settings import NoiseSettings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# In σ: the mean without signal (Rayleigh's distribution). The mean square of a magnitude is signal² + 2, so its
+# variance tells the signal: signal² = mean² + variance - 2 (Koay and Basser, J. Magn. Reson. 2006).
+FLOOR = (np.pi / 2) ** 0.5
+# The variance is 2 - FLOOR² there, and nears 1 - 1 / (2 mean²). A cubic with this middle term joins the two, to 0.02.
+MIDDLE_TERM = 0.8
+FLOOR_SKEW = 0.2  # the third moment over twice the variance, at the floor; it fades about as 1 / mean⁴
+# The rest are empirical choices. Negative values that interpolation may leave; how near the darkest region must be to
+# the floor, for this family to be suggested; and how many times brighter the rest must be, and its range of variance.
+MOST_NEGATIVE, FLOOR_TOLERANCE, LEAST_CONTRAST, BRIGHT_VARIANCES = 0.02, 0.12, 4, (0.7, 1.4)
+LEAST_SKEWNESS = 0.45  # of that region; Rayleigh's distribution has 0.63, and a camera's dark level far less
+
+
+def _lack(mean: Any) -> Any:
+    """1 - variance, for a mean in σ of at least the floor."""
+    nearness, first = (FLOOR / mean) ** 2, 0.5 / FLOOR**2
+    return nearness * (first + nearness * (MIDDLE_TERM + nearness * (FLOOR**2 - 1 - first - MIDDLE_TERM)))
+
+
+@dataclass(frozen=True)
+class RicianBatch(BatchNoise):
+    square: Tensor  # σ² of each component
+
+    def variance(self, x: Tensor) -> Tensor:
+        return self.square * (1 - _lack(self._lifted(x)))
+
+    def times(self, factor: Tensor | float) -> Self:
+        return replace(self, square=self.square * factor)
+
+    def stabilise(self, y: Tensor) -> Tensor:
+        """The variance changes by little more than twice, and one pixel says too little of where."""
+        return y / self.square.sqrt()
+
+    def unstabilise(self, u: Tensor) -> Tensor:
+        return u * self.square.sqrt()
+
+    def skewness(self, y: Tensor) -> Tensor:
+        return 0 * y
+
+    def stein_weight(self, y: Tensor, x: Tensor) -> Tensor:
+        skew = FLOOR_SKEW * self.square.sqrt() * (FLOOR / self._lifted(x)) ** 4
+        return self.variance(x) + skew * (y - x)
+
+    def finished(self, y: Tensor, restored: Tensor) -> Tensor:
+        """The network restores the mean magnitude, and this is the signal that has that mean."""
+        lifted = self._lifted(restored)
+        return ((lifted.square() - 1 - _lack(lifted)).clamp(min=0) * self.square).sqrt()
+
+    def expected(self, result: Tensor) -> Tensor:
+        square = result.square() / self.square + 1
+        mean = square.sqrt().clamp(min=FLOOR)
+        for _ in range(12):  # each round halves the error at least
+            mean = (square + _lack(mean)).sqrt().clamp(min=FLOOR)
+        return mean * self.square.sqrt()
+
+    def _lifted(self, x: Tensor) -> Tensor:
+        return (x / self.square.sqrt()).clamp(min=FLOOR)
+
+
+class Rician(NoiseModel):
+    """`sigma` is that of each component of the complex signal."""
+
+    model, batch = "rician", RicianBatch
+
+    @classmethod
+    def fit(cls, curve: Curve, level: float, gain: float | None) -> Self:
+        sigma = max(fit_line(curve, sloped=False)[1], 0) ** 0.5
+        trials = (cls(level, float(sigma * factor)) for factor in np.geomspace(0.5, 2, 280))
+        return min(trials, key=lambda model: curve.misfit(model.variance(curve.brightness)))
+
+    def variance(self, brightness: ArrayLike) -> Array:
+        return np.asarray(self.sigma**2 * (1 - _lack(np.maximum(np.divide(brightness, self.sigma or 1), FLOOR))))
+
+    def standard_parameters(self) -> dict[str, ArrayLike]:
+        return {"square": 1.0}
+
+    def headline(self) -> str:
+        return f"Rician noise (σ = {number(self.sigma)})"
+
+    @classmethod
+    def encoding_for(cls, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
+        if not stored.has_offset:
+            raise InputError("it is complex, so its noise is Gaussian and has no floor. Leave the noise type at auto")
+        if np.mean([np.mean(window < 0) for window in windows]) > MOST_NEGATIVE:
+            raise InputError("it has negative values, so it is no magnitude, and its noise is not Rician")
+        return stored
+
+    @classmethod
+    def doubts(cls, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:
+        if encoding != Encoding() or isinstance(found, cls) or len(found.points) < 3:
+            return
+        brightness, variance = np.transpose(found.points)
+        square = variance[0] / (2 - FLOOR**2)
+        is_floor = abs(brightness[0] - FLOOR * square**0.5) < FLOOR_TOLERANCE * brightness[0]
+        bright = variance[brightness > LEAST_CONTRAST * brightness[0]]
+        if not (is_floor and bright.size and BRIGHT_VARIANCES[0] < np.median(bright) / square < BRIGHT_VARIANCES[1]):
+            return
+        cut = blocks.cut([[window[0] for window in windows]], blocks.SIDE)[0]
+        dark = cut[np.abs(cut.mean((1, 2)) / brightness[0] - 1) < 2 * FLOOR_TOLERANCE]
+        if dark.size and np.mean((dark - dark.mean()) ** 3) > LEAST_SKEWNESS * dark.std() ** 3:
+            yield (
+                "looks like a magnitude image, as from MRI, whose noise lifts dark regions. "
+                "To remove that floor, set the noise type to rician (--noise rician)"
+            )
+
+    def given(self, settings: NoiseSettings, recording: Sequence[Array] | None) -> Self:
+        if recording is None:
+            return super().given(settings, None)
+        sigma = float(np.sqrt(np.mean([np.nanmean(window**2) for window in recording]) / 2))
+        return replace(self, sigma=sigma).given(settings, None)
+
+    @property
+    def origin(self) -> float:
+        return 0.0

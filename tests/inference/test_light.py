@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+import torch
+from scenes import blobs
+
+from napari_esure.inference.light import conserved
+from napari_esure.noise.photon import Photon
+from napari_esure.noise.tensors import BatchNoise
+
+IS_DIM = np.indices((256, 256))[1] < 160
+
+
+@pytest.mark.parametrize("dim", [0.02, 0.3])
+def test_light_is_conserved_in_a_dim_region_beside_a_bright_one(denoiser, dim):
+    counts = np.random.default_rng(0).poisson(np.where(IS_DIM, dim, 60) * (0.5 + blobs((256, 256))))
+    restored = denoiser.apply(counts, passes=1)
+    assert restored.sum() == pytest.approx(counts.sum(), rel=5e-4)
+    assert restored[:, :152].sum() == pytest.approx(counts[:, :152].sum(), rel=0.02)
+    assert restored[:, 120:152].sum() == pytest.approx(counts[:, 120:152].sum(), rel=0.08)
+
+
+def test_what_a_bright_region_lacks_does_not_reach_a_dim_one():
+    y = torch.tensor(np.where(IS_DIM, 0.05, 50) - 1, dtype=torch.float32)[None, None]
+    restored = conserved(
+        y, y - torch.tensor(np.where(IS_DIM, -0.01, 5)).float(), BatchNoise.of([[Photon(1, 1, gain=1)]])
+    )
+    np.testing.assert_allclose(restored[..., :150] + 1, 0.05, rtol=0.1)
+    assert float(restored[..., 168:].mean() + 1) == pytest.approx(50, rel=0.01)
