@@ -195,6 +195,8 @@ class Denoiser:
             auxiliary = replace(auxiliary, repeats=trained.repeats, for_training=False)
         surveys = yield from survey_stack(stack, settings, auxiliary, joint=self.encoding == Colour())
         for survey in surveys:
+            if survey.findings:
+                yield Notice(f"{survey.title}: {'; '.join(survey.findings)}.")
             if survey.channel.encoding.components != self.model.components:
                 raise InputError(
                     f"The model was trained on {self.encoding.name} images, but {stack.name} is "

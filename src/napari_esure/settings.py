@@ -12,7 +12,7 @@ from napari_esure.errors import InputError
 
 # Each family of noise is a module in noise/. Where several explain the data, the last is taken.
 Family = Literal["gaussian", "photon", "speckle", "rician"]
-FINDINGS = ("outliers", "offsets", "periodic-gain", "ripple", "noise-map")  # what is sought besides the noise model
+FINDINGS = ("outliers", "offsets", "periodic-gain", "ripple", "noise-map", "jpeg")  # besides the noise model
 Network = Literal["unet", "dncnn"]
 NETWORKS = {"unet": "U-Net", "dncnn": "DnCNN"}
 METHODS = {"esure": "eSURE", "sure": "SURE", "n2n": "Noise2Noise"}
@@ -101,6 +101,8 @@ class NoiseSettings(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._each_channel()
+        if isinstance(self.ignore, list | tuple | set):
+            object.__setattr__(self, "ignore", ",".join(map(str, self.ignore)))
         if unknown := self._ignored() - {*FINDINGS}:
             raise InputError(f"ignore names {', '.join(sorted(unknown))}; choose among {', '.join(FINDINGS)}.")
         kinds = self._implied_kinds()

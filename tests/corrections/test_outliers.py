@@ -5,6 +5,8 @@ from scipy import ndimage
 from skimage import data
 
 import napari_esure as ne
+from napari_esure.analysis.merging import merged_if_asked
+from napari_esure.analysis.recordings import Recordings
 from napari_esure.events import Notice, finish
 from napari_esure.io.writing import in_memory
 
@@ -51,6 +53,7 @@ def test_sharp_spots_are_kept_even_among_cosmic_rays(photons):
     np.testing.assert_array_equal(found(image), rays)
 
 
+@pytest.mark.filterwarnings("ignore:.*lone bright pixels are kept")
 @pytest.mark.parametrize(
     "image",
     [
@@ -80,8 +83,10 @@ def test_a_movie_shows_hot_pixels_that_one_frame_hides():
 
 def test_the_tail_of_the_read_noise_leaves_no_specks(denoiser):
     photons, rng = 1 + 3 * blobs((256, 256), width=8), np.random.default_rng(0)
-    image = camera(photons, read=np.where(rng.random(photons.shape) < 0.01, 10, 2))
-    assert (denoiser.apply(image, passes=2) - 100 - 2 * photons).min() > -5
+    image = camera(photons, read=3 * rng.lognormal(0, 0.5, photons.shape))
+    restored = denoiser.apply(image, passes=2)
+    assert (restored - 100 - 2 * photons).min() > -6
+    assert restored.mean() - 100 == pytest.approx(image.mean() - 100, rel=0.002)
 
 
 def test_any_part_gives_the_same_pixels():
@@ -90,3 +95,29 @@ def test_any_part_gives_the_same_pixels():
     halves = np.concatenate([outliers[:37], outliers[37:]])
     assert halves.sum() > 40
     np.testing.assert_array_equal(halves, np.asarray(outliers))
+
+
+def test_undersampled_stars_are_known_by_their_number():
+    image = camera(PHOTONS + 400 * ndimage.gaussian_filter(scattered(40) * 1.0, 0.4))
+    with pytest.warns(ne.DenoisingWarning, match="lone bright pixels are kept"):
+        assert not found(image).any()
+
+
+def test_the_end_of_a_thin_line_is_no_track():
+    assert not found(camera(PHOTONS) + 600 * np.pad(np.eye(60), 34)).any()
+
+
+@pytest.mark.parametrize("struck", [0, 1])
+@pytest.mark.parametrize("how", ["pair", "repeats"])
+def test_a_struck_pixel_is_left_out_of_a_merge(struck, how):
+    exposures = camera(np.stack([PHOTONS] * 2))
+    exposures[struck, 20, 20] = 900
+    first, second = (ne.Stack(each, "YX") for each in exposures)
+    stack, repeats, pair = (first, None, second) if how == "pair" else (ne.Stack(exposures, "TYX"), "T", None)
+    merged, _ = finish(merged_if_asked(stack, ne.Settings(merge=True, repeats=repeats), pair, Recordings()))
+    assert np.asarray(merged.data)[20, 20] == pytest.approx(exposures[1 - struck, 20, 20], abs=3)
+
+
+def test_hot_pixels_in_a_recording_of_the_noise_are_no_noise():
+    image, recording = white(CLEAN, 5), white(0 * CLEAN, 5, 2) + 900 * scattered(20)
+    assert ne.estimate_noise(image, noise_from=recording).channels[0].sigma == pytest.approx(5, rel=0.03)

@@ -89,3 +89,15 @@ def test_a_calibration_of_another_size_is_refused(name):
 def test_an_unknown_finding_is_refused():
     with pytest.raises(ne.InputError, match="choose among outliers"):
         ne.estimate_noise(CLEAN, ignore="ripple, glare")
+
+
+def test_fringes_that_move_are_no_ripple():
+    phases = 1.3 * COLUMNS + 0.4 * COLUMNS[:, None] + 2.09 * np.arange(6)[:, None, None]
+    assert "ripple" not in findings(camera(40 * (1 + 0.3 * np.cos(phases))), axes="TYX")
+
+
+def test_a_stuck_pixel_in_the_dark_frames_shifts_nothing(denoiser):
+    dark, image = camera(0 * MOVIE, seed=2), camera(PHOTONS)
+    dark[:, 40, 40], image[40, 40], dark[3, 5, 5] = 65535, 65535, np.inf
+    restored = denoiser.apply(np.stack([image] * 2), axes="CYX", dark=dark, passes=1)
+    assert restored.mean() == pytest.approx(CLEAN.mean(), abs=0.3)

@@ -4,7 +4,7 @@ from scenes import FROM_SCRATCH, blobs, coloured, rmse, white
 
 import napari_esure as ne
 from napari_esure.data import samples
-from napari_esure.data.encodings import ENCODINGS
+from napari_esure.data.encodings import ENCODINGS, Complex
 
 STILL = np.stack([100 * blobs((96, 96), width=2)] * 9)
 REFLECTIVITY = (0.2 + blobs((160, 160), width=8)) ** 2
@@ -89,11 +89,10 @@ def test_a_result_reads_back_as_what_was_stored(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*looks like speckle")
-def test_still_speckle_shows_no_flow_after_a_wall_filter(tmp_path):
+def test_still_speckle_shows_no_flow_after_a_wall_filter(monkeypatch):
     tissue = 6 * (coloured((64, 64), 1, 3) + 1j * coloured((64, 64), 1, 4))
     frames = white(np.stack([tissue.real] * 10), 1, 1) + 1j * white(np.stack([tissue.imag] * 10), 1, 2)
-    ne.train(frames, axes="TYX", steps=2).save(tmp_path / "model")
-    denoiser = ne.Denoiser.load(tmp_path / "model")
+    denoiser = ne.train(frames, axes="TYX", steps=2)
     flow = denoiser.apply(frames, axes="TYX", passes=2).var(0).max()
-    denoiser.model.follows_phase = True
+    monkeypatch.setattr(Complex, "has_local_phase", lambda *_: True)
     assert flow < 0.8 * min(frames.var(0).max(), denoiser.apply(frames, axes="TYX", passes=2).var(0).max())

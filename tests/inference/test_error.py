@@ -76,3 +76,12 @@ def test_the_curve_ends_at_the_figure_of_the_result():
     for _ in range(2):
         curve = finish(fit.run()).description.history
         assert curve[-1].estimated_rmse == pytest.approx(finish(fit.restoration(passes=1).assess()).value, rel=0.08)
+
+
+@pytest.mark.filterwarnings("ignore:.*the data show")
+def test_no_error_is_given_where_the_residual_contradicts_the_model(denoiser):
+    """The model says one σ, but the right half has far less."""
+    image = white(100 * blobs((192, 192), width=8), np.where(np.arange(192) < 96, 10, 3))
+    with pytest.warns(ne.DenoisingWarning, match="differs from the noise model by .* with place"):
+        assert denoiser.estimate_error(image, sigma=10, passes=1) is None
+    assert denoiser.estimate_error(image, passes=1) is not None

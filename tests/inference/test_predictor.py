@@ -41,10 +41,10 @@ def test_running_out_of_memory_retries_with_smaller_tiles(denoiser, monkeypatch)
     image = white(100 * blobs((600, 40)), 10)
     expected, run = denoiser.apply(image, passes=1), Predictor.run
 
-    def cramped(self, y, *others):
-        if y.shape[-2] > 520:
+    def cramped(self, tile, neighbours):
+        if tile.standard.shape[-2] > 520:
             raise torch.OutOfMemoryError
-        return run(self, y, *others)
+        return run(self, tile, neighbours)
 
     monkeypatch.setattr(Predictor, "run", cramped)
     np.testing.assert_allclose(denoiser.apply(image, passes=1), expected, atol=1e-3)

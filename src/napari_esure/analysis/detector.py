@@ -42,20 +42,28 @@ def without_defects(sample: Sample, models: Sequence[NoiseModel], settings: Nois
         outliers = Outliers(noise=model, component=part).fitted(sample.images(part), sample.boxes)
         if planes := _planes_for_a_mean(sample.channel):
             watched = (outliers,) * settings.seeks("outliers")
-            channel = replace(sample.channel, corrections=(*sample.channel.corrections, *watched))
+            own = (each for each in sample.channel.corrections if each.component == part)
+            channel = replace(sample.channel, corrections=(*own, *watched))
             mean, is_often_filled = _mean_plane(channel, planes, part)
             whole = slice(0, len(mean)), slice(0, mean.shape[1])
             for offsets in find_line_offsets(mean, model.sigma) if settings.seeks("offsets") else ():
                 sample, mean = sample.with_correction(offsets, part), offsets.apply(mean, whole)
-            of_mean = Outliers(
-                noise=model, noise_map=NoiseMap(np.full((1, 1, 1), len(planes) ** -0.5), max(mean.shape) + 1)
-            )
-            fitted = replace(of_mean.fitted([mean], [whole]), thresholds=of_mean.thresholds)
-            is_fixed = is_often_filled | (np.abs(fitted.apply(mean, whole) - mean) > 0)
-            outliers = replace(outliers, fixed=np.argwhere(is_fixed) if is_fixed.any() else None)
+            fixed = np.argwhere(is_often_filled | _faulty_in_the_mean(mean, model, len(planes)))
+            outliers = replace(outliers, fixed=fixed if len(fixed) else None)
         if settings.seeks("outliers"):
             sample = sample.with_correction(outliers, part)
     return sample
+
+
+def _faulty_in_the_mean(mean: Array, model: NoiseModel, count: int) -> Array:
+    """Of `count` planes, in which weaker faults stand out."""
+    quieter = Outliers(noise=model, noise_map=NoiseMap(np.full((1, 1, 1), count**-0.5), max(mean.shape) + 1))
+    is_faulty, parts = np.zeros(mean.shape, bool), boxes((len(mean), mean.shape[1]), WHOLE_SIDE)
+    outliers = quieter.fitted([mean[box] for box in parts], parts)
+    outliers = replace(outliers, thresholds=tuple(np.maximum(outliers.thresholds, quieter.thresholds)))
+    for box in parts:
+        is_faulty[box] = np.abs(outliers.apply(mean[box], box) - mean[box]) > 0
+    return is_faulty
 
 
 def without_ripple(sample: Sample, differences: Sequence[Array] | None, settings: NoiseSettings) -> Sample:
@@ -86,12 +94,12 @@ def measured_map(
             yield from views(part, differences(part))
 
     found = places.noise_map(views(sample, known))
-    return found if found is None or sample.pixels >= channel.pixels else places.noise_map(everywhere())
+    return found if found is None or sample.pixels >= channel.pixels else places.noise_map(everywhere()) or found
 
 
 def _evenly(channel: Channel, count: int) -> list[Index]:
     total = math.prod(channel.grid)
-    numbers = np.unique(np.linspace(0, total - 1, min(count, total)).astype(int))
+    numbers = ((np.arange(count := min(count, total)) + 0.5) * total / max(count, 1)).astype(int)
     return [tuple(map(int, np.unravel_index(number, channel.grid))) for number in numbers] if channel.grid else [()]
 
 

@@ -1,19 +1,13 @@
 """The noise of an image, without training and without torch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Unpack
-
-import numpy as np
 
 from napari_esure.analysis.measuring import NO_AUXILIARY, Auxiliary
 from napari_esure.analysis.recordings import Recordings
 from napari_esure.analysis.survey import Survey, survey_stack
-from napari_esure.data.channel import Index
-from napari_esure.data.encodings import Encoding
-from napari_esure.data.lazy import LazyArray
-from napari_esure.data.planes import by_plane
-from napari_esure.data.stack import Array, Box, Stack
+from napari_esure.data.planes import figures_of, outliers_of
+from napari_esure.data.stack import Stack
 from napari_esure.events import Work, finish
 from napari_esure.io.inputs import Image, as_companion, as_stack, reading_notices
 from napari_esure.keywords import NoiseKeywords
@@ -52,21 +46,14 @@ class NoiseEstimate:
 
     def sigma_map(self) -> Stack:
         """Sigma at each pixel, for a channel's mean brightness. Like the next, it is computed where it is read."""
-        return self._stack(lambda survey, index, box: survey.sigmas(box))
+        surveys = self._surveys
+        return figures_of(
+            [survey.channel for survey in surveys], lambda number, index, box: surveys[number].sigmas(box)
+        )
 
     def outliers(self) -> Stack:
         """1 at the hot, dead and struck pixels, and 0 elsewhere."""
-        return self._stack(lambda survey, index, box: survey.channel.inspect(index, box).filled[None])
-
-    def _stack(self, compute: Callable[[Survey, Index, Box], Array]) -> Stack:
-        def stored(number: int, index: Index, box: Box) -> Array:
-            survey = self._surveys[number]
-            plane = compute(survey, index, box)[: len(survey.channel.samples)]
-            return replace(survey.channel, encoding=Encoding()).as_stored(plane)
-
-        stack, dtype = self._surveys[0].channel.stack, np.dtype(np.float32)
-        read = by_plane([survey.channel for survey in self._surveys], stored, dtype)
-        return stack.derived(LazyArray(stack.shape, dtype, read), extras={})
+        return outliers_of([survey.channel for survey in self._surveys])
 
     def as_json(self) -> dict[str, Any]:
         described = zip(self.names, self.channels, self.findings, strict=True)

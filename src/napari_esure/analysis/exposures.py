@@ -47,6 +47,7 @@ class SecondExposure:
     weight: float = 0.5
     share: float = 0.5
     apart: float = 2.0  # var(a - b) / var(a)
+    channel: Channel | None = None  # that `source` reads, if it is another image
 
     def matched(self, plane: Array) -> Array:
         return np.asarray(self.gain[:, None, None] * plane + self.offset[:, None, None])

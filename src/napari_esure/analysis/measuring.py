@@ -29,7 +29,7 @@ from napari_esure.noise.map import NoiseMap
 from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import NoiseSettings
 
-MAP_ROUNDS = 2  # the first model mixes up place and brightness, and a third round was not seen to change it
+MAP_ROUNDS = 2  # the first model mixes up place and brightness, so the map is measured once more
 MEAN_SIDE = 33  # pixels; wider than the blocks in which the noise is measured
 
 
@@ -198,7 +198,8 @@ class Measurement:
         if auxiliary.pair is not None:
             if (auxiliary.pair.dtype.kind == "c") != (channel.stack.dtype.kind == "c"):
                 raise InputError("One exposure is complex and the other is not.")
-            return self._analysed(self._channel_of(auxiliary.pair).read)
+            other = self._channel_of(auxiliary.pair)
+            return replace(self._analysed(other.read), channel=other)
         if auxiliary.repeats:
             # A model is also applied to stacks that lack its repeats, or in which they drift.
             with suppress(*[InputError] * (not auxiliary.for_training)):
@@ -207,7 +208,7 @@ class Measurement:
         return None
 
     def _channel_of(self, pair: Stack) -> Channel:
-        """With the same corrections. Its outliers are judged by its own noise, since its scale may differ."""
+        """With the same sensor's corrections. Its outliers are judged by its own noise, as its scale may differ."""
         sample = Sample.of(self.channel.of(pair))
 
         def own(correction: Correction) -> Correction:

@@ -1,7 +1,7 @@
 """What other images tell of a channel's noise: a recording of it alone, dark frames, and a map of σ."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,24 +10,27 @@ import numpy as np
 from scipy import ndimage
 
 from napari_esure.analysis.sample import Sample
+from napari_esure.corrections.dark import Dark, measure_dark
 from napari_esure.corrections.noisy_pixels import NoisyPixels
 from napari_esure.corrections.offsets import Offsets
+from napari_esure.corrections.outliers import Outliers
 from napari_esure.data.channel import Channel
 from napari_esure.data.correction import Correction
 from napari_esure.data.encodings import Encoding
 from napari_esure.data.stack import Array, Stack
 from napari_esure.errors import InputError
 from napari_esure.io.inputs import Region, as_stack, cropped
-from napari_esure.noise.estimation.mad import NORMAL_MAD
+from napari_esure.noise.estimation.fitting import estimate
+from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.map import NoiseMap
 from napari_esure.noise.model import NoiseModel
 
-# All of these are empirical choices. More dark frames cost reading and gain little. An offset of this many standard
-# errors is certain, and a variance must exceed the usual by so many.
-MOST_DARK_FRAMES, CERTAIN_OFFSET, CERTAIN_VARIANCE = 400, 4, 2.5
+# All of these are empirical choices.
+MOST_DARK_FRAMES = 400  # more cost reading and gain little
 # A map is smoothed by a median over this side, and a pixel is noisier than its neighbours
 # past this ratio. The network cannot be told of σ under the last share of the median.
 MAP_SIDE, NOISIER, LEAST_SIGMA = 3, 1.1, 0.1
+FEWEST_NOISIER = 1e-3  # of the pixels; fewer are the corners of tiles
 MAP_BLUR = 4  # pixels; a sharper step in a map prints itself on the scene that the network sees
 WHOLE = slice(None), slice(None)
 
@@ -37,6 +40,7 @@ class Recordings:
     noise: Stack | None = None
     dark: Stack | None = None
     noise_map: Stack | None = None
+    _darks: dict[object, Dark] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def of(
@@ -55,20 +59,36 @@ class Recordings:
         if self.noise is None:
             return None
         _check_channels(channel.stack, self.noise, "noise recording")
-        windows = Sample.of(replace(channel.uncorrected(), stack=self.noise, part=None)).windows
-        if not windows:
+        is_same_sensor = channel.plane_shape == (self.noise.size("Y"), self.noise.size("X"))
+        kept = tuple(each for each in channel.corrections if is_same_sensor and not each.fills)
+        sample = Sample.of(replace(channel, stack=self.noise, part=None, corrections=kept))
+        if not sample.windows:
             raise InputError("The noise-only recording or region is constant.")
-        return channel.encoding.by_noise_model(windows)
+        for part in {each.component for each in channel.corrections if each.fills}:
+            outliers = Outliers(noise=estimate(sample.images(part), [Gaussian]))
+            sample = sample.with_correction(outliers.fitted(sample.images(part), sample.boxes), part)
+        return channel.encoding.by_noise_model(sample.windows)
 
     def corrections(self, channel: Channel, component: int, noise: NoiseModel) -> Iterator[Correction]:
+        excesses = []
         if self.dark is not None:
-            yield from _from_dark(_same_sensor(channel, self.dark, "dark frames"), component, noise)
+            dark = self._dark(_same_sensor(channel, self.dark, "dark frames"), component)
+            if dark.offsets.any():
+                yield Offsets(offsets=dark.offsets, kind="pixel")
+            excesses.append(dark.excess)
         if (sigmas := self._sigmas(channel)) is not None:
             own = sigmas[component % len(sigmas)]
             smooth = ndimage.median_filter(own, MAP_SIDE)
-            if (noisier := own > NOISIER * smooth).any():
-                excess = noisier * (own**2 - smooth**2) * noise.sigma**2 / np.mean(own**2)
-                yield NoisyPixels(noise=noise, excess=excess.astype(np.float32))
+            if (noisier := own > NOISIER * smooth).mean() > FEWEST_NOISIER:
+                excesses.append(noisier * (own**2 - smooth**2) * noise.sigma**2 / np.mean(own**2))
+        yield from (NoisyPixels(noise=noise, excess=each) for each in excesses if each is not None and noise.sigma > 0)
+
+    def _dark(self, dark: Channel, component: int) -> Dark:
+        """Measured once, for all the files and parts that it serves."""
+        if (key := (dark.number, dark.samples, component)) not in self._darks:
+            planes = islice(np.ndindex(*dark.grid), MOST_DARK_FRAMES)
+            self._darks[key] = measure_dark(dark.read(index, WHOLE)[component] for index in planes)
+        return self._darks[key]
 
     def given_map(self, channel: Channel) -> NoiseMap | None:
         """Only its shape is used, so that a g-factor serves as well as σ."""
@@ -99,7 +119,8 @@ class Recordings:
 
 def _like(stack: Stack, image: Any) -> Stack:
     other = as_stack(image)
-    if other.guessed and len(other.shape) == len(stack.shape):
+    sizes = zip(stack.axes, stack.shape, other.shape, strict=False)
+    if other.guessed and len(other.shape) == len(stack.shape) and all(a == b for axis, a, b in sizes if axis in "CS"):
         return other.with_axes(stack.axes)
     is_series = other.guessed and other.shape[1:] == stack.shape and "Q" not in stack.axes
     return other.with_axes(f"Q{stack.axes}") if is_series else other
@@ -128,26 +149,3 @@ def _same_sensor(channel: Channel, other: Stack, role: str) -> Channel:
     ):
         _check_channels(channel.stack, other, role)
     return same
-
-
-def _from_dark(dark: Channel, component: int, noise: NoiseModel) -> Iterator[Correction]:
-    frames = (dark.read(index, WHOLE)[component] for index in islice(np.ndindex(*dark.grid), MOST_DARK_FRAMES))
-    first = next(frames)
-    count, sums, squares = 1, np.zeros_like(first), np.zeros_like(first)
-    for frame in frames:
-        count, sums, squares = count + 1, sums + (frame - first), squares + (frame - first) ** 2
-    mean = first + sums / count
-    if not np.isfinite(mean).any():
-        raise InputError("The dark frames hold only NaN.")
-    offsets = np.nan_to_num(mean - np.nanmean(mean))
-    if count > 1:  # a single frame is taken for a mean of many
-        variance = np.nan_to_num(squares - sums**2 / count) / (count - 1)
-        # An offset is known only as well as the mean of the frames is, so it is shrunk as by Wiener's filter.
-        spread, chance = np.median(np.abs(offsets - np.median(offsets))) / NORMAL_MAD, variance / count
-        real = max(spread**2 - np.median(chance), 0)
-        offsets *= np.where(offsets**2 > CERTAIN_OFFSET**2 * chance, 1, real / (real + chance + 1e-300))
-    yield Offsets(offsets=(offsets - offsets.mean()).astype(np.float32), kind="pixel")
-    if count > 2:
-        usual = np.median(variance)
-        is_noisier = variance > usual * (1 + CERTAIN_VARIANCE * np.sqrt(2 / (count - 1))) ** 1.5
-        yield NoisyPixels(noise=noise, excess=(is_noisier * (variance - usual)).astype(np.float32))

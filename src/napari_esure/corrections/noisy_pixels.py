@@ -27,7 +27,7 @@ class NoisyPixels(Correction):
         sums, weights = (ndimage.convolve(a * trust, _NEIGHBOURS, mode="constant") for a in (np.nan_to_num(image), 1))
         around = np.where(weights > 0, sums / (weights + 1e-300), image)
         usual = self.noise.spread(around) ** 2
-        return np.asarray(around + (image - around) * np.sqrt(usual / (usual + excess)))
+        return np.asarray(around + (image - around) * np.sqrt(usual / (usual + excess + 1e-300)))
 
     def __str__(self) -> str:
         return "pixels with more noise than their neighbours, which count for less"

@@ -15,7 +15,8 @@ from napari_esure.noise.model import number
 SMALLEST_SIDE, EDGE_CLIP, SMOOTHED = 48, 4, 15
 # Offsets count if their variance is this many times what the halves of the lines disagree by, and their σ is within
 # this range of the noise's. Larger ones are layers of the specimen.
-LEAST_RATIO, SIZES = 3, (0.03, 2)
+LEAST_RATIO, SIZES = 3, (0.03, 3)
+MOST_UNEVEN = 3.5  # the ratio of their power in the two finest quarters of the spectrum, which chance rarely passes
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,13 +50,14 @@ def _column_offsets(image: Array, sigma: float) -> tuple[Array, float] | None:
     limit = EDGE_CLIP * np.median(np.abs(steps)) / NORMAL_MAD
     top, bottom = fft.dct(np.pad(steps.clip(-limit, limit).cumsum(1), ((0, 0), (1, 0))), norm="ortho")
     shared, apart = (top + bottom) / 2, (top - bottom) / 2
-    # Offsets fill the spectrum evenly. The weaker of the two finest quarters is safe from a grating or a carrier.
-    fine = [min(np.mean(part**2) for part in np.array_split(each, 4)[2:]) for each in (shared, apart)]
-    variance = fine[0] - fine[1]
-    if not (variance > LEAST_RATIO * fine[1] and variance < (SIZES[1] * sigma) ** 2):
+    # Offsets fill the spectrum evenly, unlike a grating or a carrier.
+    (lower, upper), chance = ([np.mean(part**2) for part in np.array_split(each, 4)[2:]] for each in (shared, apart))
+    variance = (lower + upper - sum(chance)) / 2
+    is_even = max(lower, upper) < MOST_UNEVEN * min(lower, upper)
+    if not (is_even and LEAST_RATIO * np.mean(chance) < variance < (SIZES[1] * sigma) ** 2):
         return None
     total, scene = (ndimage.uniform_filter1d(each**2, SMOOTHED, mode="mirror") for each in (shared, apart))
-    kept = variance / np.maximum(np.maximum(total, variance + scene), shared**2 / EDGE_CLIP**2)
+    kept = variance / np.max([variance + scene, total / 2, shared**2 / EDGE_CLIP**2], 0)
     kept[0] = 0
     offsets = fft.idct(kept * shared, norm="ortho")
     return (offsets, float(variance * np.mean(1 - kept))) if offsets.std() > SIZES[0] * sigma else None

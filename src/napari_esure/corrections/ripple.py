@@ -18,8 +18,8 @@ LONGEST_PIECE, SHORTEST_PIECE, FEWEST_PIECES, MOST_PIECES = 192, 48, 32, 2000
 # A piece must hold this many waves. The peak must be this many times the median of the frequencies around it, within
 # the given steps; and its frequency is found to a fraction of a step.
 FEWEST_WAVES, LEAST_PEAK, PEAK_SURROUND, FINE_STEPS = 3, 2.5, 6, 32
-# Amplitudes may scatter by this share beyond chance, where a specimen's would by 0.5. In a single plane, the phases of
-# lines some way apart may agree this much; if more, it could be a grating.
+# Amplitudes may scatter by this share beyond chance, where a specimen's would by 0.5. The phases of lines some way
+# apart may agree this much; if more, the wave has fronts, as gratings, fringes and echoes do.
 MOST_SCATTER, COHERENCE_LAG, MOST_COHERENCE = 0.25, 4, 0.6
 
 
@@ -32,12 +32,13 @@ class Ripple(Correction):
     width: int  # of the plane
 
     def apply(self, image: Array, box: Box) -> Array:
-        """No more than the amplitude is taken, so that a line keeps most of what the scene has at this frequency."""
+        """The known amplitude is taken, so that a line keeps the rest. One that has far less loses only what it has."""
         image, ends = image.copy(), _cuts(self.width) - box[1].start
         for start, stop in itertools.pairwise(ends):
             if start >= 0 and stop <= image.shape[1]:
-                phases = np.angle(_waves(image[:, start:stop], self.frequency))
-                image[:, start:stop] -= self.amplitude * np.cos(_turns(stop - start, self.frequency) + phases[:, None])
+                waves = _waves(image[:, start:stop], self.frequency)[:, None]
+                size = np.where(np.abs(waves) < self.amplitude / 2, np.abs(waves), self.amplitude)
+                image[:, start:stop] -= size * np.cos(_turns(stop - start, self.frequency) + np.angle(waves))
         return image
 
     def __str__(self) -> str:
@@ -72,7 +73,7 @@ def _pieces(windows: Sequence[Array], length: int) -> Array:
 
 
 def find_ripple(windows: Sequence[Array], differences: Sequence[Array] | None, width: int) -> Ripple | None:
-    """`differences` between planes show a ripple whose phase changes from plane to plane, and no still grating."""
+    """`differences` between planes hold less of the scene than those between rows, which serve otherwise."""
     length = min(int(np.diff(_cuts(width)).min()), *(window.shape[1] for window in windows))
     if length < SHORTEST_PIECE:
         return None
@@ -92,7 +93,7 @@ def find_ripple(windows: Sequence[Array], differences: Sequence[Array] | None, w
     waves, chance = _waves(lines, frequency), 2 * around[peak] / length  # the variance that noise gives each part
     size, scatter = np.median(np.abs(waves)), np.abs(waves).var()
     coherence = np.abs(np.mean(np.exp(1j * np.angle(waves[COHERENCE_LAG:] * waves[:-COHERENCE_LAG].conj()))))
-    if scatter > chance + (MOST_SCATTER * size) ** 2 or (differences is None and coherence > MOST_COHERENCE):
+    if scatter > chance + (MOST_SCATTER * size) ** 2 or coherence > MOST_COHERENCE:
         return None
     # The scene's part across the ripple's phase goes with it, and is as large as its part along it, which is seen.
     lost = max(scatter - chance, 0) / 2

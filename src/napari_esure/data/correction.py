@@ -33,6 +33,11 @@ class Correction:
         """Of the sensor's pattern, if it has one."""
         return 1, 1
 
+    @property
+    def doubt(self) -> str | None:
+        """If it left something that may be a fault: what, and what would settle it."""
+        return None
+
     def __str__(self) -> str:
         """What was found and what is done about it, for the user."""
         raise NotImplementedError
@@ -42,7 +47,12 @@ class Corrected(NamedTuple):
     values: Array  # component, y, x
     recorded: Array  # the same, before the corrections
     holes: Array  # which pixels are blank
-    filled: Array  # which were outliers
+    removed: Array  # component, y, x: what was taken off the outliers
+
+    @property
+    def filled(self) -> Array:
+        """Which pixels were outliers."""
+        return np.asarray(self.removed.any(0))
 
 
 def corrected(
@@ -53,16 +63,16 @@ def corrected(
     margins = [sum(each.margin[axis] for each in corrections) for axis in (0, 1)]
     y, x = (slice(max(s.start - m, 0), min(s.stop + m, n)) for s, m, n in zip(spans, margins, shape, strict=True))
     recorded = values = read((y, x))
-    holes, filled = blank(recorded), np.zeros(recorded.shape[1:], bool)
+    holes, removed = blank(recorded), np.zeros(recorded.shape, float)
     if corrections:
         images = [*np.where(holes, np.nan, recorded)]
         for each in corrections:
             before, images[each.component] = images[each.component], each.apply(images[each.component], (y, x))
             if each.fills and images[each.component] is not before:
-                filled |= (images[each.component] != before) & ~holes
+                removed[each.component] += np.where(holes, 0, before - images[each.component])
         values = np.where(holes, recorded, images)
     inner = [slice(span.start - wide.start, span.stop - wide.start) for span, wide in zip(spans, (y, x), strict=True)]
-    return Corrected(values[:, *inner], recorded[:, *inner], holes[*inner], filled[*inner])
+    return Corrected(values[:, *inner], recorded[:, *inner], holes[*inner], removed[:, *inner])
 
 
 def undone(plane: Array, box: Box, corrections: Sequence[Correction]) -> Array:

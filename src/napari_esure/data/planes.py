@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.channel import Channel, Index
-from napari_esure.data.lazy import enclosing
-from napari_esure.data.stack import Array, Box, Key
+from napari_esure.data.encodings import Encoding
+from napari_esure.data.lazy import LazyArray, enclosing
+from napari_esure.data.stack import Array, Box, Key, Stack
 
 
 def by_plane(
-    channels: Sequence[Channel], compute: Callable[[int, Index, Box], Array], dtype: np.dtype[Any]
+    channels: Sequence[Channel], compute: Callable[[int, Index, Box], Array], dtype: np.dtype[Any], alpha: bool = True
 ) -> Callable[[Key], Array]:
-    """`compute` is given a place in `channels`, and returns that part as it is stored. Alpha is copied."""
+    """`compute` is given a place in `channels`, and returns that part as it is stored. Any `alpha` is copied."""
     stack, by_number = channels[0].stack, defaultdict[int, list[int]](list)
     for number, channel in enumerate(channels):
         by_number[channel.number].append(number)
@@ -24,7 +25,7 @@ def by_plane(
     def read(key: Key) -> Array:
         spans, cut = enclosing(stack.shape, key, [4 * (axis == "S") for axis in stack.axes])  # with every sample
         block = np.zeros([span.stop - span.start for span in spans], dtype)
-        if stack.size("S") in (2, 4):
+        if alpha and stack.size("S") in (2, 4):
             block[...] = stack.read(tuple(spans))  # for its alpha
         span = dict(zip(stack.axes, spans, strict=True))
         grid = [range(s.start, s.stop) for axis, s in zip(stack.axes, spans, strict=True) if axis in "TZQ"]
@@ -40,3 +41,18 @@ def by_plane(
         return cut(block)
 
     return read
+
+
+def figures_of(channels: Sequence[Channel], compute: Callable[[int, Index, Box], Array]) -> Stack:
+    """A real figure for each pixel, whatever the encoding. `compute` returns (component, y, x), or one for all."""
+
+    def stored(number: int, index: Index, box: Box) -> Array:
+        channel = replace(channels[number], encoding=Encoding())
+        return channel.as_stored(compute(number, index, box)[: len(channel.samples)])
+
+    stack, dtype = channels[0].stack, np.dtype(np.float32)
+    return stack.derived(LazyArray(stack.shape, dtype, by_plane(channels, stored, dtype, alpha=False)), extras={})
+
+
+def outliers_of(channels: Sequence[Channel]) -> Stack:
+    return figures_of(channels, lambda number, index, box: channels[number].inspect(index, box).filled[None])

@@ -21,8 +21,8 @@ def conserved(y: Tensor, restored: Tensor, noise: BatchNoise, period: tuple[int,
     """The result, with what its residual holds over some tens of pixels given back.
 
     Regions of unlike brightness are balanced apart, so that a dim one takes no light from a bright one beside it; and
-    so are the colours of a mosaic with this `period`. Within a region each pixel's part goes by its variance, which for
-    photons is its brightness.
+    so are the colours of a mosaic whose `period` divides the grid. Within a region each pixel's part goes by its
+    variance, which for photons is its brightness.
     """
     variance = noise.variance(restored) + DARKEST_SHARE * noise.spread(restored).square()
     rows, columns = (math.gcd(length, GRID) for length in period)

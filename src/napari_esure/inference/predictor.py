@@ -1,5 +1,6 @@
 """Restoring a channel tile by tile. The tiles overlap by all that the network sees, so they leave no seams."""
 
+import copy
 import functools
 import math
 from collections import deque
@@ -35,7 +36,8 @@ class Predictor:
     """Restores one surveyed channel, as the mean over `passes` flips and transposes."""
 
     def __init__(self, model: Model, survey: Survey, passes: int = 1, side: int | None = None) -> None:
-        self.model, self.survey, self.passes = model, _safe_for_threads(survey), passes
+        self.model, self.survey, self.passes = copy.copy(model), _safe_for_threads(survey), passes
+        self.model.follows_phase = survey.has_local_phase  # it shares the weights, but suits these data
         self.device = next(model.parameters()).device
         heavy = model.network != "unet" or survey.context.stride > 2
         self.side = side or (CUDA_TILE if self.device.type == "cuda" else OTHER_TILE) // (2 if heavy else 1)
@@ -85,11 +87,12 @@ class Predictor:
         return tile, tile.neighbours(others)
 
     @torch.inference_mode()
-    def run(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None) -> Tensor:
+    def run(self, tile: Tile, neighbours: Neighbours | None) -> Tensor:
+        y, noise = tile.standard, self.noise_in(tile)
         mean: Tensor = self.model(y, noise, neighbours, *ORIENTATION_ORDER[: self.passes])
         if self.survey.noise[0].is_additive:
             period = max((each.period for each in self.survey.channel.corrections), key=math.prod, default=(1, 1))
-            mean = conserved(y, mean, noise, period)
+            mean = conserved(tile.light(self.survey.units), mean, noise, period)
         return noise.finished(y, mean)
 
     def noise_in(self, tile: Tile) -> BatchNoise:
@@ -146,10 +149,10 @@ class Predictor:
     def _output(self, tile: Tile, neighbours: Neighbours | None, box: Box) -> Array:
         """In standard units."""
         box = within(box, tile.box)
-        self.outliers += int(tile.plane.filled[box].sum())
+        self.outliers += int(tile.plane.removed[:, *box].any(0).sum())
         if tile.holes[box].all():
             return tile.prepared[:, *box]
-        return self.run(tile.standard, self.noise_in(tile), neighbours)[0, :, *box].cpu().numpy()
+        return self.run(tile, neighbours)[0, :, *box].cpu().numpy()
 
     def _in_units(self, output: Array, tile: Tile, box: Box) -> Array:
         if not np.isfinite(output).all():

@@ -60,6 +60,7 @@ def check_residual(survey: Survey, result: Stack) -> ResidualCheck | None:
     model, scaled = survey.noise[0], []
     for (index,), box in islice(scattered(survey.channel, CHECK_SIDE), CHECK_WINDOWS):
         noisy, restored = survey.channel.read(index, box), read_result(survey.channel, result, index, box)[0]
+        restored = model.expected(restored)
         variance = model.variance(ndimage.uniform_filter(np.nan_to_num(restored), 3) if model.is_additive else restored)
         variance *= 1 if survey.noise_map is None else survey.noise_map.at(box)[0] ** 2
         variance = variance + model.row_sigma**2 + model.column_sigma**2 + model.gain**2 / PHOTON_DIVISOR + 1e-300

@@ -22,6 +22,7 @@ from napari_esure.events import Notice, Progress, Work, relayed
 from napari_esure.inference import error
 from napari_esure.inference.error import ErrorEstimate
 from napari_esure.inference.predictor import Predictor
+from napari_esure.inference.terms import local_error
 from napari_esure.networks.devices import own_modes
 from napari_esure.networks.model import Model
 from napari_esure.networks.model_file import Description
@@ -101,7 +102,7 @@ class Restoration:
 
         def compute(predictor: Predictor, index: Index, box: Box) -> Array:
             channel = predictor.survey.channel
-            local = np.where(np.isnan(channel.read(index, box)), np.nan, error.local_error(predictor, index, box))
+            local = np.where(np.isnan(channel.read(index, box)), np.nan, local_error(predictor, index, box))
             return np.abs(channel.as_stored(local))
 
         return _marked_by_nan(self._lazy(compute, np.finfo(self.dtype).dtype))

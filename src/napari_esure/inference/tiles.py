@@ -17,7 +17,8 @@ from napari_esure.data.stack import Array, Box
 from napari_esure.data.validity import filled
 from napari_esure.networks.model import GRID, Neighbours
 
-HALO = 96  # all that the network sees around a pixel
+HALO = 96  # all that the network sees around a pixel; conserving light adds only what it hardly sees
+FAINT_OUTLIER = 10  # σ; an empirical bound on the tail of an sCMOS sensor's read noise
 
 
 def boxes_for(box: Box, side: int) -> list[Box]:
@@ -69,6 +70,13 @@ class Tile:
     def standard(self) -> Tensor:
         """Moved to the device by the thread that computes, since MPS allows only one."""
         return torch.from_numpy(self.prepared)[None].to(self.device)
+
+    def light(self, units: Array) -> Tensor:
+        """What a result must conserve. Faint outliers are the tail of a noise whose mean is zero, so they count."""
+        if not (removed := self.plane.removed / units).any():
+            return self.standard
+        faint = np.where(np.abs(removed) < FAINT_OUTLIER, removed, 0).astype(np.float32)
+        return self.standard + torch.from_numpy(padded(faint)).to(self.device)
 
     def neighbours(self, others: Sequence[Tile | None]) -> Neighbours | None:
         """Where a neighbour is absent or blank it repeats this plane, which tells the network nothing."""

@@ -60,7 +60,6 @@ def fingerprint(model: Model, description: Description) -> str:
 
 def _header(model: Model, description: Description) -> dict[str, Any]:
     header = asdict(description) | {"format": FORMAT, "network": model.network, "components": model.components}
-    header["follows_phase"] = model.follows_phase
     header["calibrations"] = [
         {"measured": [m.as_dict() for m in c.measured], "noise": [m.as_dict() for m in c.noise], "encoding": c.encoding}
         for c in description.calibrations
@@ -111,7 +110,7 @@ def _check_whole(header: dict[str, Any], weights: dict[str, Tensor]) -> None:
 
 
 def _migrate_from_1(header: dict[str, Any], weights: dict[str, Tensor]) -> None:
-    header["start"], header["follows_phase"] = None, True
+    header["start"] = None
     for each in header["calibrations"]:
         each["encoding"] = each.pop("speckle") or {1: "grey", 2: "complex", 3: "RGB"}[header["components"]]
         for model in (*each["measured"], *each["noise"]):
@@ -124,7 +123,6 @@ def _model(header: dict[str, Any], weights: dict[str, Tensor]) -> Model:
         raise ValueError("unknown network")
     model = Model(header["network"], header["components"])
     model.load_state_dict(weights)
-    model.follows_phase &= bool(header["follows_phase"])
     return model.eval().requires_grad_(False)
 
 

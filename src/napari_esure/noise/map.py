@@ -31,6 +31,9 @@ class NoiseMap:
             factors = factors.take(low, axis) * (1 - share) + factors.take(np.minimum(low + 1, last), axis) * share
         return factors
 
+    def of_one(self, component: int, box: Box) -> Array:
+        return np.asarray(self.at(box)[component % len(self.factors)])
+
     def __str__(self) -> str:
         low, high = np.quantile(self.factors, [0.01, 0.99])
         return f"σ that varies with position, from {low:.2f} to {high:.2f} times its mean"

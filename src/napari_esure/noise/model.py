@@ -139,6 +139,10 @@ class NoiseModel(_Absent):
     def skewness(self, brightness: Array) -> Array:
         return np.zeros(brightness.shape)
 
+    def expected(self, result: Array) -> Array:
+        """The mean of the data, if this result is true."""
+        return result
+
     def spread(self, brightness: Array) -> Array:
         """A standard deviation that stays positive in the dark."""
         return np.sqrt(np.maximum(self.variance(brightness), (DARKEST_SPREAD * self.sigma) ** 2))

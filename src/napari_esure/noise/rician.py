@@ -39,6 +39,15 @@ def _lack(mean: Any) -> Any:
     return nearness * (first + nearness * (MIDDLE_TERM + nearness * (FLOOR**2 - 1 - first - MIDDLE_TERM)))
 
 
+def _mean(signal: Any) -> Any:
+    """Of the magnitude, in σ; for arrays and tensors alike."""
+    square = signal**2 + 1
+    mean = square**0.5
+    for _ in range(12):  # a fixed point, to well within the cubic's own error
+        mean = (square + _lack(mean.clip(FLOOR, None))) ** 0.5
+    return mean
+
+
 @dataclass(frozen=True)
 class RicianBatch(BatchNoise):
     square: Tensor  # σ² of each component
@@ -69,10 +78,7 @@ class RicianBatch(BatchNoise):
         return ((lifted.square() - 1 - _lack(lifted)).clamp(min=0) * self.square).sqrt()
 
     def expected(self, result: Tensor) -> Tensor:
-        square = result.square() / self.square + 1
-        mean = square.sqrt().clamp(min=FLOOR)
-        for _ in range(12):  # each round halves the error at least
-            mean = (square + _lack(mean)).sqrt().clamp(min=FLOOR)
+        mean: Tensor = _mean(result / self.square.sqrt())
         return mean * self.square.sqrt()
 
     def _lifted(self, x: Tensor) -> Tensor:
@@ -92,6 +98,9 @@ class Rician(NoiseModel):
 
     def variance(self, brightness: ArrayLike) -> Array:
         return np.asarray(self.sigma**2 * (1 - _lack(np.maximum(np.divide(brightness, self.sigma or 1), FLOOR))))
+
+    def expected(self, result: Array) -> Array:
+        return np.asarray(_mean(result / self.sigma) * self.sigma)
 
     def standard_parameters(self) -> dict[str, ArrayLike]:
         return {"square": 1.0}

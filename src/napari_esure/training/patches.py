@@ -84,8 +84,8 @@ def _read(
     channel, partner = survey.channel, survey.partner
     raw = {index: channel.inspect(index, box) for index in indices}
     places = {index: place for place, index in enumerate(indices)}
-    for index, (plane, _, holes, outliers) in raw.items():
-        layers = [plane]
+    for index, read in raw.items():
+        plane, holes, layers = read.values, read.holes, [read.values]
         if partner is not None:
             other = partner.read(index, box)
             holes = holes | blank(other)
@@ -105,7 +105,7 @@ def _read(
             scale = 1 if survey.noise_map is None else survey.noise_map.at(box)
             standard = np.concatenate([standard, np.broadcast_to(np.float32(scale), (1, *plane.shape))])
         padding = [(0, max(SIDE - side, 0)) for side in holes.shape]
-        role = np.pad(~(holes | outliers), padding).astype(np.uint8)
+        role = np.pad(~(holes | read.filled), padding).astype(np.uint8)
         yield Plane(source, np.pad(standard, [(0, 0), (0, 0), *padding], "edge"), role, distances)
 
 

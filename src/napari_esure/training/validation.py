@@ -10,7 +10,8 @@ import torch
 from torch.nn import functional
 
 from napari_esure.data.stack import Array
-from napari_esure.inference.error import model_doubt, most_likely_error, stein_terms
+from napari_esure.inference.error import model_doubt, most_likely_error
+from napari_esure.inference.terms import finished_terms, stein_terms
 from napari_esure.losses.batch import Batch, Randomness
 from napari_esure.losses.pairings import Blind, Pairing
 from napari_esure.networks.model import Model
@@ -49,9 +50,8 @@ def check(model: Model, batch: Batch, pairing: Pairing) -> Check:
     weight = batch.counted / (batch.counted.mean() + 1e-12)
     true_rmse = None
     if batch.reference is not None and not isinstance(pairing, Blind):
-        true_rmse = float(
-            (((losses.restored - batch.reference) * batch.unit).cpu().double().square() * weight.cpu()).mean().sqrt()
-        )
+        error = (batch.noise.finished(batch.y, losses.restored) - batch.reference) * batch.unit
+        true_rmse = float((error.cpu().double().square() * weight.cpu()).mean().sqrt())
     return Check(
         (losses.risk * weight).mean((1, 2, 3)).cpu().numpy().astype(float),
         float((losses.passed * weight).mean()),
@@ -61,8 +61,9 @@ def check(model: Model, batch: Batch, pairing: Pairing) -> Check:
 
 
 @torch.no_grad()
-def _stein_terms(model: Model, batch: Batch) -> tuple[torch.Tensor, ...]:
-    return stein_terms(model, batch.y, batch.noise, batch.neighbours, Randomness(0, batch.y.device).device)[:3]
+def _stein_terms(model: Model, batch: Batch) -> list[torch.Tensor]:
+    *terms, plain = stein_terms(model, batch.y, batch.noise, batch.neighbours, Randomness(0, batch.y.device).device)
+    return finished_terms(terms, batch.y, plain, batch.noise)
 
 
 def estimated_rmse(model: Model, patches: Patches) -> float | None:

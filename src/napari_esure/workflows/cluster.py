@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -75,11 +76,11 @@ class Cluster:
         ):
             files = source, reading, temporary.resolve(), dtype
             submit = functools.partial(client.submit, _chunks, self._model, files, restoration.passes, pure=False)
-            tasks = [
-                submit(replace(survey, channel=replace(survey.channel, stack=placeholder)), indices, box)
-                for survey in restoration.surveys
-                for indices, box in _shares(survey)
-            ]
+            tasks = []
+            for survey in restoration.surveys:  # sent once, since its corrections may be as large as a plane
+                detached = replace(survey, channel=replace(survey.channel, stack=placeholder), partner=None)
+                sent = client.submit(pickle.loads, pickle.dumps(detached), pure=False)
+                tasks += [submit(sent, indices, box) for indices, box in _shares(survey)]
             yield from _awaiting(client, tasks, _raise_failure)
 
 

@@ -13,11 +13,11 @@ from numpy.typing import ArrayLike
 from scipy import ndimage
 
 from napari_esure.data.stack import Array, Stack
-from napari_esure.inference.error import local_error
 from napari_esure.inference.outcome import Outcome
 from napari_esure.inference.predictor import Predictor
 from napari_esure.inference.residuals import check_residual
 from napari_esure.inference.restoration import read_result
+from napari_esure.inference.terms import local_error
 from napari_esure.io.guard import Output
 from napari_esure.networks.model_file import STARTS
 from napari_esure.noise.model import number

@@ -44,6 +44,14 @@ def cut(layers: Sequence[Sequence[Array]], side: int, most: int = MOST_BLOCKS) -
     return np.asarray(blocks[:, np.isfinite(blocks.sum((0, 2, 3)))])
 
 
+def tiled(image: Array) -> Array:
+    """The whole blocks of an image, row by row, without overlap."""
+    rows, columns = (side // SIDE for side in image.shape)
+    return (
+        image[: rows * SIDE, : columns * SIDE].reshape(rows, SIDE, columns, SIDE).swapaxes(1, 2).reshape(-1, SIDE, SIDE)
+    )
+
+
 @dataclass(frozen=True)
 class Bands:
     """The DCT coefficients in which noise of a given colour best outweighs a specimen."""

@@ -24,8 +24,8 @@ def is_jpeg(windows: Sequence[Array]) -> bool:
         return False
     shares, fine = [], Bands.of().ranking[:FINE]
     for y, x in np.ndindex(SIDE, SIDE):
-        cut = part[y : y + rows * SIDE, x : x + columns * SIDE].reshape(rows, SIDE, columns, SIDE).swapaxes(1, 2)
-        if len(cut := cut[np.isfinite(cut.sum((2, 3)))]) < FEWEST_BLOCKS:
+        cut = blocks.tiled(part[y : y + rows * SIDE, x : x + columns * SIDE])
+        if len(cut := cut[np.isfinite(cut.sum((1, 2)))]) < FEWEST_BLOCKS:
             return False
         shares.append(np.mean(blocks.squared_dct(cut)[:, fine] < NEAR_ZERO**2))
     return bool(max(shares) - np.quantile(shares, 0.7) > LEAST_EXCESS)

@@ -11,9 +11,10 @@ from napari_esure.noise.estimation.blocks import SIDE, VARIANCE_RANGE, Bands
 from napari_esure.noise.map import NoiseMap
 from napari_esure.noise.model import NoiseModel
 
-# All of these are empirical choices. The most cells along a side, which bounds time and memory; the fewest blocks; and
-# the widths, in cells, of the smoothings that are tried.
+# All of these are empirical choices. The most cells along a side; the fewest blocks; and the widths,
+# in cells, of the smoothings that are tried.
 MOST_CELLS, FEWEST_BLOCKS, WIDTHS = 512, 100, (0.8, 1.2, 1.8, 2.7, 4, 6, 9, 14, 22)
+MOST_IN_CELL = 4  # about this many blocks of a plane are kept for a large cell, which bounds the memory
 # A block is textured if its coarser energy is this many times the fine energy around it, within the given cells.
 TEXTURE_RATIO, TEXTURE_WIDTH = 1.7, 1.2
 PRIOR_WEIGHT = 0.03  # of a cell without texture; where there is little else, it draws the map to the model
@@ -70,19 +71,15 @@ class Places:
     def _blocks(self, window: Array, detail: Array, box: Box) -> Array:
         """Of each: its cell, its fine and coarser energy, and a weight that is low where there are few photons."""
         rows, columns = (side // SIDE for side in window.shape)
-        values, details = (
-            image[: rows * SIDE, : columns * SIDE]
-            .reshape(rows, SIDE, columns, SIDE)
-            .swapaxes(1, 2)
-            .reshape(-1, SIDE, SIDE)
-            for image in (window, detail)
-        )
+        values, details = blocks.tiled(window), blocks.tiled(detail)
         y, x = (
             (part.start + SIDE * np.arange(n) + SIDE // 2) // self._cell
             for part, n in zip(box, (rows, columns), strict=True)
         )
+        step = max((self._cell // SIDE) ** 2 // MOST_IN_CELL, 1) | 1  # odd, so that the rows take different columns
         ends = np.isin(values, [np.fmin.reduce(window, None), np.fmax.reduce(window, None)])
         known = np.isfinite((values + details).sum((1, 2))) & (ends.sum((1, 2)) <= 1)  # clipping narrows the noise
+        known &= np.arange(len(known)) % step == 0
         brightness, model = values[known].mean((1, 2)), self._model
         expected = model.variance(brightness)
         energies = np.divide(Bands.of(model).energies(blocks.squared_dct(details[known])), expected + 1e-300)

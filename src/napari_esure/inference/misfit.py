@@ -1,0 +1,57 @@
+"""Holding a result's residual against the noise model, by brightness, place and frequency.
+
+Under the right model the residual has the noise's variance, less what the network passed, wherever one looks.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from napari_esure.data.stack import Array
+from napari_esure.noise.estimation import blocks
+from napari_esure.noise.estimation.blocks import COARSER, FINE, SIDE, Bands
+from napari_esure.noise.model import NoiseModel
+
+# Empirical choices. The groups of brightness, the side of a place in blocks, and the fewest blocks that are judged.
+LEVELS, PLACE_SIDE, FEWEST_BLOCKS = 8, 5, 100
+UNEVEN_ERROR = 0.06  # of the variance; with the right model, lost detail made photographs vary by up to 0.05
+
+
+@dataclass
+class Misfit:
+    """Collects blocks of a channel's first component. Each figure is an RMS share of the variance, beyond chance."""
+
+    model: NoiseModel
+    _rows: list[Array] = field(default_factory=list)
+
+    def add(self, valid: Array, *terms: Array) -> None:
+        restored, residual, passed, variance = terms
+        known = blocks.tiled(valid).all((1, 2))
+        brightness, squares, passeds, variances = (
+            blocks.tiled(image)[known].mean((1, 2)) for image in (restored, residual**2, passed, variance)
+        )
+        y, x = (at.ravel()[known] // PLACE_SIDE for at in np.indices([side // SIDE for side in valid.shape]))
+        place = (len(self._rows) * len(valid) + y) * valid.shape[1] + x
+        power, order = Bands.of(self.model).power, Bands.of(self.model).ranking
+        detail = blocks.squared_dct(blocks.tiled(residual)[known])
+        bands = (detail[:, band].sum(1) / power[band].sum() for band in (order[:FINE], order[FINE : FINE + COARSER]))
+        self._rows.append(np.stack([brightness, place, squares + passeds, variances, *bands]))
+
+    def figures(self) -> dict[str, float]:
+        brightness, place, seen, variance, *bands = np.concatenate([np.empty((6, 0)), *self._rows], 1)
+        if len(seen) < FEWEST_BLOCKS:
+            return {}
+        level = np.argsort(np.argsort(brightness)) * LEVELS // len(seen)
+        excess = (seen - variance * seen.sum() / variance.sum()) / variance.mean()
+        groups = {"brightness": level, "place": np.unique(place, return_inverse=True)[1]}
+        figures = {name: _between(excess, numbers) for name, numbers in groups.items()}
+        # A band may hold less than the noise, where the network passes it, but never more.
+        return figures | {"frequency": max(max(float(band.sum() / variance.sum()) for band in bands) - 1, 0)}
+
+
+def _between(values: Array, groups: Array) -> float:
+    """The standard deviation of the groups' means, by the analysis of variance, beyond what is usual."""
+    counts = np.bincount(groups)
+    means = (np.bincount(groups, values) / counts)[groups]
+    chance = np.sum((values - means) ** 2) / max(len(values) - len(counts), 1) * len(counts) / len(values)
+    return float(np.sqrt(max(np.mean(means**2) - chance - UNEVEN_ERROR**2, 0)))

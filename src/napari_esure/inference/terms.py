@@ -1,0 +1,106 @@
+"""The terms of SURE at each pixel of a result, and the map of its error."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor
+from torch.nn import functional
+
+from napari_esure.data.channel import Index
+from napari_esure.data.correction import undone
+from napari_esure.data.stack import Array, Box, Stack
+from napari_esure.inference.predictor import Predictor
+from napari_esure.inference.tiles import padded, with_halo, within
+from napari_esure.networks.model import GRID, Model, Neighbours
+from napari_esure.noise.tensors import BatchNoise
+
+# All of these are empirical choices.
+PASSED_RATIO = 1.1  # the usual error over the noise passed, which is 1 for the best possible denoiser
+LEAST_ERROR = 0.1  # in σ; about what the network leaves in an empty region
+# The map averages probes, which cost a pass each, and smooths by a Gaussian, which costs detail. Its halo is in pixels.
+MAP_PROBES, MAP_SIGMA, MAP_HALO = 6, 3, 32
+
+
+class Terms(NamedTuple):
+    """In standard units. The first three are those of `stein_terms`, for the result as it is delivered."""
+
+    sure: Array
+    passed: Array
+    variance: Array
+    valid: Array
+    seen: tuple[Array, ...]  # by the network: its result, its residual, the noise passed and the noise's variance
+
+
+def stein_terms(
+    model: Model,
+    y: Tensor,
+    noise: BatchNoise,
+    neighbours: Neighbours | None,
+    generator: torch.Generator,
+    restored: Tensor | None = None,
+    probes: int = 1,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For each pixel: SURE, the noise passed, the noise's variance, and the result of one pass.
+
+    Flips change the divergence too little to matter, so one orientation measures it, whatever gave `restored`.
+    """
+    plain, passed = model(y, noise, neighbours), torch.zeros_like(y)
+    restored = plain if restored is None else restored
+    for _ in range(probes):
+        step, weight = noise.probe(y, restored, generator)
+        passed += weight * (model(y + step, noise, neighbours) - plain) / probes
+    variance = noise.unbiased_variance(y, restored)
+    return (y - restored).square() - variance + 2 * passed, passed, variance, plain
+
+
+def terms_in(predictor: Predictor, index: Index, box: Box, result: Stack | None = None, probes: int = 1) -> Terms:
+    """A `result` that exists already is read instead of computed again."""
+    tile, neighbours = predictor.inputs(index, box)
+    y, noise, survey, (height, width) = tile.standard, predictor.noise_in(tile), predictor.survey, tile.holes.shape
+    with torch.inference_mode():
+        if result is None:
+            restored = predictor.run(tile, neighbours)
+        else:
+            known = survey.to_standard(np.where(tile.holes, np.nan, survey.channel.of(result).read(index, box)))
+            restored = torch.from_numpy(padded(known))[None].to(y.device)
+        restored = noise.expected(restored.where(restored.isfinite(), y))
+        generator = torch.Generator(y.device).manual_seed(hash((*index, box[0].start, box[1].start)) % 2**31)
+        *terms, plain = stein_terms(predictor.model, y, noise, neighbours, generator, restored, probes)
+        parts = *finished_terms(terms, y, plain, noise), restored, y - restored, *terms[1:]
+    sure, passed, variance, *seen = (part[0, :, :height, :width].cpu().numpy().astype(float) for part in parts)
+    # Undoing the corrections stretches the error.
+    gains = np.subtract(*(undone(np.full(sure.shape, value), box, survey.channel.corrections) for value in (1.0, 0.0)))
+    square = np.mean(gains**2, (1, 2), keepdims=True)
+    return Terms(sure * square, passed * square, variance * square, ~(tile.holes | tile.plane.filled), tuple(seen))
+
+
+def finished_terms(terms: Sequence[Tensor], y: Tensor, restored: Tensor, noise: BatchNoise) -> list[Tensor]:
+    """The terms after the family's last step, whose slope near a Rician floor has no limit."""
+    (sure, passed, variance), result = terms, noise.finished(y, restored)
+    if result is restored:
+        return [*terms]
+    nearby = functional.interpolate(functional.avg_pool2d(passed, GRID), scale_factor=GRID)
+    square = nearby.maximum(LEAST_ERROR**2 * variance)
+    below, above = ((noise.finished(y, restored + sign * square.sqrt()) - result).square() for sign in (-1, 1))
+    added = (below + above) / 2 - square
+    return [sure + added, passed + added, variance]
+
+
+def local_error(predictor: Predictor, index: Index, box: Box) -> Array:
+    """The RMS of the noise that reaches the result around each pixel. It leaves out detail that was lost."""
+    if not predictor.survey.has_error:
+        return np.full(
+            (predictor.survey.channel.encoding.components, *predictor.inputs(index, box)[0].holes.shape), np.nan
+        )
+    shape = predictor.survey.channel.plane_shape
+    wider = with_halo(box, shape, MAP_HALO)
+    _, passed, _, valid, _ = terms_in(predictor, index, wider, probes=MAP_PROBES)
+    is_known = ~predictor.inputs(index, wider)[0].holes
+    smooth = ndimage.gaussian_filter(passed * valid, (0, MAP_SIGMA, MAP_SIGMA))
+    smooth /= ndimage.gaussian_filter(valid * 1.0, MAP_SIGMA) + 1e-9
+    return np.asarray(np.sqrt(smooth.clip(0) * PASSED_RATIO) * predictor.survey.units * is_known)[
+        :, *within(box, wider)
+    ]
