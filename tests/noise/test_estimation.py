@@ -108,17 +108,19 @@ def test_a_sigma_far_from_the_data_is_used_but_questioned():
         assert first(white(100 * SCENE, 10), sigma=20).sigma == 20
 
 
-def carrier(shape=(256, 96)):
+def carrier(frequency, shape=(256, 96)):
     """Ultrasound RF that fills the frame, with unit variance."""
-    echo = (coloured(shape, (2.5, 1), 3) + 1j * coloured(shape, (2.5, 1), 4)) * np.exp(1.4j * np.arange(shape[0]))[
-        :, None
-    ]
+    echo = (coloured(shape, (2.5, 1), 3) + 1j * coloured(shape, (2.5, 1), 4)) * np.exp(
+        2j * np.pi * frequency * np.arange(shape[0])
+    )[:, None]
     return echo.real
 
 
+@pytest.mark.filterwarnings("ignore:.*may be correlated noise")
+@pytest.mark.parametrize("frequency", [0.13, 0.22])
 @pytest.mark.parametrize("ratio", [2, 10])
-def test_band_pass_signal_is_not_taken_for_noise(ratio):
-    found = first(white(ratio * carrier(), 1))
+def test_band_pass_signal_is_not_taken_for_noise(ratio, frequency):
+    found = first(white(ratio * carrier(frequency), 1))
     assert (found.sigma, found.correlation) == (pytest.approx(1, rel=0.1), {"Y": 0, "X": 0})
 
 

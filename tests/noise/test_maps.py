@@ -35,6 +35,7 @@ def test_training_is_told_the_map(drawn):
         assert float((batch.y / batch.noise.spread(batch.y)).std((1, 2, 3)).sub(1).abs().max()) < 0.1
 
 
+@pytest.mark.filterwarnings("ignore:.*may be stronger noise")
 @pytest.mark.parametrize("picture", [data.camera, data.grass, data.coins])
 def test_a_texture_is_not_taken_for_a_map(picture):
     assert not any("varies" in finding for finding in ne.estimate_noise(white(picture(), 4)).findings[0])

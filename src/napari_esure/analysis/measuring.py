@@ -58,6 +58,7 @@ class Measurement:
         self.partner: SecondExposure | None = None
         self.noise_map: NoiseMap | None = None
         self._details: list[Array] | None = None  # show the sample's noise with less of the scene, and without the map
+        self.has_unused_map = False
         self._with_defects = sample
         self._models: list[NoiseModel] = []
         self._candidates = self._families()
@@ -159,7 +160,8 @@ class Measurement:
         elif given.seeks("noise-map") and not is_told and self._models[0].sigma > 0:
             for _ in range(MAP_ROUNDS):
                 found = detector.measured_map(self.sample, self._models[0], self._differences, self._details)
-                if found is None:
+                if found is None or found.may_be_texture:
+                    self.has_unused_map = found is not None and self.noise_map is None
                     break
                 self.noise_map = found
                 self._estimate()

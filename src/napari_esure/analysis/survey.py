@@ -184,19 +184,22 @@ def _survey(channel: Channel, settings: NoiseSettings, auxiliary: Auxiliary) -> 
     survey = replace(
         survey, has_local_phase=found.channel.encoding.has_local_phase(found.sample.windows, found.used[0].sigma)
     )
-    survey = replace(survey, misfit=next(_misfits(survey, sample, found.settings), None))
+    survey = replace(survey, misfit=next(_misfits(survey, sample, found), None))
     _check_figures(survey)
     yield from _remarks(survey, found.sample.windows)
     return survey
 
 
-def _misfits(survey: Survey, uncorrected: Sample, settings: NoiseSettings) -> Iterator[str]:
-    if settings.seeks("jpeg") and is_jpeg(uncorrected.images(0)):
+def _misfits(survey: Survey, uncorrected: Sample, found: Measurement) -> Iterator[str]:
+    if found.settings.seeks("jpeg") and is_jpeg(uncorrected.images(0)):
         yield "it was compressed as a JPEG, which distorts the noise. Use the original if you can"
     if rival := max(model.rival_sigma for model in survey.noise):
         grain = f"its fine grain is kept as the specimen's, but may be correlated noise of σ = {number(rival)}"
         yield f"{grain}. A second exposure, --noise-from or --correlation would settle it"
-    if not settings.keep_outliers:
+    if found.has_unused_map:
+        grain = "the grain of some regions is kept as the specimen's, but may be stronger noise"
+        yield f"{grain}. A second exposure, --noise-map or --sigma would settle it"
+    if not found.settings.keep_outliers:
         yield from filter(None, (each.doubt for each in survey.channel.corrections))
 
 

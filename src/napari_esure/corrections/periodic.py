@@ -18,7 +18,7 @@ DECOYS = 5, 7, 11, 13, 17, 19  # they share no factor with those; the three near
 FAINTEST, LEAST_OVER_CHANCE, LEAST_MORE = 0.1, 15, 1.15
 # Pixels that are looked at, and the fewest for each place in the pattern; the quantile at which a spike is cut; and the
 # range of the gains, which only a flat scene would leave.
-MOST_PIXELS, FEWEST_A_PHASE, SPIKE_QUANTILE, GAINS = 150_000, 200, 0.99, (0.15, 4)
+MOST_PIXELS, FEWEST_A_PHASE, SPIKE_QUANTILE, GAINS = 80_000, 200, 0.99, (0.15, 4)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -47,7 +47,10 @@ def _tiled(pattern: Array, box: Box) -> Array:
 
 
 def find_periodic_gain(windows: Sequence[Array], boxes: Sequence[Box], sigma: float) -> PeriodicGain | None:
-    parts = [*zip(windows, boxes, strict=True)][: MOST_PIXELS // windows[0].size + 1]
+    parts = [*zip(windows, boxes, strict=True)][: max(MOST_PIXELS // windows[0].size, 1)]
+    if len(window := windows[0]) > (rows := MOST_PIXELS // window.shape[1]):
+        top, (y, x) = (len(window) - rows) // 2, boxes[0]
+        parts = [(window[top : top + rows], (slice(y.start + top, y.start + top + rows), x))]
     best, explained = None, (FAINTEST * sigma) ** 2 / LEAST_MORE
     for period in PERIODS:
         pixels = np.concatenate([_pixels(*part, period) for part in parts], 1)

@@ -14,6 +14,7 @@ class NoiseMap:
 
     factors: Array  # component, y, x; one component serves all
     cell: int = 1
+    may_be_texture: bool = False  # and so is not to be used
 
     @classmethod
     def of(cls, sigmas: Array, cell: int = 1) -> Self:

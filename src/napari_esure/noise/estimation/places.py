@@ -1,6 +1,7 @@
 """A map of σ, from how the finest detail compares with the model at each place."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 from scipy import ndimage
@@ -20,10 +21,12 @@ TEXTURE_RATIO, TEXTURE_WIDTH = 1.7, 1.2
 PRIOR_WEIGHT = 0.03  # of a cell without texture; where there is little else, it draws the map to the model
 # A map counts if it predicts unseen cells better by this many standard errors (more where blocks are correlated), and
 # the logarithm of σ varies by this much.
-SIGNIFICANCE, LEAST_VARIATION = 3, 0.07
+SIGNIFICANCE, LEAST_VARIATION = 2, 0.07
 # Noise raises all frequencies alike. So the coarser energy must follow the map to at least this power, which the moiré
 # of interpolation does not; and where the map is highest it must be about the fine energy, which a texture's exceeds.
-LEAST_POWER, LOUDEST_QUANTILE, BALANCE = 0.5, 0.8, (0.82, 1.18)
+LEAST_POWER, LOUDEST_QUANTILE, LEAST_BALANCE = 0.5, 0.8, 0.82
+MOST_BALANCE = (0.1, 0.35), (1.16, 1.27)  # by the map's variation, since a little texture cannot explain a strong one
+AMBIGUOUS_BALANCE, AMBIGUOUS_VARIATION = 1.5, 0.28  # a map this strong, that may be either, is worth a warning
 
 
 class Places:
@@ -63,10 +66,13 @@ class Places:
         is_real = (
             spread > (2 * LEAST_VARIATION) ** 2 and gained.sum() > significance * gained.std() * len(gained) ** 0.5
         )
-        is_noise = (
-            shared > LEAST_POWER * spread and BALANCE[0] < loudest @ coarser / (loudest @ fine + 1e-300) < BALANCE[1]
-        )
-        return NoiseMap.of(np.sqrt(variance)[None], self._cell) if is_real and is_noise else None
+        balance = loudest @ coarser / (loudest @ fine + 1e-300)
+        if not (is_real and shared > LEAST_POWER * spread and balance > LEAST_BALANCE):
+            return None
+        most = np.interp(spread**0.5 / 2, *MOST_BALANCE)
+        found = replace(NoiseMap.of(np.sqrt(variance)[None], self._cell), may_be_texture=balance > most)
+        is_ambiguous = balance < AMBIGUOUS_BALANCE and spread > (2 * AMBIGUOUS_VARIATION) ** 2
+        return found if is_ambiguous or not found.may_be_texture else None
 
     def _blocks(self, window: Array, detail: Array, box: Box) -> Array:
         """Of each: its cell, its fine and coarser energy, and a weight that is low where there are few photons."""

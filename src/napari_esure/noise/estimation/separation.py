@@ -25,6 +25,7 @@ OVERLAP = 4  # blocks overlap by at most half, so that about this many are worth
 # its order must lower it by the last figure.
 LEAST_GAIN, LEAST_SHARES_GAINED, ORDER_COST = 8, (0.1, 0.22), 2
 CLOSE_MISFIT = 0.45  # for each frequency; true filters were seen to give 0.1 to 0.4, and textures 0.5 or more
+MOST_SHARPENING = 1.3  # the power at a high frequency over that at zero, unless the fit is close
 CAUCHY_SCALE = 2  # standard errors; lines and bands of the spectrum that nothing explains are discounted
 
 
@@ -57,6 +58,8 @@ class Separation:
         misfit, shape = min(map(self._best_filter, ORDERS), key=lambda pair: pair[0])
         white = self._fit(np.ones_like(shape)).misfit
         is_close = misfit < CLOSE_MISFIT * len(self._power)
+        if not is_close and shape.max() > MOST_SHARPENING * shape[0, 0]:
+            return None  # a fine texture, such as a weave, more likely than a filter that sharpens
         if misfit > (1 - LEAST_SHARES_GAINED[not is_close]) * white - LEAST_GAIN:
             return None
         return shape * self._fit(shape).variance, is_close

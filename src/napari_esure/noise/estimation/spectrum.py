@@ -29,6 +29,7 @@ SHAPE_RINGS = (0.12, 0.17), (0.21, 0.3), (0.42, 1)
 # the 16% quantile is textured; and the median, which in noise is 1 over it, may be this far.
 ENERGY_SCATTER, SCATTER_PER_SKEWNESS, TEXTURED_BLOCK, MOST_UNEVENNESS = 0.24, 0.12, 3.5, 1.6
 MOST_IF_FITTED = 2.1  # the same, if a filter fits closely: interpolated pixels hold fewer samples, and scatter more
+MOST_IF_ALL, LEAST_SCENE = 1.25, 0.1  # and if the means of the blocks hold less than this share of the power, as in RF
 MOST_CORRELATION = 0.78  # along both axes, as after a blur by 1 pixel; a smoother grain is what optics give
 # Strongly correlated noise falls this much from the middle to the fine ring, and levels off below. Its fall from the
 # coarse ring is that fall to a power: 0.25 after a Gaussian blur, but 0.91 for a power law.
@@ -41,7 +42,10 @@ MOST_OVER_DATA = 1.1  # how far a fitted noise may exceed the measured spectrum,
 # The floor is the middle one of these quantiles of the spectrum. If the outer two differ by more than the slope, a
 # texture lies on it, and the noise may be as little as the last share of it.
 FLOOR_QUANTILES, MOST_FLOOR_SLOPE, LEAST_OF_FLOOR = (0.05, 0.12, 0.3), 1.25, 0.5
-BASE_BAND, BAND_PASS = (0.08, 0.15), 2  # a spectrum that rises this much above that ring is a signal's, as in RF
+BASE_BAND, BAND_PASS = (
+    0.1,
+    1.7,
+)  # a spectrum that peaks this much higher beyond that frequency is a carrier's or a weave's
 
 
 @dataclass(frozen=True)
@@ -67,19 +71,26 @@ def read(blocks: Array, skewness: float = 0.0, may_correlate: bool = True) -> Re
     if not flat.mean.all():
         return Reading()
     unevenness, separation = min(medians - lows) / chance, Separation(flat)
-    is_band_pass = _smooth(every.mean)[~every.within((0, BASE_BAND[1]))].max() > BAND_PASS * every.level(BASE_BAND)
+    is_band_pass = _peaks_beyond(BASE_BAND, every.mean, every) or _peaks_beyond(INNER_RING[1], _smooth(flat.mean), flat)
+    # If a correlated grain is all that an image holds, it is the signal, unless it is as even as only noise is.
+    is_all = np.mean(blocks.mean((1, 2)) ** 2) < LEAST_SCENE * blocks.var()
     if may_correlate and not is_band_pass:
         coarse, mid, fine = map(flat.level, SHAPE_RINGS)
         if mid > LEAST_FINE_FALL * fine and coarse / mid < min((mid / fine) ** MOST_FALL_EXPONENT, MOST_COARSE_FALL):
-            return _reading(flat, _extended(flat), unevenness < MOST_UNEVENNESS)
+            return _reading(flat, _extended(flat), unevenness < (MOST_IF_ALL if is_all else MOST_UNEVENNESS))
         if found := separation.filtered_noise():
             filtered, is_close = np.minimum(found[0], MOST_OVER_DATA * _smooth(_extended(flat))), found[1]
-            return _reading(flat, filtered, unevenness < (MOST_IF_FITTED if is_close else MOST_UNEVENNESS))
+            most = MOST_IF_ALL if is_all else MOST_IF_FITTED if is_close else MOST_UNEVENNESS
+            return _reading(flat, filtered, unevenness < most)
     lowest, floor, above = np.quantile(_smooth(flat.mean)[flat.off_axes], FLOOR_QUANTILES)
     is_plain = is_band_pass or above < MOST_FLOOR_SLOPE * lowest
     noise = floor if is_plain else np.clip(separation.white_noise(), LEAST_OF_FLOOR * floor, floor)
     # Blocks that are merely quieter than the model, as clipped ones are, do not show that it took texture for noise.
     return Reading(WHITE, float(noise / min(flat.level(SHAPE_RINGS[-1]), 1)))
+
+
+def _peaks_beyond(frequency: float, spectrum: Array, grid: Periodograms) -> bool:
+    return bool(spectrum[grid.frequency > frequency].max() > BAND_PASS * spectrum[grid.frequency <= frequency].max())
 
 
 def _smooth(spectrum: Array) -> Array:
