@@ -34,6 +34,7 @@ MOST_CORRELATION = 0.78  # along both axes, as after a blur by 1 pixel; a smooth
 # Strongly correlated noise falls this much from the middle to the fine ring, and levels off below. Its fall from the
 # coarse ring is that fall to a power: 0.25 after a Gaussian blur, but 0.91 for a power law.
 LEAST_FINE_FALL, MOST_FALL_EXPONENT, MOST_COARSE_FALL = 3, 0.45, 3.0
+LEAST_FALL_TO_FLOOR = 10  # if it ends on a level floor, which may be white noise under a texture
 # Below two rings, the first centred on 0.14, the spectrum is extended as a Gaussian: by their ratio, which is
 # bounded, to a power. For a true Gaussian that power is 0.8.
 INNER_RING, OUTER_RING, INNER_CENTRE, MOST_RISE, RISE_EXPONENT = (0.12, 0.16), (0.17, 0.23), 0.14, 2, 0.85
@@ -74,16 +75,18 @@ def read(blocks: Array, skewness: float = 0.0, may_correlate: bool = True) -> Re
     is_band_pass = _peaks_beyond(BASE_BAND, every.mean, every) or _peaks_beyond(INNER_RING[1], _smooth(flat.mean), flat)
     # If a correlated grain is all that an image holds, it is the signal, unless it is as even as only noise is.
     is_all = np.mean(blocks.mean((1, 2)) ** 2) < LEAST_SCENE * blocks.var()
+    lowest, floor, above = np.quantile(_smooth(flat.mean)[flat.off_axes], FLOOR_QUANTILES)
+    is_level = above < MOST_FLOOR_SLOPE * lowest
     if may_correlate and not is_band_pass:
         coarse, mid, fine = map(flat.level, SHAPE_RINGS)
-        if mid > LEAST_FINE_FALL * fine and coarse / mid < min((mid / fine) ** MOST_FALL_EXPONENT, MOST_COARSE_FALL):
+        falls = mid > (LEAST_FALL_TO_FLOOR if is_level else LEAST_FINE_FALL) * fine
+        if falls and coarse / mid < min((mid / fine) ** MOST_FALL_EXPONENT, MOST_COARSE_FALL):
             return _reading(flat, _extended(flat), unevenness < (MOST_IF_ALL if is_all else MOST_UNEVENNESS))
         if found := separation.filtered_noise():
             filtered, is_close = np.minimum(found[0], MOST_OVER_DATA * _smooth(_extended(flat))), found[1]
             most = MOST_IF_ALL if is_all else MOST_IF_FITTED if is_close else MOST_UNEVENNESS
             return _reading(flat, filtered, unevenness < most)
-    lowest, floor, above = np.quantile(_smooth(flat.mean)[flat.off_axes], FLOOR_QUANTILES)
-    is_plain = is_band_pass or above < MOST_FLOOR_SLOPE * lowest
+    is_plain = is_band_pass or is_level
     noise = floor if is_plain else np.clip(separation.white_noise(), LEAST_OF_FLOOR * floor, floor)
     # Blocks that are merely quieter than the model, as clipped ones are, do not show that it took texture for noise.
     return Reading(WHITE, float(noise / min(flat.level(SHAPE_RINGS[-1]), 1)))
