@@ -51,6 +51,22 @@ def test_train_then_apply_equals_denoise():
     np.testing.assert_array_equal(np.load("direct.npy"), np.load("applied.npy"))
 
 
+def test_what_was_found_is_said_and_shown(tmp_path, model_path, clean):
+    sigmas, offsets = np.where(np.arange(128) < 64, 5.0, 15) + 0 * clean, white(0 * clean, 20, 7)
+    image = white(clean, sigmas) + offsets
+    image[20, 30] += 900
+    for name, array in (("odd", image), ("dark", offsets), ("map", sigmas)):
+        np.save(f"{name}.npy", array)
+    given = "odd.npy", "--dark", "dark.npy", "--noise-map", "map.npy"
+    (found,) = json.loads(run("estimate", *given, "--json").stdout)["channels"]
+    assert [text.split()[0] for text in found["findings"]] == ["fixed", "σ", "hot,"]
+    assert found["spectrum"]["X"] == [1] * 17
+    done = run("apply", model_path, *given, "-o", "out.npy", "--report", "report.html", "--passes", 1)
+    assert "1 hot, dead or struck pixel, filled" in done.stderr
+    assert rmse(np.load("out.npy"), clean) < 3.5
+    assert all(text in (tmp_path / "report.html").read_text("utf-8") for text in ("σ at the mean", "pixels, enlarged"))
+
+
 def test_estimate_prints_the_noise():
     (channel,) = json.loads(run("estimate", "in.tif", "--json").stdout)["channels"]
     assert (channel["model"], channel["sigma_mad"], channel["looks"]) == ("gaussian", pytest.approx(10, rel=0.05), None)

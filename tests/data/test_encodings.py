@@ -93,6 +93,8 @@ def test_still_speckle_shows_no_flow_after_a_wall_filter(monkeypatch):
     tissue = 6 * (coloured((64, 64), 1, 3) + 1j * coloured((64, 64), 1, 4))
     frames = white(np.stack([tissue.real] * 10), 1, 1) + 1j * white(np.stack([tissue.imag] * 10), 1, 2)
     denoiser = ne.train(frames, axes="TYX", steps=2)
-    flow = denoiser.apply(frames, axes="TYX", passes=2).var(0).max()
-    monkeypatch.setattr(Complex, "has_local_phase", lambda *_: True)
+    restored, turned = (denoiser.apply(frames * turn, axes="TYX", passes=2) / turn for turn in (1, np.exp(0.7j)))
+    assert rmse(turned, restored) < 0.03
+    flow = restored.var(0).max()
+    monkeypatch.setattr(Complex, "fixed_phase", lambda *_: None)
     assert flow < 0.8 * min(frames.var(0).max(), denoiser.apply(frames, axes="TYX", passes=2).var(0).max())

@@ -230,6 +230,30 @@ def test_a_region_and_edits_reach_training(viewer, train, make, settle, clean, e
     assert train.session.fit.surveys[0][0].noise[0].sigma == 9.5
 
 
+def test_the_noise_widget_shows_what_it_found(make, settle, clean):
+    viewer, image = ViewerModel(), white(clean, np.where(np.arange(128) < 64, 5, 15))
+    image[20, 30] += 900
+    viewer.add_image(image, name="a")
+    noise = make(NoiseWidget, viewer)
+    for button in (noise.measure_button, noise.map_button, noise.outliers_button):
+        button.click()
+        settle(noise)
+    assert "varies with position" in noise.summary.text()
+    assert viewer.layers["a σ"].data[:, [20, 110]].mean(0) == pytest.approx([5, 15], rel=0.15)
+    assert viewer.layers["a outliers"].data[20, 30] == 1
+
+
+def test_dark_frames_reach_training_and_the_command(viewer, train, settle, noisy, clean):
+    offsets = white(0 * clean, 20, 7)
+    viewer.layers[0].data = noisy + offsets
+    train.dark.choose(viewer.add_image(offsets, name="dark"))
+    train.source.choose(viewer.layers[0])
+    train.start()
+    settle(train)
+    assert rmse(viewer.layers["noisy denoised"].data, clean) < 3.5
+    assert "--dark" in train.session.command()
+
+
 def test_a_multiscale_layer_is_restored_at_full_resolution_on_disk(make, settle, model_path, noisy, clean):
     viewer, lazy = ViewerModel(), dask.array.from_array(noisy, 50)
     viewer.add_image([lazy, lazy[::2, ::2]], multiscale=True)

@@ -51,7 +51,7 @@ class Survey:
     noise_map: NoiseMap | None = None
     outliers: float = 0.0  # their share of the pixels
     keeps_outliers: bool = False
-    has_local_phase: bool = False  # as an MR image has, and speckle has not
+    phase: float | None = 0.0  # as `Encoding.fixed_phase` gives it
     misfit: str | None = None  # why no model fits this noise
 
     @property
@@ -107,12 +107,16 @@ class Survey:
         return np.array([model.sigma for model in self.noise])[:, None, None] * scale
 
     def to_standard(self, plane: Array) -> Array:
+        plane = self.channel.encoding.turned(plane, -(self.phase or 0.0))
         return np.asarray(np.divide(plane - self._origins, self.units, out=np.empty(plane.shape, np.float32)))
 
     def from_standard(self, plane: Array) -> Array:
-        scaled: Array = plane * self.units
+        scaled = self.change_from_standard(plane)
         scaled += self._origins
         return scaled
+
+    def change_from_standard(self, change: Array) -> Array:
+        return self.channel.encoding.turned(change * self.units, self.phase or 0.0)
 
 
 def survey_stack(
@@ -181,9 +185,7 @@ def _survey(channel: Channel, settings: NoiseSettings, auxiliary: Auxiliary) -> 
     survey = Survey(found.channel, found.measured, found.used, float(values.std()), float(np.ptp(values)))
     survey = replace(survey, context=found.context, partner=found.partner, noise_map=found.noise_map)
     survey = replace(survey, outliers=found.outliers, keeps_outliers=found.settings.keep_outliers)
-    survey = replace(
-        survey, has_local_phase=found.channel.encoding.has_local_phase(found.sample.windows, found.used[0].sigma)
-    )
+    survey = replace(survey, phase=found.channel.encoding.fixed_phase(found.sample.windows, found.used[0].sigma))
     survey = replace(survey, misfit=next(_misfits(survey, sample, found), None))
     _check_figures(survey)
     yield from _remarks(survey, found.sample.windows)

@@ -37,7 +37,7 @@ class Predictor:
 
     def __init__(self, model: Model, survey: Survey, passes: int = 1, side: int | None = None) -> None:
         self.model, self.survey, self.passes = copy.copy(model), _safe_for_threads(survey), passes
-        self.model.follows_phase = survey.has_local_phase  # it shares the weights, but suits these data
+        self.model.follows_phase = survey.phase is None  # it shares the weights, but suits these data
         self.device = next(model.parameters()).device
         heavy = model.network != "unet" or survey.context.stride > 2
         self.side = side or (CUDA_TILE if self.device.type == "cuda" else OTHER_TILE) // (2 if heavy else 1)
@@ -161,7 +161,7 @@ class Predictor:
         if self.survey.channel.precise:  # float32 holds the change, if not the values
             seen = tile.prepared[:, *part]
             change = np.where(np.abs(seen) < FINEST_RESOLVED, output - seen, 0)
-            restored = plane.values[:, *part] + change * self.survey.units
+            restored = plane.values[:, *part] + self.survey.change_from_standard(change)
         restored = undone(restored, box, self.survey.channel.corrections)
         kept = plane.holes[part] | (plane.filled[part] & self.survey.keeps_outliers)
         np.copyto(restored, plane.recorded[:, *part], where=kept)

@@ -31,12 +31,17 @@ class Complex(Encoding):
     def by_noise_model(self, planes: Sequence[Array]) -> list[list[Array]]:
         return [[part for plane in planes for part in plane]]
 
-    def has_local_phase(self, planes: Sequence[Array], sigma: float) -> bool:
-        """Whether the phase changes slowly enough for a local mean to show it."""
+    def fixed_phase(self, planes: Sequence[Array], sigma: float) -> float | None:
+        """Speckle has no local phase. That of the sum serves, only so that it turns as the data do."""
         known = [np.nan_to_num(plane) for plane in planes]
         smooth = sum(np.square(ndimage.gaussian_filter(plane, (0, PHASE_BLUR, PHASE_BLUR))).sum() for plane in known)
-        signal = sum(np.nansum(plane**2 - sigma**2) for plane in planes)
-        return bool(smooth > LEAST_COHERENCE * signal)
+        if smooth > LEAST_COHERENCE * sum(np.nansum(plane**2 - sigma**2) for plane in planes):
+            return None
+        real, imaginary = np.sum([plane.sum((1, 2)) for plane in known], 0)
+        return float(np.arctan2(imaginary, real))
+
+    def turned(self, plane: Array, phase: float) -> Array:
+        return self.decode(self.encode(plane) * np.exp(1j * phase)) if phase else plane
 
     def displayed(self, plane: Array) -> Array:
         return np.hypot(plane[:1], plane[1:])

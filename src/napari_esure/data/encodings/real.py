@@ -35,8 +35,12 @@ class Encoding:
         """The images that each noise model is measured on."""
         return [[plane[part] for plane in planes] for part in range(self.components)]
 
-    def has_local_phase(self, planes: Sequence[Array], sigma: float) -> bool:
-        return False
+    def fixed_phase(self, planes: Sequence[Array], sigma: float) -> float | None:
+        """What is taken out of all pixels alike; None if the network takes out a local phase."""
+        return 0.0
+
+    def turned(self, plane: Array, phase: float) -> Array:
+        return plane
 
     def residual(self, noisy: Array, restored: Array) -> Array:
         return noisy - restored
