@@ -22,6 +22,7 @@ from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work
 from napari_esure.noise import families, family
 from napari_esure.noise.estimation import overrides
+from napari_esure.noise.estimation.compression import is_jpeg
 from napari_esure.noise.estimation.fitting import estimate
 from napari_esure.noise.estimation.lags import autocorrelation_of_noise
 from napari_esure.noise.gaussian import Gaussian
@@ -59,6 +60,7 @@ class Measurement:
         self.noise_map: NoiseMap | None = None
         self._details: list[Array] | None = None  # show the sample's noise with less of the scene, and without the map
         self.has_unused_map = False
+        self.is_jpeg = self.settings.seeks("jpeg") and is_jpeg(sample.images(0))
         self._with_defects = sample
         self._models: list[NoiseModel] = []
         self._candidates = self._families()
@@ -104,6 +106,7 @@ class Measurement:
         if not self.channel.encoding.has_offset:
             return [Gaussian]
         is_open = self.settings.kind == "auto" and self.channel.encoding.components == 1
+        is_open &= not self.is_jpeg  # compression erases weak noise, which bends a line into speckle's parabola
         return [each for each in families() if is_open or each.is_additive]
 
     def _choose_family(self) -> None:
@@ -141,7 +144,7 @@ class Measurement:
         for windows, details in self._by_noise_model():
             is_noise_alone = details and self.partner and self.partner.independent
             lags = autocorrelation_of_noise(details) if details and is_noise_alone else None
-            self._models.append(estimate(windows, self._candidates, details, lags))
+            self._models.append(estimate(windows, self._candidates, details, lags, is_compressed=self.is_jpeg))
 
     def _by_noise_model(self) -> Iterator[tuple[list[Array], list[Array] | None]]:
         split, details = self.channel.encoding.by_noise_model, self._details

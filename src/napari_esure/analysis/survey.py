@@ -21,7 +21,6 @@ from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress, Work
 from napari_esure.noise import families, family
 from napari_esure.noise.estimation import overrides
-from napari_esure.noise.estimation.compression import is_jpeg
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.map import NoiseMap
 from napari_esure.noise.model import NoiseModel, number
@@ -186,14 +185,14 @@ def _survey(channel: Channel, settings: NoiseSettings, auxiliary: Auxiliary) -> 
     survey = replace(survey, context=found.context, partner=found.partner, noise_map=found.noise_map)
     survey = replace(survey, outliers=found.outliers, keeps_outliers=found.settings.keep_outliers)
     survey = replace(survey, phase=found.channel.encoding.fixed_phase(found.sample.windows, found.used[0].sigma))
-    survey = replace(survey, misfit=next(_misfits(survey, sample, found), None))
+    survey = replace(survey, misfit=next(_misfits(survey, found), None))
     _check_figures(survey)
     yield from _remarks(survey, found.sample.windows)
     return survey
 
 
-def _misfits(survey: Survey, uncorrected: Sample, found: Measurement) -> Iterator[str]:
-    if found.settings.seeks("jpeg") and is_jpeg(uncorrected.images(0)):
+def _misfits(survey: Survey, found: Measurement) -> Iterator[str]:
+    if found.is_jpeg:
         yield "it was compressed as a JPEG, which distorts the noise. Use the original if you can"
     if rival := max(model.rival_sigma for model in survey.noise):
         grain = f"its fine grain is kept as the specimen's, but may be correlated noise of σ = {number(rival)}"

@@ -19,7 +19,7 @@ from napari_esure.data.stack import Array, Stack
 from napari_esure.events import Notice, Progress, Work
 from napari_esure.inference.misfit import Misfit
 from napari_esure.inference.predictor import Predictor
-from napari_esure.inference.terms import PASSED_RATIO, terms_in
+from napari_esure.inference.terms import terms_in
 
 # The figures are empirical choices unless a source is given. Pixels that are assessed, bounded for speed; the fewest
 # that give a useful estimate; and the windows' side, if all of a channel is used and if not.
@@ -60,11 +60,14 @@ class ErrorEstimate:
 
 
 def _posterior(sure: float, passed: float, doubt: float) -> Array | None:
-    """The 2.5%, 50% and 97.5% points of the mean squared error; None if the two estimates conflict."""
+    """The 2.5%, 50% and 97.5% points of the mean squared error; None if the two estimates conflict.
+
+    `passed` is already multiplied by the noise's `error_ratio`.
+    """
     if not passed > 0:
         return None
     ratios = np.linspace(-2.5, 7, 20_000)  # logarithms, out to where the prior is negligible
-    errors = passed * PASSED_RATIO * np.exp(ratios)
+    errors = passed * np.exp(ratios)
     # Heavy tails upwards: a poorly trained network is far from the best possible.
     squares = (ratios / PASSED_SCATTER) ** 2
     prior = np.where(ratios < 0, -squares / 2, -TAIL_POWER * np.log1p(squares / (2 * TAIL_POWER)))
@@ -155,4 +158,4 @@ def _means(
         DOUBT_PER_MISFIT * worst * variance,
         bias[1] * square_unit,
     )
-    return _Means(sure + bias[0] * square_unit, passed, math.hypot(*doubts), chance)
+    return _Means(sure + bias[0] * square_unit, passed * noise.error_ratio, math.hypot(*doubts), chance)

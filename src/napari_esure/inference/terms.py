@@ -18,7 +18,6 @@ from napari_esure.networks.model import GRID, Model, Neighbours
 from napari_esure.noise.tensors import BatchNoise
 
 # All of these are empirical choices.
-PASSED_RATIO = 1.1  # the usual error over the noise passed, which is 1 for the best possible denoiser
 LEAST_ERROR = 0.1  # in σ; about what the network leaves in an empty region
 # The map averages probes, which cost a pass each, and smooths by a Gaussian, which costs detail. Its halo is in pixels.
 MAP_PROBES, MAP_SIGMA, MAP_HALO = 6, 3, 32
@@ -101,6 +100,6 @@ def local_error(predictor: Predictor, index: Index, box: Box) -> Array:
     is_known = ~predictor.inputs(index, wider)[0].holes
     smooth = ndimage.gaussian_filter(passed * valid, (0, MAP_SIGMA, MAP_SIGMA))
     smooth /= ndimage.gaussian_filter(valid * 1.0, MAP_SIGMA) + 1e-9
-    return np.asarray(np.sqrt(smooth.clip(0) * PASSED_RATIO) * predictor.survey.units * is_known)[
-        :, *within(box, wider)
-    ]
+    return np.asarray(
+        np.sqrt(smooth.clip(0) * predictor.survey.noise[0].error_ratio) * predictor.survey.units * is_known
+    )[:, *within(box, wider)]

@@ -21,6 +21,8 @@ LONGEST_LAG = 8  # pixels; the correlation of real widefield cameras was seen to
 KERNEL_RADIUS = LONGEST_LAG + 1
 DARKEST_SPREAD = 0.1  # of σ; an empirical bound, for a model that is extended past the brightness it was fitted at
 PROFILE_SIZE = 32  # of the grid on which a spectrum is shown; it resolves the longest lag
+# By the correlation of next neighbours: the network is further from the best where that is strong. From simulations.
+ERROR_RATIOS = (0.25, 0.65), (1.1, 1.6)
 Lags: TypeAlias = tuple[tuple[float, ...], ...]
 WHITE: Lags = ((1.0,),)  # each pixel correlates with itself alone
 
@@ -146,6 +148,11 @@ class NoiseModel(_Absent):
     def spread(self, brightness: Array) -> Array:
         """A standard deviation that stays positive in the dark."""
         return np.sqrt(np.maximum(self.variance(brightness), (DARKEST_SPREAD * self.sigma) ** 2))
+
+    @property
+    def error_ratio(self) -> float:
+        """The usual mean squared error of a result, over the noise that passes. The best possible denoiser has 1."""
+        return float(np.interp(np.mean([*self.correlation.values()]), *ERROR_RATIOS))
 
     @property
     def origin(self) -> float:

@@ -29,6 +29,7 @@ COUNTED_SLACK = 0.35  # how far the fitted gain of counted photons was seen to s
 # With a smaller gain, in σ, there are so many photons that the slope serves.
 THINNED_SHARE, FEWEST_GAIN = 0.1, 0.2
 COUNTED_UNCERTAINTY = 0.004  # of σ; allows for a counter's dead time
+SPARSE_ERROR_RATIOS = (0.2, 1.5), (1.55, 1.1)  # by the counted photons in a pixel; from simulations
 DIMMEST_WEIGHED = 0.3  # in σ, so that a dark pixel counts at most about three times in the loss
 
 
@@ -175,6 +176,12 @@ class Photon(NoiseModel):
 
     def spread(self, brightness: Array) -> Array:
         return np.sqrt(np.maximum(self.variance(brightness), self._darkest) + ANSCOMBE * self.gain**2)
+
+    @property
+    def error_ratio(self) -> float:
+        if not (self.is_counted and self.gain):
+            return super().error_ratio
+        return float(np.interp(self.level / self.gain, *SPARSE_ERROR_RATIOS))
 
     @property
     def _darkest(self) -> float:

@@ -76,9 +76,10 @@ def estimated_rmse(model: Model, patches: Patches) -> float | None:
     sure, passed, variance = ((term.cpu() * batch.unit.cpu().double().square())[counted].numpy() for term in terms)
     if not sure.size:
         return None
-    uncertainty, added = np.mean([(s.noise[0].uncertainty, s.correction_error) for s in patches.surveys], 0)
+    figures = [(s.noise[0].uncertainty, s.noise[0].error_ratio, s.correction_error) for s in patches.surveys]
+    uncertainty, ratio, added = np.mean(figures, 0)
     doubt = math.hypot(model_doubt(uncertainty, variance.mean(), passed.mean()), sure.std() / math.sqrt(sure.size))
-    error = most_likely_error(sure.mean(), passed.mean(), doubt)
+    error = most_likely_error(sure.mean(), ratio * passed.mean(), doubt)
     return None if error is None else math.sqrt(error + added)
 
 

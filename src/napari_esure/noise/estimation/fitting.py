@@ -33,11 +33,12 @@ def estimate(
     differences: Sequence[Array] | None = None,
     lags: Lags | None = None,
     gain: float | None = None,
+    is_compressed: bool = False,
 ) -> NoiseModel:
     """Of the last candidate family that explains the data, or else of the first. Blank pixels are NaN.
 
     `differences` between exposures, scaled to the noise of one, hold less of the specimen than the windows do.
-    `lags` and `gain` fix what is known already.
+    `lags` and `gain` fix what is known already. Noise that `is_compressed` is uneven, and is no texture for that.
     """
     for candidate in candidates:
         if (len(candidates) == 1 or candidate.is_evident(windows)) and (own := candidate.measured_apart(windows, lags)):
@@ -65,7 +66,7 @@ def estimate(
         if (found := _spectrum(model, layers)).lags != WHITE:
             model, curve = refitted(model, found.lags)
             found = _spectrum(model, layers)
-            if not found.is_noise or found.lags == WHITE:
+            if not (found.is_noise or is_compressed) or found.lags == WHITE:
                 rival = model.sigma if model.sigma > LEAST_RIVAL * white[0].sigma else 0.0
                 model, curve = white
                 found = _spectrum(model, layers, may_correlate=False)
