@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
-from scenes import blobs, camera, rmse, white
+from scenes import blobs, camera, coloured, rmse, white
 
 import napari_esure as ne
+from napari_esure.analysis.survey import survey_stack
 from napari_esure.data.lazy import LazyArray
 from napari_esure.events import finish
 from napari_esure.io.writing import in_memory
@@ -32,3 +33,10 @@ def test_planes_of_different_noise_get_their_own_models(denoiser):
 def test_bleaching_is_no_change_of_noise():
     fading = 40 * blobs((96, 96)) * np.geomspace(1, 0.1, 12)[:, None, None]
     assert len(ne.estimate_noise(camera(fading), axes="TYX").channels) == 1
+
+
+@pytest.mark.parametrize(("widths", "count"), [((0.7, 0.7, 0.7), 1), ((0.8, 0.5, 0.8), 3)])
+def test_colours_whose_noise_correlates_differently_are_restored_apart(widths, count):
+    noise = np.stack([10 * coloured((160, 160), width, seed) for seed, width in enumerate(widths)], -1)
+    stack = ne.Stack(50 * blobs((160, 160), 9, 10)[..., None] + noise, "YXS")
+    assert len(finish(survey_stack(stack, ne.NoiseSettings()))) == count

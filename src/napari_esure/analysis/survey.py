@@ -21,9 +21,11 @@ from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress, Work
 from napari_esure.noise import families, family
 from napari_esure.noise.estimation import overrides
+from napari_esure.noise.estimation.fitting import estimate
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.map import NoiseMap
 from napari_esure.noise.model import NoiseModel, number
+from napari_esure.noise.photon import Photon
 from napari_esure.settings import NoiseSettings
 
 # All of these are empirical choices.
@@ -34,6 +36,7 @@ MOST_OVER_SIGMA, MOST_OVER_RANGE = 1e4, 100
 LITTLE_NOISE, SIGMA_TOLERANCE = 0.06, 0.2
 # A colour with this share of another's variance is unused, and colours whose noise correlates more are restored apart.
 UNUSED_COLOUR, MOST_COLOUR_CORRELATION = 1e-6, 0.2
+MOST_CORRELATION_APART = 0.1  # between neighbours, from colour to colour; demosaicing sets green 0.25 apart
 
 
 @dataclass(frozen=True)
@@ -170,7 +173,9 @@ def has_own_noises(channel: Channel) -> bool:
             return False
         if abs(shared.noise_correlation) > MOST_COLOUR_CORRELATION or not shared.difference:
             return False
-    return True
+    # Restored together, they would share one correlation.
+    models = [estimate([window[part] for window in windows], [Gaussian, Photon]) for part in range(3)]
+    return bool(np.ptp([[*model.correlation.values()] for model in models], 0).max() < MOST_CORRELATION_APART)
 
 
 def _survey(channel: Channel, settings: NoiseSettings, auxiliary: Auxiliary) -> Work[Survey]:

@@ -34,6 +34,7 @@ class Peaks(NamedTuple):
     raised: Array  # the mean height of the four neighbours
     least_raised: Array  # that of the two along the axis where it is less
     is_pit: Array
+    is_spike: Array  # on a wider spot, which raises its diagonal neighbours nearly as much as the others
     fill: Array
 
     @property
@@ -49,10 +50,10 @@ class Peaks(NamedTuple):
 
     @property
     def is_subtle(self) -> Array:
-        """A weaker track, or a dead pixel in a texture; a specimen has such peaks too, if rarely."""
+        """A weaker track, or a hot or dead pixel in a texture; a specimen has such peaks too, if rarely."""
         is_track = (self.significance > THRESHOLD) & (self.height > AMBIGUOUS / 2) & self._is_sharper(SPOT / 2)
         is_long = 2 * self.raised - self.least_raised > LINE_HEIGHT * self.height
-        return np.where(self.is_bright, is_track & is_long, self.is_pit)
+        return np.where(self.is_bright, (is_track & is_long) | self.is_spike, self.is_pit)
 
     def _is_sharper(self, share: float) -> Array:
         return np.asarray(self.least_raised < share * self.height)
@@ -80,8 +81,11 @@ def find_peaks(image: Array, model: NoiseModel, scale: Array, threshold: float) 
     significance *= is_clear & (np.isfinite(ring).mean(1) > 2 / 3)
     is_pit = near.min(1) - steps[:, 12] > np.maximum(DEAD_GAP * np.ptp(near, axis=1), THRESHOLD * noise)
     raised = np.stack([heights[:, along].mean(1) for along in (_ALONG_Y, _ALONG_X)])
+    corners = steps[:, _NEXT & ~(_ALONG_Y | _ALONG_X)].mean(1)
+    above, flank = steps[:, 12] - corners, steps[:, _ALONG_Y | _ALONG_X].mean(1) - corners
+    is_spike = (above > AMBIGUOUS * noise) & (np.abs(flank) < SPOT / 2.5 * above) & (significance > THRESHOLD)
     fill = base + np.mean(near * (np.abs(heights[:, _NEXT]) < THRESHOLD), 1)
-    figures = significance, height, raised.mean(0), np.abs(raised).min(0), is_pit, fill
+    figures = significance, height, raised.mean(0), np.abs(raised).min(0), is_pit, is_spike, fill
     return Peaks(*(each[(significance > threshold) | is_pit] for each in (rows, columns, own > base, *figures)))
 
 

@@ -26,7 +26,7 @@ from napari_esure.inference.terms import terms_in
 SAMPLE_PIXELS, FEWEST_PIXELS, WHOLE_SIDE, SAMPLE_SIDE = 600_000, 1000, 512, 256
 PROBED_PIXELS, MOST_PROBES = 200_000, 8  # a smaller image is probed again, until it counts as that large
 # The prior of the error over the noise passed: the scatter of its logarithm, and the power of its upper tail.
-PASSED_SCATTER, TAIL_POWER = 0.3, 3
+PASSED_SCATTER, TAIL_POWER = 0.37, 3
 # The estimates conflict under this log density, which is 4.5 standard errors. An interval whose top is more times its
 # bottom says nothing useful. SURE at this multiple of the noise's variance shows a result that is worse than its input.
 CONFLICT, WIDEST_INTERVAL, WORSE_THAN_INPUT = -10, 3.0, 1.2

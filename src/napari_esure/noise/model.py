@@ -22,7 +22,7 @@ KERNEL_RADIUS = LONGEST_LAG + 1
 DARKEST_SPREAD = 0.1  # of σ; an empirical bound, for a model that is extended past the brightness it was fitted at
 PROFILE_SIZE = 32  # of the grid on which a spectrum is shown; it resolves the longest lag
 # By the correlation of next neighbours: the network is further from the best where that is strong. From simulations.
-ERROR_RATIOS = (0.25, 0.65), (1.1, 1.6)
+ERROR_RATIOS = (0.25, 0.65), (1.1, 1.35)
 Lags: TypeAlias = tuple[tuple[float, ...], ...]
 WHITE: Lags = ((1.0,),)  # each pixel correlates with itself alone
 
