@@ -11,13 +11,16 @@ from napari_esure.networks.model import GRID
 from napari_esure.noise.tensors import BatchNoise
 
 # Empirical choices. The residual is averaged twice over this many cells of the grid: with fewer, more noise comes back.
-CELLS = 5
+# Neighbouring planes leave less noise for it to hide in, so they need more; the halo of a tile bounds that.
+CELLS, CELLS_WITH_NEIGHBOURS = 5, 9
 # Cells are classed by their variance, in steps of this ratio; the classes are counted from that of the mean brightness.
 CLASS_RATIO, CLASSES = 4.0, range(-4, 7)
 DARKEST_SHARE = 0.02  # of the spread's square is added to the variance, so that light can return to a black region
 
 
-def conserved(y: Tensor, restored: Tensor, noise: BatchNoise, period: tuple[int, int] = (1, 1)) -> Tensor:
+def conserved(
+    y: Tensor, restored: Tensor, noise: BatchNoise, period: tuple[int, int] = (1, 1), cells: int = CELLS
+) -> Tensor:
     """The result, with what its residual holds over some tens of pixels given back.
 
     Regions of unlike brightness are balanced apart, so that a dim one takes no light from a bright one beside it; and
@@ -30,21 +33,21 @@ def conserved(y: Tensor, restored: Tensor, noise: BatchNoise, period: tuple[int,
     for row, column in itertools.product(range(rows), range(columns)):
         phase = ..., slice(row, None, rows), slice(column, None, columns)
         residual, weight = (functional.avg_pool2d(each[phase], cell) for each in (y - restored, variance))
-        gains = _gains(residual.flatten(0, 1)[:, None], weight.flatten(0, 1)[:, None]).unflatten(0, y.shape[:2])
+        gains = _gains(residual.flatten(0, 1)[:, None], weight.flatten(0, 1)[:, None], cells).unflatten(0, y.shape[:2])
         # By weight, or a bright edge would get the gain of the dim cell beside it.
         both = functional.interpolate(torch.cat([gains * weight, weight]), scale_factor=cell, mode="bilinear")
         result[phase] += variance[phase] * torch.div(*both.chunk(2))
     return result
 
 
-def _gains(residual: Tensor, weight: Tensor) -> Tensor:
+def _gains(residual: Tensor, weight: Tensor, cells: int) -> Tensor:
     """What each cell gets for a unit of its weight. Every residual is handed out in full, so the sum is kept."""
+
+    def summed(values: Tensor) -> Tensor:
+        return functional.avg_pool2d(functional.pad(values, (cells // 2,) * 4), cells, 1, divisor_override=1)
+
     place = (weight.log() / math.log(CLASS_RATIO)).clamp(CLASSES[0], CLASSES[-1])
     classes = torch.arange(CLASSES.start, CLASSES.stop, device=weight.device)[:, None, None]
     shares = (1 - (place - classes).abs()).clamp(min=0)
-    lacking = _summed(shares * residual / _summed(torch.ones_like(residual))) / (_summed(shares * weight) + 1e-12)
-    return (shares * _summed(lacking)).sum(1)
-
-
-def _summed(cells: Tensor) -> Tensor:
-    return functional.avg_pool2d(cells, CELLS, 1, CELLS // 2, divisor_override=1)
+    lacking = summed(shares * residual / summed(torch.ones_like(residual))) / (summed(shares * weight) + 1e-12)
+    return (shares * summed(lacking)).sum(1)

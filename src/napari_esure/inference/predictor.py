@@ -19,7 +19,7 @@ from napari_esure.data.correction import undone
 from napari_esure.data.lazy import LazyArray, one_at_a_time
 from napari_esure.data.stack import Array, Box, Writable
 from napari_esure.events import T
-from napari_esure.inference.light import conserved
+from napari_esure.inference.light import CELLS, CELLS_WITH_NEIGHBOURS, conserved
 from napari_esure.inference.tiles import Tile, boxes_for, padded, with_halo, within
 from napari_esure.networks.devices import is_out_of_memory
 from napari_esure.networks.model import Model, Neighbours
@@ -92,7 +92,8 @@ class Predictor:
         mean: Tensor = self.model(y, noise, neighbours, *ORIENTATION_ORDER[: self.passes])
         if self.survey.noise[0].is_additive:
             period = max((each.period for each in self.survey.channel.corrections), key=math.prod, default=(1, 1))
-            mean = conserved(tile.light(self.survey.units), mean, noise, period)
+            cells = CELLS if neighbours is None else CELLS_WITH_NEIGHBOURS
+            mean = conserved(tile.light(self.survey.units), mean, noise, period, cells)
         return noise.finished(y, mean)
 
     def noise_in(self, tile: Tile) -> BatchNoise:

@@ -122,7 +122,19 @@ class Recorrupted(Exposures):
         return Input(batch.y, batch.noise.with_added(self.added), neighbours, spread, size, direction)
 
     def for_checking(self) -> Pairing:
-        return Exposures(self.method)
+        return Probed(self.method)
+
+
+class Probed(Exposures):
+    """For checks, with the noise's own probe. A slope would mislead where the values are a few counted photons."""
+
+    def __call__(self, model: Model, batch: Batch, random: Randomness, orientation: int = 0) -> Losses:
+        y, noise = batch.y, batch.noise
+        restored = model(y, noise, batch.neighbours, orientation)
+        step, weight = noise.probe(y, restored, random.device)
+        passed = batch.share * weight * (model(y + step, noise, batch.neighbours, orientation) - restored)
+        variance = batch.share * noise.unbiased_variance(y, restored)
+        return Losses((batch.target - restored).square() - variance + 2 * passed, passed, restored)
 
 
 def noisier_neighbours(batch: Batch, size: Tensor, random: Randomness) -> Neighbours | None:

@@ -114,7 +114,7 @@ def _migrate_from_1(header: dict[str, Any], weights: dict[str, Tensor]) -> None:
     for each in header["calibrations"]:
         each["encoding"] = each.pop("speckle") or {1: "grey", 2: "complex", 3: "RGB"}[header["components"]]
         for model in (*each["measured"], *each["noise"]):
-            model["rival_sigma"] = 0.0
+            model |= {"rival_sigma": 0.0, "is_counted": False}
     weights["ends.conditioning.weight"] = weights.pop("ends.traits.weight")
 
 

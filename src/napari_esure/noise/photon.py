@@ -13,7 +13,7 @@ from napari_esure.data.encodings import Encoding
 from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
 from napari_esure.noise.estimation.variance import Curve, fit_line, third_moment
-from napari_esure.noise.model import WHITE, NoiseModel, number
+from napari_esure.noise.model import NoiseModel, number
 from napari_esure.noise.tensors import BatchNoise
 from napari_esure.settings import NoiseSettings
 
@@ -107,11 +107,12 @@ class Photon(NoiseModel):
     gain: float = 0.0
     skew: float = 0.0
     read_noise: float = 0.0
+    is_counted: bool = False  # so that the line is exact
 
     @classmethod
     def fit(cls, curve: Curve, level: float, gain: float | None) -> Self:
         if photon := _counted(curve, gain):
-            return cls(level, (photon * level) ** 0.5, gain=photon, skew=photon / 2)
+            return cls(level, (photon * level) ** 0.5, gain=photon, is_counted=True)
         slope, intercept = fit_line(curve, sloped=True, gain=gain)
         if slope * level + intercept <= 0:
             slope, intercept = fit_line(curve, sloped=False)
@@ -124,10 +125,6 @@ class Photon(NoiseModel):
         gain, skew, read = (figure / self.sigma for figure in (self.gain, self.skew, self.read_noise))
         line = {"intercept": 1.0, "gain": gain, "skew": skew, "read_variance": read**2}
         return line | {"darkest": self._darkest / self.sigma**2, "counted": self.is_counted}
-
-    @property
-    def is_counted(self) -> bool:
-        return bool(np.all(self.intercept == 0) and self.skew == self.gain / 2 and self.autocorrelation == WHITE)
 
     def headline(self) -> str:
         line = f"{number(self.gain)} × brightness {'−' if self.intercept < 0 else '+'} {number(abs(self.intercept))}"
@@ -152,8 +149,6 @@ class Photon(NoiseModel):
 
         The skew is kept between that of counted photons and that of gamma noise, which detectors span.
         """
-        if self.is_counted:
-            return replace(self, uncertainty=COUNTED_UNCERTAINTY)
         gain, variances = self.gain / self.sigma, self.variance(flat_blocks.mean((1, 2))) / self.sigma**2
         moments = third_moment(flat_blocks / self.sigma)
         weight = (variances + gain**2 + 0.1) ** -3  # a third moment's variance goes as the variance cubed
@@ -161,7 +156,8 @@ class Photon(NoiseModel):
         misfit = skews**2 * (weight @ variances**2 - 2 * reads * (weight @ variances) + reads**2 * weight.sum())
         misfit -= skews * (weight @ (moments * variances) - reads * (weight @ moments))
         skew, read = skews.flat[misfit.argmin()], reads.flat[misfit.argmin()]
-        return replace(self, skew=float(skew * self.sigma), read_noise=float(np.sqrt(read) * self.sigma))
+        model = replace(self, uncertainty=COUNTED_UNCERTAINTY) if self.is_counted else self
+        return replace(model, skew=float(skew * self.sigma), read_noise=float(np.sqrt(read) * self.sigma))
 
     def given(self, settings: NoiseSettings, recording: Sequence[Array] | None) -> Self:
         model = super().given(settings, recording)
@@ -171,6 +167,7 @@ class Photon(NoiseModel):
             if (variance := model.gain * model.level + settings.intercept) <= 0:
                 raise InputError(f"with intercept {settings.intercept:g} the variance is negative at its mean")
             model = replace(model, sigma=variance**0.5, uncertainty=0.0 if settings.gain else model.uncertainty)
+        model = replace(model, is_counted=self.is_counted and model.intercept == 0 and model.gain == self.gain)
         figures: dict[str, Any] = {"skew": settings.skew, "read_noise": settings.read_noise}
         return replace(model, **{name: value for name, value in figures.items() if value is not None})
 
@@ -179,7 +176,7 @@ class Photon(NoiseModel):
 
     @property
     def error_ratio(self) -> float:
-        if not (self.is_counted and self.gain):
+        if not self.is_counted:
             return super().error_ratio
         return float(np.interp(self.level / self.gain, *SPARSE_ERROR_RATIOS))
 
