@@ -1,6 +1,7 @@
 import imagecodecs
 import numpy as np
 import pytest
+import torch
 from scenes import blobs, camera, rmse, white
 from skimage import data
 
@@ -8,7 +9,11 @@ import napari_esure as ne
 from napari_esure.events import finish
 from napari_esure.inference.outcome import restoring
 from napari_esure.inference.residuals import check_residual
+from napari_esure.inference.terms import output_variance
 from napari_esure.io.writing import in_memory
+from napari_esure.networks.model import Neighbours
+from napari_esure.noise.gaussian import Gaussian
+from napari_esure.noise.tensors import BatchNoise
 from napari_esure.training.fit import Fit, Source
 
 
@@ -85,3 +90,14 @@ def test_no_error_is_given_where_the_residual_contradicts_the_model(denoiser):
     with pytest.warns(ne.DenoisingWarning, match="differs from the noise model by .* with place"):
         assert denoiser.estimate_error(image, sigma=10, passes=1) is None
     assert denoiser.estimate_error(image, passes=1) is not None
+
+
+def test_the_noise_that_neighbours_leave_is_counted():
+    y, planes = torch.zeros(1, 1, 64, 64), torch.ones(1, 6, 1, 64, 64)
+    noise, neighbours = BatchNoise.of([[Gaussian(0, 1)]]), Neighbours(planes, torch.ones(1, 6))
+
+    def mean_of_neighbours(y, noise, neighbours):
+        return neighbours.planes.mean(1)
+
+    variance = output_variance(mean_of_neighbours, y, noise, neighbours, planes.mean(1), torch.Generator())
+    assert float(variance.mean()) == pytest.approx(1 / 6, rel=0.1)

@@ -129,18 +129,18 @@ def _means(
 ) -> Work[_Means | None]:
     """None if the residual shows that the noise model does not hold."""
     survey, allowance = predictor.survey, SAMPLE_PIXELS / channels
-    noise, sums, count, misfit = survey.noise[0], np.zeros(4), 0, Misfit(survey.noise[0])
+    noise, sums, count, misfit = survey.noise[0], np.zeros(5), 0, Misfit(survey.noise[0])
     for (index,), box in scattered(survey.channel, WHOLE_SIDE if survey.channel.pixels <= allowance else SAMPLE_SIDE):
         yield Progress("Estimating the error", (number + min(count / allowance, 1)) / channels)
         if predictor.inputs(index, box)[0].holes.all():
             continue
         terms = terms_in(predictor, index, box, result, probes)
         misfit.add(terms.valid, *(each[0] for each in terms.seen))
-        sure, passed, variance = ((term * survey.units**2)[:, terms.valid] for term in terms[:3])
-        sums += [sure.mean(0).sum(), passed.mean(0).sum(), variance.mean(0).sum(), sure.var() * terms.valid.sum()]
+        values = [(term * survey.units**2)[:, terms.valid] for term in terms[:4]]
+        sums += [*(each.mean(0).sum() for each in values), values[0].var() * terms.valid.sum()]
         if (count := count + int(terms.valid.sum())) >= allowance:
             break
-    sure, passed, variance, scatter = (sums / max(count, 1)).tolist()
+    sure, passed, variance, least, scatter = (sums / max(count, 1)).tolist()
     if sure > WORSE_THAN_INPUT * variance > 0:
         yield Notice(f"{survey.title}: the result may be further from the truth than the input is. Train longer.", True)
     aspect, worst = max(misfit.figures().items(), key=lambda figure: figure[1], default=("", 0.0))
@@ -158,4 +158,4 @@ def _means(
         DOUBT_PER_MISFIT * worst * variance,
         bias[1] * square_unit,
     )
-    return _Means(sure + bias[0] * square_unit, passed * noise.error_ratio, math.hypot(*doubts), chance)
+    return _Means(sure + bias[0] * square_unit, max(passed, least) * noise.error_ratio, math.hypot(*doubts), chance)

@@ -15,7 +15,7 @@ from napari_esure.data.stack import Array, Box, Stack
 from napari_esure.inference.predictor import Predictor
 from napari_esure.inference.tiles import padded, with_halo, within
 from napari_esure.networks.model import GRID, Model, Neighbours
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.tensors import EPSILON, BatchNoise
 
 # All of these are empirical choices.
 LEAST_ERROR = 0.1  # in σ; about what the network leaves in an empty region
@@ -24,11 +24,12 @@ MAP_PROBES, MAP_SIGMA, MAP_HALO = 6, 3, 32
 
 
 class Terms(NamedTuple):
-    """In standard units. The first three are those of `stein_terms`, for the result as it is delivered."""
+    """In standard units. The first four are those of `stein_terms`, for the result as it is delivered."""
 
     sure: Array
     passed: Array
     variance: Array
+    least: Array
     valid: Array
     seen: tuple[Array, ...]  # by the network: its result, its residual, the noise passed and the noise's variance
 
@@ -41,18 +42,33 @@ def stein_terms(
     generator: torch.Generator,
     restored: Tensor | None = None,
     probes: int = 1,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """For each pixel: SURE, the noise passed, the noise's variance, and the result of one pass.
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """For each pixel: SURE, the noise passed, the noise's variance, the result's variance, and the result of one pass.
 
-    Flips change the divergence too little to matter, so one orientation measures it, whatever gave `restored`.
+    No error is below the result's variance, whereas a network may pass next to nothing of a pixel's own noise.
+    Flips change these too little to matter, so one orientation measures them, whatever gave `restored`.
     """
-    plain, passed = model(y, noise, neighbours), torch.zeros_like(y)
+    plain, passed, least = model(y, noise, neighbours), torch.zeros_like(y), torch.zeros_like(y)
     restored = plain if restored is None else restored
     for _ in range(probes):
-        step, weight = noise.probe(y, restored, generator)
-        passed += weight * (model(y + step, noise, neighbours) - plain) / probes
+        probe = noise.probe(y, restored, generator)
+        change = model(y + probe.step, noise, neighbours) - plain
+        passed, least = passed + probe.weight * change / probes, least + probe.gain * change.square() / probes
+    if neighbours is not None:
+        least = output_variance(model, y, noise, neighbours, plain, generator)
     variance = noise.unbiased_variance(y, restored)
-    return (y - restored).square() - variance + 2 * passed, passed, variance, plain
+    return (y - restored).square() - variance + 2 * passed, passed, variance, least, plain
+
+
+def output_variance(
+    model: Model, y: Tensor, noise: BatchNoise, neighbours: Neighbours, plain: Tensor, generator: torch.Generator
+) -> Tensor:
+    """What the noise of all the planes leaves in the result."""
+    size, planes, own = EPSILON * noise.spread(plain), neighbours.planes, noise.draw(y, generator)
+    is_absent = (planes == y[:, None]).flatten(2).all(2)[..., None, None, None]  # and so repeats the plane
+    draws = own[:, None].where(is_absent, noise.draw(planes.flatten(1, 2), generator).view(planes.shape))
+    moved: Tensor = model(y + size * own, noise, neighbours._replace(planes=planes + size[:, None] * draws))
+    return ((moved - plain) / size).square() * noise.variance(plain)
 
 
 def terms_in(predictor: Predictor, index: Index, box: Box, result: Stack | None = None, probes: int = 1) -> Terms:
@@ -67,13 +83,20 @@ def terms_in(predictor: Predictor, index: Index, box: Box, result: Stack | None 
             restored = torch.from_numpy(padded(known))[None].to(y.device)
         restored = noise.expected(restored.where(restored.isfinite(), y))
         generator = torch.Generator(y.device).manual_seed(hash((*index, box[0].start, box[1].start)) % 2**31)
-        *terms, plain = stein_terms(predictor.model, y, noise, neighbours, generator, restored, probes)
-        parts = *finished_terms(terms, y, plain, noise), restored, y - restored, *terms[1:]
-    sure, passed, variance, *seen = (part[0, :, :height, :width].cpu().numpy().astype(float) for part in parts)
+        *terms, varied, plain = stein_terms(predictor.model, y, noise, neighbours, generator, restored, probes)
+        parts = *finished_terms(terms, y, plain, noise), varied, restored, y - restored, *terms[1:]
+    sure, passed, variance, least, *seen = (part[0, :, :height, :width].cpu().numpy().astype(float) for part in parts)
     # Undoing the corrections stretches the error.
     gains = np.subtract(*(undone(np.full(sure.shape, value), box, survey.channel.corrections) for value in (1.0, 0.0)))
     square = np.mean(gains**2, (1, 2), keepdims=True)
-    return Terms(sure * square, passed * square, variance * square, ~(tile.holes | tile.plane.filled), tuple(seen))
+    return Terms(
+        sure * square,
+        passed * square,
+        variance * square,
+        least * square,
+        ~(tile.holes | tile.plane.filled),
+        tuple(seen),
+    )
 
 
 def finished_terms(terms: Sequence[Tensor], y: Tensor, restored: Tensor, noise: BatchNoise) -> list[Tensor]:
@@ -96,7 +119,7 @@ def local_error(predictor: Predictor, index: Index, box: Box) -> Array:
         )
     shape = predictor.survey.channel.plane_shape
     wider = with_halo(box, shape, MAP_HALO)
-    _, passed, _, valid, _ = terms_in(predictor, index, wider, probes=MAP_PROBES)
+    _, passed, _, _, valid, _ = terms_in(predictor, index, wider, probes=MAP_PROBES)
     is_known = ~predictor.inputs(index, wider)[0].holes
     smooth = ndimage.gaussian_filter(passed * valid, (0, MAP_SIGMA, MAP_SIGMA))
     smooth /= ndimage.gaussian_filter(valid * 1.0, MAP_SIGMA) + 1e-9

@@ -14,7 +14,7 @@ from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
 from napari_esure.noise.estimation.variance import Curve, fit_line, third_moment
 from napari_esure.noise.model import NoiseModel, number
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.tensors import BatchNoise, Probe
 from napari_esure.settings import NoiseSettings
 
 if TYPE_CHECKING:
@@ -78,14 +78,15 @@ class PhotonBatch(BatchNoise):
         photon_share = (1 - self.read_variance / (variance + 1e-6)).clamp(min=0)
         return variance + self.skew * photon_share * (y - x)
 
-    def probe(self, y: Tensor, x: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    def probe(self, y: Tensor, x: Tensor, generator: torch.Generator) -> Probe:
         """Counts have no slope, but ``E[(y - x) h(y)] = E[y (h(y) - h(y - 1))]`` (Hudson, Ann. Statist. 1978)."""
-        step, weight = super().probe(y, x, generator)
+        step, weight, gain = super().probe(y, x, generator)
         photons = self.variance(y) / self.gain.square().clamp(min=1e-12)
         taken = y.new_empty(y.shape).bernoulli_(THINNED_SHARE, generator=generator)
         exact = photons * self.gain * (THINNED_SHARE - taken) / (THINNED_SHARE * (1 - THINNED_SHARE))
         is_counted = (self.counted > 0) & (self.gain > FEWEST_GAIN)
-        return step.where(~is_counted, -self.gain * taken * (photons > 0.5)), weight.where(~is_counted, exact)
+        step = step.where(~is_counted, -self.gain * taken * (photons > 0.5))
+        return Probe(step, weight.where(~is_counted, exact), gain * ~is_counted)
 
     def loss_weight(self, x: Tensor) -> Tensor:
         """Halfway between equal weights, which favour bright regions, and the inverse variance."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -20,6 +20,17 @@ if TYPE_CHECKING:
 
 EPSILON = 0.04  # the step of a finite difference, in σ; the eSURE paper has 1.6e-4 for σ on 0 to 255
 CONDITIONS = 6  # that the network is told: correlation at lags 1 and 2, and stripes, each along Y and X
+
+
+class Probe(NamedTuple):
+    """With Δ = h(y + step) - h(y), ``weight * Δ`` has the mean of ``(y - x) h(y)``.
+
+    ``gain * Δ²`` has that of the variance of h(y); or the gain is 0, if the step does not show it.
+    """
+
+    step: Tensor
+    weight: Tensor
+    gain: Tensor
 
 
 @dataclass(frozen=True)
@@ -85,10 +96,9 @@ class BatchNoise:
         """The τ of ``E[(y - x) g(y)] = E[τ g'(y)]``, given a guess of x."""
         return self.variance(x)
 
-    def probe(self, y: Tensor, x: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        """A step and a weight, so that ``weight * (h(y + step) - h(y))`` has the mean of ``(y - x) h(y)``."""
+    def probe(self, y: Tensor, x: Tensor, generator: torch.Generator) -> Probe:
         direction, size = self.draw(y, generator), EPSILON * self.spread(x)
-        return size * direction, self.stein_weight(y, x) * direction / size
+        return Probe(size * direction, self.stein_weight(y, x) * direction / size, self.variance(x) / size.square())
 
     def loss_weight(self, x: Tensor) -> Tensor | float:
         return 1.0

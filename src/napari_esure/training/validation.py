@@ -62,8 +62,9 @@ def check(model: Model, batch: Batch, pairing: Pairing) -> Check:
 
 @torch.no_grad()
 def _stein_terms(model: Model, batch: Batch) -> list[torch.Tensor]:
-    *terms, plain = stein_terms(model, batch.y, batch.noise, batch.neighbours, Randomness(0, batch.y.device).device)
-    return finished_terms(terms, batch.y, plain, batch.noise)
+    generator = Randomness(0, batch.y.device).device
+    *terms, least, plain = stein_terms(model, batch.y, batch.noise, batch.neighbours, generator)
+    return [*finished_terms(terms, batch.y, plain, batch.noise), least]
 
 
 def estimated_rmse(model: Model, patches: Patches) -> float | None:
@@ -73,13 +74,15 @@ def estimated_rmse(model: Model, patches: Patches) -> float | None:
     batch = patches.representative()
     terms = _stein_terms(model, batch)
     counted = batch.counted.expand_as(batch.y).cpu() > 0
-    sure, passed, variance = ((term.cpu() * batch.unit.cpu().double().square())[counted].numpy() for term in terms)
+    sure, passed, variance, least = (
+        (term.cpu() * batch.unit.cpu().double().square())[counted].numpy() for term in terms
+    )
     if not sure.size:
         return None
     figures = [(s.noise[0].uncertainty, s.noise[0].error_ratio, s.correction_error) for s in patches.surveys]
     uncertainty, ratio, added = np.mean(figures, 0)
     doubt = math.hypot(model_doubt(uncertainty, variance.mean(), passed.mean()), sure.std() / math.sqrt(sure.size))
-    error = most_likely_error(sure.mean(), ratio * passed.mean(), doubt)
+    error = most_likely_error(sure.mean(), ratio * max(passed.mean(), least.mean()), doubt)
     return None if error is None else math.sqrt(error + added)
 
 
