@@ -17,7 +17,7 @@ from napari_esure.corrections.outliers import Outliers
 from napari_esure.data.channel import Channel
 from napari_esure.data.correction import Correction
 from napari_esure.data.encodings import Encoding
-from napari_esure.data.stack import Array, Stack
+from napari_esure.data.stack import WHOLE, Array, Stack
 from napari_esure.errors import InputError
 from napari_esure.io.inputs import Region, as_stack, cropped
 from napari_esure.noise.estimation.fitting import estimate
@@ -32,7 +32,6 @@ MOST_DARK_FRAMES = 400  # more cost reading and gain little
 MAP_SIDE, NOISIER, LEAST_SIGMA = 3, 1.1, 0.1
 FEWEST_NOISIER = 1e-3  # of the pixels; fewer are the corners of tiles
 MAP_BLUR = 4  # pixels; a sharper step in a map prints itself on the scene that the network sees
-WHOLE = slice(None), slice(None)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from napari_esure.errors import InputError, cause
 Array: TypeAlias = NDArray[Any]
 Box: TypeAlias = tuple[slice, slice]  # of a plane
 Key: TypeAlias = tuple[int | slice, ...]
+WHOLE: Box = slice(None), slice(None)
 
 
 class Sliceable(Protocol):

@@ -32,7 +32,8 @@ class Misfit:
         )
         y, x = (at.ravel()[known] // PLACE_SIDE for at in np.indices([side // SIDE for side in valid.shape]))
         place = (len(self._rows) * len(valid) + y) * valid.shape[1] + x
-        power, order = Bands.of(self.model).power, Bands.of(self.model).ranking
+        ranked = Bands.of(self.model)
+        power, order = ranked.power, ranked.ranking
         detail = blocks.squared_dct(blocks.tiled(residual)[known])
         bands = (detail[:, band].sum(1) / power[band].sum() for band in (order[:FINE], order[FINE : FINE + COARSER]))
         self._rows.append(np.stack([brightness, place, squares + passeds, variances, *bands]))

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 ANSCOMBE = 3 / 8  # photons; the shift that best evens out their variance (Anscombe, Biometrika 1948)
 LEAST_RISE = 0.25  # of the variance, over the image's range; with less, a constant serves as well
 FIT_MARGIN = 12  # of misfit, by which a line must beat a constant: 3.5 standard errors, squared
-COUNTED_SLACK = 0.35  # how far the fitted gain of counted photons was seen to stray, with a margin
+COUNTED_SLACK = 0.35  # how far the fitted gain of counted photons may stray; an empirical choice
 # Counts are probed by taking a photon from this share of the pixels: more would dim the scene, and fewer be noisier.
 # With a smaller gain, in σ, there are so many photons that the slope serves.
 THINNED_SHARE, FEWEST_GAIN = 0.1, 0.2

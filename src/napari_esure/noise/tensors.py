@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from napari_esure.noise.model import KERNEL_RADIUS, NoiseModel
+from napari_esure.settings import Settings
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-EPSILON = 0.04  # the step of a finite difference, in σ; the eSURE paper has 1.6e-4 for σ on 0 to 255
+EPSILON = Settings.epsilon  # the default step of a finite difference, in σ
 CONDITIONS = 6  # that the network is told: correlation at lags 1 and 2, and stripes, each along Y and X
 
 

@@ -16,7 +16,7 @@ from napari_esure.data.axes import order_ending_in
 from napari_esure.data.channel import Channel, Index, alpha_of, channels_of, moved
 from napari_esure.data.lazy import LazyArray
 from napari_esure.data.precision import needs_double
-from napari_esure.data.stack import Array, Stack, Writable
+from napari_esure.data.stack import WHOLE, Array, Stack, Writable
 from napari_esure.data.validity import blank, filled
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work, finish
@@ -34,7 +34,6 @@ from napari_esure.reconstruction.operators.fourier import Fourier
 from napari_esure.reconstruction.solver import MOST_VALUES, Problem, in_sigmas
 from napari_esure.settings import FINDINGS, NoiseSettings, ReconstructionSettings
 
-WHOLE = slice(None), slice(None)
 FARTHEST_CENTRE = 0.35  # of a side; uncentred k-space peaks at 0.5, and partial Fourier well short of this
 # Empirical choices. The variance follows the brightness over this side, and is at least a share of the mean, so that
 # dark pixels do not get all the weight. Training takes about so many pixels, each of which is solved twice. In k-space,

@@ -9,8 +9,7 @@ from scipy import ndimage
 from napari_esure.data.encodings.real import Encoding
 from napari_esure.data.stack import Array
 
-# The network's local mean is about this wide, in pixels. An MR image keeps over half of its power in it, and speckle
-# that is 3 pixels wide keeps a fifth; the share that decides lies between.
+# The network's local mean is about this wide, in pixels; and the share of the power that it must keep, a judgement.
 PHASE_BLUR, LEAST_COHERENCE = 6, 0.3
 
 

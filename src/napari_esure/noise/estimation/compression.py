@@ -11,7 +11,7 @@ from napari_esure.noise.estimation.blocks import FINE, SIDE, Bands
 # Rounding to whole numbers leaves a coefficient that was zero with a σ of 0.29, and so nearly always under this.
 NEAR_ZERO = 0.7
 # Empirical choices: the side of the part that is looked at, the blocks that it must hold, and how many more of their
-# fine coefficients must be zero on one grid than on most. Quality 95 gives 0.3 or more on noisy images.
+# fine coefficients must be zero on one grid than on most.
 PART_SIDE, FEWEST_BLOCKS, LEAST_EXCESS = 136, 30, 0.1
 
 
