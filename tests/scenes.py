@@ -13,6 +13,18 @@ def blobs(shape=(128, 128), seed=0, width=4):
     return 0.5 + 0.5 * np.tanh(1.5 * field / field.std())
 
 
+def spots(shape, places, width=1.5):
+    """Gaussian ones, with a peak of 1."""
+    y, x = np.indices(shape)
+    return sum(np.exp(-((y - row) ** 2 + (x - column) ** 2) / (2 * width**2)) for row, column in places)
+
+
+def moving(scene, shifts, side):
+    """The middle of a larger scene, displaced by each of the shifts."""
+    start = (len(scene) - side) // 2
+    return np.stack([ndimage.shift(scene, shift)[start : start + side, start : start + side] for shift in shifts])
+
+
 def white(clean, sigma, seed=1):
     return np.random.default_rng(seed).normal(clean, sigma)
 

@@ -1,95 +1,163 @@
 """Train the starting weights that the package ships, on generated images alone.
 
-    python warm_start/train.py WORK_FOLDER
+    python warm_start/train.py WORK_FOLDER STAGE
 
-Run again with the same folder, it carries on from its last checkpoint.
+Each stage starts from the one before, or from the shipped weights. Run again, it carries on from its last checkpoint.
+
+    planes   the network, on single planes
+    context  only the layers that see a plane's context; this gives warm_start.safetensors
+    stacks   all layers, on planes with their context; this gives warm_start_stacks.safetensors
 """
 
 from __future__ import annotations
 
 import argparse
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
+import movies
 import numpy as np
 import scenes
 import torch
-from examples import example
-from safetensors.torch import save_file
+from examples import example, in_context, plane
+from safetensors.torch import load_file, save_file
 
-from napari_esure.networks.model import Model, Neighbours
+from napari_esure.networks.fusion import Neighbours
+from napari_esure.networks.model import SHIPPED, Model
 from napari_esure.networks.optimiser import Optimiser
 from napari_esure.noise.tensors import BatchNoise
 
 SEED = 0
-TASKS = {"plane": 0.5, "stack": 0.2, "colour": 0.14, "complex": 0.08, "speckle": 0.08}
-BATCHES = [(8, 56), (8, 56), (6, 64), (3, 96)]  # patches, and their side
+STACK_TASKS = {"movie": 0.84, "complex movie": 0.1, "colour movie": 0.06}
 
 
-def bank(folder: Path, name: str, count: int) -> np.ndarray:
-    path = folder / f"{name}.npy"
+class Stage(NamedTuple):
+    tasks: dict[str, float]
+    batches: list[tuple[int, int]]  # patches, and their side
+    steps: int
+    rate: float
+    power: float  # of each patch's squared error; a low one makes the least noisy patches count
+
+
+STAGES = {
+    "planes": Stage(
+        {"plane": 0.62, "colour": 0.18, "complex": 0.1, "speckle": 0.1},
+        [(8, 56), (8, 56), (6, 64), (3, 96)],
+        60_000,
+        0.012,
+        0.35,
+    ),
+    "context": Stage(STACK_TASKS, [(8, 48), (6, 56)], 3000, 0.02, 0.2),
+    "stacks": Stage(STACK_TASKS, [(8, 48), (6, 56)], 7000, 0.008, 0.2),
+}
+
+
+def bank(folder: Path, name: str, count: int, make: Callable[[np.random.Generator], np.ndarray]) -> np.ndarray:
+    path = folder / f"{name}-{count}.npy"
     if not path.exists():
-        make = getattr(scenes, name)
-        made = [make(np.random.default_rng([SEED, i])).clip(0, 30).astype(np.float16) for i in range(count)]
-        np.save(path, made)
+        np.save(path, [make(np.random.default_rng([SEED, i])).clip(0, 30).astype(np.float16) for i in range(count)])
     return np.load(path)
 
 
-def loss_at(step: int, models: dict[int, Model], pictures: np.ndarray, volumes: np.ndarray) -> torch.Tensor:
+def banks(folder: Path, stage: str) -> tuple[np.ndarray, np.ndarray]:
+    """Pictures or movies; and volumes."""
+    counts = (900, 700) if stage == "planes" else (40, 200)
+    pictures, volumes = (
+        bank(folder, "picture", counts[0], scenes.picture),
+        bank(folder, "volume", counts[1], scenes.volume),
+    )
+
+    def movie(rng: np.random.Generator) -> np.ndarray:
+        return movies.movie(
+            rng, *(plane(rng, pictures if rng.random() < 0.15 else volumes, movies.SIDE)[0] for _ in "ab")
+        )
+
+    return pictures if stage == "planes" else bank(folder, "movie", 1000, movie), volumes
+
+
+def loss_at(
+    step: int, stage: str, models: dict[int, Model], clean_banks: tuple[np.ndarray, np.ndarray]
+) -> torch.Tensor:
     rng = np.random.default_rng([SEED, 1, step])
-    task = rng.choice(list(TASKS), p=list(TASKS.values()))
-    count, size = BATCHES[rng.integers(len(BATCHES))]
-    noisy, clean, described = zip(*(example(rng, task, pictures, volumes, size) for _ in range(count)), strict=True)
+    tasks, batches, _, _, power = STAGES[stage]
+    task = rng.choice(list(tasks), p=list(tasks.values()))
+    count, size = batches[rng.integers(len(batches))]
+    made = [(example if stage == "planes" else in_context)(rng, task, *clean_banks, size) for _ in range(count)]
+    if stage != "planes":
+        made, counts = zip(*made, strict=True)
+    noisy, clean, described = zip(*made, strict=True)
     y, x = (torch.tensor(np.array(part), dtype=torch.float32) for part in (noisy, clean))
-    noise, neighbours = BatchNoise.of(described), None
-    if task == "stack":
-        before, after = rng.choice([0, 1, 2, 3], (2, count, 1), p=[0.08, 0.06, 0.06, 0.8])
-        offsets = np.array([-3, -2, -1, 1, 2, 3])
-        present = torch.tensor((offsets >= -before) & (offsets <= after))
-        y, x, neighbours = y[:, :1], x[:, :1], Neighbours(y[:, 1:, None], present)
-    restored = models[y.shape[1]].restore(y, noise, neighbours, 0)
+    noise, neighbours, components = BatchNoise.of(described), None, len(described[0])
+    if stage != "planes":
+        counts = torch.tensor(np.array(counts))[..., None, None, None].expand(-1, -1, 1, size, size)
+        neighbours = Neighbours(y[:, components:].unflatten(1, (-1, components)), counts)
+        y, x = y[:, :components], x[:, :components]
+    restored = models[components].restore(y, noise, neighbours, 0)
     # Dividing by the output's own spread leaves the conditional mean as the best answer,
     # which keeps brightness. The outer terms stop rare, huge errors from ruling a step.
     error = (restored - x) / noise.spread(restored.detach())
     squared = torch.nn.functional.huber_loss(error, torch.zeros_like(error), reduction="none", delta=6)
-    return (2 * squared.mean((1, 2, 3)) + 0.003).pow(0.35).mean()
+    return (2 * squared.mean((1, 2, 3)) + 0.003).pow(power).mean()
 
 
 def export(models: dict[int, Model], path: Path) -> None:
-    weights = models[1].body.state_dict(prefix="body.")
+    weights = models[1].body.state_dict(prefix="body.") | models[1].fusion.state_dict(prefix="fusion.")
     for components, model in models.items():
         weights |= model.ends.state_dict(prefix=f"{components}.ends.")
     save_file({name: weight.half().contiguous() for name, weight in weights.items()}, path)
 
 
+def prepared(stage: str, folder: Path) -> tuple[dict[int, Model], Optimiser]:
+    models = {components: Model("unet", components) for components in (1, 2, 3)}
+    for model in models.values():
+        model.body, model.fusion = models[1].body, models[1].fusion
+    body, fusion, ends = models[1].body, models[1].fusion, [model.ends for model in models.values()]
+    if stage == "planes":
+        return models, Optimiser(body, ends, decay=0.03)
+    earlier = folder / f"{[*STAGES][[*STAGES].index(stage) - 1]}.safetensors"
+    weights = load_file(earlier if earlier.exists() else SHIPPED)
+    for components, model in models.items():
+        model.load_state_dict(
+            {name.removeprefix(f"{components}."): weight for name, weight in weights.items()}, strict=False
+        )
+    if stage == "stacks":
+        return models, Optimiser(
+            torch.nn.ModuleList([body, fusion.body]), [*ends, fusion.enter, fusion.leave], decay=0.03
+        )
+    for module in (body, *(layer for each in ends for layer in (each.image, each.conditioning, each.noise))):
+        module.requires_grad_(False)
+    return models, Optimiser(fusion.body, [*ends, fusion.enter, fusion.leave], decay=0.03)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, default=60_000)
-    parser.add_argument("--rate", type=float, default=0.012)
+    parser.add_argument("stage", choices=STAGES)
+    parser.add_argument("--steps", type=int)
+    parser.add_argument("--rate", type=float)
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    pictures, volumes = bank(args.folder, "picture", 900), bank(args.folder, "volume", 700)
+    clean_banks, steps = banks(args.folder, args.stage), args.steps or STAGES[args.stage].steps
     torch.manual_seed(SEED)
     torch.set_flush_denormal(True)
-    models = {components: Model("unet", components) for components in (1, 2, 3)}
-    models[2].body = models[3].body = models[1].body
-    optimiser = Optimiser(models[1].body, [model.ends for model in models.values()], decay=0.03)
-    checkpoint, first = args.folder / "checkpoint.pt", 0
+    models, optimiser = prepared(args.stage, args.folder)
+    checkpoint, first = args.folder / f"{args.stage}.pt", 0
     if checkpoint.exists():
         first, weights, optimiser.momenta, optimiser.moments, optimiser.counts = torch.load(checkpoint)
         for components, model in models.items():
             model.load_state_dict(weights[components])
     losses, start = [], time.perf_counter()
-    for step in range(first + 1, args.steps + 1):
-        loss = loss_at(step, models, pictures, volumes)
-        optimiser.step(loss, args.rate * min(step / 100, 1.01 - step / args.steps))
+    for step in range(first + 1, steps + 1):
+        loss = loss_at(step, args.stage, models, clean_banks)
+        optimiser.step(loss, (args.rate or STAGES[args.stage].rate) * min(step / 100, 1.01 - step / steps))
         losses.append(loss.item())
         if step % 250 == 0:
             print(f"step {step}  loss {np.mean(losses[-250:]):.4f}  {time.perf_counter() - start:.0f} s", flush=True)
             weights = {components: model.state_dict() for components, model in models.items()}
             torch.save((step, weights, optimiser.momenta, optimiser.moments, optimiser.counts), checkpoint)
-            export(models, args.folder / "warm_start.safetensors")
+            export(models, args.folder / f"{args.stage}.safetensors")
 
 
 if __name__ == "__main__":

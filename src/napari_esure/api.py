@@ -8,10 +8,9 @@ import numpy as np
 
 from napari_esure.analysis.recordings import Recordings
 from napari_esure.data.stack import Array
-from napari_esure.denoiser import Denoiser
+from napari_esure.denoiser import Denoiser, as_array
 from napari_esure.errors import InputError
 from napari_esure.events import finish
-from napari_esure.inference.outcome import restoring
 from napari_esure.inference.restoration import check_passes
 from napari_esure.io.inputs import Image, as_companion, as_stack
 from napari_esure.keywords import ReconstructionKeywords, TrainingKeywords
@@ -36,6 +35,7 @@ def denoise(
     noise_map: Image | None = None,
     start_from: Start | None = None,
     passes: int | None = None,
+    shifts: str | PathLike[str] | None = None,
     **settings: Unpack[TrainingKeywords],
 ) -> Array:
     """Train on an image and restore it.
@@ -60,6 +60,8 @@ def denoise(
         A model to train further. It is left as it is.
     passes : int, optional
         How many flips and transposes to average, from 1 to 8. By default small images get 8, and large ones 2.
+    shifts : path, optional
+        A CSV file to write a movie's motion to. With ``register=True`` the result is delivered without it.
     **settings
         Fields of `Settings`, such as ``method``, ``sigma``, ``time`` or ``seed``.
 
@@ -80,7 +82,7 @@ def denoise(
     check_passes(passes)
     fit = _fit([image], [pair], axes, (noise_from, dark, noise_map), start_from, Settings(**settings))
     finish(fit.run())
-    return np.asarray(finish(restoring(fit.restoration(passes=passes))).result.data)
+    return as_array(fit.restoration(passes=passes), shifts)
 
 
 @own_modes()

@@ -96,13 +96,14 @@ class Denoiser:
         dark: Image | None = None,
         noise_map: Image | None = None,
         passes: int | None = None,
+        shifts: str | PathLike[str] | None = None,
         **settings: Unpack[NoiseKeywords],
     ) -> Array:
         """Restore an image, which may be brighter or noisier than the training data but is of their kind.
 
         Parameters
         ----------
-        image, axes, noise_from, dark, noise_map, passes
+        image, axes, noise_from, dark, noise_map, passes, shifts
             As for `denoise`.
         **settings
             Fields of `NoiseSettings`. By default the noise is measured on the image.
@@ -112,9 +113,7 @@ class Denoiser:
         restored : ndarray
             As from `denoise`.
         """
-        return np.asarray(
-            finish(restoring(self._ready(image, axes, (noise_from, dark, noise_map), passes, settings))).result.data
-        )
+        return as_array(self._ready(image, axes, (noise_from, dark, noise_map), passes, settings), shifts)
 
     @own_modes()
     def apply_lazily(
@@ -216,6 +215,13 @@ class Denoiser:
         optimism = self.description.optimism if is_seen else (0.0, 0.0)
         inputs = (*self.inputs, *auxiliary.recordings.inputs)
         return Restoration(self.model, self.description, surveys, passes or passes_for(stack), optimism, inputs)
+
+
+def as_array(restoration: Restoration, shifts: str | PathLike[str] | None) -> Array:
+    if shifts is not None:
+        guard = Guard([*restoration.stack.inputs, *restoration.inputs], overwrite=True)
+        finish(restoration.write_shifts(guard.claim(Path(shifts))))
+    return np.asarray(finish(restoring(restoration)).result.data)
 
 
 def _is_training_data(survey: Survey, training: TrainingNoise) -> bool:

@@ -18,6 +18,8 @@ class NoiseKeywords(TypedDict, total=False):
     speckle_scale: Literal["auto", "intensity", "amplitude", "db"]
     keep_outliers: bool
     ignore: str | None
+    context: int | None
+    register: bool
     by_channel: str | None
 
 

@@ -14,6 +14,7 @@ contributions:
     - {id: napari-esure.write, title: Save with calibration, python_name: "napari_esure.plugin.files:write_layer"}
     - {id: napari-esure.cells, title: Noisy cells, python_name: "napari_esure.plugin.files:cells"}
     - {id: napari-esure.cell_stack, title: Noisy z-stack, python_name: "napari_esure.plugin.files:cell_stack"}
+    - {id: napari-esure.calcium, title: Calcium movie, python_name: "napari_esure.plugin.files:calcium"}
     - {id: napari-esure.complex_rf, title: Complex RF image, python_name: "napari_esure.plugin.files:complex_rf"}
     - {id: napari-esure.speckled, title: Speckled radar image, python_name: "napari_esure.plugin.files:speckled"}
   widgets:
@@ -36,5 +37,6 @@ contributions:
   sample_data:
     - {command: napari-esure.cells, key: cells, display_name: Noisy cells}
     - {command: napari-esure.cell_stack, key: cell_stack, display_name: Noisy z-stack}
+    - {command: napari-esure.calcium, key: calcium, display_name: Calcium movie}
     - {command: napari-esure.complex_rf, key: complex_rf, display_name: Complex RF image}
     - {command: napari-esure.speckled, key: speckled, display_name: Speckled radar image}

@@ -12,7 +12,7 @@ from napari_esure.errors import InputError
 
 # Each family of noise is a module in noise/. Where several explain the data, the last is taken.
 Family = Literal["gaussian", "photon", "speckle", "rician"]
-FINDINGS = ("outliers", "offsets", "periodic-gain", "ripple", "noise-map", "jpeg")  # besides the noise model
+FINDINGS = ("outliers", "offsets", "periodic-gain", "ripple", "noise-map", "jpeg", "motion")  # besides the noise model
 Network = Literal["unet", "dncnn"]
 NETWORKS = {"unet": "U-Net", "dncnn": "DnCNN"}
 METHODS = {"esure": "eSURE", "sure": "SURE", "n2n": "Noise2Noise"}
@@ -94,6 +94,10 @@ class NoiseSettings(Checked):
     )
     keep_outliers: bool = _setting(False, "Keep outliers", "Leave hot, dead and struck pixels as they are.")
     ignore: str | None = _setting(None, "Do not look for", f"What not to look for, with commas: {', '.join(FINDINGS)}.")
+    context: int | None = _setting(
+        None, "Context (frames)", "The farthest frame that may help another; 0 restores each alone.", 0, 1e9
+    )
+    register: bool = _setting(False, "Remove motion", "Deliver a movie with its rigid motion removed.")
     by_channel: str | None = _setting(
         None, "By channel", """Noise settings for each channel in turn, as JSON: '[{}, {"sigma": 3}]'."""
     )
@@ -193,7 +197,8 @@ class Settings(NoiseSettings):
             raise InputError("Blind training is for Gaussian noise only.")
 
     def for_other_data(self, given: NoiseSettings) -> NoiseSettings:
-        """A model expects the type of noise that it was told of, unless it is now told another."""
+        """A model expects the type of noise that it was told of, unless it is now told another. Its context too."""
+        given = given if given.context is not None else replace(given, context=self.context)
         if given.kind != "auto":
             return given
         noise: Any = "speckle" if self.looks else self.noise

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from scenes import blobs, camera, coloured, white
+from scipy import ndimage
 from skimage import data
 
 import napari_esure as ne
@@ -28,7 +29,11 @@ def test_pairs_are_told_apart():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [(lambda a, b: 2 * a + 1, "copy"), (lambda a, b: np.roll(b, 3, 1), "misaligned"), (lambda a, b: b.T, "same scene")],
+    [
+        (lambda a, b: 2 * a + 1, "copy"),
+        (lambda a, b: ndimage.zoom(b, 1.02, order=0)[:256, :256], "misaligned"),
+        (lambda a, b: b.T, "same scene"),
+    ],
 )
 def test_unusable_pairs_are_refused(change, message):
     a, b = (white(100 * blobs((256, 256), width=3), 10, seed) for seed in (1, 2))

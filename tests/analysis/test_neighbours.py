@@ -32,13 +32,7 @@ def test_planes_that_share_noise_are_skipped(denoiser):
     assert context(denoiser, interpolated, "ZYX").stride == 3
 
 
-def test_an_event_of_one_frame_keeps_its_frame():
-    event = np.zeros_like(STILL)
-    for y, x in ((20, 20), (50, 70), (75, 30)):
-        event[4, y : y + 5, x : x + 5] = 50
-    trained = ne.train(white(STILL + event, 10), axes="TYX", steps=20)
-    with_it, without = (trained.apply(white(scene, 10), axes="TYX", passes=1) for scene in (STILL + event, STILL))
-    kept = (with_it - without)[:, event[4] > 0].mean(1) / 50
-    assert kept[4] > 0.8
-    assert np.abs(np.delete(kept, 4)).max() < 0.06
-    assert rmse(trained.apply(white(STILL[0], 10), passes=1), STILL[0]) < 6
+def test_the_context_ends_where_the_scene_has_changed(denoiser):
+    volume = white(100 * blobs((80, 64, 64), width=(2.5, 3, 3)), 10)
+    assert 3 <= context(denoiser, volume, "ZYX").reach < 20
+    assert context(denoiser, white(np.stack([volume[0]] * 80), 10, 2), "ZYX").reach == 79

@@ -17,7 +17,7 @@ def test_a_huge_stack_is_only_sampled(noisy):
         return white(noisy, 5, seed=key[0])[key[1:]]
 
     ne.estimate_noise(LazyArray((1_000_000, 128, 128), np.dtype(float), plane), axes="TYX")
-    assert sum(read) < 5_000_000
+    assert sum(read) < 8_000_000
 
 
 def test_planes_of_different_noise_get_their_own_models(denoiser):

@@ -11,7 +11,7 @@ from napari_esure.inference.outcome import restoring
 from napari_esure.inference.residuals import check_residual
 from napari_esure.inference.terms import output_variance
 from napari_esure.io.writing import in_memory
-from napari_esure.networks.model import Neighbours
+from napari_esure.networks.fusion import Neighbours
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.tensors import BatchNoise
 from napari_esure.training.fit import Fit, Source
@@ -94,10 +94,10 @@ def test_no_error_is_given_where_the_residual_contradicts_the_model(denoiser):
 
 def test_the_noise_that_neighbours_leave_is_counted():
     y, planes = torch.zeros(1, 1, 64, 64), torch.ones(1, 6, 1, 64, 64)
-    noise, neighbours = BatchNoise.of([[Gaussian(0, 1)]]), Neighbours(planes, torch.ones(1, 6))
+    noise, neighbours = BatchNoise.of([[Gaussian(0, 1)]]), Neighbours(planes, torch.full_like(planes, 4))
 
     def mean_of_neighbours(y, noise, neighbours):
         return neighbours.planes.mean(1)
 
     variance = output_variance(mean_of_neighbours, y, noise, neighbours, planes.mean(1), torch.Generator())
-    assert float(variance.mean()) == pytest.approx(1 / 6, rel=0.1)
+    assert float(variance.mean()) == pytest.approx(1 / 24, rel=0.1)

@@ -1,5 +1,4 @@
 import threading
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,12 +8,9 @@ from hypothesis import strategies as st
 from scenes import blobs, camera, rmse, white
 
 import napari_esure as ne
-from napari_esure.analysis.survey import survey_stack
-from napari_esure.data.context import Neighbourhood
 from napari_esure.events import finish
 from napari_esure.inference.predictor import Predictor
 from napari_esure.inference.restoration import passes_for
-from napari_esure.inference.tiles import Tile
 from napari_esure.io.guard import Guard
 from napari_esure.io.writing import saving
 
@@ -41,10 +37,10 @@ def test_running_out_of_memory_retries_with_smaller_tiles(denoiser, monkeypatch)
     image = white(100 * blobs((600, 40)), 10)
     expected, run = denoiser.apply(image, passes=1), Predictor.run
 
-    def cramped(self, tile, neighbours):
+    def cramped(self, tile):
         if tile.standard.shape[-2] > 520:
             raise torch.OutOfMemoryError
-        return run(self, tile, neighbours)
+        return run(self, tile)
 
     monkeypatch.setattr(Predictor, "run", cramped)
     np.testing.assert_allclose(denoiser.apply(image, passes=1), expected, atol=1e-3)
@@ -62,16 +58,6 @@ def test_overlapped_writing_gives_the_plain_result(denoiser, threads):
     assert len(list(predictor.write(written))) == 9 * 3
     plain = [Predictor(denoiser.model, survey).stored((z,), (slice(0, 300), slice(0, 40))) for z in range(9)]
     np.testing.assert_allclose(written, plain, atol=1e-3)
-
-
-@pytest.mark.parametrize("stride", [1, 3])
-def test_each_plane_is_read_once_for_all_its_neighbours(denoiser, monkeypatch, stride):
-    image, read, reads = camera(np.stack([30 * blobs((32, 32))] * 30)), Tile.read, []
-    (survey,) = finish(survey_stack(ne.Stack(image, "ZYX"), ne.Settings(gain=2)))
-    survey = replace(survey, context=Neighbourhood(0, stride))
-    monkeypatch.setattr(Tile, "read", lambda *arguments: reads.append(arguments) or read(*arguments))
-    list(Predictor(denoiser.model, survey).write(np.zeros(image.shape)))
-    assert len(reads) == 30
 
 
 @pytest.mark.parametrize("failing", ["inference.tiles.Tile.read", "io.writing.Converting.__setitem__", None])

@@ -20,14 +20,14 @@ def test_any_part_of_a_result_can_be_computed_alone(denoiser, key):
     )
 
 
-def test_writing_a_lazy_result_reads_each_plane_once(tmp_path, denoiser):
+def test_writing_a_lazy_result_reads_each_plane_for_itself_and_as_context(tmp_path, denoiser):
     movie, reads = white(np.broadcast_to(CLEAN, (12, 2, 48, 48)), 10), []
     lazy = denoiser.apply_lazily(
         LazyArray(movie.shape, movie.dtype, lambda key: reads.append(key) or movie[key]), axes="TCYX"
     )
     reads.clear()
     ne.write_stack(tmp_path / "a.npy", lazy)
-    assert len(reads) == 24
+    assert len(reads) == 2 * 24
     np.testing.assert_allclose(np.load(tmp_path / "a.npy"), np.asarray(lazy.data), atol=1e-3)
 
 

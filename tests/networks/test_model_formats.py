@@ -56,8 +56,9 @@ def some_values(denoiser, kind):
 @pytest.mark.filterwarnings("ignore::napari_esure.errors.DenoisingWarning")
 @pytest.mark.parametrize("kind", IMAGES)
 def test_format_1_opens_whole_and_gives_what_it_gave(tmp_path, monkeypatch, kind):
-    """The network computes the same. Conserving light comes after it, and no model file has a part in that."""
-    monkeypatch.setattr(predictor, "conserved", lambda y, restored, *_: restored)
+    """The network computes the same. Keeping light and transients comes after it, and no model file has a part in that."""
+    for step in ("conserved", "with_rises", "with_flashes"):
+        monkeypatch.setattr(predictor, step, lambda y, restored, *_: restored)
     denoiser, header = loaded(FROZEN[kind], tmp_path / "model"), FROZEN[kind]["header"]
     np.testing.assert_allclose(some_values(denoiser, kind), FROZEN[kind]["values"], atol=2e-3)
     about = denoiser.description

@@ -7,7 +7,7 @@ from napari_esure.analysis.measuring import NO_AUXILIARY, Auxiliary
 from napari_esure.analysis.recordings import Recordings
 from napari_esure.analysis.survey import Survey, survey_stack
 from napari_esure.data.planes import figures_of, outliers_of
-from napari_esure.data.stack import Stack
+from napari_esure.data.stack import Array, Stack
 from napari_esure.events import Work, finish
 from napari_esure.io.inputs import Image, as_companion, as_stack, reading_notices
 from napari_esure.keywords import NoiseKeywords
@@ -54,6 +54,10 @@ class NoiseEstimate:
     def outliers(self) -> Stack:
         """1 at the hot, dead and struck pixels, and 0 elsewhere."""
         return outliers_of([survey.channel for survey in self._surveys])
+
+    def shifts(self) -> Array | None:
+        """A movie's motion in pixels, along Y and X for each plane; None if there is none."""
+        return motion.shifts if (motion := self._surveys[0].motion) else None
 
     def as_json(self) -> dict[str, Any]:
         described = zip(self.names, self.channels, self.findings, strict=True)

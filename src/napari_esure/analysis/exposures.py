@@ -1,7 +1,7 @@
 """Further exposures of the same scene, and the training target that they give."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -9,6 +9,7 @@ from scipy import ndimage
 
 from napari_esure.analysis.sharing import FEWEST_BLOCKS, FLOOR_DIVISOR, MOST_BLOCKS, compare
 from napari_esure.data.channel import Channel, Index, moved
+from napari_esure.data.motion import Kernel, Motion, displaced, lanczos
 from napari_esure.data.stack import Array, Box
 from napari_esure.data.validity import mean_of_measured, measured
 from napari_esure.errors import InputError
@@ -16,7 +17,7 @@ from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.lags import autocorrelation_of_noise
 from napari_esure.noise.model import NoiseModel
 
-Reader: TypeAlias = Callable[[Index, Box], Array]
+Reader: TypeAlias = Callable[[Index, Box, Kernel], Array]  # reads an exposure, aligned with the input
 # All of these are empirical choices. Repeats that are averaged, since more cost reading and gain little; and the change
 # of scene past which a pair is refused.
 MOST_REPEATS, MOST_SCENE_CHANGE = 16, 0.25
@@ -27,9 +28,10 @@ SHORT_LAG = 4  # pixels; a difference that correlates further may be one of two 
 # Equal independent exposures have a weight of 0.5, and nested ones 0 or 1. Outside this range they are independent
 # only if this share of the first's noise is its own. A gain needs a block's halves to correlate this much.
 LEAST_WEIGHT, MOST_WEIGHT, LEAST_OWN_NOISE, LEAST_SCENE_CORRELATION = 0.2, 0.8, 0.85, 0.3
-# The shift in pixels that is refused, since it would blur the target; and the standard errors that it must stand out
-# by, which are many because the blocks overlap. Slopes are smoothed by a Gaussian and averaged over blocks.
-MOST_SHIFT, SHIFT_SIGNIFICANCE, SLOPE_SIGMA, SHIFT_SIDE, SHIFT_BLOCKS = 0.4, 10, 2, 24, 600
+# What is left of a shift is refused past so many pixels, since it would blur the target: all over, or at the edges, as
+# after a rotation. It must stand out by so many standard errors, which are many because the blocks overlap.
+MOST_SHIFT, MOST_AT_EDGES, SHIFT_SIGNIFICANCE = 0.4, 1.0, 10
+SLOPE_SIGMA, SHIFT_SIDE, SHIFT_BLOCKS = 2, 24, 600  # slopes are smoothed by a Gaussian, and averaged over blocks
 
 
 @dataclass(frozen=True)
@@ -48,15 +50,23 @@ class SecondExposure:
     share: float = 0.5
     apart: float = 2.0  # var(a - b) / var(a)
     channel: Channel | None = None  # that `source` reads, if it is another image
+    shift: Array = field(default_factory=lambda: np.zeros(2))  # of that image
 
     def matched(self, plane: Array) -> Array:
         return np.asarray(self.gain[:, None, None] * plane + self.offset[:, None, None])
 
-    def read(self, index: Index, box: Box) -> Array:
-        return self.matched(self.source(index, box))
+    def read(self, index: Index, box: Box, kernel: Kernel = lanczos) -> Array:
+        return self.matched(self.source(index, box, kernel))
 
 
-def other_repeats(channel: Channel, name: str) -> Reader:
+def shifted(channel: Channel, shift: Array) -> Reader:
+    def read(index: Index, box: Box, kernel: Kernel) -> Array:
+        return displaced(lambda part: measured(channel.read(index, part)), box, shift, channel.plane_shape, kernel)
+
+    return read
+
+
+def other_repeats(channel: Channel, name: str, motion: Motion | None) -> Reader:
     """Reads the mean of the nearest other planes along an axis."""
     if channel.grid_axes.count(name) != 1 or channel.stack.size(name) < 2:
         raise InputError(
@@ -65,9 +75,12 @@ def other_repeats(channel: Channel, name: str) -> Reader:
         )
     axis = channel.grid_axes.index(name)
 
-    def read(index: Index, box: Box) -> Array:
+    def read(index: Index, box: Box, kernel: Kernel) -> Array:
         nearest = sorted(range(channel.grid[axis]), key=lambda place: abs(place - index[axis]))[1:MOST_REPEATS]
-        return mean_of_measured((measured(channel.read(moved(index, axis, place), box)), 1.0) for place in nearest)
+        others = [moved(index, axis, place) for place in nearest]
+        shifts = (motion.at(channel, other) - motion.at(channel, index) if motion else np.zeros(2) for other in others)
+        planes = (shifted(channel, shift)(other, box, kernel) for other, shift in zip(others, shifts, strict=True))
+        return mean_of_measured((plane, 1.0) for plane in planes)
 
     return read
 
@@ -89,9 +102,9 @@ def analyse(
     rounding = (_step(a) ** 2 + _step(b) ** 2) / 12
     if shared.difference < np.clip(ROUNDING_MARGIN * rounding, *np.multiply(COPY_VARIANCES, shared.first)):
         raise InputError("The second exposure is a copy of the first: their noise is the same. Leave it out.")
-    if (shift := _shift(a, b)) is not None:
+    if shift := _misalignment(a, b):
         raise InputError(
-            f"The exposures are misaligned by about {shift[0]:.1f} pixels in Y and {shift[1]:.1f} in X. "
+            f"The exposures are misaligned by about {shift:.1f} pixels, and no one shift mends that. "
             "Register them, or leave the second one out."
         )
     if shared.scene_change > MOST_SCENE_CHANGE:
@@ -135,19 +148,23 @@ def _line(first: Sequence[Array], second: Sequence[Array]) -> tuple[float, float
     return float(gain), float(a.mean() - gain * b.mean())
 
 
-def _shift(first: Sequence[Array], second: Sequence[Array]) -> Array | None:
-    """The shift that explains the difference by the scene's slope, if it is both large and beyond chance."""
+def _misalignment(first: Sequence[Array], second: Sequence[Array]) -> float:
+    """The shift that explains the difference by the scene's slope, if it is both large and beyond chance; or else 0."""
     terms = []
     for a, b in zip(first, second, strict=True):
         slopes_a, slopes_b = (
             np.stack([ndimage.gaussian_filter(w, SLOPE_SIGMA, order) for order in ((1, 0), (0, 1))]) for w in (a, b)
         )
         difference = ndimage.gaussian_filter(a - b, SLOPE_SIGMA)
-        terms.append([*((slopes_a + slopes_b) / 2 * difference), *(slopes_a * slopes_b)])
+        places = np.meshgrid(*(np.linspace(-1, 1, side) for side in a.shape), indexing="ij")
+        terms.append([*((slopes_a + slopes_b) / 2 * difference), *(slopes_a * slopes_b), *places])
     means = blocks.cut(list(zip(*terms, strict=True)), SHIFT_SIDE, SHIFT_BLOCKS).mean((2, 3))
     if means.shape[1] < FEWEST_BLOCKS:
-        return None
-    explained, steepness = means[:2].mean(1), means[2:].mean(1)
-    beyond_chance = np.abs(explained) > SHIFT_SIGNIFICANCE * means[:2].std(1) / np.sqrt(means.shape[1])
-    shift: Array = explained / (np.abs(steepness) + 1e-300)
-    return shift if (beyond_chance & (np.abs(shift) > MOST_SHIFT)).any() else None
+        return 0.0
+    for course, most in ((1, MOST_SHIFT), (means[4], MOST_AT_EDGES), (means[5], MOST_AT_EDGES)):
+        explained, steepness = means[:2] * course, (means[2:4] * course**2).mean(1)
+        beyond_chance = np.abs(explained.mean(1)) > SHIFT_SIGNIFICANCE * explained.std(1) / np.sqrt(means.shape[1])
+        shift = np.abs(explained.mean(1)) / (np.abs(steepness) + 1e-300)
+        if (beyond_chance & (shift > most)).any():
+            return float(np.hypot(*shift))
+    return 0.0

@@ -16,6 +16,7 @@ from napari_esure.corrections.outliers import Outliers
 from napari_esure.data.channel import Channel
 from napari_esure.data.context import Context
 from napari_esure.data.correction import Correction
+from napari_esure.data.motion import Motion, all_pass
 from napari_esure.data.stack import Array, Stack
 from napari_esure.data.validity import measured
 from napari_esure.errors import InputError
@@ -48,7 +49,7 @@ NO_AUXILIARY = Auxiliary()
 
 
 class Measurement:
-    """After `run`, `measured` comes from the data alone and `used` includes the settings, as in a survey."""
+    """After `correct` and `run`, `measured` comes from the data alone and `used` includes the settings."""
 
     measured: tuple[NoiseModel, ...]
     used: tuple[NoiseModel, ...]
@@ -69,7 +70,8 @@ class Measurement:
     def channel(self) -> Channel:
         return self.sample.channel
 
-    def run(self) -> Work[None]:
+    def correct(self) -> Work[None]:
+        """The first half. Motion is measured between the two, since a sensor's faults would hold it still."""
         self._choose_family()
         recordings, model = self._auxiliary.recordings, self._models[0]
         if not model.is_additive and (recordings.dark or recordings.noise_map):
@@ -77,8 +79,11 @@ class Measurement:
         if model.is_additive:
             yield Progress("Measuring the noise", 0.3)
             self._correct()
+
+    def run(self, motion: Motion | None, shift_of_pair: Array) -> Work[None]:
+        if is_additive := self._models[0].is_additive:
             yield Progress("Measuring the noise", 0.6)
-            self.context = find_context(self.channel, self._auxiliary.repeats)
+            self.context = find_context(self.channel, self._auxiliary.repeats, self._all_settings.context, motion)
             self._details = self._differences(self.sample)
             if (
                 self._has_faults
@@ -87,8 +92,8 @@ class Measurement:
                 self._details = None
                 self._go_on_with(sample)
                 self._details = self._differences(sample)
-        self.partner = self._second_exposure()
-        if model.is_additive:
+        self.partner = self._second_exposure(motion, shift_of_pair)
+        if is_additive:
             self._details = self._differences(self.sample) if self.partner else self._details
             if self._details:
                 self._estimate()
@@ -196,24 +201,24 @@ class Measurement:
             sample.images(part), sample.boxes
         )
 
-    def _second_exposure(self) -> SecondExposure | None:
+    def _second_exposure(self, motion: Motion | None, shift: Array) -> SecondExposure | None:
         auxiliary, channel = self._auxiliary, self.channel
         if auxiliary.pair is not None and auxiliary.repeats:
             raise InputError("Give a second exposure or an axis of repeats, not both.")
         if auxiliary.pair is not None:
-            if (auxiliary.pair.dtype.kind == "c") != (channel.stack.dtype.kind == "c"):
-                raise InputError("One exposure is complex and the other is not.")
-            other = self._channel_of(auxiliary.pair)
-            return replace(self._analysed(other.read), channel=other)
+            other = self.channel_of(auxiliary.pair)
+            return replace(self._analysed(exposures.shifted(other, shift)), channel=other, shift=shift)
         if auxiliary.repeats:
             # A model is also applied to stacks that lack its repeats, or in which they drift.
             with suppress(*[InputError] * (not auxiliary.for_training)):
-                source = exposures.other_repeats(channel, auxiliary.repeats)
+                source = exposures.other_repeats(channel, auxiliary.repeats, motion)
                 return self._analysed(source, channel.stack.size(auxiliary.repeats))
         return None
 
-    def _channel_of(self, pair: Stack) -> Channel:
+    def channel_of(self, pair: Stack) -> Channel:
         """With the same sensor's corrections. Its outliers are judged by its own noise, as its scale may differ."""
+        if (pair.dtype.kind == "c") != (self.channel.stack.dtype.kind == "c"):
+            raise InputError("One exposure is complex and the other is not.")
         sample = Sample.of(self.channel.of(pair))
 
         def own(correction: Correction) -> Correction:
@@ -224,20 +229,23 @@ class Measurement:
         return replace(self.channel, stack=pair, corrections=tuple(map(own, self.channel.corrections)))
 
     def _analysed(self, source: exposures.Reader, repeats: int | None = None) -> SecondExposure:
-        second = [measured(source(*place)) for place in self.sample.places]
+        second = [measured(source(*place, all_pass)) for place in self.sample.places]
         return exposures.analyse(source, self.sample.windows, second, self._models[0], repeats)
 
     def _differences(self, sample: Sample) -> list[Array] | None:
         """The windows less an independent view of the same scene, scaled to the noise of one."""
         pairings, channel, partner = list(zip(sample.places, sample.windows, strict=True)), sample.channel, self.partner
         if partner is not None and partner.independent:
-            return [(window - measured(partner.read(*place))) / np.sqrt(partner.apart) for place, window in pairings]
+            return [
+                (window - measured(partner.read(*place, all_pass))) / np.sqrt(partner.apart)
+                for place, window in pairings
+            ]
         if self.context.axis is None:
             return None
         differences = []
         for (index, box), window in pairings:
-            other = self.context.nearest(index, channel.grid)
-            difference = window - measured(channel.read(other, box)) if other else window * np.nan
+            other = self.context.beside(channel, index, box)
+            difference = window - (np.nan if other is None else other)
             differences.append(measured(difference) / np.sqrt(2))  # a duplicated frame leaves a blank
         return differences if any(np.isfinite(difference).any() for difference in differences) else None
 

@@ -1,7 +1,8 @@
 """One image from several exposures."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +10,13 @@ import numpy as np
 from napari_esure.analysis.measuring import Auxiliary
 from napari_esure.analysis.recordings import Recordings
 from napari_esure.analysis.survey import Survey, survey_stack
-from napari_esure.data.channel import Channel
-from napari_esure.data.lazy import LazyArray, enclosing
-from napari_esure.data.planes import outliers_of
-from napari_esure.data.stack import Array, Key, Stack
-from napari_esure.data.validity import BORDER_LENGTH, blank, mean_of_measured
+from napari_esure.data.channel import Channel, Index, alpha_of, channels_of, moved
+from napari_esure.data.lazy import LazyArray
+from napari_esure.data.motion import displaced
+from napari_esure.data.planes import by_plane, outliers_of
+from napari_esure.data.sampling import inside, widened, within
+from napari_esure.data.stack import Array, Box, Key, Stack
+from napari_esure.data.validity import BORDER_LENGTH, mean_of_measured, measured
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work
 from napari_esure.settings import Settings
@@ -22,16 +25,28 @@ from napari_esure.settings import Settings
 class _Exposure(NamedTuple):
     stack: Stack
     channels: Sequence[Channel]  # whose outliers are left out
+    shifts: Callable[[Index], Array] = lambda index: np.zeros(2)  # from the first exposure, by place in the grid
 
-    def measured(self, key: Key) -> Array:
+    def aligned(self) -> Stack:
         """NaN at outliers and where the exposure is blank, as at the border that registration leaves."""
-        stack = self.stack
-        box, cut = enclosing(stack.shape, key, [2 * BORDER_LENGTH * (axis in "YX") for axis in stack.axes])
-        block = stack.values(box)
-        planes = np.moveaxis(block, [stack.axes.index("Y"), stack.axes.index("X")], [-2, -1])
-        for index in np.ndindex(*planes.shape[:-2]):
-            planes[index][blank(planes[index][None])] = np.nan
-        return np.where(outliers_of(self.channels).read(key) > 0, np.nan, cut(block)) if self.channels else cut(block)
+        stack, outliers = self.stack, outliers_of(self.channels) if self.channels else None
+        parts = [*(part for whole in channels_of(stack) for part in whole.separated()), *alpha_of(stack)]
+
+        def read(part: Channel, index: Index, box: Box) -> Array:
+            wider = inside(widened(box, (2 * BORDER_LENGTH,) * 2), part.plane_shape)
+            plane = measured(part.read(index, wider))[:, *within(box, wider)]
+            return (
+                plane
+                if outliers is None
+                else np.where(outliers.read(part.key(index, box)).reshape(plane.shape[1:]) > 0, np.nan, plane)
+            )
+
+        def stored(number: int, index: Index, box: Box) -> Array:
+            part = replace(parts[number], precise=True)
+            return part.as_stored(displaced(partial(read, part, index), box, self.shifts(index), part.plane_shape))
+
+        dtype = np.result_type(stack.dtype, float)
+        return Stack(LazyArray(stack.shape, dtype, by_plane(parts, stored, dtype, alpha=False)), stack.axes)
 
 
 def merged_if_asked(
@@ -54,19 +69,26 @@ def _merged(stack: Stack, settings: Settings, auxiliary: Auxiliary) -> Work[Stac
     is_masked = not settings.keep_outliers
     own = _Exposure(stack, [survey.channel for survey in surveys] * is_masked)
     if auxiliary.pair is not None:
-        others = [survey.partner.channel for survey in surveys if survey.partner and survey.partner.channel]
-        return _with_pair(own, _Exposure(auxiliary.pair, others * is_masked), surveys)
+        partners = [survey.partner for survey in surveys if survey.partner]
+        second = _Exposure(auxiliary.pair, [each.channel for each in partners if each.channel] * is_masked)
+        if partners and (shift := partners[0].shift).any():
+            yield Notice(f"{stack.name}: the second exposure is aligned by {np.hypot(*shift):.1f} pixels.")
+            second = second._replace(shifts=lambda index: shift)
+        return _with_pair(own, second, surveys)
     if auxiliary.repeats:
-        return without_axis(stack, stack.axes.index(auxiliary.repeats), own.channels)
+        if motion := surveys[0].motion:
+            yield Notice(f"{stack.name}: the repeats show {motion}; they are aligned with the first.")
+            own = own._replace(shifts=lambda index: motion.shifts[index] - motion.shifts[moved(index, motion.axis, 0)])
+        return without_axis(stack, stack.axes.index(auxiliary.repeats), own.aligned())
     raise InputError("Merging needs a second exposure (--pair) or an axis of repeats (--repeats).")
 
 
-def without_axis(stack: Stack, axis: int, channels: Sequence[Channel] = ()) -> Stack:
-    """The mean along an axis, without the outliers that the `channels` know."""
+def without_axis(stack: Stack, axis: int, aligned: Stack | None = None) -> Stack:
+    """The mean along an axis, of the stack or of its `aligned` planes."""
 
     def read(key: Key) -> Array:
         keys = [(*key[:axis], place, *key[axis:]) for place in range(stack.shape[axis])]
-        return _mean(((_Exposure(stack, channels).measured(each), 1.0) for each in keys), stack.read(keys[0]))
+        return _mean((((aligned or stack).values(each), 1.0) for each in keys), stack.read(keys[0]))
 
     shape, axes = stack.shape[:axis] + stack.shape[axis + 1 :], stack.axes[:axis] + stack.axes[axis + 1 :]
     data = LazyArray(shape, np.result_type(stack.dtype, float), read)
@@ -85,9 +107,11 @@ def _with_pair(first: _Exposure, second: _Exposure, surveys: Sequence[Survey]) -
                     key = channel.key(index, (slice(1), slice(1)))
                     terms[0][key], terms[1][key], terms[2][key] = partner.weight, partner.gain[part], offset
 
+    own, other = first.aligned(), second.aligned()
+
     def read(key: Key) -> Array:
         weight, gain, offset = (np.broadcast_to(term, stack.shape)[key] for term in terms)
-        exposures = (first.measured(key), weight + 1e-9), (gain * second.measured(key) + offset, 1 - weight + 1e-9)
+        exposures = (own.read(key), weight + 1e-9), (gain * other.read(key) + offset, 1 - weight + 1e-9)
         return _mean(exposures, stack.read(key))
 
     data = LazyArray(stack.shape, np.result_type(stack.dtype, float), read)

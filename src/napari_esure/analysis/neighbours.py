@@ -1,15 +1,16 @@
 """Which neighbouring planes can help to restore a plane: those that share its scene but not its noise."""
 
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 
-from napari_esure.analysis.sharing import compare
+from napari_esure.analysis.sharing import Sharing, compare
 from napari_esure.data.channel import Channel
-from napari_esure.data.context import Context, Neighbourhood
+from napari_esure.data.context import DISTANCES, NEAREST, Context, Neighbourhood
+from napari_esure.data.motion import Motion
 from napari_esure.data.sampling import scattered
 from napari_esure.data.stack import Array
-from napari_esure.data.validity import measured
 
 # All of these are empirical choices. The distances that are tried, nearest first, in planes; and the least at which
 # noise that is still shared is taken for a fixed pattern.
@@ -17,30 +18,34 @@ STRIDES, PATTERN_STRIDE = (1, 2, 3, 4, 6, 8), 4
 # A neighbour helps little past this change of scene, and its noise would be kept past this correlation. More
 # correlation than the last figure is taken as still only if it has long stopped falling.
 MOST_SCENE_CHANGE, MOST_SHARED_NOISE, MOST_FIXED_PATTERN = 0.6, 0.1, 0.3
+MOST_FAR_CHANGE = 0.8  # a span's mean has less noise than a plane, and so helps up to a greater change
 # The sample, bounded for speed: runs of windows, long enough to hold pairs at the longest stride.
-WINDOW_SIDE, RUN_PLANES, MOST_RUNS, SAMPLE_PIXELS = 160, 14, 40, 600_000
+WINDOW_SIDE, RUN_PLANES, MOST_RUNS, SAMPLE_PIXELS, FAR_PAIRS = 160, 14, 40, 600_000, 12
 
 
-def find_context(channel: Channel, repeats: str | None) -> Context:
+def find_context(channel: Channel, repeats: str | None, farthest: int | None, motion: Motion | None) -> Context:
     """Along Z or T, whichever changes less."""
     found = [
-        _along(channel, axis)
+        _along(channel, Neighbourhood(axis, motion=motion if motion and motion.axis == axis else None))
         for axis, name in enumerate(channel.grid_axes)
-        if name in "ZT" and name != repeats and channel.grid[axis] > 1
+        if name in "ZT" and name != repeats and channel.grid[axis] > 1 and farthest != 0
     ]
-    return min(filter(None, found), key=lambda pair: pair[0], default=(0, Context()))[1]
+    usable = [pair for pair in found if pair and (farthest is None or pair[1].stride <= farthest)]
+    if not usable:
+        return Context()
+    context = min(usable, key=lambda pair: pair[0])[1]
+    return replace(context, reach=_reach(channel, context, farthest or channel.grid[context.axis]))
 
 
-def _along(channel: Channel, axis: int) -> tuple[float, Neighbourhood] | None:
+def _along(channel: Channel, context: Neighbourhood) -> tuple[float, Neighbourhood] | None:
     runs: list[list[Array]] = []
-    for indices, box in islice(scattered(channel, WINDOW_SIDE, axis, RUN_PLANES), MOST_RUNS):
-        runs.append([measured(channel.read(index, box))[0] for index in indices])
+    for indices, box in islice(scattered(channel, WINDOW_SIDE, context.axis, RUN_PLANES), MOST_RUNS):
+        runs.append([context.aligned(channel, indices[0], index[context.axis], box)[0] for index in indices])
         if sum(np.isfinite(plane).sum() for run in runs for plane in run) > SAMPLE_PIXELS:
             break
     sharing = {}
     for stride in STRIDES:
-        pairs = [pair for run in runs for pair in zip(run, run[stride:], strict=False)]
-        if pairs and (shared := compare([a for a, _ in pairs], [b for _, b in pairs])):
+        if shared := _compared([pair for run in runs for pair in zip(run, run[stride:], strict=False)]):
             sharing[stride] = shared
     if not sharing:
         return None
@@ -52,5 +57,25 @@ def _along(channel: Channel, axis: int) -> tuple[float, Neighbourhood] | None:
             break  # it may be noise whose correlation is still falling
         if abs(shared.noise_correlation - pattern) < MOST_SHARED_NOISE * (1 - pattern * (pattern > MOST_FIXED_PATTERN)):
             close = shared.scene_change < MOST_SCENE_CHANGE
-            return (shared.scene_change, Neighbourhood(axis, stride)) if close else None
+            return (shared.scene_change, replace(context, stride=stride)) if close else None
     return None
+
+
+def _reach(channel: Channel, context: Neighbourhood, farthest: int) -> int:
+    """Up to the first span that shows another scene, since reading it would be of no use."""
+    axis, length = context.axis, channel.grid[context.axis]
+    for distance in (each * context.stride for each in DISTANCES[NEAREST // 2 :]):
+        if distance > min(farthest, length - 1):
+            break
+        places = ((index, box) for (index,), box in scattered(channel, WINDOW_SIDE) if index[axis] + distance < length)
+        pairs = [
+            tuple(context.aligned(channel, index, index[axis] + apart, box)[0] for apart in (0, distance))
+            for index, box in islice(places, FAR_PAIRS)
+        ]
+        if (shared := _compared(pairs)) and shared.scene_change > MOST_FAR_CHANGE:
+            return distance - 1
+    return min(farthest, length - 1)
+
+
+def _compared(pairs: list[tuple[Array, ...]]) -> Sharing | None:
+    return compare([a for a, _ in pairs], [b for _, b in pairs]) if pairs else None

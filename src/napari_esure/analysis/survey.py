@@ -1,9 +1,9 @@
 """Everything that is learnt about a channel before training: its noise, neighbours and partner."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations
+from itertools import combinations, islice
 
 import numpy as np
 
@@ -11,11 +11,14 @@ from napari_esure.analysis.exposures import SecondExposure
 from napari_esure.analysis.measuring import NO_AUXILIARY, Auxiliary, Measurement
 from napari_esure.analysis.sample import SAMPLE_SIDE, Sample
 from napari_esure.analysis.sharing import compare
+from napari_esure.analysis.tracking import MOST_VIEWS, axis_of_motion, find_motion, find_shift
 from napari_esure.analysis.uniformity import split_where_noise_changes
 from napari_esure.data.channel import Channel, channels_of
-from napari_esure.data.context import Context
+from napari_esure.data.context import Context, Neighbourhood
+from napari_esure.data.motion import Motion
 from napari_esure.data.precision import needs_double
 from napari_esure.data.sampling import scattered
+from napari_esure.data.spans import Spans
 from napari_esure.data.stack import Array, Box, Stack
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress, Work
@@ -55,6 +58,8 @@ class Survey:
     keeps_outliers: bool = False
     phase: float | None = 0.0  # as `Encoding.fixed_phase` gives it
     misfit: str | None = None  # why no model fits this noise
+    motion: Motion | None = None
+    is_steadied: bool = False  # whether the result is delivered without that motion
 
     @property
     def title(self) -> str:
@@ -63,7 +68,8 @@ class Survey:
     def __str__(self) -> str:
         text = f"{self.title}: {self.noise[0]}"
         text += "".join(f"; {finding}" for finding in self.findings)
-        text += f"; neighbouring planes along {self.context_axis} help" * bool(self.context_axis)
+        if isinstance(context := self.context, Neighbourhood):
+            text += f"; neighbouring planes along {self.context_axis} help, up to {context.reach} away"
         if self.partner is not None:
             text += "; the exposures are independent" if self.partner.independent else "; the exposures share noise"
         return f"{text}."
@@ -72,7 +78,11 @@ class Survey:
     def findings(self) -> list[str]:
         """Besides the noise model."""
         found = [str(each) for each in self.channel.corrections if not each.fills]
-        found += [str(self.noise_map)] * (self.noise_map is not None)
+        found += [str(each) for each in (self.noise_map, self.motion) if each is not None]
+        if self.partner is not None and self.partner.shift.any():
+            found.append(
+                "a second exposure that is shifted by {:.1f} pixels in Y and {:.1f} in X".format(*self.partner.shift)
+            )
         if count := self.outliers * math.prod(self.channel.plane_shape):
             found.append(f"hot, dead or struck pixels ({number(count)}{' a plane' * bool(self.channel.grid)})")
         return [*dict.fromkeys(found)]
@@ -108,6 +118,10 @@ class Survey:
         scale = np.ones([part.stop - part.start for part in box]) if self.noise_map is None else self.noise_map.at(box)
         return np.array([model.sigma for model in self.noise])[:, None, None] * scale
 
+    def spans(self) -> Spans | None:
+        """A new reader of the planes' context, in standard units."""
+        return Spans(self.channel, self.context, self.to_standard) if isinstance(self.context, Neighbourhood) else None
+
     def to_standard(self, plane: Array) -> Array:
         plane = self.channel.encoding.turned(plane, -(self.phase or 0.0))
         return np.asarray(np.divide(plane - self._origins, self.units, out=np.empty(plane.shape, np.float32)))
@@ -127,20 +141,62 @@ def survey_stack(
     """Unless `joint` says otherwise, red, green and blue stay together if each has noise of its own."""
     if stack.dtype.kind == "b":
         raise InputError(f"{stack.name} holds only true and false, so it is a mask and not an image.")
-    surveys, channels = [], channels_of(stack)
-    for place, whole in enumerate(channels):
-        yield Progress("Measuring the noise", place / len(channels))
+    surveys, corrected = (
+        [],
+        (_corrected(part, settings, auxiliary) for part in _parts(stack, settings, auxiliary, joint)),
+    )
+    first = []
+    for each in islice(corrected, MOST_VIEWS):
+        first.append((yield from each))
+    seen = {channel.place: found for channel, found in reversed(first) if found is not None}
+    motion, shift = yield from _motion([*seen.values()][::-1], settings, auxiliary)
+    for channel, found in first:
+        surveys.append((yield from _survey(channel, found, motion, shift)))
+    for each in corrected:
+        surveys.append((yield from _survey(*(yield from each), motion, shift)))
+    surveys = [
+        replace(survey, motion=motion, is_steadied=settings.register and motion is not None) for survey in surveys
+    ]
+    if not any(survey.peak for survey in surveys) and _is_constant(stack):
+        raise InputError(f"{stack.name} is constant or holds only NaN, so there is nothing to restore.")
+    return surveys
+
+
+def _parts(stack: Stack, settings: NoiseSettings, auxiliary: Auxiliary, joint: bool | None) -> Iterator[Channel]:
+    for whole in channels_of(stack):
         kinds = {settings.for_channel(part.place).kind for part in whole.separated()} - {"auto"}
         may_join = len(whole.samples) > 1 and all(family(kind).is_additive for kind in kinds)
         together = may_join and (has_own_noises(whole) if joint is None else joint)
         for channel in [whole] if together else whole.separated():
-            for part in [channel] if auxiliary.repeats or settings.has_figures else _even_parts(channel):
-                survey = yield from _survey(part, settings, auxiliary)
-                precise = needs_double(survey.channel, min(model.sigma for model in survey.noise))
-                surveys.append(replace(survey, channel=replace(survey.channel, precise=precise)))
-    if not any(survey.peak for survey in surveys) and _is_constant(stack):
-        raise InputError(f"{stack.name} is constant or holds only NaN, so there is nothing to restore.")
-    return surveys
+            yield from [channel] if auxiliary.repeats or settings.has_figures else _even_parts(channel)
+
+
+def _corrected(
+    channel: Channel, settings: NoiseSettings, auxiliary: Auxiliary
+) -> Work[tuple[Channel, Measurement | None]]:
+    """None for a blank channel."""
+    yield Progress("Measuring the noise", 0)
+    if not (sample := Sample.of(channel)).windows:
+        return channel, None
+    found = Measurement(sample, settings, auxiliary)
+    yield from found.correct()
+    return channel, found
+
+
+def _motion(
+    seen: Sequence[Measurement], settings: NoiseSettings, auxiliary: Auxiliary
+) -> Work[tuple[Motion | None, Array]]:
+    """That of the stack, and the shift of any second exposure."""
+    channels, motion, shift = [found.channel for found in seen], None, np.zeros(2)
+    if not channels or not settings.seeks("motion"):
+        return motion, shift
+    if auxiliary.pair is not None:
+        shift = find_shift(channels, [found.channel_of(auxiliary.pair) for found in seen])
+    if (axis := axis_of_motion(channels[0].stack, auxiliary.repeats, settings.register)) is not None:
+        motion = yield from find_motion(channels, axis, thoroughly=settings.register)
+    if settings.register and motion is None:
+        yield Notice(f"{channels[0].stack.name}: no motion was found, so there is none to remove.")
+    return motion, shift
 
 
 def _even_parts(channel: Channel) -> Iterator[Channel]:
@@ -178,15 +234,15 @@ def has_own_noises(channel: Channel) -> bool:
     return bool(np.ptp([[*model.correlation.values()] for model in models], 0).max() < MOST_CORRELATION_APART)
 
 
-def _survey(channel: Channel, settings: NoiseSettings, auxiliary: Auxiliary) -> Work[Survey]:
-    if not (sample := Sample.of(channel)).windows:
+def _survey(channel: Channel, found: Measurement | None, motion: Motion | None, shift: Array) -> Work[Survey]:
+    if found is None:
         yield Notice(f"{channel.stack.name} {channel.name}".strip() + " is blank, with little noise to remove or none.")
         silent = (Gaussian(0.0, 0.0),) * channel.encoding.components
-        return Survey(channel, silent, silent)
-    found = Measurement(sample, settings, auxiliary)
-    yield from found.run()
+        return Survey(replace(channel, precise=needs_double(channel, 0.0)), silent, silent)
+    yield from found.run(motion, shift)
     values = np.concatenate([window[np.isfinite(window)] for window in found.sample.windows])
-    survey = Survey(found.channel, found.measured, found.used, float(values.std()), float(np.ptp(values)))
+    channel = replace(found.channel, precise=needs_double(found.channel, min(model.sigma for model in found.used)))
+    survey = Survey(channel, found.measured, found.used, float(values.std()), float(np.ptp(values)))
     survey = replace(survey, context=found.context, partner=found.partner, noise_map=found.noise_map)
     survey = replace(survey, outliers=found.outliers, keeps_outliers=found.settings.keep_outliers)
     survey = replace(survey, phase=found.channel.encoding.fixed_phase(found.sample.windows, found.used[0].sigma))

@@ -25,6 +25,7 @@ Region = tuple[int, int, int, int]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing results. Inputs are never replaced.")]
 Pair = Annotated[Path | None, Option(help="A second exposure, or a folder of them; used for training.")]
+PANELS = {"context": "Movies", "register": "Movies"}
 
 
 def _in(panel: str, help: str, *names: str, **more: Any) -> Any:
@@ -77,10 +78,11 @@ class ResultOptions:
     report: Annotated[Path | None, _in("Output", "Write an HTML report.")] = None
     residual: Annotated[Path | None, _in("Output", "Write what was removed.")] = None
     error_map: Annotated[Path | None, _in("Output", "Write the local error.")] = None
+    shifts: Annotated[Path | None, _in("Movies", "Write the motion that was measured, as CSV.")] = None
 
     @property
     def extras(self) -> dict[str, Path]:
-        return {name: path for name in ("residual", "error_map", "report") if (path := getattr(self, name))}
+        return {name: path for name in ("residual", "error_map", "report", "shifts") if (path := getattr(self, name))}
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
@@ -109,7 +111,7 @@ def _parameters(group: Any) -> list[inspect.Parameter]:
     for field in fields(group):
         annotation = hints[field.name]
         if field.metadata:
-            panel = "Noise" if hasattr(NoiseSettings, field.name) else "Training"
+            panel = PANELS.get(field.name, "Noise" if hasattr(NoiseSettings, field.name) else "Training")
             option = typer.Option(option_name(field.name), help=field.metadata["help"], rich_help_panel=panel)
             annotation = Annotated[annotation, option]
         parameters.append(

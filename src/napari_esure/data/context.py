@@ -1,22 +1,28 @@
 """What accompanies a plane into the network, in training and in restoring alike."""
 
 import math
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from napari_esure.data.channel import Channel, Index, moved
-from napari_esure.data.sampling import scattered
-from napari_esure.data.stack import Box
-from napari_esure.events import T
+from napari_esure.data.motion import Motion, all_pass, displaced
+from napari_esure.data.sampling import Part, scattered, sides
+from napari_esure.data.stack import Array, Box
+from napari_esure.data.validity import measured
 
-OFFSETS = (-3, -2, -1, 1, 2, 3)  # of the planes that the network has inputs for
-# Training reads planes in runs, so that most have all their neighbours; in longer ones if it takes the whole channel.
-RUN_PLANES, WHOLE_RUN_PLANES = 16, 128
-# Sides of the parts of planes, and of runs: if all is taken, and the bounds for a sample. Empirical choices: small
-# parts spread a sample wider, and large ones lose less at their edges.
-WHOLE_PLANE_SIDE, PLANE_SIDES, WHOLE_RUN_SIDE, RUN_SIDES = 2048, (128, 512), 1024, (96, 256)
+# The distances at which the spans begin. Each has two slots among the network's inputs: before the plane, and after it.
+# The first six slots hold one plane each, and the others a mean. None holds the plane itself, so the risk is unchanged.
+DISTANCES = 1, 2, 3, 4, 8, 20, 64
+SLOTS, NEAREST = 2 * len(DISTANCES), 6
+# The rest are empirical choices. The last span is a sample of the recording, of so many pixels and within these counts.
+FAR_PIXELS, FAR_PLANES = 2**25, (32, 1024)
+RUN_PLANES = 8  # training reads planes in runs, which share most of their context
+# Sides of the parts of planes, and of runs: if all is taken, and the bounds for a sample. Small parts spread a sample
+# wider, and large ones lose less at their edges.
+WHOLE_PLANE_SIDE, PLANE_SIDES, WHOLE_RUN_SIDE, RUN_SIDES = 2048, (128, 512), 1024, (96, 192)
 
 
 @dataclass(frozen=True)
@@ -24,27 +30,15 @@ class Context:
     """A plane alone."""
 
     axis: int | None = None  # in the channel's grid
-    stride: int = 1
 
-    @property
-    def reach(self) -> int:
-        """How many planes must be kept so that each is read only once."""
-        return 1
-
-    def places(self, index: Index, grid: Index) -> list[Index | None]:
-        """One for each of the network's inputs, with None where the stack ends; or no list at all."""
-        return []
-
-    def runs(self, channel: Channel, pixels: float) -> Iterator[tuple[list[Index], Box]]:
+    def runs(self, channel: Channel, pixels: float) -> Iterator[Part]:
         """Parts of the channel, shuffled, and small enough that at least four of them make up `pixels`."""
         side = WHOLE_PLANE_SIDE if channel.pixels <= pixels else int(np.clip(math.sqrt(pixels / 4), *PLANE_SIDES))
         return scattered(channel, side)
 
-    def gather(self, read: Callable[[Index], T], index: Index, grid: Index) -> tuple[T, list[T | None]]:
-        """The plane and its companions. They are read in the stack's order, which suits a cache."""
-        places = self.places(index, grid)
-        planes = {place: read(place) for place in sorted({index, *filter(None, places)})}
-        return planes[index], [planes[place] if place else None for place in places]
+    def arranged(self, parts: Iterable[Part], pixels: float) -> Iterator[Part]:
+        """The same parts. Each lot that holds so many pixels is in the order in which it is quickest to read."""
+        return iter(parts)
 
     def in_order(self, grid: Index) -> Iterator[Index]:
         """Every plane, with companions one after the other."""
@@ -52,28 +46,70 @@ class Context:
         for turned in np.ndindex(*(grid[axis] for axis in order)):
             yield tuple(turned[order.index(axis)] for axis in range(len(grid)))
 
-    def nearest(self, index: Index, grid: Index) -> Index | None:
-        """The next plane, or else the one before."""
-        places = dict(zip(OFFSETS, self.places(index, grid), strict=False))
-        return places.get(1) or places.get(-1)
+    def beside(self, channel: Channel, index: Index, box: Box) -> Array | None:
+        """A plane that shows the same scene with other noise."""
+        return None
+
+    def planes_read(self, channel: Channel) -> int:
+        """At most, for one plane that is restored by itself."""
+        return 1
 
 
 @dataclass(frozen=True)
 class Neighbourhood(Context):
-    """The nearest planes along an axis, at a stride that passes over those that share the plane's noise."""
+    """Spans of planes along an axis, as far as `reach`, at a stride that passes over those that share their noise."""
 
     axis: int = 0
+    stride: int = 1
+    reach: int = sys.maxsize
+    motion: Motion | None = None
 
-    @property
-    def reach(self) -> int:
-        return (len(OFFSETS) + 1) * self.stride
+    def spans(self, place: int, length: int, plane_pixels: int = 1) -> list[range]:
+        """The places in each slot. A mean takes them from a fixed comb, so that it can slide."""
+        far_planes = np.clip(FAR_PIXELS // plane_pixels, *FAR_PLANES)
+        far_stride = max(math.ceil(min(length, 2 * self.reach) / far_planes), self.stride)
+        starts, spans = [distance * self.stride for distance in DISTANCES], []
+        for number, (near, far) in enumerate(zip(starts, [*starts[1:], length], strict=True)):
+            step = far_stride if near == starts[-1] else self.stride
+            if number < NEAREST // 2:
+                far, step = near + 1, 1
+            far = min(far, self.reach + 1)
+            for start, stop in ((max(place - far + 1, 0), place - near + 1), (place + near, min(place + far, length))):
+                spans.append(range(start + -start % step, stop, step))
+        return spans
 
-    def places(self, index: Index, grid: Index) -> list[Index | None]:
-        places = [index[self.axis] + offset * self.stride for offset in OFFSETS]
-        return [moved(index, self.axis, place) if 0 <= place < grid[self.axis] else None for place in places]
+    def spans_in(self, channel: Channel, index: Index) -> list[range]:
+        return self.spans(index[self.axis], channel.grid[self.axis], math.prod(channel.plane_shape))
 
-    def runs(self, channel: Channel, pixels: float) -> Iterator[tuple[list[Index], Box]]:
-        run = RUN_PLANES * self.stride
-        if channel.pixels <= pixels:
-            return scattered(channel, WHOLE_RUN_SIDE, self.axis, WHOLE_RUN_PLANES * self.stride)
-        return scattered(channel, int(np.clip(math.sqrt(pixels / 4 / run), *RUN_SIDES)), self.axis, run)
+    def planes_read(self, channel: Channel) -> int:
+        return 1 + sum(map(len, self.spans_in(channel, tuple(side // 2 for side in channel.grid))))
+
+    def runs(self, channel: Channel, pixels: float) -> Iterator[Part]:
+        side = int(np.clip(math.sqrt(pixels / 4 / RUN_PLANES), *RUN_SIDES))
+        side = WHOLE_RUN_SIDE if channel.pixels <= pixels else side
+        return self.arranged(scattered(channel, side, self.axis, RUN_PLANES), pixels)
+
+    def arranged(self, parts: Iterable[Part], pixels: float) -> Iterator[Part]:
+        remaining = iter(parts)
+        while True:
+            batch, taken = [], 0
+            while taken < pixels and (part := next(remaining, None)):
+                batch.append(part)
+                taken += len(part[0]) * math.prod(sides(part[1]))
+            if not batch:
+                return
+            yield from sorted(
+                batch, key=lambda p: (p[1][0].start, p[1][1].start, moved(p[0][0], self.axis, 0), p[0][0])
+            )
+
+    def beside(self, channel: Channel, index: Index, box: Box) -> Array | None:
+        """The next plane, or else the one before."""
+        before, after = self.spans_in(channel, index)[:2]
+        return self.aligned(channel, index, (after or before)[0], box) if after or before else None
+
+    def aligned(self, channel: Channel, index: Index, place: int, box: Box) -> Array:
+        """Another plane, moved onto that of `index` with its noise as it was. NaN where blank."""
+        other, shift = moved(index, self.axis, place), np.zeros(2)
+        if self.motion is not None:
+            shift = self.motion.at(channel, other) - self.motion.at(channel, index)
+        return displaced(lambda part: measured(channel.read(other, part)), box, shift, channel.plane_shape, all_pass)

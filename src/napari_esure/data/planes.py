@@ -8,16 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from napari_esure.data.channel import Channel, Index
+from napari_esure.data.channel import Channel, Index, moved
 from napari_esure.data.encodings import Encoding
 from napari_esure.data.lazy import LazyArray, enclosing
 from napari_esure.data.stack import Array, Box, Key, Stack
 
 
 def by_plane(
-    channels: Sequence[Channel], compute: Callable[[int, Index, Box], Array], dtype: np.dtype[Any], alpha: bool = True
+    channels: Sequence[Channel],
+    compute: Callable[[int, Index, Box], Array],
+    dtype: np.dtype[Any],
+    alpha: bool = True,
+    along: int | None = None,
 ) -> Callable[[Key], Array]:
-    """`compute` is given a place in `channels`, and returns that part as it is stored. Any `alpha` is copied."""
+    """`compute` is given a place in `channels`, and returns that part as it is stored. Any `alpha` is copied.
+
+    Planes are computed one after the other `along` an axis of the grid.
+    """
     stack, by_number = channels[0].stack, defaultdict[int, list[int]](list)
     for number, channel in enumerate(channels):
         by_number[channel.number].append(number)
@@ -34,7 +41,9 @@ def by_plane(
                 channel = channels[number]
                 local = replace(channel, number=place, part=None)
                 common = ([at for at in a if at in b] for a, b in zip(grid, channel.spans, strict=True))
-                for plane in itertools.product(*common):
+                for plane in sorted(
+                    itertools.product(*common), key=lambda at: at if along is None else moved(at, along, 0)
+                ):
                     index, within = (tuple(map(range.index, ranges, plane)) for ranges in (channel.spans, grid))
                     computed = compute(number, index, (span["Y"], span["X"]))
                     block[local.key(within, (slice(None),) * 2)] = computed

@@ -1,9 +1,10 @@
 """Generated images to try things on, each with the clean image behind it."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
+from scipy import ndimage, signal
 
 from napari_esure.data.stack import Array, Stack
 
@@ -43,6 +44,22 @@ def cells(side: int = 384) -> Sample:
 def cell_stack(depth: int = 16, side: int = 160) -> Sample:
     rng = np.random.default_rng(1)
     return _camera(rng, 8 * _tissue(rng, (depth, side, side)), "ZYX", "cell stack")
+
+
+def calcium(frames: int = 200, side: int = 96, motion: float = 1.0) -> Sample:
+    """Neurons that fire now and then, in an animal that moves by about `motion` pixels. The photons are counted."""
+    rng, wide = np.random.default_rng(5), side + 2 * (margin := math.ceil(5 * motion))
+    centres = rng.uniform(0, wide, (wide**2 // 450, 2, 1, 1))
+    radii = np.hypot(*np.moveaxis(np.indices((wide, wide)) - centres, 1, 0)) + 0.6 * _smooth(rng, (wide, wide), 3)
+    neurons = ndimage.gaussian_filter((radii < 5) - 0.6 * (radii < 2.5), (0, 0.8, 0.8))
+    spikes = (rng.random((frames, len(neurons))) < 0.012) * rng.uniform(0.6, 2.5, (frames, len(neurons)))
+    traces = 0.8 + signal.lfilter([1], [1, -0.9], spikes, 0)
+    still = 0.6 * np.exp(0.3 * _smooth(rng, (wide, wide), 1.5)) + np.tensordot(traces, neurons, 1)
+    shifts = motion * ndimage.gaussian_filter1d(rng.normal(0, 2.3, (frames, 2)), 1.5, 0)
+    moved = np.array([ndimage.shift(frame, shift, mode="mirror") for frame, shift in zip(still, shifts, strict=True)])
+    photons = moved[:, margin : margin + side, margin : margin + side].clip(0)
+    noisy = rng.poisson(photons).astype(np.uint16)
+    return Sample(Stack(noisy, "TYX", {"T": 1 / 30, "Y": 1.2, "X": 1.2}, name="calcium movie"), photons)
 
 
 def _scene(side: int) -> Array:

@@ -2,12 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from napari_esure.data.channel import Channel, Index, moved
 from napari_esure.data.stack import Box
+
+Part: TypeAlias = tuple[list[Index], Box]  # a box in a run of planes
 
 
 def boxes(shape: tuple[int, int], side: int) -> list[Box]:
@@ -17,7 +20,31 @@ def boxes(shape: tuple[int, int], side: int) -> list[Box]:
     return list(itertools.product(rows, columns))
 
 
-def scattered(channel: Channel, side: int, axis: int | None = None, run: int = 1) -> Iterator[tuple[list[Index], Box]]:
+def sides(box: Box) -> tuple[int, int]:
+    return box[0].stop - box[0].start, box[1].stop - box[1].start
+
+
+def widened(box: Box, margins: Sequence[int]) -> Box:
+    rows, columns = (slice(part.start - more, part.stop + more) for part, more in zip(box, margins, strict=True))
+    return rows, columns
+
+
+def inside(box: Box, shape: tuple[int, int]) -> Box:
+    """The part of a box that lies in the plane, or else the nearest pixel."""
+    rows, columns = (
+        slice(min(max(part.start, 0), side - 1), min(max(part.stop, 1), side))
+        for part, side in zip(box, shape, strict=True)
+    )
+    return rows, columns
+
+
+def within(box: Box, outer: Box) -> Box:
+    """The same box, counted from the corner of another."""
+    rows, columns = (slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True))
+    return rows, columns
+
+
+def scattered(channel: Channel, side: int, axis: int | None = None, run: int = 1) -> Iterator[Part]:
     """Every part of the channel once, in a shuffled but fixed order.
 
     A part is a box in a run of consecutive planes along `axis`.

@@ -127,6 +127,10 @@ class Stack:
     def size(self, axis: str) -> int:
         return self.shape[self.axes.index(axis)] if axis in self.axes else 1
 
+    def may_be_time(self, axis: str) -> bool:
+        """A plain series of images is read as Z, but is often a movie."""
+        return axis == "T" or (axis == "Z" and self.guessed)
+
     def with_axes(self, axes: str | None) -> Stack:
         return replace(self, axes=axes.upper(), guessed=False) if axes else self
 

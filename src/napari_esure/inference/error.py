@@ -8,7 +8,7 @@ denoiser is the best possible (Tweedie's formula); that hardly depends on sigma,
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -99,7 +99,7 @@ class _Means(NamedTuple):
 
 
 def assess(
-    predictors: Sequence[Predictor], bias: tuple[float, float] = (0.0, 0.0), result: Stack | None = None
+    predictors: Iterable[Predictor], bias: tuple[float, float] = (0.0, 0.0), result: Stack | None = None
 ) -> Work[ErrorEstimate | None]:
     """Over all the channels given; None if nothing useful can be said.
 
@@ -113,6 +113,8 @@ def assess(
     rows, probes = [], min(math.ceil(PROBED_PIXELS / sizes.sum()), MOST_PROBES)
     for number, predictor in enumerate(predictors):
         rows.append((yield from _means(predictor, bias, result, probes, number, len(predictors))))
+        if predictor.spans is not None:
+            predictor.spans.forget()
     if None in rows:
         return None
     weight, (sures, passeds, shareds, chances) = sizes / sizes.sum(), np.array(rows).T
@@ -130,9 +132,10 @@ def _means(
     """None if the residual shows that the noise model does not hold."""
     survey, allowance = predictor.survey, SAMPLE_PIXELS / channels
     noise, sums, count, misfit = survey.noise[0], np.zeros(5), 0, Misfit(survey.noise[0])
-    for (index,), box in scattered(survey.channel, WHOLE_SIDE if survey.channel.pixels <= allowance else SAMPLE_SIDE):
+    parts = scattered(survey.channel, WHOLE_SIDE if survey.channel.pixels <= allowance else SAMPLE_SIDE)
+    for (index,), box in survey.context.arranged(parts, allowance):
         yield Progress("Estimating the error", (number + min(count / allowance, 1)) / channels)
-        if predictor.inputs(index, box)[0].holes.all():
+        if survey.channel.inspect(index, box).holes.all():
             continue
         terms = terms_in(predictor, index, box, result, probes)
         misfit.add(terms.valid, *(each[0] for each in terms.seen))

@@ -27,12 +27,17 @@ class Outcome:
         reasons = (f"none, since {survey.misfit}" for survey in self.restoration.surveys if survey.misfit)
         return f"Estimated error: {self.error or next(reasons, 'no useful estimate exists for these data')}"
 
+    @property
+    def unsteadied(self) -> Stack:
+        """The result, moving as the input does, so that the two can be compared."""
+        return self.restoration.unsteadied().result() if self.restoration.is_steadied else self.result
+
     def residual(self) -> Stack:
-        return self.restoration.residual(self.result)
+        return self.restoration.residual(self.unsteadied)
 
     def residual_checks(self) -> list[Notice]:
         """One for each channel that has noise."""
-        checks = ((survey.title, check_residual(survey, self.result)) for survey in self.restoration.surveys)
+        checks = ((survey.title, check_residual(survey, self.unsteadied)) for survey in self.restoration.surveys)
         return [Notice(f"{title}: {check}", not check.passed) for title, check in checks if check]
 
 

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -17,18 +17,22 @@ from napari_esure.analysis.survey import Survey
 from napari_esure.data.channel import Index
 from napari_esure.data.correction import undone
 from napari_esure.data.lazy import LazyArray, one_at_a_time
+from napari_esure.data.motion import resampled, unweighted, weighted
+from napari_esure.data.sampling import inside, within
 from napari_esure.data.stack import Array, Box, Writable
 from napari_esure.events import T
 from napari_esure.inference.light import CELLS, CELLS_WITH_NEIGHBOURS, conserved
-from napari_esure.inference.tiles import Tile, boxes_for, padded, with_halo, within
+from napari_esure.inference.tiles import Tile, boxes_for, padded, with_halo
+from napari_esure.inference.transients import with_flashes, with_rises
 from napari_esure.networks.devices import is_out_of_memory
-from napari_esure.networks.model import Model, Neighbours
+from napari_esure.networks.model import Model
 from napari_esure.noise.tensors import BatchNoise
 
 FINEST_RESOLVED = 2**21  # in σ; beyond it float32 has steps of more than σ / 8
 # Sides of tiles: large ones waste less on halos, but need more memory, and are halved down to the last if it runs out.
 # Then the most threads that feed a GPU. These are judgements; those for a GPU have not been measured on one.
 CUDA_TILE, OTHER_TILE, SMALLEST_TILE, MOST_THREADS = 2048, 1024, 128, 6
+HEAVY_SHARE, CONTEXT_SHARE = 0.5, 0.75  # of that side, for DnCNN and for planes with a context
 ORIENTATION_ORDER = (0, 6, 3, 5, 1, 2, 4, 7)  # quarter turns first, whose errors differ most
 
 
@@ -39,20 +43,22 @@ class Predictor:
         self.model, self.survey, self.passes = copy.copy(model), _safe_for_threads(survey), passes
         self.model.follows_phase = survey.phase is None  # it shares the weights, but suits these data
         self.device = next(model.parameters()).device
-        heavy = model.network != "unet" or survey.context.stride > 2
-        self.side = side or (CUDA_TILE if self.device.type == "cuda" else OTHER_TILE) // (2 if heavy else 1)
+        share = HEAVY_SHARE if model.network != "unet" else 1 if survey.context.axis is None else CONTEXT_SHARE
+        self.side = side or int((CUDA_TILE if self.device.type == "cuda" else OTHER_TILE) * share)
         # A GPU outruns one thread's reading and converting.
         self.threads = 1 if self.device.type == "cpu" else min(torch.get_num_threads(), MOST_THREADS)
         self.noise = BatchNoise.of([survey.noise]).to(self.device) if survey.is_noisy else None
         self.outliers = 0  # in what has been restored
-        self._read = functools.partial(Tile.read, self.survey, self.device)
-        self._read_once = functools.lru_cache(survey.context.reach)(self._read)
+        self.spans = self.survey.spans()
+        self.tile = functools.partial(Tile.read, self.survey, self.spans, self.device)
 
-    def parts(self) -> Iterator[tuple[Index, Box]]:
-        """Every tile of every plane, with neighbouring planes one after the other."""
-        height, width = self.survey.channel.plane_shape
-        for box in boxes_for((slice(0, height), slice(0, width)), self.side):
-            yield from ((index, box) for index in self.survey.context.in_order(self.survey.channel.grid))
+    def parts(self, indices: Sequence[Index] = (), box: Box | None = None) -> Iterator[tuple[Index, Box]]:
+        """The tiles of these planes or of all, with neighbouring planes one after the other."""
+        survey, (height, width) = self.survey, self.survey.channel.plane_shape
+        margin = max(survey.motion.margins) if survey.motion and survey.is_steadied else 0
+        side = self.side if max(height, width) <= self.side else max(self.side - 2 * margin, self.side // 2)
+        for part in boxes_for(box or (slice(0, height), slice(0, width)), side):
+            yield from ((index, part) for index in indices or survey.context.in_order(survey.channel.grid))
 
     def restore(self, index: Index, box: Box) -> Array:
         """(component, y, x) in the data's units, for any box."""
@@ -63,33 +69,42 @@ class Predictor:
         while True:
             with self._smaller_tiles_if_out_of_memory():
                 for part in boxes_for(box, self.side):
-                    tile, neighbours = self.inputs(index, with_halo(part, channel.plane_shape))
-                    output = self._output(tile, neighbours, part)
-                    restored[:, *within(part, box)] = self._in_units(output, tile, part)
+                    tile = self.tile(index, with_halo(part, channel.plane_shape))
+                    restored[:, *within(part, box)] = self._in_units(self._output(tile, part), tile, part)
                 return restored
 
     def stored(self, index: Index, box: Box) -> Array:
-        """As `restore`, but laid out as in the stack, and with the stack's own marks for missing pixels."""
-        return self._as_stored(self.restore(index, box), index, box)
+        """As `restore`, but delivered, laid out as in the stack, and with the stack's marks for missing pixels."""
+        return self._as_stored(self.delivered(functools.partial(self.restore, index), index, box), index, box)
+
+    def delivered(self, compute: Callable[[Box], Array], index: Index, box: Box) -> Array:
+        """Steadied, if that was asked for. Where the scene has left the frame, its edge is repeated."""
+        channel, motion = self.survey.channel, self.survey.motion
+        if motion is None or not self.survey.is_steadied:
+            return compute(box)
+        held = inside(motion.around(box), channel.plane_shape)
+        return unweighted(resampled(weighted(compute(held)), held, box, motion.at(channel, index), beyond="edge"))
 
     def write(self, target: Writable) -> Generator[int, None, None]:
         """Store every part, and yield how many pixels are done."""
         while True:
             with self._smaller_tiles_if_out_of_memory():
                 done = self.outliers = 0
-                with closing(self._copy(target) if self.noise is None else self._overlapped(target)) as boxes:
+                in_turn = self.noise is None or self.survey.is_steadied
+                with closing(self._in_turn(target) if in_turn else self._overlapped(target)) as boxes:
                     for rows, columns in boxes:
                         yield (done := done + (rows.stop - rows.start) * (columns.stop - columns.start))
                 return
 
-    def inputs(self, index: Index, box: Box) -> tuple[Tile, Neighbours | None]:
-        tile, others = self._tiles(self._read_once, index, box)
-        return tile, tile.neighbours(others)
-
     @torch.inference_mode()
-    def run(self, tile: Tile, neighbours: Neighbours | None) -> Tensor:
-        y, noise = tile.standard, self.noise_in(tile)
+    def run(self, tile: Tile) -> Tensor:
+        y, noise, neighbours = tile.standard, self.noise_in(tile), tile.neighbours
         mean: Tensor = self.model(y, noise, neighbours, *ORIENTATION_ORDER[: self.passes])
+        if neighbours is not None:
+            channel = self.survey.channel
+            if channel.encoding.has_offset and channel.stack.may_be_time(self.survey.context_axis or ""):
+                mean = with_rises(y, mean, noise, neighbours)
+            mean = with_flashes(y, mean, noise, neighbours)
         if self.survey.noise[0].is_additive:
             period = max((each.period for each in self.survey.channel.corrections), key=math.prod, default=(1, 1))
             cells = CELLS if neighbours is None else CELLS_WITH_NEIGHBOURS
@@ -102,11 +117,7 @@ class Predictor:
             return self.noise
         return self.noise.mapped(torch.from_numpy(padded(self.survey.noise_map.at(tile.box)))[None].to(self.device))
 
-    def _tiles(self, read: Callable[..., T], index: Index, box: Box) -> tuple[T, list[T | None]]:
-        ends = box[0].start, box[0].stop, box[1].start, box[1].stop
-        return self.survey.context.gather(lambda place: read(place, *ends), index, self.survey.channel.grid)
-
-    def _copy(self, target: Writable) -> Generator[Box, None, None]:
+    def _in_turn(self, target: Writable) -> Generator[Box, None, None]:
         for index, box in self.parts():
             target[self.survey.channel.key(index, box)] = self.stored(index, box)
             yield box
@@ -122,14 +133,12 @@ class Predictor:
             target[channel.key(index, box)] = block.result()
 
         with ThreadPoolExecutor(self.threads) as pool, ThreadPoolExecutor(1) as writer:
-            request = functools.lru_cache(self.survey.context.reach)(lambda *place: pool.submit(self._read, *place))
             requested = (
-                (index, box, *self._tiles(request, index, with_halo(box, channel.plane_shape)))
+                (index, box, pool.submit(self.tile, index, with_halo(box, channel.plane_shape)))
                 for index, box in self.parts()
             )
-            for index, box, own, others in _ahead(requested, self.threads):
-                tile, near = own.result(), [other.result() if other else None for other in others]
-                output = self._output(tile, tile.neighbours(near), box)
+            for index, box, read in _ahead(requested, self.threads):
+                output = self._output(tile := read.result(), box)
                 writes.append(writer.submit(store, pool.submit(convert, output, tile, index, box), index, box))
                 if len(writes) > self.threads:
                     writes.popleft().result()
@@ -145,15 +154,14 @@ class Predictor:
             if not is_out_of_memory(error) or self.side <= SMALLEST_TILE:
                 raise
             self.side //= 2
-            self._read_once.cache_clear()
 
-    def _output(self, tile: Tile, neighbours: Neighbours | None, box: Box) -> Array:
+    def _output(self, tile: Tile, box: Box) -> Array:
         """In standard units."""
         box = within(box, tile.box)
         self.outliers += int(tile.plane.removed[:, *box].any(0).sum())
         if tile.holes[box].all():
             return tile.prepared[:, *box]
-        return self.run(tile, neighbours)[0, :, *box].cpu().numpy()
+        return self.run(tile)[0, :, *box].cpu().numpy()
 
     def _in_units(self, output: Array, tile: Tile, box: Box) -> Array:
         if not np.isfinite(output).all():

@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 
 from napari_esure.analysis.survey import Survey
+from napari_esure.analysis.tracking import axis_for_shifts, find_motion
 from napari_esure.data.channel import Channel, Index, alpha_of
 from napari_esure.data.lazy import LazyArray
+from napari_esure.data.motion import Motion
 from napari_esure.data.planes import by_plane
 from napari_esure.data.stack import Array, Box, Stack, Writable
 from napari_esure.errors import InputError
@@ -23,6 +25,8 @@ from napari_esure.inference import error
 from napari_esure.inference.error import ErrorEstimate
 from napari_esure.inference.predictor import Predictor
 from napari_esure.inference.terms import local_error
+from napari_esure.io.guard import Output
+from napari_esure.io.shifts import write_shifts
 from napari_esure.networks.devices import own_modes
 from napari_esure.networks.model import Model
 from napari_esure.networks.model_file import Description
@@ -67,8 +71,23 @@ class Restoration:
     def job(self) -> str:
         return " and ".join(dict.fromkeys(survey.channel.encoding.job for survey in self.surveys))
 
-    def predictors(self) -> list[Predictor]:
-        return [Predictor(self.model, survey, self.passes) for survey in self.surveys]
+    @property
+    def is_steadied(self) -> bool:
+        return any(survey.is_steadied for survey in self.surveys)
+
+    def unsteadied(self) -> "Restoration":
+        return replace(self, surveys=[replace(survey, is_steadied=False) for survey in self.surveys])
+
+    def write_shifts(self, output: Output) -> Work[None]:
+        """If a sample of the frames showed no motion, all are looked at now."""
+        channels, motion = [*{s.channel.place: s.channel for s in self.surveys}.values()], self.surveys[0].motion
+        if motion is None:
+            axis, still = axis_for_shifts(self.stack), np.zeros((*replace(channels[0], part=None).grid, 2))
+            motion = (yield from find_motion(channels, axis, thoroughly=True)) or Motion(axis, still)
+        write_shifts(output, motion, channels[0].grid_axes)
+
+    def predictors(self) -> Iterator[Predictor]:
+        return (Predictor(self.model, survey, self.passes) for survey in self.surveys)
 
     def write(self, target: Writable) -> Work[None]:
         total, done = sum(survey.channel.pixels for survey in self.surveys), 0
@@ -88,7 +107,7 @@ class Restoration:
             alpha.copy_to(target)
 
     def assess(self, result: Stack | None = None) -> Work[ErrorEstimate | None]:
-        return error.assess(self.predictors(), self.optimism, result)
+        return error.assess(self.predictors(), self.optimism, None if self.is_steadied else result)
 
     def result(self) -> Stack:
         about, noise = self.description, [str(model) for survey in self.surveys for model in survey.noise]
@@ -102,8 +121,11 @@ class Restoration:
 
         def compute(predictor: Predictor, index: Index, box: Box) -> Array:
             channel = predictor.survey.channel
-            local = np.where(np.isnan(channel.read(index, box)), np.nan, local_error(predictor, index, box))
-            return np.abs(channel.as_stored(local))
+
+            def local(part: Box) -> Array:
+                return np.where(np.isnan(channel.read(index, part)), np.nan, local_error(predictor, index, part))
+
+            return np.abs(channel.as_stored(predictor.delivered(local, index, box)))
 
         return _marked_by_nan(self._lazy(compute, np.finfo(self.dtype).dtype))
 
@@ -129,7 +151,10 @@ class Restoration:
         def predictor(number: int) -> Predictor:
             return Predictor(self.model, self.surveys[number], self.passes)
 
-        read = own_modes()(by_plane(channels, lambda number, index, box: compute(predictor(number), index, box), dtype))
+        def part(number: int, index: Index, box: Box) -> Array:
+            return compute(predictor(number), index, box)
+
+        read = own_modes()(by_plane(channels, part, dtype, along=self.surveys[0].context.axis))
 
         def fill(target: Writable) -> Work[None]:
             for number, survey in enumerate(self.surveys):

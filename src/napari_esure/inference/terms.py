@@ -11,10 +11,12 @@ from torch.nn import functional
 
 from napari_esure.data.channel import Index
 from napari_esure.data.correction import undone
+from napari_esure.data.sampling import sides, within
 from napari_esure.data.stack import Array, Box, Stack
 from napari_esure.inference.predictor import Predictor
-from napari_esure.inference.tiles import padded, with_halo, within
-from napari_esure.networks.model import GRID, Model, Neighbours
+from napari_esure.inference.tiles import padded, with_halo
+from napari_esure.networks.fusion import Neighbours
+from napari_esure.networks.model import GRID, Model
 from napari_esure.noise.tensors import EPSILON, BatchNoise
 
 # All of these are empirical choices.
@@ -64,26 +66,24 @@ def output_variance(
     model: Model, y: Tensor, noise: BatchNoise, neighbours: Neighbours, plain: Tensor, generator: torch.Generator
 ) -> Tensor:
     """What the noise of all the planes leaves in the result."""
-    size, planes, own = EPSILON * noise.spread(plain), neighbours.planes, noise.draw(y, generator)
-    is_absent = (planes == y[:, None]).flatten(2).all(2)[..., None, None, None]  # and so repeats the plane
-    draws = own[:, None].where(is_absent, noise.draw(planes.flatten(1, 2), generator).view(planes.shape))
-    moved: Tensor = model(y + size * own, noise, neighbours._replace(planes=planes + size[:, None] * draws))
+    size = EPSILON * noise.spread(plain)
+    moved: Tensor = model(y + size * noise.draw(y, generator), noise, neighbours.noisier(size, noise, generator))
     return ((moved - plain) / size).square() * noise.variance(plain)
 
 
 def terms_in(predictor: Predictor, index: Index, box: Box, result: Stack | None = None, probes: int = 1) -> Terms:
     """A `result` that exists already is read instead of computed again."""
-    tile, neighbours = predictor.inputs(index, box)
+    tile = predictor.tile(index, box)
     y, noise, survey, (height, width) = tile.standard, predictor.noise_in(tile), predictor.survey, tile.holes.shape
     with torch.inference_mode():
         if result is None:
-            restored = predictor.run(tile, neighbours)
+            restored = predictor.run(tile)
         else:
             known = survey.to_standard(np.where(tile.holes, np.nan, survey.channel.of(result).read(index, box)))
             restored = torch.from_numpy(padded(known))[None].to(y.device)
         restored = noise.expected(restored.where(restored.isfinite(), y))
         generator = torch.Generator(y.device).manual_seed(hash((*index, box[0].start, box[1].start)) % 2**31)
-        *terms, varied, plain = stein_terms(predictor.model, y, noise, neighbours, generator, restored, probes)
+        *terms, varied, plain = stein_terms(predictor.model, y, noise, tile.neighbours, generator, restored, probes)
         parts = *finished_terms(terms, y, plain, noise), varied, restored, y - restored, *terms[1:]
     sure, passed, variance, least, *seen = (part[0, :, :height, :width].cpu().numpy().astype(float) for part in parts)
     # Undoing the corrections stretches the error.
@@ -114,13 +114,11 @@ def finished_terms(terms: Sequence[Tensor], y: Tensor, restored: Tensor, noise: 
 def local_error(predictor: Predictor, index: Index, box: Box) -> Array:
     """The RMS of the noise that reaches the result around each pixel. It leaves out detail that was lost."""
     if not predictor.survey.has_error:
-        return np.full(
-            (predictor.survey.channel.encoding.components, *predictor.inputs(index, box)[0].holes.shape), np.nan
-        )
+        return np.full((predictor.survey.channel.encoding.components, *sides(box)), np.nan)
     shape = predictor.survey.channel.plane_shape
     wider = with_halo(box, shape, MAP_HALO)
     _, passed, _, _, valid, _ = terms_in(predictor, index, wider, probes=MAP_PROBES)
-    is_known = ~predictor.inputs(index, wider)[0].holes
+    is_known = ~predictor.survey.channel.inspect(index, wider).holes
     smooth = ndimage.gaussian_filter(passed * valid, (0, MAP_SIGMA, MAP_SIGMA))
     smooth /= ndimage.gaussian_filter(valid * 1.0, MAP_SIGMA) + 1e-9
     return np.asarray(

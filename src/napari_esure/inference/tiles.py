@@ -13,9 +13,11 @@ from torch import Tensor
 from napari_esure.analysis.survey import Survey
 from napari_esure.data.channel import Index
 from napari_esure.data.correction import Corrected
+from napari_esure.data.spans import Means, Spans
 from napari_esure.data.stack import Array, Box
 from napari_esure.data.validity import filled
-from napari_esure.networks.model import GRID, Neighbours
+from napari_esure.networks.fusion import Neighbours
+from napari_esure.networks.model import GRID
 
 HALO = 96  # all that the network sees around a pixel; conserving light adds only what it hardly sees
 FAINT_OUTLIER = 10  # σ; an empirical bound on the tail of an sCMOS sensor's read noise
@@ -41,11 +43,6 @@ def with_halo(box: Box, shape: Sequence[int], halo: int = HALO) -> Box:
     return rows, columns
 
 
-def within(box: Box, outer: Box) -> Box:
-    rows, columns = (slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True))
-    return rows, columns
-
-
 @dataclass(frozen=True)
 class Tile:
     """What was read, and the same filled, padded and in standard units."""
@@ -53,14 +50,15 @@ class Tile:
     box: Box
     plane: Corrected
     prepared: Array
+    means: Means | None  # of its context
     device: torch.device
 
     @classmethod
-    def read(cls, survey: Survey, device: torch.device, index: Index, *ends: int) -> Tile:
-        """The box comes as four numbers, so that calls can be cached. Any thread may call this."""
-        box = slice(*ends[:2]), slice(*ends[2:])
+    def read(cls, survey: Survey, spans: Spans | None, device: torch.device, index: Index, box: Box) -> Tile:
+        """Any thread may call this."""
         plane = survey.channel.inspect(index, box)
-        return cls(box, plane, padded(survey.to_standard(filled(plane.values, plane.holes))), device)
+        prepared = padded(survey.to_standard(filled(plane.values, plane.holes)))
+        return cls(box, plane, prepared, None if spans is None or plane.holes.all() else spans.at(index, box), device)
 
     @property
     def holes(self) -> Array:
@@ -78,19 +76,11 @@ class Tile:
         faint = np.where(np.abs(removed) < FAINT_OUTLIER, removed, 0).astype(np.float32)
         return self.standard + torch.from_numpy(padded(faint)).to(self.device)
 
-    def neighbours(self, others: Sequence[Tile | None]) -> Neighbours | None:
-        """Where a neighbour is absent or blank it repeats this plane, which tells the network nothing."""
-        if not others:
-            return None
-        planes = torch.stack([self._completed(other) for other in others], 1)
-        return Neighbours(planes, torch.ones(planes.shape[:2], dtype=torch.bool, device=self.device))
-
-    def _completed(self, other: Tile | None) -> Tensor:
-        if other is None or not other.holes.any():
-            return (other or self).standard
-        return torch.where(torch.from_numpy(padded(other.holes[None])).to(self.device), self.standard, other.standard)
+    @functools.cached_property
+    def neighbours(self) -> Neighbours | None:
+        return self.means and Neighbours(*(torch.from_numpy(padded(each))[None].to(self.device) for each in self.means))
 
 
 def padded(planes: Array) -> Array:
-    margins = [(0, -side % GRID) for side in planes.shape[1:]]
-    return np.pad(planes, [(0, 0), *margins], "reflect") if np.any(margins) else planes
+    margins = [(0, -side % GRID) for side in planes.shape[-2:]]
+    return np.pad(planes, [*[(0, 0)] * (planes.ndim - 2), *margins], "reflect") if np.any(margins) else planes

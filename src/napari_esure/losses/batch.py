@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from napari_esure.networks.model import Neighbours
+from napari_esure.networks.fusion import Neighbours
 from napari_esure.noise.tensors import BatchNoise
 
 

@@ -12,7 +12,8 @@ from napari_esure.analysis.exposures import SecondExposure
 from napari_esure.losses import divergence, gamma
 from napari_esure.losses.batch import Batch, Losses, Randomness, ring_mean
 from napari_esure.losses.stein import risk
-from napari_esure.networks.model import Model, Neighbours
+from napari_esure.networks.fusion import Neighbours
+from napari_esure.networks.model import Model
 from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.speckle import TARGET_SHARE, SpeckleBatch
 from napari_esure.noise.tensors import BatchNoise
@@ -85,7 +86,7 @@ class Pairing:
 def estimator(model: Model, noise: BatchNoise, neighbours: Neighbours | None, orientation: int) -> divergence.Estimator:
     def h(versions: Tensor) -> Tensor:
         rows = torch.arange(versions.shape[1], device=versions.device).repeat(len(versions))
-        near = None if neighbours is None else Neighbours(neighbours.planes[rows], neighbours.present[rows])
+        near = None if neighbours is None else Neighbours(neighbours.planes[rows], neighbours.counts[rows])
         restored: Tensor = model(versions.flatten(0, 1), noise.select(rows), near, orientation)
         return restored.view_as(versions)
 
@@ -117,7 +118,8 @@ class Recorrupted(Exposures):
 
     def input(self, batch: Batch, random: Randomness) -> Input:
         spread = batch.noise.spread(ring_mean(batch.y))
-        neighbours = noisier_neighbours(batch, size := self.added * spread, random)
+        size = self.added * spread
+        neighbours = batch.neighbours and batch.neighbours.noisier(size, batch.noise, random.device)
         direction = batch.noise.draw(batch.y, random.device)
         return Input(batch.y, batch.noise.with_added(self.added), neighbours, spread, size, direction)
 
@@ -137,14 +139,6 @@ class Probed(Exposures):
         return Losses((batch.target - restored).square() - variance + 2 * passed, passed, restored)
 
 
-def noisier_neighbours(batch: Batch, size: Tensor, random: Randomness) -> Neighbours | None:
-    if batch.neighbours is None:
-        return None
-    planes = batch.neighbours.planes
-    draws = batch.noise.draw(planes.flatten(1, 2), random.device).view(planes.shape)
-    return Neighbours(planes + size[:, None] * draws, batch.neighbours.present)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Blind(Exposures):
     """Good images as the targets, for inputs that are made noisier by any amount within a range."""
@@ -159,7 +153,7 @@ class Blind(Exposures):
         drawn = torch.rand((len(y), 1, 1, 1), generator=random.device, dtype=y.dtype, device=y.device)
         total = (low + (high - low) * drawn).maximum(batch.unit) / batch.unit
         size, direction = (total.square() - 1).sqrt().clamp(min=LEAST_SIZE), batch.noise.draw(y, random.device)
-        neighbours = noisier_neighbours(batch, size, random)
+        neighbours = batch.neighbours and batch.neighbours.noisier(size, batch.noise, random.device)
         return Input(y, batch.noise.times(total.square()), neighbours, total, size, direction)
 
     def __call__(self, model: Model, batch: Batch, random: Randomness, orientation: int = 0) -> Losses:

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from napari_esure.data.context import OFFSETS
+from napari_esure.data.context import SLOTS
 from napari_esure.noise.tensors import CONDITIONS
 
 # Empirical scales that bring the image and the noise's description to the size of the features. Every trained model,
 # the shipped one too, depends on them.
 INPUT_SCALE, CONDITIONING_SCALE = 0.5, 3
+CONTEXT_INPUTS = SLOTS + 2  # the spans, the plane itself, and how much noise their mean has
 # Channels last is faster, but in several versions of torch it breaks the backward pass on MPS.
 LAYOUT = torch.contiguous_format if torch.backends.mps.is_available() else torch.channels_last
 
@@ -22,7 +23,7 @@ class Ends(nn.Module):
         self.fold = fold
         planes = components * fold**2
         self.image = nn.Conv2d(2 * planes, width, 3, padding=1)
-        self.neighbours = nn.Conv2d(len(OFFSETS) * planes, width, 3, padding=1, bias=False)
+        self.neighbours = nn.Conv2d(CONTEXT_INPUTS * planes, width, 3, padding=1, bias=False)
         self.conditioning = nn.Linear(CONDITIONS, width, bias=False)
         self.noise = nn.Conv2d(width, planes, 3, padding=1)
         with torch.no_grad():  # start as a mild linear filter, from which learning is faster

@@ -3,7 +3,6 @@
 import functools
 from contextlib import nullcontext
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from safetensors.torch import load_file
@@ -13,6 +12,7 @@ from torch.nn import functional
 from napari_esure.data.encodings import Complex
 from napari_esure.networks import dncnn, unet
 from napari_esure.networks.ends import INPUT_SCALE, LAYOUT, Ends
+from napari_esure.networks.fusion import Fused, Fusion, Neighbours
 from napari_esure.noise.tensors import BatchNoise
 from napari_esure.settings import Network
 
@@ -25,11 +25,8 @@ PHASE_WINDOW, UNLIKE_SIGMAS = 15, 3.2
 # Over this many cells of half the grid, the change may have a multiple of the noise's energy; an excess divides it by 1
 # plus so many times as much. No pixel is moved by more σ than the last figure, whatever the weights are.
 ENERGY_CELLS, MOST_ENERGY, HOLD_BACK, LARGEST_CHANGE = 5, 1.5, 2, 8.0
-
-
-class Neighbours(NamedTuple):
-    planes: Tensor  # patch, neighbour, component, y, x
-    present: Tensor  # patch, neighbour
+VARIANCE_SCALE = 0.15  # brings the logarithm of the fused plane's variance to the size of the other inputs
+SHIPPED, SHIPPED_FOR_STACKS = (Path(__file__).with_name(f"warm_start{name}.safetensors") for name in ("", "_stacks"))
 
 
 class Model(nn.Module):
@@ -52,12 +49,11 @@ class Model(nn.Module):
             else:
                 self.body = dncnn.hidden_layers()
                 self.ends = Ends(components, dncnn.WIDTH, fold=1)
+            self.fusion = Fusion()
         self.to(torch.float32, memory_format=LAYOUT)  # type: ignore[call-overload]
 
     def forward(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None = None, *orientations: int) -> Tensor:
         """With several orientations, the mean over them."""
-        if neighbours is not None:
-            neighbours = neighbours._replace(planes=_where_alike(neighbours.planes, y, noise))
         if not self.follows_phase:
             return self.restore(y, noise, neighbours, *orientations)
         # Taking out the local phase leaves an almost real image, and makes a global phase irrelevant.
@@ -68,16 +64,15 @@ class Model(nn.Module):
         return _times(self.restore(_times(y, back), noise, neighbours, *orientations), phase)
 
     def restore(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None, *orientations: int) -> Tensor:
+        differences = None
+        if neighbours is not None:
+            fused = self.fusion(y, noise, neighbours)
+            differences = _differences(y, noise, neighbours, fused)
+            y, noise = fused.mean, noise.mapped(fused.variance.sqrt())
         u = noise.stabilise(y)
         # A map of σ is taken out of the mean, or it would print itself on any scene that is far from the origin.
         mean = _local_mean(u) if noise.scale is None else _local_mean(u * noise.scale) / noise.scale
         image = torch.cat([(u - mean) * INPUT_SCALE, noise.skewness(y)], 1)
-        differences = None
-        if neighbours is not None:
-            # An absent neighbour and a duplicated one are both zero: neither tells anything.
-            others = torch.stack([noise.stabilise(plane) for plane in neighbours.planes.unbind(1)], 1)
-            weight = neighbours.present[..., None, None, None].to(u.dtype) * INPUT_SCALE
-            differences = ((others - u[:, None]) * weight).flatten(1, 2)
         turns = orientations or (0,)
         restored = (noise.unstabilise(u - self._noise_in(image, differences, noise, turn)) for turn in turns)
         return functools.reduce(torch.add, restored) / len(turns)
@@ -104,19 +99,27 @@ def _local_mean(u: Tensor, cell: int = GRID, cells: int = 3) -> Tensor:
     return functional.interpolate(coarse, scale_factor=cell, mode="bilinear")
 
 
-def _where_alike(planes: Tensor, y: Tensor, noise: BatchNoise) -> Tensor:
-    """Where a neighbour clearly shows something else it repeats y, so that a brief event cannot leak from it."""
+def _differences(y: Tensor, noise: BatchNoise, neighbours: Neighbours, fused: Fused) -> Tensor:
+    """Each span and the plane itself, less the fused plane, scaled so that the noise of all is alike.
+
+    A span that is absent gives zero. So does one that clearly shows something else, so that no event leaks from it.
+    """
 
     def smooth(image: Tensor) -> Tensor:
         padded = functional.pad(image, (1, 1, 1, 1))
         rows = padded[..., :-2, :] + padded[..., 1:-1, :] + padded[..., 2:, :]
         return (rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]) / 9
 
-    differences = planes - y[:, None]
+    planes, counts = (each.transpose(0, 1) for each in neighbours)
+    apart = (planes - y) * (counts > 0)
     with torch.no_grad():
         spread = noise.spread(smooth(y)) * (1 + noise.conditioning[:, :2].sum(1).clamp(min=0))[:, None, None, None]
-        alike = (UNLIKE_SIGMAS - smooth(differences).abs_() / spread[:, None]).clamp_(0, 1)
-    return torch.addcmul(y[:, None], differences, alike)
+        alike = (UNLIKE_SIGMAS - smooth(apart).abs_() / spread).clamp_(0, 1) * (counts > 0)
+    planes = torch.cat([torch.lerp(fused.mean, planes, alike), y[None]])
+    shares = functional.pad(1 / counts.clamp(min=1), (0, 0) * 4 + (0, 1), value=1)
+    scale = INPUT_SCALE * (2 / (shares + fused.variance)).sqrt()
+    differences = (noise.stabilise(planes) - noise.stabilise(fused.mean)) * scale
+    return torch.cat([*differences, VARIANCE_SCALE * fused.variance.log().expand_as(y)], 1)
 
 
 def _local_phase(y: Tensor) -> Tensor:
@@ -146,11 +149,13 @@ def _turn_back(image: Tensor, orientation: int) -> Tensor:
     return image.mT if orientation & 4 else image
 
 
-def starting_model(network: Network, components: int, from_scratch: bool = False, seed: int = 0) -> Model:
+def starting_model(
+    network: Network, components: int, from_scratch: bool = False, seed: int = 0, for_stacks: bool = False
+) -> Model:
     """The shipped weights if the network has any, or else seeded random ones."""
     model = Model(network, components, seed)
     if network == "unet" and not from_scratch:
-        shipped = load_file(Path(unet.__file__).with_name("warm_start.safetensors"))
+        shipped = load_file(SHIPPED_FOR_STACKS if for_stacks else SHIPPED)
         weights = {name.removeprefix(f"{components}."): weight for name, weight in shipped.items()}
         model.load_state_dict({name: weights[name] for name in model.state_dict()})
     return model.eval()

@@ -11,16 +11,20 @@ from typing import Any
 import safetensors
 import safetensors.torch
 from torch import Tensor
+from torch.nn import functional
 
+from napari_esure.data.context import NEAREST
 from napari_esure.data.encodings import ENCODINGS
 from napari_esure.errors import InputError, cause
 from napari_esure.events import CurvePoint
+from napari_esure.networks.ends import CONTEXT_INPUTS
+from napari_esure.networks.fusion import closed_weights
 from napari_esure.networks.model import Model
 from napari_esure.noise import families
 from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import METHODS, NETWORKS, Settings
 
-FORMAT = 2  # the version that is written, and the newest that is read; 2 added a checksum
+FORMAT = 2  # the version that is written, and the newest that is read; 2 added a checksum and the long context
 MOST_BYTES = 2**28  # that are read; a model has a few million
 STARTS = {"shipped": "the shipped weights", "random": "random weights", "model": "the weights of an earlier model"}
 KEY = "napari_esure"
@@ -116,6 +120,12 @@ def _migrate_from_1(header: dict[str, Any], weights: dict[str, Tensor]) -> None:
         for model in (*each["measured"], *each["noise"]):
             model |= {"rival_sigma": 0.0, "is_counted": False}
     weights["ends.conditioning.weight"] = weights.pop("ends.traits.weight")
+    # It saw the planes at -3, -2, -1, 1, 2 and 3, and averaged none of them beforehand.
+    nearest = weights["ends.neighbours.weight"].unflatten(1, (NEAREST, -1))[:, [2, 3, 1, 4, 0, 5]]
+    weights["ends.neighbours.weight"] = functional.pad(nearest, (0, 0) * 3 + (0, CONTEXT_INPUTS - NEAREST)).flatten(
+        1, 2
+    )
+    weights |= {f"fusion.{name}": weight for name, weight in closed_weights().items()}
 
 
 def _model(header: dict[str, Any], weights: dict[str, Tensor]) -> Model:

@@ -94,7 +94,7 @@ class PhotonBatch(BatchNoise):
 
     def _spread_below(self) -> Tensor:
         """Only the tail of the read noise gets below the line's zero, and a steeper slope would make specks of it."""
-        return self.darkest.maximum(ANSCOMBE * self.gain.square()).sqrt().clamp(min=1e-12)
+        return self.darkest.maximum(ANSCOMBE * self.gain.square()).clamp(min=1e-24).sqrt()
 
     def _spread_at_zero(self) -> Tensor:
         return (self.intercept + ANSCOMBE * self.gain.square()).sqrt()

@@ -116,7 +116,17 @@ class BatchNoise:
 
     def mapped(self, scale: Tensor) -> Self:
         """With σ multiplied by a map."""
-        return replace(self.times(scale.square()), scale=scale)
+        return replace(self.times(scale.square()), scale=scale if self.scale is None else scale * self.scale)
+
+    def pooled(self, pool: Callable[[Tensor], Tensor]) -> Self:
+        """With any maps among its parameters made smaller, as the images are."""
+        if self.scale is None:
+            return self
+        size = self.scale.shape[-2:]
+        return replace(
+            self._changed(lambda part: pool(part) if part.ndim == 4 and part.shape[2:] == size else part),
+            kernel=self.kernel,
+        )
 
     def select(self, rows: Tensor) -> Self:
         return self._changed(lambda part: part[rows])
@@ -136,6 +146,12 @@ class BatchNoise:
     def stripe_share(self) -> Tensor:
         """The variance of row and column offsets, over that of the other noise."""
         return self.conditioning[:, 4:].square().sum(1)[:, None, None, None]
+
+    def variance_of_mean(self, side: float) -> Tensor:
+        """Over a square box, as a share of a pixel's."""
+        first, second = self.conditioning[:, :2], self.conditioning[:, 2:4]
+        along = (1 + 2 * first * (1 - 1 / side) + 2 * second * (1 - 2 / side)).clamp(min=1)
+        return along.prod(1)[:, None, None, None] / side**2 + self.stripe_share / side
 
     def draw(self, like: Tensor, generator: torch.Generator) -> Tensor:
         """Gaussian noise of unit variance with this correlation, plus its stripes."""

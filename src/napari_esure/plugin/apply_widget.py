@@ -34,7 +34,7 @@ class ApplyWidget(Dock):
         self.model.setToolTip("A model file from Train or from the command line.")
         self.with_selected = QCheckBox("Also the other selected layers")
         self.with_selected.setToolTip("Restore each of them with the same model.")
-        self.advanced = SettingsForm(Settings, ["keep_outliers", "ignore", "device"])
+        self.advanced = SettingsForm(Settings, ["context", "register", "keep_outliers", "ignore", "device"])
         self.apply_button = self.starter("Apply", "Restore the layer, and show the result beside it.", self.apply)
         self.folder_button = self.starter(
             "To a folder…", "Restore every image in a folder, into another.", self._ask_for_folders

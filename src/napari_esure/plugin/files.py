@@ -37,6 +37,10 @@ def cells() -> list[LayerData]:
     return as_layers(samples.cells().noisy)
 
 
+def calcium() -> list[LayerData]:
+    return as_layers(samples.calcium().noisy)
+
+
 def cell_stack() -> list[LayerData]:
     return as_layers(samples.cell_stack().noisy)
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from napari.utils.transforms import CompositeAffine
 
-from napari_esure.data.stack import Array
+from napari_esure.data.stack import Array, Stack
 from napari_esure.plugin.layers import Snapshot, magnitude
 from napari_esure.plugin.work import PREVIEW
 
 if TYPE_CHECKING:
     from napari_esure.inference.restoration import Restoration
+    from napari_esure.networks.model import Model
 
 SIDE = 768  # pixels; bounds the time that a preview takes from training
 
@@ -32,12 +34,18 @@ class Preview:
     def __init__(self, viewer: Any, source: Any, snapshot: Snapshot) -> None:
         self.viewer, self.source, self.snapshot = viewer, source, snapshot
         self.layer: Any = None
+        self._shown: tuple[Model, Stack] | None = None
         self.key = self._in_view()
         viewer.dims.events.point.connect(self._follow)
         viewer.scene.camera.events.center.connect(self._follow)
 
     def render(self, restoration: Restoration, key: tuple[slice, ...]) -> Frame:
-        pixels = restoration.result().read((*key, *[slice(None)] * self.snapshot.state["rgb"]))
+        if self._shown is None:  # kept, since it holds the planes around the one in view
+            model = copy.deepcopy(restoration.model)
+            self._shown = model, replace(restoration.unsteadied(), model=model).result()
+        model, result = self._shown
+        model.load_state_dict(restoration.model.state_dict())
+        pixels = result.read((*key, *[slice(None)] * self.snapshot.state["rgb"]))
         backing = self.snapshot.backing
         if backing is not None and backing.stack.dtype.kind == "c":
             pixels = magnitude(pixels if pixels.dtype.kind == "c" else np.sqrt(pixels), backing.decibels)
@@ -59,6 +67,7 @@ class Preview:
         return True
 
     def close(self) -> None:
+        self._shown = None
         self.viewer.dims.events.point.disconnect(self._follow)
         self.viewer.scene.camera.events.center.disconnect(self._follow)
         if self.layer is not None and self.layer in self.viewer.layers:

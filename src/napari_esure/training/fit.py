@@ -78,6 +78,10 @@ class Fit:
         """`denoiser`, once it is more than the starting weights, or there has proved to be no noise to learn."""
         return self.denoiser if self._prepared and (self._trainer is None or self._trainer.has_learnt) else None
 
+    @property
+    def _has_context(self) -> bool:
+        return any(survey.context_axis for surveys in self.surveys for survey in surveys)
+
     def run(self) -> Work[Denoiser]:
         while not self._prepared:
             try:
@@ -103,7 +107,9 @@ class Fit:
     def measure_optimism(self) -> None:
         """A run that reaches its end does this itself."""
         if self._trainer is not None and self._trainer.pairing.measures_error:
-            untrained = starting_model("unet", self._trainer.best.components).to(self.device)
+            untrained = starting_model("unet", self._trainer.best.components, for_stacks=self._has_context).to(
+                self.device
+            )
             untrained.follows_phase = self._trainer.best.follows_phase
             self._optimism = optimism(self._trainer.best, untrained, self._trainer.patches)
 
@@ -122,7 +128,7 @@ class Fit:
             self.surveys = [finish(with_training_noise(surveys, calibrations)) for surveys in self.surveys]
         usable, references = self._usable()
         settings, components = self.settings, typical[0].channel.encoding.components
-        model = starting_model(settings.network, components, settings.from_scratch, settings.seed)
+        model = starting_model(settings.network, components, settings.from_scratch, settings.seed, self._has_context)
         if self._start is not None:
             if self._start.model.components != components:
                 raise InputError("The model to continue was trained on another kind of image (grey, RGB or complex).")

@@ -11,25 +11,28 @@ from torch.nn import functional
 
 from napari_esure.analysis.survey import Survey
 from napari_esure.data.channel import Index
-from napari_esure.data.context import OFFSETS
+from napari_esure.data.context import SLOTS
+from napari_esure.data.spans import Spans
 from napari_esure.data.stack import Array, Box, Stack
 from napari_esure.data.validity import blank, filled
 from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work
 from napari_esure.losses.batch import Batch
 from napari_esure.losses.pairings import Pairing
-from napari_esure.networks.model import Neighbours
+from napari_esure.networks.fusion import Neighbours
 from napari_esure.noise.tensors import BatchNoise
 
 # The sizes are empirical choices. A patch's side trades context against the time of a step; a held-out patch's rim is
 # context only. The values that are kept bound the memory, at 56 MB a layer.
 SIDE, RIM, MOST_VALUES = 64, 8, 14_000_000
+MOST_WITH_CONTEXT = 3_000_000  # whose means and counts take 170 MB
 # Patches that are held out: with their rims left in training, under a tenth of the pixels. More make checks slower.
 HELD_OUT_SHARE, MOST_HELD_OUT = 1 / 6, 32
 FEWEST_ASSESSED = 16  # patches for the curve of the error; fewer may all lie in a bright or a dim region
 # The candidates for each patch, and so the most that detail is favoured; the side of the means that show detail through
 # noise; and the share of patches that go without neighbours.
 CANDIDATES, DETAIL_SIDE, NEIGHBOUR_DROPOUT = 4, 4, 0.06
+LARGEST_HALF = float(np.finfo(np.float16).max)
 BLANK, TRAINING, HELD_OUT = 0, 1, 2  # a pixel's role; multiplying by the last holds out all but the blank
 
 
@@ -38,7 +41,7 @@ class Plane:
     source: int
     layers: Array  # layer, component, y, x: the input; then any target, reference and map of σ
     role: Array
-    neighbours: list[int]  # as distances in the list of planes; 0 for none
+    context: Array | None  # slot, component, y, x, in half precision: the means less the input, and then the counts
 
 
 class Unreadable(InputError):
@@ -51,13 +54,14 @@ class Unreadable(InputError):
 
 def collect(surveys: Sequence[Survey], references: Sequence[Stack | None], pairing: Pairing) -> Work[list[Plane]]:
     planes: list[Plane] = []
-    allowance = MOST_VALUES / len(surveys) / surveys[0].channel.encoding.components
+    most = MOST_VALUES if all(survey.context.axis is None for survey in surveys) else MOST_WITH_CONTEXT
+    allowance = most / len(surveys) / surveys[0].channel.encoding.components
     for source, (survey, reference) in enumerate(zip(surveys, references, strict=True)):
-        taken = 0
+        taken, spans = 0, survey.spans()
         for indices, box in survey.context.runs(survey.channel, allowance):
             yield Progress("Reading training data", (source + min(taken / allowance, 1)) / len(surveys))
             try:
-                run = list(_read(source, survey, reference, pairing, indices, box, _have_maps(surveys)))
+                run = list(_read(source, survey, spans, reference, pairing, indices, box, _have_maps(surveys)))
             except InputError as error:
                 raise Unreadable(str(error), survey.channel.stack) from error
             if any(plane.role.any() for plane in run):
@@ -75,6 +79,7 @@ def _have_maps(surveys: Sequence[Survey]) -> bool:
 def _read(
     source: int,
     survey: Survey,
+    spans: Spans | None,
     reference: Stack | None,
     pairing: Pairing,
     indices: Sequence[Index],
@@ -82,9 +87,8 @@ def _read(
     with_map: bool,
 ) -> Iterator[Plane]:
     channel, partner = survey.channel, survey.partner
-    raw = {index: channel.inspect(index, box) for index in indices}
-    places = {index: place for place, index in enumerate(indices)}
-    for index, read in raw.items():
+    for index in indices:
+        read = channel.inspect(index, box)
         plane, holes, layers = read.values, read.holes, [read.values]
         if partner is not None:
             other = partner.read(index, box)
@@ -94,19 +98,28 @@ def _read(
         if reference is not None:
             clean = channel.of(reference).read(index, box)
             layers.append(np.where(np.isfinite(clean), clean, plane))
-        # A duplicate of the plane tells nothing, and nor does one outside the run.
-        _, others = survey.context.gather(places.get, index, channel.grid)
-        distances = [0] * len(OFFSETS)
-        for slot, place in enumerate(others):
-            if place is not None and not holes.all() and not np.array_equal(raw[indices[place]].values, plane):
-                distances[slot] = place - places[index]
         standard = np.stack([survey.to_standard(filled(layer, holes)) for layer in layers]) * (not holes.all())
         if with_map:
             scale = 1 if survey.noise_map is None else survey.noise_map.at(box)
             standard = np.concatenate([standard, np.broadcast_to(np.float32(scale), (1, *plane.shape))])
         padding = [(0, max(SIDE - side, 0)) for side in holes.shape]
         role = np.pad(~(holes | read.filled), padding).astype(np.uint8)
-        yield Plane(source, np.pad(standard, [(0, 0), (0, 0), *padding], "edge"), role, distances)
+        context = None
+        if spans is not None:
+            means, counts = spans.at(index, box)
+            apart = (means - standard[0]).clip(-LARGEST_HALF, LARGEST_HALF)
+            context = np.pad(np.concatenate([apart, counts], 1, dtype=np.float16), [(0, 0), (0, 0), *padding], "edge")
+        yield Plane(source, np.pad(standard, [(0, 0), (0, 0), *padding], "edge"), role, context)
+
+
+def _contexts(planes: Sequence[Plane]) -> Tensor:
+    """(pixel, slot, component), with counts of 0 for planes that have none."""
+    ends = np.cumsum([plane.role.size for plane in planes])
+    contexts = np.zeros((ends[-1], SLOTS, planes[0].layers.shape[1] + 1), np.float16)
+    for plane, end in zip(planes, ends, strict=True):
+        if plane.context is not None:
+            contexts[end - plane.role.size : end] = plane.context.reshape(*contexts.shape[1:], -1).transpose(2, 0, 1)
+    return torch.from_numpy(contexts)
 
 
 class Patches:
@@ -143,8 +156,7 @@ class Patches:
         self._starts = self._shapes.prod(1).cumsum(0) - self._shapes.prod(1)
         self._chances = tensor([(plane.role == TRAINING).sum() + 1e-6 for plane in planes], torch.float32)
         self._sources = tensor([plane.source for plane in planes], torch.long)
-        distances = np.array([plane.neighbours for plane in planes])
-        self._distances = tensor(distances, torch.long) if distances.any() else None
+        self._context = _contexts(planes).to(device) if any(p.context is not None for p in planes) else None
         self._noise = BatchNoise.of([survey.noise for survey in surveys]).to(device)
         self._units = tensor([survey.units for survey in surveys], torch.float32)
         shares = [pairing.target(survey.partner).share for survey in surveys]
@@ -163,8 +175,8 @@ class Patches:
         corners = (random[..., :2] * (room + 1 + SIDE // 2) - SIDE // 4).long().clamp(min=0).minimum(room)
         batch = self._cut(planes, self._chosen(planes, corners, random[..., 2]), TRAINING)
         if batch.neighbours is not None:  # now and then none, so that the model also serves single planes
-            present = batch.neighbours.present & (random[:, :1, 3] > NEIGHBOUR_DROPOUT)
-            batch = replace(batch, neighbours=Neighbours(batch.neighbours.planes, present))
+            counts = batch.neighbours.counts * (random[:, :1, 3, None, None, None] > NEIGHBOUR_DROPOUT)
+            batch = replace(batch, neighbours=batch.neighbours._replace(counts=counts))
         return batch
 
     def held_out(self) -> Batch:
@@ -210,10 +222,11 @@ class Patches:
         y, *others = self._values[:, :, places].transpose(1, 2).contiguous()
         target = others.pop(0) if self.paired else y
         neighbours = None
-        if self._distances is not None:
-            distances = self._distances[planes]
-            near = self._starts[planes[:, None] + distances][..., None, None] + within[:, None]
-            neighbours = Neighbours(self._values[0][:, near].permute(1, 2, 0, 3, 4), distances != 0)
+        if self._context is not None:
+            context = (
+                self._context[places].permute(0, 3, 4, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+            )
+            neighbours = Neighbours(y[:, None] + context[:, :, :-1], context[:, :, -1:])
         counted, source = (self._roles[places] == role)[:, None].float(), self._sources[planes]
         noise = self._noise.select(source).mapped(others.pop()) if self._mapped else self._noise.select(source)
         reference = others[0] if others else None

@@ -84,7 +84,7 @@ class Trainer:
         model.low_precision = self.pairing.divergence in ("added-noise", "none") and has_bfloat16(device)
         if device.type == "cuda" and model.network == "unet" and self.pairing.divergence == "added-noise":
             _capture(model, 2 * batch, device)
-        return model, copy.deepcopy(self.best), Optimiser(model.body, [model.ends])
+        return model, copy.deepcopy(self.best), Optimiser(model.body, [model.ends, model.fusion])
 
     def _step(self, model: Model, optimiser: Optimiser, count: int, learning_rate: float) -> None:
         batch = self.patches.draw(count, self._random.device)

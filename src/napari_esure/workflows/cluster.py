@@ -26,7 +26,7 @@ from napari_esure.workflows.applying import Applying
 from napari_esure.workflows.folder import Folder, Recipe, Task, Written
 from napari_esure.workflows.sources import Reading
 
-PLANES_A_TASK = 16  # more share the reading of neighbours, and fewer spread better over workers; a judgement
+PLANES_A_TASK = 16  # a judgement; or as many as a context holds, so that no task does more reading than restoring
 
 
 class Cluster:
@@ -99,10 +99,13 @@ def _raise_failure(future: Any) -> Iterable[Event]:
 def _shares(survey: Survey) -> Iterator[tuple[list[Index], Box]]:
     """Whole chunks of the output, so that no two workers write the same one."""
     channel, side = survey.channel, ome_zarr.CHUNK
-    indices = list(np.ndindex(*channel.grid))
+    indices, count = (
+        list(survey.context.in_order(channel.grid)),
+        max(survey.context.planes_read(channel), PLANES_A_TASK),
+    )
     rows, columns = ([slice(at, min(at + side, n)) for at in range(0, n, side)] for n in channel.plane_shape)
-    for y, x, start in itertools.product(rows, columns, range(0, len(indices), PLANES_A_TASK)):
-        yield indices[start : start + PLANES_A_TASK], (y, x)
+    for y, x, start in itertools.product(rows, columns, range(0, len(indices), count)):
+        yield indices[start : start + count], (y, x)
 
 
 @functools.lru_cache(1)
@@ -124,5 +127,5 @@ def _chunks(model: Any, files: Any, passes: int, survey: Survey, indices: Sequen
     channel = replace(survey.channel, stack=reading.open(source))
     predictor = Predictor(_loaded(*model).model, replace(survey, channel=channel), passes)
     target = writing.Converting(ome_zarr.reopen(output, channel.stack), dtype, channel.stack.extras.get("nodata"))
-    for index in indices:
-        target[channel.key(index, box)] = predictor.stored(index, box)
+    for index, part in predictor.parts(indices, box):
+        target[channel.key(index, part)] = predictor.stored(index, part)

@@ -4,6 +4,7 @@ import base64
 from collections.abc import Mapping
 from dataclasses import asdict
 from importlib.metadata import version
+from itertools import islice
 from typing import Any
 
 import imagecodecs
@@ -41,7 +42,9 @@ def write_report(output: Output, outcome: Outcome) -> None:
     loss = {"loss": np.transpose([(point.step, point.loss) for point in about.history])}
     page = templates.get_template("report.html").render(
         {"outcome": outcome, "restoration": restoration, "about": about, "settings": asdict(about.settings)},
-        channels=[_channel(predictor, outcome.result) for predictor in restoration.predictors()[:MOST_CHANNELS]],
+        channels=[
+            _channel(predictor, outcome.unsteadied) for predictor in islice(restoration.predictors(), MOST_CHANNELS)
+        ],
         training=_plot(errors, "step", "RMSE on held-out pixels") or _plot(loss, "step", "held-out loss"),
         **{"version": version("napari-esure"), "methods": METHODS, "networks": NETWORKS, "starts": STARTS},
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from napari_esure.analysis.merging import without_axis
+from napari_esure.analysis.tracking import axis_for_shifts
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
 from napari_esure.errors import InputError
@@ -71,7 +72,7 @@ class Run:
         return Summary(denoiser, [path], "trained")
 
     def denoise(self, path: Path, extras: dict[str, Path], settings: Settings, model: Path | None) -> Work[Summary]:
-        """`extras` name the files for any of "report", "residual" and "error_map"."""
+        """`extras` name the files for any of "report", "residual", "error_map" and "shifts"."""
         if self.is_batch:
             return (yield from self._denoise_folder((yield from self._folder(path, extras)), settings, model))
         source = self._source(self.files[0])
@@ -95,7 +96,9 @@ class Run:
         stack = self._source(self.files[0]).stack
         outputs = self._claim(path, extras, stack, keeps_phase=not denoiser.encoding.has_offset)
         if cluster and extras:
-            raise InputError("A report, residual or error map is not made on a cluster; run those locally.")
+            raise InputError(
+                "A report, residual, error map or table of shifts is not made on a cluster; run those locally."
+            )
         restoration = yield from self.how.prepare(denoiser, stack)
         if cluster is None:
             return (yield from self._deliver(denoiser, restoration, outputs))
@@ -115,7 +118,9 @@ class Run:
 
     def _folder(self, path: Path, extras: dict[str, Path]) -> Work[Folder]:
         if extras:
-            raise InputError("A report, residual or error map describes one input; give a single file.")
+            raise InputError(
+                "A report, residual, error map or table of shifts describes one input; give a single file."
+            )
         folder = Folder(path, self.reading, self.how, self.guard)
         yield from folder.listing(self.files, self.pairs, [*self.references.values()])
         return folder
@@ -166,11 +171,13 @@ class Run:
         for name, stack in (("residual", outcome.residual()), ("error_map", restoration.error_map())):
             if name in outputs:
                 yield from writing.saving(outputs[name], stack)
+        if "shifts" in outputs:
+            yield from restoration.write_shifts(outputs["shifts"])
         if "report" in outputs:
             write_report(outputs["report"], outcome)
         truth = None
         if reference is not None and reference.shape == outcome.result.shape:
-            truth = true_rmse(restoration.surveys, outcome.result, reference)
+            truth = true_rmse(restoration.surveys, outcome.unsteadied, reference)
         return Summary(denoiser, [outputs["result"].path], restoration.job, outcome.error, outcome, truth)
 
     def _source(self, file: Path) -> Source:
@@ -197,6 +204,8 @@ class Run:
     def _claim(self, path: Path, extras: dict[str, Path], like: Stack, keeps_phase: bool) -> dict[str, Output]:
         """Before the work, so that a name or a format that will not do costs none."""
         outputs = {name: self.guard.claim(each) for name, each in ({"result": path} | extras).items()}
+        if "shifts" in outputs:
+            axis_for_shifts(like)
         real = np.dtype(np.float32)
         dtype = np.dtype(np.complex64) if keeps_phase and like.dtype.kind == "c" else real
         for name, held in (("result", self.how.dtype(like, dtype)), ("residual", dtype), ("error_map", real)):

@@ -1,0 +1,91 @@
+"""The means of a plane's spans, from sums that slide along the stack.
+
+Where there is motion, the sums are of steadied planes, and are shifted back onto the plane. That is never interpolated,
+so its noise stays as it was measured.
+"""
+
+import math
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from napari_esure.data.channel import Channel, Index, moved
+from napari_esure.data.context import NEAREST, SLOTS, Neighbourhood
+from napari_esure.data.motion import LEAST_WEIGHT, resampled, weighted
+from napari_esure.data.sampling import inside, sides
+from napari_esure.data.stack import Array, Box
+
+# Planes are kept up to this size, but at least those that one step needs. One that is no longer kept is read again
+# when it passes from one span to the next, which it does nine times.
+KEPT_BYTES, FEWEST_KEPT = 2**27, 16
+MOST_SUMMED = 2**24  # in σ; float32 no longer resolves the noise there, and a sum would keep a trace of the value
+
+
+class Means(NamedTuple):
+    planes: Array  # slot, component, y, x
+    counts: Array  # slot, 1, y, x: how many planes held a measurement
+
+
+class Spans:
+    """Gives the same means in any order, but is quick only from a plane to one nearby. Any thread may call it."""
+
+    def __init__(self, channel: Channel, context: Neighbourhood, to_standard: Callable[[Array], Array]) -> None:
+        self._channel, self._context, self._to_standard = channel, context, to_standard
+        self._lock = threading.Lock()
+        self._line: tuple[Index, Box] | None = None  # the first plane along the axis, and the box, of what follows
+        self._kept: dict[int, Array] = {}  # the last used is last
+        self._sums: dict[int, tuple[set[int], Array]] = {}  # by slot
+
+    def at(self, index: Index, box: Box) -> Means:
+        channel, context, motion = self._channel, self._context, self._context.motion
+        steady = box if motion is None else motion.around(box)
+        sums = np.zeros((SLOTS, channel.encoding.components + 1, *sides(box)), np.float32)
+        with self._lock:
+            if (line := (moved(index, context.axis, 0), steady)) != self._line:
+                self._line, self._kept, self._sums = line, {}, {}
+            own = self._plane(index[context.axis], *line)
+            for slot, span in enumerate(context.spans_in(channel, index)):
+                if not span:
+                    continue
+                total = self._plane(span[0], *line) if slot < NEAREST else self._sum(slot, set(span), line)
+                if not np.array_equal(total, own):  # a frame that was saved twice tells nothing
+                    total = total.astype(np.float32, copy=False)
+                    sums[slot] = total if motion is None else resampled(total, steady, box, -motion.at(channel, index))
+        planes, counts = sums[:, :-1], sums[:, -1:]
+        planes /= np.maximum(counts, LEAST_WEIGHT)
+        counts *= counts >= LEAST_WEIGHT
+        return Means(planes, counts)
+
+    def forget(self) -> None:
+        """To free the memory."""
+        with self._lock:
+            self._line, self._kept, self._sums = None, {}, {}
+
+    def _sum(self, slot: int, places: set[int], line: tuple[Index, Box]) -> Array:
+        """In double precision, in which taking a plane out again leaves nothing of it."""
+        held, total = self._sums.pop(slot, (set(), None))
+        if total is None or len(places ^ held) >= len(places):
+            held, total = set(), np.zeros((self._channel.encoding.components + 1, *sides(line[1])))
+        for place in sorted(held - places):
+            total -= self._plane(place, *line)
+        for place in sorted(places - held):
+            total += self._plane(place, *line)
+        self._sums[slot] = places, total
+        return total
+
+    def _plane(self, place: int, first: Index, steady: Box) -> Array:
+        """Steadied, and as `weighted` gives it."""
+        if (plane := self._kept.pop(place, None)) is None:
+            channel, motion, index = self._channel, self._context.motion, moved(first, self._context.axis, place)
+            held = steady if motion is None else inside(motion.around(steady), channel.plane_shape)
+            read = channel.inspect(index, held)
+            plane = self._to_standard(read.values)
+            plane = weighted(np.where(read.holes | (np.abs(plane) > MOST_SUMMED), np.nan, plane))
+            if motion is not None:
+                plane = resampled(plane, held, steady, motion.at(channel, index))
+        self._kept[place] = plane
+        if len(self._kept) > max(math.floor(KEPT_BYTES / plane.nbytes), FEWEST_KEPT):
+            del self._kept[next(iter(self._kept))]
+        return plane

@@ -1,0 +1,71 @@
+"""Keeping the amplitude of what is brief. The least squared error shrinks it towards the context, but users measure it.
+
+Both steps only give back a part of the plane's own residual, so nothing can leak from another plane through them.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from napari_esure.data.context import NEAREST
+from napari_esure.networks.fusion import Neighbours
+from napari_esure.noise.tensors import BatchNoise
+
+# A flash is sought with a Gaussian of this σ in pixels, and counts from the first of these standard errors to the
+# second. Gaussian noise reaches 6 a few times in a billion pixels. Its box has the area over which that averages.
+SPOT_SIGMA, FLASH_ERRORS, SPOT_SIDE = 1.5, (5.5, 6.5), 5.3
+# The rest are empirical choices. Where the nearest planes vary by more than this many times their noise, the scene is
+# changing anyway, and a flash must stand out from that. It takes so many of them to tell.
+STEADY_VARIANCE, FEWEST_PLANES = 4.0, 3
+# Within this side of a flash, the residual is smoothed by this σ and given back, so many times.
+REGION_SIDE, DETAIL_SIGMA, ROUNDS = 7, 0.9, 2
+# A rise is one over the spans in these slots, 4 to 19 planes before. It is fitted over a Gaussian of this σ in pixels,
+# with this doubt of the network's amplitude: more keeps more of a calcium transient, and lets more noise in.
+EARLIER_SLOTS, RISE_SIGMA, RISE_DOUBT = [NEAREST, NEAREST + 2], 5.0, 0.6
+
+
+def with_flashes(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Tensor:
+    """The result, with all but the finest of its residual given back where the plane alone shows something."""
+    planes, present = neighbours.planes[0, :NEAREST], (neighbours.counts[0, :NEAREST] > 0).to(y.dtype)
+    count = present.sum(0, keepdim=True).clamp(min=1)
+    mean = y + ((planes - y) * present).sum(0, keepdim=True) / count
+    inside = _blurred(torch.ones_like(count), SPOT_SIGMA)  # the share of a spot that lies in the plane
+    smoothed = _blurred(torch.cat([y, mean]), SPOT_SIGMA) / inside
+    # Stabilising the smoothed planes allows for the long tail of a few photons.
+    noise = noise.times(noise.variance_of_mean(SPOT_SIDE) / inside)
+    scores = noise.stabilise(smoothed).diff(dim=0).square() / (1 + 1 / count) * (count >= FEWEST_PLANES)
+    if not (scores > FLASH_ERRORS[0] ** 2).any():
+        return restored
+    # The second largest, since a molecule that blinks may be on in one of those planes too.
+    scatter = _blurred((planes - mean) * present, SPOT_SIGMA).square().topk(2, 0).values[1:]
+    scores = scores / (scatter / noise.spread(smoothed[1:]).square() / STEADY_VARIANCE).clamp(min=1)
+    found = ((scores.amax(1, keepdim=True).sqrt() - FLASH_ERRORS[0]) / (FLASH_ERRORS[1] - FLASH_ERRORS[0])).clamp(0, 1)
+    region = _blurred(functional.max_pool2d(found, REGION_SIDE, 1, REGION_SIDE // 2), DETAIL_SIGMA)
+    for _ in range(ROUNDS):
+        restored = restored + region * _blurred(y - restored, DETAIL_SIGMA)
+    return restored
+
+
+def with_rises(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Tensor:
+    """Where the scene has just lit up, the amplitude of its bright structures is fitted to the plane again."""
+    planes, counts = (each[:, EARLIER_SLOTS] for each in neighbours)
+    inside = _blurred(torch.ones_like(y), RISE_SIGMA)
+    risen = ((restored[:, None] - planes) * counts).sum(1) / counts.sum(1).clamp(min=1)
+    rise, level = (_blurred(torch.cat([risen, restored]), RISE_SIGMA) / inside).chunk(2)
+    bright, spread = (restored - level).clamp(min=0), noise.spread(restored)
+    shape = rise.clamp(min=0) * bright * inside / (_blurred(bright, RISE_SIGMA) + 1e-6)
+    pixels = 4 * math.pi * RISE_SIGMA**2 / (noise.variance_of_mean(SPOT_SIDE) * SPOT_SIDE**2)  # that are independent
+    sums = _blurred(torch.cat([y - restored, shape]) * shape / spread.square(), RISE_SIGMA) * pixels
+    return restored + shape * sums[:1] / (sums[1:] + RISE_DOUBT**-2)
+
+
+def _blurred(planes: Tensor, sigma: float) -> Tensor:
+    places = torch.arange(-round(3 * sigma), round(3 * sigma) + 1, dtype=planes.dtype, device=planes.device)
+    kernel, flat = torch.softmax(-((places / sigma) ** 2) / 2, 0), planes.flatten(0, 1)
+    for shape in ((-1, 1), (1, -1)):
+        flat = functional.conv2d(
+            flat, kernel.view(shape).expand(len(flat), 1, -1, -1), padding="same", groups=len(flat)
+        )
+    return flat.view(planes.shape)

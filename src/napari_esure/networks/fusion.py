@@ -1,0 +1,140 @@
+"""Averaging a plane with its context, pixel by pixel, over as long as the scene stays the same.
+
+A small network weighs each span of planes by how far it differs, in standard errors, from those that are nearer. It
+sees only the size of these differences, so one set of weights serves grey, colour and complex images.
+"""
+
+from functools import partial, reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from napari_esure.data.context import NEAREST, SLOTS
+from napari_esure.networks import unet
+from napari_esure.networks.ends import LAYOUT
+from napari_esure.noise.tensors import BatchNoise
+
+# All of these are empirical choices, on which the shipped weights depend. Weights are set for cells of this side.
+CELL, WIDTH = 4, 48
+BOXES = (2, 2), (4, 2), (8, 4), (16, 8)  # the side and the step of those in which planes are compared
+LONE_PHOTONS = 4.0  # times Anscombe's shift is added to the variance of a box's sum, so that one photon is no event
+# Whatever the network says, a span is left out where it differs by so many standard errors. It fades over the last two.
+UNLIKE_ERRORS, FADE = 8.0, 2.0
+CLOSED = 30.0  # a logit whose sigmoid is below the precision of float32
+
+
+class Neighbours(NamedTuple):
+    """The means of a plane's context, in the order of its slots. Where the count is 0, any finite value will do."""
+
+    planes: Tensor  # patch, slot, component, y, x
+    counts: Tensor  # patch, slot, 1, y, x: of the planes in each mean
+
+    def noisier(self, size: Tensor, noise: BatchNoise, generator: torch.Generator) -> "Neighbours":
+        """As if noise of this size had been added to every plane."""
+        draws = noise.draw(self.planes.flatten(1, 2), generator).view(self.planes.shape)
+        return self._replace(planes=self.planes + size[:, None] * draws * self.counts.clamp(min=1).rsqrt())
+
+
+class Fused(NamedTuple):
+    mean: Tensor
+    variance: Tensor  # as a share of one plane's
+
+
+def _comparisons() -> Tensor:
+    """(far or near, comparison, plane): which planes are pooled. The plane itself comes after the slots.
+
+    Each span is held against those nearer on its side, which finds a cut; each pair of spans against all that are
+    nearer, in which a steady change cancels; and the nearest planes against the plane, which finds a brief event.
+    """
+    groups = [([slot], range(slot % 2, slot, 2)) for slot in range(SLOTS)]
+    groups += [([slot, slot + 1], range(slot)) for slot in range(0, SLOTS, 2)]
+    groups += [([*range(NEAREST)], range(0))]
+    members = [
+        [[plane in group for plane in range(SLOTS + 1)] for group in (far, [*near, SLOTS])] for far, near in groups
+    ]
+    return torch.tensor(members, dtype=torch.float32).transpose(0, 1)
+
+
+class Fusion(nn.Module):
+    comparisons: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("comparisons", _comparisons(), persistent=False)
+        features = self.comparisons.shape[1] * len(BOXES) + 2 * SLOTS + 3
+        self.enter, self.body, self.leave = (
+            nn.Conv2d(features, WIDTH, 1),
+            unet.Level((WIDTH,)),
+            nn.Conv2d(WIDTH, SLOTS, 1),
+        )
+
+    def forward(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Fused:
+        planes, counts = neighbours
+        differences = planes - y[:, None]
+        trust = self._trust(y, noise, neighbours, differences).contiguous()
+        trust = functional.interpolate(trust, scale_factor=CELL, mode="bilinear")[:, :, None]
+        weights = trust * counts
+        total = 1 + weights.sum(1)
+        return Fused(y + (weights * differences).sum(1) / total, (1 + (weights * trust).sum(1)) / total.square())
+
+    def _trust(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours, differences: Tensor) -> Tensor:
+        """For each cell and span, the weight of one of its planes beside that of the plane itself."""
+        counts = _pooled(torch.cat([neighbours.counts, torch.ones_like(y[:, None, :1])], 1), 2, 2)
+        sums = _pooled(torch.cat([neighbours.planes * neighbours.counts, y[:, None]], 1), 2, 2)
+        noise = noise.pooled(partial(_pooled, side=2, step=2))
+        scores = [self._scores(sums, counts, noise, *box) for box in BOXES]
+        worst = torch.stack([_per_cell(each[:, :SLOTS], step) for each, (_, step) in zip(scores, BOXES, strict=True)])
+
+        nearest = self.comparisons[:, -1].sum(0)[:, None, None, None]
+        level = (sums * nearest).sum(1) / (counts * nearest).sum(1)
+        square, counts = noise.spread(level).square(), _pooled(counts[:, :SLOTS, 0], 2, 2)
+        finest = _pooled((differences.square() * neighbours.counts.clamp(max=1)).mean(2), CELL, CELL)
+        texture = (level - functional.avg_pool2d(level, 3, 1, 1, count_include_pad=False)).square() / square
+        texture, square, skewness = (
+            _pooled(each.mean(1, keepdim=True), 2, 2) for each in (texture, square, noise.skewness(level))
+        )
+        features = [_per_cell(each, step) for each, (_, step) in zip(scores, BOXES, strict=True)]
+        features += [finest / square / (1 + 1 / counts.clamp(min=1)), counts.sqrt(), 10 * texture, skewness]
+        features += [(CELL**2 * noise.variance_of_mean(CELL)).expand_as(skewness)]
+
+        told = (torch.cat(features, 1).log1p() - 0.5).contiguous(memory_format=LAYOUT)
+        trust = torch.sigmoid(self.leave(self.body(self.enter(told))) - counts.log1p() / 2)
+        return trust * ((UNLIKE_ERRORS - (worst.amax(0) + 1e-6).sqrt()) / FADE).clamp(0, 1)
+
+    def _scores(self, sums: Tensor, counts: Tensor, noise: BatchNoise, side: int, step: int) -> Tensor:
+        """The square of each comparison's difference, in standard errors. The arguments are binned by two."""
+        pool = partial(_pooled, side=side // 2, step=step // 2)
+        (far, near), (far_count, near_count) = (
+            torch.einsum("gks,bscyx->gkbcyx", self.comparisons, pool(each)) for each in (sums, counts)
+        )
+        noise, level, some = noise.pooled(pool), (far + near) / (far_count + near_count), far_count.clamp(min=1e-3)
+        floor = LONE_PHOTONS * (noise.spread(level[-1]).square() - noise.variance(level[-1])).clamp(min=0)
+        variance = noise.variance(level) * noise.variance_of_mean(side) * (1 / some + 1 / near_count)
+        variance = variance + floor / (side**2 * some.minimum(near_count)).square() + 1e-12
+        return (((far - near / near_count * far_count) / some).square() / variance).mean(2).transpose(0, 1)
+
+
+def closed_weights() -> dict[str, Tensor]:
+    """With which no span is trusted, and the plane is left as it is."""
+    with torch.device("meta"):
+        shapes = Fusion().state_dict()
+    weights = {name: torch.zeros(weight.shape, dtype=torch.float32) for name, weight in shapes.items()}
+    return weights | {"leave.bias": weights["leave.bias"] - CLOSED}
+
+
+def _pooled(planes: Tensor, side: int, step: int) -> Tensor:
+    """Means over boxes, one for each step."""
+    if side > step:
+        margins = (side - step) // 2, (side - step + 1) // 2
+        planes = functional.pad(planes.flatten(0, -3), margins * 2, "replicate").unflatten(0, planes.shape[:-2])
+    for axis in (-2, -1):  # several times as fast as avg_pool2d
+        planes = reduce(torch.add, planes.unfold(axis, side, step).unbind(-1))
+    return planes / side**2 if side > 1 else planes
+
+
+def _per_cell(planes: Tensor, step: int) -> Tensor:
+    if step <= CELL:
+        return _pooled(planes, CELL // step, CELL // step)
+    return functional.interpolate(planes, scale_factor=step // CELL, mode="bilinear")
