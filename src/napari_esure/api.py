@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, Unpack
 import numpy as np
 
 from napari_esure.analysis.recordings import Recordings
+from napari_esure.analysis.tracking import axis_for_shifts
 from napari_esure.data.stack import Array
 from napari_esure.denoiser import Denoiser, as_array
 from napari_esure.errors import InputError
@@ -81,6 +82,8 @@ def denoise(
     """
     check_passes(passes)
     fit = _fit([image], [pair], axes, (noise_from, dark, noise_map), start_from, Settings(**settings))
+    if shifts is not None:
+        axis_for_shifts(fit.sources[0].stack, fit.settings.repeats)  # so that a mistake costs no training
     finish(fit.run())
     return as_array(fit.restoration(passes=passes), shifts)
 

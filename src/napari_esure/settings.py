@@ -109,6 +109,8 @@ class NoiseSettings(Checked):
             object.__setattr__(self, "ignore", ",".join(map(str, self.ignore)))
         if unknown := self._ignored() - {*FINDINGS}:
             raise InputError(f"ignore names {', '.join(sorted(unknown))}; choose among {', '.join(FINDINGS)}.")
+        if self.register and not self.seeks("motion"):
+            raise InputError("The motion cannot be both removed and ignored.")
         kinds = self._implied_kinds()
         if len(kinds) > 1:
             raise InputError(f"The settings describe both {' and '.join(sorted(kinds))} noise; keep one.")

@@ -127,3 +127,27 @@ def test_a_shifted_exposure_is_aligned_with_the_input(drawn, as_pair):
 
 def test_the_sample_movie_moves():
     assert "motion of 1." in str(ne.estimate_noise(samples.calcium(frames=60).noisy))
+
+
+def test_noise_and_unrelated_images_show_no_motion():
+    for seed in range(3):
+        assert motion_of(counted(np.stack([0.02 + 0.15 * blobs((64, 64), seed)] * 40))) is None
+    assert motion_of(counted(np.stack([200 * blobs((64, 64), seed, 6) for seed in range(6)]))) is None
+
+
+@pytest.mark.parametrize("mark", [np.nan, -3e38])
+def test_steadying_moves_a_hole_and_does_not_spread_it(denoiser, mark):
+    movie = white(100 * MOVIE[:8], 10)
+    movie[:, 20:30, 20:30] = mark
+    steady = denoiser.apply(movie, axes="TYX", register=True, passes=1)
+    is_hole = ~(np.abs(steady) < 1e30)
+    assert np.abs(steady[~is_hole]).max() < 200
+    centres = np.array([np.argwhere(hole).mean(0) for hole in is_hole])
+    assert error_of(centres, -JITTER[:8]) < 0.5
+
+
+def test_a_merge_leaves_out_the_right_outlier_whatever_the_axes(clean):
+    repeats = white(np.stack([clean[:, :96]] * 3), 5)
+    repeats[1, 30, 70] += 3000
+    merged = ne.denoise(repeats, axes="TXY", repeats="T", merge=True, steps=1, passes=1)
+    assert np.abs(merged - clean[:, :96]).max() < 20

@@ -15,7 +15,7 @@ BOX = slice(0, 16), slice(0, 16)
 
 
 def reader(movie, **context):
-    return spans.Spans(Channel(ne.Stack(movie, "TYX")), Neighbourhood(**context), lambda plane: plane.astype("f4"))
+    return spans.SpanReader(Channel(ne.Stack(movie, "TYX")), Neighbourhood(**context), lambda plane: plane.astype("f4"))
 
 
 @given(st.integers(1, 400), st.integers(0, 399), st.integers(1, 4), st.integers(0, 500))
@@ -63,3 +63,13 @@ def test_the_context_is_shifted_onto_the_frame_out_to_its_edges():
     assert np.mean(counts.sum(0) > 3) > 0.97
     part = reader(movie, motion=Motion(0, shifts)).at((12,), (slice(8, 24), slice(16, 32)))
     np.testing.assert_allclose(part.planes, means[..., 8:24, 16:], atol=1e-5)
+
+
+def test_a_long_drift_does_not_enlarge_the_sums():
+    shifts = np.outer(np.arange(-150, 150), [0, 1.0])
+    movie = np.stack([blobs((16, 320), width=3)[:, 300 - place :][:, :16] for place in range(300)])
+    sliding = reader(movie, motion=Motion(0, shifts))
+    for place in range(100, 200):
+        means, counts = sliding.at((place,), BOX)
+        assert np.abs(means - movie[place])[counts > 0].max() < 1e-5
+        assert max(total.shape[-1] for _, total in sliding._sums.values()) < 120

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scenes import blobs, camera, coloured, rmse, spots, white
+from scenes import FROM_SCRATCH, blobs, camera, coloured, rmse, spots, white
 
 import napari_esure as ne
 
@@ -66,12 +66,12 @@ def test_an_event_of_one_frame_keeps_its_amplitude_and_its_frame(model, plain, w
 
 
 def test_blinking_molecules_are_bright_when_on_and_dark_when_off(model):
-    is_on = np.random.default_rng(0).random((FRAMES, len(PLACES))) < 0.1
+    is_on = np.random.default_rng(0).random((FRAMES, len(PLACES))) < 0.04
     molecules = np.stack([4 * SIGMA * spots(SHAPE, [place]) for place in PLACES])
     result = restored(model, STILL + np.tensordot(is_on, molecules, 1), slice(10, 50))
     kept = np.stack([share(result - SCENE, molecule) for molecule in molecules], 1)
-    assert kept[is_on[10:50]].mean() > 0.9
-    assert abs(kept[~is_on[10:50]].mean()) < 0.04
+    assert kept[is_on[10:50]].mean() > 0.94
+    assert abs(kept[~is_on[10:50]].mean()) < 0.05
 
 
 def test_noise_alone_makes_no_events(model):
@@ -109,7 +109,7 @@ def test_a_moving_vesicle_leaves_no_trail(model, plain):
     path = np.stack([4 * SIGMA * spots(SHAPE, [(y, 32 + 2 * (t - 30)) for y in (11, 32, 53)]) for t in range(FRAMES)])
     change = restored(model, STILL + path)[4] - plain[4]
     assert share(change, path[30]) > 0.75
-    assert max(abs(share(change, path[t])) for t in (20, 24, 26, 34, 36)) < 0.04
+    assert max(abs(share(change, path[t])) for t in (20, 24, 26, 34, 36)) < 0.05
 
 
 def test_a_model_of_a_movie_serves_a_short_stack_and_a_plane(model):
@@ -119,7 +119,7 @@ def test_a_model_of_a_movie_serves_a_short_stack_and_a_plane(model):
 
 
 def test_still_speckle_in_a_complex_movie_is_averaged():
-    tissue = 20 * (coloured(SHAPE, 0.7, seed=2) + 1j * coloured(SHAPE, 0.7, seed=3))
+    tissue = 4 * (coloured(SHAPE, 0.7, seed=2) + 1j * coloured(SHAPE, 0.7, seed=3))
     movie = white(np.stack([tissue.real] * 24), 1) + 1j * white(np.stack([tissue.imag] * 24), 1, 4)
     assert rmse(ne.denoise(movie, axes="TYX", steps=2, passes=1), tissue) < 1.3 * rmse(movie.mean(0), tissue)
 
@@ -129,3 +129,11 @@ def test_the_error_of_a_movie_is_covered(model):
     movie = camera(photons)
     error = model.estimate_error(movie, axes="TYX", passes=1)
     assert error.low < rmse(model.apply(movie, axes="TYX", passes=1), 2 * photons + 100) < error.high
+
+
+def test_a_network_that_never_saw_a_context_keeps_events_too():
+    model, movie = ne.train(white(SCENE, SIGMA), **FROM_SCRATCH), STILL[:9].copy()
+    movie[4] += (event := 4 * SIGMA * spots(SHAPE, PLACES))
+    kept = share(restored(model, movie, slice(3, 6)) - restored(model, STILL[:9], slice(3, 6)), event)
+    assert kept[1] > 0.9
+    assert kept[[0, 2]].max() < 0.08

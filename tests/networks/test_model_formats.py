@@ -56,7 +56,7 @@ def some_values(denoiser, kind):
 @pytest.mark.filterwarnings("ignore::napari_esure.errors.DenoisingWarning")
 @pytest.mark.parametrize("kind", IMAGES)
 def test_format_1_opens_whole_and_gives_what_it_gave(tmp_path, monkeypatch, kind):
-    """The network computes the same. Keeping light and transients comes after it, and no model file has a part in that."""
+    """The network computes the same. Keeping light and transients comes after it, whatever the model file."""
     for step in ("conserved", "with_rises", "with_flashes"):
         monkeypatch.setattr(predictor, step, lambda y, restored, *_: restored)
     denoiser, header = loaded(FROZEN[kind], tmp_path / "model"), FROZEN[kind]["header"]

@@ -11,8 +11,9 @@ from napari_esure.analysis.measuring import Auxiliary
 from napari_esure.analysis.recordings import Recordings
 from napari_esure.analysis.survey import Survey, survey_stack
 from napari_esure.data.channel import Channel, Index, alpha_of, channels_of, moved
+from napari_esure.data.encodings import Encoding
 from napari_esure.data.lazy import LazyArray
-from napari_esure.data.motion import displaced
+from napari_esure.data.motion import Kernel, displaced, lanczos, linear
 from napari_esure.data.planes import by_plane, outliers_of
 from napari_esure.data.sampling import inside, widened, within
 from napari_esure.data.stack import Array, Box, Key, Stack
@@ -26,6 +27,7 @@ class _Exposure(NamedTuple):
     stack: Stack
     channels: Sequence[Channel]  # whose outliers are left out
     shifts: Callable[[Index], Array] = lambda index: np.zeros(2)  # from the first exposure, by place in the grid
+    kernel: Kernel = lanczos
 
     def aligned(self) -> Stack:
         """NaN at outliers and where the exposure is blank, as at the border that registration leaves."""
@@ -35,15 +37,15 @@ class _Exposure(NamedTuple):
         def read(part: Channel, index: Index, box: Box) -> Array:
             wider = inside(widened(box, (2 * BORDER_LENGTH,) * 2), part.plane_shape)
             plane = measured(part.read(index, wider))[:, *within(box, wider)]
-            return (
-                plane
-                if outliers is None
-                else np.where(outliers.read(part.key(index, box)).reshape(plane.shape[1:]) > 0, np.nan, plane)
-            )
+            if outliers is None:
+                return plane
+            return np.where(replace(part, stack=outliers, encoding=Encoding()).read(index, box) > 0, np.nan, plane)
 
         def stored(number: int, index: Index, box: Box) -> Array:
             part = replace(parts[number], precise=True)
-            return part.as_stored(displaced(partial(read, part, index), box, self.shifts(index), part.plane_shape))
+            return part.as_stored(
+                displaced(partial(read, part, index), box, self.shifts(index), part.plane_shape, self.kernel)
+            )
 
         dtype = np.result_type(stack.dtype, float)
         return Stack(LazyArray(stack.shape, dtype, by_plane(parts, stored, dtype, alpha=False)), stack.axes)
@@ -67,10 +69,13 @@ def _merged(stack: Stack, settings: Settings, auxiliary: Auxiliary) -> Work[Stac
     if any(survey.noise != survey.measured for survey in surveys):
         yield Notice("The noise figures that were given describe one exposure; the merged image's are measured.", True)
     is_masked = not settings.keep_outliers
-    own = _Exposure(stack, [survey.channel for survey in surveys] * is_masked)
+    kernel = lanczos if all(survey.noise[0].is_additive for survey in surveys) else linear
+    own = _Exposure(stack, [survey.channel for survey in surveys] * is_masked, kernel=kernel)
     if auxiliary.pair is not None:
         partners = [survey.partner for survey in surveys if survey.partner]
-        second = _Exposure(auxiliary.pair, [each.channel for each in partners if each.channel] * is_masked)
+        second = _Exposure(
+            auxiliary.pair, [each.channel for each in partners if each.channel] * is_masked, kernel=kernel
+        )
         if partners and (shift := partners[0].shift).any():
             yield Notice(f"{stack.name}: the second exposure is aligned by {np.hypot(*shift):.1f} pixels.")
             second = second._replace(shifts=lambda index: shift)

@@ -18,7 +18,7 @@ from napari_esure.data.context import Context, Neighbourhood
 from napari_esure.data.motion import Motion
 from napari_esure.data.precision import needs_double
 from napari_esure.data.sampling import scattered
-from napari_esure.data.spans import Spans
+from napari_esure.data.spans import SpanReader
 from napari_esure.data.stack import Array, Box, Stack
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress, Work
@@ -118,9 +118,13 @@ class Survey:
         scale = np.ones([part.stop - part.start for part in box]) if self.noise_map is None else self.noise_map.at(box)
         return np.array([model.sigma for model in self.noise])[:, None, None] * scale
 
-    def spans(self) -> Spans | None:
+    def span_reader(self) -> SpanReader | None:
         """A new reader of the planes' context, in standard units."""
-        return Spans(self.channel, self.context, self.to_standard) if isinstance(self.context, Neighbourhood) else None
+        return (
+            SpanReader(self.channel, self.context, self.to_standard)
+            if isinstance(self.context, Neighbourhood)
+            else None
+        )
 
     def to_standard(self, plane: Array) -> Array:
         plane = self.channel.encoding.turned(plane, -(self.phase or 0.0))
@@ -141,22 +145,18 @@ def survey_stack(
     """Unless `joint` says otherwise, red, green and blue stay together if each has noise of its own."""
     if stack.dtype.kind == "b":
         raise InputError(f"{stack.name} holds only true and false, so it is a mask and not an image.")
-    surveys, corrected = (
-        [],
-        (_corrected(part, settings, auxiliary) for part in _parts(stack, settings, auxiliary, joint)),
-    )
-    first = []
-    for each in islice(corrected, MOST_VIEWS):
-        first.append((yield from each))
-    seen = {channel.place: found for channel, found in reversed(first) if found is not None}
-    motion, shift = yield from _motion([*seen.values()][::-1], settings, auxiliary)
-    for channel, found in first:
-        surveys.append((yield from _survey(channel, found, motion, shift)))
-    for each in corrected:
-        surveys.append((yield from _survey(*(yield from each), motion, shift)))
-    surveys = [
-        replace(survey, motion=motion, is_steadied=settings.register and motion is not None) for survey in surveys
-    ]
+    # Only a few channels are held at once. The motion that they show serves all.
+    parts, first = _parts(stack, settings, auxiliary, joint), []
+    for part in islice(parts, MOST_VIEWS):
+        first.append((part, (yield from _corrected(part, settings, auxiliary))))
+    motion, shift = yield from _motion([found for _, found in first if found], settings, auxiliary)
+    surveys = []
+    for part, found in first:
+        surveys.append((yield from _survey(part, found, motion, shift)))
+    for part in parts:
+        found = yield from _corrected(part, settings, auxiliary)
+        surveys.append((yield from _survey(part, found, motion, shift)))
+    surveys = [replace(each, motion=motion, is_steadied=settings.register and motion is not None) for each in surveys]
     if not any(survey.peak for survey in surveys) and _is_constant(stack):
         raise InputError(f"{stack.name} is constant or holds only NaN, so there is nothing to restore.")
     return surveys
@@ -171,22 +171,21 @@ def _parts(stack: Stack, settings: NoiseSettings, auxiliary: Auxiliary, joint: b
             yield from [channel] if auxiliary.repeats or settings.has_figures else _even_parts(channel)
 
 
-def _corrected(
-    channel: Channel, settings: NoiseSettings, auxiliary: Auxiliary
-) -> Work[tuple[Channel, Measurement | None]]:
+def _corrected(channel: Channel, settings: NoiseSettings, auxiliary: Auxiliary) -> Work[Measurement | None]:
     """None for a blank channel."""
     yield Progress("Measuring the noise", 0)
     if not (sample := Sample.of(channel)).windows:
-        return channel, None
+        return None
     found = Measurement(sample, settings, auxiliary)
     yield from found.correct()
-    return channel, found
+    return found
 
 
 def _motion(
     seen: Sequence[Measurement], settings: NoiseSettings, auxiliary: Auxiliary
 ) -> Work[tuple[Motion | None, Array]]:
     """That of the stack, and the shift of any second exposure."""
+    seen = [*{found.channel.place: found for found in seen}.values()]  # one part of each channel
     channels, motion, shift = [found.channel for found in seen], None, np.zeros(2)
     if not channels or not settings.seeks("motion"):
         return motion, shift

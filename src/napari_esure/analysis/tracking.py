@@ -34,7 +34,7 @@ def axis_of_motion(stack: Stack, repeats: str | None, is_asked: bool) -> int | N
     return next((names.index(name) for name in wanted if name in names and sizes[names.index(name)] > 1), None)
 
 
-def axis_for_shifts(stack: Stack, repeats: str | None = None) -> int:
+def axis_for_shifts(stack: Stack, repeats: str | None) -> int:
     if (axis := axis_of_motion(stack, repeats, is_asked=True)) is None:
         raise InputError(
             f"There are no shifts to write: the result's axes are {stack.axes}, with no frames along T or Z."
@@ -71,6 +71,7 @@ def find_shift(first: Sequence[Channel], second: Sequence[Channel]) -> Array:
     """How far the scene lies in a second exposure from where it is in the first; 0 if it has not moved."""
     if min(first[0].plane_shape) < LEAST_SIDE:
         return np.zeros(2)
+    first, second = ([replace(channel, part=None) for channel in each] for each in (first, second))
     spans = [range(side) for side in first[0].grid]
     frames = [[_binned(*view) for view in _views(channels, spans)] for channels in (first, second)]
     found = register(_normalised(np.array(frames)))

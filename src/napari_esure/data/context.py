@@ -86,8 +86,8 @@ class Neighbourhood(Context):
 
     def runs(self, channel: Channel, pixels: float) -> Iterator[Part]:
         side = int(np.clip(math.sqrt(pixels / 4 / RUN_PLANES), *RUN_SIDES))
-        side = WHOLE_RUN_SIDE if channel.pixels <= pixels else side
-        return self.arranged(scattered(channel, side, self.axis, RUN_PLANES), pixels)
+        side, run = WHOLE_RUN_SIDE if channel.pixels <= pixels else side, int(np.clip(pixels // side**2, 1, RUN_PLANES))
+        return self.arranged(scattered(channel, side, self.axis, run), pixels)
 
     def arranged(self, parts: Iterable[Part], pixels: float) -> Iterator[Part]:
         remaining = iter(parts)

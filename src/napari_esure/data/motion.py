@@ -56,6 +56,11 @@ def lanczos(offset: float) -> tuple[int, Array]:
     return math.floor(offset) + 1 - RADIUS, np.sinc(distances) * np.sinc(distances / RADIUS)
 
 
+def linear(offset: float) -> tuple[int, Array]:
+    """It blurs, but never overshoots, so the powers of speckle stay positive beside a point target."""
+    return math.floor(offset), np.array([1 - offset % 1, offset % 1])
+
+
 def all_pass(offset: float) -> tuple[int, Array]:
     """Thiran's, of the first order. It is less exact for fine detail, but leaves the spectrum of noise as it is."""
     last = math.ceil(offset + 0.5)
@@ -86,9 +91,14 @@ def displaced(
     """What a plane holds at the pixels of `box` plus `shift`, with NaN where it holds nothing."""
     if not shift.any():
         return read(box)
+    held = inside(reached(box, shift), shape)
+    return unweighted(resampled(weighted(read(held)), held, box, shift, kernel))
+
+
+def reached(box: Box, shift: Array) -> Box:
+    """The pixels that resampling a box at this shift draws on."""
     rows, columns = (
         slice(part.start + math.floor(offset) - RADIUS, part.stop + math.ceil(offset) + RADIUS)
         for part, offset in zip(box, shift, strict=True)
     )
-    held = inside((rows, columns), shape)
-    return unweighted(resampled(weighted(read(held)), held, box, shift, kernel))
+    return rows, columns

@@ -29,6 +29,11 @@ def widened(box: Box, margins: Sequence[int]) -> Box:
     return rows, columns
 
 
+def overlap(first: Box, second: Box) -> Box:
+    rows, columns = (slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
+    return rows, columns
+
+
 def inside(box: Box, shape: tuple[int, int]) -> Box:
     """The part of a box that lies in the plane, or else the nearest pixel."""
     rows, columns = (

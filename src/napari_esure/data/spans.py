@@ -13,13 +13,14 @@ import numpy as np
 
 from napari_esure.data.channel import Channel, Index, moved
 from napari_esure.data.context import NEAREST, SLOTS, Neighbourhood
-from napari_esure.data.motion import LEAST_WEIGHT, resampled, weighted
-from napari_esure.data.sampling import inside, sides
+from napari_esure.data.motion import LEAST_WEIGHT, reached, resampled, weighted
+from napari_esure.data.sampling import inside, overlap, sides, widened
 from napari_esure.data.stack import Array, Box
 
 # Planes are kept up to this size, but at least those that one step needs. One that is no longer kept is read again
 # when it passes from one span to the next, which it does nine times.
 KEPT_BYTES, FEWEST_KEPT = 2**27, 16
+ROOM_TO_MOVE = 40  # pixels; after a longer drift the sums are made anew, so that their size is bounded
 MOST_SUMMED = 2**24  # in σ; float32 no longer resolves the noise there, and a sum would keep a trace of the value
 
 
@@ -28,7 +29,7 @@ class Means(NamedTuple):
     counts: Array  # slot, 1, y, x: how many planes held a measurement
 
 
-class Spans:
+class SpanReader:
     """Gives the same means in any order, but is quick only from a plane to one nearby. Any thread may call it."""
 
     def __init__(self, channel: Channel, context: Neighbourhood, to_standard: Callable[[Array], Array]) -> None:
@@ -40,11 +41,10 @@ class Spans:
 
     def at(self, index: Index, box: Box) -> Means:
         channel, context, motion = self._channel, self._context, self._context.motion
-        steady = box if motion is None else motion.around(box)
+        shift = np.zeros(2) if motion is None else -motion.at(channel, index)
         sums = np.zeros((SLOTS, channel.encoding.components + 1, *sides(box)), np.float32)
         with self._lock:
-            if (line := (moved(index, context.axis, 0), steady)) != self._line:
-                self._line, self._kept, self._sums = line, {}, {}
+            line = self._line_for(moved(index, context.axis, 0), box, shift)
             own = self._plane(index[context.axis], *line)
             for slot, span in enumerate(context.spans_in(channel, index)):
                 if not span:
@@ -52,7 +52,7 @@ class Spans:
                 total = self._plane(span[0], *line) if slot < NEAREST else self._sum(slot, set(span), line)
                 if not np.array_equal(total, own):  # a frame that was saved twice tells nothing
                     total = total.astype(np.float32, copy=False)
-                    sums[slot] = total if motion is None else resampled(total, steady, box, -motion.at(channel, index))
+                    sums[slot] = total if motion is None else resampled(total, line[1], box, shift)
         planes, counts = sums[:, :-1], sums[:, -1:]
         planes /= np.maximum(counts, LEAST_WEIGHT)
         counts *= counts >= LEAST_WEIGHT
@@ -62,6 +62,18 @@ class Spans:
         """To free the memory."""
         with self._lock:
             self._line, self._kept, self._sums = None, {}, {}
+
+    def _line_for(self, first: Index, box: Box, shift: Array) -> tuple[Index, Box]:
+        """The one so far, if its steady box still holds what is needed. The next leaves room for further motion."""
+        needed = steady = box
+        if (motion := self._context.motion) is not None:
+            needed = reached(box, shift)
+            steady = overlap(widened(needed, (ROOM_TO_MOVE,) * 2), motion.around(box))
+        line = self._line
+        if line is None or line[0] != first or (line[1] if motion is None else overlap(line[1], needed)) != needed:
+            line = self._line = first, steady
+            self._kept, self._sums = {}, {}
+        return line
 
     def _sum(self, slot: int, places: set[int], line: tuple[Index, Box]) -> Array:
         """In double precision, in which taking a plane out again leaves nothing of it."""
@@ -79,12 +91,13 @@ class Spans:
         """Steadied, and as `weighted` gives it."""
         if (plane := self._kept.pop(place, None)) is None:
             channel, motion, index = self._channel, self._context.motion, moved(first, self._context.axis, place)
-            held = steady if motion is None else inside(motion.around(steady), channel.plane_shape)
+            shift = None if motion is None else motion.at(channel, index)
+            held = steady if shift is None else inside(reached(steady, shift), channel.plane_shape)
             read = channel.inspect(index, held)
             plane = self._to_standard(read.values)
             plane = weighted(np.where(read.holes | (np.abs(plane) > MOST_SUMMED), np.nan, plane))
-            if motion is not None:
-                plane = resampled(plane, held, steady, motion.at(channel, index))
+            if shift is not None:
+                plane = resampled(plane, held, steady, shift)
         self._kept[place] = plane
         if len(self._kept) > max(math.floor(KEPT_BYTES / plane.nbytes), FEWEST_KEPT):
             del self._kept[next(iter(self._kept))]

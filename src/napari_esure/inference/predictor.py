@@ -17,7 +17,7 @@ from napari_esure.analysis.survey import Survey
 from napari_esure.data.channel import Index
 from napari_esure.data.correction import undone
 from napari_esure.data.lazy import LazyArray, one_at_a_time
-from napari_esure.data.motion import resampled, unweighted, weighted
+from napari_esure.data.motion import lanczos, linear, resampled, unweighted, weighted
 from napari_esure.data.sampling import inside, within
 from napari_esure.data.stack import Array, Box, Writable
 from napari_esure.events import T
@@ -25,6 +25,7 @@ from napari_esure.inference.light import CELLS, CELLS_WITH_NEIGHBOURS, conserved
 from napari_esure.inference.tiles import Tile, boxes_for, padded, with_halo
 from napari_esure.inference.transients import with_flashes, with_rises
 from napari_esure.networks.devices import is_out_of_memory
+from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.model import Model
 from napari_esure.noise.tensors import BatchNoise
 
@@ -49,7 +50,7 @@ class Predictor:
         self.threads = 1 if self.device.type == "cpu" else min(torch.get_num_threads(), MOST_THREADS)
         self.noise = BatchNoise.of([survey.noise]).to(self.device) if survey.is_noisy else None
         self.outliers = 0  # in what has been restored
-        self.spans = self.survey.spans()
+        self.spans = self.survey.span_reader()
         self.tile = functools.partial(Tile.read, self.survey, self.spans, self.device)
 
     def parts(self, indices: Sequence[Index] = (), box: Box | None = None) -> Iterator[tuple[Index, Box]]:
@@ -82,8 +83,12 @@ class Predictor:
         channel, motion = self.survey.channel, self.survey.motion
         if motion is None or not self.survey.is_steadied:
             return compute(box)
-        held = inside(motion.around(box), channel.plane_shape)
-        return unweighted(resampled(weighted(compute(held)), held, box, motion.at(channel, index), beyond="edge"))
+        held, shift = inside(motion.around(box), channel.plane_shape), motion.at(channel, index)
+        plane, kernel = compute(held), lanczos if self.survey.noise[0].is_additive else linear
+        known = weighted(np.where(channel.inspect(index, held).holes, np.nan, plane))
+        steady = unweighted(resampled(known, held, box, shift, kernel, "edge"))
+        # Blank pixels hold marks, which move by whole pixels.
+        return np.where(np.isnan(steady), resampled(plane, held, box, np.round(shift), beyond="edge"), steady)
 
     def write(self, target: Writable) -> Generator[int, None, None]:
         """Store every part, and yield how many pixels are done."""
@@ -96,15 +101,20 @@ class Predictor:
                         yield (done := done + (rows.stop - rows.start) * (columns.stop - columns.start))
                 return
 
+    def estimate(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None, *orientations: int) -> Tensor:
+        """The network's, with its transients kept. The error is estimated by probing this."""
+        mean: Tensor = self.model(y, noise, neighbours, *orientations)
+        if neighbours is None:
+            return mean
+        channel = self.survey.channel
+        if channel.encoding.has_offset and channel.stack.may_be_time(self.survey.context_axis or ""):
+            mean = with_rises(y, mean, noise, neighbours)
+        return with_flashes(y, mean, noise, neighbours)
+
     @torch.inference_mode()
     def run(self, tile: Tile) -> Tensor:
         y, noise, neighbours = tile.standard, self.noise_in(tile), tile.neighbours
-        mean: Tensor = self.model(y, noise, neighbours, *ORIENTATION_ORDER[: self.passes])
-        if neighbours is not None:
-            channel = self.survey.channel
-            if channel.encoding.has_offset and channel.stack.may_be_time(self.survey.context_axis or ""):
-                mean = with_rises(y, mean, noise, neighbours)
-            mean = with_flashes(y, mean, noise, neighbours)
+        mean = self.estimate(y, noise, neighbours, *ORIENTATION_ORDER[: self.passes])
         if self.survey.noise[0].is_additive:
             period = max((each.period for each in self.survey.channel.corrections), key=math.prod, default=(1, 1))
             cells = CELLS if neighbours is None else CELLS_WITH_NEIGHBOURS
@@ -182,7 +192,7 @@ class Predictor:
         if np.isfinite(block).all():
             return block
         marks = channel.stack.read(channel.key(index, box))
-        if not np.can_cast(marks.dtype, block.dtype, "same_kind"):
+        if self.survey.is_steadied or not np.can_cast(marks.dtype, block.dtype, "same_kind"):
             marks = channel.stack.extras.get("nodata", np.nan)
         return np.where(np.isfinite(block), block, marks).astype(block.dtype)
 

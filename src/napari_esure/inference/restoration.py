@@ -82,7 +82,10 @@ class Restoration:
         """If a sample of the frames showed no motion, all are looked at now."""
         channels, motion = [*{s.channel.place: s.channel for s in self.surveys}.values()], self.surveys[0].motion
         if motion is None:
-            axis, still = axis_for_shifts(self.stack), np.zeros((*replace(channels[0], part=None).grid, 2))
+            axis, still = (
+                axis_for_shifts(self.stack, self.description.settings.repeats),
+                np.zeros((*replace(channels[0], part=None).grid, 2)),
+            )
             motion = (yield from find_motion(channels, axis, thoroughly=True)) or Motion(axis, still)
         write_shifts(output, motion, channels[0].grid_axes)
 

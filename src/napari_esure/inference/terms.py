@@ -1,7 +1,7 @@
 """The terms of SURE at each pixel of a result, and the map of its error."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -16,9 +16,10 @@ from napari_esure.data.stack import Array, Box, Stack
 from napari_esure.inference.predictor import Predictor
 from napari_esure.inference.tiles import padded, with_halo
 from napari_esure.networks.fusion import Neighbours
-from napari_esure.networks.model import GRID, Model
+from napari_esure.networks.model import GRID
 from napari_esure.noise.tensors import EPSILON, BatchNoise
 
+Estimator: TypeAlias = Callable[[Tensor, BatchNoise, Neighbours | None], Tensor]
 # All of these are empirical choices.
 LEAST_ERROR = 0.1  # in σ; about what the network leaves in an empty region
 # The map averages probes, which cost a pass each, and smooths by a Gaussian, which costs detail. Its halo is in pixels.
@@ -37,7 +38,7 @@ class Terms(NamedTuple):
 
 
 def stein_terms(
-    model: Model,
+    model: Estimator,
     y: Tensor,
     noise: BatchNoise,
     neighbours: Neighbours | None,
@@ -63,7 +64,7 @@ def stein_terms(
 
 
 def output_variance(
-    model: Model, y: Tensor, noise: BatchNoise, neighbours: Neighbours, plain: Tensor, generator: torch.Generator
+    model: Estimator, y: Tensor, noise: BatchNoise, neighbours: Neighbours, plain: Tensor, generator: torch.Generator
 ) -> Tensor:
     """What the noise of all the planes leaves in the result."""
     size = EPSILON * noise.spread(plain)
@@ -83,7 +84,7 @@ def terms_in(predictor: Predictor, index: Index, box: Box, result: Stack | None 
             restored = torch.from_numpy(padded(known))[None].to(y.device)
         restored = noise.expected(restored.where(restored.isfinite(), y))
         generator = torch.Generator(y.device).manual_seed(hash((*index, box[0].start, box[1].start)) % 2**31)
-        *terms, varied, plain = stein_terms(predictor.model, y, noise, tile.neighbours, generator, restored, probes)
+        *terms, varied, plain = stein_terms(predictor.estimate, y, noise, tile.neighbours, generator, restored, probes)
         parts = *finished_terms(terms, y, plain, noise), varied, restored, y - restored, *terms[1:]
     sure, passed, variance, least, *seen = (part[0, :, :height, :width].cpu().numpy().astype(float) for part in parts)
     # Undoing the corrections stretches the error.

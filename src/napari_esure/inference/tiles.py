@@ -13,13 +13,13 @@ from torch import Tensor
 from napari_esure.analysis.survey import Survey
 from napari_esure.data.channel import Index
 from napari_esure.data.correction import Corrected
-from napari_esure.data.spans import Means, Spans
+from napari_esure.data.spans import Means, SpanReader
 from napari_esure.data.stack import Array, Box
 from napari_esure.data.validity import filled
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.model import GRID
 
-HALO = 96  # all that the network sees around a pixel; conserving light adds only what it hardly sees
+HALO = 96  # all that the U-Net sees around a pixel; the steps before and after it add only what it hardly sees
 FAINT_OUTLIER = 10  # σ; an empirical bound on the tail of an sCMOS sensor's read noise
 
 
@@ -54,7 +54,7 @@ class Tile:
     device: torch.device
 
     @classmethod
-    def read(cls, survey: Survey, spans: Spans | None, device: torch.device, index: Index, box: Box) -> Tile:
+    def read(cls, survey: Survey, spans: SpanReader | None, device: torch.device, index: Index, box: Box) -> Tile:
         """Any thread may call this."""
         plane = survey.channel.inspect(index, box)
         prepared = padded(survey.to_standard(filled(plane.values, plane.holes)))

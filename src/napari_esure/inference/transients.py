@@ -18,12 +18,13 @@ from napari_esure.noise.tensors import BatchNoise
 SPOT_SIGMA, FLASH_ERRORS, SPOT_SIDE = 1.5, (5.5, 6.5), 5.3
 # The rest are empirical choices. Where the nearest planes vary by more than this many times their noise, the scene is
 # changing anyway, and a flash must stand out from that. It takes so many of them to tell.
-STEADY_VARIANCE, FEWEST_PLANES = 4.0, 3
+STEADY_VARIANCE, FEWEST_PLANES = 2.0, 3
 # Within this side of a flash, the residual is smoothed by this σ and given back, so many times.
 REGION_SIDE, DETAIL_SIGMA, ROUNDS = 7, 0.9, 2
-# A rise is one over the spans in these slots, 4 to 19 planes before. It is fitted over a Gaussian of this σ in pixels,
-# with this doubt of the network's amplitude: more keeps more of a calcium transient, and lets more noise in.
-EARLIER_SLOTS, RISE_SIGMA, RISE_DOUBT = [NEAREST, NEAREST + 2], 5.0, 0.6
+# A rise is one over the spans in these slots, 4 to 19 planes before. It is fitted over a Gaussian of the first σ, to
+# what stands above the mean over the second; structure under this share of the noise's σ is not trusted.
+EARLIER_SLOTS, RISE_SIGMA, LEVEL_SIGMA, FAINTEST = [NEAREST, NEAREST + 2], 5.0, 8.0, 0.02
+HALF_FITTED = 0.15  # a rise's χ² at which the fit counts half. With less, transients keep more, and more noise gets in.
 
 
 def with_flashes(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Tensor:
@@ -49,16 +50,25 @@ def with_flashes(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Nei
 
 
 def with_rises(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Tensor:
-    """Where the scene has just lit up, the amplitude of its bright structures is fitted to the plane again."""
+    """Where bright structures have just lit up, their amplitude is fitted to the plane again.
+
+    That counts by how well they explain the change, which they do not if they have only moved.
+    """
     planes, counts = (each[:, EARLIER_SLOTS] for each in neighbours)
-    inside = _blurred(torch.ones_like(y), RISE_SIGMA)
-    risen = ((restored[:, None] - planes) * counts).sum(1) / counts.sum(1).clamp(min=1)
-    rise, level = (_blurred(torch.cat([risen, restored]), RISE_SIGMA) / inside).chunk(2)
-    bright, spread = (restored - level).clamp(min=0), noise.spread(restored)
-    shape = rise.clamp(min=0) * bright * inside / (_blurred(bright, RISE_SIGMA) + 1e-6)
+    rise = _blurred(((restored[:, None] - planes) * counts).sum(1) / counts.sum(1).clamp(min=1), SPOT_SIGMA)
+    bright = (_local_mean(restored, DETAIL_SIGMA) - _local_mean(restored, LEVEL_SIGMA)).clamp(min=0)
+    variance = noise.spread(restored).square()
+    shared, of_bright, of_rise = _blurred(torch.cat([rise * bright, bright**2, rise**2]), RISE_SIGMA).chunk(3)
+    amplitude = shared.clamp(min=0) / (of_bright + FAINTEST**2 * variance)
+    explained = amplitude * shared / (of_rise + 1e-9)
+    shape = explained * amplitude * bright
     pixels = 4 * math.pi * RISE_SIGMA**2 / (noise.variance_of_mean(SPOT_SIDE) * SPOT_SIDE**2)  # that are independent
-    sums = _blurred(torch.cat([y - restored, shape]) * shape / spread.square(), RISE_SIGMA) * pixels
-    return restored + shape * sums[:1] / (sums[1:] + RISE_DOUBT**-2)
+    fit, energy = (_blurred(torch.cat([y - restored, shape]) * shape / variance, RISE_SIGMA) * pixels).chunk(2)
+    return restored + shape * fit / (energy + HALF_FITTED)
+
+
+def _local_mean(planes: Tensor, sigma: float) -> Tensor:
+    return _blurred(planes, sigma) / _blurred(torch.ones_like(planes[:1, :1]), sigma)
 
 
 def _blurred(planes: Tensor, sigma: float) -> Tensor:

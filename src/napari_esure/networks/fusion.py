@@ -5,6 +5,7 @@ sees only the size of these differences, so one set of weights serves grey, colo
 """
 
 from functools import partial, reduce
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,8 @@ BOXES = (2, 2), (4, 2), (8, 4), (16, 8)  # the side and the step of those in whi
 LONE_PHOTONS = 4.0  # times Anscombe's shift is added to the variance of a box's sum, so that one photon is no event
 # Whatever the network says, a span is left out where it differs by so many standard errors. It fades over the last two.
 UNLIKE_ERRORS, FADE = 8.0, 2.0
+# So it is where log(1 + squared errors) of the second boxes lies between these, over so many cells. Noise gives 0.53.
+CUT_LEVELS, CUT_CELLS = (1.1, 1.6), 9
 CLOSED = 30.0  # a logit whose sigmoid is below the precision of float32
 
 
@@ -101,7 +104,7 @@ class Fusion(nn.Module):
 
         told = (torch.cat(features, 1).log1p() - 0.5).contiguous(memory_format=LAYOUT)
         trust = torch.sigmoid(self.leave(self.body(self.enter(told))) - counts.log1p() / 2)
-        return trust * ((UNLIKE_ERRORS - (worst.amax(0) + 1e-6).sqrt()) / FADE).clamp(0, 1)
+        return trust * ((UNLIKE_ERRORS - (worst.amax(0) + 1e-6).sqrt()) / FADE).clamp(0, 1) * _before_a_cut(worst[1])
 
     def _scores(self, sums: Tensor, counts: Tensor, noise: BatchNoise, side: int, step: int) -> Tensor:
         """The square of each comparison's difference, in standard errors. The arguments are binned by two."""
@@ -114,6 +117,13 @@ class Fusion(nn.Module):
         variance = noise.variance(level) * noise.variance_of_mean(side) * (1 / some + 1 / near_count)
         variance = variance + floor / (side**2 * some.minimum(near_count)).square() + 1e-12
         return (((far - near / near_count * far_count) / some).square() / variance).mean(2).transpose(0, 1)
+
+
+def _before_a_cut(scores: Tensor) -> Tensor:
+    """0 for a span that differs all around, and for those beyond it, or cells that agree by chance would leak."""
+    typical = functional.avg_pool2d(scores.log1p(), CUT_CELLS, 1, CUT_CELLS // 2, count_include_pad=False)
+    same = ((CUT_LEVELS[1] - typical) / (CUT_LEVELS[1] - CUT_LEVELS[0])).clamp(0, 1).unflatten(1, (-1, 2))
+    return torch.stack([*accumulate(same.unbind(1), torch.minimum)], 1).flatten(1, 2)
 
 
 def closed_weights() -> dict[str, Tensor]:

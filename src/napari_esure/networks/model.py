@@ -152,10 +152,13 @@ def _turn_back(image: Tensor, orientation: int) -> Tensor:
 def starting_model(
     network: Network, components: int, from_scratch: bool = False, seed: int = 0, for_stacks: bool = False
 ) -> Model:
-    """The shipped weights if the network has any, or else seeded random ones."""
-    model = Model(network, components, seed)
-    if network == "unet" and not from_scratch:
-        shipped = load_file(SHIPPED_FOR_STACKS if for_stacks else SHIPPED)
-        weights = {name.removeprefix(f"{components}."): weight for name, weight in shipped.items()}
-        model.load_state_dict({name: weights[name] for name in model.state_dict()})
+    """The shipped weights if the network has any, or else seeded random ones.
+
+    Those that weigh the context are always the shipped ones, since training on single planes would never set them.
+    """
+    model, is_warm = Model(network, components, seed), network == "unet" and not from_scratch
+    shipped = load_file(SHIPPED_FOR_STACKS if for_stacks else SHIPPED)
+    weights = {name.removeprefix(f"{components}."): weight for name, weight in shipped.items()}
+    own = model.state_dict()
+    model.load_state_dict(own | {name: weights[name] for name in own if is_warm or name.startswith("fusion.")})
     return model.eval()

@@ -12,7 +12,7 @@ from torch.nn import functional
 from napari_esure.analysis.survey import Survey
 from napari_esure.data.channel import Index
 from napari_esure.data.context import SLOTS
-from napari_esure.data.spans import Spans
+from napari_esure.data.spans import SpanReader
 from napari_esure.data.stack import Array, Box, Stack
 from napari_esure.data.validity import blank, filled
 from napari_esure.errors import InputError
@@ -57,7 +57,7 @@ def collect(surveys: Sequence[Survey], references: Sequence[Stack | None], pairi
     most = MOST_VALUES if all(survey.context.axis is None for survey in surveys) else MOST_WITH_CONTEXT
     allowance = most / len(surveys) / surveys[0].channel.encoding.components
     for source, (survey, reference) in enumerate(zip(surveys, references, strict=True)):
-        taken, spans = 0, survey.spans()
+        taken, spans = 0, survey.span_reader()
         for indices, box in survey.context.runs(survey.channel, allowance):
             yield Progress("Reading training data", (source + min(taken / allowance, 1)) / len(surveys))
             try:
@@ -79,7 +79,7 @@ def _have_maps(surveys: Sequence[Survey]) -> bool:
 def _read(
     source: int,
     survey: Survey,
-    spans: Spans | None,
+    spans: SpanReader | None,
     reference: Stack | None,
     pairing: Pairing,
     indices: Sequence[Index],

@@ -16,7 +16,7 @@ FEWEST_IF_MULTIPLICATIVE = 150  # steps; longer runs left more speckle in real r
 RATE_A_FRAME, LEAST_RATE, MOST_RATE = 1e-3, 1.2e-3, 5e-3  # Muon's learning rate, likewise
 COLD_STEPS, COLD_RATES = 2000, {"unet": 0.04, "dncnn": 0.02}  # from random weights
 CPU_BATCH, GPU_BATCH = 4, 16  # patches; more gain little, but cost a GPU nothing
-MOST_SECONDS, MOST_WITH_CONTEXT = 180.0, 100.0  # that a default run may train; a stack also takes long to restore
+MOST_SECONDS, MOST_STACK_SECONDS = 180.0, 90.0  # of a default run; a stack takes long to restore, too
 
 
 @dataclass(frozen=True)
@@ -44,5 +44,5 @@ def schedule_for(settings: Settings, survey: Survey, pixels: int, is_cold: bool,
     if settings.steps or settings.time:
         rate *= min(math.sqrt(steps / (settings.steps or steps)), 1)
         return Schedule(settings.steps or math.inf, settings.time or math.inf, rate, batch)
-    seconds = MOST_SECONDS if survey.context_axis is None or is_cold else MOST_WITH_CONTEXT
+    seconds = MOST_SECONDS if survey.context_axis is None or is_cold else MOST_STACK_SECONDS
     return Schedule(round(steps), seconds, rate, batch, stops_itself=not is_cold)

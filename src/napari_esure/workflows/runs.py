@@ -79,7 +79,7 @@ class Run:
         like, keeps_phase = source.stack, settings.kind == "auto" or family(settings.kind).is_additive
         if settings.merge and settings.repeats and like.axes.count(settings.repeats) == 1:
             like = without_axis(like, like.axes.index(settings.repeats))
-        outputs = self._claim(path, extras, like, keeps_phase)
+        outputs = self._claim(path, extras, like, keeps_phase, settings.repeats)
         fit, denoiser = yield from self._training([source], settings, model, path)
         return (yield from self._deliver(denoiser, fit.restoration(passes=self.how.passes), outputs, source.reference))
 
@@ -94,7 +94,9 @@ class Run:
             yield from cluster.restore_folder(folder, denoiser) if cluster else folder.restore(denoiser)
             return Summary(denoiser, folder.outputs, folder.job)
         stack = self._source(self.files[0]).stack
-        outputs = self._claim(path, extras, stack, keeps_phase=not denoiser.encoding.has_offset)
+        outputs = self._claim(
+            path, extras, stack, not denoiser.encoding.has_offset, denoiser.description.settings.repeats
+        )
         if cluster and extras:
             raise InputError(
                 "A report, residual, error map or table of shifts is not made on a cluster; run those locally."
@@ -201,11 +203,13 @@ class Run:
                 yield Notice(f"Not training on {file.name}: {error}", True)
         return sources
 
-    def _claim(self, path: Path, extras: dict[str, Path], like: Stack, keeps_phase: bool) -> dict[str, Output]:
+    def _claim(
+        self, path: Path, extras: dict[str, Path], like: Stack, keeps_phase: bool, repeats: str | None
+    ) -> dict[str, Output]:
         """Before the work, so that a name or a format that will not do costs none."""
         outputs = {name: self.guard.claim(each) for name, each in ({"result": path} | extras).items()}
         if "shifts" in outputs:
-            axis_for_shifts(like)
+            axis_for_shifts(like, repeats)
         real = np.dtype(np.float32)
         dtype = np.dtype(np.complex64) if keeps_phase and like.dtype.kind == "c" else real
         for name, held in (("result", self.how.dtype(like, dtype)), ("residual", dtype), ("error_map", real)):
