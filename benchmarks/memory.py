@@ -1,9 +1,9 @@
-"""Peak memory and time against file size, for many planes and for one huge plane.
+"""Peak memory and time against file size: for many planes, for one huge plane, and for a long movie that moves.
 
-    python benchmarks/memory.py SCRATCH_FOLDER [--gigabytes 2.1]
+    python benchmarks/memory.py SCRATCH_FOLDER [--gigabytes 2.1] [--only planes|plane|movie|whole]
 
-Each file is trained on for a few steps, and restored by a network without hidden layers, so that the
-time is that of reading, tiling and writing. The smallest file goes through the whole network too.
+Each file is trained on for a few steps, and restored by a stand-in for the network, so that the time is that of
+measuring, reading, aligning, tiling and writing. A small file goes through the whole network too.
 """
 
 import argparse
@@ -20,24 +20,28 @@ from napari_esure.data.lazy import LazyArray
 from napari_esure.data.samples import cells
 
 
-def write_noisy(path, shape):
+def write_noisy(path, shape, moves):
     scene, rng = cells().clean, np.random.default_rng(0)
+    shifts = moves * rng.normal(0, 0.5, (shape[0], 2)).cumsum(0).round().astype(int)
 
     def read(key):
-        y, x = (np.arange(side)[part] % len(scene) for side, part in zip(shape[1:], key[1:], strict=True))
+        places = zip(shape[1:], key[1:], shifts[key[0]], strict=True)
+        y, x = ((np.arange(side)[part] + shift) % len(scene) for side, part, shift in places)
         return scene[np.ix_(y, x)] + 5 * rng.standard_normal((len(y), len(x)), np.float32)
 
     ne.write_stack(path, ne.Stack(LazyArray(shape, np.dtype(np.float32), read), "TYX"))
 
 
-def restore(source, target, hidden_layers):
-    import torch
+def nearest_mean(y, noise, neighbours, *orientations):
+    return y if neighbours is None else neighbours.planes[:, :2].mean(1)
 
+
+def restore(source, target, is_whole):
     start, stack = time.perf_counter(), ne.open_stack(source)
     denoiser = ne.train(stack, steps=3)
     trained = time.perf_counter()
-    if not hidden_layers:
-        denoiser.model.body = torch.nn.Identity()
+    if not is_whole:
+        denoiser.model.forward = nearest_mean
     ne.write_stack(target, denoiser.apply_lazily(stack, passes=1))
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, trained - start, time.perf_counter() - trained
 
@@ -46,16 +50,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--gigabytes", type=float, default=2.1)
+    parser.add_argument("--only", choices=["planes", "plane", "movie", "whole"])
     args = parser.parse_args()
     source, target = args.folder / "noisy.tif", args.folder / "restored.tif"
-    large = args.gigabytes * 1e9 / 4
-    runs = [((round(pixels / 2**20), 1024, 1024), False) for pixels in (large / 10, large)]
-    runs += [((1, round(pixels**0.5), round(pixels**0.5)), False) for pixels in (large / 10, large)]
-    for shape, hidden_layers in [*runs, ((16, 1024, 1024), True)]:
-        write_noisy(source, shape)
+    sizes = args.gigabytes * 1e9 / 40, args.gigabytes * 1e9 / 4
+    runs = [("planes", (round(pixels / 2**20), 1024, 1024)) for pixels in sizes]
+    runs += [("plane", (1, round(pixels**0.5), round(pixels**0.5))) for pixels in sizes]
+    runs += [("movie", (frames, 256, 256)) for frames in (1000, 10_000)] + [("whole", (16, 1024, 1024))]
+    for kind, shape in (run for run in runs if args.only in (None, run[0])):
+        write_noisy(source, shape, moves=kind == "movie")
         with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-            peak, training, restoring = fresh.submit(restore, source, target, hidden_layers).result()
-        size, network = source.stat().st_size / 1e9, "whole" if hidden_layers else "tiny"
+            peak, training, restoring = fresh.submit(restore, source, target, kind == "whole").result()
+        size, network = source.stat().st_size / 1e9, "whole" if kind == "whole" else "stand-in"
         print(
             f"| {shape} | {size:.2f} GB | {network} | {peak:.2f} GB | {training:.0f} s | {restoring:.0f} s |",
             flush=True,

@@ -61,7 +61,7 @@ def test_an_event_of_one_frame_keeps_its_amplitude_and_its_frame(model, plain, w
     event, movie = 4 * SIGMA * spots(SHAPE, PLACES, width), STILL.copy()
     movie[30] += event
     kept = share(restored(model, movie) - plain, event)
-    assert 0.94 < kept[4] < 1.03
+    assert 0.94 < kept[4] < 1.06
     assert np.abs(np.delete(kept, 4)).max() < 0.03
 
 

@@ -1,6 +1,6 @@
 """Keeping the amplitude of what is brief. The least squared error shrinks it towards the context, but users measure it.
 
-Both steps only give back a part of the plane's own residual, so nothing can leak from another plane through them.
+Both steps fit a shape to the plane's own residual, so they can only bring the result nearer to the plane.
 """
 
 import math
@@ -19,8 +19,9 @@ SPOT_SIGMA, FLASH_ERRORS, SPOT_SIDE = 1.5, (5.5, 6.5), 5.3
 # The rest are empirical choices. Where the nearest planes vary by more than this many times their noise, the scene is
 # changing anyway, and a flash must stand out from that. It takes so many of them to tell.
 STEADY_VARIANCE, FEWEST_PLANES = 2.0, 3
-# Within this side of a flash, the residual is smoothed by this σ and given back, so many times.
-REGION_SIDE, DETAIL_SIGMA, ROUNDS = 7, 0.9, 2
+# A flash reaches over this side, and fades out under so many standard errors. Its shape is smoothed by the first σ, and
+# its amplitude is fitted over the second.
+REGION_SIDE, RIM_ERRORS, DETAIL_SIGMA, FLASH_SIGMA = 7, 4.0, 0.9, 3.0
 # A rise is one over the spans in these slots, 4 to 19 planes before. It is fitted over a Gaussian of the first σ, to
 # what stands above the mean over the second; structure under this share of the noise's σ is not trusted.
 EARLIER_SLOTS, RISE_SIGMA, LEVEL_SIGMA, FAINTEST = [NEAREST, NEAREST + 2], 5.0, 8.0, 0.02
@@ -28,7 +29,7 @@ HALF_FITTED = 0.15  # a rise's χ² at which the fit counts half. With less, tra
 
 
 def with_flashes(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Tensor:
-    """The result, with all but the finest of its residual given back where the plane alone shows something."""
+    """Where the plane alone shows something, the amplitude of that is fitted to it again."""
     planes, present = neighbours.planes[0, :NEAREST], (neighbours.counts[0, :NEAREST] > 0).to(y.dtype)
     count = present.sum(0, keepdim=True).clamp(min=1)
     mean = y + ((planes - y) * present).sum(0, keepdim=True) / count
@@ -36,17 +37,16 @@ def with_flashes(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Nei
     smoothed = _blurred(torch.cat([y, mean]), SPOT_SIGMA) / inside
     # Stabilising the smoothed planes allows for the long tail of a few photons.
     noise = noise.times(noise.variance_of_mean(SPOT_SIDE) / inside)
-    scores = noise.stabilise(smoothed).diff(dim=0).square() / (1 + 1 / count) * (count >= FEWEST_PLANES)
-    if not (scores > FLASH_ERRORS[0] ** 2).any():
+    contrast = noise.stabilise(smoothed).diff(dim=0).square() / (1 + 1 / count) * (count >= FEWEST_PLANES)
+    if not (contrast > FLASH_ERRORS[0] ** 2).any():
         return restored
     # The second largest, since a molecule that blinks may be on in one of those planes too.
     scatter = _blurred((planes - mean) * present, SPOT_SIGMA).square().topk(2, 0).values[1:]
-    scores = scores / (scatter / noise.spread(smoothed[1:]).square() / STEADY_VARIANCE).clamp(min=1)
+    scores = contrast / (scatter / noise.spread(smoothed[1:]).square() / STEADY_VARIANCE).clamp(min=1)
     found = ((scores.amax(1, keepdim=True).sqrt() - FLASH_ERRORS[0]) / (FLASH_ERRORS[1] - FLASH_ERRORS[0])).clamp(0, 1)
-    region = _blurred(functional.max_pool2d(found, REGION_SIDE, 1, REGION_SIDE // 2), DETAIL_SIGMA)
-    for _ in range(ROUNDS):
-        restored = restored + region * _blurred(y - restored, DETAIL_SIGMA)
-    return restored
+    shape = (contrast / RIM_ERRORS**2).clamp(max=1) * _blurred(y - mean, DETAIL_SIGMA)
+    fit, energy = _blurred(torch.cat([y - restored, shape]) * shape, FLASH_SIGMA).chunk(2)
+    return restored + functional.max_pool2d(found, REGION_SIDE, 1, REGION_SIDE // 2) * shape * fit / (energy + 1e-12)
 
 
 def with_rises(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Tensor:
