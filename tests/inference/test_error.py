@@ -9,10 +9,12 @@ import napari_esure as ne
 from napari_esure.events import finish
 from napari_esure.inference.outcome import restoring
 from napari_esure.inference.residuals import check_residual
-from napari_esure.inference.terms import output_variance
+from napari_esure.inference.terms import output_variance, stein_terms
 from napari_esure.io.writing import in_memory
+from napari_esure.losses.batch import ring_mean
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.noise.gaussian import Gaussian
+from napari_esure.noise.photon import Photon
 from napari_esure.noise.tensors import BatchNoise
 from napari_esure.training.fit import Fit, Source
 
@@ -101,3 +103,14 @@ def test_the_noise_that_neighbours_leave_is_counted():
 
     variance = output_variance(mean_of_neighbours, y, noise, neighbours, planes.mean(1), torch.Generator())
     assert float(variance.mean()) == pytest.approx(1 / 24, rel=0.1)
+
+
+def test_the_variance_of_a_result_is_measured_on_counted_photons():
+    """A mean that leaves out the pixel itself passes none of its noise, but is noisy all the same."""
+    y = torch.poisson(torch.full((1, 1, 256, 256), 0.25), torch.Generator().manual_seed(0))
+    noise = BatchNoise.of([[Photon(0.25, 0.5, gain=1, is_counted=True)]])
+    _, passed, _, least, _ = stein_terms(
+        lambda y, *_: ring_mean(y), (y - 0.25) / 0.5, noise, None, torch.Generator().manual_seed(1)
+    )
+    assert float(passed.mean()) == pytest.approx(0, abs=0.02)
+    assert float(least.mean()) == pytest.approx(1 / 24, rel=0.25)

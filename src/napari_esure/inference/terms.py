@@ -56,7 +56,10 @@ def stein_terms(
     for _ in range(probes):
         probe = noise.probe(y, restored, generator)
         change = model(y + probe.step, noise, neighbours) - plain
-        passed, least = passed + probe.weight * change / probes, least + probe.gain * change.square() / probes
+        passed, least = (
+            passed + probe.weight * change / probes,
+            least + probe.gain * (change - probe.drift) ** 2 / probes,
+        )
     if neighbours is not None:
         least = output_variance(model, y, noise, neighbours, plain, generator)
     variance = noise.unbiased_variance(y, restored)

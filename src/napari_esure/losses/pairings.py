@@ -133,7 +133,7 @@ class Probed(Exposures):
     def __call__(self, model: Model, batch: Batch, random: Randomness, orientation: int = 0) -> Losses:
         y, noise = batch.y, batch.noise
         restored = model(y, noise, batch.neighbours, orientation)
-        step, weight, _ = noise.probe(y, restored, random.device)
+        step, weight, *_ = noise.probe(y, restored, random.device)
         passed = batch.share * weight * (model(y + step, noise, batch.neighbours, orientation) - restored)
         variance = batch.share * noise.unbiased_variance(y, restored)
         return Losses((batch.target - restored).square() - variance + 2 * passed, passed, restored)

@@ -29,7 +29,7 @@ COUNTED_SLACK = 0.35  # how far the fitted gain of counted photons may stray; an
 # With a smaller gain, in σ, there are so many photons that the slope serves.
 THINNED_SHARE, FEWEST_GAIN = 0.1, 0.2
 COUNTED_UNCERTAINTY = 0.004  # of σ; allows for a counter's dead time
-SPARSE_ERROR_RATIOS = (0.2, 1.5), (1.55, 1.1)  # by the counted photons in a pixel; from simulations
+SPARSE_ERROR_RATIOS = (0.2, 1.5), (1.35, 1.1)  # by the counted photons in a pixel; from simulations
 DIMMEST_WEIGHED = 0.3  # in σ, so that a dark pixel counts at most about three times in the loss
 
 
@@ -80,13 +80,16 @@ class PhotonBatch(BatchNoise):
 
     def probe(self, y: Tensor, x: Tensor, generator: torch.Generator) -> Probe:
         """Counts have no slope, but ``E[(y - x) h(y)] = E[y (h(y) - h(y - 1))]`` (Hudson, Ann. Statist. 1978)."""
-        step, weight, gain = super().probe(y, x, generator)
+        step, weight, gain, _ = super().probe(y, x, generator)
         photons = self.variance(y) / self.gain.square().clamp(min=1e-12)
         taken = y.new_empty(y.shape).bernoulli_(THINNED_SHARE, generator=generator)
         exact = photons * self.gain * (THINNED_SHARE - taken) / (THINNED_SHARE * (1 - THINNED_SHARE))
         is_counted = (self.counted > 0) & (self.gain > FEWEST_GAIN)
         step = step.where(~is_counted, -self.gain * taken * (photons > 0.5))
-        return Probe(step, weight.where(~is_counted, exact), gain * ~is_counted)
+        expected = (self.variance(x) / self.gain.square().clamp(min=1e-12)).clamp(min=1e-6)
+        chance = -THINNED_SHARE * (-expected).expm1()  # that a pixel loses a photon
+        gain = gain.where(~is_counted, expected / (chance * (1 - THINNED_SHARE)))
+        return Probe(step, weight.where(~is_counted, exact), gain, -self.gain * chance * is_counted)
 
     def loss_weight(self, x: Tensor) -> Tensor:
         """Halfway between equal weights, which favour bright regions, and the inverse variance."""

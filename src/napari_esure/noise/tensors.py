@@ -26,12 +26,13 @@ CONDITIONS = 6  # that the network is told: correlation at lags 1 and 2, and str
 class Probe(NamedTuple):
     """With Δ = h(y + step) - h(y), ``weight * Δ`` has the mean of ``(y - x) h(y)``.
 
-    ``gain * Δ²`` has that of the variance of h(y); or the gain is 0, if the step does not show it.
+    ``gain * (Δ - drift)²`` has that of the variance of h(y). The drift is the step's own mean.
     """
 
     step: Tensor
     weight: Tensor
     gain: Tensor
+    drift: Tensor | float = 0.0
 
 
 @dataclass(frozen=True)
