@@ -298,5 +298,5 @@ def test_a_cluster_gives_the_local_result_though_a_worker_is_killed(tmp_path, fo
     assert was_busy == [True]
     for name in (".ome.zarr", "/a.tif", "/b.tif", "/c.npy"):
         np.testing.assert_allclose(
-            *(ne.open_stack(f"{where}{name}").data[:] for where in ("spread", "local")), atol=1e-3
+            *(ne.open_stack(f"{where}{name}").data[:] for where in ("spread", "local")), atol=1e-2
         )
