@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tifffile
 from scenes import blobs, rmse, white
+from scipy import ndimage
 from script import run, visible
 
 import napari_esure as ne
@@ -273,7 +274,9 @@ def test_a_cluster_gives_the_local_result_though_a_worker_is_killed(tmp_path, fo
     shared = ["--scheduler-file", "scheduler.json", "--host", "127.0.0.1", "--no-dashboard"]
     scheduler = subprocess.Popen([*dask, "scheduler", "--port", "0", "--dashboard-address", "127.0.0.1:0", *shared])
     workers = [subprocess.Popen([*dask, "worker", "--nthreads", "1", "--no-nanny", *shared]) for _ in range(2)]
-    ne.write_stack("in.ome.zarr", ne.Stack(white(np.stack([100 * blobs((800, 24))] * 50), 10), "TYX"))
+    scene, shifts = 100 * blobs((800, 40), width=2), np.random.default_rng(0).normal(0, 1, (50, 2))
+    movie = white(np.stack([ndimage.shift(scene, shift, mode="wrap") for shift in shifts]), 10)
+    ne.write_stack("in.ome.zarr", ne.Stack(movie, "TYX"))
     try:
         with Client(scheduler_file="scheduler.json", timeout=60) as client:
             client.wait_for_workers(2, timeout=60)
@@ -290,6 +293,7 @@ def test_a_cluster_gives_the_local_result_though_a_worker_is_killed(tmp_path, fo
                 words = "apply", model_path, source, "--passes", 1, "-o"
                 done = run(*words, output, "--scheduler", client.scheduler.address)
                 assert done.exit_code == 0, done.stderr
+                assert ("motion of" in done.stderr) == (source == "in.ome.zarr")
                 assert run(*words, output.replace("spread", "local")).exit_code == 0
     finally:
         for process in (*workers, scheduler):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scenes import blobs, moving, white
+from scenes import blobs, moving, spots, white
 
 import napari_esure as ne
 from napari_esure.data import spans
@@ -15,7 +15,9 @@ BOX = slice(0, 16), slice(0, 16)
 
 
 def reader(movie, **context):
-    return spans.SpanReader(Channel(ne.Stack(movie, "TYX")), Neighbourhood(**context), lambda plane: plane.astype("f4"))
+    """For noise of σ = 1, with room to spare, so that it makes no jump."""
+    channel = Channel(ne.Stack(movie, "TYX"))
+    return spans.SpanReader(channel, Neighbourhood(**context), lambda plane: plane.astype("f4"), lambda *_: 0.08)
 
 
 @given(st.integers(1, 400), st.integers(0, 399), st.integers(1, 4), st.integers(0, 500))
@@ -38,6 +40,14 @@ def test_means_are_the_same_in_any_order_and_leave_out_what_is_blank():
             known = np.abs(movie[span]) < 1e9
             np.testing.assert_allclose(counts[slot, 0], known.sum(0))
             np.testing.assert_allclose(means[slot, 0] * counts[slot, 0], movie[span].sum(0, where=known), atol=1e-4)
+
+
+def test_a_flash_is_left_out_of_the_means_where_it_lies():
+    movie = white(np.zeros((30, 16, 16)), 0.001)
+    movie[[5, 14, 22]] += 6 * spots((16, 16), [(4, 4)])
+    means, counts = reader(movie).at((0,), BOX)
+    assert np.abs(means).max() < 0.01
+    assert (counts[:, 0, 4, 4].sum(), counts[:, 0, 12, 12].sum()) == (23, 29)
 
 
 @pytest.mark.parametrize(("kept_bytes", "most_reads"), [(2**27, 1), (0, 12)])

@@ -65,13 +65,13 @@ def test_an_event_of_one_frame_keeps_its_amplitude_and_its_frame(model, plain, w
     assert np.abs(np.delete(kept, 4)).max() < 0.03
 
 
-def test_blinking_molecules_are_bright_when_on_and_dark_when_off(model):
-    is_on = np.random.default_rng(0).random((FRAMES, len(PLACES))) < 0.04
+def test_blinking_molecules_are_bright_when_on_and_dark_when_off():
+    is_on = np.random.default_rng(0).random((FRAMES, len(PLACES))) < 0.1
     molecules = np.stack([4 * SIGMA * spots(SHAPE, [place]) for place in PLACES])
-    result = restored(model, STILL + np.tensordot(is_on, molecules, 1), slice(10, 50))
+    result = ne.denoise(white(STILL + np.tensordot(is_on, molecules, 1), SIGMA), axes="TYX", steps=40, passes=1)
     kept = np.stack([share(result - SCENE, molecule) for molecule in molecules], 1)
-    assert kept[is_on[10:50]].mean() > 0.94
-    assert abs(kept[~is_on[10:50]].mean()) < 0.05
+    assert kept[is_on].mean() > 0.94
+    assert abs(kept[~is_on].mean()) < 0.03
 
 
 def test_noise_alone_makes_no_events(model):

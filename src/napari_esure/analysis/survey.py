@@ -15,6 +15,7 @@ from napari_esure.analysis.tracking import MOST_VIEWS, axis_of_motion, find_moti
 from napari_esure.analysis.uniformity import split_where_noise_changes
 from napari_esure.data.channel import Channel, channels_of
 from napari_esure.data.context import Context, Neighbourhood
+from napari_esure.data.jumps import JUMP_SIDE
 from napari_esure.data.motion import Motion
 from napari_esure.data.precision import needs_double
 from napari_esure.data.sampling import scattered
@@ -120,11 +121,17 @@ class Survey:
 
     def span_reader(self) -> SpanReader | None:
         """A new reader of the planes' context, in standard units."""
-        return (
-            SpanReader(self.channel, self.context, self.to_standard)
-            if isinstance(self.context, Neighbourhood)
-            else None
-        )
+        if not isinstance(self.context, Neighbourhood):
+            return None
+        return SpanReader(self.channel, self.context, self.to_standard, self._variance_of_boxes)
+
+    def _variance_of_boxes(self, box: Box, means: Array) -> Array:
+        """In standard units."""
+        variances = [
+            np.square(model.spread(mean * model.unit + model.origin) / model.unit) * model.variance_of_mean(JUMP_SIDE)
+            for model, mean in zip(self.noise, means, strict=True)
+        ]
+        return np.stack(variances) * (1 if self.noise_map is None else np.square(self.noise_map.at(box)))
 
     def to_standard(self, plane: Array) -> Array:
         plane = self.channel.encoding.turned(plane, -(self.phase or 0.0))

@@ -87,8 +87,8 @@ class Fusion(nn.Module):
         counts = _pooled(torch.cat([neighbours.counts, torch.ones_like(y[:, None, :1])], 1), 2, 2)
         sums = _pooled(torch.cat([neighbours.planes * neighbours.counts, y[:, None]], 1), 2, 2)
         noise = noise.pooled(partial(_pooled, side=2, step=2))
-        scores = [self._scores(sums, counts, noise, *box) for box in BOXES]
-        worst = torch.stack([_per_cell(each[:, :SLOTS], step) for each, (_, step) in zip(scores, BOXES, strict=True)])
+        features = [_per_cell(self._scores(sums, counts, noise, side, step), step) for side, step in BOXES]
+        worst = torch.stack([scores[:, :SLOTS] for scores in features])
 
         nearest = self.comparisons[:, -1].sum(0)[:, None, None, None]
         level = (sums * nearest).sum(1) / (counts * nearest).sum(1)
@@ -98,7 +98,6 @@ class Fusion(nn.Module):
         texture, square, skewness = (
             _pooled(each.mean(1, keepdim=True), 2, 2) for each in (texture, square, noise.skewness(level))
         )
-        features = [_per_cell(each, step) for each, (_, step) in zip(scores, BOXES, strict=True)]
         features += [finest / square / (1 + 1 / counts.clamp(min=1)), counts.sqrt(), 10 * texture, skewness]
         features += [(CELL**2 * noise.variance_of_mean(CELL)).expand_as(skewness)]
 

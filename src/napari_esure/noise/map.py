@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from napari_esure.data.sampling import inside
 from napari_esure.data.stack import Array, Box
 
 
@@ -21,8 +22,8 @@ class NoiseMap:
         return cls((sigmas / np.sqrt(np.mean(sigmas**2, (1, 2), keepdims=True))).astype(np.float32), cell)
 
     def at(self, box: Box) -> Array:
-        """For each pixel, as (component, y, x)."""
-        if self.cell == 1:
+        """For each pixel, as (component, y, x). Beyond the plane, it is as at the edge."""
+        if self.cell == 1 and inside(box, self.factors.shape[1:]) == box:
             return self.factors[:, *box]
         factors = self.factors
         for axis, part in zip((1, 2), box, strict=True):

@@ -179,6 +179,13 @@ class NoiseModel(_Absent):
         middle = len(self.autocorrelation) // 2
         return self.autocorrelation[middle + y][middle + x] if max(y, x) <= middle else 0.0
 
+    def variance_of_mean(self, side: int) -> float:
+        """Over a square box, as a share of a pixel's."""
+        lags = np.array(self.autocorrelation)
+        pairs = (1 - np.abs(np.arange(len(lags)) - len(lags) // 2) / side).clip(0)
+        stripes = (self.row_sigma**2 + self.column_sigma**2) / self.sigma**2
+        return float(max(pairs @ lags @ pairs, 1) / side**2 + stripes / side)
+
     def spectrum(self, size: int) -> Array:
         """Power by frequency on a size x size FFT grid, with mean 1."""
         lags = np.array(self.autocorrelation)
