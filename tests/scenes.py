@@ -42,3 +42,16 @@ def camera(photons, gain=2.0, offset=100.0, read=3.0, seed=1):
 
 def rmse(a, b):
     return float(np.sqrt(np.mean(np.abs(np.asarray(a) - b) ** 2)))
+
+
+def complex_noise(shape, seed=1):
+    return white(np.zeros(shape), 1, seed) + 1j * white(np.zeros(shape), 1, seed + 1000)
+
+
+def blurred(image, psf):
+    """Mirrored at the borders."""
+    return ndimage.convolve(np.asarray(image, float), psf / psf.sum(), mode="reflect")
+
+
+def gaussian_psf(widths, radius=5):
+    return ndimage.gaussian_filter(np.pad(np.ones((1,) * len(widths)), radius), widths, mode="constant")

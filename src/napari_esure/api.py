@@ -14,10 +14,11 @@ from napari_esure.errors import InputError
 from napari_esure.events import finish
 from napari_esure.inference.restoration import check_passes
 from napari_esure.io.inputs import Image, as_companion, as_stack
+from napari_esure.io.writing import write_stack
 from napari_esure.keywords import ReconstructionKeywords, TrainingKeywords
 from napari_esure.networks.devices import own_modes
+from napari_esure.reconstruction.choice import check_one_kind, reconstruction_of
 from napari_esure.reconstruction.custom import solve_any
-from napari_esure.reconstruction.job import Reconstruction
 from napari_esure.reconstruction.operators import Operator
 from napari_esure.settings import ReconstructionSettings, Settings
 from napari_esure.training.fit import Fit, Source
@@ -138,14 +139,17 @@ def reconstruct(
     measurements: Image,
     *,
     psf: Image | None = None,
+    bead: Image | None = None,
     mask: Image | None = None,
     operator: Operator | None = None,
     axes: str | None = None,
+    save_psf: str | PathLike[str] | None = None,
     **settings: Unpack[ReconstructionKeywords],
 ) -> Array:
-    """Recover x from ``y = Ax + noise``, training by GSURE on the measurements alone.
+    """Recover x from ``y = Ax + noise``, from the measurements alone: deconvolve, or fill in k-space.
 
-    The noise is taken to be white and additive. What A does not measure is inferred, not known.
+    By default A is the blur of the optics that ``na``, ``wavelength``, ``immersion`` and ``microscope`` describe, or
+    that the file does. What A does not measure is inferred, not known.
 
     Parameters
     ----------
@@ -153,19 +157,24 @@ def reconstruct(
         A blurred image, or centred k-space.
     psf : array, Stack or path, optional
         A is a blur by this 2D or 3D point spread function.
+    bead : array, Stack or path, optional
+        A is the blur that this image of one bead shows. It may have a background, and be off centre.
     mask : array, Stack or path, optional
-        A is the centred, orthonormal Fourier transform, sampled where this is not zero.
+        A is the centred, orthonormal Fourier transform, sampled where this is not zero. With ``coils``, the axis of
+        the coils, they give one image.
     operator : optional
         A is any object with ``forward`` and ``adjoint`` on NumPy arrays. It needs ``sigma``.
     axes : str, optional
         Of the measurements, as for `denoise`.
+    save_psf : path, optional
+        A file to write the PSF to.
     **settings
         Fields of `ReconstructionSettings`.
 
     Returns
     -------
     image : ndarray
-        In the units of the measurements, and of their shape unless `operator` gives another.
+        In the units of the measurements, and of their shape unless ``coils`` or `operator` gives another.
 
     References
     ----------
@@ -181,12 +190,14 @@ def reconstruct(
     >>> bool(np.std(reconstruct(blurred, psf=np.ones((5, 5)), steps=2) - sharp) < np.std(blurred - sharp) / 2)
     True
     """
-    if sum(given is not None for given in (psf, mask, operator)) != 1:
-        raise InputError("Give one of psf, mask and operator.")
-    chosen = ReconstructionSettings(**settings)
+    chosen = ReconstructionSettings(**settings)  # type: ignore[arg-type]  # it makes tuples of numbers
     if operator is not None:
+        check_one_kind(chosen, psf=psf, bead=bead, mask=mask, operator=operator, save_psf=save_psf)
         return finish(solve_any(np.asarray(measurements), operator, chosen))
-    return np.asarray(finish(Reconstruction(as_stack(measurements, axes), chosen, psf, mask).prepare()).data)
+    job = reconstruction_of(as_stack(measurements, axes), chosen, psf, bead, mask)
+    if save_psf is not None:
+        write_stack(save_psf, job.psf())
+    return np.asarray(finish(job.prepare()).data)
 
 
 def _fit(

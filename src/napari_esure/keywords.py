@@ -1,5 +1,6 @@
 """The settings as keyword arguments, so that an editor can offer them. `settings` defines what they mean."""
 
+from collections.abc import Sequence
 from typing import Literal, TypedDict
 
 from napari_esure.settings import Family, Network
@@ -43,5 +44,17 @@ class TrainingKeywords(NoiseKeywords, _RunKeywords, total=False):
 
 
 class ReconstructionKeywords(_RunKeywords, total=False):
+    na: float | None
+    wavelength: float | Sequence[float] | None
+    immersion: str | float | None
+    microscope: Literal["auto", "widefield", "confocal", "two-photon"]
+    excitation: float | Sequence[float] | None
+    pinhole: float | None
+    pixel_size: float | None
+    z_step: float | None
+    offset: float | Sequence[float] | None
+    coils: str | None
     sigma: float | None
+    ignore: str | None
+    iterations: int | None
     regulariser: float

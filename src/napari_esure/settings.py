@@ -16,12 +16,21 @@ FINDINGS = ("outliers", "offsets", "periodic-gain", "ripple", "noise-map", "jpeg
 Network = Literal["unet", "dncnn"]
 NETWORKS = {"unet": "U-Net", "dncnn": "DnCNN"}
 METHODS = {"esure": "eSURE", "sure": "SURE", "n2n": "Noise2Noise"}
+# Refractive indices of the usual immersion media, and the bounds of any microscope's figures.
+IMMERSIONS = {"air": 1.0, "water": 1.333, "silicone": 1.406, "glycerol": 1.46, "oil": 1.515}
+NAS, INDICES, WAVELENGTHS, PINHOLES = (0.01, 1.8), (1.0, 1.9), (200, 2500), (0.01, 20)
+OPTICS = ("na", "wavelength", "immersion", "microscope", "excitation", "pinhole")
 TINY, HUGE = 1e-70, 1e70  # the square of any figure, and of that, stays within float64
 
 
 def _setting(default: Any, label: str, help: str, least: float | None = None, most: float = HUGE) -> Any:
     """`least` and `most` bound a number; a `least` of TINY means that it must be positive."""
     return field(default=default, metadata={"label": label, "help": help, "least": least, "most": most})
+
+
+def members_of(hint: Any) -> tuple[Any, ...]:
+    """Of a setting that is a tuple. They end in an ellipsis if it may have any length."""
+    return next((get_args(kind) for kind in get_args(hint) if get_origin(kind) is tuple), ())
 
 
 FIGURES = ("sigma", "gain", "intercept", "skew", "read_noise", "correlation", "stripes", "looks", "by_channel")
@@ -40,8 +49,8 @@ class Checked:
                 continue
             # Plain Python numbers, whatever was passed, so that model files can hold them.
             kind = int if int in (hints[name], *get_args(hints[name])) else float
-            count = 2 if get_origin(get_args(hints[name] | None)[0]) is tuple else 1
-            numbers = [*value] if isinstance(value, Iterable) else [value]
+            numbers, members = [*value] if isinstance(value, Iterable) else [value], members_of(hints[name])
+            count = max(len(numbers), 1) if ... in members else len(members) or 1
             if len(numbers) != count or not all(isinstance(number, Real) for number in numbers):
                 raise InputError(f"{name} is {value!r}; it must be {'two numbers' if count == 2 else 'a number'}.")
             if not all(least <= number <= most for number in numbers):
@@ -51,7 +60,7 @@ class Checked:
                     f"{name} is {value}; it must be {lower if is_open else f'between {least:g} and {most:g}'}."
                 )
             plain = tuple(map(kind, numbers))
-            object.__setattr__(self, name, plain if len(plain) > 1 else plain[0])
+            object.__setattr__(self, name, plain if members else plain[0])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -219,11 +228,33 @@ def _like(name: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class ReconstructionSettings(Checked):
-    """How to reconstruct."""
+    """How to reconstruct. The optics and the voxel size are the file's by default."""
 
+    na: float | None = _setting(None, "NA", "The objective's numerical aperture.", *NAS)
+    wavelength: tuple[float, ...] | None = _setting(
+        None, "Emission (nm)", "The emission wavelength of each channel, in nm. 0 leaves a channel as it is.", 0
+    )
+    immersion: str | None = _setting(None, "Immersion", f"{', '.join(IMMERSIONS)}, or a refractive index.")
+    microscope: Literal["auto", "widefield", "confocal", "two-photon"] = _setting(
+        "auto", "Microscope", "'auto' is what the file says, and else widefield."
+    )
+    excitation: tuple[float, ...] | None = _setting(
+        None, "Excitation (nm)", "Confocal and two-photon: each channel's laser, in nm; by default as for GFP.", 0
+    )
+    pinhole: float | None = _setting(
+        None, "Pinhole (AU)", "Confocal: its diameter in Airy units; by default 1.", *PINHOLES
+    )
+    pixel_size: float | None = _setting(None, "Pixel size (µm)", "Along Y and X, in micrometres.", 1e-4, 1e3)
+    z_step: float | None = _setting(None, "Z step (µm)", "Between planes, in micrometres.", 1e-3, 100)
+    offset: tuple[float, ...] | None = _setting(
+        None, "Offset", "The value of no light, for all channels or for each; measured by default.", -HUGE
+    )
+    coils: str | None = _setting(None, "Axis of coils", "k-space: the axis of the coils, which the result lacks.")
     sigma: float | None = _setting(
         None, "Sigma", "Standard deviation of the measurements' noise, per component; measured by default.", TINY
     )
+    ignore: str | None = _like("ignore")
+    iterations: int | None = _setting(None, "Iterations", "By default the solver stops by itself.", 1, 1e5)
     regulariser: float = _setting(
         1.0, "Total variation", "Weight of the regulariser, as a multiple of the one that sigma sets.", 0, 1e6
     )
@@ -231,6 +262,25 @@ class ReconstructionSettings(Checked):
     steps: int | None = _like("steps")
     seed: int = _like("seed")
     device: str = _like("device")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "immersion", None if self.immersion is None else str(self.immersion))
+        object.__setattr__(self, "coils", self.coils.upper() if self.coils else None)
+        object.__setattr__(self, "ignore", NoiseSettings(ignore=self.ignore).ignore)
+        for name in ("wavelength", "excitation"):
+            if not all(each == 0 or WAVELENGTHS[0] <= each <= WAVELENGTHS[1] for each in getattr(self, name) or ()):
+                raise InputError(f"{name} is {getattr(self, name)}; give it in nanometres, such as 520.")
+        if self.immersion is not None and not INDICES[0] <= self.refractive_index <= INDICES[1]:
+            raise InputError(f"immersion is {self.immersion!r}; give {', '.join(IMMERSIONS)} or a refractive index.")
+
+    @property
+    def refractive_index(self) -> float:
+        """0 if none is given."""
+        try:
+            return IMMERSIONS.get(str(self.immersion).lower()) or float(self.immersion or 0)
+        except ValueError:
+            return 0.0
 
 
 def option_name(setting: str) -> str:

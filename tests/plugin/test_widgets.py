@@ -21,7 +21,6 @@ from napari_esure.plugin.apply_widget import ApplyWidget
 from napari_esure.plugin.noise_widget import ROWS, NoiseWidget
 from napari_esure.plugin.reconstruct_widget import ReconstructWidget
 from napari_esure.plugin.train_widget import TrainWidget
-from napari_esure.reconstruction.operators.convolution import Convolution
 from napari_esure.training import trainer
 
 
@@ -290,16 +289,6 @@ def test_complex_values_stay_behind_their_magnitude(make, settle, tmp_path):
     assert names(viewer) == ["rf phase", "rf", "rf denoised phase", "rf denoised"]
     assert rmse(np.load(tmp_path / "out.npy"), clean) < 0.5 * rmse(noisy.data, clean)
     assert "phase kept" in train.verdict.text()
-
-
-def test_reconstruct_undoes_a_blur(make, settle):
-    viewer, clean, psf = ViewerModel(), 100.0 * (blobs((64, 64)) > 0.5), np.ones((5, 5))
-    widget, blurred = make(ReconstructWidget, viewer), Convolution(psf).forward(clean)
-    widget.operator.choose(viewer.add_image(psf))
-    viewer.add_image(white(blurred, 2))
-    widget.start_button.click()
-    settle(widget)
-    assert rmse(viewer.layers[-1].data, clean) < 0.7 * rmse(blurred, clean)
 
 
 @pytest.mark.parametrize("kind", [NoiseWidget, TrainWidget, ApplyWidget, ReconstructWidget])

@@ -288,7 +288,7 @@ def _remarks(survey: Survey, windows: list[Array]) -> Work[None]:
     if used != found and used.sigma > 0 and not overrides.agree(used, found, SIGMA_TOLERANCE):
         yield Notice(f"{survey.title}: the settings say {used}, but the data show {found}.", True)
     if used.is_additive and used.sigma < LITTLE_NOISE * survey.spread:
-        yield Notice(f"{survey.title}: there is little noise to remove, so it changes little.")
+        yield Notice(f"{survey.title}: there is little noise to remove, so denoising changes little.")
     if survey.misfit:
         yield Notice(f"{survey.title}: {survey.misfit}.", True)
     for doubt in (doubt for each in families() for doubt in each.doubts(channel.encoding, windows, found)):

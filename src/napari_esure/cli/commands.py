@@ -12,7 +12,6 @@ from napari_esure.cli import options
 from napari_esure.cli.console import answer, say, show
 from napari_esure.cli.options import Input, Inputs, Json, Output, Overwrite, Pair, ReadingOptions, command
 from napari_esure.cli.running import new_run, show_run
-from napari_esure.errors import InputError
 from napari_esure.settings import NoiseSettings, ReconstructionSettings, Settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -90,32 +89,32 @@ def apply(
     show_run(run, run.apply(model, output, result.extras, device, scheduler), as_json, bool(result.residual))
 
 
-@app.command()
+@app.command(cls=options.WithLists)
 @command
 def reconstruct(
-    source: Input,
+    inputs: Inputs,
     output: Output,
     *,
-    psf: Annotated[Path | None, Option(help="The point spread function, 2D or 3D, that blurred the input.")] = None,
-    mask: Annotated[Path | None, Option(help="Where the input, a centred orthonormal k-space, was sampled.")] = None,
+    kernels: options.KernelOptions,
     overwrite: Overwrite = False,
     as_json: Json = False,
     reading: ReadingOptions,
     settings: ReconstructionSettings,
 ) -> None:
-    """Undo a blur, or fill in undersampled k-space, training by GSURE."""
-    if (psf is None) == (mask is None):
-        raise InputError("Give either --psf or --mask.")
-    from napari_esure.io.guard import Guard
-    from napari_esure.io.writing import saving
-    from napari_esure.reconstruction.job import Reconstruction
+    """Deconvolve, by the optics, a bead or a PSF; or fill in undersampled k-space."""
+    from napari_esure.networks.devices import choose_device
+    from napari_esure.workflows.reconstructing import Reconstructing
 
-    start, job = time.perf_counter(), Reconstruction(reading.reader().open(source), settings, psf, mask)
-    claimed = Guard(job.stack.inputs, overwrite).claim(output)
-    show(saving(claimed, show(job.prepare())))
-    seconds, device = time.perf_counter() - start, job.device.type
-    fields = {"method": "gsure", "device": device, "steps": job.steps, "seconds": seconds, "estimated_rmse": None}
-    answer(as_json, fields, f"{output}: reconstructed (GSURE, {job.steps} steps; {seconds:.0f} s on {device})")
+    start, device = time.perf_counter(), choose_device(settings.device).type
+    run = Reconstructing(reading.reader(), settings, kernels.files)
+    outputs = show(run.run(inputs, output, kernels.save_psf, overwrite))
+    seconds, where = (
+        time.perf_counter() - start,
+        outputs[0] if len(outputs) == 1 else f"{len(outputs)} files in {output}",
+    )
+    fields = {"method": "gsure", "device": device, "steps": run.steps, "seconds": seconds, "estimated_rmse": None}
+    fields |= {"iterations": [plan.iterations for plan in run.plans], "outputs": [*map(str, outputs)]}
+    answer(as_json, fields, f"{where}: reconstructed (GSURE, {run.steps} steps; {seconds:.0f} s on {device})")
 
 
 @app.command()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
@@ -11,9 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from napari_esure.cli.console import short_errors
-from napari_esure.settings import NoiseSettings, option_name
+from napari_esure.settings import OPTICS, NoiseSettings, members_of, option_name
 
 if TYPE_CHECKING:
     from napari_esure.workflows.sources import Reading
@@ -25,7 +27,8 @@ Region = tuple[int, int, int, int]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing results. Inputs are never replaced.")]
 Pair = Annotated[Path | None, Option(help="A second exposure, or a folder of them; used for training.")]
-PANELS = {"context": "Movies", "register": "Movies"}
+PANELS = {"context": "Movies", "register": "Movies", "coils": "k-space", "offset": "Noise"}
+PANELS |= dict.fromkeys([*OPTICS, "pixel_size", "z_step"], "Deconvolution")
 
 
 def _in(panel: str, help: str, *names: str, **more: Any) -> Any:
@@ -65,6 +68,35 @@ class TrainingOptions:
         Path | None, Option(help="A clean image, only to report the true error beside the estimate.")
     ] = None
     start_from: Annotated[Path | None, Option(help="A model to train further.")] = None
+
+
+@dataclass(frozen=True)
+class KernelOptions:
+    psf: Annotated[Path | None, _in("Deconvolution", "A point spread function, 2D or 3D, in place of the optics.")] = (
+        None
+    )
+    bead: Annotated[Path | None, _in("Deconvolution", "An image of one bead, which is cleaned and centred.")] = None
+    save_psf: Annotated[Path | None, _in("Deconvolution", "Write the PSF that is used.")] = None
+    mask: Annotated[Path | None, _in("k-space", "Where the input, a centred orthonormal k-space, was sampled.")] = None
+
+    @property
+    def files(self) -> dict[str, Path]:
+        return {name: path for name in ("psf", "bead", "mask") if (path := getattr(self, name))}
+
+
+class WithLists(TyperCommand):
+    """Lets an option that may be repeated take all the numbers that follow it, as in ``--wavelength 460 520``."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        lists, words, name = {name for each in self.params if each.multiple for name in each.opts}, list[str](), ""
+        for word in args:
+            if not (name and re.fullmatch(r"-?[\d.]+(,-?[\d.]+)*,?", word)):
+                name = word if word in lists else ""
+                words.append(word)
+                continue
+            for number in filter(None, word.split(",")):
+                words += [number] if words[-1] == name else [name, number]
+        return super().parse_args(ctx, words)
 
 
 @dataclass(frozen=True)
@@ -113,7 +145,7 @@ def _parameters(group: Any) -> list[inspect.Parameter]:
         if field.metadata:
             panel = PANELS.get(field.name, "Noise" if hasattr(NoiseSettings, field.name) else "Training")
             option = typer.Option(option_name(field.name), help=field.metadata["help"], rich_help_panel=panel)
-            annotation = Annotated[annotation, option]
+            annotation = Annotated[list[float] | None if ... in members_of(annotation) else annotation, option]
         parameters.append(
             inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
         )

@@ -74,6 +74,10 @@ class Predictor:
                     restored[:, *within(part, box)] = self._in_units(self._output(tile, part), tile, part)
                 return restored
 
+    def in_standard_units(self, index: Index, box: Box) -> Array:
+        """Of one tile without a halo, with its holes filled. For a caller whose own tiles overlap."""
+        return self._output(self.tile(index, with_halo(box, self.survey.channel.plane_shape, 0)), box)
+
     def stored(self, index: Index, box: Box) -> Array:
         """As `restore`, but delivered, laid out as in the stack, and with the stack's marks for missing pixels."""
         return self._as_stored(self.delivered(functools.partial(self.restore, index), index, box), index, box)

@@ -10,6 +10,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from napari_esure.data.lazy import LazyArray
+from napari_esure.data.optics import Optics, with_optics
 from napari_esure.data.stack import Array, Key, Sliceable, Stack
 from napari_esure.errors import InputError
 from napari_esure.io import czi_segments
@@ -79,7 +80,26 @@ def _load(path: Path, scene: list[Subblock], metadata: Element) -> Stack:
         remarks=tuple(_remarks(path, scene, bounds, metadata)),
         files=tuple(files.values()),
     )
-    return as_planes(stack)
+    return with_optics(as_planes(stack), _optics(metadata)[bounds["C"].start : bounds["C"].stop])
+
+
+def _optics(metadata: Element) -> list[Optics]:
+    used = [found.get("Id") for found in metadata.iterfind(f"{_IMAGE}/ObjectiveSettings/ObjectiveRef")]
+    lenses = metadata.findall("Metadata/Information/Instrument/Objectives/Objective")
+    lenses = [lens for lens in lenses if lens.get("Id") in used or not used]
+    lens = lenses[0] if len(lenses) == 1 else Element("Objective")
+    return [
+        Optics.stated(
+            channel.findtext("AcquisitionMode"),
+            lens.findtext("Immersion"),
+            na=lens.findtext("LensNA"),
+            immersion=metadata.findtext(f"{_IMAGE}/ObjectiveSettings/RefractiveIndex"),
+            wavelength=channel.findtext("EmissionWavelength"),
+            excitation=channel.findtext("ExcitationWavelength"),
+            pinhole=channel.findtext("PinholeSizeAiry"),
+        )
+        for channel in metadata.iterfind(f"{_IMAGE}/Dimensions/Channels/Channel")
+    ]
 
 
 def _check_complete(path: Path, scene: list[Subblock], bounds: dict[str, range]) -> None:

@@ -1,5 +1,6 @@
 """Leica LIF. An image is one block of the file, in which each channel has an offset and each dimension a stride."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from napari_esure.data.lazy import stacked, transposed
+from napari_esure.data.optics import Optics, with_optics
 from napari_esure.data.stack import Array, Key, Stack
 from napari_esure.errors import InputError
 from napari_esure.io.binary import check_length, fields_at, starts_with
@@ -102,4 +104,29 @@ def _load(path: Path, image: Element, blocks: dict[str, range]) -> Stack:
     data = stacked(tuple(d.size for d in lead), shape, np.result_type(*{c.dtype for c in channels}), read)
     axes = lead + dimensions
     stack = Stack(data, "".join(d.axis for d in axes), {d.axis: d.step for d in dimensions}, name=path.name)
-    return as_planes(transposed(stack, sorted(range(len(axes)), key=lambda place: -axes[place].stride)))
+    stack = as_planes(transposed(stack, sorted(range(len(axes)), key=lambda place: -axes[place].stride)))
+    return with_optics(stack, _optics(image, stack.size("C")))
+
+
+def _optics(image: Element, count: int) -> list[Optics]:
+    """As LAS X writes them. The wavelengths are believed only if there is one for each channel."""
+    hardware = next(image.iterfind("Data/Image/Attachment[@Name='HardwareSetting']"), Element("Attachment"))
+    main = next(hardware.iterfind("*[@NumericalAperture]"), Element("Setting"))
+    wavelengths: list[Any] = [found.get("EmissionWavelength") for found in main.iter("WideFieldChannelInfo")]
+    for setting in hardware.findall("LDM_Block_Sequential/LDM_Block_Sequential_List/*") or [main]:
+        bands = {found.get("Channel"): found for found in setting.iterfind("Spectro/MultiBand")}
+        for detector in setting.iterfind("DetectorList/Detector[@IsActive='1']"):
+            wavelengths.append(_middle(bands.get(detector.get("Channel"), Element("MultiBand"))))
+    figures = {"na": "NumericalAperture", "immersion": "RefractionIndex", "pinhole": "PinholeAiry"}
+    words, stated = (
+        (hardware.get("DataSourceTypeName"), main.get("Immersion")),
+        {n: main.get(a) for n, a in figures.items()},
+    )
+    each = wavelengths if len(wavelengths) == count else [None] * count
+    return [Optics.stated(*words, wavelength=wavelength, **stated) for wavelength in each]
+
+
+def _middle(band: Element) -> float | None:
+    with suppress(KeyError, ValueError):  # a detector of transmitted light has no band
+        return (float(band.attrib["LeftWorld"]) + float(band.attrib["RightWorld"])) / 2
+    return None

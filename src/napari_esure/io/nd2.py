@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from napari_esure.data.lazy import stacked
+from napari_esure.data.optics import Optics, with_optics
 from napari_esure.data.stack import Array, Key, Stack
 from napari_esure.errors import InputError
 from napari_esure.io.binary import bytes_at, fields_at, starts_with
@@ -66,7 +67,17 @@ def _load(path: Path, file: Any, handle: Handle, positions: dict[int, int] | Non
         path.name,
         remarks=(f"The phases of {path.name} have different intervals; that of the first is used.",) * uneven,
     )
-    return as_planes(stack)
+    return with_optics(as_planes(stack), [_optics(each.microscope, each.channel) for each in channels])
+
+
+def _optics(microscope: Any, channel: Any) -> Optics:
+    return Optics.stated(
+        microscope.modalityFlags,
+        na=microscope.objectiveNumericalAperture,
+        immersion=microscope.immersionRefractiveIndex,
+        wavelength=channel.emissionLambdaNm,
+        excitation=channel.excitationLambdaNm,
+    )
 
 
 def _phases(file: Any) -> list[tuple[Any, int]]:

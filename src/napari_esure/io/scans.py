@@ -24,6 +24,5 @@ def as_planes(stack: Stack) -> Stack:
     scale = {**stack.scale, "Y": stack.scale.get("Z", 0) if slow == "Z" else 0}
     apart = f", with rows {stack.scale['T']:g} s apart" if slow == "T" and "T" in stack.scale else ""
     remark = f"{stack.name} is an X{slow} scan, so its {slow} axis is read as Y{apart}."
-    return replace(
-        stack, data=LazyArray(shape, data.dtype, read), axes=axes, scale=scale, remarks=(*stack.remarks, remark)
-    )
+    stack = replace(stack, remarks=(*stack.remarks, remark), extras={**stack.extras, "is_line_scan": True})
+    return replace(stack, data=LazyArray(shape, data.dtype, read), axes=axes, scale=scale)

@@ -1,4 +1,4 @@
-"""The plane in view, restored while training goes on."""
+"""The plane in view, as far as it is restored while the work goes on."""
 
 from __future__ import annotations
 

@@ -3,57 +3,142 @@
 from typing import Any
 
 from napari.layers import Image
+from napari.qt.threading import create_worker
 from qtpy.QtWidgets import QComboBox
 
 from napari_esure.errors import InputError
-from napari_esure.plugin import work
+from napari_esure.plugin import reconstructing
 from napari_esure.plugin.controls import LayerChoice, SettingsForm, folded, form, row
 from napari_esure.plugin.dock import Dock
 from napari_esure.plugin.layers import Snapshot
-from napari_esure.plugin.work import Job
+from napari_esure.plugin.preview import Frame, Preview
+from napari_esure.plugin.reconstructing import Request
+from napari_esure.plugin.work import Job, contrast_of
 from napari_esure.settings import ReconstructionSettings
 
-JOBS = {"psf": "Undo a blur", "mask": "Fill in k-space"}
+JOBS = {
+    "optics": "Deconvolve by the optics",
+    "bead": "Deconvolve by a bead",
+    "psf": "Deconvolve by a PSF",
+    "mask": "Fill in k-space",
+}
+# The settings that are in view, for the jobs that have any.
+OWN = {"optics": ("microscope", "na", "immersion", "wavelength", "pixel_size", "z_step"), "mask": ("coils",)}
+OF_SCANNING = ("excitation", "pinhole")
+ADVANCED = ("offset", "iterations", "sigma", "ignore", "regulariser", "time", "steps", "seed", "device")
 
 
 class ReconstructWidget(Dock):
     def __init__(self, napari_viewer: Any) -> None:
         super().__init__(napari_viewer)
+        self.preview: Preview | None = None
         self.job = QComboBox()
         self.job.addItems(JOBS.values())
-        self.job.setToolTip("A blur needs its point spread function; centred k-space needs its sampling mask.")
-        self.operator = LayerChoice(Image, "The point spread function, or the sampling mask.", "choose a layer")
-        self.advanced = SettingsForm(
-            ReconstructionSettings, ("sigma", "regulariser", "time", "steps", "seed", "device")
+        self.job.setToolTip("Where the point spread function comes from; or centred k-space, with its sampling mask.")
+        self.operator = LayerChoice(Image, "The bead, the point spread function, or the mask.", "choose a layer")
+        self.forms = {kind: SettingsForm(ReconstructionSettings, names) for kind, names in OWN.items()}
+        self.scanning, self.advanced = (
+            SettingsForm(ReconstructionSettings, names) for names in (OF_SCANNING, ADVANCED)
         )
-        self.start_button = self.starter(
-            "Reconstruct", "Train by GSURE on the measurements alone, and show the image.", self.start
-        )
+        self._panels = {kind: form(each.rows) for kind, each in self.forms.items()}
+        self._operator_row, self._scanning_rows = form({"Its layer": self.operator}), form(self.scanning.rows)
+        self._stated_microscope = ""
+        self.start_button = self.starter("Reconstruct", "Solve from the measurements alone, and show it.", self.start)
+        self.psf_button = self.starter("Show PSF", "Add the point spread function as a layer.", self.show_psf)
+        for choice in (self.job, self.forms["optics"].controls["microscope"].native):
+            choice.currentIndexChanged.connect(self.refresh)
+        self.source.currentIndexChanged.connect(self._ask_the_file)
         self.build(
-            form({"Measurements": self.source_row, "Job": self.job, "PSF or mask": self.operator}),
+            form({"Layer": self.source_row, "Job": self.job}),
+            self._operator_row,
+            *self._panels.values(),
+            self._scanning_rows,
             self.decibels,
             folded("Advanced", form({"Axes": self.axes, **self.advanced.rows})),
-            row(self.start_button, self.stop_button),
+            row(self.start_button, self.stop_button, self.psf_button),
             self.runner,
             self.comparison,
             self.save_result_button,
         )
 
+    @property
+    def kind(self) -> str:
+        return list(JOBS)[self.job.currentIndex()]
+
+    @property
+    def _is_scanning(self) -> bool:
+        chosen = self.forms["optics"].controls["microscope"].value
+        return self.kind == "optics" and (self._stated_microscope if chosen == "auto" else chosen) in (
+            "confocal",
+            "two-photon",
+        )
+
+    def refresh(self) -> None:
+        super().refresh()
+        for kind, panel in self._panels.items():
+            panel.setVisible(kind == self.kind)
+        self._operator_row.setVisible(self.kind != "optics")
+        self._scanning_rows.setVisible(self._is_scanning)
+        self.psf_button.setVisible(self.kind != "mask")
+        if not self.runner.busy:
+            self._close_preview()
+
     def start(self) -> None:
-        self.launch(self._prepare)
+        self.launch(self._solving)
 
-    def _prepare(self) -> Job:
-        (source,), settings = self.snapshots(), ReconstructionSettings(**self.advanced.values())
-        if self.operator.layer is None:
-            raise InputError("Choose the layer that holds the point spread function or the mask.")
-        kind, axes = list(JOBS)[self.job.currentIndex()], self.given_axes
-        return _reconstructing(source, axes, {kind: Snapshot.of(self.operator.layer)}, settings)
+    def show_psf(self) -> None:
+        self.launch(lambda: self._request(self._snapshot()).showing_psf())
 
+    def receive(self, event: Any) -> None:
+        if not isinstance(event, Frame):
+            super().receive(event)
+        elif self.preview is not None:
+            if self.preview.show(event):
+                self.show_beside(self.original_of(self.preview.snapshot), self.preview.layer, linked=False)
+            self.preview.layer.contrast_limits = contrast_of(event.pixels)  # its peaks grow as it sharpens
 
-def _reconstructing(
-    source: Snapshot, axes: str | None, given: dict[str, Snapshot], settings: ReconstructionSettings
-) -> Job:
-    from napari_esure.reconstruction.job import Reconstruction
+    def detach(self) -> None:
+        super().detach()
+        self._close_preview()
 
-    job = Reconstruction(source.stack(axes), settings, **{kind: layer.stack() for kind, layer in given.items()})
-    yield from work.showing(source, "reconstructed", (yield from job.prepare()), linked="psf" in given)
+    def _snapshot(self) -> Snapshot:
+        if self.source.layer is None:
+            raise InputError("There is no image layer. Open an image first.")
+        return Snapshot.of(self.source.layer)
+
+    def _request(self, source: Snapshot) -> Request:
+        shown = [self.advanced, *filter(None, [self.forms.get(self.kind)]), *[self.scanning] * self._is_scanning]
+        settings = ReconstructionSettings(**{name: value for each in shown for name, value in each.values().items()})
+        layer = None if self.kind == "optics" else self.operator.layer
+        if layer is None and self.kind != "optics" and not settings.coils:
+            raise InputError(f"Choose the layer that holds the {self.kind.replace('psf', 'PSF')}.")
+        return Request(source, self.given_axes, settings, {} if layer is None else {self.kind: Snapshot.of(layer)})
+
+    def _solving(self) -> Job:
+        (source,) = self.snapshots()
+        request = self._request(source)
+        self.preview = Preview(self.viewer, self.source.layer, source)
+        return request.solving(self.preview)
+
+    def _ask_the_file(self) -> None:
+        self._offer((None, {}))
+        if self.source.layer is not None:
+            create_worker(reconstructing.stated_by_file, self._snapshot(), _connect={"returned": self._offer})
+
+    def _offer(self, answer: tuple[Any, dict[str, str]]) -> None:
+        """As the text of empty boxes, so that what the user typed stays, and no other file's figures do."""
+        data, stated = answer
+        if data is None or (self.source.layer is not None and data is self._snapshot().data):
+            self._stated_microscope = stated.get("microscope", "")
+            for name, control in (self.forms["optics"].controls | self.scanning.controls).items():
+                if name == "microscope":
+                    control.native.setItemText(0, f"{stated[name]} (file)" if name in stated else "auto: widefield")
+                else:
+                    absent = "as usual" if name in OF_SCANNING else "not in the file"
+                    control.native.setPlaceholderText(f"{stated[name]} (file)" if name in stated else absent)
+            self.refresh()
+
+    def _close_preview(self) -> None:
+        if self.preview is not None:
+            self.preview.close()
+            self.preview = None

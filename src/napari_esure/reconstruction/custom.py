@@ -1,49 +1,33 @@
 """Inverting an operator of the user's own."""
 
-from dataclasses import dataclass, replace
-
 import numpy as np
 
 from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
 from napari_esure.events import Work
 from napari_esure.networks.devices import choose_device
-from napari_esure.networks.model import starting_model
-from napari_esure.reconstruction import solver
-from napari_esure.reconstruction.operators import Operator
-from napari_esure.reconstruction.solver import MOST_VALUES, Problem, in_sigmas
+from napari_esure.reconstruction.operators import OnArrays, Operator, from_parts
+from napari_esure.reconstruction.problem import Trial, in_sigmas, with_unit_noise
+from napari_esure.reconstruction.solver import MOST_VALUES, Solver
 from napari_esure.settings import ReconstructionSettings
 
-# Steps of the power method, enough for the rough norm that is needed; and how far an adjoint may be off, which allows
-# for discretised ones. Empirical choices.
-POWER_STEPS, ADJOINT_TOLERANCE = 12, 0.05
-
-
-@dataclass(frozen=True)
-class _Scaled:
-    operator: Operator
-    norm: float = 1.0
-
-    def forward(self, x: Array) -> Array:
-        return np.asarray(self.operator.forward(x)) / self.norm
-
-    def adjoint(self, y: Array) -> Array:
-        return np.asarray(self.operator.adjoint(y)) / self.norm
+# Empirical choices. Steps of the power method, and a margin, since it approaches the norm from below; how far an
+# adjoint may be off, which allows for discretised ones; and a round's iterations, enough if it is ill-conditioned.
+POWER_STEPS, NORM_MARGIN, ADJOINT_TOLERANCE, ITERATIONS = 20, 1.03, 0.05, 30
 
 
 def solve_any(y: Array, operator: Operator, settings: ReconstructionSettings) -> Work[Array]:
     if settings.sigma is None:
         raise InputError("The noise behind an operator of your own cannot be measured; give sigma.")
-    scaled, rng = _Scaled(operator), np.random.default_rng(0)
-    x = scaled.adjoint(y)
+    x, rng = np.asarray(operator.adjoint(y)), np.random.default_rng(settings.seed)
     if x.ndim < 2 or x.size > MOST_VALUES or not np.isfinite(x).all():
         raise InputError(
             f"The adjoint must give a finite image of at most {MOST_VALUES} pixels; it gave shape {x.shape}."
         )
-    trial = rng.normal(size=x.shape).astype(x.dtype)
+    trial = rng.normal(size=x.shape).astype(np.result_type(x, np.float32))
     for _ in range(POWER_STEPS):
-        measured = scaled.forward(trial := trial / np.linalg.norm(trial))
-        returned = scaled.adjoint(measured)
+        measured = np.asarray(operator.forward(trial := trial / np.linalg.norm(trial)))
+        returned = np.asarray(operator.adjoint(measured))
         if measured.shape != y.shape or not np.isclose(
             np.vdot(trial, returned).real, np.vdot(measured, measured).real, ADJOINT_TOLERANCE, 0
         ):
@@ -51,8 +35,8 @@ def solve_any(y: Array, operator: Operator, settings: ReconstructionSettings) ->
                 "The operator's forward must give the measurements' shape, and its adjoint must be the true adjoint."
             )
         trial = returned
-    scaled = replace(scaled, norm=float(np.linalg.norm(measured)))
-    model = starting_model("unet", 1 + np.iscomplexobj(x)).to(choose_device(settings.device))
-    problem = Problem(scaled, in_sigmas(y, settings.sigma), (measured != 0).astype(np.float32))
-    _, (approached,) = yield from solver.adapt(model, [problem], settings)
-    return (yield from solver.finished(model, approached)) * (settings.sigma / scaled.norm)
+    scaled = OnArrays(operator, ITERATIONS, NORM_MARGIN * float(np.linalg.norm(measured)))
+    standard = in_sigmas(y, settings.sigma).astype(np.result_type(y, measured))
+    problem, solver = with_unit_noise(scaled, standard, measured != 0, choose_device(settings.device)), Solver(settings)
+    yield from solver.adapt([Trial.with_white_noise(problem, rng)])
+    return from_parts((yield from solver.solve(problem))) * (settings.sigma / scaled.norm)

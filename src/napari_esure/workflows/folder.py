@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from napari_esure.denoiser import Denoiser
 from napari_esure.errors import InputError, cause
 from napari_esure.events import Event, Notice, Progress, Work, relayed
 from napari_esure.io import formats, writing
-from napari_esure.io.guard import Guard, Taken, remove_abandoned
+from napari_esure.io.guard import Guard, Output, Taken, remove_abandoned
 from napari_esure.io.reading import is_folder
 from napari_esure.workflows.applying import Applying
 from napari_esure.workflows.journal import Journal, contents, key_of
@@ -30,6 +30,15 @@ class Written(NamedTuple):
     path: Path
     job: str
     was_there: bool = False
+
+
+class Pending(NamedTuple):
+    """A result that is yet to be computed, and written."""
+
+    like: Stack
+    dtype: np.dtype[Any]
+    job: str
+    write: Callable[[Output], Work[Any]]
 
 
 @dataclass(frozen=True)
@@ -58,17 +67,24 @@ class Recipe:
     key: str
 
     def follow(self, denoiser: Denoiser, task: Task, guard: Guard) -> Work[Written]:
+        def prepare(stack: Stack) -> Work[Pending]:
+            restoration = yield from self.how.prepare(denoiser, stack, self.reading.companion(task.pair, stack))
+            write = functools.partial(self.how.restoring, restoration)
+            return Pending(restoration.stack, self.how.dtype(stack, restoration.dtype), restoration.job, write)
+
+        return self.making(prepare, task, guard)
+
+    def making(self, prepare: Callable[[Stack], Work[Pending]], task: Task, guard: Guard) -> Work[Written]:
+        """Unless the journal has it."""
         journal, key = Journal(self.folder), key_of(self.key, contents(task.inputs))
         if not guard.overwrite and (done := journal.find(key)):
             return Written(self.folder / done["name"], done["job"], was_there=True)
-        stack = self.reading.open(task.file)
-        restoration = yield from self.how.prepare(denoiser, stack, self.reading.companion(task.pair, stack))
-        path = self.folder / task.name(restoration.stack, self.how.dtype(stack, restoration.dtype))
+        pending = yield from prepare(self.reading.open(task.file))
+        path = self.folder / task.name(pending.like, pending.dtype)
         if path.exists() and not guard.overwrite:
             raise Taken(f"{path} exists, but not from today's input, this model and these options. Use --overwrite.")
-        output = journal.noting(guard.claim(path), key, job=restoration.job)
-        yield from self.how.restoring(restoration, output)
-        return Written(path, restoration.job)
+        yield from pending.write(journal.noting(guard.claim(path), key, job=pending.job))
+        return Written(path, pending.job)
 
 
 class Folder:
@@ -171,13 +187,15 @@ class Folder:
         return Recipe(self.path, self.reading, self.how, key)
 
     def restore(self, denoiser: Denoiser) -> Work[None]:
+        return self.complete(functools.partial(self.recipe(denoiser).follow, denoiser), "Restoring")
+
+    def complete(self, make: Callable[[Task, Guard], Work[Written]], stage: str) -> Work[None]:
         """Go on past a file that fails, and name the failures at the end."""
-        recipe = self.recipe(denoiser)
         for number, task in enumerate(self.tasks):
-            yield Progress("Restoring", number / len(self.tasks))
+            yield Progress(stage, number / len(self.tasks))
             try:
-                work = recipe.follow(denoiser, task, self.guard)
-                self.written.append((yield from relayed(work, functools.partial(_as_part, number, len(self.tasks)))))
+                as_part = functools.partial(_as_part, stage, number, len(self.tasks))
+                self.written.append((yield from relayed(make(task, self.guard), as_part)))
             except Exception as error:
                 self.fail(task.file, error)
         yield from self.concluding()
@@ -193,7 +211,7 @@ class Folder:
             raise InputError(f"{len(self.written)} results were written, but {len(self.failures)} failed:{listed}")
 
 
-def _as_part(number: int, count: int, work: Work[Written]) -> Event:
+def _as_part(stage: str, number: int, count: int, work: Work[Written]) -> Event:
     if isinstance(event := next(work), Progress):
-        return Progress("Restoring", (number + event.fraction * (event.stage == "Restoring")) / count)
+        return Progress(stage, (number + event.fraction * (event.stage == stage)) / count)
     return event

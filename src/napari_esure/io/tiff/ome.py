@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from napari_esure.data.axes import order_ending_in
+from napari_esure.data.optics import Optics, with_optics
 from napari_esure.data.stack import Stack, Writable, printable
 from napari_esure.errors import InputError
 from napari_esure.io.tiff.pages import allocated, resolution_options, samples_options
@@ -51,7 +52,33 @@ def described(stack: Stack, file: Any, number: int, root: Element) -> Stack:
     if not scale["T"] and len(times) > 1:
         scale["T"] = float(np.median(np.diff(sorted(times))))
     channels = tuple(channel.get("Name", "") for channel in pixels.iterfind("{*}Channel"))
-    return replace(stack, scale=scale, channels=channels)
+    image = next((image for image in root.iterfind("{*}Image") if pixels in image), Element("Image"))
+    return with_optics(replace(stack, scale=scale, channels=channels), _optics(root, image))
+
+
+def _optics(root: Element, image: Element) -> list[Optics]:
+    """The objective is the one that the image names, or else the only one."""
+    used = next((found.attrib for found in image.iterfind("{*}ObjectiveSettings")), {})
+    lenses = [found.attrib for found in root.iterfind("{*}Instrument/{*}Objective")]
+    lenses = [lens for lens in lenses if used.get("ID") in (None, lens.get("ID"))]
+    lens = lenses[0] if len(lenses) == 1 else {}
+
+    def nanometres(channel: Element, name: str) -> float | None:
+        with suppress(ValueError):
+            return 1000 * step("X", channel.get(name), channel.get(f"{name}Unit", "nm"))
+        return None
+
+    return [
+        Optics.stated(
+            channel.get("AcquisitionMode"),
+            lens.get("Immersion"),
+            na=lens.get("LensNA"),
+            immersion=used.get("RefractiveIndex"),
+            wavelength=nanometres(channel, "EmissionWavelength"),
+            excitation=nanometres(channel, "ExcitationWavelength"),
+        )
+        for channel in image.iterfind("{*}Pixels/{*}Channel")
+    ]
 
 
 def obstacle(like: Stack, dtype: np.dtype[Any]) -> str | None:

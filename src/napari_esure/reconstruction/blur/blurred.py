@@ -1,0 +1,184 @@
+"""One channel of a blurred stack, as problems for the solver.
+
+Noise is easier to tell from the specimen before deconvolution has coloured it. So the denoiser comes first, and the
+solver fits its result.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from napari_esure.analysis.survey import Survey
+from napari_esure.data.channel import Channel, Index, moved
+from napari_esure.data.context import NEAREST, Neighbourhood
+from napari_esure.data.correction import Corrected
+from napari_esure.data.sampling import boxes, overlap, sides, within
+from napari_esure.data.stack import Array, Box
+from napari_esure.data.validity import filled, measured
+from napari_esure.errors import InputError
+from napari_esure.events import Notice, Progress, Work
+from napari_esure.inference.predictor import Predictor
+from napari_esure.networks.model import starting_model
+from napari_esure.noise.model import number
+from napari_esure.reconstruction.blur.convolution import Convolution
+from napari_esure.reconstruction.blur.floor import measured_offset
+from napari_esure.reconstruction.blur.mosaic import FADE, Mosaic
+from napari_esure.reconstruction.problem import PERTURBATION, Problem, Trial, in_sigmas
+
+Volume: TypeAlias = tuple[Index, ...]  # the planes that are solved together, which may be only one
+
+# A tile has at most so many waves, of about 40 bytes each. Its side is bounded, as the time a pixel grows with it.
+TILE_WAVES, TILE_SIDES = 2**25, (160, 640)
+# The rest are empirical choices. A tile's halo is twice the radius at which the PSF falls to a share of its peak.
+LEAST_HALO, FAINT_PSF = 32, 0.01
+# The solver adapts to so many voxels, in boxes of these sides: those that vary most among some candidates.
+SAMPLE_VOXELS, SAMPLE_SIDES, CANDIDATES = 2**19, (112, 256), 64
+DARKEST_SHARE = 0.001  # of the denoised sample, which may lie below the floor
+PASSES = 2
+
+
+@dataclass(frozen=True)
+class _Perturbed(Channel):
+    """With values added within one box of some planes."""
+
+    box: Box = (slice(0), slice(0))
+    added: Mapping[Index, Array] = field(default_factory=dict)
+
+    def inspect(self, index: Index, box: Box) -> Corrected:
+        plane = super().inspect(index, box)
+        if index not in self.added or min(sides(shared := overlap(box, self.box))) < 1:
+            return plane
+        values = plane.values.copy()
+        values[:, *within(shared, box)] += self.added[index][:, *within(shared, self.box)]
+        return plane._replace(values=values)
+
+
+class Blurred:
+    def __init__(self, survey: Survey, psf: Array, device: torch.device) -> None:
+        self.channel, self._device, self._floor = survey.channel, device, -math.inf
+        self._depth = survey.channel.grid_axes.index("Z") if psf.ndim == 3 else None
+        self._planes = 1 if self._depth is None else survey.channel.grid[self._depth]
+        self._operator = functools.lru_cache(1)(lambda shape: Convolution(psf, shape, device))
+        bright = np.argwhere(np.abs(psf) > FAINT_PSF * psf.max())[:, -2:] - np.array(psf.shape[-2:]) // 2
+        self._halo = max(2 * int(np.abs(bright).max()), LEAST_HALO)
+        side = int(np.clip(math.sqrt(TILE_WAVES / Convolution.waves_a_pixel(psf, self._planes)), *TILE_SIDES))
+        self._side = max(side, 3 * self._halo + 2 * FADE)
+        self.survey = self._with_affordable_context(survey)
+        components, has_context = survey.channel.encoding.components, survey.context.axis is not None
+        self._model = starting_model("unet", components, for_stacks=has_context).to(device)
+        self._predictor = Predictor(self._model, self.survey, PASSES)
+
+    def volumes(self) -> Iterator[Volume]:
+        for index in self.survey.context.in_order(self.channel.grid):
+            if self._depth is None:
+                yield (index,)
+            elif index[self._depth] == 0:
+                yield tuple(moved(index, self._depth, place) for place in range(self._planes))
+
+    def mosaic(self) -> Mosaic:
+        return Mosaic(self.channel.plane_shape, self._side, self._halo)
+
+    def trials(self, offset: float | None, is_light: bool, seed: int) -> Work[list[Trial]]:
+        """This also settles the floor."""
+        generator, trials = torch.Generator(self._device).manual_seed(seed), []
+        for volume, box in self._sample():
+            problem = yield from self.problem(volume, box)
+            trials.append((yield from self._trial(problem, volume, box, generator)))
+        if self.channel.encoding.has_offset:
+            values = np.concatenate([each.problem.target[each.problem.known > 0].cpu().numpy() for each in trials])
+            noise = self.survey.noise[0]
+            yield from self._settle_floor(values * np.float64(noise.unit) + noise.origin, offset, is_light)
+        floored = functools.partial(replace, floor=self._floor)
+        return [Trial(floored(each.problem), floored(each.perturbed), each.probe) for each in trials]
+
+    def problem(self, volume: Volume, box: Box) -> Work[Problem]:
+        noise, planes, known = self.survey.noise[0], [], []
+        for index in volume:
+            plane = self.channel.inspect(index, box)
+            planes.append(self.survey.to_standard(filled(plane.values, plane.holes)))
+            known.append(~plane.holes[None])
+        in_sigmas(np.array([max(np.abs(plane).max() for plane in planes) * noise.unit]), noise.unit)
+        y, target = self._parts(planes), (yield from self._denoised(self._predictor, volume, box))
+        operator = self._operator(tuple(y.shape[1:]))
+        return Problem(operator, y, self._parts(known), target, noise.gain / noise.unit, self._floor)
+
+    def stored(self, plane: Array, index: Index, box: Box) -> Array:
+        """From standard units. Blank pixels are left as they were."""
+        channel, holes = self.channel, self.channel.inspect(index, box).holes
+        block = channel.as_stored(self.survey.from_standard(plane))
+        if not holes.any():
+            return block
+        are_holes = channel.as_stored(holes * np.ones((channel.encoding.components, 1, 1))) != 0
+        return np.where(are_holes, channel.stack.read(channel.key(index, box)), block)
+
+    def _parts(self, planes: list[Array]) -> Tensor:
+        values = planes[0] if self._depth is None else np.stack(planes, 1)
+        return torch.from_numpy(values).to(self._device, torch.float32)
+
+    def _denoised(self, predictor: Predictor, volume: Volume, box: Box) -> Work[Tensor]:
+        planes = []
+        for index in volume:
+            yield Progress("Reconstructing", 0)
+            planes.append(predictor.in_standard_units(index, box))
+        return self._parts(planes)
+
+    def _trial(self, problem: Problem, volume: Volume, box: Box, generator: torch.Generator) -> Work[Trial]:
+        """The probe goes through the denoiser too."""
+        survey, noise, shape = self.survey, self._predictor.noise, problem.y.shape
+        assert noise is not None
+        probe = noise.draw(problem.y.view(1, -1, *shape[-2:]), generator).view(shape) * problem.variance().sqrt()
+        if survey.noise_map is not None:
+            probe *= torch.from_numpy(survey.noise_map.of_one(0, box)).to(probe.device)
+        steps = PERTURBATION * probe.view(len(probe), -1, *shape[-2:]).transpose(0, 1).cpu().numpy()
+        added = dict(zip(volume, map(survey.change_from_standard, steps), strict=True))
+        predictor = Predictor(
+            self._model, replace(survey, channel=_Perturbed(**vars(self.channel), box=box, added=added)), PASSES
+        )
+        return Trial(problem, replace(problem, target=(yield from self._denoised(predictor, volume, box))), probe)
+
+    def _sample(self) -> list[tuple[Volume, Box]]:
+        side = int(np.clip(math.sqrt(SAMPLE_VOXELS / self._planes), *SAMPLE_SIDES))
+        volumes, windows = [*self.volumes()], boxes(self.channel.plane_shape, side)
+        order = np.random.default_rng(0).permutation(len(volumes) * len(windows)).tolist()
+
+        def spread(volume: Volume, box: Box) -> float:
+            values = np.stack([measured(self.channel.read(index, box)) for index in volume[:: -(-len(volume) // 5)]])
+            return float(np.nanstd(values) * np.isfinite(values).mean()) if np.isfinite(values).any() else 0.0
+
+        places = ((volumes[each // len(windows)], windows[each % len(windows)]) for each in order)
+        seen = itertools.islice(((score, place) for place in places if (score := spread(*place))), CANDIDATES)
+        count = min(max(SAMPLE_VOXELS // (self._planes * math.prod(sides(windows[0]))), 1), CANDIDATES // 8)
+        best = [place for _, place in sorted(seen, key=lambda each: -each[0])[:count]]
+        return best or [(volumes[0], windows[0])]
+
+    def _settle_floor(self, denoised: Array, given: float | None, is_light: bool) -> Work[None]:
+        noise, title, darkest = self.survey.noise[0], self.survey.title, float(np.quantile(denoised, DARKEST_SHARE))
+        darkest = min([darkest, *(brightness for brightness, _ in noise.points)])
+        offset = measured_offset(noise, darkest, is_light) if given is None else given
+        if offset >= denoised.mean() and given is not None:
+            raise InputError(
+                f"The offset, {given:g}, is above the light of {title}, whose mean is {number(denoised.mean())}."
+            )
+        if offset > darkest + 2 * noise.spread(np.array(darkest)):
+            yield Notice(f"{title} is as dark as {number(darkest)}, which is below the offset of {offset:g}.", True)
+        if offset > -math.inf:
+            source = (
+                "given" if given is not None else "measured; --offset sets it" if noise.gain else "--offset sets it"
+            )
+            yield Notice(f"{title}: the result stays above an offset of {offset:.5g} ({source}).")
+        self._floor = (offset - noise.origin) / noise.unit
+
+    def _with_affordable_context(self, survey: Survey) -> Survey:
+        """A long context is quick only from one plane to the next, in the same box."""
+        context = survey.context
+        slides = context.axis == self._depth or (self._depth is None and len(self.mosaic().boxes) == 1)
+        if slides or not isinstance(context, Neighbourhood):
+            return survey
+        return replace(survey, context=replace(context, reach=min(context.reach, NEAREST // 2 * context.stride)))

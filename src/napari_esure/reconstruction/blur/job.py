@@ -1,0 +1,133 @@
+"""Deconvolving a stack, channel by channel and tile by tile."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from napari_esure.analysis.survey import Survey, survey_stack
+from napari_esure.data.channel import alpha_of
+from napari_esure.data.stack import Array, Box, Stack, Writable
+from napari_esure.errors import InputError
+from napari_esure.events import Event, Notice, Progress, Work, relayed
+from napari_esure.io.inputs import reading_notices
+from napari_esure.reconstruction.blur.blurred import Blurred, Volume
+from napari_esure.reconstruction.blur.psfs import Psfs
+from napari_esure.reconstruction.job import Reconstruction
+from napari_esure.reconstruction.planning import MOST_ITERATIONS
+from napari_esure.reconstruction.problem import Iterated
+from napari_esure.reconstruction.solver import Solver
+from napari_esure.settings import NoiseSettings, ReconstructionSettings
+
+MOST_PLANES = 2048  # of a volume, whose tiles are as deep as it is
+
+
+class Deconvolution(Reconstruction):
+    def __init__(self, stack: Stack, settings: ReconstructionSettings, psfs: Psfs) -> None:
+        super().__init__(stack, settings, psfs.files)
+        self.psfs, self._surveys = psfs, list[Survey]()
+        self._latest: tuple[Blurred, Volume, Box, Callable[[], Tensor]] | None = None
+        self._axes = self._solved_axes(next(kernel for kernel in psfs.kernels if kernel is not None))
+        if settings.offset and len(settings.offset) not in (1, len(psfs.kernels)):
+            raise InputError(
+                f"offset has {len(settings.offset)} values, but {stack.name} has {len(psfs.kernels)} channels."
+            )
+        if "Z" in self._axes and stack.size("Z") > MOST_PLANES:
+            raise InputError(f"{stack.name} has {stack.size('Z')} planes, which is over the limit of {MOST_PLANES}.")
+
+    def prepare(self) -> Work[Stack]:
+        yield from reading_notices(self.stack)
+        settings = self.settings
+        stack = self.stack.with_axes(self.stack.axes) if "Z" in self._axes else self.stack  # Z is then no guess
+        # A mosaic's gains are part of the scene, and would be given back.
+        noise = NoiseSettings(sigma=settings.sigma, ignore=f"periodic-gain,{settings.ignore or ''}")
+        surveys = yield from survey_stack(stack, noise, joint=False)
+        if not all(survey.noise[0].is_additive for survey in surveys):
+            raise InputError(
+                f"{stack.name} is speckled, and GSURE needs additive noise. Despeckle it first, or give sigma."
+            )
+        # Where planes differ, the noisiest decides: too little regularising would amplify the noise.
+        noisiest = {survey.channel.place: survey for survey in sorted(surveys, key=lambda each: each.noise[0].sigma)}
+        self._surveys = [
+            replace(each, channel=replace(each.channel, part=None)) for _, each in sorted(noisiest.items())
+        ]
+        if not any(survey.is_noisy for survey in self._surveys):
+            raise InputError(f"No noise can be measured in {stack.name}; give sigma.")
+        for survey, description in zip(self._surveys, self.psfs.descriptions, strict=True):
+            yield Notice(f"{survey.title}: {'; '.join([description, str(survey.noise[0]), *survey.findings])}.")
+        dtype = np.result_type(*(survey.channel.result_dtype for survey in self._surveys))
+        return self._result(self.stack, dtype, "deconvolved", psf=self.psfs.descriptions)
+
+    def write(self, target: Writable) -> Work[None]:
+        self.solvers, settings = [], self.settings
+        each = replace(settings, time=settings.time and settings.time / len(self._surveys))
+        for survey, psf in zip(self._surveys, self.psfs.kernels, strict=True):
+            if psf is None or not survey.is_noisy:
+                survey.channel.copy_to(target)
+                continue
+            blurred, solver = Blurred(survey, psf, self.device), Solver(each)
+            is_light = self.psfs.are_of_light or self.stack.extras["dtype"].kind == "u"
+            offset = settings.offset[survey.channel.place % len(settings.offset)] if settings.offset else None
+            trials = yield from relayed(blurred.trials(offset, is_light, settings.seed), _preparing)
+            yield from relayed(solver.adapt(trials), _preparing)
+            del trials
+            self.solvers.append(solver)
+            why = "as asked" if settings.iterations else "where GSURE ceased to fall"
+            why = "which is the limit" if solver.plan.iterations == MOST_ITERATIONS and not settings.iterations else why
+            yield Notice(f"{survey.title}: stops after {solver.plan}, {why}.")
+            yield from self._write_channel(blurred, solver, target)
+        self._latest = None
+        for alpha in alpha_of(self.stack):
+            alpha.copy_to(target)
+
+    def psf(self) -> Stack:
+        return self.psfs.as_stack(self.stack)
+
+    def preview(self, key: Sequence[slice]) -> tuple[Array, tuple[int, ...]] | None:
+        if self._latest is None or "S" in self.stack.axes:
+            return None
+        blurred, volume, box, image = self._latest
+        place, parts = key[self.stack.axes.index("Z")].start if len(volume) > 1 else 0, image()
+        plane = parts.reshape(len(parts), -1, *parts.shape[-2:])[:, place].cpu().numpy()
+        where = blurred.channel.key(volume[place], box)
+        single = [axis for axis, part in enumerate(where) if isinstance(part, int)]
+        origin = tuple(part if isinstance(part, int) else part.start for part in where)
+        return np.expand_dims(blurred.stored(plane, volume[place], box), single), origin
+
+    def _write_channel(self, blurred: Blurred, solver: Solver, target: Writable) -> Work[None]:
+        volumes, place = [*blurred.volumes()], blurred.channel.place
+        for count, volume in enumerate(volumes):
+            mosaic = blurred.mosaic()
+            for number, box in enumerate(mosaic.boxes):
+                tiles = len(volumes) * len(mosaic.boxes)
+                begun, share = place * tiles + count * len(mosaic.boxes) + number, 1 / tiles / len(self._surveys)
+                image = yield from self._solving(blurred, solver, volume, box, begun * share, share)
+                finished, planes = mosaic.add(number, image.reshape(len(image), -1, *image.shape[-2:]))
+                for index, plane in zip(volume, planes.swapaxes(0, 1), strict=True):
+                    target[blurred.channel.key(index, finished)] = blurred.stored(plane, index, finished)
+
+    def _solving(
+        self, blurred: Blurred, solver: Solver, volume: Volume, box: Box, done: float, share: float
+    ) -> Work[Array]:
+        """A tile, whose progress is this share of the whole."""
+
+        def advance(work: Work[object]) -> Event:
+            if isinstance(event := next(work), Iterated):
+                self._latest = blurred, volume, box, event.image
+            return Progress(event.stage, done + share * event.fraction) if isinstance(event, Progress) else event
+
+        self._latest = None  # it holds the tile before
+        problem = yield from relayed(blurred.problem(volume, box), advance)
+        image = (yield from relayed(solver.solve(problem), advance)).cpu().numpy()
+        if not math.isfinite(image.sum(dtype=float)):
+            raise FloatingPointError(f"{blurred.survey.title} has values too far beyond its noise to be deconvolved.")
+        return image
+
+
+def _preparing(work: Work[object]) -> Event:
+    """What is solved for the trials is no progress with the result."""
+    if isinstance(event := next(work), Progress) and event.stage == "Reconstructing":
+        return Progress("Trying a sample", event.fraction)
+    return event

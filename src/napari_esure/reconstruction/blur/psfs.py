@@ -1,0 +1,126 @@
+"""Each channel's PSF: as it was given, from a bead, or from the optics."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from napari_esure.data.channel import Channel, channels_of
+from napari_esure.data.optics import Optics, optics_of
+from napari_esure.data.stack import Array, Stack
+from napari_esure.errors import InputError
+from napari_esure.reconstruction.blur.bead import psf_from_bead
+from napari_esure.reconstruction.blur.diffraction import diffraction_psf
+from napari_esure.reconstruction.job import read_kernels
+from napari_esure.settings import ReconstructionSettings
+
+# Pixels, in wavelengths over the NA, that no microscope has; such as the 72 an inch that programs write by default.
+FINEST_PIXEL, COARSEST_PIXEL = 0.01, 10
+
+
+@dataclass(frozen=True)
+class Psfs:
+    """One for each channel, with red, green and blue apart. A channel without one is left as it is."""
+
+    kernels: list[Array | None]
+    descriptions: list[str]
+    files: tuple[Path, ...] = ()
+    are_of_light: bool = True  # so that the image cannot be negative
+
+    def as_stack(self, like: Stack) -> Stack:
+        """To show or to save. Each is centred in the size of the largest."""
+        shape = np.max([kernel.shape for kernel in self.kernels if kernel is not None], 0)
+        values = np.zeros((len(self.kernels), *shape), np.float32)
+        for channel, kernel in zip(values, self.kernels, strict=True):
+            kernel = np.ones((1,) * len(shape)) if kernel is None else kernel / kernel.sum(dtype=float)
+            starts = shape // 2 - np.array(kernel.shape) // 2
+            channel[*map(slice, starts, starts + kernel.shape)] = kernel
+        axes, data = ("C" + "ZYX"[-len(shape) :], values) if len(values) > 1 else ("ZYX"[-len(shape) :], values[0])
+        return Stack(data, axes, like.scale, like.channels, "PSF", derived_from=(*like.inputs, *self.files))
+
+
+def psfs_for(stack: Stack, settings: ReconstructionSettings, psf: Any = None, bead: Any = None) -> Psfs:
+    channels = [part for whole in channels_of(stack) for part in whole.separated()]
+    if psf is None and bead is None:
+        return _from_optics(stack, channels, settings)
+    kernels, source = read_kernels(bead if psf is None else psf, stack, len(channels))
+    name, files = (source.name, source.inputs) if source else ("the array", ())
+    if psf is None:
+        cleaned = {id(kernel): kernel for kernel in kernels}
+        cleaned = {key: _from_bead(kernel, name, source, stack) for key, kernel in cleaned.items()}
+        return Psfs(
+            [cleaned[id(kernel)] for kernel in kernels], [f"the PSF of the bead in {name}"] * len(kernels), files
+        )
+    for kernel in kernels:
+        _check(kernel, stack)
+    return Psfs([*kernels], [f"the PSF in {name}"] * len(kernels), files, are_of_light=False)
+
+
+def _check(psf: Array, stack: Stack) -> None:
+    if psf.ndim not in (2, 3) or psf.dtype.kind not in "iuf":
+        raise InputError(f"A PSF is a real 2D or 3D image; this one has shape {psf.shape} and type {psf.dtype}.")
+    if not (np.isfinite(psf).all() and psf.sum(dtype=float) > 0):
+        raise InputError("A PSF must be finite and have a positive sum.")
+    shape = tuple(map(stack.size, "ZYX"[-psf.ndim :]))
+    if any(size > 2 * side for size, side in zip(psf.shape[-2:], shape[-2:], strict=True)):
+        raise InputError(f"The PSF has shape {psf.shape}, which does not fit images of shape {shape}.")
+
+
+def _from_bead(image: Array, name: str, source: Stack | None, stack: Stack) -> Array:
+    """On the stack's voxels, if both are calibrated. A single plane takes the bead's plane of focus."""
+    axes, scale = "ZYX"[-image.ndim :], source.scale if source else {}
+    zoom = np.array([stack.scale[axis] / scale[axis] if axis in scale and axis in stack.scale else 1 for axis in axes])
+    if not ((zoom > 0.1) & (zoom < 20)).all():
+        raise InputError(f"The voxels of {name}, {dict(scale)}, are too unlike the image's, {dict(stack.scale)}.")
+    psf = psf_from_bead(image, name, zoom)
+    psf = psf[len(psf) // 2] if psf.ndim == 3 and stack.size("Z") == 1 else psf
+    extra = [max(size // 2 + 1 - stack.size(axis), 0) for size, axis in zip(psf.shape, axes[-psf.ndim :], strict=True)]
+    return psf[*(slice(cut, size - cut) for cut, size in zip(extra, psf.shape, strict=True))]
+
+
+def _from_optics(stack: Stack, channels: list[Channel], settings: ReconstructionSettings) -> Psfs:
+    if stack.extras.get("is_line_scan"):
+        raise InputError(f"{stack.name} is a scan of one line, whose PSF cannot be computed. Give a PSF or a bead.")
+    for name in ("wavelength", "excitation"):
+        if len(given := getattr(settings, name) or [0]) not in (1, len(channels)):
+            raise InputError(f"{name} has {len(given)} values, but {stack.name} has {len(channels)} channels.")
+    stated, axes = optics_of(stack), "ZYX" if stack.size("Z") > 1 else "YX"
+    each = [_optics(stated[channel.number], settings, channel) for channel in channels]
+    if not any(each):
+        raise InputError("Every wavelength is 0, so there is nothing to deconvolve.")
+    if missing := [
+        option for option, own in (("--pixel-size", "YX"), ("--z-step", axes[:-2])) if {*own} - {*stack.scale}
+    ]:
+        movie = " If it is a movie, name its axes." * (stack.guessed and "--z-step" in missing)
+        raise InputError(f"{stack.name} does not give its voxel size. Give {' and '.join(missing)}, in µm.{movie}")
+    steps, kernels = [stack.scale[axis] for axis in axes], []
+    for optics in each:
+        resolution = optics.wavelength / 1000 / optics.na if optics else steps[-1]
+        if not all(FINEST_PIXEL < step / resolution < COARSEST_PIXEL for step in steps[-2:]):
+            raise InputError(f"Pixels of {steps[-1]:g} µm do not suit {optics}. Check these, or give --pixel-size.")
+        kernels.append(diffraction_psf(optics, steps, [stack.size(axis) for axis in axes]) if optics else None)
+    voxel = f"at {' × '.join(f'{step * 1000:.4g}' for step in reversed(steps))} nm"
+    return Psfs(
+        kernels, [f"the PSF of {optics}, {voxel}" if optics else "no PSF, so it is left as it is" for optics in each]
+    )
+
+
+def _optics(stated: Optics, settings: ReconstructionSettings, channel: Channel) -> Optics | None:
+    """The settings, laid over what the file says."""
+    given: dict[str, Any] = {"na": settings.na, "immersion": settings.refractive_index, "pinhole": settings.pinhole}
+    given["microscope"] = None if settings.microscope == "auto" else settings.microscope
+    for name in ("wavelength", "excitation"):
+        given[name] = (values := getattr(settings, name)) and values[channel.place % len(values)]
+    if given["wavelength"] == 0:
+        return None
+    optics = replace(stated, **{name: value for name, value in given.items() if value})
+    needed = ["na", "wavelength", *["immersion"] * (channel.stack.size("Z") > 1)]
+    if missing := [f"--{name}" for name in needed if not getattr(optics, name)]:
+        title = ", ".join(filter(None, (channel.stack.name, channel.name)))
+        other = "A wavelength of 0 leaves a channel as it is" if any(vars(optics).values()) and channel.name else ""
+        other = other or "Or give --psf, --bead, or --mask for k-space"
+        raise InputError(f"The optics of {title} are not known: give {' and '.join(missing)}. {other}.")
+    if optics.immersion and optics.na >= optics.immersion:
+        raise InputError(f"An NA of {optics.na:g} is not possible in a medium of index {optics.immersion:g}.")
+    return optics.completed()

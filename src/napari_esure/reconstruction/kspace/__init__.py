@@ -1,0 +1,1 @@
+"""Images from undersampled k-space, of one coil or several."""

@@ -1,0 +1,78 @@
+"""How far to iterate, and how hard to denoise on the way."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from napari_esure.events import Progress, Work
+from napari_esure.networks.model import ORIENTATIONS
+from napari_esure.reconstruction.gsure import gsure
+from napari_esure.reconstruction.problem import Trial
+
+# All of these are empirical choices, and σ is in units of the noise.
+# Where there are gaps: the rounds of fitting and denoising, the last one's σ, and the steps that train it.
+ROUNDS, LAST_SIGMA, STEPS = 8, 0.85, 100
+# Measurements that were denoised already leave little for the last denoising to do, or to learn.
+LAST_SIGMA_OF_A_BLUR, STEPS_OF_A_BLUR = 0.4, 20
+SMOOTHINGS = 0.0, 0.7, 1.1, 1.7  # pixels
+# The risk is checked whenever the iterations have grown by a factor. They end after so many checks without a gain.
+CHECK_GROWTH, PATIENCE, MOST_ITERATIONS = 1.25, 2, 400
+# A gain counts if it is this share of the misfit that is left. Under a PSF that is a little wrong, much is left, and
+# small gains would go on for ever while the image begins to ring.
+LEAST_GAIN = 0.03
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Each round fits for some iterations. All but the first begin by denoising, with the σ of the round before."""
+
+    iterations: int
+    smoothing: float = 0.0  # the image is a Gaussian blur of this σ, of one that is above the floor
+    sigmas: tuple[float, ...] = (LAST_SIGMA_OF_A_BLUR,)
+    steps: int = STEPS_OF_A_BLUR
+    passes: int = 1
+
+    def __str__(self) -> str:
+        rounds = f"{len(self.sigmas)} rounds of " * (len(self.sigmas) > 1)
+        smoothing = f", smoothed by {self.smoothing:g} pixels" * bool(self.smoothing)
+        return f"{rounds}{self.iterations} iteration{'s' * (self.iterations > 1)}{smoothing}"
+
+
+def planned(trials: Sequence[Trial], iterations: int | None) -> Work[Plan]:
+    """The smoothing grows for as long as that lowers the risk."""
+    if usual := trials[0].problem.operator.iterations_a_round:
+        strongest = max(float(trial.problem.operator.start(trial.problem.y).std()) for trial in trials)
+        sigmas = np.geomspace(max(strongest, LAST_SIGMA), LAST_SIGMA, ROUNDS)
+        return Plan(iterations or usual, 0.0, tuple(sigmas.tolist()), STEPS, ORIENTATIONS)
+    least, plan = math.inf, Plan(1)
+    for number, smoothing in enumerate(SMOOTHINGS):
+        risk, count = yield from _least_risk(trials, smoothing, iterations, number / len(SMOOTHINGS))
+        if not risk < least:
+            break
+        least, plan = risk, Plan(count, smoothing)
+    return plan
+
+
+def _least_risk(trials: Sequence[Trial], smoothing: float, only: int | None, done: float) -> Work[tuple[float, int]]:
+    """And the iteration that has it."""
+    smooth = [
+        Trial(each.problem.smoothed(smoothing), each.perturbed.smoothed(smoothing), each.probe) for each in trials
+    ]
+    descents = [zip(each.problem.descent(), each.perturbed.descent(), strict=True) for each in smooth]
+    best, setbacks, next_check = (math.inf, 1), 0, only or 1
+    for iteration, images in zip(range(1, 1 + (only or MOST_ITERATIONS)), zip(*descents, strict=True), strict=False):
+        yield Progress("Choosing where to stop", done)
+        if iteration < next_check:
+            continue
+        risk = misfit = 0.0
+        for trial, (x, perturbed) in zip(smooth, images, strict=True):
+            problem = trial.problem
+            risk += float(gsure(trial, x, perturbed))
+            misfit += float(((problem.operator.forward(x) - problem.target).square() * problem.weights()).sum())
+        best, setbacks = ((risk, iteration), 0) if risk < best[0] - LEAST_GAIN * misfit else (best, setbacks + 1)
+        if setbacks >= PATIENCE:
+            break
+        next_check = min(math.ceil(iteration * CHECK_GROWTH), MOST_ITERATIONS)
+    return best
