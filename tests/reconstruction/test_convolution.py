@@ -33,7 +33,7 @@ def test_it_has_its_adjoint(size, shape):
     operator = Convolution(RNG.random(size), shape, CPU, 0.7)
     y = to_parts(RNG.normal(size=shape))
     x = to_parts(RNG.normal(size=operator.start(y).shape[1:]))
-    assert (operator.forward(x) * y).sum() == pytest.approx((x * operator.adjoint(y)).sum(), abs=1e-4)
+    assert float((operator.forward(x) * y).sum()) == pytest.approx(float((x * operator.adjoint(y)).sum()), abs=1e-4)
 
 
 def test_smoothing_comes_before_the_blur():

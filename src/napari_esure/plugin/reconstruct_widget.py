@@ -91,7 +91,9 @@ class ReconstructWidget(Dock):
 
     def receive(self, event: Any) -> None:
         if not isinstance(event, Frame):
+            source = self.source.layer
             super().receive(event)
+            self.source.choose(source)  # and not a new PSF
         elif self.preview is not None:
             if self.preview.show(event):
                 self.show_beside(self.original_of(self.preview.snapshot), self.preview.layer, linked=False)

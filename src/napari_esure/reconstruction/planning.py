@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from napari_esure.events import Progress, Work
 from napari_esure.networks.model import ORIENTATIONS
 from napari_esure.reconstruction.gsure import gsure
-from napari_esure.reconstruction.problem import Trial
+from napari_esure.reconstruction.problem import Problem, Trial
 
 # All of these are empirical choices, and σ is in units of the noise.
-# Where there are gaps: the rounds of fitting and denoising, the last one's σ, and the steps that train it.
-ROUNDS, LAST_SIGMA, STEPS = 8, 0.85, 100
+# For rounds: their number, the last one's σ, the steps that train it, and the iterations in each for a blur.
+ROUNDS, LAST_SIGMA, STEPS, ITERATIONS_OF_A_BLUR = 8, 0.85, 100, 20
 # Measurements that were denoised already leave little for the last denoising to do, or to learn.
-LAST_SIGMA_OF_A_BLUR, STEPS_OF_A_BLUR = 0.4, 20
+SIGMA_IF_DENOISED, STEPS_IF_DENOISED = 0.4, 20
 SMOOTHINGS = 0.0, 0.7, 1.1, 1.7  # pixels
 # The risk is checked whenever the iterations have grown by a factor. They end after so many checks without a gain.
 CHECK_GROWTH, PATIENCE, MOST_ITERATIONS = 1.25, 2, 400
@@ -26,32 +26,59 @@ LEAST_GAIN = 0.03
 
 @dataclass(frozen=True)
 class Plan:
-    """Each round fits for some iterations. All but the first begin by denoising, with the σ of the round before."""
+    """Each round fits for some iterations, and then denoises with one of the sigmas."""
 
     iterations: int
-    smoothing: float = 0.0  # the image is a Gaussian blur of this σ, of one that is above the floor
-    sigmas: tuple[float, ...] = (LAST_SIGMA_OF_A_BLUR,)
-    steps: int = STEPS_OF_A_BLUR
-    passes: int = 1
+    sigmas: tuple[float, ...]
+    steps: int
+    passes: int
+
+    def applied(self, problem: Problem) -> Problem:
+        return replace(problem, target=problem.y)
 
     def __str__(self) -> str:
-        rounds = f"{len(self.sigmas)} rounds of " * (len(self.sigmas) > 1)
+        return f"{len(self.sigmas)} rounds of {self.iterations} iteration{'s' * (self.iterations > 1)}"
+
+
+@dataclass(frozen=True)
+class Stopped(Plan):
+    """One round, which fits the denoised measurements, and is stopped before it amplifies what is left of the noise."""
+
+    sigmas: tuple[float, ...] = (SIGMA_IF_DENOISED,)
+    steps: int = STEPS_IF_DENOISED
+    passes: int = 1
+    smoothing: float = 0.0  # the image is a Gaussian blur of this σ, of one that is above the floor
+
+    def applied(self, problem: Problem) -> Problem:
+        return problem.smoothed(self.smoothing)
+
+    def __str__(self) -> str:
         smoothing = f", smoothed by {self.smoothing:g} pixels" * bool(self.smoothing)
-        return f"{rounds}{self.iterations} iteration{'s' * (self.iterations > 1)}{smoothing}"
+        return f"{self.iterations} iteration{'s' * (self.iterations > 1)}{smoothing}"
 
 
-def planned(trials: Sequence[Trial], iterations: int | None) -> Work[Plan]:
+def candidates(trials: Sequence[Trial], iterations: int | None) -> Work[list[Plan]]:
+    """Only rounds fill gaps. A blur may have some too, as motion does, so under Gaussian noise both ways are tried.
+
+    For photons rounds did no better, and on few photons their GSURE cannot be trusted.
+    """
+    first = trials[0].problem
+    strongest = max(float(trial.problem.operator.adjoint(trial.problem.y).std()) for trial in trials)
+    sigmas = tuple(np.geomspace(max(strongest, LAST_SIGMA), LAST_SIGMA, ROUNDS).tolist())
+    if usual := first.operator.iterations_a_round:
+        return [Plan(iterations or usual, sigmas, STEPS, ORIENTATIONS)]
+    rounds = [Plan(ITERATIONS_OF_A_BLUR, sigmas, STEPS, ORIENTATIONS)] * (not first.gain and not iterations)
+    return [(yield from _stopped(trials, iterations)), *rounds]
+
+
+def _stopped(trials: Sequence[Trial], iterations: int | None) -> Work[Plan]:
     """The smoothing grows for as long as that lowers the risk."""
-    if usual := trials[0].problem.operator.iterations_a_round:
-        strongest = max(float(trial.problem.operator.start(trial.problem.y).std()) for trial in trials)
-        sigmas = np.geomspace(max(strongest, LAST_SIGMA), LAST_SIGMA, ROUNDS)
-        return Plan(iterations or usual, 0.0, tuple(sigmas.tolist()), STEPS, ORIENTATIONS)
-    least, plan = math.inf, Plan(1)
+    least, plan = math.inf, Stopped(1)
     for number, smoothing in enumerate(SMOOTHINGS):
         risk, count = yield from _least_risk(trials, smoothing, iterations, number / len(SMOOTHINGS))
         if not risk < least:
             break
-        least, plan = risk, Plan(count, smoothing)
+        least, plan = risk, Stopped(count, smoothing=smoothing)
     return plan
 
 

@@ -47,7 +47,7 @@ class Problem:
         Each step is the gradient, scaled by the variance. For photons that is Richardson and Lucy's iteration, and for
         Gaussian noise Landweber's. Nesterov's momentum makes about the square root of their number enough.
         """
-        operator, target = self.operator, self.target.clamp(min=self.floor)
+        operator, target = self.operator, self.target
         x = ahead = operator.start(target) if prior is None else prior
         step = 1 / operator.coverage(self.known)
         for iteration in itertools.count():
@@ -78,7 +78,7 @@ class Trial:
     @classmethod
     def with_white_noise(cls, problem: Problem, rng: np.random.Generator) -> "Trial":
         probe = torch.from_numpy(rng.standard_normal(problem.y.shape, np.float32)).to(problem.y.device) * problem.known
-        return cls(problem, replace(problem, target=problem.target + PERTURBATION * probe), probe)
+        return cls(problem, replace(problem, y=(y := problem.y + PERTURBATION * probe), target=y), probe)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import itertools
 import math
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from napari_esure.networks.optimiser import Optimiser
 from napari_esure.noise.photon import Photon
 from napari_esure.noise.tensors import BatchNoise
 from napari_esure.reconstruction.gsure import gsure, total_variation
-from napari_esure.reconstruction.planning import Plan, planned
+from napari_esure.reconstruction.planning import Plan, candidates
 from napari_esure.reconstruction.problem import Iterated, Problem, Trial
 from napari_esure.settings import ReconstructionSettings
 
@@ -35,6 +35,13 @@ MOST_SECONDS, LEARNING_RATE, WARM_UP_STEPS, RATE_PEAK = 60.0, 5e-4, 5, 1.05
 WINDOW_SIDE, RIM, MOST_AVERAGED = 128, 8, 2**21
 
 
+class _Attempt(NamedTuple):
+    trial: Trial
+    starts: list[Tensor]  # of the last denoising, for its two problems
+    image: Tensor
+    risk: float
+
+
 class Solver:
     """It adapts to some trials, and then solves any number of problems like theirs, all in the same way."""
 
@@ -46,23 +53,32 @@ class Solver:
     def adapt(self, trials: Sequence[Trial]) -> Work[None]:
         image = trials[0].problem.operator.start(trials[0].problem.y)
         self._model = starting_model("unet", len(image)).to(image.device)
-        self.plan, approached = (yield from planned(trials, self.settings.iterations)), []
-        for trial in trials:
-            x = yield from self._approach(trial.problem)
-            whole = yield from self._denoising(trial.problem, x, self.plan.sigmas[-1])
-            approached.append((trial, x, (yield from self._approach(trial.perturbed)), whole))
-        yield from self._train(approached)
+        tried = []
+        for plan in (yield from candidates(trials, self.settings.iterations)):
+            attempts = []
+            for trial in trials:
+                attempts.append((yield from self._attempt(trial, plan)))
+            tried.append((plan, attempts))
+        self.plan, attempts = min(tried, key=lambda each: sum(attempt.risk for attempt in each[1]))
+        yield from self._train(attempts)
 
     def solve(self, problem: Problem) -> Work[Tensor]:
-        x = yield from self._approach(problem)
+        x = yield from self._approach(problem, self.plan)
         total, passes = torch.zeros_like(x), self.plan.passes if x.numel() < MOST_AVERAGED else 1
         for orientation in range(passes):
             total += yield from self._denoising(problem, x, self.plan.sigmas[-1], orientation)
         return _image(problem, total.div_(passes))
 
-    def _approach(self, problem: Problem) -> Work[Tensor]:
+    def _attempt(self, trial: Trial, plan: Plan) -> Work[_Attempt]:
+        starts, images = [], []
+        for problem in (trial.problem, trial.perturbed):
+            starts.append((yield from self._approach(problem, plan)))
+            images.append((yield from self._denoising(problem, starts[-1], plan.sigmas[-1])))
+        return _Attempt(trial, starts, images[0], float(gsure(trial, *images)))
+
+    def _approach(self, problem: Problem, plan: Plan) -> Work[Tensor]:
         """All but the last denoising."""
-        plan, prior, smooth = self.plan, None, problem.smoothed(self.plan.smoothing)
+        prior, smooth = None, plan.applied(problem)
         for number, sigma in enumerate(plan.sigmas):
             for iteration, x in enumerate(
                 itertools.islice(smooth.descent(prior, COUPLING / sigma**2), plan.iterations)
@@ -88,14 +104,14 @@ class Solver:
         padded = functional.pad(plane[None] / sigma, (0, -width % GRID, 0, -height % GRID), "replicate")
         return self._model(padded, noise, None, turn)[0, :, :height, :width] * sigma
 
-    def _train(self, approached: Sequence[tuple[Trial, Tensor, Tensor, Tensor]]) -> Work[None]:
+    def _train(self, attempts: Sequence[_Attempt]) -> Work[None]:
         """By GSURE and total variation."""
         settings, rng = self.settings, np.random.default_rng(self.settings.seed)
         steps = settings.steps or (math.inf if settings.time else self.plan.steps)
         seconds = settings.time or (math.inf if settings.steps else MOST_SECONDS)
         optimiser, began, done = Optimiser(self._model.body, [self._model.ends]), time.perf_counter(), 0.0
         while done < 1:
-            trial, *starts, whole = approached[self.steps % len(approached)]
+            trial, starts, whole, _ = attempts[self.steps % len(attempts)]
             (box, inner), turn = _window(whole.shape, rng), int(rng.integers(ORIENTATIONS))
             # Only a window is restored anew; the rest of the image keeps its first solution.
             images = whole.clone(), whole.clone()

@@ -34,7 +34,7 @@ def psf_from_bead(image: Array, name: str, zoom: Array) -> Array:
     light *= regions == regions[peak]
     if ndimage.label((steady > RIVAL_SHARE * steady[peak]).any(tuple(range(image.ndim - 2))) & _seen(light))[1] > 1:
         raise InputError(f"{name} shows several beads whose light overlaps. Crop it around one that lies alone.")
-    centre = np.array(ndimage.center_of_mass((light - values[peak] / 2).clip(0)))
+    centre = np.array(ndimage.center_of_mass((light - RIVAL_SHARE * values[peak]).clip(0) ** 2))
     room = np.array([np.abs(places - at).max() for places, at in zip(np.nonzero(light), centre, strict=True)])
     if (np.minimum(centre, np.subtract(image.shape, 1) - centre) < 1).any():
         raise InputError(f"The bead of {name} lies at its edge, so a part of it is missing.")

@@ -141,7 +141,8 @@ class Blurred:
         predictor = Predictor(
             self._model, replace(survey, channel=_Perturbed(**vars(self.channel), box=box, added=added)), PASSES
         )
-        return Trial(problem, replace(problem, target=(yield from self._denoised(predictor, volume, box))), probe)
+        target = yield from self._denoised(predictor, volume, box)
+        return Trial(problem, replace(problem, y=problem.y + PERTURBATION * probe, target=target), probe)
 
     def _sample(self) -> list[tuple[Volume, Box]]:
         side = int(np.clip(math.sqrt(SAMPLE_VOXELS / self._planes), *SAMPLE_SIDES))

@@ -43,6 +43,8 @@ class Deconvolution(Reconstruction):
         stack = self.stack.with_axes(self.stack.axes) if "Z" in self._axes else self.stack  # Z is then no guess
         # A mosaic's gains are part of the scene, and would be given back.
         noise = NoiseSettings(sigma=settings.sigma, ignore=f"periodic-gain,{settings.ignore or ''}")
+        # A few bright spots in a dark field show too little of the photons' noise for it to be chosen unasked.
+        noise = replace(noise, noise="photon") if self.psfs.are_of_light and settings.sigma is None else noise
         surveys = yield from survey_stack(stack, noise, joint=False)
         if not all(survey.noise[0].is_additive for survey in surveys):
             raise InputError(
@@ -74,7 +76,7 @@ class Deconvolution(Reconstruction):
             yield from relayed(solver.adapt(trials), _preparing)
             del trials
             self.solvers.append(solver)
-            why = "as asked" if settings.iterations else "where GSURE ceased to fall"
+            why = "as asked" if settings.iterations else "where GSURE was least"
             why = "which is the limit" if solver.plan.iterations == MOST_ITERATIONS and not settings.iterations else why
             yield Notice(f"{survey.title}: stops after {solver.plan}, {why}.")
             yield from self._write_channel(blurred, solver, target)
