@@ -1,4 +1,4 @@
-"""Deconvolution beside scikit-image's Richardson–Lucy: time to its best PSNR, or time and memory on a large stack.
+"""Deconvolution beside scikit-image's richardson_lucy: time to its best PSNR, or time and memory on a large stack.
 
 python benchmarks/deconvolution.py peer NOISY TRUTH --offset 100 --na 1.2 --wavelength 520 --immersion water
 python benchmarks/deconvolution.py large SCRATCH

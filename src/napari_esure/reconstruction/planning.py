@@ -16,6 +16,7 @@ from napari_esure.reconstruction.problem import Problem, Trial
 ROUNDS, LAST_SIGMA, STEPS, ITERATIONS_OF_A_BLUR = 8, 0.85, 100, 20
 # Measurements that were denoised already leave little for the last denoising to do, or to learn.
 SIGMA_IF_DENOISED, STEPS_IF_DENOISED = 0.4, 20
+BRIGHT_PHOTONS = 100  # in the darkest pixel, for its noise to pass for Gaussian
 SMOOTHINGS = 0.0, 0.7, 1.1, 1.7  # pixels
 # The risk is checked whenever the iterations have grown by a factor. They end after so many checks without a gain.
 CHECK_GROWTH, PATIENCE, MOST_ITERATIONS = 1.25, 2, 400
@@ -58,17 +59,22 @@ class Stopped(Plan):
 
 
 def candidates(trials: Sequence[Trial], iterations: int | None) -> Work[list[Plan]]:
-    """Only rounds fill gaps. A blur may have some too, as motion does, so under Gaussian noise both ways are tried.
-
-    For photons rounds did no better, and on few photons their GSURE cannot be trusted.
-    """
+    """Only rounds fill gaps. A blur may have some too, as motion does, so where it can, GSURE chooses between both."""
     first = trials[0].problem
     strongest = max(float(trial.problem.operator.adjoint(trial.problem.y).std()) for trial in trials)
     sigmas = tuple(np.geomspace(max(strongest, LAST_SIGMA), LAST_SIGMA, ROUNDS).tolist())
     if usual := first.operator.iterations_a_round:
         return [Plan(iterations or usual, sigmas, STEPS, ORIENTATIONS)]
-    rounds = [Plan(ITERATIONS_OF_A_BLUR, sigmas, STEPS, ORIENTATIONS)] * (not first.gain and not iterations)
+    rounds = [Plan(ITERATIONS_OF_A_BLUR, sigmas, STEPS, ORIENTATIONS)] * (
+        not iterations and all(map(_is_bright, trials))
+    )
     return [(yield from _stopped(trials, iterations)), *rounds]
+
+
+def _is_bright(trial: Trial) -> bool:
+    """On few photons rounds did no better, and their GSURE cannot be trusted."""
+    problem = trial.problem
+    return 1 + problem.gain * float(problem.target.min()) > BRIGHT_PHOTONS * problem.gain**2
 
 
 def _stopped(trials: Sequence[Trial], iterations: int | None) -> Work[Plan]:

@@ -41,7 +41,7 @@ LEAST_HALO, FAINT_PSF = 32, 0.01
 # The solver adapts to so many voxels, in boxes of these sides: those that vary most among some candidates.
 SAMPLE_VOXELS, SAMPLE_SIDES, CANDIDATES = 2**19, (112, 256), 64
 DARKEST_SHARE = 0.001  # of the denoised sample, which may lie below the floor
-PASSES = 2
+MOST_PASSED_TWICE = 20_000_000  # pixels; the denoiser's second pass gains little, and is a tenth of the time
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Blurred:
         self.survey = self._with_affordable_context(survey)
         components, has_context = survey.channel.encoding.components, survey.context.axis is not None
         self._model = starting_model("unet", components, for_stacks=has_context).to(device)
-        self._predictor = Predictor(self._model, self.survey, PASSES)
+        self._predictor = Predictor(self._model, self.survey, 1 + (self.channel.pixels <= MOST_PASSED_TWICE))
 
     def volumes(self) -> Iterator[Volume]:
         for index in self.survey.context.in_order(self.channel.grid):
@@ -138,9 +138,8 @@ class Blurred:
             probe *= torch.from_numpy(survey.noise_map.of_one(0, box)).to(probe.device)
         steps = PERTURBATION * probe.view(len(probe), -1, *shape[-2:]).transpose(0, 1).cpu().numpy()
         added = dict(zip(volume, map(survey.change_from_standard, steps), strict=True))
-        predictor = Predictor(
-            self._model, replace(survey, channel=_Perturbed(**vars(self.channel), box=box, added=added)), PASSES
-        )
+        perturbed = replace(survey, channel=_Perturbed(**vars(self.channel), box=box, added=added))
+        predictor = Predictor(self._model, perturbed, self._predictor.passes)
         target = yield from self._denoised(predictor, volume, box)
         return Trial(problem, replace(problem, y=problem.y + PERTURBATION * probe, target=target), probe)
 

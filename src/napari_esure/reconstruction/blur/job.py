@@ -43,13 +43,14 @@ class Deconvolution(Reconstruction):
         stack = self.stack.with_axes(self.stack.axes) if "Z" in self._axes else self.stack  # Z is then no guess
         # A mosaic's gains are part of the scene, and would be given back.
         noise = NoiseSettings(sigma=settings.sigma, ignore=f"periodic-gain,{settings.ignore or ''}")
-        # A few bright spots in a dark field show too little of the photons' noise for it to be chosen unasked.
-        noise = replace(noise, noise="photon") if self.psfs.are_of_light and settings.sigma is None else noise
         surveys = yield from survey_stack(stack, noise, joint=False)
         if not all(survey.noise[0].is_additive for survey in surveys):
             raise InputError(
                 f"{stack.name} is speckled, and GSURE needs additive noise. Despeckle it first, or give sigma."
             )
+        if stack.dtype.kind != "c" and settings.sigma is None and not all(each.noise[0].gain for each in surveys):
+            # A few spots in a dark field show too little of their noise for it to be chosen. The gain may still be 0.
+            surveys = yield from survey_stack(stack, replace(noise, noise="photon"), joint=False)
         # Where planes differ, the noisiest decides: too little regularising would amplify the noise.
         noisiest = {survey.channel.place: survey for survey in sorted(surveys, key=lambda each: each.noise[0].sigma)}
         self._surveys = [
