@@ -13,6 +13,7 @@ from reader_checks import (
 )
 
 import napari_esure as ne
+from napari_esure.data.optics import Optics, optics_of
 from napari_esure.io import czi_segments, limits
 
 PIXEL_TYPES = {("u1", 1): 0, ("u2", 1): 1, ("f4", 1): 2, ("u1", 3): 3, ("u2", 3): 4}
@@ -27,10 +28,14 @@ CODECS = {
     "unknown": (100, lambda bgr: bgr.tobytes()),
 }
 XML = """<ImageDocument><Metadata><Information><Image>{}<Dimensions>
-<Channels><Channel Name="DAPI"/><Channel Name="GFP"/></Channels>
+<Channels><Channel Name="DAPI"/><Channel Name="GFP"><EmissionWavelength>509</EmissionWavelength>
+<AcquisitionMode>LaserScanningConfocalMicroscopy</AcquisitionMode></Channel></Channels>
 <T><Positions><Interval><Increment>0.25</Increment></Interval></Positions></T>
 <S><Scenes><Scene Index="0" Name="A1"/><Scene Index="1" Name="B2"/></Scenes></S>
-</Dimensions></Image></Information><Scaling><Items>
+</Dimensions><ObjectiveSettings><ObjectiveRef Id="Objective:1"/></ObjectiveSettings></Image><Instrument><Objectives>
+<Objective Id="Objective:0"><LensNA>0.3</LensNA></Objective>
+<Objective Id="Objective:1"><LensNA>1.2</LensNA><Immersion>Water</Immersion></Objective>
+</Objectives></Instrument></Information><Scaling><Items>
 <Distance Id="X"><Value>1E-07</Value></Distance><Distance Id="Y"><Value>2E-07</Value></Distance>
 <Distance Id="Z"><Value>5E-07</Value></Distance></Items></Scaling></Metadata></ImageDocument>"""
 PLANE = values(12, 20)
@@ -99,6 +104,11 @@ def test_axes_and_calibration(tmp_path):
 def test_compression_and_colour(tmp_path, codec, dtype, samples):
     image = values(16, 32, samples, dtype=dtype).squeeze()
     assert_holds(ne.open_stack(write(tmp_path / "a.czi", [tile(image, codec)])), "YXS"[: image.ndim], image)
+
+
+def test_the_optics_are_those_of_the_objective_in_use(tmp_path):
+    stack = ne.open_stack(write(tmp_path / "a.czi", planes(values(1, 2, 1, 12, 20))))
+    assert optics_of(stack) == [Optics(1.2, 0, 1.333), Optics(1.2, 509, 1.333, "confocal")]
 
 
 def test_each_scene_is_an_image(tmp_path):

@@ -13,12 +13,13 @@ from reader_checks import (
 )
 
 import napari_esure as ne
+from napari_esure.data.optics import Optics, optics_of
 
 DIMENSIONS = {"X": (1, 1e-7, "m"), "Y": (2, 2e-7, "m"), "Z": (3, -5e-7, "m"), "T": (4, 0.25, "s"), "Q": (5, 1e-8, "m")}
 SCALE = {"X": 0.1, "Y": 0.2, "Z": 0.5, "T": 0.25}
 
 
-def element(number, axes, data, **claimed):
+def element(number, axes, data, hardware="", **claimed):
     """`data` are as they are stored, so S is BGR. `claimed` overrides the sizes."""
     sizes, strides = dict(zip(axes, data.shape, strict=True)) | claimed, dict(zip(axes, data.strides, strict=True))
     channels = "".join(
@@ -36,7 +37,7 @@ def element(number, axes, data, **claimed):
     )
     return (
         f'<Element Name="Series{number}"><Data><Image><ImageDescription><Channels>{channels}</Channels>'
-        f"<Dimensions>{dimensions}</Dimensions></ImageDescription></Image></Data>"
+        f"<Dimensions>{dimensions}</Dimensions></ImageDescription>{hardware}</Image></Data>"
         f'<Memory Size="{data.nbytes}" MemoryBlockID="MemBlock_{number}"/></Element>'
     )
 
@@ -46,7 +47,7 @@ def write(path, *images, **claimed):
     project = f'<Element Name="a"><Children>{elements}</Children></Element>'
     xml = f'<LMSDataContainerHeader Version="2">{project}</LMSDataContainerHeader>'
     content = struct.pack("<IIBI", 0x70, 2 * len(xml) + 5, 0x2A, len(xml)) + xml.encode("utf-16-le")
-    for number, (_, data) in enumerate(images):
+    for number, (_, data, *_) in enumerate(images):
         name = f"MemBlock_{number}"
         content += struct.pack("<IIBQBI", 0x70, 2 * len(name) + 14, 0x2A, data.nbytes, 0x2A, len(name))
         content += name.encode("utf-16-le") + data.tobytes()
@@ -87,6 +88,24 @@ def test_the_slow_axis_of_a_line_scan_is_y(tmp_path, stored, axes, scale):
 
 def test_a_line_scan_may_list_a_single_row(tmp_path):
     assert_holds(ne.open_stack(write(tmp_path / "a.lif", ("ZYX", values(6, 1, 14)))), "YX", values(6, 14))
+
+
+def test_a_sequential_scan_s_channels_have_the_bands_of_their_detectors(tmp_path):
+    bands = '<MultiBand Channel="1" LeftWorld="500" RightWorld="540"/>'
+    bands += '<MultiBand Channel="2" LeftWorld="600" RightWorld="700"/>'
+    steps = "".join(
+        f'<Step><Spectro>{bands}</Spectro><DetectorList><Detector Channel="{on}" IsActive="1"/>'
+        f'<Detector Channel="{3 - on}" IsActive="0"/></DetectorList></Step>'
+        for on in (2, 1)
+    )
+    hardware = (
+        '<Attachment Name="HardwareSetting" DataSourceTypeName="Confocal">'
+        '<ATLConfocalSettingDefinition NumericalAperture="1.3" Immersion="GLYC" RefractionIndex="0" PinholeAiry="2"/>'
+        f"<LDM_Block_Sequential><LDM_Block_Sequential_List>{steps}</LDM_Block_Sequential_List></LDM_Block_Sequential>"
+        "</Attachment>"
+    )
+    stack = ne.open_stack(write(tmp_path / "a.lif", ("CYX", image("CYX"), hardware)))
+    assert optics_of(stack) == [Optics(1.3, wavelength, 1.46, "confocal", pinhole=2) for wavelength in (650, 520)]
 
 
 def test_padded_rows(tmp_path):

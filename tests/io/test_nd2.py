@@ -15,6 +15,7 @@ from reader_checks import (
 )
 
 import napari_esure as ne
+from napari_esure.data.optics import optics_of
 
 SIGNATURE = b"ND2 CHUNK MAP SIGNATURE 0000001!"
 DATA = values(4, 3, 2, 9, 14)  # TZCYX
@@ -54,7 +55,13 @@ def write(path, *phases, data=DATA, times=True, missing=(), lossless=False, **cl
     attributes |= {"eCompression": 0 if lossless else 2, **claimed}
     dyes = {f"a{c}": {"sDescription": f"Dye {c}", "pFluorescentProbe": {"m_sName": "Dye"}} for c in range(channels)}
     planes = {"uiCount": channels, "sPlaneNew": dyes}
-    picture = {"bCalibrated": True, "dCalibration": 0.1, "sPicturePlanes": planes}
+    picture = {
+        "bCalibrated": True,
+        "dCalibration": 0.1,
+        "sPicturePlanes": planes,
+        "dObjectiveNA": 1.4,
+        "dRefractIndex1": 1.515,
+    }
     chunks = {
         b"ImageAttributesLV!": variant("SLxImageAttributes", attributes),
         b"ImageMetadataLV!": variant("SLxExperiment", loop | {"ppNextLevelEx": [slices]}),
@@ -103,6 +110,11 @@ def test_the_measured_interval_serves_where_none_was_set(tmp_path, phases, inter
 
 
 @pytest.mark.filterwarnings("ignore:Failed to load frame times")
+def test_the_objective_is_read(tmp_path):
+    stated = optics_of(ne.open_stack(write(tmp_path / "a.nd2")))
+    assert [(optics.na, optics.immersion) for optics in stated] == [(1.4, 1.515)] * 2
+
+
 def test_no_interval_is_invented(tmp_path):
     assert "T" not in ne.open_stack(write(tmp_path / "a.nd2", phase(), times=False)).scale
 

@@ -40,6 +40,9 @@ def test_the_optics_are_offered_from_the_file_and_what_is_typed_wins(widget, qtb
         widget.show_psf()
         settle(widget)
     assert layers[1].data.max() > 4 * layers[2].data.max()
+    assert layers[1].data_to_world(np.unravel_index(layers[1].data.argmax(), layers[1].data.shape)) == pytest.approx(
+        (0.9, 1.6, 1.6)
+    )
     assert widget.source.layer == layers["cells"]
     widget.viewer.add_image(np.zeros((9, 9)))
     assert na.native.placeholderText() == "not in the file"

@@ -5,7 +5,7 @@ from scenes import blobs, blurred, gaussian_psf
 from scipy import ndimage, signal
 
 from napari_esure.reconstruction.blur.convolution import OUTER_PLANES, Convolution
-from napari_esure.reconstruction.blur.mosaic import Mosaic
+from napari_esure.reconstruction.blur.tiling import Tiling
 from napari_esure.reconstruction.operators import to_parts
 
 RNG, CPU = np.random.default_rng(0), torch.device("cpu")
@@ -45,10 +45,10 @@ def test_smoothing_comes_before_the_blur():
 
 @pytest.mark.parametrize("shape", [(100, 100), (161, 700), (401, 333)])
 def test_tiles_cover_a_plane_once_and_fade_into_one_another(shape):
-    mosaic, image = Mosaic(shape, 160, 32), RNG.random((2, *shape))
+    tiling, image = Tiling(shape, 160, 32), RNG.random((2, *shape))
     result, counts = np.zeros(image.shape), np.zeros(shape)
-    for number, box in enumerate(mosaic.boxes):
-        finished, block = mosaic.add(number, image[:, *box] + [[[0]], [[number % 2]]])
+    for number, box in enumerate(tiling.boxes):
+        finished, block = tiling.add(number, image[:, *box] + [[[0]], [[number % 2]]])
         result[:, *finished], counts[finished] = block, counts[finished] + 1
     assert (counts == 1).all()
     np.testing.assert_allclose(result[0], image[0])

@@ -15,6 +15,7 @@ from napari_esure.networks.model import starting_model
 from napari_esure.reconstruction import solver
 from napari_esure.reconstruction.blur import blurred as tiles
 from napari_esure.reconstruction.blur import convolution
+from napari_esure.reconstruction.blur.floor import measured_offset
 from napari_esure.reconstruction.choice import reconstruction_of
 
 PSF, CLEAN = gaussian_psf((1.8, 1.8), 8), 100 * blobs((48, 48))
@@ -109,6 +110,19 @@ def test_tiles_leave_no_seams(monkeypatch):
     monkeypatch.setattr(tiles, "TILE_SIDES", (160, 160))
     tiled = solved(image, psf=PSF, iterations=10)[0]
     assert 0 < np.sqrt(np.mean((tiled - whole) ** 2, 0))[:-32].max() < 0.8  # in any column; σ is 8
+
+
+def test_saturation_is_told_and_brightens_nothing_else():
+    image = camera(blurred(15 + 8000 * spots((64, 96), [(30, 20)], 4), PSF))
+    (whole, *_), (clipped, _, said) = (solved(each, psf=PSF, iterations=20) for each in (image, image.clip(0, 4095)))
+    assert clipped[:, 60:].mean() == pytest.approx(whole[:, 60:].mean(), abs=1)
+    assert "saturated" in said
+
+
+def test_the_measured_offset_errs_low():
+    for seed in range(8):
+        noise = ne.estimate_noise(camera(blurred(5 + 100 * blobs((64, 64), seed, 2), PSF), seed=seed)).channels[0]
+        assert measured_offset(noise, np.inf, True) < 103
 
 
 def test_a_hot_pixel_is_not_amplified():

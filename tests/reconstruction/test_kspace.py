@@ -123,12 +123,25 @@ def test_each_plane_of_a_series_is_solved_and_an_empty_one_stays_so():
         ne.reconstruct(stack, coils="C")
 
 
+def test_a_mask_like_the_kspace_has_its_axes():
+    kspace = with_coils(HEAD)
+    turned = ne.reconstruct(kspace.T, axes="XYC", coils="C", mask=kspace.T != 0, steps=1)
+    assert rmse(turned.T, ne.reconstruct(kspace, axes="CYX", coils="C", steps=1)) < 1e-3
+
+
+def test_slices_of_air_do_not_pass_for_uncentred():
+    kspace = complex_noise((6, *SHAPE)) + (np.arange(6) == 2)[:, None, None] * transform(HEAD)
+    assert rmse(ne.reconstruct(kspace, axes="ZYX", mask=np.ones(SHAPE), steps=1)[2], HEAD) < 1.4
+
+
 @pytest.mark.parametrize(
     ("kspace", "given", "message"),
     [
         (np.fft.fft2(blobs(SHAPE)), {"mask": np.ones(SHAPE), "sigma": 1}, "fftshift"),
         (complex_noise(SHAPE), {"mask": MASK.T}, "mask has shape"),
         (blobs(SHAPE), {"mask": MASK}, "complex"),
+        (complex_noise((2, 4, 8, 8)), {"axes": "CZYX", "coils": "C"}, "Give a mask"),
+        (complex_noise((2, 8, 8)), {"axes": "CYX", "coils": "CY"}, "coils is"),
         (with_coils(HEAD), {"mask": COMB * (ROWS % 3 == 2), "axes": "CYX", "coils": "C"}, "fully sampled middle"),
     ],
 )

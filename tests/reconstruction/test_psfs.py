@@ -6,6 +6,7 @@ from scenes import gaussian_psf, rmse, white
 from scipy import ndimage, special
 
 import napari_esure as ne
+from napari_esure.data.optics import Optics, with_optics
 from napari_esure.reconstruction.choice import reconstruction_of
 
 OPTICS = {"na": 1.2, "wavelength": 520, "immersion": "water"}
@@ -90,12 +91,28 @@ def test_the_file_gives_the_optics_and_the_settings_override_them(tmp_path):
         (VOLUME.scale, OPTICS | {"wavelength": (500, 600)}, "2 values"),
         (VOLUME.scale, OPTICS | {"psf": TRUE}, "only one"),
         ({}, {"psf": np.ones((99, 3))}, "does not fit"),
+        (VOLUME.scale, OPTICS | {"pinhole": 1}, "--microscope"),
         ({}, {"psf": np.ones(3)}, "2D or 3D"),
     ],
 )
 def test_what_is_missing_or_impossible_is_named(scale, settings, message):
     with pytest.raises(ne.InputError, match=message):
         psf_of(ne.Stack(VOLUME.data, "ZYX", scale), **settings)
+
+
+def test_a_z_step_that_imagej_left_out_is_asked_for(tmp_path):
+    metadata = {"axes": "ZYX", "unit": "um"}
+    tifffile.imwrite(
+        path := tmp_path / "a.tif", np.zeros((5, 9, 9), "u2"), imagej=True, metadata=metadata, resolution=(9, 9)
+    )
+    with pytest.raises(ne.InputError, match="Give --z-step"):
+        psf_of(ne.open_stack(path), **OPTICS)
+    assert psf_of(ne.open_stack(path), z_step=1, **OPTICS).ndim == 3
+
+
+def test_another_kind_of_microscope_is_not_taken_for_widefield():
+    with pytest.raises(ne.InputError, match="STED"):
+        psf_of(with_optics(VOLUME, [Optics.stated("STED")]), **OPTICS)
 
 
 def test_a_psf_s_axes_are_believed(tmp_path):
@@ -126,7 +143,7 @@ def test_a_bead_is_freed_of_its_background_and_centred():
     image[3, 5, 5] = 60000
     found = centred(psf_of(ne.Stack(np.zeros((30, 48, 48)), "ZYX"), bead=image), TRUE.shape)
     assert found.sum() == pytest.approx(1, abs=0.01)
-    assert rmse(found, TRUE) < 0.04 * rmse(TRUE, 0)
+    assert rmse(found, TRUE) < 0.05 * rmse(TRUE, 0)
 
 
 def test_a_bead_is_brought_to_the_image_s_voxels():

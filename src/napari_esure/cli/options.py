@@ -89,8 +89,8 @@ class WithLists(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         lists, words, name = {name for each in self.params if each.multiple for name in each.opts}, list[str](), ""
-        for word in args:
-            if not (name and re.fullmatch(r"-?[\d.]+(,-?[\d.]+)*,?", word)):
+        for word in (part for each in args for part in (each.split("=", 1) if each.split("=")[0] in lists else [each])):
+            if not (name and re.fullmatch(r"-?\d[\d.,]*", word)):
                 name = word if word in lists else ""
                 words.append(word)
                 continue

@@ -11,6 +11,10 @@ from napari_esure.settings import IMMERSIONS, INDICES, NAS, PINHOLES, WAVELENGTH
 # Excitation over emission, as for GFP: 488 and 920 nm, over 520. A two-photon laser is never under the last figure.
 USUAL_EXCITATION, SHORTEST_LASER = {"confocal": 0.94, "two-photon": 1.77}, 680
 USUAL_PINHOLE = 1.0
+# By a part of the word that OME, Zeiss, Nikon or Leica use. No PSF is computed for those after the first two.
+MODES = {"multiphoton": "two-photon", "confocal": "confocal", "sted": "STED", "spim": "light-sheet"}
+MODES |= {"structuredillumination": "SIM", "'sim'": "SIM"}
+MODES |= dict.fromkeys(("brightfield", "phasecontrast", "dicontrast"), "transmitted-light")
 MEDIA = {**IMMERSIONS, "dry": IMMERSIONS["air"], "glyc": IMMERSIONS["glycerol"]}  # as Leica names them
 
 
@@ -35,7 +39,7 @@ class Optics:
             with contextlib.suppress(TypeError, ValueError):
                 known |= {name: float(figure)} if least <= float(figure) <= most else {}
         words = str(mode).lower()
-        return cls(microscope="two-photon" if "multiphoton" in words else "confocal" * ("confocal" in words), **known)
+        return cls(microscope=next((name for word, name in MODES.items() if word in words), ""), **known)
 
     def completed(self) -> "Optics":
         """With the usual values for what a scanning microscope needs besides, and without what it does not."""
@@ -74,3 +78,8 @@ def optics_of(stack: Stack) -> list[Optics]:
         name: value for name, value in vars(stated[0]).items() if all(vars(each)[name] == value for each in stated)
     }
     return [Optics(**shared)] * stack.size("C")
+
+
+def stated_scale(stack: Stack) -> dict[str, float]:
+    """Without a step that is only its format's default."""
+    return {axis: step for axis, step in stack.scale.items() if step != stack.extras.get("default_steps", {}).get(axis)}

@@ -27,6 +27,12 @@ class Frame:
     pixels: Array
     origin: tuple[int, ...]
 
+    def look(self, source: Snapshot) -> dict[str, Any]:
+        """The source's, in this place."""
+        look = source.look()
+        placed = CompositeAffine(**{name: look[name] for name in ("scale", "translate", "rotate", "shear")})
+        return look | {"translate": placed(self.origin)}
+
 
 class Preview:
     """`key` is set in the GUI thread and read by the worker, which sends frames back."""
@@ -53,9 +59,7 @@ class Preview:
 
     def show(self, frame: Frame) -> bool:
         """Whether this made the layer."""
-        look = self.snapshot.look()
-        placed = CompositeAffine(**{name: look[name] for name in ("scale", "translate", "rotate", "shear")})
-        look["translate"] = placed(frame.origin)
+        look = frame.look(self.snapshot)
         if self.layer is not None:
             self.layer.data, self.layer.translate = frame.pixels, look["translate"]
             return False

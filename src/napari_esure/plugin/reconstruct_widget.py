@@ -12,7 +12,7 @@ from napari_esure.plugin.controls import LayerChoice, SettingsForm, folded, form
 from napari_esure.plugin.dock import Dock
 from napari_esure.plugin.layers import Snapshot
 from napari_esure.plugin.preview import Frame, Preview
-from napari_esure.plugin.reconstructing import Request
+from napari_esure.plugin.reconstructing import Psf, Request
 from napari_esure.plugin.work import Job, contrast_of
 from napari_esure.settings import ReconstructionSettings
 
@@ -23,7 +23,8 @@ JOBS = {
     "mask": "Fill in k-space",
 }
 # The settings that are in view, for the jobs that have any.
-OWN = {"optics": ("microscope", "na", "immersion", "wavelength", "pixel_size", "z_step"), "mask": ("coils",)}
+OF_THE_JOB = {"optics": ("microscope", "na", "immersion", "wavelength", "pixel_size", "z_step"), "mask": ("coils",)}
+PSF_LOOK = {"gamma": 0.4, "colormap": "inferno", "rgb": False}  # which shows the rings
 OF_SCANNING = ("excitation", "pinhole")
 ADVANCED = ("offset", "iterations", "sigma", "ignore", "regulariser", "time", "steps", "seed", "device")
 
@@ -36,7 +37,7 @@ class ReconstructWidget(Dock):
         self.job.addItems(JOBS.values())
         self.job.setToolTip("Where the point spread function comes from; or centred k-space, with its sampling mask.")
         self.operator = LayerChoice(Image, "The bead, the point spread function, or the mask.", "choose a layer")
-        self.forms = {kind: SettingsForm(ReconstructionSettings, names) for kind, names in OWN.items()}
+        self.forms = {kind: SettingsForm(ReconstructionSettings, names) for kind, names in OF_THE_JOB.items()}
         self.scanning, self.advanced = (
             SettingsForm(ReconstructionSettings, names) for names in (OF_SCANNING, ADVANCED)
         )
@@ -90,10 +91,10 @@ class ReconstructWidget(Dock):
         self.launch(lambda: self._request(self._snapshot()).showing_psf())
 
     def receive(self, event: Any) -> None:
-        if not isinstance(event, Frame):
-            source = self.source.layer
+        if isinstance(event, Psf):
+            self._add_psf(event)
+        elif not isinstance(event, Frame):
             super().receive(event)
-            self.source.choose(source)  # and not a new PSF
         elif self.preview is not None:
             if self.preview.show(event):
                 self.show_beside(self.original_of(self.preview.snapshot), self.preview.layer, linked=False)
@@ -121,6 +122,15 @@ class ReconstructWidget(Dock):
         request = self._request(source)
         self.preview = Preview(self.viewer, self.source.layer, source)
         return request.solving(self.preview)
+
+    def _add_psf(self, psf: Psf) -> None:
+        source, pixels = self.source.layer, psf.frame.pixels
+        look = psf.frame.look(psf.source) | PSF_LOOK | {"contrast_limits": (0, float(pixels.max()))}
+        layer = self.viewer.add_image(pixels, name=f"{psf.source.name} PSF", **look)
+        self.viewer.layers.selection.active = source
+        self.comparison.show_pair(source, layer)
+        centre = layer.data_to_world([at - start for at, start in zip(psf.centre, psf.frame.origin, strict=True)])
+        self.viewer.dims.set_point(range(self.viewer.dims.ndim - len(centre), self.viewer.dims.ndim), centre)
 
     def _ask_the_file(self) -> None:
         self._offer((None, {}))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from napari_esure.data.optics import optics_of
+import numpy as np
+
+from napari_esure.data.optics import optics_of, stated_scale
 from napari_esure.errors import InputError
-from napari_esure.events import Notice
 from napari_esure.plugin import work
-from napari_esure.plugin.layers import Snapshot, as_layers, magnitude
+from napari_esure.plugin.layers import Snapshot, magnitude
 from napari_esure.plugin.preview import Frame, Preview
 from napari_esure.plugin.work import Job
 from napari_esure.settings import OPTICS, ReconstructionSettings
@@ -20,7 +21,13 @@ if TYPE_CHECKING:
 
 # A preview comes at most so often, in seconds, and takes at most a share of the time.
 PREVIEW_INTERVAL, PREVIEW_SHARE = 0.5, 0.1
-PSF_GAMMA = 0.4  # shows the rings
+
+
+@dataclass(frozen=True)
+class Psf:
+    frame: Frame
+    source: Snapshot
+    centre: list[int]  # an index in the source
 
 
 @dataclass(frozen=True)
@@ -44,14 +51,17 @@ class Request:
                 due = began + max((time.monotonic() - began) / PREVIEW_SHARE, PREVIEW_INTERVAL)
 
     def showing_psf(self) -> Job:
-        psf = replace(self._job().psf(), name=f"{self.source.name} PSF")
-        ((data, look, kind),) = as_layers(psf)
-        look |= {"gamma": PSF_GAMMA, "contrast_limits": (0, float(data.max())), "colormap": "inferno"}
-        # Its centre lies on the image's, so that it is in view.
-        stack, own = self.source.stack(self.axes), dict(zip(psf.axes, look["scale"], strict=True))
-        look["translate"] = [(stack.size(axis) // 2 - psf.size(axis) // 2) * own[axis] for axis in psf.axes]
-        yield work.NewLayers([(data, look, kind)])
-        yield Notice(f"The PSF has {' × '.join(map(str, psf.shape))} values.")
+        """On the source's own grid, as the image of a point at its centre."""
+        job = self._job()
+        psf, axes = job.psf(), job.stack.axes.replace("S", "")
+        starts = {axis: job.stack.size(axis) // 2 - psf.size(axis) // 2 for axis in psf.axes if axis != "C"}
+        seen = {axis: slice(max(-start, 0), job.stack.size(axis) - start) for axis, start in starts.items()}
+        kept = "".join(axis for axis in psf.axes if axis in axes)  # the first colour stands for all
+        data = psf.read(tuple(seen.get(axis, slice(None) if axis in axes else 0) for axis in psf.axes))
+        data = data.transpose([kept.index(axis) for axis in axes if axis in kept])
+        data = np.expand_dims(data, [place for place, axis in enumerate(axes) if axis not in kept])
+        origin = tuple(max(starts.get(axis, 0), 0) for axis in axes)
+        yield Psf(Frame(data, origin), self.source, [job.stack.size(axis) // 2 * (axis in starts) for axis in axes])
 
     def _job(self) -> Reconstruction:
         from napari_esure.reconstruction.choice import reconstruction_of
@@ -69,7 +79,7 @@ def stated_by_file(source: Snapshot) -> tuple[Any, dict[str, str]]:
     channels = optics_of(stack)
     values = {name: [getattr(optics, name) for optics in channels] for name in OPTICS}
     values = {name: each if name in ("wavelength", "excitation") else each[:1] for name, each in values.items()}
-    values |= {"pixel_size": [stack.scale.get("X")], "z_step": [stack.scale.get("Z")]}
+    values |= {"pixel_size": [stack.scale.get("X")], "z_step": [stated_scale(stack).get("Z")]}
     return source.data, {
         name: " ".join(value if isinstance(value, str) else f"{value:.4g}" for value in each)
         for name, each in values.items()

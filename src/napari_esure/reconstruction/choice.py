@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from napari_esure.data.optics import stated_scale
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.reconstruction.blur.job import Deconvolution
@@ -28,5 +29,6 @@ def reconstruction_of(
     if mask is not None or settings.coils:
         return KSpace(stack, settings, mask)
     steps = {"Z": settings.z_step, "Y": settings.pixel_size, "X": settings.pixel_size}
-    stack = replace(stack, scale={**stack.scale, **{axis: step for axis, step in steps.items() if step}})
+    scale = stated_scale(stack) | {axis: step for axis, step in steps.items() if step}
+    stack = replace(stack, scale=scale, extras={**stack.extras, "default_steps": {}})
     return Deconvolution(stack, settings, psfs_for(stack, settings, psf, bead))

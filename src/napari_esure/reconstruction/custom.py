@@ -7,7 +7,7 @@ from napari_esure.errors import InputError
 from napari_esure.events import Work
 from napari_esure.networks.devices import choose_device
 from napari_esure.reconstruction.operators import OnArrays, Operator, from_parts
-from napari_esure.reconstruction.problem import Trial, in_sigmas, with_unit_noise
+from napari_esure.reconstruction.problem import Trial, check_range, with_unit_noise
 from napari_esure.reconstruction.solver import MOST_VALUES, Solver
 from napari_esure.settings import ReconstructionSettings
 
@@ -36,7 +36,8 @@ def solve_any(y: Array, operator: Operator, settings: ReconstructionSettings) ->
             )
         trial = returned
     scaled = OnArrays(operator, ITERATIONS, NORM_MARGIN * float(np.linalg.norm(measured)))
-    standard = in_sigmas(y, settings.sigma).astype(np.result_type(y, measured))
+    check_range(np.abs(y).max(), settings.sigma)
+    standard = (y / settings.sigma).astype(np.result_type(y, measured))
     problem, solver = with_unit_noise(scaled, standard, measured != 0, choose_device(settings.device)), Solver(settings)
     yield from solver.adapt([Trial.with_white_noise(problem, rng)])
     return from_parts((yield from solver.solve(problem))) * (settings.sigma / scaled.norm)

@@ -56,13 +56,13 @@ class Reconstruction:
 
 
 def read_kernels(given: Any, like: Stack, count: int = 1) -> tuple[list[Array], Stack | None]:
-    """A PSF, a bead or a mask as ZYX or YX for each of `count` channels, and the stack that they came from.
+    """A PSF, bead or mask as ZYX or YX, for all of `count` channels or for each; and the stack that held it.
 
     A bare array is in that order, or in the image's own.
     """
     is_bare = not isinstance(given, str | PathLike | Stack) and not hasattr(given, "coords")
     if is_bare and (np.ndim(given) < 3 or np.shape(given) != like.shape):
-        return [np.asarray(given)] * count, None
+        return [np.asarray(given)], None
     stack = as_stack(given)
     stack = stack.with_axes(like.axes) if stack.guessed and stack.shape == like.shape else stack
     channels = "" if stack.guessed else "".join(axis for axis in "CS" if axis in stack.axes)
@@ -72,4 +72,4 @@ def read_kernels(given: Any, like: Stack, count: int = 1) -> tuple[list[Array], 
     values = stack.read((slice(None),) * len(stack.axes)).transpose(order_ending_in(f"YX{channels}", stack.axes))
     plane = len(stack.axes) - len(channels) - 2
     shape = *(size for size in values.shape[:plane] if size > 1), *values.shape[plane : plane + 2], found
-    return [*np.moveaxis(values.reshape(shape), -1, 0)] * (count // found), stack
+    return [*np.moveaxis(values.reshape(shape), -1, 0)], stack

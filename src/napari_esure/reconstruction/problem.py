@@ -61,7 +61,7 @@ class Problem:
                 ahead = ahead.maximum((x + self.floor).div_(2))
 
     def _relative_variance(self, x: Tensor) -> Tensor | float:
-        if not self.gain:
+        if not self.gain or self.floor == -math.inf:
             return 1.0
         darkest = max(1 / self.gain + self.floor, FEWEST_PHOTONS * self.gain)
         return (x - self.floor).clamp_(min=0).add_(darkest)
@@ -88,10 +88,9 @@ class Iterated(Progress):
     image: Callable[[], Tensor]
 
 
-def in_sigmas(y: Array, sigma: float) -> Array:
-    if not sigma / MOST_OVER_SIGMA <= (np.abs(y).max() or sigma) <= WIDEST_RANGE * sigma:
+def check_range(largest: float, sigma: float) -> None:
+    if not sigma / MOST_OVER_SIGMA <= (largest or sigma) <= WIDEST_RANGE * sigma:
         raise InputError(f"σ = {sigma:g} is out of all proportion to the measurements.")
-    return y / sigma
 
 
 def with_unit_noise(operator: Linear, y: Array, known: Array, device: torch.device) -> Problem:

@@ -25,7 +25,7 @@ from napari_esure.reconstruction.planning import Plan, candidates
 from napari_esure.reconstruction.problem import Iterated, Problem, Trial
 from napari_esure.settings import ReconstructionSettings
 
-MOST_VALUES = 2**26  # of measurements that are solved whole; each takes about 50 bytes
+MOST_VALUES = 2**26  # of measurements that are solved whole; each takes up to 300 bytes
 # The rest are empirical choices. How hard a fit is pulled towards the denoised image, and the weight of total
 # variation; in units of the noise, so they need no tuning to the data.
 COUPLING, TV_WEIGHT = 0.17, 0.02

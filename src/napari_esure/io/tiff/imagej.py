@@ -44,6 +44,7 @@ def described(stack: Stack, file: Any) -> Stack:
         steps = {axis: (size, unit) for axis, (size, unit) in steps.items() if unit not in (None, "pixel", "pixels")}
         steps["T"] = info.get("finterval", 0), info.get("tunit", "s")
     scale, other_steps = calibration(steps)
+    defaults = {} if {"spacing", "scales"} & info.keys() else {"Z": scale.get("Z")}
     labels, count = np.atleast_1d(info.get("Labels", [])).tolist(), info.get("channels", 1)
     display = {key: info[key] for key in ("LUTs", "Ranges", "mode", "Info", "vunit") if key in info}
     if not (by_channel := labels == labels[:count] * (len(labels) // count)):
@@ -57,7 +58,7 @@ def described(stack: Stack, file: Any) -> Stack:
         scale=scale,
         channels=tuple(labels[:count]) if by_channel else (),
         origin={axis: -info.get(f"{axis.lower()}origin", 0) for axis in "XYZ"},
-        extras={**stack.extras, "imagej": display, "steps": other_steps},
+        extras={**stack.extras, "imagej": display, "steps": other_steps, "default_steps": defaults},
     )
 
 

@@ -9,7 +9,7 @@ from napari_esure.noise.estimation.mad import NORMAL_MAD
 
 # Empirical choices. Light counts where it stands so many standard errors above the background, under the least of
 # these blurs that shows it. Clipping alone would keep half of the noise, which outweighs a bead in a large field.
-LEAST_ERRORS, BLURS = 4.0, (0, 1, 2, 4)
+LEAST_ERRORS, BLURS = 3.0, (0, 1, 2, 4)
 FAINTEST_PEAK = 10  # σ
 RIVAL_SHARE = 0.3  # of the peak; no ring of a PSF is as bright
 

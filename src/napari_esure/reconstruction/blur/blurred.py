@@ -21,7 +21,7 @@ from napari_esure.data.context import NEAREST, Neighbourhood
 from napari_esure.data.correction import Corrected
 from napari_esure.data.sampling import boxes, overlap, sides, within
 from napari_esure.data.stack import Array, Box
-from napari_esure.data.validity import filled, measured
+from napari_esure.data.validity import LEAST_MARK, filled, measured
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress, Work
 from napari_esure.inference.predictor import Predictor
@@ -29,18 +29,20 @@ from napari_esure.networks.model import starting_model
 from napari_esure.noise.model import number
 from napari_esure.reconstruction.blur.convolution import Convolution
 from napari_esure.reconstruction.blur.floor import measured_offset
-from napari_esure.reconstruction.blur.mosaic import FADE, Mosaic
-from napari_esure.reconstruction.problem import PERTURBATION, Problem, Trial, in_sigmas
+from napari_esure.reconstruction.blur.tiling import FADE, Tiling
+from napari_esure.reconstruction.problem import PERTURBATION, Problem, Trial, check_range
 
 Volume: TypeAlias = tuple[Index, ...]  # the planes that are solved together, which may be only one
 
-# A tile has at most so many waves, of about 40 bytes each. Its side is bounded, as the time a pixel grows with it.
-TILE_WAVES, TILE_SIDES = 2**25, (160, 640)
-# The rest are empirical choices. A tile's halo is twice the radius at which the PSF falls to a share of its peak.
-LEAST_HALO, FAINT_PSF = 32, 0.01
+# A tile may take so many bytes, at these for each voxel and each coefficient of the blur, which were measured. Its side
+# is bounded, as the time for a pixel grows with it.
+TILE_BYTES, VOXEL_BYTES, COEFFICIENT_BYTES, TILE_SIDES = 1.6e9, 64, 20, (160, 640)
+# The rest are empirical choices. A tile's halo is twice the radius that holds a share of the light in focus.
+HALOS, CORE_SHARE = (32, 96), 0.9
 # The solver adapts to so many voxels, in boxes of these sides: those that vary most among some candidates.
 SAMPLE_VOXELS, SAMPLE_SIDES, CANDIDATES = 2**19, (112, 256), 64
 DARKEST_SHARE = 0.001  # of the denoised sample, which may lie below the floor
+FARTHEST_FLOOR = 1e4  # σ; one that is lower binds nothing, and would cost float32 its precision
 MOST_PASSED_TWICE = 20_000_000  # pixels; the denoiser's second pass gains little, and is a tenth of the time
 
 
@@ -66,10 +68,9 @@ class Blurred:
         self._depth = survey.channel.grid_axes.index("Z") if psf.ndim == 3 else None
         self._planes = 1 if self._depth is None else survey.channel.grid[self._depth]
         self._operator = functools.lru_cache(1)(lambda shape: Convolution(psf, shape, device))
-        bright = np.argwhere(np.abs(psf) > FAINT_PSF * psf.max())[:, -2:] - np.array(psf.shape[-2:]) // 2
-        self._halo = max(2 * int(np.abs(bright).max()), LEAST_HALO)
-        side = int(np.clip(math.sqrt(TILE_WAVES / Convolution.waves_a_pixel(psf, self._planes)), *TILE_SIDES))
-        self._side = max(side, 3 * self._halo + 2 * FADE)
+        self._halo, self.is_saturated = int(np.clip(2 * _core_radius(psf), *HALOS)), False
+        size = VOXEL_BYTES * self._planes + COEFFICIENT_BYTES * Convolution.coefficients_a_pixel(psf, self._planes)
+        self._side = max(int(np.clip(math.sqrt(TILE_BYTES / size), *TILE_SIDES)), 3 * self._halo + 2 * FADE)
         self.survey = self._with_affordable_context(survey)
         components, has_context = survey.channel.encoding.components, survey.context.axis is not None
         self._model = starting_model("unet", components, for_stacks=has_context).to(device)
@@ -82,8 +83,8 @@ class Blurred:
             elif index[self._depth] == 0:
                 yield tuple(moved(index, self._depth, place) for place in range(self._planes))
 
-    def mosaic(self) -> Mosaic:
-        return Mosaic(self.channel.plane_shape, self._side, self._halo)
+    def tiling(self) -> Tiling:
+        return Tiling(self.channel.plane_shape, self._side, self._halo)
 
     def trials(self, offset: float | None, is_light: bool, seed: int) -> Work[list[Trial]]:
         """This also settles the floor."""
@@ -104,7 +105,8 @@ class Blurred:
             plane = self.channel.inspect(index, box)
             planes.append(self.survey.to_standard(filled(plane.values, plane.holes)))
             known.append(~plane.holes[None])
-        in_sigmas(np.array([max(np.abs(plane).max() for plane in planes) * noise.unit]), noise.unit)
+            self.is_saturated |= _is_saturated(plane)
+        check_range(max(float(np.abs(plane).max()) for plane in planes) * noise.unit, noise.unit)
         y, target = self._parts(planes), (yield from self._denoised(self._predictor, volume, box))
         operator = self._operator(tuple(y.shape[1:]))
         return Problem(operator, y, self._parts(known), target, noise.gain / noise.unit, self._floor)
@@ -173,12 +175,29 @@ class Blurred:
                 "given" if given is not None else "measured; --offset sets it" if noise.gain else "--offset sets it"
             )
             yield Notice(f"{title}: the result stays above an offset of {offset:.5g} ({source}).")
-        self._floor = (offset - noise.origin) / noise.unit
+        floor = (offset - noise.origin) / noise.unit
+        self._floor = floor if floor > -FARTHEST_FLOOR else -math.inf
 
     def _with_affordable_context(self, survey: Survey) -> Survey:
         """A long context is quick only from one plane to the next, in the same box."""
         context = survey.context
-        slides = context.axis == self._depth or (self._depth is None and len(self.mosaic().boxes) == 1)
+        slides = context.axis == self._depth or (self._depth is None and len(self.tiling().boxes) == 1)
         if slides or not isinstance(context, Neighbourhood):
             return survey
         return replace(survey, context=replace(context, reach=min(context.reach, NEAREST // 2 * context.stride)))
+
+
+def _core_radius(psf: Array) -> int:
+    focus = psf[np.unravel_index(psf.argmax(), psf.shape)[:-2]].astype(float)
+    radii = np.abs(np.indices(focus.shape).T - np.array(focus.shape) // 2).max(-1).T
+    return int(np.argmax(np.bincount(radii.ravel(), focus.ravel()).cumsum() >= CORE_SHARE * focus.sum()))
+
+
+def _is_saturated(plane: Corrected) -> bool:
+    """Whether its brightest measurements form a plateau."""
+    holes, values = plane.holes, plane.values[0]
+    return bool(
+        holes.any()
+        and not holes.all()
+        and ((values[holes] >= values[~holes].max()) & (values[holes] < LEAST_MARK)).any()
+    )

@@ -59,7 +59,7 @@ class Convolution(Linear):
         self._analysis, self._synthesis = ([tensor(basis[part]) for basis in bases] for part in (0, 1))
 
     @staticmethod
-    def waves_a_pixel(psf: Array, planes: int) -> int:
+    def coefficients_a_pixel(psf: Array, planes: int) -> int:
         """Of a plane, for the memory that a blur needs."""
         depth = planes + 2 * _margin(len(psf), OUTER_PLANES * (psf.ndim == 3 and len(psf) > planes))
         return depth * 2 ** sum(not _is_symmetric(psf, axis) for axis in range(psf.ndim))
@@ -86,16 +86,15 @@ class Convolution(Linear):
 
     def image(self, x: Tensor, y: Tensor, known: Tensor, floor: float) -> Tensor:
         """With the light that was recorded. That of the outer planes is left as it was seen."""
-        origin = floor if floor > -math.inf else 0.0
-        light = x - origin
+        light = x - floor if floor > -math.inf else x.clone()
+        if floor > -math.inf:  # held against what it explains, since some may lie in pixels that are not known
+            share = ((y - floor) * known).sum() / (self.forward(light.clamp_(min=0)) * known).sum().clamp(min=1e-12)
+            light.mul_(share.clamp(0, MOST_RESCALING))
         if outer := self._outer:
             inner = (light * self.adjoint(torch.ones_like(known)))[:, outer:-outer]
             light[:, outer:-outer] = 0
             light = inner.add_(self.forward(light))
-        if floor == -math.inf:
-            return light
-        share = ((y - floor) * known).sum() / (light.clamp_(min=0) * known).sum().clamp(min=1e-12)
-        return light.mul_(share.clamp(0, MOST_RESCALING)).add_(floor)
+        return light.clamp_(min=0).add_(floor) if floor > -math.inf else light
 
 
 def _basis(psf: Array, axis: int, length: int, outer: int, smoothing: float) -> _Basis:

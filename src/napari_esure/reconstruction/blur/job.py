@@ -77,10 +77,13 @@ class Deconvolution(Reconstruction):
             yield from relayed(solver.adapt(trials), _preparing)
             del trials
             self.solvers.append(solver)
-            why = "as asked" if settings.iterations else "where GSURE was least"
+            why = "as asked" if settings.iterations else "chosen by GSURE"
             why = "which is the limit" if solver.plan.iterations == MOST_ITERATIONS and not settings.iterations else why
             yield Notice(f"{survey.title}: stops after {solver.plan}, {why}.")
             yield from self._write_channel(blurred, solver, target)
+            if blurred.is_saturated:
+                text = "is saturated in places. They are left as they are, so do not measure near them."
+                yield Notice(f"{survey.title} {text}", True)
         self._latest = None
         for alpha in alpha_of(self.stack):
             alpha.copy_to(target)
@@ -102,12 +105,12 @@ class Deconvolution(Reconstruction):
     def _write_channel(self, blurred: Blurred, solver: Solver, target: Writable) -> Work[None]:
         volumes, place = [*blurred.volumes()], blurred.channel.place
         for count, volume in enumerate(volumes):
-            mosaic = blurred.mosaic()
-            for number, box in enumerate(mosaic.boxes):
-                tiles = len(volumes) * len(mosaic.boxes)
-                begun, share = place * tiles + count * len(mosaic.boxes) + number, 1 / tiles / len(self._surveys)
+            tiling = blurred.tiling()
+            for number, box in enumerate(tiling.boxes):
+                tiles = len(volumes) * len(tiling.boxes)
+                begun, share = place * tiles + count * len(tiling.boxes) + number, 1 / tiles / len(self._surveys)
                 image = yield from self._solving(blurred, solver, volume, box, begun * share, share)
-                finished, planes = mosaic.add(number, image.reshape(len(image), -1, *image.shape[-2:]))
+                finished, planes = tiling.add(number, image.reshape(len(image), -1, *image.shape[-2:]))
                 for index, plane in zip(volume, planes.swapaxes(0, 1), strict=True):
                     target[blurred.channel.key(index, finished)] = blurred.stored(plane, index, finished)
 

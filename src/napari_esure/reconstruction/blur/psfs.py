@@ -47,20 +47,17 @@ def psfs_for(stack: Stack, settings: ReconstructionSettings, psf: Any = None, be
     kernels, source = read_kernels(bead if psf is None else psf, stack, len(channels))
     name, files = (source.name, source.inputs) if source else ("the array", ())
     if psf is None:
-        cleaned = {id(kernel): kernel for kernel in kernels}
-        cleaned = {key: _from_bead(kernel, name, source, stack) for key, kernel in cleaned.items()}
-        return Psfs(
-            [cleaned[id(kernel)] for kernel in kernels], [f"the PSF of the bead in {name}"] * len(kernels), files
-        )
-    for kernel in kernels:
-        _check(kernel, stack)
-    return Psfs([*kernels], [f"the PSF in {name}"] * len(kernels), files, are_of_light=False)
+        kernels = [_from_bead(kernel, name, source, stack) for kernel in kernels]
+    else:
+        _check(kernels, stack)
+    description = f"the PSF {'of the bead ' * (psf is None)}in {name}"
+    return Psfs([*kernels] * (len(channels) // len(kernels)), [description] * len(channels), files, psf is None)
 
 
-def _check(psf: Array, stack: Stack) -> None:
-    if psf.ndim not in (2, 3) or psf.dtype.kind not in "iuf":
+def _check(kernels: list[Array], stack: Stack) -> None:
+    if (psf := kernels[0]).ndim not in (2, 3) or psf.dtype.kind not in "iuf":
         raise InputError(f"A PSF is a real 2D or 3D image; this one has shape {psf.shape} and type {psf.dtype}.")
-    if not (np.isfinite(psf).all() and psf.sum(dtype=float) > 0):
+    if not all(np.isfinite(each).all() and each.sum(dtype=float) > 0 for each in kernels):
         raise InputError("A PSF must be finite and have a positive sum.")
     shape = tuple(map(stack.size, "ZYX"[-psf.ndim :]))
     if any(size > 2 * side for size, side in zip(psf.shape[-2:], shape[-2:], strict=True)):
@@ -115,12 +112,19 @@ def _optics(stated: Optics, settings: ReconstructionSettings, channel: Channel) 
     if given["wavelength"] == 0:
         return None
     optics = replace(stated, **{name: value for name, value in given.items() if value})
+    title = ", ".join(filter(None, (channel.stack.name, channel.name)))
     needed = ["na", "wavelength", *["immersion"] * (channel.stack.size("Z") > 1)]
     if missing := [f"--{name}" for name in needed if not getattr(optics, name)]:
-        title = ", ".join(filter(None, (channel.stack.name, channel.name)))
         other = "A wavelength of 0 leaves a channel as it is" if any(vars(optics).values()) and channel.name else ""
         other = other or "Or give --psf, --bead, or --mask for k-space"
         raise InputError(f"The optics of {title} are not known: give {' and '.join(missing)}. {other}.")
+    if optics.microscope not in ("", "widefield", "confocal", "two-photon"):
+        raise InputError(
+            f"{title} is from a {optics.microscope} microscope, whose PSF cannot be computed. "
+            "Give --bead or --psf, a wavelength of 0 to leave it as it is, or --microscope if the file is wrong."
+        )
+    if not optics.microscope and (settings.pinhole or settings.excitation):
+        raise InputError("A pinhole or a laser belongs to a scanning microscope. Give --microscope too.")
     if optics.immersion and optics.na >= optics.immersion:
         raise InputError(f"An NA of {optics.na:g} is not possible in a medium of index {optics.immersion:g}.")
     return optics.completed()

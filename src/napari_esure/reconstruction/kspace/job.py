@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,19 @@ from napari_esure.data.precision import needs_double
 from napari_esure.data.stack import Array, Stack, Writable
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress, Work
-from napari_esure.io.inputs import reading_notices
+from napari_esure.io.inputs import as_stack, reading_notices
+from napari_esure.io.reading import open_stack
 from napari_esure.noise.model import number
 from napari_esure.reconstruction.job import Reconstruction, read_kernels
 from napari_esure.reconstruction.kspace.coils import coil_maps
 from napari_esure.reconstruction.kspace.fourier import Fourier
 from napari_esure.reconstruction.kspace.noise import noise_covariance, whitening
 from napari_esure.reconstruction.operators import OnArrays, from_parts
-from napari_esure.reconstruction.problem import Problem, Trial, in_sigmas, with_unit_noise
+from napari_esure.reconstruction.problem import Problem, Trial, check_range, with_unit_noise
 from napari_esure.reconstruction.solver import MOST_VALUES, Solver
 from napari_esure.settings import ReconstructionSettings
 
+FAINTEST_PEAK = 10  # σ; noise alone stays below it, and peaks anywhere
 FARTHEST_CENTRE = 0.35  # of a side; uncentred k-space peaks at 0.5, and partial Fourier well short of this
 # Empirical choices. Training takes about so many pixels, each of which is solved twice. A round has so many iterations
 # with several coils; with one, a single iteration is exact.
@@ -34,15 +37,20 @@ class KSpace(Reconstruction):
 
     def __init__(self, stack: Stack, settings: ReconstructionSettings, mask: Any) -> None:
         self._coils = settings.coils or ""
-        if self._coils and (stack.axes.count(self._coils) != 1 or self._coils in "YX"):
+        if self._coils and ([*stack.axes].count(self._coils) != 1 or self._coils in "YX"):
             guess = " (a guess; name the axes, as in CYX)" * stack.guessed
             raise InputError(f"coils is {self._coils}, but the axes of {stack.name} are {stack.axes}{guess}.")
         self._like = without_axis(stack, stack.axes.index(self._coils)) if self._coils else stack
+        if mask is None and stack.size("Z") > 1 and self._coils != "Z":
+            raise InputError(
+                f"Give a mask for {stack.name}: a 3D one if Z is an axis of k-space, and a 2D one for slices."
+            )
+        given = open_stack(mask) if isinstance(mask, str | PathLike) else mask
+        if self._coils and np.shape(given) == stack.shape:  # one for each coil
+            mask = without_axis(as_stack(given, stack.axes), stack.axes.index(self._coils))
         (kernel,), source = ([np.ones((1, 1))], None) if mask is None else read_kernels(mask, self._like)
         super().__init__(stack, settings, source.inputs if source else ())
         self._like = self._like.derived(self._like.data, *self.stack.inputs)
-        if kernel.shape == stack.shape and self._coils:  # the same for every coil
-            kernel = np.abs(kernel).max(stack.axes.index(self._coils))
         if kernel.ndim not in (2, 3) or not kernel.any():
             raise InputError(f"A mask is a 2D or 3D image with some samples; this one has shape {kernel.shape}.")
         self._axes, self._mask = self._solved_axes(kernel), kernel != 0
@@ -72,15 +80,20 @@ class KSpace(Reconstruction):
 
     def write(self, target: Writable) -> Work[None]:
         places, solver, rng = [*self._places()], Solver(self.settings), np.random.default_rng(self.settings.seed)
-        filled = [place for place in places if self._read(place)[1].any()]
+        filled = dict.fromkeys(place for place in places if self._read(place)[1].any())
         every = math.ceil(len(filled) / max(TRAINING_PIXELS // math.prod(self._shape), 1))
-        yield from solver.adapt([Trial.with_white_noise(self._problem(place)[0], rng) for place in filled[::every]])
+        tried: dict[tuple[int, ...], tuple[Problem, Array]] = {}
+        for place in [*filled][::every]:
+            yield Progress("Preparing", len(tried) * every / len(filled))
+            tried[place] = self._problem(place)
+        yield from solver.adapt([Trial.with_white_noise(problem, rng) for problem, _ in tried.values()])
+        yield Notice(f"{self.stack.name}: stops after {solver.plan}.")
         self.solvers, order = [solver], [self._axes.index(axis) for axis in self._like.axes if axis in self._axes]
         for count, place in enumerate(places):
             yield Progress("Reconstructing", count / len(places))
             image = np.zeros(self._shape, complex)
             if place in filled:
-                problem, unit = self._problem(place)
+                problem, unit = tried.get(place) or self._problem(place)
                 sets = from_parts((yield from solver.solve(problem))) * unit
                 image = np.linalg.norm(sets, axis=0) * np.exp(1j * np.angle(sets[0]))
             target[self._key(self._like, place)] = image.transpose(order)
@@ -112,14 +125,14 @@ class KSpace(Reconstruction):
     def _problem(self, place: tuple[int, ...]) -> tuple[Problem, Array]:
         """And the unit of each pixel of its images, in which the noise is even."""
         kspace, mask = self._read(place)
+        if not (covariance := self._covariance(kspace, mask)).any():
+            raise InputError(f"No noise can be measured in {self.stack.name}; give sigma.")
+        check_range(np.abs(kspace).max(), sigma := math.sqrt(covariance.diagonal().real.mean()))
         strongest = np.divide(np.unravel_index(np.abs(kspace).sum(0).argmax(), mask.shape), mask.shape)
-        if np.abs(strongest - 0.5).max() > FARTHEST_CENTRE:
+        if np.abs(strongest - 0.5).max() > FARTHEST_CENTRE and np.abs(kspace).max() > FAINTEST_PEAK * sigma:
             raise InputError(
                 f"The strongest sample of {self.stack.name} lies at its edge. Centre the k-space (fftshift)."
             )
-        if not (covariance := self._covariance(kspace, mask)).any():
-            raise InputError(f"No noise can be measured in {self.stack.name}; give sigma.")
-        in_sigmas(kspace, sigma := math.sqrt(covariance.diagonal().real.mean()))
         sensitivities = coil_maps(kspace, mask, sigma)
         maps, y = (np.tensordot(whitening(covariance), each, 1) for each in (sensitivities, kspace))
         unit = 1 / np.linalg.norm(maps, 2, axis=(0, 1)).clip(1e-300)

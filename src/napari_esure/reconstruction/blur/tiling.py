@@ -17,7 +17,7 @@ class _Cut(NamedTuple):
     kept: slice  # with the fade into the next
 
 
-class Mosaic:
+class Tiling:
     """The tiles of one plane or volume, all of one size. Their images must be added in order."""
 
     def __init__(self, shape: tuple[int, int], side: int, halo: int) -> None:
