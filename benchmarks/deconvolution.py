@@ -62,7 +62,7 @@ def peer(noisy, truth, offset, **optics):
         result, seconds = timed(
             ne.reconstruct, stack, offset=offset, iterations=iterations, steps=iterations and 1, **optics
         )
-        reached = f"; {seconds / best[1]:.2f} times the time of its best" * (psnr(result) >= best[0])
+        reached = f"; {seconds / best[1]:.2f} times the time of its best" * bool(psnr(result) >= best[0])
         print(
             f"napari-esure, {iterations or 'default'} iterations: {psnr(result):.2f} dB in {seconds:.1f} s{reached}",
             flush=True,

@@ -17,7 +17,7 @@ ROUNDS, LAST_SIGMA, STEPS, ITERATIONS_OF_A_BLUR = 8, 0.85, 100, 20
 # Measurements that were denoised already leave little for the last denoising to do, or to learn.
 SIGMA_IF_DENOISED, STEPS_IF_DENOISED = 0.4, 20
 BRIGHT_PHOTONS = 100  # in the darkest pixel, for its noise to pass for Gaussian
-SMOOTHINGS = 0.0, 0.7, 1.1, 1.7  # pixels
+SMOOTHINGS = 0.0, 0.56, 0.7, 0.87, 1.1, 1.35, 1.7  # pixels; each is a quarter more than the last
 # The risk is checked whenever the iterations have grown by a factor. They end after so many checks without a gain.
 CHECK_GROWTH, PATIENCE, MOST_ITERATIONS = 1.25, 2, 400
 # A gain counts if it is this share of the misfit that is left. Under a PSF that is a little wrong, much is left, and
