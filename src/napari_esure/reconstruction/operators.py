@@ -20,8 +20,8 @@ class Operator(Protocol):
 class Linear:
     """An operator on parts. Unless it overrides `coverage`, its norm is at most 1."""
 
-    # For one that leaves gaps, which only the prior can fill: how many iterations fit the measurements in each round.
-    iterations_a_round: int | None = None
+    has_gaps = True  # which only rounds of denoising can fill, however long it is fitted
+    iterations_a_round: int  # 0 if rounds do not suit it
 
     def forward(self, x: Tensor) -> Tensor:
         raise NotImplementedError

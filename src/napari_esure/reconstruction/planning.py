@@ -12,17 +12,17 @@ from napari_esure.reconstruction.gsure import gsure
 from napari_esure.reconstruction.problem import Problem, Trial
 
 # All of these are empirical choices, and σ is in units of the noise.
-# For rounds: their number, the last one's σ, the steps that train it, and the iterations in each for a blur.
-ROUNDS, LAST_SIGMA, STEPS, ITERATIONS_OF_A_BLUR = 8, 0.85, 100, 20
+# For rounds: their number, the last one's σ, and the steps that train it.
+ROUNDS, LAST_SIGMA, STEPS = 8, 0.85, 100
 # Measurements that were denoised already leave little for the last denoising to do, or to learn.
 SIGMA_IF_DENOISED, STEPS_IF_DENOISED = 0.4, 20
 BRIGHT_PHOTONS = 100  # in the darkest pixel, for its noise to pass for Gaussian
 SMOOTHINGS = 0.0, 0.56, 0.7, 0.87, 1.1, 1.35, 1.7  # pixels; each is a quarter more than the last
 # The risk is checked whenever the iterations have grown by a factor. They end after so many checks without a gain.
 CHECK_GROWTH, PATIENCE, MOST_ITERATIONS = 1.25, 2, 400
-# A gain counts if it is this share of the misfit that is left. Under a PSF that is a little wrong, much is left, and
-# small gains would go on for ever while the image begins to ring.
-LEAST_GAIN = 0.03
+# A gain counts if it is a share of the misfit that is left: the first, rising to the second where that is as large as
+# the noise. Under a PSF that is a little wrong, small gains would go on for ever while the image begins to ring.
+LEAST_GAINS = 0.03, 0.1
 
 
 @dataclass(frozen=True)
@@ -60,15 +60,14 @@ class Stopped(Plan):
 
 def candidates(trials: Sequence[Trial], iterations: int | None) -> Work[list[Plan]]:
     """Only rounds fill gaps. A blur may have some too, as motion does, so where it can, GSURE chooses between both."""
-    first = trials[0].problem
+    operator = trials[0].problem.operator
     strongest = max(float(trial.problem.operator.adjoint(trial.problem.y).std()) for trial in trials)
     sigmas = tuple(np.geomspace(max(strongest, LAST_SIGMA), LAST_SIGMA, ROUNDS).tolist())
-    if usual := first.operator.iterations_a_round:
-        return [Plan(iterations or usual, sigmas, STEPS, ORIENTATIONS)]
-    rounds = [Plan(ITERATIONS_OF_A_BLUR, sigmas, STEPS, ORIENTATIONS)] * (
-        not iterations and all(map(_is_bright, trials))
-    )
-    return [(yield from _stopped(trials, iterations)), *rounds]
+    rounds = Plan(iterations or operator.iterations_a_round, sigmas, STEPS, ORIENTATIONS)
+    if operator.has_gaps:
+        return [rounds]
+    may_suit = operator.iterations_a_round > 0 and not iterations and all(map(_is_bright, trials))
+    return [(yield from _stopped(trials, iterations)), *[rounds] * may_suit]
 
 
 def _is_bright(trial: Trial) -> bool:
@@ -94,6 +93,7 @@ def _least_risk(trials: Sequence[Trial], smoothing: float, only: int | None, don
         Trial(each.problem.smoothed(smoothing), each.perturbed.smoothed(smoothing), each.probe) for each in trials
     ]
     descents = [zip(each.problem.descent(), each.perturbed.descent(), strict=True) for each in smooth]
+    measured = max(sum(float(each.problem.known.sum()) for each in trials), 1)
     best, setbacks, next_check = (math.inf, 1), 0, only or 1
     for iteration, images in zip(range(1, 1 + (only or MOST_ITERATIONS)), zip(*descents, strict=True), strict=False):
         yield Progress("Choosing where to stop", done)
@@ -104,7 +104,8 @@ def _least_risk(trials: Sequence[Trial], smoothing: float, only: int | None, don
             problem = trial.problem
             risk += float(gsure(trial, x, perturbed))
             misfit += float(((problem.operator.forward(x) - problem.target).square() * problem.weights()).sum())
-        best, setbacks = ((risk, iteration), 0) if risk < best[0] - LEAST_GAIN * misfit else (best, setbacks + 1)
+        least_gain = misfit * np.interp(misfit / measured, (0, 1), LEAST_GAINS)
+        best, setbacks = ((risk, iteration), 0) if risk < best[0] - least_gain else (best, setbacks + 1)
         if setbacks >= PATIENCE:
             break
         next_check = min(math.ceil(iteration * CHECK_GROWTH), MOST_ITERATIONS)

@@ -20,6 +20,7 @@ from napari_esure.reconstruction.operators import Linear
 # Empirical choices. So many planes beyond each end of an open stack take the light that comes from there, which would
 # otherwise brighten its first and last.
 OUTER_PLANES = 4
+ITERATIONS_A_ROUND = 20  # far too few for the haze of an open stack
 LEAST_COVERAGE = 0.02  # a pixel that is seen less takes smaller steps
 MOST_RESCALING = 2.0  # of the light; more is only asked for where there is hardly any
 
@@ -40,9 +41,12 @@ class Convolution(Linear):
     divided by the blur of ones, and the solution has some outer planes.
     """
 
+    has_gaps = False
+
     def __init__(self, psf: Array, shape: Sequence[int], device: torch.device, smoothing: float = 0.0) -> None:
         self._smoothed = functools.lru_cache(1)(functools.partial(Convolution, psf, shape, device))
         self._outer = OUTER_PLANES * (psf.ndim == 3 and len(psf) > shape[0])
+        self.iterations_a_round = 0 if self._outer else ITERATIONS_A_ROUND
         gains = np.pad(psf / psf.sum(dtype=float), [(0, 1 - size % 2) for size in psf.shape]).astype(np.float32)
         self._overshoot = float(np.abs(gains).sum()) ** 2
         bases = [
