@@ -256,7 +256,7 @@ class ReconstructionSettings(Checked):
     ignore: str | None = _like("ignore")
     iterations: int | None = _setting(None, "Iterations", "By default the solver stops by itself.", 1, 1e5)
     regulariser: float = _setting(
-        1.0, "Total variation", "Weight of the regulariser, as a multiple of the one that sigma sets.", 0, 1e6
+        1.0, "Total variation", "Its weight in training the last denoising, as a multiple of the usual.", 0, 1e6
     )
     time: float | None = _like("time")
     steps: int | None = _like("steps")

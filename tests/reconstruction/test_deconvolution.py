@@ -119,10 +119,35 @@ def test_saturation_is_told_and_brightens_nothing_else():
     assert "saturated" in said
 
 
-def test_the_measured_offset_errs_low():
+def test_saturated_pixels_are_at_least_as_bright():
+    truth = 15 + 4000 * spots((64, 64), [(20, 20), (40, 44)], 1.5)
+    result, _, said = solved(camera(blurred(truth, PSF)).clip(0, 2500).round(), psf=PSF)
+    assert result.max() == pytest.approx(2 * truth.max(), rel=0.25)
+    assert "saturated" in said
+    assert "saturated" not in solved(np.random.default_rng(0).poisson(0.1 * blobs((48, 48))), psf=PSF, iterations=2)[2]
+
+
+def test_the_measured_offset_does_not_cut_into_a_background_of_five_photons():
     for seed in range(8):
-        noise = ne.estimate_noise(camera(blurred(5 + 100 * blobs((64, 64), seed, 2), PSF), seed=seed)).channels[0]
-        assert measured_offset(noise, np.inf, True) < 103
+        photons = blurred(5 + 100 * blobs((64, 64), seed, 2), PSF)
+        assert measured_offset(ne.estimate_noise(camera(photons, seed=seed)).channels[0], 2 * photons + 100, True) < 110
+
+
+def test_an_empty_background_is_the_offset_whatever_the_read_noise():
+    assert solved(camera(blurred(BEADS, PSF), read=20), psf=PSF)[0].min() > 85
+
+
+def test_a_small_shadow_in_an_even_glow_is_deepened():
+    image = camera(blurred(truth := 400 - 380 * spots((200, 200), [(90, 90)], 1.5), PSF))
+    assert solved(image, psf=PSF)[0][90, 90] < 2 * blurred(truth, PSF)[90, 90] + 100 - 20
+
+
+def test_a_psf_that_does_not_fit_is_told_or_refused():
+    image = camera(blurred(30 * BEADS, PSF))
+    assert "does not fit" not in solved(image, psf=PSF)[2]
+    assert "does not fit" in solved(image, psf=gaussian_psf((2.3, 2.3), 8))[2]
+    with pytest.raises(ne.InputError, match="--bead"):
+        solved(image, psf=np.pad(PSF, 20) + PSF.max() / 10)
 
 
 def test_a_hot_pixel_is_not_amplified():

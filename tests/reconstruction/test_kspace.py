@@ -129,6 +129,11 @@ def test_a_mask_like_the_kspace_has_its_axes():
     assert rmse(turned.T, ne.reconstruct(kspace, axes="CYX", coils="C", steps=1)) < 1e-3
 
 
+def test_a_mask_of_lines_stands_for_every_sample_in_them():
+    kspace = transform(HEAD) + complex_noise(SHAPE)
+    np.testing.assert_array_equal(*(ne.reconstruct(kspace, mask=mask, steps=1) for mask in (COMB[:, :1], COMB)))
+
+
 def test_slices_of_air_do_not_pass_for_uncentred():
     kspace = complex_noise((6, *SHAPE)) + (np.arange(6) == 2)[:, None, None] * transform(HEAD)
     assert rmse(ne.reconstruct(kspace, axes="ZYX", mask=np.ones(SHAPE), steps=1)[2], HEAD) < 1.4

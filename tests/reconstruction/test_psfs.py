@@ -146,6 +146,14 @@ def test_a_bead_is_freed_of_its_background_and_centred():
     assert rmse(found, TRUE) < 0.05 * rmse(TRUE, 0)
 
 
+def test_a_widefield_bead_has_the_same_light_in_every_plane_and_a_confocal_one_has_not():
+    image = ne.Stack(np.zeros((10, 48, 48)), "ZYX", {"Z": 0.25, "Y": 0.1, "X": 0.1})
+    for microscope, is_even in (("widefield", True), ("confocal", False)):
+        true = psf_of(image, microscope=microscope, **OPTICS)
+        light = psf_of(image, bead=white(300 + 2000 * np.pad(true, 3) / true.max(), 10)).sum((1, 2))
+        assert (light.min() > 0.9 * light.max()) == is_even
+
+
 def test_a_bead_is_brought_to_the_image_s_voxels():
     bead = ne.Stack(bead_at((15, 30, 30), widths=(2, 3, 3)), "ZYX", {"Z": 0.3, "Y": 0.05, "X": 0.05})
     image = ne.Stack(np.zeros((30, 48, 48)), "ZYX", {"Z": 0.3, "Y": 0.1, "X": 0.1})

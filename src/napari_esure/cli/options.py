@@ -28,6 +28,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing results. Inputs are never replaced.")]
 Pair = Annotated[Path | None, Option(help="A second exposure, or a folder of them; used for training.")]
 PANELS = {"context": "Movies", "register": "Movies", "coils": "k-space", "offset": "Noise"}
+PANELS |= {"iterations": "Solver", "regulariser": "Solver"}
 PANELS |= dict.fromkeys([*OPTICS, "pixel_size", "z_step"], "Deconvolution")
 
 

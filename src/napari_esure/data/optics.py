@@ -59,7 +59,7 @@ class Optics:
             "immersion of index {:.4g}": self.immersion,
             "emission at {:.4g} nm": self.wavelength * (self.wavelength != self.excitation),
             "excitation at {:.4g} nm": self.excitation,
-            "a pinhole of {:.2g} Airy units": self.pinhole,
+            "a pinhole of {:.2g} AU": self.pinhole,
         }
         known = ", ".join(text.format(figure) for text, figure in figures.items() if figure)
         return f"a {self.microscope} microscope with {known}".replace("  ", " ")

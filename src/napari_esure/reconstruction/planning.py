@@ -101,9 +101,7 @@ def _least_risk(trials: Sequence[Trial], smoothing: float, only: int | None, don
             continue
         risk = misfit = 0.0
         for trial, (x, perturbed) in zip(smooth, images, strict=True):
-            problem = trial.problem
-            risk += float(gsure(trial, x, perturbed))
-            misfit += float(((problem.operator.forward(x) - problem.target).square() * problem.weights()).sum())
+            risk, misfit = risk + float(gsure(trial, x, perturbed)), misfit + trial.problem.misfit(x)
         least_gain = misfit * np.interp(misfit / measured, (0, 1), LEAST_GAINS)
         best, setbacks = ((risk, iteration), 0) if risk < best[0] - least_gain else (best, setbacks + 1)
         if setbacks >= PATIENCE:

@@ -31,12 +31,17 @@ class Problem:
     target: Tensor  # what is fitted: y, denoised if it is an image
     gain: float = 0.0
     floor: float = -math.inf
+    saturated: Tensor | None = None  # true where Ax is only known to be at least y
 
     def variance(self) -> Tensor:
         return (1 + self.gain * self.target).clamp(min=0) * self.known
 
     def weights(self) -> Tensor:
         return self.known / (self.variance() + ANSCOMBE * self.gain**2).clamp(min=1e-6)
+
+    def misfit(self, x: Tensor) -> float:
+        """The weighted sum of squares by which an image misses the target."""
+        return float(((self.operator.forward(x) - self.target).square() * self.weights()).sum())
 
     def smoothed(self, width: float) -> "Problem":
         return replace(self, operator=self.operator.smoothed(width))
@@ -49,10 +54,13 @@ class Problem:
         """
         operator, target = self.operator, self.target
         x = ahead = operator.start(target) if prior is None else prior
-        step = 1 / operator.coverage(self.known)
+        step = 1 / operator.coverage(self.known if self.saturated is None else self.known + self.saturated)
         for iteration in itertools.count():
             expected = operator.forward(ahead)
-            gradient = operator.adjoint((target - expected).mul_(self.known).div_(self._relative_variance(expected)))
+            residual = (target - expected).mul_(self.known)
+            if self.saturated is not None:
+                residual += (self.y - expected).clamp_(min=0).mul_(self.saturated)
+            gradient = operator.adjoint(residual.div_(self._relative_variance(expected)))
             last, x = x, gradient.mul_(self._relative_variance(ahead)).mul_(step).add_(ahead)
             x = (x if prior is None else x.lerp_(prior, pull / (1 + pull))).clamp_(min=self.floor)
             yield x

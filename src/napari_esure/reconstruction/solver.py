@@ -46,6 +46,7 @@ class Solver:
     """It adapts to some trials, and then solves any number of problems like theirs, all in the same way."""
 
     plan: Plan
+    images: list[Tensor]  # of the trials, before training
 
     def __init__(self, settings: ReconstructionSettings) -> None:
         self.settings, self.steps = settings, 0
@@ -60,6 +61,7 @@ class Solver:
                 attempts.append((yield from self._attempt(trial, plan)))
             tried.append((plan, attempts))
         self.plan, attempts = min(tried, key=lambda each: sum(attempt.risk for attempt in each[1]))
+        self.images = [attempt.image for attempt in attempts]
         yield from self._train(attempts)
 
     def solve(self, problem: Problem) -> Work[Tensor]:

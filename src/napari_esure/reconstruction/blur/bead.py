@@ -6,10 +6,14 @@ from scipy import ndimage
 from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
 from napari_esure.noise.estimation.mad import NORMAL_MAD
+from napari_esure.reconstruction.blur.convolution import OUTER_PLANES
+from napari_esure.reconstruction.blur.diffraction import MOST_PIXELS, MOST_PLANES, evened
 
 # Empirical choices. Light counts where it stands so many standard errors above the background, under the least of
 # these blurs that shows it. Clipping alone would keep half of the noise, which outweighs a bead in a large field.
 LEAST_ERRORS, BLURS = 3.0, (0, 1, 2, 4)
+# Where its peak has fallen to the first share, a widefield PSF keeps more light than the second, and a confocal less.
+DEFOCUSED_PEAK, WIDEFIELD_LIGHT = 0.1, 0.6
 FAINTEST_PEAK = 10  # σ
 RIVAL_SHARE = 0.3  # of the peak; no ring of a PSF is as bright
 
@@ -39,6 +43,19 @@ def psf_from_bead(image: Array, name: str, zoom: Array) -> Array:
     if (np.minimum(centre, np.subtract(image.shape, 1) - centre) < 1).any():
         raise InputError(f"The bead of {name} lies at its edge, so a part of it is missing.")
     return _resampled(light, centre, np.floor(room / zoom).astype(int), zoom)
+
+
+def with_lost_haze(psf: Array, shape: tuple[int, ...]) -> Array:
+    """A widefield PSF has the same light in every plane. What the noise hid, or was not recorded, is spread evenly.
+
+    Without it the PSF would seem to section, and the solver would make bands along Z. Any other PSF is left as it is.
+    """
+    light, peaks = psf.sum((1, 2)), psf.max((1, 2))
+    if light[peaks < DEFOCUSED_PEAK * peaks.max()].max(initial=0) < WIDEFIELD_LIGHT * light[peaks.argmax()]:
+        return psf
+    halves = min(shape[0] - 1 + OUTER_PLANES, MOST_PLANES), *(min(side - 1, MOST_PIXELS // 2) for side in shape[1:])
+    psf = np.pad(psf, [(max(half - size // 2, 0),) * 2 for half, size in zip(halves, psf.shape, strict=True)])
+    return evened(psf)
 
 
 def _seen(light: Array) -> Array:

@@ -27,8 +27,9 @@ from napari_esure.events import Notice, Progress, Work
 from napari_esure.inference.predictor import Predictor
 from napari_esure.networks.model import starting_model
 from napari_esure.noise.model import number
+from napari_esure.reconstruction.blur.checks import saturated
 from napari_esure.reconstruction.blur.convolution import Convolution
-from napari_esure.reconstruction.blur.floor import measured_offset
+from napari_esure.reconstruction.blur.floor import above_background, darkest_of, measured_offset
 from napari_esure.reconstruction.blur.tiling import FADE, Tiling
 from napari_esure.reconstruction.problem import PERTURBATION, Problem, Trial, check_range
 
@@ -41,7 +42,6 @@ TILE_BYTES, VOXEL_BYTES, COEFFICIENT_BYTES, TILE_SIDES = 1.6e9, 64, 20, (160, 64
 HALOS, CORE_SHARE = (32, 96), 0.9
 # The solver adapts to so many voxels, in boxes of these sides: those that vary most among some candidates.
 SAMPLE_VOXELS, SAMPLE_SIDES, CANDIDATES = 2**19, (112, 256), 64
-DARKEST_SHARE = 0.001  # of the denoised sample, which may lie below the floor
 FARTHEST_FLOOR = 1e4  # σ; one that is lower binds nothing, and would cost float32 its precision
 MOST_PASSED_TWICE = 20_000_000  # pixels; the denoiser's second pass gains little, and is a tenth of the time
 
@@ -65,6 +65,7 @@ class _Perturbed(Channel):
 class Blurred:
     def __init__(self, survey: Survey, psf: Array, device: torch.device) -> None:
         self.channel, self._device, self._floor = survey.channel, device, -math.inf
+        self._is_exact = False  # the floor
         self._depth = survey.channel.grid_axes.index("Z") if psf.ndim == 3 else None
         self._planes = 1 if self._depth is None else survey.channel.grid[self._depth]
         self._operator = functools.lru_cache(1)(lambda shape: Convolution(psf, shape, device))
@@ -96,20 +97,24 @@ class Blurred:
             values = np.concatenate([each.problem.target[each.problem.known > 0].cpu().numpy() for each in trials])
             noise = self.survey.noise[0]
             yield from self._settle_floor(values * np.float64(noise.unit) + noise.origin, offset, is_light)
-        floored = functools.partial(replace, floor=self._floor)
-        return [Trial(floored(each.problem), floored(each.perturbed), each.probe) for each in trials]
+        problems = [self._floored(each.problem) for each in trials]
+        return [Trial(a, replace(b.perturbed, floor=a.floor), b.probe) for a, b in zip(problems, trials, strict=True)]
 
     def problem(self, volume: Volume, box: Box) -> Work[Problem]:
-        noise, planes, known = self.survey.noise[0], [], []
+        noise, planes, holes, recorded = self.survey.noise[0], [], [], []
         for index in volume:
             plane = self.channel.inspect(index, box)
             planes.append(self.survey.to_standard(filled(plane.values, plane.holes)))
-            known.append(~plane.holes[None])
-            self.is_saturated |= _is_saturated(plane)
+            holes.append(plane.holes[None])
+            recorded.append(np.where(np.abs(plane.recorded[:1]) < LEAST_MARK, plane.recorded[:1], np.nan))
         check_range(max(float(np.abs(plane).max()) for plane in planes) * noise.unit, noise.unit)
-        y, target = self._parts(planes), (yield from self._denoised(self._predictor, volume, box))
-        operator = self._operator(tuple(y.shape[1:]))
-        return Problem(operator, y, self._parts(known), target, noise.gain / noise.unit, self._floor)
+        clipped = saturated(np.stack(recorded), noise) & self.channel.encoding.has_offset
+        self.is_saturated |= bool(clipped.any())
+        y, known = self._parts(planes), self._parts([*(~clipped & ~np.stack(holes))])
+        at_least = self._parts([*(clipped & ~np.stack(holes))]) > 0 if clipped.any() else None
+        del planes, recorded
+        target, operator = (yield from self._denoised(self._predictor, volume, box)), self._operator(tuple(y.shape[1:]))
+        return self._floored(Problem(operator, y, known, target, noise.gain / noise.unit, saturated=at_least))
 
     def stored(self, plane: Array, index: Index, box: Box) -> Array:
         """From standard units. Blank pixels are left as they were."""
@@ -119,6 +124,10 @@ class Blurred:
             return block
         are_holes = channel.as_stored(holes * np.ones((channel.encoding.components, 1, 1))) != 0
         return np.where(are_holes, channel.stack.read(channel.key(index, box)), block)
+
+    def _floored(self, problem: Problem) -> Problem:
+        problem = replace(problem, floor=self._floor)
+        return problem if self._is_exact else above_background(problem)
 
     def _parts(self, planes: list[Array]) -> Tensor:
         values = planes[0] if self._depth is None else np.stack(planes, 1)
@@ -161,9 +170,8 @@ class Blurred:
         return best or [(volumes[0], windows[0])]
 
     def _settle_floor(self, denoised: Array, given: float | None, is_light: bool) -> Work[None]:
-        noise, title, darkest = self.survey.noise[0], self.survey.title, float(np.quantile(denoised, DARKEST_SHARE))
-        darkest = min([darkest, *(brightness for brightness, _ in noise.points)])
-        offset = measured_offset(noise, darkest, is_light) if given is None else given
+        noise, title, darkest = self.survey.noise[0], self.survey.title, darkest_of(denoised, self.survey.noise[0])
+        offset = measured_offset(noise, denoised, is_light) if given is None else given
         if offset >= denoised.mean() and given is not None:
             raise InputError(
                 f"The offset, {given:g}, is above the light of {title}, whose mean is {number(denoised.mean())}."
@@ -171,12 +179,11 @@ class Blurred:
         if offset > darkest + 2 * noise.spread(np.array(darkest)):
             yield Notice(f"{title} is as dark as {number(darkest)}, which is below the offset of {offset:g}.", True)
         if offset > -math.inf:
-            source = (
-                "given" if given is not None else "measured; --offset sets it" if noise.gain else "--offset sets it"
-            )
-            yield Notice(f"{title}: the result stays above an offset of {offset:.5g} ({source}).")
+            source = "given" if given is not None else "measured" if offset or not noise.intercept else "assumed"
+            yield Notice(f"{title}: the result stays above an offset of {offset:.4g} ({source}; --offset sets it).")
         floor = (offset - noise.origin) / noise.unit
         self._floor = floor if floor > -FARTHEST_FLOOR else -math.inf
+        self._is_exact = given is not None or noise.intercept == 0
 
     def _with_affordable_context(self, survey: Survey) -> Survey:
         """A long context is quick only from one plane to the next, in the same box."""
@@ -191,13 +198,3 @@ def _core_radius(psf: Array) -> int:
     focus = psf[np.unravel_index(psf.argmax(), psf.shape)[:-2]].astype(float)
     radii = np.abs(np.indices(focus.shape).T - np.array(focus.shape) // 2).max(-1).T
     return int(np.argmax(np.bincount(radii.ravel(), focus.ravel()).cumsum() >= CORE_SHARE * focus.sum()))
-
-
-def _is_saturated(plane: Corrected) -> bool:
-    """Whether its brightest measurements form a plateau."""
-    holes, values = plane.holes, plane.values[0]
-    return bool(
-        holes.any()
-        and not holes.all()
-        and ((values[holes] >= values[~holes].max()) & (values[holes] < LEAST_MARK)).any()
-    )

@@ -47,13 +47,19 @@ def diffraction_psf(optics: Optics, steps: Sequence[float], shape: Sequence[int]
     else:
         profiles = focus(optics.wavelength)
     planes = _gathered(profiles, radii, steps[-2:], halves, SUBPIXEL_STEP * airy)
-    light = planes.sum((1, 2))
-    if is_widefield:  # every plane gets the same light; what falls beyond the array is an even haze
-        planes += ((light.max() - light) / planes[0].size)[:, None, None]
+    if is_widefield:
+        planes = evened(planes)
     else:
+        light = planes.sum((1, 2))
         planes = planes[: 1 + np.flatnonzero(light > FAINTEST_PLANE * light.max())[-1]]
     psf = np.concatenate([planes[:0:-1], planes]) if volume else planes[0]
     return (psf / psf.sum()).astype(np.float32)
+
+
+def evened(planes: Array) -> Array:
+    """With the same light in every plane. What one lacks has fallen beyond it, and is added as an even haze."""
+    light = planes.sum((1, 2), keepdims=True)
+    return planes + (light.max() - light) / planes[0].size
 
 
 def _intensity(radii: Array, depths: Array, aperture: float, medium: float) -> Array:

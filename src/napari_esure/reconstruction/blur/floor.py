@@ -1,27 +1,46 @@
 """The value of no light, below which a deconvolution does not go."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
+from napari_esure.data.stack import Array
 from napari_esure.noise.model import NoiseModel
+from napari_esure.reconstruction.problem import Problem
 
 # In photons. The variance's line reaches zero below the offset, by the read noise's share. Only a region that is almost
 # dark shows that, and its faint light passes for read noise too. So no more is believed than an sCMOS camera has.
 ALMOST_DARK, MOST_READ_NOISE = 8, 1.5
 ERRORS = 2  # standard errors that are taken off, since too low an offset does little harm
+# Empirical choices. So much of the denoised data may lie below the darkest level. If the second share of a tile is
+# within one σ of its darkest pixel, that is an empty background.
+DARKEST_SHARE, BACKGROUND_SHARE = 0.001, 0.4
 
 
-def measured_offset(noise: NoiseModel, darkest: float, is_light: bool) -> float:
-    """`darkest` is that of the denoised data."""
+def darkest_of(denoised: Array, noise: NoiseModel) -> float:
+    return min([float(np.quantile(denoised, DARKEST_SHARE)), *(brightness for brightness, _ in noise.points)])
+
+
+def measured_offset(noise: NoiseModel, denoised: Array, is_light: bool) -> float:
+    darkest, offset = darkest_of(denoised, noise), -math.inf
     if noise.gain and noise.intercept == 0:  # counted
         return 0.0
-    offset = -math.inf
     if noise.gain:
         zero = -noise.intercept / noise.gain
         read_noise = min(noise.read_noise / noise.gain, MOST_READ_NOISE) * (darkest < zero + ALMOST_DARK * noise.gain)
         offset = min(zero + read_noise**2 * noise.gain - ERRORS * _error_of_zero(noise), darkest)
     return max(offset, 0.0) if is_light and darkest >= 0 else offset
+
+
+def above_background(problem: Problem) -> Problem:
+    """Whether an empty background is the camera's or a glow, nothing is darker, and a lower floor would leave rings."""
+    if problem.floor == -math.inf or not problem.known.any():
+        return problem
+    values = problem.target[problem.known > 0]
+    darkest = float(values.min())
+    is_empty = (values < darkest + max(1 + problem.gain * darkest, 0) ** 0.5).sum() > BACKGROUND_SHARE * len(values)
+    return replace(problem, floor=max(problem.floor, darkest)) if is_empty else problem
 
 
 def _error_of_zero(noise: NoiseModel) -> float:

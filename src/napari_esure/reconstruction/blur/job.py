@@ -14,6 +14,7 @@ from napari_esure.errors import InputError
 from napari_esure.events import Event, Notice, Progress, Work, relayed
 from napari_esure.io.inputs import reading_notices
 from napari_esure.reconstruction.blur.blurred import Blurred, Volume
+from napari_esure.reconstruction.blur.checks import check_fit
 from napari_esure.reconstruction.blur.psfs import Psfs
 from napari_esure.reconstruction.job import Reconstruction
 from napari_esure.reconstruction.planning import MOST_ITERATIONS
@@ -75,6 +76,8 @@ class Deconvolution(Reconstruction):
             offset = settings.offset[survey.channel.place % len(settings.offset)] if settings.offset else None
             trials = yield from relayed(blurred.trials(offset, is_light, settings.seed), _preparing)
             yield from relayed(solver.adapt(trials), _preparing)
+            if not settings.iterations:
+                yield from check_fit([trial.problem for trial in trials], solver.images, survey.title)
             del trials
             self.solvers.append(solver)
             why = "as asked" if settings.iterations else "chosen by GSURE"
@@ -82,7 +85,7 @@ class Deconvolution(Reconstruction):
             yield Notice(f"{survey.title}: stops after {solver.plan}, {why}.")
             yield from self._write_channel(blurred, solver, target)
             if blurred.is_saturated:
-                text = "is saturated in places. They are left as they are, so do not measure near them."
+                text = "is saturated in places. What lies there is not known, so do not measure near them."
                 yield Notice(f"{survey.title} {text}", True)
         self._latest = None
         for alpha in alpha_of(self.stack):

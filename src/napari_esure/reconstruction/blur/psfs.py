@@ -10,7 +10,7 @@ from napari_esure.data.channel import Channel, channels_of
 from napari_esure.data.optics import Optics, optics_of
 from napari_esure.data.stack import Array, Stack
 from napari_esure.errors import InputError
-from napari_esure.reconstruction.blur.bead import psf_from_bead
+from napari_esure.reconstruction.blur.bead import psf_from_bead, with_lost_haze
 from napari_esure.reconstruction.blur.diffraction import diffraction_psf
 from napari_esure.reconstruction.job import read_kernels
 from napari_esure.settings import ReconstructionSettings
@@ -71,9 +71,13 @@ def _from_bead(image: Array, name: str, source: Stack | None, stack: Stack) -> A
     if not ((zoom > 0.1) & (zoom < 20)).all():
         raise InputError(f"The voxels of {name}, {dict(scale)}, are too unlike the image's, {dict(stack.scale)}.")
     psf = psf_from_bead(image, name, zoom)
-    psf = psf[len(psf) // 2] if psf.ndim == 3 and stack.size("Z") == 1 else psf
-    extra = [max(size // 2 + 1 - stack.size(axis), 0) for size, axis in zip(psf.shape, axes[-psf.ndim :], strict=True)]
-    return psf[*(slice(cut, size - cut) for cut, size in zip(extra, psf.shape, strict=True))]
+    if psf.ndim == 3:
+        psf = psf[len(psf) // 2] if stack.size("Z") == 1 else with_lost_haze(psf, (*map(stack.size, "ZYX"),))
+    rows, columns = (
+        slice(max(n // 2 + 1 - stack.size(a), 0), n // 2 + stack.size(a))
+        for n, a in zip(psf.shape[-2:], "YX", strict=True)
+    )
+    return psf[..., rows, columns]
 
 
 def _from_optics(stack: Stack, channels: list[Channel], settings: ReconstructionSettings) -> Psfs:
@@ -116,7 +120,7 @@ def _optics(stated: Optics, settings: ReconstructionSettings, channel: Channel) 
     needed = ["na", "wavelength", *["immersion"] * (channel.stack.size("Z") > 1)]
     if missing := [f"--{name}" for name in needed if not getattr(optics, name)]:
         other = "A wavelength of 0 leaves a channel as it is" if any(vars(optics).values()) and channel.name else ""
-        other = other or "Or give --psf, --bead, or --mask for k-space"
+        other = other or "Or give --psf, --bead, or for k-space --mask or --coils"
         raise InputError(f"The optics of {title} are not known: give {' and '.join(missing)}. {other}.")
     if optics.microscope not in ("", "widefield", "confocal", "two-photon"):
         raise InputError(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,11 +46,8 @@ class KSpace(Reconstruction):
             raise InputError(
                 f"Give a mask for {stack.name}: a 3D one if Z is an axis of k-space, and a 2D one for slices."
             )
-        given = open_stack(mask) if isinstance(mask, str | PathLike) else mask
-        if self._coils and np.shape(given) == stack.shape:  # one for each coil
-            mask = without_axis(as_stack(given, stack.axes), stack.axes.index(self._coils))
-        (kernel,), source = ([np.ones((1, 1))], None) if mask is None else read_kernels(mask, self._like)
-        super().__init__(stack, settings, source.inputs if source else ())
+        kernel, files = (np.ones((1, 1)), ()) if mask is None else self._read_mask(mask, stack)
+        super().__init__(stack, settings, files)
         self._like = self._like.derived(self._like.data, *self.stack.inputs)
         if kernel.ndim not in (2, 3) or not kernel.any():
             raise InputError(f"A mask is a 2D or 3D image with some samples; this one has shape {kernel.shape}.")
@@ -97,6 +95,18 @@ class KSpace(Reconstruction):
                 sets = from_parts((yield from solver.solve(problem))) * unit
                 image = np.linalg.norm(sets, axis=0) * np.exp(1j * np.angle(sets[0]))
             target[self._key(self._like, place)] = image.transpose(order)
+
+    def _read_mask(self, mask: Any, stack: Stack) -> tuple[Array, tuple[Path, ...]]:
+        """It may have the coils' axis too, or a length of 1 along the readout."""
+        given, like = open_stack(mask) if isinstance(mask, str | PathLike) else mask, self._like
+        shape, files = np.shape(given), getattr(given, "inputs", ())
+        if self._coils and shape == stack.shape:
+            given = without_axis(as_stack(given, stack.axes), stack.axes.index(self._coils))
+        elif len(shape) in (2, 3) and 1 in shape[-2:] and like.axes.endswith("ZYX"[-len(shape) :]):
+            full = like.shape[-len(shape) :]
+            if all(size in (1, side) for size, side in zip(shape, full, strict=True)):
+                return np.broadcast_to(as_stack(given).data[...], full), files
+        return read_kernels(given, like)[0][0], files
 
     def _places(self) -> Iterator[tuple[int, ...]]:
         """Along the axes that are neither solved nor the coils'."""

@@ -1,0 +1,47 @@
+"""Signs that the data are not what the PSF says."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from napari_esure.data.stack import Array
+from napari_esure.errors import InputError
+from napari_esure.events import Notice, Work
+from napari_esure.noise.model import NoiseModel
+from napari_esure.reconstruction.problem import Problem
+
+# Judgements. A right PSF misses the denoised data by about 0.15 σ. With fewer pixels, a tie at the top may be chance.
+MOST_MISFIT, FEWEST_SATURATED = 0.7, 4
+
+
+def check_fit(problems: Sequence[Problem], images: Sequence[Tensor], title: str) -> Work[None]:
+    """A result that would be both unlike the data and softer than they are is refused."""
+    pairs = [*zip(problems, images, strict=True)]
+    misfit = (
+        sum(each.misfit(x) for each, x in pairs) / max(sum(float(each.known.sum()) for each in problems), 1)
+    ) ** 0.5
+    if misfit < MOST_MISFIT:
+        return
+    text = f"{title}: the PSF does not fit, since the result, blurred again, misses the data by {misfit:.1f} σ."
+    results = [each.operator.image(x.clamp(min=each.floor), each.y, each.known, each.floor) for each, x in pairs]
+    if sum(map(_sharpness, results)) < sum(_sharpness(each.target) for each in problems):
+        advice = (
+            "Check --microscope, the other optics and the voxel size. A raw bead, with its background, needs --bead."
+        )
+        raise InputError(f"{text} It would be softer than the input. {advice}")
+    yield Notice(f"{text} Expect halos or rings, and check --microscope and the other optics.", True)
+
+
+def _sharpness(image: Tensor) -> float:
+    return sum(float(image.diff(dim=axis).square().sum()) for axis in (-2, -1))
+
+
+def saturated(values: Array, noise: NoiseModel) -> Array:
+    """Those at the top, if they outnumber those within the noise below it. Blanks are NaN."""
+    top = np.nanmax(values, initial=-np.inf)
+    at_top = values == top
+    if at_top.sum() < FEWEST_SATURATED:
+        return np.zeros_like(at_top)
+    reach = max(float(noise.spread(top)), top - np.max(values, initial=-np.inf, where=values < top))
+    return at_top & (2 * at_top.sum() > (values >= top - reach).sum())
