@@ -10,11 +10,11 @@ from script import run
 
 import napari_esure as ne
 from napari_esure.events import Notice, finish
+from napari_esure.inference.predictor import Predictor
 from napari_esure.io.writing import in_memory
 from napari_esure.networks.model import starting_model
 from napari_esure.reconstruction import solver
-from napari_esure.reconstruction.blur import blurred as tiles
-from napari_esure.reconstruction.blur import convolution
+from napari_esure.reconstruction.blur import convolution, tiling
 from napari_esure.reconstruction.blur.floor import measured_offset
 from napari_esure.reconstruction.choice import reconstruction_of
 
@@ -57,7 +57,7 @@ def test_fewer_photons_stop_it_sooner_and_the_denoiser_helps(monkeypatch):
     scene = 0.2 + blobs((96, 96), width=1.5)
     (dim, sooner, _), (_, later, _) = (solved(camera(n * blurred(scene, PSF)), psf=PSF) for n in (10, 3000))
     assert sooner.iterations < later.iterations
-    monkeypatch.setattr(tiles.Predictor, "run", lambda _, tile: tile.standard)
+    monkeypatch.setattr(Predictor, "run", lambda _, tile: tile.standard)
     raw = solved(camera(10 * blurred(scene, PSF)), psf=PSF, iterations=3 * sooner.iterations)[0]
     monkeypatch.undo()
     denoised = solved(camera(10 * blurred(scene, PSF)), psf=PSF, iterations=3 * sooner.iterations)[0]
@@ -107,7 +107,7 @@ def test_light_from_beyond_the_stack_does_not_brighten_its_ends(specimen, monkey
 def test_tiles_leave_no_seams(monkeypatch):
     image = camera(blurred(30 * blobs((40, 400), width=2), PSF))
     whole = solved(image, psf=PSF, iterations=10)[0]
-    monkeypatch.setattr(tiles, "TILE_SIDES", (160, 160))
+    monkeypatch.setattr(tiling, "TILE_SIDES", (160, 160))
     tiled = solved(image, psf=PSF, iterations=10)[0]
     assert 0 < np.sqrt(np.mean((tiled - whole) ** 2, 0))[:-32].max() < 0.8  # in any column; σ is 8
 
@@ -214,3 +214,12 @@ def test_a_folder_goes_on_past_a_failure_and_resumes(tmp_path, monkeypatch):
     assert ne.open_stack("out/c.tif").data[:].max() > 1.3 * ne.open_stack("in/c.tif").data[:].max()
     assert "2 of the results were there already" in run(*words, 1).stderr
     assert "a.tif exists" in run(*words, 1.1).stderr
+
+
+@pytest.mark.cuda
+def test_a_card_gives_the_processor_s_result(specimen):
+    image = camera(5 * specimen[1])
+    results = [
+        ne.reconstruct(image, axes="ZYX", iterations=20, steps=1, device=each, **OPTICS) for each in ("cpu", "cuda")
+    ]
+    assert rmse(*results) < 0.05 * results[0].std()

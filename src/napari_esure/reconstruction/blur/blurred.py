@@ -5,23 +5,19 @@ solver fits its result.
 """
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from napari_esure.analysis.survey import Survey
-from napari_esure.data.channel import Channel, Index, moved
+from napari_esure.data.channel import Index, moved
 from napari_esure.data.context import NEAREST, Neighbourhood
-from napari_esure.data.correction import Corrected
-from napari_esure.data.sampling import boxes, overlap, sides, within
 from napari_esure.data.stack import Array, Box
-from napari_esure.data.validity import LEAST_MARK, filled, measured
+from napari_esure.data.validity import LEAST_MARK, filled
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress, Work
 from napari_esure.inference.predictor import Predictor
@@ -30,48 +26,22 @@ from napari_esure.noise.model import number
 from napari_esure.reconstruction.blur.checks import saturated
 from napari_esure.reconstruction.blur.convolution import Convolution
 from napari_esure.reconstruction.blur.floor import above_background, darkest_of, measured_offset
-from napari_esure.reconstruction.blur.tiling import FADE, Tiling
+from napari_esure.reconstruction.blur.sample import Perturbed, Volume, sample_of
+from napari_esure.reconstruction.blur.tiling import Tiling, side_and_halo
 from napari_esure.reconstruction.problem import PERTURBATION, Problem, Trial, check_range
 
-Volume: TypeAlias = tuple[Index, ...]  # the planes that are solved together, which may be only one
-
-# A tile may take so many bytes, at these for each voxel and each coefficient of the blur, which were measured. Its side
-# is bounded, as the time for a pixel grows with it.
-TILE_BYTES, VOXEL_BYTES, COEFFICIENT_BYTES, TILE_SIDES = 1.6e9, 64, 20, (160, 640)
-# The rest are empirical choices. A tile's halo is twice the radius that holds a share of the light in focus.
-HALOS, CORE_SHARE = (32, 96), 0.9
-# The solver adapts to so many voxels, in boxes of these sides: those that vary most among some candidates.
-SAMPLE_VOXELS, SAMPLE_SIDES, CANDIDATES = 2**19, (112, 256), 64
 FARTHEST_FLOOR = 1e4  # σ; one that is lower binds nothing, and would cost float32 its precision
 MOST_PASSED_TWICE = 20_000_000  # pixels; the denoiser's second pass gains little, and is a tenth of the time
-
-
-@dataclass(frozen=True)
-class _Perturbed(Channel):
-    """With values added within one box of some planes."""
-
-    box: Box = (slice(0), slice(0))
-    added: Mapping[Index, Array] = field(default_factory=dict)
-
-    def inspect(self, index: Index, box: Box) -> Corrected:
-        plane = super().inspect(index, box)
-        if index not in self.added or min(sides(shared := overlap(box, self.box))) < 1:
-            return plane
-        values = plane.values.copy()
-        values[:, *within(shared, box)] += self.added[index][:, *within(shared, self.box)]
-        return plane._replace(values=values)
 
 
 class Blurred:
     def __init__(self, survey: Survey, psf: Array, device: torch.device) -> None:
         self.channel, self._device, self._floor = survey.channel, device, -math.inf
-        self._is_exact = False  # the floor
+        self._is_floor_exact = self.is_saturated = False
         self._depth = survey.channel.grid_axes.index("Z") if psf.ndim == 3 else None
         self._planes = 1 if self._depth is None else survey.channel.grid[self._depth]
         self._operator = functools.lru_cache(1)(lambda shape: Convolution(psf, shape, device))
-        self._halo, self.is_saturated = int(np.clip(2 * _core_radius(psf), *HALOS)), False
-        size = VOXEL_BYTES * self._planes + COEFFICIENT_BYTES * Convolution.coefficients_a_pixel(psf, self._planes)
-        self._side = max(int(np.clip(math.sqrt(TILE_BYTES / size), *TILE_SIDES)), 3 * self._halo + 2 * FADE)
+        self.tiling = functools.partial(Tiling, self.channel.plane_shape, *side_and_halo(psf, self._planes))
         self.survey = self._with_affordable_context(survey)
         components, has_context = survey.channel.encoding.components, survey.context.axis is not None
         self._model = starting_model("unet", components, for_stacks=has_context).to(device)
@@ -84,13 +54,10 @@ class Blurred:
             elif index[self._depth] == 0:
                 yield tuple(moved(index, self._depth, place) for place in range(self._planes))
 
-    def tiling(self) -> Tiling:
-        return Tiling(self.channel.plane_shape, self._side, self._halo)
-
     def trials(self, offset: float | None, is_light: bool, seed: int) -> Work[list[Trial]]:
         """This also settles the floor."""
         generator, trials = torch.Generator(self._device).manual_seed(seed), []
-        for volume, box in self._sample():
+        for volume, box in sample_of(self.channel, [*self.volumes()]):
             problem = yield from self.problem(volume, box)
             trials.append((yield from self._trial(problem, volume, box, generator)))
         if self.channel.encoding.has_offset:
@@ -127,7 +94,7 @@ class Blurred:
 
     def _floored(self, problem: Problem) -> Problem:
         problem = replace(problem, floor=self._floor)
-        return problem if self._is_exact else above_background(problem)
+        return problem if self._is_floor_exact else above_background(problem)
 
     def _parts(self, planes: list[Array]) -> Tensor:
         values = planes[0] if self._depth is None else np.stack(planes, 1)
@@ -149,25 +116,10 @@ class Blurred:
             probe *= torch.from_numpy(survey.noise_map.of_one(0, box)).to(probe.device)
         steps = PERTURBATION * probe.view(len(probe), -1, *shape[-2:]).transpose(0, 1).cpu().numpy()
         added = dict(zip(volume, map(survey.change_from_standard, steps), strict=True))
-        perturbed = replace(survey, channel=_Perturbed(**vars(self.channel), box=box, added=added))
+        perturbed = replace(survey, channel=Perturbed(**vars(self.channel), box=box, added=added))
         predictor = Predictor(self._model, perturbed, self._predictor.passes)
         target = yield from self._denoised(predictor, volume, box)
         return Trial(problem, replace(problem, y=problem.y + PERTURBATION * probe, target=target), probe)
-
-    def _sample(self) -> list[tuple[Volume, Box]]:
-        side = int(np.clip(math.sqrt(SAMPLE_VOXELS / self._planes), *SAMPLE_SIDES))
-        volumes, windows = [*self.volumes()], boxes(self.channel.plane_shape, side)
-        order = np.random.default_rng(0).permutation(len(volumes) * len(windows)).tolist()
-
-        def spread(volume: Volume, box: Box) -> float:
-            values = np.stack([measured(self.channel.read(index, box)) for index in volume[:: -(-len(volume) // 5)]])
-            return float(np.nanstd(values) * np.isfinite(values).mean()) if np.isfinite(values).any() else 0.0
-
-        places = ((volumes[each // len(windows)], windows[each % len(windows)]) for each in order)
-        seen = itertools.islice(((score, place) for place in places if (score := spread(*place))), CANDIDATES)
-        count = min(max(SAMPLE_VOXELS // (self._planes * math.prod(sides(windows[0]))), 1), CANDIDATES // 8)
-        best = [place for _, place in sorted(seen, key=lambda each: -each[0])[:count]]
-        return best or [(volumes[0], windows[0])]
 
     def _settle_floor(self, denoised: Array, given: float | None, is_light: bool) -> Work[None]:
         noise, title, darkest = self.survey.noise[0], self.survey.title, darkest_of(denoised, self.survey.noise[0])
@@ -183,7 +135,7 @@ class Blurred:
             yield Notice(f"{title}: the result stays above an offset of {offset:.4g} ({source}; --offset sets it).")
         floor = (offset - noise.origin) / noise.unit
         self._floor = floor if floor > -FARTHEST_FLOOR else -math.inf
-        self._is_exact = given is not None or noise.intercept == 0
+        self._is_floor_exact = given is not None or noise.intercept == 0
 
     def _with_affordable_context(self, survey: Survey) -> Survey:
         """A long context is quick only from one plane to the next, in the same box."""
@@ -192,9 +144,3 @@ class Blurred:
         if slides or not isinstance(context, Neighbourhood):
             return survey
         return replace(survey, context=replace(context, reach=min(context.reach, NEAREST // 2 * context.stride)))
-
-
-def _core_radius(psf: Array) -> int:
-    focus = psf[np.unravel_index(psf.argmax(), psf.shape)[:-2]].astype(float)
-    radii = np.abs(np.indices(focus.shape).T - np.array(focus.shape) // 2).max(-1).T
-    return int(np.argmax(np.bincount(radii.ravel(), focus.ravel()).cumsum() >= CORE_SHARE * focus.sum()))

@@ -13,9 +13,10 @@ from napari_esure.data.stack import Array, Box, Stack, Writable
 from napari_esure.errors import InputError
 from napari_esure.events import Event, Notice, Progress, Work, relayed
 from napari_esure.io.inputs import reading_notices
-from napari_esure.reconstruction.blur.blurred import Blurred, Volume
+from napari_esure.reconstruction.blur.blurred import Blurred
 from napari_esure.reconstruction.blur.checks import check_fit
 from napari_esure.reconstruction.blur.psfs import Psfs
+from napari_esure.reconstruction.blur.sample import Volume
 from napari_esure.reconstruction.job import Reconstruction
 from napari_esure.reconstruction.planning import MOST_ITERATIONS
 from napari_esure.reconstruction.problem import Iterated

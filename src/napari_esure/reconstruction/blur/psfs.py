@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.channel import Channel, channels_of
-from napari_esure.data.optics import Optics, optics_of
+from napari_esure.data.optics import Optics, optics_of, stated_scale
 from napari_esure.data.stack import Array, Stack
 from napari_esure.errors import InputError
 from napari_esure.reconstruction.blur.bead import psf_from_bead, with_lost_haze
@@ -66,7 +66,7 @@ def _check(kernels: list[Array], stack: Stack) -> None:
 
 def _from_bead(image: Array, name: str, source: Stack | None, stack: Stack) -> Array:
     """On the stack's voxels, if both are calibrated. A single plane takes the bead's plane of focus."""
-    axes, scale = "ZYX"[-image.ndim :], source.scale if source else {}
+    axes, scale = "ZYX"[-image.ndim :], stated_scale(source) if source else {}
     zoom = np.array([stack.scale[axis] / scale[axis] if axis in scale and axis in stack.scale else 1 for axis in axes])
     if not ((zoom > 0.1) & (zoom < 20)).all():
         raise InputError(f"The voxels of {name}, {dict(scale)}, are too unlike the image's, {dict(stack.scale)}.")

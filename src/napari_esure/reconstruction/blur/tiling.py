@@ -8,8 +8,25 @@ import numpy as np
 
 from napari_esure.data.sampling import within
 from napari_esure.data.stack import Array, Box
+from napari_esure.reconstruction.blur.convolution import Convolution
 
-FADE = 32  # pixels; a judgement
+# A tile may take so many bytes, at about these for each voxel and each coefficient of the blur. Its side is bounded, as
+# the time for a pixel grows with it.
+TILE_BYTES, VOXEL_BYTES, COEFFICIENT_BYTES, TILE_SIDES = 1.6e9, 64, 20, (160, 640)
+# Judgements, in pixels. A halo is twice the radius that holds a share of the light in focus.
+FADE, HALOS, CORE_SHARE = 32, (32, 96), 0.9
+
+
+def side_and_halo(psf: Array, planes: int) -> tuple[int, int]:
+    halo = int(np.clip(2 * _core_radius(psf), *HALOS))
+    size = VOXEL_BYTES * planes + COEFFICIENT_BYTES * Convolution.coefficients_a_pixel(psf, planes)
+    return max(int(np.clip(math.sqrt(TILE_BYTES / size), *TILE_SIDES)), 3 * halo + 2 * FADE), halo
+
+
+def _core_radius(psf: Array) -> int:
+    focus = psf[np.unravel_index(psf.argmax(), psf.shape)[:-2]].astype(float)
+    radii = np.abs(np.indices(focus.shape).T - np.array(focus.shape) // 2).max(-1).T
+    return int(np.argmax(np.bincount(radii.ravel(), focus.ravel()).cumsum() >= CORE_SHARE * focus.sum()))
 
 
 class _Cut(NamedTuple):

@@ -147,6 +147,5 @@ class KSpace(Reconstruction):
         maps, y = (np.tensordot(whitening(covariance), each, 1) for each in (sensitivities, kspace))
         unit = 1 / np.linalg.norm(maps, 2, axis=(0, 1)).clip(1e-300)
         operator = OnArrays(Fourier(mask, (maps * unit).astype(np.complex64)), ITERATIONS if len(maps) > 1 else 1)
-        return with_unit_noise(operator, y.astype(complex), mask[None], self.device), unit * np.linalg.norm(
-            sensitivities, axis=0
-        )
+        problem = with_unit_noise(operator, y.astype(complex), mask[None], self.device)
+        return problem, unit * np.linalg.norm(sensitivities, axis=0)

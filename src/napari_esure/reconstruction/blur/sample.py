@@ -1,0 +1,53 @@
+"""The parts of a channel that the solver adapts to, and the same with a probe added."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+
+from napari_esure.data.channel import Channel, Index
+from napari_esure.data.correction import Corrected
+from napari_esure.data.sampling import boxes, overlap, sides, within
+from napari_esure.data.stack import Array, Box
+from napari_esure.data.validity import measured
+
+Volume: TypeAlias = tuple[Index, ...]  # the planes that are solved together, which may be only one
+
+# Empirical choices: the voxels of a sample, the sides of its boxes, and the most boxes. They are chosen among some
+# candidates, each of which is judged by a few of its planes.
+VOXELS, SIDES, MOST_BOXES, CANDIDATES, JUDGED_PLANES = 2**19, (112, 256), 8, 64, 5
+
+
+def sample_of(channel: Channel, volumes: Sequence[Volume]) -> list[tuple[Volume, Box]]:
+    """The boxes that vary most, since an empty one would stop the solver at once."""
+    depth = len(volumes[0])
+    windows = boxes(channel.plane_shape, int(np.clip(math.sqrt(VOXELS / depth), *SIDES)))
+
+    def spread(volume: Volume, box: Box) -> float:
+        values = np.stack([measured(channel.read(index, box)) for index in volume[:: math.ceil(depth / JUDGED_PLANES)]])
+        return float(np.nanstd(values) * np.isfinite(values).mean()) if np.isfinite(values).any() else 0.0
+
+    order = np.random.default_rng(0).permutation(len(volumes) * len(windows)).tolist()
+    places = ((volumes[each // len(windows)], windows[each % len(windows)]) for each in order)
+    seen = itertools.islice(((score, place) for place in places if (score := spread(*place))), CANDIDATES)
+    count = min(max(VOXELS // (depth * math.prod(sides(windows[0]))), 1), MOST_BOXES)
+    return [place for _, place in sorted(seen, key=lambda each: -each[0])[:count]] or [(volumes[0], windows[0])]
+
+
+@dataclass(frozen=True)
+class Perturbed(Channel):
+    """With values added within one box of some planes."""
+
+    box: Box = (slice(0), slice(0))
+    added: Mapping[Index, Array] = field(default_factory=dict)
+
+    def inspect(self, index: Index, box: Box) -> Corrected:
+        plane = super().inspect(index, box)
+        if index not in self.added or min(sides(shared := overlap(box, self.box))) < 1:
+            return plane
+        values = plane.values.copy()
+        values[:, *within(shared, box)] += self.added[index][:, *within(shared, self.box)]
+        return plane._replace(values=values)
