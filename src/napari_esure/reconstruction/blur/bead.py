@@ -77,5 +77,7 @@ def _resampled(light: Array, centre: Array, halves: Array, zoom: Array) -> Array
     """A larger voxel is the mean over the smaller ones, here as a Gaussian of the same variance."""
     light = ndimage.gaussian_filter(light, np.sqrt((zoom**2 - 1).clip(0) / 12), mode="constant")
     shape = tuple(2 * halves + 1)
-    psf = ndimage.affine_transform(light, zoom, centre - halves * zoom, shape, order=5, mode="grid-constant").clip(0)
+    psf = ndimage.affine_transform(
+        light, np.diag(zoom), centre - halves * zoom, shape, order=5, mode="grid-constant"
+    ).clip(0)
     return (psf / psf.sum()).astype(np.float32)
