@@ -11,8 +11,8 @@ from napari_esure.events import Notice, Work
 from napari_esure.noise.model import NoiseModel
 from napari_esure.reconstruction.problem import Problem
 
-# Judgements. A right PSF misses the denoised data by about 0.15 σ. With fewer pixels, a tie at the top may be chance.
-MOST_MISFIT, FEWEST_SATURATED = 0.7, 4
+# Judgements. Right PSFs missed by 0.1 to 0.7 σ, and wrong ones by 1.7 or more. With fewer pixels, a tie may be chance.
+MOST_MISFIT, FEWEST_SATURATED = 1.2, 4
 
 
 def check_fit(problems: Sequence[Problem], images: Sequence[Tensor], title: str) -> Work[None]:
