@@ -274,6 +274,13 @@ class ReconstructionSettings(Checked):
         if self.immersion is not None and not INDICES[0] <= self.refractive_index <= INDICES[1]:
             raise InputError(f"immersion is {self.immersion!r}; give {', '.join(IMMERSIONS)} or a refractive index.")
 
+    def for_each_channel(self, name: str, count: int, image: str) -> tuple[float | None, ...]:
+        """Of a setting that has one value for all channels, or one for each."""
+        values = getattr(self, name) or (None,)
+        if len(values) not in (1, count):
+            raise InputError(f"{name} has {len(values)} values, but {image} has {count} channels.")
+        return values * (count // len(values))
+
     @property
     def refractive_index(self) -> float:
         """0 if none is given."""

@@ -43,6 +43,10 @@ class Problem:
         """The weighted sum of squares by which an image misses the target."""
         return float(((self.operator.forward(x) - self.target).square() * self.weights()).sum())
 
+    def image(self, x: Tensor) -> Tensor:
+        """What is delivered of a solution."""
+        return self.operator.image(self.operator.smooth(x).clamp(min=self.floor), self.y, self.known, self.floor)
+
     def smoothed(self, width: float) -> "Problem":
         return replace(self, operator=self.operator.smoothed(width))
 

@@ -69,7 +69,7 @@ class Solver:
         total, passes = torch.zeros_like(x), self.plan.passes if x.numel() < MOST_AVERAGED else 1
         for orientation in range(passes):
             total += yield from self._denoising(problem, x, self.plan.sigmas[-1], orientation)
-        return _image(problem, total.div_(passes))
+        return problem.image(total.div_(passes))
 
     def _attempt(self, trial: Trial, plan: Plan) -> Work[_Attempt]:
         starts, images = [], []
@@ -86,7 +86,7 @@ class Solver:
                 itertools.islice(smooth.descent(prior, COUPLING / sigma**2), plan.iterations)
             ):
                 done = (number + iteration / plan.iterations) / len(plan.sigmas)
-                yield Iterated("Reconstructing", done, functools.partial(_image, smooth, x))
+                yield Iterated("Reconstructing", done, functools.partial(smooth.image, x))
             if number < len(plan.sigmas) - 1:
                 prior = yield from self._denoising(problem, x, sigma, number % ORIENTATIONS, done)
         return smooth.operator.smooth(x)
@@ -125,11 +125,6 @@ class Solver:
             optimiser.step(loss / window.numel(), LEARNING_RATE * min(self.steps / WARM_UP_STEPS, RATE_PEAK - done))
             done = min(max(self.steps / steps, (time.perf_counter() - began) / seconds), 1)
             yield Progress("Training", done)
-
-
-def _image(problem: Problem, x: Tensor) -> Tensor:
-    operator = problem.operator
-    return operator.image(operator.smooth(x).clamp(min=problem.floor), problem.y, problem.known, problem.floor)
 
 
 def _window(shape: Sequence[int], rng: np.random.Generator) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

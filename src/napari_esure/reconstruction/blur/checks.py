@@ -24,8 +24,7 @@ def check_fit(problems: Sequence[Problem], images: Sequence[Tensor], title: str)
     if misfit < MOST_MISFIT:
         return
     text = f"{title}: the PSF does not fit, since the result, blurred again, misses the data by {misfit:.1f} σ."
-    results = [each.operator.image(x.clamp(min=each.floor), each.y, each.known, each.floor) for each, x in pairs]
-    if sum(map(_sharpness, results)) < sum(_sharpness(each.target) for each in problems):
+    if sum(_sharpness(each.image(x)) for each, x in pairs) < sum(_sharpness(each.target) for each in problems):
         advice = (
             "Check --microscope, the other optics and the voxel size. A raw bead, with its background, needs --bead."
         )

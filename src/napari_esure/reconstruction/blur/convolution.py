@@ -45,7 +45,7 @@ class Convolution(Linear):
 
     def __init__(self, psf: Array, shape: Sequence[int], device: torch.device, smoothing: float = 0.0) -> None:
         self._smoothed = functools.lru_cache(1)(functools.partial(Convolution, psf, shape, device))
-        self._outer = OUTER_PLANES * (psf.ndim == 3 and len(psf) > shape[0])
+        self._outer = _outer_planes(psf, shape[0])
         self.iterations_a_round = 0 if self._outer else ITERATIONS_A_ROUND
         gains = np.pad(psf / psf.sum(dtype=float), [(0, 1 - size % 2) for size in psf.shape]).astype(np.float32)
         self._overshoot = float(np.abs(gains).sum()) ** 2
@@ -59,13 +59,14 @@ class Convolution(Linear):
         def tensor(values: Array) -> Tensor:
             return torch.tensor(values, dtype=torch.float32, device=device)
 
-        self._gains, self._smoothing = tensor(gains), [tensor(_gaussian(length, smoothing)) for length in shape[-2:]]
+        self._gains = tensor(gains)
+        self._smoothing = [tensor(_gaussian(length, smoothing)) for length in shape[-2:]] if smoothing else None
         self._analysis, self._synthesis = ([tensor(basis[part]) for basis in bases] for part in (0, 1))
 
     @staticmethod
     def coefficients_a_pixel(psf: Array, planes: int) -> int:
         """Of a plane, for the memory that a blur needs."""
-        depth = planes + 2 * _margin(len(psf), OUTER_PLANES * (psf.ndim == 3 and len(psf) > planes))
+        depth = planes + 2 * _margin(len(psf), _outer_planes(psf, planes))
         return depth * 2 ** sum(not _is_symmetric(psf, axis) for axis in range(psf.ndim))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -86,7 +87,7 @@ class Convolution(Linear):
         return self._smoothed(width) if width else self
 
     def smooth(self, x: Tensor) -> Tensor:
-        return _along(self._smoothing, x)
+        return x if self._smoothing is None else _along(self._smoothing, x)
 
     def image(self, x: Tensor, y: Tensor, known: Tensor, floor: float) -> Tensor:
         """With the light that was recorded. That of the outer planes is left as it was seen."""
@@ -119,6 +120,10 @@ def _basis(psf: Array, axis: int, length: int, outer: int, smoothing: float) -> 
     return _Basis(analysis[:, margin - outer : margin + length + outer], synthesis, response)
 
 
+def _outer_planes(psf: Array, planes: int) -> int:
+    return OUTER_PLANES * (psf.ndim == 3 and len(psf) > planes)
+
+
 def _margin(size: int, outer: int) -> int:
     """An open axis is made so long that nothing is seen in its mirrors."""
     return outer + max(math.ceil((size // 2 - outer) / 2), 0) if outer else 0
@@ -144,7 +149,7 @@ def _gaussian_response(frequencies: Array, sigma: float) -> Array:
 
 def _gaussian(length: int, sigma: float) -> Array:
     cosines, _, frequencies = _waves(length)
-    return cosines.T * _gaussian_response(frequencies, sigma) @ cosines if sigma else np.eye(length)
+    return cosines.T * _gaussian_response(frequencies, sigma) @ cosines
 
 
 def _along(matrices: Sequence[Tensor], x: Tensor) -> Tensor:

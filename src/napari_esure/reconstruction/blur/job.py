@@ -32,10 +32,7 @@ class Deconvolution(Reconstruction):
         self.psfs, self._surveys = psfs, list[Survey]()
         self._latest: tuple[Blurred, Volume, Box, Callable[[], Tensor]] | None = None
         self._axes = self._solved_axes(next(kernel for kernel in psfs.kernels if kernel is not None))
-        if settings.offset and len(settings.offset) not in (1, len(psfs.kernels)):
-            raise InputError(
-                f"offset has {len(settings.offset)} values, but {stack.name} has {len(psfs.kernels)} channels."
-            )
+        self._offsets = settings.for_each_channel("offset", len(psfs.kernels), stack.name)
         if "Z" in self._axes and stack.size("Z") > MOST_PLANES:
             raise InputError(f"{stack.name} has {stack.size('Z')} planes, which is over the limit of {MOST_PLANES}.")
 
@@ -68,13 +65,12 @@ class Deconvolution(Reconstruction):
     def write(self, target: Writable) -> Work[None]:
         self.solvers, settings = [], self.settings
         each = replace(settings, time=settings.time and settings.time / len(self._surveys))
-        for survey, psf in zip(self._surveys, self.psfs.kernels, strict=True):
+        for survey, psf, offset in zip(self._surveys, self.psfs.kernels, self._offsets, strict=True):
             if psf is None or not survey.is_noisy:
                 survey.channel.copy_to(target)
                 continue
             blurred, solver = Blurred(survey, psf, self.device), Solver(each)
             is_light = self.psfs.are_of_light or self.stack.extras["dtype"].kind == "u"
-            offset = settings.offset[survey.channel.place % len(settings.offset)] if settings.offset else None
             trials = yield from relayed(blurred.trials(offset, is_light, settings.seed), _preparing)
             yield from relayed(solver.adapt(trials), _preparing)
             if not settings.iterations:

@@ -83,11 +83,8 @@ def _from_bead(image: Array, name: str, source: Stack | None, stack: Stack) -> A
 def _from_optics(stack: Stack, channels: list[Channel], settings: ReconstructionSettings) -> Psfs:
     if stack.extras.get("is_line_scan"):
         raise InputError(f"{stack.name} is a scan of one line, whose PSF cannot be computed. Give a PSF or a bead.")
-    for name in ("wavelength", "excitation"):
-        if len(given := getattr(settings, name) or [0]) not in (1, len(channels)):
-            raise InputError(f"{name} has {len(given)} values, but {stack.name} has {len(channels)} channels.")
     stated, axes = optics_of(stack), "ZYX" if stack.size("Z") > 1 else "YX"
-    each = [_optics(stated[channel.number], settings, channel) for channel in channels]
+    each = [_optics(stated[channel.number], settings, channel, len(channels)) for channel in channels]
     if not any(each):
         raise InputError("Every wavelength is 0, so there is nothing to deconvolve.")
     if missing := [
@@ -107,12 +104,12 @@ def _from_optics(stack: Stack, channels: list[Channel], settings: Reconstruction
     )
 
 
-def _optics(stated: Optics, settings: ReconstructionSettings, channel: Channel) -> Optics | None:
+def _optics(stated: Optics, settings: ReconstructionSettings, channel: Channel, count: int) -> Optics | None:
     """The settings, laid over what the file says."""
     given: dict[str, Any] = {"na": settings.na, "immersion": settings.refractive_index, "pinhole": settings.pinhole}
     given["microscope"] = None if settings.microscope == "auto" else settings.microscope
     for name in ("wavelength", "excitation"):
-        given[name] = (values := getattr(settings, name)) and values[channel.place % len(values)]
+        given[name] = settings.for_each_channel(name, count, channel.stack.name)[channel.place]
     if given["wavelength"] == 0:
         return None
     optics = replace(stated, **{name: value for name, value in given.items() if value})
