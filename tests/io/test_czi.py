@@ -13,7 +13,8 @@ from reader_checks import (
 )
 
 import napari_esure as ne
-from napari_esure.data.optics import Optics, optics_of
+from napari_esure.data.acquisition import acquisition_of
+from napari_esure.data.optics import optics_of
 from napari_esure.io import czi_segments, limits
 
 PIXEL_TYPES = {("u1", 1): 0, ("u2", 1): 1, ("f4", 1): 2, ("u1", 3): 3, ("u2", 3): 4}
@@ -63,14 +64,15 @@ def tile(image, codec="none", pyramid=0, part=0, **dimensions):
     return entry, bytes(encode(bgr))
 
 
-def write(path, tiles, sizes="", part=0, directory=True):
+def write(path, tiles, sizes="", part=0, directory=True, notes=None):
     """As ZEN does, with the directory first: a cut then leaves it whole."""
     xml = XML.format(sizes).encode()
     metadata = segment(b"ZISRAWMETADATA", struct.pack("<i252x", len(xml)) + xml)
     listing = struct.pack("<i124x", len(tiles))
     first = 544 + len(metadata) + len(segment(b"", listing + b"".join(entry(0) for entry, _ in tiles)))
-    body, note = b"", b"<METADATA/>"
-    for entry, data in tiles:
+    body = b""
+    for number, (entry, data) in enumerate(tiles):
+        note = notes[number].encode() if notes else b"<METADATA/>"
         listing += (own := entry(first + len(body)))
         body += segment(
             b"ZISRAWSUBBLOCK", (struct.pack("<iiq", len(note), 0, len(data)) + own).ljust(256, b"\0") + note + data
@@ -120,7 +122,43 @@ def test_the_colours_of_the_display_come_before_those_of_the_acquisition(tmp_pat
 
 def test_the_optics_are_those_of_the_objective_in_use(tmp_path):
     stack = ne.open_stack(write(tmp_path / "a.czi", planes(values(1, 2, 1, 12, 20))))
-    assert optics_of(stack) == [Optics(1.2, 0, 1.333), Optics(1.2, 509, 1.333, "confocal")]
+    found = [(optics.na, optics.wavelength, optics.immersion, optics.microscope) for optics in optics_of(stack)]
+    assert found == [(1.2, 0, 1.333, ""), (1.2, 509, 1.333, "confocal")]
+
+
+@pytest.mark.parametrize(
+    ("stated", "microscope"),
+    [
+        ("<IlluminationType>Transmitted</IlluminationType>", "transmitted-light"),
+        ("<ContrastMethod>DIC</ContrastMethod>", "transmitted-light"),
+        ("<ContrastMethod>MultiPhotonFluorescence</ContrastMethod>", "two-photon"),
+        ("<ExcitationWavelength>920</ExcitationWavelength>", "two-photon"),
+        ("<ChannelType>AiryScanSr</ChannelType>", "Airyscan"),
+    ],
+)
+def test_a_confocal_instrument_has_other_kinds_of_channel(tmp_path, monkeypatch, stated, microscope):
+    monkeypatch.setitem(globals(), "XML", XML.replace("<AcquisitionMode>", f"{stated}<AcquisitionMode>"))
+    stack = ne.open_stack(write(tmp_path / "a.czi", planes(values(1, 2, 1, 12, 20))))
+    assert microscope in optics_of(stack)[1].microscope
+
+
+def test_a_mosaic_s_planes_have_their_centre_and_their_first_time(tmp_path):
+    tiles, notes = [], []
+    for t, m in np.ndindex(2, 2):
+        tiles.append(tile(PLANE, T=t, M=m, X=20 * m))
+        time = f"<AcquisitionTime>2019-06-27T18:33:{10 + 3 * t + m}.5000000Z</AcquisitionTime>"
+        notes.append(f"<METADATA><Tags>{time}<StageXPosition>+00{100 + 2 * m}.0</StageXPosition></Tags></METADATA>")
+    log = acquisition_of(ne.open_stack(write(tmp_path / "a.czi", tiles, notes=notes))).planes
+    assert {name: array.tolist() for name, array in log.values.items()} == {"time": [0, 3], "x": [101, 101]}
+
+
+def test_times_may_be_in_an_attachment(tmp_path):
+    content = bytearray(write(path := tmp_path / "a.czi", planes(values(3, 1, 1, 12, 20))).read_bytes())
+    entry = struct.pack("<2s10xq20x8s80s", b"A1", len(content), b"CZTIMS", b"TimeStamps")
+    content += segment(b"ZISRAWATTACH", struct.pack("<i12x128s112xii3d", 32, entry, 32, 3, 50, 51, 54))
+    struct.pack_into("<q", content, 32 + 72, len(content))
+    path.write_bytes(content + segment(b"ZISRAWATTDIR", struct.pack("<i252x", 1) + entry))
+    assert acquisition_of(ne.open_stack(path)).planes.values["time"].tolist() == [0, 1, 4]
 
 
 def test_each_scene_is_an_image(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 from reader_checks import assert_cuts_are_refused, assert_few_stay_open, assert_holds, assert_refused, values
 
 import napari_esure as ne
+from napari_esure.data.acquisition import acquisition_of
 
 DATA = values(11, 2, 3, 9, 14)  # TCZYX
 VOLUME = "DataSet/ResolutionLevel 0/TimePoint {}/Channel {}"
@@ -41,6 +42,19 @@ def test_the_padding_is_cut_off_and_the_description_is_read(tmp_path):
     np.testing.assert_array_equal(stack.read((0, 0, -1, slice(-2, 99), -1)), DATA[0, 0, -1, -2:, -1])
     assert stack.scale == {"X": 0.5, "Y": 0.25, "Z": 2, "T": 1.5}
     assert (stack.channels, stack.extras["colours"]) == (("Grün", ""), ("#00ff33", None))
+
+
+def test_the_acquisition_is_read(tmp_path):
+    with h5py.File(write(tmp_path / "a.ims"), "a") as file:
+        about = file["DataSetInfo"]
+        describe(about["Image"], NumericalAperture="1.1", LensPower="25x", MicroscopeMode="LaserScanningConfocal")
+        describe(about["Channel 0"], LSMExcitationWavelength="488 nm", LSMEmissionWavelength="BP 500-550")
+        describe(about["Channel 1"], LSMExcitationWavelength="920.000", LSMEmissionWavelength="600 nm nm")
+    acquisition = acquisition_of(ne.open_stack(tmp_path / "a.ims"))
+    found = [(each.na, each.magnification, each.wavelength, each.microscope) for each in acquisition.optics]
+    assert found == [(1.1, 25, 525, "confocal"), (1.1, 25, 600, "two-photon")]
+    plane = {name: array[2, 1, 1] for name, array in acquisition.planes.values.items()}
+    assert plane == {"time": 3, "x": -7, "y": 1, "z": 2}
 
 
 def test_further_images_are_listed(tmp_path):

@@ -13,7 +13,8 @@ from reader_checks import (
 )
 
 import napari_esure as ne
-from napari_esure.data.optics import Optics, optics_of
+from napari_esure.data.acquisition import acquisition_of
+from napari_esure.data.optics import optics_of
 
 DIMENSIONS = {"X": (1, 1e-7, "m"), "Y": (2, 2e-7, "m"), "Z": (3, -5e-7, "m"), "T": (4, 0.25, "s"), "Q": (5, 1e-8, "m")}
 SCALE = {"X": 0.1, "Y": 0.2, "Z": 0.5, "T": 0.25}
@@ -105,7 +106,84 @@ def test_a_sequential_scan_s_channels_have_the_bands_of_their_detectors(tmp_path
         "</Attachment>"
     )
     stack = ne.open_stack(write(tmp_path / "a.lif", ("CYX", image("CYX"), hardware)))
-    assert optics_of(stack) == [Optics(1.3, wavelength, 1.46, "confocal", pinhole=2) for wavelength in (650, 520)]
+    found = [(each.na, each.wavelength, each.immersion, each.microscope, each.pinhole) for each in optics_of(stack)]
+    assert found == [(1.3, wavelength, 1.46, "confocal", 2) for wavelength in (650, 520)]
+
+
+def lasers(source, *lines, power=30):
+    listed = "".join(f'<LaserLineSetting LaserLine="{line}" IntensityDev="{power}"/>' for line in lines)
+    return f'<Aotf LightSourceName="{source}">{listed}</Aotf>'
+
+
+def confocal(tmp_path, inner="", attributes="", second='Channel="2"', axes="CYX", more=""):
+    """Two detectors at once, whose bands are 500 to 540 and 600 to 700 nm."""
+    hardware = (
+        '<Attachment Name="HardwareSetting" DataSourceTypeName="Confocal">'
+        f'<ATLConfocalSettingDefinition NumericalAperture="1.3" {attributes}>{inner}<Spectro>'
+        '<MultiBand Channel="1" LeftWorld="500" RightWorld="540"/>'
+        '<MultiBand Channel="2" LeftWorld="600" RightWorld="700"/></Spectro>'
+        f'<DetectorList><Detector Channel="1" IsActive="1"/><Detector {second} IsActive="1"/></DetectorList>'
+        f"</ATLConfocalSettingDefinition></Attachment>{more}"
+    )
+    return ne.open_stack(write(tmp_path / "a.lif", (axes, image(axes), hardware)))
+
+
+def test_each_band_has_the_longest_laser_below_it(tmp_path):
+    stack = confocal(tmp_path, lasers("Visible", 405, 488, 561) + lasers("WLL", 495, 594, power=0))
+    assert [optics.excitation for optics in optics_of(stack)] == [488, 561]
+
+
+def test_the_pinhole_is_in_airy_units_of_each_channel(tmp_path):
+    stack = confocal(tmp_path, attributes='PinholeAiry="1" EmissionWavelengthForPinholeAiryCalculation="580"')
+    assert [optics.pinhole for optics in optics_of(stack)] == pytest.approx([580 / 520, 580 / 650])
+
+
+MULTIPHOTON = (
+    '<ShutterList><Shutter LightSourceName="MP" IsActive="{}"/></ShutterList>'
+    '<LaserArray><Laser LightSourceName="MP" Wavelength="920"/></LaserArray>'
+)
+
+
+@pytest.mark.parametrize(
+    ("setting", "microscopes"),
+    [
+        ({"attributes": 'IsSTEDActive="1"'}, ["STED"] * 2),
+        ({"inner": lasers("STED 775", 775)}, ["STED"] * 2),
+        ({"inner": lasers("STED 775", 775), "attributes": 'IsSTEDActive="0"'}, ["confocal"] * 2),
+        ({"inner": lasers("STED 775", 775, power=0), "attributes": 'IsSTEDActive="1"'}, ["confocal"] * 2),
+        ({"attributes": 'IsSTEDActive="1"', "axes": "YX"}, ["STED"]),
+        ({"inner": lasers("MP", 920)}, ["two-photon"] * 2),
+        ({"inner": MULTIPHOTON.format(1)}, ["two-photon"] * 2),
+        ({"inner": MULTIPHOTON.format(0)}, ["confocal"] * 2),
+        ({"second": 'Channel="100" ScanType="TLD"'}, ["confocal", "transmitted-light"]),
+        ({"second": 'Channel="100" ScanType="TLD"', "axes": "YX"}, ["undetermined"]),
+    ],
+)
+def test_a_confocal_instrument_has_other_kinds_of_channel(tmp_path, setting, microscopes):
+    assert [optics.microscope for optics in optics_of(confocal(tmp_path, **setting))] == microscopes
+
+
+def test_a_camera_s_channel_may_be_transmitted_light(tmp_path):
+    channels = "".join(f'<WideFieldChannelInfo ContrastingMethodName="{name}"/>' for name in ("FLUO", "TL-PH"))
+    setting = f'<ATLCameraSettingDefinition NumericalAperture="0.8">{channels}</ATLCameraSettingDefinition>'
+    hardware = f'<Attachment Name="HardwareSetting" DataSourceTypeName="Camera">{setting}</Attachment>'
+    stack = ne.open_stack(write(tmp_path / "a.lif", ("CYX", image("CYX"), hardware)))
+    assert [optics.microscope for optics in optics_of(stack)] == ["widefield", "transmitted-light"]
+
+
+def test_a_sweep_of_the_emission_has_no_one_wavelength(tmp_path):
+    assert [optics.wavelength for optics in optics_of(confocal(tmp_path, axes="QCYX"))] == [0, 0]
+
+
+def test_planes_have_their_times_and_positions(tmp_path):
+    ticks = " ".join(f"{132_000_000_000_000_000 + 5_000_000 * number:x}" for number in range(12))  # of 100 ns
+    stack = confocal(
+        tmp_path, attributes='StagePosX="0.035"', axes="ZCYX", more=f"<TimeStampList>{ticks}</TimeStampList>"
+    )
+    log = acquisition_of(stack).planes.values
+    np.testing.assert_allclose(log["time"], 0.5 * np.arange(12).reshape(6, 2))
+    np.testing.assert_allclose(log["z"][:, 1], -0.5 * np.arange(6))
+    np.testing.assert_allclose(log["x"], 35000)
 
 
 def test_padded_rows(tmp_path):

@@ -15,6 +15,7 @@ from reader_checks import (
 )
 
 import napari_esure as ne
+from napari_esure.data.acquisition import acquisition_of
 from napari_esure.data.optics import optics_of
 
 SIGNATURE = b"ND2 CHUNK MAP SIGNATURE 0000001!"
@@ -44,7 +45,7 @@ def phase(count=4, period=0.0, average=0.0):
     return {"uiCount": count, "dStart": 0.0, "dPeriod": period, "dDuration": 0.0, "dAvgPeriodDiff": average}
 
 
-def write(path, *phases, data=DATA, times=True, missing=(), lossless=False, **claimed):
+def write(path, *phases, data=DATA, times=True, missing=(), lossless=False, modality=None, stage=None, **claimed):
     count, depth, channels, height, width = data.shape
     phases = phases or [phase(count, 250.0)]
     slices = {"eType": 4, "uLoopPars": {"uiCount": depth, "dZStep": 0.5}}
@@ -55,6 +56,8 @@ def write(path, *phases, data=DATA, times=True, missing=(), lossless=False, **cl
     attributes |= {"eCompression": 0 if lossless else 2, **claimed}
     dyes = {f"a{c}": {"sDescription": f"Dye {c}", "pFluorescentProbe": {"m_sName": "Dye"}} for c in range(channels)}
     dyes["a0"]["uiColor"] = 0x0080FF
+    if modality:
+        dyes["a1"]["uiModalityMask"] = modality
     planes = {"uiCount": channels, "sPlaneNew": dyes}
     picture = {
         "bCalibrated": True,
@@ -62,6 +65,8 @@ def write(path, *phases, data=DATA, times=True, missing=(), lossless=False, **cl
         "sPicturePlanes": planes,
         "dObjectiveNA": 1.4,
         "dRefractIndex1": 1.515,
+        "dXPos": 250.0,
+        "dZPos": 40.0,
     }
     chunks = {
         b"ImageAttributesLV!": variant("SLxImageAttributes", attributes),
@@ -70,6 +75,8 @@ def write(path, *phases, data=DATA, times=True, missing=(), lossless=False, **cl
     }
     if times:
         chunks[b"CustomData|AcqTimesCache!"] = np.add.outer(7 + 80.0 * np.arange(count), np.arange(depth)).tobytes()
+    if stage is not None:
+        chunks[b"CustomData|Z!"] = stage.tobytes()
     for number, frame in enumerate(data.reshape(-1, channels, height, width).transpose(0, 2, 3, 1)):
         if number not in missing:
             chunks[b"ImageDataSeq|%d!" % number] = bytes(8) + (zlib.compress if lossless else bytes)(frame.tobytes())
@@ -115,6 +122,29 @@ def test_the_measured_interval_serves_where_none_was_set(tmp_path, phases, inter
 def test_the_objective_is_read(tmp_path):
     stated = optics_of(ne.open_stack(write(tmp_path / "a.nd2")))
     assert [(optics.na, optics.immersion) for optics in stated] == [(1.4, 1.515)] * 2
+
+
+@pytest.mark.parametrize(
+    ("modality", "microscope"),
+    [
+        (0x201, "confocal"),
+        (0x10201, "two-photon"),
+        (0x1000201, "transmitted-light"),
+        (0x122, "transmitted-light"),
+        (0x40000401, "SoRa"),
+    ],
+)
+def test_each_channel_has_its_own_modality(tmp_path, modality, microscope):
+    first, second = optics_of(ne.open_stack(write(tmp_path / "a.nd2", modality=modality)))
+    assert first.microscope == "widefield"
+    assert microscope in second.microscope
+
+
+def test_frames_have_their_times_and_positions(tmp_path):
+    heights = 40 + 0.5 * np.tile(np.arange(3), 4)
+    log = acquisition_of(ne.open_stack(write(tmp_path / "a.nd2", stage=heights))).planes.values
+    assert (log["time"][2, 1, 1], log["x"][2, 1, 1], log["z"][2, 1, 1]) == pytest.approx((0.168, 250, 40.5))
+    assert "z" not in acquisition_of(ne.open_stack(write(tmp_path / "b.nd2"))).planes.values
 
 
 def test_no_interval_is_invented(tmp_path):

@@ -42,6 +42,60 @@ def test_an_image_stays_in_its_place(tmp_path, unit, shared, expected):
     assert_any_name_serves(tmp_path / "b.zarr")
 
 
+@pytest.mark.parametrize(
+    ("named", "axes"),
+    [
+        ({"row": "space", "column": "space"}, "YX"),
+        ({"column": "space", "row": "space"}, "XY"),
+        ({"r": "space", "c": "space"}, "YX"),
+        ({"z": "space", "x": "space"}, "YX"),
+        ({"x": "time", "stain": "channel", "i": "space", "j": "space", "k": "space"}, "TCZYX"),
+        ({"angle": "rotation", "z": "space", "y": None, "x": None}, "QZYX"),
+    ],
+)
+def test_an_axis_is_what_its_type_says(tmp_path, named, axes):
+    group = zarr.create_group(tmp_path / "a.zarr", zarr_format=2)
+    group.create_array("0", data=values(*(2, 3, 4, 9, 7)[-len(named) :]))
+    described = [{"name": name} | ({"type": kind} if kind else {}) for name, kind in named.items()]
+    described[-1]["unit"] = "micrometer"
+    level = {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": [0.5] * len(named)}]}
+    group.attrs["multiscales"] = [{"axes": described, "datasets": [level]}]
+    stack = ne.open_stack(tmp_path / "a.zarr")
+    assert (stack.axes, stack.scale) == (axes, {axes[-1]: 0.5})
+
+
+def windows(path):
+    attributes = zarr.open_group(path, mode="r").attrs
+    channels = attributes.get("ome", attributes)["omero"]["channels"]
+    return [(channel["window"]["start"], channel["window"]["end"]) for channel in channels]
+
+
+@pytest.mark.parametrize(("dtype", "top"), [("u1", 100), ("u2", 4000), ("i2", -900), ("f4", 1e-6), ("c8", 3)])
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_each_channel_s_window_spans_its_values(tmp_path, dtype, top, zarr_format):
+    data = (np.linspace(0, top, 600).reshape(20, 30, 1) * [1, 2]).astype(dtype)
+    stack = ne.Stack(data, "YXC", channels=("a", "b"), extras={"zarr_format": zarr_format})
+    ne.write_stack(tmp_path / "a.zarr", stack)
+    np.testing.assert_allclose(windows(tmp_path / "a.zarr"), np.sort([[0, top], [0, 2 * top]]), atol=0.03 * abs(top))
+
+
+@pytest.mark.parametrize(
+    ("pixels", "window"), [([0] * 9999 + [50], (0, 50)), ([7] * 2, (0, 7)), ([-99, np.nan, 3], (0, 3)), ([-99], (0, 1))]
+)
+def test_a_window_is_never_empty_and_leaves_out_missing_pixels(tmp_path, pixels, window):
+    ne.write_stack(tmp_path / "a.zarr", ne.Stack(np.array([pixels], "f4"), "YX", {}, ("a",), extras={"nodata": -99}))
+    assert windows(tmp_path / "a.zarr") == [window]
+
+
+@pytest.mark.parametrize(("low", "high", "is_kept"), [(90, 1400, True), (-30, 30, False), (0, 9000, False)])
+def test_the_input_s_window_stays_only_while_it_suits(tmp_path, low, high, is_kept):
+    shown = {"channels": [{"label": "a", "color": "00FF00", "window": {"start": 0, "end": 1500}}]}
+    data = np.linspace(low, high, 600).reshape(20, 30)
+    ne.write_stack(tmp_path / "a.zarr", ne.Stack(data, "YX", channels=("a",), extras={"omero": shown}))
+    expected = (0, 1500) if is_kept else (low, high)
+    np.testing.assert_allclose(windows(tmp_path / "a.zarr"), [expected], atol=0.01 * (high - low))
+
+
 def test_a_plain_array_s_dimension_names_are_believed(tmp_path):
     zarr.create_array(tmp_path / "a.zarr", data=(data := values(9, 7, 6)), dimension_names=["y", "x", "channel"])
     assert_holds(ne.open_stack(tmp_path / "a.zarr"), "YXC", data)
@@ -91,7 +145,8 @@ def test_missing_pixels_stay_out_of_the_means(tmp_path, monkeypatch, mark, dtype
 
 
 def test_the_levels_are_made_from_what_workers_wrote(tmp_path):
-    like = ne.Stack(values(4, 600), "YX")
+    like = ne.Stack(values(4, 600), "YX", channels=("a",))
     with ome_zarr.create(tmp_path / "a.zarr", like, like.dtype, ""):
         ome_zarr.reopen(tmp_path / "a.zarr", like)[slice(None), slice(None)] = np.full(like.shape, 7)
     np.testing.assert_array_equal(levels(tmp_path / "a.zarr")[1][0], np.full((2, 300), 7))
+    assert windows(tmp_path / "a.zarr") == [(0, 7)]

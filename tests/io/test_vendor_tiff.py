@@ -8,6 +8,7 @@ import tifffile
 from reader_checks import assert_holds, values
 
 import napari_esure as ne
+from napari_esure.data.optics import optics_of
 
 BYTE, ASCII, SHORT, LONG, RATIONAL = 1, 2, 3, 4, 5
 
@@ -90,6 +91,24 @@ def test_lsm(tmp_path, shape, scan_type, axes):
     assert stack.images == ()
 
 
+def test_an_lsm_s_tracks_give_the_optics(tmp_path, monkeypatch):
+    detectors = [
+        {"Acquire": 1, "ChannelName": "Ch2", "FilterName": "BP 500-540"},
+        {"Acquire": 0, "ChannelName": "Ch3"},
+        {"Acquire": 1, "ChannelName": "Ch4", "FilterName": "LP 560"},
+        {"Acquire": 1, "ChannelName": "ChD", "FilterName": " "},
+    ]
+    lasers = [{"Wavelength": 488}, {"Wavelength": 543}]
+    track = {"Acquire": 1, "DetectionChannels": detectors, "IlluminationChannels": lasers}
+    scan = {"ScanInformation": {"Objective": "C-Apochromat 40x/1.2 W corr", "Tracks": [track]}}
+    header = property(lambda file: file.pages.first.tags.valueof("CZ_LSMINFO") | scan)
+    monkeypatch.setattr(tifffile.TiffFile, "lsm_metadata", header)
+    green, red, transmitted = optics_of(lsm(tmp_path / "a.lsm", values(1, 1, 3, 12, 20), 0))
+    assert (green.na, green.immersion, green.excitation, green.wavelength) == (1.2, 1.333, 488, 520)
+    assert (red.excitation, red.wavelength) == (0, 0)
+    assert (green.microscope, transmitted.microscope) == ("confocal", "transmitted-light")
+
+
 def test_an_lsm_z_scan_of_one_line(tmp_path):
     stack = lsm(tmp_path / "a.lsm", data := values(1, 12, 3, 1, 20), 1)
     assert_holds(stack, "CYX", data.squeeze().swapaxes(0, 1))
@@ -166,6 +185,11 @@ def scanimage(path, data, **changes):
 @pytest.mark.parametrize(("shape", "axes"), SCANIMAGE)
 def test_recent_scanimage(tmp_path, shape, axes):
     assert_scanimage(scanimage(tmp_path / "a.tif", data := values(*shape, 12, 20, dtype="i2")), axes, data)
+
+
+def test_scanimage_is_a_two_photon_microscope(tmp_path):
+    stack = scanimage(tmp_path / "a.tif", values(1, 4, 2, 12, 20, dtype="i2"))
+    assert [optics.microscope for optics in optics_of(stack)] == ["two-photon"] * 2
 
 
 def test_scanimage_names_the_channels_that_it_saved(tmp_path):

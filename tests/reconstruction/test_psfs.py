@@ -115,6 +115,74 @@ def test_another_kind_of_microscope_is_not_taken_for_widefield():
         psf_of(with_optics(VOLUME, [Optics.stated("STED")]), **OPTICS)
 
 
+CONFOCAL = "LaserScanningConfocalMicroscopy"
+PLANE = ne.Stack(np.zeros((48, 48)), "YX", VOLUME.scale)
+
+
+def stated(mode=CONFOCAL, **facts):
+    return Optics.stated(mode, "Water", **{"na": 1.2, "wavelength": 520} | facts)
+
+
+@pytest.mark.parametrize(
+    ("optics", "given", "equivalent"),
+    [
+        (stated(excitation=880), {}, {"microscope": "two-photon", "excitation": 880}),
+        (stated("", excitation=880), {}, {"microscope": "two-photon", "excitation": 880}),
+        (stated(illumination="NonLinear"), {}, {"microscope": "two-photon"}),
+        (stated(excitation=880, wavelength=0), {"wavelength": 520}, {"microscope": "two-photon", "excitation": 880}),
+        (stated(excitation=880, wavelength=0), {"microscope": "two-photon"}, {"excitation": 880}),
+        (stated(excitation=1040), {"microscope": "two-photon"}, {"excitation": 1040}),
+        (stated(excitation=880), {"microscope": "confocal"}, {}),
+        (stated(excitation=633), {}, {"microscope": "confocal"}),
+        (stated("", pinhole_diameter=50), {}, {"microscope": "confocal"}),
+        (stated("WideField", pinhole_diameter=50), {}, {}),
+        (stated("WideField", illumination="Oblique", contrast="Fluorescence"), {}, {}),
+        (stated(pinhole=1, pinhole_wavelength=580), {"pinhole": 2}, {"microscope": "confocal"}),
+        (
+            stated(pinhole=1, pinhole_wavelength=780, wavelength=0),
+            {"wavelength": 520},
+            {"microscope": "confocal", "pinhole": 1.5},
+        ),
+    ],
+)
+def test_the_file_s_facts_decide_the_microscope(optics, given, equivalent):
+    found = psf_of(with_optics(VOLUME, [optics]), **given)
+    np.testing.assert_allclose(found, psf_of(**OPTICS | given | equivalent), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("optics", "cause"),
+    [
+        (stated(illumination="Transmitted", wavelength=0), "transmitted-light"),
+        (stated("WideField", contrast="Phase"), "transmitted-light"),
+        (stated("WideField", illumination="Oblique"), "transmitted-light"),
+        (stated("SecondHarmonicGenerationImaging"), "second-harmonic"),
+        (stated("MultiPhotonMicroscopy", excitation=920, wavelength=460), "second-harmonic"),
+        (stated(excitation=1300), "three-photon"),
+        (stated("WideField", excitation=920), "do not settle"),
+        (stated("FluorescenceLifetime"), "do not settle"),
+        (stated("SlitScanConfocal"), "slit"),
+        (stated("STORM"), "single-molecule"),
+        (stated("TIRF"), "TIRF"),
+    ],
+)
+def test_a_channel_without_a_psf_is_named_and_can_be_left_as_it_is(optics, cause):
+    stack = with_optics(ne.Stack(np.zeros((2, 9, 48, 48)), "CZYX", VOLUME.scale, ("GFP", "odd")), [stated(), optics])
+    with pytest.raises(ne.InputError, match=f"odd.*{cause}.*--bead or --psf.*--wavelength of 0.*--microscope"):
+        psf_of(stack)
+    blurs, leaves = psf_of(stack, wavelength=(520, 0))
+    assert blurs.max() < leaves.max() == 1
+
+
+def test_one_plane_of_tirf_has_the_widefield_psf():
+    np.testing.assert_array_equal(psf_of(with_optics(PLANE, [stated("TIRF")])), psf_of(PLANE, **OPTICS))
+
+
+def test_an_unknown_one_of_unlike_channels_needs_its_microscope():
+    with pytest.raises(ne.InputError, match="do not settle"):
+        psf_of(with_optics(VOLUME, [stated(), stated(illumination="Transmitted")]))
+
+
 def test_a_psf_s_axes_are_believed(tmp_path):
     scipy.io.savemat(tmp_path / "psf.mat", {"psf": np.moveaxis(TRUE, 0, -1)})
     for given in (tmp_path / "psf.mat", ne.Stack(TRUE[None, None], "TCZYX")):

@@ -7,6 +7,7 @@ import numpy as np
 
 from napari_esure.data.stack import Array, Stack
 
+BLACK = "#000000"
 WHITE = "#ffffff"
 
 

@@ -2,8 +2,9 @@
 
 import functools
 import importlib
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +16,7 @@ from napari_esure.data.stack import Array, Key, Sliceable, Stack, Writable
 from napari_esure.errors import InputError
 
 OWN_KEY = "napari_esure"  # under which a header holds what its format has no place for
+ANONYMOUS_NAME = "anonymous_name"  # in a stack's extras: the name to keep, whatever its file or layer is called
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,24 @@ class Entry:
     shape: tuple[int, ...]
     load: Callable[[], Stack]
     in_this_file: bool = True  # not so for the other images of a set of files
+    details: str = ""  # what tells it from others of the same name
 
 
 def known_axes(names: Sequence[str]) -> str:
     return "".join(name if name in tuple("TZCYXS") else "Q" for name in names)
+
+
+def to_number(text: str | None) -> float:
+    """Read a figure of a header, which is NaN if it is absent or is no number."""
+    try:
+        return float(text or "nan")
+    except ValueError:
+        return math.nan
+
+
+def with_anonymous_name(stack: Stack, name: str) -> Stack:
+    """Name a stack whose file may be named after a patient. Its name goes into the record of each result."""
+    return replace(stack, name=name, extras={**stack.extras, ANONYMOUS_NAME: name})
 
 
 def optional(module: str) -> ModuleType:

@@ -9,17 +9,17 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from napari_esure.data.acquisition import Acquisition, with_acquisition
 from napari_esure.data.lazy import LazyArray
-from napari_esure.data.optics import Optics, with_optics
 from napari_esure.data.stack import Array, Key, Sliceable, Stack
 from napari_esure.errors import InputError
 from napari_esure.io import czi_segments
 from napari_esure.io.colours import WHITE, with_colours
 from napari_esure.io.common import Entry, known_axes
+from napari_esure.io.czi_acquisition import IMAGE, read_optics, read_planes
 from napari_esure.io.czi_segments import Subblock
 from napari_esure.io.scans import as_planes
 
-_IMAGE = "Metadata/Information/Image"
 _SAMPLES = "samples"  # not a dimension of the file, in which S is the scene
 
 
@@ -28,7 +28,7 @@ def entries(path: Path) -> list[Entry]:
     scenes = defaultdict(list)
     for subblock in sorted(_without_pyramid(subblocks), key=lambda subblock: subblock.start.get("M", 0)):
         scenes[subblock.start.get("S", 0)].append(subblock)
-    names = {s.get("Index"): s.get("Name", "") for s in metadata.iterfind(f"{_IMAGE}/Dimensions/S/Scenes/Scene")}
+    names = {s.get("Index"): s.get("Name", "") for s in metadata.iterfind(f"{IMAGE}/Dimensions/S/Scenes/Scene")}
     return [
         Entry(
             names.get(str(number), ""),
@@ -70,8 +70,8 @@ def _load(path: Path, scene: list[Subblock], metadata: Element) -> Stack:
         raise InputError(f"{path} mixes grey and colour channels, which cannot be read as one image.")
     distances = metadata.iterfind("Metadata/Scaling/Items/Distance")  # in metres
     scale = {distance.get("Id", ""): float(distance.findtext("Value") or 0) * 1e6 for distance in distances}
-    scale["T"] = float(metadata.findtext(f"{_IMAGE}/Dimensions/T/Positions/Interval/Increment") or 0)
-    channels = [channel.get("Name", "") for channel in metadata.iterfind(f"{_IMAGE}/Dimensions/Channels/Channel")]
+    scale["T"] = float(metadata.findtext(f"{IMAGE}/Dimensions/T/Positions/Interval/Increment") or 0)
+    channels = [channel.get("Name", "") for channel in metadata.iterfind(f"{IMAGE}/Dimensions/Channels/Channel")]
     held = slice(bounds["C"].start, bounds["C"].stop)
     stack = Stack(
         _mosaic(scene, tiles, bounds),
@@ -82,7 +82,9 @@ def _load(path: Path, scene: list[Subblock], metadata: Element) -> Stack:
         remarks=tuple(_remarks(path, scene, bounds, metadata)),
         files=tuple(files.values()),
     )
-    return with_colours(with_optics(as_planes(stack), _optics(metadata)[held]), _colours(metadata)[held])
+    leading = {name: span for name, span in bounds.items() if name not in ("Y", "X", _SAMPLES)}
+    acquisition = Acquisition(read_optics(metadata)[held], read_planes(files, scene, leading, metadata))
+    return with_colours(with_acquisition(as_planes(stack), acquisition), _colours(metadata)[held])
 
 
 def _colours(metadata: Element) -> list[str | None]:
@@ -92,26 +94,7 @@ def _colours(metadata: Element) -> list[str | None]:
         {"Color": "#" + channel.findtext("Color", "").strip()[-6:], "None": WHITE}.get(
             channel.findtext("ColorMode", "Color")
         )
-        for channel in shown or metadata.iterfind(f"{_IMAGE}/Dimensions/Channels/Channel")
-    ]
-
-
-def _optics(metadata: Element) -> list[Optics]:
-    used = [found.get("Id") for found in metadata.iterfind(f"{_IMAGE}/ObjectiveSettings/ObjectiveRef")]
-    lenses = metadata.findall("Metadata/Information/Instrument/Objectives/Objective")
-    lenses = [lens for lens in lenses if lens.get("Id") in used or not used]
-    lens = lenses[0] if len(lenses) == 1 else Element("Objective")
-    return [
-        Optics.stated(
-            channel.findtext("AcquisitionMode"),
-            lens.findtext("Immersion"),
-            na=lens.findtext("LensNA"),
-            immersion=metadata.findtext(f"{_IMAGE}/ObjectiveSettings/RefractiveIndex"),
-            wavelength=channel.findtext("EmissionWavelength"),
-            excitation=channel.findtext("ExcitationWavelength"),
-            pinhole=channel.findtext("PinholeSizeAiry"),
-        )
-        for channel in metadata.iterfind(f"{_IMAGE}/Dimensions/Channels/Channel")
+        for channel in shown or metadata.iterfind(f"{IMAGE}/Dimensions/Channels/Channel")
     ]
 
 
@@ -129,7 +112,7 @@ def _remarks(path: Path, scene: list[Subblock], bounds: dict[str, range], metada
     if any(subblock.stored != subblock.size for subblock in scene):  # as in Airyscan and PALM
         yield f"{path.name} stores pixels on another grid than the image's; each is read from the nearest."
     for name in "TZC":
-        if (stated := int(metadata.findtext(f"{_IMAGE}/Size{name}") or 0)) > len(bounds[name]):
+        if (stated := int(metadata.findtext(f"{IMAGE}/Size{name}") or 0)) > len(bounds[name]):
             yield f"The metadata of {path.name} give {name} a size of {stated}, but this image has {len(bounds[name])}."
 
 

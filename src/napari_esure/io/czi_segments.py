@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
@@ -23,7 +24,9 @@ DIRECTORY_HEADER = struct.Struct("<i124x")  # EntryCount
 ENTRY = struct.Struct("<2xiqiiB5xi")  # PixelType, FilePosition, FilePart, Compression, PyramidType, DimensionCount
 DIMENSION = struct.Struct("<4sii4xi")  # Dimension, Start, Size, StoredSize
 SUBBLOCK_HEADER = struct.Struct("<i4xq28xi")  # MetadataSize, DataSize, and DimensionCount in its copy of the entry
-FIXED_PART = 256  # bytes before the XML of a metadata segment, and at least before that of a subblock
+FIXED_PART = 256  # bytes before the data of a metadata or attachment segment, and at least before a subblock's XML
+ATTACHMENTS_POSITION = "<72xq"  # in the file's header: AttachmentDirectoryPosition
+ATTACHMENT = struct.Struct("<12xq20x8s80x")  # an entry of that directory: FilePosition, ContentFileType
 
 # The type and number of a pixel's samples, which are in the order BGR(A).
 PIXEL_TYPES = {
@@ -112,6 +115,32 @@ def _directory(data: bytes) -> Iterator[Subblock]:
         yield Subblock(pixel_type, position, part, compression, pyramid != 0, start, size, stored)
 
 
+def _locate_contents(path: Path, subblock: Subblock) -> tuple[int, int, int]:
+    """Return where a subblock's XML starts, its size, and the size of the pixels that follow it."""
+    start, _ = _segment(path, subblock.position, "ZISRAWSUBBLOCK")
+    xml_size, size, dimensions = fields_at(path, start, SUBBLOCK_HEADER.format)
+    return start + max(FIXED_PART, SUBBLOCK_HEADER.size + dimensions * DIMENSION.size), xml_size, size
+
+
+def read_subblock_xml(path: Path, subblock: Subblock) -> str:
+    start, size, _ = _locate_contents(path, subblock)
+    return bytes_at(path, start, size).decode(errors="replace")
+
+
+def read_time_stamps(path: Path) -> Array:
+    """Read the time of each time point, in seconds. There are none if their attachment is absent or damaged."""
+    (directory,) = fields_at(path, SEGMENT.size, ATTACHMENTS_POSITION)
+    with suppress(InputError, struct.error):
+        start, _ = _segment(path, directory, "ZISRAWATTDIR")
+        (count,) = fields_at(path, start, "<i")
+        for position, kind in ATTACHMENT.iter_unpack(bytes_at(path, start + FIXED_PART, count * ATTACHMENT.size)):
+            if kind.startswith(b"CZTIMS"):
+                start, _ = _segment(path, position, "ZISRAWATTACH")
+                (stamps,) = fields_at(path, start + FIXED_PART, "<4xi")
+                return np.frombuffer(bytes_at(path, start + FIXED_PART + 8, 8 * stamps), "<f8")
+    return np.empty(0)
+
+
 def pixels(path: Path, subblock: Subblock) -> Sliceable:
     """The stored pixels, in the subblock's order and with the samples last, as BGR(A)."""
     if subblock.pixel_type not in PIXEL_TYPES:
@@ -120,9 +149,8 @@ def pixels(path: Path, subblock: Subblock) -> Sliceable:
         raise InputError(f"{path} uses CZI compression {subblock.compression}, which cannot be read.")
     code, samples = PIXEL_TYPES[subblock.pixel_type]
     shape, dtype = (*(subblock.stored[name] for name in subblock.order), samples), np.dtype(code)
-    start, _ = _segment(path, subblock.position, "ZISRAWSUBBLOCK")
-    metadata, size, dimensions = fields_at(path, start, SUBBLOCK_HEADER.format)
-    start += max(FIXED_PART, SUBBLOCK_HEADER.size + dimensions * DIMENSION.size) + metadata
+    start, xml_size, size = _locate_contents(path, subblock)
+    start += xml_size
     check_length(path, start + size)
     if subblock.compression == UNCOMPRESSED:
         if size < math.prod(shape) * dtype.itemsize:

@@ -1,8 +1,6 @@
 """Imaris 5.5 and later, as Bitplane's ImarisWriter lays it out: a padded HDF5 dataset for each time and channel."""
 
-import itertools
 import re
-import statistics
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -11,16 +9,35 @@ from typing import Any
 
 import numpy as np
 
+from napari_esure.data.acquisition import Acquisition, PlaneLog, with_acquisition
 from napari_esure.data.lazy import stacked
+from napari_esure.data.optics import Optics
 from napari_esure.data.stack import Array, Key, Stack
 from napari_esure.errors import InputError
 from napari_esure.io.colours import from_bytes
-from napari_esure.io.common import Entry, without_singletons
+from napari_esure.io.common import Entry, to_number, without_singletons
 from napari_esure.io.hdf5 import as_text, lazy_dataset
 from napari_esure.io.hdf5_sources import opened
-from napari_esure.io.units import calibration
+from napari_esure.io.units import calibration, step
 
 FULL, UNNAMED = "ResolutionLevel 0", "(name not specified)"
+# OME's mode for a part of Imaris's MicroscopeMode, which is free text. The first that it has decides.
+MODES = {
+    "sted": "STED",
+    "harmonic": "SecondHarmonicGenerationImaging",
+    "photon": "MultiPhotonMicroscopy",
+    "sheet": "SPIM",
+    "spim": "SPIM",
+    "tirf": "TIRF",
+    "structured": "StructuredIllumination",
+    "bright": "BrightField",
+    "transmi": "BrightField",
+    "spinning": "SpinningDiskConfocal",
+    "slit": "SlitScanConfocal",
+    "confocal": "LaserScanningConfocalMicroscopy",
+    "wide": "WideField",
+}
+MIN_PINHOLE = 5  # µm; a smaller figure is a default, or is in other units
 
 
 def entries(path: Path) -> list[Entry]:
@@ -76,9 +93,44 @@ def _load(path: Path, number: str, shape: tuple[int, ...]) -> Stack:
     extras: dict[str, Any] = {"steps": steps, "colours": [_colour(channel) for channel in channels]}
     extras["default_steps"] = dict.fromkeys("XYZ", 1.0)  # what the writer gives an image with no extent
     names = tuple(channel.get("Name", "").replace(UNNAMED, "") for channel in channels)
-    return Stack(
-        data, axes, scale | {"T": _interval(times, shape[0])}, names, path.name, extras=extras, files=(*files,)
+    seconds = _read_times(times, shape[0])
+    if seconds is not None and len(seconds) > 1:
+        scale["T"] = float(np.median(np.diff(seconds)))
+    stack = Stack(data, axes, scale, names, path.name, extras=extras, files=(*files,))
+    optics = [_read_optics(image, channel) for channel in channels]
+    return with_acquisition(stack, Acquisition(optics, _read_planes(image, seconds, shape)))
+
+
+def _read_optics(image: dict[str, str], channel: dict[str, str]) -> Optics:
+    stated = image | {name: text for name, text in channel.items() if text}
+    words = stated.get("MicroscopeMode", "")
+    pinhole = _read_figure(stated.get("LSMPinhole", ""))
+    return Optics.stated(
+        next((mode for part, mode in MODES.items() if part in words.lower()), words),
+        na=_read_figure(stated.get("NumericalAperture", "")),
+        immersion=_read_figure(stated.get("RefractionIndexImmersion", "")),
+        magnification=_read_figure(stated.get("LensPower", "")),
+        wavelength=_read_figure(stated.get("LSMEmissionWavelength", "")),
+        excitation=_read_figure(stated.get("LSMExcitationWavelength", "")),
+        pinhole_diameter=pinhole if pinhole >= MIN_PINHOLE else None,
     )
+
+
+def _read_figure(text: str) -> float:
+    """Read text such as "488 nm" or "63x", or the middle of a band such as "BP 500-550". Anything else is NaN."""
+    found = re.fullmatch(r"(?:BP\s*)?([\d.]+)(?:\s*-\s*([\d.]+))?[^\d]*", text)
+    return (to_number(found[1]) + to_number(found[2] or found[1])) / 2 if found else np.nan
+
+
+def _read_planes(image: dict[str, str], seconds: Array | None, shape: tuple[int, ...]) -> PlaneLog:
+    """The position is the image's first corner. One at the origin shows that the stage's was not recorded."""
+    values: dict[str, Any] = {"time": None if seconds is None else seconds[:, None, None]}
+    unit = step("X", 1, image.get("Unit", "um"))
+    x, y, z = (to_number(image.get(f"ExtMin{number}")) * unit for number in range(3))
+    if x or y or z:
+        depth = to_number(image.get("ExtMax2")) * unit
+        values |= {"x": x, "y": y, "z": np.linspace(z, depth, shape[2], endpoint=False)}
+    return PlaneLog.of("TCZ", shape[:3], values)
 
 
 def _extent(image: dict[str, str], number: int) -> float:
@@ -88,11 +140,12 @@ def _extent(image: dict[str, str], number: int) -> float:
     return 0.0
 
 
-def _interval(times: dict[str, str], count: int) -> float:
+def _read_times(times: dict[str, str], count: int) -> Array | None:
+    """Read the seconds from the first time point to each."""
     with suppress(KeyError, ValueError):
         stamps = [datetime.fromisoformat(times[f"TimePoint{number + 1}"]) for number in range(count)]
-        return statistics.median((after - before).total_seconds() for before, after in itertools.pairwise(stamps))
-    return 0.0
+        return np.array([(stamp - stamps[0]).total_seconds() for stamp in stamps])
+    return None
 
 
 def _colour(channel: dict[str, str]) -> str | None:

@@ -8,13 +8,14 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from napari_esure.data.acquisition import with_acquisition
 from napari_esure.data.lazy import stacked, transposed
-from napari_esure.data.optics import Optics, with_optics
 from napari_esure.data.stack import Array, Key, Stack
 from napari_esure.errors import InputError
 from napari_esure.io.binary import check_length, fields_at, starts_with
 from napari_esure.io.colours import with_colours
 from napari_esure.io.common import Entry, optional
+from napari_esure.io.lif_acquisition import read_acquisition
 from napari_esure.io.scans import as_planes
 from napari_esure.io.units import step
 
@@ -36,6 +37,7 @@ class _Dimension(NamedTuple):
     size: int
     stride: int
     step: float = 0.0
+    code: str = ""  # the format's DimID
 
 
 class _Channel(NamedTuple):
@@ -51,8 +53,8 @@ def entries(path: Path) -> list[Entry]:
         check_length(path, HEADER_SIZE + 2 * fields_at(path, 0, HEADER)[0])
     with liffile.LifFile(path) as file:
         blocks = {name: range(block.offset, block.offset + block.size) for name, block in file.memory_blocks.items()}
-        images = [(image.name, image.xml_element) for image in file.images if not image.is_flim]
-    return [Entry(name, _shape(image), partial(_load, path, image, blocks)) for name, image in images]
+        images = [image for image in file.images if not image.is_flim]
+    return [Entry(image.name, _shape(image.xml_element), partial(_load, path, image, blocks)) for image in images]
 
 
 def _shape(image: Element) -> tuple[int, ...]:
@@ -82,7 +84,7 @@ def _dimension(found: dict[str, str]) -> _Dimension:
     axis, size = DIMENSION_IDS.get(found["DimID"], "Q"), int(found["NumberOfElements"])
     length = abs(float(found["Length"])) if size > 1 and axis != "Q" else 0  # from the first element to the last
     unit = found.get("Unit") or ("s" if axis == "T" else "m")
-    return _Dimension(axis, size, int(found["BytesInc"]), step(axis, length / max(size - 1, 1), unit))
+    return _Dimension(axis, size, int(found["BytesInc"]), step(axis, length / max(size - 1, 1), unit), found["DimID"])
 
 
 def _channel(found: dict[str, str]) -> _Channel:
@@ -92,7 +94,8 @@ def _channel(found: dict[str, str]) -> _Channel:
     return _Channel(int(found["BytesInc"]), int(found["ChannelTag"]), np.dtype(f"<{kind}{itemsize}"), colour)
 
 
-def _load(path: Path, image: Element, blocks: dict[str, range]) -> Stack:
+def _load(path: Path, series: Any, blocks: dict[str, range]) -> Stack:
+    image = series.xml_element
     lead, dimensions, channels = _layout(image)
     memory = image.find("Memory")
     if memory is None or (block := blocks.get(memory.get("MemoryBlockID", ""))) is None:
@@ -110,29 +113,13 @@ def _load(path: Path, image: Element, blocks: dict[str, range]) -> Stack:
     data = stacked(tuple(d.size for d in lead), shape, np.result_type(*{c.dtype for c in channels}), read)
     axes = lead + dimensions
     stack = Stack(data, "".join(d.axis for d in axes), {d.axis: d.step for d in dimensions}, name=path.name)
-    stack = as_planes(transposed(stack, sorted(range(len(axes)), key=lambda place: -axes[place].stride)))
-    return with_colours(with_optics(stack, _optics(image, stack.size("C"))), (each.colour for each in channels))
+    order = sorted(range(len(axes)), key=lambda place: -axes[place].stride)
+    stored = [(axes[place].axis, axes[place].code, axes[place].size) for place in order]
+    stack = with_acquisition(as_planes(transposed(stack, order)), read_acquisition(image, _time_stamps(series), stored))
+    return with_colours(stack, (each.colour for each in channels))
 
 
-def _optics(image: Element, count: int) -> list[Optics]:
-    """As LAS X writes them. The wavelengths are believed only if there is one for each channel."""
-    hardware = next(image.iterfind("Data/Image/Attachment[@Name='HardwareSetting']"), Element("Attachment"))
-    main = next(hardware.iterfind("*[@NumericalAperture]"), Element("Setting"))
-    wavelengths: list[Any] = [found.get("EmissionWavelength") for found in main.iter("WideFieldChannelInfo")]
-    for setting in hardware.findall("LDM_Block_Sequential/LDM_Block_Sequential_List/*") or [main]:
-        bands = {found.get("Channel"): found for found in setting.iterfind("Spectro/MultiBand")}
-        for detector in setting.iterfind("DetectorList/Detector[@IsActive='1']"):
-            wavelengths.append(_middle(bands.get(detector.get("Channel"), Element("MultiBand"))))
-    figures = {"na": "NumericalAperture", "immersion": "RefractionIndex", "pinhole": "PinholeAiry"}
-    words, stated = (
-        (hardware.get("DataSourceTypeName"), main.get("Immersion")),
-        {n: main.get(a) for n, a in figures.items()},
-    )
-    each = wavelengths if len(wavelengths) == count else [None] * count
-    return [Optics.stated(*words, wavelength=wavelength, **stated) for wavelength in each]
-
-
-def _middle(band: Element) -> float | None:
-    with suppress(KeyError, ValueError):  # a detector of transmitted light has no band
-        return (float(band.attrib["LeftWorld"]) + float(band.attrib["RightWorld"])) / 2
+def _time_stamps(series: Any) -> Array | None:
+    with suppress(KeyError, ValueError, OverflowError):  # damaged stamps do not spoil the pixels
+        return series.timestamps
     return None

@@ -7,8 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from napari_esure.data.acquisition import Acquisition, with_acquisition
 from napari_esure.data.lazy import stacked
-from napari_esure.data.optics import Optics, with_optics
 from napari_esure.data.stack import Array, Key, Stack
 from napari_esure.errors import InputError
 from napari_esure.io.binary import bytes_at, fields_at, starts_with
@@ -16,6 +18,7 @@ from napari_esure.io.colours import with_colours
 from napari_esure.io.common import Entry, known_axes, optional
 from napari_esure.io.handles import Handle
 from napari_esure.io.limits import check_fits
+from napari_esure.io.nd2_acquisition import read_optics, read_planes
 from napari_esure.io.scans import as_planes
 
 # As in the source of nd2. A file ends with a signature, and the position of the map of its chunks.
@@ -24,24 +27,25 @@ LEGACY_MAGIC, LEGACY_SIGNATURE = b"\0\0\0\x0c", b"LABORATORY IMAGING ND BOX MAP 
 TRAILER = struct.Struct("<32sQ")
 CHUNK_HEADER = struct.Struct("<4xIQ")  # the lengths of its name and of its data
 MAP_ENTRY = struct.Struct("<Q8x")  # after the chunk's name, which ends with "!": its position
+FRAME = b"ImageDataSeq|"  # the name of a frame's chunk, before its number
 FRAME_HEADER = 4096  # bytes of a frame's chunk before its pixels
 
 
 def entries(path: Path) -> list[Entry]:
     handle = Handle(partial(optional("nd2").ND2File, path.absolute()))
-    positions = _frame_positions(path)
+    chunks = _map_chunks(path)
     try:
         with handle() as file:
-            stack = _load(path, file, handle, positions)
+            stack = _load(path, file, handle, chunks)
     finally:
         handle.close()
     return [Entry("", stack.shape, lambda: stack)]
 
 
-def _load(path: Path, file: Any, handle: Handle, positions: dict[int, int] | None) -> Stack:
+def _load(path: Path, file: Any, handle: Handle, chunks: dict[bytes, int] | None) -> Stack:
     loops = {axis: size for axis, size in file.sizes.items() if axis not in tuple("CYXS")}
     frame = tuple(file.sizes.get(axis, 1) for axis in "CYXS")
-    _check_frames(path, file.attributes, math.prod(loops.values()), positions)
+    _check_frames(path, file.attributes, math.prod(loops.values()), chunks)
     if file.attributes.compressionType == "lossless":
         check_fits(f"Each frame of {path.name}", frame, file.dtype.itemsize)
 
@@ -69,17 +73,8 @@ def _load(path: Path, file: Any, handle: Handle, positions: dict[int, int] | Non
         remarks=(f"The phases of {path.name} have different intervals; that of the first is used.",) * uneven,
     )
     stack = with_colours(as_planes(stack), (each.channel.color.as_hex() for each in channels))
-    return with_optics(stack, [_optics(each.microscope, each.channel) for each in channels])
-
-
-def _optics(microscope: Any, channel: Any) -> Optics:
-    return Optics.stated(
-        microscope.modalityFlags,
-        na=microscope.objectiveNumericalAperture,
-        immersion=microscope.immersionRefractiveIndex,
-        wavelength=channel.emissionLambdaNm,
-        excitation=channel.excitationLambdaNm,
-    )
+    planes = read_planes(file, loops, partial(_read_numbers, path, chunks or {}))
+    return with_acquisition(stack, Acquisition([read_optics(channel) for channel in channels], planes))
 
 
 def _phases(file: Any) -> list[tuple[Any, int]]:
@@ -104,8 +99,8 @@ def _interval_ms(file: Any, loops: dict[str, int], phase: Any, count: int) -> fl
     return 0.0
 
 
-def _frame_positions(path: Path) -> dict[int, int] | None:
-    """From the map of chunks, which the library does not expose. None for a legacy file."""
+def _map_chunks(path: Path) -> dict[bytes, int] | None:
+    """Read the position of each chunk by its name, which the library does not expose. A legacy file gives None."""
     modern = starts_with(path, MAGIC)
     if not modern and not starts_with(path, LEGACY_MAGIC):
         return None  # the library says what it is not
@@ -114,21 +109,31 @@ def _frame_positions(path: Path) -> dict[int, int] | None:
         raise InputError(f"{path} is cut short or still being written: it lacks the map that ends an ND2 file.")
     if not modern:
         return None
-    name_length, length = fields_at(path, position, CHUNK_HEADER.format)
-    chunks, at, positions = bytes_at(path, position + CHUNK_HEADER.size + name_length, length), 0, {}
-    while not chunks.startswith(SIGNATURE, at):
-        end = chunks.index(b"!", at)
-        kind, _, number = chunks[at:end].partition(b"|")
-        if kind == b"ImageDataSeq":
-            positions[int(number)] = MAP_ENTRY.unpack_from(chunks, end + 1)[0]
+    listing = _read_chunk(path, position)
+    chunks = {}
+    at = 0
+    while not listing.startswith(SIGNATURE, at):
+        end = listing.index(b"!", at)
+        chunks[listing[at:end]] = MAP_ENTRY.unpack_from(listing, end + 1)[0]
         at = end + 1 + MAP_ENTRY.size
-    return positions
+    return chunks
 
 
-def _check_frames(path: Path, attributes: Any, expected: int, positions: dict[int, int] | None) -> None:
+def _read_chunk(path: Path, position: int) -> bytes:
+    name_length, length = fields_at(path, position, CHUNK_HEADER.format)
+    return bytes_at(path, position + CHUNK_HEADER.size + name_length, length)
+
+
+def _read_numbers(path: Path, chunks: dict[bytes, int], name: bytes) -> Array:
+    data = _read_chunk(path, chunks[name]) if name in chunks else b""
+    return np.frombuffer(data, "<f8", len(data) // 8)
+
+
+def _check_frames(path: Path, attributes: Any, expected: int, chunks: dict[bytes, int] | None) -> None:
     """The library gives zeros for a frame that was never acquired, or that runs past the file's end."""
     found = attributes.sequenceCount
-    if positions is not None:
+    if chunks is not None:
+        positions = {int(name.removeprefix(FRAME)): at for name, at in chunks.items() if name.startswith(FRAME)}
         size = 0 if attributes.compressionType == "lossless" else attributes.heightPx * attributes.widthBytes
         last = path.stat().st_size - FRAME_HEADER - size
         found = sum(number < expected and position <= last for number, position in positions.items())

@@ -5,19 +5,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import zarr
 
-from napari_esure.data.stack import Array, Stack, Writable, printable
-from napari_esure.io import pyramid
-from napari_esure.io.colours import WHITE, colours_of
+from napari_esure.data.acquisition import dump_acquisition, load_acquisition, with_acquisition
+from napari_esure.data.axes import LETTERS, axes_from_names
+from napari_esure.data.stack import Array, Stack, Writable
+from napari_esure.io import omero, pyramid
 from napari_esure.io.common import OWN_KEY, Entry, Reordered
 from napari_esure.io.formats import is_zarr
 from napari_esure.io.units import calibration, step_and_unit
 
 CHUNK = 768  # pixels a side; 2.4 MB of float32, a compromise between many files and reading too much
+ACQUISITION_KEY = f"{OWN_KEY}_acquisition"  # the specification has no place for the optics
 TRANSFORMATIONS = "coordinateTransformations"
 _TYPES = {"T": "time", "C": "channel", "S": "channel", "Z": "space", "Y": "space", "X": "space"}
 _RANKS = {"T": 0, "C": 1, "S": 1, "Q": 1, "Z": 2, "Y": 3, "X": 4}  # OME-Zarr's order: time, channels, space
@@ -49,7 +51,7 @@ def _load(group: Any, array: Any, path: Path) -> Stack:
     attributes = group.attrs.get("ome", group.attrs)
     image = attributes["multiscales"][0]
     described = [axis if isinstance(axis, dict) else {"name": axis} for axis in image.get("axes", "tczyx")]
-    axes = "".join(_letter(axis) for axis in described)
+    axes = _name_axes(described, array.shape)
     sizes, origin = np.ones(len(axes)), np.zeros(len(axes))
     # The level's own transformations come first, and then those that all levels share.
     for change in (change for part in (image["datasets"][0], image) for change in part.get(TRANSFORMATIONS, [])):
@@ -60,13 +62,12 @@ def _load(group: Any, array: Any, path: Path) -> Stack:
     shown = attributes.get("omero", {}).get("channels", ())
     channels = tuple(channel.get("label", "") for channel in shown)
     extras = {"zarr_format": group.metadata.zarr_format, "omero": attributes.get("omero"), "steps": other_steps}
-    extras["colours"] = [_colour(channel) for channel in shown]
+    extras["colours"] = [omero.colour_of(channel) for channel in shown]
     in_steps = {axis: at / size for axis, at, size in zip(axes, origin, sizes, strict=True) if size}
-    return Stack(array, axes, scale, channels, path.name, extras=extras, origin=in_steps)
-
-
-def _colour(channel: dict[str, Any]) -> str:
-    return "#" + str(channel.get("color")).removeprefix("#").lower()
+    stack = Stack(array, axes, scale, channels, path.name, extras=extras, origin=in_steps)
+    if acquisition := group.attrs.get(ACQUISITION_KEY):
+        return with_acquisition(stack, load_acquisition(acquisition))
+    return stack
 
 
 def _plain(array: Any, path: Path) -> Stack:
@@ -75,9 +76,28 @@ def _plain(array: Any, path: Path) -> Stack:
     return Stack.of(array, names=names, name=path.name)
 
 
-def _letter(axis: dict[str, str]) -> str:
-    name = axis["name"].upper()
-    return name if name in _TYPES else {"time": "T", "channel": "C"}.get(axis.get("type", ""), "Q")
+def _name_axes(described: list[dict[str, str]], shape: tuple[int, ...]) -> str:
+    """Return a letter for each axis. Its type says what it is, since its name may be anything.
+
+    Axes of space that are not named like Z, Y or X take the remaining ones of those letters, in that order.
+    """
+    letters = [LETTERS.get(axis["name"].lower(), "Q") for axis in described]
+    types = [axis.get("type") for axis in described]
+    taken = {letter for letter, kind in zip(letters, types, strict=True) if kind is None}
+    spare = [letter for letter in "ZYX" if letter not in taken][-types.count("space") :]
+    unnamed = []
+    for place, kind in enumerate(types):
+        if kind == "time":
+            letters[place] = "T"
+        elif kind == "channel" and letters[place] != "S":
+            letters[place] = "C"
+        elif kind == "space" and letters[place] in spare:
+            spare.remove(letters[place])
+        elif kind == "space":
+            unnamed.append(place)
+    for place in reversed(unnamed):
+        letters[place] = spare.pop() if spare else "Q"
+    return axes_from_names(letters, shape)[0]
 
 
 def obstacle(like: Stack, dtype: np.dtype[Any]) -> str | None:
@@ -101,18 +121,11 @@ def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterat
     placements = [_placement(sizes * factor, sizes * (origin + (factor - 1) / 2)) for factor in factors]
     datasets = [{"path": str(level), TRANSFORMATIONS: placement} for level, placement in enumerate(placements)]
     image = {"axes": described, "datasets": datasets, "type": "local_mean"}
-    attributes: dict[str, Any] = {"omero": omero} if (omero := _omero(like)) else {}
-    options: dict[str, Any]
-    if like.extras.get("zarr_format") == 3:
-        attributes = {"ome": {"version": "0.5", "multiscales": [image], **attributes}}
-        group, options = zarr.create_group(path, zarr_format=3), {"dimension_names": [a.lower() for a in axes]}
-    else:
-        attributes["multiscales"] = [{"version": "0.4", **image}]
-        group, options = (
-            zarr.create_group(path, zarr_format=2),
-            {"chunk_key_encoding": {"name": "v2", "separator": "/"}},
-        )
-    group.attrs.update({**attributes, OWN_KEY: record})
+    zarr_format: Literal[2, 3] = 3 if like.extras.get("zarr_format") == 3 else 2
+    group = zarr.create_group(path, zarr_format=zarr_format)
+    options: dict[str, Any] = {"chunk_key_encoding": {"name": "v2", "separator": "/"}}
+    if zarr_format == 3:
+        options = {"dimension_names": [axis.lower() for axis in axes]}
     arrays = [
         group.create_array(str(level), shape=shape, dtype=dtype, chunks=_chunks(shape), **options)
         for level, shape in enumerate(shapes)
@@ -120,6 +133,17 @@ def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterat
     yield reopen(path, like)
     for fine, coarse in itertools.pairwise(arrays):  # from what is on disk, since other processes may have written it
         pyramid.fill(coarse, fine, like.extras.get("nodata"))
+
+    channel_axis = next((place for place, axis in enumerate(axes) if axis in "CS"), None)
+    display = omero.describe_display(like, arrays[0], channel_axis)
+    attributes: dict[str, Any] = {"omero": display} if display else {}
+    if zarr_format == 3:
+        attributes = {"ome": {"version": "0.5", "multiscales": [image], **attributes}}
+    else:
+        attributes["multiscales"] = [{"version": "0.4", **image}]
+    if acquisition := dump_acquisition(like, order):
+        attributes[ACQUISITION_KEY] = acquisition
+    group.attrs.update({**attributes, OWN_KEY: record})
 
 
 def _placement(steps: Array, origin: Array) -> list[dict[str, Any]]:
@@ -129,28 +153,6 @@ def _placement(steps: Array, origin: Array) -> list[dict[str, Any]]:
 
 def _chunks(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (1,) * (len(shape) - 2) + tuple(min(CHUNK, size) for size in shape[-2:])
-
-
-def _omero(like: Stack) -> dict[str, Any]:
-    """The input's display, in the stack's colours. The specification asks for a colour and a window in each channel."""
-    omero = dict(like.extras.get("omero") or {})
-    if len(omero.get("channels", ())) != like.size("C") * like.size("S"):  # its channels have become something else
-        omero = {}
-    if like.channels and like.channels != tuple(printable(each.get("label", "")) for each in omero.get("channels", ())):
-        omero = {}  # they have been renamed, or put in another order
-    if like.size("S") > 1 or not (like.channels or "colours" in like.extras):
-        return omero
-    if not (channels := omero.get("channels")):
-        window = {"min": 0, "max": 65535, "start": 0, "end": 65535}
-        names = like.channels or ("",) * like.size("C")
-        channels = [{"label": name, "color": WHITE[1:].upper(), "window": window} for name in names]
-    omero["channels"] = [dict(channel) for channel in channels]
-    for channel, colour in zip(omero["channels"], colours_of(like), strict=True):
-        if colour and colour != _colour(channel):
-            channel["color"] = colour[1:].upper()
-            channel.pop("lut", None)  # which, like the greyscale model, would hide the colour
-            omero["rdefs"] = {**omero.get("rdefs", {}), "model": "color"}
-    return omero
 
 
 def reopen(path: Path, like: Stack) -> Writable:

@@ -10,7 +10,8 @@ from numpy.polynomial.polynomial import polyval
 from napari_esure.data.lazy import LazyArray
 from napari_esure.data.stack import Array, Stack
 from napari_esure.errors import InputError
-from napari_esure.io.colours import WHITE, colours_of, of_table, ramp
+from napari_esure.io.colours import BLACK, WHITE, colours_of, of_table, ramp
+from napari_esure.io.tiff.pages import needs_inverted_table
 from napari_esure.io.tiff.vendors import pixel_sizes
 from napari_esure.io.units import calibration, step_and_unit
 
@@ -55,14 +56,19 @@ def described(stack: Stack, file: Any) -> Stack:
         display.pop("Ranges", None)  # of the stored values
     # ImageJ keeps the table of a single channel in the page's colour map, whatever the pixels' type.
     colormap = file.pages.first.colormap
-    colours = [*map(of_table, _tables(display) if count > 1 or colormap is None else [colormap >> 8])]
+    tables = _tables(display) if count > 1 or colormap is None else [colormap >> 8]
+    extras = {**stack.extras, "imagej": display, "steps": other_steps, "default_steps": defaults}
+    if stack.dtype.kind == "f" and tables and all(of_table(table[:, ::-1]) not in (None, BLACK) for table in tables):
+        extras["inverted"] = True  # which is how floats say that white is zero
+        tables = [table[:, ::-1] for table in tables]
+    extras["colours"] = [of_table(table) for table in tables]
     return replace(
         stack,
         axes="".join("Q" if axis in info.get(UNRELATED, "") else axis for axis in stack.axes),
         scale=scale,
         channels=tuple(labels[:count]) if by_channel else (),
         origin={axis: -info.get(f"{axis.lower()}origin", 0) for axis in "XYZ"},
-        extras={**stack.extras, "imagej": display, "steps": other_steps, "default_steps": defaults, "colours": colours},
+        extras=extras,
     )
 
 
@@ -105,7 +111,10 @@ def options(like: Stack, dtype: np.dtype[Any], axes: str, record: str) -> dict[s
     if "S" in like.axes and "S" not in axes:
         channels, shown = _as_composite(like)
         metadata |= shown
-    metadata |= {"LUTs": _tables_of(like)} if "colours" in like.extras else {}
+    if needs_inverted_table(like, dtype) and "S" not in like.axes:
+        metadata["LUTs"] = _inverted_tables(like)
+    elif "colours" in like.extras:
+        metadata["LUTs"] = _tables_of(like)
     metadata |= {"mode": "composite"} if like.size("C") > 1 else {}
     if channels:
         metadata["Labels"] = list(channels) * (sizes.get("T", 1) * sizes.get("Z", 1))
@@ -124,9 +133,15 @@ def options(like: Stack, dtype: np.dtype[Any], axes: str, record: str) -> dict[s
 def _colormap(like: Stack, dtype: np.dtype[Any]) -> Array | None:
     """For a single channel, in TIFF's 16 bits. tifffile writes none for int16, and one would undo an inversion."""
     colour, *others = colours_of(like)
+    if not others and needs_inverted_table(like, dtype):
+        return _inverted_tables(like)[0].astype(np.uint16) * 257
     if others or colour is None or colour == WHITE or dtype == np.int16 or like.extras.get("inverted"):
         return None
     return ramp(colour).astype(np.uint16) * 257
+
+
+def _inverted_tables(like: Stack) -> list[Array]:
+    return [np.ascontiguousarray(ramp(colour or WHITE)[:, ::-1]) for colour in colours_of(like)]
 
 
 def _tables_of(like: Stack) -> list[Array]:

@@ -10,12 +10,14 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 import numpy as np
+import tifffile
 
+from napari_esure.data.acquisition import acquisition_of, with_acquisition
 from napari_esure.data.axes import order_ending_in
-from napari_esure.data.optics import Optics, with_optics
 from napari_esure.data.stack import Stack, Writable, printable
 from napari_esure.errors import InputError
 from napari_esure.io.colours import colours_of, with_colours
+from napari_esure.io.tiff.ome_acquisition import add_acquisition, read_acquisition
 from napari_esure.io.tiff.pages import allocated, resolution_options, samples_options
 from napari_esure.io.units import step
 
@@ -56,7 +58,8 @@ def described(stack: Stack, file: Any, number: int, root: Element) -> Stack:
     channels = tuple(channel.get("Name", "") for channel in pixels.iterfind("{*}Channel"))
     image = next((image for image in root.iterfind("{*}Image") if pixels in image), Element("Image"))
     stack = with_colours(stack, map(_colour, pixels.iterfind("{*}Channel")))
-    return with_optics(replace(stack, scale=scale, channels=channels), _optics(root, image))
+    acquisition = read_acquisition(root, image, file.series[number].axes, file.series[number].shape)
+    return with_acquisition(replace(stack, scale=scale, channels=channels), acquisition)
 
 
 def _colour(channel: Element) -> str | None:
@@ -68,31 +71,6 @@ def _colour(channel: Element) -> str | None:
 
 def _packed(colour: str | None) -> int | None:
     return int.from_bytes(bytes.fromhex(colour[1:] + "ff"), signed=True) if colour else None
-
-
-def _optics(root: Element, image: Element) -> list[Optics]:
-    """The objective is the one that the image names, or else the only one."""
-    used = next((found.attrib for found in image.iterfind("{*}ObjectiveSettings")), {})
-    lenses = [found.attrib for found in root.iterfind("{*}Instrument/{*}Objective")]
-    lenses = [lens for lens in lenses if used.get("ID") in (None, lens.get("ID"))]
-    lens = lenses[0] if len(lenses) == 1 else {}
-
-    def nanometres(channel: Element, name: str) -> float | None:
-        with suppress(ValueError):
-            return 1000 * step("X", channel.get(name), channel.get(f"{name}Unit", "nm"))
-        return None
-
-    return [
-        Optics.stated(
-            channel.get("AcquisitionMode"),
-            lens.get("Immersion"),
-            na=lens.get("LensNA"),
-            immersion=used.get("RefractiveIndex"),
-            wavelength=nanometres(channel, "EmissionWavelength"),
-            excitation=nanometres(channel, "ExcitationWavelength"),
-        )
-        for channel in image.iterfind("{*}Pixels/{*}Channel")
-    ]
 
 
 def obstacle(like: Stack, dtype: np.dtype[Any]) -> str | None:
@@ -112,4 +90,7 @@ def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterat
         each = zip_longest(like.channels, colours_of(like))
         metadata["Channel"] = [{"Name": name, "Color": _packed(colour)} for name, colour in each]
     options = samples_options(like, order, like.axes.find("S")) | resolution_options(like)
-    yield allocated(path, like, dtype, order, {"ome": True, "metadata": metadata, **options})
+    target = allocated(path, like, dtype, order, {"ome": True, "metadata": metadata, **options})
+    if acquisition := acquisition_of(like):  # tifffile writes no instrument
+        tifffile.tiffcomment(path, add_acquisition(tifffile.tiffcomment(path) or "", acquisition))
+    yield target

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tifffile
 
+from napari_esure.data.acquisition import dump_acquisition
 from napari_esure.data.stack import Stack, Writable
 from napari_esure.io.common import Reordered
 from napari_esure.io.raw import RawArray
@@ -15,6 +16,9 @@ from napari_esure.io.tiff import geotiff
 
 LARGEST_CLASSIC = 2**32 - 2**26  # bytes; TIFF's offsets have 32 bits, and the metadata need room
 ORIENTATION = 274  # the standard's tag for how viewers are to turn the picture; 1 is as stored
+PAGE_OVERHEAD = 512  # bytes; a page's tags, and its entry in the metadata
+# From the range that the standard leaves free. Programs that crop or reorder an image drop it, so it does not go stale.
+ACQUISITION_TAG = 65461
 
 
 def samples_options(like: Stack, order: Sequence[int], place: int | None) -> dict[str, Any]:
@@ -37,17 +41,27 @@ def resolution_options(like: Stack) -> dict[str, Any]:
 
 def is_big(like: Stack, dtype: np.dtype[Any]) -> bool:
     pages = math.prod(like.shape) // (like.size("Y") * like.size("X"))
-    return bool(math.prod(like.shape) * dtype.itemsize + 256 * pages > LARGEST_CLASSIC)
+    return bool(math.prod(like.shape) * dtype.itemsize + PAGE_OVERHEAD * pages > LARGEST_CLASSIC)
+
+
+def needs_inverted_table(like: Stack, dtype: np.dtype[Any]) -> bool:
+    """Tell whether white is zero, but the file may not say so: Bio-Formats would invert the bits of floats."""
+    return bool(like.extras.get("inverted")) and dtype.kind in "fc"
 
 
 def allocated(path: Path, like: Stack, dtype: np.dtype[Any], order: Sequence[int], options: dict[str, Any]) -> Writable:
     shape = tuple(like.shape[place] for place in order)
-    turn = like.extras.get("orientation", 1)
+    tags = geotiff.tags(like)
+    if (turn := like.extras.get("orientation", 1)) != 1:
+        tags.append((ORIENTATION, "H", 1, turn, False))
+    if not options.get("ome") and (acquisition := dump_acquisition(like, order)):
+        tags.append((ACQUISITION_TAG, "s", 0, acquisition, True))
+    is_white_zero = like.extras.get("inverted") and not needs_inverted_table(like, dtype)
     usual: dict[str, Any] = {
         "shape": shape,
         "bigtiff": is_big(like, dtype),
-        "photometric": "miniswhite" if like.extras.get("inverted") else "minisblack",
-        "extratags": geotiff.tags(like) + [(ORIENTATION, "H", 1, turn, False)] * (turn != 1),
+        "photometric": "miniswhite" if is_white_zero else "minisblack",
+        "extratags": tags,
     }
     place = tifffile.imwrite(path, dtype=dtype, software="napari-esure", returnoffset=True, **usual | options)
     assert place is not None

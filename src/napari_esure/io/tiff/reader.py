@@ -15,17 +15,19 @@ import numpy as np
 import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
+from napari_esure.data.acquisition import Acquisition, acquisition_of, load_acquisition, with_acquisition
 from napari_esure.data.axes import guess_axes
 from napari_esure.data.lazy import LazyArray, stacked
+from napari_esure.data.optics import Optics, with_optics
 from napari_esure.data.stack import Sliceable, Stack
 from napari_esure.errors import InputError
 from napari_esure.io.colours import from_bytes, with_colours
 from napari_esure.io.common import OWN_KEY, Entry, known_axes, reshaped, without_singletons
 from napari_esure.io.formats import format_of
 from napari_esure.io.scans import as_planes
-from napari_esure.io.tiff import geotiff, imagej, ome, vendors
+from napari_esure.io.tiff import geotiff, imagej, lsm, ome, vendors
 from napari_esure.io.tiff.damage import refusing_damage
-from napari_esure.io.tiff.pages import ORIENTATION
+from napari_esure.io.tiff.pages import ACQUISITION_TAG, ORIENTATION
 from napari_esure.io.tiff.pixels import path_of, pixels_of
 
 
@@ -108,13 +110,15 @@ def _load(path: Path, number: int) -> Stack:
             (data, axes), guessed = without_singletons(data, "ZTCYX"), False
         if is_line_scan := file.is_lsm and "Y" not in axes:
             data, axes = reshaped(data, (*data.shape[:-1], 1, data.shape[-1])), axes[:-1] + "YX"
-        if page.photometric == PHOTOMETRIC.PALETTE and not file.is_imagej:
+        # The palette of a Zeiss SEM is grey, but for some entries that it sets aside for annotations.
+        if page.photometric == PHOTOMETRIC.PALETTE and not (file.is_imagej or file.is_sem):
             data, axes = _through_palette(data, axes, page.colormap)
         files = (path, *sorted((_members(series) | {master.resolve()}) - {path.resolve()}))
         extras = {"inverted": page.photometric == PHOTOMETRIC.MINISWHITE, **geotiff.extras(page)}
         extras["orientation"] = int(page.tags.valueof(ORIENTATION, 1))
         stack = Stack(data, axes, name=path.name, guessed=guessed, extras=extras, files=files)
-        stack = geotiff.with_sidecars(_described(stack, file, number, root), file)
+        stack = _with_stated_acquisition(_described(stack, file, number, root), file, page)
+        stack = geotiff.with_sidecars(stack, file)
         return as_planes(stack) if is_line_scan else stack
 
 
@@ -129,9 +133,25 @@ def _described(stack: Stack, file: Any, number: int, root: Element | None) -> St
         return imagej.described(stack, file)
     scale, channels = vendors.scale_and_channels(file, kind)
     if kind == "mmstack" and root is not None:  # its summary holds what was planned, and its XML what was measured
-        scale |= ome.described(stack, file, 0, root).scale
+        measured = ome.described(stack, file, 0, root)
+        scale |= measured.scale
+        acquisition = acquisition_of(measured)
+        if "Q" in stack.axes:  # that was the first of several positions
+            acquisition = Acquisition(acquisition.optics)
+        stack = with_acquisition(stack, acquisition)
     rgbas = file.lsm_metadata.get("ChannelColors", {}).get("Colors", ()) if file.is_lsm else ()
     return with_colours(replace(stack, scale=scale, channels=channels), (from_bytes(rgba[:3]) for rgba in rgbas))
+
+
+def _with_stated_acquisition(stack: Stack, file: Any, page: Any) -> Stack:
+    """Add the acquisition that the file holds outside any OME-XML."""
+    if ACQUISITION_TAG in page.tags and page.software == "napari-esure":
+        return with_acquisition(stack, load_acquisition(page.tags.valueof(ACQUISITION_TAG)))
+    if file.is_lsm:
+        return with_acquisition(stack, lsm.read_acquisition(file.lsm_metadata, stack))
+    if file.is_scanimage:
+        return with_optics(stack, [Optics.stated("MultiPhotonMicroscopy")] * stack.size("C"))
+    return stack
 
 
 def _axes(file: Any, number: int) -> tuple[str, bool]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tifffile
 
+from napari_esure.io.tiff import sem
 from napari_esure.io.units import step
 
 # In micrometres. A plain TIFF with larger pixels describes a print or a screen, and these are mostly given in inches.
@@ -33,6 +34,8 @@ def scale_and_channels(file: Any, kind: str) -> tuple[dict[str, float], tuple[st
         size, depth = info.get("PixelSize_um", 0), abs(info.get("z-step_um", 0))
         scale = {"X": size, "Y": size, "Z": depth, "T": info.get("Interval_ms", 0) / 1000}
         return scale, tuple(info.get("ChNames", ()))
+    if scale := sem.read_scale(file):
+        return scale, ()
     unit = {2: 25400.0, 3: 1e4, 4: 1e3, 5: 1.0}.get(file.pages.first.resolutionunit, 0)
     sizes = {axis: size * unit for axis, size in pixel_sizes(file).items()}
     coarsest = COARSEST_IN_INCHES if file.pages.first.resolutionunit == 2 else COARSEST_RESOLUTION

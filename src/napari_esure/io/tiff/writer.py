@@ -13,7 +13,14 @@ from napari_esure.data.stack import Stack, Writable
 from napari_esure.io.colours import colours_of
 from napari_esure.io.common import OWN_KEY
 from napari_esure.io.tiff import geotiff, imagej, ome
-from napari_esure.io.tiff.pages import LARGEST_CLASSIC, allocated, is_big, resolution_options, samples_options
+from napari_esure.io.tiff.pages import (
+    LARGEST_CLASSIC,
+    allocated,
+    is_big,
+    needs_inverted_table,
+    resolution_options,
+    samples_options,
+)
 
 
 @contextmanager
@@ -38,7 +45,7 @@ def _needs_dialect(like: Stack, dtype: np.dtype[Any]) -> bool:
     lead = math.prod(size for axis, size in zip(like.axes, like.shape, strict=True) if axis not in "YXS")
     became_float = "S" in like.axes and dtype.kind == "f" and like.extras.get("dtype", like.dtype).kind != "f"
     is_described = like.scale or like.channels or like.origin or like.extras.get("steps") or "colours" in like.extras
-    return bool(lead > 1 or is_described or became_float)
+    return bool(lead > 1 or is_described or became_float or needs_inverted_table(like, dtype))
 
 
 def _plain(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Writable:

@@ -7,6 +7,15 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.channel import Channel, channels_of
+from napari_esure.data.microscopes import (
+    CONFOCAL,
+    MIN_TWO_PHOTON_LASER,
+    TIRF,
+    TWO_PHOTON,
+    UNDETERMINED,
+    WIDEFIELD,
+    is_anti_stokes,
+)
 from napari_esure.data.optics import Optics, optics_of, stated_scale
 from napari_esure.data.stack import Array, Stack
 from napari_esure.errors import InputError
@@ -105,27 +114,72 @@ def _from_optics(stack: Stack, channels: list[Channel], settings: Reconstruction
 
 
 def _optics(stated: Optics, settings: ReconstructionSettings, channel: Channel, count: int) -> Optics | None:
-    """The settings, laid over what the file says."""
-    given: dict[str, Any] = {"na": settings.na, "immersion": settings.refractive_index, "pinhole": settings.pinhole}
-    given["microscope"] = None if settings.microscope == "auto" else settings.microscope
-    for name in ("wavelength", "excitation"):
-        given[name] = settings.for_each_channel(name, count, channel.stack.name)[channel.place]
-    if given["wavelength"] == 0:
+    """Return the optics for a channel's PSF, or None if the channel is to be left as it is."""
+    wavelength = settings.for_each_channel("wavelength", count, channel.stack.name)[channel.place]
+    excitation = settings.for_each_channel("excitation", count, channel.stack.name)[channel.place]
+    if wavelength == 0:
         return None
-    optics = replace(stated, **{name: value for name, value in given.items() if value})
+    optics = _override(stated, settings, wavelength, excitation)
+    if optics.microscope == TIRF and channel.stack.size("Z") == 1:  # in focus, only the emission shapes the PSF
+        optics = replace(optics, microscope=WIDEFIELD)
     title = ", ".join(filter(None, (channel.stack.name, channel.name)))
-    needed = ["na", "wavelength", *["immersion"] * (channel.stack.size("Z") > 1)]
-    if missing := [f"--{name}" for name in needed if not getattr(optics, name)]:
-        other = "A wavelength of 0 leaves a channel as it is" if any(vars(optics).values()) and channel.name else ""
-        other = other or "Or give --psf, --bead, or for k-space --mask or --coils"
-        raise InputError(f"The optics of {title} are not known: give {' and '.join(missing)}. {other}.")
-    if optics.microscope not in ("", "widefield", "confocal", "two-photon"):
-        raise InputError(
-            f"{title} is from a {optics.microscope} microscope, whose PSF cannot be computed. "
-            "Give --bead or --psf, a wavelength of 0 to leave it as it is, or --microscope if the file is wrong."
-        )
-    if not optics.microscope and (settings.pinhole or settings.excitation):
+    _check_microscope(optics, title)
+    _check_known(optics, channel, title)
+    is_scanning = optics.microscope in (CONFOCAL, TWO_PHOTON)
+    if (settings.pinhole or settings.excitation) and settings.microscope == "auto" and not is_scanning:
         raise InputError("A pinhole or a laser belongs to a scanning microscope. Give --microscope too.")
     if optics.immersion and optics.na >= optics.immersion:
         raise InputError(f"An NA of {optics.na:g} is not possible in a medium of index {optics.immersion:g}.")
     return optics.completed()
+
+
+def _override(
+    stated: Optics, settings: ReconstructionSettings, wavelength: float | None, excitation: float | None
+) -> Optics:
+    """Lay the settings over what the file says."""
+    optics = replace(
+        stated,
+        na=settings.na or stated.na,
+        immersion=settings.refractive_index or stated.immersion,
+        wavelength=wavelength or stated.wavelength,
+        excitation=excitation or stated.excitation,
+    )
+    optics = optics.identified() if settings.microscope == "auto" else replace(optics, microscope=settings.microscope)
+    if settings.pinhole:
+        optics = replace(optics, pinhole=settings.pinhole, pinhole_wavelength=0.0)
+    if optics.microscope == CONFOCAL and not excitation and is_anti_stokes(optics.excitation, optics.wavelength):
+        optics = replace(optics, excitation=0.0)  # the file's laser cannot be this channel's
+    return optics
+
+
+def _check_microscope(optics: Optics, title: str) -> None:
+    if optics.microscope in ("", WIDEFIELD, CONFOCAL, TWO_PHOTON):
+        return
+    figures = {"excitation": optics.excitation, "emission": optics.wavelength}
+    evidence = [optics.mode, optics.illumination, optics.contrast]
+    evidence += [f"{name} at {figure:.4g} nm" for name, figure in figures.items() if figure]
+    stated = ", ".join(filter(None, evidence))
+    others = "Give --bead or --psf, or give this channel a --wavelength of 0 to leave it as it is"
+    if optics.microscope == UNDETERMINED:
+        raise InputError(
+            f"The metadata of {title} ({stated}) do not settle the kind of microscope. {others}; or give --microscope."
+        )
+    raise InputError(
+        f"No PSF can be computed for {title}, which is from {optics.microscope} microscopy ({stated}). "
+        f"{others}; or give --microscope if that is wrong."
+    )
+
+
+def _check_known(optics: Optics, channel: Channel, title: str) -> None:
+    needed = ["na"]
+    if optics.microscope != TWO_PHOTON or optics.excitation < MIN_TWO_PHOTON_LASER:  # else the laser is enough
+        needed.append("wavelength")
+    if channel.stack.size("Z") > 1:
+        needed.append("immersion")
+    missing = [f"--{name}" for name in needed if not getattr(optics, name)]
+    if not missing:
+        return
+    other = "Or give --psf, --bead, or for k-space --mask or --coils"
+    if optics.facts and channel.name:
+        other = "A wavelength of 0 leaves a channel as it is"
+    raise InputError(f"The optics of {title} are not known: give {' and '.join(missing)}. {other}.")
