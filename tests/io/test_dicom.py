@@ -1,50 +1,17 @@
 import shutil
-from pathlib import Path
 
+import imagecodecs
 import nibabel
 import numpy as np
 import pydicom
 import pytest
+from dicom_files import EXAMPLES, ORIENTATION, VOLUME, dataset, placed, write, write_slices
 from pydicom import uid
 from reader_checks import assert_any_name_serves, assert_cuts_are_refused, assert_holds, assert_refused, pixels, values
 from script import run, visible
 
 import napari_esure as ne
 from napari_esure.workflows.sources import Reading
-
-VOLUME = values(5, 9, 14)
-ORIENTATION = [0, 1, 0, 0, 0, -1]  # sagittal, with its normal towards -x
-EXAMPLES = Path(pydicom.__file__).parent / "data/test_files"
-
-
-def dataset(**attributes):
-    data = pydicom.Dataset()
-    data.update(attributes)
-    return data
-
-
-def write(path, frames, syntax=None, series=1, **attributes):
-    data = dataset(SOPClassUID=uid.MRImageStorage, SeriesInstanceUID=f"1.2.{series}", SeriesNumber=series)
-    data.PatientName, data.PatientID = "Doe^Jane", "Doe123"
-    data.set_pixel_data(frames, "RGB" if frames.shape[-1] == 3 else "MONOCHROME2", 8 * frames.itemsize)
-    if syntax:
-        data.compress(syntax)
-    data.update(attributes)
-    path.parent.mkdir(exist_ok=True)
-    data.save_as(path, enforce_file_format=True)
-    return path
-
-
-def placed(z, tilt=0):
-    position = [10 - 2.5 * z, 20 + tilt * z, 30]
-    return {"ImagePositionPatient": position, "ImageOrientationPatient": ORIENTATION, "PixelSpacing": [0.5, 0.25]}
-
-
-def write_slices(folder, volume=VOLUME, places=range(5), tilt=0, start=0, **attributes):
-    """Neither names nor numbers are in the order of the slices."""
-    for n, (z, plane) in enumerate(zip(places, volume, strict=True)):
-        write(folder / f"Doe.{start + 2 * n % 5}", plane, InstanceNumber=start + 5 - n, **placed(z, tilt), **attributes)
-    return folder
 
 
 def test_slices_are_sorted_along_their_normal(tmp_path):
@@ -118,7 +85,11 @@ def test_series_and_echoes_are_listed_as_images(tmp_path):
         shutil.copy(EXAMPLES / stray, tmp_path)
     np.save(tmp_path / "result.npy", VOLUME)
     stack = ne.open_stack(tmp_path)
-    assert stack.images == ("0: series 2 (5, 9, 14)", "1: series 2 (5, 9, 14)", "2: series 1 scout (2, 9, 14)")
+    assert stack.images == (
+        "0: series 2 (5, 9, 14) echo 1",
+        "1: series 2 (5, 9, 14) echo 2",
+        "2: series 1 scout (2, 9, 14)",
+    )
     assert stack.remarks == ("result.npy is not DICOM, so it is left out.",)
     assert_holds(ne.open_stack(tmp_path, image=1), "ZYX", VOLUME + 1)
     assert_holds(ne.open_stack(tmp_path, image="series 1 scout"), "ZYX", VOLUME[:2])
@@ -192,3 +163,91 @@ def test_false_claims_are_refused(tmp_path):
     assert_refused(write(tmp_path / "a.dcm", VOLUME, uid.RLELossless, NumberOfFrames=10**9), "claims a size")
     assert_refused(write(tmp_path / "b.dcm", VOLUME, Rows=10, DataSetTrailingPadding=bytes(999)), "cut short")
     assert_refused(EXAMPLES / "rtplan.dcm", "holds no image")
+
+
+@pytest.mark.parametrize(
+    ("syntax", "encode"),
+    [
+        (uid.JPEGLosslessSV1, lambda plane: imagecodecs.jpeg8_encode(plane, lossless=True, bitspersample=12)),
+        (uid.JPEGLSLossless, imagecodecs.jpegls_encode),
+    ],
+)
+def test_lossless_grey_jpeg_is_exact_and_keeps_its_sign(tmp_path, syntax, encode):
+    movie = (VOLUME % 4096).astype("i2") - 2048
+    data = pydicom.dcmread(path := write(tmp_path / "a.dcm", movie, BitsStored=12, HighBit=11, FrameTime=40))
+    data.PixelData = pydicom.encaps.encapsulate([bytes(encode(plane.view("u2") & 0xFFF)) for plane in movie])
+    data.file_meta.TransferSyntaxUID = syntax
+    data.save_as(path)
+    assert_holds(ne.open_stack(path), "TYX", movie)
+    assert ne.open_stack(path).remarks == ()
+
+
+def test_other_programs_jpeg_is_read():
+    uncompressed = pydicom.dcmread(EXAMPLES / "MR_small.dcm").pixel_array
+    assert_holds(ne.open_stack(EXAMPLES / "MR_small_jpeg_ls_lossless.dcm"), "YX", uncompressed)
+    twelve_bits = pixels(ne.open_stack(EXAMPLES / "JPGExtended.dcm"))
+    assert twelve_bits[420, 140] == pytest.approx(244, abs=1)  # the value in pydicom's own tests
+
+
+def test_a_missing_decoder_is_named():
+    if pydicom.pixels.get_decoder(uid.JPEGLosslessSV1).is_available:
+        pytest.skip("a decoder is installed")
+    assert_refused(EXAMPLES / "SC_rgb_jpeg_gdcm.dcm", "pylibjpeg")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_lossy"),
+    [
+        ("SC_rgb_jpeg_dcmtk", True),
+        ("JPGExtended", True),
+        ("JPEG2000", True),
+        ("JPEGLSNearLossless_16", True),
+        ("MR_small_jp2klossless", False),
+    ],
+)
+def test_the_transfer_syntax_tells_of_lossy_compression(tmp_path, name, is_lossy):
+    data = pydicom.dcmread(EXAMPLES / f"{name}.dcm")
+    data.pop("LossyImageCompression", None)
+    data.save_as(tmp_path / "a.dcm")
+    assert ("lossy" in "".join(ne.open_stack(tmp_path / "a.dcm").remarks)) == is_lossy
+
+
+@pytest.mark.parametrize("offsets", [[0, 3, 6, 9, 12], [0, -3, -6, -9, -12], [30, 33, 36, 39, 42]])
+def test_a_dose_grid_is_placed_by_its_offsets(tmp_path, offsets):
+    place = placed(0) | {"ImageOrientationPatient": [1, 0, 0, 0, 1, 0]}
+    stack = ne.open_stack(write(tmp_path / "a.dcm", VOLUME, GridFrameOffsetVector=offsets, **place))
+    is_descending = offsets[1] < 0
+    assert_holds(stack, "ZYX", VOLUME[::-1] if is_descending else VOLUME)
+    assert (stack.scale["Z"], stack.guessed) == (3000, False)
+    assert stack.extras["grid"].affine[2, 3] == (18 if is_descending else 30)
+
+
+@pytest.mark.filterwarnings("ignore:Invalid value for VR DS")
+@pytest.mark.parametrize(
+    ("odd", "calibrated"),
+    [
+        ({"PixelSpacing": [0, 0]}, ""),
+        ({"PixelSpacing": [-1, 1]}, ""),
+        ({"PixelSpacing": ["nan", 1]}, ""),
+        ({"PixelSpacing": ["1e300", "1e-300"]}, ""),
+        ({"PixelSpacing": 1}, ""),
+        ({"SpacingBetweenSlices": "nan"}, "XY"),
+        ({"SpacingBetweenSlices": "1e300"}, "XY"),
+        ({"SpacingBetweenSlices": -2}, "XY"),
+        ({"ImageOrientationPatient": [0] * 6}, "XY"),
+        ({"ImageOrientationPatient": ["1e-30", 0, 0, 0, "1e-30", 0]}, "XY"),
+        ({"ImagePositionPatient": ["inf", 0, 0]}, "XY"),
+        ({"InstanceNumber": [1, 2], "FrameTime": "nan"}, "XY"),
+    ],
+)
+def test_odd_geometry_is_no_calibration(tmp_path, odd, calibrated):
+    stack = ne.open_stack(write(tmp_path / "a.dcm", VOLUME[0], **placed(0) | odd))
+    assert "".join(sorted(stack.scale)) == calibrated
+    ne.write_stack(tmp_path / "a.nii", stack)
+    assert np.isfinite(nibabel.load(tmp_path / "a.nii").affine).all()
+    assert_holds(ne.open_stack(tmp_path / "a.nii"), "YX", VOLUME[0])
+
+
+@pytest.mark.filterwarnings("ignore:Invalid value for VR DS")
+def test_a_rescaling_that_is_no_number_is_refused(tmp_path):
+    assert_refused(write(tmp_path / "a.dcm", VOLUME, RescaleSlope="nan"), "RescaleSlope is not a number")

@@ -55,7 +55,7 @@ def _file(path: Path, image: str | int | None, name: str | None = None) -> Stack
         if path.stat().st_size == 0 and path.is_file():
             raise InputError(f"{path} is empty.")
         entries: list[Entry] = formats.module(name).entries(path)
-        listed = tuple(f"{n}: {entry.name} {entry.shape}".replace("  ", " ") for n, entry in enumerate(entries))
+        listed = tuple(_describe(number, entry) for number, entry in enumerate(entries))
         stack = _chosen(entries, image, path, listed).load()
     except InputError:
         raise
@@ -66,6 +66,10 @@ def _file(path: Path, image: str | int | None, name: str | None = None) -> Stack
     planes = math.prod(stack.shape) // (stack.size("Y") * stack.size("X"))
     check_claim(stack.files, stack.shape, stack.dtype.itemsize, max(planes, getattr(stack.data, "nchunks", 1)))
     return stack
+
+
+def _describe(number: int, entry: Entry) -> str:
+    return " ".join(filter(None, [f"{number}:", entry.name, str(entry.shape), entry.details]))
 
 
 def _chosen(entries: list[Entry], image: str | int | None, path: Path, listed: tuple[str, ...]) -> Entry:
