@@ -12,6 +12,7 @@ def axis(name, navigate, size, scale=0.5, units="nm"):
 
 SCAN, IMAGE = ([axis("y", navigate, 9, 2), axis("x", navigate, 7)] for navigate in (True, False))
 PATTERN = [axis(name, False, 6, units="1/nm") for name in ("ky", "kx")]
+SPECTRUM = axis("Energy", False, 20, units="eV")
 PLANE = {"Y": 2e-3, "X": 5e-4}
 
 
@@ -39,6 +40,15 @@ def write(path, axes):
             False,
         ),
         ([*SCAN, axis("Energy loss", False, 20, units="eV")], "YXQ", PLANE, False),
+        ([*SCAN, axis("time", True, 5, 2, "s"), SPECTRUM], "YXTQ", PLANE | {"T": 2}, False),
+        ([SCAN[0], axis("delay", True, 5, 2, "s"), SCAN[1], SPECTRUM], "YTXQ", PLANE | {"T": 2}, False),
+        ([*SCAN, axis("z", True, 5), SPECTRUM], "YXZQ", PLANE | {"Z": 5e-4}, False),
+        (
+            [axis("slow", True, 9, 2), axis("fast", True, 7), axis("tilt", True, 5, 1, "deg"), SPECTRUM],
+            "YXZQ",
+            PLANE,
+            True,
+        ),
         ([*SCAN, *PATTERN], "QQYX", {}, False),
         ([SCAN[0], axis("Energy loss", False, 20, units="eV")], "YX", {"Y": 2e-3}, False),
     ],

@@ -62,12 +62,28 @@ def _axis(attributes: Any) -> _Axis:
 
 
 def _letters(axes: Sequence[_Axis]) -> str:
-    """The plane is the signal, or else the navigation, as in a spectrum image. What is not known is "?"."""
-    signal, navigation = ([n for n, axis in enumerate(axes) if axis.navigates == kind] for kind in (False, True))
-    *_, row, column = next(places for places in (signal, navigation, range(len(axes))) if len(places) > 1)
+    """Return a letter for each axis, or "?" where it is not known."""
+    row, column = _find_plane(axes)
     letters = ""
     for place, axis in enumerate(axes):
         letter = "T" if step("T", 1, axis.unit) else LETTERS.get(axis.name, "?" if axis.navigates else "Q")
         is_free = letter == "?" or (letter in "TZC" and letter not in letters)  # x and y are then a scan's positions
         letters += {row: "Y", column: "X"}.get(place, letter if is_free else "Q")
     return letters
+
+
+def _find_plane(axes: Sequence[_Axis]) -> list[int]:
+    """Return the places of the rows and columns: the signal's, or else the scan's, as in a spectrum image."""
+    signal = [place for place, axis in enumerate(axes) if not axis.navigates]
+    if len(signal) > 1:
+        return signal[-2:]
+
+    def likeness_to_a_scan(place: int) -> tuple[bool, ...]:
+        axis = axes[place]
+        letter = LETTERS.get(axis.name)
+        is_time = letter == "T" or bool(step("T", 1, axis.unit))
+        is_length = bool(step("X", 1, axis.unit))
+        return axis.navigates, not is_time, letter in ("Y", "X"), letter is None, is_length
+
+    ranked = sorted(range(len(axes)), key=likeness_to_a_scan)  # of equals, the last wins
+    return sorted(ranked[-2:])
