@@ -33,6 +33,9 @@ class RawArray:
     def __getitem__(self, key: Any) -> Array:
         return np.array(self._mapped("r")[key], self.dtype.newbyteorder("="))
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[...], dtype)
+
     def __setitem__(self, key: Any, block: Array) -> None:
         self._mapped("r+")[key] = block
 
