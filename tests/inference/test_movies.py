@@ -77,7 +77,9 @@ def test_blinking_molecules_are_bright_when_on_and_dark_when_off():
 def test_noise_alone_makes_no_events(model):
     photons = 0.02 + 0.2 * blobs(SHAPE, width=6)
     counts = np.random.default_rng(0).poisson(photons, STILL.shape)
-    assert np.max(model.apply(counts, axes="TYX", passes=1) - photons) < 0.3
+    excess = model.apply(counts, axes="TYX", passes=1) - photons
+    assert excess.max() < 0.5  # photons
+    assert np.count_nonzero(excess > 0.2) < 30
 
 
 def test_a_faint_transient_keeps_most_of_its_rise(model):
