@@ -1,3 +1,6 @@
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +12,7 @@ from napari_esure.losses.batch import Randomness
 from napari_esure.losses.pairings import Recorrupted
 from napari_esure.losses.thinning import Thinned
 from napari_esure.networks import unet
-from napari_esure.training import trainer
+from napari_esure.training import schedule, trainer
 from napari_esure.training.fit import Fit, Source
 from napari_esure.training.schedule import schedule_for
 
@@ -91,6 +94,19 @@ def test_a_seed_repeats_exactly(noisy):
     )
     assert np.array_equal(first, again)
     assert not np.array_equal(first, other)
+
+
+def test_a_default_run_does_not_look_at_the_clock(monkeypatch):
+    """On a machine so busy that every step takes a day."""
+    monkeypatch.setattr(schedule, "MAX_CONTEXT_STEPS", 5)
+    movie = white(np.stack([100 * blobs((64, 64))] * 4), 10)
+    options = {"axes": "TYX", "batch": 1, "passes": 1, "device": "cpu"}
+    quiet = ne.denoise(movie, **options)
+    days = itertools.count(0, 86400)
+    monkeypatch.setattr(trainer, "time", SimpleNamespace(perf_counter=lambda: next(days)))
+    np.testing.assert_array_equal(ne.denoise(movie, **options), quiet)
+    np.testing.assert_array_equal(ne.denoise(movie, steps=5, **options), quiet)  # as "Copy command" gives it
+    assert ne.train(movie, axes="TYX", time=2.5 * 86400).description.steps == 3
 
 
 def test_a_runaway_is_recovered_or_named(clean, noisy, monkeypatch):

@@ -92,7 +92,7 @@ class Session:
             return (self.file_of(snapshot) or Path(f"{snapshot.name}.tif")).absolute()
 
         settings, first = self.settings, file(self.sources[0])
-        if self._runs != [True] and self.denoiser is not None and self.denoiser.description.steps:
+        if self.denoiser is not None and self.denoiser.description.steps:
             settings = replace(settings, steps=self.denoiser.description.steps, time=None)
         output = first.with_name(f"{formats.stem(first)}_denoised" + ".tif" * (len(self.sources) == 1))
         words = ["napari-esure", "denoise", *(str(file(source)) for source in self.sources), "-o", str(output)]

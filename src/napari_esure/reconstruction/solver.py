@@ -5,7 +5,6 @@ Several rounds are half-quadratic splitting with a denoiser as the prior (Zhang 
 
 import functools
 import itertools
-import math
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from napari_esure.events import Progress, Work
+from napari_esure.networks.budget import Budget
 from napari_esure.networks.model import GRID, ORIENTATIONS, starting_model
 from napari_esure.networks.optimiser import Optimiser
 from napari_esure.noise.photon import Photon
@@ -29,8 +29,9 @@ MOST_VALUES = 2**26  # of measurements that are solved whole; each takes up to 3
 # The rest are empirical choices. How hard a fit is pulled towards the denoised image, and the weight of total
 # variation; in units of the noise, so they need no tuning to the data.
 COUPLING, TV_WEIGHT = 0.17, 0.02
-# Training ends at the steps or the seconds. Its rate rises over some steps, and falls in a line from the peak to 0.05.
-MOST_SECONDS, LEARNING_RATE, WARM_UP_STEPS, RATE_PEAK = 60.0, 5e-4, 5, 1.05
+LEARNING_RATE = 5e-4  # Muon's
+WARM_UP_STEPS = 5  # over which the learning rate rises
+DECAY_START = 1.05  # of the learning rate, which then falls in a line to 0.05 of it
 # For speed, a step restores one window, whose rim is context only; and flips are averaged only under so many values.
 WINDOW_SIDE, RIM, MOST_AVERAGED = 128, 8, 2**21
 
@@ -109,8 +110,7 @@ class Solver:
     def _train(self, attempts: Sequence[_Attempt]) -> Work[None]:
         """By GSURE and total variation."""
         settings, rng = self.settings, np.random.default_rng(self.settings.seed)
-        steps = settings.steps or (math.inf if settings.time else self.plan.steps)
-        seconds = settings.time or (math.inf if settings.steps else MOST_SECONDS)
+        budget = Budget.from_settings(settings, self.plan.steps)
         optimiser, began, done = Optimiser(self._model.body, [self._model.ends]), time.perf_counter(), 0.0
         while done < 1:
             trial, starts, whole, _ = attempts[self.steps % len(attempts)]
@@ -122,8 +122,8 @@ class Solver:
             window = images[0][box]
             loss = gsure(trial, *images) + settings.regulariser * TV_WEIGHT * total_variation(window)
             self.steps += 1
-            optimiser.step(loss / window.numel(), LEARNING_RATE * min(self.steps / WARM_UP_STEPS, RATE_PEAK - done))
-            done = min(max(self.steps / steps, (time.perf_counter() - began) / seconds), 1)
+            optimiser.step(loss / window.numel(), LEARNING_RATE * min(self.steps / WARM_UP_STEPS, DECAY_START - done))
+            done = budget.fraction_used(self.steps, time.perf_counter() - began)
             yield Progress("Training", done)
 
 

@@ -1,51 +1,73 @@
-"""How long and how fast to train."""
+"""How long and how fast to train. By default the data alone decide, so a run repeats on a quiet or a busy machine."""
 
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from napari_esure.analysis.survey import Survey
+from napari_esure.networks.budget import Budget
 from napari_esure.settings import Settings
 
-# These come from trials on ten real microscopy frames, and on simulated stacks, speckle, colour and complex data.
-FRAME_PIXELS = 512**2  # pixels
-STEPS_A_FRAME, FEWEST_STEPS, MOST_STEPS = 200, 200, 1600  # in proportion to the data, within bounds
-# The shipped weights suit grey images with additive noise best. Those save so many steps, at this least rate.
-SAVED_IF_GREY, LEAST_GREY_RATE = 140, 2e-3
-FEWEST_IF_MULTIPLICATIVE = 150  # steps; longer runs left more speckle in real radar
-RATE_A_FRAME, LEAST_RATE, MOST_RATE = 1e-3, 1.2e-3, 5e-3  # Muon's learning rate, likewise
-COLD_STEPS, COLD_RATES = 2000, {"unet": 0.04, "dncnn": 0.02}  # from random weights
-CPU_BATCH, GPU_BATCH = 4, 16  # patches; more gain little, but cost a GPU nothing
-MOST_SECONDS, MOST_STACK_SECONDS = 180.0, 90.0  # of a default run; a stack takes long to restore, too
+# More data bear more steps, and a higher learning rate, before the network learns their noise. The figures come from
+# trials on ten real microscopy frames, and on simulated stacks, speckle, colour and complex data.
+FRAME_PIXELS = 512**2  # the unit of the amount of data
+STEPS_PER_FRAME = 200
+MIN_STEPS = 200
+MIN_SPECKLE_STEPS = 150  # longer runs leave more speckle in real radar
+MAX_STEPS = 800  # further steps gain only hundredths of a dB
+MAX_CONTEXT_STEPS = 150  # likewise, and a step with a context costs several of those without
+GREY_STEPS_SAVED = 140  # the starting weights suit grey images with additive noise best
+
+# These are Muon's learning rates.
+LEARNING_RATE_PER_FRAME = 1e-3
+MIN_LEARNING_RATE = 1.2e-3
+MIN_GREY_LEARNING_RATE = 2e-3  # makes up for the steps that are saved
+MAX_LEARNING_RATE = 5e-3
+
+FROM_SCRATCH_STEPS = 2000
+FROM_SCRATCH_LEARNING_RATES = {"unet": 0.04, "dncnn": 0.02}
+
+CPU_BATCH = 4  # patches a step; more gain little
+GPU_BATCH = 16  # patches a step, which cost a GPU no more than fewer
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Training ends at `steps` or `seconds`, whichever is first; or earlier, if it may stop by itself."""
+    """The length of a training run, its peak learning rate, and its patches a step."""
 
-    steps: float
-    seconds: float
+    budget: Budget
     learning_rate: float
     batch: int
-    stops_itself: bool = False
 
 
-def schedule_for(settings: Settings, survey: Survey, pixels: int, is_cold: bool, on_cpu: bool) -> Schedule:
-    """More data bear more steps, and a higher learning rate, before the network learns their noise."""
-    frames, is_additive = pixels / FRAME_PIXELS, survey.noise[0].is_additive
-    steps = float(
-        np.clip(STEPS_A_FRAME * frames, FEWEST_STEPS if is_additive else FEWEST_IF_MULTIPLICATIVE, MOST_STEPS)
-    )
-    rate = max(RATE_A_FRAME * frames, LEAST_RATE)
-    if is_additive and survey.channel.encoding.components == 1:  # correlated pixels count as fewer
-        steps, rate = steps - SAVED_IF_GREY, max(rate, LEAST_GREY_RATE) / survey.noise[0].correlation_area
-    rate = min(rate, MOST_RATE)
-    if is_cold:
-        steps, rate = COLD_STEPS, COLD_RATES[settings.network]
+def schedule_for(settings: Settings, survey: Survey, pixels: int, from_scratch: bool, on_cpu: bool) -> Schedule:
+    """Return the schedule for so many training pixels. Asking for the default number of steps changes nothing."""
+    if from_scratch:
+        steps = FROM_SCRATCH_STEPS
+        learning_rate = FROM_SCRATCH_LEARNING_RATES[settings.network]
+    else:
+        steps = _default_steps(survey, pixels / FRAME_PIXELS)
+        learning_rate = _default_learning_rate(survey, pixels / FRAME_PIXELS)
+    if settings.steps and settings.steps > steps:  # so that the weights wander no further in a longer run
+        learning_rate *= math.sqrt(steps / settings.steps)
     batch = settings.batch or (CPU_BATCH if on_cpu else GPU_BATCH)
-    if settings.steps or settings.time:
-        rate *= min(math.sqrt(steps / (settings.steps or steps)), 1)
-        return Schedule(settings.steps or math.inf, settings.time or math.inf, rate, batch)
-    seconds = MOST_SECONDS if survey.context_axis is None or is_cold else MOST_STACK_SECONDS
-    return Schedule(round(steps), seconds, rate, batch, stops_itself=not is_cold)
+    return Schedule(Budget.from_settings(settings, steps), learning_rate, batch)
+
+
+def _default_steps(survey: Survey, frames: float) -> int:
+    min_steps = MIN_STEPS if survey.noise[0].is_additive else MIN_SPECKLE_STEPS
+    steps = max(round(STEPS_PER_FRAME * frames), min_steps)
+    if _is_grey_and_additive(survey):
+        steps -= GREY_STEPS_SAVED
+    return min(steps, MAX_STEPS if survey.context_axis is None else MAX_CONTEXT_STEPS)
+
+
+def _default_learning_rate(survey: Survey, frames: float) -> float:
+    learning_rate = max(LEARNING_RATE_PER_FRAME * frames, MIN_LEARNING_RATE)
+    if _is_grey_and_additive(survey):
+        # Correlated noise is easier to overfit, since its pixels count as fewer.
+        learning_rate = max(learning_rate, MIN_GREY_LEARNING_RATE) / survey.noise[0].correlation_area
+    return min(learning_rate, MAX_LEARNING_RATE)
+
+
+def _is_grey_and_additive(survey: Survey) -> bool:
+    return survey.noise[0].is_additive and survey.channel.encoding.components == 1

@@ -19,14 +19,18 @@ from napari_esure.training.patches import SIDE, Patches
 from napari_esure.training.schedule import Schedule
 from napari_esure.training.validation import Check, check, estimated_rmse
 
-# All of these are empirical choices. A check of the held-out pixels costs as much as a step or two, so short runs have
-# fewer. Two more come early, for previews.
-CHECKS, CHECKS_IF_SHORT, SHORT_RUN_STEPS, PREVIEW_STEPS = 8, 2, 120, (20, 160)
-# Worse checks in a row that end a run; how often a runaway loss is recovered from, and what divides the rate each time.
-PATIENCE, MOST_RECOVERIES, RATE_CUT = 3, 3, 3
-# The rate rises over some steps, and falls in a line from the peak to 0.05. The weights are averaged over about
-# the last 1 / 8 of the steps taken.
-WARM_UP_STEPS, RATE_PEAK, AVERAGING = 10, 1.05, 8
+# A check of the held-out pixels costs as much as a step or two, so short runs have fewer.
+CHECKS = 8
+CHECKS_IF_SHORT = 2
+SHORT_RUN_STEPS = 120
+PREVIEW_STEPS = (20, 160)  # after which there is a check in any case, so that a preview comes early
+
+MAX_RECOVERIES = 3  # from a loss that diverges, before the run is given up
+RECOVERY_DIVISOR = 3  # of the learning rate, at each recovery
+
+WARM_UP_STEPS = 10  # over which the learning rate rises
+DECAY_START = 1.05  # of the learning rate, which then falls in a line to 0.05 of it
+AVERAGING = 8  # the weights are averaged over about the last eighth of the steps taken
 
 
 class Trainer:
@@ -47,23 +51,30 @@ class Trainer:
             yield self._record(average, last)
         # The starting weights were not fitted to these data, so they never win.
         best = last if self.has_learnt else None
-        learning_rate, done, checked, setbacks, recoveries = schedule.learning_rate, 0.0, 0.0, 0, 0
-        between_checks = 1 / (CHECKS_IF_SHORT if schedule.steps < SHORT_RUN_STEPS else CHECKS)
-        first_step, first_second, start = self.steps, self.seconds, time.perf_counter()
-        while done < 1 and not (schedule.stops_itself and setbacks >= PATIENCE):
-            taken = self.steps - first_step + 1
-            self._step(model, optimiser, schedule.batch, learning_rate * min(taken / WARM_UP_STEPS, RATE_PEAK - done))
+        learning_rate = schedule.learning_rate
+        between_checks = 1 / (CHECKS_IF_SHORT if schedule.budget.steps < SHORT_RUN_STEPS else CHECKS)
+        earlier_seconds = self.seconds
+        start = time.perf_counter()
+        taken = 0
+        recoveries = 0
+        done = 0.0
+        done_at_check = 0.0
+        while done < 1:
+            taken += 1
+            self._step(model, optimiser, schedule.batch, learning_rate * min(taken / WARM_UP_STEPS, DECAY_START - done))
             _follow(average, model, min(AVERAGING / taken, 1))
+            elapsed = time.perf_counter() - start
             self.steps += 1
-            self.seconds = first_second + time.perf_counter() - start
-            done = min(max(taken / schedule.steps, (self.seconds - first_second) / schedule.seconds), 1)
+            self.seconds = earlier_seconds + elapsed
+            done = schedule.budget.fraction_used(taken, elapsed)
             yield Progress("Training", done)
-            if done < min(checked + between_checks, 1) and taken not in PREVIEW_STEPS:
+            if done < min(done_at_check + between_checks, 1) and taken not in PREVIEW_STEPS:
                 continue
-            checked, now = done, self._check(average)
+            done_at_check = done
+            now = self._check(average)
             if now.ran_away_from(last):
                 recoveries += 1
-                if recoveries > MOST_RECOVERIES or (done == 1 and best is None):
+                if recoveries > MAX_RECOVERIES or (done == 1 and best is None):
                     raise InputError(
                         "The training loss runs away, which happens when the noise model does not fit the data. "
                         "Check the noise estimate, and any noise settings that you gave."
@@ -71,13 +82,15 @@ class Trainer:
                 yield Notice(
                     "The training loss ran away; going back to the best weights at a lower learning rate.", True
                 )
-                (model, average, optimiser), learning_rate = self._restart(schedule.batch), learning_rate / RATE_CUT
+                model, average, optimiser = self._restart(schedule.batch)
+                learning_rate /= RECOVERY_DIVISOR
                 continue
             if best is None or not now.is_worse_than(best):
-                self.best, self.has_learnt, setbacks, last = copy.deepcopy(average), True, 0, now
-                best = now if best is None or now.risk < best.risk else best
-            else:
-                setbacks += 1
+                self.best = copy.deepcopy(average)
+                self.has_learnt = True
+                last = now
+                if best is None or now.risk < best.risk:
+                    best = now
             yield self._record(average, now)
 
     def _restart(self, batch: int) -> tuple[Model, Model, Optimiser]:
