@@ -76,3 +76,21 @@ def test_only_the_training_data_are_charged_with_its_optimism(clean, kind):
 def test_the_same_values_in_another_type_give_the_same_result(denoiser, convert):
     image = white(np.full((48, 48), 100.0), 10).round()
     np.testing.assert_allclose(denoiser.apply(convert(image), passes=1), denoiser.apply(image, passes=1), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "told", [{"ignore": "outliers"}, {"keep_outliers": True}, {"by_channel": '[{"ignore": "outliers"}]'}]
+)
+def test_a_model_remembers_what_to_leave_alone(noisy, tmp_path, told):
+    image = noisy.copy()
+    image[40, 40] = 5000
+    ne.train(image, steps=1, **told).save(tmp_path / "model")
+    denoiser = ne.Denoiser.load(tmp_path / "model")
+    assert denoiser.apply(image, passes=1)[40, 40] > 4800
+    if "keep_outliers" not in told:
+        assert denoiser.apply(image, passes=1, ignore="")[40, 40] < 200
+
+
+def test_a_model_that_ignored_motion_can_still_remove_it():
+    applied = ne.Settings(ignore="motion,ripple").for_other_data(ne.NoiseSettings(register=True))
+    assert (applied.seeks("motion"), applied.seeks("ripple")) == (True, False)

@@ -28,7 +28,8 @@ from napari_esure.keywords import NoiseKeywords
 from napari_esure.networks import model_file
 from napari_esure.networks.devices import choose_device, own_modes
 from napari_esure.networks.model import Model
-from napari_esure.networks.model_file import Description, TrainingNoise
+from napari_esure.networks.model_file import SavedModel
+from napari_esure.networks.model_header import Description, TrainingNoise
 from napari_esure.noise.estimation.overrides import agree
 from napari_esure.notebook import like, with_bar
 from napari_esure.settings import METHODS, NoiseSettings
@@ -65,7 +66,7 @@ class Denoiser:
     model: Model
     description: Description
     trained_on: tuple[Path, ...] = ()  # the files that training read, if it was in this process
-    file: Path | None = None
+    saved: SavedModel | None = None
 
     def __repr__(self) -> str:
         about = self.description
@@ -87,8 +88,8 @@ class Denoiser:
         -------
         denoiser : Denoiser
         """
-        model, description = model_file.load(Path(path))
-        return cls(model.to(choose_device(device)), description, file=Path(path).absolute())
+        model, description, saved = model_file.load(Path(path))
+        return cls(model.to(choose_device(device)), description, saved=saved)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one safetensors file at `path`. An existing file is replaced, unless training read it."""
@@ -178,7 +179,9 @@ class Denoiser:
 
     @property
     def inputs(self) -> tuple[Path, ...]:
-        return (*self.trained_on, *filter(None, [self.file]))
+        if self.saved is None:
+            return self.trained_on
+        return (*self.trained_on, self.saved.path)
 
     @property
     def device(self) -> torch.device:
@@ -192,8 +195,31 @@ class Denoiser:
     def fingerprint(self) -> str:
         return model_file.fingerprint(self.model, self.description)
 
-    def write(self, output: Output) -> None:
-        output.write_bytes(model_file.encode(self.model, self.description))
+    def write(self, output: Output) -> Denoiser:
+        """Save it, and return the same model with a note of its file, which the records of its results name."""
+        content = model_file.encode(self.model, self.description)
+        output.write_bytes(content)
+        return replace(self, saved=SavedModel(output.path.absolute(), model_file.sha256_of(content)))
+
+    def restoration(
+        self,
+        surveys: Sequence[Survey],
+        passes: int | None,
+        strength: float,
+        optimism: tuple[float, float],
+        other_inputs: Sequence[Path] = (),
+    ) -> Restoration:
+        """Set the model to work on the channels of a stack whose noise has been measured."""
+        return Restoration(
+            self.model,
+            self.description,
+            surveys,
+            passes=passes or passes_for(surveys[0].channel.stack.pixels),
+            optimism=optimism,
+            inputs=(*self.inputs, *other_inputs),
+            strength=strength,
+            saved_model=self.saved,
+        )
 
     def prepare_as_told(
         self, stack: Stack, recorded: Any, passes: int | None, strength: float, given: Any
@@ -238,9 +264,7 @@ class Denoiser:
             surveys = yield from with_training_noise(surveys, self.description.calibrations)
         is_seen = _is_training_data(surveys[0], self.description.calibrations[0])
         optimism = self.description.optimism if is_seen else (0.0, 0.0)
-        inputs = (*self.inputs, *auxiliary.recordings.inputs)
-        passes = passes or passes_for(stack.pixels)
-        return Restoration(self.model, self.description, surveys, passes, optimism, inputs, strength)
+        return self.restoration(surveys, passes, strength, optimism, auxiliary.recordings.inputs)
 
 
 def computing(restoration: Restoration, shifts: str | PathLike[str] | None) -> Work[Stack]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any, Literal, get_args, get_origin, get_type_hints
@@ -12,7 +12,8 @@ from napari_esure.errors import InputError
 
 # Each family of noise is a module in noise/. Where several explain the data, the last is taken.
 Family = Literal["gaussian", "photon", "speckle", "rician"]
-FINDINGS = ("outliers", "offsets", "periodic-gain", "ripple", "noise-map", "jpeg", "motion")  # besides the noise model
+# What the analysis looks for, besides the noise model.
+FINDINGS = ("outliers", "offsets", "periodic-gain", "ripple", "noise-map", "jpeg", "motion", "labels")
 Network = Literal["unet", "dncnn"]
 NETWORKS = {"unet": "U-Net", "dncnn": "DnCNN"}
 METHODS = {"esure": "eSURE", "sure": "SURE", "n2n": "Noise2Noise"}
@@ -185,9 +186,9 @@ class Settings(NoiseSettings):
     blind: tuple[float, float] | None = _setting(
         None, "Blind sigma range", "Train on good images for noisier ones, whose sigma lies in this range.", 0
     )
-    time: float | None = _setting(None, "Time (s)", "Seconds to train. By default training stops by itself.", TINY)
-    steps: int | None = _setting(None, "Steps", "Steps to train. By default training stops by itself.", 1, 1e9)
-    seed: int = _setting(0, "Seed", "With a step count, the same seed repeats a CPU run exactly.", 0, 2**31 - 1)
+    time: float | None = _setting(None, "Time (s)", "Seconds to train. The result then depends on the machine.", TINY)
+    steps: int | None = _setting(None, "Steps", "Steps to train. By default the data decide how many.", 1, 1e9)
+    seed: int = _setting(0, "Seed", "The same seed repeats a CPU run exactly, unless a time is given.", 0, 2**31 - 1)
     device: str = _setting("auto", "Device", "auto, cpu, mps, cuda, or cuda:N.")
     network: Network = _setting(
         "unet", "Network", "The U-Net is fast and has starting weights. DnCNN is the eSURE paper's network."
@@ -208,12 +209,31 @@ class Settings(NoiseSettings):
             raise InputError("Blind training is for Gaussian noise only.")
 
     def for_other_data(self, given: NoiseSettings) -> NoiseSettings:
-        """A model expects the type of noise that it was told of, unless it is now told another. Its context too."""
-        given = given if given.context is not None else replace(given, context=self.context)
-        if given.kind != "auto":
-            return given
-        noise: Any = "speckle" if self.looks else self.noise
-        return replace(given, noise=noise, speckle_scale=self.speckle_scale)
+        """Return the settings with which a model is applied: those `given`, and else what it was told in training.
+
+        It remembers the type of noise, its context, and what to leave alone. The noise's figures are measured anew.
+        """
+        remembered: dict[str, Any] = {"keep_outliers": self.keep_outliers or given.keep_outliers}
+        if given.context is None:
+            remembered["context"] = self.context
+        if given.ignore is None:
+            ignored = self._ignored()
+            if given.register:
+                ignored.discard("motion")
+            remembered["ignore"] = ",".join(sorted(ignored)) or None
+        if given.ignore is None and given.by_channel is None:
+            remembered["by_channel"] = self._left_alone_by_channel()
+        if given.kind == "auto":
+            remembered["noise"] = "speckle" if self.looks else self.noise
+            remembered["speckle_scale"] = self.speckle_scale
+        return replace(given, **remembered)
+
+    def _left_alone_by_channel(self) -> str | None:
+        """Return `by_channel` without its figures, or None if nothing else is in it."""
+        channels = self._each_channel()
+        if not any(channel.ignore or channel.keep_outliers for channel in channels):
+            return None
+        return json.dumps([{"ignore": channel.ignore, "keep_outliers": channel.keep_outliers} for channel in channels])
 
     def after_merging(self) -> NoiseSettings:
         """What is known of the noise in the image to restore. Given figures describe one exposure, not a merge."""
@@ -295,11 +315,21 @@ def option_name(setting: str) -> str:
 
 
 def as_options(settings: Checked) -> list[str]:
-    """The command-line options that give these settings."""
+    """Return the command-line options that give these settings."""
+    values = {setting.name: getattr(settings, setting.name) for setting in fields(settings)}
+    defaults = {setting.name: setting.default for setting in fields(settings)}
+    return option_words({name: value for name, value in values.items() if value != defaults[name]})
+
+
+def option_words(values: Mapping[str, object]) -> list[str]:
+    """Spell options out as a command line does. None and False stand for an option that is not given."""
     words = []
-    for setting in fields(settings):
-        value = getattr(settings, setting.name)
-        if value != setting.default:
-            values = () if value is True else value if isinstance(value, tuple) else (value,)
-            words += [option_name(setting.name), *map(str, values)]
+    for name, value in values.items():
+        if value is None or value is False:
+            continue
+        words.append(option_name(name))
+        if isinstance(value, tuple):
+            words += map(str, value)
+        elif value is not True:
+            words.append(str(value))
     return words

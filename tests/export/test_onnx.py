@@ -16,7 +16,7 @@ from napari_esure.export import exporting, graph
 from napari_esure.export.exporting import export_model
 from napari_esure.export.weights import run_onnx
 from napari_esure.inference.tiles import padded
-from napari_esure.networks.model_file import TrainingNoise
+from napari_esure.networks.model_header import TrainingNoise
 from napari_esure.noise.gaussian import Gaussian
 
 SCENE = blobs((93, 110))

@@ -17,7 +17,7 @@ from script import run
 import napari_esure as ne
 from napari_esure.export.exporting import export_model
 from napari_esure.export.notes import PAPER
-from napari_esure.networks.model_file import TrainingNoise
+from napari_esure.networks.model_header import TrainingNoise
 from napari_esure.noise.gaussian import Gaussian
 
 IMAGE = camera(40 * blobs((96, 96)))
@@ -33,7 +33,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def package(model):
-    run("export", model.file, "-o", path := model.file.with_suffix(".zip"))
+    run("export", model.saved.path, "-o", path := model.saved.path.with_suffix(".zip"))
     return path
 
 

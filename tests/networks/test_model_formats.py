@@ -1,18 +1,24 @@
 """A model file of each released format must go on giving the result that it gave then.
 
-A real file is too large to keep here, so each format's header and shapes are kept, and filled with made-up weights.
+For format 1, the header and the weights' shapes are kept, and filled with made-up weights. The files in model_format_2
+were saved by commit 9c8e0ac itself, and values.json has what that commit computed with them. The model for stacks is as
+it was trained; the others were given made-up weights first, so that they compress well. None of these files may change.
 """
 
 import copy
 import json
+import lzma
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 import napari_esure as ne
 from napari_esure.inference import predictor
+from napari_esure.networks.model_header import SETTING_KEYS
 
 
 def made_up(shapes):
@@ -40,6 +46,11 @@ IMAGES = {
     ),
     "rgb": (np.moveaxis(SCENE + 10 * RIPPLE[:3], 0, -1), "YXS", {"sigma": 7, **WHITE}),
 }
+FORMAT_2 = Path(__file__).with_name("model_format_2")
+IMAGES_FOR_FORMAT_2 = IMAGES | {
+    "dncnn": IMAGES["grey"],
+    "rician": (SCENE / 4 + 10 * RIPPLE[0], "YX", {"noise": "rician", "sigma": 7, **WHITE}),
+}
 
 
 def loaded(frozen, path):
@@ -48,17 +59,55 @@ def loaded(frozen, path):
 
 
 def some_values(denoiser, kind):
-    image, axes, settings = IMAGES[kind]
+    image, axes, settings = IMAGES_FOR_FORMAT_2[kind]
     result = denoiser.apply(image, axes=axes, passes=1, **settings)
     return (result[17, ::6] if kind == "grey" else result.ravel()[:: result.size // 11]).copy().view(np.float32)
 
 
-@pytest.mark.filterwarnings("ignore::napari_esure.errors.DenoisingWarning")
-@pytest.mark.parametrize("kind", IMAGES)
-def test_format_1_opens_whole_and_gives_what_it_gave(tmp_path, monkeypatch, kind):
-    """The network computes the same. Keeping light and transients comes after it, whatever the model file."""
+def unpack_format_2(kind, folder):
+    path = folder / f"{kind}.safetensors"
+    path.write_bytes(lzma.decompress((FORMAT_2 / f"{kind}.safetensors.xz").read_bytes()))
+    return path
+
+
+def read_header(path):
+    with safe_open(path, "numpy") as file:
+        return json.loads(file.metadata()["napari_esure"])
+
+
+@pytest.fixture
+def network_alone(monkeypatch):
+    """Keeping light and transients comes after the network, whatever the model file, and may change."""
     for step in ("conserved", "with_rises", "with_flashes"):
         monkeypatch.setattr(predictor, step, lambda y, restored, *_: restored)
+
+
+@pytest.mark.filterwarnings("ignore::napari_esure.errors.DenoisingWarning")
+@pytest.mark.parametrize("kind", IMAGES_FOR_FORMAT_2)
+def test_format_2_gives_what_it_gave(tmp_path, network_alone, kind):
+    denoiser = ne.Denoiser.load(unpack_format_2(kind, tmp_path), device="cpu")
+    expected = json.loads((FORMAT_2 / "values.json").read_text())[kind]
+    np.testing.assert_allclose(some_values(denoiser, kind), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("kind", IMAGES_FOR_FORMAT_2)
+def test_format_2_opens_whole(tmp_path, kind):
+    """Saving it again gives back every key of its header and every weight, under the same names."""
+    released = unpack_format_2(kind, tmp_path)
+    ne.Denoiser.load(released, device="cpu").save(tmp_path / "again")
+    of_the_release = {"version": None, "checksum": None}
+    assert read_header(tmp_path / "again") | of_the_release == read_header(released) | of_the_release
+    np.testing.assert_equal(load_file(tmp_path / "again"), load_file(released))
+
+
+def test_every_setting_has_a_key_in_the_file():
+    """A setting without one would be lost on saving. Adding a key needs a new format."""
+    assert sorted(SETTING_KEYS.values()) == sorted(setting.name for setting in fields(ne.Settings))
+
+
+@pytest.mark.filterwarnings("ignore::napari_esure.errors.DenoisingWarning")
+@pytest.mark.parametrize("kind", IMAGES)
+def test_format_1_opens_whole_and_gives_what_it_gave(tmp_path, network_alone, kind):
     denoiser, header = loaded(FROZEN[kind], tmp_path / "model"), FROZEN[kind]["header"]
     np.testing.assert_allclose(some_values(denoiser, kind), FROZEN[kind]["values"], atol=2e-3)
     about = denoiser.description

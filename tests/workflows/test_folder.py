@@ -1,9 +1,13 @@
+import hashlib
+import json
 import os
 import shutil
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import pydicom
 import pytest
 import tifffile
 import zarr
@@ -12,9 +16,12 @@ from script import run, visible
 
 import napari_esure as ne
 from napari_esure.analysis.measuring import Measurement
+from napari_esure.io.guard import Guard
 from napari_esure.training import patches, trainer
 from napari_esure.workflows import journal
 from napari_esure.workflows.applying import Applying
+from napari_esure.workflows.folder import Folder
+from napari_esure.workflows.sources import Reading
 
 CLEAN = 100 * blobs((48, 48)) + 100
 QUICK = "--steps", 1, "--passes", 1
@@ -201,3 +208,74 @@ def test_a_batch_of_photon_counts_goes_on_with_its_saved_model():
     done = [run("denoise", "in", "-o", "out", *QUICK) for _ in range(2)]
     assert "photon" in done[0].stderr
     assert (done[1].exit_code, "were there already" in done[1].stderr) == (0, True)
+
+
+def put_slices(folder, seed):
+    """A volume as DICOM slices, whose files have the same names in every folder."""
+    Path(folder).mkdir()
+    for z in range(2):
+        pixels = white(CLEAN, 10, 2 * seed + z).astype(np.uint16)
+        image = pydicom.Dataset()
+        image.SOPClassUID = pydicom.uid.MRImageStorage
+        image.SeriesInstanceUID = "1.2.3"
+        image.SOPInstanceUID = f"1.2.3.{z}"
+        image.ImagePositionPatient = [0, 0, z]
+        image.ImageOrientationPatient = [1, 0, 0, 0, 1, 0]
+        image.set_pixel_data(pixels, "MONOCHROME2", 16, generate_instance_uid=False)
+        image.save_as(f"{folder}/{z}.dcm", enforce_file_format=True)
+
+
+def test_folders_that_swap_names_do_not_keep_the_results_of_one_another(apply):
+    put_slices("one", seed=1)
+    put_slices("two", seed=2)
+    assert apply("one", "two", "-o", "out").exit_code == 0
+    for old, new in (("one", "aside"), ("two", "one"), ("aside", "two")):
+        Path(old).rename(new)
+    done = apply("one", "two", "-o", "out")
+    assert (done.exit_code, done.stderr.count("not from today's input")) == (2, 2)
+
+
+def test_a_copy_and_a_link_get_results_of_their_own(apply):
+    put_slices("one", seed=1)
+    put("a.tif")
+    assert apply("one", "a.tif", "-o", "out").exit_code == 0
+    shutil.copytree("one", "two")
+    Path("b.tif").symlink_to("a.tif")
+    assert apply("one", "two", "a.tif", "b.tif", "-o", "out").exit_code == 0
+    assert sorted(stamps()) == ["a.tif", "b.tif", "one.ome.tif", "two.ome.tif"]
+
+
+def test_a_batch_adds_little_to_the_length_of_a_path():
+    put("in/a.tif")
+    put("in/b.tif", seed=1)
+    assert run("denoise", "in", "-o", "out", *QUICK).exit_code == 0
+    assert max(len(str(path.relative_to("out"))) for path in Path("out").rglob("*")) < 70
+
+
+def test_the_journal_knows_a_batch_by_its_options_and_no_python_name():
+    """If this key changes, the batches that users have half finished start again."""
+    how = Applying(ne.NoiseSettings(sigma=3), passes=2, same_dtype=True, strength=0.5)
+    folder = Folder(Path("out"), Reading(axes="ZYX"), how, Guard())
+    options = ["--axes", "ZYX", "--sigma", "3.0", "--passes", "2", "--dtype", "same", "--strength", "0.5"]
+    text = json.dumps({"command": "apply", "model": "abc", "options": options})
+    assert folder.recipe(SimpleNamespace(fingerprint="abc")).key == hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+def test_a_record_names_the_model_and_its_checksum(model_path, denoiser):
+    def model_of(name):
+        record = json.loads(json.loads(tifffile.tiffcomment(name))["napari_esure"]["record"])
+        return record["model"], record["model_sha256"]
+
+    def name_and_checksum(path):
+        return Path(path).name, hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+    put("in/a.tif")
+    put("in/b.tif", seed=1)
+    run("denoise", "in", "-o", "out", *QUICK)
+    run("denoise", "in/a.tif", "-o", "trained.tif", "--save-model", "new.safetensors", *QUICK)
+    run("apply", model_path, "in/a.tif", "-o", "applied.tif")
+    ne.write_stack("unsaved.tif", denoiser.apply_lazily("in/a.tif"))
+    assert model_of("out/b.tif") == name_and_checksum("out/model.safetensors")
+    assert model_of("trained.tif") == name_and_checksum("new.safetensors")
+    assert model_of("applied.tif") == name_and_checksum(model_path)
+    assert model_of("unsaved.tif") == (None, name_and_checksum(model_path)[1])

@@ -4,7 +4,7 @@ from numbers import Integral
 
 from napari_esure.data.encodings import Encoding
 from napari_esure.errors import InputError
-from napari_esure.networks.model_file import Description
+from napari_esure.networks.model_header import Description
 from napari_esure.noise.model import NoiseModel
 
 EXPORTABLE = "Only a model of grey images with Gaussian, photon or Rician noise, trained on that noise, can be exported"

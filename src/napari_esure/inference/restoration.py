@@ -26,9 +26,11 @@ from napari_esure.inference.predictor import Predictor, mixed
 from napari_esure.inference.terms import local_error
 from napari_esure.io.guard import Output
 from napari_esure.io.shifts import write_shifts
+from napari_esure.networks import model_file
 from napari_esure.networks.devices import own_modes
 from napari_esure.networks.model import ORIENTATIONS, Model
-from napari_esure.networks.model_file import Description
+from napari_esure.networks.model_file import SavedModel
+from napari_esure.networks.model_header import Description
 from napari_esure.settings import Checked, as_options
 
 PIXEL_PASSES = 20_000_000  # the most work that averaging over flips may add up to: some 10 s on two cores
@@ -57,6 +59,7 @@ class Restoration:
     optimism: tuple[float, float] = (0.0, 0.0)
     inputs: tuple[Path, ...] = ()  # besides the stack's own
     strength: float = 1.0
+    saved_model: SavedModel | None = None
 
     @property
     def stack(self) -> Stack:
@@ -144,10 +147,28 @@ class Restoration:
         return _marked_by_nan(self._lazy(compute, self.dtype))
 
     def _with_record(self, result: Stack) -> Stack:
-        about, noise = self.description, [str(model) for survey in self.surveys for model in survey.noise]
+        noise = [str(model) for survey in self.surveys for model in survey.noise]
         noise += [finding for survey in self.surveys for finding in survey.findings]
-        facts = {"method": about.method, "steps": about.steps, "device": about.device, "passes": self.passes}
-        return with_record(result, self.job, about.settings, noise=noise, **facts, strength=float(self.strength))
+        return with_record(
+            result,
+            self.job,
+            self.description.settings,
+            noise=noise,
+            method=self.description.method,
+            steps=self.description.steps,
+            device=self.description.device,
+            passes=self.passes,
+            strength=float(self.strength),
+            model=None if self.saved_model is None else self.saved_model.path.name,
+            model_sha256=self._model_sha256,
+        )
+
+    @functools.cached_property
+    def _model_sha256(self) -> str:
+        """A model that has no file yet is known by the checksum of the file that saving it would give."""
+        if self.saved_model is not None:
+            return self.saved_model.sha256
+        return model_file.sha256_of(model_file.encode(self.model, self.description))
 
     def _lazy(
         self,

@@ -2,11 +2,9 @@
 
 import hashlib
 import json
-import math
-from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import safetensors
 import safetensors.torch
@@ -14,60 +12,47 @@ from torch import Tensor
 from torch.nn import functional
 
 from napari_esure.data.context import NEAREST
-from napari_esure.data.encodings import ENCODINGS
 from napari_esure.errors import InputError, cause
-from napari_esure.events import CurvePoint
 from napari_esure.networks.ends import CONTEXT_INPUTS
 from napari_esure.networks.fusion import closed_weights
 from napari_esure.networks.model import Model
-from napari_esure.noise import families
-from napari_esure.noise.model import NoiseModel
-from napari_esure.settings import METHODS, NETWORKS, Settings
+from napari_esure.networks.model_header import Description, Header, decode_description, encode_description
+from napari_esure.settings import NETWORKS
 
 FORMAT = 2  # the version that is written, and the newest that is read; 2 added a checksum and the long context
-MOST_BYTES = 2**28  # that are read; a model has a few million
-STARTS = {"shipped": "the shipped weights", "random": "random weights", "model": "the weights of an earlier model"}
-KEY = "napari_esure"
+MAX_BYTES = 2**28  # that are read; a model has a few million
+KEY = "napari_esure"  # of the header, among the safetensors metadata
 
 
-@dataclass(frozen=True)
-class TrainingNoise:
-    """The noise of a channel in training, as measured and as used. The latter also fixes the scaling."""
+class SavedModel(NamedTuple):
+    """The file that holds a model, and the SHA-256 of its bytes."""
 
-    measured: tuple[NoiseModel, ...]
-    noise: tuple[NoiseModel, ...]
-    encoding: str
-
-
-@dataclass(frozen=True)
-class Description:
-    settings: Settings
-    calibrations: tuple[TrainingNoise, ...]
-    method: str
-    device: str
-    start: str | None = None  # one of STARTS; format 1 did not record it
-    steps: int = 0
-    seconds: float = 0.0
-    optimism: tuple[float, float] = (0.0, 0.0)  # of SURE on the training pixels, and its standard error
-    history: tuple[CurvePoint, ...] = field(default=(), repr=False)
+    path: Path
+    sha256: str
 
 
 def encode(model: Model, description: Description) -> bytes:
-    header, weights = {**_header(model, description), "version": version("napari-esure")}, _weights(model)
-    return safetensors.torch.save(weights, {KEY: json.dumps(header | {"checksum": _checksum(header, weights)})})
+    """Return the bytes of a model's file."""
+    header = _header(model, description)
+    header["version"] = version("napari-esure")
+    weights = _weights(model)
+    header["checksum"] = _checksum(header, weights)
+    return safetensors.torch.save(weights, {KEY: json.dumps(header)})
+
+
+def sha256_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def fingerprint(model: Model, description: Description) -> str:
-    """The same before saving and after loading."""
+    """Return a checksum that is the same before saving and after loading, whichever release saved the model."""
     return _checksum(_header(model, description), _weights(model))
 
 
-def _header(model: Model, description: Description) -> dict[str, Any]:
-    header = asdict(description) | {"format": FORMAT, "network": model.network, "components": model.components}
-    header["calibrations"] = [
-        {"measured": [m.as_dict() for m in c.measured], "noise": [m.as_dict() for m in c.noise], "encoding": c.encoding}
-        for c in description.calibrations
-    ]
+def _header(model: Model, description: Description) -> Header:
+    header = encode_description(description)
+    header |= {"format": FORMAT, "network": model.network, "components": model.components}
+    # The checksum must be of what is read back, which has lists for tuples and no NumPy numbers.
     return dict(json.loads(json.dumps(header, default=float)))
 
 
@@ -75,26 +60,28 @@ def _weights(model: Model) -> dict[str, Tensor]:
     return {name: weight.cpu().contiguous() for name, weight in model.state_dict().items()}
 
 
-def _checksum(header: dict[str, Any], weights: dict[str, Tensor]) -> str:
+def _checksum(header: Header, weights: dict[str, Tensor]) -> str:
     total = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name in sorted(weights):
         total.update(weights[name].numpy().tobytes())
     return total.hexdigest()
 
 
-def load(path: Path) -> tuple[Model, Description]:
+def load(path: Path) -> tuple[Model, Description, SavedModel]:
+    """Open a model file of any released format."""
     if not path.is_file():
         raise InputError(f"The model {path} does not exist.")
     try:
         with path.open("rb") as file:  # safetensors itself opens only names in UTF-8
-            content = file.read(MOST_BYTES)
+            content = file.read(MAX_BYTES)
         weights = safetensors.torch.load(content)
         header = json.loads(json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"][KEY])
         if header["format"] <= FORMAT:
             _check_whole(header, weights)
             if header["format"] == 1:
                 _migrate_from_1(header, weights)
-            return _model(header, weights), _description(header)
+            saved = SavedModel(path.absolute(), sha256_of(content))
+            return _model(header, weights), decode_description(header), saved
     except OSError as error:
         raise InputError(f"{path} cannot be read: {cause(error)}.") from error
     except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError, ArithmeticError) as error:
@@ -102,7 +89,7 @@ def load(path: Path) -> tuple[Model, Description]:
     raise InputError(f"{path} was saved by napari-esure {header.get('version')}; upgrade to open it.")
 
 
-def _check_whole(header: dict[str, Any], weights: dict[str, Tensor]) -> None:
+def _check_whole(header: Header, weights: dict[str, Tensor]) -> None:
     if header["format"] == 1 and "checksum" not in header:
         # A copy that was broken off leaves zeros, and training leaves no hidden filter so.
         if not all(weight.any() for name, weight in weights.items() if name.startswith("body") and weight.ndim == 4):
@@ -113,7 +100,7 @@ def _check_whole(header: dict[str, Any], weights: dict[str, Tensor]) -> None:
         raise ValueError("its weights are not finite")
 
 
-def _migrate_from_1(header: dict[str, Any], weights: dict[str, Tensor]) -> None:
+def _migrate_from_1(header: Header, weights: dict[str, Tensor]) -> None:
     header["start"] = None
     for each in header["calibrations"]:
         each["encoding"] = each.pop("speckle") or {1: "grey", 2: "complex", 3: "RGB"}[header["components"]]
@@ -128,38 +115,9 @@ def _migrate_from_1(header: dict[str, Any], weights: dict[str, Tensor]) -> None:
     weights |= {f"fusion.{name}": weight for name, weight in closed_weights().items()}
 
 
-def _model(header: dict[str, Any], weights: dict[str, Tensor]) -> Model:
+def _model(header: Header, weights: dict[str, Tensor]) -> Model:
     if header["network"] not in NETWORKS or header["components"] not in (1, 2, 3):
         raise ValueError("unknown network")
     model = Model(header["network"], header["components"])
     model.load_state_dict(weights)
     return model.eval().requires_grad_(False)
-
-
-def _description(header: dict[str, Any]) -> Description:
-    known = {each.model: each for each in families()}
-
-    def models(described: list[dict[str, Any]]) -> tuple[NoiseModel, ...]:
-        if len(described) != header["components"]:
-            raise ValueError("its noise models do not match its components")
-        return tuple(known[each["model"]].from_dict(each) for each in described)
-
-    calibrations = [
-        TrainingNoise(models(c["measured"]), models(c["noise"]), c["encoding"]) for c in header["calibrations"]
-    ]
-    if not calibrations or any(ENCODINGS[each.encoding].components != header["components"] for each in calibrations):
-        raise ValueError("it does not describe its noise")
-    if header["method"] not in METHODS or header["start"] not in (None, *STARTS):
-        raise ValueError("unknown method")
-    bias, doubt = map(float, header["optimism"])
-    if not all(0 <= number < math.inf for number in (bias, doubt, header["steps"], header["seconds"])):
-        raise ValueError("its figures are not finite")
-    plain = {name: header[name] for name in ("method", "device", "start", "steps", "seconds")}
-    history = tuple(_point(**point) for point in header["history"])
-    settings = Settings(**header["settings"])
-    return Description(settings, tuple(calibrations), **plain, optimism=(bias, doubt), history=history)
-
-
-def _point(step: int, **figures: float | None) -> CurvePoint:
-    plain: dict[str, Any] = {name: None if value is None else float(value) for name, value in figures.items()}
-    return CurvePoint(int(step), **plain)

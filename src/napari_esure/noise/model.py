@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 import numpy as np
@@ -70,6 +70,18 @@ class NoiseModel(_Absent):
     is_additive: ClassVar[bool] = True
     keeps_brightness: ClassVar[bool] = True  # whether a result has the mean of the data
     systematic_error: ClassVar[float] = 0.0  # of the variance: how far real detectors stray from the family
+    # Each key in a model file, and the field that it holds. A family adds those of its own fields.
+    saved_keys: ClassVar[dict[str, str]] = {
+        "level": "level",
+        "sigma": "sigma",
+        "autocorrelation": "autocorrelation",
+        "row_sigma": "row_sigma",
+        "column_sigma": "column_sigma",
+        "sigma_mad": "sigma_mad",
+        "uncertainty": "uncertainty",
+        "rival_sigma": "rival_sigma",
+        "points": "points",
+    }
 
     level: float
     sigma: float
@@ -227,14 +239,17 @@ class NoiseModel(_Absent):
         return text
 
     def as_dict(self) -> dict[str, Any]:
-        return {"model": self.model, **asdict(self)}
+        """Return its entry in a model file."""
+        return {"model": self.model} | {key: getattr(self, name) for key, name in self.saved_keys.items()}
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Self:
-        """It raises `ValueError` for figures that no noise has."""
-        tables = {name: tuple(map(tuple, saved[name])) for name in ("autocorrelation", "points")}
-        numbers = {each.name: float(saved[each.name]) for each in fields(cls) if each.name not in tables}
-        lags, points = np.array(tables["autocorrelation"], float), np.reshape(tables["points"], (-1, 2))
+        """Read an entry of a model file. Figures that no noise has raise `ValueError`."""
+        values = {name: saved[key] for key, name in cls.saved_keys.items()}
+        tables = {name: tuple(map(tuple, values[name])) for name in ("autocorrelation", "points")}
+        numbers = {name: float(value) for name, value in values.items() if name not in tables}
+        lags = np.array(tables["autocorrelation"], float)
+        points = np.reshape(tables["points"], (-1, 2))
         is_centred = lags.shape == (len(lags),) * 2 and len(lags) % 2 == 1 and lags.flat[lags.size // 2] > 0
         are_sizes = all(value >= 0 for name, value in numbers.items() if name != "level") and numbers.get("looks", 1)
         if not (is_centred and are_sizes and np.isfinite([*numbers.values(), *lags.flat, *points.flat]).all()):

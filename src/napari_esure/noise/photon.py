@@ -113,6 +113,12 @@ class PhotonBatch(BatchNoise):
 class Photon(NoiseModel):
     model, figures, batch = "photon", ("gain", "intercept"), PhotonBatch
     systematic_error = 0.035  # judged against the references of five real frames
+    saved_keys = NoiseModel.saved_keys | {
+        "gain": "gain",
+        "skew": "skew",
+        "read_noise": "read_noise",
+        "is_counted": "is_counted",
+    }
 
     gain: float = 0.0
     skew: float = 0.0

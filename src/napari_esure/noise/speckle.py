@@ -77,6 +77,7 @@ def _around(image: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class Speckle(NoiseModel):
     model, figures, batch, is_additive = "speckle", ("looks",), SpeckleBatch, False
+    saved_keys = NoiseModel.saved_keys | {"looks": "looks"}
 
     looks: float = 1.0
 

@@ -13,11 +13,11 @@ from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser, with_training_noise
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work, finish
-from napari_esure.inference.restoration import Restoration, passes_for
+from napari_esure.inference.restoration import Restoration
 from napari_esure.io.inputs import reading_notices
 from napari_esure.networks.devices import choose_device
 from napari_esure.networks.model import starting_model
-from napari_esure.networks.model_file import Description, TrainingNoise
+from napari_esure.networks.model_header import Description, TrainingNoise
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.settings import FINDINGS, Settings
 from napari_esure.training.method import choose_pairing
@@ -98,12 +98,10 @@ class Fit:
         return denoiser
 
     def restoration(self, number: int = 0, passes: int | None = None, strength: float = 1.0) -> Restoration:
-        """Of one of the sources, by the best weights so far."""
-        denoiser, surveys = self.denoiser, self.surveys[number]
+        """Set the best weights so far to work on one of the sources."""
+        denoiser = self.denoiser
         assert denoiser is not None
-        passes = passes or passes_for(surveys[0].channel.stack.pixels)
-        model, description = denoiser.model, denoiser.description
-        return Restoration(model, description, surveys, passes, self._optimism, denoiser.inputs, strength)
+        return denoiser.restoration(self.surveys[number], passes, strength, self._optimism)
 
     def measure_optimism(self) -> None:
         """A run that reaches its end does this itself."""

@@ -20,7 +20,8 @@ from napari_esure.io import writing
 from napari_esure.io.guard import Output
 from napari_esure.io.inputs import Region
 from napari_esure.io.reading import open_stack
-from napari_esure.settings import NoiseSettings
+from napari_esure.settings import NoiseSettings, as_options, option_words
+from napari_esure.workflows.journal import contents
 
 MOST_KEPT = 30_000_000  # values, 120 MB; a result this small is kept, so that it is computed only once
 
@@ -44,10 +45,21 @@ class Applying:
     def inputs(self) -> tuple[Path, ...]:
         return tuple(file for path in self.recorded if path for file in open_stack(path).files)
 
-    @property
-    def described(self) -> "Applying":
-        """With the part that each file plays, but not where it lies."""
-        return replace(self, recorded=tuple(path and Path() for path in self.recorded))
+    def calibration_options(self) -> list[str]:
+        """Return the command-line options that calibrate the noise, with checksums in place of their files."""
+        names = "noise-from", "dark", "noise-map"
+        files = {name: path for name, path in zip(names, self.recorded, strict=True) if path}
+        checksums = {name: contents(open_stack(path).files) for name, path in files.items()}
+        return option_words({**checksums, "noise-region": self.noise_region})
+
+    def options(self) -> list[str]:
+        """Return the command-line options that give it."""
+        delivery = {
+            "passes": self.passes,
+            "dtype": "same" if self.same_dtype else None,
+            "strength": float(self.strength) if self.strength < 1 else None,
+        }
+        return [*as_options(self.noise), *self.calibration_options(), *option_words(delivery)]
 
     def dtype(self, stack: Stack, result: np.dtype[Any]) -> np.dtype[Any]:
         """A despeckled complex image is an intensity, whatever the input's type was."""

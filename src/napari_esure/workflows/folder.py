@@ -25,7 +25,7 @@ from napari_esure.io.reading import is_folder
 from napari_esure.networks.lanes import in_lanes
 from napari_esure.workflows.applying import Applying
 from napari_esure.workflows.journal import Journal, contents, key_of
-from napari_esure.workflows.sources import Reading
+from napari_esure.workflows.sources import Reading, other_members
 
 MODEL_NAME = "model.safetensors"
 SMALL_PIXELS = 2**22  # a judgement; in a larger file the tiles keep the cores busy
@@ -86,15 +86,16 @@ class Recipe:
         return self.making(prepare, task, guard)
 
     def making(self, prepare: Callable[[Stack], Work[Pending]], task: Task, guard: Guard) -> Work[Written]:
-        """Unless the journal has it."""
-        journal, key = Journal(self.folder), key_of(self.key, contents(task.inputs))
+        """Write a task's result, unless the journal shows that it is there."""
+        journal = Journal(self.folder)
+        key = key_of({"batch": self.key, "input": task.file.name, "contents": contents(task.inputs)})
         if not guard.overwrite and (done := journal.find(key)):
             return Written(self.folder / done["name"], done["job"], was_there=True)
         pending = yield from prepare(self.reading.open(task.file))
         path = self.folder / task.name(pending.like, pending.dtype)
         if path.exists() and not guard.overwrite:
             raise Taken(f"{path} exists, but not from today's input, this model and these options. Use --overwrite.")
-        yield from pending.write(journal.noting(guard.claim(path), key, job=pending.job))
+        yield from pending.write(journal.noting(guard.claim(path), key, {"job": pending.job}))
         return Written(path, pending.job)
 
 
@@ -128,13 +129,14 @@ class Folder:
         names = Counter(file.name.lower() for file in files)
         if len(names) < len(files):
             raise InputError(f"Two inputs are named {names.most_common(1)[0][0]}, so their results would collide.")
-        stems, covered = Counter(formats.stem(file).lower() for file in files), set[Path]()
+        stems = Counter(formats.stem(file).lower() for file in files)
+        covered: set[Path] = set()
         for number, file in enumerate(files):
             yield Progress("Listing files", number / len(files))
             try:
                 if file.resolve() not in covered:  # by a set of files that is listed already
                     stack = self.reading.open(file)
-                    covered |= {member.resolve() for member in stack.files}
+                    covered |= other_members(stack)
                     second = pairs[file].absolute() if file in pairs else None
                     pair = self.reading.companion(second, stack)
                     stem = formats.stem(file) if stems[formats.stem(file).lower()] == 1 else file.name
@@ -184,21 +186,25 @@ class Folder:
                 return self.path / entry["name"]
         return None
 
-    def keep_model(self, denoiser: Denoiser, training: str, trained_on: Mapping[str, str]) -> None:
-        """Under the first name that is no other batch's."""
+    def keep_model(self, denoiser: Denoiser, training: str, trained_on: Mapping[str, str]) -> Denoiser:
+        """Save the model under the first name that is no other batch's."""
         ours = {task.file.name for task in self.tasks}
         theirs = {
             entry["name"] for entry in self.journal.starting_with("model-") if ours.isdisjoint(entry["trained_on"])
         }
-        for number in itertools.count(1):
-            path = self.path / (MODEL_NAME if number == 1 else MODEL_NAME.replace(".", f".{number}."))
+        key = f"model-{training}-{key_of(denoiser.fingerprint)}"
+        numbered = (MODEL_NAME.replace(".", f".{number}.") for number in itertools.count(2))
+        path = self.path / MODEL_NAME
+        while True:
             with contextlib.suppress(Taken):
                 output = self.guard.claim(path, self.guard.overwrite and path.exists() and path.name not in theirs)
-                key = f"model-{training}-{denoiser.fingerprint}"
-                return denoiser.write(self.journal.noting(output, key, trained_on=trained_on))
+                return denoiser.write(self.journal.noting(output, key, {"trained_on": trained_on}))
+            path = self.path / next(numbered)
 
     def recipe(self, denoiser: Denoiser) -> Recipe:
-        key = key_of(denoiser.fingerprint, self.reading, self.how.described, contents(self.how.inputs))
+        command = "denoise" if self.how.as_in_training else "apply"
+        options = [*self.reading.options(), *self.how.options()]
+        key = key_of({"command": command, "model": denoiser.fingerprint, "options": options})
         return Recipe(self.path, self.reading, replace(self.how, passes=self.passes), key)
 
     def restore(self, denoiser: Denoiser, known: Mapping[Path, Restoration] = {}) -> Work[None]:

@@ -12,34 +12,41 @@ from napari_esure.io.guard import Guard, Output
 from napari_esure.io.reading import is_folder
 
 NAME = ".napari-esure"
+KEY_DIGITS = 20  # hexadecimal; keys are file names, and Windows allows a whole path only 260 characters
 Entry: TypeAlias = dict[str, Any]
 
 
-def key_of(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+def key_of(facts: object) -> str:
+    """Return a short checksum of plain JSON values.
+
+    Callers spell out their keys, and leave out what is at its default. So neither renaming a class nor adding a
+    setting makes a half-finished batch start again.
+    """
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:KEY_DIGITS]
 
 
 def digest(path: Path) -> str:
-    """Of a file's contents, or a Zarr folder's. Sizes and dates miss edits, and change with a mere copy."""
+    """Return a checksum of a file or a Zarr folder. Sizes and dates miss edits, and change with a mere copy."""
     if path.is_dir():
-        parts = sorted(part for part in path.rglob("*") if part.is_file() and part.name != ".DS_Store")
-        return key_of(*((part.relative_to(path).as_posix(), digest(part)) for part in parts))
+        parts = (part for part in path.rglob("*") if part.is_file() and part.name != ".DS_Store")
+        return key_of({part.relative_to(path).as_posix(): digest(part) for part in parts})
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def contents(inputs: Iterable[Path]) -> str:
-    """A folder that is read as a stack is there in its members."""
-    return key_of(*((path.name, digest(path)) for path in inputs if not is_folder(path)))
+    """Return a checksum of the names and contents of files. A folder that is read as a stack counts by its members."""
+    return key_of([[path.name, digest(path)] for path in inputs if not is_folder(path)])
 
 
 class Journal:
     """An entry is a small file of its own, so that any number of runs, on any machines, can share the journal."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.path = folder, folder / NAME
+        self.folder = folder
+        self.path = folder / NAME
 
-    def noting(self, output: Output, key: str, **facts: Any) -> Output:
+    def noting(self, output: Output, key: str, facts: Entry) -> Output:
         """The entry is written before the file gets its name, so that no kill can leave the file without one."""
 
         def note(finished: Path) -> None:
@@ -49,7 +56,7 @@ class Journal:
         return replace(output, on_whole=note)
 
     def find(self, key: str) -> Entry | None:
-        """Only while the file is still the one that was noted."""
+        """Return an entry, if its file is still the one that was noted."""
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # absent or damaged, so not done
             entry: Entry = json.loads((self.path / f"{key}.json").read_bytes())
             return entry if digest(self.folder / entry["name"]) == entry["digest"] else None

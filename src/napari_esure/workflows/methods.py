@@ -5,7 +5,7 @@ from dataclasses import fields
 from napari_esure import __version__
 from napari_esure.inference.outcome import Outcome
 from napari_esure.inference.restoration import Restoration
-from napari_esure.networks.model_file import STARTS
+from napari_esure.networks.model_header import STARTS
 from napari_esure.settings import METHODS, NETWORKS
 from napari_esure.training.method import divergence_for
 

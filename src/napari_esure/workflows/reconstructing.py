@@ -14,7 +14,7 @@ from napari_esure.io.writing import check_format, saving
 from napari_esure.reconstruction.choice import check_one_kind, reconstruction_of
 from napari_esure.reconstruction.job import Reconstruction
 from napari_esure.reconstruction.planning import Plan
-from napari_esure.settings import ReconstructionSettings
+from napari_esure.settings import ReconstructionSettings, as_options, option_words
 from napari_esure.workflows.applying import Applying
 from napari_esure.workflows.folder import Folder, Pending, Recipe
 from napari_esure.workflows.journal import contents, key_of
@@ -40,7 +40,10 @@ class Reconstructing:
         shared = [file for kernel in self.kernels.values() for file in kernel.files]
         folder = Folder(path, self.reading, Applying(), Guard([*files, *shared], overwrite))
         yield from folder.listing(files, others=shared)
-        key = key_of(replace(self.settings, device="auto"), self.reading, [*self.kernels], contents(shared))
+        options = as_options(replace(self.settings, device="auto"))
+        options += self.reading.options()
+        options += option_words({kind: contents(kernel.files) for kind, kernel in self.kernels.items()})
+        key = key_of({"command": "reconstruct", "options": options})
         making = functools.partial(Recipe(path, self.reading, folder.how, key).making, self._prepare)
         yield from folder.complete(making, "Reconstructing")
         return folder.outputs

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from napari_esure.analysis.merging import without_axis
+from napari_esure.analysis.survey import Survey
 from napari_esure.analysis.tracking import axis_for_shifts
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
@@ -23,14 +24,14 @@ from napari_esure.io import formats, writing
 from napari_esure.io.guard import Guard, Output
 from napari_esure.io.inputs import has_region
 from napari_esure.noise import family
-from napari_esure.settings import Settings
+from napari_esure.settings import Settings, as_options
 from napari_esure.training.fit import Fit, Source
 from napari_esure.workflows.applying import Applying
 from napari_esure.workflows.cluster import Cluster
 from napari_esure.workflows.folder import MODEL_NAME, Folder
 from napari_esure.workflows.journal import contents, digest, key_of
 from napari_esure.workflows.report import write_report
-from napari_esure.workflows.sources import Reading
+from napari_esure.workflows.sources import Reading, other_members
 
 MOST_TRAINING_FILES = 200  # each still gives training a few hundred pixels square
 MOST_ASSESSED_FILES = 12  # which share the pixels that the error is estimated on
@@ -63,8 +64,8 @@ class Run:
         self.files, self.is_batch = [path.absolute() for path in reading.expand(inputs)], reading.is_batch(inputs)
         self.pairs = reading.matched(self.files, pair, "--pair")
         self.references = reading.matched(self.files, reference, "--reference")
-        self._shared = [*how.inputs, *filter(None, [start_from])]
-        self.guard = Guard([*self.files, *self.pairs.values(), *self.references.values(), *self._shared], overwrite)
+        shared = [*how.inputs, *filter(None, [start_from])]
+        self.guard = Guard([*self.files, *self.pairs.values(), *self.references.values(), *shared], overwrite)
         self._unsaved: tuple[Fit, Output | Path] | None = None  # and its output, or a name to save it beside
 
     def train(self, path: Path, settings: Settings) -> Work[Summary]:
@@ -82,7 +83,7 @@ class Run:
             like = without_axis(like, like.axes.index(settings.repeats))
         outputs = self._claim(path, extras, like, keeps_phase, settings.repeats)
         fit, denoiser = yield from self._training([source], settings, model, path)
-        restoration = fit.restoration(0, self.how.passes, self.how.strength)
+        restoration = self._restoration(denoiser, fit.surveys[0], self.how.passes)
         return (yield from self._deliver(denoiser, restoration, outputs, source.reference))
 
     def apply(
@@ -132,8 +133,7 @@ class Run:
     def _denoise_folder(self, folder: Folder, settings: Settings, model: Path | None) -> Work[Summary]:
         usual = folder.path / MODEL_NAME
         model = None if model is None or model.resolve() == usual.resolve() else model
-        given = self.how.noise_region, self.how.described.recorded
-        training = key_of(replace(settings, device="auto"), self.reading, given, contents(self._shared))
+        training = self._training_key(settings)
         if earlier := folder.earlier_model(training):
             yield Notice(f"Going on with {earlier}.")
             if model is not None and not (model.is_file() and digest(model) == digest(earlier)):
@@ -145,12 +145,12 @@ class Run:
         sources = yield from self._sources([*tasks] or self.files)
         trained_on = {file.name: contents(tasks[file].inputs) for file in sources}
         fit, denoiser = yield from self._training([*sources.values()], settings, model, usual)
-        folder.keep_model(denoiser, training, trained_on)
+        denoiser = folder.keep_model(denoiser, training, trained_on)
         self._unsaved = None
         files = {id(source): file for file, source in sources.items()}
         known = {
-            files[id(source)]: fit.restoration(n, folder.passes, self.how.strength)
-            for n, source in enumerate(fit.sources)
+            files[id(source)]: self._restoration(denoiser, surveys, folder.passes)
+            for source, surveys in zip(fit.sources, fit.surveys, strict=True)
         }
         unchanged = {file: known[file] for file in known if contents(tasks[file].inputs) == trained_on[file.name]}
         # Training took one file's region for all; and blind training looks for none of a detector's faults.
@@ -158,6 +158,19 @@ class Run:
         predictors = [each for one in _evenly([*known.values()], MOST_ASSESSED_FILES) for each in one.predictors()]
         error = error_of((yield from assess(predictors, denoiser.description.optimism)), self.how.strength)
         return Summary(denoiser, folder.outputs, folder.job, error)
+
+    def _training_key(self, settings: Settings) -> str:
+        """Return what stands for a training in the journal. A batch may go on with another device."""
+        options = as_options(replace(settings, device="auto"))
+        options += self.reading.options()
+        options += self.how.calibration_options()
+        if self.start_from is not None:
+            options += ["--start-from", digest(self.start_from)]
+        return key_of({"command": "train", "options": options})
+
+    def _restoration(self, denoiser: Denoiser, surveys: Sequence[Survey], passes: int | None) -> Restoration:
+        """Set a model to work on an image that it has just been trained on."""
+        return denoiser.restoration(surveys, passes, self.how.strength, denoiser.description.optimism)
 
     def _training(
         self, sources: list[Source], settings: Settings, model: Path | None, beside: Path
@@ -170,7 +183,7 @@ class Run:
         self._unsaved = fit, output or beside
         denoiser = yield from fit.run()
         if output is not None:
-            denoiser.write(output)
+            denoiser = denoiser.write(output)
             self._unsaved = None
         return fit, denoiser
 
@@ -204,7 +217,7 @@ class Run:
             try:
                 if file.resolve() not in covered:
                     sources[file] = self._source(file)
-                    covered |= {member.resolve() for member in sources[file].stack.files}
+                    covered |= other_members(sources[file].stack)
             except InputError as error:
                 if not sources and file == files[-1]:
                     raise

@@ -8,6 +8,7 @@ from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.inputs import as_companion
 from napari_esure.io.reading import image_files, is_folder, is_one_image, open_stack
+from napari_esure.settings import option_words
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,10 @@ class Reading:
     axes: str | None = None
     image: str | None = None
     as_stack: bool = False
+
+    def options(self) -> list[str]:
+        """Return the command-line options that give it."""
+        return option_words({"axes": self.axes, "image": self.image, "as-stack": self.as_stack})
 
     def open(self, path: Path) -> Stack:
         return open_stack(path, axes=self.axes, image=self.image)
@@ -47,3 +52,8 @@ class Reading:
         if len(others) != len(files):
             raise InputError(f"{option} gives {len(others)} files for {len(files)} inputs, and their names differ.")
         return dict(zip(files, others, strict=True))
+
+
+def other_members(stack: Stack) -> set[Path]:
+    """Return the further files of an image that has several, which are no inputs of their own."""
+    return {member.resolve() for member in stack.files[1:]}

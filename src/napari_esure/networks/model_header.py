@@ -1,0 +1,155 @@
+"""What a model file says about its training, and the keys under which it says it.
+
+Every key is spelt out here, or in a noise family's `saved_keys`. Python names may change; the keys of a released
+format never do.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from napari_esure.data.encodings import ENCODINGS
+from napari_esure.events import CurvePoint
+from napari_esure.noise import families
+from napari_esure.noise.model import NoiseModel
+from napari_esure.settings import METHODS, Settings
+
+Header: TypeAlias = dict[str, Any]
+
+STARTS = {"shipped": "the shipped weights", "random": "random weights", "model": "the weights of an earlier model"}
+# Each key in the file, and the field of `Settings` that it holds.
+SETTING_KEYS = {
+    "noise": "noise",
+    "sigma": "sigma",
+    "gain": "gain",
+    "intercept": "intercept",
+    "skew": "skew",
+    "read_noise": "read_noise",
+    "correlation": "correlation",
+    "stripes": "stripes",
+    "looks": "looks",
+    "speckle_scale": "speckle_scale",
+    "keep_outliers": "keep_outliers",
+    "ignore": "ignore",
+    "context": "context",
+    "register": "register",
+    "by_channel": "by_channel",
+    "method": "method",
+    "repeats": "repeats",
+    "merge": "merge",
+    "blind": "blind",
+    "time": "time",
+    "steps": "steps",
+    "seed": "seed",
+    "device": "device",
+    "network": "network",
+    "from_scratch": "from_scratch",
+    "divergence": "divergence",
+    "epsilon": "epsilon",
+    "batch": "batch",
+}
+
+
+@dataclass(frozen=True)
+class TrainingNoise:
+    """The noise of a channel in training, as measured and as used. The latter also fixes the scaling."""
+
+    measured: tuple[NoiseModel, ...]
+    noise: tuple[NoiseModel, ...]
+    encoding: str
+
+
+@dataclass(frozen=True)
+class Description:
+    """How a model was trained, and on what noise."""
+
+    settings: Settings
+    calibrations: tuple[TrainingNoise, ...]
+    method: str
+    device: str
+    start: str | None = None  # one of STARTS; format 1 did not record it
+    steps: int = 0
+    seconds: float = 0.0
+    optimism: tuple[float, float] = (0.0, 0.0)  # of SURE on the training pixels, and its standard error
+    history: tuple[CurvePoint, ...] = field(default=(), repr=False)
+
+
+def encode_description(description: Description) -> Header:
+    """Return the part of a model file's header that describes its training."""
+    return {
+        "settings": {key: getattr(description.settings, name) for key, name in SETTING_KEYS.items()},
+        "calibrations": [_encode_noise(channel) for channel in description.calibrations],
+        "method": description.method,
+        "device": description.device,
+        "start": description.start,
+        "steps": description.steps,
+        "seconds": description.seconds,
+        "optimism": description.optimism,
+        "history": [_encode_point(point) for point in description.history],
+    }
+
+
+def decode_description(header: Header) -> Description:
+    """Read a header of the current format. A damaged one raises ValueError, LookupError or TypeError."""
+    if not header["calibrations"]:
+        raise ValueError("it does not describe its noise")
+    if header["method"] not in METHODS or header["start"] not in (None, *STARTS):
+        raise ValueError("unknown method")
+    optimism, optimism_error = map(float, header["optimism"])
+    if not all(0 <= number < math.inf for number in (optimism, optimism_error, header["steps"], header["seconds"])):
+        raise ValueError("its figures are not finite")
+    return Description(
+        settings=Settings(**{SETTING_KEYS[key]: value for key, value in dict(header["settings"]).items()}),
+        calibrations=tuple(_decode_noise(channel, header["components"]) for channel in header["calibrations"]),
+        method=header["method"],
+        device=header["device"],
+        start=header["start"],
+        steps=header["steps"],
+        seconds=header["seconds"],
+        optimism=(optimism, optimism_error),
+        history=tuple(_decode_point(point) for point in header["history"]),
+    )
+
+
+def _encode_noise(channel: TrainingNoise) -> Header:
+    return {
+        "measured": [model.as_dict() for model in channel.measured],
+        "noise": [model.as_dict() for model in channel.noise],
+        "encoding": channel.encoding,
+    }
+
+
+def _decode_noise(saved: Header, components: int) -> TrainingNoise:
+    counts = {len(saved["measured"]), len(saved["noise"]), ENCODINGS[saved["encoding"]].components}
+    if counts != {components}:
+        raise ValueError("its noise models do not match its components")
+    by_name = {family.model: family for family in families()}
+    return TrainingNoise(
+        measured=tuple(by_name[model["model"]].from_dict(model) for model in saved["measured"]),
+        noise=tuple(by_name[model["model"]].from_dict(model) for model in saved["noise"]),
+        encoding=saved["encoding"],
+    )
+
+
+def _encode_point(point: CurvePoint) -> Header:
+    return {
+        "step": point.step,
+        "seconds": point.seconds,
+        "loss": point.loss,
+        "estimated_rmse": point.estimated_rmse,
+        "true_rmse": point.true_rmse,
+    }
+
+
+def _decode_point(saved: Header) -> CurvePoint:
+    return CurvePoint(
+        step=int(saved["step"]),
+        seconds=float(saved["seconds"]),
+        loss=float(saved["loss"]),
+        estimated_rmse=_float_or_none(saved["estimated_rmse"]),
+        true_rmse=_float_or_none(saved["true_rmse"]),
+    )
+
+
+def _float_or_none(value: Any) -> float | None:
+    return None if value is None else float(value)
