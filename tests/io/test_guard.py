@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import dask.array as da
 import numpy as np
@@ -10,8 +11,10 @@ import zarr
 from reader_checks import pixels, values
 
 import napari_esure as ne
+from napari_esure.events import finish
 from napari_esure.io import guard, writing
 from napari_esure.io.guard import Guard
+from napari_esure.io.inputs import as_stack
 
 STACK = ne.Stack(values(9, 7), "YX")
 
@@ -111,3 +114,65 @@ def test_a_group_of_numbered_arrays_is_no_pyramid():
     zarr.create_group("a.zarr").create_array("0", data=STACK.data)
     with pytest.raises(ne.InputError, match="holds 0"):
         ne.write_stack("a.zarr", STACK)
+
+
+VIEWS = {
+    "array": np.asarray,
+    "slice of an array": lambda mapped: np.asarray(mapped)[1:].T[::2],
+    "masked": lambda mapped: np.ma.masked_equal(mapped, 0, copy=False),
+    "xarray": lambda mapped: xarray.DataArray(np.asarray(mapped), dims=("y", "x")),
+    "list": lambda mapped: [mapped, mapped],
+    "stack": lambda mapped: ne.Stack(np.asarray(mapped), "YX"),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_view_of_a_memory_map_is_an_input(view):
+    ne.write_stack("a.npy", STACK)
+    stack = as_stack(VIEWS[view](np.load("a.npy", mmap_mode="r")))
+    with pytest.raises(ne.InputError, match="never replaced"):
+        ne.write_stack("a.npy", stack)
+
+
+@pytest.fixture
+def deny(monkeypatch):
+    """Denies so many renames of unfinished files, as Windows does while a virus scanner reads them."""
+    replace = os.replace
+    monkeypatch.setattr(guard, "RETRY_PAUSES", (0, 0))
+
+    def deny(times):
+        denials = iter(range(times))
+
+        def denying(source, target):
+            if (
+                str(source).endswith(".partial")
+                and Path(target).name.startswith("a.")
+                and next(denials, None) is not None
+            ):
+                raise PermissionError(13, "Access is denied")
+            replace(source, target)
+
+        monkeypatch.setattr(os, "replace", denying)
+
+    return deny
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.ome.zarr"])
+def test_a_denied_rename_is_tried_again(deny, name):
+    ne.write_stack(name, ne.Stack(np.ones((4, 4)), "YX"))
+    deny(2)
+    ne.write_stack(name, STACK)
+    assert (ne.open_stack(name).shape, os.listdir()) == (STACK.shape, [name])
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.ome.zarr"])
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_rename_that_stays_denied_leaves_everything_as_it_was(deny, name, exists):
+    if exists:
+        ne.write_stack(name, STACK)
+    deny(100)
+    with pytest.raises(ne.InputError, match="Access is denied"):
+        finish(writing.saving(Guard(overwrite=exists).claim(Path(name)), ne.Stack(np.ones((4, 4)), "YX")))
+    assert os.listdir() == ([name] if exists else [])
+    if exists:
+        np.testing.assert_array_equal(pixels(ne.open_stack(name)), STACK.data)

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from napari_esure.data.axes import axes_from_names, axes_problem
+from napari_esure.data.backing import files_behind
 from napari_esure.errors import InputError, cause
 
 Array: TypeAlias = NDArray[Any]
@@ -154,7 +155,8 @@ class Stack:
 
     @property
     def inputs(self) -> tuple[Path, ...]:
-        return (*self.files, *self.derived_from)
+        """Every file that it is read or computed from."""
+        return (*self.files, *self.derived_from, *files_behind(self.data))
 
     def size(self, axis: str) -> int:
         return self.shape[self.axes.index(axis)] if axis in self.axes else 1

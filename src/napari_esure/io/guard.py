@@ -9,6 +9,7 @@ import re
 import shutil
 import socket
 import threading
+import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -21,6 +22,7 @@ import psutil
 from napari_esure.errors import InputError, cause
 from napari_esure.io.formats import is_zarr
 
+RETRY_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # seconds; a scan of a new file rarely takes longer than their sum
 # Unfinished files name the machine and the process that write them, so that others can tell when they are abandoned.
 _MACHINE = f"{zlib.crc32(socket.gethostname().encode()):08x}"
 _UNFINISHED = re.compile(rf"\.napari-esure-{_MACHINE}-(\d+)-[0-9a-f]{{12}}\.partial")
@@ -60,7 +62,7 @@ class Guard:
                 raise InputError(f"The folder {path.parent} does not exist.")
             _remove_abandoned_once(path.parent.resolve())
             (trial := _unfinished(path)).touch()
-            trial.unlink()
+            _discard(trial)
             self._outputs.add(path, is_container=True)
         return output
 
@@ -90,27 +92,72 @@ class Output:
             with _explained(self.path):
                 yield temporary
                 if temporary.is_file():
-                    with temporary.open("r+b") as file:
-                        os.fsync(file.fileno())
+                    _retry(lambda: _flush(temporary))
                 if self.on_whole is not None:
                     self.on_whole(temporary)
                 self._place(temporary)
         finally:
-            _remove(temporary)
+            _discard(temporary)
 
     def write_bytes(self, content: bytes) -> None:
         with self.whole_or_absent() as temporary:
             temporary.write_bytes(content)
 
     def _place(self, temporary: Path) -> None:
+        """Give a finished file its name. If that fails, everything is left as it was."""
         self.check_free()  # again, since another run may have been quicker
-        old = _unfinished(self.path)
         if self.overwrite and os.path.lexists(self.path) and (temporary.is_dir() or self.path.is_dir()):
-            self.path.rename(old)
-        elif not self.overwrite and temporary.is_file():
-            self.path.touch(exist_ok=False)  # only one of two runs can; a folder is never renamed onto another
-        temporary.replace(self.path)
-        _remove(old)
+            _swap(temporary, self.path)
+        elif self.overwrite or temporary.is_dir():  # a folder is never renamed onto another
+            _rename(temporary, self.path)
+        else:
+            self.path.touch(exist_ok=False)  # only one of two runs can
+            try:
+                _rename(temporary, self.path)
+            except BaseException:
+                _retry(self.path.unlink)
+                raise
+
+
+def _swap(new: Path, path: Path) -> None:
+    """Replace a folder, which no system does in one step."""
+    # The name is not that of an unfinished file, so if the run is killed now, no later one removes the old result.
+    old = path.with_name(f"{path.name}.replaced-{uuid.uuid4().hex[:6]}")
+    _rename(path, old)
+    try:
+        _rename(new, path)
+    except BaseException:
+        try:
+            _rename(old, path)
+        except OSError as error:
+            raise InputError(f"{path} cannot be written: {cause(error)}. What it held is kept as {old}.") from error
+        raise
+    _discard(old)
+
+
+def _rename(source: Path, target: Path) -> None:
+    _retry(lambda: source.replace(target))
+
+
+def _discard(path: Path) -> None:
+    """Remove what is no longer needed. If that is denied, it costs only space, so the run goes on."""
+    with contextlib.suppress(OSError):
+        _retry(lambda: _remove(path))
+
+
+def _flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+def _retry(action: Callable[[], object]) -> None:
+    """Try again for a moment. Windows denies access while a virus scanner or OneDrive has a new file open."""
+    for pause in RETRY_PAUSES:
+        with contextlib.suppress(PermissionError):
+            action()
+            return
+        time.sleep(pause)
+    action()
 
 
 def _besides_an_image(folder: Path) -> list[str]:

@@ -18,6 +18,7 @@ from napari_esure.data.lazy import LazyArray, stacked
 from napari_esure.data.stack import Array, Key, Sliceable, Stack
 from napari_esure.errors import InputError
 from napari_esure.io.common import Entry, optional
+from napari_esure.io.fill_values import with_fill_values
 from napari_esure.io.handles import Handle
 from napari_esure.io.hdf5_sources import opened, sources
 from napari_esure.io.limits import check_claim, check_fits
@@ -86,6 +87,7 @@ class _Search:
             data, files = lazy_dataset(self.path, file, route, self.matlab)
             attributes = reduce(operator.getitem, route, file).attrs
             stack = matlab_stack(data, self.path) if self.matlab else _described(data, attributes, self.path)
+            stack = with_fill_values(stack, attributes)
         return replace(stack, files=files, remarks=tuple(self.missing[:1]))
 
 

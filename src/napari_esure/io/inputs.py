@@ -2,17 +2,18 @@
 
 from dataclasses import replace
 from os import PathLike
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from napari_esure.data.alpha import with_true_alpha
 from napari_esure.data.axes import guess_axes
+from napari_esure.data.backing import files_behind
 from napari_esure.data.lazy import LazyArray, transposed
 from napari_esure.data.stack import Array, Key, Sliceable, Stack
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work
+from napari_esure.io.fill_values import with_fill_values
 from napari_esure.io.reading import open_stack
 
 Image: TypeAlias = Sliceable | Stack | str | PathLike[str]
@@ -20,10 +21,12 @@ Region: TypeAlias = tuple[int, int, int, int]  # rows y0:y1 and columns x0:x1
 
 
 def as_stack(image: Any, axes: str | None = None) -> Stack:
+    """Return any kind of image as a stack, without reading its pixels if they are on disk."""
     if isinstance(image, Stack):
         return image.with_axes(axes)
     if isinstance(image, str | PathLike):
         return open_stack(image, axes=axes)
+    files = files_behind(image)
     if hasattr(image, "requires_grad"):  # a tensor, perhaps on a GPU, or of a type that NumPy lacks
         image = image.detach().cpu()
         image = image.float() if image.is_floating_point() and image.itemsize < 4 else image
@@ -33,19 +36,8 @@ def as_stack(image: Any, axes: str | None = None) -> Stack:
         raise InputError("These images differ in size. Train on the list, and apply the model to each.")
     data = image if isinstance(getattr(image, "dtype", None), np.dtype) else np.asarray(image)
     names = image.dims if hasattr(image, "coords") else None  # as in xarray
-    stack = Stack.of(data, axes, names, derived_from=files_behind(data))
+    stack = with_fill_values(Stack.of(data, axes, names, derived_from=files), getattr(image, "attrs", {}))
     return stack if axes else with_true_alpha(stack)
-
-
-def files_behind(array: Any) -> tuple[Path, ...]:
-    """Of a memory map, a Zarr array, an HDF5 dataset or a DataArray; or of those that a dask array is made from."""
-    if layers := getattr(getattr(array, "dask", None), "layers", None):
-        originals = (layer[name] for name, layer in layers.items() if str(name).startswith("original-"))
-        return tuple(file for original in originals for file in files_behind(original))
-    holder, store = getattr(array, "file", array), getattr(array, "store", None)
-    name = getattr(holder, "filename", None) or getattr(store, "root", None) or getattr(store, "path", None)
-    name = name or getattr(array, "encoding", {}).get("source")
-    return (Path(name).absolute(),) if isinstance(name, str | PathLike) else ()
 
 
 def as_stack_beside(image: Any, like: Stack) -> Stack:
