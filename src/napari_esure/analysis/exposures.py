@@ -98,7 +98,10 @@ def analyse(
     colour = autocorrelation_of_noise([one - other for one, other in zip(a, b, strict=True)], SHORT_LAG)
     shared = compare(a, b, replace(model, autocorrelation=colour or model.autocorrelation))
     if shared is None:
-        raise InputError("The exposures are too small to be compared; leave the second one out.")
+        raise InputError(
+            "The exposures are too small to be compared, or too much of them is saturated or blank. "
+            "Leave the second one out."
+        )
     rounding = (_step(a) ** 2 + _step(b) ** 2) / 12
     if shared.difference < np.clip(ROUNDING_MARGIN * rounding, *np.multiply(COPY_VARIANCES, shared.first)):
         raise InputError("The second exposure is a copy of the first: their noise is the same. Leave it out.")

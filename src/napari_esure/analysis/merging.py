@@ -9,18 +9,22 @@ import numpy as np
 
 from napari_esure.analysis.measuring import Auxiliary
 from napari_esure.analysis.recordings import Recordings
+from napari_esure.analysis.saturation import mask_saturated
+from napari_esure.analysis.strays import find_strays, mask_strays
 from napari_esure.analysis.survey import Survey, survey_stack
-from napari_esure.data.channel import Channel, Index, alpha_of, channels_of, moved
+from napari_esure.data.channel import Channel, Index, moved
 from napari_esure.data.encodings import Encoding
 from napari_esure.data.lazy import LazyArray
 from napari_esure.data.motion import Kernel, displaced, lanczos, linear
-from napari_esure.data.planes import by_plane, outliers_of
+from napari_esure.data.planes import map_planes, outliers_of
 from napari_esure.data.sampling import inside, widened, within
 from napari_esure.data.stack import Array, Box, Key, Stack
 from napari_esure.data.validity import BORDER_LENGTH, mean_of_measured, measured
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work
 from napari_esure.settings import Settings
+
+MIN_WEIGHT = 1e-9  # so that an exposure of no weight still stands in where the other is blank
 
 
 class _Exposure(NamedTuple):
@@ -31,65 +35,45 @@ class _Exposure(NamedTuple):
 
     def aligned(self) -> Stack:
         """NaN at outliers and where the exposure is blank, as at the border that registration leaves."""
-        stack, outliers = self.stack, outliers_of(self.channels) if self.channels else None
-        parts = [*(part for whole in channels_of(stack) for part in whole.separated()), *alpha_of(stack)]
+        outliers = outliers_of(self.channels) if self.channels else None
 
-        def read(part: Channel, index: Index, box: Box) -> Array:
-            wider = inside(widened(box, (2 * BORDER_LENGTH,) * 2), part.plane_shape)
-            plane = measured(part.read(index, wider))[:, *within(box, wider)]
+        def read(channel: Channel, index: Index, box: Box) -> Array:
+            wider = inside(widened(box, (2 * BORDER_LENGTH,) * 2), channel.plane_shape)
+            plane = measured(channel.read(index, wider))[:, *within(box, wider)]
             if outliers is None:
                 return plane
-            return np.where(replace(part, stack=outliers, encoding=Encoding()).read(index, box) > 0, np.nan, plane)
+            return np.where(replace(channel, stack=outliers, encoding=Encoding()).read(index, box) > 0, np.nan, plane)
 
-        def stored(number: int, index: Index, box: Box) -> Array:
-            part = replace(parts[number], precise=True)
-            return part.as_stored(
-                displaced(partial(read, part, index), box, self.shifts(index), part.plane_shape, self.kernel)
-            )
+        def align(channel: Channel, index: Index, box: Box) -> Array:
+            return displaced(partial(read, channel, index), box, self.shifts(index), channel.plane_shape, self.kernel)
 
-        dtype = np.result_type(stack.dtype, float)
-        return Stack(LazyArray(stack.shape, dtype, by_plane(parts, stored, dtype, alpha=False)), stack.axes)
+        return map_planes(self.stack, align)
 
 
 def merged_if_asked(
     stack: Stack, settings: Settings, pair: Stack | None, recordings: Recordings
 ) -> Work[tuple[Stack, Auxiliary]]:
-    """The image to restore, and what helps with it. A recording of one exposure's noise does not describe a merge."""
+    """Return the image to restore, and what helps with it.
+
+    A merge is the mean with the least noise, on the first exposure's scale. It is computed where it is read.
+    """
+    if pair is not None:
+        pair = yield from mask_saturated(pair)
     auxiliary = Auxiliary(pair, settings.repeats, recordings)
     if not settings.merge:
         return stack, auxiliary
-    return (yield from _merged(stack, settings, auxiliary)), Auxiliary(recordings=replace(recordings, noise=None))
-
-
-def _merged(stack: Stack, settings: Settings, auxiliary: Auxiliary) -> Work[Stack]:
-    """The mean with the least noise, on the first exposure's scale. It is computed where it is read."""
-    surveys = yield from survey_stack(stack, settings, auxiliary)
-    if not all(survey.channel.encoding.is_linear for survey in surveys):
-        raise InputError("Speckled exposures can be merged only as intensities.")
-    if any(survey.noise != survey.measured for survey in surveys):
-        yield Notice("The noise figures that were given describe one exposure; the merged image's are measured.", True)
-    is_masked = not settings.keep_outliers
-    kernel = lanczos if all(survey.noise[0].is_additive for survey in surveys) else linear
-    own = _Exposure(stack, [survey.channel for survey in surveys] * is_masked, kernel=kernel)
-    if auxiliary.pair is not None:
-        partners = [survey.partner for survey in surveys if survey.partner]
-        second = _Exposure(
-            auxiliary.pair, [each.channel for each in partners if each.channel] * is_masked, kernel=kernel
-        )
-        if partners and (shift := partners[0].shift).any():
-            yield Notice(f"{stack.name}: the second exposure is aligned by {np.hypot(*shift):.1f} pixels.")
-            second = second._replace(shifts=lambda index: shift)
-        return _with_pair(own, second, surveys)
-    if auxiliary.repeats:
-        if motion := surveys[0].motion:
-            yield Notice(f"{stack.name}: the repeats show {motion}; they are aligned with the first.")
-            own = own._replace(shifts=lambda index: motion.shifts[index] - motion.shifts[moved(index, motion.axis, 0)])
-        return without_axis(stack, stack.axes.index(auxiliary.repeats), own.aligned())
-    raise InputError("Merging needs a second exposure (--pair) or an axis of repeats (--repeats).")
+    if pair is not None:
+        merged = yield from _merge_pair(stack, pair, settings, auxiliary)
+    elif settings.repeats:
+        merged = yield from _merge_repeats(stack, settings.repeats, settings, auxiliary)
+    else:
+        raise InputError("Merging needs a second exposure (--pair) or an axis of repeats (--repeats).")
+    # A recording of one exposure's noise does not describe a merge.
+    return merged, Auxiliary(recordings=replace(recordings, noise=None))
 
 
 def without_axis(stack: Stack, axis: int, aligned: Stack | None = None) -> Stack:
-    """The mean along an axis, of the stack or of its `aligned` planes."""
+    """Return the mean along an axis, of the stack or of its `aligned` planes."""
 
     def read(key: Key) -> Array:
         keys = [(*key[:axis], place, *key[axis:]) for place in range(stack.shape[axis])]
@@ -100,27 +84,85 @@ def without_axis(stack: Stack, axis: int, aligned: Stack | None = None) -> Stack
     return stack.derived(data, axes=axes)
 
 
-def _with_pair(first: _Exposure, second: _Exposure, surveys: Sequence[Survey]) -> Stack:
-    stack, pair = first.stack, second.stack
-    shape = [1 if axis in "YX" else size for axis, size in zip(stack.axes, stack.shape, strict=True)]
-    terms = np.ones(shape), np.ones(shape), np.zeros(shape)  # the first's weight; the second's gain and offset
-    for survey in surveys:
-        if (partner := survey.partner) is not None:
-            for part, channel in enumerate(survey.channel.separated()):
-                offset = partner.offset[part] if channel.encoding.has_offset else 0
-                for index in np.ndindex(*channel.grid):
-                    key = channel.key(index, (slice(1), slice(1)))
-                    terms[0][key], terms[1][key], terms[2][key] = partner.weight, partner.gain[part], offset
+def _merge_repeats(stack: Stack, repeats: str, settings: Settings, auxiliary: Auxiliary) -> Work[Stack]:
+    # Whether the repeats show one scene is judged only once the strays are out.
+    surveys = yield from survey_stack(stack, settings, replace(auxiliary, for_training=False))
+    strays = yield from find_strays(_align_repeats(stack, surveys, settings), repeats)
+    kept = stack
+    if strays:
+        axis = surveys[0].channel.grid_axes.index(repeats)
+        numbers = ", ".join(map(str, sorted({index[axis] for _, index in strays})))
+        which = f"{repeats} = {numbers}, counted from 0"
+        yield Notice(f"{stack.name}: planes that differ from the other repeats are left out ({which}).", True)
+        kept = mask_strays(stack, strays)
+    if strays or any(survey.is_noisy and survey.partner is None for survey in surveys):
+        surveys = yield from survey_stack(kept, settings, auxiliary)
+    yield from _check_mergeable(surveys)
+    if motion := surveys[0].motion:
+        yield Notice(f"{stack.name}: the repeats show {motion}; they are aligned with the first.")
+    return without_axis(stack, stack.axes.index(repeats), _align_repeats(kept, surveys, settings))
 
-    own, other = first.aligned(), second.aligned()
+
+def _align_repeats(stack: Stack, surveys: Sequence[Survey], settings: Settings) -> Stack:
+    exposure = _exposure(stack, [survey.channel for survey in surveys], surveys, settings)
+    if motion := surveys[0].motion:
+        exposure = exposure._replace(
+            shifts=lambda index: motion.shifts[index] - motion.shifts[moved(index, motion.axis, 0)]
+        )
+    return exposure.aligned()
+
+
+def _merge_pair(stack: Stack, pair: Stack, settings: Settings, auxiliary: Auxiliary) -> Work[Stack]:
+    unsaturated = yield from mask_saturated(stack)
+    surveys = yield from survey_stack(unsaturated, settings, auxiliary)
+    yield from _check_mergeable(surveys)
+    partners = [survey.partner for survey in surveys if survey.partner]
+    first = _exposure(unsaturated, [survey.channel for survey in surveys], surveys, settings)
+    second = _exposure(pair, [partner.channel for partner in partners if partner.channel], surveys, settings)
+    if partners and (shift := partners[0].shift).any():
+        yield Notice(f"{stack.name}: the second exposure is aligned by {np.hypot(*shift):.1f} pixels.")
+        second = second._replace(shifts=lambda index: shift)
+    own = first.aligned()
+    other = second.aligned()
+    terms = _weights_gains_and_offsets(stack, surveys)
 
     def read(key: Key) -> Array:
         weight, gain, offset = (np.broadcast_to(term, stack.shape)[key] for term in terms)
-        exposures = (own.read(key), weight + 1e-9), (gain * other.read(key) + offset, 1 - weight + 1e-9)
-        return _mean(exposures, stack.read(key))
+        matched = gain * other.read(key) + offset
+        return _mean([(own.read(key), weight + MIN_WEIGHT), (matched, 1 - weight + MIN_WEIGHT)], stack.read(key))
 
-    data = LazyArray(stack.shape, np.result_type(stack.dtype, float), read)
-    return stack.derived(data, *pair.inputs)
+    return stack.derived(LazyArray(stack.shape, np.result_type(stack.dtype, float), read), *pair.inputs)
+
+
+def _weights_gains_and_offsets(stack: Stack, surveys: Sequence[Survey]) -> tuple[Array, Array, Array]:
+    """Return, for each plane, the first exposure's weight and the line that puts the second on its scale."""
+    shape = [1 if axis in "YX" else size for axis, size in zip(stack.axes, stack.shape, strict=True)]
+    weights = np.ones(shape)
+    gains = np.ones(shape)
+    offsets = np.zeros(shape)
+    for survey in surveys:
+        if (partner := survey.partner) is None:
+            continue
+        for part, channel in enumerate(survey.channel.separated()):
+            for index in np.ndindex(*channel.grid):
+                key = channel.key(index, (slice(1), slice(1)))
+                weights[key] = partner.weight
+                gains[key] = partner.gain[part]
+                if channel.encoding.has_offset:
+                    offsets[key] = partner.offset[part]
+    return weights, gains, offsets
+
+
+def _exposure(stack: Stack, channels: Sequence[Channel], surveys: Sequence[Survey], settings: Settings) -> _Exposure:
+    kernel = lanczos if all(survey.noise[0].is_additive for survey in surveys) else linear
+    return _Exposure(stack, [] if settings.keep_outliers else channels, kernel=kernel)
+
+
+def _check_mergeable(surveys: Sequence[Survey]) -> Work[None]:
+    if not all(survey.channel.encoding.is_linear for survey in surveys):
+        raise InputError("Speckled exposures can be merged only as intensities.")
+    if any(survey.noise != survey.measured for survey in surveys):
+        yield Notice("The noise figures that were given describe one exposure; the merged image's are measured.", True)
 
 
 def _mean(exposures: Iterable[tuple[Array, Array | float]], first: Array) -> Array:

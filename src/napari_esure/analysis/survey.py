@@ -8,12 +8,13 @@ from itertools import combinations, islice
 import numpy as np
 
 from napari_esure.analysis.exposures import SecondExposure
+from napari_esure.analysis.labels import is_label_image
 from napari_esure.analysis.measuring import NO_AUXILIARY, Auxiliary, Measurement
 from napari_esure.analysis.sample import SAMPLE_SIDE, Sample
 from napari_esure.analysis.sharing import compare
 from napari_esure.analysis.tracking import MOST_VIEWS, axis_of_motion, find_motion, find_shift
 from napari_esure.analysis.uniformity import split_where_noise_changes
-from napari_esure.data.channel import Channel, channels_of
+from napari_esure.data.channel import Channel, channels_of, separate_channels
 from napari_esure.data.context import Context, Neighbourhood
 from napari_esure.data.jumps import JUMP_SIDE
 from napari_esure.data.motion import Motion
@@ -183,9 +184,15 @@ def _parts(stack: Stack, settings: NoiseSettings, auxiliary: Auxiliary, joint: b
 
 
 def _corrected(channel: Channel, settings: NoiseSettings, auxiliary: Auxiliary) -> Work[Measurement | None]:
-    """None for a blank channel."""
+    """Return None for a channel that has no noise to measure, which is left as it is."""
     yield Progress("Measuring the noise", 0)
-    if not (sample := Sample.of(channel)).windows:
+    sample = Sample.of(channel)
+    title = f"{channel.stack.name} {channel.name}".strip()
+    if not sample.windows:
+        yield Notice(f"{title} is blank, with little noise to remove or none.")
+        return None
+    if settings.for_channel(channel.place).seeks("labels") and is_label_image(sample):
+        yield Notice(f"{title} shows no noise, like labels or a mask, so it is left as it is (see --ignore).")
         return None
     found = Measurement(sample, settings, auxiliary)
     yield from found.correct()
@@ -219,7 +226,7 @@ def _even_parts(channel: Channel) -> Iterator[Channel]:
 
 
 def _is_constant(stack: Stack) -> bool:
-    for channel in (part for whole in channels_of(stack) for part in whole.separated()):
+    for channel in separate_channels(stack):
         seen: set[tuple[float, ...]] = set()
         for (index,), box in scattered(channel, SCAN_SIDE):
             plane = channel.read(index, box)
@@ -246,7 +253,6 @@ def has_own_noises(channel: Channel) -> bool:
 
 def _survey(channel: Channel, found: Measurement | None, motion: Motion | None, shift: Array) -> Work[Survey]:
     if found is None:
-        yield Notice(f"{channel.stack.name} {channel.name}".strip() + " is blank, with little noise to remove or none.")
         silent = (Gaussian(0.0, 0.0),) * channel.encoding.components
         return Survey(replace(channel, precise=needs_double(channel, 0.0)), silent, silent)
     yield from found.run(motion, shift)

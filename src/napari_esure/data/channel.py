@@ -132,6 +132,11 @@ def channels_of(stack: Stack) -> list[Channel]:
     return [Channel(stack, number, samples, Colour() if len(samples) > 1 else Encoding()) for number in numbers]
 
 
+def separate_channels(stack: Stack) -> list[Channel]:
+    """Return every channel, with red, green and blue apart."""
+    return [part for whole in channels_of(stack) for part in whole.separated()]
+
+
 def alpha_of(stack: Stack) -> list[Channel]:
     last = stack.size("S") - 1
     return [Channel(stack, number, range(last, last + 1)) for number in range(stack.size("C")) if last in (1, 3)]

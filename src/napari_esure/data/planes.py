@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from napari_esure.data.channel import Channel, Index, moved
+from napari_esure.data.channel import Channel, Index, moved, separate_channels
 from napari_esure.data.encodings import Encoding
 from napari_esure.data.lazy import LazyArray, enclosing
 from napari_esure.data.stack import Array, Box, Key, Stack
@@ -50,6 +50,17 @@ def by_plane(
         return cut(block)
 
     return read
+
+
+def map_planes(stack: Stack, compute: Callable[[Channel, Index, Box], Array]) -> Stack:
+    """Return the stack with other values, in double precision. `compute` returns them as `Channel.read` does."""
+    channels = [replace(channel, precise=True) for channel in separate_channels(stack)]
+
+    def stored(number: int, index: Index, box: Box) -> Array:
+        return channels[number].as_stored(compute(channels[number], index, box))
+
+    dtype = np.result_type(stack.dtype, float)
+    return stack.derived(LazyArray(stack.shape, dtype, by_plane(channels, stored, dtype)))
 
 
 def figures_of(channels: Sequence[Channel], compute: Callable[[int, Index, Box], Array]) -> Stack:

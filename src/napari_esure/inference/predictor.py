@@ -93,11 +93,15 @@ class Predictor:
         if motion is None or not self.survey.is_steadied:
             return compute(box)
         held, shift = inside(motion.around(box), channel.plane_shape), motion.at(channel, index)
-        plane, kernel = compute(held), lanczos if self.survey.noise[0].is_additive else linear
+        plane = compute(held)
+        # Marks and labels have no values in between, so they move by whole pixels.
+        nearest = resampled(plane, held, box, np.round(shift), beyond="edge")
+        if not self.survey.is_noisy:
+            return nearest
+        kernel = lanczos if self.survey.noise[0].is_additive else linear
         known = weighted(np.where(channel.inspect(index, held).holes, np.nan, plane))
         steady = unweighted(resampled(known, held, box, shift, kernel, "edge"))
-        # Blank pixels hold marks, which move by whole pixels.
-        return np.where(np.isnan(steady), resampled(plane, held, box, np.round(shift), beyond="edge"), steady)
+        return np.where(np.isnan(steady), nearest, steady)
 
     def write(self, target: Writable) -> Generator[int, None, None]:
         """Store every part, and yield how many pixels are done."""

@@ -1,0 +1,54 @@
+"""Leaving out what an exposure clipped, where another exposure can stand in for it."""
+
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+from scipy import ndimage
+
+from napari_esure.data.channel import Channel, Index, separate_channels
+from napari_esure.data.planes import map_planes
+from napari_esure.data.sampling import inside, scattered, widened, within
+from napari_esure.data.stack import Array, Box, Stack
+from napari_esure.events import Notice, Work
+
+SEARCH_SIDE = 1024  # pixels, of the windows in which the highest value is sought
+MAX_SEARCHED_WINDOWS = 64  # so that a long recording is not read whole
+# Noise makes each value rarer than the one below it. Clipping piles pixels up on the highest one.
+MIN_PILE_UP = 3  # times the number of pixels that have the next value below
+# A pixel beside a clipped one escaped only if its noise was negative, so it reads too low.
+MARGIN = 1  # pixels
+
+
+def mask_saturated(stack: Stack) -> Work[Stack]:
+    """Return the exposure with NaN at and beside its saturated pixels, or as it is if it has none."""
+    if stack.dtype.kind == "c":
+        return stack
+    levels = {channel.place: _find_saturation_level(channel) for channel in separate_channels(stack)}
+    found = [level for level in levels.values() if level is not None]
+    if not found:
+        return stack
+    yield Notice(f"{stack.name} saturates at {max(found):g}; those pixels are not combined with the other exposure.")
+
+    def read(channel: Channel, index: Index, box: Box) -> Array:
+        if (level := levels[channel.place]) is None:
+            return channel.read(index, box)
+        wider = inside(widened(box, (MARGIN, MARGIN)), channel.plane_shape)
+        plane = channel.read(index, wider)
+        is_saturated = ndimage.maximum_filter(plane == level, 2 * MARGIN + 1, axes=(1, 2))
+        return np.where(is_saturated, np.nan, plane)[:, *within(box, wider)]
+
+    return map_planes(stack, read)
+
+
+def _find_saturation_level(channel: Channel) -> float | None:
+    """Return the channel's highest value, if pixels pile up on it."""
+    counts: Counter[float] = Counter()
+    for (index,), box in islice(scattered(channel, SEARCH_SIDE), MAX_SEARCHED_WINDOWS):
+        window = channel.read(index, box)
+        values, occurrences = np.unique(window[np.isfinite(window)], return_counts=True)
+        counts.update(dict(zip(values[-2:].tolist(), occurrences[-2:].tolist(), strict=True)))
+    if len(counts) < 2:
+        return None
+    below, highest = sorted(counts)[-2:]
+    return highest if counts[highest] > MIN_PILE_UP * counts[below] else None
