@@ -12,7 +12,13 @@ from reader_checks import values
 
 import napari_esure as ne
 from napari_esure.analysis.merging import without_axis
-from napari_esure.data.acquisition import Acquisition, PlaneLog, acquisition_of, with_acquisition
+from napari_esure.data.acquisition import (
+    Acquisition,
+    PlaneLog,
+    acquisition_of,
+    with_acquisition,
+    with_joined_acquisition,
+)
 from napari_esure.data.microscopes import CONTRASTS, ILLUMINATIONS, OME_MODES
 from napari_esure.data.optics import Optics, optics_of
 
@@ -131,11 +137,13 @@ def test_a_renamed_axis_keeps_its_log_and_a_new_one_has_none():
     assert logged(replace(stack, data=values(3, 2, 9, 7), axes="TZYX")) == {}
 
 
-def test_channels_that_are_split_and_joined_again_keep_their_own():
-    whole = acquisition_of(acquired("TCYX"))
-    swapped = Acquisition.joined([whole.channel(1), whole.channel(0)], "C", (2,))
-    assert swapped.optics == OPTICS[::-1]
-    assert (swapped.planes.axes, swapped.planes.values["time"].tolist()) == ("CT", [[1, 3], [0, 2]])
+@pytest.mark.parametrize(("axes", "times"), [("TCYX", [[1, 0], [3, 2]]), ("CTYX", [[1, 3], [0, 2]])])
+def test_channels_that_are_split_and_joined_in_another_order_keep_their_own(axes, times):
+    acquisition = acquisition_of(acquired("TCYX"))
+    parts = [with_acquisition(ne.Stack(values(2, 9, 7), "TYX"), acquisition.channel(number)) for number in (1, 0)]
+    swapped = with_joined_acquisition(ne.Stack(values(2, 2, 9, 7), axes), parts, "C", [2])
+    assert optics_of(swapped) == OPTICS[::-1]
+    assert logged(swapped)["time"] == times
 
 
 def test_further_channels_do_not_get_the_first_one_s_wavelengths():

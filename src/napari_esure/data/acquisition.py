@@ -114,20 +114,6 @@ class Acquisition:
         """Return the acquisition of one channel."""
         return Acquisition([self.optics[number]], self.planes.take("C", number))
 
-    @classmethod
-    def joined(cls, parts: Sequence[Acquisition], axes: str, shape: Sequence[int]) -> Acquisition:
-        """Return the acquisition of images of one shape, which are laid out along new leading axes of `shape`."""
-        first = parts[0].planes
-        alike = all((part.planes.shape, part.planes.unit) == (first.shape, first.unit) for part in parts)
-        names = [name for name in first.values if alike and all(name in part.planes.values for part in parts)]
-        whole_shape = (*shape, *first.shape)
-        values = {name: np.reshape([part.planes.values[name] for part in parts], whole_shape) for name in names}
-        optics = parts[0].optics
-        if "C" in axes:
-            numbers = np.moveaxis(np.arange(len(parts)).reshape(shape), axes.index("C"), 0)
-            optics = [parts[np.ravel(files)[0]].optics[0] for files in numbers]
-        return cls(optics, PlaneLog.of(axes + first.axes, whole_shape, values, first.unit))
-
 
 def with_acquisition(stack: Stack, acquisition: Acquisition) -> Stack:
     stack = with_optics(stack, acquisition.optics)
@@ -138,6 +124,27 @@ def acquisition_of(stack: Stack) -> Acquisition:
     """Return what holds for the stack as it is now, whatever has become of its axes since it was read."""
     planes: PlaneLog = stack.extras.get("plane_log", PlaneLog())
     return Acquisition(optics_of(stack), planes.fitted(stack.axes, stack.shape))
+
+
+def with_joined_acquisition(whole: Stack, parts: Sequence[Stack], axes: str, shape: Sequence[int]) -> Stack:
+    """Give a stack the acquisitions of its parts, which lie in row-major order along new `axes` of this `shape`."""
+    acquisitions = [acquisition_of(part) for part in parts]
+    optics = acquisitions[0].optics
+    if "C" in axes:
+        numbers = np.moveaxis(np.arange(len(parts)).reshape(shape), axes.index("C"), 0)
+        optics = [acquisitions[np.ravel(of_channel)[0]].optics[0] for of_channel in numbers]
+
+    logs = [acquisition.planes for acquisition in acquisitions]
+    first = logs[0]
+    values = {
+        name: np.reshape([log.values[name] for log in logs], (*shape, *first.shape))
+        for name in first.values
+        if all(name in log.values and log.unit == first.unit for log in logs)
+    }
+    planes = PlaneLog.of(axes + first.axes, (*shape, *first.shape), values, first.unit)
+    if not whole.axes.startswith(axes):  # the channels of a composite are back in their old place
+        planes = planes.reduced_to(sorted(range(len(planes.axes)), key=lambda at: whole.axes.find(planes.axes[at])))
+    return with_acquisition(whole, Acquisition(optics, planes))
 
 
 def dump_acquisition(stack: Stack, order: Sequence[int]) -> str:
