@@ -30,15 +30,34 @@ contributions:
   menus:
     napari/layers/filter:
       - command: napari-esure.denoise
-  # Only suffixes that napari's own reader leaves alone: a second reader for one breaks viewer.open.
+  # Every suffix in io/formats.py but those that napari reads by itself, and no folders: where there is a second
+  # reader, viewer.open(path, plugin=None) fails. napari also lists NIfTI and HDF5, but needs other packages for them.
   readers:
     - command: napari-esure.read
-      filename_patterns: ["*.mat", "*.h5", "*.hdf5", "*.nd2", "*.czi", "*.lif", "*.mrc", "*.ims", "*.hspy"]
+      filename_patterns:
+        - "*.h5"
+        - "*.hdf5"
+        - "*.hdf"
+        - "*.he5"
+        - "*.ims"
+        - "*.hspy"
+        - "*.mat"
+        - "*.nd2"
+        - "*.czi"
+        - "*.lif"
+        - "*.mrc"
+        - "*.mrcs"
+        - "*.map"
+        - "*.rec"
+        - "*.st"
+        - "*.nii"
+        - "*.nii.gz"
+        - "*.ima"
   writers:
     - command: napari-esure.write
       display_name: with axes and calibration
       layer_types: [image]
-      filename_extensions: [.tif, .tiff, .npy, .zarr, .mrc, .nii]
+      filename_extensions: [.tif, .tiff, .npy, .zarr, .mrc, .nii, .nii.gz]
     - command: napari-esure.write_channels
       display_name: as the channels of one image
       layer_types: ["image{2,8}"]

@@ -2,8 +2,15 @@ import pytest
 from napari.components import ViewerModel
 from napari.utils.notifications import notification_manager
 
+from napari_esure.inference import restoration
 from napari_esure.plugin import work
 from napari_esure.plugin.denoise_widget import DenoiseWidget
+
+
+@pytest.fixture(autouse=True)
+def one_pass(monkeypatch):
+    """A small image would be restored in eight orientations, which these tests are not about."""
+    monkeypatch.setattr(restoration, "PIXEL_PASSES", 1)
 
 
 @pytest.fixture
@@ -11,6 +18,12 @@ def viewer(noisy):
     viewer = ViewerModel()
     viewer.add_image(noisy, name="noisy")
     return viewer
+
+
+@pytest.fixture
+def small_image(viewer, noisy):
+    """For a test that does not look at the quality of a result."""
+    viewer.layers["noisy"].data = noisy[:48, :48]
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from napari_esure.plugin.layers import Snapshot, as_layers
 from napari_esure.training import trainer
 
 
+@pytest.mark.usefixtures("small_image")
 def test_the_result_is_saved_and_compared_after_a_look_at_the_residual(viewer, train, settle, tmp_path):
     for action in (train.start, train.show_residual, train.show_error_map):
         action()
@@ -41,6 +42,7 @@ def test_every_layer_of_a_run_is_saved(viewer, train, settle, clean, tmp_path, e
 
 
 def test_no_file_that_a_run_read_is_replaced(make, settle, clean, tmp_path, errors, model_path):
+    clean = clean[:48, :48]
     (folder := tmp_path / "series").mkdir()
     for seed, name in enumerate(("series/z0.npy", "series/z1.npy")):
         np.save(tmp_path / name, white(clean, 10, seed))
@@ -66,7 +68,7 @@ def test_no_file_that_a_run_read_is_replaced(make, settle, clean, tmp_path, erro
 
 def test_corrected_axes_are_saved(make, settle, clean, tmp_path):
     viewer = ViewerModel()
-    viewer.add_image(white(np.stack([clean] * 2), 10), axis_labels=("z", "y", "x"))
+    viewer.add_image(white(np.stack([clean[:48, :48]] * 2), 10), axis_labels=("z", "y", "x"))
     train = make(DenoiseWidget, viewer)
     train.axes.setText("TYX")
     train.start()
@@ -76,6 +78,7 @@ def test_corrected_axes_are_saved(make, settle, clean, tmp_path):
     assert ne.open_stack(tmp_path / "a.tif").axes == "TYX"
 
 
+@pytest.mark.usefixtures("small_image")
 def test_the_starting_weights_are_no_model(viewer, make, settle, monkeypatch, tmp_path):
     train, step = make(DenoiseWidget, viewer, steps=1000), trainer.Trainer._step
 
@@ -103,6 +106,7 @@ def test_a_phase_layer_is_known_whatever_its_colours(make, settle):
     assert (phase.data is before[0], magnitude.data is before[1]) == (True, False)
 
 
+@pytest.mark.usefixtures("small_image")
 def test_a_refused_run_keeps_the_last_result(viewer, train, settle, tmp_path):
     for seed in ("0", "-1"):
         train.advanced.controls["seed"].value = seed

@@ -10,7 +10,6 @@ import pytest
 import torch
 from magicgui import magicgui
 from napari.components import ViewerModel
-from napari.utils import progress
 from npe2 import PluginManifest
 from npe2.manifest.utils import import_python_name
 from qtpy.QtWidgets import QAbstractButton, QComboBox, QLineEdit
@@ -54,6 +53,7 @@ def test_a_result_looks_like_its_source_and_overwrites_nothing(make, settle, noi
     assert list(result.contrast_limits) == [10, 20]
 
 
+@pytest.mark.usefixtures("small_image")
 def test_comparing_hides_other_layers_and_gives_them_back(viewer, train, settle, noisy):
     viewer.add_points([[1, 1]])
     viewer.add_labels(np.zeros(noisy.shape, int), visible=False)
@@ -78,7 +78,7 @@ def test_the_preview_follows_the_slider_and_stop_keeps_the_model(make, qtbot, se
     train = make(DenoiseWidget, viewer, steps=100_000)
     train.start()
     qtbot.waitUntil(lambda: len(viewer.layers) == 2 and viewer.canvas.grid.enabled, timeout=60_000)
-    qtbot.waitUntil(lambda: "Training" in [bar.desc for bar in progress._all_instances], timeout=60_000)
+    qtbot.waitUntil(lambda: "Training" in train.runner.bar.format(), timeout=60_000)
     viewer.dims.set_point(0, 12)
     qtbot.waitUntil(lambda: viewer.layers[1].translate[0] == 12, timeout=60_000)
     assert rmse(viewer.layers[1].data, clean[4]) < 4
@@ -116,6 +116,7 @@ def test_the_layer_may_change_mid_run(viewer, train, settle, clean, errors, chan
     ("error", "advice"),
     [(RuntimeError("odd"), "Try again"), (torch.OutOfMemoryError("CUDA out of memory"), "not enough memory")],
 )
+@pytest.mark.usefixtures("small_image")
 def test_a_failure_is_reported_and_the_widget_recovers(viewer, train, settle, errors, monkeypatch, error, advice):
     def fail(*_):
         raise error
@@ -130,9 +131,10 @@ def test_a_failure_is_reported_and_the_widget_recovers(viewer, train, settle, er
     assert names(viewer) == ["noisy", "noisy denoised"]
 
 
+@pytest.mark.usefixtures("small_image")
 def test_starting_twice_runs_once_and_in_one_viewer(viewer, train, make, settle, noisy):
     other = ViewerModel()
-    other.add_image(noisy.T, name="other")
+    other.add_image(noisy.T[:48, :48], name="other")
     second = make(DenoiseWidget, other)
     for widget in (train, train, second):
         widget.start()
@@ -174,6 +176,7 @@ def test_several_layers_share_one_training(viewer, train, settle, clean):
 
 
 def test_merged_repeats_lose_their_axis(make, settle, clean):
+    clean = clean[:48, :48]
     viewer = ViewerModel()
     viewer.add_image(white(np.stack([clean] * 3), 10), axis_labels=("t", "y", "x"), scale=(9, 2, 2))
     train = make(DenoiseWidget, viewer)
@@ -206,6 +209,7 @@ def test_residual_error_map_report_and_command(make, settle, noisy, tmp_path):
 
 
 def test_the_error_map_of_one_layer_with_channels_has_a_contrast_for_each(make, settle, clean):
+    clean = clean[:48, :48]
     viewer = ViewerModel()
     viewer.add_image(white(np.stack([clean] * 2), np.array([3, 90])[:, None, None]), axis_labels=("c", "y", "x"))
     train = make(DenoiseWidget, viewer)
@@ -237,6 +241,7 @@ def test_controls_that_do_not_apply_are_hidden_and_count_for_nothing(viewer, tra
     assert not noise.table.isRowHidden(list(ROWS).index("looks"))
 
 
+@pytest.mark.usefixtures("small_image")
 def test_apply_during_training_leaves_the_preview_in_view(viewer, make, qtbot, settle, model_path):
     points = viewer.add_points([[1, 1]])
     train, apply = make(DenoiseWidget, viewer, steps=100_000), make(ApplyWidget, viewer)
@@ -251,6 +256,7 @@ def test_apply_during_training_leaves_the_preview_in_view(viewer, make, qtbot, s
     assert (points.visible, viewer.canvas.grid.enabled) == (True, False)
 
 
+@pytest.mark.usefixtures("small_image")
 def test_the_result_takes_the_preview_s_layer(viewer, train, settle, clean):
     removed = []
     viewer.layers.events.removed.connect(removed.append)

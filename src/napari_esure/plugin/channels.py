@@ -17,6 +17,7 @@ from napari_esure.data.optics import optics_of, with_optics
 from napari_esure.data.stack import Key, Stack
 from napari_esure.errors import InputError
 from napari_esure.io.colours import colours_of, from_bytes, with_colours
+from napari_esure.io.common import ANONYMOUS_NAME, with_anonymous_name
 from napari_esure.plugin.layers import LayerData, Member, Snapshot, as_layers, contrast_of, member_of
 
 NAMED = "gray", "red", "green", "blue", "cyan", "magenta", "yellow"  # napari's ramps from black
@@ -61,12 +62,15 @@ class Composite(Snapshot):
             raise InputError(f"{self.name} are not the channels of one image: they must have one shape, without C.")
         dtype = np.result_type(*(stack.dtype for stack in stacks))
         data = stacked((count,), first.shape, dtype, lambda number, key: stacks[number].read(key))
-        # "GFP denoised" is still GFP; but a layer that was renamed, or stands beside its original, gives its own name.
-        names = [next((name for name in each.channels if each.name.startswith(name)), each.name) for each in stacks]
-        names = names if len(set(names)) == count else [stack.name for stack in stacks]
+        names = [_name_channel(stack) for stack in stacks]
+        if len(set(names)) < count:  # as when a result stands beside its original
+            names = [stack.name for stack in stacks]
         inputs = tuple(path for stack in stacks for path in stack.inputs)
         whole = replace(first, data=data, axes=f"C{first.axes}", channels=tuple(names), derived_from=inputs)
-        whole = with_colours(replace(whole, name=self.name), (colour_of(part.state["colormap"]) for part in self.parts))
+        whole = replace(whole, name=self.name)
+        if any(ANONYMOUS_NAME in stack.extras for stack in stacks):
+            whole = with_anonymous_name(whole, " + ".join(dict.fromkeys(stack.name for stack in stacks)))
+        whole = with_colours(whole, (colour_of(part.state["colormap"]) for part in self.parts))
         if self.member:
             whole = with_optics(whole, [optics_of(stack)[0] for stack in stacks])
         return transposed(whole, [*range(1, place + 1), 0, *range(place + 1, len(whole.shape))])
@@ -81,6 +85,14 @@ class Composite(Snapshot):
         place = self._place
         rest = (*origin[:place], *origin[place + 1 :])
         return {number: (each, rest) for number, each in enumerate(np.moveaxis(pixels, place, 0), origin[place])}
+
+
+def _name_channel(stack: Stack) -> str:
+    """Name a layer's channel. "GFP denoised" is still GFP, but a layer that was renamed gives its own name."""
+    for name in stack.channels:
+        if stack.name.startswith(name) or ANONYMOUS_NAME in stack.extras:
+            return name
+    return stack.name
 
 
 def colour_of(colormap: Any) -> str:

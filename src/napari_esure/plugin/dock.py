@@ -17,12 +17,30 @@ from napari_esure.errors import InputError
 from napari_esure.plugin import work
 from napari_esure.plugin.channels import Composite, composite_with
 from napari_esure.plugin.comparison import Comparison
-from napari_esure.plugin.controls import LayerChoice, Plot, ask_to_open, ask_to_save, button, laid_out, row
+from napari_esure.plugin.controls import (
+    LayerChoice,
+    Menu,
+    Plot,
+    ask_for_folder,
+    ask_to_open,
+    ask_to_save,
+    button,
+    laid_out,
+    row,
+)
 from napari_esure.plugin.layers import BACKING, Snapshot, full_resolution
 from napari_esure.plugin.preview import Preview
 from napari_esure.plugin.runner import Runner
 
 WIDTH = 350  # pixels; room for the controls, and still for the canvas on a small screen
+RESULT_KINDS = (
+    "TIFF (*.tif)",
+    "OME-TIFF (*.ome.tif)",
+    "OME-Zarr (*.ome.zarr)",
+    "NumPy (*.npy)",
+    "MRC (*.mrc)",
+    "NIfTI (*.nii.gz *.nii)",
+)
 
 
 class Dock(QScrollArea):
@@ -30,7 +48,11 @@ class Dock(QScrollArea):
         super().__init__()
         self.viewer = getattr(viewer, "__wrapped__", viewer)  # a proxy would wrap every layer anew
         self.source = LayerChoice(Image, "The image layer to work on.")
-        opener = button("Open…", "Open any file that the command line reads, complex data too.", self._ask_to_open)
+        opener = Menu("Open…", "Open anything that the command line reads, complex data too.")
+        self.open_file_action = opener.offer("File…", "Open one image file.", self._ask_to_open)
+        self.open_folder_action = opener.offer(
+            "Folder…", "Open a DICOM series, numbered files or a Zarr as one image.", self._ask_to_open_folder
+        )
         self.source_row = row(self.source, opener)
         self.source_row.layout().setStretch(0, 1)  # type: ignore[union-attr]
         self.axes = QLineEdit()
@@ -200,7 +222,7 @@ class Dock(QScrollArea):
         super().changeEvent(event)
 
     def detach(self) -> None:
-        self.runner.abandon()
+        self.runner.stop()
         self.close_preview()
         for emitter, method in self._links:
             emitter.disconnect(method)
@@ -283,9 +305,12 @@ class Dock(QScrollArea):
         if path := ask_to_open(self, "Open an image"):
             self.open(path)
 
+    def _ask_to_open_folder(self) -> None:
+        if path := ask_for_folder(self, "Open a folder as one image"):
+            self.open(path)
+
     def _ask_to_save(self) -> None:
-        kinds = "TIFF (*.tif);;OME-TIFF (*.ome.tif);;OME-Zarr (*.ome.zarr);;NumPy (*.npy);;MRC (*.mrc)"
-        kinds += ";;NIfTI (*.nii.gz *.nii)"
+        kinds = ";;".join(RESULT_KINDS)
         name = self._originals[0][0].name
         if path := ask_to_save(self, "Save the result", f"{re.sub(work.UNSAFE, '_', name)}_restored.tif", kinds):
             self.save_result(path)

@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from napari import current_viewer
 from napari.utils.notifications import show_warning
 
 from napari_esure.data import samples
 from napari_esure.events import Notice, finish
-from napari_esure.io.formats import stem
+from napari_esure.io.formats import format_of, stem
 from napari_esure.io.inputs import reading_notices
 from napari_esure.io.reading import open_stack
 from napari_esure.io.writing import write_stack
@@ -35,9 +36,21 @@ def write_layer(path: str, data: Any, state: dict[str, Any]) -> list[str]:
 
 def write_layers(path: str, layers: list[LayerData]) -> list[str]:
     """Several are the channels of one image."""
-    parts = [Snapshot(full_resolution(data, state["multiscale"]), state) for data, state, _ in layers]
+    parts = [
+        Snapshot(full_resolution(data, state["multiscale"]), state, _find_dicom_source(state["name"]))
+        for data, state, _ in layers
+    ]
     write_stack(path, Composite.of_all(parts).stack())
     return [path]
+
+
+def _find_dicom_source(layer_name: str) -> Path | None:
+    """Return the DICOM that a layer was read from, whose name must stay out of headers. napari tells no writer."""
+    viewer = current_viewer()
+    if viewer is None or layer_name not in viewer.layers:
+        return None
+    path = Snapshot.of(viewer.layers[layer_name]).path
+    return path if path is not None and format_of(path) == "dicom" else None
 
 
 def cells() -> list[LayerData]:

@@ -14,10 +14,12 @@ import numpy as np
 
 from napari_esure.data.alpha import with_true_alpha
 from napari_esure.data.axes import LETTERS, guess_axes
+from napari_esure.data.backing import files_behind
 from napari_esure.data.lazy import LazyArray, plane_last
 from napari_esure.data.stack import Array, Stack
 from napari_esure.errors import InputError
-from napari_esure.io.inputs import files_behind
+from napari_esure.io.common import ANONYMOUS_NAME, with_anonymous_name
+from napari_esure.io.formats import format_of
 from napari_esure.io.reading import open_stack
 from napari_esure.io.series import pattern
 from napari_esure.io.units import step
@@ -118,7 +120,8 @@ class Snapshot:
         steps = zip(stack.axes, self.state["scale"], self.state["units"], strict=False)
         scale = {axis: size for axis, value, unit in steps if (size := step(axis, abs(value), str(unit)))}
         inputs = (*self.inputs, *stack.derived_from)
-        return replace(stack, name=self.name, scale={**stack.scale, **scale}, images=(), derived_from=inputs)
+        stack = replace(stack, name=self.name, scale={**stack.scale, **scale}, images=(), derived_from=inputs)
+        return _hide_patient_name(stack)
 
     # A composite overrides these.
 
@@ -174,6 +177,19 @@ class Snapshot:
             shear[np.triu_indices(len(shear), 1)] = look["shear"]
             look["shear"] = np.delete(np.delete(shear, dropped, 0), dropped, 1)
         return look
+
+
+def _hide_patient_name(stack: Stack) -> Stack:
+    """Rename a stack that comes from DICOM as the command line names it.
+
+    A layer is named after its file, which is often named after the patient; and a stack's name goes into records,
+    reports and headers.
+    """
+    if ANONYMOUS_NAME in stack.extras:
+        return with_anonymous_name(stack, stack.extras[ANONYMOUS_NAME])
+    if any(format_of(path) == "dicom" for path in stack.inputs):  # another reader has laid it out in its own way
+        return with_anonymous_name(stack, "DICOM image")
+    return stack
 
 
 def magnitude(values: Array, decibels: bool) -> Array:

@@ -1,6 +1,7 @@
 """The raw and the restored values under the shape that was last drawn, as it is moved."""
 
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -151,6 +152,7 @@ def _measuring(
     snapshots: Sequence[Snapshot], outline: Outline, plane: list[int]
 ) -> Generator[None, None, Curves | str]:
     try:
-        return (yield from measuring([each.stack() for each in snapshots], outline, plane))
+        stacks = [replace(each.stack(), name=each.name) for each in snapshots]  # a curve is found by its layer's name
+        return (yield from measuring(stacks, outline, plane))
     except InputError as error:
         return str(error)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from napari.qt.threading import create_worker
-from napari.utils import progress
 from napari.utils.notifications import show_error, show_warning
 from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QProgressBar, QVBoxLayout, QWidget
@@ -19,7 +18,6 @@ from napari_esure.events import Notice, Progress
 from napari_esure.plugin.controls import Text, laid_out
 
 SCALE = 1000  # steps of a progress bar, which counts in whole numbers
-QUIET_START = 3.0  # seconds before napari's activity spinner, whose repainting would delay the first preview
 # All widgets take turns in one thread: MPS allows no more, nor does CUDA while it captures a graph.
 _COMPUTER = ThreadPoolExecutor(1)
 
@@ -56,7 +54,11 @@ def _guarded(work: Generator[Any, None, Any], stop: threading.Event) -> Iterator
 
 
 class Runner(QWidget):
-    """`produced` carries whatever the work yields, other than progress and notices."""
+    """`produced` carries whatever the work yields, other than progress and notices.
+
+    Progress is not shown in napari's activity dock. Each turn of its spinner repaints the window, which under software
+    OpenGL takes the processor from the work.
+    """
 
     produced = Signal(object)
     changed = Signal()
@@ -68,10 +70,10 @@ class Runner(QWidget):
         self.bar.hide()
         laid_out(self, QVBoxLayout(), self.bar, self.status)
         self._worker: Any = None
-        self._activity: Any = None
         self._warnings: list[str] = []
         self._stop = threading.Event()
-        self._stage, self._stage_began, self._began = "", 0.0, 0.0
+        self._stage = ""
+        self._stage_began = 0.0
 
     @property
     def busy(self) -> bool:
@@ -80,7 +82,8 @@ class Runner(QWidget):
     def start(self, work: Generator[Any, None, Any]) -> None:
         if self.busy:
             return
-        self._stop, self._stage, self._began = threading.Event(), "", time.monotonic()
+        self._stop = threading.Event()
+        self._stage = ""
         self._worker = create_worker(_guarded, work, self._stop, _start_thread=False)
         self._worker.yielded.connect(self._on_event)
         self._worker.finished.connect(self._on_finished)
@@ -95,11 +98,6 @@ class Runner(QWidget):
         if self.busy:
             self._stop.set()
             self.status.setText("Stopped.")
-
-    def abandon(self) -> None:
-        """For a widget that is going away."""
-        self.stop()
-        self._close_activity()
 
     def keep_only_warnings(self) -> None:
         self.status.setText("\n".join(self._warnings))
@@ -130,19 +128,8 @@ class Runner(QWidget):
         left = f", {spent / event.fraction - spent:.0f} s left" if spent > 1 and event.fraction > 0.03 else ""
         self.bar.setValue(int(event.fraction * SCALE))
         self.bar.setFormat(f"{event.stage}{left}")
-        if time.monotonic() - self._began > QUIET_START:
-            if self._activity is None:
-                self._activity = progress(total=SCALE)
-            self._activity.desc = event.stage
-            self._activity.update(int(event.fraction * SCALE) - self._activity.n)
 
     def _on_finished(self) -> None:
         self._worker = None
-        self._close_activity()
         self.bar.hide()
         self.changed.emit()
-
-    def _close_activity(self) -> None:
-        if self._activity is not None:
-            self._activity.close()
-            self._activity = None
