@@ -132,6 +132,12 @@ def test_what_varies_only_between_slices_changes_nothing(tmp_path):
     assert (stack.images, stack.guessed) == ((), False)
 
 
+def test_interleaved_slices_without_positions_stay_in_the_order_of_their_numbers(tmp_path):
+    for z, second in enumerate([0, 2, 1, 3]):
+        write(tmp_path / f"IM{second}", SERIES[0, z], InstanceNumber=z + 1, AcquisitionTime=f"12000{second}")
+    assert_holds(ne.open_stack(tmp_path), "ZYX", SERIES[0])
+
+
 def test_slices_with_other_weightings_are_refused(tmp_path):
     write_classic(tmp_path, lambda n: {"DiffusionBValue": 500 * n})
     write(tmp_path / "IM0", SERIES[0, 0], DiffusionBValue=3000, InstanceNumber=1, **placed(0))

@@ -78,7 +78,8 @@ def _group_into_slices(path: Path, frames: list[Frame]) -> list[list[Frame]]:
 def _sort_by_acquisition(path: Path, frames: list[Frame]) -> list[Frame]:
     """Sort by the dimension indices (PS3.3 C.7.6.17), and then by what else says when a frame was acquired.
 
-    Instance numbers come late, since they need not be unique and some scanners shuffle them.
+    Instance numbers come late, since they need not be unique and some scanners shuffle them. But frames without a
+    position may be slices, which are not acquired in their order, so there the numbers come first.
     """
     times = [frame.acquisition.time_of_day for frame in frames]
     passes_midnight = max(times) - min(times) > DAY / 2 and len({frame.acquisition.date for frame in frames}) == 1
@@ -88,17 +89,10 @@ def _sort_by_acquisition(path: Path, frames: list[Frame]) -> list[Frame]:
         time = acquisition.time_of_day
         if passes_midnight and time < DAY / 2:
             time += DAY
-        return (
-            acquisition.dimension_indices,
-            acquisition.temporal_position,
-            acquisition.number,
-            acquisition.date,
-            time,
-            acquisition.phase,
-            acquisition.instance_number,
-            frame.index,
-            acquisition.weighting.sort_key,
-        )
+        by_time = acquisition.number, acquisition.date, time, acquisition.phase
+        by_number = acquisition.instance_number, frame.index
+        order = (by_time, by_number) if frame.position else (by_number, by_time)
+        return acquisition.dimension_indices, acquisition.temporal_position, order, acquisition.weighting.sort_key
 
     if len(set(map(rank, frames))) < len(frames):
         raise InputError(f"Neither positions nor numbers give the order of {frames[0].file.series} in {path}.")
