@@ -5,6 +5,7 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
+from napari_esure.data.acquisition import with_joined_acquisition
 from napari_esure.data.alpha import with_true_alpha
 from napari_esure.data.lazy import stacked
 from napari_esure.data.stack import Stack
@@ -134,4 +135,5 @@ def _series(folder: Path, files: list[Path], image: str | int | None) -> Stack:
     axes, lead, gaps = series.layout([stack.files[0] for stack in stacks], first.axes)
     data = stacked(lead, first.shape, first.dtype, lambda number, key: stacks[number].read(key))
     whole = replace(first, data=data, axes=axes + first.axes, guessed=True, files=(folder, *members))
+    whole = with_joined_acquisition(whole, stacks, axes, lead)
     return replace(whole, name=folder.resolve().name, remarks=(*first.remarks, *remarks, *gaps))

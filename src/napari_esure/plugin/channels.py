@@ -11,9 +11,9 @@ import numpy as np
 from napari.layers import Image
 from napari.utils.colormaps import AVAILABLE_COLORMAPS, ensure_colormap
 
+from napari_esure.data.acquisition import acquisition_of, with_acquisition, with_joined_acquisition
 from napari_esure.data.display import is_composite, shown_colours
 from napari_esure.data.lazy import LazyArray, stacked, transposed
-from napari_esure.data.optics import optics_of, with_optics
 from napari_esure.data.stack import Key, Stack
 from napari_esure.errors import InputError
 from napari_esure.io.colours import colours_of, from_bytes, with_colours
@@ -71,9 +71,10 @@ class Composite(Snapshot):
         if any(ANONYMOUS_NAME in stack.extras for stack in stacks):
             whole = with_anonymous_name(whole, " + ".join(dict.fromkeys(stack.name for stack in stacks)))
         whole = with_colours(whole, (colour_of(part.state["colormap"]) for part in self.parts))
-        if self.member:
-            whole = with_optics(whole, [optics_of(stack)[0] for stack in stacks])
-        return transposed(whole, [*range(1, place + 1), 0, *range(place + 1, len(whole.shape))])
+        whole = transposed(whole, [*range(1, place + 1), 0, *range(place + 1, len(whole.shape))])
+        if not self.member and len(first.extras.get("optics", ())) == count:
+            return whole  # another reader split one file, whose acquisition the first layer holds in full
+        return with_joined_acquisition(whole, stacks, "C", [count])
 
     def split(self, result: Stack) -> list[tuple[Stack, Member | None]]:
         return _split(result)
@@ -127,7 +128,8 @@ def _split(whole: Stack) -> list[tuple[Stack, Member | None]]:
         names = whole.channels[number : number + 1]
         name = "".join(names) or f"{whole.name} channel {number}"
         one = replace(whole, data=data, axes=whole.axes.replace("C", ""), channels=names, name=name)
-        return with_colours(with_optics(one, [optics_of(whole)[number]]), [colours_of(whole)[number]])
+        one = with_acquisition(one, acquisition_of(whole).channel(number))
+        return with_colours(one, [colours_of(whole)[number]])
 
     return [(channel(number), Member(whole, number)) for number in range(whole.size("C"))]
 
