@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from napari_esure.analysis.survey import Survey
 from napari_esure.networks.budget import Budget
-from napari_esure.settings import Settings
+from napari_esure.settings import Network, Settings
 
 # More data bear more steps, and a higher learning rate, before the network learns their noise. The figures come from
 # trials on ten real microscopy frames, and on simulated stacks, speckle, colour and complex data.
@@ -13,18 +13,21 @@ FRAME_PIXELS = 512**2  # the unit of the amount of data
 STEPS_PER_FRAME = 200
 MIN_STEPS = 200
 MIN_SPECKLE_STEPS = 150  # longer runs leave more speckle in real radar
-MAX_STEPS = 800  # further steps gain only hundredths of a dB
-MAX_CONTEXT_STEPS = 150  # likewise, and a step with a context costs several of those without
+MAX_STEPS = 800  # twice as many gain only hundredths of a dB
+MAX_CONTEXT_STEPS = 150  # a step with a context costs several of those without
 GREY_STEPS_SAVED = 140  # the starting weights suit grey images with additive noise best
 
 # These are Muon's learning rates.
 LEARNING_RATE_PER_FRAME = 1e-3
 MIN_LEARNING_RATE = 1.2e-3
 MIN_GREY_LEARNING_RATE = 2e-3  # makes up for the steps that are saved
-MAX_LEARNING_RATE = 5e-3
+MAX_LEARNING_RATE = 2e-3  # a higher one undoes more of the starting weights than a short run wins back
 
 FROM_SCRATCH_STEPS = 2000
-FROM_SCRATCH_LEARNING_RATES = {"unet": 0.04, "dncnn": 0.02}
+UNET_FROM_SCRATCH_LEARNING_RATE = 0.04
+# At a high rate, DnCNN learns a small image by heart within a hundred steps, and its loss diverges.
+DNCNN_LEARNING_RATE_PER_FRAME = 1.5e-3
+MAX_DNCNN_LEARNING_RATE = 0.02
 
 CPU_BATCH = 4  # patches a step; more gain little
 GPU_BATCH = 16  # patches a step, which cost a GPU no more than fewer
@@ -41,12 +44,13 @@ class Schedule:
 
 def schedule_for(settings: Settings, survey: Survey, pixels: int, from_scratch: bool, on_cpu: bool) -> Schedule:
     """Return the schedule for so many training pixels. Asking for the default number of steps changes nothing."""
+    frames = pixels / FRAME_PIXELS
     if from_scratch:
         steps = FROM_SCRATCH_STEPS
-        learning_rate = FROM_SCRATCH_LEARNING_RATES[settings.network]
+        learning_rate = _learning_rate_from_scratch(settings.network, frames)
     else:
-        steps = _default_steps(survey, pixels / FRAME_PIXELS)
-        learning_rate = _default_learning_rate(survey, pixels / FRAME_PIXELS)
+        steps = _default_steps(survey, frames)
+        learning_rate = _default_learning_rate(survey, frames)
     if settings.steps and settings.steps > steps:  # so that the weights wander no further in a longer run
         learning_rate *= math.sqrt(steps / settings.steps)
     batch = settings.batch or (CPU_BATCH if on_cpu else GPU_BATCH)
@@ -67,6 +71,12 @@ def _default_learning_rate(survey: Survey, frames: float) -> float:
         # Correlated noise is easier to overfit, since its pixels count as fewer.
         learning_rate = max(learning_rate, MIN_GREY_LEARNING_RATE) / survey.noise[0].correlation_area
     return min(learning_rate, MAX_LEARNING_RATE)
+
+
+def _learning_rate_from_scratch(network: Network, frames: float) -> float:
+    if network == "unet":
+        return UNET_FROM_SCRATCH_LEARNING_RATE
+    return min(DNCNN_LEARNING_RATE_PER_FRAME * max(frames, 1), MAX_DNCNN_LEARNING_RATE)
 
 
 def _is_grey_and_additive(survey: Survey) -> bool:
