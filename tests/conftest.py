@@ -1,3 +1,6 @@
+import os
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -5,12 +8,19 @@ from hypothesis import HealthCheck, settings
 from scenes import blobs, white
 
 import napari_esure as ne
+from napari_esure.networks.model import starting_model
 from napari_esure.training.patches import Patches
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # one of pytest-xdist's processes, which have a core each
+        torch.set_num_threads(1)
+        os.environ["OMP_NUM_THREADS"] = "1"  # for the scripts that tests start
 
 
 def pytest_runtest_setup(item):
@@ -31,6 +41,15 @@ def noisy(clean):
 @pytest.fixture(scope="session")
 def denoiser(noisy):
     return ne.train(noisy, steps=3, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def restored_noisy(denoiser, noisy):
+    """What three steps of training make of `noisy` in one pass, which the starting weights do not."""
+    restored = denoiser.apply(noisy, passes=1)
+    untrained = replace(denoiser, model=starting_model("unet", 1)).apply(noisy, passes=1)
+    assert np.abs(restored - untrained).max() > 0.1
+    return restored
 
 
 @pytest.fixture

@@ -108,8 +108,9 @@ def test_tiles_of_a_moving_movie_give_the_pixels_of_one_piece(denoiser, register
 
 def test_drifting_repeats_are_aligned_before_they_are_merged():
     clean = 100 * moving(SCENE, np.outer(np.arange(6), [1, -0.7]), 96)
-    merged = ne.denoise(white(clean, 10), axes="TYX", repeats="T", merge=True, steps=2, passes=1)
-    assert rmse(merged, clean[0]) < 3.5
+    frames = white(clean, 10)
+    merged = ne.denoise(frames, axes="TYX", repeats="T", merge=True, steps=2, passes=1)
+    assert rmse(merged, clean[0]) < 0.75 * rmse(ne.denoise(frames[0], steps=2, passes=1), clean[0])
     assert merged.std() == pytest.approx(clean[0].std(), rel=0.02)
 
 

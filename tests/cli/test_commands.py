@@ -66,7 +66,9 @@ def test_what_was_found_is_said_and_shown(tmp_path, model_path, clean):
     assert found["spectrum"]["X"] == [1] * 17
     done = run("apply", model_path, *given, "-o", "out.npy", "--report", "report.html", "--passes", 1)
     assert "1 hot, dead or struck pixel, filled" in done.stderr
-    assert rmse(np.load("out.npy"), clean) < 3.5
+    expected = ne.Denoiser.load(model_path).apply(image, dark=offsets, noise_map=sigmas, passes=1)
+    np.testing.assert_allclose(np.load("out.npy"), expected, atol=0.01)
+    assert rmse(expected, clean) < 3
     assert all(text in (tmp_path / "report.html").read_text("utf-8") for text in ("σ at the mean", "pixels, enlarged"))
 
 

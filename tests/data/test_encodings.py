@@ -21,8 +21,9 @@ def test_rgb_is_restored_and_alpha_passes_through():
 
 
 @pytest.mark.parametrize("tint", [[1, 1, 1], [0, 1, 0]])
-def test_grey_or_one_colour_saved_as_rgb_is_restored_as_well_as_grey(clean, noisy, tint):
-    assert rmse(ne.denoise(noisy[..., None] * tint, steps=2), clean[..., None] * tint) < 3.5
+def test_grey_or_one_colour_saved_as_rgb_is_restored_as_well_as_grey(noisy, restored_noisy, tint):
+    restored = ne.denoise(noisy[..., None] * tint, steps=3, passes=1, device="cpu")
+    assert rmse(restored, restored_noisy[..., None] * tint) < 0.2
 
 
 def test_an_rgb_model_refuses_an_image_with_an_empty_colour(noisy):

@@ -162,7 +162,7 @@ def test_a_denied_rename_is_tried_again(deny, name):
     ne.write_stack(name, ne.Stack(np.ones((4, 4)), "YX"))
     deny(2)
     ne.write_stack(name, STACK)
-    assert (ne.open_stack(name).shape, os.listdir()) == (STACK.shape, [name])
+    assert (ne.open_stack(name).shape, [path.name for path in Path().iterdir()]) == (STACK.shape, [name])
 
 
 @pytest.mark.parametrize("name", ["a.tif", "a.ome.zarr"])
@@ -173,6 +173,6 @@ def test_a_rename_that_stays_denied_leaves_everything_as_it_was(deny, name, exis
     deny(100)
     with pytest.raises(ne.InputError, match="Access is denied"):
         finish(writing.saving(Guard(overwrite=exists).claim(Path(name)), ne.Stack(np.ones((4, 4)), "YX")))
-    assert os.listdir() == ([name] if exists else [])
+    assert [path.name for path in Path().iterdir()] == ([name] if exists else [])
     if exists:
         np.testing.assert_array_equal(pixels(ne.open_stack(name)), STACK.data)

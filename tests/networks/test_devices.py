@@ -38,6 +38,7 @@ KINDS = {
     "counted stack": (np.random.default_rng(0).poisson(np.stack([CLEAN / 50] * 4)), {}),
     "speckle": (CLEAN * np.random.default_rng(0).gamma(4, 1 / 4, CLEAN.shape), {"noise": "speckle"}),
 }
+TRUTHS = {"complex": CLEAN * (1 + 1j), "counted stack": CLEAN / 50}  # where they are not CLEAN
 
 
 class Recording(TorchDispatchMode):
@@ -123,7 +124,7 @@ def test_bfloat16_does_not_band_a_high_ramp():
 @pytest.mark.parametrize("kind", KINDS)
 def test_cuda_trains_and_agrees_with_the_cpu(kind, tmp_path):
     image, options = KINDS[kind]
-    clean = CLEAN * (1 + 1j if kind == "complex" else 1)
+    clean = TRUTHS.get(kind, CLEAN)
     axes = "ZYX"[-image.ndim :]
     trained = ne.train(image, axes=axes, device="cuda", steps=150, **options)
     trained.save(tmp_path / "model")

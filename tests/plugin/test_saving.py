@@ -5,7 +5,7 @@ from napari.components import ViewerModel
 from napari.layers import Image
 from napari.layers._source import layer_source
 from napari.layers.utils.stack_utils import stack_to_images
-from scenes import rmse, white
+from scenes import white
 
 import napari_esure as ne
 from napari_esure.data import samples
@@ -36,8 +36,10 @@ def test_every_layer_of_a_run_is_saved(viewer, train, settle, clean, tmp_path, e
         settle(train)
         train.save_result(tmp_path / "a.ome.tif")
     settle(train)
-    for name, truth in (("noisy", clean), ("_GFP", clean.T)):
-        assert rmse(tifffile.imread(tmp_path / f"a_{name}_denoised.ome.tif"), truth) < 3.5
+    for name, layer in (("noisy", "noisy denoised"), ("_GFP", "../GFP denoised")):
+        np.testing.assert_array_equal(
+            tifffile.imread(tmp_path / f"a_{name}_denoised.ome.tif"), viewer.layers[layer].data
+        )
     assert ["exists" in message for message in errors()] == [True]
 
 

@@ -22,8 +22,10 @@ from napari_esure.data import samples
 from napari_esure.plugin import files
 from napari_esure.plugin.apply_widget import ApplyWidget
 from napari_esure.plugin.denoise_widget import DenoiseWidget
+from napari_esure.plugin.layers import Snapshot, as_layers
 from napari_esure.plugin.noise_widget import ROWS, NoiseWidget
 from napari_esure.plugin.reconstruct_widget import ReconstructWidget
+from napari_esure.plugin.session import Session
 from napari_esure.training import trainer
 
 
@@ -35,7 +37,7 @@ def add(viewer, layers):
     return [viewer.add_image(data, **look) for data, look, _ in layers][-1]
 
 
-def test_a_result_looks_like_its_source_and_overwrites_nothing(make, settle, noisy, clean):
+def test_a_result_looks_like_its_source_and_overwrites_nothing(make, settle, noisy, restored_noisy):
     viewer = ViewerModel()
     geometry = {"scale": (2, 3), "translate": (5, 7), "rotate": 30, "shear": [0.2], "affine": np.diag([2, 1, 1])}
     look = {"units": "um", "axis_labels": ("a", "b"), "colormap": "magma", "blending": "additive"}
@@ -46,7 +48,7 @@ def test_a_result_looks_like_its_source_and_overwrites_nothing(make, settle, noi
         settle(train)
     assert names(viewer) == ["noisy", "noisy denoised", "noisy denoised [1]"]
     result = viewer.layers[-1]
-    assert rmse(result.data, clean) < 3.5
+    np.testing.assert_allclose(result.data, restored_noisy, atol=0.01)
     assert result.data_to_world((3, 4)) == pytest.approx(original.data_to_world((3, 4)))
     assert all(getattr(result, name) == getattr(original, name) for name in look)
     original.contrast_limits = (10, 20)
@@ -99,7 +101,7 @@ def test_the_preview_follows_the_slider_and_stop_keeps_the_model(make, qtbot, se
 
 
 @pytest.mark.parametrize("change", ["delete", "rename", "replace"])
-def test_the_layer_may_change_mid_run(viewer, train, settle, clean, errors, change):
+def test_the_layer_may_change_mid_run(viewer, train, settle, restored_noisy, errors, change):
     train.start()
     if change == "delete":
         viewer.layers.clear()
@@ -108,7 +110,7 @@ def test_the_layer_may_change_mid_run(viewer, train, settle, clean, errors, chan
     else:
         viewer.layers[0].data = np.zeros((3, 20, 20))
     settle(train)
-    assert rmse(viewer.layers["noisy denoised"].data, clean) < 3.5
+    np.testing.assert_allclose(viewer.layers["noisy denoised"].data, restored_noisy, atol=0.01)
     assert not errors()
 
 
@@ -167,11 +169,13 @@ def test_noise2noise_is_offered_only_with_a_second_exposure(viewer, train, settl
 
 
 def test_several_layers_share_one_training(viewer, train, settle, clean):
-    viewer.add_image(white(50 * clean[:70], 300), name="bright")
+    bright = viewer.add_image(white(50 * clean[:70], 300), name="bright").data
     viewer.layers.select_all()
     train.denoise_selected()
     settle(train)
-    assert rmse(viewer.layers["noisy denoised"].data, clean) < 3.5
+    expected = train.session.denoiser.apply(bright, passes=1)
+    np.testing.assert_allclose(viewer.layers["bright denoised"].data, expected, atol=0.3)
+    assert rmse(viewer.layers["noisy denoised"].data, clean) < 2.7
     assert rmse(viewer.layers["bright denoised"].data, 50 * clean[:70]) < 150
 
 
@@ -312,11 +316,14 @@ def test_dark_frames_reach_training_and_the_command(viewer, train, settle, noisy
     train.source.choose(viewer.layers[0])
     train.start()
     settle(train)
-    assert rmse(viewer.layers["noisy denoised"].data, clean) < 3.5
+    expected = ne.denoise(noisy + offsets, dark=offsets, steps=3, passes=1, device="cpu")
+    np.testing.assert_allclose(viewer.layers["noisy denoised"].data, expected, atol=0.01)
+    assert rmse(expected, clean) < 2.7
+    assert "--steps 3" in train.session.command()
     assert "--dark" in train.session.command()
 
 
-def test_a_multiscale_layer_is_restored_at_full_resolution_on_disk(make, settle, model_path, noisy, clean):
+def test_a_multiscale_layer_is_restored_at_full_resolution_on_disk(make, settle, model_path, noisy, restored_noisy):
     viewer, lazy = ViewerModel(), dask.array.from_array(noisy, 50)
     viewer.add_image([lazy, lazy[::2, ::2]], multiscale=True)
     apply = make(ApplyWidget, viewer)
@@ -324,10 +331,10 @@ def test_a_multiscale_layer_is_restored_at_full_resolution_on_disk(make, settle,
     apply.apply_button.click()
     settle(apply)
     assert isinstance(viewer.layers[-1].data[0], np.memmap)
-    assert rmse(viewer.layers[-1].data[0], clean) < 3.5
+    np.testing.assert_allclose(viewer.layers[-1].data[0], restored_noisy, atol=0.01)
 
 
-def test_the_model_just_trained_serves_a_folder(viewer, train, make, settle, errors, noisy, clean, tmp_path):
+def test_the_model_just_trained_serves_a_folder(viewer, train, make, settle, errors, noisy, restored_noisy, tmp_path):
     (tmp_path / "in").mkdir()
     np.save(tmp_path / "in/a.npy", noisy)
     apply = make(ApplyWidget, viewer)
@@ -337,7 +344,7 @@ def test_the_model_just_trained_serves_a_folder(viewer, train, make, settle, err
     settle(train)
     apply.apply_to_folder(tmp_path / "in", tmp_path / "out")
     settle(apply)
-    assert rmse(np.load(tmp_path / "out/a.npy"), clean) < 3.5
+    np.testing.assert_allclose(np.load(tmp_path / "out/a.npy"), restored_noisy, atol=0.01)
 
 
 def test_complex_values_stay_behind_their_magnitude(make, settle, tmp_path):
@@ -381,3 +388,19 @@ print("torch" in sys.modules)
         subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True).stdout
         == "False\n"
     )
+
+
+def test_the_command_gives_the_steps_that_a_timed_run_took(train, settle, small_image):
+    train.advanced.controls["steps"].value = ""
+    train.advanced.controls["time"].value = "0.01"
+    train.start()
+    settle(train)
+    assert f"--steps {train.session.denoiser.description.steps}" in train.session.command()
+    assert "--time" not in train.session.command()
+
+
+def test_the_command_reads_a_folder_as_one_stack(noisy, tmp_path):
+    for number in range(2):
+        np.save(tmp_path / f"z{number}.npy", noisy)
+    layer = add(ViewerModel(), as_layers(ne.open_stack(tmp_path)))
+    assert "--as-stack" in Session([Snapshot.of(layer)], ne.Settings()).command()

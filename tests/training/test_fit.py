@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +13,7 @@ from napari_esure.losses.batch import Randomness
 from napari_esure.losses.pairings import Recorrupted
 from napari_esure.losses.thinning import Thinned
 from napari_esure.networks import unet
+from napari_esure.networks.model import starting_model
 from napari_esure.training import schedule, trainer
 from napari_esure.training.fit import Fit, Source
 from napari_esure.training.schedule import schedule_for
@@ -33,8 +35,18 @@ def test_every_risk_learns_from_scratch(clean, noisy, options):
     assert after < 0.7 * min(before, 10)
 
 
+def test_default_training_beats_the_starting_weights():
+    """On hard edges at a scale of their own, which the starting weights know only in general."""
+    clean = 60.0 * (blobs(width=3) > 0.5)
+    image = white(clean, 10)
+    trained = ne.train(image, device="cpu")
+    untrained = replace(trained, model=starting_model("unet", 1))
+    after, before = (rmse(each.apply(image, passes=1), clean) for each in (trained, untrained))
+    assert after < 0.9 * before
+
+
 def test_dncnn_learns(noisy):
-    trained = ne.train(noisy[:64], network="dncnn", steps=30, batch=1)
+    trained = ne.train(noisy[:64], network="dncnn", steps=80, batch=1)
     assert trained.model.network == "dncnn"
     assert trained.description.history[-1].loss < 0.8 * trained.description.history[0].loss
 
@@ -109,7 +121,7 @@ def test_a_default_run_does_not_look_at_the_clock(monkeypatch):
     assert ne.train(movie, axes="TYX", time=2.5 * 86400).description.steps == 3
 
 
-def test_a_runaway_is_recovered_or_named(clean, noisy, monkeypatch):
+def test_a_runaway_is_recovered_or_named(noisy, monkeypatch):
     step = trainer.Trainer._step
 
     def poisoned_at(*steps):
@@ -122,7 +134,9 @@ def test_a_runaway_is_recovered_or_named(clean, noisy, monkeypatch):
 
     monkeypatch.setattr(trainer.Trainer, "_step", poisoned_at(2))
     with pytest.warns(ne.DenoisingWarning, match="ran away"):
-        assert rmse(ne.denoise(noisy, steps=6), clean) < 3.5
+        recovered = ne.train(noisy, **FROM_SCRATCH)
+    assert [point.step for point in recovered.description.history] == [0, 20, 30]  # the check after 15 steps failed
+    assert recovered.description.history[-1].loss < 0.7 * recovered.description.history[0].loss
     monkeypatch.setattr(trainer.Trainer, "_step", poisoned_at())
     with pytest.raises(ne.InputError, match="noise model"), pytest.warns(ne.DenoisingWarning):
         ne.denoise(noisy, steps=6)

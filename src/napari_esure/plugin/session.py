@@ -18,7 +18,7 @@ from napari_esure.garbage import no_garbage_collection
 from napari_esure.io import formats
 from napari_esure.io.guard import Guard
 from napari_esure.io.inputs import as_companion
-from napari_esure.io.reading import open_stack
+from napari_esure.io.reading import is_folder, open_stack
 from napari_esure.plugin import work
 from napari_esure.plugin.layers import Snapshot
 from napari_esure.plugin.preview import Preview
@@ -96,6 +96,8 @@ class Session:
             settings = replace(settings, steps=self.denoiser.description.steps, time=None)
         output = first.with_name(f"{formats.stem(first)}_denoised" + ".tif" * (len(self.sources) == 1))
         words = ["napari-esure", "denoise", *(str(file(source)) for source in self.sources), "-o", str(output)]
+        if is_folder(first):
+            words.append("--as-stack")
         if self.axes:
             is_composite = len(self.sources[0].parts) > 1
             words += ["--axes", self.sources[0].stack(self.axes).axes if is_composite else self.axes]
