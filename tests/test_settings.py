@@ -1,3 +1,4 @@
+import json
 from typing import get_type_hints
 
 import numpy as np
@@ -47,3 +48,14 @@ def test_an_editor_is_shown_every_setting(keywords, settings):
         {n: n in wider or hint for n, hint in get_type_hints(kind).items()} for kind in (keywords, settings)
     )
     assert offered == defined
+
+
+@pytest.mark.parametrize("told", [{"ignore": "ripple,outliers"}, {"keep_outliers": True}])
+def test_a_fault_is_not_both_removed_and_left_alone(told):
+    with pytest.raises(ne.InputError, match="outliers cannot be both"):
+        ne.Settings(remove="outliers", **told)
+    # What is said last, or of one channel, outranks the rest.
+    assert ne.Settings(**told).for_other_data(ne.NoiseSettings(remove="outliers")).removes("outliers")
+    assert not ne.Settings(remove="outliers").for_other_data(ne.NoiseSettings(**told)).removes("outliers")
+    by_channel = ne.Settings(remove="outliers", by_channel=json.dumps([{}, told]))
+    assert [by_channel.for_channel(number).removes("outliers") for number in range(3)] == [True, False, True]

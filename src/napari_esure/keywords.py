@@ -19,6 +19,7 @@ class NoiseKeywords(TypedDict, total=False):
     speckle_scale: Literal["auto", "intensity", "amplitude", "db"]
     keep_outliers: bool
     ignore: str | None
+    remove: str | None
     context: int | None
     register: bool
     by_channel: str | None
@@ -56,5 +57,6 @@ class ReconstructionKeywords(_RunKeywords, total=False):
     coils: str | None
     sigma: float | None
     ignore: str | None
+    remove: str | None
     iterations: int | None
     regulariser: float

@@ -14,6 +14,8 @@ from napari_esure.errors import InputError
 Family = Literal["gaussian", "photon", "speckle", "rician"]
 # What the analysis looks for, besides the noise model.
 FINDINGS = ("outliers", "offsets", "periodic-gain", "ripple", "noise-map", "jpeg", "motion", "labels")
+# The faults of a detector that a specimen can look like. In doubt they are kept, unless the user says to remove them.
+REMOVABLE = ("outliers", "offsets", "ripple")
 Network = Literal["unet", "dncnn"]
 NETWORKS = {"unet": "U-Net", "dncnn": "DnCNN"}
 METHODS = {"esure": "eSURE", "sure": "SURE", "n2n": "Noise2Noise"}
@@ -27,6 +29,14 @@ TINY, HUGE = 1e-70, 1e70  # the square of any figure, and of that, stays within 
 def _setting(default: Any, label: str, help: str, least: float | None = None, most: float = HUGE) -> Any:
     """`least` and `most` bound a number; a `least` of TINY means that it must be positive."""
     return field(default=default, metadata={"label": label, "help": help, "least": least, "most": most})
+
+
+def _split_names(text: str | None) -> set[str]:
+    return set(str(text or "").replace(",", " ").split())
+
+
+def _join_names(names: Iterable[str]) -> str | None:
+    return ",".join(sorted(names)) or None
 
 
 def members_of(hint: Any) -> tuple[Any, ...]:
@@ -104,6 +114,11 @@ class NoiseSettings(Checked):
     )
     keep_outliers: bool = _setting(False, "Keep outliers", "Leave hot, dead and struck pixels as they are.")
     ignore: str | None = _setting(None, "Do not look for", f"What not to look for, with commas: {', '.join(FINDINGS)}.")
+    remove: str | None = _setting(
+        None,
+        "Remove even in doubt",
+        f"What to remove even if it may be the specimen, with commas: {', '.join(REMOVABLE)}.",
+    )
     context: int | None = _setting(
         None, "Context (frames)", "The farthest frame that may help another; 0 restores each alone.", 0, 1e9
     )
@@ -115,10 +130,13 @@ class NoiseSettings(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._each_channel()
-        if isinstance(self.ignore, list | tuple | set):
-            object.__setattr__(self, "ignore", ",".join(map(str, self.ignore)))
-        if unknown := self._ignored() - {*FINDINGS}:
-            raise InputError(f"ignore names {', '.join(sorted(unknown))}; choose among {', '.join(FINDINGS)}.")
+        for name, choices in (("ignore", FINDINGS), ("remove", REMOVABLE)):
+            if isinstance(getattr(self, name), list | tuple | set):
+                object.__setattr__(self, name, ",".join(map(str, getattr(self, name))))
+            if unknown := _split_names(getattr(self, name)) - {*choices}:
+                raise InputError(f"{name} names {', '.join(sorted(unknown))}; choose among {', '.join(choices)}.")
+        if both := self._left_alone() & _split_names(self.remove):
+            raise InputError(f"The {' and '.join(sorted(both))} cannot be both removed and left alone.")
         if self.register and not self.seeks("motion"):
             raise InputError("The motion cannot be both removed and ignored.")
         kinds = self._implied_kinds()
@@ -133,10 +151,15 @@ class NoiseSettings(Checked):
         return any(getattr(self, name) is not None for name in FIGURES)
 
     def seeks(self, finding: str) -> bool:
-        return finding not in self._ignored()
+        return finding not in _split_names(self.ignore)
 
-    def _ignored(self) -> set[str]:
-        return set(str(self.ignore or "").replace(",", " ").split())
+    def removes(self, finding: str) -> bool:
+        """Return whether the user asked for this to be removed even where it might be the specimen."""
+        return finding in _split_names(self.remove)
+
+    def _left_alone(self) -> set[str]:
+        ignored = _split_names(self.ignore)
+        return ignored | {"outliers"} if self.keep_outliers else ignored
 
     def for_channel(self, number: int) -> NoiseSettings:
         """With its entry in `by_channel` laid over the others. Red, green and blue count as three."""
@@ -145,9 +168,13 @@ class NoiseSettings(Checked):
             return self
         own = {name: value for name, value in vars(each[number]).items() if value not in (None, "auto")}
         own["keep_outliers"] |= self.keep_outliers
+        # What a channel is told of a fault outranks what all are told.
+        own["remove"] = _join_names(_split_names(own.get("remove", self.remove)) - each[number]._left_alone())
+        own["ignore"] = _join_names(_split_names(own.get("ignore", self.ignore)) - _split_names(own["remove"]))
+        own["keep_outliers"] &= "outliers" not in _split_names(own["remove"])
         if each[number].kind not in ("auto", self.kind):
-            return replace(NoiseSettings(ignore=self.ignore), **own)
-        shared = {name: getattr(self, name) for name in ("noise", "speckle_scale", "ignore", *FIGURES[:-1])}
+            return NoiseSettings(**own)
+        shared = {name: getattr(self, name) for name in ("noise", "speckle_scale", *FIGURES[:-1])}
         if own.keys() & {"sigma", "intercept"}:
             shared |= {"sigma": None, "intercept": None}
         return NoiseSettings(**shared | own)
@@ -211,16 +238,20 @@ class Settings(NoiseSettings):
     def for_other_data(self, given: NoiseSettings) -> NoiseSettings:
         """Return the settings with which a model is applied: those `given`, and else what it was told in training.
 
-        It remembers the type of noise, its context, and what to leave alone. The noise's figures are measured anew.
+        It remembers the type of noise, its context, and what to leave alone or remove. The noise is measured anew.
         """
-        remembered: dict[str, Any] = {"keep_outliers": self.keep_outliers or given.keep_outliers}
+        remembered: dict[str, Any] = {}
+        if self.keep_outliers and not given.removes("outliers"):
+            remembered["keep_outliers"] = True
+        if given.remove is None:
+            remembered["remove"] = _join_names(_split_names(self.remove) - given._left_alone())
         if given.context is None:
             remembered["context"] = self.context
         if given.ignore is None:
-            ignored = self._ignored()
+            ignored = _split_names(self.ignore) - _split_names(given.remove)
             if given.register:
                 ignored.discard("motion")
-            remembered["ignore"] = ",".join(sorted(ignored)) or None
+            remembered["ignore"] = _join_names(ignored)
         if given.ignore is None and given.by_channel is None:
             remembered["by_channel"] = self._left_alone_by_channel()
         if given.kind == "auto":
@@ -274,6 +305,7 @@ class ReconstructionSettings(Checked):
         None, "Sigma", "Standard deviation of the measurements' noise, per component; measured by default.", TINY
     )
     ignore: str | None = _like("ignore")
+    remove: str | None = _like("remove")
     iterations: int | None = _setting(None, "Iterations", "By default the solver stops by itself.", 1, 1e5)
     regulariser: float = _setting(
         1.0, "Total variation", "Its weight in training the last denoising, as a multiple of the usual.", 0, 1e6
@@ -287,7 +319,9 @@ class ReconstructionSettings(Checked):
         super().__post_init__()
         object.__setattr__(self, "immersion", None if self.immersion is None else str(self.immersion))
         object.__setattr__(self, "coils", self.coils.upper() if self.coils else None)
-        object.__setattr__(self, "ignore", NoiseSettings(ignore=self.ignore).ignore)
+        faults = NoiseSettings(ignore=self.ignore, remove=self.remove)
+        object.__setattr__(self, "ignore", faults.ignore)
+        object.__setattr__(self, "remove", faults.remove)
         for name in ("wavelength", "excitation"):
             if not all(each == 0 or WAVELENGTHS[0] <= each <= WAVELENGTHS[1] for each in getattr(self, name) or ()):
                 raise InputError(f"{name} is {getattr(self, name)}; give it in nanometres, such as 520.")

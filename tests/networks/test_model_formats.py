@@ -95,8 +95,10 @@ def test_format_2_opens_whole(tmp_path, kind):
     """Saving it again gives back every key of its header and every weight, under the same names."""
     released = unpack_format_2(kind, tmp_path)
     ne.Denoiser.load(released, device="cpu").save(tmp_path / "again")
-    of_the_release = {"version": None, "checksum": None}
-    assert read_header(tmp_path / "again") | of_the_release == read_header(released) | of_the_release
+    of_the_release = {"format": None, "version": None, "checksum": None}
+    again = read_header(tmp_path / "again")
+    assert again["settings"].pop("remove") is None  # format 3 added it
+    assert again | of_the_release == read_header(released) | of_the_release
     np.testing.assert_equal(load_file(tmp_path / "again"), load_file(released))
 
 

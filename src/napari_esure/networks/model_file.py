@@ -19,7 +19,9 @@ from napari_esure.networks.model import Model
 from napari_esure.networks.model_header import Description, Header, decode_description, encode_description
 from napari_esure.settings import NETWORKS
 
-FORMAT = 2  # the version that is written, and the newest that is read; 2 added a checksum and the long context
+# The version that is written, and the newest that is read. Format 2 added a checksum and the long context, and
+# format 3 the setting `remove`. A setting that a file lacks has its default.
+FORMAT = 3
 MAX_BYTES = 2**28  # that are read; a model has a few million
 KEY = "napari_esure"  # of the header, among the safetensors metadata
 

@@ -31,6 +31,7 @@ SETTING_KEYS = {
     "speckle_scale": "speckle_scale",
     "keep_outliers": "keep_outliers",
     "ignore": "ignore",
+    "remove": "remove",  # since format 3
     "context": "context",
     "register": "register",
     "by_channel": "by_channel",

@@ -147,9 +147,8 @@ class Fit:
     def _survey(self, joint: bool | None) -> Work[list[list[Survey]]]:
         surveys, settings = [], self.settings.after_merging()
         if self.settings.blind:
-            settings = replace(
-                settings, noise="gaussian", ignore=",".join(name for name in FINDINGS if name != "motion")
-            )
+            ignore = ",".join(name for name in FINDINGS if name != "motion")
+            settings = replace(settings, noise="gaussian", ignore=ignore, remove=None)
         for source in list(self.sources):
             yield from reading_notices(source.stack)
             try:

@@ -41,7 +41,9 @@ class Deconvolution(Reconstruction):
         settings = self.settings
         stack = self.stack.with_axes(self.stack.axes) if "Z" in self._axes else self.stack  # Z is then no guess
         # A mosaic's gains are part of the scene, and would be given back.
-        noise = NoiseSettings(sigma=settings.sigma, ignore=f"periodic-gain,{settings.ignore or ''}")
+        noise = NoiseSettings(
+            sigma=settings.sigma, ignore=f"periodic-gain,{settings.ignore or ''}", remove=settings.remove
+        )
         surveys = yield from survey_stack(stack, noise, joint=False)
         if not all(survey.noise[0].is_additive for survey in surveys):
             raise InputError(
