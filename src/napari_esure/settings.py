@@ -117,7 +117,7 @@ class NoiseSettings(Checked):
     remove: str | None = _setting(
         None,
         "Remove even in doubt",
-        f"What to remove even if it may be the specimen, with commas: {', '.join(REMOVABLE)}.",
+        f"Remove these even if they may be the specimen: {', '.join(REMOVABLE)}.",
     )
     context: int | None = _setting(
         None, "Context (frames)", "The farthest frame that may help another; 0 restores each alone.", 0, 1e9
