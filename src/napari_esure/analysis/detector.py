@@ -15,11 +15,15 @@ from napari_esure.corrections.periodic import find_periodic_gain
 from napari_esure.corrections.ripple import find_ripple
 from napari_esure.data.channel import Channel, Index
 from napari_esure.data.sampling import boxes
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.stack import Array, Box, Stack
 from napari_esure.data.validity import measured
+from napari_esure.errors import InputError
+from napari_esure.noise.estimation.fitting import estimate
 from napari_esure.noise.estimation.places import Places
+from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.map import NoiseMap
-from napari_esure.noise.model import NoiseModel
+from napari_esure.noise.model import NoiseModel, number
+from napari_esure.noise.photon import Photon
 from napari_esure.settings import NoiseSettings
 
 Differences: TypeAlias = Callable[[Sample], list[Array] | None]
@@ -27,6 +31,54 @@ Differences: TypeAlias = Callable[[Sample], list[Array] | None]
 # it. Planes that are too large for the fewest are stitched, and so have no one sensor.
 FEWEST_PLANES, MOST_PLANES, MOST_READ = 4, 32, 4 * 3200**2
 MAP_PIXELS = 4_000_000  # are read for a map of σ, or one plane if that is more
+
+
+def find_faults(sample: Sample, models: Sequence[NoiseModel], settings: NoiseSettings) -> Sample:
+    """Return the sample with the detector's faults taken out, and a correction in its channel for each."""
+    sample = without_periodic_gain(sample, models, settings)
+    sample = without_defects(sample, models, settings)
+    return without_ripple(sample, None, settings)
+
+
+def refit_faults(raw: Sample, corrected: Sample, models: Sequence[NoiseModel], noise_map: NoiseMap | None) -> Channel:
+    """Return the corrected channel, with outliers judged by the final noise models."""
+    if any(model.sigma == 0 for model in models):
+        return corrected.channel.uncorrected()
+    sample = raw
+    for correction in corrected.channel.corrections[len(raw.channel.corrections) :]:
+        part = correction.component
+        if isinstance(correction, Outliers):
+            correction = replace(correction, noise=models[part], noise_map=noise_map)
+            correction = correction.fitted(sample.images(part), sample.boxes)
+        sample = sample.with_correction(correction, part)
+    return replace(corrected.channel, corrections=sample.channel.corrections)
+
+
+def channel_of_pair(channel: Channel, pair: Stack) -> Channel:
+    """Return the second exposure's channel, with the same sensor's corrections.
+
+    Its outliers are judged by its own noise, as its scale may differ.
+    """
+    if (pair.dtype.kind == "c") != (channel.stack.dtype.kind == "c"):
+        raise InputError("One exposure is complex and the other is not.")
+    sample = Sample.of(channel.of(pair))
+    corrections = []
+    for correction in channel.corrections:
+        if isinstance(correction, Outliers) and sample.windows:
+            noise = estimate(sample.images(correction.component), [Gaussian, Photon])
+            correction = replace(correction, noise=noise)
+        corrections.append(correction)
+    return replace(channel, stack=pair, corrections=tuple(corrections))
+
+
+def describe_faults(channel: Channel, sample: Sample) -> list[str]:
+    """Return what was found and what is done about it, for the user."""
+    findings = [str(each) for each in channel.corrections if not each.fills]
+    if any(each.fills for each in channel.corrections):
+        filled = sum(channel.inspect(*place).filled.sum() for place in sample.places)
+        if count := filled / sample.pixels * math.prod(channel.plane_shape):
+            findings.append(f"hot, dead or struck pixels ({number(count)}{' a plane' if channel.grid else ''})")
+    return list(dict.fromkeys(findings))
 
 
 def without_periodic_gain(sample: Sample, models: Sequence[NoiseModel], settings: NoiseSettings) -> Sample:
@@ -100,7 +152,7 @@ def measured_map(
 def _evenly(channel: Channel, count: int) -> list[Index]:
     total = math.prod(channel.grid)
     numbers = ((np.arange(count := min(count, total)) + 0.5) * total / max(count, 1)).astype(int)
-    return [tuple(map(int, np.unravel_index(number, channel.grid))) for number in numbers] if channel.grid else [()]
+    return [tuple(map(int, np.unravel_index(at, channel.grid))) for at in numbers] if channel.grid else [()]
 
 
 def _planes_for_a_mean(channel: Channel) -> list[Index]:
