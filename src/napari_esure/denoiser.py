@@ -11,9 +11,12 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from napari_esure.analysis.measuring import NO_AUXILIARY, Auxiliary
+from napari_esure.analysis.auxiliary import NO_AUXILIARY, Auxiliary
+from napari_esure.analysis.parts import has_own_noises
+from napari_esure.analysis.pipeline import survey_stack
 from napari_esure.analysis.recordings import Recordings
-from napari_esure.analysis.survey import SIGMA_TOLERANCE, Survey, has_own_noises, survey_stack
+from napari_esure.analysis.remarks import SIGMA_TOLERANCE
+from napari_esure.analysis.survey import Survey
 from napari_esure.data.encodings import ENCODINGS, Colour, Encoding
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError

@@ -13,7 +13,7 @@ from scenes import blobs, coloured, rmse, white
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import napari_esure as ne
-from napari_esure.analysis.survey import survey_stack
+from napari_esure.analysis.pipeline import survey_stack
 from napari_esure.events import finish
 from napari_esure.inference.predictor import Predictor
 from napari_esure.losses.batch import Randomness

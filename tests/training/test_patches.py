@@ -3,7 +3,7 @@ import torch
 from scenes import blobs, white
 
 import napari_esure as ne
-from napari_esure.analysis.survey import survey_stack
+from napari_esure.analysis.pipeline import survey_stack
 from napari_esure.events import finish
 from napari_esure.losses.pairings import Pairing
 from napari_esure.training.patches import Patches, collect

@@ -6,10 +6,10 @@ import torch._dynamo  # torch's Adam loads this, and its triton crashes if Mesa 
 from safetensors.torch import load_file
 
 from napari_esure.networks import model
+from napari_esure.noise.estimation.network import NoiseEstimator
 from warm_start import on_processor
 from warm_start.__main__ import main
 from warm_start.banks import fill_banks
-from warm_start.noise_estimator import NoiseEstimator
 from warm_start.recipe import ESTIMATOR_FILE, PLANES_FILE, STACKS_FILE
 from warm_start.synthesis.noise import add_noise
 from warm_start.synthesis.sampler import Sampler

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from warm_start.noise_estimator import (
+from napari_esure.noise.estimation.network import (
     FREQUENCIES,
     QUANTILES,
     SPECTRUM_FLOOR,

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Unpack
 
-from napari_esure.analysis.measuring import NO_AUXILIARY, Auxiliary
+from napari_esure.analysis.auxiliary import NO_AUXILIARY, Auxiliary
+from napari_esure.analysis.pipeline import survey_stack
 from napari_esure.analysis.recordings import Recordings
-from napari_esure.analysis.survey import Survey, survey_stack
+from napari_esure.analysis.survey import Survey
 from napari_esure.data.planes import figures_of, outliers_of
 from napari_esure.data.stack import Array, Stack
 from napari_esure.events import Work, finish

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from napari_esure.analysis.measuring import Auxiliary
+from napari_esure.analysis.auxiliary import Auxiliary
+from napari_esure.analysis.pipeline import survey_stack
 from napari_esure.analysis.recordings import Recordings
 from napari_esure.analysis.saturation import mask_saturated
 from napari_esure.analysis.strays import find_strays, mask_strays
-from napari_esure.analysis.survey import Survey, survey_stack
+from napari_esure.analysis.survey import Survey
 from napari_esure.data.channel import Channel, Index, moved
 from napari_esure.data.encodings import Encoding
 from napari_esure.data.lazy import LazyArray

@@ -146,8 +146,8 @@ def estimate(
     recording: options.RecordingOptions,
 ) -> None:
     """Describe the noise."""
+    from napari_esure.analysis.auxiliary import Auxiliary
     from napari_esure.analysis.estimate import estimating
-    from napari_esure.analysis.measuring import Auxiliary
     from napari_esure.analysis.recordings import Recordings
 
     reader = reading.reader()

@@ -163,6 +163,11 @@ class NoiseModel(_Absent):
         return np.sqrt(np.maximum(self.variance(brightness), (DARKEST_SPREAD * self.sigma) ** 2))
 
     @property
+    def is_exact(self) -> bool:
+        """Whether the variance is known from the kind of data, so that no estimate may overrule it."""
+        return False
+
+    @property
     def error_ratio(self) -> float:
         """The usual mean squared error of a result, over the noise that passes. The best possible denoiser has 1."""
         return float(np.interp(np.mean([*self.correlation.values()]), *ERROR_RATIOS))

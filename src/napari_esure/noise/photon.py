@@ -27,6 +27,8 @@ ANSCOMBE = 3 / 8  # photons; the shift that best evens out their variance (Ansco
 LEAST_BLURRED = 1.5
 LEAST_RISE = 0.25  # of the variance, over the image's range; with less, a constant serves as well
 FIT_MARGIN = 12  # of misfit, by which a line must beat a constant: 3.5 standard errors, squared
+MIN_SKEWNESS = 0.05  # as of 400 photons; less makes no difference to training
+SKEW_Z_SCORE = 4  # standard errors by which a skew must stand out
 COUNTED_SLACK = 0.35  # how far the fitted gain of counted photons may stray; an empirical choice
 # Counts are probed by taking a photon from this share of the pixels: more would dim the scene, and fewer be noisier.
 # With a smaller gain, in σ, there are so many photons that the slope serves.
@@ -129,6 +131,8 @@ class Photon(NoiseModel):
     def fit(cls, curve: Curve, level: float, gain: float | None) -> Self:
         if photon := _counted(curve, gain):
             return cls(level, (photon * level) ** 0.5, gain=photon, is_counted=True)
+        if gain is None and not _rises(curve, gain):
+            gain = _gain_from_skew(curve)
         slope, intercept = fit_line(curve, sloped=True, gain=gain)
         if slope * level + intercept <= 0:
             slope, intercept = fit_line(curve, sloped=False)
@@ -148,11 +152,7 @@ class Photon(NoiseModel):
 
     @classmethod
     def explains(cls, curve: Curve, gain: float | None) -> bool:
-        if _counted(curve, gain):
-            return True
-        (_, constant), (slope, intercept) = fit_line(curve, sloped=False), fit_line(curve, sloped=True, gain=gain)
-        line = slope * curve.brightness + intercept
-        return bool(np.ptp(line) > LEAST_RISE * constant and curve.misfit(line) + FIT_MARGIN < curve.misfit(constant))
+        return bool(_counted(curve, gain) or _rises(curve, gain) or _gain_from_skew(curve))
 
     @classmethod
     def encoding_for(cls, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
@@ -191,6 +191,10 @@ class Photon(NoiseModel):
         return np.sqrt(np.maximum(self.variance(brightness), self._darkest) + ANSCOMBE * self.gain**2)
 
     @property
+    def is_exact(self) -> bool:
+        return self.is_counted
+
+    @property
     def error_ratio(self) -> float:
         if not self.is_counted:
             return super().error_ratio
@@ -204,6 +208,29 @@ class Photon(NoiseModel):
     def skewness(self, brightness: Array) -> Array:
         least = self.gain**2 / 100 + 1e-300  # a hundredth of a photon
         return np.asarray(self.gain / np.sqrt(self.variance(brightness) + least))
+
+
+def _rises(curve: Curve, gain: float | None) -> bool:
+    """Return whether the variance clearly rises with the brightness."""
+    _, constant = fit_line(curve, sloped=False)
+    line = np.polyval(fit_line(curve, sloped=True, gain=gain), curve.brightness)
+    return bool(np.ptp(line) > LEAST_RISE * constant and curve.misfit(line) + FIT_MARGIN < curve.misfit(constant))
+
+
+def _gain_from_skew(curve: Curve) -> float | None:
+    """Return the gain that the noise's skew shows, for a scene too flat to show a rise; None if there is no skew.
+
+    Poisson noise has a third moment of gain × variance. Training would exploit it if it were taken for Gaussian.
+    """
+    _, constant = fit_line(curve, sloped=False)
+    if constant <= 0:
+        return None
+    skewness = curve.third_moment / constant**1.5
+    if skewness < max(MIN_SKEWNESS, SKEW_Z_SCORE * curve.third_moment_error / constant**1.5):
+        return None
+    gain = curve.third_moment / constant
+    line = np.polyval(fit_line(curve, sloped=True, gain=gain), curve.brightness)
+    return gain if curve.misfit(line) < curve.misfit(constant) + FIT_MARGIN else None
 
 
 def _counted(curve: Curve, gain: float | None) -> float | None:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from napari_esure.analysis.merging import merged_if_asked
+from napari_esure.analysis.pipeline import survey_stack
 from napari_esure.analysis.recordings import Recordings
-from napari_esure.analysis.survey import Survey, survey_stack
+from napari_esure.analysis.survey import Survey
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser, with_training_noise
 from napari_esure.errors import InputError

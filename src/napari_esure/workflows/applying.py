@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from napari_esure.analysis.measuring import Auxiliary
+from napari_esure.analysis.auxiliary import Auxiliary
 from napari_esure.analysis.merging import merged_if_asked
 from napari_esure.analysis.recordings import Recordings
 from napari_esure.data.stack import Stack

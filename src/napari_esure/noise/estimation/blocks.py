@@ -98,6 +98,7 @@ def squared_dct(blocks: Array) -> Array:
 class Summary:
     """Of each block: its brightness, its detail, and the share of it at the top and the bottom of the range."""
 
+    values: Array
     mean: Array
     squares: Array
     at_top: Array
@@ -110,7 +111,13 @@ class Summary:
         """`details` are the same blocks, or those of a difference of exposures."""
         at_top, at_bottom = ((values == end).mean((1, 2)) for end in (values.max(), values.min()))
         return cls(
-            values.mean((1, 2)), squared_dct(details), at_top, at_bottom, float((values < 0).mean()), _photon(values)
+            values,
+            values.mean((1, 2)),
+            squared_dct(details),
+            at_top,
+            at_bottom,
+            float((values < 0).mean()),
+            _photon(values),
         )
 
 

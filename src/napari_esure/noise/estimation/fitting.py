@@ -1,5 +1,11 @@
-"""A noise model from windows of one channel."""
+"""A noise model from windows of one channel.
 
+The trained estimator tells noise from specimen: it chooses the spectrum, and bounds the variance. Under that spectrum
+the variance is also measured directly, in the finest detail of the flattest blocks. That is more precise, and exact for
+counted photons, but a texture inflates it. So it is used unless it exceeds the estimator's bound.
+"""
+
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,24 +13,29 @@ import numpy as np
 from scipy import ndimage
 
 from napari_esure.data.stack import Array
-from napari_esure.noise.estimation import blocks, spectrum, tail, variance
-from napari_esure.noise.estimation.blocks import Bands
+from napari_esure.noise.estimation import blocks
+from napari_esure.noise.estimation.blocks import VARIANCE_RANGE, Bands
+from napari_esure.noise.estimation.correlation import find_correlation
 from napari_esure.noise.estimation.mad import NORMAL_MAD, sigma_mad
-from napari_esure.noise.estimation.stripes import row_sigma
-from napari_esure.noise.estimation.variance import Curve
+from napari_esure.noise.estimation.reading import PLAIN_WIDTH, Reading, read_noise
+from napari_esure.noise.estimation.stripes import find_stripes, without_stripes
+from napari_esure.noise.estimation.variance import Curve, curve_of_cells, measure_curve
 from napari_esure.noise.model import WHITE, Lags, NoiseModel
 
-# The uncertainty of the variance, for each unit of correlation and of a bin's typical error; and the least uncertainty
-# of a σ that comes from no blocks. Empirical choices: higher ones widen the estimated error's interval.
-DOUBT_PER_CORRELATION, DOUBT_PER_TEXTURE, DOUBT_WITHOUT_BLOCKS = 0.07, 0.3, 0.1
-# Pure noise gives this fine energy at the quantile (χ² of 21 degrees); the doubt for each e-fold more, and its bound.
-GRAIN_QUANTILE, NOISE_AT_QUANTILE, DOUBT_PER_GRAIN, MOST_GRAIN = 0.75, 1.19, 0.3, 3
-# The spectrum overrules the curve if it allows less than this share of its variance, which is beyond their usual
-# disagreement. The quietest blocks of noise that is more skewed than this read low by chance.
-MOST_OF_CURVE, MOST_SKEWNESS = 0.82, 0.3
-LEAST_RIVAL = 3  # times σ; the textures of photographs were seen to give less when they are read as correlated noise
-# Gaps are scattered if closing them with a square of this side adds a tenth to the pixels; also empirical.
-CLOSING_SIDE, SCATTERED_GROWTH = 5, 1.1
+logger = logging.getLogger(__name__)
+
+# These are widths of the estimator's interval, from its 10% to its 90% quantile, in the logarithm of the variance.
+MAX_ABOVE_LOW = 0.4  # how far above the low end a variance may lie, so that less is removed when the interval is wide
+AMBIGUOUS_WIDTH = 0.9  # a factor of 1.6 in σ; the image then does not tell noise from specimen
+SLACK = 0.1  # by which a direct estimate may exceed the bound, since the estimator errs too
+NORMAL_WIDTH = 2.563  # standard deviations between those quantiles of a normal distribution
+
+MIN_PHASE_RATIO = 4  # of the detail at some of the 2 × 2 pixel positions over that at others, which shows interpolation
+
+# The rest is for images that hold no whole block.
+UNCERTAINTY_WITHOUT_BLOCKS = 0.1  # of σ
+CLOSING_SIDE = 5  # pixels; gaps are scattered if closing them with this square adds the next factor to the pixels
+SCATTERED_GROWTH = 1.1
 
 
 def estimate(
@@ -33,87 +44,129 @@ def estimate(
     differences: Sequence[Array] | None = None,
     lags: Lags | None = None,
     gain: float | None = None,
-    is_compressed: bool = False,
 ) -> NoiseModel:
-    """Of the last candidate family that explains the data, or else of the first. Blank pixels are NaN.
+    """Return the noise model alone; see `estimate_with_reading`."""
+    return estimate_with_reading(windows, candidates, differences, lags, gain)[0]
 
-    `differences` between exposures, scaled to the noise of one, hold less of the specimen than the windows do.
-    `lags` and `gain` fix what is known already. Noise that `is_compressed` is uneven, and is no texture for that.
+
+def estimate_with_reading(
+    windows: Sequence[Array],
+    candidates: Sequence[type[NoiseModel]],
+    differences: Sequence[Array] | None = None,
+    lags: Lags | None = None,
+    gain: float | None = None,
+) -> tuple[NoiseModel, Reading | None]:
+    """Measure the noise of some images.
+
+    Parameters
+    ----------
+    windows
+        Images with NaN where they are blank.
+    candidates
+        Families of noise. The last that explains the data is chosen, and else the first.
+    differences
+        The windows less another exposure, scaled to the noise of one. They hold less of the specimen.
+    lags, gain
+        The correlation and the slope of the variance, if they are known already.
+
+    Returns
+    -------
+    model : NoiseModel
+    reading : Reading or None
+        What the estimator said of each cell, if it was asked.
     """
     for candidate in candidates:
         if (len(candidates) == 1 or candidate.is_evident(windows)) and (own := candidate.measured_apart(windows, lags)):
-            return own
-    layers = [windows, differences or windows]
-    values, details = blocks.cut(layers, blocks.SIDE)
+            logger.debug("The family %s has its own estimate: %s.", candidate.model, own)
+            return own, None
+    details = differences or windows
+    values, detail_blocks = blocks.cut([windows, details], blocks.SIDE)
     if len(values) == 0:
-        return _from_few_pixels(windows, candidates[0])
-    summary = blocks.Summary.of(values, details)
+        logger.debug("There is no whole block of pixels, so σ comes from the steps between neighbours.")
+        return _from_few_pixels(windows, candidates[0]), None
 
-    def refitted(model: NoiseModel, colour: Lags, share: float = 1.0) -> tuple[NoiseModel, Curve]:
-        """Twice, since the curve depends on the model's skewness. Only `share` of what it measures is noise."""
-        model = replace(model, autocorrelation=colour)
-        for _ in range(2):
-            curve = variance.measure_curve(summary, Bands.of(model, summary.squares), model.skewness(summary.mean))
-            curve = replace(curve, variance=share * curve.variance)
-            chosen = next((each for each in candidates[:0:-1] if each.explains(curve, gain)), candidates[0])
-            model = replace(chosen.fit(curve, model.level, gain), autocorrelation=colour)
-        return model, curve
+    row_sigma, column_sigma = find_stripes(details)
+    reading = read_noise(windows, without_stripes(details, rows=row_sigma > 0, columns=column_sigma > 0))
+    is_spectrum_known = lags is not None
+    if lags is None:
+        lags = WHITE if reading is None else find_correlation(reading)
 
-    # The curve is measured where the spectrum says that noise prevails, and the spectrum is standardised by the curve.
-    model, curve = white = refitted(NoiseModel(float(values.mean()), 0.0), lags or WHITE)
-    share, rival = 1.0, 0.0
-    if model.sigma > 0 and lags is None:
-        if (found := _spectrum(model, layers)).lags != WHITE:
-            model, curve = refitted(model, found.lags)
-            found = _spectrum(model, layers)
-            if not (found.is_noise or is_compressed) or found.lags == WHITE:
-                rival = model.sigma if model.sigma > LEAST_RIVAL * white[0].sigma else 0.0
-                model, curve = white
-                found = _spectrum(model, layers, may_correlate=False)
-        if found.lags != WHITE:
-            longer = tail.with_tail(found.lags, *_standardised(model, layers, tail.SIDE, tail.MOST_BLOCKS))
-            model, curve = refitted(model, longer)
-        elif found.variance < MOST_OF_CURVE and np.median(model.skewness(summary.mean)) < MOST_SKEWNESS:
-            model, curve = refitted(model, WHITE, share := found.variance)
-    if own := model.measured_apart(windows, lags):
-        return own
-    if model.sigma > 0:
-        rows, columns = (row_sigma(planes, model.sigma) for planes in (layers[1], [w.T for w in layers[1]]))
-        model = replace(model, row_sigma=rows, column_sigma=columns)
-    points = tuple(zip(curve.brightness.tolist(), curve.variance.tolist(), strict=True))
-    uncertainty = _uncertainty(model, curve, summary, share)
-    model = replace(model, sigma_mad=sigma_mad(windows), uncertainty=uncertainty, points=points, rival_sigma=rival)
-    return model.refined(values[curve.flat]) if model.sigma > 0 else model
+    summary = blocks.Summary.of(values, detail_blocks)
+    model = NoiseModel(float(values.mean()), 0.0, lags)
+    for _ in range(2):  # the curve depends on the model's skewness
+        curve = measure_curve(summary, Bands.of(model, summary.squares), model.skewness(summary.mean))
+        model = _fit_family(curve, model, candidates, gain)
+    logger.debug("The flattest blocks show %s.", model)
+    if own := model.measured_apart(windows, lags if is_spectrum_known else None):
+        return own, None
 
+    # The estimator's doubt is over what is noise. A known spectrum, a count of photons or interpolation settles that.
+    width = PLAIN_WIDTH
+    rival_sigma = 0.0
+    is_settled = is_spectrum_known or model.is_exact or _is_interpolated(details)
+    if reading is not None and model.sigma > 0 and not is_settled:
+        width = max(reading.width, PLAIN_WIDTH)
+        bound = np.minimum(reading.log_variance.high, reading.log_variance.low + MAX_ABOVE_LOW)
+        if _exceeds(model, reading.brightness, bound + SLACK):
+            curve = curve_of_cells(reading.brightness, np.minimum(reading.log_variance.median, bound), curve)
+            model = _fit_family(curve, model, [each for each in candidates if each.is_additive], gain)
+            logger.debug("That is more than the estimator allows, so its own figures are used: %s.", model)
+        if width > AMBIGUOUS_WIDTH:
+            rival_sigma = float(np.sqrt(np.exp(reading.log_variance.high).mean()))
+            logger.debug("The image does not tell noise from specimen; σ may be as much as %.3g.", rival_sigma)
 
-def _standardised(model: NoiseModel, layers: Sequence[Sequence[Array]], side: int, most: int) -> tuple[Array, Array]:
-    """Blocks in units of the noise's standard deviation, and their brightness."""
-    values, details = blocks.cut(layers, side, most)
-    mean, least = values.mean((1, 2), keepdims=True), model.is_additive * model.sigma**2 / blocks.VARIANCE_RANGE
-    return details / np.sqrt(np.maximum(model.variance(mean), least) + 1e-300), mean.ravel()
-
-
-def _spectrum(model: NoiseModel, layers: Sequence[Sequence[Array]], may_correlate: bool = True) -> spectrum.Reading:
-    cut, brightness = _standardised(model, layers, spectrum.SIDE, spectrum.MOST_BLOCKS)
-    return spectrum.read(cut, float(np.median(model.skewness(brightness))) if len(cut) else 0.0, may_correlate)
+    model = replace(
+        model,
+        sigma_mad=sigma_mad(windows),
+        uncertainty=_uncertainty(model, curve, width),
+        rival_sigma=rival_sigma,
+        points=tuple(zip(curve.brightness.tolist(), curve.variance.tolist(), strict=True)),
+    )
+    if model.sigma == 0:
+        return model, reading
+    model = replace(model, row_sigma=row_sigma, column_sigma=column_sigma)
+    return model.refined(values[curve.flat]), reading
 
 
-def _uncertainty(model: NoiseModel, curve: Curve, summary: blocks.Summary, share: float) -> float:
-    """Sampling error, texture, the fit's own deviation, the spectrum's extrapolation, and its overruling."""
-    weight = curve.error**-2
+def _fit_family(
+    curve: Curve, before: NoiseModel, candidates: Sequence[type[NoiseModel]], gain: float | None
+) -> NoiseModel:
+    chosen = next((each for each in reversed(candidates[1:]) if each.explains(curve, gain)), candidates[0])
+    return replace(chosen.fit(curve, before.level, gain), autocorrelation=before.autocorrelation)
+
+
+def _exceeds(model: NoiseModel, brightness: Array, log_bound: Array) -> bool:
+    """Return whether the model's variance lies over a bound in the dim, the middle or the bright third of the cells."""
+    floor = model.sigma**2 / VARIANCE_RANGE  # so that cells with next to no noise do not decide
+    excess = np.log((model.variance(brightness) + floor) / (np.exp(log_bound) + floor))
+    thirds = np.array_split(excess[np.argsort(brightness)], min(3, len(excess)))
+    return any(third.mean() > 0 for third in thirds)
+
+
+def _is_interpolated(details: Sequence[Array]) -> bool:
+    """Return whether only some positions of a 2 × 2 grid were measured, as after demosaicing. No specimen gives that."""
+    curvature = np.diff(np.diff(details[0], 2, axis=0), 2, axis=1)
+    squares = np.square(np.nan_to_num(curvature))
+    energies = [squares[row::2, column::2].sum() for row, column in np.ndindex(2, 2)]
+    return bool(max(energies) > MIN_PHASE_RATIO * min(energies))
+
+
+def _uncertainty(model: NoiseModel, curve: Curve, width: float) -> float:
+    """Return the relative standard uncertainty of σ, which is half that of the variance."""
     fitted = model.variance(curve.brightness)
     deviation = (curve.count @ (curve.variance - fitted)) / (curve.count @ fitted + 1e-300)
-    colour = DOUBT_PER_CORRELATION * sum(map(abs, model.correlation.values()))
-    texture = np.sqrt(len(weight) / weight.sum())
-    parts = [weight.sum() ** -0.5, DOUBT_PER_TEXTURE * texture, min(abs(float(deviation)), 1) / 2, colour]
-    # A scene with detail at the scale of a pixel may have some in its flattest blocks too.
-    fine = Bands.of(model, summary.squares).energies(summary.squares)[0] / (model.spread(summary.mean) ** 2 + 1e-300)
-    grain = DOUBT_PER_GRAIN * np.log(np.clip(np.quantile(fine, GRAIN_QUANTILE) / NOISE_AT_QUANTILE, 1, MOST_GRAIN))
-    return float(np.linalg.norm([*parts, grain, DOUBT_PER_TEXTURE * np.log(share), model.systematic_error]) / 2)
+    parts = {
+        "sampling": np.sum(curve.error**-2) ** -0.5,
+        "the family's fit": min(abs(float(deviation)), 1) / 2,
+        "the estimator's interval": np.sqrt(width**2 - PLAIN_WIDTH**2) / NORMAL_WIDTH,
+        "real detectors": model.systematic_error,
+    }
+    logger.debug("The variance is uncertain by: %s.", ", ".join(f"{name} {part:.1%}" for name, part in parts.items()))
+    return float(np.linalg.norm([*parts.values()]) / 2)
 
 
 def _from_few_pixels(windows: Sequence[Array], family: type[NoiseModel]) -> NoiseModel:
-    """For images that hold no whole block."""
+    """Estimate σ alone, for images that hold no whole block."""
     steps = np.concatenate([np.diff(window, axis=axis).ravel() for window in windows for axis in (0, 1)])
     steps = steps[np.isfinite(steps)]
     values = np.concatenate([window[np.isfinite(window)] for window in windows])
@@ -123,5 +176,5 @@ def _from_few_pixels(windows: Sequence[Array], family: type[NoiseModel]) -> Nois
     closed = sum(int(ndimage.binary_closing(np.isfinite(w), np.ones((CLOSING_SIDE,) * 2)).sum()) for w in windows)
     by_steps = steps.size and (small or closed > SCATTERED_GROWTH * values.size)
     sigma = float(np.median(np.abs(steps)) / NORMAL_MAD / np.sqrt(2)) if by_steps else sigma_mad(windows)
-    uncertainty = DOUBT_WITHOUT_BLOCKS + 1 / np.sqrt(steps.size + 1)
+    uncertainty = UNCERTAINTY_WITHOUT_BLOCKS + 1 / np.sqrt(steps.size + 1)
     return family(level, sigma, sigma_mad=sigma, uncertainty=uncertainty)

@@ -7,9 +7,11 @@ import numpy as np
 from scipy import special
 
 from napari_esure.data.stack import Array
-from napari_esure.noise.estimation import blocks, spectrum, variance
+from napari_esure.noise.estimation import blocks, variance
 from napari_esure.noise.estimation.blocks import Bands
+from napari_esure.noise.estimation.correlation import find_correlation
 from napari_esure.noise.estimation.mad import sigma_mad
+from napari_esure.noise.estimation.reading import read_noise
 from napari_esure.noise.model import WHITE, Lags, NoiseModel, as_lags
 
 MOST_LOOKS, MOST_SKEWNESS = 1e6, 1.2  # these looks stand for no speckle; the logarithm of one has a skewness of 1.14
@@ -17,6 +19,8 @@ UNCERTAINTY, UNCERTAINTY_BY_MAD = 0.03, 0.2  # of σ, from blocks and in an imag
 # The thresholds below are empirical choices. One look has a contrast of 1. Blocks of this side are bright if they are
 # so many times the dimmest; a share of them must be, and their lower quartile must have this contrast.
 CONTRAST_SIDE, BRIGHT_RATIO, DIMMEST_QUANTILE, LEAST_BRIGHT_SHARE, LEAST_CONTRAST = 12, 2, 0.02, 0.1, 0.75
+MIN_CONTRAST_BLOCKS = 40  # for a steady quartile
+MAX_CONTRAST_BLOCKS = 6000  # for speed
 # Speckle is continuous, so few pixels equal a low quantile. Above this correlation, every other pixel is skipped.
 TIE_LEVEL, MOST_TIES, MOST_CORRELATION = 0.1, 0.01, 0.1
 # A table that inverts the variance of the logarithm, which is the trigamma function, in steps of 0.4%.
@@ -40,9 +44,11 @@ def speckle_figures(intensities: Sequence[Array], lags: Lags | None) -> dict[str
     figures: dict[str, Any] = {"uncertainty": UNCERTAINTY_BY_MAD}
     of_logs, small = WHITE, blocks.cut([logs], blocks.SIDE)[0]
     if len(small):
-        large = blocks.cut([logs], spectrum.SIDE, spectrum.MOST_BLOCKS)[0]
         skewness = min(log_variance**0.5, MOST_SKEWNESS)
-        of_logs = lags or (found.lags if (found := spectrum.read(large, 2 * skewness)).is_noise else WHITE)
+        if lags is not None:
+            of_logs = lags
+        elif reading := read_noise(logs, logs):
+            of_logs = find_correlation(reading)
         curve = variance.measure_curve(blocks.Summary.of(small, small), Bands.of(NoiseModel(0, 1, of_logs)), skewness)
         log_variance = variance.fit_line(curve, sloped=False)[1]
         means = np.exp(curve.brightness + log_variance / 2)
@@ -62,8 +68,8 @@ def _of_intensity(of_logs: Lags, looks: float) -> Lags:
 
 def is_fully_developed(intensities: Sequence[Array]) -> bool:
     """Whether bright and dim regions alike have the contrast of one look. Thermal noise has it only where dim."""
-    cut = blocks.cut([intensities], CONTRAST_SIDE, spectrum.MOST_BLOCKS)[0]
-    if len(cut) < spectrum.FEWEST_BLOCKS:
+    cut = blocks.cut([intensities], CONTRAST_SIDE, MAX_CONTRAST_BLOCKS)[0]
+    if len(cut) < MIN_CONTRAST_BLOCKS:
         return False
     mean = cut.mean((1, 2))
     contrast, bright = cut.std((1, 2)) / (mean + 1e-300), mean > BRIGHT_RATIO * np.quantile(mean, DIMMEST_QUANTILE)

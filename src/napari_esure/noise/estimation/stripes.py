@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from napari_esure.data.stack import Array
-from napari_esure.noise.estimation.mad import NORMAL_MAD
+from napari_esure.noise.estimation.mad import NORMAL_MAD, sigma_mad
 
 # Empirical choices, between missing stripes and taking a specimen for them. A window needs this side for its rows to
 # average; fainter offsets, in σ, are ignored; and second differences are clipped at 3.3 times their own √6 σ.
@@ -17,7 +17,22 @@ GRATING_LAGS, GRATING_CORRELATION = range(3, 24), 0.4
 LEAST_RATIO, CHANCE_ALLOWANCE = 1.6, 12
 
 
-def row_sigma(windows: Sequence[Array], sigma: float) -> float:
+def find_stripes(windows: Sequence[Array]) -> tuple[float, float]:
+    """Return the standard deviations of the offsets of rows and of columns, which are 0 if there are none."""
+    sigma = sigma_mad(windows)  # the diagonal detail holds no stripes
+    return _row_sigma(windows, sigma), _row_sigma([window.T for window in windows], sigma)
+
+
+def without_stripes(windows: Sequence[Array], *, rows: bool, columns: bool) -> list[Array]:
+    """Return the windows less the means of their lines, so that stripes do not pass for a correlation as well."""
+    centred = list(windows)
+    for axis, has_stripes in ((1, rows), (0, columns)):
+        if has_stripes:
+            centred = [each - np.ma.masked_invalid(each).mean(axis, keepdims=True).filled(0) for each in centred]
+    return centred
+
+
+def _row_sigma(windows: Sequence[Array], sigma: float) -> float:
     """What the left and right halves of each row have in common, if it is random from row to row."""
     halves = []
     for window in windows:

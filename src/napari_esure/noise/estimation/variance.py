@@ -25,6 +25,8 @@ DOUBT_PER_TEXTURE, MOST_DOUBT, MOST_LEAK, FEWEST_FOR_LEAK = 0.02, 2, 0.5, 6
 CLIPPED_SHARE, FEWEST_UNCLIPPED, LEAST_KEPT = 0.02, 4, 0.9
 # Fits are robust by Cauchy's loss, which halves a bin's weight at this many standard errors; and rounds of reweighting.
 CAUCHY_SCALE, FIT_ROUNDS = 2, 8
+CELL_ERROR = 0.04  # of the variance; how far the estimator's mean over many cells strays from the truth
+MAX_SKEW_BLOCKS = 8000  # whose third moment is measured; they give the skewness to within 0.01
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Curve:
     flat: Array  # which blocks were used
     negative: float  # the share of all pixels
     photon: float | None  # the value of one, if the values look like counts of them
+    third_moment: float  # of the noise in the flat blocks
+    third_moment_error: float
 
     def dimmer_half(self) -> "Curve":
         bins = {name: getattr(self, name) for name in ("brightness", "variance", "error", "count", "clipped")}
@@ -81,7 +85,34 @@ def measure_curve(blocks: Summary, bands: Bands, skewness: Array | float = 0.0) 
         rows.append((mean[used].mean(), variance, error, len(members), clipped))
         flat[used] = True
     brightness, variances, errors, counts, clippings = np.array(rows).T
-    return Curve(brightness, variances, errors, counts, clippings, flat, blocks.negative, blocks.photon)
+    moments = third_moment(blocks.values[flat][:MAX_SKEW_BLOCKS])
+    moment_error = float(moments.std() * np.sqrt(OVERLAP / len(moments)))
+    return Curve(
+        brightness,
+        variances,
+        errors,
+        counts,
+        clippings,
+        flat,
+        blocks.negative,
+        blocks.photon,
+        float(moments.mean()),
+        moment_error,
+    )
+
+
+def curve_of_cells(brightness: Array, log_variance: Array, direct: Curve) -> Curve:
+    """Return the curve of the estimator's cells. What only pixels show is taken from the `direct` curve."""
+    bins = _bins(brightness)
+    return replace(
+        direct,
+        brightness=np.array([brightness[members].mean() for members in bins]),
+        variance=np.array([np.exp(log_variance[members]).mean() for members in bins]),
+        error=np.full(len(bins), CELL_ERROR),
+        count=np.array([len(members) for members in bins], float),
+        clipped=np.zeros(len(bins)),
+        photon=None,
+    )
 
 
 def _leak(fine: Array, coarser: Array) -> float:

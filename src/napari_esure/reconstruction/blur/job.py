@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from napari_esure.analysis.survey import Survey, survey_stack
+from napari_esure.analysis.pipeline import survey_stack
+from napari_esure.analysis.survey import Survey
 from napari_esure.data.channel import alpha_of
 from napari_esure.data.stack import Array, Box, Stack, Writable
 from napari_esure.errors import InputError

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from napari_esure.noise.estimation.reading import CELL
+
 QUANTILES = (0.1, 0.5, 0.9)
-CELL = 8  # pixels; the variance is estimated once for each square of this side
 BLOCK = 2 * CELL  # pixels; local spectra are taken in blocks that overlap by half
 BANDS = (BLOCK // 2) ** 2  # of a local spectrum, each the mean of 2 × 2 cosine coefficients
 FREQUENCIES = 17  # of the estimated spectrum along each axis, from 0 to half a cycle per pixel
@@ -87,8 +88,8 @@ class NoiseEstimator(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        positions = (torch.arange(BLOCK) + 0.5) / BLOCK
-        cosines = (math.pi * torch.arange(BLOCK)[:, None] * positions).cos()
+        positions = (torch.arange(BLOCK, dtype=torch.float32) + 0.5) / BLOCK
+        cosines = (math.pi * torch.arange(BLOCK, dtype=torch.float32)[:, None] * positions).cos()
         basis = cosines * (math.pi * positions).sin()  # the window keeps a gradient out of the high frequencies
         self.register_buffer("basis", basis / basis.norm(dim=1, keepdim=True), persistent=False)
         self.pixels = nn.Sequential(
