@@ -1,14 +1,24 @@
-"""Following a stack's rigid motion, a block of frames at a time."""
+"""Follow a stack's rigid motion, a block of frames at a time."""
 
 import itertools
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
-from napari_esure.analysis.registration import LEAST_SIDE, Shifts, is_rigid, register, steadied
+from napari_esure.analysis.motion_evidence import (
+    MIN_SIDE,
+    Scene,
+    find_moving_scene,
+    has_moved,
+    is_significant,
+    restrict_to_lines,
+)
+from napari_esure.analysis.registration import Shifts, register, undo_shift
 from napari_esure.data.channel import Channel, Index, moved
 from napari_esure.data.motion import Motion
 from napari_esure.data.sampling import boxes
@@ -17,17 +27,18 @@ from napari_esure.data.validity import mean_of_measured
 from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work
 
-# All of these are empirical choices. The channels and depths that are looked at, and the side that they are binned to;
-# and the pixels and frames of a block, which bound the memory.
-MOST_VIEWS, MOST_SIDE, BLOCK_PIXELS, BLOCK_FRAMES = 4, 384, 2**22, (16, 128)
+logger = logging.getLogger(__name__)
+
+MOST_VIEWS = 4  # channels and depths that are looked at, for speed
+MAX_SIDE = 384  # pixels; larger planes are binned, for speed
+BLOCK_PIXELS = 2**22  # that are registered together, which bounds the memory
+BLOCK_FRAMES = (16, 128)  # the fewest and the most frames in a block
 READ_SIDE = 2048  # pixels of a plane that are read at once
-# A frame has moved if it lies so many standard errors from the others, and so many pixels besides.
-MOVED_ERRORS, MOVED_PIXELS = 6.0, 0.2
-LEAST_STEP = 0.1  # of a shift's standard error; so that a slow drift is averaged over some ten frames, and no more
+MIN_STEP = 0.1  # of a shift's standard error; so a slow drift is averaged over some ten frames, and no more
 
 
 def axis_of_motion(stack: Stack, repeats: str | None, is_asked: bool) -> int | None:
-    """In the grid."""
+    """Return the axis in the stack's grid of planes along which motion is sought, if there is one."""
     names = [axis for axis in stack.axes if axis in "TZQ"]
     sizes = [size for axis, size in zip(stack.axes, stack.shape, strict=True) if axis in "TZQ"]
     wanted = [repeats, *(name for name in "TZ" if is_asked or stack.may_be_time(name))]
@@ -43,47 +54,57 @@ def axis_for_shifts(stack: Stack, repeats: str | None) -> int:
 
 
 def find_motion(channels: Sequence[Channel], axis: int, thoroughly: bool = False) -> Work[Motion | None]:
-    """None if all is still. Unless it looks `thoroughly`, it goes by frames from all over the recording for that.
+    """Return the motion along an axis, or None if all is still.
 
-    The planes of a volume move together; those along any other axis, such as positions, each in their own way.
+    Unless it looks `thoroughly`, a sample of frames from all over the recording decides whether anything moves.
+    The planes of a volume move together. Those along any other axis, such as positions, each move in their own way.
     """
     channels = [replace(channel, part=None) for channel in channels]
-    grid, names = channels[0].grid, channels[0].grid_axes
-    if min(channels[0].plane_shape) < LEAST_SIDE:
+    grid = channels[0].grid
+    if min(channels[0].plane_shape) < MIN_SIDE:
         return None
-    own = [
-        side if name != "Z" or number == axis else 1
-        for number, (name, side) in enumerate(zip(names, grid, strict=True))
-    ]
-    shifts, starts = np.zeros((*own, 2)), [*np.ndindex(*moved(tuple(own), axis, 1))]
+    is_shared = [name == "Z" and number != axis for number, name in enumerate(channels[0].grid_axes)]
+    own_grid = tuple(1 if shared else side for shared, side in zip(is_shared, grid, strict=True))
+    shifts = np.zeros((*own_grid, 2))
+    starts = list(np.ndindex(*moved(own_grid, axis, 1)))
     for number, start in enumerate(starts):
-        views = _views(
-            channels, [range(side) if mine < side else [at] for at, mine, side in zip(start, own, grid, strict=True)]
-        )
-        track = _Track(views, axis)
+        places = [range(side) if shared else [at] for at, shared, side in zip(start, is_shared, grid, strict=True)]
         yield Progress("Measuring the motion", number / len(starts))
-        if (found := (yield from track.followed(thoroughly))) is not None:
+        found = yield from _Track(_choose_views(channels, places), axis).follow(thoroughly)
+        if found is not None:
             shifts[(*start[:axis], slice(None), *start[axis + 1 :])] = found
     return Motion(axis, np.broadcast_to(shifts, (*grid, 2))) if shifts.any() else None
 
 
 def find_shift(first: Sequence[Channel], second: Sequence[Channel]) -> Array:
-    """How far the scene lies in a second exposure from where it is in the first; 0 if it has not moved."""
-    if min(first[0].plane_shape) < LEAST_SIDE:
+    """Return how far the scene lies in a second exposure from where it is in the first; 0 if it has not moved."""
+    if min(first[0].plane_shape) < MIN_SIDE:
         return np.zeros(2)
-    first, second = ([replace(channel, part=None) for channel in each] for each in (first, second))
-    spans = [range(side) for side in first[0].grid]
-    frames = [[_binned(*view) for view in _views(channels, spans)] for channels in (first, second)]
-    found = register(_normalised(np.array(frames)))
-    shift = (found.values[1] - found.values[0]) * _bin(first[0])
-    return shift if _has_moved(shift, found.variances[1] * _bin(first[0]) ** 2) else np.zeros(2)
+    exposures = [[replace(channel, part=None) for channel in each] for each in (first, second)]
+    places = [range(side) for side in exposures[0][0].grid]
+    frames = _normalise(np.array([[_read_binned(*view) for view in _choose_views(each, places)] for each in exposures]))
+    _, found = restrict_to_lines(frames, register(frames))
+    shift = found.values[1] - found.values[0]
+    binning = _choose_binning(first[0])
+    if not is_significant(shift, found.variances[1], binning):
+        logger.debug("The second exposure shows no significant shift.")
+        return np.zeros(2)
+    return np.asarray(shift * binning)
 
 
-def _views(channels: Sequence[Channel], places: Sequence[Sequence[int]]) -> list[tuple[Channel, Index]]:
-    """Each channel, in planes that are spread over these places along each axis."""
-    planes, channels = [*itertools.product(*places)], channels[:MOST_VIEWS]
+def _choose_views(channels: Sequence[Channel], places: Sequence[Sequence[int]]) -> list[tuple[Channel, Index]]:
+    """Return each channel in some planes, which are spread over these places along each axis."""
+    planes = list(itertools.product(*places))
+    channels = channels[:MOST_VIEWS]
     count = min(MOST_VIEWS // len(channels), len(planes))
     return [(channel, planes[(2 * n + 1) * len(planes) // (2 * count)]) for channel in channels for n in range(count)]
+
+
+class _Anchor(NamedTuple):
+    """A block's registered mean, and its shift. As one more frame of the next block, it ties the two together."""
+
+    image: Array
+    shift: Array
 
 
 class _Track:
@@ -91,61 +112,80 @@ class _Track:
 
     def __init__(self, views: Sequence[tuple[Channel, Index]], axis: int) -> None:
         channel = views[0][0]
-        self._views, self._axis, self._length, self._bin = views, axis, channel.grid[axis], _bin(channel)
-        pixels = len(views) * math.prod(channel.plane_shape) // self._bin**2
+        self._views = views
+        self._axis = axis
+        self._length = channel.grid[axis]
+        self._binning = _choose_binning(channel)
+        pixels = len(views) * math.prod(channel.plane_shape) // self._binning**2
         self._blocks = math.ceil(self._length / np.clip(BLOCK_PIXELS // pixels, *BLOCK_FRAMES))
 
-    def followed(self, thoroughly: bool) -> Work[Array | None]:
-        is_real = False
-        if self._blocks > 1:  # a slow drift shows only here
-            sample = register(frames := _normalised(self._read(range(0, self._length, self._blocks))))
-            is_real = self._moves(sample) and is_rigid(frames)
-            # A drift can be so large that frames far apart do not match.
-            if not (is_real or thoroughly) and np.isfinite(sample.variances).mean() > 0.5:
-                return None
-        parts, anchor = [], None
+    def follow(self, thoroughly: bool) -> Work[Array | None]:
+        """Return each frame's shift in the image's pixels, or None if the specimen is still."""
+        # A slow drift shows only in a sample of the whole recording. A short recording is its own sample.
+        sample = _normalise(self._read(range(0, self._length, self._blocks)))
+        plain = register(sample)
+        moving = find_moving_scene(sample, plain, self._binning)
+        if self._blocks == 1:
+            found = None if moving is None else moving[1]
+        elif moving is not None:
+            found = yield from self._follow_blocks(moving[0])
+        elif thoroughly or not plain.is_mostly_matched:  # a drift can be so large that distant frames do not match
+            found = yield from self._follow_blocks(None)
+        else:
+            found = None
+        if found is None or not has_moved(found, self._binning):
+            return None
+        shifts = np.stack([_smooth(*each) for each in zip(found.values.T, found.variances.T, strict=True)], 1)
+        return np.round((shifts - np.median(shifts, 0)) * self._binning, 2)
+
+    def _follow_blocks(self, scene: Scene | None) -> Work[Shifts | None]:
+        """Register every frame. If no moving `scene` is known yet, one of the blocks must show it."""
+        parts = []
+        anchor = None
         for number, places in enumerate(np.array_split(np.arange(self._length), self._blocks)):
             yield Progress("Measuring the motion", number / self._blocks)
-            part, anchor = self._block(frames := self._read(places.tolist()), anchor)
+            frames = self._read(places.tolist())
+            part, anchor = _register_block(frames, scene or Scene(), anchor)
             parts.append(part)
-            is_real = is_real or (self._moves(part) and is_rigid(_normalised(frames)))
-        found = Shifts(*np.concatenate(parts, 1))
-        if not (is_real and self._moves(found)):
-            return None
-        shifts = np.stack([_smoothed(*each) for each in zip(found.values.T, found.variances.T, strict=True)], 1)
-        return np.round((shifts - np.median(shifts, 0)) * self._bin, 2)
-
-    def _block(self, frames: Array, anchor: tuple[Array, Array] | None) -> tuple[Shifts, tuple[Array, Array]]:
-        """An anchor is a block's steadied mean and its shift. As one more frame of the next, it ties them together."""
-        found = register(_normalised(frames if anchor is None else np.concatenate([anchor[0][None], frames])))
-        offset = np.zeros(2) if anchor is None else anchor[1] - found.values[0]
-        own = Shifts(found.values[-len(frames) :] + offset, found.variances[-len(frames) :])
-        # Rounding to pixels leaves the mean displaced by the mean of what it drops.
-        apart = own.values - np.round(own.values[-1])
-        mean = mean_of_measured((steadied(frame, shift), 1.0) for frame, shift in zip(frames, apart, strict=True))
-        return own, (mean, np.round(own.values[-1]) + np.mean(apart - np.round(apart), 0))
-
-    def _moves(self, found: Shifts) -> bool:
-        known = np.isfinite(found.variances).all(1)
-        values, variances = found.values[known] * self._bin, found.variances[known] * self._bin**2
-        return bool(known.any()) and _has_moved(values - np.median(values, 0), variances.clip(np.median(variances)))
+            if scene is not None:
+                continue
+            moving = find_moving_scene(_normalise(frames), part, self._binning)
+            if moving is None:
+                continue
+            scene = moving[0]
+            if not scene.is_plain:  # the blocks so far were registered in the wrong way
+                return (yield from self._follow_blocks(scene))
+        return None if scene is None else Shifts(*map(np.concatenate, zip(*parts, strict=True)))
 
     def _read(self, places: Sequence[int]) -> Array:
-        views = self._views
-        return np.array([[_binned(channel, moved(index, self._axis, at)) for channel, index in views] for at in places])
+        return np.array(
+            [[_read_binned(channel, moved(index, self._axis, at)) for channel, index in self._views] for at in places]
+        )
 
 
-def _has_moved(shifts: Array, variances: Array) -> bool:
-    return bool((np.abs(shifts) > MOVED_ERRORS * np.sqrt(variances) + MOVED_PIXELS).any())
+def _register_block(frames: Array, scene: Scene, anchor: _Anchor | None) -> tuple[Shifts, _Anchor]:
+    """Return a block's shifts, continued from those of the block before, and the anchor for the next."""
+    frames = scene.isolate(frames)
+    if anchor is None:
+        found = register(_normalise(frames), scene.search)
+    else:
+        tied = register(_normalise(np.concatenate([anchor.image[None], frames])), scene.search)
+        found = Shifts(tied.values[1:] - tied.values[0] + anchor.shift, tied.variances[1:], tied.curvatures[1:])
+    last = np.round(found.values[-1])
+    from_last = found.values - last
+    mean = mean_of_measured((undo_shift(frame, shift), 1.0) for frame, shift in zip(frames, from_last, strict=True))
+    # Rounding to pixels leaves the mean displaced by the mean of what it drops.
+    return found, _Anchor(mean, last + np.mean(from_last - np.round(from_last), 0))
 
 
-def _bin(channel: Channel) -> int:
-    return max(min(math.ceil(max(channel.plane_shape) / MOST_SIDE), min(channel.plane_shape) // LEAST_SIDE), 1)
+def _choose_binning(channel: Channel) -> int:
+    wanted = math.ceil(max(channel.plane_shape) / MAX_SIDE)
+    return max(min(wanted, min(channel.plane_shape) // MIN_SIDE), 1)
 
 
-def _binned(channel: Channel, index: Index) -> Array:
-    """A plane as a grey picture, with NaN where it is blank."""
-    side = _bin(channel)
+def _read_binned(channel: Channel, index: Index) -> Array:
+    """Return a plane as a grey picture, with NaN where it is blank."""
+    side = _choose_binning(channel)
     image = np.empty([length // side for length in channel.plane_shape])
     for rows, columns in boxes((len(image), image.shape[1]), READ_SIDE // side):
         plane = channel.inspect(
@@ -156,17 +196,19 @@ def _binned(channel: Channel, index: Index) -> Array:
     return image
 
 
-def _normalised(frames: Array) -> Array:
-    """Each view from 0 to 1, which single precision can square."""
-    low, high = (each.reduce(frames, (0, 2, 3), keepdims=True) for each in (np.fmin, np.fmax))
+def _normalise(frames: Array) -> Array:
+    """Scale each view to lie between 0 and 1, which single precision can square."""
+    low = np.fmin.reduce(frames, (0, 2, 3), keepdims=True)
+    high = np.fmax.reduce(frames, (0, 2, 3), keepdims=True)
     return np.asarray((frames - low) / np.where(high > low, high - low, 1), np.float32)
 
 
-def _smoothed(shifts: Array, variances: Array) -> Array:
-    """The most likely path, if it is a random walk with the steps that these show. That also fills their gaps."""
-    known = np.isfinite(variances)
-    steps = np.diff(shifts[known]) ** 2 - variances[known][1:] - variances[known][:-1]
-    step = max(steps.mean(), LEAST_STEP**2 * np.median(variances[known]), 1e-6)
-    weights, links = step / (variances + 1e-6), np.ones(len(shifts))
+def _smooth(shifts: Array, variances: Array) -> Array:
+    """Return the most likely path, if it is a random walk with the steps that these show. That also fills gaps."""
+    matched = np.isfinite(variances)
+    squared_steps = np.diff(shifts[matched]) ** 2 - variances[matched][1:] - variances[matched][:-1]
+    step_variance = max(squared_steps.mean(), MIN_STEP**2 * np.median(variances[matched]), 1e-6)
+    weights = step_variance / (variances + 1e-6)
+    links = np.ones(len(shifts))
     diagonal = weights + np.convolve(links[1:], [1, 1])
     return np.asarray(linalg.solve_banded((1, 1), [-links, diagonal, -links], weights * shifts))
