@@ -1,4 +1,5 @@
 import json
+import re
 from functools import partial
 
 import numpy as np
@@ -156,6 +157,34 @@ def test_a_psf_that_does_not_fit_is_told_or_refused():
     assert "does not fit" in solved(image, psf=gaussian_psf((2.3, 2.3), 8))[2]
     with pytest.raises(ne.InputError, match="--bead"):
         solved(image, psf=np.pad(PSF, 20) + PSF.max() / 10)
+
+
+def test_a_result_that_misses_the_raw_data_is_told(monkeypatch):
+    noisy = np.random.default_rng(0).poisson(blurred(CELLS, PSF))
+    assert "raw data" not in solved(noisy, psf=PSF)[2]
+    # A denoiser that takes half of the contrast leaves data that the solver fits well.
+    denoise = Predictor.in_standard_units
+    monkeypatch.setattr(Predictor, "in_standard_units", lambda *given: 0.5 * denoise(*given))
+    assert "misses the raw data" in solved(noisy, psf=PSF)[2]
+
+
+def test_each_frame_of_a_fading_movie_is_solved_with_its_own_noise():
+    clean = np.multiply.outer([1, 0.9, 0.2, 0.02], 5 + 300 * blobs((64, 64), width=2))
+    noisy = np.random.default_rng(0).poisson([blurred(frame, PSF) for frame in clean])
+    result, _, said = solved(noisy, "TYX", PSF)
+    assert "T 0 to 1" in said
+    assert [float(gain) for gain in re.findall(r"variance = (\S+) ×", said)] == pytest.approx([1, 1, 1], rel=0.15)
+    assert all(
+        rmse(after, true) < 0.7 * rmse(before, true) for after, before, true in zip(result, noisy, clean, strict=True)
+    )
+
+
+def test_a_noisy_position_does_not_blur_the_others():
+    clean = 100 * np.array([blobs((64, 64), seed, 2) for seed in range(3)])
+    noisy = white(np.array([blurred(each, PSF) for each in clean]), np.reshape([1, 30, 1], (3, 1, 1)))
+    result = solved(noisy, "QYX", PSF)[0]
+    assert rmse(result[::2], clean[::2]) < 0.5 * rmse(noisy[::2], clean[::2])
+    assert rmse(result[1], clean[1]) < 0.6 * rmse(noisy[1], clean[1])
 
 
 def test_a_hot_pixel_is_not_amplified():

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from napari_esure.analysis.survey import MOST_OVER_SIGMA
+from napari_esure.analysis.remarks import MAX_OVER_SIGMA
 from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
 from napari_esure.events import Progress
@@ -42,6 +42,10 @@ class Problem:
     def misfit(self, x: Tensor) -> float:
         """The weighted sum of squares by which an image misses the target."""
         return float(((self.operator.forward(x) - self.target).square() * self.weights()).sum())
+
+    def chi_squared(self, x: Tensor) -> float:
+        """Return the weighted sum of squares by which an image misses the measurements themselves."""
+        return float(((self.operator.forward(x) - self.y).square() * self.weights()).sum())
 
     def image(self, x: Tensor) -> Tensor:
         """What is delivered of a solution."""
@@ -101,7 +105,7 @@ class Iterated(Progress):
 
 
 def check_range(largest: float, sigma: float) -> None:
-    if not sigma / MOST_OVER_SIGMA <= (largest or sigma) <= WIDEST_RANGE * sigma:
+    if not sigma / MAX_OVER_SIGMA <= (largest or sigma) <= WIDEST_RANGE * sigma:
         raise InputError(f"σ = {sigma:g} is out of all proportion to the measurements.")
 
 

@@ -1,5 +1,7 @@
 """Signs that the data are not what the PSF says."""
 
+import logging
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,17 +13,28 @@ from napari_esure.events import Notice, Work
 from napari_esure.noise.model import NoiseModel
 from napari_esure.reconstruction.problem import Problem
 
+logger = logging.getLogger(__name__)
+
 # Judgements. Right PSFs missed by 0.1 to 0.7 σ, and wrong ones by 1.7 or more. With fewer pixels, a tie may be chance.
 MOST_MISFIT, FEWEST_SATURATED = 1.2, 4
+# In σ. Noise alone leaves 1, and a right PSF that misses the denoised data by 0.7 σ leaves 1.2.
+MAX_RESIDUAL = 1.4
 
 
 def check_fit(problems: Sequence[Problem], images: Sequence[Tensor], title: str) -> Work[None]:
-    """A result that would be both unlike the data and softer than they are is refused."""
+    """Warn of a result that, blurred again, is unlike the data. One that is also softer than they are is refused."""
     pairs = [*zip(problems, images, strict=True)]
-    misfit = (
-        sum(each.misfit(x) for each, x in pairs) / max(sum(float(each.known.sum()) for each in problems), 1)
-    ) ** 0.5
+    pixels = max(sum(float(each.known.sum()) for each in problems), 1)
+    misfit = math.sqrt(sum(each.misfit(x) for each, x in pairs) / pixels)
+    residual = math.sqrt(sum(each.chi_squared(x) for each, x in pairs) / pixels)
+    logger.debug(
+        "%s: blurred again, it misses the denoised data by %.2f σ, and the raw by %.2f σ.", title, misfit, residual
+    )
     if misfit < MOST_MISFIT:
+        # The denoised data are no witness for what the denoiser itself took away.
+        if residual > MAX_RESIDUAL:
+            text = f"the result, blurred again, misses the raw data by {residual:.1f} σ, where noise explains 1 σ"
+            yield Notice(f"{title}: {text}. Detail may be lost, so compare it with the input.", True)
         return
     text = f"{title}: the PSF does not fit, since the result, blurred again, misses the data by {misfit:.1f} σ."
     if sum(_sharpness(each.image(x)) for each, x in pairs) < sum(_sharpness(each.target) for each in problems):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -16,6 +17,7 @@ from napari_esure.events import Event, Notice, Progress, Work, relayed
 from napari_esure.io.inputs import reading_notices
 from napari_esure.reconstruction.blur.blurred import Blurred
 from napari_esure.reconstruction.blur.checks import check_fit
+from napari_esure.reconstruction.blur.groups import Group, GroupTarget, group_by_noise
 from napari_esure.reconstruction.blur.psfs import Psfs
 from napari_esure.reconstruction.blur.sample import Volume
 from napari_esure.reconstruction.job import Reconstruction
@@ -27,11 +29,19 @@ from napari_esure.settings import NoiseSettings, ReconstructionSettings
 MOST_PLANES = 2048  # of a volume, whose tiles are as deep as it is
 
 
+class _Part(NamedTuple):
+    """One channel of a group of planes, which is solved in one way."""
+
+    group: Group
+    survey: Survey
+
+
 class Deconvolution(Reconstruction):
     def __init__(self, stack: Stack, settings: ReconstructionSettings, psfs: Psfs) -> None:
         super().__init__(stack, settings, psfs.files)
-        self.psfs, self._surveys = psfs, list[Survey]()
-        self._latest: tuple[Blurred, Volume, Box, Callable[[], Tensor]] | None = None
+        self.psfs = psfs
+        self._parts: list[_Part] = []
+        self._latest: tuple[_Part, Blurred, Volume, Box, Callable[[], Tensor]] | None = None
         self._axes = self._solved_axes(next(kernel for kernel in psfs.kernels if kernel is not None))
         self._offsets = settings.for_each_channel("offset", len(psfs.kernels), stack.name)
         if "Z" in self._axes and stack.size("Z") > MOST_PLANES:
@@ -39,13 +49,37 @@ class Deconvolution(Reconstruction):
 
     def prepare(self) -> Work[Stack]:
         yield from reading_notices(self.stack)
-        settings = self.settings
         stack = self.stack.with_axes(self.stack.axes) if "Z" in self._axes else self.stack  # Z is then no guess
+        groups = group_by_noise(stack, self._axes) if self.settings.sigma is None else [Group(stack, {})]
+        if len(groups) > 1:
+            yield Notice(f"The noise of {stack.name} differs between planes, so {len(groups)} groups are solved apart.")
+        self._parts = []
+        for group in groups:
+            surveys = yield from self._survey(group.stack)
+            self._parts += [_Part(group, survey) for survey in surveys]
+        if not any(part.survey.is_noisy for part in self._parts):
+            raise InputError(f"No noise can be measured in {stack.name}; give sigma.")
+        for _, survey in self._parts:
+            description = self.psfs.descriptions[survey.channel.place]
+            yield Notice(f"{survey.title}: {'; '.join([description, str(survey.noise[0]), *survey.findings])}.")
+        dtype = np.result_type(*(part.survey.channel.result_dtype for part in self._parts))
+        return self._result(self.stack, dtype, "deconvolved", psf=self.psfs.descriptions)
+
+    def _survey(self, stack: Stack) -> Work[list[Survey]]:
+        """Analyse each channel as denoising does, and tell the same doubts."""
+        settings = self.settings
         # A mosaic's gains are part of the scene, and would be given back.
         noise = NoiseSettings(
             sigma=settings.sigma, ignore=f"periodic-gain,{settings.ignore or ''}", remove=settings.remove
         )
-        surveys = yield from survey_stack(stack, noise, joint=False)
+        remarks: list[Notice] = []  # held back, since the analysis may be made again
+
+        def hold_back(work: Work[object]) -> Event:
+            while isinstance(event := next(work), Notice):
+                remarks.append(event)
+            return event
+
+        surveys = yield from relayed(survey_stack(stack, noise, joint=False), hold_back)
         if not all(survey.noise[0].is_additive for survey in surveys):
             raise InputError(
                 f"{stack.name} is speckled, and GSURE needs additive noise. Despeckle it first, or give sigma."
@@ -53,40 +87,20 @@ class Deconvolution(Reconstruction):
         if stack.dtype.kind != "c" and settings.sigma is None and not all(each.noise[0].gain for each in surveys):
             # A few spots in a dark field show too little of their noise for it to be chosen. The gain may still be 0.
             surveys = yield from survey_stack(stack, replace(noise, noise="photon"), joint=False)
+        else:
+            yield from remarks
         # Where planes differ, the noisiest decides: too little regularising would amplify the noise.
         noisiest = {survey.channel.place: survey for survey in sorted(surveys, key=lambda each: each.noise[0].sigma)}
-        self._surveys = [
-            replace(each, channel=replace(each.channel, part=None)) for _, each in sorted(noisiest.items())
-        ]
-        if not any(survey.is_noisy for survey in self._surveys):
-            raise InputError(f"No noise can be measured in {stack.name}; give sigma.")
-        for survey, description in zip(self._surveys, self.psfs.descriptions, strict=True):
-            yield Notice(f"{survey.title}: {'; '.join([description, str(survey.noise[0]), *survey.findings])}.")
-        dtype = np.result_type(*(survey.channel.result_dtype for survey in self._surveys))
-        return self._result(self.stack, dtype, "deconvolved", psf=self.psfs.descriptions)
+        return [replace(each, channel=replace(each.channel, part=None)) for _, each in sorted(noisiest.items())]
 
     def write(self, target: Writable) -> Work[None]:
-        self.solvers, settings = [], self.settings
-        each = replace(settings, time=settings.time and settings.time / len(self._surveys))
-        for survey, psf, offset in zip(self._surveys, self.psfs.kernels, self._offsets, strict=True):
-            if psf is None or not survey.is_noisy:
-                survey.channel.copy_to(target)
-                continue
-            blurred, solver = Blurred(survey, psf, self.device), Solver(each)
-            is_light = self.psfs.are_of_light or self.stack.extras["dtype"].kind == "u"
-            trials = yield from relayed(blurred.trials(offset, is_light, settings.seed), _preparing)
-            yield from relayed(solver.adapt(trials), _preparing)
-            if not settings.iterations:
-                yield from check_fit([trial.problem for trial in trials], solver.images, survey.title)
-            del trials
-            self.solvers.append(solver)
-            why = "as asked" if settings.iterations else "chosen by GSURE"
-            why = "which is the limit" if solver.plan.iterations == MOST_ITERATIONS and not settings.iterations else why
-            yield Notice(f"{survey.title}: stops after {solver.plan}, {why}.")
-            yield from self._write_channel(blurred, solver, target)
-            if blurred.is_saturated:
-                text = "is saturated in places. What lies there is not known, so do not measure near them."
-                yield Notice(f"{survey.title} {text}", True)
+        self.solvers = []
+        total = sum(part.survey.channel.pixels for part in self._parts)
+        done = 0.0
+        for part in self._parts:
+            share = part.survey.channel.pixels / total
+            yield from self._write_part(part, GroupTarget(part.group, target), done, share)
+            done += share
         self._latest = None
         for alpha in alpha_of(self.stack):
             alpha.copy_to(target)
@@ -97,34 +111,64 @@ class Deconvolution(Reconstruction):
     def preview(self, key: Sequence[slice]) -> tuple[Array, tuple[int, ...]] | None:
         if self._latest is None or "S" in self.stack.axes:
             return None
-        blurred, volume, box, image = self._latest
+        part, blurred, volume, box, image = self._latest
         place, parts = key[self.stack.axes.index("Z")].start if len(volume) > 1 else 0, image()
         plane = parts.reshape(len(parts), -1, *parts.shape[-2:])[:, place].cpu().numpy()
-        where = blurred.channel.key(volume[place], box)
-        single = [axis for axis, part in enumerate(where) if isinstance(part, int)]
-        origin = tuple(part if isinstance(part, int) else part.start for part in where)
+        where = part.group.locate(blurred.channel.key(volume[place], box))
+        single = [axis for axis, each in enumerate(where) if isinstance(each, int)]
+        origin = tuple(each if isinstance(each, int) else each.start for each in where)
         return np.expand_dims(blurred.stored(plane, volume[place], box), single), origin
 
-    def _write_channel(self, blurred: Blurred, solver: Solver, target: Writable) -> Work[None]:
-        volumes, place = [*blurred.volumes()], blurred.channel.place
+    def _write_part(self, part: _Part, target: Writable, done: float, share: float) -> Work[None]:
+        """Adapt a solver to a part, and solve it. Its progress is this share of the whole."""
+        survey = part.survey
+        settings = self.settings
+        psf = self.psfs.kernels[survey.channel.place]
+        if psf is None or not survey.is_noisy:
+            survey.channel.copy_to(target)
+            return
+        blurred = Blurred(survey, psf, self.device)
+        solver = Solver(replace(settings, time=settings.time and settings.time * share))
+        is_light = self.psfs.are_of_light or self.stack.extras["dtype"].kind == "u"
+        offset = self._offsets[survey.channel.place]
+        trials = yield from relayed(blurred.trials(offset, is_light, settings.seed), _preparing)
+        yield from relayed(solver.adapt(trials), _preparing)
+        if not settings.iterations:
+            yield from check_fit([trial.problem for trial in trials], solver.images, survey.title)
+        del trials
+        self.solvers.append(solver)
+        if settings.iterations:
+            why = "as asked"
+        else:
+            why = "which is the limit" if solver.plan.iterations == MOST_ITERATIONS else "chosen by GSURE"
+        yield Notice(f"{survey.title}: stops after {solver.plan}, {why}.")
+        yield from self._write_tiles(part, blurred, solver, target, done, share)
+        if blurred.is_saturated:
+            text = "is saturated in places. What lies there is not known, so do not measure near them."
+            yield Notice(f"{survey.title} {text}", True)
+
+    def _write_tiles(
+        self, part: _Part, blurred: Blurred, solver: Solver, target: Writable, done: float, share: float
+    ) -> Work[None]:
+        volumes = [*blurred.volumes()]
         for count, volume in enumerate(volumes):
             tiling = blurred.tiling()
+            tile_share = share / (len(volumes) * len(tiling.boxes))
             for number, box in enumerate(tiling.boxes):
-                tiles = len(volumes) * len(tiling.boxes)
-                begun, share = place * tiles + count * len(tiling.boxes) + number, 1 / tiles / len(self._surveys)
-                image = yield from self._solving(blurred, solver, volume, box, begun * share, share)
+                begun = done + (count * len(tiling.boxes) + number) * tile_share
+                image = yield from self._solving(part, blurred, solver, volume, box, begun, tile_share)
                 finished, planes = tiling.add(number, image.reshape(len(image), -1, *image.shape[-2:]))
                 for index, plane in zip(volume, planes.swapaxes(0, 1), strict=True):
                     target[blurred.channel.key(index, finished)] = blurred.stored(plane, index, finished)
 
     def _solving(
-        self, blurred: Blurred, solver: Solver, volume: Volume, box: Box, done: float, share: float
+        self, part: _Part, blurred: Blurred, solver: Solver, volume: Volume, box: Box, done: float, share: float
     ) -> Work[Array]:
         """A tile, whose progress is this share of the whole."""
 
         def advance(work: Work[object]) -> Event:
             if isinstance(event := next(work), Iterated):
-                self._latest = blurred, volume, box, event.image
+                self._latest = part, blurred, volume, box, event.image
             return Progress(event.stage, done + share * event.fraction) if isinstance(event, Progress) else event
 
         self._latest = None  # it holds the tile before
