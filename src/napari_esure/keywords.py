@@ -8,7 +8,7 @@ from napari_esure.settings import Family, Network
 
 class NoiseKeywords(TypedDict, total=False):
     noise: Literal["auto", Family]
-    sigma: float | None
+    sigma: float | Literal["mad"] | None
     gain: float | None
     intercept: float | None
     skew: float | None

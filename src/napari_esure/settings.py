@@ -44,6 +44,11 @@ def members_of(hint: Any) -> tuple[Any, ...]:
     return next((get_args(kind) for kind in get_args(hint) if get_origin(kind) is tuple), ())
 
 
+def words_of(hint: Any) -> tuple[str, ...]:
+    """Return the words that a setting takes in place of a number."""
+    return next((get_args(kind) for kind in get_args(hint) if get_origin(kind) is Literal), ())
+
+
 FIGURES = ("sigma", "gain", "intercept", "skew", "read_noise", "correlation", "stripes", "looks", "by_channel")
 
 
@@ -56,14 +61,16 @@ class Checked:
             if get_origin(hints[name]) is Literal and value not in get_args(hints[name]):
                 raise InputError(f"{name} is {value!r}; choose one of {', '.join(get_args(hints[name]))}.")
             least, most = setting.metadata["least"], setting.metadata["most"]
-            if least is None or value is None:
+            words = words_of(hints[name])
+            if least is None or value is None or (isinstance(value, str) and value in words):
                 continue
             # Plain Python numbers, whatever was passed, so that model files can hold them.
             kind = int if int in (hints[name], *get_args(hints[name])) else float
             numbers, members = [*value] if isinstance(value, Iterable) else [value], members_of(hints[name])
             count = max(len(numbers), 1) if ... in members else len(members) or 1
             if len(numbers) != count or not all(isinstance(number, Real) for number in numbers):
-                raise InputError(f"{name} is {value!r}; it must be {'two numbers' if count == 2 else 'a number'}.")
+                allowed = ["two numbers" if count == 2 else "a number", *map(repr, words)]
+                raise InputError(f"{name} is {value!r}; it must be {' or '.join(allowed)}.")
             if not all(least <= number <= most for number in numbers):
                 lower = "positive" if least == TINY else f"at least {least:g}"
                 is_open = most == HUGE and max(numbers) < HUGE
@@ -91,8 +98,12 @@ class NoiseSettings(Checked):
         "Noise type",
         "Photon noise and speckle grow with brightness, and Gaussian does not. Rician is for magnitude MRI.",
     )
-    sigma: float | None = _setting(
-        None, "Sigma", "Standard deviation of the noise; for photon noise, at the mean brightness.", 0
+    sigma: float | Literal["mad"] | None = _setting(
+        None,
+        "Sigma",
+        "Standard deviation of the noise; for photon noise, at the mean brightness. "
+        "'mad' is white Gaussian noise with each channel's wavelet MAD estimate.",
+        0,
     )
     gain: float | None = _setting(None, "Gain", "Photon noise: variance = gain × brightness + intercept.", TINY)
     intercept: float | None = _setting(
@@ -142,6 +153,8 @@ class NoiseSettings(Checked):
         kinds = self._implied_kinds()
         if len(kinds) > 1:
             raise InputError(f"The settings describe both {' and '.join(sorted(kinds))} noise; keep one.")
+        if self.sigma == "mad" and self.kind != "gaussian":
+            raise InputError(f"The wavelet MAD presumes Gaussian noise, but the settings describe {self.kind} noise.")
         if self.sigma is not None and (self.intercept is not None or "speckle" in kinds):
             raise InputError("Give sigma or intercept for photon noise, not both; and looks for speckle.")
 
@@ -156,6 +169,10 @@ class NoiseSettings(Checked):
     def removes(self, finding: str) -> bool:
         """Return whether the user asked for this to be removed even where it might be the specimen."""
         return finding in _split_names(self.remove)
+
+    def _sigma_without_figure(self) -> Literal["mad"] | None:
+        """Return the way in which σ is measured, which holds for other data too. A figure does not."""
+        return "mad" if self.sigma == "mad" else None
 
     def _left_alone(self) -> set[str]:
         ignored = _split_names(self.ignore)
@@ -238,7 +255,8 @@ class Settings(NoiseSettings):
     def for_other_data(self, given: NoiseSettings) -> NoiseSettings:
         """Return the settings with which a model is applied: those `given`, and else what it was told in training.
 
-        It remembers the type of noise, its context, and what to leave alone or remove. The noise is measured anew.
+        It remembers the type of noise, its context, and what to leave alone or remove. The noise is measured anew,
+        by the wavelet MAD if it was so in training.
         """
         remembered: dict[str, Any] = {}
         if self.keep_outliers and not given.removes("outliers"):
@@ -252,24 +270,36 @@ class Settings(NoiseSettings):
             if given.register:
                 ignored.discard("motion")
             remembered["ignore"] = _join_names(ignored)
-        if given.ignore is None and given.by_channel is None:
-            remembered["by_channel"] = self._left_alone_by_channel()
+        if given.by_channel is None:
+            remembered["by_channel"] = self._by_channel_without_figures(
+                keeps_faults=given.ignore is None, keeps_mad=given.kind == "auto"
+            )
         if given.kind == "auto":
             remembered["noise"] = "speckle" if self.looks else self.noise
             remembered["speckle_scale"] = self.speckle_scale
+            remembered["sigma"] = self._sigma_without_figure()
         return replace(given, **remembered)
 
-    def _left_alone_by_channel(self) -> str | None:
-        """Return `by_channel` without its figures, or None if nothing else is in it."""
-        channels = self._each_channel()
-        if not any(channel.ignore or channel.keep_outliers for channel in channels):
-            return None
-        return json.dumps([{"ignore": channel.ignore, "keep_outliers": channel.keep_outliers} for channel in channels])
+    def _by_channel_without_figures(self, *, keeps_faults: bool, keeps_mad: bool) -> str | None:
+        """Return what `by_channel` says to leave alone, or to measure by the MAD; or None if that is nothing."""
+        entries = []
+        for channel in self._each_channel():
+            entry: dict[str, Any] = {}
+            if keeps_faults:
+                entry |= {"ignore": channel.ignore, "keep_outliers": channel.keep_outliers}
+            if keeps_mad and channel.sigma == "mad":
+                entry["sigma"] = "mad"
+            entries.append(entry)
+        return json.dumps(entries) if any(any(entry.values()) for entry in entries) else None
 
     def after_merging(self) -> NoiseSettings:
-        """What is known of the noise in the image to restore. Given figures describe one exposure, not a merge."""
-        names = [setting.name for setting in fields(NoiseSettings) if not (self.merge and setting.name in FIGURES)]
-        return NoiseSettings(**{name: getattr(self, name) for name in names})
+        """Return what is known of the noise in the image to restore. Figures describe one exposure, not a merge."""
+        known = {setting.name: getattr(self, setting.name) for setting in fields(NoiseSettings)}
+        if self.merge:
+            known |= dict.fromkeys(FIGURES)
+            known["sigma"] = self._sigma_without_figure()
+            known["by_channel"] = self._by_channel_without_figures(keeps_faults=False, keeps_mad=True)
+        return NoiseSettings(**known)
 
 
 def _like(name: str) -> Any:

@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -259,7 +260,6 @@ def test_reconstruct_reads_a_boolean_mask(clean):
     [
         ("--help", "torch"),
         ("info in.tif", "torch"),
-        ("estimate in.tif", "torch"),
         ("denoise in.tif -o o.tif --steps 1", "qtpy"),
     ],
 )
@@ -269,6 +269,25 @@ def test_commands_import_only_what_they_need(words, unwanted):
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert "typer" in imported
     assert not imported & {unwanted, "napari"}
+
+
+def test_the_mad_is_shown_before_torch_is_imported():
+    command = [sys.executable, "-X", "importtime", "-m", "napari_esure", "estimate", "in.tif", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    before, after = done.stderr.split("Wavelet MAD")
+    assert "torch" not in before
+    assert "torch" in after
+    assert json.loads(done.stdout)["channels"][0]["sigma_mad"] == pytest.approx(float(after.split()[2][:-1]), rel=0.01)
+
+
+def test_verbose_shows_the_decisions_on_stderr(noisy, monkeypatch):
+    monkeypatch.setattr(logging, "_logRecordFactory", logging.LogRecord)  # napari's, in tests, makes numbers text
+    np.save("movie.npy", white(np.stack([noisy[:48, :48]] * 4), 10))
+    verbose = run("estimate", "movie.npy", "--axes", "TYX", "--json", "--verbose")
+    quiet = run("estimate", "movie.npy", "--axes", "TYX", "--json")
+    assert "No motion" in verbose.stderr
+    assert "No motion" not in quiet.stderr
+    assert verbose.stdout == quiet.stdout
 
 
 def test_a_cluster_gives_the_local_result_though_a_worker_is_killed(tmp_path, folder, model_path):

@@ -296,6 +296,32 @@ def test_a_region_and_edits_reach_training(viewer, train, make, settle, clean, e
     assert train.session.fit.surveys[0][0].noise[0].sigma == 9.5
 
 
+@pytest.mark.parametrize("while_measuring", [True, False])
+def test_one_click_has_denoise_use_the_mad(viewer, train, make, settle, clean, while_measuring):
+    viewer.layers[0].data = np.random.default_rng(0).poisson(clean + 5).astype(np.uint16)
+    noise, shown = make(NoiseWidget, viewer), []
+    noise.runner.produced.connect(lambda _: shown.append((noise.mad_text.text(), noise.estimate)))
+    if while_measuring:
+        noise.runner.produced.connect(lambda _: noise.estimate or noise.mad_button.click())
+    noise.measure()
+    settle(noise)
+    assert shown[0] == (f"Wavelet MAD σ = {noise.estimate.channels[0].sigma_mad:.3g}.", None)
+    if not while_measuring:
+        noise.mad_button.click()
+    train.start()
+    settle(train)
+    (used,) = train.session.fit.surveys[0][0].noise
+    assert (used.model, used.sigma) == ("gaussian", used.sigma_mad)
+    assert '"sigma": "mad"' in train.session.command()
+
+
+@pytest.mark.parametrize("kind", [DenoiseWidget, ApplyWidget, ReconstructWidget])
+def test_what_to_remove_can_be_typed(viewer, make, kind):
+    advanced = make(kind, viewer).advanced
+    advanced.controls["remove"].value = "ripple"
+    assert advanced.values()["remove"] == "ripple"
+
+
 def test_the_noise_widget_shows_what_it_found(make, settle, clean):
     viewer, image = ViewerModel(), white(clean, np.where(np.arange(128) < 64, 5, 15))
     image[20, 30] += 900

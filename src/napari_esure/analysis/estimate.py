@@ -1,4 +1,4 @@
-"""The noise of an image, without training and without torch."""
+"""The noise of an image, without training: at once by the wavelet MAD, and then by the full analysis."""
 
 from dataclasses import dataclass, field
 from typing import Any, Unpack
@@ -6,14 +6,42 @@ from typing import Any, Unpack
 from napari_esure.analysis.auxiliary import NO_AUXILIARY, Auxiliary
 from napari_esure.analysis.pipeline import survey_stack
 from napari_esure.analysis.recordings import Recordings
+from napari_esure.analysis.sample import Sample
 from napari_esure.analysis.survey import Survey
+from napari_esure.data.channel import separate_channels
 from napari_esure.data.planes import figures_of, outliers_of
 from napari_esure.data.stack import Array, Stack
 from napari_esure.events import Work, finish
 from napari_esure.io.inputs import Image, as_companion, as_stack, reading_notices
 from napari_esure.keywords import NoiseKeywords
+from napari_esure.noise.estimation.mad import sigma_mad
 from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import NoiseSettings
+
+
+@dataclass(frozen=True)
+class MadEstimate:
+    """Each channel's name and wavelet MAD σ, which need no torch and so can be shown at once."""
+
+    names: tuple[str, ...]
+    sigmas: tuple[float, ...]
+
+    def __str__(self) -> str:
+        figures = [
+            f"{sigma:.3g} in {name}" if name else f"{sigma:.3g}"
+            for name, sigma in zip(self.names, self.sigmas, strict=True)
+        ]
+        return f"Wavelet MAD σ = {', '.join(figures)}."
+
+
+def measure_mad(stack: Stack) -> MadEstimate:
+    """Measure the wavelet MAD σ in a sample of each channel, as it was recorded."""
+    channels = separate_channels(stack)
+    sigmas = []
+    for channel in channels:
+        planes = [plane for window in Sample.of(channel).windows for plane in window]
+        sigmas.append(sigma_mad(planes) if planes else 0.0)
+    return MadEstimate(tuple(channel.name for channel in channels), tuple(sigmas))
 
 
 @dataclass(frozen=True)

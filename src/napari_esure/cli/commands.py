@@ -147,7 +147,7 @@ def estimate(
 ) -> None:
     """Describe the noise."""
     from napari_esure.analysis.auxiliary import Auxiliary
-    from napari_esure.analysis.estimate import estimating
+    from napari_esure.analysis.estimate import estimating, measure_mad
     from napari_esure.analysis.recordings import Recordings
 
     reader = reading.reader()
@@ -159,6 +159,7 @@ def estimate(
     auxiliary = Auxiliary(
         second, repeats and repeats.upper(), Recordings.of(stack, *recording.files, recording.noise_region)
     )
+    say(str(measure_mad(stack)))  # at once, since the full analysis has to load torch
     found = show(estimating(stack, settings, auxiliary))
     answer(as_json, found.as_json(), str(found))
 

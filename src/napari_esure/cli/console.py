@@ -1,6 +1,7 @@
 """Progress, notices and errors on stderr; results on stdout."""
 
 import json
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,6 +46,29 @@ def show(work: Work[T]) -> T:
 
 def answer(as_json: bool, fields: dict[str, Any], text: str) -> None:
     print(json.dumps(fields, default=float) if as_json else text)
+
+
+class _Stderr:
+    """The stream is looked up at each write, because the progress bar replaces it while it is shown."""
+
+    def write(self, text: str) -> None:
+        sys.stderr.write(text)
+
+
+@contextmanager
+def debug_log() -> Iterator[None]:
+    """Show the package's log, with the decisions of the analysis."""
+    logger = logging.getLogger("napari_esure")
+    handler = logging.StreamHandler(_Stderr())
+    handler.setFormatter(logging.Formatter("%(module)s: %(message)s"))
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 @contextmanager

@@ -6,16 +6,16 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 
-import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from napari_esure.cli.console import short_errors
-from napari_esure.settings import OPTICS, NoiseSettings, members_of, option_name
+from napari_esure.cli.console import debug_log, short_errors
+from napari_esure.settings import OPTICS, NoiseSettings, members_of, option_name, words_of
 
 if TYPE_CHECKING:
     from napari_esure.workflows.sources import Reading
@@ -26,6 +26,7 @@ Output = Annotated[Path, Option("--output", "-o", help="Its suffix chooses the f
 Region = tuple[int, int, int, int]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing results. Inputs are never replaced.")]
+Verbose = Annotated[bool, Option("--verbose", help="Show each decision of the analysis, such as why σ is what it is.")]
 Pair = Annotated[Path | None, Option(help="A second exposure, or a folder of them; used for training.")]
 PANELS = {"context": "Movies", "register": "Movies", "coils": "k-space", "offset": "Noise"}
 PANELS |= {"iterations": "Solver", "regulariser": "Solver"}
@@ -124,17 +125,18 @@ class ResultOptions:
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
-    """Spread each dataclass parameter into one option a field, and turn errors into exit statuses."""
+    """Spread each dataclass parameter into one option a field, add --verbose, and turn errors into exit statuses."""
     hints = get_type_hints(function, include_extras=True)
     groups: dict[str, Any] = {name: hint for name, hint in hints.items() if is_dataclass(hint)}
     parameters = []
     for name, parameter in inspect.signature(function).parameters.items():
         spread = _parameters(groups[name]) if name in groups else [parameter.replace(annotation=hints[name])]
         parameters += [each.replace(kind=each.KEYWORD_ONLY) for each in spread]
+    parameters.append(inspect.Parameter("verbose", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Verbose))
 
     @functools.wraps(function)
-    def run(**given: Any) -> None:
-        with short_errors():
+    def run(verbose: bool, **given: Any) -> None:
+        with short_errors(), debug_log() if verbose else nullcontext():
             for name, group in groups.items():
                 given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
             function(**given)
@@ -149,10 +151,26 @@ def _parameters(group: Any) -> list[inspect.Parameter]:
     for field in fields(group):
         annotation = hints[field.name]
         if field.metadata:
-            panel = PANELS.get(field.name, "Noise" if hasattr(NoiseSettings, field.name) else "Training")
-            option = typer.Option(option_name(field.name), help=field.metadata["help"], rich_help_panel=panel)
-            annotation = Annotated[list[float] | None if ... in members_of(annotation) else annotation, option]
+            annotation = _annotate_setting(field.name, annotation, field.metadata["help"])
         parameters.append(
             inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
         )
     return parameters
+
+
+def _annotate_setting(name: str, hint: Any, help: str) -> Any:
+    """Return the annotation from which Typer makes a setting's option."""
+    panel = PANELS.get(name, "Noise" if hasattr(NoiseSettings, name) else "Training")
+    option = functools.partial(_in, panel, help, option_name(name))
+    if words := words_of(hint):
+        return Annotated[str | None, option(parser=_parse_number_or_word, metavar="|".join(["FLOAT", *words]))]
+    if ... in members_of(hint):
+        return Annotated[list[float] | None, option()]
+    return Annotated[hint, option()]
+
+
+def _parse_number_or_word(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text.lower()  # the settings know which words there are

@@ -31,7 +31,7 @@ class ApplyWidget(CheckingDock):
         self.model = QLineEdit()
         self.model.setPlaceholderText("the one just trained")
         self.model.setToolTip("A model file from Denoise or from the command line.")
-        self.advanced = SettingsForm(Settings, ["context", "register", "keep_outliers", "ignore", "device"])
+        self.advanced = SettingsForm(Settings, ["context", "register", "keep_outliers", "ignore", "remove", "device"])
         self.apply_button = self.starter("Apply", "Restore the layer, and show the result beside it.", self.apply)
         self.folder_button = self.starter(
             "To a folder…", "Restore every image in a folder, into another.", self._ask_for_folders

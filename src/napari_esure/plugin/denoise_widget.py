@@ -19,7 +19,18 @@ from napari_esure.plugin.work import Job
 from napari_esure.settings import Settings
 
 METHODS = {"auto": "Automatic", **settings.METHODS}
-OF_THE_DATA = ("noise", "speckle_scale", "keep_outliers", "ignore", "context", "register", "repeats", "merge", "blind")
+OF_THE_DATA = (
+    "noise",
+    "speckle_scale",
+    "keep_outliers",
+    "ignore",
+    "remove",
+    "context",
+    "register",
+    "repeats",
+    "merge",
+    "blind",
+)
 OF_THE_RUN = ("time", "steps", "seed", "device", "network", "from_scratch")
 MODELS = "Models (*.safetensors)"
 

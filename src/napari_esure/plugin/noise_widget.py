@@ -10,7 +10,7 @@ from napari.layers import Shapes
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QHeaderView, QTableWidget, QTableWidgetItem
 
-from napari_esure.analysis.estimate import NoiseEstimate, estimating
+from napari_esure.analysis.estimate import MadEstimate, NoiseEstimate, estimating, measure_mad
 from napari_esure.data.lazy import LazyArray
 from napari_esure.data.stack import Array, Key, Stack
 from napari_esure.errors import InputError
@@ -47,6 +47,8 @@ class NoiseWidget(Dock):
         super().__init__(napari_viewer)
         self.region = LayerChoice(Shapes, "Measure only inside the shapes of this layer.", "the whole image")
         self.measure_button = self.starter("Measure the noise", "Estimate the noise from the data alone.", self.measure)
+        self.mad_text = Text()
+        self.mad_button = button("Use the MAD", "Have Denoise train with this σ, as the papers do.", self.use_mad)
         self.summary = Text()
         self.table = QTableWidget(len(ROWS), 0)
         self.table.setToolTip("Double-click a value to change it; Denoise then uses it.")
@@ -66,17 +68,20 @@ class NoiseWidget(Dock):
         self.found = row(self.map_button, self.outliers_button)
         self.plot.hide()
         self.spectrum.hide()
+        self.mad: MadEstimate | None = None
         self.estimate: NoiseEstimate | None = None
         self._layer: Any = None
         self._measured: Snapshot | None = None
         self._edits: list[dict[str, Any]] = []
         self._in_region = False
+        self._uses_mad = False
         rows = form({"Layer": self.source_row, "Region": self.region})
         self.build(
             rows,
             self.decibels,
             row(self.measure_button, self.stop_button),
             self.runner,
+            row(self.mad_text, self.mad_button),
             self.summary,
             self.table,
             self.found,
@@ -86,8 +91,22 @@ class NoiseWidget(Dock):
 
     def refresh(self) -> None:
         super().refresh()
+        self.mad_button.setVisible(self.mad is not None)
         self.found.setVisible(self.estimate is not None and not self._in_region)
         self.found.setEnabled(not self.runner.busy)
+
+    def use_mad(self) -> None:
+        """Have Denoise take the noise as white and Gaussian, with the wavelet MAD's σ."""
+        assert self.mad is not None
+        if self._in_region:  # Denoise would measure the whole image
+            chosen = [{"noise": "gaussian", "sigma": sigma, "correlation": [0, 0]} for sigma in self.mad.sigmas]
+        else:
+            chosen = [{"noise": "gaussian", "sigma": "mad"} for _ in self.mad.sigmas]
+        # A channel whose noise changes between planes has several columns.
+        columns = 0 if self.estimate is None else len(self.estimate.channels)
+        self._edits = chosen + [{} for _ in range(len(chosen), columns)]
+        self._uses_mad = True
+        self._publish()
 
     def show_sigma_map(self) -> None:
         self.launch(lambda: self._showing("σ", NoiseEstimate.sigma_map))
@@ -105,15 +124,37 @@ class NoiseWidget(Dock):
 
     def _prepare(self) -> Job:
         (snapshot,), shapes = self.snapshots(), self.region.layer
-        self._layer, self._in_region = self.source.layer, shapes is not None
-        return _measuring(snapshot, None if shapes is None else _outlines(shapes, self._layer))
+        outlines = None if shapes is None else _outlines(shapes, self.source.layer)
+        self._layer = self.source.layer
+        self._in_region = shapes is not None
+        self._forget_estimate()
+        return _measuring(snapshot, outlines)
+
+    def _forget_estimate(self) -> None:
+        """Hide the last figures, which may be another layer's."""
+        self.mad = None
+        self.estimate = None
+        self._uses_mad = False
+        for text in (self.mad_text, self.summary):
+            text.setText("")
+        for part in (self.table, self.plot, self.spectrum):
+            part.hide()
 
     def receive(self, event: Any) -> None:
-        if not isinstance(event, NoiseEstimate):
+        if isinstance(event, MadEstimate):
+            self.mad = event
+            self.mad_text.setText(str(event))
+            self.refresh()
+        elif isinstance(event, NoiseEstimate):
+            self._show_estimate(event)
+        else:
             super().receive(event)
-            return
+
+    def _show_estimate(self, event: NoiseEstimate) -> None:
         self._measured = self._originals[0][0]
-        self.estimate, self._edits = event, [self._as_settings(model) for model in event.channels]
+        self.estimate = event
+        chosen = self._edits if self._uses_mad else []  # the MAD can be chosen while the analysis runs
+        self._edits = chosen + [self._as_settings(model) for model in event.channels[len(chosen) :]]
         self.table.blockSignals(True)
         self.table.setColumnCount(len(event.channels))
         self.table.setHorizontalHeaderLabels([name or "Value" for name in event.names])
@@ -160,22 +201,26 @@ class NoiseWidget(Dock):
             self.runner.fail(f"{error} Denoise does not use this value.")
             return
         self._edits[column] = given
+        self._uses_mad = False
         self._publish()
 
     def _publish(self) -> None:
-        assert self.estimate is not None
+        """Leave the edits with the layer, where Denoise and Apply find them."""
         self._layer.metadata.pop(EDITS, None)
-        kinds = {
-            each.get("noise", model.model) for each, model in zip(self._edits, self.estimate.channels, strict=True)
-        }
+        self.runner.status.setText("")
+        if any(self._edits):
+            self._layer.metadata[EDITS] = json.dumps(self._edits)
+            used = "the MAD" if self._uses_mad else "these values"
+            self.runner.status.setText(f"Denoise uses {used}. Measure the whole image again to undo that.")
+        if self.estimate is not None:
+            self._hide_unused_rows(self.estimate)
+
+    def _hide_unused_rows(self, estimate: NoiseEstimate) -> None:
+        kinds = {each.get("noise", model.model) for each, model in zip(self._edits, estimate.channels, strict=True)}
         hidden = {name for name, kind in OF_ONE_FAMILY.items() if kind not in kinds}
         for place, name in enumerate(ROWS):
             self.table.setRowHidden(place, name in hidden)
         self.table.setFixedHeight(TABLE_MARGIN + ROW_HEIGHT * (len(ROWS) - len(hidden)))
-        self.runner.status.setText("")
-        if any(self._edits):
-            self._layer.metadata[EDITS] = json.dumps(self._edits)
-            self.runner.status.setText("Denoise uses these values. Measure the whole image again to forget them.")
 
     def _draw(self) -> None:
         if self.estimate is not None:
@@ -200,7 +245,10 @@ def _outlines(shapes: Any, image: Any) -> list[Outline]:
 
 def _measuring(snapshot: Snapshot, outlines: list[Outline] | None) -> Job:
     stack = snapshot.stack()
-    yield (yield from estimating(stack if outlines is None else _inside(stack, outlines), NoiseSettings()))
+    if outlines is not None:
+        stack = _inside(stack, outlines)
+    yield measure_mad(stack)
+    yield (yield from estimating(stack, NoiseSettings()))
 
 
 def _inside(stack: Stack, outlines: list[Outline]) -> Stack:

@@ -26,7 +26,7 @@ JOBS = {
 OF_THE_JOB = {"optics": ("microscope", "na", "immersion", "wavelength", "pixel_size", "z_step"), "mask": ("coils",)}
 PSF_LOOK = {"gamma": 0.4, "rgb": False}  # which shows the rings
 OF_SCANNING = ("excitation", "pinhole")
-ADVANCED = ("offset", "iterations", "sigma", "ignore", "regulariser", "time", "steps", "seed", "device")
+ADVANCED = ("offset", "iterations", "sigma", "ignore", "remove", "regulariser", "time", "steps", "seed", "device")
 
 
 class ReconstructWidget(Dock):

@@ -9,13 +9,15 @@ from napari_esure.errors import InputError
 from napari_esure.noise import family
 from napari_esure.noise.estimation.fitting import estimate
 from napari_esure.noise.estimation.lags import autocorrelation_of_noise, gaussian_autocorrelation
-from napari_esure.noise.model import NoiseModel
+from napari_esure.noise.gaussian import Gaussian
+from napari_esure.noise.model import WHITE, Lags, NoiseModel
 from napari_esure.settings import NoiseSettings
 
 # Empirical choices, between needless warnings and missed ones. Models are compared at a dim, a middle and a bright
 # quantile, with a tenth of the variance added so that dark ones do not decide. Correlations may differ by a multiple of
 # the tolerance, and stripes by a share of σ.
 COMPARED_QUANTILES, FLOOR_DIVISOR, CORRELATION_SLACK, STRIPE_SLACK = (0.15, 0.5, 0.9), 10, 1.5, 0.25
+MIN_MAD = 1e-4  # of the measured σ; less is the wavelet transform's rounding error
 
 
 def with_settings(
@@ -30,9 +32,19 @@ def with_settings(
     lags = gaussian_autocorrelation(*settings.correlation) if settings.correlation else None
     if recording is not None and not (lags := lags or autocorrelation_of_noise(recording)):
         raise InputError("the noise-only recording or region is too small or is blank; give at least 32 × 32 pixels")
+    if settings.sigma == "mad":
+        return _from_mad(measured, lags or WHITE).given(settings, None)
     if kind is not type(model) or lags or settings.gain:
         model = estimate(windows, [kind], differences, lags, settings.gain)
     return model.given(settings, recording)
+
+
+def _from_mad(measured: NoiseModel, lags: Lags) -> Gaussian:
+    """Return the model that the papers train with: one variance, which is the wavelet MAD's."""
+    mad = measured.sigma_mad
+    if mad < MIN_MAD * measured.sigma:
+        raise InputError("its wavelet MAD is 0, since most pixels equal their neighbours; leave sigma to be measured")
+    return Gaussian(measured.level, mad, autocorrelation=lags, sigma_mad=mad, points=measured.points)
 
 
 def agree(known: NoiseModel, found: NoiseModel, tolerance: float) -> bool:
