@@ -42,6 +42,8 @@ logger = logging.getLogger(__name__)
 
 MIN_FRAMES = 3  # two layers would fit any two frames exactly
 MIN_EXPLAINED = 0.4  # of the change between frames; wrong shifts explain about a third, and right ones over half
+# For shifts that the plain registration did not see. A chance fit to waves or fringes reaches about 50.
+MIN_NEW_SIGNIFICANCE = 100.0  # standard errors
 MAX_MARGIN = 0.25  # of the frame's side; no still layer has held back shifts that are larger
 # Illumination is told from a specimen by its form: it averages out, or repeats itself, or is a small spot.
 MIN_SHOWN_IN_MEAN = 0.5  # midway between 1 for a scene that moves, and 0 for fringes that average out
@@ -92,9 +94,13 @@ def find_layers(frames: Array, shifts: Array, search: Search, *, has_moved: bool
     rough_search = search._replace(max_frequency=ROUGH_SEARCH_FREQUENCY)
     candidates = [shifts, match_in_sequence(changes, rough_search), match_in_sequence(changes, search)]
     significances = [measure_step_significance(changes, each) for each in candidates]
-    if max(significances) > MIN_LAYER_SIGNIFICANCE:
-        shifts = candidates[int(np.argmax(significances))]
-    elif not has_moved:
+    best = int(np.argmax(significances))
+    is_new = best > 0 or not has_moved
+    if significances[best] > MIN_LAYER_SIGNIFICANCE:
+        shifts = candidates[best]
+    elif has_moved:
+        is_new = False
+    else:
         logger.debug("The frames show no layer that moves over a still one.")
         return None
 
@@ -116,7 +122,8 @@ def find_layers(frames: Array, shifts: Array, search: Search, *, has_moved: bool
     # Taking out a still layer that was fitted at wrong shifts would leave frames that confirm them.
     explained = measure_explained_fraction(changes, fit.shifts)
     logger.debug("The moving layer explains %.0f%% of the change between frames.", 100 * explained)
-    does_specimen_move = explained > MIN_EXPLAINED and _is_like_specimen(fit, mean, has_moved)
+    is_weak = is_new and fit.moving_significance < MIN_NEW_SIGNIFICANCE
+    does_specimen_move = not is_weak and explained > MIN_EXPLAINED and _is_like_specimen(fit, mean, has_moved)
     return Layers(still, _find_max_frequency(fit.moving_snr), bool(does_specimen_move))
 
 
