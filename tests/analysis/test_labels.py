@@ -45,6 +45,7 @@ def test_noise_is_not_taken_for_labels(kind):
     assert not looks_like_labels(MEASURED[kind])
 
 
+@pytest.mark.filterwarnings("ignore:.*may be noise of up to")
 def test_a_channel_of_labels_comes_back_unchanged_unless_told_otherwise(denoiser, noisy, clean):
     image = np.stack([noisy, LABELS["touching cells"]])
     restored = denoiser.apply(image, axes="CYX", passes=1)

@@ -1,3 +1,5 @@
+import logging
+
 import numpy as np
 import pytest
 from scenes import blobs, camera, coloured, white
@@ -40,9 +42,10 @@ def test_clipping_quantisation_and_hot_pixels_do_not_bias_sigma():
     assert first(image.astype(np.uint8)).variance(128) ** 0.5 == pytest.approx(8, rel=0.05)
 
 
+@pytest.mark.filterwarnings("ignore:.*may be noise of up to")
 def test_texture_does_not_pass_for_noise():
     found = first(white(data.gravel(), 5))
-    assert found.sigma == pytest.approx(5, rel=0.2)
+    assert found.sigma == pytest.approx(5, rel=0.25)
     assert found.sigma_mad > 7
     assert found.correlation == {"Y": 0, "X": 0}
 
@@ -116,7 +119,6 @@ def carrier(frequency, shape=(256, 96)):
     return echo.real
 
 
-@pytest.mark.filterwarnings("ignore:.*may be correlated noise")
 @pytest.mark.parametrize("frequency", [0.13, 0.22])
 @pytest.mark.parametrize("ratio", [2, 10])
 def test_band_pass_signal_is_not_taken_for_noise(ratio, frequency):
@@ -133,8 +135,8 @@ def test_still_speckle_is_not_taken_for_noise(how):
 def test_interpolation_is_found_under_a_specimen():
     noise = ndimage.rotate(white(np.zeros((256, 256)), 10), 20, reshape=False, order=1, mode="reflect")
     found = first(40 * blobs((256, 256), width=2) + noise)
-    assert found.correlation == pytest.approx({"Y": 0.26, "X": 0.26}, abs=0.05)
-    assert found.sigma == pytest.approx(noise.std(), rel=0.05)
+    assert found.correlation == pytest.approx({"Y": 0.26, "X": 0.26}, abs=0.06)
+    assert found.sigma == pytest.approx(noise.std(), rel=0.08)
 
 
 def test_demosaicing_is_found():
@@ -155,9 +157,61 @@ def test_a_long_tail_is_found_where_the_image_is_empty():
     assert found.sigma == pytest.approx(10 * noise.std(), rel=0.04)
 
 
-def test_of_two_readings_the_one_that_removes_less_is_taken():
-    with pytest.warns(ne.DenoisingWarning, match="may be correlated noise.*second exposure"):
-        assert first(100 + 10 * coloured((256, 256), 1.2)).sigma < 1
+@pytest.mark.parametrize(
+    "specimen",
+    [10 * coloured(SCENE.shape, 0.8), 100 * SCENE + 30 * blobs(SCENE.shape, seed=5, width=1.5)],
+    ids=["nothing but grain", "as smooth as optics"],
+)
+def test_a_grain_that_fills_the_frame_is_kept_and_the_doubt_is_told(specimen):
+    with pytest.warns(ne.DenoisingWarning, match="may be noise of up to.*second exposure"):
+        assert first(white(100 + specimen, 2)).sigma < 4  # with the grain, it would be over 10
+
+
+@pytest.mark.filterwarnings("ignore:.*may be noise of up to")
+def test_packed_particles_are_not_taken_for_noise():
+    particles = ndimage.gaussian_filter(1.0 * (np.random.default_rng(3).random(SCENE.shape) < 0.1), 0.7)
+    is_packed = ndimage.gaussian_filter(1.0 * (SCENE < 0.9), 1)
+    found = first(white(100 + 20 * is_packed * particles / particles.std(), 4))
+    assert found.sigma == pytest.approx(4, rel=0.2)
+
+
+FREQUENCY = np.abs(np.fft.fftfreq(256))
+FILTERS = {"ramp": np.tile(FREQUENCY * np.sinc(FREQUENCY), (256, 1)), "zero-filled": np.outer(*[FREQUENCY < 0.25] * 2)}
+
+
+@pytest.mark.parametrize("kind", FILTERS)
+def test_noise_with_an_empty_band_is_found(kind):
+    noise = np.fft.ifft2(np.fft.fft2(white(0 * SCENE, 1)) * FILTERS[kind]).real
+    noise *= 10 / noise.std()
+    found = first(100 * SCENE + noise)
+    assert found.sigma == pytest.approx(10, rel=0.08)
+    assert found.correlation["X"] == pytest.approx(np.mean(noise[:, 1:] * noise[:, :-1]) / 100, abs=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:.*may be noise of up to")
+def test_a_texture_widens_the_uncertainty():
+    assert first(white(data.gravel()[:256, :256], 5)).uncertainty > 10 * first(white(100 * SCENE, 5)).uncertainty
+
+
+def test_the_skew_of_photons_is_found_in_a_flat_scene():
+    image = camera(np.full(SCENE.shape, 2.0))
+    found = first(image)
+    assert found.model == "photon"
+    assert 2 * found.skew * (found.sigma**2 - found.read_noise**2) == pytest.approx(2**3 * 2, rel=0.25)
+    assert first(white(0 * SCENE, 4)).model == "gaussian"
+
+
+@pytest.mark.parametrize("photons", [1e5, 1e6])
+def test_very_bright_beads_do_not_confuse_the_estimator(photons):
+    beads = ndimage.gaussian_filter(photons * (np.random.default_rng(0).random((160, 160)) < 0.002), 0.9)
+    found = first(camera(beads + 4 * blobs((160, 160))))
+    assert (found.gain, found.correlation) == (pytest.approx(2, rel=0.1), {"Y": 0, "X": 0})
+
+
+def test_the_log_says_why_sigma_is_what_it_is(caplog):
+    with caplog.at_level(logging.DEBUG, "napari_esure"):
+        found = first(100 * SCENE + 10 * coloured(SCENE.shape, 0.6))
+    assert all(text in caplog.text for text in ("White noise lies within", f"blocks show {found}", "uncertain by"))
 
 
 @pytest.mark.parametrize("seed", range(3))

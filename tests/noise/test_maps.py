@@ -12,6 +12,7 @@ G_FACTOR = 1 + 2 * np.exp(-(Y**2 + X**2) / (2 * 35**2))
 TILES = np.kron([[1, 2.5], [1.6, 0.8]], np.ones((96, 96)))
 
 
+@pytest.mark.filterwarnings("ignore:.*may be noise of up to")  # without the map
 @pytest.mark.parametrize("shape", [G_FACTOR, TILES], ids=["smooth", "tiles"])
 def test_a_map_is_measured_and_used(denoiser, shape):
     image = white(CLEAN, 6 * shape)
@@ -21,6 +22,7 @@ def test_a_map_is_measured_and_used(denoiser, shape):
     assert error.low < rmse(restored, CLEAN) < min(error.high, 0.7 * rmse(unaware, CLEAN))
 
 
+@pytest.mark.filterwarnings("ignore:.*may be noise of up to")  # without the map
 def test_a_given_map_needs_only_the_right_shape(denoiser):
     image = white(CLEAN, 6 * TILES)
     found = np.asarray(ne.estimate_noise(image, noise_map=7 * TILES).sigma_map().data)
@@ -35,7 +37,7 @@ def test_training_is_told_the_map(drawn):
         assert float((batch.y / batch.noise.spread(batch.y)).std((1, 2, 3)).sub(1).abs().max()) < 0.1
 
 
-@pytest.mark.filterwarnings("ignore:.*may be stronger noise")
+@pytest.mark.filterwarnings("ignore:.*may be noise of up to")
 @pytest.mark.parametrize("picture", [data.camera, data.grass, data.coins])
 def test_a_texture_is_not_taken_for_a_map(picture):
     assert not any("varies" in finding for finding in ne.estimate_noise(white(picture(), 4)).findings[0])

@@ -17,6 +17,7 @@ from napari_esure.networks.model import starting_model
 from napari_esure.training import schedule, trainer
 from napari_esure.training.fit import Fit, Source
 from napari_esure.training.schedule import schedule_for
+from napari_esure.training.validation import Check
 
 
 def heard(work):
@@ -174,4 +175,25 @@ def test_correlated_noise_is_trained_on_more_warily_unless_it_was_given(clean):
         schedule_for(ne.Settings(), fit.surveys[0][0], image.size, False, True).learning_rate
         for fit in (plain, correlated)
     ]
-    assert rates[1] < rates[0] / 3
+    assert rates[1] < rates[0] / 20
+
+
+def test_weights_that_adjacent_frames_contradict_are_not_kept(monkeypatch):
+    """The risk is made to applaud a step that spoils the network, as it does under a wrong noise model."""
+    step = trainer.Trainer._step
+
+    def spoiling(self, model, *arguments):
+        step(self, model, *arguments)
+        if self.steps == 3:
+            model.ends.noise.weight.data.mul_(0.3)
+
+    monkeypatch.setattr(trainer.Trainer, "_step", spoiling)
+    monkeypatch.setattr(Check, "is_worse_than", lambda *_: False)
+    monkeypatch.setattr(Check, "ran_away_from", lambda *_: False)
+    still = np.stack([100 * blobs((64, 64), width=8)] * 12)
+    movie = white(still, 10)
+    guarded = ne.train(movie, axes="TYX", steps=6, batch=1)
+    monkeypatch.setattr(Check, "contradicts", lambda *_: False)
+    spoilt = ne.train(movie, axes="TYX", steps=6, batch=1)
+    errors = [rmse(each.apply_lazily(movie, axes="TYX", passes=1).data[6], still[6]) for each in (guarded, spoilt)]
+    assert errors[0] < 0.7 * errors[1]

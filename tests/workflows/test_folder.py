@@ -11,11 +11,11 @@ import pydicom
 import pytest
 import tifffile
 import zarr
+from napari_esure.analysis import noise_fit, pipeline
 from scenes import blobs, white
 from script import run, visible
 
 import napari_esure as ne
-from napari_esure.analysis.measuring import Measurement
 from napari_esure.io.guard import Guard
 from napari_esure.training import patches, trainer
 from napari_esure.workflows import journal
@@ -180,9 +180,9 @@ def test_one_bad_file_stops_neither_training_nor_the_others(monkeypatch, fault):
 
 
 def test_each_file_is_surveyed_once_and_small_files_are_restored_side_by_side(monkeypatch, with_threads):
-    def correct(self):
-        surveyed.append(self.channel.stack.name)
-        return plain_correct(self)
+    def choose_family(sample, *arguments):
+        surveyed.append(sample.channel.stack.name)
+        return noise_fit.choose_family(sample, *arguments)
 
     def restoring(*arguments):
         together.wait()
@@ -192,8 +192,8 @@ def test_each_file_is_surveyed_once_and_small_files_are_restored_side_by_side(mo
         put(f"in/{seed}.npy", seed)
     with_threads(2)
     surveyed, together = [], threading.Barrier(2, timeout=20)
-    plain_correct, plain_restoring = Measurement.correct, Applying.restoring
-    monkeypatch.setattr(Measurement, "correct", correct)
+    plain_restoring = Applying.restoring
+    monkeypatch.setattr(pipeline, "choose_family", choose_family)
     monkeypatch.setattr(Applying, "restoring", restoring)
     assert run("denoise", "in", "-o", "out", *QUICK).exit_code == 0
     assert sorted(surveyed) == [f"{seed}.npy" for seed in range(4)]

@@ -72,6 +72,12 @@ class Survey:
         return None if self.context.axis is None else self.channel.grid_axes[self.context.axis]
 
     @property
+    def is_spectrum_uncertain(self) -> bool:
+        """Whether the noise's low frequencies were estimated under the specimen, from real-valued planes alone."""
+        has_differences = self.context.axis is not None or self.partner is not None
+        return self.noise[0].uncertainty > 0 and not has_differences and self.channel.encoding.has_offset
+
+    @property
     def has_error(self) -> bool:
         """Whether the error of a result can be estimated."""
         return self.is_noisy and self.noise[0].is_additive and self.misfit is None

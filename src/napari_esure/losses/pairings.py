@@ -21,9 +21,7 @@ from napari_esure.settings import Settings
 
 # z as a share of the local σ. It is least for white noise, and grows to 1 from a correlation of 0.1 to one of 0.56.
 LEAST_ADDED, WHITE_ENOUGH, GROWTH = 0.4, 0.1, 1.3
-# The share that is missed at that correlation, which gave the least error on generated cells; and the sum of far lags
-# that shows a measured tail.
-MOST_MISSED, LEAST_TAIL = 0.15, 0.5
+MAX_MISSED = 0.15  # of the variance, at that correlation; it gave the least error on generated cells
 LEAST_SIZE = 0.01  # of z, in the images' σ, since the divergence is divided by it
 
 
@@ -114,12 +112,8 @@ def added_share(noise: NoiseModel) -> float:
 
 
 def missed_share(noise: NoiseModel) -> float:
-    """A specimen hides the low frequencies of correlated noise, and training would learn to keep what is not counted.
-
-    Not so where the figures were given, or empty regions have shown the correlation's tail.
-    """
-    is_known = not noise.uncertainty or min(noise.tails) > LEAST_TAIL
-    return 0.0 if is_known else MOST_MISSED * (added_share(noise) - LEAST_ADDED) / (1 - LEAST_ADDED)
+    """Return the variance that is added to an uncertain estimate, since training learns to keep what is not counted."""
+    return MAX_MISSED * (added_share(noise) - LEAST_ADDED) / (1 - LEAST_ADDED)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ LEAST_BLURRED = 1.5
 LEAST_RISE = 0.25  # of the variance, over the image's range; with less, a constant serves as well
 FIT_MARGIN = 12  # of misfit, by which a line must beat a constant: 3.5 standard errors, squared
 MIN_SKEWNESS = 0.05  # as of 400 photons; less makes no difference to training
+MAX_FLAT_VARIANCE = 1.2  # within blocks that show the skew, over the noise's
 SKEW_Z_SCORE = 4  # standard errors by which a skew must stand out
 COUNTED_SLACK = 0.35  # how far the fitted gain of counted photons may stray; an empirical choice
 # Counts are probed by taking a photon from this share of the pixels: more would dim the scene, and fewer be noisier.
@@ -223,12 +224,12 @@ def _gain_from_skew(curve: Curve) -> float | None:
     Poisson noise has a third moment of gain × variance. Training would exploit it if it were taken for Gaussian.
     """
     _, constant = fit_line(curve, sloped=False)
-    if constant <= 0:
+    moments = curve.moments
+    if not 0 < moments.variance < MAX_FLAT_VARIANCE * constant:  # a specimen's detail has a skew of its own
         return None
-    skewness = curve.third_moment / constant**1.5
-    if skewness < max(MIN_SKEWNESS, SKEW_Z_SCORE * curve.third_moment_error / constant**1.5):
+    if moments.third < max(MIN_SKEWNESS * constant**1.5, SKEW_Z_SCORE * moments.third_error):
         return None
-    gain = curve.third_moment / constant
+    gain = moments.third / constant
     line = np.polyval(fit_line(curve, sloped=True, gain=gain), curve.brightness)
     return gain if curve.misfit(line) < curve.misfit(constant) + FIT_MARGIN else None
 

@@ -42,8 +42,7 @@ def choose_pairing(settings: Settings, surveys: Sequence[Survey]) -> Work[Pairin
     if divergence == "added-noise" and all(map(Thinned.suits, surveys)):
         return Thinned(method, divergence, settings.epsilon)
     if method == "esure" and (partner is None or divergence == "added-noise"):
-        # A difference of planes hides nothing, and on complex images the allowance did harm.
-        missed = missed_share(noise) if survey.context.axis is None and survey.channel.encoding.has_offset else 0.0
+        missed = missed_share(noise) if survey.is_spectrum_uncertain else 0.0
         return Recorrupted(method, divergence, settings.epsilon, added=added_share(noise), missed=missed)
     if partner is None:
         raise InputError(

@@ -21,6 +21,7 @@ GREY_STEPS_SAVED = 140  # the starting weights suit grey images with additive no
 LEARNING_RATE_PER_FRAME = 1e-3
 MIN_LEARNING_RATE = 1.2e-3
 MIN_GREY_LEARNING_RATE = 2e-3  # makes up for the steps that are saved
+SAFE_CORRELATION_AREA = 1.5  # pixels; milder correlation leaves the low frequencies little room to be wrong
 MAX_LEARNING_RATE = 2e-3  # a higher one undoes more of the starting weights than a short run wins back
 
 FROM_SCRATCH_STEPS = 2000
@@ -70,6 +71,8 @@ def _default_learning_rate(survey: Survey, frames: float) -> float:
     if _is_grey_and_additive(survey):
         # Correlated noise is easier to overfit, since its pixels count as fewer.
         learning_rate = max(learning_rate, MIN_GREY_LEARNING_RATE) / survey.noise[0].correlation_area
+        if survey.is_spectrum_uncertain:  # and SURE exploits whatever the estimate gets wrong
+            learning_rate /= max(survey.noise[0].correlation_area / SAFE_CORRELATION_AREA, 1)
     return min(learning_rate, MAX_LEARNING_RATE)
 
 

@@ -1,6 +1,7 @@
 """The training loop, which owns the best weights so that stopping it loses nothing."""
 
 import copy
+import logging
 import time
 from contextlib import suppress
 
@@ -18,6 +19,8 @@ from napari_esure.networks.optimiser import Optimiser
 from napari_esure.training.patches import SIDE, Patches
 from napari_esure.training.schedule import Schedule
 from napari_esure.training.validation import Check, check, estimated_rmse
+
+logger = logging.getLogger(__name__)
 
 # A check of the held-out pixels costs as much as a step or two, so short runs have fewer.
 CHECKS = 8
@@ -85,7 +88,9 @@ class Trainer:
                 model, average, optimiser = self._restart(schedule.batch)
                 learning_rate /= RECOVERY_DIVISOR
                 continue
-            if best is None or not now.is_worse_than(best):
+            if best is not None and now.contradicts(last):
+                logger.debug("After %d steps the adjacent planes show a larger error than before.", self.steps)
+            elif best is None or not now.is_worse_than(best):
                 self.best = copy.deepcopy(average)
                 self.has_learnt = True
                 last = now

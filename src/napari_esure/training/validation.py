@@ -14,10 +14,13 @@ from napari_esure.inference.error import model_doubt, most_likely_error
 from napari_esure.inference.terms import finished_terms, stein_terms
 from napari_esure.losses.batch import Batch, Randomness
 from napari_esure.losses.pairings import Blind, Pairing
+from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.model import Model
 from napari_esure.training.patches import Patches
 
 MOST_BACKWARDS = 0.02  # how far below 0 the noise passed may fall by chance, as a share of its variance; empirical
+CONTRADICTION_Z_SCORE = 3  # standard errors; a run has up to ten checks, so fewer would reject good weights by chance
+ADJACENT_SLOTS = 2  # the first of a context's slots hold the plane before and the plane after
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Check:
     passed: float
     variance: float
     true_rmse: float | None
+    neighbour_errors: Array | None  # of each patch, against the adjacent planes; None without a context
 
     @property
     def risk(self) -> float:
@@ -36,6 +40,16 @@ class Check:
     def is_worse_than(self, other: Check) -> bool:
         change = self.risks - other.risks
         return bool(change.mean() > change.std() / math.sqrt(len(change)))
+
+    def contradicts(self, other: Check) -> bool:
+        """Return whether the adjacent planes show this model to be clearly worse than another.
+
+        The risk is only as right as the noise model, and training exploits its errors. This test uses no noise model.
+        """
+        if self.neighbour_errors is None or other.neighbour_errors is None or len(self.neighbour_errors) < 2:
+            return False
+        change = self.neighbour_errors - other.neighbour_errors
+        return bool(change.mean() > CONTRADICTION_Z_SCORE * change.std(ddof=1) / math.sqrt(len(change)))
 
     def ran_away_from(self, other: Check) -> bool:
         """A denoiser that works against its input has found a fault in the noise model, not the scene."""
@@ -57,7 +71,24 @@ def check(model: Model, batch: Batch, pairing: Pairing) -> Check:
         float((losses.passed * weight).mean()),
         float((batch.noise.variance(losses.restored) * weight).mean()),
         true_rmse,
+        _errors_against_neighbours(model, batch),
     )
+
+
+def _errors_against_neighbours(model: Model, batch: Batch) -> Array | None:
+    """Restore each patch without the planes before and after it, and return its squared distance from their mean.
+
+    Their noise is independent of the result's, so this is the true error plus a constant, as in Noise2Noise.
+    """
+    if batch.neighbours is None:
+        return None
+    planes, counts = batch.neighbours
+    has_both = counts[:, :ADJACENT_SLOTS].amin(1) > 0
+    others = counts.clone()
+    others[:, :ADJACENT_SLOTS] = 0
+    restored = model(batch.y, batch.noise, Neighbours(planes, others))
+    errors = (planes[:, :ADJACENT_SLOTS].mean(1) - restored).square() * batch.counted * has_both
+    return errors.mean((1, 2, 3)).cpu().numpy().astype(float)
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ the variance is also measured directly, in the finest detail of the flattest blo
 counted photons, but a texture inflates it. So it is used unless it exceeds the estimator's bound.
 """
 
+import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,8 +15,10 @@ from scipy import ndimage
 
 from napari_esure.data.stack import Array
 from napari_esure.noise.estimation import blocks
-from napari_esure.noise.estimation.blocks import VARIANCE_RANGE, Bands
+from napari_esure.noise.estimation.blocks import Bands
 from napari_esure.noise.estimation.correlation import find_correlation
+from napari_esure.noise.estimation.grain import may_be_specimen
+from napari_esure.noise.estimation.lags import autocorrelation_of_demosaicing
 from napari_esure.noise.estimation.mad import NORMAL_MAD, sigma_mad
 from napari_esure.noise.estimation.reading import PLAIN_WIDTH, Reading, read_noise
 from napari_esure.noise.estimation.stripes import find_stripes, without_stripes
@@ -25,12 +28,11 @@ from napari_esure.noise.model import WHITE, Lags, NoiseModel
 logger = logging.getLogger(__name__)
 
 # These are widths of the estimator's interval, from its 10% to its 90% quantile, in the logarithm of the variance.
-MAX_ABOVE_LOW = 0.4  # how far above the low end a variance may lie, so that less is removed when the interval is wide
-AMBIGUOUS_WIDTH = 0.9  # a factor of 1.6 in σ; the image then does not tell noise from specimen
+MAX_ABOVE_LOW = 0.3  # how far above the low end a variance may lie, so that less is removed when the interval is wide
 SLACK = 0.1  # by which a direct estimate may exceed the bound, since the estimator errs too
 NORMAL_WIDTH = 2.563  # standard deviations between those quantiles of a normal distribution
 
-MIN_PHASE_RATIO = 4  # of the detail at some of the 2 × 2 pixel positions over that at others, which shows interpolation
+AMBIGUOUS_RATIO = 1.6  # of the highest σ that the estimator allows over the one that is used; the user is then told
 
 # The rest is for images that hold no whole block.
 UNCERTAINTY_WITHOUT_BLOCKS = 0.1  # of σ
@@ -85,47 +87,55 @@ def estimate_with_reading(
         logger.debug("There is no whole block of pixels, so σ comes from the steps between neighbours.")
         return _from_few_pixels(windows, candidates[0]), None
 
+    lags = lags or autocorrelation_of_demosaicing(details[0])
     row_sigma, column_sigma = find_stripes(details)
-    reading = read_noise(windows, without_stripes(details, rows=row_sigma > 0, columns=column_sigma > 0))
-    is_spectrum_known = lags is not None
-    if lags is None:
-        lags = WHITE if reading is None else find_correlation(reading)
-
+    unstriped = without_stripes(details, rows=row_sigma > 0, columns=column_sigma > 0)
+    reading = read_noise(windows, unstriped)
     summary = blocks.Summary.of(values, detail_blocks)
-    model = NoiseModel(float(values.mean()), 0.0, lags)
-    for _ in range(2):  # the curve depends on the model's skewness
-        curve = measure_curve(summary, Bands.of(model, summary.squares), model.skewness(summary.mean))
-        model = _fit_family(curve, model, candidates, gain)
-    logger.debug("The flattest blocks show %s.", model)
-    if own := model.measured_apart(windows, lags if is_spectrum_known else None):
+    fit_directly = functools.partial(_fit_directly, summary, candidates, gain)
+    model, curve = fit_directly(lags or (find_correlation(reading.spectrum, windows, unstriped) if reading else WHITE))
+    if own := model.measured_apart(windows, lags):
         return own, None
 
-    # The estimator's doubt is over what is noise. A known spectrum, a count of photons or interpolation settles that.
+    # The doubt is over what is noise. A known spectrum or a count of photons settles that.
     width = PLAIN_WIDTH
-    rival_sigma = 0.0
-    is_settled = is_spectrum_known or model.is_exact or _is_interpolated(details)
-    if reading is not None and model.sigma > 0 and not is_settled:
+    if reading is not None and model.sigma > 0 and not (lags or model.is_exact):
         width = max(reading.width, PLAIN_WIDTH)
-        bound = np.minimum(reading.log_variance.high, reading.log_variance.low + MAX_ABOVE_LOW)
-        if _exceeds(model, reading.brightness, bound + SLACK):
+        high = reading.log_variance.high
+        if differences is None and may_be_specimen(model, windows):
+            logger.debug("A specimen could have that grain, so only the white noise under it is removed.")
+            model, curve = fit_directly(WHITE)
+        bound = np.minimum(high, reading.log_variance.low + MAX_ABOVE_LOW)
+        if _sigma_ratio(bound + SLACK, model, reading) < 1:
             curve = curve_of_cells(reading.brightness, np.minimum(reading.log_variance.median, bound), curve)
             model = _fit_family(curve, model, [each for each in candidates if each.is_additive], gain)
             logger.debug("That is more than the estimator allows, so its own figures are used: %s.", model)
-        if width > AMBIGUOUS_WIDTH:
-            rival_sigma = float(np.sqrt(np.exp(reading.log_variance.high).mean()))
-            logger.debug("The image does not tell noise from specimen; σ may be as much as %.3g.", rival_sigma)
+        if model.sigma > 0 and (ratio := _sigma_ratio(high, model, reading)) > AMBIGUOUS_RATIO:
+            model = replace(model, rival_sigma=ratio * model.sigma)
+            logger.debug("The image does not tell noise from specimen; σ may be as much as %.3g.", model.rival_sigma)
 
     model = replace(
         model,
         sigma_mad=sigma_mad(windows),
         uncertainty=_uncertainty(model, curve, width),
-        rival_sigma=rival_sigma,
         points=tuple(zip(curve.brightness.tolist(), curve.variance.tolist(), strict=True)),
     )
     if model.sigma == 0:
         return model, reading
     model = replace(model, row_sigma=row_sigma, column_sigma=column_sigma)
     return model.refined(values[curve.flat]), reading
+
+
+def _fit_directly(
+    summary: blocks.Summary, candidates: Sequence[type[NoiseModel]], gain: float | None, lags: Lags
+) -> tuple[NoiseModel, Curve]:
+    """Fit the variance of the flattest blocks, in the frequencies where noise of this correlation prevails."""
+    model = NoiseModel(float(summary.mean.mean()), 0.0, lags)
+    for _ in range(2):  # the curve depends on the model's skewness
+        curve = measure_curve(summary, Bands.of(model, summary.squares), model.skewness(summary.mean))
+        model = _fit_family(curve, model, candidates, gain)
+    logger.debug("The flattest blocks show %s.", model)
+    return model, curve
 
 
 def _fit_family(
@@ -135,20 +145,9 @@ def _fit_family(
     return replace(chosen.fit(curve, before.level, gain), autocorrelation=before.autocorrelation)
 
 
-def _exceeds(model: NoiseModel, brightness: Array, log_bound: Array) -> bool:
-    """Return whether the model's variance lies over a bound in the dim, the middle or the bright third of the cells."""
-    floor = model.sigma**2 / VARIANCE_RANGE  # so that cells with next to no noise do not decide
-    excess = np.log((model.variance(brightness) + floor) / (np.exp(log_bound) + floor))
-    thirds = np.array_split(excess[np.argsort(brightness)], min(3, len(excess)))
-    return any(third.mean() > 0 for third in thirds)
-
-
-def _is_interpolated(details: Sequence[Array]) -> bool:
-    """Return whether only some positions of a 2 × 2 grid were measured, as after demosaicing. No specimen gives that."""
-    curvature = np.diff(np.diff(details[0], 2, axis=0), 2, axis=1)
-    squares = np.square(np.nan_to_num(curvature))
-    energies = [squares[row::2, column::2].sum() for row, column in np.ndindex(2, 2)]
-    return bool(max(energies) > MIN_PHASE_RATIO * min(energies))
+def _sigma_ratio(log_variance: Array, model: NoiseModel, reading: Reading) -> float:
+    """Return the median over the cells of this σ over the model's."""
+    return float(np.median(np.exp(log_variance / 2) / np.sqrt(model.variance(reading.brightness) + 1e-300)))
 
 
 def _uncertainty(model: NoiseModel, curve: Curve, width: float) -> float:

@@ -12,6 +12,7 @@ from napari_esure.noise.model import LONGEST_LAG, WHITE, Lags, as_lags
 # 576), and the standard errors by which it must stand out.
 LEAST_CORRELATION, FEWEST_PAIRS, LAG_SIGNIFICANCE = 0.025, 500, 3
 MOST_BESIDE_STRIPE = 0.03  # less correlation beside a row or column shows that what lasts along it is an offset
+MIN_PARITY_RATIO = 10  # of the second differences at measured pixels over those at interpolated ones, which are rounded
 
 
 def autocorrelation_of_noise(windows: Sequence[Array], radius: int = LONGEST_LAG) -> Lags | None:
@@ -53,3 +54,17 @@ def gaussian_autocorrelation(y: float, x: float) -> Lags:
     lag = np.arange(-LONGEST_LAG, LONGEST_LAG + 1)
     profiles = [np.where((np.abs(lag) <= 1) | (value > 0), value ** (lag**2), 0) for value in (y, x)]
     return as_lags(np.outer(*profiles)) if y or x else WHITE
+
+
+def autocorrelation_of_demosaicing(image: Array) -> Lags | None:
+    """Return the correlation that linear interpolation from every second row and column gives, if the image shows it.
+
+    An interpolated pixel is the mean of its two neighbours, so the second difference vanishes there.
+    """
+    for lines in (image, image.T):
+        squares = np.square(np.nan_to_num(np.diff(lines, 2)))
+        energies = sorted(squares[:, parity::2].sum() for parity in (0, 1))
+        if not energies[1] > MIN_PARITY_RATIO * energies[0]:
+            return None
+    along = np.correlate([1, 2, 1], [1, 2, 1], "full") / 6
+    return as_lags(np.outer(along, along))

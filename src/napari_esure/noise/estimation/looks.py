@@ -48,7 +48,7 @@ def speckle_figures(intensities: Sequence[Array], lags: Lags | None) -> dict[str
         if lags is not None:
             of_logs = lags
         elif reading := read_noise(logs, logs):
-            of_logs = find_correlation(reading)
+            of_logs = find_correlation(reading.spectrum, logs, logs)
         curve = variance.measure_curve(blocks.Summary.of(small, small), Bands.of(NoiseModel(0, 1, of_logs)), skewness)
         log_variance = variance.fit_line(curve, sloped=False)[1]
         means = np.exp(curve.brightness + log_variance / 2)

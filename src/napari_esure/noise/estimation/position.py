@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from scipy import ndimage
 
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.stack import Box
 from napari_esure.noise.estimation.blocks import VARIANCE_RANGE
 from napari_esure.noise.estimation.reading import CELL, PLAIN_WIDTH, Interval, Reading
 from napari_esure.noise.map import NoiseMap
@@ -23,7 +23,9 @@ FALLBACK_WEIGHT = 1e-3  # of a typical cell; where nothing was measured, the mod
 
 def varies_with_position(reading: Reading, model: NoiseModel) -> bool:
     """Return whether the variance differs from place to place by more than brightness and doubt explain."""
-    ratio = _log_ratio(reading, model)
+    if reading.is_clipped.all():
+        return False
+    ratio = Interval(*(quantile[~reading.is_clipped] for quantile in _log_ratio(reading, model)))
     typical = np.median(ratio.median)
     unexplained = np.clip(typical, ratio.low, ratio.high) - typical
     rms = float(np.sqrt(np.mean(unexplained**2)) / 2)

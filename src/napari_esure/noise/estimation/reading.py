@@ -23,6 +23,8 @@ CELL = 8  # pixels; the variance is estimated once for each square of this side,
 MIN_SIDE = 4 * CELL  # pixels; a narrower window shows too little to tell noise from specimen
 MAX_PIXELS = 300_000  # that are read for a noise model; more would not make it more certain
 PLAIN_WIDTH = 0.15  # of the interval of the log variance, which the scatter of a block alone gives plain noise
+MAX_CLIPPED_FRACTION = 0.02  # of a cell's block; more narrow its noise by over 4%
+MAX_CONTRAST = 70  # times the median size of the Laplacian, or about 200 σ; beyond it the estimator's answer is wild
 MAX_BLANK_FRACTION = 0.05  # of a cell's block; the pixels that fill a gap have no noise
 
 
@@ -44,6 +46,8 @@ class Reading:
         Which window each cell lies in, and its centre there in pixels.
     brightness
         The mean of each cell's block.
+    is_clipped
+        Whether pixels of the block lie at an end of the range, which narrows their noise.
     log_variance
         The logarithm of the noise's variance in each cell's block.
     spectrum
@@ -54,6 +58,7 @@ class Reading:
     row: Array
     column: Array
     brightness: Array
+    is_clipped: Array
     log_variance: Interval
     spectrum: Interval
 
@@ -84,20 +89,48 @@ def read_noise(windows: Sequence[Array], details: Sequence[Array], max_pixels: f
         window = window[whole_cells]
         detail = detail[whole_cells]
         is_blank = ~np.isfinite(window + detail)
+        is_blank |= _is_glaring(detail, is_blank)
         is_measured = _block_means(is_blank.astype(float)) <= MAX_BLANK_FRACTION
         if not is_measured.any() or not np.ptp(detail[~is_blank]):
             continue
-        log_variance, spectrum = _run_network(filled(detail[None], is_blank)[0])
+        log_variance, spectrum = _run_network(_fill_blanks(detail, is_blank))
         brightness = _block_means(filled(window[None], is_blank)[0])
         rows, columns = CELL * np.indices(brightness.shape) + CELL // 2
-        cells.append(np.stack([np.full(rows.shape, number), rows, columns, brightness, *log_variance])[:, is_measured])
+        is_extreme = np.isin(window, [np.nanmin(window), np.nanmax(window)])
+        clipped = _block_means(is_extreme.astype(float))
+        described = np.stack([np.full(rows.shape, number), rows, columns, brightness, clipped, *log_variance])
+        cells.append(described[:, is_measured])
         spectra.append(spectrum)
     if not cells:
         return None
-    places, brightness, log_variance = np.split(np.concatenate(cells, axis=1), [3, 4])
+    places, (brightness, clipped), log_variance = np.split(np.concatenate(cells, axis=1), [3, 5])
     mean_spectrum = np.average(spectra, axis=0, weights=[each.shape[1] for each in cells])
     window, row, column = places.astype(int)
-    return Reading(window, row, column, brightness[0], Interval(*log_variance), Interval(*mean_spectrum))
+    is_clipped = clipped > MAX_CLIPPED_FRACTION
+    return Reading(window, row, column, brightness, is_clipped, Interval(*log_variance), Interval(*mean_spectrum))
+
+
+def _is_glaring(image: Array, is_blank: Array) -> Array:
+    """Return where the image has more contrast than the estimator was trained on, as around a very bright bead."""
+    if is_blank.all():
+        return np.zeros(image.shape, bool)
+    curvature = np.abs(ndimage.laplace(filled(image[None], is_blank)[0]))
+    typical = np.median(curvature[~is_blank])
+    is_extreme = curvature > MAX_CONTRAST * typical
+    if typical == 0 or not is_extreme.any():  # sparse counts have no typical curvature
+        return np.zeros(image.shape, bool)
+    return np.asarray(ndimage.maximum_filter(is_extreme, CELL + 1))
+
+
+def _fill_blanks(image: Array, is_blank: Array) -> Array:
+    """Close narrow gaps by the local mean, and give wide ones one value, as the masks in training had.
+
+    A smooth fill would be a region of the specimen without noise, and show the estimator that there is none.
+    """
+    if not is_blank.any():
+        return image
+    is_wide = ndimage.binary_opening(is_blank, np.ones((3, 3), bool))
+    return np.where(is_wide, image[~is_blank].min(), filled(image[None], is_blank)[0])
 
 
 def _block_means(image: Array) -> Array:

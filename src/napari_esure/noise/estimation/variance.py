@@ -1,6 +1,7 @@
 """How the variance of the noise depends on brightness."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
@@ -29,6 +30,20 @@ CELL_ERROR = 0.04  # of the variance; how far the estimator's mean over many cel
 MAX_SKEW_BLOCKS = 8000  # whose third moment is measured; they give the skewness to within 0.01
 
 
+class Moments(NamedTuple):
+    """The variance and the third moment of the pixels within some blocks, and the latter's standard error."""
+
+    variance: float
+    third: float
+    third_error: float
+
+    @classmethod
+    def of(cls, blocks: Array) -> "Moments":
+        thirds = third_moment(blocks)
+        error = thirds.std() * np.sqrt(OVERLAP / len(thirds))
+        return cls(float(blocks.var(axis=(1, 2)).mean()), float(thirds.mean()), float(error))
+
+
 @dataclass(frozen=True)
 class Curve:
     """Variance by brightness, from the least textured blocks of each brightness."""
@@ -41,8 +56,7 @@ class Curve:
     flat: Array  # which blocks were used
     negative: float  # the share of all pixels
     photon: float | None  # the value of one, if the values look like counts of them
-    third_moment: float  # of the noise in the flat blocks
-    third_moment_error: float
+    moments: Moments  # of the flat blocks
 
     def dimmer_half(self) -> "Curve":
         bins = {name: getattr(self, name) for name in ("brightness", "variance", "error", "count", "clipped")}
@@ -85,20 +99,8 @@ def measure_curve(blocks: Summary, bands: Bands, skewness: Array | float = 0.0) 
         rows.append((mean[used].mean(), variance, error, len(members), clipped))
         flat[used] = True
     brightness, variances, errors, counts, clippings = np.array(rows).T
-    moments = third_moment(blocks.values[flat][:MAX_SKEW_BLOCKS])
-    moment_error = float(moments.std() * np.sqrt(OVERLAP / len(moments)))
-    return Curve(
-        brightness,
-        variances,
-        errors,
-        counts,
-        clippings,
-        flat,
-        blocks.negative,
-        blocks.photon,
-        float(moments.mean()),
-        moment_error,
-    )
+    moments = Moments.of(blocks.values[flat][:MAX_SKEW_BLOCKS])
+    return Curve(brightness, variances, errors, counts, clippings, flat, blocks.negative, blocks.photon, moments)
 
 
 def curve_of_cells(brightness: Array, log_variance: Array, direct: Curve) -> Curve:

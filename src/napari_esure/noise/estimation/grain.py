@@ -1,0 +1,31 @@
+"""Whether a correlated grain in a single image may be the specimen, and not noise.
+
+A grain that fills the frame evenly looks just like correlated noise, to the estimator too. Packed particles and laser
+speckle are such grains, and taking one for noise would erase it.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from napari_esure.data.stack import Array
+from napari_esure.noise.estimation import blocks
+from napari_esure.noise.model import NoiseModel
+
+MIN_GRAIN_CORRELATION = 0.3  # along both axes; an amplifier's lag or a ramp filter acts along one
+OPTICAL_CORRELATION = 0.78  # what a Gaussian blur of one pixel gives; a detector's filters are shorter
+SCENE_SIDE = 16  # pixels, of the blocks whose means show a scene through the noise
+MIN_SCENE_RATIO = 2  # of the variance of those means over what the grain alone would give them
+
+
+def may_be_specimen(model: NoiseModel, windows: Sequence[Array]) -> bool:
+    """Return whether the grain is as smooth as optics make things, or is all that the image holds."""
+    first = np.array([model.correlation_at(1, 0), model.correlation_at(0, 1)])
+    second = np.array([model.correlation_at(2, 0), model.correlation_at(0, 2)])
+    if first.min() < MIN_GRAIN_CORRELATION:
+        return False
+    # A Gaussian blur gives r ** lag ** 2. White noise on top scales both lags alike, so their ratio is r ** 3.
+    if np.cbrt(second / first).min() > OPTICAL_CORRELATION:
+        return True
+    means = blocks.cut([windows], SCENE_SIDE)[0].mean(axis=(1, 2))
+    return bool(means.size and means.var() < MIN_SCENE_RATIO * model.sigma**2 * model.variance_of_mean(SCENE_SIDE))
