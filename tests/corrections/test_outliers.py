@@ -38,6 +38,7 @@ def test_hot_dead_and_struck_pixels_are_filled_and_counted(denoiser):
     assert any("43 hot, dead or struck pixels, filled" in e.text for e in events if isinstance(e, Notice))
 
 
+@pytest.mark.filterwarnings("ignore:.*fine grain")
 def test_kept_outliers_are_unchanged_and_spoil_nothing(denoiser):
     image, hot = camera(PHOTONS).astype(np.float32), scattered(50)
     image[hot] += 5000
@@ -53,7 +54,7 @@ def test_sharp_spots_are_kept_even_among_cosmic_rays(photons):
     np.testing.assert_array_equal(found(image), rays)
 
 
-@pytest.mark.filterwarnings("ignore:.*lone bright pixels are kept")
+@pytest.mark.filterwarnings("ignore:.*fine grain")
 @pytest.mark.parametrize(
     "image",
     [
@@ -105,8 +106,8 @@ def test_any_part_gives_the_same_pixels():
 
 def test_undersampled_stars_are_known_by_their_number():
     image = camera(PHOTONS + 400 * ndimage.gaussian_filter(scattered(40) * 1.0, 0.4))
-    with pytest.warns(ne.DenoisingWarning, match="lone bright pixels are kept"):
-        assert not found(image).any()
+    assert not found(image).any()
+    assert "--remove outliers" in ne.estimate_noise(image).findings[0][0]
 
 
 def test_the_end_of_a_thin_line_is_no_track():

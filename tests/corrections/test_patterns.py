@@ -41,7 +41,7 @@ def test_a_mosaic_keeps_the_colour_of_a_region(denoiser):
 @pytest.mark.parametrize("shape", [(1, 128), (128, 1)])
 def test_fixed_line_offsets_go_in_a_movie(denoiser, shape):
     offsets = white(np.zeros(shape), 4, seed=5)
-    photons = 20 + 10 * blobs(width=12)
+    photons = 20 + 10 * blobs(width=6)
     movie, clean = camera(np.stack([photons] * 12)) + offsets - offsets.mean(), 100 + 2 * photons
     restored, unaware = (denoiser.apply(movie, axes="TYX", passes=1, ignore=ignore) for ignore in (None, "offsets"))
     assert rmse(restored, clean) < 0.8 * rmse(unaware, clean)
@@ -93,7 +93,7 @@ def test_an_unknown_finding_is_refused():
 
 def test_fringes_that_move_are_no_ripple():
     phases = 1.3 * COLUMNS + 0.4 * COLUMNS[:, None] + 2.09 * np.arange(6)[:, None, None]
-    assert "ripple" not in findings(camera(40 * (1 + 0.3 * np.cos(phases))), axes="TYX")
+    assert "kept" in findings(camera(40 * (1 + 0.3 * np.cos(phases))), axes="TYX")
 
 
 def test_a_stuck_pixel_in_the_dark_frames_shifts_nothing(denoiser):

@@ -2,7 +2,7 @@ import re
 
 import numpy as np
 import pytest
-from scenes import blobs, rmse, white
+from scenes import blobs, camera, coloured, rmse, white
 
 import napari_esure as ne
 from napari_esure.events import finish
@@ -80,3 +80,48 @@ def test_no_brightness_is_vouched_for_where_rounding_spoils_it(denoiser):
     counts = np.random.default_rng(0).poisson(0.35, (96, 96))
     (found,) = finish(finish(denoiser.prepare(ne.Stack(counts, "YX"), passes=1)).assess())
     assert ["Brightness" in Verdict.of(found, is_rounded=each).text for each in (False, True)] == [True, False]
+
+
+def verdict_on(denoiser, noisy, result, **options):
+    restoration = finish(denoiser.prepare(ne.Stack(noisy, "YX"), ne.NoiseSettings(**options), passes=1))
+    return Verdict.of(*finish(restoration.assess(ne.Stack(result, "YX"))))
+
+
+def test_the_verdict_says_what_each_correction_took(denoiser):
+    photons = 10 + 30 * blobs()
+    ripple = 12 * np.sin(2 * np.pi * (np.arange(128) / 7.3 + np.random.default_rng(0).random((128, 1))))
+    image = camera(photons) + ripple
+    image[64, 64] += 128 * 30
+    (verdict,) = ne.examine(denoiser, image, passes=1).verdicts
+    taken = dict(re.findall(r"(outliers|ripple).*?RMS (\S+)", verdict.text))
+    assert float(taken["outliers"]) == pytest.approx(30, rel=0.1)
+    assert float(taken["ripple"]) == pytest.approx(ripple.std(), rel=0.1)
+    assert not verdict.is_doubtful
+    assert verdict.error.high < 5
+
+
+def test_a_specimen_that_is_removed_on_request_is_not_called_noise(denoiser):
+    phases = np.random.default_rng(0).uniform(0, 7, 16).repeat(8)[:, None]
+    stripes = 200 + 80 * np.cos(np.arange(128) / 2 + phases)
+    found = ne.examine(denoiser, white(stripes, 10), passes=1, remove="ripple")
+    (verdict,) = found.verdicts
+    assert rmse(found.restored, stripes) > 50
+    assert verdict.is_doubtful
+    assert "looks like noise" not in verdict.text
+    assert verdict.error is None
+
+
+@pytest.mark.filterwarnings("ignore::napari_esure.errors.DenoisingWarning")
+def test_a_faint_and_wide_loss_shows_in_the_residual(denoiser, clean):
+    """It adds only 4% to the residual's variance."""
+    lost = coloured(clean.shape, 5) * 2
+    noisy = white(clean + lost, 10)
+    assert not verdict_on(denoiser, noisy, clean + lost).is_doubtful
+    assert verdict_on(denoiser, noisy, clean).is_doubtful
+
+
+@pytest.mark.filterwarnings("ignore::napari_esure.errors.DenoisingWarning")
+def test_a_residual_that_fits_a_wrong_sigma_but_resembles_the_result_is_not_called_noise(denoiser):
+    grain = 20 * coloured((128, 128), 0.7)
+    verdict = verdict_on(denoiser, 100 + white(grain, 2), 100 + grain / 2, sigma=30)
+    assert "holds some of the specimen" in verdict.text

@@ -13,7 +13,8 @@ from napari_esure.analysis.sample import Sample
 from napari_esure.corrections.dark import Dark, measure_dark
 from napari_esure.corrections.noisy_pixels import NoisyPixels
 from napari_esure.corrections.offsets import Offsets
-from napari_esure.corrections.outliers import Outliers
+from napari_esure.corrections.outliers import Outliers, is_outlier_search
+from napari_esure.corrections.peaks import Peaks
 from napari_esure.data.channel import Channel
 from napari_esure.data.correction import Correction
 from napari_esure.data.encodings import Encoding
@@ -59,13 +60,15 @@ class Recordings:
             return None
         _check_channels(channel.stack, self.noise, "noise recording")
         is_same_sensor = channel.plane_shape == (self.noise.size("Y"), self.noise.size("X"))
-        kept = tuple(each for each in channel.corrections if is_same_sensor and not each.fills)
-        sample = Sample.of(replace(channel, stack=self.noise, part=None, corrections=kept))
+        patterns = tuple(each for each in channel.corrections if is_same_sensor and not each.fills)
+        sample = Sample.of(replace(channel, stack=self.noise, part=None, corrections=patterns))
         if not sample.windows:
             raise InputError("The noise-only recording or region is constant.")
-        for part in {each.component for each in channel.corrections if each.fills}:
+        for part in {each.component for each in channel.corrections if is_outlier_search(each)}:
+            # A recording of the noise has no specimen, so whatever stands out of it is a fault.
             outliers = Outliers(noise=estimate(sample.images(part), [Gaussian]))
-            sample = sample.with_correction(outliers.fitted(sample.images(part), sample.boxes), part)
+            peaks = Peaks.join(map(outliers.find_peaks, sample.images(part), sample.boxes))
+            sample = sample.with_correction(outliers.fit(peaks, sample.pixels), part)
         return channel.encoding.by_noise_model(sample.windows)
 
     def corrections(self, channel: Channel, component: int, noise: NoiseModel) -> Iterator[Correction]:

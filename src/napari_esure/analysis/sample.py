@@ -55,11 +55,11 @@ class Sample:
         return [window[component] for window in self.windows]
 
     def with_correction(self, correction: Correction, component: int) -> Self:
-        """Without reading again, and so without the correction's margin. Unchanged windows stay the same list."""
+        """Return the sample without a fault, and without reading again. Unchanged windows stay the same list."""
         correction = replace(correction, component=component)
         channel = replace(self.channel, corrections=(*self.channel.corrections, correction))
         before = self.images(component)
-        after = list(map(correction.apply, before, self.boxes))
+        after = list(map(correction.apply_to_window, before, self.boxes))
         if all(a is b for a, b in zip(before, after, strict=True)):
             return replace(self, channel=channel)
         windows = [window.copy() for window in self.windows]

@@ -16,7 +16,8 @@ _NEIGHBOURS = np.array([[1.0, 2, 1], [2, 0, 2], [1, 2, 1]])  # nearer ones count
 class NoisyPixels(Correction):
     """Each is drawn to its neighbours until it is as noisy as they are; so hardly at all where it is bright."""
 
-    margin = 1, 1
+    margin = (1, 1)
+    name = "excess noise"
 
     noise: NoiseModel
     excess: Array  # each pixel's variance beyond the usual
@@ -29,5 +30,8 @@ class NoisyPixels(Correction):
         usual = self.noise.spread(around) ** 2
         return np.asarray(around + (image - around) * np.sqrt(usual / (usual + excess + 1e-300)))
 
+    def describe(self) -> str:
+        return "pixels with more noise than their neighbours"
+
     def __str__(self) -> str:
-        return "pixels with more noise than their neighbours, which count for less"
+        return f"{self.describe()}, which count for less"

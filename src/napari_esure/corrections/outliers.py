@@ -1,101 +1,161 @@
 """Hot, dead and struck pixels. Optics raise a spot's neighbours along both axes, and a fault of one pixel does not."""
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import special
 
-from napari_esure.corrections.peaks import AMBIGUOUS, LINE_REACH, THRESHOLD, Peaks, find_peaks, mean_of_neighbours
-from napari_esure.data.correction import Correction
+from napari_esure.corrections.peaks import (
+    AMBIGUOUS_HEIGHT,
+    MAX_TRACK_LENGTH,
+    THRESHOLD,
+    Peaks,
+    find_peaks,
+    mean_of_neighbours,
+)
+from napari_esure.data.correction import Correction, Kept
 from napari_esure.data.stack import Array, Box
 from napari_esure.noise.map import NoiseMap
-from napari_esure.noise.model import NoiseModel
+from napari_esure.noise.model import NoiseModel, number
 
-# All of these are empirical choices. The threshold falls to this many σ if lone pixels that far out are some times as
-# common as in Gaussian noise, whose rough rate is given; as where each pixel has its own read noise.
-HEAVY_THRESHOLD, HEAVY_EXCESS, CHANCE_RATE = 3.8, 5, 5e-5
-MOST_FAULTY = 0.008  # of the pixels; more are the specimen's, such as photons amplified far beyond the read noise
-# Among ambiguous peaks, the others of their height decide. This many spots are presumed among them, and the share of
-# faults is kept within the bounds.
-PRESUMED_SPOTS, SHARES = 2, (0.02, 0.97)
-PLAIN_SHARE, FEWEST_PLAIN = 1e-4, 4  # of the pixels, and their number; so many plain faults suggest subtle ones too
-MOST_CROSSTALK = 0.02  # of a hot pixel, that reaches each neighbour through the electronics
-ROUNDS = 3  # a track is taken a few pixels at a time
+TAIL_THRESHOLD = 3.8  # σ; it replaces THRESHOLD if the noise has a heavy tail, as where each pixel has its own
+MIN_TAIL_RATE = 2.5e-4  # of the pixels, between the two thresholds: five times what Gaussian noise has
+MIN_TAIL_COUNT = 10  # added to that, for chance in a small image
+PRESUMED_SPOTS = 2  # among the ambiguous peaks, so that a few of them cannot show each other to be faults
+MIN_FAULT_PRIOR = 0.02  # for an ambiguous peak, and as much for its being a spot
+MIN_PLAIN_RATE = 1e-4  # of the pixels; so many plain faults suggest subtle ones too
+MIN_PLAIN_COUNT = 4  # the same in a small image
+ROUNDS = 3  # a track is filled a few pixels at a time
+
+
+class Suspicion(NamedTuple):
+    """How readily the peaks of one sign are filled."""
+
+    threshold: float = THRESHOLD
+    takes_subtle: bool = False
+
+
+USUAL_SUSPICION = Suspicion()
+NO_SUSPICION = Suspicion(math.inf)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Outliers(Correction):
-    margin, fills = ((LINE_REACH + 1) * ROUNDS + 2,) * 2, True
+    """Fills the pixels that stand out of a plane.
+
+    Attributes
+    ----------
+    fault_prior : float
+        The fraction of faults among the peaks that are too low for their neighbours to decide.
+    spared : Array or None
+        Which pixels of the plane are never filled.
+    count : float or None
+        How many a plane has, as far as a sample showed.
+    is_noise : bool
+        Whether they are so many that the noise estimate must see them, as it must amplified photons.
+    """
+
+    margin = ((MAX_TRACK_LENGTH + 1) * ROUNDS + 2,) * 2
+    fills = True
+    name = "outliers"
 
     noise: NoiseModel
     noise_map: NoiseMap | None = None
-    thresholds: tuple[float, ...] = THRESHOLD, THRESHOLD  # this and the next are for dark and for bright pixels
-    has_subtle: tuple[bool, ...] = False, False
-    share: float = SHARES[0]  # of faults among the ambiguous peaks
-    fixed: Array | None = None  # the pixels that are faulty in every plane, as (row, column)
+    dark: Suspicion = USUAL_SUSPICION
+    bright: Suspicion = USUAL_SUSPICION
+    fault_prior: float = MIN_FAULT_PRIOR
+    spared: Array | None = None
+    count: float | None = None
+    is_noise: bool = False
 
-    def fitted(self, windows: Sequence[Array], boxes: Sequence[Box]) -> Self:
-        """With as much suspicion as the population of peaks justifies."""
-        found = (self._peaks(window, box, HEAVY_THRESHOLD) for window, box in zip(windows, boxes, strict=True))
-        peaks = Peaks(*map(np.concatenate, zip(*found, strict=True)))
-        pixels, signs = sum(np.isfinite(window).sum() for window in windows), (~peaks.is_bright, peaks.is_bright)
-        is_faint = (peaks.significance > HEAVY_THRESHOLD) & (peaks.significance < THRESHOLD) & (peaks.evidence > -1)
-        too_many = HEAVY_EXCESS * (CHANCE_RATE * pixels + 2)
-        thresholds = [HEAVY_THRESHOLD if np.sum(is_faint & sign) > too_many else THRESHOLD for sign in signs]
-        is_lone = (peaks.significance > np.take(thresholds, peaks.is_bright)) & (peaks.evidence > 0)
-        are_specimen = [np.sum(is_lone & sign) > MOST_FAULTY * pixels for sign in signs]
-        are_specimen[1] |= _have_flanks(peaks, is_lone & peaks.is_bright)
-        thresholds = np.where(are_specimen, np.inf, thresholds).tolist()
-        is_ambiguous = (peaks.height < AMBIGUOUS) & (peaks.significance > np.take(thresholds, peaks.is_bright))
-        evidence, share = peaks.evidence[is_ambiguous & (peaks.evidence > -peaks.height)], 0.5
-        for _ in range(20):  # expectation and maximisation
-            faults = special.expit(evidence + special.logit(share)).sum()
-            share = float(np.clip(faults / (len(evidence) + PRESUMED_SPOTS), *SHARES))
-        has_subtle = (np.sum(peaks.is_plain & sign) >= max(PLAIN_SHARE * pixels, FEWEST_PLAIN) for sign in signs)
-        return replace(self, thresholds=tuple(thresholds), has_subtle=tuple(map(bool, has_subtle)), share=share)
+    def find_peaks(self, image: Array, box: Box, threshold: float = TAIL_THRESHOLD) -> Peaks:
+        scale = 1.0 if self.noise_map is None else self.noise_map.of_one(self.component, box)
+        peaks = find_peaks(image, self.noise, np.broadcast_to(scale, image.shape), threshold)
+        return peaks if self.spared is None else peaks.select(~self.spared[box][peaks.rows, peaks.columns])
 
-    @property
-    def doubt(self) -> str | None:
-        if self.thresholds[1] < np.inf:
-            return None
-        return "its lone bright pixels are kept as the specimen's. If they are hot pixels, --dark would remove them"
+    def fit(self, peaks: Peaks, pixels: int) -> Self:
+        """Return it with as much suspicion as these peaks justify, which were found in so many pixels."""
+        dark = _fit_suspicion(peaks.select(~peaks.is_bright), pixels)
+        bright = _fit_suspicion(peaks.select(peaks.is_bright), pixels)
+        is_high = peaks.significance > np.where(peaks.is_bright, bright.threshold, dark.threshold)
+        is_ambiguous = is_high & (peaks.height < AMBIGUOUS_HEIGHT) & (peaks.log_odds > -peaks.height)
+        return replace(self, dark=dark, bright=bright, fault_prior=_fit_prior(peaks.log_odds[is_ambiguous]))
+
+    def is_fault(self, peaks: Peaks) -> Array:
+        threshold = np.where(peaks.is_bright, self.bright.threshold, self.dark.threshold)
+        takes_subtle = np.where(peaks.is_bright, self.bright.takes_subtle, self.dark.takes_subtle)
+        is_lone = (peaks.significance > threshold) & (peaks.log_odds + special.logit(self.fault_prior) > 0)
+        return np.asarray(np.isfinite(threshold) & (is_lone | peaks.is_plain | (peaks.is_subtle & takes_subtle)))
 
     def apply(self, image: Array, box: Box) -> Array:
-        if self.fixed is not None:
-            places = self.fixed - [box[0].start, box[1].start]
-            rows, columns = places[((places >= 0) & (places < image.shape)).all(1)].T
-            fill = mean_of_neighbours(_with(image, rows, columns, np.full(len(rows), np.nan)), rows, columns)
-            image = _with(image, rows, columns, np.where(np.isnan(fill), image[rows, columns], fill))
+        threshold = min(self.dark.threshold, self.bright.threshold)
+        if threshold == math.inf:
+            return image
         for _ in range(ROUNDS):
-            peaks = self._peaks(image, box, min(self.thresholds))
-            threshold = np.take(self.thresholds, peaks.is_bright)
-            is_fault = (peaks.significance > threshold) & (peaks.evidence + special.logit(self.share) > 0)
-            is_fault |= peaks.is_plain | (peaks.is_subtle & np.take(self.has_subtle, peaks.is_bright))
-            is_fault &= threshold < np.inf
-            if not is_fault.any():
+            peaks = self.find_peaks(image, box, threshold)
+            faults = peaks.select(self.is_fault(peaks))
+            if not len(faults.rows):
                 break
-            image = _with(image, peaks.rows[is_fault], peaks.columns[is_fault], peaks.fill[is_fault])
+            image = _set_pixels(image, faults.rows, faults.columns, faults.fill)
         return image
 
-    def _peaks(self, image: Array, box: Box, threshold: float) -> Peaks:
-        scale = np.broadcast_to(
-            1.0 if self.noise_map is None else self.noise_map.of_one(self.component, box), image.shape
-        )
-        return find_peaks(image, self.noise, scale, threshold)
+    def apply_to_window(self, window: Array, box: Box) -> Array:
+        return window if self.count == 0 else self.apply(window, box)
+
+    def hide(self, window: Array, box: Box) -> Array:
+        return window if self.is_noise else self.apply_to_window(window, box)
+
+    def describe(self) -> str:
+        if not self.count:
+            return ""
+        signs = [sign for sign, each in (("bright", self.bright), ("dark", self.dark)) if each != NO_SUSPICION]
+        return f"lone {' or '.join(signs)} pixels (about {number(self.count)} a plane)"
 
 
-def _have_flanks(peaks: Peaks, chosen: Array) -> bool:
-    """Whether their neighbours are raised on the whole, as by optics that are too sharp for one alone to show it."""
-    heights, shares = peaks.height[chosen], peaks.raised[chosen] / peaks.height[chosen]
-    if len(shares) < FEWEST_PLAIN:
-        return False
-    # Tracks raise the mean, but not the lower quartile of a mixture with them.
-    return bool(np.quantile(shares, 0.25) > MOST_CROSSTALK and np.median(shares * heights) * len(shares) ** 0.5 > 3)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FaultyPixels(Correction):
+    """Fills the pixels that stand out in the mean of many planes, in which weaker faults show."""
+
+    margin = (2, 2)
+    fills = True
+    name = "outliers"
+
+    places: Array  # a row and a column for each
+
+    def apply(self, image: Array, box: Box) -> Array:
+        places = self.places - [box[0].start, box[1].start]
+        rows, columns = places[((places >= 0) & (places < image.shape)).all(1)].T
+        fill = mean_of_neighbours(_set_pixels(image, rows, columns, np.nan), rows, columns)
+        return _set_pixels(image, rows, columns, np.where(np.isnan(fill), image[rows, columns], fill))
+
+    def describe(self) -> str:
+        return f"lone pixels that stand out in every plane ({len(self.places)})"
 
 
-def _with(image: Array, rows: Array, columns: Array, values: Array) -> Array:
+def is_outlier_search(correction: Correction) -> bool:
+    """Return whether a correction stands for the outliers of single planes, be they filled or kept."""
+    return isinstance(correction.suspect if isinstance(correction, Kept) else correction, Outliers)
+
+
+def _fit_suspicion(peaks: Peaks, pixels: int) -> Suspicion:
+    is_faint = (peaks.significance > TAIL_THRESHOLD) & (peaks.significance < THRESHOLD)
+    has_tail = np.sum(is_faint & (peaks.log_odds > -1)) > MIN_TAIL_RATE * pixels + MIN_TAIL_COUNT
+    takes_subtle = peaks.is_plain.sum() >= max(MIN_PLAIN_RATE * pixels, MIN_PLAIN_COUNT)
+    return Suspicion(TAIL_THRESHOLD if has_tail else THRESHOLD, bool(takes_subtle))
+
+
+def _fit_prior(log_odds: Array, iterations: int = 20) -> float:
+    """Return the fraction of faults among some peaks, by expectation and maximisation."""
+    prior = 0.5
+    for _ in range(iterations):
+        faults = special.expit(log_odds + special.logit(prior)).sum()
+        prior = float(np.clip(faults / (len(log_odds) + PRESUMED_SPOTS), MIN_FAULT_PRIOR, 1 - MIN_FAULT_PRIOR))
+    return prior
+
+
+def _set_pixels(image: Array, rows: Array, columns: Array, values: Array | float) -> Array:
     changed = image.copy()
     changed[rows, columns] = values
     return changed

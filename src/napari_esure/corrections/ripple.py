@@ -1,100 +1,161 @@
-"""Electrical pick-up: a wave of one frequency and amplitude along the scan line, with a phase of its own."""
+"""Electrical pick-up: a wave of one frequency and amplitude along the scan line, with a phase of its own in each.
+
+Striated muscle, gratings and fringes are such waves too, but their phase goes on from each row into the next.
+"""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import fft, ndimage
 
+from napari_esure.corrections.evidence import Evidence, Finding
+from napari_esure.corrections.observation import Observation
 from napari_esure.data.correction import Correction
 from napari_esure.data.stack import Array, Box
-from napari_esure.noise.estimation.periodograms import taper
 from napari_esure.noise.model import number
 
-# All of these are empirical choices. The phase is fitted over at most this many pixels of a line, and at least so many;
-# longer pieces take less of the scene with them, but follow a drifting frequency less well. Then the pieces looked at.
-LONGEST_PIECE, SHORTEST_PIECE, FEWEST_PIECES, MOST_PIECES = 192, 48, 32, 2000
-# A piece must hold this many waves. The peak must be this many times the median of the frequencies around it, within
-# the given steps; and its frequency is found to a fraction of a step.
-FEWEST_WAVES, LEAST_PEAK, PEAK_SURROUND, FINE_STEPS = 3, 2.5, 6, 32
-# Amplitudes may scatter by this share beyond chance, where a specimen's would by 0.5. The phases of lines some way
-# apart may agree this much; if more, the wave has fronts, as gratings, fringes and echoes do.
-MOST_SCATTER, COHERENCE_LAG, MOST_COHERENCE = 0.25, 4, 0.6
+# The phase is fitted to pieces of a row. Longer ones take less of the scene, but follow a drifting frequency less well.
+MAX_PIECE_LENGTH = 192  # pixels
+MIN_PIECE_LENGTH = 48
+MIN_PIECES = 32  # for a spectrum
+MAX_PIECES = 2000  # for speed
+MIN_WAVES = 3  # in a piece; slower changes are the scene's
+MIN_PEAK = 2.5  # in the spectrum, over the median of the frequencies around it
+PEAK_SURROUND = 6  # frequencies to each side
+FINE_STEPS = 32  # into which a step of the spectrum is divided, to find the frequency
+MAX_AMPLITUDE_SCATTER = 0.25  # of the amplitude, beyond chance; a texture's is 0.5
+MAX_COHERENCE = 0.25  # of the phases of adjacent rows; stripes that are only two rows high have 0.5
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Ripple(Correction):
-    margin = 0, LONGEST_PIECE
+    margin = (0, MAX_PIECE_LENGTH)
+    name = "ripple"
 
     frequency: float  # cycles a pixel
     amplitude: float
     width: int  # of the plane
 
     def apply(self, image: Array, box: Box) -> Array:
-        """The known amplitude is taken, so that a line keeps the rest. One that has far less loses only what it has."""
-        image, ends = image.copy(), _cuts(self.width) - box[1].start
-        for start, stop in itertools.pairwise(ends):
-            if start >= 0 and stop <= image.shape[1]:
-                waves = _waves(image[:, start:stop], self.frequency)[:, None]
-                size = np.where(np.abs(waves) < self.amplitude / 2, np.abs(waves), self.amplitude)
-                image[:, start:stop] -= size * np.cos(_turns(stop - start, self.frequency) + np.angle(waves))
-        return image
+        return self._subtract(image, _cut_row(self.width) - box[1].start)
+
+    def apply_to_window(self, window: Array, box: Box) -> Array:
+        return self._subtract(window, _cut_row(window.shape[1]))
+
+    def describe(self) -> str:
+        size = f"amplitude {number(self.amplitude)} and a period of {1 / self.frequency:.3g} pixels"
+        return f"a wave along the rows, of {size}"
 
     def __str__(self) -> str:
-        size = f"amplitude {number(self.amplitude)} and a period of {1 / self.frequency:.3g} pixels"
-        return f"a ripple along the rows, of {size}, which is removed"
+        return f"{self.describe()}, removed as ripple"
+
+    def _subtract(self, image: Array, ends: Array) -> Array:
+        """Take the known amplitude, so that a row keeps the rest. One that has far less loses only what it has."""
+        image = image.copy()
+        for start, stop in itertools.pairwise(ends):
+            if start >= 0 and stop <= image.shape[1]:
+                waves = _fit_waves(image[:, start:stop], self.frequency)[:, None]
+                amplitudes = np.where(np.abs(waves) < self.amplitude / 2, np.abs(waves), self.amplitude)
+                image[:, start:stop] -= amplitudes * np.cos(_angles(stop - start, self.frequency) + np.angle(waves))
+        return image
 
 
-def _cuts(width: int) -> Array:
-    return np.linspace(0, width, -(-width // LONGEST_PIECE) + 1).astype(int)
+def find_ripple(seen: Observation) -> Iterator[Finding]:
+    """Yield a wave that has the same amplitude over the whole field."""
+    width = seen.channel.plane_shape[1]
+    length = min(int(np.diff(_cut_row(width)).min()), *(window.shape[1] for window in seen.windows))
+    if length < MIN_PIECE_LENGTH:
+        return
+    pieces = _cut_pieces(seen.windows, length)
+    changes = _cut_changes(seen, length)
+    if min(len(pieces), len(changes)) < MIN_PIECES:
+        return
+    peak = _find_peak(changes)
+    if peak is None and Ripple.name in seen.requested:  # a wave that hardly changes between rows or planes
+        peak = _find_peak(pieces)
+    if peak is None:
+        return
+    frequency, noise_variance = peak
+    waves = _fit_waves(pieces, frequency)
+    amplitude = np.median(np.abs(waves))
+    scatter = np.abs(waves).var()
+    if scatter > noise_variance + (MAX_AMPLITUDE_SCATTER * amplitude) ** 2:
+        return
+    ripple = Ripple(
+        frequency=frequency,
+        amplitude=float(np.sqrt(max(amplitude**2 - scatter, 0))),
+        width=width,
+        # The scene's part across the ripple's phase goes with it, and is as large as its part along it, which is seen.
+        error=max(scatter - noise_variance, 0) / 2,
+        component=seen.component,
+    )
+    coherence = _measure_coherence(waves)
+    reason = f"the phases of adjacent rows agree by {coherence:.2f}, where chance gives 0 and stripes give 1"
+    yield Finding(ripple, Evidence(coherence < MAX_COHERENCE, reason))
 
 
-def _turns(length: int, frequency: float) -> Array:
-    return 2 * np.pi * frequency * np.arange(length)
+def _cut_row(width: int) -> Array:
+    """Return the ends of a row's pieces."""
+    return np.linspace(0, width, -(-width // MAX_PIECE_LENGTH) + 1).astype(int)
 
 
-def _detail(lines: Array, frequency: float) -> Array:
-    """Without the scene's slow changes, which would leak into the fit; and zero where blank."""
-    known = np.isfinite(lines)
-    sums, counts = (ndimage.gaussian_filter1d(a, 1 / frequency, 1) for a in (np.where(known, lines, 0), known * 1.0))
-    return np.where(known, lines - sums / (counts + 1e-300), 0)
+def _cut_pieces(windows: Sequence[Array], length: int) -> Array:
+    """Return pieces of rows without blank pixels, each below the one before."""
+    strips = [
+        window[:, start : start + length]
+        for window in windows
+        for start in range(0, window.shape[1] - length + 1, length)
+    ]
+    pieces = np.concatenate(strips)
+    return np.asarray(pieces[np.isfinite(pieces).all(1)][:MAX_PIECES])
 
 
-def _waves(lines: Array, frequency: float) -> Array:
-    """Each line's complex amplitude, by least squares."""
-    turns = _turns(lines.shape[1], frequency)
-    return np.asarray(_detail(lines, frequency) @ np.linalg.pinv([np.cos(turns), -np.sin(turns)]) @ [1, 1j])
+def _cut_changes(seen: Observation, length: int) -> Array:
+    """Return pieces of the differences between rows or between planes, whichever hold less of the scene."""
+    choices = [_cut_pieces([np.diff(window, axis=0) for window in seen.windows], length)]
+    if seen.neighbours is not None:
+        choices.append(_cut_pieces(list(map(np.subtract, seen.windows, seen.neighbours)), length))
+    changes = min(choices, key=lambda pieces: np.median(pieces.var(1)) if len(pieces) >= MIN_PIECES else np.inf)
+    return np.asarray(changes / np.sqrt(2))
 
 
-def _pieces(windows: Sequence[Array], length: int) -> Array:
-    lines = np.concatenate([w[:, a : a + length] for w in windows for a in range(0, w.shape[1] - length + 1, length)])
-    return np.asarray(lines[np.isfinite(lines).all(1)][:MOST_PIECES])
-
-
-def find_ripple(windows: Sequence[Array], differences: Sequence[Array] | None, width: int) -> Ripple | None:
-    """`differences` between planes hold less of the scene than those between rows, which serve otherwise."""
-    length = min(int(np.diff(_cuts(width)).min()), *(window.shape[1] for window in windows))
-    if length < SHORTEST_PIECE:
-        return None
-    lines = _pieces(windows, length)
-    changes = _pieces(differences or [np.diff(window, axis=0) / np.sqrt(2) for window in windows], length)
-    if min(len(lines), len(changes)) < FEWEST_PIECES:
-        return None
-    tapered = (changes - changes.mean(1, keepdims=True)) * taper(length)
+def _find_peak(pieces: Array) -> tuple[float, float] | None:
+    """Return the frequency of a peak in the spectrum, and the variance that noise gives an amplitude there."""
+    length = pieces.shape[1]
+    taper = np.sqrt(2 / length) * np.sin(np.pi * (np.arange(length) + 0.5) / length)
+    tapered = (pieces - pieces.mean(1, keepdims=True)) * taper
     power = np.mean(np.abs(fft.rfft(tapered)) ** 2, 0)
-    around = ndimage.median_filter(power, 2 * PEAK_SURROUND + 1, mode="mirror") + 1e-300
-    peak = FEWEST_WAVES + int(np.argmax((power / around)[FEWEST_WAVES:-1]))
-    if power[peak] < LEAST_PEAK * around[peak]:
+    around = ndimage.median_filter(power, 2 * PEAK_SURROUND + 1, mode="mirror") + np.finfo(float).tiny
+    peak = MIN_WAVES + int(np.argmax((power / around)[MIN_WAVES:-1]))
+    if power[peak] < MIN_PEAK * around[peak]:
         return None
     trials = (peak + np.linspace(-1, 1, 2 * FINE_STEPS + 1)) / length
     responses = tapered @ np.exp(-2j * np.pi * np.outer(np.arange(length), trials))
-    frequency = float(trials[np.mean(np.abs(responses) ** 2, 0).argmax()])
-    waves, chance = _waves(lines, frequency), 2 * around[peak] / length  # the variance that noise gives each part
-    size, scatter = np.median(np.abs(waves)), np.abs(waves).var()
-    coherence = np.abs(np.mean(np.exp(1j * np.angle(waves[COHERENCE_LAG:] * waves[:-COHERENCE_LAG].conj()))))
-    if scatter > chance + (MOST_SCATTER * size) ** 2 or coherence > MOST_COHERENCE:
-        return None
-    # The scene's part across the ripple's phase goes with it, and is as large as its part along it, which is seen.
-    lost = max(scatter - chance, 0) / 2
-    return Ripple(frequency=frequency, amplitude=float(np.sqrt(max(size**2 - scatter, 0))), width=width, error=lost)
+    frequency = trials[np.mean(np.abs(responses) ** 2, 0).argmax()]
+    return float(frequency), float(2 * around[peak] / length)
+
+
+def _angles(length: int, frequency: float) -> Array:
+    return 2 * np.pi * frequency * np.arange(length)
+
+
+def _fit_waves(pieces: Array, frequency: float) -> Array:
+    """Return each piece's complex amplitude, by least squares."""
+    # The scene's slow changes would leak into the fit.
+    known = np.isfinite(pieces)
+    sums = ndimage.gaussian_filter1d(np.where(known, pieces, 0), 1 / frequency, 1)
+    weights = ndimage.gaussian_filter1d(known.astype(float), 1 / frequency, 1)
+    detail = np.where(known, pieces - sums / (weights + np.finfo(float).tiny), 0)
+    angles = _angles(pieces.shape[1], frequency)
+    return np.asarray(detail @ np.linalg.pinv([np.cos(angles), -np.sin(angles)]) @ [1, 1j])
+
+
+def _measure_coherence(waves: Array) -> float:
+    """Return how well a row's phase follows from those above it, from 0 to 1.
+
+    The step between rows is constant for straight stripes at any angle, and changes slowly for curved ones.
+    """
+    phases = np.angle(waves)
+    return max(float(np.abs(np.mean(np.exp(1j * np.diff(phases, order))))) for order in (1, 2))

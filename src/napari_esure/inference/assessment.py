@@ -63,11 +63,14 @@ def assess(
             else:
                 tally.add(terms := terms_in(predictor, index, box, result, probes))
                 expected = survey.from_standard(terms.seen[0])
-            residuals.add(box, plane.values, expected)
+            residuals.add(box, plane, expected)
             if (count := count + int(np.sum(~(plane.holes | plane.filled)))) >= allowance:
                 break
         means = (yield from tally.means(bias)) if tally else None
-        assessments.append(Assessment(survey, means, residuals.check()))
+        check = residuals.check()
+        if means is not None and check is not None:
+            means = means._replace(unproven=sum(removal.rms**2 for removal in check.forced))
+        assessments.append(Assessment(survey, means, check))
         if predictor.spans is not None:
             predictor.spans.forget()
     return assessments

@@ -87,35 +87,40 @@ def most_likely_error(sure: float, passed: float, doubt: float) -> float | None:
 
 
 class Means(NamedTuple):
-    """Over one channel, in the data's units. SURE has an error that channels share, and one by chance."""
+    """Means over the pixels of one channel, in squared data units."""
 
-    sure: float
-    passed: float
-    variance: float
-    faults: float
-    shared: float
-    chance: float
+    sure: float  # Stein's unbiased estimate of the mean squared error
+    passed: float  # the noise that reaches the result
+    variance: float  # of the noise
+    faults: float  # what the corrections took out
+    shared: float  # the standard error of SURE that is common to all channels
+    chance: float  # and that which is independent between them
+    unproven: float = 0.0  # what was removed on request alone, and is an error if it was the specimen
 
 
 def combined(surveys: Sequence[Survey], means: Sequence[Means], strength: float = 1.0) -> ErrorEstimate | None:
-    """Of these channels together, with the input mixed back in; None if nothing useful can be said."""
+    """Return the error of these channels together, with the input mixed back in; None if nothing useful can be said."""
     sizes = np.array([survey.channel.pixels for survey in surveys])
     if sizes.sum() < FEWEST_PIXELS:
         return None
-    weight, (sures, passeds, variances, faults, shareds, chances) = sizes / sizes.sum(), np.array(means).T
-    usual = weight @ (passeds * [survey.noise[0].error_ratio for survey in surveys])
-    errors = _posterior(weight @ sures, usual, math.hypot(weight @ shareds, *(weight * chances)))
+    weights = sizes / sizes.sum()
+    mean = Means(*weights @ np.array(means))
+    passed = weights @ [each.passed * survey.noise[0].error_ratio for each, survey in zip(means, surveys, strict=True)]
+    standard_error = math.hypot(mean.shared, *(weights * [each.chance for each in means]))
+    errors = _posterior(mean.sure, passed, standard_error)
     if errors is None:
         return None
-    errors += weight @ [survey.correction_error for survey in surveys] * np.array(CORRECTION_RANGE)
+    # What was removed on evidence is no error, but the uncertainty of its removal is.
+    errors += weights @ [survey.correction_error for survey in surveys] * np.array(CORRECTION_RANGE)
+    errors[-1] += mean.unproven
     if errors[-1] > WIDEST_INTERVAL**2 * errors[0]:
         return None
+
     # The noise that passed is the covariance of the result's error with the input's. An error in σ moves what is added.
-    rest, doubt = 1 - strength, max(survey.noise[0].uncertainty for survey in surveys)
-    added = (
-        weight @ (2 * strength * rest * passeds + rest**2 * (variances + faults)) * np.exp(doubt * np.array([-4, 0, 4]))
-    )
-    low, value, high = np.sqrt(strength**2 * errors + added).tolist()
+    rest = 1 - strength
+    added = 2 * strength * rest * mean.passed + rest**2 * (mean.variance + mean.faults)
+    uncertainty = max(survey.noise[0].uncertainty for survey in surveys)
+    low, value, high = np.sqrt(strength**2 * errors + added * np.exp(uncertainty * np.array([-4, 0, 4]))).tolist()
     return ErrorEstimate(value, low, high, max(survey.peak for survey in surveys))
 
 

@@ -1,46 +1,104 @@
-"""Whether what was removed looks like the noise, and not like the specimen."""
+"""Whether what was removed from the raw input looks like the noise, and not like the specimen.
 
-from collections.abc import Sequence
+The residual is cut into Haar wavelets. At no scale may it have more variance than the noise has there. That test
+passes if σ is so wrong that the specimen fits into it, so the residual must not resemble the result either.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
-from scipy import ndimage
+from scipy import ndimage, signal
 
 from napari_esure.analysis.survey import Survey
+from napari_esure.corrections.evidence import SIGNIFICANT
+from napari_esure.data.correction import Corrected
 from napari_esure.data.sampling import scattered
 from napari_esure.data.stack import Array, Box, Stack
-from napari_esure.data.validity import blank
-from napari_esure.noise.estimation import blocks
-from napari_esure.noise.estimation.blocks import Bands
+from napari_esure.noise.model import NoiseModel
 
-# Empirical choices. A residual of pure noise has at most all of its variance; the rest allows for error in σ. Coarse
-# detail is the DCT coefficients up to this order. A photon's variance over the last figure is added, for dark pixels.
-MOST_RESIDUAL, COARSE_ORDER, PHOTON_DIVISOR = 1.15, 4, 50
-RMSE_SIDE, RMSE_WINDOWS = 768, 16  # 9 million pixels for the true error, bounded for speed
+MAX_VARIANCE_RATIO = 1.15  # of the residual to the noise; pure noise has at most 1, and the rest allows for error in σ
+# The fraction of the residual's variance that may be a copy of the result's detail. Every denoiser shrinks faint
+# detail, which gave up to 0.06 in fine textures with the right σ.
+MAX_RESEMBLANCE = 0.08
+MIN_RESULT_POWER = 0.05  # of the residual's, at one scale; a result with less holds only leftover noise there
+SCALES = (2, 4, 8, 16, 32, 64)  # the sides of the wavelets, in pixels
+PHOTON_VARIANCE_FLOOR = 0.02  # of one photon's variance; it keeps the darkest pixels from dominating
+RMSE_SIDE = 768  # pixels, of the windows in which the true error is measured
+MAX_RMSE_WINDOWS = 16  # for speed
+
+# The three Haar wavelets of a scale, as the signs of a square's quadrants.
+_WAVELETS = np.array([[[1, 1], [-1, -1]], [[1, -1], [1, -1]], [[1, -1], [-1, 1]]])
+
+
+@dataclass(frozen=True)
+class Removal:
+    """What the corrections of one kind took from the raw input.
+
+    Attributes
+    ----------
+    name : str
+        The kind of fault.
+    rms : float
+        The RMS of the change, over all pixels.
+    fraction : float
+        The fraction of the pixels that it changed.
+    is_forced : bool
+        Whether some of it was taken on request alone, without evidence that it is a fault.
+    """
+
+    name: str
+    rms: float
+    fraction: float
+    is_forced: bool
 
 
 @dataclass(frozen=True)
 class ResidualCheck:
-    """The residual's variance as a share of the noise's: overall, and in coarse detail, where a specimen shows.
+    """The raw input less the result, held against the noise model.
 
-    `brightness` is the share by which the mean of a window changed, on average.
+    Attributes
+    ----------
+    overall : float
+        Its variance as a fraction of the noise's. What was removed on evidence is not counted.
+    coarse : float
+        The same at the scale where it is largest, less what chance explains.
+    scale : int
+        That scale, in pixels.
+    resemblance : float
+        The fraction of its variance that follows the result's own detail.
+    brightness : float
+        The fraction by which the mean of a window changed, on average.
+    removals : tuple of Removal
+        What each kind of correction took.
     """
 
     overall: float
     coarse: float
+    scale: int
+    resemblance: float
     brightness: float
+    removals: tuple[Removal, ...] = ()
 
     @property
     def passed(self) -> bool:
-        return self.overall < MOST_RESIDUAL and self.coarse < MOST_RESIDUAL
+        return max(self.overall, self.coarse) < MAX_VARIANCE_RATIO and self.resemblance < MAX_RESEMBLANCE
+
+    @property
+    def forced(self) -> list[Removal]:
+        """What was removed without evidence that it is a fault."""
+        return [removal for removal in self.removals if removal.is_forced]
 
 
 def true_rmse(surveys: Sequence[Survey], result: Stack, reference: Stack) -> float:
-    """Against a clean image; per component, and on at most some millions of pixels a channel."""
-    total, count = 0.0, 0
+    """Return the error against a clean image, per component, and on at most some millions of pixels a channel."""
+    total = 0.0
+    count = 0
     for survey in surveys:
-        for (index,), box in islice(scattered(survey.channel, RMSE_SIDE), RMSE_WINDOWS):
+        for (index,), box in islice(scattered(survey.channel, RMSE_SIDE), MAX_RMSE_WINDOWS):
             restored, clean = (survey.channel.uncorrected().of(stack).read(index, box) for stack in (result, reference))
             stored = [survey.channel.encoding.encode(plane) for plane in (restored, clean)]
             total += np.nansum(np.abs(stored[0] - stored[1]) ** 2)
@@ -48,26 +106,134 @@ def true_rmse(surveys: Sequence[Survey], result: Stack, reference: Stack) -> flo
     return float(np.sqrt(total / max(count, 1)))
 
 
+@dataclass
+class _Band:
+    """Sums over the coefficients of one wavelet at one scale, in units of the local σ."""
+
+    count: int = 0
+    residual: float = 0.0  # squares, without what was removed on evidence
+    fourth_powers: float = 0.0
+    taken: float = 0.0  # squares of all that was taken from the raw input
+    result: float = 0.0  # squares of the result's detail
+    product: float = 0.0  # of those two
+
+    def add(self, residual: Array, taken: Array, result: Array) -> None:
+        self.count += len(residual)
+        self.residual += residual @ residual
+        self.fourth_powers += np.sum(residual**4)
+        self.taken += taken @ taken
+        self.result += result @ result
+        self.product += taken @ result
+
+    @property
+    def least_variance(self) -> float:
+        """The residual's variance, less what chance may have added to it."""
+        scatter = math.sqrt(max(self.fourth_powers - self.residual**2 / self.count, 0))
+        return (self.residual - SIGNIFICANT * scatter) / self.count
+
+    @property
+    def explained(self) -> float:
+        """The sum of squares that a multiple of the result explains."""
+        if self.product <= 0 or self.result <= MIN_RESULT_POWER * self.taken:
+            return 0.0
+        return self.product**2 / self.result
+
+
 class Residuals:
-    """Collects windows of one channel, of which the first component is judged."""
+    """Collects windows of one channel. The residual is judged on the first component."""
 
     def __init__(self, survey: Survey) -> None:
-        self._survey, self._scaled, self._sums = survey, list[Array](), np.zeros(2)
+        self._survey = survey
+        self._bands: dict[tuple[int, int], _Band] = defaultdict(_Band)
+        self._pixels = 0
+        self._squares = 0.0
+        self._light = 0.0
+        self._lost_light = 0.0
+        self._removed_squares: dict[str, float] = defaultdict(float)
+        self._removed_pixels: dict[str, int] = defaultdict(int)
+        self._forced: set[str] = set()
 
-    def add(self, box: Box, noisy: Array, expected: Array) -> None:
-        """`expected` is the mean of the data, if the result is true."""
-        survey, model, mean = self._survey, self._survey.noise[0], expected[0]
-        variance = model.variance(ndimage.uniform_filter(np.nan_to_num(mean), 3) if model.is_additive else mean)
-        variance *= 1 if survey.noise_map is None else survey.noise_map.at(box)[0] ** 2
-        variance = variance + model.row_sigma**2 + model.column_sigma**2 + model.gain**2 / PHOTON_DIVISOR + 1e-300
-        known = ~blank(noisy) & np.isfinite(mean)
-        self._scaled.append(np.where(known, (noisy[0] - mean) / np.sqrt(variance), np.nan))
-        self._sums += abs(np.sum(noisy[:, known] - expected[:, known])), np.abs(expected[:, known]).sum()
+    def add(self, box: Box, plane: Corrected, expected: Array) -> None:
+        """Add a window. `expected` is the mean of the corrected data, if the result is true."""
+        known = ~plane.holes & np.isfinite(expected[0])
+        self._lost_light += abs(np.sum(plane.values[:, known] - expected[:, known]))
+        self._light += np.abs(expected[:, known]).sum()
+
+        residual = np.where(known, plane.values[0] - expected[0], np.nan)
+        taken = residual.copy()
+        for correction, before, after in plane.steps:
+            if correction.is_undone or (correction.fills and self._survey.keeps_outliers):
+                continue
+            change = np.where(known, before - after, 0)
+            self._removed_squares[correction.name] += np.sum(change**2)
+            self._removed_pixels[correction.name] += int(np.count_nonzero(change))
+            if correction.is_forced:
+                self._forced.add(correction.name)
+            if correction.component == 0 and correction.is_forced:
+                residual += change
+            if correction.component == 0 and not correction.fills:  # a few huge outliers would drown the rest
+                taken += change
+
+        sigma = self._local_sigma(expected[0], box)
+        self._pixels += int(known.sum())
+        self._squares += np.nansum(np.square(residual / sigma))
+        for key, coefficients in _transform(np.stack([residual, taken, expected[0]]), sigma):
+            self._bands[key].add(*coefficients)
 
     def check(self) -> ResidualCheck | None:
-        if not self._scaled or len(cut := blocks.cut([self._scaled], blocks.SIDE)[0]) == 0:
+        """Return the figures, or None if the windows were too small."""
+        bands = {key: band for key, band in self._bands.items() if band.count > SIGNIFICANT**2}
+        if not bands:
             return None
-        y, x = np.indices((blocks.SIDE, blocks.SIDE))
-        chosen = np.flatnonzero((y + x <= COARSE_ORDER) & (y * x > 0))
-        coarse = Bands.of(self._survey.noise[0]).energy(blocks.squared_dct(cut), chosen)
-        return ResidualCheck(float(np.mean(cut**2)), float(coarse.mean()), self._sums[0] / (self._sums[1] + 1e-300))
+        model = self._survey.noise[0]
+        ratio, scale = max((band.least_variance / _noise_variance(model, *key), key[0]) for key, band in bands.items())
+        taken = sum(band.taken for band in bands.values())
+        return ResidualCheck(
+            overall=float(self._squares / self._pixels),
+            coarse=max(float(ratio), 0.0),
+            scale=scale,
+            resemblance=float(sum(band.explained for band in bands.values()) / taken) if taken else 0.0,
+            brightness=self._lost_light / self._light if self._light else 0.0,
+            removals=tuple(self._list_removals()),
+        )
+
+    def _list_removals(self) -> Iterator[Removal]:
+        values = self._pixels * len(self._survey.noise)
+        for name, squares in self._removed_squares.items():
+            if squares > 0:
+                fraction = min(self._removed_pixels[name] / values, 1.0)
+                yield Removal(name, math.sqrt(squares / values), fraction, name in self._forced)
+
+    def _local_sigma(self, mean: Array, box: Box) -> Array:
+        model = self._survey.noise[0]
+        variance = model.variance(ndimage.uniform_filter(np.nan_to_num(mean), 3) if model.is_additive else mean)
+        if self._survey.noise_map is not None:
+            variance = variance * self._survey.noise_map.at(box)[0] ** 2
+        floor = model.row_sigma**2 + model.column_sigma**2 + PHOTON_VARIANCE_FLOOR * model.gain**2
+        return np.asarray(np.sqrt(variance + floor + np.finfo(float).tiny))
+
+
+def _transform(images: Array, sigma: Array) -> Iterator[tuple[tuple[int, int], Array]]:
+    """Yield each scale and wavelet with the images' known coefficients, as (image, place), over the local σ."""
+    means = np.concatenate([images, sigma[None] ** 2])
+    for scale in SCALES:
+        rows, columns = (side // 2 for side in means.shape[1:])
+        if min(rows, columns) == 0:
+            return
+        quadrants = np.stack([means[:, y : 2 * rows : 2, x : 2 * columns : 2] for y, x in np.ndindex(2, 2)])
+        means = quadrants.mean(0)
+        is_known = np.isfinite(means).all(0)
+        scaled = quadrants[:, :-1, is_known] * (scale / 4 / np.sqrt(means[-1, is_known]))
+        for number, signs in enumerate(_WAVELETS):
+            yield (scale, number), np.tensordot(signs.ravel(), scaled, 1)
+
+
+def _noise_variance(model: NoiseModel, scale: int, wavelet: int) -> float:
+    """Return the variance that the noise gives a wavelet's coefficient, over that of a pixel."""
+    kernel = np.kron(_WAVELETS[wavelet], np.ones((scale // 2,) * 2)) / scale
+    correlated = np.sum(kernel * signal.fftconvolve(kernel, model.autocorrelation, "same"))
+    rows = model.row_sigma**2 * np.sum(kernel.sum(1) ** 2)
+    columns = model.column_sigma**2 * np.sum(kernel.sum(0) ** 2)
+    # A spectrum is least certain where it is weak, so none is taken for weaker than white noise's.
+    stripes = model.row_sigma**2 + model.column_sigma**2
+    return float((max(correlated, 1) * model.sigma**2 + rows + columns) / (model.sigma**2 + stripes))

@@ -9,10 +9,11 @@ import numpy as np
 
 from napari_esure.inference.assessment import Assessment, error_of
 from napari_esure.inference.error import ErrorEstimate
+from napari_esure.inference.residuals import Removal, ResidualCheck
 
-LEAST_GAIN = 1.15  # in exposure; less is within the estimate's doubt
-FEWEST_COUNTS = 2  # of noise; with less, the 0.29 that rounding adds is as large as the error that is left
-LEAST_PERCENT = 0.1  # of the brightness; a sample shows no less
+MIN_GAIN = 1.15  # in exposure; less is within the estimate's uncertainty
+MIN_COUNTS = 2  # of noise; with less, the 0.29 that rounding adds is as large as the error that is left
+MIN_PERCENT = 0.1  # of the brightness; a sample shows no less
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Verdict:
     details : str
         The interval, and the figures behind the line.
     is_doubtful : bool
-        Whether more than noise was removed.
+        Whether more than noise and proven faults was removed.
     """
 
     name: str
@@ -48,43 +49,70 @@ class Verdict:
 
     @classmethod
     def of(cls, found: Assessment, strength: float = 1.0, is_rounded: bool = False) -> Verdict:
-        survey, check, error = found.survey, found.residual, error_of([found], strength)
-        name, error = survey.channel.name or survey.channel.stack.name, error and error.rounded(is_rounded)
+        survey = found.survey
+        name = survey.channel.name or survey.channel.stack.name
         if not survey.is_noisy:
             return cls(name, 0.0, None, "no noise was found, so it is unchanged.", "")
-        noise = math.sqrt(found.means.variance if found.means else np.mean([m.sigma**2 for m in survey.noise]))
-        model, details = survey.noise[0], [f"Estimated error: {error}."] * bool(error)
-        # Speckle is measured on intensities, which may not be what the image holds.
-        before = f"noise was {_short(noise)}" if model.is_additive else f"it had {model.headline()}"
-        sentences = [_change(noise, error) if error else f"{before}. {_no_estimate(survey.misfit)}"]
-        is_spoilt = is_rounded and noise < FEWEST_COUNTS
-        if check and survey.channel.encoding.has_offset and model.keeps_brightness and not is_spoilt:
+        model = survey.noise[0]
+        noise = math.sqrt(found.means.variance if found.means else np.mean([each.sigma**2 for each in survey.noise]))
+
+        details = []
+        error = error_of([found], strength)
+        if error is not None:
+            error = error.rounded(is_rounded)
+            sentences = [_describe_change(noise, error)]
+            details.append(f"Estimated error: {error}.")
+        else:
+            # Speckle is measured on intensities, which may not be what the image holds.
+            before = f"noise was {_short(noise)}" if model.is_additive else f"it had {model.headline()}"
+            reason = f", since {survey.misfit}" if survey.misfit else ""
+            sentences = [f"{before}. What is left cannot be estimated{reason}."]
+
+        check = found.residual
+        if check is None:
+            return cls(name, noise, error, " ".join(sentences), " ".join(details))
+        is_spoilt = is_rounded and noise < MIN_COUNTS
+        if survey.channel.encoding.has_offset and model.keeps_brightness and not is_spoilt:
             what = "Brightness" if model.is_additive else "Mean intensity"
-            sentences.append(f"{what} kept within {_rounded_up(100 * strength * check.brightness):g}%.")
-        if check:
-            looks = "looks like noise" if check.passed else "holds some of the specimen too; look at the residual"
-            sentences.append(f"What was removed {looks}.")
-            details.append(
-                f"At full strength, what was removed has {check.overall:.0%} of the noise's variance, and "
-                f"{check.coarse:.0%} at coarse scales. Well over 100% would be lost specimen."
-            )
-        return cls(name, noise, error, " ".join(sentences), " ".join(details), bool(check and not check.passed))
+            sentences.append(f"{what} kept within {_round_up(100 * strength * check.brightness):g}%.")
+        if check.removals:
+            amounts = ", ".join(_describe_removal(removal, strength) for removal in check.removals)
+            sentences.append(f"Corrections took from the raw image: {amounts}.")
+        sentences.append(_describe_residual(check))
+        details.append(
+            f"At full strength, what was removed has {check.overall:.0%} of the noise's variance, and at least "
+            f"{check.coarse:.0%} at a scale of {check.scale} pixels. Well over 100% would be lost specimen. "
+            f"{check.resemblance:.0%} of it follows the result's own detail."
+        )
+        is_doubtful = not check.passed or bool(check.forced)
+        return cls(name, noise, error, " ".join(sentences), " ".join(details), is_doubtful)
 
 
-def _no_estimate(misfit: str | None) -> str:
-    return f"What is left cannot be estimated{f', since {misfit}' * bool(misfit)}."
-
-
-def _change(noise: float, error: ErrorEstimate) -> str:
-    if (gain := (noise / error.value) ** 2) < LEAST_GAIN:
+def _describe_change(noise: float, error: ErrorEstimate) -> str:
+    gain = (noise / error.value) ** 2
+    if gain < MIN_GAIN:
         return f"noise was {_short(noise)}, and did not fall; the error is about {_short(error.value)}."
     return f"noise fell from {_short(noise)} to about {_short(error.value)}, like {_short(gain)} times the exposure."
+
+
+def _describe_removal(removal: Removal, strength: float) -> str:
+    where = f" in {_short(100 * removal.fraction)}% of the pixels" if removal.fraction < 1 / 2 else ""
+    return f"{removal.name}{where} (RMS {_short(strength * removal.rms)} over the image)"
+
+
+def _describe_residual(check: ResidualCheck) -> str:
+    if check.forced:
+        names = " and ".join(removal.name for removal in check.forced)
+        return f"What was removed on request as {names} may be the specimen; look at the residual."
+    if not check.passed:
+        return "What was removed holds some of the specimen too; look at the residual."
+    return "What else was removed looks like noise." if check.removals else "What was removed looks like noise."
 
 
 def _short(value: float) -> str:
     return f"{float(f'{value:.2g}'):g}"
 
 
-def _rounded_up(percent: float) -> float:
-    step = 10 ** math.floor(math.log10(max(percent, LEAST_PERCENT)))
+def _round_up(percent: float) -> float:
+    step = 10 ** math.floor(math.log10(max(percent, MIN_PERCENT)))
     return max(math.ceil(percent / step), 1) * step

@@ -15,7 +15,7 @@ from napari_esure.denoiser import Denoiser
 from napari_esure.events import Notice, Work
 from napari_esure.inference.outcome import Outcome, restoring
 from napari_esure.inference.restoration import Restoration, check_delivery
-from napari_esure.inference.verdict import FEWEST_COUNTS
+from napari_esure.inference.verdict import MIN_COUNTS
 from napari_esure.io import writing
 from napari_esure.io.guard import Output
 from napari_esure.io.inputs import Region
@@ -79,8 +79,8 @@ class Applying:
 
     def restoring(self, restoration: Restoration, output: Output) -> Work[Outcome]:
         dtype = self.dtype(restoration.stack, restoration.dtype)
-        if dtype.kind in "iu" and any(0 < survey.noise[0].sigma < FEWEST_COUNTS for survey in restoration.surveys):
-            text = f"with noise of under {FEWEST_COUNTS} counts, rounding to integers spoils the result. Use float32."
+        if dtype.kind in "iu" and any(0 < survey.noise[0].sigma < MIN_COUNTS for survey in restoration.surveys):
+            text = f"with noise of under {MIN_COUNTS} counts, rounding to integers spoils the result. Use float32."
             yield Notice(f"{output.path.name}: {text}", True)
 
         def store(result: Stack) -> Work[Stack]:

@@ -1,0 +1,49 @@
+"""The rule that all corrections share: when in doubt, keep it.
+
+A fault that stays in a result is visible, and was in the input too. A specimen that is removed is gone, and the user
+cannot know. So a finding is removed only on evidence that a specimen could not give, or if the user asks for it.
+"""
+
+import logging
+from dataclasses import replace
+from typing import NamedTuple
+
+from napari_esure.data.correction import Correction, Kept
+
+logger = logging.getLogger(__name__)
+
+SIGNIFICANT = 4.0  # standard errors; chance passes them in 3 of 100,000 tests
+SUGGESTIVE = 2.0  # standard errors; enough for a sign of the specimen, since the burden of proof is on the fault
+
+
+class Evidence(NamedTuple):
+    """Whether something is shown to be the detector's, and why or why not."""
+
+    shows_fault: bool
+    reason: str
+
+
+NO_EVIDENCE = Evidence(False, "the image has too little other detail, or too sharp, to show what the optics allow")
+SHARPER_THAN_OPTICS = Evidence(True, "it is sharper than the rest of the image shows the optics to be")
+STAYS_IN_PLACE = Evidence(True, "it stays in place while the scene changes")
+
+
+class Finding(NamedTuple):
+    correction: Correction
+    evidence: Evidence
+
+
+def decide(finding: Finding, is_requested: bool) -> Correction:
+    """Return the correction to make, which changes nothing unless there is evidence or the user requested it."""
+    correction, evidence = finding
+    if evidence.shows_fault:
+        fate = "corrected"
+        correction = replace(correction, is_requested=is_requested)
+    elif is_requested:
+        fate = "corrected on request"
+        correction = replace(correction, is_requested=True, is_forced=True)
+    else:
+        fate = "kept"
+        correction = Kept(suspect=correction, component=correction.component)
+    logger.debug("%s: %s; %s", finding.correction.describe() or f"any {finding.correction.name}", fate, evidence.reason)
+    return correction
