@@ -208,6 +208,12 @@ def test_very_bright_beads_do_not_confuse_the_estimator(photons):
     assert (found.gain, found.correlation) == (pytest.approx(2, rel=0.1), {"Y": 0, "X": 0})
 
 
+def test_a_movie_that_fades_fast_has_its_cameras_gain():
+    photons = np.multiply.outer([1, 0.5, 0.25, 0.12], 20 + 300 * blobs((96, 96), width=6))
+    found = ne.estimate_noise(camera(photons), axes="TYX")
+    assert [each.gain for each in found.channels] == pytest.approx([2] * len(found.channels), rel=0.12)
+
+
 def test_the_log_says_why_sigma_is_what_it_is(caplog):
     with caplog.at_level(logging.DEBUG, "napari_esure"):
         found = first(100 * SCENE + 10 * coloured(SCENE.shape, 0.6))

@@ -11,11 +11,11 @@ import pydicom
 import pytest
 import tifffile
 import zarr
-from napari_esure.analysis import noise_fit, pipeline
 from scenes import blobs, white
 from script import run, visible
 
 import napari_esure as ne
+from napari_esure.analysis import noise_fit, pipeline
 from napari_esure.io.guard import Guard
 from napari_esure.training import patches, trainer
 from napari_esure.workflows import journal

@@ -51,6 +51,7 @@ from napari_esure.settings import NoiseSettings
 logger = logging.getLogger(__name__)
 
 STAGE = "Measuring the noise"
+MAX_VARIANCE_RATIO = 1.2  # of two planes whose difference is measured; its variance is the mean of theirs
 SCAN_SIDE = 1024  # pixels, of the windows in which a stack is searched for a second value
 
 
@@ -237,7 +238,7 @@ def _fit_with_help(
 ) -> NoiseFit:
     """Take step 5."""
     independent = partner if partner is not None and partner.independent else None
-    differences = functools.partial(_differences, context=context, partner=independent)
+    differences = functools.partial(_differences, context=context, partner=independent, model=fit.models[0])
     if details := differences(fit.sample):
         logger.debug("The noise is measured again on differences, in which what is still counts as specimen.")
         fit = fit_noise(fit.sample, fit.candidates, details, is_noise_alone=independent is not None)
@@ -249,7 +250,9 @@ def _fit_with_help(
     return find_noise_map(fit, differences)
 
 
-def _differences(sample: Sample, context: Context, partner: SecondExposure | None) -> list[Array] | None:
+def _differences(
+    sample: Sample, context: Context, partner: SecondExposure | None, model: NoiseModel
+) -> list[Array] | None:
     """Return the windows less an independent view of the same scene, scaled to the noise of one."""
     if partner is not None:
         others = [measured(partner.read(*place, all_pass)) for place in sample.places]
@@ -259,9 +262,20 @@ def _differences(sample: Sample, context: Context, partner: SecondExposure | Non
     differences = []
     for (index, box), window in zip(sample.places, sample.windows, strict=True):
         other = context.beside(sample.channel, index, box)
-        difference = window - (np.nan if other is None else other)
-        differences.append(measured(difference) / np.sqrt(2))  # a duplicated frame leaves a blank
+        if other is None or not _are_equally_noisy(window, other, model):
+            differences.append(np.full_like(window, np.nan))
+        else:
+            differences.append(measured(window - other) / np.sqrt(2))  # a duplicated frame leaves a blank
     return differences if any(np.isfinite(difference).any() for difference in differences) else None
+
+
+def _are_equally_noisy(first: Array, second: Array, model: NoiseModel) -> bool:
+    """Return whether two planes are so alike in brightness that their difference shows the noise of the first."""
+    is_known = np.isfinite(first + second)
+    if not is_known.any():
+        return False
+    low, high = sorted(model.variance(plane[is_known].mean()) for plane in (first, second))
+    return bool(high <= MAX_VARIANCE_RATIO * low)
 
 
 def _apply_settings(fit: NoiseFit, all_settings: NoiseSettings, recordings: Recordings) -> list[NoiseModel]:

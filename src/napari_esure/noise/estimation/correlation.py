@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 
 SIDE = 32  # pixels, of the blocks in which the estimator's spectrum is defined (Welch's method)
 WINDOW = np.sin(np.pi * (np.arange(SIDE) + 0.5) / SIDE)
-# A right spectrum lies within the 10% and 90% quantiles at 80% of the frequencies, or somewhat fewer by chance.
-MIN_WHITE_COVERAGE = 2 / 3
+# A right spectrum lies within the 10% and 90% quantiles at 80% of the frequencies; under a texture, at fewer.
+MIN_WHITE_COVERAGE = 0.5
 NEGLIGIBLE_CORRELATION = 0.005  # about the estimator's own scatter at a far lag
 DARKEST_FRACTION = 0.3  # of the blocks, which may be empty
 MAX_BLOCKS = 2000  # for speed

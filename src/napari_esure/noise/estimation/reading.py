@@ -78,7 +78,7 @@ def read_noise(windows: Sequence[Array], details: Sequence[Array], max_pixels: f
     details
         What shows their noise: the same images, or their differences from another exposure.
     """
-    cells = []
+    cells: list[Array] = []
     spectra = []
     for number, (window, detail) in enumerate(zip(windows, details, strict=True)):
         if sum(each.shape[1] for each in cells) * CELL**2 >= max_pixels:
