@@ -133,6 +133,11 @@ def test_a_lattice_with_gaps_is_no_periodic_gain(pitch):
     assert change(sample) == 0
 
 
+def test_a_mosaic_under_light_of_one_colour_is_a_periodic_gain():
+    sample, _ = search(CELLS * np.tile([[0.03, 1], [1, 0.05]], (SIDE // 2, SIDE // 2)))
+    assert sample.channel.corrections[0].period == (2, 2)
+
+
 def test_what_is_kept_reaches_the_result_and_has_an_estimated_error(denoiser):
     photons = 50 + 400 * points()
     found = ne.examine(denoiser, camera(photons), passes=1)

@@ -23,7 +23,8 @@ class NoisyPixels(Correction):
     excess: Array  # each pixel's variance beyond the usual
 
     def apply(self, image: Array, box: Box) -> Array:
-        excess, known = self.excess[box], np.isfinite(image)
+        excess = self.excess[box]
+        known = np.isfinite(image)
         trust = known / (self.noise.sigma**2 + excess)
         sums, weights = (ndimage.convolve(a * trust, _NEIGHBOURS, mode="constant") for a in (np.nan_to_num(image), 1))
         around = np.where(weights > 0, sums / (weights + 1e-300), image)

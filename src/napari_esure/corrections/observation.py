@@ -21,8 +21,7 @@ MIN_MEAN_PLANES = 4  # fewer show a fixed pattern little better than one does
 MAX_MEAN_PLANES = 32  # for speed
 MAX_MEAN_PIXELS = 4 * 3200**2  # larger planes are stitched, and so have no one sensor
 TRIMMED_FRACTION = 1 / 8  # of the planes, at each end of a pixel's values, so that cosmic rays stay out of the mean
-READ_SIDE = 512  # pixels; bounds the memory that the planes of a mean take
-MAX_DETAIL_PIXELS = 250_000  # in which the scene's detail is judged, for speed
+READ_SIDE = 512  # pixels; bounds the memory that a mean takes, and the area in which the scene's detail is judged
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class Observation:
     @cached_property
     def shows_blur(self) -> bool:
         """Whether the scene has detail of its own, and the optics have blurred it."""
-        count = math.ceil(MAX_DETAIL_PIXELS / self.windows[0].size)
+        count = math.ceil(READ_SIDE**2 / self.windows[0].size)
         if self._measure_detail(self.windows[:count], self.boxes[:count], self.noise_map).shows_blur:
             return True
         if self.mean is None:
@@ -120,7 +119,7 @@ class Observation:
     @property
     def _distinct_boxes(self) -> list[Box]:
         """The first few boxes of the sample, each only once."""
-        first = self.boxes[: math.ceil(MAX_DETAIL_PIXELS / self.windows[0].size)]
+        first = self.boxes[: math.ceil(READ_SIDE**2 / self.windows[0].size)]
         return [box for number, box in enumerate(first) if box not in first[:number]]
 
     def _measure_detail(self, windows: Sequence[Array], places: Sequence[Box], noise_map: NoiseMap | None) -> Detail:
