@@ -6,7 +6,7 @@ from script import run
 
 import napari_esure as ne
 from napari_esure.analysis import tracking
-from napari_esure.analysis.survey import survey_stack
+from napari_esure.analysis.pipeline import survey_stack
 from napari_esure.data import samples
 from napari_esure.data.channel import channels_of
 from napari_esure.events import finish

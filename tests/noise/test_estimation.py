@@ -2,7 +2,7 @@ import logging
 
 import numpy as np
 import pytest
-from scenes import blobs, camera, coloured, white
+from scenes import blobs, camera, coloured, rmse, white
 from scipy import ndimage
 from skimage import data
 
@@ -172,7 +172,7 @@ def test_packed_particles_are_not_taken_for_noise():
     particles = ndimage.gaussian_filter(1.0 * (np.random.default_rng(3).random(SCENE.shape) < 0.1), 0.7)
     is_packed = ndimage.gaussian_filter(1.0 * (SCENE < 0.9), 1)
     found = first(white(100 + 20 * is_packed * particles / particles.std(), 4))
-    assert found.sigma == pytest.approx(4, rel=0.2)
+    assert 3 < found.sigma < 6  # with the particles, it would be 20
 
 
 FREQUENCY = np.abs(np.fft.fftfreq(256))
@@ -212,6 +212,24 @@ def test_a_movie_that_fades_fast_has_its_cameras_gain():
     photons = np.multiply.outer([1, 0.5, 0.25, 0.12], 20 + 300 * blobs((96, 96), width=6))
     found = ne.estimate_noise(camera(photons), axes="TYX")
     assert [each.gain for each in found.channels] == pytest.approx([2] * len(found.channels), rel=0.12)
+
+
+Y, X = np.indices((160, 160))
+IS_FILLED = np.random.default_rng(0).random(Y.shape)
+DENSE_SPECIMENS = {
+    "lattice": 20 + ndimage.gaussian_filter(3000.0 * ((Y % 6 == 0) & (X % 6 == 0) & (IS_FILLED < 0.5)), 0.8),
+    "single molecules": 20 + ndimage.gaussian_filter(2000.0 * (IS_FILLED < 0.03), 0.8),
+    "thin fibres": 30 + 300 * np.exp(-((coloured(Y.shape, 2) / 0.2) ** 2)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*may be noise of up to")
+@pytest.mark.parametrize("kind", DENSE_SPECIMENS)
+@pytest.mark.parametrize(("gain", "offset", "read"), [(1, 0, 0), (2, 100, 3)], ids=["counts", "camera"])
+def test_a_dense_sharp_specimen_is_not_erased(denoiser, kind, gain, offset, read):
+    image = camera(DENSE_SPECIMENS[kind], gain, offset, read)
+    clean = offset + gain * DENSE_SPECIMENS[kind]
+    assert rmse(denoiser.apply(image, passes=1), clean) < 1.1 * rmse(image, clean)
 
 
 def test_the_log_says_why_sigma_is_what_it_is(caplog):

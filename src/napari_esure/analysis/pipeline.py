@@ -184,6 +184,7 @@ def _finish(
         yield Progress(STAGE, 0.8)
         fit = _fit_with_help(fit, context, partner, settings, auxiliary.recordings)
 
+    fit = replace(fit, models=detector.keep_lines(fit.models, corrected.channel))
     found = _for_each_component(fit.models, corrected.channel)
     used = _for_each_component(_apply_settings(fit, all_settings, auxiliary.recordings), corrected.channel)
     channel = detector.refit_faults(corrected.with_faults, fit.sample, used, fit.noise_map)
@@ -201,7 +202,7 @@ def _finish(
         faults=tuple(detector.describe_faults(channel, fit.sample)),
         keeps_outliers=settings.keep_outliers,
         phase=channel.encoding.fixed_phase(windows, used[0].sigma),
-        misfit=find_misfit(channel, used, is_jpeg=corrected.is_jpeg, keeps_outliers=settings.keep_outliers),
+        misfit=find_misfit(used, is_jpeg=corrected.is_jpeg),
     )
     logger.debug("%s", survey)
     check_settings(survey)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from napari_esure.analysis.survey import Survey
-from napari_esure.data.channel import Channel
 from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work
@@ -18,16 +17,14 @@ LITTLE_NOISE = 0.06  # of the image's standard deviation
 SIGMA_TOLERANCE = 0.2  # the fraction by which a given σ may be off without a remark
 
 
-def find_misfit(channel: Channel, models: Sequence[NoiseModel], *, is_jpeg: bool, keeps_outliers: bool) -> str | None:
+def find_misfit(models: Sequence[NoiseModel], *, is_jpeg: bool) -> str | None:
     """Return why the noise model cannot be trusted to give the result's error, if it cannot."""
     if is_jpeg:
         return "it was compressed as a JPEG, which distorts the noise. Use the original if you can"
     if rival := max(model.rival_sigma for model in models):
         grain = f"its fine grain is partly kept as the specimen's, but may be noise of up to σ = {number(rival)}"
         return f"{grain}. A second exposure, --noise-from or --sigma would settle it"
-    if keeps_outliers:
-        return None
-    return next(filter(None, (each.doubt for each in channel.corrections)), None)
+    return None
 
 
 def check_settings(survey: Survey) -> None:

@@ -54,10 +54,6 @@ class Correction:
         """The period of the sensor's pattern, in rows and columns."""
         return 1, 1
 
-    @property
-    def doubt(self) -> str | None:
-        return None
-
     def describe(self) -> str:
         """Return what was seen, for the user, or nothing if there is nothing to tell."""
         raise NotImplementedError

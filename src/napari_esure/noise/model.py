@@ -143,7 +143,9 @@ class NoiseModel(_Absent):
 
     def given(self, settings: NoiseSettings, recording: Sequence[Array] | None) -> Self:
         """With the user's figures, and what windows of noise alone show."""
-        model = replace(self, sigma=settings.sigma, uncertainty=0.0) if isinstance(settings.sigma, float) else self
+        model = self
+        if isinstance(settings.sigma, float):
+            model = replace(self, sigma=settings.sigma, uncertainty=0.0, rival_sigma=0.0)
         rows, columns = settings.stripes or (self.row_sigma, self.column_sigma)
         return replace(model, row_sigma=rows, column_sigma=columns)
 

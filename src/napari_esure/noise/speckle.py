@@ -107,8 +107,11 @@ class Speckle(NoiseModel):
     @classmethod
     def is_evident(cls, windows: Sequence[Array]) -> bool:
         """Single-look intensities or amplitudes, which their distribution shows in any scene."""
-        developed = filter(measuring.is_fully_developed, measuring.as_intensities(windows))
-        return any(SINGLE_LOOKS[0] < cls.measured_apart(each, None).looks < SINGLE_LOOKS[1] for each in developed)
+        for intensities in filter(measuring.is_fully_developed, measuring.as_intensities(windows)):
+            model = cls.measured_apart(intensities, None)
+            if SINGLE_LOOKS[0] < model.looks < SINGLE_LOOKS[1] and not measuring.has_quiet_gaps(intensities, model):
+                return True
+        return False
 
     @classmethod
     def measured_apart(cls, windows: Sequence[Array], lags: Lags | None) -> Self:

@@ -2,10 +2,10 @@
 
 The trained estimator tells noise from specimen: it chooses the spectrum, and bounds the variance. Under that spectrum
 the variance is also measured directly, in the finest detail of the flattest blocks. That is more precise, and exact for
-counted photons, but a texture inflates it. So it is used unless it exceeds the estimator's bound.
+counted photons, but a texture inflates it. So it is used unless it exceeds the estimator's bound. Two checks
+(`grain` and `gaps`) guard against specimens that fool both.
 """
 
-import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,6 +17,7 @@ from napari_esure.data.stack import Array
 from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.blocks import Bands
 from napari_esure.noise.estimation.correlation import find_correlation
+from napari_esure.noise.estimation.gaps import measure_gaps
 from napari_esure.noise.estimation.grain import may_be_specimen
 from napari_esure.noise.estimation.lags import autocorrelation_of_demosaicing
 from napari_esure.noise.estimation.mad import NORMAL_MAD, sigma_mad
@@ -75,7 +76,7 @@ def estimate_with_reading(
     -------
     model : NoiseModel
     reading : Reading or None
-        What the estimator said of each cell, if it was asked.
+        What the estimator said of each cell, if it was asked and can be believed.
     """
     for candidate in candidates:
         if (len(candidates) == 1 or candidate.is_evident(windows)) and (own := candidate.measured_apart(windows, lags)):
@@ -92,27 +93,31 @@ def estimate_with_reading(
     unstriped = without_stripes(details, rows=row_sigma > 0, columns=column_sigma > 0)
     reading = read_noise(windows, unstriped)
     summary = blocks.Summary.of(values, detail_blocks)
-    fit_directly = functools.partial(_fit_directly, summary, candidates, gain)
-    model, curve = fit_directly(lags or (find_correlation(reading.spectrum, windows, unstriped) if reading else WHITE))
+    correlation = lags or (find_correlation(reading.spectrum, windows, unstriped) if reading else WHITE)
+    model, curve = _fit_directly(summary, candidates, gain, correlation)
+    first = model
+    additive = [each for each in candidates if each.is_additive]
+
+    # A known spectrum or a count of photons settles what is noise. Otherwise the reading that removes less is taken.
+    width = PLAIN_WIDTH
+    if model.sigma > 0 and not (lags or model.is_exact):
+        is_grain = differences is None and model.is_additive and may_be_specimen(model, windows)
+        if is_grain:
+            logger.debug("A specimen could have that grain, so only the white noise under it is removed.")
+            model, curve = _fit_directly(summary, additive, gain, WHITE)
+        if reading is not None and model.is_additive:
+            width = max(reading.width, PLAIN_WIDTH)
+            model, curve = _bound_by_estimator(model, curve, reading, additive, gain)
+        gaps = measure_gaps(model, windows, details, allow_sparse_photons=not is_grain)
+        if is_grain or (gaps and gaps.contradict_model):
+            model = replace(model, rival_sigma=first.sigma)
+            reading = None  # the estimator took specimen for noise, so its cells give no map
+        if model.rival_sigma and additive and gaps and gaps.sigma < model.sigma:
+            logger.debug("In that doubt, only the noise in the specimen's gaps is removed: σ = %.3g.", gaps.sigma)
+            curve = replace(curve, variance=np.full_like(curve.variance, gaps.sigma**2))
+            model = replace(additive[0].fit(curve, model.level, gain), rival_sigma=model.rival_sigma)
     if own := model.measured_apart(windows, lags):
         return own, None
-
-    # The doubt is over what is noise. A known spectrum or a count of photons settles that.
-    width = PLAIN_WIDTH
-    if reading is not None and model.sigma > 0 and not (lags or model.is_exact):
-        width = max(reading.width, PLAIN_WIDTH)
-        high = reading.log_variance.high
-        if differences is None and may_be_specimen(model, windows):
-            logger.debug("A specimen could have that grain, so only the white noise under it is removed.")
-            model, curve = fit_directly(WHITE)
-        bound = np.minimum(high, reading.log_variance.low + MAX_ABOVE_LOW)
-        if _sigma_ratio(bound + SLACK, model, reading) < 1:
-            curve = curve_of_cells(reading.brightness, np.minimum(reading.log_variance.median, bound), curve)
-            model = _fit_family(curve, model, [each for each in candidates if each.is_additive], gain)
-            logger.debug("That is more than the estimator allows, so its own figures are used: %s.", model)
-        if model.sigma > 0 and (ratio := _sigma_ratio(high, model, reading)) > AMBIGUOUS_RATIO:
-            model = replace(model, rival_sigma=ratio * model.sigma)
-            logger.debug("The image does not tell noise from specimen; σ may be as much as %.3g.", model.rival_sigma)
 
     model = replace(
         model,
@@ -135,6 +140,23 @@ def _fit_directly(
         curve = measure_curve(summary, Bands.of(model, summary.squares), model.skewness(summary.mean))
         model = _fit_family(curve, model, candidates, gain)
     logger.debug("The flattest blocks show %s.", model)
+    return model, curve
+
+
+def _bound_by_estimator(
+    model: NoiseModel, curve: Curve, reading: Reading, candidates: Sequence[type[NoiseModel]], gain: float | None
+) -> tuple[NoiseModel, Curve]:
+    """Take the estimator's variances if the direct ones exceed them, and note if it allows a far higher σ."""
+    low, median, high = reading.log_variance
+    bound = np.minimum(high, low + MAX_ABOVE_LOW)
+    if _sigma_ratio(bound + SLACK, model, reading) < 1:
+        curve = curve_of_cells(reading.brightness, np.minimum(median, bound), curve)
+        model = _fit_family(curve, model, candidates, gain)
+        logger.debug("That is more than the estimator allows, so its own figures are used: %s.", model)
+    ratio = _sigma_ratio(high, model, reading)
+    if ratio > AMBIGUOUS_RATIO:
+        model = replace(model, rival_sigma=ratio * model.sigma)
+        logger.debug("The image does not tell noise from specimen; σ may be as much as %.3g.", model.rival_sigma)
     return model, curve
 
 

@@ -14,18 +14,26 @@ from napari_esure.noise.model import NoiseModel
 
 MIN_GRAIN_CORRELATION = 0.3  # along both axes; an amplifier's lag or a ramp filter acts along one
 OPTICAL_CORRELATION = 0.78  # what a Gaussian blur of one pixel gives; a detector's filters are shorter
+MAX_GRAIN_SKEWNESS = 0.7  # as of two photons a pixel; a sparser grain is separate spots, like single molecules
 SCENE_SIDE = 16  # pixels, of the blocks whose means show a scene through the noise
 MIN_SCENE_RATIO = 2  # of the variance of those means over what the grain alone would give them
 
 
-def may_be_specimen(model: NoiseModel, windows: Sequence[Array]) -> bool:
-    """Return whether the grain is as smooth as optics make things, or is all that the image holds."""
+def is_as_smooth_as_optics(model: NoiseModel) -> bool:
+    """Return whether the correlation is that of a blur by a pixel or more, along both axes."""
     first = np.array([model.correlation_at(1, 0), model.correlation_at(0, 1)])
     second = np.array([model.correlation_at(2, 0), model.correlation_at(0, 2)])
-    if first.min() < MIN_GRAIN_CORRELATION:
-        return False
     # A Gaussian blur gives r ** lag ** 2. White noise on top scales both lags alike, so their ratio is r ** 3.
-    if np.cbrt(second / first).min() > OPTICAL_CORRELATION:
+    return bool(first.min() > MIN_GRAIN_CORRELATION and np.cbrt(second / first).min() > OPTICAL_CORRELATION)
+
+
+def may_be_specimen(model: NoiseModel, windows: Sequence[Array]) -> bool:
+    """Return whether the grain is as smooth as optics make things, is separate spots, or is all there is."""
+    if min(model.correlation.values()) < MIN_GRAIN_CORRELATION:
+        return False
+    if is_as_smooth_as_optics(model):
+        return True
+    if model.skewness(np.array([model.level]))[0] > MAX_GRAIN_SKEWNESS:
         return True
     means = blocks.cut([windows], SCENE_SIDE)[0].mean(axis=(1, 2))
     return bool(means.size and means.var() < MIN_SCENE_RATIO * model.sigma**2 * model.variance_of_mean(SCENE_SIDE))

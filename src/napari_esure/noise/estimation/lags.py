@@ -12,7 +12,7 @@ from napari_esure.noise.model import LONGEST_LAG, WHITE, Lags, as_lags
 # 576), and the standard errors by which it must stand out.
 LEAST_CORRELATION, FEWEST_PAIRS, LAG_SIGNIFICANCE = 0.025, 500, 3
 MOST_BESIDE_STRIPE = 0.03  # less correlation beside a row or column shows that what lasts along it is an offset
-MIN_PARITY_RATIO = 10  # of the second differences at measured pixels over those at interpolated ones, which are rounded
+MIN_PARITY_RATIO = 4  # of the second differences at measured pixels over those at interpolated ones, which are rounded
 
 
 def autocorrelation_of_noise(windows: Sequence[Array], radius: int = LONGEST_LAG) -> Lags | None:
@@ -62,9 +62,10 @@ def autocorrelation_of_demosaicing(image: Array) -> Lags | None:
     An interpolated pixel is the mean of its two neighbours, so the second difference vanishes there.
     """
     for lines in (image, image.T):
-        squares = np.square(np.nan_to_num(np.diff(lines, 2)))
-        energies = sorted(squares[:, parity::2].sum() for parity in (0, 1))
-        if not energies[1] > MIN_PARITY_RATIO * energies[0]:
+        sizes = np.abs(np.nan_to_num(np.diff(lines, 2)))
+        # Medians, since the spots of a lattice may lie on every second pixel too.
+        low, high = sorted(np.median(sizes[:, parity::2]) for parity in (0, 1))
+        if not high > MIN_PARITY_RATIO * low:
             return None
     along = np.correlate([1, 2, 1], [1, 2, 1], "full") / 6
     return as_lags(np.outer(along, along))

@@ -10,8 +10,10 @@ from napari_esure.data.stack import Array
 from napari_esure.noise.estimation import blocks, variance
 from napari_esure.noise.estimation.blocks import Bands
 from napari_esure.noise.estimation.correlation import find_correlation
+from napari_esure.noise.estimation.gaps import measure_gaps
 from napari_esure.noise.estimation.mad import sigma_mad
 from napari_esure.noise.estimation.reading import read_noise
+from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.model import WHITE, Lags, NoiseModel, as_lags
 
 MOST_LOOKS, MOST_SKEWNESS = 1e6, 1.2  # these looks stand for no speckle; the logarithm of one has a skewness of 1.14
@@ -19,6 +21,7 @@ UNCERTAINTY, UNCERTAINTY_BY_MAD = 0.03, 0.2  # of σ, from blocks and in an imag
 # The thresholds below are empirical choices. One look has a contrast of 1. Blocks of this side are bright if they are
 # so many times the dimmest; a share of them must be, and their lower quartile must have this contrast.
 CONTRAST_SIDE, BRIGHT_RATIO, DIMMEST_QUANTILE, LEAST_BRIGHT_SHARE, LEAST_CONTRAST = 12, 2, 0.02, 0.1, 0.75
+MAX_LOG_CORRELATION = 0.6  # of neighbours' logarithms, or 0.8 in intensity; a smoother grain is spots of a specimen
 MIN_CONTRAST_BLOCKS = 40  # for a steady quartile
 MAX_CONTRAST_BLOCKS = 6000  # for speed
 # Speckle is continuous, so few pixels equal a low quantile. Above this correlation, every other pixel is skipped.
@@ -49,6 +52,8 @@ def speckle_figures(intensities: Sequence[Array], lags: Lags | None) -> dict[str
             of_logs = lags
         elif reading := read_noise(logs, logs):
             of_logs = find_correlation(reading.spectrum, logs, logs)
+            if min(NoiseModel(0, 1, of_logs).correlation.values()) > MAX_LOG_CORRELATION:
+                of_logs = WHITE
         curve = variance.measure_curve(blocks.Summary.of(small, small), Bands.of(NoiseModel(0, 1, of_logs)), skewness)
         log_variance = variance.fit_line(curve, sloped=False)[1]
         means = np.exp(curve.brightness + log_variance / 2)
@@ -74,6 +79,14 @@ def is_fully_developed(intensities: Sequence[Array]) -> bool:
     mean = cut.mean((1, 2))
     contrast, bright = cut.std((1, 2)) / (mean + 1e-300), mean > BRIGHT_RATIO * np.quantile(mean, DIMMEST_QUANTILE)
     return bool(bright.mean() > LEAST_BRIGHT_SHARE and np.quantile(contrast[bright], 0.25) > LEAST_CONTRAST)
+
+
+def has_quiet_gaps(intensities: Sequence[Array], speckle: NoiseModel) -> bool:
+    """Return whether some patches are too smooth for this speckle, as between the bright spots of a lattice."""
+    logs = _logs(intensities)
+    of_logs = Gaussian(0.0, special.polygamma(1, speckle.looks) ** 0.5, speckle.autocorrelation)
+    gaps = measure_gaps(of_logs, logs, logs, allow_sparse_photons=False)
+    return gaps is not None and gaps.contradict_model
 
 
 def as_intensities(windows: Sequence[Array]) -> Iterator[list[Array]]:

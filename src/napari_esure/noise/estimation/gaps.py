@@ -1,0 +1,67 @@
+"""A check that needs no trained estimator: noise is everywhere, so it must show in the gaps of a specimen too.
+
+A dense, sharp specimen such as a lattice leaves no flat block to measure, and can pass for strong noise. The small
+gaps between its parts then have far less variance than the model says.
+"""
+
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from napari_esure.data.stack import Array
+from napari_esure.noise.estimation import blocks
+from napari_esure.noise.model import NoiseModel
+
+logger = logging.getLogger(__name__)
+
+SIDE = 4  # pixels of a patch; a plane is fitted to it, which leaves 13 degrees of freedom
+MIN_PATCHES = 200  # for a steady quantile
+QUANTILE = 0.1  # the quietest tenth of the patches stands for the gaps
+WHITE_AT_QUANTILE = 0.54  # that quantile of χ² with 13 degrees of freedom, over its mean
+MIN_AT_QUANTILE = 0.12  # of the model's variance; even strongly correlated noise gives 0.3
+MAX_SKEWNESS = 1.0  # one photon a pixel; sparser photons leave gaps of their own
+
+
+class Gaps(NamedTuple):
+    """What the quietest patches show."""
+
+    sigma: float  # of white noise that would give them their variance
+    contradict_model: bool
+
+
+def measure_gaps(
+    model: NoiseModel, windows: Sequence[Array], details: Sequence[Array], allow_sparse_photons: bool
+) -> Gaps | None:
+    """Hold the quietest patches against a model. Return None if there are too few to tell."""
+    values, patches = blocks.cut([windows, details], SIDE)
+    if len(values) < MIN_PATCHES:
+        return None
+    projection = _without_plane()
+    degrees = np.trace(projection)
+    variances = np.square(patches.reshape(-1, SIDE**2) @ projection).sum(axis=1) / degrees
+    brightness = values.mean(axis=(1, 2))
+    expected = model.variance(brightness) * np.trace(projection @ _correlation_matrix(model)) / degrees
+
+    is_clipped = np.isin(values, [values.min(), values.max()]).any(axis=(1, 2))
+    is_usable = ~is_clipped & (np.ptp(patches, axis=(1, 2)) > 0) & (expected > 0)
+    if allow_sparse_photons and model.is_additive:
+        is_usable &= model.skewness(brightness) < MAX_SKEWNESS
+    if is_usable.sum() < MIN_PATCHES:
+        return None
+    ratio = np.quantile(variances[is_usable] / expected[is_usable], QUANTILE)
+    logger.debug("The quietest patches have %.0f%% of the model's variance.", 100 * ratio)
+    sigma = np.sqrt(np.quantile(variances[is_usable], QUANTILE) / WHITE_AT_QUANTILE)
+    return Gaps(float(sigma), bool(ratio < MIN_AT_QUANTILE))
+
+
+def _without_plane() -> Array:
+    """Return the matrix that takes the mean and the slopes off a flattened patch."""
+    plane = np.column_stack([np.ones(SIDE**2), *np.indices((SIDE, SIDE)).reshape(2, -1)])
+    return np.eye(SIDE**2) - plane @ np.linalg.pinv(plane)
+
+
+def _correlation_matrix(model: NoiseModel) -> Array:
+    places = list(np.ndindex(SIDE, SIDE))
+    return np.array([[model.correlation_at(abs(y - v), abs(x - u)) for v, u in places] for y, x in places])
