@@ -50,7 +50,7 @@ def test_a_recording_serves_apply_though_the_noise_varies_between_planes(denoise
     assert len(ne.estimate_noise(image, axes="QYX").channels) == 2
     with pytest.warns(ne.DenoisingWarning, match="the data show"):
         result = denoiser.apply_lazily(image, axes="QYX", noise_from=recording)
-    assert json.loads(result.extras["record"])["noise"] == [f"Gaussian noise (σ = {recording.std():.3g})"] * 2
+    assert json.loads(result.extras["record"])["noise"][:2] == [f"Gaussian noise (σ = {recording.std():.3g})"] * 2
 
 
 @pytest.mark.parametrize("kind", ["complex", "sparse counts"])

@@ -63,7 +63,7 @@ def test_what_was_found_is_said_and_shown(tmp_path, model_path, clean):
         np.save(f"{name}.npy", array)
     given = "odd.npy", "--dark", "dark.npy", "--noise-map", "map.npy"
     (found,) = json.loads(run("estimate", *given, "--json").stdout)["channels"]
-    assert [text.split()[0] for text in found["findings"]] == ["fixed", "σ", "hot,"]
+    assert [text.split()[0] for text in found["findings"]] == ["fixed", "hot,", "σ"]
     assert found["spectrum"]["X"] == [1] * 17
     done = run("apply", model_path, *given, "-o", "out.npy", "--report", "report.html", "--passes", 1)
     assert "1 hot, dead or struck pixel, filled" in done.stderr

@@ -135,7 +135,7 @@ def test_a_model_of_merged_exposures_says_so(denoiser):
 
 
 def test_a_graph_that_differs_is_not_written(tmp_path, monkeypatch, denoiser):
-    monkeypatch.setattr(graph, "conserved", lambda y, restored, noise: restored + 0.5)
+    monkeypatch.setattr(graph, "conserved", lambda y, restored, noise, cells: restored + 0.5)
     with pytest.raises(ne.InputError, match="is off by"):
         export_model(denoiser, "m.onnx")
     assert not visible(tmp_path)

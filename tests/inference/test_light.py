@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from scenes import blobs
+from scenes import blobs, coloured
 
-from napari_esure.inference.light import conserved
+from napari_esure.inference.light import conserved, window_cells
+from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.photon import Photon
 from napari_esure.noise.tensors import BatchNoise
 
@@ -26,3 +27,13 @@ def test_what_a_bright_region_lacks_does_not_reach_a_dim_one():
     )
     np.testing.assert_allclose(restored[..., :150] + 1, 0.05, rtol=0.1)
     assert float(restored[..., 168:].mean() + 1) == pytest.approx(50, rel=0.01)
+
+
+def test_the_wide_window_gives_less_of_correlated_noise_back():
+    noise = Gaussian(1, 1, autocorrelation=((0.5, 0.7, 0.5), (0.7, 1, 0.7), (0.5, 0.7, 0.5)))
+    y = torch.tensor(coloured((256, 256), 1), dtype=torch.float32)[None, None]
+    narrow, wide = (
+        conserved(y, torch.zeros_like(y), BatchNoise.of([[noise]]), cells=window_cells(each))
+        for each in (Gaussian(1, 1), noise)
+    )
+    assert wide.std() < 0.8 * narrow.std()

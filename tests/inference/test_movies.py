@@ -114,6 +114,7 @@ def test_a_moving_vesicle_leaves_no_trail(model, plain):
     assert max(abs(share(change, path[t])) for t in (20, 24, 26, 34, 36)) < 0.05
 
 
+@pytest.mark.filterwarnings("ignore:.*may be noise of up to")  # in one plane, this scene is nearly as fine as noise
 def test_a_model_of_a_movie_serves_a_short_stack_and_a_plane(model):
     movie = white(STILL[:3], SIGMA, 7)
     assert rmse(model.apply(movie, axes="ZYX", passes=1), SCENE) < 0.8 * rmse(model.apply(movie[0], passes=1), SCENE)

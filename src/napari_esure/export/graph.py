@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from napari_esure.inference.light import conserved
+from napari_esure.inference.light import conserved, window_cells
 from napari_esure.networks.model import GRID, Model
 from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.tensors import BatchNoise
@@ -22,6 +22,7 @@ class Graph(nn.Module):
         super().__init__()
         self.model = copy.deepcopy(model).cpu()
         self.origin, self.unit, self.noise = float(noise.origin), float(noise.unit), BatchNoise.of([[noise]])
+        self.cells = window_cells(noise)
         for name, value in vars(self.noise).items():
             if isinstance(value, Tensor):  # as buffers, they follow a traced module to another device
                 self.register_buffer(name, value)
@@ -31,7 +32,8 @@ class Graph(nn.Module):
         buffers: dict[str, Any] = dict(self.named_buffers(recurse=False))
         noise = replace(self.noise, **buffers)
         y = _padded(_padded((counts - self.origin) / self.unit, 2), 3)
-        restored = noise.finished(y, conserved(y, self.model(y, noise), noise))
+        restored = conserved(y, self.model(y, noise), noise, cells=self.cells)
+        restored = noise.finished(y, restored)
         return restored[:, :, : counts.size(2), : counts.size(3)] * self.unit + self.origin
 
 

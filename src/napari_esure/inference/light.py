@@ -9,14 +9,26 @@ from torch.nn import functional
 
 from napari_esure.networks.boxes import box_sums
 from napari_esure.networks.model import GRID
+from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.tensors import BatchNoise
 
-# Empirical choices. The residual is averaged twice over this many cells of the grid: with fewer, more noise comes back.
-# Neighbouring planes leave less noise for it to hide in, so they need more; the halo of a tile bounds that.
-CELLS, CELLS_WITH_NEIGHBOURS = 5, 9
+CELLS = 5  # of the grid, over which the residual is averaged twice; with fewer, more noise comes back
+WIDE_CELLS = 9  # the most that the halo of a tile allows
+MAX_CORRELATION_AREA = 3  # pixels; noise that is more correlated averages out too slowly over the narrow window
 # Cells are classed by their variance, in steps of this ratio; the classes are counted from that of the mean brightness.
 CLASS_RATIO, CLASSES = 4.0, range(-4, 7)
 DARKEST_SHARE = 0.02  # of the spread's square is added to the variance, so that light can return to a black region
+
+
+def window_cells(noise: NoiseModel, *, has_neighbours: bool = False) -> int:
+    """Return the width of the window over which light is conserved, in cells of the grid.
+
+    The window gives some noise back. It is wide where that would show: beside the little that neighbouring planes
+    leave, or because the noise is correlated.
+    """
+    if has_neighbours or noise.correlation_area > MAX_CORRELATION_AREA:
+        return WIDE_CELLS
+    return CELLS
 
 
 def conserved(

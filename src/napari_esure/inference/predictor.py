@@ -18,7 +18,7 @@ from napari_esure.data.lazy import LazyArray, one_at_a_time
 from napari_esure.data.motion import lanczos, linear, resampled, unweighted, weighted
 from napari_esure.data.sampling import inside, sides, within
 from napari_esure.data.stack import Array, Box, Writable
-from napari_esure.inference.light import CELLS, CELLS_WITH_NEIGHBOURS, conserved
+from napari_esure.inference.light import conserved, window_cells
 from napari_esure.inference.tiles import Tile, boxes_for, padded, with_halo
 from napari_esure.inference.transients import with_flashes, with_rises
 from napari_esure.networks.devices import has_bfloat16, is_out_of_memory
@@ -131,7 +131,7 @@ class Predictor:
         mean = self._with_transients(y, mean, noise, neighbours)
         if self.survey.noise[0].is_additive:
             period = max((each.period for each in self.survey.channel.corrections), key=math.prod, default=(1, 1))
-            cells = CELLS if neighbours is None else CELLS_WITH_NEIGHBOURS
+            cells = window_cells(self.survey.noise[0], has_neighbours=neighbours is not None)
             mean = conserved(tile.light(self.survey.units), mean, noise, period, cells)
         return noise.finished(y, mean)
 
