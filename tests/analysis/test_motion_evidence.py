@@ -60,6 +60,19 @@ def test_light_that_moves_over_a_still_specimen_is_no_motion(movie):
     assert shifts_of(movie) is None
 
 
+@pytest.mark.parametrize("seed", [2, 4])
+def test_the_drift_of_a_specimen_that_also_deforms_is_followed(seed):
+    rng = np.random.default_rng(seed)
+    deformation = ndimage.gaussian_filter(rng.normal(size=(2, 80, 80)), (0, 15, 15), mode="wrap")
+    flow = 1.8 * deformation / deformation.std() + 2.4 * rng.normal(size=(2, 1, 1))
+    scene = 5 + 60 * blobs((80, 80), seed=seed, width=2)
+    times = np.linspace(-1, 1, 40)
+    movie = np.array([ndimage.map_coordinates(scene, (Y, X) + time * flow, mode="reflect") for time in times])
+    shifts = shifts_of(movie)
+    true = np.outer(times, -flow.mean((1, 2)))
+    assert np.corrcoef((shifts - shifts.mean(0)).ravel(), true.ravel())[0, 1] > 0.8
+
+
 def test_slow_activity_is_no_motion():
     rng = np.random.default_rng(0)
     traces = ndimage.gaussian_filter1d(rng.random((40, 12)) < 0.05, 3, axis=0, output=float)

@@ -8,7 +8,14 @@ import numpy as np
 from scipy import ndimage
 
 from napari_esure.analysis.layers import find_layers, subtract_still_layer
-from napari_esure.analysis.registration import FULL_SEARCH, Search, Shifts, register
+from napari_esure.analysis.registration import (
+    FULL_SEARCH,
+    Search,
+    Shifts,
+    compute_spectra,
+    frequency_magnitudes,
+    register,
+)
 from napari_esure.data.stack import Array
 
 logger = logging.getLogger(__name__)
@@ -21,6 +28,7 @@ MIN_AGREEMENT_ERRORS = 1.5  # standard errors of that correlation, after Fisher'
 GRADIENT_SIGMA = 1.0  # pixels; the least at which a sampled derivative of a Gaussian is alike in all directions
 GRADIENT_RADIUS = 4  # pixels
 MAX_CURVATURE_RATIO = 0.2  # along the lines and across them, for a scene that may consist of lines
+OCTAVE_EDGES = (1 / 32, 1 / 16, 1 / 8, 1 / 4)  # cycles a pixel; below them a shift changes little, and above is noise
 
 
 class Scene(NamedTuple):
@@ -47,10 +55,12 @@ def find_moving_scene(frames: Array, found: Shifts, binning: int) -> tuple[Scene
     search, found = restrict_to_lines(frames, found)
     scene = Scene(search)
     layers = find_layers(frames, found.values, search, has_moved=has_moved(found, binning))
-    if layers is not None:
-        if not layers.does_specimen_move:
+    if layers is not None and not layers.does_specimen_move:
+        if not _sharpens_every_scale(frames, found.values):
             logger.debug("No motion: what changes looks like illumination or activity over a still specimen.")
             return None
+        logger.debug("Two layers do not explain the frames, but the shifts sharpen their mean, as for a flow.")
+    elif layers is not None:
         logger.debug("A still layer, such as a field stop or dust, is left out of the registration.")
         scene = Scene(search._replace(max_frequency=layers.max_frequency), layers.still)
         frames = scene.isolate(frames)
@@ -63,6 +73,19 @@ def find_moving_scene(frames: Array, found: Shifts, binning: int) -> tuple[Scene
         return None
     logger.debug("Motion: some frames have moved, and both halves of the field agree.")
     return scene, found
+
+
+def _sharpens_every_scale(frames: Array, shifts: Array) -> bool:
+    """Return whether undoing the shifts gives the mean frame more power in every octave of frequency.
+
+    Shifts that follow fringes sharpen those, but blur the specimen under them.
+    """
+    centred = shifts - np.median(shifts, 0)
+    raw = np.abs(compute_spectra(frames, np.zeros_like(shifts)).mean(0)) ** 2
+    registered = np.abs(compute_spectra(frames, centred).mean(0)) ** 2
+    octaves = np.digitize(frequency_magnitudes(*frames.shape[2:]), OCTAVE_EDGES)
+    gains = ndimage.sum_labels((registered - raw).sum(0), octaves, range(1, len(OCTAVE_EDGES)))
+    return bool((gains > 0).all())
 
 
 def has_moved(found: Shifts, binning: int) -> bool:
