@@ -268,7 +268,7 @@ def test_commands_import_only_what_they_need(words, unwanted):
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert "typer" in imported
-    assert not imported & {unwanted, "napari"}
+    assert not imported & {unwanted, "napari", "scipy.signal", "scipy.stats"}  # those two would add a second
 
 
 def test_the_mad_is_shown_before_torch_is_imported():

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
-from scipy import ndimage, signal
+from scipy import ndimage
 
 from napari_esure.analysis.survey import Survey
 from napari_esure.corrections.evidence import SIGNIFICANT
@@ -231,7 +231,7 @@ def _transform(images: Array, sigma: Array) -> Iterator[tuple[tuple[int, int], A
 def _noise_variance(model: NoiseModel, scale: int, wavelet: int) -> float:
     """Return the variance that the noise gives a wavelet's coefficient, over that of a pixel."""
     kernel = np.kron(_WAVELETS[wavelet], np.ones((scale // 2,) * 2)) / scale
-    correlated = np.sum(kernel * signal.fftconvolve(kernel, model.autocorrelation, "same"))
+    correlated = np.sum(kernel * ndimage.convolve(kernel, model.autocorrelation, mode="constant"))
     rows = model.row_sigma**2 * np.sum(kernel.sum(1) ** 2)
     columns = model.column_sigma**2 * np.sum(kernel.sum(0) ** 2)
     # A spectrum is least certain where it is weak, so none is taken for weaker than white noise's.
