@@ -35,11 +35,16 @@ class Misfit:
         ranked = Bands.of(self.model)
         power, order = ranked.power, ranked.ranking
         detail = blocks.squared_dct(blocks.tiled(residual)[known])
-        bands = (detail[:, band].sum(1) / power[band].sum() for band in (order[:FINE], order[FINE : FINE + COARSER]))
-        self._rows.append(np.stack([brightness, place, squares + passeds, variances, *bands]))
+        excesses = []
+        for band in (order[:FINE], order[FINE : FINE + COARSER]):
+            band_power = power[band].mean()
+            excess = detail[:, band].mean(1) - band_power * variances
+            # Where the spectrum is weak it is least certain and matters least, so the excess is held against the mean.
+            excesses.append(excess / max(band_power, 1))
+        self._rows.append(np.stack([brightness, place, squares + passeds, variances, *excesses]))
 
     def figures(self) -> dict[str, float]:
-        brightness, place, seen, variance, *bands = np.concatenate([np.empty((6, 0)), *self._rows], 1)
+        brightness, place, seen, variance, *excesses = np.concatenate([np.empty((6, 0)), *self._rows], 1)
         if len(seen) < FEWEST_BLOCKS:
             return {}
         level = np.argsort(np.argsort(brightness)) * LEVELS // len(seen)
@@ -47,7 +52,8 @@ class Misfit:
         groups = {"brightness": level, "place": np.unique(place, return_inverse=True)[1]}
         figures = {name: _between(excess, numbers) for name, numbers in groups.items()}
         # A band may hold less than the noise, where the network passes it, but never more.
-        return figures | {"frequency": max(max(float(band.sum() / variance.sum()) for band in bands) - 1, 0)}
+        largest = max(float(band.sum() / variance.sum()) for band in excesses)
+        return figures | {"frequency": max(largest, 0)}
 
 
 def _between(values: Array, groups: Array) -> float:
