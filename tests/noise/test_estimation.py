@@ -139,6 +139,16 @@ def test_interpolation_is_found_under_a_specimen():
     assert found.sigma == pytest.approx(noise.std(), rel=0.08)
 
 
+def test_the_correlation_of_a_demosaiced_green_channel_is_found():
+    """Every second pixel is the rounded mean of its neighbours, so half of the Laplacians are next to nothing."""
+    cross = np.array([[0, 1, 0], [1, 4, 1], [0, 1, 0]]) / 4
+    is_green = np.indices((160, 160)).sum(0) % 2
+    counts = 41 * np.random.default_rng(0).poisson(10 + 30 * blobs((160, 160)))
+    green = ndimage.convolve(counts * is_green * 1.0, cross, mode="mirror").round()
+    found = ne.estimate_noise(green).channels[0]
+    assert found.correlation_at(0, 1) == pytest.approx(0.4, abs=0.06)
+
+
 def test_demosaicing_is_found():
     def demosaiced(raw):
         return ndimage.convolve(raw * np.tile([[1, 0], [0, 0]], (96, 96)), np.outer([1, 2, 1], [1, 2, 1]) / 4)

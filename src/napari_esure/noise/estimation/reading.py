@@ -24,7 +24,8 @@ MIN_SIDE = 4 * CELL  # pixels; a narrower window shows too little to tell noise 
 MAX_PIXELS = 300_000  # that are read for a noise model; more would not make it more certain
 PLAIN_WIDTH = 0.15  # of the interval of the log variance, which the scatter of a block alone gives plain noise
 MAX_CLIPPED_FRACTION = 0.02  # of a cell's block; more narrow its noise by over 4%
-MAX_CONTRAST = 70  # times the median size of the Laplacian, or about 200 σ; beyond it the estimator's answer is wild
+MAX_CONTRAST = 41  # times the typical size of the Laplacian, or about 200 σ; beyond it the estimator's answer is wild
+TYPICAL_QUANTILE = 0.75  # not the median, since interpolation leaves only rounding in half of the Laplacians
 MAX_BLANK_FRACTION = 0.05  # of a cell's block; the pixels that fill a gap have no noise
 
 
@@ -115,10 +116,10 @@ def _is_glaring(image: Array, is_blank: Array) -> Array:
     if is_blank.all():
         return np.zeros(image.shape, bool)
     curvature = np.abs(ndimage.laplace(filled(image[None], is_blank)[0]))
-    typical = np.median(curvature[~is_blank])
-    is_extreme = curvature > MAX_CONTRAST * typical
-    if typical == 0 or not is_extreme.any():  # sparse counts have no typical curvature
+    sizes = curvature[~is_blank & (curvature > 0)]  # between sparse photons there is none
+    if not sizes.size:
         return np.zeros(image.shape, bool)
+    is_extreme = curvature > MAX_CONTRAST * np.quantile(sizes, TYPICAL_QUANTILE)
     return np.asarray(ndimage.maximum_filter(is_extreme, CELL + 1))
 
 
