@@ -24,8 +24,7 @@ MIN_SIDE = 4 * CELL  # pixels; a narrower window shows too little to tell noise 
 MAX_PIXELS = 300_000  # that are read for a noise model; more would not make it more certain
 PLAIN_WIDTH = 0.15  # of the interval of the log variance, which the scatter of a block alone gives plain noise
 MAX_CLIPPED_FRACTION = 0.02  # of a cell's block; more narrow its noise by over 4%
-MAX_CONTRAST = 41  # times the typical size of the Laplacian, or about 200 σ; beyond it the estimator's answer is wild
-TYPICAL_QUANTILE = 0.75  # not the median, since interpolation leaves only rounding in half of the Laplacians
+MAX_CONTRAST = 35  # times the typical size of the Laplacian, or about 200 σ; beyond it the estimator's answer is wild
 MAX_BLANK_FRACTION = 0.05  # of a cell's block; the pixels that fill a gap have no noise
 
 
@@ -116,10 +115,12 @@ def _is_glaring(image: Array, is_blank: Array) -> Array:
     if is_blank.all():
         return np.zeros(image.shape, bool)
     curvature = np.abs(ndimage.laplace(filled(image[None], is_blank)[0]))
-    sizes = curvature[~is_blank & (curvature > 0)]  # between sparse photons there is none
+    # Interpolated pixels have no curvature of their own, and between sparse photons there is none.
+    nearby = ndimage.maximum_filter(curvature, 2)
+    sizes = nearby[~is_blank & (nearby > 0)]
     if not sizes.size:
         return np.zeros(image.shape, bool)
-    is_extreme = curvature > MAX_CONTRAST * np.quantile(sizes, TYPICAL_QUANTILE)
+    is_extreme = curvature > MAX_CONTRAST * np.median(sizes)
     return np.asarray(ndimage.maximum_filter(is_extreme, CELL + 1))
 
 
