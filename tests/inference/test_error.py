@@ -8,6 +8,7 @@ from skimage import data
 import napari_esure as ne
 from napari_esure.events import finish
 from napari_esure.inference.assessment import error_of
+from napari_esure.inference.error import _posterior
 from napari_esure.inference.outcome import restoring
 from napari_esure.inference.terms import output_variance, stein_terms
 from napari_esure.io.writing import in_memory
@@ -111,3 +112,8 @@ def test_the_variance_of_a_result_is_measured_on_counted_photons():
     )
     assert float(passed.mean()) == pytest.approx(0, abs=0.02)
     assert float(least.mean()) == pytest.approx(1 / 24, rel=0.25)
+
+
+def test_an_uncertain_sigma_makes_the_noise_passed_uncertain_too():
+    certain, uncertain = (_posterior(sure=1, passed=1, doubt=10, uncertainty=each) for each in (0, 0.3))
+    assert uncertain[-1] / uncertain[0] > 2 * certain[-1] / certain[0]

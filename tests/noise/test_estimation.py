@@ -7,6 +7,9 @@ from scipy import ndimage
 from skimage import data
 
 import napari_esure as ne
+from napari_esure.noise.estimation.fitting import estimate
+from napari_esure.noise.gaussian import Gaussian
+from napari_esure.noise.model import WHITE
 
 SCENE = blobs((256, 256), width=10)
 
@@ -254,3 +257,10 @@ def test_counted_photons_with_bright_beads_are_not_speckle(seed):
     beads = ndimage.gaussian_filter(1e5 * (rng.random((160, 160)) < 0.002), 0.9)
     found = first(rng.poisson(beads + 4 * blobs((160, 160), seed)))
     assert (found.model, found.gain, found.intercept) == ("photon", 1, 0)
+
+
+def test_a_specimens_own_grain_makes_sigma_less_certain():
+    grain = 5 * np.diff(white(np.zeros((256, 257)), 1, seed=2))  # it is finest along X alone
+    images = [white(100 * SCENE + each, 10) for each in (0, grain)]
+    plain, grainy = (estimate([image], [Gaussian], lags=WHITE) for image in images)
+    assert grainy.uncertainty > 2 * plain.uncertainty

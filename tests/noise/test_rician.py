@@ -43,3 +43,10 @@ def test_it_is_suggested_only_where_the_data_look_so(recwarn):
 def test_other_data_are_refused(image, message):
     with pytest.raises(ne.InputError, match=message):
         ne.estimate_noise(image, noise="rician")
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_the_edges_of_air_make_no_map_of_sigma(seed):
+    signal = 100.0 * (blobs((128, 128), seed, width=5) > 0.6)
+    image = np.hypot(white(signal, 8, seed), white(0 * signal, 8, seed + 10))
+    assert "varies with position" not in str(ne.estimate_noise(image, noise="rician"))

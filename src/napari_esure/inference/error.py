@@ -56,17 +56,18 @@ class ErrorEstimate:
         return f"RMSE {self.value:.3g} (95% interval {self.low:.3g} to {self.high:.3g}), PSNR {self.psnr:.1f} dB"
 
 
-def _posterior(sure: float, passed: float, doubt: float) -> Array | None:
+def _posterior(sure: float, passed: float, doubt: float, uncertainty: float = 0.0) -> Array | None:
     """The 2.5%, 50% and 97.5% points of the mean squared error; None if the two estimates conflict.
 
-    `passed` is already multiplied by the noise's `error_ratio`.
+    `passed` is already multiplied by the noise's `error_ratio`. It goes as the variance, so the relative `uncertainty`
+    of σ counts twice in it.
     """
     if not passed > 0:
         return None
     ratios = np.linspace(-2.5, 7, 20_000)  # logarithms, out to where the prior is negligible
     errors = passed * np.exp(ratios)
     # Heavy tails upwards: a poorly trained network is far from the best possible.
-    squares = (ratios / PASSED_SCATTER) ** 2
+    squares = (ratios / math.hypot(PASSED_SCATTER, 2 * uncertainty)) ** 2
     prior = np.where(ratios < 0, -squares / 2, -TAIL_POWER * np.log1p(squares / (2 * TAIL_POWER)))
     likelihood = -(((errors - sure) / max(doubt, LEAST_DOUBT * abs(sure), 1e-30)) ** 2) / 2
     density = prior + likelihood
@@ -107,7 +108,8 @@ def combined(surveys: Sequence[Survey], means: Sequence[Means], strength: float 
     mean = Means(*weights @ np.array(means))
     passed = weights @ [each.passed * survey.noise[0].error_ratio for each, survey in zip(means, surveys, strict=True)]
     standard_error = math.hypot(mean.shared, *(weights * [each.chance for each in means]))
-    errors = _posterior(mean.sure, passed, standard_error)
+    uncertainty = max(survey.noise[0].uncertainty for survey in surveys)
+    errors = _posterior(mean.sure, passed, standard_error, uncertainty)
     if errors is None:
         return None
     # What was removed on evidence is no error, but the uncertainty of its removal is.
@@ -119,7 +121,6 @@ def combined(surveys: Sequence[Survey], means: Sequence[Means], strength: float 
     # The noise that passed is the covariance of the result's error with the input's. An error in σ moves what is added.
     rest = 1 - strength
     added = 2 * strength * rest * mean.passed + rest**2 * (mean.variance + mean.faults)
-    uncertainty = max(survey.noise[0].uncertainty for survey in surveys)
     low, value, high = np.sqrt(strength**2 * errors + added * np.exp(uncertainty * np.array([-4, 0, 4]))).tolist()
     return ErrorEstimate(value, low, high, max(survey.peak for survey in surveys))
 

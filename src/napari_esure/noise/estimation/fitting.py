@@ -180,6 +180,7 @@ def _uncertainty(model: NoiseModel, curve: Curve, width: float) -> float:
         "sampling": np.sum(curve.error**-2) ** -0.5,
         "the family's fit": min(abs(float(deviation)), 1) / 2,
         "the estimator's interval": np.sqrt(width**2 - PLAIN_WIDTH**2) / NORMAL_WIDTH,
+        "an uneven spectrum": curve.unevenness,
         "real detectors": model.systematic_error,
     }
     logger.debug("The variance is uncertain by: %s.", ", ".join(f"{name} {part:.1%}" for name, part in parts.items()))

@@ -56,5 +56,6 @@ def fit_noise_map(
 def _log_ratio(reading: Reading, model: NoiseModel) -> Interval:
     """Return the logarithm of each cell's variance over the model's."""
     floor = model.sigma**2 / VARIANCE_RANGE  # so that cells with next to no noise do not decide
-    expected = model.variance(reading.brightness) + floor
+    # Across an edge, the variance at the mean brightness is the mean variance only if the family is linear.
+    expected = model.variance(reading.levels).mean(axis=1) + floor
     return Interval(*(np.log((np.exp(quantile) + floor) / expected) for quantile in reading.log_variance))

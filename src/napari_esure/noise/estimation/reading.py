@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
 
 from napari_esure.data.stack import Array
@@ -44,8 +45,8 @@ class Reading:
     ----------
     window, row, column
         Which window each cell lies in, and its centre there in pixels.
-    brightness
-        The mean of each cell's block.
+    levels
+        The means of the 4 × 4 squares that make up each cell's block, as (cell, 16).
     is_clipped
         Whether pixels of the block lie at an end of the range, which narrows their noise.
     log_variance
@@ -57,10 +58,15 @@ class Reading:
     window: Array
     row: Array
     column: Array
-    brightness: Array
+    levels: Array
     is_clipped: Array
     log_variance: Interval
     spectrum: Interval
+
+    @property
+    def brightness(self) -> Array:
+        """The mean of each cell's block."""
+        return np.asarray(self.levels.mean(axis=1))
 
     @property
     def width(self) -> float:
@@ -79,6 +85,7 @@ def read_noise(windows: Sequence[Array], details: Sequence[Array], max_pixels: f
         What shows their noise: the same images, or their differences from another exposure.
     """
     cells: list[Array] = []
+    levels = []
     spectra = []
     for number, (window, detail) in enumerate(zip(windows, details, strict=True)):
         if sum(each.shape[1] for each in cells) * CELL**2 >= max_pixels:
@@ -94,20 +101,21 @@ def read_noise(windows: Sequence[Array], details: Sequence[Array], max_pixels: f
         if not is_measured.any() or not np.ptp(detail[~is_blank]):
             continue
         log_variance, spectrum = _run_network(_fill_blanks(detail, is_blank))
-        brightness = _block_means(filled(window[None], is_blank)[0])
-        rows, columns = CELL * np.indices(brightness.shape) + CELL // 2
+        levels.append(_block_levels(filled(window[None], is_blank)[0])[is_measured])
+        rows, columns = CELL * np.indices(is_measured.shape) + CELL // 2
         is_extreme = np.isin(window, [np.nanmin(window), np.nanmax(window)])
         clipped = _block_means(is_extreme.astype(float))
-        described = np.stack([np.full(rows.shape, number), rows, columns, brightness, clipped, *log_variance])
+        described = np.stack([np.full(rows.shape, number), rows, columns, clipped, *log_variance])
         cells.append(described[:, is_measured])
         spectra.append(spectrum)
     if not cells:
         return None
-    places, (brightness, clipped), log_variance = np.split(np.concatenate(cells, axis=1), [3, 5])
+    places, (clipped,), log_variance = np.split(np.concatenate(cells, axis=1), [3, 4])
     mean_spectrum = np.average(spectra, axis=0, weights=[each.shape[1] for each in cells])
     window, row, column = places.astype(int)
     is_clipped = clipped > MAX_CLIPPED_FRACTION
-    return Reading(window, row, column, brightness, is_clipped, Interval(*log_variance), Interval(*mean_spectrum))
+    intervals = Interval(*log_variance), Interval(*mean_spectrum)
+    return Reading(window, row, column, np.concatenate(levels), is_clipped, *intervals)
 
 
 def _is_glaring(image: Array, is_blank: Array) -> Array:
@@ -137,9 +145,15 @@ def _fill_blanks(image: Array, is_blank: Array) -> Array:
 
 def _block_means(image: Array) -> Array:
     """Return the mean of the block around each cell, which reaches half a cell beyond it."""
+    return np.asarray(_block_levels(image).mean(axis=2))
+
+
+def _block_levels(image: Array) -> Array:
+    """Return the means of the 16 squares in the block around each cell, as (row, column, square)."""
     half = CELL // 2
-    quarters = image.reshape(-1, half, image.shape[1] // half, half).mean(axis=(1, 3))
-    return np.asarray(ndimage.uniform_filter(quarters, 4)[1::2, 1::2])
+    squares = image.reshape(-1, half, image.shape[1] // half, half).mean(axis=(1, 3))
+    blocks = sliding_window_view(np.pad(squares, 1, "edge"), (4, 4))[::2, ::2]
+    return blocks.reshape(*blocks.shape[:2], -1)
 
 
 def _run_network(image: Array) -> tuple[Array, Array]:

@@ -57,6 +57,7 @@ class Curve:
     negative: float  # the share of all pixels
     photon: float | None  # the value of one, if the values look like counts of them
     moments: Moments  # of the flat blocks
+    unevenness: float  # of their spectrum; see `_unevenness`
 
     def dimmer_half(self) -> "Curve":
         bins = {name: getattr(self, name) for name in ("brightness", "variance", "error", "count", "clipped")}
@@ -100,7 +101,22 @@ def measure_curve(blocks: Summary, bands: Bands, skewness: Array | float = 0.0) 
         flat[used] = True
     brightness, variances, errors, counts, clippings = np.array(rows).T
     moments = Moments.of(blocks.values[flat][:MAX_SKEW_BLOCKS])
-    return Curve(brightness, variances, errors, counts, clippings, flat, blocks.negative, blocks.photon, moments)
+    unevenness = _unevenness(blocks.squares[flat], bands)
+    return Curve(
+        brightness, variances, errors, counts, clippings, flat, blocks.negative, blocks.photon, moments, unevenness
+    )
+
+
+def _unevenness(squares: Array, bands: Bands) -> float:
+    """Return the relative scatter of the finest coefficients' power about the noise's spectrum, beyond chance.
+
+    A specimen's own grain passes for noise, but rarely has the same spectrum. So this much of the variance is in doubt.
+    """
+    finest = bands.ranking[:FINE]
+    power = squares[:, finest] / np.maximum(bands.power[finest], 1e-6)
+    fractions = power / (power.mean(axis=1, keepdims=True) + 1e-300)  # so that bright blocks count as dim ones do
+    chance = OVERLAP * 2 / len(squares)
+    return float(np.sqrt(max(fractions.mean(axis=0).var(ddof=1) - chance, 0)))
 
 
 def curve_of_cells(brightness: Array, log_variance: Array, direct: Curve) -> Curve:
