@@ -8,7 +8,8 @@ from hypothesis import HealthCheck, settings
 from scenes import blobs, white
 
 import napari_esure as ne
-from napari_esure.networks.model import starting_model
+from napari_esure.inference.sizes import BlockSize
+from napari_esure.networks.model import Model, starting_model
 from napari_esure.training.patches import Patches
 
 settings.register_profile(
@@ -65,6 +66,20 @@ def model_path(denoiser, tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "model.safetensors"
     denoiser.save(path)
     return path
+
+
+@pytest.fixture
+def with_blocks(monkeypatch):
+    """Sets the longest side of a tile, and the pixels of a block."""
+    return lambda side, pixels: monkeypatch.setattr(BlockSize, "for_device", lambda *_: BlockSize(side, pixels))
+
+
+@pytest.fixture
+def network_calls(monkeypatch):
+    """The shape of each batch that a network is given."""
+    shapes, forward = [], Model.forward
+    monkeypatch.setattr(Model, "forward", lambda model, y, *rest: shapes.append(y.shape) or forward(model, y, *rest))
+    return shapes
 
 
 @pytest.fixture

@@ -43,6 +43,8 @@ def test_apply_warns_as_the_script_does(tmp_path, denoiser, noisy):
     spoilt.model.ends.noise.weight.neg_()
     with pytest.warns(ne.DenoisingWarning, match="further from the truth"):
         spoilt.apply(noisy, passes=1)
+    with pytest.warns(ne.DenoisingWarning, match="further from the truth"):
+        spoilt.estimate_error(noisy, passes=1)
 
 
 def test_a_recording_serves_apply_though_the_noise_varies_between_planes(denoiser, clean):

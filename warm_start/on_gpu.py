@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 
-from napari_esure.networks import fusion
 from warm_start.banks import SceneBanks, SceneWorkers
 from warm_start.recipe import RUNS, Run, make_trainers
 from warm_start.scenes.maker import KINDS
@@ -59,7 +58,6 @@ class GraphedTrainer:
 
 def train_on_gpu(folder: Path, seed: int) -> None:
     """Carry out every run on the weights in `folder`."""
-    fusion.CACHED_VALUES = 2**40  # chunks that fit a processor's cache only slow a GPU
     capacities = {name: kind.capacity for name, kind in KINDS.items()}
     workers = SceneWorkers(capacities, WORKER_COUNT, seed)
     banks = SceneBanks(capacities, torch.device("cuda"))

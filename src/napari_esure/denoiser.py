@@ -129,7 +129,7 @@ class Denoiser:
         """
         stack = as_stack(image, axes)
         preparing = self.prepare_as_told(stack, (noise_from, dark, noise_map), passes, strength, settings)
-        result = finish(with_bar(computing(finish(with_bar(preparing, progress)), shifts), progress))
+        result = finish(with_bar(computing(finish(with_bar(preparing, progress)), shifts, effort=0), progress))
         return like(image, stack, result)
 
     @own_modes()
@@ -270,11 +270,12 @@ class Denoiser:
         return self.restoration(surveys, passes, strength, optimism, auxiliary.recordings.inputs)
 
 
-def computing(restoration: Restoration, shifts: str | PathLike[str] | None) -> Work[Stack]:
+def computing(restoration: Restoration, shifts: str | PathLike[str] | None, effort: float = 1.0) -> Work[Stack]:
+    """Return the result in memory, for the library. Its assessment, at this `effort`, serves only for warnings."""
     if shifts is not None:
         guard = Guard([*restoration.stack.inputs, *restoration.inputs], overwrite=True)
         yield from restoration.write_shifts(guard.claim(Path(shifts)))
-    return (yield from restoring(restoration)).result
+    return (yield from restoring(restoration, effort=effort)).result
 
 
 def _is_training_data(survey: Survey, training: TrainingNoise) -> bool:

@@ -10,7 +10,6 @@ from napari_esure.analysis.pipeline import survey_stack
 from napari_esure.data import samples
 from napari_esure.data.channel import channels_of
 from napari_esure.events import finish
-from napari_esure.inference.predictor import Predictor
 
 SCENE = 0.2 + 1.2 * blobs((160, 160), width=2)
 JITTER = np.random.default_rng(0).normal(0, 2, (40, 2))
@@ -96,13 +95,13 @@ def test_shifts_need_frames_and_never_replace_the_input(tmp_path, denoiser, nois
 
 
 @pytest.mark.parametrize("register", [False, True])
-def test_tiles_of_a_moving_movie_give_the_pixels_of_one_piece(denoiser, register):
+def test_tiles_of_a_moving_movie_give_the_pixels_of_one_piece(denoiser, register, with_blocks):
     movie = white(moving(100 * blobs((330, 330), width=2), JITTER[:5], 300)[..., :40], 10)
-    (survey,) = finish(denoiser.prepare(ne.Stack(movie, "TYX"), ne.NoiseSettings(register=register))).surveys
-    assert survey.context.motion is not None
-    tiled, whole = np.zeros((2, *movie.shape))
-    for target, side in ((tiled, 256), (whole, 1024)):
-        list(Predictor(denoiser.model, survey, side=side).write(target))
+    restoration = finish(denoiser.prepare(ne.Stack(movie, "TYX"), ne.NoiseSettings(register=register), passes=1))
+    assert restoration.surveys[0].context.motion is not None
+    whole = finish(restoration.compute()).data
+    with_blocks(256, 2 * 256 * 40)
+    tiled = finish(restoration.compute()).data
     np.testing.assert_allclose(tiled, whole, atol=0.02)
 
 

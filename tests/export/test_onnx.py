@@ -12,10 +12,10 @@ from scenes import blobs, camera, coloured, white
 from script import run, visible
 
 import napari_esure as ne
-from napari_esure.export import exporting, graph
+from napari_esure.export import exporting
 from napari_esure.export.exporting import export_model
 from napari_esure.export.weights import run_onnx
-from napari_esure.inference.tiles import padded
+from napari_esure.inference import stages
 from napari_esure.networks.model_header import TrainingNoise
 from napari_esure.noise.gaussian import Gaussian
 
@@ -89,11 +89,11 @@ def test_a_model_of_a_movie_restores_each_plane_alone():
     assert np.abs(result - alone).max() < sigma_of(denoiser) / 50 < np.abs(result - helped).max()
 
 
-def test_any_size_is_padded_as_tiles_are(denoiser):
+def test_any_size_is_mirrored_to_the_grid(denoiser):
     export_model(denoiser, "m.onnx")
     for shape in [(1, 1), (2, 3), (5, 17), (8, 64), (39, 4)]:
         frame = white(np.full(shape, 50), 10)
-        whole = through("m.onnx", [padded(frame)])[0]
+        whole = through("m.onnx", [np.pad(frame, [(0, -side % 8) for side in shape], "reflect")])[0]
         np.testing.assert_allclose(through("m.onnx", [frame])[0], whole[: shape[0], : shape[1]], atol=1e-3)
 
 
@@ -135,7 +135,7 @@ def test_a_model_of_merged_exposures_says_so(denoiser):
 
 
 def test_a_graph_that_differs_is_not_written(tmp_path, monkeypatch, denoiser):
-    monkeypatch.setattr(graph, "conserved", lambda y, restored, noise, cells: restored + 0.5)
+    monkeypatch.setattr(stages, "refit_flux", lambda y, restored, *_: restored + 0.5 * torch.jit.is_tracing())
     with pytest.raises(ne.InputError, match="is off by"):
         export_model(denoiser, "m.onnx")
     assert not visible(tmp_path)

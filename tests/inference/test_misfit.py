@@ -13,7 +13,8 @@ WHITE = np.random.default_rng(5).normal(size=SHAPE)
 
 def frequency_misfit(model, residual):
     misfit = Misfit(model)
-    misfit.add(np.ones(SHAPE, bool), np.zeros(SHAPE), residual, np.zeros(SHAPE), np.ones(SHAPE))
+    ones = np.ones((1, *SHAPE))
+    misfit.add(ones > 0, 0 * ones, residual[None], 0 * ones, ones)
     return misfit.figures()["frequency"]
 
 

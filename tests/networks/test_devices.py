@@ -1,6 +1,7 @@
 """What a GPU needs. Only the tests marked `cuda` need one."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +14,25 @@ from scenes import blobs, coloured, rmse, white
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import napari_esure as ne
-from napari_esure.analysis.pipeline import survey_stack
+from napari_esure.analysis.survey import Survey
+from napari_esure.corrections import peaks
+from napari_esure.corrections.noisy_pixels import NoisyPixels
+from napari_esure.corrections.offsets import Offsets
+from napari_esure.corrections.outliers import FaultyPixels, Outliers
+from napari_esure.corrections.periodic import PeriodicGain
+from napari_esure.corrections.ripple import Ripple
+from napari_esure.data import arrays
+from napari_esure.data.channel import Channel
+from napari_esure.data.context import Context, Neighbourhood
+from napari_esure.data.motion import Motion
 from napari_esure.events import finish
+from napari_esure.inference.pipeline import in_batches, restore_batch
 from napari_esure.inference.predictor import Predictor
 from napari_esure.losses.batch import Randomness
 from napari_esure.networks.model import starting_model
 from napari_esure.noise.gaussian import Gaussian
+from napari_esure.noise.map import NoiseMap
+from napari_esure.noise.photon import Photon
 from napari_esure.noise.tensors import BatchNoise
 from napari_esure.training import trainer
 from napari_esure.training.fit import Fit, Source
@@ -44,11 +58,12 @@ TRUTHS = {"complex": CLEAN * (1 + 1j), "counted stack": CLEAN / 50}  # where the
 class Recording(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.operations, self.dtypes = set(), set()
+        self.operations, self.dtypes, self.count = set(), set(), 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **kwargs or {})
         self.operations.add(operation.name().removeprefix("aten::"))
+        self.count += 1
         self.dtypes.add(getattr(result, "dtype", None))
         return result
 
@@ -74,7 +89,7 @@ def test_a_training_step_stays_on_its_device(kind, kernels, monkeypatch):
     fit = Fit([Source(ne.Stack(image, "ZYX"[-image.ndim :]))], settings)
     finish(fit.run())
     (surveys,), pairing = fit.surveys, fit._trainer.pairing
-    patches = Patches(finish(collect(surveys, [None], pairing)), surveys, pairing, device)
+    patches = Patches(finish(collect(surveys, [None], pairing, torch.device("cpu"))), surveys, pairing, device)
     monkeypatch.setattr(trainer, "Randomness", lambda seed, _: Randomness(seed, torch.device("cpu")))
     loop = trainer.Trainer(fit.denoiser.model, patches, pairing, seed=0)
     model, average, optimiser = loop._restart(2)
@@ -90,11 +105,58 @@ def test_a_training_step_stays_on_its_device(kind, kernels, monkeypatch):
     assert step.operations == on_mps
 
 
-def test_restoring_a_plane_reads_nothing_back_from_its_device():
-    (survey,) = finish(survey_stack(ne.Stack(NOISY, "YX"), ne.Settings()))
-    predictor = Predictor(starting_model("unet", 1).to("meta"), survey, passes=2)
-    restored = predictor.run(predictor.tile((), (slice(0, 64), slice(0, 48))))
-    assert (restored.device.type, restored.shape) == ("meta", (1, 1, 64, 48))
+def survey_with_everything(shape, axes, dtype="u2", register=False):
+    """Every kind of correction, a map of σ, and motion. The stack takes no memory."""
+    stack = ne.Stack(np.broadcast_to(np.ones((), dtype), shape), axes, extras={"nodata": 0})
+    noise, plane = Photon(100.0, 10.0, gain=1.0), np.ones(shape[-2:])
+    corrections = (
+        NoisyPixels(noise=noise, excess=plane),
+        PeriodicGain(gains=np.ones((2, 2)), offsets=np.zeros((2, 2))),
+        Offsets(offsets=plane[:1], kind="column"),
+        FaultyPixels(places=np.array([[3, 4]])),
+        Outliers(noise=noise, spared=plane > 1),
+        Ripple(frequency=0.1, amplitude=1.0, width=shape[-1]),
+    )
+    motion = Motion(0, np.random.default_rng(0).normal(size=(shape[0], 2))) if axes == "TYX" else None
+    context = Neighbourhood(motion=motion) if axes == "TYX" else Context()
+    details = {"noise_map": NoiseMap(plane[None].astype("f4")), "motion": motion, "is_steadied": register}
+    return Survey(Channel(stack, corrections=corrections), (noise,), (noise,), context=context, **details)
+
+
+def restore_on_meta(survey, **delivery):
+    predictor = Predictor(starting_model("unet", 1).to("meta"), survey, **delivery)
+    with Recording() as recording:
+        for batch in in_batches(predictor.parts()):
+            assert restore_batch(batch)[0].result.is_meta
+    return recording
+
+
+@pytest.mark.parametrize("axes", ["QYX", "TYX"])
+def test_restoring_stays_on_its_device(axes, kernels):
+    survey = survey_with_everything((70, 60, 50), axes, register=axes == "TYX")
+    recording = restore_on_meta(survey, passes=2, strength=0.5, with_residual=True)
+    assert torch.float64 not in recording.dtypes
+    on_mps = {name for name in recording.operations if any(k == "MPS" or "Composite" in k for k in kernels(name))}
+    assert recording.operations == on_mps
+
+
+@pytest.mark.parametrize(("axes", "most"), [("QYX", 100), ("TYX", 500)])
+def test_a_gpu_restores_a_megapixel_in_few_operations(axes, most):
+    survey = survey_with_everything((128, 512, 512), axes)
+    outliers = tuple(each for each in survey.channel.corrections if each.fills)
+    survey = replace(survey, channel=replace(survey.channel, corrections=outliers))
+    assert restore_on_meta(survey).count < most * survey.channel.pixels / 1e6
+
+
+def test_the_way_that_never_looks_at_the_values_gives_the_same_pixels(denoiser, monkeypatch):
+    """A GPU skips no work, and seeks outliers among a fixed number of candidates."""
+    movie = white(np.stack([100 * blobs((64, 64))] * 6), 3)
+    movie[2, 20:30, 5:15], movie[3, 40, 30:34], movie[4, 7, 9] = np.nan, 900, 700
+    usual = denoiser.apply(movie, axes="TYX", passes=1)
+    assert np.nanmax(usual) < 120
+    for module in (arrays, peaks):
+        monkeypatch.setattr(module, "is_on_host", lambda array: not arrays.is_tensor(array))
+    np.testing.assert_allclose(denoiser.apply(movie, axes="TYX", passes=1), usual, atol=1e-3)
 
 
 def test_a_failed_graph_capture_leaves_plain_steps(monkeypatch):

@@ -17,7 +17,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import napari_esure as ne
-from napari_esure.inference import predictor
+from napari_esure.inference import stages
 from napari_esure.networks.model_header import SETTING_KEYS
 
 
@@ -78,8 +78,8 @@ def read_header(path):
 @pytest.fixture
 def network_alone(monkeypatch):
     """Keeping light and transients comes after the network, whatever the model file, and may change."""
-    for step in ("conserved", "with_rises", "with_flashes"):
-        monkeypatch.setattr(predictor, step, lambda y, restored, *_: restored)
+    for step in ("refit_flux", "refit_onsets", "refit_events"):
+        monkeypatch.setattr(stages, step, lambda y, restored, *_: restored)
 
 
 @pytest.mark.filterwarnings("ignore::napari_esure.errors.DenoisingWarning")

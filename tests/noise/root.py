@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from napari_esure.data.arrays import as_array
 from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.tensors import BatchNoise
 
@@ -40,7 +41,7 @@ class Root(NoiseModel):
         return cls(level, float(np.median(curve.variance * np.sqrt(level / curve.brightness))) ** 0.5)
 
     def variance(self, brightness):
-        return self.sigma**2 * np.sqrt(np.clip(brightness, 0, None) / self.level)
+        return self.sigma**2 * (as_array(brightness).clip(0, None) / self.level) ** 0.5
 
     def standard_parameters(self):
         return {"at_level": 1.0, "level": self.level / self.sigma}

@@ -66,7 +66,7 @@ def test_fewer_photons_stop_it_sooner_and_the_denoiser_helps(monkeypatch):
     scene = 0.2 + blobs((96, 96), width=1.5)
     (dim, sooner, _), (_, later, _) = (solved(camera(n * blurred(scene, PSF)), psf=PSF) for n in (10, 3000))
     assert sooner.iterations < later.iterations
-    monkeypatch.setattr(Predictor, "run", lambda _, tile: tile.standard)
+    monkeypatch.setattr(Predictor, "run", lambda self, *block: self.reader.read(*block)[0].standard)
     raw = solved(camera(10 * blurred(scene, PSF)), psf=PSF, iterations=3 * sooner.iterations)[0]
     monkeypatch.undo()
     denoised = solved(camera(10 * blurred(scene, PSF)), psf=PSF, iterations=3 * sooner.iterations)[0]
@@ -163,8 +163,8 @@ def test_a_result_that_misses_the_raw_data_is_told(monkeypatch):
     noisy = np.random.default_rng(0).poisson(blurred(CELLS, PSF))
     assert "raw data" not in solved(noisy, psf=PSF)[2]
     # A denoiser that takes half of the contrast leaves data that the solver fits well.
-    denoise = Predictor.in_standard_units
-    monkeypatch.setattr(Predictor, "in_standard_units", lambda *given: 0.5 * denoise(*given))
+    denoise = Predictor.run
+    monkeypatch.setattr(Predictor, "run", lambda *given: 0.5 * denoise(*given))
     assert "misses the raw data" in solved(noisy, psf=PSF)[2]
 
 

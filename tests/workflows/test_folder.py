@@ -16,6 +16,8 @@ from script import run, visible
 
 import napari_esure as ne
 from napari_esure.analysis import noise_fit, pipeline
+from napari_esure.data.channel import Channel
+from napari_esure.inference import restoration
 from napari_esure.io.guard import Guard
 from napari_esure.training import patches, trainer
 from napari_esure.workflows import journal
@@ -184,9 +186,9 @@ def test_each_file_is_surveyed_once_and_small_files_are_restored_side_by_side(mo
         surveyed.append(sample.channel.stack.name)
         return noise_fit.choose_family(sample, *arguments)
 
-    def restoring(*arguments):
+    def restoring(*arguments, **options):
         together.wait()
-        return plain_restoring(*arguments)
+        return plain_restoring(*arguments, **options)
 
     for seed in range(4):
         put(f"in/{seed}.npy", seed)
@@ -279,3 +281,49 @@ def test_a_record_names_the_model_and_its_checksum(model_path, denoiser):
     assert model_of("trained.tif") == name_and_checksum("new.safetensors")
     assert model_of("applied.tif") == name_and_checksum(model_path)
     assert model_of("unsaved.tif") == (None, name_and_checksum(model_path)[1])
+
+
+def test_small_files_share_a_batch_and_are_passed_once(apply, network_calls):
+    for seed in range(8):
+        put(f"in/{seed}.npy", seed)
+    assert apply("in", "-o", "out").exit_code == 0
+    assert network_calls == [(2, 1, 48, 48)] * 4
+
+
+def test_a_file_that_fails_in_a_shared_batch_fails_alone(apply, monkeypatch):
+    def read_stored(channel, *arguments):
+        if channel.stack.name == "3.npy":
+            raise ne.InputError("The disk is gone")
+        return plain(channel, *arguments)
+
+    for seed in range(8):
+        put(f"in/{seed}.npy", seed)
+    plain = Channel.read_stored
+    monkeypatch.setattr(Channel, "read_stored", read_stored)
+    assert "7 results were written, but 1 failed" in apply("in", "-o", "out").stderr
+
+
+def test_a_training_file_is_opened_hashed_and_assessed_once(monkeypatch):
+    def counted(name, function, path_of):
+        return lambda *given, **options: calls.append((name, path_of(*given))) or function(*given, **options)
+
+    for seed in range(3):
+        put(f"in/{seed}.npy", seed)
+    calls = []
+    monkeypatch.setattr(Reading, "open", counted("opened", Reading.open, lambda _, path: path))
+    monkeypatch.setattr(journal, "digest", counted("hashed", journal.digest, lambda path: path))
+    assess = counted("assessed", restoration.assess, lambda each, *_: each[0].survey.channel.stack.files[0])
+    monkeypatch.setattr(restoration, "assess", assess)
+    assert "Estimated error" in run("denoise", "in", "-o", "out", *QUICK).stdout
+    assert [name for name, path in calls if path.parts[-2:] == ("in", "1.npy")] == ["opened", "hashed", "assessed"]
+
+
+@pytest.mark.parametrize("options", [(), ("--strength", 0.5)])
+def test_the_residual_of_a_large_result_costs_no_second_pass(apply, monkeypatch, network_calls, options):
+    put("a.npy")
+    monkeypatch.setattr("napari_esure.workflows.applying.MOST_KEPT", 0)
+    apply("a.npy", "-o", "plain.npy", *options)
+    without = len(network_calls)
+    apply("a.npy", "-o", "result.npy", "--residual", "residual.npy", *options)
+    assert len(network_calls) == 2 * without
+    np.testing.assert_allclose(np.load("result.npy") + np.load("residual.npy"), np.load("a.npy"), atol=1e-3)

@@ -33,6 +33,7 @@ from napari_esure.analysis.remarks import check_settings, find_misfit, make_rema
 from napari_esure.analysis.sample import Sample
 from napari_esure.analysis.survey import Survey
 from napari_esure.analysis.tracking import MOST_VIEWS, axis_of_motion, find_motion, find_shift
+from napari_esure.blas import one_blas_thread
 from napari_esure.data.channel import Channel, separate_channels
 from napari_esure.data.context import Context
 from napari_esure.data.motion import Motion, all_pass
@@ -41,7 +42,7 @@ from napari_esure.data.sampling import scattered
 from napari_esure.data.stack import Array, Stack
 from napari_esure.data.validity import measured
 from napari_esure.errors import InputError
-from napari_esure.events import Notice, Progress, Work
+from napari_esure.events import Notice, Progress, Work, relayed
 from napari_esure.noise.estimation import overrides
 from napari_esure.noise.estimation.compression import is_jpeg
 from napari_esure.noise.gaussian import Gaussian
@@ -72,6 +73,12 @@ def survey_stack(
     stack: Stack, settings: NoiseSettings, auxiliary: Auxiliary = NO_AUXILIARY, joint: bool | None = None
 ) -> Work[list[Survey]]:
     """Analyse each channel. Unless `joint` says otherwise, colours stay together if each has noise of its own."""
+    return relayed(_survey_stack(stack, settings, auxiliary, joint), one_blas_thread()(next))
+
+
+def _survey_stack(
+    stack: Stack, settings: NoiseSettings, auxiliary: Auxiliary, joint: bool | None
+) -> Work[list[Survey]]:
     if stack.dtype.kind == "b":
         raise InputError(f"{stack.name} holds only true and false, so it is a mask and not an image.")
     if auxiliary.pair is not None and auxiliary.repeats:

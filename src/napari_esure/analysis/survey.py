@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from napari_esure.analysis.exposures import SecondExposure
+from napari_esure.data.arrays import AnyArray, as_float32, beside
 from napari_esure.data.channel import Channel
 from napari_esure.data.context import Context, Neighbourhood
-from napari_esure.data.jumps import JUMP_SIDE
 from napari_esure.data.motion import Motion
-from napari_esure.data.spans import SpanReader
 from napari_esure.data.stack import Array, Box
 from napari_esure.events import Notice, Work
 from napari_esure.noise.map import NoiseMap
@@ -100,28 +99,18 @@ class Survey:
         scale = np.ones([part.stop - part.start for part in box]) if self.noise_map is None else self.noise_map.at(box)
         return np.array([model.sigma for model in self.noise])[:, None, None] * scale
 
-    def span_reader(self) -> SpanReader | None:
-        """A new reader of the planes' context, in standard units."""
-        if not isinstance(self.context, Neighbourhood):
-            return None
-        return SpanReader(self.channel, self.context, self.to_standard, self._variance_of_boxes)
+    def to_standard(self, planes: AnyArray) -> AnyArray:
+        """Return planes of (..., component, y, x) in standard units, as float32."""
+        return self.change_to_standard(planes - beside(self._origins, planes))
 
-    def _variance_of_boxes(self, box: Box, means: Array) -> Array:
-        """In standard units."""
-        variances = [
-            np.square(model.spread(mean * model.unit + model.origin) / model.unit) * model.variance_of_mean(JUMP_SIDE)
-            for model, mean in zip(self.noise, means, strict=True)
-        ]
-        return np.stack(variances) * (1 if self.noise_map is None else np.square(self.noise_map.at(box)))
+    def change_to_standard(self, change: AnyArray) -> AnyArray:
+        """Return a difference between planes in standard units, as float32."""
+        return as_float32(self.channel.encoding.turned(change, -(self.phase or 0.0)) / beside(self.units, change))
 
-    def to_standard(self, plane: Array) -> Array:
-        plane = self.channel.encoding.turned(plane, -(self.phase or 0.0))
-        return np.asarray(np.divide(plane - self._origins, self.units, out=np.empty(plane.shape, np.float32)))
+    def from_standard(self, planes: AnyArray) -> AnyArray:
+        """Return planes in the data's units. A tensor keeps its precision, and a NumPy array gets float64."""
+        return self.change_from_standard(planes) + beside(self._origins, planes)
 
-    def from_standard(self, plane: Array) -> Array:
-        scaled = self.change_from_standard(plane)
-        scaled += self._origins
-        return scaled
-
-    def change_from_standard(self, change: Array) -> Array:
-        return self.channel.encoding.turned(change * self.units, self.phase or 0.0)
+    def change_from_standard(self, change: AnyArray) -> AnyArray:
+        """Return a difference between planes in the data's units."""
+        return self.channel.encoding.turned(change * beside(self.units, change), self.phase or 0.0)

@@ -21,7 +21,7 @@ from napari_esure.analysis.motion_evidence import (
 from napari_esure.analysis.registration import Shifts, register, undo_shift
 from napari_esure.data.channel import Channel, Index, moved
 from napari_esure.data.motion import Motion
-from napari_esure.data.sampling import boxes
+from napari_esure.data.sampling import STACKED_PIXELS, boxes, sides
 from napari_esure.data.stack import Array, Stack
 from napari_esure.data.validity import mean_of_measured
 from napari_esure.errors import InputError
@@ -82,7 +82,9 @@ def find_shift(first: Sequence[Channel], second: Sequence[Channel]) -> Array:
         return np.zeros(2)
     exposures = [[replace(channel, part=None) for channel in each] for each in (first, second)]
     places = [range(side) for side in exposures[0][0].grid]
-    frames = _normalise(np.array([[_read_binned(*view) for view in _choose_views(each, places)] for each in exposures]))
+    frames = _normalise(
+        np.array([[_read_binned(view[0], [view[1]])[0] for view in _choose_views(each, places)] for each in exposures])
+    )
     _, found = restrict_to_lines(frames, register(frames))
     shift = found.values[1] - found.values[0]
     binning = _choose_binning(first[0])
@@ -158,9 +160,11 @@ class _Track:
         return None if scene is None else Shifts(*map(np.concatenate, zip(*parts, strict=True)))
 
     def _read(self, places: Sequence[int]) -> Array:
-        return np.array(
-            [[_read_binned(channel, moved(index, self._axis, at)) for channel, index in self._views] for at in places]
-        )
+        """Return the frames at some places, as (frame, view, y, x)."""
+        views = [
+            _read_binned(channel, [moved(index, self._axis, at) for at in places]) for channel, index in self._views
+        ]
+        return np.stack(views, 1)
 
 
 def _register_block(frames: Array, scene: Scene, anchor: _Anchor | None) -> tuple[Shifts, _Anchor]:
@@ -183,17 +187,20 @@ def _choose_binning(channel: Channel) -> int:
     return max(min(wanted, min(channel.plane_shape) // MIN_SIDE), 1)
 
 
-def _read_binned(channel: Channel, index: Index) -> Array:
-    """Return a plane as a grey picture, with NaN where it is blank."""
+def _read_binned(channel: Channel, indices: Sequence[Index]) -> Array:
+    """Return planes as grey pictures, with NaN where they are blank."""
     side = _choose_binning(channel)
-    image = np.empty([length // side for length in channel.plane_shape])
-    for rows, columns in boxes((len(image), image.shape[1]), READ_SIDE // side):
-        plane = channel.inspect(
-            index, (slice(rows.start * side, rows.stop * side), slice(columns.start * side, columns.stop * side))
-        )
-        grey = channel.encoding.displayed(np.where(plane.holes, np.nan, plane.values)).mean(0)
-        image[rows, columns] = grey.reshape(len(grey) // side, side, -1, side).mean((1, 3))
-    return image
+    height, width = (length // side for length in channel.plane_shape)
+    images = np.empty((len(indices), height, width))
+    for rows, columns in boxes((height, width), READ_SIDE // side):
+        box = slice(rows.start * side, rows.stop * side), slice(columns.start * side, columns.stop * side)
+        count = max(STACKED_PIXELS // math.prod(sides(box)), 1)
+        for start in range(0, len(indices), count):
+            planes = channel.inspect_planes(indices[start : start + count], box)
+            for number, plane in enumerate(np.where(planes.holes[:, None], np.nan, planes.values), start):
+                grey = channel.encoding.displayed(plane).mean(0)
+                images[number, rows, columns] = grey.reshape(len(grey) // side, side, -1, side).mean((1, 3))
+    return images
 
 
 def _normalise(frames: Array) -> Array:

@@ -2,14 +2,10 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-from scipy import ndimage
-
+from napari_esure.data.arrays import TINY, AnyArray, beside, namespace, pad_planes
 from napari_esure.data.correction import Correction
 from napari_esure.data.stack import Array, Box
 from napari_esure.noise.model import NoiseModel
-
-_NEIGHBOURS = np.array([[1.0, 2, 1], [2, 0, 2], [1, 2, 1]])  # nearer ones count twice
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -22,17 +18,27 @@ class NoisyPixels(Correction):
     noise: NoiseModel
     excess: Array  # each pixel's variance beyond the usual
 
-    def apply(self, image: Array, box: Box) -> Array:
-        excess = self.excess[box]
-        known = np.isfinite(image)
-        trust = known / (self.noise.sigma**2 + excess)
-        sums, weights = (ndimage.convolve(a * trust, _NEIGHBOURS, mode="constant") for a in (np.nan_to_num(image), 1))
-        around = np.where(weights > 0, sums / (weights + 1e-300), image)
-        usual = self.noise.spread(around) ** 2
-        return np.asarray(around + (image - around) * np.sqrt(usual / (usual + excess + 1e-300)))
+    def apply(self, image: AnyArray, box: Box) -> AnyArray:
+        xp = namespace(image)
+        excess = beside(self.excess[box] / self.noise.sigma**2, image)
+        is_known = xp.isfinite(image)
+        trust = is_known / (1 + excess)
+        sums = _sum_neighbours(xp.where(is_known, image, 0) * trust)
+        weights = _sum_neighbours(trust)
+        around = xp.where(weights > 0, sums / weights.clip(TINY, None), image)
+        usual = (self.noise.spread(around) / self.noise.sigma) ** 2
+        return around + (image - around) * xp.sqrt(usual / (usual + excess + TINY))
 
     def describe(self) -> str:
         return "pixels with more noise than their neighbours"
 
     def __str__(self) -> str:
         return f"{self.describe()}, which count for less"
+
+
+def _sum_neighbours(images: AnyArray) -> AnyArray:
+    """Return the sum of each pixel's eight neighbours, of which the four nearer ones count twice."""
+    padded = pad_planes(images, (1, 1), (1, 1))
+    above_and_below = padded[..., :-2, :] + padded[..., 2:, :]
+    columns = above_and_below + 2 * padded[..., 1:-1, :]
+    return columns[..., :-2] + columns[..., 2:] + 2 * above_and_below[..., 1:-1]

@@ -11,7 +11,7 @@ from napari_esure.corrections.detail import Detail, measure_detail
 from napari_esure.corrections.evidence import NO_EVIDENCE, SHARPER_THAN_OPTICS, STAYS_IN_PLACE, Evidence
 from napari_esure.corrections.outliers import Outliers
 from napari_esure.data.channel import Channel, Index, moved
-from napari_esure.data.sampling import boxes
+from napari_esure.data.sampling import boxes, map_by_box
 from napari_esure.data.stack import Array, Box
 from napari_esure.data.validity import measured
 from napari_esure.noise.map import NoiseMap
@@ -126,8 +126,7 @@ class Observation:
         """Measure the detail besides the lone pixels, which cannot be evidence on themselves."""
         lone_pixels = Outliers(noise=self.noise, noise_map=noise_map, component=self.component)
         images = []
-        for window, box in zip(windows, places, strict=True):
-            image = lone_pixels.apply(window, box)
+        for image, box in zip(map_by_box(lone_pixels.apply, windows, places), places, strict=True):
             scale = 1.0 if noise_map is None else noise_map.of_one(self.component, box)
             images.append((image, np.square(self.noise.spread(image) * scale)))
         return measure_detail(images, self.noise)

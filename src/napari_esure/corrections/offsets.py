@@ -18,6 +18,7 @@ from napari_esure.corrections.evidence import (
     Finding,
 )
 from napari_esure.corrections.observation import Observation
+from napari_esure.data.arrays import AnyArray, beside
 from napari_esure.data.correction import Correction, Kept
 from napari_esure.data.stack import Array, Box
 from napari_esure.noise.estimation.mad import NORMAL_MAD
@@ -41,9 +42,9 @@ class Offsets(Correction):
     offsets: Array  # they broadcast to a plane, and have a mean of zero
     kind: str  # "pixel", "row" or "column"
 
-    def apply(self, image: Array, box: Box) -> Array:
+    def apply(self, image: AnyArray, box: Box) -> AnyArray:
         key = (part if size > 1 else slice(None) for part, size in zip(box, self.offsets.shape, strict=True))
-        return np.asarray(image - self.offsets[*key])
+        return image - beside(self.offsets[*key], image)
 
     def hide(self, window: Array, box: Box) -> Array:
         """Leave kept offsets in: they cancel between planes, and `without_kept_lines` sees to the rest."""
@@ -62,7 +63,7 @@ class Stripes(Correction):
     kind: str  # "row" or "column"
     sigma: float
 
-    def apply(self, image: Array, box: Box) -> Array:
+    def apply(self, image: AnyArray, box: Box) -> AnyArray:
         return image
 
     def describe(self) -> str:

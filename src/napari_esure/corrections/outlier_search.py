@@ -29,7 +29,7 @@ from napari_esure.corrections.peaks import (
     mean_of_neighbours,
 )
 from napari_esure.data.correction import Kept
-from napari_esure.data.sampling import boxes
+from napari_esure.data.sampling import boxes, map_by_box
 from napari_esure.data.stack import Array
 
 MAX_FAULTY_FRACTION = 0.008  # of the pixels; more are signal, such as photons amplified far beyond the read noise
@@ -62,7 +62,7 @@ def find_faulty_pixels(seen: Observation) -> Iterator[Finding]:
 def find_outliers(seen: Observation) -> Iterator[Finding]:
     """Yield the pixels that stand out in a plane, with the dark and the bright apart if their evidence differs."""
     outliers = Outliers(noise=seen.noise, noise_map=seen.noise_map, component=seen.component, spared=_mark_kept(seen))
-    by_window = list(map(outliers.find_peaks, seen.windows, seen.boxes))
+    by_window = map_by_box(outliers.find_peaks_of_each, seen.windows, seen.boxes)
     pixels = sum(int(np.isfinite(window).sum()) for window in seen.windows)
     outliers = outliers.fit(Peaks.join(by_window), pixels)
 

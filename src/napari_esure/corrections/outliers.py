@@ -15,6 +15,7 @@ from napari_esure.corrections.peaks import (
     find_peaks,
     mean_of_neighbours,
 )
+from napari_esure.data.arrays import AnyArray, beside, copy_of, may_have, namespace
 from napari_esure.data.correction import Correction, Kept
 from napari_esure.data.stack import Array, Box
 from napari_esure.noise.map import NoiseMap
@@ -71,9 +72,15 @@ class Outliers(Correction):
     is_noise: bool = False
 
     def find_peaks(self, image: Array, box: Box, threshold: float = TAIL_THRESHOLD) -> Peaks:
-        scale = 1.0 if self.noise_map is None else self.noise_map.of_one(self.component, box)
-        peaks = find_peaks(image, self.noise, np.broadcast_to(scale, image.shape), threshold)
-        return peaks if self.spared is None else peaks.select(~self.spared[box][peaks.rows, peaks.columns])
+        """Return the peaks that are over `threshold` σ, and the pits."""
+        peaks, is_eligible = self._examine(image, box, threshold)
+        return peaks.select(is_eligible)
+
+    def find_peaks_of_each(self, images: Array, box: Box) -> list[Peaks]:
+        """Return the peaks of several images apart."""
+        peaks = self.find_peaks(images, box)
+        numbers = peaks.places // images[0].size
+        return [peaks.select(numbers == number) for number in range(len(images))]
 
     def fit(self, peaks: Peaks, pixels: int) -> Self:
         """Return it with as much suspicion as these peaks justify, which were found in so many pixels."""
@@ -83,23 +90,38 @@ class Outliers(Correction):
         is_ambiguous = is_high & (peaks.height < AMBIGUOUS_HEIGHT) & (peaks.log_odds > -peaks.height)
         return replace(self, dark=dark, bright=bright, fault_prior=_fit_prior(peaks.log_odds[is_ambiguous]))
 
-    def is_fault(self, peaks: Peaks) -> Array:
-        threshold = np.where(peaks.is_bright, self.bright.threshold, self.dark.threshold)
-        takes_subtle = np.where(peaks.is_bright, self.bright.takes_subtle, self.dark.takes_subtle)
-        is_lone = (peaks.significance > threshold) & (peaks.log_odds + special.logit(self.fault_prior) > 0)
-        return np.asarray(np.isfinite(threshold) & (is_lone | peaks.is_plain | (peaks.is_subtle & takes_subtle)))
+    def is_fault(self, peaks: Peaks) -> AnyArray:
+        xp = namespace(peaks.height)
+        is_lone = peaks.log_odds + float(special.logit(self.fault_prior)) > 0
+        is_plain = peaks.is_plain
+        is_fault = xp.zeros_like(is_plain)
+        for has_sign, suspicion in ((peaks.is_bright, self.bright), (~peaks.is_bright, self.dark)):
+            if suspicion != NO_SUSPICION:
+                is_found = is_plain | (is_lone & (peaks.significance > suspicion.threshold))
+                is_fault |= has_sign & (is_found | peaks.is_subtle if suspicion.takes_subtle else is_found)
+        return is_fault
 
-    def apply(self, image: Array, box: Box) -> Array:
+    def apply(self, image: AnyArray, box: Box) -> AnyArray:
         threshold = min(self.dark.threshold, self.bright.threshold)
         if threshold == math.inf:
             return image
+        xp = namespace(image)
         for _ in range(ROUNDS):
-            peaks = self.find_peaks(image, box, threshold)
-            faults = peaks.select(self.is_fault(peaks))
-            if not len(faults.rows):
+            peaks, is_eligible = self._examine(image, box, threshold)
+            is_fault = is_eligible & self.is_fault(peaks)
+            if not may_have(is_fault):
                 break
-            image = _set_pixels(image, faults.rows, faults.columns, faults.fill)
+            image = _set_pixels(image, peaks.places, xp.where(is_fault, peaks.fill, image.reshape(-1)[peaks.places]))
         return image
+
+    def _examine(self, images: AnyArray, box: Box, threshold: float) -> tuple[Peaks, AnyArray]:
+        """Return some pixels, and which of them stand out and are not spared."""
+        scale = None if self.noise_map is None else beside(self.noise_map.of_one(self.component, box), images)
+        peaks = find_peaks(images, self.noise, scale, threshold)
+        is_eligible = (peaks.significance > threshold) | peaks.is_pit
+        if self.spared is not None:
+            is_eligible &= ~beside(self.spared[box], images)[peaks.rows, peaks.columns]
+        return peaks, is_eligible
 
     def apply_to_window(self, window: Array, box: Box) -> Array:
         return window if self.count == 0 else self.apply(window, box)
@@ -124,11 +146,16 @@ class FaultyPixels(Correction):
 
     places: Array  # a row and a column for each
 
-    def apply(self, image: Array, box: Box) -> Array:
+    def apply(self, image: AnyArray, box: Box) -> AnyArray:
+        xp = namespace(image)
+        height, width = image.shape[-2:]
         places = self.places - [box[0].start, box[1].start]
-        rows, columns = places[((places >= 0) & (places < image.shape)).all(1)].T
-        fill = mean_of_neighbours(_set_pixels(image, rows, columns, np.nan), rows, columns)
-        return _set_pixels(image, rows, columns, np.where(np.isnan(fill), image[rows, columns], fill))
+        rows, columns = beside(places[((places >= 0) & (places < (height, width))).all(1)].T, image)
+        blanked = copy_of(image)
+        blanked[..., rows, columns] = image[..., rows, columns] * np.nan
+        fill = mean_of_neighbours(blanked, rows, columns)
+        blanked[..., rows, columns] = xp.where(xp.isnan(fill), image[..., rows, columns], fill)
+        return blanked
 
     def describe(self) -> str:
         return f"lone pixels that stand out in every plane ({len(self.places)})"
@@ -155,7 +182,8 @@ def _fit_prior(log_odds: Array, iterations: int = 20) -> float:
     return prior
 
 
-def _set_pixels(image: Array, rows: Array, columns: Array, values: Array | float) -> Array:
-    changed = image.copy()
-    changed[rows, columns] = values
-    return changed
+def _set_pixels(images: AnyArray, places: AnyArray, values: AnyArray) -> AnyArray:
+    """Return a copy with other values at some flat places."""
+    changed = copy_of(images).reshape(-1)
+    changed[places] = values
+    return changed.reshape(images.shape)

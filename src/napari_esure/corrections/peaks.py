@@ -1,17 +1,22 @@
-"""Pixels that stand out from the ring around them, and how their neighbours follow."""
+"""Pixels that stand out from the ring around them, and how their neighbours follow.
 
+Images are (..., y, x), as NumPy arrays or as tensors on any device.
+"""
+
+import itertools
+import math
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from napari_esure.data.stack import Array
+from napari_esure.data.arrays import AnyArray, beside, is_on_host, is_tensor, namespace, pad_planes
 from napari_esure.noise.estimation.mad import NORMAL_MAD
 from napari_esure.noise.model import NoiseModel
 
 # The flank of a spot is the height of its four neighbours over its own.
-SPOT_FLANK = np.exp(-2)  # of the sharpest bright spot that is always kept, a Gaussian of σ 0.5 pixels
-DARK_SPOT_FLANK = np.exp(-1)  # the same at 0.7 pixels; a shadow is rarely as sharp as a point of light
+SPOT_FLANK = math.exp(-2)  # of the sharpest bright spot that is always kept, a Gaussian of σ 0.5 pixels
+DARK_SPOT_FLANK = math.exp(-1)  # the same at 0.7 pixels; a shadow is rarely as sharp as a point of light
 FLANK_VARIANCE = 0.35  # in σ²: that of a mean of 4 neighbours less a median of the 16 in the ring
 THRESHOLD = 6.0  # σ, by which an outlier stands out
 AMBIGUOUS_HEIGHT = 25  # σ; under it, the neighbours hardly tell a fault from a spot
@@ -20,173 +25,219 @@ TEXTURE_WEIGHT = 2.5  # a texture has longer tails than noise, so its scatter co
 MIN_LINE_HEIGHT = 0.3  # of a pixel's; a line that goes on through its ring at this height is the specimen's
 MAX_TRACK_LENGTH = 6  # pixels; a line that is still there so far on is no cosmic ray
 MIN_PIT_DEPTH = 0.7  # of the range of its neighbours, by which a dead pixel lies under all of them
+# A GPU cannot say how many pixels passed the sieve without being waited for, so it looks at this fraction of them all.
+# It is eight times the most that may be faults; any that it leaves out are the faintest, and are kept.
+CANDIDATE_FRACTION = 1 / 16
 
-# Places among the 5 × 5 pixels around a peak, row by row.
-_Y, _X = np.indices((5, 5)).reshape(2, -1) - 2
-_CENTRE = 12
-_RING = np.maximum(abs(_Y), abs(_X)) == 2
-_ADJACENT = np.maximum(abs(_Y), abs(_X)) == 1
-_ALONG_Y = _ADJACENT & (_X == 0)
-_ALONG_X = _ADJACENT & (_Y == 0)
-_SIDES = _ALONG_Y | _ALONG_X
-_CORNERS = _ADJACENT & ~_SIDES
+# The 5 × 5 pixels around a peak, from the middle outwards, so that each group of them is a slice.
+_OFFSETS = np.array(sorted(itertools.product(range(-2, 3), repeat=2), key=lambda at: (math.hypot(*at), abs(at[1]))))
+_CENTRE = 0
+_ALONG_Y = slice(1, 3)
+_ALONG_X = slice(3, 5)
+_SIDES = slice(1, 5)
+_CORNERS = slice(5, 9)
+_ADJACENT = slice(1, 9)
+_INNER = slice(0, 9)
+_RING = slice(9, 25)
 
 
 class Peaks(NamedTuple):
     """Bright and dark peaks. Heights are in σ of the ring, texture included, and positive for both."""
 
-    rows: Array
-    columns: Array
-    is_bright: Array
-    significance: Array
-    height: Array
-    raised: Array  # the mean height of the four neighbours
-    least_raised: Array  # that of the two along the axis where it is less
-    is_pit: Array
-    is_spike: Array  # on a wider spot, which raises its diagonal neighbours nearly as much as the others
-    fill: Array
+    places: AnyArray  # in the flattened images
+    rows: AnyArray
+    columns: AnyArray
+    is_bright: AnyArray
+    significance: AnyArray
+    height: AnyArray
+    raised: AnyArray  # the mean height of the four neighbours
+    least_raised: AnyArray  # that of the two along the axis where it is less
+    is_pit: AnyArray
+    is_spike: AnyArray  # on a wider spot, which raises its diagonal neighbours nearly as much as the others
+    fill: AnyArray
 
     @classmethod
     def join(cls, parts: Iterable[Self]) -> Self:
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def select(self, chosen: Array) -> Self:
+    def select(self, chosen: AnyArray) -> Self:
         return type(self)(*(values[chosen] for values in self))
 
     @property
-    def raised_by_spot(self) -> Array:
+    def raised_by_spot(self) -> AnyArray:
         """The height of the neighbours, if the peak were the sharpest spot."""
-        return np.asarray(self.height * np.where(self.is_bright, SPOT_FLANK, DARK_SPOT_FLANK))
+        return namespace(self.height).where(self.is_bright, SPOT_FLANK * self.height, DARK_SPOT_FLANK * self.height)
 
     @property
-    def log_odds(self) -> Array:
+    def log_odds(self) -> AnyArray:
         """The log likelihood ratio of a faulty pixel against the sharpest spot."""
         expected = self.raised_by_spot
-        return np.asarray(expected * (expected / 2 - self.raised) / FLANK_VARIANCE)
+        return expected * (expected / 2 - self.raised) / FLANK_VARIANCE
 
     @property
-    def is_plain(self) -> Array:
+    def is_plain(self) -> AnyArray:
         """Whether it is a lone pixel or a track, far out of the noise."""
         is_high = (self.significance > AMBIGUOUS_HEIGHT / 2) & (self.height > AMBIGUOUS_HEIGHT)
-        return np.asarray(is_high & (self.least_raised < SPOT_FLANK / 4 * self.height))
+        return is_high & (self.least_raised < SPOT_FLANK / 4 * self.height)
 
     @property
-    def is_track(self) -> Array:
+    def is_track(self) -> AnyArray:
         """Whether it is bright, and goes on along one axis while it is sharp across that."""
         is_high = (self.significance > THRESHOLD) & (self.height > AMBIGUOUS_HEIGHT / 2)
         is_sharp = self.least_raised < SPOT_FLANK / 2 * self.height
         is_long = 2 * self.raised - self.least_raised > MIN_LINE_HEIGHT * self.height
-        return np.asarray(self.is_bright & is_high & is_sharp & is_long)
+        return self.is_bright & is_high & is_sharp & is_long
 
     @property
-    def is_subtle(self) -> Array:
+    def is_subtle(self) -> AnyArray:
         """Whether it is a track, or a hot or dead pixel in a texture. A specimen has such peaks too, if rarely."""
-        return np.where(self.is_bright, self.is_track | self.is_spike, self.is_pit)
+        return namespace(self.height).where(self.is_bright, self.is_track | self.is_spike, self.is_pit)
 
 
-def find_peaks(image: Array, model: NoiseModel, scale: Array, threshold: float) -> Peaks:
-    """Return the peaks that are over `threshold` σ, and the pits. `scale` is the map of σ."""
-    rows, columns = _find_candidates(image, model, threshold / 2 * scale)
-    around = _gather(image, rows, columns)
-    scale = scale[rows, columns]
+def find_peaks(images: AnyArray, model: NoiseModel, scale: AnyArray | None, threshold: float) -> Peaks:
+    """Describe the pixels that may be over `threshold` σ, or pits, among others that are neither.
+
+    `scale` is the map of σ over one image, if there is one.
+    """
+    xp = namespace(images)
+    height, width = images.shape[-2:]
+    images = images.reshape(-1).reshape(images.shape)  # in one piece, so that each lookup makes no copy
+    places, is_candidate = _find_candidates(images, model, threshold / 2 if scale is None else threshold / 2 * scale)
+    rows = places // width % height
+    columns = places % width
+    firsts = places - rows * width - columns
+    around = _gather(images, firsts, rows, columns)
+    scale = 1.0 if scale is None else scale[rows, columns]
     own = around[:, _CENTRE]
     ring = around[:, _RING]
-    base = _quantile(np.where(np.isfinite(ring), ring, _mean_of_finite(ring)[:, None]), 0.5)
-    steps = _remove_slope(np.nan_to_num(around - base[:, None]))
+    is_known = xp.isfinite(ring)
+    base = _quantile(_sort_rows(xp.where(is_known, ring, _mean_of_finite(ring)[:, None])), 0.5)
+    steps = _remove_slope(xp.nan_to_num(around - base[:, None]))
     step = steps[:, _CENTRE]
 
     noise = model.spread(base) * scale
-    scatter = _quantile(np.abs(steps[:, _RING]), 0.5) / NORMAL_MAD
-    texture_variance = (scatter**2 - (MAX_RING_SCATTER * noise) ** 2).clip(0)
-    sigma = np.sqrt(noise**2 + TEXTURE_WEIGHT**2 * texture_variance)
-    heights = steps * (np.sign(step) / sigma)[:, None]
-    height = heights[:, _CENTRE]
+    scatter = _quantile(_sort_rows(abs(steps[:, _RING])), 0.5) / NORMAL_MAD
+    texture_variance = (scatter**2 - (MAX_RING_SCATTER * noise) ** 2).clip(0, None)
+    sigma = xp.sqrt(noise**2 + TEXTURE_WEIGHT**2 * texture_variance)
+    heights = steps * (xp.sign(step) / sigma)[:, None]
+    own_height = heights[:, _CENTRE]
 
     # As after Anscombe's transform, so that the skewed tail of a few photons is not taken for faults.
-    significance = height * 2 * sigma / (sigma + np.maximum(model.spread(own) * scale, sigma))
-    is_on_line = _is_on_line(image, rows, columns, heights, base, step)
-    is_on_flank = heights[:, _ADJACENT].max(1) >= 2 * height
-    is_ring_known = np.isfinite(ring).mean(1) > 2 / 3
-    significance = np.where(is_ring_known & ~is_on_line & ~is_on_flank, significance, 0)
+    significance = own_height * 2 * sigma / (sigma + xp.maximum(model.spread(own) * scale, sigma))
+    is_on_line = _is_on_line(images, firsts, rows, columns, heights, base, step)
+    is_on_flank = xp.amax(heights[:, _ADJACENT], 1) >= 2 * own_height
+    is_ring_known = is_known.sum(1) > 2 / 3 * ring.shape[1]
+    significance = xp.where(is_candidate & is_ring_known & ~is_on_line & ~is_on_flank, significance, 0)
 
     adjacent = steps[:, _ADJACENT]
-    is_pit = adjacent.min(1) - step > np.maximum(MIN_PIT_DEPTH * np.ptp(adjacent, axis=1), THRESHOLD * noise)
-    raised = np.stack([heights[:, along].mean(1) for along in (_ALONG_Y, _ALONG_X)])
-    sound = np.where(np.abs(heights[:, _ADJACENT]) < THRESHOLD, adjacent, 0)
-    peaks = Peaks(
+    lowest = xp.amin(adjacent, 1)
+    is_pit = lowest - step > xp.maximum(MIN_PIT_DEPTH * (xp.amax(adjacent, 1) - lowest), THRESHOLD * noise)
+    along_y = heights[:, _ALONG_Y].mean(1)
+    along_x = heights[:, _ALONG_X].mean(1)
+    sound = xp.where(abs(heights[:, _ADJACENT]) < THRESHOLD, adjacent, 0)
+    return Peaks(
+        places=places,
         rows=rows,
         columns=columns,
         is_bright=own > base,
         significance=significance,
-        height=height,
-        raised=raised.mean(0),
-        least_raised=np.abs(raised).min(0),
-        is_pit=is_pit,
+        height=own_height,
+        raised=(along_y + along_x) / 2,
+        least_raised=xp.minimum(abs(along_y), abs(along_x)),
+        is_pit=is_pit & is_candidate,
         is_spike=_is_spike(steps, noise) & (significance > THRESHOLD),
         fill=base + sound.mean(1),
     )
-    return peaks.select((significance > threshold) | is_pit)
 
 
-def mean_of_neighbours(image: Array, rows: Array, columns: Array) -> Array:
-    """Return the mean of each pixel's neighbours, or of its ring where those are blank, or else NaN."""
-    around = _gather(image, rows, columns)
-    near = _mean_of_finite(around[:, _ADJACENT])
-    return np.where(np.isnan(near), _mean_of_finite(around[:, _RING]), near)
+def mean_of_neighbours(images: AnyArray, rows: AnyArray, columns: AnyArray) -> AnyArray:
+    """Return for each image the mean of each pixel's neighbours, or of its ring where those are blank, or else NaN."""
+    xp = namespace(images)
+    around = images.reshape(*images.shape[:-2], -1)[..., _places_around(images, rows, columns)]
+    near = _mean_of_finite(around[..., _ADJACENT])
+    return xp.where(xp.isnan(near), _mean_of_finite(around[..., _RING]), near)
 
 
-def _find_candidates(image: Array, noise: NoiseModel, min_height: Array) -> tuple[Array, ...]:
-    """Return the pixels that lie some σ beyond both neighbours along an axis. This is a quick sieve."""
-    padded = np.pad(image, 1, "reflect")
-    pairs = (padded[:-2, 1:-1], padded[2:, 1:-1]), (padded[1:-1, :-2], padded[1:-1, 2:])
-    nearest = np.clip(image, np.fmax(*(np.fmin(*pair) for pair in pairs)), None)
-    below = nearest - image
-    above = image - np.fmin(*(np.fmax(*pair) for pair in pairs))
-    return np.nonzero(np.fmax(below, above) > min_height * noise.spread(nearest - above.clip(0)))
+def _find_candidates(images: AnyArray, noise: NoiseModel, min_height: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Sieve the pixels quickly. Return some flat places, and which lie some σ beyond both neighbours along an axis."""
+    xp = namespace(images)
+    padded = pad_planes(images, (1, 1), (1, 1), np.nan)
+    pairs = (padded[..., :-2, 1:-1], padded[..., 2:, 1:-1]), (padded[..., 1:-1, :-2], padded[..., 1:-1, 2:])
+    nearest = xp.maximum(images, xp.fmax(*(xp.fmin(*pair) for pair in pairs)))
+    above = (images - xp.fmin(*(xp.fmax(*pair) for pair in pairs))).clip(0, None)
+    scores = (xp.maximum(nearest - images, above) / (min_height * noise.spread(nearest - above))).reshape(-1)
+    if is_on_host(images):
+        (places,) = xp.where(scores > 1)
+    else:
+        places = scores.nan_to_num().topk(int(CANDIDATE_FRACTION * len(scores)) + 1, sorted=False).indices
+    return places, scores[places] > 1
 
 
-def _is_on_line(image: Array, rows: Array, columns: Array, heights: Array, base: Array, step: Array) -> Array:
+def _is_on_line(
+    images: AnyArray,
+    firsts: AnyArray,
+    rows: AnyArray,
+    columns: AnyArray,
+    heights: AnyArray,
+    base: AnyArray,
+    step: AnyArray,
+) -> AnyArray:
     """Return whether a line passes through each pixel, or ends there and is longer than a track."""
-    ring = np.abs(heights[:, _RING])
-    crossings = np.sum(ring > np.maximum(MIN_LINE_HEIGHT * heights[:, [_CENTRE]], THRESHOLD / 2), 1)
-    onward = ring.argmax(1)
+    ring = abs(heights[:, _RING])
+    crossings = (ring > (MIN_LINE_HEIGHT * heights[:, _CENTRE, None]).clip(THRESHOLD / 2, None)).sum(1)
     reach = MAX_TRACK_LENGTH // 2  # the ring is 2 pixels out
-    beyond = _gather(image, rows + reach * _Y[_RING][onward], columns + reach * _X[_RING][onward])
-    rises = (beyond[:, ~_RING] - base[:, None]) * step[:, None]
+    onward = beside(reach * _OFFSETS[_RING], images)[ring.argmax(1)]
+    beyond = _gather(images, firsts, rows + onward[:, 0], columns + onward[:, 1], _INNER)
+    rises = (beyond - base[:, None]) * step[:, None]
     goes_on = (rises > MIN_LINE_HEIGHT * step[:, None] ** 2).any(1)
-    return np.asarray(crossings + goes_on >= 2)
+    return crossings + goes_on >= 2
 
 
-def _is_spike(steps: Array, noise: Array) -> Array:
+def _is_spike(steps: AnyArray, noise: AnyArray) -> AnyArray:
     """Return whether a pixel stands far over its corners, while its sides hardly do."""
     corners = steps[:, _CORNERS].mean(1)
     height = steps[:, _CENTRE] - corners
     flank = steps[:, _SIDES].mean(1) - corners
-    return np.asarray((height > AMBIGUOUS_HEIGHT * noise) & (np.abs(flank) < SPOT_FLANK / 2.5 * height))
+    return (height > AMBIGUOUS_HEIGHT * noise) & (abs(flank) < SPOT_FLANK / 2.5 * height)
 
 
-def _gather(image: Array, rows: Array, columns: Array) -> Array:
-    """Return the 5 × 5 pixels around each place, mirrored at the borders."""
-    y, x = (np.abs(at[:, None] + np.arange(-2, 3)) for at in (rows, columns))
-    y, x = (np.minimum(at, 2 * side - 2 - at).clip(0) for at, side in zip((y, x), image.shape, strict=True))
-    return image.take((y * image.shape[1])[:, :, None] + x[:, None]).reshape(-1, len(_RING))
+def _gather(
+    images: AnyArray, firsts: AnyArray, rows: AnyArray, columns: AnyArray, group: slice = slice(25)
+) -> AnyArray:
+    """Return the pixels around each place. `firsts` are the flat places at which their images begin."""
+    return images.reshape(-1)[firsts[:, None] + _places_around(images, rows, columns, group)]
 
 
-def _remove_slope(steps: Array) -> Array:
+def _places_around(images: AnyArray, rows: AnyArray, columns: AnyArray, group: slice = slice(25)) -> AnyArray:
+    """Return the flat places in one image of the pixels around some others, mirrored at the borders."""
+    height, width = images.shape[-2:]
+    offsets = beside(_OFFSETS[group].T, images)
+    return _mirror(rows[:, None] + offsets[0], height) * width + _mirror(columns[:, None] + offsets[1], width)
+
+
+def _mirror(places: AnyArray, length: int) -> AnyArray:
+    return (length - 1 - abs(length - 1 - abs(places))).clip(0, None)
+
+
+def _remove_slope(steps: AnyArray) -> AnyArray:
     """Subtract the slope that the ring shows. An outlier in the ring counts only as much as most of it does."""
-    limit = _quantile(np.abs(steps[:, _RING]), 0.8)[:, None]
-    axes = np.stack([_Y, _X])
-    slopes = steps[:, _RING].clip(-limit, limit) @ axes[:, _RING].T / np.square(_Y[_RING]).sum()
-    return np.asarray(steps - slopes @ axes)
+    ring = steps[:, _RING]
+    limit = _quantile(_sort_rows(abs(ring)), 0.8)[:, None]
+    slope_of_ring = _OFFSETS[_RING] @ _OFFSETS.T / np.square(_OFFSETS[_RING, 0]).sum()
+    return steps - ring.clip(-limit, limit) @ beside(slope_of_ring, steps)
 
 
-def _quantile(rows: Array, fraction: float) -> Array:
-    """Return a quantile of each row. For short rows a sort is several times as quick as NumPy's selection."""
-    ordered = np.sort(np.ascontiguousarray(rows))
-    place, rest = divmod(fraction * (rows.shape[1] - 1), 1)
+def _sort_rows(rows: AnyArray) -> AnyArray:
+    return rows.sort(1).values if is_tensor(rows) else np.sort(np.ascontiguousarray(rows))
+
+
+def _quantile(ordered: AnyArray, fraction: float) -> AnyArray:
+    """Return a quantile of each sorted row. For short rows a sort is several times as quick as a selection."""
+    place, rest = divmod(fraction * (ordered.shape[1] - 1), 1)
     return (1 - rest) * ordered[:, int(place)] + rest * ordered[:, int(place) + 1]
 
 
-def _mean_of_finite(values: Array) -> Array:
-    count = np.isfinite(values).sum(1)
-    return np.where(count, np.nansum(values, 1) / np.maximum(count, 1), np.nan)
+def _mean_of_finite(values: AnyArray) -> AnyArray:
+    xp = namespace(values)
+    count = xp.isfinite(values).sum(-1)
+    return xp.where(count > 0, xp.nansum(values, -1) / count.clip(1, None), np.nan)

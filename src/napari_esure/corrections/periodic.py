@@ -12,6 +12,7 @@ from scipy import ndimage
 from napari_esure.corrections.detail import cut_blocks
 from napari_esure.corrections.evidence import SIGNIFICANT, SUGGESTIVE, Evidence, Finding
 from napari_esure.corrections.observation import Observation
+from napari_esure.data.arrays import AnyArray, beside
 from napari_esure.data.correction import Correction
 from napari_esure.data.stack import Array, Box
 
@@ -40,11 +41,11 @@ class PeriodicGain(Correction):
     gains: Array
     offsets: Array
 
-    def apply(self, image: Array, box: Box) -> Array:
-        return np.asarray((image - _tile(self.offsets, box)) / _tile(self.gains, box))
+    def apply(self, image: AnyArray, box: Box) -> AnyArray:
+        return (image - _tile(self.offsets, box, image)) / _tile(self.gains, box, image)
 
-    def undo(self, image: Array, box: Box) -> Array:
-        return np.asarray(image * _tile(self.gains, box) + _tile(self.offsets, box))
+    def undo(self, image: AnyArray, box: Box) -> AnyArray:
+        return image * _tile(self.gains, box, image) + _tile(self.offsets, box, image)
 
     @property
     def period(self) -> tuple[int, int]:
@@ -64,7 +65,10 @@ class _Pixels(NamedTuple):
     detail: Array  # the rest
 
     def phases(self, period: Sequence[int]) -> Array:
-        return np.asarray(self.rows % period[0] * period[1] + self.columns % period[1]).astype(int)
+        """Return each pixel's place in a period. Looking it up is several times as quick as dividing."""
+        of_rows = np.arange(self.rows.max() + 1) % period[0] * period[1]
+        of_columns = np.arange(self.columns.max() + 1) % period[1]
+        return np.asarray(of_rows[self.rows] + of_columns[self.columns])
 
     def fold(self, values: Array, period: Sequence[int]) -> Array:
         """Return the mean of these values at each phase of a period."""
@@ -109,9 +113,12 @@ def _limit_pixels(windows: Sequence[Array], boxes: Sequence[Box]) -> list[tuple[
     return [(window[top : top + rows], (slice(y.start + top, y.start + top + rows), x))]
 
 
-def _tile(pattern: Array, box: Box) -> Array:
-    phases = (np.arange(part.start, part.stop) % length for part, length in zip(box, pattern.shape, strict=True))
-    return pattern[np.ix_(*phases)]
+def _tile(pattern: Array, box: Box, like: AnyArray) -> AnyArray:
+    """Repeat a pattern over a box, on the device of an image."""
+    rows, columns = (
+        beside(np.arange(part.start, part.stop) % length, like) for part, length in zip(box, pattern.shape, strict=True)
+    )
+    return beside(pattern, like)[:, columns][rows]
 
 
 def _smooth(window: Array, period: tuple[int, int]) -> Array:
@@ -125,11 +132,13 @@ def _smooth(window: Array, period: tuple[int, int]) -> Array:
 
 def _split_pixels(parts: Sequence[tuple[Array, Box]], period: tuple[int, int]) -> _Pixels:
     tables = []
-    for window, box in parts:
+    for window, (rows, columns) in parts:
         smooth = _smooth(window, period)
-        tables.append(np.stack([*np.mgrid[box], smooth, window - smooth])[:, np.isfinite(smooth)])
-    table = np.concatenate(tables, 1)
-    return _Pixels(table[0].astype(int), table[1].astype(int), table[2], table[3])
+        is_known = np.isfinite(smooth)
+        y, x = np.nonzero(is_known)
+        brightness = smooth[is_known]
+        tables.append((y + rows.start, x + columns.start, brightness, window[is_known] - brightness))
+    return _Pixels(*map(np.concatenate, zip(*tables, strict=True)))
 
 
 def _is_beyond_chance(pixels: _Pixels, period: tuple[int, int]) -> bool:

@@ -12,6 +12,7 @@ from scipy import fft, ndimage
 
 from napari_esure.corrections.evidence import Evidence, Finding
 from napari_esure.corrections.observation import Observation
+from napari_esure.data.arrays import TINY, AnyArray, beside, namespace
 from napari_esure.data.correction import Correction
 from napari_esure.data.stack import Array, Box
 from napari_esure.noise.model import number
@@ -38,7 +39,7 @@ class Ripple(Correction):
     amplitude: float
     width: int  # of the plane
 
-    def apply(self, image: Array, box: Box) -> Array:
+    def apply(self, image: AnyArray, box: Box) -> AnyArray:
         return self._subtract(image, _cut_row(self.width) - box[1].start)
 
     def apply_to_window(self, window: Array, box: Box) -> Array:
@@ -51,15 +52,17 @@ class Ripple(Correction):
     def __str__(self) -> str:
         return f"{self.describe()}, removed as ripple"
 
-    def _subtract(self, image: Array, ends: Array) -> Array:
+    def _subtract(self, image: AnyArray, ends: Array) -> AnyArray:
         """Take the known amplitude, so that a row keeps the rest. One that has far less loses only what it has."""
-        image = image.copy()
-        for start, stop in itertools.pairwise(ends):
-            if start >= 0 and stop <= image.shape[1]:
-                waves = _fit_waves(image[:, start:stop], self.frequency)[:, None]
-                amplitudes = np.where(np.abs(waves) < self.amplitude / 2, np.abs(waves), self.amplitude)
-                image[:, start:stop] -= amplitudes * np.cos(_angles(stop - start, self.frequency) + np.angle(waves))
-        return image
+        xp = namespace(image)
+        ripple = xp.zeros_like(image)
+        for start, stop in itertools.pairwise(ends.tolist()):
+            if start >= 0 and stop <= image.shape[-1]:
+                parts = _fit_wave_parts(image[..., start:stop], self.frequency)
+                amplitudes = xp.hypot(parts[..., :1], parts[..., 1:])
+                factors = xp.where(amplitudes < self.amplitude / 2, 1, self.amplitude / amplitudes.clip(TINY, None))
+                ripple[..., start:stop] = (factors * parts) @ beside(_waves(stop - start, self.frequency), image)
+        return image - ripple
 
 
 def find_ripple(seen: Observation) -> Iterator[Finding]:
@@ -137,19 +140,29 @@ def _find_peak(pieces: Array) -> tuple[float, float] | None:
     return float(frequency), float(2 * around[peak] / length)
 
 
-def _angles(length: int, frequency: float) -> Array:
-    return 2 * np.pi * frequency * np.arange(length)
+def _waves(length: int, frequency: float) -> Array:
+    """Return the two waves that the real and the imaginary part of a complex amplitude multiply."""
+    angles = 2 * np.pi * frequency * np.arange(length)
+    return np.stack([np.cos(angles), -np.sin(angles)])
 
 
 def _fit_waves(pieces: Array, frequency: float) -> Array:
-    """Return each piece's complex amplitude, by least squares."""
-    # The scene's slow changes would leak into the fit.
-    known = np.isfinite(pieces)
-    sums = ndimage.gaussian_filter1d(np.where(known, pieces, 0), 1 / frequency, 1)
-    weights = ndimage.gaussian_filter1d(known.astype(float), 1 / frequency, 1)
-    detail = np.where(known, pieces - sums / (weights + np.finfo(float).tiny), 0)
-    angles = _angles(pieces.shape[1], frequency)
-    return np.asarray(detail @ np.linalg.pinv([np.cos(angles), -np.sin(angles)]) @ [1, 1j])
+    """Return each piece's complex amplitude."""
+    return np.asarray(_fit_wave_parts(pieces, frequency) @ [1, 1j])
+
+
+def _fit_wave_parts(pieces: AnyArray, frequency: float) -> AnyArray:
+    """Return the real and the imaginary part of each piece's amplitude, by least squares, along the last axis."""
+    xp = namespace(pieces)
+    length = pieces.shape[-1]
+    is_known = xp.isfinite(pieces)
+    # The scene's level and slow changes would leak into the fit. The level goes first, since float32 would round it.
+    level = xp.nansum(pieces, -1) / is_known.sum(-1).clip(1, None)
+    pieces = xp.where(is_known, pieces - level[..., None], 0)
+    blur = beside(ndimage.gaussian_filter1d(np.eye(length), 1 / frequency), pieces)
+    weights = (xp.ones_like(pieces) * is_known) @ blur
+    detail = xp.where(is_known, pieces - pieces @ blur / weights.clip(TINY, None), 0)
+    return detail @ beside(np.linalg.pinv(_waves(length, frequency)), pieces)
 
 
 def _measure_coherence(waves: Array) -> float:

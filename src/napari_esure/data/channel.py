@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from napari_esure.data.arrays import AnyArray
 from napari_esure.data.correction import Corrected, Correction, corrected
 from napari_esure.data.encodings import ENCODINGS, Colour, Complex, Encoding
 from napari_esure.data.stack import Array, Box, Key, Stack, Writable
@@ -87,7 +89,58 @@ class Channel:
         return self.inspect(index, box).values if self.corrections else self._decoded(index, box)
 
     def inspect(self, index: Index, box: Box) -> Corrected:
-        return corrected(lambda wider: self._decoded(index, wider), box, self.plane_shape, self.corrections)
+        """Return a box of one plane, with what the corrections did to it."""
+        box = self._bounded(box)
+        held = self.with_margins(box)
+        return corrected(self._decoded(index, held), held, box, self.corrections)
+
+    def inspect_planes(self, indices: Sequence[Index], box: Box) -> Corrected:
+        """Return the same for several planes, along a new first axis."""
+        held = self.with_margins(box)
+        return self.correct(indices, np.stack([self._decoded(index, held) for index in indices]), box)
+
+    def correct(self, indices: Sequence[Index], recorded: AnyArray, box: Box) -> Corrected:
+        """Correct a box of some planes, which were read `with_margins`."""
+        return corrected(recorded, self.with_margins(box), box, self.corrections)
+
+    def with_margins(self, box: Box) -> Box:
+        """Return the part of a plane that correcting a box draws on."""
+        margins = [sum(each.margin[axis] for each in self.corrections) for axis in (0, 1)]
+        rows, columns = (slice(part.start - more, part.stop + more) for part, more in zip(box, margins, strict=True))
+        return self._bounded((slice(max(rows.start, 0), rows.stop), slice(max(columns.start, 0), columns.stop)))
+
+    def read_stored(self, indices: Sequence[Index], box: Box) -> Array:
+        """Return a box of some planes as (plane, sample, y, x), in the stack's own type as far as torch has that."""
+        shape = len(indices), len(self.samples), *(part.stop - part.start for part in box)
+        dtype = self.stack.dtype
+        if dtype.char in "gG":  # the long doubles
+            dtype = np.dtype(complex if dtype.kind == "c" else float)
+        planes = np.empty(shape, dtype)
+        done = 0
+        for count, key in self._keys_of_runs(indices, box):
+            kept = [axis for axis, part in zip(self.stack.axes, key, strict=True) if isinstance(part, slice)]
+            order = np.argsort(["SYX".find(axis) for axis in kept])
+            planes[done : done + count] = self.stack.read(key).transpose(order).reshape(count, *shape[1:])
+            done += count
+        return planes
+
+    def _keys_of_runs(self, indices: Sequence[Index], box: Box) -> Iterator[tuple[int, Key]]:
+        """Yield one key for planes that follow one another along an axis, since formats read them at once."""
+        axis = int(np.argmax(np.not_equal(indices[0], indices[-1]))) if len(indices) > 1 else None
+        if axis is None:
+            yield 1, self.key(indices[0], box)
+            return
+        place = [number for number, name in enumerate(self.stack.axes) if name in "TZQ"][axis]
+        for _, run in itertools.groupby(enumerate(indices), lambda at: moved(at[1], axis, at[1][axis] - at[0])):
+            first, *others = (index for _, index in run)
+            key = list(self.key(first, box))
+            start = self.spans[axis][first[axis]]
+            key[place] = slice(start, start + 1 + len(others))
+            yield 1 + len(others), tuple(key)
+
+    def _bounded(self, box: Box) -> Box:
+        rows, columns = (slice(*part.indices(side)[:2]) for part, side in zip(box, self.plane_shape, strict=True))
+        return rows, columns
 
     def of(self, stack: Stack) -> Channel:
         """The same channel of a result or a reference, which has only those faults of the detector that are kept."""
@@ -111,9 +164,12 @@ class Channel:
 
     def as_stored(self, plane: Array) -> Array:
         """The inverse of `read`, in the result's type."""
-        samples = self.encoding.encode(plane)
+        return self.lay_out(self.encoding.encode(plane)).astype(self.result_dtype)
+
+    def lay_out(self, samples: Array) -> Array:
+        """Return a plane of (sample, y, x) with the axes that it has in the stack."""
         block = samples if "S" in self.stack.axes else samples[0]
-        return block.transpose(np.argsort(self._to_syx())).astype(self.result_dtype)
+        return block.transpose(np.argsort(self._to_syx()))
 
     @property
     def result_dtype(self) -> np.dtype[Any]:

@@ -1,5 +1,6 @@
 """What accompanies a plane into the network, in training and in restoring alike."""
 
+import itertools
 import math
 import sys
 from collections.abc import Iterable, Iterator
@@ -46,6 +47,11 @@ class Context:
         for turned in np.ndindex(*(grid[axis] for axis in order)):
             yield tuple(turned[order.index(axis)] for axis in range(len(grid)))
 
+    def lines(self, indices: Iterable[Index]) -> Iterator[Iterable[Index]]:
+        """Divide some planes into those that can be read as one block. A context keeps to a line along its axis."""
+        axis = self.axis
+        return (line for _, line in itertools.groupby(indices, lambda at: axis is None or moved(at, axis, 0)))
+
     def beside(self, channel: Channel, index: Index, box: Box) -> Array | None:
         """A plane that shows the same scene with other noise."""
         return None
@@ -66,7 +72,7 @@ class Neighbourhood(Context):
 
     def spans(self, place: int, length: int, plane_pixels: int = 1) -> list[range]:
         """The places in each slot. A mean takes them from a fixed comb, so that it can slide."""
-        far_planes = np.clip(FAR_PIXELS // plane_pixels, *FAR_PLANES)
+        far_planes = min(max(FAR_PIXELS // plane_pixels, FAR_PLANES[0]), FAR_PLANES[1])
         far_stride = max(math.ceil(min(length, 2 * self.reach) / far_planes), self.stride)
         starts, spans = [distance * self.stride for distance in DISTANCES], []
         for number, (near, far) in enumerate(zip(starts, [*starts[1:], length], strict=True)):

@@ -1,11 +1,12 @@
 """What is done to a plane as it is read, so that the rest of the program sees a well-behaved detector."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from napari_esure.data.arrays import AnyArray, may_have, namespace
 from napari_esure.data.stack import Array, Box
 from napari_esure.data.validity import blank
 
@@ -34,8 +35,11 @@ class Correction:
     is_requested: bool = False
     is_forced: bool = False
 
-    def apply(self, image: Array, box: Box) -> Array:
-        """Return the corrected image, or the same array if there is nothing to do. Blank pixels are NaN."""
+    def apply(self, image: AnyArray, box: Box) -> AnyArray:
+        """Return the corrected images, or the same array if there is nothing to do.
+
+        They are (..., y, x), with NaN where they are blank, and may be a tensor on any device.
+        """
         raise NotImplementedError
 
     def apply_to_window(self, window: Array, box: Box) -> Array:
@@ -46,7 +50,7 @@ class Correction:
         """Return a window in which the noise can be measured, if this correction is not made."""
         return self.apply_to_window(window, box)
 
-    def undo(self, image: Array, box: Box) -> Array:
+    def undo(self, image: AnyArray, box: Box) -> AnyArray:
         return image
 
     @property
@@ -68,7 +72,7 @@ class Kept(Correction):
 
     suspect: Correction
 
-    def apply(self, image: Array, box: Box) -> Array:
+    def apply(self, image: AnyArray, box: Box) -> AnyArray:
         return image
 
     def apply_to_window(self, window: Array, box: Box) -> Array:
@@ -85,64 +89,57 @@ class Step(NamedTuple):
     """One component before and after a correction that changed it."""
 
     correction: Correction
-    before: Array
-    after: Array
+    before: AnyArray
+    after: AnyArray
 
 
 class Corrected(NamedTuple):
-    values: Array  # component, y, x
-    recorded: Array  # the same, before the corrections
-    holes: Array  # which pixels are blank
-    removed: Array  # component, y, x: what was taken off the outliers
+    """One plane or several, as (..., component, y, x)."""
+
+    values: AnyArray
+    recorded: AnyArray  # the same, before the corrections
+    holes: AnyArray  # ..., y, x: which pixels are blank
+    removed: AnyArray  # what was taken off the outliers
     steps: tuple[Step, ...] = ()
 
     @property
-    def filled(self) -> Array:
+    def filled(self) -> AnyArray:
         """Which pixels were outliers."""
-        return np.asarray(self.removed.any(0))
+        return (self.removed != 0).any(-3)
 
 
-def corrected(
-    read: Callable[[Box], Array], box: Box, shape: tuple[int, int], corrections: Sequence[Correction]
-) -> Corrected:
-    """Read a box with the margin that the corrections need, and make them. Blank pixels stay as they are."""
-    outer, inner = _add_margin(box, shape, corrections)
-    recorded = read(outer)
+def corrected(recorded: AnyArray, held: Box, box: Box, corrections: Sequence[Correction]) -> Corrected:
+    """Correct planes that cover `held`, and return a box within that. Blank pixels stay as they are."""
+    inner = [slice(own.start - outer.start, own.stop - outer.start) for own, outer in zip(box, held, strict=True)]
+    xp = namespace(recorded)
     holes = blank(recorded)
     values = recorded
-    removed = np.zeros(recorded.shape, float)
-    steps = []
+    removed = xp.broadcast_to(xp.zeros_like(recorded[..., :1, :1]), recorded.shape)  # which takes no memory
+    images = []
     if corrections:
-        images = list(np.where(holes, np.nan, recorded))
-        for correction in corrections:
-            before = images[correction.component]
-            after = correction.apply(before, outer)
-            if after is before:
-                continue
-            images[correction.component] = after
-            steps.append(Step(correction, before[inner], after[inner]))
-            if correction.fills:
-                removed[correction.component] += np.where(holes, 0, before - after)
-        values = np.where(holes, recorded, images)
-    return Corrected(values[:, *inner], recorded[:, *inner], holes[inner], removed[:, *inner], tuple(steps))
+        known = xp.where(holes[..., None, :, :], np.nan, recorded) if may_have(holes) else recorded
+        images = [known[..., component, :, :] for component in range(known.shape[-3])]
+    steps = []
+    for correction in corrections:
+        before = images[correction.component]
+        after = correction.apply(before, held)
+        if after is before:
+            continue
+        images[correction.component] = after
+        steps.append(Step(correction, before[..., *inner], after[..., *inner]))
+        if correction.fills:
+            change = xp.zeros_like(recorded)
+            change[..., correction.component, :, :] = xp.where(holes, 0, before - after)
+            removed = removed + change
+    if steps:
+        values = xp.where(holes[..., None, :, :], recorded, xp.stack(images, -3))
+    return Corrected(values[..., *inner], recorded[..., *inner], holes[..., *inner], removed[..., *inner], tuple(steps))
 
 
-def _add_margin(box: Box, shape: tuple[int, int], corrections: Sequence[Correction]) -> tuple[Box, Box]:
-    """Return the box with the corrections' margins, and where the box itself lies in that."""
-    outer = []
-    inner = []
-    for axis, side in enumerate(shape):
-        span = range(side)[box[axis]]
-        margin = sum(correction.margin[axis] for correction in corrections)
-        start = max(span.start - margin, 0)
-        outer.append(slice(start, min(span.stop + margin, side)))
-        inner.append(slice(span.start - start, span.stop - start))
-    return (outer[0], outer[1]), (inner[0], inner[1])
-
-
-def undone(plane: Array, box: Box, corrections: Sequence[Correction]) -> Array:
+def undone(planes: AnyArray, box: Box, corrections: Sequence[Correction]) -> AnyArray:
     """Put back, in place, what the corrections took out that is signal."""
     for correction in reversed(corrections):
         if correction.is_undone:
-            plane[correction.component] = correction.undo(plane[correction.component], box)
-    return plane
+            component = ..., correction.component, slice(None), slice(None)
+            planes[component] = correction.undo(planes[component], box)
+    return planes

@@ -2,12 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
 
+from napari_esure.data.arrays import AnyArray, beside, cut_axis, namespace
 from napari_esure.data.channel import Channel, Index
 from napari_esure.data.sampling import inside, widened
 from napari_esure.data.stack import Array, Box
@@ -27,6 +28,10 @@ class Motion:
     def at(self, channel: Channel, index: Index) -> Array:
         return np.asarray(self.shifts[tuple(span[place] for span, place in zip(channel.spans, index, strict=True))])
 
+    def of_planes(self, channel: Channel, indices: Sequence[Index]) -> Array:
+        """Return the shifts of several planes, as (plane, 2)."""
+        return np.stack([self.at(channel, index) for index in indices])
+
     def around(self, box: Box) -> Box:
         """All that moves into or out of a box. It may reach beyond the plane."""
         return widened(box, self.margins)
@@ -40,14 +45,17 @@ class Motion:
         return f"motion of {np.sqrt(np.mean(distances**2)):.1f} pixels RMS, and at most {distances.max():.1f}"
 
 
-def weighted(plane: Array) -> Array:
-    """With 0 for NaN, and a last component that is 1 where it is known. So it can be added and interpolated."""
-    known = np.isfinite(plane).all(0, keepdims=True)
-    return np.concatenate([np.where(known, plane, 0), known], dtype=plane.dtype)
+def weighted(planes: AnyArray) -> AnyArray:
+    """Return planes with 0 for NaN, and a last component that is 1 where they are known. They can then be added."""
+    xp = namespace(planes)
+    is_known = xp.isfinite(planes).all(-3)[..., None, :, :]
+    return xp.where(is_known, xp.concatenate([planes, xp.ones_like(planes[..., :1, :, :])], -3), 0)
 
 
-def unweighted(sums: Array) -> Array:
-    return np.asarray(sums[:-1] / np.where(sums[-1:] >= LEAST_WEIGHT, sums[-1:], np.nan))
+def unweighted(sums: AnyArray) -> AnyArray:
+    """Return the means of weighted planes, with NaN where too little is known."""
+    weights = sums[..., -1:, :, :]
+    return sums[..., :-1, :, :] / namespace(sums).where(weights >= LEAST_WEIGHT, weights, np.nan)
 
 
 def lanczos(offset: float) -> tuple[int, Array]:
@@ -69,20 +77,59 @@ def all_pass(offset: float) -> tuple[int, Array]:
 
 
 def resampled(
-    planes: Array, held: Box, box: Box, shift: Array, kernel: Kernel = lanczos, beyond: Literal["zero", "edge"] = "zero"
-) -> Array:
-    """Planes that cover `held`, at the pixels of `box` plus `shift`."""
-    for axis, known, part, offset in zip((-2, -1), held, box, shift.tolist(), strict=True):
-        (first, weights), length = kernel(offset) if offset % 1 else (int(offset), np.ones(1)), part.stop - part.start
-        places = part.start - known.start + first + np.arange(len(weights) - 1 + length)
-        lines = planes.take(places, axis, mode="clip").swapaxes(axis, -1)
-        if beyond == "zero":
-            lines[..., (places < 0) | (places >= planes.shape[axis])] = 0
-        planes = np.zeros_like(lines[..., :length])
-        for tap, weight in enumerate((weights / weights.sum()).tolist()):
-            planes += weight * lines[..., tap : tap + length]
-        planes = planes.swapaxes(axis, -1)
+    planes: AnyArray,
+    held: Box,
+    box: Box,
+    shifts: Array,
+    kernel: Kernel = lanczos,
+    beyond: Literal["zero", "edge"] = "zero",
+) -> AnyArray:
+    """Return planes that cover `held` at the pixels of `box` plus their shifts.
+
+    Parameters
+    ----------
+    planes : array or tensor of (plane, ..., y, x)
+    shifts : array of (plane, 2)
+        Along Y and X, in pixels.
+    beyond
+        What lies outside `held`.
+    """
+    for axis, known, part, offsets in zip((-2, -1), held, box, shifts.T.tolist(), strict=True):
+        length = part.stop - part.start
+        firsts, weights = _make_kernels(kernel, offsets)
+        starts = firsts + part.start - known.start
+        lines = _cut_lines(planes, axis, starts, length + weights.shape[1] - 1, beyond)
+        if weights.shape[1] == 1:
+            planes = lines
+            continue
+        taps = beside(weights.T.reshape(*weights.T.shape, *[1] * (lines.ndim - 1)), lines)
+        planes = taps[0] * cut_axis(lines, axis, 0, length)
+        for tap in range(1, len(taps)):
+            planes += taps[tap] * cut_axis(lines, axis, tap, tap + length)
     return planes
+
+
+def _make_kernels(kernel: Kernel, offsets: Sequence[float]) -> tuple[Array, Array]:
+    """Return the first place and the weights for each offset. Whole offsets move the pixels as they are."""
+    kernels = [kernel(offset) if offset % 1 else (int(offset), np.ones(1)) for offset in offsets]
+    weights = np.zeros((len(kernels), max(len(own) for _, own in kernels)))
+    for row, (_, own) in zip(weights, kernels, strict=True):
+        row[: len(own)] = own / own.sum()
+    return np.array([first for first, _ in kernels]), weights
+
+
+def _cut_lines(planes: AnyArray, axis: int, starts: Array, count: int, beyond: Literal["zero", "edge"]) -> AnyArray:
+    """Return so many rows or columns of each plane, from a start of its own."""
+    xp = namespace(planes)
+    before = max(-int(starts.min()), 0)
+    after = max(int(starts.max()) + count - planes.shape[axis], 0)
+    first = cut_axis(planes, axis, 0, 1)
+    last = cut_axis(planes, axis, -1, None)
+    if beyond == "zero":
+        first = last = xp.zeros_like(first)
+    extended = xp.concatenate([*[first] * before, planes, *[last] * after], axis) if before or after else planes
+    ends = zip(extended, (starts + before).tolist(), strict=True)
+    return xp.stack([cut_axis(plane, axis, start, start + count) for plane, start in ends])
 
 
 def displaced(
@@ -92,13 +139,13 @@ def displaced(
     if not shift.any():
         return read(box)
     held = inside(reached(box, shift), shape)
-    return unweighted(resampled(weighted(read(held)), held, box, shift, kernel))
+    return unweighted(resampled(weighted(read(held))[None], held, box, shift[None], kernel)[0])
 
 
-def reached(box: Box, shift: Array) -> Box:
-    """The pixels that resampling a box at this shift draws on."""
+def reached(box: Box, shifts: Array) -> Box:
+    """Return the pixels that resampling a box draws on, at one shift or at any of several."""
     rows, columns = (
-        slice(part.start + math.floor(offset) - RADIUS, part.stop + math.ceil(offset) + RADIUS)
-        for part, offset in zip(box, shift, strict=True)
+        slice(part.start + math.floor(offsets.min()) - RADIUS, part.stop + math.ceil(offsets.max()) + RADIUS)
+        for part, offsets in zip(box, shifts.reshape(-1, 2).T, strict=True)
     )
     return rows, columns

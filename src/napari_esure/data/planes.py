@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,19 +11,20 @@ import numpy as np
 from napari_esure.data.channel import Channel, Index, moved, separate_channels
 from napari_esure.data.encodings import Encoding
 from napari_esure.data.lazy import LazyArray, enclosing
-from napari_esure.data.stack import Array, Box, Key, Stack
+from napari_esure.data.stack import WHOLE, Array, Box, Key, Stack
 
 
 def by_plane(
     channels: Sequence[Channel],
-    compute: Callable[[int, Index, Box], Array],
+    compute: Callable[[int, Sequence[Index], Box], Iterable[Array]],
     dtype: np.dtype[Any],
     alpha: bool = True,
     along: int | None = None,
 ) -> Callable[[Key], Array]:
-    """`compute` is given a place in `channels`, and returns that part as it is stored. Any `alpha` is copied.
+    """Return a function that reads any part of a stack whose planes are computed. Any `alpha` is copied.
 
-    Planes are computed one after the other `along` an axis of the grid.
+    `compute` is given a place in `channels`, some planes and a box, and returns each plane as it is stored. The planes
+    follow one another `along` an axis of the grid.
     """
     stack, by_number = channels[0].stack, defaultdict[int, list[int]](list)
     for number, channel in enumerate(channels):
@@ -41,12 +42,12 @@ def by_plane(
                 channel = channels[number]
                 local = replace(channel, number=place, part=None)
                 common = ([at for at in a if at in b] for a, b in zip(grid, channel.spans, strict=True))
-                for plane in sorted(
-                    itertools.product(*common), key=lambda at: at if along is None else moved(at, along, 0)
-                ):
-                    index, within = (tuple(map(range.index, ranges, plane)) for ranges in (channel.spans, grid))
-                    computed = compute(number, index, (span["Y"], span["X"]))
-                    block[local.key(within, (slice(None),) * 2)] = computed
+                planes = sorted(itertools.product(*common), key=lambda at: at if along is None else moved(at, along, 0))
+                if not planes:
+                    continue
+                indices = [tuple(map(range.index, channel.spans, plane)) for plane in planes]
+                for plane, computed in zip(planes, compute(number, indices, (span["Y"], span["X"])), strict=True):
+                    block[local.key(tuple(map(range.index, grid, plane)), WHOLE)] = computed
         return cut(block)
 
     return read
@@ -56,8 +57,8 @@ def map_planes(stack: Stack, compute: Callable[[Channel, Index, Box], Array]) ->
     """Return the stack with other values, in double precision. `compute` returns them as `Channel.read` does."""
     channels = [replace(channel, precise=True) for channel in separate_channels(stack)]
 
-    def stored(number: int, index: Index, box: Box) -> Array:
-        return channels[number].as_stored(compute(channels[number], index, box))
+    def stored(number: int, indices: Sequence[Index], box: Box) -> Iterable[Array]:
+        return (channels[number].as_stored(compute(channels[number], index, box)) for index in indices)
 
     dtype = np.result_type(stack.dtype, float)
     return stack.derived(LazyArray(stack.shape, dtype, by_plane(channels, stored, dtype)))
@@ -66,9 +67,9 @@ def map_planes(stack: Stack, compute: Callable[[Channel, Index, Box], Array]) ->
 def figures_of(channels: Sequence[Channel], compute: Callable[[int, Index, Box], Array]) -> Stack:
     """A real figure for each pixel, whatever the encoding. `compute` returns (component, y, x), or one for all."""
 
-    def stored(number: int, index: Index, box: Box) -> Array:
+    def stored(number: int, indices: Sequence[Index], box: Box) -> Iterable[Array]:
         channel = replace(channels[number], encoding=Encoding())
-        return channel.as_stored(compute(number, index, box)[: len(channel.samples)])
+        return (channel.as_stored(compute(number, index, box)[: len(channel.samples)]) for index in indices)
 
     stack, dtype = channels[0].stack, np.dtype(np.float32)
     return stack.derived(LazyArray(stack.shape, dtype, by_plane(channels, stored, dtype, alpha=False)), extras={})

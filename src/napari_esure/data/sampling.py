@@ -2,22 +2,47 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from napari_esure.data.channel import Channel, Index, moved
-from napari_esure.data.stack import Box
+from napari_esure.data.stack import Array, Box
+from napari_esure.events import T
 
 Part: TypeAlias = tuple[list[Index], Box]  # a box in a run of planes
+STACKED_PIXELS = 2**16  # with fewer, the calls to NumPy take longer than its work
+
+
+class Tile(NamedTuple):
+    """A part of a plane that is `kept`, and the part around it that is `read`."""
+
+    kept: Box
+    read: Box
+
+
+def tiles(box: Box, side: int, halo: int = 0) -> list[Tile]:
+    """Cut a box into tiles that overlap by their halos. What they read is of one size, and no longer than `side`."""
+    rows, columns = (_cut(part, side, halo) for part in box)
+    return [Tile((y, x), (read_y, read_x)) for (y, read_y), (x, read_x) in itertools.product(rows, columns)]
+
+
+def _cut(part: slice, side: int, halo: int) -> list[tuple[slice, slice]]:
+    """Return what each tile keeps and reads along one axis. Those at the ends need no outer halo, and keep more."""
+    if part.stop - part.start <= side:
+        return [(part, part)]
+    count = math.ceil((part.stop - part.start - 2 * halo) / (side - 2 * halo))
+    ends = np.linspace(part.start + halo, part.stop - halo, count + 1).astype(int).tolist()
+    length = int(np.diff(ends).max()) + 2 * halo
+    starts = [min(end - halo, part.stop - length) for end in ends[:-1]]
+    kept = map(slice, [part.start, *ends[1:-1]], [*ends[1:-1], part.stop])
+    return [(own, slice(start, start + length)) for own, start in zip(kept, starts, strict=True)]
 
 
 def boxes(shape: tuple[int, int], side: int) -> list[Box]:
     """Cut a plane into boxes of nearly equal size, none longer than `side`."""
-    cuts = [np.linspace(0, length, math.ceil(length / side) + 1).astype(int).tolist() for length in shape]
-    rows, columns = ([slice(*ends) for ends in itertools.pairwise(cut)] for cut in cuts)
-    return list(itertools.product(rows, columns))
+    return [tile.kept for tile in tiles((slice(0, shape[0]), slice(0, shape[1])), side)]
 
 
 def sides(box: Box) -> tuple[int, int]:
@@ -26,6 +51,18 @@ def sides(box: Box) -> tuple[int, int]:
 
 def widened(box: Box, margins: Sequence[int]) -> Box:
     rows, columns = (slice(part.start - more, part.stop + more) for part, more in zip(box, margins, strict=True))
+    return rows, columns
+
+
+def aligned(box: Box, grid: int) -> Box:
+    """Return the smallest box around another whose edges are multiples of `grid`."""
+    rows, columns = (slice(part.start // grid * grid, math.ceil(part.stop / grid) * grid) for part in box)
+    return rows, columns
+
+
+def hull(first: Box, second: Box) -> Box:
+    """Return the smallest box that holds both."""
+    rows, columns = (slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
     return rows, columns
 
 
@@ -47,6 +84,19 @@ def within(box: Box, outer: Box) -> Box:
     """The same box, counted from the corner of another."""
     rows, columns = (slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True))
     return rows, columns
+
+
+def map_by_box(
+    function: Callable[[Array, Box], Iterable[T]], windows: Sequence[Array], places: Sequence[Box]
+) -> list[T]:
+    """Call a function once for each run of small windows in one box, stacked. It returns a value for each of them."""
+    results: list[T] = []
+    for box, run in itertools.groupby(zip(windows, places, strict=True), lambda pair: pair[1]):
+        alike = [window for window, _ in run]
+        count = max(STACKED_PIXELS // alike[0].size, 1)
+        for start in range(0, len(alike), count):
+            results.extend(function(np.stack(alike[start : start + count]), box))
+    return results
 
 
 def scattered(channel: Channel, side: int, axis: int | None = None, run: int = 1) -> Iterator[Part]:

@@ -1,84 +1,98 @@
-"""Pixels that hold no measurement: NaNs, masked or padded regions, and saturated plateaus."""
+"""Pixels that hold no measurement: NaNs, masked or padded regions, and saturated plateaus.
+
+Planes are (..., component, y, x), and marks are (..., y, x). Both may be NumPy arrays or tensors.
+"""
 
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
 
+from napari_esure.data.arrays import AnyArray, all_of_next, box_sums, dilate, may_have, namespace, pad_planes
 from napari_esure.data.stack import Array
 
-# Programs mark missing pixels with a value near the limit of float32 (3e38), or of float64. More than a few different
-# values of that size are measurements.
-LEAST_MARK, MOST_MARKS = 1e35, 4
-# The rest are empirical choices. A square of one value with this side is blank, as noise hardly makes one; so is a run
-# of as many pixels, even if it is one thick. Holes are filled with means over the last side.
-PLATEAU_SIDE, BORDER_LENGTH, FILL_SIDE = 7, 49, 5
-# Counts are sparse if, within this side, a share of the varied pixels are ties. A lone photon counts as the 4 squares
-# of 2 × 2 that it spoils.
-SPARSE_SIDE, SPARSE_TIES, TIES_A_PHOTON = 25, 0.25, 4
+LEAST_MARK = 1e35  # programs mark missing pixels with a value near the limit of float32 (3e38), or of float64
+MAX_VARIED_MARKS = 0.25  # of such values; if more differ from one beside them, they are measurements
+PLATEAU_SIDE = 7  # steps between pixels; noise hardly makes a square of one value that is so large
+BORDER_LENGTH = 49  # steps; nor a run that is so long, even if it is one pixel thick
+SPARSE_CELLS = 5  # counts are judged to be sparse over this many cells along each axis, each as many pixels wide
+SPARSE_TIES = 0.25  # of the varied pixels there, that are ties
+TIES_A_PHOTON = 4  # a lone photon counts as the squares of 2 × 2 that it spoils
+FILL_SIDE = 5  # pixels, of the mean that closes a narrow hole
+FILL_STEPS = (3, 9, 27)  # pixels; by these steps that mean is carried on into a wide hole
 
 
-def blank(plane: Array) -> Array:
-    """Which pixels of (component, y, x) are not finite, or lie in a region of one value."""
-    missing = ~(np.abs(plane) < LEAST_MARK)
-    if missing.any() and len(np.unique(plane[missing & np.isfinite(plane)])) > MOST_MARKS:
-        missing = ~np.isfinite(plane)
-    missing = np.asarray(missing.any(0))
-    if min(plane.shape[1:]) < 2:
+def blank(planes: AnyArray) -> AnyArray:
+    """Return which pixels are not finite, hold a mark for no data, or lie in a region of one value."""
+    missing = _find_missing(planes)
+    if min(planes.shape[-2:]) < 2:
         return missing
-    same_x = np.pad((plane[..., 1:] == plane[..., :-1]).all(0), ((0, 0), (1, 0)), "edge")
-    same_y = np.pad((plane[:, 1:] == plane[:, :-1]).all(0), ((1, 0), (0, 0)), "edge")
-    square = same_x & same_y & np.pad(same_x[:-1], ((1, 0), (0, 0)), "edge")
-    flat = _runs(square, (PLATEAU_SIDE,) * 2) | _runs(same_x, (1, BORDER_LENGTH)) | _runs(same_y, (BORDER_LENGTH, 1))
-    if not flat.any():
+    same_x = (planes[..., 1:] == planes[..., :-1]).all(-3)
+    same_y = (planes[..., 1:, :] == planes[..., :-1, :]).all(-3)
+    ties = same_x[..., 1:, :] & same_x[..., :-1, :] & same_y[..., 1:]
+    flat = _mark_runs(ties, PLATEAU_SIDE, PLATEAU_SIDE, missing)
+    flat = flat | _mark_runs(same_x, 0, BORDER_LENGTH, missing)
+    flat = flat | _mark_runs(same_y, BORDER_LENGTH, 0, missing)
+    if not may_have(flat):
         return missing
-    # Sparse photon counts have runs of zeros too, but there the pixels around are mostly zero as well,
-    # or are lone photons.
-    ties = ndimage.uniform_filter((square & ~flat) + np.float32(TIES_A_PHOTON) * _lone(plane[0]), SPARSE_SIDE)
-    varied = ndimage.uniform_filter((~flat).astype(np.float32), SPARSE_SIDE)
-    sparse = (ties > SPARSE_TIES * varied) & (varied > 1e-4)
+    flat = flat & ~_is_among_sparse_counts(planes, ties, flat)
     # A thin line between flat regions is a drawn edge, and has no noise either.
-    return np.asarray(missing | ndimage.grey_closing(flat & ~sparse, PLATEAU_SIDE, mode="constant") | (flat & ~sparse))
+    margins = PLATEAU_SIDE // 2, PLATEAU_SIDE // 2
+    closed = all_of_next(pad_planes(dilate(flat, PLATEAU_SIDE), margins, margins), PLATEAU_SIDE, PLATEAU_SIDE)
+    return missing | flat | closed
 
 
-def _lone(image: Array) -> Array:
-    """Pixels above four neighbours of one value."""
-    middle, up, others = image[1:-1, 1:-1], image[:-2, 1:-1], (image[2:, 1:-1], image[1:-1, :-2], image[1:-1, 2:])
-    return np.pad(np.all([up.real < middle.real, *(up == other for other in others)], 0), 1)
+def _find_missing(planes: AnyArray) -> AnyArray:
+    xp = namespace(planes)
+    missing = ~(abs(planes) < LEAST_MARK)
+    if may_have(missing):
+        is_huge = missing & xp.isfinite(planes)
+        is_varied = is_huge[..., 1:] & is_huge[..., :-1] & (planes[..., 1:] != planes[..., :-1])
+        are_measured = is_varied.sum((-3, -2, -1)) > MAX_VARIED_MARKS * is_huge.sum((-3, -2, -1))
+        missing = missing & ~(is_huge & are_measured[..., None, None, None])
+    return missing.any(-3)
 
 
-def _runs(same: Array, size: tuple[int, int]) -> Array:
-    """`same` compares with the pixel before, so a run begins one pixel before it says so."""
-    if any(length > 1 and side < length for length, side in zip(size, same.shape, strict=True)):
-        return np.zeros_like(same)
-    inner = _all_of_next(_all_of_next(same, size[0]).T, size[1]).T
-    if not inner.any():
-        return np.zeros_like(same)
-    inner = np.pad(inner, [(length // 2,) * 2 for length in size])
-    return np.asarray(
-        ndimage.maximum_filter(inner, [n + (n > 1) for n in size], mode="constant", origin=[-(n > 1) for n in size])
-    )
+def _mark_runs(same: AnyArray, rows: int, columns: int, like: AnyArray) -> AnyArray:
+    """Return the pixels of each rectangle of one value that is so many steps high and wide."""
+    if like.shape[-2] > rows and like.shape[-1] > columns:
+        corners = all_of_next(same, max(rows, 1), max(columns, 1))
+        if may_have(corners):
+            return ~all_of_next(~pad_planes(corners, (rows, rows), (columns, columns)), rows + 1, columns + 1)
+    return namespace(like).zeros_like(like)
 
 
-def _all_of_next(marks: Array, count: int) -> Array:
-    """Whether `count` rows in succession are marked. Doubling is far faster than a minimum filter."""
-    covered = 1
-    while step := min(covered, count - covered):
-        marks, covered = marks[:-step] & marks[step:], covered + step
-    return marks
+def _is_among_sparse_counts(planes: AnyArray, ties: AnyArray, flat: AnyArray) -> AnyArray:
+    """Sparse photon counts have runs of zeros too, but the pixels around those are mostly zero, or lone photons."""
+    varied = 1.0 * ~flat
+    excess = (pad_planes(ties, (1, 0), (1, 0)) + TIES_A_PHOTON * _is_lone(planes[..., 0, :, :]) - SPARSE_TIES) * varied
+    return box_sums(box_sums(excess, SPARSE_CELLS), SPARSE_CELLS, step=SPARSE_CELLS) > 0
 
 
-def filled(plane: Array, holes: Array) -> Array:
-    """The plane with its holes closed by the local mean at their rim, so that they show no edge."""
-    if not holes.any():
-        return plane
-    if holes.all():
-        return np.zeros_like(plane)
-    weight = ndimage.uniform_filter((~holes).astype(float), FILL_SIDE)
-    means = ndimage.uniform_filter(np.where(holes, 0, plane), (1, FILL_SIDE, FILL_SIDE)) / np.maximum(weight, 1e-3)
-    y, x = ndimage.distance_transform_edt(holes, return_distances=False, return_indices=True)
-    return np.where(holes, means[:, y, x], plane)
+def _is_lone(image: AnyArray) -> AnyArray:
+    """Return which pixels lie above four neighbours of one value."""
+    up = image[..., :-2, 1:-1]
+    is_lone = up < image[..., 1:-1, 1:-1]
+    for other in (image[..., 2:, 1:-1], image[..., 1:-1, :-2], image[..., 1:-1, 2:]):
+        is_lone = is_lone & (up == other)
+    return pad_planes(is_lone, (1, 1), (1, 1))
+
+
+def filled(planes: AnyArray, holes: AnyArray) -> AnyArray:
+    """Return the planes with their holes closed by the local mean at their rim, so that they show no edge.
+
+    Far inside a hole, where no result depends on it, that is the mean of the whole plane.
+    """
+    if not may_have(holes):
+        return planes
+    xp = namespace(planes)
+    is_known = ~holes[..., None, :, :]
+    known = xp.where(is_known, xp.concatenate([planes, xp.ones_like(planes[..., :1, :, :])], -3), 0)
+    sums = box_sums(known, FILL_SIDE)
+    for step in FILL_STEPS:
+        sums = xp.where(sums[..., -1:, :, :] > 0, sums, box_sums(sums, 3, step))
+    sums = xp.where(sums[..., -1:, :, :] > 0, sums, known.sum((-2, -1))[..., None, None])
+    return xp.where(is_known, planes, sums[..., :-1, :, :] / sums[..., -1:, :, :].clip(1, None))
 
 
 def mean_of_measured(exposures: Iterable[tuple[Array, Array | float]]) -> Array:
@@ -92,5 +106,5 @@ def mean_of_measured(exposures: Iterable[tuple[Array, Array | float]]) -> Array:
 
 
 def measured(plane: Array) -> Array:
-    """The plane with NaN wherever it is blank."""
+    """Return a plane of (component, y, x) with NaN wherever it is blank."""
     return np.where(blank(plane), np.nan, plane)

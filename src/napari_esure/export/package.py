@@ -15,7 +15,7 @@ from napari_esure.export.graph import INPUT, OUTPUT
 from napari_esure.export.notes import CITATION, PAPER
 from napari_esure.export.trial import TOLERANCE, Trial
 from napari_esure.export.weights import OPSET
-from napari_esure.inference.tiles import HALO
+from napari_esure.inference.sizes import HALO
 from napari_esure.io.common import optional
 from napari_esure.networks.model import GRID
 

@@ -1,25 +1,28 @@
 """Looking over a sample of each channel's result: its error, what was removed, and its brightness."""
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from napari_esure.analysis.survey import Survey
 from napari_esure.data.channel import Index
-from napari_esure.data.sampling import scattered
+from napari_esure.data.sampling import scattered, sides
 from napari_esure.data.stack import Array, Box, Stack
-from napari_esure.events import Progress, Work
+from napari_esure.events import Notice, Progress, Work
 from napari_esure.inference.error import FEWEST_PIXELS, ErrorEstimate, Means, Tally, combined
 from napari_esure.inference.predictor import Predictor
 from napari_esure.inference.residuals import ResidualCheck, Residuals
 from napari_esure.inference.terms import terms_in
 
-# Empirical choices. Pixels that are assessed, bounded for speed; and the windows' side, if all of a channel is used and
-# if not. A smaller image is probed again, until it counts as so large.
-SAMPLE_PIXELS, WHOLE_SIDE, SAMPLE_SIDE = 600_000, 512, 256
-PROBED_PIXELS, MOST_PROBES = 200_000, 8
+SAMPLE_PIXELS = 600_000  # that are assessed; more would hardly narrow the interval
+WHOLE_SIDE = 512  # pixels, of the windows if all of a channel is used
+SAMPLE_SIDE = 256  # and if not
+PROBED_PIXELS = 200_000  # a smaller image is probed again, until it counts as so large
+MAX_PROBES = 8
+MAX_RELATIVE_ERROR = 1.2  # of the result's mean squared error over the input's, which allows for chance
 
 
 @dataclass(frozen=True)
@@ -39,43 +42,81 @@ def error_of(assessments: Sequence[Assessment], strength: float = 1.0) -> ErrorE
 
 
 def assess(
-    predictors: Iterable[Predictor], bias: tuple[float, float] = (0.0, 0.0), result: Stack | None = None
+    predictors: Sequence[Predictor],
+    bias: tuple[float, float] = (0.0, 0.0),
+    result: Stack | None = None,
+    effort: float = 1.0,
 ) -> Work[list[Assessment]]:
-    """`bias` is the training's `optimism`. A `result` that exists already is read instead of computed again."""
-    predictors, assessments = [*predictors], []
+    """Check each channel's residual, and estimate its error.
+
+    Parameters
+    ----------
+    bias
+        The training's `optimism`.
+    result
+        If it exists already, it is read and not computed again.
+    effort
+        The fraction of a whole estimate that this is, where several files share one. With 0, no error is estimated.
+    """
     sizes = [each.survey.channel.pixels for each in predictors if each.survey.is_noisy]
-    probes = min(math.ceil(PROBED_PIXELS / max(sum(sizes), 1)), MOST_PROBES) * (sum(sizes) >= FEWEST_PIXELS)
+    probes = 0
+    if sum(sizes) >= FEWEST_PIXELS * effort:
+        probes = min(math.ceil(effort * PROBED_PIXELS / max(sum(sizes), 1)), MAX_PROBES)
+    allowance = (effort or 1) * SAMPLE_PIXELS / max(len(sizes), 1)
+    assessments = []
     for number, predictor in enumerate(predictors):
-        survey, allowance = predictor.survey, SAMPLE_PIXELS / max(len(sizes), 1)
+        survey = predictor.survey
         if not survey.is_noisy:
             assessments.append(Assessment(survey))
             continue
-        channel, residuals, count = survey.channel, Residuals(survey), 0
+        residuals = Residuals(survey)
         tally = Tally(survey) if survey.has_error and probes else None
-        parts = scattered(channel, WHOLE_SIDE if channel.pixels <= allowance else SAMPLE_SIDE)
-        for (index,), box in survey.context.arranged(parts, allowance):
+        count = 0
+        for indices, box in _sample(predictor, allowance):
             yield Progress("Estimating the error", (number + min(count / allowance, 1)) / len(predictors))
-            if (plane := channel.inspect(index, box)).holes.all():
+            planes = survey.channel.inspect_planes(indices, box)
+            if planes.holes.all():
                 continue
+            known = None if result is None else survey.channel.of(result).inspect_planes(indices, box).values
             if tally is None:
-                restored = channel.of(result).read(index, box) if result else _alone(predictor, index, box)
-                expected = survey.noise[0].expected(restored)
+                expected = survey.noise[0].expected(_restore(predictor, indices, box) if known is None else known)
             else:
-                tally.add(terms := terms_in(predictor, index, box, result, probes))
+                terms = terms_in(predictor, indices, box, planes, known, probes)
+                tally.add(terms)
                 expected = survey.from_standard(terms.seen[0])
-            residuals.add(box, plane, expected)
-            if (count := count + int(np.sum(~(plane.holes | plane.filled)))) >= allowance:
+            residuals.add(box, planes, expected)
+            count += int(np.sum(~(planes.holes | planes.filled)))
+            if count >= allowance:
                 break
-        means = (yield from tally.means(bias)) if tally else None
+        predictor.forget()
         check = residuals.check()
+        if survey.has_error and _is_worse_than_input(tally, check):
+            text = "the result may be further from the truth than the input is. Train longer."
+            yield Notice(f"{survey.title}: {text}", True)
+        means = (yield from tally.means(bias)) if tally else None
         if means is not None and check is not None:
             means = means._replace(unproven=sum(removal.rms**2 for removal in check.forced))
         assessments.append(Assessment(survey, means, check))
-        if predictor.spans is not None:
-            predictor.spans.forget()
     return assessments
 
 
-def _alone(predictor: Predictor, index: Index, box: Box) -> Array:
-    """Without a halo, which would cost as much again."""
-    return predictor.survey.from_standard(predictor.in_standard_units(index, box))
+def _is_worse_than_input(tally: Tally | None, check: ResidualCheck | None) -> bool:
+    """Judge by SURE. Without that, the residual alone shows a result that lost too much, or that gained noise."""
+    if tally is not None:
+        return tally.relative_sure > MAX_RELATIVE_ERROR
+    return check is not None and max(check.overall - 1, check.roughness) > MAX_RELATIVE_ERROR
+
+
+def _sample(predictor: Predictor, pixels: float) -> Iterator[tuple[list[Index], Box]]:
+    """Yield windows from all over a channel. Those in one box of several planes come as a block."""
+    channel = predictor.survey.channel
+    parts = scattered(channel, WHOLE_SIDE if channel.pixels <= pixels else SAMPLE_SIDE)
+    for box, alike in itertools.groupby(predictor.survey.context.arranged(parts, pixels), lambda part: part[1]):
+        indices = (index for (index,), _ in alike)
+        while lot := list(itertools.islice(indices, math.ceil(pixels / math.prod(sides(box))))):
+            yield from ((block, box) for block in predictor.blocks_of(lot, box))
+
+
+def _restore(predictor: Predictor, indices: Sequence[Index], box: Box) -> Array:
+    """Return a window in the data's units. It has no halo, which would cost as much again."""
+    return np.asarray(predictor.survey.from_standard(predictor.run(indices, box).cpu().numpy()))

@@ -22,16 +22,15 @@ from napari_esure.inference.terms import Terms
 
 # The figures are empirical choices unless a source is given.
 FEWEST_PIXELS = 1000  # that give a useful estimate
-# The prior of the error over the noise passed: the scatter of its logarithm, and the power of its upper tail.
-PASSED_SCATTER, TAIL_POWER = 0.37, 3
-# The estimates conflict under this log density, which is 4.5 standard errors. An interval whose top is more times its
-# bottom says nothing useful. SURE at this multiple of the noise's variance shows a result that is worse than its input.
-CONFLICT, WIDEST_INTERVAL, WORSE_THAN_INPUT = -10, 3.0, 1.2
-# SURE's doubt is at least this share of it, and an error in σ acts on at least this share of the variance.
-LEAST_DOUBT, LEAST_SENSITIVITY = 0.05, 0.3
+PASSED_SCATTER = 0.37  # of the logarithm of the error over the noise passed, in the prior
+TAIL_POWER = 3  # of that prior's upper tail
+CONFLICT = -10  # the log density, at 4.5 standard errors, under which the two estimates conflict
+WIDEST_INTERVAL = 3.0  # its top over its bottom; a wider one says nothing useful
+LEAST_DOUBT = 0.05  # of SURE
+LEAST_SENSITIVITY = 0.3  # of the variance, on which an error in σ acts
 CORRECTION_RANGE = 0.5, 1, 2  # the interval of what corrections spoil, over its estimate
-# The residual's misfit adds this share of itself to SURE's doubt, and past the last figure there is no estimate.
-DOUBT_PER_MISFIT, MOST_MISFIT = 0.5, 0.35
+DOUBT_PER_MISFIT = 0.5  # of the residual's misfit, which is added to SURE's doubt
+MOST_MISFIT = 0.35  # of the variance; past it there is no estimate
 
 
 @dataclass(frozen=True)
@@ -132,19 +131,22 @@ class Tally:
         self._survey, self._misfit, self._sums, self._count = survey, Misfit(survey.noise[0]), np.zeros(6), 0
 
     def add(self, terms: Terms) -> None:
-        self._misfit.add(terms.valid, *(each[0] for each in terms.seen))
-        values = [(term * self._survey.units**2)[:, terms.valid] for term in terms[:4]]
-        faults = (terms.faults * self._survey.units**2).mean(0).sum()
+        self._misfit.add(terms.valid, *(each[:, 0] for each in terms.seen))
+        values = [(term * self._survey.units**2).swapaxes(0, 1)[:, terms.valid] for term in terms[:4]]
+        faults = (terms.faults * self._survey.units**2).mean(1).sum()
         self._sums += [*(each.mean(0).sum() for each in values), faults, values[0].var() * terms.valid.sum()]
         self._count += int(terms.valid.sum())
+
+    @property
+    def relative_sure(self) -> float:
+        """SURE as a multiple of the noise's variance, which is the input's own error."""
+        sure, _, variance = self._sums[:3]
+        return float(sure / variance) if variance > 0 else 0.0
 
     def means(self, bias: tuple[float, float]) -> Work[Means | None]:
         """None if the residual shows that the noise model does not hold. `bias` is the training's `optimism`."""
         survey, noise, count = self._survey, self._survey.noise[0], self._count
         sure, passed, variance, least, faults, scatter = (self._sums / max(count, 1)).tolist()
-        if sure > WORSE_THAN_INPUT * variance > 0:
-            text = "the result may be further from the truth than the input is. Train longer."
-            yield Notice(f"{survey.title}: {text}", True)
         aspect, worst = max(self._misfit.figures().items(), key=lambda figure: figure[1], default=("", 0.0))
         if worst > MOST_MISFIT:
             yield Notice(

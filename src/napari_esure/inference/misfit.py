@@ -12,8 +12,9 @@ from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.blocks import COARSER, FINE, SIDE, Bands
 from napari_esure.noise.model import NoiseModel
 
-# Empirical choices. The groups of brightness, the side of a place in blocks, and the fewest blocks that are judged.
-LEVELS, PLACE_SIDE, FEWEST_BLOCKS = 8, 5, 100
+LEVELS = 8  # groups of brightness
+PLACE_SIDE = 5  # blocks
+FEWEST_BLOCKS = 100  # that are judged
 UNEVEN_ERROR = 0.06  # of the variance; with the right model, lost detail made photographs vary by up to 0.05
 
 
@@ -23,15 +24,19 @@ class Misfit:
 
     model: NoiseModel
     _rows: list[Array] = field(default_factory=list)
+    _places: int = 0  # the numbers that have been given to places so far
 
     def add(self, valid: Array, *terms: Array) -> None:
+        """Add some planes of one size. All arrays are (plane, y, x)."""
         restored, residual, passed, variance = terms
         known = blocks.tiled(valid).all((1, 2))
         brightness, squares, passeds, variances = (
             blocks.tiled(image)[known].mean((1, 2)) for image in (restored, residual**2, passed, variance)
         )
-        y, x = (at.ravel()[known] // PLACE_SIDE for at in np.indices([side // SIDE for side in valid.shape]))
-        place = (len(self._rows) * len(valid) + y) * valid.shape[1] + x
+        count, height, width = valid.shape
+        plane, y, x = (at.ravel()[known] for at in np.indices([count, height // SIDE, width // SIDE]))
+        place = self._places + (plane * height + y // PLACE_SIDE) * width + x // PLACE_SIDE
+        self._places += valid.size
         ranked = Bands.of(self.model)
         power, order = ranked.power, ranked.ranking
         detail = blocks.squared_dct(blocks.tiled(residual)[known])

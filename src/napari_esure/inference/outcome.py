@@ -11,10 +11,9 @@ from napari_esure.inference.assessment import Assessment, error_of
 from napari_esure.inference.error import ErrorEstimate
 from napari_esure.inference.restoration import Restoration
 from napari_esure.inference.verdict import Verdict
-from napari_esure.io.writing import in_memory
 
-# Is given a result that is computed where it is read, puts it somewhere, and returns what can be read from then on.
-Store: TypeAlias = Callable[[Stack], Work[Stack]]
+# Writes a result somewhere, and returns what can be read from then on.
+Store: TypeAlias = Callable[[Restoration], Work[Stack]]
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,8 @@ class Outcome:
         return self.restoration.residual(self.unsteadied)
 
 
-def restoring(restoration: Restoration, store: Store = in_memory) -> Work[Outcome]:
-    result = yield from store(restoration.result())
-    assessments = yield from restoration.assess(None if isinstance(result.data, LazyArray) else result)
+def restoring(restoration: Restoration, store: Store = Restoration.compute, effort: float = 1.0) -> Work[Outcome]:
+    """Make a result and assess it. With an `effort` of 0 its error is not estimated, and the network runs no more."""
+    result = yield from store(restoration)
+    assessments = yield from restoration.assess(None if isinstance(result.data, LazyArray) else result, effort)
     return Outcome(restoration, result, assessments)

@@ -1,214 +1,151 @@
-"""Restoring a channel tile by tile. The tiles overlap by all that the network sees, so they leave no seams."""
+"""A model at work on one channel, which it divides into parts: some planes of one tile each.
 
-import copy
+The tiles overlap by all that the network sees, so they leave no seams.
+"""
+
+from __future__ import annotations
+
 import functools
+import itertools
 import math
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from napari_esure.analysis.survey import Survey
 from napari_esure.data.channel import Index
-from napari_esure.data.correction import undone
 from napari_esure.data.lazy import LazyArray, one_at_a_time
-from napari_esure.data.motion import lanczos, linear, resampled, unweighted, weighted
-from napari_esure.data.sampling import inside, sides, within
-from napari_esure.data.stack import Array, Box, Writable
-from napari_esure.inference.light import conserved, window_cells
-from napari_esure.inference.tiles import Tile, boxes_for, padded, with_halo
-from napari_esure.inference.transients import with_flashes, with_rises
-from napari_esure.networks.devices import has_bfloat16, is_out_of_memory
-from napari_esure.networks.fusion import Neighbours
-from napari_esure.networks.lanes import in_lanes, turn_on
-from napari_esure.networks.model import Model
+from napari_esure.data.sampling import aligned, inside, sides, tiles, widened
+from napari_esure.data.stack import Box
+from napari_esure.inference.blocks import noise_in
+from napari_esure.inference.delivery import Delivery
+from napari_esure.inference.sizes import HALO, BlockSize
+from napari_esure.inference.spans import BlockReader
+from napari_esure.inference.stages import Stages
+from napari_esure.networks.devices import has_bfloat16
+from napari_esure.networks.model import GRID, Model
 from napari_esure.noise.tensors import BatchNoise
 
-FINEST_RESOLVED = 2**21  # in σ; beyond it float32 has steps of more than σ / 8
-# Sides of tiles: large ones waste less on halos, but need more memory, and are halved down to the last if it runs out.
-# These are judgements; that for a GPU has not been measured on one.
-CUDA_TILE, OTHER_TILE, SMALLEST_TILE = 2048, 1280, 128
-HEAVY_SHARE, CONTEXT_SHARE = 0.4, 0.6  # of that side, for DnCNN and for planes with a context
-# A channel of this many pixels, over all passes, gets bfloat16 where that is in hardware, for the tiles that span at
-# most so many σ. Its rounding grows with the contrast.
-LOW_PRECISION_PIXELS, LOW_PRECISION_RANGE = 2_000_000, 100
-ORIENTATION_ORDER = (0, 6, 3, 5, 1, 2, 4, 7)  # quarter turns first, whose errors differ most
+MIN_LOW_PRECISION_PIXELS = 2_000_000  # of a job, over all its passes; for fewer, bfloat16 saves little time
+MAX_LOW_PRECISION_RANGE = 100  # σ; bfloat16's rounding grows with the contrast
+
+
+@dataclass(frozen=True)
+class Part:
+    """A `box` of some planes. The network is given the `window` around it."""
+
+    predictor: Predictor
+    reader: BlockReader | None  # None if the planes are delivered as they are
+    indices: Sequence[Index]
+    box: Box
+    window: Box
+
+    @property
+    def pixels(self) -> int:
+        """How many the network is given."""
+        return len(self.indices) * math.prod(sides(self.window))
+
+    @property
+    def kind(self) -> object:
+        """What must be equal for parts to share a batch."""
+        if self.reader is None:
+            return None
+        survey = self.predictor.survey
+        has = survey.context.axis is not None, survey.noise_map is not None
+        return self.predictor.stages, survey.noise[0].batch, sides(self.window), has
 
 
 class Predictor:
-    """Restores one surveyed channel, as the mean over `passes` flips and transposes.
+    """Holds what restoring one surveyed channel takes: its noise on the device, its stages, and its block size.
 
-    What it stores has the input mixed back in, unless `strength` is 1.
+    `batch_pixels` are those of all the files that its stack is one of.
     """
 
     def __init__(
-        self, model: Model, survey: Survey, passes: int = 1, strength: float = 1.0, side: int | None = None
+        self,
+        model: Model,
+        survey: Survey,
+        passes: int = 1,
+        strength: float = 1.0,
+        with_residual: bool = False,
+        batch_pixels: int = 0,
     ) -> None:
-        self.strength = strength
-        self.model, self.survey, self.passes = copy.copy(model), _safe_for_threads(survey), passes
-        self.model.follows_phase = survey.phase is None  # it shares the weights, but suits these data
+        self.survey = _safe_for_threads(survey)
         self.device = next(model.parameters()).device
-        share = HEAVY_SHARE if model.network != "unet" else 1 if survey.context.axis is None else CONTEXT_SHARE
-        self.side = side or int((CUDA_TILE if self.device.type == "cuda" else OTHER_TILE) * share)
-        self.noise = BatchNoise.of([survey.noise]).to(self.device) if survey.is_noisy else None
-        self.outliers: list[int] = []  # in each tile that has been restored
-        self._low = copy.copy(self.model)
-        self._low.low_precision = survey.channel.pixels * passes > LOW_PRECISION_PIXELS and has_bfloat16(self.device)
-        self.spans = self.survey.span_reader()
-        self.tile = functools.partial(Tile.read, self.survey, self.spans, self.device)
+        self.delivery = Delivery(self.survey, strength, with_residual)
+        self.size = BlockSize.for_device(self.device, model.network, survey.context.axis is not None)
+        is_large = max(survey.channel.stack.pixels, batch_pixels) * passes > MIN_LOW_PRECISION_PIXELS
+        self.stages = Stages.of(model, survey, passes, is_large and _suits_low_precision(survey, self.device))
 
-    def parts(self, indices: Sequence[Index] = (), box: Box | None = None) -> Iterator[tuple[Index, Box]]:
-        """The tiles of these planes or of all, with neighbouring planes one after the other."""
-        survey, (height, width) = self.survey, self.survey.channel.plane_shape
-        margin = max(survey.motion.margins) if survey.motion and survey.is_steadied else 0
-        side = self.side if max(height, width) <= self.side else max(self.side - 2 * margin, self.side // 2)
-        for part in boxes_for(box or (slice(0, height), slice(0, width)), side):
-            yield from ((index, part) for index in indices or survey.context.in_order(survey.channel.grid))
+    @functools.cached_property
+    def noise(self) -> BatchNoise:
+        return BatchNoise.of([self.survey.noise]).to(self.device)
 
-    def restore(self, index: Index, box: Box) -> Array:
-        """(component, y, x) in the data's units, for any box."""
-        while True:
-            with self._smaller_tiles_if_out_of_memory():
-                return self._restored(index, box)
+    @functools.cached_property
+    def reader(self) -> BlockReader:
+        """A reader that lasts, and so keeps the planes around those that were last asked for."""
+        return self.new_reader()
 
-    def in_standard_units(self, index: Index, box: Box) -> Array:
-        """Of one tile without a halo, with its holes filled. For a caller whose own tiles overlap."""
-        return self._output(self.tile(index, with_halo(box, self.survey.channel.plane_shape, 0)), box)
+    def new_reader(self) -> BlockReader:
+        return BlockReader(self.survey, self.noise, self.size.pixels)
 
-    def stored(self, index: Index, box: Box) -> Array:
-        """As `restore`, but delivered, laid out as in the stack, and with the stack's marks for missing pixels."""
-        return self._stored(self.restore, index, box)
+    def shrink(self) -> None:
+        """Use smaller blocks from now on, and free the planes that are kept."""
+        self.size = self.size.shrunk()
+        self.forget()
 
-    def original(self, index: Index, box: Box) -> Array:
-        """The input, in the terms of `stored`."""
-        read = functools.partial(self.survey.channel.uncorrected().read, index)
-        return self._as_stored(self.delivered(read, index, box), index, box)
-
-    def delivered(self, compute: Callable[[Box], Array], index: Index, box: Box) -> Array:
-        """Steadied, if that was asked for. Where the scene has left the frame, its edge is repeated."""
-        channel, motion = self.survey.channel, self.survey.motion
-        if motion is None or not self.survey.is_steadied:
-            return compute(box)
-        held, shift = inside(motion.around(box), channel.plane_shape), motion.at(channel, index)
-        plane = compute(held)
-        # Marks and labels have no values in between, so they move by whole pixels.
-        nearest = resampled(plane, held, box, np.round(shift), beyond="edge")
-        if not self.survey.is_noisy:
-            return nearest
-        kernel = lanczos if self.survey.noise[0].is_additive else linear
-        known = weighted(np.where(channel.inspect(index, held).holes, np.nan, plane))
-        steady = unweighted(resampled(known, held, box, shift, kernel, "edge"))
-        return np.where(np.isnan(steady), nearest, steady)
-
-    def write(self, target: Writable) -> Generator[int, None, None]:
-        """Store every part, and yield how many pixels are done."""
-
-        def block(index: Index, box: Box) -> tuple[Index, Box, Array]:
-            return index, box, self._stored(self._restored, index, box)
-
-        while True:
-            with self._smaller_tiles_if_out_of_memory():
-                done, self.outliers = 0, []
-                jobs = (functools.partial(block, *part) for part in self.parts())
-                with closing(in_lanes(jobs, self.device)) as blocks:
-                    for index, box, values in blocks:
-                        target[self.survey.channel.key(index, box)] = values
-                        yield (done := done + math.prod(sides(box)))
-                return
-
-    def estimate(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None) -> Tensor:
-        """One pass, with its transients kept. The error is estimated by probing this."""
-        return self._with_transients(y, self.model(y, noise, neighbours), noise, neighbours)
+    def forget(self) -> None:
+        """Free the planes that the lasting reader keeps."""
+        vars(self).pop("reader", None)
 
     @torch.inference_mode()
-    def run(self, tile: Tile) -> Tensor:
-        y, noise, neighbours = tile.standard, self.noise_in(tile), tile.neighbours
-        model = self._low if np.ptp(tile.prepared) <= LOW_PRECISION_RANGE else self.model
-        mean = model(y, noise, neighbours, *ORIENTATION_ORDER[: self.passes])
-        mean = self._with_transients(y, mean, noise, neighbours)
-        if self.survey.noise[0].is_additive:
-            period = max((each.period for each in self.survey.channel.corrections), key=math.prod, default=(1, 1))
-            cells = window_cells(self.survey.noise[0], has_neighbours=neighbours is not None)
-            mean = conserved(tile.light(self.survey.units), mean, noise, period, cells)
-        return noise.finished(y, mean)
+    def run(self, indices: Sequence[Index], box: Box) -> Tensor:
+        """Return the stages' output for one block without a halo, in standard units and with its holes filled."""
+        block, neighbours = self.reader.read(indices, box)
+        return self.stages(block.standard, noise_in(self.survey, self.noise, box), neighbours, block.flux)
 
-    def noise_in(self, tile: Tile) -> BatchNoise:
-        assert self.noise is not None
-        if self.survey.noise_map is None:
-            return self.noise
-        return self.noise.mapped(torch.from_numpy(padded(self.survey.noise_map.at(tile.box)))[None].to(self.device))
+    def parts(self, indices: Sequence[Index] | None = None, box: Box | None = None) -> Iterator[Part]:
+        """Divide a box of some planes, or by default the whole channel."""
+        survey = self.survey
+        shape = survey.channel.plane_shape
+        boxes = self._tiles(box or (slice(0, shape[0]), slice(0, shape[1])))
+        is_restored = survey.is_noisy and self.delivery.strength > 0
+        for tile in boxes:
+            window = self.delivery.needed_for(tile)
+            if is_restored:
+                window = inside(aligned(widened(window, (HALO, HALO)), GRID), shape)
+            for line in survey.context.lines(indices or survey.context.in_order(survey.channel.grid)):
+                reader = None
+                if is_restored:  # each line has its own, since lanes may be at work on two
+                    reader = self.reader if indices and len(boxes) == 1 else self.new_reader()
+                yield from (Part(self, reader, lot, tile, window) for lot in self._in_lots(line, window))
 
-    def _with_transients(self, y: Tensor, mean: Tensor, noise: BatchNoise, neighbours: Neighbours | None) -> Tensor:
-        if neighbours is None:
-            return mean
-        channel = self.survey.channel
-        if channel.encoding.has_offset and channel.stack.may_be_time(self.survey.context_axis or ""):
-            mean = with_rises(y, mean, noise, neighbours)
-        return with_flashes(y, mean, noise, neighbours)
+    def blocks_of(self, indices: Iterable[Index], box: Box) -> Iterator[list[Index]]:
+        """Divide some planes into those whose box is read as one block."""
+        for line in self.survey.context.lines(indices):
+            yield from self._in_lots(line, box)
 
-    def _stored(self, restore: Callable[[Index, Box], Array], index: Index, box: Box) -> Array:
-        block = self._as_stored(self.delivered(functools.partial(restore, index), index, box), index, box)
-        return block if self.strength == 1 else mixed(block, self.original(index, box), self.strength)
+    def _in_lots(self, indices: Iterable[Index], box: Box) -> Iterator[list[Index]]:
+        count = max(self.size.pixels // math.prod(sides(box)), 1)
+        remaining = iter(indices)
+        while lot := list(itertools.islice(remaining, count)):
+            yield lot
 
-    def _restored(self, index: Index, box: Box) -> Array:
-        channel = self.survey.channel
-        if self.noise is None:
-            return channel.read(index, box)
-        restored = np.empty((channel.encoding.components, *sides(box)))
-        for part in boxes_for(box, self.side):
-            tile = self.tile(index, with_halo(part, channel.plane_shape))
-            restored[:, *within(part, box)] = self._in_units(self._output(tile, part), tile, part)
-        return restored
-
-    @contextmanager
-    def _smaller_tiles_if_out_of_memory(self) -> Iterator[None]:
-        try:
-            yield
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error) or self.side <= SMALLEST_TILE:
-                raise
-            self.side //= 2
-
-    def _output(self, tile: Tile, box: Box) -> Array:
-        """In standard units."""
-        box = within(box, tile.box)
-        self.outliers.append(int(tile.plane.removed[:, *box].any(0).sum()))
-        if tile.holes[box].all():
-            return tile.prepared[:, *box]
-        with turn_on(self.device):
-            return self.run(tile)[0, :, *box].cpu().numpy()
-
-    def _in_units(self, output: Array, tile: Tile, box: Box) -> Array:
-        if not np.isfinite(output).all():
-            raise FloatingPointError(f"{self.survey.title} has values too far beyond its noise to be restored.")
-        restored, part, plane = self.survey.from_standard(output), within(box, tile.box), tile.plane
-        if self.survey.channel.precise:  # float32 holds the change, if not the values
-            seen = tile.prepared[:, *part]
-            change = np.where(np.abs(seen) < FINEST_RESOLVED, output - seen, 0)
-            restored = plane.values[:, *part] + self.survey.change_from_standard(change)
-        restored = undone(restored, box, self.survey.channel.corrections)
-        kept = plane.holes[part] | (plane.filled[part] & self.survey.keeps_outliers)
-        np.copyto(restored, plane.recorded[:, *part], where=kept)
-        return restored
-
-    def _as_stored(self, restored: Array, index: Index, box: Box) -> Array:
-        channel = self.survey.channel
-        block = channel.as_stored(restored)
-        if np.isfinite(block).all():
-            return block
-        marks = channel.stack.read(channel.key(index, box))
-        if self.survey.is_steadied or not np.can_cast(marks.dtype, block.dtype, "same_kind"):
-            marks = channel.stack.extras.get("nodata", np.nan)
-        return np.where(np.isfinite(block), block, marks).astype(block.dtype)
+    def _tiles(self, box: Box) -> list[Box]:
+        survey = self.survey
+        margin = max(survey.motion.margins) if survey.motion and survey.is_steadied else 0
+        return [tile.kept for tile in tiles(box, self.size.side, min(HALO + margin, self.size.side // 4))]
 
 
-def mixed(restored: Array, original: Array, strength: float) -> Array:
-    """Marks for missing pixels, which both have, stay exactly as they are."""
-    with np.errstate(invalid="ignore"):
-        return np.where(restored == original, original, strength * restored + (1 - strength) * original)
+def _suits_low_precision(survey: Survey, device: torch.device) -> bool:
+    """Decide for the whole channel, so that no pixel depends on which others share its block."""
+    if not survey.is_noisy or not has_bfloat16(device):
+        return False
+    noise = survey.noise[0]
+    # The network sees stabilised noise, in which a range of brightness counts by the σ along it.
+    return bool(survey.peak <= MAX_LOW_PRECISION_RANGE * noise.spread(noise.level + survey.peak / 4))
 
 
 def _safe_for_threads(survey: Survey) -> Survey:

@@ -70,6 +70,8 @@ class ResidualCheck:
         That scale, in pixels.
     resemblance : float
         The fraction of its variance that follows the result's own detail.
+    roughness : float
+        The power of the result's finest detail over the input's. Removing noise makes it less than 1.
     brightness : float
         The fraction by which the mean of a window changed, on average.
     removals : tuple of Removal
@@ -80,6 +82,7 @@ class ResidualCheck:
     coarse: float
     scale: int
     resemblance: float
+    roughness: float
     brightness: float
     removals: tuple[Removal, ...] = ()
 
@@ -153,15 +156,18 @@ class Residuals:
         self._removed_pixels: dict[str, int] = defaultdict(int)
         self._forced: set[str] = set()
 
-    def add(self, box: Box, plane: Corrected, expected: Array) -> None:
-        """Add a window. `expected` is the mean of the corrected data, if the result is true."""
-        known = ~plane.holes & np.isfinite(expected[0])
-        self._lost_light += abs(np.sum(plane.values[:, known] - expected[:, known]))
-        self._light += np.abs(expected[:, known]).sum()
+    def add(self, box: Box, planes: Corrected, expected: Array) -> None:
+        """Add a window of some planes. `expected` is the mean of the corrected data, if the result is true."""
+        known = ~planes.holes & np.isfinite(expected[:, 0])
+        if self._survey.keeps_outliers:  # the result holds them, and the corrected data do not
+            known &= ~planes.filled
+        differences = np.subtract(planes.values, expected, out=np.zeros(expected.shape), where=known[:, None])
+        self._lost_light += np.abs(differences.sum((1, 2, 3))).sum()
+        self._light += np.abs(expected).sum(where=known[:, None])
 
-        residual = np.where(known, plane.values[0] - expected[0], np.nan)
+        residual = np.where(known, differences[:, 0], np.nan)
         taken = residual.copy()
-        for correction, before, after in plane.steps:
+        for correction, before, after in planes.steps:
             if correction.is_undone or (correction.fills and self._survey.keeps_outliers):
                 continue
             change = np.where(known, before - after, 0)
@@ -174,10 +180,10 @@ class Residuals:
             if correction.component == 0 and not correction.fills:  # a few huge outliers would drown the rest
                 taken += change
 
-        sigma = self._local_sigma(expected[0], box)
+        sigma = self._local_sigma(expected[:, 0], box)
         self._pixels += int(known.sum())
         self._squares += np.nansum(np.square(residual / sigma))
-        for key, coefficients in _transform(np.stack([residual, taken, expected[0]]), sigma):
+        for key, coefficients in _transform(np.stack([residual, taken, expected[:, 0]]), sigma):
             self._bands[key].add(*coefficients)
 
     def check(self) -> ResidualCheck | None:
@@ -188,11 +194,14 @@ class Residuals:
         model = self._survey.noise[0]
         ratio, scale = max((band.least_variance / _noise_variance(model, *key), key[0]) for key, band in bands.items())
         taken = sum(band.taken for band in bands.values())
+        finest = [band for (side, _), band in bands.items() if side == SCALES[0]]
+        input_power = sum(band.result + 2 * band.product + band.taken for band in finest)
         return ResidualCheck(
             overall=float(self._squares / self._pixels),
             coarse=max(float(ratio), 0.0),
             scale=scale,
             resemblance=float(sum(band.explained for band in bands.values()) / taken) if taken else 0.0,
+            roughness=float(sum(band.result for band in finest) / input_power) if input_power > 0 else 0.0,
             brightness=self._lost_light / self._light if self._light else 0.0,
             removals=tuple(self._list_removals()),
         )
@@ -206,7 +215,7 @@ class Residuals:
 
     def _local_sigma(self, mean: Array, box: Box) -> Array:
         model = self._survey.noise[0]
-        variance = model.variance(ndimage.uniform_filter(np.nan_to_num(mean), 3) if model.is_additive else mean)
+        variance = model.variance(ndimage.uniform_filter(np.nan_to_num(mean), (1, 3, 3)) if model.is_additive else mean)
         if self._survey.noise_map is not None:
             variance = variance * self._survey.noise_map.at(box)[0] ** 2
         floor = model.row_sigma**2 + model.column_sigma**2 + PHOTON_VARIANCE_FLOOR * model.gain**2
@@ -217,10 +226,10 @@ def _transform(images: Array, sigma: Array) -> Iterator[tuple[tuple[int, int], A
     """Yield each scale and wavelet with the images' known coefficients, as (image, place), over the local σ."""
     means = np.concatenate([images, sigma[None] ** 2])
     for scale in SCALES:
-        rows, columns = (side // 2 for side in means.shape[1:])
+        rows, columns = (side // 2 for side in means.shape[-2:])
         if min(rows, columns) == 0:
             return
-        quadrants = np.stack([means[:, y : 2 * rows : 2, x : 2 * columns : 2] for y, x in np.ndindex(2, 2)])
+        quadrants = np.stack([means[..., y : 2 * rows : 2, x : 2 * columns : 2] for y, x in np.ndindex(2, 2)])
         means = quadrants.mean(0)
         is_known = np.isfinite(means).all(0)
         scaled = quadrants[:, :-1, is_known] * (scale / 4 / np.sqrt(means[-1, is_known]))

@@ -3,7 +3,8 @@
 import functools
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -14,15 +15,19 @@ import numpy as np
 
 from napari_esure.analysis.survey import Survey
 from napari_esure.analysis.tracking import axis_for_shifts, find_motion
+from napari_esure.blas import one_blas_thread
 from napari_esure.data.channel import Channel, Index, alpha_of
 from napari_esure.data.lazy import LazyArray
 from napari_esure.data.motion import Motion
 from napari_esure.data.planes import by_plane
-from napari_esure.data.stack import Array, Box, Stack, Writable
+from napari_esure.data.sampling import sides
+from napari_esure.data.stack import Array, Box, Sliceable, Stack, Writable
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress, Work, relayed
 from napari_esure.inference.assessment import Assessment, assess
-from napari_esure.inference.predictor import Predictor, mixed
+from napari_esure.inference.delivery import mixed
+from napari_esure.inference.pipeline import restore, restore_planes, store
+from napari_esure.inference.predictor import Predictor
 from napari_esure.inference.terms import local_error
 from napari_esure.io.guard import Output
 from napari_esure.io.shifts import write_shifts
@@ -60,6 +65,7 @@ class Restoration:
     inputs: tuple[Path, ...] = ()  # besides the stack's own
     strength: float = 1.0
     saved_model: SavedModel | None = None
+    batch_pixels: int = 0  # of all the files that its stack is one of
 
     @property
     def stack(self) -> Stack:
@@ -91,60 +97,73 @@ class Restoration:
             motion = (yield from find_motion(channels, axis, thoroughly=True)) or Motion(axis, still)
         write_shifts(output, motion, channels[0].grid_axes)
 
-    def predictors(self) -> Iterator[Predictor]:
-        return (Predictor(self.model, survey, self.passes, self.strength) for survey in self.surveys)
+    def predictors(self, with_residual: bool = False) -> list[Predictor]:
+        """Return one for each channel."""
+        return [self._predictor(survey, with_residual) for survey in self.surveys]
 
-    def write(self, target: Writable) -> Work[None]:
-        total, done = sum(survey.channel.pixels for survey in self.surveys), 0
-        for survey in self.surveys:
-            yield Progress("Restoring", done / total)
-            predictor = Predictor(self.model, survey, self.passes, self.strength)
-            with closing(predictor.write(target)) as written:
-                for pixels in written:
-                    yield Progress("Restoring", (done + pixels) / total)
-            done += survey.channel.pixels
-            if count := sum(predictor.outliers):
-                fate = (
-                    "kept" if survey.keeps_outliers else "filled from their surroundings (--keep-outliers leaves them)"
-                )
-                yield Notice(f"{survey.title}: {count} hot, dead or struck pixel{'s' * (count > 1)}, {fate}.")
-        for alpha in alpha_of(self.stack):
-            alpha.copy_to(target)
+    def write(self, result: Writable, residual: Writable | None = None) -> Work[None]:
+        """Restore the stack into an array of its shape. Any residual is made in the same pass."""
+        return write_together([(self, result, residual)])
 
-    def assess(self, result: Stack | None = None) -> Work[list[Assessment]]:
-        return assess(self.predictors(), self.optimism, None if self.is_steadied or self.strength < 1 else result)
+    def compute(self) -> Work[Stack]:
+        """Return the result in memory."""
+        data = np.empty(self.stack.shape, self.dtype)
+        yield from self.write(data)
+        return self.result_in(data)
+
+    def result_in(self, data: Sliceable) -> Stack:
+        """Return the result's pixels with the input's axes and calibration, and the record of how they were made."""
+        return self._with_record(self.stack.derived(data, *self.inputs))
+
+    def assess(self, result: Stack | None = None, effort: float = 1.0) -> Work[list[Assessment]]:
+        """Look over a sample of the result; see `assessment.assess`."""
+        is_plain = not self.is_steadied and self.strength == 1
+        work = assess(self.predictors(), self.optimism, result if is_plain else None, effort)
+        return relayed(work, one_blas_thread()(next))
 
     def result(self) -> Stack:
-        return self._with_record(self._lazy(Predictor.stored, self.dtype, self.write))
+        """Return the result, which is computed where it is read."""
+        return self.result_in(self._lazy(restore_planes, self.dtype, self.write))
 
     def mixed_from(self, full: Stack) -> Stack:
-        """The result, given that at full strength, so that no network runs."""
-        original = self._lazy(Predictor.original, self.dtype)
-        data = LazyArray(full.shape, full.dtype, lambda key: mixed(full.read(key), original.read(key), self.strength))
+        """Return the result, given that at full strength, so that no network runs."""
+        original = replace(self, strength=0.0)._lazy(restore_planes, self.dtype)
+        data = LazyArray(full.shape, full.dtype, lambda key: mixed(full.read(key), original[key], self.strength))
         return self._with_record(full if self.strength == 1 else replace(full, data=data))
 
     def error_map(self) -> Stack:
-        """The local RMSE, from the noise that reaches the result. It leaves out detail that was lost."""
+        """Return the local RMSE, from the noise that reaches the result. It leaves out detail that was lost."""
 
-        def compute(predictor: Predictor, index: Index, box: Box) -> Array:
+        def compute(predictor: Predictor, indices: Sequence[Index], box: Box) -> Iterator[Array]:
             channel = predictor.survey.channel
+            held = predictor.delivery.needed_for(box)
+            for lot in predictor.blocks_of(indices, held):
+                planes = channel.inspect_planes(lot, held)
+                errors = np.where(np.isnan(planes.values), np.nan, local_error(predictor, lot, held))
+                for plane in predictor.delivery.register(errors, planes.holes[:, None], lot, held, box):
+                    yield np.abs(channel.as_stored(plane))
 
-            def local(part: Box) -> Array:
-                return np.where(np.isnan(channel.read(index, part)), np.nan, local_error(predictor, index, part))
-
-            return np.abs(channel.as_stored(predictor.delivered(local, index, box)))
-
-        return _marked_by_nan(self._lazy(compute, np.finfo(self.dtype).dtype))
+        return self._unlike_the_input(self._lazy(compute, np.finfo(self.dtype).dtype))
 
     def residual(self, result: Stack) -> Stack:
-        """The input less its result; for despeckled data, divided by it."""
+        """Return the input less its result; for despeckled data, divided by it."""
 
-        def compute(predictor: Predictor, index: Index, box: Box) -> Array:
+        def compute(predictor: Predictor, indices: Sequence[Index], box: Box) -> Iterator[Array]:
             channel = predictor.survey.channel.uncorrected()
-            noisy, restored = channel.read(index, box), read_result(channel, result, index, box)
-            return channel.as_stored(channel.encoding.residual(noisy, restored))
+            for index in indices:
+                noisy = channel.read(index, box)
+                restored = read_result(channel, result, index, box)
+                yield channel.as_stored(channel.encoding.residual(noisy, restored))
 
-        return _marked_by_nan(self._lazy(compute, self.dtype))
+        return self._unlike_the_input(self._lazy(compute, self.dtype))
+
+    def _predictor(self, survey: Survey, with_residual: bool = False) -> Predictor:
+        return Predictor(self.model, survey, self.passes, self.strength, with_residual, self.batch_pixels)
+
+    def _unlike_the_input(self, data: Sliceable) -> Stack:
+        """Return a stack of other figures for the same pixels. A mark such as 0 is an ordinary value of those."""
+        stack = self.stack.derived(data, *self.inputs)
+        return replace(stack, extras={**stack.extras, "nodata": math.nan}) if "nodata" in stack.extras else stack
 
     def _with_record(self, result: Stack) -> Stack:
         noise = [str(model) for survey in self.surveys for model in survey.noise]
@@ -172,36 +191,77 @@ class Restoration:
 
     def _lazy(
         self,
-        compute: Callable[[Predictor, Index, Box], Array],
+        compute: Callable[[Predictor, Sequence[Index], Box], Iterable[Array]],
         dtype: np.dtype[Any],
         write: Callable[[Writable], Work[None]] | None = None,
-    ) -> Stack:
-        stack, channels = self.stack, [survey.channel for survey in self.surveys]
+    ) -> LazyArray:
+        """Return an array that `compute` gives the planes of, and that `write` stores more quickly as a whole."""
 
         @functools.lru_cache(3)  # for red, green and blue; each keeps the planes that it read last
         def predictor(number: int) -> Predictor:
-            return Predictor(self.model, self.surveys[number], self.passes, self.strength)
+            return self._predictor(self.surveys[number])
 
-        def part(number: int, index: Index, box: Box) -> Array:
-            return compute(predictor(number), index, box)
+        def part(number: int, indices: Sequence[Index], box: Box) -> Iterable[Array]:
+            return compute(predictor(number), indices, box)
 
-        read = own_modes()(by_plane(channels, part, dtype, along=self.surveys[0].context.axis))
+        def write_by_parts(target: Writable) -> Work[None]:
+            for number, survey in enumerate(self.surveys):
+                for each in predictor(number).parts():
+                    yield Progress("Writing", number / len(self.surveys))
+                    for index, plane in zip(each.indices, part(number, each.indices, each.box), strict=True):
+                        target[survey.channel.key(index, each.box)] = plane
+            _copy_alpha(self.stack, target)
 
         def fill(target: Writable) -> Work[None]:
-            for number, survey in enumerate(self.surveys):
-                for index, box in predictor(number).parts():
-                    yield Progress("Writing", number / len(self.surveys))
-                    target[survey.channel.key(index, box)] = compute(predictor(number), index, box)
-            for alpha in alpha_of(stack):
-                alpha.copy_to(target)
+            return relayed((write or write_by_parts)(target), own_modes()(next))
 
-        data = LazyArray(stack.shape, dtype, read, lambda target: relayed((write or fill)(target), own_modes()(next)))
-        return stack.derived(data, *self.inputs)
+        channels = [survey.channel for survey in self.surveys]
+        read = own_modes()(by_plane(channels, part, dtype, along=self.surveys[0].context.axis))
+        return LazyArray(self.stack.shape, dtype, read, fill)
 
 
-def _marked_by_nan(stack: Stack) -> Stack:
-    """A mark such as 0 is an ordinary value of a residual."""
-    return replace(stack, extras={**stack.extras, "nodata": math.nan}) if "nodata" in stack.extras else stack
+def write_together(jobs: Sequence[tuple[Restoration, Writable, Writable | None]]) -> Work[None]:
+    """Restore several stacks, each into its result and any residual. Small ones share the device's batches."""
+    targets = {
+        predictor: (result, residual)
+        for restoration, result, residual in jobs
+        for predictor in restoration.predictors(with_residual=residual is not None)
+    }
+    total = sum(predictor.survey.channel.pixels for predictor in targets)
+    pixels = 0
+    outliers: Counter[Predictor] = Counter()
+    yield Progress("Restoring", 0)
+    with closing(restore(list(targets))) as parts:
+        for restored in parts:
+            if restored is None:  # it begins again
+                pixels = 0
+                outliers.clear()
+                continue
+            part, delivered = restored
+            result, residual = targets[part.predictor]
+            store(part, delivered.result, result)
+            if residual is not None and delivered.residual is not None:
+                store(part, delivered.residual, residual)
+            outliers[part.predictor] += int(delivered.outliers)
+            pixels += len(part.indices) * math.prod(sides(part.box))
+            yield Progress("Restoring", pixels / total)
+    for predictor, count in (+outliers).items():
+        yield _tell_outliers(predictor.survey, count)
+    for restoration, *arrays in jobs:
+        for array in arrays:
+            if array is not None:
+                _copy_alpha(restoration.stack, array)
+
+
+def _tell_outliers(survey: Survey, count: int) -> Notice:
+    fate = "kept" if survey.keeps_outliers else "filled from their surroundings (--keep-outliers leaves them)"
+    pixels = "pixel" if count == 1 else "pixels"
+    return Notice(f"{survey.title}: {count} hot, dead or struck {pixels}, {fate}.")
+
+
+def _copy_alpha(stack: Stack, target: Writable) -> None:
+    for alpha in alpha_of(stack):
+        alpha.copy_to(target)
 
 
 def with_record(result: Stack, job: str, settings: Checked, **facts: Any) -> Stack:

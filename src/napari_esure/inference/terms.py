@@ -9,32 +9,36 @@ from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional
 
+from napari_esure.data.arrays import to_device
 from napari_esure.data.channel import Index
-from napari_esure.data.correction import undone
-from napari_esure.data.sampling import sides, within
-from napari_esure.data.stack import Array, Box, Stack
+from napari_esure.data.correction import Corrected, undone
+from napari_esure.data.sampling import aligned, inside, sides, widened, within
+from napari_esure.data.stack import Array, Box
+from napari_esure.inference.blocks import noise_in
 from napari_esure.inference.predictor import Predictor
-from napari_esure.inference.tiles import padded, with_halo
+from napari_esure.inference.stages import pad_to_grid
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.model import GRID
 from napari_esure.noise.tensors import EPSILON, BatchNoise
 
 Estimator: TypeAlias = Callable[[Tensor, BatchNoise, Neighbours | None], Tensor]
-# All of these are empirical choices.
 LEAST_ERROR = 0.1  # in σ; about what the network leaves in an empty region
-# The map averages probes, which cost a pass each, and smooths by a Gaussian, which costs detail. Its halo is in pixels.
-MAP_PROBES, MAP_SIGMA, MAP_HALO = 6, 3, 32
+MAP_PROBES = 6  # that the map averages; each costs a pass
+MAP_SIGMA = 3  # pixels, of the Gaussian that smooths it
+MAP_HALO = 32  # pixels
 
 
 class Terms(NamedTuple):
-    """In standard units. The first four are those of `stein_terms`, for the result as it is delivered."""
+    """Arrays of (plane, component, y, x), in standard units. The first four are those of `stein_terms`, for the result
+    as it is delivered.
+    """
 
     sure: Array
     passed: Array
     variance: Array
     least: Array
     faults: Array  # the square of what the corrections took out, which a strength under 1 brings back
-    valid: Array
+    valid: Array  # plane, y, x
     seen: tuple[Array, ...]  # by the network: its result, its residual, the noise passed and the noise's variance
 
 
@@ -76,33 +80,43 @@ def output_variance(
     return ((moved - plain) / size).square() * noise.variance(plain)
 
 
-def terms_in(predictor: Predictor, index: Index, box: Box, result: Stack | None = None, probes: int = 1) -> Terms:
-    """A `result` that exists already is read instead of computed again."""
-    tile = predictor.tile(index, box)
-    y, noise, survey, (height, width) = tile.standard, predictor.noise_in(tile), predictor.survey, tile.holes.shape
+def terms_in(
+    predictor: Predictor,
+    indices: Sequence[Index],
+    box: Box,
+    planes: Corrected,
+    known: Array | None = None,
+    probes: int = 1,
+) -> Terms:
+    """Return the terms for one block, whose `planes` the caller has inspected. Its result may be `known` already."""
+    survey = predictor.survey
     with torch.inference_mode():
-        if result is None:
-            restored = predictor.run(tile)
+        block, neighbours = predictor.reader.read(indices, box)
+        y = block.standard
+        noise = noise_in(survey, predictor.noise, box)
+        if known is None:
+            restored = predictor.stages(y, noise, neighbours, block.flux)
         else:
-            known = survey.to_standard(np.where(tile.holes, np.nan, survey.channel.of(result).read(index, box)))
-            restored = torch.from_numpy(padded(known))[None].to(y.device)
+            restored = to_device(survey.to_standard(np.where(planes.holes[:, None], np.nan, known)), y.device)
         restored = noise.expected(restored.where(restored.isfinite(), y))
-        generator = torch.Generator(y.device).manual_seed(hash((*index, box[0].start, box[1].start)) % 2**31)
-        *terms, varied, plain = stein_terms(predictor.estimate, y, noise, tile.neighbours, generator, restored, probes)
+        generator = torch.Generator(y.device).manual_seed(hash((*indices[0], box[0].start, box[1].start)) % 2**31)
+        stages = predictor.stages.for_probing()
+        *terms, varied, plain = stein_terms(stages.mean, y, noise, neighbours, generator, restored, probes)
         parts = *finished_terms(terms, y, plain, noise), varied, restored, y - restored, *terms[1:]
-    sure, passed, variance, least, *seen = (part[0, :, :height, :width].cpu().numpy().astype(float) for part in parts)
+        sure, passed, variance, least, *seen = torch.stack([part.expand_as(y) for part in parts]).cpu().double().numpy()
     # Undoing the corrections stretches the error.
-    gains = np.subtract(*(undone(np.full(sure.shape, value), box, survey.channel.corrections) for value in (1.0, 0.0)))
+    corrections = survey.channel.corrections
+    gains = np.subtract(*(undone(np.full(sure.shape[1:], value), box, corrections) for value in (1.0, 0.0)))
     square = np.mean(gains**2, (1, 2), keepdims=True)
     with np.errstate(invalid="ignore"):
-        faults = tile.plane.recorded - undone(tile.plane.values.copy(), box, survey.channel.corrections)
+        faults = planes.recorded - undone(planes.values.copy(), box, corrections)
     return Terms(
         sure * square,
         passed * square,
         variance * square,
         least * square,
-        np.where(tile.holes, 0, faults / survey.units) ** 2,
-        ~(tile.holes | tile.plane.filled),
+        np.where(planes.holes[:, None], 0, faults / survey.units) ** 2,
+        ~(planes.holes | planes.filled),
         tuple(seen),
     )
 
@@ -112,23 +126,25 @@ def finished_terms(terms: Sequence[Tensor], y: Tensor, restored: Tensor, noise: 
     (sure, passed, variance), result = terms, noise.finished(y, restored)
     if result is restored:
         return [*terms]
-    nearby = functional.interpolate(functional.avg_pool2d(passed, GRID), scale_factor=GRID)
-    square = nearby.maximum(LEAST_ERROR**2 * variance)
+    nearby = functional.interpolate(functional.avg_pool2d(pad_to_grid(passed), GRID), scale_factor=GRID)
+    square = nearby[..., : y.shape[-2], : y.shape[-1]].maximum(LEAST_ERROR**2 * variance)
     below, above = ((noise.finished(y, restored + sign * square.sqrt()) - result).square() for sign in (-1, 1))
     added = (below + above) / 2 - square
     return [sure + added, passed + added, variance]
 
 
-def local_error(predictor: Predictor, index: Index, box: Box) -> Array:
-    """The RMS of the noise that reaches the result around each pixel. It leaves out detail that was lost."""
-    if not predictor.survey.has_error:
-        return np.full((predictor.survey.channel.encoding.components, *sides(box)), np.nan)
-    shape = predictor.survey.channel.plane_shape
-    wider = with_halo(box, shape, MAP_HALO)
-    _, passed, variance, _, faults, valid, _ = terms_in(predictor, index, wider, probes=MAP_PROBES)
-    kept, rest = predictor.strength, 1 - predictor.strength
-    squares = (kept**2 * predictor.survey.noise[0].error_ratio + 2 * kept * rest) * passed + rest**2 * variance
-    is_known = ~predictor.survey.channel.inspect(index, wider).holes
-    smooth = ndimage.gaussian_filter(squares * valid + rest**2 * faults, (0, MAP_SIGMA, MAP_SIGMA))
-    smooth /= ndimage.gaussian_filter(valid * 1.0, MAP_SIGMA) + 1e-9
-    return np.asarray(np.sqrt(smooth.clip(0)) * predictor.survey.units * is_known)[:, *within(box, wider)]
+def local_error(predictor: Predictor, indices: Sequence[Index], box: Box) -> Array:
+    """Return for one block the RMS of the noise that reaches the result around each pixel, without any lost detail."""
+    survey = predictor.survey
+    if not survey.has_error:
+        return np.full((len(indices), survey.channel.encoding.components, *sides(box)), np.nan)
+    wider = inside(aligned(widened(box, (MAP_HALO, MAP_HALO)), GRID), survey.channel.plane_shape)
+    planes = survey.channel.inspect_planes(indices, wider)
+    terms = terms_in(predictor, indices, wider, planes, probes=MAP_PROBES)
+    kept = predictor.delivery.strength
+    rest = 1 - kept
+    squares = (kept**2 * survey.noise[0].error_ratio + 2 * kept * rest) * terms.passed + rest**2 * terms.variance
+    valid = terms.valid[:, None]
+    smooth = ndimage.gaussian_filter(squares * valid + rest**2 * terms.faults, MAP_SIGMA, axes=(2, 3))
+    smooth /= ndimage.gaussian_filter(valid * 1.0, MAP_SIGMA, axes=(2, 3)) + 1e-9
+    return np.asarray(np.sqrt(smooth.clip(0)) * survey.units * ~planes.holes[:, None])[..., *within(box, wider)]

@@ -1,18 +1,10 @@
-"""Sums and means over square boxes, as sums of shifted planes. That is several times as quick as `avg_pool2d`."""
+"""Means over square boxes, as sums of shifted planes. That is several times as quick as `avg_pool2d`."""
 
 from functools import reduce
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-
-
-def box_sums(planes: Tensor, side: int) -> Tensor:
-    """Around each pixel, with zeros beyond the edges. The side is odd."""
-    padded = functional.pad(planes, (side // 2,) * 4)
-    shifts = [slice(start, start - side + 1 or None) for start in range(side)]
-    rows = reduce(torch.add, (padded[..., shift, :] for shift in shifts))
-    return reduce(torch.add, (rows[..., shift] for shift in shifts))
 
 
 def pooled(planes: Tensor, side: int, step: int) -> Tensor:

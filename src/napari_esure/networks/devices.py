@@ -8,6 +8,8 @@ import torch
 
 from napari_esure.errors import InputError
 
+META_MEMORY = 80 * 10**9  # bytes; torch's meta device, which has shapes and no values, stands in for a large card
+
 
 def choose_device(name: str = "auto") -> torch.device:
     cards = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
@@ -48,6 +50,15 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def total_memory(device: torch.device) -> int:
+    """Return the bytes that a GPU has."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    return META_MEMORY
 
 
 def precision(device: torch.device, is_low: bool) -> AbstractContextManager[object]:

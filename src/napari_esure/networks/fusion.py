@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from napari_esure.data.arrays import box_sums
 from napari_esure.data.context import NEAREST, SLOTS
 from napari_esure.networks import unet
-from napari_esure.networks.boxes import box_sums, pooled
+from napari_esure.networks.boxes import pooled
 from napari_esure.networks.devices import precision
 from napari_esure.networks.ends import LAYOUT
 from napari_esure.noise.tensors import BatchNoise
@@ -117,9 +118,11 @@ class Fusion(nn.Module):
         level, share = _nearest_level(sums, counts), noise.variance_of_mean(side)
         floor = LONE_PHOTONS * (noise.spread(level).square() - noise.variance(level)).clamp(min=0) / side**4
 
+        by_slot = [each.transpose(0, 1).contiguous() for each in (sums, counts)]
+
         def of(comparisons: Tensor) -> Tensor:
             (far, near), (far_count, near_count) = (
-                torch.einsum("kgs,bscyx->gkbcyx", comparisons, each) for each in (sums, counts)
+                torch.tensordot(comparisons.transpose(0, 1), each, 1) for each in by_slot
             )
             per_far, per_near = far_count.clamp(min=1e-3).reciprocal_(), near_count.reciprocal()
             variance = noise.variance((far + near) / (far_count + near_count)) * (per_far + per_near).mul_(share)
@@ -136,7 +139,9 @@ def _nearest_level(sums: Tensor, counts: Tensor) -> Tensor:
 
 
 def in_lots(rows: Tensor, plane: Tensor) -> tuple[Tensor, ...]:
-    """So few at a time that as many planes stay in the processor's cache."""
+    """Split rows so that as many planes stay in the processor's cache. A GPU takes them all at once."""
+    if not rows.is_cpu:
+        return (rows,)
     return rows.split(max(CACHED_VALUES // plane.numel(), 1))
 
 

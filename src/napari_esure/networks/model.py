@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
+from napari_esure.data.arrays import box_sums
 from napari_esure.data.encodings import Complex
 from napari_esure.networks import dncnn, unet
-from napari_esure.networks.boxes import box_sums
 from napari_esure.networks.devices import precision
 from napari_esure.networks.ends import INPUT_SCALE, LAYOUT, Ends
 from napari_esure.networks.fusion import Fused, Fusion, Neighbours, in_lots

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from napari_esure.data.arrays import AnyArray, as_array
 from napari_esure.data.stack import Array
 from napari_esure.noise.estimation.variance import Curve, fit_line
 from napari_esure.noise.model import NoiseModel, number
@@ -23,8 +24,8 @@ class Gaussian(NoiseModel):
     def fit(cls, curve: Curve, level: float, gain: float | None) -> Self:
         return cls(level, max(fit_line(curve, sloped=False)[1], 0) ** 0.5)
 
-    def variance(self, brightness: ArrayLike) -> Array:
-        return self.sigma**2 + 0.0 * np.asarray(brightness)
+    def variance(self, brightness: AnyArray) -> AnyArray:
+        return self.sigma**2 + 0.0 * as_array(brightness)
 
     def standard_parameters(self) -> dict[str, ArrayLike]:
         return {"intercept": 1.0, "gain": 0.0, "skew": 0.0, "read_variance": 0.0, "darkest": 1.0, "counted": 0.0}

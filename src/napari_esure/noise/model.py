@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from napari_esure.data.arrays import AnyArray
 from napari_esure.data.stack import Array
 
 if TYPE_CHECKING:
@@ -100,7 +101,8 @@ class NoiseModel(_Absent):
         """To the measured variance by brightness. `gain` is its slope, if that is known."""
         raise NotImplementedError
 
-    def variance(self, brightness: ArrayLike) -> Array:
+    def variance(self, brightness: AnyArray) -> AnyArray:
+        """Return the variance at each brightness. That is a number, a NumPy array, or a tensor on any device."""
         raise NotImplementedError
 
     def standard_parameters(self) -> dict[str, ArrayLike]:
@@ -160,9 +162,9 @@ class NoiseModel(_Absent):
         """The mean of the data, if this result is true."""
         return result
 
-    def spread(self, brightness: Array) -> Array:
+    def spread(self, brightness: AnyArray) -> AnyArray:
         """A standard deviation that stays positive in the dark."""
-        return np.sqrt(np.maximum(self.variance(brightness), (DARKEST_SPREAD * self.sigma) ** 2))
+        return self.variance(brightness).clip((DARKEST_SPREAD * self.sigma) ** 2, None) ** 0.5
 
     @property
     def is_exact(self) -> bool:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from napari_esure.data.arrays import AnyArray, as_array
 from napari_esure.data.encodings import Encoding
 from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
@@ -139,8 +140,8 @@ class Photon(NoiseModel):
             slope, intercept = fit_line(curve, sloped=False)
         return cls(level, max(slope * level + intercept, 0) ** 0.5, gain=slope)
 
-    def variance(self, brightness: ArrayLike) -> Array:
-        return np.maximum(self.sigma**2 + self.gain * (np.asarray(brightness, float) - self.level), 0)
+    def variance(self, brightness: AnyArray) -> AnyArray:
+        return (self.sigma**2 + self.gain * (as_array(brightness) - self.level)).clip(0, None)
 
     def standard_parameters(self) -> dict[str, ArrayLike]:
         gain, skew, read = (figure / self.sigma for figure in (self.gain, self.skew, self.read_noise))
@@ -188,8 +189,8 @@ class Photon(NoiseModel):
         figures: dict[str, Any] = {"skew": settings.skew, "read_noise": settings.read_noise}
         return replace(model, **{name: value for name, value in figures.items() if value is not None})
 
-    def spread(self, brightness: Array) -> Array:
-        return np.sqrt(np.maximum(self.variance(brightness), self._darkest) + ANSCOMBE * self.gain**2)
+    def spread(self, brightness: AnyArray) -> AnyArray:
+        return (self.variance(brightness).clip(self._darkest, None) + ANSCOMBE * self.gain**2) ** 0.5
 
     @property
     def is_exact(self) -> bool:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from napari_esure.data.arrays import AnyArray, as_array
 from napari_esure.data.encodings import Encoding
 from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
@@ -96,8 +97,8 @@ class Rician(NoiseModel):
         trials = (cls(level, float(sigma * factor)) for factor in np.geomspace(0.5, 2, 280))
         return min(trials, key=lambda model: curve.misfit(model.variance(curve.brightness)))
 
-    def variance(self, brightness: ArrayLike) -> Array:
-        return np.asarray(self.sigma**2 * (1 - _lack(np.maximum(np.divide(brightness, self.sigma or 1), FLOOR))))
+    def variance(self, brightness: AnyArray) -> AnyArray:
+        return self.sigma**2 * (1 - _lack((as_array(brightness) / (self.sigma or 1)).clip(FLOOR, None)))
 
     def expected(self, result: Array) -> Array:
         return np.asarray(_mean(result / self.sigma) * self.sigma)

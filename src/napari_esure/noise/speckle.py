@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from napari_esure.data.arrays import AnyArray, as_array
 from napari_esure.data.encodings import ENCODINGS, Amplitude, Complex, Encoding, Intensity, SingleLook
 from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
@@ -86,8 +87,8 @@ class Speckle(NoiseModel):
         looks = fit_looks(curve)
         return cls(level, level / looks**0.5, looks=min(looks, measuring.MOST_LOOKS))
 
-    def variance(self, brightness: ArrayLike) -> Array:
-        return np.asarray(brightness, float) ** 2 / self.looks
+    def variance(self, brightness: AnyArray) -> AnyArray:
+        return as_array(brightness) ** 2 / self.looks
 
     def standard_parameters(self) -> dict[str, ArrayLike]:
         return {"looks": self.looks, "splits": _splits(self.looks)}

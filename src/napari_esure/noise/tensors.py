@@ -53,13 +53,29 @@ class BatchNoise:
         import torch
 
         def tensor(values: Any) -> Tensor:
-            return torch.tensor(np.array(values), dtype=torch.float32)
+            return torch.from_numpy(np.array(values, np.float32))
 
         each, firsts = [m.standard_parameters() for patch in patches for m in patch], [patch[0] for patch in patches]
         maps = {name: np.broadcast_arrays(*(np.atleast_2d(own[name]) for own in each)) for name in each[0]}
         parameters = {name: tensor(values).unflatten(0, (len(patches), -1)) for name, values in maps.items()}
         kernel, conditioning = tensor([m.kernel() for m in firsts]), tensor([_conditioning(m) for m in firsts])
         return firsts[0].batch(kernel[:, None], conditioning, not conditioning.any(), None, **parameters)
+
+    @staticmethod
+    def join(noises: Sequence[BatchNoise], counts: Sequence[int]) -> BatchNoise:
+        """Return the noise of a batch in which each of these, of one row and one family, serves so many planes."""
+        import torch
+
+        first = noises[0]
+        if all(noise is first for noise in noises):
+            return first
+
+        def joined(name: str) -> Tensor:
+            rows = torch.broadcast_tensors(*(getattr(noise, name) for noise in noises))
+            return torch.cat([row.expand(count, *row.shape[1:]) for row, count in zip(rows, counts, strict=True)])
+
+        parts: dict[str, Any] = {name: joined(name) for name in first._tensors()}
+        return replace(first, white=all(noise.white for noise in noises), **parts)
 
     # A family defines these.
 
@@ -125,7 +141,7 @@ class BatchNoise:
         return replace(self.times(scale.square()), scale=scale if self.scale is None else scale * self.scale)
 
     def pooled(self, pool: Callable[[Tensor], Tensor]) -> Self:
-        """With any maps among its parameters made smaller, as the images are."""
+        """With any maps among its parameters resized, as the images are."""
         if self.scale is None:
             return self
         size = self.scale.shape[-2:]
@@ -141,8 +157,11 @@ class BatchNoise:
         return self._changed(lambda part: part.to(device))
 
     def _changed(self, change: Callable[[Tensor], Any]) -> Self:
+        return replace(self, **{name: change(part) for name, part in self._tensors().items()})
+
+    def _tensors(self) -> dict[str, Tensor]:
         parts = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "white"}
-        return replace(self, **{name: change(part) for name, part in parts.items() if part is not None})
+        return {name: part for name, part in parts.items() if part is not None}
 
     @property
     def transposed_conditioning(self) -> Tensor:
@@ -170,7 +189,7 @@ class BatchNoise:
             return normal(*like.shape)
         (count, planes, height, width), margin = like.shape, 2 * KERNEL_RADIUS
         white = normal(planes, count, height + margin, width + margin)
-        coloured = conv2d(white, self.kernel, groups=count).transpose(0, 1)
+        coloured = conv2d(white, self.kernel.expand(count, -1, -1, -1), groups=count).transpose(0, 1)
         rows, columns = self.conditioning[:, 4:6, None, None, None].unbind(1)
         return coloured + rows * normal(count, planes, height, 1) + columns * normal(count, planes, 1, width)
 

@@ -133,7 +133,9 @@ def showing(source: Snapshot, suffix: str, lazy: Stack, **how: bool) -> Generato
 def restoring(restoration: Restoration, source: Snapshot) -> Job:
     from napari_esure.inference import outcome
 
-    store = functools.partial(showing, source, restoration.surveys[0].channel.encoding.verb)
+    def store(ready: Restoration) -> Generator[Any, None, Stack]:
+        return showing(source, ready.surveys[0].channel.encoding.verb, ready.result())
+
     yield Restored(source, (yield from outcome.restoring(restoration, store)))
 
 

@@ -141,7 +141,7 @@ class Fit:
         inputs = [path for each in read if each is not None for path in each.inputs]
         self._untrained = Denoiser(model.to(self.device).requires_grad_(False), description, tuple(inputs))
         if usable:
-            planes = yield from collect(usable, references, pairing)
+            planes = yield from collect(usable, references, pairing, self.device)
             self._trainer = Trainer(model, Patches(planes, usable, pairing, self.device), pairing, settings.seed)
         self._prepared = True
 

@@ -1,7 +1,7 @@
 """The training data: a bounded sample of the input, kept on the device, and patches cut from it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,13 +10,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from napari_esure.analysis.survey import Survey
+from napari_esure.data.arrays import pad_planes, to_device
 from napari_esure.data.channel import Index
 from napari_esure.data.context import SLOTS
-from napari_esure.data.spans import SpanReader
+from napari_esure.data.sampling import sides
 from napari_esure.data.stack import Array, Box, Stack
 from napari_esure.data.validity import blank, filled
 from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work
+from napari_esure.inference.spans import BlockReader
 from napari_esure.losses.batch import Batch
 from napari_esure.losses.pairings import Pairing
 from napari_esure.networks.fusion import Neighbours
@@ -32,6 +34,7 @@ FEWEST_ASSESSED = 16  # patches for the curve of the error; fewer may all lie in
 # The candidates for each patch, and so the most that detail is favoured; the side of the means that show detail through
 # noise; and the share of patches that go without neighbours.
 CANDIDATES, DETAIL_SIDE, NEIGHBOUR_DROPOUT = 4, 4, 0.06
+READ_PIXELS = 2**19  # of the context, that are read and corrected at once
 LARGEST_HALF = float(np.finfo(np.float16).max)
 BLANK, TRAINING, HELD_OUT = 0, 1, 2  # a pixel's role; multiplying by the last holds out all but the blank
 
@@ -39,9 +42,9 @@ BLANK, TRAINING, HELD_OUT = 0, 1, 2  # a pixel's role; multiplying by the last h
 @dataclass(frozen=True)
 class Plane:
     source: int
-    layers: Array  # layer, component, y, x: the input; then any target, reference and map of σ
+    layers: Tensor  # layer, component, y, x: the input; then any target, reference and map of σ
     role: Array
-    context: Array | None  # slot, component, y, x, in half precision: the means less the input, and then the counts
+    context: Tensor | None  # slot, component, y, x, in half precision: the means less the input, and then the counts
 
 
 class Unreadable(InputError):
@@ -52,16 +55,20 @@ class Unreadable(InputError):
         self.stack = stack
 
 
-def collect(surveys: Sequence[Survey], references: Sequence[Stack | None], pairing: Pairing) -> Work[list[Plane]]:
+def collect(
+    surveys: Sequence[Survey], references: Sequence[Stack | None], pairing: Pairing, device: torch.device
+) -> Work[list[Plane]]:
+    """Read a bounded sample of each channel onto the device."""
     planes: list[Plane] = []
     most = MOST_VALUES if all(survey.context.axis is None for survey in surveys) else MOST_WITH_CONTEXT
     allowance = most / len(surveys) / surveys[0].channel.encoding.components
     for source, (survey, reference) in enumerate(zip(surveys, references, strict=True)):
-        taken, spans = 0, survey.span_reader()
+        taken = 0
+        reader = BlockReader(survey, BatchNoise.of([survey.noise]).to(device), READ_PIXELS)
         for indices, box in survey.context.runs(survey.channel, allowance):
             yield Progress("Reading training data", (source + min(taken / allowance, 1)) / len(surveys))
             try:
-                run = list(_read(source, survey, spans, reference, pairing, indices, box, _have_maps(surveys)))
+                run = _read(source, survey, reader, reference, pairing, indices, box, _have_maps(surveys))
             except InputError as error:
                 raise Unreadable(str(error), survey.channel.stack) from error
             if any(plane.role.any() for plane in run):
@@ -79,47 +86,59 @@ def _have_maps(surveys: Sequence[Survey]) -> bool:
 def _read(
     source: int,
     survey: Survey,
-    spans: SpanReader | None,
+    reader: BlockReader,
     reference: Stack | None,
     pairing: Pairing,
     indices: Sequence[Index],
     box: Box,
     with_map: bool,
-) -> Iterator[Plane]:
-    channel, partner = survey.channel, survey.partner
-    for index in indices:
-        read = channel.inspect(index, box)
-        plane, holes, layers = read.values, read.holes, [read.values]
-        if partner is not None:
-            other = partner.read(index, box)
-            holes = holes | blank(other)
-            weight = pairing.target(partner).weight
-            layers.append(weight * plane + (1 - weight) * other)
-        if reference is not None:
-            clean = channel.of(reference).read(index, box)
-            layers.append(np.where(np.isfinite(clean), clean, plane))
-        standard = np.stack([survey.to_standard(filled(layer, holes)) for layer in layers]) * (not holes.all())
-        if with_map:
-            scale = 1 if survey.noise_map is None else survey.noise_map.at(box)
-            standard = np.concatenate([standard, np.broadcast_to(np.float32(scale), (1, *plane.shape))])
-        padding = [(0, max(SIDE - side, 0)) for side in holes.shape]
-        role = np.pad(~(holes | read.filled), padding).astype(np.uint8)
-        context = None
-        if spans is not None:
-            means, counts = spans.at(index, box)
-            apart = (means - standard[0]).clip(-LARGEST_HALF, LARGEST_HALF)
-            context = np.pad(np.concatenate([apart, counts], 1, dtype=np.float16), [(0, 0), (0, 0), *padding], "edge")
-        yield Plane(source, np.pad(standard, [(0, 0), (0, 0), *padding], "edge"), role, context)
+) -> list[Plane]:
+    """Read a run of planes as restoring does, and add what only training needs."""
+    block, neighbours = reader.read(indices, box)
+    y = block.standard
+    holes = block.holes[:, 0]
+    layers = [y]
+    if (partner := survey.partner) is not None:
+        others = np.stack([partner.read(index, box) for index in indices])
+        holes = holes | to_device(blank(others), y.device)
+        weight = pairing.target(partner).weight
+        layers.append(weight * y + (1 - weight) * to_device(survey.to_standard(others), y.device))
+    if reference is not None:
+        clean = to_device(
+            survey.to_standard(survey.channel.of(reference).inspect_planes(indices, box).values), y.device
+        )
+        layers.append(clean.where(clean.isfinite(), y))
+    if len(layers) > 1:
+        layers = [filled(layer, holes) for layer in layers]
+    if with_map:
+        scale = 1 if survey.noise_map is None else to_device(survey.noise_map.at(box), y.device)
+        layers.append(torch.ones_like(y) * scale)
+
+    is_counted = ~(holes | (block.removed != 0).any(1))
+    rows, columns = (max(SIDE - side, 0) for side in sides(box))
+    roles = pad_planes(is_counted.cpu().numpy().astype(np.uint8), (0, rows), (0, columns))
+    contexts: Sequence[Tensor | None] = [None] * len(indices)
+    if neighbours is not None:
+        apart = (neighbours.planes - layers[0][:, None]).clamp(-LARGEST_HALF, LARGEST_HALF)
+        contexts = _extend(torch.cat([apart, neighbours.counts], 2), rows, columns).half().unbind()
+    stacked = _extend(torch.stack(layers, 1), rows, columns)
+    return [Plane(source, *plane) for plane in zip(stacked, roles, contexts, strict=True)]
+
+
+def _extend(planes: Tensor, rows: int, columns: int) -> Tensor:
+    """Repeat the last row and column of planes that are smaller than a patch."""
+    return functional.pad(planes, (0, columns, 0, rows, 0, 0), "replicate") if rows or columns else planes
 
 
 def _contexts(planes: Sequence[Plane]) -> Tensor:
-    """(pixel, slot, component), with counts of 0 for planes that have none."""
-    ends = np.cumsum([plane.role.size for plane in planes])
-    contexts = np.zeros((ends[-1], SLOTS, planes[0].layers.shape[1] + 1), np.float16)
-    for plane, end in zip(planes, ends, strict=True):
+    """Return them as (pixel, slot, component), with counts of 0 for planes that have none."""
+    sizes = [plane.role.size for plane in planes]
+    layers = planes[0].layers
+    contexts = layers.new_zeros((sum(sizes), SLOTS, layers.shape[1] + 1), dtype=torch.float16)
+    for plane, pixels in zip(planes, contexts.split(sizes), strict=True):
         if plane.context is not None:
-            contexts[end - plane.role.size : end] = plane.context.reshape(*contexts.shape[1:], -1).transpose(2, 0, 1)
-    return torch.from_numpy(contexts)
+            pixels.copy_(plane.context.flatten(2).permute(2, 0, 1))
+    return contexts
 
 
 class Patches:
@@ -148,9 +167,7 @@ class Patches:
         self._trained_on = tensor(shuffled[count : 2 * count] or [(0, 0, 0)], torch.long)
         self._representative = tensor(shuffled[: max(count, FEWEST_ASSESSED)] or [(0, 0, 0)], torch.long)
         self.pixels = sum(int(plane.role.astype(bool).sum()) for plane in planes)
-        self._values = tensor(
-            np.concatenate([p.layers.reshape(*p.layers.shape[:2], -1) for p in planes], 2), torch.float32
-        )
+        self._values = torch.cat([plane.layers.flatten(2) for plane in planes], 2).to(device)
         self._roles = tensor(np.concatenate([plane.role.ravel() for plane in planes]), torch.uint8)
         self._shapes = tensor([plane.role.shape for plane in planes], torch.long)
         self._starts = self._shapes.prod(1).cumsum(0) - self._shapes.prod(1)

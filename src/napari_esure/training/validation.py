@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch.nn import functional
 
+from napari_esure.analysis.survey import Survey
 from napari_esure.data.stack import Array
 from napari_esure.inference.error import model_doubt, most_likely_error
+from napari_esure.inference.stages import Stages
 from napari_esure.inference.terms import finished_terms, stein_terms
 from napari_esure.losses.batch import Batch, Randomness
 from napari_esure.losses.pairings import Blind, Pairing
@@ -92,9 +94,11 @@ def _errors_against_neighbours(model: Model, batch: Batch) -> Array | None:
 
 
 @torch.no_grad()
-def _stein_terms(model: Model, batch: Batch) -> list[torch.Tensor]:
+def _stein_terms(model: Model, batch: Batch, survey: Survey) -> list[torch.Tensor]:
+    """Return the terms for the stages as a result has them. A patch begins anywhere in a mosaic's period."""
+    stages = replace(Stages.of(model, survey), follows_phase=model.follows_phase, period=(1, 1))
     generator = Randomness(0, batch.y.device).device
-    *terms, least, plain = stein_terms(model, batch.y, batch.noise, batch.neighbours, generator)
+    *terms, least, plain = stein_terms(stages.mean, batch.y, batch.noise, batch.neighbours, generator)
     return [*finished_terms(terms, batch.y, plain, batch.noise), least]
 
 
@@ -103,7 +107,7 @@ def estimated_rmse(model: Model, patches: Patches) -> float | None:
     if not all(survey.has_error for survey in patches.surveys):
         return None
     batch = patches.representative()
-    terms = _stein_terms(model, batch)
+    terms = _stein_terms(model, batch, patches.surveys[0])
     counted = batch.counted.expand_as(batch.y).cpu() > 0
     sure, passed, variance, least = (
         (term.cpu() * batch.unit.cpu().double().square())[counted].numpy() for term in terms
@@ -124,7 +128,7 @@ def optimism(model: Model, untrained: Model, patches: Patches) -> tuple[float, f
     """
     gains = []
     for batch in (patches.trained_on(), patches.held_out()):
-        before, after = (_stein_terms(network, batch)[0] for network in (untrained, model))
+        before, after = (_stein_terms(network, batch, patches.surveys[0])[0] for network in (untrained, model))
         gained = (before - after) * batch.counted / (batch.counted.mean() + 1e-12)
         # In quarters, so that even one patch has a standard error.
         gains.append(functional.adaptive_avg_pool2d(gained.mean(1), 2).flatten().cpu().numpy().astype(float))

@@ -1,6 +1,7 @@
 """How the results of a run are made and written."""
 
 import math
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from napari_esure.analysis.auxiliary import Auxiliary
 from napari_esure.analysis.merging import merged_if_asked
 from napari_esure.analysis.recordings import Recordings
-from napari_esure.data.stack import Stack
+from napari_esure.data.stack import Array, Stack
 from napari_esure.denoiser import Denoiser
 from napari_esure.events import Notice, Work
 from napari_esure.inference.outcome import Outcome, restoring
@@ -77,15 +78,35 @@ class Applying:
             stack, auxiliary = yield from merged_if_asked(stack, settings, pair, auxiliary.recordings)
         return (yield from denoiser.prepare(stack, self.noise, auxiliary, self.passes, self.strength))
 
-    def restoring(self, restoration: Restoration, output: Output) -> Work[Outcome]:
+    def restoring(
+        self,
+        restoration: Restoration,
+        output: Output,
+        residual: Output | None = None,
+        effort: float = 1.0,
+        computed: Array | None = None,
+    ) -> Work[Outcome]:
+        """Write a result and any residual, and assess it at some `effort`. Its pixels may be `computed` already."""
         dtype = self.dtype(restoration.stack, restoration.dtype)
         if dtype.kind in "iu" and any(0 < survey.noise[0].sigma < MIN_COUNTS for survey in restoration.surveys):
             text = f"with noise of under {MIN_COUNTS} counts, rounding to integers spoils the result. Use float32."
             yield Notice(f"{output.path.name}: {text}", True)
 
-        def store(result: Stack) -> Work[Stack]:
-            result = (yield from writing.in_memory(result)) if math.prod(result.shape) <= MOST_KEPT else result
-            yield from writing.saving(output, result, dtype)
-            return result
+        def store(_: Restoration) -> Work[Stack]:
+            result = restoration.result()
+            kept = computed
+            with ExitStack() as files:
+                removed = None
+                if residual is not None:
+                    removed = files.enter_context(writing.created(residual, restoration.residual(result), result.dtype))
+                if kept is None and math.prod(result.shape) > MOST_KEPT:
+                    yield from restoration.write(files.enter_context(writing.created(output, result, dtype)), removed)
+                    return result
+                if kept is None:
+                    kept = np.empty(result.shape, result.dtype)
+                    yield from restoration.write(kept, removed)
+                result = replace(result, data=kept)
+                yield from writing.saving(output, result, dtype)
+                return result
 
-        return replace((yield from restoring(restoration, store)), is_rounded=dtype.kind in "iu")
+        return replace((yield from restoring(restoration, store, effort)), is_rounded=dtype.kind in "iu")

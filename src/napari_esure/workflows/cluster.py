@@ -17,13 +17,15 @@ from napari_esure.data.stack import Box, Stack
 from napari_esure.denoiser import Denoiser
 from napari_esure.errors import InputError
 from napari_esure.events import Event, Notice, Progress, Work, finish
+from napari_esure.inference.pipeline import restore, store
 from napari_esure.inference.predictor import Predictor
 from napari_esure.inference.restoration import Restoration
 from napari_esure.io import formats, writing
 from napari_esure.io.common import optional
 from napari_esure.io.guard import Guard, Output, remove_abandoned
 from napari_esure.workflows.applying import Applying
-from napari_esure.workflows.folder import Folder, Recipe, Task, Written
+from napari_esure.workflows.folder import Folder
+from napari_esure.workflows.recipe import Recipe, Task, Written
 from napari_esure.workflows.sources import Reading
 
 PLANES_A_TASK = 16  # a judgement; or as many as a context holds, so that no task does more reading than restoring
@@ -131,5 +133,5 @@ def _chunks(model: Any, files: Any, delivery: Any, survey: Survey, indices: Sequ
     target = writing.Converting(
         formats.module("ome_zarr").reopen(output, channel.stack), dtype, channel.stack.extras.get("nodata")
     )
-    for index, part in predictor.parts(indices, box):
-        target[channel.key(index, part)] = predictor.stored(index, part)
+    for part, delivered in filter(None, restore([predictor], indices, box)):
+        store(part, delivered.result, target)

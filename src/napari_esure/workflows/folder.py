@@ -4,99 +4,37 @@ import contextlib
 import functools
 import itertools
 import os
-import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
 from napari_esure.errors import InputError, cause
-from napari_esure.events import Event, Notice, Progress, Work, finish, relayed
-from napari_esure.inference.restoration import Restoration, passes_for
-from napari_esure.io import formats, writing
-from napari_esure.io.guard import Guard, Output, Taken, remove_abandoned
+from napari_esure.events import Event, Notice, Progress, Work, relayed
+from napari_esure.inference.restoration import passes_for
+from napari_esure.io import formats
+from napari_esure.io.guard import Guard, Taken, remove_abandoned
 from napari_esure.io.reading import is_folder
-from napari_esure.networks.lanes import in_lanes
 from napari_esure.workflows.applying import Applying
-from napari_esure.workflows.journal import Journal, contents, key_of
+from napari_esure.workflows.journal import Journal, contents, key_of, stamp
+from napari_esure.workflows.recipe import Known, Recipe, Task, Written
+from napari_esure.workflows.small_files import SMALL_PIXELS, Attempt, restore_small_files
 from napari_esure.workflows.sources import Reading, other_members
 
 MODEL_NAME = "model.safetensors"
-SMALL_PIXELS = 2**22  # a judgement; in a larger file the tiles keep the cores busy
 
 
-class Written(NamedTuple):
-    path: Path
-    job: str
-    was_there: bool = False
+class Opened(NamedTuple):
+    """An image and any second exposure, with the `stamp` that their files had."""
 
-
-class Pending(NamedTuple):
-    """A result that is yet to be computed, and written."""
-
-    like: Stack
-    dtype: np.dtype[Any]
-    job: str
-    write: Callable[[Output], Work[Any]]
-
-
-@dataclass(frozen=True)
-class Task:
-    """One image of a batch. `inputs` are its files and its second exposure's; `stem` names a TIFF of its result."""
-
-    file: Path
-    pair: Path | None
-    stem: str
-    inputs: tuple[Path, ...]
-    pixels: int
-
-    def name(self, like: Stack, dtype: np.dtype[Any]) -> str:
-        """The input's, if its format can hold the result."""
-        tiffs = [self.stem + suffix for suffix in (".ome.tif", ".tif")]
-        names = [self.file.name, *tiffs[bool(formats.writer_of(self.file)) :]]
-        return next(name for name in names if not writing.obstacle(Path(name), like, dtype))
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that the tasks of a batch share. `key` stands for it, and for the model, in the journal."""
-
-    folder: Path
-    reading: Reading
-    how: Applying
-    key: str
-
-    def follow(self, denoiser: Denoiser, task: Task, guard: Guard, known: Restoration | None = None) -> Work[Written]:
-        """A file that was trained on is `known`, and is not surveyed again."""
-
-        def prepare(stack: Stack) -> Work[Pending]:
-            for survey in known.surveys if known else ():
-                yield from survey.telling()
-            pair = self.reading.companion(task.pair, stack)
-            restoration = known or (yield from self.how.prepare(denoiser, stack, pair))
-            write = functools.partial(self.how.restoring, restoration)
-            return Pending(restoration.stack, self.how.dtype(stack, restoration.dtype), restoration.job, write)
-
-        return self.making(prepare, task, guard)
-
-    def making(self, prepare: Callable[[Stack], Work[Pending]], task: Task, guard: Guard) -> Work[Written]:
-        """Write a task's result, unless the journal shows that it is there."""
-        journal = Journal(self.folder)
-        key = key_of({"batch": self.key, "input": task.file.name, "contents": contents(task.inputs)})
-        if not guard.overwrite and (done := journal.find(key)):
-            return Written(self.folder / done["name"], done["job"], was_there=True)
-        pending = yield from prepare(self.reading.open(task.file))
-        path = self.folder / task.name(pending.like, pending.dtype)
-        if path.exists() and not guard.overwrite:
-            raise Taken(f"{path} exists, but not from today's input, this model and these options. Use --overwrite.")
-        yield from pending.write(journal.noting(guard.claim(path), key, {"job": pending.job}))
-        return Written(path, pending.job)
+    stack: Stack
+    pair: Stack | None
+    stamp: object
 
 
 class Folder:
@@ -108,6 +46,7 @@ class Folder:
         self.tasks: list[Task] = []
         self.written: list[Written] = []
         self.failures: dict[Path, str] = {}
+        self.opened: dict[Path, Opened] = {}
         self._planned: list[Path] = []
 
     @property
@@ -119,13 +58,24 @@ class Folder:
         return [written.path for written in self.written]
 
     @property
+    def pixels(self) -> int:
+        return sum(task.pixels for task in self.tasks)
+
+    @property
     def passes(self) -> int:
-        return self.how.passes or passes_for(max(sum(task.pixels for task in self.tasks), 1))
+        return self.how.passes or passes_for(max(self.pixels, 1))
 
     def listing(
-        self, files: Sequence[Path], pairs: Mapping[Path, Path] = {}, others: Sequence[Path] = ()
+        self,
+        files: Sequence[Path],
+        pairs: Mapping[Path, Path] = {},
+        others: Sequence[Path] = (),
+        keep: Collection[Path] = (),
     ) -> Work[None]:
-        """Learn every input, before anything is written. `others` are further images that the run reads."""
+        """Learn every input, before anything is written.
+
+        `others` are further images that the run reads. The files to `keep` stay in `opened`, for training.
+        """
         names = Counter(file.name.lower() for file in files)
         if len(names) < len(files):
             raise InputError(f"Two inputs are named {names.most_common(1)[0][0]}, so their results would collide.")
@@ -143,6 +93,8 @@ class Folder:
                     task = Task(file.absolute(), second, stem, stack.files + (pair.files if pair else ()), stack.pixels)
                     self._planned.append(self.path / task.name(stack, self.how.dtype(stack, np.dtype(np.float32))))
                     self.tasks.append(task)
+                    if file in keep:
+                        self.opened[file] = Opened(stack, pair, stamp(task.inputs))
             except Exception as error:
                 self.fail(file, error)
         members = (member for task in self.tasks for member in task.inputs)
@@ -205,16 +157,17 @@ class Folder:
         command = "denoise" if self.how.as_in_training else "apply"
         options = [*self.reading.options(), *self.how.options()]
         key = key_of({"command": command, "model": denoiser.fingerprint, "options": options})
-        return Recipe(self.path, self.reading, replace(self.how, passes=self.passes), key)
+        return Recipe(self.path, self.reading, replace(self.how, passes=self.passes), key, self.pixels)
 
-    def restore(self, denoiser: Denoiser, known: Mapping[Path, Restoration] = {}) -> Work[None]:
+    def restore(self, denoiser: Denoiser, known: Mapping[Path, Known] = {}) -> Work[None]:
+        """Restore every file that is not there yet."""
         recipe = self.recipe(denoiser)
 
         def make(task: Task, guard: Guard) -> Work[Written]:
             return recipe.follow(denoiser, task, guard, known.get(task.file))
 
         if all(task.pixels <= SMALL_PIXELS for task in self.tasks):
-            return self._side_by_side(make, "Restoring", denoiser.device)
+            return self._noting(restore_small_files(recipe, denoiser, self.tasks, self.guard, known))
         return self.complete(make, "Restoring")
 
     def complete(self, make: Callable[[Task, Guard], Work[Written]], stage: str) -> Work[None]:
@@ -228,35 +181,20 @@ class Folder:
                 self.fail(task.file, error)
         yield from self.concluding()
 
-    def _side_by_side(
-        self, make: Callable[[Task, Guard], Work[Written]], stage: str, device: torch.device
-    ) -> Work[None]:
-        """As `complete`, with several files under way at once."""
-        is_stopped = threading.Event()
-
-        def attempt(task: Task) -> tuple[Task, list[Event], Written | Exception]:
-            events: list[Event] = []
-
-            def listen(event: Event) -> None:
-                if is_stopped.is_set():
-                    raise InterruptedError
-                events.append(event)
-
-            try:
-                return task, events, finish(make(task, self.guard), listen)
-            except Exception as error:
-                return task, events, error
-
-        yield Progress(stage, 0)
-        jobs = (functools.partial(attempt, task) for task in self.tasks)
-        with contextlib.closing(in_lanes(jobs, device, is_stopped)) as attempts:
-            for number, (task, events, outcome) in enumerate(attempts, 1):
-                yield from (event for event in events if isinstance(event, Notice))
-                if isinstance(outcome, Exception):
-                    self.fail(task.file, outcome)
-                else:
-                    self.written.append(outcome)
-                yield Progress(stage, number / len(self.tasks))
+    def _noting(self, attempts: Generator[Attempt, None, None]) -> Work[None]:
+        """Take note of lots of files as they are finished, and name the failures at the end."""
+        count = 0
+        yield Progress("Restoring", 0)
+        with contextlib.closing(attempts):
+            for outcomes, notices in attempts:
+                yield from notices
+                for task, outcome in outcomes.items():
+                    if isinstance(outcome, Exception):
+                        self.fail(task.file, outcome)
+                    else:
+                        self.written.append(outcome)
+                count += len(outcomes)
+                yield Progress("Restoring", count / len(self.tasks))
         yield from self.concluding()
 
     def fail(self, file: Path, error: BaseException) -> None:

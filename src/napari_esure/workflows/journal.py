@@ -39,6 +39,13 @@ def contents(inputs: Iterable[Path]) -> str:
     return key_of([[path.name, digest(path)] for path in inputs if not is_folder(path)])
 
 
+def stamp(inputs: Iterable[Path]) -> object:
+    """Return what changes when a file is written or replaced. Within one run, it shows that a checksum still holds."""
+    parts = (part for path in inputs for part in [path, *(sorted(path.rglob("*")) if path.is_dir() else [])])
+    statuses = (part.stat() for part in parts if part.is_file())
+    return [(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
+
+
 class Journal:
     """An entry is a small file of its own, so that any number of runs, on any machines, can share the journal."""
 

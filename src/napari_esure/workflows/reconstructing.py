@@ -16,8 +16,9 @@ from napari_esure.reconstruction.job import Reconstruction
 from napari_esure.reconstruction.planning import Plan
 from napari_esure.settings import ReconstructionSettings, as_options, option_words
 from napari_esure.workflows.applying import Applying
-from napari_esure.workflows.folder import Folder, Pending, Recipe
+from napari_esure.workflows.folder import Folder
 from napari_esure.workflows.journal import contents, key_of
+from napari_esure.workflows.recipe import Pending, Recipe
 from napari_esure.workflows.sources import Reading
 
 

@@ -95,7 +95,7 @@ def _channel(predictor: Predictor, result: Stack) -> dict[str, Any]:
     figures = {"Before": _figure(before, after), "After": _figure(after)}
     figures[channel.encoding.residual_name] = _figure(channel.encoding.residual(noisy, restored)[: len(after)])
     if survey.has_error:
-        figures["Local error, from the noise that remains"] = _figure(local_error(predictor, index, (y, x))[:1])
+        figures["Local error, from the noise that remains"] = _figure(local_error(predictor, [index], (y, x))[0, :1])
     if survey.noise_map is not None:
         figures["σ at the mean brightness"] = _figure(survey.sigmas((y, x))[:1])
     if (outliers := channel.inspect(index, (y, x)).filled).any():

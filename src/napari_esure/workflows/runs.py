@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, T, Work
-from napari_esure.inference.assessment import assess, error_of
+from napari_esure.inference.assessment import error_of
 from napari_esure.inference.error import ErrorEstimate
 from napari_esure.inference.outcome import Outcome
 from napari_esure.inference.residuals import true_rmse
@@ -28,8 +28,9 @@ from napari_esure.settings import Settings, as_options
 from napari_esure.training.fit import Fit, Source
 from napari_esure.workflows.applying import Applying
 from napari_esure.workflows.cluster import Cluster
-from napari_esure.workflows.folder import MODEL_NAME, Folder
-from napari_esure.workflows.journal import contents, digest, key_of
+from napari_esure.workflows.folder import MODEL_NAME, Folder, Opened
+from napari_esure.workflows.journal import contents, digest, key_of, stamp
+from napari_esure.workflows.recipe import Known
 from napari_esure.workflows.report import write_report
 from napari_esure.workflows.sources import Reading, other_members
 
@@ -76,7 +77,8 @@ class Run:
     def denoise(self, path: Path, extras: dict[str, Path], settings: Settings, model: Path | None) -> Work[Summary]:
         """`extras` name the files for any of "report", "residual", "error_map" and "shifts"."""
         if self.is_batch:
-            return (yield from self._denoise_folder((yield from self._folder(path, extras)), settings, model))
+            folder = yield from self._folder(path, extras, trains=True)
+            return (yield from self._denoise_folder(folder, settings, model))
         source = self._source(self.files[0])
         like, keeps_phase = source.stack, settings.kind == "auto" or family(settings.kind).is_additive
         if settings.merge and settings.repeats and like.axes.count(settings.repeats) == 1:
@@ -121,13 +123,14 @@ class Run:
         denoiser.write(output)
         return output.path
 
-    def _folder(self, path: Path, extras: dict[str, Path]) -> Work[Folder]:
+    def _folder(self, path: Path, extras: dict[str, Path], trains: bool = False) -> Work[Folder]:
         if extras:
             raise InputError(
                 "A report, residual, error map or table of shifts describes one input; give a single file."
             )
         folder = Folder(path, self.reading, self.how, self.guard)
-        yield from folder.listing(self.files, self.pairs, [*self.references.values()])
+        keep = set(_evenly(self.files, MOST_TRAINING_FILES) if trains else ())
+        yield from folder.listing(self.files, self.pairs, [*self.references.values()], keep)
         return folder
 
     def _denoise_folder(self, folder: Folder, settings: Settings, model: Path | None) -> Work[Summary]:
@@ -142,22 +145,31 @@ class Run:
             return Summary(denoiser, folder.outputs, folder.job)
         folder.check_free()
         tasks = {task.file: task for task in folder.tasks}
-        sources = yield from self._sources([*tasks] or self.files)
-        trained_on = {file.name: contents(tasks[file].inputs) for file in sources}
+        sources = yield from self._sources([*tasks] or self.files, folder.opened)
+        stamps = {file: stamp(tasks[file].inputs) for file in sources}
+        stamps |= {file: opened.stamp for file, opened in folder.opened.items()}
+        checksums = {file: contents(tasks[file].inputs) for file in sources}
         fit, denoiser = yield from self._training([*sources.values()], settings, model, usual)
-        denoiser = folder.keep_model(denoiser, training, trained_on)
+        denoiser = folder.keep_model(denoiser, training, {file.name: each for file, each in checksums.items()})
         self._unsaved = None
+
         files = {id(source): file for file, source in sources.items()}
-        known = {
-            files[id(source)]: self._restoration(denoiser, surveys, folder.passes)
-            for source, surveys in zip(fit.sources, fit.surveys, strict=True)
-        }
-        unchanged = {file: known[file] for file in known if contents(tasks[file].inputs) == trained_on[file.name]}
+        trained = {files[id(source)]: surveys for source, surveys in zip(fit.sources, fit.surveys, strict=True)}
+        unchanged = [file for file in trained if stamp(tasks[file].inputs) == stamps[file]]
+        assessed = _evenly(unchanged, MOST_ASSESSED_FILES)
         # Training took one file's region for all; and blind training looks for none of a detector's faults.
-        yield from folder.restore(denoiser, {} if self.how.noise_region or settings.blind else unchanged)
-        predictors = [each for one in _evenly([*known.values()], MOST_ASSESSED_FILES) for each in one.predictors()]
-        error = error_of((yield from assess(predictors, denoiser.description.optimism)), self.how.strength)
-        return Summary(denoiser, folder.outputs, folder.job, error)
+        is_surveyed = not (self.how.noise_region or settings.blind)
+        known = {
+            file: Known(
+                self._restoration(denoiser, trained[file], folder.passes) if is_surveyed else None,
+                checksums[file],
+                effort=1 / len(assessed) if file in assessed else 0.0,
+            )
+            for file in unchanged
+        }
+        yield from folder.restore(denoiser, known)
+        assessments = [each for written in folder.written for each in written.assessments]
+        return Summary(denoiser, folder.outputs, folder.job, error_of(assessments, self.how.strength))
 
     def _training_key(self, settings: Settings) -> str:
         """Return what stands for a training in the journal. A batch may go on with another device."""
@@ -190,10 +202,9 @@ class Run:
     def _deliver(
         self, denoiser: Denoiser, restoration: Restoration, outputs: dict[str, Output], reference: Stack | None = None
     ) -> Work[Summary]:
-        outcome = yield from self.how.restoring(restoration, outputs["result"])
-        for name, stack in (("residual", outcome.residual()), ("error_map", restoration.error_map())):
-            if name in outputs:
-                yield from writing.saving(outputs[name], stack)
+        outcome = yield from self.how.restoring(restoration, outputs["result"], outputs.get("residual"))
+        if "error_map" in outputs:
+            yield from writing.saving(outputs["error_map"], restoration.error_map())
         if "shifts" in outputs:
             yield from restoration.write_shifts(outputs["shifts"])
         if "report" in outputs:
@@ -203,20 +214,20 @@ class Run:
             truth = true_rmse(restoration.surveys, outcome.unsteadied, reference)
         return Summary(denoiser, [outputs["result"].path], restoration.job, outcome.error, outcome, truth)
 
-    def _source(self, file: Path) -> Source:
-        stack = self.reading.open(file)
-        pair = self.reading.companion(self.pairs.get(file), stack)
+    def _source(self, file: Path, opened: Opened | None = None) -> Source:
+        stack = self.reading.open(file) if opened is None else opened.stack
+        pair = self.reading.companion(self.pairs.get(file), stack) if opened is None else opened.pair
         source = Source(stack, pair, self.reading.companion(self.references.get(file), stack, "reference"))
         self.guard.protect(source.inputs)
         return source
 
-    def _sources(self, files: Sequence[Path]) -> Work[dict[Path, Source]]:
+    def _sources(self, files: Sequence[Path], opened: Mapping[Path, Opened] = {}) -> Work[dict[Path, Source]]:
         sources: dict[Path, Source] = {}
         files, covered = _evenly(files, MOST_TRAINING_FILES), set[Path]()
         for file in files:
             try:
                 if file.resolve() not in covered:
-                    sources[file] = self._source(file)
+                    sources[file] = self._source(file, opened.get(file))
                     covered |= other_members(sources[file].stack)
             except InputError as error:
                 if not sources and file == files[-1]:
@@ -240,4 +251,4 @@ class Run:
 
 
 def _evenly(items: Sequence[T], most: int) -> Sequence[T]:
-    return items[:: math.ceil(len(items) / most)]
+    return items[:: max(math.ceil(len(items) / most), 1)]

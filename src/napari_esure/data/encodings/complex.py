@@ -1,11 +1,13 @@
 """Complex values, whose phase is kept."""
 
+import cmath
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from scipy import ndimage
 
+from napari_esure.data.arrays import AnyArray, namespace
 from napari_esure.data.encodings.real import Encoding
 from napari_esure.data.stack import Array
 
@@ -18,11 +20,11 @@ class Complex(Encoding):
 
     name, components, job, has_offset = "complex", 2, "thermal noise removed, phase kept", False
 
-    def decode(self, samples: Array) -> Array:
-        return np.concatenate([samples.real, samples.imag])
+    def decode(self, samples: AnyArray) -> AnyArray:
+        return namespace(samples).concatenate([samples.real, samples.imag], -3)
 
-    def encode(self, plane: Array) -> Array:
-        return plane[:1] + 1j * plane[1:]
+    def encode(self, plane: AnyArray) -> AnyArray:
+        return plane[..., :1, :, :] + 1j * plane[..., 1:, :, :]
 
     def result_dtype(self, precise: bool) -> np.dtype[Any]:
         return np.dtype(np.complex128 if precise else np.complex64)
@@ -39,8 +41,8 @@ class Complex(Encoding):
         real, imaginary = np.sum([plane.sum((1, 2)) for plane in known], 0)
         return float(np.arctan2(imaginary, real))
 
-    def turned(self, plane: Array, phase: float) -> Array:
-        return self.decode(self.encode(plane) * np.exp(1j * phase)) if phase else plane
+    def turned(self, plane: AnyArray, phase: float) -> AnyArray:
+        return self.decode(self.encode(plane) * cmath.exp(1j * phase)) if phase else plane
 
     def displayed(self, plane: Array) -> Array:
         return np.hypot(plane[:1], plane[1:])

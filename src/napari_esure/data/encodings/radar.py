@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from napari_esure.data.arrays import AnyArray, is_tensor, namespace
 from napari_esure.data.encodings.real import Encoding
 from napari_esure.data.stack import Array
 
@@ -9,7 +10,7 @@ from napari_esure.data.stack import Array
 class Intensity(Encoding):
     name, verb, job, residual_name = "intensity", "despeckled", "despeckled", "Ratio"
 
-    def residual(self, noisy: Array, restored: Array) -> Array:
+    def residual(self, noisy: AnyArray, restored: AnyArray) -> AnyArray:
         with np.errstate(all="ignore"):
             return noisy / restored
 
@@ -20,22 +21,22 @@ class Intensity(Encoding):
 class Amplitude(Intensity):
     name, is_linear = "amplitude", False
 
-    def decode(self, samples: Array) -> Array:
+    def decode(self, samples: AnyArray) -> AnyArray:
         return samples**2
 
-    def encode(self, plane: Array) -> Array:
-        return np.sqrt(plane)
+    def encode(self, plane: AnyArray) -> AnyArray:
+        return namespace(plane).sqrt(plane)
 
 
 class Decibels(Intensity):
     name, is_linear = "db", False
 
-    def decode(self, samples: Array) -> Array:
+    def decode(self, samples: AnyArray) -> AnyArray:
         return 10 ** (samples / 10)
 
-    def encode(self, plane: Array) -> Array:
+    def encode(self, plane: AnyArray) -> AnyArray:
         with np.errstate(divide="ignore"):
-            return 10 * np.log10(plane)
+            return 10 * namespace(plane).log10(plane)
 
 
 class SingleLook(Intensity):
@@ -44,5 +45,6 @@ class SingleLook(Intensity):
     name, is_linear, looks = "single-look complex", False, 1.0
     job = "despeckled; the result is an intensity, without phase"
 
-    def decode(self, samples: Array) -> Array:
-        return np.abs(samples) ** 2 if np.iscomplexobj(samples) else samples  # a result is an intensity already
+    def decode(self, samples: AnyArray) -> AnyArray:
+        is_complex = samples.is_complex() if is_tensor(samples) else np.iscomplexobj(samples)
+        return abs(samples) ** 2 if is_complex else samples  # a result is an intensity already

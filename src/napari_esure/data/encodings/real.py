@@ -6,12 +6,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from napari_esure.data.arrays import AnyArray
 from napari_esure.data.stack import Array
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """One real value a pixel. The other encodings override what differs. Planes are (component, y, x)."""
+    """One real value a pixel. The other encodings override what differs.
+
+    Planes are (..., component, y, x). Those that are typed `AnyArray` may be tensors.
+    """
 
     name: ClassVar[str] = "grey"
     components: ClassVar[int] = 1
@@ -22,10 +26,10 @@ class Encoding:
     has_offset: ClassVar[bool] = True  # so that no value, not even zero, is special
     looks: ClassVar[float | None] = None  # where the encoding fixes them
 
-    def decode(self, samples: Array) -> Array:
+    def decode(self, samples: AnyArray) -> AnyArray:
         return samples
 
-    def encode(self, plane: Array) -> Array:
+    def encode(self, plane: AnyArray) -> AnyArray:
         return plane
 
     def result_dtype(self, precise: bool) -> np.dtype[Any]:
@@ -39,10 +43,10 @@ class Encoding:
         """What is taken out of all pixels alike; None if the network takes out a local phase."""
         return 0.0
 
-    def turned(self, plane: Array, phase: float) -> Array:
+    def turned(self, plane: AnyArray, phase: float) -> AnyArray:
         return plane
 
-    def residual(self, noisy: Array, restored: Array) -> Array:
+    def residual(self, noisy: AnyArray, restored: AnyArray) -> AnyArray:
         return noisy - restored
 
     def displayed(self, plane: Array) -> Array:

@@ -28,6 +28,9 @@ COUNTED_TOLERANCE, COUNTED_SCATTER, MOST_COUNTED = 0.03, 3**2 * 2 / 21 * 3, 1e6
 # Of the variance, 1 / this is the least that any brightness is taken to have, so that dark bins get a bounded weight.
 VARIANCE_RANGE = 30
 
+_DCT = fft.dct(np.eye(SIDE), norm="ortho", axis=0)
+_DCT_OF_BLOCKS = np.kron(_DCT, _DCT).T
+
 
 def cut(layers: Sequence[Sequence[Array]], side: int, most: int = MOST_BLOCKS) -> Array:
     """Overlapping blocks without NaNs, as (layer, block, y, x), from windows that match across layers."""
@@ -44,12 +47,11 @@ def cut(layers: Sequence[Sequence[Array]], side: int, most: int = MOST_BLOCKS) -
     return np.asarray(blocks[:, np.isfinite(blocks.sum((0, 2, 3)))])
 
 
-def tiled(image: Array) -> Array:
-    """The whole blocks of an image, row by row, without overlap."""
-    rows, columns = (side // SIDE for side in image.shape)
-    return (
-        image[: rows * SIDE, : columns * SIDE].reshape(rows, SIDE, columns, SIDE).swapaxes(1, 2).reshape(-1, SIDE, SIDE)
-    )
+def tiled(images: Array) -> Array:
+    """Return the whole blocks of one image or of several, row by row and without overlap."""
+    rows, columns = (side // SIDE for side in images.shape[-2:])
+    whole = images[..., : rows * SIDE, : columns * SIDE]
+    return whole.reshape(*images.shape[:-2], rows, SIDE, columns, SIDE).swapaxes(-3, -2).reshape(-1, SIDE, SIDE)
 
 
 @dataclass(frozen=True)
@@ -62,10 +64,9 @@ class Bands:
     @classmethod
     def of(cls, model: NoiseModel | None = None, squares: Array | None = None) -> Bands:
         """Given the `squares` of an image, those that hold more than the others in most of its blocks come last."""
-        basis = fft.dct(np.eye(SIDE), norm="ortho", axis=0)
         power = np.ones((SIDE, SIDE))
         if model is not None:
-            response = np.abs(fft.fft(basis, 32)) ** 2 / 32
+            response = np.abs(fft.fft(_DCT, 32)) ** 2 / 32
             power = response @ model.spectrum(32) @ response.T
         y, x = np.indices((SIDE, SIDE))
         # Row and column offsets fall where y or x is 0.
@@ -91,7 +92,12 @@ class Bands:
 
 
 def squared_dct(blocks: Array) -> Array:
-    return fft.dctn(blocks, axes=(1, 2), norm="ortho").reshape(len(blocks), SIDE**2) ** 2
+    """Return each block's squared coefficients, row by row. For so small a block, a matrix is quicker than an FFT."""
+    rows = blocks.reshape(len(blocks), SIDE**2)
+    # The first pixel is taken off, or the rounding of a high level would reach every coefficient.
+    coefficients = (rows - rows[:, :1]) @ _DCT_OF_BLOCKS
+    coefficients[:, 0] += SIDE * rows[:, 0]
+    return np.square(coefficients, out=coefficients)
 
 
 @dataclass(frozen=True)
@@ -125,8 +131,11 @@ def _photon(values: Array) -> float | None:
     """Counts are whole multiples of one value, from zero up, and where they are dim their variance is their mean."""
     if values.min() < 0 or not values.any():
         return None
-    step = 1.0 if np.all(values == values.round()) and (values == 1).any() else float(values[values > 0].min())
-    if values.max() > MOST_COUNTED * step or np.abs(values / step - (values / step).round()).max() > 1e-3:
+    are_whole = np.array_equal(values, np.rint(values))
+    step = 1.0 if are_whole and (values == 1).any() else float(values.min(where=values > 0, initial=np.inf))
+    if values.max() > MOST_COUNTED * step:
+        return None
+    if not (are_whole and step == 1) and np.abs(values / step - np.rint(values / step)).max() > 1e-3:
         return None
     mean = values.mean((1, 2))
     dim = (mean > 0) & (mean <= np.median(mean[mean > 0]))

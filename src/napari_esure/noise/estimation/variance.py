@@ -1,10 +1,10 @@
 """How the variance of the noise depends on brightness."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
 from napari_esure.data.stack import Array
 from napari_esure.noise.estimation.blocks import FINE, VARIANCE_RANGE, Bands, Summary
@@ -44,7 +44,7 @@ class Moments(NamedTuple):
         return cls(float(blocks.var(axis=(1, 2)).mean()), float(thirds.mean()), float(error))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Curve:
     """Variance by brightness, from the least textured blocks of each brightness."""
 
@@ -152,6 +152,7 @@ def _bins(mean: Array) -> list[Array]:
     return np.split(order, cuts)
 
 
+@functools.lru_cache(8)  # each family asks for the same lines
 def fit_line(curve: Curve, sloped: bool, gain: float | None = None) -> tuple[float, float]:
     """Gain and intercept. Saturated bins are left out, and so are dark ones that clipping has narrowed."""
     usable = curve.clipped == 0
@@ -173,9 +174,11 @@ def _robust_line(curve: Curve, usable: Array, sloped: bool, gain: float | None) 
     for _ in range(FIT_ROUNDS):
         spread = error * np.maximum(fitted, least)
         weight = (least / spread) ** 2 / (1 + ((y - fitted) / (CAUCHY_SCALE * spread)) ** 2)
-        x0, y0 = np.average(x, weights=weight), np.average(y, weights=weight)
+        weight /= weight.sum()
+        x0 = weight @ x
+        y0 = weight @ y
         if sloped and gain is None and np.ptp(x) > 0:
-            slope = max(float(np.sum(weight * (x - x0) * (y - y0)) / np.sum(weight * (x - x0) ** 2)), 0.0)
+            slope = max(float(weight @ ((x - x0) * (y - y0)) / (weight @ (x - x0) ** 2)), 0.0)
         fitted = y0 + slope * (x - x0)
     return slope, float(y0 - slope * x0)
 
@@ -200,5 +203,7 @@ def fit_looks(curve: Curve) -> float:
 
 def third_moment(blocks: Array) -> Array:
     """Each block's third moment, from how pixels differ from the mean of their eight neighbours."""
-    detail = 9 / 8 * (blocks - ndimage.uniform_filter(blocks, (1, 3, 3)))[:, 1:-1, 1:-1]
+    rows = blocks[:, :-2] + blocks[:, 1:-1] + blocks[:, 2:]
+    sums = rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]
+    detail = (9 * blocks[:, 1:-1, 1:-1] - sums) / 8
     return np.asarray((detail * detail * detail).mean((1, 2)) / (1 - 8 / 8**3))

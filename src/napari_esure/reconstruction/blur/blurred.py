@@ -45,7 +45,8 @@ class Blurred:
         self.survey = self._with_affordable_context(survey)
         components, has_context = survey.channel.encoding.components, survey.context.axis is not None
         self._model = starting_model("unet", components, for_stacks=has_context).to(device)
-        self._predictor = Predictor(self._model, self.survey, 1 + (self.channel.pixels <= MOST_PASSED_TWICE))
+        self._passes = 2 if self.channel.pixels <= MOST_PASSED_TWICE else 1
+        self._predictor = Predictor(self._model, self.survey, self._passes)
 
     def volumes(self) -> Iterator[Volume]:
         for index in self.survey.context.in_order(self.channel.grid):
@@ -101,11 +102,12 @@ class Blurred:
         return torch.from_numpy(values).to(self._device, torch.float32)
 
     def _denoised(self, predictor: Predictor, volume: Volume, box: Box) -> Work[Tensor]:
-        planes = []
-        for index in volume:
+        blocks = []
+        for indices in predictor.blocks_of(volume, box):
             yield Progress("Reconstructing", 0)
-            planes.append(predictor.in_standard_units(index, box))
-        return self._parts(planes)
+            blocks.append(predictor.run(indices, box))
+        planes = torch.cat(blocks)
+        return planes[0] if self._depth is None else planes.transpose(0, 1).contiguous()
 
     def _trial(self, problem: Problem, volume: Volume, box: Box, generator: torch.Generator) -> Work[Trial]:
         """The probe goes through the denoiser too."""
@@ -117,7 +119,7 @@ class Blurred:
         steps = PERTURBATION * probe.view(len(probe), -1, *shape[-2:]).transpose(0, 1).cpu().numpy()
         added = dict(zip(volume, map(survey.change_from_standard, steps), strict=True))
         perturbed = replace(survey, channel=Perturbed(**vars(self.channel), box=box, added=added))
-        predictor = Predictor(self._model, perturbed, self._predictor.passes)
+        predictor = Predictor(self._model, perturbed, self._passes)
         target = yield from self._denoised(predictor, volume, box)
         return Trial(problem, replace(problem, y=problem.y + PERTURBATION * probe, target=target), probe)
 

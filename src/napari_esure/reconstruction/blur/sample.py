@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from napari_esure.data.arrays import AnyArray, beside, copy_of
 from napari_esure.data.channel import Channel, Index
 from napari_esure.data.correction import Corrected
 from napari_esure.data.sampling import boxes, overlap, sides, within
@@ -44,10 +45,13 @@ class Perturbed(Channel):
     box: Box = (slice(0), slice(0))
     added: Mapping[Index, Array] = field(default_factory=dict)
 
-    def inspect(self, index: Index, box: Box) -> Corrected:
-        plane = super().inspect(index, box)
-        if index not in self.added or min(sides(shared := overlap(box, self.box))) < 1:
-            return plane
-        values = plane.values.copy()
-        values[:, *within(shared, box)] += self.added[index][:, *within(shared, self.box)]
-        return plane._replace(values=values)
+    def correct(self, indices: Sequence[Index], recorded: AnyArray, box: Box) -> Corrected:
+        planes = super().correct(indices, recorded, box)
+        shared = overlap(box, self.box)
+        if min(sides(shared)) < 1:
+            return planes
+        values = copy_of(planes.values)
+        for plane, index in zip(values, indices, strict=True):
+            if index in self.added:
+                plane[:, *within(shared, box)] += beside(self.added[index][:, *within(shared, self.box)], plane)
+        return planes._replace(values=values)

@@ -1,40 +1,40 @@
-"""Conserving light. A network that lowers the squared error may still lose or invent some, most of all in the dark."""
+"""Conserving flux. A network that lowers the squared error may still lose or invent light, most of all in the dark."""
 
 import itertools
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from napari_esure.networks.boxes import box_sums
+from napari_esure.data.arrays import box_sums
+from napari_esure.inference.refits import fit_amplitude
 from napari_esure.networks.model import GRID
 from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.tensors import BatchNoise
 
-CELLS = 5  # of the grid, over which the residual is averaged twice; with fewer, more noise comes back
+NARROW_CELLS = 5  # of the grid, over which the residual is averaged twice; with fewer, more noise comes back
 WIDE_CELLS = 9  # the most that the halo of a tile allows
 MAX_CORRELATION_AREA = 3  # pixels; noise that is more correlated averages out too slowly over the narrow window
-# Cells are classed by their variance, in steps of this ratio; the classes are counted from that of the mean brightness.
-CLASS_RATIO, CLASSES = 4.0, range(-4, 7)
+CLASS_RATIO = 4.0  # cells are classed by their variance, in steps of this
+CLASSES = range(-4, 7)  # counted from that of the mean brightness
 DARKEST_SHARE = 0.02  # of the spread's square is added to the variance, so that light can return to a black region
 
 
 def window_cells(noise: NoiseModel, *, has_neighbours: bool = False) -> int:
-    """Return the width of the window over which light is conserved, in cells of the grid.
+    """Return the width of the window over which flux is conserved, in cells of the grid.
 
     The window gives some noise back. It is wide where that would show: beside the little that neighbouring planes
     leave, or because the noise is correlated.
     """
     if has_neighbours or noise.correlation_area > MAX_CORRELATION_AREA:
         return WIDE_CELLS
-    return CELLS
+    return NARROW_CELLS
 
 
-def conserved(
-    y: Tensor, restored: Tensor, noise: BatchNoise, period: tuple[int, int] = (1, 1), cells: int = CELLS
-) -> Tensor:
-    """The result, with what its residual holds over some tens of pixels given back.
+def refit_flux(y: Tensor, restored: Tensor, noise: BatchNoise, cells: int, period: tuple[int, int] = (1, 1)) -> Tensor:
+    """Return the result, with what its residual holds over some tens of pixels given back.
 
     Regions of unlike brightness are balanced apart, so that a dim one takes no light from a bright one beside it; and
     so are the colours of a mosaic whose `period` divides the grid. Within a region each pixel's part goes by its
@@ -42,7 +42,8 @@ def conserved(
     """
     variance = noise.variance(restored) + DARKEST_SHARE * noise.spread(restored).square()
     rows, columns = (math.gcd(length, GRID) for length in period)
-    cell, result = (GRID // rows, GRID // columns), restored.clone()
+    cell = GRID // rows, GRID // columns
+    result = restored.clone()
     for row, column in itertools.product(range(rows), range(columns)):
         phase = ..., slice(row, None, rows), slice(column, None, columns)
         residual, weight = (functional.avg_pool2d(each[phase], cell) for each in (y - restored, variance))
@@ -53,11 +54,14 @@ def conserved(
     return result
 
 
-def _gains(residual: Tensor, weight: Tensor, cells: int) -> Tensor:
-    """What each cell gets for a unit of its weight. Every residual is handed out in full, so the sum is kept."""
-    place = (weight.log() / math.log(CLASS_RATIO)).clamp(CLASSES[0], CLASSES[-1])
-    classes = torch.arange(CLASSES.start, CLASSES.stop, device=weight.device)[:, None, None]
-    shares = (1 - (place - classes).abs()).clamp(min=0)
-    inside = box_sums(torch.ones_like(residual), cells)
-    lacking = box_sums(shares * residual / inside, cells) / (box_sums(shares * weight, cells) + 1e-12)
-    return (shares * box_sums(lacking, cells)).sum(1)
+def _gains(residual: Tensor, variance: Tensor, cells: int) -> Tensor:
+    """Return what each cell gets for a unit of its variance. Every residual is handed out in full."""
+    variance = variance.clamp(min=1e-12)
+    place = (variance.log() / math.log(CLASS_RATIO)).clamp(CLASSES[0], CLASSES[-1])
+    classes = torch.arange(CLASSES.start, CLASSES.stop, device=variance.device)[:, None, None]
+    memberships = (1 - (place - classes).abs()).clamp(min=0)
+    window = partial(box_sums, side=cells)
+    windows_a_cell = window(torch.ones_like(residual))
+    amplitudes = fit_amplitude(residual / windows_a_cell, variance, memberships / variance, window, 1e-12)
+    gains: Tensor = (memberships * window(amplitudes)).sum(1)
+    return gains

@@ -1,0 +1,98 @@
+"""The time that `apply` takes on four kinds of job, through the script and the library.
+
+    python benchmarks/applying.py [--beside SOURCE] [--device DEVICE] [JOB ...]
+
+SOURCE is the `src` folder of another commit, which is timed in turn with this one. The library's time leaves out
+starting Python and importing torch. Both times include measuring the noise.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import tifffile
+
+from napari_esure.data.samples import cells
+
+# Each job's shape and axes. A folder holds a file for each plane.
+JOBS = {
+    "planes": ((64, 512, 512), "QYX"),
+    "movie": ((300, 256, 256), "TYX"),
+    "folder": ((40, 256, 256), "YX"),
+    "tiny-movie": ((500, 16, 16), "TYX"),
+    "tiny-planes": ((500, 16, 16), "QYX"),
+}
+IN_LIBRARY = """
+import sys, time, pathlib, warnings, napari_esure as ne
+warnings.simplefilter("ignore")
+model, source, axes, device = sys.argv[1:]
+denoiser = ne.Denoiser.load(model, device=device)
+source = pathlib.Path(source)
+start = time.perf_counter()
+for file in sorted(source.iterdir()) if source.is_dir() else [source]:
+    denoiser.apply(file, axes=axes, progress=False)
+print(time.perf_counter() - start)
+"""
+
+
+def run_python(source, *arguments):
+    """Return the seconds that a process takes, and what it prints."""
+    environment = os.environ | ({"PYTHONPATH": str(source)} if source else {})
+    start = time.perf_counter()
+    done = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, check=True)
+    return time.perf_counter() - start, done.stdout
+
+
+def write_input(folder, name):
+    """Write counted photons, and return the path of the input and of one file to train on."""
+    count, height, width = JOBS[name][0]
+    scene = cells(512).clean[-height:, -width:]
+    counts = np.random.default_rng(0).poisson(2 + 20 * scene / scene.max(), (count, height, width)).astype(np.uint16)
+    if name != "folder":
+        tifffile.imwrite(folder / "input.tif", counts)
+        tifffile.imwrite(folder / "training.tif", counts[:8, :128, :128])
+        return folder / "input.tif", folder / "training.tif"
+    (folder / "input").mkdir()
+    for number, plane in enumerate(counts):
+        tifffile.imwrite(folder / "input" / f"{number}.tif", plane)
+    return folder / "input", folder / "input" / "0.tif"
+
+
+def time_job(name, source, device):
+    """Return the seconds through the script and through the library."""
+    axes = JOBS[name][1]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        data, training = write_input(folder, name)
+        model = folder / "model.safetensors"
+        output = folder / ("results" if data.is_dir() else "result.tif")
+        options = "--axes", axes, "--device", device
+        run_python(source, "-m", "napari_esure", "train", training, "-o", model, "--steps", 1, *options)
+        script, _ = run_python(source, "-m", "napari_esure", "apply", model, data, "-o", output, *options)
+        _, printed = run_python(source, "-c", IN_LIBRARY, model, data, axes, device)
+    return script, float(printed)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("jobs", nargs="*", default=list(JOBS))
+    parser.add_argument("--beside", type=Path)
+    parser.add_argument("--device", default="auto")
+    arguments = parser.parse_args()
+    for name in arguments.jobs:
+        script, library = time_job(name, None, arguments.device)
+        line = f"{name:12} script {script:5.1f} s, library {library:5.2f} s"
+        if arguments.beside:
+            their_script, their_library = time_job(name, arguments.beside, arguments.device)
+            line += f"; beside it {their_script:5.1f} s and {their_library:5.2f} s"
+            line += f"; {their_script / script:.2f} and {their_library / library:.2f} times as fast"
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""The last stage of restoring: back to the data's units, registered if asked, and in the result's type.
+
+Tensors are (plane, component, y, x).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from napari_esure.analysis.survey import Survey
+from napari_esure.data.arrays import AnyArray, may_have, namespace
+from napari_esure.data.channel import Index
+from napari_esure.data.correction import undone
+from napari_esure.data.motion import lanczos, linear, resampled, unweighted, weighted
+from napari_esure.data.sampling import inside, within
+from napari_esure.data.stack import Box
+from napari_esure.data.validity import blank
+from napari_esure.inference.blocks import Block, decode
+
+FINEST_RESOLVED = 2**21  # in σ; beyond it float32 has steps of more than σ / 8
+
+
+class Delivered(NamedTuple):
+    """What is copied back from the device. The planes are (plane, sample, y, x), in the result's type."""
+
+    result: AnyArray
+    residual: AnyArray | None = None
+    outliers: AnyArray = 0  # how many pixels were hot, dead or struck
+    largest: AnyArray = 0.0  # of the network's output, which shows whether all of it is finite
+
+    def on_host(self) -> Delivered:
+        """Wait for the device, and return the same as NumPy arrays."""
+        return Delivered(*(each.cpu().numpy() if isinstance(each, Tensor) else each for each in self))
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """How a channel's result is wanted. A `strength` under 1 mixes the input back in."""
+
+    survey: Survey
+    strength: float = 1.0
+    with_residual: bool = False
+
+    def needed_for(self, box: Box) -> Box:
+        """Return the part of the planes from which a box of the result is taken."""
+        motion = self.survey.motion
+        if motion is None or not self.survey.is_steadied:
+            return box
+        return inside(motion.around(box), self.survey.channel.plane_shape)
+
+    def of_input(self, stored: Tensor, indices: Sequence[Index], held: Box, box: Box) -> Delivered:
+        """Deliver a box of planes that no network has touched. `stored` covers `held`."""
+        recorded = decode(self.survey, stored)
+        return Delivered(*self._finish(stored, recorded, recorded, blank(recorded)[:, None], indices, held, box))
+
+    def of_output(self, block: Block, output: Tensor, indices: Sequence[Index], held: Box, box: Box) -> Delivered:
+        """Deliver a box of the stages' output. That and the block cover `held`."""
+        recorded = decode(self.survey, block.stored)
+        is_outlier = (block.removed != 0).any(1, keepdim=True)
+        is_kept = block.holes | is_outlier if self.survey.keeps_outliers else block.holes
+        restored = self._in_data_units(block, output, recorded, held)
+        if may_have(is_kept):
+            restored = recorded.where(is_kept.to(recorded.device), restored)
+        holes = block.holes.to(recorded.device)
+        result, residual = self._finish(block.stored, recorded, restored, holes, indices, held, box)
+        own = ..., *within(box, held)
+        return Delivered(result, residual, is_outlier[own].count_nonzero(), output[own].abs().amax())
+
+    def register(self, planes: AnyArray, holes: AnyArray, indices: Sequence[Index], held: Box, box: Box) -> AnyArray:
+        """Return a box of planes, without their motion if that was asked for.
+
+        Where the scene has left the frame, its edge is repeated.
+        """
+        survey = self.survey
+        if survey.motion is None or not survey.is_steadied:
+            return planes[..., *within(box, held)]
+        xp = namespace(planes)
+        shifts = survey.motion.of_planes(survey.channel, indices)
+        # Marks and labels have no values in between, so they move by whole pixels.
+        nearest = resampled(planes, held, box, np.round(shifts), beyond="edge")
+        if not survey.is_noisy:
+            return nearest
+        kernel = lanczos if survey.noise[0].is_additive else linear
+        registered = unweighted(resampled(weighted(xp.where(holes, np.nan, planes)), held, box, shifts, kernel, "edge"))
+        return xp.where(xp.isnan(registered), nearest, registered)
+
+    def _in_data_units(self, block: Block, output: Tensor, like: Tensor, held: Box) -> Tensor:
+        survey = self.survey
+        if block.values is None:
+            restored = survey.from_standard(output.to(like.device).to(like.dtype))
+        else:  # float32 holds the change, if not the values
+            change = (output - block.standard).where(block.standard.abs() < FINEST_RESOLVED, 0)
+            restored = block.values + survey.change_from_standard(change.to(like.device).to(like.dtype))
+        result: Tensor = undone(restored, held, survey.channel.corrections)
+        return result
+
+    def _finish(
+        self,
+        stored: Tensor,
+        recorded: Tensor,
+        restored: Tensor,
+        holes: Tensor,
+        indices: Sequence[Index],
+        held: Box,
+        box: Box,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the result and any residual."""
+        encoding = self.survey.channel.encoding
+        own = ..., *within(box, held)
+        result = self._encode(self.register(restored, holes, indices, held, box))
+        if 0 < self.strength < 1:
+            result = mixed(result, self._encode(self.register(recorded, holes, indices, held, box)), self.strength)
+        residual = None
+        if self.with_residual:  # of the result as it would be with its motion
+            moving = mixed(self._encode(restored[own]), self._encode(recorded[own]), self.strength)
+            residual = self._encode(encoding.residual(recorded[own], encoding.decode(moving)))
+        return self._with_marks(result, stored[own]), residual
+
+    def _encode(self, planes: Tensor) -> Tensor:
+        channel = self.survey.channel
+        samples: Tensor = channel.encoding.encode(planes).to(getattr(torch, channel.result_dtype.name))
+        return samples
+
+    def _with_marks(self, result: Tensor, stored: Tensor) -> Tensor:
+        """Give the pixels that have no value the stack's own marks for that."""
+        is_missing = ~result.isfinite()
+        if not may_have(is_missing):
+            return result
+        if self.survey.is_steadied or stored.is_complex() != result.is_complex():
+            return result.masked_fill(is_missing, self.survey.channel.stack.extras.get("nodata", np.nan))
+        return stored.to(result.dtype).where(is_missing, result)
+
+
+def mixed(restored: AnyArray, original: AnyArray, strength: float) -> AnyArray:
+    """Return a result with some of the input mixed back in. Marks for missing pixels, which both have, stay exact."""
+    with np.errstate(invalid="ignore"):
+        mixture = strength * restored + (1 - strength) * original
+    return namespace(restored).where(restored == original, original, mixture)

@@ -1,0 +1,129 @@
+"""The way of the pixels, which is the same on every device:
+
+    read a block → copy it to the device as stored → correct → window means → network → refits → copy back → write
+
+Several batches are under way at once, so reading, computing and writing overlap. Between the two copies nothing waits
+for the device.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from napari_esure.data.arrays import may_have
+from napari_esure.data.channel import Index
+from napari_esure.data.sampling import sides, within
+from napari_esure.data.stack import Array, Box, Writable
+from napari_esure.inference.blocks import noise_in, read_stored
+from napari_esure.inference.delivery import Delivered
+from napari_esure.inference.predictor import Part, Predictor
+from napari_esure.networks.devices import is_out_of_memory
+from napari_esure.networks.fusion import Neighbours
+from napari_esure.networks.lanes import in_lanes, turn_on
+from napari_esure.noise.tensors import BatchNoise
+
+MAX_RETRIES = 6  # with smaller blocks, after memory has run out; they reach the smallest from any size
+
+
+@torch.inference_mode()
+def restore_batch(parts: Sequence[Part]) -> list[Delivered]:
+    """Restore parts of one kind with one call of the stages. What it returns is still on the device."""
+    if parts[0].reader is None:
+        return [_deliver_input(part) for part in parts]
+    read = [part.reader.read(part.indices, part.window) for part in parts if part.reader]
+    blocks = [block for block, _ in read]
+    contexts = [neighbours for _, neighbours in read if neighbours is not None]
+    counts = [len(part.indices) for part in parts]
+    noises = [noise_in(part.predictor.survey, part.predictor.noise, part.window) for part in parts]
+
+    with turn_on(parts[0].predictor.device):
+        output = _join([block.standard for block in blocks])
+        if may_have(~_join([block.holes for block in blocks])):
+            neighbours = Neighbours(*map(_join, zip(*contexts, strict=True))) if contexts else None
+            flux = _join([block.flux for block in blocks])
+            output = parts[0].predictor.stages(output, BatchNoise.join(noises, counts), neighbours, flux)
+        return [
+            part.predictor.delivery.of_output(block, own, part.indices, part.window, part.box)
+            for part, block, own in zip(parts, blocks, output.split(counts), strict=True)
+        ]
+
+
+def in_batches(parts: Iterable[Part]) -> Iterator[list[Part]]:
+    """Gather successive parts of one kind, be they of other tiles, channels or files, up to the size of a block."""
+    for _, alike in itertools.groupby(parts, lambda part: part.kind):
+        batch: list[Part] = []
+        pixels = 0
+        for part in alike:
+            if batch and pixels + part.pixels > part.predictor.size.pixels:
+                yield batch
+                batch = []
+                pixels = 0
+            batch.append(part)
+            pixels += part.pixels
+        yield batch
+
+
+def restore(
+    predictors: Sequence[Predictor], indices: Sequence[Index] | None = None, box: Box | None = None
+) -> Generator[tuple[Part, Delivered] | None, None, None]:
+    """Yield each part of some channels with its pixels, by default for all their planes.
+
+    If memory runs out, it yields None and begins again with smaller blocks.
+    """
+    for retries in itertools.count():
+        parts = (part for predictor in predictors for part in predictor.parts(indices, box))
+        jobs = (functools.partial(_restore_to_host, batch) for batch in in_batches(parts))
+        try:
+            with closing(in_lanes(jobs, predictors[0].device)) as batches:
+                for batch in batches:
+                    yield from batch
+            return
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or retries == MAX_RETRIES:
+                raise
+        for predictor in predictors:
+            predictor.shrink()
+        yield None
+
+
+def restore_planes(predictor: Predictor, indices: Sequence[Index], box: Box) -> list[Array]:
+    """Return a box of some planes of the result, each laid out as in the stack."""
+    channel = predictor.survey.channel
+    shape = len(channel.samples), *sides(box)
+    planes = {index: np.empty(shape, channel.result_dtype) for index in indices}
+    for part, delivered in filter(None, restore([predictor], indices, box)):
+        for index, samples in zip(part.indices, delivered.result, strict=True):
+            planes[index][:, *within(part.box, box)] = samples
+    return [channel.lay_out(planes[index]) for index in indices]
+
+
+def store(part: Part, planes: Array, target: Writable) -> None:
+    """Write the planes of a part to their places in an array of the stack's shape."""
+    channel = part.predictor.survey.channel
+    for index, samples in zip(part.indices, planes, strict=True):
+        target[channel.key(index, part.box)] = channel.lay_out(samples)
+
+
+def _restore_to_host(parts: Sequence[Part]) -> list[tuple[Part, Delivered]]:
+    results = [(part, delivered.on_host()) for part, delivered in zip(parts, restore_batch(parts), strict=True)]
+    for part, delivered in results:
+        if not math.isfinite(delivered.largest):
+            title = part.predictor.survey.title
+            raise FloatingPointError(f"{title} has values too far beyond its noise to be restored.")
+    return results
+
+
+def _deliver_input(part: Part) -> Delivered:
+    predictor = part.predictor
+    stored = read_stored(predictor.survey, part.indices, part.window, predictor.device)
+    return predictor.delivery.of_input(stored, part.indices, part.window, part.box)
+
+
+def _join(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
