@@ -221,5 +221,5 @@ def _fit(
         raise InputError(f"There are {len(images)} images and {len(pairs)} second exposures; give one for each.")
     stacks = [as_stack(image, axes) for image in images]
     sources = [Source(s, as_companion(pair, s, "second exposure")) for s, pair in zip(stacks, pairs, strict=True)]
-    model = start if start is None or isinstance(start, Denoiser) else Denoiser.load(start, device=settings.device)
+    model = start if start is None or isinstance(start, Denoiser) else Denoiser.load(start, device="cpu")
     return Fit(sources, settings, Recordings.of(stacks[0], *others), model)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -29,6 +30,7 @@ from napari_esure.io.guard import Guard, Output
 from napari_esure.io.inputs import Image, as_stack, reading_notices
 from napari_esure.keywords import NoiseKeywords
 from napari_esure.networks import model_file
+from napari_esure.networks.costs import estimate_cpu_seconds
 from napari_esure.networks.devices import choose_device, own_modes
 from napari_esure.networks.model import Model
 from napari_esure.networks.model_file import SavedModel
@@ -203,6 +205,12 @@ class Denoiser:
         content = model_file.encode(self.model, self.description)
         output.write_bytes(content)
         return replace(self, saved=SavedModel(output.path.absolute(), model_file.sha256_of(content)))
+
+    def on_device(self, name: str, pixels: int, passes: int | None, has_context: bool = False) -> Denoiser:
+        """Return the same model on a device, which for "auto" suits restoring so many pixels."""
+        seconds = estimate_cpu_seconds(self.model.network, has_context, pixels * (passes or passes_for(max(pixels, 1))))
+        device = choose_device(name, seconds)
+        return self if device == self.device else replace(self, model=copy.deepcopy(self.model).to(device))
 
     def restoration(
         self,

@@ -233,7 +233,9 @@ class Settings(NoiseSettings):
     time: float | None = _setting(None, "Time (s)", "Seconds to train. The result then depends on the machine.", TINY)
     steps: int | None = _setting(None, "Steps", "Steps to train. By default the data decide how many.", 1, 1e9)
     seed: int = _setting(0, "Seed", "The same seed repeats a CPU run exactly, unless a time is given.", 0, 2**31 - 1)
-    device: str = _setting("auto", "Device", "auto, cpu, mps, cuda, or cuda:N.")
+    device: str = _setting(
+        "auto", "Device", "auto, cpu, mps, cuda, or cuda:N. auto takes a GPU, unless the job is very short."
+    )
     network: Network = _setting(
         "unet", "Network", "The U-Net is fast and has starting weights. DnCNN is the eSURE paper's network."
     )

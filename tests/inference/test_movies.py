@@ -2,9 +2,15 @@
 
 import numpy as np
 import pytest
+import torch
 from scenes import FROM_SCRATCH, blobs, camera, coloured, rmse, spots, white
 
 import napari_esure as ne
+from napari_esure.data.context import SLOTS
+from napari_esure.inference.refits import refit_onsets
+from napari_esure.networks.fusion import Neighbours
+from napari_esure.noise.gaussian import Gaussian
+from napari_esure.noise.tensors import BatchNoise
 
 FRAMES, SHAPE, SIGMA = 60, (64, 64), 10
 SCENE = 100 + 40 * blobs(SHAPE, width=1.5)
@@ -140,3 +146,14 @@ def test_a_network_that_never_saw_a_context_keeps_events_too():
     kept = share(restored(model, movie, slice(3, 6)) - restored(model, STILL[:9], slice(3, 6)), event)
     assert kept[1] > 0.9
     assert kept[[0, 2]].max() < 0.08
+
+
+@pytest.mark.parametrize("is_cell", [False, True])
+def test_a_rise_is_refitted_only_where_other_planes_show_a_structure(is_cell):
+    """The network has kept a fifth of a peak, which in an empty field is chance."""
+    peak = torch.tensor(spots(SHAPE, [(32, 32)]), dtype=torch.float32)[None, None]
+    rest = is_cell * peak
+    counts = torch.full((1, SLOTS, 1, *SHAPE), 8.0)
+    neighbours = Neighbours(rest[:, None].expand_as(counts), counts)
+    refitted = refit_onsets(rest + 3 * peak, rest + 0.6 * peak, BatchNoise.of([[Gaussian(0, 1)]]), neighbours)
+    assert float((refitted - rest).max()) == (pytest.approx(3, abs=0.6) if is_cell else pytest.approx(0.6))

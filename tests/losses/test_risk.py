@@ -7,7 +7,7 @@ from scenes import blobs
 from torch.nn import functional
 
 from napari_esure.losses import divergence, gamma
-from napari_esure.losses.batch import Batch, Randomness
+from napari_esure.losses.batch import Batch
 from napari_esure.losses.pairings import Blind, Exposures, Pairing, Recorrupted
 from napari_esure.losses.stein import risk
 from napari_esure.losses.thinning import TAKEN, Thinned, thinning
@@ -48,7 +48,7 @@ def gap(pairing, y, target=None, share=1.0, model=WHITE, x=X, constant=0.0, deno
     ones = torch.ones(DRAWS, 1, 1, 1)
     noise = BatchNoise.of([[model]]).select(torch.zeros(DRAWS, dtype=torch.long))
     batch = Batch(y, y if target is None else target, None, ones, noise, share * ones, ones, None)
-    losses = pairing(network, batch, Randomness(9, torch.device("cpu")))
+    losses = pairing(network, batch, torch.Generator().manual_seed(9))
     seen = outputs[0].view(-1, *X.shape)
     errors = (seen if pairing.divergence == "added-noise" else seen[:1]).sub(x).square().mean(0)
     scale = pairing.sigmas[1] ** 2 if isinstance(pairing, Blind) else 1

@@ -1,6 +1,5 @@
 """What a GPU needs. Only the tests marked `cuda` need one."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,7 +27,6 @@ from napari_esure.data.motion import Motion
 from napari_esure.events import finish
 from napari_esure.inference.pipeline import in_batches, restore_batch
 from napari_esure.inference.predictor import Predictor
-from napari_esure.losses.batch import Randomness
 from napari_esure.networks.model import starting_model
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.map import NoiseMap
@@ -90,12 +88,11 @@ def test_a_training_step_stays_on_its_device(kind, kernels, monkeypatch):
     finish(fit.run())
     (surveys,), pairing = fit.surveys, fit._trainer.pairing
     patches = Patches(finish(collect(surveys, [None], pairing, torch.device("cpu"))), surveys, pairing, device)
-    monkeypatch.setattr(trainer, "Randomness", lambda seed, _: Randomness(seed, torch.device("cpu")))
-    loop = trainer.Trainer(fit.denoiser.model, patches, pairing, seed=0)
-    model, average, optimiser = loop._restart(2)
+    on_cpu = torch.Generator()
+    monkeypatch.setattr(torch, "Generator", lambda device: on_cpu)  # the meta device has none
+    take_step = trainer.Trainer(fit.denoiser.model, patches, pairing, seed=0)._new_step(2)
     with Recording() as step:
-        loop._step(model, optimiser, 2, 1e-3)
-        trainer._follow(average, model, 0.5)
+        take_step()
     batch = patches.held_out()
     assert (batch.neighbours is not None) == kind.endswith("stack")
     assert not (kind == "coloured" and batch.noise.white)
@@ -157,20 +154,6 @@ def test_the_way_that_never_looks_at_the_values_gives_the_same_pixels(denoiser, 
     for module in (arrays, peaks):
         monkeypatch.setattr(module, "is_on_host", lambda array: not arrays.is_tensor(array))
     np.testing.assert_allclose(denoiser.apply(movie, axes="TYX", passes=1), usual, atol=1e-3)
-
-
-def test_a_failed_graph_capture_leaves_plain_steps(monkeypatch):
-    def fail(module, samples):
-        attempts.append(module)
-        raise RuntimeError("operation not permitted when stream is capturing")
-
-    attempts, model = [], starting_model("unet", 1)
-    for name in ("device", "stream", "current_stream"):
-        monkeypatch.setattr(torch.cuda, name, nullcontext)
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
-    monkeypatch.setattr(torch.cuda, "make_graphed_callables", fail)
-    trainer._capture(model, 2, torch.device("cpu"))
-    assert attempts == [model.body]
 
 
 def test_bfloat16_does_not_band_a_high_ramp():

@@ -6,7 +6,9 @@ import torch
 from scenes import blobs, white
 
 import napari_esure as ne
+from napari_esure.events import finish
 from napari_esure.networks.devices import choose_device
+from napari_esure.training.fit import Fit, Source
 
 CLEAN = 100 * blobs((48, 48))
 NOISY = white(CLEAN, 10)
@@ -79,3 +81,30 @@ def test_auto_takes_only_a_card_that_torch_has_kernels_for(monkeypatch, built, c
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built)
     monkeypatch.setattr(torch.cuda, "get_device_capability", cards.__getitem__)
     assert str(choose_device()) == chosen
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_started", "chosen"),
+    [
+        ({}, False, "cpu"),
+        ({}, True, "cuda:0"),
+        ({"steps": 1000}, False, "cuda:0"),
+        ({"device": "cuda"}, False, "cuda:0"),
+    ],
+)
+def test_auto_starts_no_card_for_a_short_job(monkeypatch, noisy, settings, is_started, chosen):
+    class Chosen(Exception):
+        pass
+
+    def stop(*arguments):
+        raise Chosen
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: is_started)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr("napari_esure.networks.devices._has_kernels", lambda card: True)
+    monkeypatch.setattr("napari_esure.training.fit.Description", stop)
+    fit = Fit([Source(ne.Stack(noisy, "YX"))], ne.Settings(**settings))
+    with pytest.raises(Chosen):
+        finish(fit.run())
+    assert str(fit.device) == chosen

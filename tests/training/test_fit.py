@@ -9,7 +9,6 @@ from scenes import FROM_SCRATCH, blobs, coloured, rmse, white
 
 import napari_esure as ne
 from napari_esure.events import CurvePoint, finish
-from napari_esure.losses.batch import Randomness
 from napari_esure.losses.pairings import Recorrupted
 from napari_esure.losses.thinning import Thinned
 from napari_esure.networks import unet
@@ -116,7 +115,7 @@ def test_a_default_run_does_not_look_at_the_clock(monkeypatch):
     options = {"axes": "TYX", "batch": 1, "passes": 1, "device": "cpu"}
     quiet = ne.denoise(movie, **options)
     days = itertools.count(0, 86400)
-    monkeypatch.setattr(trainer, "time", SimpleNamespace(perf_counter=lambda: next(days)))
+    monkeypatch.setattr("napari_esure.networks.loop.time", SimpleNamespace(perf_counter=lambda: next(days)))
     np.testing.assert_array_equal(ne.denoise(movie, **options), quiet)
     np.testing.assert_array_equal(ne.denoise(movie, steps=5, **options), quiet)  # as "Copy command" gives it
     assert ne.train(movie, axes="TYX", time=2.5 * 86400).description.steps == 3
@@ -126,10 +125,11 @@ def test_a_runaway_is_recovered_or_named(noisy, monkeypatch):
     step = trainer.Trainer._step
 
     def poisoned_at(*steps):
-        def poisoned(self, model, *arguments):
-            step(self, model, *arguments)
+        def poisoned(self, loop):
+            step(self, loop)
             if not steps or self.steps in steps:
-                model.ends.noise.weight.data.fill_(np.nan)
+                loop.step.model.ends.noise.weight.data.fill_(np.nan)
+                loop.step.average.ends.noise.weight.fill_(np.nan)
 
         return poisoned
 
@@ -162,7 +162,7 @@ def test_counts_are_thinned_and_photons_that_a_camera_resolves_are_blurred():
     loop = begun(white(counts, 0.1))._trainer
     assert isinstance(loop.pairing, Recorrupted)
     batch = loop.patches.held_out()
-    given = loop.pairing.input(batch, Randomness(0, batch.y.device))
+    given = loop.pairing.input(batch, torch.Generator().manual_seed(0))
     assert float((given.size / batch.noise.gain).min()) > 0.45  # photons
 
 
@@ -182,10 +182,10 @@ def test_weights_that_adjacent_frames_contradict_are_not_kept(monkeypatch):
     """The risk is made to applaud a step that spoils the network, as it does under a wrong noise model."""
     step = trainer.Trainer._step
 
-    def spoiling(self, model, *arguments):
-        step(self, model, *arguments)
+    def spoiling(self, loop):
+        step(self, loop)
         if self.steps == 3:
-            model.ends.noise.weight.data.mul_(0.3)
+            loop.step.model.ends.noise.weight.data.mul_(0.3)
 
     monkeypatch.setattr(trainer.Trainer, "_step", spoiling)
     monkeypatch.setattr(Check, "is_worse_than", lambda *_: False)

@@ -36,6 +36,7 @@ BRIGHT_WIDTH = 0.5  # a structure is bright by as much as its mean over this exc
 BACKGROUND_WIDTH = 8.0
 MIN_STRUCTURE = 0.02  # σ; a fainter one is not trusted
 ONSET_FIT_WIDTH = 4.0
+STRUCTURE_Z_SCORES = (2.5, 4.5)  # between them, a structure in the distant planes comes to count
 HALF_FITTED = 0.1  # an onset's χ² at which the fit counts half; with less, more is kept, and more noise gets in
 
 
@@ -57,22 +58,20 @@ def fit_amplitude(
 
 def refit_events(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Tensor:
     """Return the result, with the amplitude fitted again wherever the plane alone shows something."""
-    planes = neighbours.planes[:, :NEAREST]
-    present = neighbours.counts[:, :NEAREST].sign()
-    count = present.sum(1).clamp(min=1)
-    mean = y + ((planes - y[:, None]) * present).sum(1) / count
+    mean, count = _mean_of(neighbours, slice(NEAREST), y)
     inside = _fraction_inside(y, SPOT_WIDTH)
     own, others = _blur(torch.stack([y, mean]), SPOT_WIDTH) / inside
     # Stabilising the smoothed planes allows for the long tail of a few photons.
     noise = noise.times(noise.variance_of_mean(SPOT_SIDE) / inside)
-    contrast = (noise.stabilise(own) - noise.stabilise(others)).square() / (1 + 1 / count)
-    contrast = contrast.where(count >= MIN_NEAREST_PLANES, 0)
+    contrast = (noise.stabilise(own) - noise.stabilise(others)).square() / (1 + 1 / count.clamp(min=1))
+    contrast = contrast.where(count.round() >= MIN_NEAREST_PLANES, 0)
     lowest, highest = EVENT_Z_SCORES
     if not may_have(contrast > lowest**2):
         return restored
 
     # The second largest, since a molecule that blinks may be on in one of those planes too.
-    scatter = _second_largest(_blur((planes - mean[:, None]) * present, SPOT_WIDTH).square())
+    deviations = (neighbours.planes[:, :NEAREST] - mean[:, None]) * neighbours.counts[:, :NEAREST]
+    scatter = _second_largest(_blur(deviations, SPOT_WIDTH).square())
     scores = contrast / (scatter / noise.spread(others).square() / STEADY_VARIANCE).clamp(min=1)
     found = ((scores.amax(1, keepdim=True).sqrt() - lowest) / (highest - lowest)).clamp(0, 1)
     template = (contrast / RIM_Z_SCORE**2).clamp(max=1) * _blur(y - mean, EVENT_DETAIL_WIDTH)
@@ -86,9 +85,8 @@ def refit_onsets(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Nei
     That counts by how well they explain the change, which they do not if they have only moved.
     """
     window = partial(_blur, width=ONSET_FIT_WIDTH)
-    planes = neighbours.planes[:, EARLIER_SLOTS]
-    counts = neighbours.counts[:, EARLIER_SLOTS]
-    rise = _blur(((restored[:, None] - planes) * counts).sum(1) / counts.sum(1).clamp(min=1), SPOT_WIDTH)
+    earlier, _ = _mean_of(neighbours, EARLIER_SLOTS, restored)
+    rise = _blur(restored - earlier, SPOT_WIDTH)
     bright = (_local_mean(restored, BRIGHT_WIDTH) - _local_mean(restored, BACKGROUND_WIDTH)).clamp(min=0)
     variance = noise.spread(restored).square()
     shared, of_bright, of_rise = window(torch.stack([rise * bright, bright**2, rise**2]))
@@ -99,7 +97,30 @@ def refit_onsets(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Nei
     independent_pixels = 4 * math.pi * ONSET_FIT_WIDTH**2 / (noise.variance_of_mean(SPOT_SIDE) * SPOT_SIDE**2)
     lone_photons = noise.skewness(restored).square()  # which pass for an onset more often than Gaussian noise does
     ridge = HALF_FITTED * (1 + lone_photons)
-    return restored + template * fit_amplitude(y - restored, template, independent_pixels / variance, window, ridge)
+    amplitude = fit_amplitude(y - restored, template, independent_pixels / variance, window, ridge)
+    return restored + _shows_in_other_planes(restored, noise, neighbours) * amplitude * template
+
+
+def _shows_in_other_planes(restored: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Tensor:
+    """Return how surely the distant planes hold a structure, from 0 to 1.
+
+    An onset's template holds the plane's own noise, so without this a chance peak would confirm itself.
+    """
+    mean, count = _mean_of(neighbours, slice(NEAREST, None), restored)
+    background = _local_mean(mean, BACKGROUND_WIDTH)
+    variance = (
+        noise.spread(background).square() * noise.variance_of_mean(SPOT_SIDE) / _fraction_inside(mean, SPOT_WIDTH)
+    )
+    z_score = (_local_mean(mean, SPOT_WIDTH) - background) * (count / variance).sqrt()
+    lowest, highest = STRUCTURE_Z_SCORES
+    return ((z_score - lowest) / (highest - lowest)).clamp(0, 1)
+
+
+def _mean_of(neighbours: Neighbours, slots: slice, default: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the mean of some spans, or a default where they hold no plane; and the number of their planes."""
+    counts = neighbours.counts[:, slots]
+    count = counts.sum(1)
+    return default + ((neighbours.planes[:, slots] - default[:, None]) * counts).sum(1) / count.clamp(min=1), count
 
 
 def _second_largest(planes: Tensor) -> Tensor:

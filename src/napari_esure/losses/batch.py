@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -34,14 +33,6 @@ class Losses:
     risk: Tensor
     passed: Tensor
     restored: Tensor
-
-
-class Randomness:
-    """Seeded generators for the device and for the host."""
-
-    def __init__(self, seed: int, device: torch.device) -> None:
-        self.device = torch.Generator(device).manual_seed(seed)
-        self.host = np.random.default_rng(seed)
 
 
 def ring_mean(y: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from napari_esure.analysis.exposures import SecondExposure
 from napari_esure.losses import divergence, gamma
-from napari_esure.losses.batch import Batch, Losses, Randomness, ring_mean
+from napari_esure.losses.batch import Batch, Losses, ring_mean
 from napari_esure.losses.stein import risk
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.model import Model
@@ -56,7 +56,7 @@ class Pairing:
     def target(self, partner: SecondExposure | None) -> Target:
         return Target(1.0, 1.0)
 
-    def input(self, batch: Batch, random: Randomness) -> Input:
+    def input(self, batch: Batch, generator: torch.Generator) -> Input:
         return Input(batch.y, batch.noise, batch.neighbours, batch.noise.spread(ring_mean(batch.y)))
 
     def for_checking(self) -> Pairing:
@@ -64,31 +64,31 @@ class Pairing:
         usual = "none" if self.divergence == "none" else "finite-difference"
         return replace(self, divergence=usual, epsilon=Settings.epsilon)
 
-    def __call__(self, model: Model, batch: Batch, random: Randomness, orientation: int = 0) -> Losses:
-        return self.losses(model, batch, self.input(batch, random), random, orientation)
+    def __call__(self, model: Model, batch: Batch, generator: torch.Generator) -> Losses:
+        return self.losses(model, batch, self.input(batch, generator), generator)
 
-    def losses(self, model: Model, batch: Batch, given: Input, random: Randomness, orientation: int) -> Losses:
-        h, y = estimator(model, given.noise, given.neighbours, orientation), given.y + given.size * given.direction
+    def losses(self, model: Model, batch: Batch, given: Input, generator: torch.Generator) -> Losses:
+        h, y = estimator(model, given.noise, given.neighbours), given.y + given.size * given.direction
         if self.divergence == "none":
             response = divergence.Response(h(y[None]), torch.zeros_like(y))
         elif self.divergence == "added-noise":
             response = divergence.added_noise(h, given.y, given.direction, given.size)
         elif self.divergence == "exact":
-            response = divergence.exact(h, y, batch.noise.draw(y, random.device))
+            response = divergence.exact(h, y, batch.noise.draw(y, generator))
         else:
             step = self.epsilon * given.spread
-            response = divergence.finite_difference(h, y, batch.noise.draw(y, random.device), step)
+            response = divergence.finite_difference(h, y, batch.noise.draw(y, generator), step)
         restored = response.outputs.mean(0).detach()
         covariance = batch.share * batch.noise.stein_weight(batch.y, restored)
         variance = batch.share * batch.noise.unbiased_variance(batch.y, restored)
         return Losses(risk(response, batch.target, variance, covariance), covariance * response.divergence, restored)
 
 
-def estimator(model: Model, noise: BatchNoise, neighbours: Neighbours | None, orientation: int) -> divergence.Estimator:
+def estimator(model: Model, noise: BatchNoise, neighbours: Neighbours | None) -> divergence.Estimator:
     def h(versions: Tensor) -> Tensor:
         rows = torch.arange(versions.shape[1], device=versions.device).repeat(len(versions))
         near = None if neighbours is None else Neighbours(neighbours.planes[rows], neighbours.counts[rows])
-        restored: Tensor = model(versions.flatten(0, 1), noise.select(rows), near, orientation)
+        restored: Tensor = model(versions.flatten(0, 1), noise.select(rows), near)
         return restored.view_as(versions)
 
     return h
@@ -126,11 +126,11 @@ class Recorrupted(Exposures):
     def target(self, partner: SecondExposure | None) -> Target:
         return Target(1.0, 1 + self.missed) if partner is None else super().target(partner)
 
-    def input(self, batch: Batch, random: Randomness) -> Input:
+    def input(self, batch: Batch, generator: torch.Generator) -> Input:
         spread = batch.noise.added_spread(ring_mean(batch.y))
         size = self.added * spread
-        neighbours = batch.neighbours and batch.neighbours.noisier(size, batch.noise, random.device)
-        direction = batch.noise.draw(batch.y, random.device)
+        neighbours = batch.neighbours and batch.neighbours.noisier(size, batch.noise, generator)
+        direction = batch.noise.draw(batch.y, generator)
         return Input(batch.y, batch.noise.with_added(self.added), neighbours, spread, size, direction)
 
     def for_checking(self) -> Pairing:
@@ -140,11 +140,11 @@ class Recorrupted(Exposures):
 class Probed(Exposures):
     """For checks, with the noise's own probe. A slope would mislead where the values are a few counted photons."""
 
-    def __call__(self, model: Model, batch: Batch, random: Randomness, orientation: int = 0) -> Losses:
+    def __call__(self, model: Model, batch: Batch, generator: torch.Generator) -> Losses:
         y, noise = batch.y, batch.noise
-        restored = model(y, noise, batch.neighbours, orientation)
-        step, weight, *_ = noise.probe(y, restored, random.device)
-        passed = batch.share * weight * (model(y + step, noise, batch.neighbours, orientation) - restored)
+        restored = model(y, noise, batch.neighbours)
+        step, weight, *_ = noise.probe(y, restored, generator)
+        passed = batch.share * weight * (model(y + step, noise, batch.neighbours) - restored)
         variance = batch.share * noise.unbiased_variance(y, restored)
         return Losses((batch.target - restored).square() - variance + 2 * passed, passed, restored)
 
@@ -158,20 +158,20 @@ class Blind(Exposures):
     sigmas: tuple[float, float]
     is_own_target: bool = False  # as in SURE, which makes no use of the good image
 
-    def input(self, batch: Batch, random: Randomness) -> Input:
+    def input(self, batch: Batch, generator: torch.Generator) -> Input:
         y, (low, high) = batch.y, self.sigmas
-        drawn = torch.rand((len(y), 1, 1, 1), generator=random.device, dtype=y.dtype, device=y.device)
+        drawn = torch.rand((len(y), 1, 1, 1), generator=generator, dtype=y.dtype, device=y.device)
         total = (low + (high - low) * drawn).maximum(batch.unit) / batch.unit
-        size, direction = (total.square() - 1).sqrt().clamp(min=LEAST_SIZE), batch.noise.draw(y, random.device)
-        neighbours = batch.neighbours and batch.neighbours.noisier(size, batch.noise, random.device)
+        size, direction = (total.square() - 1).sqrt().clamp(min=LEAST_SIZE), batch.noise.draw(y, generator)
+        neighbours = batch.neighbours and batch.neighbours.noisier(size, batch.noise, generator)
         return Input(y, batch.noise.times(total.square()), neighbours, total, size, direction)
 
-    def __call__(self, model: Model, batch: Batch, random: Randomness, orientation: int = 0) -> Losses:
+    def __call__(self, model: Model, batch: Batch, generator: torch.Generator) -> Losses:
         """In units of each patch's noise, so that every σ counts alike."""
-        given = self.input(batch, random)
+        given = self.input(batch, generator)
         if self.is_own_target:
             batch = replace(batch, target=given.y + given.size * given.direction, noise=given.noise)
-        losses, variance = self.losses(model, batch, given, random, orientation), given.spread.square()
+        losses, variance = self.losses(model, batch, given, generator), given.spread.square()
         return Losses(losses.risk / variance, losses.passed / variance, losses.restored)
 
 
@@ -189,16 +189,16 @@ class GammaSplit(Exposures):
     def for_checking(self) -> Pairing:
         return GammaSplit(self.method, self.divergence)
 
-    def __call__(self, model: Model, batch: Batch, random: Randomness, orientation: int = 0) -> Losses:
+    def __call__(self, model: Model, batch: Batch, generator: torch.Generator) -> Losses:
         y, target, noise = batch.y, batch.target, batch.noise
         assert isinstance(noise, SpeckleBatch)
         looks = noise.looks
         if target is y and not noise.white:
-            h = estimator(model, noise.with_added(self.added), None, orientation)
-            loss, restored = gamma.stein_loss(h, y, looks, noise.draw(y, random.device), self.added)
+            h = estimator(model, noise.with_added(self.added), None)
+            loss, restored = gamma.stein_loss(h, y, looks, noise.draw(y, generator), self.added)
         else:
             if target is y:
-                (y, target), noise = gamma.split(y, noise.splits, random.device), noise.times(1 / (1 - TARGET_SHARE))
-            restored = model(y, noise, None, orientation)
+                (y, target), noise = gamma.split(y, noise.splits, generator), noise.times(1 / (1 - TARGET_SHARE))
+            restored = model(y, noise, None)
             loss = gamma.gamma_loss(restored, target)
         return Losses(2 * loss * looks, torch.zeros_like(y), restored.detach())

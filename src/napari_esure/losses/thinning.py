@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from napari_esure.analysis.survey import Survey
-from napari_esure.losses.batch import Batch, Losses, Randomness
+from napari_esure.losses.batch import Batch, Losses
 from napari_esure.losses.pairings import Exposures, Pairing, Probed, estimator
 from napari_esure.networks.model import Model
 from napari_esure.noise.photon import Photon, PhotonBatch
@@ -30,16 +30,16 @@ class Thinned(Exposures):
     def for_checking(self) -> Pairing:
         return Probed(self.method)
 
-    def __call__(self, model: Model, batch: Batch, random: Randomness, orientation: int = 0) -> Losses:
+    def __call__(self, model: Model, batch: Batch, generator: torch.Generator) -> Losses:
         y, noise, neighbours = batch.y, batch.noise, batch.neighbours
         assert isinstance(noise, PhotonBatch)
         if neighbours is not None:
             planes, counts = (each.transpose(0, 1) for each in neighbours)
-            thinner = planes + thinning(planes, noise, random.device, counts.clamp(min=1))
+            thinner = planes + thinning(planes, noise, generator, counts.clamp(min=1))
             neighbours = neighbours._replace(planes=thinner.transpose(0, 1))
         # Two draws, so that what their results share cancels in the noise passed.
-        changes = thinning(torch.stack([y, y]), noise, random.device)
-        outputs = estimator(model, noise.times(1 / (1 - TAKEN)), neighbours, orientation)(y + changes)
+        changes = thinning(torch.stack([y, y]), noise, generator)
+        outputs = estimator(model, noise.times(1 / (1 - TAKEN)), neighbours)(y + changes)
         passed = batch.share * (1 - TAKEN) / (2 * TAKEN) * (changes[0] - changes[1]) * (outputs[0] - outputs[1])
         restored = outputs.mean(0).detach()
         variance = batch.share * noise.unbiased_variance(y, restored)

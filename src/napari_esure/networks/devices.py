@@ -1,5 +1,6 @@
 """Choosing where the network runs."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -8,10 +9,18 @@ import torch
 
 from napari_esure.errors import InputError
 
+CUDA_START_SECONDS = 4.3  # on an H100, a first denoising took that much longer than the second
 META_MEMORY = 80 * 10**9  # bytes; torch's meta device, which has shapes and no values, stands in for a large card
 
 
-def choose_device(name: str = "auto") -> torch.device:
+def choose_device(name: str = "auto", cpu_seconds: float = math.inf) -> torch.device:
+    """Return the device of this name.
+
+    "auto" is a GPU, unless the job takes so few `cpu_seconds` that it would end before a CUDA card has started.
+    """
+    is_short = cpu_seconds < CUDA_START_SECONDS and not torch.cuda.is_initialized()
+    if name == "auto" and is_short and torch.cuda.is_available():
+        return torch.device("cpu")
     cards = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     available = [f"cuda:{number}" for number in cards if _has_kernels(number)]
     available += ["mps"] * torch.backends.mps.is_available() + ["cpu"]

@@ -5,58 +5,78 @@ takes matrices only, and works in bfloat16, which most processors emulate slowly
 written out because torch.optim takes as long to load as torch itself.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-# Empirical choices: Adam's β₁, which Muon shares; its β₂, under the usual 0.999 because runs are short; its learning
-# rate as a share of Muon's; and the norm that gradients are clipped to.
-MOMENTUM, SQUARE_DECAY, ADAM_SHARE, MOST_GRADIENT = 0.9, 0.99, 0.1, 1.0
+MOMENTUM = 0.9  # Adam's β₁, which Muon shares
+SQUARE_DECAY = 0.99  # Adam's β₂; it is under the usual 0.999 because runs are short
+ADAM_RATE_RATIO = 0.1  # Adam's learning rate over Muon's
+MAX_GRADIENT_NORM = 1.0
 # Muon's published iteration: five steps of a s + b s³ + c s⁵ on each singular value s.
-NEWTON_SCHULZ_STEPS, LINEAR, CUBIC, QUINTIC = 5, 3.4445, -4.775, 2.0315
+NEWTON_SCHULZ_STEPS = 5
+LINEAR = 3.4445
+CUBIC = -4.775
+QUINTIC = 2.0315
 
 
 class Optimiser:
-    def __init__(self, body: nn.Module, ends: Iterable[nn.Module], decay: float = 0.0) -> None:
+    """Its `learning_rate` and its count of steps are tensors on the device, so that a CUDA graph can hold a step.
+
+    Every step's loss must depend on the same weights.
+    """
+
+    def __init__(self, body: nn.Module, ends: Iterable[nn.Module]) -> None:
         self.filters = [weight for weight in body.parameters() if weight.ndim == 4]
         self.others = [weight for weight in body.parameters() if weight.ndim != 4]
         self.others += [weight for module in ends for weight in module.parameters()]
+        self.learning_rate = self.filters[0].new_zeros(())
+        self._count = self.filters[0].new_zeros(())
         # Filters of one shape are updated together, since small products are slow one by one.
         shapes = dict.fromkeys(weight.shape for weight in self.filters)
-        self.groups = [[weight for weight in self.filters if weight.shape == shape] for shape in shapes]
-        self.momenta = [torch.zeros_like(_matrices(group)) for group in self.groups]
-        self.moments = [(torch.zeros_like(weight), torch.zeros_like(weight)) for weight in self.others]
-        self.counts = [0] * len(self.others)
-        self.decay = decay
+        self._groups: list[list[Tensor]] = [[each for each in self.filters if each.shape == shape] for shape in shapes]
+        self._momenta = [torch.zeros_like(_matrices(group)) for group in self._groups]
+        self._means = [torch.zeros_like(weight) for weight in self.others]
+        self._squares = [torch.zeros_like(weight) for weight in self.others]
 
-    def step(self, loss: Tensor, learning_rate: float) -> None:
+    def step(self, loss: Tensor) -> None:
+        """Update the weights by the gradient of a loss."""
         weights = [*self.filters, *self.others]
         for weight in weights:
             weight.grad = None
         loss.backward()
-        nn.utils.clip_grad_norm_(weights, MOST_GRADIENT)
-        self._muon(learning_rate)
-        self._adam(learning_rate * ADAM_SHARE)
+        nn.utils.clip_grad_norm_(weights, MAX_GRADIENT_NORM)
+        self._step_muon()
+        self._step_adam()
 
     @torch.no_grad()
-    def _muon(self, learning_rate: float) -> None:
-        for group, momentum in zip(self.groups, self.momenta, strict=True):
+    def _step_muon(self) -> None:
+        for group, momentum in zip(self._groups, self._momenta, strict=True):
             gradients = _matrices([weight.grad for weight in group if weight.grad is not None])
             momentum.lerp_(gradients, 1 - MOMENTUM)
-            for weight, update in zip(group, _orthogonalised(gradients.lerp_(momentum, MOMENTUM)), strict=True):
-                shaped = update.unflatten(1, (*weight.shape[2:], -1)).permute(0, 3, 1, 2)
-                weight.mul_(1 - learning_rate * self.decay).sub_(shaped, alpha=learning_rate)
+            updates = _orthogonalised(gradients.lerp_(momentum, MOMENTUM)) * self.learning_rate
+            as_filters = updates.unflatten(2, (*group[0].shape[2:], -1)).permute(0, 1, 4, 2, 3)
+            torch._foreach_sub_(group, as_filters.unbind())
 
     @torch.no_grad()
-    def _adam(self, learning_rate: float) -> None:
-        for number, (weight, (mean, square)) in enumerate(zip(self.others, self.moments, strict=True)):
-            if weight.grad is not None:
-                count = self.counts[number] = self.counts[number] + 1
-                mean.lerp_(weight.grad, 1 - MOMENTUM)
-                square.lerp_(weight.grad.square(), 1 - SQUARE_DECAY)
-                size = (square / (1 - SQUARE_DECAY**count)).sqrt() + 1e-8
-                weight.addcdiv_(mean, size, value=-learning_rate / (1 - MOMENTUM**count))
+    def _step_adam(self) -> None:
+        states = zip(self.others, self._means, self._squares, strict=True)
+        weights, means, squares = zip(*(state for state in states if state[0].grad is not None), strict=True)
+        gradients = [weight.grad for weight in weights]
+        self._count += 1
+        torch._foreach_lerp_(means, gradients, 1 - MOMENTUM)
+        torch._foreach_lerp_(squares, torch._foreach_mul(gradients, gradients), 1 - SQUARE_DECAY)
+        sizes = torch._foreach_sqrt(torch._foreach_div(squares, self._unbiasing(SQUARE_DECAY)))
+        torch._foreach_add_(sizes, 1e-8)
+        updates = torch._foreach_div(means, sizes)
+        torch._foreach_mul_(updates, ADAM_RATE_RATIO * self.learning_rate / self._unbiasing(MOMENTUM))
+        torch._foreach_sub_(weights, updates)
+
+    def _unbiasing(self, decay: float) -> Tensor:
+        """Return 1 - decay ** count, by which a running mean that began at 0 is too small."""
+        return -(self._count * math.log(decay)).expm1()
 
 
 def _matrices(filters: Sequence[Tensor]) -> Tensor:

@@ -49,15 +49,18 @@ class Session:
 
     def training(self, preview: Preview | None) -> Job:
         self.fit = self.fit or self._new_fit()
-        yield Notice(f"Device: {self.fit.device}.")
         self._runs.append(False)
         shown = None
+        device = None
         for event in self.fit.run():
             yield event
             if self.denoiser is not None:
                 work.just_trained[:] = [self.denoiser]
             if self.fit.denoiser is None:
                 continue
+            if device is None:  # it is chosen once the noise has been measured
+                device = self.fit.device
+                yield Notice(f"Device: {device}.")
             if preview is not None and (preview.key != shown or (isinstance(event, CurvePoint) and event.step)):
                 shown = preview.key
                 yield from preview.render(self.fit.restoration(passes=1), shown)

@@ -5,19 +5,18 @@ Several rounds are half-quadratic splitting with a denoiser as the prior (Zhang 
 
 import functools
 import itertools
-import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from napari_esure.events import Progress, Work
+from napari_esure.inference.stages import Stages
 from napari_esure.networks.budget import Budget
-from napari_esure.networks.model import GRID, ORIENTATIONS, starting_model
-from napari_esure.networks.optimiser import Optimiser
+from napari_esure.networks.loop import Loop, Step
+from napari_esure.networks.model import ORIENTATIONS, starting_model
 from napari_esure.noise.photon import Photon
 from napari_esure.noise.tensors import BatchNoise
 from napari_esure.reconstruction.gsure import gsure, total_variation
@@ -31,7 +30,6 @@ MOST_VALUES = 2**26  # of measurements that are solved whole; each takes up to 3
 COUPLING, TV_WEIGHT = 0.17, 0.02
 LEARNING_RATE = 5e-4  # Muon's
 WARM_UP_STEPS = 5  # over which the learning rate rises
-DECAY_START = 1.05  # of the learning rate, which then falls in a line to 0.05 of it
 # For speed, a step restores one window, whose rim is context only; and flips are averaged only under so many values.
 WINDOW_SIDE, RIM, MOST_AVERAGED = 128, 8, 2**21
 
@@ -103,28 +101,33 @@ class Solver:
     def _denoised(self, problem: Problem, plane: Tensor, sigma: float, turn: int) -> Tensor:
         """As if it had white noise, `sigma` times as strong as the measurements'."""
         noise = BatchNoise.of([[Photon(0.0, 1.0, gain=problem.gain * sigma)] * len(plane)]).to(plane.device)
-        height, width = plane.shape[-2:]
-        padded = functional.pad(plane[None] / sigma, (0, -width % GRID, 0, -height % GRID), "replicate")
-        return self._model(padded, noise, None, turn)[0, :, :height, :width] * sigma
+        stages = Stages(self._model, (turn,), follows_phase=self._model.follows_phase)
+        return stages(plane[None] / sigma, noise)[0] * sigma
 
     def _train(self, attempts: Sequence[_Attempt]) -> Work[None]:
-        """By GSURE and total variation."""
-        settings, rng = self.settings, np.random.default_rng(self.settings.seed)
-        budget = Budget.from_settings(settings, self.plan.steps)
-        optimiser, began, done = Optimiser(self._model.body, [self._model.ends]), time.perf_counter(), 0.0
-        while done < 1:
-            trial, starts, whole, _ = attempts[self.steps % len(attempts)]
-            (box, inner), turn = _window(whole.shape, rng), int(rng.integers(ORIENTATIONS))
+        """Train the last denoising, by GSURE and total variation."""
+        settings = self.settings
+        rng = np.random.default_rng(settings.seed)
+        in_turn = itertools.cycle(attempts)
+
+        def compute_loss() -> Tensor:
+            trial, starts, whole, _ = next(in_turn)
+            box, inner = _window(whole.shape, rng)
+            turn = int(rng.integers(ORIENTATIONS))
             # Only a window is restored anew; the rest of the image keeps its first solution.
             images = whole.clone(), whole.clone()
             for image, start in zip(images, starts, strict=True):
                 image[box][inner] = self._denoised(trial.problem, start[box], self.plan.sigmas[-1], turn)[inner]
             window = images[0][box]
             loss = gsure(trial, *images) + settings.regulariser * TV_WEIGHT * total_variation(window)
+            return loss / window.numel()
+
+        budget = Budget.from_settings(settings, self.plan.steps)
+        loop = Loop(Step(self._model, compute_loss), budget, LEARNING_RATE, WARM_UP_STEPS)
+        while loop.done < 1:
+            loop.take_step()
             self.steps += 1
-            optimiser.step(loss / window.numel(), LEARNING_RATE * min(self.steps / WARM_UP_STEPS, DECAY_START - done))
-            done = budget.fraction_used(self.steps, time.perf_counter() - began)
-            yield Progress("Training", done)
+            yield Progress("Training", loop.done)
 
 
 def _window(shape: Sequence[int], rng: np.random.Generator) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

@@ -14,8 +14,9 @@ from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser, with_training_noise
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work, finish
-from napari_esure.inference.restoration import Restoration
+from napari_esure.inference.restoration import Restoration, passes_for
 from napari_esure.io.inputs import reading_notices
+from napari_esure.networks.costs import estimate_cpu_seconds
 from napari_esure.networks.devices import choose_device
 from napari_esure.networks.model import starting_model
 from napari_esure.networks.model_header import Description, TrainingNoise
@@ -55,7 +56,7 @@ class Fit:
         skips_failures: bool = False,
     ) -> None:
         self.sources, self.settings, self.recordings = list(sources), settings, recordings or Recordings()
-        self.device = choose_device(settings.device)
+        self.device = choose_device(settings.device, cpu_seconds=0)  # `auto` is settled when the job is known
         self.surveys: list[list[Survey]] = []
         self._start, self._skips_failures = start, skips_failures
         has_shipped = settings.network == "unet" and not settings.from_scratch
@@ -136,6 +137,7 @@ class Fit:
         model.follows_phase = 2 * sum(survey.phase is None for survey in typical) >= len(typical)
         pairing = yield from choose_pairing(settings, usable or typical)
         settings = replace(settings, network=model.network)
+        self.device = choose_device(settings.device, self._estimate_cpu_seconds(settings, usable or typical))
         description = Description(settings, calibrations, pairing.method, self.device.type, self._origin)
         read: list[Source | Recordings | Denoiser | None] = [*self.sources, self.recordings, self._start]
         inputs = [path for each in read if each is not None for path in each.inputs]
@@ -144,6 +146,11 @@ class Fit:
             planes = yield from collect(usable, references, pairing, self.device)
             self._trainer = Trainer(model, Patches(planes, usable, pairing, self.device), pairing, settings.seed)
         self._prepared = True
+
+    def _estimate_cpu_seconds(self, settings: Settings, surveys: Sequence[Survey]) -> float:
+        pixels = sum(survey.channel.pixels for survey in surveys)
+        budget = schedule_for(settings, surveys[0], pixels, self._origin == "random", on_cpu=True).budget
+        return estimate_cpu_seconds(settings.network, self._has_context, pixels * passes_for(pixels), budget)
 
     def _survey(self, joint: bool | None) -> Work[list[list[Survey]]]:
         surveys, settings = [], self.settings.after_merging()

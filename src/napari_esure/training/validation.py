@@ -14,7 +14,7 @@ from napari_esure.data.stack import Array
 from napari_esure.inference.error import model_doubt, most_likely_error
 from napari_esure.inference.stages import Stages
 from napari_esure.inference.terms import finished_terms, stein_terms
-from napari_esure.losses.batch import Batch, Randomness
+from napari_esure.losses.batch import Batch
 from napari_esure.losses.pairings import Blind, Pairing
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.model import Model
@@ -62,7 +62,7 @@ class Check:
 @torch.no_grad()
 def check(model: Model, batch: Batch, pairing: Pairing) -> Check:
     """With the same random draws every time, so that differences between models are precise."""
-    losses = pairing(model, batch, Randomness(0, batch.y.device))
+    losses = pairing(model, batch, torch.Generator(batch.y.device).manual_seed(0))
     weight = batch.counted / (batch.counted.mean() + 1e-12)
     true_rmse = None
     if batch.reference is not None and not isinstance(pairing, Blind):
@@ -97,7 +97,7 @@ def _errors_against_neighbours(model: Model, batch: Batch) -> Array | None:
 def _stein_terms(model: Model, batch: Batch, survey: Survey) -> list[torch.Tensor]:
     """Return the terms for the stages as a result has them. A patch begins anywhere in a mosaic's period."""
     stages = replace(Stages.of(model, survey), follows_phase=model.follows_phase, period=(1, 1))
-    generator = Randomness(0, batch.y.device).device
+    generator = torch.Generator(batch.y.device).manual_seed(0)
     *terms, least, plain = stein_terms(stages.mean, batch.y, batch.noise, batch.neighbours, generator)
     return [*finished_terms(terms, batch.y, plain, batch.noise), least]
 

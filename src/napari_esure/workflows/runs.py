@@ -91,11 +91,13 @@ class Run:
     def apply(
         self, model: Path, path: Path, extras: dict[str, Path], device: str, scheduler: str | None
     ) -> Work[Summary]:
-        denoiser = Denoiser.load(model, device="cpu" if scheduler else device)
+        denoiser = Denoiser.load(model, device="cpu")
         self.guard.protect([model])
         cluster = Cluster(scheduler, model, denoiser.fingerprint, device) if scheduler else None
         if self.is_batch:
             folder = yield from self._folder(path, extras)
+            if cluster is None:
+                denoiser = denoiser.on_device(device, folder.pixels, folder.passes)
             yield from cluster.restore_folder(folder, denoiser) if cluster else folder.restore(denoiser)
             return Summary(denoiser, folder.outputs, folder.job)
         stack = self._source(self.files[0]).stack
@@ -106,6 +108,9 @@ class Run:
             raise InputError(
                 "A report, residual, error map or table of shifts is not made on a cluster; run those locally."
             )
+        if cluster is None:
+            has_context = max(stack.size("T"), stack.size("Z")) > 1
+            denoiser = denoiser.on_device(device, stack.pixels, self.how.passes, has_context)
         restoration = yield from self.how.prepare(denoiser, stack)
         if cluster is None:
             return (yield from self._deliver(denoiser, restoration, outputs))
@@ -141,7 +146,8 @@ class Run:
             yield Notice(f"Going on with {earlier}.")
             if model is not None and not (model.is_file() and digest(model) == digest(earlier)):
                 self.guard.claim(model).write_bytes(earlier.read_bytes())
-            yield from folder.restore(denoiser := Denoiser.load(earlier, device=settings.device))
+            denoiser = Denoiser.load(earlier, device="cpu").on_device(settings.device, folder.pixels, folder.passes)
+            yield from folder.restore(denoiser)
             return Summary(denoiser, folder.outputs, folder.job)
         folder.check_free()
         tasks = {task.file: task for task in folder.tasks}
@@ -188,7 +194,7 @@ class Run:
         self, sources: list[Source], settings: Settings, model: Path | None, beside: Path
     ) -> Work[tuple[Fit, Denoiser]]:
         output = None if model is None else self.guard.claim(model)
-        start = None if self.start_from is None else Denoiser.load(self.start_from, device=settings.device)
+        start = None if self.start_from is None else Denoiser.load(self.start_from, device="cpu")
         stacks, region = [source.stack for source in sources], self.how.noise_region
         recordings = self.how.recordings(max(stacks, key=lambda stack: region is None or has_region(stack, region)))
         fit = Fit(sources, settings, recordings, start, skips_failures=self.is_batch)
