@@ -1,23 +1,29 @@
-"""Deconvolution beside scikit-image's richardson_lucy: time to its best PSNR, or time and memory on a large stack.
+"""Deconvolution beside its peers: the time to richardson_lucy's best PSNR, that of an iteration, and a large stack.
 
 python benchmarks/deconvolution.py peer NOISY TRUTH --offset 100 --na 1.2 --wavelength 520 --immersion water
+python benchmarks/deconvolution.py iteration  # beside RedLionfish, which must be installed
 python benchmarks/deconvolution.py large SCRATCH
 """
 
 import argparse
+import itertools
 import resource
 import subprocess
 import sys
 import time
+from collections import deque
 from pathlib import Path
 
 import numpy as np
 import tifffile
+import torch
 from scipy import ndimage, signal
 from skimage.restoration import richardson_lucy
 
 import napari_esure as ne
+from napari_esure.reconstruction.blur.convolution import Convolution
 from napari_esure.reconstruction.choice import reconstruction_of
+from napari_esure.reconstruction.problem import Problem
 
 OPTICS = {"na": 1.2, "wavelength": 520, "immersion": "water", "pixel_size": 0.1, "z_step": 0.25}
 
@@ -69,6 +75,27 @@ def peer(noisy, truth, offset, **optics):
         )
 
 
+def iteration(shape, count=8):
+    """Both run on one core, and the time to set up is taken off."""
+    from RedLionfishDeconv.RLDeconv3DScipy import doRLDeconvolution
+
+    torch.set_num_threads(1)
+    volume = np.random.default_rng(0).poisson(20, shape).astype(np.float32)
+    y = torch.from_numpy(volume[None])
+    for microscope in ("widefield", "confocal"):
+        psf = psf_for(ne.Stack(volume, "ZYX"), OPTICS | {"microscope": microscope})[...].astype(np.float32)
+        descent = Problem(Convolution(psf, shape, y.device), y, torch.ones_like(y), y, gain=0.1, floor=0.0).descent()
+        next(descent)
+        _, ours = timed(deque, itertools.islice(descent, count), maxlen=0)
+        # RedLionfish needs a PSF that is no larger than the volume.
+        starts = np.maximum(np.subtract(psf.shape, shape) // 2, 0)
+        cut = psf[*map(slice, starts, starts + shape)]
+        _, few = timed(doRLDeconvolution, volume, cut, niter=1)
+        _, many = timed(doRLDeconvolution, volume, cut, niter=1 + count)
+        ours, theirs = np.array([ours, many - few]) / count / volume.size * 1e9
+        print(f"{microscope} {shape}: {ours:.0f} ns for each voxel and iteration; RedLionfish {theirs:.0f}", flush=True)
+
+
 def large(scratch, shape, iterations):
     """The stack repeats one block of blurred points, with new noise."""
     rng, block = np.random.default_rng(0), (shape[0], 256, 256)
@@ -102,5 +129,7 @@ if __name__ == "__main__":
     second.add_argument("scratch", type=Path)
     second.add_argument("--shape", type=int, nargs=3, default=(60, 2048, 2048))
     second.add_argument("--iterations", type=int)
+    (third := kinds.add_parser("iteration")).set_defaults(run=iteration)
+    third.add_argument("--shape", type=int, nargs=3, default=(24, 384, 384))
     given = vars(parser.parse_args())
     given.pop("run")(**given)

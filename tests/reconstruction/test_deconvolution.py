@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import tifffile
+import torch
 from scenes import blobs, blurred, camera, complex_noise, gaussian_psf, rmse, spots, white
 from scipy import ndimage, signal
 from script import run
@@ -18,6 +19,7 @@ from napari_esure.reconstruction import solver
 from napari_esure.reconstruction.blur import convolution, tiling
 from napari_esure.reconstruction.blur.floor import measured_offset
 from napari_esure.reconstruction.choice import reconstruction_of
+from napari_esure.reconstruction.solver import Solver
 
 PSF, CLEAN = gaussian_psf((1.8, 1.8), 8), 100 * blobs((48, 48))
 BEADS = 0.3 + 600 * spots((80, 80), np.random.default_rng(0).uniform(5, 75, (14, 2)), 1)
@@ -260,3 +262,21 @@ def test_a_card_gives_the_processor_s_result(specimen):
         ne.reconstruct(image, axes="ZYX", iterations=20, steps=1, device=each, **OPTICS) for each in ("cpu", "cuda")
     ]
     assert rmse(*results) < 0.05 * results[0].std()
+
+
+def test_it_goes_on_with_smaller_tiles_when_memory_runs_out(monkeypatch):
+    def cramped(solver, problem):
+        if problem.y.shape[-1] > most:
+            raise torch.OutOfMemoryError
+        return solve(solver, problem)
+
+    image = camera(blurred(20 + 200 * blobs((48, 300), width=2), PSF))
+    whole = solved(image, psf=PSF, iterations=5)[0]
+    solve, most = Solver.solve, 200
+    monkeypatch.setattr(Solver, "solve", cramped)
+    tiled, _, said = solved(image, psf=PSF, iterations=5)
+    assert "smaller tiles" in said
+    assert rmse(tiled, whole) < 0.02 * whole.std()
+    most = 100
+    with pytest.raises(torch.OutOfMemoryError):
+        solved(image, psf=PSF, iterations=5)

@@ -16,6 +16,7 @@ from torch import Tensor
 from napari_esure.analysis.survey import Survey
 from napari_esure.data.channel import Index, moved
 from napari_esure.data.context import NEAREST, Neighbourhood
+from napari_esure.data.sampling import sides
 from napari_esure.data.stack import Array, Box
 from napari_esure.data.validity import LEAST_MARK, filled
 from napari_esure.errors import InputError
@@ -27,7 +28,7 @@ from napari_esure.reconstruction.blur.checks import saturated
 from napari_esure.reconstruction.blur.convolution import Convolution
 from napari_esure.reconstruction.blur.floor import above_background, darkest_of, measured_offset
 from napari_esure.reconstruction.blur.sample import Perturbed, Volume, sample_of
-from napari_esure.reconstruction.blur.tiling import Tiling, side_and_halo
+from napari_esure.reconstruction.blur.tiling import Tiling, side_and_halo, smallest_side
 from napari_esure.reconstruction.problem import PERTURBATION, Problem, Trial, check_range
 
 FARTHEST_FLOOR = 1e4  # σ; one that is lower binds nothing, and would cost float32 its precision
@@ -41,12 +42,24 @@ class Blurred:
         self._depth = survey.channel.grid_axes.index("Z") if psf.ndim == 3 else None
         self._planes = 1 if self._depth is None else survey.channel.grid[self._depth]
         self._operator = functools.lru_cache(1)(lambda shape: Convolution(psf, shape, device))
-        self.tiling = functools.partial(Tiling, self.channel.plane_shape, *side_and_halo(psf, self._planes))
+        self._side, self._halo = side_and_halo(psf, self._planes)
         self.survey = self._with_affordable_context(survey)
         components, has_context = survey.channel.encoding.components, survey.context.axis is not None
         self._model = starting_model("unet", components, for_stacks=has_context).to(device)
         self._passes = 2 if self.channel.pixels <= MOST_PASSED_TWICE else 1
         self._predictor = Predictor(self._model, self.survey, self._passes)
+
+    def tiling(self) -> Tiling:
+        """Return the tiles of a volume."""
+        return Tiling(self.channel.plane_shape, self._side, self._halo)
+
+    def shrink(self) -> bool:
+        """Use tiles of half the area from now on, or the smallest that their halos allow. Return whether they are."""
+        longest = max(sides(self.tiling().boxes[0]))
+        self._side = max(int(longest / math.sqrt(2)), smallest_side(self._halo))
+        self._operator.cache_clear()
+        self._predictor.shrink()
+        return self._side < longest
 
     def volumes(self) -> Iterator[Volume]:
         for index in self.survey.context.in_order(self.channel.grid):

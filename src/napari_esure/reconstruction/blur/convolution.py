@@ -6,7 +6,7 @@ a product with a small matrix along each axis, and costs the same however wide t
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from napari_esure.data.stack import Array
+from napari_esure.networks.fusion import in_lots
+from napari_esure.reconstruction.blur.folding import FoldedWaves
 from napari_esure.reconstruction.operators import Linear
 
 # Empirical choices. So many planes beyond each end of an open stack take the light that comes from there, which would
@@ -26,11 +28,31 @@ MOST_RESCALING = 2.0  # of the light; more is only asked for where there is hard
 
 
 class _Basis(NamedTuple):
-    """Along one axis, with a row for each wave."""
+    """Along one axis, with a row for each wave. They are in groups that are even or odd about the middle."""
 
-    analysis: Array
-    synthesis: Array
+    analysis: list[Array]
+    synthesis: list[Array]
     response: Array  # to each place of the PSF
+
+
+class _Transform:
+    """From a plane or a volume to the coefficients of its waves, and back."""
+
+    def __init__(self, waves: Sequence[list[Array]], device: torch.device) -> None:
+        self._rows = FoldedWaves(waves[-2], -2, device)
+        self._columns = FoldedWaves(waves[-1], -1, device)
+        # An open stack has more waves than planes, so its depth is transformed last, and first on the way back.
+        self._depth = None
+        if len(waves) == 3:
+            self._depth = torch.tensor(np.concatenate(waves[0]), dtype=torch.float32, device=device)
+
+    def analyse(self, x: Tensor) -> Tensor:
+        x = _by_planes(lambda planes: self._rows.analyse(self._columns.analyse(planes)), x)
+        return x if self._depth is None else _along_depth(self._depth, x)
+
+    def synthesise(self, coefficients: Tensor) -> Tensor:
+        x = coefficients if self._depth is None else _along_depth(self._depth.T, coefficients)
+        return _by_planes(lambda planes: self._columns.synthesise(self._rows.synthesise(planes)), x)
 
 
 class Convolution(Linear):
@@ -61,7 +83,8 @@ class Convolution(Linear):
 
         self._gains = tensor(gains)
         self._smoothing = [tensor(_gaussian(length, smoothing)) for length in shape[-2:]] if smoothing else None
-        self._analysis, self._synthesis = ([tensor(basis[part]) for basis in bases] for part in (0, 1))
+        self._of_image = _Transform([basis.analysis for basis in bases], device)
+        self._of_blurred = _Transform([basis.synthesis for basis in bases], device)
 
     @staticmethod
     def coefficients_a_pixel(psf: Array, planes: int) -> int:
@@ -70,10 +93,10 @@ class Convolution(Linear):
         return depth * 2 ** sum(not _is_symmetric(psf, axis) for axis in range(psf.ndim))
 
     def forward(self, x: Tensor) -> Tensor:
-        return _along([matrix.T for matrix in self._synthesis], _along(self._analysis, x).mul_(self._gains))
+        return self._of_blurred.synthesise(self._of_image.analyse(x).mul_(self._gains))
 
     def adjoint(self, y: Tensor) -> Tensor:
-        return _along([matrix.T for matrix in self._analysis], _along(self._synthesis, y).mul_(self._gains))
+        return self._of_image.synthesise(self._of_blurred.analyse(y).mul_(self._gains))
 
     def start(self, y: Tensor) -> Tensor:
         """Flat, so that whatever shows in the result was asked for by the measurements."""
@@ -87,7 +110,7 @@ class Convolution(Linear):
         return self._smoothed(width) if width else self
 
     def smooth(self, x: Tensor) -> Tensor:
-        return x if self._smoothing is None else _along(self._smoothing, x)
+        return x if self._smoothing is None else self._smoothing[0] @ functional.linear(x, self._smoothing[1])
 
     def image(self, x: Tensor, y: Tensor, known: Tensor, floor: float) -> Tensor:
         """With the light that was recorded. That of the outer planes is left as it was seen."""
@@ -117,7 +140,12 @@ def _basis(psf: Array, axis: int, length: int, outer: int, smoothing: float) -> 
     if outer:
         ones = np.convolve(psf.sum((1, 2)), np.ones(length + 2 * outer))
         synthesis = synthesis / ones[radius + outer : radius + outer + length].clip(1e-6)
-    return _Basis(analysis[:, margin - outer : margin + length + outer], synthesis, response)
+    analysis = analysis[:, margin - outer : margin + length + outer]
+    # Waves are even and odd in turn.
+    groups = [rows[first::2] for rows in np.arange(len(analysis)).reshape(-1, len(cosines)) for first in (0, 1)]
+    return _Basis(
+        [analysis[rows] for rows in groups], [synthesis[rows] for rows in groups], response[np.hstack(groups)]
+    )
 
 
 def _outer_planes(psf: Array, planes: int) -> int:
@@ -152,7 +180,11 @@ def _gaussian(length: int, sigma: float) -> Array:
     return cosines.T * _gaussian_response(frequencies, sigma) @ cosines
 
 
-def _along(matrices: Sequence[Tensor], x: Tensor) -> Tensor:
-    """A matrix for each of the last two or three axes."""
-    x = matrices[-2] @ functional.linear(x, matrices[-1])
-    return (matrices[0] @ x.flatten(-2)).unflatten(-1, x.shape[-2:]) if len(matrices) == 3 else x
+def _by_planes(transform: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Transform a few planes at a time, which then stay in the processor's cache."""
+    planes = x.flatten(0, -3)
+    return torch.cat([transform(lot) for lot in in_lots(planes, planes[0])]).unflatten(0, x.shape[:-2])
+
+
+def _along_depth(matrix: Tensor, x: Tensor) -> Tensor:
+    return (matrix @ x.flatten(-2)).unflatten(-1, x.shape[-2:])

@@ -15,6 +15,7 @@ from napari_esure.data.stack import Array, Box, Stack, Writable
 from napari_esure.errors import InputError
 from napari_esure.events import Event, Notice, Progress, Work, relayed
 from napari_esure.io.inputs import reading_notices
+from napari_esure.networks.devices import is_out_of_memory
 from napari_esure.reconstruction.blur.blurred import Blurred
 from napari_esure.reconstruction.blur.checks import check_fit
 from napari_esure.reconstruction.blur.groups import Group, GroupTarget, group_by_noise
@@ -151,15 +152,28 @@ class Deconvolution(Reconstruction):
         self, part: _Part, blurred: Blurred, solver: Solver, target: Writable, done: float, share: float
     ) -> Work[None]:
         volumes = [*blurred.volumes()]
+        volume_share = share / len(volumes)
         for count, volume in enumerate(volumes):
-            tiling = blurred.tiling()
-            tile_share = share / (len(volumes) * len(tiling.boxes))
-            for number, box in enumerate(tiling.boxes):
-                begun = done + (count * len(tiling.boxes) + number) * tile_share
-                image = yield from self._solving(part, blurred, solver, volume, box, begun, tile_share)
-                finished, planes = tiling.add(number, image.reshape(len(image), -1, *image.shape[-2:]))
-                for index, plane in zip(volume, planes.swapaxes(0, 1), strict=True):
-                    target[blurred.channel.key(index, finished)] = blurred.stored(plane, index, finished)
+            begun = done + count * volume_share
+            while True:
+                try:
+                    yield from self._write_volume(part, blurred, solver, volume, target, begun, volume_share)
+                    break
+                except (RuntimeError, MemoryError) as error:
+                    if not (is_out_of_memory(error) and blurred.shrink()):
+                        raise
+                yield Notice(f"{part.survey.title}: memory ran out, so it is solved in smaller tiles.")
+
+    def _write_volume(
+        self, part: _Part, blurred: Blurred, solver: Solver, volume: Volume, target: Writable, done: float, share: float
+    ) -> Work[None]:
+        tiling = blurred.tiling()
+        tile_share = share / len(tiling.boxes)
+        for number, box in enumerate(tiling.boxes):
+            image = yield from self._solving(part, blurred, solver, volume, box, done + number * tile_share, tile_share)
+            finished, planes = tiling.add(number, image.reshape(len(image), -1, *image.shape[-2:]))
+            for index, plane in zip(volume, planes.swapaxes(0, 1), strict=True):
+                target[blurred.channel.key(index, finished)] = blurred.stored(plane, index, finished)
 
     def _solving(
         self, part: _Part, blurred: Blurred, solver: Solver, volume: Volume, box: Box, done: float, share: float
