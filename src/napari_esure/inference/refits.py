@@ -6,22 +6,25 @@ the plane. The templates are an event of one frame, an onset, and (in `flux.py`)
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from napari_esure.data.arrays import beside, may_have
+from napari_esure.data.arrays import may_have, to_device
 from napari_esure.data.context import NEAREST
 from napari_esure.data.stack import Array
+from napari_esure.networks.boxes import pooled
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.noise.tensors import BatchNoise
 
 # Widths are the σ of a Gaussian, in pixels. The figures are empirical unless a reason is given.
 SPOT_WIDTH = 1.5  # of the filter with which events and onsets are sought
 SPOT_SIDE = 5.3  # pixels, of the box that averages over as large an area
+MIN_BINNED_WIDTH = 3.0  # a blur that is as wide is made on planes that are binned by 2, in an eighth of the time
+BINNING_VARIANCE = 1.0  # square pixels: 1/4 from the binning, and 3/4 from the interpolation back
 
 EVENT_Z_SCORES = (5.5, 6.5)  # between them an event comes to count; noise reaches 6 a few times in a billion pixels
 MIN_NEAREST_PLANES = 3  # that it takes to tell an event from a changing scene
@@ -120,7 +123,8 @@ def _mean_of(neighbours: Neighbours, slots: slice, default: Tensor) -> tuple[Ten
     """Return the mean of some spans, or a default where they hold no plane; and the number of their planes."""
     counts = neighbours.counts[:, slots]
     count = counts.sum(1)
-    return default + ((neighbours.planes[:, slots] - default[:, None]) * counts).sum(1) / count.clamp(min=1), count
+    total = (neighbours.planes[:, slots] * counts).sum(1)
+    return (total + (1 - count).clamp(min=0) * default) / count.clamp(min=1), count
 
 
 def _second_largest(planes: Tensor) -> Tensor:
@@ -148,14 +152,28 @@ def _local_mean(planes: Tensor, width: float) -> Tensor:
 
 def _fraction_inside(planes: Tensor, width: float) -> Tensor:
     """Return how much of a Gaussian around each pixel lies within the plane."""
-    kernel = _gaussian(width)
-    rows, columns = (np.convolve(np.ones(side), kernel)[len(kernel) // 2 :][:side] for side in planes.shape[-2:])
-    fraction: Tensor = beside(rows[:, None], planes) * beside(columns, planes)
+    height, length = planes.shape[-2:]
+    fraction: Tensor = to_device(_blur_ones(height, length, width), planes.device)
     return fraction
 
 
+@lru_cache(8)
+def _blur_ones(height: int, length: int, width: float) -> Array:
+    return _blur(torch.ones(1, 1, height, length, dtype=torch.float32, device="cpu"), width).numpy()
+
+
 def _blur(planes: Tensor, width: float) -> Tensor:
-    """Blur by a Gaussian, as a sum of shifted planes. That is many times as quick as a convolution of one channel."""
+    """Blur planes whose sides are even by a Gaussian.
+
+    It is a sum of shifted planes, which is many times as quick as a convolution of one channel.
+    """
+    if width >= MIN_BINNED_WIDTH:
+        binned = _blur_fully(pooled(planes, 2, 2), math.sqrt(width**2 - BINNING_VARIANCE) / 2)
+        return functional.interpolate(binned.flatten(0, -4), scale_factor=2, mode="bilinear").view_as(planes)
+    return _blur_fully(planes, width)
+
+
+def _blur_fully(planes: Tensor, width: float) -> Tensor:
     first_weight, *weights = _gaussian(width).tolist()
     for axis in (-1, -2):
         first, *others = _shifted(planes, axis, len(weights) // 2)

@@ -120,21 +120,19 @@ class _Line:
         nearest = self._stack_nearest(places, beside)
         farther = self._sums.over([own[NEAREST:] for own in spans], self._stack_without_jumps)
         self._forget_distant_planes()
-        sums = torch.cat([nearest, farther], 1)
         if motion is not None:
-            sums = resampled(sums, self._registered_box, self._box, -motion.of_planes(channel, self._indices(places)))
-        planes = sums[:, :, :-1]
-        counts = sums[:, :, -1:]
-        means = planes / counts.clamp(min=LEAST_WEIGHT)
-        return block, Neighbours(means, torch.threshold(counts, LEAST_WEIGHT, 0))
+            shifts = -motion.of_planes(channel, self._indices(places))
+            nearest = _means(resampled(_weighted(*nearest), self._registered_box, self._box, shifts))
+            farther = resampled(farther, self._registered_box, self._box, shifts)
+        return block, Neighbours(*(torch.cat(parts, 1) for parts in zip(nearest, _means(farther), strict=True)))
 
-    def _stack_nearest(self, places: list[int], beside: Sequence[int | None]) -> Tensor:
-        """Return the planes `beside` each of some others, weighted, as (plane, span, component + 1, y, x)."""
+    def _stack_nearest(self, places: list[int], beside: Sequence[int | None]) -> Neighbours:
+        """Return the planes `beside` each of some others."""
         values, is_known = (each.unflatten(0, (len(places), NEAREST)) for each in self._stack(beside))
         own = self._stack(places).values
         # A frame that was saved twice tells nothing.
         is_different = (values - own[:, None]).abs_().amax((2, 3, 4), keepdim=True) > 0
-        return _weighted(values, is_known & is_different)
+        return Neighbours(values, _as_weights(is_known & is_different))
 
     def _stack_without_jumps(self, places: list[int]) -> Tensor:
         """Return planes as they are summed, weighted, as (plane, component + 1, y, x)."""
@@ -146,15 +144,18 @@ class _Line:
             is_summed = now.is_known & ~jumps & (now.values.abs().amax(1, keepdim=True) < MAX_SUMMED)
             self._is_summed.update(zip(lot, is_summed, strict=True))
         is_summed = torch.stack([self._is_summed[place] for place in places])
-        weighted = _weighted(self._stack(places).values, is_summed)
+        weighted = _weighted(torch.stack([plane.values for plane in self._get(places)]), _as_weights(is_summed))
         self._forget_distant_planes()
         return weighted
 
     def _stack(self, places: Sequence[int | None]) -> _Plane:
-        """Return registered planes along a new first axis, and read those that are not at hand."""
+        """Return registered planes along a new first axis."""
+        return _Plane(*map(torch.stack, zip(*self._get(places), strict=True)))
+
+    def _get(self, places: Sequence[int | None]) -> list[_Plane]:
+        """Return registered planes, and read those that are not at hand."""
         self._load(self._missing(places))
-        planes = [self._absent if place is None else self._planes[place] for place in places]
-        return _Plane(*map(torch.stack, zip(*planes, strict=True)))
+        return [self._absent if place is None else self._planes[place] for place in places]
 
     def _missing(self, places: Iterable[int | None]) -> list[int]:
         return [place for place in places if place is not None and place not in self._planes]
@@ -177,9 +178,9 @@ class _Line:
                 values = values.masked_fill(is_unresolved, 0)
             is_known = ~(block.holes | is_unresolved)
             if motion is not None:
-                sums = resampled(_weighted(values, is_known), held, self._registered_box, shifts)
-                values = sums[:, :-1] / sums[:, -1:].clamp(min=LEAST_WEIGHT)
-                is_known = sums[:, -1:] >= LEAST_WEIGHT
+                sums = resampled(_weighted(values, _as_weights(is_known)), held, self._registered_box, shifts)
+                values, counts = _means(sums)
+                is_known = counts > 0
             self._planes.update(zip(lot, map(_Plane, values, is_known), strict=True))
 
     def _forget_distant_planes(self) -> None:
@@ -211,7 +212,17 @@ class _Line:
         return [ordered[start : start + self._lot] for start in range(0, len(ordered), self._lot)]
 
 
-def _weighted(values: Tensor, is_known: Tensor) -> Tensor:
-    """Return planes with 0 where they are not known, and a last component that counts those that are."""
-    weights = is_known.to(values.dtype)
+def _as_weights(marks: Tensor) -> Tensor:
+    """Return 1 where a pixel is marked, and else 0. Bytes are converted several times as quickly as booleans."""
+    return marks.view(torch.uint8).float()
+
+
+def _weighted(values: Tensor, weights: Tensor) -> Tensor:
+    """Return planes times their weights, with those as a last component. They can then be added and interpolated."""
     return torch.cat([values * weights, weights], -3)
+
+
+def _means(sums: Tensor) -> Neighbours:
+    """Return the means and the counts of weighted planes. A count that is too small for a mean becomes 0."""
+    counts = sums[..., -1:, :, :]
+    return Neighbours(sums[..., :-1, :, :] / counts.clamp(min=LEAST_WEIGHT), torch.threshold(counts, LEAST_WEIGHT, 0))

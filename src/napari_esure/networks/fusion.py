@@ -28,7 +28,7 @@ LONE_PHOTONS = 4.0  # times Anscombe's shift is added to the variance of a box's
 UNLIKE_ERRORS, FADE = 8.0, 2.0
 # So it is where log(1 + squared errors) of the second boxes lies between these, over so many cells. Noise gives 0.53.
 CUT_LEVELS, CUT_CELLS = (1.1, 1.6), 9
-CACHED_VALUES = 2**18  # a megabyte; of the powers of two around it, the quickest
+CACHED_VALUES = 2**19  # two megabytes; of the powers of two around it, the quickest
 CLOSED = 30.0  # a logit whose sigmoid is below the precision of float32
 
 
