@@ -1,6 +1,6 @@
 import numpy as np
 import torch
-from scenes import blobs, coloured, white
+from scenes import blobs, white
 
 import napari_esure as ne
 from napari_esure.analysis.pipeline import survey_stack
@@ -24,17 +24,3 @@ def test_a_dim_channel_is_drawn_as_often_as_a_bright_one():
     surveys = finish(survey_stack(ne.Stack(image, "CYX"), ne.Settings()), lambda event: None)
     patches = Patches(finish(collect(surveys, [None] * 2, Pairing(), CPU)), surveys, Pairing(), CPU)
     assert 0.4 < (patches.draw(400, torch.Generator().manual_seed(0)).unit > 5).float().mean() < 0.6
-
-
-def test_patches_are_turned_at_random_together_with_their_noise():
-    ramp = np.add.outer(np.arange(128), 2 * np.arange(128)) / 10
-    surveys = finish(survey_stack(ne.Stack(ramp + coloured(ramp.shape, (0, 0.8)), "YX"), ne.Settings()))
-    patches = Patches(finish(collect(surveys, [None], Pairing(), CPU)), surveys, Pairing(), CPU)
-    generator = torch.Generator().manual_seed(0)
-    batch = patches.draw(100, generator)
-    slopes = torch.stack([batch.y.diff(dim=axis).mean((1, 2, 3)) for axis in (2, 3)], 1)
-    assert len((10 * slopes).round().unique(dim=0)) == 8
-    is_transposed = slopes[:, 0].abs() > slopes[:, 1].abs()
-    assert is_transposed.equal(batch.noise.conditioning[:, 0] > 0.5)
-    drawn = batch.noise.draw(batch.y, generator)
-    assert is_transposed.equal(drawn.diff(dim=2).std((1, 2, 3)) < drawn.diff(dim=3).std((1, 2, 3)))

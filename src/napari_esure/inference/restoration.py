@@ -33,9 +33,10 @@ from napari_esure.io.guard import Output
 from napari_esure.io.shifts import write_shifts
 from napari_esure.networks import model_file
 from napari_esure.networks.devices import own_modes
-from napari_esure.networks.model import ORIENTATIONS, Model
+from napari_esure.networks.model import Model
 from napari_esure.networks.model_file import SavedModel
 from napari_esure.networks.model_header import Description
+from napari_esure.networks.orientations import ORIENTATIONS
 from napari_esure.settings import Checked, as_options
 
 PIXEL_PASSES = 20_000_000  # the most work that averaging over flips may add up to: some 10 s on two cores

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from napari_esure.analysis.exposures import SecondExposure
 from napari_esure.losses import divergence, gamma
-from napari_esure.losses.batch import Batch, Losses, ring_mean
+from napari_esure.losses.batch import Batch, Losses, Restorer, ring_mean
 from napari_esure.losses.stein import risk
 from napari_esure.networks.fusion import Neighbours
-from napari_esure.networks.model import Model
 from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.speckle import TARGET_SHARE, SpeckleBatch
 from napari_esure.noise.tensors import BatchNoise
@@ -64,10 +63,10 @@ class Pairing:
         usual = "none" if self.divergence == "none" else "finite-difference"
         return replace(self, divergence=usual, epsilon=Settings.epsilon)
 
-    def __call__(self, model: Model, batch: Batch, generator: torch.Generator) -> Losses:
+    def __call__(self, model: Restorer, batch: Batch, generator: torch.Generator) -> Losses:
         return self.losses(model, batch, self.input(batch, generator), generator)
 
-    def losses(self, model: Model, batch: Batch, given: Input, generator: torch.Generator) -> Losses:
+    def losses(self, model: Restorer, batch: Batch, given: Input, generator: torch.Generator) -> Losses:
         h, y = estimator(model, given.noise, given.neighbours), given.y + given.size * given.direction
         if self.divergence == "none":
             response = divergence.Response(h(y[None]), torch.zeros_like(y))
@@ -84,7 +83,7 @@ class Pairing:
         return Losses(risk(response, batch.target, variance, covariance), covariance * response.divergence, restored)
 
 
-def estimator(model: Model, noise: BatchNoise, neighbours: Neighbours | None) -> divergence.Estimator:
+def estimator(model: Restorer, noise: BatchNoise, neighbours: Neighbours | None) -> divergence.Estimator:
     def h(versions: Tensor) -> Tensor:
         rows = torch.arange(versions.shape[1], device=versions.device).repeat(len(versions))
         near = None if neighbours is None else Neighbours(neighbours.planes[rows], neighbours.counts[rows])
@@ -140,7 +139,7 @@ class Recorrupted(Exposures):
 class Probed(Exposures):
     """For checks, with the noise's own probe. A slope would mislead where the values are a few counted photons."""
 
-    def __call__(self, model: Model, batch: Batch, generator: torch.Generator) -> Losses:
+    def __call__(self, model: Restorer, batch: Batch, generator: torch.Generator) -> Losses:
         y, noise = batch.y, batch.noise
         restored = model(y, noise, batch.neighbours)
         step, weight, *_ = noise.probe(y, restored, generator)
@@ -166,7 +165,7 @@ class Blind(Exposures):
         neighbours = batch.neighbours and batch.neighbours.noisier(size, batch.noise, generator)
         return Input(y, batch.noise.times(total.square()), neighbours, total, size, direction)
 
-    def __call__(self, model: Model, batch: Batch, generator: torch.Generator) -> Losses:
+    def __call__(self, model: Restorer, batch: Batch, generator: torch.Generator) -> Losses:
         """In units of each patch's noise, so that every σ counts alike."""
         given = self.input(batch, generator)
         if self.is_own_target:
@@ -189,7 +188,7 @@ class GammaSplit(Exposures):
     def for_checking(self) -> Pairing:
         return GammaSplit(self.method, self.divergence)
 
-    def __call__(self, model: Model, batch: Batch, generator: torch.Generator) -> Losses:
+    def __call__(self, model: Restorer, batch: Batch, generator: torch.Generator) -> Losses:
         y, target, noise = batch.y, batch.target, batch.noise
         assert isinstance(noise, SpeckleBatch)
         looks = noise.looks

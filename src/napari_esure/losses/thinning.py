@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from napari_esure.analysis.survey import Survey
-from napari_esure.losses.batch import Batch, Losses
+from napari_esure.losses.batch import Batch, Losses, Restorer
 from napari_esure.losses.pairings import Exposures, Pairing, Probed, estimator
-from napari_esure.networks.model import Model
 from napari_esure.noise.photon import Photon, PhotonBatch
 from napari_esure.noise.tensors import BatchNoise
 
@@ -30,7 +29,7 @@ class Thinned(Exposures):
     def for_checking(self) -> Pairing:
         return Probed(self.method)
 
-    def __call__(self, model: Model, batch: Batch, generator: torch.Generator) -> Losses:
+    def __call__(self, model: Restorer, batch: Batch, generator: torch.Generator) -> Losses:
         y, noise, neighbours = batch.y, batch.noise, batch.neighbours
         assert isinstance(noise, PhotonBatch)
         if neighbours is not None:

@@ -14,12 +14,11 @@ from napari_esure.networks import dncnn, unet
 from napari_esure.networks.devices import precision
 from napari_esure.networks.ends import INPUT_SCALE, LAYOUT, Ends
 from napari_esure.networks.fusion import Fused, Fusion, Neighbours, in_lots
+from napari_esure.networks.orientations import TRANSPOSE, Orientation, choose, turn, turn_back
 from napari_esure.noise.tensors import BatchNoise
 from napari_esure.settings import Network
 
-# Image sides and tile origins are multiples of the first, since the U-Net halves them three times. The second counts
-# the flips and transposes of a square.
-GRID, ORIENTATIONS = 8, 8
+GRID = 8  # pixels; image sides and tile origins are multiples of it, since the U-Net halves them three times
 # The rest are empirical choices. The phase is smoothed over this many pixels: more lose fringes, and fewer keep noise.
 # A neighbour is ignored where its mean over 3 × 3 pixels differs by so many σ; it fades out over the last one.
 PHASE_WINDOW, UNLIKE_SIGMAS = 15, 3.2
@@ -53,7 +52,9 @@ class Model(nn.Module):
             self.fusion = Fusion()
         self.to(torch.float32, memory_format=LAYOUT)  # type: ignore[call-overload]
 
-    def forward(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None = None, *orientations: int) -> Tensor:
+    def forward(
+        self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None = None, *orientations: Orientation
+    ) -> Tensor:
         """With several orientations, the mean over them."""
         if not self.follows_phase:
             return self.restore(y, noise, neighbours, *orientations)
@@ -64,7 +65,9 @@ class Model(nn.Module):
             neighbours = neighbours._replace(planes=_times(neighbours.planes, back[:, None]))
         return _times(self.restore(_times(y, back), noise, neighbours, *orientations), phase)
 
-    def restore(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None, *orientations: int) -> Tensor:
+    def restore(
+        self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None, *orientations: Orientation
+    ) -> Tensor:
         differences = None
         if neighbours is not None:
             fused = self.fusion(y, noise, neighbours, self.low_precision)
@@ -75,15 +78,17 @@ class Model(nn.Module):
         mean = _local_mean(u) if noise.scale is None else _local_mean(u * noise.scale) / noise.scale
         image = torch.cat([(u - mean) * INPUT_SCALE, noise.skewness(y)], 1)
         turns = orientations or (0,)
-        restored = (noise.unstabilise(u - self._noise_in(image, differences, noise, turn)) for turn in turns)
+        restored = (noise.unstabilise(u - self._noise_in(image, differences, noise, each)) for each in turns)
         return functools.reduce(torch.add, restored) / len(turns)
 
-    def _noise_in(self, image: Tensor, differences: Tensor | None, noise: BatchNoise, orientation: int) -> Tensor:
-        conditioning = noise.transposed_conditioning if orientation & 4 else noise.conditioning
-        turned = None if differences is None else _turn(differences, orientation)
+    def _noise_in(
+        self, image: Tensor, differences: Tensor | None, noise: BatchNoise, orientation: Orientation
+    ) -> Tensor:
+        conditioning = choose(orientation & TRANSPOSE, noise.transposed_conditioning, noise.conditioning)
+        turned = None if differences is None else turn(differences, orientation)
         with precision(image.device, self.low_precision):
-            found = self.ends.leave(self.body(self.ends.enter(_turn(image, orientation), turned, conditioning)))
-        change = _turn_back(found.float(), orientation).clamp(-LARGEST_CHANGE, LARGEST_CHANGE)
+            found = self.ends.leave(self.body(self.ends.enter(turn(image, orientation), turned, conditioning)))
+        change = turn_back(found.float(), orientation).clamp(-LARGEST_CHANGE, LARGEST_CHANGE)
         if self.training:
             return change
         # Where more is taken out than the noise holds, the network is out of its depth and is held back.
@@ -135,20 +140,6 @@ def _times(first: Tensor, second: Tensor) -> Tensor:
     """The complex product, with real and imaginary parts along the third axis from the end."""
     (a, b), (c, d) = first.unbind(-3), second.unbind(-3)
     return torch.stack([a * c - b * d, a * d + b * c], -3)
-
-
-def _flip(image: Tensor, orientation: int) -> Tensor:
-    axes = [axis for bit, axis in ((1, -1), (2, -2)) if orientation & bit]
-    return image.flip(axes) if axes else image
-
-
-def _turn(image: Tensor, orientation: int) -> Tensor:
-    return _flip(image.mT if orientation & 4 else image, orientation)
-
-
-def _turn_back(image: Tensor, orientation: int) -> Tensor:
-    image = _flip(image, orientation)
-    return image.mT if orientation & 4 else image
 
 
 def starting_model(

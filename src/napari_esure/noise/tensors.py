@@ -150,11 +150,6 @@ class BatchNoise:
             kernel=self.kernel,
         )
 
-    def turned(self, turns: Tensor) -> Self:
-        """Return the noise of patches that were turned as by `turn_squares`, before any map is applied."""
-        conditioning = self.transposed_conditioning.where(turns[:, 2:], self.conditioning)
-        return replace(self, kernel=turn_squares(self.kernel[:, 0], turns)[:, None], conditioning=conditioning)
-
     def select(self, rows: Tensor) -> Self:
         return self._changed(lambda part: part[rows])
 
@@ -197,14 +192,6 @@ class BatchNoise:
         coloured = conv2d(white, self.kernel.expand(count, -1, -1, -1), groups=count).transpose(0, 1)
         rows, columns = self.conditioning[:, 4:6, None, None, None].unbind(1)
         return coloured + rows * normal(count, planes, height, 1) + columns * normal(count, planes, 1, width)
-
-
-def turn_squares(squares: Tensor, turns: Tensor) -> Tensor:
-    """Flip and transpose (square, y, x). For each square, `turns` has three flags: flip Y, flip X, then transpose."""
-    along_y, along_x, is_transposed = turns[:, :, None, None].unbind(1)
-    squares = squares.flip(1).where(along_y, squares)
-    squares = squares.flip(2).where(along_x, squares)
-    return squares.mT.where(is_transposed, squares)
 
 
 def _conditioning(model: NoiseModel) -> list[float]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from napari_esure.events import Progress, Work
-from napari_esure.networks.model import ORIENTATIONS
+from napari_esure.networks.orientations import ORIENTATIONS
 from napari_esure.reconstruction.gsure import gsure
 from napari_esure.reconstruction.problem import Problem, Trial
 

@@ -16,7 +16,8 @@ from napari_esure.events import Progress, Work
 from napari_esure.inference.stages import Stages
 from napari_esure.networks.budget import Budget
 from napari_esure.networks.loop import Loop, Step
-from napari_esure.networks.model import ORIENTATIONS, starting_model
+from napari_esure.networks.model import starting_model
+from napari_esure.networks.orientations import ORIENTATIONS
 from napari_esure.noise.photon import Photon
 from napari_esure.noise.tensors import BatchNoise
 from napari_esure.reconstruction.gsure import gsure, total_variation

@@ -22,7 +22,7 @@ from napari_esure.inference.spans import BlockReader
 from napari_esure.losses.batch import Batch
 from napari_esure.losses.pairings import Pairing
 from napari_esure.networks.fusion import Neighbours
-from napari_esure.noise.tensors import BatchNoise, turn_squares
+from napari_esure.noise.tensors import BatchNoise
 
 # The sizes are empirical choices. A patch's side trades context against the time of a step; a held-out patch's rim is
 # context only. The values that are kept bound the memory, at 56 MB a layer.
@@ -183,16 +183,14 @@ class Patches:
     def draw(self, count: int, generator: torch.Generator) -> Batch:
         """Flat patches teach little, so each is one of a few candidates, with odds in proportion to their detail.
 
-        The candidates share a plane, so that a bright channel or file does not crowd out a dim one. Each patch
-        is flipped and transposed at random.
+        The candidates share a plane, so that a bright channel or file does not crowd out a dim one.
         """
         planes = torch.multinomial(self._chances, count, replacement=True, generator=generator)
         candidates = CANDIDATES if self._noise.shows_detail else 1
         random = torch.rand((count, candidates, 4), generator=generator, dtype=torch.float32, device=self.device)
         room = self._shapes[planes, None] - SIDE
         corners = (random[..., :2] * (room + 1 + SIDE // 2) - SIDE // 4).long().clamp(min=0).minimum(room)
-        turns = torch.rand((count, 3), generator=generator, dtype=torch.float32, device=self.device) < 1 / 2
-        batch = self._cut(planes, self._chosen(planes, corners, random[..., 2]), TRAINING, turns)
+        batch = self._cut(planes, self._chosen(planes, corners, random[..., 2]), TRAINING)
         if batch.neighbours is not None:  # now and then none, so that the model also serves single planes
             counts = batch.neighbours.counts * (random[:, :1, 3, None, None, None] > NEIGHBOUR_DROPOUT)
             batch = replace(batch, neighbours=batch.neighbours._replace(counts=counts))
@@ -235,11 +233,9 @@ class Patches:
         energy = means.diff(dim=2).square().mean((1, 2, 3)) + means.diff(dim=3).square().mean((1, 2, 3))
         return energy.sqrt() * (self._roles[places[:, ::DETAIL_SIDE, ::DETAIL_SIDE]] == TRAINING).float().mean((1, 2))
 
-    def _cut(self, planes: Tensor, corners: Tensor, role: int, turns: Tensor | None = None) -> Batch:
-        """Return patches in which the pixels of one role count, each in the orientation that `turns` gives it."""
+    def _cut(self, planes: Tensor, corners: Tensor, role: int) -> Batch:
+        """Return patches in which the pixels of one role count."""
         within = self._within(planes, corners)
-        if turns is not None:
-            within = turn_squares(within, turns)
         places = self._starts[planes, None, None] + within
         y, *others = self._values[:, :, places].transpose(1, 2).contiguous()
         target = others.pop(0) if self.paired else y
@@ -251,8 +247,6 @@ class Patches:
             neighbours = Neighbours(y[:, None] + context[:, :, :-1], context[:, :, -1:])
         counted, source = (self._roles[places] == role)[:, None].float(), self._sources[planes]
         noise = self._noise.select(source)
-        if turns is not None:
-            noise = noise.turned(turns)
         if self._mapped:
             noise = noise.mapped(others.pop())
         reference = others[0] if others else None

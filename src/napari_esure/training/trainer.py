@@ -3,9 +3,11 @@
 import copy
 import logging
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from napari_esure.data.arrays import to_device
 from napari_esure.errors import InputError
 from napari_esure.events import CurvePoint, Notice, Progress, Work
 from napari_esure.losses.batch import ring_mean
@@ -13,6 +15,7 @@ from napari_esure.losses.pairings import Pairing
 from napari_esure.networks.devices import has_bfloat16
 from napari_esure.networks.loop import Loop, Step
 from napari_esure.networks.model import Model
+from napari_esure.networks.orientations import ORIENTATIONS
 from napari_esure.training.patches import Patches
 from napari_esure.training.schedule import Schedule
 from napari_esure.training.validation import Check, check, estimated_rmse
@@ -29,6 +32,7 @@ MAX_RECOVERIES = 3  # from a loss that diverges, before the run is given up
 RECOVERY_DIVISOR = 3  # of the learning rate, at each recovery
 
 WARM_UP_STEPS = 10  # over which the learning rate rises
+ORIENTATION_CYCLE = 1024  # steps, whose orientations are drawn beforehand and then repeat
 
 
 class Trainer:
@@ -39,6 +43,8 @@ class Trainer:
         self.has_learnt = False  # until a check has passed, the best weights are the starting ones
         self.patches, self.pairing = patches, pairing
         self._generator = torch.Generator(patches.device).manual_seed(seed)
+        orientations = np.random.default_rng(seed).integers(ORIENTATIONS, size=ORIENTATION_CYCLE)
+        self._orientations = to_device(orientations, patches.device)  # the next step's is first
         self._held_out = patches.held_out()
 
     def run(self, schedule: Schedule) -> Work[None]:
@@ -98,7 +104,9 @@ class Trainer:
 
         def compute_loss() -> Tensor:
             batch = self.patches.draw(count, self._generator)
-            losses = self.pairing(model, batch, self._generator)
+            orientation = self._orientations[:1].clone()
+            self._orientations.copy_(self._orientations.roll(-1))
+            losses = self.pairing(lambda *given: model(*given, orientation), batch, self._generator)
             weights = batch.counted * batch.noise.loss_weight(ring_mean(batch.y))
             return (losses.risk * weights).mean()
 
