@@ -16,6 +16,7 @@ from scipy import ndimage
 from script import run, visible
 
 import napari_esure as ne
+from napari_esure.networks.loop import Loop
 from napari_esure.networks.model import starting_model
 from napari_esure.training import trainer
 from napari_esure.workflows.applying import MOST_KEPT
@@ -137,14 +138,14 @@ def test_bad_input_is_named_before_any_training(tmp_path, monkeypatch, words, ca
 
 
 def test_an_interrupt_saves_the_best_model(tmp_path, monkeypatch):
-    step = trainer.Trainer._step
+    step = Loop.take_step
 
-    def interrupted(self, *arguments):
-        if self.steps == 3:
+    def interrupted(loop):
+        if loop.taken == 3:
             raise KeyboardInterrupt
-        step(self, *arguments)
+        step(loop)
 
-    monkeypatch.setattr(trainer.Trainer, "_step", interrupted)
+    monkeypatch.setattr(Loop, "take_step", interrupted)
     done = run("denoise", "in.tif", "-o", "out.tif", "--steps", 6)
     assert (done.exit_code, visible(tmp_path)) == (130, ["in.tif", "out.interrupted.safetensors"])
     assert "out.interrupted.safetensors" in done.stderr

@@ -1,4 +1,5 @@
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from scenes import blobs, camera, coloured, rmse, white
 
 import napari_esure as ne
+from napari_esure.data.lazy import LazyArray
 from napari_esure.events import finish
 from napari_esure.inference.restoration import passes_for
 from napari_esure.inference.stages import Stages
@@ -141,3 +143,18 @@ def test_bfloat16_serves_large_jobs_only_where_its_rounding_is_far_under_the_noi
     difference = rmse(denoiser.apply(image, passes=1, sigma=1), exact)
     assert (difference > 0) == is_low
     assert difference < 0.02
+
+
+def test_lanes_never_read_one_stack_at_once(denoiser, with_threads, with_blocks):
+    image, in_use = white(np.stack([100 * blobs((64, 64))] * 4), 10), threading.Lock()
+
+    def read(key):
+        assert in_use.acquire(blocking=False)
+        time.sleep(0.01)
+        in_use.release()
+        return image[key]
+
+    with_threads(4)
+    with_blocks(256, 1)
+    restored = denoiser.apply(LazyArray(image.shape, image.dtype, read), axes="CYX", passes=1)
+    assert rmse(restored, 100 * blobs((64, 64))) < 5

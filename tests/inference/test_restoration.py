@@ -42,3 +42,8 @@ def test_a_residual_sets_up_each_channel_a_fixed_number_of_times(tmp_path, denoi
     ne.write_stack(tmp_path / "a.npy", ready.residual(ready.result()))
     assert len(made) == 20
     assert rmse(image - np.load(tmp_path / "a.npy"), CLEAN) < 5
+
+
+def test_a_planes_error_map_is_the_same_whatever_is_read_with_it(denoiser):
+    errors = finish(denoiser.prepare(ne.Stack(white(np.stack([CLEAN] * 4), 10), "TYX"))).error_map().data
+    np.testing.assert_allclose(errors[2], errors[...][2], atol=1e-3)

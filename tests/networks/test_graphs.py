@@ -114,3 +114,12 @@ def test_a_card_captures_the_step(monkeypatch, kind):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     ne.train(KINDS[kind], axes="ZYX"[-KINDS[kind].ndim :], steps=40, device="cuda")
     assert len(replays) == 40 - graphs.EAGER_STEPS
+
+
+def test_a_timed_run_is_captured_once_it_proves_long_enough(card):
+    steps = []
+    graphed = graphs.GraphedStep(lambda: steps.append(1), MagicMock())
+    card.CUDAGraph.return_value = graph = MagicMock()
+    for steps_left in (0, 1, 1, 2, 2, 50, 49):  # the card's start made the first steps slow
+        graphed.take(steps_left)
+    assert (len(steps), graph.replay.call_count) == (6, 2)

@@ -9,10 +9,10 @@ from scenes import white
 
 import napari_esure as ne
 from napari_esure.data import samples
+from napari_esure.networks.loop import Loop
 from napari_esure.plugin import controls, files, work
 from napari_esure.plugin.denoise_widget import DenoiseWidget
 from napari_esure.plugin.layers import Snapshot, as_layers
-from napari_esure.training import trainer
 
 
 @pytest.mark.usefixtures("small_image")
@@ -82,14 +82,14 @@ def test_corrected_axes_are_saved(make, settle, clean, tmp_path):
 
 @pytest.mark.usefixtures("small_image")
 def test_the_starting_weights_are_no_model(viewer, make, settle, monkeypatch, tmp_path):
-    train, step = make(DenoiseWidget, viewer, steps=1000), trainer.Trainer._step
+    train, step = make(DenoiseWidget, viewer, steps=1000), Loop.take_step
 
-    def stop_early(self, *arguments):
-        step(self, *arguments)
-        if self.steps == 2:
+    def stop_early(loop):
+        step(loop)
+        if loop.taken == 3:
             train.runner._stop.set()
 
-    monkeypatch.setattr(trainer.Trainer, "_step", stop_early)
+    monkeypatch.setattr(Loop, "take_step", stop_early)
     train.start()
     settle(train)
     assert [train.continue_button.isHidden(), train.save_action.isEnabled(), work.just_trained] == [False, False, []]

@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 import napari_esure as ne
 from napari_esure.cli import app
 from napari_esure.data import samples
+from napari_esure.networks.loop import Loop
 from napari_esure.plugin import files
 from napari_esure.plugin.apply_widget import ApplyWidget
 from napari_esure.plugin.denoise_widget import DenoiseWidget
@@ -26,7 +27,6 @@ from napari_esure.plugin.layers import Snapshot, as_layers
 from napari_esure.plugin.noise_widget import ROWS, NoiseWidget
 from napari_esure.plugin.reconstruct_widget import ReconstructWidget
 from napari_esure.plugin.session import Session
-from napari_esure.training import trainer
 
 
 def names(viewer):
@@ -124,7 +124,7 @@ def test_a_failure_is_reported_and_the_widget_recovers(viewer, train, settle, er
         raise error
 
     with monkeypatch.context() as patch:
-        patch.setattr(trainer.Trainer, "_step", fail)
+        patch.setattr(Loop, "take_step", fail)
         train.start_button.click()
         settle(train)
     assert advice in errors()[0]

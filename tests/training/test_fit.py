@@ -12,6 +12,7 @@ from napari_esure.events import CurvePoint, finish
 from napari_esure.losses.pairings import Recorrupted
 from napari_esure.losses.thinning import Thinned
 from napari_esure.networks import unet
+from napari_esure.networks.loop import Loop
 from napari_esure.networks.model import starting_model
 from napari_esure.training import schedule, trainer
 from napari_esure.training.fit import Fit, Source
@@ -122,23 +123,23 @@ def test_a_default_run_does_not_look_at_the_clock(monkeypatch):
 
 
 def test_a_runaway_is_recovered_or_named(noisy, monkeypatch):
-    step = trainer.Trainer._step
+    step = Loop.take_step
 
     def poisoned_at(*steps):
-        def poisoned(self, loop):
-            step(self, loop)
-            if not steps or self.steps in steps:
+        def poisoned(loop):
+            step(loop)
+            if not steps or loop.taken - 1 in steps:
                 loop.step.model.ends.noise.weight.data.fill_(np.nan)
                 loop.step.average.ends.noise.weight.fill_(np.nan)
 
         return poisoned
 
-    monkeypatch.setattr(trainer.Trainer, "_step", poisoned_at(2))
+    monkeypatch.setattr(Loop, "take_step", poisoned_at(2))
     with pytest.warns(ne.DenoisingWarning, match="ran away"):
         recovered = ne.train(noisy, **FROM_SCRATCH)
     assert [point.step for point in recovered.description.history] == [0, 20, 30]  # the check after 15 steps failed
     assert recovered.description.history[-1].loss < 0.7 * recovered.description.history[0].loss
-    monkeypatch.setattr(trainer.Trainer, "_step", poisoned_at())
+    monkeypatch.setattr(Loop, "take_step", poisoned_at())
     with pytest.raises(ne.InputError, match="noise model"), pytest.warns(ne.DenoisingWarning):
         ne.denoise(noisy, steps=6)
 
@@ -180,14 +181,14 @@ def test_correlated_noise_is_trained_on_more_warily_unless_it_was_given(clean):
 
 def test_weights_that_adjacent_frames_contradict_are_not_kept(monkeypatch):
     """The risk is made to applaud a step that spoils the network, as it does under a wrong noise model."""
-    step = trainer.Trainer._step
+    step = Loop.take_step
 
-    def spoiling(self, loop):
-        step(self, loop)
-        if self.steps == 3:
+    def spoiling(loop):
+        step(loop)
+        if loop.taken == 4:
             loop.step.model.ends.noise.weight.data.mul_(0.3)
 
-    monkeypatch.setattr(trainer.Trainer, "_step", spoiling)
+    monkeypatch.setattr(Loop, "take_step", spoiling)
     monkeypatch.setattr(Check, "is_worse_than", lambda *_: False)
     monkeypatch.setattr(Check, "ran_away_from", lambda *_: False)
     still = np.stack([100 * blobs((64, 64), width=8)] * 12)

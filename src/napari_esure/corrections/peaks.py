@@ -25,8 +25,8 @@ TEXTURE_WEIGHT = 2.5  # a texture has longer tails than noise, so its scatter co
 MIN_LINE_HEIGHT = 0.3  # of a pixel's; a line that goes on through its ring at this height is the specimen's
 MAX_TRACK_LENGTH = 6  # pixels; a line that is still there so far on is no cosmic ray
 MIN_PIT_DEPTH = 0.7  # of the range of its neighbours, by which a dead pixel lies under all of them
-# A GPU cannot say how many pixels passed the sieve without being waited for, so it looks at this fraction of them all.
-# It is eight times the most that may be faults; any that it leaves out are the faintest, and are kept.
+# A GPU cannot say how many pixels passed the sieve without being waited for, so it looks at the strongest, up to this
+# fraction of all. Noise passes fewer. A sharp texture can pass more, and then a faint fault may be kept.
 CANDIDATE_FRACTION = 1 / 16
 
 # The 5 × 5 pixels around a peak, from the middle outwards, so that each group of them is a slice.

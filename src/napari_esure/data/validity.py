@@ -13,6 +13,7 @@ from napari_esure.data.stack import Array
 
 LEAST_MARK = 1e35  # programs mark missing pixels with a value near the limit of float32 (3e38), or of float64
 MAX_VARIED_MARKS = 0.25  # of such values; if more differ from one beside them, they are measurements
+TOUCHING_MARKS = 64  # pairs that may differ besides, where marks of two kinds meet
 PLATEAU_SIDE = 7  # steps between pixels; noise hardly makes a square of one value that is so large
 BORDER_LENGTH = 49  # steps; nor a run that is so long, even if it is one pixel thick
 SPARSE_CELLS = 5  # counts are judged to be sparse over this many cells along each axis, each as many pixels wide
@@ -48,7 +49,8 @@ def _find_missing(planes: AnyArray) -> AnyArray:
     if may_have(missing):
         is_huge = missing & xp.isfinite(planes)
         is_varied = is_huge[..., 1:] & is_huge[..., :-1] & (planes[..., 1:] != planes[..., :-1])
-        are_measured = is_varied.sum((-3, -2, -1)) > MAX_VARIED_MARKS * is_huge.sum((-3, -2, -1))
+        varied_count = is_varied.sum((-3, -2, -1)) - TOUCHING_MARKS
+        are_measured = varied_count > MAX_VARIED_MARKS * is_huge.sum((-3, -2, -1))
         missing = missing & ~(is_huge & are_measured[..., None, None, None])
     return missing.any(-3)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,12 +15,15 @@ from napari_esure.analysis.survey import Survey
 from napari_esure.data.arrays import may_have, to_device
 from napari_esure.data.channel import Index
 from napari_esure.data.sampling import within
-from napari_esure.data.stack import Box
+from napari_esure.data.stack import Box, Stack
 from napari_esure.data.validity import filled
 from napari_esure.noise.tensors import BatchNoise
 
 FLOAT32_SIGMAS = (1e-9, 1e9)  # in the data's units; corrections square values that are up to 1e9 σ
 FAINT_OUTLIER = 10  # σ; an empirical bound on the tail of an sCMOS sensor's read noise
+
+# One lane at a time reads a stack, since a user's array need not be safe for threads.
+_READING: WeakKeyDictionary[Stack, threading.Lock] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -94,9 +99,13 @@ def read_block(survey: Survey, indices: Sequence[Index], box: Box, device: torch
 
 def read_stored(survey: Survey, indices: Sequence[Index], box: Box, device: torch.device) -> Tensor:
     """Return the samples of some planes as they are stored, on the device where they are corrected."""
+    with _READING.setdefault(survey.channel.stack, threading.Lock()):
+        samples = survey.channel.read_stored(indices, box)
     if device.type == "mps" and _needs_float64(survey):  # which MPS lacks
         device = torch.device("cpu")
-    stored: Tensor = to_device(survey.channel.read_stored(indices, box), device)
+    elif device.type == "mps" and samples.dtype == np.uint16:  # which it lacks before torch 2.9
+        samples = samples.astype(np.float32)
+    stored: Tensor = to_device(samples, device)
     return stored
 
 

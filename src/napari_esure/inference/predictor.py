@@ -9,14 +9,13 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from napari_esure.analysis.survey import Survey
 from napari_esure.data.channel import Index
-from napari_esure.data.lazy import LazyArray, one_at_a_time
 from napari_esure.data.sampling import aligned, inside, sides, tiles, widened
 from napari_esure.data.stack import Box
 from napari_esure.inference.blocks import noise_in
@@ -28,6 +27,7 @@ from napari_esure.networks.devices import has_bfloat16
 from napari_esure.networks.model import GRID, Model
 from napari_esure.noise.tensors import BatchNoise
 
+MAX_PART_PLANES = 256  # the table of a part's spans grows as their square; parts of tiny frames still share a batch
 MIN_LOW_PRECISION_PIXELS = 2_000_000  # of a job, over all its passes; for fewer, bfloat16 saves little time
 MAX_LOW_PRECISION_RANGE = 100  # σ; bfloat16's rounding grows with the contrast
 
@@ -72,7 +72,7 @@ class Predictor:
         with_residual: bool = False,
         batch_pixels: int = 0,
     ) -> None:
-        self.survey = _safe_for_threads(survey)
+        self.survey = survey
         self.device = next(model.parameters()).device
         self.delivery = Delivery(self.survey, strength, with_residual)
         self.size = BlockSize.for_device(self.device, model.network, survey.context.axis is not None)
@@ -128,7 +128,7 @@ class Predictor:
             yield from self._in_lots(line, box)
 
     def _in_lots(self, indices: Iterable[Index], box: Box) -> Iterator[list[Index]]:
-        count = max(self.size.pixels // math.prod(sides(box)), 1)
+        count = min(max(self.size.pixels // math.prod(sides(box)), 1), MAX_PART_PLANES)
         remaining = iter(indices)
         while lot := list(itertools.islice(remaining, count)):
             yield lot
@@ -146,9 +146,3 @@ def _suits_low_precision(survey: Survey, device: torch.device) -> bool:
     noise = survey.noise[0]
     # The network sees stabilised noise, in which a range of brightness counts by the σ along it.
     return bool(survey.peak <= MAX_LOW_PRECISION_RANGE * noise.spread(noise.level + survey.peak / 4))
-
-
-def _safe_for_threads(survey: Survey) -> Survey:
-    stack = survey.channel.stack
-    data = one_at_a_time(LazyArray(stack.shape, stack.dtype, stack.read))
-    return replace(survey, channel=replace(survey.channel, stack=replace(stack, data=data)))

@@ -161,7 +161,8 @@ class Residuals:
         known = ~planes.holes & np.isfinite(expected[:, 0])
         if self._survey.keeps_outliers:  # the result holds them, and the corrected data do not
             known &= ~planes.filled
-        differences = np.subtract(planes.values, expected, out=np.zeros(expected.shape), where=known[:, None])
+        expected = np.where(planes.holes[:, None], np.nan, expected)  # and not a mark, which may be huge
+        differences = np.where(known[:, None], planes.values - expected, 0)
         self._lost_light += np.abs(differences.sum((1, 2, 3))).sum()
         self._light += np.abs(expected).sum(where=known[:, None])
 

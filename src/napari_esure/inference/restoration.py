@@ -138,11 +138,11 @@ class Restoration:
         def compute(predictor: Predictor, indices: Sequence[Index], box: Box) -> Iterator[Array]:
             channel = predictor.survey.channel
             held = predictor.delivery.needed_for(box)
-            for lot in predictor.blocks_of(indices, held):
-                planes = channel.inspect_planes(lot, held)
-                errors = np.where(np.isnan(planes.values), np.nan, local_error(predictor, lot, held))
-                for plane in predictor.delivery.register(errors, planes.holes[:, None], lot, held, box):
-                    yield np.abs(channel.as_stored(plane))
+            for index in indices:  # one at a time, so that a plane's probes do not depend on what is read with it
+                planes = channel.inspect_planes([index], held)
+                errors = np.where(np.isnan(planes.values), np.nan, local_error(predictor, [index], held))
+                (plane,) = predictor.delivery.register(errors, planes.holes[:, None], [index], held, box)
+                yield np.abs(channel.as_stored(plane))
 
         return self._unlike_the_input(self._lazy(compute, np.finfo(self.dtype).dtype))
 

@@ -32,7 +32,6 @@ KEPT_VALUES = 2**24  # about 200 MB; up to so many, even the planes that no span
 ROOM_TO_MOVE = 40  # pixels; after a longer drift the sums are made anew, so that their size is bounded
 MAX_RESOLVED = 2**24  # σ; float32 no longer resolves the noise of a larger value
 MAX_SUMMED = 2**16  # σ; a sum would keep a trace of a larger value, which has no need of a far context
-EDGES = 10  # of the spans that are summed; one plane crosses each at every step
 
 
 class BlockReader:
@@ -93,7 +92,7 @@ class _Line:
         zeros = noise.kernel.new_zeros(SLOTS - NEAREST, components + 1, *sides(self._registered_box))
         self._lot = pixels // zeros[0, 0].numel() + NEAREST
         self._max_kept = KEPT_VALUES // zeros[0, :-1].numel()
-        self._sums = RunningSums(zeros, self._lot + EDGES)
+        self._sums = RunningSums(zeros, self._lot)
         self._absent = _Plane(zeros[0, :-1].clone(), zeros[0, -1:].bool())
         self._current = range(0)
         self._blocks: dict[int, Block] = {}  # of the planes that were read as context, and are yet to be restored
@@ -137,12 +136,14 @@ class _Line:
     def _stack_without_jumps(self, places: list[int]) -> Tensor:
         """Return planes as they are summed, weighted, as (plane, component + 1, y, x)."""
         stride = self._context.stride
-        for lot in self._in_lots(place for place in places if place not in self._is_summed):
-            now = self._stack(lot)
-            before = self._stack([place - stride if place >= stride else place + stride for place in lot])
+        if new := [place for place in places if place not in self._is_summed]:
+            earlier = [place - stride if place >= stride else place + stride for place in new]
+            self._load(self._missing(new + earlier))
+            now = self._stack(new)
+            before = self._stack(earlier)
             jumps = find_jumps(now.values, before.values, now.is_known & before.is_known, self._noise)
             is_summed = now.is_known & ~jumps & (now.values.abs().amax(1, keepdim=True) < MAX_SUMMED)
-            self._is_summed.update(zip(lot, is_summed, strict=True))
+            self._is_summed.update(zip(new, is_summed, strict=True))
         is_summed = torch.stack([self._is_summed[place] for place in places])
         weighted = _weighted(torch.stack([plane.values for plane in self._get(places)]), _as_weights(is_summed))
         self._forget_distant_planes()
@@ -163,7 +164,9 @@ class _Line:
     def _load(self, places: Iterable[int]) -> None:
         channel = self._survey.channel
         motion = self._context.motion
-        for lot in self._in_lots(places):
+        ordered = sorted(set(places))
+        for start in range(0, len(ordered), self._lot):
+            lot = ordered[start : start + self._lot]
             indices = self._indices(lot)
             held = self._box
             if motion is not None:
@@ -206,10 +209,6 @@ class _Line:
 
     def _indices(self, places: Sequence[int]) -> list[Index]:
         return [moved(self._first, self._context.axis, place) for place in places]
-
-    def _in_lots(self, places: Iterable[int]) -> list[list[int]]:
-        ordered = sorted(set(places))
-        return [ordered[start : start + self._lot] for start in range(0, len(ordered), self._lot)]
 
 
 def _as_weights(marks: Tensor) -> Tensor:

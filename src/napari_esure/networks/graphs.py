@@ -27,6 +27,7 @@ class GraphedStep:
         self._device = generator.device
         self._stream = torch.cuda.Stream(self._device)
         self._eager_steps = 0
+        self._has_tried = False
         self._graph: torch.cuda.CUDAGraph | None = None
         self._queued: deque[torch.cuda.Event] = deque()
 
@@ -38,7 +39,8 @@ class GraphedStep:
         """Take one step. Return a notice if the capture has failed, after which all steps are eager."""
         notice = None
         with torch.cuda.device(self._device):
-            if self._graph is None and self._eager_steps == EAGER_STEPS and steps_left >= MIN_STEPS_LEFT:
+            if not self._has_tried and self._eager_steps >= EAGER_STEPS and steps_left >= MIN_STEPS_LEFT:
+                self._has_tried = True
                 notice = self._capture()
             if self._graph is None:
                 self._take_eagerly()

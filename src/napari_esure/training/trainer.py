@@ -61,7 +61,7 @@ class Trainer:
         recoveries = 0
         done_at_check = 0.0
         while loop.done < 1:
-            notice = self._step(loop)
+            notice = loop.take_step()
             self.steps += 1
             self.seconds = earlier_seconds + loop.seconds
             if notice is not None:
@@ -111,9 +111,6 @@ class Trainer:
             return (losses.risk * weights).mean()
 
         return Step(model, compute_loss, average=copy.deepcopy(self.best))
-
-    def _step(self, loop: Loop) -> Notice | None:
-        return loop.take_step()
 
     def _check(self, model: Model) -> Check:
         return check(model, self._held_out, self.pairing.for_checking())

@@ -47,7 +47,8 @@ class Encoding:
         return plane
 
     def residual(self, noisy: AnyArray, restored: AnyArray) -> AnyArray:
-        return noisy - restored
+        with np.errstate(invalid="ignore"):  # an infinite pixel has none
+            return noisy - restored
 
     def displayed(self, plane: Array) -> Array:
         """As a grey or RGB picture."""

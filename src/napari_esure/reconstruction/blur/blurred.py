@@ -54,12 +54,12 @@ class Blurred:
         return Tiling(self.channel.plane_shape, self._side, self._halo)
 
     def shrink(self) -> bool:
-        """Use tiles of half the area from now on, or the smallest that their halos allow. Return whether they are."""
+        """Use smaller tiles from now on, and smaller blocks for denoising. Return False if neither could shrink."""
         longest = max(sides(self.tiling().boxes[0]))
         self._side = max(int(longest / math.sqrt(2)), smallest_side(self._halo))
         self._operator.cache_clear()
         self._predictor.shrink()
-        return self._side < longest
+        return self._side < longest or self._predictor.size.pixels >= longest
 
     def volumes(self) -> Iterator[Volume]:
         for index in self.survey.context.in_order(self.channel.grid):
