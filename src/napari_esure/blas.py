@@ -22,13 +22,14 @@ class _SharedLimit:
 
     @functools.cached_property
     def _libraries(self) -> ThreadpoolController:
-        return ThreadpoolController()
+        # Lifting a limit resets all of a controller's libraries, so torch's OpenMP must not be among them.
+        return ThreadpoolController().select(user_api="blas")
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
         with self._lock:
             if self._users == 0:
-                self._limit.enter_context(self._libraries.limit(limits=1, user_api="blas"))
+                self._limit.enter_context(self._libraries.limit(limits=1))
             self._users += 1
         try:
             yield
