@@ -1,9 +1,10 @@
-"""The time that `apply` takes on four kinds of job, through the script and the library.
+"""The time that `apply` takes on several kinds of job, through the script and the library.
 
     python benchmarks/applying.py [--beside SOURCE] [--device DEVICE] [JOB ...]
 
-SOURCE is the `src` folder of another commit, which is timed in turn with this one. The library's time leaves out
-starting Python and importing torch. Both times include measuring the noise.
+SOURCE is the `src` folder of another commit, which is timed in turn with this one. The script's time is the whole
+process's. The library's leaves out starting Python and checking the result, and restoring alone also leaves out
+measuring the noise.
 """
 
 import argparse
@@ -33,10 +34,13 @@ warnings.simplefilter("ignore")
 model, source, axes, device = sys.argv[1:]
 denoiser = ne.Denoiser.load(model, device=device)
 source = pathlib.Path(source)
+files = sorted(source.iterdir()) if source.is_dir() else [source]
 start = time.perf_counter()
-for file in sorted(source.iterdir()) if source.is_dir() else [source]:
-    denoiser.apply(file, axes=axes, progress=False)
-print(time.perf_counter() - start)
+results = [denoiser.apply_lazily(file, axes=axes, progress=False) for file in files]
+measured = time.perf_counter()
+for result in results:
+    ne.write_stack(pathlib.Path(model).with_name("result.npy"), result)
+print(time.perf_counter() - start, time.perf_counter() - measured)
 """
 
 
@@ -64,7 +68,7 @@ def write_input(folder, name):
 
 
 def time_job(name, source, device):
-    """Return the seconds through the script and through the library."""
+    """Return the seconds through the script, through the library, and for restoring alone."""
     axes = JOBS[name][1]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -75,7 +79,7 @@ def time_job(name, source, device):
         run_python(source, "-m", "napari_esure", "train", training, "-o", model, "--steps", 1, *options)
         script, _ = run_python(source, "-m", "napari_esure", "apply", model, data, "-o", output, *options)
         _, printed = run_python(source, "-c", IN_LIBRARY, model, data, axes, device)
-    return script, float(printed)
+    return np.array([script, *map(float, printed.split())])
 
 
 def main():
@@ -85,12 +89,11 @@ def main():
     parser.add_argument("--device", default="auto")
     arguments = parser.parse_args()
     for name in arguments.jobs:
-        script, library = time_job(name, None, arguments.device)
-        line = f"{name:12} script {script:5.1f} s, library {library:5.2f} s"
+        ours = time_job(name, None, arguments.device)
+        line = "{:12} script {:.1f} s, library {:.2f} s, restoring alone {:.2f} s".format(name, *ours)
         if arguments.beside:
-            their_script, their_library = time_job(name, arguments.beside, arguments.device)
-            line += f"; beside it {their_script:5.1f} s and {their_library:5.2f} s"
-            line += f"; {their_script / script:.2f} and {their_library / library:.2f} times as fast"
+            theirs = time_job(name, arguments.beside, arguments.device)
+            line += "; {:.2f}, {:.2f} and {:.2f} times as fast".format(*theirs / ours)
         print(line, flush=True)
 
 

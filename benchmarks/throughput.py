@@ -14,7 +14,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import napari_esure as ne
 from napari_esure.data.samples import cells
 from napari_esure.events import finish
-from napari_esure.io.writing import in_memory
 from napari_esure.networks.devices import choose_device
 
 
@@ -68,11 +67,14 @@ def main(name="auto"):
     plane = np.random.default_rng(0).poisson(np.tile(clean, (4, 4))).astype(np.uint16)
     stack = ne.Stack(np.stack([plane] * (4 if device.type == "cpu" else 64)), "QYX")
     restoration, pixels = finish(denoiser.prepare(stack, passes=1)), stack.data.size / 1e6
-    predicting = multiply_adds(lambda: restoration.result().data[0]) * len(stack.data)  # it counts in this thread only
-    taken = seconds(lambda: finish(in_memory(restoration.result())).data)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # so that there are no lanes, since only this thread's work is counted
+    predicting = multiply_adds(lambda: restoration.result().data[0]) * len(stack.data)
+    torch.set_num_threads(threads)
+    taken = seconds(lambda: finish(restoration.compute()))
     print(f"prediction: {pixels / taken:.2f} Mpx/s, {predicting / taken / plain:.0%} of the plain loop")
     unchanged = replace(restoration, model=Unchanged(device))
-    print(f"without the model: {pixels / seconds(lambda: finish(in_memory(unchanged.result())).data):.0f} Mpx/s")
+    print(f"without the model: {pixels / seconds(lambda: finish(unchanged.compute())):.0f} Mpx/s")
 
 
 if __name__ == "__main__":

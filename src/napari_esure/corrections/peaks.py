@@ -10,7 +10,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from napari_esure.data.arrays import AnyArray, beside, is_on_host, is_tensor, namespace, pad_planes
+from napari_esure.data.arrays import AnyArray, beside, is_on_host, is_tensor, namespace
+from napari_esure.data.stack import Array
 from napari_esure.noise.estimation.mad import NORMAL_MAD
 from napari_esure.noise.model import NoiseModel
 
@@ -39,6 +40,7 @@ _CORNERS = slice(5, 9)
 _ADJACENT = slice(1, 9)
 _INNER = slice(0, 9)
 _RING = slice(9, 25)
+_MARGIN = MAX_TRACK_LENGTH + 1  # pixels; the farthest from a peak that is looked at
 
 
 class Peaks(NamedTuple):
@@ -101,12 +103,12 @@ def find_peaks(images: AnyArray, model: NoiseModel, scale: AnyArray | None, thre
     """
     xp = namespace(images)
     height, width = images.shape[-2:]
-    images = images.reshape(-1).reshape(images.shape)  # in one piece, so that each lookup makes no copy
-    places, is_candidate = _find_candidates(images, model, threshold / 2 if scale is None else threshold / 2 * scale)
+    padded = _mirror_edges(images)
+    places, is_candidate = _find_candidates(padded, model, threshold / 2 if scale is None else threshold / 2 * scale)
     rows = places // width % height
     columns = places % width
-    firsts = places - rows * width - columns
-    around = _gather(images, firsts, rows, columns)
+    centres = places // (height * width) * math.prod(padded.shape[-2:]) + _flatten(padded, rows, columns)
+    around = padded.reshape(-1)[centres[:, None] + _steps(padded, _OFFSETS)]
     scale = 1.0 if scale is None else scale[rows, columns]
     own = around[:, _CENTRE]
     ring = around[:, _RING]
@@ -124,7 +126,7 @@ def find_peaks(images: AnyArray, model: NoiseModel, scale: AnyArray | None, thre
 
     # As after Anscombe's transform, so that the skewed tail of a few photons is not taken for faults.
     significance = own_height * 2 * sigma / (sigma + xp.maximum(model.spread(own) * scale, sigma))
-    is_on_line = _is_on_line(images, firsts, rows, columns, heights, base, step)
+    is_on_line = _is_on_line(padded, centres, heights, base, step)
     is_on_flank = xp.amax(heights[:, _ADJACENT], 1) >= 2 * own_height
     is_ring_known = is_known.sum(1) > 2 / 3 * ring.shape[1]
     significance = xp.where(is_candidate & is_ring_known & ~is_on_line & ~is_on_flank, significance, 0)
@@ -153,16 +155,19 @@ def find_peaks(images: AnyArray, model: NoiseModel, scale: AnyArray | None, thre
 def mean_of_neighbours(images: AnyArray, rows: AnyArray, columns: AnyArray) -> AnyArray:
     """Return for each image the mean of each pixel's neighbours, or of its ring where those are blank, or else NaN."""
     xp = namespace(images)
-    around = images.reshape(*images.shape[:-2], -1)[..., _places_around(images, rows, columns)]
+    padded = _mirror_edges(images)
+    places = _flatten(padded, rows, columns)[:, None] + _steps(padded, _OFFSETS)
+    around = padded.reshape(*padded.shape[:-2], -1)[..., places]
     near = _mean_of_finite(around[..., _ADJACENT])
     return xp.where(xp.isnan(near), _mean_of_finite(around[..., _RING]), near)
 
 
-def _find_candidates(images: AnyArray, noise: NoiseModel, min_height: AnyArray) -> tuple[AnyArray, AnyArray]:
+def _find_candidates(padded: AnyArray, noise: NoiseModel, min_height: AnyArray) -> tuple[AnyArray, AnyArray]:
     """Sieve the pixels quickly. Return some flat places, and which lie some σ beyond both neighbours along an axis."""
-    xp = namespace(images)
-    padded = pad_planes(images, (1, 1), (1, 1), np.nan)
-    pairs = (padded[..., :-2, 1:-1], padded[..., 2:, 1:-1]), (padded[..., 1:-1, :-2], padded[..., 1:-1, 2:])
+    xp = namespace(padded)
+    before, own, after = (slice(_MARGIN + shift, shift - _MARGIN) for shift in (-1, 0, 1))
+    images = padded[..., own, own]
+    pairs = (padded[..., before, own], padded[..., after, own]), (padded[..., own, before], padded[..., own, after])
     nearest = xp.maximum(images, xp.fmax(*(xp.fmin(*pair) for pair in pairs)))
     above = (images - xp.fmin(*(xp.fmax(*pair) for pair in pairs))).clip(0, None)
     scores = (xp.maximum(nearest - images, above) / (min_height * noise.spread(nearest - above))).reshape(-1)
@@ -173,21 +178,13 @@ def _find_candidates(images: AnyArray, noise: NoiseModel, min_height: AnyArray) 
     return places, scores[places] > 1
 
 
-def _is_on_line(
-    images: AnyArray,
-    firsts: AnyArray,
-    rows: AnyArray,
-    columns: AnyArray,
-    heights: AnyArray,
-    base: AnyArray,
-    step: AnyArray,
-) -> AnyArray:
+def _is_on_line(padded: AnyArray, centres: AnyArray, heights: AnyArray, base: AnyArray, step: AnyArray) -> AnyArray:
     """Return whether a line passes through each pixel, or ends there and is longer than a track."""
     ring = abs(heights[:, _RING])
     crossings = (ring > (MIN_LINE_HEIGHT * heights[:, _CENTRE, None]).clip(THRESHOLD / 2, None)).sum(1)
     reach = MAX_TRACK_LENGTH // 2  # the ring is 2 pixels out
-    onward = beside(reach * _OFFSETS[_RING], images)[ring.argmax(1)]
-    beyond = _gather(images, firsts, rows + onward[:, 0], columns + onward[:, 1], _INNER)
+    onward = centres + _steps(padded, reach * _OFFSETS[_RING])[ring.argmax(1)]
+    beyond = padded.reshape(-1)[onward[:, None] + _steps(padded, _OFFSETS[_INNER])]
     rises = (beyond - base[:, None]) * step[:, None]
     goes_on = (rises > MIN_LINE_HEIGHT * step[:, None] ** 2).any(1)
     return crossings + goes_on >= 2
@@ -201,22 +198,23 @@ def _is_spike(steps: AnyArray, noise: AnyArray) -> AnyArray:
     return (height > AMBIGUOUS_HEIGHT * noise) & (abs(flank) < SPOT_FLANK / 2.5 * height)
 
 
-def _gather(
-    images: AnyArray, firsts: AnyArray, rows: AnyArray, columns: AnyArray, group: slice = slice(25)
-) -> AnyArray:
-    """Return the pixels around each place. `firsts` are the flat places at which their images begin."""
-    return images.reshape(-1)[firsts[:, None] + _places_around(images, rows, columns, group)]
+def _mirror_edges(images: AnyArray) -> AnyArray:
+    """Return the images with a mirrored margin, so that the pixels around any place are a fixed step from it."""
+    xp = namespace(images)
+    rows, columns = (beside(np.pad(np.arange(side), _MARGIN, "reflect"), images) for side in images.shape[-2:])
+    wider = xp.concatenate([images[..., columns[:_MARGIN]], images, images[..., columns[-_MARGIN:]]], -1)
+    taller = xp.concatenate([wider[..., rows[:_MARGIN], :], wider, wider[..., rows[-_MARGIN:], :]], -2)
+    return taller.reshape(-1).reshape(taller.shape)  # in row order, so that a lookup makes no copy
 
 
-def _places_around(images: AnyArray, rows: AnyArray, columns: AnyArray, group: slice = slice(25)) -> AnyArray:
-    """Return the flat places in one image of the pixels around some others, mirrored at the borders."""
-    height, width = images.shape[-2:]
-    offsets = beside(_OFFSETS[group].T, images)
-    return _mirror(rows[:, None] + offsets[0], height) * width + _mirror(columns[:, None] + offsets[1], width)
+def _flatten(padded: AnyArray, rows: AnyArray, columns: AnyArray) -> AnyArray:
+    """Return where an image's pixels lie in that image once it is padded and flattened."""
+    return (rows + _MARGIN) * padded.shape[-1] + columns + _MARGIN
 
 
-def _mirror(places: AnyArray, length: int) -> AnyArray:
-    return (length - 1 - abs(length - 1 - abs(places))).clip(0, None)
+def _steps(padded: AnyArray, offsets: Array) -> AnyArray:
+    """Return offsets of (row, column) as steps in a flattened image."""
+    return beside(offsets @ [padded.shape[-1], 1], padded)
 
 
 def _remove_slope(steps: AnyArray) -> AnyArray:

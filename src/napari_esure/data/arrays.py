@@ -74,11 +74,11 @@ def may_have(marks: AnyArray) -> bool:
     return bool(marks.count_nonzero() if is_tensor(marks) else marks.any())
 
 
-def pad_planes(planes: AnyArray, rows: tuple[int, int], columns: tuple[int, int], value: float = 0) -> AnyArray:
-    """Add rows and columns of one value before and after those of each plane."""
+def pad_planes(planes: AnyArray, rows: tuple[int, int], columns: tuple[int, int]) -> AnyArray:
+    """Add rows and columns of zeros before and after those of each plane."""
     if is_tensor(planes):
-        return namespace(planes).nn.functional.pad(planes, (*columns, *rows), value=value)
-    return np.pad(planes, [*[(0, 0)] * (planes.ndim - 2), rows, columns], constant_values=value)
+        return namespace(planes).nn.functional.pad(planes, (*columns, *rows))
+    return np.pad(planes, [*[(0, 0)] * (planes.ndim - 2), rows, columns])
 
 
 def cut_axis(planes: AnyArray, axis: int, start: int | None, stop: int | None) -> AnyArray:

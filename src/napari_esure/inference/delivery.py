@@ -57,7 +57,8 @@ class Delivery:
     def of_input(self, stored: Tensor, indices: Sequence[Index], held: Box, box: Box) -> Delivered:
         """Deliver a box of planes that no network has touched. `stored` covers `held`."""
         recorded = decode(self.survey, stored)
-        return Delivered(*self._finish(stored, recorded, recorded, blank(recorded)[:, None], indices, held, box))
+        holes = blank(recorded)[:, None] if self.survey.is_steadied else None
+        return Delivered(*self._finish(stored, recorded, recorded, holes, indices, held, box))
 
     def of_output(self, block: Block, output: Tensor, indices: Sequence[Index], held: Box, box: Box) -> Delivered:
         """Deliver a box of the stages' output. That and the block cover `held`."""
@@ -105,7 +106,7 @@ class Delivery:
         stored: Tensor,
         recorded: Tensor,
         restored: Tensor,
-        holes: Tensor,
+        holes: Tensor | None,
         indices: Sequence[Index],
         held: Box,
         box: Box,

@@ -30,6 +30,8 @@ from napari_esure.noise.tensors import BatchNoise
 
 KEPT_VALUES = 2**24  # about 200 MB; up to so many, even the planes that no span's edge is near are kept
 ROOM_TO_MOVE = 40  # pixels; after a longer drift the sums are made anew, so that their size is bounded
+READ_AHEAD = 1.25  # blocks are read at once, so that one takes its nearest planes and its margins along
+MIN_SUMMED_LOT = 10  # planes; as many cross the edges of the spans at each step
 MAX_RESOLVED = 2**24  # σ; float32 no longer resolves the noise of a larger value
 MAX_SUMMED = 2**16  # σ; a sum would keep a trace of a larger value, which has no need of a far context
 
@@ -90,9 +92,9 @@ class _Line:
 
         components = survey.channel.encoding.components
         zeros = noise.kernel.new_zeros(SLOTS - NEAREST, components + 1, *sides(self._registered_box))
-        self._lot = pixels // zeros[0, 0].numel() + NEAREST
+        self._lot = max(int(READ_AHEAD * pixels / zeros[0, 0].numel()), 1)
         self._max_kept = KEPT_VALUES // zeros[0, :-1].numel()
-        self._sums = RunningSums(zeros, self._lot)
+        self._sums = RunningSums(zeros, max(self._lot, MIN_SUMMED_LOT))
         self._absent = _Plane(zeros[0, :-1].clone(), zeros[0, -1:].bool())
         self._current = range(0)
         self._blocks: dict[int, Block] = {}  # of the planes that were read as context, and are yet to be restored
