@@ -74,7 +74,8 @@ def main(name="auto"):
     taken = seconds(lambda: finish(restoration.compute()))
     print(f"prediction: {pixels / taken:.2f} Mpx/s, {predicting / taken / plain:.0%} of the plain loop")
     unchanged = replace(restoration, model=Unchanged(device))
-    print(f"without the model: {pixels / seconds(lambda: finish(unchanged.compute())):.0f} Mpx/s")
+    result = np.empty(stack.shape, np.float32)
+    print(f"without the model: {pixels / seconds(lambda: finish(unchanged.write(result))):.0f} Mpx/s")
 
 
 if __name__ == "__main__":
