@@ -82,9 +82,11 @@ def find_shift(first: Sequence[Channel], second: Sequence[Channel]) -> Array:
         return np.zeros(2)
     exposures = [[replace(channel, part=None) for channel in each] for each in (first, second)]
     places = [range(side) for side in exposures[0][0].grid]
-    frames = _normalise(
-        np.array([[_read_binned(view[0], [view[1]])[0] for view in _choose_views(each, places)] for each in exposures])
-    )
+    pictures = [
+        np.concatenate([_read_binned(channel, [index]) for channel, index in _choose_views(exposure, places)])
+        for exposure in exposures
+    ]
+    frames = _normalise(np.stack(pictures))
     _, found = restrict_to_lines(frames, register(frames))
     shift = found.values[1] - found.values[0]
     binning = _choose_binning(first[0])

@@ -108,7 +108,7 @@ def find_peaks(images: AnyArray, model: NoiseModel, scale: AnyArray | None, thre
     rows = places // width % height
     columns = places % width
     centres = places // (height * width) * math.prod(padded.shape[-2:]) + _flatten(padded, rows, columns)
-    around = padded.reshape(-1)[centres[:, None] + _steps(padded, _OFFSETS)]
+    around = padded.reshape(-1)[centres[:, None] + _flat_offsets(padded, _OFFSETS)]
     scale = 1.0 if scale is None else scale[rows, columns]
     own = around[:, _CENTRE]
     ring = around[:, _RING]
@@ -156,7 +156,7 @@ def mean_of_neighbours(images: AnyArray, rows: AnyArray, columns: AnyArray) -> A
     """Return for each image the mean of each pixel's neighbours, or of its ring where those are blank, or else NaN."""
     xp = namespace(images)
     padded = _mirror_edges(images)
-    places = _flatten(padded, rows, columns)[:, None] + _steps(padded, _OFFSETS)
+    places = _flatten(padded, rows, columns)[:, None] + _flat_offsets(padded, _OFFSETS)
     around = padded.reshape(*padded.shape[:-2], -1)[..., places]
     near = _mean_of_finite(around[..., _ADJACENT])
     return xp.where(xp.isnan(near), _mean_of_finite(around[..., _RING]), near)
@@ -183,8 +183,8 @@ def _is_on_line(padded: AnyArray, centres: AnyArray, heights: AnyArray, base: An
     ring = abs(heights[:, _RING])
     crossings = (ring > (MIN_LINE_HEIGHT * heights[:, _CENTRE, None]).clip(THRESHOLD / 2, None)).sum(1)
     reach = MAX_TRACK_LENGTH // 2  # the ring is 2 pixels out
-    onward = centres + _steps(padded, reach * _OFFSETS[_RING])[ring.argmax(1)]
-    beyond = padded.reshape(-1)[onward[:, None] + _steps(padded, _OFFSETS[_INNER])]
+    onward = centres + _flat_offsets(padded, reach * _OFFSETS[_RING])[ring.argmax(1)]
+    beyond = padded.reshape(-1)[onward[:, None] + _flat_offsets(padded, _OFFSETS[_INNER])]
     rises = (beyond - base[:, None]) * step[:, None]
     goes_on = (rises > MIN_LINE_HEIGHT * step[:, None] ** 2).any(1)
     return crossings + goes_on >= 2
@@ -212,8 +212,8 @@ def _flatten(padded: AnyArray, rows: AnyArray, columns: AnyArray) -> AnyArray:
     return (rows + _MARGIN) * padded.shape[-1] + columns + _MARGIN
 
 
-def _steps(padded: AnyArray, offsets: Array) -> AnyArray:
-    """Return offsets of (row, column) as steps in a flattened image."""
+def _flat_offsets(padded: AnyArray, offsets: Array) -> AnyArray:
+    """Return offsets of (row, column) as offsets in a flattened image."""
     return beside(offsets @ [padded.shape[-1], 1], padded)
 
 

@@ -1,7 +1,7 @@
 """The terms of SURE at each pixel of a result, and the map of its error."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,11 +17,10 @@ from napari_esure.data.stack import Array, Box
 from napari_esure.inference.blocks import noise_in
 from napari_esure.inference.predictor import Predictor
 from napari_esure.inference.stages import pad_to_grid
-from napari_esure.networks.fusion import Neighbours
+from napari_esure.networks.fusion import Neighbours, Restorer
 from napari_esure.networks.model import GRID
 from napari_esure.noise.tensors import EPSILON, BatchNoise
 
-Estimator: TypeAlias = Callable[[Tensor, BatchNoise, Neighbours | None], Tensor]
 LEAST_ERROR = 0.1  # in σ; about what the network leaves in an empty region
 MAP_PROBES = 6  # that the map averages; each costs a pass
 MAP_SIGMA = 3  # pixels, of the Gaussian that smooths it
@@ -43,7 +42,7 @@ class Terms(NamedTuple):
 
 
 def stein_terms(
-    model: Estimator,
+    model: Restorer,
     y: Tensor,
     noise: BatchNoise,
     neighbours: Neighbours | None,
@@ -72,7 +71,7 @@ def stein_terms(
 
 
 def output_variance(
-    model: Estimator, y: Tensor, noise: BatchNoise, neighbours: Neighbours, plain: Tensor, generator: torch.Generator
+    model: Restorer, y: Tensor, noise: BatchNoise, neighbours: Neighbours, plain: Tensor, generator: torch.Generator
 ) -> Tensor:
     """What the noise of all the planes leaves in the result."""
     size = EPSILON * noise.spread(plain)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,8 +10,6 @@ from torch.nn import functional
 
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.noise.tensors import BatchNoise
-
-Restorer: TypeAlias = Callable[[Tensor, BatchNoise, Neighbours | None], Tensor]  # a model, or stages around one
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from napari_esure.analysis.exposures import SecondExposure
 from napari_esure.losses import divergence, gamma
-from napari_esure.losses.batch import Batch, Losses, Restorer, ring_mean
+from napari_esure.losses.batch import Batch, Losses, ring_mean
 from napari_esure.losses.stein import risk
-from napari_esure.networks.fusion import Neighbours
+from napari_esure.networks.fusion import Neighbours, Restorer
 from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.speckle import TARGET_SHARE, SpeckleBatch
 from napari_esure.noise.tensors import BatchNoise

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from napari_esure.analysis.survey import Survey
-from napari_esure.losses.batch import Batch, Losses, Restorer
+from napari_esure.losses.batch import Batch, Losses
 from napari_esure.losses.pairings import Exposures, Pairing, Probed, estimator
+from napari_esure.networks.fusion import Restorer
 from napari_esure.noise.photon import Photon, PhotonBatch
 from napari_esure.noise.tensors import BatchNoise
 

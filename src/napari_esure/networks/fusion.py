@@ -4,9 +4,10 @@ A small network weighs each span of planes by how far it differs, in standard er
 sees only the size of these differences, so one set of weights serves grey, colour and complex images.
 """
 
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +43,9 @@ class Neighbours(NamedTuple):
         """As if noise of this size had been added to every plane."""
         draws = noise.draw(self.planes.flatten(1, 2), generator).view(self.planes.shape)
         return self._replace(planes=self.planes + size[:, None] * draws * self.counts.clamp(min=1).rsqrt())
+
+
+Restorer: TypeAlias = Callable[[Tensor, BatchNoise, Neighbours | None], Tensor]  # a model, or stages around one
 
 
 class Fused(NamedTuple):
