@@ -24,6 +24,7 @@ from napari_esure.data.samples import cells
 JOBS = {
     "planes": ((64, 512, 512), "QYX"),
     "movie": ((300, 256, 256), "TYX"),
+    "camera-movie": ((128, 512, 512), "TYX"),
     "folder": ((40, 256, 256), "YX"),
     "tiny-movie": ((500, 16, 16), "TYX"),
     "tiny-planes": ((500, 16, 16), "QYX"),
@@ -53,10 +54,13 @@ def run_python(source, *arguments):
 
 
 def write_input(folder, name):
-    """Write counted photons, and return the path of the input and of one file to train on."""
+    """Write counted photons, or a camera's frames. Return the path of the input and of one file to train on."""
     count, height, width = JOBS[name][0]
     scene = cells(512).clean[-height:, -width:]
-    counts = np.random.default_rng(0).poisson(2 + 20 * scene / scene.max(), (count, height, width)).astype(np.uint16)
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(2 + 20 * scene / scene.max(), (count, height, width)).astype(np.uint16)
+    if name == "camera-movie":
+        counts = rng.normal(100 + 2 * counts, 3).round().astype(np.uint16)
     if name != "folder":
         tifffile.imwrite(folder / "input.tif", counts)
         tifffile.imwrite(folder / "training.tif", counts[:8, :128, :128])

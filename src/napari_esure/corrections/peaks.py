@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from napari_esure.data.arrays import AnyArray, beside, is_on_host, is_tensor, namespace
+from napari_esure.data.arrays import AnyArray, beside, is_on_host, is_tensor, may_have, namespace
 from napari_esure.data.stack import Array
 from napari_esure.noise.estimation.mad import NORMAL_MAD
 from napari_esure.noise.model import NoiseModel
@@ -109,15 +109,21 @@ def find_peaks(images: AnyArray, model: NoiseModel, scale: AnyArray | None, thre
     columns = places % width
     centres = places // (height * width) * math.prod(padded.shape[-2:]) + _flatten(padded, rows, columns)
     around = padded.reshape(-1)[centres[:, None] + _flat_offsets(padded, _OFFSETS)]
-    scale = 1.0 if scale is None else scale[rows, columns]
+    scale = xp.ones_like(around[:, _CENTRE]) if scale is None else scale[rows, columns]
+    ring = around[:, _RING]
+    base = _quantile(_sort_rows(xp.where(xp.isfinite(ring), ring, _mean_of_finite(ring)[:, None])), 0.5)
+    steps = xp.nan_to_num(around - base[:, None])
+    noise = model.spread(base) * scale
+    if is_on_host(images):  # most are noise, and can be dropped before the costly part
+        (kept,) = xp.where(_may_stand_out(steps, min(threshold, THRESHOLD) * noise))
+        found = places, is_candidate, rows, columns, centres, around, scale, base, steps, noise
+        places, is_candidate, rows, columns, centres, around, scale, base, steps, noise = (each[kept] for each in found)
     own = around[:, _CENTRE]
     ring = around[:, _RING]
     is_known = xp.isfinite(ring)
-    base = _quantile(_sort_rows(xp.where(is_known, ring, _mean_of_finite(ring)[:, None])), 0.5)
-    steps = _remove_slope(xp.nan_to_num(around - base[:, None]))
+    steps = _remove_slope(steps)
     step = steps[:, _CENTRE]
 
-    noise = model.spread(base) * scale
     scatter = _quantile(_sort_rows(abs(steps[:, _RING])), 0.5) / NORMAL_MAD
     texture_variance = (scatter**2 - (MAX_RING_SCATTER * noise) ** 2).clip(0, None)
     sigma = xp.sqrt(noise**2 + TEXTURE_WEIGHT**2 * texture_variance)
@@ -168,14 +174,22 @@ def _find_candidates(padded: AnyArray, noise: NoiseModel, min_height: AnyArray) 
     before, own, after = (slice(_MARGIN + shift, shift - _MARGIN) for shift in (-1, 0, 1))
     images = padded[..., own, own]
     pairs = (padded[..., before, own], padded[..., after, own]), (padded[..., own, before], padded[..., own, after])
-    nearest = xp.maximum(images, xp.fmax(*(xp.fmin(*pair) for pair in pairs)))
-    above = (images - xp.fmin(*(xp.fmax(*pair) for pair in pairs))).clip(0, None)
+    # The functions that pass over NaN take torch ten times as long.
+    lesser, greater = (xp.fmin, xp.fmax) if may_have(xp.isnan(padded)) else (xp.minimum, xp.maximum)
+    nearest = xp.maximum(images, greater(*(lesser(*pair) for pair in pairs)))
+    above = (images - lesser(*(greater(*pair) for pair in pairs))).clip(0, None)
     scores = (xp.maximum(nearest - images, above) / (min_height * noise.spread(nearest - above))).reshape(-1)
     if is_on_host(images):
         (places,) = xp.where(scores > 1)
     else:
         places = scores.nan_to_num().topk(int(CANDIDATE_FRACTION * len(scores)) + 1, sorted=False).indices
     return places, scores[places] > 1
+
+
+def _may_stand_out(steps: AnyArray, min_height: AnyArray) -> AnyArray:
+    """Return which pixels lie so far from their ring, or so far under the mean of their neighbours as a pit must."""
+    own = steps[:, _CENTRE]
+    return (abs(own) > min_height) | (steps[:, _ADJACENT].mean(1) - own > min_height)
 
 
 def _is_on_line(padded: AnyArray, centres: AnyArray, heights: AnyArray, base: AnyArray, step: AnyArray) -> AnyArray:

@@ -89,14 +89,16 @@ def cut_axis(planes: AnyArray, axis: int, start: int | None, stop: int | None) -
 def box_sums(planes: AnyArray, side: int, step: int = 1) -> AnyArray:
     """Return the sum of `side` × `side` pixels around each pixel, `step` apart, with zeros beyond the edges.
 
-    The side is odd. Adding shifted planes is several times as quick as either library's own filter.
+    The side is odd, and at least 3. Adding shifted planes is several times as quick as either library's filter.
     """
     reach = side // 2 * step
     sums = pad_planes(planes, (reach, reach), (reach, reach))
     for axis in (-2, -1):
         length = planes.shape[axis]
-        shifted = [cut_axis(sums, axis, start, start + length) for start in range(0, 2 * reach + 1, step)]
-        sums = sum(shifted[1:], shifted[0])
+        first, second, *others = (cut_axis(sums, axis, at, at + length) for at in range(0, 2 * reach + 1, step))
+        sums = first + second
+        for other in others:
+            sums += other
     return sums
 
 

@@ -80,6 +80,10 @@ def restore(
         parts = (part for predictor in predictors for part in predictor.parts(indices, box))
         jobs = (functools.partial(_restore_to_host, batch) for batch in in_batches(parts))
         try:
+            if predictors[0].survey.context.axis is not None:
+                # The first batch sums the far planes, for which other lanes would only wait. So it gets all the cores.
+                for first in itertools.islice(jobs, 1):
+                    yield from first()
             with closing(in_lanes(jobs, predictors[0].device)) as batches:
                 for batch in batches:
                     yield from batch

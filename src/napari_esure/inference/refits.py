@@ -16,7 +16,7 @@ from torch.nn import functional
 from napari_esure.data.arrays import may_have, to_device
 from napari_esure.data.context import NEAREST
 from napari_esure.data.stack import Array
-from napari_esure.networks.boxes import pooled
+from napari_esure.networks.boxes import enlarged, pooled
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.noise.tensors import BatchNoise
 
@@ -121,9 +121,13 @@ def _shows_in_other_planes(restored: Tensor, noise: BatchNoise, neighbours: Neig
 
 def _mean_of(neighbours: Neighbours, slots: slice, default: Tensor) -> tuple[Tensor, Tensor]:
     """Return the mean of some spans, or a default where they hold no plane; and the number of their planes."""
-    counts = neighbours.counts[:, slots]
-    count = counts.sum(1)
-    total = (neighbours.planes[:, slots] * counts).sum(1)
+    total = torch.zeros_like(default)
+    count = torch.zeros_like(default[:, :1])
+    for planes, counts in zip(
+        neighbours.planes[:, slots].unbind(1), neighbours.counts[:, slots].unbind(1), strict=True
+    ):
+        total.addcmul_(planes, counts)
+        count += counts
     return (total + (1 - count).clamp(min=0) * default) / count.clamp(min=1), count
 
 
@@ -169,7 +173,7 @@ def _blur(planes: Tensor, width: float) -> Tensor:
     """
     if width >= MIN_BINNED_WIDTH:
         binned = _blur_fully(pooled(planes, 2, 2), math.sqrt(width**2 - BINNING_VARIANCE) / 2)
-        return functional.interpolate(binned.flatten(0, -4), scale_factor=2, mode="bilinear").view_as(planes)
+        return enlarged(binned, 2)
     return _blur_fully(planes, width)
 
 

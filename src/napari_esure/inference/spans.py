@@ -133,7 +133,7 @@ class _Line:
         own = self._stack(places).values
         # A frame that was saved twice tells nothing.
         is_different = (values - own[:, None]).abs_().amax((2, 3, 4), keepdim=True) > 0
-        return Neighbours(values, _as_weights(is_known & is_different))
+        return Neighbours(values, _as_weights(is_known).mul_(is_different.float()))
 
     def _stack_without_jumps(self, places: list[int]) -> Tensor:
         """Return planes as they are summed, weighted, as (plane, component + 1, y, x)."""
@@ -194,15 +194,18 @@ class _Line:
         first = self._current.start
         last = self._current.stop + MOST_LANES * len(self._current)
         reach = min(DISTANCES[-1] * stride, self._context.reach) + stride
+        earliest = first - len(self._current)
         self._blocks = {place: block for place, block in self._blocks.items() if place >= first}
         if len(self._planes) <= self._max_kept:
             return
+        # The marks of the far sample are small, and are wanted again when the spans come to its planes.
+        self._is_summed = {place: marks for place, marks in self._is_summed.items() if place >= earliest - reach}
         for place in list(self._planes):
             # At a stride, only some planes are summed. The others serve only as the nearest.
             behind = reach if place % stride == 0 else (NEAREST // 2 + 1) * stride
-            if not first - behind - len(self._current) <= place < last + reach:
-                for kept in (self._planes, self._blocks, self._is_summed):
-                    kept.pop(place, None)
+            if not earliest - behind <= place < last + reach:
+                del self._planes[place]
+                self._blocks.pop(place, None)
 
     def _reach_of(self, indices: Sequence[Index]) -> Box:
         """Return the part of the registered planes that is shifted onto the box of these."""

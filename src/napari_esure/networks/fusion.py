@@ -4,7 +4,7 @@ A small network weighs each span of planes by how far it differs, in standard er
 sees only the size of these differences, so one set of weights serves grey, colour and complex images.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
@@ -16,14 +16,15 @@ from torch.nn import functional
 from napari_esure.data.arrays import box_sums
 from napari_esure.data.context import NEAREST, SLOTS
 from napari_esure.networks import unet
-from napari_esure.networks.boxes import pooled
+from napari_esure.networks.boxes import enlarged, pooled
 from napari_esure.networks.devices import precision
-from napari_esure.networks.ends import LAYOUT
+from napari_esure.networks.ends import in_layout
 from napari_esure.noise.tensors import BatchNoise
 
 # All of these are empirical choices, on which the shipped weights depend. Weights are set for cells of this side.
 CELL, WIDTH = 4, 48
 BOXES = (2, 2), (4, 2), (8, 4), (16, 8)  # the side and the step of those in which planes are compared
+COMPARISONS = SLOTS + SLOTS // 2 + 1  # in each box; see `_comparisons`
 LONE_PHOTONS = 4.0  # times Anscombe's shift is added to the variance of a box's sum, so that one photon is no event
 # Whatever the network says, a span is left out where it differs by so many standard errors. It fades over the last two.
 UNLIKE_ERRORS, FADE = 8.0, 2.0
@@ -53,28 +54,10 @@ class Fused(NamedTuple):
     variance: Tensor  # as a share of one plane's
 
 
-def _comparisons() -> Tensor:
-    """(far or near, comparison, plane): which planes are pooled. The plane itself comes after the slots.
-
-    Each span is held against those nearer on its side, which finds a cut; each pair of spans against all that are
-    nearer, in which a steady change cancels; and the nearest planes against the plane, which finds a brief event.
-    """
-    groups = [([slot], range(slot % 2, slot, 2)) for slot in range(SLOTS)]
-    groups += [([slot, slot + 1], range(slot)) for slot in range(0, SLOTS, 2)]
-    groups += [([*range(NEAREST)], range(0))]
-    members = [
-        [[plane in group for plane in range(SLOTS + 1)] for group in (far, [*near, SLOTS])] for far, near in groups
-    ]
-    return torch.tensor(members, dtype=torch.float32).transpose(0, 1)
-
-
 class Fusion(nn.Module):
-    comparisons: Tensor
-
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("comparisons", _comparisons(), persistent=False)
-        features = self.comparisons.shape[1] * len(BOXES) + 2 * SLOTS + 3
+        features = COMPARISONS * len(BOXES) + 2 * SLOTS + 3
         self.enter, self.body, self.leave = (
             nn.Conv2d(features, WIDTH, 1),
             unet.Level((WIDTH,)),
@@ -82,26 +65,27 @@ class Fusion(nn.Module):
         )
 
     def forward(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours, low_precision: bool) -> Fused:
-        planes, counts = neighbours
-        differences = planes - y[:, None]
-        trust = self._trust(y, noise, neighbours, differences, low_precision).contiguous()
-        trust = functional.interpolate(trust, scale_factor=CELL, mode="bilinear")[:, :, None]
-        weights = trust * counts
-        total = 1 + weights.sum(1)
-        return Fused(y + (weights * differences).sum(1) / total, (1 + (weights * trust).sum(1)) / total.square())
+        trust = self._trust(y, noise, neighbours, low_precision)
+        total = torch.ones_like(y[:, :1])
+        squares = torch.ones_like(total)
+        change = torch.zeros_like(y)
+        for planes, counts, coarse in lots_of_slots(y, *neighbours, trust[:, :, None]):
+            fine = enlarged(coarse, CELL)
+            weights = fine * counts
+            total += weights.sum(0)
+            squares += (weights * fine).sum(0)
+            change += (planes - y).mul_(weights).sum(0)
+        return Fused(y + change / total, squares / total.square())
 
-    def _trust(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours, differences: Tensor, is_low: bool) -> Tensor:
+    def _trust(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours, is_low: bool) -> Tensor:
         """For each cell and span, the weight of one of its planes beside that of the plane itself."""
-        own = pooled(y[:, None], 2, 2)
-        counts = torch.cat([pooled(neighbours.counts, 2, 2), torch.ones_like(own[:, :, :1])], 1)
-        sums = torch.cat([pooled(neighbours.planes * neighbours.counts, 2, 2), own], 1)
+        sums, counts, finest = _bin_context(y, neighbours)
         noise = noise.pooled(partial(pooled, side=2, step=2))
         features = [self._scores(sums, counts, noise, side, step) for side, step in BOXES]
         worst = torch.stack([scores[:, :SLOTS] for scores in features])
 
         level = _nearest_level(sums, counts)
-        square, counts = noise.spread(level).square(), pooled(counts[:, :SLOTS, 0], 2, 2)
-        finest = pooled(differences.square().mul_(neighbours.counts.clamp(max=1)), CELL, CELL).mean(2)
+        square, counts = noise.spread(level).square(), pooled(counts[:SLOTS, :, 0], 2, 2).transpose(0, 1)
         texture = (level - functional.avg_pool2d(level, 3, 1, 1, count_include_pad=False)).square() / square
         texture, square, skewness = (
             pooled(each.mean(1, keepdim=True), 2, 2) for each in (texture, square, noise.skewness(level))
@@ -109,9 +93,9 @@ class Fusion(nn.Module):
         features += [finest / square / (1 + 1 / counts.clamp(min=1)), counts.sqrt(), 10 * texture, skewness]
         features += [(CELL**2 * noise.variance_of_mean(CELL)).expand_as(skewness)]
 
-        told = torch.cat(features, 1).add_(1).log().sub_(0.5).contiguous(memory_format=LAYOUT)
+        told = torch.cat(features, 1).log1p_().sub_(0.5)
         with precision(y.device, is_low):
-            logits = self.leave(self.body(self.enter(told)))
+            logits = self.leave(self.body(self.enter(in_layout(told))))
         trust = torch.sigmoid(logits.float() - counts.log1p() / 2)
         return trust * ((UNLIKE_ERRORS - (worst.amax(0) + 1e-6).sqrt()) / FADE).clamp(0, 1) * _before_a_cut(worst[1])
 
@@ -122,24 +106,58 @@ class Fusion(nn.Module):
         level, share = _nearest_level(sums, counts), noise.variance_of_mean(side)
         floor = LONE_PHOTONS * (noise.spread(level).square() - noise.variance(level)).clamp(min=0) / side**4
 
-        by_slot = [each.transpose(0, 1).contiguous() for each in (sums, counts)]
+        of_means = noise.times(share)
 
-        def of(comparisons: Tensor) -> Tensor:
-            (far, near), (far_count, near_count) = (
-                torch.tensordot(comparisons.transpose(0, 1), each, 1) for each in by_slot
-            )
-            per_far, per_near = far_count.clamp(min=1e-3).reciprocal_(), near_count.reciprocal()
-            variance = noise.variance((far + near) / (far_count + near_count)) * (per_far + per_near).mul_(share)
-            variance = variance.addcmul_(floor, per_far.maximum(per_near).square_()).add_(1e-12)
-            scores = (far.addcmul(near, per_near * far_count, value=-1) * per_far).square() / variance
-            return _per_cell(scores.flatten(0, 1), step).mean(1).unflatten(0, scores.shape[:2])
+        scores = []
+        for (far, near), (far_count, near_count) in zip(_comparisons(sums), _comparisons(counts), strict=True):
+            per_far = far_count.clamp(min=1e-3).reciprocal_()
+            per_near = near_count.reciprocal()
+            variance = of_means.variance((far + near).div_(far_count + near_count)).mul_(per_far + per_near)
+            variance.addcmul_(floor, per_far.maximum(per_near).square_()).add_(1e-12)
+            difference = (near * per_near).mul_(far_count).sub_(far).mul_(per_far)
+            scores.append(_per_cell(difference.square_().div_(variance), step))
+        return torch.cat(scores).mean(2).transpose(0, 1)
 
-        return torch.cat([*map(of, in_lots(self.comparisons.transpose(0, 1), level))]).transpose(0, 1)
+
+def _comparisons(planes: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield three kinds of comparison, as the sums of the far planes and of the near ones, along the first axis.
+
+    That axis of `planes` holds the slots, and then the plane itself, which is always among the near ones.
+    """
+    own = planes[-1:]
+    sides = planes[:-1].unflatten(0, (-1, 2))
+    nearer = torch.stack(list(accumulate(sides[:-1], initial=own.expand_as(sides[0]))))
+    yield planes[:-1], nearer.flatten(0, 1)  # each span against those nearer on its side, which finds a cut
+    pairs = sides[:, 0] + sides[:, 1]
+    yield pairs, (nearer[:, 0] + nearer[:, 1]).sub_(own)  # both sides at once, in which a steady change cancels
+    yield pairs[: NEAREST // 2].sum(0, keepdim=True), own  # the nearest against the plane, which finds a brief event
+
+
+def _bin_context(y: Tensor, neighbours: Neighbours) -> tuple[Tensor, Tensor, Tensor]:
+    """Shrink the context to what is compared.
+
+    Returns
+    -------
+    sums, counts : tensor of (slot, patch, component, y, x)
+        The spans, and after them the plane itself, binned by 2.
+    squares : tensor of (patch, slot, y, x)
+        For each cell, the mean squared difference of a span from the plane.
+    """
+    sums = []
+    counts = []
+    squares = []
+    for planes, count in lots_of_slots(y, *neighbours):
+        sums.append(pooled(planes * count, 2, 2))
+        counts.append(pooled(count, 2, 2))
+        squares.append(pooled((planes - y).square_().mul_(count.clamp(max=1)), CELL, CELL).mean(2))
+    own = pooled(y, 2, 2)[None]
+    once = torch.ones_like(own[:, :, :1])
+    return torch.cat([*sums, own]), torch.cat([*counts, once]), torch.cat(squares).transpose(0, 1)
 
 
 def _nearest_level(sums: Tensor, counts: Tensor) -> Tensor:
     """The mean of the plane and the nearest ones."""
-    return (sums[:, :NEAREST].sum(1) + sums[:, -1]) / (counts[:, :NEAREST].sum(1) + counts[:, -1])
+    return (sums[:NEAREST].sum(0) + sums[-1]) / (counts[:NEAREST].sum(0) + counts[-1])
 
 
 def in_lots(rows: Tensor, plane: Tensor) -> tuple[Tensor, ...]:
@@ -147,6 +165,11 @@ def in_lots(rows: Tensor, plane: Tensor) -> tuple[Tensor, ...]:
     if not rows.is_cpu:
         return (rows,)
     return rows.split(max(CACHED_VALUES // plane.numel(), 1))
+
+
+def lots_of_slots(y: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Go through tensors of (patch, slot, ...) together, some slots at a time, as (slot, patch, ...)."""
+    return zip(*(in_lots(tensor.transpose(0, 1), y) for tensor in tensors), strict=True)
 
 
 def _before_a_cut(scores: Tensor) -> Tensor:
@@ -167,4 +190,4 @@ def closed_weights() -> dict[str, Tensor]:
 def _per_cell(planes: Tensor, step: int) -> Tensor:
     if step <= CELL:
         return pooled(planes, CELL // step, CELL // step)
-    return functional.interpolate(planes, scale_factor=step // CELL, mode="bilinear")
+    return enlarged(planes, step // CELL)

@@ -10,11 +10,13 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
 import torch
 
 from napari_esure.events import T
 
 MOST_LANES = 4  # a judgement; each holds a tile's features, which take up to a gigabyte
+LARGEST_KEPT_BLOCK = 31 * 2**20  # bytes; glibc learns from blocks of up to 32 MiB
 _ACCELERATOR, _THREAD = threading.Lock(), threading.local()
 
 
@@ -30,6 +32,7 @@ def in_lanes(
     if len(first) < 2:
         yield from (job() for job in itertools.chain(first, remaining))
         return
+    _keep_freed_memory()
     pool, waiting = ThreadPoolExecutor(len(first)), deque[Future[T]]()
     try:
         _share_threads(pool, len(first))
@@ -48,6 +51,14 @@ def in_lanes(
 def turn_on(device: torch.device) -> AbstractContextManager[object]:
     """Lanes take turns on a GPU: its memory is the tighter, and nothing else may run while a graph is captured."""
     return nullcontext() if device.type == "cpu" else _ACCELERATOR
+
+
+def _keep_freed_memory() -> None:
+    """Have glibc reuse the memory of freed tensors. Faulting in new pages would take a tenth of the time.
+
+    It keeps twice the largest block that it has ever unmapped (see M_MMAP_THRESHOLD in mallopt(3)).
+    """
+    np.empty(LARGEST_KEPT_BLOCK, np.uint8)
 
 
 def _share_threads(pool: ThreadPoolExecutor, lanes: int) -> None:

@@ -13,7 +13,7 @@ from napari_esure.data.encodings import Complex
 from napari_esure.networks import dncnn, unet
 from napari_esure.networks.devices import precision
 from napari_esure.networks.ends import INPUT_SCALE, LAYOUT, Ends
-from napari_esure.networks.fusion import Fused, Fusion, Neighbours, in_lots
+from napari_esure.networks.fusion import Fused, Fusion, Neighbours, lots_of_slots
 from napari_esure.networks.orientations import TRANSPOSE, Orientation, choose, turn, turn_back
 from napari_esure.noise.tensors import BatchNoise
 from napari_esure.settings import Network
@@ -114,7 +114,7 @@ def _differences(y: Tensor, noise: BatchNoise, neighbours: Neighbours, fused: Fu
     centre, per_spread = noise.stabilise(fused.mean), -1 / (9 * spread)
 
     def scaled(values: Tensor, share: Tensor | float) -> Tensor:
-        return (noise.stabilise(values) - centre) * (INPUT_SCALE * 2**0.5 * (share + fused.variance).rsqrt())
+        return noise.stabilise(values).sub_(centre).mul_((share + fused.variance).rsqrt_()).mul_(INPUT_SCALE * 2**0.5)
 
     def of_spans(planes: Tensor, counts: Tensor) -> Tensor:
         with torch.no_grad():
@@ -124,8 +124,7 @@ def _differences(y: Tensor, noise: BatchNoise, neighbours: Neighbours, fused: Fu
             torch.lerp(fused.mean, planes, alike.clamp_(0, 1).mul_(present)), counts.clamp(min=1).reciprocal_()
         )
 
-    lots = zip(*(in_lots(each.transpose(0, 1), y) for each in neighbours), strict=True)
-    spans = [span for lot in lots for span in of_spans(*lot)]
+    spans = [span for lot in lots_of_slots(y, *neighbours) for span in of_spans(*lot)]
     return torch.cat([*spans, scaled(y, 1), VARIANCE_SCALE * fused.variance.log().expand_as(y)], 1)
 
 

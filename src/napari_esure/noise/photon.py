@@ -50,7 +50,7 @@ class PhotonBatch(BatchNoise):
     counted: Tensor  # 1 if the photons were counted, and else 0
 
     def variance(self, x: Tensor) -> Tensor:
-        return (self.intercept + self.gain * x).clamp(min=0)
+        return (self.gain * x).add_(self.intercept).clamp_(min=0)
 
     def times(self, factor: Tensor | float) -> Self:
         names = "intercept", "gain", "skew", "read_variance", "darkest"
@@ -59,7 +59,8 @@ class PhotonBatch(BatchNoise):
     def stabilise(self, y: Tensor) -> Tensor:
         """The generalised Anscombe transform, in a form that holds at gain 0; linear where the variance would be 0."""
         above = y.maximum(-self.intercept / self.gain.clamp(min=1e-12))
-        return 2 * above / (self.spread(above) + self._spread_at_zero()) + (y - above) / self._spread_below()
+        below = (y - above).div_(self._spread_below())
+        return below.add_(above / (self.spread(above) + self._spread_at_zero()), alpha=2)
 
     def unstabilise(self, u: Tensor) -> Tensor:
         at_zero, least = self._spread_at_zero(), ANSCOMBE**0.5 * self.gain
@@ -71,7 +72,7 @@ class PhotonBatch(BatchNoise):
         return self.gain / self.spread(y)
 
     def spread(self, x: Tensor) -> Tensor:
-        return (self.variance(x) + ANSCOMBE * self.gain.square()).sqrt()
+        return self.variance(x).add_(ANSCOMBE * self.gain.square()).sqrt_()
 
     def with_added(self, share: float) -> Self:
         more = super().with_added(share)
