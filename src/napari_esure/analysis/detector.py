@@ -10,7 +10,7 @@ from napari_esure.corrections.evidence import Finding, decide
 from napari_esure.corrections.observation import Observation
 from napari_esure.corrections.offsets import find_offsets, without_kept_lines
 from napari_esure.corrections.outlier_search import find_faulty_pixels, find_outliers
-from napari_esure.corrections.outliers import Outliers, is_outlier_search
+from napari_esure.corrections.outliers import Outliers, outlier_search_of
 from napari_esure.corrections.periodic import find_periodic_gain
 from napari_esure.corrections.ripple import find_ripple
 from napari_esure.data.channel import Channel
@@ -59,11 +59,14 @@ def refit_faults(raw: Sample, corrected: Sample, models: Sequence[NoiseModel], n
         return corrected.channel.uncorrected()
     sample = raw
     found = corrected.channel.corrections[len(raw.channel.corrections) :]
+    searches = (each for each in map(outlier_search_of, found) if each is not None)
+    if noise_map is None and all(search.noise == models[search.component] for search in searches):
+        return corrected.channel
     requested = {correction.name for correction in found if correction.is_requested}
     searched = set()
     for correction in found:
         component = correction.component
-        if not is_outlier_search(correction):
+        if outlier_search_of(correction) is None:
             sample = sample.with_correction(correction, component)
         elif component not in searched:
             searched.add(component)

@@ -1,10 +1,10 @@
 """Telling a label image or a mask, whose values are names and have no noise, from a measured image."""
 
 import numpy as np
-from scipy import ndimage
 from skimage import measure
 
 from napari_esure.analysis.sample import Sample
+from napari_esure.data.arrays import all_of_next, dilate
 from napari_esure.data.stack import Array
 
 MAX_PIXELS = 256**2  # that are looked at, unless one window has more; the evidence is plain by then
@@ -47,8 +47,10 @@ def _solid_fraction(images: list[Array]) -> float:
 
 
 def _in_solid_square(image: Array) -> Array:
-    is_centre = ndimage.minimum_filter(image, 3) == ndimage.maximum_filter(image, 3)
-    return np.asarray(ndimage.maximum_filter(is_centre, 3))
+    padded = np.pad(image, 1, "edge")
+    is_level = all_of_next(padded[:, 1:] == padded[:, :-1], 3, 2)
+    is_centre = is_level & all_of_next(padded[1:, 1:-1] == padded[:-1, 1:-1], 2, 1)
+    return np.asarray(dilate(is_centre, 3))
 
 
 def _single_pixel_fraction(images: list[Array]) -> float:

@@ -13,7 +13,7 @@ from napari_esure.analysis.sample import Sample
 from napari_esure.corrections.dark import Dark, measure_dark
 from napari_esure.corrections.noisy_pixels import NoisyPixels
 from napari_esure.corrections.offsets import Offsets
-from napari_esure.corrections.outliers import Outliers, is_outlier_search
+from napari_esure.corrections.outliers import Outliers, outlier_search_of
 from napari_esure.corrections.peaks import Peaks
 from napari_esure.data.channel import Channel
 from napari_esure.data.correction import Correction
@@ -64,7 +64,7 @@ class Recordings:
         sample = Sample.of(replace(channel, stack=self.noise, part=None, corrections=patterns))
         if not sample.windows:
             raise InputError("The noise-only recording or region is constant.")
-        for part in {each.component for each in channel.corrections if is_outlier_search(each)}:
+        for part in {each.component for each in channel.corrections if outlier_search_of(each)}:
             # A recording of the noise has no specimen, so whatever stands out of it is a fault.
             outliers = Outliers(noise=estimate(sample.images(part), [Gaussian]))
             peaks = Peaks.join(map(outliers.find_peaks, sample.images(part), sample.boxes))

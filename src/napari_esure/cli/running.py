@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,6 +30,7 @@ def new_run(
     with no_garbage_collection():  # importing torch sets off several, which find nothing
         from napari_esure.workflows.applying import Applying
         from napari_esure.workflows.runs import Run
+    gc.freeze()  # nor would any later one
 
     delivery = result.passes, result.dtype == "same", bool(files), result.strength
     how = Applying(noise, recording.files, recording.noise_region, *delivery)

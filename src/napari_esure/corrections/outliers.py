@@ -161,9 +161,10 @@ class FaultyPixels(Correction):
         return f"lone pixels that stand out in every plane ({len(self.places)})"
 
 
-def is_outlier_search(correction: Correction) -> bool:
-    """Return whether a correction stands for the outliers of single planes, be they filled or kept."""
-    return isinstance(correction.suspect if isinstance(correction, Kept) else correction, Outliers)
+def outlier_search_of(correction: Correction) -> Outliers | None:
+    """Return the search for outliers in single planes that a correction stands for, be they filled or kept."""
+    search = correction.suspect if isinstance(correction, Kept) else correction
+    return search if isinstance(search, Outliers) else None
 
 
 def _fit_suspicion(peaks: Peaks, pixels: int) -> Suspicion:

@@ -23,6 +23,7 @@ BAYER = (2, 2)
 PERIODS = BAYER, (1, 3), (1, 4), (4, 1), (1, 8), (8, 1), (4, 4), (1, 16), (16, 1), (6, 6)
 DECOYS = 5, 7, 11, 13, 17, 19  # periods that share no factor with those
 MIN_PATTERN = 0.1  # its RMS in σ; a fainter one does no harm
+SIEVE_FRACTION = 0.25  # of that variance must show in the plain means of the phases, which the scene disturbs a little
 MIN_IMPROVEMENT = 1.15  # the variance that a longer period must explain, over that of a shorter one
 MAX_PIXELS = 80_000  # that are looked at, for speed
 MIN_PIXELS_PER_PHASE = 200  # for a gain to be fitted
@@ -83,6 +84,8 @@ def find_periodic_gain(seen: Observation) -> Iterator[Finding]:
     best = None
     min_variance = (MIN_PATTERN * seen.noise.sigma) ** 2
     for period in PERIODS:
+        if _variance_of_phases(parts, period) < SIEVE_FRACTION * min_variance:
+            continue
         pixels = _split_pixels(parts, period)
         if len(pixels.detail) < MIN_PIXELS_PER_PHASE * math.prod(period):
             continue
@@ -111,6 +114,20 @@ def _limit_pixels(windows: Sequence[Array], boxes: Sequence[Box]) -> list[tuple[
     top = (len(window) - rows) // 2
     y, x = boxes[0]
     return [(window[top : top + rows], (slice(y.start + top, y.start + top + rows), x))]
+
+
+def _variance_of_phases(parts: Sequence[tuple[Array, Box]], period: tuple[int, int]) -> float:
+    """Return the variance between the plain means of a period's phases. It takes a twentieth of a search's time."""
+    sums = np.zeros(period)
+    counts = np.zeros(period)
+    for window, box in parts:
+        rows, columns = (
+            np.eye(length)[np.arange(part.start, part.stop) % length] for part, length in zip(box, period, strict=True)
+        )
+        is_known = np.isfinite(window)
+        sums += rows.T @ np.where(is_known, window, 0) @ columns
+        counts += rows.T @ is_known @ columns
+    return float(np.var(sums / counts.clip(1)))
 
 
 def _tile(pattern: Array, box: Box, like: AnyArray) -> AnyArray:

@@ -123,7 +123,7 @@ class _Band:
     def add(self, residual: Array, taken: Array, result: Array) -> None:
         self.count += len(residual)
         self.residual += residual @ residual
-        self.fourth_powers += np.sum(residual**4)
+        self.fourth_powers += np.square(residual) @ np.square(residual)
         self.taken += taken @ taken
         self.result += result @ result
         self.product += taken @ result

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
+from napari_esure.data.arrays import all_of_next
 from napari_esure.data.stack import Array
 from napari_esure.noise.model import NoiseModel
 
@@ -29,22 +30,25 @@ COUNTED_TOLERANCE, COUNTED_SCATTER, MOST_COUNTED = 0.03, 3**2 * 2 / 21 * 3, 1e6
 VARIANCE_RANGE = 30
 
 _DCT = fft.dct(np.eye(SIDE), norm="ortho", axis=0)
-_DCT_OF_BLOCKS = np.kron(_DCT, _DCT).T
+DCT_OF_BLOCKS = np.kron(_DCT, _DCT).T
 
 
 def cut(layers: Sequence[Sequence[Array]], side: int, most: int = MOST_BLOCKS) -> Array:
     """Overlapping blocks without NaNs, as (layer, block, y, x), from windows that match across layers."""
     area = sum(window.size for window in layers[0])
     step = max(side // 2 if area > SMALL_AREA else 2, int(np.sqrt(area / most)))
-    parts = [
-        sliding_window_view(np.stack(windows), (side, side), (1, 2))[:, ::step, ::step].reshape(
-            len(layers), -1, side, side
-        )
-        for windows in zip(*layers, strict=True)
-        if min(windows[0].shape) >= side
-    ]
-    blocks = np.concatenate(parts, 1) if parts else np.empty((len(layers), 0, side, side))
-    return np.asarray(blocks[:, np.isfinite(blocks.sum((0, 2, 3)))])
+    is_repeated = len(layers) > 1 and all(layer is layers[0] for layer in layers)
+    if is_repeated:
+        blocks = cut(layers[:1], side, most)
+        return np.broadcast_to(blocks, (len(layers), *blocks.shape[1:]))
+    parts = []
+    for windows in zip(*layers, strict=True):
+        if min(windows[0].shape) < side:
+            continue
+        images = np.stack(windows)
+        is_whole = all_of_next(np.isfinite(images).all(0), side, side)[::step, ::step]
+        parts.append(sliding_window_view(images, (side, side), (1, 2))[:, ::step, ::step][:, is_whole])
+    return np.concatenate(parts, 1) if parts else np.empty((len(layers), 0, side, side))
 
 
 def tiled(images: Array) -> Array:
@@ -95,7 +99,7 @@ def squared_dct(blocks: Array) -> Array:
     """Return each block's squared coefficients, row by row. For so small a block, a matrix is quicker than an FFT."""
     rows = blocks.reshape(len(blocks), SIDE**2)
     # The first pixel is taken off, or the rounding of a high level would reach every coefficient.
-    coefficients = (rows - rows[:, :1]) @ _DCT_OF_BLOCKS
+    coefficients = (rows - rows[:, :1]) @ DCT_OF_BLOCKS
     coefficients[:, 0] += SIDE * rows[:, 0]
     return np.square(coefficients, out=coefficients)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from napari_esure.data.stack import Array
 from napari_esure.noise.estimation import blocks
@@ -22,10 +23,13 @@ def is_jpeg(windows: Sequence[Array]) -> bool:
     rows, columns = (side // SIDE - 1 for side in part.shape)
     if min(rows, columns) < 1 or np.nanmax(np.abs(part - part.round()), initial=0) > 0:
         return False
-    shares, fine = [], Bands.of().ranking[:FINE]
-    for y, x in np.ndindex(SIDE, SIDE):
-        cut = blocks.tiled(part[y : y + rows * SIDE, x : x + columns * SIDE])
-        if len(cut := cut[np.isfinite(cut.sum((1, 2)))]) < FEWEST_BLOCKS:
-            return False
-        shares.append(np.mean(blocks.squared_dct(cut)[:, fine] < NEAR_ZERO**2))
-    return bool(max(shares) - np.quantile(shares, 0.7) > LEAST_EXCESS)
+    part = part[: (rows + 1) * SIDE - 1, : (columns + 1) * SIDE - 1]
+    everywhere = sliding_window_view(part, (SIDE, SIDE))
+    coefficients = everywhere.reshape(-1, SIDE**2) @ blocks.DCT_OF_BLOCKS[:, Bands.of().ranking[:FINE]]
+    by_grid = rows, SIDE, columns, SIDE
+    counts = np.isfinite(coefficients[:, 0]).reshape(by_grid).sum((0, 2))
+    if counts.min() < FEWEST_BLOCKS:
+        return False
+    zeros = np.count_nonzero(np.abs(coefficients) < NEAR_ZERO, axis=1).reshape(by_grid).sum((0, 2))
+    fractions = zeros / (FINE * counts)
+    return bool(fractions.max() - np.quantile(fractions, 0.7) > LEAST_EXCESS)

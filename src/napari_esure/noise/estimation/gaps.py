@@ -44,8 +44,9 @@ def measure_gaps(
     brightness = values.mean(axis=(1, 2))
     expected = model.variance(brightness) * np.trace(projection @ _correlation_matrix(model)) / degrees
 
-    is_clipped = np.isin(values, [values.min(), values.max()]).any(axis=(1, 2))
-    is_usable = ~is_clipped & (np.ptp(patches, axis=(1, 2)) > 0) & (expected > 0)
+    is_clipped = ((values == values.min()) | (values == values.max())).any(axis=(1, 2))
+    is_varied = (patches != patches[:, :1, :1]).any(axis=(1, 2))
+    is_usable = ~is_clipped & is_varied & (expected > 0)
     if allow_sparse_photons and model.is_additive:
         is_usable &= model.skewness(brightness) < MAX_SKEWNESS
     if is_usable.sum() < MIN_PATCHES:

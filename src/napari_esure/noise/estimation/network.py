@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from napari_esure.data.arrays import box_sums
 from napari_esure.noise.estimation.reading import CELL
 
 QUANTILES = (0.1, 0.5, 0.9)
@@ -34,7 +35,8 @@ class NoiseEstimate(NamedTuple):
 
 def box_filter(planes: Tensor, side: int) -> Tensor:
     """Return the mean of the square around each pixel."""
-    return functional.avg_pool2d(planes, side, 1, side // 2, count_include_pad=False)
+    means: Tensor = box_sums(planes, side) / box_sums(torch.ones_like(planes[:1, :1]), side)
+    return means
 
 
 def average_blocks(planes: Tensor) -> Tensor:

@@ -84,11 +84,8 @@ def measure_curve(blocks: Summary, bands: Bands, skewness: Array | float = 0.0) 
     skewness = np.broadcast_to(skewness, mean.shape)
     flat, rows = np.zeros(len(mean), bool), []
     for members in _bins(mean):
-        quiet = coarser[members] <= np.quantile(coarser[members], QUIET_SHARE)
-        for _ in range(QUIET_ROUNDS):
-            limit = fine[members][quiet].mean() * (FLAT_RATIO + FLAT_RATIO_PER_SKEWNESS * skewness[members].mean())
-            quiet |= coarser[members] <= limit
-        used = members[quiet]
+        members = members[np.argsort(coarser[members], kind="stable")]
+        used = members[: _count_flat(fine[members], coarser[members], skewness[members].mean())]
         variance = fine[used].mean()
         texture = max(coarser[used].mean() / (variance + 1e-300) - 1.0, 0)
         leak = _leak(fine[members], coarser[members])
@@ -105,6 +102,16 @@ def measure_curve(blocks: Summary, bands: Bands, skewness: Array | float = 0.0) 
     return Curve(
         brightness, variances, errors, counts, clippings, flat, blocks.negative, blocks.photon, moments, unevenness
     )
+
+
+def _count_flat(fine: Array, coarser: Array, skewness: float) -> int:
+    """Return how many of some blocks are flat. They are given in order of their `coarser` energy."""
+    quietest = coarser[int(QUIET_SHARE * (len(coarser) - 1))]
+    count = np.searchsorted(coarser, quietest, "right")
+    for _ in range(QUIET_ROUNDS):
+        limit = fine[:count].mean() * (FLAT_RATIO + FLAT_RATIO_PER_SKEWNESS * skewness)
+        count = max(count, np.searchsorted(coarser, limit, "right"))
+    return int(count)
 
 
 def _unevenness(squares: Array, bands: Bands) -> float:
@@ -134,13 +141,17 @@ def curve_of_cells(brightness: Array, log_variance: Array, direct: Curve) -> Cur
 
 
 def _leak(fine: Array, coarser: Array) -> float:
-    """The share of a texture's coarser energy that reaches the fine band; optics pass none."""
-    order = np.argsort(coarser, kind="stable")
-    if len(order) < FEWEST_FOR_LEAK:
+    """Return the fraction of a texture's coarser energy that reaches the fine band; optics pass none.
+
+    The blocks are given in order of that energy.
+    """
+    count = len(coarser)
+    if count < FEWEST_FOR_LEAK:
         return 0.0
-    low, high = np.array_split(order, 3)[:2]
+    low = slice((count + 2) // 3)
+    high = slice(low.stop, count - count // 3)
     rise = coarser[high].mean() - coarser[low].mean()
-    return float(np.clip((fine[high].mean() - fine[low].mean()) / (rise + 1e-300), 0, MOST_LEAK))
+    return min(max(float((fine[high].mean() - fine[low].mean()) / (rise + 1e-300)), 0.0), MOST_LEAK)
 
 
 def _bins(mean: Array) -> list[Array]:
