@@ -212,6 +212,11 @@ class Denoiser:
         device = choose_device(name, seconds)
         return self if device == self.device else replace(self, model=copy.deepcopy(self.model).to(device))
 
+    def on_device_for(self, name: str, stacks: Sequence[Stack], passes: int | None = None) -> Denoiser:
+        """Return the same model on a device, which for "auto" suits restoring these stacks."""
+        has_context = any(max(stack.size("T"), stack.size("Z")) > 1 for stack in stacks)
+        return self.on_device(name, sum(stack.pixels for stack in stacks), passes, has_context)
+
     def restoration(
         self,
         surveys: Sequence[Survey],

@@ -128,9 +128,12 @@ class Restoration:
 
     def mixed_from(self, full: Stack) -> Stack:
         """Return the result, given that at full strength, so that no network runs."""
+        if self.strength == 1:
+            return full
         original = replace(self, strength=0.0)._lazy(restore_planes, self.dtype)
         data = LazyArray(full.shape, full.dtype, lambda key: mixed(full.read(key), original[key], self.strength))
-        return self._with_record(full if self.strength == 1 else replace(full, data=data))
+        record = json.loads(full.extras["record"]) | {"strength": float(self.strength)}
+        return replace(full, data=data, extras={**full.extras, "record": json.dumps(record)})
 
     def error_map(self) -> Stack:
         """Return the local RMSE, from the noise that reaches the result. It leaves out detail that was lost."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -89,22 +88,20 @@ class ApplyWidget(CheckingDock):
             self.apply_to_folder(source, output)
 
 
-def _loaded(model: Path | Denoiser, device: str) -> Denoiser:
+def _loaded(model: Path | Denoiser) -> Denoiser:
     from napari_esure.denoiser import Denoiser
-    from napari_esure.networks.devices import choose_device
 
-    if isinstance(model, Path):
-        return Denoiser.load(model, device=device)
-    return replace(model, model=copy.deepcopy(model.model).to(choose_device(device)))
+    return Denoiser.load(model, device="cpu") if isinstance(model, Path) else model
 
 
 def _on_layers(
     model: Path | Denoiser, device: str, axes: str | None, noise: NoiseSettings, sources: Sequence[Snapshot]
 ) -> Job:
-    denoiser = _loaded(model, device)
-    for source in reversed(sources):  # the first is shown last
+    stacks = [source.stack(axes) for source in sources]
+    denoiser = _loaded(model).on_device_for(device, stacks)
+    for source, stack in reversed(list(zip(sources, stacks, strict=True))):  # the first is shown last
         settings = replace(noise, by_channel=source.edits)
-        restoration = yield from denoiser.prepare(source.stack(axes), settings)
+        restoration = yield from denoiser.prepare(stack, settings)
         yield from work.restoring(restoration, source)
 
 
@@ -114,8 +111,8 @@ def _on_folder(
     from napari_esure.workflows.applying import Applying
     from napari_esure.workflows.folder import Folder
 
-    reading, denoiser = Reading(axes), _loaded(model, device)
+    reading, denoiser = Reading(axes), _loaded(model)
     folder = Folder(output, reading, Applying(noise), Guard(denoiser.inputs))
     yield from folder.listing(reading.expand([source]))
-    yield from folder.restore(denoiser)
+    yield from folder.restore(denoiser.on_device(device, folder.pixels, folder.passes))
     yield Notice(f"{len(folder.outputs)} results are in {output}.")

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import dask.base
 import numpy as np
 
 from napari_esure.data.display import is_composite
@@ -136,6 +137,7 @@ def restoring(restoration: Restoration, source: Snapshot) -> Job:
     def store(ready: Restoration) -> Generator[Any, None, Stack]:
         return showing(source, ready.surveys[0].channel.encoding.verb, ready.result())
 
+    dask.base.get_scheduler()  # its first call imports a lot, which would stall the window at the first lazy plane
     yield Restored(source, (yield from outcome.restoring(restoration, store)))
 
 

@@ -109,8 +109,7 @@ class Run:
                 "A report, residual, error map or table of shifts is not made on a cluster; run those locally."
             )
         if cluster is None:
-            has_context = max(stack.size("T"), stack.size("Z")) > 1
-            denoiser = denoiser.on_device(device, stack.pixels, self.how.passes, has_context)
+            denoiser = denoiser.on_device_for(device, [stack], self.how.passes)
         restoration = yield from self.how.prepare(denoiser, stack)
         if cluster is None:
             return (yield from self._deliver(denoiser, restoration, outputs))
