@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from napari_esure.data.arrays import AnyArray
+from napari_esure.data.boxes import overlap, widened
 from napari_esure.data.correction import Corrected, Correction, corrected
 from napari_esure.data.encodings import ENCODINGS, Colour, Complex, Encoding
 from napari_esure.data.stack import Array, Box, Key, Stack, Writable
@@ -106,8 +107,9 @@ class Channel:
     def with_margins(self, box: Box) -> Box:
         """Return the part of a plane that correcting a box draws on."""
         margins = [sum(each.margin[axis] for each in self.corrections) for axis in (0, 1)]
-        rows, columns = (slice(part.start - more, part.stop + more) for part, more in zip(box, margins, strict=True))
-        return self._bounded((slice(max(rows.start, 0), rows.stop), slice(max(columns.start, 0), columns.stop)))
+        height, width = self.plane_shape
+        whole_plane = (slice(0, height), slice(0, width))
+        return overlap(widened(box, margins), whole_plane)
 
     def read_stored(self, indices: Sequence[Index], box: Box) -> Array:
         """Return a box of some planes as (plane, sample, y, x), in the stack's own type as far as torch has that."""

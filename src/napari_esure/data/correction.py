@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from napari_esure.data.arrays import AnyArray, may_have, namespace
+from napari_esure.data.boxes import within
 from napari_esure.data.stack import Array, Box
 from napari_esure.data.validity import blank
 
@@ -110,7 +111,7 @@ class Corrected(NamedTuple):
 
 def corrected(recorded: AnyArray, held: Box, box: Box, corrections: Sequence[Correction]) -> Corrected:
     """Correct planes that cover `held`, and return a box within that. Blank pixels stay as they are."""
-    inner = [slice(own.start - outer.start, own.stop - outer.start) for own, outer in zip(box, held, strict=True)]
+    inner = within(box, held)
     xp = namespace(recorded)
     holes = blank(recorded)
     values = recorded

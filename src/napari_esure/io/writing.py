@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from napari_esure.data.boxes import boxes
 from napari_esure.data.lazy import LazyArray
-from napari_esure.data.sampling import boxes
 from napari_esure.data.stack import Array, Key, Stack, Writable
 from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work, finish
