@@ -1,42 +1,16 @@
-"""An array that is computed or read only where it is sliced."""
+"""Views of arrays and stacks that read only where they are sliced."""
 
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from napari_esure.data.axes import order_ending_in
-from napari_esure.data.stack import Array, Key, Sliceable, Stack, Writable
-from napari_esure.events import Work
-
-
-@dataclass(frozen=True)
-class LazyArray:
-    """`read` is given an integer or a slice for every axis.
-
-    `fill` stores the whole array, where there is a quicker way than reading it part by part.
-    """
-
-    shape: tuple[int, ...]
-    dtype: Any
-    read: Callable[[Key], Any]
-    fill: Callable[[Writable], Work[None]] | None = None
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    def __getitem__(self, key: Any) -> Array:
-        key = key if isinstance(key, tuple) else (key,)
-        gap = next((place for place, part in enumerate(key) if part is ...), len(key))
-        before, after = key[:gap], key[gap + 1 :]
-        return np.asarray(self.read(before + (slice(None),) * (self.ndim - len(before) - len(after)) + after))
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self[...], dtype)
+from napari_esure.data.lazy_array import LazyArray as LazyArray
+from napari_esure.data.stack import Array, Key, Stack
 
 
 def one_at_a_time(data: LazyArray) -> LazyArray:
@@ -62,20 +36,6 @@ def stacked(lead: tuple[int, ...], shape: tuple[int, ...], dtype: Any, read: Cal
         return block
 
     return LazyArray(lead + shape, dtype, read_all)
-
-
-def as_complex(parts: Sliceable, place: int, nodata: float | None = None) -> LazyArray:
-    """From the real and imaginary parts along an axis. A value is missing if both have the mark for no data."""
-    place, dtype = place % len(parts.shape), np.result_type(parts.dtype, np.complex64)
-
-    def read(key: Key) -> Array:
-        block = np.asarray(parts[(*key[:place], slice(None), *key[place:])])
-        real, imaginary = np.moveaxis(block, sum(isinstance(part, slice) for part in key[:place]), 0)
-        joined = np.array(real, dtype)
-        joined.imag = imaginary if nodata is None else np.where((real == nodata) & (imaginary == nodata), 0, imaginary)
-        return joined
-
-    return LazyArray(tuple(size for axis, size in enumerate(parts.shape) if axis != place), dtype, read)
 
 
 def transposed(stack: Stack, order: Sequence[int]) -> Stack:

@@ -7,31 +7,21 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
+from napari_esure.data.array_types import Array as Array
+from napari_esure.data.array_types import Key as Key
+from napari_esure.data.array_types import Sliceable as Sliceable
+from napari_esure.data.array_types import Writable as Writable
 from napari_esure.data.axes import axes_from_names, axes_problem
 from napari_esure.data.backing import files_behind
+from napari_esure.data.lazy_array import as_complex
 from napari_esure.errors import InputError, cause
 
-Array: TypeAlias = NDArray[Any]
 Box: TypeAlias = tuple[slice, slice]  # of a plane
-Key: TypeAlias = tuple[int | slice, ...]
 WHOLE: Box = slice(None), slice(None)
-
-
-class Sliceable(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> Any: ...
-    def __getitem__(self, key: Any, /) -> Any: ...
-
-
-class Writable(Protocol):
-    def __setitem__(self, key: Any, block: Any, /) -> None: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -113,8 +103,6 @@ class Stack:
 
     def _join_parts(self, place: int) -> None:
         """The place is counted from the end, and is noted so that companions can be read alike."""
-        from napari_esure.data.lazy import as_complex  # that module builds on this one
-
         if self.dtype.kind == "c":
             raise InputError(f"{self.name} is complex already, so none of its axes is I.")
         object.__setattr__(self, "data", as_complex(self.data, place, self.extras.get("nodata")))
