@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,10 @@ def values(*shape, dtype="u2"):
 
 def pixels(stack):
     return stack.read((slice(None),) * len(stack.shape))
+
+
+def with_record(stack, record):
+    return replace(stack, extras={**stack.extras, "record": record})
 
 
 def assert_holds(stack, axes, expected):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tifffile
 from lxml import etree
-from reader_checks import values
+from reader_checks import values, with_record
 
 import napari_esure as ne
 from napari_esure.analysis.merging import without_axis
@@ -83,7 +83,9 @@ def test_a_file_keeps_the_optics_and_each_plane_s_log(tmp_path, suffix, axes):
 
 @pytest.mark.parametrize("axes", ["YX", "CZTYX", "TQCYX"])
 def test_the_ome_xml_is_valid_and_has_the_standard_s_attributes(tmp_path, axes):
-    ne.write_stack(path := tmp_path / "a.ome.tif", stack := acquired(axes), record="how it was made")
+    path = tmp_path / "a.ome.tif"
+    stack = acquired(axes)
+    ne.write_stack(path, with_record(stack, "how it was made"))
     root = etree.fromstring(tifffile.tiffcomment(path).encode())
     etree.XMLSchema(SCHEMA).assertValid(root)
     objective = root.find(".//{*}Objective")

@@ -11,6 +11,7 @@ import scipy.io
 import tifffile
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from reader_checks import with_record
 
 import napari_esure as ne
 from napari_esure.io import limits, writing
@@ -43,7 +44,8 @@ def stacks(draw):
 def test_stacks_survive_a_round_trip(suffix, stack):
     assume(not writing.obstacle(Path(f"a{suffix}"), stack, stack.dtype))
     with tempfile.TemporaryDirectory() as folder:
-        ne.write_stack(path := Path(folder, f"Bild ü 1{suffix.upper()}"), stack, record='{"made": "<here>"}')
+        path = Path(folder, f"Bild ü 1{suffix.upper()}")
+        ne.write_stack(path, with_record(stack, '{"made": "<here>"}'))
         back = ne.open_stack(path, axes=stack.axes if suffix == ".npy" else None)
         axes = re.sub("[TQ]", "T" if "T" in stack.axes else "Q", back.axes) if suffix == ".mrc" else back.axes
         samples_are_channels = "S" in stack.axes and "S" not in axes

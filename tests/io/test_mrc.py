@@ -13,6 +13,7 @@ from reader_checks import (
     assert_holds,
     assert_refused,
     values,
+    with_record,
 )
 
 import napari_esure as ne
@@ -41,7 +42,7 @@ def patched(path, offset, layout, *numbers):
 
 def saved(path, stack, record=""):
     """The header, extended header and data, as mrcfile reads them once it has found the file valid."""
-    ne.write_stack(path, stack, record=record)
+    ne.write_stack(path, with_record(stack, record))
     assert mrcfile.validate(path, report := io.StringIO()), report.getvalue()
     with mrcfile.open(path) as file:
         return file.header, file.extended_header.tobytes(), file.data

@@ -5,7 +5,15 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import pytest
-from reader_checks import assert_any_name_serves, assert_cuts_are_refused, assert_holds, assert_refused, pixels, values
+from reader_checks import (
+    assert_any_name_serves,
+    assert_cuts_are_refused,
+    assert_holds,
+    assert_refused,
+    pixels,
+    values,
+    with_record,
+)
 from script import run, visible
 
 import napari_esure as ne
@@ -44,7 +52,8 @@ def test_a_result_overlays_its_input(tmp_path, name, kind, order):
     stack = ne.open_stack(source := write(tmp_path / name, kind=kind, order=order))
     assert_holds(stack, "TZYX", SERIES.T)
     assert stack.scale == {"X": 500, "Y": 2000, "Z": 3000, "T": 0.8}
-    ne.write_stack(result := tmp_path / f"b{name}", stack.derived(pixels(stack) / np.float32(3)), record="made here")
+    result = tmp_path / f"b{name}"
+    ne.write_stack(result, with_record(stack.derived(pixels(stack) / np.float32(3)), "made here"))
     assert_overlays(result, source, SERIES / 3)
     header = nibabel.load(result).header
     assert (header.get_xyzt_units(), header.get_zooms()) == (("mm", "msec"), (0.5, 2, 3, 800))

@@ -13,6 +13,7 @@ from reader_checks import (
     assert_refused,
     pixels,
     values,
+    with_record,
 )
 from scenes import rmse, white
 
@@ -233,7 +234,7 @@ def test_a_mark_that_the_type_cannot_hold_marks_nothing(tmp_path):
 def test_control_characters_in_names_break_no_file(tmp_path):
     stack = ne.Stack(PLANES[:2], "CYX", channels=("GFP\0\x01", "a\nb\udce9"))
     for name in ("a.tif", "a.ome.tif", "a.ome.zarr"):
-        ne.write_stack(tmp_path / name, stack, record="\x02")
+        ne.write_stack(tmp_path / name, with_record(stack, "\x02"))
         assert ne.open_stack(tmp_path / name).channels == ("GFP", "a b")
 
 

@@ -62,7 +62,7 @@ def created(output: Output, like: Stack, dtype: np.dtype[Any]) -> Iterator[Writa
         yield Converting(target, dtype, like.extras.get("nodata"))
 
 
-def write_stack(path: str | os.PathLike[str], stack: Stack, *, record: str = "") -> None:
+def write_stack(path: str | os.PathLike[str], stack: Stack) -> None:
     """Save a stack, a block at a time. An existing file is replaced, unless the stack is read or computed from it.
 
     Parameters
@@ -70,9 +70,8 @@ def write_stack(path: str | os.PathLike[str], stack: Stack, *, record: str = "")
     path : path
         Its suffix names the format: .tif, .ome.tif, .ome.zarr, .npy, .mrc, .nii, .nii.gz or .png.
     stack : Stack
-        With the axes and calibration to keep.
-    record : str, optional
-        A note for the file's header. By default a result says how it was made.
+        With the axes and calibration to keep. Its ``extras["record"]``, in which a result says how it was made, goes
+        into the file's header.
 
     Examples
     --------
@@ -82,8 +81,8 @@ def write_stack(path: str | os.PathLike[str], stack: Stack, *, record: str = "")
     ...     ne.open_stack(f"{folder}/movie.tif").scale
     {'T': 0.5}
     """
-    noted = replace(stack, extras={**stack.extras, "record": record}) if record else stack
-    finish(saving(Guard(stack.inputs, overwrite=True).claim(Path(path)), noted))
+    output = Guard(stack.inputs, overwrite=True).claim(Path(path))
+    finish(saving(output, stack))
 
 
 def saving(output: Output, stack: Stack, dtype: np.dtype[Any] | None = None) -> Work[None]:
