@@ -16,6 +16,6 @@ def is_composite(stack: Stack) -> bool:
 def shown_colours(stack: Stack) -> list[str]:
     """The file's, unless it gives all channels the same."""
     count, stated = stack.size("C"), stack.extras.get("colours") or ()
-    stated = stated if len(stated) == count and len(set(stated)) > 1 else [None] * count
+    stated = stated if len(stated) == count and len(set(stated)) > 1 else (None,) * count
     spare = (colour for colour in USUAL_COLOURS if colour not in stated)
     return [colour or next(spare) for colour in stated]

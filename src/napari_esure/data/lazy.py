@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.axes import order_ending_in
+from napari_esure.data.extras import Extras
 from napari_esure.data.lazy_array import LazyArray as LazyArray
 from napari_esure.data.stack import Array, Key, Stack
 
@@ -49,7 +50,8 @@ def transposed(stack: Stack, order: Sequence[int]) -> Stack:
     data = LazyArray(tuple(stack.shape[place] for place in order), stack.dtype, read)
     # The place that each axis had at first, by which a writer tells axes that were moved from those that were renamed.
     before = stack.extras.get("order", ())
-    extras = {**stack.extras, "order": [before[place] if len(before) == len(order) else place for place in order]}
+    first_places = [before[place] if len(before) == len(order) else place for place in order]
+    extras: Extras = {**stack.extras, "order": first_places}
     return replace(stack, data=data, axes="".join(stack.axes[place] for place in order), extras=extras)
 
 

@@ -17,6 +17,7 @@ from napari_esure.data.array_types import Sliceable as Sliceable
 from napari_esure.data.array_types import Writable as Writable
 from napari_esure.data.axes import axes_from_names, axes_problem
 from napari_esure.data.backing import files_behind
+from napari_esure.data.extras import Extras
 from napari_esure.data.lazy_array import as_complex
 from napari_esure.errors import InputError, cause
 
@@ -44,9 +45,9 @@ class Stack:
     images
         Descriptions of all the images in the file, if it has several.
     extras
-        What a writer of the same format can use, such as georeferencing and lookup tables; the value
-        that marks missing pixels (``nodata``); each channel's "#rrggbb" or None (``colours``); and the type
-        that a result came from (``dtype``) and how it was made (``record``).
+        A dictionary of whatever else is known, such as the value that marks missing pixels (``nodata``), each
+        channel's "#rrggbb" or None (``colours``), and how a result was made (``record``).
+        `napari_esure.data.extras` describes every key.
     remarks
         What the user should know about how it was read.
     files
@@ -72,7 +73,7 @@ class Stack:
     name: str = "the image"
     guessed: bool = False
     images: tuple[str, ...] = ()
-    extras: Mapping[str, Any] = field(default_factory=dict)
+    extras: Extras = field(default_factory=Extras)
     remarks: tuple[str, ...] = ()
     files: tuple[Path, ...] = ()
     origin: Mapping[str, float] = field(default_factory=dict)
@@ -96,10 +97,11 @@ class Stack:
         channels = tuple(printable(str(name or "")) for name in self.channels)
         object.__setattr__(self, "channels", channels if len(channels) == self.size("C") and any(channels) else ())
         if "colours" in self.extras:  # like the names, they hold only while there is one for each channel
-            extras = dict(self.extras)
+            extras: Extras = {**self.extras}
             colours = tuple(map(_visible, extras.pop("colours")))
-            fit = len(colours) == self.size("C") and any(colours) and self.size("S") == 1
-            object.__setattr__(self, "extras", extras | ({"colours": colours} if fit else {}))
+            if len(colours) == self.size("C") and any(colours) and self.size("S") == 1:
+                extras["colours"] = colours
+            object.__setattr__(self, "extras", extras)
 
     def _join_parts(self, place: int) -> None:
         """The place is counted from the end, and is noted so that companions can be read alike."""
@@ -172,9 +174,11 @@ class Stack:
             values[block == self.extras["nodata"]] = np.nan
         return values
 
-    def derived(self, data: Sliceable, *others: Path, **changes: Any) -> Stack:
+    def derived(self, data: Sliceable, *others: Path, extras: Extras | None = None, **changes: Any) -> Stack:
         """Other values in this stack's place, made from it and from `others`."""
-        extras = {"dtype": self.dtype, **changes.pop("extras", self.extras)}
+        if extras is None:
+            extras = self.extras
+        extras = {"dtype": self.dtype, **extras}
         return replace(self, data=data, extras=extras, files=(), derived_from=(*self.inputs, *others), **changes)
 
 

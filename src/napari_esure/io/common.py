@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from napari_esure.data.stack import Array, Key, Sliceable, Stack, Writable
 from napari_esure.errors import InputError
 
 OWN_KEY = "napari_esure"  # under which a header holds what its format has no place for
-ANONYMOUS_NAME = "anonymous_name"  # in a stack's extras: the name to keep, whatever its file or layer is called
+ANONYMOUS_NAME: Final = "anonymous_name"  # a key of `Stack.extras`
 
 
 @dataclass(frozen=True)

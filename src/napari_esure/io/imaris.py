@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.acquisition import Acquisition, PlaneLog, with_acquisition
+from napari_esure.data.extras import Extras
 from napari_esure.data.lazy import stacked
 from napari_esure.data.optics import Optics
 from napari_esure.data.stack import Array, Key, Stack
@@ -90,7 +91,7 @@ def _load(path: Path, number: str, shape: tuple[int, ...]) -> Stack:
     data, axes = without_singletons(stacked(shape[:2], shape[2:], dtype, read), "TCZYX")
     sizes = zip("XYZ", range(3), shape[:1:-1], strict=True)
     scale, steps = calibration({axis: (_extent(image, n) / size, image.get("Unit", "um")) for axis, n, size in sizes})
-    extras: dict[str, Any] = {"steps": steps, "colours": [_colour(channel) for channel in channels]}
+    extras: Extras = {"steps": steps, "colours": tuple(_colour(channel) for channel in channels)}
     extras["default_steps"] = dict.fromkeys("XYZ", 1.0)  # what the writer gives an image with no extent
     names = tuple(channel.get("Name", "").replace(UNNAMED, "") for channel in channels)
     seconds = _read_times(times, shape[0])

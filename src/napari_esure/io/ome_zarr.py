@@ -12,6 +12,7 @@ import zarr
 
 from napari_esure.data.acquisition import dump_acquisition, load_acquisition, with_acquisition
 from napari_esure.data.axes import LETTERS, axes_from_names
+from napari_esure.data.extras import Extras
 from napari_esure.data.stack import Array, Stack, Writable
 from napari_esure.io import omero, pyramid
 from napari_esure.io.common import OWN_KEY, Entry, Reordered
@@ -61,8 +62,12 @@ def _load(group: Any, array: Any, path: Path) -> Stack:
     scale, other_steps = calibration({a: (float(size), unit) for a, size, unit in zip(axes, sizes, units, strict=True)})
     shown = attributes.get("omero", {}).get("channels", ())
     channels = tuple(channel.get("label", "") for channel in shown)
-    extras = {"zarr_format": group.metadata.zarr_format, "omero": attributes.get("omero"), "steps": other_steps}
-    extras["colours"] = [omero.colour_of(channel) for channel in shown]
+    extras: Extras = {
+        "zarr_format": group.metadata.zarr_format,
+        "omero": attributes.get("omero"),
+        "steps": other_steps,
+        "colours": tuple(omero.colour_of(channel) for channel in shown),
+    }
     in_steps = {axis: at / size for axis, at, size in zip(axes, origin, sizes, strict=True) if size}
     stack = Stack(array, axes, scale, channels, path.name, extras=extras, origin=in_steps)
     if acquisition := group.attrs.get(ACQUISITION_KEY):

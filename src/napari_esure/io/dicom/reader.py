@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from napari_esure.data.extras import Extras
 from napari_esure.data.lazy import stacked
 from napari_esure.data.stack import Array, Key, Sliceable, Stack, printable
 from napari_esure.errors import InputError
@@ -58,7 +58,7 @@ def _load(path: Path, frames: list[Frame]) -> Stack:
     data = _stack_pixels(layout.volumes)
     data, axes = without_singletons(data, f"{layout.volume_axis}ZYXS"[: len(data.shape)])
     name = f"DICOM {first.file.series}"  # it goes into results, and exports are often named after the patient
-    extras: dict[str, Any] = {
+    extras: Extras = {
         ANONYMOUS_NAME: name,
         "inverted": first.file.options["photometric_interpretation"] == "MONOCHROME1",
     }

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import numpy as np
 from tifffile import PHOTOMETRIC
 
+from napari_esure.data.extras import Extras
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 
@@ -33,13 +34,19 @@ def nodata_of(page: Any, text: str | None = None) -> float | None:
     return int(value) if value % 1 == 0 and np.iinfo(page.dtype).min <= value <= np.iinfo(page.dtype).max else None
 
 
-def extras(page: Any) -> dict[str, Any]:
+def extras(page: Any) -> Extras:
+    """Read the georeferencing of a page and its mark for no data, if it has them."""
     tags = {tag.code: (int(tag.dtype), tag.count, tag.value) for tag in page.tags if tag.code in TAGS[:-1]}
     if METADATA in tags:  # the bands' names, scales and offsets still hold for a result, but not their statistics
         tags[METADATA] = 2, 0, re.sub(r'<Item name="STATISTICS_.*?</Item>', "", tags[METADATA][2]).encode()
     colour = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
-    found = {"geotiff": {"tags": tags, "bands": page.samplesperpixel, "colour": colour}} if is_geotiff(page) else {}
-    return found if (nodata := nodata_of(page)) is None else found | {"nodata": nodata}
+    found: Extras = {}
+    if is_geotiff(page):
+        found["geotiff"] = {"tags": tags, "bands": page.samplesperpixel, "colour": colour}
+    nodata = nodata_of(page)
+    if nodata is not None:
+        found["nodata"] = nodata
+    return found
 
 
 def with_sidecars(stack: Stack, file: Any) -> Stack:

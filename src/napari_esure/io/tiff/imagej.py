@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.polynomial.polynomial import polyval
 
+from napari_esure.data.extras import Extras
 from napari_esure.data.lazy import LazyArray
 from napari_esure.data.stack import Array, Stack
 from napari_esure.errors import InputError
@@ -57,11 +58,11 @@ def described(stack: Stack, file: Any) -> Stack:
     # ImageJ keeps the table of a single channel in the page's colour map, whatever the pixels' type.
     colormap = file.pages.first.colormap
     tables = _tables(display) if count > 1 or colormap is None else [colormap >> 8]
-    extras = {**stack.extras, "imagej": display, "steps": other_steps, "default_steps": defaults}
+    extras: Extras = {**stack.extras, "imagej": display, "steps": other_steps, "default_steps": defaults}
     if stack.dtype.kind == "f" and tables and all(of_table(table[:, ::-1]) not in (None, BLACK) for table in tables):
         extras["inverted"] = True  # which is how floats say that white is zero
         tables = [table[:, ::-1] for table in tables]
-    extras["colours"] = [of_table(table) for table in tables]
+    extras["colours"] = tuple(of_table(table) for table in tables)
     return replace(
         stack,
         axes="".join("Q" if axis in info.get(UNRELATED, "") else axis for axis in stack.axes),

@@ -17,6 +17,7 @@ from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
 from napari_esure.data.acquisition import Acquisition, acquisition_of, load_acquisition, with_acquisition
 from napari_esure.data.axes import guess_axes
+from napari_esure.data.extras import Extras
 from napari_esure.data.lazy import LazyArray, stacked
 from napari_esure.data.optics import Optics, with_optics
 from napari_esure.data.stack import Sliceable, Stack
@@ -114,8 +115,11 @@ def _load(path: Path, number: int) -> Stack:
         if page.photometric == PHOTOMETRIC.PALETTE and not (file.is_imagej or file.is_sem):
             data, axes = _through_palette(data, axes, page.colormap)
         files = (path, *sorted((_members(series) | {master.resolve()}) - {path.resolve()}))
-        extras = {"inverted": page.photometric == PHOTOMETRIC.MINISWHITE, **geotiff.extras(page)}
-        extras["orientation"] = int(page.tags.valueof(ORIENTATION, 1))
+        extras: Extras = {
+            "inverted": page.photometric == PHOTOMETRIC.MINISWHITE,
+            **geotiff.extras(page),
+            "orientation": int(page.tags.valueof(ORIENTATION, 1)),
+        }
         stack = Stack(data, axes, name=path.name, guessed=guessed, extras=extras, files=files)
         stack = _with_stated_acquisition(_described(stack, file, number, root), file, page)
         stack = geotiff.with_sidecars(stack, file)
