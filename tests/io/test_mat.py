@@ -106,6 +106,11 @@ def test_a_huge_claim_is_refused(tmp_path):
     assert_refused(path, "claims")
 
 
+def test_a_damaged_storage_type_is_refused(tmp_path):
+    path = version_5(tmp_path / "a.mat", matrix(DOUBLE, BYTES.shape, element(99, BYTES.tobytes())))
+    assert_refused(path, "is stored as type 99")
+
+
 @pytest.mark.parametrize("version", ["6", "7", "7.3"])
 @pytest.mark.parametrize("check", [assert_cuts_are_refused, assert_few_stay_open, assert_any_name_serves])
 def test_as_a_file(tmp_path, check, version):

@@ -1,7 +1,12 @@
 """MATLAB files.
 
-Version 5 is read here, by MathWorks' "MAT-File Format". SciPy gives either the type that values are stored as, or
-their class without the imaginary parts; and it allocates whatever size a cell array claims.
+SciPy reads version 4, and h5py version 7.3. Version 5 is read here, by MathWorks' "MAT-File Format", because SciPy
+(as of 1.17) cannot do it safely or in full:
+
+- `loadmat` crashes the interpreter if an array's storage type is damaged, and allocates whatever size a cell array
+  claims. Here both are an InputError, or no image.
+- `loadmat` gives either the type that values are stored as, or their MATLAB class without the imaginary parts.
+- `whosmat` does not say whether an array is complex, and does not list the arrays within cells and structures.
 """
 
 import itertools
@@ -138,7 +143,11 @@ def _matrices(path: Path, order: str, data: memoryview, name: str | None) -> Ite
         return  # the workspace of MATLAB's own objects
     if kind in NUMERIC_CLASSES:
         if math.prod(shape) > 1:
-            parts = [np.frombuffer(content, order + STORAGE_TYPES[stored]) for stored, content in elements]
+            parts = []
+            for stored, content in elements:
+                if stored not in STORAGE_TYPES:
+                    raise InputError(f"{path} is damaged: {name} is stored as type {stored}, which is not numeric.")
+                parts.append(np.frombuffer(content, order + STORAGE_TYPES[stored]))
             if [part.size for part in parts] != [math.prod(shape)] * (2 if flags & COMPLEX else 1):
                 raise InputError(f"{path} is damaged: {name} does not hold the {math.prod(shape)} values it claims.")
             dtype = np.dtype(bool if flags & LOGICAL else NUMERIC_CLASSES[kind])
