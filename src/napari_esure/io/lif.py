@@ -1,4 +1,10 @@
-"""Leica LIF. An image is one block of the file, in which each channel has an offset and each dimension a stride."""
+"""Leica LIF. An image is one block of the file, in which each channel has an offset and each dimension a stride.
+
+liffile parses the file, lists its images, and finds their blocks and time stamps. The pixels are mapped here, so that
+a part of a plane can be read: liffile reads whole frames, or maps a whole image but then cannot handle channels of
+different types, or reorder blue, green and red in a read-only file. It keeps the offsets and strides private, so they
+are taken from the XML.
+"""
 
 from contextlib import suppress
 from functools import partial
@@ -52,9 +58,20 @@ def entries(path: Path) -> list[Entry]:
     if starts_with(path, MAGIC):
         check_length(path, HEADER_SIZE + 2 * fields_at(path, 0, HEADER)[0])
     with liffile.LifFile(path) as file:
-        blocks = {name: range(block.offset, block.offset + block.size) for name, block in file.memory_blocks.items()}
         images = [image for image in file.images if not image.is_flim]
-    return [Entry(image.name, _shape(image.xml_element), partial(_load, path, image, blocks)) for image in images]
+        return [
+            Entry(image.name, _shape(image.xml_element), partial(_load, path, image, _find_block(image)))
+            for image in images
+        ]
+
+
+def _find_block(image: Any) -> range | None:
+    """Return the bytes of the file that hold the pixels of one of liffile's images, or None if it lacks them."""
+    try:
+        block = image.memory_block
+    except LookupError:  # the file's other images may still be whole
+        return None
+    return range(block.offset, block.offset + block.size)
 
 
 def _shape(image: Element) -> tuple[int, ...]:
@@ -94,11 +111,10 @@ def _channel(found: dict[str, str]) -> _Channel:
     return _Channel(int(found["BytesInc"]), int(found["ChannelTag"]), np.dtype(f"<{kind}{itemsize}"), colour)
 
 
-def _load(path: Path, series: Any, blocks: dict[str, range]) -> Stack:
+def _load(path: Path, series: Any, block: range | None) -> Stack:
     image = series.xml_element
     lead, dimensions, channels = _layout(image)
-    memory = image.find("Memory")
-    if memory is None or (block := blocks.get(memory.get("MemoryBlockID", ""))) is None:
+    if block is None:
         raise InputError(f"{path} is cut short or incomplete: it lacks the pixels of {image.get('Name')}.")
     check_length(path, block.stop)
     shape, strides = tuple(d.size for d in dimensions), tuple(d.stride for d in dimensions)

@@ -1,4 +1,9 @@
-"""MRC, of electron microscopy, as CCP-EM's MRC2014 and IMOD's mrc_format.txt define it."""
+"""MRC, of electron microscopy, as CCP-EM's MRC2014 and IMOD's mrc_format.txt define it.
+
+mrcfile supplies the header's layout, the machine stamps and the space groups. It does not open the files, because it
+takes all bytes for signed and widens unsigned ones when it writes, where IMOD's flag tells the two apart. It also
+keeps a mapped file open, and computes the header's statistics from the whole array at once.
+"""
 
 import json
 import math
@@ -19,15 +24,13 @@ from napari_esure.io.common import Entry, Reordered, optional
 from napari_esure.io.raw import RawArray
 
 ByteOrder: TypeAlias = Literal["<", ">"]
+BYTE_ORDERS: tuple[ByteOrder, ...] = ("<", ">")
 
 ANGSTROM = 1e-4  # micrometres
 
 # MRC2014
 HEADER, LABELS, LABEL = 1024, 10, 80  # bytes; the number of labels; and the bytes of each
 MODES = {0: "i1", 1: "i2", 2: "f4", 4: "c8", 6: "u2", 12: "f2"}  # the standard's codes for pixel types
-# The bytes by which a header states its byte order
-MACHINE_STAMPS: dict[ByteOrder, tuple[int, ...]] = {"<": (0x44, 0x44, 0, 0), ">": (0x11, 0x11, 0, 0)}
-IMAGE_STACK, VOLUME, VOLUME_STACKS = 0, 1, range(401, 631)  # space groups
 VERSION = 20141  # the standard's year, and its revision
 UNDETERMINED = (0, -1, -2, -1)  # dmin, dmax, dmean and rms
 
@@ -62,15 +65,20 @@ def _views(data: bytearray | bytes, order: ByteOrder) -> tuple[Any, Any]:
     return np.ndarray((), standard, data), np.ndarray((), np.dtype(IMOD).newbyteorder(order), data)  # type: ignore[call-overload]
 
 
+def _get_machine_stamp(order: ByteOrder) -> bytearray:
+    """Return the bytes by which a header states its byte order."""
+    return optional("mrcfile").utils.machine_stamp_from_byte_order(order)
+
+
 def _byte_order(data: bytes) -> ByteOrder:
     """Old files have no machine stamp, and some programs write the wrong one."""
 
     def implausibility(order: ByteOrder) -> tuple[bool, bool, int]:
         header, _ = _views(data, order)
         size = math.prod(int(header[key].astype(np.uint32)) for key in ("nx", "ny", "nz"))
-        return int(header["mode"]) not in MODES, header["machst"][0] != MACHINE_STAMPS[order][0], size
+        return int(header["mode"]) not in MODES, header["machst"][0] != _get_machine_stamp(order)[0], size
 
-    return min(MACHINE_STAMPS, key=implausibility)
+    return min(BYTE_ORDERS, key=implausibility)
 
 
 def entries(path: Path) -> list[Entry]:
@@ -97,13 +105,16 @@ def _dtype(path: Path, header: Any, imod: Any) -> np.dtype[Any]:
 
 def _layout(path: Path, header: Any) -> tuple[tuple[int, ...], str]:
     nz, ny, nx, mz, group = (int(header[key]) for key in ("nz", "ny", "nx", "mz", "ispg"))
-    if min(nz, ny, nx) < 0 or (group in VOLUME_STACKS and (mz < 1 or nz % mz)):
+    mrcfile = optional("mrcfile")
+    is_volume_stack = mrcfile.utils.spacegroup_is_volume_stack(group)
+    is_image_stack = group == mrcfile.constants.IMAGE_STACK_SPACEGROUP
+    if min(nz, ny, nx) < 0 or (is_volume_stack and (mz < 1 or nz % mz)):
         raise InputError(f"{path} is damaged: its header has nx {nx}, ny {ny}, nz {nz}, mz {mz} and ispg {group}.")
     axes = _mapping(header) or "ZYX"
-    if group in VOLUME_STACKS:
+    if is_volume_stack:
         return (nz // mz, mz, ny, nx), "Q" + axes
     # Older programs give a volume the space group 0 too, but with an mz to match.
-    lead = _STACK_SUFFIXES.get(path.suffix.lower(), "T" if group == IMAGE_STACK and 1 in (mz, nz) else None)
+    lead = _STACK_SUFFIXES.get(path.suffix.lower(), "T" if is_image_stack and 1 in (mz, nz) else None)
     if lead is None:
         return (nz, ny, nx), axes
     plane = axes[1:] if axes[0] == "Z" else "YX"
@@ -160,7 +171,13 @@ def _new(shape: tuple[int, ...], has_depth: bool, other: Source | None) -> Sourc
     header["nx"] = header["mx"] = shape[-1]
     header["ny"] = header["my"] = shape[-2]
     header["nz"], header["mz"] = math.prod(shape[:-2]), shape[-3] if has_depth else 1
-    header["ispg"] = VOLUME_STACKS.start if len(shape) == 4 else VOLUME if has_depth else IMAGE_STACK
+    constants = optional("mrcfile").constants
+    if len(shape) == 4:
+        header["ispg"] = constants.VOLUME_STACK_SPACEGROUP
+    elif has_depth:
+        header["ispg"] = constants.VOLUME_SPACEGROUP
+    else:
+        header["ispg"] = constants.IMAGE_STACK_SPACEGROUP
     header["cellb"] = (90, 90, 90)
     if other:
         header["origin"] = _views(other.header, other.order)[0]["origin"]
@@ -170,7 +187,8 @@ def _new(shape: tuple[int, ...], has_depth: bool, other: Source | None) -> Sourc
 def _describe(header: Any, imod: Any, like: Stack, dtype: np.dtype[Any], order: ByteOrder) -> None:
     """Set the type and the calibration, and what MRC2014 asks for but an older header lacks."""
     header["mode"], header["nversion"] = _MODE_OF[dtype], VERSION
-    header["map"], header["machst"] = b"MAP ", MACHINE_STAMPS[order]
+    header["map"] = optional("mrcfile").constants.MAP_ID
+    header["machst"] = _get_machine_stamp(order)
     if not _mapping(header):
         header["mapc"], header["mapr"], header["maps"] = 1, 2, 3
     steps = _steps(header)
