@@ -137,8 +137,10 @@ def test_a_folder_of_slices_is_one_input_and_its_result_names_no_patient(tmp_pat
     volume = (noisy[:48, :40] + 500).astype("u2") + values(5, 48, 40) % 9
     folders = [write_slices(tmp_path / name, volume) for name in ("Doe", "other")]
     assert run("apply", model_path, folders[0], "-o", tmp_path / "a.tif", "--passes", 1).exit_code == 0
-    assert ne.open_stack(tmp_path / "a.tif").shape == volume.shape
-    assert b"Doe" not in (tmp_path / "a.tif").read_bytes().replace(b"\0", b"")
+    result = np.asarray(ne.open_stack(tmp_path / "a.tif").data[...])
+    assert result.shape == volume.shape
+    metadata = (tmp_path / "a.tif").read_bytes().replace(result.tobytes(), b"")  # pixels can spell a name by chance
+    assert b"Doe" not in metadata.replace(b"\0", b"")
     assert run("apply", model_path, *folders, "-o", tmp_path / "out", "--passes", 1).exit_code == 0
     assert visible(tmp_path / "out") == ["Doe.ome.tif", "other.ome.tif"]
 
