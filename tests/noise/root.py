@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from napari_esure.data.arrays import as_array
+from napari_esure.noise.fitter import Fitter
 from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.tensors import BatchNoise
 
@@ -33,12 +34,15 @@ class RootBatch(BatchNoise):
         return (1 + x / self.level).clamp(min=1e-3)
 
 
-class Root(NoiseModel):
-    model, batch = "root", RootBatch
+class RootFitter(Fitter):
+    def fit(self, curve, level, gain):
+        return Root(level, float(np.median(curve.variance * np.sqrt(level / curve.brightness))) ** 0.5)
 
-    @classmethod
-    def fit(cls, curve, level, gain):
-        return cls(level, float(np.median(curve.variance * np.sqrt(level / curve.brightness))) ** 0.5)
+
+class Root(NoiseModel):
+    model = "root"
+    batch = RootBatch
+    fitter = RootFitter()
 
     def variance(self, brightness):
         return self.sigma**2 * (as_array(brightness).clip(0, None) / self.level) ** 0.5

@@ -7,9 +7,9 @@ from scipy import ndimage
 from skimage import data
 
 import napari_esure as ne
+from napari_esure.noise.autocorrelation import WHITE, correlation_at
 from napari_esure.noise.estimation.fitting import estimate
 from napari_esure.noise.gaussian import Gaussian
-from napari_esure.noise.model import WHITE
 
 SCENE = blobs((256, 256), width=10)
 
@@ -149,7 +149,7 @@ def test_the_correlation_of_a_demosaiced_green_channel_is_found():
     counts = 41 * np.random.default_rng(0).poisson(10 + 30 * blobs((160, 160)))
     green = ndimage.convolve(counts * is_green * 1.0, cross, mode="mirror").round()
     found = ne.estimate_noise(green).channels[0]
-    assert found.correlation_at(0, 1) == pytest.approx(0.4, abs=0.06)
+    assert correlation_at(found.autocorrelation, 0, 1) == pytest.approx(0.4, abs=0.06)
 
 
 def test_demosaicing_is_found():
@@ -166,7 +166,9 @@ def test_demosaicing_is_found():
 def test_a_long_tail_is_found_where_the_image_is_empty():
     noise = coloured((384, 384), 0.7) + 0.45 * coloured((384, 384), 2, seed=2)
     found = first(10 * noise + 80 * (blobs((384, 384), width=20) - 0.7).clip(0))
-    assert found.correlation_at(0, 4) == pytest.approx(np.mean(noise[:, 4:] * noise[:, :-4]) / noise.var(), abs=0.025)
+    assert correlation_at(found.autocorrelation, 0, 4) == pytest.approx(
+        np.mean(noise[:, 4:] * noise[:, :-4]) / noise.var(), abs=0.025
+    )
     assert found.sigma == pytest.approx(10 * noise.std(), rel=0.04)
 
 

@@ -157,9 +157,10 @@ def test_the_noise_has_the_correlation_that_the_network_is_told(sources):
     noise = batch.noisy - batch.clean
     noise = noise / noise.std(PATCH_AXES, keepdim=True)
     has_no_stripes = batch.noise.stripe_share.flatten() == 0
-    for column, lag in enumerate([(1, 0), (0, 1), (2, 0), (0, 2)]):
+    told = [*batch.noise.conditioning.lag_one.T, *batch.noise.conditioning.lag_two.T]
+    for correlation, lag in zip(told, [(1, 0), (0, 1), (2, 0), (0, 2)], strict=True):
         measured = (noise * noise.roll(lag, (2, 3))).mean(PATCH_AXES)
-        errors = (measured - batch.noise.conditioning[:, column])[has_no_stripes]
+        errors = (measured - correlation)[has_no_stripes]
         assert measured.std() > 0.1
         assert errors.abs().quantile(0.9) < 0.06
 

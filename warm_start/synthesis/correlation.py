@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from napari_esure.noise.model import LONGEST_LAG
-from napari_esure.noise.tensors import TAIL_SCALE
+from napari_esure.noise.autocorrelation import LONGEST_LAG, MAX_NEAR_LAG
+from napari_esure.noise.conditioning import TAIL_SCALE, Conditioning
 from warm_start.synthesis.fourier import Grid, apply_filter
 from warm_start.synthesis.kernels import KernelTable
 from warm_start.synthesis.sampler import Sampler
@@ -21,7 +21,7 @@ class Correlation(NamedTuple):
     main: Tensor
     tail: Tensor  # of an independent part, with a long range
     blur: Tensor  # what the same processing does to the scene
-    conditioning: Tensor  # (patch, CONDITIONS), without stripes
+    conditioning: Conditioning  # without stripes
     is_correlated: Tensor
 
     def apply(self, white: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ def draw_correlation(
         main=torch.where(is_wide, wide_main, main),
         tail=torch.where(is_wide, 0, tail),
         blur=torch.where(is_wide, wide_blur, blur.where(blurs_scene, 1.0)),
-        conditioning=torch.where(is_wide[:, 0, 0], wide_conditioning, chosen.conditioning),
+        conditioning=Conditioning(torch.where(is_wide[:, 0, 0], wide_conditioning.values, chosen.conditioning)),
         is_correlated=is_correlated,
     )
 
@@ -108,14 +108,17 @@ def _draw_passband(draw: Sampler, has_ramp: Tensor) -> tuple[Tensor, Tensor, Ten
     return y, x, torch.where(draw.chance(0.5), elliptical, rectangular)
 
 
-def _estimate_conditioning(grid: Grid, transfer: Tensor) -> Tensor:
+def _estimate_conditioning(grid: Grid, transfer: Tensor) -> Conditioning:
     """Compute on the device what `BatchNoise.conditioning` holds for this filter, with an error in the tails."""
     centre = LONGEST_LAG
     lags = grid.autocovariance(transfer).roll((centre, centre), (2, 3))[:, 0, : 2 * centre + 1, : 2 * centre + 1]
-    near = [lags[:, centre + y, centre + x] for y, x in ((1, 0), (0, 1), (2, 0), (0, 2))]
-    stripes = [torch.zeros_like(near[0])] * 2
+    lag_one = torch.stack([lags[:, centre + 1, centre], lags[:, centre, centre + 1]], 1)
+    lag_two = torch.stack([lags[:, centre + 2, centre], lags[:, centre, centre + 2]], 1)
+    first_far = centre + MAX_NEAR_LAG + 1
     tails = []
-    for far_lags in (lags[:, centre + 3 :], lags[:, :, centre + 3 :]):
+    for far_lags in (lags[:, first_far:], lags[:, :, first_far:]):
         tail = TAIL_SCALE * (2 * far_lags.sum((1, 2))).asinh()
         tails.append(tail + TAIL_ERROR * torch.randn_like(tail))
-    return torch.stack([*near, *stripes, *tails], 1)
+    return Conditioning.from_parts(
+        lag_one=lag_one, lag_two=lag_two, stripes=torch.zeros_like(lag_one), tails=torch.stack(tails, 1)
+    )

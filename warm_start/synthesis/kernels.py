@@ -9,9 +9,9 @@ from numpy.random import Generator
 from scipy import ndimage, signal
 from torch import Tensor
 
-from napari_esure.noise.model import LONGEST_LAG, as_lags
+from napari_esure.noise.autocorrelation import LONGEST_LAG, as_lags
+from napari_esure.noise.conditioning import compute_conditioning_row
 from napari_esure.noise.photon import Photon
-from napari_esure.noise.tensors import _conditioning
 
 RADIUS = LONGEST_LAG // 2  # pixels; a kernel's autocorrelation then reaches the longest lag that is modelled
 LAGS = np.arange(-RADIUS, RADIUS + 1)
@@ -24,8 +24,8 @@ class KernelTable(NamedTuple):
     kernel: Tensor  # (row, y, x), of unit norm
     tail_fraction: Tensor  # of the variance, that has a long-range correlation instead
     tail_width: Tensor  # σ of the Gaussian filter that gives that correlation, in pixels
-    conditioning: Tensor  # what the network is told of this noise
-    speckle_conditioning: Tensor  # what it is told of speckle whose complex field has this correlation
+    conditioning: Tensor  # the values of this noise's `Conditioning`
+    speckle_conditioning: Tensor  # those of speckle whose complex field has this correlation
 
     def select(self, rows: Tensor) -> "KernelTable":
         return KernelTable(*(column[rows] for column in self))
@@ -92,4 +92,4 @@ def _describe_kernel(
 
 
 def _to_conditioning(autocorrelation: np.ndarray) -> list[float]:
-    return _conditioning(Photon(0, 1, as_lags(autocorrelation)))
+    return compute_conditioning_row(Photon(0, 1, as_lags(autocorrelation)))

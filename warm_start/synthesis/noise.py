@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from napari_esure.networks.fusion import Neighbours
+from napari_esure.noise.conditioning import Conditioning
 from napari_esure.noise.photon import PhotonBatch
 from napari_esure.noise.tensors import BatchNoise
 from warm_start.synthesis.correlation import draw_correlation
@@ -92,7 +93,7 @@ def add_noise(
     noise = correlation.apply(white)
     stripes = draw_stripes(draw, clean.shape[1], min_sigma=0.1, max_sigma=0.7)
     noise += sigma * stripes.offsets / frame_counts**0.5
-    conditioning = torch.cat([correlation.conditioning[:, :4], stripes.sigmas, correlation.conditioning[:, 6:]], 1)
+    conditioning = correlation.conditioning.with_stripes(stripes.sigmas)
 
     error = (draw.normal() * torch.where(correlation.is_correlated, CORRELATED_SIGMA_ERROR, WHITE_SIGMA_ERROR)).exp()
     estimated_sigma = sigma * error
@@ -128,7 +129,7 @@ def _to_log_normal(normal: Tensor, sigma: Tensor) -> Tensor:
     return (sigma * normal - sigma**2).exp()
 
 
-def _describe_noise(draw: Sampler, clean: Tensor, gain: Tensor, conditioning: Tensor) -> PhotonBatch:
+def _describe_noise(draw: Sampler, clean: Tensor, gain: Tensor, conditioning: Conditioning) -> PhotonBatch:
     """Make the noise model that the network is given. Both `clean` and `gain` are in standard units."""
     min_variance = (1 + gain * clean.amin(PATCH_AXES, keepdim=True)).clamp(min=0)
     # The darkest region of a whole image is often darker than that of one patch.

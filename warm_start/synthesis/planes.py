@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from napari_esure.noise.conditioning import Conditioning
 from napari_esure.noise.speckle import SpeckleBatch
 from warm_start.scenes.fields import MAX_ANGLE
 from warm_start.synthesis.correlation import choose_kernels
@@ -82,7 +83,12 @@ def make_speckled_planes(draw: Sampler, sources: Sources) -> Batch:
 
     unused = torch.zeros_like(looks)  # by the network; only the self-supervised losses read these
     model = SpeckleBatch(
-        kernel=unused, conditioning=chosen.speckle_conditioning, white=False, scale=None, looks=looks, splits=unused
+        kernel=unused,
+        conditioning=Conditioning(chosen.speckle_conditioning),
+        white=False,
+        scale=None,
+        looks=looks,
+        splits=unused,
     )
     return Batch(trim_margin(clean * speckle), trim_margin(clean), model)
 

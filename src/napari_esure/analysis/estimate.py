@@ -98,10 +98,19 @@ class NoiseEstimate:
 
 
 def _as_json(model: NoiseModel) -> dict[str, Any]:
-    line = ("gain", "intercept", "skew", "read_noise")
-    names = ("model", "sigma_mad", "sigma", *line, "looks", "correlation", "row_sigma", "column_sigma", "uncertainty")
-    figures = {name: getattr(model, name) if model.is_additive or name not in line else None for name in names}
-    return figures | {"spectrum": {name: values.round(3).tolist() for name, values in model.profiles().items()}}
+    """Describe a model with the same keys in every family. A parameter that its family lacks is None."""
+    parameters = model.list_parameters()
+    return {
+        "model": model.model,
+        "sigma_mad": model.sigma_mad,
+        "sigma": model.sigma,
+        **{name: parameters.get(name) for name in ("gain", "intercept", "skew", "read_noise", "looks")},
+        "correlation": model.correlation,
+        "row_sigma": model.row_sigma,
+        "column_sigma": model.column_sigma,
+        "uncertainty": model.uncertainty,
+        "spectrum": {name: values.round(3).tolist() for name, values in model.profiles().items()},
+    }
 
 
 def estimating(stack: Stack, settings: NoiseSettings, auxiliary: Auxiliary = NO_AUXILIARY) -> Work[NoiseEstimate]:
@@ -115,7 +124,7 @@ def estimating(stack: Stack, settings: NoiseSettings, auxiliary: Auxiliary = NO_
 
 
 def _advice(survey: Survey) -> str:
-    if not survey.noise[0].is_additive:
+    if not survey.noise[0].traits.sure_holds:
         return f"Noise2Noise suits this {survey.noise[0].model}, which is read as {survey.channel.encoding.name}."
     if survey.partner is not None and survey.partner.independent:
         return "The exposures are independent, so eSURE and Noise2Noise both suit them."

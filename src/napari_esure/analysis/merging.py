@@ -155,7 +155,8 @@ def _weights_gains_and_offsets(stack: Stack, surveys: Sequence[Survey]) -> tuple
 
 
 def _exposure(stack: Stack, channels: Sequence[Channel], surveys: Sequence[Survey], settings: Settings) -> _Exposure:
-    kernel = lanczos if all(survey.noise[0].is_additive for survey in surveys) else linear
+    kernels = {survey.noise[0].traits.interpolation for survey in surveys}
+    kernel = kernels.pop() if len(kernels) == 1 else linear  # which never overshoots, and so suits every family
     return _Exposure(stack, [] if settings.keep_outliers else channels, kernel=kernel)
 
 

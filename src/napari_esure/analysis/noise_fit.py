@@ -97,14 +97,14 @@ def choose_family(sample: Sample, settings: NoiseSettings, is_jpeg: bool) -> Noi
     elif settings.kind == "auto" and stored.components == 1 and not is_jpeg:
         candidates = families()
     else:  # colours share an additive model, and JPEG erases weak noise, which bends a line into speckle's parabola
-        candidates = [each for each in families() if each.is_additive]
+        candidates = [each for each in families() if each.traits.suits_colour]
     fit = fit_noise(sample, candidates)
 
     found = type(fit.models[0])
     chosen = found if settings.kind == "auto" else family(settings.kind)
-    encoding = chosen.encoding_for(stored, sample.windows, settings)
-    if encoding == stored and chosen.batch is found.batch:
-        return replace(fit, candidates=[each for each in candidates if each.batch is found.batch])
+    encoding = chosen.recogniser.choose_encoding(stored, sample.windows, settings)
+    if encoding == stored and chosen.shares_batch_with(found):
+        return replace(fit, candidates=[each for each in candidates if each.shares_batch_with(found)])
     logger.debug("The values are read as %s, with %s noise.", encoding.name, chosen.model)
     return fit_noise(Sample.of(replace(sample.channel, encoding=encoding)), [chosen])
 

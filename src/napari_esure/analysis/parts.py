@@ -29,7 +29,7 @@ def divide_stack(stack: Stack, settings: NoiseSettings, joint: bool | None, may_
     """
     for whole in channels_of(stack):
         kinds = {settings.for_channel(part.place).kind for part in whole.separated()} - {"auto"}
-        may_join = len(whole.samples) > 1 and all(family(kind).is_additive for kind in kinds)
+        may_join = len(whole.samples) > 1 and all(family(kind).traits.suits_colour for kind in kinds)
         together = may_join and (has_own_noises(whole) if joint is None else joint)
         for channel in [whole] if together else whole.separated():
             yield from _equally_noisy_runs(channel) if may_split else [channel]

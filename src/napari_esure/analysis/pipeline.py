@@ -119,7 +119,7 @@ def _correct(channel: Channel, all_settings: NoiseSettings, recordings: Recordin
     was_jpeg = settings.seeks("jpeg") and is_jpeg(sample.images(0))
     with _errors_about(channel.stack):
         fit = choose_family(sample, settings, was_jpeg)
-    if not fit.models[0].is_additive:
+    if not fit.models[0].traits.takes_detector_corrections:
         if recordings.dark or recordings.noise_map:
             raise InputError(f"Dark frames and a noise map do not apply to {fit.models[0].model}.")
         return _Corrected(fit.sample, fit, was_jpeg)
@@ -186,7 +186,7 @@ def _finish(
     fit = corrected.fit
     context = Context()
     partner = _find_second_exposure(fit, auxiliary, motion, pair_shift)
-    if fit.models[0].is_additive:
+    if fit.models[0].traits.differences_are_noise:
         context = find_context(corrected.channel, auxiliary.repeats, all_settings.context, motion)
         yield Progress(STAGE, 0.8)
         fit = _fit_with_help(fit, context, partner, settings, auxiliary.recordings)

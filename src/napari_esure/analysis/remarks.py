@@ -32,7 +32,7 @@ def check_settings(survey: Survey) -> None:
     for found, used in zip(survey.measured, survey.noise, strict=True):
         if used == found or used.sigma == 0:
             continue
-        largest = max(used.sigma, used.gain, used.skew, used.read_noise, used.row_sigma, used.column_sigma)
+        largest = max(used.list_scales())
         limit = min(MAX_OVER_SIGMA * used.sigma, MAX_OVER_RANGE * survey.peak)
         if used.sigma < found.sigma / MAX_OVER_SIGMA or largest > limit:
             raise InputError(
@@ -45,10 +45,10 @@ def make_remarks(survey: Survey, windows: list[Array]) -> Work[None]:
     used = survey.noise[0]
     if used != found and used.sigma > 0 and not overrides.agree(used, found, SIGMA_TOLERANCE):
         yield Notice(f"{survey.title}: the settings say {used}, but the data show {found}.", True)
-    if used.is_additive and used.sigma < LITTLE_NOISE * survey.spread:
+    if used.traits.has_typical_sigma and used.sigma < LITTLE_NOISE * survey.spread:
         yield Notice(f"{survey.title}: there is little noise to remove, so denoising changes little.")
     if survey.misfit:
         yield Notice(f"{survey.title}: {survey.misfit}.", True)
     for each in families():
-        for doubt in each.doubts(survey.channel.encoding, windows, found):
+        for doubt in each.recogniser.find_doubts(survey.channel.encoding, windows, found):
             yield Notice(f"{survey.title} {doubt}.", True)

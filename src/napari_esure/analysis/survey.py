@@ -79,7 +79,7 @@ class Survey:
     @property
     def has_error(self) -> bool:
         """Whether the error of a result can be estimated."""
-        return self.is_noisy and self.noise[0].is_additive and self.misfit is None
+        return self.is_noisy and self.noise[0].traits.sure_holds and self.misfit is None
 
     @property
     def correction_error(self) -> float:

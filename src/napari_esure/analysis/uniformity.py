@@ -42,14 +42,14 @@ def _levels(windows: list[Array]) -> list[float]:
     if not any(np.isfinite(window).any() for window in windows):
         return [0.0] * len(windows)
     model, levels, textured = estimate(windows, families()), [], []
-    if not model.is_additive:
+    if not model.traits.has_typical_sigma:
         return [0.0] * len(windows)
     bands = Bands.of(model)
     for window in windows:
         cut = blocks.cut([[window]], blocks.SIDE)[0]
         fine, coarser = bands.energies(blocks.squared_dct(cut))
         expected = model.variance(cut.mean((1, 2)))
-        lit = expected > max(model.gain**2 / PHOTON_DIVISOR, model.sigma**2 / VARIANCE_DIVISOR)
+        lit = expected > max(model.photon_value**2 / PHOTON_DIVISOR, model.sigma**2 / VARIANCE_DIVISOR)
         if lit.sum() < FEWEST_LIT:
             levels.append(0.0)
             textured.append(True)

@@ -13,6 +13,7 @@ from scipy import fft, special
 
 from napari_esure.corrections.evidence import SIGNIFICANT
 from napari_esure.data.stack import Array
+from napari_esure.noise.autocorrelation import power_spectrum
 from napari_esure.noise.model import NoiseModel
 
 BLOCK_SIDE = 24  # pixels
@@ -54,7 +55,8 @@ def measure_detail(images: Iterable[tuple[Array, Array]], noise: NoiseModel) -> 
     basis = _make_basis()
     power = np.square(basis @ blocks[is_known] @ basis.T)
     response = np.abs(fft.fft(basis, 2 * BLOCK_SIDE)) ** 2 / (2 * BLOCK_SIDE)
-    noise_power = variances[is_known, None, None] * (response @ noise.spectrum(2 * BLOCK_SIDE) @ response.T)
+    spectrum = power_spectrum(noise.autocorrelation, 2 * BLOCK_SIDE)
+    noise_power = variances[is_known, None, None] * (response @ spectrum @ response.T)
 
     coarse = _measure_excess(power, noise_power, coarse_band)
     fine = _measure_excess(power, noise_power, fine_band)

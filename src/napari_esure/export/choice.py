@@ -35,4 +35,4 @@ def fixed_noise(description: Description, channel: int | None) -> NoiseModel:
 
 def _kind(description: Description, channel: int) -> str:
     calibration = description.calibrations[channel]
-    return calibration.encoding if calibration.noise[0].is_additive else "speckled"
+    return "speckled" if calibration.noise[0].traits.describes_intensity else calibration.encoding

@@ -17,7 +17,7 @@ from napari_esure.analysis.survey import Survey
 from napari_esure.data.arrays import AnyArray, may_have, namespace
 from napari_esure.data.channel import Index
 from napari_esure.data.correction import undone
-from napari_esure.data.motion import lanczos, linear, resampled, unweighted, weighted
+from napari_esure.data.motion import resampled, unweighted, weighted
 from napari_esure.data.sampling import inside, within
 from napari_esure.data.stack import Box
 from napari_esure.data.validity import blank
@@ -87,7 +87,7 @@ class Delivery:
         nearest = resampled(planes, held, box, np.round(shifts), beyond="edge")
         if not survey.is_noisy:
             return nearest
-        kernel = lanczos if survey.noise[0].is_additive else linear
+        kernel = survey.noise[0].traits.interpolation
         registered = unweighted(resampled(weighted(xp.where(holes, np.nan, planes)), held, box, shifts, kernel, "edge"))
         return xp.where(xp.isnan(registered), nearest, registered)
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 from napari_esure.data.arrays import box_sums
 from napari_esure.inference.refits import fit_amplitude
 from napari_esure.networks.model import GRID
+from napari_esure.noise.autocorrelation import correlation_area
 from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.tensors import BatchNoise
 
@@ -28,7 +29,7 @@ def window_cells(noise: NoiseModel, *, has_neighbours: bool = False) -> int:
     The window gives some noise back. It is wide where that would show: beside the little that neighbouring planes
     leave, or because the noise is correlated.
     """
-    if has_neighbours or noise.correlation_area > MAX_CORRELATION_AREA:
+    if has_neighbours or correlation_area(noise.autocorrelation) > MAX_CORRELATION_AREA:
         return WIDE_CELLS
     return NARROW_CELLS
 

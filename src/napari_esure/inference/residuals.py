@@ -216,10 +216,12 @@ class Residuals:
 
     def _local_sigma(self, mean: Array, box: Box) -> Array:
         model = self._survey.noise[0]
-        variance = model.variance(ndimage.uniform_filter(np.nan_to_num(mean), (1, 3, 3)) if model.is_additive else mean)
+        if model.traits.has_typical_sigma:
+            mean = ndimage.uniform_filter(np.nan_to_num(mean), (1, 3, 3))
+        variance = model.variance(mean)
         if self._survey.noise_map is not None:
             variance = variance * self._survey.noise_map.at(box)[0] ** 2
-        floor = model.row_sigma**2 + model.column_sigma**2 + PHOTON_VARIANCE_FLOOR * model.gain**2
+        floor = model.row_sigma**2 + model.column_sigma**2 + PHOTON_VARIANCE_FLOOR * model.photon_value**2
         return np.asarray(np.sqrt(variance + floor + np.finfo(float).tiny))
 
 

@@ -62,7 +62,7 @@ class Stages:
             low_precision,
             follows_phase=survey.phase is None,
             refits_onsets=channel.encoding.has_offset and channel.stack.may_be_time(axis or ""),
-            flux_cells=window_cells(noise, has_neighbours=axis is not None) if noise.is_additive else None,
+            flux_cells=window_cells(noise, has_neighbours=axis is not None) if noise.traits.conserves_flux else None,
             period=max((each.period for each in channel.corrections), key=math.prod, default=(1, 1)),
         )
 

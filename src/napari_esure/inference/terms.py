@@ -122,9 +122,10 @@ def terms_in(
 
 def finished_terms(terms: Sequence[Tensor], y: Tensor, restored: Tensor, noise: BatchNoise) -> list[Tensor]:
     """The terms after the family's last step, whose slope near a Rician floor has no limit."""
-    (sure, passed, variance), result = terms, noise.finished(y, restored)
-    if result is restored:
+    if not noise.has_final_step:
         return [*terms]
+    sure, passed, variance = terms
+    result = noise.finished(y, restored)
     nearby = functional.interpolate(functional.avg_pool2d(pad_to_grid(passed), GRID), scale_factor=GRID)
     square = nearby[..., : y.shape[-2], : y.shape[-1]].maximum(LEAST_ERROR**2 * variance)
     below, above = ((noise.finished(y, restored + sign * square.sqrt()) - result).square() for sign in (-1, 1))

@@ -64,7 +64,7 @@ class Verdict:
             details.append(f"Estimated error: {error}.")
         else:
             # Speckle is measured on intensities, which may not be what the image holds.
-            before = f"noise was {_short(noise)}" if model.is_additive else f"it had {model.headline()}"
+            before = f"it had {model.headline()}" if model.traits.describes_intensity else f"noise was {_short(noise)}"
             reason = f", since {survey.misfit}" if survey.misfit else ""
             sentences = [f"{before}. What is left cannot be estimated{reason}."]
 
@@ -72,8 +72,8 @@ class Verdict:
         if check is None:
             return cls(name, noise, error, " ".join(sentences), " ".join(details))
         is_spoilt = is_rounded and noise < MIN_COUNTS
-        if survey.channel.encoding.has_offset and model.keeps_brightness and not is_spoilt:
-            what = "Brightness" if model.is_additive else "Mean intensity"
+        if survey.channel.encoding.has_offset and model.traits.keeps_brightness and not is_spoilt:
+            what = "Mean intensity" if model.traits.describes_intensity else "Brightness"
             sentences.append(f"{what} kept within {_round_up(100 * strength * check.brightness):g}%.")
         if check.removals:
             amounts = ", ".join(_describe_removal(removal, strength) for removal in check.removals)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from napari_esure.data.context import SLOTS
-from napari_esure.noise.tensors import CONDITIONS
+from napari_esure.noise.conditioning import CONDITIONS
 
 # Empirical scales that bring the image and the noise's description to the size of the features. Every trained model,
 # the shipped one too, depends on them.

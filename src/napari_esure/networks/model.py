@@ -84,7 +84,7 @@ class Model(nn.Module):
     def _noise_in(
         self, image: Tensor, differences: Tensor | None, noise: BatchNoise, orientation: Orientation
     ) -> Tensor:
-        conditioning = choose(orientation & TRANSPOSE, noise.transposed_conditioning, noise.conditioning)
+        conditioning = choose(orientation & TRANSPOSE, noise.conditioning.transpose().values, noise.conditioning.values)
         turned = None if differences is None else turn(differences, orientation)
         with precision(image.device, self.low_precision):
             found = self.ends.leave(self.body(self.ends.enter(turn(image, orientation), turned, conditioning)))
@@ -108,9 +108,8 @@ def _differences(y: Tensor, noise: BatchNoise, neighbours: Neighbours, fused: Fu
     A span that is absent gives zero. So does one that clearly shows something else, so that no event leaks from it.
     """
     with torch.no_grad():
-        spread = (
-            noise.spread(box_sums(y, 3) / 9) * (1 + noise.conditioning[:, :2].sum(1).clamp(min=0))[:, None, None, None]
-        )
+        widening = 1 + noise.conditioning.lag_one.sum(1).clamp(min=0)
+        spread = noise.spread(box_sums(y, 3) / 9) * widening[:, None, None, None]
     centre, per_spread = noise.stabilise(fused.mean), -1 / (9 * spread)
 
     def scaled(values: Tensor, share: Tensor | float) -> Tensor:

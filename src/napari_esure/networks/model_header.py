@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 from napari_esure.data.encodings import ENCODINGS
 from napari_esure.events import CurvePoint
-from napari_esure.noise import families
 from napari_esure.noise.model import NoiseModel
+from napari_esure.noise.serialisation import decode_noise_model, encode_noise_model
 from napari_esure.settings import METHODS, Settings
 
 Header: TypeAlias = dict[str, Any]
@@ -114,8 +114,8 @@ def decode_description(header: Header) -> Description:
 
 def _encode_noise(channel: TrainingNoise) -> Header:
     return {
-        "measured": [model.as_dict() for model in channel.measured],
-        "noise": [model.as_dict() for model in channel.noise],
+        "measured": [encode_noise_model(model) for model in channel.measured],
+        "noise": [encode_noise_model(model) for model in channel.noise],
         "encoding": channel.encoding,
     }
 
@@ -124,10 +124,9 @@ def _decode_noise(saved: Header, components: int) -> TrainingNoise:
     counts = {len(saved["measured"]), len(saved["noise"]), ENCODINGS[saved["encoding"]].components}
     if counts != {components}:
         raise ValueError("its noise models do not match its components")
-    by_name = {family.model: family for family in families()}
     return TrainingNoise(
-        measured=tuple(by_name[model["model"]].from_dict(model) for model in saved["measured"]),
-        noise=tuple(by_name[model["model"]].from_dict(model) for model in saved["noise"]),
+        measured=tuple(decode_noise_model(model) for model in saved["measured"]),
+        noise=tuple(decode_noise_model(model) for model in saved["noise"]),
         encoding=saved["encoding"],
     )
 

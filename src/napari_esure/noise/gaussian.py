@@ -1,5 +1,7 @@
 """Noise of one variance at every brightness."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
@@ -10,6 +12,7 @@ from numpy.typing import ArrayLike
 from napari_esure.data.arrays import AnyArray, as_array
 from napari_esure.data.stack import Array
 from napari_esure.noise.estimation.variance import Curve, fit_line
+from napari_esure.noise.fitter import Fitter
 from napari_esure.noise.model import NoiseModel, number
 from napari_esure.noise.photon import PhotonBatch
 from napari_esure.settings import NoiseSettings
@@ -17,12 +20,22 @@ from napari_esure.settings import NoiseSettings
 RECORDED_UNCERTAINTY = 0.01  # of σ; the sampling error of the 70 × 70 pixels that a small recording has
 
 
-class Gaussian(NoiseModel):
-    model, batch = "gaussian", PhotonBatch  # with a gain of 0
+class GaussianFitter(Fitter["Gaussian"]):
+    def fit(self, curve: Curve, level: float, gain: float | None) -> Gaussian:
+        _, variance = fit_line(curve, sloped=False)
+        return Gaussian(level, max(variance, 0) ** 0.5)
 
-    @classmethod
-    def fit(cls, curve: Curve, level: float, gain: float | None) -> Self:
-        return cls(level, max(fit_line(curve, sloped=False)[1], 0) ** 0.5)
+    def apply_settings(self, model: Gaussian, settings: NoiseSettings, recording: Sequence[Array] | None) -> Gaussian:
+        if recording is not None:
+            sigma = float(np.sqrt(np.mean([np.nanvar(window) for window in recording])))
+            model = replace(model, sigma=sigma, uncertainty=RECORDED_UNCERTAINTY)
+        return super().apply_settings(model, settings, recording)
+
+
+class Gaussian(NoiseModel):
+    model = "gaussian"
+    batch = PhotonBatch  # with a gain of 0
+    fitter = GaussianFitter()
 
     def variance(self, brightness: AnyArray) -> AnyArray:
         return self.sigma**2 + 0.0 * as_array(brightness)
@@ -32,12 +45,6 @@ class Gaussian(NoiseModel):
 
     def headline(self) -> str:
         return f"Gaussian noise (σ = {number(self.sigma)})"
-
-    def given(self, settings: NoiseSettings, recording: Sequence[Array] | None) -> Self:
-        if recording is None:
-            return super().given(settings, None)
-        sigma = float(np.sqrt(np.mean([np.nanvar(window) for window in recording])))
-        return replace(self, sigma=sigma, uncertainty=RECORDED_UNCERTAINTY).given(settings, None)
 
     def near(self, level: float) -> Self:
         """The level is only an origin, which must lie near the data for float32 to hold them."""

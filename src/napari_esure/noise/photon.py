@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
@@ -14,7 +15,9 @@ from napari_esure.data.encodings import Encoding
 from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
 from napari_esure.noise.estimation.variance import Curve, fit_line, third_moment
+from napari_esure.noise.fitter import Fitter
 from napari_esure.noise.model import NoiseModel, number
+from napari_esure.noise.recogniser import Recogniser
 from napari_esure.noise.tensors import BatchNoise, Probe
 from napari_esure.settings import NoiseSettings
 
@@ -37,6 +40,7 @@ COUNTED_SLACK = 0.35  # how far the fitted gain of counted photons may stray; an
 THINNED_SHARE, FEWEST_GAIN = 0.1, 0.2
 COUNTED_UNCERTAINTY = 0.004  # of σ; allows for a counter's dead time
 SPARSE_ERROR_RATIOS = (0.2, 1.5), (1.35, 1.1)  # by the counted photons in a pixel; from simulations
+INTERCEPT_ROUNDING = 1e-12  # of σ²; a smaller intercept is only rounding, since counted photons have none
 DIMMEST_WEIGHED = 0.3  # in σ, so that a dark pixel counts at most about three times in the loss
 
 
@@ -114,9 +118,74 @@ class PhotonBatch(BatchNoise):
         return (self.intercept + ANSCOMBE * self.gain.square()).sqrt()
 
 
+class PhotonFitter(Fitter["Photon"]):
+    def fit(self, curve: Curve, level: float, gain: float | None) -> Photon:
+        if photon := _counted(curve, gain):
+            return Photon(level, (photon * level) ** 0.5, gain=photon, is_counted=True)
+        if gain is None and not _rises(curve, gain):
+            gain = _gain_from_skew(curve)
+        slope, intercept = fit_line(curve, sloped=True, gain=gain)
+        if slope * level + intercept <= 0:
+            slope, intercept = fit_line(curve, sloped=False)
+        return Photon(level, max(slope * level + intercept, 0) ** 0.5, gain=slope)
+
+    def refine(self, model: Photon, flat_blocks: Array) -> Photon:
+        """Fit third moment = 2 skew (variance - read noise²), since only the photons' share is skewed.
+
+        The skew is kept between that of counted photons and that of gamma noise, which detectors span.
+        """
+        gain, variances = model.gain / model.sigma, model.variance(flat_blocks.mean((1, 2))) / model.sigma**2
+        moments = third_moment(flat_blocks / model.sigma)
+        weight = (variances + gain**2 + 0.1) ** -3  # a third moment's variance goes as the variance cubed
+        skews, reads = np.meshgrid(np.linspace(0.5, 1, 26) * gain, np.linspace(0, 1, 41) * np.quantile(variances, 0.05))
+        misfit = skews**2 * (weight @ variances**2 - 2 * reads * (weight @ variances) + reads**2 * weight.sum())
+        misfit -= skews * (weight @ (moments * variances) - reads * (weight @ moments))
+        skew, read = skews.flat[misfit.argmin()], reads.flat[misfit.argmin()]
+        if model.is_counted:
+            model = replace(model, uncertainty=COUNTED_UNCERTAINTY)
+        return replace(model, skew=float(skew * model.sigma), read_noise=float(np.sqrt(read) * model.sigma))
+
+    def apply_settings(self, model: Photon, settings: NoiseSettings, recording: Sequence[Array] | None) -> Photon:
+        measured = model
+        model = super().apply_settings(measured, settings, recording)
+        if settings.gain:
+            model = replace(model, gain=settings.gain, skew=model.skew or settings.gain / 2)
+        if settings.intercept is not None:
+            if (variance := model.gain * model.level + settings.intercept) <= 0:
+                raise InputError(f"with intercept {settings.intercept:g} the variance is negative at its mean")
+            model = replace(model, sigma=variance**0.5, uncertainty=0.0 if settings.gain else model.uncertainty)
+        model = replace(model, is_counted=measured.is_counted and model.intercept == 0 and model.gain == measured.gain)
+        figures: dict[str, Any] = {"skew": settings.skew, "read_noise": settings.read_noise}
+        return replace(model, **{name: value for name, value in figures.items() if value is not None})
+
+
+class PhotonRecogniser(Recogniser):
+    def explains(self, curve: Curve, gain: float | None) -> bool:
+        return bool(_counted(curve, gain) or _rises(curve, gain) or _gain_from_skew(curve))
+
+    def choose_encoding(self, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
+        if not stored.has_offset:
+            raise InputError("it is complex, so its noise is Gaussian or speckle, not photon noise")
+        return stored
+
+
 @dataclass(frozen=True)
 class Photon(NoiseModel):
-    model, figures, batch = "photon", ("gain", "intercept"), PhotonBatch
+    """Poisson-Gaussian noise, whose variance is ``gain * brightness + intercept``.
+
+    Attributes
+    ----------
+    gain : float
+        The slope of the variance.
+    skew, read_noise : float
+        The third moment is 2 * skew * (variance - read_noise ** 2). Counted photons have skew gain / 2.
+    """
+
+    model = "photon"
+    figures = ("gain", "intercept")
+    batch = PhotonBatch
+    fitter = PhotonFitter()
+    recogniser = PhotonRecogniser()
     systematic_error = 0.035  # judged against the references of five real frames
     saved_keys = NoiseModel.saved_keys | {
         "gain": "gain",
@@ -130,17 +199,6 @@ class Photon(NoiseModel):
     read_noise: float = 0.0
     is_counted: bool = False  # so that the line is exact
 
-    @classmethod
-    def fit(cls, curve: Curve, level: float, gain: float | None) -> Self:
-        if photon := _counted(curve, gain):
-            return cls(level, (photon * level) ** 0.5, gain=photon, is_counted=True)
-        if gain is None and not _rises(curve, gain):
-            gain = _gain_from_skew(curve)
-        slope, intercept = fit_line(curve, sloped=True, gain=gain)
-        if slope * level + intercept <= 0:
-            slope, intercept = fit_line(curve, sloped=False)
-        return cls(level, max(slope * level + intercept, 0) ** 0.5, gain=slope)
-
     def variance(self, brightness: AnyArray) -> AnyArray:
         return (self.sigma**2 + self.gain * (as_array(brightness) - self.level)).clip(0, None)
 
@@ -153,45 +211,26 @@ class Photon(NoiseModel):
         line = f"{number(self.gain)} × brightness {'−' if self.intercept < 0 else '+'} {number(abs(self.intercept))}"
         return f"photon noise (variance = {line}; σ = {number(self.sigma)} at the mean)"
 
-    @classmethod
-    def explains(cls, curve: Curve, gain: float | None) -> bool:
-        return bool(_counted(curve, gain) or _rises(curve, gain) or _gain_from_skew(curve))
+    def list_parameters(self) -> dict[str, float]:
+        return {"gain": self.gain, "intercept": self.intercept, "skew": self.skew, "read_noise": self.read_noise}
 
-    @classmethod
-    def encoding_for(cls, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
-        if not stored.has_offset:
-            raise InputError("it is complex, so its noise is Gaussian or speckle, not photon noise")
-        return stored
-
-    def refined(self, flat_blocks: Array) -> Self:
-        """Fit third moment = 2 skew (variance - read noise²), since only the photons' share is skewed.
-
-        The skew is kept between that of counted photons and that of gamma noise, which detectors span.
-        """
-        gain, variances = self.gain / self.sigma, self.variance(flat_blocks.mean((1, 2))) / self.sigma**2
-        moments = third_moment(flat_blocks / self.sigma)
-        weight = (variances + gain**2 + 0.1) ** -3  # a third moment's variance goes as the variance cubed
-        skews, reads = np.meshgrid(np.linspace(0.5, 1, 26) * gain, np.linspace(0, 1, 41) * np.quantile(variances, 0.05))
-        misfit = skews**2 * (weight @ variances**2 - 2 * reads * (weight @ variances) + reads**2 * weight.sum())
-        misfit -= skews * (weight @ (moments * variances) - reads * (weight @ moments))
-        skew, read = skews.flat[misfit.argmin()], reads.flat[misfit.argmin()]
-        model = replace(self, uncertainty=COUNTED_UNCERTAINTY) if self.is_counted else self
-        return replace(model, skew=float(skew * self.sigma), read_noise=float(np.sqrt(read) * self.sigma))
-
-    def given(self, settings: NoiseSettings, recording: Sequence[Array] | None) -> Self:
-        model = super().given(settings, recording)
-        if settings.gain:
-            model = replace(model, gain=settings.gain, skew=model.skew or settings.gain / 2)
-        if settings.intercept is not None:
-            if (variance := model.gain * model.level + settings.intercept) <= 0:
-                raise InputError(f"with intercept {settings.intercept:g} the variance is negative at its mean")
-            model = replace(model, sigma=variance**0.5, uncertainty=0.0 if settings.gain else model.uncertainty)
-        model = replace(model, is_counted=self.is_counted and model.intercept == 0 and model.gain == self.gain)
-        figures: dict[str, Any] = {"skew": settings.skew, "read_noise": settings.read_noise}
-        return replace(model, **{name: value for name, value in figures.items() if value is not None})
+    def list_scales(self) -> list[float]:
+        return [*super().list_scales(), self.gain, self.skew, self.read_noise]
 
     def spread(self, brightness: AnyArray) -> AnyArray:
         return (self.variance(brightness).clip(self._darkest, None) + ANSCOMBE * self.gain**2) ** 0.5
+
+    @property
+    def intercept(self) -> float:
+        """The variance at a brightness of 0."""
+        intercept = self.sigma**2 - self.gain * self.level
+        if abs(intercept) <= INTERCEPT_ROUNDING * self.sigma**2:
+            return math.copysign(0.0, intercept)
+        return intercept
+
+    @property
+    def photon_value(self) -> float:
+        return self.gain
 
     @property
     def is_exact(self) -> bool:

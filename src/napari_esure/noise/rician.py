@@ -15,8 +15,11 @@ from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
 from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.variance import Curve, fit_line
+from napari_esure.noise.fitter import Fitter
 from napari_esure.noise.model import NoiseModel, number
+from napari_esure.noise.recogniser import Recogniser
 from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.traits import Traits
 from napari_esure.settings import NoiseSettings
 
 if TYPE_CHECKING:
@@ -86,40 +89,29 @@ class RicianBatch(BatchNoise):
         return (x / self.square.sqrt()).clamp(min=FLOOR)
 
 
-class Rician(NoiseModel):
-    """`sigma` is that of each component of the complex signal."""
-
-    model, batch, keeps_brightness = "rician", RicianBatch, False
-
-    @classmethod
-    def fit(cls, curve: Curve, level: float, gain: float | None) -> Self:
+class RicianFitter(Fitter["Rician"]):
+    def fit(self, curve: Curve, level: float, gain: float | None) -> Rician:
         sigma = max(fit_line(curve, sloped=False)[1], 0) ** 0.5
-        trials = (cls(level, float(sigma * factor)) for factor in np.geomspace(0.5, 2, 280))
+        trials = (Rician(level, float(sigma * factor)) for factor in np.geomspace(0.5, 2, 280))
         return min(trials, key=lambda model: curve.misfit(model.variance(curve.brightness)))
 
-    def variance(self, brightness: AnyArray) -> AnyArray:
-        return self.sigma**2 * (1 - _lack((as_array(brightness) / (self.sigma or 1)).clip(FLOOR, None)))
+    def apply_settings(self, model: Rician, settings: NoiseSettings, recording: Sequence[Array] | None) -> Rician:
+        if recording is not None:
+            sigma = float(np.sqrt(np.mean([np.nanmean(window**2) for window in recording]) / 2))
+            model = replace(model, sigma=sigma)
+        return super().apply_settings(model, settings, recording)
 
-    def expected(self, result: Array) -> Array:
-        return np.asarray(_mean(result / self.sigma) * self.sigma)
 
-    def standard_parameters(self) -> dict[str, ArrayLike]:
-        return {"square": 1.0}
-
-    def headline(self) -> str:
-        return f"Rician noise (σ = {number(self.sigma)})"
-
-    @classmethod
-    def encoding_for(cls, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
+class RicianRecogniser(Recogniser):
+    def choose_encoding(self, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
         if not stored.has_offset:
             raise InputError("it is complex, so its noise is Gaussian and has no floor. Leave the noise type at auto")
         if np.mean([np.mean(window < 0) for window in windows]) > MOST_NEGATIVE:
             raise InputError("it has negative values, so it is no magnitude, and its noise is not Rician")
         return stored
 
-    @classmethod
-    def doubts(cls, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:
-        if encoding != Encoding() or isinstance(found, cls) or len(found.points) < 3:
+    def find_doubts(self, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:
+        if encoding != Encoding() or isinstance(found, Rician) or len(found.points) < 3:
             return
         brightness, variance = np.transpose(found.points)
         square = variance[0] / (2 - FLOOR**2)
@@ -135,11 +127,27 @@ class Rician(NoiseModel):
                 "To remove that floor, set the noise type to rician (--noise rician)"
             )
 
-    def given(self, settings: NoiseSettings, recording: Sequence[Array] | None) -> Self:
-        if recording is None:
-            return super().given(settings, None)
-        sigma = float(np.sqrt(np.mean([np.nanmean(window**2) for window in recording]) / 2))
-        return replace(self, sigma=sigma).given(settings, None)
+
+class Rician(NoiseModel):
+    """`sigma` is that of each component of the complex signal."""
+
+    model = "rician"
+    batch = RicianBatch
+    fitter = RicianFitter()
+    recogniser = RicianRecogniser()
+    traits = Traits(keeps_brightness=False)  # the floor that the noise adds is removed
+
+    def variance(self, brightness: AnyArray) -> AnyArray:
+        return self.sigma**2 * (1 - _lack((as_array(brightness) / (self.sigma or 1)).clip(FLOOR, None)))
+
+    def expected(self, result: Array) -> Array:
+        return np.asarray(_mean(result / self.sigma) * self.sigma)
+
+    def standard_parameters(self) -> dict[str, ArrayLike]:
+        return {"square": 1.0}
+
+    def headline(self) -> str:
+        return f"Rician noise (σ = {number(self.sigma)})"
 
     @property
     def origin(self) -> float:

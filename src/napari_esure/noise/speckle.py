@@ -13,12 +13,17 @@ from scipy import special
 
 from napari_esure.data.arrays import AnyArray, as_array
 from napari_esure.data.encodings import ENCODINGS, Amplitude, Complex, Encoding, Intensity, SingleLook
+from napari_esure.data.motion import linear
 from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
+from napari_esure.noise.autocorrelation import Lags
 from napari_esure.noise.estimation import looks as measuring
 from napari_esure.noise.estimation.variance import Curve, fit_line, fit_looks
-from napari_esure.noise.model import Lags, NoiseModel
+from napari_esure.noise.fitter import Fitter
+from napari_esure.noise.model import NoiseModel
+from napari_esure.noise.recogniser import Recogniser
 from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.traits import Traits
 from napari_esure.settings import NoiseSettings
 
 if TYPE_CHECKING:
@@ -75,29 +80,23 @@ def _around(image: Tensor) -> Tensor:
     return avg_pool2d(image, 5, 1, 2, count_include_pad=False)
 
 
-@dataclass(frozen=True)
-class Speckle(NoiseModel):
-    model, figures, batch, is_additive = "speckle", ("looks",), SpeckleBatch, False
-    saved_keys = NoiseModel.saved_keys | {"looks": "looks"}
-
-    looks: float = 1.0
-
-    @classmethod
-    def fit(cls, curve: Curve, level: float, gain: float | None) -> Self:
+class SpeckleFitter(Fitter["Speckle"]):
+    def fit(self, curve: Curve, level: float, gain: float | None) -> Speckle:
         looks = fit_looks(curve)
-        return cls(level, level / looks**0.5, looks=min(looks, measuring.MOST_LOOKS))
+        return Speckle(level, level / looks**0.5, looks=min(looks, measuring.MOST_LOOKS))
 
-    def variance(self, brightness: AnyArray) -> AnyArray:
-        return as_array(brightness) ** 2 / self.looks
+    def measure_directly(self, windows: Sequence[Array], lags: Lags | None) -> Speckle:
+        return _measure(windows, lags)
 
-    def standard_parameters(self) -> dict[str, ArrayLike]:
-        return {"looks": self.looks, "splits": _splits(self.looks)}
+    def apply_settings(self, model: Speckle, settings: NoiseSettings, recording: Sequence[Array] | None) -> Speckle:
+        model = super().apply_settings(model, settings, recording)
+        if not settings.looks:
+            return model
+        return replace(model, looks=settings.looks, sigma=model.level / settings.looks**0.5, uncertainty=0.0)
 
-    def headline(self) -> str:
-        return f"speckle of {self.looks:.2g} look{'' if round(self.looks, 1) == 1 else 's'}"
 
-    @classmethod
-    def explains(cls, curve: Curve, gain: float | None) -> bool:
+class SpeckleRecogniser(Recogniser):
+    def explains(self, curve: Curve, gain: float | None) -> bool:
         brightness, looks = curve.brightness, fit_looks(curve)
         if curve.negative >= MOST_NEGATIVE or brightness.max() <= 2 * brightness.min() or looks >= MOST_LOOKS:
             return False
@@ -105,21 +104,15 @@ class Speckle(NoiseModel):
         overall, dim = _lead(curve, looks, gain), _lead(curve.dimmer_half(), looks, gain)
         return overall > FIT_MARGIN and dim > -overall / 2 - FIT_MARGIN and not _is_counted(curve)
 
-    @classmethod
-    def is_evident(cls, windows: Sequence[Array]) -> bool:
+    def is_evident(self, windows: Sequence[Array]) -> bool:
         """Single-look intensities or amplitudes, which their distribution shows in any scene."""
         for intensities in filter(measuring.is_fully_developed, measuring.as_intensities(windows)):
-            model = cls.measured_apart(intensities, None)
+            model = _measure(intensities)
             if SINGLE_LOOKS[0] < model.looks < SINGLE_LOOKS[1] and not measuring.has_quiet_gaps(intensities, model):
                 return True
         return False
 
-    @classmethod
-    def measured_apart(cls, windows: Sequence[Array], lags: Lags | None) -> Self:
-        return cls(**measuring.speckle_figures(windows, lags))
-
-    @classmethod
-    def encoding_for(cls, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
+    def choose_encoding(self, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
         if stored == Complex():
             return SingleLook()
         planes = [window[0] for window in windows]
@@ -130,24 +123,58 @@ class Speckle(NoiseModel):
             )
         if settings.speckle_scale != "auto":
             return ENCODINGS[settings.speckle_scale]
-        return Amplitude() if measuring.looks_like_amplitude(planes, cls.measured_apart(planes, None)) else Intensity()
+        return Amplitude() if measuring.looks_like_amplitude(planes, _measure(planes)) else Intensity()
 
-    @classmethod
-    def doubts(cls, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:
+    def find_doubts(self, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:
         if encoding == Complex() and measuring.is_fully_developed([(window**2).sum(0) for window in windows]):
             yield (
                 "looks like speckle, which removing thermal noise leaves in or takes for noise. "
                 "To despeckle it, set the noise type to speckle (--noise speckle)"
             )
-        if encoding == SingleLook() and (found.looks or 0) > MOST_IN_SINGLE_LOOK:
+        if encoding == SingleLook() and isinstance(found, Speckle) and found.looks > MOST_IN_SINGLE_LOOK:
             yield (
                 "is smoother than single-look speckle. To remove thermal noise and keep the phase, "
                 "leave the noise type at auto"
             )
 
-    def given(self, settings: NoiseSettings, recording: Sequence[Array] | None) -> Self:
-        model, looks = super().given(settings, recording), settings.looks
-        return replace(model, looks=looks, sigma=model.level / looks**0.5, uncertainty=0.0) if looks else model
+
+@dataclass(frozen=True)
+class Speckle(NoiseModel):
+    """Multiplicative gamma noise, whose variance is ``intensity ** 2 / looks``."""
+
+    model = "speckle"
+    figures = ("looks",)
+    batch = SpeckleBatch
+    fitter = SpeckleFitter()
+    recogniser = SpeckleRecogniser()
+    traits = Traits(
+        sure_holds=False,
+        differences_are_noise=False,
+        takes_detector_corrections=False,
+        conserves_flux=False,
+        interpolation=linear,  # it never overshoots, so intensities stay positive
+        describes_intensity=True,
+        suits_colour=False,
+        has_typical_sigma=False,
+        suits_trained_estimator=False,
+    )
+    is_additive = False
+    positive_fields = ("looks",)
+    saved_keys = NoiseModel.saved_keys | {"looks": "looks"}
+
+    looks: float = 1.0
+
+    def variance(self, brightness: AnyArray) -> AnyArray:
+        return as_array(brightness) ** 2 / self.looks
+
+    def standard_parameters(self) -> dict[str, ArrayLike]:
+        return {"looks": self.looks, "splits": _splits(self.looks)}
+
+    def headline(self) -> str:
+        return f"speckle of {self.looks:.2g} look{'' if round(self.looks, 1) == 1 else 's'}"
+
+    def list_parameters(self) -> dict[str, float]:
+        return {"looks": self.looks}
 
     def skewness(self, brightness: Array) -> Array:
         return np.full(brightness.shape, 2 / np.sqrt(self.looks))
@@ -159,6 +186,11 @@ class Speckle(NoiseModel):
     @property
     def unit(self) -> float:
         return self.level
+
+
+def _measure(intensities: Sequence[Array], lags: Lags | None = None) -> Speckle:
+    """Measure the speckle on the logarithms of the intensities."""
+    return Speckle(**measuring.speckle_figures(intensities, lags))
 
 
 def _lead(curve: Curve, looks: float, gain: float | None) -> float:

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from napari_esure.noise.model import KERNEL_RADIUS, NoiseModel
+from napari_esure.noise.autocorrelation import KERNEL_RADIUS, correlating_kernel
+from napari_esure.noise.conditioning import Conditioning, compute_conditioning_row
+from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import Settings
 
 if TYPE_CHECKING:
@@ -20,8 +22,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 EPSILON = Settings.epsilon  # the default step of a finite difference, in σ
-CONDITIONS = 8  # that the network is told, each along Y and X: correlation at lags 1 and 2, stripes, and the tail
-TAIL_SCALE = 0.3  # brings a tail's figure to the size of the others
 
 
 class Probe(NamedTuple):
@@ -43,7 +43,7 @@ class BatchNoise:
     shows_detail: ClassVar[bool] = True  # whether a rough patch is likely to hold more of the specimen
 
     kernel: Tensor  # patch, 1, y, x
-    conditioning: Tensor  # patch, CONDITIONS
+    conditioning: Conditioning
     white: bool
     scale: Tensor | None  # the map of σ that the parameters include, if there is one
 
@@ -58,8 +58,10 @@ class BatchNoise:
         each, firsts = [m.standard_parameters() for patch in patches for m in patch], [patch[0] for patch in patches]
         maps = {name: np.broadcast_arrays(*(np.atleast_2d(own[name]) for own in each)) for name in each[0]}
         parameters = {name: tensor(values).unflatten(0, (len(patches), -1)) for name, values in maps.items()}
-        kernel, conditioning = tensor([m.kernel() for m in firsts]), tensor([_conditioning(m) for m in firsts])
-        return firsts[0].batch(kernel[:, None], conditioning, not conditioning.any(), None, **parameters)
+        kernel = tensor([correlating_kernel(model.autocorrelation) for model in firsts])
+        conditioning = Conditioning(tensor([compute_conditioning_row(model) for model in firsts]))
+        is_white = not conditioning.values.any()
+        return firsts[0].batch(kernel[:, None], conditioning, is_white, None, **parameters)
 
     @staticmethod
     def join(noises: Sequence[BatchNoise], counts: Sequence[int]) -> BatchNoise:
@@ -70,12 +72,14 @@ class BatchNoise:
         if all(noise is first for noise in noises):
             return first
 
+        tensors = [noise._tensors() for noise in noises]
+
         def joined(name: str) -> Tensor:
-            rows = torch.broadcast_tensors(*(getattr(noise, name) for noise in noises))
+            rows = torch.broadcast_tensors(*(each[name] for each in tensors))
             return torch.cat([row.expand(count, *row.shape[1:]) for row, count in zip(rows, counts, strict=True)])
 
-        parts: dict[str, Any] = {name: joined(name) for name in first._tensors()}
-        return replace(first, white=all(noise.white for noise in noises), **parts)
+        batch = first._with_tensors({name: joined(name) for name in tensors[0]})
+        return replace(batch, white=all(noise.white for noise in noises))
 
     # A family defines these.
 
@@ -157,24 +161,33 @@ class BatchNoise:
         return self._changed(lambda part: part.to(device))
 
     def _changed(self, change: Callable[[Tensor], Any]) -> Self:
-        return replace(self, **{name: change(part) for name, part in self._tensors().items()})
+        return self._with_tensors({name: change(part) for name, part in self._tensors().items()})
 
     def _tensors(self) -> dict[str, Tensor]:
+        """Return the tensor that each field holds, by the field's name."""
         parts = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "white"}
+        parts["conditioning"] = self.conditioning.values
         return {name: part for name, part in parts.items() if part is not None}
 
+    def _with_tensors(self, tensors: dict[str, Tensor]) -> Self:
+        """Return a copy that holds other tensors, which are named as `_tensors` names them."""
+        parts: dict[str, Any] = {**tensors, "conditioning": Conditioning(tensors["conditioning"])}
+        return replace(self, **parts)
+
     @property
-    def transposed_conditioning(self) -> Tensor:
-        return self.conditioning.unflatten(1, (-1, 2)).flip(2).flatten(1)
+    def has_final_step(self) -> bool:
+        """Whether the family overrides `finished`, so that the result differs from the network's output."""
+        return type(self).finished is not BatchNoise.finished
 
     @property
     def stripe_share(self) -> Tensor:
         """The variance of row and column offsets, over that of the other noise."""
-        return self.conditioning[:, 4:6].square().sum(1)[:, None, None, None]
+        return self.conditioning.stripes.square().sum(1)[:, None, None, None]
 
     def variance_of_mean(self, side: float) -> Tensor:
         """Over a square box, as a share of a pixel's."""
-        first, second = self.conditioning[:, :2], self.conditioning[:, 2:4]
+        first = self.conditioning.lag_one
+        second = self.conditioning.lag_two
         along = (1 + 2 * first * (1 - 1 / side) + 2 * second * (1 - 2 / side)).clamp(min=1)
         return along.prod(1)[:, None, None, None] / side**2 + self.stripe_share / side
 
@@ -190,11 +203,5 @@ class BatchNoise:
         (count, planes, height, width), margin = like.shape, 2 * KERNEL_RADIUS
         white = normal(planes, count, height + margin, width + margin)
         coloured = conv2d(white, self.kernel.expand(count, -1, -1, -1), groups=count).transpose(0, 1)
-        rows, columns = self.conditioning[:, 4:6, None, None, None].unbind(1)
+        rows, columns = self.conditioning.stripes[..., None, None, None].unbind(1)
         return coloured + rows * normal(count, planes, height, 1) + columns * normal(count, planes, 1, width)
-
-
-def _conditioning(model: NoiseModel) -> list[float]:
-    lags = [model.correlation_at(*lag) for lag in ((1, 0), (0, 1), (2, 0), (0, 2))]
-    tails = TAIL_SCALE * np.arcsinh(model.tails)
-    return [*lags, model.row_sigma / model.sigma, model.column_sigma / model.sigma, *tails]

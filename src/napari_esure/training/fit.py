@@ -189,9 +189,11 @@ class Fit:
             for survey in surveys
         ]
         pairs = [pair for pair in pairs if pair[0].is_noisy]
-        models = [survey.noise[0] for survey, _ in pairs]
-        counts = Counter(model.batch for model in sorted(models, key=lambda model: not model.is_additive))
-        pairs = [pair for pair in pairs if pair[0].noise[0].batch is counts.most_common(1)[0][0]]
+        # The first of equally numerous families wins, so those for which SURE holds are put first.
+        models = sorted((survey.noise[0] for survey, _ in pairs), key=lambda model: not model.traits.sure_holds)
+        counts = Counter(model.batch for model in models)
+        commonest = max(models, key=lambda model: counts[model.batch], default=None)
+        pairs = [pair for pair in pairs if commonest and pair[0].noise[0].shares_batch_with(commonest)]
         return [survey for survey, _ in pairs], [reference for _, reference in pairs]
 
     def _for_training(self, survey: Survey) -> Survey:

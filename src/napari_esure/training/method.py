@@ -19,7 +19,7 @@ def choose_pairing(settings: Settings, surveys: Sequence[Survey]) -> Work[Pairin
     """The one place in which a method's name is interpreted."""
     survey = surveys[0]
     noise, partner, blind = survey.noise[0], survey.partner, settings.blind
-    if not noise.is_additive:
+    if not noise.traits.sure_holds:
         if settings.method in ("sure", "esure"):
             raise InputError(
                 f"SURE and eSURE do not hold for {noise.model}. Leave the method at auto, or set another noise type."

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from napari_esure.analysis.survey import Survey
 from napari_esure.networks.budget import Budget
+from napari_esure.noise.autocorrelation import correlation_area
 from napari_esure.settings import Network, Settings
 
 # More data bear more steps, and a higher learning rate, before the network learns their noise. The figures come from
@@ -59,20 +60,21 @@ def schedule_for(settings: Settings, survey: Survey, pixels: int, from_scratch: 
 
 
 def _default_steps(survey: Survey, frames: float) -> int:
-    min_steps = MIN_STEPS if survey.noise[0].is_additive else MIN_SPECKLE_STEPS
+    min_steps = MIN_STEPS if survey.noise[0].traits.sure_holds else MIN_SPECKLE_STEPS
     steps = max(round(STEPS_PER_FRAME * frames), min_steps)
-    if _is_grey_and_additive(survey):
+    if _is_grey_under_sure(survey):
         steps -= GREY_STEPS_SAVED
     return min(steps, MAX_STEPS if survey.context_axis is None else MAX_CONTEXT_STEPS)
 
 
 def _default_learning_rate(survey: Survey, frames: float) -> float:
     learning_rate = max(LEARNING_RATE_PER_FRAME * frames, MIN_LEARNING_RATE)
-    if _is_grey_and_additive(survey):
+    if _is_grey_under_sure(survey):
         # Correlated noise is easier to overfit, since its pixels count as fewer.
-        learning_rate = max(learning_rate, MIN_GREY_LEARNING_RATE) / survey.noise[0].correlation_area
+        area = correlation_area(survey.noise[0].autocorrelation)
+        learning_rate = max(learning_rate, MIN_GREY_LEARNING_RATE) / area
         if survey.is_spectrum_uncertain:  # and SURE exploits whatever the estimate gets wrong
-            learning_rate /= max(survey.noise[0].correlation_area / SAFE_CORRELATION_AREA, 1)
+            learning_rate /= max(area / SAFE_CORRELATION_AREA, 1)
     return min(learning_rate, MAX_LEARNING_RATE)
 
 
@@ -82,5 +84,5 @@ def _learning_rate_from_scratch(network: Network, frames: float) -> float:
     return min(DNCNN_LEARNING_RATE_PER_FRAME * max(frames, 1), MAX_DNCNN_LEARNING_RATE)
 
 
-def _is_grey_and_additive(survey: Survey) -> bool:
-    return survey.noise[0].is_additive and survey.channel.encoding.components == 1
+def _is_grey_under_sure(survey: Survey) -> bool:
+    return survey.noise[0].traits.sure_holds and survey.channel.encoding.components == 1

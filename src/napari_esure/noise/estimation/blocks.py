@@ -11,6 +11,7 @@ from scipy import fft
 
 from napari_esure.data.arrays import all_of_next
 from napari_esure.data.stack import Array
+from napari_esure.noise.autocorrelation import power_spectrum
 from napari_esure.noise.model import NoiseModel
 
 # All of these are empirical choices. A block has 64 DCT coefficients, of which 49 are free of row and column offsets:
@@ -71,7 +72,7 @@ class Bands:
         power = np.ones((SIDE, SIDE))
         if model is not None:
             response = np.abs(fft.fft(_DCT, 32)) ** 2 / 32
-            power = response @ model.spectrum(32) @ response.T
+            power = response @ power_spectrum(model.autocorrelation, 32) @ response.T
         y, x = np.indices((SIDE, SIDE))
         # Row and column offsets fall where y or x is 0.
         merit = power * np.hypot(y, x) ** SPECIMEN_FALLOFF * np.where(y * x, 1, STRIPE_MERIT)

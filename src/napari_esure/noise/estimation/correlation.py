@@ -11,10 +11,10 @@ import numpy as np
 from scipy import fft
 
 from napari_esure.data.stack import Array
+from napari_esure.noise.autocorrelation import LONGEST_LAG, WHITE, Lags
 from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.lags import tidied
 from napari_esure.noise.estimation.reading import Interval
-from napari_esure.noise.model import LONGEST_LAG, WHITE, Lags
 
 logger = logging.getLogger(__name__)
 

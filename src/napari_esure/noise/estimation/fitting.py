@@ -14,6 +14,7 @@ import numpy as np
 from scipy import ndimage
 
 from napari_esure.data.stack import Array
+from napari_esure.noise.autocorrelation import WHITE, Lags
 from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.blocks import Bands
 from napari_esure.noise.estimation.correlation import find_correlation
@@ -24,7 +25,7 @@ from napari_esure.noise.estimation.mad import NORMAL_MAD, sigma_mad
 from napari_esure.noise.estimation.reading import PLAIN_WIDTH, Reading, read_noise
 from napari_esure.noise.estimation.stripes import find_stripes, without_stripes
 from napari_esure.noise.estimation.variance import Curve, curve_of_cells, measure_curve
-from napari_esure.noise.model import WHITE, Lags, NoiseModel
+from napari_esure.noise.model import NoiseModel
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +80,10 @@ def estimate_with_reading(
         What the estimator said of each cell, if it was asked and can be believed.
     """
     for candidate in candidates:
-        if (len(candidates) == 1 or candidate.is_evident(windows)) and (own := candidate.measured_apart(windows, lags)):
+        if len(candidates) > 1 and not candidate.recogniser.is_evident(windows):
+            continue
+        own: NoiseModel | None = candidate.fitter.measure_directly(windows, lags)
+        if own is not None:
             logger.debug("The family %s has its own estimate: %s.", candidate.model, own)
             return own, None
     details = differences or windows
@@ -96,27 +100,28 @@ def estimate_with_reading(
     correlation = lags or (find_correlation(reading.spectrum, windows, unstriped) if reading else WHITE)
     model, curve = _fit_directly(summary, candidates, gain, correlation)
     first = model
-    additive = [each for each in candidates if each.is_additive]
+    suited = [each for each in candidates if each.traits.suits_trained_estimator]
 
     # A known spectrum or a count of photons settles what is noise. Otherwise the reading that removes less is taken.
     width = PLAIN_WIDTH
     if model.sigma > 0 and not (lags or model.is_exact):
-        is_grain = differences is None and model.is_additive and may_be_specimen(model, windows)
+        is_grain = differences is None and model.traits.suits_trained_estimator and may_be_specimen(model, windows)
         if is_grain:
             logger.debug("A specimen could have that grain, so only the white noise under it is removed.")
-            model, curve = _fit_directly(summary, additive, gain, WHITE)
-        if reading is not None and model.is_additive:
+            model, curve = _fit_directly(summary, suited, gain, WHITE)
+        if reading is not None and model.traits.suits_trained_estimator:
             width = max(reading.width, PLAIN_WIDTH)
-            model, curve = _bound_by_estimator(model, curve, reading, additive, gain)
+            model, curve = _bound_by_estimator(model, curve, reading, suited, gain)
         gaps = measure_gaps(model, windows, details, allow_sparse_photons=not is_grain)
         if is_grain or (gaps and gaps.contradict_model):
             model = replace(model, rival_sigma=first.sigma)
             reading = None  # the estimator took specimen for noise, so its cells give no map
-        if model.rival_sigma and additive and gaps and gaps.sigma < model.sigma:
+        if model.rival_sigma and suited and gaps and gaps.sigma < model.sigma:
             logger.debug("In that doubt, only the noise in the specimen's gaps is removed: σ = %.3g.", gaps.sigma)
             curve = replace(curve, variance=np.full_like(curve.variance, gaps.sigma**2))
-            model = replace(additive[0].fit(curve, model.level, gain), rival_sigma=model.rival_sigma)
-    if own := model.measured_apart(windows, lags):
+            model = replace(suited[0].fitter.fit(curve, model.level, gain), rival_sigma=model.rival_sigma)
+    own = model.fitter.measure_directly(windows, lags)
+    if own is not None:
         return own, None
 
     model = replace(
@@ -128,7 +133,7 @@ def estimate_with_reading(
     if model.sigma == 0:
         return model, reading
     model = replace(model, row_sigma=row_sigma, column_sigma=column_sigma)
-    return model.refined(values[curve.flat]), reading
+    return model.fitter.refine(model, values[curve.flat]), reading
 
 
 def _fit_directly(
@@ -163,8 +168,9 @@ def _bound_by_estimator(
 def _fit_family(
     curve: Curve, before: NoiseModel, candidates: Sequence[type[NoiseModel]], gain: float | None
 ) -> NoiseModel:
-    chosen = next((each for each in reversed(candidates[1:]) if each.explains(curve, gain)), candidates[0])
-    return replace(chosen.fit(curve, before.level, gain), autocorrelation=before.autocorrelation)
+    chosen = next((each for each in reversed(candidates[1:]) if each.recogniser.explains(curve, gain)), candidates[0])
+    model: NoiseModel = chosen.fitter.fit(curve, before.level, gain)
+    return replace(model, autocorrelation=before.autocorrelation)
 
 
 def _sigma_ratio(log_variance: Array, model: NoiseModel, reading: Reading) -> float:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from napari_esure.data.stack import Array
+from napari_esure.noise.autocorrelation import correlation_at
 from napari_esure.noise.estimation import blocks
 from napari_esure.noise.model import NoiseModel
 
@@ -47,7 +48,7 @@ def measure_gaps(
     is_clipped = ((values == values.min()) | (values == values.max())).any(axis=(1, 2))
     is_varied = (patches != patches[:, :1, :1]).any(axis=(1, 2))
     is_usable = ~is_clipped & is_varied & (expected > 0)
-    if allow_sparse_photons and model.is_additive:
+    if allow_sparse_photons and model.traits.suits_trained_estimator:
         is_usable &= model.skewness(brightness) < MAX_SKEWNESS
     if is_usable.sum() < MIN_PATCHES:
         return None
@@ -65,4 +66,5 @@ def _without_plane() -> Array:
 
 def _correlation_matrix(model: NoiseModel) -> Array:
     places = list(np.ndindex(SIDE, SIDE))
-    return np.array([[model.correlation_at(abs(y - v), abs(x - u)) for v, u in places] for y, x in places])
+    lags = model.autocorrelation
+    return np.array([[correlation_at(lags, abs(y - v), abs(x - u)) for v, u in places] for y, x in places])

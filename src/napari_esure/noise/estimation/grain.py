@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from napari_esure.data.stack import Array
+from napari_esure.noise.autocorrelation import correlation_at, variance_of_box_mean
 from napari_esure.noise.estimation import blocks
 from napari_esure.noise.model import NoiseModel
 
@@ -21,8 +22,9 @@ MIN_SCENE_RATIO = 2  # of the variance of those means over what the grain alone 
 
 def is_as_smooth_as_optics(model: NoiseModel) -> bool:
     """Return whether the correlation is that of a blur by a pixel or more, along both axes."""
-    first = np.array([model.correlation_at(1, 0), model.correlation_at(0, 1)])
-    second = np.array([model.correlation_at(2, 0), model.correlation_at(0, 2)])
+    lags = model.autocorrelation
+    first = np.array([correlation_at(lags, 1, 0), correlation_at(lags, 0, 1)])
+    second = np.array([correlation_at(lags, 2, 0), correlation_at(lags, 0, 2)])
     # A Gaussian blur gives r ** lag ** 2. White noise on top scales both lags alike, so their ratio is r ** 3.
     return bool(first.min() > MIN_GRAIN_CORRELATION and np.cbrt(second / first).min() > OPTICAL_CORRELATION)
 
@@ -36,4 +38,6 @@ def may_be_specimen(model: NoiseModel, windows: Sequence[Array]) -> bool:
     if model.skewness(np.array([model.level]))[0] > MAX_GRAIN_SKEWNESS:
         return True
     means = blocks.cut([windows], SCENE_SIDE)[0].mean(axis=(1, 2))
-    return bool(means.size and means.var() < MIN_SCENE_RATIO * model.sigma**2 * model.variance_of_mean(SCENE_SIDE))
+    stripe_fraction = (model.row_sigma**2 + model.column_sigma**2) / model.sigma**2
+    fraction_left = variance_of_box_mean(model.autocorrelation, SCENE_SIDE) + stripe_fraction / SCENE_SIDE
+    return bool(means.size and means.var() < MIN_SCENE_RATIO * model.sigma**2 * fraction_left)

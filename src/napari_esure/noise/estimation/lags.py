@@ -6,7 +6,7 @@ import numpy as np
 from scipy import fft
 
 from napari_esure.data.stack import Array
-from napari_esure.noise.model import LONGEST_LAG, WHITE, Lags, as_lags
+from napari_esure.noise.autocorrelation import LONGEST_LAG, WHITE, Lags, as_lags
 
 # Empirical choices. Noise with no correlation over the first is white. Pairs of pixels that each lag needs (32 × 32 has
 # 576), and the standard errors by which it must stand out.

@@ -1,12 +1,15 @@
 """Speckle, measured on logarithms, where it is additive and the same at every brightness."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import special
 
 from napari_esure.data.stack import Array
+from napari_esure.noise.autocorrelation import WHITE, Lags, as_lags
 from napari_esure.noise.estimation import blocks, variance
 from napari_esure.noise.estimation.blocks import Bands
 from napari_esure.noise.estimation.correlation import find_correlation
@@ -14,7 +17,10 @@ from napari_esure.noise.estimation.gaps import measure_gaps
 from napari_esure.noise.estimation.mad import sigma_mad
 from napari_esure.noise.estimation.reading import read_noise
 from napari_esure.noise.gaussian import Gaussian
-from napari_esure.noise.model import WHITE, Lags, NoiseModel, as_lags
+from napari_esure.noise.model import NoiseModel
+
+if TYPE_CHECKING:
+    from napari_esure.noise.speckle import Speckle
 
 MOST_LOOKS, MOST_SKEWNESS = 1e6, 1.2  # these looks stand for no speckle; the logarithm of one has a skewness of 1.14
 UNCERTAINTY, UNCERTAINTY_BY_MAD = 0.03, 0.2  # of σ, from blocks and in an image too small for them; rough figures
@@ -81,7 +87,7 @@ def is_fully_developed(intensities: Sequence[Array]) -> bool:
     return bool(bright.mean() > LEAST_BRIGHT_SHARE and np.quantile(contrast[bright], 0.25) > LEAST_CONTRAST)
 
 
-def has_quiet_gaps(intensities: Sequence[Array], speckle: NoiseModel) -> bool:
+def has_quiet_gaps(intensities: Sequence[Array], speckle: Speckle) -> bool:
     """Return whether some patches are too smooth for this speckle, as between the bright spots of a lattice."""
     logs = _logs(intensities)
     of_logs = Gaussian(0.0, special.polygamma(1, speckle.looks) ** 0.5, speckle.autocorrelation)
@@ -98,11 +104,11 @@ def as_intensities(windows: Sequence[Array]) -> Iterator[list[Array]]:
         yield [(window / (known.mean() or 1)) ** power for window in windows]
 
 
-def looks_like_amplitude(windows: Sequence[Array], model: NoiseModel) -> bool:
+def looks_like_amplitude(windows: Sequence[Array], model: Speckle) -> bool:
     """The skewness of the logarithm tells the looks whatever the power, and its spread then the power."""
     step = 2 if max(model.correlation.values()) > MOST_CORRELATION else 1
     small = blocks.cut([_logs([window[::step, ::step] for window in windows])], blocks.SIDE)[0]
-    if len(small) == 0 or model.looks is None or model.looks < 2:  # one look gives an amplitude 2.9
+    if len(small) == 0 or model.looks < 2:  # one look gives an amplitude 2.9
         return False
     detail = np.diff(np.diff(small, 2, axis=1), 2, axis=2)
     second, third = np.mean(detail**2) / 36, np.mean(detail**3) / 36  # the filter's squares sum to 36, as do its cubes

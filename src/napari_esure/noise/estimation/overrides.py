@@ -7,10 +7,11 @@ import numpy as np
 from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
 from napari_esure.noise import family
+from napari_esure.noise.autocorrelation import WHITE, Lags
 from napari_esure.noise.estimation.fitting import estimate
 from napari_esure.noise.estimation.lags import autocorrelation_of_noise, gaussian_autocorrelation
 from napari_esure.noise.gaussian import Gaussian
-from napari_esure.noise.model import WHITE, Lags, NoiseModel
+from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import NoiseSettings
 
 # Empirical choices, between needless warnings and missed ones. Models are compared at a dim, a middle and a bright
@@ -33,10 +34,12 @@ def with_settings(
     if recording is not None and not (lags := lags or autocorrelation_of_noise(recording)):
         raise InputError("the noise-only recording or region is too small or is blank; give at least 32 × 32 pixels")
     if settings.sigma == "mad":
-        return _from_mad(measured, lags or WHITE).given(settings, None)
-    if kind is not type(model) or lags or settings.gain:
+        model = _from_mad(measured, lags or WHITE)
+        recording = None  # it gives only the correlation, since σ is the MAD's
+    elif kind is not type(model) or lags or settings.gain:
         model = estimate(windows, [kind], differences, lags, settings.gain)
-    return model.given(settings, recording)
+    model = model.fitter.apply_settings(model, settings, recording)
+    return model
 
 
 def _from_mad(measured: NoiseModel, lags: Lags) -> Gaussian:
@@ -49,10 +52,10 @@ def _from_mad(measured: NoiseModel, lags: Lags) -> Gaussian:
 
 def agree(known: NoiseModel, found: NoiseModel, tolerance: float) -> bool:
     """Whether two models give about the same sigma over the brightness that `found` was measured at."""
-    if known.batch is not found.batch or not (known.sigma and found.sigma):
+    if not known.shares_batch_with(found) or not (known.sigma and found.sigma):
         return False
     brightness = np.quantile([point[0] for point in found.points] or [found.level], COMPARED_QUANTILES)
-    least = found.is_additive * found.sigma**2 / FLOOR_DIVISOR
+    least = found.sigma**2 / FLOOR_DIVISOR if found.traits.has_typical_sigma else 0.0
     ratio = (known.variance(brightness) + least) / (found.variance(brightness) + least)
     colours = np.subtract([*known.correlation.values()], [*found.correlation.values()])
     stripes = np.subtract([known.row_sigma, known.column_sigma], [found.row_sigma, found.column_sigma])

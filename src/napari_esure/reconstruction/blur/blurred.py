@@ -26,7 +26,7 @@ from napari_esure.networks.model import starting_model
 from napari_esure.noise.model import number
 from napari_esure.reconstruction.blur.checks import saturated
 from napari_esure.reconstruction.blur.convolution import Convolution
-from napari_esure.reconstruction.blur.floor import above_background, darkest_of, measured_offset
+from napari_esure.reconstruction.blur.floor import above_background, darkest_of, is_pure_poisson, measured_offset
 from napari_esure.reconstruction.blur.sample import Perturbed, Volume, sample_of
 from napari_esure.reconstruction.blur.tiling import Tiling, side_and_halo, smallest_side
 from napari_esure.reconstruction.problem import PERTURBATION, Problem, Trial, check_range
@@ -95,7 +95,7 @@ class Blurred:
         at_least = self._parts([*(clipped & ~np.stack(holes))]) > 0 if clipped.any() else None
         del planes, recorded
         target, operator = (yield from self._denoised(self._predictor, volume, box)), self._operator(tuple(y.shape[1:]))
-        return self._floored(Problem(operator, y, known, target, noise.gain / noise.unit, saturated=at_least))
+        return self._floored(Problem(operator, y, known, target, noise.photon_value / noise.unit, saturated=at_least))
 
     def stored(self, plane: Array, index: Index, box: Box) -> Array:
         """From standard units. Blank pixels are left as they were."""
@@ -146,11 +146,11 @@ class Blurred:
         if offset > darkest + 2 * noise.spread(np.array(darkest)):
             yield Notice(f"{title} is as dark as {number(darkest)}, which is below the offset of {offset:g}.", True)
         if offset > -math.inf:
-            source = "given" if given is not None else "measured" if offset or not noise.intercept else "assumed"
+            source = "given" if given is not None else "measured" if offset or is_pure_poisson(noise) else "assumed"
             yield Notice(f"{title}: the result stays above an offset of {offset:.4g} ({source}; --offset sets it).")
         floor = (offset - noise.origin) / noise.unit
         self._floor = floor if floor > -FARTHEST_FLOOR else -math.inf
-        self._is_floor_exact = given is not None or noise.intercept == 0
+        self._is_floor_exact = given is not None or is_pure_poisson(noise)
 
     def _with_affordable_context(self, survey: Survey) -> Survey:
         """A long context is quick only from one plane to the next, in the same box."""

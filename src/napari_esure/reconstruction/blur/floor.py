@@ -7,6 +7,7 @@ import numpy as np
 
 from napari_esure.data.stack import Array
 from napari_esure.noise.model import NoiseModel
+from napari_esure.noise.photon import Photon
 from napari_esure.reconstruction.problem import Problem
 
 # In photons. The variance's line reaches zero below the offset, by the read noise's share. Only a region that is almost
@@ -22,11 +23,16 @@ def darkest_of(denoised: Array, noise: NoiseModel) -> float:
     return min([float(np.quantile(denoised, DARKEST_SHARE)), *(brightness for brightness, _ in noise.points)])
 
 
+def is_pure_poisson(noise: NoiseModel) -> bool:
+    """Return whether the variance is in proportion to the values, which shows that no light has the value 0."""
+    return isinstance(noise, Photon) and noise.intercept == 0
+
+
 def measured_offset(noise: NoiseModel, denoised: Array, is_light: bool) -> float:
     darkest, offset = darkest_of(denoised, noise), -math.inf
-    if noise.gain and noise.intercept == 0:  # counted
-        return 0.0
-    if noise.gain:
+    if isinstance(noise, Photon) and noise.gain:
+        if is_pure_poisson(noise):
+            return 0.0
         zero = -noise.intercept / noise.gain
         read_noise = min(noise.read_noise / noise.gain, MOST_READ_NOISE) * (darkest < zero + ALMOST_DARK * noise.gain)
         offset = min(zero + read_noise**2 * noise.gain - ERRORS * _error_of_zero(noise), darkest)
@@ -43,7 +49,7 @@ def above_background(problem: Problem) -> Problem:
     return replace(problem, floor=max(problem.floor, darkest)) if is_empty else problem
 
 
-def _error_of_zero(noise: NoiseModel) -> float:
+def _error_of_zero(noise: Photon) -> float:
     """From the scatter of the measured variances about their line, each in proportion to its size."""
     if len(noise.points) < 4:
         return noise.sigma**2 / noise.gain

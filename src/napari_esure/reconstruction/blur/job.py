@@ -81,11 +81,12 @@ class Deconvolution(Reconstruction):
             return event
 
         surveys = yield from relayed(survey_stack(stack, noise, joint=False), hold_back)
-        if not all(survey.noise[0].is_additive for survey in surveys):
+        if not all(survey.noise[0].traits.sure_holds for survey in surveys):
             raise InputError(
                 f"{stack.name} is speckled, and GSURE needs additive noise. Despeckle it first, or give sigma."
             )
-        if stack.dtype.kind != "c" and settings.sigma is None and not all(each.noise[0].gain for each in surveys):
+        has_shot_noise = all(survey.noise[0].photon_value for survey in surveys)
+        if stack.dtype.kind != "c" and settings.sigma is None and not has_shot_noise:
             # A few spots in a dark field show too little of their noise for it to be chosen. The gain may still be 0.
             surveys = yield from survey_stack(stack, replace(noise, noise="photon"), joint=False)
         else:

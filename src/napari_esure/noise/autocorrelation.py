@@ -1,0 +1,76 @@
+"""The spatial autocorrelation of noise, and what follows from it.
+
+It is a square table of correlations by lag along Y and X, with lag 0 in the middle.
+"""
+
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from napari_esure.data.stack import Array
+
+Lags: TypeAlias = tuple[tuple[float, ...], ...]
+
+WHITE: Lags = ((1.0,),)  # each pixel correlates with itself alone
+LONGEST_LAG = 8  # pixels; the correlation of real widefield cameras was seen to last for 7
+MAX_NEAR_LAG = 2  # pixels; the network is told of each lag up to this one, and only of the sum of the longer ones
+KERNEL_RADIUS = LONGEST_LAG + 1  # pixels, of the filter that correlates white noise
+PROFILE_SIZE = 32  # of the grid on which a spectrum is shown; it resolves the longest lag
+
+
+def as_lags(autocorrelation: ArrayLike) -> Lags:
+    """Convert an array to nested tuples, which a frozen noise model can compare and hash."""
+    return tuple(map(tuple, np.asarray(autocorrelation, float).tolist()))
+
+
+def correlation_at(lags: Lags, y: int, x: int) -> float:
+    """Return the correlation between pixels that are `y` rows and `x` columns apart, which is 0 beyond the table."""
+    middle = len(lags) // 2
+    if max(y, x) > middle:
+        return 0.0
+    return lags[middle + y][middle + x]
+
+
+def correlation_area(lags: Lags) -> float:
+    """Return how many pixels are worth one independent pixel, in a mean over a wide region."""
+    return max(float(np.sum(lags)), 1.0)
+
+
+def sum_tails(lags: Lags) -> tuple[float, float]:
+    """Sum the correlations at more than `MAX_NEAR_LAG` pixels along Y, and those along X."""
+    table = np.array(lags)
+    is_far = np.abs(_signed_lags(lags)) > MAX_NEAR_LAG
+    return float(table[is_far].sum()), float(table[:, is_far].sum())
+
+
+def variance_of_box_mean(lags: Lags, side: int) -> float:
+    """Return the variance of the mean of `side` × `side` pixels, as a fraction of one pixel's variance."""
+    pair_fractions = (1 - np.abs(_signed_lags(lags)) / side).clip(0)
+    return float(max(pair_fractions @ np.array(lags) @ pair_fractions, 1) / side**2)
+
+
+def power_spectrum(lags: Lags, size: int) -> Array:
+    """Return the power by frequency on an FFT grid of `size` × `size`, scaled to a mean of 1."""
+    waves = np.exp(-2j * np.pi * np.outer(np.fft.fftfreq(size), _signed_lags(lags)))
+    power = np.maximum((waves @ np.array(lags) @ waves.T).real, 0)
+    return np.asarray(power / power.mean())
+
+
+def spectrum_profiles(lags: Lags) -> dict[str, Array]:
+    """Return the spectrum along "Y" and "X", at each "frequency" in cycles a pixel. White noise has 1 throughout."""
+    power = power_spectrum(lags, PROFILE_SIZE)
+    half = slice(PROFILE_SIZE // 2 + 1)
+    return {"frequency": np.fft.rfftfreq(PROFILE_SIZE), "Y": power.mean(1)[half], "X": power.mean(0)[half]}
+
+
+def correlating_kernel(lags: Lags) -> Array:
+    """Return the filter of unit norm that gives white noise this correlation."""
+    transfer = np.sqrt(power_spectrum(lags, 2 * KERNEL_RADIUS + 1))
+    kernel = np.fft.fftshift(np.fft.ifft2(transfer).real)
+    return np.asarray(kernel / np.linalg.norm(kernel))
+
+
+def _signed_lags(lags: Lags) -> Array:
+    """Return the lag of each row of the table, which is also that of each column."""
+    return np.arange(len(lags)) - len(lags) // 2

@@ -1,0 +1,79 @@
+"""What the network is told about the spatial structure of the noise."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from napari_esure.noise.autocorrelation import correlation_at, sum_tails
+from napari_esure.noise.model import NoiseModel
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# The columns come in pairs. The trained weights depend on their order.
+_LAG_ONE = slice(0, 2)
+_LAG_TWO = slice(2, 4)
+_STRIPES = slice(4, 6)
+_TAILS = slice(6, 8)
+CONDITIONS = _TAILS.stop  # the number of columns
+
+TAIL_SCALE = 0.3  # brings a tail's figure to the size of the others
+
+
+@dataclass(frozen=True)
+class Conditioning:
+    """The correlation and the stripes of each patch's noise, as one tensor of shape (patch, CONDITIONS).
+
+    Each named part is a view of shape (patch, 2), with one column for Y and one for X. White noise has only zeros.
+    """
+
+    values: Tensor
+
+    @classmethod
+    def from_parts(cls, *, lag_one: Tensor, lag_two: Tensor, stripes: Tensor, tails: Tensor) -> Conditioning:
+        """Join the parts, which have the shape (patch, 2)."""
+        import torch
+
+        return cls(torch.cat([lag_one, lag_two, stripes, tails], 1))
+
+    @property
+    def lag_one(self) -> Tensor:
+        """The correlation between adjacent pixels."""
+        return self.values[:, _LAG_ONE]
+
+    @property
+    def lag_two(self) -> Tensor:
+        """The correlation between pixels that are two apart."""
+        return self.values[:, _LAG_TWO]
+
+    @property
+    def stripes(self) -> Tensor:
+        """The standard deviations of the offsets of rows and of columns, over that of the other noise."""
+        return self.values[:, _STRIPES]
+
+    @property
+    def tails(self) -> Tensor:
+        """The sum s of the correlations at longer lags, as ``TAIL_SCALE * asinh(s)``."""
+        return self.values[:, _TAILS]
+
+    def with_stripes(self, stripes: Tensor) -> Conditioning:
+        """Return the conditioning of the same noise with other stripes."""
+        return self.from_parts(lag_one=self.lag_one, lag_two=self.lag_two, stripes=stripes, tails=self.tails)
+
+    def transpose(self) -> Conditioning:
+        """Return the conditioning of the same patches with Y and X swapped."""
+        return Conditioning(self.values.unflatten(1, (-1, 2)).flip(2).flatten(1))
+
+
+def compute_conditioning_row(model: NoiseModel) -> list[float]:
+    """Return the row of `Conditioning.values` for a patch with this noise."""
+    lags = model.autocorrelation
+    row = [0.0] * CONDITIONS
+    row[_LAG_ONE] = correlation_at(lags, 1, 0), correlation_at(lags, 0, 1)
+    row[_LAG_TWO] = correlation_at(lags, 2, 0), correlation_at(lags, 0, 2)
+    row[_STRIPES] = model.row_sigma / model.sigma, model.column_sigma / model.sigma
+    row[_TAILS] = TAIL_SCALE * np.arcsinh(sum_tails(lags))
+    return row

@@ -1,0 +1,38 @@
+"""How a family of noise is recognised in an image."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from napari_esure.data.stack import Array
+
+if TYPE_CHECKING:
+    from napari_esure.data.encodings import Encoding
+    from napari_esure.noise.estimation.variance import Curve
+    from napari_esure.noise.model import NoiseModel
+    from napari_esure.settings import NoiseSettings
+
+
+class Recogniser:
+    """Tells whether an image has the noise of one family, and how its values must then be read.
+
+    A family may override any method. With none overridden, it is used only when the user asks for it, and it takes
+    the values as they are stored.
+    """
+
+    def is_evident(self, windows: Sequence[Array]) -> bool:
+        """Return whether the distribution of the values shows this noise, before any variance is measured."""
+        return False
+
+    def explains(self, curve: Curve, gain: float | None) -> bool:
+        """Return whether this family fits the variance by brightness better than those listed before it."""
+        return False
+
+    def choose_encoding(self, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
+        """Choose how values with this noise are read. Raise `InputError` if they cannot have it."""
+        return stored
+
+    def find_doubts(self, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:
+        """Yield warnings that this family was wrongly chosen or passed over. Each follows the image's name."""
+        yield from ()
