@@ -111,7 +111,7 @@ def test_each_optimiser_alone_lowers_the_loss_of_a_batch(make_trainer, optimiser
     if optimiser == "Muon":
         monkeypatch.setattr(trainer.optimiser.adam, "step", lambda: None)
     else:
-        monkeypatch.setattr(trainer.optimiser, "_step_muon", lambda: None)
+        monkeypatch.setattr(trainer.optimiser.muon, "step", lambda learning_rate: None)
     trainer.step_count = WARM_UP_STEPS
     losses = []
     for _ in range(5):

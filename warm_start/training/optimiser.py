@@ -1,7 +1,7 @@
 """Muon for the hidden convolutions, and Adam for the other weights.
 
-Unlike the package's optimiser, this one keeps its learning rate and step counts on the device, so that a CUDA graph
-can hold a step.
+Unlike the package's optimiser, this one decays the weights, survives a batch that overflows, and uses torch's Adam.
+Its learning rate and step counts are on the device too, so that a CUDA graph can hold a step.
 """
 
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from napari_esure.networks.optimiser import _matrices, _orthogonalised
+from napari_esure.networks.muon import Muon
 
 MUON_MOMENTUM = 0.95
 WEIGHT_DECAY = 0.02  # of Muon's weights, per unit of learning rate
@@ -26,11 +26,8 @@ class GraphableOptimiser:
         device = self.weights[0].device
         self.learning_rate = torch.zeros((), device=device)
 
-        # Filters of one shape are updated together, since small matrix products are slow one by one.
         filters = [weight for module in hidden for weight in module.parameters() if weight.ndim == 4]
-        shapes = dict.fromkeys(weight.shape for weight in filters)
-        self.groups: list[list[Tensor]] = [[each for each in filters if each.shape == shape] for shape in shapes]
-        self.momenta = [torch.zeros_like(_matrices(group)) for group in self.groups]
+        self.muon = Muon(filters, MUON_MOMENTUM, WEIGHT_DECAY)
 
         filter_ids = {id(weight) for weight in filters}
         others = [weight for weight in self.weights if id(weight) not in filter_ids]
@@ -49,16 +46,4 @@ class GraphableOptimiser:
         nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM)
         torch.mul(self.learning_rate, ADAM_RATE_RATIO, out=self.adam_rate)
         self.adam.step()
-        self._step_muon()
-
-    @torch.no_grad()
-    def _step_muon(self) -> None:
-        """Subtract ``rate * (orthogonalised Nesterov momentum + decay * weight)`` from each filter."""
-        for group, momentum in zip(self.groups, self.momenta, strict=True):
-            gradients = _matrices([weight.grad for weight in group if weight.grad is not None])
-            momentum.lerp_(gradients, 1 - MUON_MOMENTUM)
-            nesterov = gradients.lerp_(momentum, MUON_MOMENTUM)
-            updates = (_orthogonalised(nesterov) + WEIGHT_DECAY * _matrices(group)) * self.learning_rate
-            kernel_shape = group[0].shape[2:]
-            as_filters = updates.unflatten(2, (*kernel_shape, -1)).permute(0, 1, 4, 2, 3)
-            torch._foreach_sub_(group, list(as_filters))
+        self.muon.step(self.learning_rate)
