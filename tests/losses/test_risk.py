@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from napari_esure.losses import divergence, gamma
 from napari_esure.losses.batch import Batch
+from napari_esure.losses.divergence import DivergenceMethod
 from napari_esure.losses.pairings import Blind, Exposures, Pairing, Recorrupted
 from napari_esure.losses.stein import risk
 from napari_esure.losses.thinning import TAKEN, Thinned, thinning
@@ -47,28 +48,30 @@ def gap(pairing, y, target=None, share=1.0, model=WHITE, x=X, constant=0.0, deno
 
     ones = torch.ones(DRAWS, 1, 1, 1)
     noise = BatchNoise.of([[model]]).select(torch.zeros(DRAWS, dtype=torch.long))
-    batch = Batch(y, y if target is None else target, None, ones, noise, share * ones, ones, None)
+    batch = Batch(y, y if target is None else target, None, ones, noise, share * ones, ones, None, target is not None)
     losses = pairing(network, batch, torch.Generator().manual_seed(9))
     seen = outputs[0].view(-1, *X.shape)
-    errors = (seen if pairing.divergence == "added-noise" else seen[:1]).sub(x).square().mean(0)
+    errors = (seen if pairing.divergence is DivergenceMethod.ADDED_NOISE else seen[:1]).sub(x).square().mean(0)
     scale = pairing.sigmas[1] ** 2 if isinstance(pairing, Blind) else 1
     return standard_errors(losses.risk * scale - constant, errors)
 
 
-@pytest.mark.parametrize("estimator", ["finite-difference", "exact"])
+@pytest.mark.parametrize("estimator", [DivergenceMethod.FINITE_DIFFERENCE, DivergenceMethod.EXACT])
 def test_sure_is_unbiased(estimator):
     assert abs(gap(Pairing("sure", estimator), X + normal(1))) < 3
 
 
-@pytest.mark.parametrize("estimator", ["added-noise", "finite-difference", "exact"])
+@pytest.mark.parametrize(
+    "estimator", [DivergenceMethod.ADDED_NOISE, DivergenceMethod.FINITE_DIFFERENCE, DivergenceMethod.EXACT]
+)
 def test_esure_is_unbiased_on_one_stack(estimator):
     assert abs(gap(Recorrupted("esure", estimator), X + normal(1))) < 3
 
 
 def test_esure_and_noise2noise_are_unbiased_on_independent_exposures():
     a, b = X + normal(1), X + normal(2)
-    assert abs(gap(Recorrupted("esure", "added-noise"), a, (a + b) / 2, share=0.5)) < 3
-    assert abs(gap(Exposures("n2n", "none"), a, b, share=0, constant=1)) < 3
+    assert abs(gap(Recorrupted("esure", DivergenceMethod.ADDED_NOISE), a, (a + b) / 2, share=0.5)) < 3
+    assert abs(gap(Exposures("n2n", DivergenceMethod.NONE), a, b, share=0, constant=1)) < 3
 
 
 COUNTS = Photon(1.0, 1.0, gain=1.0, skew=0.5, is_counted=True)  # whose standard units are photons less 1
@@ -81,8 +84,8 @@ def test_thinning_charges_a_denoiser_that_rounds_counts_off_as_a_little_added_no
     def gap_of(pairing):
         return gap(pairing, counts - 1, model=COUNTS, x=rate - 1, denoiser=torch.round)
 
-    assert abs(gap_of(Thinned("esure", "added-noise"))) < 3
-    assert gap_of(Recorrupted("esure", "added-noise", added=0.15)) < -10
+    assert abs(gap_of(Thinned("esure", DivergenceMethod.ADDED_NOISE))) < 3
+    assert gap_of(Recorrupted("esure", DivergenceMethod.ADDED_NOISE, added=0.15)) < -10
 
 
 @pytest.mark.parametrize(("rate", "planes"), [(0.3, 1), (8, 1), (200, 1), (0.3, 40)])
@@ -98,11 +101,16 @@ def test_noise2noise_is_biased_on_a_nested_pair_and_esure_is_not():
     short = X + normal(1)
     long = (short + X + normal(2)) / 2
     assert abs(gap(Exposures("esure"), short, long, share=0.5)) < 3
-    assert gap(Exposures("n2n", "none"), short, long, share=0, constant=0.5) < -30
+    assert gap(Exposures("n2n", DivergenceMethod.NONE), short, long, share=0, constant=0.5) < -30
 
 
 @pytest.mark.parametrize(
-    ("method", "estimator"), [("esure", "finite-difference"), ("esure", "added-noise"), ("sure", "exact")]
+    ("method", "estimator"),
+    [
+        ("esure", DivergenceMethod.FINITE_DIFFERENCE),
+        ("esure", DivergenceMethod.ADDED_NOISE),
+        ("sure", DivergenceMethod.EXACT),
+    ],
 )
 def test_blind_training_is_unbiased(method, estimator):
     assert abs(gap(Blind(method, estimator, sigmas=(2, 2), is_own_target=method == "sure"), X + normal(1))) < 3
@@ -120,8 +128,8 @@ def test_the_skew_weight_makes_the_risk_unbiased_for_gamma_noise():
     x = X + 2
     y = torch.tensor(np.random.default_rng(0).gamma(x.numpy()), dtype=torch.float32)
     skewed, plain = (Photon(1, 1, gain=1, skew=skew) for skew in (1, 0))
-    assert abs(gap(Pairing("sure", "exact"), y - 1, model=skewed, x=x - 1)) < 3
-    assert abs(gap(Pairing("sure", "exact"), y - 1, model=plain, x=x - 1)) > 6
+    assert abs(gap(Pairing("sure", DivergenceMethod.EXACT), y - 1, model=skewed, x=x - 1)) < 3
+    assert abs(gap(Pairing("sure", DivergenceMethod.EXACT), y - 1, model=plain, x=x - 1)) > 6
 
 
 def test_the_best_linear_shrinkage_is_found():

@@ -47,7 +47,7 @@ def find_faults(sample: Sample, models: Sequence[NoiseModel], settings: NoiseSet
             if not settings.seeks(name):
                 continue
             corrected = _correct(sample, detector, seen)
-            if corrected.windows is not sample.windows:
+            if not corrected.shares_windows_with(sample):
                 seen = _observe(corrected, component, model, requested)
             sample = corrected
     return sample

@@ -54,6 +54,10 @@ class Sample:
     def images(self, component: int) -> list[Array]:
         return [window[component] for window in self.windows]
 
+    def shares_windows_with(self, other: Self) -> bool:
+        """Return whether no correction has changed a pixel between the two samples, without comparing the pixels."""
+        return self.windows is other.windows
+
     def with_correction(self, correction: Correction, component: int) -> Self:
         """Return the sample without a fault, and without reading again. Unchanged windows stay the same list."""
         correction = replace(correction, component=component)

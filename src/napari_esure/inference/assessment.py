@@ -16,6 +16,7 @@ from napari_esure.inference.error import FEWEST_PIXELS, ErrorEstimate, Means, Ta
 from napari_esure.inference.predictor import Predictor
 from napari_esure.inference.residuals import ResidualCheck, Residuals
 from napari_esure.inference.terms import terms_in
+from napari_esure.networks.optimism import NO_OPTIMISM, Optimism
 
 SAMPLE_PIXELS = 600_000  # that are assessed; more would hardly narrow the interval
 WHOLE_SIDE = 512  # pixels, of the windows if all of a channel is used
@@ -43,7 +44,7 @@ def error_of(assessments: Sequence[Assessment], strength: float = 1.0) -> ErrorE
 
 def assess(
     predictors: Sequence[Predictor],
-    bias: tuple[float, float] = (0.0, 0.0),
+    optimism: tuple[float, float] = NO_OPTIMISM,
     result: Stack | None = None,
     effort: float = 1.0,
 ) -> Work[list[Assessment]]:
@@ -51,8 +52,8 @@ def assess(
 
     Parameters
     ----------
-    bias
-        The training's `optimism`.
+    optimism
+        The training's `Optimism`, if these are the data that it saw.
     result
         If it exists already, it is read and not computed again.
     effort
@@ -93,7 +94,7 @@ def assess(
         if survey.has_error and _is_worse_than_input(tally, check):
             text = "the result may be further from the truth than the input is. Train longer."
             yield Notice(f"{survey.title}: {text}", True)
-        means = (yield from tally.means(bias)) if tally else None
+        means = (yield from tally.means(Optimism(*optimism))) if tally else None
         if means is not None and check is not None:
             means = means._replace(unproven=sum(removal.rms**2 for removal in check.forced))
         assessments.append(Assessment(survey, means, check))

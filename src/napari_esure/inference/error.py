@@ -19,6 +19,7 @@ from napari_esure.data.stack import Array
 from napari_esure.events import Notice, Work
 from napari_esure.inference.misfit import Misfit
 from napari_esure.inference.terms import Terms
+from napari_esure.networks.optimism import Optimism
 
 # The figures are empirical choices unless a source is given.
 FEWEST_PIXELS = 1000  # that give a useful estimate
@@ -143,8 +144,8 @@ class Tally:
         sure, _, variance = self._sums[:3]
         return float(sure / variance) if variance > 0 else 0.0
 
-    def means(self, bias: tuple[float, float]) -> Work[Means | None]:
-        """None if the residual shows that the noise model does not hold. `bias` is the training's `optimism`."""
+    def means(self, optimism: Optimism) -> Work[Means | None]:
+        """Return the channel's means, or None if the residual shows that the noise model does not hold."""
         survey, noise, count = self._survey, self._survey.noise[0], self._count
         sure, passed, variance, least, faults, scatter = (self._sums / max(count, 1)).tolist()
         aspect, worst = max(self._misfit.figures().items(), key=lambda figure: figure[1], default=("", 0.0))
@@ -158,5 +159,5 @@ class Tally:
         square_unit = float(np.mean(survey.units**2))
         chance = math.sqrt(scatter * np.square(noise.autocorrelation).sum() / max(count * len(survey.noise), 1))
         doubts = model_doubt(noise.uncertainty, variance, passed), DOUBT_PER_MISFIT * worst * variance
-        shared = math.hypot(*doubts, bias[1] * square_unit)
-        return Means(sure + bias[0] * square_unit, max(passed, least), variance, faults, shared, chance)
+        shared = math.hypot(*doubts, optimism.standard_error * square_unit)
+        return Means(sure + optimism.value * square_unit, max(passed, least), variance, faults, shared, chance)

@@ -24,6 +24,7 @@ class Batch:
     share: Tensor
     unit: Tensor
     neighbours: Neighbours | None
+    has_second_exposure: bool  # whether the target includes one
 
 
 @dataclass(frozen=True)

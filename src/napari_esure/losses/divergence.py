@@ -5,6 +5,7 @@ divergence, and a probe with the noise's colour gives what coloured noise needs.
 """
 
 from collections.abc import Callable
+from enum import Enum
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -12,6 +13,20 @@ from torch import Tensor
 
 # Takes and returns (version, patch, ...), so that the versions of a batch share one call.
 Estimator: TypeAlias = Callable[[Tensor], Tensor]
+
+
+class DivergenceMethod(Enum):
+    """How a loss estimates the divergence. Each value is its name in the settings and in a report."""
+
+    ADDED_NOISE = "added-noise"
+    FINITE_DIFFERENCE = "finite-difference"
+    EXACT = "exact"
+    NONE = "none"  # for a target that shares no noise with the input; it is no setting
+
+    @property
+    def allows_low_precision(self) -> bool:
+        """Whether it works in bfloat16, whose rounding would drown a finite difference or an exact derivative."""
+        return self in (DivergenceMethod.ADDED_NOISE, DivergenceMethod.NONE)
 
 
 class Response(NamedTuple):

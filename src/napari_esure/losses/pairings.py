@@ -11,6 +11,7 @@ from torch import Tensor
 from napari_esure.analysis.exposures import SecondExposure
 from napari_esure.losses import divergence, gamma
 from napari_esure.losses.batch import Batch, Losses, ring_mean
+from napari_esure.losses.divergence import DivergenceMethod
 from napari_esure.losses.stein import risk
 from napari_esure.networks.fusion import Neighbours, Restorer
 from napari_esure.noise.model import NoiseModel
@@ -49,7 +50,7 @@ class Pairing:
     measures_error: ClassVar[bool] = True  # whether its risk follows the error on the data as they are
 
     method: str = "sure"  # only its name
-    divergence: str = "finite-difference"  # as in the settings; or "none", where input and target share no noise
+    divergence: DivergenceMethod = DivergenceMethod.FINITE_DIFFERENCE
     epsilon: float = Settings.epsilon
 
     def target(self, partner: SecondExposure | None) -> Target:
@@ -60,19 +61,20 @@ class Pairing:
 
     def for_checking(self) -> Pairing:
         """The same risk for the denoiser as it is delivered, to which no noise is added."""
-        usual = "none" if self.divergence == "none" else "finite-difference"
-        return replace(self, divergence=usual, epsilon=Settings.epsilon)
+        if self.divergence is DivergenceMethod.NONE:
+            return replace(self, epsilon=Settings.epsilon)
+        return replace(self, divergence=DivergenceMethod.FINITE_DIFFERENCE, epsilon=Settings.epsilon)
 
     def __call__(self, model: Restorer, batch: Batch, generator: torch.Generator) -> Losses:
         return self.losses(model, batch, self.input(batch, generator), generator)
 
     def losses(self, model: Restorer, batch: Batch, given: Input, generator: torch.Generator) -> Losses:
         h, y = estimator(model, given.noise, given.neighbours), given.y + given.size * given.direction
-        if self.divergence == "none":
+        if self.divergence is DivergenceMethod.NONE:
             response = divergence.Response(h(y[None]), torch.zeros_like(y))
-        elif self.divergence == "added-noise":
+        elif self.divergence is DivergenceMethod.ADDED_NOISE:
             response = divergence.added_noise(h, given.y, given.direction, given.size)
-        elif self.divergence == "exact":
+        elif self.divergence is DivergenceMethod.EXACT:
             response = divergence.exact(h, y, batch.noise.draw(y, generator))
         else:
             step = self.epsilon * given.spread
@@ -100,7 +102,7 @@ class Exposures(Pairing):
     """
 
     def target(self, partner: SecondExposure | None) -> Target:
-        if self.divergence == "none":
+        if self.divergence is DivergenceMethod.NONE:
             return Target(0.0, 0.0)
         return super().target(None) if partner is None else Target(partner.weight, partner.share)
 
@@ -192,11 +194,11 @@ class GammaSplit(Exposures):
         y, target, noise = batch.y, batch.target, batch.noise
         assert isinstance(noise, SpeckleBatch)
         looks = noise.looks
-        if target is y and not noise.white:
+        if not batch.has_second_exposure and not noise.white:
             h = estimator(model, noise.with_added(self.added), None)
             loss, restored = gamma.stein_loss(h, y, looks, noise.draw(y, generator), self.added)
         else:
-            if target is y:
+            if not batch.has_second_exposure:
                 (y, target), noise = gamma.split(y, noise.splits, generator), noise.times(1 / (1 - TARGET_SHARE))
             restored = model(y, noise, None)
             loss = gamma.gamma_loss(restored, target)

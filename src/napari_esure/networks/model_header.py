@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from napari_esure.data.encodings import ENCODINGS
 from napari_esure.events import CurvePoint
+from napari_esure.networks.optimism import NO_OPTIMISM, Optimism
 from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.serialisation import decode_noise_model, encode_noise_model
 from napari_esure.settings import METHODS, Settings
@@ -71,7 +72,7 @@ class Description:
     start: str | None = None  # one of STARTS; format 1 did not record it
     steps: int = 0
     seconds: float = 0.0
-    optimism: tuple[float, float] = (0.0, 0.0)  # of SURE on the training pixels, and its standard error
+    optimism: Optimism = NO_OPTIMISM
     history: tuple[CurvePoint, ...] = field(default=(), repr=False)
 
 
@@ -96,8 +97,8 @@ def decode_description(header: Header) -> Description:
         raise ValueError("it does not describe its noise")
     if header["method"] not in METHODS or header["start"] not in (None, *STARTS):
         raise ValueError("unknown method")
-    optimism, optimism_error = map(float, header["optimism"])
-    if not all(0 <= number < math.inf for number in (optimism, optimism_error, header["steps"], header["seconds"])):
+    optimism = Optimism(*map(float, header["optimism"]))
+    if not all(0 <= number < math.inf for number in (*optimism, header["steps"], header["seconds"])):
         raise ValueError("its figures are not finite")
     return Description(
         settings=Settings(**{SETTING_KEYS[key]: value for key, value in dict(header["settings"]).items()}),
@@ -107,7 +108,7 @@ def decode_description(header: Header) -> Description:
         start=header["start"],
         steps=header["steps"],
         seconds=header["seconds"],
-        optimism=(optimism, optimism_error),
+        optimism=optimism,
         history=tuple(_decode_point(point) for point in header["history"]),
     )
 

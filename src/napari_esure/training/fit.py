@@ -20,6 +20,7 @@ from napari_esure.networks.costs import estimate_cpu_seconds
 from napari_esure.networks.devices import choose_device
 from napari_esure.networks.model import starting_model
 from napari_esure.networks.model_header import Description, TrainingNoise
+from napari_esure.networks.optimism import NO_OPTIMISM
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.settings import FINDINGS, Settings
 from napari_esure.training.method import choose_pairing
@@ -61,7 +62,8 @@ class Fit:
         self._start, self._skips_failures = start, skips_failures
         has_shipped = settings.network == "unet" and not settings.from_scratch
         self._origin = "model" if start else "shipped" if has_shipped else "random"
-        self._optimism, self._prepared = (0.0, 0.0), False
+        self._optimism = NO_OPTIMISM
+        self._prepared = False
         self._untrained: Denoiser | None = None
         self._trainer: Trainer | None = None  # stays None if there is no noise to train on
         if len({source.pair is None for source in sources}) > 1:

@@ -250,4 +250,6 @@ class Patches:
         if self._mapped:
             noise = noise.mapped(others.pop())
         reference = others[0] if others else None
-        return Batch(y, target, reference, counted, noise, self._shares[source], self._units[source], neighbours)
+        share = self._shares[source]
+        unit = self._units[source]
+        return Batch(y, target, reference, counted, noise, share, unit, neighbours, has_second_exposure=self.paired)

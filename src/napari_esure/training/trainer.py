@@ -99,8 +99,7 @@ class Trainer:
     def _new_step(self, count: int) -> Step:
         """Return a step that trains a copy of the best weights, on so many patches."""
         model = copy.deepcopy(self.best).train().requires_grad_(True)
-        # A finite difference or an exact derivative would drown in bfloat16's rounding.
-        model.low_precision = self.pairing.divergence in ("added-noise", "none") and has_bfloat16(self.patches.device)
+        model.low_precision = self.pairing.divergence.allows_low_precision and has_bfloat16(self.patches.device)
 
         def compute_loss() -> Tensor:
             batch = self.patches.draw(count, self._generator)

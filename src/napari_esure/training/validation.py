@@ -18,6 +18,7 @@ from napari_esure.losses.batch import Batch
 from napari_esure.losses.pairings import Blind, Pairing
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.model import Model
+from napari_esure.networks.optimism import Optimism
 from napari_esure.training.patches import Patches
 
 MOST_BACKWARDS = 0.02  # how far below 0 the noise passed may fall by chance, as a share of its variance; empirical
@@ -121,7 +122,7 @@ def estimated_rmse(model: Model, patches: Patches) -> float | None:
     return None if error is None else math.sqrt(error + added)
 
 
-def optimism(model: Model, untrained: Model, patches: Patches) -> tuple[float, float]:
+def optimism(model: Model, untrained: Model, patches: Patches) -> Optimism:
     """How much too low SURE reads on the pixels that were trained on, and that figure's standard error.
 
     It is the gain over a network that never saw the data, on those pixels less that on held-out ones.
@@ -133,4 +134,4 @@ def optimism(model: Model, untrained: Model, patches: Patches) -> tuple[float, f
         # In quarters, so that even one patch has a standard error.
         gains.append(functional.adaptive_avg_pool2d(gained.mean(1), 2).flatten().cpu().numpy().astype(float))
     error = math.sqrt(sum(gain.var() / len(gain) for gain in gains))
-    return max(float(gains[0].mean() - gains[1].mean()), 0.0), error
+    return Optimism(max(float(gains[0].mean() - gains[1].mean()), 0.0), error)

@@ -88,7 +88,7 @@ def settings_used(restoration: Restoration) -> dict[str, object]:
     chosen = {"method": METHODS[about.method], "network": NETWORKS[restoration.model.network], "device": about.device}
     chosen |= {"noise": ", ".join(dict.fromkeys(survey.noise[0].model for survey in surveys))}
     chosen |= {"steps": str(about.steps), "time": f"{about.seconds:.0f}", "seed": str(about.settings.seed)}
-    chosen |= {"divergence": divergence_for(about.method, about.settings)}
+    chosen |= {"divergence": divergence_for(about.method, about.settings).value}
     if surveys[0].noise[0].traits.describes_intensity:
         chosen["speckle_scale"] = surveys[0].channel.encoding.name
     others = {name: value for name, value in given.items() if value != getattr(type(about.settings), name)}
