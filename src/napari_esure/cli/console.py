@@ -8,38 +8,45 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import typer
-from rich import progress
-from rich.console import Console
+from tqdm import tqdm
 
 from napari_esure.errors import InputError
 from napari_esure.events import Event, Notice, Progress, Work, finish
 
 T = TypeVar("T")
+BAR_LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
 _said: set[str] = set()
 
 
 def say(text: str) -> None:
     if text not in _said:
         _said.add(text)
-        print(text, file=sys.stderr)
+        tqdm.write(text, file=sys.stderr)  # above the progress bar, if one is shown
 
 
 def show(work: Work[T]) -> T:
-    """Run work under a progress bar."""
-    console = Console(stderr=True)
-    columns = progress.TextColumn("{task.description}"), progress.BarColumn(), progress.TaskProgressColumn()
-    with progress.Progress(
-        *columns, progress.TimeRemainingColumn(), console=console, transient=True, disable=not console.is_terminal
+    """Run work, and print its notices. A terminal gets a progress bar too, which a log file is spared."""
+    stage = ""
+    with tqdm(
+        total=1,
+        bar_format=BAR_LAYOUT,
+        leave=False,
+        miniters=0,
+        smoothing=0,  # the time that is left follows from the stage's mean speed
+        dynamic_ncols=True,
+        disable=not sys.stderr.isatty(),
     ) as bar:
-        task = bar.add_task("", total=1)
 
         def listen(event: Event) -> None:
+            nonlocal stage
             if isinstance(event, Notice):
                 say(f"Warning: {event.text}" if event.warning else event.text)
             elif isinstance(event, Progress):
-                if event.stage != bar.tasks[0].description:
-                    bar.reset(task, description=event.stage)
-                bar.update(task, completed=event.fraction)
+                if event.stage != stage:
+                    stage = event.stage
+                    bar.set_description_str(stage, refresh=False)
+                    bar.reset()
+                bar.update(min(event.fraction, 1) - bar.n)
 
         return finish(work, listen)
 
@@ -49,10 +56,10 @@ def answer(as_json: bool, fields: dict[str, Any], text: str) -> None:
 
 
 class _Stderr:
-    """The stream is looked up at each write, because the progress bar replaces it while it is shown."""
+    """A stream for the log, which writes above the progress bar if one is shown."""
 
     def write(self, text: str) -> None:
-        sys.stderr.write(text)
+        tqdm.write(text, file=sys.stderr, end="")
 
 
 @contextmanager
