@@ -6,17 +6,16 @@ from typing import Any, TypeAlias, Unpack
 
 import numpy as np
 
-from napari_esure.analysis.recordings import Recordings
+from napari_esure.analysis.recordings import CalibrationImages
 from napari_esure.analysis.tracking import axis_for_shifts
 from napari_esure.denoiser import Denoiser, computing
 from napari_esure.errors import InputError
-from napari_esure.events import finish
-from napari_esure.inference.restoration import check_delivery
+from napari_esure.inference.output_options import OutputOptions
 from napari_esure.io.inputs import Image, as_companion, as_stack
 from napari_esure.io.writing import in_memory, write_stack
 from napari_esure.keywords import ReconstructionKeywords, TrainingKeywords
 from napari_esure.networks.devices import own_modes
-from napari_esure.notebook import like, with_bar
+from napari_esure.notebook import like, run
 from napari_esure.reconstruction.choice import check_one_kind, reconstruction_of
 from napari_esure.reconstruction.custom import solve_any
 from napari_esure.reconstruction.operators import Operator
@@ -87,13 +86,16 @@ def denoise(
     >>> bool(np.std(denoise(noisy, steps=5) - clean) < 6)
     True
     """
-    check_delivery(passes, strength)
-    fit = _fit([image], [pair], axes, (noise_from, dark, noise_map), start_from, Settings(**settings))
+    output = OutputOptions(passes=passes, strength=strength)
+    calibration = CalibrationImages(noise_from, dark, noise_map)
+    fit = _fit([image], [pair], axes, calibration, start_from, Settings(**settings))
+    stack = fit.sources[0].stack
     if shifts is not None:
-        axis_for_shifts(fit.sources[0].stack, fit.settings.repeats)  # so that a mistake costs no training
-    finish(with_bar(fit.run(), progress))
-    result = finish(with_bar(computing(fit.restoration(0, passes, strength), shifts), progress))
-    return like(image, fit.sources[0].stack, result)
+        axis_for_shifts(stack, fit.settings.repeats)  # so that a mistake costs no training
+    run(fit.run(), progress=progress)
+    restoration = fit.restoration(passes=output.passes, strength=output.strength)
+    result = run(computing(restoration, shifts), progress=progress)
+    return like(image, stack, result)
 
 
 @own_modes()
@@ -139,8 +141,9 @@ def train(
     """
     images = [*image] if isinstance(image, list | tuple) else [image]
     pairs = [*pair] if isinstance(pair, list | tuple) else [None] * len(images) if pair is None else [pair]
-    fit = _fit(images, pairs, axes, (noise_from, dark, noise_map), start_from, Settings(**settings))
-    return finish(with_bar(fit.run(), progress))
+    calibration = CalibrationImages(noise_from, dark, noise_map)
+    fit = _fit(images, pairs, axes, calibration, start_from, Settings(**settings))
+    return run(fit.run(), progress=progress)
 
 
 @own_modes()
@@ -205,21 +208,27 @@ def reconstruct(
     chosen = ReconstructionSettings(**settings)  # type: ignore[arg-type]  # it makes tuples of numbers
     if operator is not None:
         check_one_kind(chosen, psf=psf, bead=bead, mask=mask, operator=operator, save_psf=save_psf)
-        return finish(with_bar(solve_any(np.asarray(measurements), operator, chosen), progress))
+        return run(solve_any(np.asarray(measurements), operator, chosen), progress=progress)
     job = reconstruction_of(as_stack(measurements, axes), chosen, psf, bead, mask)
     if save_psf is not None:
         write_stack(save_psf, job.psf())
-    result = finish(with_bar(in_memory(finish(with_bar(job.prepare(), progress))), progress))
+    lazy_result = run(job.prepare(), progress=progress)
+    result = run(in_memory(lazy_result), progress=progress)
     is_blur = mask is None and not chosen.coils  # the coordinates of k-space are not the image's
     return like(measurements if is_blur else None, job.stack, result)
 
 
 def _fit(
-    images: Sequence[Any], pairs: Sequence[Any], axes: str | None, others: Any, start: Start | None, settings: Settings
+    images: Sequence[Any],
+    pairs: Sequence[Any],
+    axes: str | None,
+    calibration: CalibrationImages[Image],
+    start: Start | None,
+    settings: Settings,
 ) -> Fit:
     if not images or len(images) != len(pairs):
         raise InputError(f"There are {len(images)} images and {len(pairs)} second exposures; give one for each.")
     stacks = [as_stack(image, axes) for image in images]
     sources = [Source(s, as_companion(pair, s, "second exposure")) for s, pair in zip(stacks, pairs, strict=True)]
     model = start if start is None or isinstance(start, Denoiser) else Denoiser.load(start, device="cpu")
-    return Fit(sources, settings, Recordings.of(stacks[0], *others), model)
+    return Fit(sources, settings, calibration.open_for(stacks[0]), model)

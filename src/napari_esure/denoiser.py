@@ -15,17 +15,18 @@ import torch
 from napari_esure.analysis.auxiliary import NO_AUXILIARY, Auxiliary
 from napari_esure.analysis.parts import has_own_noises
 from napari_esure.analysis.pipeline import survey_stack
-from napari_esure.analysis.recordings import Recordings
+from napari_esure.analysis.recordings import CalibrationImages
 from napari_esure.analysis.remarks import SIGMA_TOLERANCE
 from napari_esure.analysis.survey import Survey
 from napari_esure.data.encodings import ENCODINGS, Colour, Encoding
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.events import Notice, Work, finish
+from napari_esure.events import Notice, Work
 from napari_esure.inference.assessment import error_of
 from napari_esure.inference.error import ErrorEstimate
 from napari_esure.inference.outcome import restoring
-from napari_esure.inference.restoration import Restoration, check_delivery, passes_for
+from napari_esure.inference.output_options import OutputOptions
+from napari_esure.inference.restoration import Restoration, passes_for
 from napari_esure.io.guard import Guard, Output
 from napari_esure.io.inputs import Image, as_stack, reading_notices
 from napari_esure.keywords import NoiseKeywords
@@ -36,7 +37,7 @@ from napari_esure.networks.model import Model
 from napari_esure.networks.model_file import SavedModel
 from napari_esure.networks.model_header import Description, TrainingNoise
 from napari_esure.noise.estimation.overrides import agree
-from napari_esure.notebook import like, with_bar
+from napari_esure.notebook import like, run
 from napari_esure.settings import METHODS, NoiseSettings
 
 SAME_NOISE = 0.05  # sigmas this close count as the same
@@ -130,8 +131,11 @@ class Denoiser:
             As from `denoise`.
         """
         stack = as_stack(image, axes)
-        preparing = self.prepare_as_told(stack, (noise_from, dark, noise_map), passes, strength, settings)
-        result = finish(with_bar(computing(finish(with_bar(preparing, progress)), shifts, effort=0), progress))
+        calibration = CalibrationImages(noise_from, dark, noise_map)
+        output = OutputOptions(passes=passes, strength=strength)
+        preparing = self.prepare_as_told(stack, NoiseSettings(**settings), calibration, output)
+        restoration = run(preparing, progress=progress)
+        result = run(computing(restoration, shifts, effort=0), progress=progress)
         return like(image, stack, result)
 
     @own_modes()
@@ -155,8 +159,12 @@ class Denoiser:
         restored : Stack
             With the image's calibration. It is computed where it is read, or as `write_stack` saves it.
         """
-        work = self.prepare_as_told(as_stack(image, axes), (noise_from, dark, noise_map), passes, strength, settings)
-        return finish(with_bar(work, progress)).result()
+        stack = as_stack(image, axes)
+        calibration = CalibrationImages(noise_from, dark, noise_map)
+        output = OutputOptions(passes=passes, strength=strength)
+        preparing = self.prepare_as_told(stack, NoiseSettings(**settings), calibration, output)
+        restoration = run(preparing, progress=progress)
+        return restoration.result()
 
     @own_modes()
     def estimate_error(
@@ -179,8 +187,13 @@ class Denoiser:
         error : ErrorEstimate or None
             The RMSE (``value``) and its 95% interval (``low``, ``high``); None where no useful estimate exists.
         """
-        work = self.prepare_as_told(as_stack(image, axes), (noise_from, dark, noise_map), passes, strength, settings)
-        return error_of(finish(with_bar(finish(with_bar(work, progress)).assess(), progress)), strength)
+        stack = as_stack(image, axes)
+        calibration = CalibrationImages(noise_from, dark, noise_map)
+        output = OutputOptions(passes=passes, strength=strength)
+        preparing = self.prepare_as_told(stack, NoiseSettings(**settings), calibration, output)
+        restoration = run(preparing, progress=progress)
+        assessments = run(restoration.assess(), progress=progress)
+        return error_of(assessments, strength)
 
     @property
     def inputs(self) -> tuple[Path, ...]:
@@ -238,11 +251,11 @@ class Denoiser:
         )
 
     def prepare_as_told(
-        self, stack: Stack, recorded: Any, passes: int | None, strength: float, given: Any
+        self, stack: Stack, settings: NoiseSettings, calibration: CalibrationImages[Image], output: OutputOptions
     ) -> Work[Restoration]:
-        """`prepare`, from the keyword arguments of the public functions."""
-        auxiliary = Auxiliary(recordings=Recordings.of(stack, *recorded))
-        return self.prepare(stack, NoiseSettings(**given), auxiliary, passes, strength)
+        """Open the calibration images that a public function was given, and `prepare` the stack with them."""
+        auxiliary = Auxiliary(recordings=calibration.open_for(stack))
+        return self.prepare(stack, settings, auxiliary, output.passes, output.strength)
 
     def prepare(
         self,
@@ -253,7 +266,6 @@ class Denoiser:
         strength: float = 1.0,
     ) -> Work[Restoration]:
         """Measure a stack's noise, ready to restore it."""
-        check_delivery(passes, strength)
         yield from reading_notices(stack)
         trained, settings = self.description.settings, settings or NoiseSettings()
         told = auxiliary.recordings.noise is not None or settings.has_figures

@@ -5,17 +5,19 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Unpack
 
+from napari_esure.analysis.recordings import CalibrationImages
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
-from napari_esure.events import finish
 from napari_esure.inference.outcome import Outcome, restoring
+from napari_esure.inference.output_options import OutputOptions
 from napari_esure.inference.verdict import Verdict
 from napari_esure.io.guard import Guard
 from napari_esure.io.inputs import Image, as_stack
 from napari_esure.io.writing import in_memory
 from napari_esure.keywords import NoiseKeywords
 from napari_esure.networks.devices import own_modes
-from napari_esure.notebook import like, with_bar
+from napari_esure.notebook import like, run
+from napari_esure.settings import NoiseSettings
 from napari_esure.workflows.report import write_report
 
 
@@ -54,7 +56,7 @@ class Examination:
         write_report(Guard(self._outcome.result.inputs, overwrite=True).claim(Path(path)), self._outcome)
 
     def _computed(self, lazy: Stack) -> Any:
-        return self._array(finish(with_bar(in_memory(lazy), self._progress)))
+        return self._array(run(in_memory(lazy), progress=self._progress))
 
     def _array(self, stack: Stack) -> Any:
         return like(self._image, self._outcome.restoration.stack, stack)
@@ -95,5 +97,10 @@ def examine(
     >>> np.allclose(found.restored + found.residual(), noisy, atol=0.001)
     True
     """
-    work = denoiser.prepare_as_told(as_stack(image, axes), (noise_from, dark, noise_map), passes, strength, settings)
-    return Examination(image, finish(with_bar(restoring(finish(with_bar(work, progress))), progress)), progress)
+    stack = as_stack(image, axes)
+    calibration = CalibrationImages(noise_from, dark, noise_map)
+    output = OutputOptions(passes=passes, strength=strength)
+    preparing = denoiser.prepare_as_told(stack, NoiseSettings(**settings), calibration, output)
+    restoration = run(preparing, progress=progress)
+    outcome = run(restoring(restoration), progress=progress)
+    return Examination(image, outcome, progress)

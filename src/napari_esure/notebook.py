@@ -6,12 +6,17 @@ import numpy as np
 from tqdm import tqdm
 
 from napari_esure.data.stack import Stack
-from napari_esure.events import Event, Progress, T, Work, relayed
+from napari_esure.events import Event, Progress, T, Work, finish, relayed
 
 QUIET_SECONDS = 2  # work that is done sooner shows no bar
 
 
-def with_bar(work: Work[T], progress: bool) -> Work[T]:
+def run(work: Work[T], *, progress: bool) -> T:
+    """Run work to its end for a Python caller, and return its result. With `progress`, long work shows a bar."""
+    return finish(_with_bar(work, progress))
+
+
+def _with_bar(work: Work[T], progress: bool) -> Work[T]:
     layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}"
     with tqdm(total=1, bar_format=layout, delay=QUIET_SECONDS, leave=False, miniters=0, disable=not progress) as bar:
 

@@ -47,7 +47,7 @@ def make(qtbot, settle):
         widget.runner.stop()
         settle(widget)
         widget.deleteLater()
-    work.just_trained.clear()
+    work.just_trained.denoiser = None
 
 
 @pytest.fixture

@@ -92,7 +92,9 @@ def test_the_starting_weights_are_no_model(viewer, make, settle, monkeypatch, tm
     monkeypatch.setattr(Loop, "take_step", stop_early)
     train.start()
     settle(train)
-    assert [train.continue_button.isHidden(), train.save_action.isEnabled(), work.just_trained] == [False, False, []]
+    assert not train.continue_button.isHidden()
+    assert not train.save_action.isEnabled()
+    assert work.just_trained.denoiser is None
     train.save_model(tmp_path / "model")
     settle(train)
     assert not list(tmp_path.iterdir())

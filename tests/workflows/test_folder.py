@@ -18,6 +18,7 @@ import napari_esure as ne
 from napari_esure.analysis import noise_fit, pipeline
 from napari_esure.data.channel import Channel
 from napari_esure.inference import restoration
+from napari_esure.inference.output_options import OutputOptions
 from napari_esure.io.guard import Guard
 from napari_esure.training import patches, trainer
 from napari_esure.workflows import journal
@@ -256,7 +257,7 @@ def test_a_batch_adds_little_to_the_length_of_a_path():
 
 def test_the_journal_knows_a_batch_by_its_options_and_no_python_name():
     """If this key changes, the batches that users have half finished start again."""
-    how = Applying(ne.NoiseSettings(sigma=3), passes=2, same_dtype=True, strength=0.5)
+    how = Applying(ne.NoiseSettings(sigma=3), output=OutputOptions(passes=2, same_dtype=True, strength=0.5))
     folder = Folder(Path("out"), Reading(axes="ZYX"), how, Guard())
     options = ["--axes", "ZYX", "--sigma", "3.0", "--passes", "2", "--dtype", "same", "--strength", "0.5"]
     text = json.dumps({"command": "apply", "model": "abc", "options": options})

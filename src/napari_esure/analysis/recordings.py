@@ -1,10 +1,10 @@
 """What other images tell of a channel's noise: a recording of it alone, dark frames, and a map of σ."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from scipy import ndimage
@@ -117,6 +117,41 @@ class Recordings:
             raise InputError("The noise map must hold standard deviations, which are positive.")
         typical = np.median(known)  # stands in where the map is masked, as outside a body
         return np.where(np.isfinite(sigmas) & (sigmas > 0), sigmas / typical, 1).clip(LEAST_SIGMA)
+
+
+ImageT = TypeVar("ImageT", covariant=True)
+ConvertedT = TypeVar("ConvertedT")
+
+
+@dataclass(frozen=True)
+class CalibrationImages(Generic[ImageT]):
+    """The calibration images as a front end holds them: as paths, arrays or layers. Each may be missing.
+
+    Attributes
+    ----------
+    noise_from
+        A recording of the noise alone.
+    dark
+        Dark frames, for each pixel's offset and read noise.
+    noise_map
+        One plane in proportion to σ, such as a g-factor map.
+    """
+
+    noise_from: ImageT | None = None
+    dark: ImageT | None = None
+    noise_map: ImageT | None = None
+
+    def given(self) -> dict[str, ImageT]:
+        """Return the images that are not missing, by the names of their options."""
+        return {name: image for name, image in vars(self).items() if image is not None}
+
+    def map(self, convert: Callable[[ImageT], ConvertedT]) -> "CalibrationImages[ConvertedT]":
+        """Convert each image that is given."""
+        return CalibrationImages(**{name: convert(image) for name, image in self.given().items()})
+
+    def open_for(self, stack: Stack, noise_region: Region | None = None) -> Recordings:
+        """Open them with axes that match `stack`. The region is one of `noise_from`, or else of the stack."""
+        return Recordings.of(stack, self.noise_from, self.dark, self.noise_map, noise_region)
 
 
 def _like(stack: Stack, image: Any) -> Stack:

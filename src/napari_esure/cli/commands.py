@@ -47,7 +47,7 @@ def denoise(
 ) -> None:
     """Train on the input, then restore it."""
     run = new_run(inputs, reading, overwrite, recording, settings.after_merging(), result, files)
-    show_run(run, run.denoise(output, result.extras, settings, save_model), as_json)
+    show_run(run, run.denoise(result.output_paths(output), settings, save_model), as_json)
 
 
 @app.command()
@@ -86,7 +86,7 @@ def apply(
 ) -> None:
     """Restore images with a saved model."""
     run = new_run(inputs, reading, overwrite, recording, settings, result)
-    show_run(run, run.apply(model, output, result.extras, device, scheduler), as_json)
+    show_run(run, run.apply(model, result.output_paths(output), device, scheduler), as_json)
 
 
 @app.command()
@@ -148,7 +148,6 @@ def estimate(
     """Describe the noise."""
     from napari_esure.analysis.auxiliary import Auxiliary
     from napari_esure.analysis.estimate import estimating, measure_mad
-    from napari_esure.analysis.recordings import Recordings
 
     reader = reading.reader()
     paths = reader.expand([source])
@@ -156,9 +155,8 @@ def estimate(
     if len(paths) > 1:
         say(f"Describing {paths[0].name}, the first of {len(paths)} files. --as-stack reads them as one.")
     second = reader.companion(pair, stack)
-    auxiliary = Auxiliary(
-        second, repeats and repeats.upper(), Recordings.of(stack, *recording.files, recording.noise_region)
-    )
+    recordings = recording.calibration().open_for(stack, recording.noise_region)
+    auxiliary = Auxiliary(second, repeats and repeats.upper(), recordings)
     say(str(measure_mad(stack)))  # at once, since the full analysis has to load torch
     found = show(estimating(stack, settings, auxiliary))
     answer(as_json, found.as_json(), str(found))

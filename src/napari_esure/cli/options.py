@@ -18,6 +18,9 @@ from napari_esure.cli.console import debug_log, short_errors
 from napari_esure.settings import OPTICS, NoiseSettings, members_of, option_name, words_of
 
 if TYPE_CHECKING:
+    from napari_esure.analysis.recordings import CalibrationImages
+    from napari_esure.inference.output_options import OutputOptions
+    from napari_esure.workflows.outputs import OutputPaths
     from napari_esure.workflows.sources import Reading
 
 Input = Annotated[Path, Argument(metavar="INPUT", help="An image file.", show_default=False)]
@@ -60,9 +63,11 @@ class RecordingOptions:
     dark: Annotated[Path | None, _in("Noise", "Dark frames, for each pixel's offset and read noise.")] = None
     noise_map: Annotated[Path | None, _in("Noise", "σ for each pixel, or a g-factor map; by default measured.")] = None
 
-    @property
-    def files(self) -> tuple[Path | None, Path | None, Path | None]:
-        return self.noise_from, self.dark, self.noise_map
+    def calibration(self) -> CalibrationImages[Path]:
+        """Return the paths of the calibration images."""
+        from napari_esure.analysis.recordings import CalibrationImages  # which --help does without
+
+        return CalibrationImages(self.noise_from, self.dark, self.noise_map)
 
 
 @dataclass(frozen=True)
@@ -119,9 +124,19 @@ class ResultOptions:
     error_map: Annotated[Path | None, _in("Output", "Write the local error.")] = None
     shifts: Annotated[Path | None, _in("Movies", "Write the motion that was measured, as CSV.")] = None
 
-    @property
-    def extras(self) -> dict[str, Path]:
-        return {name: path for name in ("residual", "error_map", "report", "shifts") if (path := getattr(self, name))}
+    def output_options(self) -> OutputOptions:
+        """Return the options that shape the result."""
+        from napari_esure.inference.output_options import OutputOptions  # which --help does without
+
+        return OutputOptions(passes=self.passes, strength=self.strength, same_dtype=self.dtype == "same")
+
+    def output_paths(self, result: Path) -> OutputPaths:
+        """Return the path of the result, together with those of the extra files."""
+        from napari_esure.workflows.outputs import OutputPaths  # which --help does without
+
+        return OutputPaths(
+            result, residual=self.residual, error_map=self.error_map, report=self.report, shifts=self.shifts
+        )
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:

@@ -32,8 +32,13 @@ def new_run(
         from napari_esure.workflows.runs import Run
     gc.freeze()  # nor would any later one
 
-    delivery = result.passes, result.dtype == "same", bool(files), result.strength
-    how = Applying(noise, recording.files, recording.noise_region, *delivery)
+    how = Applying(
+        noise=noise,
+        calibration=recording.calibration(),
+        noise_region=recording.noise_region,
+        output=result.output_options(),
+        as_in_training=files is not None,
+    )
     return Run(inputs, reading.reader(), how, overwrite, **vars(files or TrainingOptions()))
 
 

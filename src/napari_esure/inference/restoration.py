@@ -22,7 +22,6 @@ from napari_esure.data.motion import Motion
 from napari_esure.data.planes import by_plane
 from napari_esure.data.sampling import sides
 from napari_esure.data.stack import Array, Box, Sliceable, Stack, Writable
-from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress, Work, relayed
 from napari_esure.inference.assessment import Assessment, assess
 from napari_esure.inference.delivery import mixed
@@ -40,13 +39,6 @@ from napari_esure.networks.orientations import ORIENTATIONS
 from napari_esure.settings import Checked, as_options
 
 PIXEL_PASSES = 20_000_000  # the most work that averaging over flips may add up to: some 10 s on two cores
-
-
-def check_delivery(passes: int | None, strength: float) -> None:
-    if passes is not None and not 1 <= passes <= ORIENTATIONS:
-        raise InputError(f"passes is {passes}; it must be between 1 and {ORIENTATIONS}.")
-    if not 0 <= strength <= 1:
-        raise InputError(f"strength is {strength}; it must be between 0, for the input, and 1.")
 
 
 def passes_for(pixels: int) -> int:

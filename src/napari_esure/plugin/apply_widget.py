@@ -66,16 +66,19 @@ class ApplyWidget(CheckingDock):
         return job
 
     def _choices(self) -> tuple[Path | Denoiser, str, str | None, NoiseSettings]:
-        if not (path := self.model.text().strip()) and not work.just_trained:
-            raise InputError("There is no model yet. Denoise an image first, or choose a model file.")
+        model = self._choose_model()
         values = self.advanced.values()
         device = values.pop("device", "auto")
-        return (
-            Path(path).expanduser() if path else work.just_trained[0],
-            device,
-            self.given_axes,
-            NoiseSettings(**values),
-        )
+        return model, device, self.given_axes, NoiseSettings(**values)
+
+    def _choose_model(self) -> Path | Denoiser:
+        """Return the file that is named, or else the model that was trained last."""
+        path = self.model.text().strip()
+        if path:
+            return Path(path).expanduser()
+        if work.just_trained.denoiser is None:
+            raise InputError("There is no model yet. Denoise an image first, or choose a model file.")
+        return work.just_trained.denoiser
 
     def _browse(self) -> None:
         if path := ask_to_open(self, "Choose a model", "Models (*.safetensors)"):

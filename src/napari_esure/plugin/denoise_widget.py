@@ -8,6 +8,7 @@ from qtpy.QtCore import QTimer
 from qtpy.QtWidgets import QApplication, QComboBox
 
 from napari_esure import settings
+from napari_esure.analysis.recordings import CalibrationImages
 from napari_esure.errors import InputError
 from napari_esure.events import CurvePoint
 from napari_esure.plugin import controls
@@ -160,10 +161,11 @@ class DenoiseWidget(CheckingDock):
         edits = [source.edits for source in sources]
         if len(set(edits)) > 1:
             raise InputError("Noise values were edited for only some of these layers. Denoise those one at a time.")
-        choices = self.pair, self.recording, self.dark, self.noise_map
-        pair, *recorded = (choice.layer and self.snapshot_of(choice.layer) for choice in choices)
-        chosen, axes = Settings(**values, by_channel=edits[0]), self.given_axes
-        self.session = Session(sources, chosen, axes, pair, recorded, self._start_from)
+        pair = None if self.pair.layer is None else self.snapshot_of(self.pair.layer)
+        calibration_layers = CalibrationImages(self.recording.layer, self.dark.layer, self.noise_map.layer)
+        calibration = calibration_layers.map(self.snapshot_of)
+        chosen = Settings(**values, by_channel=edits[0])
+        self.session = Session(sources, chosen, self.given_axes, pair, calibration, self._start_from)
         self._start_from, self._curve = None, []
         return self._training()
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 import shlex
 import subprocess
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from napari_esure.analysis.recordings import Recordings
+from napari_esure.analysis.recordings import CalibrationImages
 from napari_esure.errors import InputError
 from napari_esure.events import CurvePoint, Notice
 from napari_esure.garbage import no_garbage_collection
@@ -23,13 +22,11 @@ from napari_esure.plugin import work
 from napari_esure.plugin.layers import Snapshot
 from napari_esure.plugin.preview import Preview
 from napari_esure.plugin.work import Job
-from napari_esure.settings import Settings, as_options
+from napari_esure.settings import Settings, as_options, option_words
 
 if TYPE_CHECKING:
     from napari_esure.denoiser import Denoiser
     from napari_esure.training.fit import Fit
-
-RECORDED = "--noise-from", "--dark", "--noise-map"
 
 
 @dataclass
@@ -38,7 +35,7 @@ class Session:
     settings: Settings
     axes: str | None = None
     pair: Snapshot | None = None
-    recorded: Sequence[Snapshot | None] = (None, None, None)  # as RECORDED lists them
+    calibration: CalibrationImages[Snapshot] = field(default_factory=CalibrationImages)
     start_from: Path | None = None
     fit: Fit | None = field(default=None, init=False)
     _runs: list[bool] = field(default_factory=list, init=False)  # whether each ran to its end
@@ -55,7 +52,7 @@ class Session:
         for event in self.fit.run():
             yield event
             if self.denoiser is not None:
-                work.just_trained[:] = [self.denoiser]
+                work.just_trained.denoiser = self.denoiser
             if self.fit.denoiser is None:
                 continue
             if device is None:  # it is chosen once the noise has been measured
@@ -105,8 +102,9 @@ class Session:
             is_composite = len(self.sources[0].parts) > 1
             words += ["--axes", self.sources[0].stack(self.axes).axes if is_composite else self.axes]
         words += ["--strength", f"{strength:g}"] * (strength < 1)
-        for option, snapshot in zip(("--pair", *RECORDED), (self.pair, *self.recorded), strict=True):
-            words += [option, str(file(snapshot))] if snapshot else []
+        if self.pair is not None:
+            words += ["--pair", str(file(self.pair))]
+        words += option_words(self.calibration.map(file).given())
         words += ["--start-from", str(self.start_from)] if self.start_from else []
         return (subprocess.list2cmdline if os.name == "nt" else shlex.join)([*words, *as_options(settings)])
 
@@ -118,6 +116,5 @@ class Session:
         stacks = [source.stack(self.axes) for source in self.sources]
         pair = as_companion(self.pair and self.pair.stack(), stacks[0], "second exposure")
         start = None if self.start_from is None else Denoiser.load(self.start_from)
-        noise, dark, noise_map = (each and each.stack() for each in self.recorded)
-        recordings = Recordings.of(stacks[0], noise, dark, noise_map)
+        recordings = self.calibration.map(lambda snapshot: snapshot.stack()).open_for(stacks[0])
         return Fit([Source(stack, pair) for stack in stacks], self.settings, recordings, start)

@@ -44,7 +44,17 @@ if TYPE_CHECKING:
 Job: TypeAlias = Generator[Any, None, None]
 PREVIEW = "napari_esure_preview"  # in a preview's metadata: whether its work is still running
 UNSAFE = r"[^\w-]+"  # in a file name
-just_trained: list[Denoiser] = []  # the latest model, for the Apply widget
+
+
+@dataclass
+class LatestModel:
+    """The model that a Denoise widget trained last. Apply uses it if no model file is chosen."""
+
+    denoiser: Denoiser | None = None
+
+
+# There is one for the whole process, so a model that was trained in one viewer can be applied in another.
+just_trained = LatestModel()
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,18 @@ import math
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from napari_esure.analysis.auxiliary import Auxiliary
 from napari_esure.analysis.merging import merged_if_asked
-from napari_esure.analysis.recordings import Recordings
+from napari_esure.analysis.recordings import CalibrationImages, Recordings
 from napari_esure.data.stack import Array, Stack
 from napari_esure.denoiser import Denoiser
 from napari_esure.events import Notice, Work
 from napari_esure.inference.outcome import Outcome, restoring
-from napari_esure.inference.restoration import Restoration, check_delivery
+from napari_esure.inference.output_options import OutputOptions
+from napari_esure.inference.restoration import Restoration
 from napari_esure.inference.verdict import MIN_COUNTS
 from napari_esure.io import writing
 from napari_esure.io.guard import Output
@@ -32,51 +32,33 @@ class Applying:
     """`as_in_training` treats second exposures and repeats as the model's training did, as `denoise` does."""
 
     noise: NoiseSettings = field(default_factory=NoiseSettings)
-    recorded: tuple[Path | None, ...] = (None, None, None)  # the noise alone, dark frames, and a map of σ
+    calibration: CalibrationImages[Path] = field(default_factory=CalibrationImages)
     noise_region: Region | None = None
-    passes: int | None = None
-    same_dtype: bool = False
+    output: OutputOptions = field(default_factory=OutputOptions)
     as_in_training: bool = False
-    strength: float = 1.0
-
-    def __post_init__(self) -> None:
-        check_delivery(self.passes, self.strength)
 
     @property
     def inputs(self) -> tuple[Path, ...]:
-        return tuple(file for path in self.recorded if path for file in open_stack(path).files)
+        return tuple(file for path in self.calibration.given().values() for file in open_stack(path).files)
 
     def calibration_options(self) -> list[str]:
         """Return the command-line options that calibrate the noise, with checksums in place of their files."""
-        names = "noise-from", "dark", "noise-map"
-        files = {name: path for name, path in zip(names, self.recorded, strict=True) if path}
-        checksums = {name: contents(open_stack(path).files) for name, path in files.items()}
-        return option_words({**checksums, "noise-region": self.noise_region})
+        checksums = self.calibration.map(lambda path: contents(open_stack(path).files))
+        return option_words({**checksums.given(), "noise_region": self.noise_region})
 
     def options(self) -> list[str]:
         """Return the command-line options that give it."""
-        delivery = {
-            "passes": self.passes,
-            "dtype": "same" if self.same_dtype else None,
-            "strength": float(self.strength) if self.strength < 1 else None,
-        }
-        return [*as_options(self.noise), *self.calibration_options(), *option_words(delivery)]
-
-    def dtype(self, stack: Stack, result: np.dtype[Any]) -> np.dtype[Any]:
-        """A despeckled complex image is an intensity, whatever the input's type was."""
-        stored = stack.extras.get("dtype", stack.dtype)
-        return stored if self.same_dtype and (stored.kind == "c") == (result.kind == "c") else result
+        return [*as_options(self.noise), *self.calibration_options(), *self.output.as_options()]
 
     def recordings(self, stack: Stack) -> Recordings:
-        noise_from, dark, noise_map = self.recorded
-        return Recordings.of(stack, noise_from, dark, noise_map, self.noise_region)
+        return self.calibration.open_for(stack, self.noise_region)
 
     def prepare(self, denoiser: Denoiser, stack: Stack, pair: Stack | None = None) -> Work[Restoration]:
         auxiliary = Auxiliary(recordings=self.recordings(stack))
         if self.as_in_training:
             settings = denoiser.description.settings
             stack, auxiliary = yield from merged_if_asked(stack, settings, pair, auxiliary.recordings)
-        return (yield from denoiser.prepare(stack, self.noise, auxiliary, self.passes, self.strength))
+        return (yield from denoiser.prepare(stack, self.noise, auxiliary, self.output.passes, self.output.strength))
 
     def restoring(
         self,
@@ -87,7 +69,7 @@ class Applying:
         computed: Array | None = None,
     ) -> Work[Outcome]:
         """Write a result and any residual, and assess it at some `effort`. Its pixels may be `computed` already."""
-        dtype = self.dtype(restoration.stack, restoration.dtype)
+        dtype = self.output.choose_dtype(restoration.stack, restoration.dtype)
         if dtype.kind in "iu" and any(0 < survey.noise[0].sigma < MIN_COUNTS for survey in restoration.surveys):
             text = f"with noise of under {MIN_COUNTS} counts, rounding to integers spoils the result. Use float32."
             yield Notice(f"{output.path.name}: {text}", True)

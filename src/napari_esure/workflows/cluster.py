@@ -49,7 +49,7 @@ class Cluster:
 
     def restore_folder(self, folder: Folder, denoiser: Denoiser) -> Work[None]:
         recipe = folder.recipe(denoiser)
-        how = replace(recipe.how, recorded=tuple(path and path.absolute() for path in recipe.how.recorded))
+        how = replace(recipe.how, calibration=recipe.how.calibration.map(Path.absolute))
         recipe = replace(recipe, folder=folder.path.absolute(), how=how)
 
         def collect(future: Any) -> Work[None]:
@@ -70,7 +70,7 @@ class Cluster:
         stack, source = restoration.result(), restoration.stack.files[0]
         if output.path.suffix.lower() != ".zarr" or alpha_of(stack):
             raise InputError("One image is spread over a cluster only into an .ome.zarr, and only without alpha.")
-        dtype = how.dtype(stack, stack.dtype)
+        dtype = how.output.choose_dtype(stack, stack.dtype)
         placeholder = Stack(np.broadcast_to(0, (1, 1)), "YX")  # workers open the input themselves
         with (
             output.whole_or_absent() as temporary,

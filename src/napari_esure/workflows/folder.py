@@ -63,7 +63,7 @@ class Folder:
 
     @property
     def passes(self) -> int:
-        return self.how.passes or passes_for(max(self.pixels, 1))
+        return self.how.output.passes or passes_for(max(self.pixels, 1))
 
     def listing(
         self,
@@ -91,7 +91,9 @@ class Folder:
                     pair = self.reading.companion(second, stack)
                     stem = formats.stem(file) if stems[formats.stem(file).lower()] == 1 else file.name
                     task = Task(file.absolute(), second, stem, stack.files + (pair.files if pair else ()), stack.pixels)
-                    self._planned.append(self.path / task.name(stack, self.how.dtype(stack, np.dtype(np.float32))))
+                    self._planned.append(
+                        self.path / task.name(stack, self.how.output.choose_dtype(stack, np.dtype(np.float32)))
+                    )
                     self.tasks.append(task)
                     if file in keep:
                         self.opened[file] = Opened(stack, pair, stamp(task.inputs))
@@ -157,7 +159,13 @@ class Folder:
         command = "denoise" if self.how.as_in_training else "apply"
         options = [*self.reading.options(), *self.how.options()]
         key = key_of({"command": command, "model": denoiser.fingerprint, "options": options})
-        return Recipe(self.path, self.reading, replace(self.how, passes=self.passes), key, self.pixels)
+        return Recipe(
+            self.path,
+            self.reading,
+            replace(self.how, output=replace(self.how.output, passes=self.passes)),
+            key,
+            self.pixels,
+        )
 
     def restore(self, denoiser: Denoiser, known: Mapping[Path, Known] = {}) -> Work[None]:
         """Restore every file that is not there yet."""

@@ -101,7 +101,7 @@ class Recipe:
             restoration = known.restoration
             for survey in restoration.surveys:
                 yield from survey.telling()
-        name = task.name(restoration.stack, self.how.dtype(restoration.stack, restoration.dtype))
+        name = task.name(restoration.stack, self.how.output.choose_dtype(restoration.stack, restoration.dtype))
         output = self._claim(name, key, restoration.job, guard)
         return Claimed(replace(restoration, batch_pixels=self.pixels), output, 0.0 if known is None else known.effort)
 

@@ -30,6 +30,7 @@ from napari_esure.workflows.applying import Applying
 from napari_esure.workflows.cluster import Cluster
 from napari_esure.workflows.folder import MODEL_NAME, Folder, Opened
 from napari_esure.workflows.journal import contents, digest, key_of, stamp
+from napari_esure.workflows.outputs import OutputPaths, Outputs
 from napari_esure.workflows.recipe import Known
 from napari_esure.workflows.report import write_report
 from napari_esure.workflows.sources import Reading, other_members
@@ -74,47 +75,43 @@ class Run:
         _, denoiser = yield from self._training([*sources.values()], settings, path, path)
         return Summary(denoiser, [path], "trained")
 
-    def denoise(self, path: Path, extras: dict[str, Path], settings: Settings, model: Path | None) -> Work[Summary]:
-        """`extras` name the files for any of "report", "residual", "error_map" and "shifts"."""
+    def denoise(self, paths: OutputPaths, settings: Settings, model: Path | None) -> Work[Summary]:
+        """Train on the input and restore it. The model is saved too if `model` names a file."""
         if self.is_batch:
-            folder = yield from self._folder(path, extras, trains=True)
+            folder = yield from self._folder(paths, trains=True)
             return (yield from self._denoise_folder(folder, settings, model))
         source = self._source(self.files[0])
         like, keeps_phase = source.stack, settings.kind == "auto" or family(settings.kind).is_additive
         if settings.merge and settings.repeats and like.axes.count(settings.repeats) == 1:
             like = without_axis(like, like.axes.index(settings.repeats))
-        outputs = self._claim(path, extras, like, keeps_phase, settings.repeats)
-        fit, denoiser = yield from self._training([source], settings, model, path)
-        restoration = self._restoration(denoiser, fit.surveys[0], self.how.passes)
+        outputs = self._claim(paths, like, keeps_phase, settings.repeats)
+        fit, denoiser = yield from self._training([source], settings, model, paths.result)
+        restoration = self._restoration(denoiser, fit.surveys[0], self.how.output.passes)
         return (yield from self._deliver(denoiser, restoration, outputs, source.reference))
 
-    def apply(
-        self, model: Path, path: Path, extras: dict[str, Path], device: str, scheduler: str | None
-    ) -> Work[Summary]:
+    def apply(self, model: Path, paths: OutputPaths, device: str, scheduler: str | None) -> Work[Summary]:
         denoiser = Denoiser.load(model, device="cpu")
         self.guard.protect([model])
         cluster = Cluster(scheduler, model, denoiser.fingerprint, device) if scheduler else None
         if self.is_batch:
-            folder = yield from self._folder(path, extras)
+            folder = yield from self._folder(paths)
             if cluster is None:
                 denoiser = denoiser.on_device(device, folder.pixels, folder.passes)
             yield from cluster.restore_folder(folder, denoiser) if cluster else folder.restore(denoiser)
             return Summary(denoiser, folder.outputs, folder.job)
         stack = self._source(self.files[0]).stack
-        outputs = self._claim(
-            path, extras, stack, not denoiser.encoding.has_offset, denoiser.description.settings.repeats
-        )
-        if cluster and extras:
+        outputs = self._claim(paths, stack, not denoiser.encoding.has_offset, denoiser.description.settings.repeats)
+        if cluster and paths.has_extras:
             raise InputError(
                 "A report, residual, error map or table of shifts is not made on a cluster; run those locally."
             )
         if cluster is None:
-            denoiser = denoiser.on_device_for(device, [stack], self.how.passes)
+            denoiser = denoiser.on_device_for(device, [stack], self.how.output.passes)
         restoration = yield from self.how.prepare(denoiser, stack)
         if cluster is None:
             return (yield from self._deliver(denoiser, restoration, outputs))
-        yield from cluster.restore_zarr(restoration, outputs["result"], self.reading, self.how)
-        return Summary(denoiser, [path], restoration.job)
+        yield from cluster.restore_zarr(restoration, outputs.result, self.reading, self.how)
+        return Summary(denoiser, [paths.result], restoration.job)
 
     def rescue(self) -> Path | None:
         """After an interruption: save the best model so far, if it is not saved yet."""
@@ -127,12 +124,12 @@ class Run:
         denoiser.write(output)
         return output.path
 
-    def _folder(self, path: Path, extras: dict[str, Path], trains: bool = False) -> Work[Folder]:
-        if extras:
+    def _folder(self, paths: OutputPaths, trains: bool = False) -> Work[Folder]:
+        if paths.has_extras:
             raise InputError(
                 "A report, residual, error map or table of shifts describes one input; give a single file."
             )
-        folder = Folder(path, self.reading, self.how, self.guard)
+        folder = Folder(paths.result, self.reading, self.how, self.guard)
         keep = set(_evenly(self.files, MOST_TRAINING_FILES) if trains else ())
         yield from folder.listing(self.files, self.pairs, [*self.references.values()], keep)
         return folder
@@ -174,7 +171,7 @@ class Run:
         }
         yield from folder.restore(denoiser, known)
         assessments = [each for written in folder.written for each in written.assessments]
-        return Summary(denoiser, folder.outputs, folder.job, error_of(assessments, self.how.strength))
+        return Summary(denoiser, folder.outputs, folder.job, error_of(assessments, self.how.output.strength))
 
     def _training_key(self, settings: Settings) -> str:
         """Return what stands for a training in the journal. A batch may go on with another device."""
@@ -187,7 +184,7 @@ class Run:
 
     def _restoration(self, denoiser: Denoiser, surveys: Sequence[Survey], passes: int | None) -> Restoration:
         """Set a model to work on an image that it has just been trained on."""
-        return denoiser.restoration(surveys, passes, self.how.strength, denoiser.description.optimism)
+        return denoiser.restoration(surveys, passes, self.how.output.strength, denoiser.description.optimism)
 
     def _training(
         self, sources: list[Source], settings: Settings, model: Path | None, beside: Path
@@ -205,19 +202,19 @@ class Run:
         return fit, denoiser
 
     def _deliver(
-        self, denoiser: Denoiser, restoration: Restoration, outputs: dict[str, Output], reference: Stack | None = None
+        self, denoiser: Denoiser, restoration: Restoration, outputs: Outputs, reference: Stack | None = None
     ) -> Work[Summary]:
-        outcome = yield from self.how.restoring(restoration, outputs["result"], outputs.get("residual"))
-        if "error_map" in outputs:
-            yield from writing.saving(outputs["error_map"], restoration.error_map())
-        if "shifts" in outputs:
-            yield from restoration.write_shifts(outputs["shifts"])
-        if "report" in outputs:
-            write_report(outputs["report"], outcome)
+        outcome = yield from self.how.restoring(restoration, outputs.result, outputs.residual)
+        if outputs.error_map is not None:
+            yield from writing.saving(outputs.error_map, restoration.error_map())
+        if outputs.shifts is not None:
+            yield from restoration.write_shifts(outputs.shifts)
+        if outputs.report is not None:
+            write_report(outputs.report, outcome)
         truth = None
         if reference is not None and reference.shape == outcome.result.shape:
             truth = true_rmse(restoration.surveys, outcome.unsteadied, reference)
-        return Summary(denoiser, [outputs["result"].path], restoration.job, outcome.error, outcome, truth)
+        return Summary(denoiser, [outputs.result.path], restoration.job, outcome.error, outcome, truth)
 
     def _source(self, file: Path, opened: Opened | None = None) -> Source:
         stack = self.reading.open(file) if opened is None else opened.stack
@@ -240,18 +237,18 @@ class Run:
                 yield Notice(f"Not training on {file.name}: {error}", True)
         return sources
 
-    def _claim(
-        self, path: Path, extras: dict[str, Path], like: Stack, keeps_phase: bool, repeats: str | None
-    ) -> dict[str, Output]:
-        """Before the work, so that a name or a format that will not do costs none."""
-        outputs = {name: self.guard.claim(each) for name, each in ({"result": path} | extras).items()}
-        if "shifts" in outputs:
+    def _claim(self, paths: OutputPaths, like: Stack, keeps_phase: bool, repeats: str | None) -> Outputs:
+        """Claim and check the outputs before the work, so that a name or a format that will not do costs none."""
+        outputs = paths.claim(self.guard)
+        if outputs.shifts is not None:
             axis_for_shifts(like, repeats)
         real = np.dtype(np.float32)
         dtype = np.dtype(np.complex64) if keeps_phase and like.dtype.kind == "c" else real
-        for name, held in (("result", self.how.dtype(like, dtype)), ("residual", dtype), ("error_map", real)):
-            if name in outputs:
-                writing.check_format(outputs[name].path, like, held)
+        writing.check_format(outputs.result.path, like, self.how.output.choose_dtype(like, dtype))
+        if outputs.residual is not None:
+            writing.check_format(outputs.residual.path, like, dtype)
+        if outputs.error_map is not None:
+            writing.check_format(outputs.error_map.path, like, real)
         return outputs
 
 
