@@ -33,7 +33,7 @@ def done(make, settle, path):
     viewer = ViewerModel()
     viewer.add_points()  # so that the channels do not begin the list
     widget = make(DenoiseWidget, viewer, steps=1)
-    for action in (lambda: widget.open(path), widget.start):
+    for action in (lambda: widget.opener.open(path), widget.start):
         action()
         settle(widget)
     return widget
@@ -81,7 +81,7 @@ def test_all_channels_are_saved_as_one_file_at_the_strength_that_is_shown(done, 
     np.testing.assert_allclose(done.viewer.layers[-1].data, 0.4 * full[:, 1] + 0.6 * NOISY[:, 1], rtol=1e-5, atol=0.01)
     assert "GFP: noise fell from" in done.verdict.text()
     assert float(done.verdict.text().split("about ")[1].split(",")[0]) == pytest.approx(6.3, abs=0.6)
-    done.save_result(tmp_path / "out.tif")
+    done.save_result_button.save(tmp_path / "out.tif")
     settle(done)
     saved = ne.open_stack(tmp_path / "out.tif")
     assert (saved.axes, saved.scale, saved.channels) == ("ZCYX", SCALE, ("GFP", "RFP"))
@@ -98,7 +98,11 @@ def test_all_channels_are_saved_as_one_file_at_the_strength_that_is_shown(done, 
 def test_one_channel_can_be_done_and_saved_alone(make, settle, path, tmp_path):
     widget = make(DenoiseWidget, ViewerModel(), steps=1)
     widget.all_channels.setChecked(False)
-    for action in (lambda: widget.open(path), widget.start, lambda: widget.save_result(tmp_path / "one.ome.tif")):
+    for action in (
+        lambda: widget.opener.open(path),
+        widget.start,
+        lambda: widget.save_result_button.save(tmp_path / "one.ome.tif"),
+    ):
         action()
         settle(widget)
     saved = ne.open_stack(tmp_path / "one.ome.tif")
@@ -152,11 +156,11 @@ def test_an_image_that_is_added_during_a_comparison_is_shown_alone(done, qtbot):
 
 
 def test_a_saved_result_opens_alone_under_its_file_s_name(done, settle, tmp_path):
-    for action in (done.save_result, done.open):
+    for action in (done.save_result_button.save, done.opener.open):
         action(tmp_path / "kept.tif")
         settle(done)
     assert cells(done.viewer) == [["GFP (kept)", "RFP (kept)"]]
-    assert done.snapshot_of(done.source.layer).stack().channels == ("GFP", "RFP")
+    assert done.all_channels.snapshot_of(done.source.layer).stack().channels == ("GFP", "RFP")
     assert done.heading.text() == "Check in"
 
 

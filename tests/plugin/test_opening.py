@@ -17,7 +17,7 @@ from qtpy.QtWidgets import QFileDialog
 import napari_esure as ne
 from napari_esure.events import Progress
 from napari_esure.io import formats
-from napari_esure.plugin import dock, files, runner
+from napari_esure.plugin import files, runner, saving
 from napari_esure.plugin.apply_widget import ApplyWidget
 from napari_esure.plugin.denoise_widget import DenoiseWidget
 from napari_esure.plugin.layers import Snapshot
@@ -47,7 +47,7 @@ def test_every_format_that_holds_a_result_can_be_saved():
     writable = {name for name, suffixes in formats.SUFFIXES.items() if formats.writer_of(Path(f"a{suffixes[0]}"))}
     writable.remove("png")  # which holds no floats
     in_menu = PluginManifest.from_distribution("napari-esure").contributions.writers[0].filename_extensions
-    in_dialog = re.findall(r"\*([.\w]+)", " ".join(dock.RESULT_KINDS))
+    in_dialog = re.findall(r"\*([.\w]+)", " ".join(saving.RESULT_KINDS))
     for offered in (in_menu, in_dialog):
         assert {formats.format_of(Path(f"a{suffix}")) for suffix in offered} == writable
 
@@ -75,7 +75,7 @@ def test_a_folder_opens_as_one_image(empty_viewer, make, settle, monkeypatch, tm
         ne.write_stack(folder, ne.Stack(VOLUME, "ZYX"))
     monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda *_: str(folder))
     widget = make(DenoiseWidget, empty_viewer)
-    widget.open_folder_action.trigger()
+    widget.opener.folder_action.trigger()
     settle(widget)
     (layer,) = empty_viewer.layers
     np.testing.assert_array_equal(layer.data, VOLUME)
@@ -100,7 +100,7 @@ def test_no_way_of_opening_dicom_puts_its_file_s_name_in_a_result(
     widget = make(ApplyWidget, empty_viewer)
     widget.model.setText(str(model_path))
     if way == "button":
-        widget.open(path)
+        widget.opener.open(path)
         settle(widget)
     elif way == "napari":
         empty_viewer.open(str(path), plugin="napari")
@@ -110,7 +110,7 @@ def test_no_way_of_opening_dicom_puts_its_file_s_name_in_a_result(
     assert empty_viewer.layers[0].name == "Doe"
     for action in (
         widget.apply,
-        lambda: widget.save_result(tmp_path / "a.ome.tif"),
+        lambda: widget.save_result_button.save(tmp_path / "a.ome.tif"),
         lambda: widget.save_report(tmp_path / "a.html"),
     ):
         action()
@@ -131,7 +131,7 @@ def test_dicom_as_a_channel_names_no_patient(empty_viewer, make, settle, scan, t
     ((data, look, _),) = files.read_layers(str(write(tmp_path / "Doe.dcm", scan)))
     empty_viewer.add_image(data, colormap="red", blending="additive", **look)
     widget = make(DenoiseWidget, empty_viewer, steps=1)
-    for action in (widget.start, lambda: widget.save_result(tmp_path / "a.ome.tif")):
+    for action in (widget.start, lambda: widget.save_result_button.save(tmp_path / "a.ome.tif")):
         action()
         settle(widget)
     assert ne.open_stack(tmp_path / "a.ome.tif").channels == ("other", "DICOM series 1")
@@ -140,7 +140,7 @@ def test_dicom_as_a_channel_names_no_patient(empty_viewer, make, settle, scan, t
 
 def test_a_reconstruction_of_dicom_names_no_patient(empty_viewer, make, settle, scan, tmp_path):
     widget = make(ReconstructWidget, empty_viewer, steps=1)
-    widget.open(write(tmp_path / "Doe.dcm", scan, **placed(0)))
+    widget.opener.open(write(tmp_path / "Doe.dcm", scan, **placed(0)))
     settle(widget)
     widget.job.setCurrentText(JOBS["psf"])
     widget.operator.choose(empty_viewer.add_image(np.ones((3, 3))))

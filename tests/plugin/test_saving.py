@@ -23,7 +23,7 @@ def test_the_result_is_saved_and_compared_after_a_look_at_the_residual(viewer, t
     assert [layer.name for layer in viewer.layers if layer.visible] == ["noisy", "noisy error"]
     train.comparison.side_by_side()
     assert [layer.name for layer in viewer.layers if layer.visible] == ["noisy", "noisy denoised"]
-    train.save_result(tmp_path / "a.tif")
+    train.save_result_button.save(tmp_path / "a.tif")
     settle(train)
     np.testing.assert_array_equal(tifffile.imread(tmp_path / "a.tif"), viewer.layers["noisy denoised"].data)
 
@@ -34,7 +34,7 @@ def test_every_layer_of_a_run_is_saved(viewer, train, settle, clean, tmp_path, e
     train.denoise_selected()
     for _ in range(2):
         settle(train)
-        train.save_result(tmp_path / "a.ome.tif")
+        train.save_result_button.save(tmp_path / "a.ome.tif")
     settle(train)
     for name, layer in (("noisy", "noisy denoised"), ("_GFP", "../GFP denoised")):
         np.testing.assert_array_equal(
@@ -57,8 +57,8 @@ def test_no_file_that_a_run_read_is_replaced(make, settle, clean, tmp_path, erro
     train.load_model(model_path)
     train.start()
     for save, path in (
-        (train.save_result, folder / "z1.npy"),
-        (train.save_result, tmp_path / "second.npy"),
+        (train.save_result_button.save, folder / "z1.npy"),
+        (train.save_result_button.save, tmp_path / "second.npy"),
         (train.save_report, folder / "z0.npy"),
         (train.save_model, model_path),
     ):
@@ -75,7 +75,7 @@ def test_corrected_axes_are_saved(make, settle, clean, tmp_path):
     train.axes.setText("TYX")
     train.start()
     settle(train)
-    train.save_result(tmp_path / "a.tif")
+    train.save_result_button.save(tmp_path / "a.tif")
     settle(train)
     assert ne.open_stack(tmp_path / "a.tif").axes == "TYX"
 
@@ -116,7 +116,7 @@ def test_a_refused_run_keeps_the_last_result(viewer, train, settle, tmp_path):
         train.advanced.controls["seed"].value = seed
         train.start()
         settle(train)
-    train.save_result(tmp_path / "a.npy")
+    train.save_result_button.save(tmp_path / "a.npy")
     settle(train)
     np.testing.assert_array_equal(np.load(tmp_path / "a.npy"), viewer.layers[-1].data)
 

@@ -196,7 +196,7 @@ def test_residual_error_map_report_and_command(make, settle, noisy, tmp_path):
     train = make(DenoiseWidget, viewer)
     train.advanced.controls["device"].value = "cpu"
     for action in (
-        lambda: train.open(path),
+        lambda: train.opener.open(path),
         train.start,
         train.show_residual,
         train.show_error_map,
@@ -378,7 +378,7 @@ def test_complex_values_stay_behind_their_magnitude(make, settle, tmp_path):
     np.save(tmp_path / "rf.npy", noisy.data)
     magnitude = add(viewer, files.read_layers(str(tmp_path / "rf.npy")))
     train = make(DenoiseWidget, viewer)
-    for action in (train.decibels.click, train.start, lambda: train.save_result(tmp_path / "out.npy")):
+    for action in (train.decibels.click, train.start, lambda: train.save_result_button.save(tmp_path / "out.npy")):
         action()
         settle(train)
     np.testing.assert_allclose(magnitude.data, 20 * np.log10(abs(noisy.data)), atol=1e-3)

@@ -64,7 +64,7 @@ def test_saving_a_result_keeps_what_napari_dropped(viewer, settle, model_path, n
     apply.model.setText(str(model_path))
     apply.apply()
     settle(apply)
-    apply.save_result(tmp_path / "button.tif")
+    apply.save_result_button.save(tmp_path / "button.tif")
     settle(apply)
     viewer.layers[-1].save(str(tmp_path / "menu.tif"), plugin=PLUGIN)
     for name in ("button.tif", "menu.tif"):

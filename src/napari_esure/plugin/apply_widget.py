@@ -45,14 +45,14 @@ class ApplyWidget(CheckingDock):
             folded("Advanced", form({"Axes": self.axes, **self.advanced.rows})),
             row(self.apply_button, self.folder_button, self.stop_button),
             self.runner,
-            self.comparison,
+            self.comparison_buttons,
             self.checks,
             self.keeping,
         )
 
     def refresh(self) -> None:
         super().refresh()
-        self.keeping.setVisible(bool(self._results))
+        self.keeping.setVisible(self.results.has_layers)
 
     def apply(self) -> None:
         self.launch(self._applying)
@@ -61,7 +61,7 @@ class ApplyWidget(CheckingDock):
         self.launch(lambda: _on_folder(*self._choices(), source, output))
 
     def _applying(self) -> Job:
-        job = _on_layers(*self._choices(), self.snapshots())
+        job = _on_layers(*self._choices(), self.begin_run())
         self.forget_outcomes()
         return job
 
@@ -69,7 +69,7 @@ class ApplyWidget(CheckingDock):
         model = self._choose_model()
         values = self.advanced.values()
         device = values.pop("device", "auto")
-        return model, device, self.given_axes, NoiseSettings(**values)
+        return model, device, self.axes.given, NoiseSettings(**values)
 
     def _choose_model(self) -> Path | Denoiser:
         """Return the file that is named, or else the model that was trained last."""

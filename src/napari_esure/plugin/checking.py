@@ -1,4 +1,4 @@
-"""What Denoise and Apply offer once there is a result: the verdict, the strength, and ways to check it."""
+"""What Denoise and Apply share: the choice of several images, and the verdict, strength and checks of a result."""
 
 from __future__ import annotations
 
@@ -12,10 +12,15 @@ from qtpy.QtWidgets import QLabel, QSlider
 from napari_esure.events import Notice
 from napari_esure.io.guard import Guard
 from napari_esure.plugin import controls, work
+from napari_esure.plugin.comparison import ComparisonButtons
 from napari_esure.plugin.controls import Menu, Text, button, folded, group, row
-from napari_esure.plugin.dock import Dock, replace_contents
+from napari_esure.plugin.dock import Dock
 from napari_esure.plugin.layers import BACKING, Snapshot
+from napari_esure.plugin.opening import ReopenButton
 from napari_esure.plugin.profile_plot import ProfilePlot
+from napari_esure.plugin.results import replace_contents
+from napari_esure.plugin.saving import SaveResultButton
+from napari_esure.plugin.sources import AllChannelsBox, AxesEdit, OtherLayersBox
 from napari_esure.plugin.work import Job, Restored
 
 if TYPE_CHECKING:
@@ -27,6 +32,12 @@ PERCENT = 100
 class CheckingDock(Dock):
     def __init__(self, viewer: Any) -> None:
         super().__init__(viewer)
+        self.all_channels = AllChannelsBox(self.source)
+        self.with_selected = OtherLayersBox(self.source)
+        self.reopen_button = ReopenButton(self.source, self.launch)
+        self.axes = AxesEdit()
+        self.comparison_buttons = ComparisonButtons(self.comparison)
+        self.save_result_button = SaveResultButton(self.results, self.launch)
         self._restored: list[Restored] = []
         self.verdict, self.figures = Text(), Text()
         self.details = folded("Details", self.figures)
@@ -44,9 +55,9 @@ class CheckingDock(Dock):
         self.more = Menu("More", "The report, and other things to keep.")
         self.report_action = self.more.offer("Report…", "Save one HTML page about this run.", self._ask_for_report)
         self.keeping = group("Keep", row(self.save_result_button, self.more))
-        self._links += [(self.viewer.layers.selection.events.active, self.profile.follow)]
-        self._links += [(self.viewer.dims.events.point, self.profile.update_soon)]
-        self._links += [(self.viewer.events.theme, self.profile.redraw)]
+        self.follow(self.viewer.layers.selection.events.active, self.profile.follow)
+        self.follow(self.viewer.dims.events.point, self.profile.update_soon)
+        self.follow(self.viewer.events.theme, self.profile.redraw)
 
     @property
     def strength(self) -> float:
@@ -59,11 +70,23 @@ class CheckingDock(Dock):
 
     def refresh(self) -> None:
         super().refresh()
-        self._restored = [each for each in self._restored if self.result_of(each.source)]
+        self.all_channels.refresh()
+        self.with_selected.refresh()
+        self.reopen_button.refresh()
+        self.save_result_button.refresh(is_idle=not self.runner.busy)
+        self._restored = [each for each in self._restored if self.results.result_of(each.source)]
         self.heading.setText(f"Check {', '.join(each.source.name for each in self._restored)}")
         self.checks.setVisible(bool(self._restored))
         for control in (*self._maps, self.slider, self.report_action):
             control.setEnabled(bool(self._restored) and not self.runner.busy)
+
+    def begin_run(self) -> list[Snapshot]:
+        """Return snapshots of the images that are chosen, which become the sources of a new run."""
+        images: list[list[Any]] = []
+        for layer in [self.source.require_layer(), *self.with_selected.chosen_layers()]:
+            if not any(layer in channels for channels in images):
+                images.append(self.all_channels.layers_with(layer))
+        return self.results.begin_run(images)
 
     def forget_outcomes(self) -> None:
         """Their layers stay as they are."""
@@ -85,8 +108,8 @@ class CheckingDock(Dock):
         self._restored.insert(0, event)  # the first is restored last
         self._tell()
         self.runner.keep_only_warnings()
-        if results := self.result_of(event.source):
-            self.profile.compare(self.original_of(event.source), results)
+        if results := self.results.result_of(event.source):
+            self.profile.compare(self.results.original_of(event.source), results)
         self.refresh()
 
     def detach(self) -> None:
@@ -109,7 +132,7 @@ class CheckingDock(Dock):
     def _mix(self) -> None:
         self._percent.setText(f"{self.slider.value()}%")
         for source, outcome in self.outcomes:
-            layers = self._results[id(source)]
+            layers = self.results.all_layers_of(source)
             verb = outcome.restoration.surveys[0].channel.encoding.verb
             decibels = any(layer.metadata[BACKING].decibels for layer in layers)
             mixed = work.shown_like(source, outcome.result, verb, is_lazy=self.strength < 1, decibels=decibels)

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from napari.components.grid import GridCanvas
 from napari.layers import Image, Shapes
-from qtpy.QtCore import QTimer
+from qtpy.QtCore import QObject, QTimer, Signal
 from qtpy.QtWidgets import QHBoxLayout, QWidget
 
 from napari_esure.plugin.controls import button, laid_out
@@ -28,19 +28,16 @@ class _Layout:
 _own: WeakKeyDictionary[Any, _Layout] = WeakKeyDictionary()  # by viewer, since all widgets change the same one
 
 
-class Comparison(QWidget):
-    """Each side is a layer, or the layers of a composite."""
+class Comparison(QObject):
+    """Arranges two sides in the viewer. Each side is a layer, or the layers of a composite."""
 
-    def __init__(self, viewer: Any) -> None:
-        super().__init__()
+    has_sides_changed = Signal(bool)  # whether there is anything to compare
+
+    def __init__(self, viewer: Any, parent: QObject) -> None:
+        super().__init__(parent)
         self.viewer = viewer
         self.sides: list[Sequence[Any]] = []
         self._unnamed: list[Any] = []
-        beside = button("Side by side", "Show only the original and the result, next to each other.", self.side_by_side)
-        flip = button("Flip", "Switch between the original and the result, in place.", self.flip)
-        own = button("My layout", "Bring back the layers and the grid that you had.", self.restore_layout)
-        laid_out(self, QHBoxLayout(), beside, flip, own)
-        self.hide()
         self._arrivals = QTimer(self)  # runs out once all of a file's channels have come
         self._arrivals.setSingleShot(True)
         self._arrivals.timeout.connect(self._make_way)
@@ -48,7 +45,7 @@ class Comparison(QWidget):
     def compare(self, original: Sequence[Any], result: Sequence[Any], at_once: bool = True) -> None:
         was_previewed = self.sides == [original, result]  # and the user may have flipped to it since
         self.sides = [original, result]
-        self.show()
+        self.has_sides_changed.emit(True)
         if was_previewed:
             return
         if at_once:
@@ -76,7 +73,7 @@ class Comparison(QWidget):
         self.viewer.fit_to_view(layers=layers if layers[0].ndim == self.viewer.dims.ndim else None)
 
     def follow_layers(self, _: Any = None) -> None:
-        self.setVisible(bool(self._present(self.sides)))
+        self.has_sides_changed.emit(bool(self._present(self.sides)))
         self._arrivals.start(0)
 
     def flip(self) -> None:
@@ -143,3 +140,18 @@ class Comparison(QWidget):
             overlay = self._unnamed.pop(0).name_overlay
             overlay.font_size, overlay.visible = 10, True
             QTimer.singleShot(PAUSE_MS, self._name_the_next)
+
+
+class ComparisonButtons(QWidget):
+    """The row of buttons that steer a `Comparison`. It shows only while there is something to compare."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        super().__init__()
+        beside = button(
+            "Side by side", "Show only the original and the result, next to each other.", comparison.side_by_side
+        )
+        flip = button("Flip", "Switch between the original and the result, in place.", comparison.flip)
+        own = button("My layout", "Bring back the layers and the grid that you had.", comparison.restore_layout)
+        laid_out(self, QHBoxLayout(), beside, flip, own)
+        self.hide()
+        comparison.has_sides_changed.connect(self.setVisible)

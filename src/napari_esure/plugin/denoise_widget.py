@@ -72,7 +72,7 @@ class DenoiseWidget(CheckingDock):
             group("Image", self.source_row, *which, advanced),
             buttons,
             self.runner,
-            self.comparison,
+            self.comparison_buttons,
             self.checks,
             self.keeping,
         )
@@ -86,15 +86,15 @@ class DenoiseWidget(CheckingDock):
         self.keeping.setVisible(trained)
         for action in (self.save_action, self.command_action):
             action.setEnabled(idle and trained)
-        if idle and self.preview is not None:
-            self.preview.pause()
+        if idle and self.results.preview is not None:
+            self.results.preview.pause()
         given, layer = self.advanced.controls, self.source.layer
         is_stack, has_pair = layer is not None and layer.ndim > 2, self.pair.layer is not None
         has_repeats = is_stack and bool(given["repeats"].value)
         self.advanced.show_only_if(context=is_stack, register=is_stack, repeats=is_stack, merge=has_pair or has_repeats)
         self.advanced.show_only_if(speckle_scale=given["noise"].value == "speckle")
         for choice in (self.pair, self.recording, self.dark, self.noise_map):
-            show_row(choice, choice.count() > 1 + len(self.layers_with(layer)) or choice.layer is not None)
+            show_row(choice, choice.count() > 1 + len(self.all_channels.layers_with(layer)) or choice.layer is not None)
         paired = has_pair or has_repeats or bool(given["blind"].value)
         item = self.method.model().item(list(METHODS).index("n2n"))  # type: ignore[union-attr]
         item.setEnabled(paired)
@@ -138,11 +138,8 @@ class DenoiseWidget(CheckingDock):
         if isinstance(event, CurvePoint):
             self._draw(event)
         elif isinstance(event, Frame):
-            if (
-                self.preview is not None
-                and self.preview.show(event)
-                and len(self.preview.layers) == len(self.preview.snapshot.parts)
-            ):
+            preview = self.results.preview
+            if preview is not None and preview.show(event) and len(preview.layers) == len(preview.snapshot.parts):
                 # napari is slow to split its canvas, so the preview is drawn in place first.
                 QTimer.singleShot(50, self._move_preview_aside)
         else:
@@ -155,28 +152,28 @@ class DenoiseWidget(CheckingDock):
 
     def _new_session(self) -> Job:
         values: dict[str, Any] = self.advanced.values() | {"method": list(METHODS)[self.method.currentIndex()]}
-        sources = self.snapshots()
+        sources = self.begin_run()
         if self.pair.layer is not None and len(sources) > 1:
             raise InputError("A second exposure belongs to one layer. Untick the other selected layers.")
         edits = [source.edits for source in sources]
         if len(set(edits)) > 1:
             raise InputError("Noise values were edited for only some of these layers. Denoise those one at a time.")
-        pair = None if self.pair.layer is None else self.snapshot_of(self.pair.layer)
+        pair = None if self.pair.layer is None else self.all_channels.snapshot_of(self.pair.layer)
         calibration_layers = CalibrationImages(self.recording.layer, self.dark.layer, self.noise_map.layer)
-        calibration = calibration_layers.map(self.snapshot_of)
+        calibration = calibration_layers.map(self.all_channels.snapshot_of)
         chosen = Settings(**values, by_channel=edits[0])
-        self.session = Session(sources, chosen, self.given_axes, pair, calibration, self._start_from)
+        self.session = Session(sources, chosen, self.axes.given, pair, calibration, self._start_from)
         self._start_from, self._curve = None, []
         return self._training()
 
     def _training(self) -> Job:
-        self.close_preview()
+        self.results.close_preview()
         self.forget_outcomes()
         session, source = self._session, self._session.sources[0]
         loses_an_axis = (session.settings.merge and session.settings.repeats) or "I" in (session.axes or "").upper()
-        if (layers := self.original_of(source)) and not loses_an_axis:
-            self.preview = Preview(self.viewer, layers[0], source)
-        return session.training(self.preview)
+        if (layers := self.results.original_of(source)) and not loses_an_axis:
+            self.results.preview = Preview(self.viewer, layers[0], source)
+        return session.training(self.results.preview)
 
     def _draw(self, point: CurvePoint) -> None:
         self._curve.append(point)
@@ -188,8 +185,9 @@ class DenoiseWidget(CheckingDock):
         self.plot.dots.setData(steps, errors)
 
     def _move_preview_aside(self) -> None:
-        if self.preview is not None and self.preview.layers:
-            self.show_beside(self.preview.snapshot, [*self.preview.layers.values()], linked=True)
+        preview = self.results.preview
+        if preview is not None and preview.layers:
+            self.results.show_beside(preview.snapshot, [*preview.layers.values()], linked=True)
 
     def _ask_to_save_model(self) -> None:
         if path := controls.ask_to_save(self, "Save the model", "model.safetensors", MODELS):

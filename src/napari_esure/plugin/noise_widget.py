@@ -123,7 +123,8 @@ class NoiseWidget(Dock):
         self.launch(self._prepare)
 
     def _prepare(self) -> Job:
-        (snapshot,), shapes = self.snapshots(), self.region.layer
+        (snapshot,) = self.results.begin_run([[self.source.require_layer()]])
+        shapes = self.region.layer
         outlines = None if shapes is None else _outlines(shapes, self.source.layer)
         self._layer = self.source.layer
         self._in_region = shapes is not None
@@ -151,7 +152,7 @@ class NoiseWidget(Dock):
             super().receive(event)
 
     def _show_estimate(self, event: NoiseEstimate) -> None:
-        self._measured = self._originals[0][0]
+        self._measured = self.results.sources[0]
         self.estimate = event
         chosen = self._edits if self._uses_mad else []  # the MAD can be chosen while the analysis runs
         self._edits = chosen + [self._as_settings(model) for model in event.channels[len(chosen) :]]

@@ -8,11 +8,14 @@ from qtpy.QtWidgets import QComboBox
 
 from napari_esure.errors import InputError
 from napari_esure.plugin import reconstructing
+from napari_esure.plugin.comparison import ComparisonButtons
 from napari_esure.plugin.controls import LayerChoice, SettingsForm, folded, form, row
 from napari_esure.plugin.dock import Dock
 from napari_esure.plugin.layers import Snapshot, contrast_of
 from napari_esure.plugin.preview import Frame, Preview
 from napari_esure.plugin.reconstructing import Psf, Request
+from napari_esure.plugin.saving import SaveResultButton
+from napari_esure.plugin.sources import AllChannelsBox, AxesEdit
 from napari_esure.plugin.work import Job
 from napari_esure.settings import ReconstructionSettings
 
@@ -32,6 +35,9 @@ ADVANCED = ("offset", "iterations", "sigma", "ignore", "remove", "regulariser", 
 class ReconstructWidget(Dock):
     def __init__(self, napari_viewer: Any) -> None:
         super().__init__(napari_viewer)
+        self.all_channels = AllChannelsBox(self.source)
+        self.axes = AxesEdit()
+        self.save_result_button = SaveResultButton(self.results, self.launch)
         self.job = QComboBox()
         self.job.addItems(JOBS.values())
         self.job.setToolTip("Where the point spread function comes from; or centred k-space, with its sampling mask.")
@@ -58,7 +64,7 @@ class ReconstructWidget(Dock):
             folded("Advanced", form({"Axes": self.axes, **self.advanced.rows})),
             row(self.start_button, self.stop_button, self.psf_button),
             self.runner,
-            self.comparison,
+            ComparisonButtons(self.comparison),
             self.save_result_button,
         )
 
@@ -76,13 +82,15 @@ class ReconstructWidget(Dock):
 
     def refresh(self) -> None:
         super().refresh()
+        self.all_channels.refresh()
+        self.save_result_button.refresh(is_idle=not self.runner.busy)
         for kind, panel in self._panels.items():
             panel.setVisible(kind == self.kind)
         self._operator_row.setVisible(self.kind != "optics")
         self._scanning_rows.setVisible(self._is_scanning)
         self.psf_button.setVisible(self.kind != "mask")
         if not self.runner.busy:
-            self.close_preview()
+            self.results.close_preview()
 
     def start(self) -> None:
         self.launch(self._solving)
@@ -93,18 +101,24 @@ class ReconstructWidget(Dock):
     def receive(self, event: Any) -> None:
         if isinstance(event, Psf):
             self._add_psf(event)
-        elif not isinstance(event, Frame):
+        elif isinstance(event, Frame):
+            self._show_frame(event)
+        else:
             super().receive(event)
-        elif self.preview is not None:
-            if self.preview.show(event):
-                self.show_beside(self.preview.snapshot, [*self.preview.layers.values()], linked=False)
-            for layer in self.preview.layers.values():
-                layer.contrast_limits = contrast_of(layer.data)  # its peaks grow as it sharpens
+
+    def _show_frame(self, frame: Frame) -> None:
+        preview = self.results.preview
+        if preview is None:
+            return
+        if preview.show(frame):
+            self.results.show_beside(preview.snapshot, [*preview.layers.values()], linked=False)
+        for layer in preview.layers.values():
+            layer.contrast_limits = contrast_of(layer.data)  # its peaks grow as it sharpens
 
     def _snapshot(self) -> Snapshot:
         if self.source.layer is None:
             raise InputError("There is no image layer. Open an image first.")
-        return self.snapshot_of(self.source.layer)
+        return self.all_channels.snapshot_of(self.source.layer)
 
     def _request(self, source: Snapshot) -> Request:
         shown = [self.advanced, *filter(None, [self.forms.get(self.kind)]), *[self.scanning] * self._is_scanning]
@@ -112,13 +126,15 @@ class ReconstructWidget(Dock):
         layer = None if self.kind == "optics" else self.operator.layer
         if layer is None and self.kind != "optics" and not settings.coils:
             raise InputError(f"Choose the layer that holds the {self.kind.replace('psf', 'PSF')}.")
-        return Request(source, self.given_axes, settings, {} if layer is None else {self.kind: self.snapshot_of(layer)})
+        kernels = {} if layer is None else {self.kind: self.all_channels.snapshot_of(layer)}
+        return Request(source, self.axes.given, settings, kernels)
 
     def _solving(self) -> Job:
-        (source,) = self.snapshots()
+        channels = self.all_channels.layers_with(self.source.require_layer())
+        (source,) = self.results.begin_run([channels])
         request = self._request(source)
-        self.preview = Preview(self.viewer, self.source.layer, source)
-        return request.solving(self.preview)
+        self.results.preview = Preview(self.viewer, self.source.layer, source)
+        return request.solving(self.results.preview)
 
     def _add_psf(self, psf: Psf) -> None:
         source, layers = self.source.layer, []
@@ -127,7 +143,7 @@ class ReconstructWidget(Dock):
             look |= {"colormap": "inferno"} if len(psf.source.parts) == 1 else {}
             layers.append(self.viewer.add_image(pixels, name=f"{psf.source.parts[number].name} PSF", **look))
         self.viewer.layers.selection.active = source
-        self.comparison.show_pair(self.layers_with(source), layers)
+        self.comparison.show_pair(self.all_channels.layers_with(source), layers)
         (_, centre), *_ = psf.source.frames(psf.frame.pixels, psf.centre).values()
         dims = self.viewer.dims
         dims.set_point(range(dims.ndim - len(centre), dims.ndim), source.data_to_world(centre))

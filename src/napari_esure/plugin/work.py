@@ -7,7 +7,7 @@ import math
 import re
 import tempfile
 import uuid
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from napari_esure.inference.restoration import Restoration
 
 Job: TypeAlias = Generator[Any, None, None]
+Launch: TypeAlias = Callable[[Callable[[], Job]], None]  # `Dock.launch`, with which a control starts work
 PREVIEW = "napari_esure_preview"  # in a preview's metadata: whether its work is still running
 UNSAFE = r"[^\w-]+"  # in a file name
 

@@ -1,0 +1,63 @@
+"""The scrolling panel in which napari docks a widget, and its ties to the viewer."""
+
+from collections.abc import Callable
+from typing import Any
+
+from qtpy.QtCore import QEvent, QSize, Qt
+from qtpy.QtWidgets import QComboBox, QFrame, QScrollArea, QVBoxLayout, QWidget
+
+from napari_esure.plugin.controls import Plot, laid_out
+
+WIDTH = 350  # pixels; room for the controls, and still for the canvas on a small screen
+PREFERRED_HEIGHT = 500  # pixels; controls that do not fit are scrolled to
+MIN_CHOICE_WIDTH = 90  # pixels; a drop-down list may shrink to this, so that a long entry does not widen the dock
+
+
+class Panel(QScrollArea):
+    """A column of controls, which follows the viewer's events until napari removes it."""
+
+    def __init__(self, viewer: Any) -> None:
+        super().__init__()
+        self.viewer = getattr(viewer, "__wrapped__", viewer)  # a proxy would wrap every layer anew
+        self._links: list[tuple[Any, Callable[..., None]]] = []
+        self.follow(self.viewer.events.theme, self._match_theme)
+
+    def follow(self, emitter: Any, method: Callable[..., None]) -> None:
+        """Have `method` called once by `build`, and from then on at each event of one of the viewer's emitters."""
+        self._links.append((emitter, method))
+
+    def build(self, *parts: QWidget) -> None:
+        """Lay the parts out from top to bottom, and begin to follow the viewer."""
+        layout = QVBoxLayout()
+        content = laid_out(QWidget(), layout, *parts)
+        layout.setContentsMargins(6, 4, 6, 4)
+        layout.addStretch()
+        for choice in content.findChildren(QComboBox):
+            choice.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
+            choice.setMinimumWidth(MIN_CHOICE_WIDTH)
+        self.setWidget(content)
+        self.setWidgetResizable(True)
+        self.setFrameShape(QFrame.Shape.NoFrame)
+        self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.setMinimumWidth(WIDTH)
+        for emitter, method in self._links:
+            emitter.connect(method)
+            method()
+
+    def detach(self) -> None:
+        """Stop following the viewer."""
+        for emitter, method in self._links:
+            emitter.disconnect(method)
+
+    def sizeHint(self) -> QSize:
+        return QSize(WIDTH, PREFERRED_HEIGHT)
+
+    def changeEvent(self, event: QEvent | None) -> None:
+        # napari removes a dock by taking the widget's parent away; no close event comes.
+        if event is not None and event.type() == QEvent.Type.ParentChange and self.parent() is None:
+            self.detach()
+        super().changeEvent(event)
+
+    def _match_theme(self, _: Any = None) -> None:
+        for plot in self.findChildren(Plot):
+            plot.match_theme(self.viewer.theme)

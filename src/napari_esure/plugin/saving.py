@@ -1,0 +1,49 @@
+"""The button that saves a widget's results."""
+
+import re
+from pathlib import Path
+
+from qtpy.QtWidgets import QPushButton
+
+from napari_esure.plugin import work
+from napari_esure.plugin.controls import ask_to_save
+from napari_esure.plugin.results import Results
+from napari_esure.plugin.sources import take_snapshot
+from napari_esure.plugin.work import Launch
+
+# The types of file that the dialog offers. The first is the default.
+RESULT_KINDS = (
+    "TIFF (*.tif)",
+    "OME-TIFF (*.ome.tif)",
+    "OME-Zarr (*.ome.zarr)",
+    "NumPy (*.npy)",
+    "MRC (*.mrc)",
+    "NIfTI (*.nii.gz *.nii)",
+)
+
+
+class SaveResultButton(QPushButton):
+    """Saves the results of the latest run, as their layers hold them now."""
+
+    def __init__(self, results: Results, launch: Launch) -> None:
+        super().__init__("Save result…")
+        self._results = results
+        self._launch = launch
+        self.setToolTip("Save the result with all its channels, its axes and its calibration.")
+        self.clicked.connect(self._ask_for_path)
+
+    def refresh(self, *, is_idle: bool) -> None:
+        """Enable the button if there is a result and no work runs."""
+        self.setEnabled(self._results.has_layers and is_idle)
+
+    def save(self, path: Path) -> None:
+        """Begin to write the result to `path`. Several results are written beside it, under their layers' names."""
+        sources = self._results.sources
+        layers_by_source = [self._results.result_of(source) for source in sources]
+        snapshots = [take_snapshot(layers) for layers in layers_by_source if layers]
+        self._launch(lambda: work.saving(snapshots, path, expected=len(sources)))
+
+    def _ask_for_path(self) -> None:
+        stem = re.sub(work.UNSAFE, "_", self._results.sources[0].name)
+        if path := ask_to_save(self, "Save the result", f"{stem}_restored.tif", ";;".join(RESULT_KINDS)):
+            self.save(path)
