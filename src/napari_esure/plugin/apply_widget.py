@@ -15,6 +15,7 @@ from napari_esure.io.guard import Guard
 from napari_esure.plugin import work
 from napari_esure.plugin.checking import CheckingDock
 from napari_esure.plugin.controls import SettingsForm, ask_for_folder, ask_to_open, button, folded, form, row
+from napari_esure.plugin.labels import APPLY_SETTINGS
 from napari_esure.plugin.layers import Snapshot
 from napari_esure.plugin.work import Job
 from napari_esure.settings import NoiseSettings, Settings
@@ -25,12 +26,14 @@ if TYPE_CHECKING:
 
 
 class ApplyWidget(CheckingDock):
+    NAME = "Apply"
+
     def __init__(self, napari_viewer: Any) -> None:
         super().__init__(napari_viewer)
         self.model = QLineEdit()
         self.model.setPlaceholderText("the one just trained")
         self.model.setToolTip("A model file from Denoise or from the command line.")
-        self.advanced = SettingsForm(Settings, ["context", "register", "keep_outliers", "ignore", "remove", "device"])
+        self.advanced = SettingsForm(Settings, APPLY_SETTINGS)
         self.apply_button = self.starter("Apply", "Restore the layer, and show the result beside it.", self.apply)
         self.folder_button = self.starter(
             "To a folder…", "Restore every image in a folder, into another.", self._ask_for_folders

@@ -15,6 +15,7 @@ from napari_esure.plugin import controls, work
 from napari_esure.plugin.comparison import ComparisonButtons
 from napari_esure.plugin.controls import Menu, Text, button, folded, group, row
 from napari_esure.plugin.dock import Dock
+from napari_esure.plugin.labels import reword_for_napari
 from napari_esure.plugin.layers import BACKING, Snapshot
 from napari_esure.plugin.opening import ReopenButton
 from napari_esure.plugin.profile_plot import ProfilePlot
@@ -125,9 +126,10 @@ class CheckingDock(Dock):
             lines += [f"{outcome.restoration.job.capitalize()}."] * (stack.dtype.kind == "c")
             lines += [f"The axes were taken as {stack.axes}."] * (stack.guessed and len(stack.shape) > 2)
             verdicts += own
-        self.verdict.setText("\n".join(lines))
+        self.verdict.setText(reword_for_napari("\n".join(lines), self.NAME))
         found = [str(survey) for outcome in outcomes for survey in outcome.restoration.surveys]
-        self.figures.setText("\n".join([*(f"{each.name}: {each.details}" for each in verdicts), *found]))
+        details = [f"{each.name}: {each.details}" for each in verdicts]
+        self.figures.setText(reword_for_napari("\n".join([*details, *found]), self.NAME))
 
     def _mix(self) -> None:
         self._percent.setText(f"{self.slider.value()}%")

@@ -14,29 +14,19 @@ from napari_esure.events import CurvePoint
 from napari_esure.plugin import controls
 from napari_esure.plugin.checking import CheckingDock
 from napari_esure.plugin.controls import LayerChoice, Plot, SettingsForm, button, folded, form, group, row, show_row
+from napari_esure.plugin.labels import DENOISE_SETTINGS
 from napari_esure.plugin.preview import Frame, Preview
 from napari_esure.plugin.session import Session
 from napari_esure.plugin.work import Job
 from napari_esure.settings import Settings
 
 METHODS = {"auto": "Automatic", **settings.METHODS}
-OF_THE_DATA = (
-    "noise",
-    "speckle_scale",
-    "keep_outliers",
-    "ignore",
-    "remove",
-    "context",
-    "register",
-    "repeats",
-    "merge",
-    "blind",
-)
-OF_THE_RUN = ("time", "steps", "seed", "device", "network", "from_scratch")
 MODELS = "Models (*.safetensors)"
 
 
 class DenoiseWidget(CheckingDock):
+    NAME = "Denoise"
+
     def __init__(self, napari_viewer: Any) -> None:
         super().__init__(napari_viewer)
         self.session: Session | None = None
@@ -49,7 +39,7 @@ class DenoiseWidget(CheckingDock):
         self.method = QComboBox()
         self.method.addItems(METHODS.values())
         self.method.setToolTip("Automatic picks the method that suits the data.")
-        self.advanced = SettingsForm(Settings, OF_THE_DATA + OF_THE_RUN)
+        self.advanced = SettingsForm(Settings, DENOISE_SETTINGS)
         self.start_button = self.starter("Denoise", "Train on the layer, and show the result beside it.", self.start)
         self.continue_button = button("Continue", "Train the same model further.", self.carry_on)
         self.restore_button = button("Use it so far", "Restore the image with the best model so far.", self.restore)

@@ -1,7 +1,7 @@
 """The parts that every widget has, and the way from a button to background work and back to the viewer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from qtpy.QtWidgets import QPushButton, QWidget
 
@@ -24,9 +24,11 @@ class Dock(Panel):
     `stop_button` and `runner`. It starts work with `launch`, and gets what the work yields in `receive`.
     """
 
+    NAME: ClassVar[str]  # as in napari's menu, and in `labels.LABELS`
+
     def __init__(self, viewer: Any) -> None:
         super().__init__(viewer)
-        self.runner = Runner()
+        self.runner = Runner(self.NAME)
         self.stop_button = button("Stop", "Stop the work.", self.runner.stop)
         self.source = SourceChoice(self.viewer)
         self.comparison = Comparison(self.viewer, parent=self)

@@ -9,12 +9,13 @@ from napari import current_viewer
 from napari.utils.notifications import show_warning
 
 from napari_esure.data import samples
-from napari_esure.events import Notice, finish
+from napari_esure.events import Event, Notice, finish
 from napari_esure.io.formats import format_of, stem
 from napari_esure.io.inputs import reading_notices
 from napari_esure.io.reading import open_stack
 from napari_esure.io.writing import write_stack
 from napari_esure.plugin.channels import Composite, opened
+from napari_esure.plugin.labels import reword_for_napari
 from napari_esure.plugin.layers import LayerData, Snapshot, as_layers, full_resolution
 
 
@@ -24,10 +25,13 @@ def get_reader(path: str | list[str]) -> Callable[[str], list[LayerData]] | None
 
 def read_layers(path: str) -> list[LayerData]:
     stack = open_stack(path)
-    finish(
-        reading_notices(stack), lambda event: isinstance(event, Notice) and event.warning and show_warning(event.text)
-    )
+    finish(reading_notices(stack), _show_if_warning)
     return opened(replace(stack, name=stem(Path(path))))
+
+
+def _show_if_warning(event: Event) -> None:
+    if isinstance(event, Notice) and event.warning:
+        show_warning(reword_for_napari(event.text))
 
 
 def write_layer(path: str, data: Any, state: dict[str, Any]) -> list[str]:

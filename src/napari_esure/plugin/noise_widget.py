@@ -18,6 +18,7 @@ from napari_esure.io.inputs import cropped
 from napari_esure.noise.model import NoiseModel
 from napari_esure.plugin.controls import LayerChoice, Plot, Text, button, form, parse_number, row
 from napari_esure.plugin.dock import Dock
+from napari_esure.plugin.labels import reword_for_napari
 from napari_esure.plugin.layers import EDITS, Snapshot
 from napari_esure.plugin.shapes import Outline, covered
 from napari_esure.plugin.work import Job, showing
@@ -43,6 +44,8 @@ def _values(model: NoiseModel) -> dict[str, Any]:
 
 
 class NoiseWidget(Dock):
+    NAME = "Noise"
+
     def __init__(self, napari_viewer: Any) -> None:
         super().__init__(napari_viewer)
         self.region = LayerChoice(Shapes, "Measure only inside the shapes of this layer.", "the whole image")
@@ -235,7 +238,7 @@ class NoiseWidget(Dock):
             self.spectrum.dots.setData(power["frequency"], power["X"])
             self.spectrum.setVisible(any(model.correlation.values()))
             found = "; ".join([f"{model}{f' in {name}' * bool(name)}", *self.estimate.findings[column]])
-            self.summary.setText(f"Found {found}. {self.estimate.advice}")
+            self.summary.setText(reword_for_napari(f"Found {found}. {self.estimate.advice}", self.NAME))
 
 
 def _outlines(shapes: Any, image: Any) -> list[Outline]:

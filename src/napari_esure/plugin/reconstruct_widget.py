@@ -33,6 +33,8 @@ ADVANCED = ("offset", "iterations", "sigma", "ignore", "remove", "regulariser", 
 
 
 class ReconstructWidget(Dock):
+    NAME = "Reconstruct"
+
     def __init__(self, napari_viewer: Any) -> None:
         super().__init__(napari_viewer)
         self.all_channels = AllChannelsBox(self.source)

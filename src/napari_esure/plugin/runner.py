@@ -16,6 +16,7 @@ from qtpy.QtWidgets import QProgressBar, QVBoxLayout, QWidget
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress
 from napari_esure.plugin.controls import Text, laid_out
+from napari_esure.plugin.labels import reword_for_napari
 
 SCALE = 1000  # steps of a progress bar, which counts in whole numbers
 # All widgets take turns in one thread: MPS allows no more, nor does CUDA while it captures a graph.
@@ -63,8 +64,9 @@ class Runner(QWidget):
     produced = Signal(object)
     changed = Signal()
 
-    def __init__(self) -> None:
+    def __init__(self, widget_name: str) -> None:
         super().__init__()
+        self._widget_name = widget_name
         self.bar, self.status = QProgressBar(), Text()
         self.bar.setRange(0, SCALE)
         self.bar.hide()
@@ -103,6 +105,7 @@ class Runner(QWidget):
         self.status.setText("\n".join(self._warnings))
 
     def fail(self, text: str) -> None:
+        text = reword_for_napari(text, self._widget_name)
         self.status.setText(text)
         show_error(text)
 
@@ -112,10 +115,11 @@ class Runner(QWidget):
         if isinstance(event, Progress):
             self._show(event)
         elif isinstance(event, Notice):
-            self.status.setText("\n".join([*self.status.text().splitlines()[-3:], event.text]))
+            text = reword_for_napari(event.text, self._widget_name)
+            self.status.setText("\n".join([*self.status.text().splitlines()[-3:], text]))
             if event.warning:
-                self._warnings.append(event.text)
-                show_warning(event.text)
+                self._warnings.append(text)
+                show_warning(text)
         elif isinstance(event, Failure):
             self.fail(event.text)
         else:

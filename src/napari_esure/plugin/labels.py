@@ -1,0 +1,93 @@
+"""Which control stands for each option, so that messages in napari can name it by its label."""
+
+from collections.abc import Iterable
+from dataclasses import fields
+
+from napari_esure.settings import Checked, ReconstructionSettings, Settings
+from napari_esure.wording import name_for_script_only, reword
+
+# The settings that each widget has a control for, in the order in which they are shown.
+DENOISE_SETTINGS = (
+    "noise",
+    "speckle_scale",
+    "keep_outliers",
+    "ignore",
+    "remove",
+    "context",
+    "register",
+    "repeats",
+    "merge",
+    "blind",
+    "time",
+    "steps",
+    "seed",
+    "device",
+    "network",
+    "from_scratch",
+)
+APPLY_SETTINGS = ("context", "register", "keep_outliers", "ignore", "remove", "device")
+
+
+def _labels_of(group: type[Checked], names: Iterable[str] | None = None) -> dict[str, str]:
+    """Return the labels of some settings of a class, or by default of all."""
+    labels = {setting.name: setting.metadata["label"] for setting in fields(group)}
+    return labels if names is None else {name: labels[name] for name in names}
+
+
+# For each widget, the label of each option's control. A widget that lacks one points to the first here that has it.
+LABELS = {
+    "Denoise": {
+        **_labels_of(Settings, DENOISE_SETTINGS),
+        "axes": "Axes",
+        "pair": "Second exposure",
+        "method": "Method",
+        "noise_from": "Noise alone",
+        "dark": "Dark frames",
+        "noise_map": "Noise map",
+        "start_from": "Start from a model…",
+        "strength": "Strength",
+    },
+    "Noise": {
+        "sigma": "σ fitted",
+        "gain": "Gain",
+        "intercept": "Intercept",
+        "looks": "Looks",
+        "noise_region": "Region",
+    },
+    "Apply": {
+        **_labels_of(Settings, APPLY_SETTINGS),
+        "axes": "Axes",
+        "strength": "Strength",
+    },
+    "Reconstruct": {
+        **_labels_of(ReconstructionSettings),
+        "axes": "Axes",
+        "bead": "Deconvolve by a bead",
+        "psf": "Deconvolve by a PSF",
+        "mask": "Fill in k-space",
+    },
+}
+
+
+def reword_for_napari(message: str, widget: str | None = None) -> str:
+    """Return a message with its options named as controls, for a user who is looking at `widget`, if at any.
+
+    Examples
+    --------
+    >>> print(reword_for_napari("Give --pair, or --remove ripple.", "Apply"))
+    Give "Second exposure" in the Denoise widget, or "Remove even in doubt" = ripple.
+    """
+
+    def name_control(option: str, value: str | None) -> str:
+        owners = [name for name, labels in LABELS.items() if option in labels]
+        if not owners:
+            return name_for_script_only(option, value)
+        owner = widget if widget is not None and widget in owners else owners[0]
+        words = f'"{LABELS[owner][option]}"'
+        if value is not None:
+            words += f" = {value}"
+        if owner != widget:
+            words += f" in the {owner} widget"
+        return words
+
+    return reword(message, name_control)

@@ -1,0 +1,77 @@
+"""Each front end's own words for the options that a message names.
+
+A message of the library names an option as the script spells it: "(--keep-outliers leaves them)", or with a value,
+"--remove ripple". The script shows that as it is. The other front ends pass it through `reword`.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Literal, TypeAlias, get_args, get_origin, get_type_hints
+
+from napari_esure.settings import FINDINGS, REMOVABLE, ReconstructionSettings, Settings, option_words, words_of
+
+# Says how a front end names an option, such as "keep_outliers", and its value if the message gives one.
+NameOption: TypeAlias = Callable[[str, str | None], str]
+
+# The options that are not settings. The library has a keyword argument for each of these, and none for the others.
+KEYWORD_OPTIONS = (
+    "axes",
+    "bead",
+    "channel",
+    "dark",
+    "image",
+    "mask",
+    "noise_from",
+    "noise_map",
+    "pair",
+    "passes",
+    "psf",
+    "save_psf",
+    "shifts",
+    "start_from",
+    "strength",
+)
+SCRIPT_ONLY_OPTIONS = ("as_stack", "noise_region", "overwrite", "reference")
+
+_SETTING_TYPES = get_type_hints(ReconstructionSettings) | get_type_hints(Settings)
+_OPTIONS = {*_SETTING_TYPES, *KEYWORD_OPTIONS, *SCRIPT_ONLY_OPTIONS}
+
+# An option stands alone, as a word of the sentence. So "scan--dark.tif", "--dark.tif" and "in/--dark" are file names.
+_WORD_END = r"(?=[.,;:)]*(?:\s|$))"
+_MENTION = re.compile(rf"(?<![^\s(])--(?P<option>[a-z][a-z-]*){_WORD_END}(?: (?P<word>[a-z][a-z0-9-]*){_WORD_END})?")
+
+
+def reword(message: str, name_option: NameOption) -> str:
+    """Return a message with each option that it mentions named by `name_option`. All other text stays.
+
+    Examples
+    --------
+    >>> reword("Try --remove ripple on --my-file.", lambda option, value: f"{option}: {value}")
+    'Try remove: ripple on --my-file.'
+    """
+
+    def reword_mention(mention: re.Match[str]) -> str:
+        option = mention["option"].replace("-", "_")
+        next_word = mention["word"]
+        if option not in _OPTIONS:
+            return mention[0]
+        if next_word is None or next_word in _list_values(option):
+            return name_option(option, next_word)
+        return f"{name_option(option, None)} {next_word}"
+
+    return _MENTION.sub(reword_mention, message)
+
+
+def name_for_script_only(option: str, value: str | None) -> str:
+    """Name an option that a front end does not have, and say where to find it."""
+    return f"{' '.join(option_words({option: value or True}))} (needs the command line)"
+
+
+def _list_values(option: str) -> tuple[str, ...]:
+    """Return the words that an option takes as its value, which tells them from the rest of a sentence."""
+    if option == "ignore":
+        return FINDINGS
+    if option == "remove":
+        return REMOVABLE
+    hint = _SETTING_TYPES.get(option)
+    return get_args(hint) if get_origin(hint) is Literal else words_of(hint)

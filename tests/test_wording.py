@@ -1,0 +1,38 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import napari_esure as ne
+from napari_esure.wording import reword
+
+
+def bracket(option, value):
+    return f"[{option}]" if value is None else f"[{option} {value}]"
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("filled (--keep-outliers leaves them).", "filled ([keep_outliers] leaves them)."),
+        ("(to take out: --remove ripple)", "(to take out: [remove ripple])"),
+        ("Set it (--noise rician).", "Set it ([noise rician])."),
+        ("--noise-from or --sigma would settle it", "[noise_from] or [sigma] would settle it"),
+        ("Give --psf, --bead, or --microscope too.", "Give [psf], [bead], or [microscope] too."),
+    ],
+)
+def test_options_and_their_values_are_reworded(message, expected):
+    assert reword(message, bracket) == expected
+
+
+@pytest.mark.parametrize("name", ["scan--dark.tif", "--dark.tif", "in/--dark", "--dark/a.tif", "--darker", "--dark_2"])
+def test_a_file_name_stays_text(name):
+    assert reword(f"{name} exists. Use --overwrite.", bracket) == f"{name} exists. Use [overwrite]."
+
+
+def test_every_option_that_the_library_mentions_is_known():
+    package = Path(ne.__file__).parent
+    files = [file for file in package.rglob("*.py") if file.parent.name != "cli" and file.name != "wording.py"]
+    mentioned = {option for file in files for option in re.findall(r'[ ("](--[a-z][a-z-]+)', file.read_text("utf-8"))}
+    assert "--keep-outliers" in mentioned
+    assert [option for option in mentioned if reword(option, bracket) == option] == []
