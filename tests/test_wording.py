@@ -1,3 +1,4 @@
+import ast
 import re
 from pathlib import Path
 
@@ -30,9 +31,18 @@ def test_a_file_name_stays_text(name):
     assert reword(f"{name} exists. Use --overwrite.", bracket) == f"{name} exists. Use [overwrite]."
 
 
+def strings_in(file):
+    """Return the strings in a module's code, less the docstrings."""
+    nodes = list(ast.walk(ast.parse(file.read_text("utf-8"))))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    constants = [node.value for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+    return [value for value in constants if isinstance(value, str)]
+
+
 def test_every_option_that_the_library_mentions_is_known():
     package = Path(ne.__file__).parent
-    files = [file for file in package.rglob("*.py") if file.parent.name != "cli" and file.name != "wording.py"]
-    mentioned = {option for file in files for option in re.findall(r'[ ("](--[a-z][a-z-]+)', file.read_text("utf-8"))}
+    files = [file for file in package.rglob("*.py") if file.parent.name != "cli"]
+    strings = [string for file in files for string in strings_in(file)]
+    mentioned = set(re.findall(r"[ (](--[a-z][a-z-]+)", " ".join(strings)))
     assert "--keep-outliers" in mentioned
     assert [option for option in mentioned if reword(option, bracket) == option] == []
