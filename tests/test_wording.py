@@ -2,9 +2,11 @@ import ast
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import napari_esure as ne
+from napari_esure.events import Notice, finish
 from napari_esure.wording import reword
 
 
@@ -46,3 +48,18 @@ def test_every_option_that_the_library_mentions_is_known():
     mentioned = set(re.findall(r"[ (](--[a-z][a-z-]+)", " ".join(strings)))
     assert "--keep-outliers" in mentioned
     assert [option for option in mentioned if reword(option, bracket) == option] == []
+
+
+def test_a_warning_in_python_names_keyword_arguments():
+    work = (notice for notice in [Notice("Try --keep-outliers, --remove ripple or --as-stack.", warning=True)])
+    with pytest.warns(ne.DenoisingWarning) as caught:
+        finish(work)
+    expected = 'Try `keep_outliers=True`, `remove="ripple"` or --as-stack (needs the command line).'
+    assert str(caught[0].message) == expected
+
+
+def test_an_error_in_python_names_keyword_arguments(noisy):
+    with pytest.raises(ne.InputError, match=r"second exposure \(`pair`\) or an axis of repeats \(`repeats`\)"):
+        ne.denoise(noisy, merge=True)
+    with pytest.raises(ne.InputError, match="`psf`, `bead`"):
+        ne.reconstruct(np.ones((32, 32)))

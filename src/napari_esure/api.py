@@ -21,6 +21,7 @@ from napari_esure.reconstruction.custom import solve_any
 from napari_esure.reconstruction.operators import Operator
 from napari_esure.settings import ReconstructionSettings, Settings
 from napari_esure.training.fit import Fit, Source
+from napari_esure.wording import errors_in_python_words
 
 Start: TypeAlias = Denoiser | str | PathLike[str]
 
@@ -147,6 +148,7 @@ def train(
 
 
 @own_modes()
+@errors_in_python_words()  # the optics are checked before any work runs
 def reconstruct(
     measurements: Image,
     *,

@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 from napari_esure.errors import DenoisingWarning
+from napari_esure.wording import errors_in_python_words, name_for_python, reword
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,19 @@ Work: TypeAlias = Generator[Event, None, T]
 
 def warn(event: Event) -> None:
     if isinstance(event, Notice) and event.warning:
-        warnings.warn(event.text, DenoisingWarning, stacklevel=4)
+        warnings.warn(reword(event.text, name_for_python), DenoisingWarning, stacklevel=4)
 
 
 def finish(work: Work[T], listener: Callable[[Event], object] = warn) -> T:
-    """Run work to its end and return its result."""
+    """Run work to its end and return its result.
+
+    With no listener of its own the caller is a Python program, whose warnings and errors name keyword arguments.
+    """
+    wording = errors_in_python_words() if listener is warn else nullcontext()
     try:
-        while True:
-            listener(next(work))
+        with wording:
+            while True:
+                listener(next(work))
     except StopIteration as end:
         result: T = end.value
         return result

@@ -5,9 +5,11 @@ A message of the library names an option as the script spells it: "(--keep-outli
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Literal, TypeAlias, get_args, get_origin, get_type_hints
 
+from napari_esure.errors import InputError
 from napari_esure.settings import FINDINGS, REMOVABLE, ReconstructionSettings, Settings, option_words, words_of
 
 # Says how a front end names an option, such as "keep_outliers", and its value if the message gives one.
@@ -60,6 +62,27 @@ def reword(message: str, name_option: NameOption) -> str:
         return f"{name_option(option, None)} {next_word}"
 
     return _MENTION.sub(reword_mention, message)
+
+
+def name_for_python(option: str, value: str | None) -> str:
+    """Name an option as the keyword argument that a Python program would pass."""
+    if option in SCRIPT_ONLY_OPTIONS:
+        return name_for_script_only(option, value)
+    if value is not None:
+        return f'`{option}="{value}"`'
+    if _SETTING_TYPES.get(option) is bool:
+        return f"`{option}=True`"
+    return f"`{option}`"
+
+
+@contextmanager
+def errors_in_python_words() -> Iterator[None]:
+    """Reword an InputError on its way to a Python caller. It keeps its type and its traceback."""
+    try:
+        yield
+    except InputError as error:
+        error.args = (reword(str(error), name_for_python),)
+        raise
 
 
 def name_for_script_only(option: str, value: str | None) -> str:

@@ -35,7 +35,7 @@ def test_the_noise_floor_is_removed():
 def test_it_is_suggested_only_where_the_data_look_so(recwarn):
     ne.estimate_noise(camera(3.7 + SIGNAL, gain=1, offset=0, read=0))
     assert not recwarn
-    with pytest.warns(ne.DenoisingWarning, match="--noise rician"):
+    with pytest.warns(ne.DenoisingWarning, match='noise="rician"'):
         ne.estimate_noise(IMAGE)
 
 

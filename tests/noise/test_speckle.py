@@ -30,4 +30,4 @@ def test_single_look_complex_is_despeckled_on_request_and_hinted_at_otherwise():
     assert np.std(restored / REFLECTIVITY) < 0.32
     with pytest.warns(ne.DenoisingWarning) as warned:
         ne.estimate_noise(slc)
-    assert any("--noise speckle" in str(each.message) for each in warned)
+    assert any('noise="speckle"' in str(each.message) for each in warned)

@@ -97,7 +97,7 @@ def test_training_learns_to_use_neighbours():
 
 
 def test_noise2noise_says_what_it_needs(noisy):
-    with pytest.raises(ne.InputError, match=r"--pair.*--blind"):
+    with pytest.raises(ne.InputError, match=r"`pair`.*`blind`"):
         ne.train(noisy, method="n2n")
 
 
