@@ -36,6 +36,7 @@ from napari_esure.networks.devices import choose_device, own_modes
 from napari_esure.networks.model import Model
 from napari_esure.networks.model_file import SavedModel
 from napari_esure.networks.model_header import Description, TrainingNoise
+from napari_esure.networks.optimism import NO_OPTIMISM, Optimism
 from napari_esure.noise.estimation.overrides import agree
 from napari_esure.notebook import like, run
 from napari_esure.settings import METHODS, NoiseSettings
@@ -235,7 +236,7 @@ class Denoiser:
         surveys: Sequence[Survey],
         passes: int | None,
         strength: float,
-        optimism: tuple[float, float],
+        optimism: Optimism,
         other_inputs: Sequence[Path] = (),
     ) -> Restoration:
         """Set the model to work on the channels of a stack whose noise has been measured."""
@@ -291,7 +292,7 @@ class Denoiser:
         if not told:
             surveys = yield from with_training_noise(surveys, self.description.calibrations)
         is_seen = _is_training_data(surveys[0], self.description.calibrations[0])
-        optimism = self.description.optimism if is_seen else (0.0, 0.0)
+        optimism = self.description.optimism if is_seen else NO_OPTIMISM
         return self.restoration(surveys, passes, strength, optimism, auxiliary.recordings.inputs)
 
 
@@ -316,7 +317,7 @@ def with_training_noise(surveys: Sequence[Survey], calibrations: Sequence[Traini
         tolerance = SAME_NOISE + 2 * survey.measured[0].uncertainty * (survey.channel.pixels < 10_000)
         expected = calibrations[min(number, len(calibrations) - 1)]
         pairs = zip(expected.measured, survey.measured, strict=False)
-        is_same = expected.noise[0].batch is survey.noise[0].batch and _is_training_data(survey, expected)
+        is_same = expected.noise[0].shares_batch_with(survey.noise[0]) and _is_training_data(survey, expected)
         if (is_same and survey.is_noisy) or all(agree(a, b, tolerance) for a, b in pairs):
             both = zip(expected.noise, survey.noise, strict=True)
             survey = replace(survey, noise=tuple(model.near(own.level) for model, own in both))

@@ -44,7 +44,7 @@ def error_of(assessments: Sequence[Assessment], strength: float = 1.0) -> ErrorE
 
 def assess(
     predictors: Sequence[Predictor],
-    optimism: tuple[float, float] = NO_OPTIMISM,
+    optimism: Optimism = NO_OPTIMISM,
     result: Stack | None = None,
     effort: float = 1.0,
 ) -> Work[list[Assessment]]:
@@ -94,7 +94,7 @@ def assess(
         if survey.has_error and _is_worse_than_input(tally, check):
             text = "the result may be further from the truth than the input is. Train longer."
             yield Notice(f"{survey.title}: {text}", True)
-        means = (yield from tally.means(Optimism(*optimism))) if tally else None
+        means = (yield from tally.means(optimism)) if tally else None
         if means is not None and check is not None:
             means = means._replace(unproven=sum(removal.rms**2 for removal in check.forced))
         assessments.append(Assessment(survey, means, check))

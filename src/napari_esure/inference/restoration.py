@@ -35,6 +35,7 @@ from napari_esure.networks.devices import own_modes
 from napari_esure.networks.model import Model
 from napari_esure.networks.model_file import SavedModel
 from napari_esure.networks.model_header import Description
+from napari_esure.networks.optimism import NO_OPTIMISM, Optimism
 from napari_esure.networks.orientations import ORIENTATIONS
 from napari_esure.settings import Checked, as_options
 
@@ -54,7 +55,7 @@ class Restoration:
     description: Description
     surveys: Sequence[Survey]
     passes: int
-    optimism: tuple[float, float] = (0.0, 0.0)
+    optimism: Optimism = NO_OPTIMISM
     inputs: tuple[Path, ...] = ()  # besides the stack's own
     strength: float = 1.0
     saved_model: SavedModel | None = None

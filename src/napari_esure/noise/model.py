@@ -65,7 +65,6 @@ class NoiseModel:
     fitter: ClassVar[Fitter[Any]]
     recogniser: ClassVar[Recogniser] = Recogniser()
     traits: ClassVar[Traits] = Traits()
-    is_additive: ClassVar[bool] = True
     systematic_error: ClassVar[float] = 0.0  # of the variance: how far real detectors stray from the family
     # Each key in a model file, and the field that it holds. A family adds those of its own fields.
     saved_keys: ClassVar[dict[str, str]] = {

@@ -158,7 +158,6 @@ class Speckle(NoiseModel):
         has_typical_sigma=False,
         suits_trained_estimator=False,
     )
-    is_additive = False
     positive_fields = ("looks",)
     saved_keys = NoiseModel.saved_keys | {"looks": "looks"}
 

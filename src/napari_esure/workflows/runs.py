@@ -81,7 +81,8 @@ class Run:
             folder = yield from self._folder(paths, trains=True)
             return (yield from self._denoise_folder(folder, settings, model))
         source = self._source(self.files[0])
-        like, keeps_phase = source.stack, settings.kind == "auto" or family(settings.kind).is_additive
+        like = source.stack
+        keeps_phase = settings.kind == "auto" or not family(settings.kind).traits.describes_intensity
         if settings.merge and settings.repeats and like.axes.count(settings.repeats) == 1:
             like = without_axis(like, like.axes.index(settings.repeats))
         outputs = self._claim(paths, like, keeps_phase, settings.repeats)
