@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import napari_esure as ne
-from napari_esure.data.lazy import LazyArray
+from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.samples import cells
 
 

@@ -4,7 +4,7 @@ from scenes import blobs, camera, coloured, rmse, white
 
 import napari_esure as ne
 from napari_esure.analysis.pipeline import survey_stack
-from napari_esure.data.lazy import LazyArray
+from napari_esure.data.lazy_array import LazyArray
 from napari_esure.events import finish
 from napari_esure.io.writing import in_memory
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scenes import blobs, camera, coloured, rmse, white
 
 import napari_esure as ne
-from napari_esure.data.lazy import LazyArray
+from napari_esure.data.lazy_array import LazyArray
 from napari_esure.events import finish
 from napari_esure.inference.restoration import passes_for
 from napari_esure.inference.stages import Stages

@@ -3,7 +3,7 @@ import pytest
 from scenes import blobs, rmse, white
 
 import napari_esure as ne
-from napari_esure.data.lazy import LazyArray
+from napari_esure.data.lazy_array import LazyArray
 from napari_esure.events import finish
 from napari_esure.inference import restoration
 from napari_esure.io.writing import in_memory

@@ -8,7 +8,7 @@ import napari_esure as ne
 from napari_esure.analysis.survey import Survey
 from napari_esure.data.channel import Channel
 from napari_esure.data.context import Neighbourhood
-from napari_esure.data.lazy import LazyArray
+from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.motion import Motion
 from napari_esure.inference import spans
 from napari_esure.networks.fusion import Neighbours

@@ -3,7 +3,7 @@ import pytest
 from script import run
 
 import napari_esure as ne
-from napari_esure.data.lazy import LazyArray
+from napari_esure.data.lazy_array import LazyArray
 from napari_esure.io.raw import RawArray
 
 

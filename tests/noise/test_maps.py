@@ -4,7 +4,7 @@ from scenes import blobs, rmse, white
 from skimage import data
 
 import napari_esure as ne
-from napari_esure.data.lazy import LazyArray
+from napari_esure.data.lazy_array import LazyArray
 
 CLEAN = 1000 + 100 * blobs((192, 192), width=6)
 Y, X = np.indices(CLEAN.shape) - 96

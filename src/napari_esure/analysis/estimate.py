@@ -8,9 +8,10 @@ from napari_esure.analysis.pipeline import survey_stack
 from napari_esure.analysis.recordings import Recordings
 from napari_esure.analysis.sample import Sample
 from napari_esure.analysis.survey import Survey
+from napari_esure.data.array_types import Array
 from napari_esure.data.channel import separate_channels
 from napari_esure.data.planes import figures_of, outliers_of
-from napari_esure.data.stack import Array, Stack
+from napari_esure.data.stack import Stack
 from napari_esure.events import Work, finish
 from napari_esure.io.inputs import Image, as_companion, as_stack, reading_notices
 from napari_esure.keywords import NoiseKeywords

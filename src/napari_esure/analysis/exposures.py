@@ -8,9 +8,10 @@ import numpy as np
 from scipy import ndimage
 
 from napari_esure.analysis.sharing import FEWEST_BLOCKS, FLOOR_DIVISOR, MOST_BLOCKS, compare
+from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel, Index, moved
 from napari_esure.data.motion import Kernel, Motion, displaced, lanczos
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.stack import Box
 from napari_esure.data.validity import mean_of_measured, measured
 from napari_esure.errors import InputError
 from napari_esure.noise.estimation import blocks

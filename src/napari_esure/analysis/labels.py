@@ -4,8 +4,8 @@ import numpy as np
 from skimage import measure
 
 from napari_esure.analysis.sample import Sample
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import all_of_next, dilate
-from napari_esure.data.stack import Array
 
 MAX_PIXELS = 256**2  # that are looked at, unless one window has more; the evidence is plain by then
 # Segmented objects consist of 3 × 3 squares of one value. Only noise far under one count leaves as many.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from napari_esure.analysis.registration import average_rings, frequency_magnitudes, phase_ramp
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 
 MIN_LAYER_SIGNIFICANCE = 10.0  # standard errors, if frequencies were independent; the window makes them less so
 MIN_STILL_FRACTION = 0.05  # of the moving layer's frequencies; a smaller still layer hardly shortens the shifts

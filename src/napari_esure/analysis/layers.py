@@ -36,7 +36,7 @@ from napari_esure.analysis.registration import (
     subtract_mean,
     undo_shift,
 )
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 
 logger = logging.getLogger(__name__)
 

@@ -13,13 +13,14 @@ from napari_esure.analysis.recordings import Recordings
 from napari_esure.analysis.saturation import mask_saturated
 from napari_esure.analysis.strays import find_strays, mask_strays
 from napari_esure.analysis.survey import Survey
+from napari_esure.data.array_types import Array, Key
+from napari_esure.data.boxes import inside, widened, within
 from napari_esure.data.channel import Channel, Index, moved
 from napari_esure.data.encodings import Encoding
-from napari_esure.data.lazy import LazyArray
+from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.motion import Kernel, displaced, lanczos, linear
 from napari_esure.data.planes import map_planes, outliers_of
-from napari_esure.data.sampling import inside, widened, within
-from napari_esure.data.stack import Array, Box, Key, Stack
+from napari_esure.data.stack import Box, Stack
 from napari_esure.data.validity import BORDER_LENGTH, mean_of_measured, measured
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work

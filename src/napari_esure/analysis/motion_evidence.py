@@ -16,7 +16,7 @@ from napari_esure.analysis.registration import (
     frequency_magnitudes,
     register,
 )
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 
 logger = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from itertools import islice
 import numpy as np
 
 from napari_esure.analysis.sharing import Sharing, compare
+from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel
 from napari_esure.data.context import DISTANCES, NEAREST, Context, Neighbourhood
 from napari_esure.data.motion import Motion
 from napari_esure.data.sampling import scattered
-from napari_esure.data.stack import Array
 
 # All of these are empirical choices. The distances that are tried, nearest first, in planes; and the least at which
 # noise that is still shared is taken for a fixed pattern.

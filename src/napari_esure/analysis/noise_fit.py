@@ -11,9 +11,10 @@ import numpy as np
 from scipy import ndimage
 
 from napari_esure.analysis.sample import WHOLE_SIDE, Sample
+from napari_esure.data.array_types import Array
+from napari_esure.data.boxes import boxes
 from napari_esure.data.channel import Channel
-from napari_esure.data.sampling import boxes
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.stack import Box
 from napari_esure.data.validity import measured
 from napari_esure.noise import families, family
 from napari_esure.noise.estimation.fitting import estimate_with_reading

@@ -34,12 +34,13 @@ from napari_esure.analysis.sample import Sample
 from napari_esure.analysis.survey import Survey
 from napari_esure.analysis.tracking import MOST_VIEWS, axis_of_motion, find_motion, find_shift
 from napari_esure.blas import one_blas_thread
+from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel, separate_channels
 from napari_esure.data.context import Context
 from napari_esure.data.motion import Motion, all_pass
 from napari_esure.data.precision import needs_double
 from napari_esure.data.sampling import scattered
-from napari_esure.data.stack import Array, Stack
+from napari_esure.data.stack import Stack
 from napari_esure.data.validity import measured
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress, Work, relayed

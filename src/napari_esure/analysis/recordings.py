@@ -15,10 +15,11 @@ from napari_esure.corrections.noisy_pixels import NoisyPixels
 from napari_esure.corrections.offsets import Offsets
 from napari_esure.corrections.outliers import Outliers, outlier_search_of
 from napari_esure.corrections.peaks import Peaks
+from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel
 from napari_esure.data.correction import Correction
 from napari_esure.data.encodings import Encoding
-from napari_esure.data.stack import WHOLE, Array, Stack
+from napari_esure.data.stack import WHOLE, Stack
 from napari_esure.errors import InputError
 from napari_esure.io.inputs import Region, as_stack_beside, cropped
 from napari_esure.noise.estimation.fitting import estimate

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import fft
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.data.validity import mean_of_measured
 
 MAX_ROUNDS = 4  # of matching each frame to the mean of the others

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from napari_esure.analysis.survey import Survey
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work
 from napari_esure.noise import families

@@ -5,10 +5,11 @@ from typing import Self
 
 import numpy as np
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel, Index
 from napari_esure.data.correction import Correction
 from napari_esure.data.sampling import scattered
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.stack import Box
 from napari_esure.data.validity import measured
 from napari_esure.errors import InputError
 

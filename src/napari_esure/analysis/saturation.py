@@ -6,10 +6,12 @@ from itertools import islice
 import numpy as np
 from scipy import ndimage
 
+from napari_esure.data.array_types import Array
+from napari_esure.data.boxes import inside, widened, within
 from napari_esure.data.channel import Channel, Index, separate_channels
 from napari_esure.data.planes import map_planes
-from napari_esure.data.sampling import inside, scattered, widened, within
-from napari_esure.data.stack import Array, Box, Stack
+from napari_esure.data.sampling import scattered
+from napari_esure.data.stack import Box, Stack
 from napari_esure.events import Notice, Work
 
 SEARCH_SIDE = 1024  # pixels, of the windows in which the highest value is sought

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.blocks import Bands
 from napari_esure.noise.model import NoiseModel

@@ -8,10 +8,11 @@ from typing import TypeAlias
 import numpy as np
 from skimage.measure import block_reduce
 
+from napari_esure.data.array_types import Array
+from napari_esure.data.boxes import boxes
 from napari_esure.data.channel import Channel, Index, moved, separate_channels
 from napari_esure.data.planes import map_planes
-from napari_esure.data.sampling import boxes
-from napari_esure.data.stack import Array, Box, Stack
+from napari_esure.data.stack import Box, Stack
 from napari_esure.events import Progress, Work
 from napari_esure.noise.estimation.mad import NORMAL_MAD
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from napari_esure.analysis.exposures import SecondExposure
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, as_float32, beside
 from napari_esure.data.channel import Channel
 from napari_esure.data.context import Context, Neighbourhood
 from napari_esure.data.motion import Motion
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.stack import Box
 from napari_esure.events import Notice, Work
 from napari_esure.noise.map import NoiseMap
 from napari_esure.noise.model import NoiseModel

@@ -19,10 +19,12 @@ from napari_esure.analysis.motion_evidence import (
     restrict_to_lines,
 )
 from napari_esure.analysis.registration import Shifts, register, undo_shift
+from napari_esure.data.array_types import Array
+from napari_esure.data.boxes import boxes, sides
 from napari_esure.data.channel import Channel, Index, moved
 from napari_esure.data.motion import Motion
-from napari_esure.data.sampling import STACKED_PIXELS, boxes, sides
-from napari_esure.data.stack import Array, Stack
+from napari_esure.data.sampling import STACKED_PIXELS
+from napari_esure.data.stack import Stack
 from napari_esure.data.validity import mean_of_measured
 from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work

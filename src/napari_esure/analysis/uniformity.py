@@ -3,8 +3,9 @@
 import numpy as np
 
 from napari_esure.analysis.sharing import FLAT_SHARE
+from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel, Index, moved
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.stack import Box
 from napari_esure.data.validity import measured
 from napari_esure.noise import families
 from napari_esure.noise.estimation import blocks

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from napari_esure.corrections.evidence import SIGNIFICANT
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.noise.estimation.mad import NORMAL_MAD
 

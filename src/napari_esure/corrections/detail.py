@@ -12,7 +12,7 @@ import numpy as np
 from scipy import fft, special
 
 from napari_esure.corrections.evidence import SIGNIFICANT
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.noise.autocorrelation import power_spectrum
 from napari_esure.noise.model import NoiseModel
 

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import TINY, AnyArray, beside, namespace, pad_planes
 from napari_esure.data.correction import Correction
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.stack import Box
 from napari_esure.noise.model import NoiseModel
 
 

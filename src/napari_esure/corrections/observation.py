@@ -10,9 +10,11 @@ import numpy as np
 from napari_esure.corrections.detail import Detail, measure_detail
 from napari_esure.corrections.evidence import NO_EVIDENCE, SHARPER_THAN_OPTICS, STAYS_IN_PLACE, Evidence
 from napari_esure.corrections.outliers import Outliers
+from napari_esure.data.array_types import Array
+from napari_esure.data.boxes import boxes
 from napari_esure.data.channel import Channel, Index, moved
-from napari_esure.data.sampling import boxes, map_by_box
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.sampling import map_by_box
+from napari_esure.data.stack import Box
 from napari_esure.data.validity import measured
 from napari_esure.noise.map import NoiseMap
 from napari_esure.noise.model import NoiseModel

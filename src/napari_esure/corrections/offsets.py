@@ -18,9 +18,10 @@ from napari_esure.corrections.evidence import (
     Finding,
 )
 from napari_esure.corrections.observation import Observation
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, beside
 from napari_esure.data.correction import Correction, Kept
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.stack import Box
 from napari_esure.noise.estimation.mad import NORMAL_MAD
 from napari_esure.noise.model import NoiseModel, number
 

@@ -28,9 +28,10 @@ from napari_esure.corrections.peaks import (
     Peaks,
     mean_of_neighbours,
 )
+from napari_esure.data.array_types import Array
+from napari_esure.data.boxes import boxes
 from napari_esure.data.correction import Kept
-from napari_esure.data.sampling import boxes, map_by_box
-from napari_esure.data.stack import Array
+from napari_esure.data.sampling import map_by_box
 
 MAX_FAULTY_FRACTION = 0.008  # of the pixels; more are signal, such as photons amplified far beyond the read noise
 MAX_CROSSTALK = 0.02  # of a hot pixel, that reaches each neighbour through the electronics

@@ -15,9 +15,10 @@ from napari_esure.corrections.peaks import (
     find_peaks,
     mean_of_neighbours,
 )
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, beside, copy_of, may_have, namespace
 from napari_esure.data.correction import Correction, Kept
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.stack import Box
 from napari_esure.noise.map import NoiseMap
 from napari_esure.noise.model import NoiseModel, number
 

@@ -10,8 +10,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, beside, is_on_host, is_tensor, may_have, namespace
-from napari_esure.data.stack import Array
 from napari_esure.noise.estimation.mad import NORMAL_MAD
 from napari_esure.noise.model import NoiseModel
 

@@ -12,9 +12,10 @@ from scipy import ndimage
 from napari_esure.corrections.detail import cut_blocks
 from napari_esure.corrections.evidence import SIGNIFICANT, SUGGESTIVE, Evidence, Finding
 from napari_esure.corrections.observation import Observation
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, beside
 from napari_esure.data.correction import Correction
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.stack import Box
 
 logger = logging.getLogger(__name__)
 

@@ -12,9 +12,10 @@ from scipy import fft, ndimage
 
 from napari_esure.corrections.evidence import Evidence, Finding
 from napari_esure.corrections.observation import Observation
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import TINY, AnyArray, beside, namespace
 from napari_esure.data.correction import Correction
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.stack import Box
 from napari_esure.noise.model import number
 
 # The phase is fitted to pieces of a row. Longer ones take less of the scene, but follow a drifting frequency less well.

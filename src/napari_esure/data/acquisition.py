@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.optics import Optics, optics_of, with_optics
-from napari_esure.data.stack import Array, Stack
+from napari_esure.data.stack import Stack
 
 MICROMETRE = "µm"
 STAGE_JITTER = 1.0  # µm; readings of a stage that differ by less are one position

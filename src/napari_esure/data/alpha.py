@@ -5,9 +5,10 @@ from itertools import islice
 
 import numpy as np
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.channel import alpha_of
 from napari_esure.data.sampling import scattered
-from napari_esure.data.stack import Array, Stack
+from napari_esure.data.stack import Stack
 
 # The share of pixels sharply above or below all four neighbours: 0.3 in white noise, 0.02 in the sparsest
 # photon counts, and next to none in a mask, however soft its edges.

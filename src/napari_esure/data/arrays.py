@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 
 AnyArray: TypeAlias = Any  # a NumPy array, or a tensor on any device
 TINY = 1e-30  # keeps a quotient finite, in float32 too

@@ -9,11 +9,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from napari_esure.data.array_types import Array, Key, Writable
 from napari_esure.data.arrays import AnyArray
 from napari_esure.data.boxes import overlap, widened
 from napari_esure.data.correction import Corrected, Correction, corrected
 from napari_esure.data.encodings import ENCODINGS, Colour, Complex, Encoding
-from napari_esure.data.stack import Array, Box, Key, Stack, Writable
+from napari_esure.data.stack import Box, Stack
 
 Index: TypeAlias = tuple[int, ...]
 COPIED_PIXELS = 2**22  # a block of some megabytes

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from napari_esure.data.array_types import Array
+from napari_esure.data.boxes import sides
 from napari_esure.data.channel import Channel, Index, moved
 from napari_esure.data.motion import Motion, all_pass, displaced
-from napari_esure.data.sampling import Part, scattered, sides
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.sampling import Part, scattered
+from napari_esure.data.stack import Box
 from napari_esure.data.validity import measured
 
 # The distances at which the spans begin. Each has two slots among the network's inputs: before the plane, and after it.

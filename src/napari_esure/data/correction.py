@@ -6,9 +6,10 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, may_have, namespace
 from napari_esure.data.boxes import within
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.stack import Box
 from napari_esure.data.validity import blank
 
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from napari_esure.data.array_types import Array, Key
 from napari_esure.data.axes import order_ending_in
 from napari_esure.data.extras import Extras
-from napari_esure.data.lazy_array import LazyArray as LazyArray
-from napari_esure.data.stack import Array, Key, Stack
+from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.stack import Stack
 
 
 def one_at_a_time(data: LazyArray) -> LazyArray:

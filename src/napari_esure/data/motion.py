@@ -8,10 +8,11 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, beside, cut_axis, namespace
+from napari_esure.data.boxes import inside, widened
 from napari_esure.data.channel import Channel, Index
-from napari_esure.data.sampling import inside, widened
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.stack import Box
 
 Kernel: TypeAlias = Callable[[float], tuple[int, Array]]
 RADIUS = 4  # pixels, of a kernel; a judgement between fine detail and time

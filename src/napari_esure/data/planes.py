@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from napari_esure.data.array_types import Array, Key
 from napari_esure.data.channel import Channel, Index, moved, separate_channels
 from napari_esure.data.encodings import Encoding
-from napari_esure.data.lazy import LazyArray, enclosing
-from napari_esure.data.stack import WHOLE, Array, Box, Key, Stack
+from napari_esure.data.lazy import enclosing
+from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.stack import WHOLE, Box, Stack
 
 
 def by_plane(

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage, signal
 
-from napari_esure.data.stack import Array, Stack
+from napari_esure.data.array_types import Array
+from napari_esure.data.stack import Stack
 
 
 class Sample(NamedTuple):

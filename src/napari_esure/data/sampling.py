@@ -7,18 +7,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from napari_esure.data.boxes import Tile as Tile
-from napari_esure.data.boxes import aligned as aligned
-from napari_esure.data.boxes import boxes as boxes
-from napari_esure.data.boxes import hull as hull
-from napari_esure.data.boxes import inside as inside
-from napari_esure.data.boxes import overlap as overlap
-from napari_esure.data.boxes import sides as sides
-from napari_esure.data.boxes import tiles as tiles
-from napari_esure.data.boxes import widened as widened
-from napari_esure.data.boxes import within as within
+from napari_esure.data.array_types import Array
+from napari_esure.data.boxes import boxes
 from napari_esure.data.channel import Channel, Index, moved
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.stack import Box
 from napari_esure.events import T
 
 Part: TypeAlias = tuple[list[Index], Box]  # a box in a run of planes

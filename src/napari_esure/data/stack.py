@@ -11,10 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from napari_esure.data.array_types import Array as Array
-from napari_esure.data.array_types import Key as Key
-from napari_esure.data.array_types import Sliceable as Sliceable
-from napari_esure.data.array_types import Writable as Writable
+from napari_esure.data.array_types import Array, Key, Sliceable
 from napari_esure.data.axes import axes_from_names, axes_problem
 from napari_esure.data.backing import files_behind
 from napari_esure.data.extras import Extras

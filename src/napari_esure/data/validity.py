@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, all_of_next, box_sums, dilate, may_have, namespace, pad_planes
-from napari_esure.data.stack import Array
 
 LEAST_MARK = 1e35  # programs mark missing pixels with a value near the limit of float32 (3e38), or of float64
 MAX_VARIED_MARKS = 0.25  # of such values; if more differ from one beside them, they are measurements

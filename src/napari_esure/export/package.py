@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from imagecodecs import png_encode
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.export.graph import INPUT, OUTPUT
 from napari_esure.export.notes import CITATION, PAPER

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.samples import cells
-from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
 from napari_esure.export.graph import Graph
 from napari_esure.noise.model import NoiseModel

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.export.graph import INPUT, OUTPUT, Graph
 from napari_esure.io.common import optional
 

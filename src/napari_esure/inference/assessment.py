@@ -8,9 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from napari_esure.analysis.survey import Survey
+from napari_esure.data.array_types import Array
+from napari_esure.data.boxes import sides
 from napari_esure.data.channel import Index
-from napari_esure.data.sampling import scattered, sides
-from napari_esure.data.stack import Array, Box, Stack
+from napari_esure.data.sampling import scattered
+from napari_esure.data.stack import Box, Stack
 from napari_esure.events import Notice, Progress, Work
 from napari_esure.inference.error import FEWEST_PIXELS, ErrorEstimate, Means, Tally, combined
 from napari_esure.inference.predictor import Predictor

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from napari_esure.analysis.survey import Survey
 from napari_esure.data.arrays import may_have, to_device
+from napari_esure.data.boxes import within
 from napari_esure.data.channel import Index
-from napari_esure.data.sampling import within
 from napari_esure.data.stack import Box, Stack
 from napari_esure.data.validity import filled
 from napari_esure.noise.tensors import BatchNoise

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from napari_esure.analysis.survey import Survey
 from napari_esure.data.arrays import AnyArray, may_have, namespace
+from napari_esure.data.boxes import inside, within
 from napari_esure.data.channel import Index
 from napari_esure.data.correction import undone
 from napari_esure.data.motion import resampled, unweighted, weighted
-from napari_esure.data.sampling import inside, within
 from napari_esure.data.stack import Box
 from napari_esure.data.validity import blank
 from napari_esure.inference.blocks import Block, decode

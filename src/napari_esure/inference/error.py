@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from napari_esure.analysis.survey import Survey
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.events import Notice, Work
 from napari_esure.inference.misfit import Misfit
 from napari_esure.inference.terms import Terms

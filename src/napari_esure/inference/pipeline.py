@@ -16,10 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from napari_esure.data.array_types import Array, Writable
 from napari_esure.data.arrays import may_have
+from napari_esure.data.boxes import sides, within
 from napari_esure.data.channel import Index
-from napari_esure.data.sampling import sides, within
-from napari_esure.data.stack import Array, Box, Writable
+from napari_esure.data.stack import Box
 from napari_esure.inference.blocks import noise_in, read_stored
 from napari_esure.inference.delivery import Delivered
 from napari_esure.inference.predictor import Part, Predictor

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from napari_esure.analysis.survey import Survey
+from napari_esure.data.boxes import aligned, inside, sides, tiles, widened
 from napari_esure.data.channel import Index
-from napari_esure.data.sampling import aligned, inside, sides, tiles, widened
 from napari_esure.data.stack import Box
 from napari_esure.inference.blocks import noise_in
 from napari_esure.inference.delivery import Delivery

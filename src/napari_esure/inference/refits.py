@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import may_have, to_device
 from napari_esure.data.context import NEAREST
-from napari_esure.data.stack import Array
 from napari_esure.networks.boxes import enlarged, pooled
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.noise.tensors import BatchNoise

@@ -15,9 +15,10 @@ from scipy import ndimage
 
 from napari_esure.analysis.survey import Survey
 from napari_esure.corrections.evidence import SIGNIFICANT
+from napari_esure.data.array_types import Array
 from napari_esure.data.correction import Corrected
 from napari_esure.data.sampling import scattered
-from napari_esure.data.stack import Array, Box, Stack
+from napari_esure.data.stack import Box, Stack
 from napari_esure.noise.model import NoiseModel
 
 MAX_VARIANCE_RATIO = 1.15  # of the residual to the noise; pure noise has at most 1, and the rest allows for error in σ

@@ -16,12 +16,13 @@ import numpy as np
 from napari_esure.analysis.survey import Survey
 from napari_esure.analysis.tracking import axis_for_shifts, find_motion
 from napari_esure.blas import one_blas_thread
+from napari_esure.data.array_types import Array, Sliceable, Writable
+from napari_esure.data.boxes import sides
 from napari_esure.data.channel import Channel, Index, alpha_of
-from napari_esure.data.lazy import LazyArray
+from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.motion import Motion
 from napari_esure.data.planes import by_plane
-from napari_esure.data.sampling import sides
-from napari_esure.data.stack import Array, Box, Sliceable, Stack, Writable
+from napari_esure.data.stack import Box, Stack
 from napari_esure.events import Notice, Progress, Work, relayed
 from napari_esure.inference.assessment import Assessment, assess
 from napari_esure.inference.delivery import mixed

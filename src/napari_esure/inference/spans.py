@@ -16,10 +16,10 @@ from torch import Tensor
 
 from napari_esure.analysis.survey import Survey
 from napari_esure.data.arrays import may_have
+from napari_esure.data.boxes import hull, inside, overlap, sides, widened, within
 from napari_esure.data.channel import Index, moved
 from napari_esure.data.context import DISTANCES, NEAREST, SLOTS, Neighbourhood
 from napari_esure.data.motion import LEAST_WEIGHT, reached, resampled
-from napari_esure.data.sampling import hull, inside, overlap, sides, widened, within
 from napari_esure.data.stack import Box
 from napari_esure.inference.blocks import Block, noise_in, read_block
 from napari_esure.inference.jumps import find_jumps

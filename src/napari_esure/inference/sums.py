@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import to_device
-from napari_esure.data.stack import Array
 
 # A sum is made anew after this many changes for each plane that it holds, so that rounding never builds up.
 MAX_TURNOVER = 4

@@ -9,11 +9,12 @@ from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import to_device
+from napari_esure.data.boxes import aligned, inside, sides, widened, within
 from napari_esure.data.channel import Index
 from napari_esure.data.correction import Corrected, undone
-from napari_esure.data.sampling import aligned, inside, sides, widened, within
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.stack import Box
 from napari_esure.inference.blocks import noise_in
 from napari_esure.inference.predictor import Predictor
 from napari_esure.inference.stages import pad_to_grid

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from napari_esure.data.stack import Array, Stack
+from napari_esure.data.array_types import Array
+from napari_esure.data.stack import Stack
 
 BLACK = "#000000"
 WHITE = "#ffffff"

@@ -11,8 +11,9 @@ from typing import Any, Final
 
 import numpy as np
 
-from napari_esure.data.lazy import LazyArray
-from napari_esure.data.stack import Array, Key, Sliceable, Stack, Writable
+from napari_esure.data.array_types import Array, Key, Sliceable, Writable
+from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 
 OWN_KEY = "napari_esure"  # under which a header holds what its format has no place for

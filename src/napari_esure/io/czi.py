@@ -10,8 +10,9 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from napari_esure.data.acquisition import Acquisition, with_acquisition
-from napari_esure.data.lazy import LazyArray
-from napari_esure.data.stack import Array, Key, Sliceable, Stack
+from napari_esure.data.array_types import Array, Key, Sliceable
+from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io import czi_segments
 from napari_esure.io.colours import WHITE, with_colours

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import imagecodecs
 import numpy as np
 
-from napari_esure.data.stack import Array, Sliceable
+from napari_esure.data.array_types import Array, Sliceable
 from napari_esure.errors import InputError
 from napari_esure.io.binary import bytes_at, check_length, fields_at, starts_with
 from napari_esure.io.common import read_whole

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from napari_esure.data.lazy import LazyArray
-from napari_esure.data.stack import Array, Key, Stack
+from napari_esure.data.array_types import Array, Key
+from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.stack import Stack
 
 # The first two are those of the CF conventions, section 2.5.1. The others are rioxarray's and odc-geo's.
 ATTRIBUTES = ("_FillValue", "missing_value", "nodata", "nodatavals")

@@ -13,9 +13,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from napari_esure.data.array_types import Array, Key, Sliceable
 from napari_esure.data.axes import axes_from_names
-from napari_esure.data.lazy import LazyArray, stacked
-from napari_esure.data.stack import Array, Key, Sliceable, Stack
+from napari_esure.data.lazy import stacked
+from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.common import Entry, optional
 from napari_esure.io.fill_values import with_fill_values

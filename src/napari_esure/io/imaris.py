@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.acquisition import Acquisition, PlaneLog, with_acquisition
+from napari_esure.data.array_types import Array, Key
 from napari_esure.data.extras import Extras
 from napari_esure.data.lazy import stacked
 from napari_esure.data.optics import Optics
-from napari_esure.data.stack import Array, Key, Stack
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.colours import from_bytes
 from napari_esure.io.common import Entry, to_number, without_singletons

@@ -7,10 +7,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from napari_esure.data.alpha import with_true_alpha
+from napari_esure.data.array_types import Array, Key, Sliceable
 from napari_esure.data.axes import guess_axes
 from napari_esure.data.backing import files_behind
-from napari_esure.data.lazy import LazyArray, transposed
-from napari_esure.data.stack import Array, Key, Sliceable, Stack
+from napari_esure.data.lazy import transposed
+from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work
 from napari_esure.io.fill_values import with_fill_values

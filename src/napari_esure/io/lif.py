@@ -15,8 +15,9 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from napari_esure.data.acquisition import with_acquisition
+from napari_esure.data.array_types import Array, Key
 from napari_esure.data.lazy import stacked, transposed
-from napari_esure.data.stack import Array, Key, Stack
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.binary import check_length, fields_at, starts_with
 from napari_esure.io.colours import with_colours

@@ -8,8 +8,8 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from napari_esure.data.acquisition import Acquisition, PlaneLog
+from napari_esure.data.array_types import Array
 from napari_esure.data.optics import Optics, choose_laser, shared_optics
-from napari_esure.data.stack import Array
 from napari_esure.io.common import to_number
 
 MICROMETRES_PER_METRE = 1e6

@@ -22,7 +22,8 @@ from typing import Any
 import numpy as np
 import scipy.io
 
-from napari_esure.data.stack import Array, Stack
+from napari_esure.data.array_types import Array
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io import hdf5
 from napari_esure.io.binary import bytes_at, check_length, fields_at, starts_with

@@ -16,8 +16,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from napari_esure.data.array_types import Array, Writable
 from napari_esure.data.axes import order_ending_in
-from napari_esure.data.stack import Array, Stack, Writable
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.binary import bytes_at
 from napari_esure.io.common import Entry, Reordered, optional

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.acquisition import Acquisition, with_acquisition
+from napari_esure.data.array_types import Array, Key
 from napari_esure.data.lazy import stacked
-from napari_esure.data.stack import Array, Key, Stack
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.binary import bytes_at, fields_at, starts_with
 from napari_esure.io.colours import with_colours

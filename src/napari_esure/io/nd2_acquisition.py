@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.acquisition import PlaneLog
+from napari_esure.data.array_types import Array
 from napari_esure.data.optics import Optics
-from napari_esure.data.stack import Array
 from napari_esure.io.common import known_axes
 
 # The mode for each of nd2's modality flags. A channel has several, and the first in this list decides.

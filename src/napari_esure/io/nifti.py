@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from napari_esure.data.array_types import Array, Key, Sliceable, Writable
 from napari_esure.data.axes import order_ending_in
-from napari_esure.data.lazy import LazyArray
-from napari_esure.data.stack import Array, Key, Sliceable, Stack, Writable
+from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.common import Entry, Reordered, optional, read_whole, rescaled_type
 from napari_esure.io.limits import check_claim, check_fits

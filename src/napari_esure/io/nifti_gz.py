@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from napari_esure.data.stack import Stack, Writable
+from napari_esure.data.array_types import Writable
+from napari_esure.data.stack import Stack
 from napari_esure.io import nifti
 
 LEVEL = 1  # nibabel's; floats shrink little more at higher ones

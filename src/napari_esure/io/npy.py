@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from napari_esure.data.stack import Stack, Writable
+from napari_esure.data.array_types import Writable
+from napari_esure.data.stack import Stack
 from napari_esure.io.common import Entry
 from napari_esure.io.raw import RawArray
 

@@ -11,9 +11,10 @@ import numpy as np
 import zarr
 
 from napari_esure.data.acquisition import dump_acquisition, load_acquisition, with_acquisition
+from napari_esure.data.array_types import Array, Writable
 from napari_esure.data.axes import LETTERS, axes_from_names
 from napari_esure.data.extras import Extras
-from napari_esure.data.stack import Array, Stack, Writable
+from napari_esure.data.stack import Stack
 from napari_esure.io import omero, pyramid
 from napari_esure.io.common import OWN_KEY, Entry, Reordered
 from napari_esure.io.formats import is_zarr

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from napari_esure.data.stack import Array, Stack, printable
+from napari_esure.data.array_types import Array
+from napari_esure.data.stack import Stack, printable
 from napari_esure.io.colours import WHITE, colours_of
 
 MAX_SAMPLED_CHUNKS = 12  # of each channel, so that the cost does not grow with the image

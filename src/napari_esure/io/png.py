@@ -9,7 +9,8 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-from napari_esure.data.stack import Array, Stack, Writable
+from napari_esure.data.array_types import Array, Writable
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.common import Entry, read_whole
 from napari_esure.io.limits import check_claim, check_fits

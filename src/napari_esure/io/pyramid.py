@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.io.writing import Converting
 
 SMALLEST_SIDE = 512  # pixels; a plane of this size is quick to load whole

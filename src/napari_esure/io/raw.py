@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.io.binary import check_length
 
 

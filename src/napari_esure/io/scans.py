@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from napari_esure.data.array_types import Array, Key
 from napari_esure.data.axes import axes_from_names
-from napari_esure.data.lazy import LazyArray
-from napari_esure.data.stack import Array, Key, Stack
+from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.stack import Stack
 from napari_esure.io.common import without_singletons
 
 

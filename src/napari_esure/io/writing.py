@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from napari_esure.data.array_types import Array, Key, Writable
 from napari_esure.data.boxes import boxes
-from napari_esure.data.lazy import LazyArray
-from napari_esure.data.stack import Array, Key, Stack, Writable
+from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work, finish
 from napari_esure.io import formats

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 
 Lags: TypeAlias = tuple[tuple[float, ...], ...]
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.noise.autocorrelation import Lags
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, as_array
-from napari_esure.data.stack import Array
 from napari_esure.noise.estimation.variance import Curve, fit_line
 from napari_esure.noise.fitter import Fitter
 from napari_esure.noise.model import NoiseModel, number

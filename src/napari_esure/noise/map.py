@@ -5,8 +5,9 @@ from typing import Self
 
 import numpy as np
 
-from napari_esure.data.sampling import inside
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.array_types import Array
+from napari_esure.data.boxes import inside
+from napari_esure.data.stack import Box
 
 
 @dataclass(frozen=True, eq=False)

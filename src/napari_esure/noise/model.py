@@ -19,8 +19,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray
-from napari_esure.data.stack import Array
 from napari_esure.noise.autocorrelation import WHITE, Lags, correlation_at, spectrum_profiles
 from napari_esure.noise.fitter import Fitter
 from napari_esure.noise.recogniser import Recogniser

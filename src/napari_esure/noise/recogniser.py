@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 
 if TYPE_CHECKING:
     from napari_esure.data.encodings import Encoding

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, as_array
 from napari_esure.data.encodings import Encoding
-from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
 from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.variance import Curve, fit_line

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, as_array
 from napari_esure.data.encodings import ENCODINGS, Amplitude, Complex, Encoding, Intensity, SingleLook
 from napari_esure.data.motion import linear
-from napari_esure.data.stack import Array
 from napari_esure.errors import InputError
 from napari_esure.noise.autocorrelation import Lags
 from napari_esure.noise.estimation import looks as measuring

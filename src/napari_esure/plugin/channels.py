@@ -12,9 +12,11 @@ from napari.layers import Image
 from napari.utils.colormaps import AVAILABLE_COLORMAPS, ensure_colormap
 
 from napari_esure.data.acquisition import acquisition_of, with_acquisition, with_joined_acquisition
+from napari_esure.data.array_types import Key
 from napari_esure.data.display import is_composite, shown_colours
-from napari_esure.data.lazy import LazyArray, stacked, transposed
-from napari_esure.data.stack import Key, Stack
+from napari_esure.data.lazy import stacked, transposed
+from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.colours import colours_of, from_bytes, with_colours
 from napari_esure.io.common import ANONYMOUS_NAME, with_anonymous_name

@@ -13,10 +13,12 @@ import dask.array
 import numpy as np
 
 from napari_esure.data.alpha import with_true_alpha
+from napari_esure.data.array_types import Array
 from napari_esure.data.axes import LETTERS, guess_axes
 from napari_esure.data.backing import files_behind
-from napari_esure.data.lazy import LazyArray, plane_last
-from napari_esure.data.stack import Array, Stack
+from napari_esure.data.lazy import plane_last
+from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.common import ANONYMOUS_NAME, with_anonymous_name
 from napari_esure.io.formats import format_of

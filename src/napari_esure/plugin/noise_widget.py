@@ -11,8 +11,9 @@ from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QHeaderView, QTableWidget, QTableWidgetItem
 
 from napari_esure.analysis.estimate import MadEstimate, NoiseEstimate, estimating, measure_mad
-from napari_esure.data.lazy import LazyArray
-from napari_esure.data.stack import Array, Key, Stack
+from napari_esure.data.array_types import Array, Key
+from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.inputs import cropped
 from napari_esure.noise.model import NoiseModel

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from napari.utils.transforms import CompositeAffine
 
-from napari_esure.data.stack import Array, Stack
+from napari_esure.data.array_types import Array
+from napari_esure.data.stack import Stack
 from napari_esure.plugin.layers import Snapshot, magnitude
 from napari_esure.plugin.work import PREVIEW
 

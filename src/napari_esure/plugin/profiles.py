@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import ndimage
 
-from napari_esure.data.lazy import LazyArray
-from napari_esure.data.stack import Array, Box, Stack
+from napari_esure.data.array_types import Array
+from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.stack import Box, Stack
 from napari_esure.errors import InputError
 from napari_esure.plugin.shapes import Outline, covered
 

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from skimage.draw import ellipse, polygon
 
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.array_types import Array
+from napari_esure.data.stack import Box
 
 
 class Outline(NamedTuple):

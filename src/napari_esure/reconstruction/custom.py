@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.events import Work
 from napari_esure.networks.devices import choose_device

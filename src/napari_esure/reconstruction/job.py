@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from napari_esure.data.array_types import Array, Writable
 from napari_esure.data.axes import order_ending_in
-from napari_esure.data.lazy import LazyArray
-from napari_esure.data.stack import Array, Stack, Writable
+from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.events import Work, finish
 from napari_esure.inference.restoration import with_record

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 
 
 class Operator(Protocol):

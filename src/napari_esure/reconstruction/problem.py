@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from napari_esure.analysis.remarks import MAX_OVER_SIGMA
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.events import Progress
 from napari_esure.noise.photon import ANSCOMBE

@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from napari_esure.analysis.survey import Survey
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import pad_planes, to_device
+from napari_esure.data.boxes import sides
 from napari_esure.data.channel import Index
 from napari_esure.data.context import SLOTS
-from napari_esure.data.sampling import sides
-from napari_esure.data.stack import Array, Box, Stack
+from napari_esure.data.stack import Box, Stack
 from napari_esure.data.validity import blank, filled
 from napari_esure.errors import InputError
 from napari_esure.events import Progress, Work

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from napari_esure.analysis.survey import Survey
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.inference.error import model_doubt, most_likely_error
 from napari_esure.inference.stages import Stages
 from napari_esure.inference.terms import finished_terms, stein_terms

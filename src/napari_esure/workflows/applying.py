@@ -10,7 +10,8 @@ import numpy as np
 from napari_esure.analysis.auxiliary import Auxiliary
 from napari_esure.analysis.merging import merged_if_asked
 from napari_esure.analysis.recordings import CalibrationImages, Recordings
-from napari_esure.data.stack import Array, Stack
+from napari_esure.data.array_types import Array
+from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
 from napari_esure.events import Notice, Work
 from napari_esure.inference.outcome import Outcome, restoring

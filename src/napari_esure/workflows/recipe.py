@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from napari_esure.data.stack import Array, Stack
+from napari_esure.data.array_types import Array
+from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
 from napari_esure.events import Work
 from napari_esure.inference.assessment import Assessment

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import ndimage
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel, Index, channels_of
 from napari_esure.data.display import is_composite, shown_colours
-from napari_esure.data.stack import Array, Box, Stack
+from napari_esure.data.stack import Box, Stack
 from napari_esure.inference.outcome import Outcome
 from napari_esure.inference.predictor import Predictor
 from napari_esure.inference.restoration import read_result

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.denoiser import Denoiser
 from napari_esure.events import Event, Notice, T, Work, finish
 from napari_esure.inference.restoration import write_together

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, namespace
 from napari_esure.data.encodings.real import Encoding
-from napari_esure.data.stack import Array
 
 # The network's local mean is about this wide, in pixels; and the share of the power that it must keep, a judgement.
 PHASE_BLUR, LEAST_COHERENCE = 6, 0.3

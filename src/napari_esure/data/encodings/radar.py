@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, is_tensor, namespace
 from napari_esure.data.encodings.real import Encoding
-from napari_esure.data.stack import Array
 
 
 class Intensity(Encoding):

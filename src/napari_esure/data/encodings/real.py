@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray
-from napari_esure.data.stack import Array
 
 
 @dataclass(frozen=True)

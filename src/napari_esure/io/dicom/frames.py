@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.io.dicom.acquisition import Acquisition
 
 

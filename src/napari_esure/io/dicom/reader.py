@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from napari_esure.data.array_types import Array, Key, Sliceable
 from napari_esure.data.extras import Extras
 from napari_esure.data.lazy import stacked
-from napari_esure.data.stack import Array, Key, Sliceable, Stack, printable
+from napari_esure.data.stack import Stack, printable
 from napari_esure.errors import InputError
 from napari_esure.io.common import ANONYMOUS_NAME, Entry, optional, read_whole, rescaled_type, without_singletons
 from napari_esure.io.dicom.decoding import StoredFrame, decode_frame

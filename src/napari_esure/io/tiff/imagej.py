@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.polynomial.polynomial import polyval
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.extras import Extras
-from napari_esure.data.lazy import LazyArray
-from napari_esure.data.stack import Array, Stack
+from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.colours import BLACK, WHITE, colours_of, of_table, ramp
 from napari_esure.io.tiff.pages import needs_inverted_table

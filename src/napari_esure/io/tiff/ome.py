@@ -13,8 +13,9 @@ import numpy as np
 import tifffile
 
 from napari_esure.data.acquisition import acquisition_of, with_acquisition
+from napari_esure.data.array_types import Writable
 from napari_esure.data.axes import order_ending_in
-from napari_esure.data.stack import Stack, Writable, printable
+from napari_esure.data.stack import Stack, printable
 from napari_esure.errors import InputError
 from napari_esure.io.colours import colours_of, with_colours
 from napari_esure.io.tiff.ome_acquisition import add_acquisition, read_acquisition

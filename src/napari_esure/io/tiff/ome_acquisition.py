@@ -10,9 +10,9 @@ from xml.etree.ElementTree import Element, SubElement
 import numpy as np
 
 from napari_esure.data.acquisition import MICROMETRE, Acquisition, PlaneLog
+from napari_esure.data.array_types import Array
 from napari_esure.data.microscopes import OME_MODES
 from napari_esure.data.optics import Optics, shared_optics
-from napari_esure.data.stack import Array
 from napari_esure.io.common import known_axes, to_number
 from napari_esure.io.units import step
 

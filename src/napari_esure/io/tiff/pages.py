@@ -9,7 +9,8 @@ import numpy as np
 import tifffile
 
 from napari_esure.data.acquisition import dump_acquisition
-from napari_esure.data.stack import Stack, Writable
+from napari_esure.data.array_types import Writable
+from napari_esure.data.stack import Stack
 from napari_esure.io.common import Reordered
 from napari_esure.io.raw import RawArray
 from napari_esure.io.tiff import geotiff

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from napari_esure.data.lazy import LazyArray, enclosing, stacked
-from napari_esure.data.stack import Array, Key, Sliceable
+from napari_esure.data.array_types import Array, Key, Sliceable
+from napari_esure.data.lazy import enclosing, stacked
+from napari_esure.data.lazy_array import LazyArray
 from napari_esure.errors import InputError, cause
 from napari_esure.io.binary import check_length
 from napari_esure.io.common import reshaped

@@ -16,11 +16,13 @@ import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
 from napari_esure.data.acquisition import Acquisition, acquisition_of, load_acquisition, with_acquisition
+from napari_esure.data.array_types import Sliceable
 from napari_esure.data.axes import guess_axes
 from napari_esure.data.extras import Extras
-from napari_esure.data.lazy import LazyArray, stacked
+from napari_esure.data.lazy import stacked
+from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.optics import Optics, with_optics
-from napari_esure.data.stack import Sliceable, Stack
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.colours import from_bytes, with_colours
 from napari_esure.io.common import OWN_KEY, Entry, known_axes, reshaped, without_singletons

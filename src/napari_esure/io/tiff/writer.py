@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from napari_esure.data.array_types import Writable
 from napari_esure.data.axes import order_ending_in
-from napari_esure.data.stack import Stack, Writable
+from napari_esure.data.stack import Stack
 from napari_esure.io.colours import colours_of
 from napari_esure.io.common import OWN_KEY
 from napari_esure.io.tiff import geotiff, imagej, ome

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import all_of_next
-from napari_esure.data.stack import Array
 from napari_esure.noise.autocorrelation import power_spectrum
 from napari_esure.noise.model import NoiseModel
 

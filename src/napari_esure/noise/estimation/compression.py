@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.blocks import FINE, SIDE, Bands
 

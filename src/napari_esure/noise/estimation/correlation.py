@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import fft
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.noise.autocorrelation import LONGEST_LAG, WHITE, Lags
 from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.lags import tidied

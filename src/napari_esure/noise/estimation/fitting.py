@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import ndimage
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.noise.autocorrelation import WHITE, Lags
 from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.blocks import Bands

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.noise.autocorrelation import correlation_at
 from napari_esure.noise.estimation import blocks
 from napari_esure.noise.model import NoiseModel

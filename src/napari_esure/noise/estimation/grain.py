@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.noise.autocorrelation import correlation_at, variance_of_box_mean
 from napari_esure.noise.estimation import blocks
 from napari_esure.noise.model import NoiseModel

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import fft
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.noise.autocorrelation import LONGEST_LAG, WHITE, Lags, as_lags
 
 # Empirical choices. Noise with no correlation over the first is white. Pairs of pixels that each lag needs (32 × 32 has

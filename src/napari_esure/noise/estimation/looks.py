@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import special
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.noise.autocorrelation import WHITE, Lags, as_lags
 from napari_esure.noise.estimation import blocks, variance
 from napari_esure.noise.estimation.blocks import Bands

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pywt
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 
 NORMAL_MAD = 0.6744897501960817  # the median of |x| for a standard normal x, which is its upper quartile
 

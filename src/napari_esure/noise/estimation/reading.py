@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.data.validity import filled
 from napari_esure.garbage import no_garbage_collection
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.noise.estimation.mad import NORMAL_MAD, sigma_mad
 
 # Empirical choices, between missing stripes and taking a specimen for them. A window needs this side for its rows to

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.noise.estimation.blocks import FINE, VARIANCE_RANGE, Bands, Summary
 
 # The figures are empirical choices unless a derivation is given.

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.noise.estimation.mad import NORMAL_MAD
 from napari_esure.reconstruction.blur.convolution import OUTER_PLANES

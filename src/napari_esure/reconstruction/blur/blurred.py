@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from napari_esure.analysis.survey import Survey
+from napari_esure.data.array_types import Array
+from napari_esure.data.boxes import sides
 from napari_esure.data.channel import Index, moved
 from napari_esure.data.context import NEAREST, Neighbourhood
-from napari_esure.data.sampling import sides
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.stack import Box
 from napari_esure.data.validity import LEAST_MARK, filled
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress, Work

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Work
 from napari_esure.noise.model import NoiseModel

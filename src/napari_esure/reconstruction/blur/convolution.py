@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.networks.fusion import in_lots
 from napari_esure.reconstruction.blur.folding import FoldedWaves
 from napari_esure.reconstruction.operators import Linear

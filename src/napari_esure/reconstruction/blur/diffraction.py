@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.optics import Optics
-from napari_esure.data.stack import Array
 from napari_esure.reconstruction.blur.convolution import OUTER_PLANES
 
 AIRY_RADIUS = 0.61  # times the wavelength over the NA

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.photon import Photon
 from napari_esure.reconstruction.problem import Problem

@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from napari_esure.data.array_types import Array, Key, Writable
 from napari_esure.data.channel import Channel, Index, separate_channels
-from napari_esure.data.lazy import LazyArray
-from napari_esure.data.stack import Array, Key, Stack, Writable
+from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.stack import Stack
 from napari_esure.data.validity import measured
 
 logger = logging.getLogger(__name__)

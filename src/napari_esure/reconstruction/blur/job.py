@@ -10,8 +10,9 @@ from torch import Tensor
 
 from napari_esure.analysis.pipeline import survey_stack
 from napari_esure.analysis.survey import Survey
+from napari_esure.data.array_types import Array, Writable
 from napari_esure.data.channel import alpha_of
-from napari_esure.data.stack import Array, Box, Stack, Writable
+from napari_esure.data.stack import Box, Stack
 from napari_esure.errors import InputError
 from napari_esure.events import Event, Notice, Progress, Work, relayed
 from napari_esure.io.inputs import reading_notices

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel, channels_of
 from napari_esure.data.microscopes import (
     CONFOCAL,
@@ -17,7 +18,7 @@ from napari_esure.data.microscopes import (
     is_anti_stokes,
 )
 from napari_esure.data.optics import Optics, optics_of, stated_scale
-from napari_esure.data.stack import Array, Stack
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.reconstruction.blur.bead import psf_from_bead, with_lost_haze
 from napari_esure.reconstruction.blur.diffraction import diffraction_psf

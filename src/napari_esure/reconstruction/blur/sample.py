@@ -8,11 +8,12 @@ from typing import TypeAlias
 
 import numpy as np
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, beside, copy_of
+from napari_esure.data.boxes import boxes, overlap, sides, within
 from napari_esure.data.channel import Channel, Index
 from napari_esure.data.correction import Corrected
-from napari_esure.data.sampling import boxes, overlap, sides, within
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.stack import Box
 from napari_esure.data.validity import measured
 
 Volume: TypeAlias = tuple[Index, ...]  # the planes that are solved together, which may be only one

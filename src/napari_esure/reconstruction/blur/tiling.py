@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from napari_esure.data.sampling import inside, tiles, widened, within
-from napari_esure.data.stack import Array, Box
+from napari_esure.data.array_types import Array
+from napari_esure.data.boxes import inside, tiles, widened, within
+from napari_esure.data.stack import Box
 from napari_esure.reconstruction.blur.convolution import Convolution
 
 TILE_BYTES = 1.6e9  # that a tile may take

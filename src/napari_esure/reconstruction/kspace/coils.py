@@ -7,7 +7,7 @@ it is a matrix for each pixel, whose leading eigenvector is the sensitivities th
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.reconstruction.kspace.fourier import coil_images
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import fft
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from napari_esure.analysis.merging import without_axis
+from napari_esure.data.array_types import Array, Writable
 from napari_esure.data.channel import channels_of
 from napari_esure.data.precision import needs_double
-from napari_esure.data.stack import Array, Stack, Writable
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress, Work
 from napari_esure.io.inputs import as_stack, reading_notices

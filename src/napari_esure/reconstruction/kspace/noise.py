@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
-from napari_esure.data.stack import Array
+from napari_esure.data.array_types import Array
 from napari_esure.reconstruction.kspace.fourier import coil_images
 
 # Empirical choices. The outer samples begin at this quantile of the radius. They are measured in this share of the
