@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import tifffile
 
-from napari_esure.data.samples import cells
+from napari_esure.data.sample_images import cells
 
 # Each job's shape and axes. A folder holds a file for each plane.
 JOBS = {

@@ -21,8 +21,8 @@ from scipy import ndimage, signal
 from skimage.restoration import richardson_lucy
 
 import napari_esure as ne
-from napari_esure.reconstruction.blur.convolution import Convolution
-from napari_esure.reconstruction.choice import reconstruction_of
+from napari_esure.reconstruction.choice import choose_reconstruction
+from napari_esure.reconstruction.deconvolution.convolution import Convolution
 from napari_esure.reconstruction.problem import Problem
 
 OPTICS = {"na": 1.2, "wavelength": 520, "immersion": "water", "pixel_size": 0.1, "z_step": 0.25}
@@ -34,7 +34,7 @@ def timed(function, *arguments, **options):
 
 
 def psf_for(stack, optics):
-    return reconstruction_of(stack, ne.ReconstructionSettings(**optics)).psf().data
+    return choose_reconstruction(stack, ne.ReconstructionSettings(**optics)).psf().data
 
 
 def peer(noisy, truth, offset, **optics):

@@ -17,7 +17,7 @@ import numpy as np
 
 import napari_esure as ne
 from napari_esure.data.lazy_array import LazyArray
-from napari_esure.data.samples import cells
+from napari_esure.data.sample_images import cells
 
 
 def write_noisy(path, shape, moves):

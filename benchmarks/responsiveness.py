@@ -13,7 +13,7 @@ import napari
 import numpy as np
 from qtpy.QtCore import QEventLoop, QTimer
 
-from napari_esure.data.samples import cells
+from napari_esure.data.sample_images import cells
 from napari_esure.plugin.launcher import PLUGIN
 
 

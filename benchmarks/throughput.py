@@ -12,8 +12,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import napari_esure as ne
-from napari_esure.data.samples import cells
-from napari_esure.events import finish
+from napari_esure.data.sample_images import cells
+from napari_esure.events import run_task
 from napari_esure.networks.devices import choose_device
 
 
@@ -66,16 +66,16 @@ def main(name="auto"):
 
     plane = np.random.default_rng(0).poisson(np.tile(clean, (4, 4))).astype(np.uint16)
     stack = ne.Stack(np.stack([plane] * (4 if device.type == "cpu" else 64)), "QYX")
-    restoration, pixels = finish(denoiser.prepare(stack, passes=1)), stack.data.size / 1e6
+    restoration, pixels = run_task(denoiser.prepare(stack, passes=1)), stack.data.size / 1e6
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # so that there are no lanes, since only this thread's work is counted
     predicting = multiply_adds(lambda: restoration.result().data[0]) * len(stack.data)
     torch.set_num_threads(threads)
-    taken = seconds(lambda: finish(restoration.compute()))
+    taken = seconds(lambda: run_task(restoration.compute()))
     print(f"prediction: {pixels / taken:.2f} Mpx/s, {predicting / taken / plain:.0%} of the plain loop")
     unchanged = replace(restoration, model=Unchanged(device))
     result = np.empty(stack.shape, np.float32)
-    print(f"without the model: {pixels / seconds(lambda: finish(unchanged.write(result))):.0f} Mpx/s")
+    print(f"without the model: {pixels / seconds(lambda: run_task(unchanged.write(result))):.0f} Mpx/s")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from scenes import blobs, white
 
 import napari_esure as ne
-from napari_esure.inference.sizes import BlockSize
+from napari_esure.inference.block_size import BlockSize
 from napari_esure.networks.model import Model, starting_model
 from napari_esure.training.patches import Patches
 

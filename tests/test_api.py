@@ -4,14 +4,14 @@ from scenes import blobs, camera, rmse, white
 from skimage import data
 
 import napari_esure as ne
-from napari_esure.events import Notice, finish
-from napari_esure.io.writing import in_memory
-from napari_esure.training.fit import Fit, Source
+from napari_esure.events import Notice, run_task
+from napari_esure.io.writing import load_into_memory
+from napari_esure.training.fit import Fit, TrainingSource
 
 
 def heard(work):
     events = []
-    return finish(work, events.append), events
+    return run_task(work, events.append), events
 
 
 def test_gain_and_offset_do_not_matter():
@@ -49,10 +49,10 @@ def test_brightness_is_kept_in_dim_and_bright_regions(dim):
 
 @pytest.mark.parametrize("image", [data.camera()[:256, 128:384], data.checkerboard(), data.shepp_logan_phantom()])
 def test_a_clean_image_comes_back_as_it_was(image):
-    fit = Fit([Source(ne.Stack(image, "YX"))], ne.Settings(steps=3))
+    fit = Fit([TrainingSource(ne.Stack(image, "YX"))], ne.Settings(steps=3))
     _, events = heard(fit.run())
     assert any("little noise" in event.text for event in events if isinstance(event, Notice))
-    assert rmse(finish(in_memory(fit.restoration(passes=1).result())).data, image) < 0.005 * np.ptp(image)
+    assert rmse(run_task(load_into_memory(fit.restoration(passes=1).result())).data, image) < 0.005 * np.ptp(image)
 
 
 @pytest.mark.parametrize("value", [7.0, np.nan])

@@ -9,13 +9,13 @@ import torch
 from scenes import blobs, rmse, white
 
 import napari_esure as ne
-from napari_esure.events import Notice, finish
-from napari_esure.io.writing import in_memory
+from napari_esure.events import Notice, run_task
+from napari_esure.io.writing import load_into_memory
 
 
 def heard(work):
     events = []
-    return finish(work, events.append), events
+    return run_task(work, events.append), events
 
 
 def test_a_high_ramp_does_not_band(denoiser):
@@ -32,7 +32,7 @@ def test_a_strong_signal_unlike_any_seen_is_not_made_worse(denoiser):
 def test_a_model_adapts_to_other_noise(clean, denoiser):
     restoration, events = heard(denoiser.prepare(ne.Stack(white(50 * clean, 100), "YX"), passes=1))
     assert any("adapts" in event.text for event in events if isinstance(event, Notice))
-    assert rmse(finish(in_memory(restoration.result())).data, 50 * clean) < 60
+    assert rmse(run_task(load_into_memory(restoration.result())).data, 50 * clean) < 60
 
 
 def test_apply_warns_as_the_script_does(tmp_path, denoiser, noisy):
@@ -62,7 +62,7 @@ def test_only_the_training_data_are_charged_with_its_optimism(clean, kind):
         seen, other = np.random.default_rng(0).poisson(0.1, (2, 128, 128))
     trained = ne.train(seen, steps=1)
     trained = replace(trained, description=replace(trained.description, optimism=(0.1, 0.2)))
-    optimisms = [finish(trained.prepare(ne.Stack(image, "YX"))).optimism for image in (seen, other)]
+    optimisms = [run_task(trained.prepare(ne.Stack(image, "YX"))).optimism for image in (seen, other)]
     assert optimisms == [(0.1, 0.2), (0, 0)]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import napari_esure as ne
-from napari_esure.events import Notice, finish
+from napari_esure.events import Notice, run_task
 from napari_esure.wording import reword
 
 
@@ -53,7 +53,7 @@ def test_every_option_that_the_library_mentions_is_known():
 def test_a_warning_in_python_names_keyword_arguments():
     work = (notice for notice in [Notice("Try --keep-outliers, --remove ripple or --as-stack.", warning=True)])
     with pytest.warns(ne.DenoisingWarning) as caught:
-        finish(work)
+        run_task(work)
     expected = 'Try `keep_outliers=True`, `remove="ripple"` or --as-stack (needs the command line).'
     assert str(caught[0].message) == expected
 

@@ -6,27 +6,27 @@ from typing import Any, TypeAlias, Unpack
 
 import numpy as np
 
-from napari_esure.analysis.recordings import CalibrationImages
-from napari_esure.analysis.tracking import axis_for_shifts
-from napari_esure.denoiser import Denoiser, computing
+from napari_esure.analysis.calibration import CalibrationImages
+from napari_esure.denoiser import Denoiser, compute_result
 from napari_esure.errors import InputError
-from napari_esure.inference.output_options import OutputOptions
 from napari_esure.io.inputs import Image, as_companion, as_stack
-from napari_esure.io.writing import in_memory, write_stack
+from napari_esure.io.writing import load_into_memory, write_stack
 from napari_esure.keywords import ReconstructionKeywords, TrainingKeywords
-from napari_esure.networks.devices import own_modes
-from napari_esure.notebook import like, run
-from napari_esure.reconstruction.choice import check_one_kind, reconstruction_of
+from napari_esure.motion.tracking import axis_for_shifts
+from napari_esure.networks.devices import default_torch_state
+from napari_esure.notebook import run, wrap_like
+from napari_esure.reconstruction.choice import check_one_kind, choose_reconstruction
 from napari_esure.reconstruction.custom import solve_any
 from napari_esure.reconstruction.operators import Operator
+from napari_esure.results.options import OutputOptions
 from napari_esure.settings import ReconstructionSettings, Settings
-from napari_esure.training.fit import Fit, Source
+from napari_esure.training.fit import Fit, TrainingSource
 from napari_esure.wording import errors_in_python_words
 
 Start: TypeAlias = Denoiser | str | PathLike[str]
 
 
-@own_modes()
+@default_torch_state()
 def denoise(
     image: Image,
     *,
@@ -95,11 +95,11 @@ def denoise(
         axis_for_shifts(stack, fit.settings.repeats)  # so that a mistake costs no training
     run(fit.run(), progress=progress)
     restoration = fit.restoration(passes=output.passes, strength=output.strength)
-    result = run(computing(restoration, shifts), progress=progress)
-    return like(image, stack, result)
+    result = run(compute_result(restoration, shifts), progress=progress)
+    return wrap_like(image, stack, result)
 
 
-@own_modes()
+@default_torch_state()
 def train(
     image: Image | list[Image],
     *,
@@ -147,7 +147,7 @@ def train(
     return run(fit.run(), progress=progress)
 
 
-@own_modes()
+@default_torch_state()
 @errors_in_python_words()  # the optics are checked before any work runs
 def reconstruct(
     measurements: Image,
@@ -211,13 +211,13 @@ def reconstruct(
     if operator is not None:
         check_one_kind(chosen, psf=psf, bead=bead, mask=mask, operator=operator, save_psf=save_psf)
         return run(solve_any(np.asarray(measurements), operator, chosen), progress=progress)
-    job = reconstruction_of(as_stack(measurements, axes), chosen, psf, bead, mask)
+    job = choose_reconstruction(as_stack(measurements, axes), chosen, psf, bead, mask)
     if save_psf is not None:
         write_stack(save_psf, job.psf())
     lazy_result = run(job.prepare(), progress=progress)
-    result = run(in_memory(lazy_result), progress=progress)
+    result = run(load_into_memory(lazy_result), progress=progress)
     is_blur = mask is None and not chosen.coils  # the coordinates of k-space are not the image's
-    return like(measurements if is_blur else None, job.stack, result)
+    return wrap_like(measurements if is_blur else None, job.stack, result)
 
 
 def _fit(
@@ -231,6 +231,8 @@ def _fit(
     if not images or len(images) != len(pairs):
         raise InputError(f"There are {len(images)} images and {len(pairs)} second exposures; give one for each.")
     stacks = [as_stack(image, axes) for image in images]
-    sources = [Source(s, as_companion(pair, s, "second exposure")) for s, pair in zip(stacks, pairs, strict=True)]
+    sources = [
+        TrainingSource(s, as_companion(pair, s, "second exposure")) for s, pair in zip(stacks, pairs, strict=True)
+    ]
     model = start if start is None or isinstance(start, Denoiser) else Denoiser.load(start, device="cpu")
     return Fit(sources, settings, calibration.open_for(stacks[0]), model)

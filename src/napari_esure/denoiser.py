@@ -12,33 +12,33 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from napari_esure.analysis.auxiliary import NO_AUXILIARY, Auxiliary
-from napari_esure.analysis.parts import has_own_noises
-from napari_esure.analysis.pipeline import survey_stack
-from napari_esure.analysis.recordings import CalibrationImages
+from napari_esure.analysis.auxiliary import NO_AUXILIARY_INPUTS, AuxiliaryInputs
+from napari_esure.analysis.calibration import CalibrationImages
+from napari_esure.analysis.pipeline import analyse_stack
 from napari_esure.analysis.remarks import SIGMA_TOLERANCE
-from napari_esure.analysis.survey import Survey
+from napari_esure.analysis.result import ChannelAnalysis
+from napari_esure.analysis.splitting import has_own_noises
 from napari_esure.data.encodings import ENCODINGS, Colour, Encoding
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.events import Notice, Work
-from napari_esure.inference.assessment import error_of
-from napari_esure.inference.error import ErrorEstimate
-from napari_esure.inference.outcome import restoring
-from napari_esure.inference.output_options import OutputOptions
-from napari_esure.inference.restoration import Restoration, passes_for
+from napari_esure.events import Notice, Task
 from napari_esure.io.guard import Guard, Output
 from napari_esure.io.inputs import Image, as_stack, reading_notices
 from napari_esure.keywords import NoiseKeywords
 from napari_esure.networks import model_file
-from napari_esure.networks.costs import estimate_cpu_seconds
-from napari_esure.networks.devices import choose_device, own_modes
+from napari_esure.networks.devices import choose_device, default_torch_state
 from napari_esure.networks.model import Model
 from napari_esure.networks.model_file import SavedModel
 from napari_esure.networks.model_header import Description, TrainingNoise
 from napari_esure.networks.optimism import NO_OPTIMISM, Optimism
 from napari_esure.noise.estimation.overrides import agree
-from napari_esure.notebook import like, run
+from napari_esure.notebook import run, wrap_like
+from napari_esure.optimisation.costs import estimate_cpu_seconds
+from napari_esure.quality.assessment import combine_errors
+from napari_esure.quality.error import ErrorEstimate
+from napari_esure.results.options import OutputOptions
+from napari_esure.results.outcome import restore_and_assess
+from napari_esure.results.restoration import Restoration, choose_passes
 from napari_esure.settings import METHODS, NoiseSettings
 
 SAME_NOISE = 0.05  # sigmas this close count as the same
@@ -81,7 +81,7 @@ class Denoiser:
         return f"<Denoiser for {self.encoding.name} images ({training}) on {self.device}>"
 
     @classmethod
-    @own_modes()
+    @default_torch_state()
     def load(cls, path: str | PathLike[str], *, device: str = "auto") -> Denoiser:
         """Open a model file of any release. Nothing in it is executed.
 
@@ -102,7 +102,7 @@ class Denoiser:
         """Write one safetensors file at `path`. An existing file is replaced, unless training read it."""
         self.write(Guard(self.trained_on, overwrite=True).claim(Path(path)))
 
-    @own_modes()
+    @default_torch_state()
     def apply(
         self,
         image: Image,
@@ -136,10 +136,10 @@ class Denoiser:
         output = OutputOptions(passes=passes, strength=strength)
         preparing = self.prepare_as_told(stack, NoiseSettings(**settings), calibration, output)
         restoration = run(preparing, progress=progress)
-        result = run(computing(restoration, shifts, effort=0), progress=progress)
-        return like(image, stack, result)
+        result = run(compute_result(restoration, shifts, effort=0), progress=progress)
+        return wrap_like(image, stack, result)
 
-    @own_modes()
+    @default_torch_state()
     def apply_lazily(
         self,
         image: Image,
@@ -167,7 +167,7 @@ class Denoiser:
         restoration = run(preparing, progress=progress)
         return restoration.result()
 
-    @own_modes()
+    @default_torch_state()
     def estimate_error(
         self,
         image: Image,
@@ -194,7 +194,7 @@ class Denoiser:
         preparing = self.prepare_as_told(stack, NoiseSettings(**settings), calibration, output)
         restoration = run(preparing, progress=progress)
         assessments = run(restoration.assess(), progress=progress)
-        return error_of(assessments, strength)
+        return combine_errors(assessments, strength)
 
     @property
     def inputs(self) -> tuple[Path, ...]:
@@ -222,7 +222,9 @@ class Denoiser:
 
     def on_device(self, name: str, pixels: int, passes: int | None, has_context: bool = False) -> Denoiser:
         """Return the same model on a device, which for "auto" suits restoring so many pixels."""
-        seconds = estimate_cpu_seconds(self.model.network, has_context, pixels * (passes or passes_for(max(pixels, 1))))
+        seconds = estimate_cpu_seconds(
+            self.model.network, has_context, pixels * (passes or choose_passes(max(pixels, 1)))
+        )
         device = choose_device(name, seconds)
         return self if device == self.device else replace(self, model=copy.deepcopy(self.model).to(device))
 
@@ -233,7 +235,7 @@ class Denoiser:
 
     def restoration(
         self,
-        surveys: Sequence[Survey],
+        analyses: Sequence[ChannelAnalysis],
         passes: int | None,
         strength: float,
         optimism: Optimism,
@@ -243,8 +245,8 @@ class Denoiser:
         return Restoration(
             self.model,
             self.description,
-            surveys,
-            passes=passes or passes_for(surveys[0].channel.stack.pixels),
+            analyses,
+            passes=passes or choose_passes(analyses[0].channel.stack.pixels),
             optimism=optimism,
             inputs=(*self.inputs, *other_inputs),
             strength=strength,
@@ -253,36 +255,36 @@ class Denoiser:
 
     def prepare_as_told(
         self, stack: Stack, settings: NoiseSettings, calibration: CalibrationImages[Image], output: OutputOptions
-    ) -> Work[Restoration]:
+    ) -> Task[Restoration]:
         """Open the calibration images that a public function was given, and `prepare` the stack with them."""
-        auxiliary = Auxiliary(recordings=calibration.open_for(stack))
+        auxiliary = AuxiliaryInputs(calibration=calibration.open_for(stack))
         return self.prepare(stack, settings, auxiliary, output.passes, output.strength)
 
     def prepare(
         self,
         stack: Stack,
         settings: NoiseSettings | None = None,
-        auxiliary: Auxiliary = NO_AUXILIARY,
+        auxiliary: AuxiliaryInputs = NO_AUXILIARY_INPUTS,
         passes: int | None = None,
         strength: float = 1.0,
-    ) -> Work[Restoration]:
+    ) -> Task[Restoration]:
         """Measure a stack's noise, ready to restore it."""
         yield from reading_notices(stack)
         trained, settings = self.description.settings, settings or NoiseSettings()
-        told = auxiliary.recordings.noise is not None or settings.has_figures
+        told = auxiliary.calibration.noise is not None or settings.has_parameters
         settings = trained.for_other_data(settings)
         if not (auxiliary.repeats or trained.merge):
             auxiliary = replace(auxiliary, repeats=trained.repeats, for_training=False)
-        surveys = yield from survey_stack(stack, settings, auxiliary, joint=self.encoding == Colour())
-        for survey in surveys:
-            yield from survey.telling()
-            if survey.channel.encoding.components != self.model.components:
+        analyses = yield from analyse_stack(stack, settings, auxiliary, joint=self.encoding == Colour())
+        for analysis in analyses:
+            yield from analysis.announce()
+            if analysis.channel.encoding.components != self.model.components:
                 raise InputError(
                     f"The model was trained on {self.encoding.name} images, but {stack.name} is "
-                    f"{survey.channel.encoding.name}. Train a model on it."
+                    f"{analysis.channel.encoding.name}. Train a model on it."
                 )
-            if self.encoding == Colour() and not has_own_noises(survey.channel) and not trained.blind:
-                if not survey.is_noisy:
+            if self.encoding == Colour() and not has_own_noises(analysis.channel) and not trained.blind:
+                if not analysis.is_noisy:
                     raise InputError(
                         f"A colour of {stack.name} is empty, which an RGB model cannot restore. Train a model on it."
                     )
@@ -290,40 +292,42 @@ class Denoiser:
                     f"The colours of {stack.name} share their noise, which this model leaves in. Train on it.", True
                 )
         if not told:
-            surveys = yield from with_training_noise(surveys, self.description.calibrations)
-        is_seen = _is_training_data(surveys[0], self.description.calibrations[0])
+            analyses = yield from adopt_training_noise(analyses, self.description.calibrations)
+        is_seen = _is_training_data(analyses[0], self.description.calibrations[0])
         optimism = self.description.optimism if is_seen else NO_OPTIMISM
-        return self.restoration(surveys, passes, strength, optimism, auxiliary.recordings.inputs)
+        return self.restoration(analyses, passes, strength, optimism, auxiliary.calibration.inputs)
 
 
-def computing(restoration: Restoration, shifts: str | PathLike[str] | None, effort: float = 1.0) -> Work[Stack]:
+def compute_result(restoration: Restoration, shifts: str | PathLike[str] | None, effort: float = 1.0) -> Task[Stack]:
     """Return the result in memory, for the library. Its assessment, at this `effort`, serves only for warnings."""
     if shifts is not None:
         guard = Guard([*restoration.stack.inputs, *restoration.inputs], overwrite=True)
         yield from restoration.write_shifts(guard.claim(Path(shifts)))
-    return (yield from restoring(restoration, effort=effort)).result
+    return (yield from restore_and_assess(restoration, effort=effort)).result
 
 
-def _is_training_data(survey: Survey, training: TrainingNoise) -> bool:
+def _is_training_data(analysis: ChannelAnalysis, training: TrainingNoise) -> bool:
     """These two figures depend on every sampled pixel, and on no second exposure or figure that was given."""
-    now, then = ((model.level, model.sigma_mad) for model in (survey.measured[0], training.measured[0]))
+    now, then = ((model.level, model.sigma_mad) for model in (analysis.measured[0], training.measured[0]))
     return np.allclose(now, then, SAME_DATA, 0)
 
 
-def with_training_noise(surveys: Sequence[Survey], calibrations: Sequence[TrainingNoise]) -> Work[list[Survey]]:
+def adopt_training_noise(
+    analyses: Sequence[ChannelAnalysis], calibrations: Sequence[TrainingNoise]
+) -> Task[list[ChannelAnalysis]]:
     """Data with the training's noise get the training's noise model, so that like images are treated alike."""
     adapted = []
-    for number, survey in enumerate(surveys):
-        tolerance = SAME_NOISE + 2 * survey.measured[0].uncertainty * (survey.channel.pixels < 10_000)
+    for number, analysis in enumerate(analyses):
+        tolerance = SAME_NOISE + 2 * analysis.measured[0].uncertainty * (analysis.channel.pixels < 10_000)
         expected = calibrations[min(number, len(calibrations) - 1)]
-        pairs = zip(expected.measured, survey.measured, strict=False)
-        is_same = expected.noise[0].shares_batch_with(survey.noise[0]) and _is_training_data(survey, expected)
-        if (is_same and survey.is_noisy) or all(agree(a, b, tolerance) for a, b in pairs):
-            both = zip(expected.noise, survey.noise, strict=True)
-            survey = replace(survey, noise=tuple(model.near(own.level) for model, own in both))
-        elif survey.is_noisy and not agree(expected.measured[0], survey.measured[0], SIGMA_TOLERANCE):
+        pairs = zip(expected.measured, analysis.measured, strict=False)
+        is_same = expected.noise[0].shares_batch_with(analysis.noise[0]) and _is_training_data(analysis, expected)
+        if (is_same and analysis.is_noisy) or all(agree(a, b, tolerance) for a, b in pairs):
+            both = zip(expected.noise, analysis.noise, strict=True)
+            analysis = replace(analysis, noise=tuple(model.near(own.level) for model, own in both))
+        elif analysis.is_noisy and not agree(expected.measured[0], analysis.measured[0], SIGMA_TOLERANCE):
             yield Notice(
-                f"{survey.title} has {survey.noise[0]}, where training had {expected.noise[0]}; the model adapts to it."
+                f"{analysis.title} has {analysis.noise[0]}, where training had {expected.noise[0]}; the model adapts to it."
             )
-        adapted.append(survey)
+        adapted.append(analysis)
     return adapted

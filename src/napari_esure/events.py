@@ -35,7 +35,7 @@ class Notice:
 
 T = TypeVar("T")
 Event: TypeAlias = Progress | CurvePoint | Notice
-Work: TypeAlias = Generator[Event, None, T]
+Task: TypeAlias = Generator[Event, None, T]
 
 
 def warn(event: Event) -> None:
@@ -43,7 +43,7 @@ def warn(event: Event) -> None:
         warnings.warn(reword(event.text, name_for_python), DenoisingWarning, stacklevel=4)
 
 
-def finish(work: Work[T], listener: Callable[[Event], object] = warn) -> T:
+def run_task(work: Task[T], listener: Callable[[Event], object] = warn) -> T:
     """Run work to its end and return its result.
 
     With no listener of its own the caller is a Python program, whose warnings and errors name keyword arguments.
@@ -60,7 +60,7 @@ def finish(work: Work[T], listener: Callable[[Event], object] = warn) -> T:
         work.close()
 
 
-def relayed(work: Work[T], advance: Callable[[Work[T]], Event]) -> Work[T]:
+def map_steps(work: Task[T], advance: Callable[[Task[T]], Event]) -> Task[T]:
     """The same work, with each of its steps taken by `advance` in place of `next`."""
     with closing(work):
         while True:

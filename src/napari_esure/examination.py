@@ -5,18 +5,18 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Unpack
 
-from napari_esure.analysis.recordings import CalibrationImages
+from napari_esure.analysis.calibration import CalibrationImages
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
-from napari_esure.inference.outcome import Outcome, restoring
-from napari_esure.inference.output_options import OutputOptions
-from napari_esure.inference.verdict import Verdict
 from napari_esure.io.guard import Guard
 from napari_esure.io.inputs import Image, as_stack
-from napari_esure.io.writing import in_memory
+from napari_esure.io.writing import load_into_memory
 from napari_esure.keywords import NoiseKeywords
-from napari_esure.networks.devices import own_modes
-from napari_esure.notebook import like, run
+from napari_esure.networks.devices import default_torch_state
+from napari_esure.notebook import run, wrap_like
+from napari_esure.quality.verdict import Verdict
+from napari_esure.results.options import OutputOptions
+from napari_esure.results.outcome import Outcome, restore_and_assess
 from napari_esure.settings import NoiseSettings
 from napari_esure.workflows.report import write_report
 
@@ -50,19 +50,19 @@ class Examination:
         """The local RMSE, from the noise that remains. It leaves out detail that was lost, and is NaN if unknown."""
         return self._computed(self._outcome.restoration.error_map())
 
-    @own_modes()
+    @default_torch_state()
     def save_report(self, path: str | PathLike[str]) -> None:
         """Write one HTML page. An existing file is replaced, unless the result was made from it."""
         write_report(Guard(self._outcome.result.inputs, overwrite=True).claim(Path(path)), self._outcome)
 
     def _computed(self, lazy: Stack) -> Any:
-        return self._array(run(in_memory(lazy), progress=self._progress))
+        return self._array(run(load_into_memory(lazy), progress=self._progress))
 
     def _array(self, stack: Stack) -> Any:
-        return like(self._image, self._outcome.restoration.stack, stack)
+        return wrap_like(self._image, self._outcome.restoration.stack, stack)
 
 
-@own_modes()
+@default_torch_state()
 def examine(
     denoiser: Denoiser,
     image: Image,
@@ -102,5 +102,5 @@ def examine(
     output = OutputOptions(passes=passes, strength=strength)
     preparing = denoiser.prepare_as_told(stack, NoiseSettings(**settings), calibration, output)
     restoration = run(preparing, progress=progress)
-    outcome = run(restoring(restoration), progress=progress)
+    outcome = run(restore_and_assess(restoration), progress=progress)
     return Examination(image, outcome, progress)

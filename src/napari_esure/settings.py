@@ -159,7 +159,7 @@ class NoiseSettings(Checked):
             raise InputError("Give sigma or intercept for photon noise, not both; and looks for speckle.")
 
     @property
-    def has_figures(self) -> bool:
+    def has_parameters(self) -> bool:
         """Whether more is given than the type of noise."""
         return any(getattr(self, name) is not None for name in FIGURES)
 

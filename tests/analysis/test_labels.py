@@ -32,7 +32,7 @@ MEASURED = {
 
 
 def looks_like_labels(image):
-    return is_label_image(Sample.of(Channel(ne.Stack(image * 1, "YX"))))
+    return is_label_image(Sample.from_channel(Channel(ne.Stack(image * 1, "YX"))))
 
 
 @pytest.mark.parametrize("kind", LABELS)

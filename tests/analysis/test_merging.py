@@ -3,9 +3,9 @@ import pytest
 from scenes import blobs, moving, rmse, spots, white
 
 import napari_esure as ne
-from napari_esure.analysis.merging import merged_if_asked
-from napari_esure.analysis.recordings import Recordings
-from napari_esure.events import Notice, finish
+from napari_esure.analysis.calibration import Calibration
+from napari_esure.analysis.merging import merge_if_asked
+from napari_esure.events import Notice, run_task
 
 PHOTONS = 20 + 200 * blobs(width=6)
 
@@ -15,7 +15,9 @@ def merge(image, pair=None, **settings):
     stack = ne.Stack(image, "ZTYX"[-image.ndim :])
     second = None if pair is None else ne.Stack(pair, "YX")
     events = []
-    merged, _ = finish(merged_if_asked(stack, ne.Settings(merge=True, **settings), second, Recordings()), events.append)
+    merged, _ = run_task(
+        merge_if_asked(stack, ne.Settings(merge=True, **settings), second, Calibration()), events.append
+    )
     return merged.data[:], " ".join(event.text for event in events if isinstance(event, Notice))
 
 

@@ -3,13 +3,13 @@ import pytest
 from scenes import blobs, rmse, white
 
 import napari_esure as ne
-from napari_esure.events import finish
+from napari_esure.events import run_task
 
 STILL = np.stack([100 * blobs((96, 96), width=2)] * 9)
 
 
 def context(denoiser, image, axes):
-    return finish(denoiser.prepare(ne.Stack(image, axes))).surveys[0].context
+    return run_task(denoiser.prepare(ne.Stack(image, axes))).analyses[0].context
 
 
 @pytest.mark.parametrize("depth", [2, 3, 9])

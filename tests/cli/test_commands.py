@@ -16,10 +16,10 @@ from scipy import ndimage
 from script import run, visible
 
 import napari_esure as ne
-from napari_esure.networks.loop import Loop
 from napari_esure.networks.model import starting_model
+from napari_esure.optimisation.loop import TrainingLoop
 from napari_esure.training import trainer
-from napari_esure.workflows.applying import MOST_KEPT
+from napari_esure.workflows.apply_options import MAX_KEPT
 
 
 @pytest.fixture(autouse=True)
@@ -138,14 +138,14 @@ def test_bad_input_is_named_before_any_training(tmp_path, monkeypatch, words, ca
 
 
 def test_an_interrupt_saves_the_best_model(tmp_path, monkeypatch):
-    step = Loop.take_step
+    step = TrainingLoop.take_step
 
     def interrupted(loop):
         if loop.taken == 3:
             raise KeyboardInterrupt
         step(loop)
 
-    monkeypatch.setattr(Loop, "take_step", interrupted)
+    monkeypatch.setattr(TrainingLoop, "take_step", interrupted)
     done = run("denoise", "in.tif", "-o", "out.tif", "--steps", 6)
     assert (done.exit_code, visible(tmp_path)) == (130, ["in.tif", "out.interrupted.safetensors"])
     assert "out.interrupted.safetensors" in done.stderr
@@ -167,7 +167,7 @@ def test_an_interrupt_before_the_first_check_keeps_the_old_model(tmp_path, monke
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows ends a process without a signal")
 def test_termination_while_restoring_keeps_the_model_and_no_partial_file(tmp_path, noisy):
-    np.save("long.npy", np.stack([noisy.astype(np.int16)] * (MOST_KEPT // noisy.size + 1)))  # written as it is made
+    np.save("long.npy", np.stack([noisy.astype(np.int16)] * (MAX_KEPT // noisy.size + 1)))  # written as it is made
     words = "denoise long.npy -o out.npy --axes QYX --steps 1 --passes 8 --device cpu"
     with subprocess.Popen([sys.executable, "-m", "napari_esure", *words.split()]) as process:
         before = set()

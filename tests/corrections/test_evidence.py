@@ -49,7 +49,7 @@ def search(clean, column_sigma=0.0, **settings):
     """Return the sample after the search for faults, and the noise model that it was given."""
     stack = ne.Stack(white(clean, SIGMA), "TYX"[-clean.ndim :])
     model = Gaussian(100.0, SIGMA, column_sigma=column_sigma)
-    return find_faults(Sample.of(Channel(stack)), [model], ne.NoiseSettings(**settings)), model
+    return find_faults(Sample.from_channel(Channel(stack)), [model], ne.NoiseSettings(**settings)), model
 
 
 def change(sample):

@@ -5,10 +5,10 @@ from scipy import ndimage
 from skimage import data
 
 import napari_esure as ne
-from napari_esure.analysis.merging import merged_if_asked
-from napari_esure.analysis.recordings import Recordings
-from napari_esure.events import Notice, finish
-from napari_esure.io.writing import in_memory
+from napari_esure.analysis.calibration import Calibration
+from napari_esure.analysis.merging import merge_if_asked
+from napari_esure.events import Notice, run_task
+from napari_esure.io.writing import load_into_memory
 
 PHOTONS = 5 + 30 * blobs()
 CLEAN = 100 + 2 * PHOTONS
@@ -32,7 +32,9 @@ def test_hot_dead_and_struck_pixels_are_filled_and_counted(denoiser):
     image[dead] = 0
     image[61, 63:66] += [3000, 9000, 2000]
     events = []
-    restored = finish(in_memory(finish(denoiser.prepare(ne.Stack(image, "YX"), passes=1)).result()), events.append).data
+    restored = run_task(
+        load_into_memory(run_task(denoiser.prepare(ne.Stack(image, "YX"), passes=1)).result()), events.append
+    ).data
     assert np.abs(restored - CLEAN).max() < 20
     assert rmse(restored, CLEAN) < 1.03 * rmse(denoiser.apply(camera(PHOTONS), passes=1), CLEAN)
     assert any("43 hot, dead or struck pixels, filled" in e.text for e in events if isinstance(e, Notice))
@@ -121,7 +123,7 @@ def test_a_struck_pixel_is_left_out_of_a_merge(struck, how):
     exposures[struck, 20, 20] = 900
     first, second = (ne.Stack(each, "YX") for each in exposures)
     stack, repeats, pair = (first, None, second) if how == "pair" else (ne.Stack(exposures, "TYX"), "T", None)
-    merged, _ = finish(merged_if_asked(stack, ne.Settings(merge=True, repeats=repeats), pair, Recordings()))
+    merged, _ = run_task(merge_if_asked(stack, ne.Settings(merge=True, repeats=repeats), pair, Calibration()))
     assert np.asarray(merged.data)[20, 20] == pytest.approx(exposures[1 - struck, 20, 20], abs=3)
 
 

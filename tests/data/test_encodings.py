@@ -3,7 +3,7 @@ import pytest
 from scenes import FROM_SCRATCH, blobs, coloured, rmse, white
 
 import napari_esure as ne
-from napari_esure.data import samples
+from napari_esure.data import sample_images
 from napari_esure.data.encodings import ENCODINGS, Complex
 
 STILL = np.stack([100 * blobs((96, 96), width=2)] * 9)
@@ -33,7 +33,7 @@ def test_an_rgb_model_refuses_an_image_with_an_empty_colour(noisy):
 
 
 def test_complex_data_keep_their_phase():
-    noisy, clean = samples.complex_rf(128)
+    noisy, clean = sample_images.complex_rf(128)
     restored, turned = (ne.denoise(noisy.data * np.exp(1j * angle), steps=3) for angle in (0, 1))
     assert restored.dtype == np.complex64
     assert rmse(restored, clean) < 0.5 * rmse(noisy.data, clean)

@@ -7,7 +7,7 @@ from script import run
 
 import napari_esure as ne
 from napari_esure.io.inputs import as_companion, as_stack, as_stack_beside
-from napari_esure.workflows.sources import Reading
+from napari_esure.workflows.sources import ReadOptions
 
 PARTS = np.random.default_rng(0).integers(-99, 99, (5, 40, 48, 2)).astype(np.int16)
 JOINED = (PARTS @ [1, 1j]).astype(np.complex64)
@@ -41,8 +41,8 @@ def test_a_value_is_missing_if_both_parts_are():
 @pytest.mark.parametrize(("axes", "part"), [("TYXI", ...), ("YXI", 0)])
 def test_a_companion_is_joined_as_its_image_was(tmp_path, name, save, axes, part):
     save(path := tmp_path / name, PARTS[part])
-    like = Reading(axes).open(path)
-    for other in (Reading(axes).companion(path, like), *(as_companion(x[part], like, "") for x in (PARTS, JOINED))):
+    like = ReadOptions(axes).open(path)
+    for other in (ReadOptions(axes).companion(path, like), *(as_companion(x[part], like, "") for x in (PARTS, JOINED))):
         assert other.axes == axes[:-1]
         np.testing.assert_array_equal(other.data[...], JOINED[part])
     assert as_stack_beside(PARTS[:3, :20], like).shape == (3, 20, 48)

@@ -9,8 +9,8 @@ import napari_esure as ne
 from napari_esure.data.context import SLOTS
 from napari_esure.inference.refits import refit_onsets
 from napari_esure.networks.fusion import Neighbours
+from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.gaussian import Gaussian
-from napari_esure.noise.tensors import BatchNoise
 
 FRAMES, SHAPE, SIGMA = 60, (64, 64), 10
 SCENE = 100 + 40 * blobs(SHAPE, width=1.5)
@@ -155,5 +155,5 @@ def test_a_rise_is_refitted_only_where_other_planes_show_a_structure(is_cell):
     rest = is_cell * peak
     counts = torch.full((1, SLOTS, 1, *SHAPE), 8.0)
     neighbours = Neighbours(rest[:, None].expand_as(counts), counts)
-    refitted = refit_onsets(rest + 3 * peak, rest + 0.6 * peak, BatchNoise.of([[Gaussian(0, 1)]]), neighbours)
+    refitted = refit_onsets(rest + 3 * peak, rest + 0.6 * peak, BatchNoise.from_models([[Gaussian(0, 1)]]), neighbours)
     assert float((refitted - rest).max()) == (pytest.approx(3, abs=0.6) if is_cell else pytest.approx(0.6))

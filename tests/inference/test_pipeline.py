@@ -10,11 +10,11 @@ from scenes import blobs, camera, coloured, rmse, white
 
 import napari_esure as ne
 from napari_esure.data.lazy_array import LazyArray
-from napari_esure.events import finish
-from napari_esure.inference.restoration import passes_for
+from napari_esure.events import run_task
 from napari_esure.inference.stages import Stages
 from napari_esure.io.guard import Guard
-from napari_esure.io.writing import saving
+from napari_esure.io.writing import save_stack
+from napari_esure.results.restoration import choose_passes
 
 
 def faulty_movie(shape, axes):
@@ -32,18 +32,18 @@ def faulty_movie(shape, axes):
     st.sampled_from([1, 30_000, 10**6]),
 )
 def test_any_split_gives_the_same_pixels(denoiser, with_blocks, shape, axes, side, pixels):
-    restoration = finish(denoiser.prepare(faulty_movie(shape, axes), passes=1))
+    restoration = run_task(denoiser.prepare(faulty_movie(shape, axes), passes=1))
     with_blocks(1024, 50_000)
-    usual = finish(restoration.compute()).data
+    usual = run_task(restoration.compute()).data
     with_blocks(side, pixels)
-    np.testing.assert_allclose(finish(restoration.compute()).data, usual, atol=2e-3)
+    np.testing.assert_allclose(run_task(restoration.compute()).data, usual, atol=2e-3)
 
 
 def test_tiles_that_are_cut_both_ways_leave_no_seams(denoiser, with_blocks):
-    restoration = finish(denoiser.prepare(faulty_movie((300, 290), "YX"), passes=1))
-    whole = finish(restoration.compute()).data
+    restoration = run_task(denoiser.prepare(faulty_movie((300, 290), "YX"), passes=1))
+    whole = run_task(restoration.compute()).data
     with_blocks(256, 10**6)
-    np.testing.assert_allclose(finish(restoration.compute()).data, whole, atol=1e-3)
+    np.testing.assert_allclose(run_task(restoration.compute()).data, whole, atol=1e-3)
 
 
 @pytest.mark.parametrize("axes", ["TYX", "QYX", "CYX"])
@@ -62,7 +62,7 @@ def test_passes_are_the_mean_over_distinct_flips(denoiser, noisy):
     image = noisy[:64, :48]
     turned = denoiser.apply(np.rot90(image), passes=8, sigma=10, noise="gaussian")
     assert rmse(np.rot90(turned, -1), denoiser.apply(image, passes=8, sigma=10, noise="gaussian")) < 1e-3
-    assert [passes_for(planes * 512**2) for planes in (1, 16, 9000)] == [8, 4, 1]
+    assert [choose_passes(planes * 512**2) for planes in (1, 16, 9000)] == [8, 4, 1]
 
 
 @pytest.mark.parametrize("shape", [(1, 600, 40), (9, 128, 40)], ids=["smaller tiles", "fewer planes"])
@@ -91,12 +91,12 @@ def test_memory_that_never_suffices_is_an_error(denoiser, noisy, monkeypatch):
 
 
 def test_blocks_restored_side_by_side_give_the_plain_result(denoiser, with_threads, with_blocks):
-    restoration = finish(denoiser.prepare(faulty_movie((9, 300, 40), "ZYX"), passes=1))
-    assert restoration.surveys[0].context_axis == "Z"
+    restoration = run_task(denoiser.prepare(faulty_movie((9, 300, 40), "ZYX"), passes=1))
+    assert restoration.analyses[0].context_axis == "Z"
     plain = [restoration.result().data[z] for z in range(9)]
     with_threads(4)
     with_blocks(256, 1)
-    np.testing.assert_allclose(finish(restoration.compute()).data, plain, atol=1e-3)
+    np.testing.assert_allclose(run_task(restoration.compute()).data, plain, atol=1e-3)
 
 
 @pytest.mark.parametrize("dtype", [">u2", "u4", "i8", "f2", ">f4", "g"])
@@ -117,13 +117,13 @@ def test_a_failure_or_a_stop_leaves_no_file_and_no_thread(
     def fail(*arguments):
         raise ne.InputError("The disk is gone")
 
-    restoration = finish(denoiser.prepare(ne.Stack(np.stack([noisy] * 4), "QYX"), passes=1))
+    restoration = run_task(denoiser.prepare(ne.Stack(np.stack([noisy] * 4), "QYX"), passes=1))
     output = Guard().claim(tmp_path / "out.tif")
-    work, threads = saving(output, restoration.result()), set(threading.enumerate())
+    work, threads = save_stack(output, restoration.result()), set(threading.enumerate())
     if failing:
         monkeypatch.setattr(f"napari_esure.{failing}", fail)
         with pytest.raises(ne.InputError, match="is gone"):
-            finish(work)
+            run_task(work)
     else:
         assert [next(work).fraction for _ in range(2)] == [0, 0.25]
         work.close()

@@ -11,7 +11,7 @@ from lxml import etree
 from reader_checks import values, with_record
 
 import napari_esure as ne
-from napari_esure.analysis.merging import without_axis
+from napari_esure.analysis.merging import drop_axis
 from napari_esure.data.acquisition import (
     Acquisition,
     PlaneLog,
@@ -128,9 +128,9 @@ def test_a_position_without_a_unit_is_not_said_to_be_in_micrometres(tmp_path):
 def test_merging_an_axis_away_keeps_what_did_not_vary_along_it():
     log = PlaneLog.of("TZ", (2, 2), {"time": [[0, 1], [2, 3]], "z": [0, 5], "x": [[10], [10.5]]})
     stack = with_acquisition(ne.Stack(values(2, 2, 9, 7), "TZYX"), Acquisition(OPTICS[:1], log))
-    assert logged(without_axis(stack, 0)) == {"x": [10.25] * 2, "z": [0, 5]}
-    assert logged(without_axis(stack, 1)) == {"x": [10, 10.5]}
-    assert logged(without_axis(stack.with_axes("QQYX"), 1)) == {"x": [10.25] * 2}
+    assert logged(drop_axis(stack, 0)) == {"x": [10.25] * 2, "z": [0, 5]}
+    assert logged(drop_axis(stack, 1)) == {"x": [10, 10.5]}
+    assert logged(drop_axis(stack.with_axes("QQYX"), 1)) == {"x": [10.25] * 2}
 
 
 def test_a_renamed_axis_keeps_its_log_and_a_new_one_has_none():

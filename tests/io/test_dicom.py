@@ -11,7 +11,7 @@ from reader_checks import assert_any_name_serves, assert_cuts_are_refused, asser
 from script import run, visible
 
 import napari_esure as ne
-from napari_esure.workflows.sources import Reading
+from napari_esure.workflows.sources import ReadOptions
 
 
 def test_slices_are_sorted_along_their_normal(tmp_path):
@@ -147,8 +147,8 @@ def test_a_folder_of_slices_is_one_input_and_its_result_names_no_patient(tmp_pat
 
 def test_files_without_a_place_are_a_batch_unless_they_are_stacked(tmp_path):
     files = [write(tmp_path / f"IM{n}", plane, InstanceNumber=5 - n) for n, plane in enumerate(VOLUME)]
-    assert Reading().expand([tmp_path]) == files
-    assert Reading(as_stack=True).expand([tmp_path]) == [tmp_path]
+    assert ReadOptions().expand([tmp_path]) == files
+    assert ReadOptions(as_stack=True).expand([tmp_path]) == [tmp_path]
     assert_holds(ne.open_stack(tmp_path), "ZYX", VOLUME[::-1])
     files[2].unlink()
     assert_refused(tmp_path, "no image 3")

@@ -42,7 +42,7 @@ def stacks(draw):
 @settings(max_examples=40)
 @given(stacks())
 def test_stacks_survive_a_round_trip(suffix, stack):
-    assume(not writing.obstacle(Path(f"a{suffix}"), stack, stack.dtype))
+    assume(not writing.explain_unsupported(Path(f"a{suffix}"), stack, stack.dtype))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"Bild ü 1{suffix.upper()}")
         ne.write_stack(path, with_record(stack, '{"made": "<here>"}'))
@@ -163,7 +163,7 @@ def test_a_truncated_file_is_refused(tmp_path, name, kept):
 
 def test_a_file_too_large_to_read_whole_is_refused(tmp_path, monkeypatch):
     scipy.io.savemat(tmp_path / "a.mat", {"x": PLANES})
-    monkeypatch.setattr(limits, "MOST_READ_WHOLE", 1000)
+    monkeypatch.setattr(limits, "MAX_READ_WHOLE", 1000)
     with pytest.raises(ne.InputError, match=r"read whole.*limit"):
         ne.open_stack(tmp_path / "a.mat")
 
@@ -188,5 +188,5 @@ def test_a_full_disk_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch)
 
 def test_integers_are_rounded_and_clipped():
     stored = np.zeros(4, np.uint8)
-    writing.Converting(stored, stored.dtype)[(slice(None),)] = np.array([-3, 0.6, 254.4, 300])
+    writing.CastingWriter(stored, stored.dtype)[(slice(None),)] = np.array([-3, 0.6, 254.4, 300])
     assert stored.tolist() == [0, 1, 254, 255]

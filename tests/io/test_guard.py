@@ -11,7 +11,7 @@ import zarr
 from reader_checks import pixels, values
 
 import napari_esure as ne
-from napari_esure.events import finish
+from napari_esure.events import run_task
 from napari_esure.io import guard, writing
 from napari_esure.io.guard import Guard
 from napari_esure.io.inputs import as_stack
@@ -49,7 +49,7 @@ def test_no_output_lands_on_or_in_another(tmp_path, names):
 @pytest.mark.parametrize("name", ["a.tif", "a.zarr"])
 def test_a_file_that_appears_meanwhile_is_kept(tmp_path, name):
     output = Guard().claim(tmp_path / name)
-    with pytest.raises(ne.InputError, match="exists"), writing.created(output, STACK, STACK.dtype):
+    with pytest.raises(ne.InputError, match="exists"), writing.create_output(output, STACK, STACK.dtype):
         ne.write_stack(name, STACK)
     np.testing.assert_array_equal(pixels(ne.open_stack(name)), STACK.data)
     assert [path.name for path in tmp_path.iterdir()] == [name]
@@ -93,7 +93,7 @@ def test_only_what_a_dead_run_left_is_removed(tmp_path):
 def test_a_measurement_never_rounds_to_the_mark_for_no_data():
     for mark, expected in ((0, [1, 1, 0, 255, 255]), (255, [0, 0, 0, 254, 255])):
         stored = np.zeros(5, np.uint8)
-        writing.Converting(stored, stored.dtype, mark)[(slice(None),)] = np.array([-3, 0.2, 0, 300, 255])
+        writing.CastingWriter(stored, stored.dtype, mark)[(slice(None),)] = np.array([-3, 0.2, 0, 300, 255])
         assert stored.tolist() == expected
 
 
@@ -172,7 +172,7 @@ def test_a_rename_that_stays_denied_leaves_everything_as_it_was(deny, name, exis
         ne.write_stack(name, STACK)
     deny(100)
     with pytest.raises(ne.InputError, match="Access is denied"):
-        finish(writing.saving(Guard(overwrite=exists).claim(Path(name)), ne.Stack(np.ones((4, 4)), "YX")))
+        run_task(writing.save_stack(Guard(overwrite=exists).claim(Path(name)), ne.Stack(np.ones((4, 4)), "YX")))
     assert [path.name for path in Path().iterdir()] == ([name] if exists else [])
     if exists:
         np.testing.assert_array_equal(pixels(ne.open_stack(name)), STACK.data)

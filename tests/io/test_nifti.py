@@ -17,10 +17,10 @@ from reader_checks import (
 from script import run, visible
 
 import napari_esure as ne
-from napari_esure.analysis.merging import without_axis
-from napari_esure.data.lazy import plane_last
-from napari_esure.io import formats, limits
-from napari_esure.io.inputs import cropped
+from napari_esure.analysis.merging import drop_axis
+from napari_esure.data.lazy import move_plane_last
+from napari_esure.io import limits, registry
+from napari_esure.io.inputs import crop_region
 
 QFORM = np.array([[0, -2, 0, 30], [-0.5, 0, 0, -7], [0, 0, 3, 11], [0, 0, 0, 1]])
 SFORM = QFORM + np.triu(np.full((4, 4), 0.1), 1)
@@ -81,7 +81,7 @@ def test_dimensions_of_one_are_hidden_and_come_back(tmp_path, dims, axes, steps)
     assert_overlays(tmp_path / "b.nii", source, data)
 
 
-@pytest.mark.parametrize("change", [lambda stack: stack, plane_last])
+@pytest.mark.parametrize("change", [lambda stack: stack, move_plane_last])
 def test_a_cube_whose_axes_are_renamed_or_moved_still_overlays(tmp_path, change):
     source = write(tmp_path / "a.nii", cube := values(6, 6, 6))
     ne.write_stack(tmp_path / "b.nii", change(ne.open_stack(source, axes="YXZ")))
@@ -89,7 +89,7 @@ def test_a_cube_whose_axes_are_renamed_or_moved_still_overlays(tmp_path, change)
 
 
 def test_merged_repeats_and_a_folder_of_volumes_overlay(tmp_path):
-    ne.write_stack(tmp_path / "b.nii", without_axis(ne.open_stack(source := write(tmp_path / "a.nii")), 0))
+    ne.write_stack(tmp_path / "b.nii", drop_axis(ne.open_stack(source := write(tmp_path / "a.nii")), 0))
     assert_overlays(tmp_path / "b.nii", source, SERIES.mean(3))
     (folder := tmp_path / "volumes").mkdir()
     for t, volume in enumerate(SERIES.T):
@@ -100,7 +100,7 @@ def test_merged_repeats_and_a_folder_of_volumes_overlay(tmp_path):
 
 
 def test_other_voxels_claim_no_place(tmp_path):
-    ne.write_stack(tmp_path / "b.nii", cropped(ne.open_stack(write(tmp_path / "a.nii")), 1, 5, 2, 8))
+    ne.write_stack(tmp_path / "b.nii", crop_region(ne.open_stack(write(tmp_path / "a.nii")), 1, 5, 2, 8))
     header = nibabel.load(tmp_path / "b.nii").header
     assert (header["qform_code"], header["sform_code"], header.get_data_shape()) == (0, 0, (6, 4, 6, 5))
 
@@ -131,7 +131,7 @@ def test_a_folder_s_results_keep_the_double_suffix(tmp_path, model_path, noisy):
     result = nibabel.load(tmp_path / "out/a.nii.gz")
     assert_overlays(tmp_path / "out/b.nii", sources[1], result.get_fdata())
     assert json.loads(result.header.extensions[0].get_content())["source"] == "a.nii.gz"
-    assert formats.stem(Path("sub.01.NII.gz")) == "sub.01"
+    assert registry.stem(Path("sub.01.NII.gz")) == "sub.01"
 
 
 def test_damage_is_refused(tmp_path):
@@ -151,6 +151,6 @@ def test_what_is_too_large_or_no_image_is_refused(tmp_path, monkeypatch):
     assert_refused(tmp_path / "a.nii.gz", "claims a size")
     assert_refused(write(tmp_path / "b.nii", values(9, 1, 1, 7)), "not an image")
     assert_refused(write(tmp_path / "c.nii", np.zeros((9, 7), [(name, "u1") for name in "RGB"])), "RGB")
-    monkeypatch.setattr(limits, "MOST_READ_WHOLE", 1000)
+    monkeypatch.setattr(limits, "MAX_READ_WHOLE", 1000)
     assert_refused(write(tmp_path / "d.nii.gz"), "Unpack it")
     assert ne.open_stack(write(tmp_path / "d.nii")).shape == SERIES.T.shape

@@ -5,7 +5,7 @@ from reader_checks import assert_any_name_serves, assert_holds, assert_refused, 
 from skimage.measure import block_reduce
 
 import napari_esure as ne
-from napari_esure.io import ome_zarr, pyramid
+from napari_esure.io.formats import ome_zarr, pyramid
 
 
 def change(kind, value):

@@ -18,7 +18,7 @@ from reader_checks import (
 from scenes import rmse, white
 
 import napari_esure as ne
-from napari_esure.io.tiff import writer
+from napari_esure.io.formats.tiff import writer
 
 PLANES = values(6, 40, 50)
 PLACE = [(33550, 12, 3, (10.0, 10.0, 0.0), True), (34737, 2, 0, "WGS 84|", True)]
@@ -95,7 +95,7 @@ def test_only_a_strip_that_fails_is_called_damage(tmp_path, monkeypatch):
     np.testing.assert_array_equal(stack.data[2], PLANES[2])
     with pytest.raises(ne.InputError, match="damaged"):
         pixels(stack)
-    monkeypatch.delattr("napari_esure.io.tiff.pixels.enclosing")
+    monkeypatch.delattr("napari_esure.io.formats.tiff.pixels.enclose_key")
     with pytest.raises(ne.InputError, match="NameError") as caught:
         pixels(stack)
     assert "is damaged" not in str(caught.value)
@@ -222,8 +222,8 @@ def test_no_data_pixels_match_their_tag(tmp_path, denoiser, clean, noisy, dtype,
     with tifffile.TiffFile(tmp_path / "b.tif") as file:
         restored, tag = file.asarray(), float(file.pages[0].tags.valueof(42113))
     assert restored.dtype == result
-    np.testing.assert_array_equal(holes := restored.astype(float) == tag, image == image[0, 0])
-    assert rmse(restored[~holes], clean[~holes]) < 4
+    np.testing.assert_array_equal(invalid := restored.astype(float) == tag, image == image[0, 0])
+    assert rmse(restored[~invalid], clean[~invalid]) < 4
 
 
 def test_a_mark_that_the_type_cannot_hold_marks_nothing(tmp_path):

@@ -7,16 +7,16 @@ from scenes import blobs
 from torch.nn import functional
 
 from napari_esure.losses import divergence, gamma
+from napari_esure.losses.additive import BlindLoss, ESureLoss, SureLoss, TwoExposureLoss
 from napari_esure.losses.batch import Batch
 from napari_esure.losses.divergence import DivergenceMethod
-from napari_esure.losses.pairings import Blind, Exposures, Pairing, Recorrupted
 from napari_esure.losses.stein import risk
-from napari_esure.losses.thinning import TAKEN, Thinned, thinning
+from napari_esure.losses.thinning import TAKEN, ThinningLoss, thinning
+from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.estimation.lags import gaussian_autocorrelation
 from napari_esure.noise.gaussian import Gaussian
-from napari_esure.noise.photon import Photon
+from napari_esure.noise.poisson_gaussian import PoissonGaussian
 from napari_esure.noise.speckle import Speckle
-from napari_esure.noise.tensors import BatchNoise
 
 DRAWS = 600
 X = torch.tensor(6 * blobs((32, 32), width=2), dtype=torch.float32).expand(DRAWS, 1, 32, 32)
@@ -38,7 +38,7 @@ def standard_errors(estimates, truths):
     return float(gaps.mean() / gaps.std() * DRAWS**0.5)
 
 
-def gap(pairing, y, target=None, share=1.0, model=WHITE, x=X, constant=0.0, denoiser=shrink):
+def gap(loss_function, y, target=None, share=1.0, model=WHITE, x=X, constant=0.0, denoiser=shrink):
     """How many standard errors the product's own loss lies from the error of the outputs that it saw."""
     outputs = []
 
@@ -47,52 +47,52 @@ def gap(pairing, y, target=None, share=1.0, model=WHITE, x=X, constant=0.0, deno
         return outputs[-1]
 
     ones = torch.ones(DRAWS, 1, 1, 1)
-    noise = BatchNoise.of([[model]]).select(torch.zeros(DRAWS, dtype=torch.long))
+    noise = BatchNoise.from_models([[model]]).select(torch.zeros(DRAWS, dtype=torch.long))
     batch = Batch(y, y if target is None else target, None, ones, noise, share * ones, ones, None, target is not None)
-    losses = pairing(network, batch, torch.Generator().manual_seed(9))
+    losses = loss_function(network, batch, torch.Generator().manual_seed(9))
     seen = outputs[0].view(-1, *X.shape)
-    errors = (seen if pairing.divergence is DivergenceMethod.ADDED_NOISE else seen[:1]).sub(x).square().mean(0)
-    scale = pairing.sigmas[1] ** 2 if isinstance(pairing, Blind) else 1
+    errors = (seen if loss_function.divergence is DivergenceMethod.ADDED_NOISE else seen[:1]).sub(x).square().mean(0)
+    scale = loss_function.sigmas[1] ** 2 if isinstance(loss_function, BlindLoss) else 1
     return standard_errors(losses.risk * scale - constant, errors)
 
 
 @pytest.mark.parametrize("estimator", [DivergenceMethod.FINITE_DIFFERENCE, DivergenceMethod.EXACT])
 def test_sure_is_unbiased(estimator):
-    assert abs(gap(Pairing("sure", estimator), X + normal(1))) < 3
+    assert abs(gap(SureLoss("sure", estimator), X + normal(1))) < 3
 
 
 @pytest.mark.parametrize(
     "estimator", [DivergenceMethod.ADDED_NOISE, DivergenceMethod.FINITE_DIFFERENCE, DivergenceMethod.EXACT]
 )
 def test_esure_is_unbiased_on_one_stack(estimator):
-    assert abs(gap(Recorrupted("esure", estimator), X + normal(1))) < 3
+    assert abs(gap(ESureLoss("esure", estimator), X + normal(1))) < 3
 
 
 def test_esure_and_noise2noise_are_unbiased_on_independent_exposures():
     a, b = X + normal(1), X + normal(2)
-    assert abs(gap(Recorrupted("esure", DivergenceMethod.ADDED_NOISE), a, (a + b) / 2, share=0.5)) < 3
-    assert abs(gap(Exposures("n2n", DivergenceMethod.NONE), a, b, share=0, constant=1)) < 3
+    assert abs(gap(ESureLoss("esure", DivergenceMethod.ADDED_NOISE), a, (a + b) / 2, share=0.5)) < 3
+    assert abs(gap(TwoExposureLoss("n2n", DivergenceMethod.NONE), a, b, share=0, constant=1)) < 3
 
 
-COUNTS = Photon(1.0, 1.0, gain=1.0, skew=0.5, is_counted=True)  # whose standard units are photons less 1
+COUNTS = PoissonGaussian(1.0, 1.0, gain=1.0, skew=0.5, is_counted=True)  # whose standard units are photons less 1
 
 
 def test_thinning_charges_a_denoiser_that_rounds_counts_off_as_a_little_added_noise_does_not():
     rate = X.clamp(min=0) / 6 + 0.3
     counts = torch.poisson(rate, torch.Generator().manual_seed(1))
 
-    def gap_of(pairing):
-        return gap(pairing, counts - 1, model=COUNTS, x=rate - 1, denoiser=torch.round)
+    def gap_of(loss_function):
+        return gap(loss_function, counts - 1, model=COUNTS, x=rate - 1, denoiser=torch.round)
 
-    assert abs(gap_of(Thinned("esure", DivergenceMethod.ADDED_NOISE))) < 3
-    assert gap_of(Recorrupted("esure", DivergenceMethod.ADDED_NOISE, added=0.15)) < -10
+    assert abs(gap_of(ThinningLoss("esure", DivergenceMethod.ADDED_NOISE))) < 3
+    assert gap_of(ESureLoss("esure", DivergenceMethod.ADDED_NOISE, added=0.15)) < -10
 
 
 @pytest.mark.parametrize(("rate", "planes"), [(0.3, 1), (8, 1), (200, 1), (0.3, 40)])
 def test_thinned_counts_are_counts_of_a_shorter_exposure(rate, planes):
     generator = torch.Generator().manual_seed(0)
     means = torch.poisson(torch.full(X.shape, rate * planes * 1.0), generator) / planes
-    thinned = means + thinning(means - 1, BatchNoise.of([[COUNTS]]), generator, planes)
+    thinned = means + thinning(means - 1, BatchNoise.from_models([[COUNTS]]), generator, planes)
     assert float(thinned.mean()) == pytest.approx(rate, rel=0.01)
     assert float(thinned.var()) == pytest.approx(rate / planes / (1 - TAKEN), rel=0.02)
 
@@ -100,8 +100,8 @@ def test_thinned_counts_are_counts_of_a_shorter_exposure(rate, planes):
 def test_noise2noise_is_biased_on_a_nested_pair_and_esure_is_not():
     short = X + normal(1)
     long = (short + X + normal(2)) / 2
-    assert abs(gap(Exposures("esure"), short, long, share=0.5)) < 3
-    assert gap(Exposures("n2n", DivergenceMethod.NONE), short, long, share=0, constant=0.5) < -30
+    assert abs(gap(TwoExposureLoss("esure"), short, long, share=0.5)) < 3
+    assert gap(TwoExposureLoss("n2n", DivergenceMethod.NONE), short, long, share=0, constant=0.5) < -30
 
 
 @pytest.mark.parametrize(
@@ -113,23 +113,23 @@ def test_noise2noise_is_biased_on_a_nested_pair_and_esure_is_not():
     ],
 )
 def test_blind_training_is_unbiased(method, estimator):
-    assert abs(gap(Blind(method, estimator, sigmas=(2, 2), is_own_target=method == "sure"), X + normal(1))) < 3
+    assert abs(gap(BlindLoss(method, estimator, sigmas=(2, 2), is_own_target=method == "sure"), X + normal(1))) < 3
 
 
 def test_coloured_noise_needs_its_own_probe():
     model = Gaussian(0, 1, autocorrelation=gaussian_autocorrelation(0.6, 0.3), row_sigma=0.3)
-    noise = BatchNoise.of([[model]] * DRAWS).draw(X, torch.Generator().manual_seed(1))
+    noise = BatchNoise.from_models([[model]] * DRAWS).draw(X, torch.Generator().manual_seed(1))
     assert float((noise[..., 1:, :] * noise[..., :-1, :]).mean()) == pytest.approx(0.6, abs=0.02)
-    assert abs(gap(Pairing("sure"), X + noise, model=model)) < 3
-    assert abs(gap(Pairing("sure"), X + noise)) > 30
+    assert abs(gap(SureLoss("sure"), X + noise, model=model)) < 3
+    assert abs(gap(SureLoss("sure"), X + noise)) > 30
 
 
 def test_the_skew_weight_makes_the_risk_unbiased_for_gamma_noise():
     x = X + 2
     y = torch.tensor(np.random.default_rng(0).gamma(x.numpy()), dtype=torch.float32)
-    skewed, plain = (Photon(1, 1, gain=1, skew=skew) for skew in (1, 0))
-    assert abs(gap(Pairing("sure", DivergenceMethod.EXACT), y - 1, model=skewed, x=x - 1)) < 3
-    assert abs(gap(Pairing("sure", DivergenceMethod.EXACT), y - 1, model=plain, x=x - 1)) > 6
+    skewed, plain = (PoissonGaussian(1, 1, gain=1, skew=skew) for skew in (1, 0))
+    assert abs(gap(SureLoss("sure", DivergenceMethod.EXACT), y - 1, model=skewed, x=x - 1)) < 3
+    assert abs(gap(SureLoss("sure", DivergenceMethod.EXACT), y - 1, model=plain, x=x - 1)) > 6
 
 
 def test_the_best_linear_shrinkage_is_found():
@@ -154,7 +154,7 @@ def test_the_divergence_of_soft_thresholding_is_the_share_kept():
 def test_split_speckle_is_independent_and_keeps_its_mean():
     rng = np.random.default_rng(0)
     y = torch.tensor(rng.gamma(2, 1 / 2, X.shape), dtype=torch.float32)
-    shares = BatchNoise.of([[Speckle(1, 1, looks=2.0)]] * DRAWS).splits
+    shares = BatchNoise.from_models([[Speckle(1, 1, looks=2.0)]] * DRAWS).splits
     first, second = gamma.split(y, shares, torch.Generator().manual_seed(0))
     assert [float(first.var()), float(second.var())] == pytest.approx([1 / 1.6, 1 / 0.4], rel=0.05)
     assert [float(first.mean()), float(second.mean())] == pytest.approx([1, 1], abs=0.01)

@@ -13,7 +13,7 @@ from scenes import blobs, coloured, rmse, white
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import napari_esure as ne
-from napari_esure.analysis.survey import Survey
+from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.corrections import peaks
 from napari_esure.corrections.noisy_pixels import NoisyPixels
 from napari_esure.corrections.offsets import Offsets
@@ -24,16 +24,16 @@ from napari_esure.data import arrays
 from napari_esure.data.channel import Channel
 from napari_esure.data.context import Context, Neighbourhood
 from napari_esure.data.motion import Motion
-from napari_esure.events import finish
+from napari_esure.events import run_task
 from napari_esure.inference.pipeline import in_batches, restore_batch
 from napari_esure.inference.predictor import Predictor
 from napari_esure.networks.model import starting_model
+from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.map import NoiseMap
-from napari_esure.noise.photon import Photon
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.poisson_gaussian import PoissonGaussian
 from napari_esure.training import trainer
-from napari_esure.training.fit import Fit, Source
+from napari_esure.training.fit import Fit, TrainingSource
 from napari_esure.training.patches import Patches, collect
 
 CLEAN = 100 * blobs(width=12) + 50
@@ -84,13 +84,15 @@ def test_a_training_step_stays_on_its_device(kind, kernels, monkeypatch):
     """Tensors on torch's meta device have no values, so reading one back is an error."""
     image, options = KINDS[kind]
     settings, device = ne.Settings(steps=1, batch=1, device="cpu", **options), torch.device("meta")
-    fit = Fit([Source(ne.Stack(image, "ZYX"[-image.ndim :]))], settings)
-    finish(fit.run())
-    (surveys,), pairing = fit.surveys, fit._trainer.pairing
-    patches = Patches(finish(collect(surveys, [None], pairing, torch.device("cpu"))), surveys, pairing, device)
+    fit = Fit([TrainingSource(ne.Stack(image, "ZYX"[-image.ndim :]))], settings)
+    run_task(fit.run())
+    (analyses,), loss_function = fit.analyses, fit._trainer.loss_function
+    patches = Patches(
+        run_task(collect(analyses, [None], loss_function, torch.device("cpu"))), analyses, loss_function, device
+    )
     on_cpu = torch.Generator()
     monkeypatch.setattr(torch, "Generator", lambda device: on_cpu)  # the meta device has none
-    take_step = trainer.Trainer(fit.denoiser.model, patches, pairing, seed=0)._new_step(2)
+    take_step = trainer.Trainer(fit.denoiser.model, patches, loss_function, seed=0)._new_step(2)
     with Recording() as step:
         take_step()
     batch = patches.held_out()
@@ -105,7 +107,7 @@ def test_a_training_step_stays_on_its_device(kind, kernels, monkeypatch):
 def survey_with_everything(shape, axes, dtype="u2", register=False):
     """Every kind of correction, a map of σ, and motion. The stack takes no memory."""
     stack = ne.Stack(np.broadcast_to(np.ones((), dtype), shape), axes, extras={"nodata": 0})
-    noise, plane = Photon(100.0, 10.0, gain=1.0), np.ones(shape[-2:])
+    noise, plane = PoissonGaussian(100.0, 10.0, gain=1.0), np.ones(shape[-2:])
     corrections = (
         NoisyPixels(noise=noise, excess=plane),
         PeriodicGain(gains=np.ones((2, 2)), offsets=np.zeros((2, 2))),
@@ -116,12 +118,12 @@ def survey_with_everything(shape, axes, dtype="u2", register=False):
     )
     motion = Motion(0, np.random.default_rng(0).normal(size=(shape[0], 2))) if axes == "TYX" else None
     context = Neighbourhood(motion=motion) if axes == "TYX" else Context()
-    details = {"noise_map": NoiseMap(plane[None].astype("f4")), "motion": motion, "is_steadied": register}
-    return Survey(Channel(stack, corrections=corrections), (noise,), (noise,), context=context, **details)
+    details = {"noise_map": NoiseMap(plane[None].astype("f4")), "motion": motion, "is_registered": register}
+    return ChannelAnalysis(Channel(stack, corrections=corrections), (noise,), (noise,), context=context, **details)
 
 
-def restore_on_meta(survey, **delivery):
-    predictor = Predictor(starting_model("unet", 1).to("meta"), survey, **delivery)
+def restore_on_meta(analysis, **delivery):
+    predictor = Predictor(starting_model("unet", 1).to("meta"), analysis, **delivery)
     with Recording() as recording:
         for batch in in_batches(predictor.parts()):
             assert restore_batch(batch)[0].result.is_meta
@@ -130,8 +132,8 @@ def restore_on_meta(survey, **delivery):
 
 @pytest.mark.parametrize("axes", ["QYX", "TYX"])
 def test_restoring_stays_on_its_device(axes, kernels):
-    survey = survey_with_everything((70, 60, 50), axes, register=axes == "TYX")
-    recording = restore_on_meta(survey, passes=2, strength=0.5, with_residual=True)
+    analysis = survey_with_everything((70, 60, 50), axes, register=axes == "TYX")
+    recording = restore_on_meta(analysis, passes=2, strength=0.5, with_residual=True)
     assert torch.float64 not in recording.dtypes
     on_mps = {name for name in recording.operations if any(k == "MPS" or "Composite" in k for k in kernels(name))}
     assert recording.operations == on_mps
@@ -139,10 +141,10 @@ def test_restoring_stays_on_its_device(axes, kernels):
 
 @pytest.mark.parametrize(("axes", "most"), [("QYX", 100), ("TYX", 500)])
 def test_a_gpu_restores_a_megapixel_in_few_operations(axes, most):
-    survey = survey_with_everything((128, 512, 512), axes)
-    outliers = tuple(each for each in survey.channel.corrections if each.fills)
-    survey = replace(survey, channel=replace(survey.channel, corrections=outliers))
-    assert restore_on_meta(survey).count < most * survey.channel.pixels / 1e6
+    analysis = survey_with_everything((128, 512, 512), axes)
+    outliers = tuple(each for each in analysis.channel.corrections if each.fills)
+    analysis = replace(analysis, channel=replace(analysis.channel, corrections=outliers))
+    assert restore_on_meta(analysis).count < most * analysis.channel.pixels / 1e6
 
 
 def test_the_way_that_never_looks_at_the_values_gives_the_same_pixels(denoiser, monkeypatch):
@@ -159,7 +161,7 @@ def test_the_way_that_never_looks_at_the_values_gives_the_same_pixels(denoiser, 
 def test_bfloat16_does_not_band_a_high_ramp():
     ramp = white(np.tile(np.linspace(30000, 30100, 256), (64, 1)), 3).round()
     y = torch.tensor(ramp / 3, dtype=torch.float32)[None, None]
-    model, noise = starting_model("unet", 1), BatchNoise.of([[Gaussian(0.0, 3.0)]])
+    model, noise = starting_model("unet", 1), BatchNoise.from_models([[Gaussian(0.0, 3.0)]])
     exact = model(y, noise)
     model.low_precision = True
     assert 0 < (model(y, noise) - exact).abs().max() < 0.1  # in σ; bfloat16 itself has steps of 64 there

@@ -6,9 +6,9 @@ import torch
 from scenes import blobs, white
 
 import napari_esure as ne
-from napari_esure.events import finish
+from napari_esure.events import run_task
 from napari_esure.networks.devices import choose_device
-from napari_esure.training.fit import Fit, Source
+from napari_esure.training.fit import Fit, TrainingSource
 
 CLEAN = 100 * blobs((48, 48))
 NOISY = white(CLEAN, 10)
@@ -104,7 +104,7 @@ def test_auto_starts_no_card_for_a_short_job(monkeypatch, noisy, settings, is_st
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr("napari_esure.networks.devices._has_kernels", lambda card: True)
     monkeypatch.setattr("napari_esure.training.fit.Description", stop)
-    fit = Fit([Source(ne.Stack(noisy, "YX"))], ne.Settings(**settings))
+    fit = Fit([TrainingSource(ne.Stack(noisy, "YX"))], ne.Settings(**settings))
     with pytest.raises(Chosen):
-        finish(fit.run())
+        run_task(fit.run())
     assert str(fit.device) == chosen

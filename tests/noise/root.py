@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from napari_esure.data.arrays import as_array
+from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.fitter import Fitter
 from napari_esure.noise.model import NoiseModel
-from napari_esure.noise.tensors import BatchNoise
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class RootBatch(BatchNoise):
     def variance(self, x):
         return self.at_level * self._relative(x).sqrt()
 
-    def times(self, factor):
+    def scale_variance(self, factor):
         return replace(self, at_level=self.at_level * factor)
 
     def stabilise(self, y):

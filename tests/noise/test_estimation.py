@@ -8,7 +8,7 @@ from skimage import data
 
 import napari_esure as ne
 from napari_esure.noise.autocorrelation import WHITE, correlation_at
-from napari_esure.noise.estimation.fitting import estimate
+from napari_esure.noise.estimation.fitting import estimate_model
 from napari_esure.noise.gaussian import Gaussian
 
 SCENE = blobs((256, 256), width=10)
@@ -27,8 +27,8 @@ def test_mad_is_right_on_thin_stacks(depth):
 @pytest.mark.parametrize("missing", [0.3, 0.5, 0.8, "columns"])
 def test_noise_is_measured_between_scattered_nans(missing):
     draws = np.random.default_rng(0).random(SCENE.shape)
-    holes = np.indices(SCENE.shape)[1] % 2 if missing == "columns" else draws < missing
-    assert first(np.where(holes, np.nan, white(100 * SCENE, 10))).sigma == pytest.approx(10, rel=0.07)
+    invalid = np.indices(SCENE.shape)[1] % 2 if missing == "columns" else draws < missing
+    assert first(np.where(invalid, np.nan, white(100 * SCENE, 10))).sigma == pytest.approx(10, rel=0.07)
 
 
 @pytest.mark.parametrize("fill", [0, np.nan, 4095])
@@ -264,5 +264,5 @@ def test_counted_photons_with_bright_beads_are_not_speckle(seed):
 def test_a_specimens_own_grain_makes_sigma_less_certain():
     grain = 5 * np.diff(white(np.zeros((256, 257)), 1, seed=2))  # it is finest along X alone
     images = [white(100 * SCENE + each, 10) for each in (0, grain)]
-    plain, grainy = (estimate([image], [Gaussian], lags=WHITE) for image in images)
+    plain, grainy = (estimate_model([image], [Gaussian], lags=WHITE) for image in images)
     assert grainy.uncertainty > 2 * plain.uncertainty

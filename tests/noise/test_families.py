@@ -9,13 +9,16 @@ import torch
 from scenes import blobs, rmse, white
 
 import napari_esure as ne
-from napari_esure.noise.photon import Photon
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.batch import BatchNoise
+from napari_esure.noise.poisson_gaussian import PoissonGaussian
 
 
 @pytest.mark.parametrize("gain", [0, 1e-4, 0.3, 3])
 def test_stabilising_can_be_undone(gain):
-    noise, y = BatchNoise.of([[Photon(0, 1, gain=gain)]]), torch.linspace(-20, 200, 500).view(1, 1, 1, -1)
+    noise, y = (
+        BatchNoise.from_models([[PoissonGaussian(0, 1, gain=gain)]]),
+        torch.linspace(-20, 200, 500).view(1, 1, 1, -1),
+    )
     torch.testing.assert_close(noise.unstabilise(noise.stabilise(y)), y, atol=1e-3, rtol=1e-4)
 
 
@@ -36,5 +39,8 @@ def test_a_new_family_needs_only_its_module_and_its_name(tmp_path):
 
 def test_a_parameter_may_be_a_map():
     gains = np.linspace(0, 0.5, 12).reshape(3, 4)
-    noise, y = BatchNoise.of([[Photon(0, 1, gain=gains)], [Photon(0, 1, gain=0.25)]]), torch.full((2, 1, 3, 4), 2.0)
+    noise, y = (
+        BatchNoise.from_models([[PoissonGaussian(0, 1, gain=gains)], [PoissonGaussian(0, 1, gain=0.25)]]),
+        torch.full((2, 1, 3, 4), 2.0),
+    )
     np.testing.assert_allclose(noise.variance(y)[:, 0], [1 + 2 * gains, np.full((3, 4), 1.5)], rtol=1e-6)

@@ -34,7 +34,7 @@ def test_a_given_map_needs_only_the_right_shape(denoiser):
 def test_training_is_told_the_map(drawn):
     ne.train(white(0 * CLEAN, 6 * TILES), noise_map=TILES, steps=4)
     for batch in drawn:
-        assert float((batch.y / batch.noise.spread(batch.y)).std((1, 2, 3)).sub(1).abs().max()) < 0.1
+        assert float((batch.y / batch.noise.std(batch.y)).std((1, 2, 3)).sub(1).abs().max()) < 0.1
 
 
 @pytest.mark.filterwarnings("ignore:.*may be noise of up to")

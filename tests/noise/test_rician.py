@@ -5,8 +5,8 @@ from scenes import blobs, camera, rmse, white
 from scipy import stats
 
 import napari_esure as ne
+from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.rician import Rician
-from napari_esure.noise.tensors import BatchNoise
 
 SIGNAL = 120 * (blobs((192, 192), width=14) - 0.45).clip(0) ** 0.5
 IMAGE = np.hypot(white(SIGNAL, 8, 1), white(0 * SIGNAL, 8, 2))
@@ -15,9 +15,9 @@ IMAGE = np.hypot(white(SIGNAL, 8, 1), white(0 * SIGNAL, 8, 2))
 def test_the_moments_are_those_of_rices_distribution():
     signals = np.linspace(0, 10, 41)
     mean, variance = stats.rice.stats(signals)
-    noise, means = BatchNoise.of([[Rician(3, 1)]]), torch.tensor(mean, dtype=torch.float32)
+    noise, means = BatchNoise.from_models([[Rician(3, 1)]]), torch.tensor(mean, dtype=torch.float32)
     np.testing.assert_allclose(Rician(3, 1).variance(mean), variance, atol=0.02)
-    np.testing.assert_allclose(noise.finished(means, means).flatten(), signals, atol=0.02)
+    np.testing.assert_allclose(noise.correct_bias(means, means).flatten(), signals, atol=0.02)
     np.testing.assert_allclose(noise.expected(torch.tensor(signals)).flatten(), mean, atol=0.01)
 
 

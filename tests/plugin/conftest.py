@@ -2,9 +2,9 @@ import pytest
 from napari.components import ViewerModel
 from napari.utils.notifications import notification_manager
 
-from napari_esure.inference import restoration
 from napari_esure.plugin import work
 from napari_esure.plugin.denoise_widget import DenoiseWidget
+from napari_esure.results import restoration
 
 
 @pytest.fixture(autouse=True)

@@ -137,7 +137,7 @@ def test_channels_keep_their_names_in_any_order_and_a_part_of_a_file_is_not_that
     files.write_layers(str(tmp_path / "out.zarr"), [layer.as_layer_data_tuple() for layer in layers[::-1]])
     saved = ne.open_stack(tmp_path / "out.zarr")
     assert (saved.channels, saved.extras["colours"]) == (("RFP", "GFP"), COLOURS[::-1])
-    assert "in.zarr" not in Session([Snapshot.of(layers[1])], ne.Settings()).command()
+    assert "in.zarr" not in Session([Snapshot.from_layer(layers[1])], ne.Settings()).command()
 
 
 def test_a_projection_and_a_mask_are_no_channels(path):

@@ -16,14 +16,14 @@ from qtpy.QtWidgets import QFileDialog
 
 import napari_esure as ne
 from napari_esure.events import Progress
-from napari_esure.io import formats
+from napari_esure.io import registry
 from napari_esure.plugin import files, runner, saving
 from napari_esure.plugin.apply_widget import ApplyWidget
 from napari_esure.plugin.denoise_widget import DenoiseWidget
 from napari_esure.plugin.layers import Snapshot
 from napari_esure.plugin.reconstruct_widget import JOBS, ReconstructWidget
 
-READ_BY_NAPARI = {*formats.SUFFIXES["tiff"], ".png", ".npy", ".zarr", ".dcm", ".dicom"}
+READ_BY_NAPARI = {*registry.SUFFIXES["tiff"], ".png", ".npy", ".zarr", ".dcm", ".dicom"}
 
 
 @pytest.fixture
@@ -38,18 +38,18 @@ def patterns_of(distribution):
 
 
 def test_the_plugin_claims_every_suffix_that_napari_cannot_read():
-    readable = {suffix for suffixes in formats.SUFFIXES.values() for suffix in suffixes}
+    readable = {suffix for suffixes in registry.SUFFIXES.values() for suffix in suffixes}
     assert patterns_of("napari-esure") == readable - READ_BY_NAPARI
     assert patterns_of("napari") >= READ_BY_NAPARI
 
 
 def test_every_format_that_holds_a_result_can_be_saved():
-    writable = {name for name, suffixes in formats.SUFFIXES.items() if formats.writer_of(Path(f"a{suffixes[0]}"))}
+    writable = {name for name, suffixes in registry.SUFFIXES.items() if registry.writer_of(Path(f"a{suffixes[0]}"))}
     writable.remove("png")  # which holds no floats
     in_menu = PluginManifest.from_distribution("napari-esure").contributions.writers[0].filename_extensions
     in_dialog = re.findall(r"\*([.\w]+)", " ".join(saving.RESULT_KINDS))
     for offered in (in_menu, in_dialog):
-        assert {formats.format_of(Path(f"a{suffix}")) for suffix in offered} == writable
+        assert {registry.format_of(Path(f"a{suffix}")) for suffix in offered} == writable
 
 
 @pytest.mark.parametrize("name", ["a.nii", "a.nii.gz", "a.map", "a.MR.0001.IMA"])
@@ -123,7 +123,7 @@ def test_no_way_of_opening_dicom_puts_its_file_s_name_in_a_result(
 def test_dicom_that_napari_has_stacked_names_no_patient(empty_viewer, scan, tmp_path):
     paths = [str(write(tmp_path / f"Doe{z}.dcm", scan, InstanceNumber=z, **placed(z))) for z in range(2)]
     (layer,) = empty_viewer.open(paths, stack=True, plugin="napari")
-    assert Snapshot.of(layer).stack().name == "DICOM image"
+    assert Snapshot.from_layer(layer).stack().name == "DICOM image"
 
 
 def test_dicom_as_a_channel_names_no_patient(empty_viewer, make, settle, scan, tmp_path):
@@ -147,7 +147,7 @@ def test_a_reconstruction_of_dicom_names_no_patient(empty_viewer, make, settle, 
     widget.source.choose(empty_viewer.layers["Doe"])
     widget.start()
     settle(widget)
-    result = Snapshot.of(empty_viewer.layers["Doe reconstructed"]).stack()
+    result = Snapshot.from_layer(empty_viewer.layers["Doe reconstructed"]).stack()
     assert json.loads(result.extras["record"])["source"] == "DICOM series 1"
 
 

@@ -8,8 +8,8 @@ from napari.layers.utils.stack_utils import stack_to_images
 from scenes import white
 
 import napari_esure as ne
-from napari_esure.data import samples
-from napari_esure.networks.loop import Loop
+from napari_esure.data import sample_images
+from napari_esure.optimisation.loop import TrainingLoop
 from napari_esure.plugin import controls, files, work
 from napari_esure.plugin.denoise_widget import DenoiseWidget
 from napari_esure.plugin.layers import Snapshot, as_layers
@@ -82,14 +82,14 @@ def test_corrected_axes_are_saved(make, settle, clean, tmp_path):
 
 @pytest.mark.usefixtures("small_image")
 def test_the_starting_weights_are_no_model(viewer, make, settle, monkeypatch, tmp_path):
-    train, step = make(DenoiseWidget, viewer, steps=1000), Loop.take_step
+    train, step = make(DenoiseWidget, viewer, steps=1000), TrainingLoop.take_step
 
     def stop_early(loop):
         step(loop)
         if loop.taken == 3:
             train.runner._stop.set()
 
-    monkeypatch.setattr(Loop, "take_step", stop_early)
+    monkeypatch.setattr(TrainingLoop, "take_step", stop_early)
     train.start()
     settle(train)
     assert not train.continue_button.isHidden()
@@ -102,7 +102,7 @@ def test_the_starting_weights_are_no_model(viewer, make, settle, monkeypatch, tm
 
 def test_a_phase_layer_is_known_whatever_its_colours(make, settle):
     viewer = ViewerModel()
-    phase, magnitude = (viewer.add_image(data, **look) for data, look, _ in as_layers(samples.complex_rf().noisy))
+    phase, magnitude = (viewer.add_image(data, **look) for data, look, _ in as_layers(sample_images.complex_rf().noisy))
     phase.colormap, magnitude.colormap, before = "gray", "twilight", (phase.data, magnitude.data)
     train = make(DenoiseWidget, viewer)
     train.decibels.click()
@@ -128,13 +128,13 @@ def test_the_files_of_napari_s_own_stacks_and_copies_are_inputs(tmp_path, noisy)
         opened = Image(np.stack([noisy] * 2))
     with layer_source(parent=opened):
         duplicate = Image(opened.data.copy())
-    assert {path.name for path in Snapshot.of(duplicate).stack().inputs} == {"z0.npy", "z1.npy"}
+    assert {path.name for path in Snapshot.from_layer(duplicate).stack().inputs} == {"z0.npy", "z1.npy"}
 
 
 def test_a_split_channel_keeps_its_axes_and_calibration():
     whole = ne.Stack(np.zeros((3, 2, 9, 9)), "ZCYX", {"Z": 3, "Y": 0.5, "X": 0.5})
     ((data, look, _),) = as_layers(whole)
-    stack = Snapshot.of(stack_to_images(Image(data, **look), 1)[0]).stack()
+    stack = Snapshot.from_layer(stack_to_images(Image(data, **look), 1)[0]).stack()
     assert (stack.axes, stack.scale) == ("ZYX", whole.scale)
 
 

@@ -18,8 +18,8 @@ from typer.testing import CliRunner
 
 import napari_esure as ne
 from napari_esure.cli import app
-from napari_esure.data import samples
-from napari_esure.networks.loop import Loop
+from napari_esure.data import sample_images
+from napari_esure.optimisation.loop import TrainingLoop
 from napari_esure.plugin import files
 from napari_esure.plugin.apply_widget import ApplyWidget
 from napari_esure.plugin.denoise_widget import DenoiseWidget
@@ -124,7 +124,7 @@ def test_a_failure_is_reported_and_the_widget_recovers(viewer, train, settle, er
         raise error
 
     with monkeypatch.context() as patch:
-        patch.setattr(Loop, "take_step", fail)
+        patch.setattr(TrainingLoop, "take_step", fail)
         train.start_button.click()
         settle(train)
     assert advice in errors()[0]
@@ -293,7 +293,7 @@ def test_a_region_and_edits_reach_training(viewer, train, make, settle, clean, e
     assert "type a number" in errors()[0]
     train.start()
     settle(train)
-    assert train.session.fit.surveys[0][0].noise[0].sigma == 9.5
+    assert train.session.fit.analyses[0][0].noise[0].sigma == 9.5
 
 
 @pytest.mark.parametrize("while_measuring", [True, False])
@@ -310,7 +310,7 @@ def test_one_click_has_denoise_use_the_mad(viewer, train, make, settle, clean, w
         noise.mad_button.click()
     train.start()
     settle(train)
-    (used,) = train.session.fit.surveys[0][0].noise
+    (used,) = train.session.fit.analyses[0][0].noise
     assert (used.model, used.sigma) == ("gaussian", used.sigma_mad)
     assert '"sigma": "mad"' in train.session.command()
 
@@ -374,7 +374,7 @@ def test_the_model_just_trained_serves_a_folder(viewer, train, make, settle, err
 
 
 def test_complex_values_stay_behind_their_magnitude(make, settle, tmp_path):
-    viewer, (noisy, clean) = ViewerModel(), samples.complex_rf(96)
+    viewer, (noisy, clean) = ViewerModel(), sample_images.complex_rf(96)
     np.save(tmp_path / "rf.npy", noisy.data)
     magnitude = add(viewer, files.read_layers(str(tmp_path / "rf.npy")))
     train = make(DenoiseWidget, viewer)
@@ -429,4 +429,4 @@ def test_the_command_reads_a_folder_as_one_stack(noisy, tmp_path):
     for number in range(2):
         np.save(tmp_path / f"z{number}.npy", noisy)
     layer = add(ViewerModel(), as_layers(ne.open_stack(tmp_path)))
-    assert "--as-stack" in Session([Snapshot.of(layer)], ne.Settings()).command()
+    assert "--as-stack" in Session([Snapshot.from_layer(layer)], ne.Settings()).command()

@@ -8,7 +8,7 @@ from qtpy.QtCore import QThreadPool
 from scenes import rmse
 
 import napari_esure as ne
-from napari_esure.data import samples
+from napari_esure.data import sample_images
 from napari_esure.plugin.launcher import PLUGIN
 
 
@@ -41,7 +41,7 @@ def test_the_menu_denoises_a_sample(viewer, settle):
     ]
     get_app_model().commands.execute_command("napari-esure.denoise").result()
     settle(train)
-    clean = samples.cells().clean
+    clean = sample_images.cells().clean
     assert rmse(viewer.layers["cells denoised"].data, clean) < 0.4 * rmse(original.data, clean)
     assert viewer.canvas.grid.enabled
     assert "cells: noise fell from" in train.verdict.text()

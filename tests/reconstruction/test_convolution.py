@@ -4,8 +4,8 @@ import torch
 from scenes import blobs, blurred, gaussian_psf
 from scipy import ndimage, signal
 
-from napari_esure.reconstruction.blur.convolution import OUTER_PLANES, Convolution
-from napari_esure.reconstruction.blur.tiling import Tiling
+from napari_esure.reconstruction.deconvolution.convolution import OUTER_PLANES, Convolution
+from napari_esure.reconstruction.deconvolution.tiling import Tiling
 from napari_esure.reconstruction.operators import to_parts
 
 RNG, CPU = np.random.default_rng(0), torch.device("cpu")

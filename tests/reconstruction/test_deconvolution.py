@@ -11,14 +11,14 @@ from scipy import ndimage, signal
 from script import run
 
 import napari_esure as ne
-from napari_esure.events import Notice, finish
+from napari_esure.events import Notice, run_task
 from napari_esure.inference.predictor import Predictor
-from napari_esure.io.writing import in_memory
+from napari_esure.io.writing import load_into_memory
 from napari_esure.networks.model import starting_model
 from napari_esure.reconstruction import solver
-from napari_esure.reconstruction.blur import convolution, tiling
-from napari_esure.reconstruction.blur.floor import measured_offset
-from napari_esure.reconstruction.choice import reconstruction_of
+from napari_esure.reconstruction.choice import choose_reconstruction
+from napari_esure.reconstruction.deconvolution import convolution, tiling
+from napari_esure.reconstruction.deconvolution.floor import measured_offset
 from napari_esure.reconstruction.solver import Solver
 
 PSF, CLEAN = gaussian_psf((1.8, 1.8), 8), 100 * blobs((48, 48))
@@ -29,8 +29,8 @@ OPTICS = {"na": 1.0, "wavelength": 520, "immersion": "water", "pixel_size": 0.12
 
 def solved(image, axes="YX", psf=None, **settings):
     """And the plan, and what the run said."""
-    job, events = reconstruction_of(ne.Stack(image, axes), ne.ReconstructionSettings(steps=1, **settings), psf), []
-    result = finish(in_memory(finish(job.prepare(), events.append)), events.append).data
+    job, events = choose_reconstruction(ne.Stack(image, axes), ne.ReconstructionSettings(steps=1, **settings), psf), []
+    result = run_task(load_into_memory(run_task(job.prepare(), events.append)), events.append).data
     return result, job.solvers[0].plan, " ".join(event.text for event in events if isinstance(event, Notice))
 
 
@@ -93,7 +93,7 @@ def test_an_offset_above_the_data_is_refused():
 def specimen():
     """Through a widefield microscope. There is nothing above or below these 20 planes."""
     truth = 3000 * ndimage.gaussian_filter(1.0 * (np.random.default_rng(0).random((20, 48, 48)) < 0.003), (0.6, 1, 1))
-    psf = reconstruction_of(ne.Stack(truth, "ZYX"), ne.ReconstructionSettings(**OPTICS)).psf().data
+    psf = choose_reconstruction(ne.Stack(truth, "ZYX"), ne.ReconstructionSettings(**OPTICS)).psf().data
     mirrored = np.pad(truth, [(0, 0), (47, 47), (47, 47)], "symmetric")
     return truth, signal.fftconvolve(mirrored, psf * len(psf) / 20, "same")[:, 47:-47, 47:-47].clip(0)
 

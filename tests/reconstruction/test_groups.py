@@ -2,7 +2,7 @@ import numpy as np
 from scenes import white
 
 import napari_esure as ne
-from napari_esure.reconstruction.blur.groups import group_by_noise
+from napari_esure.reconstruction.deconvolution.groups import group_by_noise
 
 
 def noise_of(sigmas):

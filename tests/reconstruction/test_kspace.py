@@ -14,7 +14,7 @@ from napari_esure.reconstruction.kspace import coils, job
 from napari_esure.reconstruction.kspace.fourier import Fourier, coil_images
 from napari_esure.reconstruction.kspace.noise import noise_covariance
 from napari_esure.reconstruction.operators import OnArrays, from_parts, to_parts
-from napari_esure.reconstruction.problem import Trial, with_unit_noise
+from napari_esure.reconstruction.problem import ProbedProblem, with_unit_noise
 
 SHAPE, ROWS = (64, 48), np.arange(64)[:, None]
 MASK = np.broadcast_to((np.random.default_rng(0).random((64, 1)) < 0.4) | (abs(ROWS - 32) < 5), SHAPE)
@@ -54,7 +54,7 @@ def test_gsure_is_unbiased_for_the_projected_error_and_blind_to_the_null_space()
 
     for seed in range(100):
         y = fourier.forward(x) + MASK * complex_noise(x.shape, seed)
-        trial = Trial.with_white_noise(with_unit_noise(OnArrays(fourier, 1), y, MASK, torch.device("cpu")), rng)
+        trial = ProbedProblem.with_white_noise(with_unit_noise(OnArrays(fourier, 1), y, MASK, torch.device("cpu")), rng)
         estimate, shifted = (gsure(trial, h(trial.problem) + more, h(trial.perturbed) + more) for more in (0, unseen))
         assert float(shifted) == pytest.approx(float(estimate), abs=0.1)
         gaps.append(float(estimate) - np.sum(abs(fourier.forward(from_parts(h(trial.problem)) - x)) ** 2))

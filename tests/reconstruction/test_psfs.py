@@ -7,7 +7,7 @@ from scipy import ndimage, special
 
 import napari_esure as ne
 from napari_esure.data.optics import Optics, with_optics
-from napari_esure.reconstruction.choice import reconstruction_of
+from napari_esure.reconstruction.choice import choose_reconstruction
 
 OPTICS = {"na": 1.2, "wavelength": 520, "immersion": "water"}
 VOLUME = ne.Stack(np.zeros((9, 48, 48)), "ZYX", {"Z": 0.25, "Y": 0.04, "X": 0.04})
@@ -15,7 +15,7 @@ TRUE = gaussian_psf((2, 1.5, 1.5), 12)
 
 
 def psf_of(stack=VOLUME, psf=None, bead=None, **settings):
-    return reconstruction_of(stack, ne.ReconstructionSettings(**settings), psf, bead).psf().data
+    return choose_reconstruction(stack, ne.ReconstructionSettings(**settings), psf, bead).psf().data
 
 
 def width(profile):

@@ -8,21 +8,21 @@ import torch
 from scenes import FROM_SCRATCH, blobs, coloured, rmse, white
 
 import napari_esure as ne
-from napari_esure.events import CurvePoint, finish
-from napari_esure.losses.pairings import Recorrupted
-from napari_esure.losses.thinning import Thinned
+from napari_esure.events import CurvePoint, run_task
+from napari_esure.losses.additive import ESureLoss
+from napari_esure.losses.thinning import ThinningLoss
 from napari_esure.networks import unet
-from napari_esure.networks.loop import Loop
 from napari_esure.networks.model import starting_model
+from napari_esure.optimisation.loop import TrainingLoop
 from napari_esure.training import schedule, trainer
-from napari_esure.training.fit import Fit, Source
-from napari_esure.training.schedule import schedule_for
-from napari_esure.training.validation import Check
+from napari_esure.training.fit import Fit, TrainingSource
+from napari_esure.training.schedule import choose_schedule
+from napari_esure.training.validation import Validation
 
 
 def heard(work):
     events = []
-    return finish(work, events.append), events
+    return run_task(work, events.append), events
 
 
 @pytest.mark.parametrize(
@@ -57,18 +57,18 @@ def test_a_second_exposure_is_the_target_or_half_of_it(clean, noisy, drawn, meth
     restored = ne.denoise(noisy, pair=white(clean, 10, 2), method=method, passes=1, **FROM_SCRATCH)
     assert rmse(restored, clean) < 4.7
     assert rmse(drawn[0].target.cpu(), drawn[0].y.cpu().numpy()) == pytest.approx((1 - share) * 2**0.5, rel=0.15)
-    assert drawn[0].share.item() == pytest.approx(share, abs=0.1)
+    assert drawn[0].covariance_ratio.item() == pytest.approx(share, abs=0.1)
 
 
 def test_low_precision_still_learns(noisy, monkeypatch):
-    forward, lowered = unet.Level.forward, []
+    forward, lowered = unet.UNetLevel.forward, []
 
     def watched(self, features):
         lowered.append(torch.is_autocast_enabled("cpu"))
         return forward(self, features)
 
     monkeypatch.setattr(trainer, "has_bfloat16", lambda device: True)
-    monkeypatch.setattr(unet.Level, "forward", watched)
+    monkeypatch.setattr(unet.UNetLevel, "forward", watched)
     history = ne.train(noisy, from_scratch=True, steps=6, batch=1, device="cpu").description.history
     assert any(lowered)
     assert history[-1].loss < 0.9 * history[0].loss
@@ -116,14 +116,14 @@ def test_a_default_run_does_not_look_at_the_clock(monkeypatch):
     options = {"axes": "TYX", "batch": 1, "passes": 1, "device": "cpu"}
     quiet = ne.denoise(movie, **options)
     days = itertools.count(0, 86400)
-    monkeypatch.setattr("napari_esure.networks.loop.time", SimpleNamespace(perf_counter=lambda: next(days)))
+    monkeypatch.setattr("napari_esure.optimisation.loop.time", SimpleNamespace(perf_counter=lambda: next(days)))
     np.testing.assert_array_equal(ne.denoise(movie, **options), quiet)
     np.testing.assert_array_equal(ne.denoise(movie, steps=5, **options), quiet)  # as "Copy command" gives it
     assert ne.train(movie, axes="TYX", time=2.5 * 86400).description.steps == 3
 
 
 def test_a_runaway_is_recovered_or_named(noisy, monkeypatch):
-    step = Loop.take_step
+    step = TrainingLoop.take_step
 
     def poisoned_at(*steps):
         def poisoned(loop):
@@ -134,46 +134,48 @@ def test_a_runaway_is_recovered_or_named(noisy, monkeypatch):
 
         return poisoned
 
-    monkeypatch.setattr(Loop, "take_step", poisoned_at(2))
+    monkeypatch.setattr(TrainingLoop, "take_step", poisoned_at(2))
     with pytest.warns(ne.DenoisingWarning, match="ran away"):
         recovered = ne.train(noisy, **FROM_SCRATCH)
     assert [point.step for point in recovered.description.history] == [0, 20, 30]  # the check after 15 steps failed
     assert recovered.description.history[-1].loss < 0.7 * recovered.description.history[0].loss
-    monkeypatch.setattr(Loop, "take_step", poisoned_at())
+    monkeypatch.setattr(TrainingLoop, "take_step", poisoned_at())
     with pytest.raises(ne.InputError, match="noise model"), pytest.warns(ne.DenoisingWarning):
         ne.denoise(noisy, steps=6)
 
 
 def test_the_reference_is_reported_and_never_steers(clean, noisy, denoiser):
-    fit = Fit([Source(ne.Stack(noisy, "YX"), reference=ne.Stack(clean, "YX"))], ne.Settings(steps=3, device="cpu"))
+    fit = Fit(
+        [TrainingSource(ne.Stack(noisy, "YX"), reference=ne.Stack(clean, "YX"))], ne.Settings(steps=3, device="cpu")
+    )
     trained, events = heard(fit.run())
     assert all(1 < event.true_rmse < 4 for event in events if isinstance(event, CurvePoint))
     assert np.array_equal(trained.apply(noisy, passes=1), denoiser.apply(noisy, passes=1))
 
 
 def begun(image, **options):
-    fit = Fit([Source(ne.Stack(image, "YX"))], ne.Settings(steps=1, batch=1, device="cpu", **options))
-    finish(fit.run())
+    fit = Fit([TrainingSource(ne.Stack(image, "YX"))], ne.Settings(steps=1, batch=1, device="cpu", **options))
+    run_task(fit.run())
     return fit
 
 
 def test_counts_are_thinned_and_photons_that_a_camera_resolves_are_blurred():
     counts = np.random.default_rng(0).poisson(0.2 + 3 * blobs((192, 192), width=12).clip(0) ** 2)
-    assert isinstance(begun(counts)._trainer.pairing, Thinned)
+    assert isinstance(begun(counts)._trainer.loss_function, ThinningLoss)
     loop = begun(white(counts, 0.1))._trainer
-    assert isinstance(loop.pairing, Recorrupted)
+    assert isinstance(loop.loss_function, ESureLoss)
     batch = loop.patches.held_out()
-    given = loop.pairing.input(batch, torch.Generator().manual_seed(0))
+    given = loop.loss_function.input(batch, torch.Generator().manual_seed(0))
     assert float((given.size / batch.noise.gain).min()) > 0.45  # photons
 
 
 def test_correlated_noise_is_trained_on_more_warily_unless_it_was_given(clean):
     image = clean + 10 * coloured(clean.shape, 0.8)
     plain, correlated, given = begun(white(clean, 10)), begun(image), begun(image, noise="gaussian", sigma=10)
-    assert plain._trainer.pairing.missed == given._trainer.pairing.missed == 0
-    assert correlated._trainer.pairing.missed > 0.1
+    assert plain._trainer.loss_function.variance_inflation == given._trainer.loss_function.variance_inflation == 0
+    assert correlated._trainer.loss_function.variance_inflation > 0.1
     rates = [
-        schedule_for(ne.Settings(), fit.surveys[0][0], image.size, False, True).learning_rate
+        choose_schedule(ne.Settings(), fit.analyses[0][0], image.size, False, True).learning_rate
         for fit in (plain, correlated)
     ]
     assert rates[1] < rates[0] / 20
@@ -181,20 +183,20 @@ def test_correlated_noise_is_trained_on_more_warily_unless_it_was_given(clean):
 
 def test_weights_that_adjacent_frames_contradict_are_not_kept(monkeypatch):
     """The risk is made to applaud a step that spoils the network, as it does under a wrong noise model."""
-    step = Loop.take_step
+    step = TrainingLoop.take_step
 
     def spoiling(loop):
         step(loop)
         if loop.taken == 4:
             loop.step.model.ends.noise.weight.data.mul_(0.3)
 
-    monkeypatch.setattr(Loop, "take_step", spoiling)
-    monkeypatch.setattr(Check, "is_worse_than", lambda *_: False)
-    monkeypatch.setattr(Check, "ran_away_from", lambda *_: False)
+    monkeypatch.setattr(TrainingLoop, "take_step", spoiling)
+    monkeypatch.setattr(Validation, "is_worse_than", lambda *_: False)
+    monkeypatch.setattr(Validation, "has_diverged_from", lambda *_: False)
     still = np.stack([100 * blobs((64, 64), width=8)] * 12)
     movie = white(still, 10)
     guarded = ne.train(movie, axes="TYX", steps=6, batch=1)
-    monkeypatch.setattr(Check, "contradicts", lambda *_: False)
+    monkeypatch.setattr(Validation, "contradicts", lambda *_: False)
     spoilt = ne.train(movie, axes="TYX", steps=6, batch=1)
     errors = [rmse(each.apply_lazily(movie, axes="TYX", passes=1).data[6], still[6]) for each in (guarded, spoilt)]
     assert errors[0] < 0.7 * errors[1]

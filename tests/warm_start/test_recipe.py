@@ -143,7 +143,7 @@ def test_two_orientations_come_only_late_and_every_chosen_step_has_a_graph(sourc
 @pytest.mark.parametrize("task", TASKS)
 def test_the_noise_has_the_variance_that_the_network_is_told(task, sources):
     batch = TASKS[task](Sampler(32, 32, CPU), sources)
-    variance = batch.noise.variance(batch.clean) * (1 + batch.noise.stripe_share)
+    variance = batch.noise.variance(batch.clean) * (1 + batch.noise.stripe_fraction)
     # Dividing pixel by pixel also checks how the variance goes with brightness, and with a map.
     ratios = ((batch.noisy - batch.clean).square() / variance).mean(PATCH_AXES)
     assert ratios.median() == pytest.approx(1, abs=0.08)
@@ -156,7 +156,7 @@ def test_the_noise_has_the_correlation_that_the_network_is_told(sources):
     batch = add_noise(Sampler(64, 64, CPU), sources.kernels, scene, photon_probability=0, correlated_probability=1)
     noise = batch.noisy - batch.clean
     noise = noise / noise.std(PATCH_AXES, keepdim=True)
-    has_no_stripes = batch.noise.stripe_share.flatten() == 0
+    has_no_stripes = batch.noise.stripe_fraction.flatten() == 0
     told = [*batch.noise.conditioning.lag_one.T, *batch.noise.conditioning.lag_two.T]
     for correlation, lag in zip(told, [(1, 0), (0, 1), (2, 0), (0, 2)], strict=True):
         measured = (noise * noise.roll(lag, (2, 3))).mean(PATCH_AXES)

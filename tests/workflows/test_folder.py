@@ -17,14 +17,14 @@ from script import run, visible
 import napari_esure as ne
 from napari_esure.analysis import noise_fit, pipeline
 from napari_esure.data.channel import Channel
-from napari_esure.inference import restoration
-from napari_esure.inference.output_options import OutputOptions
 from napari_esure.io.guard import Guard
+from napari_esure.results import restoration
+from napari_esure.results.options import OutputOptions
 from napari_esure.training import patches, trainer
 from napari_esure.workflows import journal
-from napari_esure.workflows.applying import Applying
+from napari_esure.workflows.apply_options import ApplyOptions
 from napari_esure.workflows.folder import Folder
-from napari_esure.workflows.sources import Reading
+from napari_esure.workflows.sources import ReadOptions
 
 CLEAN = 100 * blobs((48, 48)) + 100
 QUICK = "--steps", 1, "--passes", 1
@@ -195,12 +195,12 @@ def test_each_file_is_surveyed_once_and_small_files_are_restored_side_by_side(mo
         put(f"in/{seed}.npy", seed)
     with_threads(2)
     surveyed, together = [], threading.Barrier(2, timeout=20)
-    plain_restoring = Applying.restoring
+    plain_restoring = ApplyOptions.write_result
     monkeypatch.setattr(pipeline, "choose_family", choose_family)
-    monkeypatch.setattr(Applying, "restoring", restoring)
+    monkeypatch.setattr(ApplyOptions, "write_result", restoring)
     assert run("denoise", "in", "-o", "out", *QUICK).exit_code == 0
     assert sorted(surveyed) == [f"{seed}.npy" for seed in range(4)]
-    monkeypatch.setattr(Applying, "restoring", plain_restoring)
+    monkeypatch.setattr(ApplyOptions, "write_result", plain_restoring)
     run("apply", "out/model.safetensors", "in/2.npy", "-o", "alone.npy", "--passes", 1)
     np.testing.assert_allclose(np.load("out/2.npy"), np.load("alone.npy"), atol=1e-3)
 
@@ -257,8 +257,8 @@ def test_a_batch_adds_little_to_the_length_of_a_path():
 
 def test_the_journal_knows_a_batch_by_its_options_and_no_python_name():
     """If this key changes, the batches that users have half finished start again."""
-    how = Applying(ne.NoiseSettings(sigma=3), output=OutputOptions(passes=2, same_dtype=True, strength=0.5))
-    folder = Folder(Path("out"), Reading(axes="ZYX"), how, Guard())
+    how = ApplyOptions(ne.NoiseSettings(sigma=3), output=OutputOptions(passes=2, same_dtype=True, strength=0.5))
+    folder = Folder(Path("out"), ReadOptions(axes="ZYX"), how, Guard())
     options = ["--axes", "ZYX", "--sigma", "3.0", "--passes", "2", "--dtype", "same", "--strength", "0.5"]
     text = json.dumps({"command": "apply", "model": "abc", "options": options})
     assert folder.recipe(SimpleNamespace(fingerprint="abc")).key == hashlib.sha256(text.encode()).hexdigest()[:20]
@@ -311,9 +311,9 @@ def test_a_training_file_is_opened_hashed_and_assessed_once(monkeypatch):
     for seed in range(3):
         put(f"in/{seed}.npy", seed)
     calls = []
-    monkeypatch.setattr(Reading, "open", counted("opened", Reading.open, lambda _, path: path))
+    monkeypatch.setattr(ReadOptions, "open", counted("opened", ReadOptions.open, lambda _, path: path))
     monkeypatch.setattr(journal, "digest", counted("hashed", journal.digest, lambda path: path))
-    assess = counted("assessed", restoration.assess, lambda each, *_: each[0].survey.channel.stack.files[0])
+    assess = counted("assessed", restoration.assess, lambda each, *_: each[0].analysis.channel.stack.files[0])
     monkeypatch.setattr(restoration, "assess", assess)
     assert "Estimated error" in run("denoise", "in", "-o", "out", *QUICK).stdout
     assert [name for name, path in calls if path.parts[-2:] == ("in", "1.npy")] == ["opened", "hashed", "assessed"]
@@ -322,7 +322,7 @@ def test_a_training_file_is_opened_hashed_and_assessed_once(monkeypatch):
 @pytest.mark.parametrize("options", [(), ("--strength", 0.5)])
 def test_the_residual_of_a_large_result_costs_no_second_pass(apply, monkeypatch, network_calls, options):
     put("a.npy")
-    monkeypatch.setattr("napari_esure.workflows.applying.MOST_KEPT", 0)
+    monkeypatch.setattr("napari_esure.workflows.apply_options.MAX_KEPT", 0)
     apply("a.npy", "-o", "plain.npy", *options)
     without = len(network_calls)
     apply("a.npy", "-o", "result.npy", "--residual", "residual.npy", *options)

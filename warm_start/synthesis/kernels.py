@@ -11,7 +11,7 @@ from torch import Tensor
 
 from napari_esure.noise.autocorrelation import LONGEST_LAG, as_lags
 from napari_esure.noise.conditioning import compute_conditioning_row
-from napari_esure.noise.photon import Photon
+from napari_esure.noise.poisson_gaussian import PoissonGaussian
 
 RADIUS = LONGEST_LAG // 2  # pixels; a kernel's autocorrelation then reaches the longest lag that is modelled
 LAGS = np.arange(-RADIUS, RADIUS + 1)
@@ -92,4 +92,4 @@ def _describe_kernel(
 
 
 def _to_conditioning(autocorrelation: np.ndarray) -> list[float]:
-    return compute_conditioning_row(Photon(0, 1, as_lags(autocorrelation)))
+    return compute_conditioning_row(PoissonGaussian(0, 1, as_lags(autocorrelation)))

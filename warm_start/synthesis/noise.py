@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from napari_esure.networks.fusion import Neighbours
+from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.conditioning import Conditioning
-from napari_esure.noise.photon import PhotonBatch
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.poisson_gaussian import PoissonGaussianBatch
 from warm_start.synthesis.correlation import draw_correlation
 from warm_start.synthesis.fourier import apply_filter, trim_margin
 from warm_start.synthesis.kernels import KernelTable
@@ -129,13 +129,13 @@ def _to_log_normal(normal: Tensor, sigma: Tensor) -> Tensor:
     return (sigma * normal - sigma**2).exp()
 
 
-def _describe_noise(draw: Sampler, clean: Tensor, gain: Tensor, conditioning: Conditioning) -> PhotonBatch:
+def _describe_noise(draw: Sampler, clean: Tensor, gain: Tensor, conditioning: Conditioning) -> PoissonGaussianBatch:
     """Make the noise model that the network is given. Both `clean` and `gain` are in standard units."""
     min_variance = (1 + gain * clean.amin(PATCH_AXES, keepdim=True)).clamp(min=0)
     # The darkest region of a whole image is often darker than that of one patch.
     darkest = min_variance * draw.uniform(-0.3, 1.2).clamp(0, 1)
     unused = torch.zeros_like(gain)  # by the network; only the self-supervised losses read these
-    return PhotonBatch(
+    return PoissonGaussianBatch(
         kernel=unused,
         conditioning=conditioning,
         white=False,

@@ -39,7 +39,7 @@ def make_mapped_planes(draw: Sampler, sources: Sources) -> Batch:
     """Make grey planes whose σ varies smoothly over the field, by a map that the network is given."""
     batch = make_grey_planes(draw, sources)
     scale = trim_margin(draw.smooth_field(size=300, slope=5) * draw.log_uniform(0.03, 0.3)).exp()
-    return Batch(torch.lerp(batch.clean, batch.noisy, scale), batch.clean, batch.noise.mapped(scale))
+    return Batch(torch.lerp(batch.clean, batch.noisy, scale), batch.clean, batch.noise.with_map(scale))
 
 
 def make_colour_planes(draw: Sampler, sources: Sources) -> Batch:

@@ -117,7 +117,7 @@ def denoising_loss(restored: Tensor, batch: Batch, exponent: float) -> Tensor:
     which preserves brightness.
     """
     mean = restored.mean(0)
-    error = (mean - batch.clean + CONSISTENCY_WEIGHT * (restored - mean)) / batch.noise.spread(mean.detach())
+    error = (mean - batch.clean + CONSISTENCY_WEIGHT * (restored - mean)) / batch.noise.std(mean.detach())
     half_squares = functional.huber_loss(error, torch.zeros_like(error), reduction="none", delta=HUBER_DELTA)
     patch_mse = 2 * half_squares.mean((0, 2, 3, 4))
     return (patch_mse + MSE_FLOOR).pow(exponent).mean()

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from napari_esure.networks.muon import Muon
+from napari_esure.optimisation.muon import Muon
 
 MUON_MOMENTUM = 0.95
 WEIGHT_DECAY = 0.02  # of Muon's weights, per unit of learning rate

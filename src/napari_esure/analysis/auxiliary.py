@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass, field
 
-from napari_esure.analysis.recordings import Recordings
+from napari_esure.analysis.calibration import Calibration
 from napari_esure.data.stack import Stack
 
 
 @dataclass(frozen=True)
-class Auxiliary:
+class AuxiliaryInputs:
     """A second exposure or an axis of repeats, and calibration images. Repeats never serve as neighbours."""
 
     pair: Stack | None = None
     repeats: str | None = None
-    recordings: Recordings = field(default_factory=Recordings)
+    calibration: Calibration = field(default_factory=Calibration)
     for_training: bool = True
 
 
-NO_AUXILIARY = Auxiliary()
+NO_AUXILIARY_INPUTS = AuxiliaryInputs()

@@ -16,11 +16,11 @@ from napari_esure.corrections.ripple import find_ripple
 from napari_esure.data.channel import Channel
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.noise.estimation.fitting import estimate
+from napari_esure.noise.estimation.fitting import estimate_model
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.map import NoiseMap
-from napari_esure.noise.model import NoiseModel, number
-from napari_esure.noise.photon import Photon
+from napari_esure.noise.model import NoiseModel, format_number
+from napari_esure.noise.poisson_gaussian import PoissonGaussian
 from napari_esure.settings import NoiseSettings
 
 Detector: TypeAlias = Callable[[Observation], Iterator[Finding]]
@@ -87,11 +87,11 @@ def channel_of_pair(channel: Channel, pair: Stack) -> Channel:
     """
     if (pair.dtype.kind == "c") != (channel.stack.dtype.kind == "c"):
         raise InputError("One exposure is complex and the other is not.")
-    sample = Sample.of(channel.of(pair))
+    sample = Sample.from_channel(channel.in_stack(pair))
     corrections = []
     for correction in channel.corrections:
         if isinstance(correction, Outliers) and sample.windows:
-            noise = estimate(sample.images(correction.component), [Gaussian, Photon])
+            noise = estimate_model(sample.images(correction.component), [Gaussian, PoissonGaussian])
             correction = replace(correction, noise=noise)
         corrections.append(correction)
     return replace(channel, stack=pair, corrections=tuple(corrections))
@@ -104,7 +104,7 @@ def describe_faults(channel: Channel, sample: Sample) -> list[str]:
     if any(correction.fills for correction in found):
         filled = sum(channel.inspect(*place).filled.sum() for place in sample.places)
         count = filled / sample.pixels * math.prod(channel.plane_shape)
-        findings.append(f"hot, dead or struck pixels ({number(count)}{' a plane' if channel.grid else ''})")
+        findings.append(f"hot, dead or struck pixels ({format_number(count)}{' a plane' if channel.grid else ''})")
     return list(dict.fromkeys(findings))
 
 

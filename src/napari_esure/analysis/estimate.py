@@ -3,16 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Any, Unpack
 
-from napari_esure.analysis.auxiliary import NO_AUXILIARY, Auxiliary
-from napari_esure.analysis.pipeline import survey_stack
-from napari_esure.analysis.recordings import Recordings
+from napari_esure.analysis.auxiliary import NO_AUXILIARY_INPUTS, AuxiliaryInputs
+from napari_esure.analysis.calibration import Calibration
+from napari_esure.analysis.pipeline import analyse_stack
+from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.analysis.sample import Sample
-from napari_esure.analysis.survey import Survey
 from napari_esure.data.array_types import Array
 from napari_esure.data.channel import separate_channels
 from napari_esure.data.planes import figures_of, outliers_of
 from napari_esure.data.stack import Stack
-from napari_esure.events import Work, finish
+from napari_esure.events import Task, run_task
 from napari_esure.io.inputs import Image, as_companion, as_stack, reading_notices
 from napari_esure.keywords import NoiseKeywords
 from napari_esure.noise.estimation.mad import sigma_mad
@@ -40,7 +40,7 @@ def measure_mad(stack: Stack) -> MadEstimate:
     channels = separate_channels(stack)
     sigmas = []
     for channel in channels:
-        planes = [plane for window in Sample.of(channel).windows for plane in window]
+        planes = [plane for window in Sample.from_channel(channel).windows for plane in window]
         sigmas.append(sigma_mad(planes) if planes else 0.0)
     return MadEstimate(tuple(channel.name for channel in channels), tuple(sigmas))
 
@@ -65,7 +65,7 @@ class NoiseEstimate:
     names: tuple[str, ...]
     advice: str
     findings: tuple[tuple[str, ...], ...] = ()
-    _surveys: tuple[Survey, ...] = field(default=(), repr=False, compare=False)
+    _surveys: tuple[ChannelAnalysis, ...] = field(default=(), repr=False, compare=False)
 
     def __str__(self) -> str:
         lines = [
@@ -79,14 +79,14 @@ class NoiseEstimate:
 
     def sigma_map(self) -> Stack:
         """Sigma at each pixel, for a channel's mean brightness. Like the next, it is computed where it is read."""
-        surveys = self._surveys
+        analyses = self._surveys
         return figures_of(
-            [survey.channel for survey in surveys], lambda number, index, box: surveys[number].sigmas(box)
+            [analysis.channel for analysis in analyses], lambda number, index, box: analyses[number].sigmas(box)
         )
 
     def outliers(self) -> Stack:
         """1 at the hot, dead and struck pixels, and 0 elsewhere."""
-        return outliers_of([survey.channel for survey in self._surveys])
+        return outliers_of([analysis.channel for analysis in self._surveys])
 
     def shifts(self) -> Array | None:
         """A movie's motion in pixels, along Y and X for each plane; None if there is none."""
@@ -114,24 +114,28 @@ def _as_json(model: NoiseModel) -> dict[str, Any]:
     }
 
 
-def estimating(stack: Stack, settings: NoiseSettings, auxiliary: Auxiliary = NO_AUXILIARY) -> Work[NoiseEstimate]:
+def measure_noise(
+    stack: Stack, settings: NoiseSettings, auxiliary: AuxiliaryInputs = NO_AUXILIARY_INPUTS
+) -> Task[NoiseEstimate]:
     yield from reading_notices(stack)
-    surveys = yield from survey_stack(stack, settings, auxiliary)
+    analyses = yield from analyse_stack(stack, settings, auxiliary)
     parts = [
-        (m, c.name, tuple(s.findings)) for s in surveys for c, m in zip(s.channel.separated(), s.noise, strict=False)
+        (m, c.name, tuple(s.findings))
+        for s in analyses
+        for c, m in zip(s.channel.separate_colours(), s.noise, strict=False)
     ]
     models, names, findings = zip(*parts, strict=True)
-    return NoiseEstimate(models, names, _advice(surveys[0]), findings, tuple(surveys))
+    return NoiseEstimate(models, names, _advice(analyses[0]), findings, tuple(analyses))
 
 
-def _advice(survey: Survey) -> str:
-    if not survey.noise[0].traits.sure_holds:
-        return f"Noise2Noise suits this {survey.noise[0].model}, which is read as {survey.channel.encoding.name}."
-    if survey.partner is not None and survey.partner.independent:
+def _advice(analysis: ChannelAnalysis) -> str:
+    if not analysis.noise[0].traits.sure_holds:
+        return f"Noise2Noise suits this {analysis.noise[0].model}, which is read as {analysis.channel.encoding.name}."
+    if analysis.second_exposure is not None and analysis.second_exposure.is_independent:
         return "The exposures are independent, so eSURE and Noise2Noise both suit them."
-    if survey.partner is not None:
+    if analysis.second_exposure is not None:
         return "The exposures share noise, so eSURE suits them; Noise2Noise would keep that noise."
-    if axis := survey.context_axis:
+    if axis := analysis.context_axis:
         return f"eSURE suits this, and neighbouring planes along {axis} will help."
     return "eSURE suits this: it needs no second exposure."
 
@@ -183,6 +187,6 @@ def estimate_noise(
     5
     """
     stack = as_stack(image, axes)
-    recordings = Recordings.of(stack, noise_from, dark, noise_map)
-    auxiliary = Auxiliary(as_companion(pair, stack, "second exposure"), repeats and repeats.upper(), recordings)
-    return finish(estimating(stack, NoiseSettings(**settings), auxiliary))
+    recordings = Calibration.open_for_stack(stack, noise_from, dark, noise_map)
+    auxiliary = AuxiliaryInputs(as_companion(pair, stack, "second exposure"), repeats and repeats.upper(), recordings)
+    return run_task(measure_noise(stack, NoiseSettings(**settings), auxiliary))

@@ -5,22 +5,22 @@ from itertools import islice
 
 import numpy as np
 
-from napari_esure.analysis.sharing import Sharing, compare
+from napari_esure.analysis.sharing import PlaneComparison, compare_planes
 from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel
 from napari_esure.data.context import DISTANCES, NEAREST, Context, Neighbourhood
 from napari_esure.data.motion import Motion
-from napari_esure.data.sampling import scattered
+from napari_esure.data.sampling import shuffle_parts
 
 # All of these are empirical choices. The distances that are tried, nearest first, in planes; and the least at which
 # noise that is still shared is taken for a fixed pattern.
 STRIDES, PATTERN_STRIDE = (1, 2, 3, 4, 6, 8), 4
 # A neighbour helps little past this change of scene, and its noise would be kept past this correlation. More
 # correlation than the last figure is taken as still only if it has long stopped falling.
-MOST_SCENE_CHANGE, MOST_SHARED_NOISE, MOST_FIXED_PATTERN = 0.6, 0.1, 0.3
-MOST_FAR_CHANGE = 0.8  # a span's mean has less noise than a plane, and so helps up to a greater change
+MAX_SCENE_CHANGE, MAX_SHARED_NOISE, MAX_FIXED_PATTERN = 0.6, 0.1, 0.3
+MAX_FAR_CHANGE = 0.8  # a span's mean has less noise than a plane, and so helps up to a greater change
 # The sample, bounded for speed: runs of windows, long enough to hold pairs at the longest stride.
-WINDOW_SIDE, RUN_PLANES, MOST_RUNS, SAMPLE_PIXELS, FAR_PAIRS = 160, 14, 40, 600_000, 12
+WINDOW_SIDE, RUN_PLANES, MAX_RUNS, SAMPLE_PIXELS, FAR_PAIRS = 160, 14, 40, 600_000, 12
 
 
 def find_context(channel: Channel, repeats: str | None, farthest: int | None, motion: Motion | None) -> Context:
@@ -39,8 +39,8 @@ def find_context(channel: Channel, repeats: str | None, farthest: int | None, mo
 
 def _along(channel: Channel, context: Neighbourhood) -> tuple[float, Neighbourhood] | None:
     runs: list[list[Array]] = []
-    for indices, box in islice(scattered(channel, WINDOW_SIDE, context.axis, RUN_PLANES), MOST_RUNS):
-        runs.append([context.aligned(channel, indices[0], index[context.axis], box)[0] for index in indices])
+    for indices, box in islice(shuffle_parts(channel, WINDOW_SIDE, context.axis, RUN_PLANES), MAX_RUNS):
+        runs.append([context.read_aligned(channel, indices[0], index[context.axis], box)[0] for index in indices])
         if sum(np.isfinite(plane).sum() for run in runs for plane in run) > SAMPLE_PIXELS:
             break
     sharing = {}
@@ -53,10 +53,10 @@ def _along(channel: Channel, context: Neighbourhood) -> tuple[float, Neighbourho
     farthest = sharing[max(sharing)].noise_correlation
     pattern = max(farthest, 0) if max(sharing) >= PATTERN_STRIDE else 0
     for stride, shared in sharing.items():
-        if pattern > MOST_FIXED_PATTERN and stride > max(sharing) / 2:
+        if pattern > MAX_FIXED_PATTERN and stride > max(sharing) / 2:
             break  # it may be noise whose correlation is still falling
-        if abs(shared.noise_correlation - pattern) < MOST_SHARED_NOISE * (1 - pattern * (pattern > MOST_FIXED_PATTERN)):
-            close = shared.scene_change < MOST_SCENE_CHANGE
+        if abs(shared.noise_correlation - pattern) < MAX_SHARED_NOISE * (1 - pattern * (pattern > MAX_FIXED_PATTERN)):
+            close = shared.scene_change < MAX_SCENE_CHANGE
             return (shared.scene_change, replace(context, stride=stride)) if close else None
     return None
 
@@ -67,15 +67,17 @@ def _reach(channel: Channel, context: Neighbourhood, farthest: int) -> int:
     for distance in (each * context.stride for each in DISTANCES[NEAREST // 2 :]):
         if distance > min(farthest, length - 1):
             break
-        places = ((index, box) for (index,), box in scattered(channel, WINDOW_SIDE) if index[axis] + distance < length)
+        places = (
+            (index, box) for (index,), box in shuffle_parts(channel, WINDOW_SIDE) if index[axis] + distance < length
+        )
         pairs = [
-            tuple(context.aligned(channel, index, index[axis] + apart, box)[0] for apart in (0, distance))
+            tuple(context.read_aligned(channel, index, index[axis] + apart, box)[0] for apart in (0, distance))
             for index, box in islice(places, FAR_PAIRS)
         ]
-        if (shared := _compared(pairs)) and shared.scene_change > MOST_FAR_CHANGE:
+        if (shared := _compared(pairs)) and shared.scene_change > MAX_FAR_CHANGE:
             return distance - 1
     return min(farthest, length - 1)
 
 
-def _compared(pairs: list[tuple[Array, ...]]) -> Sharing | None:
-    return compare([a for a, _ in pairs], [b for _, b in pairs]) if pairs else None
+def _compared(pairs: list[tuple[Array, ...]]) -> PlaneComparison | None:
+    return compare_planes([a for a, _ in pairs], [b for _, b in pairs]) if pairs else None

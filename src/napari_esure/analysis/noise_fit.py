@@ -12,15 +12,15 @@ from scipy import ndimage
 
 from napari_esure.analysis.sample import WHOLE_SIDE, Sample
 from napari_esure.data.array_types import Array
-from napari_esure.data.boxes import boxes
+from napari_esure.data.boxes import cut_boxes
 from napari_esure.data.channel import Channel
 from napari_esure.data.stack import Box
-from napari_esure.data.validity import measured
+from napari_esure.data.validity import mask_invalid
 from napari_esure.noise import families, family
-from napari_esure.noise.estimation.fitting import estimate_with_reading
+from napari_esure.noise.estimation.cells import CellEstimates, estimate_cells
+from napari_esure.noise.estimation.fitting import estimate_model_and_cells
 from napari_esure.noise.estimation.lags import autocorrelation_of_noise
-from napari_esure.noise.estimation.position import fit_noise_map, varies_with_position
-from napari_esure.noise.estimation.reading import Reading, read_noise
+from napari_esure.noise.estimation.noise_map import fit_noise_map, varies_with_position
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.map import NoiseMap
 from napari_esure.noise.model import NoiseModel
@@ -60,7 +60,7 @@ class NoiseFit:
     is_noise_alone: bool
     noise_map: NoiseMap | None
     models: tuple[NoiseModel, ...] = ()
-    reading: Reading | None = None
+    cells: CellEstimates | None = None
 
     def views(self) -> list[tuple[list[Array], list[Array] | None]]:
         """Return the images of each model, and what shows their noise without the scene and the map."""
@@ -86,8 +86,8 @@ def fit_noise(
     estimates = []
     for windows, differences in fit.views():
         lags = autocorrelation_of_noise(differences) if differences and is_noise_alone else None
-        estimates.append(estimate_with_reading(windows, candidates, differences, lags))
-    return replace(fit, models=tuple(model for model, _ in estimates), reading=estimates[0][1])
+        estimates.append(estimate_model_and_cells(windows, candidates, differences, lags))
+    return replace(fit, models=tuple(model for model, _ in estimates), cells=estimates[0][1])
 
 
 def choose_family(sample: Sample, settings: NoiseSettings, is_jpeg: bool) -> NoiseFit:
@@ -107,7 +107,7 @@ def choose_family(sample: Sample, settings: NoiseSettings, is_jpeg: bool) -> Noi
     if encoding == stored and chosen.shares_batch_with(found):
         return replace(fit, candidates=[each for each in candidates if each.shares_batch_with(found)])
     logger.debug("The values are read as %s, with %s noise.", encoding.name, chosen.model)
-    return fit_noise(Sample.of(replace(sample.channel, encoding=encoding)), [chosen])
+    return fit_noise(Sample.from_channel(replace(sample.channel, encoding=encoding)), [chosen])
 
 
 def with_noise_map(fit: NoiseFit, noise_map: NoiseMap) -> NoiseFit:
@@ -118,7 +118,7 @@ def with_noise_map(fit: NoiseFit, noise_map: NoiseMap) -> NoiseFit:
 def find_noise_map(fit: NoiseFit, differences: Differences) -> NoiseFit:
     """Return the fit with a map of σ, if the sample shows that σ varies with position."""
     model = fit.models[0]
-    if fit.reading is None or model.sigma == 0 or model.is_exact or not varies_with_position(fit.reading, model):
+    if fit.cells is None or model.sigma == 0 or model.is_exact or not varies_with_position(fit.cells, model):
         return fit
     channel = fit.sample.channel
     readings = list(_read_whole_planes(channel, differences))
@@ -129,17 +129,17 @@ def find_noise_map(fit: NoiseFit, differences: Differences) -> NoiseFit:
     return fit
 
 
-def _read_whole_planes(channel: Channel, differences: Differences) -> Iterator[tuple[Reading, list[Box]]]:
+def _read_whole_planes(channel: Channel, differences: Differences) -> Iterator[tuple[CellEstimates, list[Box]]]:
     """Run the estimator over a few planes that are spread evenly through the channel."""
     total = math.prod(channel.grid)
     count = int(np.clip(MAP_PIXELS // math.prod(channel.plane_shape), 1, total))
     numbers = (2 * np.arange(count) + 1) * total // (2 * count)
     planes = [tuple(map(int, np.unravel_index(number, channel.grid))) for number in numbers]
-    for index, box in itertools.product(planes, boxes(channel.plane_shape, WHOLE_SIDE)):
-        part = Sample(channel, [(index, box)], [measured(channel.read(index, box))])
+    for index, box in itertools.product(planes, cut_boxes(channel.plane_shape, WHOLE_SIDE)):
+        part = Sample(channel, [(index, box)], [mask_invalid(channel.read(index, box))])
         windows = channel.encoding.by_noise_model(part.windows)[0]
         details = channel.encoding.by_noise_model(differences(part) or part.windows)[0]
-        if reading := read_noise(windows, details, max_pixels=math.inf):
+        if reading := estimate_cells(windows, details, max_pixels=math.inf):
             yield reading, [box] * len(windows)
 
 

@@ -22,28 +22,28 @@ from itertools import islice
 import numpy as np
 
 from napari_esure.analysis import detector, exposures
-from napari_esure.analysis.auxiliary import NO_AUXILIARY, Auxiliary
+from napari_esure.analysis.auxiliary import NO_AUXILIARY_INPUTS, AuxiliaryInputs
+from napari_esure.analysis.calibration import Calibration
 from napari_esure.analysis.exposures import SecondExposure
 from napari_esure.analysis.labels import is_label_image
 from napari_esure.analysis.neighbours import find_context
 from napari_esure.analysis.noise_fit import NoiseFit, choose_family, find_noise_map, fit_noise, with_noise_map
-from napari_esure.analysis.parts import divide_stack
-from napari_esure.analysis.recordings import Recordings
-from napari_esure.analysis.remarks import check_settings, find_misfit, make_remarks
+from napari_esure.analysis.remarks import check_settings, find_model_mismatch, make_remarks
+from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.analysis.sample import Sample
-from napari_esure.analysis.survey import Survey
-from napari_esure.analysis.tracking import MOST_VIEWS, axis_of_motion, find_motion, find_shift
+from napari_esure.analysis.splitting import split_stack
 from napari_esure.blas import one_blas_thread
 from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel, separate_channels
 from napari_esure.data.context import Context
 from napari_esure.data.motion import Motion, all_pass
 from napari_esure.data.precision import needs_double
-from napari_esure.data.sampling import scattered
+from napari_esure.data.sampling import shuffle_parts
 from napari_esure.data.stack import Stack
-from napari_esure.data.validity import measured
+from napari_esure.data.validity import mask_invalid
 from napari_esure.errors import InputError
-from napari_esure.events import Notice, Progress, Work, relayed
+from napari_esure.events import Notice, Progress, Task, map_steps
+from napari_esure.motion.tracking import MAX_VIEWS, axis_of_motion, find_motion, find_shift
 from napari_esure.noise.estimation import overrides
 from napari_esure.noise.estimation.compression import is_jpeg
 from napari_esure.noise.gaussian import Gaussian
@@ -70,46 +70,46 @@ class _Corrected:
         return self.fit.sample.channel
 
 
-def survey_stack(
-    stack: Stack, settings: NoiseSettings, auxiliary: Auxiliary = NO_AUXILIARY, joint: bool | None = None
-) -> Work[list[Survey]]:
+def analyse_stack(
+    stack: Stack, settings: NoiseSettings, auxiliary: AuxiliaryInputs = NO_AUXILIARY_INPUTS, joint: bool | None = None
+) -> Task[list[ChannelAnalysis]]:
     """Analyse each channel. Unless `joint` says otherwise, colours stay together if each has noise of its own."""
-    return relayed(_survey_stack(stack, settings, auxiliary, joint), one_blas_thread()(next))
+    return map_steps(_analyse_stack(stack, settings, auxiliary, joint), one_blas_thread()(next))
 
 
-def _survey_stack(
-    stack: Stack, settings: NoiseSettings, auxiliary: Auxiliary, joint: bool | None
-) -> Work[list[Survey]]:
+def _analyse_stack(
+    stack: Stack, settings: NoiseSettings, auxiliary: AuxiliaryInputs, joint: bool | None
+) -> Task[list[ChannelAnalysis]]:
     if stack.dtype.kind == "b":
         raise InputError(f"{stack.name} holds only true and false, so it is a mask and not an image.")
     if auxiliary.pair is not None and auxiliary.repeats:
         raise InputError("Give a second exposure or an axis of repeats, not both.")
-    parts = divide_stack(stack, settings, joint, may_split=not (auxiliary.repeats or settings.has_figures))
+    parts = split_stack(stack, settings, joint, may_split=not (auxiliary.repeats or settings.has_parameters))
 
     # Only a few channels are held at once. The motion that they show serves all.
     first = []
-    for part in islice(parts, MOST_VIEWS):
-        first.append((part, (yield from _correct(part, settings, auxiliary.recordings))))
+    for part in islice(parts, MAX_VIEWS):
+        first.append((part, (yield from _correct(part, settings, auxiliary.calibration))))
     seen = {part.place: corrected.channel for part, corrected in first if corrected is not None}
     motion, pair_shift = yield from _find_motion([*seen.values()], settings, auxiliary)
 
-    surveys = []
+    analyses = []
     for part, corrected in first:
-        surveys.append((yield from _finish(part, corrected, settings, auxiliary, motion, pair_shift)))
+        analyses.append((yield from _finish(part, corrected, settings, auxiliary, motion, pair_shift)))
     for part in parts:
-        corrected = yield from _correct(part, settings, auxiliary.recordings)
-        surveys.append((yield from _finish(part, corrected, settings, auxiliary, motion, pair_shift)))
-    if not any(survey.peak for survey in surveys) and _is_constant(stack):
+        corrected = yield from _correct(part, settings, auxiliary.calibration)
+        analyses.append((yield from _finish(part, corrected, settings, auxiliary, motion, pair_shift)))
+    if not any(analysis.peak for analysis in analyses) and _is_constant(stack):
         raise InputError(f"{stack.name} is constant or holds only NaN, so there is nothing to restore.")
-    return [replace(each, motion=motion, is_steadied=settings.register and motion is not None) for each in surveys]
+    return [replace(each, motion=motion, is_registered=settings.register and motion is not None) for each in analyses]
 
 
-def _correct(channel: Channel, all_settings: NoiseSettings, recordings: Recordings) -> Work[_Corrected | None]:
+def _correct(channel: Channel, all_settings: NoiseSettings, recordings: Calibration) -> Task[_Corrected | None]:
     """Take steps 1 and 2. Return None for a channel that has no noise to measure, which is left as it is."""
     yield Progress(STAGE, 0)
     settings = all_settings.for_channel(channel.place)
     title = f"{channel.stack.name} {channel.name}".strip()
-    sample = Sample.of(channel)
+    sample = Sample.from_channel(channel)
     logger.debug("%s: a sample of %d pixels is measured.", title, sample.pixels)
     if not sample.windows:
         yield Notice(f"{title} is blank, with little noise to remove or none.")
@@ -134,7 +134,7 @@ def _correct(channel: Channel, all_settings: NoiseSettings, recordings: Recordin
     return _Corrected(with_faults, fit, was_jpeg)
 
 
-def _calibrate(fit: NoiseFit, recordings: Recordings) -> Sample:
+def _calibrate(fit: NoiseFit, recordings: Calibration) -> Sample:
     """Return the sample with the corrections that dark frames and a given map call for."""
     sample = fit.sample
     for part in range(sample.channel.encoding.components):
@@ -153,8 +153,8 @@ def _refit(fit: NoiseFit, sample: Sample) -> NoiseFit:
 
 
 def _find_motion(
-    channels: Sequence[Channel], settings: NoiseSettings, auxiliary: Auxiliary
-) -> Work[tuple[Motion | None, Array]]:
+    channels: Sequence[Channel], settings: NoiseSettings, auxiliary: AuxiliaryInputs
+) -> Task[tuple[Motion | None, Array]]:
     """Take step 3. Return the motion of the stack, and the shift of any second exposure."""
     motion = None
     pair_shift = np.zeros(2)
@@ -174,67 +174,67 @@ def _finish(
     part: Channel,
     corrected: _Corrected | None,
     all_settings: NoiseSettings,
-    auxiliary: Auxiliary,
+    auxiliary: AuxiliaryInputs,
     motion: Motion | None,
     pair_shift: Array,
-) -> Work[Survey]:
+) -> Task[ChannelAnalysis]:
     """Take steps 4 to 6."""
     if corrected is None:
         silent = (Gaussian(0.0, 0.0),) * part.encoding.components
-        return Survey(replace(part, precise=needs_double(part, 0.0)), silent, silent)
+        return ChannelAnalysis(replace(part, needs_double=needs_double(part, 0.0)), silent, silent)
     yield Progress(STAGE, 0.6)
     settings = all_settings.for_channel(part.place)
     fit = corrected.fit
     context = Context()
-    partner = _find_second_exposure(fit, auxiliary, motion, pair_shift)
+    second_exposure = _find_second_exposure(fit, auxiliary, motion, pair_shift)
     if fit.models[0].traits.differences_are_noise:
         context = find_context(corrected.channel, auxiliary.repeats, all_settings.context, motion)
         yield Progress(STAGE, 0.8)
-        fit = _fit_with_help(fit, context, partner, settings, auxiliary.recordings)
+        fit = _fit_with_help(fit, context, second_exposure, settings, auxiliary.calibration)
 
     fit = replace(fit, models=detector.keep_lines(fit.models, corrected.channel))
     found = _for_each_component(fit.models, corrected.channel)
-    used = _for_each_component(_apply_settings(fit, all_settings, auxiliary.recordings), corrected.channel)
+    used = _for_each_component(_apply_settings(fit, all_settings, auxiliary.calibration), corrected.channel)
     channel = detector.refit_faults(corrected.with_faults, fit.sample, used, fit.noise_map)
     windows = fit.sample.windows
     values = np.concatenate([window[np.isfinite(window)] for window in windows])
-    survey = Survey(
-        replace(channel, precise=needs_double(channel, min(model.sigma for model in used))),
+    analysis = ChannelAnalysis(
+        replace(channel, needs_double=needs_double(channel, min(model.sigma for model in used))),
         measured=found,
         noise=used,
-        spread=float(values.std()),
+        std=float(values.std()),
         peak=float(np.ptp(values)),
         context=context,
-        partner=partner,
+        second_exposure=second_exposure,
         noise_map=fit.noise_map,
         faults=tuple(detector.describe_faults(channel, fit.sample)),
         keeps_outliers=settings.keep_outliers,
         phase=channel.encoding.fixed_phase(windows, used[0].sigma),
-        misfit=find_misfit(used, is_jpeg=corrected.is_jpeg),
+        mismatch=find_model_mismatch(used, is_jpeg=corrected.is_jpeg),
     )
-    logger.debug("%s", survey)
-    check_settings(survey)
-    yield from make_remarks(survey, windows)
-    return survey
+    logger.debug("%s", analysis)
+    check_settings(analysis)
+    yield from make_remarks(analysis, windows)
+    return analysis
 
 
 def _find_second_exposure(
-    fit: NoiseFit, auxiliary: Auxiliary, motion: Motion | None, pair_shift: Array
+    fit: NoiseFit, auxiliary: AuxiliaryInputs, motion: Motion | None, pair_shift: Array
 ) -> SecondExposure | None:
     sample = fit.sample
     channel = sample.channel
 
     def analyse(source: exposures.Reader, repeats: int | None = None) -> SecondExposure:
-        second = [measured(source(*place, all_pass)) for place in sample.places]
-        return exposures.analyse(source, sample.windows, second, fit.models[0], repeats)
+        second = [mask_invalid(source(*place, all_pass)) for place in sample.places]
+        return exposures.analyse_second_exposure(source, sample.windows, second, fit.models[0], repeats)
 
     if auxiliary.pair is not None:
         other = detector.channel_of_pair(channel, auxiliary.pair)
-        return replace(analyse(exposures.shifted(other, pair_shift)), channel=other, shift=pair_shift)
+        return replace(analyse(exposures.make_shifted_reader(other, pair_shift)), channel=other, shift=pair_shift)
     if not auxiliary.repeats:
         return None
     try:
-        source = exposures.other_repeats(channel, auxiliary.repeats, motion)
+        source = exposures.make_repeats_reader(channel, auxiliary.repeats, motion)
         return analyse(source, channel.stack.size(auxiliary.repeats))
     except InputError:
         if auxiliary.for_training:
@@ -243,11 +243,15 @@ def _find_second_exposure(
 
 
 def _fit_with_help(
-    fit: NoiseFit, context: Context, partner: SecondExposure | None, settings: NoiseSettings, recordings: Recordings
+    fit: NoiseFit,
+    context: Context,
+    second_exposure: SecondExposure | None,
+    settings: NoiseSettings,
+    recordings: Calibration,
 ) -> NoiseFit:
     """Take step 5."""
-    independent = partner if partner is not None and partner.independent else None
-    differences = functools.partial(_differences, context=context, partner=independent, model=fit.models[0])
+    independent = second_exposure if second_exposure is not None and second_exposure.is_independent else None
+    differences = functools.partial(_differences, context=context, second_exposure=independent, model=fit.models[0])
     if details := differences(fit.sample):
         logger.debug("The noise is measured again on differences, in which what is still counts as specimen.")
         fit = fit_noise(fit.sample, fit.candidates, details, is_noise_alone=independent is not None)
@@ -260,21 +264,24 @@ def _fit_with_help(
 
 
 def _differences(
-    sample: Sample, context: Context, partner: SecondExposure | None, model: NoiseModel
+    sample: Sample, context: Context, second_exposure: SecondExposure | None, model: NoiseModel
 ) -> list[Array] | None:
     """Return the windows less an independent view of the same scene, scaled to the noise of one."""
-    if partner is not None:
-        others = [measured(partner.read(*place, all_pass)) for place in sample.places]
-        return [(window - other) / np.sqrt(partner.apart) for window, other in zip(sample.windows, others, strict=True)]
+    if second_exposure is not None:
+        others = [mask_invalid(second_exposure.read(*place, all_pass)) for place in sample.places]
+        return [
+            (window - other) / np.sqrt(second_exposure.difference_variance)
+            for window, other in zip(sample.windows, others, strict=True)
+        ]
     if context.axis is None:
         return None
     differences = []
     for (index, box), window in zip(sample.places, sample.windows, strict=True):
-        other = context.beside(sample.channel, index, box)
+        other = context.read_adjacent(sample.channel, index, box)
         if other is None or not _are_equally_noisy(window, other, model):
             differences.append(np.full_like(window, np.nan))
         else:
-            differences.append(measured(window - other) / np.sqrt(2))  # a duplicated frame leaves a blank
+            differences.append(mask_invalid(window - other) / np.sqrt(2))  # a duplicated frame leaves a blank
     return differences if any(np.isfinite(difference).any() for difference in differences) else None
 
 
@@ -287,7 +294,7 @@ def _are_equally_noisy(first: Array, second: Array, model: NoiseModel) -> bool:
     return bool(high <= MAX_VARIANCE_RATIO * low)
 
 
-def _apply_settings(fit: NoiseFit, all_settings: NoiseSettings, recordings: Recordings) -> list[NoiseModel]:
+def _apply_settings(fit: NoiseFit, all_settings: NoiseSettings, recordings: Calibration) -> list[NoiseModel]:
     """Take step 6."""
     channel = fit.sample.channel
     noise_alone = recordings.noise_alone(channel)
@@ -311,7 +318,7 @@ def _for_each_component(models: Sequence[NoiseModel], channel: Channel) -> tuple
 def _is_constant(stack: Stack) -> bool:
     for channel in separate_channels(stack):
         seen: set[tuple[float, ...]] = set()
-        for (index,), box in scattered(channel, SCAN_SIDE):
+        for (index,), box in shuffle_parts(channel, SCAN_SIDE):
             plane = channel.read(index, box)
             values = plane[:, np.isfinite(plane).all(axis=0)]
             if values.size:

@@ -8,14 +8,14 @@ import numpy as np
 from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel, Index
 from napari_esure.data.correction import Correction
-from napari_esure.data.sampling import scattered
+from napari_esure.data.sampling import shuffle_parts
 from napari_esure.data.stack import Box
-from napari_esure.data.validity import measured
+from napari_esure.data.validity import mask_invalid
 from napari_esure.errors import InputError
 
 # All but the range of values are empirical choices. For speed, this many pixels are measured, and at most so many read
 # in search of them; however small a window is, reading it is counted as the last figure.
-SAMPLE_PIXELS, MOST_READ, LEAST_READ = 700_000, 16_000_000, 10_000
+SAMPLE_PIXELS, MAX_READ, MIN_READ = 700_000, 16_000_000, 10_000
 SAMPLE_SIDE, WHOLE_SIDE = 192, 512  # of the windows: small to spread a sample over a channel, and larger if all is used
 WIDEST_RANGE = 1e60  # the fits take fourth powers of the values, in float64
 
@@ -27,20 +27,20 @@ class Sample:
     windows: list[Array]  # component, y, x; NaN where blank
 
     @classmethod
-    def of(cls, channel: Channel) -> Self:
+    def from_channel(cls, channel: Channel) -> Self:
         places, windows, read, found = [], [], 0, 0
-        for (index,), box in scattered(channel, WHOLE_SIDE if channel.pixels <= SAMPLE_PIXELS else SAMPLE_SIDE):
-            window = measured(channel.read(index, box))
+        for (index,), box in shuffle_parts(channel, WHOLE_SIDE if channel.pixels <= SAMPLE_PIXELS else SAMPLE_SIDE):
+            window = mask_invalid(channel.read(index, box))
             if (size := np.fmax.reduce(np.abs(window), None)) > WIDEST_RANGE or 0 < size < 1 / WIDEST_RANGE:
                 raise InputError(
                     f"{channel.stack.name} has values of {size:.0e}, too far from 1 to compute with. Rescale it."
                 )
-            read += max(window[0].size, LEAST_READ)
+            read += max(window[0].size, MIN_READ)
             if count := int(np.isfinite(window[0]).sum()):
                 places.append((index, box))
                 windows.append(window)
                 found += count
-            if found >= SAMPLE_PIXELS or (read >= MOST_READ and found):
+            if found >= SAMPLE_PIXELS or (read >= MAX_READ and found):
                 break
         return cls(channel, places, windows)
 

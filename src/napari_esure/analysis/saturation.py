@@ -7,12 +7,12 @@ import numpy as np
 from scipy import ndimage
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.boxes import inside, widened, within
+from napari_esure.data.boxes import clip_box, pad_box, relative_box
 from napari_esure.data.channel import Channel, Index, separate_channels
 from napari_esure.data.planes import map_planes
-from napari_esure.data.sampling import scattered
+from napari_esure.data.sampling import shuffle_parts
 from napari_esure.data.stack import Box, Stack
-from napari_esure.events import Notice, Work
+from napari_esure.events import Notice, Task
 
 SEARCH_SIDE = 1024  # pixels, of the windows in which the highest value is sought
 MAX_SEARCHED_WINDOWS = 64  # so that a long recording is not read whole
@@ -22,7 +22,7 @@ MIN_PILE_UP = 3  # times the number of pixels that have the next value below
 MARGIN = 1  # pixels
 
 
-def mask_saturated(stack: Stack) -> Work[Stack]:
+def mask_saturated(stack: Stack) -> Task[Stack]:
     """Return the exposure with NaN at and beside its saturated pixels, or as it is if it has none."""
     if stack.dtype.kind == "c":
         return stack
@@ -35,10 +35,10 @@ def mask_saturated(stack: Stack) -> Work[Stack]:
     def read(channel: Channel, index: Index, box: Box) -> Array:
         if (level := levels[channel.place]) is None:
             return channel.read(index, box)
-        wider = inside(widened(box, (MARGIN, MARGIN)), channel.plane_shape)
+        wider = clip_box(pad_box(box, (MARGIN, MARGIN)), channel.plane_shape)
         plane = channel.read(index, wider)
         is_saturated = ndimage.maximum_filter(plane == level, 2 * MARGIN + 1, axes=(1, 2))
-        return np.where(is_saturated, np.nan, plane)[:, *within(box, wider)]
+        return np.where(is_saturated, np.nan, plane)[:, *relative_box(box, wider)]
 
     return map_planes(stack, read)
 
@@ -46,7 +46,7 @@ def mask_saturated(stack: Stack) -> Work[Stack]:
 def _find_saturation_level(channel: Channel) -> float | None:
     """Return the channel's highest value, if pixels pile up on it."""
     counts: Counter[float] = Counter()
-    for (index,), box in islice(scattered(channel, SEARCH_SIDE), MAX_SEARCHED_WINDOWS):
+    for (index,), box in islice(shuffle_parts(channel, SEARCH_SIDE), MAX_SEARCHED_WINDOWS):
         window = channel.read(index, box)
         values, occurrences = np.unique(window[np.isfinite(window)], return_counts=True)
         counts.update(dict(zip(values[-2:].tolist(), occurrences[-2:].tolist(), strict=True)))

@@ -12,14 +12,14 @@ from napari_esure.noise.model import NoiseModel
 
 # Empirical choices. Blocks enough to compare, and few enough to be quick; how many of like brightness are judged
 # together; and the share with least texture that counts as flat.
-FEWEST_BLOCKS, MOST_BLOCKS, BLOCKS_A_GROUP, FLAT_SHARE = 16, 8000, 200, 0.6
+MIN_BLOCKS, MAX_BLOCKS, BLOCKS_A_GROUP, FLAT_SHARE = 16, 8000, 200, 0.6
 # σ² over the first is added to each variance, so that dark blocks do not get all the weight. The noise of the blocks'
 # means is taken off this many times, so that chance does not pass for a change of scene.
 FLOOR_DIVISOR, NOISE_ALLOWANCE = 4, 1.5
 
 
 @dataclass(frozen=True)
-class Sharing:
+class PlaneComparison:
     """The variance of the finest detail in each and in their difference, where the scene is flat."""
 
     first: float
@@ -32,12 +32,14 @@ class Sharing:
         return (self.first + self.second - self.difference) / (2 * np.sqrt(self.first * self.second) + 1e-300)
 
 
-def compare(first: Sequence[Array], second: Sequence[Array], model: NoiseModel | None = None) -> Sharing | None:
+def compare_planes(
+    first: Sequence[Array], second: Sequence[Array], model: NoiseModel | None = None
+) -> PlaneComparison | None:
     """None if the windows hold too few blocks to tell."""
-    a, b = blocks.cut([first, second], blocks.SIDE, MOST_BLOCKS)
-    if len(a) < FEWEST_BLOCKS:
+    a, b = blocks.cut_overlapping([first, second], blocks.SIDE, MAX_BLOCKS)
+    if len(a) < MIN_BLOCKS:
         return None
-    bands = Bands.of(model)
+    bands = Bands.for_noise(model)
     (fine_a, coarser_a), (fine_b, coarser_b), (fine_apart, _) = (
         bands.energies(blocks.squared_dct(x)) for x in (a, b, a - b)
     )
@@ -51,4 +53,4 @@ def compare(first: Sequence[Array], second: Sequence[Array], model: NoiseModel |
     variances = [float(np.average(fine, weights=weight)) for fine in (fine_a, fine_b, fine_apart)]
     noise = fine_apart.mean() * bands.power[0] / blocks.SIDE**2
     change = max(np.var(mean_a - mean_b) - NOISE_ALLOWANCE * noise, 0) / (np.var(mean_a) + np.var(mean_b) + 1e-300)
-    return Sharing(*variances, float(change))  # type: ignore[call-arg]
+    return PlaneComparison(*variances, float(change))  # type: ignore[call-arg]

@@ -99,9 +99,9 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a model for ONNX Runtime, deepImageJ, QuPath or ilastik."""
-    from napari_esure.export.exporting import exporting
+    from napari_esure.export.exporting import export_with_progress
 
-    show(exporting(model, output, channel, overwrite))
+    show(export_with_progress(model, output, channel, overwrite))
     print(output)
 
 
@@ -119,10 +119,10 @@ def reconstruct(
 ) -> None:
     """Deconvolve, by the optics, a bead or a PSF; or fill in undersampled k-space."""
     from napari_esure.networks.devices import choose_device
-    from napari_esure.workflows.reconstructing import Reconstructing
+    from napari_esure.workflows.reconstructing import ReconstructionRun
 
     start, device = time.perf_counter(), choose_device(settings.device).type
-    run = Reconstructing(reading.reader(), settings, kernels.files)
+    run = ReconstructionRun(reading.reader(), settings, kernels.files)
     outputs = show(run.run(inputs, output, kernels.save_psf, overwrite))
     seconds, where = (
         time.perf_counter() - start,
@@ -146,8 +146,8 @@ def estimate(
     recording: options.RecordingOptions,
 ) -> None:
     """Describe the noise."""
-    from napari_esure.analysis.auxiliary import Auxiliary
-    from napari_esure.analysis.estimate import estimating, measure_mad
+    from napari_esure.analysis.auxiliary import AuxiliaryInputs
+    from napari_esure.analysis.estimate import measure_mad, measure_noise
 
     reader = reading.reader()
     paths = reader.expand([source])
@@ -156,9 +156,9 @@ def estimate(
         say(f"Describing {paths[0].name}, the first of {len(paths)} files. --as-stack reads them as one.")
     second = reader.companion(pair, stack)
     recordings = recording.calibration().open_for(stack, recording.noise_region)
-    auxiliary = Auxiliary(second, repeats and repeats.upper(), recordings)
+    auxiliary = AuxiliaryInputs(second, repeats and repeats.upper(), recordings)
     say(str(measure_mad(stack)))  # at once, since the full analysis has to load torch
-    found = show(estimating(stack, settings, auxiliary))
+    found = show(measure_noise(stack, settings, auxiliary))
     answer(as_json, found.as_json(), str(found))
 
 
@@ -201,9 +201,9 @@ def sample(
     output: Annotated[Path, Argument(help="The file to write, such as cells.tif.")], overwrite: Overwrite = False
 ) -> None:
     """Write a generated noisy image to try the other commands on."""
-    from napari_esure.data.samples import cells
+    from napari_esure.data.sample_images import cells
     from napari_esure.io.guard import Guard
-    from napari_esure.io.writing import saving
+    from napari_esure.io.writing import save_stack
 
-    show(saving(Guard(overwrite=overwrite).claim(output), cells().noisy))
+    show(save_stack(Guard(overwrite=overwrite).claim(output), cells().noisy))
     print(output)

@@ -11,7 +11,7 @@ import typer
 from tqdm import tqdm
 
 from napari_esure.errors import InputError
-from napari_esure.events import Event, Notice, Progress, Work, finish
+from napari_esure.events import Event, Notice, Progress, Task, run_task
 
 T = TypeVar("T")
 BAR_LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
@@ -24,7 +24,7 @@ def say(text: str) -> None:
         tqdm.write(text, file=sys.stderr)  # above the progress bar, if one is shown
 
 
-def show(work: Work[T]) -> T:
+def show(work: Task[T]) -> T:
     """Run work, and print its notices. A terminal gets a progress bar too, which a log file is spared."""
     stage = ""
     with tqdm(
@@ -48,7 +48,7 @@ def show(work: Work[T]) -> T:
                     bar.reset()
                 bar.update(min(event.fraction, 1) - bar.n)
 
-        return finish(work, listen)
+        return run_task(work, listen)
 
 
 def answer(as_json: bool, fields: dict[str, Any], text: str) -> None:

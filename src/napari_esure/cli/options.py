@@ -18,10 +18,10 @@ from napari_esure.cli.console import debug_log, short_errors
 from napari_esure.settings import OPTICS, NoiseSettings, members_of, option_name, words_of
 
 if TYPE_CHECKING:
-    from napari_esure.analysis.recordings import CalibrationImages
-    from napari_esure.inference.output_options import OutputOptions
+    from napari_esure.analysis.calibration import CalibrationImages
+    from napari_esure.results.options import OutputOptions
     from napari_esure.workflows.outputs import OutputPaths
-    from napari_esure.workflows.sources import Reading
+    from napari_esure.workflows.sources import ReadOptions
 
 Input = Annotated[Path, Argument(metavar="INPUT", help="An image file.", show_default=False)]
 Inputs = Annotated[list[Path], Argument(metavar="INPUT...", help="Image files or folders.", show_default=False)]
@@ -48,10 +48,10 @@ class ReadingOptions:
     image: Annotated[str | None, _in("Input", "The name or number of an image, in a file with several.")] = None
     as_stack: Annotated[bool, _in("Input", "Read a folder of numbered files as one stack.", "--as-stack")] = False
 
-    def reader(self) -> Reading:
-        from napari_esure.workflows.sources import Reading  # which --help does without
+    def reader(self) -> ReadOptions:
+        from napari_esure.workflows.sources import ReadOptions
 
-        return Reading(**vars(self))
+        return ReadOptions(**vars(self))
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class RecordingOptions:
 
     def calibration(self) -> CalibrationImages[Path]:
         """Return the paths of the calibration images."""
-        from napari_esure.analysis.recordings import CalibrationImages  # which --help does without
+        from napari_esure.analysis.calibration import CalibrationImages
 
         return CalibrationImages(self.noise_from, self.dark, self.noise_map)
 
@@ -126,7 +126,7 @@ class ResultOptions:
 
     def output_options(self) -> OutputOptions:
         """Return the options that shape the result."""
-        from napari_esure.inference.output_options import OutputOptions  # which --help does without
+        from napari_esure.results.options import OutputOptions
 
         return OutputOptions(passes=self.passes, strength=self.strength, same_dtype=self.dtype == "same")
 
@@ -145,8 +145,8 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     groups: dict[str, Any] = {name: hint for name, hint in hints.items() if is_dataclass(hint)}
     parameters = []
     for name, parameter in inspect.signature(function).parameters.items():
-        spread = _parameters(groups[name]) if name in groups else [parameter.replace(annotation=hints[name])]
-        parameters += [each.replace(kind=each.KEYWORD_ONLY) for each in spread]
+        std = _parameters(groups[name]) if name in groups else [parameter.replace(annotation=hints[name])]
+        parameters += [each.replace(kind=each.KEYWORD_ONLY) for each in std]
     parameters.append(inspect.Parameter("verbose", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Verbose))
 
     @functools.wraps(function)

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from napari_esure.cli.console import answer, say, show
 from napari_esure.cli.options import ReadingOptions, RecordingOptions, ResultOptions, TrainingOptions
-from napari_esure.events import Work
+from napari_esure.events import Task
 from napari_esure.garbage import no_garbage_collection
 from napari_esure.settings import METHODS, NoiseSettings
 
 if TYPE_CHECKING:
-    from napari_esure.inference.error import ErrorEstimate
-    from napari_esure.workflows.runs import Run, Summary
+    from napari_esure.quality.error import ErrorEstimate
+    from napari_esure.workflows.runs import Run, RunSummary
 
 
 def new_run(
@@ -28,11 +28,11 @@ def new_run(
     files: TrainingOptions | None = None,
 ) -> Run:
     with no_garbage_collection():  # importing torch sets off several, which find nothing
-        from napari_esure.workflows.applying import Applying
+        from napari_esure.workflows.apply_options import ApplyOptions
         from napari_esure.workflows.runs import Run
     gc.freeze()  # nor would any later one
 
-    how = Applying(
+    how = ApplyOptions(
         noise=noise,
         calibration=recording.calibration(),
         noise_region=recording.noise_region,
@@ -42,7 +42,7 @@ def new_run(
     return Run(inputs, reading.reader(), how, overwrite, **vars(files or TrainingOptions()))
 
 
-def show_run(run: Run, work: Work[Summary], as_json: bool) -> None:
+def show_run(run: Run, work: Task[RunSummary], as_json: bool) -> None:
     start = time.perf_counter()
     try:
         summary = show(work)

@@ -36,14 +36,14 @@ def measure_dark(frames: Iterator[Array]) -> Dark:
     if not np.isfinite(mean).any():
         raise InputError("The dark frames hold only NaN.")
     deviations = np.abs(mean - np.nanmedian(mean))
-    spread = np.nanmedian(deviations) / NORMAL_MAD
-    offsets = np.nan_to_num(mean - mean[deviations <= FAULTY_OFFSET * spread].mean())
+    std = np.nanmedian(deviations) / NORMAL_MAD
+    offsets = np.nan_to_num(mean - mean[deviations <= FAULTY_OFFSET * std].mean())
     if count == 1:
         return Dark(offsets.astype(np.float32), None)
     variance = np.nan_to_num(squares - sums**2 / count).clip(0) / (count - 1)
     usual = np.median(variance) * (count - 1) / special.chdtri(count - 1, 0.5)
     # An offset is known only as well as the mean of the frames is, so it is shrunk as by Wiener's filter.
-    real = max(spread**2 - usual / count, 0)
+    real = max(std**2 - usual / count, 0)
     chance = np.maximum(variance, usual) / count
     offsets *= np.where(offsets**2 > SIGNIFICANT**2 * chance, 1, real / (real + chance + 1e-300))
     is_noisier = variance > usual * special.chdtri(count - 1, NOISIER_CHANCE) / (count - 1)

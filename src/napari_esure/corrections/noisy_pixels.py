@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import TINY, AnyArray, beside, namespace, pad_planes
+from napari_esure.data.arrays import TINY, AnyArray, array_namespace, convert_like, pad_planes
 from napari_esure.data.correction import Correction
 from napari_esure.data.stack import Box
 from napari_esure.noise.model import NoiseModel
@@ -20,14 +20,14 @@ class NoisyPixels(Correction):
     excess: Array  # each pixel's variance beyond the usual
 
     def apply(self, image: AnyArray, box: Box) -> AnyArray:
-        xp = namespace(image)
-        excess = beside(self.excess[box] / self.noise.sigma**2, image)
+        xp = array_namespace(image)
+        excess = convert_like(self.excess[box] / self.noise.sigma**2, image)
         is_known = xp.isfinite(image)
         trust = is_known / (1 + excess)
         sums = _sum_neighbours(xp.where(is_known, image, 0) * trust)
         weights = _sum_neighbours(trust)
         around = xp.where(weights > 0, sums / weights.clip(TINY, None), image)
-        usual = (self.noise.spread(around) / self.noise.sigma) ** 2
+        usual = (self.noise.std(around) / self.noise.sigma) ** 2
         return around + (image - around) * xp.sqrt(usual / (usual + excess + TINY))
 
     def describe(self) -> str:

@@ -11,11 +11,11 @@ from napari_esure.corrections.detail import Detail, measure_detail
 from napari_esure.corrections.evidence import NO_EVIDENCE, SHARPER_THAN_OPTICS, STAYS_IN_PLACE, Evidence
 from napari_esure.corrections.outliers import Outliers
 from napari_esure.data.array_types import Array
-from napari_esure.data.boxes import boxes
-from napari_esure.data.channel import Channel, Index, moved
+from napari_esure.data.boxes import cut_boxes
+from napari_esure.data.channel import Channel, Index, replace_coordinate
 from napari_esure.data.sampling import map_by_box
 from napari_esure.data.stack import Box
-from napari_esure.data.validity import measured
+from napari_esure.data.validity import mask_invalid
 from napari_esure.noise.map import NoiseMap
 from napari_esure.noise.model import NoiseModel
 
@@ -44,7 +44,7 @@ class Observation:
 
     def read(self, index: Index, box: Box) -> Array:
         """Return a part of any plane, with NaN where it is blank."""
-        return np.asarray(measured(self.channel.read(index, box))[self.component])
+        return np.asarray(mask_invalid(self.channel.read(index, box))[self.component])
 
     @cached_property
     def neighbours(self) -> list[Array] | None:
@@ -52,7 +52,7 @@ class Observation:
         if math.prod(self.channel.grid) == 1:
             return None
         axis = int(np.argmax(self.channel.grid))
-        return [self.read(moved(index, axis, abs(index[axis] - 1)), box) for index, box in self.places]
+        return [self.read(replace_coordinate(index, axis, abs(index[axis] - 1)), box) for index, box in self.places]
 
     @cached_property
     def mean_planes(self) -> list[Index]:
@@ -72,7 +72,7 @@ class Observation:
             return None
         trimmed = math.ceil(TRIMMED_FRACTION * len(self.mean_planes))
         mean = np.empty(self.channel.plane_shape)
-        for box in boxes(self.channel.plane_shape, READ_SIDE):
+        for box in cut_boxes(self.channel.plane_shape, READ_SIDE):
             values = np.stack([self.read(index, box) for index in self.mean_planes], -1)
             values.sort()
             mean[box] = np.where(np.isnan(values[..., -1]), np.nan, values[..., trimmed:-trimmed].mean(-1))
@@ -108,7 +108,7 @@ class Observation:
             is_known = np.isfinite(first + last)
             if is_known.any() and first[is_known].std() > 0:
                 gain = last[is_known].std() / first[is_known].std()
-                variance = self.noise.spread(last) ** 2 + (gain * self.noise.spread(first)) ** 2
+                variance = self.noise.std(last) ** 2 + (gain * self.noise.std(first)) ** 2
                 changes.append((last - gain * first, variance))
         return bool(changes) and measure_detail(changes, self.noise).is_present
 
@@ -130,5 +130,5 @@ class Observation:
         images = []
         for image, box in zip(map_by_box(lone_pixels.apply, windows, places), places, strict=True):
             scale = 1.0 if noise_map is None else noise_map.of_one(self.component, box)
-            images.append((image, np.square(self.noise.spread(image) * scale)))
+            images.append((image, np.square(self.noise.std(image) * scale)))
         return measure_detail(images, self.noise)

@@ -19,11 +19,11 @@ from napari_esure.corrections.evidence import (
 )
 from napari_esure.corrections.observation import Observation
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import AnyArray, beside
+from napari_esure.data.arrays import AnyArray, convert_like
 from napari_esure.data.correction import Correction, Kept
 from napari_esure.data.stack import Box
 from napari_esure.noise.estimation.mad import NORMAL_MAD
-from napari_esure.noise.model import NoiseModel, number
+from napari_esure.noise.model import NoiseModel, format_number
 
 MIN_SIDE = 48  # pixels, that a plane needs for its lines to average
 SMOOTHING = 15  # frequencies over which power is averaged, and pixels over which brightness is
@@ -45,14 +45,14 @@ class Offsets(Correction):
 
     def apply(self, image: AnyArray, box: Box) -> AnyArray:
         key = (part if size > 1 else slice(None) for part, size in zip(box, self.offsets.shape, strict=True))
-        return image - beside(self.offsets[*key], image)
+        return image - convert_like(self.offsets[*key], image)
 
     def hide(self, window: Array, box: Box) -> Array:
         """Leave kept offsets in: they cancel between planes, and `without_kept_lines` sees to the rest."""
         return window
 
     def describe(self) -> str:
-        return f"fixed {self.kind} offsets of σ = {number(self.offsets.std())}"
+        return f"fixed {self.kind} offsets of σ = {format_number(self.offsets.std())}"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -68,7 +68,7 @@ class Stripes(Correction):
         return image
 
     def describe(self) -> str:
-        return f"lines along the {self.kind}s, of σ = {number(self.sigma)}"
+        return f"lines along the {self.kind}s, of σ = {format_number(self.sigma)}"
 
 
 def find_offsets(seen: Observation) -> Iterator[Finding]:

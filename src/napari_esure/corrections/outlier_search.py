@@ -29,7 +29,7 @@ from napari_esure.corrections.peaks import (
     mean_of_neighbours,
 )
 from napari_esure.data.array_types import Array
-from napari_esure.data.boxes import boxes
+from napari_esure.data.boxes import cut_boxes
 from napari_esure.data.correction import Kept
 from napari_esure.data.sampling import map_by_box
 
@@ -45,7 +45,7 @@ def find_faulty_pixels(seen: Observation) -> Iterator[Finding]:
     shape = seen.channel.plane_shape
     outliers = Outliers(noise=seen.noise, noise_map=seen.noise_map_of_mean)
     parts = []
-    for box in boxes(shape, READ_SIDE):
+    for box in cut_boxes(shape, READ_SIDE):
         part = outliers.find_peaks(mean[box], box, THRESHOLD)
         parts.append(part._replace(rows=part.rows + box[0].start, columns=part.columns + box[1].start))
     peaks = Peaks.join(parts)

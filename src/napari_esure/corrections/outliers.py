@@ -16,11 +16,11 @@ from napari_esure.corrections.peaks import (
     mean_of_neighbours,
 )
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import AnyArray, beside, copy_of, may_have, namespace
+from napari_esure.data.arrays import AnyArray, array_namespace, convert_like, copy_array, may_have
 from napari_esure.data.correction import Correction, Kept
 from napari_esure.data.stack import Box
 from napari_esure.noise.map import NoiseMap
-from napari_esure.noise.model import NoiseModel, number
+from napari_esure.noise.model import NoiseModel, format_number
 
 TAIL_THRESHOLD = 3.8  # σ; it replaces THRESHOLD if the noise has a heavy tail, as where each pixel has its own
 MIN_TAIL_RATE = 2.5e-4  # of the pixels, between the two thresholds: five times what Gaussian noise has
@@ -92,7 +92,7 @@ class Outliers(Correction):
         return replace(self, dark=dark, bright=bright, fault_prior=_fit_prior(peaks.log_odds[is_ambiguous]))
 
     def is_fault(self, peaks: Peaks) -> AnyArray:
-        xp = namespace(peaks.height)
+        xp = array_namespace(peaks.height)
         is_lone = peaks.log_odds + float(special.logit(self.fault_prior)) > 0
         is_plain = peaks.is_plain
         is_fault = xp.zeros_like(is_plain)
@@ -106,7 +106,7 @@ class Outliers(Correction):
         threshold = min(self.dark.threshold, self.bright.threshold)
         if threshold == math.inf:
             return image
-        xp = namespace(image)
+        xp = array_namespace(image)
         for _ in range(ROUNDS):
             peaks, is_eligible = self._examine(image, box, threshold)
             is_fault = is_eligible & self.is_fault(peaks)
@@ -117,11 +117,11 @@ class Outliers(Correction):
 
     def _examine(self, images: AnyArray, box: Box, threshold: float) -> tuple[Peaks, AnyArray]:
         """Return some pixels, and which of them stand out and are not spared."""
-        scale = None if self.noise_map is None else beside(self.noise_map.of_one(self.component, box), images)
+        scale = None if self.noise_map is None else convert_like(self.noise_map.of_one(self.component, box), images)
         peaks = find_peaks(images, self.noise, scale, threshold)
         is_eligible = (peaks.significance > threshold) | peaks.is_pit
         if self.spared is not None:
-            is_eligible &= ~beside(self.spared[box], images)[peaks.rows, peaks.columns]
+            is_eligible &= ~convert_like(self.spared[box], images)[peaks.rows, peaks.columns]
         return peaks, is_eligible
 
     def apply_to_window(self, window: Array, box: Box) -> Array:
@@ -134,7 +134,7 @@ class Outliers(Correction):
         if not self.count:
             return ""
         signs = [sign for sign, each in (("bright", self.bright), ("dark", self.dark)) if each != NO_SUSPICION]
-        return f"lone {' or '.join(signs)} pixels (about {number(self.count)} a plane)"
+        return f"lone {' or '.join(signs)} pixels (about {format_number(self.count)} a plane)"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -148,11 +148,11 @@ class FaultyPixels(Correction):
     places: Array  # a row and a column for each
 
     def apply(self, image: AnyArray, box: Box) -> AnyArray:
-        xp = namespace(image)
+        xp = array_namespace(image)
         height, width = image.shape[-2:]
         places = self.places - [box[0].start, box[1].start]
-        rows, columns = beside(places[((places >= 0) & (places < (height, width))).all(1)].T, image)
-        blanked = copy_of(image)
+        rows, columns = convert_like(places[((places >= 0) & (places < (height, width))).all(1)].T, image)
+        blanked = copy_array(image)
         blanked[..., rows, columns] = image[..., rows, columns] * np.nan
         fill = mean_of_neighbours(blanked, rows, columns)
         blanked[..., rows, columns] = xp.where(xp.isnan(fill), image[..., rows, columns], fill)
@@ -186,6 +186,6 @@ def _fit_prior(log_odds: Array, iterations: int = 20) -> float:
 
 def _set_pixels(images: AnyArray, places: AnyArray, values: AnyArray) -> AnyArray:
     """Return a copy with other values at some flat places."""
-    changed = copy_of(images).reshape(-1)
+    changed = copy_array(images).reshape(-1)
     changed[places] = values
     return changed.reshape(images.shape)

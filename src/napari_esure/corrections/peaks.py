@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import AnyArray, beside, is_on_host, is_tensor, may_have, namespace
+from napari_esure.data.arrays import AnyArray, array_namespace, convert_like, is_on_host, is_tensor, may_have
 from napari_esure.noise.estimation.mad import NORMAL_MAD
 from napari_esure.noise.model import NoiseModel
 
@@ -68,7 +68,9 @@ class Peaks(NamedTuple):
     @property
     def raised_by_spot(self) -> AnyArray:
         """The height of the neighbours, if the peak were the sharpest spot."""
-        return namespace(self.height).where(self.is_bright, SPOT_FLANK * self.height, DARK_SPOT_FLANK * self.height)
+        return array_namespace(self.height).where(
+            self.is_bright, SPOT_FLANK * self.height, DARK_SPOT_FLANK * self.height
+        )
 
     @property
     def log_odds(self) -> AnyArray:
@@ -93,7 +95,7 @@ class Peaks(NamedTuple):
     @property
     def is_subtle(self) -> AnyArray:
         """Whether it is a track, or a hot or dead pixel in a texture. A specimen has such peaks too, if rarely."""
-        return namespace(self.height).where(self.is_bright, self.is_track | self.is_spike, self.is_pit)
+        return array_namespace(self.height).where(self.is_bright, self.is_track | self.is_spike, self.is_pit)
 
 
 def find_peaks(images: AnyArray, model: NoiseModel, scale: AnyArray | None, threshold: float) -> Peaks:
@@ -101,7 +103,7 @@ def find_peaks(images: AnyArray, model: NoiseModel, scale: AnyArray | None, thre
 
     `scale` is the map of σ over one image, if there is one.
     """
-    xp = namespace(images)
+    xp = array_namespace(images)
     height, width = images.shape[-2:]
     padded = _mirror_edges(images)
     places, is_candidate = _find_candidates(padded, model, threshold / 2 if scale is None else threshold / 2 * scale)
@@ -113,7 +115,7 @@ def find_peaks(images: AnyArray, model: NoiseModel, scale: AnyArray | None, thre
     ring = around[:, _RING]
     base = _quantile(_sort_rows(xp.where(xp.isfinite(ring), ring, _mean_of_finite(ring)[:, None])), 0.5)
     steps = xp.nan_to_num(around - base[:, None])
-    noise = model.spread(base) * scale
+    noise = model.std(base) * scale
     if is_on_host(images):  # most are noise, and can be dropped before the costly part
         (kept,) = xp.where(_may_stand_out(steps, min(threshold, THRESHOLD) * noise))
         found = places, is_candidate, rows, columns, centres, around, scale, base, steps, noise
@@ -131,7 +133,7 @@ def find_peaks(images: AnyArray, model: NoiseModel, scale: AnyArray | None, thre
     own_height = heights[:, _CENTRE]
 
     # As after Anscombe's transform, so that the skewed tail of a few photons is not taken for faults.
-    significance = own_height * 2 * sigma / (sigma + xp.maximum(model.spread(own) * scale, sigma))
+    significance = own_height * 2 * sigma / (sigma + xp.maximum(model.std(own) * scale, sigma))
     is_on_line = _is_on_line(padded, centres, heights, base, step)
     is_on_flank = xp.amax(heights[:, _ADJACENT], 1) >= 2 * own_height
     is_ring_known = is_known.sum(1) > 2 / 3 * ring.shape[1]
@@ -160,7 +162,7 @@ def find_peaks(images: AnyArray, model: NoiseModel, scale: AnyArray | None, thre
 
 def mean_of_neighbours(images: AnyArray, rows: AnyArray, columns: AnyArray) -> AnyArray:
     """Return for each image the mean of each pixel's neighbours, or of its ring where those are blank, or else NaN."""
-    xp = namespace(images)
+    xp = array_namespace(images)
     padded = _mirror_edges(images)
     places = _flatten(padded, rows, columns)[:, None] + _flat_offsets(padded, _OFFSETS)
     around = padded.reshape(*padded.shape[:-2], -1)[..., places]
@@ -170,7 +172,7 @@ def mean_of_neighbours(images: AnyArray, rows: AnyArray, columns: AnyArray) -> A
 
 def _find_candidates(padded: AnyArray, noise: NoiseModel, min_height: AnyArray) -> tuple[AnyArray, AnyArray]:
     """Sieve the pixels quickly. Return some flat places, and which lie some σ beyond both neighbours along an axis."""
-    xp = namespace(padded)
+    xp = array_namespace(padded)
     before, own, after = (slice(_MARGIN + shift, shift - _MARGIN) for shift in (-1, 0, 1))
     images = padded[..., own, own]
     pairs = (padded[..., before, own], padded[..., after, own]), (padded[..., own, before], padded[..., own, after])
@@ -178,7 +180,7 @@ def _find_candidates(padded: AnyArray, noise: NoiseModel, min_height: AnyArray) 
     lesser, greater = (xp.fmin, xp.fmax) if may_have(xp.isnan(padded)) else (xp.minimum, xp.maximum)
     nearest = xp.maximum(images, greater(*(lesser(*pair) for pair in pairs)))
     above = (images - lesser(*(greater(*pair) for pair in pairs))).clip(0, None)
-    scores = (xp.maximum(nearest - images, above) / (min_height * noise.spread(nearest - above))).reshape(-1)
+    scores = (xp.maximum(nearest - images, above) / (min_height * noise.std(nearest - above))).reshape(-1)
     if is_on_host(images):
         (places,) = xp.where(scores > 1)
     else:
@@ -214,8 +216,8 @@ def _is_spike(steps: AnyArray, noise: AnyArray) -> AnyArray:
 
 def _mirror_edges(images: AnyArray) -> AnyArray:
     """Return the images with a mirrored margin, so that the pixels around any place are a fixed step from it."""
-    xp = namespace(images)
-    rows, columns = (beside(np.pad(np.arange(side), _MARGIN, "reflect"), images) for side in images.shape[-2:])
+    xp = array_namespace(images)
+    rows, columns = (convert_like(np.pad(np.arange(side), _MARGIN, "reflect"), images) for side in images.shape[-2:])
     wider = xp.concatenate([images[..., columns[:_MARGIN]], images, images[..., columns[-_MARGIN:]]], -1)
     taller = xp.concatenate([wider[..., rows[:_MARGIN], :], wider, wider[..., rows[-_MARGIN:], :]], -2)
     return taller.reshape(-1).reshape(taller.shape)  # in row order, so that a lookup makes no copy
@@ -228,7 +230,7 @@ def _flatten(padded: AnyArray, rows: AnyArray, columns: AnyArray) -> AnyArray:
 
 def _flat_offsets(padded: AnyArray, offsets: Array) -> AnyArray:
     """Return offsets of (row, column) as offsets in a flattened image."""
-    return beside(offsets @ [padded.shape[-1], 1], padded)
+    return convert_like(offsets @ [padded.shape[-1], 1], padded)
 
 
 def _remove_slope(steps: AnyArray) -> AnyArray:
@@ -236,7 +238,7 @@ def _remove_slope(steps: AnyArray) -> AnyArray:
     ring = steps[:, _RING]
     limit = _quantile(_sort_rows(abs(ring)), 0.8)[:, None]
     slope_of_ring = _OFFSETS[_RING] @ _OFFSETS.T / np.square(_OFFSETS[_RING, 0]).sum()
-    return steps - ring.clip(-limit, limit) @ beside(slope_of_ring, steps)
+    return steps - ring.clip(-limit, limit) @ convert_like(slope_of_ring, steps)
 
 
 def _sort_rows(rows: AnyArray) -> AnyArray:
@@ -250,6 +252,6 @@ def _quantile(ordered: AnyArray, fraction: float) -> AnyArray:
 
 
 def _mean_of_finite(values: AnyArray) -> AnyArray:
-    xp = namespace(values)
+    xp = array_namespace(values)
     count = xp.isfinite(values).sum(-1)
     return xp.where(count > 0, xp.nansum(values, -1) / count.clip(1, None), np.nan)

@@ -13,7 +13,7 @@ from napari_esure.corrections.detail import cut_blocks
 from napari_esure.corrections.evidence import SIGNIFICANT, SUGGESTIVE, Evidence, Finding
 from napari_esure.corrections.observation import Observation
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import AnyArray, beside
+from napari_esure.data.arrays import AnyArray, convert_like
 from napari_esure.data.correction import Correction
 from napari_esure.data.stack import Box
 
@@ -134,9 +134,10 @@ def _variance_of_phases(parts: Sequence[tuple[Array, Box]], period: tuple[int, i
 def _tile(pattern: Array, box: Box, like: AnyArray) -> AnyArray:
     """Repeat a pattern over a box, on the device of an image."""
     rows, columns = (
-        beside(np.arange(part.start, part.stop) % length, like) for part, length in zip(box, pattern.shape, strict=True)
+        convert_like(np.arange(part.start, part.stop) % length, like)
+        for part, length in zip(box, pattern.shape, strict=True)
     )
-    return beside(pattern, like)[:, columns][rows]
+    return convert_like(pattern, like)[:, columns][rows]
 
 
 def _smooth(window: Array, period: tuple[int, int]) -> Array:

@@ -13,10 +13,10 @@ from scipy import fft, ndimage
 from napari_esure.corrections.evidence import Evidence, Finding
 from napari_esure.corrections.observation import Observation
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import TINY, AnyArray, beside, namespace
+from napari_esure.data.arrays import TINY, AnyArray, array_namespace, convert_like
 from napari_esure.data.correction import Correction
 from napari_esure.data.stack import Box
-from napari_esure.noise.model import number
+from napari_esure.noise.model import format_number
 
 # The phase is fitted to pieces of a row. Longer ones take less of the scene, but follow a drifting frequency less well.
 MAX_PIECE_LENGTH = 192  # pixels
@@ -47,7 +47,7 @@ class Ripple(Correction):
         return self._subtract(window, _cut_row(window.shape[1]))
 
     def describe(self) -> str:
-        size = f"amplitude {number(self.amplitude)} and a period of {1 / self.frequency:.3g} pixels"
+        size = f"amplitude {format_number(self.amplitude)} and a period of {1 / self.frequency:.3g} pixels"
         return f"a wave along the rows, of {size}"
 
     def __str__(self) -> str:
@@ -55,14 +55,14 @@ class Ripple(Correction):
 
     def _subtract(self, image: AnyArray, ends: Array) -> AnyArray:
         """Take the known amplitude, so that a row keeps the rest. One that has far less loses only what it has."""
-        xp = namespace(image)
+        xp = array_namespace(image)
         ripple = xp.zeros_like(image)
         for start, stop in itertools.pairwise(ends.tolist()):
             if start >= 0 and stop <= image.shape[-1]:
                 parts = _fit_wave_parts(image[..., start:stop], self.frequency)
                 amplitudes = xp.hypot(parts[..., :1], parts[..., 1:])
                 factors = xp.where(amplitudes < self.amplitude / 2, 1, self.amplitude / amplitudes.clip(TINY, None))
-                ripple[..., start:stop] = (factors * parts) @ beside(_waves(stop - start, self.frequency), image)
+                ripple[..., start:stop] = (factors * parts) @ convert_like(_waves(stop - start, self.frequency), image)
         return image - ripple
 
 
@@ -154,16 +154,16 @@ def _fit_waves(pieces: Array, frequency: float) -> Array:
 
 def _fit_wave_parts(pieces: AnyArray, frequency: float) -> AnyArray:
     """Return the real and the imaginary part of each piece's amplitude, by least squares, along the last axis."""
-    xp = namespace(pieces)
+    xp = array_namespace(pieces)
     length = pieces.shape[-1]
     is_known = xp.isfinite(pieces)
     # The scene's level and slow changes would leak into the fit. The level goes first, since float32 would round it.
     level = xp.nansum(pieces, -1) / is_known.sum(-1).clip(1, None)
     pieces = xp.where(is_known, pieces - level[..., None], 0)
-    blur = beside(ndimage.gaussian_filter1d(np.eye(length), 1 / frequency), pieces)
+    blur = convert_like(ndimage.gaussian_filter1d(np.eye(length), 1 / frequency), pieces)
     weights = (xp.ones_like(pieces) * is_known) @ blur
     detail = xp.where(is_known, pieces - pieces @ blur / weights.clip(TINY, None), 0)
-    return detail @ beside(np.linalg.pinv(_waves(length, frequency)), pieces)
+    return detail @ convert_like(np.linalg.pinv(_waves(length, frequency)), pieces)
 
 
 def _measure_coherence(waves: Array) -> float:

@@ -19,7 +19,7 @@ def is_tensor(values: object) -> bool:
     return hasattr(values, "is_cpu")
 
 
-def namespace(array: AnyArray) -> Any:
+def array_namespace(array: AnyArray) -> Any:
     """Return `numpy` or `torch`, whichever the array belongs to."""
     if not is_tensor(array):
         return np
@@ -38,7 +38,7 @@ def as_float32(array: AnyArray) -> AnyArray:
     return array.float() if is_tensor(array) else array.astype(np.float32)
 
 
-def copy_of(array: AnyArray) -> AnyArray:
+def copy_array(array: AnyArray) -> AnyArray:
     """Return a copy that may be changed."""
     return array.clone() if is_tensor(array) else array.copy()
 
@@ -53,7 +53,7 @@ def to_device(values: Array, device: Any) -> Any:
     return tensor.to(device)
 
 
-def beside(values: Array, other: AnyArray) -> AnyArray:
+def convert_like(values: Array, other: AnyArray) -> AnyArray:
     """Return a NumPy array in the library and on the device of another array. Floats get its precision too."""
     if not is_tensor(other):
         return values
@@ -77,7 +77,7 @@ def may_have(marks: AnyArray) -> bool:
 def pad_planes(planes: AnyArray, rows: tuple[int, int], columns: tuple[int, int]) -> AnyArray:
     """Add rows and columns of zeros before and after those of each plane."""
     if is_tensor(planes):
-        return namespace(planes).nn.functional.pad(planes, (*columns, *rows))
+        return array_namespace(planes).nn.functional.pad(planes, (*columns, *rows))
     return np.pad(planes, [*[(0, 0)] * (planes.ndim - 2), rows, columns])
 
 

@@ -14,7 +14,7 @@ _NAMES = {
 LETTERS = {name: letter for letter, names in _NAMES.items() for name in names}
 # Guesses from what is usual: no more channels than RGBA has, and a last axis is not X if it is under 16 long and the
 # others are several times as long.
-MOST_CHANNELS, SHORT_AXIS, PLANE_RATIO = 4, 16, 4
+MAX_CHANNELS, SHORT_AXIS, PLANE_RATIO = 4, 16, 4
 
 
 def guess_axes(shape: tuple[int, ...]) -> str:
@@ -22,18 +22,18 @@ def guess_axes(shape: tuple[int, ...]) -> str:
     axis is short. Other axes are channels if short, then Z, then T.
     """
     lead, tail = list(shape[:-2]), "YX"
-    if len(shape) > 2 and shape[-1] in (3, 4) and min(shape[-3:-1]) > MOST_CHANNELS:
+    if len(shape) > 2 and shape[-1] in (3, 4) and min(shape[-3:-1]) > MAX_CHANNELS:
         lead, tail = list(shape[:-3]), "YXS"
     elif len(shape) == 3 and shape[-1] < SHORT_AXIS and min(shape[:2]) > PLANE_RATIO * shape[-1]:
-        return "YXC" if shape[-1] <= MOST_CHANNELS else "YXZ"
-    return completed("?" * len(lead) + tail, shape)
+        return "YXC" if shape[-1] <= MAX_CHANNELS else "YXZ"
+    return complete_axes("?" * len(lead) + tail, shape)
 
 
-def completed(axes: str, shape: Sequence[int]) -> str:
+def complete_axes(axes: str, shape: Sequence[int]) -> str:
     """With a guess for each "?", from the last to the first."""
     letters = list(axes)
     for place in reversed([place for place, letter in enumerate(axes) if letter == "?"]):
-        candidates = "C" * (shape[place] <= MOST_CHANNELS and "S" not in axes) + "ZT" if shape[place] > 1 else ""
+        candidates = "C" * (shape[place] <= MAX_CHANNELS and "S" not in axes) + "ZT" if shape[place] > 1 else ""
         letters[place] = next((letter for letter in candidates if letter not in letters), "Q")
     return "".join(letters)
 
@@ -51,7 +51,7 @@ def axes_from_names(names: Sequence[object], shape: tuple[int, ...]) -> tuple[st
         if needed not in letters:  # the last unnamed axis serves, or else Z or T, as in an XZ or line scan
             place = next((at for letter in "?ZTQ" if (at := letters.rfind(letter)) >= 0), None)
             letters = letters if place is None else letters[:place] + needed + letters[place + 1 :]
-    return completed(letters, shape), letters != stated or "?" in letters
+    return complete_axes(letters, shape), letters != stated or "?" in letters
 
 
 def order_ending_in(last: str, axes: str) -> list[int]:
@@ -59,7 +59,7 @@ def order_ending_in(last: str, axes: str) -> list[int]:
     return sorted(range(len(axes)), key=lambda place: last.find(axes[place]))
 
 
-def axes_problem(axes: str, shape: tuple[int, ...]) -> str | None:
+def find_axes_problem(axes: str, shape: tuple[int, ...]) -> str | None:
     if len(axes) != len(shape):
         return f"give {len(shape)} letters"
     if set(axes) - set("TZCYXSQI"):

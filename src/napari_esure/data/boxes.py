@@ -17,7 +17,7 @@ class Tile(NamedTuple):
     read: Box
 
 
-def tiles(box: Box, side: int, halo: int = 0) -> list[Tile]:
+def cut_tiles(box: Box, side: int, halo: int = 0) -> list[Tile]:
     """Cut a box into tiles that overlap by their halos. What they read is of one size, and no longer than `side`."""
     rows, columns = (_cut(part, side, halo) for part in box)
     return [Tile((y, x), (read_y, read_x)) for (y, read_y), (x, read_x) in itertools.product(rows, columns)]
@@ -35,38 +35,38 @@ def _cut(part: slice, side: int, halo: int) -> list[tuple[slice, slice]]:
     return [(own, slice(start, start + length)) for own, start in zip(kept, starts, strict=True)]
 
 
-def boxes(shape: tuple[int, int], side: int) -> list[Box]:
+def cut_boxes(shape: tuple[int, int], side: int) -> list[Box]:
     """Cut a plane into boxes of nearly equal size, none longer than `side`."""
-    return [tile.kept for tile in tiles((slice(0, shape[0]), slice(0, shape[1])), side)]
+    return [tile.kept for tile in cut_tiles((slice(0, shape[0]), slice(0, shape[1])), side)]
 
 
-def sides(box: Box) -> tuple[int, int]:
+def box_shape(box: Box) -> tuple[int, int]:
     return box[0].stop - box[0].start, box[1].stop - box[1].start
 
 
-def widened(box: Box, margins: Sequence[int]) -> Box:
+def pad_box(box: Box, margins: Sequence[int]) -> Box:
     rows, columns = (slice(part.start - more, part.stop + more) for part, more in zip(box, margins, strict=True))
     return rows, columns
 
 
-def aligned(box: Box, grid: int) -> Box:
+def align_box(box: Box, grid: int) -> Box:
     """Return the smallest box around another whose edges are multiples of `grid`."""
     rows, columns = (slice(part.start // grid * grid, math.ceil(part.stop / grid) * grid) for part in box)
     return rows, columns
 
 
-def hull(first: Box, second: Box) -> Box:
+def enclose_boxes(first: Box, second: Box) -> Box:
     """Return the smallest box that holds both."""
     rows, columns = (slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
     return rows, columns
 
 
-def overlap(first: Box, second: Box) -> Box:
+def intersect_boxes(first: Box, second: Box) -> Box:
     rows, columns = (slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
     return rows, columns
 
 
-def inside(box: Box, shape: tuple[int, int]) -> Box:
+def clip_box(box: Box, shape: tuple[int, int]) -> Box:
     """The part of a box that lies in the plane, or else the nearest pixel."""
     rows, columns = (
         slice(min(max(part.start, 0), side - 1), min(max(part.stop, 1), side))
@@ -75,7 +75,7 @@ def inside(box: Box, shape: tuple[int, int]) -> Box:
     return rows, columns
 
 
-def within(box: Box, outer: Box) -> Box:
+def relative_box(box: Box, outer: Box) -> Box:
     """The same box, counted from the corner of another."""
     rows, columns = (slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True))
     return rows, columns

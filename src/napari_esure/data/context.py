@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.boxes import sides
-from napari_esure.data.channel import Channel, Index, moved
-from napari_esure.data.motion import Motion, all_pass, displaced
-from napari_esure.data.sampling import Part, scattered
+from napari_esure.data.boxes import box_shape
+from napari_esure.data.channel import Channel, Index, replace_coordinate
+from napari_esure.data.motion import Motion, all_pass, read_shifted
+from napari_esure.data.sampling import Part, shuffle_parts
 from napari_esure.data.stack import Box
-from napari_esure.data.validity import measured
+from napari_esure.data.validity import mask_invalid
 
 # The distances at which the spans begin. Each has two slots among the network's inputs: before the plane, and after it.
 # The first six slots hold one plane each, and the others a mean. None holds the plane itself, so the risk is unchanged.
@@ -37,9 +37,9 @@ class Context:
     def runs(self, channel: Channel, pixels: float) -> Iterator[Part]:
         """Parts of the channel, shuffled, and small enough that at least four of them make up `pixels`."""
         side = WHOLE_PLANE_SIDE if channel.pixels <= pixels else int(np.clip(math.sqrt(pixels / 4), *PLANE_SIDES))
-        return scattered(channel, side)
+        return shuffle_parts(channel, side)
 
-    def arranged(self, parts: Iterable[Part], pixels: float) -> Iterator[Part]:
+    def order_for_reading(self, parts: Iterable[Part], pixels: float) -> Iterator[Part]:
         """The same parts. Each lot that holds so many pixels is in the order in which it is quickest to read."""
         return iter(parts)
 
@@ -52,9 +52,11 @@ class Context:
     def lines(self, indices: Iterable[Index]) -> Iterator[Iterable[Index]]:
         """Divide some planes into those that can be read as one block. A context keeps to a line along its axis."""
         axis = self.axis
-        return (line for _, line in itertools.groupby(indices, lambda at: axis is None or moved(at, axis, 0)))
+        return (
+            line for _, line in itertools.groupby(indices, lambda at: axis is None or replace_coordinate(at, axis, 0))
+        )
 
-    def beside(self, channel: Channel, index: Index, box: Box) -> Array | None:
+    def read_adjacent(self, channel: Channel, index: Index, box: Box) -> Array | None:
         """A plane that shows the same scene with other noise."""
         return None
 
@@ -95,29 +97,31 @@ class Neighbourhood(Context):
     def runs(self, channel: Channel, pixels: float) -> Iterator[Part]:
         side = int(np.clip(math.sqrt(pixels / 4 / RUN_PLANES), *RUN_SIDES))
         side, run = WHOLE_RUN_SIDE if channel.pixels <= pixels else side, int(np.clip(pixels // side**2, 1, RUN_PLANES))
-        return self.arranged(scattered(channel, side, self.axis, run), pixels)
+        return self.order_for_reading(shuffle_parts(channel, side, self.axis, run), pixels)
 
-    def arranged(self, parts: Iterable[Part], pixels: float) -> Iterator[Part]:
+    def order_for_reading(self, parts: Iterable[Part], pixels: float) -> Iterator[Part]:
         remaining = iter(parts)
         while True:
             batch, taken = [], 0
             while taken < pixels and (part := next(remaining, None)):
                 batch.append(part)
-                taken += len(part[0]) * math.prod(sides(part[1]))
+                taken += len(part[0]) * math.prod(box_shape(part[1]))
             if not batch:
                 return
             yield from sorted(
-                batch, key=lambda p: (p[1][0].start, p[1][1].start, moved(p[0][0], self.axis, 0), p[0][0])
+                batch, key=lambda p: (p[1][0].start, p[1][1].start, replace_coordinate(p[0][0], self.axis, 0), p[0][0])
             )
 
-    def beside(self, channel: Channel, index: Index, box: Box) -> Array | None:
+    def read_adjacent(self, channel: Channel, index: Index, box: Box) -> Array | None:
         """The next plane, or else the one before."""
         before, after = self.spans_in(channel, index)[:2]
-        return self.aligned(channel, index, (after or before)[0], box) if after or before else None
+        return self.read_aligned(channel, index, (after or before)[0], box) if after or before else None
 
-    def aligned(self, channel: Channel, index: Index, place: int, box: Box) -> Array:
+    def read_aligned(self, channel: Channel, index: Index, place: int, box: Box) -> Array:
         """Another plane, moved onto that of `index` with its noise as it was. NaN where blank."""
-        other, shift = moved(index, self.axis, place), np.zeros(2)
+        other, shift = replace_coordinate(index, self.axis, place), np.zeros(2)
         if self.motion is not None:
             shift = self.motion.at(channel, other) - self.motion.at(channel, index)
-        return displaced(lambda part: measured(channel.read(other, part)), box, shift, channel.plane_shape, all_pass)
+        return read_shifted(
+            lambda part: mask_invalid(channel.read(other, part)), box, shift, channel.plane_shape, all_pass
+        )

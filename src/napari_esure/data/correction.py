@@ -7,10 +7,10 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import AnyArray, may_have, namespace
-from napari_esure.data.boxes import within
+from napari_esure.data.arrays import AnyArray, array_namespace, may_have
+from napari_esure.data.boxes import relative_box
 from napari_esure.data.stack import Box
-from napari_esure.data.validity import blank
+from napari_esure.data.validity import find_invalid
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -87,7 +87,7 @@ class Kept(Correction):
         return f"{self.describe()}, kept as possibly the specimen (to take out: --remove {self.suspect.name})"
 
 
-class Step(NamedTuple):
+class CorrectionStep(NamedTuple):
     """One component before and after a correction that changed it."""
 
     correction: Correction
@@ -95,14 +95,14 @@ class Step(NamedTuple):
     after: AnyArray
 
 
-class Corrected(NamedTuple):
+class CorrectedPlanes(NamedTuple):
     """One plane or several, as (..., component, y, x)."""
 
     values: AnyArray
     recorded: AnyArray  # the same, before the corrections
-    holes: AnyArray  # ..., y, x: which pixels are blank
+    invalid: AnyArray  # ..., y, x: which pixels are blank
     removed: AnyArray  # what was taken off the outliers
-    steps: tuple[Step, ...] = ()
+    steps: tuple[CorrectionStep, ...] = ()
 
     @property
     def filled(self) -> AnyArray:
@@ -110,16 +110,16 @@ class Corrected(NamedTuple):
         return (self.removed != 0).any(-3)
 
 
-def corrected(recorded: AnyArray, held: Box, box: Box, corrections: Sequence[Correction]) -> Corrected:
+def apply_corrections(recorded: AnyArray, held: Box, box: Box, corrections: Sequence[Correction]) -> CorrectedPlanes:
     """Correct planes that cover `held`, and return a box within that. Blank pixels stay as they are."""
-    inner = within(box, held)
-    xp = namespace(recorded)
-    holes = blank(recorded)
+    inner = relative_box(box, held)
+    xp = array_namespace(recorded)
+    invalid = find_invalid(recorded)
     values = recorded
     removed = xp.broadcast_to(xp.zeros_like(recorded[..., :1, :1]), recorded.shape)  # which takes no memory
     images = []
     if corrections:
-        known = xp.where(holes[..., None, :, :], np.nan, recorded) if may_have(holes) else recorded
+        known = xp.where(invalid[..., None, :, :], np.nan, recorded) if may_have(invalid) else recorded
         images = [known[..., component, :, :] for component in range(known.shape[-3])]
     steps = []
     for correction in corrections:
@@ -128,17 +128,19 @@ def corrected(recorded: AnyArray, held: Box, box: Box, corrections: Sequence[Cor
         if after is before:
             continue
         images[correction.component] = after
-        steps.append(Step(correction, before[..., *inner], after[..., *inner]))
+        steps.append(CorrectionStep(correction, before[..., *inner], after[..., *inner]))
         if correction.fills:
             change = xp.zeros_like(recorded)
-            change[..., correction.component, :, :] = xp.where(holes, 0, before - after)
+            change[..., correction.component, :, :] = xp.where(invalid, 0, before - after)
             removed = removed + change
     if steps:
-        values = xp.where(holes[..., None, :, :], recorded, xp.stack(images, -3))
-    return Corrected(values[..., *inner], recorded[..., *inner], holes[..., *inner], removed[..., *inner], tuple(steps))
+        values = xp.where(invalid[..., None, :, :], recorded, xp.stack(images, -3))
+    return CorrectedPlanes(
+        values[..., *inner], recorded[..., *inner], invalid[..., *inner], removed[..., *inner], tuple(steps)
+    )
 
 
-def undone(planes: AnyArray, box: Box, corrections: Sequence[Correction]) -> AnyArray:
+def undo_corrections(planes: AnyArray, box: Box, corrections: Sequence[Correction]) -> AnyArray:
     """Put back, in place, what the corrections took out that is signal."""
     for correction in reversed(corrections):
         if correction.is_undone:

@@ -2,7 +2,7 @@
 
 from napari_esure.data.stack import Stack
 
-MOST_CHANNELS = 8  # a judgement; more are a spectrum, and not stains
+MAX_CHANNELS = 8  # a judgement; more are a spectrum, and not stains
 # The first two stay apart for colour-blind readers, and where they overlap they give white.
 USUAL_COLOURS = "#00ff00", "#ff00ff", "#00ffff", "#ffff00", "#ff0000", "#0000ff", "#ff8000", "#8000ff"
 
@@ -10,7 +10,7 @@ USUAL_COLOURS = "#00ff00", "#ff00ff", "#00ffff", "#ffff00", "#ff0000", "#0000ff"
 def is_composite(stack: Stack) -> bool:
     """Whether its channels are shown over one another. A short axis that was only guessed to be C may be time."""
     is_stated = not stack.guessed or bool(stack.channels)
-    return 1 < stack.size("C") <= MOST_CHANNELS and is_stated and stack.size("S") == 1 and stack.dtype.kind != "c"
+    return 1 < stack.size("C") <= MAX_CHANNELS and is_stated and stack.size("S") == 1 and stack.dtype.kind != "c"
 
 
 def shown_colours(stack: Stack) -> list[str]:

@@ -26,7 +26,9 @@ def one_at_a_time(data: LazyArray) -> LazyArray:
     return LazyArray(data.shape, data.dtype, read)
 
 
-def stacked(lead: tuple[int, ...], shape: tuple[int, ...], dtype: Any, read: Callable[[int, Key], Any]) -> LazyArray:
+def stack_lazily(
+    lead: tuple[int, ...], shape: tuple[int, ...], dtype: Any, read: Callable[[int, Key], Any]
+) -> LazyArray:
     """Arrays of one shape, laid out along leading axes. `read` slices the one with a given number."""
 
     def read_all(key: Key) -> Array:
@@ -40,7 +42,7 @@ def stacked(lead: tuple[int, ...], shape: tuple[int, ...], dtype: Any, read: Cal
     return LazyArray(lead + shape, dtype, read_all)
 
 
-def transposed(stack: Stack, order: Sequence[int]) -> Stack:
+def transpose_lazily(stack: Stack, order: Sequence[int]) -> Stack:
     if list(order) == sorted(order):
         return stack
 
@@ -56,11 +58,11 @@ def transposed(stack: Stack, order: Sequence[int]) -> Stack:
     return replace(stack, data=data, axes="".join(stack.axes[place] for place in order), extras=extras)
 
 
-def plane_last(stack: Stack) -> Stack:
-    return transposed(stack, order_ending_in("YXS", stack.axes))
+def move_plane_last(stack: Stack) -> Stack:
+    return transpose_lazily(stack, order_ending_in("YXS", stack.axes))
 
 
-def enclosing(
+def enclose_key(
     shape: tuple[int, ...], key: Key, margins: Sequence[int]
 ) -> tuple[tuple[slice, ...], Callable[[Array], Array]]:
     """The box around a key, with a margin along each axis; and the function that cuts the key from that box."""

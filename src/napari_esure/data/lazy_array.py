@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.array_types import Array, Key, Sliceable, Writable
-from napari_esure.events import Work
+from napari_esure.events import Task
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class LazyArray:
     shape: tuple[int, ...]
     dtype: Any
     read: Callable[[Key], Any]
-    fill: Callable[[Writable], Work[None]] | None = None
+    fill: Callable[[Writable], Task[None]] | None = None
 
     @property
     def ndim(self) -> int:

@@ -9,14 +9,14 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import AnyArray, beside, cut_axis, namespace
-from napari_esure.data.boxes import inside, widened
+from napari_esure.data.arrays import AnyArray, array_namespace, convert_like, cut_axis
+from napari_esure.data.boxes import clip_box, pad_box
 from napari_esure.data.channel import Channel, Index
 from napari_esure.data.stack import Box
 
 Kernel: TypeAlias = Callable[[float], tuple[int, Array]]
 RADIUS = 4  # pixels, of a kernel; a judgement between fine detail and time
-LEAST_WEIGHT = 0.5  # of a plane; with less, a place lies outside what was recorded
+MIN_WEIGHT = 0.5  # of a plane; with less, a place lies outside what was recorded
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Motion:
     shifts: Array  # that grid, and then Y and X
 
     def at(self, channel: Channel, index: Index) -> Array:
-        return np.asarray(self.shifts[tuple(span[place] for span, place in zip(channel.spans, index, strict=True))])
+        return np.asarray(self.shifts[tuple(span[place] for span, place in zip(channel.ranges, index, strict=True))])
 
     def of_planes(self, channel: Channel, indices: Sequence[Index]) -> Array:
         """Return the shifts of several planes, as (plane, 2)."""
@@ -35,7 +35,7 @@ class Motion:
 
     def around(self, box: Box) -> Box:
         """All that moves into or out of a box. It may reach beyond the plane."""
-        return widened(box, self.margins)
+        return pad_box(box, self.margins)
 
     @functools.cached_property
     def margins(self) -> list[int]:
@@ -46,17 +46,17 @@ class Motion:
         return f"motion of {np.sqrt(np.mean(distances**2)):.1f} pixels RMS, and at most {distances.max():.1f}"
 
 
-def weighted(planes: AnyArray) -> AnyArray:
+def attach_weights(planes: AnyArray) -> AnyArray:
     """Return planes with 0 for NaN, and a last component that is 1 where they are known. They can then be added."""
-    xp = namespace(planes)
+    xp = array_namespace(planes)
     is_known = xp.isfinite(planes).all(-3)[..., None, :, :]
     return xp.where(is_known, xp.concatenate([planes, xp.ones_like(planes[..., :1, :, :])], -3), 0)
 
 
-def unweighted(sums: AnyArray) -> AnyArray:
+def divide_by_weights(sums: AnyArray) -> AnyArray:
     """Return the means of weighted planes, with NaN where too little is known."""
     weights = sums[..., -1:, :, :]
-    return sums[..., :-1, :, :] / namespace(sums).where(weights >= LEAST_WEIGHT, weights, np.nan)
+    return sums[..., :-1, :, :] / array_namespace(sums).where(weights >= MIN_WEIGHT, weights, np.nan)
 
 
 def lanczos(offset: float) -> tuple[int, Array]:
@@ -77,7 +77,7 @@ def all_pass(offset: float) -> tuple[int, Array]:
     return last - RADIUS - 1, np.array([*(1 - pole**2) * pole ** np.arange(RADIUS, -1, -1), -pole])
 
 
-def resampled(
+def resample(
     planes: AnyArray,
     held: Box,
     box: Box,
@@ -103,7 +103,7 @@ def resampled(
         if weights.shape[1] == 1:
             planes = lines
             continue
-        taps = beside(weights.T.reshape(*weights.T.shape, *[1] * (lines.ndim - 1)), lines)
+        taps = convert_like(weights.T.reshape(*weights.T.shape, *[1] * (lines.ndim - 1)), lines)
         planes = taps[0] * cut_axis(lines, axis, 0, length)
         for tap in range(1, len(taps)):
             planes += taps[tap] * cut_axis(lines, axis, tap, tap + length)
@@ -121,7 +121,7 @@ def _make_kernels(kernel: Kernel, offsets: Sequence[float]) -> tuple[Array, Arra
 
 def _cut_lines(planes: AnyArray, axis: int, starts: Array, count: int, beyond: Literal["zero", "edge"]) -> AnyArray:
     """Return so many rows or columns of each plane, from a start of its own."""
-    xp = namespace(planes)
+    xp = array_namespace(planes)
     before = max(-int(starts.min()), 0)
     after = max(int(starts.max()) + count - planes.shape[axis], 0)
     first = cut_axis(planes, axis, 0, 1)
@@ -133,17 +133,17 @@ def _cut_lines(planes: AnyArray, axis: int, starts: Array, count: int, beyond: L
     return xp.stack([cut_axis(plane, axis, start, start + count) for plane, start in ends])
 
 
-def displaced(
+def read_shifted(
     read: Callable[[Box], Array], box: Box, shift: Array, shape: tuple[int, int], kernel: Kernel = lanczos
 ) -> Array:
     """What a plane holds at the pixels of `box` plus `shift`, with NaN where it holds nothing."""
     if not shift.any():
         return read(box)
-    held = inside(reached(box, shift), shape)
-    return unweighted(resampled(weighted(read(held))[None], held, box, shift[None], kernel)[0])
+    held = clip_box(find_source_box(box, shift), shape)
+    return divide_by_weights(resample(attach_weights(read(held))[None], held, box, shift[None], kernel)[0])
 
 
-def reached(box: Box, shifts: Array) -> Box:
+def find_source_box(box: Box, shifts: Array) -> Box:
     """Return the pixels that resampling a box draws on, at one shift or at any of several."""
     rows, columns = (
         slice(part.start + math.floor(offsets.min()) - RADIUS, part.stop + math.ceil(offsets.max()) + RADIUS)

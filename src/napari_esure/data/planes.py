@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.array_types import Array, Key
-from napari_esure.data.channel import Channel, Index, moved, separate_channels
+from napari_esure.data.channel import Channel, Index, replace_coordinate, separate_channels
 from napari_esure.data.encodings import Encoding
-from napari_esure.data.lazy import enclosing
+from napari_esure.data.lazy import enclose_key
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import WHOLE, Box, Stack
 
 
-def by_plane(
+def make_plane_reader(
     channels: Sequence[Channel],
     compute: Callable[[int, Sequence[Index], Box], Iterable[Array]],
     dtype: np.dtype[Any],
@@ -33,7 +33,7 @@ def by_plane(
         by_number[channel.number].append(number)
 
     def read(key: Key) -> Array:
-        spans, cut = enclosing(stack.shape, key, [4 * (axis == "S") for axis in stack.axes])  # with every sample
+        spans, cut = enclose_key(stack.shape, key, [4 * (axis == "S") for axis in stack.axes])  # with every sample
         block = np.zeros([span.stop - span.start for span in spans], dtype)
         if alpha and stack.size("S") in (2, 4):
             block[...] = stack.read(tuple(spans))  # for its alpha
@@ -43,11 +43,13 @@ def by_plane(
             for number in by_number[channel_number]:
                 channel = channels[number]
                 local = replace(channel, number=place, part=None)
-                common = ([at for at in a if at in b] for a, b in zip(grid, channel.spans, strict=True))
-                planes = sorted(itertools.product(*common), key=lambda at: at if along is None else moved(at, along, 0))
+                common = ([at for at in a if at in b] for a, b in zip(grid, channel.ranges, strict=True))
+                planes = sorted(
+                    itertools.product(*common), key=lambda at: at if along is None else replace_coordinate(at, along, 0)
+                )
                 if not planes:
                     continue
-                indices = [tuple(map(range.index, channel.spans, plane)) for plane in planes]
+                indices = [tuple(map(range.index, channel.ranges, plane)) for plane in planes]
                 for plane, computed in zip(planes, compute(number, indices, (span["Y"], span["X"])), strict=True):
                     block[local.key(tuple(map(range.index, grid, plane)), WHOLE)] = computed
         return cut(block)
@@ -57,13 +59,13 @@ def by_plane(
 
 def map_planes(stack: Stack, compute: Callable[[Channel, Index, Box], Array]) -> Stack:
     """Return the stack with other values, in double precision. `compute` returns them as `Channel.read` does."""
-    channels = [replace(channel, precise=True) for channel in separate_channels(stack)]
+    channels = [replace(channel, needs_double=True) for channel in separate_channels(stack)]
 
     def stored(number: int, indices: Sequence[Index], box: Box) -> Iterable[Array]:
         return (channels[number].as_stored(compute(channels[number], index, box)) for index in indices)
 
     dtype = np.result_type(stack.dtype, float)
-    return stack.derived(LazyArray(stack.shape, dtype, by_plane(channels, stored, dtype)))
+    return stack.derived(LazyArray(stack.shape, dtype, make_plane_reader(channels, stored, dtype)))
 
 
 def figures_of(channels: Sequence[Channel], compute: Callable[[int, Index, Box], Array]) -> Stack:
@@ -74,7 +76,9 @@ def figures_of(channels: Sequence[Channel], compute: Callable[[int, Index, Box],
         return (channel.as_stored(compute(number, index, box)[: len(channel.samples)]) for index in indices)
 
     stack, dtype = channels[0].stack, np.dtype(np.float32)
-    return stack.derived(LazyArray(stack.shape, dtype, by_plane(channels, stored, dtype, alpha=False)), extras={})
+    return stack.derived(
+        LazyArray(stack.shape, dtype, make_plane_reader(channels, stored, dtype, alpha=False)), extras={}
+    )
 
 
 def outliers_of(channels: Sequence[Channel]) -> Stack:

@@ -8,8 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.boxes import boxes
-from napari_esure.data.channel import Channel, Index, moved
+from napari_esure.data.boxes import cut_boxes
+from napari_esure.data.channel import Channel, Index, replace_coordinate
 from napari_esure.data.stack import Box
 from napari_esure.events import T
 
@@ -30,7 +30,7 @@ def map_by_box(
     return results
 
 
-def scattered(channel: Channel, side: int, axis: int | None = None, run: int = 1) -> Iterator[Part]:
+def shuffle_parts(channel: Channel, side: int, axis: int | None = None, run: int = 1) -> Iterator[Part]:
     """Every part of the channel once, in a shuffled but fixed order.
 
     A part is a box in a run of consecutive planes along `axis`.
@@ -38,11 +38,11 @@ def scattered(channel: Channel, side: int, axis: int | None = None, run: int = 1
     cells = list(channel.grid)
     if axis is not None:
         cells[axis] = math.ceil(channel.grid[axis] / run)
-    windows = boxes(channel.plane_shape, side)
+    windows = cut_boxes(channel.plane_shape, side)
     for number in np.random.default_rng(0).permutation(math.prod(cells) * len(windows)):
         *index, window = map(int, np.unravel_index(number, [*cells, len(windows)]))
         if axis is None:
             yield [tuple(index)], windows[window]
         else:
             start, stop = (channel.grid[axis] * cell // cells[axis] for cell in (index[axis], index[axis] + 1))
-            yield [moved(tuple(index), axis, place) for place in range(start, stop)], windows[window]
+            yield [replace_coordinate(tuple(index), axis, place) for place in range(start, stop)], windows[window]

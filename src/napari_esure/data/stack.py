@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from napari_esure.data.array_types import Array, Key, Sliceable
-from napari_esure.data.axes import axes_from_names, axes_problem
+from napari_esure.data.axes import axes_from_names, find_axes_problem
 from napari_esure.data.backing import files_behind
 from napari_esure.data.extras import Extras
 from napari_esure.data.lazy_array import as_complex
@@ -83,7 +83,7 @@ class Stack:
             raise InputError(f"{self.name} is empty: its shape is {self.shape}.")
         if self.dtype.kind == "c" and len(self.axes) > len(self.shape):  # its parts are joined already
             object.__setattr__(self, "axes", self.axes.replace("I", "", 1))
-        if problem := axes_problem(self.axes, self.shape):
+        if problem := find_axes_problem(self.axes, self.shape):
             raise InputError(f"Axes {self.axes!r} do not fit {self.name}, of shape {self.shape}: {problem}.")
         if "I" in self.axes:
             self._join_parts(self.axes.index("I") - len(self.axes))

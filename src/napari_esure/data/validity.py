@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import AnyArray, all_of_next, box_sums, dilate, may_have, namespace, pad_planes
+from napari_esure.data.arrays import AnyArray, all_of_next, array_namespace, box_sums, dilate, may_have, pad_planes
 
-LEAST_MARK = 1e35  # programs mark missing pixels with a value near the limit of float32 (3e38), or of float64
+MIN_MARK = 1e35  # programs mark missing pixels with a value near the limit of float32 (3e38), or of float64
 MAX_VARIED_MARKS = 0.25  # of such values; if more differ from one beside them, they are measurements
 TOUCHING_MARKS = 64  # pairs that may differ besides, where marks of two kinds meet
 PLATEAU_SIDE = 7  # steps between pixels; noise hardly makes a square of one value that is so large
@@ -23,7 +23,7 @@ FILL_SIDE = 5  # pixels, of the mean that closes a narrow hole
 FILL_STEPS = (3, 9, 27)  # pixels; by these steps that mean is carried on into a wide hole
 
 
-def blank(planes: AnyArray) -> AnyArray:
+def find_invalid(planes: AnyArray) -> AnyArray:
     """Return which pixels are not finite, hold a mark for no data, or lie in a region of one value."""
     missing = _find_missing(planes)
     if min(planes.shape[-2:]) < 2:
@@ -44,8 +44,8 @@ def blank(planes: AnyArray) -> AnyArray:
 
 
 def _find_missing(planes: AnyArray) -> AnyArray:
-    xp = namespace(planes)
-    missing = ~(abs(planes) < LEAST_MARK)
+    xp = array_namespace(planes)
+    missing = ~(abs(planes) < MIN_MARK)
     if may_have(missing):
         is_huge = missing & xp.isfinite(planes)
         is_varied = is_huge[..., 1:] & is_huge[..., :-1] & (planes[..., 1:] != planes[..., :-1])
@@ -61,7 +61,7 @@ def _mark_runs(same: AnyArray, rows: int, columns: int, like: AnyArray) -> AnyAr
         corners = all_of_next(same, max(rows, 1), max(columns, 1))
         if may_have(corners):
             return ~all_of_next(~pad_planes(corners, (rows, rows), (columns, columns)), rows + 1, columns + 1)
-    return namespace(like).zeros_like(like)
+    return array_namespace(like).zeros_like(like)
 
 
 def _is_among_sparse_counts(planes: AnyArray, ties: AnyArray, flat: AnyArray) -> AnyArray:
@@ -80,15 +80,15 @@ def _is_lone(image: AnyArray) -> AnyArray:
     return pad_planes(is_lone, (1, 1), (1, 1))
 
 
-def filled(planes: AnyArray, holes: AnyArray) -> AnyArray:
+def inpaint(planes: AnyArray, invalid: AnyArray) -> AnyArray:
     """Return the planes with their holes closed by the local mean at their rim, so that they show no edge.
 
     Far inside a hole, where no result depends on it, that is the mean of the whole plane.
     """
-    if not may_have(holes):
+    if not may_have(invalid):
         return planes
-    xp = namespace(planes)
-    is_known = ~holes[..., None, :, :]
+    xp = array_namespace(planes)
+    is_known = ~invalid[..., None, :, :]
     known = xp.where(is_known, xp.concatenate([planes, xp.ones_like(planes[..., :1, :, :])], -3), 0)
     sums = box_sums(known, FILL_SIDE)
     for step in FILL_STEPS:
@@ -97,7 +97,7 @@ def filled(planes: AnyArray, holes: AnyArray) -> AnyArray:
     return xp.where(is_known, planes, sums[..., :-1, :, :] / sums[..., -1:, :, :].clip(1, None))
 
 
-def mean_of_measured(exposures: Iterable[tuple[Array, Array | float]]) -> Array:
+def mean_of_valid(exposures: Iterable[tuple[Array, Array | float]]) -> Array:
     """The weighted mean of the exposures that are not NaN there, and NaN where all are."""
     total: Any = 0.0
     weights: Any = 0.0
@@ -107,6 +107,6 @@ def mean_of_measured(exposures: Iterable[tuple[Array, Array | float]]) -> Array:
     return np.where(weights > 0, total / np.where(weights > 0, weights, 1), np.nan)
 
 
-def measured(plane: Array) -> Array:
+def mask_invalid(plane: Array) -> Array:
     """Return a plane of (component, y, x) with NaN wherever it is blank."""
-    return np.where(blank(plane), np.nan, plane)
+    return np.where(find_invalid(plane), np.nan, plane)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from napari_esure.inference.flux import window_cells
 from napari_esure.inference.stages import Stages
 from napari_esure.networks.model import Model
+from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.model import NoiseModel
-from napari_esure.noise.tensors import BatchNoise
 
 INPUT, OUTPUT = "noisy", "denoised"
 
@@ -21,7 +21,7 @@ class Graph(nn.Module):
     def __init__(self, model: Model, noise: NoiseModel) -> None:
         super().__init__()
         self.model = copy.deepcopy(model).cpu()
-        self.origin, self.unit, self.noise = float(noise.origin), float(noise.unit), BatchNoise.of([[noise]])
+        self.origin, self.unit, self.noise = float(noise.origin), float(noise.unit), BatchNoise.from_models([[noise]])
         self.stages = Stages(self.model, flux_cells=window_cells(noise))
         for name, value in vars(self.noise).items():
             if isinstance(value, Tensor):  # as buffers, they follow a traced module to another device

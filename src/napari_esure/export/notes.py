@@ -5,7 +5,7 @@ from pathlib import Path
 
 from napari_esure.denoiser import Denoiser
 from napari_esure.export.trial import TOLERANCE
-from napari_esure.inference.sizes import HALO
+from napari_esure.inference.block_size import HALO
 from napari_esure.networks.model import GRID
 from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import METHODS, NETWORKS

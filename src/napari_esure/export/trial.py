@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.samples import cells
+from napari_esure.data.sample_images import cells
 from napari_esure.errors import InputError
 from napari_esure.export.graph import Graph
 from napari_esure.noise.model import NoiseModel
@@ -18,7 +18,7 @@ CONTRAST = 12  # σ, from the darkest pixel of the scene to the brightest; a jud
 
 
 @dataclass(frozen=True)
-class Trial:
+class ReferenceFrames:
     """Both arrays are float32, of (batch, 1, y, x)."""
 
     noisy: Array
@@ -26,14 +26,14 @@ class Trial:
     sigma: float
 
     @classmethod
-    def of(cls, graph: Graph, noise: NoiseModel, count: int, height: int, width: int) -> Trial:
+    def generate(cls, graph: Graph, noise: NoiseModel, count: int, height: int, width: int) -> ReferenceFrames:
         """Draw frames, and restore them with the graph before it is traced."""
         scene = cells(max(height, width)).clean[:height, :width]
         darkest = noise.points[0][0] if noise.points else noise.level
         clean = darkest + CONTRAST * noise.sigma * (scene - scene.min()) / np.ptp(scene)
         like = torch.empty(count, 1, height, width, dtype=torch.float32)
         draws = (graph.noise.draw(frame[None], torch.Generator().manual_seed(n))[0] for n, frame in enumerate(like))
-        noisy = (clean + noise.spread(clean) * np.stack([*draws])).astype(np.float32)
+        noisy = (clean + noise.std(clean) * np.stack([*draws])).astype(np.float32)
         if np.spacing(np.abs(noisy).max()) > TOLERANCE * noise.sigma:
             raise InputError("An export takes float32, which is too coarse for noise so faint beside the brightness.")
         with torch.no_grad():

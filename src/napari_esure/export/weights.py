@@ -16,7 +16,7 @@ import torch
 
 from napari_esure.data.array_types import Array
 from napari_esure.export.graph import INPUT, OUTPUT, Graph
-from napari_esure.io.common import optional
+from napari_esure.io.common import import_optional
 
 OPSET = 15  # with IR version 8; ONNX Runtime reads both from 1.10 on
 TRACED_SHAPE = 1, 1, 21, 35  # any would do, but for the one that the result is checked on
@@ -28,14 +28,14 @@ def as_onnx(graph: Graph, notes: str) -> bytes:
     names["dynamic_axes"] = {INPUT: axes, OUTPUT: axes}
     with _quietly():
         torch.onnx.export(graph, _example(), file, dynamo=False, opset_version=OPSET, **names)  # type: ignore[arg-type]
-    model = optional("onnx").load_from_string(file.getvalue())
+    model = import_optional("onnx").load_from_string(file.getvalue())
     model.doc_string = notes
     return model.SerializeToString()
 
 
 def run_onnx(content: bytes, frames: Array) -> Array:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or its newer builds report to Microsoft once imported
-    runtime = optional("onnxruntime")
+    runtime = import_optional("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = 1  # the frames are small, and its own choice ignores a cluster's limits
     return runtime.InferenceSession(content, options, ["CPUExecutionProvider"]).run(None, {INPUT: frames})[0]

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from napari_esure.analysis.survey import Survey
+from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.arrays import may_have, to_device
-from napari_esure.data.boxes import within
+from napari_esure.data.boxes import relative_box
 from napari_esure.data.channel import Index
 from napari_esure.data.stack import Box, Stack
-from napari_esure.data.validity import filled
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.data.validity import inpaint
+from napari_esure.noise.batch import BatchNoise
 
 FLOAT32_SIGMAS = (1e-9, 1e9)  # in the data's units; corrections square values that are up to 1e9 σ
 FAINT_OUTLIER = 10  # σ; an empirical bound on the tail of an sCMOS sensor's read noise
@@ -36,7 +36,7 @@ class Block:
         The samples as the stack holds them.
     standard
         The corrected planes in standard units, with their holes filled.
-    holes
+    invalid
         Which pixels are blank. It has one component.
     removed
         What was taken off the outliers, in standard units.
@@ -46,7 +46,7 @@ class Block:
 
     stored: Tensor
     standard: Tensor
-    holes: Tensor
+    invalid: Tensor
     removed: Tensor
     values: Tensor | None = None
 
@@ -78,30 +78,30 @@ class Block:
         return [tensor for tensor in tensors if tensor is not None]
 
 
-def read_block(survey: Survey, indices: Sequence[Index], box: Box, device: torch.device) -> Block:
+def read_block(analysis: ChannelAnalysis, indices: Sequence[Index], box: Box, device: torch.device) -> Block:
     """Read a box of some planes, and correct it on the device."""
-    channel = survey.channel
+    channel = analysis.channel
     outer = channel.with_margins(box)
-    stored = read_stored(survey, indices, outer, device)
-    planes = channel.correct(indices, decode(survey, stored), box)
-    standard = filled(survey.to_standard(planes.values), planes.holes).to(device)
+    stored = read_stored(analysis, indices, outer, device)
+    planes = channel.correct(indices, decode(analysis, stored), box)
+    standard = inpaint(analysis.to_standard(planes.values), planes.invalid).to(device)
     removed = standard.new_zeros(()).expand_as(standard)
     if any(step.correction.fills for step in planes.steps):
-        removed = survey.change_to_standard(planes.removed).to(device)
+        removed = analysis.change_to_standard(planes.removed).to(device)
     return Block(
-        stored[..., *within(box, outer)],
+        stored[..., *relative_box(box, outer)],
         standard,
-        planes.holes[:, None].to(device),
+        planes.invalid[:, None].to(device),
         removed,
-        planes.values if channel.precise else None,
+        planes.values if channel.needs_double else None,
     )
 
 
-def read_stored(survey: Survey, indices: Sequence[Index], box: Box, device: torch.device) -> Tensor:
+def read_stored(analysis: ChannelAnalysis, indices: Sequence[Index], box: Box, device: torch.device) -> Tensor:
     """Return the samples of some planes as they are stored, on the device where they are corrected."""
-    with _READING.setdefault(survey.channel.stack, threading.Lock()):
-        samples = survey.channel.read_stored(indices, box)
-    if device.type == "mps" and _needs_float64(survey):  # which MPS lacks
+    with _READING.setdefault(analysis.channel.stack, threading.Lock()):
+        samples = analysis.channel.read_stored(indices, box)
+    if device.type == "mps" and _needs_float64(analysis):  # which MPS lacks
         device = torch.device("cpu")
     elif device.type == "mps" and samples.dtype == np.uint16:  # which it lacks before torch 2.9
         samples = samples.astype(np.float32)
@@ -109,31 +109,31 @@ def read_stored(survey: Survey, indices: Sequence[Index], box: Box, device: torc
     return stored
 
 
-def decode(survey: Survey, stored: Tensor) -> Tensor:
+def decode(analysis: ChannelAnalysis, stored: Tensor) -> Tensor:
     """Return stored samples as components in the data's units, with NaN where there are no data."""
-    stack = survey.channel.stack
-    dtype = torch.float64 if _needs_float64(survey) else torch.float32
+    stack = analysis.channel.stack
+    dtype = torch.float64 if _needs_float64(analysis) else torch.float32
     samples = stored.to(dtype.to_complex() if stored.is_complex() else dtype)
     if (nodata := stack.extras.get("nodata")) is not None:
         with np.errstate(over="ignore"):
             mark = np.result_type(stack.dtype, np.float32).type(nodata).item()  # rounded as the samples were
         if may_have(is_marked := samples == mark):
             samples = samples.masked_fill(is_marked, np.nan)
-    planes: Tensor = survey.channel.encoding.decode(samples)
+    planes: Tensor = analysis.channel.encoding.decode(samples)
     return planes
 
 
-def noise_in(survey: Survey, noise: BatchNoise, box: Box) -> BatchNoise:
+def crop_noise(analysis: ChannelAnalysis, noise: BatchNoise, box: Box) -> BatchNoise:
     """Return a channel's noise with any map of σ over a box."""
-    if survey.noise_map is None:
+    if analysis.noise_map is None:
         return noise
-    return noise.mapped(to_device(survey.noise_map.at(box)[None], noise.kernel.device))
+    return noise.with_map(to_device(analysis.noise_map.at(box)[None], noise.kernel.device))
 
 
-def _needs_float64(survey: Survey) -> bool:
+def _needs_float64(analysis: ChannelAnalysis) -> bool:
     """Return whether float32 would round the stored values, or could not hold their squares."""
-    channel = survey.channel
+    channel = analysis.channel
     low, high = FLOAT32_SIGMAS
-    is_in_range = all(low < model.sigma < high for model in survey.noise)
+    is_in_range = all(low < model.sigma < high for model in analysis.noise)
     is_exact = np.can_cast(channel.stack.dtype, np.complex64) and channel.encoding.is_linear
-    return channel.precise or not (is_in_range and is_exact)
+    return channel.needs_double or not (is_in_range and is_exact)

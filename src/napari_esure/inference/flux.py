@@ -12,8 +12,8 @@ from napari_esure.data.arrays import box_sums
 from napari_esure.inference.refits import fit_amplitude
 from napari_esure.networks.model import GRID
 from napari_esure.noise.autocorrelation import correlation_area
+from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.model import NoiseModel
-from napari_esure.noise.tensors import BatchNoise
 
 NARROW_CELLS = 5  # of the grid, over which the residual is averaged twice; with fewer, more noise comes back
 WIDE_CELLS = 9  # the most that the halo of a tile allows
@@ -41,7 +41,7 @@ def refit_flux(y: Tensor, restored: Tensor, noise: BatchNoise, cells: int, perio
     so are the colours of a mosaic whose `period` divides the grid. Within a region each pixel's part goes by its
     variance, which for photons is its brightness.
     """
-    variance = noise.variance(restored) + DARKEST_SHARE * noise.spread(restored).square()
+    variance = noise.variance(restored) + DARKEST_SHARE * noise.std(restored).square()
     rows, columns = (math.gcd(length, GRID) for length in period)
     cell = GRID // rows, GRID // columns
     result = restored.clone()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from napari_esure.data.arrays import box_sums, dilate
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.batch import BatchNoise
 
 BOX_SIDE = 5  # pixels, in which planes are compared; it suits a spot of σ 1.5 pixels
 MIN_Z_SCORE = 4.0  # a spot with a peak SNR of 4 gives 6.5, and noise passes this in one box of 16,000
@@ -20,7 +20,7 @@ def find_jumps(planes: Tensor, before: Tensor, is_known: Tensor, noise: BatchNoi
     The planes are in standard units, and `is_known` marks the pixels that both hold.
     """
     now, then = box_sums(torch.stack([planes, before]) * (is_known / BOX_SIDE**2), BOX_SIDE)
-    variance = 2 * noise.spread((now + then) / 2).square() * noise.variance_of_mean(BOX_SIDE)
+    variance = 2 * noise.std((now + then) / 2).square() * noise.variance_of_mean(BOX_SIDE)
     is_jump = (now - then).square() > MIN_Z_SCORE**2 * variance
     jumps: Tensor = dilate(is_jump.any(1, keepdim=True), RIM_SIDE)
     return jumps

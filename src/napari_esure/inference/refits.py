@@ -16,9 +16,9 @@ from torch.nn import functional
 from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import may_have, to_device
 from napari_esure.data.context import NEAREST
-from napari_esure.networks.boxes import enlarged, pooled
 from napari_esure.networks.fusion import Neighbours
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.networks.resizing import average_pool, upsample
+from napari_esure.noise.batch import BatchNoise
 
 # Widths are the σ of a Gaussian, in pixels. The figures are empirical unless a reason is given.
 SPOT_WIDTH = 1.5  # of the filter with which events and onsets are sought
@@ -65,7 +65,7 @@ def refit_events(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Nei
     inside = _fraction_inside(y, SPOT_WIDTH)
     own, others = _blur(torch.stack([y, mean]), SPOT_WIDTH) / inside
     # Stabilising the smoothed planes allows for the long tail of a few photons.
-    noise = noise.times(noise.variance_of_mean(SPOT_SIDE) / inside)
+    noise = noise.scale_variance(noise.variance_of_mean(SPOT_SIDE) / inside)
     contrast = (noise.stabilise(own) - noise.stabilise(others)).square() / (1 + 1 / count.clamp(min=1))
     contrast = contrast.where(count.round() >= MIN_NEAREST_PLANES, 0)
     lowest, highest = EVENT_Z_SCORES
@@ -75,7 +75,7 @@ def refit_events(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Nei
     # The second largest, since a molecule that blinks may be on in one of those planes too.
     deviations = (neighbours.planes[:, :NEAREST] - mean[:, None]) * neighbours.counts[:, :NEAREST]
     scatter = _second_largest(_blur(deviations, SPOT_WIDTH).square())
-    scores = contrast / (scatter / noise.spread(others).square() / STEADY_VARIANCE).clamp(min=1)
+    scores = contrast / (scatter / noise.std(others).square() / STEADY_VARIANCE).clamp(min=1)
     found = ((scores.amax(1, keepdim=True).sqrt() - lowest) / (highest - lowest)).clamp(0, 1)
     template = (contrast / RIM_Z_SCORE**2).clamp(max=1) * _blur(y - mean, EVENT_DETAIL_WIDTH)
     amplitude = fit_amplitude(y - restored, template, 1.0, partial(_blur, width=EVENT_FIT_WIDTH), 1e-12)
@@ -91,7 +91,7 @@ def refit_onsets(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Nei
     earlier, _ = _mean_of(neighbours, EARLIER_SLOTS, restored)
     rise = _blur(restored - earlier, SPOT_WIDTH)
     bright = (_local_mean(restored, BRIGHT_WIDTH) - _local_mean(restored, BACKGROUND_WIDTH)).clamp(min=0)
-    variance = noise.spread(restored).square()
+    variance = noise.std(restored).square()
     shared, of_bright, of_rise = window(torch.stack([rise * bright, bright**2, rise**2]))
     growth = shared.clamp(min=0) / (of_bright + MIN_STRUCTURE**2 * variance)
     explained = growth * shared / (of_rise + 1e-9)
@@ -111,9 +111,7 @@ def _shows_in_other_planes(restored: Tensor, noise: BatchNoise, neighbours: Neig
     """
     mean, count = _mean_of(neighbours, slice(NEAREST, None), restored)
     background = _local_mean(mean, BACKGROUND_WIDTH)
-    variance = (
-        noise.spread(background).square() * noise.variance_of_mean(SPOT_SIDE) / _fraction_inside(mean, SPOT_WIDTH)
-    )
+    variance = noise.std(background).square() * noise.variance_of_mean(SPOT_SIDE) / _fraction_inside(mean, SPOT_WIDTH)
     z_score = (_local_mean(mean, SPOT_WIDTH) - background) * (count / variance).sqrt()
     lowest, highest = STRUCTURE_Z_SCORES
     return ((z_score - lowest) / (highest - lowest)).clamp(0, 1)
@@ -172,8 +170,8 @@ def _blur(planes: Tensor, width: float) -> Tensor:
     It is a sum of shifted planes, which is many times as quick as a convolution of one channel.
     """
     if width >= MIN_BINNED_WIDTH:
-        binned = _blur_fully(pooled(planes, 2, 2), math.sqrt(width**2 - BINNING_VARIANCE) / 2)
-        return enlarged(binned, 2)
+        binned = _blur_fully(average_pool(planes, 2, 2), math.sqrt(width**2 - BINNING_VARIANCE) / 2)
+        return upsample(binned, 2)
     return _blur_fully(planes, width)
 
 

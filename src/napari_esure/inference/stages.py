@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from napari_esure.analysis.survey import Survey
+from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.inference.flux import refit_flux, window_cells
 from napari_esure.inference.refits import refit_events, refit_onsets
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.model import GRID, Model
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.batch import BatchNoise
 
 ORIENTATION_ORDER = (0, 6, 3, 5, 1, 2, 4, 7)  # quarter turns first, whose errors differ most
 
@@ -51,16 +51,18 @@ class Stages:
     period: tuple[int, int] = (1, 1)
 
     @classmethod
-    def of(cls, model: Model, survey: Survey, passes: int = 1, low_precision: bool = False) -> Stages:
+    def for_channel(
+        cls, model: Model, analysis: ChannelAnalysis, passes: int = 1, low_precision: bool = False
+    ) -> Stages:
         """Return the stages that suit a channel."""
-        channel = survey.channel
-        noise = survey.noise[0]
-        axis = survey.context_axis
+        channel = analysis.channel
+        noise = analysis.noise[0]
+        axis = analysis.context_axis
         return cls(
             model,
             ORIENTATION_ORDER[:passes],
             low_precision,
-            follows_phase=survey.phase is None,
+            follows_phase=analysis.phase is None,
             refits_onsets=channel.encoding.has_offset and channel.stack.may_be_time(axis or ""),
             flux_cells=window_cells(noise, has_neighbours=axis is not None) if noise.traits.conserves_flux else None,
             period=max((each.period for each in channel.corrections), key=math.prod, default=(1, 1)),
@@ -74,7 +76,7 @@ class Stages:
         self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None = None, flux: Tensor | None = None
     ) -> Tensor:
         """Return the result: `mean`, after the last step of the noise's family."""
-        return noise.finished(y, self.mean(y, noise, neighbours, flux))
+        return noise.correct_bias(y, self.mean(y, noise, neighbours, flux))
 
     def mean(
         self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None = None, flux: Tensor | None = None
@@ -82,7 +84,7 @@ class Stages:
         """Return the estimate of the planes' mean over the noise. It has the local sums of `flux`, or else of `y`."""
         height, width = y.size(-2), y.size(-1)
         y = pad_to_grid(y)
-        noise = noise.pooled(pad_to_grid)
+        noise = noise.resize_maps(pad_to_grid)
         if neighbours is not None:
             neighbours = Neighbours(*map(pad_to_grid, neighbours))
 

@@ -48,7 +48,7 @@ def with_anonymous_name(stack: Stack, name: str) -> Stack:
     return replace(stack, name=name, extras={**stack.extras, ANONYMOUS_NAME: name})
 
 
-def optional(module: str) -> ModuleType:
+def import_optional(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -73,7 +73,7 @@ def rescaled_type(stored: np.dtype[Any], slope: float, intercept: float) -> np.d
     return np.result_type(stored, np.float32 if abs(intercept) <= 2**16 * abs(slope) else np.float64)
 
 
-def reshaped(data: Sliceable, shape: tuple[int, ...]) -> LazyArray:
+def reshape_lazily(data: Sliceable, shape: tuple[int, ...]) -> LazyArray:
     """With axes of length 1 added or taken away."""
     if [size for size in shape if size > 1] != [size for size in data.shape if size > 1]:
         raise ValueError(f"its pages of shape {data.shape} do not make {shape}")
@@ -88,7 +88,7 @@ def reshaped(data: Sliceable, shape: tuple[int, ...]) -> LazyArray:
 
 def without_singletons(data: Sliceable, axes: str) -> tuple[Sliceable, str]:
     kept = [(axis, int(size)) for axis, size in zip(axes, data.shape, strict=True) if size > 1 or axis in "YX"]
-    return reshaped(data, tuple(size for _, size in kept)), "".join(axis for axis, _ in kept)
+    return reshape_lazily(data, tuple(size for _, size in kept)), "".join(axis for axis, _ in kept)
 
 
 @dataclass(frozen=True)

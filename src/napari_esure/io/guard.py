@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 
 from napari_esure.errors import InputError, cause
-from napari_esure.io.formats import is_zarr
+from napari_esure.io.registry import is_zarr
 
 RETRY_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # seconds; a scan of a new file rarely takes longer than their sum
 # Unfinished files name the machine and the process that write them, so that others can tell when they are abandoned.
@@ -29,7 +29,7 @@ _UNFINISHED = re.compile(rf"\.napari-esure-{_MACHINE}-(\d+)-[0-9a-f]{{12}}\.part
 _CLAIMING = threading.Lock()  # the files of a batch are made side by side
 
 
-class Taken(InputError):
+class OutputExistsError(InputError):
     """The name belongs to another file."""
 
 
@@ -47,7 +47,7 @@ class Guard:
 
     def check_place(self, path: Path) -> None:
         if self._inputs.holds(path):
-            raise Taken(f"{path} is an input, or a part of one, and inputs are never replaced.")
+            raise OutputExistsError(f"{path} is an input, or a part of one, and inputs are never replaced.")
 
     def claim(self, path: Path, overwrite: bool | None = None) -> Output:
         output = Output(path, self.overwrite if overwrite is None else overwrite)
@@ -55,9 +55,9 @@ class Guard:
             self.check_place(path)
             output.check_free()
             if self._inputs.lie_in(path):
-                raise Taken(f"{path} holds an input, and inputs are never replaced.")
+                raise OutputExistsError(f"{path} holds an input, and inputs are never replaced.")
             if self._outputs.holds(path) or self._outputs.lie_in(path):
-                raise Taken(f"{path} is named for two outputs, or one of them lies inside the other.")
+                raise OutputExistsError(f"{path} is named for two outputs, or one of them lies inside the other.")
             if not path.parent.is_dir():
                 raise InputError(f"The folder {path.parent} does not exist.")
             _remove_abandoned_once(path.parent.resolve())
@@ -78,11 +78,13 @@ class Output:
     def check_free(self) -> None:
         path = self.path
         if path.is_dir() and not (is_zarr(path) and path.suffix.lower() == ".zarr"):
-            raise Taken(f"{path} is a folder; give a file name.")
+            raise OutputExistsError(f"{path} is a folder; give a file name.")
         if os.path.lexists(path) and not self.overwrite:
-            raise Taken(f"{path} exists. Choose another name, or use --overwrite.")
+            raise OutputExistsError(f"{path} exists. Choose another name, or use --overwrite.")
         if path.is_dir() and (others := _besides_an_image(path)):
-            raise Taken(f"{path} holds {others[0]} besides an image, so it is not replaced. Choose another name.")
+            raise OutputExistsError(
+                f"{path} holds {others[0]} besides an image, so it is not replaced. Choose another name."
+            )
 
     @contextlib.contextmanager
     def whole_or_absent(self) -> Iterator[Path]:
@@ -212,7 +214,7 @@ def _explained(path: Path) -> Iterator[None]:
     try:
         yield
     except FileExistsError as error:
-        raise Taken(f"{path} has just been written by another run.") from error
+        raise OutputExistsError(f"{path} has just been written by another run.") from error
     except OSError as error:
         raise InputError(f"{path} cannot be written: {cause(error)}.") from error
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-MOST_OPEN = 16  # far under the 256 that macOS allows a process
+MAX_OPEN = 16  # far under the 256 that macOS allows a process
 
 _lock = threading.RLock()  # these libraries are not thread-safe, and napari reads a layer while a worker does
 _recent: deque[weakref.finalize[[], Handle]] = deque()
@@ -27,7 +27,7 @@ class Handle:
     def __call__(self) -> Iterator[Any]:
         with _lock:
             if self._closer is None or not self._closer.alive:
-                while len(_recent) >= MOST_OPEN:
+                while len(_recent) >= MAX_OPEN:
                     _recent.popleft()()
                 self._file = self._open_file()
                 self._closer = weakref.finalize(self, self._file.close)

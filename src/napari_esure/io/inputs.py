@@ -10,11 +10,11 @@ from napari_esure.data.alpha import with_true_alpha
 from napari_esure.data.array_types import Array, Key, Sliceable
 from napari_esure.data.axes import guess_axes
 from napari_esure.data.backing import files_behind
-from napari_esure.data.lazy import transposed
+from napari_esure.data.lazy import transpose_lazily
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.events import Notice, Work
+from napari_esure.events import Notice, Task
 from napari_esure.io.fill_values import with_fill_values
 from napari_esure.io.reading import open_stack
 
@@ -64,7 +64,7 @@ def as_companion(image: Any, like: Stack, role: str) -> Stack | None:
     own, wanted = stack.axes.replace("S", "C"), like.axes.replace("S", "C")
     may_differ = stack.shape != like.shape or not (stack.guessed or like.guessed)
     if may_differ and sorted(own) == sorted(set(own) & set(wanted)) == sorted(wanted):  # the same axes, in any order
-        turned = transposed(stack, [own.index(axis) for axis in wanted])
+        turned = transpose_lazily(stack, [own.index(axis) for axis in wanted])
         stack = turned if turned.shape == like.shape else stack
     if stack.shape != like.shape:
         raise InputError(f"The {role} has shape {stack.shape}, but {like.name} has {like.shape}.")
@@ -76,7 +76,7 @@ def has_region(stack: Stack, region: Region) -> bool:
     return 0 <= top < bottom <= stack.size("Y") and 0 <= left < right <= stack.size("X")
 
 
-def cropped(stack: Stack, top: int, bottom: int, left: int, right: int) -> Stack:
+def crop_region(stack: Stack, top: int, bottom: int, left: int, right: int) -> Stack:
     if not has_region(stack, (top, bottom, left, right)):
         raise InputError(
             f"The region {top}:{bottom}, {left}:{right} is not within {stack.size('Y')} × {stack.size('X')} pixels."
@@ -93,7 +93,7 @@ def cropped(stack: Stack, top: int, bottom: int, left: int, right: int) -> Stack
     return replace(stack, data=LazyArray(tuple(map(len, spans)), stack.dtype, read))
 
 
-def reading_notices(stack: Stack) -> Work[None]:
+def reading_notices(stack: Stack) -> Task[None]:
     if stack.guessed and len(stack.shape) > 2:
         yield Notice(
             f"{stack.name} does not name its axes; they are taken as {stack.axes}. Set the axes to correct that."

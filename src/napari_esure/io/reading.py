@@ -7,10 +7,10 @@ from pathlib import Path
 
 from napari_esure.data.acquisition import with_joined_acquisition
 from napari_esure.data.alpha import with_true_alpha
-from napari_esure.data.lazy import stacked
+from napari_esure.data.lazy import stack_lazily
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError, cause
-from napari_esure.io import formats, series
+from napari_esure.io import registry, series
 from napari_esure.io.common import Entry
 from napari_esure.io.limits import check_claim
 
@@ -49,13 +49,13 @@ def open_stack(path: str | PathLike[str], *, axes: str | None = None, image: str
 
 
 def _file(path: Path, image: str | int | None, name: str | None = None) -> Stack:
-    if (name := name or formats.format_of(path)) is None:
-        known = ", ".join(suffixes[0] for suffixes in formats.SUFFIXES.values())
+    if (name := name or registry.format_of(path)) is None:
+        known = ", ".join(suffixes[0] for suffixes in registry.SUFFIXES.values())
         raise InputError(f"{path} is not in a format that can be read ({known}).")
     try:
         if path.stat().st_size == 0 and path.is_file():
             raise InputError(f"{path} is empty.")
-        entries: list[Entry] = formats.module(name).entries(path)
+        entries: list[Entry] = registry.module(name).entries(path)
         listed = tuple(_describe(number, entry) for number, entry in enumerate(entries))
         stack = _chosen(entries, image, path, listed).load()
     except InputError:
@@ -85,12 +85,12 @@ def _chosen(entries: list[Entry], image: str | int | None, path: Path, listed: t
 
 
 def is_folder(path: Path) -> bool:
-    return path.is_dir() and not formats.is_zarr(path)
+    return path.is_dir() and not registry.is_zarr(path)
 
 
 def image_files(folder: Path) -> list[Path]:
     """In natural order, without hidden and stray files."""
-    files = [p for p in folder.iterdir() if not p.name.startswith(".") and not is_folder(p) and formats.format_of(p)]
+    files = [p for p in folder.iterdir() if not p.name.startswith(".") and not is_folder(p) and registry.format_of(p)]
     if not files:
         raise InputError(f"{folder} holds no image files.")
     return sorted(files, key=series.natural)
@@ -98,14 +98,14 @@ def image_files(folder: Path) -> list[Path]:
 
 def _dicom_among(files: list[Path]) -> list[Path]:
     """None unless they are most of the files; a result or a preview may lie beside them."""
-    found = [file for file in files if formats.format_of(file) == "dicom"]
+    found = [file for file in files if registry.format_of(file) == "dicom"]
     return found if 2 * len(found) > len(files) else []
 
 
 def is_one_image(folder: Path) -> bool:
     """Whether its files are the slices of a DICOM volume, which make no sense one by one."""
     files = _dicom_among(image_files(folder))
-    return bool(files) and formats.module("dicom").are_slices(files)
+    return bool(files) and registry.module("dicom").are_slices(files)
 
 
 def _folder(folder: Path, image: str | int | None) -> Stack:
@@ -133,7 +133,7 @@ def _series(folder: Path, files: list[Path], image: str | int | None) -> Stack:
                 f"{stack.name} is {stack.shape} of {stack.dtype}, but {first.name} is {first.shape} of {first.dtype}."
             )
     axes, lead, gaps = series.layout([stack.files[0] for stack in stacks], first.axes)
-    data = stacked(lead, first.shape, first.dtype, lambda number, key: stacks[number].read(key))
+    data = stack_lazily(lead, first.shape, first.dtype, lambda number, key: stacks[number].read(key))
     whole = replace(first, data=data, axes=axes + first.axes, guessed=True, files=(folder, *members))
     whole = with_joined_acquisition(whole, stacks, axes, lead)
     return replace(whole, name=folder.resolve().name, remarks=(*first.remarks, *remarks, *gaps))

@@ -11,32 +11,32 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.array_types import Array, Key, Writable
-from napari_esure.data.boxes import boxes
+from napari_esure.data.boxes import cut_boxes
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.events import Progress, Work, finish
-from napari_esure.io import formats
+from napari_esure.events import Progress, Task, run_task
+from napari_esure.io import registry
 from napari_esure.io.guard import Guard, Output
 
 COPIED_SIDE = 2048  # pixels; a block of some megabytes
 
 
-def obstacle(path: Path, like: Stack, dtype: np.dtype[Any]) -> str | None:
+def explain_unsupported(path: Path, like: Stack, dtype: np.dtype[Any]) -> str | None:
     """Why the path's format cannot hold the result, if it cannot."""
-    if formats.writer_of(path) is None:
+    if registry.writer_of(path) is None:
         return "the formats that can be written are .tif, .ome.tif, .ome.zarr, .npy, .mrc, .nii, .nii.gz and .png"
-    check = getattr(formats.writer_of(path), "obstacle", None)
+    check = getattr(registry.writer_of(path), "explain_unsupported", None)
     return check(like, dtype) if check else None
 
 
 def check_format(path: Path, like: Stack, dtype: np.dtype[Any]) -> None:
-    if reason := obstacle(path, like, dtype):
+    if reason := explain_unsupported(path, like, dtype):
         raise InputError(f"{path} cannot be written: {reason}. A .tif holds any result.")
 
 
 @dataclass(frozen=True)
-class Converting:
+class CastingWriter:
     """Integers are rounded and clipped, never wrapped; and no measurement becomes the mark for no data."""
 
     target: Writable
@@ -55,12 +55,12 @@ class Converting:
 
 
 @contextmanager
-def created(output: Output, like: Stack, dtype: np.dtype[Any]) -> Iterator[Writable]:
+def create_output(output: Output, like: Stack, dtype: np.dtype[Any]) -> Iterator[Writable]:
     """A new file with the axes and calibration of `like`, to be filled block by block."""
     check_format(output.path, like, dtype)
-    create = formats.writer_of(output.path).create
+    create = registry.writer_of(output.path).create
     with output.whole_or_absent() as temporary, create(temporary, like, dtype, like.extras.get("record", "")) as target:
-        yield Converting(target, dtype, like.extras.get("nodata"))
+        yield CastingWriter(target, dtype, like.extras.get("nodata"))
 
 
 def write_stack(path: str | os.PathLike[str], stack: Stack) -> None:
@@ -83,25 +83,25 @@ def write_stack(path: str | os.PathLike[str], stack: Stack) -> None:
     {'T': 0.5}
     """
     output = Guard(stack.inputs, overwrite=True).claim(Path(path))
-    finish(saving(output, stack))
+    run_task(save_stack(output, stack))
 
 
-def saving(output: Output, stack: Stack, dtype: np.dtype[Any] | None = None) -> Work[None]:
-    with created(output, stack, stack.dtype if dtype is None else dtype) as target:
+def save_stack(output: Output, stack: Stack, dtype: np.dtype[Any] | None = None) -> Task[None]:
+    with create_output(output, stack, stack.dtype if dtype is None else dtype) as target:
         yield from copying(stack, target)
 
 
-def in_memory(stack: Stack) -> Work[Stack]:
+def load_into_memory(stack: Stack) -> Task[Stack]:
     yield from copying(stack, data := np.empty(stack.shape, stack.dtype))
     return replace(stack, data=data)
 
 
-def copying(stack: Stack, target: Writable) -> Work[None]:
+def copying(stack: Stack, target: Writable) -> Task[None]:
     if isinstance(stack.data, LazyArray) and stack.data.fill is not None:
         yield from stack.data.fill(target)
         return
     sizes = [size if axis not in "YXS" else 1 for axis, size in zip(stack.axes, stack.shape, strict=True)]
-    tiles = boxes((stack.size("Y"), stack.size("X")), COPIED_SIDE)
+    tiles = cut_boxes((stack.size("Y"), stack.size("X")), COPIED_SIDE)
     for number, index in enumerate(np.ndindex(*sizes)):
         for tile, (y, x) in enumerate(tiles):
             yield Progress("Writing", (number + tile / len(tiles)) / math.prod(sizes))

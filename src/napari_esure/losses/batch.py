@@ -9,30 +9,30 @@ from torch import Tensor
 from torch.nn import functional
 
 from napari_esure.networks.fusion import Neighbours
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.batch import BatchNoise
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Patches in standard units. `share` is cov(target, y) / var(y), and `unit` returns to the data's units."""
+    """Patches in standard units. `covariance_ratio` is cov(target, y) / var(y), and `unit` returns to the data's units."""
 
     y: Tensor
     target: Tensor
     reference: Tensor | None
     counted: Tensor
     noise: BatchNoise
-    share: Tensor
+    covariance_ratio: Tensor
     unit: Tensor
     neighbours: Neighbours | None
     has_second_exposure: bool  # whether the target includes one
 
 
 @dataclass(frozen=True)
-class Losses:
-    """Pixel by pixel. `passed` is the noise that reaches the output: covariance times divergence."""
+class LossTerms:
+    """Pixel by pixel. `propagated` is the noise that reaches the output: covariance times divergence."""
 
     risk: Tensor
-    passed: Tensor
+    propagated: Tensor
     restored: Tensor
 
 

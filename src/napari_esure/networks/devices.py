@@ -42,7 +42,7 @@ def _has_kernels(card: int) -> bool:
 
 
 @contextmanager
-def own_modes() -> Iterator[None]:
+def default_torch_state() -> Iterator[None]:
     """Whatever the calling thread has set: gradients on, no autocasting, and new tensors on the CPU.
 
     The default type is shared by all threads, so it is left alone and every tensor is given its own.
@@ -70,7 +70,7 @@ def total_memory(device: torch.device) -> int:
     return META_MEMORY
 
 
-def precision(device: torch.device, is_low: bool) -> AbstractContextManager[object]:
+def use_precision(device: torch.device, is_low: bool) -> AbstractContextManager[object]:
     """For a network's layers. Intensities never pass through them, only their differences from a local mean."""
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if is_low else nullcontext()
 

@@ -16,10 +16,10 @@ from torch.nn import functional
 from napari_esure.data.arrays import box_sums
 from napari_esure.data.context import NEAREST, SLOTS
 from napari_esure.networks import unet
-from napari_esure.networks.boxes import enlarged, pooled
-from napari_esure.networks.devices import precision
-from napari_esure.networks.ends import in_layout
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.networks.devices import use_precision
+from napari_esure.networks.resizing import average_pool, upsample
+from napari_esure.networks.stem_and_head import to_layer_layout
+from napari_esure.noise.batch import BatchNoise
 
 # All of these are empirical choices, on which the shipped weights depend. Weights are set for cells of this side.
 CELL, WIDTH = 4, 48
@@ -40,7 +40,7 @@ class Neighbours(NamedTuple):
     planes: Tensor  # patch, slot, component, y, x
     counts: Tensor  # patch, slot, 1, y, x: of the planes in each mean
 
-    def noisier(self, size: Tensor, noise: BatchNoise, generator: torch.Generator) -> "Neighbours":
+    def add_noise(self, size: Tensor, noise: BatchNoise, generator: torch.Generator) -> "Neighbours":
         """As if noise of this size had been added to every plane."""
         draws = noise.draw(self.planes.flatten(1, 2), generator).view(self.planes.shape)
         return self._replace(planes=self.planes + size[:, None] * draws * self.counts.clamp(min=1).rsqrt())
@@ -60,7 +60,7 @@ class Fusion(nn.Module):
         features = COMPARISONS * len(BOXES) + 2 * SLOTS + 3
         self.enter, self.body, self.leave = (
             nn.Conv2d(features, WIDTH, 1),
-            unet.Level((WIDTH,)),
+            unet.UNetLevel((WIDTH,)),
             nn.Conv2d(WIDTH, SLOTS, 1),
         )
 
@@ -69,8 +69,8 @@ class Fusion(nn.Module):
         total = torch.ones_like(y[:, :1])
         squares = torch.ones_like(total)
         change = torch.zeros_like(y)
-        for planes, counts, coarse in lots_of_slots(y, *neighbours, trust[:, :, None]):
-            fine = enlarged(coarse, CELL)
+        for planes, counts, coarse in iterate_slot_chunks(y, *neighbours, trust[:, :, None]):
+            fine = upsample(coarse, CELL)
             weights = fine * counts
             total += weights.sum(0)
             squares += (weights * fine).sum(0)
@@ -80,33 +80,33 @@ class Fusion(nn.Module):
     def _trust(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours, is_low: bool) -> Tensor:
         """For each cell and span, the weight of one of its planes beside that of the plane itself."""
         sums, counts, finest = _bin_context(y, neighbours)
-        noise = noise.pooled(partial(pooled, side=2, step=2))
+        noise = noise.resize_maps(partial(average_pool, side=2, step=2))
         features = [self._scores(sums, counts, noise, side, step) for side, step in BOXES]
         worst = torch.stack([scores[:, :SLOTS] for scores in features])
 
         level = _nearest_level(sums, counts)
-        square, counts = noise.spread(level).square(), pooled(counts[:SLOTS, :, 0], 2, 2).transpose(0, 1)
+        square, counts = noise.std(level).square(), average_pool(counts[:SLOTS, :, 0], 2, 2).transpose(0, 1)
         texture = (level - functional.avg_pool2d(level, 3, 1, 1, count_include_pad=False)).square() / square
         texture, square, skewness = (
-            pooled(each.mean(1, keepdim=True), 2, 2) for each in (texture, square, noise.skewness(level))
+            average_pool(each.mean(1, keepdim=True), 2, 2) for each in (texture, square, noise.skewness(level))
         )
         features += [finest / square / (1 + 1 / counts.clamp(min=1)), counts.sqrt(), 10 * texture, skewness]
         features += [(CELL**2 * noise.variance_of_mean(CELL)).expand_as(skewness)]
 
         told = torch.cat(features, 1).log1p_().sub_(0.5)
-        with precision(y.device, is_low):
-            logits = self.leave(self.body(self.enter(in_layout(told))))
+        with use_precision(y.device, is_low):
+            logits = self.leave(self.body(self.enter(to_layer_layout(told))))
         trust = torch.sigmoid(logits.float() - counts.log1p() / 2)
         return trust * ((UNLIKE_ERRORS - (worst.amax(0) + 1e-6).sqrt()) / FADE).clamp(0, 1) * _before_a_cut(worst[1])
 
     def _scores(self, sums: Tensor, counts: Tensor, noise: BatchNoise, side: int, step: int) -> Tensor:
         """By cell, the square of each comparison's difference in standard errors. The arguments are binned by 2."""
-        pool = partial(pooled, side=side // 2, step=step // 2)
-        sums, counts, noise = pool(sums), pool(counts), noise.pooled(pool)
+        pool = partial(average_pool, side=side // 2, step=step // 2)
+        sums, counts, noise = pool(sums), pool(counts), noise.resize_maps(pool)
         level, share = _nearest_level(sums, counts), noise.variance_of_mean(side)
-        floor = LONE_PHOTONS * (noise.spread(level).square() - noise.variance(level)).clamp(min=0) / side**4
+        floor = LONE_PHOTONS * (noise.std(level).square() - noise.variance(level)).clamp(min=0) / side**4
 
-        of_means = noise.times(share)
+        of_means = noise.scale_variance(share)
 
         scores = []
         for (far, near), (far_count, near_count) in zip(_comparisons(sums), _comparisons(counts), strict=True):
@@ -146,11 +146,11 @@ def _bin_context(y: Tensor, neighbours: Neighbours) -> tuple[Tensor, Tensor, Ten
     sums = []
     counts = []
     squares = []
-    for planes, count in lots_of_slots(y, *neighbours):
-        sums.append(pooled(planes * count, 2, 2))
-        counts.append(pooled(count, 2, 2))
-        squares.append(pooled((planes - y).square_().mul_(count.clamp(max=1)), CELL, CELL).mean(2))
-    own = pooled(y, 2, 2)[None]
+    for planes, count in iterate_slot_chunks(y, *neighbours):
+        sums.append(average_pool(planes * count, 2, 2))
+        counts.append(average_pool(count, 2, 2))
+        squares.append(average_pool((planes - y).square_().mul_(count.clamp(max=1)), CELL, CELL).mean(2))
+    own = average_pool(y, 2, 2)[None]
     once = torch.ones_like(own[:, :, :1])
     return torch.cat([*sums, own]), torch.cat([*counts, once]), torch.cat(squares).transpose(0, 1)
 
@@ -160,16 +160,16 @@ def _nearest_level(sums: Tensor, counts: Tensor) -> Tensor:
     return (sums[:NEAREST].sum(0) + sums[-1]) / (counts[:NEAREST].sum(0) + counts[-1])
 
 
-def in_lots(rows: Tensor, plane: Tensor) -> tuple[Tensor, ...]:
+def split_for_cache(rows: Tensor, plane: Tensor) -> tuple[Tensor, ...]:
     """Split rows so that as many planes stay in the processor's cache. A GPU takes them all at once."""
     if not rows.is_cpu:
         return (rows,)
     return rows.split(max(CACHED_VALUES // plane.numel(), 1))
 
 
-def lots_of_slots(y: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+def iterate_slot_chunks(y: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Go through tensors of (patch, slot, ...) together, some slots at a time, as (slot, patch, ...)."""
-    return zip(*(in_lots(tensor.transpose(0, 1), y) for tensor in tensors), strict=True)
+    return zip(*(split_for_cache(tensor.transpose(0, 1), y) for tensor in tensors), strict=True)
 
 
 def _before_a_cut(scores: Tensor) -> Tensor:
@@ -189,5 +189,5 @@ def closed_weights() -> dict[str, Tensor]:
 
 def _per_cell(planes: Tensor, step: int) -> Tensor:
     if step <= CELL:
-        return pooled(planes, CELL // step, CELL // step)
-    return enlarged(planes, step // CELL)
+        return average_pool(planes, CELL // step, CELL // step)
+    return upsample(planes, step // CELL)

@@ -11,11 +11,11 @@ from torch.nn import functional
 from napari_esure.data.arrays import box_sums
 from napari_esure.data.encodings import Complex
 from napari_esure.networks import dncnn, unet
-from napari_esure.networks.devices import precision
-from napari_esure.networks.ends import INPUT_SCALE, LAYOUT, Ends
-from napari_esure.networks.fusion import Fused, Fusion, Neighbours, lots_of_slots
-from napari_esure.networks.orientations import TRANSPOSE, Orientation, choose, turn, turn_back
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.networks.devices import use_precision
+from napari_esure.networks.fusion import Fused, Fusion, Neighbours, iterate_slot_chunks
+from napari_esure.networks.orientations import TRANSPOSE, Orientation, choose, orient, undo_orientation
+from napari_esure.networks.stem_and_head import INPUT_SCALE, LAYOUT, StemAndHead
+from napari_esure.noise.batch import BatchNoise
 from napari_esure.settings import Network
 
 GRID = 8  # pixels; image sides and tile origins are multiples of it, since the U-Net halves them three times
@@ -24,7 +24,7 @@ GRID = 8  # pixels; image sides and tile origins are multiples of it, since the 
 PHASE_WINDOW, UNLIKE_SIGMAS = 15, 3.2
 # Over this many cells of half the grid, the change may have a multiple of the noise's energy; an excess divides it by 1
 # plus so many times as much. No pixel is moved by more σ than the last figure, whatever the weights are.
-ENERGY_CELLS, MOST_ENERGY, HOLD_BACK, LARGEST_CHANGE = 5, 1.5, 2, 8.0
+ENERGY_CELLS, MAX_ENERGY, HOLD_BACK, LARGEST_CHANGE = 5, 1.5, 2, 8.0
 VARIANCE_SCALE = 0.15  # brings the logarithm of the fused plane's variance to the size of the other inputs
 SHIPPED, SHIPPED_FOR_STACKS = (Path(__file__).with_name(f"warm_start{name}.safetensors") for name in ("", "_stacks"))
 
@@ -44,11 +44,11 @@ class Model(nn.Module):
         with torch.random.fork_rng(devices=[]):  # layers draw their weights from the global generator
             torch.default_generator.manual_seed(seed)
             if network == "unet":
-                self.body: nn.Module = unet.Level()
-                self.ends = Ends(components, unet.WIDTHS[0], fold=2)
+                self.body: nn.Module = unet.UNetLevel()
+                self.ends = StemAndHead(components, unet.WIDTHS[0], fold=2)
             else:
                 self.body = dncnn.hidden_layers()
-                self.ends = Ends(components, dncnn.WIDTH, fold=1)
+                self.ends = StemAndHead(components, dncnn.WIDTH, fold=1)
             self.fusion = Fusion()
         self.to(torch.float32, memory_format=LAYOUT)  # type: ignore[call-overload]
 
@@ -72,7 +72,7 @@ class Model(nn.Module):
         if neighbours is not None:
             fused = self.fusion(y, noise, neighbours, self.low_precision)
             differences = _differences(y, noise, neighbours, fused)
-            y, noise = fused.mean, noise.mapped(fused.variance.sqrt())
+            y, noise = fused.mean, noise.with_map(fused.variance.sqrt())
         u = noise.stabilise(y)
         # A map of σ is taken out of the mean, or it would print itself on any scene that is far from the origin.
         mean = _local_mean(u) if noise.scale is None else _local_mean(u * noise.scale) / noise.scale
@@ -85,15 +85,17 @@ class Model(nn.Module):
         self, image: Tensor, differences: Tensor | None, noise: BatchNoise, orientation: Orientation
     ) -> Tensor:
         conditioning = choose(orientation & TRANSPOSE, noise.conditioning.transpose().values, noise.conditioning.values)
-        turned = None if differences is None else turn(differences, orientation)
-        with precision(image.device, self.low_precision):
-            found = self.ends.leave(self.body(self.ends.enter(turn(image, orientation), turned, conditioning)))
-        change = turn_back(found.float(), orientation).clamp(-LARGEST_CHANGE, LARGEST_CHANGE)
+        turned = None if differences is None else orient(differences, orientation)
+        with use_precision(image.device, self.low_precision):
+            found = self.ends.head(self.body(self.ends.stem(orient(image, orientation), turned, conditioning)))
+        change = undo_orientation(found.float(), orientation).clamp(-LARGEST_CHANGE, LARGEST_CHANGE)
         if self.training:
             return change
         # Where more is taken out than the noise holds, the network is out of its depth and is held back.
-        energy = _local_mean(change.square().mean(1, keepdim=True), GRID // 2, ENERGY_CELLS) / (1 + noise.stripe_share)
-        held_back: Tensor = change / (1 + HOLD_BACK * (energy - MOST_ENERGY).clamp(min=0))
+        energy = _local_mean(change.square().mean(1, keepdim=True), GRID // 2, ENERGY_CELLS) / (
+            1 + noise.stripe_fraction
+        )
+        held_back: Tensor = change / (1 + HOLD_BACK * (energy - MAX_ENERGY).clamp(min=0))
         return held_back
 
 
@@ -109,8 +111,8 @@ def _differences(y: Tensor, noise: BatchNoise, neighbours: Neighbours, fused: Fu
     """
     with torch.no_grad():
         widening = 1 + noise.conditioning.lag_one.sum(1).clamp(min=0)
-        spread = noise.spread(box_sums(y, 3) / 9) * widening[:, None, None, None]
-    centre, per_spread = noise.stabilise(fused.mean), -1 / (9 * spread)
+        std = noise.std(box_sums(y, 3) / 9) * widening[:, None, None, None]
+    centre, per_spread = noise.stabilise(fused.mean), -1 / (9 * std)
 
     def scaled(values: Tensor, share: Tensor | float) -> Tensor:
         return noise.stabilise(values).sub_(centre).mul_((share + fused.variance).rsqrt_()).mul_(INPUT_SCALE * 2**0.5)
@@ -123,7 +125,7 @@ def _differences(y: Tensor, noise: BatchNoise, neighbours: Neighbours, fused: Fu
             torch.lerp(fused.mean, planes, alike.clamp_(0, 1).mul_(present)), counts.clamp(min=1).reciprocal_()
         )
 
-    spans = [span for lot in lots_of_slots(y, *neighbours) for span in of_spans(*lot)]
+    spans = [span for lot in iterate_slot_chunks(y, *neighbours) for span in of_spans(*lot)]
     return torch.cat([*spans, scaled(y, 1), VARIANCE_SCALE * fused.variance.log().expand_as(y)], 1)
 
 

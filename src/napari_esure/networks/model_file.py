@@ -13,10 +13,10 @@ from torch.nn import functional
 
 from napari_esure.data.context import NEAREST
 from napari_esure.errors import InputError, cause
-from napari_esure.networks.ends import CONTEXT_INPUTS
 from napari_esure.networks.fusion import closed_weights
 from napari_esure.networks.model import Model
 from napari_esure.networks.model_header import Description, Header, decode_description, encode_description
+from napari_esure.networks.stem_and_head import CONTEXT_INPUTS
 from napari_esure.settings import NETWORKS
 
 # The version that is written, and the newest that is read. Format 2 added a checksum and the long context, and

@@ -15,13 +15,13 @@ FLIP_Y = 2
 TRANSPOSE = 4
 
 
-def turn(images: Tensor, orientation: Orientation) -> Tensor:
+def orient(images: Tensor, orientation: Orientation) -> Tensor:
     """Return images of (..., y, x) in an orientation."""
     return _flip(choose(orientation & TRANSPOSE, images.mT, images), orientation)
 
 
-def turn_back(images: Tensor, orientation: Orientation) -> Tensor:
-    """Undo `turn`."""
+def undo_orientation(images: Tensor, orientation: Orientation) -> Tensor:
+    """Undo `orient`."""
     images = _flip(images, orientation)
     return choose(orientation & TRANSPOSE, images.mT, images)
 

@@ -6,7 +6,7 @@ from torch.nn import functional
 WIDTHS = (48, 64, 96)  # channels at each resolution; half as many again gained nothing, and took 2.3 times as long
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.first = nn.Conv2d(width, width, 3, padding=1)
@@ -18,7 +18,7 @@ class Block(nn.Module):
         return change.add_(x)
 
 
-class Enlarge(nn.Conv2d):
+class Upsample(nn.Conv2d):
     """A 1 × 1 convolution and a pixel shuffle, as one transposed convolution, which is faster."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -27,19 +27,19 @@ class Enlarge(nn.Conv2d):
         )
 
 
-class Level(nn.Module):
+class UNetLevel(nn.Module):
     """One resolution of the U-Net, with the coarser ones inside it."""
 
     def __init__(self, widths: tuple[int, ...] = WIDTHS) -> None:
         super().__init__()
         width, *coarser = widths
-        self.before, self.after = Block(width), Block(width)
+        self.before, self.after = ResidualBlock(width), ResidualBlock(width)
         self.below: nn.Module | None = None
         if coarser:
             self.below = nn.Sequential(
                 nn.Conv2d(width, coarser[0], 2, stride=2, bias=False),
-                Level(tuple(coarser)),
-                Enlarge(coarser[0], 4 * width, 1, bias=False),
+                UNetLevel(tuple(coarser)),
+                Upsample(coarser[0], 4 * width, 1, bias=False),
             )
 
     def forward(self, x: Tensor) -> Tensor:

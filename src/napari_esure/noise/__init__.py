@@ -11,9 +11,17 @@ if TYPE_CHECKING:
     from napari_esure.noise.model import NoiseModel
 
 
+# Users ask for Poisson-Gaussian noise by a shorter word.
+MODULES = {"photon": "poisson_gaussian"}
+
+
 def family(name: str) -> type[NoiseModel]:
-    return getattr(importlib.import_module(f"{__name__}.{name}"), name.capitalize())
+    """Return the family that users know by this name. Its class is named as its module is."""
+    module = MODULES.get(name, name)
+    class_name = module.title().replace("_", "")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), class_name)
 
 
 def families() -> list[type[NoiseModel]]:
+    """Return every family, in the order of `settings.Family`."""
     return [family(name) for name in get_args(Family)]

@@ -11,7 +11,7 @@ from napari_esure.data.array_types import Array
 from napari_esure.noise.autocorrelation import Lags
 
 if TYPE_CHECKING:
-    from napari_esure.noise.estimation.variance import Curve
+    from napari_esure.noise.estimation.variance import VarianceCurve
     from napari_esure.noise.model import NoiseModel
     from napari_esure.settings import NoiseSettings
 
@@ -25,7 +25,7 @@ class Fitter(ABC, Generic[Model]):
     """
 
     @abstractmethod
-    def fit(self, curve: Curve, level: float, gain: float | None) -> Model:
+    def fit(self, curve: VarianceCurve, level: float, gain: float | None) -> Model:
         """Fit a model to the measured variance by brightness.
 
         Parameters
@@ -47,6 +47,6 @@ class Fitter(ABC, Generic[Model]):
     def apply_settings(self, model: Model, settings: NoiseSettings, recording: Sequence[Array] | None) -> Model:
         """Replace measured parameters with the user's, and with what a `recording` of noise alone shows."""
         if isinstance(settings.sigma, float):
-            model = replace(model, sigma=settings.sigma, uncertainty=0.0, rival_sigma=0.0)
+            model = replace(model, sigma=settings.sigma, uncertainty=0.0, alternative_sigma=0.0)
         row_sigma, column_sigma = settings.stripes or (model.row_sigma, model.column_sigma)
         return replace(model, row_sigma=row_sigma, column_sigma=column_sigma)

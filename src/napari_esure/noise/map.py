@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.boxes import inside
+from napari_esure.data.boxes import clip_box
 from napari_esure.data.stack import Box
 
 
@@ -24,7 +24,7 @@ class NoiseMap:
 
     def at(self, box: Box) -> Array:
         """For each pixel, as (component, y, x). Beyond the plane, it is as at the edge."""
-        if self.cell == 1 and inside(box, self.factors.shape[1:]) == box:
+        if self.cell == 1 and clip_box(box, self.factors.shape[1:]) == box:
             return self.factors[:, *box]
         factors = self.factors
         for axis, part in zip((1, 2), box, strict=True):

@@ -27,7 +27,7 @@ from napari_esure.noise.recogniser import Recogniser
 from napari_esure.noise.traits import Traits
 
 if TYPE_CHECKING:
-    from napari_esure.noise.tensors import BatchNoise
+    from napari_esure.noise.batch import BatchNoise
 
 DARKEST_SPREAD = 0.1  # of σ; an empirical bound, for a model that is extended past the brightness it was fitted at
 # By the correlation of next neighbours: the network is further from the best where that is strong. From simulations.
@@ -53,14 +53,14 @@ class NoiseModel:
         The wavelet MAD estimate, which presumes white Gaussian noise.
     uncertainty : float
         Relative standard uncertainty of sigma.
-    rival_sigma : float
+    alternative_sigma : float
         What sigma would be if a fine grain that was taken for the specimen is correlated noise; 0 if there is none.
     points : tuple of pairs
         The measured (brightness, variance) that the model was fitted to.
     """
 
     model: ClassVar[str]
-    figures: ClassVar[tuple[str, ...]] = ("sigma",)  # the settings that determine it
+    parameter_names: ClassVar[tuple[str, ...]] = ("sigma",)  # the settings that determine it
     batch: ClassVar[type[BatchNoise]]  # its form on tensors; families that share one can train together
     fitter: ClassVar[Fitter[Any]]
     recogniser: ClassVar[Recogniser] = Recogniser()
@@ -75,7 +75,7 @@ class NoiseModel:
         "column_sigma": "column_sigma",
         "sigma_mad": "sigma_mad",
         "uncertainty": "uncertainty",
-        "rival_sigma": "rival_sigma",
+        "rival_sigma": "alternative_sigma",
         "points": "points",
     }
     positive_fields: ClassVar[tuple[str, ...]] = ()  # a model file in which one of these is 0 is refused
@@ -87,7 +87,7 @@ class NoiseModel:
     column_sigma: float = 0.0
     sigma_mad: float = 0.0
     uncertainty: float = 0.0
-    rival_sigma: float = 0.0
+    alternative_sigma: float = 0.0
     points: tuple[tuple[float, ...], ...] = field(default=(), repr=False)
 
     # A family defines these.
@@ -124,7 +124,7 @@ class NoiseModel:
         """The mean of the data, if this result is true."""
         return result
 
-    def spread(self, brightness: AnyArray) -> AnyArray:
+    def std(self, brightness: AnyArray) -> AnyArray:
         """A standard deviation that stays positive in the dark."""
         return self.variance(brightness).clip((DARKEST_SPREAD * self.sigma) ** 2, None) ** 0.5
 
@@ -175,9 +175,9 @@ class NoiseModel:
         if any(self.correlation.values()):
             text += ", correlated by {Y:.2f} along Y and {X:.2f} along X".format(**self.correlation)
         for line, sigma in (("row", self.row_sigma), ("column", self.column_sigma)):
-            text += f", with {line} offsets of σ = {number(sigma)}" if sigma else ""
+            text += f", with {line} offsets of σ = {format_number(sigma)}" if sigma else ""
         return text
 
 
-def number(value: float) -> str:
+def format_number(value: float) -> str:
     return f"{value:.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"

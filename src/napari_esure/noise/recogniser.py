@@ -9,7 +9,7 @@ from napari_esure.data.array_types import Array
 
 if TYPE_CHECKING:
     from napari_esure.data.encodings import Encoding
-    from napari_esure.noise.estimation.variance import Curve
+    from napari_esure.noise.estimation.variance import VarianceCurve
     from napari_esure.noise.model import NoiseModel
     from napari_esure.settings import NoiseSettings
 
@@ -25,7 +25,7 @@ class Recogniser:
         """Return whether the distribution of the values shows this noise, before any variance is measured."""
         return False
 
-    def explains(self, curve: Curve, gain: float | None) -> bool:
+    def explains(self, curve: VarianceCurve, gain: float | None) -> bool:
         """Return whether this family fits the variance by brightness better than those listed before it."""
         return False
 
@@ -33,6 +33,6 @@ class Recogniser:
         """Choose how values with this noise are read. Raise `InputError` if they cannot have it."""
         return stored
 
-    def find_doubts(self, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:
+    def find_warnings(self, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:
         """Yield warnings that this family was wrongly chosen or passed over. Each follows the image's name."""
         yield from ()

@@ -13,12 +13,12 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, as_array
 from napari_esure.data.encodings import Encoding
 from napari_esure.errors import InputError
+from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.estimation import blocks
-from napari_esure.noise.estimation.variance import Curve, fit_line
+from napari_esure.noise.estimation.variance import VarianceCurve, fit_line
 from napari_esure.noise.fitter import Fitter
-from napari_esure.noise.model import NoiseModel, number
+from napari_esure.noise.model import NoiseModel, format_number
 from napari_esure.noise.recogniser import Recogniser
-from napari_esure.noise.tensors import BatchNoise
 from napari_esure.noise.traits import Traits
 from napari_esure.settings import NoiseSettings
 
@@ -33,8 +33,8 @@ MIDDLE_TERM = 0.8
 FLOOR_SKEW = 0.2  # the third moment over twice the variance, at the floor; it fades about as 1 / mean⁴
 # The rest are empirical choices. Negative values that interpolation may leave; how near the darkest region must be to
 # the floor, for this family to be suggested; and how many times brighter the rest must be, and its range of variance.
-MOST_NEGATIVE, FLOOR_TOLERANCE, LEAST_CONTRAST, BRIGHT_VARIANCES = 0.02, 0.12, 4, (0.7, 1.4)
-LEAST_SKEWNESS = 0.45  # of that region; Rayleigh's distribution has 0.63, and a camera's dark level far less
+MAX_NEGATIVE, FLOOR_TOLERANCE, MIN_CONTRAST, BRIGHT_VARIANCES = 0.02, 0.12, 4, (0.7, 1.4)
+MIN_SKEWNESS = 0.45  # of that region; Rayleigh's distribution has 0.63, and a camera's dark level far less
 
 
 def _lack(mean: Any) -> Any:
@@ -59,7 +59,7 @@ class RicianBatch(BatchNoise):
     def variance(self, x: Tensor) -> Tensor:
         return self.square * (1 - _lack(self._lifted(x)))
 
-    def times(self, factor: Tensor | float) -> Self:
+    def scale_variance(self, factor: Tensor | float) -> Self:
         return replace(self, square=self.square * factor)
 
     def stabilise(self, y: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ class RicianBatch(BatchNoise):
         skew = FLOOR_SKEW * self.square.sqrt() * (FLOOR / self._lifted(x)) ** 4
         return self.variance(x) + skew * (y - x)
 
-    def finished(self, y: Tensor, restored: Tensor) -> Tensor:
+    def correct_bias(self, y: Tensor, restored: Tensor) -> Tensor:
         """The network restores the mean magnitude, and this is the signal that has that mean."""
         lifted = self._lifted(restored)
         return ((lifted.square() - 1 - _lack(lifted)).clamp(min=0) * self.square).sqrt()
@@ -90,10 +90,10 @@ class RicianBatch(BatchNoise):
 
 
 class RicianFitter(Fitter["Rician"]):
-    def fit(self, curve: Curve, level: float, gain: float | None) -> Rician:
+    def fit(self, curve: VarianceCurve, level: float, gain: float | None) -> Rician:
         sigma = max(fit_line(curve, sloped=False)[1], 0) ** 0.5
         trials = (Rician(level, float(sigma * factor)) for factor in np.geomspace(0.5, 2, 280))
-        return min(trials, key=lambda model: curve.misfit(model.variance(curve.brightness)))
+        return min(trials, key=lambda model: curve.chi_squared(model.variance(curve.brightness)))
 
     def apply_settings(self, model: Rician, settings: NoiseSettings, recording: Sequence[Array] | None) -> Rician:
         if recording is not None:
@@ -106,22 +106,22 @@ class RicianRecogniser(Recogniser):
     def choose_encoding(self, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
         if not stored.has_offset:
             raise InputError("it is complex, so its noise is Gaussian and has no floor. Leave the noise type at auto")
-        if np.mean([np.mean(window < 0) for window in windows]) > MOST_NEGATIVE:
+        if np.mean([np.mean(window < 0) for window in windows]) > MAX_NEGATIVE:
             raise InputError("it has negative values, so it is no magnitude, and its noise is not Rician")
         return stored
 
-    def find_doubts(self, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:
+    def find_warnings(self, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:
         if encoding != Encoding() or isinstance(found, Rician) or len(found.points) < 3:
             return
         brightness, variance = np.transpose(found.points)
         square = variance[0] / (2 - FLOOR**2)
         is_floor = abs(brightness[0] - FLOOR * square**0.5) < FLOOR_TOLERANCE * brightness[0]
-        bright = variance[brightness > LEAST_CONTRAST * brightness[0]]
+        bright = variance[brightness > MIN_CONTRAST * brightness[0]]
         if not (is_floor and bright.size and BRIGHT_VARIANCES[0] < np.median(bright) / square < BRIGHT_VARIANCES[1]):
             return
-        cut = blocks.cut([[window[0] for window in windows]], blocks.SIDE)[0]
+        cut = blocks.cut_overlapping([[window[0] for window in windows]], blocks.SIDE)[0]
         dark = cut[np.abs(cut.mean((1, 2)) / brightness[0] - 1) < 2 * FLOOR_TOLERANCE]
-        if dark.size and np.mean((dark - dark.mean()) ** 3) > LEAST_SKEWNESS * dark.std() ** 3:
+        if dark.size and np.mean((dark - dark.mean()) ** 3) > MIN_SKEWNESS * dark.std() ** 3:
             yield (
                 "looks like a magnitude image, as from MRI, whose noise lifts dark regions. "
                 "To remove that floor, set the noise type to rician (--noise rician)"
@@ -147,7 +147,7 @@ class Rician(NoiseModel):
         return {"square": 1.0}
 
     def headline(self) -> str:
-        return f"Rician noise (σ = {number(self.sigma)})"
+        return f"Rician noise (σ = {format_number(self.sigma)})"
 
     @property
     def origin(self) -> float:

@@ -17,12 +17,12 @@ from napari_esure.data.encodings import ENCODINGS, Amplitude, Complex, Encoding,
 from napari_esure.data.motion import linear
 from napari_esure.errors import InputError
 from napari_esure.noise.autocorrelation import Lags
-from napari_esure.noise.estimation import looks as measuring
-from napari_esure.noise.estimation.variance import Curve, fit_line, fit_looks
+from napari_esure.noise.batch import BatchNoise
+from napari_esure.noise.estimation import speckle as measuring
+from napari_esure.noise.estimation.variance import VarianceCurve, fit_line, fit_looks
 from napari_esure.noise.fitter import Fitter
 from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.recogniser import Recogniser
-from napari_esure.noise.tensors import BatchNoise
 from napari_esure.noise.traits import Traits
 from napari_esure.settings import NoiseSettings
 
@@ -33,12 +33,12 @@ POINT_TARGET = 4.6  # 20 dB, as a natural logarithm; single-look speckle passes 
 DEEPEST_LOG = 4  # under the local mean of logarithms; their long lower tail is cut there
 TARGET_SHARE = 0.2  # of the looks, when an image is split; the input keeps most, to resemble what is restored
 QUANTILES = 4096  # of the split; looking them up is fast on any device
-MOST_LOOKS = 60  # smoother speckle is not told from texture
+MAX_LOOKS = 60  # smoother speckle is not told from texture
 FIT_MARGIN = 4  # of misfit, by which the parabola must beat a line: 2 standard errors, squared
 # Subtracting a noise floor leaves a few negative intensities: up to these shares, unasked and when speckle is set.
-MOST_NEGATIVE, MOST_NEGATIVE_IF_SET = 0.005, 0.02
+MAX_NEGATIVE, MAX_NEGATIVE_IF_SET = 0.005, 0.02
 SINGLE_LOOKS = 0.85, 1.2  # what one look measures as
-MOST_IN_SINGLE_LOOK = 1.6  # looks; well past that range, the scene is not fully developed speckle
+MAX_IN_SINGLE_LOOK = 1.6  # looks; well past that range, the scene is not fully developed speckle
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class SpeckleBatch(BatchNoise):
     def variance(self, x: Tensor) -> Tensor:
         return x.square() / self.looks
 
-    def times(self, factor: Tensor | float) -> Self:
+    def scale_variance(self, factor: Tensor | float) -> Self:
         return replace(self, looks=self.looks / factor)
 
     def stabilise(self, y: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ class SpeckleBatch(BatchNoise):
     def skewness(self, y: Tensor) -> Tensor:
         return -self.looks.rsqrt().expand_as(y)
 
-    def finished(self, y: Tensor, restored: Tensor) -> Tensor:
+    def correct_bias(self, y: Tensor, restored: Tensor) -> Tensor:
         """A pixel too far above those around it for speckle is a steady scatterer, so it is kept."""
         excess = y.clamp(min=1e-12).log() - _around(self.stabilise(y)) * self._log_spread()
         return y.where(excess > POINT_TARGET, restored)
@@ -81,9 +81,9 @@ def _around(image: Tensor) -> Tensor:
 
 
 class SpeckleFitter(Fitter["Speckle"]):
-    def fit(self, curve: Curve, level: float, gain: float | None) -> Speckle:
+    def fit(self, curve: VarianceCurve, level: float, gain: float | None) -> Speckle:
         looks = fit_looks(curve)
-        return Speckle(level, level / looks**0.5, looks=min(looks, measuring.MOST_LOOKS))
+        return Speckle(level, level / looks**0.5, looks=min(looks, measuring.MAX_LOOKS))
 
     def measure_directly(self, windows: Sequence[Array], lags: Lags | None) -> Speckle:
         return _measure(windows, lags)
@@ -96,9 +96,9 @@ class SpeckleFitter(Fitter["Speckle"]):
 
 
 class SpeckleRecogniser(Recogniser):
-    def explains(self, curve: Curve, gain: float | None) -> bool:
+    def explains(self, curve: VarianceCurve, gain: float | None) -> bool:
         brightness, looks = curve.brightness, fit_looks(curve)
-        if curve.negative >= MOST_NEGATIVE or brightness.max() <= 2 * brightness.min() or looks >= MOST_LOOKS:
+        if curve.negative >= MAX_NEGATIVE or brightness.max() <= 2 * brightness.min() or looks >= MAX_LOOKS:
             return False
         # Bright detail can bend a line into a parabola, but only speckle keeps to it where the image is dim.
         overall, dim = _lead(curve, looks, gain), _lead(curve.dimmer_half(), looks, gain)
@@ -116,7 +116,7 @@ class SpeckleRecogniser(Recogniser):
         if stored == Complex():
             return SingleLook()
         planes = [window[0] for window in windows]
-        if settings.speckle_scale != "db" and np.mean([np.mean(plane < 0) for plane in planes]) > MOST_NEGATIVE_IF_SET:
+        if settings.speckle_scale != "db" and np.mean([np.mean(plane < 0) for plane in planes]) > MAX_NEGATIVE_IF_SET:
             raise InputError(
                 "it has negative values, so it is no intensity or amplitude. "
                 "If it is in decibels, set the speckle scale to db"
@@ -125,13 +125,13 @@ class SpeckleRecogniser(Recogniser):
             return ENCODINGS[settings.speckle_scale]
         return Amplitude() if measuring.looks_like_amplitude(planes, _measure(planes)) else Intensity()
 
-    def find_doubts(self, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:
+    def find_warnings(self, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:
         if encoding == Complex() and measuring.is_fully_developed([(window**2).sum(0) for window in windows]):
             yield (
                 "looks like speckle, which removing thermal noise leaves in or takes for noise. "
                 "To despeckle it, set the noise type to speckle (--noise speckle)"
             )
-        if encoding == SingleLook() and isinstance(found, Speckle) and found.looks > MOST_IN_SINGLE_LOOK:
+        if encoding == SingleLook() and isinstance(found, Speckle) and found.looks > MAX_IN_SINGLE_LOOK:
             yield (
                 "is smoother than single-look speckle. To remove thermal noise and keep the phase, "
                 "leave the noise type at auto"
@@ -143,7 +143,7 @@ class Speckle(NoiseModel):
     """Multiplicative gamma noise, whose variance is ``intensity ** 2 / looks``."""
 
     model = "speckle"
-    figures = ("looks",)
+    parameter_names = ("looks",)
     batch = SpeckleBatch
     fitter = SpeckleFitter()
     recogniser = SpeckleRecogniser()
@@ -189,18 +189,18 @@ class Speckle(NoiseModel):
 
 def _measure(intensities: Sequence[Array], lags: Lags | None = None) -> Speckle:
     """Measure the speckle on the logarithms of the intensities."""
-    return Speckle(**measuring.speckle_figures(intensities, lags))
+    return Speckle(**measuring.measure_speckle(intensities, lags))
 
 
-def _lead(curve: Curve, looks: float, gain: float | None) -> float:
+def _lead(curve: VarianceCurve, looks: float, gain: float | None) -> float:
     """How much better than a line the parabola fits."""
     line = np.polyval(fit_line(curve, sloped=True, gain=gain), curve.brightness)
-    return curve.misfit(line) - curve.misfit(curve.brightness**2 / looks)
+    return curve.chi_squared(line) - curve.chi_squared(curve.brightness**2 / looks)
 
 
-def _is_counted(curve: Curve) -> bool:
+def _is_counted(curve: VarianceCurve) -> bool:
     dim = curve.dimmer_half()
-    return dim.photon is not None and dim.misfit(dim.photon * dim.brightness) < dim.misfit(
+    return dim.photon is not None and dim.chi_squared(dim.photon * dim.brightness) < dim.chi_squared(
         dim.brightness**2 / fit_looks(dim)
     )
 

@@ -19,7 +19,7 @@ from napari_esure.plugin.labels import APPLY_SETTINGS
 from napari_esure.plugin.layers import Snapshot
 from napari_esure.plugin.work import Job
 from napari_esure.settings import NoiseSettings, Settings
-from napari_esure.workflows.sources import Reading
+from napari_esure.workflows.sources import ReadOptions
 
 if TYPE_CHECKING:
     from napari_esure.denoiser import Denoiser
@@ -108,17 +108,17 @@ def _on_layers(
     for source, stack in reversed(list(zip(sources, stacks, strict=True))):  # the first is shown last
         settings = replace(noise, by_channel=source.edits)
         restoration = yield from denoiser.prepare(stack, settings)
-        yield from work.restoring(restoration, source)
+        yield from work.restore_layer(restoration, source)
 
 
 def _on_folder(
     model: Path | Denoiser, device: str, axes: str | None, noise: NoiseSettings, source: Path, output: Path
 ) -> Job:
-    from napari_esure.workflows.applying import Applying
+    from napari_esure.workflows.apply_options import ApplyOptions
     from napari_esure.workflows.folder import Folder
 
-    reading, denoiser = Reading(axes), _loaded(model)
-    folder = Folder(output, reading, Applying(noise), Guard(denoiser.inputs))
-    yield from folder.listing(reading.expand([source]))
+    reading, denoiser = ReadOptions(axes), _loaded(model)
+    folder = Folder(output, reading, ApplyOptions(noise), Guard(denoiser.inputs))
+    yield from folder.list_inputs(reading.expand([source]))
     yield from folder.restore(denoiser.on_device(device, folder.pixels, folder.passes))
     yield Notice(f"{len(folder.outputs)} results are in {output}.")

@@ -14,7 +14,7 @@ from napari.utils.colormaps import AVAILABLE_COLORMAPS, ensure_colormap
 from napari_esure.data.acquisition import acquisition_of, with_acquisition, with_joined_acquisition
 from napari_esure.data.array_types import Key
 from napari_esure.data.display import is_composite, shown_colours
-from napari_esure.data.lazy import stacked, transposed
+from napari_esure.data.lazy import stack_lazily, transpose_lazily
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
@@ -63,7 +63,7 @@ class Composite(Snapshot):
         if "C" in first.axes or any(stack.shape != first.shape for stack in stacks):
             raise InputError(f"{self.name} are not the channels of one image: they must have one shape, without C.")
         dtype = np.result_type(*(stack.dtype for stack in stacks))
-        data = stacked((count,), first.shape, dtype, lambda number, key: stacks[number].read(key))
+        data = stack_lazily((count,), first.shape, dtype, lambda number, key: stacks[number].read(key))
         names = [_name_channel(stack) for stack in stacks]
         if len(set(names)) < count:  # as when a result stands beside its original
             names = [stack.name for stack in stacks]
@@ -73,7 +73,7 @@ class Composite(Snapshot):
         if any(ANONYMOUS_NAME in stack.extras for stack in stacks):
             whole = with_anonymous_name(whole, " + ".join(dict.fromkeys(stack.name for stack in stacks)))
         whole = with_colours(whole, (colour_of(part.state["colormap"]) for part in self.parts))
-        whole = transposed(whole, [*range(1, place + 1), 0, *range(place + 1, len(whole.shape))])
+        whole = transpose_lazily(whole, [*range(1, place + 1), 0, *range(place + 1, len(whole.shape))])
         if not self.member and len(first.extras.get("optics", ())) == count:
             return whole  # another reader split one file, whose acquisition the first layer holds in full
         return with_joined_acquisition(whole, stacks, "C", [count])

@@ -25,7 +25,7 @@ from napari_esure.plugin.sources import AllChannelsBox, AxesEdit, OtherLayersBox
 from napari_esure.plugin.work import Job, Restored
 
 if TYPE_CHECKING:
-    from napari_esure.inference.outcome import Outcome
+    from napari_esure.results.outcome import Outcome
 
 PERCENT = 100
 
@@ -67,7 +67,7 @@ class CheckingDock(Dock):
     @property
     def outcomes(self) -> list[tuple[Snapshot, Outcome]]:
         """At the strength that is shown."""
-        return [(each.source, each.outcome.weakened(self.strength)) for each in self._restored]
+        return [(each.source, each.outcome.with_strength(self.strength)) for each in self._restored]
 
     def refresh(self) -> None:
         super().refresh()
@@ -127,7 +127,7 @@ class CheckingDock(Dock):
             lines += [f"The axes were taken as {stack.axes}."] * (stack.guessed and len(stack.shape) > 2)
             verdicts += own
         self.verdict.setText(reword_for_napari("\n".join(lines), self.NAME))
-        found = [str(survey) for outcome in outcomes for survey in outcome.restoration.surveys]
+        found = [str(analysis) for outcome in outcomes for analysis in outcome.restoration.analyses]
         details = [f"{each.name}: {each.details}" for each in verdicts]
         self.figures.setText(reword_for_napari("\n".join([*details, *found]), self.NAME))
 
@@ -135,9 +135,9 @@ class CheckingDock(Dock):
         self._percent.setText(f"{self.slider.value()}%")
         for source, outcome in self.outcomes:
             layers = self.results.all_layers_of(source)
-            verb = outcome.restoration.surveys[0].channel.encoding.verb
+            verb = outcome.restoration.analyses[0].channel.encoding.verb
             decibels = any(layer.metadata[BACKING].decibels for layer in layers)
-            mixed = work.shown_like(source, outcome.result, verb, is_lazy=self.strength < 1, decibels=decibels)
+            mixed = work.make_layers_like(source, outcome.result, verb, is_lazy=self.strength < 1, decibels=decibels)
             for layer, (data, look, _) in zip(layers, mixed.layers, strict=True):
                 replace_contents(layer, data, look)
         self._tell()
@@ -149,7 +149,7 @@ class CheckingDock(Dock):
         return (
             event
             for source, stack in reversed(stacks)
-            for event in work.showing(source, suffix, stack, linked=False, is_result=False)
+            for event in work.show_stack(source, suffix, stack, linked=False, is_result=False)
         )
 
     def _ask_for_report(self) -> None:

@@ -25,7 +25,7 @@ from qtpy.QtWidgets import (
 from superqt import QCollapsible
 
 from napari_esure.errors import InputError
-from napari_esure.io import formats
+from napari_esure.io import registry
 
 BLUE, ORANGE = "#3a9bdc", "#e8790c"
 
@@ -125,10 +125,10 @@ def ask_to_save(parent: QWidget, title: str, suggestion: str, kinds: str) -> Pat
     if not name:
         return None
     path, suffixes = Path(name), tuple(re.findall(r"\*([.\w]+)", kind or kinds))
-    has_suffix = formats.writer_of(path) is not None
+    has_suffix = registry.writer_of(path) is not None
     if name.lower().endswith(suffixes) or (has_suffix and kinds.startswith(kind)):
         return path
-    path = path.with_name((formats.stem(path) if has_suffix else path.name) + suffixes[0])
+    path = path.with_name((registry.stem(path) if has_suffix else path.name) + suffixes[0])
     if path.exists():  # nobody was asked about replacing it
         return ask_to_save(parent, title, str(path), kinds)
     return path

@@ -8,14 +8,14 @@ from qtpy.QtCore import QTimer
 from qtpy.QtWidgets import QApplication, QComboBox
 
 from napari_esure import settings
-from napari_esure.analysis.recordings import CalibrationImages
+from napari_esure.analysis.calibration import CalibrationImages
 from napari_esure.errors import InputError
 from napari_esure.events import CurvePoint
 from napari_esure.plugin import controls
 from napari_esure.plugin.checking import CheckingDock
 from napari_esure.plugin.controls import LayerChoice, Plot, SettingsForm, button, folded, form, group, row, show_row
 from napari_esure.plugin.labels import DENOISE_SETTINGS
-from napari_esure.plugin.preview import Frame, Preview
+from napari_esure.plugin.preview import Preview, PreviewFrame
 from napari_esure.plugin.session import Session
 from napari_esure.plugin.work import Job
 from napari_esure.settings import Settings
@@ -108,10 +108,10 @@ class DenoiseWidget(CheckingDock):
         self.launch(self._training)
 
     def restore(self) -> None:
-        self.launch(self._session.restoring)
+        self.launch(self._session.restore)
 
     def save_model(self, path: Path) -> None:
-        self.launch(lambda: self._session.saving(path))
+        self.launch(lambda: self._session.save_model(path))
 
     def load_model(self, path: Path) -> None:
         self._start_from = path.absolute()
@@ -127,7 +127,7 @@ class DenoiseWidget(CheckingDock):
     def receive(self, event: Any) -> None:
         if isinstance(event, CurvePoint):
             self._draw(event)
-        elif isinstance(event, Frame):
+        elif isinstance(event, PreviewFrame):
             preview = self.results.preview
             if preview is not None and preview.show(event) and len(preview.layers) == len(preview.snapshot.parts):
                 # napari is slow to split its canvas, so the preview is drawn in place first.
@@ -163,7 +163,7 @@ class DenoiseWidget(CheckingDock):
         loses_an_axis = (session.settings.merge and session.settings.repeats) or "I" in (session.axes or "").upper()
         if (layers := self.results.original_of(source)) and not loses_an_axis:
             self.results.preview = Preview(self.viewer, layers[0], source)
-        return session.training(self.results.preview)
+        return session.train(self.results.preview)
 
     def _draw(self, point: CurvePoint) -> None:
         self._curve.append(point)

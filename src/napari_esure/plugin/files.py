@@ -8,11 +8,11 @@ from typing import Any
 from napari import current_viewer
 from napari.utils.notifications import show_warning
 
-from napari_esure.data import samples
-from napari_esure.events import Event, Notice, finish
-from napari_esure.io.formats import format_of, stem
+from napari_esure.data import sample_images
+from napari_esure.events import Event, Notice, run_task
 from napari_esure.io.inputs import reading_notices
 from napari_esure.io.reading import open_stack
+from napari_esure.io.registry import format_of, stem
 from napari_esure.io.writing import write_stack
 from napari_esure.plugin.channels import Composite, opened
 from napari_esure.plugin.labels import reword_for_napari
@@ -25,7 +25,7 @@ def get_reader(path: str | list[str]) -> Callable[[str], list[LayerData]] | None
 
 def read_layers(path: str) -> list[LayerData]:
     stack = open_stack(path)
-    finish(reading_notices(stack), _show_if_warning)
+    run_task(reading_notices(stack), _show_if_warning)
     return opened(replace(stack, name=stem(Path(path))))
 
 
@@ -53,29 +53,29 @@ def _find_dicom_source(layer_name: str) -> Path | None:
     viewer = current_viewer()
     if viewer is None or layer_name not in viewer.layers:
         return None
-    path = Snapshot.of(viewer.layers[layer_name]).path
+    path = Snapshot.from_layer(viewer.layers[layer_name]).path
     return path if path is not None and format_of(path) == "dicom" else None
 
 
 def cells() -> list[LayerData]:
-    return as_layers(samples.cells().noisy)
+    return as_layers(sample_images.cells().noisy)
 
 
 def two_stains() -> list[LayerData]:
-    return opened(samples.two_stains().noisy)
+    return opened(sample_images.two_stains().noisy)
 
 
 def calcium() -> list[LayerData]:
-    return as_layers(samples.calcium().noisy)
+    return as_layers(sample_images.calcium().noisy)
 
 
 def cell_stack() -> list[LayerData]:
-    return as_layers(samples.cell_stack().noisy)
+    return as_layers(sample_images.cell_stack().noisy)
 
 
 def complex_rf() -> list[LayerData]:
-    return as_layers(samples.complex_rf().noisy)
+    return as_layers(sample_images.complex_rf().noisy)
 
 
 def speckled() -> list[LayerData]:
-    return as_layers(samples.speckled().noisy)
+    return as_layers(sample_images.speckled().noisy)

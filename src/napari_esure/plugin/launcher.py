@@ -9,13 +9,13 @@ import napari
 
 from napari_esure.errors import InputError
 from napari_esure.plugin.files import cells, read_layers
-from napari_esure.workflows.sources import Reading
+from napari_esure.workflows.sources import ReadOptions
 
 PLUGIN = "napari-esure"
 
 
 def open_viewer(inputs: Sequence[Path]) -> napari.Viewer:
-    layers = [layer for path in Reading().expand(inputs) for layer in read_layers(str(path))] or cells()
+    layers = [layer for path in ReadOptions().expand(inputs) for layer in read_layers(str(path))] or cells()
     viewer = napari.Viewer()
     for data, look, _ in layers:
         viewer.add_image(data, **look)

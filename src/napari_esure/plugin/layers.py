@@ -16,20 +16,20 @@ from napari_esure.data.alpha import with_true_alpha
 from napari_esure.data.array_types import Array
 from napari_esure.data.axes import LETTERS, guess_axes
 from napari_esure.data.backing import files_behind
-from napari_esure.data.lazy import plane_last
+from napari_esure.data.lazy import move_plane_last
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.common import ANONYMOUS_NAME, with_anonymous_name
-from napari_esure.io.formats import format_of
 from napari_esure.io.reading import open_stack
+from napari_esure.io.registry import format_of
 from napari_esure.io.series import pattern
 from napari_esure.io.units import step
 
 LayerData: TypeAlias = tuple[Any, dict[str, Any], str]
 BACKING = "napari_esure"  # in a layer's metadata: what napari itself cannot hold
 EDITS = "napari_esure_noise"  # likewise: the values from the Noise widget, as NoiseSettings.by_channel
-MOST_IN_MEMORY, MOST_AT_ONCE = 2**28, 2**20  # values; the second are computed within some tens of milliseconds
+MAX_IN_MEMORY, MAX_AT_ONCE = 2**28, 2**20  # values; the second are computed within some tens of milliseconds
 GEOMETRY = ("scale", "translate", "rotate", "shear", "affine", "units", "axis_labels")
 APPEARANCE = ("colormap", "blending", "gamma", "opacity", "contrast_limits")
 
@@ -74,7 +74,7 @@ class Snapshot:
     path: Path | None = None
 
     @classmethod
-    def of(cls, layer: Any) -> Snapshot:
+    def from_layer(cls, layer: Any) -> Snapshot:
         data, state, _ = layer.as_layer_data_tuple()
         origin = layer
         while origin.source.path is None and (parent := origin.source.parent and origin.source.parent()):
@@ -214,7 +214,7 @@ def _viewable(stack: Stack, is_lazy: bool, convert: Any = None) -> Any:
     convert = convert or np.asarray
     dtype = convert(np.ones(1, stack.dtype)).dtype
     lazy = LazyArray(stack.shape, dtype, lambda key: convert(stack.read(key)))
-    if math.prod(stack.shape) <= (MOST_AT_ONCE if is_lazy else MOST_IN_MEMORY // 16):
+    if math.prod(stack.shape) <= (MAX_AT_ONCE if is_lazy else MAX_IN_MEMORY // 16):
         return lazy[:]
     chunks = tuple(min(n, 4096) if axis in "YXS" else 1 for axis, n in zip(stack.axes, stack.shape, strict=True))
     return dask.array.from_array(lazy, chunks, name=False, fancy=False, meta=np.empty((0,) * len(chunks), dtype))
@@ -229,7 +229,7 @@ def as_layers(
 ) -> list[LayerData]:
     """One layer; or, for complex data, a hidden phase and a magnitude, with the complex values behind both."""
     if look is None:
-        stack = plane_last(stack)  # napari shows the last two axes
+        stack = move_plane_last(stack)  # napari shows the last two axes
         rgb = stack.size("S") > 2
         axes = stack.axes[: -1 if rgb else None]
         units = [{"s": "second", "um": "micrometer"}.get(stack.units.get(axis, ""), "pixel") for axis in axes]

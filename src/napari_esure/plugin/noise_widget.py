@@ -10,19 +10,19 @@ from napari.layers import Shapes
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QHeaderView, QTableWidget, QTableWidgetItem
 
-from napari_esure.analysis.estimate import MadEstimate, NoiseEstimate, estimating, measure_mad
+from napari_esure.analysis.estimate import MadEstimate, NoiseEstimate, measure_mad, measure_noise
 from napari_esure.data.array_types import Array, Key
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.io.inputs import cropped
+from napari_esure.io.inputs import crop_region
 from napari_esure.noise.model import NoiseModel
 from napari_esure.plugin.controls import LayerChoice, Plot, Text, button, form, parse_number, row
 from napari_esure.plugin.dock import Dock
 from napari_esure.plugin.labels import reword_for_napari
 from napari_esure.plugin.layers import EDITS, Snapshot
 from napari_esure.plugin.shapes import Outline, covered
-from napari_esure.plugin.work import Job, showing
+from napari_esure.plugin.work import Job, show_stack
 from napari_esure.settings import Family, NoiseSettings
 
 ROWS = {
@@ -40,7 +40,7 @@ ROW_HEIGHT, TABLE_MARGIN = 20, 55  # pixels
 
 
 def _values(model: NoiseModel) -> dict[str, Any]:
-    names = ("sigma_mad", "sigma", *model.figures)
+    names = ("sigma_mad", "sigma", *model.parameter_names)
     return {"noise": model.model, **{name: float(getattr(model, name)) for name in names}, **model.correlation}
 
 
@@ -121,7 +121,7 @@ class NoiseWidget(Dock):
     def _showing(self, suffix: str, part: Callable[[NoiseEstimate], Stack]) -> Job:
         assert self.estimate is not None
         assert self._measured is not None
-        yield from showing(self._measured, suffix, part(self.estimate), linked=False, is_result=False)
+        yield from show_stack(self._measured, suffix, part(self.estimate), linked=False, is_result=False)
 
     def measure(self) -> None:
         self.launch(self._prepare)
@@ -181,7 +181,7 @@ class NoiseWidget(Dock):
         """Denoise measures the whole image itself, so it is told only what a region showed."""
         if not self._in_region:
             return {}
-        given = {name: _values(model)[name] for name in ("noise", *model.figures)}
+        given = {name: _values(model)[name] for name in ("noise", *model.parameter_names)}
         return given | {"correlation": [min(model.correlation[axis], 0.95) for axis in "YX"]}
 
     def _edit(self, item: QTableWidgetItem) -> None:
@@ -253,7 +253,7 @@ def _measuring(snapshot: Snapshot, outlines: list[Outline] | None) -> Job:
     if outlines is not None:
         stack = _inside(stack, outlines)
     yield measure_mad(stack)
-    yield (yield from estimating(stack, NoiseSettings()))
+    yield (yield from measure_noise(stack, NoiseSettings()))
 
 
 def _inside(stack: Stack, outlines: list[Outline]) -> Stack:
@@ -261,7 +261,7 @@ def _inside(stack: Stack, outlines: list[Outline]) -> Stack:
     (rows, columns), mask = covered(outlines, (stack.size("Y"), stack.size("X")))
     if min(mask.shape) < 16:
         raise InputError("The region must cover at least 16 × 16 pixels of the image.")
-    part = cropped(stack, rows.start, rows.stop, columns.start, columns.stop)
+    part = crop_region(stack, rows.start, rows.stop, columns.start, columns.stop)
     inside = np.broadcast_to(mask.reshape([part.size(axis) if axis in "YX" else 1 for axis in part.axes]), part.shape)
 
     def read(key: Key) -> Array:

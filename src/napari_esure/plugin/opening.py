@@ -7,7 +7,7 @@ from typing import Any
 from napari.layers import Image
 from qtpy.QtWidgets import QCheckBox, QPushButton
 
-from napari_esure.data.display import MOST_CHANNELS
+from napari_esure.data.display import MAX_CHANNELS
 from napari_esure.plugin import work
 from napari_esure.plugin.comparison import Comparison
 from napari_esure.plugin.controls import Menu, ask_for_folder, ask_to_open
@@ -30,7 +30,7 @@ class OpenMenu(Menu):
 
     def open(self, path: Path) -> None:
         """Begin to read a file or a folder. Its layers come to `add_layers`."""
-        self._launch(lambda: work.opening(path))
+        self._launch(lambda: work.open_file(path))
 
     def add_layers(self, opened: work.NewLayers) -> None:
         """Add the layers that were read, and hide any other images, which would cover them or show through."""
@@ -71,7 +71,7 @@ class ReopenButton(QPushButton):
 
     def _reopen(self) -> None:
         layer = self._source.layer
-        self._launch(lambda: work.opening(Path(layer.source.path), in_place_of=layer))
+        self._launch(lambda: work.open_file(Path(layer.source.path), in_place_of=layer))
 
 
 def _may_hold_channels(layer: Any) -> bool:
@@ -79,7 +79,7 @@ def _may_hold_channels(layer: Any) -> bool:
     if layer is None or not layer.source.path or layer.metadata.get(BACKING) or layer.ndim <= 2:
         return False
     shortest_axis = min(layer.data.shape[: layer.ndim - 2])
-    return bool(1 < shortest_axis <= MOST_CHANNELS)
+    return bool(1 < shortest_axis <= MAX_CHANNELS)
 
 
 class DecibelsBox(QCheckBox):
@@ -113,4 +113,4 @@ class DecibelsBox(QCheckBox):
             backing = layer.metadata.get(BACKING)
             if backing is not None and backing.stack.dtype.kind == "c" and not backing.is_phase:
                 magnitudes.append((layer, replace(backing, decibels=self.isChecked())))
-        self._launch(lambda: work.viewing(magnitudes))
+        self._launch(lambda: work.change_view(magnitudes))

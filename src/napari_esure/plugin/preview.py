@@ -16,14 +16,14 @@ from napari_esure.plugin.layers import Snapshot, magnitude
 from napari_esure.plugin.work import PREVIEW
 
 if TYPE_CHECKING:
-    from napari_esure.inference.restoration import Restoration
     from napari_esure.networks.model import Model
+    from napari_esure.results.restoration import Restoration
 
 SIDE = 768  # pixels; bounds the time that a preview takes from training
 
 
 @dataclass(frozen=True)
-class Frame:
+class PreviewFrame:
     """A block of the source's stack, and the index at which it begins."""
 
     pixels: Array
@@ -48,19 +48,19 @@ class Preview:
         viewer.dims.events.point.connect(self._follow)
         viewer.scene.camera.events.center.connect(self._follow)
 
-    def render(self, restoration: Restoration, key: tuple[slice, ...]) -> Iterator[Frame]:
+    def render(self, restoration: Restoration, key: tuple[slice, ...]) -> Iterator[PreviewFrame]:
         if self._shown is None:  # kept, since it holds the planes around the one in view
             model = copy.deepcopy(restoration.model)
-            self._shown = model, replace(restoration.unsteadied(), model=model).result()
+            self._shown = model, replace(restoration.unregistered(), model=model).result()
         model, result = self._shown
         model.load_state_dict(restoration.model.state_dict())
         for number, part in enumerate(self.snapshot.parts):
             pixels, backing = result.read(own := self.snapshot.key_in_stack(key, number)), part.backing
             if backing is not None and backing.stack.dtype.kind == "c":
                 pixels = magnitude(pixels if pixels.dtype.kind == "c" else np.sqrt(pixels), backing.decibels)
-            yield Frame(pixels, tuple(each.start for each in own))
+            yield PreviewFrame(pixels, tuple(each.start for each in own))
 
-    def show(self, frame: Frame) -> bool:
+    def show(self, frame: PreviewFrame) -> bool:
         """Whether this made a layer."""
         count, selected = len(self.layers), list(self.viewer.layers.selection)
         for number, pixels, look in frame.layers(self.snapshot):
@@ -94,7 +94,7 @@ class Preview:
 
     def _in_view(self) -> tuple[slice, ...]:
         dims, world = self.viewer.dims, np.array(self.viewer.dims.point, float)
-        world[list(dims.displayed)] = self.viewer.scene.camera.center[-len(dims.displayed) :]
+        world[list(dims.to_display)] = self.viewer.scene.camera.center[-len(dims.to_display) :]
         centre = self.source.world_to_data(world[-self.source.ndim :])
         key = []
         for axis, (place, size) in enumerate(zip(centre, self.snapshot.data.shape, strict=False)):

@@ -15,7 +15,7 @@ from napari_esure.errors import InputError
 from napari_esure.plugin.channels import colour_of
 from napari_esure.plugin.controls import BLUE, ORANGE, Plot, Text, button, laid_out, row
 from napari_esure.plugin.layers import Snapshot
-from napari_esure.plugin.profiles import Curves, measuring
+from napari_esure.plugin.profiles import Curves, measure_curves
 from napari_esure.plugin.shapes import Outline
 
 LAYER_NAME, MARK = "profile", "napari_esure_profile"  # the second is in the metadata of that layer
@@ -115,7 +115,7 @@ class ProfilePlot(QWidget):
         outline = Outline.of(shapes, max(shapes.selected_data, default=shapes.nshapes - 1), image)
         place = np.round(image.world_to_data(self.viewer.dims.point[-image.ndim :])[:-2])
         plane = np.clip(place, 0, np.subtract(image.data.shape[: image.ndim - 2], 1)).astype(int).tolist()
-        snapshots = [Snapshot.of(layer) for layer in layers]
+        snapshots = [Snapshot.from_layer(layer) for layer in layers]
         asked = outline.kind, outline.vertices.tolist(), plane, [(id(each.data), each.name) for each in snapshots]
         if asked != self._asked:
             self._asked, self._worker = asked, create_worker(_measuring, snapshots, outline, plane, _start_thread=False)
@@ -153,6 +153,6 @@ def _measuring(
 ) -> Generator[None, None, Curves | str]:
     try:
         stacks = [replace(each.stack(), name=each.name) for each in snapshots]  # a curve is found by its layer's name
-        return (yield from measuring(stacks, outline, plane))
+        return (yield from measure_curves(stacks, outline, plane))
     except InputError as error:
         return str(error)

@@ -31,7 +31,7 @@ class Curves:
         return text.getvalue()
 
 
-def measuring(stacks: Sequence[Stack], outline: Outline, plane: Sequence[int]) -> Generator[None, None, Curves]:
+def measure_curves(stacks: Sequence[Stack], outline: Outline, plane: Sequence[int]) -> Generator[None, None, Curves]:
     """The stacks have one shape, with the plane last. `plane` is the index of the one in view."""
     if stacks[0].dtype.kind == "c":  # despeckling gives an intensity
         stacks = [stack if stack.dtype.kind == "c" else _as_amplitude(stack) for stack in stacks]

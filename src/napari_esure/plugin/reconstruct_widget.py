@@ -12,7 +12,7 @@ from napari_esure.plugin.comparison import ComparisonButtons
 from napari_esure.plugin.controls import LayerChoice, SettingsForm, folded, form, row
 from napari_esure.plugin.dock import Dock
 from napari_esure.plugin.layers import Snapshot, contrast_of
-from napari_esure.plugin.preview import Frame, Preview
+from napari_esure.plugin.preview import Preview, PreviewFrame
 from napari_esure.plugin.reconstructing import Psf, Request
 from napari_esure.plugin.saving import SaveResultButton
 from napari_esure.plugin.sources import AllChannelsBox, AxesEdit
@@ -103,12 +103,12 @@ class ReconstructWidget(Dock):
     def receive(self, event: Any) -> None:
         if isinstance(event, Psf):
             self._add_psf(event)
-        elif isinstance(event, Frame):
+        elif isinstance(event, PreviewFrame):
             self._show_frame(event)
         else:
             super().receive(event)
 
-    def _show_frame(self, frame: Frame) -> None:
+    def _show_frame(self, frame: PreviewFrame) -> None:
         preview = self.results.preview
         if preview is None:
             return

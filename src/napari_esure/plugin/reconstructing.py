@@ -12,7 +12,7 @@ from napari_esure.data.optics import optics_of, stated_scale
 from napari_esure.errors import InputError
 from napari_esure.plugin import work
 from napari_esure.plugin.layers import Snapshot, magnitude
-from napari_esure.plugin.preview import Frame, Preview
+from napari_esure.plugin.preview import Preview, PreviewFrame
 from napari_esure.plugin.work import Job
 from napari_esure.settings import OPTICS, ReconstructionSettings
 
@@ -25,7 +25,7 @@ PREVIEW_INTERVAL, PREVIEW_SHARE = 0.5, 0.1
 
 @dataclass(frozen=True)
 class Psf:
-    frame: Frame
+    frame: PreviewFrame
     source: Snapshot
     centre: list[int]  # an index in the source
 
@@ -39,14 +39,14 @@ class Request:
 
     def solving(self, preview: Preview) -> Job:
         job, due = self._job(), 0.0
-        for event in work.showing(self.source, "reconstructed", (yield from job.prepare()), linked=False):
+        for event in work.show_stack(self.source, "reconstructed", (yield from job.prepare()), linked=False):
             yield event
             if (began := time.monotonic()) > due and (
                 latest := job.preview(self.source.key_in_stack(preview.key))
             ) is not None:
                 pixels, origin = latest
                 backing = self.source.backing
-                yield Frame(
+                yield PreviewFrame(
                     magnitude(pixels, bool(backing and backing.decibels)) if pixels.dtype.kind == "c" else pixels,
                     origin,
                 )
@@ -63,13 +63,15 @@ class Request:
         data = data.transpose([kept.index(axis) for axis in axes if axis in kept])
         data = np.expand_dims(data, [place for place, axis in enumerate(axes) if axis not in kept])
         origin = tuple(max(starts.get(axis, 0), 0) for axis in axes)
-        yield Psf(Frame(data, origin), self.source, [job.stack.size(axis) // 2 * (axis in starts) for axis in axes])
+        yield Psf(
+            PreviewFrame(data, origin), self.source, [job.stack.size(axis) // 2 * (axis in starts) for axis in axes]
+        )
 
     def _job(self) -> Reconstruction:
-        from napari_esure.reconstruction.choice import reconstruction_of
+        from napari_esure.reconstruction.choice import choose_reconstruction
 
         kernels = {kind: layer.stack() for kind, layer in self.kernels.items()}
-        return reconstruction_of(self.source.stack(self.axes), self.settings, **kernels)
+        return choose_reconstruction(self.source.stack(self.axes), self.settings, **kernels)
 
 
 def stated_by_file(source: Snapshot) -> tuple[Any, dict[str, str]]:

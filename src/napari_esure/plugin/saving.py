@@ -41,7 +41,7 @@ class SaveResultButton(QPushButton):
         sources = self._results.sources
         layers_by_source = [self._results.result_of(source) for source in sources]
         snapshots = [take_snapshot(layers) for layers in layers_by_source if layers]
-        self._launch(lambda: work.saving(snapshots, path, expected=len(sources)))
+        self._launch(lambda: work.save_results(snapshots, path, expected=len(sources)))
 
     def _ask_for_path(self) -> None:
         stem = re.sub(work.UNSAFE, "_", self._results.sources[0].name)

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from napari_esure.analysis.recordings import CalibrationImages
+from napari_esure.analysis.calibration import CalibrationImages
 from napari_esure.errors import InputError
 from napari_esure.events import CurvePoint, Notice
 from napari_esure.garbage import no_garbage_collection
-from napari_esure.io import formats
+from napari_esure.io import registry
 from napari_esure.io.guard import Guard
 from napari_esure.io.inputs import as_companion
 from napari_esure.io.reading import is_folder, open_stack
@@ -44,7 +44,7 @@ class Session:
     def denoiser(self) -> Denoiser | None:
         return None if self.fit is None else self.fit.trained
 
-    def training(self, preview: Preview | None) -> Job:
+    def train(self, preview: Preview | None) -> Job:
         self.fit = self.fit or self._new_fit()
         self._runs.append(False)
         shown = None
@@ -62,16 +62,16 @@ class Session:
                 shown = preview.key
                 yield from preview.render(self.fit.restoration(passes=1), shown)
         self._runs[-1] = True
-        yield from self.restoring()
+        yield from self.restore()
 
-    def restoring(self) -> Job:
+    def restore(self) -> Job:
         assert self.fit is not None
         if not self._runs[-1]:
             self.fit.measure_optimism()
         for number, source in reversed(list(enumerate(self.sources))):  # the first is shown last
-            yield from work.restoring(self.fit.restoration(number), source)
+            yield from work.restore_layer(self.fit.restoration(number), source)
 
-    def saving(self, path: Path) -> Job:
+    def save_model(self, path: Path) -> Job:
         if self.denoiser is None:
             raise InputError("Training has not got past the starting weights, so there is no model to save yet.")
         self.denoiser.write(Guard(self.denoiser.inputs, overwrite=True).claim(path))  # the dialog has asked
@@ -94,7 +94,7 @@ class Session:
         settings, first = self.settings, file(self.sources[0])
         if self.denoiser is not None and self.denoiser.description.steps:
             settings = replace(settings, steps=self.denoiser.description.steps, time=None)
-        output = first.with_name(f"{formats.stem(first)}_denoised" + ".tif" * (len(self.sources) == 1))
+        output = first.with_name(f"{registry.stem(first)}_denoised" + ".tif" * (len(self.sources) == 1))
         words = ["napari-esure", "denoise", *(str(file(source)) for source in self.sources), "-o", str(output)]
         if is_folder(first):
             words.append("--as-stack")
@@ -111,10 +111,10 @@ class Session:
     def _new_fit(self) -> Fit:
         with no_garbage_collection():  # importing torch sets off several, each over all of napari's objects
             from napari_esure.denoiser import Denoiser
-            from napari_esure.training.fit import Fit, Source
+            from napari_esure.training.fit import Fit, TrainingSource
 
         stacks = [source.stack(self.axes) for source in self.sources]
         pair = as_companion(self.pair and self.pair.stack(), stacks[0], "second exposure")
         start = None if self.start_from is None else Denoiser.load(self.start_from)
         recordings = self.calibration.map(lambda snapshot: snapshot.stack()).open_for(stacks[0])
-        return Fit([Source(stack, pair) for stack in stacks], self.settings, recordings, start)
+        return Fit([TrainingSource(stack, pair) for stack in stacks], self.settings, recordings, start)

@@ -21,7 +21,7 @@ def usable_layers(viewer: Any) -> list[Any]:
 
 def take_snapshot(channels: Sequence[Any]) -> Snapshot:
     """Return one image, as it is now, from the layers that hold its channels."""
-    return Composite.of_all([Snapshot.of(layer) for layer in channels])
+    return Composite.of_all([Snapshot.from_layer(layer) for layer in channels])
 
 
 class SourceChoice(LayerChoice):

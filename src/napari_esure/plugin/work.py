@@ -18,15 +18,15 @@ import numpy as np
 from napari_esure.data.display import is_composite
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.events import Notice, Work
-from napari_esure.io import formats, writing
+from napari_esure.events import Notice, Task
+from napari_esure.io import registry, writing
 from napari_esure.io.guard import Guard
 from napari_esure.io.inputs import reading_notices
 from napari_esure.io.reading import open_stack
 from napari_esure.plugin.channels import opened
 from napari_esure.plugin.layers import (
     BACKING,
-    MOST_IN_MEMORY,
+    MAX_IN_MEMORY,
     Backing,
     LayerData,
     Member,
@@ -38,8 +38,8 @@ from napari_esure.plugin.layers import (
 
 if TYPE_CHECKING:
     from napari_esure.denoiser import Denoiser
-    from napari_esure.inference.outcome import Outcome
-    from napari_esure.inference.restoration import Restoration
+    from napari_esure.results.outcome import Outcome
+    from napari_esure.results.restoration import Restoration
 
 Job: TypeAlias = Generator[Any, None, None]
 Launch: TypeAlias = Callable[[Callable[[], Job]], None]  # `Dock.launch`, with which a control starts work
@@ -88,16 +88,16 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="napari-esure-", ignore_cleanup_errors=True)
 
 
-def computed(stack: Stack, on_disk: bool) -> Work[Stack]:
+def compute_stack(stack: Stack, on_disk: bool) -> Task[Stack]:
     """In memory, or on disk if the input was not in memory either."""
-    if not on_disk and np.prod(stack.shape, dtype=float) <= 4 * MOST_IN_MEMORY:
-        return (yield from writing.in_memory(stack))
+    if not on_disk and np.prod(stack.shape, dtype=float) <= 4 * MAX_IN_MEMORY:
+        return (yield from writing.load_into_memory(stack))
     path = Path(_scratch().name) / f"{uuid.uuid4().hex}.npy"
-    yield from writing.saving(Guard().claim(path), stack)
+    yield from writing.save_stack(Guard().claim(path), stack)
     return replace(stack, data=np.load(path, mmap_mode="r"))
 
 
-def shown_like(
+def make_layers_like(
     source: Snapshot,
     result: Stack,
     suffix: str,
@@ -136,48 +136,48 @@ def _like(source: Snapshot, result: Stack, member: Member | None, is_lazy: bool,
     return layers
 
 
-def showing(source: Snapshot, suffix: str, lazy: Stack, **how: bool) -> Generator[Any, None, Stack]:
-    stack = yield from computed(lazy, source.is_lazy)
-    yield shown_like(source, stack, suffix, **how)
+def show_stack(source: Snapshot, suffix: str, lazy: Stack, **how: bool) -> Generator[Any, None, Stack]:
+    stack = yield from compute_stack(lazy, source.is_lazy)
+    yield make_layers_like(source, stack, suffix, **how)
     return stack
 
 
-def restoring(restoration: Restoration, source: Snapshot) -> Job:
-    from napari_esure.inference import outcome
+def restore_layer(restoration: Restoration, source: Snapshot) -> Job:
+    from napari_esure.results import outcome
 
     def store(ready: Restoration) -> Generator[Any, None, Stack]:
-        return showing(source, ready.surveys[0].channel.encoding.verb, ready.result())
+        return show_stack(source, ready.analyses[0].channel.encoding.verb, ready.result())
 
     dask.base.get_scheduler()  # its first call imports a lot, which would stall the window at the first lazy plane
-    yield Restored(source, (yield from outcome.restoring(restoration, store)))
+    yield Restored(source, (yield from outcome.restore_and_assess(restoration, store)))
 
 
-def opening(path: Path, in_place_of: Any = None) -> Job:
+def open_file(path: Path, in_place_of: Any = None) -> Job:
     stack = open_stack(path)
     yield from reading_notices(stack)
     if in_place_of is not None and not (is_composite(stack) and stack.pixels == math.prod(in_place_of.data.shape)):
         raise InputError(f"{path.name} does not say that it holds this layer's channels.")
-    yield NewLayers(opened(replace(stack, name=formats.stem(path))), in_place_of=in_place_of)
+    yield NewLayers(opened(replace(stack, name=registry.stem(path))), in_place_of=in_place_of)
 
 
-def saving(results: Sequence[Snapshot], path: Path, expected: int) -> Job:
+def save_results(results: Sequence[Snapshot], path: Path, expected: int) -> Job:
     """Several go beside `path`, under their layers' names. The dialog has asked only about replacing `path` itself."""
     if not results:
         raise InputError("There is no result to save yet.")
     stacks = [result.stack() for result in results]
-    guard, stem = Guard((file for stack in stacks for file in stack.inputs), expected == 1), formats.stem(path)
+    guard, stem = Guard((file for stack in stacks for file in stack.inputs), expected == 1), registry.stem(path)
     labels = [re.sub(UNSAFE, "_", result.name) for result in results]
     labels = labels if len(set(labels)) == len(labels) else [f"{n}_{label}" for n, label in enumerate(labels, 1)]
     names = [f"{stem}_{label}{path.name[len(stem) :]}" for label in labels]
     outputs = [guard.claim(path.with_name(name) if expected > 1 else path) for name in names]
     for stack, output in zip(stacks, outputs, strict=True):
-        yield from writing.saving(output, stack)
+        yield from writing.save_stack(output, stack)
     yield Notice(f"Saved {', '.join(str(output.path) for output in outputs)}.")
     if len(results) < expected:
         yield Notice(f"Only {len(results)} of the {expected} images had been restored.", True)
 
 
-def viewing(layers: Sequence[tuple[Any, Backing]]) -> Job:
+def change_view(layers: Sequence[tuple[Any, Backing]]) -> Job:
     for layer, backing in layers:
         shown, look, _ = as_layers(backing.stack, {}, backing.decibels)[-1]
         yield NewView(layer, look["metadata"][BACKING], contrast_of(shown))

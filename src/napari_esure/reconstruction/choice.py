@@ -6,8 +6,8 @@ from typing import Any
 from napari_esure.data.optics import stated_scale
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.reconstruction.blur.job import Deconvolution
-from napari_esure.reconstruction.blur.psfs import psfs_for
+from napari_esure.reconstruction.deconvolution.job import Deconvolution
+from napari_esure.reconstruction.deconvolution.psfs import psfs_for
 from napari_esure.reconstruction.job import Reconstruction
 from napari_esure.reconstruction.kspace.job import KSpace
 from napari_esure.settings import OPTICS, ReconstructionSettings
@@ -22,7 +22,7 @@ def check_one_kind(settings: ReconstructionSettings, **given: Any) -> None:
         raise InputError(f"Give only one of {' and '.join(kinds)}.")
 
 
-def reconstruction_of(
+def choose_reconstruction(
     stack: Stack, settings: ReconstructionSettings, psf: Any = None, bead: Any = None, mask: Any = None
 ) -> Reconstruction:
     check_one_kind(settings, psf=psf, bead=bead, mask=mask)

@@ -8,7 +8,7 @@ from torch import Tensor
 from napari_esure.losses.divergence import Response
 from napari_esure.losses.stein import risk
 from napari_esure.reconstruction.operators import Linear
-from napari_esure.reconstruction.problem import PERTURBATION, Trial
+from napari_esure.reconstruction.problem import PERTURBATION, ProbedProblem
 
 TV_SMOOTHING = 1e-3  # in σ²; rounds the kink at gradients under 0.03 σ, so that flat regions have a derivative
 
@@ -24,7 +24,7 @@ class _Measure(torch.autograd.Function):
         return context.operator.adjoint(gradients[0]), None
 
 
-def gsure(trial: Trial, x: Tensor, perturbed: Tensor) -> Tensor:
+def gsure(trial: ProbedProblem, x: Tensor, perturbed: Tensor) -> Tensor:
     """An estimate of the weighted sum of ``(A h(y) - Ax)²``. It says nothing of A's null space.
 
     `x` and `perturbed` are what h makes of the trial's two problems.

@@ -13,12 +13,12 @@ from napari_esure.data.axes import order_ending_in
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.events import Work, finish
-from napari_esure.inference.restoration import with_record
+from napari_esure.events import Task, run_task
 from napari_esure.io.inputs import as_stack
-from napari_esure.io.writing import in_memory
+from napari_esure.io.writing import load_into_memory
 from napari_esure.networks.devices import choose_device
 from napari_esure.reconstruction.solver import Solver
+from napari_esure.results.restoration import with_record
 from napari_esure.settings import ReconstructionSettings
 
 
@@ -30,11 +30,11 @@ class Reconstruction:
         self.device = choose_device(settings.device)
         self.solvers: list[Solver] = []  # that have adapted so far
 
-    def prepare(self) -> Work[Stack]:
+    def prepare(self) -> Task[Stack]:
         """The result, which is solved as a whole when it is stored or read."""
         raise NotImplementedError
 
-    def write(self, target: Writable) -> Work[None]:
+    def write(self, target: Writable) -> Task[None]:
         raise NotImplementedError
 
     def psf(self) -> Stack:
@@ -45,7 +45,7 @@ class Reconstruction:
         return None
 
     def _result(self, like: Stack, dtype: np.dtype[Any], job: str, **facts: Any) -> Stack:
-        solved = functools.cache(lambda: finish(in_memory(result)))
+        solved = functools.cache(lambda: run_task(load_into_memory(result)))
         data = LazyArray(like.shape, dtype, lambda key: solved().read(key), self.write)
         result = with_record(like.derived(data), job, self.settings, **facts)
         return result

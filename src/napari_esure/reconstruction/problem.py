@@ -13,12 +13,12 @@ from napari_esure.analysis.remarks import MAX_OVER_SIGMA
 from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.events import Progress
-from napari_esure.noise.photon import ANSCOMBE
+from napari_esure.noise.poisson_gaussian import ANSCOMBE
 from napari_esure.reconstruction.operators import Linear, to_parts
 
 WIDEST_RANGE = 1e9  # of the measurements, in σ, as squares are summed in float32
 PERTURBATION = 0.1  # the step of GSURE's finite difference, as a share of the noise; an empirical choice
-FEWEST_PHOTONS = 0.01  # stand in for the read noise of a counter, so that the dark has some variance
+MIN_PHOTONS = 0.01  # stand in for the read noise of a counter, so that the dark has some variance
 
 
 @dataclass(frozen=True)
@@ -79,12 +79,12 @@ class Problem:
     def _relative_variance(self, x: Tensor) -> Tensor | float:
         if not self.gain or self.floor == -math.inf:
             return 1.0
-        darkest = max(1 / self.gain + self.floor, FEWEST_PHOTONS * self.gain)
+        darkest = max(1 / self.gain + self.floor, MIN_PHOTONS * self.gain)
         return (x - self.floor).clamp_(min=0).add_(darkest)
 
 
 @dataclass(frozen=True)
-class Trial:
+class ProbedProblem:
     """A problem, and the same after `PERTURBATION` times the probe was added. The probe is a draw of the noise."""
 
     problem: Problem
@@ -92,7 +92,7 @@ class Trial:
     probe: Tensor
 
     @classmethod
-    def with_white_noise(cls, problem: Problem, rng: np.random.Generator) -> "Trial":
+    def with_white_noise(cls, problem: Problem, rng: np.random.Generator) -> "ProbedProblem":
         probe = torch.from_numpy(rng.standard_normal(problem.y.shape, np.float32)).to(problem.y.device) * problem.known
         return cls(problem, replace(problem, y=(y := problem.y + PERTURBATION * probe), target=y), probe)
 

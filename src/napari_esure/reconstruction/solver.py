@@ -12,31 +12,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from napari_esure.events import Progress, Work
+from napari_esure.events import Progress, Task
 from napari_esure.inference.stages import Stages
-from napari_esure.networks.budget import Budget
-from napari_esure.networks.loop import Loop, Step
 from napari_esure.networks.model import starting_model
 from napari_esure.networks.orientations import ORIENTATIONS
-from napari_esure.noise.photon import Photon
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.batch import BatchNoise
+from napari_esure.noise.poisson_gaussian import PoissonGaussian
+from napari_esure.optimisation.loop import Budget, StepResult, TrainingLoop
 from napari_esure.reconstruction.gsure import gsure, total_variation
 from napari_esure.reconstruction.planning import Plan, candidates
-from napari_esure.reconstruction.problem import Iterated, Problem, Trial
+from napari_esure.reconstruction.problem import Iterated, ProbedProblem, Problem
 from napari_esure.settings import ReconstructionSettings
 
-MOST_VALUES = 2**26  # of measurements that are solved whole; each takes up to 300 bytes
+MAX_VALUES = 2**26  # of measurements that are solved whole; each takes up to 300 bytes
 # The rest are empirical choices. How hard a fit is pulled towards the denoised image, and the weight of total
 # variation; in units of the noise, so they need no tuning to the data.
 COUPLING, TV_WEIGHT = 0.17, 0.02
 LEARNING_RATE = 5e-4  # Muon's
 WARM_UP_STEPS = 5  # over which the learning rate rises
 # For speed, a step restores one window, whose rim is context only; and flips are averaged only under so many values.
-WINDOW_SIDE, RIM, MOST_AVERAGED = 128, 8, 2**21
+WINDOW_SIDE, RIM, MAX_AVERAGED = 128, 8, 2**21
 
 
 class _Attempt(NamedTuple):
-    trial: Trial
+    trial: ProbedProblem
     starts: list[Tensor]  # of the last denoising, for its two problems
     image: Tensor
     risk: float
@@ -51,7 +50,7 @@ class Solver:
     def __init__(self, settings: ReconstructionSettings) -> None:
         self.settings, self.steps = settings, 0
 
-    def adapt(self, trials: Sequence[Trial]) -> Work[None]:
+    def adapt(self, trials: Sequence[ProbedProblem]) -> Task[None]:
         image = trials[0].problem.operator.start(trials[0].problem.y)
         self._model = starting_model("unet", len(image)).to(image.device)
         tried = []
@@ -64,21 +63,21 @@ class Solver:
         self.images = [attempt.image for attempt in attempts]
         yield from self._train(attempts)
 
-    def solve(self, problem: Problem) -> Work[Tensor]:
+    def solve(self, problem: Problem) -> Task[Tensor]:
         x = yield from self._approach(problem, self.plan)
-        total, passes = torch.zeros_like(x), self.plan.passes if x.numel() < MOST_AVERAGED else 1
+        total, passes = torch.zeros_like(x), self.plan.passes if x.numel() < MAX_AVERAGED else 1
         for orientation in range(passes):
             total += yield from self._denoising(problem, x, self.plan.sigmas[-1], orientation)
         return problem.image(total.div_(passes))
 
-    def _attempt(self, trial: Trial, plan: Plan) -> Work[_Attempt]:
+    def _attempt(self, trial: ProbedProblem, plan: Plan) -> Task[_Attempt]:
         starts, images = [], []
         for problem in (trial.problem, trial.perturbed):
             starts.append((yield from self._approach(problem, plan)))
             images.append((yield from self._denoising(problem, starts[-1], plan.sigmas[-1])))
         return _Attempt(trial, starts, images[0], float(gsure(trial, *images)))
 
-    def _approach(self, problem: Problem, plan: Plan) -> Work[Tensor]:
+    def _approach(self, problem: Problem, plan: Plan) -> Task[Tensor]:
         """All but the last denoising."""
         prior, smooth = None, plan.applied(problem)
         for number, sigma in enumerate(plan.sigmas):
@@ -91,7 +90,7 @@ class Solver:
                 prior = yield from self._denoising(problem, x, sigma, number % ORIENTATIONS, done)
         return smooth.operator.smooth(x)
 
-    def _denoising(self, problem: Problem, x: Tensor, sigma: float, turn: int = 0, done: float = 1) -> Work[Tensor]:
+    def _denoising(self, problem: Problem, x: Tensor, sigma: float, turn: int = 0, done: float = 1) -> Task[Tensor]:
         denoised = torch.empty_like(x)
         for index in np.ndindex(x.shape[1:-2]):
             yield Progress("Reconstructing", done)
@@ -101,11 +100,13 @@ class Solver:
 
     def _denoised(self, problem: Problem, plane: Tensor, sigma: float, turn: int) -> Tensor:
         """As if it had white noise, `sigma` times as strong as the measurements'."""
-        noise = BatchNoise.of([[Photon(0.0, 1.0, gain=problem.gain * sigma)] * len(plane)]).to(plane.device)
+        noise = BatchNoise.from_models([[PoissonGaussian(0.0, 1.0, gain=problem.gain * sigma)] * len(plane)]).to(
+            plane.device
+        )
         stages = Stages(self._model, (turn,), follows_phase=self._model.follows_phase)
         return stages(plane[None] / sigma, noise)[0] * sigma
 
-    def _train(self, attempts: Sequence[_Attempt]) -> Work[None]:
+    def _train(self, attempts: Sequence[_Attempt]) -> Task[None]:
         """Train the last denoising, by GSURE and total variation."""
         settings = self.settings
         rng = np.random.default_rng(settings.seed)
@@ -124,7 +125,7 @@ class Solver:
             return loss / window.numel()
 
         budget = Budget.from_settings(settings, self.plan.steps)
-        loop = Loop(Step(self._model, compute_loss), budget, LEARNING_RATE, WARM_UP_STEPS)
+        loop = TrainingLoop(StepResult(self._model, compute_loss), budget, LEARNING_RATE, WARM_UP_STEPS)
         while loop.done < 1:
             loop.take_step()
             self.steps += 1

@@ -9,29 +9,29 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from napari_esure.analysis.survey import Survey
+from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import pad_planes, to_device
-from napari_esure.data.boxes import sides
+from napari_esure.data.boxes import box_shape
 from napari_esure.data.channel import Index
 from napari_esure.data.context import SLOTS
 from napari_esure.data.stack import Box, Stack
-from napari_esure.data.validity import blank, filled
+from napari_esure.data.validity import find_invalid, inpaint
 from napari_esure.errors import InputError
-from napari_esure.events import Progress, Work
-from napari_esure.inference.spans import BlockReader
+from napari_esure.events import Progress, Task
+from napari_esure.inference.context import BlockReader
+from napari_esure.losses.additive import SureLoss
 from napari_esure.losses.batch import Batch
-from napari_esure.losses.pairings import Pairing
 from napari_esure.networks.fusion import Neighbours
-from napari_esure.noise.tensors import BatchNoise
+from napari_esure.noise.batch import BatchNoise
 
 # The sizes are empirical choices. A patch's side trades context against the time of a step; a held-out patch's rim is
 # context only. The values that are kept bound the memory, at 56 MB a layer.
-SIDE, RIM, MOST_VALUES = 64, 8, 14_000_000
-MOST_WITH_CONTEXT = 3_000_000  # whose means and counts take 170 MB
+SIDE, RIM, MAX_VALUES = 64, 8, 14_000_000
+MAX_WITH_CONTEXT = 3_000_000  # whose means and counts take 170 MB
 # Patches that are held out: with their rims left in training, under a tenth of the pixels. More make checks slower.
-HELD_OUT_SHARE, MOST_HELD_OUT = 1 / 6, 32
-FEWEST_ASSESSED = 16  # patches for the curve of the error; fewer may all lie in a bright or a dim region
+HELD_OUT_SHARE, MAX_HELD_OUT = 1 / 6, 32
+MIN_ASSESSED = 16  # patches for the curve of the error; fewer may all lie in a bright or a dim region
 # The candidates for each patch, and so the most that detail is favoured; the side of the means that show detail through
 # noise; and the share of patches that go without neighbours.
 CANDIDATES, DETAIL_SIDE, NEIGHBOUR_DROPOUT = 4, 4, 0.06
@@ -57,21 +57,24 @@ class Unreadable(InputError):
 
 
 def collect(
-    surveys: Sequence[Survey], references: Sequence[Stack | None], pairing: Pairing, device: torch.device
-) -> Work[list[Plane]]:
+    analyses: Sequence[ChannelAnalysis],
+    references: Sequence[Stack | None],
+    loss_function: SureLoss,
+    device: torch.device,
+) -> Task[list[Plane]]:
     """Read a bounded sample of each channel onto the device."""
     planes: list[Plane] = []
-    most = MOST_VALUES if all(survey.context.axis is None for survey in surveys) else MOST_WITH_CONTEXT
-    allowance = most / len(surveys) / surveys[0].channel.encoding.components
-    for source, (survey, reference) in enumerate(zip(surveys, references, strict=True)):
+    most = MAX_VALUES if all(analysis.context.axis is None for analysis in analyses) else MAX_WITH_CONTEXT
+    allowance = most / len(analyses) / analyses[0].channel.encoding.components
+    for source, (analysis, reference) in enumerate(zip(analyses, references, strict=True)):
         taken = 0
-        reader = BlockReader(survey, BatchNoise.of([survey.noise]).to(device), READ_PIXELS)
-        for indices, box in survey.context.runs(survey.channel, allowance):
-            yield Progress("Reading training data", (source + min(taken / allowance, 1)) / len(surveys))
+        reader = BlockReader(analysis, BatchNoise.from_models([analysis.noise]).to(device), READ_PIXELS)
+        for indices, box in analysis.context.runs(analysis.channel, allowance):
+            yield Progress("Reading training data", (source + min(taken / allowance, 1)) / len(analyses))
             try:
-                run = _read(source, survey, reader, reference, pairing, indices, box, _have_maps(surveys))
+                run = _read(source, analysis, reader, reference, loss_function, indices, box, _have_maps(analyses))
             except InputError as error:
-                raise Unreadable(str(error), survey.channel.stack) from error
+                raise Unreadable(str(error), analysis.channel.stack) from error
             if any(plane.role.any() for plane in run):
                 planes += run
                 taken += sum(plane.role.size for plane in run)
@@ -80,16 +83,16 @@ def collect(
     return planes
 
 
-def _have_maps(surveys: Sequence[Survey]) -> bool:
-    return any(survey.noise_map is not None for survey in surveys)
+def _have_maps(analyses: Sequence[ChannelAnalysis]) -> bool:
+    return any(analysis.noise_map is not None for analysis in analyses)
 
 
 def _read(
     source: int,
-    survey: Survey,
+    analysis: ChannelAnalysis,
     reader: BlockReader,
     reference: Stack | None,
-    pairing: Pairing,
+    loss_function: SureLoss,
     indices: Sequence[Index],
     box: Box,
     with_map: bool,
@@ -97,26 +100,26 @@ def _read(
     """Read a run of planes as restoring does, and add what only training needs."""
     block, neighbours = reader.read(indices, box)
     y = block.standard
-    holes = block.holes[:, 0]
+    invalid = block.invalid[:, 0]
     layers = [y]
-    if (partner := survey.partner) is not None:
-        others = np.stack([partner.read(index, box) for index in indices])
-        holes = holes | to_device(blank(others), y.device)
-        weight = pairing.target(partner).weight
-        layers.append(weight * y + (1 - weight) * to_device(survey.to_standard(others), y.device))
+    if (second_exposure := analysis.second_exposure) is not None:
+        others = np.stack([second_exposure.read(index, box) for index in indices])
+        invalid = invalid | to_device(find_invalid(others), y.device)
+        weight = loss_function.target(second_exposure).weight
+        layers.append(weight * y + (1 - weight) * to_device(analysis.to_standard(others), y.device))
     if reference is not None:
         clean = to_device(
-            survey.to_standard(survey.channel.of(reference).inspect_planes(indices, box).values), y.device
+            analysis.to_standard(analysis.channel.in_stack(reference).inspect_planes(indices, box).values), y.device
         )
         layers.append(clean.where(clean.isfinite(), y))
     if len(layers) > 1:
-        layers = [filled(layer, holes) for layer in layers]
+        layers = [inpaint(layer, invalid) for layer in layers]
     if with_map:
-        scale = 1 if survey.noise_map is None else to_device(survey.noise_map.at(box), y.device)
+        scale = 1 if analysis.noise_map is None else to_device(analysis.noise_map.at(box), y.device)
         layers.append(torch.ones_like(y) * scale)
 
-    is_counted = ~(holes | (block.removed != 0).any(1))
-    rows, columns = (max(SIDE - side, 0) for side in sides(box))
+    is_counted = ~(invalid | (block.removed != 0).any(1))
+    rows, columns = (max(SIDE - side, 0) for side in box_shape(box))
     roles = pad_planes(is_counted.cpu().numpy().astype(np.uint8), (0, rows), (0, columns))
     contexts: Sequence[Tensor | None] = [None] * len(indices)
     if neighbours is not None:
@@ -146,13 +149,17 @@ class Patches:
     """Planes of any mix of sizes lie end to end in one tensor, so that cutting a batch is one lookup."""
 
     def __init__(
-        self, planes: Sequence[Plane], surveys: Sequence[Survey], pairing: Pairing, device: torch.device
+        self,
+        planes: Sequence[Plane],
+        analyses: Sequence[ChannelAnalysis],
+        loss_function: SureLoss,
+        device: torch.device,
     ) -> None:
         def tensor(values: object, dtype: torch.dtype) -> Tensor:
             return torch.as_tensor(np.asarray(values)).to(device, dtype)
 
-        self.device, self.paired, self._mapped = device, surveys[0].partner is not None, _have_maps(surveys)
-        self.surveys = surveys
+        self.device, self.paired, self._mapped = device, analyses[0].second_exposure is not None, _have_maps(analyses)
+        self.analyses = analyses
         cells = [
             (number, y, x)
             for number, plane in enumerate(planes)
@@ -161,12 +168,12 @@ class Patches:
             if plane.role[y + RIM : y + SIDE - RIM, x + RIM : x + SIDE - RIM].any()
         ]
         shuffled = [cells[place] for place in np.random.default_rng(0).permutation(len(cells))]
-        count = min(math.ceil(len(cells) * HELD_OUT_SHARE), MOST_HELD_OUT)
+        count = min(math.ceil(len(cells) * HELD_OUT_SHARE), MAX_HELD_OUT)
         for number, y, x in shuffled[:count]:
             planes[number].role[y + RIM : y + SIDE - RIM, x + RIM : x + SIDE - RIM] *= HELD_OUT
         self._held_out = tensor(shuffled[:count] or [(0, 0, 0)], torch.long)
         self._trained_on = tensor(shuffled[count : 2 * count] or [(0, 0, 0)], torch.long)
-        self._representative = tensor(shuffled[: max(count, FEWEST_ASSESSED)] or [(0, 0, 0)], torch.long)
+        self._representative = tensor(shuffled[: max(count, MIN_ASSESSED)] or [(0, 0, 0)], torch.long)
         self.pixels = sum(int(plane.role.astype(bool).sum()) for plane in planes)
         self._values = torch.cat([plane.layers.flatten(2) for plane in planes], 2).to(device)
         self._roles = tensor(np.concatenate([plane.role.ravel() for plane in planes]), torch.uint8)
@@ -175,9 +182,9 @@ class Patches:
         self._chances = tensor([(plane.role == TRAINING).sum() + 1e-6 for plane in planes], torch.float32)
         self._sources = tensor([plane.source for plane in planes], torch.long)
         self._context = _contexts(planes).to(device) if any(p.context is not None for p in planes) else None
-        self._noise = BatchNoise.of([survey.noise for survey in surveys]).to(device)
-        self._units = tensor([survey.units for survey in surveys], torch.float32)
-        shares = [pairing.target(survey.partner).share for survey in surveys]
+        self._noise = BatchNoise.from_models([analysis.noise for analysis in analyses]).to(device)
+        self._units = tensor([analysis.units for analysis in analyses], torch.float32)
+        shares = [loss_function.target(analysis.second_exposure).covariance_ratio for analysis in analyses]
         self._shares = tensor(shares, torch.float32)[:, None, None, None]
         self._steps = torch.arange(SIDE, device=device)
 
@@ -249,7 +256,7 @@ class Patches:
         counted, source = (self._roles[places] == role)[:, None].float(), self._sources[planes]
         noise = self._noise.select(source)
         if self._mapped:
-            noise = noise.mapped(others.pop())
+            noise = noise.with_map(others.pop())
         reference = others[0] if others else None
         share = self._shares[source]
         unit = self._units[source]

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from napari_esure.analysis.survey import Survey
-from napari_esure.networks.budget import Budget
+from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.noise.autocorrelation import correlation_area
+from napari_esure.optimisation.loop import Budget
 from napari_esure.settings import Network, Settings
 
 # More data bear more steps, and a higher learning rate, before the network learns their noise. The figures come from
@@ -44,36 +44,38 @@ class Schedule:
     batch: int
 
 
-def schedule_for(settings: Settings, survey: Survey, pixels: int, from_scratch: bool, on_cpu: bool) -> Schedule:
+def choose_schedule(
+    settings: Settings, analysis: ChannelAnalysis, pixels: int, from_scratch: bool, on_cpu: bool
+) -> Schedule:
     """Return the schedule for so many training pixels. Asking for the default number of steps changes nothing."""
     frames = pixels / FRAME_PIXELS
     if from_scratch:
         steps = FROM_SCRATCH_STEPS
         learning_rate = _learning_rate_from_scratch(settings.network, frames)
     else:
-        steps = _default_steps(survey, frames)
-        learning_rate = _default_learning_rate(survey, frames)
+        steps = _default_steps(analysis, frames)
+        learning_rate = _default_learning_rate(analysis, frames)
     if settings.steps and settings.steps > steps:  # so that the weights wander no further in a longer run
         learning_rate *= math.sqrt(steps / settings.steps)
     batch = settings.batch or (CPU_BATCH if on_cpu else GPU_BATCH)
     return Schedule(Budget.from_settings(settings, steps), learning_rate, batch)
 
 
-def _default_steps(survey: Survey, frames: float) -> int:
-    min_steps = MIN_STEPS if survey.noise[0].traits.sure_holds else MIN_SPECKLE_STEPS
+def _default_steps(analysis: ChannelAnalysis, frames: float) -> int:
+    min_steps = MIN_STEPS if analysis.noise[0].traits.sure_holds else MIN_SPECKLE_STEPS
     steps = max(round(STEPS_PER_FRAME * frames), min_steps)
-    if _is_grey_under_sure(survey):
+    if _is_grey_under_sure(analysis):
         steps -= GREY_STEPS_SAVED
-    return min(steps, MAX_STEPS if survey.context_axis is None else MAX_CONTEXT_STEPS)
+    return min(steps, MAX_STEPS if analysis.context_axis is None else MAX_CONTEXT_STEPS)
 
 
-def _default_learning_rate(survey: Survey, frames: float) -> float:
+def _default_learning_rate(analysis: ChannelAnalysis, frames: float) -> float:
     learning_rate = max(LEARNING_RATE_PER_FRAME * frames, MIN_LEARNING_RATE)
-    if _is_grey_under_sure(survey):
+    if _is_grey_under_sure(analysis):
         # Correlated noise is easier to overfit, since its pixels count as fewer.
-        area = correlation_area(survey.noise[0].autocorrelation)
+        area = correlation_area(analysis.noise[0].autocorrelation)
         learning_rate = max(learning_rate, MIN_GREY_LEARNING_RATE) / area
-        if survey.is_spectrum_uncertain:  # and SURE exploits whatever the estimate gets wrong
+        if analysis.is_spectrum_uncertain:  # and SURE exploits whatever the estimate gets wrong
             learning_rate /= max(area / SAFE_CORRELATION_AREA, 1)
     return min(learning_rate, MAX_LEARNING_RATE)
 
@@ -84,5 +86,5 @@ def _learning_rate_from_scratch(network: Network, frames: float) -> float:
     return min(DNCNN_LEARNING_RATE_PER_FRAME * max(frames, 1), MAX_DNCNN_LEARNING_RATE)
 
 
-def _is_grey_under_sure(survey: Survey) -> bool:
-    return survey.noise[0].traits.sure_holds and survey.channel.encoding.components == 1
+def _is_grey_under_sure(analysis: ChannelAnalysis) -> bool:
+    return analysis.noise[0].traits.sure_holds and analysis.channel.encoding.components == 1

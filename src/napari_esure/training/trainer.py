@@ -9,16 +9,16 @@ from torch import Tensor
 
 from napari_esure.data.arrays import to_device
 from napari_esure.errors import InputError
-from napari_esure.events import CurvePoint, Notice, Progress, Work
+from napari_esure.events import CurvePoint, Notice, Progress, Task
+from napari_esure.losses.additive import SureLoss
 from napari_esure.losses.batch import ring_mean
-from napari_esure.losses.pairings import Pairing
 from napari_esure.networks.devices import has_bfloat16
-from napari_esure.networks.loop import Loop, Step
 from napari_esure.networks.model import Model
 from napari_esure.networks.orientations import ORIENTATIONS
+from napari_esure.optimisation.loop import StepResult, TrainingLoop
 from napari_esure.training.patches import Patches
 from napari_esure.training.schedule import Schedule
-from napari_esure.training.validation import Check, check, estimated_rmse
+from napari_esure.training.validation import Validation, estimated_rmse, validate
 
 logger = logging.getLogger(__name__)
 
@@ -36,18 +36,18 @@ ORIENTATION_CYCLE = 1024  # steps, whose orientations are drawn beforehand and t
 
 
 class Trainer:
-    def __init__(self, model: Model, patches: Patches, pairing: Pairing, seed: int) -> None:
+    def __init__(self, model: Model, patches: Patches, loss_function: SureLoss, seed: int) -> None:
         self.best = model.to(patches.device).eval().requires_grad_(False)
         self.history: list[CurvePoint] = []
         self.steps, self.seconds = 0, 0.0
         self.has_learnt = False  # until a check has passed, the best weights are the starting ones
-        self.patches, self.pairing = patches, pairing
+        self.patches, self.loss_function = patches, loss_function
         self._generator = torch.Generator(patches.device).manual_seed(seed)
         orientations = np.random.default_rng(seed).integers(ORIENTATIONS, size=ORIENTATION_CYCLE)
         self._orientations = to_device(orientations, patches.device)  # the next step's is first
         self._held_out = patches.held_out()
 
-    def run(self, schedule: Schedule) -> Work[None]:
+    def run(self, schedule: Schedule) -> Task[None]:
         """Train on from the best weights so far."""
         last = self._check(self.best)
         if not self.history:
@@ -55,7 +55,7 @@ class Trainer:
         # The starting weights were not fitted to these data, so they never win.
         best = last if self.has_learnt else None
         step = self._new_step(schedule.batch)
-        loop = Loop(step, schedule.budget, schedule.learning_rate, WARM_UP_STEPS, self._generator)
+        loop = TrainingLoop(step, schedule.budget, schedule.learning_rate, WARM_UP_STEPS, self._generator)
         between_checks = 1 / (CHECKS_IF_SHORT if schedule.budget.steps < SHORT_RUN_STEPS else CHECKS)
         earlier_seconds = self.seconds
         recoveries = 0
@@ -73,7 +73,7 @@ class Trainer:
             average = loop.step.average
             assert average is not None
             now = self._check(average)
-            if now.ran_away_from(last):
+            if now.has_diverged_from(last):
                 recoveries += 1
                 if recoveries > MAX_RECOVERIES or (loop.done == 1 and best is None):
                     raise InputError(
@@ -96,25 +96,25 @@ class Trainer:
                     best = now
             yield self._record(average, now)
 
-    def _new_step(self, count: int) -> Step:
+    def _new_step(self, count: int) -> StepResult:
         """Return a step that trains a copy of the best weights, on so many patches."""
         model = copy.deepcopy(self.best).train().requires_grad_(True)
-        model.low_precision = self.pairing.divergence.allows_low_precision and has_bfloat16(self.patches.device)
+        model.low_precision = self.loss_function.divergence.allows_low_precision and has_bfloat16(self.patches.device)
 
         def compute_loss() -> Tensor:
             batch = self.patches.draw(count, self._generator)
             orientation = self._orientations[:1].clone()
             self._orientations.copy_(self._orientations.roll(-1))
-            losses = self.pairing(lambda *given: model(*given, orientation), batch, self._generator)
+            losses = self.loss_function(lambda *given: model(*given, orientation), batch, self._generator)
             weights = batch.counted * batch.noise.loss_weight(ring_mean(batch.y))
             return (losses.risk * weights).mean()
 
-        return Step(model, compute_loss, average=copy.deepcopy(self.best))
+        return StepResult(model, compute_loss, average=copy.deepcopy(self.best))
 
-    def _check(self, model: Model) -> Check:
-        return check(model, self._held_out, self.pairing.for_checking())
+    def _check(self, model: Model) -> Validation:
+        return validate(model, self._held_out, self.loss_function.for_validation())
 
-    def _record(self, model: Model, now: Check) -> CurvePoint:
-        estimated = estimated_rmse(model, self.patches) if self.pairing.measures_error else None
+    def _record(self, model: Model, now: Validation) -> CurvePoint:
+        estimated = estimated_rmse(model, self.patches) if self.loss_function.measures_error else None
         self.history.append(CurvePoint(self.steps, self.seconds, now.risk, estimated, now.true_rmse))
         return self.history[-1]

@@ -9,29 +9,29 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from napari_esure.analysis.survey import Survey
+from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.array_types import Array
-from napari_esure.inference.error import model_doubt, most_likely_error
 from napari_esure.inference.stages import Stages
-from napari_esure.inference.terms import finished_terms, stein_terms
+from napari_esure.losses.additive import BlindLoss, SureLoss
 from napari_esure.losses.batch import Batch
-from napari_esure.losses.pairings import Blind, Pairing
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.model import Model
 from napari_esure.networks.optimism import Optimism
+from napari_esure.quality.error import model_uncertainty, most_likely_error
+from napari_esure.quality.sure import adjust_for_bias_correction, stein_terms
 from napari_esure.training.patches import Patches
 
-MOST_BACKWARDS = 0.02  # how far below 0 the noise passed may fall by chance, as a share of its variance; empirical
+MAX_BACKWARDS = 0.02  # how far below 0 the noise passed may fall by chance, as a share of its variance; empirical
 CONTRADICTION_Z_SCORE = 3  # standard errors; a run has up to ten checks, so fewer would reject good weights by chance
 ADJACENT_SLOTS = 2  # the first of a context's slots hold the plane before and the plane after
 
 
 @dataclass(frozen=True)
-class Check:
+class Validation:
     """Means over some patches, in standard units."""
 
     risks: Array  # of each patch, scaled so that their mean is the mean over pixels
-    passed: float
+    propagated: float
     variance: float
     true_rmse: float | None
     neighbour_errors: Array | None  # of each patch, against the adjacent planes; None without a context
@@ -40,11 +40,11 @@ class Check:
     def risk(self) -> float:
         return float(self.risks.mean())
 
-    def is_worse_than(self, other: Check) -> bool:
+    def is_worse_than(self, other: Validation) -> bool:
         change = self.risks - other.risks
         return bool(change.mean() > change.std() / math.sqrt(len(change)))
 
-    def contradicts(self, other: Check) -> bool:
+    def contradicts(self, other: Validation) -> bool:
         """Return whether the adjacent planes show this model to be clearly worse than another.
 
         The risk is only as right as the noise model, and training exploits its errors. This test uses no noise model.
@@ -54,24 +54,24 @@ class Check:
         change = self.neighbour_errors - other.neighbour_errors
         return bool(change.mean() > CONTRADICTION_Z_SCORE * change.std(ddof=1) / math.sqrt(len(change)))
 
-    def ran_away_from(self, other: Check) -> bool:
+    def has_diverged_from(self, other: Validation) -> bool:
         """A denoiser that works against its input has found a fault in the noise model, not the scene."""
-        backwards = self.passed < min(other.passed, 0) - MOST_BACKWARDS * self.variance
+        backwards = self.propagated < min(other.propagated, 0) - MAX_BACKWARDS * self.variance
         return not math.isfinite(self.risk) or backwards or self.risk > other.risk + max(self.variance, abs(other.risk))
 
 
 @torch.no_grad()
-def check(model: Model, batch: Batch, pairing: Pairing) -> Check:
+def validate(model: Model, batch: Batch, loss_function: SureLoss) -> Validation:
     """With the same random draws every time, so that differences between models are precise."""
-    losses = pairing(model, batch, torch.Generator(batch.y.device).manual_seed(0))
+    losses = loss_function(model, batch, torch.Generator(batch.y.device).manual_seed(0))
     weight = batch.counted / (batch.counted.mean() + 1e-12)
     true_rmse = None
-    if batch.reference is not None and not isinstance(pairing, Blind):
-        error = (batch.noise.finished(batch.y, losses.restored) - batch.reference) * batch.unit
+    if batch.reference is not None and not isinstance(loss_function, BlindLoss):
+        error = (batch.noise.correct_bias(batch.y, losses.restored) - batch.reference) * batch.unit
         true_rmse = float((error.cpu().double().square() * weight.cpu()).mean().sqrt())
-    return Check(
+    return Validation(
         (losses.risk * weight).mean((1, 2, 3)).cpu().numpy().astype(float),
-        float((losses.passed * weight).mean()),
+        float((losses.propagated * weight).mean()),
         float((batch.noise.variance(losses.restored) * weight).mean()),
         true_rmse,
         _errors_against_neighbours(model, batch),
@@ -95,29 +95,31 @@ def _errors_against_neighbours(model: Model, batch: Batch) -> Array | None:
 
 
 @torch.no_grad()
-def _stein_terms(model: Model, batch: Batch, survey: Survey) -> list[torch.Tensor]:
+def _stein_terms(model: Model, batch: Batch, analysis: ChannelAnalysis) -> list[torch.Tensor]:
     """Return the terms for the stages as a result has them. A patch begins anywhere in a mosaic's period."""
-    stages = replace(Stages.of(model, survey), follows_phase=model.follows_phase, period=(1, 1))
+    stages = replace(Stages.for_channel(model, analysis), follows_phase=model.follows_phase, period=(1, 1))
     generator = torch.Generator(batch.y.device).manual_seed(0)
     *terms, least, plain = stein_terms(stages.mean, batch.y, batch.noise, batch.neighbours, generator)
-    return [*finished_terms(terms, batch.y, plain, batch.noise), least]
+    return [*adjust_for_bias_correction(terms, batch.y, plain, batch.noise), least]
 
 
 def estimated_rmse(model: Model, patches: Patches) -> float | None:
     """The error that a result is given, on patches from all over the data. None where that has none."""
-    if not all(survey.has_error for survey in patches.surveys):
+    if not all(analysis.has_error for analysis in patches.analyses):
         return None
     batch = patches.representative()
-    terms = _stein_terms(model, batch, patches.surveys[0])
+    terms = _stein_terms(model, batch, patches.analyses[0])
     counted = batch.counted.expand_as(batch.y).cpu() > 0
     sure, passed, variance, least = (
         (term.cpu() * batch.unit.cpu().double().square())[counted].numpy() for term in terms
     )
     if not sure.size:
         return None
-    figures = [(s.noise[0].uncertainty, s.noise[0].error_ratio, s.correction_error) for s in patches.surveys]
+    figures = [(s.noise[0].uncertainty, s.noise[0].error_ratio, s.correction_error) for s in patches.analyses]
     uncertainty, ratio, added = np.mean(figures, 0)
-    doubt = math.hypot(model_doubt(uncertainty, variance.mean(), passed.mean()), sure.std() / math.sqrt(sure.size))
+    doubt = math.hypot(
+        model_uncertainty(uncertainty, variance.mean(), passed.mean()), sure.std() / math.sqrt(sure.size)
+    )
     error = most_likely_error(sure.mean(), ratio * max(passed.mean(), least.mean()), doubt)
     return None if error is None else math.sqrt(error + added)
 
@@ -129,7 +131,7 @@ def optimism(model: Model, untrained: Model, patches: Patches) -> Optimism:
     """
     gains = []
     for batch in (patches.trained_on(), patches.held_out()):
-        before, after = (_stein_terms(network, batch, patches.surveys[0])[0] for network in (untrained, model))
+        before, after = (_stein_terms(network, batch, patches.analyses[0])[0] for network in (untrained, model))
         gained = (before - after) * batch.counted / (batch.counted.mean() + 1e-12)
         # In quarters, so that even one patch has a standard error.
         gains.append(functional.adaptive_avg_pool2d(gained.mean(1), 2).flatten().cpu().numpy().astype(float))

@@ -15,16 +15,16 @@ import numpy as np
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
 from napari_esure.errors import InputError, cause
-from napari_esure.events import Event, Notice, Progress, Work, relayed
-from napari_esure.inference.restoration import passes_for
-from napari_esure.io import formats
-from napari_esure.io.guard import Guard, Taken, remove_abandoned
+from napari_esure.events import Event, Notice, Progress, Task, map_steps
+from napari_esure.io import registry
+from napari_esure.io.guard import Guard, OutputExistsError, remove_abandoned
 from napari_esure.io.reading import is_folder
-from napari_esure.workflows.applying import Applying
+from napari_esure.results.restoration import choose_passes
+from napari_esure.workflows.apply_options import ApplyOptions
 from napari_esure.workflows.journal import Journal, contents, key_of, stamp
-from napari_esure.workflows.recipe import Known, Recipe, Task, Written
+from napari_esure.workflows.recipe import BatchItem, Known, Recipe, Written
 from napari_esure.workflows.small_files import SMALL_PIXELS, Attempt, restore_small_files
-from napari_esure.workflows.sources import Reading, other_members
+from napari_esure.workflows.sources import ReadOptions, other_members
 
 MODEL_NAME = "model.safetensors"
 
@@ -40,10 +40,10 @@ class Opened(NamedTuple):
 class Folder:
     """A batch and its output folder, which other runs may be using too."""
 
-    def __init__(self, path: Path, reading: Reading, how: Applying, guard: Guard) -> None:
+    def __init__(self, path: Path, reading: ReadOptions, how: ApplyOptions, guard: Guard) -> None:
         self.path, self.reading, self.how, self.guard = path, reading, how, guard
         self.journal = Journal(path)
-        self.tasks: list[Task] = []
+        self.tasks: list[BatchItem] = []
         self.written: list[Written] = []
         self.failures: dict[Path, str] = {}
         self.opened: dict[Path, Opened] = {}
@@ -63,15 +63,15 @@ class Folder:
 
     @property
     def passes(self) -> int:
-        return self.how.output.passes or passes_for(max(self.pixels, 1))
+        return self.how.output.passes or choose_passes(max(self.pixels, 1))
 
-    def listing(
+    def list_inputs(
         self,
         files: Sequence[Path],
         pairs: Mapping[Path, Path] = {},
         others: Sequence[Path] = (),
         keep: Collection[Path] = (),
-    ) -> Work[None]:
+    ) -> Task[None]:
         """Learn every input, before anything is written.
 
         `others` are further images that the run reads. The files to `keep` stay in `opened`, for training.
@@ -79,7 +79,7 @@ class Folder:
         names = Counter(file.name.lower() for file in files)
         if len(names) < len(files):
             raise InputError(f"Two inputs are named {names.most_common(1)[0][0]}, so their results would collide.")
-        stems = Counter(formats.stem(file).lower() for file in files)
+        stems = Counter(registry.stem(file).lower() for file in files)
         covered: set[Path] = set()
         for number, file in enumerate(files):
             yield Progress("Listing files", number / len(files))
@@ -89,8 +89,10 @@ class Folder:
                     covered |= other_members(stack)
                     second = pairs[file].absolute() if file in pairs else None
                     pair = self.reading.companion(second, stack)
-                    stem = formats.stem(file) if stems[formats.stem(file).lower()] == 1 else file.name
-                    task = Task(file.absolute(), second, stem, stack.files + (pair.files if pair else ()), stack.pixels)
+                    stem = registry.stem(file) if stems[registry.stem(file).lower()] == 1 else file.name
+                    task = BatchItem(
+                        file.absolute(), second, stem, stack.files + (pair.files if pair else ()), stack.pixels
+                    )
                     self._planned.append(
                         self.path / task.name(stack, self.how.output.choose_dtype(stack, np.dtype(np.float32)))
                     )
@@ -104,7 +106,7 @@ class Folder:
 
     def _make(self, images: Sequence[Path]) -> None:
         path = self.path
-        if formats.format_of(path) and not path.exists():
+        if registry.format_of(path) and not path.exists():
             raise InputError(
                 f"Several inputs need a folder for their results, not {path}. To read them as one, use --as-stack."
             )
@@ -150,9 +152,9 @@ class Folder:
         numbered = (MODEL_NAME.replace(".", f".{number}.") for number in itertools.count(2))
         path = self.path / MODEL_NAME
         while True:
-            with contextlib.suppress(Taken):
+            with contextlib.suppress(OutputExistsError):
                 output = self.guard.claim(path, self.guard.overwrite and path.exists() and path.name not in theirs)
-                return denoiser.write(self.journal.noting(output, key, {"trained_on": trained_on}))
+                return denoiser.write(self.journal.note_when_written(output, key, {"trained_on": trained_on}))
             path = self.path / next(numbered)
 
     def recipe(self, denoiser: Denoiser) -> Recipe:
@@ -167,29 +169,29 @@ class Folder:
             self.pixels,
         )
 
-    def restore(self, denoiser: Denoiser, known: Mapping[Path, Known] = {}) -> Work[None]:
+    def restore(self, denoiser: Denoiser, known: Mapping[Path, Known] = {}) -> Task[None]:
         """Restore every file that is not there yet."""
         recipe = self.recipe(denoiser)
 
-        def make(task: Task, guard: Guard) -> Work[Written]:
+        def make(task: BatchItem, guard: Guard) -> Task[Written]:
             return recipe.follow(denoiser, task, guard, known.get(task.file))
 
         if all(task.pixels <= SMALL_PIXELS for task in self.tasks):
             return self._noting(restore_small_files(recipe, denoiser, self.tasks, self.guard, known))
         return self.complete(make, "Restoring")
 
-    def complete(self, make: Callable[[Task, Guard], Work[Written]], stage: str) -> Work[None]:
+    def complete(self, make: Callable[[BatchItem, Guard], Task[Written]], stage: str) -> Task[None]:
         """Go on past a file that fails, and name the failures at the end."""
         for number, task in enumerate(self.tasks):
             yield Progress(stage, number / len(self.tasks))
             try:
                 as_part = functools.partial(_as_part, stage, number, len(self.tasks))
-                self.written.append((yield from relayed(make(task, self.guard), as_part)))
+                self.written.append((yield from map_steps(make(task, self.guard), as_part)))
             except Exception as error:
                 self.fail(task.file, error)
-        yield from self.concluding()
+        yield from self.conclude()
 
-    def _noting(self, attempts: Generator[Attempt, None, None]) -> Work[None]:
+    def _noting(self, attempts: Generator[Attempt, None, None]) -> Task[None]:
         """Take note of lots of files as they are finished, and name the failures at the end."""
         count = 0
         yield Progress("Restoring", 0)
@@ -203,12 +205,12 @@ class Folder:
                         self.written.append(outcome)
                 count += len(outcomes)
                 yield Progress("Restoring", count / len(self.tasks))
-        yield from self.concluding()
+        yield from self.conclude()
 
     def fail(self, file: Path, error: BaseException) -> None:
         self.failures[file] = str(error) if isinstance(error, InputError | FloatingPointError) else cause(error)
 
-    def concluding(self) -> Work[None]:
+    def conclude(self) -> Task[None]:
         if count := sum(written.was_there for written in self.written):
             yield Notice(f"{count} of the results were there already.")
         if self.failures:
@@ -216,7 +218,7 @@ class Folder:
             raise InputError(f"{len(self.written)} results were written, but {len(self.failures)} failed:{listed}")
 
 
-def _as_part(stage: str, number: int, count: int, work: Work[Written]) -> Event:
+def _as_part(stage: str, number: int, count: int, work: Task[Written]) -> Event:
     if isinstance(event := next(work), Progress):
         return Progress(stage, (number + event.fraction * (event.stage == stage)) / count)
     return event

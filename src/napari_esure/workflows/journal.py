@@ -53,7 +53,7 @@ class Journal:
         self.folder = folder
         self.path = folder / NAME
 
-    def noting(self, output: Output, key: str, facts: Entry) -> Output:
+    def note_when_written(self, output: Output, key: str, facts: Entry) -> Output:
         """The entry is written before the file gets its name, so that no kill can leave the file without one."""
 
         def note(finished: Path) -> None:

@@ -3,11 +3,11 @@
 from dataclasses import fields
 
 from napari_esure import __version__
-from napari_esure.inference.outcome import Outcome
-from napari_esure.inference.restoration import Restoration
 from napari_esure.networks.model_header import STARTS
+from napari_esure.results.outcome import Outcome
+from napari_esure.results.restoration import Restoration
 from napari_esure.settings import METHODS, NETWORKS
-from napari_esure.training.method import divergence_for
+from napari_esure.training.method import choose_divergence
 
 # Each is a citation in the text, and its entry.
 PAPERS = {
@@ -50,17 +50,17 @@ def methods_paragraph(outcome: Outcome) -> str:
         outcome.restoration.description,
         outcome.restoration.model.network,
     )
-    surveys, start = restoration.surveys, f", starting from {STARTS[about.start]}" if about.start else ""
-    noises = "; ".join(", ".join(filter(None, (s.channel.name, str(s.noise[0]), *s.findings))) for s in surveys)
+    analyses, start = restoration.analyses, f", starting from {STARTS[about.start]}" if about.start else ""
+    noises = "; ".join(", ".join(filter(None, (s.channel.name, str(s.noise[0]), *s.findings))) for s in analyses)
     sentences = [
-        f"Images were {surveys[0].channel.encoding.verb} with napari-esure {__version__}.",
+        f"Images were {analyses[0].channel.encoding.verb} with napari-esure {__version__}.",
         f"The noise was modelled as follows: {noises}.",
         f"A {NETWORKS[network]} ({PAPERS[network][0]}) was trained on noisy images alone by {METHODS[about.method]} "
         f"({PAPERS[about.method][0]}) for {about.steps} steps{start}.",
     ]
     if axes := _context_axes(restoration):
         sentences.append(f"Each plane was restored with the help of its neighbours along {axes}.")
-    if restoration.is_steadied:
+    if restoration.is_registered:
         sentences.append("Rigid motion was removed.")
     if restoration.passes > 1:
         sentences.append(f"The results of {restoration.passes} flips and transposes were averaged.")
@@ -75,22 +75,22 @@ def methods_paragraph(outcome: Outcome) -> str:
 
 
 def references(restoration: Restoration) -> list[str]:
-    has_error = any(survey.has_error for survey in restoration.surveys)
+    has_error = any(analysis.has_error for analysis in restoration.analyses)
     cited = [restoration.description.method, restoration.model.network, *["stein"] * has_error]
     return sorted(PAPERS[name][1] for name in cited)
 
 
 def settings_used(restoration: Restoration) -> dict[str, object]:
     """By label. What was left to the program has the value that it chose."""
-    about, surveys = restoration.description, restoration.surveys
+    about, analyses = restoration.description, restoration.analyses
     given = {field.name: getattr(about.settings, field.name) for field in fields(about.settings)}
     labels = {field.name: field.metadata["label"] for field in fields(about.settings)}
     chosen = {"method": METHODS[about.method], "network": NETWORKS[restoration.model.network], "device": about.device}
-    chosen |= {"noise": ", ".join(dict.fromkeys(survey.noise[0].model for survey in surveys))}
+    chosen |= {"noise": ", ".join(dict.fromkeys(analysis.noise[0].model for analysis in analyses))}
     chosen |= {"steps": str(about.steps), "time": f"{about.seconds:.0f}", "seed": str(about.settings.seed)}
-    chosen |= {"divergence": divergence_for(about.method, about.settings).value}
-    if surveys[0].noise[0].traits.describes_intensity:
-        chosen["speckle_scale"] = surveys[0].channel.encoding.name
+    chosen |= {"divergence": choose_divergence(about.method, about.settings).value}
+    if analyses[0].noise[0].traits.describes_intensity:
+        chosen["speckle_scale"] = analyses[0].channel.encoding.name
     others = {name: value for name, value in given.items() if value != getattr(type(about.settings), name)}
     used: dict[str, object] = {labels[name]: value for name, value in (others | chosen).items()}
     used["Neighbouring planes"] = _context_axes(restoration) or "not used"
@@ -98,4 +98,4 @@ def settings_used(restoration: Restoration) -> dict[str, object]:
 
 
 def _context_axes(restoration: Restoration) -> str:
-    return " or ".join(sorted({survey.context_axis for survey in restoration.surveys if survey.context_axis}))
+    return " or ".join(sorted({analysis.context_axis for analysis in restoration.analyses if analysis.context_axis}))

@@ -11,18 +11,18 @@ import numpy as np
 from napari_esure.data.array_types import Array
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
-from napari_esure.events import Work
-from napari_esure.inference.assessment import Assessment
-from napari_esure.inference.restoration import Restoration
-from napari_esure.io import formats, writing
-from napari_esure.io.guard import Guard, Output, Taken
-from napari_esure.workflows.applying import Applying
+from napari_esure.events import Task
+from napari_esure.io import registry, writing
+from napari_esure.io.guard import Guard, Output, OutputExistsError
+from napari_esure.quality.assessment import Assessment
+from napari_esure.results.restoration import Restoration
+from napari_esure.workflows.apply_options import ApplyOptions
 from napari_esure.workflows.journal import Journal, contents, key_of
-from napari_esure.workflows.sources import Reading
+from napari_esure.workflows.sources import ReadOptions
 
 
 @dataclass(frozen=True)
-class Task:
+class BatchItem:
     """One image of a batch. `inputs` are its files and its second exposure's; `stem` names a TIFF of its result."""
 
     file: Path
@@ -34,8 +34,8 @@ class Task:
     def name(self, like: Stack, dtype: np.dtype[Any]) -> str:
         """Return the input's name, if its format can hold the result."""
         tiffs = [self.stem + suffix for suffix in (".ome.tif", ".tif")]
-        names = [self.file.name, *tiffs[bool(formats.writer_of(self.file)) :]]
-        return next(name for name in names if not writing.obstacle(Path(name), like, dtype))
+        names = [self.file.name, *tiffs[bool(registry.writer_of(self.file)) :]]
+        return next(name for name in names if not writing.explain_unsupported(Path(name), like, dtype))
 
 
 class Written(NamedTuple):
@@ -53,7 +53,7 @@ class Pending(NamedTuple):
     like: Stack
     dtype: np.dtype[Any]
     job: str
-    write: Callable[[Output], Work[Any]]
+    write: Callable[[Output], Task[Any]]
 
 
 class Known(NamedTuple):
@@ -80,17 +80,17 @@ class Recipe:
     """All that the tasks of a batch share. `key` stands for it, and for the model, in the journal."""
 
     folder: Path
-    reading: Reading
-    how: Applying
+    reading: ReadOptions
+    how: ApplyOptions
     key: str
     pixels: int = 0  # of all the tasks
 
-    def follow(self, denoiser: Denoiser, task: Task, guard: Guard, known: Known | None = None) -> Work[Written]:
+    def follow(self, denoiser: Denoiser, task: BatchItem, guard: Guard, known: Known | None = None) -> Task[Written]:
         """Restore one file."""
         begun = yield from self.begin(denoiser, task, guard, known)
         return begun if isinstance(begun, Written) else (yield from self.complete(begun))
 
-    def begin(self, denoiser: Denoiser, task: Task, guard: Guard, known: Known | None) -> Work[Written | Claimed]:
+    def begin(self, denoiser: Denoiser, task: BatchItem, guard: Guard, known: Known | None) -> Task[Written | Claimed]:
         """Do all that comes before restoring a file, or find that its result is there."""
         key = self._key_of(task, contents(task.inputs) if known is None else known.checksum)
         if written := self._find(key, guard):
@@ -100,19 +100,19 @@ class Recipe:
             restoration = yield from self.how.prepare(denoiser, stack, self.reading.companion(task.pair, stack))
         else:
             restoration = known.restoration
-            for survey in restoration.surveys:
-                yield from survey.telling()
+            for analysis in restoration.analyses:
+                yield from analysis.announce()
         name = task.name(restoration.stack, self.how.output.choose_dtype(restoration.stack, restoration.dtype))
         output = self._claim(name, key, restoration.job, guard)
         return Claimed(replace(restoration, batch_pixels=self.pixels), output, 0.0 if known is None else known.effort)
 
-    def complete(self, claimed: Claimed, computed: Array | None = None) -> Work[Written]:
+    def complete(self, claimed: Claimed, computed: Array | None = None) -> Task[Written]:
         """Write a result, whose pixels may be `computed` already."""
         restoration, output, effort = claimed
-        outcome = yield from self.how.restoring(restoration, output, effort=effort, computed=computed)
+        outcome = yield from self.how.write_result(restoration, output, effort=effort, computed=computed)
         return Written(output.path, restoration.job, assessments=outcome.assessments if effort else ())
 
-    def making(self, prepare: Callable[[Stack], Work[Pending]], task: Task, guard: Guard) -> Work[Written]:
+    def write_custom(self, prepare: Callable[[Stack], Task[Pending]], task: BatchItem, guard: Guard) -> Task[Written]:
         """Write a result of another kind, such as a reconstruction."""
         key = self._key_of(task, contents(task.inputs))
         if written := self._find(key, guard):
@@ -126,7 +126,7 @@ class Recipe:
     def _journal(self) -> Journal:
         return Journal(self.folder)
 
-    def _key_of(self, task: Task, checksum: str) -> str:
+    def _key_of(self, task: BatchItem, checksum: str) -> str:
         return key_of({"batch": self.key, "input": task.file.name, "contents": checksum})
 
     def _find(self, key: str, guard: Guard) -> Written | None:
@@ -136,5 +136,7 @@ class Recipe:
     def _claim(self, name: str, key: str, job: str, guard: Guard) -> Output:
         path = self.folder / name
         if path.exists() and not guard.overwrite:
-            raise Taken(f"{path} exists, but not from today's input, this model and these options. Use --overwrite.")
-        return self._journal.noting(guard.claim(path), key, {"job": job})
+            raise OutputExistsError(
+                f"{path} exists, but not from today's input, this model and these options. Use --overwrite."
+            )
+        return self._journal.note_when_written(guard.claim(path), key, {"job": job})

@@ -13,18 +13,18 @@ from numpy.typing import ArrayLike
 from scipy import ndimage
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.channel import Channel, Index, channels_of
+from napari_esure.data.channel import Channel, Index, list_channels
 from napari_esure.data.display import is_composite, shown_colours
 from napari_esure.data.stack import Box, Stack
-from napari_esure.inference.outcome import Outcome
 from napari_esure.inference.predictor import Predictor
-from napari_esure.inference.restoration import read_result
-from napari_esure.inference.terms import local_error
 from napari_esure.io.guard import Output
-from napari_esure.noise.model import number
+from napari_esure.noise.model import format_number
+from napari_esure.quality.sure import local_error
+from napari_esure.results.outcome import Outcome
+from napari_esure.results.restoration import read_result
 from napari_esure.workflows.methods import methods_paragraph, references, settings_used
 
-MOST_CHANNELS = 12  # each adds a megabyte to the page
+MAX_CHANNELS = 12  # each adds a megabyte to the page
 SIDE = 512  # pixels of the middle of the middle plane, as wide as a figure is drawn
 MARK_SIDE = 3  # pixels, so that one outlier can be seen
 SHOWN = 0.001, 0.999  # the quantiles that become black and white
@@ -33,14 +33,14 @@ PLOT_X, PLOT_Y = (70, 430), (200, 30)  # where the template has room for the lin
 
 def write_report(output: Output, outcome: Outcome) -> None:
     templates = jinja2.Environment(loader=jinja2.PackageLoader("napari_esure", "workflows"), autoescape=True)
-    templates.filters["number"] = number
-    restoration, about, result = outcome.restoration, outcome.restoration.description, outcome.unsteadied
+    templates.filters["number"] = format_number
+    restoration, about, result = outcome.restoration, outcome.restoration.description, outcome.unregistered
     errors = {
         label: np.transpose([(point.step, value) for point in about.history if (value := getattr(point, name))])
         for label, name in (("estimated", "estimated_rmse"), ("true", "true_rmse"))
     }
     loss = {"loss": np.transpose([(point.step, point.loss) for point in about.history])}
-    shown = zip(islice(restoration.predictors(), MOST_CHANNELS), outcome.verdicts, strict=False)
+    shown = zip(islice(restoration.predictors(), MAX_CHANNELS), outcome.verdicts, strict=False)
     page = templates.get_template("report.html").render(
         {"outcome": outcome, "name": restoration.stack.name, "bar": _scale_bar(restoration.stack)},
         composite=_composite(restoration.stack, result),
@@ -61,7 +61,7 @@ def _middle(channel: Channel) -> tuple[Index, Box]:
 def _position(channel: Channel) -> str:
     """Of what is shown. Planes and pixels count from 0, as in napari."""
     (index, (y, x)), stack, places = _middle(channel), channel.stack, []
-    for axis, span, at in zip(channel.grid_axes, channel.spans, index, strict=True):
+    for axis, span, at in zip(channel.grid_axes, channel.ranges, index, strict=True):
         unit = stack.units.get(axis, "").replace("um", "µm")
         places.append(f"{axis} = {span[at]}" + (f" ({span[at] * stack.scale[axis]:.4g} {unit})" if unit else ""))
     return ", ".join([*places, f"rows {y.start} to {y.stop - 1}", f"columns {x.start} to {x.stop - 1}"])
@@ -78,7 +78,7 @@ def _scale_bar(stack: Stack) -> dict[str, Any]:
 def _composite(stack: Stack, result: Stack) -> dict[str, Any] | None:
     if not is_composite(stack):
         return None
-    channels, colours, pictures = channels_of(stack), shown_colours(stack), []
+    channels, colours, pictures = list_channels(stack), shown_colours(stack), []
     for channel, colour in zip(channels, colours, strict=True):
         before, after = (read_result(channel, each, *_middle(channel)) for each in (stack, result))
         tint = np.frombuffer(bytes.fromhex(colour[1:]), np.uint8)[:, None, None] / 255
@@ -89,27 +89,27 @@ def _composite(stack: Stack, result: Stack) -> dict[str, Any] | None:
 
 
 def _channel(predictor: Predictor, result: Stack) -> dict[str, Any]:
-    survey, channel = predictor.survey, predictor.survey.channel
+    analysis, channel = predictor.analysis, predictor.analysis.channel
     index, (y, x) = _middle(channel)
     noisy, restored = (read_result(channel.uncorrected(), stack, index, (y, x)) for stack in (channel.stack, result))
-    before, after = map(channel.encoding.displayed, (noisy, restored))
+    before, after = map(channel.encoding.to_display, (noisy, restored))
     figures = {"Before": _figure(before, after), "After": _figure(after)}
     figures[channel.encoding.residual_name] = _figure(channel.encoding.residual(noisy, restored)[: len(after)])
-    if survey.has_error:
+    if analysis.has_error:
         figures["Local error, from the noise that remains"] = _figure(local_error(predictor, [index], (y, x))[0, :1])
-    if survey.noise_map is not None:
-        figures["σ at the mean brightness"] = _figure(survey.sigmas((y, x))[:1])
+    if analysis.noise_map is not None:
+        figures["σ at the mean brightness"] = _figure(analysis.sigmas((y, x))[:1])
     if (outliers := channel.inspect(index, (y, x)).filled).any():
         marked = ndimage.maximum_filter(outliers, MARK_SIDE)[None] * 1.0
         figures[f"{outliers.sum()} hot, dead or struck pixels, enlarged"] = _figure(marked, np.array([0.0, 0, 1, 1]))
-    brightness, _ = points = np.reshape(survey.noise[0].points, (-1, 2)).T
+    brightness, _ = points = np.reshape(analysis.noise[0].points, (-1, 2)).T
     fit = _plot(
-        {"measured": points, "model": (brightness, survey.noise[0].variance(brightness))}, "brightness", "variance"
+        {"measured": points, "model": (brightness, analysis.noise[0].variance(brightness))}, "brightness", "variance"
     )
-    power = survey.noise[0].profiles()
+    power = analysis.noise[0].profiles()
     curves = {f"along {axis}": (power["frequency"], power[axis]) for axis in "YX"}
-    spectrum = _plot(curves, "cycles a pixel", "noise power") if any(survey.noise[0].correlation.values()) else None
-    found = {"noise": [*survey.noise, *survey.findings], "fit": fit, "spectrum": spectrum}
+    spectrum = _plot(curves, "cycles a pixel", "noise power") if any(analysis.noise[0].correlation.values()) else None
+    found = {"noise": [*analysis.noise, *analysis.findings], "fit": fit, "spectrum": spectrum}
     return {"name": channel.name, "figures": figures, "position": _position(channel), **found}
 
 

@@ -8,39 +8,39 @@ from pathlib import Path
 
 import numpy as np
 
-from napari_esure.analysis.merging import without_axis
-from napari_esure.analysis.survey import Survey
-from napari_esure.analysis.tracking import axis_for_shifts
+from napari_esure.analysis.merging import drop_axis
+from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
 from napari_esure.errors import InputError
-from napari_esure.events import Notice, T, Work
-from napari_esure.inference.assessment import error_of
-from napari_esure.inference.error import ErrorEstimate
-from napari_esure.inference.outcome import Outcome
-from napari_esure.inference.residuals import true_rmse
-from napari_esure.inference.restoration import Restoration
-from napari_esure.io import formats, writing
+from napari_esure.events import Notice, T, Task
+from napari_esure.io import registry, writing
 from napari_esure.io.guard import Guard, Output
 from napari_esure.io.inputs import has_region
+from napari_esure.motion.tracking import axis_for_shifts
 from napari_esure.noise import family
+from napari_esure.quality.assessment import combine_errors
+from napari_esure.quality.error import ErrorEstimate
+from napari_esure.quality.residuals import true_rmse
+from napari_esure.results.outcome import Outcome
+from napari_esure.results.restoration import Restoration
 from napari_esure.settings import Settings, as_options
-from napari_esure.training.fit import Fit, Source
-from napari_esure.workflows.applying import Applying
+from napari_esure.training.fit import Fit, TrainingSource
+from napari_esure.workflows.apply_options import ApplyOptions
 from napari_esure.workflows.cluster import Cluster
 from napari_esure.workflows.folder import MODEL_NAME, Folder, Opened
 from napari_esure.workflows.journal import contents, digest, key_of, stamp
 from napari_esure.workflows.outputs import OutputPaths, Outputs
 from napari_esure.workflows.recipe import Known
 from napari_esure.workflows.report import write_report
-from napari_esure.workflows.sources import Reading, other_members
+from napari_esure.workflows.sources import ReadOptions, other_members
 
-MOST_TRAINING_FILES = 200  # each still gives training a few hundred pixels square
-MOST_ASSESSED_FILES = 12  # which share the pixels that the error is estimated on
+MAX_TRAINING_FILES = 200  # each still gives training a few hundred pixels square
+MAX_ASSESSED_FILES = 12  # which share the pixels that the error is estimated on
 
 
 @dataclass(frozen=True)
-class Summary:
+class RunSummary:
     """One file has an `outcome`, and a batch only an `error`."""
 
     denoiser: Denoiser
@@ -55,8 +55,8 @@ class Run:
     def __init__(
         self,
         inputs: Sequence[Path],
-        reading: Reading,
-        how: Applying,
+        reading: ReadOptions,
+        how: ApplyOptions,
         overwrite: bool,
         pair: Path | None = None,
         reference: Path | None = None,
@@ -70,12 +70,12 @@ class Run:
         self.guard = Guard([*self.files, *self.pairs.values(), *self.references.values(), *shared], overwrite)
         self._unsaved: tuple[Fit, Output | Path] | None = None  # and its output, or a name to save it beside
 
-    def train(self, path: Path, settings: Settings) -> Work[Summary]:
+    def train(self, path: Path, settings: Settings) -> Task[RunSummary]:
         sources = yield from self._sources(self.files)
         _, denoiser = yield from self._training([*sources.values()], settings, path, path)
-        return Summary(denoiser, [path], "trained")
+        return RunSummary(denoiser, [path], "trained")
 
-    def denoise(self, paths: OutputPaths, settings: Settings, model: Path | None) -> Work[Summary]:
+    def denoise(self, paths: OutputPaths, settings: Settings, model: Path | None) -> Task[RunSummary]:
         """Train on the input and restore it. The model is saved too if `model` names a file."""
         if self.is_batch:
             folder = yield from self._folder(paths, trains=True)
@@ -84,13 +84,13 @@ class Run:
         like = source.stack
         keeps_phase = settings.kind == "auto" or not family(settings.kind).traits.describes_intensity
         if settings.merge and settings.repeats and like.axes.count(settings.repeats) == 1:
-            like = without_axis(like, like.axes.index(settings.repeats))
+            like = drop_axis(like, like.axes.index(settings.repeats))
         outputs = self._claim(paths, like, keeps_phase, settings.repeats)
         fit, denoiser = yield from self._training([source], settings, model, paths.result)
-        restoration = self._restoration(denoiser, fit.surveys[0], self.how.output.passes)
+        restoration = self._restoration(denoiser, fit.analyses[0], self.how.output.passes)
         return (yield from self._deliver(denoiser, restoration, outputs, source.reference))
 
-    def apply(self, model: Path, paths: OutputPaths, device: str, scheduler: str | None) -> Work[Summary]:
+    def apply(self, model: Path, paths: OutputPaths, device: str, scheduler: str | None) -> Task[RunSummary]:
         denoiser = Denoiser.load(model, device="cpu")
         self.guard.protect([model])
         cluster = Cluster(scheduler, model, denoiser.fingerprint, device) if scheduler else None
@@ -99,7 +99,7 @@ class Run:
             if cluster is None:
                 denoiser = denoiser.on_device(device, folder.pixels, folder.passes)
             yield from cluster.restore_folder(folder, denoiser) if cluster else folder.restore(denoiser)
-            return Summary(denoiser, folder.outputs, folder.job)
+            return RunSummary(denoiser, folder.outputs, folder.job)
         stack = self._source(self.files[0]).stack
         outputs = self._claim(paths, stack, not denoiser.encoding.has_offset, denoiser.description.settings.repeats)
         if cluster and paths.has_extras:
@@ -112,30 +112,30 @@ class Run:
         if cluster is None:
             return (yield from self._deliver(denoiser, restoration, outputs))
         yield from cluster.restore_zarr(restoration, outputs.result, self.reading, self.how)
-        return Summary(denoiser, [paths.result], restoration.job)
+        return RunSummary(denoiser, [paths.result], restoration.job)
 
     def rescue(self) -> Path | None:
         """After an interruption: save the best model so far, if it is not saved yet."""
         if self._unsaved is None or (denoiser := self._unsaved[0].trained) is None:
             return None
         if isinstance(output := self._unsaved[1], Path):
-            stem = output.with_name(formats.stem(output))
+            stem = output.with_name(registry.stem(output))
             names = (Path(f"{stem}.interrupted{number or ''}.safetensors") for number in itertools.count())
             output = self.guard.claim(next(name for name in names if not name.exists()), overwrite=False)
         denoiser.write(output)
         return output.path
 
-    def _folder(self, paths: OutputPaths, trains: bool = False) -> Work[Folder]:
+    def _folder(self, paths: OutputPaths, trains: bool = False) -> Task[Folder]:
         if paths.has_extras:
             raise InputError(
                 "A report, residual, error map or table of shifts describes one input; give a single file."
             )
         folder = Folder(paths.result, self.reading, self.how, self.guard)
-        keep = set(_evenly(self.files, MOST_TRAINING_FILES) if trains else ())
-        yield from folder.listing(self.files, self.pairs, [*self.references.values()], keep)
+        keep = set(_evenly(self.files, MAX_TRAINING_FILES) if trains else ())
+        yield from folder.list_inputs(self.files, self.pairs, [*self.references.values()], keep)
         return folder
 
-    def _denoise_folder(self, folder: Folder, settings: Settings, model: Path | None) -> Work[Summary]:
+    def _denoise_folder(self, folder: Folder, settings: Settings, model: Path | None) -> Task[RunSummary]:
         usual = folder.path / MODEL_NAME
         model = None if model is None or model.resolve() == usual.resolve() else model
         training = self._training_key(settings)
@@ -145,7 +145,7 @@ class Run:
                 self.guard.claim(model).write_bytes(earlier.read_bytes())
             denoiser = Denoiser.load(earlier, device="cpu").on_device(settings.device, folder.pixels, folder.passes)
             yield from folder.restore(denoiser)
-            return Summary(denoiser, folder.outputs, folder.job)
+            return RunSummary(denoiser, folder.outputs, folder.job)
         folder.check_free()
         tasks = {task.file: task for task in folder.tasks}
         sources = yield from self._sources([*tasks] or self.files, folder.opened)
@@ -157,9 +157,9 @@ class Run:
         self._unsaved = None
 
         files = {id(source): file for file, source in sources.items()}
-        trained = {files[id(source)]: surveys for source, surveys in zip(fit.sources, fit.surveys, strict=True)}
+        trained = {files[id(source)]: analyses for source, analyses in zip(fit.sources, fit.analyses, strict=True)}
         unchanged = [file for file in trained if stamp(tasks[file].inputs) == stamps[file]]
-        assessed = _evenly(unchanged, MOST_ASSESSED_FILES)
+        assessed = _evenly(unchanged, MAX_ASSESSED_FILES)
         # Training took one file's region for all; and blind training looks for none of a detector's faults.
         is_surveyed = not (self.how.noise_region or settings.blind)
         known = {
@@ -172,7 +172,7 @@ class Run:
         }
         yield from folder.restore(denoiser, known)
         assessments = [each for written in folder.written for each in written.assessments]
-        return Summary(denoiser, folder.outputs, folder.job, error_of(assessments, self.how.output.strength))
+        return RunSummary(denoiser, folder.outputs, folder.job, combine_errors(assessments, self.how.output.strength))
 
     def _training_key(self, settings: Settings) -> str:
         """Return what stands for a training in the journal. A batch may go on with another device."""
@@ -183,17 +183,19 @@ class Run:
             options += ["--start-from", digest(self.start_from)]
         return key_of({"command": "train", "options": options})
 
-    def _restoration(self, denoiser: Denoiser, surveys: Sequence[Survey], passes: int | None) -> Restoration:
+    def _restoration(self, denoiser: Denoiser, analyses: Sequence[ChannelAnalysis], passes: int | None) -> Restoration:
         """Set a model to work on an image that it has just been trained on."""
-        return denoiser.restoration(surveys, passes, self.how.output.strength, denoiser.description.optimism)
+        return denoiser.restoration(analyses, passes, self.how.output.strength, denoiser.description.optimism)
 
     def _training(
-        self, sources: list[Source], settings: Settings, model: Path | None, beside: Path
-    ) -> Work[tuple[Fit, Denoiser]]:
+        self, sources: list[TrainingSource], settings: Settings, model: Path | None, beside: Path
+    ) -> Task[tuple[Fit, Denoiser]]:
         output = None if model is None else self.guard.claim(model)
         start = None if self.start_from is None else Denoiser.load(self.start_from, device="cpu")
         stacks, region = [source.stack for source in sources], self.how.noise_region
-        recordings = self.how.recordings(max(stacks, key=lambda stack: region is None or has_region(stack, region)))
+        recordings = self.how.open_calibration(
+            max(stacks, key=lambda stack: region is None or has_region(stack, region))
+        )
         fit = Fit(sources, settings, recordings, start, skips_failures=self.is_batch)
         self._unsaved = fit, output or beside
         denoiser = yield from fit.run()
@@ -204,29 +206,29 @@ class Run:
 
     def _deliver(
         self, denoiser: Denoiser, restoration: Restoration, outputs: Outputs, reference: Stack | None = None
-    ) -> Work[Summary]:
-        outcome = yield from self.how.restoring(restoration, outputs.result, outputs.residual)
+    ) -> Task[RunSummary]:
+        outcome = yield from self.how.write_result(restoration, outputs.result, outputs.residual)
         if outputs.error_map is not None:
-            yield from writing.saving(outputs.error_map, restoration.error_map())
+            yield from writing.save_stack(outputs.error_map, restoration.error_map())
         if outputs.shifts is not None:
             yield from restoration.write_shifts(outputs.shifts)
         if outputs.report is not None:
             write_report(outputs.report, outcome)
         truth = None
         if reference is not None and reference.shape == outcome.result.shape:
-            truth = true_rmse(restoration.surveys, outcome.unsteadied, reference)
-        return Summary(denoiser, [outputs.result.path], restoration.job, outcome.error, outcome, truth)
+            truth = true_rmse(restoration.analyses, outcome.unregistered, reference)
+        return RunSummary(denoiser, [outputs.result.path], restoration.job, outcome.error, outcome, truth)
 
-    def _source(self, file: Path, opened: Opened | None = None) -> Source:
+    def _source(self, file: Path, opened: Opened | None = None) -> TrainingSource:
         stack = self.reading.open(file) if opened is None else opened.stack
         pair = self.reading.companion(self.pairs.get(file), stack) if opened is None else opened.pair
-        source = Source(stack, pair, self.reading.companion(self.references.get(file), stack, "reference"))
+        source = TrainingSource(stack, pair, self.reading.companion(self.references.get(file), stack, "reference"))
         self.guard.protect(source.inputs)
         return source
 
-    def _sources(self, files: Sequence[Path], opened: Mapping[Path, Opened] = {}) -> Work[dict[Path, Source]]:
-        sources: dict[Path, Source] = {}
-        files, covered = _evenly(files, MOST_TRAINING_FILES), set[Path]()
+    def _sources(self, files: Sequence[Path], opened: Mapping[Path, Opened] = {}) -> Task[dict[Path, TrainingSource]]:
+        sources: dict[Path, TrainingSource] = {}
+        files, covered = _evenly(files, MAX_TRAINING_FILES), set[Path]()
         for file in files:
             try:
                 if file.resolve() not in covered:

@@ -12,12 +12,12 @@ import numpy as np
 
 from napari_esure.data.array_types import Array
 from napari_esure.denoiser import Denoiser
-from napari_esure.events import Event, Notice, T, Work, finish
-from napari_esure.inference.restoration import write_together
-from napari_esure.inference.sizes import BlockSize
+from napari_esure.events import Event, Notice, T, Task, run_task
+from napari_esure.inference.block_size import BlockSize
 from napari_esure.io.guard import Guard
-from napari_esure.networks.lanes import MOST_LANES, in_lanes
-from napari_esure.workflows.recipe import Claimed, Known, Recipe, Task, Written
+from napari_esure.networks.parallel import MAX_WORKERS, parallel_map
+from napari_esure.results.restoration import write_together
+from napari_esure.workflows.recipe import BatchItem, Claimed, Known, Recipe, Written
 
 SMALL_PIXELS = 2**22  # a judgement; a larger file's own blocks keep the cores busy
 MAX_LOT_FILES = 16  # so that results keep coming, and an interruption loses little
@@ -26,17 +26,17 @@ MAX_LOT_FILES = 16  # so that results keep coming, and an interruption loses lit
 class Attempt(NamedTuple):
     """What became of each file of a lot, and what there is to tell."""
 
-    outcomes: dict[Task, Written | Exception]
+    outcomes: dict[BatchItem, Written | Exception]
     notices: list[Notice]
 
 
 def restore_small_files(
-    recipe: Recipe, denoiser: Denoiser, tasks: Sequence[Task], guard: Guard, known: Mapping[Path, Known]
+    recipe: Recipe, denoiser: Denoiser, tasks: Sequence[BatchItem], guard: Guard, known: Mapping[Path, Known]
 ) -> Generator[Attempt, None, None]:
     """Yield each lot as it is finished, in order."""
     is_stopped = threading.Event()
 
-    def attempt(lot: Sequence[Task]) -> Attempt:
+    def attempt(lot: Sequence[BatchItem]) -> Attempt:
         notices: list[Notice] = []
 
         def listen(event: Event) -> None:
@@ -45,9 +45,9 @@ def restore_small_files(
             if isinstance(event, Notice):
                 notices.append(event)
 
-        def run(work: Work[T]) -> T | Exception:
+        def run(work: Task[T]) -> T | Exception:
             try:
-                return finish(work, listen)
+                return run_task(work, listen)
             except Exception as error:
                 return error
 
@@ -63,11 +63,11 @@ def restore_small_files(
 
     pixels = BlockSize.for_device(denoiser.device, denoiser.model.network, has_context=False).pixels
     jobs = (functools.partial(attempt, lot) for lot in _in_lots(tasks, pixels))
-    with contextlib.closing(in_lanes(jobs, denoiser.device, is_stopped)) as attempts:
+    with contextlib.closing(parallel_map(jobs, denoiser.device, is_stopped)) as attempts:
         yield from attempts
 
 
-def _compute(claims: Mapping[Task, Claimed]) -> Work[dict[Task, Array]]:
+def _compute(claims: Mapping[BatchItem, Claimed]) -> Task[dict[BatchItem, Array]]:
     """Return the pixels of several results."""
     results = {task: np.empty(each.restoration.stack.shape, each.restoration.dtype) for task, each in claims.items()}
     if claims:
@@ -75,10 +75,10 @@ def _compute(claims: Mapping[Task, Claimed]) -> Work[dict[Task, Array]]:
     return results
 
 
-def _in_lots(tasks: Sequence[Task], pixels: int) -> Iterator[list[Task]]:
+def _in_lots(tasks: Sequence[BatchItem], pixels: int) -> Iterator[list[BatchItem]]:
     """Gather files up to so many pixels, in enough lots for every lane."""
-    max_files = min(math.ceil(len(tasks) / MOST_LANES), MAX_LOT_FILES)
-    lot: list[Task] = []
+    max_files = min(math.ceil(len(tasks) / MAX_WORKERS), MAX_LOT_FILES)
+    lot: list[BatchItem] = []
     for task in tasks:
         if lot and (len(lot) == max_files or task.pixels + sum(each.pixels for each in lot) > pixels):
             yield lot

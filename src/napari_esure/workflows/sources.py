@@ -12,7 +12,7 @@ from napari_esure.settings import option_words
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     axes: str | None = None
     image: str | None = None
     as_stack: bool = False

@@ -3,7 +3,7 @@
 import numpy as np
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import AnyArray, is_tensor, namespace
+from napari_esure.data.arrays import AnyArray, array_namespace, is_tensor
 from napari_esure.data.encodings.real import Encoding
 
 
@@ -14,7 +14,7 @@ class Intensity(Encoding):
         with np.errstate(all="ignore"):
             return noisy / restored
 
-    def displayed(self, plane: Array) -> Array:
+    def to_display(self, plane: Array) -> Array:
         return np.sqrt(plane)
 
 
@@ -25,7 +25,7 @@ class Amplitude(Intensity):
         return samples**2
 
     def encode(self, plane: AnyArray) -> AnyArray:
-        return namespace(plane).sqrt(plane)
+        return array_namespace(plane).sqrt(plane)
 
 
 class Decibels(Intensity):
@@ -36,7 +36,7 @@ class Decibels(Intensity):
 
     def encode(self, plane: AnyArray) -> AnyArray:
         with np.errstate(divide="ignore"):
-            return 10 * namespace(plane).log10(plane)
+            return 10 * array_namespace(plane).log10(plane)
 
 
 class SingleLook(Intensity):

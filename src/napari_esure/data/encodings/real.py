@@ -43,14 +43,14 @@ class Encoding:
         """What is taken out of all pixels alike; None if the network takes out a local phase."""
         return 0.0
 
-    def turned(self, plane: AnyArray, phase: float) -> AnyArray:
+    def rotate_phase(self, plane: AnyArray, phase: float) -> AnyArray:
         return plane
 
     def residual(self, noisy: AnyArray, restored: AnyArray) -> AnyArray:
         with np.errstate(invalid="ignore"):  # an infinite pixel has none
             return noisy - restored
 
-    def displayed(self, plane: Array) -> Array:
+    def to_display(self, plane: Array) -> Array:
         """As a grey or RGB picture."""
         return plane
 

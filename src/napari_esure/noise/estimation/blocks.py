@@ -18,15 +18,15 @@ from napari_esure.noise.model import NoiseModel
 # the finest measure the noise, and the others betray texture.
 SIDE, FINE, COARSER = 8, 21, 28
 # More blocks would cost time and gain little. Up to this many pixels they overlap more, so that there are enough.
-MOST_BLOCKS, SMALL_AREA = 30_000, 10_000
+MAX_BLOCKS, SMALL_AREA = 30_000, 10_000
 # Coefficients are ranked as if a specimen's power fell as f⁻³. Those that offsets reach are marked down, and so are
 # those with under this share of white noise's power, where the spectrum is not trusted.
 SPECIMEN_FALLOFF, STRIPE_MERIT, WEAK_POWER, WEAK_MERIT = 3, 1e-3, 0.2, 1e-2
 # A coefficient with this many times the energy of the quiet ones holds a carrier or a mosaic; so many blocks show it.
-MOST_EXCESS, RANKED_BLOCKS = 1.6, 3000
+MAX_EXCESS, RANKED_BLOCKS = 1.6, 3000
 # Counts have a variance within this share of their mean, plus 3 standard errors: each block scatters by √(2 / 21), and
 # is worth a third. Past the last figure, every value is near a multiple of the step.
-COUNTED_TOLERANCE, COUNTED_SCATTER, MOST_COUNTED = 0.03, 3**2 * 2 / 21 * 3, 1e6
+COUNTED_TOLERANCE, COUNTED_SCATTER, MAX_COUNTED = 0.03, 3**2 * 2 / 21 * 3, 1e6
 # Of the variance, 1 / this is the least that any brightness is taken to have, so that dark bins get a bounded weight.
 VARIANCE_RANGE = 30
 
@@ -34,13 +34,13 @@ _DCT = fft.dct(np.eye(SIDE), norm="ortho", axis=0)
 DCT_OF_BLOCKS = np.kron(_DCT, _DCT).T
 
 
-def cut(layers: Sequence[Sequence[Array]], side: int, most: int = MOST_BLOCKS) -> Array:
+def cut_overlapping(layers: Sequence[Sequence[Array]], side: int, most: int = MAX_BLOCKS) -> Array:
     """Overlapping blocks without NaNs, as (layer, block, y, x), from windows that match across layers."""
     area = sum(window.size for window in layers[0])
     step = max(side // 2 if area > SMALL_AREA else 2, int(np.sqrt(area / most)))
     is_repeated = len(layers) > 1 and all(layer is layers[0] for layer in layers)
     if is_repeated:
-        blocks = cut(layers[:1], side, most)
+        blocks = cut_overlapping(layers[:1], side, most)
         return np.broadcast_to(blocks, (len(layers), *blocks.shape[1:]))
     parts = []
     for windows in zip(*layers, strict=True):
@@ -52,7 +52,7 @@ def cut(layers: Sequence[Sequence[Array]], side: int, most: int = MOST_BLOCKS) -
     return np.concatenate(parts, 1) if parts else np.empty((len(layers), 0, side, side))
 
 
-def tiled(images: Array) -> Array:
+def cut_tiled(images: Array) -> Array:
     """Return the whole blocks of one image or of several, row by row and without overlap."""
     rows, columns = (side // SIDE for side in images.shape[-2:])
     whole = images[..., : rows * SIDE, : columns * SIDE]
@@ -67,7 +67,7 @@ class Bands:
     ranking: Array
 
     @classmethod
-    def of(cls, model: NoiseModel | None = None, squares: Array | None = None) -> Bands:
+    def for_noise(cls, model: NoiseModel | None = None, squares: Array | None = None) -> Bands:
         """Given the `squares` of an image, those that hold more than the others in most of its blocks come last."""
         power = np.ones((SIDE, SIDE))
         if model is not None:
@@ -83,7 +83,7 @@ class Bands:
             typical = np.quantile(squares[:: len(squares) // RANKED_BLOCKS + 1, usable], 0.6, axis=0)
             typical /= np.maximum(power.flat[usable], 1e-6)
             excess = typical / (np.quantile(typical[:FINE], 0.25) + 1e-300)
-            ranking[: len(usable)] = usable[np.argsort(excess.clip(MOST_EXCESS), kind="stable")]
+            ranking[: len(usable)] = usable[np.argsort(excess.clip(MAX_EXCESS), kind="stable")]
         return cls(power.ravel(), ranking)
 
     def energy(self, squares: Array, band: Array) -> Array:
@@ -106,7 +106,7 @@ def squared_dct(blocks: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Summary:
+class BlockStatistics:
     """Of each block: its brightness, its detail, and the share of it at the top and the bottom of the range."""
 
     values: Array
@@ -118,7 +118,7 @@ class Summary:
     photon: float | None  # the value of one, if the values look like counts of them
 
     @classmethod
-    def of(cls, values: Array, details: Array) -> Summary:
+    def from_blocks(cls, values: Array, details: Array) -> BlockStatistics:
         """`details` are the same blocks, or those of a difference of exposures."""
         at_top, at_bottom = ((values == end).mean((1, 2)) for end in (values.max(), values.min()))
         return cls(
@@ -138,12 +138,12 @@ def _photon(values: Array) -> float | None:
         return None
     are_whole = np.array_equal(values, np.rint(values))
     step = 1.0 if are_whole and (values == 1).any() else float(values.min(where=values > 0, initial=np.inf))
-    if values.max() > MOST_COUNTED * step:
+    if values.max() > MAX_COUNTED * step:
         return None
     if not (are_whole and step == 1) and np.abs(values / step - np.rint(values / step)).max() > 1e-3:
         return None
     mean = values.mean((1, 2))
     dim = (mean > 0) & (mean <= np.median(mean[mean > 0]))
-    dispersion = Bands.of().energies(squared_dct(values[dim]))[0].sum() / mean[dim].sum() / step
+    dispersion = Bands.for_noise().energies(squared_dct(values[dim]))[0].sum() / mean[dim].sum() / step
     chance = np.sqrt(COUNTED_SCATTER / dim.sum())
     return step if abs(dispersion - 1) < COUNTED_TOLERANCE + chance else None

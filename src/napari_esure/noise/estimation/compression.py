@@ -13,7 +13,7 @@ from napari_esure.noise.estimation.blocks import FINE, SIDE, Bands
 NEAR_ZERO = 0.7
 # Empirical choices: the side of the part that is looked at, the blocks that it must hold, and how many more of their
 # fine coefficients must be zero on one grid than on most.
-PART_SIDE, FEWEST_BLOCKS, LEAST_EXCESS = 136, 30, 0.1
+PART_SIDE, MIN_BLOCKS, MIN_EXCESS = 136, 30, 0.1
 
 
 def is_jpeg(windows: Sequence[Array]) -> bool:
@@ -25,11 +25,11 @@ def is_jpeg(windows: Sequence[Array]) -> bool:
         return False
     part = part[: (rows + 1) * SIDE - 1, : (columns + 1) * SIDE - 1]
     everywhere = sliding_window_view(part, (SIDE, SIDE))
-    coefficients = everywhere.reshape(-1, SIDE**2) @ blocks.DCT_OF_BLOCKS[:, Bands.of().ranking[:FINE]]
+    coefficients = everywhere.reshape(-1, SIDE**2) @ blocks.DCT_OF_BLOCKS[:, Bands.for_noise().ranking[:FINE]]
     by_grid = rows, SIDE, columns, SIDE
     counts = np.isfinite(coefficients[:, 0]).reshape(by_grid).sum((0, 2))
-    if counts.min() < FEWEST_BLOCKS:
+    if counts.min() < MIN_BLOCKS:
         return False
     zeros = np.count_nonzero(np.abs(coefficients) < NEAR_ZERO, axis=1).reshape(by_grid).sum((0, 2))
     fractions = zeros / (FINE * counts)
-    return bool(fractions.max() - np.quantile(fractions, 0.7) > LEAST_EXCESS)
+    return bool(fractions.max() - np.quantile(fractions, 0.7) > MIN_EXCESS)

@@ -13,8 +13,8 @@ from scipy import fft
 from napari_esure.data.array_types import Array
 from napari_esure.noise.autocorrelation import LONGEST_LAG, WHITE, Lags
 from napari_esure.noise.estimation import blocks
-from napari_esure.noise.estimation.lags import tidied
-from napari_esure.noise.estimation.reading import Interval
+from napari_esure.noise.estimation.cells import Interval
+from napari_esure.noise.estimation.lags import tidy_autocorrelation
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def find_correlation(spectrum: Interval, windows: Sequence[Array], details: Sequ
 
 def _spectrum_of_empty_regions(spectrum: Interval, windows: Sequence[Array], details: Sequence[Array]) -> Array | None:
     """Return the spectrum of the darkest blocks, unless it has more low frequencies than noise is allowed."""
-    values, detail_blocks = blocks.cut([windows, details], SIDE, MAX_BLOCKS)
+    values, detail_blocks = blocks.cut_overlapping([windows, details], SIDE, MAX_BLOCKS)
     brightness = np.abs(values.mean(axis=(1, 2)))  # the parts of a complex value are dark at zero
     if not len(brightness):
         return None
@@ -73,4 +73,4 @@ def _autocorrelation(quadrant: Array) -> Lags:
     near = slice(SIDE // 2 - LONGEST_LAG, SIDE // 2 + LONGEST_LAG + 1)
     # The window lowers the covariance at each lag by its own overlap there.
     overlap = np.correlate(WINDOW, WINDOW, "full")[SIDE - 1 - LONGEST_LAG : SIDE + LONGEST_LAG]
-    return tidied(windowed[near, near] / np.outer(overlap, overlap), NEGLIGIBLE_CORRELATION)
+    return tidy_autocorrelation(windowed[near, near] / np.outer(overlap, overlap), NEGLIGIBLE_CORRELATION)

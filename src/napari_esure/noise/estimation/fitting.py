@@ -17,14 +17,13 @@ from napari_esure.data.array_types import Array
 from napari_esure.noise.autocorrelation import WHITE, Lags
 from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.blocks import Bands
+from napari_esure.noise.estimation.cells import PLAIN_WIDTH, CellEstimates, estimate_cells
 from napari_esure.noise.estimation.correlation import find_correlation
-from napari_esure.noise.estimation.gaps import measure_gaps
-from napari_esure.noise.estimation.grain import may_be_specimen
 from napari_esure.noise.estimation.lags import autocorrelation_of_demosaicing
 from napari_esure.noise.estimation.mad import NORMAL_MAD, sigma_mad
-from napari_esure.noise.estimation.reading import PLAIN_WIDTH, Reading, read_noise
+from napari_esure.noise.estimation.specimen_checks import may_be_specimen, measure_gaps
 from napari_esure.noise.estimation.stripes import find_stripes, without_stripes
-from napari_esure.noise.estimation.variance import Curve, curve_of_cells, measure_curve
+from napari_esure.noise.estimation.variance import VarianceCurve, curve_of_cells, measure_curve
 from napari_esure.noise.model import NoiseModel
 
 logger = logging.getLogger(__name__)
@@ -42,24 +41,24 @@ CLOSING_SIDE = 5  # pixels; gaps are scattered if closing them with this square 
 SCATTERED_GROWTH = 1.1
 
 
-def estimate(
+def estimate_model(
     windows: Sequence[Array],
     candidates: Sequence[type[NoiseModel]],
     differences: Sequence[Array] | None = None,
     lags: Lags | None = None,
     gain: float | None = None,
 ) -> NoiseModel:
-    """Return the noise model alone; see `estimate_with_reading`."""
-    return estimate_with_reading(windows, candidates, differences, lags, gain)[0]
+    """Return the noise model alone; see `estimate_model_and_cells`."""
+    return estimate_model_and_cells(windows, candidates, differences, lags, gain)[0]
 
 
-def estimate_with_reading(
+def estimate_model_and_cells(
     windows: Sequence[Array],
     candidates: Sequence[type[NoiseModel]],
     differences: Sequence[Array] | None = None,
     lags: Lags | None = None,
     gain: float | None = None,
-) -> tuple[NoiseModel, Reading | None]:
+) -> tuple[NoiseModel, CellEstimates | None]:
     """Measure the noise of some images.
 
     Parameters
@@ -87,7 +86,7 @@ def estimate_with_reading(
             logger.debug("The family %s has its own estimate: %s.", candidate.model, own)
             return own, None
     details = differences or windows
-    values, detail_blocks = blocks.cut([windows, details], blocks.SIDE)
+    values, detail_blocks = blocks.cut_overlapping([windows, details], blocks.SIDE)
     if len(values) == 0:
         logger.debug("There is no whole block of pixels, so σ comes from the steps between neighbours.")
         return _from_few_pixels(windows, candidates[0]), None
@@ -95,8 +94,8 @@ def estimate_with_reading(
     lags = lags or autocorrelation_of_demosaicing(details[0])
     row_sigma, column_sigma = find_stripes(details)
     unstriped = without_stripes(details, rows=row_sigma > 0, columns=column_sigma > 0)
-    reading = read_noise(windows, unstriped)
-    summary = blocks.Summary.of(values, detail_blocks)
+    reading = estimate_cells(windows, unstriped)
+    summary = blocks.BlockStatistics.from_blocks(values, detail_blocks)
     correlation = lags or (find_correlation(reading.spectrum, windows, unstriped) if reading else WHITE)
     model, curve = _fit_directly(summary, candidates, gain, correlation)
     first = model
@@ -114,12 +113,12 @@ def estimate_with_reading(
             model, curve = _bound_by_estimator(model, curve, reading, suited, gain)
         gaps = measure_gaps(model, windows, details, allow_sparse_photons=not is_grain)
         if is_grain or (gaps and gaps.contradict_model):
-            model = replace(model, rival_sigma=first.sigma)
+            model = replace(model, alternative_sigma=first.sigma)
             reading = None  # the estimator took specimen for noise, so its cells give no map
-        if model.rival_sigma and suited and gaps and gaps.sigma < model.sigma:
+        if model.alternative_sigma and suited and gaps and gaps.sigma < model.sigma:
             logger.debug("In that doubt, only the noise in the specimen's gaps is removed: σ = %.3g.", gaps.sigma)
             curve = replace(curve, variance=np.full_like(curve.variance, gaps.sigma**2))
-            model = replace(suited[0].fitter.fit(curve, model.level, gain), rival_sigma=model.rival_sigma)
+            model = replace(suited[0].fitter.fit(curve, model.level, gain), alternative_sigma=model.alternative_sigma)
     own = model.fitter.measure_directly(windows, lags)
     if own is not None:
         return own, None
@@ -137,20 +136,24 @@ def estimate_with_reading(
 
 
 def _fit_directly(
-    summary: blocks.Summary, candidates: Sequence[type[NoiseModel]], gain: float | None, lags: Lags
-) -> tuple[NoiseModel, Curve]:
+    summary: blocks.BlockStatistics, candidates: Sequence[type[NoiseModel]], gain: float | None, lags: Lags
+) -> tuple[NoiseModel, VarianceCurve]:
     """Fit the variance of the flattest blocks, in the frequencies where noise of this correlation prevails."""
     model = NoiseModel(float(summary.mean.mean()), 0.0, lags)
     for _ in range(2):  # the curve depends on the model's skewness
-        curve = measure_curve(summary, Bands.of(model, summary.squares), model.skewness(summary.mean))
+        curve = measure_curve(summary, Bands.for_noise(model, summary.squares), model.skewness(summary.mean))
         model = _fit_family(curve, model, candidates, gain)
     logger.debug("The flattest blocks show %s.", model)
     return model, curve
 
 
 def _bound_by_estimator(
-    model: NoiseModel, curve: Curve, reading: Reading, candidates: Sequence[type[NoiseModel]], gain: float | None
-) -> tuple[NoiseModel, Curve]:
+    model: NoiseModel,
+    curve: VarianceCurve,
+    reading: CellEstimates,
+    candidates: Sequence[type[NoiseModel]],
+    gain: float | None,
+) -> tuple[NoiseModel, VarianceCurve]:
     """Take the estimator's variances if the direct ones exceed them, and note if it allows a far higher σ."""
     low, median, high = reading.log_variance
     bound = np.minimum(high, low + MAX_ABOVE_LOW)
@@ -160,25 +163,25 @@ def _bound_by_estimator(
         logger.debug("That is more than the estimator allows, so its own figures are used: %s.", model)
     ratio = _sigma_ratio(high, model, reading)
     if ratio > AMBIGUOUS_RATIO:
-        model = replace(model, rival_sigma=ratio * model.sigma)
-        logger.debug("The image does not tell noise from specimen; σ may be as much as %.3g.", model.rival_sigma)
+        model = replace(model, alternative_sigma=ratio * model.sigma)
+        logger.debug("The image does not tell noise from specimen; σ may be as much as %.3g.", model.alternative_sigma)
     return model, curve
 
 
 def _fit_family(
-    curve: Curve, before: NoiseModel, candidates: Sequence[type[NoiseModel]], gain: float | None
+    curve: VarianceCurve, before: NoiseModel, candidates: Sequence[type[NoiseModel]], gain: float | None
 ) -> NoiseModel:
     chosen = next((each for each in reversed(candidates[1:]) if each.recogniser.explains(curve, gain)), candidates[0])
     model: NoiseModel = chosen.fitter.fit(curve, before.level, gain)
     return replace(model, autocorrelation=before.autocorrelation)
 
 
-def _sigma_ratio(log_variance: Array, model: NoiseModel, reading: Reading) -> float:
+def _sigma_ratio(log_variance: Array, model: NoiseModel, reading: CellEstimates) -> float:
     """Return the median over the cells of this σ over the model's."""
     return float(np.median(np.exp(log_variance / 2) / np.sqrt(model.variance(reading.brightness) + 1e-300)))
 
 
-def _uncertainty(model: NoiseModel, curve: Curve, width: float) -> float:
+def _uncertainty(model: NoiseModel, curve: VarianceCurve, width: float) -> float:
     """Return the relative standard uncertainty of σ, which is half that of the variance."""
     fitted = model.variance(curve.brightness)
     deviation = (curve.count @ (curve.variance - fitted)) / (curve.count @ fitted + 1e-300)

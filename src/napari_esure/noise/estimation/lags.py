@@ -10,8 +10,8 @@ from napari_esure.noise.autocorrelation import LONGEST_LAG, WHITE, Lags, as_lags
 
 # Empirical choices. Noise with no correlation over the first is white. Pairs of pixels that each lag needs (32 × 32 has
 # 576), and the standard errors by which it must stand out.
-LEAST_CORRELATION, FEWEST_PAIRS, LAG_SIGNIFICANCE = 0.025, 500, 3
-MOST_BESIDE_STRIPE = 0.03  # less correlation beside a row or column shows that what lasts along it is an offset
+MIN_CORRELATION, MIN_PAIRS, LAG_SIGNIFICANCE = 0.025, 500, 3
+MAX_BESIDE_STRIPE = 0.03  # less correlation beside a row or column shows that what lasts along it is an offset
 MIN_PARITY_RATIO = 4  # of the second differences at measured pixels over those at interpolated ones, which are rounded
 
 
@@ -26,24 +26,24 @@ def autocorrelation_of_noise(windows: Sequence[Array], radius: int = LONGEST_LAG
                 shape = np.add(image.shape, len(total))
                 products = fft.irfft2(np.abs(fft.rfft2(image, shape)) ** 2, shape)
                 total += np.roll(products, radius, (0, 1))[: len(total), : len(total)]
-    if counts.min() < FEWEST_PAIRS or not sums[radius, radius] > 0:
+    if counts.min() < MIN_PAIRS or not sums[radius, radius] > 0:
         return None
     covariance = sums / counts
     beside = abs(covariance[radius - 1, 0]) + abs(covariance[0, radius - 1])
-    if beside < MOST_BESIDE_STRIPE * covariance[radius, radius]:
+    if beside < MAX_BESIDE_STRIPE * covariance[radius, radius]:
         # What lasts along a whole row or column, and not beside it, is an offset, which is modelled apart.
         rows, columns = covariance[radius, 0], covariance[0, radius]
         covariance[radius] -= rows
         covariance[:, radius] -= columns
     chance = np.sqrt(np.square(covariance / covariance[radius, radius]).sum() / counts.min())  # Bartlett's formula
-    return tidied(covariance, least=LAG_SIGNIFICANCE * min(chance, counts.min() ** -0.5 * 2))
+    return tidy_autocorrelation(covariance, least=LAG_SIGNIFICANCE * min(chance, counts.min() ** -0.5 * 2))
 
 
-def tidied(covariance: Array, least: float) -> Lags:
+def tidy_autocorrelation(covariance: Array, least: float) -> Lags:
     """As correlations, without those under `least` and the empty border that they leave."""
     lags = covariance / covariance.flat[covariance.size // 2]
     lags = np.where(np.abs(lags) < least, 0, lags)
-    if not np.sort(np.abs(lags).ravel())[-2] > LEAST_CORRELATION:
+    if not np.sort(np.abs(lags).ravel())[-2] > MIN_CORRELATION:
         return WHITE
     border = np.argwhere(lags).min()
     return as_lags(lags[border : len(lags) - border, border : len(lags) - border])

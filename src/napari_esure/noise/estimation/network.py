@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from napari_esure.data.arrays import box_sums
-from napari_esure.noise.estimation.reading import CELL
+from napari_esure.noise.estimation.cells import CELL
 
 QUANTILES = (0.1, 0.5, 0.9)
 BLOCK = 2 * CELL  # pixels; local spectra are taken in blocks that overlap by half
@@ -26,7 +26,7 @@ ROUNDS = 3
 MASKED_LOGIT = 30  # is subtracted for a cell without noise, which leaves it no attention
 
 
-class NoiseEstimate(NamedTuple):
+class NetworkEstimate(NamedTuple):
     """The `QUANTILES` of the noise's properties, along axis 1."""
 
     log_variance: Tensor  # (image, quantile, y, x), for each cell, in the image's units
@@ -106,7 +106,7 @@ class NoiseEstimator(nn.Module):
         self.variance = nn.Conv2d(WIDTH, len(QUANTILES), 1)
         self.spectrum = nn.Conv2d(SUMMARY_WIDTH, len(QUANTILES) * FREQUENCIES**2, 1)
 
-    def forward(self, image: Tensor) -> NoiseEstimate:
+    def forward(self, image: Tensor) -> NetworkEstimate:
         image = image - image.mean((2, 3), keepdim=True)
         unit = (image - box_filter(image, 3)).std((1, 2, 3), keepdim=True) + 1e-30
         image = image / unit
@@ -119,7 +119,7 @@ class NoiseEstimator(nn.Module):
                 cells, summary = layer(cells, summary, is_valid)
         log_variance = self.variance(cells.float()) + log_energy + 2 * unit.log()
         log_spectrum = self.spectrum(summary.float()).reshape(len(image), -1, FREQUENCIES, FREQUENCIES)
-        return NoiseEstimate(log_variance, log_spectrum)
+        return NetworkEstimate(log_variance, log_spectrum)
 
     def _describe_blocks(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Describe the block around each cell by its spectrum and brightness.

@@ -8,7 +8,7 @@ from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.noise import family
 from napari_esure.noise.autocorrelation import WHITE, Lags
-from napari_esure.noise.estimation.fitting import estimate
+from napari_esure.noise.estimation.fitting import estimate_model
 from napari_esure.noise.estimation.lags import autocorrelation_of_noise, gaussian_autocorrelation
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.model import NoiseModel
@@ -37,7 +37,7 @@ def with_settings(
         model = _from_mad(measured, lags or WHITE)
         recording = None  # it gives only the correlation, since σ is the MAD's
     elif kind is not type(model) or lags or settings.gain:
-        model = estimate(windows, [kind], differences, lags, settings.gain)
+        model = estimate_model(windows, [kind], differences, lags, settings.gain)
     model = model.fitter.apply_settings(model, settings, recording)
     return model
 

@@ -14,7 +14,7 @@ SMALLEST_SIDE, FAINTEST_STRIPE, EDGE_CLIP = 48, 0.1, 8
 GRATING_LAGS, GRATING_CORRELATION = range(3, 24), 0.4
 # The halves' sum has the variance of their difference if there are no stripes. It must have this many times as much,
 # plus an allowance for chance that falls as 1 / √rows.
-LEAST_RATIO, CHANCE_ALLOWANCE = 1.6, 12
+MIN_RATIO, CHANCE_ALLOWANCE = 1.6, 12
 
 
 def find_stripes(windows: Sequence[Array]) -> tuple[float, float]:
@@ -47,7 +47,7 @@ def _row_sigma(windows: Sequence[Array], sigma: float) -> float:
     profile = left + right
     echoes = [abs(profile[lag:] @ profile[:-lag]) for lag in GRATING_LAGS]
     periodic = max(echoes) > GRATING_CORRELATION * (profile @ profile)
-    by_chance = shared < (LEAST_RATIO + CHANCE_ALLOWANCE / np.sqrt(len(left))) * apart
+    by_chance = shared < (MIN_RATIO + CHANCE_ALLOWANCE / np.sqrt(len(left))) * apart
     if periodic or by_chance or shared - apart < (FAINTEST_STRIPE * sigma) ** 2:
         return 0.0
     return float(np.sqrt(shared - apart))

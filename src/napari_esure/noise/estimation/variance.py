@@ -7,23 +7,23 @@ from typing import NamedTuple
 import numpy as np
 
 from napari_esure.data.array_types import Array
-from napari_esure.noise.estimation.blocks import FINE, VARIANCE_RANGE, Bands, Summary
+from napari_esure.noise.estimation.blocks import FINE, VARIANCE_RANGE, Bands, BlockStatistics
 
 # The figures are empirical choices unless a derivation is given.
 # More bins follow the curve better, but each is noisier. The brightest is halved a few times, while blocks remain.
-MOST_BINS, BLOCKS_A_BIN, BRIGHT_HALVINGS, FEWEST_IN_BIN = 24, 96, 4, 36
+MAX_BINS, BLOCKS_A_BIN, BRIGHT_HALVINGS, MIN_IN_BIN = 24, 96, 4, 36
 # A bin's quietest blocks are flat. In a few rounds others join, whose coarser energy is at most this many times the
 # noise's, or more if that is skewed. In Gaussian noise it scatters by √(2 / 28) = 0.27, so about 70% do.
 QUIET_SHARE, QUIET_ROUNDS, FLAT_RATIO, FLAT_RATIO_PER_SKEWNESS = 0.2, 3, 1.15, 0.9
 # A bin's relative error. Overlapping blocks that are worth one independent block (white noise gives 3.3); the divisor
 # of what squared skewness adds to a block's variance; and what no number of blocks averages away.
-OVERLAP, SKEWNESS_DIVISOR, LEAST_ERROR = 3, 16, 0.02
+OVERLAP, SKEWNESS_DIVISOR, MIN_ERROR = 3, 16, 0.02
 # Texture adds to it: a little even if none is seen to leak into the fine band, and at most so much. The leak is
 # bounded too, and needs two blocks in each third of a bin.
-DOUBT_PER_TEXTURE, MOST_DOUBT, MOST_LEAK, FEWEST_FOR_LEAK = 0.02, 2, 0.5, 6
+DOUBT_PER_TEXTURE, MAX_DOUBT, MAX_LEAK, MIN_FOR_LEAK = 0.02, 2, 0.5, 6
 # A bin is clipped if this share of its pixels is at an end of the range. Given enough unclipped bins for a line, a dark
 # clipped one counts too if it keeps this share of the line's variance.
-CLIPPED_SHARE, FEWEST_UNCLIPPED, LEAST_KEPT = 0.02, 4, 0.9
+CLIPPED_SHARE, MIN_UNCLIPPED, MIN_KEPT = 0.02, 4, 0.9
 # Fits are robust by Cauchy's loss, which halves a bin's weight at this many standard errors; and rounds of reweighting.
 CAUCHY_SCALE, FIT_ROUNDS = 2, 8
 CELL_ERROR = 0.04  # of the variance; how far the estimator's mean over many cells strays from the truth
@@ -38,14 +38,14 @@ class Moments(NamedTuple):
     third_error: float
 
     @classmethod
-    def of(cls, blocks: Array) -> "Moments":
+    def from_blocks(cls, blocks: Array) -> "Moments":
         thirds = third_moment(blocks)
         error = thirds.std() * np.sqrt(OVERLAP / len(thirds))
         return cls(float(blocks.var(axis=(1, 2)).mean()), float(thirds.mean()), float(error))
 
 
 @dataclass(frozen=True, eq=False)
-class Curve:
+class VarianceCurve:
     """Variance by brightness, from the least textured blocks of each brightness."""
 
     brightness: Array
@@ -59,11 +59,11 @@ class Curve:
     moments: Moments  # of the flat blocks
     unevenness: float  # of their spectrum; see `_unevenness`
 
-    def dimmer_half(self) -> "Curve":
+    def dimmer_half(self) -> "VarianceCurve":
         bins = {name: getattr(self, name) for name in ("brightness", "variance", "error", "count", "clipped")}
         return replace(self, **{name: values[: (len(values) + 1) // 2] for name, values in bins.items()})
 
-    def misfit(self, variance: Array | float) -> float:
+    def chi_squared(self, variance: Array | float) -> float:
         """Robust, so that a few textured or clipped bins do not decide between models."""
         least = _typical(self.variance) / VARIANCE_RANGE + 1e-300
         deviation = (self.variance - variance) / (self.error * np.maximum(self.variance, variance).clip(least))
@@ -75,7 +75,7 @@ def _typical(variances: Array, weights: Array | None = None) -> float:
     return float(np.average(np.minimum(variances, VARIANCE_RANGE * np.median(variances) or np.inf), weights=weights))
 
 
-def measure_curve(blocks: Summary, bands: Bands, skewness: Array | float = 0.0) -> Curve:
+def measure_curve(blocks: BlockStatistics, bands: Bands, skewness: Array | float = 0.0) -> VarianceCurve:
     """`skewness` is each block's skewness. The energy of skewed noise scatters more widely, and
     cutting that scatter off as texture would read low.
     """
@@ -89,17 +89,17 @@ def measure_curve(blocks: Summary, bands: Bands, skewness: Array | float = 0.0) 
         variance = fine[used].mean()
         texture = max(coarser[used].mean() / (variance + 1e-300) - 1.0, 0)
         leak = _leak(fine[members], coarser[members])
-        doubt = min(texture * leak + DOUBT_PER_TEXTURE * np.log1p(texture), MOST_DOUBT)
+        doubt = min(texture * leak + DOUBT_PER_TEXTURE * np.log1p(texture), MAX_DOUBT)
         variance *= np.exp(-2 * doubt)  # leaning low: noise left in is better than texture taken out
         sampling = OVERLAP * (2 / FINE + skewness[used].mean() ** 2 / SKEWNESS_DIVISOR) / len(used)
-        error = np.sqrt(sampling + LEAST_ERROR**2 + doubt**2)
+        error = np.sqrt(sampling + MIN_ERROR**2 + doubt**2)
         clipped = int(at_top[members].mean() > CLIPPED_SHARE) or -int(at_bottom[members].mean() > CLIPPED_SHARE)
         rows.append((mean[used].mean(), variance, error, len(members), clipped))
         flat[used] = True
     brightness, variances, errors, counts, clippings = np.array(rows).T
-    moments = Moments.of(blocks.values[flat][:MAX_SKEW_BLOCKS])
+    moments = Moments.from_blocks(blocks.values[flat][:MAX_SKEW_BLOCKS])
     unevenness = _unevenness(blocks.squares[flat], bands)
-    return Curve(
+    return VarianceCurve(
         brightness, variances, errors, counts, clippings, flat, blocks.negative, blocks.photon, moments, unevenness
     )
 
@@ -126,7 +126,7 @@ def _unevenness(squares: Array, bands: Bands) -> float:
     return float(np.sqrt(max(fractions.mean(axis=0).var(ddof=1) - chance, 0)))
 
 
-def curve_of_cells(brightness: Array, log_variance: Array, direct: Curve) -> Curve:
+def curve_of_cells(brightness: Array, log_variance: Array, direct: VarianceCurve) -> VarianceCurve:
     """Return the curve of the estimator's cells. What only pixels show is taken from the `direct` curve."""
     bins = _bins(brightness)
     return replace(
@@ -146,36 +146,36 @@ def _leak(fine: Array, coarser: Array) -> float:
     The blocks are given in order of that energy.
     """
     count = len(coarser)
-    if count < FEWEST_FOR_LEAK:
+    if count < MIN_FOR_LEAK:
         return 0.0
     low = slice((count + 2) // 3)
     high = slice(low.stop, count - count // 3)
     rise = coarser[high].mean() - coarser[low].mean()
-    return min(max(float((fine[high].mean() - fine[low].mean()) / (rise + 1e-300)), 0.0), MOST_LEAK)
+    return min(max(float((fine[high].mean() - fine[low].mean()) / (rise + 1e-300)), 0.0), MAX_LEAK)
 
 
 def _bins(mean: Array) -> list[Array]:
     """Equal shares of the blocks, with the rare bright ones cut finer."""
     order = np.argsort(mean, kind="stable")
-    count = int(np.clip(len(mean) // BLOCKS_A_BIN, 1, MOST_BINS))
+    count = int(np.clip(len(mean) // BLOCKS_A_BIN, 1, MAX_BINS))
     shares = np.concatenate([np.arange(1, count) / count, 1 - 0.5 ** np.arange(1, BRIGHT_HALVINGS + 1) / count])
-    cuts = [int(share * len(mean)) for share in shares if (1 - share) * len(mean) >= FEWEST_IN_BIN]
+    cuts = [int(share * len(mean)) for share in shares if (1 - share) * len(mean) >= MIN_IN_BIN]
     return np.split(order, cuts)
 
 
 @functools.lru_cache(8)  # each family asks for the same lines
-def fit_line(curve: Curve, sloped: bool, gain: float | None = None) -> tuple[float, float]:
+def fit_line(curve: VarianceCurve, sloped: bool, gain: float | None = None) -> tuple[float, float]:
     """Gain and intercept. Saturated bins are left out, and so are dark ones that clipping has narrowed."""
     usable = curve.clipped == 0
-    if usable.sum() >= FEWEST_UNCLIPPED:
+    if usable.sum() >= MIN_UNCLIPPED:
         line = np.polyval(_robust_line(curve, usable, sloped, gain), curve.brightness)
-        usable |= (curve.clipped < 0) & (curve.variance > LEAST_KEPT * line)
+        usable |= (curve.clipped < 0) & (curve.variance > MIN_KEPT * line)
     else:
         usable = (curve.clipped <= 0) | (curve.clipped > 0).all()
     return _robust_line(curve, usable, sloped, gain)
 
 
-def _robust_line(curve: Curve, usable: Array, sloped: bool, gain: float | None) -> tuple[float, float]:
+def _robust_line(curve: VarianceCurve, usable: Array, sloped: bool, gain: float | None) -> tuple[float, float]:
     x, y, error = curve.brightness[usable], curve.variance[usable], curve.error[usable]
     least = _typical(y, curve.count[usable]) / VARIANCE_RANGE + 1e-150
     fitted, slope = (
@@ -183,8 +183,8 @@ def _robust_line(curve: Curve, usable: Array, sloped: bool, gain: float | None) 
         gain or 0.0,
     )
     for _ in range(FIT_ROUNDS):
-        spread = error * np.maximum(fitted, least)
-        weight = (least / spread) ** 2 / (1 + ((y - fitted) / (CAUCHY_SCALE * spread)) ** 2)
+        std = error * np.maximum(fitted, least)
+        weight = (least / std) ** 2 / (1 + ((y - fitted) / (CAUCHY_SCALE * std)) ** 2)
         weight /= weight.sum()
         x0 = weight @ x
         y0 = weight @ y
@@ -204,7 +204,7 @@ def _best_through_bins(x: Array, y: Array, error: Array, least: float, slope: fl
     return np.asarray(lines[np.log1p((deviations / CAUCHY_SCALE) ** 2).sum(1).argmin()])
 
 
-def fit_looks(curve: Curve) -> float:
+def fit_looks(curve: VarianceCurve) -> float:
     lit = (curve.brightness > 0) & (curve.variance > 0)
     if not lit.any():
         return np.inf

@@ -13,7 +13,7 @@ from napari_esure.reconstruction.kspace.fourier import coil_images
 
 # Empirical choices: the samples on each side of the centre; the side of a window, by the number of axes; the singular
 # values that count, as a share of the largest; and the steps of the power method.
-FEWEST_SAMPLES, MOST_SAMPLES, WINDOW_SIDES, LEAST_SINGULAR, POWER_STEPS = 2, 16, {2: 6, 3: 4}, 0.01, 20
+MIN_SAMPLES, MAX_SAMPLES, WINDOW_SIDES, MIN_SINGULAR, POWER_STEPS = 2, 16, {2: 6, 3: 4}, 0.01, 20
 SECOND_EIGENVALUES = 0.3, 0.9  # between these the second set fades in
 
 
@@ -67,7 +67,7 @@ def _projection(middle: Array, sigma: float) -> Array:
     rows = np.moveaxis(sliding_window_view(middle, window, axes), 0, -1).reshape(-1, np.prod(window) * coils)
     _, singular, basis = np.linalg.svd(rows, full_matrices=False)
     noise = sigma * np.sqrt(2) * np.sqrt(rows.shape).sum()  # the largest singular value of noise alone
-    basis = basis[singular >= min(max(LEAST_SINGULAR * singular[0], noise), singular[0])]
+    basis = basis[singular >= min(max(MIN_SINGULAR * singular[0], noise), singular[0])]
     projection = (basis.T @ basis.conj()).reshape(*window, coils, *window, coils)
     lags = np.zeros((*(2 * side - 1 for side in window), coils, coils), complex)
     for place in np.ndindex(window):
@@ -79,13 +79,13 @@ def _projection(middle: Array, sigma: float) -> Array:
 def _calibrated(mask: Array) -> Array:
     """How far the middle is fully sampled along each axis. It grows along all in turn."""
     centre, halves = np.array(mask.shape) // 2, np.zeros(mask.ndim, int)
-    most = np.minimum((np.array(mask.shape) - 1) // 2, MOST_SAMPLES)
-    for axis in [*range(mask.ndim)] * MOST_SAMPLES:
+    most = np.minimum((np.array(mask.shape) - 1) // 2, MAX_SAMPLES)
+    for axis in [*range(mask.ndim)] * MAX_SAMPLES:
         wider = np.minimum(halves + (np.arange(mask.ndim) == axis), most)
         halves = wider if mask[*map(slice, centre - wider, centre + wider + 1)].all() else halves
-    if (halves < np.minimum(FEWEST_SAMPLES, most)).any():
+    if (halves < np.minimum(MIN_SAMPLES, most)).any():
         raise InputError(
-            f"Coil maps need a fully sampled middle of k-space, at least {2 * FEWEST_SAMPLES + 1} samples wide; "
+            f"Coil maps need a fully sampled middle of k-space, at least {2 * MIN_SAMPLES + 1} samples wide; "
             f"this one is {' × '.join(map(str, 2 * halves + 1))}."
         )
     return halves

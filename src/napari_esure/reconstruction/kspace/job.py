@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from napari_esure.analysis.merging import without_axis
+from napari_esure.analysis.merging import drop_axis
 from napari_esure.data.array_types import Array, Writable
-from napari_esure.data.channel import channels_of
+from napari_esure.data.channel import list_channels
 from napari_esure.data.precision import needs_double
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.events import Notice, Progress, Work
+from napari_esure.events import Notice, Progress, Task
 from napari_esure.io.inputs import as_stack, reading_notices
 from napari_esure.io.reading import open_stack
-from napari_esure.noise.model import number
+from napari_esure.noise.model import format_number
 from napari_esure.reconstruction.job import Reconstruction, read_kernels
 from napari_esure.reconstruction.kspace.coils import coil_maps
 from napari_esure.reconstruction.kspace.fourier import Fourier
 from napari_esure.reconstruction.kspace.noise import noise_covariance, whitening
 from napari_esure.reconstruction.operators import OnArrays, from_parts
-from napari_esure.reconstruction.problem import Problem, Trial, check_range, with_unit_noise
-from napari_esure.reconstruction.solver import MOST_VALUES, Solver
+from napari_esure.reconstruction.problem import ProbedProblem, Problem, check_range, with_unit_noise
+from napari_esure.reconstruction.solver import MAX_VALUES, Solver
 from napari_esure.settings import ReconstructionSettings
 
 FAINTEST_PEAK = 10  # σ; noise alone stays below it, and peaks anywhere
@@ -42,7 +42,7 @@ class KSpace(Reconstruction):
         if self._coils and ([*stack.axes].count(self._coils) != 1 or self._coils in "YX"):
             guess = " (a guess; name the axes, as in CYX)" * stack.guessed
             raise InputError(f"coils is {self._coils}, but the axes of {stack.name} are {stack.axes}{guess}.")
-        self._like = without_axis(stack, stack.axes.index(self._coils)) if self._coils else stack
+        self._like = drop_axis(stack, stack.axes.index(self._coils)) if self._coils else stack
         if mask is None and stack.size("Z") > 1 and self._coils != "Z":
             raise InputError(
                 f"Give a mask for {stack.name}: a 3D one if Z is an axis of k-space, and a 2D one for slices."
@@ -56,28 +56,28 @@ class KSpace(Reconstruction):
         self._shape = tuple(map(self._like.size, self._axes))
         if mask is not None and kernel.shape != self._shape:
             raise InputError(f"The mask has shape {kernel.shape}, but the k-space has {self._shape}.")
-        if (values := math.prod(self._shape) * (stack.size(self._coils) if self._coils else 1)) > MOST_VALUES:
+        if (values := math.prod(self._shape) * (stack.size(self._coils) if self._coils else 1)) > MAX_VALUES:
             raise InputError(
-                f"Each image is solved whole, and its {values} samples are over the limit of {MOST_VALUES}."
+                f"Each image is solved whole, and its {values} samples are over the limit of {MAX_VALUES}."
             )
         if stack.dtype.kind != "c":
             raise InputError(f"k-space is complex, but {stack.name} holds {stack.dtype}.")
 
-    def prepare(self) -> Work[Stack]:
+    def prepare(self) -> Task[Stack]:
         yield from reading_notices(self.stack)
         measured = (self._covariance(*self._read(place)) for place in self._places())
         if (covariance := next((each for each in measured if each.any()), None)) is None:
             raise InputError(f"No noise can be measured in {self.stack.name}; give sigma.")
         sigmas = np.sqrt(covariance.diagonal().real)
-        text = f"{self.stack.name}: Gaussian noise (σ = {number(sigma := np.sqrt(np.mean(sigmas**2)))})"
+        text = f"{self.stack.name}: Gaussian noise (σ = {format_number(sigma := np.sqrt(np.mean(sigmas**2)))})"
         if len(sigmas) > 1:
             shared = np.abs(np.triu(covariance, 1) / np.outer(sigmas, sigmas).clip(1e-300)).max()
             text += f" in {len(sigmas)} coils, which correlate by up to {shared:.2f}"
         yield Notice(f"{text}.")
-        is_precise = any(needs_double(channel, sigma) for channel in channels_of(self.stack))
+        is_precise = any(needs_double(channel, sigma) for channel in list_channels(self.stack))
         return self._result(self._like, np.dtype(np.complex128 if is_precise else np.complex64), "reconstructed")
 
-    def write(self, target: Writable) -> Work[None]:
+    def write(self, target: Writable) -> Task[None]:
         places, solver, rng = [*self._places()], Solver(self.settings), np.random.default_rng(self.settings.seed)
         filled = dict.fromkeys(place for place in places if self._read(place)[1].any())
         every = math.ceil(len(filled) / max(TRAINING_PIXELS // math.prod(self._shape), 1))
@@ -85,7 +85,7 @@ class KSpace(Reconstruction):
         for place in [*filled][::every]:
             yield Progress("Preparing", len(tried) * every / len(filled))
             tried[place] = self._problem(place)
-        yield from solver.adapt([Trial.with_white_noise(problem, rng) for problem, _ in tried.values()])
+        yield from solver.adapt([ProbedProblem.with_white_noise(problem, rng) for problem, _ in tried.values()])
         yield Notice(f"{self.stack.name}: stops after {solver.plan}.")
         self.solvers, order = [solver], [self._axes.index(axis) for axis in self._like.axes if axis in self._axes]
         for count, place in enumerate(places):
@@ -102,7 +102,7 @@ class KSpace(Reconstruction):
         given, like = open_stack(mask) if isinstance(mask, str | PathLike) else mask, self._like
         shape, files = np.shape(given), getattr(given, "inputs", ())
         if self._coils and shape == stack.shape:
-            given = without_axis(as_stack(given, stack.axes), stack.axes.index(self._coils))
+            given = drop_axis(as_stack(given, stack.axes), stack.axes.index(self._coils))
         elif len(shape) in (2, 3) and 1 in shape[-2:] and like.axes.endswith("ZYX"[-len(shape) :]):
             full = like.shape[-len(shape) :]
             if all(size in (1, side) for size, side in zip(shape, full, strict=True)):

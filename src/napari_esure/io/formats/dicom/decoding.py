@@ -1,0 +1,99 @@
+"""The pixels of one stored DICOM frame."""
+
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from napari_esure.data.array_types import Array
+from napari_esure.errors import InputError
+from napari_esure.io.common import import_optional
+from napari_esure.io.formats.dicom.frames import File
+
+# Transfer syntaxes (PS3.6, table A-1).
+JPEG_BASELINE = "1.2.840.10008.1.2.4.50"
+JPEG_EXTENDED = "1.2.840.10008.1.2.4.51"
+JPEG_LOSSLESS = "1.2.840.10008.1.2.4.57"
+JPEG_LOSSLESS_SV1 = "1.2.840.10008.1.2.4.70"
+JPEG_LS_LOSSLESS = "1.2.840.10008.1.2.4.80"
+JPEG_LS_NEAR_LOSSLESS = "1.2.840.10008.1.2.4.81"
+JPEG_2000 = "1.2.840.10008.1.2.4.91"
+HTJ2K = "1.2.840.10008.1.2.4.203"
+
+ALWAYS_LOSSY = (JPEG_BASELINE, JPEG_EXTENDED)
+USUALLY_LOSSY = (JPEG_LS_NEAR_LOSSLESS, JPEG_2000, HTJ2K)  # each has a twin for lossless data
+# pydicom needs further packages for these, but in grey they need no colour transform, and imagecodecs decodes them.
+GREY_DECODERS = {
+    JPEG_EXTENDED: "jpeg_decode",
+    JPEG_LOSSLESS: "jpeg_decode",
+    JPEG_LOSSLESS_SV1: "jpeg_decode",
+    JPEG_LS_LOSSLESS: "jpegls_decode",
+    JPEG_LS_NEAR_LOSSLESS: "jpegls_decode",
+}
+INSTALL_DECODER = "Install its decoder with: pip install 'pylibjpeg[all]'"
+
+
+class StoredFrame(NamedTuple):
+    file: File
+    number: int
+
+
+def is_lossy(syntax: str, declared: str | None) -> bool:
+    """Tell whether a file has lost detail. `declared` is its Lossy Image Compression, which is optional."""
+    return declared == "01" or syntax in ALWAYS_LOSSY or (syntax in USUALLY_LOSSY and declared != "00")
+
+
+def decode_frame(path: Path, frame: StoredFrame) -> Array:
+    """Return the stored values, through any lookup table but not rescaled. Colour is RGB."""
+    file = frame.file
+    with path.open("rb") as stream:
+        stream.seek(file.offset)
+        if file.syntax in GREY_DECODERS and file.options["samples_per_pixel"] == 1:
+            pixels = _decode_grey_jpeg(stream, frame)
+        else:
+            pixels = _decode_with_pydicom(stream, frame)
+    if file.has_table:
+        pixels = _apply_table(pixels, path)
+    return np.asarray(pixels, pixels.dtype.newbyteorder("="))
+
+
+def _decode_grey_jpeg(stream: BinaryIO, frame: StoredFrame) -> Array:
+    file = frame.file
+    options = file.options
+    encoded = import_optional("pydicom").encaps.get_frame(
+        stream,
+        frame.number,
+        number_of_frames=options["number_of_frames"],
+        extended_offsets=options.get("extended_offsets"),
+    )
+    samples = getattr(import_optional("imagecodecs"), GREY_DECODERS[file.syntax])(encoded)
+    if samples.shape != file.frame_shape or 8 * samples.itemsize > options["bits_allocated"]:
+        raise InputError(f"{file.path} is damaged: its JPEG data are not of the size that its header gives.")
+    # JPEG has no sign. Shifting the highest stored bit to the top and back gives a value its own.
+    kind = "i" if options["pixel_representation"] else "u"
+    unused_bits = options["bits_allocated"] - options["bits_stored"]
+    pixels = samples.astype(f"{kind}{options['bits_allocated'] // 8}")
+    return np.asarray(pixels << unused_bits >> unused_bits)
+
+
+def _decode_with_pydicom(stream: BinaryIO, frame: StoredFrame) -> Array:
+    file = frame.file
+    decoder = import_optional("pydicom").pixels.get_decoder(file.syntax)
+    if not decoder.is_available:
+        raise InputError(f"{file.path} is in {file.syntax.name}. {INSTALL_DECODER}")
+    try:
+        pixels, _ = decoder.as_array(stream, index=frame.number, **file.options)
+    except RuntimeError as error:  # every decoder that is installed has failed; Pillow has no deep colour, for one
+        if "pylibjpeg" in decoder.available_plugins or not file.syntax.is_compressed:
+            raise
+        problem = f"{file.path} is cut short, damaged, or in a form of {file.syntax.name} that needs another decoder."
+        raise InputError(f"{problem} {INSTALL_DECODER}") from error
+    return np.asarray(pixels)
+
+
+def _apply_table(pixels: Array, path: Path) -> Any:
+    pydicom = import_optional("pydicom")
+    dataset = pydicom.dcmread(path, stop_before_pixels=True)
+    if dataset.PhotometricInterpretation == "PALETTE COLOR":
+        return pydicom.pixels.apply_color_lut(pixels, dataset)
+    return pydicom.pixels.apply_modality_lut(pixels, dataset)

@@ -1,0 +1,160 @@
+"""From a DICOM file's header to its frames."""
+
+import functools
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from napari_esure.errors import InputError, cause
+from napari_esure.io.binary import check_length
+from napari_esure.io.common import import_optional
+from napari_esure.io.formats.dicom.acquisition import Acquisition
+from napari_esure.io.formats.dicom.attributes import FRAME_TIME, IMAGE_KIND, RESCALING, Attributes
+from napari_esure.io.formats.dicom.decoding import is_lossy
+from napari_esure.io.formats.dicom.frames import File, Frame
+from napari_esure.io.formats.dicom.mosaic import unpack_mosaic
+from napari_esure.io.limits import check_claim
+
+PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+MAX_EAGER_LENGTH = 4096  # bytes; pydicom passes over a longer value until it is asked for
+MAX_CACHED_FILES = 2**14  # at a few kB each; a run opens its input several times
+MIN_SPACING = 1e-9  # millimetres; below an atom, a spacing is a placeholder
+MAX_LENGTH = 1e9  # millimetres; likewise above this, and NIfTI's single precision could not hold its square
+MIN_UNIT_AREA = 0.5  # between the direction cosines of rows and columns, where 1 is right
+MAX_DIRECTION_COSINE = 1.5  # where 1 is right
+
+
+def read_frames(path: Path) -> tuple[Frame, ...]:
+    """Return the frames of a file. There are none in a report, a plan or an index."""
+    status = path.stat()
+    try:
+        return _read_frames(path, status.st_mtime_ns, status.st_size)
+    except InputError:
+        raise
+    except Exception as error:  # pydicom has many kinds, and the message must name the member of a folder
+        raise InputError(f"{path} is cut short, damaged or not DICOM: {cause(error)}.") from error
+
+
+@functools.lru_cache(MAX_CACHED_FILES)
+def _read_frames(path: Path, modified: int, size: int) -> tuple[Frame, ...]:
+    pydicom = import_optional("pydicom")
+    meta = pydicom.filereader.read_file_meta_info(path)
+    if meta.TransferSyntaxUID == pydicom.uid.DeflatedExplicitVRLittleEndian:  # its size is unknown until it is unpacked
+        raise InputError(f"{path} is deflated as a whole, which cannot be read. Save it uncompressed.")
+    dataset = pydicom.dcmread(path, defer_size=MAX_EAGER_LENGTH)
+    pixel_keyword = next((keyword for keyword in PIXEL_KEYWORDS if keyword in dataset), None)
+    if pixel_keyword is None:
+        storage_class = pydicom.uid.UID(meta.get("MediaStorageSOPClassUID") or "").name
+        if "BitsAllocated" in dataset or "Image Storage" in storage_class:
+            raise InputError(f"{path} is cut short: it lacks its pixels.")
+        return ()
+
+    attributes = Attributes.from_dataset(dataset)
+    if shared := dataset.get("SharedFunctionalGroupsSequence"):
+        attributes = attributes.overridden_by(Attributes.from_dataset(shared[0]))
+    file = _describe_file(path, dataset, pixel_keyword, attributes)
+    if dataset.get("PerFrameFunctionalGroupsSequence"):
+        return tuple(_enhanced_frames(file, dataset, attributes))
+    return tuple(_classic_frames(file, dataset, attributes))
+
+
+def _enhanced_frames(file: File, dataset: Any, shared: Attributes) -> list[Frame]:
+    groups = dataset.PerFrameFunctionalGroupsSequence
+    count = file.options["number_of_frames"]
+    if len(groups) != count:
+        raise InputError(f"{file.path} is damaged: it describes {len(groups)} frames, and holds {count}.")
+    keyword_for_tag = import_optional("pydicom").datadict.keyword_for_tag
+    pointers = (item.get("DimensionIndexPointer") for item in dataset.get("DimensionIndexSequence") or ())
+    dimensions = tuple(keyword_for_tag(pointer or 0) for pointer in pointers)
+    return [
+        _describe_frame(file, index, shared.overridden_by(Attributes.from_dataset(group)), dimensions)
+        for index, group in enumerate(groups)
+    ]
+
+
+def _classic_frames(file: File, dataset: Any, attributes: Attributes) -> list[Frame]:
+    first = _describe_frame(file, 0, attributes)
+    count = file.options["number_of_frames"]
+    if count == 1:
+        return unpack_mosaic(first, dataset, attributes) if "MOSAIC" in attributes.words("ImageType") else [first]
+
+    offsets = attributes.numbers("GridFrameOffsetVector", count)
+    if not (offsets and first.position):
+        return [replace(first, index=index, position=()) for index in range(count)]
+    # A dose grid's offsets count from its first frame, or else from the patient's origin (PS3.3 C.8.8.3.2).
+    positions = np.outer(np.subtract(offsets, offsets[0]), first.normal) + first.position
+    return [replace(first, index=index, position=tuple(position)) for index, position in enumerate(positions.tolist())]
+
+
+def _describe_file(path: Path, dataset: Any, pixel_keyword: str, attributes: Attributes) -> File:
+    utils = import_optional("pydicom").pixels.utils
+    element = dataset.get_item(pixel_keyword, keep_deferred=True)
+    syntax = dataset.file_meta.TransferSyntaxUID
+    options = utils.as_pixel_options(dataset, pixel_keyword=pixel_keyword, pixel_vr=element.VR)
+    count = options["number_of_frames"]
+    shape = count, dataset.Rows, dataset.Columns, dataset.SamplesPerPixel
+    check_claim([path], shape, max(dataset.BitsAllocated // 8, 1), count)
+    if not syntax.is_encapsulated:
+        needed = utils.get_expected_length(dataset)
+        check_length(path, element.value_tell + needed)
+        if element.length < needed:
+            raise InputError(f"{path} is cut short: it has {element.length} bytes of pixels, of {needed}.")
+    if "TotalPixelMatrixRows" in dataset and count > 1:
+        raise InputError(f"{path} holds the tiles of a whole slide, which cannot be read. Convert it to OME-Zarr.")
+    is_cine = any(keyword in dataset for keyword in FRAME_TIME)
+    return File(
+        path,
+        str(dataset.get("SOPInstanceUID")),
+        syntax,
+        element.value_tell,
+        options,
+        series=f"series {dataset.get('SeriesNumber') or ''}".strip(),
+        description=str(dataset.get("SeriesDescription") or ""),
+        number=int(attributes.number("InstanceNumber")) if attributes.numbers("InstanceNumber") else None,
+        frame_time=attributes.number("FrameTime") if is_cine else None,
+        has_table=bool(dataset.get("ModalityLUTSequence")) or dataset.PhotometricInterpretation == "PALETTE COLOR",
+        is_lossy=is_lossy(syntax, dataset.get("LossyImageCompression")),
+    )
+
+
+def _describe_frame(file: File, index: int, attributes: Attributes, dimensions: tuple[str, ...] = ()) -> Frame:
+    orientation = attributes.numbers("ImageOrientationPatient", 6)
+    position = attributes.numbers("ImagePositionPatient", 3)
+    if not _spans_a_plane(orientation) or any(abs(coordinate) > MAX_LENGTH for coordinate in position):
+        position = ()
+    spacing = attributes.numbers("PixelSpacing", 2)
+    slice_spacing = abs(attributes.number("SpacingBetweenSlices"))  # its sign is a direction
+    slope, intercept = (1.0, 0.0) if file.has_table else _read_rescaling(file, attributes)
+    return Frame(
+        file,
+        index,
+        shape=file.frame_shape,
+        kind=tuple(map(attributes.text, IMAGE_KIND)),
+        acquisition=Acquisition.from_attributes(attributes, dimensions),
+        position=position,
+        orientation=orientation,
+        spacing=spacing if all(map(_is_spacing, spacing)) else (),
+        slice_spacing=slice_spacing if _is_spacing(slice_spacing) else 0.0,
+        slope=slope,
+        intercept=intercept,
+    )
+
+
+def _spans_a_plane(orientation: tuple[float, ...]) -> bool:
+    if not orientation or max(map(abs, orientation)) > MAX_DIRECTION_COSINE:
+        return False
+    return bool(np.linalg.norm(np.cross(orientation[:3], orientation[3:])) >= MIN_UNIT_AREA)
+
+
+def _is_spacing(length: float) -> bool:
+    return MIN_SPACING <= length <= MAX_LENGTH
+
+
+def _read_rescaling(file: File, attributes: Attributes) -> tuple[float, float]:
+    for name in RESCALING:
+        if attributes.text(name) and not attributes.numbers(name):
+            raise InputError(f"{file.path} is damaged: its {name} is not a number, so its values are unknown.")
+    slope = attributes.number("RescaleSlope") or attributes.number("DoseGridScaling") or 1.0
+    return slope, attributes.number("RescaleIntercept")

@@ -1,0 +1,154 @@
+"""How the frames of one DICOM image lie along its axes."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from napari_esure.data.array_types import Array
+from napari_esure.errors import InputError
+from napari_esure.io.formats.dicom.frames import Frame
+
+POSITION_TOLERANCE = 0.01  # pixels; headers hold rounded decimals
+STEP_TOLERANCE = 0.1  # steps; a missing slice moves another by a third of a step
+DIFFUSION_TOLERANCE = 0.05  # relative for b-values, and absolute for unit gradients; a scanner's shells differ by more
+DAY = 24 * 3600  # seconds
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The frames of an image, as volumes of slices."""
+
+    volumes: Sequence[Sequence[Frame]]
+    volume_axis: str  # T for time, and Q for anything else
+    is_guess: bool
+    step: Array | None = None  # from one slice to the next, if that is known and even; in millimetres
+
+
+def lay_out(path: Path, frames: list[Frame]) -> Layout:
+    """Arrange the frames of one image, or refuse them if some are missing or doubled."""
+    first = frames[0]
+    if len({(frame.file.uid, frame.index, frame.acquisition, frame.position) for frame in frames}) < len(frames):
+        raise InputError(f"{path} holds a file of {first.file.series} twice. Remove the copy.")
+    if not first.position:
+        return _lay_out_without_positions(path, frames)
+
+    slices = [_sort_by_acquisition(path, each) for each in _group_into_slices(path, frames)]
+    step = _measure_step(path, slices)
+    if any(map(_differ_in_weighting, slices)):
+        return Layout(_match_weightings(path, slices), "Q", is_guess=False, step=step)
+    volumes = list(zip(*slices, strict=True))
+    if first.acquisition.is_diffusion:  # whose weightings an anonymiser has removed
+        return Layout(volumes, "Q", is_guess=False, step=step)
+    is_guess = len(volumes) > 1 and not _are_timed(slices[0])
+    return Layout(volumes, "T", is_guess, step)
+
+
+def _lay_out_without_positions(path: Path, frames: list[Frame]) -> Layout:
+    frames = _sort_by_acquisition(path, frames)
+    _check_numbers(path, frames)
+    planes = [[frame] for frame in frames]
+    if _differ_in_weighting(frames):
+        return Layout(planes, "Q", is_guess=False)
+    if frames[0].file.frame_time is not None:
+        return Layout(planes, "T", is_guess=False)
+    return Layout([frames], "T", is_guess=len(frames) > 1)
+
+
+def _group_into_slices(path: Path, frames: list[Frame]) -> list[list[Frame]]:
+    """Return the frames at each place along the normal."""
+    first = frames[0]
+    series = first.file.series
+    pixel = min(first.spacing, default=1)
+    heights = np.array([frame.position for frame in frames]) @ first.normal
+    order = np.argsort(heights)
+    starts = np.flatnonzero(np.diff(heights[order]) > POSITION_TOLERANCE * pixel) + 1
+    slices = [[frames[number] for number in numbers] for numbers in np.split(order, starts)]
+    counts = [len(each) for each in slices]
+    if min(counts) < max(counts):
+        raise InputError(f"{path} is incomplete: a slice of {series} has {min(counts)} of its {max(counts)} frames.")
+    if any(math.dist(frame.position, each[0].position) > pixel for each in slices for frame in each):
+        raise InputError(f"{path} has tiles of {series} side by side. Put each stack in a folder of its own.")
+    return slices
+
+
+def _sort_by_acquisition(path: Path, frames: list[Frame]) -> list[Frame]:
+    """Sort by the dimension indices (PS3.3 C.7.6.17), and then by what else says when a frame was acquired.
+
+    Instance numbers come late, since they need not be unique and some scanners shuffle them. But frames without a
+    position may be slices, which are not acquired in their order, so there the numbers come first.
+    """
+    times = [frame.acquisition.time_of_day for frame in frames]
+    passes_midnight = max(times) - min(times) > DAY / 2 and len({frame.acquisition.date for frame in frames}) == 1
+
+    def rank(frame: Frame) -> tuple[Any, ...]:
+        acquisition = frame.acquisition
+        time = acquisition.time_of_day
+        if passes_midnight and time < DAY / 2:
+            time += DAY
+        by_time = acquisition.number, acquisition.date, time, acquisition.phase
+        by_number = acquisition.instance_number, frame.index
+        order = (by_time, by_number) if frame.position else (by_number, by_time)
+        return acquisition.dimension_indices, acquisition.temporal_position, order, acquisition.weighting.sort_key
+
+    if len(set(map(rank, frames))) < len(frames):
+        raise InputError(f"Neither positions nor numbers give the order of {frames[0].file.series} in {path}.")
+    return sorted(frames, key=rank)
+
+
+def _differ_in_weighting(frames: Iterable[Frame]) -> bool:
+    return len({frame.acquisition.weighting for frame in frames}) > 1
+
+
+def _are_timed(frames: Sequence[Frame]) -> bool:
+    """Tell whether the headers say that the frames of a slice run in time. Mere repeats may be anything."""
+    moments = {(frame.acquisition.temporal_position, frame.acquisition.phase) for frame in frames}
+    return len(moments) > 1 or frames[0].file.frame_time is not None
+
+
+def _match_weightings(path: Path, slices: list[list[Frame]]) -> list[Sequence[Frame]]:
+    """Make volumes of one weighting each, in the order in which the first slice was acquired.
+
+    Weightings are matched by rank, since some differ a little between slices, as inversion times do.
+    """
+    ranked = [sorted(frames, key=lambda frame: frame.acquisition.weighting.sort_key) for frames in slices]
+    volume_of = {volume[0]: volume for volume in zip(*ranked, strict=True)}
+    for first, volume in volume_of.items():
+        if not all(_have_same_diffusion(first, frame) for frame in volume):
+            series = first.file.series
+            raise InputError(f"{path} is incomplete: the slices of {series} have different diffusion weightings.")
+    return [volume_of[frame] for frame in slices[0]]
+
+
+def _have_same_diffusion(one: Frame, other: Frame) -> bool:
+    for ours, theirs in zip(one.acquisition.weighting.diffusion, other.acquisition.weighting.diffusion, strict=True):
+        if ours == theirs:
+            continue
+        if len(ours) != len(theirs) or not np.allclose(ours, theirs, DIFFUSION_TOLERANCE, DIFFUSION_TOLERANCE):
+            return False
+    return True
+
+
+def _measure_step(path: Path, slices: list[list[Frame]]) -> Array | None:
+    """Return the step between slices, or None if it varies. Under a tilted gantry it is not along the normal."""
+    first = slices[0][0]
+    if len(slices) == 1:
+        return first.normal * (first.slice_spacing or 1)
+    positions = np.array([frames[0].position for frames in slices])
+    even, step = np.linspace(positions[0], positions[-1], len(positions), retstep=True)
+    if np.linalg.norm(positions - even, axis=1).max() <= STEP_TOLERANCE * np.linalg.norm(step):
+        return np.asarray(step)
+    _check_numbers(path, [frame for frames in slices for frame in frames])
+    return None
+
+
+def _check_numbers(path: Path, frames: list[Frame]) -> None:
+    """Refuse a gap in the instance numbers. Echoes may take turns, and so count in steps of more than 1."""
+    numbers = sorted({frame.file.number for frame in frames if frame.file.number is not None})
+    steps = np.diff(numbers)
+    if len(set(steps)) > 1:
+        lacking = numbers[np.argmax(steps)] + steps.min()
+        raise InputError(f"{path} is incomplete: {frames[0].file.series} has a gap, and no image {lacking}.")

@@ -1,0 +1,151 @@
+"""The images of a DICOM file or folder, as stacks."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from napari_esure.data.array_types import Array, Key, Sliceable
+from napari_esure.data.extras import Extras
+from napari_esure.data.lazy import stack_lazily
+from napari_esure.data.stack import Stack, printable
+from napari_esure.errors import InputError
+from napari_esure.io.common import ANONYMOUS_NAME, Entry, import_optional, read_whole, rescaled_type, without_singletons
+from napari_esure.io.formats.dicom.decoding import StoredFrame, decode_frame
+from napari_esure.io.formats.dicom.frames import Frame
+from napari_esure.io.formats.dicom.headers import read_frames
+from napari_esure.io.formats.dicom.images import group_into_images, tell_apart
+from napari_esure.io.formats.dicom.layout import Layout, lay_out
+from napari_esure.io.formats.nifti import MILLIMETRE, Grid
+from napari_esure.io.limits import check_fits
+from napari_esure.io.registry import format_of
+
+TO_RAS = np.diag([-1.0, -1, 1, 1])  # from DICOM's left, back and head
+
+
+def entries(path: Path) -> list[Entry]:
+    members = sorted(file for file in path.iterdir() if _is_member(file)) if path.is_dir() else [path]
+    images = group_into_images(frame for file in members for frame in read_frames(file))
+    return [
+        Entry(
+            printable(f"{image[0].file.series} {image[0].file.description}"),
+            (len(image), *image[0].shape),
+            partial(_load, path, image),
+            details=printable(tell_apart(image, images)),
+        )
+        for image in images
+    ]
+
+
+def are_slices(files: Sequence[Path]) -> bool:
+    """Tell whether any of the files belong together in space. Radiographs and whole movies each stand alone."""
+    import_optional("pydicom")
+    frames: list[Frame] = []
+    for file in files:
+        with suppress(InputError):  # it is refused when it is opened
+            frames += read_frames(file)
+    return any(image[0].position and image[0].file is not image[-1].file for image in group_into_images(frames))
+
+
+def _is_member(file: Path) -> bool:
+    return not file.name.startswith(".") and format_of(file) == "dicom"
+
+
+def _load(path: Path, frames: list[Frame]) -> Stack:
+    first = frames[0]
+    layout = lay_out(path, frames)
+    data = _stack_pixels(layout.volumes)
+    data, axes = without_singletons(data, f"{layout.volume_axis}ZYXS"[: len(data.shape)])
+    name = f"DICOM {first.file.series}"  # it goes into results, and exports are often named after the patient
+    extras: Extras = {
+        ANONYMOUS_NAME: name,
+        "inverted": first.file.options["photometric_interpretation"] == "MONOCHROME1",
+    }
+    if layout.step is not None and first.spacing and "S" not in axes and not first.may_be_mirrored:
+        extras["grid"] = _place_grid(layout, layout.step, axes)
+    return Stack(
+        data,
+        axes,
+        _calibrate(layout),
+        name=name,
+        guessed=layout.is_guess,
+        extras=extras,
+        remarks=tuple(f"{name} {remark}." for remark in _list_remarks(layout, frames)),
+        files=tuple(dict.fromkeys([path, *(frame.file.path for frame in frames)])),
+    )
+
+
+def _calibrate(layout: Layout) -> dict[str, float]:
+    """Return the steps. A stack drops those that are 0, and those of axes that it lacks."""
+    first = layout.volumes[0][0]
+    scale = {axis: size * MILLIMETRE for axis, size in zip("YX", first.spacing, strict=False)}
+    if layout.step is not None:
+        scale["Z"] = float(layout.step @ first.normal) * MILLIMETRE
+    elif not first.position:
+        scale["Z"] = first.slice_spacing * MILLIMETRE
+    scale["T"] = (first.file.frame_time or 0) / 1000
+    return scale
+
+
+def _list_remarks(layout: Layout, frames: list[Frame]) -> list[str]:
+    remarks = []
+    if frames[0].position and layout.step is None:
+        remarks.append("has unevenly spaced slices, so a result has no Z step and no place in space")
+    if any(frame.file.is_lossy for frame in frames):
+        remarks.append("has been through lossy compression, which alters its noise")
+    return [*remarks, *frames[0].remarks]
+
+
+def _place_grid(layout: Layout, step: Array, axes: str) -> Grid:
+    """Place the voxels by PS3.3, equation C.7.6.2.1-1, with a column for the slices."""
+    first = layout.volumes[0][0]
+    along_row, down_column = np.reshape(first.orientation, (2, 3))
+    columns = along_row * first.spacing[1], down_column * first.spacing[0], step, first.position
+    affine = TO_RAS @ np.vstack([np.column_stack(columns), [0, 0, 0, 1]])
+    dims: tuple[int, ...] = (*reversed(first.shape), len(layout.volumes[0]))
+    if len(layout.volumes) > 1:
+        dims += (len(layout.volumes),)
+    return Grid(dims, axes, affine=affine)
+
+
+def _stack_pixels(volumes: Sequence[Sequence[Frame]]) -> Sliceable:
+    frames = [frame for volume in volumes for frame in volume]
+    examples = _decode_examples(frames)
+    stored_shape = examples[0].shape
+    stored_type = np.result_type(*examples)
+    rescalings = {(frame.slope, frame.intercept) for frame in frames} - {(1, 0)}
+    dtype = np.result_type(stored_type, *{rescaled_type(stored_type, *rescaling) for rescaling in rescalings})
+    stored_frames = [
+        read_whole(decode_frame, frame.file.path, StoredFrame(frame.file, frame.index), stored_shape, stored_type)
+        for frame in frames
+    ]
+    height, width = frames[0].shape
+
+    def read(number: int, key: Key) -> Array:
+        frame = frames[number]
+        stored = stored_frames[number]
+        if frame.shape != frame.file.frame_shape:
+            top, left = frame.corner
+            block = stored[top : top + height, left : left + width][key]
+        else:
+            block = stored[key]
+        return block * np.float64(frame.slope) + frame.intercept if rescalings else block
+
+    return stack_lazily((len(volumes), len(volumes[0])), (height, width, *stored_shape[2:]), dtype, read)
+
+
+def _decode_examples(frames: list[Frame]) -> list[Array]:
+    """Decode one frame of each stored type, since lookup tables and codecs decide the type of the pixels."""
+    by_type = {
+        (frame.file.options["bits_allocated"], frame.file.options.get("pixel_representation")): frame
+        for frame in frames
+    }
+    examples = []
+    for (bits, _), frame in by_type.items():
+        file = frame.file
+        shape = *file.frame_shape, file.options["samples_per_pixel"]
+        check_fits(f"Each frame of {file.path.name}", shape, max(bits // 8, 1))
+        examples.append(decode_frame(file.path, StoredFrame(file, frame.index)))
+    return examples

@@ -1,0 +1,159 @@
+"""Decide whether the shifts that a registration found are the specimen's own."""
+
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+from napari_esure.data.array_types import Array
+from napari_esure.motion.layers import find_layers, subtract_still_layer
+from napari_esure.motion.registration import (
+    FULL_SEARCH,
+    Search,
+    Shifts,
+    compute_spectra,
+    frequency_magnitudes,
+    register,
+)
+
+logger = logging.getLogger(__name__)
+
+MIN_SIDE = 16  # pixels; a smaller image, or half of one, is not registered
+MIN_SHIFT_ERRORS = 6.0  # standard errors by which a frame that has moved lies from the others
+MIN_SHIFT = 0.2  # pixels besides, for errors that are not the noise's
+MIN_AGREEMENT = 0.5  # the correlation between the shifts of two halves, at which motion is as large as their error
+MIN_AGREEMENT_ERRORS = 1.5  # standard errors of that correlation, after Fisher's transform
+GRADIENT_SIGMA = 1.0  # pixels; the least at which a sampled derivative of a Gaussian is alike in all directions
+GRADIENT_RADIUS = 4  # pixels
+MAX_CURVATURE_RATIO = 0.2  # along the lines and across them, for a scene that may consist of lines
+OCTAVE_EDGES = (1 / 32, 1 / 16, 1 / 8, 1 / 4)  # cycles a pixel; below them a shift changes little, and above is noise
+
+
+class Scene(NamedTuple):
+    """What is known of a scene: how to search for its shifts, and any still layer that lies over it."""
+
+    search: Search = FULL_SEARCH
+    still_layer: Array | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a registration that knows none of this is right."""
+        return self.still_layer is None and self.search is FULL_SEARCH
+
+    def isolate(self, frames: Array) -> Array:
+        """Return the frames without the still layer."""
+        return frames if self.still_layer is None else subtract_still_layer(frames, self.still_layer)
+
+
+def find_moving_scene(frames: Array, found: Shifts, binning: int) -> tuple[Scene, Shifts] | None:
+    """Return the scene and its shifts, or None without evidence that the specimen moves.
+
+    `found` is the plain registration of the frames, whose pixels are `binning` of the image's wide.
+    """
+    search, found = restrict_to_lines(frames, found)
+    scene = Scene(search)
+    layers = find_layers(frames, found.values, search, has_moved=has_moved(found, binning))
+    if layers is not None and not layers.does_specimen_move:
+        if not _sharpens_every_scale(frames, found.values):
+            logger.debug("No motion: what changes looks like illumination or activity over a still specimen.")
+            return None
+        logger.debug("Two layers do not explain the frames, but the shifts sharpen their mean, as for a flow.")
+    elif layers is not None:
+        logger.debug("A still layer, such as a field stop or dust, is left out of the registration.")
+        scene = Scene(search._replace(max_frequency=layers.max_frequency), layers.still)
+        frames = scene.isolate(frames)
+        found = register(frames, scene.search)
+    if not has_moved(found, binning):
+        logger.debug("No motion: %d of %d frames match, and none has moved.", found.is_matched.sum(), len(frames))
+        return None
+    if not any(_move_alike(*halves, search.directions) for halves in _register_halves(frames, scene.search)):
+        logger.debug("No motion: the halves of the field do not move alike.")
+        return None
+    logger.debug("Motion: some frames have moved, and both halves of the field agree.")
+    return scene, found
+
+
+def _sharpens_every_scale(frames: Array, shifts: Array) -> bool:
+    """Return whether undoing the shifts gives the mean frame more power in every octave of frequency.
+
+    Shifts that follow fringes sharpen those, but blur the specimen under them.
+    """
+    centred = shifts - np.median(shifts, 0)
+    raw = np.abs(compute_spectra(frames, np.zeros_like(shifts)).mean(0)) ** 2
+    registered = np.abs(compute_spectra(frames, centred).mean(0)) ** 2
+    octaves = np.digitize(frequency_magnitudes(*frames.shape[2:]), OCTAVE_EDGES)
+    gains = ndimage.sum_labels((registered - raw).sum(0), octaves, range(1, len(OCTAVE_EDGES)))
+    return bool((gains > 0).all())
+
+
+def has_moved(found: Shifts, binning: int) -> bool:
+    """Return whether any frame lies significantly far from the others."""
+    if not found.is_matched.any():
+        return False
+    values = found.values[found.is_matched]
+    variances = found.variances[found.is_matched]
+    # A variance is an estimate itself, so one that is lower than usual is not believed.
+    return is_significant(values - np.median(values, 0), variances.clip(np.median(variances)), binning)
+
+
+def is_significant(shifts: Array, variances: Array, binning: int) -> bool:
+    return bool((np.abs(shifts) > MIN_SHIFT_ERRORS * np.sqrt(variances) + MIN_SHIFT / binning).any())
+
+
+def restrict_to_lines(frames: Array, found: Shifts) -> tuple[Search, Shifts]:
+    """Register a scene of lines again, across them only. For any other scene, return the shifts as they are.
+
+    Along lines, a registration would align noise with noise (the aperture problem).
+    """
+    least, greatest = np.linalg.eigvalsh(found.curvatures.sum(0))
+    if least >= MAX_CURVATURE_RATIO * greatest:
+        return FULL_SEARCH, found
+    gradients = _compute_gradients(frames)
+    valid = gradients[:, np.isfinite(gradients).all(0)]
+    if not valid.size:  # scattered blank pixels leave no gradient
+        return FULL_SEARCH, found
+    along, across = np.linalg.eigh(valid @ valid.T)[1].T.astype(float)  # the axes of the structure tensor
+    # The derivative along perfect lines is noise alone, and so does not match between frames.
+    has_features = register(np.tensordot(along.astype(np.float32), gradients, 1)).is_mostly_matched
+    if has_features and any(_move_alike(*halves, along[None]) for halves in _register_halves(frames, FULL_SEARCH)):
+        return FULL_SEARCH, found
+    logger.debug("The scene shows no shift along (%.2f, %.2f) in Y and X, so it is followed only across.", *along)
+    search = Search(directions=across[None])
+    return search, register(frames, search)
+
+
+def _compute_gradients(frames: Array) -> Array:
+    """Return the derivatives along Y and X, without the rim, where mirroring would bend oblique lines."""
+    gradients = np.array(
+        [
+            ndimage.gaussian_filter(frames, GRADIENT_SIGMA, order, radius=GRADIENT_RADIUS, axes=(2, 3))
+            for order in ((1, 0), (0, 1))
+        ]
+    )
+    return gradients[..., GRADIENT_RADIUS:-GRADIENT_RADIUS, GRADIENT_RADIUS:-GRADIENT_RADIUS]
+
+
+def _register_halves(frames: Array, search: Search) -> Iterator[tuple[Shifts, Shifts]]:
+    """Yield the shifts of the top and the bottom, and then of the left and the right."""
+    contrast = np.square(np.nan_to_num(frames - np.nanmean(frames)).mean((0, 1)))
+    for axis, profile in ((2, contrast.sum(1)), (3, contrast.sum(0))):
+        if len(profile) < 2 * MIN_SIDE:
+            continue
+        middle = np.searchsorted(profile.cumsum(), profile.sum() / 2)
+        cut = np.clip(middle, MIN_SIDE, len(profile) - MIN_SIDE)
+        first, second = np.split(frames, [cut], axis)
+        yield register(first, search), register(second, search)
+
+
+def _move_alike(first: Shifts, second: Shifts, directions: Array) -> bool:
+    """Return whether two halves have the same shifts. Those of noise differ, and so do those of a flow."""
+    both = first.is_matched & second.is_matched
+    if both.sum() < 2:
+        return False
+    one, other = ((half.values[both] - half.values[both].mean(0)) @ directions.T for half in (first, second))
+    # A correlation that is lowered by any difference in size.
+    agreement = 2 * np.sum(one * other) / (np.sum(one**2 + other**2) + 1e-12)
+    standard_error = 1 / np.sqrt(max(one.size - 3, 1))
+    return bool(agreement > max(MIN_AGREEMENT, np.tanh(MIN_AGREEMENT_ERRORS * standard_error)))

@@ -1,0 +1,135 @@
+"""Fit a still and a moving layer to the spectra of a movie, at given shifts. `layers` has the model.
+
+`mean` is the mean of the frames' spectra, as (view, y, x), and `changes` are the spectra less that mean.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from napari_esure.data.array_types import Array
+from napari_esure.motion.registration import average_rings, frequency_magnitudes, phase_ramp
+
+MIN_LAYER_SIGNIFICANCE = 10.0  # standard errors, if frequencies were independent; the window makes them less so
+MIN_STILL_FRACTION = 0.05  # of the moving layer's frequencies; a smaller still layer hardly shortens the shifts
+MIN_SNR = 4.0  # in power; noise alone reaches it at 2% of the frequencies
+CLEAR_SNR = 15.0  # in power; noise alone does not reach it at any frequency
+RIDGE = 0.1  # of a ring's mean leverage; steadies the fit at frequencies across a motion that has one direction
+ROUGH_SEARCH_FREQUENCY = 0.12  # cycles a pixel; under the lattice of a fibre bundle, which would capture the shifts
+
+
+class LayerFit(NamedTuple):
+    """The least-squares fit of two layers, at given shifts.
+
+    Attributes
+    ----------
+    shifts, ramps
+        Each frame's shift, and the factor that undoes it in a spectrum.
+    leverage
+        How much the shifts turn the phase at each frequency. Where it is near 0, the layers cannot be told apart.
+    still, moving_detail
+        The spectrum of the still layer, and that part of the moving layer's which the shifts reveal.
+    still_snr, moving_snr
+        The power that only this layer explains at each view and frequency, in units of the noise's.
+    """
+
+    shifts: Array
+    ramps: Array
+    leverage: Array
+    still: Array
+    moving_detail: Array
+    still_snr: Array
+    moving_snr: Array
+
+    @property
+    def still_significance(self) -> float:
+        return _significance(self.still_snr)
+
+    @property
+    def moving_significance(self) -> float:
+        return _significance(self.moving_snr)
+
+    @property
+    def has_moving_layer(self) -> bool:
+        return self.moving_significance > MIN_LAYER_SIGNIFICANCE
+
+    @property
+    def has_still_layer(self) -> bool:
+        return is_notable(self.still_snr, self.moving_snr)
+
+
+def fit_layers(mean: Array, changes: Array, shifts: Array) -> LayerFit:
+    count = len(changes)
+    shifts = shifts - shifts.mean(0)
+    ramps = _compute_ramps(shifts, changes)
+    mean_ramp = ramps.mean(0)
+    deviations = ramps - mean_ramp
+    leverage = np.sum(np.abs(deviations) ** 2, 0) + 1e-12
+    projection = np.sum(changes * deviations, 0)
+    moving = projection / (leverage + RIDGE * average_rings(leverage))
+    still = mean - moving * mean_ramp.conj()
+    moving_power = np.abs(projection) ** 2 / leverage
+    residual_power = np.sum(np.abs(changes) ** 2, 0) - moving_power
+    noise_power = average_rings(residual_power.clip(0)) / (count - 2) + 1e-20
+    still_snr = np.abs(still) ** 2 * leverage / noise_power
+    moving_snr = moving_power / noise_power
+    moving_detail = _shrink(moving * np.sqrt(leverage), moving_snr)
+    return LayerFit(shifts, ramps, leverage, _shrink(still, still_snr), moving_detail, still_snr, moving_snr)
+
+
+def measure_step_significance(changes: Array, shifts: Array) -> float:
+    """Return the standard errors by which shifts explain the differences of adjacent frames, at low frequencies.
+
+    Over longer times, any slow series of shifts would explain some of a specimen's slow activity by chance.
+    """
+    pairs = len(changes) // 2
+    if pairs < 2:
+        return 0.0
+    # The pairs do not overlap, so that their noise is independent.
+    total, explained = _explain_steps(changes, shifts, stride=2)
+    residual = average_rings((total - explained).clip(0)) / (pairs - 1) + 1e-20
+    return _significance((explained / residual)[:, _is_rough(total)])
+
+
+def measure_explained_fraction(changes: Array, shifts: Array) -> float:
+    """Return the fraction of the differences of adjacent frames that shifts explain, apart from noise."""
+    steps = len(changes) - 1
+    total, explained = _explain_steps(changes, shifts, stride=1)
+    noise_floor = np.median(average_rings(total), (1, 2), keepdims=True) / steps + 1e-20
+    explained_signal = np.sum((explained / noise_floor - 1)[:, _is_rough(total)])
+    total_signal = np.sum((total / noise_floor - steps)[:, _is_rough(total)])
+    return float(explained_signal / max(total_signal, 1.0))
+
+
+def _explain_steps(changes: Array, shifts: Array, stride: int) -> tuple[Array, Array]:
+    """Return the power in the differences of adjacent frames, and the part of it that a moving layer explains."""
+    differences = changes[1::stride] - changes[:-1:stride]
+    ramps = _compute_ramps(shifts, changes)
+    turns = ramps[1::stride] - ramps[:-1:stride]
+    explained = np.abs(np.sum(differences * turns, 0)) ** 2 / (np.sum(np.abs(turns) ** 2, 0) + 1e-12)
+    return np.sum(np.abs(differences) ** 2, 0), explained
+
+
+def _compute_ramps(shifts: Array, spectra: Array) -> Array:
+    return np.array([phase_ramp(shift, *spectra.shape[2:]) for shift in shifts])[:, None]
+
+
+def _is_rough(power: Array) -> Array:
+    return frequency_magnitudes(*power.shape[1:]) < ROUGH_SEARCH_FREQUENCY
+
+
+def _shrink(spectrum: Array, snr: Array) -> Array:
+    """Keep what stands out of the noise (the non-negative garrote)."""
+    return np.asarray(spectrum * (1 - MIN_SNR / np.maximum(snr, MIN_SNR)), np.complex64)
+
+
+def _significance(snr: Array) -> float:
+    """Return the standard errors by which an SNR exceeds that of noise. Each frequency is there twice."""
+    return float(np.sum(snr - 1) / np.sqrt(2 * snr.size))
+
+
+def is_notable(snr: Array, other_snr: Array) -> bool:
+    """Return whether a layer is significant, and large enough beside the other to disturb its shifts."""
+    # Frequencies are counted, since the few of a fringe pattern would outweigh all the specimen's in power.
+    count, other_count = (int(np.count_nonzero(each > CLEAR_SNR)) for each in (snr, other_snr))
+    return _significance(snr) > MIN_LAYER_SIGNIFICANCE and count > MIN_STILL_FRACTION * other_count

@@ -1,0 +1,219 @@
+"""Measure the shifts between images of one scene, to a fraction of a pixel and at any noise.
+
+The cross-correlation is weighted by the coherence at each spatial frequency, which gives the most likely shift for
+Gaussian noise (Knapp and Carter, IEEE TASSP 1976). So noise, and what changes between frames, count for little.
+
+Frames are arrays of (frame, view, y, x), with NaN where blank. All the views of a frame, such as its channels, move
+alike.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from scipy import fft
+
+from napari_esure.data.array_types import Array
+from napari_esure.data.validity import mean_of_valid
+
+MAX_ROUNDS = 4  # of matching each frame to the mean of the others
+SETTLED_CHANGE = 0.15  # pixels RMS; the next round would change the shifts by much less than their error
+POOLED_FRAMES = 4  # are averaged where single frames are too dim to match, which still shows a drift
+UPSAMPLING = 8  # steps a pixel in the search for the peak; one step of Newton's method then finds its top
+RINGS = 24  # of spatial frequencies, in which powers are averaged
+TAPER = 0.2  # the fraction of each side over which the window falls
+MIN_SIGNIFICANCE = 6.0  # standard errors; among 100,000 shifts, chance reaches 4.5, or 5 with the window
+INITIAL_COHERENCE = 0.9  # until frames are aligned, this fraction of the power above the floor is taken as common
+MAX_COHERENCE = 0.999  # keeps the weights finite in frames without noise
+
+
+class Search(NamedTuple):
+    """What a registration may go by: directions, as rows of unit vectors along Y and X, and cycles a pixel."""
+
+    directions: Array = np.eye(2)
+    max_frequency: float = np.inf
+
+
+FULL_SEARCH = Search()
+
+
+class Shifts(NamedTuple):
+    """The result of a registration.
+
+    Attributes
+    ----------
+    values : array of (frame, 2)
+        How far the scene lies along Y and X, in pixels.
+    variances : array of (frame, 2)
+        The variance of each value. It is infinite where a frame has no match.
+    curvatures : array of (frame, 2, 2)
+        The curvature of the correlation's peak, which is small along a direction in which the scene is constant.
+    """
+
+    values: Array
+    variances: Array
+    curvatures: Array
+
+    @property
+    def is_matched(self) -> Array:
+        return np.asarray(np.isfinite(self.variances).all(1))
+
+    @property
+    def is_mostly_matched(self) -> bool:
+        return bool(self.is_matched.mean() >= 0.5)
+
+
+def register(frames: Array, search: Search = FULL_SEARCH) -> Shifts:
+    """Return each frame's shift from the scene's median place."""
+    shifts = match_in_sequence(compute_spectra(frames, np.zeros((len(frames), 2))), search)
+    for _ in range(MAX_ROUNDS):
+        shifts -= np.median(shifts @ search.directions.T, 0) @ search.directions
+        spectra = compute_spectra(frames, shifts)
+        # The reference leaves out the frame itself, whose noise would match at no shift.
+        changes = match(spectra, spectra.sum(0) - spectra, search, is_aligned=True)
+        # All frames move at once, so each goes only its own part of the way.
+        shifts += changes.values * (1 - 1 / len(frames))
+        if np.sqrt(np.mean(changes.values**2)) < SETTLED_CHANGE:
+            break
+    found = changes._replace(values=shifts)
+    if found.is_mostly_matched or len(frames) < 2 * POOLED_FRAMES:
+        return found
+    pooled = _register_pooled(frames, search)
+    return pooled if pooled.is_mostly_matched else found
+
+
+def _register_pooled(frames: Array, search: Search) -> Shifts:
+    """Register the means of consecutive frames, and give each frame the shift of its mean."""
+    groups = np.array_split(frames, len(frames) // POOLED_FRAMES)
+    means = np.array([mean_of_valid((frame, 1.0) for frame in group) for group in groups], np.float32)
+    sizes = [len(group) for group in groups]
+    found = Shifts(*(np.repeat(part, sizes, 0) for part in register(means, search)))
+    return found._replace(variances=found.variances * POOLED_FRAMES)
+
+
+def undo_shift(frame: Array, shift: Array) -> Array:
+    """Move a frame back, to the nearest pixel. Where nothing moves in, it is NaN."""
+    rows, columns = (np.arange(side) + round(offset) for side, offset in zip(frame.shape[1:], shift, strict=True))
+    inside = np.outer((rows >= 0) & (rows < len(rows)), (columns >= 0) & (columns < len(columns)))
+    return np.where(inside, frame.take(rows, 1, mode="clip").take(columns, 2, mode="clip"), np.nan)
+
+
+def subtract_mean(frame: Array) -> Array:
+    """Return each view less its mean, and 0 where it is blank."""
+    valid = np.isfinite(frame)
+    mean = np.where(valid, frame, 0).sum((1, 2), keepdims=True) / valid.sum((1, 2), keepdims=True).clip(1)
+    return np.where(valid, frame - mean.astype(np.float32), 0)
+
+
+def compute_spectra(frames: Array, shifts: Array) -> Array:
+    """Return the Fourier transforms of the frames, with their shifts undone."""
+    height, width = frames.shape[2:]
+    window = np.outer(_tukey_window(height), _tukey_window(width)).astype(np.float32)
+    spectra = np.empty(frames.shape, np.complex64)
+    for number, (frame, shift) in enumerate(zip(frames, shifts, strict=True)):
+        # The window is put on after the move, since it would pull a shift towards zero.
+        windowed = subtract_mean(undo_shift(frame, shift)) * window
+        spectra[number] = fft.fft2(windowed) * phase_ramp(shift - np.round(shift), height, width)
+    return spectra
+
+
+def _tukey_window(side: int) -> Array:
+    """Return Tukey's window without its zeros. Importing SciPy's would add a third to the script's start-up."""
+    to_end = np.minimum(np.arange(1, side + 1), np.arange(side, 0, -1)) / (side + 1)
+    return np.sin(np.pi * np.minimum(to_end / TAPER, 0.5)) ** 2
+
+
+def phase_ramp(shift: Array, height: int, width: int) -> Array:
+    """Return the factor that undoes a shift in a Fourier transform."""
+    along_y = np.exp(2j * np.pi * fft.fftfreq(height) * shift[0])
+    along_x = np.exp(2j * np.pi * fft.fftfreq(width) * shift[1])
+    return np.outer(along_y.astype(np.complex64), along_x.astype(np.complex64))
+
+
+def match_in_sequence(spectra: Array, search: Search) -> Array:
+    """Return rough shifts from the first frame, by matching each frame to the one before."""
+    steps = match(spectra[1:], spectra[:-1], search, is_aligned=False)
+    return np.concatenate([np.zeros((1, 2)), steps.values]).cumsum(0)
+
+
+def match(spectra: Array, references: Array, search: Search, *, is_aligned: bool) -> Shifts:
+    """Return the shift of each spectrum against its own reference. It is 0 where there is no match."""
+    from skimage.registration import phase_cross_correlation  # slow to import, and single planes do without it
+
+    count = len(spectra)
+    height, width = spectra.shape[2:]
+    weights = _weigh_frequencies(spectra, references, is_aligned)
+    weights[:, frequency_magnitudes(height, width) > search.max_frequency] = 0
+    directions = search.directions
+    wavenumbers = (2 * np.pi * _frequencies(height, width)).astype(np.float32)
+    squares = (wavenumbers[:, None] * wavenumbers).reshape(4, -1)
+    impulse = np.ones((height, width), np.complex64)
+    found = Shifts(np.zeros((count, 2)), np.full((count, 2), np.inf), np.zeros((count, 2, 2)))
+    for number, (spectrum, reference) in enumerate(zip(spectra, references, strict=True)):
+        cross = (weights * spectrum * reference.conj()).sum(0)
+        if not cross.any():
+            continue
+        peak, _, _ = phase_cross_correlation(
+            cross, impulse, upsample_factor=UPSAMPLING, space="fourier", normalization=None
+        )
+        peak = directions @ peak @ directions
+        # Where the two agree, the phases are now zero. So the imaginary part is noise alone.
+        aligned = (cross * phase_ramp(peak, height, width)).ravel()
+        agreement = np.ascontiguousarray(aligned.real)
+        noise = np.ascontiguousarray(aligned.imag)
+        if agreement.sum() <= MIN_SIGNIFICANCE * np.sqrt(2) * np.linalg.norm(noise):  # each frequency is there twice
+            continue
+        curvature = (squares @ agreement).reshape(2, 2).astype(float)
+        allowed_curvature = directions @ curvature @ directions.T
+        if np.linalg.eigvalsh(allowed_curvature)[0] <= 0:
+            continue
+        inverse = directions.T @ np.linalg.inv(allowed_curvature) @ directions
+        slope = -(wavenumbers @ noise)
+        slope_covariance = 2 * (squares @ noise**2).reshape(2, 2)
+        found.values[number] = peak + np.clip(inverse @ slope, -1 / UPSAMPLING, 1 / UPSAMPLING)
+        found.variances[number] = np.diag(inverse @ slope_covariance @ inverse).clip(0)
+        found.curvatures[number] = curvature
+    return found
+
+
+def _weigh_frequencies(spectra: Array, references: Array, is_aligned: bool) -> Array:
+    """Return Knapp and Carter's weight for each view and frequency."""
+
+    def cross_power(first: Array, second: Array) -> Array:
+        products = ((one * other.conj()).real for one, other in zip(first, second, strict=True))
+        return average_rings(np.asarray(sum(products)))
+
+    power = cross_power(spectra, spectra)
+    scale = np.sqrt(power * cross_power(references, references)) + 1e-30
+    if is_aligned:
+        coherence = (cross_power(spectra, references) / scale).clip(0, MAX_COHERENCE)
+    else:
+        noise_floor = power.min((1, 2), keepdims=True)
+        coherence = INITIAL_COHERENCE * (1 - noise_floor / (power + 1e-30))
+    weights = np.where(scale > 1e-29, coherence / (1 - coherence**2) / scale, 0).astype(np.float32)
+    weights[:, 0, 0] = 0
+    return weights
+
+
+def average_rings(power: Array) -> Array:
+    """Replace each value of (view, y, x) by the mean over the spatial frequencies of about its magnitude."""
+    rings = _rings(*power.shape[1:])
+    means = np.array([np.bincount(rings, view.ravel()) for view in power]) / np.bincount(rings)
+    return np.asarray(means[:, rings].reshape(power.shape))
+
+
+def _frequencies(height: int, width: int) -> Array:
+    """Return the cycles a pixel along Y and X, for each element of a flattened Fourier transform."""
+    return np.reshape(np.meshgrid(fft.fftfreq(height), fft.fftfreq(width), indexing="ij"), (2, -1))
+
+
+def frequency_magnitudes(height: int, width: int) -> Array:
+    """Return the cycles a pixel, in whatever direction, for each element of a Fourier transform."""
+    return np.asarray(np.hypot(*_frequencies(height, width)).reshape(height, width))
+
+
+@functools.lru_cache(maxsize=4)
+def _rings(height: int, width: int) -> Array:
+    """Return the ring of each frequency. Rings are narrow at low frequencies, where the power falls quickly."""
+    radius = frequency_magnitudes(height, width).ravel()
+    return np.unique((np.sqrt(radius / radius.max()) * RINGS).astype(int), return_inverse=True)[1]

@@ -1,0 +1,1 @@
+"""Judging a result without a clean image: its error, its residual, and the verdict in words."""

@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scenes import blobs, moving, spots, white
+
+import napari_esure as ne
+from napari_esure.analysis.result import ChannelAnalysis
+from napari_esure.data.channel import Channel
+from napari_esure.data.context import Neighbourhood
+from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.motion import Motion
+from napari_esure.inference import context
+from napari_esure.networks.fusion import Neighbours
+from napari_esure.noise.batch import BatchNoise
+from napari_esure.noise.gaussian import Gaussian
+
+BOX = slice(0, 16), slice(0, 16)
+
+
+def reader(movie, planes=4, **neighbourhood):
+    """For noise of σ = 1 and a block of so many planes. The noise has room to spare, so that it makes no jump."""
+    unit, roomy = (Gaussian(0.0, 1.0),), BatchNoise.from_models([[Gaussian(0.0, 1.0)]]).scale_variance(2)
+    analysis = ChannelAnalysis(Channel(ne.Stack(movie, "TYX")), unit, unit, context=Neighbourhood(**neighbourhood))
+    return context.BlockReader(analysis, roomy, planes * 16 * 16)
+
+
+def context_of(reader, *places, box=BOX):
+    """The means and the counts, for one plane or several."""
+    _, neighbours = reader.read([(place,) for place in places], box)
+    return Neighbours(*(each.squeeze(0).numpy() for each in neighbours))
+
+
+@given(st.integers(1, 400), st.integers(0, 399), st.integers(1, 4), st.integers(0, 500))
+def test_spans_hold_other_planes_once_and_within_reach(length, place, stride, reach):
+    place %= length
+    held = [each for span in Neighbourhood(0, stride, reach).spans(place, length) for each in span]
+    assert len(set(held)) == len(held)
+    assert all(0 <= each < length and stride <= abs(each - place) <= reach for each in held)
+    if stride == 1:
+        assert len(held) == min(place, reach) + min(length - 1 - place, reach)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_means_are_the_same_in_any_order_and_leave_out_what_is_blank(stride):
+    movie = white(np.zeros((150, 16, 16)), 1)
+    movie[70:90, 3, 4], movie[40, 5, 5] = np.nan, 1e30
+    sliding = reader(movie, stride=stride)
+    for places in [*np.arange(150).reshape(-1, 5).tolist(), [20, 140], [75, 74]]:
+        for place, means, counts in zip(places, *context_of(sliding, *places), strict=True):
+            for slot, span in enumerate(Neighbourhood(stride=stride).spans(place, 150)):
+                known = np.abs(movie[span]) < 1e9
+                np.testing.assert_allclose(counts[slot, 0], known.sum(0))
+                sums = movie[span].sum(0, where=known)
+                np.testing.assert_allclose(means[slot, 0] * counts[slot, 0], sums, atol=1e-4)
+
+
+def test_a_bright_spell_leaves_no_trace_in_later_sums():
+    movie = white(np.zeros((400, 16, 16)), 1).astype("f4")
+    movie[10:40] += 50_000
+    sliding = reader(movie, reach=30)
+    for place in range(400):
+        means, _ = context_of(sliding, place)
+    np.testing.assert_allclose(means, context_of(reader(movie, reach=30), 399).planes, atol=1e-5)
+
+
+def test_a_flash_is_left_out_of_the_means_where_it_lies():
+    movie = white(np.zeros((30, 16, 16)), 0.001)
+    movie[[5, 14, 22]] += 6 * spots((16, 16), [(4, 4)])
+    means, counts = context_of(reader(movie), 0)
+    assert np.abs(means).max() < 0.01
+    assert (counts[:, 0, 4, 4].sum(), counts[:, 0, 12, 12].sum()) == (23, 29)
+
+
+@pytest.mark.parametrize(("kept_values", "reach", "most_reads"), [(2**24, 500, 1), (0, 63, 1), (0, 500, 4)])
+def test_each_frame_is_read_a_bounded_number_of_times(monkeypatch, kept_values, reach, most_reads):
+    movie, reads = white(np.zeros((500, 16, 16)), 1), np.zeros(500, int)
+    monkeypatch.setattr(context, "KEPT_VALUES", kept_values)
+
+    def read(key):
+        reads[key[0]] += 1
+        return movie[key]
+
+    sliding = reader(LazyArray(movie.shape, movie.dtype, read), reach=reach)
+    for places in np.arange(500).reshape(-1, 4).tolist():
+        context_of(sliding, *places)
+        assert kept_values or len(sliding._line._planes) < 170
+    assert reads.max() <= most_reads
+
+
+def test_a_frame_that_was_saved_twice_is_no_context():
+    movie = white(np.zeros((4, 16, 16)), 1)[[0, 1, 1, 2]]
+    assert context_of(reader(movie), 1).counts[:4, 0, 0, 0].tolist() == [1, 0, 0, 1]
+
+
+def test_the_context_is_shifted_onto_the_frame_out_to_its_edges():
+    shifts = np.random.default_rng(0).normal(0, 2, (30, 2))
+    movie, whole = moving(blobs((64, 64), width=3), shifts, 32), (slice(0, 32),) * 2
+    means, counts = context_of(reader(movie, motion=Motion(0, shifts)), 12, box=whole)
+    assert np.sqrt(np.mean((means - movie[12])[counts > 0] ** 2)) < 0.01
+    assert np.mean(counts.sum(0) > 3) > 0.97
+    part = context_of(reader(movie, motion=Motion(0, shifts)), 12, box=(slice(8, 24), slice(16, 32)))
+    np.testing.assert_allclose(part.planes, means[..., 8:24, 16:], atol=1e-5)
+
+
+def test_a_long_drift_does_not_enlarge_the_sums():
+    shifts = np.outer(np.arange(-150, 150), [0, 1.0])
+    movie = np.stack([blobs((16, 320), width=3)[:, 300 - place :][:, :16] for place in range(300)])
+    sliding = reader(movie, motion=Motion(0, shifts))
+    for place in range(100, 200):
+        means, counts = context_of(sliding, place)
+        assert np.abs(means - movie[place])[counts > 0].max() < 1e-5
+        assert sliding._line._absent.values.shape[-1] < 120
