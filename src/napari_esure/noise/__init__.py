@@ -1,4 +1,8 @@
-"""The families of noise. Each is a `NoiseModel` in the module of its name, which `settings.Family` lists."""
+"""The kinds of noise that can be removed, and the look-up of one by its name.
+
+A kind of noise, such as Gaussian or Rician, is called a family. Each is a subclass of `NoiseModel` in a module of its
+own, and `settings.Family` lists their names. The subpackage `estimation` measures the noise of an image.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +15,13 @@ if TYPE_CHECKING:
     from napari_esure.noise.model import NoiseModel
 
 
-# Users ask for Poisson-Gaussian noise by a shorter word.
-MODULES = {"photon": "poisson_gaussian"}
+# The module of each family whose name in the settings is not its module's.
+MODULE_BY_FAMILY = {"photon": "poisson_gaussian"}
 
 
 def family(name: str) -> type[NoiseModel]:
-    """Return the family that users know by this name. Its class is named as its module is."""
-    module = MODULES.get(name, name)
+    """Return the family that users know by this name. Its class has its module's name, in CamelCase."""
+    module = MODULE_BY_FAMILY.get(name, name)
     class_name = module.title().replace("_", "")
     return getattr(importlib.import_module(f"{__name__}.{module}"), class_name)
 

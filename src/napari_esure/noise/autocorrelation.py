@@ -1,9 +1,10 @@
-"""The spatial autocorrelation of noise, and what follows from it.
+"""The spatial autocorrelation of noise, and the spectrum, filter and variances that follow from it.
 
-It is a square table of correlations by lag along Y and X, with lag 0 in the middle.
+An autocorrelation is held as `Lags`: a square table of the correlation between two pixels, by their distance (the lag)
+along Y and X, with lag 0 in the middle.
 """
 
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,8 +16,28 @@ Lags: TypeAlias = tuple[tuple[float, ...], ...]
 WHITE: Lags = ((1.0,),)  # each pixel correlates with itself alone
 LONGEST_LAG = 8  # pixels; the correlation of real widefield cameras was seen to last for 7
 MAX_NEAR_LAG = 2  # pixels; the network is told of each lag up to this one, and only of the sum of the longer ones
-KERNEL_RADIUS = LONGEST_LAG + 1  # pixels, of the filter that correlates white noise
-PROFILE_SIZE = 32  # of the grid on which a spectrum is shown; it resolves the longest lag
+KERNEL_RADIUS = LONGEST_LAG + 1  # pixels; the radius of the filter that gives white noise a correlation
+PROFILE_SIZE = 32  # pixels; the side of the FFT with which a spectrum is plotted, which resolves the longest lag
+
+
+class SpatialNoise(Protocol):
+    """The spatial structure of some noise, as every `NoiseModel` gives it."""
+
+    @property
+    def autocorrelation(self) -> Lags:
+        """The correlation by lag."""
+
+    @property
+    def sigma(self) -> float:
+        """The standard deviation at a typical brightness, in the data's units."""
+
+    @property
+    def row_sigma(self) -> float:
+        """The standard deviation of the offsets that a whole row shares."""
+
+    @property
+    def column_sigma(self) -> float:
+        """The standard deviation of the offsets that a whole column shares."""
 
 
 def as_lags(autocorrelation: ArrayLike) -> Lags:
@@ -46,6 +67,7 @@ def sum_tails(lags: Lags) -> tuple[float, float]:
 
 def variance_of_box_mean(lags: Lags, side: int) -> float:
     """Return the variance of the mean of `side` × `side` pixels, as a fraction of one pixel's variance."""
+    # Along one axis, a fraction 1 - |lag| / side of the box's pixels has another of its pixels at that lag.
     pair_fractions = (1 - np.abs(_signed_lags(lags)) / side).clip(0)
     return float(max(pair_fractions @ np.array(lags) @ pair_fractions, 1) / side**2)
 

@@ -1,33 +1,48 @@
-"""Noise models as tensors, one row for each patch of a batch.
+"""Noise models as tensors, for the network and its losses. Each patch of a batch of images has a row of its own.
 
-Everything here is in standard units, ``(y - origin) / unit``, in which a camera's gain and offset have gone and
-float32 is precise enough. torch is imported where it is used, since measuring the noise does without it.
+Each family of noise (Poisson-Gaussian, Rician, speckle) has a subclass of `BatchNoise`. Throughout, y is the noisy
+image, x is the clean one or an estimate of it, and h is the denoiser. Images have the shape (patch, component, y, x),
+where a component is a colour, or the real or imaginary part of complex data.
+
+Everything is in standard units, ``(value - origin) / unit``, in which a camera's gain and offset have gone and float32
+is precise enough. torch is imported where it is used, since it is slow to load and noise models do without it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from napari_esure.noise.autocorrelation import KERNEL_RADIUS, correlating_kernel
+from napari_esure.noise.autocorrelation import KERNEL_RADIUS, SpatialNoise, correlating_kernel
 from napari_esure.noise.conditioning import Conditioning, compute_conditioning_row
-from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import Settings
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-EPSILON = Settings.epsilon  # the default step of a finite difference, in σ
+EPSILON = Settings.epsilon  # in standard deviations of the noise; the default step of a finite difference
 
 
 class Probe(NamedTuple):
-    """With Δ = h(y + step) - h(y), ``weight * Δ`` has the mean of ``(y - x) h(y)``.
+    """A random change of the noisy image, which shows how much of the noise a denoiser lets through.
 
-    ``gain * (Δ - drift)²`` has that of the variance of h(y). The drift is the step's own mean.
+    The denoiser's response to it is Δ = h(y + step) - h(y).
+
+    Attributes
+    ----------
+    step
+        What is added to y.
+    weight
+        ``weight * Δ`` has the same mean as ``(y - x) h(y)``, the covariance of the noise with the result.
+    gain
+        The mean of ``gain * (Δ - drift)²`` is the variance of h(y).
+    drift
+        The mean of the step.
     """
 
     step: Tensor
@@ -36,36 +51,71 @@ class Probe(NamedTuple):
     drift: Tensor | float = 0.0
 
 
+class BatchSource(SpatialNoise, Protocol):
+    """What a batch needs of a noise model. Every `NoiseModel` has it."""
+
+    @property
+    def batch(self) -> type[BatchNoise]:
+        """The subclass of `BatchNoise` for the model's family."""
+
+    def standard_parameters(self) -> dict[str, ArrayLike]:
+        """Return by name the fields that this subclass adds, in standard units."""
+
+
 @dataclass(frozen=True)
 class BatchNoise:
-    """A family adds its parameters, which broadcast against (patch, component, y, x)."""
+    """The noise of each patch of a batch.
 
-    shows_detail: ClassVar[bool] = True  # whether a rough patch is likely to hold more of the specimen
+    A family's subclass adds its parameters as fields, which broadcast against (patch, component, y, x).
 
-    kernel: Tensor  # patch, 1, y, x
+    Attributes
+    ----------
+    shows_detail
+        Whether a rough patch is likely to hold more of the specimen than a smooth one.
+    kernel
+        The filter that gives white noise each patch's correlation, as (patch, 1, y, x).
+    conditioning
+        What the network is told of the correlation, and of stripes (offsets of whole rows and columns).
+    white
+        Whether every patch's noise is uncorrelated and free of stripes.
+    scale
+        The map of factors on the standard deviation that the parameters already include, if there is one.
+    """
+
+    shows_detail: ClassVar[bool] = True
+
+    kernel: Tensor
     conditioning: Conditioning
     white: bool
-    scale: Tensor | None  # the map of σ that the parameters include, if there is one
+    scale: Tensor | None
 
     @staticmethod
-    def from_models(patches: Sequence[Sequence[NoiseModel]]) -> BatchNoise:
-        """Collect the models of each patch's components; these share the first's correlation."""
+    def from_models(patches: Sequence[Sequence[BatchSource]]) -> BatchNoise:
+        """Make a batch from noise models of one family, given for each patch and each of its components.
+
+        The components of a patch all get the correlation and the stripes of its first.
+        """
         import torch
 
-        def tensor(values: Any) -> Tensor:
+        def to_tensor(values: Any) -> Tensor:
             return torch.from_numpy(np.array(values, np.float32))
 
-        each, firsts = [m.standard_parameters() for patch in patches for m in patch], [patch[0] for patch in patches]
-        maps = {name: np.broadcast_arrays(*(np.atleast_2d(own[name]) for own in each)) for name in each[0]}
-        parameters = {name: tensor(values).unflatten(0, (len(patches), -1)) for name, values in maps.items()}
-        kernel = tensor([correlating_kernel(model.autocorrelation) for model in firsts])
-        conditioning = Conditioning(tensor([compute_conditioning_row(model) for model in firsts]))
+        by_model = [model.standard_parameters() for patch in patches for model in patch]
+        parameters = {}
+        for name in by_model[0]:
+            maps = [np.atleast_2d(values[name]) for values in by_model]
+            parameters[name] = to_tensor(np.broadcast_arrays(*maps)).unflatten(0, (len(patches), -1))
+
+        first_models = [patch[0] for patch in patches]
+        kernel = to_tensor([correlating_kernel(model.autocorrelation) for model in first_models])
+        conditioning = Conditioning(to_tensor([compute_conditioning_row(model) for model in first_models]))
         is_white = not conditioning.values.any()
-        return firsts[0].batch(kernel[:, None], conditioning, is_white, None, **parameters)
+        batch_class = first_models[0].batch
+        return batch_class(kernel[:, None], conditioning, is_white, scale=None, **parameters)
 
     @staticmethod
     def join(noises: Sequence[BatchNoise], counts: Sequence[int]) -> BatchNoise:
-        """Return the noise of a batch in which each of these, of one row and one family, serves so many planes."""
+        """Join noises of one row and one family into a batch, in which ``noises[i]`` serves ``counts[i]`` patches."""
         import torch
 
         first = noises[0]
@@ -74,94 +124,112 @@ class BatchNoise:
 
         tensors = [noise._tensors() for noise in noises]
 
-        def joined(name: str) -> Tensor:
+        def join_field(name: str) -> Tensor:
             rows = torch.broadcast_tensors(*(each[name] for each in tensors))
             return torch.cat([row.expand(count, *row.shape[1:]) for row, count in zip(rows, counts, strict=True)])
 
-        batch = first._with_tensors({name: joined(name) for name in tensors[0]})
+        batch = first._with_tensors({name: join_field(name) for name in tensors[0]})
         return replace(batch, white=all(noise.white for noise in noises))
 
-    # A family defines these.
+    # A family must define the following methods.
 
     def variance(self, x: Tensor) -> Tensor:
+        """Return the variance of the noise at each pixel of the clean image x, without stripes."""
         raise NotImplementedError
 
     def scale_variance(self, factor: Tensor | float) -> Self:
-        """The same noise with `factor` times the variance."""
+        """Return the same noise with `factor` times the variance."""
         raise NotImplementedError
 
     def stabilise(self, y: Tensor) -> Tensor:
-        """Map y so that its noise has a variance near 1 at any brightness."""
+        """Apply a variance-stabilising transform, after which the noise has a variance near 1 at any brightness."""
         raise NotImplementedError
 
     def unstabilise(self, u: Tensor) -> Tensor:
+        """Map a stabilised image u back to standard units."""
         raise NotImplementedError
 
     def skewness(self, y: Tensor) -> Tensor:
-        """How far from Gaussian the stabilised noise is, which the network is told."""
+        """Return how far from Gaussian the noise is at each pixel, which the network is told."""
         raise NotImplementedError
 
-    # It may override these.
+    # A family may override the following methods.
 
     def std(self, x: Tensor) -> Tensor:
-        """A standard deviation that stays positive in the dark."""
+        """Return the standard deviation at each pixel. A family whose variance can be 0 keeps it positive."""
         return self.variance(x).sqrt()
 
     def added_std(self, x: Tensor) -> Tensor:
-        """What the noise that eSURE adds is a share of."""
+        """Return the standard deviation that the extra noise of the eSURE loss is a fraction of."""
         return self.std(x)
 
     def with_added(self, share: float) -> Self:
-        """The noise after `share` times `added_std` has been added to it."""
+        """Return the noise after more has been added, whose standard deviation is `share` times `added_std`."""
         return self.scale_variance(1 + share**2)
 
     def unbiased_variance(self, y: Tensor, x: Tensor) -> Tensor:
-        """Stripes included, given a guess of x."""
+        """Estimate the variance at each pixel, stripes included, given an estimate of x."""
         return self.variance(x) * (1 + self.stripe_fraction)
 
     def stein_weight(self, y: Tensor, x: Tensor) -> Tensor:
-        """The τ of ``E[(y - x) g(y)] = E[τ g'(y)]``, given a guess of x."""
+        """Return the τ of Stein's identity ``E[(y - x) h(y)] = E[τ h'(y)]``, given an estimate of x.
+
+        For Gaussian noise it is the variance.
+        """
         return self.variance(x)
 
     def probe(self, y: Tensor, x: Tensor, generator: torch.Generator) -> Probe:
-        direction, size = self.draw(y, generator), EPSILON * self.std(x)
-        return Probe(size * direction, self.stein_weight(y, x) * direction / size, self.variance(x) / size.square())
+        """Draw a small step with the noise's own correlation, for a finite difference of the denoiser at y."""
+        direction = self.draw(y, generator)
+        size = EPSILON * self.std(x)
+        return Probe(
+            step=size * direction,
+            weight=self.stein_weight(y, x) * direction / size,
+            gain=self.variance(x) / size.square(),
+        )
 
     def loss_weight(self, x: Tensor) -> Tensor | float:
+        """Return the weight of each pixel in the training loss."""
         return 1.0
 
     def correct_bias(self, y: Tensor, restored: Tensor) -> Tensor:
-        """The result, from the network's."""
+        """Return the final result, given the network's output `restored`, which estimates the mean of y."""
         return restored
 
     def expected(self, result: Tensor) -> Tensor:
-        """The mean of y, if this result is true."""
+        """Return the mean of y if `result` is the true signal."""
         return result
 
-    # The rest is the same for all.
+    # The following methods are the same for every family.
 
     def with_map(self, scale: Tensor) -> Self:
-        """With σ multiplied by a map."""
-        return replace(self.scale_variance(scale.square()), scale=scale if self.scale is None else scale * self.scale)
+        """Return the noise with its standard deviation multiplied by a map."""
+        total_scale = scale if self.scale is None else scale * self.scale
+        return replace(self.scale_variance(scale.square()), scale=total_scale)
 
     def resize_maps(self, pool: Callable[[Tensor], Tensor]) -> Self:
-        """With any maps among its parameters resized, as the images are."""
+        """Return the noise of resized images, by applying `pool` to those parameters that are maps."""
         if self.scale is None:
             return self
-        size = self.scale.shape[-2:]
-        return replace(
-            self._changed(lambda part: pool(part) if part.ndim == 4 and part.shape[2:] == size else part),
-            kernel=self.kernel,
-        )
+        map_shape = self.scale.shape[-2:]
+
+        def resize(tensor: Tensor) -> Tensor:
+            is_map = tensor.ndim == 4 and tensor.shape[2:] == map_shape
+            return pool(tensor) if is_map else tensor
+
+        # The kernel is no map, even if it happens to have the shape of one.
+        return replace(self._map_tensors(resize), kernel=self.kernel)
 
     def select(self, rows: Tensor) -> Self:
-        return self._changed(lambda part: part[rows])
+        """Return the noise of the patches that `rows` indexes."""
+        return self._map_tensors(lambda tensor: tensor[rows])
 
     def to(self, device: torch.device) -> Self:
-        return self._changed(lambda part: part.to(device))
+        """Return the noise with its tensors on a device."""
+        return self._map_tensors(lambda tensor: tensor.to(device))
 
-    def _changed(self, change: Callable[[Tensor], Any]) -> Self:
-        return self._with_tensors({name: change(part) for name, part in self._tensors().items()})
+    def _map_tensors(self, function: Callable[[Tensor], Any]) -> Self:
+        return self._with_tensors({name: function(tensor) for name, tensor in self._tensors().items()})
 
     def _tensors(self) -> dict[str, Tensor]:
         """Return the tensor that each field holds, by the field's name."""
@@ -185,23 +253,28 @@ class BatchNoise:
         return self.conditioning.stripes.square().sum(1)[:, None, None, None]
 
     def variance_of_mean(self, side: float) -> Tensor:
-        """Over a square box, as a share of a pixel's."""
-        first = self.conditioning.lag_one
-        second = self.conditioning.lag_two
-        along = (1 + 2 * first * (1 - 1 / side) + 2 * second * (1 - 2 / side)).clamp(min=1)
-        return along.prod(1)[:, None, None, None] / side**2 + self.stripe_fraction / side
+        """Return the variance of the mean of `side` × `side` pixels, as a fraction of one pixel's variance."""
+        lag_one = self.conditioning.lag_one
+        lag_two = self.conditioning.lag_two
+        # Along each axis, the correlation raises the variance of a mean by this factor.
+        inflation = (1 + 2 * lag_one * (1 - 1 / side) + 2 * lag_two * (1 - 2 / side)).clamp(min=1)
+        return inflation.prod(1)[:, None, None, None] / side**2 + self.stripe_fraction / side
 
     def draw(self, like: Tensor, generator: torch.Generator) -> Tensor:
-        """Gaussian noise of unit variance with this correlation, plus its stripes."""
+        """Draw Gaussian noise of unit variance with this correlation, plus its stripes, in the shape of `like`."""
         from torch.nn.functional import conv2d
 
-        def normal(*shape: int) -> Tensor:
+        def draw_normal(*shape: int) -> Tensor:
             return like.new_empty(shape).normal_(generator=generator)
 
         if self.white:
-            return normal(*like.shape)
-        (count, planes, height, width), margin = like.shape, 2 * KERNEL_RADIUS
-        white = normal(planes, count, height + margin, width + margin)
-        coloured = conv2d(white, self.kernel.expand(count, -1, -1, -1), groups=count).transpose(0, 1)
-        rows, columns = self.conditioning.stripes[..., None, None, None].unbind(1)
-        return coloured + rows * normal(count, planes, height, 1) + columns * normal(count, planes, 1, width)
+            return draw_normal(*like.shape)
+        patches, planes, height, width = like.shape
+        margin = 2 * KERNEL_RADIUS
+        # The patches take the place of channels, so that a grouped convolution gives each its own kernel.
+        white = draw_normal(planes, patches, height + margin, width + margin)
+        correlated = conv2d(white, self.kernel.expand(patches, -1, -1, -1), groups=patches).transpose(0, 1)
+        row_std, column_std = self.conditioning.stripes[..., None, None, None].unbind(1)
+        row_offsets = row_std * draw_normal(patches, planes, height, 1)
+        column_offsets = column_std * draw_normal(patches, planes, 1, width)
+        return correlated + row_offsets + column_offsets

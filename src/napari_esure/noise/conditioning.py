@@ -1,4 +1,8 @@
-"""What the network is told about the spatial structure of the noise."""
+"""The conditioning: a few numbers that tell the denoising network about the spatial structure of the noise.
+
+They give the correlation between pixels, and the size of any stripes, which are offsets that a whole row or column
+shares. With them, one network serves white, correlated and striped noise.
+"""
 
 from __future__ import annotations
 
@@ -7,20 +11,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from napari_esure.noise.autocorrelation import correlation_at, sum_tails
-from napari_esure.noise.model import NoiseModel
+from napari_esure.noise.autocorrelation import SpatialNoise, correlation_at, sum_tails
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# The columns come in pairs. The trained weights depend on their order.
+# The columns of the conditioning, in pairs for Y and X. The trained weights depend on their order.
 _LAG_ONE = slice(0, 2)
 _LAG_TWO = slice(2, 4)
 _STRIPES = slice(4, 6)
 _TAILS = slice(6, 8)
 CONDITIONS = _TAILS.stop  # the number of columns
 
-TAIL_SCALE = 0.3  # brings a tail's figure to the size of the others
+# The tail is the sum of the correlations beyond lag 2. This factor brings its asinh to the size of the other columns.
+TAIL_SCALE = 0.3
 
 
 @dataclass(frozen=True)
@@ -68,12 +72,12 @@ class Conditioning:
         return Conditioning(self.values.unflatten(1, (-1, 2)).flip(2).flatten(1))
 
 
-def compute_conditioning_row(model: NoiseModel) -> list[float]:
+def compute_conditioning_row(model: SpatialNoise) -> list[float]:
     """Return the row of `Conditioning.values` for a patch with this noise."""
     lags = model.autocorrelation
     row = [0.0] * CONDITIONS
-    row[_LAG_ONE] = correlation_at(lags, 1, 0), correlation_at(lags, 0, 1)
-    row[_LAG_TWO] = correlation_at(lags, 2, 0), correlation_at(lags, 0, 2)
-    row[_STRIPES] = model.row_sigma / model.sigma, model.column_sigma / model.sigma
+    row[_LAG_ONE] = [correlation_at(lags, y=1, x=0), correlation_at(lags, y=0, x=1)]
+    row[_LAG_TWO] = [correlation_at(lags, y=2, x=0), correlation_at(lags, y=0, x=2)]
+    row[_STRIPES] = [model.row_sigma / model.sigma, model.column_sigma / model.sigma]
     row[_TAILS] = TAIL_SCALE * np.arcsinh(sum_tails(lags))
     return row

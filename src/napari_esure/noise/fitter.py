@@ -1,4 +1,7 @@
-"""How a family of noise gets its parameters, from the data and from the user."""
+"""The interface by which a family of noise, such as Gaussian noise, gets its parameters from the data and the user.
+
+Each subclass of `NoiseModel` holds a `Fitter` in its class attribute `fitter`.
+"""
 
 from __future__ import annotations
 
@@ -9,17 +12,17 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from napari_esure.data.array_types import Array
 from napari_esure.noise.autocorrelation import Lags
+from napari_esure.noise.estimation.variance import VarianceCurve
+from napari_esure.settings import NoiseSettings
 
 if TYPE_CHECKING:
-    from napari_esure.noise.estimation.variance import VarianceCurve
     from napari_esure.noise.model import NoiseModel
-    from napari_esure.settings import NoiseSettings
 
 Model = TypeVar("Model", bound="NoiseModel")
 
 
 class Fitter(ABC, Generic[Model]):
-    """Makes the noise models of one family. A family defines `fit`, and may override the rest.
+    """The maker of the noise models of one family. A subclass defines `fit`, and may override the rest.
 
     `estimation/fitting.py` measures the noise with it, and `estimation/overrides.py` applies the settings.
     """
@@ -30,23 +33,38 @@ class Fitter(ABC, Generic[Model]):
 
         Parameters
         ----------
+        curve
+            The variance of the noise in each bin of brightness.
         level
             The typical brightness, at which the model gives its σ.
         gain
             The slope of the variance, if it is known.
+
+        Returns
+        -------
+        NoiseModel
+            A model of white noise without stripes. The caller adds what it has found of those.
         """
 
     def measure_directly(self, windows: Sequence[Array], lags: Lags | None) -> Model | None:
-        """Measure the noise in the images themselves, if the family has a better way than `fit`; or return None."""
+        """Measure the noise in the images themselves, if the family has a better way than `fit`; or return None.
+
+        The `windows` are 2-D parts of the image, with NaN at invalid pixels. `lags` is the autocorrelation, if known.
+        """
         return None
 
     def refine(self, model: Model, flat_blocks: Array) -> Model:
-        """Add to a fitted model what the flattest blocks of pixels show and the variance does not, such as a skew."""
+        """Add to a fitted model what the flattest blocks of pixels show and the variance does not, such as a skew.
+
+        `flat_blocks` has the shape (block, y, x), and is in the data's units.
+        """
         return model
 
     def apply_settings(self, model: Model, settings: NoiseSettings, recording: Sequence[Array] | None) -> Model:
         """Replace measured parameters with the user's, and with what a `recording` of noise alone shows."""
         if isinstance(settings.sigma, float):
             model = replace(model, sigma=settings.sigma, uncertainty=0.0, alternative_sigma=0.0)
-        row_sigma, column_sigma = settings.stripes or (model.row_sigma, model.column_sigma)
-        return replace(model, row_sigma=row_sigma, column_sigma=column_sigma)
+        if settings.stripes:
+            row_sigma, column_sigma = settings.stripes
+            model = replace(model, row_sigma=row_sigma, column_sigma=column_sigma)
+        return model

@@ -1,4 +1,7 @@
-"""Noise of one variance at every brightness."""
+"""Additive Gaussian noise, which has one variance at every brightness.
+
+It is the family of noise that is taken when no other explains the data better. `model.py` describes the methods.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +20,14 @@ from napari_esure.noise.model import NoiseModel, format_number
 from napari_esure.noise.poisson_gaussian import PoissonGaussianBatch
 from napari_esure.settings import NoiseSettings
 
-RECORDED_UNCERTAINTY = 0.01  # of σ; the sampling error of the 70 × 70 pixels that a small recording has
+# The relative uncertainty of a σ that comes from a recording of noise alone. It is the sampling error of the 70 × 70
+# pixels that a small recording has.
+RECORDED_UNCERTAINTY = 0.01
 
 
 class GaussianFitter(Fitter["Gaussian"]):
+    """The fit of one variance, to the image or to a recording of noise alone."""
+
     def fit(self, curve: VarianceCurve, level: float, gain: float | None) -> Gaussian:
         _, variance = fit_line(curve, sloped=False)
         return Gaussian(level, max(variance, 0) ** 0.5)
@@ -33,12 +40,14 @@ class GaussianFitter(Fitter["Gaussian"]):
 
 
 class Gaussian(NoiseModel):
+    """Gaussian noise, whose standard deviation is `sigma` at every brightness."""
+
     model = "gaussian"
-    batch = PoissonGaussianBatch  # with a gain of 0
+    batch = PoissonGaussianBatch  # Gaussian noise is Poisson-Gaussian noise with a gain of 0
     fitter = GaussianFitter()
 
     def variance(self, brightness: AnyArray) -> AnyArray:
-        return self.sigma**2 + 0.0 * as_array(brightness)
+        return self.sigma**2 + 0.0 * as_array(brightness)  # the product gives the result its shape and device
 
     def standard_parameters(self) -> dict[str, ArrayLike]:
         return {"intercept": 1.0, "gain": 0.0, "skew": 0.0, "read_variance": 0.0, "darkest": 1.0, "counted": 0.0}
@@ -47,5 +56,5 @@ class Gaussian(NoiseModel):
         return f"Gaussian noise (σ = {format_number(self.sigma)})"
 
     def near(self, level: float) -> Self:
-        """The level is only an origin, which must lie near the data for float32 to hold them."""
+        """Return the model at another level, which is only an origin that keeps the data small enough for float32."""
         return replace(self, level=level)

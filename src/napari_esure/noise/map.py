@@ -1,4 +1,7 @@
-"""Noise that varies with position, as after flat-fielding, stitching or parallel imaging."""
+"""A map of noise that varies with position, as after flat-fielding, stitching or parallel imaging.
+
+The noise model gives the standard deviation σ by brightness, and the map multiplies it by a factor at each pixel.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -9,34 +12,61 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.boxes import clip_box
 from napari_esure.data.stack import Box
 
+DESCRIBED_QUANTILES = (0.01, 0.99)  # the range of the factors that users are told, which a few outliers do not widen
+
 
 @dataclass(frozen=True, eq=False)
 class NoiseMap:
-    """The factor by which σ exceeds the model's, with a mean square of 1. Each value stands for a square `cell`."""
+    """The factor by which σ exceeds the noise model's, across a plane.
 
-    factors: Array  # component, y, x; one component serves all
+    Attributes
+    ----------
+    factors
+        The factors, as (component, y, x), with a mean square of 1. A component is a colour, or the real or imaginary
+        part of complex data. A map of one component serves them all.
+    cell
+        The side, in pixels, of the square that each factor stands for.
+    may_be_texture
+        Whether the variation may be the specimen's texture, in which case the map is not to be used.
+    """
+
+    factors: Array
     cell: int = 1
-    may_be_texture: bool = False  # and so is not to be used
+    may_be_texture: bool = False
 
     @classmethod
     def of(cls, sigmas: Array, cell: int = 1) -> Self:
-        return cls((sigmas / np.sqrt(np.mean(sigmas**2, (1, 2), keepdims=True))).astype(np.float32), cell)
+        """Make a map from standard deviations in any units, which have the shape (component, y, x)."""
+        rms = np.sqrt(np.mean(sigmas**2, (1, 2), keepdims=True))
+        return cls((sigmas / rms).astype(np.float32), cell)
 
     def at(self, box: Box) -> Array:
-        """For each pixel, as (component, y, x). Beyond the plane, it is as at the edge."""
+        """Return the factor of each pixel in a box (a slice of rows and one of columns), as (component, y, x).
+
+        They are interpolated linearly between the centres of the cells. Beyond the plane they are as at its edge.
+        """
         if self.cell == 1 and clip_box(box, self.factors.shape[1:]) == box:
             return self.factors[:, *box]
-        factors = self.factors
-        for axis, part in zip((1, 2), box, strict=True):
-            last = factors.shape[axis] - 1
-            places = ((np.arange(part.start, part.stop) + 0.5) / self.cell - 0.5).clip(0, last)
-            low, share = places.astype(int), np.expand_dims(places % 1, 1 if axis == 1 else 0).astype(np.float32)
-            factors = factors.take(low, axis) * (1 - share) + factors.take(np.minimum(low + 1, last), axis) * share
-        return factors
+        rows, columns = box
+        along_y = self._interpolate(self.factors, rows, axis=1)
+        return self._interpolate(along_y, columns, axis=2)
 
     def of_one(self, component: int, box: Box) -> Array:
+        """Return the factors of one component in a box, as (y, x)."""
         return np.asarray(self.at(box)[component % len(self.factors)])
 
+    def _interpolate(self, factors: Array, pixels: slice, axis: int) -> Array:
+        """Interpolate along one axis, from one value for each cell to one for each of these pixels."""
+        last = factors.shape[axis] - 1
+        pixel_centres = np.arange(pixels.start, pixels.stop) + 0.5
+        positions = (pixel_centres / self.cell - 0.5).clip(0, last)
+        before = positions.astype(int)
+        after = np.minimum(before + 1, last)
+        fraction = (positions % 1).astype(np.float32)
+        if axis == 1:
+            fraction = fraction[:, None]
+        return factors.take(before, axis) * (1 - fraction) + factors.take(after, axis) * fraction
+
     def __str__(self) -> str:
-        low, high = np.quantile(self.factors, [0.01, 0.99])
+        low, high = np.quantile(self.factors, DESCRIBED_QUANTILES)
         return f"σ that varies with position, from {low:.2f} to {high:.2f} times its mean"

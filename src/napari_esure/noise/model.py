@@ -1,20 +1,24 @@
-"""The noise of one channel, as a value. Each family of noise is a subclass, in a module of its own.
+"""The base class of noise models, which give the noise's variance at each brightness and its spatial correlation.
 
-A family names its other parts in class attributes:
+A kind of noise, such as Gaussian or Rician, is called a family. Each is a subclass in a module of its own, and names
+its other parts in class attributes:
 
 =============  ==========================================================  ========
 `fitter`       finds its parameters (`fitter.py`)                          required
-`batch`        is its form on tensors, for the network (`tensors.py`)      required
+`batch`        is its form on tensors, for the network (`batch.py`)        required
 `recogniser`   tells whether an image has it (`recogniser.py`)             optional
 `traits`       says which steps of the program suit it (`traits.py`)       optional
 `saved_keys`   names its fields in a model file (`serialisation.py`)       optional
 =============  ==========================================================  ========
+
+The network works in standard units, ``(value - origin) / unit``, which are the same whatever the camera's gain and
+offset. For most families the origin is the typical brightness, and the unit is the standard deviation σ there.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,16 +26,25 @@ from numpy.typing import ArrayLike
 from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray
 from napari_esure.noise.autocorrelation import WHITE, Lags, correlation_at, spectrum_profiles
+from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.fitter import Fitter
 from napari_esure.noise.recogniser import Recogniser
 from napari_esure.noise.traits import Traits
 
-if TYPE_CHECKING:
-    from napari_esure.noise.batch import BatchNoise
+# The smallest standard deviation, as a fraction of σ. It is an empirical bound, for a model that is extended past the
+# brightness at which it was fitted.
+MIN_RELATIVE_STD = 0.1
 
-DARKEST_SPREAD = 0.1  # of σ; an empirical bound, for a model that is extended past the brightness it was fitted at
-# By the correlation of next neighbours: the network is further from the best where that is strong. From simulations.
-ERROR_RATIOS = (0.25, 0.65), (1.1, 1.35)
+# `NoiseModel.error_ratio`, from simulations. The network is further from the best possible denoiser where adjacent
+# pixels' noise is strongly correlated. The ratio is interpolated between these two cases.
+WEAK_CORRELATION = 0.25
+STRONG_CORRELATION = 0.65
+ERROR_RATIO_IF_WEAK = 1.1
+ERROR_RATIO_IF_STRONG = 1.35
+
+# Numbers of these sizes are shown to users in whole digits, where three significant ones would need an exponent.
+MIN_SHOWN_WHOLE = 1000
+MAX_SHOWN_WHOLE = 1e7
 
 
 @dataclass(frozen=True)
@@ -65,7 +78,7 @@ class NoiseModel:
     fitter: ClassVar[Fitter[Any]]
     recogniser: ClassVar[Recogniser] = Recogniser()
     traits: ClassVar[Traits] = Traits()
-    systematic_error: ClassVar[float] = 0.0  # of the variance: how far real detectors stray from the family
+    systematic_error: ClassVar[float] = 0.0  # the relative error in variance by which real detectors stray from it
     # Each key in a model file, and the field that it holds. A family adds those of its own fields.
     saved_keys: ClassVar[dict[str, str]] = {
         "level": "level",
@@ -90,20 +103,21 @@ class NoiseModel:
     alternative_sigma: float = 0.0
     points: tuple[tuple[float, ...], ...] = field(default=(), repr=False)
 
-    # A family defines these.
+    # A family must define the following methods.
 
     def variance(self, brightness: AnyArray) -> AnyArray:
         """Return the variance at each brightness. That is a number, a NumPy array, or a tensor on any device."""
         raise NotImplementedError
 
     def standard_parameters(self) -> dict[str, ArrayLike]:
-        """The fields of `batch`, in standard units. Each is a number or a map."""
+        """Return by name the fields that the family's `batch` adds, in standard units. Each is a number or a map."""
         raise NotImplementedError
 
     def headline(self) -> str:
+        """Describe the family and its main parameters in a phrase for users."""
         raise NotImplementedError
 
-    # It may override these.
+    # A family may override the following methods.
 
     def list_parameters(self) -> dict[str, float]:
         """List by name the parameters that `estimate --json` gives. By default the variance is a line of slope 0."""
@@ -114,19 +128,20 @@ class NoiseModel:
         return [self.sigma, self.row_sigma, self.column_sigma]
 
     def near(self, level: float) -> Self:
-        """The same noise, for data at this level."""
+        """Return the model to use for other data with the same noise, whose typical brightness is `level`."""
         return self
 
     def skewness(self, brightness: Array) -> Array:
+        """Return the skewness of the noise (its third moment over its variance ** 1.5) at each brightness."""
         return np.zeros(brightness.shape)
 
     def expected(self, result: Array) -> Array:
-        """The mean of the data, if this result is true."""
+        """Return the mean of the noisy data if `result` is the true signal. The two differ if the noise has a bias."""
         return result
 
     def std(self, brightness: AnyArray) -> AnyArray:
-        """A standard deviation that stays positive in the dark."""
-        return self.variance(brightness).clip((DARKEST_SPREAD * self.sigma) ** 2, None) ** 0.5
+        """Return the standard deviation at each brightness, bounded so that it stays positive in the dark."""
+        return self.variance(brightness).clip((MIN_RELATIVE_STD * self.sigma) ** 2, None) ** 0.5
 
     @property
     def photon_value(self) -> float:
@@ -140,28 +155,36 @@ class NoiseModel:
 
     @property
     def error_ratio(self) -> float:
-        """The usual mean squared error of a result, over the noise that passes. The best possible denoiser has 1."""
-        return float(np.interp(np.mean([*self.correlation.values()]), *ERROR_RATIOS))
+        """The usual mean squared error of a result, over the variance of the noise that the network lets through.
+
+        The best possible denoiser has a ratio of 1.
+        """
+        correlation = np.mean(list(self.correlation.values()))
+        ratio = np.interp(
+            correlation, (WEAK_CORRELATION, STRONG_CORRELATION), (ERROR_RATIO_IF_WEAK, ERROR_RATIO_IF_STRONG)
+        )
+        return float(ratio)
 
     @property
     def origin(self) -> float:
-        """Standard units are (value - origin) / unit."""
+        """The value of the data that is 0 in standard units."""
         return self.level
 
     @property
     def unit(self) -> float:
+        """The difference between values of the data that is 1 in standard units."""
         return self.sigma
 
-    # The rest is the same for all.
+    # The following methods are the same for every family.
 
     @classmethod
     def shares_batch_with(cls, other: NoiseModel | type[NoiseModel]) -> bool:
-        """Return whether two families have one form on tensors, as Gaussian and photon noise do."""
+        """Return whether two families have one form on tensors, as Gaussian and Poisson-Gaussian noise do."""
         return cls.batch is other.batch
 
     @property
     def correlation(self) -> dict[str, float]:
-        """Correlation between a pixel and its next neighbour."""
+        """The correlation between the noise of adjacent pixels, under the keys "Y" and "X" for the two axes."""
         return {"Y": correlation_at(self.autocorrelation, 1, 0), "X": correlation_at(self.autocorrelation, 0, 1)}
 
     def profiles(self) -> dict[str, Array]:
@@ -175,9 +198,13 @@ class NoiseModel:
         if any(self.correlation.values()):
             text += ", correlated by {Y:.2f} along Y and {X:.2f} along X".format(**self.correlation)
         for line, sigma in (("row", self.row_sigma), ("column", self.column_sigma)):
-            text += f", with {line} offsets of σ = {format_number(sigma)}" if sigma else ""
+            if sigma:
+                text += f", with {line} offsets of σ = {format_number(sigma)}"
         return text
 
 
 def format_number(value: float) -> str:
-    return f"{value:.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"
+    """Format a number for users, to at least three significant digits."""
+    if MIN_SHOWN_WHOLE <= abs(value) < MAX_SHOWN_WHOLE:
+        return f"{value:.0f}"
+    return f"{value:.3g}"

@@ -1,11 +1,17 @@
-"""Shot noise, amplified and with read noise added: the variance is a line in the brightness."""
+"""Poisson-Gaussian noise: amplified shot noise plus read noise, whose variance is ``gain * brightness + intercept``.
+
+Users know it as "photon" noise. The photons are said to be counted if the values are pure Poisson counts times a gain,
+as from a photon-counting detector. This file has the noise model, its form on tensors for the network, its fit to the
+measured variance, and the test that tells it from Gaussian noise. σ is the standard deviation at the typical
+brightness, and the unit of the tensors.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,124 +32,178 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 ANSCOMBE = 3 / 8  # photons; the shift that best evens out their variance (Anscombe, Biometrika 1948)
-# The noise that eSURE adds is that of so many more photons, which blurs the steps between single ones. With 0.375, a
-# long run on a camera that resolves them lost 0.75 dB; real frames scored the same.
-MIN_BLURRED = 1.5
-MIN_RISE = 0.25  # of the variance, over the image's range; with less, a constant serves as well
-FIT_MARGIN = 12  # of misfit, by which a line must beat a constant: 3.5 standard errors, squared
-MIN_SKEWNESS = 0.05  # as of 400 photons; less makes no difference to training
-MAX_FLAT_VARIANCE = 1.2  # within blocks that show the skew, over the noise's
-SKEW_Z_SCORE = 4  # standard errors by which a skew must stand out
-COUNTED_SLACK = 0.35  # how far the fitted gain of counted photons may stray; an empirical choice
-# Counts are probed by taking a photon from this share of the pixels: more would dim the scene, and fewer be noisier.
-# With a smaller gain, in σ, there are so many photons that the slope serves.
-THINNED_SHARE, MIN_GAIN = 0.1, 0.2
-COUNTED_UNCERTAINTY = 0.004  # of σ; allows for a counter's dead time
-SPARSE_ERROR_RATIOS = (0.2, 1.5), (1.35, 1.1)  # by the counted photons in a pixel; from simulations
-INTERCEPT_ROUNDING = 1e-12  # of σ²; a smaller intercept is only rounding, since counted photons have none
-DIMMEST_WEIGHED = 0.3  # in σ, so that a dark pixel counts at most about three times in the loss
+
+# Telling this noise from Gaussian noise.
+MIN_VARIANCE_RISE = 0.25  # the relative rise over the image's range of brightness; with less, a constant serves as well
+CHI_SQUARED_MARGIN = 12  # by which a line must fit better than a constant: 3.5 standard errors, squared
+MIN_SKEWNESS = 0.05  # that of 400 photons; a smaller skewness makes no difference to training
+MIN_SKEW_Z_SCORE = 4  # standard errors by which the third moment must exceed 0
+MAX_FLAT_VARIANCE = 1.2  # times the noise's; blocks that vary more hold detail, which has a skew of its own
+
+# Counted photons.
+COUNTED_GAIN_TOLERANCE = 0.35  # how far the fitted gain may stray from the step between counts, relatively; empirical
+COUNTED_UNCERTAINTY = 0.004  # the relative uncertainty of σ, which allows for a counter's dead time
+INTERCEPT_ROUNDING = 1e-12  # in σ²; a smaller intercept is only rounding, since counted photons have none
+# Their `error_ratio`, from simulations. It is interpolated between a sparse image and a dense one.
+SPARSE_PHOTONS = 0.2  # in a pixel
+DENSE_PHOTONS = 1.5  # in a pixel
+ERROR_RATIO_IF_SPARSE = 1.35
+ERROR_RATIO_IF_DENSE = 1.1
+
+# Training and probing.
+# Photons whose variance is added to the scale of eSURE's extra noise, so that it blurs the steps between single ones.
+BLURRING_PHOTONS = 1.5
+THINNED_FRACTION = 0.1  # of the pixels lose a photon in a probe; more would dim the scene, and fewer be noisier
+MIN_GAIN_FOR_THINNING = 0.2  # in σ; a smaller gain means 25 photons or more, for which a finite difference serves
+MIN_WEIGHTING_STD = 0.3  # in σ, so that a dark pixel counts at most about three times in the loss
+
+# The grid search for the skew and the read noise. The numbers of steps trade precision against time.
+SKEW_STEPS = 26  # from half the gain, as of counted photons, to the whole gain, as of gamma noise
+READ_VARIANCE_STEPS = 41  # from 0 to the variance of the darkest blocks
+DARKEST_QUANTILE = 0.05  # of the blocks' variances stands for the darkest, which the read noise cannot exceed
+SKEW_VARIANCE_FLOOR = 0.1  # in σ²; it is added to each block's variance, which bounds the weight of dark blocks
+
+MAX_SKEWNESS = 10  # that of a hundredth of a photon; it keeps the skewness finite where the variance is 0
 
 
 @dataclass(frozen=True)
 class PoissonGaussianBatch(BatchNoise):
+    """Poisson-Gaussian noise as tensors, in standard units. With a gain of 0 it is Gaussian noise.
+
+    Attributes
+    ----------
+    intercept, gain
+        The variance is ``gain * x + intercept``.
+    skew, read_variance
+        The third moment is ``2 * skew * (variance - read_variance)``.
+    darkest
+        The variance of the darkest region that was measured.
+    counted
+        1 if the photons were counted, and else 0.
+    """
+
     intercept: Tensor
     gain: Tensor
     skew: Tensor
     read_variance: Tensor
-    darkest: Tensor  # the variance of the darkest region
-    counted: Tensor  # 1 if the photons were counted, and else 0
+    darkest: Tensor
+    counted: Tensor
 
     def variance(self, x: Tensor) -> Tensor:
         return (self.gain * x).add_(self.intercept).clamp_(min=0)
 
     def scale_variance(self, factor: Tensor | float) -> Self:
-        names = "intercept", "gain", "skew", "read_variance", "darkest"
+        names = ("intercept", "gain", "skew", "read_variance", "darkest")
         return replace(self, **{name: getattr(self, name) * factor for name in names})
 
     def stabilise(self, y: Tensor) -> Tensor:
-        """The generalised Anscombe transform, in a form that holds at gain 0; linear where the variance would be 0."""
+        """Apply the generalised Anscombe transform, shifted so that 0 stays 0.
+
+        That is ``2 (std(y) - std(0)) / gain``. It is computed as ``2 y / (std(y) + std(0))``, which also holds at a
+        gain of 0. Below the brightness at which the variance would be 0, it continues as a straight line.
+        """
         above = y.maximum(-self.intercept / self.gain.clamp(min=1e-12))
-        below = (y - above).div_(self._spread_below())
-        return below.add_(above / (self.std(above) + self._spread_at_zero()), alpha=2)
+        below = (y - above).div_(self._std_of_linear_part())
+        return below.add_(above / (self.std(above) + self._std_at_zero()), alpha=2)
 
     def unstabilise(self, u: Tensor) -> Tensor:
-        at_zero, least = self._spread_at_zero(), ANSCOMBE**0.5 * self.gain
-        above = u.maximum(2 * (least - at_zero) / self.gain.clamp(min=1e-12))
-        return above * (at_zero + self.gain * above / 4) + (u - above) * self._spread_below()
+        std_at_zero = self._std_at_zero()
+        min_std = ANSCOMBE**0.5 * self.gain
+        above = u.maximum(2 * (min_std - std_at_zero) / self.gain.clamp(min=1e-12))
+        return above * (std_at_zero + self.gain * above / 4) + (u - above) * self._std_of_linear_part()
 
     def skewness(self, y: Tensor) -> Tensor:
-        """1 / √photons."""
+        """Return the skewness of Poisson noise with this variance, which is 1 / √photons."""
         return self.gain / self.std(y)
 
     def std(self, x: Tensor) -> Tensor:
         return self.variance(x).add_(ANSCOMBE * self.gain.square()).sqrt_()
 
     def with_added(self, share: float) -> Self:
-        more = super().with_added(share)
-        return replace(more, intercept=more.intercept + share**2 * MIN_BLURRED * self.gain.square())
+        noisier = super().with_added(share)
+        return replace(noisier, intercept=noisier.intercept + share**2 * BLURRING_PHOTONS * self.gain.square())
 
     def added_std(self, x: Tensor) -> Tensor:
-        return (self.variance(x) + MIN_BLURRED * self.gain.square()).sqrt()
+        return (self.variance(x) + BLURRING_PHOTONS * self.gain.square()).sqrt()
 
     def unbiased_variance(self, y: Tensor, x: Tensor) -> Tensor:
+        # The variance is linear in x, and y has the mean x, so the estimate of x is not needed.
         return self.intercept * (1 + self.stripe_fraction) + self.gain * y
 
     def stein_weight(self, y: Tensor, x: Tensor) -> Tensor:
         variance = self.variance(x)
-        photon_share = (1 - self.read_variance / (variance + 1e-6)).clamp(min=0)
-        return variance + self.skew * photon_share * (y - x)
+        shot_noise_fraction = (1 - self.read_variance / (variance + 1e-6)).clamp(min=0)
+        return variance + self.skew * shot_noise_fraction * (y - x)
 
     def probe(self, y: Tensor, x: Tensor, generator: torch.Generator) -> Probe:
-        """Counts have no slope, but ``E[(y - x) h(y)] = E[y (h(y) - h(y - 1))]`` (Hudson, Ann. Statist. 1978)."""
-        step, weight, gain, _ = super().probe(y, x, generator)
+        """Take a photon from random pixels where few photons were counted, and elsewhere draw a small step."""
+        small_step = super().probe(y, x, generator)
+        thinning = self._probe_by_thinning(y, x, generator)
+        is_counted = (self.counted > 0) & (self.gain > MIN_GAIN_FOR_THINNING)
+        return Probe(
+            step=thinning.step.where(is_counted, small_step.step),
+            weight=thinning.weight.where(is_counted, small_step.weight),
+            gain=thinning.gain.where(is_counted, small_step.gain),
+            drift=thinning.drift * is_counted,
+        )
+
+    def _probe_by_thinning(self, y: Tensor, x: Tensor, generator: torch.Generator) -> Probe:
+        """Return the probe that takes one photon from random pixels.
+
+        A denoiser of counts has no derivative, but ``E[(y - x) h(y)] = E[y (h(y) - h(y - 1))]`` for Poisson counts y
+        (Hudson, Ann. Statist. 1978).
+        """
         photons = self.variance(y) / self.gain.square().clamp(min=1e-12)
-        taken = y.new_empty(y.shape).bernoulli_(THINNED_SHARE, generator=generator)
-        exact = photons * self.gain * (THINNED_SHARE - taken) / (THINNED_SHARE * (1 - THINNED_SHARE))
-        is_counted = (self.counted > 0) & (self.gain > MIN_GAIN)
-        step = step.where(~is_counted, -self.gain * taken * (photons > 0.5))
-        expected = (self.variance(x) / self.gain.square().clamp(min=1e-12)).clamp(min=1e-6)
-        chance = -THINNED_SHARE * (-expected).expm1()  # that a pixel loses a photon
-        gain = gain.where(~is_counted, expected / (chance * (1 - THINNED_SHARE)))
-        return Probe(step, weight.where(~is_counted, exact), gain, -self.gain * chance * is_counted)
+        has_photon = photons > 0.5
+        is_chosen = y.new_empty(y.shape).bernoulli_(THINNED_FRACTION, generator=generator)
+        choice_variance = THINNED_FRACTION * (1 - THINNED_FRACTION)
+        expected_photons = (self.variance(x) / self.gain.square().clamp(min=1e-12)).clamp(min=1e-6)
+        # A pixel loses a photon if it is chosen and has one, which it does with probability 1 - exp(-expected).
+        loss_probability = -THINNED_FRACTION * (-expected_photons).expm1()
+        return Probe(
+            step=-self.gain * is_chosen * has_photon,
+            weight=photons * self.gain * (THINNED_FRACTION - is_chosen) / choice_variance,
+            gain=expected_photons / (loss_probability * (1 - THINNED_FRACTION)),
+            drift=-self.gain * loss_probability,
+        )
 
     def loss_weight(self, x: Tensor) -> Tensor:
-        """Halfway between equal weights, which favour bright regions, and the inverse variance."""
-        return 1 / self.std(x).clamp(min=DIMMEST_WEIGHED)
+        """Return 1 / std, which is halfway between equal weights (they favour bright regions) and 1 / variance."""
+        return 1 / self.std(x).clamp(min=MIN_WEIGHTING_STD)
 
-    def _spread_below(self) -> Tensor:
-        """Only the tail of the read noise gets below the line's zero, and a steeper slope would make specks of it."""
+    def _std_of_linear_part(self) -> Tensor:
+        """Return what `stabilise` divides by, below the brightness at which the variance would be 0.
+
+        Only the tail of the read noise gets there, and a smaller divisor would make dark specks of it.
+        """
         return self.darkest.maximum(ANSCOMBE * self.gain.square()).clamp(min=1e-24).sqrt()
 
-    def _spread_at_zero(self) -> Tensor:
+    def _std_at_zero(self) -> Tensor:
         return (self.intercept + ANSCOMBE * self.gain.square()).sqrt()
 
 
 class PoissonGaussianFitter(Fitter["PoissonGaussian"]):
+    """The fit of a line to the variance by brightness, and of the skew to the flattest blocks of pixels."""
+
     def fit(self, curve: VarianceCurve, level: float, gain: float | None) -> PoissonGaussian:
-        if photon := _counted(curve, gain):
-            return PoissonGaussian(level, (photon * level) ** 0.5, gain=photon, is_counted=True)
-        if gain is None and not _rises(curve, gain):
-            gain = _gain_from_skew(curve)
+        counted_gain = _find_counted_gain(curve, gain)
+        if counted_gain:
+            return PoissonGaussian(level, (counted_gain * level) ** 0.5, gain=counted_gain, is_counted=True)
+        if gain is None and not _variance_rises(curve, gain):
+            gain = _estimate_gain_from_skew(curve)
         slope, intercept = fit_line(curve, sloped=True, gain=gain)
         if slope * level + intercept <= 0:
             slope, intercept = fit_line(curve, sloped=False)
         return PoissonGaussian(level, max(slope * level + intercept, 0) ** 0.5, gain=slope)
 
     def refine(self, model: PoissonGaussian, flat_blocks: Array) -> PoissonGaussian:
-        """Fit third moment = 2 skew (variance - read noise²), since only the photons' share is skewed.
-
-        The skew is kept between that of counted photons and that of gamma noise, which detectors span.
-        """
-        gain, variances = model.gain / model.sigma, model.variance(flat_blocks.mean((1, 2))) / model.sigma**2
+        """Add the skew and the read noise, which the third moments of the blocks show."""
+        variances = model.variance(flat_blocks.mean((1, 2))) / model.sigma**2
         moments = third_moment(flat_blocks / model.sigma)
-        weight = (variances + gain**2 + 0.1) ** -3  # a third moment's variance goes as the variance cubed
-        skews, reads = np.meshgrid(np.linspace(0.5, 1, 26) * gain, np.linspace(0, 1, 41) * np.quantile(variances, 0.05))
-        misfit = skews**2 * (weight @ variances**2 - 2 * reads * (weight @ variances) + reads**2 * weight.sum())
-        misfit -= skews * (weight @ (moments * variances) - reads * (weight @ moments))
-        skew, read = skews.flat[misfit.argmin()], reads.flat[misfit.argmin()]
+        skew, read_variance = _fit_skew(moments, variances, gain=model.gain / model.sigma)
         if model.is_counted:
             model = replace(model, uncertainty=COUNTED_UNCERTAINTY)
-        return replace(model, skew=float(skew * model.sigma), read_noise=float(np.sqrt(read) * model.sigma))
+        return replace(model, skew=float(skew * model.sigma), read_noise=float(np.sqrt(read_variance) * model.sigma))
 
     def apply_settings(
         self, model: PoissonGaussian, settings: NoiseSettings, recording: Sequence[Array] | None
@@ -153,17 +213,23 @@ class PoissonGaussianFitter(Fitter["PoissonGaussian"]):
         if settings.gain:
             model = replace(model, gain=settings.gain, skew=model.skew or settings.gain / 2)
         if settings.intercept is not None:
-            if (variance := model.gain * model.level + settings.intercept) <= 0:
+            variance = model.gain * model.level + settings.intercept
+            if variance <= 0:
                 raise InputError(f"with intercept {settings.intercept:g} the variance is negative at its mean")
             model = replace(model, sigma=variance**0.5, uncertainty=0.0 if settings.gain else model.uncertainty)
-        model = replace(model, is_counted=measured.is_counted and model.intercept == 0 and model.gain == measured.gain)
-        figures: dict[str, Any] = {"skew": settings.skew, "read_noise": settings.read_noise}
-        return replace(model, **{name: value for name, value in figures.items() if value is not None})
+        if settings.skew is not None:
+            model = replace(model, skew=settings.skew)
+        if settings.read_noise is not None:
+            model = replace(model, read_noise=settings.read_noise)
+        is_still_counted = measured.is_counted and model.intercept == 0 and model.gain == measured.gain
+        return replace(model, is_counted=is_still_counted)
 
 
 class PoissonGaussianRecogniser(Recogniser):
+    """The test for counted photons, for a variance that rises with brightness, or for the skew of shot noise."""
+
     def explains(self, curve: VarianceCurve, gain: float | None) -> bool:
-        return bool(_counted(curve, gain) or _rises(curve, gain) or _gain_from_skew(curve))
+        return bool(_find_counted_gain(curve, gain) or _variance_rises(curve, gain) or _estimate_gain_from_skew(curve))
 
     def choose_encoding(self, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
         if not stored.has_offset:
@@ -181,6 +247,8 @@ class PoissonGaussian(NoiseModel):
         The slope of the variance.
     skew, read_noise : float
         The third moment is 2 * skew * (variance - read_noise ** 2). Counted photons have skew gain / 2.
+    is_counted : bool
+        Whether the values are counts of photons, so that the variance is known exactly.
     """
 
     model = "photon"
@@ -188,7 +256,7 @@ class PoissonGaussian(NoiseModel):
     batch = PoissonGaussianBatch
     fitter = PoissonGaussianFitter()
     recogniser = PoissonGaussianRecogniser()
-    systematic_error = 0.035  # judged against the references of five real frames
+    systematic_error = 0.035  # of the variance; judged against the references of five real frames
     saved_keys = NoiseModel.saved_keys | {
         "gain": "gain",
         "skew": "skew",
@@ -199,18 +267,24 @@ class PoissonGaussian(NoiseModel):
     gain: float = 0.0
     skew: float = 0.0
     read_noise: float = 0.0
-    is_counted: bool = False  # so that the line is exact
+    is_counted: bool = False
 
     def variance(self, brightness: AnyArray) -> AnyArray:
         return (self.sigma**2 + self.gain * (as_array(brightness) - self.level)).clip(0, None)
 
     def standard_parameters(self) -> dict[str, ArrayLike]:
-        gain, skew, read = (figure / self.sigma for figure in (self.gain, self.skew, self.read_noise))
-        line = {"intercept": 1.0, "gain": gain, "skew": skew, "read_variance": read**2}
-        return line | {"darkest": self._darkest / self.sigma**2, "counted": self.is_counted}
+        return {
+            "intercept": 1.0,
+            "gain": self.gain / self.sigma,
+            "skew": self.skew / self.sigma,
+            "read_variance": (self.read_noise / self.sigma) ** 2,
+            "darkest": self._darkest_variance / self.sigma**2,
+            "counted": self.is_counted,
+        }
 
     def headline(self) -> str:
-        line = f"{format_number(self.gain)} × brightness {'−' if self.intercept < 0 else '+'} {format_number(abs(self.intercept))}"
+        sign = "−" if self.intercept < 0 else "+"
+        line = f"{format_number(self.gain)} × brightness {sign} {format_number(abs(self.intercept))}"
         return f"photon noise (variance = {line}; σ = {format_number(self.sigma)} at the mean)"
 
     def list_parameters(self) -> dict[str, float]:
@@ -220,7 +294,7 @@ class PoissonGaussian(NoiseModel):
         return [*super().list_scales(), self.gain, self.skew, self.read_noise]
 
     def std(self, brightness: AnyArray) -> AnyArray:
-        return (self.variance(brightness).clip(self._darkest, None) + ANSCOMBE * self.gain**2) ** 0.5
+        return (self.variance(brightness).clip(self._darkest_variance, None) + ANSCOMBE * self.gain**2) ** 0.5
 
     @property
     def intercept(self) -> float:
@@ -242,45 +316,87 @@ class PoissonGaussian(NoiseModel):
     def error_ratio(self) -> float:
         if not self.is_counted:
             return super().error_ratio
-        return float(np.interp(self.level / self.gain, *SPARSE_ERROR_RATIOS))
+        photons = self.level / self.gain
+        return float(np.interp(photons, (SPARSE_PHOTONS, DENSE_PHOTONS), (ERROR_RATIO_IF_SPARSE, ERROR_RATIO_IF_DENSE)))
 
     @property
-    def _darkest(self) -> float:
+    def _darkest_variance(self) -> float:
         """The variance of the darkest region that was measured."""
-        return float(self.variance(self.points[0][0])) if self.points else 0.0
+        if not self.points:
+            return 0.0
+        darkest_brightness = self.points[0][0]
+        return float(self.variance(darkest_brightness))
 
     def skewness(self, brightness: Array) -> Array:
-        least = self.gain**2 / 100 + 1e-300  # a hundredth of a photon
-        return np.asarray(self.gain / np.sqrt(self.variance(brightness) + least))
+        variance_floor = self.gain**2 / MAX_SKEWNESS**2 + 1e-300
+        return np.asarray(self.gain / np.sqrt(self.variance(brightness) + variance_floor))
 
 
-def _rises(curve: VarianceCurve, gain: float | None) -> bool:
+def _variance_rises(curve: VarianceCurve, gain: float | None) -> bool:
     """Return whether the variance clearly rises with the brightness."""
     _, constant = fit_line(curve, sloped=False)
     line = np.polyval(fit_line(curve, sloped=True, gain=gain), curve.brightness)
-    return bool(
-        np.ptp(line) > MIN_RISE * constant and curve.chi_squared(line) + FIT_MARGIN < curve.chi_squared(constant)
-    )
+    if not np.ptp(line) > MIN_VARIANCE_RISE * constant:
+        return False
+    return curve.chi_squared(line) + CHI_SQUARED_MARGIN < curve.chi_squared(constant)
 
 
-def _gain_from_skew(curve: VarianceCurve) -> float | None:
+def _estimate_gain_from_skew(curve: VarianceCurve) -> float | None:
     """Return the gain that the noise's skew shows, for a scene too flat to show a rise; None if there is no skew.
 
     Poisson noise has a third moment of gain × variance. Training would exploit it if it were taken for Gaussian.
     """
     _, constant = fit_line(curve, sloped=False)
     moments = curve.moments
-    if not 0 < moments.variance < MAX_FLAT_VARIANCE * constant:  # a specimen's detail has a skew of its own
+    if not 0 < moments.variance < MAX_FLAT_VARIANCE * constant:
         return None
-    if moments.third < max(MIN_SKEWNESS * constant**1.5, SKEW_Z_SCORE * moments.third_error):
+    if moments.third < max(MIN_SKEWNESS * constant**1.5, MIN_SKEW_Z_SCORE * moments.third_error):
         return None
     gain = moments.third / constant
     line = np.polyval(fit_line(curve, sloped=True, gain=gain), curve.brightness)
-    return gain if curve.chi_squared(line) < curve.chi_squared(constant) + FIT_MARGIN else None
+    fits_variance = curve.chi_squared(line) < curve.chi_squared(constant) + CHI_SQUARED_MARGIN
+    return gain if fits_variance else None
 
 
-def _counted(curve: VarianceCurve, gain: float | None) -> float | None:
-    """The value of a photon, if they were counted. Their line is then exact, where a fitted one reads low."""
-    if curve.photon is None or gain not in (None, curve.photon):
+def _find_counted_gain(curve: VarianceCurve, gain: float | None) -> float | None:
+    """Return the value of one photon if the photons were counted, and else None.
+
+    That value is the exact slope of the variance, whereas a fitted slope reads low.
+    """
+    if curve.photon_value is None or gain not in (None, curve.photon_value):
         return None
-    return curve.photon if abs(fit_line(curve, sloped=True)[0] / curve.photon - 1) < COUNTED_SLACK else None
+    fitted_gain, _ = fit_line(curve, sloped=True)
+    if abs(fitted_gain / curve.photon_value - 1) < COUNTED_GAIN_TOLERANCE:
+        return curve.photon_value
+    return None
+
+
+def _fit_skew(moments: Array, variances: Array, gain: float) -> tuple[float, float]:
+    """Fit ``third moment = 2 skew (variance - read variance)`` by weighted least squares, on a grid.
+
+    Only the shot noise is skewed, so the read noise's variance is taken off. The skew is kept between that of counted
+    photons and that of gamma noise, which detectors span.
+
+    Parameters
+    ----------
+    moments, variances
+        The third moment and the variance of each block, in units in which σ is 1.
+    gain
+        The slope of the variance, in those units.
+
+    Returns
+    -------
+    skew, read_variance : float
+        The best pair, in those units.
+    """
+    weight = (variances + gain**2 + SKEW_VARIANCE_FLOOR) ** -3  # a third moment's variance goes as the variance cubed
+    skews, read_variances = np.meshgrid(
+        np.linspace(0.5, 1, SKEW_STEPS) * gain,
+        np.linspace(0, 1, READ_VARIANCE_STEPS) * np.quantile(variances, DARKEST_QUANTILE),
+    )
+    # The sum of squares is expanded, so that the blocks are summed once and not for each point of the grid. The term
+    # that depends on neither parameter is left out, and so is a factor of 4.
+    quadratic = weight @ variances**2 - 2 * read_variances * (weight @ variances) + read_variances**2 * weight.sum()
+    linear = weight @ (moments * variances) - read_variances * (weight @ moments)
+    best = (skews**2 * quadratic - skews * linear).argmin()
+    return skews.flat[best], read_variances.flat[best]

@@ -1,4 +1,12 @@
-"""The magnitude of a complex signal with Gaussian noise, as in MRI. Where the signal is weak, the noise lifts it."""
+"""Rician noise: that of the magnitude of a complex signal with Gaussian noise, as in MRI.
+
+σ is the standard deviation of the real and of the imaginary part. Where the signal is weak, the noise lifts the mean
+magnitude to a floor, and lowers its variance. The network restores the mean magnitude, and the signal follows from it:
+in units of σ the mean square of the magnitude is ``signal² + 2``, so ``signal² = mean² + variance - 2`` (Koay and
+Basser, J. Magn. Reson. 2006).
+
+This file has the noise model, its form on tensors for the network, its fit, and the test that suggests it to users.
+"""
 
 from __future__ import annotations
 
@@ -25,111 +33,159 @@ from napari_esure.settings import NoiseSettings
 if TYPE_CHECKING:
     from torch import Tensor
 
-# In σ: the mean without signal (Rayleigh's distribution). The mean square of a magnitude is signal² + 2, so its
-# variance tells the signal: signal² = mean² + variance - 2 (Koay and Basser, J. Magn. Reson. 2006).
-FLOOR = (np.pi / 2) ** 0.5
-# The variance is 2 - FLOOR² there, and nears 1 - 1 / (2 mean²). A cubic with this middle term joins the two, to 0.02.
-MIDDLE_TERM = 0.8
-FLOOR_SKEW = 0.2  # the third moment over twice the variance, at the floor; it fades about as 1 / mean⁴
-# The rest are empirical choices. Negative values that interpolation may leave; how near the darkest region must be to
-# the floor, for this family to be suggested; and how many times brighter the rest must be, and its range of variance.
-MAX_NEGATIVE, FLOOR_TOLERANCE, MIN_CONTRAST, BRIGHT_VARIANCES = 0.02, 0.12, 4, (0.7, 1.4)
-MIN_SKEWNESS = 0.45  # of that region; Rayleigh's distribution has 0.63, and a camera's dark level far less
+# The distribution, in units of σ. Without signal it is Rayleigh's.
+RAYLEIGH_MEAN = (np.pi / 2) ** 0.5  # the floor: the mean magnitude without signal
+RAYLEIGH_VARIANCE = 2 - RAYLEIGH_MEAN**2
+# The variance nears 1 - 1 / (2 mean²) for a strong signal. A cubic in (RAYLEIGH_MEAN / mean)² joins that to
+# RAYLEIGH_VARIANCE, and is right to within 0.02.
+LINEAR_COEFFICIENT = 0.5 / RAYLEIGH_MEAN**2  # gives the limit for a strong signal
+QUADRATIC_COEFFICIENT = 0.8  # shapes the curve between the two ends
+CUBIC_COEFFICIENT = RAYLEIGH_MEAN**2 - 1 - LINEAR_COEFFICIENT - QUADRATIC_COEFFICIENT  # gives the value at the floor
+SKEW_AT_FLOOR = 0.2  # the third moment over twice the variance; it fades about as 1 / mean⁴
+MEAN_ITERATIONS = 12  # bring the fixed point of the mean well within the cubic's own error
+
+# σ is found by a search around the Gaussian estimate, which reads low in dark regions.
+MAX_SIGMA_FACTOR = 2  # the search goes this many times higher, and as many times lower
+SIGMA_CANDIDATES = 280  # gives steps of 0.5%
+
+MAX_NEGATIVE_FRACTION = 0.02  # of the pixels; a magnitude has none, but interpolation may leave a few (empirical)
+
+# When this family is suggested to the user. The limits are empirical, between needless and missed suggestions.
+MIN_BINS = 3  # of brightness, in which the variance was measured; fewer do not show how it changes
+FLOOR_TOLERANCE = 0.12  # how far the darkest region may lie from the floor that its variance implies, relatively
+DARK_BLOCK_TOLERANCE = 2 * FLOOR_TOLERANCE  # how far a block's mean may lie from that region's, relatively
+MIN_BRIGHT_RATIO = 4  # regions are bright if they have this many times the brightness of the darkest
+MIN_BRIGHT_VARIANCE = 0.7  # in σ²; bright regions should have 1
+MAX_BRIGHT_VARIANCE = 1.4  # in σ²
+MIN_DARK_SKEWNESS = 0.45  # Rayleigh's distribution has 0.63, and a camera's dark level far less
 
 
-def _lack(mean: Any) -> Any:
-    """1 - variance, for a mean in σ of at least the floor."""
-    nearness, first = (FLOOR / mean) ** 2, 0.5 / FLOOR**2
-    return nearness * (first + nearness * (MIDDLE_TERM + nearness * (FLOOR**2 - 1 - first - MIDDLE_TERM)))
+def _variance_deficit(mean: Any) -> Any:
+    """Return 1 - variance, given a mean magnitude that is not under the floor. Both are in units of σ."""
+    t = (RAYLEIGH_MEAN / mean) ** 2
+    return t * (LINEAR_COEFFICIENT + t * (QUADRATIC_COEFFICIENT + t * CUBIC_COEFFICIENT))
 
 
-def _mean(signal: Any) -> Any:
-    """Of the magnitude, in σ; for arrays and tensors alike."""
+def _mean_magnitude(signal: Any) -> Any:
+    """Solve ``mean² = signal² + 2 - variance(mean)`` for the mean, in units of σ, for an array or a tensor."""
     square = signal**2 + 1
     mean = square**0.5
-    for _ in range(12):  # a fixed point, to well within the cubic's own error
-        mean = (square + _lack(mean.clip(FLOOR, None))) ** 0.5
+    for _ in range(MEAN_ITERATIONS):
+        mean = (square + _variance_deficit(mean.clip(RAYLEIGH_MEAN, None))) ** 0.5
     return mean
 
 
 @dataclass(frozen=True)
 class RicianBatch(BatchNoise):
-    square: Tensor  # σ² of each component
+    """Rician noise as tensors.
+
+    Attributes
+    ----------
+    sigma_squared
+        The variance of the real and of the imaginary part, in standard units.
+    """
+
+    sigma_squared: Tensor
 
     def variance(self, x: Tensor) -> Tensor:
-        return self.square * (1 - _lack(self._lifted(x)))
+        return self.sigma_squared * (1 - _variance_deficit(self._to_mean_in_sigmas(x)))
 
     def scale_variance(self, factor: Tensor | float) -> Self:
-        return replace(self, square=self.square * factor)
+        return replace(self, sigma_squared=self.sigma_squared * factor)
 
     def stabilise(self, y: Tensor) -> Tensor:
-        """The variance changes by little more than twice, and one pixel says too little of where."""
-        return y / self.square.sqrt()
+        """Divide by σ, and no more.
+
+        The variance changes by little more than a factor of 2, and one noisy pixel says too little about its own.
+        """
+        return y / self.sigma_squared.sqrt()
 
     def unstabilise(self, u: Tensor) -> Tensor:
-        return u * self.square.sqrt()
+        return u * self.sigma_squared.sqrt()
 
     def skewness(self, y: Tensor) -> Tensor:
         return 0 * y
 
     def stein_weight(self, y: Tensor, x: Tensor) -> Tensor:
-        skew = FLOOR_SKEW * self.square.sqrt() * (FLOOR / self._lifted(x)) ** 4
+        skew = SKEW_AT_FLOOR * self.sigma_squared.sqrt() * (RAYLEIGH_MEAN / self._to_mean_in_sigmas(x)) ** 4
         return self.variance(x) + skew * (y - x)
 
     def correct_bias(self, y: Tensor, restored: Tensor) -> Tensor:
-        """The network restores the mean magnitude, and this is the signal that has that mean."""
-        lifted = self._lifted(restored)
-        return ((lifted.square() - 1 - _lack(lifted)).clamp(min=0) * self.square).sqrt()
+        """Return the signal whose mean magnitude is `restored`."""
+        mean = self._to_mean_in_sigmas(restored)
+        return ((mean.square() - 1 - _variance_deficit(mean)).clamp(min=0) * self.sigma_squared).sqrt()
 
     def expected(self, result: Tensor) -> Tensor:
-        mean: Tensor = _mean(result / self.square.sqrt())
-        return mean * self.square.sqrt()
+        mean: Tensor = _mean_magnitude(result / self.sigma_squared.sqrt())
+        return mean * self.sigma_squared.sqrt()
 
-    def _lifted(self, x: Tensor) -> Tensor:
-        return (x / self.square.sqrt()).clamp(min=FLOOR)
+    def _to_mean_in_sigmas(self, x: Tensor) -> Tensor:
+        """Return an estimate of the mean magnitude in units of σ, raised to the floor if it lies under it."""
+        return (x / self.sigma_squared.sqrt()).clamp(min=RAYLEIGH_MEAN)
 
 
 class RicianFitter(Fitter["Rician"]):
+    """The fit of σ, to the variance by brightness or to a recording of noise alone."""
+
     def fit(self, curve: VarianceCurve, level: float, gain: float | None) -> Rician:
-        sigma = max(fit_line(curve, sloped=False)[1], 0) ** 0.5
-        trials = (Rician(level, float(sigma * factor)) for factor in np.geomspace(0.5, 2, 280))
-        return min(trials, key=lambda model: curve.chi_squared(model.variance(curve.brightness)))
+        _, variance = fit_line(curve, sloped=False)
+        gaussian_sigma = max(variance, 0) ** 0.5
+        factors = np.geomspace(1 / MAX_SIGMA_FACTOR, MAX_SIGMA_FACTOR, SIGMA_CANDIDATES)
+        candidates = [Rician(level, float(gaussian_sigma * factor)) for factor in factors]
+        return min(candidates, key=lambda model: curve.chi_squared(model.variance(curve.brightness)))
 
     def apply_settings(self, model: Rician, settings: NoiseSettings, recording: Sequence[Array] | None) -> Rician:
         if recording is not None:
-            sigma = float(np.sqrt(np.mean([np.nanmean(window**2) for window in recording]) / 2))
+            mean_square = np.mean([np.nanmean(window**2) for window in recording])
+            sigma = float(np.sqrt(mean_square / 2))  # without signal, the mean square is 2 σ²
             model = replace(model, sigma=sigma)
         return super().apply_settings(model, settings, recording)
 
 
 class RicianRecogniser(Recogniser):
+    """The checks for Rician noise, which is never chosen unasked but is suggested where an image shows its floor."""
+
     def choose_encoding(self, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
         if not stored.has_offset:
             raise InputError("it is complex, so its noise is Gaussian and has no floor. Leave the noise type at auto")
-        if np.mean([np.mean(window < 0) for window in windows]) > MAX_NEGATIVE:
+        if np.mean([np.mean(window < 0) for window in windows]) > MAX_NEGATIVE_FRACTION:
             raise InputError("it has negative values, so it is no magnitude, and its noise is not Rician")
         return stored
 
     def find_warnings(self, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:
-        if encoding != Encoding() or isinstance(found, Rician) or len(found.points) < 3:
+        if encoding != Encoding() or isinstance(found, Rician) or len(found.points) < MIN_BINS:
             return
         brightness, variance = np.transpose(found.points)
-        square = variance[0] / (2 - FLOOR**2)
-        is_floor = abs(brightness[0] - FLOOR * square**0.5) < FLOOR_TOLERANCE * brightness[0]
-        bright = variance[brightness > MIN_CONTRAST * brightness[0]]
-        if not (is_floor and bright.size and BRIGHT_VARIANCES[0] < np.median(bright) / square < BRIGHT_VARIANCES[1]):
-            return
-        cut = blocks.cut_overlapping([[window[0] for window in windows]], blocks.SIDE)[0]
-        dark = cut[np.abs(cut.mean((1, 2)) / brightness[0] - 1) < 2 * FLOOR_TOLERANCE]
-        if dark.size and np.mean((dark - dark.mean()) ** 3) > MIN_SKEWNESS * dark.std() ** 3:
+        if _has_rician_variance(brightness, variance) and _is_skewed_at(brightness[0], windows):
             yield (
                 "looks like a magnitude image, as from MRI, whose noise lifts dark regions. "
                 "To remove that floor, set the noise type to rician (--noise rician)"
             )
 
 
+def _has_rician_variance(brightness: Array, variance: Array) -> bool:
+    """Return whether the darkest bin of brightness lies at the floor, and the bright bins have the same σ."""
+    darkest = brightness[0]
+    sigma_squared = variance[0] / RAYLEIGH_VARIANCE
+    is_at_floor = abs(darkest - RAYLEIGH_MEAN * sigma_squared**0.5) < FLOOR_TOLERANCE * darkest
+    bright_variances = variance[brightness > MIN_BRIGHT_RATIO * darkest]
+    if not is_at_floor or not bright_variances.size:
+        return False
+    return bool(MIN_BRIGHT_VARIANCE < np.median(bright_variances) / sigma_squared < MAX_BRIGHT_VARIANCE)
+
+
+def _is_skewed_at(darkest: float, windows: Sequence[Array]) -> bool:
+    """Return whether the blocks of pixels at the darkest brightness are skewed as Rayleigh's distribution is."""
+    planes = [window[0] for window in windows]
+    all_blocks = blocks.cut_overlapping([planes], blocks.SIDE)[0]
+    dark = all_blocks[np.abs(all_blocks.mean((1, 2)) / darkest - 1) < DARK_BLOCK_TOLERANCE]
+    if not dark.size:
+        return False
+    return bool(np.mean((dark - dark.mean()) ** 3) > MIN_DARK_SKEWNESS * dark.std() ** 3)
+
+
 class Rician(NoiseModel):
-    """`sigma` is that of each component of the complex signal."""
+    """Rician noise. `sigma` is the standard deviation of the real and of the imaginary part of the complex signal."""
 
     model = "rician"
     batch = RicianBatch
@@ -138,13 +194,14 @@ class Rician(NoiseModel):
     traits = Traits(keeps_brightness=False)  # the floor that the noise adds is removed
 
     def variance(self, brightness: AnyArray) -> AnyArray:
-        return self.sigma**2 * (1 - _lack((as_array(brightness) / (self.sigma or 1)).clip(FLOOR, None)))
+        mean = (as_array(brightness) / (self.sigma or 1)).clip(RAYLEIGH_MEAN, None)
+        return self.sigma**2 * (1 - _variance_deficit(mean))
 
     def expected(self, result: Array) -> Array:
-        return np.asarray(_mean(result / self.sigma) * self.sigma)
+        return np.asarray(_mean_magnitude(result / self.sigma) * self.sigma)
 
     def standard_parameters(self) -> dict[str, ArrayLike]:
-        return {"square": 1.0}
+        return {"sigma_squared": 1.0}
 
     def headline(self) -> str:
         return f"Rician noise (σ = {format_number(self.sigma)})"

@@ -1,4 +1,8 @@
-"""A noise model's entry in a model file. The keys are each family's `saved_keys`."""
+"""Writing a noise model to the header of a trained model's file, and reading it back.
+
+An entry is a dictionary. Its key "model" names the family (the kind of noise), and the other keys are that family's
+`saved_keys`, which stay the same when a field is renamed.
+"""
 
 from dataclasses import fields
 from typing import Any
@@ -8,7 +12,7 @@ import numpy as np
 from napari_esure.noise import families
 from napari_esure.noise.model import NoiseModel
 
-TABLE_FIELDS = ("autocorrelation", "points")  # every other field is a number or a flag
+TABLE_FIELDS = ("autocorrelation", "points")  # these fields are nested tuples; every other is a number or a flag
 
 
 def encode_noise_model(model: NoiseModel) -> dict[str, Any]:
@@ -18,7 +22,8 @@ def encode_noise_model(model: NoiseModel) -> dict[str, Any]:
 
 def decode_noise_model(saved: dict[str, Any]) -> NoiseModel:
     """Read an entry of a model file. A damaged one raises ValueError, LookupError or TypeError."""
-    family = {each.model: each for each in families()}[saved["model"]]
+    family_by_name = {each.model: each for each in families()}
+    family = family_by_name[saved["model"]]
     values = {name: saved[key] for key, name in family.saved_keys.items()}
     tables = {name: tuple(map(tuple, values[name])) for name in TABLE_FIELDS}
     numbers = {name: float(value) for name, value in values.items() if name not in TABLE_FIELDS}

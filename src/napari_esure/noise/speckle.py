@@ -1,4 +1,9 @@
-"""Speckle: an intensity times gamma noise of mean 1."""
+"""Speckle, as in radar images: the intensity is multiplied by gamma-distributed noise of mean 1.
+
+Its one parameter is the number of looks, that is, of independent speckle patterns that were averaged. The variance is
+``intensity² / looks``. This file has the noise model, its form on tensors for the network, its fit, and the tests that
+recognise it. `estimation/speckle.py` has the measurements that those use.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +23,7 @@ from napari_esure.data.motion import linear
 from napari_esure.errors import InputError
 from napari_esure.noise.autocorrelation import Lags
 from napari_esure.noise.batch import BatchNoise
-from napari_esure.noise.estimation import speckle as measuring
+from napari_esure.noise.estimation import speckle as estimation
 from napari_esure.noise.estimation.variance import VarianceCurve, fit_line, fit_looks
 from napari_esure.noise.fitter import Fitter
 from napari_esure.noise.model import NoiseModel
@@ -29,24 +34,47 @@ from napari_esure.settings import NoiseSettings
 if TYPE_CHECKING:
     from torch import Tensor
 
-POINT_TARGET = 4.6  # 20 dB, as a natural logarithm; single-look speckle passes it in under one pixel in 10²⁰
-DEEPEST_LOG = 4  # under the local mean of logarithms; their long lower tail is cut there
-TARGET_SHARE = 0.2  # of the looks, when an image is split; the input keeps most, to resemble what is restored
-QUANTILES = 4096  # of the split; looking them up is fast on any device
-MAX_LOOKS = 60  # smoother speckle is not told from texture
-FIT_MARGIN = 4  # of misfit, by which the parabola must beat a line: 2 standard errors, squared
-# Subtracting a noise floor leaves a few negative intensities: up to these shares, unasked and when speckle is set.
-MAX_NEGATIVE, MAX_NEGATIVE_IF_SET = 0.005, 0.02
-SINGLE_LOOKS = 0.85, 1.2  # what one look measures as
-MAX_IN_SINGLE_LOOK = 1.6  # looks; well past that range, the scene is not fully developed speckle
+# The logarithm of the intensity, which the network works on. Its differences are natural logarithms of ratios.
+LOCAL_MEAN_SIDE = 5  # pixels; the side of the square whose mean logarithm a pixel is compared with
+MAX_LOG_DEPTH = 4  # how far a pixel may lie under that mean; the long lower tail of logarithms is cut there
+# A pixel this far above that mean (20 dB) is a point target. Single-look speckle gets there in under one pixel in 10²⁰.
+POINT_TARGET_LOG_RATIO = 4.6
+
+# For training, a random fraction of each pixel's intensity is split off as a target, and the rest is the input.
+TARGET_SHARE = 0.2  # the target's fraction of the looks; the input keeps most, to resemble what is restored
+QUANTILES = 4096  # entries in the table of that random fraction's quantiles; a look-up is fast on any device
+
+# Recognising speckle by its variance, which is a parabola in the brightness.
+MAX_RECOGNISED_LOOKS = 60  # smoother speckle is not told from texture
+MIN_BRIGHTNESS_RATIO = 2  # of the brightest region to the darkest; over less, a parabola is not told from a line
+CHI_SQUARED_MARGIN = 4  # by which the parabola must fit better than a line: 2 standard errors, squared
+
+# An intensity is never negative, but subtracting a noise floor leaves a few negative pixels.
+MAX_NEGATIVE_FRACTION = 0.005  # of the pixels, for speckle to be chosen unasked
+MAX_NEGATIVE_FRACTION_IF_SET = 0.02  # of the pixels, when the user has asked for speckle
+
+# Single-look speckle. Its measured number of looks scatters about 1.
+MIN_SINGLE_LOOKS = 0.85  # a measurement must exceed this to be taken for one look
+MAX_SINGLE_LOOKS = 1.2  # a measurement must be under this to be taken for one look
+MAX_LOOKS_OF_COMPLEX = 1.6  # complex data that measure more are not fully developed speckle, and users are warned
 
 
 @dataclass(frozen=True)
 class SpeckleBatch(BatchNoise):
-    shows_detail = False  # its chance peaks would pass for detail
+    """Speckle as tensors, in units of the mean intensity.
+
+    Attributes
+    ----------
+    looks
+        The number of looks.
+    splits
+        The quantiles of the fraction of a pixel's intensity that goes to the target, along the last axis.
+    """
+
+    shows_detail = False  # its random peaks would pass for detail
 
     looks: Tensor
-    splits: Tensor  # quantiles of the target's share of a pixel, along the last axis
+    splits: Tensor
 
     def variance(self, x: Tensor) -> Tensor:
         return x.square() / self.looks
@@ -55,35 +83,38 @@ class SpeckleBatch(BatchNoise):
         return replace(self, looks=self.looks / factor)
 
     def stabilise(self, y: Tensor) -> Tensor:
+        """Return the logarithm, less the mean of the speckle's logarithm and over its standard deviation."""
         logs = y.clamp(min=1e-12).log()
-        shift = self.looks.digamma() - self.looks.log()
-        return (logs.maximum(_around(logs) - DEEPEST_LOG) - shift) / self._log_spread()
+        log_bias = self.looks.digamma() - self.looks.log()
+        return (logs.maximum(_local_mean(logs) - MAX_LOG_DEPTH) - log_bias) / self._log_std()
 
     def unstabilise(self, u: Tensor) -> Tensor:
-        return (u * self._log_spread()).exp()
+        return (u * self._log_std()).exp()
 
     def skewness(self, y: Tensor) -> Tensor:
         return -self.looks.rsqrt().expand_as(y)
 
     def correct_bias(self, y: Tensor, restored: Tensor) -> Tensor:
-        """A pixel too far above those around it for speckle is a steady scatterer, so it is kept."""
-        excess = y.clamp(min=1e-12).log() - _around(self.stabilise(y)) * self._log_spread()
-        return y.where(excess > POINT_TARGET, restored)
+        """Put back the point targets: steady scatterers, which are too far above their surroundings to be speckle."""
+        excess = y.clamp(min=1e-12).log() - _local_mean(self.stabilise(y)) * self._log_std()
+        return y.where(excess > POINT_TARGET_LOG_RATIO, restored)
 
-    def _log_spread(self) -> Tensor:
+    def _log_std(self) -> Tensor:
         return self.looks.polygamma(1).sqrt()
 
 
-def _around(image: Tensor) -> Tensor:
+def _local_mean(image: Tensor) -> Tensor:
     from torch.nn.functional import avg_pool2d
 
-    return avg_pool2d(image, 5, 1, 2, count_include_pad=False)
+    return avg_pool2d(image, LOCAL_MEAN_SIDE, stride=1, padding=LOCAL_MEAN_SIDE // 2, count_include_pad=False)
 
 
 class SpeckleFitter(Fitter["Speckle"]):
+    """The fit of the number of looks: roughly to the variance by brightness, and closely to the logarithms."""
+
     def fit(self, curve: VarianceCurve, level: float, gain: float | None) -> Speckle:
         looks = fit_looks(curve)
-        return Speckle(level, level / looks**0.5, looks=min(looks, measuring.MAX_LOOKS))
+        return Speckle(level, level / looks**0.5, looks=min(looks, estimation.NOISELESS_LOOKS))
 
     def measure_directly(self, windows: Sequence[Array], lags: Lags | None) -> Speckle:
         return _measure(windows, lags)
@@ -96,19 +127,29 @@ class SpeckleFitter(Fitter["Speckle"]):
 
 
 class SpeckleRecogniser(Recogniser):
+    """The tests for speckle, and the choice between reading values as intensities, amplitudes or decibels."""
+
     def explains(self, curve: VarianceCurve, gain: float | None) -> bool:
-        brightness, looks = curve.brightness, fit_looks(curve)
-        if curve.negative >= MAX_NEGATIVE or brightness.max() <= 2 * brightness.min() or looks >= MAX_LOOKS:
+        looks = fit_looks(curve)
+        if curve.negative_fraction >= MAX_NEGATIVE_FRACTION or looks >= MAX_RECOGNISED_LOOKS:
             return False
-        # Bright detail can bend a line into a parabola, but only speckle keeps to it where the image is dim.
-        overall, dim = _lead(curve, looks, gain), _lead(curve.dimmer_half(), looks, gain)
-        return overall > FIT_MARGIN and dim > -overall / 2 - FIT_MARGIN and not _is_counted(curve)
+        if curve.brightness.max() <= MIN_BRIGHTNESS_RATIO * curve.brightness.min():
+            return False
+        # Bright detail can bend a line into a parabola, but only speckle keeps to it where the image is dim. So there
+        # the parabola may not lose more than about half of what it gains overall.
+        advantage = _advantage_of_parabola(curve, looks, gain)
+        dim_advantage = _advantage_of_parabola(curve.select_dimmer_half(), looks, gain)
+        holds_where_dim = dim_advantage > -advantage / 2 - CHI_SQUARED_MARGIN
+        return advantage > CHI_SQUARED_MARGIN and holds_where_dim and not _is_counted_photons(curve)
 
     def is_evident(self, windows: Sequence[Array]) -> bool:
-        """Single-look intensities or amplitudes, which their distribution shows in any scene."""
-        for intensities in filter(measuring.is_fully_developed, measuring.as_intensities(windows)):
+        """Return whether the values are single-look intensities or amplitudes, which shows in any scene."""
+        for intensities in estimation.propose_intensities(windows):
+            if not estimation.is_fully_developed(intensities):
+                continue
             model = _measure(intensities)
-            if SINGLE_LOOKS[0] < model.looks < SINGLE_LOOKS[1] and not measuring.has_quiet_gaps(intensities, model):
+            is_single_look = MIN_SINGLE_LOOKS < model.looks < MAX_SINGLE_LOOKS
+            if is_single_look and not estimation.has_quiet_gaps(intensities, model.looks, model.autocorrelation):
                 return True
         return False
 
@@ -116,22 +157,26 @@ class SpeckleRecogniser(Recogniser):
         if stored == Complex():
             return SingleLook()
         planes = [window[0] for window in windows]
-        if settings.speckle_scale != "db" and np.mean([np.mean(plane < 0) for plane in planes]) > MAX_NEGATIVE_IF_SET:
+        negative_fraction = np.mean([np.mean(plane < 0) for plane in planes])
+        if settings.speckle_scale != "db" and negative_fraction > MAX_NEGATIVE_FRACTION_IF_SET:
             raise InputError(
                 "it has negative values, so it is no intensity or amplitude. "
                 "If it is in decibels, set the speckle scale to db"
             )
         if settings.speckle_scale != "auto":
             return ENCODINGS[settings.speckle_scale]
-        return Amplitude() if measuring.looks_like_amplitude(planes, _measure(planes)) else Intensity()
+        model = _measure(planes)
+        if estimation.is_amplitude(planes, model.looks, max(model.correlation.values())):
+            return Amplitude()
+        return Intensity()
 
     def find_warnings(self, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:
-        if encoding == Complex() and measuring.is_fully_developed([(window**2).sum(0) for window in windows]):
+        if encoding == Complex() and estimation.is_fully_developed([(window**2).sum(0) for window in windows]):
             yield (
                 "looks like speckle, which removing thermal noise leaves in or takes for noise. "
                 "To despeckle it, set the noise type to speckle (--noise speckle)"
             )
-        if encoding == SingleLook() and isinstance(found, Speckle) and found.looks > MAX_IN_SINGLE_LOOK:
+        if encoding == SingleLook() and isinstance(found, Speckle) and found.looks > MAX_LOOKS_OF_COMPLEX:
             yield (
                 "is smoother than single-look speckle. To remove thermal noise and keep the phase, "
                 "leave the noise type at auto"
@@ -140,7 +185,13 @@ class SpeckleRecogniser(Recogniser):
 
 @dataclass(frozen=True)
 class Speckle(NoiseModel):
-    """Multiplicative gamma noise, whose variance is ``intensity ** 2 / looks``."""
+    """Multiplicative gamma noise, whose variance is ``intensity ** 2 / looks``.
+
+    Attributes
+    ----------
+    looks : float
+        The equivalent number of looks, which is the shape parameter of the gamma distribution.
+    """
 
     model = "speckle"
     parameter_names = ("looks",)
@@ -167,10 +218,11 @@ class Speckle(NoiseModel):
         return as_array(brightness) ** 2 / self.looks
 
     def standard_parameters(self) -> dict[str, ArrayLike]:
-        return {"looks": self.looks, "splits": _splits(self.looks)}
+        return {"looks": self.looks, "splits": _tabulate_splits(self.looks)}
 
     def headline(self) -> str:
-        return f"speckle of {self.looks:.2g} look{'' if round(self.looks, 1) == 1 else 's'}"
+        noun = "look" if round(self.looks, 1) == 1 else "looks"
+        return f"speckle of {self.looks:.2g} {noun}"
 
     def list_parameters(self) -> dict[str, float]:
         return {"looks": self.looks}
@@ -189,24 +241,27 @@ class Speckle(NoiseModel):
 
 def _measure(intensities: Sequence[Array], lags: Lags | None = None) -> Speckle:
     """Measure the speckle on the logarithms of the intensities."""
-    return Speckle(**measuring.measure_speckle(intensities, lags))
+    return Speckle(**estimation.measure_speckle(intensities, lags))
 
 
-def _lead(curve: VarianceCurve, looks: float, gain: float | None) -> float:
-    """How much better than a line the parabola fits."""
+def _advantage_of_parabola(curve: VarianceCurve, looks: float, gain: float | None) -> float:
+    """Return by how much χ² is lower for speckle's parabola than for the line of Poisson-Gaussian noise."""
     line = np.polyval(fit_line(curve, sloped=True, gain=gain), curve.brightness)
     return curve.chi_squared(line) - curve.chi_squared(curve.brightness**2 / looks)
 
 
-def _is_counted(curve: VarianceCurve) -> bool:
-    dim = curve.dimmer_half()
-    return dim.photon is not None and dim.chi_squared(dim.photon * dim.brightness) < dim.chi_squared(
-        dim.brightness**2 / fit_looks(dim)
-    )
+def _is_counted_photons(curve: VarianceCurve) -> bool:
+    """Return whether the values look like counts, and Poisson noise fits their dimmer half better than speckle."""
+    dim = curve.select_dimmer_half()
+    if dim.photon_value is None:
+        return False
+    poisson_variance = dim.photon_value * dim.brightness
+    speckle_variance = dim.brightness**2 / fit_looks(dim)
+    return dim.chi_squared(poisson_variance) < dim.chi_squared(speckle_variance)
 
 
 @functools.lru_cache
-def _splits(looks: float) -> Array:
-    """A beta-distributed share splits gamma noise into two independent parts."""
-    chances = (np.arange(QUANTILES) + 0.5) / QUANTILES
-    return np.asarray(special.betaincinv(TARGET_SHARE * looks, (1 - TARGET_SHARE) * looks, chances))
+def _tabulate_splits(looks: float) -> Array:
+    """Return the quantiles of the beta-distributed fraction that splits gamma noise into two independent parts."""
+    probabilities = (np.arange(QUANTILES) + 0.5) / QUANTILES
+    return np.asarray(special.betaincinv(TARGET_SHARE * looks, (1 - TARGET_SHARE) * looks, probabilities))

@@ -1,4 +1,7 @@
-"""What the rest of the program may assume about a family of noise."""
+"""What the rest of the program may assume about a family of noise, such as Gaussian noise or speckle.
+
+The analysis, training and restoring ask these traits which of their steps apply, and so need not know the families.
+"""
 
 from dataclasses import dataclass
 

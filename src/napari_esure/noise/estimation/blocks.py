@@ -1,4 +1,9 @@
-"""Small blocks of an image, in whose finest detail the noise shows."""
+"""Cutting an image into small blocks, and measuring their noise and texture by the discrete cosine transform (DCT).
+
+A specimen has little power at the highest frequencies. So a block's energy (its mean squared coefficient) in a fine
+band of frequencies measures the noise, and its energy in a coarser band betrays texture. `variance.py` makes a curve of
+variance by brightness from these energies.
+"""
 
 from __future__ import annotations
 
@@ -11,93 +16,97 @@ from scipy import fft
 
 from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import all_of_next
-from napari_esure.noise.autocorrelation import power_spectrum
-from napari_esure.noise.model import NoiseModel
+from napari_esure.noise.autocorrelation import SpatialNoise, power_spectrum
 
-# All of these are empirical choices. A block has 64 DCT coefficients, of which 49 are free of row and column offsets:
-# the finest measure the noise, and the others betray texture.
-SIDE, FINE, COARSER = 8, 21, 28
-# More blocks would cost time and gain little. Up to this many pixels they overlap more, so that there are enough.
-MAX_BLOCKS, SMALL_AREA = 30_000, 10_000
-# Coefficients are ranked as if a specimen's power fell as f⁻³. Those that offsets reach are marked down, and so are
-# those with under this share of white noise's power, where the spectrum is not trusted.
-SPECIMEN_FALLOFF, STRIPE_MERIT, WEAK_POWER, WEAK_MERIT = 3, 1e-3, 0.2, 1e-2
-# A coefficient with this many times the energy of the quiet ones holds a carrier or a mosaic; so many blocks show it.
-MAX_EXCESS, RANKED_BLOCKS = 1.6, 3000
-# Counts have a variance within this share of their mean, plus 3 standard errors: each block scatters by √(2 / 21), and
-# is worth a third. Past the last figure, every value is near a multiple of the step.
-COUNTED_TOLERANCE, COUNTED_SCATTER, MAX_COUNTED = 0.03, 3**2 * 2 / 21 * 3, 1e6
-# Of the variance, 1 / this is the least that any brightness is taken to have, so that dark bins get a bounded weight.
-VARIANCE_RANGE = 30
+# The constants are empirical unless a derivation is given.
+
+# A block has 64 DCT coefficients. The two bands hold the 49 that offsets of whole rows and columns do not reach.
+SIDE = 8  # pixels, along each side of a block
+FINE = 21  # coefficients in the fine band, which measures the noise
+COARSER = 28  # coefficients in the coarser band, which betrays texture
+
+# Cutting blocks. They overlap by half, unless that would give too many or too few.
+MAX_BLOCKS = 30_000  # more would cost time and gain little
+SMALL_AREA = 10_000  # pixels; up to this area the blocks overlap more, so that there are enough
+SMALL_AREA_STEP = 2  # pixels between the blocks of so small an area
+
+# Ranking the coefficients by their merit, which is the noise's power over a typical specimen's.
+SPECIMEN_FALLOFF = 3  # a specimen's power is taken to fall as the frequency to this power
+STRIPE_PENALTY = 1e-3  # multiplies the merit of coefficients that offsets of rows and columns reach
+MIN_TRUSTED_POWER = 0.2  # as a fraction of white noise's; where the noise has less, its spectrum is not trusted
+UNTRUSTED_PENALTY = 1e-2  # multiplies the merit of those coefficients
+SPECTRUM_SIZE = 32  # pixels; the side of the FFT that carries the noise's spectrum over to the coefficients
+MIN_POWER = 1e-6  # as a fraction of white noise's; it keeps a division by the power finite
+
+# Finding coefficients that hold a periodic pattern, such as a carrier or a mosaic, throughout the image.
+PATTERN_BLOCKS = 3000  # about this many blocks are enough to show one
+TYPICAL_QUANTILE = 0.6  # over the blocks, gives a coefficient's typical energy
+QUIET_QUANTILE = 0.25  # over the fine band, gives the typical energy of the coefficients without a pattern
+MAX_ENERGY_EXCESS = 1.6  # a coefficient with more than this many times that energy holds a pattern
+
+# Recognising counts of photons, whose variance equals their mean.
+MAX_COUNT = 1e6  # beyond this many steps, every value is near a multiple of the step
+MAX_COUNT_ROUNDING = 1e-3  # steps; how far a value may lie from a whole count
+DISPERSION_TOLERANCE = 0.03  # how far the variance over the mean may lie from 1, besides its sampling error
+DISPERSION_Z_SCORE = 3  # standard errors of sampling that are allowed on top
+
+OVERLAP = 3  # overlapping blocks that are worth one independent block; white noise gives 3.3
 
 _DCT = fft.dct(np.eye(SIDE), norm="ortho", axis=0)
-DCT_OF_BLOCKS = np.kron(_DCT, _DCT).T
+DCT_OF_BLOCKS = np.kron(_DCT, _DCT).T  # a flattened block times this matrix gives its flattened 2-D DCT
 
 
 def cut_overlapping(layers: Sequence[Sequence[Array]], side: int, most: int = MAX_BLOCKS) -> Array:
-    """Overlapping blocks without NaNs, as (layer, block, y, x), from windows that match across layers."""
-    area = sum(window.size for window in layers[0])
-    step = max(side // 2 if area > SMALL_AREA else 2, int(np.sqrt(area / most)))
+    """Cut overlapping square blocks at the same positions from several versions of some images.
+
+    Parameters
+    ----------
+    layers
+        The versions, such as two exposures. Each is a sequence of 2-D images, whose shapes match across the layers.
+    side
+        The side of a block, in pixels.
+    most
+        About the largest number of blocks to cut from a layer. The blocks are spaced to keep to it.
+
+    Returns
+    -------
+    Array
+        The blocks that have no NaN in any layer, as (layer, block, y, x).
+    """
     is_repeated = len(layers) > 1 and all(layer is layers[0] for layer in layers)
     if is_repeated:
         blocks = cut_overlapping(layers[:1], side, most)
         return np.broadcast_to(blocks, (len(layers), *blocks.shape[1:]))
+
+    area = sum(window.size for window in layers[0])
+    min_step = side // 2 if area > SMALL_AREA else SMALL_AREA_STEP
+    step = max(min_step, int(np.sqrt(area / most)))
     parts = []
     for windows in zip(*layers, strict=True):
         if min(windows[0].shape) < side:
             continue
         images = np.stack(windows)
-        is_whole = all_of_next(np.isfinite(images).all(0), side, side)[::step, ::step]
-        parts.append(sliding_window_view(images, (side, side), (1, 2))[:, ::step, ::step][:, is_whole])
-    return np.concatenate(parts, 1) if parts else np.empty((len(layers), 0, side, side))
+        is_valid = all_of_next(np.isfinite(images).all(0), side, side)[::step, ::step]
+        blocks = sliding_window_view(images, (side, side), axis=(1, 2))[:, ::step, ::step]
+        parts.append(blocks[:, is_valid])
+    if not parts:
+        return np.empty((len(layers), 0, side, side))
+    return np.concatenate(parts, axis=1)
 
 
 def cut_tiled(images: Array) -> Array:
-    """Return the whole blocks of one image or of several, row by row and without overlap."""
-    rows, columns = (side // SIDE for side in images.shape[-2:])
+    """Return the whole blocks of one image or of several, as (block, y, x), row by row and without overlap."""
+    rows = images.shape[-2] // SIDE
+    columns = images.shape[-1] // SIDE
     whole = images[..., : rows * SIDE, : columns * SIDE]
     return whole.reshape(*images.shape[:-2], rows, SIDE, columns, SIDE).swapaxes(-3, -2).reshape(-1, SIDE, SIDE)
 
 
-@dataclass(frozen=True)
-class Bands:
-    """The DCT coefficients in which noise of a given colour best outweighs a specimen."""
-
-    power: Array
-    ranking: Array
-
-    @classmethod
-    def for_noise(cls, model: NoiseModel | None = None, squares: Array | None = None) -> Bands:
-        """Given the `squares` of an image, those that hold more than the others in most of its blocks come last."""
-        power = np.ones((SIDE, SIDE))
-        if model is not None:
-            response = np.abs(fft.fft(_DCT, 32)) ** 2 / 32
-            power = response @ power_spectrum(model.autocorrelation, 32) @ response.T
-        y, x = np.indices((SIDE, SIDE))
-        # Row and column offsets fall where y or x is 0.
-        merit = power * np.hypot(y, x) ** SPECIMEN_FALLOFF * np.where(y * x, 1, STRIPE_MERIT)
-        merit *= np.where(power > WEAK_POWER, 1, WEAK_MERIT)
-        ranking = np.argsort(-merit.ravel(), kind="stable")
-        if squares is not None:
-            usable = ranking[: FINE + COARSER]
-            typical = np.quantile(squares[:: len(squares) // RANKED_BLOCKS + 1, usable], 0.6, axis=0)
-            typical /= np.maximum(power.flat[usable], 1e-6)
-            excess = typical / (np.quantile(typical[:FINE], 0.25) + 1e-300)
-            ranking[: len(usable)] = usable[np.argsort(excess.clip(MAX_EXCESS), kind="stable")]
-        return cls(power.ravel(), ranking)
-
-    def energy(self, squares: Array, band: Array) -> Array:
-        """Each block's mean over some coefficients, scaled so that noise gives the variance of one pixel."""
-        weights = np.zeros(SIDE**2)
-        weights[band] = 1 / np.maximum(self.power[band], 1e-6) / len(band)
-        return squares @ weights
-
-    def energies(self, squares: Array) -> tuple[Array, Array]:
-        return self.energy(squares, self.ranking[:FINE]), self.energy(squares, self.ranking[FINE : FINE + COARSER])
-
-
 def squared_dct(blocks: Array) -> Array:
-    """Return each block's squared coefficients, row by row. For so small a block, a matrix is quicker than an FFT."""
+    """Return the squared DCT coefficients of blocks (block, y, x), as (block, coefficient).
+
+    For so small a block, a product of matrices is quicker than an FFT.
+    """
     rows = blocks.reshape(len(blocks), SIDE**2)
     # The first pixel is taken off, or the rounding of a high level would reach every coefficient.
     coefficients = (rows - rows[:, :1]) @ DCT_OF_BLOCKS
@@ -106,44 +115,129 @@ def squared_dct(blocks: Array) -> Array:
 
 
 @dataclass(frozen=True)
+class Bands:
+    """A block's DCT coefficients, ranked by how far noise of a given correlation outweighs a specimen in each.
+
+    Attributes
+    ----------
+    power
+        The noise's power in each coefficient, over the variance of a pixel. White noise has 1 throughout.
+    ranking
+        The indices of the coefficients, best first. The fine band comes first, and then the coarser band.
+    """
+
+    power: Array
+    ranking: Array
+
+    @classmethod
+    def for_noise(cls, model: SpatialNoise | None = None, squares: Array | None = None) -> Bands:
+        """Rank the coefficients for a noise model, or by default for white noise.
+
+        Given the `squares` of an image, from `squared_dct`, coefficients that hold a periodic pattern are ranked lower.
+        """
+        power = np.ones((SIDE, SIDE))
+        if model is not None:
+            response = np.abs(fft.fft(_DCT, SPECTRUM_SIZE)) ** 2 / SPECTRUM_SIZE
+            power = response @ power_spectrum(model.autocorrelation, SPECTRUM_SIZE) @ response.T
+        y, x = np.indices((SIDE, SIDE))
+        holds_stripes = (y == 0) | (x == 0)
+        merit = power * np.hypot(y, x) ** SPECIMEN_FALLOFF * np.where(holds_stripes, STRIPE_PENALTY, 1)
+        merit *= np.where(power > MIN_TRUSTED_POWER, 1, UNTRUSTED_PENALTY)
+        ranking = np.argsort(-merit.ravel(), kind="stable")
+        if squares is not None:
+            ranking[: FINE + COARSER] = _move_patterns_last(ranking[: FINE + COARSER], squares, power)
+        return cls(power.ravel(), ranking)
+
+    def energy(self, squares: Array, band: Array) -> Array:
+        """Return each block's mean square in a band of coefficients, scaled so that noise gives a pixel's variance."""
+        weights = np.zeros(SIDE**2)
+        weights[band] = 1 / np.maximum(self.power[band], MIN_POWER) / len(band)
+        return squares @ weights
+
+    def energies(self, squares: Array) -> tuple[Array, Array]:
+        """Return each block's `energy` in the fine band, and that in the coarser band."""
+        fine = self.energy(squares, self.ranking[:FINE])
+        coarser = self.energy(squares, self.ranking[FINE : FINE + COARSER])
+        return fine, coarser
+
+
+def _move_patterns_last(ranking: Array, squares: Array, power: Array) -> Array:
+    """Return a ranking in which the coefficients that have an excess of energy in most blocks come last."""
+    step = len(squares) // PATTERN_BLOCKS + 1
+    typical = np.quantile(squares[::step, ranking], TYPICAL_QUANTILE, axis=0)
+    typical /= np.maximum(power.flat[ranking], MIN_POWER)
+    excess = typical / (np.quantile(typical[:FINE], QUIET_QUANTILE) + 1e-300)
+    # The coefficients without a pattern all tie, so a stable sort keeps their order.
+    return ranking[np.argsort(excess.clip(MAX_ENERGY_EXCESS), kind="stable")]
+
+
+@dataclass(frozen=True)
 class BlockStatistics:
-    """Of each block: its brightness, its detail, and the share of it at the top and the bottom of the range."""
+    """What is measured of an image's blocks before any noise model is known.
+
+    Attributes
+    ----------
+    values
+        The pixels, as (block, y, x).
+    mean
+        The brightness of each block.
+    squares
+        The squared DCT coefficients, as (block, coefficient).
+    at_top, at_bottom
+        The fraction of each block's pixels that equal the maximum of all, and the minimum, and so may be clipped.
+    negative_fraction
+        The fraction of all pixels that are negative.
+    photon_value
+        The value of one photon, if the pixels look like counts of them.
+    """
 
     values: Array
     mean: Array
     squares: Array
     at_top: Array
     at_bottom: Array
-    negative: float  # the share of all pixels
-    photon: float | None  # the value of one, if the values look like counts of them
+    negative_fraction: float
+    photon_value: float | None
 
     @classmethod
     def from_blocks(cls, values: Array, details: Array) -> BlockStatistics:
-        """`details` are the same blocks, or those of a difference of exposures."""
-        at_top, at_bottom = ((values == end).mean((1, 2)) for end in (values.max(), values.min()))
+        """Measure blocks of pixels. The DCT is that of `details`: the same blocks, or a difference of two exposures."""
         return cls(
-            values,
-            values.mean((1, 2)),
-            squared_dct(details),
-            at_top,
-            at_bottom,
-            float((values < 0).mean()),
-            _photon(values),
+            values=values,
+            mean=values.mean((1, 2)),
+            squares=squared_dct(details),
+            at_top=(values == values.max()).mean((1, 2)),
+            at_bottom=(values == values.min()).mean((1, 2)),
+            negative_fraction=float((values < 0).mean()),
+            photon_value=_find_photon_value(values),
         )
 
 
-def _photon(values: Array) -> float | None:
-    """Counts are whole multiples of one value, from zero up, and where they are dim their variance is their mean."""
+def _find_photon_value(values: Array) -> float | None:
+    """Return the value of one photon, if the blocks hold counts: in the dimmer half, the variance is then the mean."""
+    step = _find_count_step(values)
+    if step is None:
+        return None
+    mean = values.mean((1, 2))
+    is_dim = (mean > 0) & (mean <= np.median(mean[mean > 0]))
+    variances, _ = Bands.for_noise().energies(squared_dct(values[is_dim]))
+    dispersion = variances.sum() / mean[is_dim].sum() / step
+    # The energy of one block has a relative variance of 2 / FINE.
+    sampling_allowance = np.sqrt(DISPERSION_Z_SCORE**2 * 2 / FINE * OVERLAP / is_dim.sum())
+    return step if abs(dispersion - 1) < DISPERSION_TOLERANCE + sampling_allowance else None
+
+
+def _find_count_step(values: Array) -> float | None:
+    """Return the smallest positive value, if all values are whole multiples of it from zero up; and else None."""
     if values.min() < 0 or not values.any():
         return None
     are_whole = np.array_equal(values, np.rint(values))
-    step = 1.0 if are_whole and (values == 1).any() else float(values.min(where=values > 0, initial=np.inf))
-    if values.max() > MAX_COUNTED * step:
+    if are_whole and (values == 1).any():
+        return None if values.max() > MAX_COUNT else 1.0
+    step = float(values.min(where=values > 0, initial=np.inf))
+    if values.max() > MAX_COUNT * step:
         return None
-    if not (are_whole and step == 1) and np.abs(values / step - np.rint(values / step)).max() > 1e-3:
+    counts = values / step
+    if np.abs(counts - np.rint(counts)).max() > MAX_COUNT_ROUNDING:
         return None
-    mean = values.mean((1, 2))
-    dim = (mean > 0) & (mean <= np.median(mean[mean > 0]))
-    dispersion = Bands.for_noise().energies(squared_dct(values[dim]))[0].sum() / mean[dim].sum() / step
-    chance = np.sqrt(COUNTED_SCATTER / dim.sum())
-    return step if abs(dispersion - 1) < COUNTED_TOLERANCE + chance else None
+    return step

@@ -1,4 +1,9 @@
-"""What the trained estimator says of the noise in some windows: its variance in each cell, and its spectrum."""
+"""Running the trained noise estimator (`network.py`) on windows, which are 2-D parts of an image.
+
+The estimator gives the noise's variance for each cell, a square of 8 × 8 pixels, from the block of 16 × 16 pixels
+around it. It also gives the noise's spectrum. This file prepares the pixels for it, and keeps the answers for the cells
+that can be believed. torch is imported only when the estimator runs, since it is slow to load.
+"""
 
 from __future__ import annotations
 
@@ -15,22 +20,28 @@ from scipy import ndimage
 from napari_esure.data.array_types import Array
 from napari_esure.data.validity import inpaint
 from napari_esure.garbage import no_garbage_collection
+from napari_esure.noise.estimation.cell_size import CELL_SIDE
 
 if TYPE_CHECKING:
     from napari_esure.noise.estimation.network import NoiseEstimator
 
-WEIGHTS = Path(__file__).with_name("noise_estimator.safetensors")
-CELL = 8  # pixels; the variance is estimated once for each square of this side, over a block of twice that
-MIN_SIDE = 4 * CELL  # pixels; a narrower window shows too little to tell noise from specimen
-MAX_PIXELS = 300_000  # that are read for a noise model; more would not make it more certain
-PLAIN_WIDTH = 0.15  # of the interval of the log variance, which the scatter of a block alone gives plain noise
-MAX_CLIPPED_FRACTION = 0.02  # of a cell's block; more narrow its noise by over 4%
-MAX_CONTRAST = 35  # times the typical size of the Laplacian, or about 200 σ; beyond it the estimator's answer is wild
-MAX_BLANK_FRACTION = 0.05  # of a cell's block; the pixels that fill a gap have no noise
+WEIGHTS_PATH = Path(__file__).with_name("noise_estimator.safetensors")
+MIN_WINDOW_SIDE = 4 * CELL_SIDE  # pixels; a narrower window shows too little to tell noise from specimen
+MAX_PIXELS = 300_000  # are given to the estimator for a noise model; more would not make it more certain
+PLAIN_WIDTH = 0.15  # the width of the interval of the log variance for noise without a specimen, from sampling alone
+
+# Cells that are left out or marked.
+MAX_INVALID_FRACTION = 0.05  # of a cell's block; the values that fill in for invalid pixels have no noise
+MAX_CLIPPED_FRACTION = 0.02  # of a cell's block; more clipped pixels narrow its noise by over 4%
+# A Laplacian of more than this many times its typical size, or about 200 standard deviations of the noise, is more
+# contrast than the estimator was trained on. Its answer there is wild.
+MAX_CURVATURE_RATIO = 35
+
+MIN_WIDE_GAP = 3  # pixels; invalid regions of this width or more are given one value, and narrower ones are inpainted
 
 
 class Interval(NamedTuple):
-    """The 10%, 50% and 90% quantiles of what the estimator believes."""
+    """The estimator's answer with its uncertainty: `low`, `median` and `high` are its 10%, 50% and 90% quantiles."""
 
     low: Array
     median: Array
@@ -77,72 +88,96 @@ class CellEstimates:
 def estimate_cells(
     windows: Sequence[Array], details: Sequence[Array], max_pixels: float = MAX_PIXELS
 ) -> CellEstimates | None:
-    """Run the estimator on the first windows. Return None if they are too small or too blank.
+    """Run the estimator on the first windows. Return None if they are too small, constant or mostly invalid.
 
     Parameters
     ----------
     windows
-        Images with NaN where they are blank. They give the brightness.
+        Images with NaN at invalid pixels. They give the brightness.
     details
         What shows their noise: the same images, or their differences from another exposure.
+    max_pixels
+        No further window is begun once the cells that were kept cover this many pixels.
     """
-    cells: list[Array] = []
-    levels = []
-    spectra = []
-    for number, (window, detail) in enumerate(zip(windows, details, strict=True)):
-        if sum(each.shape[1] for each in cells) * CELL**2 >= max_pixels:
+    parts = []
+    cell_count = 0
+    for index, (window, detail) in enumerate(zip(windows, details, strict=True)):
+        if cell_count * CELL_SIDE**2 >= max_pixels:
             break
-        if min(window.shape) < MIN_SIDE:
-            continue
-        whole_cells = tuple(slice(side - side % CELL) for side in window.shape)
-        window = window[whole_cells]
-        detail = detail[whole_cells]
-        is_blank = ~np.isfinite(window + detail)
-        is_blank |= _is_glaring(detail, is_blank)
-        is_measured = _block_means(is_blank.astype(float)) <= MAX_BLANK_FRACTION
-        if not is_measured.any() or not np.ptp(detail[~is_blank]):
-            continue
-        log_variance, spectrum = _run_network(_fill_blanks(detail, is_blank))
-        levels.append(_block_levels(inpaint(window[None], is_blank)[0])[is_measured])
-        rows, columns = CELL * np.indices(is_measured.shape) + CELL // 2
-        is_extreme = np.isin(window, [np.nanmin(window), np.nanmax(window)])
-        clipped = _block_means(is_extreme.astype(float))
-        described = np.stack([np.full(rows.shape, number), rows, columns, clipped, *log_variance])
-        cells.append(described[:, is_measured])
-        spectra.append(spectrum)
-    if not cells:
+        part = _estimate_window(index, window, detail)
+        if part is not None:
+            parts.append(part)
+            cell_count += len(part.window)
+    return _join(parts) if parts else None
+
+
+def _estimate_window(index: int, window: Array, detail: Array) -> CellEstimates | None:
+    """Run the estimator on the window that has this index. Return None if none of its cells can be measured."""
+    if min(window.shape) < MIN_WINDOW_SIDE:
         return None
-    places, (clipped,), log_variance = np.split(np.concatenate(cells, axis=1), [3, 4])
-    mean_spectrum = np.average(spectra, axis=0, weights=[each.shape[1] for each in cells])
-    window, row, column = places.astype(int)
-    is_clipped = clipped > MAX_CLIPPED_FRACTION
-    intervals = Interval(*log_variance), Interval(*mean_spectrum)
-    return CellEstimates(window, row, column, np.concatenate(levels), is_clipped, *intervals)
+    whole_cells = tuple(slice(side - side % CELL_SIDE) for side in window.shape)
+    window = window[whole_cells]
+    detail = detail[whole_cells]
+    is_invalid = ~np.isfinite(window + detail)
+    is_invalid |= _find_glare(detail, is_invalid)
+    is_kept = _block_means(is_invalid.astype(float)) <= MAX_INVALID_FRACTION
+    if not is_kept.any() or not np.ptp(detail[~is_invalid]):
+        return None
+
+    log_variance, spectrum = _run_network(_fill_invalid(detail, is_invalid))
+    rows, columns = np.nonzero(is_kept)
+    is_extreme = np.isin(window, [np.nanmin(window), np.nanmax(window)])
+    clipped_fraction = _block_means(is_extreme.astype(float))
+    return CellEstimates(
+        window=np.full(len(rows), index),
+        row=CELL_SIDE * rows + CELL_SIDE // 2,
+        column=CELL_SIDE * columns + CELL_SIDE // 2,
+        levels=_block_levels(inpaint(window[None], is_invalid)[0])[is_kept],
+        is_clipped=clipped_fraction[is_kept] > MAX_CLIPPED_FRACTION,
+        log_variance=Interval(*log_variance[:, is_kept]),
+        spectrum=Interval(*spectrum),
+    )
 
 
-def _is_glaring(image: Array, is_blank: Array) -> Array:
+def _join(parts: Sequence[CellEstimates]) -> CellEstimates:
+    """Join the cells of several windows, and average their spectra by their numbers of cells."""
+    log_variance = np.concatenate([part.log_variance for part in parts], axis=1)
+    cell_counts = [len(part.window) for part in parts]
+    spectrum = np.average([part.spectrum for part in parts], axis=0, weights=cell_counts)
+    return CellEstimates(
+        window=np.concatenate([part.window for part in parts]),
+        row=np.concatenate([part.row for part in parts]),
+        column=np.concatenate([part.column for part in parts]),
+        levels=np.concatenate([part.levels for part in parts]),
+        is_clipped=np.concatenate([part.is_clipped for part in parts]),
+        log_variance=Interval(*log_variance),
+        spectrum=Interval(*spectrum),
+    )
+
+
+def _find_glare(image: Array, is_invalid: Array) -> Array:
     """Return where the image has more contrast than the estimator was trained on, as around a very bright bead."""
-    if is_blank.all():
+    if is_invalid.all():
         return np.zeros(image.shape, bool)
-    curvature = np.abs(ndimage.laplace(inpaint(image[None], is_blank)[0]))
+    curvature = np.abs(ndimage.laplace(inpaint(image[None], is_invalid)[0]))
     # Interpolated pixels have no curvature of their own, and between sparse photons there is none.
-    nearby = ndimage.maximum_filter(curvature, 2)
-    sizes = nearby[~is_blank & (nearby > 0)]
+    nearby = ndimage.maximum_filter(curvature, size=2)
+    sizes = nearby[~is_invalid & (nearby > 0)]
     if not sizes.size:
         return np.zeros(image.shape, bool)
-    is_extreme = curvature > MAX_CONTRAST * np.median(sizes)
-    return np.asarray(ndimage.maximum_filter(is_extreme, CELL + 1))
+    is_extreme = curvature > MAX_CURVATURE_RATIO * np.median(sizes)
+    return np.asarray(ndimage.maximum_filter(is_extreme, size=CELL_SIDE + 1))
 
 
-def _fill_blanks(image: Array, is_blank: Array) -> Array:
+def _fill_invalid(image: Array, is_invalid: Array) -> Array:
     """Close narrow gaps by the local mean, and give wide ones one value, as the masks in training had.
 
     A smooth fill would be a region of the specimen without noise, and show the estimator that there is none.
     """
-    if not is_blank.any():
+    if not is_invalid.any():
         return image
-    is_wide = ndimage.binary_opening(is_blank, np.ones((3, 3), bool))
-    return np.where(is_wide, image[~is_blank].min(), inpaint(image[None], is_blank)[0])
+    is_wide = ndimage.binary_opening(is_invalid, np.ones((MIN_WIDE_GAP, MIN_WIDE_GAP), bool))
+    return np.where(is_wide, image[~is_invalid].min(), inpaint(image[None], is_invalid)[0])
 
 
 def _block_means(image: Array) -> Array:
@@ -151,8 +186,8 @@ def _block_means(image: Array) -> Array:
 
 
 def _block_levels(image: Array) -> Array:
-    """Return the means of the 16 squares in the block around each cell, as (row, column, square)."""
-    half = CELL // 2
+    """Return the means of the 16 quarter-cells in the block around each cell, as (row, column, square)."""
+    half = CELL_SIDE // 2
     squares = image.reshape(-1, half, image.shape[1] // half, half).mean(axis=(1, 3))
     blocks = sliding_window_view(np.pad(squares, 1, "edge"), (4, 4))[::2, ::2]
     return blocks.reshape(*blocks.shape[:2], -1)
@@ -171,14 +206,15 @@ def _run_network(image: Array) -> tuple[Array, Array]:
     with torch.inference_mode(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
         estimate = network(normalised[None, None])
     # Quantiles that are learnt apart can cross.
-    log_variance, log_spectrum = (np.sort(each[0].numpy().astype(float), axis=0) for each in estimate)
+    log_variance = np.sort(estimate.log_variance[0].numpy().astype(float), axis=0)
+    log_spectrum = np.sort(estimate.log_spectrum[0].numpy().astype(float), axis=0)
     return log_variance + 2 * np.log(scale), (np.exp(log_spectrum) - SPECTRUM_FLOOR).clip(0)
 
 
 @functools.cache
 def _load_network() -> NoiseEstimator:
-    """It is small, and runs on the processor, so that every device gets the same noise model."""
-    with no_garbage_collection():  # importing torch sets off several, which find nothing
+    """Load the estimator. It is small and runs on the processor, so that every device gets the same noise model."""
+    with no_garbage_collection():  # importing torch sets off several collections, which find nothing
         import torch
         from safetensors.torch import load
 
@@ -186,5 +222,5 @@ def _load_network() -> NoiseEstimator:
 
     with torch.inference_mode(False), torch.device("cpu"), torch.random.fork_rng(devices=[]):
         network = NoiseEstimator().float()
-        network.load_state_dict(load(WEIGHTS.read_bytes()))
+        network.load_state_dict(load(WEIGHTS_PATH.read_bytes()))
     return network.eval().requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]

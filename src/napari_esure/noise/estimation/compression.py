@@ -1,4 +1,8 @@
-"""The mark that JPEG leaves, whatever format the pixels were saved in afterwards."""
+"""Detecting that an image was compressed as JPEG, whatever format its pixels were saved in afterwards.
+
+JPEG cuts the image into blocks of 8 × 8 pixels, and sets many of their fine cosine (DCT) coefficients to zero. Cropping
+may have moved the blocks, so all 64 alignments are tried. In a JPEG image, one has clearly more zeros than the others.
+"""
 
 from collections.abc import Sequence
 
@@ -9,27 +13,45 @@ from napari_esure.data.array_types import Array
 from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.blocks import FINE, SIDE, Bands
 
-# Rounding to whole numbers leaves a coefficient that was zero with a σ of 0.29, and so nearly always under this.
+# A coefficient under this many grey levels counts as zero. Rounding the pixels to whole numbers gives one that was zero
+# a standard deviation of 0.29.
 NEAR_ZERO = 0.7
-# Empirical choices: the side of the part that is looked at, the blocks that it must hold, and how many more of their
-# fine coefficients must be zero on one grid than on most.
-PART_SIDE, MIN_BLOCKS, MIN_EXCESS = 136, 30, 0.1
+
+# The following are empirical.
+CROP_SIDE = 136  # pixels; only a central square of this side is examined, which bounds the time
+MIN_BLOCKS_PER_ALIGNMENT = 30  # fewer give too unsteady a fraction of zeros
+ORDINARY_QUANTILE = 0.7  # of the alignments' fractions of zeros stands for those that are not JPEG's
+MIN_EXCESS_ZEROS = 0.1  # by which the highest fraction of zeros must exceed that
 
 
 def is_jpeg(windows: Sequence[Array]) -> bool:
-    """JPEG sets fine DCT coefficients to zero, in blocks on a grid that cropping may have moved."""
-    window = max(windows, key=lambda each: np.isfinite(each).sum())
-    part = window[tuple(slice(start := max(side - PART_SIDE, 0) // 2, start + PART_SIDE) for side in window.shape)]
-    rows, columns = (side // SIDE - 1 for side in part.shape)
-    if min(rows, columns) < 1 or np.nanmax(np.abs(part - part.round()), initial=0) > 0:
+    """Return whether some 2-D parts of an image show JPEG's blocks. The part with the most valid pixels is examined."""
+    crop = _crop_centre(max(windows, key=lambda window: np.isfinite(window).sum()))
+    rows = crop.shape[0] // SIDE - 1  # the blocks that fit in every alignment
+    columns = crop.shape[1] // SIDE - 1
+    if min(rows, columns) < 1:
         return False
-    part = part[: (rows + 1) * SIDE - 1, : (columns + 1) * SIDE - 1]
-    everywhere = sliding_window_view(part, (SIDE, SIDE))
-    coefficients = everywhere.reshape(-1, SIDE**2) @ blocks.DCT_OF_BLOCKS[:, Bands.for_noise().ranking[:FINE]]
-    by_grid = rows, SIDE, columns, SIDE
-    counts = np.isfinite(coefficients[:, 0]).reshape(by_grid).sum((0, 2))
-    if counts.min() < MIN_BLOCKS:
+    has_fractional_values = np.nanmax(np.abs(crop - crop.round()), initial=0) > 0
+    if has_fractional_values:
         return False
-    zeros = np.count_nonzero(np.abs(coefficients) < NEAR_ZERO, axis=1).reshape(by_grid).sum((0, 2))
-    fractions = zeros / (FINE * counts)
-    return bool(fractions.max() - np.quantile(fractions, 0.7) > MIN_EXCESS)
+
+    crop = crop[: (rows + 1) * SIDE - 1, : (columns + 1) * SIDE - 1]
+    every_block = sliding_window_view(crop, (SIDE, SIDE)).reshape(-1, SIDE**2)
+    fine_band = Bands.for_noise().ranking[:FINE]
+    coefficients = every_block @ blocks.DCT_OF_BLOCKS[:, fine_band]
+
+    def sum_by_alignment(values: Array) -> Array:
+        return values.reshape(rows, SIDE, columns, SIDE).sum((0, 2))
+
+    valid_blocks = sum_by_alignment(np.isfinite(coefficients[:, 0]))
+    if valid_blocks.min() < MIN_BLOCKS_PER_ALIGNMENT:
+        return False
+    zeros = sum_by_alignment(np.count_nonzero(np.abs(coefficients) < NEAR_ZERO, axis=1))
+    fractions = zeros / (FINE * valid_blocks)
+    return bool(fractions.max() - np.quantile(fractions, ORDINARY_QUANTILE) > MIN_EXCESS_ZEROS)
+
+
+def _crop_centre(image: Array) -> Array:
+    top = max(image.shape[0] - CROP_SIDE, 0) // 2
+    left = max(image.shape[1] - CROP_SIDE, 0) // 2
+    return image[top : top + CROP_SIDE, left : left + CROP_SIDE]

@@ -1,14 +1,19 @@
-"""A noise model from windows of one channel.
+"""Estimating the noise model of one channel, from windows (2-D parts of its images). σ is the standard deviation.
 
-The trained estimator tells noise from specimen: it chooses the spectrum, and bounds the variance. Under that spectrum
-the variance is also measured directly, in the finest detail of the flattest blocks. That is more precise, and exact for
-counted photons, but a texture inflates it. So it is used unless it exceeds the estimator's bound. Two checks
-(`grain` and `gaps`) guard against specimens that fool both.
+Two estimates are combined:
+
+- A trained network, the estimator (`cells.py`), tells noise from specimen. It gives the noise's spectrum, and an
+  interval for its variance in each cell of 8 × 8 pixels.
+- Under that spectrum the variance is also measured directly, in the finest detail of the flattest blocks of pixels
+  (`variance.py`). That is more precise, and exact for counted photons, but a texture inflates it.
+
+So the direct estimate is used unless it exceeds the estimator's bound. `specimen_checks.py` guards against specimens
+that fool both. Where an image is ambiguous the lower σ is taken, since noise left in is better than specimen removed.
 """
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import ndimage
@@ -19,26 +24,47 @@ from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.blocks import Bands
 from napari_esure.noise.estimation.cells import PLAIN_WIDTH, CellEstimates, estimate_cells
 from napari_esure.noise.estimation.correlation import find_correlation
-from napari_esure.noise.estimation.lags import autocorrelation_of_demosaicing
+from napari_esure.noise.estimation.lags import detect_demosaicing
 from napari_esure.noise.estimation.mad import NORMAL_MAD, sigma_mad
 from napari_esure.noise.estimation.specimen_checks import may_be_specimen, measure_gaps
-from napari_esure.noise.estimation.stripes import find_stripes, without_stripes
-from napari_esure.noise.estimation.variance import VarianceCurve, curve_of_cells, measure_curve
+from napari_esure.noise.estimation.stripes import find_stripes, remove_stripes
+from napari_esure.noise.estimation.variance import VarianceCurve, make_curve_from_cells, measure_curve
 from napari_esure.noise.model import NoiseModel
 
 logger = logging.getLogger(__name__)
 
-# These are widths of the estimator's interval, from its 10% to its 90% quantile, in the logarithm of the variance.
-MAX_ABOVE_LOW = 0.3  # how far above the low end a variance may lie, so that less is removed when the interval is wide
-SLACK = 0.1  # by which a direct estimate may exceed the bound, since the estimator errs too
-NORMAL_WIDTH = 2.563  # standard deviations between those quantiles of a normal distribution
+# The bound on the direct estimate. The estimator's interval runs from a 10% to a 90% quantile of the log variance.
+MAX_ABOVE_LOW = 0.3  # how far above its low end a log variance may lie, so that less is removed when it is wide
+BOUND_TOLERANCE = 0.1  # by which a direct log variance may exceed the bound, since the estimator errs too
+NORMAL_INTERVAL_WIDTH = 2.563  # standard deviations between those quantiles of a normal distribution
+AMBIGUOUS_SIGMA_RATIO = 1.6  # users are told if the estimator allows a σ this many times the one that is used
 
-AMBIGUOUS_RATIO = 1.6  # of the highest σ that the estimator allows over the one that is used; the user is then told
+DIRECT_FIT_ROUNDS = 2  # the choice of flat blocks depends on the noise's skewness, which only a first fit gives
 
-# The rest is for images that hold no whole block.
-UNCERTAINTY_WITHOUT_BLOCKS = 0.1  # of σ
-CLOSING_SIDE = 5  # pixels; gaps are scattered if closing them with this square adds the next factor to the pixels
-SCATTERED_GROWTH = 1.1
+# Images that hold no whole block of valid pixels.
+UNCERTAINTY_WITHOUT_BLOCKS = 0.1  # the relative uncertainty of σ, to which its sampling error is added
+CLOSING_SIDE = 5  # pixels; a morphological closing with this square fills the narrow gaps between valid pixels
+SCATTERED_GROWTH = 1.1  # the invalid pixels are scattered if that closing multiplies the valid area by more than this
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """A noise model and the evidence for it.
+
+    Attributes
+    ----------
+    model, curve
+        The model, and the variance by brightness that it was fitted to.
+    cells
+        The estimator's answer, if there is one that can be believed.
+    interval_width
+        The typical width of the estimator's interval of the log variance, if the model was held against it.
+    """
+
+    model: NoiseModel
+    curve: VarianceCurve
+    cells: CellEstimates | None
+    interval_width: float = PLAIN_WIDTH
 
 
 def estimate_model(
@@ -64,9 +90,9 @@ def estimate_model_and_cells(
     Parameters
     ----------
     windows
-        Images with NaN where they are blank.
+        Images with NaN at invalid pixels.
     candidates
-        Families of noise. The last that explains the data is chosen, and else the first.
+        Families (kinds) of noise. The last that explains the data is chosen, and else the first.
     differences
         The windows less another exposure, scaled to the noise of one. They hold less of the specimen.
     lags, gain
@@ -75,73 +101,108 @@ def estimate_model_and_cells(
     Returns
     -------
     model : NoiseModel
-    reading : Reading or None
+        The noise, in the units of the windows.
+    cells : CellEstimates or None
         What the estimator said of each cell, if it was asked and can be believed.
     """
-    for candidate in candidates:
-        if len(candidates) > 1 and not candidate.recogniser.is_evident(windows):
-            continue
-        own: NoiseModel | None = candidate.fitter.measure_directly(windows, lags)
-        if own is not None:
-            logger.debug("The family %s has its own estimate: %s.", candidate.model, own)
-            return own, None
+    own_model = _measure_evident_family(windows, candidates, lags)
+    if own_model is not None:
+        return own_model, None
     details = differences or windows
     values, detail_blocks = blocks.cut_overlapping([windows, details], blocks.SIDE)
     if len(values) == 0:
         logger.debug("There is no whole block of pixels, so σ comes from the steps between neighbours.")
-        return _from_few_pixels(windows, candidates[0]), None
+        return _estimate_without_blocks(windows, candidates[0]), None
 
-    lags = lags or autocorrelation_of_demosaicing(details[0])
+    lags = lags or detect_demosaicing(details[0])
     row_sigma, column_sigma = find_stripes(details)
-    unstriped = without_stripes(details, rows=row_sigma > 0, columns=column_sigma > 0)
-    reading = estimate_cells(windows, unstriped)
-    summary = blocks.BlockStatistics.from_blocks(values, detail_blocks)
-    correlation = lags or (find_correlation(reading.spectrum, windows, unstriped) if reading else WHITE)
-    model, curve = _fit_directly(summary, candidates, gain, correlation)
-    first = model
-    suited = [each for each in candidates if each.traits.suits_trained_estimator]
+    unstriped = remove_stripes(details, rows=row_sigma > 0, columns=column_sigma > 0)
+    cells = estimate_cells(windows, unstriped)
+    if lags:
+        correlation = lags
+    elif cells is not None:
+        correlation = find_correlation(cells.spectrum, windows, unstriped)
+    else:
+        correlation = WHITE
+    statistics = blocks.BlockStatistics.from_blocks(values, detail_blocks)
+    model, curve = _fit_directly(statistics, candidates, gain, correlation)
+    fit = _Fit(model, curve, cells)
 
-    # A known spectrum or a count of photons settles what is noise. Otherwise the reading that removes less is taken.
-    width = PLAIN_WIDTH
-    if model.sigma > 0 and not (lags or model.is_exact):
-        is_grain = differences is None and model.traits.suits_trained_estimator and may_be_specimen(model, windows)
-        if is_grain:
-            logger.debug("A specimen could have that grain, so only the white noise under it is removed.")
-            model, curve = _fit_directly(summary, suited, gain, WHITE)
-        if reading is not None and model.traits.suits_trained_estimator:
-            width = max(reading.width, PLAIN_WIDTH)
-            model, curve = _bound_by_estimator(model, curve, reading, suited, gain)
-        gaps = measure_gaps(model, windows, details, allow_sparse_photons=not is_grain)
-        if is_grain or (gaps and gaps.contradict_model):
-            model = replace(model, alternative_sigma=first.sigma)
-            reading = None  # the estimator took specimen for noise, so its cells give no map
-        if model.alternative_sigma and suited and gaps and gaps.sigma < model.sigma:
-            logger.debug("In that doubt, only the noise in the specimen's gaps is removed: σ = %.3g.", gaps.sigma)
-            curve = replace(curve, variance=np.full_like(curve.variance, gaps.sigma**2))
-            model = replace(suited[0].fitter.fit(curve, model.level, gain), alternative_sigma=model.alternative_sigma)
-    own = model.fitter.measure_directly(windows, lags)
-    if own is not None:
-        return own, None
+    # A known spectrum or a count of photons settles what is noise.
+    if model.sigma > 0 and not lags and not model.is_exact:
+        fit = _exclude_specimen(fit, windows, differences, statistics, candidates, gain)
+    own_model = fit.model.fitter.measure_directly(windows, lags)
+    if own_model is not None:
+        return own_model, None
 
     model = replace(
-        model,
+        fit.model,
         sigma_mad=sigma_mad(windows),
-        uncertainty=_uncertainty(model, curve, width),
-        points=tuple(zip(curve.brightness.tolist(), curve.variance.tolist(), strict=True)),
+        uncertainty=_estimate_uncertainty(fit.model, fit.curve, fit.interval_width),
+        points=tuple(zip(fit.curve.brightness.tolist(), fit.curve.variance.tolist(), strict=True)),
     )
     if model.sigma == 0:
-        return model, reading
+        return model, fit.cells
     model = replace(model, row_sigma=row_sigma, column_sigma=column_sigma)
-    return model.fitter.refine(model, values[curve.flat]), reading
+    return model.fitter.refine(model, values[fit.curve.is_flat]), fit.cells
+
+
+def _measure_evident_family(
+    windows: Sequence[Array], candidates: Sequence[type[NoiseModel]], lags: Lags | None
+) -> NoiseModel | None:
+    """Return the model of a family that has its own way to measure, if it is the only candidate or is evident."""
+    for candidate in candidates:
+        if len(candidates) > 1 and not candidate.recogniser.is_evident(windows):
+            continue
+        model: NoiseModel | None = candidate.fitter.measure_directly(windows, lags)
+        if model is not None:
+            logger.debug("The family %s has its own estimate: %s.", candidate.model, model)
+            return model
+    return None
+
+
+def _exclude_specimen(
+    direct: _Fit,
+    windows: Sequence[Array],
+    differences: Sequence[Array] | None,
+    statistics: blocks.BlockStatistics,
+    candidates: Sequence[type[NoiseModel]],
+    gain: float | None,
+) -> _Fit:
+    """Lower a direct fit by whatever may be the specimen. The higher σ that is possible becomes `alternative_sigma`."""
+    model = direct.model
+    curve = direct.curve
+    cells = direct.cells
+    suited = [each for each in candidates if each.traits.suits_trained_estimator]
+
+    is_grain = differences is None and model.traits.suits_trained_estimator and may_be_specimen(model, windows)
+    if is_grain:
+        logger.debug("A specimen could have that grain, so only the white noise under it is removed.")
+        model, curve = _fit_directly(statistics, suited, gain, WHITE)
+
+    interval_width = PLAIN_WIDTH
+    if cells is not None and model.traits.suits_trained_estimator:
+        interval_width = max(cells.width, PLAIN_WIDTH)
+        model, curve = _bound_by_estimator(model, curve, cells, suited, gain)
+
+    gaps = measure_gaps(model, windows, differences or windows, allow_sparse_photons=not is_grain)
+    if is_grain or (gaps and gaps.contradict_model):
+        model = replace(model, alternative_sigma=direct.model.sigma)
+        cells = None  # the estimator took specimen for noise, so its cells give no map
+    if model.alternative_sigma and suited and gaps and gaps.sigma < model.sigma:
+        logger.debug("In that doubt, only the noise in the specimen's gaps is removed: σ = %.3g.", gaps.sigma)
+        curve = replace(curve, variance=np.full_like(curve.variance, gaps.sigma**2))
+        model = replace(suited[0].fitter.fit(curve, model.level, gain), alternative_sigma=model.alternative_sigma)
+    return _Fit(model, curve, cells, interval_width)
 
 
 def _fit_directly(
-    summary: blocks.BlockStatistics, candidates: Sequence[type[NoiseModel]], gain: float | None, lags: Lags
+    statistics: blocks.BlockStatistics, candidates: Sequence[type[NoiseModel]], gain: float | None, lags: Lags
 ) -> tuple[NoiseModel, VarianceCurve]:
     """Fit the variance of the flattest blocks, in the frequencies where noise of this correlation prevails."""
-    model = NoiseModel(float(summary.mean.mean()), 0.0, lags)
-    for _ in range(2):  # the curve depends on the model's skewness
-        curve = measure_curve(summary, Bands.for_noise(model, summary.squares), model.skewness(summary.mean))
+    model = NoiseModel(level=float(statistics.mean.mean()), sigma=0.0, autocorrelation=lags)
+    for _ in range(DIRECT_FIT_ROUNDS):
+        curve = measure_curve(statistics, Bands.for_noise(model, statistics.squares), model.skewness(statistics.mean))
         model = _fit_family(curve, model, candidates, gain)
     logger.debug("The flattest blocks show %s.", model)
     return model, curve
@@ -150,19 +211,19 @@ def _fit_directly(
 def _bound_by_estimator(
     model: NoiseModel,
     curve: VarianceCurve,
-    reading: CellEstimates,
+    cells: CellEstimates,
     candidates: Sequence[type[NoiseModel]],
     gain: float | None,
 ) -> tuple[NoiseModel, VarianceCurve]:
     """Take the estimator's variances if the direct ones exceed them, and note if it allows a far higher σ."""
-    low, median, high = reading.log_variance
+    low, median, high = cells.log_variance
     bound = np.minimum(high, low + MAX_ABOVE_LOW)
-    if _sigma_ratio(bound + SLACK, model, reading) < 1:
-        curve = curve_of_cells(reading.brightness, np.minimum(median, bound), curve)
+    if _sigma_ratio(bound + BOUND_TOLERANCE, model, cells) < 1:
+        curve = make_curve_from_cells(cells.brightness, np.minimum(median, bound), curve)
         model = _fit_family(curve, model, candidates, gain)
         logger.debug("That is more than the estimator allows, so its own figures are used: %s.", model)
-    ratio = _sigma_ratio(high, model, reading)
-    if ratio > AMBIGUOUS_RATIO:
+    ratio = _sigma_ratio(high, model, cells)
+    if ratio > AMBIGUOUS_SIGMA_RATIO:
         model = replace(model, alternative_sigma=ratio * model.sigma)
         logger.debug("The image does not tell noise from specimen; σ may be as much as %.3g.", model.alternative_sigma)
     return model, curve
@@ -171,41 +232,54 @@ def _bound_by_estimator(
 def _fit_family(
     curve: VarianceCurve, before: NoiseModel, candidates: Sequence[type[NoiseModel]], gain: float | None
 ) -> NoiseModel:
-    chosen = next((each for each in reversed(candidates[1:]) if each.recogniser.explains(curve, gain)), candidates[0])
+    """Fit the last candidate that explains the curve, or else the first, at the level and correlation of `before`."""
+    chosen = candidates[0]
+    for candidate in reversed(candidates[1:]):
+        if candidate.recogniser.explains(curve, gain):
+            chosen = candidate
+            break
     model: NoiseModel = chosen.fitter.fit(curve, before.level, gain)
     return replace(model, autocorrelation=before.autocorrelation)
 
 
-def _sigma_ratio(log_variance: Array, model: NoiseModel, reading: CellEstimates) -> float:
-    """Return the median over the cells of this σ over the model's."""
-    return float(np.median(np.exp(log_variance / 2) / np.sqrt(model.variance(reading.brightness) + 1e-300)))
+def _sigma_ratio(log_variance: Array, model: NoiseModel, cells: CellEstimates) -> float:
+    """Return the median over the cells of the σ that `log_variance` gives, divided by the model's σ."""
+    return float(np.median(np.exp(log_variance / 2) / np.sqrt(model.variance(cells.brightness) + 1e-300)))
 
 
-def _uncertainty(model: NoiseModel, curve: VarianceCurve, width: float) -> float:
-    """Return the relative standard uncertainty of σ, which is half that of the variance."""
+def _estimate_uncertainty(model: NoiseModel, curve: VarianceCurve, width: float) -> float:
+    """Return the relative standard uncertainty of σ, which is half that of the variance.
+
+    Its independent parts add in quadrature. `width` is that of the estimator's interval of the log variance.
+    """
     fitted = model.variance(curve.brightness)
     deviation = (curve.count @ (curve.variance - fitted)) / (curve.count @ fitted + 1e-300)
     parts = {
         "sampling": np.sum(curve.error**-2) ** -0.5,
         "the family's fit": min(abs(float(deviation)), 1) / 2,
-        "the estimator's interval": np.sqrt(width**2 - PLAIN_WIDTH**2) / NORMAL_WIDTH,
+        "the estimator's interval": np.sqrt(width**2 - PLAIN_WIDTH**2) / NORMAL_INTERVAL_WIDTH,
         "an uneven spectrum": curve.unevenness,
         "real detectors": model.systematic_error,
     }
     logger.debug("The variance is uncertain by: %s.", ", ".join(f"{name} {part:.1%}" for name, part in parts.items()))
-    return float(np.linalg.norm([*parts.values()]) / 2)
+    return float(np.linalg.norm(list(parts.values())) / 2)
 
 
-def _from_few_pixels(windows: Sequence[Array], family: type[NoiseModel]) -> NoiseModel:
+def _estimate_without_blocks(windows: Sequence[Array], family: type[NoiseModel]) -> NoiseModel:
     """Estimate σ alone, for images that hold no whole block."""
     steps = np.concatenate([np.diff(window, axis=axis).ravel() for window in windows for axis in (0, 1)])
     steps = steps[np.isfinite(steps)]
     values = np.concatenate([window[np.isfinite(window)] for window in windows])
     level = float(values.mean()) if values.size else 0.0
-    small = max(min(window.shape) for window in windows) < 2 * blocks.SIDE
-    # A large image is a drawing, whose steps are edges, unless its gaps are too narrow to be flat regions.
-    closed = sum(int(ndimage.binary_closing(np.isfinite(w), np.ones((CLOSING_SIDE,) * 2)).sum()) for w in windows)
-    by_steps = steps.size and (small or closed > SCATTERED_GROWTH * values.size)
-    sigma = float(np.median(np.abs(steps)) / NORMAL_MAD / np.sqrt(2)) if by_steps else sigma_mad(windows)
+    is_small = max(min(window.shape) for window in windows) < 2 * blocks.SIDE
+    square = np.ones((CLOSING_SIDE, CLOSING_SIDE))
+    closed_area = sum(int(ndimage.binary_closing(np.isfinite(window), square).sum()) for window in windows)
+    has_scattered_gaps = closed_area > SCATTERED_GROWTH * values.size
+    # A large image without a whole block is a drawing, whose steps are edges, unless its gaps (invalid pixels) are too
+    # narrow to be flat regions.
+    if steps.size and (is_small or has_scattered_gaps):
+        sigma = float(np.median(np.abs(steps)) / NORMAL_MAD / np.sqrt(2))  # a step holds the noise of two pixels
+    else:
+        sigma = sigma_mad(windows)
     uncertainty = UNCERTAINTY_WITHOUT_BLOCKS + 1 / np.sqrt(steps.size + 1)
     return family(level, sigma, sigma_mad=sigma, uncertainty=uncertainty)

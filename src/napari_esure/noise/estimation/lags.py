@@ -1,4 +1,8 @@
-"""Correlation by lag: of noise that is seen alone, or as a user gives it."""
+"""Tables of the noise's correlation by lag (the distance between two pixels), where no specimen is in the way.
+
+The table comes from a recording of noise alone, from the correlation that a user gives, or from the known filter of a
+colour camera's demosaicing. `correlation.py` finds it under a specimen.
+"""
 
 from collections.abc import Sequence
 
@@ -8,64 +12,105 @@ from scipy import fft
 from napari_esure.data.array_types import Array
 from napari_esure.noise.autocorrelation import LONGEST_LAG, WHITE, Lags, as_lags
 
-# Empirical choices. Noise with no correlation over the first is white. Pairs of pixels that each lag needs (32 × 32 has
-# 576), and the standard errors by which it must stand out.
-MIN_CORRELATION, MIN_PAIRS, LAG_SIGNIFICANCE = 0.025, 500, 3
+# The constants are empirical.
+MIN_CORRELATION = 0.025  # noise is taken to be white unless it correlates more than this at some lag
+MIN_PAIRS = 500  # of pixels at each lag, for a steady mean; 32 × 32 pixels have 576 at the longest
+LAG_Z_SCORE = 3  # standard errors by which a correlation must differ from 0, or it is set to 0
+MAX_ERROR_INFLATION = 2  # that standard error is taken to be at most this many times white noise's
 MAX_BESIDE_STRIPE = 0.03  # less correlation beside a row or column shows that what lasts along it is an offset
 MIN_PARITY_RATIO = 4  # of the second differences at measured pixels over those at interpolated ones, which are rounded
 
+LINEAR_INTERPOLATION = (1, 2, 1)  # the filter that fills in every second pixel, in any scale
+
 
 def autocorrelation_of_noise(windows: Sequence[Array], radius: int = LONGEST_LAG) -> Lags | None:
-    """In windows that hold no specimen; None if they are too small."""
-    sums, counts = np.zeros((2, 2 * radius + 1, 2 * radius + 1))
+    """Measure the autocorrelation of images that hold no specimen.
+
+    Parameters
+    ----------
+    windows
+        2-D images, with NaN at invalid pixels.
+    radius
+        The longest lag to measure, in pixels.
+
+    Returns
+    -------
+    Lags or None
+        The significant correlations, without those of row and column offsets. None if the images are too small or
+        constant.
+    """
+    size = 2 * radius + 1
+    sums = np.zeros((size, size))
+    pair_counts = np.zeros((size, size))
     for window in windows:
-        known = np.isfinite(window)
-        if known.any():
-            centred = np.where(known, window - window[known].mean(), 0)
-            for total, image in ((sums, centred), (counts, known * 1.0)):
-                shape = np.add(image.shape, len(total))
-                products = fft.irfft2(np.abs(fft.rfft2(image, shape)) ** 2, shape)
-                total += np.roll(products, radius, (0, 1))[: len(total), : len(total)]
-    if counts.min() < MIN_PAIRS or not sums[radius, radius] > 0:
+        is_valid = np.isfinite(window)
+        if is_valid.any():
+            centred = np.where(is_valid, window - window[is_valid].mean(), 0)
+            sums += _sum_lagged_products(centred, radius)
+            pair_counts += _sum_lagged_products(is_valid.astype(float), radius)
+    min_pairs = pair_counts.min()
+    if min_pairs < MIN_PAIRS or not sums[radius, radius] > 0:
         return None
-    covariance = sums / counts
+    covariance = sums / pair_counts
+    _subtract_stripes(covariance, radius)
+    correlation = covariance / covariance[radius, radius]
+    standard_error = np.sqrt(np.square(correlation).sum() / min_pairs)  # Bartlett's formula
+    standard_error = min(standard_error, min_pairs**-0.5 * MAX_ERROR_INFLATION)
+    return tidy_autocorrelation(covariance, threshold=LAG_Z_SCORE * standard_error)
+
+
+def _sum_lagged_products(image: Array, radius: int) -> Array:
+    """Return the sum of the products of all pairs of pixels, for each lag up to `radius`, with lag 0 in the middle."""
+    size = 2 * radius + 1
+    padded_shape = np.add(image.shape, size)  # so that the FFT does not wrap around
+    products = fft.irfft2(np.abs(fft.rfft2(image, padded_shape)) ** 2, padded_shape)
+    return np.roll(products, radius, (0, 1))[:size, :size]
+
+
+def _subtract_stripes(covariance: Array, radius: int) -> None:
+    """Take off, in place, what lasts along a whole row or column but not beside it. Such offsets are modelled apart."""
     beside = abs(covariance[radius - 1, 0]) + abs(covariance[0, radius - 1])
     if beside < MAX_BESIDE_STRIPE * covariance[radius, radius]:
-        # What lasts along a whole row or column, and not beside it, is an offset, which is modelled apart.
-        rows, columns = covariance[radius, 0], covariance[0, radius]
-        covariance[radius] -= rows
-        covariance[:, radius] -= columns
-    chance = np.sqrt(np.square(covariance / covariance[radius, radius]).sum() / counts.min())  # Bartlett's formula
-    return tidy_autocorrelation(covariance, least=LAG_SIGNIFICANCE * min(chance, counts.min() ** -0.5 * 2))
+        row_variance = covariance[radius, 0]
+        column_variance = covariance[0, radius]
+        covariance[radius] -= row_variance
+        covariance[:, radius] -= column_variance
 
 
-def tidy_autocorrelation(covariance: Array, least: float) -> Lags:
-    """As correlations, without those under `least` and the empty border that they leave."""
+def tidy_autocorrelation(covariance: Array, threshold: float) -> Lags:
+    """Turn covariances into correlations, set those under `threshold` to 0, and crop the border of zeros."""
     lags = covariance / covariance.flat[covariance.size // 2]
-    lags = np.where(np.abs(lags) < least, 0, lags)
-    if not np.sort(np.abs(lags).ravel())[-2] > MIN_CORRELATION:
+    lags = np.where(np.abs(lags) < threshold, 0, lags)
+    strongest = np.sort(np.abs(lags).ravel())[-2]  # the last is the 1 at lag 0
+    if not strongest > MIN_CORRELATION:
         return WHITE
     border = np.argwhere(lags).min()
     return as_lags(lags[border : len(lags) - border, border : len(lags) - border])
 
 
 def gaussian_autocorrelation(y: float, x: float) -> Lags:
-    """Given the correlation of next neighbours, as a Gaussian filter would continue it."""
+    """Return the autocorrelation ``r ** (lag²)`` of a Gaussian filter, given the r of adjacent pixels along Y and X.
+
+    No Gaussian filter gives a negative r, so that is not continued beyond lag 1.
+    """
+    if not y and not x:
+        return WHITE
     lag = np.arange(-LONGEST_LAG, LONGEST_LAG + 1)
-    profiles = [np.where((np.abs(lag) <= 1) | (value > 0), value ** (lag**2), 0) for value in (y, x)]
-    return as_lags(np.outer(*profiles)) if y or x else WHITE
+    along_y, along_x = (np.where((np.abs(lag) <= 1) | (r > 0), r ** (lag**2), 0) for r in (y, x))
+    return as_lags(np.outer(along_y, along_x))
 
 
-def autocorrelation_of_demosaicing(image: Array) -> Lags | None:
+def detect_demosaicing(image: Array) -> Lags | None:
     """Return the correlation that linear interpolation from every second row and column gives, if the image shows it.
 
     An interpolated pixel is the mean of its two neighbours, so the second difference vanishes there.
     """
     for lines in (image, image.T):
         sizes = np.abs(np.nan_to_num(np.diff(lines, 2)))
-        # Medians, since the spots of a lattice may lie on every second pixel too.
+        # Medians are compared, since the spots of a lattice may lie on every second pixel too.
         low, high = sorted(np.median(sizes[:, parity::2]) for parity in (0, 1))
         if not high > MIN_PARITY_RATIO * low:
             return None
-    along = np.correlate([1, 2, 1], [1, 2, 1], "full") / 6
-    return as_lags(np.outer(along, along))
+    covariance = np.correlate(LINEAR_INTERPOLATION, LINEAR_INTERPOLATION, "full")
+    correlation = covariance / covariance.max()
+    return as_lags(np.outer(correlation, correlation))

@@ -1,7 +1,11 @@
-"""A network that measures the noise of one image: its variance at each place, and its power spectrum.
+"""The trained noise estimator: a network that gives the local variance and the power spectrum of an image's noise.
 
-It gives three quantiles of each value, so it also says when the image does not tell noise from specimen. The names of
-the layers are the keys of its saved weights.
+The image is divided into cells of 8 × 8 pixels. Each cell is described by the cosine spectrum of the block of 16 × 16
+pixels around it, and by learnt features of its pixels. A few rounds of attention then compare the cells across the
+image. The network gives three quantiles of each value, so it also says when the image does not tell noise from
+specimen.
+
+The names of the layers are the keys of its saved weights, and the constants are those that it was trained with.
 """
 
 import math
@@ -12,25 +16,45 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from napari_esure.data.arrays import box_sums
-from napari_esure.noise.estimation.cells import CELL
+from napari_esure.noise.estimation.cell_size import CELL_SIDE
 
-QUANTILES = (0.1, 0.5, 0.9)
-BLOCK = 2 * CELL  # pixels; local spectra are taken in blocks that overlap by half
-BANDS = (BLOCK // 2) ** 2  # of a local spectrum, each the mean of 2 × 2 cosine coefficients
-FREQUENCIES = 17  # of the estimated spectrum along each axis, from 0 to half a cycle per pixel
-SPECTRUM_FLOOR = 0.02  # is added to the spectrum, whose mean is 1, before its logarithm is taken
-WIDTH = 112  # features of each cell
-SUMMARY_WIDTH = 256  # features of the whole image
-ATTENTION_HEADS = 4
-ROUNDS = 3
-MASKED_LOGIT = 30  # is subtracted for a cell without noise, which leaves it no attention
+# The outputs.
+QUANTILES = (0.1, 0.5, 0.9)  # the low end of an interval, the best estimate, and the high end
+FREQUENCIES = 17  # of the estimated spectrum along each axis, from 0 to half a cycle per pixel in steps of 1 / 32
+SPECTRUM_FLOOR = 0.02  # is added to the spectrum, whose mean is 1, so that its logarithm stays bounded
+
+# The inputs.
+BLOCK_SIDE = 2 * CELL_SIDE  # pixels; local spectra are taken in blocks that overlap by half
+SPECTRAL_BANDS = (BLOCK_SIDE // 2) ** 2  # of a local spectrum, each the mean of 2 × 2 cosine coefficients
+LEVEL_FEATURES = 3  # describe a block besides its bands: its energy, and its brightness in two units
+FINE_FILTER_SIDE = 3  # pixels; the image less its mean over such squares is the finer of two high-pass images
+COARSE_FILTER_SIDE = 9  # pixels; this gives the coarser one
+MIN_BLOCK_ENERGY = 1e-8  # as a fraction of the finer high-pass image's variance; a block with less is constant
+
+# The size of the network, which trades accuracy against time.
+HALF_SIZE_FEATURES = 32  # for each 2 × 2 pixels
+QUARTER_SIZE_FEATURES = 48  # for each 4 × 4 pixels
+CELL_FEATURES = 112  # for each cell
+SUMMARY_FEATURES = 256  # for the whole image
+ATTENTION_HEADS = 4  # weighted means of the cells that each round takes
+ROUNDS = 3  # of exchange between the cells and the summary
+
+MASKED_LOGIT = 30  # is subtracted from the logit of a constant cell, which leaves it no attention
 
 
 class NetworkEstimate(NamedTuple):
-    """The `QUANTILES` of the noise's properties, along axis 1."""
+    """The `QUANTILES` of the noise's properties.
 
-    log_variance: Tensor  # (image, quantile, y, x), for each cell, in the image's units
-    log_spectrum: Tensor  # (image, quantile, FREQUENCIES, FREQUENCIES): log(power + SPECTRUM_FLOOR)
+    Attributes
+    ----------
+    log_variance
+        The logarithm of each cell's variance in the image's units, as (image, quantile, y, x).
+    log_spectrum
+        ``log(power + SPECTRUM_FLOOR)``, as (image, quantile, FREQUENCIES, FREQUENCIES).
+    """
+
+    log_variance: Tensor
+    log_spectrum: Tensor
 
 
 def box_filter(planes: Tensor, side: int) -> Tensor:
@@ -41,12 +65,12 @@ def box_filter(planes: Tensor, side: int) -> Tensor:
 
 def average_blocks(planes: Tensor) -> Tensor:
     """Return the mean of the block around each cell."""
-    return functional.avg_pool2d(planes, BLOCK, CELL, CELL // 2, count_include_pad=False)
+    return functional.avg_pool2d(planes, BLOCK_SIDE, stride=CELL_SIDE, padding=CELL_SIDE // 2, count_include_pad=False)
 
 
 def upsample_cells(cells: Tensor) -> Tensor:
     """Interpolate from one value for each cell to one for each pixel."""
-    return functional.interpolate(cells, scale_factor=CELL, mode="bilinear")
+    return functional.interpolate(cells, scale_factor=CELL_SIDE, mode="bilinear")
 
 
 class Residual(nn.Module):
@@ -63,16 +87,20 @@ class Residual(nn.Module):
 
 
 class Round(nn.Module):
-    """Mixes neighbouring cells, pools them by attention into a summary of the image, and passes that to every cell."""
+    """One exchange between the cells and a summary of the whole image.
+
+    `local` mixes neighbouring cells. `attention` weighs them, `gather` adds their weighted means to the summary, and
+    `think` transforms it. `tell` passes it back to every cell, and `each` transforms the cells one by one.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.local = Residual(WIDTH)
-        self.each = Residual(WIDTH, kernel_size=1)
-        self.attention = nn.Conv2d(WIDTH, ATTENTION_HEADS, 1)
-        self.gather = nn.Conv2d(ATTENTION_HEADS * WIDTH, SUMMARY_WIDTH, 1)
-        self.think = Residual(SUMMARY_WIDTH, kernel_size=1)
-        self.tell = nn.Conv2d(SUMMARY_WIDTH, WIDTH, 1)
+        self.local = Residual(CELL_FEATURES)
+        self.each = Residual(CELL_FEATURES, kernel_size=1)
+        self.attention = nn.Conv2d(CELL_FEATURES, ATTENTION_HEADS, 1)
+        self.gather = nn.Conv2d(ATTENTION_HEADS * CELL_FEATURES, SUMMARY_FEATURES, 1)
+        self.think = Residual(SUMMARY_FEATURES, kernel_size=1)
+        self.tell = nn.Conv2d(SUMMARY_FEATURES, CELL_FEATURES, 1)
 
     def forward(self, cells: Tensor, summary: Tensor, is_valid: Tensor) -> tuple[Tensor, Tensor]:
         cells = self.local(cells)
@@ -84,31 +112,32 @@ class Round(nn.Module):
 
 
 class NoiseEstimator(nn.Module):
-    """Estimates the noise of images (image, 1, y, x) in any units, whose sides are multiples of `CELL`."""
+    """The estimator. It takes images (image, 1, y, x) in any units, whose sides are multiples of `CELL_SIDE`."""
 
-    basis: Tensor
+    basis: Tensor  # windowed cosines, as (frequency, pixel)
 
     def __init__(self) -> None:
         super().__init__()
-        positions = (torch.arange(BLOCK, dtype=torch.float32) + 0.5) / BLOCK
-        cosines = (math.pi * torch.arange(BLOCK, dtype=torch.float32)[:, None] * positions).cos()
+        positions = (torch.arange(BLOCK_SIDE, dtype=torch.float32) + 0.5) / BLOCK_SIDE
+        cosines = (math.pi * torch.arange(BLOCK_SIDE, dtype=torch.float32)[:, None] * positions).cos()
         basis = cosines * (math.pi * positions).sin()  # the window keeps a gradient out of the high frequencies
         self.register_buffer("basis", basis / basis.norm(dim=1, keepdim=True), persistent=False)
         self.pixels = nn.Sequential(
-            nn.Conv2d(2, 32, 4, stride=2, padding=1),
-            Residual(32),
-            nn.Conv2d(32, 48, 2, stride=2),
-            Residual(48),
-            nn.Conv2d(48, WIDTH, 2, stride=2),
+            nn.Conv2d(2, HALF_SIZE_FEATURES, 4, stride=2, padding=1),
+            Residual(HALF_SIZE_FEATURES),
+            nn.Conv2d(HALF_SIZE_FEATURES, QUARTER_SIZE_FEATURES, 2, stride=2),
+            Residual(QUARTER_SIZE_FEATURES),
+            nn.Conv2d(QUARTER_SIZE_FEATURES, CELL_FEATURES, 2, stride=2),
         )
-        self.spectra = nn.Conv2d(BANDS + 3, WIDTH, 1)
+        self.spectra = nn.Conv2d(SPECTRAL_BANDS + LEVEL_FEATURES, CELL_FEATURES, 1)
         self.rounds = nn.ModuleList(Round() for _ in range(ROUNDS))
-        self.variance = nn.Conv2d(WIDTH, len(QUANTILES), 1)
-        self.spectrum = nn.Conv2d(SUMMARY_WIDTH, len(QUANTILES) * FREQUENCIES**2, 1)
+        self.variance = nn.Conv2d(CELL_FEATURES, len(QUANTILES), 1)
+        self.spectrum = nn.Conv2d(SUMMARY_FEATURES, len(QUANTILES) * FREQUENCIES**2, 1)
 
     def forward(self, image: Tensor) -> NetworkEstimate:
+        # The image is normalised, so that the estimate does not depend on its offset and scale.
         image = image - image.mean((2, 3), keepdim=True)
-        unit = (image - box_filter(image, 3)).std((1, 2, 3), keepdim=True) + 1e-30
+        unit = (image - box_filter(image, FINE_FILTER_SIDE)).std((1, 2, 3), keepdim=True) + 1e-30
         image = image / unit
         features, log_energy, is_valid = self._describe_blocks(image)
         details = _normalise_details(image)
@@ -133,14 +162,14 @@ class NoiseEstimator(nn.Module):
         is_valid : Tensor
             False where the block is constant.
         """
-        padded = functional.pad(image, (CELL // 2,) * 4, "reflect")
-        blocks = padded.unfold(2, BLOCK, CELL).unfold(3, BLOCK, CELL)[:, 0]
+        padded = functional.pad(image, (CELL_SIDE // 2,) * 4, "reflect")
+        blocks = padded.unfold(2, BLOCK_SIDE, CELL_SIDE).unfold(3, BLOCK_SIDE, CELL_SIDE)[:, 0]
         block_means = blocks.mean((3, 4), keepdim=True)
         energy = (self.basis @ (blocks - block_means) @ self.basis.T).square()
         bands = energy.unflatten(4, (-1, 2)).unflatten(3, (-1, 2)).mean((4, 6))
         bands = bands.flatten(3).permute(0, 3, 1, 2)
         mean_energy = bands.mean(1, keepdim=True)
-        is_valid = mean_energy > 1e-8
+        is_valid = mean_energy > MIN_BLOCK_ENERGY
         log_bands = (bands + 1e-6 * mean_energy + 1e-6).log()
         log_energy = log_bands.mean(1, keepdim=True)
         valid_count = is_valid.sum((2, 3), keepdim=True).clamp(min=1)
@@ -156,6 +185,6 @@ class NoiseEstimator(nn.Module):
 
 def _normalise_details(image: Tensor) -> Tensor:
     """Return two high-pass images, each divided by its local standard deviation and compressed."""
-    details = torch.cat([image - box_filter(image, 3), image - box_filter(image, 9)], 1)
+    details = torch.cat([image - box_filter(image, FINE_FILTER_SIDE), image - box_filter(image, COARSE_FILTER_SIDE)], 1)
     local_variance = upsample_cells(average_blocks(details.square()) + 1e-6)
     return (details * local_variance.rsqrt()).asinh()

@@ -1,4 +1,8 @@
-"""The noise model to use, from the data and from what the user knows."""
+"""Combining a measured noise model with what the user has set, and telling whether two models agree.
+
+The settings may name another family (kind of noise), or give the standard deviation σ, the gain or the correlation.
+Whatever they leave open is measured.
+"""
 
 from collections.abc import Sequence
 
@@ -14,11 +18,13 @@ from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import NoiseSettings
 
-# Empirical choices, between needless warnings and missed ones. Models are compared at a dim, a middle and a bright
-# quantile, with a tenth of the variance added so that dark ones do not decide. Correlations may differ by a multiple of
-# the tolerance, and stripes by a share of σ.
-COMPARED_QUANTILES, FLOOR_DIVISOR, CORRELATION_SLACK, STRIPE_SLACK = (0.15, 0.5, 0.9), 10, 1.5, 0.25
-MIN_MAD = 1e-4  # of the measured σ; less is the wavelet transform's rounding error
+# Comparing two models. The constants are empirical, between needless warnings and missed ones.
+COMPARED_QUANTILES = (0.15, 0.5, 0.9)  # of the measured brightnesses: a dim, a middle and a bright one
+VARIANCE_FLOOR_DIVISOR = 10  # σ² over this is added to both variances, so that dark regions do not decide
+CORRELATION_TOLERANCE_FACTOR = 1.5  # correlations may differ by this many times the tolerance of σ
+STRIPE_TOLERANCE = 0.25  # in σ; how far the standard deviations of row and column offsets may differ
+
+MIN_RELATIVE_MAD = 1e-4  # as a fraction of the measured σ; a smaller wavelet MAD is only rounding error
 
 
 def with_settings(
@@ -28,36 +34,67 @@ def with_settings(
     settings: NoiseSettings,
     recording: Sequence[Array] | None = None,
 ) -> NoiseModel:
-    """`recording` holds windows of noise alone."""
-    model, kind = measured, type(measured) if settings.kind == "auto" else family(settings.kind)
-    lags = gaussian_autocorrelation(*settings.correlation) if settings.correlation else None
-    if recording is not None and not (lags := lags or autocorrelation_of_noise(recording)):
-        raise InputError("the noise-only recording or region is too small or is blank; give at least 32 × 32 pixels")
+    """Return the noise model to use, given the user's settings.
+
+    Parameters
+    ----------
+    measured
+        The model that was measured without them.
+    windows, differences
+        The 2-D images that it was measured in, and any differences from another exposure. They are measured again if
+        the settings change the family, the correlation or the gain.
+    settings
+        What the user has set.
+    recording
+        Images of the noise alone, if the user gave any.
+    """
+    chosen_family = type(measured) if settings.kind == "auto" else family(settings.kind)
+    lags = _find_given_correlation(settings, recording)
+    model = measured
     if settings.sigma == "mad":
         model = _from_mad(measured, lags or WHITE)
         recording = None  # it gives only the correlation, since σ is the MAD's
-    elif kind is not type(model) or lags or settings.gain:
-        model = estimate_model(windows, [kind], differences, lags, settings.gain)
+    elif chosen_family is not type(measured) or lags or settings.gain:
+        model = estimate_model(windows, [chosen_family], differences, lags, settings.gain)
     model = model.fitter.apply_settings(model, settings, recording)
     return model
 
 
+def _find_given_correlation(settings: NoiseSettings, recording: Sequence[Array] | None) -> Lags | None:
+    """Return the autocorrelation that the user set, or else that of their recording, or else None."""
+    if settings.correlation:
+        return gaussian_autocorrelation(*settings.correlation)
+    if recording is None:
+        return None
+    lags = autocorrelation_of_noise(recording)
+    if lags is None:
+        raise InputError("the noise-only recording or region is too small or is blank; give at least 32 × 32 pixels")
+    return lags
+
+
 def _from_mad(measured: NoiseModel, lags: Lags) -> Gaussian:
-    """Return the model that the papers train with: one variance, which is the wavelet MAD's."""
+    """Return a Gaussian model whose σ is the wavelet MAD (median absolute deviation) estimate."""
     mad = measured.sigma_mad
-    if mad < MIN_MAD * measured.sigma:
+    if mad < MIN_RELATIVE_MAD * measured.sigma:
         raise InputError("its wavelet MAD is 0, since most pixels equal their neighbours; leave sigma to be measured")
     return Gaussian(measured.level, mad, autocorrelation=lags, sigma_mad=mad, points=measured.points)
 
 
 def agree(known: NoiseModel, found: NoiseModel, tolerance: float) -> bool:
-    """Whether two models give about the same sigma over the brightness that `found` was measured at."""
-    if not known.shares_batch_with(found) or not (known.sigma and found.sigma):
+    """Return whether two models have about the same σ, correlation and stripes.
+
+    σ is compared over the brightness at which `found` was measured. `tolerance` bounds the logarithm of its ratio.
+    """
+    if not known.shares_batch_with(found) or not known.sigma or not found.sigma:
         return False
-    brightness = np.quantile([point[0] for point in found.points] or [found.level], COMPARED_QUANTILES)
-    least = found.sigma**2 / FLOOR_DIVISOR if found.traits.has_typical_sigma else 0.0
-    ratio = (known.variance(brightness) + least) / (found.variance(brightness) + least)
-    colours = np.subtract([*known.correlation.values()], [*found.correlation.values()])
-    stripes = np.subtract([known.row_sigma, known.column_sigma], [found.row_sigma, found.column_sigma])
-    close = np.abs(np.log(ratio)).max() / 2 < tolerance and np.abs(colours).max() < CORRELATION_SLACK * tolerance
-    return bool(close and np.abs(stripes).max() < STRIPE_SLACK * found.sigma)
+    measured_brightness = [point[0] for point in found.points] or [found.level]
+    brightness = np.quantile(measured_brightness, COMPARED_QUANTILES)
+    floor = found.sigma**2 / VARIANCE_FLOOR_DIVISOR if found.traits.has_typical_sigma else 0.0
+    variance_ratio = (known.variance(brightness) + floor) / (found.variance(brightness) + floor)
+    correlation_differences = [known.correlation[axis] - found.correlation[axis] for axis in "YX"]
+    stripe_differences = [known.row_sigma - found.row_sigma, known.column_sigma - found.column_sigma]
+    return bool(
+        np.abs(np.log(variance_ratio)).max() / 2 < tolerance
+        and np.abs(correlation_differences).max() < CORRELATION_TOLERANCE_FACTOR * tolerance
+        and np.abs(stripe_differences).max() < STRIPE_TOLERANCE * found.sigma
+    )
