@@ -1,4 +1,7 @@
-"""Denoise microscopy and RF images without clean ground truth. Names load when they are first used."""
+"""Denoise microscopy and RF images without clean ground truth.
+
+The public names are listed in `__init__.pyi`. Each is imported when it is first used, so the package loads quickly.
+"""
 
 from importlib.metadata import version
 

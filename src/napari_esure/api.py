@@ -1,4 +1,9 @@
-"""Training, denoising and reconstructing in one call."""
+"""The library's main functions: `denoise`, `train` and `reconstruct`.
+
+They need no clean images. A network is trained on the noisy data themselves, with a self-supervised loss that is based
+on Stein's unbiased risk estimate (SURE). Each function opens its inputs, and hands the work to the packages below.
+`default_torch_state` shields that work from the caller's own torch settings.
+"""
 
 from collections.abc import Sequence
 from os import PathLike
@@ -14,7 +19,7 @@ from napari_esure.io.writing import load_into_memory, write_stack
 from napari_esure.keywords import ReconstructionKeywords, TrainingKeywords
 from napari_esure.motion.tracking import axis_for_shifts
 from napari_esure.networks.devices import default_torch_state
-from napari_esure.notebook import run, wrap_like
+from napari_esure.notebook import run_with_bar, wrap_like
 from napari_esure.reconstruction.choice import check_one_kind, choose_reconstruction
 from napari_esure.reconstruction.custom import solve_any
 from napari_esure.reconstruction.operators import Operator
@@ -23,7 +28,7 @@ from napari_esure.settings import ReconstructionSettings, Settings
 from napari_esure.training.fit import Fit, TrainingSource
 from napari_esure.wording import errors_in_python_words
 
-Start: TypeAlias = Denoiser | str | PathLike[str]
+Start: TypeAlias = Denoiser | str | PathLike[str]  # a model to train further, or the path of its file
 
 
 @default_torch_state()
@@ -89,13 +94,13 @@ def denoise(
     """
     output = OutputOptions(passes=passes, strength=strength)
     calibration = CalibrationImages(noise_from, dark, noise_map)
-    fit = _fit([image], [pair], axes, calibration, start_from, Settings(**settings))
+    fit = _set_up_fit([image], [pair], axes, calibration, start_from, Settings(**settings))
     stack = fit.sources[0].stack
     if shifts is not None:
         axis_for_shifts(stack, fit.settings.repeats)  # so that a mistake costs no training
-    run(fit.run(), progress=progress)
+    run_with_bar(fit.run(), progress=progress)
     restoration = fit.restoration(passes=output.passes, strength=output.strength)
-    result = run(compute_result(restoration, shifts), progress=progress)
+    result = run_with_bar(compute_result(restoration, shifts), progress=progress)
     return wrap_like(image, stack, result)
 
 
@@ -140,11 +145,11 @@ def train(
     >>> train([first, second[:40]], steps=2).description.method
     'esure'
     """
-    images = [*image] if isinstance(image, list | tuple) else [image]
-    pairs = [*pair] if isinstance(pair, list | tuple) else [None] * len(images) if pair is None else [pair]
+    images = _as_list(image)
+    pairs = [None] * len(images) if pair is None else _as_list(pair)
     calibration = CalibrationImages(noise_from, dark, noise_map)
-    fit = _fit(images, pairs, axes, calibration, start_from, Settings(**settings))
-    return run(fit.run(), progress=progress)
+    fit = _set_up_fit(images, pairs, axes, calibration, start_from, Settings(**settings))
+    return run_with_bar(fit.run(), progress=progress)
 
 
 @default_torch_state()
@@ -207,20 +212,24 @@ def reconstruct(
     >>> bool(np.std(reconstruct(blurred, psf=np.ones((5, 5)), steps=2) - sharp) < np.std(blurred - sharp) / 2)
     True
     """
-    chosen = ReconstructionSettings(**settings)  # type: ignore[arg-type]  # it makes tuples of numbers
+    chosen = ReconstructionSettings(**settings)  # type: ignore[arg-type]  # it also takes a number in place of a tuple
     if operator is not None:
         check_one_kind(chosen, psf=psf, bead=bead, mask=mask, operator=operator, save_psf=save_psf)
-        return run(solve_any(np.asarray(measurements), operator, chosen), progress=progress)
+        return run_with_bar(solve_any(np.asarray(measurements), operator, chosen), progress=progress)
     job = choose_reconstruction(as_stack(measurements, axes), chosen, psf, bead, mask)
     if save_psf is not None:
         write_stack(save_psf, job.psf())
-    lazy_result = run(job.prepare(), progress=progress)
-    result = run(load_into_memory(lazy_result), progress=progress)
+    lazy_result = run_with_bar(job.prepare(), progress=progress)
+    result = run_with_bar(load_into_memory(lazy_result), progress=progress)
     is_blur = mask is None and not chosen.coils  # the coordinates of k-space are not the image's
     return wrap_like(measurements if is_blur else None, job.stack, result)
 
 
-def _fit(
+def _as_list(images: Image | list[Image]) -> list[Any]:
+    return list(images) if isinstance(images, list | tuple) else [images]
+
+
+def _set_up_fit(
     images: Sequence[Any],
     pairs: Sequence[Any],
     axes: str | None,
@@ -228,11 +237,13 @@ def _fit(
     start: Start | None,
     settings: Settings,
 ) -> Fit:
+    """Open all the inputs, and return a training that is ready to run."""
     if not images or len(images) != len(pairs):
         raise InputError(f"There are {len(images)} images and {len(pairs)} second exposures; give one for each.")
     stacks = [as_stack(image, axes) for image in images]
     sources = [
-        TrainingSource(s, as_companion(pair, s, "second exposure")) for s, pair in zip(stacks, pairs, strict=True)
+        TrainingSource(stack, as_companion(pair, stack, "second exposure"))
+        for stack, pair in zip(stacks, pairs, strict=True)
     ]
     model = start if start is None or isinstance(start, Denoiser) else Denoiser.load(start, device="cpu")
     return Fit(sources, settings, calibration.open_for(stacks[0]), model)

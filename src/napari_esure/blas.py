@@ -1,7 +1,7 @@
-"""Keeping NumPy's matrix products to one thread.
+"""Limit BLAS, the library behind NumPy's matrix products, to one thread.
 
-Those of the analysis are too small to gain from more. After each, the other threads would spin on the cores that torch
-and the other files of a batch need, which took a quarter of a folder's time.
+The products of the noise analysis are too small to gain from more threads. After each product, BLAS's idle threads
+would spin on the cores that torch and the other files of a batch need.
 """
 
 import functools
@@ -13,11 +13,14 @@ from threadpoolctl import ThreadpoolController
 
 
 class _SharedLimit:
-    """The limit is the whole process's, so the first thread that needs it sets it, and the last one lifts it."""
+    """A context manager for the limit, which several threads may be inside at once.
+
+    The limit holds for the whole process, so the first thread that enters sets it, and the last that leaves lifts it.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._users = 0
+        self._users = 0  # how many blocks are running under the limit
         self._limit = ExitStack()
 
     @functools.cached_property
@@ -40,4 +43,5 @@ class _SharedLimit:
                     self._limit.close()
 
 
+# Code in a block of ``with one_blas_thread():`` runs under the limit.
 one_blas_thread = _SharedLimit()

@@ -1,4 +1,9 @@
-"""A trained model, as users hold it."""
+"""The `Denoiser`: a trained model as users hold it, which they can save, load and apply to other images.
+
+Applying it takes two steps. `Denoiser.prepare` analyses the noise of the new image, since the network is told the noise
+level, and returns a `Restoration`. That then runs the network, at once or where the result is read. A method that
+returns a `Task` is a generator of progress events (see `events.py`), and does nothing until it is run.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +37,7 @@ from napari_esure.networks.model_file import SavedModel
 from napari_esure.networks.model_header import Description, TrainingNoise
 from napari_esure.networks.optimism import NO_OPTIMISM, Optimism
 from napari_esure.noise.estimation.overrides import agree
-from napari_esure.notebook import run, wrap_like
+from napari_esure.notebook import run_with_bar, wrap_like
 from napari_esure.optimisation.costs import estimate_cpu_seconds
 from napari_esure.quality.assessment import combine_errors
 from napari_esure.quality.error import ErrorEstimate
@@ -41,8 +46,13 @@ from napari_esure.results.outcome import restore_and_assess
 from napari_esure.results.restoration import Restoration, choose_passes
 from napari_esure.settings import METHODS, NoiseSettings
 
-SAME_NOISE = 0.05  # sigmas this close count as the same
-SAME_DATA = 1e-5  # allows for a copy in float32
+# An image gets the noise model from training if its own σ agrees with that one within this relative tolerance.
+SAME_NOISE_TOLERANCE = 0.05
+# A channel with fewer pixels than this has an uncertain σ, so the tolerance is widened for it.
+SMALL_CHANNEL_PIXELS = 10_000
+SMALL_CHANNEL_STANDARD_ERRORS = 2  # by how many standard errors of σ it is widened
+# An image is taken to be the training image if its statistics agree within this relative tolerance.
+SAME_DATA_TOLERANCE = 1e-5  # it allows for the rounding in a float32 copy
 
 
 @dataclass(frozen=True)
@@ -51,8 +61,14 @@ class Denoiser:
 
     Attributes
     ----------
+    model
+        The torch module.
     description
         How it was trained: ``settings``, ``method``, ``steps``, ``seconds``, ``history`` and the noise that it saw.
+    trained_on
+        The files that training read, if it ran in this process. Saving the model never replaces them.
+    saved
+        The path and the checksum of the model's file, if it has one.
 
     Examples
     --------
@@ -72,12 +88,11 @@ class Denoiser:
 
     model: Model
     description: Description
-    trained_on: tuple[Path, ...] = ()  # the files that training read, if it was in this process
+    trained_on: tuple[Path, ...] = ()
     saved: SavedModel | None = None
 
     def __repr__(self) -> str:
-        about = self.description
-        training = f"{METHODS[about.method]}, {about.steps} steps"
+        training = f"{METHODS[self.description.method]}, {self.description.steps} steps"
         return f"<Denoiser for {self.encoding.name} images ({training}) on {self.device}>"
 
     @classmethod
@@ -134,9 +149,9 @@ class Denoiser:
         stack = as_stack(image, axes)
         calibration = CalibrationImages(noise_from, dark, noise_map)
         output = OutputOptions(passes=passes, strength=strength)
-        preparing = self.prepare_as_told(stack, NoiseSettings(**settings), calibration, output)
-        restoration = run(preparing, progress=progress)
-        result = run(compute_result(restoration, shifts, effort=0), progress=progress)
+        preparation = self.open_and_prepare(stack, NoiseSettings(**settings), calibration, output)
+        restoration = run_with_bar(preparation, progress=progress)
+        result = run_with_bar(compute_result(restoration, shifts, effort=0), progress=progress)
         return wrap_like(image, stack, result)
 
     @default_torch_state()
@@ -153,7 +168,7 @@ class Denoiser:
         progress: bool = True,
         **settings: Unpack[NoiseKeywords],
     ) -> Stack:
-        """As `apply`, for a result larger than memory.
+        """Restore an image as `apply` does, for a result that is larger than memory.
 
         Returns
         -------
@@ -163,8 +178,8 @@ class Denoiser:
         stack = as_stack(image, axes)
         calibration = CalibrationImages(noise_from, dark, noise_map)
         output = OutputOptions(passes=passes, strength=strength)
-        preparing = self.prepare_as_told(stack, NoiseSettings(**settings), calibration, output)
-        restoration = run(preparing, progress=progress)
+        preparation = self.open_and_prepare(stack, NoiseSettings(**settings), calibration, output)
+        restoration = run_with_bar(preparation, progress=progress)
         return restoration.result()
 
     @default_torch_state()
@@ -181,7 +196,7 @@ class Denoiser:
         progress: bool = True,
         **settings: Unpack[NoiseKeywords],
     ) -> ErrorEstimate | None:
-        """The error of what `apply` returns, given the same parameters. It holds if the noise model does.
+        """Estimate the error of what `apply` returns, given the same parameters. It holds if the noise model does.
 
         Returns
         -------
@@ -191,45 +206,54 @@ class Denoiser:
         stack = as_stack(image, axes)
         calibration = CalibrationImages(noise_from, dark, noise_map)
         output = OutputOptions(passes=passes, strength=strength)
-        preparing = self.prepare_as_told(stack, NoiseSettings(**settings), calibration, output)
-        restoration = run(preparing, progress=progress)
-        assessments = run(restoration.assess(), progress=progress)
+        preparation = self.open_and_prepare(stack, NoiseSettings(**settings), calibration, output)
+        restoration = run_with_bar(preparation, progress=progress)
+        assessments = run_with_bar(restoration.assess(), progress=progress)
         return combine_errors(assessments, strength)
 
     @property
     def inputs(self) -> tuple[Path, ...]:
+        """The files that the model comes from, which no result may replace."""
         if self.saved is None:
             return self.trained_on
         return (*self.trained_on, self.saved.path)
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the weights."""
         return next(self.model.parameters()).device
 
     @property
     def encoding(self) -> Encoding:
+        """The kind of pixel that the model was trained on, such as grey, RGB or complex."""
         return ENCODINGS[self.description.calibrations[0].encoding]
 
     @property
     def fingerprint(self) -> str:
+        """A checksum of the model, which is the same before saving and after loading."""
         return model_file.fingerprint(self.model, self.description)
 
     def write(self, output: Output) -> Denoiser:
-        """Save it, and return the same model with a note of its file, which the records of its results name."""
+        """Save the model, and return it with a note of its file, so that the metadata of its results can name that."""
         content = model_file.encode(self.model, self.description)
         output.write_bytes(content)
         return replace(self, saved=SavedModel(output.path.absolute(), model_file.sha256_of(content)))
 
     def on_device(self, name: str, pixels: int, passes: int | None, has_context: bool = False) -> Denoiser:
-        """Return the same model on a device, which for "auto" suits restoring so many pixels."""
-        seconds = estimate_cpu_seconds(
-            self.model.network, has_context, pixels * (passes or choose_passes(max(pixels, 1)))
-        )
-        device = choose_device(name, seconds)
-        return self if device == self.device else replace(self, model=copy.deepcopy(self.model).to(device))
+        """Return the same model on the named device.
+
+        For "auto", the device is chosen by the size of the job: `pixels` to restore, in `passes` orientations, and with
+        neighbouring planes as input if `has_context`.
+        """
+        passes = passes or choose_passes(max(pixels, 1))
+        cpu_seconds = estimate_cpu_seconds(self.model.network, has_context, pixels * passes)
+        device = choose_device(name, cpu_seconds)
+        if device == self.device:
+            return self
+        return replace(self, model=copy.deepcopy(self.model).to(device))
 
     def on_device_for(self, name: str, stacks: Sequence[Stack], passes: int | None = None) -> Denoiser:
-        """Return the same model on a device, which for "auto" suits restoring these stacks."""
+        """Return the same model on the named device. For "auto", it is chosen to suit restoring these stacks."""
         has_context = any(max(stack.size("T"), stack.size("Z")) > 1 for stack in stacks)
         return self.on_device(name, sum(stack.pixels for stack in stacks), passes, has_context)
 
@@ -241,7 +265,11 @@ class Denoiser:
         optimism: Optimism,
         other_inputs: Sequence[Path] = (),
     ) -> Restoration:
-        """Set the model to work on the channels of a stack whose noise has been measured."""
+        """Return a restoration by this model, for channels whose noise has been analysed already.
+
+        `optimism` is the amount by which the error estimate is too low on these data. `other_inputs` are further
+        files that the result must not replace. `passes` and `strength` are as for `denoise`.
+        """
         return Restoration(
             self.model,
             self.description,
@@ -253,7 +281,7 @@ class Denoiser:
             saved_model=self.saved,
         )
 
-    def prepare_as_told(
+    def open_and_prepare(
         self, stack: Stack, settings: NoiseSettings, calibration: CalibrationImages[Image], output: OutputOptions
     ) -> Task[Restoration]:
         """Open the calibration images that a public function was given, and `prepare` the stack with them."""
@@ -268,66 +296,118 @@ class Denoiser:
         passes: int | None = None,
         strength: float = 1.0,
     ) -> Task[Restoration]:
-        """Measure a stack's noise, ready to restore it."""
+        """Analyse a stack's noise, check that the model suits it, and return a restoration that is ready to run.
+
+        Parameters
+        ----------
+        stack : Stack
+        settings : NoiseSettings, optional
+            What the user says of this stack's noise. It is completed from the settings of the training.
+        auxiliary : AuxiliaryInputs, optional
+            Calibration images, and any axis of repeated exposures.
+        passes, strength
+            As for `denoise`.
+        """
         yield from reading_notices(stack)
-        trained, settings = self.description.settings, settings or NoiseSettings()
-        told = auxiliary.calibration.noise is not None or settings.has_parameters
-        settings = trained.for_other_data(settings)
-        if not (auxiliary.repeats or trained.merge):
-            auxiliary = replace(auxiliary, repeats=trained.repeats, for_training=False)
+        training_settings = self.description.settings
+        settings = settings or NoiseSettings()
+        is_noise_given = auxiliary.calibration.noise is not None or settings.has_parameters
+        settings = training_settings.for_other_data(settings)
+        if not (auxiliary.repeats or training_settings.merge):
+            auxiliary = replace(auxiliary, repeats=training_settings.repeats, for_training=False)
+
         analyses = yield from analyse_stack(stack, settings, auxiliary, joint=self.encoding == Colour())
         for analysis in analyses:
             yield from analysis.announce()
-            if analysis.channel.encoding.components != self.model.components:
-                raise InputError(
-                    f"The model was trained on {self.encoding.name} images, but {stack.name} is "
-                    f"{analysis.channel.encoding.name}. Train a model on it."
-                )
-            if self.encoding == Colour() and not has_own_noises(analysis.channel) and not trained.blind:
-                if not analysis.is_noisy:
-                    raise InputError(
-                        f"A colour of {stack.name} is empty, which an RGB model cannot restore. Train a model on it."
-                    )
-                yield Notice(
-                    f"The colours of {stack.name} share their noise, which this model leaves in. Train on it.", True
-                )
-        if not told:
+            yield from self._check_suits(analysis, stack.name)
+        if not is_noise_given:
             analyses = yield from adopt_training_noise(analyses, self.description.calibrations)
-        is_seen = _is_training_data(analyses[0], self.description.calibrations[0])
-        optimism = self.description.optimism if is_seen else NO_OPTIMISM
+
+        # The error estimate is too low on pixels that the model was fitted to. Only there is that optimism corrected.
+        is_training_data = _is_training_data(analyses[0], self.description.calibrations[0])
+        optimism = self.description.optimism if is_training_data else NO_OPTIMISM
         return self.restoration(analyses, passes, strength, optimism, auxiliary.calibration.inputs)
+
+    def _check_suits(self, analysis: ChannelAnalysis, name: str) -> Task[None]:
+        """Raise an error if the model cannot restore a channel of the named stack, and warn if it would do so badly."""
+        if analysis.channel.encoding.components != self.model.components:
+            raise InputError(
+                f"The model was trained on {self.encoding.name} images, but {name} is "
+                f"{analysis.channel.encoding.name}. Train a model on it."
+            )
+        if self.encoding == Colour() and not has_own_noises(analysis.channel) and not self.description.settings.blind:
+            if not analysis.is_noisy:
+                raise InputError(
+                    f"A colour of {name} is empty, which an RGB model cannot restore. Train a model on it."
+                )
+            yield Notice(
+                f"The colours of {name} share their noise, which this model leaves in. Train on it.", warning=True
+            )
 
 
 def compute_result(restoration: Restoration, shifts: str | PathLike[str] | None, effort: float = 1.0) -> Task[Stack]:
-    """Return the result in memory, for the library. Its assessment, at this `effort`, serves only for warnings."""
+    """Run a restoration for the library, and return the result in memory.
+
+    A movie's motion is written to `shifts`, if that is given. The result's quality is assessed only for the sake of
+    warnings, and `effort` scales the work that is spent on that. At 0, the error is not estimated.
+    """
     if shifts is not None:
         guard = Guard([*restoration.stack.inputs, *restoration.inputs], overwrite=True)
         yield from restoration.write_shifts(guard.claim(Path(shifts)))
-    return (yield from restore_and_assess(restoration, effort=effort)).result
+    outcome = yield from restore_and_assess(restoration, effort=effort)
+    return outcome.result
 
 
 def _is_training_data(analysis: ChannelAnalysis, training: TrainingNoise) -> bool:
-    """These two figures depend on every sampled pixel, and on no second exposure or figure that was given."""
-    now, then = ((model.level, model.sigma_mad) for model in (analysis.measured[0], training.measured[0]))
-    return np.allclose(now, then, SAME_DATA, 0)
+    """Return whether a channel is the very one that the model was trained on.
+
+    Its brightness and its wavelet MAD estimate of σ serve as a fingerprint. They depend on every sampled pixel, but not
+    on a second exposure or on any setting.
+    """
+    now = analysis.measured[0]
+    in_training = training.measured[0]
+    return np.allclose(
+        (now.level, now.sigma_mad), (in_training.level, in_training.sigma_mad), rtol=SAME_DATA_TOLERANCE, atol=0
+    )
 
 
 def adopt_training_noise(
     analyses: Sequence[ChannelAnalysis], calibrations: Sequence[TrainingNoise]
 ) -> Task[list[ChannelAnalysis]]:
-    """Data with the training's noise get the training's noise model, so that like images are treated alike."""
+    """Give the noise model from training to each channel whose own noise agrees with it.
+
+    Images from one experiment are then treated alike, whatever the scatter of their noise estimates. Any other channel
+    keeps its own model, with a notice if the difference is large.
+
+    Parameters
+    ----------
+    analyses : sequence of ChannelAnalysis
+        The channels to restore.
+    calibrations : sequence of TrainingNoise
+        The noise of each channel in training. The last one also stands for any further channels.
+    """
     adapted = []
     for number, analysis in enumerate(analyses):
-        tolerance = SAME_NOISE + 2 * analysis.measured[0].uncertainty * (analysis.channel.pixels < 10_000)
-        expected = calibrations[min(number, len(calibrations) - 1)]
-        pairs = zip(expected.measured, analysis.measured, strict=False)
-        is_same = expected.noise[0].shares_batch_with(analysis.noise[0]) and _is_training_data(analysis, expected)
-        if (is_same and analysis.is_noisy) or all(agree(a, b, tolerance) for a, b in pairs):
-            both = zip(expected.noise, analysis.noise, strict=True)
-            analysis = replace(analysis, noise=tuple(model.near(own.level) for model, own in both))
-        elif analysis.is_noisy and not agree(expected.measured[0], analysis.measured[0], SIGMA_TOLERANCE):
+        training = calibrations[min(number, len(calibrations) - 1)]
+        if _has_training_noise(analysis, training):
+            models = zip(training.noise, analysis.noise, strict=True)
+            analysis = replace(analysis, noise=tuple(trained.near(own.level) for trained, own in models))
+        elif analysis.is_noisy and not agree(training.measured[0], analysis.measured[0], SIGMA_TOLERANCE):
             yield Notice(
-                f"{analysis.title} has {analysis.noise[0]}, where training had {expected.noise[0]}; the model adapts to it."
+                f"{analysis.title} has {analysis.noise[0]}, where training had {training.noise[0]}; "
+                "the model adapts to it."
             )
         adapted.append(analysis)
     return adapted
+
+
+def _has_training_noise(analysis: ChannelAnalysis, training: TrainingNoise) -> bool:
+    """Return whether a channel is the training data itself, or has noise that was measured to be nearly the same."""
+    is_same_family = training.noise[0].shares_batch_with(analysis.noise[0])
+    if is_same_family and _is_training_data(analysis, training) and analysis.is_noisy:
+        return True
+    tolerance = SAME_NOISE_TOLERANCE
+    if analysis.channel.pixels < SMALL_CHANNEL_PIXELS:
+        tolerance += SMALL_CHANNEL_STANDARD_ERRORS * analysis.measured[0].uncertainty
+    models = zip(training.measured, analysis.measured, strict=False)
+    return all(agree(trained, own, tolerance) for trained, own in models)

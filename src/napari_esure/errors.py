@@ -10,5 +10,7 @@ class DenoisingWarning(UserWarning):
 
 
 def cause(error: BaseException) -> str:
-    """Another library's error in a few words, with no guess at whose fault it is."""
-    return (isinstance(error, OSError) and error.strerror) or f"{type(error).__name__}: {error}".rstrip(": .")
+    """Describe another library's error in a few words, with no guess at whose fault it is."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return f"{type(error).__name__}: {error}".rstrip(": .")

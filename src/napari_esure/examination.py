@@ -1,4 +1,8 @@
-"""A result together with all that is needed to judge it, for the library."""
+"""The library's function `examine`, which denoises an image and keeps all that is needed to judge the result.
+
+That is the estimated error of each channel, what was removed, a map of the error, and an HTML report. `Denoiser.apply`
+returns only the pixels.
+"""
 
 from dataclasses import dataclass
 from os import PathLike
@@ -13,7 +17,7 @@ from napari_esure.io.inputs import Image, as_stack
 from napari_esure.io.writing import load_into_memory
 from napari_esure.keywords import NoiseKeywords
 from napari_esure.networks.devices import default_torch_state
-from napari_esure.notebook import run, wrap_like
+from napari_esure.notebook import run_with_bar, wrap_like
 from napari_esure.quality.verdict import Verdict
 from napari_esure.results.options import OutputOptions
 from napari_esure.results.outcome import Outcome, restore_and_assess
@@ -25,40 +29,40 @@ from napari_esure.workflows.report import write_report
 class Examination:
     """What `examine` returns. Printed, it gives the verdict on each channel. Its arrays are as from `denoise`."""
 
-    _image: Image
-    _outcome: Outcome
-    _progress: bool
+    _image: Image  # as the user gave it, so that arrays can be returned in the same form
+    _outcome: Outcome  # the result and its assessment
+    _progress: bool  # whether long work shows a bar
 
     def __repr__(self) -> str:
         return "\n".join(map(str, self.verdicts))
 
     @property
     def restored(self) -> Any:
-        """The result."""
-        return self._array(self._outcome.result)
+        """The denoised image."""
+        return self._to_array(self._outcome.result)
 
     @property
     def verdicts(self) -> list[Verdict]:
-        """One for each channel, with its noise and its estimated error."""
+        """A summary for each channel, with its noise and its estimated error."""
         return self._outcome.verdicts
 
     def residual(self) -> Any:
-        """What was removed: the input less the result, or for speckle their ratio."""
-        return self._computed(self._outcome.residual())
+        """Return what was removed: the input less the result, or for speckle their ratio."""
+        return self._compute_array(self._outcome.residual())
 
     def error_map(self) -> Any:
-        """The local RMSE, from the noise that remains. It leaves out detail that was lost, and is NaN if unknown."""
-        return self._computed(self._outcome.restoration.error_map())
+        """Return the local RMSE, from the noise that remains. It leaves out lost detail, and is NaN where unknown."""
+        return self._compute_array(self._outcome.restoration.error_map())
 
     @default_torch_state()
     def save_report(self, path: str | PathLike[str]) -> None:
         """Write one HTML page. An existing file is replaced, unless the result was made from it."""
         write_report(Guard(self._outcome.result.inputs, overwrite=True).claim(Path(path)), self._outcome)
 
-    def _computed(self, lazy: Stack) -> Any:
-        return self._array(run(load_into_memory(lazy), progress=self._progress))
+    def _compute_array(self, lazy: Stack) -> Any:
+        return self._to_array(run_with_bar(load_into_memory(lazy), progress=self._progress))
 
-    def _array(self, stack: Stack) -> Any:
+    def _to_array(self, stack: Stack) -> Any:
         return wrap_like(self._image, self._outcome.restoration.stack, stack)
 
 
@@ -100,7 +104,7 @@ def examine(
     stack = as_stack(image, axes)
     calibration = CalibrationImages(noise_from, dark, noise_map)
     output = OutputOptions(passes=passes, strength=strength)
-    preparing = denoiser.prepare_as_told(stack, NoiseSettings(**settings), calibration, output)
-    restoration = run(preparing, progress=progress)
-    outcome = run(restore_and_assess(restoration), progress=progress)
+    preparation = denoiser.open_and_prepare(stack, NoiseSettings(**settings), calibration, output)
+    restoration = run_with_bar(preparation, progress=progress)
+    outcome = run_with_bar(restore_and_assess(restoration), progress=progress)
     return Examination(image, outcome, progress)

@@ -1,4 +1,8 @@
-"""Holding off Python's garbage collector."""
+"""Pause Python's cyclic garbage collector where a collection would do harm.
+
+Importing torch sets off several collections, which take time and find nothing. And while a CUDA graph is recorded,
+collecting an older graph would spoil the new one.
+"""
 
 import gc
 from collections.abc import Iterator
@@ -7,10 +11,11 @@ from contextlib import contextmanager
 
 @contextmanager
 def no_garbage_collection() -> Iterator[None]:
-    enabled = gc.isenabled()
+    """Disable the garbage collector within a block, and then put it back as it was."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if enabled:
+        if was_enabled:
             gc.enable()

@@ -1,4 +1,7 @@
-"""The settings as keyword arguments, so that an editor can offer them. `settings` defines what they mean."""
+"""The types of the public functions' ``**settings``, so that editors and type checkers know the keywords.
+
+Each class mirrors one in `settings.py`, which gives the meanings and the defaults. A test checks that they agree.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, TypedDict
@@ -7,6 +10,8 @@ from napari_esure.settings import Family, Network
 
 
 class NoiseKeywords(TypedDict, total=False):
+    """The fields of `NoiseSettings`, for applying a model."""
+
     noise: Literal["auto", Family]
     sigma: float | Literal["mad"] | None
     gain: float | None
@@ -26,6 +31,8 @@ class NoiseKeywords(TypedDict, total=False):
 
 
 class _RunKeywords(TypedDict, total=False):
+    """The fields that training and reconstruction have in common."""
+
     time: float | None
     steps: int | None
     seed: int
@@ -33,6 +40,8 @@ class _RunKeywords(TypedDict, total=False):
 
 
 class TrainingKeywords(NoiseKeywords, _RunKeywords, total=False):
+    """The fields of `Settings`, for `train` and `denoise`."""
+
     method: Literal["auto", "esure", "sure", "n2n"]
     repeats: str | None
     merge: bool
@@ -45,6 +54,8 @@ class TrainingKeywords(NoiseKeywords, _RunKeywords, total=False):
 
 
 class ReconstructionKeywords(_RunKeywords, total=False):
+    """The fields of `ReconstructionSettings`, for `reconstruct`."""
+
     na: float | None
     wavelength: float | Sequence[float] | None
     immersion: str | float | None

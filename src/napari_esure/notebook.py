@@ -1,5 +1,9 @@
-"""What people at a prompt expect of the library: a progress bar, and their kind of array back."""
+"""What users of the library expect in a notebook or at a prompt: a progress bar, and their kind of array back.
 
+The work itself is a *task*, a generator of progress events (see `events.py`).
+"""
+
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,36 +15,56 @@ from napari_esure.events import Event, Progress, T, Task, map_steps, run_task
 QUIET_SECONDS = 2  # work that is done sooner shows no bar
 
 
-def run(work: Task[T], *, progress: bool) -> T:
-    """Run work to its end for a Python caller, and return its result. With `progress`, long work shows a bar."""
-    return run_task(_with_bar(work, progress))
+def run_with_bar(task: Task[T], *, progress: bool) -> T:
+    """Run a task for a Python caller, and return its result. With `progress`, a long task shows a bar."""
+    return run_task(_with_bar(task, progress))
 
 
-def _with_bar(work: Task[T], progress: bool) -> Task[T]:
+def _with_bar(task: Task[T], progress: bool) -> Task[T]:
     layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}"
     with tqdm(total=1, bar_format=layout, delay=QUIET_SECONDS, leave=False, miniters=0, disable=not progress) as bar:
 
-        def advance(work: Task[T]) -> Event:
-            if isinstance(event := next(work), Progress):
+        def advance(task: Task[T]) -> Event:
+            event = next(task)
+            if isinstance(event, Progress):
                 bar.set_description_str(event.stage, refresh=False)
                 bar.update(min(event.fraction, 1) - bar.n)
             return event
 
-        return (yield from map_steps(work, advance))
+        return (yield from map_steps(task, advance))
 
 
 def wrap_like(image: Any, stack: Stack, result: Stack) -> Any:
-    """The result's values. An xarray gets its coordinates back, less those of an axis that the work has used up."""
+    """Return the values of a result as a NumPy array, or as an xarray if the user's image was one.
+
+    Parameters
+    ----------
+    image : object
+        What the user passed. An xarray lends its coordinates to the result.
+    stack : Stack
+        That image, as it was opened.
+    result : Stack
+        What was computed. It may lack an axis of `stack`, such as one of repeated exposures that were merged.
+    """
     values = np.asarray(result.data)
     if not hasattr(image, "coords"):
         return values
-    names, remaining, kept = [*image.dims], [*zip(result.axes, result.shape, strict=True)], []
-    if len(names) > len(stack.axes):
-        del names[stack.extras["parts_axis"]]
-    for name, axis, size in zip(names, stack.axes, stack.shape, strict=True):
-        if remaining[:1] == [(axis, size)]:
-            kept.append(name)
-            del remaining[0]
-    labelled = image.isel({name: 0 for name in image.dims if name not in kept}, drop=True).copy(data=values)
+    kept = _list_kept_dimensions(image.dims, stack, result)
+    template = image.isel({name: 0 for name in image.dims if name not in kept}, drop=True)
+    labelled = template.copy(data=values)
     labelled.encoding = {}  # or saving it would round to the input's type
     return labelled
+
+
+def _list_kept_dimensions(dimensions: Sequence[Hashable], stack: Stack, result: Stack) -> list[Hashable]:
+    """Return the names of those dimensions of an xarray that the result still has."""
+    names = list(dimensions)
+    if len(names) > len(stack.axes):  # an axis of real and imaginary parts became complex values
+        del names[stack.extras["parts_axis"]]
+    unmatched = list(zip(result.axes, result.shape, strict=True))
+    kept = []
+    for name, axis, size in zip(names, stack.axes, stack.shape, strict=True):
+        if unmatched and unmatched[0] == (axis, size):
+            kept.append(name)
+            del unmatched[0]
+    return kept

@@ -1,4 +1,8 @@
-"""The settings. One definition feeds the options, the widgets and the model files."""
+"""The settings that a user can give: of the noise, of the training, and of a reconstruction.
+
+Each is declared once, as a field with its default, label, help text and bounds. The command line's options, the napari
+widgets and the library's checks are all made from those declarations, and model files store the values.
+"""
 
 from __future__ import annotations
 
@@ -10,25 +14,45 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from napari_esure.errors import InputError
 
-# Each family of noise is a module in noise/. Where several explain the data, the last is taken.
+# The families of noise, each with a module in noise/. "photon" is Poisson-Gaussian noise. Where several families
+# explain the data, the last in this list is taken.
 Family = Literal["gaussian", "photon", "speckle", "rician"]
-# What the analysis looks for, besides the noise model.
+# What the analysis looks for besides the noise model. The setting `ignore` turns each search off.
 FINDINGS = ("outliers", "offsets", "periodic-gain", "ripple", "noise-map", "jpeg", "motion", "labels")
-# The faults of a detector that a specimen can look like. In doubt they are kept, unless the user says to remove them.
+# The faults of a detector that a specimen can look like. In doubt they are kept, unless `remove` names them.
 REMOVABLE = ("outliers", "offsets", "ripple")
+
 Network = Literal["unet", "dncnn"]
+# The names that messages and reports give to the values of the settings `network` and `method`.
 NETWORKS = {"unet": "U-Net", "dncnn": "DnCNN"}
 METHODS = {"esure": "eSURE", "sure": "SURE", "n2n": "Noise2Noise"}
-# Refractive indices of the usual immersion media, and the bounds of any microscope's figures.
-IMMERSIONS = {"air": 1.0, "water": 1.333, "silicone": 1.406, "glycerol": 1.46, "oil": 1.515}
-NAS, INDICES, WAVELENGTHS, PINHOLES = (0.01, 1.8), (1.0, 1.9), (200, 2500), (0.01, 20)
+
+# The settings that give the noise's parameters as numbers. Unlike its family, they hold for one image only.
+NOISE_PARAMETERS = ("sigma", "gain", "intercept", "skew", "read_noise", "correlation", "stripes", "looks")
+# The settings that describe the microscope.
 OPTICS = ("na", "wavelength", "immersion", "microscope", "excitation", "pinhole")
-TINY, HUGE = 1e-70, 1e70  # the square of any figure, and of that, stays within float64
+# The refractive index of each usual immersion medium.
+IMMERSIONS = {"air": 1.0, "water": 1.333, "silicone": 1.406, "glycerol": 1.46, "oil": 1.515}
+
+# The lowest and the highest value that any light microscope has. A value outside is a mistake, often of the unit.
+NA_RANGE = (0.01, 1.8)
+REFRACTIVE_INDEX_RANGE = (1.0, 1.9)
+WAVELENGTH_RANGE = (200, 2500)  # nm
+PINHOLE_RANGE = (0.01, 20)  # Airy units
+
+# The bounds of numbers that have no natural ones. Within them, even a fourth power fits in float64.
+MIN_POSITIVE = 1e-70
+MAX_MAGNITUDE = 1e70
 
 
-def _setting(default: Any, label: str, help: str, least: float | None = None, most: float = HUGE) -> Any:
-    """`least` and `most` bound a number; a `least` of TINY means that it must be positive."""
-    return field(default=default, metadata={"label": label, "help": help, "least": least, "most": most})
+def _setting(
+    default: Any, label: str, help: str, *, minimum: float | None = None, maximum: float = MAX_MAGNITUDE
+) -> Any:
+    """Declare a field, with its `label` in the widgets and its `help` for tooltips and the command line.
+
+    A setting with a `minimum` is numeric, and `Checked` enforces its bounds. They are wide, and only refuse nonsense.
+    """
+    return field(default=default, metadata={"label": label, "help": help, "least": minimum, "maximum": maximum})
 
 
 def _split_names(text: str | None) -> set[str]:
@@ -40,45 +64,69 @@ def _join_names(names: Iterable[str]) -> str | None:
 
 
 def members_of(hint: Any) -> tuple[Any, ...]:
-    """Of a setting that is a tuple. They end in an ellipsis if it may have any length."""
+    """Return the types of the members, if a setting with this type hint may be a tuple; and else an empty tuple.
+
+    They end in an ellipsis if the tuple may have any length.
+    """
     return next((get_args(kind) for kind in get_args(hint) if get_origin(kind) is tuple), ())
 
 
 def words_of(hint: Any) -> tuple[str, ...]:
-    """Return the words that a setting takes in place of a number."""
+    """Return the words that a setting with this type hint takes in place of a number, such as "mad" for sigma."""
     return next((get_args(kind) for kind in get_args(hint) if get_origin(kind) is Literal), ())
-
-
-FIGURES = ("sigma", "gain", "intercept", "skew", "read_noise", "correlation", "stripes", "looks", "by_channel")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checked:
+    """The base of all settings. It checks each field against its type hint and its bounds, and raises `InputError`."""
+
     def __post_init__(self) -> None:
         hints = get_type_hints(type(self))
         for setting in fields(self):
-            name, value = setting.name, getattr(self, setting.name)
-            if get_origin(hints[name]) is Literal and value not in get_args(hints[name]):
-                raise InputError(f"{name} is {value!r}; choose one of {', '.join(get_args(hints[name]))}.")
-            least, most = setting.metadata["least"], setting.metadata["most"]
-            words = words_of(hints[name])
-            if least is None or value is None or (isinstance(value, str) and value in words):
+            name = setting.name
+            value = getattr(self, name)
+            hint = hints[name]
+            if get_origin(hint) is Literal and value not in get_args(hint):
+                raise InputError(f"{name} is {value!r}; choose one of {', '.join(get_args(hint))}.")
+            minimum = setting.metadata["least"]
+            is_word = isinstance(value, str) and value in words_of(hint)
+            if minimum is None or value is None or is_word:
                 continue
-            # Plain Python numbers, whatever was passed, so that model files can hold them.
-            kind = int if int in (hints[name], *get_args(hints[name])) else float
-            numbers, members = [*value] if isinstance(value, Iterable) else [value], members_of(hints[name])
-            count = max(len(numbers), 1) if ... in members else len(members) or 1
-            if len(numbers) != count or not all(isinstance(number, Real) for number in numbers):
-                allowed = ["two numbers" if count == 2 else "a number", *map(repr, words)]
-                raise InputError(f"{name} is {value!r}; it must be {' or '.join(allowed)}.")
-            if not all(least <= number <= most for number in numbers):
-                lower = "positive" if least == TINY else f"at least {least:g}"
-                is_open = most == HUGE and max(numbers) < HUGE
-                raise InputError(
-                    f"{name} is {value}; it must be {lower if is_open else f'between {least:g} and {most:g}'}."
-                )
-            plain = tuple(map(kind, numbers))
-            object.__setattr__(self, name, plain if members else plain[0])
+            numbers = _list_numbers(name, value, hint)
+            _check_bounds(name, value, numbers, minimum, setting.metadata["maximum"])
+            object.__setattr__(self, name, _to_plain_numbers(numbers, hint))
+
+
+def _list_numbers(name: str, value: Any, hint: Any) -> list[Any]:
+    """Return the numbers in a setting's value, having checked that there are as many as its type hint asks for."""
+    numbers = list(value) if isinstance(value, Iterable) else [value]
+    members = members_of(hint)
+    has_any_length = ... in members
+    expected_count = max(len(numbers) if has_any_length else len(members), 1)
+    if len(numbers) != expected_count or not all(isinstance(number, Real) for number in numbers):
+        allowed = ["two numbers" if expected_count == 2 else "a number", *map(repr, words_of(hint))]
+        raise InputError(f"{name} is {value!r}; it must be {' or '.join(allowed)}.")
+    return numbers
+
+
+def _check_bounds(name: str, value: Any, numbers: list[Any], minimum: float, maximum: float) -> None:
+    if all(minimum <= number <= maximum for number in numbers):
+        return
+    is_maximum_irrelevant = maximum == MAX_MAGNITUDE and max(numbers) < MAX_MAGNITUDE
+    if not is_maximum_irrelevant:
+        requirement = f"between {minimum:g} and {maximum:g}"
+    elif minimum == MIN_POSITIVE:
+        requirement = "positive"
+    else:
+        requirement = f"at least {minimum:g}"
+    raise InputError(f"{name} is {value}; it must be {requirement}.")
+
+
+def _to_plain_numbers(numbers: list[Any], hint: Any) -> Any:
+    """Return a Python number or a tuple of them, whatever NumPy types were passed, so that model files can hold it."""
+    convert = int if int in (hint, *get_args(hint)) else float
+    plain = tuple(map(convert, numbers))
+    return plain if members_of(hint) else plain[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,23 +151,31 @@ class NoiseSettings(Checked):
         "Sigma",
         "Standard deviation of the noise; for photon noise, at the mean brightness. "
         "'mad' is white Gaussian noise with each channel's wavelet MAD estimate.",
-        0,
+        minimum=0,
     )
-    gain: float | None = _setting(None, "Gain", "Photon noise: variance = gain × brightness + intercept.", TINY)
+    gain: float | None = _setting(
+        None, "Gain", "Photon noise: variance = gain × brightness + intercept.", minimum=MIN_POSITIVE
+    )
     intercept: float | None = _setting(
-        None, "Intercept", "Photon noise: read noise² − gain × the camera's offset.", -HUGE
+        None, "Intercept", "Photon noise: read noise² − gain × the camera's offset.", minimum=-MAX_MAGNITUDE
     )
-    skew: float | None = _setting(None, "Skew", "Third moment ÷ (2 × variance); gain ÷ 2 for counted photons.", 0)
+    skew: float | None = _setting(
+        None, "Skew", "Third moment ÷ (2 × variance); gain ÷ 2 for counted photons.", minimum=0
+    )
     read_noise: float | None = _setting(
-        None, "Read noise", "Photon noise: standard deviation of the part that is not skewed.", 0
+        None, "Read noise", "Photon noise: standard deviation of the part that is not skewed.", minimum=0
     )
     correlation: tuple[float, float] | None = _setting(
-        None, "Correlation Y, X", "Correlation of the noise between next neighbours along Y and X.", -0.5, 0.95
+        None,
+        "Correlation Y, X",
+        "Correlation of the noise between next neighbours along Y and X.",
+        minimum=-0.5,
+        maximum=0.95,
     )
     stripes: tuple[float, float] | None = _setting(
-        None, "Row, column sigma", "Standard deviation of the offsets that rows and columns share.", 0
+        None, "Row, column sigma", "Standard deviation of the offsets that rows and columns share.", minimum=0
     )
-    looks: float | None = _setting(None, "Looks", "Speckle: the number of looks.", 0.5, 1000)
+    looks: float | None = _setting(None, "Looks", "Speckle: the number of looks.", minimum=0.5, maximum=1000)
     speckle_scale: Literal["auto", "intensity", "amplitude", "db"] = _setting(
         "auto", "Speckle scale", "What the pixels of a speckled image hold. Decibels are never guessed."
     )
@@ -131,7 +187,11 @@ class NoiseSettings(Checked):
         f"Remove these even if they may be the specimen: {', '.join(REMOVABLE)}.",
     )
     context: int | None = _setting(
-        None, "Context (frames)", "The farthest frame that may help another; 0 restores each alone.", 0, 1e9
+        None,
+        "Context (frames)",
+        "The farthest frame that may help another; 0 restores each alone.",
+        minimum=0,
+        maximum=1e9,
     )
     register: bool = _setting(False, "Remove motion", "Deliver a movie with its rigid motion removed.")
     by_channel: str | None = _setting(
@@ -140,80 +200,105 @@ class NoiseSettings(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._each_channel()
+        self._parse_by_channel()  # to refuse bad JSON at once
+        self._check_findings()
+        self._check_family()
+
+    def _check_findings(self) -> None:
+        """Check `ignore` and `remove`, and turn a list of names in either into a string with commas."""
         for name, choices in (("ignore", FINDINGS), ("remove", REMOVABLE)):
             if isinstance(getattr(self, name), list | tuple | set):
                 object.__setattr__(self, name, ",".join(map(str, getattr(self, name))))
-            if unknown := _split_names(getattr(self, name)) - {*choices}:
+            unknown = _split_names(getattr(self, name)) - set(choices)
+            if unknown:
                 raise InputError(f"{name} names {', '.join(sorted(unknown))}; choose among {', '.join(choices)}.")
-        if both := self._left_alone() & _split_names(self.remove):
-            raise InputError(f"The {' and '.join(sorted(both))} cannot be both removed and left alone.")
+        contradictory = self._findings_left_alone & _split_names(self.remove)
+        if contradictory:
+            raise InputError(f"The {' and '.join(sorted(contradictory))} cannot be both removed and left alone.")
         if self.register and not self.seeks("motion"):
             raise InputError("The motion cannot be both removed and ignored.")
-        kinds = self._implied_kinds()
-        if len(kinds) > 1:
-            raise InputError(f"The settings describe both {' and '.join(sorted(kinds))} noise; keep one.")
+
+    def _check_family(self) -> None:
+        """Check that the parameters which are given belong to one family of noise, and do not overdetermine it."""
+        families = self._implied_families
+        if len(families) > 1:
+            raise InputError(f"The settings describe both {' and '.join(sorted(families))} noise; keep one.")
         if self.sigma == "mad" and self.kind != "gaussian":
             raise InputError(f"The wavelet MAD presumes Gaussian noise, but the settings describe {self.kind} noise.")
-        if self.sigma is not None and (self.intercept is not None or "speckle" in kinds):
+        if self.sigma is not None and (self.intercept is not None or "speckle" in families):
             raise InputError("Give sigma or intercept for photon noise, not both; and looks for speckle.")
 
     @property
     def has_parameters(self) -> bool:
-        """Whether more is given than the type of noise."""
-        return any(getattr(self, name) is not None for name in FIGURES)
+        """Whether more is given of the noise than its family."""
+        return self.by_channel is not None or any(getattr(self, name) is not None for name in NOISE_PARAMETERS)
 
-    def seeks(self, finding: str) -> bool:
-        return finding not in _split_names(self.ignore)
+    @property
+    def kind(self) -> str:
+        """The family of noise that the settings name or imply, or "auto". A sigma alone means Gaussian."""
+        families = self._implied_families
+        if families:
+            return families.pop()
+        return "auto" if self.sigma is None else "gaussian"
 
-    def removes(self, finding: str) -> bool:
-        """Return whether the user asked for this to be removed even where it might be the specimen."""
-        return finding in _split_names(self.remove)
+    @property
+    def _implied_families(self) -> set[str]:
+        families = {str(self.noise)} - {"auto"}
+        if any(value is not None for value in (self.gain, self.intercept, self.skew, self.read_noise)):
+            families.add("photon")
+        if self.looks is not None or self.speckle_scale != "auto":
+            families.add("speckle")
+        return families
 
-    def _sigma_without_figure(self) -> Literal["mad"] | None:
-        """Return the way in which σ is measured, which holds for other data too. A figure does not."""
+    @property
+    def _sigma_method(self) -> Literal["mad"] | None:
+        """The setting `sigma` if it names a way to measure σ, which holds for other data too. A number does not."""
         return "mad" if self.sigma == "mad" else None
 
-    def _left_alone(self) -> set[str]:
+    @property
+    def _findings_left_alone(self) -> set[str]:
         ignored = _split_names(self.ignore)
         return ignored | {"outliers"} if self.keep_outliers else ignored
 
-    def for_channel(self, number: int) -> NoiseSettings:
-        """With its entry in `by_channel` laid over the others. Red, green and blue count as three."""
-        each = self._each_channel()
-        if number >= len(each):
-            return self
-        own = {name: value for name, value in vars(each[number]).items() if value not in (None, "auto")}
-        own["keep_outliers"] |= self.keep_outliers
-        # What a channel is told of a fault outranks what all are told.
-        own["remove"] = _join_names(_split_names(own.get("remove", self.remove)) - each[number]._left_alone())
-        own["ignore"] = _join_names(_split_names(own.get("ignore", self.ignore)) - _split_names(own["remove"]))
-        own["keep_outliers"] &= "outliers" not in _split_names(own["remove"])
-        if each[number].kind not in ("auto", self.kind):
-            return NoiseSettings(**own)
-        shared = {name: getattr(self, name) for name in ("noise", "speckle_scale", *FIGURES[:-1])}
-        if own.keys() & {"sigma", "intercept"}:
-            shared |= {"sigma": None, "intercept": None}
-        return NoiseSettings(**shared | own)
+    def seeks(self, finding: str) -> bool:
+        """Return whether the analysis should look for one of the `FINDINGS`."""
+        return finding not in _split_names(self.ignore)
 
-    def _each_channel(self) -> list[NoiseSettings]:
+    def removes(self, finding: str) -> bool:
+        """Return whether the user asked for a fault to be removed even where it might be the specimen."""
+        return finding in _split_names(self.remove)
+
+    def for_channel(self, number: int) -> NoiseSettings:
+        """Return the settings for one channel: its entry in `by_channel`, laid over the settings for all channels.
+
+        Red, green and blue count as three channels.
+        """
+        entries = self._parse_by_channel()
+        if number >= len(entries):
+            return self
+        entry = entries[number]
+        own = {name: value for name, value in vars(entry).items() if value not in (None, "auto")}
+
+        # What the entry says of a fault outranks what is said for all channels.
+        removed = _split_names(own.get("remove", self.remove)) - entry._findings_left_alone
+        ignored = _split_names(own.get("ignore", self.ignore)) - removed
+        own["remove"] = _join_names(removed)
+        own["ignore"] = _join_names(ignored)
+        own["keep_outliers"] |= self.keep_outliers
+        own["keep_outliers"] &= "outliers" not in removed
+
+        if entry.kind not in ("auto", self.kind):  # the common parameters are of another family
+            return NoiseSettings(**own)
+        common = {name: getattr(self, name) for name in ("noise", "speckle_scale", *NOISE_PARAMETERS)}
+        if own.keys() & {"sigma", "intercept"}:  # either one fixes the noise level, so it replaces both
+            common |= {"sigma": None, "intercept": None}
+        return NoiseSettings(**(common | own))
+
+    def _parse_by_channel(self) -> list[NoiseSettings]:
         try:
             return [NoiseSettings(**given) for given in json.loads(self.by_channel or "[]")]
         except (json.JSONDecodeError, TypeError, RecursionError) as error:
             raise InputError(f"by_channel must be a JSON list of noise settings ({error}).") from error
-
-    def _implied_kinds(self) -> set[str]:
-        kinds = {str(self.noise)} - {"auto"}
-        if any(value is not None for value in (self.gain, self.intercept, self.skew, self.read_noise)):
-            kinds.add("photon")
-        if self.looks is not None or self.speckle_scale != "auto":
-            kinds.add("speckle")
-        return kinds
-
-    @property
-    def kind(self) -> str:
-        """The type of noise that the settings name or imply. A sigma alone means Gaussian."""
-        return next(iter(self._implied_kinds()), "auto" if self.sigma is None else "gaussian")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,11 +313,17 @@ class Settings(NoiseSettings):
     )
     merge: bool = _setting(False, "Merge exposures", "Restore one image from all the exposures together.")
     blind: tuple[float, float] | None = _setting(
-        None, "Blind sigma range", "Train on good images for noisier ones, whose sigma lies in this range.", 0
+        None, "Blind sigma range", "Train on good images for noisier ones, whose sigma lies in this range.", minimum=0
     )
-    time: float | None = _setting(None, "Time (s)", "Seconds to train. The result then depends on the machine.", TINY)
-    steps: int | None = _setting(None, "Steps", "Steps to train. By default the data decide how many.", 1, 1e9)
-    seed: int = _setting(0, "Seed", "The same seed repeats a CPU run exactly, unless a time is given.", 0, 2**31 - 1)
+    time: float | None = _setting(
+        None, "Time (s)", "Seconds to train. The result then depends on the machine.", minimum=MIN_POSITIVE
+    )
+    steps: int | None = _setting(
+        None, "Steps", "Steps to train. By default the data decide how many.", minimum=1, maximum=1e9
+    )
+    seed: int = _setting(
+        0, "Seed", "The same seed repeats a CPU run exactly, unless a time is given.", minimum=0, maximum=2**31 - 1
+    )
     device: str = _setting(
         "auto", "Device", "auto, cpu, mps, cuda, or cuda:N. auto takes a GPU, unless the job is very short."
     )
@@ -243,8 +334,10 @@ class Settings(NoiseSettings):
     divergence: Literal["auto", "added-noise", "finite-difference", "exact"] = _setting(
         "auto", "Divergence", "How the risk's divergence term is estimated."
     )
-    epsilon: float = _setting(0.04, "Epsilon", "Step of the finite difference, as a share of sigma.", 1e-6, 10)
-    batch: int | None = _setting(None, "Patches a step", "By default this suits the device.", 1, 4096)
+    epsilon: float = _setting(
+        0.04, "Epsilon", "Step of the finite difference, as a share of sigma.", minimum=1e-6, maximum=10
+    )
+    batch: int | None = _setting(None, "Patches a step", "By default this suits the device.", minimum=1, maximum=4096)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -264,7 +357,7 @@ class Settings(NoiseSettings):
         if self.keep_outliers and not given.removes("outliers"):
             remembered["keep_outliers"] = True
         if given.remove is None:
-            remembered["remove"] = _join_names(_split_names(self.remove) - given._left_alone())
+            remembered["remove"] = _join_names(_split_names(self.remove) - given._findings_left_alone)
         if given.context is None:
             remembered["context"] = self.context
         if given.ignore is None:
@@ -273,38 +366,46 @@ class Settings(NoiseSettings):
                 ignored.discard("motion")
             remembered["ignore"] = _join_names(ignored)
         if given.by_channel is None:
-            remembered["by_channel"] = self._by_channel_without_figures(
+            remembered["by_channel"] = self._strip_by_channel(
                 keeps_faults=given.ignore is None, keeps_mad=given.kind == "auto"
             )
         if given.kind == "auto":
             remembered["noise"] = "speckle" if self.looks else self.noise
             remembered["speckle_scale"] = self.speckle_scale
-            remembered["sigma"] = self._sigma_without_figure()
+            remembered["sigma"] = self._sigma_method
         return replace(given, **remembered)
 
-    def _by_channel_without_figures(self, *, keeps_faults: bool, keeps_mad: bool) -> str | None:
-        """Return what `by_channel` says to leave alone, or to measure by the MAD; or None if that is nothing."""
+    def _strip_by_channel(self, *, keeps_faults: bool, keeps_mad: bool) -> str | None:
+        """Return `by_channel` without the noise's parameters, or None if nothing else is in it.
+
+        With `keeps_faults` it still says which faults to leave alone, and with `keeps_mad` where σ is the wavelet MAD.
+        """
         entries = []
-        for channel in self._each_channel():
+        for channel in self._parse_by_channel():
             entry: dict[str, Any] = {}
             if keeps_faults:
                 entry |= {"ignore": channel.ignore, "keep_outliers": channel.keep_outliers}
             if keeps_mad and channel.sigma == "mad":
                 entry["sigma"] = "mad"
             entries.append(entry)
-        return json.dumps(entries) if any(any(entry.values()) for entry in entries) else None
+        says_anything = any(any(entry.values()) for entry in entries)
+        return json.dumps(entries) if says_anything else None
 
     def after_merging(self) -> NoiseSettings:
-        """Return what is known of the noise in the image to restore. Figures describe one exposure, not a merge."""
-        known = {setting.name: getattr(self, setting.name) for setting in fields(NoiseSettings)}
+        """Return the noise settings for the image that is restored.
+
+        If exposures are merged, the given parameters are dropped, since they describe a single exposure.
+        """
+        values = {setting.name: getattr(self, setting.name) for setting in fields(NoiseSettings)}
         if self.merge:
-            known |= dict.fromkeys(FIGURES)
-            known["sigma"] = self._sigma_without_figure()
-            known["by_channel"] = self._by_channel_without_figures(keeps_faults=False, keeps_mad=True)
-        return NoiseSettings(**known)
+            values |= dict.fromkeys(NOISE_PARAMETERS, None)
+            values["sigma"] = self._sigma_method
+            values["by_channel"] = self._strip_by_channel(keeps_faults=False, keeps_mad=True)
+        return NoiseSettings(**values)
 
 
-def _like(name: str) -> Any:
+def _copy_setting(name: str) -> Any:
+    """Declare a field with the default, the label, the help and the bounds that it has in `Settings`."""
     original = Settings.__dataclass_fields__[name]
     return field(default=original.default, metadata=original.metadata)
 
@@ -313,55 +414,84 @@ def _like(name: str) -> Any:
 class ReconstructionSettings(Checked):
     """How to reconstruct. The optics and the voxel size are the file's by default."""
 
-    na: float | None = _setting(None, "NA", "The objective's numerical aperture.", *NAS)
+    na: float | None = _setting(
+        None, "NA", "The objective's numerical aperture.", minimum=NA_RANGE[0], maximum=NA_RANGE[1]
+    )
     wavelength: tuple[float, ...] | None = _setting(
-        None, "Emission (nm)", "The emission wavelength of each channel, in nm. 0 leaves a channel as it is.", 0
+        None, "Emission (nm)", "The emission wavelength of each channel, in nm. 0 leaves a channel as it is.", minimum=0
     )
     immersion: str | None = _setting(None, "Immersion", f"{', '.join(IMMERSIONS)}, or a refractive index.")
     microscope: Literal["auto", "widefield", "confocal", "two-photon"] = _setting(
         "auto", "Microscope", "'auto' is what the file says, and else widefield."
     )
     excitation: tuple[float, ...] | None = _setting(
-        None, "Excitation (nm)", "Confocal and two-photon: each channel's laser, in nm; by default as for GFP.", 0
+        None,
+        "Excitation (nm)",
+        "Confocal and two-photon: each channel's laser, in nm; by default as for GFP.",
+        minimum=0,
     )
     pinhole: float | None = _setting(
-        None, "Pinhole (AU)", "Confocal: its diameter in Airy units; by default 1.", *PINHOLES
+        None,
+        "Pinhole (AU)",
+        "Confocal: its diameter in Airy units; by default 1.",
+        minimum=PINHOLE_RANGE[0],
+        maximum=PINHOLE_RANGE[1],
     )
-    pixel_size: float | None = _setting(None, "Pixel size (µm)", "Along Y and X, in micrometres.", 1e-4, 1e3)
-    z_step: float | None = _setting(None, "Z step (µm)", "Between planes, in micrometres.", 1e-3, 100)
+    pixel_size: float | None = _setting(
+        None, "Pixel size (µm)", "Along Y and X, in micrometres.", minimum=1e-4, maximum=1e3
+    )
+    z_step: float | None = _setting(None, "Z step (µm)", "Between planes, in micrometres.", minimum=1e-3, maximum=100)
     offset: tuple[float, ...] | None = _setting(
-        None, "Offset", "The value of no light, for all channels or for each; measured by default.", -HUGE
+        None,
+        "Offset",
+        "The value of no light, for all channels or for each; measured by default.",
+        minimum=-MAX_MAGNITUDE,
     )
     coils: str | None = _setting(None, "Axis of coils", "k-space: the axis of the coils, which the result lacks.")
     sigma: float | None = _setting(
-        None, "Sigma", "Standard deviation of the measurements' noise, per component; measured by default.", TINY
+        None,
+        "Sigma",
+        "Standard deviation of the measurements' noise, per component; measured by default.",
+        minimum=MIN_POSITIVE,
     )
-    ignore: str | None = _like("ignore")
-    remove: str | None = _like("remove")
-    iterations: int | None = _setting(None, "Iterations", "By default the solver stops by itself.", 1, 1e5)
+    ignore: str | None = _copy_setting("ignore")
+    remove: str | None = _copy_setting("remove")
+    iterations: int | None = _setting(
+        None, "Iterations", "By default the solver stops by itself.", minimum=1, maximum=1e5
+    )
     regulariser: float = _setting(
-        1.0, "Total variation", "Its weight in training the last denoising, as a multiple of the usual.", 0, 1e6
+        1.0,
+        "Total variation",
+        "Its weight in training the last denoising, as a multiple of the usual.",
+        minimum=0,
+        maximum=1e6,
     )
-    time: float | None = _like("time")
-    steps: int | None = _like("steps")
-    seed: int = _like("seed")
-    device: str = _like("device")
+    time: float | None = _copy_setting("time")
+    steps: int | None = _copy_setting("steps")
+    seed: int = _copy_setting("seed")
+    device: str = _copy_setting("device")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "immersion", None if self.immersion is None else str(self.immersion))
         object.__setattr__(self, "coils", self.coils.upper() if self.coils else None)
-        faults = NoiseSettings(ignore=self.ignore, remove=self.remove)
+        faults = NoiseSettings(ignore=self.ignore, remove=self.remove)  # which checks and normalises them
         object.__setattr__(self, "ignore", faults.ignore)
         object.__setattr__(self, "remove", faults.remove)
+        shortest, longest = WAVELENGTH_RANGE
         for name in ("wavelength", "excitation"):
-            if not all(each == 0 or WAVELENGTHS[0] <= each <= WAVELENGTHS[1] for each in getattr(self, name) or ()):
-                raise InputError(f"{name} is {getattr(self, name)}; give it in nanometres, such as 520.")
-        if self.immersion is not None and not INDICES[0] <= self.refractive_index <= INDICES[1]:
+            wavelengths = getattr(self, name) or ()
+            if not all(each == 0 or shortest <= each <= longest for each in wavelengths):
+                raise InputError(f"{name} is {wavelengths}; give it in nanometres, such as 520.")
+        lowest, highest = REFRACTIVE_INDEX_RANGE
+        if self.immersion is not None and not lowest <= self.refractive_index <= highest:
             raise InputError(f"immersion is {self.immersion!r}; give {', '.join(IMMERSIONS)} or a refractive index.")
 
     def for_each_channel(self, name: str, count: int, image: str) -> tuple[float | None, ...]:
-        """Of a setting that has one value for all channels, or one for each."""
+        """Return a value for each of `count` channels, from a setting that has one for all channels or one for each.
+
+        The values are None if the setting is not given. `image` names the image in an error message.
+        """
         values = getattr(self, name) or (None,)
         if len(values) not in (1, count):
             raise InputError(f"{name} has {len(values)} values, but {image} has {count} channels.")
@@ -369,7 +499,7 @@ class ReconstructionSettings(Checked):
 
     @property
     def refractive_index(self) -> float:
-        """0 if none is given."""
+        """The refractive index that `immersion` names or states, or 0 if it does neither."""
         try:
             return IMMERSIONS.get(str(self.immersion).lower()) or float(self.immersion or 0)
         except ValueError:
@@ -377,11 +507,12 @@ class ReconstructionSettings(Checked):
 
 
 def option_name(setting: str) -> str:
+    """Return the command-line option for a setting, such as "--read-noise" for "read_noise"."""
     return "--" + setting.replace("_", "-")
 
 
 def as_options(settings: Checked) -> list[str]:
-    """Return the command-line options that give these settings."""
+    """Return the command-line options that give these settings, leaving out those that have their default."""
     values = {setting.name: getattr(settings, setting.name) for setting in fields(settings)}
     defaults = {setting.name: setting.default for setting in fields(settings)}
     return option_words({name: value for name, value in values.items() if value != defaults[name]})

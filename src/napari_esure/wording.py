@@ -1,7 +1,8 @@
-"""Each front end's own words for the options that a message names.
+"""Reword the options that a message names, to suit the front end that shows it: the command line, Python or napari.
 
-A message of the library names an option as the script spells it: "(--keep-outliers leaves them)", or with a value,
-"--remove ripple". The script shows that as it is. The other front ends pass it through `reword`.
+A message of the library names an option as the command line spells it: "(--keep-outliers leaves them)", or with a
+value, "--remove ripple". The command line shows that as it is. The other front ends pass it through `reword`, so that a
+Python user reads of a keyword argument, and a napari user of a control.
 """
 
 import re
@@ -15,7 +16,7 @@ from napari_esure.settings import FINDINGS, REMOVABLE, ReconstructionSettings, S
 # Says how a front end names an option, such as "keep_outliers", and its value if the message gives one.
 NameOption: TypeAlias = Callable[[str, str | None], str]
 
-# The options that are not settings. The library has a keyword argument for each of these, and none for the others.
+# The options that are not fields of the settings, but are keyword arguments of the library's functions.
 KEYWORD_OPTIONS = (
     "axes",
     "bead",
@@ -33,6 +34,7 @@ KEYWORD_OPTIONS = (
     "start_from",
     "strength",
 )
+# The options that only the command line has.
 SCRIPT_ONLY_OPTIONS = ("as_stack", "noise_region", "overwrite", "reference")
 
 _SETTING_TYPES = get_type_hints(ReconstructionSettings) | get_type_hints(Settings)
@@ -40,6 +42,7 @@ _OPTIONS = {*_SETTING_TYPES, *KEYWORD_OPTIONS, *SCRIPT_ONLY_OPTIONS}
 
 # An option stands alone, as a word of the sentence. So "scan--dark.tif", "--dark.tif" and "in/--dark" are file names.
 _WORD_END = r"(?=[.,;:)]*(?:\s|$))"
+# An option, and the next word if there is one, since that may be its value.
 _MENTION = re.compile(rf"(?<![^\s(])--(?P<option>[a-z][a-z-]*){_WORD_END}(?: (?P<word>[a-z][a-z0-9-]*){_WORD_END})?")
 
 

@@ -86,7 +86,7 @@ def test_a_result_reads_back_as_what_was_stored(name):
     encoding = ENCODINGS[name]
     plane = np.random.default_rng(0).uniform(1, 9, (encoding.components, 4, 5))
     np.testing.assert_allclose(encoding.decode(encoding.encode(plane)), plane)
-    assert np.iscomplexobj(encoding.encode(plane)) == (encoding.result_dtype(precise=False).kind == "c")
+    assert np.iscomplexobj(encoding.encode(plane)) == (encoding.result_dtype(needs_double=False).kind == "c")
 
 
 @pytest.mark.filterwarnings("ignore:.*looks like speckle")

@@ -1,6 +1,8 @@
 """How an image was acquired: the optics of its channels, and when and where each plane was recorded.
 
-Readers fill it and writers write it. It holds only figures and the instrument's words, so it names no person.
+File readers attach this metadata to a `Stack`, and writers copy it into the result's file. In between, axes may be
+renamed, reordered or merged, so the metadata is adapted to the stack whenever it is asked for. It holds only numbers
+and the instrument's own terms, so it names no person.
 """
 
 from __future__ import annotations
@@ -18,15 +20,17 @@ from napari_esure.data.optics import Optics, optics_of, with_optics
 from napari_esure.data.stack import Stack
 
 MICROMETRE = "µm"
-STAGE_JITTER = 1.0  # µm; readings of a stage that differ by less are one position
-# What is logged of a plane, with how far planes may differ in it and still have one value when they are merged.
-QUANTITIES = {
+STAGE_JITTER = 1.0  # µm; readings of a stage that differ by no more count as one position
+
+# The quantities that are logged for each plane, each with a tolerance in its own unit. When planes are merged into
+# one, as repeated exposures are, a quantity is kept only if the planes agree on it within that tolerance.
+MERGE_TOLERANCES = {
     "time": 0.0,  # seconds since the acquisition began
     "exposure": 0.0,  # seconds
-    "x": STAGE_JITTER,
+    "x": STAGE_JITTER,  # x, y and z are the stage's position
     "y": STAGE_JITTER,
     "z": STAGE_JITTER,
-    "stage_z": STAGE_JITTER,  # of the stack as a whole, where a file does not give that of each plane
+    "stage_z": STAGE_JITTER,  # z of the stack as a whole, where a file does not give that of each plane
 }
 
 
@@ -36,12 +40,14 @@ class PlaneLog:
 
     Attributes
     ----------
-    axes, shape
-        The axes that planes lie along, without those of length 1.
-    values
-        An array of that shape for each known one of `QUANTITIES`, with NaN for a plane that lacks it.
-    unit
-        That of the positions: µm, or OME's "reference frame" if the file does not say.
+    axes : str
+        The letters of the axes along which the image has several planes, such as "TC". Y, X and S are never among them.
+    shape : tuple of int
+        The lengths of those axes.
+    values : mapping
+        An array of that shape for each known quantity in `MERGE_TOLERANCES`, with NaN for a plane that lacks it.
+    unit : str
+        The unit of the stage positions: µm, or OME's "reference frame" if the file does not say.
     """
 
     axes: str = ""
@@ -53,57 +59,67 @@ class PlaneLog:
     def of(
         cls, axes: Sequence[str], shape: Sequence[int], values: Mapping[str, Any], unit: str = MICROMETRE
     ) -> PlaneLog:
-        """Make a log from values that broadcast to `shape`. Those that are None or all NaN are left out."""
-        kept = _plane_axes(axes, shape)
-        own_shape = tuple(shape[place] for place in kept)
-        grid = [size if place in kept else 1 for place, size in enumerate(shape)]
-        arrays = {name: np.asarray(values.get(name), float) for name in QUANTITIES}
-        known = {
-            name: np.broadcast_to(array, grid).reshape(own_shape)
-            for name, array in arrays.items()
-            if np.isfinite(array).any()
-        }
-        return cls("".join(axes[place] for place in kept), own_shape, known, unit)
+        """Make a log for an image with these axes, from values that broadcast to its planes.
+
+        Quantities that are None or all NaN are left out.
+        """
+        logged_axes = _find_plane_axes(axes, shape)
+        log_shape = tuple(shape[position] for position in logged_axes)
+        broadcast_shape = [size if position in logged_axes else 1 for position, size in enumerate(shape)]
+        arrays = {}
+        for name in MERGE_TOLERANCES:
+            array = np.asarray(values.get(name), float)
+            if np.isfinite(array).any():
+                arrays[name] = np.broadcast_to(array, broadcast_shape).reshape(log_shape)
+        return cls("".join(axes[position] for position in logged_axes), log_shape, arrays, unit)
 
     def fitted(self, axes: str, shape: Sequence[int]) -> PlaneLog:
-        """Return what still holds for an image whose axes have been renamed, reordered or merged away."""
+        """Return what still holds of the log once the image's axes have been renamed, reordered or merged away."""
         empty = PlaneLog.of(axes, shape, {})
-        if empty.shape == self.shape:
+        if empty.shape == self.shape:  # the axes were at most renamed
             return replace(self, axes=empty.axes)
         matches = [
-            places
-            for places in itertools.permutations(range(len(self.shape)), len(empty.shape))
-            if tuple(self.shape[place] for place in places) == empty.shape
-            and "".join(self.axes[place] for place in places) == empty.axes
+            order
+            for order in itertools.permutations(range(len(self.shape)), len(empty.shape))
+            if tuple(self.shape[position] for position in order) == empty.shape
+            and "".join(self.axes[position] for position in order) == empty.axes
         ]
         if len(matches) == 1:
-            return self.reduced_to(matches[0])
+            return self.keep_axes(matches[0])
         if len(empty.shape) < len(self.shape):  # an axis is gone, and it is not clear which
-            return PlaneLog.of(empty.axes, empty.shape, self.reduced_to(()).values, self.unit)
+            return PlaneLog.of(empty.axes, empty.shape, self.keep_axes(()).values, self.unit)
         return empty  # the image has planes that were not logged
 
     def take(self, axis: str, index: int) -> PlaneLog:
         """Return the log of the planes at one index along an axis."""
         if axis not in self.axes:
             return self
-        place = self.axes.index(axis)
-        values = {name: array.take(index, place) for name, array in self.values.items()}
-        return PlaneLog.of(self.axes.replace(axis, "", 1), np.delete(self.shape, place).tolist(), values, self.unit)
+        position = self.axes.index(axis)
+        values = {name: array.take(index, position) for name, array in self.values.items()}
+        return PlaneLog.of(self.axes.replace(axis, "", 1), np.delete(self.shape, position).tolist(), values, self.unit)
 
-    def reduced_to(self, places: Sequence[int]) -> PlaneLog:
-        """Keep these axes, in this order. A quantity that varies along the others is no longer known."""
-        shape = tuple(self.shape[place] for place in places)
+    def keep_axes(self, positions: Sequence[int]) -> PlaneLog:
+        """Keep the axes at these positions, in this order. A quantity that varies along the other axes is dropped."""
+        shape = tuple(self.shape[position] for position in positions)
         values = {}
         for name, array in self.values.items():
-            merged = np.moveaxis(array, places, range(len(places))).reshape(*shape, -1)
-            if (np.ptp(merged, axis=-1) <= QUANTITIES[name]).all():
+            merged = np.moveaxis(array, positions, range(len(positions))).reshape(*shape, -1)
+            if (np.ptp(merged, axis=-1) <= MERGE_TOLERANCES[name]).all():
                 values[name] = np.median(merged, axis=-1)
-        return PlaneLog("".join(self.axes[place] for place in places), shape, values, self.unit)
+        return PlaneLog("".join(self.axes[position] for position in positions), shape, values, self.unit)
 
 
 @dataclass(frozen=True, eq=False)
 class Acquisition:
-    """The optics of each channel, and the log of the planes."""
+    """The metadata of an acquisition. It is false if nothing is known.
+
+    Attributes
+    ----------
+    optics : sequence of Optics
+        The light path of each channel.
+    planes : PlaneLog
+        The time and the stage position of each plane.
+    """
 
     optics: Sequence[Optics] = ()
     planes: PlaneLog = field(default_factory=PlaneLog)
@@ -117,23 +133,36 @@ class Acquisition:
 
 
 def with_acquisition(stack: Stack, acquisition: Acquisition) -> Stack:
+    """Return the stack with this acquisition in its extras."""
     stack = with_optics(stack, acquisition.optics)
     return replace(stack, extras={**stack.extras, "plane_log": acquisition.planes})
 
 
 def acquisition_of(stack: Stack) -> Acquisition:
-    """Return what holds for the stack as it is now, whatever has become of its axes since it was read."""
+    """Return the acquisition of a stack, adapted to whatever has become of its axes since it was read."""
     planes: PlaneLog = stack.extras.get("plane_log", PlaneLog())
     return Acquisition(optics_of(stack), planes.fitted(stack.axes, stack.shape))
 
 
 def with_joined_acquisition(whole: Stack, parts: Sequence[Stack], axes: str, shape: Sequence[int]) -> Stack:
-    """Give a stack the acquisitions of its parts, which lie in row-major order along new `axes` of this `shape`."""
+    """Return a stack that was joined from smaller ones, with their acquisitions joined in the same way.
+
+    Parameters
+    ----------
+    whole : Stack
+        The joined stack.
+    parts : sequence of Stack
+        What it was joined from, such as the files of a series, in row-major order.
+    axes : str
+        The letters of the new axes, along which the parts lie.
+    shape : sequence of int
+        The lengths of the new axes.
+    """
     acquisitions = [acquisition_of(part) for part in parts]
     optics = acquisitions[0].optics
-    if "C" in axes:
-        numbers = np.moveaxis(np.arange(len(parts)).reshape(shape), axes.index("C"), 0)
-        optics = [acquisitions[np.ravel(of_channel)[0]].optics[0] for of_channel in numbers]
+    if "C" in axes:  # each channel gets the optics of its first part
+        parts_by_channel = np.moveaxis(np.arange(len(parts)).reshape(shape), axes.index("C"), 0)
+        optics = [acquisitions[np.ravel(numbers)[0]].optics[0] for numbers in parts_by_channel]
 
     logs = [acquisition.planes for acquisition in acquisitions]
     first = logs[0]
@@ -143,19 +172,20 @@ def with_joined_acquisition(whole: Stack, parts: Sequence[Stack], axes: str, sha
         if all(name in log.values and log.unit == first.unit for log in logs)
     }
     planes = PlaneLog.of(axes + first.axes, (*shape, *first.shape), values, first.unit)
-    if not whole.axes.startswith(axes):  # the channels of a composite are back in their old place
-        planes = planes.reduced_to(sorted(range(len(planes.axes)), key=lambda at: whole.axes.find(planes.axes[at])))
+    if not whole.axes.startswith(axes):  # channels that were separate layers are back where the file had them
+        order = sorted(range(len(planes.axes)), key=lambda position: whole.axes.find(planes.axes[position]))
+        planes = planes.keep_axes(order)
     return with_acquisition(whole, Acquisition(optics, planes))
 
 
 def dump_acquisition(stack: Stack, order: Sequence[int]) -> str:
-    """Return JSON for a file that has the stack's axes in this order, or "" if nothing is known."""
+    """Return the acquisition as JSON, for a file that has the stack's axes in this order; or "" if it is empty."""
     acquisition = acquisition_of(stack)
     if not acquisition:
         return ""
-    logged = _plane_axes(stack.axes, stack.shape)
-    planes = acquisition.planes.reduced_to([logged.index(place) for place in order if place in logged])
-    values = {name: _compact(array) for name, array in planes.values.items()}
+    logged_axes = _find_plane_axes(stack.axes, stack.shape)
+    planes = acquisition.planes.keep_axes([logged_axes.index(axis) for axis in order if axis in logged_axes])
+    values = {name: _to_compact_lists(array) for name, array in planes.values.items()}
     return json.dumps(
         {
             "channels": [optics.facts for optics in acquisition.optics],
@@ -172,12 +202,12 @@ def load_acquisition(text: str) -> Acquisition:
     return Acquisition([Optics.stated(**facts) for facts in stored["channels"]], log)
 
 
-def _plane_axes(axes: Sequence[str], shape: Sequence[int]) -> list[int]:
-    """Return the places of the axes along which an image has several planes."""
-    return [place for place, axis in enumerate(axes) if axis not in "YXS" and shape[place] > 1]
+def _find_plane_axes(axes: Sequence[str], shape: Sequence[int]) -> list[int]:
+    """Return the positions of the axes along which an image has several planes."""
+    return [position for position, axis in enumerate(axes) if axis not in "YXS" and shape[position] > 1]
 
 
-def _compact(array: Array) -> Any:
+def _to_compact_lists(array: Array) -> Any:
     """Return nested lists with None for NaN, and with one entry along any axis that the values do not vary along."""
     for axis in range(array.ndim):
         first = array.take([0], axis)

@@ -1,4 +1,9 @@
-"""Telling alpha from a fourth channel. Shapes suggest it, and programs label any fourth sample so."""
+"""Tell a true alpha (transparency) channel from a channel of data that only looks like one.
+
+An axis S holds the samples of a pixel: RGB, RGBA, or grey and alpha. Alpha is copied to the result and not denoised.
+But many programs label any fourth sample as alpha, and the shape of an array may suggest it too. A true alpha is a
+mask and has no noise, so noise tells the two apart.
+"""
 
 from dataclasses import replace
 from itertools import islice
@@ -10,29 +15,41 @@ from napari_esure.data.channel import list_alpha_channels
 from napari_esure.data.sampling import shuffle_parts
 from napari_esure.data.stack import Stack
 
-# The share of pixels sharply above or below all four neighbours: 0.3 in white noise, 0.02 in the sparsest
-# photon counts, and next to none in a mask, however soft its edges.
-MAX_EXTREMES = 0.01
-# Two pixels from a smooth peak it has fallen 4 times as far as at one; from a peak of noise, as far. This is midway.
-# A few windows are enough to tell, and quick to read.
-SMOOTH_FALL, WINDOW_SIDE, WINDOWS = 2.5, 256, 8
+# An image is noisy if more than this fraction of its pixels lie sharply above or below all four neighbours. It is 0.3
+# in white noise, 0.02 in the sparsest photon counts, and next to 0 in a mask, however soft its edges.
+MAX_EXTREMA_IN_ALPHA = 0.01
+# Two pixels from a smooth peak, the image has fallen 4 times as far as at one pixel. From a peak of noise it has fallen
+# just as far, a ratio of 1. A peak counts as sharp if its ratio is below the midpoint.
+MAX_SHARP_FALL_RATIO = 2.5
+
+# A few small windows are enough to tell, and are quick to read.
+WINDOW_SIDE = 256  # pixels
+WINDOW_COUNT = 8
 
 
 def with_true_alpha(stack: Stack) -> Stack:
-    """Samples whose last one has noise are channels, so that it is restored too."""
+    """Return the stack with its S axis relabelled as C if the supposed alpha is noisy, so that it is restored too."""
     if "C" in stack.axes:
         return stack
     for alpha in list_alpha_channels(stack):
-        windows = [alpha.read(index, box)[0] for (index,), box in islice(shuffle_parts(alpha, WINDOW_SIDE), WINDOWS)]
-        if np.mean([_extremes(window) for window in windows]) > MAX_EXTREMES:
+        parts = islice(shuffle_parts(alpha, WINDOW_SIDE), WINDOW_COUNT)
+        windows = [alpha.read(index, box)[0] for (index,), box in parts]
+        if np.mean([_measure_sharp_extrema(window) for window in windows]) > MAX_EXTREMA_IN_ALPHA:
             return replace(stack, axes=stack.axes.replace("S", "C"), guessed=True)
     return stack
 
 
-def _extremes(image: Array) -> float:
-    def around(distance: int) -> Array:
-        return np.stack([np.roll(image, step, axis)[2:-2, 2:-2] for axis in (0, 1) for step in (-distance, distance)])
+def _measure_sharp_extrema(image: Array) -> float:
+    """Return the fraction of the pixels that are sharp local maxima or minima."""
+    near = _subtract_neighbours(image, distance=1)
+    far = _subtract_neighbours(image, distance=2)
+    is_extremum = (near > 0).all(0) | (near < 0).all(0)
+    is_sharp = np.abs(far.sum(0)) < MAX_SHARP_FALL_RATIO * np.abs(near.sum(0))
+    return float(np.sum(is_extremum & is_sharp) / image.size)
 
-    near, far = (image[2:-2, 2:-2] - around(distance) for distance in (1, 2))
-    is_sharp = np.abs(far.sum(0)) < SMOOTH_FALL * np.abs(near.sum(0))
-    return float(np.sum(((near > 0).all(0) | (near < 0).all(0)) & is_sharp) / image.size)
+
+def _subtract_neighbours(image: Array, distance: int) -> Array:
+    """Return each pixel less its four neighbours at a distance of 1 or 2, as (4, y, x) without a border of 2."""
+    interior = np.s_[2:-2, 2:-2]
+    neighbours = [np.roll(image, step, axis)[interior] for axis in (0, 1) for step in (-distance, distance)]
+    return image[interior] - np.stack(neighbours)

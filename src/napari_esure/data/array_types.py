@@ -1,4 +1,7 @@
-"""The types of arrays, whether they are in memory, on disk or computed on demand."""
+"""The types of arrays, whether they are in memory, on disk or computed on demand.
+
+The protocols ask for no more than slicing, so NumPy, Dask, Zarr and HDF5 arrays all satisfy them.
+"""
 
 from typing import Any, Protocol, TypeAlias
 

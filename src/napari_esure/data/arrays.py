@@ -1,7 +1,8 @@
-"""What lets one function serve NumPy arrays and torch tensors alike.
+"""Array operations that work on NumPy arrays and torch tensors alike.
 
-Masks, corrections and resampling are written once. The analysis runs them on NumPy arrays, without loading torch, and
-restoring runs them on blocks of planes on its device. By the custom of the array API, `xp` names the library in use.
+With them, masks, detector corrections and resampling are written only once. The noise analysis runs that code on NumPy
+arrays, without loading torch, and denoising runs it on tensors, on the CPU or a GPU. By the custom of the array API,
+`xp` names the library in use. "Planes" are images of (..., y, x), with any leading axes.
 """
 
 from typing import Any, TypeAlias
@@ -11,7 +12,7 @@ import numpy as np
 from napari_esure.data.array_types import Array
 
 AnyArray: TypeAlias = Any  # a NumPy array, or a tensor on any device
-TINY = 1e-30  # keeps a quotient finite, in float32 too
+TINY = 1e-30  # a lower bound for denominators, which keeps a quotient finite and is not zero in float32
 
 
 def is_tensor(values: object) -> bool:
@@ -67,21 +68,25 @@ def is_on_host(array: AnyArray) -> bool:
     return not is_tensor(array) or bool(array.is_cpu)
 
 
-def may_have(marks: AnyArray) -> bool:
-    """Return False if nothing is marked, so that work can be skipped. A GPU is not asked, and does all the work."""
-    if not is_on_host(marks):
+def may_have(mask: AnyArray) -> bool:
+    """Return whether a mask may have a true element, so that work can be skipped if it has none.
+
+    On a GPU the answer is always True, because looking would wait for all the work that is queued there.
+    """
+    if not is_on_host(mask):
         return True
-    return bool(marks.count_nonzero() if is_tensor(marks) else marks.any())
+    return bool(mask.count_nonzero() if is_tensor(mask) else mask.any())
 
 
 def pad_planes(planes: AnyArray, rows: tuple[int, int], columns: tuple[int, int]) -> AnyArray:
-    """Add rows and columns of zeros before and after those of each plane."""
+    """Pad each plane with zeros. `rows` and `columns` each give the number to add before, and the number after."""
     if is_tensor(planes):
         return array_namespace(planes).nn.functional.pad(planes, (*columns, *rows))
-    return np.pad(planes, [*[(0, 0)] * (planes.ndim - 2), rows, columns])
+    leading_axes = [(0, 0)] * (planes.ndim - 2)
+    return np.pad(planes, [*leading_axes, rows, columns])
 
 
-def cut_axis(planes: AnyArray, axis: int, start: int | None, stop: int | None) -> AnyArray:
+def slice_axis(planes: AnyArray, axis: int, start: int | None, stop: int | None) -> AnyArray:
     """Slice the planes' rows, if `axis` is -2, or their columns, if it is -1."""
     return planes[..., start:stop] if axis == -1 else planes[..., start:stop, :]
 
@@ -91,28 +96,33 @@ def box_sums(planes: AnyArray, side: int, step: int = 1) -> AnyArray:
 
     The side is odd, and at least 3. Adding shifted planes is several times as quick as either library's filter.
     """
-    reach = side // 2 * step
-    sums = pad_planes(planes, (reach, reach), (reach, reach))
+    radius = side // 2 * step
+    sums = pad_planes(planes, (radius, radius), (radius, radius))
     for axis in (-2, -1):
         length = planes.shape[axis]
-        first, second, *others = (cut_axis(sums, axis, at, at + length) for at in range(0, 2 * reach + 1, step))
-        sums = first + second
-        for other in others:
-            sums += other
+        shifted = [slice_axis(sums, axis, start, start + length) for start in range(0, 2 * radius + 1, step)]
+        sums = shifted[0] + shifted[1]  # a new array, to which the others can be added in place
+        for term in shifted[2:]:
+            sums += term
     return sums
 
 
-def dilate(marks: AnyArray, side: int) -> AnyArray:
-    """Return whether any pixel is marked in the square around each. The side is odd."""
-    margins = side // 2, side // 2
-    return ~all_of_next(~pad_planes(marks, margins, margins), side, side)
+def dilate(mask: AnyArray, side: int) -> AnyArray:
+    """Return the binary dilation of a mask of (..., y, x) by a square, whose `side` is odd."""
+    margins = (side // 2, side // 2)
+    return ~all_of_next(~pad_planes(mask, margins, margins), side, side)
 
 
-def all_of_next(marks: AnyArray, rows: int, columns: int) -> AnyArray:
-    """Return whether a whole rectangle is marked, for each place at which one fits. It doubles in each step."""
+def all_of_next(mask: AnyArray, rows: int, columns: int) -> AnyArray:
+    """Return the binary erosion of a mask of (..., y, x) by a rectangle, at each position where the rectangle fits.
+
+    A pixel of the result is true if the mask is true in the whole rectangle that has its top left corner there. So the
+    result has ``rows - 1`` fewer rows and ``columns - 1`` fewer columns than the mask.
+    """
     for axis, length in ((-2, rows), (-1, columns)):
-        covered = 1
-        while step := min(covered, length - covered):
-            marks = cut_axis(marks, axis, None, -step) & cut_axis(marks, axis, step, None)
+        covered = 1  # the length of the run that each pixel stands for; each pass doubles it
+        while covered < length:
+            step = min(covered, length - covered)
+            mask = slice_axis(mask, axis, None, -step) & slice_axis(mask, axis, step, None)
             covered += step
-    return marks
+    return mask

@@ -1,7 +1,12 @@
-"""A letter for each axis of an array: from its names, or else from its shape."""
+"""Label each axis of an array with a letter: from its name if it has one, and else by a guess from the shape.
+
+The letters are T (time), Z (depth), C (channel), Y and X (the plane), S (the samples of an RGB or RGBA pixel), I (the
+real and the imaginary part) and Q (anything else, such as a stage position). "?" stands for an axis still to guess.
+"""
 
 from collections.abc import Sequence
 
+# The names that files and xarrays give to each axis, in lower case.
 _NAMES = {
     "T": ("t", "time", "frame", "frames"),
     "Z": ("z", "slice", "slices", "plane", "depth"),
@@ -12,54 +17,84 @@ _NAMES = {
     "Q": ("q", "p", "m", "position", "scene"),
 }
 LETTERS = {name: letter for letter, names in _NAMES.items() for name in names}
-# Guesses from what is usual: no more channels than RGBA has, and a last axis is not X if it is under 16 long and the
-# others are several times as long.
-MAX_CHANNELS, SHORT_AXIS, PLANE_RATIO = 4, 16, 4
+
+MAX_SAMPLES = 4  # the longest S axis, which is red, green, blue and alpha
+RGB_LENGTHS = (3, 4)  # the lengths of an S axis that holds RGB, and RGBA
+
+# Rules of thumb for guessing axes from a shape. They follow what is usual, and the user can overrule them.
+MAX_GUESSED_CHANNELS = 4  # a longer axis is more likely to be Z or T
+# The last of three axes is taken not to be X if it is both short and much shorter than the other two.
+SHORT_AXIS_LENGTH = 16  # "short" is below this
+MIN_PLANE_TO_AXIS_RATIO = 4  # "much shorter" is by more than this factor
 
 
 def guess_axes(shape: tuple[int, ...]) -> str:
-    """RGB(A) if the last axis has 3 or 4 entries; otherwise the plane is last, or first if the last
-    axis is short. Other axes are channels if short, then Z, then T.
+    """Guess the letters of an array's axes from its shape alone.
+
+    A last axis of 3 or 4 entries is RGB(A). Otherwise Y and X come last, unless there are three axes and the last is
+    short. The axes that remain are guessed by `complete_axes`.
     """
-    lead, tail = list(shape[:-2]), "YX"
-    if len(shape) > 2 and shape[-1] in (3, 4) and min(shape[-3:-1]) > MAX_CHANNELS:
-        lead, tail = list(shape[:-3]), "YXS"
-    elif len(shape) == 3 and shape[-1] < SHORT_AXIS and min(shape[:2]) > PLANE_RATIO * shape[-1]:
-        return "YXC" if shape[-1] <= MAX_CHANNELS else "YXZ"
-    return complete_axes("?" * len(lead) + tail, shape)
+    if len(shape) > 2 and shape[-1] in RGB_LENGTHS and min(shape[-3:-1]) > MAX_GUESSED_CHANNELS:
+        return complete_axes("YXS".rjust(len(shape), "?"), shape)
+    if len(shape) == 3 and shape[-1] < SHORT_AXIS_LENGTH and min(shape[:2]) > MIN_PLANE_TO_AXIS_RATIO * shape[-1]:
+        return "YXC" if shape[-1] <= MAX_GUESSED_CHANNELS else "YXZ"
+    return complete_axes("YX".rjust(len(shape), "?"), shape)
 
 
 def complete_axes(axes: str, shape: Sequence[int]) -> str:
-    """With a guess for each "?", from the last to the first."""
+    """Replace each "?" in `axes` by a guess, from the last to the first.
+
+    The guess is the first letter that is still free of C (for a short axis only), Z and T; and else Q.
+    """
     letters = list(axes)
-    for place in reversed([place for place, letter in enumerate(axes) if letter == "?"]):
-        candidates = "C" * (shape[place] <= MAX_CHANNELS and "S" not in axes) + "ZT" if shape[place] > 1 else ""
-        letters[place] = next((letter for letter in candidates if letter not in letters), "Q")
+    for position in reversed(range(len(axes))):
+        if axes[position] != "?":
+            continue
+        if shape[position] <= 1:
+            candidates = ""
+        elif shape[position] <= MAX_GUESSED_CHANNELS and "S" not in axes:
+            candidates = "CZT"
+        else:
+            candidates = "ZT"
+        letters[position] = next((letter for letter in candidates if letter not in letters), "Q")
     return "".join(letters)
 
 
 def axes_from_names(names: Sequence[object], shape: tuple[int, ...]) -> tuple[str, bool]:
-    """The letters for names such as "time" or "y", and whether any of them is a guess."""
-    letters = ""
+    """Return the letters for names of axes such as "time" or "y", and whether any of the letters is a guess."""
+    stated = ""
     for name, size in zip(names, shape, strict=True):
         letter = LETTERS.get(str(name).lower(), "?")
-        letters += "Q" if (letter != "?" and letter in letters) or (letter == "S" and size > 4) else letter
-    if set(letters) == {"?"}:
+        is_repeated = letter != "?" and letter in stated
+        if is_repeated or (letter == "S" and size > MAX_SAMPLES):
+            letter = "Q"
+        stated += letter
+    if set(stated) == {"?"}:
         return guess_axes(shape), True
-    stated = letters
-    for needed in "XY":
-        if needed not in letters:  # the last unnamed axis serves, or else Z or T, as in an XZ or line scan
-            place = next((at for letter in "?ZTQ" if (at := letters.rfind(letter)) >= 0), None)
-            letters = letters if place is None else letters[:place] + needed + letters[place + 1 :]
-    return complete_axes(letters, shape), letters != stated or "?" in letters
+    letters = _ensure_plane_axis(stated, "X")
+    letters = _ensure_plane_axis(letters, "Y")
+    is_guess = letters != stated or "?" in letters
+    return complete_axes(letters, shape), is_guess
+
+
+def _ensure_plane_axis(letters: str, needed: str) -> str:
+    """Relabel an axis as X or Y, if none is. The last unnamed one serves, or else Z or T, as in an XZ or line scan."""
+    if needed in letters:
+        return letters
+    for substitute in "?ZTQ":
+        position = letters.rfind(substitute)
+        if position >= 0:
+            return letters[:position] + needed + letters[position + 1 :]
+    return letters
 
 
 def order_ending_in(last: str, axes: str) -> list[int]:
-    """The places of `axes`, with those named in `last` at the end and in its order. The others keep theirs."""
-    return sorted(range(len(axes)), key=lambda place: last.find(axes[place]))
+    """Return the permutation of `axes` that moves those in `last` to the end, in its order. The others keep theirs."""
+    return sorted(range(len(axes)), key=lambda position: last.find(axes[position]))
 
 
 def find_axes_problem(axes: str, shape: tuple[int, ...]) -> str | None:
+    """Return why these letters cannot label an array of this shape, in words for the user; or None if they can."""
     if len(axes) != len(shape):
         return f"give {len(shape)} letters"
     if set(axes) - set("TZCYXSQI"):
@@ -68,7 +103,7 @@ def find_axes_problem(axes: str, shape: tuple[int, ...]) -> str | None:
         return "Y and X are needed"
     if any(axes.count(axis) > 1 for axis in "TZCYXSI"):
         return "only Q may be repeated"
-    if "S" in axes and shape[axes.index("S")] > 4:
+    if "S" in axes and shape[axes.index("S")] > MAX_SAMPLES:
         return "S is for RGB(A), so use C for more than four channels"
     if "I" in axes and shape[axes.index("I")] != 2:
         return "I is for the real and the imaginary part, so its length is 2"

@@ -1,4 +1,8 @@
-"""The files that an array is read from, which no result may replace."""
+"""Find the files on disk that an array is read from, so that a result is never written over them.
+
+A user may pass an array that is really a view of a file. Its library is recognised by the array's attributes, so
+that none of those libraries has to be imported.
+"""
 
 from os import PathLike
 from pathlib import Path
@@ -9,29 +13,33 @@ def files_behind(array: Any) -> tuple[Path, ...]:
     """Return the files of a memory map, a Zarr array or an HDF5 dataset, through any views and wrappers of them."""
     if array is None:
         return ()
-    files = [file for part in _made_from(array) for file in files_behind(part)]
-    if isinstance(name := _file_name(array), str | PathLike):
+    files = [file for part in _list_underlying_arrays(array) for file in files_behind(part)]
+    name = _find_file_name(array)
+    if isinstance(name, str | PathLike):
         files.append(Path(name).absolute())
     return tuple(dict.fromkeys(files))
 
 
-def _file_name(array: Any) -> object:
+def _find_file_name(array: Any) -> object:
+    """Return the file or folder that this array itself names, or None."""
     if _is_xarray(array):
         return array.encoding.get("source")
     holder = getattr(array, "file", array)  # an HDF5 dataset has a file, and a memory map is its own
-    store = getattr(array, "store", None)
+    store = getattr(array, "store", None)  # a Zarr array has one
     return getattr(holder, "filename", None) or getattr(store, "root", None) or getattr(store, "path", None)
 
 
-def _made_from(array: Any) -> list[Any]:
+def _list_underlying_arrays(array: Any) -> list[Any]:
     """Return the arrays that this one views, wraps or lists."""
     if isinstance(array, list | tuple):
         return [part for part in array if hasattr(part, "shape")]
     if _is_xarray(array):
         return [getattr(array.variable, "_data", None)]  # the public `data` would load an array that is on disk
-    if layers := getattr(getattr(array, "dask", None), "layers", None):
+    dask_graph = getattr(array, "dask", None)
+    layers = getattr(dask_graph, "layers", None)
+    if layers:  # Dask keeps an array that it wraps in a layer of its graph, under a name with this prefix
         return [layer[name] for name, layer in layers.items() if str(name).startswith("original-")]
-    return [getattr(array, "base", None)]
+    return [getattr(array, "base", None)]  # what a NumPy view is a view of
 
 
 def _is_xarray(array: Any) -> bool:

@@ -1,4 +1,8 @@
-"""The geometry of boxes. A box is a rectangle of a plane, given as a slice of rows and a slice of columns."""
+"""The geometry of boxes, by which large images are read and processed a piece at a time.
+
+A box is a rectangle of a plane, given as a slice of rows and a slice of columns. Here every slice must have an explicit
+start and stop. A tile is a box together with its halo: the pixels around it that a filter or a network needs to see.
+"""
 
 import itertools
 import math
@@ -11,71 +15,95 @@ from napari_esure.data.stack import Box
 
 
 class Tile(NamedTuple):
-    """A part of a plane that is `kept`, and the part around it that is `read`."""
+    """A box of a plane, with its halo.
+
+    Attributes
+    ----------
+    kept : Box
+        The pixels whose result is taken from this tile. Those of different tiles do not overlap.
+    read : Box
+        The same pixels and their halo.
+    """
 
     kept: Box
     read: Box
 
 
 def cut_tiles(box: Box, side: int, halo: int = 0) -> list[Tile]:
-    """Cut a box into tiles that overlap by their halos. What they read is of one size, and no longer than `side`."""
-    rows, columns = (_cut(part, side, halo) for part in box)
-    return [Tile((y, x), (read_y, read_x)) for (y, read_y), (x, read_x) in itertools.product(rows, columns)]
+    """Cut a box into tiles with a halo of `halo` pixels. All read boxes of one size, no longer than `side` pixels."""
+    along_y = _cut_axis(box[0], side, halo)
+    along_x = _cut_axis(box[1], side, halo)
+    return [
+        Tile(kept=(kept_rows, kept_columns), read=(read_rows, read_columns))
+        for (kept_rows, read_rows), (kept_columns, read_columns) in itertools.product(along_y, along_x)
+    ]
 
 
-def _cut(part: slice, side: int, halo: int) -> list[tuple[slice, slice]]:
-    """Return what each tile keeps and reads along one axis. Those at the ends need no outer halo, and keep more."""
-    if part.stop - part.start <= side:
-        return [(part, part)]
-    count = math.ceil((part.stop - part.start - 2 * halo) / (side - 2 * halo))
-    ends = np.linspace(part.start + halo, part.stop - halo, count + 1).astype(int).tolist()
-    length = int(np.diff(ends).max()) + 2 * halo
-    starts = [min(end - halo, part.stop - length) for end in ends[:-1]]
-    kept = map(slice, [part.start, *ends[1:-1]], [*ends[1:-1], part.stop])
-    return [(own, slice(start, start + length)) for own, start in zip(kept, starts, strict=True)]
+def _cut_axis(extent: slice, side: int, halo: int) -> list[tuple[slice, slice]]:
+    """Return what each tile keeps and what it reads, along one axis."""
+    length = extent.stop - extent.start
+    if length <= side:
+        return [(extent, extent)]
+    count = math.ceil((length - 2 * halo) / (side - 2 * halo))
+    edges = np.linspace(extent.start + halo, extent.stop - halo, count + 1).astype(int).tolist()
+    read_length = int(np.diff(edges).max()) + 2 * halo
+    read_starts = [min(edge - halo, extent.stop - read_length) for edge in edges[:-1]]
+    read = [slice(start, start + read_length) for start in read_starts]
+
+    # The tiles at the two ends have no outer halo, and keep those pixels too.
+    kept_edges = [extent.start, *edges[1:-1], extent.stop]
+    kept = [slice(start, stop) for start, stop in itertools.pairwise(kept_edges)]
+    return list(zip(kept, read, strict=True))
 
 
 def cut_boxes(shape: tuple[int, int], side: int) -> list[Box]:
     """Cut a plane into boxes of nearly equal size, none longer than `side`."""
-    return [tile.kept for tile in cut_tiles((slice(0, shape[0]), slice(0, shape[1])), side)]
+    whole_plane = (slice(0, shape[0]), slice(0, shape[1]))
+    return [tile.kept for tile in cut_tiles(whole_plane, side)]
 
 
 def box_shape(box: Box) -> tuple[int, int]:
-    return box[0].stop - box[0].start, box[1].stop - box[1].start
+    """Return the height and the width of a box."""
+    rows, columns = box
+    return rows.stop - rows.start, columns.stop - columns.start
 
 
 def pad_box(box: Box, margins: Sequence[int]) -> Box:
-    rows, columns = (slice(part.start - more, part.stop + more) for part, more in zip(box, margins, strict=True))
+    """Grow a box on both sides, by one margin along Y and another along X. It may then reach beyond the plane."""
+    rows, columns = (
+        slice(extent.start - margin, extent.stop + margin) for extent, margin in zip(box, margins, strict=True)
+    )
     return rows, columns
 
 
 def align_box(box: Box, grid: int) -> Box:
     """Return the smallest box around another whose edges are multiples of `grid`."""
-    rows, columns = (slice(part.start // grid * grid, math.ceil(part.stop / grid) * grid) for part in box)
+    rows, columns = (slice(extent.start // grid * grid, math.ceil(extent.stop / grid) * grid) for extent in box)
     return rows, columns
 
 
 def enclose_boxes(first: Box, second: Box) -> Box:
-    """Return the smallest box that holds both."""
+    """Return the smallest box that holds both boxes."""
     rows, columns = (slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
     return rows, columns
 
 
 def intersect_boxes(first: Box, second: Box) -> Box:
+    """Return the box that two overlapping boxes have in common."""
     rows, columns = (slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
     return rows, columns
 
 
 def clip_box(box: Box, shape: tuple[int, int]) -> Box:
-    """The part of a box that lies in the plane, or else the nearest pixel."""
+    """Return the part of a box that lies in a plane of this shape. A box outside it becomes the nearest edge pixels."""
     rows, columns = (
-        slice(min(max(part.start, 0), side - 1), min(max(part.stop, 1), side))
-        for part, side in zip(box, shape, strict=True)
+        slice(min(max(extent.start, 0), side - 1), min(max(extent.stop, 1), side))
+        for extent, side in zip(box, shape, strict=True)
     )
     return rows, columns
 
 
 def relative_box(box: Box, outer: Box) -> Box:
-    """The same box, counted from the corner of another."""
+    """Return a box in coordinates that start at the corner of `outer`, to index an array that covers `outer`."""
     rows, columns = (slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True))
     return rows, columns

@@ -1,4 +1,13 @@
-"""What accompanies a plane into the network, in training and in restoring alike."""
+"""The context of a plane: the neighbouring planes that the network sees with it, in training and in restoring alike.
+
+In a movie or a Z stack, nearby planes show nearly the same scene with independent noise. The network has a fixed number
+of extra inputs for them, called *slots*. Each slot holds the mean of a *span*, a run of planes before or after the one
+that is restored. The nearest spans are single planes, and the farther ones are ever longer. No span holds the plane
+itself, so the context is independent of its noise, and the self-supervised loss stays unbiased.
+
+This module says which planes make up each span, and in which order a channel is best read. `inference/context.py`
+computes the means.
+"""
 
 import itertools
 import math
@@ -16,112 +25,203 @@ from napari_esure.data.sampling import Part, shuffle_parts
 from napari_esure.data.stack import Box
 from napari_esure.data.validity import mask_invalid
 
-# The distances at which the spans begin. Each has two slots among the network's inputs: before the plane, and after it.
-# The first six slots hold one plane each, and the others a mean. None holds the plane itself, so the risk is unchanged.
-DISTANCES = 1, 2, 3, 4, 8, 20, 64
-SLOTS, NEAREST = 2 * len(DISTANCES), 6
-# The rest are empirical choices. The last span is a sample of the recording, of so many pixels and within these counts.
-FAR_PIXELS, FAR_PLANES = 2**25, (32, 1024)
-RUN_PLANES = 8  # training reads planes in runs, which share most of their context
-# Sides of the parts of planes, and of runs: if all is taken, and the bounds for a sample. Small parts spread a sample
-# wider, and large ones lose less at their edges.
-WHOLE_PLANE_SIDE, PLANE_SIDES, WHOLE_RUN_SIDE, RUN_SIDES = 2048, (128, 512), 1024, (96, 192)
+# The layout of the network's inputs. The trained weights depend on it.
+# The distances from the plane, in strides, at which the spans begin. Each span ends where the next begins, so they
+# grow with the distance, and the last takes in the rest of the recording.
+DISTANCES = (1, 2, 3, 4, 8, 20, 64)
+SLOTS = 2 * len(DISTANCES)  # each distance has a slot before the plane, and then one after it
+NEAREST = 6  # this many slots, those of the distances 1 to 3, hold a single plane; the others hold a mean
+
+# The farthest span is only a sample of the recording, which bounds what is read. These choices are empirical.
+FAR_SAMPLE_PIXELS = 2**25  # the size of that sample
+MIN_FAR_PLANES = 32  # so that even huge planes get a mean of many
+MAX_FAR_PLANES = 1024  # so that small planes do not take very many reads
+
+# The parts in which training reads a channel. Small parts spread a sample more widely over the data, and large ones
+# lose less at their edges. These choices are empirical, and the sides are in pixels.
+MIN_SAMPLED_PARTS = 4  # the side is chosen so that a sample has this many parts, within the bounds below
+# Without a context, a part is a box of one plane.
+MIN_PLANE_PART_SIDE = 128
+MAX_PLANE_PART_SIDE = 512
+FULL_READ_PLANE_PART_SIDE = 2048  # if the whole channel is read, so that nothing needs spreading
+# With a context, a part is a box in a run of consecutive planes, since those have most of their context in common.
+MAX_PLANES_PER_RUN = 8
+MIN_RUN_PART_SIDE = 96
+MAX_RUN_PART_SIDE = 192
+FULL_READ_RUN_PART_SIDE = 1024  # if the whole channel is read
 
 
 @dataclass(frozen=True)
 class Context:
-    """A plane alone."""
+    """The empty context, with which each plane is restored by itself. It is also the base of `Neighbourhood`.
 
-    axis: int | None = None  # in the channel's grid
+    Attributes
+    ----------
+    axis : int or None
+        The axis of the channel's grid along which a plane's neighbours lie, or None if it has none.
+    """
 
-    def runs(self, channel: Channel, pixels: float) -> Iterator[Part]:
-        """Parts of the channel, shuffled, and small enough that at least four of them make up `pixels`."""
-        side = WHOLE_PLANE_SIDE if channel.pixels <= pixels else int(np.clip(math.sqrt(pixels / 4), *PLANE_SIDES))
-        return shuffle_parts(channel, side)
+    axis: int | None = None
 
-    def order_for_reading(self, parts: Iterable[Part], pixels: float) -> Iterator[Part]:
-        """The same parts. Each lot that holds so many pixels is in the order in which it is quickest to read."""
+    def runs(self, channel: Channel, pixel_budget: float) -> Iterator[Part]:
+        """Return all parts of a channel in shuffled order, of a size that suits a sample of `pixel_budget` pixels."""
+        if channel.pixels <= pixel_budget:
+            return shuffle_parts(channel, FULL_READ_PLANE_PART_SIDE)
+        side = math.sqrt(pixel_budget / MIN_SAMPLED_PARTS)
+        return shuffle_parts(channel, int(np.clip(side, MIN_PLANE_PART_SIDE, MAX_PLANE_PART_SIDE)))
+
+    def order_for_reading(self, parts: Iterable[Part], pixel_budget: float) -> Iterator[Part]:
+        """Return the parts in the order in which they are quickest to read.
+
+        They are reordered only within chunks of `pixel_budget` pixels, so a caller that stops after its budget still
+        has a random sample.
+        """
         return iter(parts)
 
     def in_order(self, grid: Index) -> Iterator[Index]:
-        """Every plane, with companions one after the other."""
+        """Yield the index of every plane in a grid of this shape, with the context's axis varying fastest."""
         order = sorted(range(len(grid)), key=lambda axis: axis == self.axis)
-        for turned in np.ndindex(*(grid[axis] for axis in order)):
-            yield tuple(turned[order.index(axis)] for axis in range(len(grid)))
+        transposed_grid = [grid[axis] for axis in order]
+        for transposed_index in np.ndindex(*transposed_grid):
+            yield tuple(transposed_index[order.index(axis)] for axis in range(len(grid)))
 
     def lines(self, indices: Iterable[Index]) -> Iterator[Iterable[Index]]:
-        """Divide some planes into those that can be read as one block. A context keeps to a line along its axis."""
-        axis = self.axis
-        return (
-            line for _, line in itertools.groupby(indices, lambda at: axis is None or replace_coordinate(at, axis, 0))
-        )
+        """Group successive planes that can be read as one block, because they differ only along the context's axis."""
+
+        def identify_line(index: Index) -> Index | None:
+            return None if self.axis is None else replace_coordinate(index, self.axis, 0)
+
+        return (line for _, line in itertools.groupby(indices, identify_line))
 
     def read_adjacent(self, channel: Channel, index: Index, box: Box) -> Array | None:
-        """A plane that shows the same scene with other noise."""
+        """Return a box of a neighbouring plane, which shows the same scene with other noise; or None if none does."""
         return None
 
     def planes_read(self, channel: Channel) -> int:
-        """At most, for one plane that is restored by itself."""
+        """Return how many planes must be read to restore a single one in the middle of the channel."""
         return 1
 
 
 @dataclass(frozen=True)
 class Neighbourhood(Context):
-    """Spans of planes along an axis, as far as `reach`, at a stride that passes over those that share their noise."""
+    """A context of spans of planes along one axis, before and after the plane that is restored.
+
+    Attributes
+    ----------
+    axis : int
+        The axis of the channel's grid along which the spans lie.
+    stride : int
+        The step between the planes that are used. It is over 1 where adjacent planes share their noise.
+    reach : int
+        The greatest distance of a plane that is used, in planes.
+    motion : Motion or None
+        The scene's rigid motion, by which neighbours are registered to the plane.
+    """
 
     axis: int = 0
     stride: int = 1
     reach: int = sys.maxsize
     motion: Motion | None = None
 
-    def spans(self, place: int, length: int, plane_pixels: int = 1) -> list[range]:
-        """The places in each slot. A mean takes them from a fixed comb, so that it can slide."""
-        far_planes = min(max(FAR_PIXELS // plane_pixels, FAR_PLANES[0]), FAR_PLANES[1])
-        far_stride = max(math.ceil(min(length, 2 * self.reach) / far_planes), self.stride)
-        starts, spans = [distance * self.stride for distance in DISTANCES], []
-        for number, (near, far) in enumerate(zip(starts, [*starts[1:], length], strict=True)):
-            step = far_stride if near == starts[-1] else self.stride
+    def spans(self, position: int, length: int, plane_pixels: int = 1) -> list[range]:
+        """Return the positions of the planes that are averaged in each slot.
+
+        Parameters
+        ----------
+        position : int
+            The position along the axis of the plane that is restored.
+        length : int
+            The number of planes along the axis.
+        plane_pixels : int
+            The size of a plane, which decides how sparsely the farthest span is sampled.
+
+        Returns
+        -------
+        spans : list of range
+            One for each of the `SLOTS`. It is empty if it lies beyond the reach, or beyond an end of the axis.
+        """
+        far_planes = min(max(FAR_SAMPLE_PIXELS // plane_pixels, MIN_FAR_PLANES), MAX_FAR_PLANES)
+        far_step = max(math.ceil(min(length, 2 * self.reach) / far_planes), self.stride)
+        spans = []
+        for number, distance in enumerate(DISTANCES):
+            near = distance * self.stride  # the span holds the distances from `near` up to but excluding `far`
             if number < NEAREST // 2:
-                far, step = near + 1, 1
+                far = near + 1
+                step = 1
+            elif number < len(DISTANCES) - 1:
+                far = DISTANCES[number + 1] * self.stride
+                step = self.stride
+            else:
+                far = length
+                step = far_step
             far = min(far, self.reach + 1)
-            for start, stop in ((max(place - far + 1, 0), place - near + 1), (place + near, min(place + far, length))):
-                spans.append(range(start + -start % step, stop, step))
+            spans.append(_list_multiples(step, start=max(position - far + 1, 0), stop=position - near + 1))
+            spans.append(_list_multiples(step, start=position + near, stop=min(position + far, length)))
         return spans
 
     def spans_in(self, channel: Channel, index: Index) -> list[range]:
+        """Return the `spans` around one plane of a channel."""
         return self.spans(index[self.axis], channel.grid[self.axis], math.prod(channel.plane_shape))
 
     def planes_read(self, channel: Channel) -> int:
-        return 1 + sum(map(len, self.spans_in(channel, tuple(side // 2 for side in channel.grid))))
+        middle = tuple(length // 2 for length in channel.grid)
+        return 1 + sum(len(span) for span in self.spans_in(channel, middle))
 
-    def runs(self, channel: Channel, pixels: float) -> Iterator[Part]:
-        side = int(np.clip(math.sqrt(pixels / 4 / RUN_PLANES), *RUN_SIDES))
-        side, run = WHOLE_RUN_SIDE if channel.pixels <= pixels else side, int(np.clip(pixels // side**2, 1, RUN_PLANES))
-        return self.order_for_reading(shuffle_parts(channel, side, self.axis, run), pixels)
+    def runs(self, channel: Channel, pixel_budget: float) -> Iterator[Part]:
+        ideal_side = math.sqrt(pixel_budget / MIN_SAMPLED_PARTS / MAX_PLANES_PER_RUN)
+        sampled_side = int(np.clip(ideal_side, MIN_RUN_PART_SIDE, MAX_RUN_PART_SIDE))
+        planes_per_run = int(np.clip(pixel_budget // sampled_side**2, 1, MAX_PLANES_PER_RUN))
+        side = FULL_READ_RUN_PART_SIDE if channel.pixels <= pixel_budget else sampled_side
+        return self.order_for_reading(shuffle_parts(channel, side, self.axis, planes_per_run), pixel_budget)
 
-    def order_for_reading(self, parts: Iterable[Part], pixels: float) -> Iterator[Part]:
+    def order_for_reading(self, parts: Iterable[Part], pixel_budget: float) -> Iterator[Part]:
         remaining = iter(parts)
-        while True:
-            batch, taken = [], 0
-            while taken < pixels and (part := next(remaining, None)):
-                batch.append(part)
-                taken += len(part[0]) * math.prod(box_shape(part[1]))
-            if not batch:
-                return
-            yield from sorted(
-                batch, key=lambda p: (p[1][0].start, p[1][1].start, replace_coordinate(p[0][0], self.axis, 0), p[0][0])
-            )
+        while chunk := _take_chunk(remaining, pixel_budget):
+            yield from sorted(chunk, key=self._rank_for_reading)
+
+    def _rank_for_reading(self, part: Part) -> tuple[int, int, Index, Index]:
+        """Rank a part by its box, and then along the axis, so that successive parts have context in common."""
+        indices, (rows, columns) = part
+        return rows.start, columns.start, replace_coordinate(indices[0], self.axis, 0), indices[0]
 
     def read_adjacent(self, channel: Channel, index: Index, box: Box) -> Array | None:
-        """The next plane, or else the one before."""
         before, after = self.spans_in(channel, index)[:2]
-        return self.read_aligned(channel, index, (after or before)[0], box) if after or before else None
+        nearest = after or before
+        if not nearest:
+            return None
+        return self.read_aligned(channel, index, nearest[0], box)
 
-    def read_aligned(self, channel: Channel, index: Index, place: int, box: Box) -> Array:
-        """Another plane, moved onto that of `index` with its noise as it was. NaN where blank."""
-        other, shift = replace_coordinate(index, self.axis, place), np.zeros(2)
+    def read_aligned(self, channel: Channel, index: Index, position: int, box: Box) -> Array:
+        """Read a box of the plane at `position` along the axis, registered to the plane at `index`.
+
+        The result is (component, y, x), with NaN for invalid pixels. The interpolation keeps the spectrum of its noise.
+        """
+        other = replace_coordinate(index, self.axis, position)
+        shift = np.zeros(2)
         if self.motion is not None:
             shift = self.motion.at(channel, other) - self.motion.at(channel, index)
-        return read_shifted(
-            lambda part: mask_invalid(channel.read(other, part)), box, shift, channel.plane_shape, all_pass
-        )
+
+        def read_valid(source_box: Box) -> Array:
+            return mask_invalid(channel.read(other, source_box))
+
+        return read_shifted(read_valid, box, shift, channel.plane_shape, all_pass)
+
+
+def _list_multiples(step: int, start: int, stop: int) -> range:
+    """Return the multiples of `step` in a range.
+
+    Spans take their planes from these fixed positions, and not at fixed distances, so that the span of the next plane
+    holds nearly the same ones, and its mean can be had from a running sum.
+    """
+    return range(start + -start % step, stop, step)
+
+
+def _take_chunk(parts: Iterator[Part], pixel_budget: float) -> list[Part]:
+    """Take parts from an iterator until they hold `pixel_budget` pixels, or until it ends."""
+    chunk = []
+    pixels = 0
+    while pixels < pixel_budget and (part := next(parts, None)):
+        chunk.append(part)
+        indices, box = part
+        pixels += len(indices) * math.prod(box_shape(box))
+    return chunk

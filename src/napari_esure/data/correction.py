@@ -1,4 +1,9 @@
-"""What is done to a plane as it is read, so that the rest of the program sees a well-behaved detector."""
+"""The interface of corrections, which take the faults of a detector out of planes as they are read.
+
+Such faults are hot pixels, fixed offsets and periodic patterns, among others. With them gone, the noise analysis and
+the network see a well-behaved detector. The corrections themselves, and the tests that find the faults, are in the
+package `corrections`. A *box* is a rectangle of a plane, and a *window* is a box that was read for the noise analysis.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,22 +20,27 @@ from napari_esure.data.validity import find_invalid
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Correction:
-    """A change to one component. It must give a pixel the same value in any box that has the margin around it.
+    """The base class for the correction of one fault, in one component of a channel.
+
+    A correction must give a pixel the same value in any box that has `margin` around that pixel, so that a result does
+    not depend on how the image is tiled.
 
     Attributes
     ----------
+    component : int
+        Which component of the channel it changes: a colour, or the real or the imaginary part.
     error : float
-        The mean square by which it may spoil the scene.
+        The mean squared error that it may add to the true scene.
     is_requested : bool
         Whether the user asked for its kind of fault to be removed.
     is_forced : bool
-        Whether it is made for that reason alone, and so may take the specimen.
+        Whether it is made only because the user asked, and so may remove some of the specimen.
     """
 
-    margin: ClassVar[tuple[int, int]] = (0, 0)  # rows and columns
-    fills: ClassVar[bool] = False  # whether the pixels that it changes held no measurement
-    is_undone: ClassVar[bool] = False  # in the result, because what it takes out is signal
-    name: ClassVar[str]  # what the user calls its kind of fault
+    margin: ClassVar[tuple[int, int]] = (0, 0)  # the rows and columns around a pixel that its correction depends on
+    fills: ClassVar[bool] = False  # whether it replaces pixels that held no measurement, such as hot pixels
+    is_undone: ClassVar[bool] = False  # whether it is reversed in the result, because what it takes out is signal
+    name: ClassVar[str]  # what the user calls its kind of fault, as in the setting `remove`
 
     component: int = 0
     error: float = 0.0
@@ -38,30 +48,36 @@ class Correction:
     is_forced: bool = False
 
     def apply(self, image: AnyArray, box: Box) -> AnyArray:
-        """Return the corrected images, or the same array if there is nothing to do.
+        """Return the corrected image, or the very same array if there is nothing to do.
 
-        They are (..., y, x), with NaN where they are blank, and may be a tensor on any device.
+        Parameters
+        ----------
+        image : array or tensor of (..., y, x)
+            One component, with NaN for invalid pixels. It may be on any device.
+        box : Box
+            The part of the plane that `image` covers.
         """
         raise NotImplementedError
 
     def apply_to_window(self, window: Array, box: Box) -> Array:
-        """Correct a window of a sample, which has no margin."""
+        """Correct a window for the noise analysis. Unlike other boxes, it was read without a margin."""
         return self.apply(window, box)
 
     def hide(self, window: Array, box: Box) -> Array:
-        """Return a window in which the noise can be measured, if this correction is not made."""
+        """Return a window in which the fault does not disturb the noise estimate, for when the fault is `Kept`."""
         return self.apply_to_window(window, box)
 
     def undo(self, image: AnyArray, box: Box) -> AnyArray:
+        """Reverse the correction in a restored image. It is called only if `is_undone` is set."""
         return image
 
     @property
     def period(self) -> tuple[int, int]:
-        """The period of the sensor's pattern, in rows and columns."""
+        """The period of the sensor's pattern in rows and columns, which is (1, 1) if there is no pattern."""
         return 1, 1
 
     def describe(self) -> str:
-        """Return what was seen, for the user, or nothing if there is nothing to tell."""
+        """Describe the fault for the user, or return "" if there is nothing to tell."""
         raise NotImplementedError
 
     def __str__(self) -> str:
@@ -70,7 +86,15 @@ class Correction:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Kept(Correction):
-    """A finding that may be the specimen. It is hidden from the noise estimate, and the network sees it as recorded."""
+    """A suspected fault that is left in the image, because it may be the specimen.
+
+    It is hidden from the noise estimate, but the network sees the pixels as they were recorded.
+
+    Attributes
+    ----------
+    suspect : Correction
+        The correction that would remove it.
+    """
 
     suspect: Correction
 
@@ -88,7 +112,14 @@ class Kept(Correction):
 
 
 class CorrectionStep(NamedTuple):
-    """One component before and after a correction that changed it."""
+    """The effect of one correction that changed something.
+
+    Attributes
+    ----------
+    correction : Correction
+    before, after : array or tensor of (..., y, x)
+        The component that it changed, before and after.
+    """
 
     correction: Correction
     before: AnyArray
@@ -96,54 +127,81 @@ class CorrectionStep(NamedTuple):
 
 
 class CorrectedPlanes(NamedTuple):
-    """One plane or several, as (..., component, y, x)."""
+    """A box of one plane or of several, with what the corrections did to it.
+
+    Attributes
+    ----------
+    values : array or tensor of (..., component, y, x)
+        The corrected pixels.
+    recorded : array or tensor of (..., component, y, x)
+        The pixels before any correction.
+    invalid : boolean array or tensor of (..., y, x)
+        Which pixels hold no measurement.
+    removed : array or tensor of (..., component, y, x)
+        What was subtracted from the outliers that were replaced, and 0 elsewhere.
+    steps : tuple of CorrectionStep
+        The corrections that changed something, in order.
+    """
 
     values: AnyArray
-    recorded: AnyArray  # the same, before the corrections
-    invalid: AnyArray  # ..., y, x: which pixels are blank
-    removed: AnyArray  # what was taken off the outliers
+    recorded: AnyArray
+    invalid: AnyArray
+    removed: AnyArray
     steps: tuple[CorrectionStep, ...] = ()
 
     @property
     def filled(self) -> AnyArray:
-        """Which pixels were outliers."""
+        """The mask of (..., y, x) of the outliers that were replaced."""
         return (self.removed != 0).any(-3)
 
 
-def apply_corrections(recorded: AnyArray, held: Box, box: Box, corrections: Sequence[Correction]) -> CorrectedPlanes:
-    """Correct planes that cover `held`, and return a box within that. Blank pixels stay as they are."""
-    inner = relative_box(box, held)
+def apply_corrections(
+    recorded: AnyArray, source_box: Box, box: Box, corrections: Sequence[Correction]
+) -> CorrectedPlanes:
+    """Apply corrections in order, and crop the result. Invalid pixels stay as they were recorded.
+
+    Parameters
+    ----------
+    recorded : array or tensor of (..., component, y, x)
+        The planes as they were read.
+    source_box : Box
+        The part of the plane that `recorded` covers: `box`, and the margins that the corrections need.
+    box : Box
+        The part of the plane to return.
+    corrections : sequence of Correction
+    """
+    inner = relative_box(box, source_box)
     xp = array_namespace(recorded)
     invalid = find_invalid(recorded)
     values = recorded
-    removed = xp.broadcast_to(xp.zeros_like(recorded[..., :1, :1]), recorded.shape)  # which takes no memory
-    images = []
+    removed = xp.broadcast_to(xp.zeros_like(recorded[..., :1, :1]), recorded.shape)  # zeros that take no memory
+    components = []
     if corrections:
-        known = xp.where(invalid[..., None, :, :], np.nan, recorded) if may_have(invalid) else recorded
-        images = [known[..., component, :, :] for component in range(known.shape[-3])]
+        masked = xp.where(invalid[..., None, :, :], np.nan, recorded) if may_have(invalid) else recorded
+        components = [masked[..., component, :, :] for component in range(masked.shape[-3])]
     steps = []
     for correction in corrections:
-        before = images[correction.component]
-        after = correction.apply(before, held)
-        if after is before:
+        before = components[correction.component]
+        after = correction.apply(before, source_box)
+        if after is before:  # it had nothing to do
             continue
-        images[correction.component] = after
+        components[correction.component] = after
         steps.append(CorrectionStep(correction, before[..., *inner], after[..., *inner]))
         if correction.fills:
             change = xp.zeros_like(recorded)
             change[..., correction.component, :, :] = xp.where(invalid, 0, before - after)
             removed = removed + change
     if steps:
-        values = xp.where(invalid[..., None, :, :], recorded, xp.stack(images, -3))
+        values = xp.where(invalid[..., None, :, :], recorded, xp.stack(components, -3))
     return CorrectedPlanes(
         values[..., *inner], recorded[..., *inner], invalid[..., *inner], removed[..., *inner], tuple(steps)
     )
 
 
 def undo_corrections(planes: AnyArray, box: Box, corrections: Sequence[Correction]) -> AnyArray:
-    """Put back, in place, what the corrections took out that is signal."""
+    """Reverse the corrections that took out signal, in place, in restored planes of (..., component, y, x)."""
     for correction in reversed(corrections):
         if correction.is_undone:
-            component = ..., correction.component, slice(None), slice(None)
+            component = np.s_[..., correction.component, :, :]
             planes[component] = correction.undo(planes[component], box)
     return planes

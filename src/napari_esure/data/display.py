@@ -1,21 +1,34 @@
-"""How the channels of an image are coloured and named, in napari and in the report alike."""
+"""Decide whether the channels of an image are overlaid, and in which colours, in napari and in the report alike."""
 
 from napari_esure.data.stack import Stack
 
-MAX_CHANNELS = 8  # a judgement; more are a spectrum, and not stains
-# The first two stay apart for colour-blind readers, and where they overlap they give white.
-USUAL_COLOURS = "#00ff00", "#ff00ff", "#00ffff", "#ffff00", "#ff0000", "#0000ff", "#ff8000", "#8000ff"
+MAX_CHANNELS = 8  # in a composite; a judgement that an image with more is a spectrum, and not a set of stains
+# The colours for channels to which the file gives none, in order of use. Green and magenta come first because
+# colour-blind readers can tell them apart, and because they add up to white where they overlap.
+DEFAULT_COLOURS = (
+    "#00ff00",  # green
+    "#ff00ff",  # magenta
+    "#00ffff",  # cyan
+    "#ffff00",  # yellow
+    "#ff0000",  # red
+    "#0000ff",  # blue
+    "#ff8000",  # orange
+    "#8000ff",  # violet
+)
 
 
 def is_composite(stack: Stack) -> bool:
-    """Whether its channels are shown over one another. A short axis that was only guessed to be C may be time."""
-    is_stated = not stack.guessed or bool(stack.channels)
-    return 1 < stack.size("C") <= MAX_CHANNELS and is_stated and stack.size("S") == 1 and stack.dtype.kind != "c"
+    """Return whether the channels of a stack are shown over one another, each in a colour of its own."""
+    has_true_channels = not stack.guessed or bool(stack.channels)  # an axis that was guessed to be C may be time
+    is_grey = stack.size("S") == 1 and stack.dtype.kind != "c"
+    return 1 < stack.size("C") <= MAX_CHANNELS and has_true_channels and is_grey
 
 
 def shown_colours(stack: Stack) -> list[str]:
-    """The file's, unless it gives all channels the same."""
-    count, stated = stack.size("C"), stack.extras.get("colours") or ()
-    stated = stated if len(stated) == count and len(set(stated)) > 1 else (None,) * count
-    spare = (colour for colour in USUAL_COLOURS if colour not in stated)
-    return [colour or next(spare) for colour in stated]
+    """Return a colour for each channel of a composite: the file's own, unless it gives all channels the same."""
+    count = stack.size("C")
+    stated = stack.extras.get("colours") or ()
+    if len(stated) != count or len(set(stated)) <= 1:
+        stated = (None,) * count
+    unused = (colour for colour in DEFAULT_COLOURS if colour not in stated)
+    return [colour or next(unused) for colour in stated]

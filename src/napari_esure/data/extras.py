@@ -1,6 +1,8 @@
-"""The keys of `Stack.extras`. It is a plain dictionary, from which any key may be absent.
+"""The keys of `Stack.extras`, which holds an image's metadata beyond its axes, scale and channel names.
 
-A few values are typed `Any`, because their classes are defined in modules that build on `Stack`.
+File readers fill it, and writers use it to give a result its input's metadata. It is a plain dictionary, from which any
+key may be absent; the classes here only type and describe the keys. A few values are typed `Any`, because their classes
+are defined in modules that build on `Stack`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -92,9 +94,9 @@ class FormatExtras(TypedDict, total=False):
         OME-Zarr: the "omero" attribute, which says how the channels are shown.
     zarr_format : int
         OME-Zarr: the version of Zarr, 2 or 3.
-    mrc : io.mrc.Source
-        MRC: the header and the extended header.
-    grid : io.nifti.Grid
+    mrc : Any
+        MRC: the header and the extended header, as `io/formats/mrc.py` keeps them.
+    grid : Any
         NIfTI and DICOM: where the voxels lie in space, for a result that is written as NIfTI.
     """
 

@@ -1,4 +1,7 @@
-"""An array that is computed or read only where it is sliced."""
+"""An array that is computed or read only where it is sliced.
+
+File readers return their pixels in this form, and so does a denoiser whose result is too large for memory.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +15,17 @@ from napari_esure.events import Task
 
 @dataclass(frozen=True)
 class LazyArray:
-    """`read` is given an integer or a slice for every axis.
+    """An array whose values come from a function. It supports integers, slices and an ellipsis as indices.
 
-    `fill` stores the whole array, where there is a quicker way than reading it part by part.
+    Attributes
+    ----------
+    shape, dtype
+        As for a NumPy array.
+    read : callable
+        Given an integer or a slice for every axis, it returns those values.
+    fill : callable, optional
+        Given a writable array, it returns a task that stores all the values there. It is set where that is quicker than
+        reading them part by part.
     """
 
     shape: tuple[int, ...]
@@ -27,24 +38,36 @@ class LazyArray:
         return len(self.shape)
 
     def __getitem__(self, key: Any) -> Array:
-        key = key if isinstance(key, tuple) else (key,)
-        gap = next((place for place, part in enumerate(key) if part is ...), len(key))
-        before, after = key[:gap], key[gap + 1 :]
-        return np.asarray(self.read(before + (slice(None),) * (self.ndim - len(before) - len(after)) + after))
+        if not isinstance(key, tuple):
+            key = (key,)
+        # Whole slices take the place of an ellipsis. A key without one has them added at its end.
+        ellipsis_position = next((position for position, part in enumerate(key) if part is ...), len(key))
+        before = key[:ellipsis_position]
+        after = key[ellipsis_position + 1 :]
+        whole_axes = (slice(None),) * (self.ndim - len(before) - len(after))
+        return np.asarray(self.read(before + whole_axes + after))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[...], dtype)
 
 
-def as_complex(parts: Sliceable, place: int, nodata: float | None = None) -> LazyArray:
-    """From the real and imaginary parts along an axis. A value is missing if both have the mark for no data."""
-    place, dtype = place % len(parts.shape), np.result_type(parts.dtype, np.complex64)
+def as_complex(parts: Sliceable, axis: int, nodata: float | None = None) -> LazyArray:
+    """View an array that has real and imaginary parts along one axis as a complex array without that axis.
+
+    A value whose two parts both equal `nodata` is missing. It becomes ``nodata + 0j``, which still equals the mark.
+    """
+    axis %= len(parts.shape)
+    dtype = np.result_type(parts.dtype, np.complex64)
 
     def read(key: Key) -> Array:
-        block = np.asarray(parts[(*key[:place], slice(None), *key[place:])])
-        real, imaginary = np.moveaxis(block, sum(isinstance(part, slice) for part in key[:place]), 0)
+        values = np.asarray(parts[(*key[:axis], slice(None), *key[axis:])])
+        axis_in_values = sum(isinstance(part, slice) for part in key[:axis])  # integers have removed their axes
+        real, imaginary = np.moveaxis(values, axis_in_values, 0)
+        if nodata is not None:
+            imaginary = np.where((real == nodata) & (imaginary == nodata), 0, imaginary)
         joined = np.array(real, dtype)
-        joined.imag = imaginary if nodata is None else np.where((real == nodata) & (imaginary == nodata), 0, imaginary)
+        joined.imag = imaginary
         return joined
 
-    return LazyArray(tuple(size for axis, size in enumerate(parts.shape) if axis != place), dtype, read)
+    shape = tuple(size for position, size in enumerate(parts.shape) if position != axis)
+    return LazyArray(shape, dtype, read)

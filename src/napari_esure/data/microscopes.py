@@ -1,8 +1,10 @@
-"""The kind of microscope that recorded a channel, from what its file says.
+"""Identify the kind of microscope that recorded a channel, from what its file says.
 
-Every reader gives a channel's mode, illumination and contrast in the words of the OME schema (2016-06).
+Deconvolution needs the kind to choose a model of the point spread function, or to refuse if it has none. Every file
+reader gives a channel's mode, illumination and contrast in the words of the OME schema (2016-06).
 """
 
+# The kinds of microscope that other code tests for, as messages name them.
 WIDEFIELD = "widefield"
 CONFOCAL = "confocal"
 TWO_PHOTON = "two-photon"
@@ -11,7 +13,7 @@ TRANSMITTED = "transmitted-light"
 HARMONIC = "second-harmonic or three-photon"
 UNDETERMINED = "undetermined"  # the file shows that it is no plain widefield image, but not what it is
 
-# The values of OME's AcquisitionMode. The last three say nothing about the optics.
+# The kind of microscope for each value of OME's AcquisitionMode. It is "" if the mode says nothing about the optics.
 OME_MODES = {
     "WideField": WIDEFIELD,
     "LaserScanningConfocalMicroscopy": CONFOCAL,
@@ -37,14 +39,16 @@ OME_MODES = {
     "LCM": "",
     "Other": "",
 }
-# With the modes that the schema has no word for.
+# All the modes that a reader may give: those of OME, and some that its schema has no word for.
 MODES = {
     **OME_MODES,
     "PhotonReassignment": "photon-reassignment (Airyscan, SoRa or iSIM)",
     "Electron": "electron or ion",
     "Mixed": UNDETERMINED,  # one of several channels that differ, and it is not known which
 }
+# The values of OME's IlluminationType.
 ILLUMINATIONS = ("Transmitted", "Epifluorescence", "Oblique", "NonLinear", "Other")
+# The values of OME's ContrastMethod: those that imply transmitted light, and then all of them.
 TRANSMITTED_CONTRASTS = (
     "Brightfield",
     "Phase",
@@ -57,30 +61,34 @@ TRANSMITTED_CONTRASTS = (
 CONTRASTS = (*TRANSMITTED_CONTRASTS, "Fluorescence", "Other")
 
 MIN_TWO_PHOTON_LASER = 680  # nm; the short end of a titanium-sapphire laser's range
-MIN_ANTI_STOKES_RATIO = 1.05  # excitation over emission; nearer to 1 it is reflection, or a filter's rough centre
-HARMONIC_TOLERANCE = 10  # nm; how far a narrow filter's centre may lie above half of the laser's wavelength
+# Excitation over emission wavelength, above which the emitted photons clearly have more energy than the laser's.
+# A ratio nearer to 1 is reflected light, or comes from a filter whose centre is only roughly stated.
+MIN_ANTI_STOKES_RATIO = 1.05
+# A second harmonic has half of the laser's wavelength. A narrow filter that detects it may be centred this far above.
+HARMONIC_TOLERANCE = 10  # nm
 
 
 def identify_microscope(
     *, mode: str, illumination: str, contrast: str, excitation: float, emission: float, has_pinhole: bool
 ) -> str:
-    """Name the kind of microscope, or return "" if nothing shows it. Unknown wavelengths are 0.
+    """Name the kind of microscope, or return "" if nothing shows it. Wavelengths are in nm, and 0 if unknown.
 
     The mode alone does not decide, since programs often state that of the instrument for all of its channels: a
     confocal microscope also has a detector of transmitted light, and may have an infrared laser.
     """
-    named = MODES.get(mode, "")
-    if named not in ("", WIDEFIELD, CONFOCAL, TWO_PHOTON, TIRF, UNDETERMINED):
-        return named
+    stated_kind = MODES.get(mode, "")
+    may_be_overruled = stated_kind in ("", WIDEFIELD, CONFOCAL, TWO_PHOTON, TIRF, UNDETERMINED)
+    if not may_be_overruled:
+        return stated_kind
     if _is_transmitted(illumination, contrast):
         return TRANSMITTED
-    if named == TWO_PHOTON or illumination == "NonLinear" or needs_several_photons(excitation, emission):
+    if stated_kind == TWO_PHOTON or illumination == "NonLinear" or needs_several_photons(excitation, emission):
         if excitation >= MIN_TWO_PHOTON_LASER and 0 < emission <= excitation / 2 + HARMONIC_TOLERANCE:
             return HARMONIC
-        return UNDETERMINED if named in (WIDEFIELD, TIRF) else TWO_PHOTON
-    if not named and has_pinhole:
+        return UNDETERMINED if stated_kind in (WIDEFIELD, TIRF) else TWO_PHOTON
+    if not stated_kind and has_pinhole:
         return CONFOCAL
-    return named
+    return stated_kind
 
 
 def needs_several_photons(excitation: float, emission: float) -> bool:

@@ -1,4 +1,8 @@
-"""What is known of the microscope that recorded a channel. A reader keeps it in a stack's extras."""
+"""What is known of the microscope that recorded a channel: its objective, wavelengths and pinhole.
+
+File readers put this in a stack's `extras`. Deconvolution computes the point spread function from it, and writers copy
+it to the result. Names of modes and media are those of OME, the Open Microscopy Environment's schema.
+"""
 
 from __future__ import annotations
 
@@ -9,25 +13,30 @@ from typing import Any
 from napari_esure.data import microscopes
 from napari_esure.data.microscopes import CONFOCAL, MIN_TWO_PHOTON_LASER, TWO_PHOTON, WIDEFIELD
 from napari_esure.data.stack import Stack, printable
-from napari_esure.settings import IMMERSIONS, INDICES, NAS, PINHOLES, WAVELENGTHS
+from napari_esure.settings import IMMERSIONS, NA_RANGE, PINHOLE_RANGE, REFRACTIVE_INDEX_RANGE, WAVELENGTH_RANGE
 
-# Excitation over emission, as for GFP: 488 and 920 nm, over 520.
-USUAL_EXCITATION = {CONFOCAL: 0.94, TWO_PHOTON: 1.77}
+# What is assumed of a scanning microscope if neither the file nor the user says.
+# The ratio of the excitation to the emission wavelength is that of GFP, which emits at about 520 nm.
+USUAL_EXCITATION_RATIO = {
+    CONFOCAL: 0.94,  # 488 nm
+    TWO_PHOTON: 1.77,  # 920 nm
+}
 USUAL_PINHOLE = 1.0  # Airy units
-LASER_IN_BAND = 5  # nm; how far a band of detection may reach below its own laser line
 
-# The range of each figure. A value outside it is a placeholder.
-FIGURES = {
-    "na": NAS,
-    "wavelength": WAVELENGTHS,
-    "immersion": INDICES,
-    "excitation": WAVELENGTHS,
-    "pinhole": PINHOLES,
-    "pinhole_wavelength": WAVELENGTHS,
+LASER_BAND_OVERLAP = 5  # nm; how far a band of detection may reach below the laser line that excites it
+
+# The range of each numeric field of `Optics`. A file's value outside it is a placeholder, and counts as unknown.
+PLAUSIBLE_RANGES = {
+    "na": NA_RANGE,
+    "wavelength": WAVELENGTH_RANGE,
+    "immersion": REFRACTIVE_INDEX_RANGE,
+    "excitation": WAVELENGTH_RANGE,
+    "pinhole": PINHOLE_RANGE,
+    "pinhole_wavelength": WAVELENGTH_RANGE,
     "pinhole_diameter": (0.05, 5000),  # µm; some programs give it as projected into the specimen
     "magnification": (0.1, 1000),
 }
-# By each spelling of an immersion medium: OME's word for it, and its refractive index.
+# For each spelling of an immersion medium: OME's word for it, and its refractive index, or 0 if that is unknown.
 MEDIA = {
     "air": ("Air", IMMERSIONS["air"]),
     "dry": ("Air", IMMERSIONS["air"]),
@@ -40,7 +49,7 @@ MEDIA = {
     "multi": ("Multi", 0.0),
     "other": ("Other", 0.0),
 }
-INDEX_TOLERANCE = 0.02  # within which a refractive index names its medium
+INDEX_TOLERANCE = 0.02  # a refractive index this close to that of a medium is taken to mean that medium
 
 
 @dataclass(frozen=True)
@@ -56,13 +65,14 @@ class Optics:
     immersion
         The refractive index of the immersion medium.
     microscope
-        Its kind, which follows from the other fields unless the user names it.
+        The kind of microscope, which follows from the other fields unless the user names it.
     pinhole
-        Its diameter, in Airy units.
+        The pinhole's diameter, in Airy units.
     pinhole_wavelength
         The wavelength of those Airy units in nm, if the file gives one; else it is the emission.
     pinhole_diameter
-        In µm. Programs measure it in different planes, so it is kept for results but gives no PSF.
+        The pinhole's diameter in µm. Programs measure it in different planes, so it is only copied to results, and is
+        not used for the point spread function.
     mode, illumination, contrast, medium
         OME's words for AcquisitionMode, IlluminationType, ContrastMethod and Immersion.
     magnification, objective
@@ -86,24 +96,28 @@ class Optics:
 
     @classmethod
     def stated(cls, mode: Any = "", medium: Any = "", **facts: Any) -> Optics:
-        """Make optics from a file's words and figures. One that no microscope has counts as absent."""
-        figures: dict[str, Any] = {name: _within(facts.get(name), *limits) for name, limits in FIGURES.items()}
-        word, usual_index = MEDIA.get(str(medium).strip().lower(), ("", 0.0))
-        figures["immersion"] = figures["immersion"] or usual_index
+        """Make optics from what a file states, under the names of the fields. Implausible values count as unknown."""
+        numbers: dict[str, Any] = {
+            name: _parse_number(facts.get(name), lowest, highest)
+            for name, (lowest, highest) in PLAUSIBLE_RANGES.items()
+        }
+        medium_name, usual_index = MEDIA.get(str(medium).strip().lower(), ("", 0.0))
+        numbers["immersion"] = numbers["immersion"] or usual_index
+        objective = printable(str(facts.get("objective") or ""))
         optics = cls(
-            mode=_among(mode, microscopes.MODES),
-            illumination=_among(facts.get("illumination"), microscopes.ILLUMINATIONS),
-            contrast=_among(facts.get("contrast"), microscopes.CONTRASTS),
-            medium=word or _name_medium(figures["immersion"]),
-            objective=" ".join(printable(str(facts.get("objective") or "")).split()),
-            **figures,
+            mode=_match_word(mode, microscopes.MODES),
+            illumination=_match_word(facts.get("illumination"), microscopes.ILLUMINATIONS),
+            contrast=_match_word(facts.get("contrast"), microscopes.CONTRASTS),
+            medium=medium_name or _name_medium(numbers["immersion"]),
+            objective=" ".join(objective.split()),
+            **numbers,
         )
         return optics.identified()._in_own_airy_units()
 
     @property
     def facts(self) -> dict[str, Any]:
         """The known fields, as `stated` takes them. Files hold them under these names."""
-        names = (*FIGURES, "mode", "illumination", "contrast", "medium", "objective")
+        names = (*PLAUSIBLE_RANGES, "mode", "illumination", "contrast", "medium", "objective")
         return {name: getattr(self, name) for name in names if getattr(self, name)}
 
     def identified(self) -> Optics:
@@ -119,21 +133,21 @@ class Optics:
         return replace(self, microscope=microscope or self.microscope)
 
     def completed(self) -> Optics:
-        """Fill in usual values for what a scanning microscope needs besides, and clear what it does not need."""
+        """Return these optics with usual values where their kind of microscope lacks one, and 0 where it needs none."""
         if self.microscope == TWO_PHOTON:
-            laser = self._two_photon_laser()
+            laser = self._choose_two_photon_laser()
             return replace(self, excitation=laser, wavelength=self.wavelength or laser, pinhole=0.0)
         if self.microscope == CONFOCAL:
-            laser = self.excitation or round(self.wavelength * USUAL_EXCITATION[CONFOCAL])
+            laser = self.excitation or round(self.wavelength * USUAL_EXCITATION_RATIO[CONFOCAL])
             return replace(self, excitation=laser, pinhole=self._in_own_airy_units().pinhole or USUAL_PINHOLE)
         return replace(self, microscope=WIDEFIELD, excitation=0.0, pinhole=0.0)
 
-    def _two_photon_laser(self) -> float:
+    def _choose_two_photon_laser(self) -> float:
         if self.excitation >= MIN_TWO_PHOTON_LASER:
             return self.excitation
         if self.wavelength >= MIN_TWO_PHOTON_LASER:  # the laser was given in the emission's place
             return self.wavelength
-        return round(self.wavelength * USUAL_EXCITATION[TWO_PHOTON])
+        return round(self.wavelength * USUAL_EXCITATION_RATIO[TWO_PHOTON])
 
     def _in_own_airy_units(self) -> Optics:
         """Convert the pinhole to Airy units of the emission. An Airy unit is proportional to the wavelength."""
@@ -143,54 +157,64 @@ class Optics:
         return replace(self, pinhole=pinhole, pinhole_wavelength=self.wavelength)
 
     def __str__(self) -> str:
-        figures = {
+        value_by_template = {
             "NA {:g}": self.na,
             "immersion of index {:.4g}": self.immersion,
             "emission at {:.4g} nm": 0 if self.wavelength == self.excitation else self.wavelength,
             "excitation at {:.4g} nm": self.excitation,
             "a pinhole of {:.2g} AU": self.pinhole,
         }
-        known = ", ".join(text.format(figure) for text, figure in figures.items() if figure)
+        known = ", ".join(template.format(value) for template, value in value_by_template.items() if value)
         return f"a {self.microscope} microscope with {known}".replace("  ", " ")
 
 
-def _within(figure: Any, lowest: float, highest: float) -> float:
+def _parse_number(stated: Any, lowest: float, highest: float) -> float:
+    """Return a stated value as a float, or 0 if it is no number or lies outside the range."""
     try:
-        value = float(figure)
+        value = float(stated)
     except (TypeError, ValueError):
         return 0.0
     return value if lowest <= value <= highest else 0.0
 
 
-def _among(word: Any, vocabulary: Iterable[str]) -> str:
+def _match_word(word: Any, vocabulary: Iterable[str]) -> str:
     """Return the vocabulary's spelling of a word, or "" if it lacks the word."""
     spellings = {known.lower(): known for known in vocabulary}
     return spellings.get(str(word).replace(" ", "").lower(), "")
 
 
 def _name_medium(index: float) -> str:
-    return next((word for word, usual in MEDIA.values() if usual and abs(index - usual) < INDEX_TOLERANCE), "")
+    """Return OME's word for the medium with this refractive index, or "" if none has it."""
+    for name, usual_index in MEDIA.values():
+        if usual_index and abs(index - usual_index) < INDEX_TOLERANCE:
+            return name
+    return ""
 
 
 def choose_laser(lines: Sequence[float], band: tuple[float, float] | None) -> float | None:
     """Choose, of the laser lines that are on, the one that excites what a band detects. All are in nm.
 
     That is the longest line below the band. If there is none, it is a line in the band's lower half, or else a
-    two-photon laser above it. Without a band, only a single line leaves no doubt.
+    two-photon laser above it. Without a band, the answer is known only if a single line is on. Otherwise it is None.
     """
     if band is None:
         return lines[0] if len(set(lines)) == 1 else None
     middle = sum(band) / 2
-    below = [line for line in lines if line <= band[0] + LASER_IN_BAND]
+    below = [line for line in lines if line <= band[0] + LASER_BAND_OVERLAP]
     inside = [line for line in lines if line <= middle]
     infrared = [line for line in lines if microscopes.needs_several_photons(line, middle)]
-    return max(below or inside, default=min(infrared, default=None))
+    if below or inside:
+        return max(below or inside)
+    return min(infrared, default=None)
 
 
 def shared_optics(channels: Sequence[Optics]) -> Optics:
-    """Return what holds for any one of these channels."""
-    first = channels[0]
-    facts = {name: value for name, value in first.facts.items() if all(c.facts.get(name) == value for c in channels)}
+    """Return optics with only the values on which all these channels agree."""
+    facts = {
+        name: value
+        for name, value in channels[0].facts.items()
+        if all(channel.facts.get(name) == value for channel in channels)
+    }
     shared = Optics.stated(**facts)
     if all(channel.microscope == shared.microscope for channel in channels):
         return shared
@@ -198,6 +222,7 @@ def shared_optics(channels: Sequence[Optics]) -> Optics:
 
 
 def with_optics(stack: Stack, channels: Sequence[Optics]) -> Stack:
+    """Return the stack with the optics of each channel in its extras."""
     return replace(stack, extras={**stack.extras, "optics": tuple(channels)})
 
 
@@ -214,5 +239,6 @@ def optics_of(stack: Stack) -> list[Optics]:
 
 
 def stated_scale(stack: Stack) -> dict[str, float]:
-    """Without a step that is only its format's default."""
-    return {axis: step for axis, step in stack.scale.items() if step != stack.extras.get("default_steps", {}).get(axis)}
+    """Return the stack's step along each axis, leaving out steps that are only the file format's default."""
+    default_steps = stack.extras.get("default_steps", {})
+    return {axis: step for axis, step in stack.scale.items() if step != default_steps.get(axis)}

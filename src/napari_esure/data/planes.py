@@ -1,4 +1,9 @@
-"""An array of a stack's shape that is computed plane by plane, where it is read."""
+"""Lazy stacks that are computed plane by plane, where they are read.
+
+Denoised results, noise maps and masks of outliers are made so. Their code works on a *box* (a rectangle) of one plane
+of one channel, addressed by its index in the channel's *grid* of T, Z and Q. A viewer or a writer, though, slices an
+array with the stack's own axes. This module translates such a slice into planes, and assembles what is computed.
+"""
 
 import itertools
 from collections import defaultdict
@@ -9,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.array_types import Array, Key
-from napari_esure.data.channel import Channel, Index, replace_coordinate, separate_channels
+from napari_esure.data.axes import MAX_SAMPLES
+from napari_esure.data.channel import GRID_AXES, Channel, Index, has_alpha, replace_coordinate, separate_channels
 from napari_esure.data.encodings import Encoding
 from napari_esure.data.lazy import enclose_key
 from napari_esure.data.lazy_array import LazyArray
@@ -23,63 +29,103 @@ def make_plane_reader(
     alpha: bool = True,
     along: int | None = None,
 ) -> Callable[[Key], Array]:
-    """Return a function that reads any part of a stack whose planes are computed. Any `alpha` is copied.
+    """Return the `read` function for a `LazyArray` of a stack's shape, whose planes are computed on demand.
 
-    `compute` is given a place in `channels`, some planes and a box, and returns each plane as it is stored. The planes
-    follow one another `along` an axis of the grid.
+    Parameters
+    ----------
+    channels : sequence of Channel
+        The channels to compute, all of one stack. What they do not cover is 0.
+    compute : callable
+        ``compute(position, indices, box)`` returns a box of each of some planes of ``channels[position]``, as
+        `Channel.as_stored` gives them.
+    dtype : numpy.dtype
+        The type of the array.
+    alpha : bool
+        Whether the stack's alpha samples, if it has any, are copied.
+    along : int, optional
+        The axis of the grid that should vary fastest among the planes that `compute` is given.
     """
-    stack, by_number = channels[0].stack, defaultdict[int, list[int]](list)
-    for number, channel in enumerate(channels):
-        by_number[channel.number].append(number)
+    stack = channels[0].stack
+    # Several channels share an index along C if they are separate colours, or cover different planes.
+    positions_by_number = defaultdict[int, list[int]](list)
+    for position, channel in enumerate(channels):
+        positions_by_number[channel.number].append(position)
+    margins = [MAX_SAMPLES if axis == "S" else 0 for axis in stack.axes]  # so that a region has every sample
 
     def read(key: Key) -> Array:
-        spans, cut = enclose_key(stack.shape, key, [4 * (axis == "S") for axis in stack.axes])  # with every sample
-        block = np.zeros([span.stop - span.start for span in spans], dtype)
-        if alpha and stack.size("S") in (2, 4):
-            block[...] = stack.read(tuple(spans))  # for its alpha
-        span = dict(zip(stack.axes, spans, strict=True))
-        grid = [range(s.start, s.stop) for axis, s in zip(stack.axes, spans, strict=True) if axis in "TZQ"]
-        for place, channel_number in enumerate(range(stack.size("C"))[span.get("C", slice(None))]):
-            for number in by_number[channel_number]:
-                channel = channels[number]
-                local = replace(channel, number=place, part=None)
-                common = ([at for at in a if at in b] for a, b in zip(grid, channel.ranges, strict=True))
-                planes = sorted(
-                    itertools.product(*common), key=lambda at: at if along is None else replace_coordinate(at, along, 0)
-                )
+        region, extract = enclose_key(stack.shape, key, margins)
+        values = np.zeros([extent.stop - extent.start for extent in region], dtype)
+        if alpha and has_alpha(stack):
+            values[...] = stack.read(region)  # all but the alpha is overwritten below
+        extents = dict(zip(stack.axes, region, strict=True))
+        box = (extents["Y"], extents["X"])
+        region_ranges = [
+            range(extent.start, extent.stop)
+            for axis, extent in zip(stack.axes, region, strict=True)
+            if axis in GRID_AXES
+        ]
+        numbers = range(stack.size("C"))[extents.get("C", slice(None))]
+        for number_in_region, number in enumerate(numbers):
+            for position in positions_by_number[number]:
+                channel = channels[position]
+                planes = _list_common_planes(region_ranges, channel.ranges, along)
                 if not planes:
                     continue
-                indices = [tuple(map(range.index, channel.ranges, plane)) for plane in planes]
-                for plane, computed in zip(planes, compute(number, indices, (span["Y"], span["X"])), strict=True):
-                    block[local.key(tuple(map(range.index, grid, plane)), WHOLE)] = computed
-        return cut(block)
+                indices = [_find_index(plane, channel.ranges) for plane in planes]
+                channel_in_region = replace(channel, number=number_in_region, part=None)
+                for plane, computed in zip(planes, compute(position, indices, box), strict=True):
+                    values[channel_in_region.key(_find_index(plane, region_ranges), WHOLE)] = computed
+        return extract(values)
 
     return read
 
 
+def _list_common_planes(first: Sequence[range], second: Sequence[range], fastest_axis: int | None) -> list[Index]:
+    """Return the stack's index of each plane that lies in both of two parts of its grid."""
+    common = [[position for position in a if position in b] for a, b in zip(first, second, strict=True)]
+    planes = itertools.product(*common)
+    if fastest_axis is None:
+        return sorted(planes)
+    return sorted(planes, key=lambda plane: replace_coordinate(plane, fastest_axis, 0))
+
+
+def _find_index(plane: Index, ranges: Sequence[range]) -> Index:
+    """Convert a plane's index in the whole stack to its index in a part of the grid."""
+    return tuple(positions.index(position) for positions, position in zip(ranges, plane, strict=True))
+
+
 def map_planes(stack: Stack, compute: Callable[[Channel, Index, Box], Array]) -> Stack:
-    """Return the stack with other values, in double precision. `compute` returns them as `Channel.read` does."""
+    """Return a lazy stack like this one, with other values in double precision.
+
+    ``compute(channel, index, box)`` returns those values as (component, y, x), as `Channel.read` does.
+    """
     channels = [replace(channel, needs_double=True) for channel in separate_channels(stack)]
 
-    def stored(number: int, indices: Sequence[Index], box: Box) -> Iterable[Array]:
-        return (channels[number].as_stored(compute(channels[number], index, box)) for index in indices)
+    def compute_stored(position: int, indices: Sequence[Index], box: Box) -> Iterable[Array]:
+        channel = channels[position]
+        return (channel.as_stored(compute(channel, index, box)) for index in indices)
 
     dtype = np.result_type(stack.dtype, float)
-    return stack.derived(LazyArray(stack.shape, dtype, make_plane_reader(channels, stored, dtype)))
+    return stack.derived(LazyArray(stack.shape, dtype, make_plane_reader(channels, compute_stored, dtype)))
 
 
 def figures_of(channels: Sequence[Channel], compute: Callable[[int, Index, Box], Array]) -> Stack:
-    """A real figure for each pixel, whatever the encoding. `compute` returns (component, y, x), or one for all."""
+    """Return a lazy float32 stack with a real value for each pixel, such as its noise level, whatever the encoding.
 
-    def stored(number: int, indices: Sequence[Index], box: Box) -> Iterable[Array]:
-        channel = replace(channels[number], encoding=Encoding())
-        return (channel.as_stored(compute(number, index, box)[: len(channel.samples)]) for index in indices)
+    ``compute(position, index, box)`` returns the values for ``channels[position]`` as (component, y, x), or as
+    (1, y, x) if they hold for all components.
+    """
 
-    stack, dtype = channels[0].stack, np.dtype(np.float32)
-    return stack.derived(
-        LazyArray(stack.shape, dtype, make_plane_reader(channels, stored, dtype, alpha=False)), extras={}
-    )
+    def compute_stored(position: int, indices: Sequence[Index], box: Box) -> Iterable[Array]:
+        channel = replace(channels[position], encoding=Encoding())
+        return (channel.as_stored(compute(position, index, box)[: len(channel.samples)]) for index in indices)
+
+    stack = channels[0].stack
+    dtype = np.dtype(np.float32)
+    read = make_plane_reader(channels, compute_stored, dtype, alpha=False)
+    return stack.derived(LazyArray(stack.shape, dtype, read), extras={})
 
 
 def outliers_of(channels: Sequence[Channel]) -> Stack:
-    return figures_of(channels, lambda number, index, box: channels[number].inspect(index, box).filled[None])
+    """Return a lazy stack that is 1 where a correction replaces an outlier, such as a hot pixel, and 0 elsewhere."""
+    return figures_of(channels, lambda position, index, box: channels[position].inspect(index, box).filled[None])

@@ -1,4 +1,8 @@
-"""Generated images to try things on, each with the clean image behind it."""
+"""Synthetic noisy images to try the program on, each with the clean image behind it.
+
+napari offers them as sample data, and the tests use them too. Each has a fixed seed, so it is always the same. The
+numbers here only shape the pictures: they are chosen to look plausible, and no analysis depends on them.
+"""
 
 import math
 from dataclasses import replace
@@ -10,85 +14,176 @@ from scipy import ndimage, signal
 from napari_esure.data.array_types import Array
 from napari_esure.data.stack import Stack
 
+# The simulated camera.
+CAMERA_GAIN = 2  # grey levels per photon
+CAMERA_OFFSET = 100  # grey levels
+CAMERA_READ_NOISE = 2  # standard deviation, in grey levels
+VOXEL_SIZE = 0.2  # µm
+
+# The simulated tissue. Lengths are in pixels, and a width is the standard deviation of a Gaussian.
+PIXELS_PER_CELL = 3500  # in one plane
+NUCLEUS_RADIUS = 12
+VESICLE_PROBABILITY = 0.0012  # for each pixel
+VESICLE_BRIGHTNESS = 7.0  # before the blur spreads it out
+TISSUE_BACKGROUND = 0.04  # in the units of the stains' brightness
+PSF_WIDTH = 1.2
+
+# The simulated calcium movie.
+PIXELS_PER_NEURON = 450
+NEURON_RADIUS = 5  # pixels
+SPIKE_PROBABILITY = 0.012  # for each neuron and frame
+CALCIUM_DECAY = 0.9  # the fraction of a spike's fluorescence that is left one frame later
+FRAME_INTERVAL = 1 / 30  # seconds
+MOVIE_PIXEL_SIZE = 1.2  # µm
+
 
 class SampleImage(NamedTuple):
+    """A generated image.
+
+    Attributes
+    ----------
+    noisy : Stack
+        The image as it would be recorded.
+    clean : array
+        The same image without noise, in the same units.
+    """
+
     noisy: Stack
     clean: Array
 
 
-def _smooth(rng: np.random.Generator, shape: tuple[int, ...], width: float) -> Array:
+def _make_smooth_field(rng: np.random.Generator, shape: tuple[int, ...], width: float) -> Array:
+    """Return white noise that is blurred by a Gaussian of this width, and scaled to a standard deviation of 1."""
     field = ndimage.gaussian_filter(rng.normal(size=shape), width, mode="wrap")
     return np.asarray(field / field.std())
 
 
-def _tissue(rng: np.random.Generator, shape: tuple[int, ...], stains: tuple[float, ...] = (1.2, 0.7, 1)) -> Array:
-    """Cells with membranes, grainy nuclei and vesicles, through a microscope. `stains` are their brightnesses."""
-    seeds = np.ones(shape, bool)
-    seeds[tuple(rng.integers(0, shape, (shape[-1] ** 2 // 3500, len(shape))).T)] = False
-    distance, nearest = ndimage.distance_transform_edt(seeds, return_indices=True)
-    cell = np.ravel_multi_index(nearest, shape)
-    membranes = ndimage.morphological_gradient(cell, 2) > 0
-    nuclei = (distance + 1.5 * _smooth(rng, shape, 5) < 12) * np.exp(0.25 * _smooth(rng, shape, 1.5))
-    vesicles = (rng.random(shape) < 0.0012) * 7.0
-    return np.asarray(ndimage.gaussian_filter(0.04 + np.tensordot(stains, [membranes, nuclei, vesicles], 1), 1.2))
+def _make_tissue(rng: np.random.Generator, shape: tuple[int, ...], stains: tuple[float, ...] = (1.2, 0.7, 1)) -> Array:
+    """Return cells as a microscope blurs them. `stains` are the brightnesses of membranes, nuclei and vesicles."""
+    # The cells are the Voronoi regions of random centres.
+    cell_count = shape[-1] ** 2 // PIXELS_PER_CELL
+    centres = rng.integers(0, shape, (cell_count, len(shape)))
+    is_off_centre = np.ones(shape, bool)
+    is_off_centre[tuple(centres.T)] = False
+    distance, nearest_centre = ndimage.distance_transform_edt(is_off_centre, return_indices=True)
+    cell_labels = np.ravel_multi_index(nearest_centre, shape)
+    membranes = ndimage.morphological_gradient(cell_labels, size=2) > 0
+
+    outline_wobble = 1.5 * _make_smooth_field(rng, shape, width=5)
+    grain = np.exp(0.25 * _make_smooth_field(rng, shape, width=1.5))
+    nuclei = (distance + outline_wobble < NUCLEUS_RADIUS) * grain
+    vesicles = (rng.random(shape) < VESICLE_PROBABILITY) * VESICLE_BRIGHTNESS
+
+    specimen = TISSUE_BACKGROUND + np.tensordot(stains, [membranes, nuclei, vesicles], axes=1)
+    return np.asarray(ndimage.gaussian_filter(specimen, PSF_WIDTH))
 
 
-def _camera(rng: np.random.Generator, photons: Array, axes: str, name: str) -> SampleImage:
-    noisy = np.round(rng.normal(2 * rng.poisson(photons) + 100, 2)).astype(np.uint16)
-    return SampleImage(Stack(noisy, axes, {"X": 0.2, "Y": 0.2, "Z": 0.2}, name=name), 2 * photons + 100)
+def _record_with_camera(rng: np.random.Generator, photons: Array, axes: str, name: str) -> SampleImage:
+    """Record the expected numbers of photons with Poisson-Gaussian noise, as 16-bit integers."""
+    detected = CAMERA_GAIN * rng.poisson(photons) + CAMERA_OFFSET
+    noisy = np.round(rng.normal(detected, CAMERA_READ_NOISE)).astype(np.uint16)
+    scale = dict.fromkeys("XYZ", VOXEL_SIZE)
+    return SampleImage(Stack(noisy, axes, scale, name=name), clean=CAMERA_GAIN * photons + CAMERA_OFFSET)
 
 
 def cells(side: int = 384) -> SampleImage:
+    """Generate one plane of fluorescent cells."""
     rng = np.random.default_rng(0)
-    return _camera(rng, 12 * _tissue(rng, (side, side)), "YX", "cells")
+    photons = 12 * _make_tissue(rng, (side, side))
+    return _record_with_camera(rng, photons, "YX", "cells")
 
 
 def two_stains(depth: int = 6, side: int = 192) -> SampleImage:
-    channels = [_tissue(np.random.default_rng(6), (depth, side, side), stains) for stains in ((20, 0, 20), (0, 14, 0))]
-    noisy, clean = _camera(np.random.default_rng(7), np.stack(channels, 1), "ZCYX", "two stains")
+    """Generate a Z stack of cells, with membranes and vesicles in one channel and nuclei in the other."""
+    shape = (depth, side, side)
+    tissue_seed = 6  # the same for both channels, so that they show the same cells
+    gfp = _make_tissue(np.random.default_rng(tissue_seed), shape, stains=(20, 0, 20))
+    dapi = _make_tissue(np.random.default_rng(tissue_seed), shape, stains=(0, 14, 0))
+    noisy, clean = _record_with_camera(np.random.default_rng(7), np.stack([gfp, dapi], axis=1), "ZCYX", "two stains")
     return SampleImage(replace(noisy, channels=("GFP", "DAPI")), clean)
 
 
 def cell_stack(depth: int = 16, side: int = 160) -> SampleImage:
+    """Generate a Z stack of fluorescent cells."""
     rng = np.random.default_rng(1)
-    return _camera(rng, 8 * _tissue(rng, (depth, side, side)), "ZYX", "cell stack")
+    photons = 8 * _make_tissue(rng, (depth, side, side))
+    return _record_with_camera(rng, photons, "ZYX", "cell stack")
 
 
 def calcium(frames: int = 200, side: int = 96, motion: float = 1.0) -> SampleImage:
-    """Neurons that fire now and then, in an animal that moves by about `motion` pixels. The photons are counted."""
-    rng, wide = np.random.default_rng(5), side + 2 * (margin := math.ceil(5 * motion))
-    centres = rng.uniform(0, wide, (wide**2 // 450, 2, 1, 1))
-    radii = np.hypot(*np.moveaxis(np.indices((wide, wide)) - centres, 1, 0)) + 0.6 * _smooth(rng, (wide, wide), 3)
-    neurons = ndimage.gaussian_filter((radii < 5) - 0.6 * (radii < 2.5), (0, 0.8, 0.8))
-    spikes = (rng.random((frames, len(neurons))) < 0.012) * rng.uniform(0.6, 2.5, (frames, len(neurons)))
-    traces = 0.8 + signal.lfilter([1], [1, -0.9], spikes, 0)
-    still = 0.6 * np.exp(0.3 * _smooth(rng, (wide, wide), 1.5)) + np.tensordot(traces, neurons, 1)
-    shifts = motion * ndimage.gaussian_filter1d(rng.normal(0, 2.3, (frames, 2)), 1.5, 0)
+    """Generate a movie of neurons that fire now and then, with pure Poisson noise.
+
+    The animal moves by about `motion` pixels.
+    """
+    rng = np.random.default_rng(5)
+    margin = math.ceil(5 * motion)  # so that the edge of the scene stays out of view
+    scene_side = side + 2 * margin
+
+    neurons = _make_neurons(rng, scene_side)
+    traces = _make_calcium_traces(rng, frames, len(neurons))
+    neuropil = 0.6 * np.exp(0.3 * _make_smooth_field(rng, (scene_side, scene_side), width=1.5))
+    still = neuropil + np.tensordot(traces, neurons, axes=1)
+
+    jitter = rng.normal(0, 2.3, (frames, 2))  # the smoothing leaves it a standard deviation of about 1
+    shifts = motion * ndimage.gaussian_filter1d(jitter, sigma=1.5, axis=0)
     moved = np.array([ndimage.shift(frame, shift, mode="mirror") for frame, shift in zip(still, shifts, strict=True)])
     photons = moved[:, margin : margin + side, margin : margin + side].clip(0)
+
     noisy = rng.poisson(photons).astype(np.uint16)
-    return SampleImage(Stack(noisy, "TYX", {"T": 1 / 30, "Y": 1.2, "X": 1.2}, name="calcium movie"), photons)
+    scale = {"T": FRAME_INTERVAL, "Y": MOVIE_PIXEL_SIZE, "X": MOVIE_PIXEL_SIZE}
+    return SampleImage(Stack(noisy, "TYX", scale, name="calcium movie"), photons)
 
 
-def _scene(side: int) -> Array:
-    """Fields of differing brightness, crossed by roads."""
+def _make_neurons(rng: np.random.Generator, side: int) -> Array:
+    """Return an image of each neuron, as (neuron, y, x). It is an uneven disc with a dimmer nucleus."""
+    centres = rng.uniform(0, side, (side**2 // PIXELS_PER_NEURON, 2, 1, 1))
+    offsets = np.indices((side, side)) - centres
+    outline_wobble = 0.6 * _make_smooth_field(rng, (side, side), width=3)
+    distances = np.hypot(offsets[:, 0], offsets[:, 1]) + outline_wobble
+    bodies = distances < NEURON_RADIUS
+    nuclei = distances < NEURON_RADIUS / 2
+    return ndimage.gaussian_filter(bodies - 0.6 * nuclei, sigma=(0, 0.8, 0.8))
+
+
+def _make_calcium_traces(rng: np.random.Generator, frames: int, neuron_count: int) -> Array:
+    """Return the brightness in photons, as (frame, neuron). It is a baseline, plus spikes that decay exponentially."""
+    shape = (frames, neuron_count)
+    is_spike = rng.random(shape) < SPIKE_PROBABILITY
+    amplitudes = rng.uniform(0.6, 2.5, shape)
+    baseline = 0.8
+    return baseline + signal.lfilter([1], [1, -CALCIUM_DECAY], is_spike * amplitudes, axis=0)
+
+
+def _make_farmland(side: int) -> Array:
+    """Return a radar's view of fields of differing brightness, with dark roads between them."""
     rng = np.random.default_rng(2)
     y, x = np.indices((side, side)) / side
-    u, v = 5 * (0.9 * x + 0.4 * y), 4 * (0.9 * y - 0.4 * x) + 2
-    fields = rng.uniform(0.3, 1, (8, 8))[u.astype(int), v.astype(int)]
-    return np.asarray(ndimage.gaussian_filter(fields * np.where((u % 1 < 0.06) | (v % 1 < 0.05), 0.2, 1), 0.8))
+    # Oblique, positive coordinates in which each field is a unit square.
+    u = 5 * (0.9 * x + 0.4 * y)
+    v = 4 * (0.9 * y - 0.4 * x) + 2
+    field_brightness = rng.uniform(0.3, 1, (8, 8))
+    fields = field_brightness[u.astype(int), v.astype(int)]
+    is_road = (u % 1 < 0.06) | (v % 1 < 0.05)
+    return np.asarray(ndimage.gaussian_filter(fields * np.where(is_road, 0.2, 1), sigma=0.8))
 
 
 def complex_rf(side: int = 256) -> SampleImage:
-    """A complex image with thermal noise that a matched filter has coloured."""
+    """Generate a complex radio-frequency image, with thermal noise that a matched filter has made correlated."""
     rng = np.random.default_rng(3)
-    clean = 100 * _scene(side) * np.exp(1.5j * _smooth(rng, (side, side), 30))
-    real, imaginary = (15 * _smooth(rng, (side, side), 0.6) for _ in range(2))
-    return SampleImage(Stack((clean + real + 1j * imaginary).astype(np.complex64), "YX", name="complex RF"), clean)
+    shape = (side, side)
+    magnitude = 100 * _make_farmland(side)
+    phase = 1.5 * _make_smooth_field(rng, shape, width=30)  # radians
+    clean = magnitude * np.exp(1j * phase)
+    noise_std = 15
+    real_noise = noise_std * _make_smooth_field(rng, shape, width=0.6)
+    imaginary_noise = noise_std * _make_smooth_field(rng, shape, width=0.6)
+    noisy = clean + real_noise + 1j * imaginary_noise
+    return SampleImage(Stack(noisy.astype(np.complex64), "YX", name="complex RF"), clean)
 
 
 def speckled(side: int = 256) -> SampleImage:
-    """A two-look radar intensity."""
-    clean = _scene(side) ** 2
-    noisy = clean * np.random.default_rng(4).gamma(2, 1 / 2, clean.shape)
+    """Generate a radar intensity with the speckle of two looks, which is a gamma-distributed factor of mean 1."""
+    looks = 2
+    clean = _make_farmland(side) ** 2
+    noisy = clean * np.random.default_rng(4).gamma(looks, 1 / looks, clean.shape)
     return SampleImage(Stack(noisy.astype(np.float32), "YX", name="speckled radar"), clean)

@@ -1,4 +1,8 @@
-"""Where to read, so that a bounded sample stands for a channel of any size."""
+"""Draw a random sample from a channel, so that the analysis and the training of a huge image read only a little of it.
+
+A channel is cut into *parts*, each a box (a rectangle) of one plane or of a few consecutive planes. Callers take as
+many of the shuffled parts as they can afford. A *window* is the array that was read from such a box.
+"""
 
 import itertools
 import math
@@ -13,36 +17,59 @@ from napari_esure.data.channel import Channel, Index, replace_coordinate
 from napari_esure.data.stack import Box
 from napari_esure.events import T
 
-Part: TypeAlias = tuple[list[Index], Box]  # a box in a run of planes
-STACKED_PIXELS = 2**16  # with fewer, the calls to NumPy take longer than its work
+Part: TypeAlias = tuple[list[Index], Box]  # the indices of a run of planes, and one box in all of them
+
+# Small windows are stacked into arrays of up to this many pixels. With fewer, calling NumPy takes longer than its work.
+STACKED_PIXELS = 2**16
 
 
 def map_by_box(
-    function: Callable[[Array, Box], Iterable[T]], windows: Sequence[Array], places: Sequence[Box]
+    function: Callable[[Array, Box], Iterable[T]], windows: Sequence[Array], boxes: Sequence[Box]
 ) -> list[T]:
-    """Call a function once for each run of small windows in one box, stacked. It returns a value for each of them."""
+    """Compute a value for each window, processing successive windows from the same box together for speed.
+
+    Parameters
+    ----------
+    function : callable
+        Given windows that are stacked along a new first axis, and their box, it returns a value for each of them.
+    windows : sequence of array
+    boxes : sequence of Box
+        The box that each window was read from.
+    """
     results: list[T] = []
-    for box, run in itertools.groupby(zip(windows, places, strict=True), lambda pair: pair[1]):
-        alike = [window for window, _ in run]
-        count = max(STACKED_PIXELS // alike[0].size, 1)
-        for start in range(0, len(alike), count):
-            results.extend(function(np.stack(alike[start : start + count]), box))
+    for box, pairs in itertools.groupby(zip(windows, boxes, strict=True), key=lambda pair: pair[1]):
+        same_box = [window for window, _ in pairs]
+        count = max(STACKED_PIXELS // same_box[0].size, 1)
+        for start in range(0, len(same_box), count):
+            results.extend(function(np.stack(same_box[start : start + count]), box))
     return results
 
 
-def shuffle_parts(channel: Channel, side: int, axis: int | None = None, run: int = 1) -> Iterator[Part]:
-    """Every part of the channel once, in a shuffled but fixed order.
+def shuffle_parts(channel: Channel, side: int, axis: int | None = None, planes_per_run: int = 1) -> Iterator[Part]:
+    """Cut a channel into parts, and yield each of them once, in an order that is random but always the same.
 
-    A part is a box in a run of consecutive planes along `axis`.
+    Parameters
+    ----------
+    channel : Channel
+    side : int
+        The maximum side of a part's box, in pixels.
+    axis : int, optional
+        The axis of the channel's grid along which a part has consecutive planes. By default a part has one plane.
+    planes_per_run : int
+        The maximum number of planes in a part, if there is an `axis`.
     """
-    cells = list(channel.grid)
+    run_counts = list(channel.grid)
     if axis is not None:
-        cells[axis] = math.ceil(channel.grid[axis] / run)
-    windows = cut_boxes(channel.plane_shape, side)
-    for number in np.random.default_rng(0).permutation(math.prod(cells) * len(windows)):
-        *index, window = map(int, np.unravel_index(number, [*cells, len(windows)]))
+        run_counts[axis] = math.ceil(channel.grid[axis] / planes_per_run)
+    boxes = cut_boxes(channel.plane_shape, side)
+    part_counts = [*run_counts, len(boxes)]
+    for number in np.random.default_rng(0).permutation(math.prod(part_counts)):
+        coordinates = tuple(map(int, np.unravel_index(number, part_counts)))
+        run_index = coordinates[:-1]
+        box = boxes[coordinates[-1]]
         if axis is None:
-            yield [tuple(index)], windows[window]
+            yield [run_index], box
         else:
-            start, stop = (channel.grid[axis] * cell // cells[axis] for cell in (index[axis], index[axis] + 1))
-            yield [replace_coordinate(tuple(index), axis, place) for place in range(start, stop)], windows[window]
+            start = channel.grid[axis] * run_index[axis] // run_counts[axis]
+            stop = channel.grid[axis] * (run_index[axis] + 1) // run_counts[axis]
+            yield [replace_coordinate(run_index, axis, position) for position in range(start, stop)], box

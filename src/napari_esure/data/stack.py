@@ -1,4 +1,8 @@
-"""An array that may be on disk, with named axes and calibration."""
+"""The `Stack`, which is how every image is held: an array with named axes, a physical scale and other metadata.
+
+The array may be on disk or computed on demand, and is only ever read in parts. Readers return stacks, and writers take
+them.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +22,8 @@ from napari_esure.data.extras import Extras
 from napari_esure.data.lazy_array import as_complex
 from napari_esure.errors import InputError, cause
 
-Box: TypeAlias = tuple[slice, slice]  # of a plane
-WHOLE: Box = slice(None), slice(None)
+Box: TypeAlias = tuple[slice, slice]  # a rectangle of a plane: its rows, and its columns
+WHOLE: Box = (slice(None), slice(None))  # the box that covers any plane
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,7 +40,9 @@ class Stack:
     scale
         Step along each calibrated axis: seconds for T, and micrometres for the others.
     channels
-        Their names, if they have any.
+        The names of the channels, if they have any.
+    name
+        What messages call the image.
     guessed
         Whether the axes are a guess.
     images
@@ -77,36 +83,54 @@ class Stack:
     derived_from: tuple[Path, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.dtype.kind not in "biufc":
+        if self.dtype.kind not in "biufc":  # boolean, signed, unsigned, float, complex
             raise InputError(f"{self.name} holds {self.dtype} values, which are not intensities.")
         if 0 in self.shape:
             raise InputError(f"{self.name} is empty: its shape is {self.shape}.")
         if self.dtype.kind == "c" and len(self.axes) > len(self.shape):  # its parts are joined already
             object.__setattr__(self, "axes", self.axes.replace("I", "", 1))
-        if problem := find_axes_problem(self.axes, self.shape):
+        problem = find_axes_problem(self.axes, self.shape)
+        if problem:
             raise InputError(f"Axes {self.axes!r} do not fit {self.name}, of shape {self.shape}: {problem}.")
         if "I" in self.axes:
-            self._join_parts(self.axes.index("I") - len(self.axes))
-        scale = {axis: float(step) for axis, step in self.scale.items() if axis in self.axes and 0 < step < np.inf}
-        object.__setattr__(self, "scale", scale)
-        origin = {axis: float(at) for axis, at in self.origin.items() if axis in self.axes and 0 < abs(at) < np.inf}
-        object.__setattr__(self, "origin", origin)
-        channels = tuple(printable(str(name or "")) for name in self.channels)
-        object.__setattr__(self, "channels", channels if len(channels) == self.size("C") and any(channels) else ())
-        if "colours" in self.extras:  # like the names, they hold only while there is one for each channel
-            extras: Extras = {**self.extras}
-            colours = tuple(map(_visible, extras.pop("colours")))
-            if len(colours) == self.size("C") and any(colours) and self.size("S") == 1:
-                extras["colours"] = colours
-            object.__setattr__(self, "extras", extras)
+            self._join_complex_parts()
+        self._clean_calibration()
+        self._clean_channel_names()
+        self._clean_colours()
 
-    def _join_parts(self, place: int) -> None:
-        """The place is counted from the end, and is noted so that companions can be read alike."""
+    def _join_complex_parts(self) -> None:
+        """Turn the axis I into complex values. Its position is noted, so that related arrays can be read alike."""
         if self.dtype.kind == "c":
             raise InputError(f"{self.name} is complex already, so none of its axes is I.")
-        object.__setattr__(self, "data", as_complex(self.data, place, self.extras.get("nodata")))
+        axis_from_end = self.axes.index("I") - len(self.axes)
+        object.__setattr__(self, "data", as_complex(self.data, axis_from_end, self.extras.get("nodata")))
         object.__setattr__(self, "axes", self.axes.replace("I", ""))
-        object.__setattr__(self, "extras", {**self.extras, "parts_axis": place})
+        object.__setattr__(self, "extras", {**self.extras, "parts_axis": axis_from_end})
+
+    def _clean_calibration(self) -> None:
+        """Drop steps and origins that are zero or not finite, negative steps, and those of absent axes."""
+        scale = {axis: float(step) for axis, step in self.scale.items() if axis in self.axes and 0 < step < np.inf}
+        object.__setattr__(self, "scale", scale)
+        origin = {
+            axis: float(start) for axis, start in self.origin.items() if axis in self.axes and 0 < abs(start) < np.inf
+        }
+        object.__setattr__(self, "origin", origin)
+
+    def _clean_channel_names(self) -> None:
+        """Keep the names only if there is one for each channel, and they are not all empty."""
+        names = tuple(printable(str(name or "")) for name in self.channels)
+        are_usable = len(names) == self.size("C") and any(names)
+        object.__setattr__(self, "channels", names if are_usable else ())
+
+    def _clean_colours(self) -> None:
+        """Keep the colours only if there is an entry for each channel, and the image is not RGB."""
+        if "colours" not in self.extras:
+            return
+        extras: Extras = {**self.extras}
+        colours = tuple(map(_parse_colour, extras.pop("colours")))
+        if len(colours) == self.size("C") and any(colours) and self.size("S") == 1:
+            extras["colours"] = colours
+        object.__setattr__(self, "extras", extras)
 
     def __repr__(self) -> str:
         steps = "".join(f", {axis} {self.scale[axis]:g} {unit}" for axis, unit in self.units.items())
@@ -116,46 +140,58 @@ class Stack:
     def of(
         cls, data: Sliceable, axes: str | None = None, names: Sequence[object] | None = None, **details: Any
     ) -> Stack:
-        """A stack whose axes are guessed, unless they are given or its dimensions have `names`."""
+        """Make a stack from an array, with the `axes` that are given.
+
+        Without them, the axes follow from the `names` of the array's dimensions, or are guessed from its shape.
+        `details` are the other attributes.
+        """
         if len(data.shape) < 2:
             raise InputError(f"{details.get('name', 'The array')} is not an image: its shape is {data.shape}.")
-        found, guessed = (axes.upper(), False) if axes else axes_from_names(names or [""] * len(data.shape), data.shape)
-        return cls(data, found, guessed=guessed, **details)
+        if axes:
+            return cls(data, axes.upper(), guessed=False, **details)
+        letters, is_guess = axes_from_names(names or [""] * len(data.shape), data.shape)
+        return cls(data, letters, guessed=is_guess, **details)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return tuple(map(int, self.data.shape))
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of the values, in the machine's byte order."""
         dtype: np.dtype[Any] = np.dtype(self.data.dtype).newbyteorder("=")
         return dtype
 
     @property
     def pixels(self) -> int:
-        """Red, green and blue count as one."""
+        """The number of pixels in all planes and channels. The samples of an RGB pixel count as one."""
         return math.prod(self.shape) // self.size("S")
 
     @property
     def units(self) -> dict[str, str]:
+        """The unit of each step in `scale`."""
         return {axis: "s" if axis == "T" else "um" for axis in self.scale}
 
     @property
     def inputs(self) -> tuple[Path, ...]:
-        """Every file that it is read or computed from."""
+        """Every file that the stack is read or computed from."""
         return (*self.files, *self.derived_from, *files_behind(self.data))
 
     def size(self, axis: str) -> int:
+        """Return the length of the axis with this letter, or 1 if there is no such axis."""
         return self.shape[self.axes.index(axis)] if axis in self.axes else 1
 
     def may_be_time(self, axis: str) -> bool:
-        """A plain series of images is read as Z, but is often a movie."""
+        """Return whether an axis may be time. A plain series of images is guessed to be Z, but is often a movie."""
         return axis == "T" or (axis == "Z" and self.guessed)
 
     def with_axes(self, axes: str | None) -> Stack:
+        """Return the stack with other letters for its axes, or as it is if none are given. No axis is moved."""
         return replace(self, axes=axes.upper(), guessed=False) if axes else self
 
     def read(self, key: Key) -> Array:
+        """Read a part of the array, in its own type. A damaged file raises `InputError`."""
         try:
             return np.asarray(self.data[key])
         except (InputError, MemoryError):
@@ -164,7 +200,7 @@ class Stack:
             raise InputError(f"{self.name} cannot be read: {cause(error)}.") from error
 
     def values(self, key: Key) -> Array:
-        """In double precision, with NaN where there are no data."""
+        """Read a part of the array in double precision, with NaN for pixels that are marked as missing."""
         block = self.read(key)
         values = block.astype(complex if block.dtype.kind == "c" else float)
         if "nodata" in self.extras:
@@ -172,19 +208,22 @@ class Stack:
         return values
 
     def derived(self, data: Sliceable, *others: Path, extras: Extras | None = None, **changes: Any) -> Stack:
-        """Other values in this stack's place, made from it and from `others`."""
+        """Return a stack with this one's metadata and other `data`, which were computed from it and from `others`.
+
+        It remembers all those files, so that writing it never replaces one. `extras` and `changes` replace attributes.
+        """
         if extras is None:
             extras = self.extras
         extras = {"dtype": self.dtype, **extras}
         return replace(self, data=data, extras=extras, files=(), derived_from=(*self.inputs, *others), **changes)
 
 
-def _visible(colour: object) -> str | None:
-    """Files have black where no colour was chosen."""
+def _parse_colour(colour: object) -> str | None:
+    """Return a colour as "#rrggbb", or None if it is malformed or black. Files have black where none was chosen."""
     text = str(colour).lower()
     return text if re.fullmatch("#(?!000000)[0-9a-f]{6}", text) else None
 
 
 def printable(text: str) -> str:
-    """Without control characters and undecodable bytes, which XML and terminals cannot hold."""
+    """Return text with spaces in place of control characters and undecodable bytes, which XML cannot hold."""
     return re.sub("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]+", " ", text).strip()

@@ -1,6 +1,9 @@
-"""Pixels that hold no measurement: NaNs, masked or padded regions, and saturated plateaus.
+"""Find and inpaint invalid pixels, which are those that hold no measurement.
 
-Planes are (..., component, y, x), and marks are (..., y, x). Both may be NumPy arrays or tensors.
+They are NaNs, huge values that mark missing data, and flat regions of one value: masks, padding and saturated plateaus.
+Having no noise, they would bias the noise estimate and the training, so both leave them out.
+
+Planes are (..., component, y, x), and masks are (..., y, x). Both may be NumPy arrays or torch tensors.
 """
 
 from collections.abc import Iterable
@@ -11,102 +14,128 @@ import numpy as np
 from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, all_of_next, array_namespace, box_sums, dilate, may_have, pad_planes
 
-MIN_MARK = 1e35  # programs mark missing pixels with a value near the limit of float32 (3e38), or of float64
-MAX_VARIED_MARKS = 0.25  # of such values; if more differ from one beside them, they are measurements
-TOUCHING_MARKS = 64  # pairs that may differ besides, where marks of two kinds meet
-PLATEAU_SIDE = 7  # steps between pixels; noise hardly makes a square of one value that is so large
-BORDER_LENGTH = 49  # steps; nor a run that is so long, even if it is one pixel thick
-SPARSE_CELLS = 5  # counts are judged to be sparse over this many cells along each axis, each as many pixels wide
-SPARSE_TIES = 0.25  # of the varied pixels there, that are ties
-TIES_A_PHOTON = 4  # a lone photon counts as the squares of 2 × 2 that it spoils
-FILL_SIDE = 5  # pixels, of the mean that closes a narrow hole
-FILL_STEPS = (3, 9, 27)  # pixels; by these steps that mean is carried on into a wide hole
+# Marks for missing data. Programs write a value near the limit of float32 (3e38), or of float64.
+MIN_MARK = 1e35  # the smallest magnitude that is taken for such a mark
+# Marks are all alike, whereas true measurements of that size vary. So the huge values of a plane are measurements if
+# more than this fraction of them differ from a huge neighbour.
+MAX_VARIED_MARK_FRACTION = 0.25
+TOUCHING_MARK_ALLOWANCE = 64  # differing pairs that are not counted, since marks of two kinds may meet
+
+# Flat regions. Their sizes are in steps between pixels, so a size of 7 covers 8 pixels.
+PLATEAU_SIDE = 7  # noise hardly ever makes a square of one value that is this large
+BORDER_LENGTH = 49  # noise hardly ever makes a row or column of one value that is this long, as a thin border is
+
+# Sparse photon counts, whose flat regions are valid zeros. They are told by the pixels around the flat region, many of
+# which are ties (the corner of 2 × 2 equal pixels) or lone photons.
+SPARSE_CELL_SIDE = 5  # the surroundings are 5 × 5 cells of 5 × 5 pixels
+MIN_SPARSE_TIE_FRACTION = 0.25  # of the surrounding pixels that are not flat; empirical
+TIES_PER_LONE_PHOTON = 4  # a lone photon counts as the four squares of 2 × 2 pixels that it keeps from being ties
+
+# Inpainting.
+INPAINT_SIDE = 5  # pixels; the side of the local mean that fills a narrow gap
+# Wider gaps are filled from ever farther away, by sums of 3 × 3 such means that lie this many pixels apart.
+INPAINT_STEPS = (3, 9, 27)
 
 
 def find_invalid(planes: AnyArray) -> AnyArray:
-    """Return which pixels are not finite, hold a mark for no data, or lie in a region of one value."""
+    """Return the mask of the pixels that are not finite, hold a mark for missing data, or lie in a flat region."""
     missing = _find_missing(planes)
     if min(planes.shape[-2:]) < 2:
         return missing
-    same_x = (planes[..., 1:] == planes[..., :-1]).all(-3)
-    same_y = (planes[..., 1:, :] == planes[..., :-1, :]).all(-3)
-    ties = same_x[..., 1:, :] & same_x[..., :-1, :] & same_y[..., 1:]
-    flat = _mark_runs(ties, PLATEAU_SIDE, PLATEAU_SIDE, missing)
-    flat = flat | _mark_runs(same_x, 0, BORDER_LENGTH, missing)
-    flat = flat | _mark_runs(same_y, BORDER_LENGTH, 0, missing)
+    same_along_x = (planes[..., 1:] == planes[..., :-1]).all(-3)
+    same_along_y = (planes[..., 1:, :] == planes[..., :-1, :]).all(-3)
+    ties = same_along_x[..., 1:, :] & same_along_x[..., :-1, :] & same_along_y[..., 1:]
+    flat = _find_flat_rectangles(ties, rows=PLATEAU_SIDE, columns=PLATEAU_SIDE, like=missing)
+    flat = flat | _find_flat_rectangles(same_along_x, rows=0, columns=BORDER_LENGTH, like=missing)
+    flat = flat | _find_flat_rectangles(same_along_y, rows=BORDER_LENGTH, columns=0, like=missing)
     if not may_have(flat):
         return missing
     flat = flat & ~_is_among_sparse_counts(planes, ties, flat)
-    # A thin line between flat regions is a drawn edge, and has no noise either.
-    margins = PLATEAU_SIDE // 2, PLATEAU_SIDE // 2
-    closed = all_of_next(pad_planes(dilate(flat, PLATEAU_SIDE), margins, margins), PLATEAU_SIDE, PLATEAU_SIDE)
+    # A thin line between flat regions is a drawn edge, and has no noise either. A binary closing takes it in.
+    margins = (PLATEAU_SIDE // 2, PLATEAU_SIDE // 2)
+    dilated = pad_planes(dilate(flat, PLATEAU_SIDE), margins, margins)
+    closed = all_of_next(dilated, PLATEAU_SIDE, PLATEAU_SIDE)
     return missing | flat | closed
 
 
 def _find_missing(planes: AnyArray) -> AnyArray:
+    """Return the mask of the pixels of which any component is not finite, or is a mark for missing data."""
     xp = array_namespace(planes)
-    missing = ~(abs(planes) < MIN_MARK)
+    missing = ~(abs(planes) < MIN_MARK)  # true for NaN too
     if may_have(missing):
         is_huge = missing & xp.isfinite(planes)
         is_varied = is_huge[..., 1:] & is_huge[..., :-1] & (planes[..., 1:] != planes[..., :-1])
-        varied_count = is_varied.sum((-3, -2, -1)) - TOUCHING_MARKS
-        are_measured = varied_count > MAX_VARIED_MARKS * is_huge.sum((-3, -2, -1))
-        missing = missing & ~(is_huge & are_measured[..., None, None, None])
+        varied_count = is_varied.sum((-3, -2, -1)) - TOUCHING_MARK_ALLOWANCE
+        are_measurements = varied_count > MAX_VARIED_MARK_FRACTION * is_huge.sum((-3, -2, -1))
+        missing = missing & ~(is_huge & are_measurements[..., None, None, None])
     return missing.any(-3)
 
 
-def _mark_runs(same: AnyArray, rows: int, columns: int, like: AnyArray) -> AnyArray:
-    """Return the pixels of each rectangle of one value that is so many steps high and wide."""
+def _find_flat_rectangles(is_same: AnyArray, rows: int, columns: int, like: AnyArray) -> AnyArray:
+    """Return the mask of every rectangle of one value that is `rows` steps high and `columns` steps wide.
+
+    `is_same` says where a pixel equals the next, along each axis with any steps. The mask has the shape of `like`.
+    """
     if like.shape[-2] > rows and like.shape[-1] > columns:
-        corners = all_of_next(same, max(rows, 1), max(columns, 1))
-        if may_have(corners):
-            return ~all_of_next(~pad_planes(corners, (rows, rows), (columns, columns)), rows + 1, columns + 1)
+        corners = all_of_next(is_same, max(rows, 1), max(columns, 1))
+        if may_have(corners):  # dilate each corner into its rectangle
+            padded = pad_planes(corners, (rows, rows), (columns, columns))
+            return ~all_of_next(~padded, rows + 1, columns + 1)
     return array_namespace(like).zeros_like(like)
 
 
 def _is_among_sparse_counts(planes: AnyArray, ties: AnyArray, flat: AnyArray) -> AnyArray:
-    """Sparse photon counts have runs of zeros too, but the pixels around those are mostly zero, or lone photons."""
-    varied = 1.0 * ~flat
-    excess = (pad_planes(ties, (1, 0), (1, 0)) + TIES_A_PHOTON * _is_lone(planes[..., 0, :, :]) - SPARSE_TIES) * varied
-    return box_sums(box_sums(excess, SPARSE_CELLS), SPARSE_CELLS, step=SPARSE_CELLS) > 0
+    """Return where the surrounding pixels that are not `flat` are largely ties or lone photons, and not dense noise."""
+    weights = 1.0 * ~flat
+    tie_counts = pad_planes(ties, (1, 0), (1, 0)) + TIES_PER_LONE_PHOTON * _is_lone_photon(planes[..., 0, :, :])
+    excess = (tie_counts - MIN_SPARSE_TIE_FRACTION) * weights
+    cell_sums = box_sums(excess, SPARSE_CELL_SIDE)
+    return box_sums(cell_sums, SPARSE_CELL_SIDE, step=SPARSE_CELL_SIDE) > 0
 
 
-def _is_lone(image: AnyArray) -> AnyArray:
-    """Return which pixels lie above four neighbours of one value."""
-    up = image[..., :-2, 1:-1]
-    is_lone = up < image[..., 1:-1, 1:-1]
-    for other in (image[..., 2:, 1:-1], image[..., 1:-1, :-2], image[..., 1:-1, 2:]):
-        is_lone = is_lone & (up == other)
+def _is_lone_photon(image: AnyArray) -> AnyArray:
+    """Return which pixels are brighter than their four neighbours, where those all have one value."""
+    above = image[..., :-2, 1:-1]
+    below = image[..., 2:, 1:-1]
+    left = image[..., 1:-1, :-2]
+    right = image[..., 1:-1, 2:]
+    is_lone = (above < image[..., 1:-1, 1:-1]) & (above == below) & (above == left) & (above == right)
     return pad_planes(is_lone, (1, 1), (1, 1))
 
 
 def inpaint(planes: AnyArray, invalid: AnyArray) -> AnyArray:
-    """Return the planes with their holes closed by the local mean at their rim, so that they show no edge.
+    """Replace invalid pixels by the mean of the nearest valid ones, so that the network sees no edge there.
 
-    Far inside a hole, where no result depends on it, that is the mean of the whole plane.
+    Deep inside an invalid region, where no result depends on the value, the mean of the whole plane is used.
     """
     if not may_have(invalid):
         return planes
     xp = array_namespace(planes)
-    is_known = ~invalid[..., None, :, :]
-    known = xp.where(is_known, xp.concatenate([planes, xp.ones_like(planes[..., :1, :, :])], -3), 0)
-    sums = box_sums(known, FILL_SIDE)
-    for step in FILL_STEPS:
-        sums = xp.where(sums[..., -1:, :, :] > 0, sums, box_sums(sums, 3, step))
-    sums = xp.where(sums[..., -1:, :, :] > 0, sums, known.sum((-2, -1))[..., None, None])
-    return xp.where(is_known, planes, sums[..., :-1, :, :] / sums[..., -1:, :, :].clip(1, None))
+    is_valid = ~invalid[..., None, :, :]
+    # An extra, last component counts the valid pixels in each sum.
+    weighted = xp.where(is_valid, xp.concatenate([planes, xp.ones_like(planes[..., :1, :, :])], -3), 0)
+    sums = box_sums(weighted, INPAINT_SIDE)
+    for step in INPAINT_STEPS:
+        sums = xp.where(sums[..., -1:, :, :] > 0, sums, box_sums(sums, side=3, step=step))
+    sums = xp.where(sums[..., -1:, :, :] > 0, sums, weighted.sum((-2, -1))[..., None, None])
+    counts = sums[..., -1:, :, :].clip(1, None)
+    return xp.where(is_valid, planes, sums[..., :-1, :, :] / counts)
 
 
 def mean_of_valid(exposures: Iterable[tuple[Array, Array | float]]) -> Array:
-    """The weighted mean of the exposures that are not NaN there, and NaN where all are."""
+    """Return the weighted mean of (image, weight) pairs. Each pixel leaves out the images that are not finite there.
+
+    It is NaN where no image is finite.
+    """
     total: Any = 0.0
     weights: Any = 0.0
     for values, weight in exposures:
-        known = np.isfinite(values)
-        total, weights = total + np.where(known, values, 0) * weight, weights + known * weight
+        is_valid = np.isfinite(values)
+        total = total + np.where(is_valid, values, 0) * weight
+        weights = weights + is_valid * weight
     return np.where(weights > 0, total / np.where(weights > 0, weights, 1), np.nan)
 
 
 def mask_invalid(plane: Array) -> Array:
-    """Return a plane of (component, y, x) with NaN wherever it is blank."""
+    """Return a plane of (component, y, x) with NaN in place of its invalid pixels."""
     return np.where(find_invalid(plane), np.nan, plane)

@@ -1,4 +1,7 @@
-"""Complex values, whose phase is kept."""
+"""The encoding of complex images with additive noise, such as MRI and radio-frequency data, whose phase is kept.
+
+The network is given the real and the imaginary part. `Encoding` describes what each method is for.
+"""
 
 import cmath
 from collections.abc import Sequence
@@ -11,14 +14,19 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, array_namespace
 from napari_esure.data.encodings.real import Encoding
 
-# The network's local mean is about this wide, in pixels; and the share of the power that it must keep, a judgement.
-PHASE_BLUR, MIN_COHERENCE = 6, 0.3
+# The test of whether an image has a smooth local phase. Blurring keeps the signal's power if it has, and cancels most
+# of it if the phase is random, as in speckle.
+PHASE_BLUR_STD = 6  # pixels; about the width of the local mean from which the network takes the phase
+MIN_COHERENT_FRACTION = 0.3  # of the signal's power, which the blur must keep; a judgement
 
 
 class Complex(Encoding):
-    """The real and imaginary parts share one noise model. Without an offset, a change of phase is a plain rotation."""
+    """Complex values as two components, the real and the imaginary part, which share one noise model."""
 
-    name, components, job, has_offset = "complex", 2, "thermal noise removed, phase kept", False
+    name = "complex"
+    components = 2
+    job = "thermal noise removed, phase kept"
+    has_offset = False  # no mean is subtracted, so that a change of phase is a plain rotation about zero
 
     def decode(self, samples: AnyArray) -> AnyArray:
         return array_namespace(samples).concatenate([samples.real, samples.imag], -3)
@@ -26,19 +34,25 @@ class Complex(Encoding):
     def encode(self, plane: AnyArray) -> AnyArray:
         return plane[..., :1, :, :] + 1j * plane[..., 1:, :, :]
 
-    def result_dtype(self, precise: bool) -> np.dtype[Any]:
-        return np.dtype(np.complex128 if precise else np.complex64)
+    def result_dtype(self, needs_double: bool) -> np.dtype[Any]:
+        return np.dtype(np.complex128 if needs_double else np.complex64)
 
     def by_noise_model(self, planes: Sequence[Array]) -> list[list[Array]]:
-        return [[part for plane in planes for part in plane]]
+        return [[component for plane in planes for component in plane]]
 
     def fixed_phase(self, planes: Sequence[Array], sigma: float) -> float | None:
-        """Speckle has no local phase. That of the sum serves, only so that it turns as the data do."""
-        known = [np.nan_to_num(plane) for plane in planes]
-        smooth = sum(np.square(ndimage.gaussian_filter(plane, (0, PHASE_BLUR, PHASE_BLUR))).sum() for plane in known)
-        if smooth > MIN_COHERENCE * sum(np.nansum(plane**2 - sigma**2) for plane in planes):
+        """Return None if the planes have a smooth local phase, and otherwise the phase of their sum.
+
+        That phase means nothing in itself. But it turns with the data, so taking it out makes the result independent
+        of their global phase.
+        """
+        finite = [np.nan_to_num(plane) for plane in planes]
+        blur = (0, PHASE_BLUR_STD, PHASE_BLUR_STD)
+        coherent_power = sum(np.square(ndimage.gaussian_filter(plane, blur)).sum() for plane in finite)
+        signal_power = sum(np.nansum(plane**2 - sigma**2) for plane in planes)
+        if coherent_power > MIN_COHERENT_FRACTION * signal_power:
             return None
-        real, imaginary = np.sum([plane.sum((1, 2)) for plane in known], 0)
+        real, imaginary = np.sum([plane.sum((1, 2)) for plane in finite], axis=0)
         return float(np.arctan2(imaginary, real))
 
     def rotate_phase(self, plane: AnyArray, phase: float) -> AnyArray:

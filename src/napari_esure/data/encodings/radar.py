@@ -1,4 +1,8 @@
-"""The ways in which a speckled image is stored. Each is restored as an intensity."""
+"""The encodings of images with speckle, such as those of radar.
+
+Such an image may be stored as an intensity, an amplitude, decibels or complex values. Each is decoded to an intensity,
+in which speckle is a multiplicative noise, and is restored as that. `Encoding` describes what each method is for.
+"""
 
 import numpy as np
 
@@ -8,18 +12,26 @@ from napari_esure.data.encodings.real import Encoding
 
 
 class Intensity(Encoding):
-    name, verb, job, residual_name = "intensity", "despeckled", "despeckled", "Ratio"
+    """Values that are intensities already. Speckle multiplies them, so what was removed is a ratio."""
+
+    name = "intensity"
+    verb = "despeckled"
+    job = "despeckled"
+    residual_name = "Ratio"
 
     def residual(self, noisy: AnyArray, restored: AnyArray) -> AnyArray:
         with np.errstate(all="ignore"):
             return noisy / restored
 
     def to_display(self, plane: Array) -> Array:
-        return np.sqrt(plane)
+        return np.sqrt(plane)  # the amplitude, whose narrower range shows more
 
 
 class Amplitude(Intensity):
-    name, is_linear = "amplitude", False
+    """Amplitudes, which are the square roots of intensities."""
+
+    name = "amplitude"
+    is_linear = False
 
     def decode(self, samples: AnyArray) -> AnyArray:
         return samples**2
@@ -29,7 +41,10 @@ class Amplitude(Intensity):
 
 
 class Decibels(Intensity):
-    name, is_linear = "db", False
+    """Intensities in decibels, which are 10 log10(intensity)."""
+
+    name = "db"
+    is_linear = False
 
     def decode(self, samples: AnyArray) -> AnyArray:
         return 10 ** (samples / 10)
@@ -40,9 +55,11 @@ class Decibels(Intensity):
 
 
 class SingleLook(Intensity):
-    """Complex values, whose phase is all speckle."""
+    """Single-look complex (SLC) values. Their phase is all speckle, so only the intensity is restored."""
 
-    name, is_linear, looks = "single-look complex", False, 1.0
+    name = "single-look complex"
+    is_linear = False
+    looks = 1.0
     job = "despeckled; the result is an intensity, without phase"
 
     def decode(self, samples: AnyArray) -> AnyArray:
