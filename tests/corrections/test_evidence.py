@@ -8,7 +8,7 @@ from scenes import blobs, camera, rmse, white
 from scipy import ndimage, special
 
 import napari_esure as ne
-from napari_esure.analysis.detector import find_faults, keep_lines
+from napari_esure.analysis.detector import find_faults, remove_kept_stripes
 from napari_esure.analysis.sample import Sample
 from napari_esure.data.channel import Channel
 from napari_esure.data.correction import Kept
@@ -123,7 +123,7 @@ def test_what_is_kept_is_left_out_of_the_noise_estimate(clean):
 )
 def test_lines_stay_in_the_noise_model_only_on_evidence(clean, is_noise):
     sample, model = search(clean, column_sigma=8.0)
-    assert (keep_lines([model], sample.channel)[0].column_sigma > 0) == is_noise
+    assert (remove_kept_stripes([model], sample.channel)[0].column_sigma > 0) == is_noise
 
 
 @pytest.mark.parametrize("pitch", [4, 6, 8])

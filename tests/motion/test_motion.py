@@ -41,7 +41,7 @@ def test_a_still_movie_has_none(photons):
 
 
 def test_a_drift_out_of_the_field_is_followed_from_block_to_block(monkeypatch):
-    monkeypatch.setattr(tracking, "BLOCK_FRAMES", (16, 16))
+    monkeypatch.setattr(tracking, "MAX_BLOCK_FRAMES", 16)
     drift = np.outer(np.arange(-48, 48), [0.9, -0.3])
     found = run_task(tracking.find_motion(list_channels(ne.Stack(counted(10 * moving(SCENE, drift, 64)), "TYX")), 0))
     assert error_of(found.shifts, drift) < 0.3

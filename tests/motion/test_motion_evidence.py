@@ -124,7 +124,7 @@ def test_any_path_is_found_inside_a_field_stop(path):
 
 
 def test_a_field_stop_is_left_out_of_every_block(monkeypatch):
-    monkeypatch.setattr(tracking, "BLOCK_FRAMES", (16, 16))
+    monkeypatch.setattr(tracking, "MAX_BLOCK_FRAMES", 16)
     path = np.random.default_rng(1).normal(0, 2, (48, 2))
     assert largest_error(shifts_of(5 + moving(SCENE, path, 80) * STOP), path) < 0.3
 

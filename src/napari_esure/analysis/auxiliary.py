@@ -1,4 +1,4 @@
-"""What a user may have besides the image."""
+"""The optional inputs that help the analysis besides the image itself: further exposures and calibration images."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,19 @@ from napari_esure.data.stack import Stack
 
 @dataclass(frozen=True)
 class AuxiliaryInputs:
-    """A second exposure or an axis of repeats, and calibration images. Repeats never serve as neighbours."""
+    """What a user may supply besides the image. At most one of `pair` and `repeats` may be given.
+
+    Attributes
+    ----------
+    pair
+        A second exposure of the same scene.
+    repeats
+        The name of an axis along which the image holds repeated exposures. They never serve as neighbouring planes.
+    calibration
+        Images that describe the detector.
+    for_training
+        Whether a model is to be trained. Repeats that cannot be used are then an error; otherwise they are ignored.
+    """
 
     pair: Stack | None = None
     repeats: str | None = None

@@ -1,4 +1,13 @@
-"""What other images tell of a channel's noise: a recording of it alone, dark frames, and a map of σ."""
+"""Calibration images, which describe the detector and not the specimen, and what they tell of a channel's noise.
+
+There are three kinds: a recording of the noise alone, dark frames, and a map of the noise's standard deviation σ.
+Two classes hold them, one after the other:
+
+- `CalibrationImages` holds them as the user gave them, such as paths, arrays or napari layers. It reads nothing.
+- `Calibration` holds them opened as stacks, with axes that match the image to be denoised, and measures them.
+
+`CalibrationImages.open_for` turns the former into the latter.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -13,7 +22,7 @@ from napari_esure.analysis.sample import Sample
 from napari_esure.corrections.dark import Dark, measure_dark
 from napari_esure.corrections.noisy_pixels import NoisyPixels
 from napari_esure.corrections.offsets import Offsets
-from napari_esure.corrections.outliers import Outliers, outlier_search_of
+from napari_esure.corrections.outliers import Outliers, as_outlier_search
 from napari_esure.corrections.peaks import Peaks
 from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel
@@ -27,97 +36,131 @@ from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.map import NoiseMap
 from napari_esure.noise.model import NoiseModel
 
-# All of these are empirical choices.
-MAX_DARK_FRAMES = 400  # more cost reading and gain little
-# A map is smoothed by a median over this side, and a pixel is noisier than its neighbours
-# past this ratio. The network cannot be told of σ under the last share of the median.
-MAP_SIDE, NOISIER, MIN_SIGMA = 3, 1.1, 0.1
-MIN_NOISIER = 1e-3  # of the pixels; fewer are the corners of tiles
-MAP_BLUR = 4  # pixels; a sharper step in a map prints itself on the scene that the network sees
+MAX_DARK_FRAMES = 400  # that are averaged; more cost reading and gain little (empirical)
+
+# A given map of σ is split in two: a smooth map for the network, and single noisy pixels, which are corrected.
+# All the values are empirical.
+MAP_MEDIAN_SIDE = 3  # pixels; a median filter of this side removes the single noisy pixels from the map
+MAP_BLUR_SIGMA = 4  # pixels; a sharper step in a map would print itself on the scene that the network sees
+NOISY_PIXEL_RATIO = 1.1  # a pixel is noisy if its σ exceeds the local median by this factor
+MIN_NOISY_FRACTION = 1e-3  # of the pixels, for noisy ones to be corrected; fewer are only the corners of steps in a map
+MIN_RELATIVE_SIGMA = 0.1  # of the map's median; lower values are raised to this, as the network cannot be told of them
 
 
 @dataclass(frozen=True)
 class Calibration:
+    """The calibration images, opened as stacks that match the image to be denoised. Each may be missing.
+
+    Attributes
+    ----------
+    noise
+        A recording of the noise alone, or a region of the image that holds no specimen.
+    dark
+        Dark frames, for each pixel's offset and read noise.
+    noise_map
+        One plane in proportion to σ, or one for each channel.
+    """
+
     noise: Stack | None = None
     dark: Stack | None = None
     noise_map: Stack | None = None
-    _darks: dict[object, Dark] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _dark_cache: dict[object, Dark] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def open_for_stack(
         cls, stack: Stack, noise_from: Any = None, dark: Any = None, noise_map: Any = None, region: Region | None = None
     ) -> "Calibration":
-        """From images of any kind. A `region` is one of `noise_from`, or else of the stack."""
-        noise, *others = (None if image is None else _like(stack, image) for image in (noise_from, dark, noise_map))
-        return cls(noise if region is None else crop_region(noise or stack, *region), *others)
+        """Open paths, arrays or stacks with axes that match `stack`.
+
+        A `region` that holds only noise is cut from `noise_from` if that is given, and else from the stack itself.
+        """
+        noise_stack = _open_like(stack, noise_from)
+        dark_stack = _open_like(stack, dark)
+        map_stack = _open_like(stack, noise_map)
+        if region is not None:
+            noise_stack = crop_region(noise_stack or stack, *region)
+        return cls(noise_stack, dark_stack, map_stack)
 
     @property
     def inputs(self) -> tuple[Path, ...]:
+        """The files that the calibration images are read from."""
         return tuple(path for stack in (self.noise, self.dark, self.noise_map) if stack for path in stack.inputs)
 
-    def noise_alone(self, channel: Channel) -> list[list[Array]] | None:
-        """Windows for each noise model."""
+    def sample_noise_recording(self, channel: Channel) -> list[list[Array]] | None:
+        """Return windows of the noise recording for each of a channel's noise models, or None without a recording."""
         if self.noise is None:
             return None
         _check_channels(channel.stack, self.noise, "noise recording")
-        is_same_sensor = channel.plane_shape == (self.noise.size("Y"), self.noise.size("X"))
-        patterns = tuple(each for each in channel.corrections if is_same_sensor and not each.fills)
+        # Corrections of fixed patterns carry over only to a recording of the same pixels.
+        patterns: tuple[Correction, ...] = ()
+        if channel.plane_shape == (self.noise.size("Y"), self.noise.size("X")):
+            patterns = tuple(each for each in channel.corrections if not each.fills)
         sample = Sample.from_channel(replace(channel, stack=self.noise, part=None, corrections=patterns))
         if not sample.windows:
             raise InputError("The noise-only recording or region is constant.")
-        for part in {each.component for each in channel.corrections if outlier_search_of(each)}:
+        for component in {each.component for each in channel.corrections if as_outlier_search(each)}:
             # A recording of the noise has no specimen, so whatever stands out of it is a fault.
-            outliers = Outliers(noise=estimate_model(sample.images(part), [Gaussian]))
-            peaks = Peaks.join(map(outliers.find_peaks, sample.images(part), sample.boxes))
-            sample = sample.with_correction(outliers.fit(peaks, sample.pixels), part)
+            outliers = Outliers(noise=estimate_model(sample.images(component), [Gaussian]))
+            peaks = Peaks.join(map(outliers.find_peaks, sample.images(component), sample.boxes))
+            sample = sample.with_correction(outliers.fit(peaks, sample.pixels), component)
         return channel.encoding.by_noise_model(sample.windows)
 
-    def corrections(self, channel: Channel, component: int, noise: NoiseModel) -> Iterator[Correction]:
-        excesses = []
+    def make_corrections(self, channel: Channel, component: int, noise: NoiseModel) -> Iterator[Correction]:
+        """Yield corrections for the offsets and the noisy pixels that the dark frames and the map of σ show."""
+        excess_variances = []
         if self.dark is not None:
-            dark = self._dark(_same_sensor(channel, self.dark, "dark frames"), component)
+            dark = self._measure_dark_once(_find_matching_channel(channel, self.dark, "dark frames"), component)
             if dark.offsets.any():
                 yield Offsets(offsets=dark.offsets, kind="pixel")
-            excesses.append(dark.excess)
-        if (sigmas := self._sigmas(channel)) is not None:
+            excess_variances.append(dark.excess)
+        sigmas = self._read_relative_sigmas(channel)
+        if sigmas is not None:
             own = sigmas[component % len(sigmas)]
-            smooth = ndimage.median_filter(own, MAP_SIDE)
-            if (noisier := own > NOISIER * smooth).mean() > MIN_NOISIER:
-                excesses.append(noisier * (own**2 - smooth**2) * noise.sigma**2 / np.mean(own**2))
-        yield from (NoisyPixels(noise=noise, excess=each) for each in excesses if each is not None and noise.sigma > 0)
+            smooth = ndimage.median_filter(own, MAP_MEDIAN_SIDE)
+            is_noisy = own > NOISY_PIXEL_RATIO * smooth
+            if is_noisy.mean() > MIN_NOISY_FRACTION:
+                excess_variances.append(is_noisy * (own**2 - smooth**2) * noise.sigma**2 / np.mean(own**2))
+        for excess in excess_variances:
+            if excess is not None and noise.sigma > 0:
+                yield NoisyPixels(noise=noise, excess=excess)
 
-    def _dark(self, dark: Channel, component: int) -> Dark:
-        """Measured once, for all the files and parts that it serves."""
-        if (key := (dark.number, dark.samples, component)) not in self._darks:
-            planes = islice(np.ndindex(*dark.grid), MAX_DARK_FRAMES)
-            self._darks[key] = measure_dark(dark.read(index, WHOLE)[component] for index in planes)
-        return self._darks[key]
-
-    def given_map(self, channel: Channel) -> NoiseMap | None:
-        """Only its shape is used, so that a g-factor serves as well as σ."""
-        sigmas = self._sigmas(channel)
+    def make_noise_map(self, channel: Channel) -> NoiseMap | None:
+        """Return the smooth part of the given map. Its scale is ignored, so that a g-factor serves as well as σ."""
+        sigmas = self._read_relative_sigmas(channel)
         if sigmas is None:
             return None
-        variances = ndimage.median_filter(sigmas, (1, MAP_SIDE, MAP_SIDE)) ** 2
-        return NoiseMap.of(np.sqrt(ndimage.gaussian_filter(variances, (0, MAP_BLUR, MAP_BLUR))))
+        variances = ndimage.median_filter(sigmas, (1, MAP_MEDIAN_SIDE, MAP_MEDIAN_SIDE)) ** 2
+        return NoiseMap.of(np.sqrt(ndimage.gaussian_filter(variances, (0, MAP_BLUR_SIGMA, MAP_BLUR_SIGMA))))
 
-    def _sigmas(self, channel: Channel) -> Array | None:
-        if (stack := self.noise_map) is None:
+    def _measure_dark_once(self, dark: Channel, component: int) -> Dark:
+        """Measure the dark frames, and remember the result for all the files and channels that they serve."""
+        key = (dark.number, dark.samples, component)
+        if key not in self._dark_cache:
+            indices = islice(np.ndindex(*dark.grid), MAX_DARK_FRAMES)
+            self._dark_cache[key] = measure_dark(dark.read(index, WHOLE)[component] for index in indices)
+        return self._dark_cache[key]
+
+    def _read_relative_sigmas(self, channel: Channel) -> Array | None:
+        """Return the given map over its median, as (component, y, x), or None if there is no map."""
+        stack = self.noise_map
+        if stack is None:
             return None
-        _check_plane(channel.stack, stack, "noise map")
-        is_shared = stack.size("C") == stack.size("S") == 1
-        if not is_shared:
+        _check_plane_shape(channel.stack, stack, "noise map")
+        if stack.size("C") == stack.size("S") == 1:  # one map serves all channels
+            source = Channel(stack)
+        else:
             _check_channels(channel.stack, stack, "noise map", may_be_real=True)
-        source = Channel(stack) if is_shared else Channel(stack, channel.number, channel.samples, Encoding())
+            source = Channel(stack, channel.number, channel.samples, Encoding())
         if np.prod(source.grid) > 1 or stack.dtype.kind == "c":
             raise InputError(
                 f"The noise map must be one real plane, or one for each channel; its axes are {stack.axes}."
             )
         sigmas = source.read((0,) * len(source.grid), WHOLE)
-        if (sigmas < 0).any() or not (known := sigmas[np.isfinite(sigmas) & (sigmas > 0)]).size:
+        is_valid = np.isfinite(sigmas) & (sigmas > 0)
+        if (sigmas < 0).any() or not is_valid.any():
             raise InputError("The noise map must hold standard deviations, which are positive.")
-        typical = np.median(known)  # stands in where the map is masked, as outside a body
-        return np.where(np.isfinite(sigmas) & (sigmas > 0), sigmas / typical, 1).clip(MIN_SIGMA)
+        median = np.median(sigmas[is_valid])  # stands in where the map is masked, as outside a body
+        return np.where(is_valid, sigmas / median, 1).clip(MIN_RELATIVE_SIGMA)
 
 
 ImageT = TypeVar("ImageT", covariant=True)
@@ -126,7 +169,7 @@ ConvertedT = TypeVar("ConvertedT")
 
 @dataclass(frozen=True)
 class CalibrationImages(Generic[ImageT]):
-    """The calibration images as a front end holds them: as paths, arrays or layers. Each may be missing.
+    """The calibration images before they are opened: as paths, arrays or layers. Each may be missing.
 
     Attributes
     ----------
@@ -151,39 +194,50 @@ class CalibrationImages(Generic[ImageT]):
         return CalibrationImages(**{name: convert(image) for name, image in self.given().items()})
 
     def open_for(self, stack: Stack, noise_region: Region | None = None) -> Calibration:
-        """Open them with axes that match `stack`. The region is one of `noise_from`, or else of the stack."""
+        """Open the images with axes that match `stack`.
+
+        A `noise_region` is cut from `noise_from` if that is given, and else from the stack itself.
+        """
         return Calibration.open_for_stack(stack, self.noise_from, self.dark, self.noise_map, noise_region)
 
 
-def _like(stack: Stack, image: Any) -> Stack:
+def _open_like(stack: Stack, image: Any) -> Stack | None:
+    """Open an image, if there is one. Axes that it does not name are taken from `stack`, where its shape allows."""
+    if image is None:
+        return None
     other = as_stack_beside(image, stack)
-    sizes = zip(stack.axes, stack.shape, other.shape, strict=False)
-    if other.guessed and len(other.shape) == len(stack.shape) and all(a == b for axis, a, b in sizes if axis in "CS"):
-        return other.with_axes(stack.axes)
-    is_series = other.guessed and other.shape[1:] == stack.shape and "Q" not in stack.axes
+    if not other.guessed:
+        return other
+    if len(other.shape) == len(stack.shape):
+        sizes = zip(stack.axes, stack.shape, other.shape, strict=True)
+        if all(size == other_size for axis, size, other_size in sizes if axis in "CS"):
+            return other.with_axes(stack.axes)
+    is_series = other.shape[1:] == stack.shape and "Q" not in stack.axes
     return other.with_axes(f"Q{stack.axes}") if is_series else other
 
 
-def _check_channels(stack: Stack, other: Stack, role: str, may_be_real: bool = False) -> None:
-    alike = may_be_real or (other.dtype.kind == "c") == (stack.dtype.kind == "c")
-    if not alike or any(other.size(axis) != stack.size(axis) for axis in "CS"):
+def _check_channels(stack: Stack, other: Stack, role: str, *, may_be_real: bool = False) -> None:
+    """Refuse a calibration image whose channels (axis C) or colours (axis S) differ from the stack's."""
+    is_same_kind = may_be_real or (other.dtype.kind == "c") == (stack.dtype.kind == "c")
+    if not is_same_kind or any(other.size(axis) != stack.size(axis) for axis in "CS"):
         raise InputError(f"The {role} must have the channels of {stack.name}, and be complex if it is.")
 
 
-def _check_plane(stack: Stack, other: Stack, role: str) -> None:
+def _check_plane_shape(stack: Stack, other: Stack, role: str) -> None:
     own, given = (f"{each.size('Y')} × {each.size('X')}" for each in (stack, other))
     if own != given:
         raise InputError(f"The {role} must cover the {own} pixels of {stack.name}, and not {given}.")
 
 
-def _same_sensor(channel: Channel, other: Stack, role: str) -> Channel:
-    """One camera often records all the channels, so a single one serves for each."""
-    _check_plane(channel.stack, other, role)
-    same = replace(channel.uncorrected(), stack=other, part=None, number=channel.number * (other.size("C") > 1))
-    if (
-        other.size("C") > 1
-        or other.size("S") != channel.stack.size("S")
-        or "c" in (other.dtype.kind, channel.stack.dtype.kind)
-    ):
+def _find_matching_channel(channel: Channel, other: Stack, role: str) -> Channel:
+    """Return the channel of a calibration image that describes `channel`.
+
+    One camera often records all the channels, so an image with a single channel serves for each.
+    """
+    _check_plane_shape(channel.stack, other, role)
+    has_channels = other.size("C") > 1
+    matching = replace(channel.uncorrected(), stack=other, part=None, number=channel.number if has_channels else 0)
+    is_any_complex = "c" in (other.dtype.kind, channel.stack.dtype.kind)
+    if has_channels or other.size("S") != channel.stack.size("S") or is_any_complex:
         _check_channels(channel.stack, other, role)
-    return same
+    return matching

@@ -1,4 +1,9 @@
-"""Finding what a detector adds besides noise."""
+"""Run the searches for a detector's faults on a sample of a channel, and attach the corrections to the channel.
+
+The faults are what a detector adds besides noise: periodic gains, fixed offsets, hot or dead pixels, and ripple.
+The package `corrections` has a search for each. A search yields findings, each a correction with the evidence for it.
+A finding that may be the specimen is "kept": the noise is measured without it, but it stays in the image.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,9 +13,9 @@ from typing import TypeAlias
 from napari_esure.analysis.sample import Sample
 from napari_esure.corrections.evidence import Finding, decide
 from napari_esure.corrections.observation import Observation
-from napari_esure.corrections.offsets import find_offsets, without_kept_lines
+from napari_esure.corrections.offsets import find_offsets, remove_kept_lines_from_model
 from napari_esure.corrections.outlier_search import find_faulty_pixels, find_outliers
-from napari_esure.corrections.outliers import Outliers, outlier_search_of
+from napari_esure.corrections.outliers import Outliers, as_outlier_search
 from napari_esure.corrections.periodic import find_periodic_gain
 from napari_esure.corrections.ripple import find_ripple
 from napari_esure.data.channel import Channel
@@ -23,10 +28,11 @@ from napari_esure.noise.model import NoiseModel, format_number
 from napari_esure.noise.poisson_gaussian import PoissonGaussian
 from napari_esure.settings import NoiseSettings
 
-Detector: TypeAlias = Callable[[Observation], Iterator[Finding]]
+FaultSearch: TypeAlias = Callable[[Observation], Iterator[Finding]]
 
-# Each has the name that --ignore and --remove know it by, and sees what those before it have left.
-DETECTORS: tuple[tuple[str, Detector], ...] = (
+# The searches in the order in which they run, so each sees what those before it have left. The names are those that
+# the settings `ignore` and `remove` use.
+FAULT_SEARCHES: tuple[tuple[str, FaultSearch], ...] = (
     ("periodic-gain", find_periodic_gain),
     ("offsets", find_offsets),
     ("outliers", find_faulty_pixels),
@@ -40,47 +46,53 @@ def find_faults(sample: Sample, models: Sequence[NoiseModel], settings: NoiseSet
 
     The windows are free of all findings, also of those that the channel keeps because they may be the specimen.
     """
-    requested = {name for name, _ in DETECTORS if settings.removes(name)}
+    requested = {name for name, _ in FAULT_SEARCHES if settings.removes(name)}
     for component, model in enumerate(models):
-        seen = _observe(sample, component, model, requested)
-        for name, detector in DETECTORS:
+        observation = _observe(sample, component, model, requested)
+        for name, search in FAULT_SEARCHES:
             if not settings.seeks(name):
                 continue
-            corrected = _correct(sample, detector, seen)
+            corrected = _correct(sample, search, observation)
             if not corrected.shares_windows_with(sample):
-                seen = _observe(corrected, component, model, requested)
+                observation = _observe(corrected, component, model, requested)
             sample = corrected
     return sample
 
 
 def refit_faults(raw: Sample, corrected: Sample, models: Sequence[NoiseModel], noise_map: NoiseMap | None) -> Channel:
-    """Return the corrected channel, with its outliers judged by the final noise models, which they did not disturb."""
+    """Return the corrected channel, with its outliers sought again under the final noise models.
+
+    The first search had to use models that the outliers themselves had disturbed. `raw` and `corrected` are the sample
+    before and after `find_faults`.
+    """
     if any(model.sigma == 0 for model in models):
         return corrected.channel.uncorrected()
     sample = raw
     found = corrected.channel.corrections[len(raw.channel.corrections) :]
-    searches = (each for each in map(outlier_search_of, found) if each is not None)
+    searches = (each for each in map(as_outlier_search, found) if each is not None)
     if noise_map is None and all(search.noise == models[search.component] for search in searches):
         return corrected.channel
     requested = {correction.name for correction in found if correction.is_requested}
-    searched = set()
+    searched = set()  # components; one new search replaces both that for dark and that for bright pixels
     for correction in found:
         component = correction.component
-        if outlier_search_of(correction) is None:
+        if as_outlier_search(correction) is None:
             sample = sample.with_correction(correction, component)
         elif component not in searched:
             searched.add(component)
-            seen = replace(_observe(sample, component, models[component], requested), noise_map=noise_map)
-            sample = _correct(sample, find_outliers, seen)
+            observation = replace(_observe(sample, component, models[component], requested), noise_map=noise_map)
+            sample = _correct(sample, find_outliers, observation)
     return replace(corrected.channel, corrections=sample.channel.corrections)
 
 
-def keep_lines(models: Sequence[NoiseModel], channel: Channel) -> tuple[NoiseModel, ...]:
+def remove_kept_stripes(models: Sequence[NoiseModel], channel: Channel) -> tuple[NoiseModel, ...]:
     """Return the noise models without the stripes that the channel keeps because they may be the specimen."""
-    return tuple(without_kept_lines(model, channel.corrections, part) for part, model in enumerate(models))
+    return tuple(
+        remove_kept_lines_from_model(model, channel.corrections, component) for component, model in enumerate(models)
+    )
 
 
-def channel_of_pair(channel: Channel, pair: Stack) -> Channel:
+def make_pair_channel(channel: Channel, pair: Stack) -> Channel:
     """Return the second exposure's channel, with the same sensor's corrections.
 
     Its outliers are judged by its own noise, as its scale may differ.
@@ -98,22 +110,25 @@ def channel_of_pair(channel: Channel, pair: Stack) -> Channel:
 
 
 def describe_faults(channel: Channel, sample: Sample) -> list[str]:
-    """Return what was found and what is done about it, for the user."""
+    """Return a phrase for each fault, which tells the user what was found and what is done about it."""
     found = [correction for correction in channel.corrections if correction.describe()]
-    findings = [str(correction) for correction in found if not correction.fills]
+    phrases = [str(correction) for correction in found if not correction.fills]
     if any(correction.fills for correction in found):
-        filled = sum(channel.inspect(*place).filled.sum() for place in sample.places)
-        count = filled / sample.pixels * math.prod(channel.plane_shape)
-        findings.append(f"hot, dead or struck pixels ({format_number(count)}{' a plane' if channel.grid else ''})")
-    return list(dict.fromkeys(findings))
+        filled = sum(channel.inspect(index, box).filled.sum() for index, box in sample.positions)
+        count = format_number(filled / sample.pixels * math.prod(channel.plane_shape))
+        if channel.grid:
+            count += " a plane"
+        phrases.append(f"hot, dead or struck pixels ({count})")
+    return list(dict.fromkeys(phrases))
 
 
 def _observe(sample: Sample, component: int, model: NoiseModel, requested: set[str]) -> Observation:
-    return Observation(sample.channel, component, sample.places, sample.images(component), model, requested)
+    return Observation(sample.channel, component, sample.positions, sample.images(component), model, requested)
 
 
-def _correct(sample: Sample, detector: Detector, seen: Observation) -> Sample:
-    for finding in detector(seen):
-        correction = decide(finding, finding.correction.name in seen.requested)
-        sample = sample.with_correction(correction, seen.component)
+def _correct(sample: Sample, search: FaultSearch, observation: Observation) -> Sample:
+    """Run one search, and return the sample with each of its findings either corrected or kept."""
+    for finding in search(observation):
+        correction = decide(finding, is_requested=finding.correction.name in observation.requested)
+        sample = sample.with_correction(correction, observation.component)
     return sample

@@ -1,4 +1,8 @@
-"""The noise of an image, without training: at once by the wavelet MAD, and then by the full analysis."""
+"""Estimate the noise of an image without training a network. This is the public function `estimate_noise`.
+
+There are two estimates. `measure_mad` gives the classical one at once: the standard deviation σ from the median
+absolute deviation (MAD) of wavelet coefficients. `measure_noise` runs the full analysis of `pipeline`, and reports it.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, Unpack
@@ -28,11 +32,11 @@ class MadEstimate:
     sigmas: tuple[float, ...]
 
     def __str__(self) -> str:
-        figures = [
+        phrases = [
             f"{sigma:.3g} in {name}" if name else f"{sigma:.3g}"
             for name, sigma in zip(self.names, self.sigmas, strict=True)
         ]
-        return f"Wavelet MAD σ = {', '.join(figures)}."
+        return f"Wavelet MAD σ = {', '.join(phrases)}."
 
 
 def measure_mad(stack: Stack) -> MadEstimate:
@@ -65,34 +69,36 @@ class NoiseEstimate:
     names: tuple[str, ...]
     advice: str
     findings: tuple[tuple[str, ...], ...] = ()
-    _surveys: tuple[ChannelAnalysis, ...] = field(default=(), repr=False, compare=False)
+    _analyses: tuple[ChannelAnalysis, ...] = field(default=(), repr=False, compare=False)
 
     def __str__(self) -> str:
-        lines = [
-            "; ".join([f"{name + ': ' if name else ''}{model}", f"wavelet MAD σ = {model.sigma_mad:.3g}", *found])
-            for name, model, found in zip(self.names, self.channels, self.findings, strict=True)
-        ]
+        lines = []
+        for name, model, findings in zip(self.names, self.channels, self.findings, strict=True):
+            heading = f"{name}: {model}" if name else f"{model}"
+            lines.append("; ".join([heading, f"wavelet MAD σ = {model.sigma_mad:.3g}", *findings]))
         return "\n".join([*lines, self.advice])
 
     def __repr__(self) -> str:
         return str(self)
 
     def sigma_map(self) -> Stack:
-        """Sigma at each pixel, for a channel's mean brightness. Like the next, it is computed where it is read."""
-        analyses = self._surveys
+        """Return σ at each pixel, for a channel's mean brightness, as a stack that is computed where it is read."""
+        analyses = self._analyses
         return figures_of(
             [analysis.channel for analysis in analyses], lambda number, index, box: analyses[number].sigmas(box)
         )
 
     def outliers(self) -> Stack:
-        """1 at the hot, dead and struck pixels, and 0 elsewhere."""
-        return outliers_of([analysis.channel for analysis in self._surveys])
+        """Return a stack that is 1 at the hot, dead and struck pixels and 0 elsewhere, computed where it is read."""
+        return outliers_of([analysis.channel for analysis in self._analyses])
 
     def shifts(self) -> Array | None:
-        """A movie's motion in pixels, along Y and X for each plane; None if there is none."""
-        return motion.shifts if (motion := self._surveys[0].motion) else None
+        """Return a movie's motion in pixels, along Y and X for each plane, or None if there is none."""
+        motion = self._analyses[0].motion
+        return motion.shifts if motion else None
 
     def as_json(self) -> dict[str, Any]:
+        """Return the estimate as a dictionary that can be written as JSON."""
         described = zip(self.names, self.channels, self.findings, strict=True)
         channels = [{"name": name, **_as_json(model), "findings": found} for name, model, found in described]
         return {"channels": channels, "advice": self.advice}
@@ -117,26 +123,31 @@ def _as_json(model: NoiseModel) -> dict[str, Any]:
 def measure_noise(
     stack: Stack, settings: NoiseSettings, auxiliary: AuxiliaryInputs = NO_AUXILIARY_INPUTS
 ) -> Task[NoiseEstimate]:
+    """Analyse an open stack, yielding progress and notices, and return what was found of its noise."""
     yield from reading_notices(stack)
     analyses = yield from analyse_stack(stack, settings, auxiliary)
-    parts = [
-        (m, c.name, tuple(s.findings))
-        for s in analyses
-        for c, m in zip(s.channel.separate_colours(), s.noise, strict=False)
-    ]
-    models, names, findings = zip(*parts, strict=True)
-    return NoiseEstimate(models, names, _advice(analyses[0]), findings, tuple(analyses))
+    models = []
+    names = []
+    findings = []
+    for analysis in analyses:
+        # Complex values have two equal models but one name, so they are listed once.
+        for channel, model in zip(analysis.channel.separate_colours(), analysis.noise, strict=False):
+            models.append(model)
+            names.append(channel.name)
+            findings.append(tuple(analysis.findings))
+    return NoiseEstimate(tuple(models), tuple(names), _advise_method(analyses[0]), tuple(findings), tuple(analyses))
 
 
-def _advice(analysis: ChannelAnalysis) -> str:
+def _advise_method(analysis: ChannelAnalysis) -> str:
+    """Return a sentence on which training method suits the data."""
     if not analysis.noise[0].traits.sure_holds:
         return f"Noise2Noise suits this {analysis.noise[0].model}, which is read as {analysis.channel.encoding.name}."
     if analysis.second_exposure is not None and analysis.second_exposure.is_independent:
         return "The exposures are independent, so eSURE and Noise2Noise both suit them."
     if analysis.second_exposure is not None:
         return "The exposures share noise, so eSURE suits them; Noise2Noise would keep that noise."
-    if axis := analysis.context_axis:
-        return f"eSURE suits this, and neighbouring planes along {axis} will help."
+    if analysis.context_axis:
+        return f"eSURE suits this, and neighbouring planes along {analysis.context_axis} will help."
     return "eSURE suits this: it needs no second exposure."
 
 
@@ -187,6 +198,6 @@ def estimate_noise(
     5
     """
     stack = as_stack(image, axes)
-    recordings = Calibration.open_for_stack(stack, noise_from, dark, noise_map)
-    auxiliary = AuxiliaryInputs(as_companion(pair, stack, "second exposure"), repeats and repeats.upper(), recordings)
+    calibration = Calibration.open_for_stack(stack, noise_from, dark, noise_map)
+    auxiliary = AuxiliaryInputs(as_companion(pair, stack, "second exposure"), repeats and repeats.upper(), calibration)
     return run_task(measure_noise(stack, NoiseSettings(**settings), auxiliary))

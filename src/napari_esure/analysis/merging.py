@@ -1,4 +1,9 @@
-"""One image from several exposures."""
+"""Merge several exposures of one scene into a single image with less noise, if the user asks for that.
+
+The exposures are a pair of images, or the planes along an axis of repeats. They are registered and averaged, without
+their outliers, the saturated pixels of a pair, and any stray repeat that shows something else than the rest. The merged
+stack is lazy: its pixels are computed where they are read. It is then denoised like any other image.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -26,44 +31,62 @@ from napari_esure.errors import InputError
 from napari_esure.events import Notice, Task
 from napari_esure.settings import Settings
 
-MIN_WEIGHT = 1e-9  # so that an exposure of no weight still stands in where the other is blank
+# This is added to the weight of each exposure, so that one of no weight still stands in where the other is invalid.
+WEIGHT_FLOOR = 1e-9
 
 
 class _Exposure(NamedTuple):
+    """One of the exposures to merge, and how to prepare it.
+
+    Attributes
+    ----------
+    stack
+        Its pixels.
+    channels
+        The corrected channels whose outliers are left out. There are none if outliers are kept.
+    shifts
+        Gives a plane's shift from the first exposure, in pixels along Y and X, by its index in the grid.
+    kernel
+        The interpolation that undoes the shifts.
+    """
+
     stack: Stack
-    channels: Sequence[Channel]  # whose outliers are left out
-    shifts: Callable[[Index], Array] = lambda index: np.zeros(2)  # from the first exposure, by place in the grid
+    channels: Sequence[Channel]
+    shifts: Callable[[Index], Array] = lambda index: np.zeros(2)
     kernel: Kernel = lanczos
 
-    def aligned(self) -> Stack:
-        """NaN at outliers and where the exposure is blank, as at the border that registration leaves."""
+    def align(self) -> Stack:
+        """Return the exposure with its shifts undone, and NaN at outliers and invalid pixels."""
         outliers = outliers_of(self.channels) if self.channels else None
 
-        def read(channel: Channel, index: Index, box: Box) -> Array:
-            wider = clip_box(pad_box(box, (2 * BORDER_LENGTH,) * 2), channel.plane_shape)
+        def read_valid(channel: Channel, index: Index, box: Box) -> Array:
+            # A border, such as an earlier registration leaves, is a long run of one value that may reach past the box.
+            margin = 2 * BORDER_LENGTH
+            wider = clip_box(pad_box(box, (margin, margin)), channel.plane_shape)
             plane = mask_invalid(channel.read(index, wider))[:, *relative_box(box, wider)]
             if outliers is None:
                 return plane
-            return np.where(replace(channel, stack=outliers, encoding=Encoding()).read(index, box) > 0, np.nan, plane)
+            is_outlier = replace(channel, stack=outliers, encoding=Encoding()).read(index, box) > 0
+            return np.where(is_outlier, np.nan, plane)
 
-        def align(channel: Channel, index: Index, box: Box) -> Array:
-            return read_shifted(
-                partial(read, channel, index), box, self.shifts(index), channel.plane_shape, self.kernel
-            )
+        def read_aligned(channel: Channel, index: Index, box: Box) -> Array:
+            read = partial(read_valid, channel, index)
+            return read_shifted(read, box, self.shifts(index), channel.plane_shape, self.kernel)
 
-        return map_planes(self.stack, align)
+        return map_planes(self.stack, read_aligned)
 
 
 def merge_if_asked(
-    stack: Stack, settings: Settings, pair: Stack | None, recordings: Calibration
+    stack: Stack, settings: Settings, pair: Stack | None, calibration: Calibration
 ) -> Task[tuple[Stack, AuxiliaryInputs]]:
-    """Return the image to restore, and what helps with it.
+    """Return the image to restore, and the auxiliary inputs that help with it.
 
-    A merge is the mean with the least noise, on the first exposure's scale. It is computed where it is read.
+    Without `settings.merge`, that is the stack itself, and any `pair` is among the auxiliary inputs. With it, the image
+    is the mean with the least noise, on the first exposure's scale.
     """
     if pair is not None:
         pair = yield from mask_saturated(pair)
-    auxiliary = AuxiliaryInputs(pair, settings.repeats, recordings)
+    auxiliary = AuxiliaryInputs(pair, settings.repeats, calibration)
     if not settings.merge:
         return stack, auxiliary
     if pair is not None:
@@ -73,22 +96,26 @@ def merge_if_asked(
     else:
         raise InputError("Merging needs a second exposure (--pair) or an axis of repeats (--repeats).")
     # A recording of one exposure's noise does not describe a merge.
-    return merged, AuxiliaryInputs(calibration=replace(recordings, noise=None))
+    return merged, AuxiliaryInputs(calibration=replace(calibration, noise=None))
 
 
 def drop_axis(stack: Stack, axis: int, aligned: Stack | None = None) -> Stack:
-    """Return the mean along an axis, of the stack or of its `aligned` planes."""
+    """Return the lazy mean of the valid pixels along an axis, of the stack or else of its `aligned` version."""
+    source = aligned or stack
 
     def read(key: Key) -> Array:
-        keys = [(*key[:axis], place, *key[axis:]) for place in range(stack.shape[axis])]
-        return _mean((((aligned or stack).values(each), 1.0) for each in keys), stack.read(keys[0]))
+        keys = [(*key[:axis], repeat, *key[axis:]) for repeat in range(stack.shape[axis])]
+        exposures = ((source.values(each), 1.0) for each in keys)
+        return _average_exposures(exposures, fallback=stack.read(keys[0]))
 
-    shape, axes = stack.shape[:axis] + stack.shape[axis + 1 :], stack.axes[:axis] + stack.axes[axis + 1 :]
+    shape = stack.shape[:axis] + stack.shape[axis + 1 :]
+    axes = stack.axes[:axis] + stack.axes[axis + 1 :]
     data = LazyArray(shape, np.result_type(stack.dtype, float), read)
     return stack.derived(data, axes=axes)
 
 
 def _merge_repeats(stack: Stack, repeats: str, settings: Settings, auxiliary: AuxiliaryInputs) -> Task[Stack]:
+    """Return the mean along the axis of repeats, after registering them and leaving out the strays."""
     # Whether the repeats show one scene is judged only once the strays are out.
     analyses = yield from analyse_stack(stack, settings, replace(auxiliary, for_training=False))
     strays = yield from find_strays(_align_repeats(stack, analyses, settings), repeats)
@@ -97,84 +124,93 @@ def _merge_repeats(stack: Stack, repeats: str, settings: Settings, auxiliary: Au
         axis = analyses[0].channel.grid_axes.index(repeats)
         numbers = ", ".join(map(str, sorted({index[axis] for _, index in strays})))
         which = f"{repeats} = {numbers}, counted from 0"
-        yield Notice(f"{stack.name}: planes that differ from the other repeats are left out ({which}).", True)
+        yield Notice(f"{stack.name}: planes that differ from the other repeats are left out ({which}).", warning=True)
         kept = mask_strays(stack, strays)
     if strays or any(analysis.is_noisy and analysis.second_exposure is None for analysis in analyses):
         analyses = yield from analyse_stack(kept, settings, auxiliary)
     yield from _check_mergeable(analyses)
-    if motion := analyses[0].motion:
+    motion = analyses[0].motion
+    if motion:
         yield Notice(f"{stack.name}: the repeats show {motion}; they are aligned with the first.")
     return drop_axis(stack, stack.axes.index(repeats), _align_repeats(kept, analyses, settings))
 
 
 def _align_repeats(stack: Stack, analyses: Sequence[ChannelAnalysis], settings: Settings) -> Stack:
-    exposure = _exposure(stack, [analysis.channel for analysis in analyses], analyses, settings)
-    if motion := analyses[0].motion:
+    """Return the stack with each repeat aligned with the first."""
+    exposure = _make_exposure(stack, [analysis.channel for analysis in analyses], analyses, settings)
+    motion = analyses[0].motion
+    if motion:
         exposure = exposure._replace(
             shifts=lambda index: motion.shifts[index] - motion.shifts[replace_coordinate(index, motion.axis, 0)]
         )
-    return exposure.aligned()
+    return exposure.align()
 
 
 def _merge_pair(stack: Stack, pair: Stack, settings: Settings, auxiliary: AuxiliaryInputs) -> Task[Stack]:
+    """Return the weighted mean of two exposures, with the second aligned with the first and put on its scale."""
     unsaturated = yield from mask_saturated(stack)
     analyses = yield from analyse_stack(unsaturated, settings, auxiliary)
     yield from _check_mergeable(analyses)
-    partners = [analysis.second_exposure for analysis in analyses if analysis.second_exposure]
-    first = _exposure(unsaturated, [analysis.channel for analysis in analyses], analyses, settings)
-    second = _exposure(
-        pair, [second_exposure.channel for second_exposure in partners if second_exposure.channel], analyses, settings
-    )
-    if partners and (shift := partners[0].shift).any():
+    by_channel = [analysis.second_exposure for analysis in analyses if analysis.second_exposure]
+    first = _make_exposure(unsaturated, [analysis.channel for analysis in analyses], analyses, settings)
+    second = _make_exposure(pair, [each.channel for each in by_channel if each.channel], analyses, settings)
+    if by_channel and by_channel[0].shift.any():
+        shift = by_channel[0].shift  # all channels share it
         yield Notice(f"{stack.name}: the second exposure is aligned by {np.hypot(*shift):.1f} pixels.")
         second = second._replace(shifts=lambda index: shift)
-    own = first.aligned()
-    other = second.aligned()
-    terms = _weights_gains_and_offsets(stack, analyses)
+    own = first.align()
+    other = second.align()
+    terms = _tabulate_pair_terms(stack, analyses)
 
     def read(key: Key) -> Array:
         weight, gain, offset = (np.broadcast_to(term, stack.shape)[key] for term in terms)
         matched = gain * other.read(key) + offset
-        return _mean([(own.read(key), weight + MIN_WEIGHT), (matched, 1 - weight + MIN_WEIGHT)], stack.read(key))
+        exposures = [(own.read(key), weight + WEIGHT_FLOOR), (matched, 1 - weight + WEIGHT_FLOOR)]
+        return _average_exposures(exposures, fallback=stack.read(key))
 
     return stack.derived(LazyArray(stack.shape, np.result_type(stack.dtype, float), read), *pair.inputs)
 
 
-def _weights_gains_and_offsets(stack: Stack, analyses: Sequence[ChannelAnalysis]) -> tuple[Array, Array, Array]:
-    """Return, for each plane, the first exposure's weight and the line that puts the second on its scale."""
+def _tabulate_pair_terms(stack: Stack, analyses: Sequence[ChannelAnalysis]) -> tuple[Array, Array, Array]:
+    """Return, for each plane, the first exposure's weight, and the gain and offset that put the second on its scale."""
     shape = [1 if axis in "YX" else size for axis, size in zip(stack.axes, stack.shape, strict=True)]
     weights = np.ones(shape)
     gains = np.ones(shape)
     offsets = np.zeros(shape)
     for analysis in analyses:
-        if (second_exposure := analysis.second_exposure) is None:
+        second_exposure = analysis.second_exposure
+        if second_exposure is None:
             continue
-        for part, channel in enumerate(analysis.channel.separate_colours()):
+        for component, channel in enumerate(analysis.channel.separate_colours()):
             for index in np.ndindex(*channel.grid):
                 key = channel.key(index, (slice(1), slice(1)))
                 weights[key] = second_exposure.weight
-                gains[key] = second_exposure.gain[part]
+                gains[key] = second_exposure.gain[component]
                 if channel.encoding.has_offset:
-                    offsets[key] = second_exposure.offset[part]
+                    offsets[key] = second_exposure.offset[component]
     return weights, gains, offsets
 
 
-def _exposure(
+def _make_exposure(
     stack: Stack, channels: Sequence[Channel], analyses: Sequence[ChannelAnalysis], settings: Settings
 ) -> _Exposure:
+    """Return an exposure without shifts, with an interpolation that suits the noise of all its channels."""
     kernels = {analysis.noise[0].traits.interpolation for analysis in analyses}
     kernel = kernels.pop() if len(kernels) == 1 else linear  # which never overshoots, and so suits every family
     return _Exposure(stack, [] if settings.keep_outliers else channels, kernel=kernel)
 
 
 def _check_mergeable(analyses: Sequence[ChannelAnalysis]) -> Task[None]:
+    """Refuse values that cannot be averaged, and warn that noise settings do not apply to the merged image."""
     if not all(analysis.channel.encoding.is_linear for analysis in analyses):
         raise InputError("Speckled exposures can be merged only as intensities.")
     if any(analysis.noise != analysis.measured for analysis in analyses):
-        yield Notice("The noise figures that were given describe one exposure; the merged image's are measured.", True)
+        yield Notice(
+            "The noise figures that were given describe one exposure; the merged image's are measured.", warning=True
+        )
 
 
-def _mean(exposures: Iterable[tuple[Array, Array | float]], first: Array) -> Array:
-    """What is blank in every exposure stays as it is in the first."""
+def _average_exposures(exposures: Iterable[tuple[Array, Array | float]], fallback: Array) -> Array:
+    """Return the mean of (values, weight) pairs, and `fallback` where a pixel is invalid in all of them."""
     mean = mean_of_valid(exposures)
-    return np.where(np.isnan(mean), first, mean)
+    return np.where(np.isnan(mean), fallback, mean)

@@ -1,7 +1,13 @@
-"""Which neighbouring planes can help to restore a plane: those that share its scene but not its noise."""
+"""Find which neighbouring planes can help to restore a plane: those that share its scene but not its noise.
+
+The result is the channel's context, which the network is shown beside each plane. It has an axis, Z or T; a stride,
+which is the distance of the nearest planes whose noise is independent; and a reach, beyond which the scene has changed
+too much. The nearest planes are shown singly, and farther ones as spans, which are runs of planes that are averaged.
+"""
 
 from dataclasses import replace
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,72 +18,127 @@ from napari_esure.data.context import DISTANCES, NEAREST, Context, Neighbourhood
 from napari_esure.data.motion import Motion
 from napari_esure.data.sampling import shuffle_parts
 
-# All of these are empirical choices. The distances that are tried, nearest first, in planes; and the least at which
-# noise that is still shared is taken for a fixed pattern.
-STRIDES, PATTERN_STRIDE = (1, 2, 3, 4, 6, 8), 4
-# A neighbour helps little past this change of scene, and its noise would be kept past this correlation. More
-# correlation than the last figure is taken as still only if it has long stopped falling.
-MAX_SCENE_CHANGE, MAX_SHARED_NOISE, MAX_FIXED_PATTERN = 0.6, 0.1, 0.3
-MAX_FAR_CHANGE = 0.8  # a span's mean has less noise than a plane, and so helps up to a greater change
-# The sample, bounded for speed: runs of windows, long enough to hold pairs at the longest stride.
-WINDOW_SIDE, RUN_PLANES, MAX_RUNS, SAMPLE_PIXELS, FAR_PAIRS = 160, 14, 40, 600_000, 12
+# All the values are empirical. A change of scene is 0 for the same scene, and 1 for an unrelated one.
+STRIDES = (1, 2, 3, 4, 6, 8)  # planes; the distances that are tried, nearest first
+MAX_NEIGHBOUR_SCENE_CHANGE = 0.6  # past this, a neighbouring plane helps little
+MAX_SPAN_SCENE_CHANGE = 0.8  # a span's mean has less noise than a plane, and so helps up to a greater change
+MAX_NOISE_CORRELATION = 0.1  # between a plane and its neighbour; with more, the network would keep the shared noise
+
+# Fine detail that distant planes share is a still pattern, such as speckle or a camera's fixed pattern, and no noise.
+MIN_PATTERN_STRIDE = 4  # planes; what is shared only at shorter distances may be correlated noise
+STRONG_PATTERN = 0.3  # a higher correlation than this counts as a pattern only if it has long stopped falling
+
+# The sample in which planes are compared, which is bounded for speed.
+COMPARED_WINDOW_SIDE = 160  # pixels
+PLANES_PER_RUN = 14  # consecutive planes; enough to hold several pairs at the longest stride
+MAX_RUNS = 40  # that are read along each axis
+MAX_COMPARED_PIXELS = 600_000  # valid pixels, after which no further run is read
+PAIRS_PER_SPAN = 12  # pairs of windows that are compared at each span's distance
 
 
 def find_context(channel: Channel, repeats: str | None, farthest: int | None, motion: Motion | None) -> Context:
-    """Along Z or T, whichever changes less."""
-    found = [
-        _along(channel, Neighbourhood(axis, motion=motion if motion and motion.axis == axis else None))
-        for axis, name in enumerate(channel.grid_axes)
-        if name in "ZT" and name != repeats and channel.grid[axis] > 1 and farthest != 0
-    ]
-    usable = [pair for pair in found if pair and (farthest is None or pair[1].stride <= farthest)]
-    if not usable:
+    """Return the neighbouring planes along Z or T, whichever changes less.
+
+    Parameters
+    ----------
+    channel
+        The channel, with its detector's faults corrected.
+    repeats
+        The name of an axis of repeated exposures, which never serve as neighbours.
+    farthest
+        The user's limit on a neighbour's distance, in planes. With 0 no neighbours are used, and None sets no limit.
+    motion
+        The stack's motion, which is undone before planes are compared.
+
+    Returns
+    -------
+    Context
+        A `Neighbourhood`, or a plain `Context` if no planes help.
+    """
+    if farthest == 0:
         return Context()
-    context = min(usable, key=lambda pair: pair[0])[1]
-    return replace(context, reach=_reach(channel, context, farthest or channel.grid[context.axis]))
+    candidates = []
+    for axis, name in enumerate(channel.grid_axes):
+        if name not in "ZT" or name == repeats or channel.grid[axis] <= 1:
+            continue
+        motion_along_axis = motion if motion and motion.axis == axis else None
+        candidate = _choose_stride(channel, Neighbourhood(axis, motion=motion_along_axis))
+        if candidate is not None and (farthest is None or candidate.context.stride <= farthest):
+            candidates.append(candidate)
+    if not candidates:
+        return Context()
+    context = min(candidates, key=lambda each: each.scene_change).context
+    return replace(context, reach=_find_reach(channel, context, farthest or channel.grid[context.axis]))
 
 
-def _along(channel: Channel, context: Neighbourhood) -> tuple[float, Neighbourhood] | None:
-    runs: list[list[Array]] = []
-    for indices, box in islice(shuffle_parts(channel, WINDOW_SIDE, context.axis, RUN_PLANES), MAX_RUNS):
-        runs.append([context.read_aligned(channel, indices[0], index[context.axis], box)[0] for index in indices])
-        if sum(np.isfinite(plane).sum() for run in runs for plane in run) > SAMPLE_PIXELS:
-            break
-    sharing = {}
-    for stride in STRIDES:
-        if shared := _compared([pair for run in runs for pair in zip(run, run[stride:], strict=False)]):
-            sharing[stride] = shared
-    if not sharing:
+class _Candidate(NamedTuple):
+    """The neighbours along one axis, and how much the scene changes from a plane to the nearest of them."""
+
+    context: Neighbourhood
+    scene_change: float
+
+
+def _choose_stride(channel: Channel, context: Neighbourhood) -> _Candidate | None:
+    """Return the context at the shortest stride with independent noise, or None if no stride helps."""
+    comparisons = _compare_at_strides(channel, context)
+    if not comparisons:
         return None
-    # What planes share at any distance is still, as speckle and a camera's fixed pattern are, and so no noise.
-    farthest = sharing[max(sharing)].noise_correlation
-    pattern = max(farthest, 0) if max(sharing) >= PATTERN_STRIDE else 0
-    for stride, shared in sharing.items():
-        if pattern > MAX_FIXED_PATTERN and stride > max(sharing) / 2:
-            break  # it may be noise whose correlation is still falling
-        if abs(shared.noise_correlation - pattern) < MAX_SHARED_NOISE * (1 - pattern * (pattern > MAX_FIXED_PATTERN)):
-            close = shared.scene_change < MAX_SCENE_CHANGE
-            return (shared.scene_change, replace(context, stride=stride)) if close else None
+    longest = max(comparisons)
+    pattern_correlation = 0.0
+    if longest >= MIN_PATTERN_STRIDE:
+        pattern_correlation = max(comparisons[longest].noise_correlation, 0)
+    is_pattern_strong = pattern_correlation > STRONG_PATTERN
+    tolerance = MAX_NOISE_CORRELATION
+    if is_pattern_strong:
+        tolerance *= 1 - pattern_correlation  # only this fraction of the fine detail is noise
+
+    for stride, comparison in comparisons.items():
+        if is_pattern_strong and stride > longest / 2:
+            return None  # it may be noise whose correlation is still falling
+        if abs(comparison.noise_correlation - pattern_correlation) < tolerance:
+            if comparison.scene_change < MAX_NEIGHBOUR_SCENE_CHANGE:
+                return _Candidate(replace(context, stride=stride), comparison.scene_change)
+            return None
     return None
 
 
-def _reach(channel: Channel, context: Neighbourhood, farthest: int) -> int:
-    """Up to the first span that shows another scene, since reading it would be of no use."""
-    axis, length = context.axis, channel.grid[context.axis]
-    for distance in (each * context.stride for each in DISTANCES[NEAREST // 2 :]):
-        if distance > min(farthest, length - 1):
+def _compare_at_strides(channel: Channel, context: Neighbourhood) -> dict[int, PlaneComparison]:
+    """Compare planes along the context's axis, at each stride for which the channel has enough of them."""
+    runs: list[list[Array]] = []
+    for indices, box in islice(shuffle_parts(channel, COMPARED_WINDOW_SIDE, context.axis, PLANES_PER_RUN), MAX_RUNS):
+        runs.append([context.read_aligned(channel, indices[0], index[context.axis], box)[0] for index in indices])
+        if sum(np.isfinite(plane).sum() for run in runs for plane in run) > MAX_COMPARED_PIXELS:
             break
-        places = (
-            (index, box) for (index,), box in shuffle_parts(channel, WINDOW_SIDE) if index[axis] + distance < length
-        )
-        pairs = [
-            tuple(context.read_aligned(channel, index, index[axis] + apart, box)[0] for apart in (0, distance))
-            for index, box in islice(places, FAR_PAIRS)
-        ]
-        if (shared := _compared(pairs)) and shared.scene_change > MAX_FAR_CHANGE:
+    comparisons = {}
+    for stride in STRIDES:
+        comparison = _compare_pairs([pair for run in runs for pair in zip(run, run[stride:], strict=False)])
+        if comparison is not None:
+            comparisons[stride] = comparison
+    return comparisons
+
+
+def _find_reach(channel: Channel, context: Neighbourhood, farthest: int) -> int:
+    """Return how many planes away the context ends: just short of the first span that shows another scene."""
+    axis = context.axis
+    length = channel.grid[axis]
+    max_distance = min(farthest, length - 1)
+    span_starts = DISTANCES[NEAREST // 2 :]  # in strides; the distances before these are of single planes
+    for span_start in span_starts:
+        distance = span_start * context.stride
+        if distance > max_distance:
+            break
+        parts = shuffle_parts(channel, COMPARED_WINDOW_SIDE)
+        positions = ((index, box) for (index,), box in parts if index[axis] + distance < length)
+        pairs = []
+        for index, box in islice(positions, PAIRS_PER_SPAN):
+            near = context.read_aligned(channel, index, index[axis], box)[0]
+            far = context.read_aligned(channel, index, index[axis] + distance, box)[0]
+            pairs.append((near, far))
+        comparison = _compare_pairs(pairs)
+        if comparison is not None and comparison.scene_change > MAX_SPAN_SCENE_CHANGE:
             return distance - 1
-    return min(farthest, length - 1)
+    return max_distance
 
 
-def _compared(pairs: list[tuple[Array, ...]]) -> PlaneComparison | None:
+def _compare_pairs(pairs: list[tuple[Array, Array]]) -> PlaneComparison | None:
     return compare_planes([a for a, _ in pairs], [b for _, b in pairs]) if pairs else None

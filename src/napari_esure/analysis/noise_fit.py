@@ -1,4 +1,9 @@
-"""Fitting noise models to the sample of a channel: the family, the variance, and any map of σ."""
+"""Fit noise models to the sample of a channel: the family, the variance, and any map of the standard deviation σ.
+
+A family is a kind of noise, such as Gaussian, Poisson-Gaussian or speckle. The estimators themselves are in
+`noise.estimation`. This module chooses what they are shown, and keeps that with the result so that `pipeline` can fit
+again as it learns more.
+"""
 
 import itertools
 import logging
@@ -10,7 +15,7 @@ from typing import TypeAlias
 import numpy as np
 from scipy import ndimage
 
-from napari_esure.analysis.sample import WHOLE_SIDE, Sample
+from napari_esure.analysis.sample import FULL_READ_SIDE, Sample
 from napari_esure.data.array_types import Array
 from napari_esure.data.boxes import cut_boxes
 from napari_esure.data.channel import Channel
@@ -28,12 +33,14 @@ from napari_esure.settings import NoiseSettings
 
 logger = logging.getLogger(__name__)
 
-# Gives a sample's windows less an independent view of the same scene, scaled to the noise of one; or None.
+# Gives a sample's windows less an independent view of the same scene, scaled to the noise of one window. It gives
+# None if there is no such view.
 Differences: TypeAlias = Callable[[Sample], list[Array] | None]
 
-MAP_PIXELS = 1_000_000  # that are read for a map of σ, or one plane if that has more
-MAP_ROUNDS = 2  # the first model mixes up place and brightness, so the map is fitted once more
-MEAN_SIDE = 33  # pixels; wider than the blocks in which the noise is measured
+# Fitting a map of σ.
+MAP_PIXELS = 1_000_000  # that are read, for speed; but always at least one whole plane
+MAP_ROUNDS = 2  # the first model confuses the effects of position and brightness, so the map is fitted once more
+LOCAL_MEAN_SIDE = 33  # pixels, of the mean that is taken off before dividing by a map; wider than the noise's blocks
 
 
 @dataclass(frozen=True)
@@ -42,16 +49,21 @@ class NoiseFit:
 
     Attributes
     ----------
+    sample
+        The windows in which the noise was measured.
     candidates
         The families that were tried.
     details
-        What shows each window's noise with less of the scene, if anything does.
+        For each window, an image that shows its noise with less of the scene, such as its difference from the next
+        plane. None if there are no such images.
     is_noise_alone
-        Whether the details hold none of the scene, so that they show the correlation directly.
+        Whether the details hold none of the scene, so that they show the noise's autocorrelation directly.
+    noise_map
+        How σ varies across the plane, if it does.
     models
         One for each colour. The two parts of a complex value share one.
-    reading
-        What the estimator said of the first model's cells.
+    cells
+        The trained estimator's results for the small cells of the windows, for the first model.
     """
 
     sample: Sample
@@ -62,15 +74,15 @@ class NoiseFit:
     models: tuple[NoiseModel, ...] = ()
     cells: CellEstimates | None = None
 
-    def views(self) -> list[tuple[list[Array], list[Array] | None]]:
-        """Return the images of each model, and what shows their noise without the scene and the map."""
+    def split_by_model(self) -> list[tuple[list[Array], list[Array] | None]]:
+        """Return for each model its windows, and any details, which are divided by the map of σ if there is one."""
         split = self.sample.channel.encoding.by_noise_model
         details = self.details
         if self.noise_map is not None:
-            placed = zip(details or self.sample.windows, self.sample.boxes, strict=True)
-            details = [_divide_detail(view, self.noise_map.at(box)) for view, box in placed]
+            with_boxes = zip(details or self.sample.windows, self.sample.boxes, strict=True)
+            details = [_divide_detail(window, self.noise_map.at(box)) for window, box in with_boxes]
         windows = split(self.sample.windows)
-        return [(images, split(details)[part] if details else None) for part, images in enumerate(windows)]
+        return [(images, split(details)[number] if details else None) for number, images in enumerate(windows)]
 
 
 def fit_noise(
@@ -81,12 +93,12 @@ def fit_noise(
     is_noise_alone: bool = False,
     noise_map: NoiseMap | None = None,
 ) -> NoiseFit:
-    """Fit a model of one of the candidate families to each component."""
+    """Fit a model of one of the candidate families to each component. `NoiseFit` describes the parameters."""
     fit = NoiseFit(sample, candidates, details, is_noise_alone, noise_map)
     estimates = []
-    for windows, differences in fit.views():
-        lags = autocorrelation_of_noise(differences) if differences and is_noise_alone else None
-        estimates.append(estimate_model_and_cells(windows, candidates, differences, lags))
+    for windows, differences in fit.split_by_model():
+        autocorrelation = autocorrelation_of_noise(differences) if differences and is_noise_alone else None
+        estimates.append(estimate_model_and_cells(windows, candidates, differences, autocorrelation))
     return replace(fit, models=tuple(model for model, _ in estimates), cells=estimates[0][1])
 
 
@@ -121,32 +133,33 @@ def find_noise_map(fit: NoiseFit, differences: Differences) -> NoiseFit:
     if fit.cells is None or model.sigma == 0 or model.is_exact or not varies_with_position(fit.cells, model):
         return fit
     channel = fit.sample.channel
-    readings = list(_read_whole_planes(channel, differences))
-    if not readings:
+    cells_by_box = list(_estimate_whole_planes(channel, differences))
+    if not cells_by_box:
         return fit
     for _ in range(MAP_ROUNDS):
-        fit = with_noise_map(fit, fit_noise_map(readings, fit.models[0], channel.plane_shape))
+        fit = with_noise_map(fit, fit_noise_map(cells_by_box, fit.models[0], channel.plane_shape))
     return fit
 
 
-def _read_whole_planes(channel: Channel, differences: Differences) -> Iterator[tuple[CellEstimates, list[Box]]]:
+def _estimate_whole_planes(channel: Channel, differences: Differences) -> Iterator[tuple[CellEstimates, list[Box]]]:
     """Run the estimator over a few planes that are spread evenly through the channel."""
     total = math.prod(channel.grid)
     count = int(np.clip(MAP_PIXELS // math.prod(channel.plane_shape), 1, total))
-    numbers = (2 * np.arange(count) + 1) * total // (2 * count)
+    numbers = (2 * np.arange(count) + 1) * total // (2 * count)  # the middles of equal runs of planes
     planes = [tuple(map(int, np.unravel_index(number, channel.grid))) for number in numbers]
-    for index, box in itertools.product(planes, cut_boxes(channel.plane_shape, WHOLE_SIDE)):
-        part = Sample(channel, [(index, box)], [mask_invalid(channel.read(index, box))])
-        windows = channel.encoding.by_noise_model(part.windows)[0]
-        details = channel.encoding.by_noise_model(differences(part) or part.windows)[0]
-        if reading := estimate_cells(windows, details, max_pixels=math.inf):
-            yield reading, [box] * len(windows)
+    for index, box in itertools.product(planes, cut_boxes(channel.plane_shape, FULL_READ_SIDE)):
+        sample = Sample(channel, [(index, box)], [mask_invalid(channel.read(index, box))])
+        windows = channel.encoding.by_noise_model(sample.windows)[0]
+        details = channel.encoding.by_noise_model(differences(sample) or sample.windows)[0]
+        cells = estimate_cells(windows, details, max_pixels=math.inf)
+        if cells:
+            yield cells, [box] * len(windows)
 
 
-def _divide_detail(view: Array, scale: Array) -> Array:
-    """Divide a view's detail by a map of σ. The mean is taken off first, or the map would print itself on it."""
-    is_known = np.isfinite(view)
-    size = (1, MEAN_SIDE, MEAN_SIDE)
-    sums = ndimage.uniform_filter(np.where(is_known, view, 0), size)
-    counts = ndimage.uniform_filter(is_known.astype(float), size)
-    return np.asarray((view - sums / np.maximum(counts, 1e-6)) / scale)
+def _divide_detail(window: Array, scale: Array) -> Array:
+    """Divide a window by a map of σ. Its local mean is taken off first, or the map would print itself on it."""
+    is_valid = np.isfinite(window)
+    size = (1, LOCAL_MEAN_SIDE, LOCAL_MEAN_SIDE)
+    sums = ndimage.uniform_filter(np.where(is_valid, window, 0), size)
+    counts = ndimage.uniform_filter(is_valid.astype(float), size)
+    return np.asarray((window - sums / np.maximum(counts, 1e-6)) / scale)

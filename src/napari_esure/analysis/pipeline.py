@@ -1,15 +1,16 @@
-"""The analysis of a stack before training, step by step.
+"""Analyse a stack, step by step, before a network is trained on it or applied to it.
 
 For each channel:
 
-1. Take a sample, and choose the family of its noise.
+1. Take a sample of windows, and choose the family of its noise, such as Gaussian, Poisson-Gaussian or speckle.
 2. Apply any dark frames, and find the detector's faults.
-3. Find the motion. All channels share it, and it comes after the faults, which would hold it still.
-4. Find the neighbouring planes and the second exposure that can help.
-5. Fit the noise again, on differences from those if there are any, and find any map of σ.
-6. Lay the user's figures over what was measured.
+3. Find the motion. All channels share it. It comes after the faults, which stay in place and so would hide it.
+4. Find the context, which is the neighbouring planes that can help, and analyse any second exposure.
+5. Fit the noise again, on differences from those if there are any, and find any map of its standard deviation σ.
+6. Lay the noise parameters that the user gave over what was measured.
 
-Each step is a function that returns a value, and logs what it decides at debug level.
+Each step is a function that returns a value, and logs what it decides at debug level. The functions that return a
+`Task` are generators, which yield progress and notices for the user on the way.
 """
 
 import functools
@@ -43,7 +44,7 @@ from napari_esure.data.stack import Stack
 from napari_esure.data.validity import mask_invalid
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress, Task, map_steps
-from napari_esure.motion.tracking import MAX_VIEWS, axis_of_motion, find_motion, find_shift
+from napari_esure.motion.tracking import MAX_VIEWS, choose_motion_axis, find_motion, find_shift
 from napari_esure.noise.estimation import overrides
 from napari_esure.noise.estimation.compression import is_jpeg
 from napari_esure.noise.gaussian import Gaussian
@@ -52,28 +53,64 @@ from napari_esure.settings import NoiseSettings
 
 logger = logging.getLogger(__name__)
 
+# The progress bar's label, and roughly the fraction of a channel's analysis that is done after a step.
 STAGE = "Measuring the noise"
-MAX_VARIANCE_RATIO = 1.2  # of two planes whose difference is measured; its variance is the mean of theirs
-SCAN_SIDE = 1024  # pixels, of the windows in which a stack is searched for a second value
+DONE_AFTER_FAMILY = 0.3
+DONE_AFTER_MOTION = 0.6
+DONE_AFTER_CONTEXT = 0.8
+
+# The difference of two planes shows the mean of their noise variances. So it stands for the noise of one of them only
+# if the ratio of the two variances is at most this.
+MAX_ADJACENT_VARIANCE_RATIO = 1.2
+CONSTANT_SCAN_SIDE = 1024  # pixels that are read at once, along each axis, to check whether a stack is constant
 
 
 @dataclass(frozen=True)
 class _Corrected:
-    """A channel after the first two steps."""
+    """A channel after steps 1 and 2.
+
+    Attributes
+    ----------
+    with_faults
+        Its sample before the detector's faults were sought.
+    fit
+        The noise of its sample without those faults.
+    is_jpeg
+        Whether it shows the blocks of JPEG compression.
+    """
 
     with_faults: Sample
-    fit: NoiseFit  # of the sample without them
+    fit: NoiseFit
     is_jpeg: bool
 
     @property
     def channel(self) -> Channel:
+        """The channel with its corrections."""
         return self.fit.sample.channel
 
 
 def analyse_stack(
     stack: Stack, settings: NoiseSettings, auxiliary: AuxiliaryInputs = NO_AUXILIARY_INPUTS, joint: bool | None = None
 ) -> Task[list[ChannelAnalysis]]:
-    """Analyse each channel. Unless `joint` says otherwise, colours stay together if each has noise of its own."""
+    """Analyse each channel of a stack.
+
+    Parameters
+    ----------
+    stack
+        The image. Only samples of it are read.
+    settings
+        What the user has said of the noise, and of which findings to seek or remove.
+    auxiliary
+        Any further exposures and calibration images.
+    joint
+        Whether red, green and blue are analysed as one channel. By default they are if their noise is independent.
+
+    Returns
+    -------
+    list of ChannelAnalysis
+        One for each channel, or for each run of its planes where the noise changes along an axis.
+    """
+    # BLAS is held to one thread during each step of the generator, but not while the caller has control.
     return map_steps(_analyse_stack(stack, settings, auxiliary, joint), one_blas_thread()(next))
 
 
@@ -84,28 +121,35 @@ def _analyse_stack(
         raise InputError(f"{stack.name} holds only true and false, so it is a mask and not an image.")
     if auxiliary.pair is not None and auxiliary.repeats:
         raise InputError("Give a second exposure or an axis of repeats, not both.")
-    parts = split_stack(stack, settings, joint, may_split=not (auxiliary.repeats or settings.has_parameters))
+    channels = split_stack(stack, settings, joint, may_split=not (auxiliary.repeats or settings.has_parameters))
 
-    # Only a few channels are held at once. The motion that they show serves all.
-    first = []
-    for part in islice(parts, MAX_VIEWS):
-        first.append((part, (yield from _correct(part, settings, auxiliary.calibration))))
-    seen = {part.place: corrected.channel for part, corrected in first if corrected is not None}
-    motion, pair_shift = yield from _find_motion([*seen.values()], settings, auxiliary)
+    # Only the samples of the first few channels are held at once. The motion that those show serves all.
+    first_channels = []
+    for channel in islice(channels, MAX_VIEWS):
+        corrected = yield from _correct(channel, settings, auxiliary.calibration)
+        first_channels.append((channel, corrected))
+    # A channel that was split into runs of planes counts once.
+    distinct = {channel.place: corrected.channel for channel, corrected in first_channels if corrected is not None}
+    motion, pair_shift = yield from _find_motion(list(distinct.values()), settings, auxiliary)
 
     analyses = []
-    for part, corrected in first:
-        analyses.append((yield from _finish(part, corrected, settings, auxiliary, motion, pair_shift)))
-    for part in parts:
-        corrected = yield from _correct(part, settings, auxiliary.calibration)
-        analyses.append((yield from _finish(part, corrected, settings, auxiliary, motion, pair_shift)))
+    for channel, corrected in first_channels:
+        analysis = yield from _finish(channel, corrected, settings, auxiliary, motion, pair_shift)
+        analyses.append(analysis)
+    for channel in channels:  # those that are left
+        corrected = yield from _correct(channel, settings, auxiliary.calibration)
+        analysis = yield from _finish(channel, corrected, settings, auxiliary, motion, pair_shift)
+        analyses.append(analysis)
     if not any(analysis.peak for analysis in analyses) and _is_constant(stack):
         raise InputError(f"{stack.name} is constant or holds only NaN, so there is nothing to restore.")
     return [replace(each, motion=motion, is_registered=settings.register and motion is not None) for each in analyses]
 
 
-def _correct(channel: Channel, all_settings: NoiseSettings, recordings: Calibration) -> Task[_Corrected | None]:
-    """Take steps 1 and 2. Return None for a channel that has no noise to measure, which is left as it is."""
+def _correct(channel: Channel, all_settings: NoiseSettings, calibration: Calibration) -> Task[_Corrected | None]:
+    """Choose the noise family, and correct the detector's faults (steps 1 and 2).
+
+    Return None for a channel that has no noise to measure, which is left as it is.
+    """
     yield Progress(STAGE, 0)
     settings = all_settings.for_channel(channel.place)
     title = f"{channel.stack.name} {channel.name}".strip()
@@ -118,35 +162,36 @@ def _correct(channel: Channel, all_settings: NoiseSettings, recordings: Calibrat
         yield Notice(f"{title} shows no noise, like labels or a mask, so it is left as it is (see --ignore).")
         return None
     was_jpeg = settings.seeks("jpeg") and is_jpeg(sample.images(0))
-    with _errors_about(channel.stack):
+    with _prefix_errors(channel.stack):
         fit = choose_family(sample, settings, was_jpeg)
     if not fit.models[0].traits.takes_detector_corrections:
-        if recordings.dark or recordings.noise_map:
+        if calibration.dark or calibration.noise_map:
             raise InputError(f"Dark frames and a noise map do not apply to {fit.models[0].model}.")
         return _Corrected(fit.sample, fit, was_jpeg)
 
-    yield Progress(STAGE, 0.3)
-    fit = _refit(fit, _calibrate(fit, recordings))
+    yield Progress(STAGE, DONE_AFTER_FAMILY)
+    fit = _refit(fit, _calibrate(fit, calibration))
     with_faults = fit.sample
-    # In complex data, what stands out of one pixel is a target.
+    # Complex data, which have no offset, are not searched: in radar, a pixel that stands out is a real target.
     if with_faults.channel.encoding.has_offset and all(model.sigma > 0 for model in fit.models):
         fit = _refit(fit, detector.find_faults(with_faults, fit.models, settings))
     return _Corrected(with_faults, fit, was_jpeg)
 
 
-def _calibrate(fit: NoiseFit, recordings: Calibration) -> Sample:
+def _calibrate(fit: NoiseFit, calibration: Calibration) -> Sample:
     """Return the sample with the corrections that dark frames and a given map call for."""
     sample = fit.sample
-    for part in range(sample.channel.encoding.components):
-        for correction in recordings.corrections(fit.sample.channel, part, fit.models[part % len(fit.models)]):
-            sample = sample.with_correction(correction, part)
+    for component in range(sample.channel.encoding.components):
+        model = fit.models[component % len(fit.models)]
+        for correction in calibration.make_corrections(fit.sample.channel, component, model):
+            sample = sample.with_correction(correction, component)
     return sample
 
 
 def _refit(fit: NoiseFit, sample: Sample) -> NoiseFit:
     """Return the fit of a corrected sample, which is the earlier one if no pixel has changed."""
     is_same = functools.partial(np.array_equal, equal_nan=True)
-    if sample.places == fit.sample.places and all(map(is_same, sample.windows, fit.sample.windows)):
+    if sample.positions == fit.sample.positions and all(map(is_same, sample.windows, fit.sample.windows)):
         return replace(fit, sample=sample)
     logger.debug("Pixels were corrected, so the noise is measured again.")
     return fit_noise(sample, fit.candidates)
@@ -155,15 +200,16 @@ def _refit(fit: NoiseFit, sample: Sample) -> NoiseFit:
 def _find_motion(
     channels: Sequence[Channel], settings: NoiseSettings, auxiliary: AuxiliaryInputs
 ) -> Task[tuple[Motion | None, Array]]:
-    """Take step 3. Return the motion of the stack, and the shift of any second exposure."""
+    """Return the motion of the stack, and the shift in pixels of any second exposure (step 3)."""
     motion = None
     pair_shift = np.zeros(2)
     if not channels or not settings.seeks("motion"):
         return motion, pair_shift
     stack = channels[0].stack
     if auxiliary.pair is not None:
-        pair_shift = find_shift(channels, [detector.channel_of_pair(each, auxiliary.pair) for each in channels])
-    if (axis := axis_of_motion(stack, auxiliary.repeats, settings.register)) is not None:
+        pair_shift = find_shift(channels, [detector.make_pair_channel(each, auxiliary.pair) for each in channels])
+    axis = choose_motion_axis(stack, auxiliary.repeats, is_asked=settings.register)
+    if axis is not None:
         motion = yield from find_motion(channels, axis, thoroughly=settings.register)
     if settings.register and motion is None:
         yield Notice(f"{stack.name}: no motion was found, so there is none to remove.")
@@ -171,30 +217,30 @@ def _find_motion(
 
 
 def _finish(
-    part: Channel,
+    original: Channel,
     corrected: _Corrected | None,
     all_settings: NoiseSettings,
     auxiliary: AuxiliaryInputs,
     motion: Motion | None,
     pair_shift: Array,
 ) -> Task[ChannelAnalysis]:
-    """Take steps 4 to 6."""
+    """Find what helps a channel, settle its noise models, and return its analysis (steps 4 to 6)."""
     if corrected is None:
-        silent = (Gaussian(0.0, 0.0),) * part.encoding.components
-        return ChannelAnalysis(replace(part, needs_double=needs_double(part, 0.0)), silent, silent)
-    yield Progress(STAGE, 0.6)
-    settings = all_settings.for_channel(part.place)
+        no_noise = (Gaussian(0.0, 0.0),) * original.encoding.components
+        return ChannelAnalysis(replace(original, needs_double=needs_double(original, 0.0)), no_noise, no_noise)
+    yield Progress(STAGE, DONE_AFTER_MOTION)
+    settings = all_settings.for_channel(original.place)
     fit = corrected.fit
     context = Context()
     second_exposure = _find_second_exposure(fit, auxiliary, motion, pair_shift)
     if fit.models[0].traits.differences_are_noise:
         context = find_context(corrected.channel, auxiliary.repeats, all_settings.context, motion)
-        yield Progress(STAGE, 0.8)
-        fit = _fit_with_help(fit, context, second_exposure, settings, auxiliary.calibration)
+        yield Progress(STAGE, DONE_AFTER_CONTEXT)
+        fit = _refit_on_differences(fit, context, second_exposure, settings, auxiliary.calibration)
 
-    fit = replace(fit, models=detector.keep_lines(fit.models, corrected.channel))
-    found = _for_each_component(fit.models, corrected.channel)
-    used = _for_each_component(_apply_settings(fit, all_settings, auxiliary.calibration), corrected.channel)
+    fit = replace(fit, models=detector.remove_kept_stripes(fit.models, corrected.channel))
+    found = _expand_to_components(fit.models, corrected.channel)
+    used = _expand_to_components(_apply_settings(fit, all_settings, auxiliary.calibration), corrected.channel)
     channel = detector.refit_faults(corrected.with_faults, fit.sample, used, fit.noise_map)
     windows = fit.sample.windows
     values = np.concatenate([window[np.isfinite(window)] for window in windows])
@@ -221,15 +267,16 @@ def _finish(
 def _find_second_exposure(
     fit: NoiseFit, auxiliary: AuxiliaryInputs, motion: Motion | None, pair_shift: Array
 ) -> SecondExposure | None:
+    """Analyse the pair or the repeats that the user gave, if any (part of step 4)."""
     sample = fit.sample
     channel = sample.channel
 
     def analyse(source: exposures.Reader, repeats: int | None = None) -> SecondExposure:
-        second = [mask_invalid(source(*place, all_pass)) for place in sample.places]
+        second = [mask_invalid(source(index, box, all_pass)) for index, box in sample.positions]
         return exposures.analyse_second_exposure(source, sample.windows, second, fit.models[0], repeats)
 
     if auxiliary.pair is not None:
-        other = detector.channel_of_pair(channel, auxiliary.pair)
+        other = detector.make_pair_channel(channel, auxiliary.pair)
         return replace(analyse(exposures.make_shifted_reader(other, pair_shift)), channel=other, shift=pair_shift)
     if not auxiliary.repeats:
         return None
@@ -242,33 +289,37 @@ def _find_second_exposure(
         return None  # a model is also applied to stacks that lack its repeats, or in which they drift
 
 
-def _fit_with_help(
+def _refit_on_differences(
     fit: NoiseFit,
     context: Context,
     second_exposure: SecondExposure | None,
     settings: NoiseSettings,
-    recordings: Calibration,
+    calibration: Calibration,
 ) -> NoiseFit:
-    """Take step 5."""
+    """Fit the noise again on differences between exposures or planes, and find any map of σ (step 5)."""
     independent = second_exposure if second_exposure is not None and second_exposure.is_independent else None
-    differences = functools.partial(_differences, context=context, second_exposure=independent, model=fit.models[0])
-    if details := differences(fit.sample):
+    differences = functools.partial(
+        _compute_differences, context=context, second_exposure=independent, model=fit.models[0]
+    )
+    details = differences(fit.sample)
+    if details:
         logger.debug("The noise is measured again on differences, in which what is still counts as specimen.")
         fit = fit_noise(fit.sample, fit.candidates, details, is_noise_alone=independent is not None)
-    if (given := recordings.given_map(fit.sample.channel)) is not None:
-        return with_noise_map(fit, given)
-    is_told = recordings.noise or any(each is not None for each in (settings.sigma, settings.gain, settings.intercept))
-    if is_told or not settings.seeks("noise-map"):
+    given_map = calibration.make_noise_map(fit.sample.channel)
+    if given_map is not None:
+        return with_noise_map(fit, given_map)
+    is_variance_given = any(each is not None for each in (settings.sigma, settings.gain, settings.intercept))
+    if calibration.noise or is_variance_given or not settings.seeks("noise-map"):
         return fit
     return find_noise_map(fit, differences)
 
 
-def _differences(
+def _compute_differences(
     sample: Sample, context: Context, second_exposure: SecondExposure | None, model: NoiseModel
 ) -> list[Array] | None:
     """Return the windows less an independent view of the same scene, scaled to the noise of one."""
     if second_exposure is not None:
-        others = [mask_invalid(second_exposure.read(*place, all_pass)) for place in sample.places]
+        others = [mask_invalid(second_exposure.read(index, box, all_pass)) for index, box in sample.positions]
         return [
             (window - other) / np.sqrt(second_exposure.difference_variance)
             for window, other in zip(sample.windows, others, strict=True)
@@ -276,49 +327,50 @@ def _differences(
     if context.axis is None:
         return None
     differences = []
-    for (index, box), window in zip(sample.places, sample.windows, strict=True):
+    for (index, box), window in zip(sample.positions, sample.windows, strict=True):
         other = context.read_adjacent(sample.channel, index, box)
         if other is None or not _are_equally_noisy(window, other, model):
             differences.append(np.full_like(window, np.nan))
         else:
-            differences.append(mask_invalid(window - other) / np.sqrt(2))  # a duplicated frame leaves a blank
+            differences.append(mask_invalid(window - other) / np.sqrt(2))  # a duplicated frame is masked out
     return differences if any(np.isfinite(difference).any() for difference in differences) else None
 
 
 def _are_equally_noisy(first: Array, second: Array, model: NoiseModel) -> bool:
     """Return whether two planes are so alike in brightness that their difference shows the noise of the first."""
-    is_known = np.isfinite(first + second)
-    if not is_known.any():
+    is_valid = np.isfinite(first + second)
+    if not is_valid.any():
         return False
-    low, high = sorted(model.variance(plane[is_known].mean()) for plane in (first, second))
-    return bool(high <= MAX_VARIANCE_RATIO * low)
+    low, high = sorted(model.variance(plane[is_valid].mean()) for plane in (first, second))
+    return bool(high <= MAX_ADJACENT_VARIANCE_RATIO * low)
 
 
-def _apply_settings(fit: NoiseFit, all_settings: NoiseSettings, recordings: Calibration) -> list[NoiseModel]:
-    """Take step 6."""
+def _apply_settings(fit: NoiseFit, all_settings: NoiseSettings, calibration: Calibration) -> list[NoiseModel]:
+    """Return the models with the user's parameters, and any noise recording, laid over them (step 6)."""
     channel = fit.sample.channel
-    noise_alone = recordings.noise_alone(channel)
+    recordings = calibration.sample_noise_recording(channel)
     used = []
-    for part, (model, (windows, details)) in enumerate(zip(fit.models, fit.views(), strict=True)):
-        given = all_settings.for_channel(channel.place + part)
+    for number, (model, (windows, details)) in enumerate(zip(fit.models, fit.split_by_model(), strict=True)):
+        given = all_settings.for_channel(channel.place + number)
         given = replace(given, looks=given.looks or channel.encoding.looks)
-        recording = noise_alone[part] if noise_alone else None
-        with _errors_about(channel.stack):
+        recording = recordings[number] if recordings else None
+        with _prefix_errors(channel.stack):
             used.append(overrides.with_settings(model, windows, details, given, recording))
     return used
 
 
-def _for_each_component(models: Sequence[NoiseModel], channel: Channel) -> tuple[NoiseModel, ...]:
-    """The two parts of a complex value share one model, whose origin is zero."""
+def _expand_to_components(models: Sequence[NoiseModel], channel: Channel) -> tuple[NoiseModel, ...]:
+    """Return one model for each component. The two parts of a complex value share one, whose origin is zero."""
     if channel.encoding.has_offset:
         return tuple(models)
     return (replace(models[0], level=0.0),) * channel.encoding.components
 
 
 def _is_constant(stack: Stack) -> bool:
+    """Return whether each channel holds at most one value besides NaN."""
     for channel in separate_channels(stack):
         seen: set[tuple[float, ...]] = set()
-        for (index,), box in shuffle_parts(channel, SCAN_SIDE):
+        for (index,), box in shuffle_parts(channel, CONSTANT_SCAN_SIDE):
             plane = channel.read(index, box)
             values = plane[:, np.isfinite(plane).all(axis=0)]
             if values.size:
@@ -329,7 +381,8 @@ def _is_constant(stack: Stack) -> bool:
 
 
 @contextmanager
-def _errors_about(stack: Stack) -> Iterator[None]:
+def _prefix_errors(stack: Stack) -> Iterator[None]:
+    """Put the stack's name before the message of any `InputError` that is raised inside."""
     try:
         yield
     except InputError as error:

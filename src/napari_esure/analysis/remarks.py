@@ -1,4 +1,8 @@
-"""What the user should hear of a channel's analysis: doubts, and settings that do not suit the data."""
+"""Check a channel's finished analysis, and warn of uncertain results and of settings that do not suit the data.
+
+Throughout, σ is the noise's standard deviation. The analysis holds two noise models: the one that was measured, and
+the one that is used, which has the user's settings laid over it.
+"""
 
 from collections.abc import Sequence
 
@@ -10,25 +14,27 @@ from napari_esure.noise import families
 from napari_esure.noise.estimation import overrides
 from napari_esure.noise.model import NoiseModel, format_number
 
-# A given figure is a slip if it is so far out, and would overflow the network's float32.
-MAX_OVER_SIGMA = 1e4  # times the σ that is used; or a given σ is that many times too small
-MAX_OVER_RANGE = 100  # times the range of the data
-LITTLE_NOISE = 0.06  # of the image's standard deviation
-SIGMA_TOLERANCE = 0.2  # the fraction by which a given σ may be off without a remark
+# Noise parameters beyond these ratios are refused. They are a slip, and would overflow the network's float32.
+MAX_OVER_SIGMA = 1e4  # the ratio of a given parameter to the σ that is used, and of the measured σ to a given one
+MAX_OVER_RANGE = 100  # the ratio of a given parameter to the range of the data
+
+LITTLE_NOISE_FRACTION = 0.06  # of the image's standard deviation; with a lower σ the user is told to expect little
+SIGMA_TOLERANCE = 0.2  # the fraction by which a given σ may differ from the measured one without a warning
 
 
 def find_model_mismatch(models: Sequence[NoiseModel], *, is_jpeg: bool) -> str | None:
     """Return why the noise model cannot be trusted to give the result's error, if it cannot."""
     if is_jpeg:
         return "it was compressed as a JPEG, which distorts the noise. Use the original if you can"
-    if rival := max(model.alternative_sigma for model in models):
-        grain = f"its fine grain is partly kept as the specimen's, but may be noise of up to σ = {format_number(rival)}"
+    sigma = max(model.alternative_sigma for model in models)
+    if sigma:
+        grain = f"its fine grain is partly kept as the specimen's, but may be noise of up to σ = {format_number(sigma)}"
         return f"{grain}. A second exposure, --noise-from or --sigma would settle it"
     return None
 
 
 def check_settings(analysis: ChannelAnalysis) -> None:
-    """Refuse noise figures of another order than the data's."""
+    """Refuse noise parameters that are orders of magnitude away from what the data show."""
     for found, used in zip(analysis.measured, analysis.noise, strict=True):
         if used == found or used.sigma == 0:
             continue
@@ -41,14 +47,15 @@ def check_settings(analysis: ChannelAnalysis) -> None:
 
 
 def make_remarks(analysis: ChannelAnalysis, windows: list[Array]) -> Task[None]:
+    """Yield the notices and warnings on a channel's noise, given the windows in which it was measured."""
     found = analysis.measured[0]
     used = analysis.noise[0]
     if used != found and used.sigma > 0 and not overrides.agree(used, found, SIGMA_TOLERANCE):
-        yield Notice(f"{analysis.title}: the settings say {used}, but the data show {found}.", True)
-    if used.traits.has_typical_sigma and used.sigma < LITTLE_NOISE * analysis.std:
+        yield Notice(f"{analysis.title}: the settings say {used}, but the data show {found}.", warning=True)
+    if used.traits.has_typical_sigma and used.sigma < LITTLE_NOISE_FRACTION * analysis.std:
         yield Notice(f"{analysis.title}: there is little noise to remove, so denoising changes little.")
     if analysis.mismatch:
-        yield Notice(f"{analysis.title}: {analysis.mismatch}.", True)
-    for each in families():
-        for doubt in each.recogniser.find_warnings(analysis.channel.encoding, windows, found):
-            yield Notice(f"{analysis.title} {doubt}.", True)
+        yield Notice(f"{analysis.title}: {analysis.mismatch}.", warning=True)
+    for family in families():
+        for warning in family.recogniser.find_warnings(analysis.channel.encoding, windows, found):
+            yield Notice(f"{analysis.title} {warning}.", warning=True)

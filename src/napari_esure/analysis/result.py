@@ -1,4 +1,8 @@
-"""Everything that is learnt about a channel before training: its noise, neighbours and partner."""
+"""The result of analysing one channel, which training, restoring and the error estimate all work from.
+
+It also converts planes to and from standard units, in which the network works. They are ``(value - origin) / unit``,
+where the noise model gives both numbers. For additive noise the unit is the noise's standard deviation σ.
+"""
 
 from dataclasses import dataclass, field
 
@@ -18,7 +22,39 @@ from napari_esure.noise.model import NoiseModel
 
 @dataclass(frozen=True)
 class ChannelAnalysis:
-    """`measured` comes from the data alone, and `noise` is what is used; each has a model a component."""
+    """Everything that is learnt about a channel before training.
+
+    Attributes
+    ----------
+    channel
+        The channel, with the corrections of its detector's faults.
+    measured
+        A noise model for each component, from the data alone.
+    noise
+        The models that are used, which are the measured ones with the user's settings laid over them.
+    std
+        The standard deviation of the sampled values, scene included.
+    peak
+        The range of the sampled values, from the lowest to the highest.
+    context
+        The neighbouring planes that help to restore a plane.
+    second_exposure
+        Another exposure of the same scene, if one was given.
+    noise_map
+        How σ varies across the plane, if it does.
+    faults
+        A phrase for each of the detector's faults, which also says what is done about it.
+    keeps_outliers
+        Whether the user asked for hot, dead and struck pixels to stay in the result.
+    phase
+        The phase in radians that is taken out of all complex pixels, or None if the network takes out a local one.
+    mismatch
+        Why no model fits this noise, if none does.
+    motion
+        The stack's rigid motion, if it has any.
+    is_registered
+        Whether the result is delivered with that motion undone.
+    """
 
     channel: Channel
     measured: tuple[NoiseModel, ...]
@@ -28,53 +64,54 @@ class ChannelAnalysis:
     context: Context = field(default_factory=Context)
     second_exposure: SecondExposure | None = None
     noise_map: NoiseMap | None = None
-    faults: tuple[str, ...] = ()  # of the detector, and what is done about each
+    faults: tuple[str, ...] = ()
     keeps_outliers: bool = False
-    phase: float | None = 0.0  # as `Encoding.fixed_phase` gives it
-    mismatch: str | None = None  # why no model fits this noise
+    phase: float | None = 0.0
+    mismatch: str | None = None
     motion: Motion | None = None
-    is_registered: bool = False  # whether the result is delivered without that motion
+    is_registered: bool = False
 
     @property
     def title(self) -> str:
+        """The names of the stack and the channel, with which messages begin."""
         return ", ".join(filter(None, (self.channel.stack.name, self.channel.name)))
 
     def __str__(self) -> str:
-        text = f"{self.title}: {self.noise[0]}"
-        text += "".join(f"; {finding}" for finding in self.findings)
-        if isinstance(context := self.context, Neighbourhood):
-            text += f"; neighbouring planes along {self.context_axis} help, up to {context.reach} planes away"
-        if self.second_exposure is not None:
-            text += (
-                "; the exposures are independent"
-                if self.second_exposure.is_independent
-                else "; the exposures share noise"
+        phrases = [f"{self.title}: {self.noise[0]}", *self.findings]
+        if isinstance(self.context, Neighbourhood):
+            phrases.append(
+                f"neighbouring planes along {self.context_axis} help, up to {self.context.reach} planes away"
             )
-        return f"{text}."
+        if self.second_exposure is not None:
+            if self.second_exposure.is_independent:
+                phrases.append("the exposures are independent")
+            else:
+                phrases.append("the exposures share noise")
+        return "; ".join(phrases) + "."
 
     @property
     def findings(self) -> list[str]:
-        """Besides the noise model."""
-        found = [*self.faults]
-        found += [str(each) for each in (self.noise_map, self.motion) if each is not None]
+        """A phrase for each thing that was found besides the noise model: faults, a map of σ, motion and a shift."""
+        phrases = list(self.faults)
+        phrases += [str(each) for each in (self.noise_map, self.motion) if each is not None]
         if self.second_exposure is not None and self.second_exposure.shift.any():
-            found.append(
-                "a second exposure that is shifted by {:.1f} pixels in Y and {:.1f} in X".format(
-                    *self.second_exposure.shift
-                )
-            )
-        return [*dict.fromkeys(found)]
+            shift_y, shift_x = self.second_exposure.shift
+            phrases.append(f"a second exposure that is shifted by {shift_y:.1f} pixels in Y and {shift_x:.1f} in X")
+        return list(dict.fromkeys(phrases))
 
     def announce(self) -> Task[None]:
+        """Yield a notice of the findings, if there are any."""
         if self.findings:
             yield Notice(f"{self.title}: {'; '.join(self.findings)}.")
 
     @property
     def is_noisy(self) -> bool:
+        """Whether every component has noise to remove."""
         return all(model.sigma > 0 for model in self.noise)
 
     @property
     def context_axis(self) -> str | None:
+        """The name of the axis along which neighbouring planes help, if they do."""
         return None if self.context.axis is None else self.channel.grid_axes[self.context.axis]
 
     @property
@@ -90,11 +127,12 @@ class ChannelAnalysis:
 
     @property
     def correction_error(self) -> float:
-        """The mean square that the corrections add to a result's error, unseen by SURE."""
+        """The mean square that the corrections add to a result's error, unseen by Stein's estimate of it (SURE)."""
         return sum(each.error for each in self.channel.corrections) / self.channel.encoding.components
 
     @property
     def units(self) -> Array:
+        """The size of one standard unit in the data's units, as (component, 1, 1)."""
         return np.array([model.unit for model in self.noise])[:, None, None]
 
     @property
@@ -102,7 +140,7 @@ class ChannelAnalysis:
         return np.array([model.origin for model in self.noise])[:, None, None]
 
     def sigmas(self, box: Box) -> Array:
-        """σ at the mean brightness, for each component and pixel."""
+        """Return σ at the mean brightness for each pixel of a box, as (component, y, x)."""
         scale = np.ones([part.stop - part.start for part in box]) if self.noise_map is None else self.noise_map.at(box)
         return np.array([model.sigma for model in self.noise])[:, None, None] * scale
 
@@ -112,9 +150,8 @@ class ChannelAnalysis:
 
     def change_to_standard(self, change: AnyArray) -> AnyArray:
         """Return a difference between planes in standard units, as float32."""
-        return as_float32(
-            self.channel.encoding.rotate_phase(change, -(self.phase or 0.0)) / convert_like(self.units, change)
-        )
+        rotated = self.channel.encoding.rotate_phase(change, -(self.phase or 0.0))
+        return as_float32(rotated / convert_like(self.units, change))
 
     def from_standard(self, planes: AnyArray) -> AnyArray:
         """Return planes in the data's units. A tensor keeps its precision, and a NumPy array gets float64."""

@@ -1,4 +1,8 @@
-"""A bounded sample of a channel, in which its noise is measured."""
+"""Take a sample of bounded size from a channel, in which its noise and its detector's faults are measured.
+
+A sample consists of windows, which are boxes read from planes all over the channel in a shuffled but fixed order. So
+the analysis takes about as long for a huge stack as for a small one, and is repeatable.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -13,46 +17,72 @@ from napari_esure.data.stack import Box
 from napari_esure.data.validity import mask_invalid
 from napari_esure.errors import InputError
 
-# All but the range of values are empirical choices. For speed, this many pixels are measured, and at most so many read
-# in search of them; however small a window is, reading it is counted as the last figure.
-SAMPLE_PIXELS, MAX_READ, MIN_READ = 700_000, 16_000_000, 10_000
-SAMPLE_SIDE, WHOLE_SIDE = 192, 512  # of the windows: small to spread a sample over a channel, and larger if all is used
-WIDEST_RANGE = 1e60  # the fits take fourth powers of the values, in float64
+# The size of a sample. The values are empirical, and trade precision against speed.
+SAMPLE_PIXELS = 700_000  # valid pixels, after which sampling stops
+MAX_READ_PIXELS = 16_000_000  # after reading this many, a mostly invalid channel makes do with what was found
+MIN_PIXELS_PER_READ = 10_000  # even a tiny window takes time to read, so it counts as this many towards that limit
+SAMPLE_WINDOW_SIDE = 192  # pixels; small windows spread the sample over the channel
+FULL_READ_SIDE = 512  # pixels; larger windows are used if the whole channel fits into the sample
+
+# Values must lie between the inverse of this and itself, since the fits take their fourth powers in float64.
+MAX_MAGNITUDE = 1e60
 
 
 @dataclass(frozen=True)
 class Sample:
+    """Some windows of a channel.
+
+    Attributes
+    ----------
+    channel
+        The channel that was read, with the corrections that the windows have had.
+    positions
+        For each window, the index of its plane and its box in that plane.
+    windows : list of arrays of (component, y, x)
+        The values, with NaN at invalid pixels, such as padding.
+    """
+
     channel: Channel
-    places: list[tuple[Index, Box]]
-    windows: list[Array]  # component, y, x; NaN where blank
+    positions: list[tuple[Index, Box]]
+    windows: list[Array]
 
     @classmethod
     def from_channel(cls, channel: Channel) -> Self:
-        places, windows, read, found = [], [], 0, 0
-        for (index,), box in shuffle_parts(channel, WHOLE_SIDE if channel.pixels <= SAMPLE_PIXELS else SAMPLE_SIDE):
+        """Read a sample. It has no windows if the channel has no valid pixels."""
+        positions = []
+        windows = []
+        read_pixels = 0
+        valid_pixels = 0
+        side = FULL_READ_SIDE if channel.pixels <= SAMPLE_PIXELS else SAMPLE_WINDOW_SIDE
+        for (index,), box in shuffle_parts(channel, side):
             window = mask_invalid(channel.read(index, box))
-            if (size := np.fmax.reduce(np.abs(window), None)) > WIDEST_RANGE or 0 < size < 1 / WIDEST_RANGE:
+            magnitude = np.fmax.reduce(np.abs(window), axis=None)
+            if magnitude > MAX_MAGNITUDE or 0 < magnitude < 1 / MAX_MAGNITUDE:
                 raise InputError(
-                    f"{channel.stack.name} has values of {size:.0e}, too far from 1 to compute with. Rescale it."
+                    f"{channel.stack.name} has values of {magnitude:.0e}, too far from 1 to compute with. Rescale it."
                 )
-            read += max(window[0].size, MIN_READ)
-            if count := int(np.isfinite(window[0]).sum()):
-                places.append((index, box))
+            read_pixels += max(window[0].size, MIN_PIXELS_PER_READ)
+            valid_in_window = int(np.isfinite(window[0]).sum())
+            if valid_in_window:
+                positions.append((index, box))
                 windows.append(window)
-                found += count
-            if found >= SAMPLE_PIXELS or (read >= MAX_READ and found):
+                valid_pixels += valid_in_window
+            if valid_pixels >= SAMPLE_PIXELS or (read_pixels >= MAX_READ_PIXELS and valid_pixels):
                 break
-        return cls(channel, places, windows)
+        return cls(channel, positions, windows)
 
     @property
     def boxes(self) -> list[Box]:
-        return [box for _, box in self.places]
+        """The box of each window."""
+        return [box for _, box in self.positions]
 
     @property
     def pixels(self) -> int:
+        """The number of pixels in the windows, valid or not."""
         return sum(window[0].size for window in self.windows)
 
     def images(self, component: int) -> list[Array]:
+        """Return one component of each window, as (y, x)."""
         return [window[component] for window in self.windows]
 
     def shares_windows_with(self, other: Self) -> bool:
@@ -60,7 +90,10 @@ class Sample:
         return self.windows is other.windows
 
     def with_correction(self, correction: Correction, component: int) -> Self:
-        """Return the sample without a fault, and without reading again. Unchanged windows stay the same list."""
+        """Return the sample with one component corrected, without reading the channel again.
+
+        If no pixel changes, the new sample has the very same list of windows, which `shares_windows_with` relies on.
+        """
         correction = replace(correction, component=component)
         channel = replace(self.channel, corrections=(*self.channel.corrections, correction))
         before = self.images(component)

@@ -1,4 +1,7 @@
-"""Leaving out what an exposure clipped, where another exposure can stand in for it."""
+"""Mask the saturated pixels of one of two exposures, so that only the other exposure counts there.
+
+The level of saturation is found from the data: it is a channel's highest value, if pixels pile up on it.
+"""
 
 from collections import Counter
 from itertools import islice
@@ -14,12 +17,13 @@ from napari_esure.data.sampling import shuffle_parts
 from napari_esure.data.stack import Box, Stack
 from napari_esure.events import Notice, Task
 
-SEARCH_SIDE = 1024  # pixels, of the windows in which the highest value is sought
+SATURATION_SEARCH_SIDE = 1024  # pixels, of the windows in which the highest value is sought
 MAX_SEARCHED_WINDOWS = 64  # so that a long recording is not read whole
-# Noise makes each value rarer than the one below it. Clipping piles pixels up on the highest one.
-MIN_PILE_UP = 3  # times the number of pixels that have the next value below
-# A pixel beside a clipped one escaped only if its noise was negative, so it reads too low.
-MARGIN = 1  # pixels
+# Noise makes each high value rarer than the one below it. A value is the level of saturation if it is more than this
+# many times as frequent instead.
+MIN_PILE_UP_RATIO = 3
+# Pixels that are masked around a saturated one. They escaped only if their noise was negative, so they read too low.
+SATURATION_MARGIN = 1
 
 
 def mask_saturated(stack: Stack) -> Task[Stack]:
@@ -33,11 +37,12 @@ def mask_saturated(stack: Stack) -> Task[Stack]:
     yield Notice(f"{stack.name} saturates at {max(found):g}; those pixels are not combined with the other exposure.")
 
     def read(channel: Channel, index: Index, box: Box) -> Array:
-        if (level := levels[channel.place]) is None:
+        level = levels[channel.place]
+        if level is None:
             return channel.read(index, box)
-        wider = clip_box(pad_box(box, (MARGIN, MARGIN)), channel.plane_shape)
+        wider = clip_box(pad_box(box, (SATURATION_MARGIN, SATURATION_MARGIN)), channel.plane_shape)
         plane = channel.read(index, wider)
-        is_saturated = ndimage.maximum_filter(plane == level, 2 * MARGIN + 1, axes=(1, 2))
+        is_saturated = ndimage.maximum_filter(plane == level, 2 * SATURATION_MARGIN + 1, axes=(1, 2))
         return np.where(is_saturated, np.nan, plane)[:, *relative_box(box, wider)]
 
     return map_planes(stack, read)
@@ -46,11 +51,11 @@ def mask_saturated(stack: Stack) -> Task[Stack]:
 def _find_saturation_level(channel: Channel) -> float | None:
     """Return the channel's highest value, if pixels pile up on it."""
     counts: Counter[float] = Counter()
-    for (index,), box in islice(shuffle_parts(channel, SEARCH_SIDE), MAX_SEARCHED_WINDOWS):
+    for (index,), box in islice(shuffle_parts(channel, SATURATION_SEARCH_SIDE), MAX_SEARCHED_WINDOWS):
         window = channel.read(index, box)
         values, occurrences = np.unique(window[np.isfinite(window)], return_counts=True)
         counts.update(dict(zip(values[-2:].tolist(), occurrences[-2:].tolist(), strict=True)))
     if len(counts) < 2:
         return None
     below, highest = sorted(counts)[-2:]
-    return highest if counts[highest] > MIN_PILE_UP * counts[below] else None
+    return highest if counts[highest] > MIN_PILE_UP_RATIO * counts[below] else None

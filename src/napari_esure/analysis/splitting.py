@@ -1,6 +1,8 @@
-"""Dividing a stack into the parts that each have one noise model.
+"""Divide a stack into the channels that are analysed apart, so that one noise model holds for each.
 
-Cutting a channel where its noise changes from plane to plane, as between positions or after a change of gain.
+Besides the stack's own channels, there are two divisions. Red, green and blue are separated unless their noise is
+independent and alike in its correlation. And a channel is cut into runs of planes where its noise changes along an
+axis, as between stage positions or after a change of gain.
 """
 
 from collections.abc import Iterator
@@ -8,8 +10,8 @@ from itertools import combinations
 
 import numpy as np
 
-from napari_esure.analysis.sample import SAMPLE_SIDE, Sample
-from napari_esure.analysis.sharing import FLAT_SHARE, compare_planes
+from napari_esure.analysis.sample import SAMPLE_WINDOW_SIDE, Sample
+from napari_esure.analysis.sharing import FLAT_FRACTION, compare_planes
 from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel, Index, list_channels, replace_coordinate
 from napari_esure.data.sampling import shuffle_parts
@@ -20,33 +22,47 @@ from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.blocks import Bands
 from napari_esure.noise.estimation.fitting import estimate_model
 from napari_esure.noise.gaussian import Gaussian
+from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.poisson_gaussian import PoissonGaussian
 from napari_esure.settings import NoiseSettings
 
-UNUSED_COLOUR = 1e-6  # of another colour's variance
-MAX_COLOUR_CORRELATION = 0.2  # between the noise of two colours that are restored together
-MAX_CORRELATION_APART = 0.1  # between neighbouring pixels, from colour to colour; demosaicing sets green 0.25 apart
+# Whether red, green and blue are restored together.
+UNUSED_COLOUR_FRACTION = 1e-6  # a colour is unused if its variance is under this fraction of another colour's
+MAX_COLOUR_CORRELATION = 0.2  # between the noise of two colours; with more, it is not independent
+# The colours may differ by this much in the noise's correlation between adjacent pixels. Demosaicing sets green 0.25
+# apart from the others.
+MAX_CORRELATION_DIFFERENCE = 0.1
+
+# Where a channel is cut. All the values are empirical.
+PROBED_PLANES = 16  # that are compared along each axis, for speed
+PROBE_SIDE = 192  # pixels, of the window that is read in each of them, for speed
+MAX_PLANE_VARIANCE_RATIO = 1.45  # between probed planes; past this, which is 20% in σ, the channel is cut
+# A block of a window is lit, and so shows the noise, if its expected variance passes two limits.
+PHOTON_VARIANCE_DIVISOR = 4  # one limit is the square of a photon's value, divided by this
+MEAN_VARIANCE_DIVISOR = 10  # the other is the variance at the mean brightness, divided by this
+MIN_LIT_BLOCKS = 100  # a window with fewer does not count
+MIN_TEXTURE_RATIO = 1.2  # of the energy in coarser detail to that in the finest, in a textured window; noise has 1
 
 
-# Empirical choices. The planes that are probed along an axis and the side of their windows, bounded for speed; and the
-# ratio of variances that splits a channel, which is a fifth in σ.
-PROBED_PLANES, WINDOW_SIDE, MAX_VARIANCE_RATIO = 16, 192, 1.45
-# A block is lit if its variance is over these fractions of one photon's and of the mean; a window needs so many. It is
-# textured if its coarser energy is this many times the fine, which noise makes equal.
-PHOTON_DIVISOR, VARIANCE_DIVISOR, MIN_LIT, TEXTURE_RATIO = 4, 10, 100, 1.2
-
-
-def split_stack(stack: Stack, settings: NoiseSettings, joint: bool | None, may_split: bool) -> Iterator[Channel]:
+def split_stack(stack: Stack, settings: NoiseSettings, joint: bool | None, *, may_split: bool) -> Iterator[Channel]:
     """Yield each channel; or, if it `may_split`, each run of its planes that is equally noisy.
 
-    Unless `joint` says otherwise, red, green and blue stay together if each has noise of its own.
+    `joint` says whether red, green and blue stay together. With None, they do if their noise is independent.
     """
     for whole in list_channels(stack):
-        kinds = {settings.for_channel(part.place).kind for part in whole.separate_colours()} - {"auto"}
-        may_join = len(whole.samples) > 1 and all(family(kind).traits.suits_colour for kind in kinds)
-        together = may_join and (has_own_noises(whole) if joint is None else joint)
-        for channel in [whole] if together else whole.separate_colours():
-            yield from _equally_noisy_runs(channel) if may_split else [channel]
+        channels = [whole] if _should_join_colours(whole, settings, joint) else whole.separate_colours()
+        for channel in channels:
+            if may_split:
+                yield from _split_into_runs(channel)
+            else:
+                yield channel
+
+
+def _should_join_colours(channel: Channel, settings: NoiseSettings, joint: bool | None) -> bool:
+    given_kinds = {settings.for_channel(colour.place).kind for colour in channel.separate_colours()} - {"auto"}
+    if len(channel.samples) <= 1 or not all(family(kind).traits.suits_colour for kind in given_kinds):
+        return False
+    return has_own_noises(channel) if joint is None else joint
 
 
 def has_own_noises(channel: Channel) -> bool:
@@ -54,67 +70,80 @@ def has_own_noises(channel: Channel) -> bool:
     windows = Sample.from_channel(channel).windows
     if not windows:
         return False
-    colours = [[window[part] for window in windows] for part in range(3)]
+    colours = [[window[component] for window in windows] for component in range(3)]
     for one, other in combinations(colours, 2):
-        shared = compare_planes(one, other)
-        if shared is None or min(shared.first, shared.second) < UNUSED_COLOUR * shared.difference:
+        comparison = compare_planes(one, other)
+        if (
+            comparison is None
+            or min(comparison.first, comparison.second) < UNUSED_COLOUR_FRACTION * comparison.difference
+        ):
             return False
-        if abs(shared.noise_correlation) > MAX_COLOUR_CORRELATION or not shared.difference:
+        if abs(comparison.noise_correlation) > MAX_COLOUR_CORRELATION or not comparison.difference:
             return False
-    # Restored together, they would share one correlation.
-    correlations = [[*estimate_model(colour, [Gaussian, PoissonGaussian]).correlation.values()] for colour in colours]
-    return bool(np.ptp(correlations, axis=0).max() < MAX_CORRELATION_APART)
+    # Restored together, they would share one correlation between adjacent pixels.
+    models = [estimate_model(colour, [Gaussian, PoissonGaussian]) for colour in colours]
+    correlations = [list(model.correlation.values()) for model in models]
+    return bool(np.ptp(correlations, axis=0).max() < MAX_CORRELATION_DIFFERENCE)
 
 
-def _equally_noisy_runs(channel: Channel) -> Iterator[Channel]:
-    (index,), box = next(shuffle_parts(channel, SAMPLE_SIDE))
-    halves = split_where_noise_changes(channel, index, box)
+def _split_into_runs(channel: Channel) -> Iterator[Channel]:
+    """Cut a channel in two again and again, and yield the runs of planes that are equally noisy."""
+    (index,), box = next(shuffle_parts(channel, SAMPLE_WINDOW_SIDE))
+    halves = _cut_where_noise_changes(channel, index, box)
     if halves is None:
         yield channel
         return
     for half in halves:
-        yield from _equally_noisy_runs(half)
+        yield from _split_into_runs(half)
 
 
-def split_where_noise_changes(channel: Channel, index: Index, box: Box) -> list[Channel] | None:
-    """Two parts; or None if the box is equally noisy in planes along every axis from `index`."""
+def _cut_where_noise_changes(channel: Channel, index: Index, box: Box) -> list[Channel] | None:
+    """Return the channel cut in two, or None if the box is equally noisy along every axis through plane `index`."""
+    y, x = (slice(side.start, min(side.stop, side.start + PROBE_SIDE)) for side in box)
     for axis, length in enumerate(channel.grid):
-        places = np.unique(np.linspace(0, length - 1, PROBED_PLANES).round().astype(int)).tolist()
-        if len(places) < 2:
+        probed = np.unique(np.linspace(0, length - 1, PROBED_PLANES).round().astype(int)).tolist()
+        if len(probed) < 2:
             continue
-        y, x = (slice(part.start, min(part.stop, part.start + WINDOW_SIDE)) for part in box)
-        windows = [mask_invalid(channel.read(replace_coordinate(index, axis, place), (y, x)))[0] for place in places]
-        levels = {place: level for place, level in zip(places, _levels(windows), strict=True) if level > 0}
-        logs = np.log([*levels.values()])
-        if len(logs) > 1 and np.ptp(logs) > np.log(MAX_VARIANCE_RATIO):
-            gaps = [
-                abs(logs[:at].mean() - logs[at:].mean()) * (at * (len(logs) - at)) ** 0.5 for at in range(1, len(logs))
-            ]
-            return channel.split(axis, [*levels][1 + int(np.argmax(gaps))])
+        windows = [mask_invalid(channel.read(replace_coordinate(index, axis, plane), (y, x)))[0] for plane in probed]
+        levels = _measure_noise_levels(windows)
+        measured = [plane for plane, level in zip(probed, levels, strict=True) if level > 0]
+        log_levels = np.log([level for level in levels if level > 0])
+        if len(log_levels) > 1 and np.ptp(log_levels) > np.log(MAX_PLANE_VARIANCE_RATIO):
+            return channel.split(axis, measured[_find_change_point(log_levels)])
     return None
 
 
-def _levels(windows: list[Array]) -> list[float]:
-    """Each window's variance over what one model for all predicts; 0 where texture or chance hides it."""
+def _find_change_point(values: Array) -> int:
+    """Return the index at which to cut a series, so that the means of its two parts differ most significantly."""
+    count = len(values)
+    scores = [abs(values[:cut].mean() - values[cut:].mean()) * (cut * (count - cut)) ** 0.5 for cut in range(1, count)]
+    return 1 + int(np.argmax(scores))
+
+
+def _measure_noise_levels(windows: list[Array]) -> list[float]:
+    """Return each window's noise variance over what one model for all predicts; 0 if darkness or texture hides it."""
     if not any(np.isfinite(window).any() for window in windows):
         return [0.0] * len(windows)
-    model, levels, textured = estimate_model(windows, families()), [], []
+    model = estimate_model(windows, families())
     if not model.traits.has_typical_sigma:
         return [0.0] * len(windows)
     bands = Bands.for_noise(model)
-    for window in windows:
-        cut = blocks.cut_overlapping([[window]], blocks.SIDE)[0]
-        fine, coarser = bands.energies(blocks.squared_dct(cut))
-        expected = model.variance(cut.mean((1, 2)))
-        lit = expected > max(model.photon_value**2 / PHOTON_DIVISOR, model.sigma**2 / VARIANCE_DIVISOR)
-        if lit.sum() < MIN_LIT:
-            levels.append(0.0)
-            textured.append(True)
-            continue
-        fine, coarser = fine[lit] / expected[lit], coarser[lit] / expected[lit]
-        flat = coarser <= np.quantile(coarser, FLAT_SHARE)
-        levels.append(float(fine[flat].mean()))
-        textured.append(coarser[flat].mean() > TEXTURE_RATIO * fine[flat].mean())
+    results = [_measure_window(window, model, bands) for window in windows]
     # Texture only adds variance, so a textured window counts if it is quieter than the others even so.
-    quietest = min((level for level, rough in zip(levels, textured, strict=True) if not rough), default=0)
-    return [0.0 if rough and level > quietest else level for level, rough in zip(levels, textured, strict=True)]
+    quietest = min((level for level, is_textured in results if not is_textured), default=0)
+    return [0.0 if is_textured and level > quietest else level for level, is_textured in results]
+
+
+def _measure_window(window: Array, model: NoiseModel, bands: Bands) -> tuple[float, bool]:
+    """Return a window's noise variance over the model's, and whether texture may have raised it."""
+    window_blocks = blocks.cut_overlapping([[window]], blocks.SIDE)[0]
+    fine, coarser = bands.energies(blocks.squared_dct(window_blocks))
+    expected = model.variance(window_blocks.mean((1, 2)))
+    is_lit = expected > max(model.photon_value**2 / PHOTON_VARIANCE_DIVISOR, model.sigma**2 / MEAN_VARIANCE_DIVISOR)
+    if is_lit.sum() < MIN_LIT_BLOCKS:
+        return 0.0, True
+    fine = fine[is_lit] / expected[is_lit]
+    coarser = coarser[is_lit] / expected[is_lit]
+    is_flat = coarser <= np.quantile(coarser, FLAT_FRACTION)
+    level = fine[is_flat].mean()
+    return float(level), bool(coarser[is_flat].mean() > MIN_TEXTURE_RATIO * level)

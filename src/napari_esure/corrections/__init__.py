@@ -1,1 +1,5 @@
-"""Faults of a detector that are found in the data, and taken out before the noise is."""
+"""The faults of a detector, which are found in the data and taken out as planes are read, before denoising.
+
+Each kind of fault has a `Correction`, which takes it out, and a function that searches an `Observation` for it and
+weighs the evidence. Begin with `evidence`, which has the rule that they all follow. `analysis.detector` runs them.
+"""

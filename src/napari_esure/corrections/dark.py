@@ -1,4 +1,8 @@
-"""What dark frames show of each pixel: its offset, and how much more read noise it has than most."""
+"""Measure dark frames, which are recorded without light.
+
+Their mean gives each pixel's offset. Their variance shows the pixels that have more read noise than most, as on an
+sCMOS sensor. `analysis.calibration` makes corrections of both.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,20 +15,59 @@ from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.noise.estimation.mad import NORMAL_MAD
 
-FAULTY_OFFSET = 10  # times the usual offset; such a pixel is left out of the mean that a result keeps
-NOISIER_CHANCE = 1e-3  # a pixel is noisier than the rest if chance would make it look so this rarely
-MIN_NOISIER_FRACTION = 3 * NOISIER_CHANCE  # of the pixels; chance may explain fewer
+# A pixel whose offset is beyond this many standard deviations of all offsets is faulty. It is left out of the mean
+# level, which a result keeps.
+FAULTY_OFFSET_STDS = 10
+NOISY_PIXEL_P_VALUE = 1e-3  # a pixel is noisier than the rest if an ordinary one would look so with this probability
+MIN_NOISY_FRACTION = 3 * NOISY_PIXEL_P_VALUE  # of the pixels, for any to be corrected; fewer may all be false alarms
 
 
 class Dark(NamedTuple):
-    offsets: Array  # from the mean of the sound pixels, which a result keeps
-    excess: Array | None  # of variance
+    """What dark frames show of each pixel.
+
+    Attributes
+    ----------
+    offsets : array of (y, x)
+        Its offset from the mean level of the sound pixels.
+    excess : array of (y, x), or None
+        Its noise variance beyond the usual, or None if too few pixels have any.
+    """
+
+    offsets: Array
+    excess: Array | None
 
 
 def measure_dark(frames: Iterator[Array]) -> Dark:
-    """Return each pixel's offset and excess variance. A single frame is taken for a mean of many."""
+    """Return each pixel's offset and excess variance, from (y, x) frames. A lone frame is taken for a mean of many."""
+    count, mean, squared_deviations = _accumulate(frames)
+    if not np.isfinite(mean).any():
+        raise InputError("The dark frames hold only NaN.")
+    deviations = np.abs(mean - np.nanmedian(mean))
+    offset_std = np.nanmedian(deviations) / NORMAL_MAD
+    offsets = np.nan_to_num(mean - mean[deviations <= FAULTY_OFFSET_STDS * offset_std].mean())
+    if count == 1:
+        return Dark(offsets.astype(np.float32), None)
+
+    # A sample variance follows the χ² distribution, whose quantiles `chdtri` gives.
+    freedom = count - 1
+    variance = np.nan_to_num(squared_deviations).clip(0) / freedom
+    usual_variance = np.median(variance) * freedom / special.chdtri(freedom, 0.5)
+
+    # An offset is known only as well as the mean of the frames is, so it is shrunk as by Wiener's filter.
+    true_variance = max(offset_std**2 - usual_variance / count, 0)
+    error_variance = np.maximum(variance, usual_variance) / count
+    is_significant = offsets**2 > SIGNIFICANT**2 * error_variance
+    offsets *= np.where(is_significant, 1, true_variance / (true_variance + error_variance + 1e-300))
+
+    is_noisy = variance > usual_variance * special.chdtri(freedom, NOISY_PIXEL_P_VALUE) / freedom
+    excess = np.where(is_noisy, variance - usual_variance, 0).astype(np.float32)
+    return Dark(offsets.astype(np.float32), excess if is_noisy.mean() > MIN_NOISY_FRACTION else None)
+
+
+def _accumulate(frames: Iterator[Array]) -> tuple[int, Array, Array]:
+    """Return the number of frames, each pixel's mean, and its sum of squared deviations from that mean."""
     finite = (np.where(np.isfinite(frame), frame, np.nan) for frame in frames)
-    first = next(finite)
+    first = next(finite)  # the sums are taken about this frame, so that a high level costs no precision
     count = 1
     sums = np.zeros_like(first)
     squares = np.zeros_like(first)
@@ -32,20 +75,4 @@ def measure_dark(frames: Iterator[Array]) -> Dark:
         count += 1
         sums += frame - first
         squares += (frame - first) ** 2
-    mean = first + sums / count
-    if not np.isfinite(mean).any():
-        raise InputError("The dark frames hold only NaN.")
-    deviations = np.abs(mean - np.nanmedian(mean))
-    std = np.nanmedian(deviations) / NORMAL_MAD
-    offsets = np.nan_to_num(mean - mean[deviations <= FAULTY_OFFSET * std].mean())
-    if count == 1:
-        return Dark(offsets.astype(np.float32), None)
-    variance = np.nan_to_num(squares - sums**2 / count).clip(0) / (count - 1)
-    usual = np.median(variance) * (count - 1) / special.chdtri(count - 1, 0.5)
-    # An offset is known only as well as the mean of the frames is, so it is shrunk as by Wiener's filter.
-    real = max(std**2 - usual / count, 0)
-    chance = np.maximum(variance, usual) / count
-    offsets *= np.where(offsets**2 > SIGNIFICANT**2 * chance, 1, real / (real + chance + 1e-300))
-    is_noisier = variance > usual * special.chdtri(count - 1, NOISIER_CHANCE) / (count - 1)
-    excess = np.where(is_noisier, variance - usual, 0).astype(np.float32)
-    return Dark(offsets.astype(np.float32), excess if is_noisier.mean() > MIN_NOISIER_FRACTION else None)
+    return count, first + sums / count, squares - sums**2 / count

@@ -1,7 +1,7 @@
-"""The rule that all corrections share: when in doubt, keep it.
+"""Decide whether a suspected fault of the detector is removed. The rule is that what may be the specimen is kept.
 
 A fault that stays in a result is visible, and was in the input too. A specimen that is removed is gone, and the user
-cannot know. So a finding is removed only on evidence that a specimen could not give, or if the user asks for it.
+cannot know. So a fault is removed only on evidence that a specimen could not give, or if the user asks for it.
 """
 
 import logging
@@ -12,28 +12,40 @@ from napari_esure.data.correction import Correction, Kept
 
 logger = logging.getLogger(__name__)
 
-SIGNIFICANT = 4.0  # standard errors; chance passes them in 3 of 100,000 tests
-SUGGESTIVE = 2.0  # standard errors; enough for a sign of the specimen, since the burden of proof is on the fault
+# The thresholds of the statistical tests, in standard errors.
+SIGNIFICANT = 4.0  # noise alone passes this in 3 of 100,000 tests
+SUGGESTIVE = 2.0  # this is enough for a sign of the specimen, since the burden of proof is on the fault
 
 
 class Evidence(NamedTuple):
-    """Whether something is shown to be the detector's, and why or why not."""
+    """The verdict on a suspected fault.
+
+    Attributes
+    ----------
+    shows_fault
+        Whether it is shown to come from the detector.
+    reason
+        Why or why not, as a clause for the log.
+    """
 
     shows_fault: bool
     reason: str
 
 
+# The verdicts that several kinds of fault share.
 NO_EVIDENCE = Evidence(False, "the image has too little other detail, or too sharp, to show what the optics allow")
 SHARPER_THAN_OPTICS = Evidence(True, "it is sharper than the rest of the image shows the optics to be")
 STAYS_IN_PLACE = Evidence(True, "it stays in place while the scene changes")
 
 
 class Finding(NamedTuple):
+    """A suspected fault: the correction that would take it out, and the evidence on whether to do so."""
+
     correction: Correction
     evidence: Evidence
 
 
-def decide(finding: Finding, is_requested: bool) -> Correction:
+def decide(finding: Finding, *, is_requested: bool) -> Correction:
     """Return the correction to make, which changes nothing unless there is evidence or the user requested it."""
     correction, evidence = finding
     if evidence.shows_fault:

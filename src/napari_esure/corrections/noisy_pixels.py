@@ -1,4 +1,8 @@
-"""Pixels that are known to be noisier than their neighbours, as on an sCMOS sensor."""
+"""Correct the pixels that are known to be noisier than their neighbours, as on an sCMOS sensor.
+
+Dark frames or a map of the noise say which they are. The network expects noise that changes smoothly over the plane,
+so the excess of each such pixel is taken out before the network sees it.
+"""
 
 from dataclasses import dataclass
 
@@ -11,24 +15,36 @@ from napari_esure.noise.model import NoiseModel
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class NoisyPixels(Correction):
-    """Each is drawn to its neighbours until it is as noisy as they are; so hardly at all where it is bright."""
+    """A correction that draws each noisy pixel to the mean of its neighbours, until it is only as noisy as they are.
+
+    A pixel's deviation from that mean is multiplied by ``sqrt(usual / (usual + excess))``, where both are variances.
+    Where the image is bright, shot noise makes the usual variance large, and the pixel hardly changes.
+
+    Attributes
+    ----------
+    noise
+        The noise of an ordinary pixel.
+    excess : array of (y, x)
+        Each pixel's variance beyond the usual, in squared data units.
+    """
 
     margin = (1, 1)
     name = "excess noise"
 
     noise: NoiseModel
-    excess: Array  # each pixel's variance beyond the usual
+    excess: Array
 
     def apply(self, image: AnyArray, box: Box) -> AnyArray:
         xp = array_namespace(image)
+        # Both variances are in units of that at the mean brightness.
         excess = convert_like(self.excess[box] / self.noise.sigma**2, image)
-        is_known = xp.isfinite(image)
-        trust = is_known / (1 + excess)
-        sums = _sum_neighbours(xp.where(is_known, image, 0) * trust)
-        weights = _sum_neighbours(trust)
-        around = xp.where(weights > 0, sums / weights.clip(TINY, None), image)
-        usual = (self.noise.std(around) / self.noise.sigma) ** 2
-        return around + (image - around) * xp.sqrt(usual / (usual + excess + TINY))
+        is_valid = xp.isfinite(image)
+        reliability = is_valid / (1 + excess)
+        sums = _sum_neighbours(xp.where(is_valid, image, 0) * reliability)
+        weights = _sum_neighbours(reliability)
+        local_mean = xp.where(weights > 0, sums / weights.clip(TINY, None), image)
+        usual = (self.noise.std(local_mean) / self.noise.sigma) ** 2
+        return local_mean + (image - local_mean) * xp.sqrt(usual / (usual + excess + TINY))
 
     def describe(self) -> str:
         return "pixels with more noise than their neighbours"

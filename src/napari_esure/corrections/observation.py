@@ -1,4 +1,9 @@
-"""What the search for a fault can look at: windows of one component, the other planes, and the scene's detail."""
+"""Gather what the searches for a detector's faults look at, so that each thing is read or computed only once.
+
+That is the sampled windows of one component, the same windows in an adjacent plane, and the mean of many planes, in
+which a fixed pattern stands out. It also answers two questions on which most of the evidence rests: whether the optics
+blur the scene, and whether the scene changes.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -19,31 +24,55 @@ from napari_esure.data.validity import mask_invalid
 from napari_esure.noise.map import NoiseMap
 from napari_esure.noise.model import NoiseModel
 
+# The mean of many planes.
 MIN_MEAN_PLANES = 4  # fewer show a fixed pattern little better than one does
 MAX_MEAN_PLANES = 32  # for speed
-MAX_MEAN_PIXELS = 4 * 3200**2  # larger planes are stitched, and so have no one sensor
-TRIMMED_FRACTION = 1 / 8  # of the planes, at each end of a pixel's values, so that cosmic rays stay out of the mean
-READ_SIDE = 512  # pixels; bounds the memory that a mean takes, and the area in which the scene's detail is judged
+# The pixels of all its planes together. Planes of over 3200 × 3200 get no mean: they are stitched, and so have no one
+# sensor.
+MAX_MEAN_PIXELS = 4 * 3200**2
+TRIMMED_FRACTION = 1 / 8  # of a pixel's values are dropped at each end, so that cosmic rays stay out of the mean
+MEAN_TILE_SIDE = 512  # pixels; the mean is computed and searched in tiles of this side, which bounds the memory
+
+DETAIL_PIXELS = 512**2  # in which the scene's detail is judged, for speed
 
 
 @dataclass(frozen=True)
 class Observation:
-    """One component of a channel. Its windows are free of the faults that have been found so far."""
+    """One component of a channel, such as its red, as the searches for faults see it.
+
+    Attributes
+    ----------
+    channel
+        The channel, with the corrections that have been found so far.
+    component
+        Which of its components is searched.
+    positions
+        For each window, the index of its plane and its box in that plane.
+    windows : sequence of arrays of (y, x)
+        A sample of the component without the faults found so far, with NaN at invalid pixels.
+    noise
+        The component's noise model.
+    requested
+        The names of the kinds of fault that the user asked to have removed.
+    noise_map
+        How the noise's standard deviation σ varies across the plane, if it does.
+    """
 
     channel: Channel
     component: int
-    places: Sequence[tuple[Index, Box]]
+    positions: Sequence[tuple[Index, Box]]
     windows: Sequence[Array]
     noise: NoiseModel
-    requested: Collection[str] = ()  # the kinds of fault that the user asked to have removed
+    requested: Collection[str] = ()
     noise_map: NoiseMap | None = None
 
     @property
     def boxes(self) -> list[Box]:
-        return [box for _, box in self.places]
+        """The box of each window."""
+        return [box for _, box in self.positions]
 
     def read(self, index: Index, box: Box) -> Array:
-        """Return a part of any plane, with NaN where it is blank."""
+        """Return a box of any plane, with NaN at invalid pixels."""
         return np.asarray(mask_invalid(self.channel.read(index, box))[self.component])
 
     @cached_property
@@ -52,11 +81,11 @@ class Observation:
         if math.prod(self.channel.grid) == 1:
             return None
         axis = int(np.argmax(self.channel.grid))
-        return [self.read(replace_coordinate(index, axis, abs(index[axis] - 1)), box) for index, box in self.places]
+        return [self.read(replace_coordinate(index, axis, abs(index[axis] - 1)), box) for index, box in self.positions]
 
     @cached_property
     def mean_planes(self) -> list[Index]:
-        """The planes of the mean, evenly spaced; none if there are too few."""
+        """The indices of the evenly spaced planes that make up the mean; none if there are too few."""
         grid = self.channel.grid
         total = math.prod(grid)
         count = min(total, MAX_MEAN_PLANES, MAX_MEAN_PIXELS // math.prod(self.channel.plane_shape))
@@ -67,12 +96,12 @@ class Observation:
 
     @cached_property
     def mean(self) -> Array | None:
-        """The trimmed mean of many whole planes, with NaN where any of them is blank."""
+        """The trimmed mean of many whole planes, with NaN where any of them is invalid."""
         if not self.mean_planes:
             return None
         trimmed = math.ceil(TRIMMED_FRACTION * len(self.mean_planes))
         mean = np.empty(self.channel.plane_shape)
-        for box in cut_boxes(self.channel.plane_shape, READ_SIDE):
+        for box in cut_boxes(self.channel.plane_shape, MEAN_TILE_SIDE):
             values = np.stack([self.read(index, box) for index in self.mean_planes], -1)
             values.sort()
             mean[box] = np.where(np.isnan(values[..., -1]), np.nan, values[..., trimmed:-trimmed].mean(-1))
@@ -80,13 +109,13 @@ class Observation:
 
     @property
     def noise_map_of_mean(self) -> NoiseMap:
-        """The factor by which the mean's σ is less than a plane's."""
+        """A uniform map that scales a plane's σ down to that of the mean."""
         return NoiseMap(np.full((1, 1, 1), len(self.mean_planes) ** -0.5), max(self.channel.plane_shape) + 1)
 
     @cached_property
     def shows_blur(self) -> bool:
         """Whether the scene has detail of its own, and the optics have blurred it."""
-        count = math.ceil(READ_SIDE**2 / self.windows[0].size)
+        count = math.ceil(DETAIL_PIXELS / self.windows[0].size)
         if self._measure_detail(self.windows[:count], self.boxes[:count], self.noise_map).shows_blur:
             return True
         if self.mean is None:
@@ -105,9 +134,9 @@ class Observation:
             # The lesser of two planes holds no cosmic rays, and has no more noise than one.
             first = np.minimum(*(self.read(index, box) for index in self.mean_planes[:2]))
             last = np.minimum(*(self.read(index, box) for index in self.mean_planes[-2:]))
-            is_known = np.isfinite(first + last)
-            if is_known.any() and first[is_known].std() > 0:
-                gain = last[is_known].std() / first[is_known].std()
+            is_valid = np.isfinite(first + last)
+            if is_valid.any() and first[is_valid].std() > 0:
+                gain = last[is_valid].std() / first[is_valid].std()
                 variance = self.noise.std(last) ** 2 + (gain * self.noise.std(first)) ** 2
                 changes.append((last - gain * first, variance))
         return bool(changes) and measure_detail(changes, self.noise).is_present
@@ -121,14 +150,14 @@ class Observation:
     @property
     def _distinct_boxes(self) -> list[Box]:
         """The first few boxes of the sample, each only once."""
-        first = self.boxes[: math.ceil(READ_SIDE**2 / self.windows[0].size)]
+        first = self.boxes[: math.ceil(DETAIL_PIXELS / self.windows[0].size)]
         return [box for number, box in enumerate(first) if box not in first[:number]]
 
-    def _measure_detail(self, windows: Sequence[Array], places: Sequence[Box], noise_map: NoiseMap | None) -> Detail:
-        """Measure the detail besides the lone pixels, which cannot be evidence on themselves."""
+    def _measure_detail(self, windows: Sequence[Array], boxes: Sequence[Box], noise_map: NoiseMap | None) -> Detail:
+        """Measure the detail after filling in lone outliers, which cannot be evidence on themselves."""
         lone_pixels = Outliers(noise=self.noise, noise_map=noise_map, component=self.component)
         images = []
-        for image, box in zip(map_by_box(lone_pixels.apply, windows, places), places, strict=True):
+        for image, box in zip(map_by_box(lone_pixels.apply, windows, boxes), boxes, strict=True):
             scale = 1.0 if noise_map is None else noise_map.of_one(self.component, box)
             images.append((image, np.square(self.noise.std(image) * scale)))
         return measure_detail(images, self.noise)

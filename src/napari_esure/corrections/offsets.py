@@ -1,6 +1,11 @@
-"""Offsets that are the same in every plane: of each pixel, from dark frames, or of rows and columns, from the data.
+"""Find and subtract offsets that are the same in every plane.
 
-Spectral lines, the lanes of a gel and the layers of a tissue look like the offsets of columns or rows.
+Offsets of single pixels come from dark frames. Those of rows and columns ("lines") are found here, in the mean of many
+planes. Lines that are drawn anew in each plane ("stripes") are noise, which the noise model holds and the network
+removes; this module only decides whether it should.
+
+Spectral lines, the lanes of a gel and the layers of a tissue look like offsets too, so signs of a specimen are sought
+first. The code is written for columns, and rows are transposed. Below, σ is the noise's standard deviation.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,30 +30,47 @@ from napari_esure.data.stack import Box
 from napari_esure.noise.estimation.mad import NORMAL_MAD
 from napari_esure.noise.model import NoiseModel, format_number
 
-MIN_SIDE = 48  # pixels, that a plane needs for its lines to average
-SMOOTHING = 15  # frequencies over which power is averaged, and pixels over which brightness is
-MIN_VARIANCE_RATIO = 3  # of the offsets to what the halves of the lines disagree by
-MIN_OFFSET = 0.03  # in σ of the noise; smaller ones do no harm
-MAX_OFFSET = 3  # in σ of the noise; no usable sensor has larger ones
-MAX_UNEVENNESS = 3.5  # the ratio of their power in the two finest quarters of the spectrum; chance rarely passes it
-MAX_STRENGTH_CHANGE = 0.1  # of the offsets, between the dim and the bright half of the field
-# Adjacent second differences correlate by -2/3 for independent offsets, and by this after a blur of σ 0.6 pixels.
+# Fitting the offsets.
+MIN_PLANE_SIDE = 48  # pixels; in a smaller plane, the lines are too short to average the scene out
+SPECTRUM_SMOOTHING = 15  # frequencies over which the power of the columns' profile is averaged
+MIN_OFFSET_SNR = 3  # the variance of the offsets, over that by which the two halves of the columns disagree
+# Offsets have a flat spectrum. The powers in its two finest quarters may differ by this ratio, which noise rarely
+# passes.
+MAX_SPECTRUM_UNEVENNESS = 3.5
+MIN_OFFSET_STD = 0.03  # in σ; smaller offsets do no harm
+MAX_OFFSET_STD = 3  # in σ; no usable sensor has larger offsets
+
+# Signs that the lines are the specimen.
+BRIGHTNESS_SMOOTHING = 15  # pixels over which brightness is averaged, to divide the field into dim and bright
+MAX_STRENGTH_CHANGE = 0.1  # the fraction by which offsets may differ between those two; a specimen follows the light
+# Adjacent second differences correlate by -2/3 for independent offsets, and by this after a Gaussian blur of 0.6
+# pixels. A higher correlation shows that the lines passed through the optics.
 MAX_CURVATURE_CORRELATION = -0.4
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Offsets(Correction):
+    """A correction that subtracts fixed offsets.
+
+    Attributes
+    ----------
+    offsets : array of (y, x), (y, 1) or (1, x)
+        The offsets, in the data's units. They broadcast to a plane, and have a mean of zero.
+    kind
+        What they are offsets of: "pixel", "row" or "column".
+    """
+
     name = "offsets"
 
-    offsets: Array  # they broadcast to a plane, and have a mean of zero
-    kind: str  # "pixel", "row" or "column"
+    offsets: Array
+    kind: str
 
     def apply(self, image: AnyArray, box: Box) -> AnyArray:
         key = (part if size > 1 else slice(None) for part, size in zip(box, self.offsets.shape, strict=True))
         return image - convert_like(self.offsets[*key], image)
 
     def hide(self, window: Array, box: Box) -> Array:
-        """Leave kept offsets in: they cancel between planes, and `without_kept_lines` sees to the rest."""
+        """Leave kept offsets in: they cancel between planes, and `remove_kept_lines_from_model` does the rest."""
         return window
 
     def describe(self) -> str:
@@ -57,11 +79,19 @@ class Offsets(Correction):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Stripes(Correction):
-    """Lines that the noise model holds. It is the network that removes them, unless they are kept."""
+    """A record of lines that the noise model holds. It changes no pixel, as it is the network that removes them.
+
+    Attributes
+    ----------
+    kind
+        Along what they run: "row" or "column".
+    sigma
+        Their standard deviation, in the data's units.
+    """
 
     name = "offsets"
 
-    kind: str  # "row" or "column"
+    kind: str
     sigma: float
 
     def apply(self, image: AnyArray, box: Box) -> AnyArray:
@@ -71,18 +101,21 @@ class Stripes(Correction):
         return f"lines along the {self.kind}s, of σ = {format_number(self.sigma)}"
 
 
-def find_offsets(seen: Observation) -> Iterator[Finding]:
-    """Yield the offsets that a stack's planes share, and the lines that the noise model should not be trusted with."""
-    for kind, sigma in (("column", seen.noise.column_sigma), ("row", seen.noise.row_sigma)):
-        if finding := _find_fixed_offsets(seen, kind):
+def find_offsets(observation: Observation) -> Iterator[Finding]:
+    """Yield the offsets that a stack's planes share, and any stripes of the noise model that may be the specimen."""
+    for kind, sigma in (("column", observation.noise.column_sigma), ("row", observation.noise.row_sigma)):
+        finding = _find_fixed_offsets(observation, kind)
+        if finding is not None:
             # Offsets that are drawn anew in each plane leave some in the mean too.
-            if finding.evidence.shows_fault or not _are_redrawn(seen, kind):
+            if finding.evidence.shows_fault or not _are_redrawn(observation, kind):
                 yield finding
-        elif sigma > 0 and not (evidence := _judge_stripes(seen, kind)).shows_fault:
-            yield Finding(Stripes(kind=kind, sigma=sigma, component=seen.component), evidence)
+        elif sigma > 0:
+            evidence = _judge_stripes(observation, kind)
+            if not evidence.shows_fault:
+                yield Finding(Stripes(kind=kind, sigma=sigma, component=observation.component), evidence)
 
 
-def without_kept_lines(model: NoiseModel, corrections: Sequence[Correction], component: int) -> NoiseModel:
+def remove_kept_lines_from_model(model: NoiseModel, corrections: Sequence[Correction], component: int) -> NoiseModel:
     """Return the noise model without the rows or columns that are kept, which the network would else remove."""
     for correction in corrections:
         lines = correction.suspect if isinstance(correction, Kept) else None
@@ -95,50 +128,54 @@ def _as_columns(image: Array, kind: str) -> Array:
     return image if kind == "column" else image.T
 
 
-def _find_fixed_offsets(seen: Observation, kind: str) -> Finding | None:
-    if seen.mean is None or min(seen.mean.shape) < MIN_SIDE:
+def _find_fixed_offsets(observation: Observation, kind: str) -> Finding | None:
+    """Return the offsets of rows or columns in the mean of many planes, or None if there are none that matter."""
+    if observation.mean is None or min(observation.mean.shape) < MIN_PLANE_SIDE:
         return None
-    image = _as_columns(seen.mean, kind)
+    image = _as_columns(observation.mean, kind)
     fitted = _fit_column_offsets(image)
     if fitted is None:
         return None
     profile, error = fitted
-    size = profile.std() / seen.noise.sigma
-    if size < MIN_OFFSET:
+    size = profile.std() / observation.noise.sigma
+    if size < MIN_OFFSET_STD:
         return None
-    offsets = Offsets(offsets=_as_columns(profile[None], kind), kind=kind, error=error, component=seen.component)
-    if size > MAX_OFFSET:
+    offsets = Offsets(offsets=_as_columns(profile[None], kind), kind=kind, error=error, component=observation.component)
+    if size > MAX_OFFSET_STD:
         return Finding(offsets, Evidence(False, f"they are {size:.0f} times the noise"))
-    return Finding(offsets, _find_sign_of_specimen([image]) or seen.judge_fixed_pattern())
+    return Finding(offsets, _find_sign_of_specimen([image]) or observation.judge_fixed_pattern())
 
 
-def _judge_stripes(seen: Observation, kind: str) -> Evidence:
-    if sign := _find_sign_of_specimen([_as_columns(window, kind) for window in seen.windows]):
+def _judge_stripes(observation: Observation, kind: str) -> Evidence:
+    """Return the evidence on whether the noise model's stripes come from the detector."""
+    sign = _find_sign_of_specimen([_as_columns(window, kind) for window in observation.windows])
+    if sign is not None:
         return sign
-    if _are_redrawn(seen, kind):
+    if _are_redrawn(observation, kind):
         return Evidence(True, "they are drawn anew in each plane")
-    return SHARPER_THAN_OPTICS if seen.shows_blur else NO_EVIDENCE
+    return SHARPER_THAN_OPTICS if observation.shows_blur else NO_EVIDENCE
 
 
-def _are_redrawn(seen: Observation, kind: str) -> bool:
+def _are_redrawn(observation: Observation, kind: str) -> bool:
     """Return whether a plane has lines, and the plane beside it has other ones."""
-    if seen.neighbours is None:
+    if observation.neighbours is None:
         return False
 
     def measure_lines(windows: Sequence[Array], half: int) -> Array:
         curvatures = (_curvature(_as_columns(window, kind)) for window in windows)
-        return np.concatenate([_profile(np.array_split(curvature, 2)[half]) for curvature in curvatures])
+        return np.concatenate([_column_medians(np.array_split(curvature, 2)[half]) for curvature in curvatures])
 
-    # The two halves of the columns have independent noise, in one plane as in two.
-    upper = measure_lines(seen.windows, 0)
-    excess = upper * (measure_lines(seen.windows, 1) / 2 - measure_lines(seen.neighbours, 1))
+    # The two halves of the columns have independent noise, in one plane as in two. Lines are redrawn if the upper half
+    # agrees with the next plane's lower half less than half as well as with its own.
+    upper = measure_lines(observation.windows, half=0)
+    excess = upper * (measure_lines(observation.windows, half=1) / 2 - measure_lines(observation.neighbours, half=1))
     return bool(excess.sum() > SUGGESTIVE * np.linalg.norm(excess))
 
 
 def _find_sign_of_specimen(images: Sequence[Array]) -> Evidence | None:
     """Return what speaks against the offsets of columns, if anything does.
 
-    An offset is independent of the next column's, and of the light. Each figure is a product of the upper and the
+    An offset is independent of the next column's, and of the light. Each statistic is a product of the upper and the
     lower half of the columns, whose noise is independent.
     """
     variance = 0.0
@@ -148,12 +185,12 @@ def _find_sign_of_specimen(images: Sequence[Array]) -> Evidence | None:
     for image in images:
         curvature = _curvature(image)
         halves = np.array_split(curvature, 2)
-        upper, lower = map(_profile, halves)
+        upper, lower = map(_column_medians, halves)
         variance += upper @ lower
         covariance += (upper[1:] @ lower[:-1] + upper[:-1] @ lower[1:]) / 2
         dim_part, bright_part = _split_by_brightness(image, curvature)
-        dim.append(_profile(dim_part))
-        bright.append(_profile(bright_part))
+        dim.append(_column_medians(dim_part))
+        bright.append(_column_medians(bright_part))
     if covariance > MAX_CURVATURE_CORRELATION * variance:
         return Evidence(False, "adjacent lines are alike, as if optics had blurred them")
     change, error = _compare_strength(np.concatenate(dim), np.concatenate(bright))
@@ -167,8 +204,8 @@ def _curvature(image: Array) -> Array:
     return np.diff(image, 2, axis=1)
 
 
-def _profile(image: Array) -> Array:
-    """Return the median of each column, or 0 where it is blank."""
+def _column_medians(image: Array) -> Array:
+    """Return the median of each column, or 0 where it is invalid."""
     ordered = np.sort(image, axis=0)  # NaNs go last
     counts = np.isfinite(image).sum(0)
     if not counts.any():
@@ -179,7 +216,8 @@ def _profile(image: Array) -> Array:
 
 def _split_by_brightness(image: Array, curvature: Array) -> tuple[Array, Array]:
     """Return the curvature in the dimmer and in the brighter half of each column."""
-    brightness = ndimage.uniform_filter(np.where(np.isfinite(image), image, np.nanmean(image)), SMOOTHING)[:, 1:-1]
+    filled = np.where(np.isfinite(image), image, np.nanmean(image))
+    brightness = ndimage.uniform_filter(filled, BRIGHTNESS_SMOOTHING)[:, 1:-1]
     dim, bright = np.array_split(np.take_along_axis(curvature, brightness.argsort(0), 0), 2)
     return dim, bright
 
@@ -194,22 +232,34 @@ def _compare_strength(first: Array, second: Array) -> tuple[float, float]:
 
 
 def _fit_column_offsets(image: Array) -> tuple[Array, float] | None:
-    """Return the offsets that differ at random between columns, by Wiener's filter, and the variance that it leaves."""
-    steps = np.array([_profile(half) for half in np.array_split(np.diff(image, axis=1), 2)])
+    """Estimate the offsets that differ at random between columns, by Wiener's filter.
+
+    The upper and the lower half of the image each give a profile across the columns. Offsets are the same in both,
+    while noise and most of the scene differ.
+
+    Returns
+    -------
+    (offsets, error) or None
+        Each column's offset, and the mean squared error of that estimate. None if the image shows no offsets.
+    """
+    steps = np.array([_column_medians(half) for half in np.array_split(np.diff(image, axis=1), 2)])
     limit = SIGNIFICANT * np.median(np.abs(steps)) / NORMAL_MAD  # larger steps are the specimen's edges
     profiles = np.pad(steps.clip(-limit, limit).cumsum(1), ((0, 0), (1, 0)))
     upper, lower = fft.dct(profiles, norm="ortho")
-    shared = (upper + lower) / 2
-    apart = (upper - lower) / 2
+    common = (upper + lower) / 2
+    difference = (upper - lower) / 2
 
     # Offsets fill the spectrum evenly, unlike a grating or a carrier.
-    fine_powers = [np.mean(quarter**2) for quarter in np.array_split(shared, 4)[2:]]
-    chance = np.mean(apart[len(apart) // 2 :] ** 2)
-    variance = np.mean(fine_powers) - chance
-    if max(fine_powers) >= MAX_UNEVENNESS * min(fine_powers) or variance <= MIN_VARIANCE_RATIO * chance:
+    fine_powers = [np.mean(quarter**2) for quarter in np.array_split(common, 4)[2:]]
+    noise_power = np.mean(difference[len(difference) // 2 :] ** 2)
+    variance = np.mean(fine_powers) - noise_power
+    if max(fine_powers) >= MAX_SPECTRUM_UNEVENNESS * min(fine_powers) or variance <= MIN_OFFSET_SNR * noise_power:
         return None
 
-    total, scene = (ndimage.uniform_filter1d(each**2, SMOOTHING, mode="mirror") for each in (shared, apart))
-    weights = variance / np.max([variance + scene, total / 2, shared**2 / SIGNIFICANT**2], 0)
-    weights[0] = 0
-    return fft.idct(weights * shared, norm="ortho"), float(variance * np.mean(1 - weights))
+    # The filter is the offsets' power over all power. Of three estimates of the latter it takes the highest, so that
+    # it spares what the halves disagree on, broad bands of the scene, and single strong frequencies.
+    common_power = ndimage.uniform_filter1d(common**2, SPECTRUM_SMOOTHING, mode="mirror")
+    scene_power = ndimage.uniform_filter1d(difference**2, SPECTRUM_SMOOTHING, mode="mirror")
+    weights = variance / np.max([variance + scene_power, common_power / 2, common**2 / SIGNIFICANT**2], 0)
+    weights[0] = 0  # the mean level stays
+    return fft.idct(weights * common, norm="ortho"), float(variance * np.mean(1 - weights))

@@ -1,6 +1,10 @@
-"""Telling hot, dead and struck pixels from stars, Bragg peaks and small particles.
+"""Search for hot, dead and struck pixels, and tell them from stars, Bragg peaks and small particles.
 
-One peak seldom shows what it is, so all those of one sign are judged together.
+A peak is a pixel that stands out from its surroundings, and its flank is how far its four neighbours follow it. Light
+that has passed through optics has flanks, and a fault of one pixel has none. One peak seldom shows what it is, so all
+the bright ones are judged together, and so are all the dark ones.
+
+`peaks` measures the peaks, and `outliers` has the corrections that fill them in.
 """
 
 import math
@@ -18,13 +22,13 @@ from napari_esure.corrections.evidence import (
     Evidence,
     Finding,
 )
-from napari_esure.corrections.observation import READ_SIDE, Observation
-from napari_esure.corrections.outliers import NO_SUSPICION, TAIL_THRESHOLD, FaultyPixels, Outliers
+from napari_esure.corrections.observation import MEAN_TILE_SIDE, Observation
+from napari_esure.corrections.outliers import FILL_NOTHING, TAIL_THRESHOLD, FaultyPixels, Outliers
 from napari_esure.corrections.peaks import (
+    BRIGHT_SPOT_FLANK,
     FLANK_VARIANCE,
     MAX_TRACK_LENGTH,
-    SPOT_FLANK,
-    THRESHOLD,
+    OUTLIER_THRESHOLD,
     Peaks,
     mean_of_neighbours,
 )
@@ -34,19 +38,29 @@ from napari_esure.data.correction import Kept
 from napari_esure.data.sampling import map_by_box
 
 MAX_FAULTY_FRACTION = 0.008  # of the pixels; more are signal, such as photons amplified far beyond the read noise
-MAX_CROSSTALK = 0.02  # of a hot pixel, that reaches each neighbour through the electronics
-MAX_LATTICE_PEAKS = 300  # of a window, whose distances are compared, for speed
+MAX_CROSSTALK = 0.02  # the fraction of a hot pixel's height that may reach each neighbour through the electronics
+MAX_LATTICE_PEAKS = 300  # in a window, whose distances are compared in the search for a lattice, for speed
+
+# Which peaks vote on whether there are flanks. The limits are fractions of a peak's height, and empirical.
+MAX_SIMILAR_FLANK = 2 * BRIGHT_SPOT_FLANK  # spots up to this flank vote too, unless the sharpest clearly have none
+MIN_UNDERLYING_FLANK = BRIGHT_SPOT_FLANK / 2  # a spike with more flank has it from the spot under it, and does not vote
+
+# Outliers are fleeting, as cosmic rays are, if the adjacent plane lacks them.
+MIN_LASTING_HEIGHT = 1 / 2  # a peak lasts if the adjacent plane has this fraction of its height
+# At most this fraction of the peaks may last. What lasts for two planes is in the adjacent one half of the time.
+MAX_LASTING_FRACTION = 1 / 4
 
 
-def find_faulty_pixels(seen: Observation) -> Iterator[Finding]:
+def find_faulty_pixels(observation: Observation) -> Iterator[Finding]:
     """Yield the dark and the bright pixels that stand out in all planes of a stack."""
-    if (mean := seen.mean) is None:
+    mean = observation.mean
+    if mean is None:
         return
-    shape = seen.channel.plane_shape
-    outliers = Outliers(noise=seen.noise, noise_map=seen.noise_map_of_mean)
+    shape = observation.channel.plane_shape
+    outliers = Outliers(noise=observation.noise, noise_map=observation.noise_map_of_mean)
     parts = []
-    for box in cut_boxes(shape, READ_SIDE):
-        part = outliers.find_peaks(mean[box], box, THRESHOLD)
+    for box in cut_boxes(shape, MEAN_TILE_SIDE):
+        part = outliers.find_peaks(mean[box], box, OUTLIER_THRESHOLD)
         parts.append(part._replace(rows=part.rows + box[0].start, columns=part.columns + box[1].start))
     peaks = Peaks.join(parts)
     outliers = outliers.fit(peaks, mean.size)
@@ -55,57 +69,72 @@ def find_faulty_pixels(seen: Observation) -> Iterator[Finding]:
         faults = own.select(outliers.is_fault(own))
         if not len(faults.rows):
             continue
-        evidence = _find_sign_of_specimen(own, [faults], mean.size) or seen.judge_fixed_pattern()
-        places = np.stack([faults.rows, faults.columns], 1)
-        yield Finding(FaultyPixels(places=places, component=seen.component), evidence)
+        evidence = _find_sign_of_specimen(own, [faults], mean.size) or observation.judge_fixed_pattern()
+        positions = np.stack([faults.rows, faults.columns], 1)
+        yield Finding(FaultyPixels(places=positions, component=observation.component), evidence)
 
 
-def find_outliers(seen: Observation) -> Iterator[Finding]:
+def find_outliers(observation: Observation) -> Iterator[Finding]:
     """Yield the pixels that stand out in a plane, with the dark and the bright apart if their evidence differs."""
-    outliers = Outliers(noise=seen.noise, noise_map=seen.noise_map, component=seen.component, spared=_mark_kept(seen))
-    by_window = map_by_box(outliers.find_peaks_of_each, seen.windows, seen.boxes)
-    pixels = sum(int(np.isfinite(window).sum()) for window in seen.windows)
+    outliers = Outliers(
+        noise=observation.noise,
+        noise_map=observation.noise_map,
+        component=observation.component,
+        spared=_mark_kept(observation),
+    )
+    by_window = map_by_box(outliers.find_peaks_of_each, observation.windows, observation.boxes)
+    pixels = sum(int(np.isfinite(window).sum()) for window in observation.windows)
     outliers = outliers.fit(Peaks.join(by_window), pixels)
 
-    dark, on_dark = _judge(replace(outliers, bright=NO_SUSPICION), by_window, pixels, seen, is_bright=False)
-    bright, on_bright = _judge(replace(outliers, dark=NO_SUSPICION), by_window, pixels, seen, is_bright=True)
-    if on_dark.shows_fault and on_bright.shows_fault:  # one search then serves both
+    dark, dark_evidence = _judge(
+        replace(outliers, bright=FILL_NOTHING), by_window, pixels, observation, is_bright=False
+    )
+    bright, bright_evidence = _judge(
+        replace(outliers, dark=FILL_NOTHING), by_window, pixels, observation, is_bright=True
+    )
+    if dark_evidence.shows_fault and bright_evidence.shows_fault:  # one search then serves both
         count = (dark.count or 0.0) + (bright.count or 0.0)
-        yield Finding(replace(outliers, count=count), on_bright if bright.count else on_dark)
+        yield Finding(replace(outliers, count=count), bright_evidence if bright.count else dark_evidence)
     else:
-        yield Finding(dark, on_dark)
-        yield Finding(bright, on_bright)
+        yield Finding(dark, dark_evidence)
+        yield Finding(bright, bright_evidence)
 
 
 def _judge(
-    outliers: Outliers, by_window: Sequence[Peaks], pixels: int, seen: Observation, is_bright: bool
+    outliers: Outliers, by_window: Sequence[Peaks], pixels: int, observation: Observation, *, is_bright: bool
 ) -> tuple[Outliers, Evidence]:
-    """Count the outliers of one sign, and return the evidence on them."""
+    """Return the correction for the outliers of one sign, with their number in a plane, and the evidence on them."""
     faults = [peaks.select(outliers.is_fault(peaks)) for peaks in by_window]
     count = sum(len(each.rows) for each in faults)
-    outliers = replace(outliers, count=count / pixels * math.prod(seen.channel.plane_shape))
+    outliers = replace(outliers, count=count / pixels * math.prod(observation.channel.plane_shape))
     peaks = Peaks.join(by_window)
     peaks = peaks.select(peaks.is_bright == is_bright)
-    if sign := _find_sign_of_specimen(peaks, faults, pixels):
+    sign = _find_sign_of_specimen(peaks, faults, pixels)
+    if sign is not None:
         return replace(outliers, is_noise=count > MAX_FAULTY_FRACTION * pixels), sign
-    if seen.shows_blur:
+    if observation.shows_blur:
         return outliers, SHARPER_THAN_OPTICS
     has_tail = min(outliers.dark.threshold, outliers.bright.threshold) == TAIL_THRESHOLD
-    if has_tail and not peaks.is_plain.any():
+    if has_tail and not peaks.is_obvious.any():
         return outliers, Evidence(True, "they trail off from the noise, as its own heavy tail does")
-    if _are_fleeting(faults, seen):
+    if _are_fleeting(faults, observation):
         return outliers, Evidence(True, "each is one pixel in just one plane")
     return outliers, NO_EVIDENCE
 
 
-def _mark_kept(seen: Observation) -> Array | None:
+def _mark_kept(observation: Observation) -> Array | None:
     """Return the pixels that were kept on the evidence of all planes, which one plane must not overrule."""
-    kept = (each for each in seen.channel.corrections if isinstance(each, Kept) and each.component == seen.component)
-    places = [each.suspect.places for each in kept if isinstance(each.suspect, FaultyPixels)]
-    if not places:
+    kept = (
+        each
+        for each in observation.channel.corrections
+        if isinstance(each, Kept) and each.component == observation.component
+    )
+    positions = [each.suspect.places for each in kept if isinstance(each.suspect, FaultyPixels)]
+    if not positions:
         return None
-    marks = np.zeros(seen.channel.plane_shape, bool)
-    marks[*np.concatenate(places).T] = True
+    marks = np.zeros(observation.channel.plane_shape, bool)
+    rows, columns = np.concatenate(positions).T
+    marks[rows, columns] = True
     return marks
 
 
@@ -115,10 +144,10 @@ def _find_sign_of_specimen(peaks: Peaks, faults: Sequence[Peaks], pixels: int) -
     if fraction > MAX_FAULTY_FRACTION:
         return Evidence(False, f"they are {fraction:.1%} of the pixels")
     # Faint peaks may be noise, and must not outvote the strong ones.
-    strong = peaks.select(peaks.significance > THRESHOLD)
-    flanks = max(_score_flanks(each.select(each.raised < each.raised_by_spot)) for each in (peaks, strong))
+    strong = peaks.select(peaks.significance > OUTLIER_THRESHOLD)
+    flanks = max(_score_flanks(each.select(each.flank < each.spot_flank)) for each in (peaks, strong))
     if flanks > -SUGGESTIVE:  # Unless they clearly have no flanks, they may be the sharpest of the other spots.
-        flanks = max(flanks, _score_flanks(strong.select(strong.raised < 2 * SPOT_FLANK * strong.height)))
+        flanks = max(flanks, _score_flanks(strong.select(strong.flank < MAX_SIMILAR_FLANK * strong.height)))
     if flanks > SUGGESTIVE:
         return Evidence(False, f"their neighbours are raised on the whole, by {flanks:.1f} standard errors")
     if any(map(_is_lattice, faults)):
@@ -132,38 +161,39 @@ def _score_flanks(peaks: Peaks) -> float:
     Optics that are too sharp for one spot to show them still spread some light, as spots fall between pixels.
     """
     # Tracks, and hot pixels on a wider spot, have raised neighbours for reasons of their own.
-    is_on_spot = peaks.is_spike & (peaks.raised > SPOT_FLANK / 2 * peaks.height)
+    is_on_spot = peaks.is_spike & (peaks.flank > MIN_UNDERLYING_FLANK * peaks.height)
     sharp = peaks.select((peaks.significance > 0) & ~peaks.is_track & ~is_on_spot)
     # No spot is without flanks along an axis.
-    is_flankless = sharp.least_raised < MAX_CROSSTALK * sharp.height - SIGNIFICANT
-    raised = np.where(is_flankless, sharp.least_raised, sharp.raised)
-    scores = (raised - MAX_CROSSTALK * sharp.height) / math.sqrt(FLANK_VARIANCE)
+    is_flankless = sharp.min_flank < MAX_CROSSTALK * sharp.height - SIGNIFICANT
+    flanks = np.where(is_flankless, sharp.min_flank, sharp.flank)
+    scores = (flanks - MAX_CROSSTALK * sharp.height) / math.sqrt(FLANK_VARIANCE)
     # The clip gives each peak one vote, however bright it is.
     return float(scores.clip(-SIGNIFICANT, SIGNIFICANT).sum() / math.sqrt(max(len(scores), 1)))
 
 
 def _is_lattice(peaks: Peaks) -> bool:
-    """Return whether more pairs of peaks are the same step apart than random places would be."""
-    places = (peaks.rows + 1j * peaks.columns)[:MAX_LATTICE_PEAKS]
-    first, second = np.triu_indices(len(places), 1)
-    steps = places[second] - places[first]
-    steps = steps[np.abs(steps) > MAX_TRACK_LENGTH]
+    """Return whether more pairs of peaks are the same step apart than they would be at random positions."""
+    positions = (peaks.rows + 1j * peaks.columns)[:MAX_LATTICE_PEAKS]  # complex, so that a step is one number
+    first, second = np.triu_indices(len(positions), 1)
+    steps = positions[second] - positions[first]
+    steps = steps[np.abs(steps) > MAX_TRACK_LENGTH]  # shorter ones may lie within one cosmic ray
     if not len(steps):
         return False
-    area = (np.ptp(places.real) + 1) * (np.ptp(places.imag) + 1)
-    repeats = np.unique(steps, return_counts=True)[1].max()
-    chance = area * special.pdtrc(repeats - 1, len(places) ** 2 / area)
-    return bool(chance < special.ndtr(-SIGNIFICANT))
+    area = (np.ptp(positions.real) + 1) * (np.ptp(positions.imag) + 1)
+    _, counts = np.unique(steps, return_counts=True)
+    # At random, the count of each step is Poisson, and there are about as many possible steps as the area has pixels.
+    p_value = area * special.pdtrc(counts.max() - 1, len(positions) ** 2 / area)
+    return bool(p_value < special.ndtr(-SIGNIFICANT))
 
 
-def _are_fleeting(faults: Sequence[Peaks], seen: Observation) -> bool:
-    """Return whether the planes beside them hold none of these peaks, as far as the noise can tell."""
-    if seen.neighbours is None:
+def _are_fleeting(faults: Sequence[Peaks], observation: Observation) -> bool:
+    """Return whether the adjacent planes hold none of these peaks, as far as the noise can tell."""
+    if observation.neighbours is None:
         return False
-    fractions = []
-    for peaks, window, other in zip(faults, seen.windows, seen.neighbours, strict=True):
-        at = peaks.rows, peaks.columns
-        fractions.append((other[at] - mean_of_neighbours(other, *at)) / (window[at] - peaks.fill))
-    remains = np.concatenate(fractions)
-    # What lasts for two planes is in the one that is looked at half of the time.
-    return bool(np.sum(remains > 1 / 2) <= len(remains) / 4)
+    by_window = []
+    for peaks, window, adjacent in zip(faults, observation.windows, observation.neighbours, strict=True):
+        height = window[peaks.rows, peaks.columns] - peaks.fill
+        adjacent_height = adjacent[peaks.rows, peaks.columns] - mean_of_neighbours(adjacent, peaks.rows, peaks.columns)
+        by_window.append(adjacent_height / height)
+    remaining = np.concatenate(by_window)
+    return bool(np.sum(remaining > MIN_LASTING_HEIGHT) <= MAX_LASTING_FRACTION * len(remaining))

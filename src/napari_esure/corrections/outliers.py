@@ -1,4 +1,17 @@
-"""Hot, dead and struck pixels. Optics raise a spot's neighbours along both axes, and a fault of one pixel does not."""
+"""The corrections that fill in hot, dead and struck pixels from their neighbours.
+
+`Outliers` looks for such pixels anew in each plane, and `FaultyPixels` fills a fixed list of them. `outlier_search`
+decides whether either is used.
+
+Optics raise a spot's neighbours along both axes, and a fault of one pixel does not. By that test, which `peaks`
+measures, a peak is one of three kinds of fault:
+
+- obvious, if it is so high that its neighbours plainly fail to follow;
+- ambiguous, if noise may hide their rise, so that the odds depend on how common faults are in this image;
+- subtle, if it is a cosmic ray's track or lies in a texture. These are filled only where obvious faults are common.
+
+Heights are in units of the noise's standard deviation σ.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,7 +23,7 @@ from scipy import special
 from napari_esure.corrections.peaks import (
     AMBIGUOUS_HEIGHT,
     MAX_TRACK_LENGTH,
-    THRESHOLD,
+    OUTLIER_THRESHOLD,
     Peaks,
     find_peaks,
     mean_of_neighbours,
@@ -22,84 +35,109 @@ from napari_esure.data.stack import Box
 from napari_esure.noise.map import NoiseMap
 from napari_esure.noise.model import NoiseModel, format_number
 
-TAIL_THRESHOLD = 3.8  # σ; it replaces THRESHOLD if the noise has a heavy tail, as where each pixel has its own
-MIN_TAIL_RATE = 2.5e-4  # of the pixels, between the two thresholds: five times what Gaussian noise has
-MIN_TAIL_COUNT = 10  # added to that, for chance in a small image
-PRESUMED_SPOTS = 2  # among the ambiguous peaks, so that a few of them cannot show each other to be faults
-MIN_FAULT_PRIOR = 0.02  # for an ambiguous peak, and as much for its being a spot
-MIN_PLAIN_RATE = 1e-4  # of the pixels; so many plain faults suggest subtle ones too
-MIN_PLAIN_COUNT = 4  # the same in a small image
-ROUNDS = 3  # a track is filled a few pixels at a time
+# Noise has a heavy tail where each pixel has its own read noise. Then a lower threshold replaces OUTLIER_THRESHOLD.
+TAIL_THRESHOLD = 3.8  # σ
+MIN_TAIL_FRACTION = 2.5e-4  # of the pixels must lie between the two thresholds: five times what Gaussian noise has
+MIN_TAIL_COUNT = 10  # pixels that are needed besides, since the count scatters in a small image
+MIN_TAIL_LOG_ODDS = -1  # a peak with lower odds of being a fault looks like a spot, and does not count for the tail
+
+# The prior probability that an ambiguous peak is a fault is fitted to the image.
+PRESUMED_SPOTS = 2  # are added to the ambiguous peaks, so that a few of them cannot show each other to be faults
+MIN_FAULT_PRIOR = 0.02  # the prior stays this far from 0 and from 1, so that a peak's own evidence still counts
+PRIOR_ITERATIONS = 20  # of expectation and maximisation
+
+# Subtle faults are filled only if the obvious ones reach both of these.
+MIN_OBVIOUS_FRACTION = 1e-4  # of the pixels
+MIN_OBVIOUS_COUNT = 4  # pixels, which matters in a small image
+
+FILL_ROUNDS = 3  # of searching and filling, since a track is filled a few pixels at a time
 
 
-class Suspicion(NamedTuple):
-    """How readily the peaks of one sign are filled."""
+class FillRule(NamedTuple):
+    """How readily the bright peaks, or the dark ones, are filled.
 
-    threshold: float = THRESHOLD
+    Attributes
+    ----------
+    threshold
+        The significance, in σ, over which an ambiguous peak may be filled.
+    takes_subtle
+        Whether subtle faults are filled too.
+    """
+
+    threshold: float = OUTLIER_THRESHOLD
     takes_subtle: bool = False
 
 
-USUAL_SUSPICION = Suspicion()
-NO_SUSPICION = Suspicion(math.inf)
+DEFAULT_FILL_RULE = FillRule()
+FILL_NOTHING = FillRule(math.inf)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Outliers(Correction):
-    """Fills the pixels that stand out of a plane.
+    """A correction that finds the pixels that stand out of each plane, and fills them in.
 
     Attributes
     ----------
+    noise, noise_map
+        The noise against which a pixel's height is judged, and how its σ varies across the plane.
+    dark, bright
+        How readily the peaks of each sign are filled.
     fault_prior : float
-        The fraction of faults among the peaks that are too low for their neighbours to decide.
-    spared : Array or None
+        The fraction of faults among the ambiguous peaks.
+    spared : array of (y, x), or None
         Which pixels of the plane are never filled.
     count : float or None
-        How many a plane has, as far as a sample showed.
+        How many outliers a plane has, as far as a sample showed.
     is_noise : bool
         Whether they are so many that the noise estimate must see them, as it must amplified photons.
     """
 
-    margin = ((MAX_TRACK_LENGTH + 1) * ROUNDS + 2,) * 2
+    # Each round looks one pixel beyond a track's length, so the margin grows with the rounds.
+    margin = ((MAX_TRACK_LENGTH + 1) * FILL_ROUNDS + 2,) * 2
     fills = True
     name = "outliers"
 
     noise: NoiseModel
     noise_map: NoiseMap | None = None
-    dark: Suspicion = USUAL_SUSPICION
-    bright: Suspicion = USUAL_SUSPICION
+    dark: FillRule = DEFAULT_FILL_RULE
+    bright: FillRule = DEFAULT_FILL_RULE
     fault_prior: float = MIN_FAULT_PRIOR
     spared: Array | None = None
     count: float | None = None
     is_noise: bool = False
 
     def find_peaks(self, image: Array, box: Box, threshold: float = TAIL_THRESHOLD) -> Peaks:
-        """Return the peaks that are over `threshold` σ, and the pits."""
+        """Return the peaks that are over `threshold` σ, and the pits, which are dead pixels in a texture."""
         peaks, is_eligible = self._examine(image, box, threshold)
         return peaks.select(is_eligible)
 
     def find_peaks_of_each(self, images: Array, box: Box) -> list[Peaks]:
-        """Return the peaks of several images apart."""
+        """Return the peaks of each image of (image, y, x), which all cover the same box."""
         peaks = self.find_peaks(images, box)
-        numbers = peaks.places // images[0].size
+        numbers = peaks.flat_indices // images[0].size
         return [peaks.select(numbers == number) for number in range(len(images))]
 
     def fit(self, peaks: Peaks, pixels: int) -> Self:
-        """Return it with as much suspicion as these peaks justify, which were found in so many pixels."""
-        dark = _fit_suspicion(peaks.select(~peaks.is_bright), pixels)
-        bright = _fit_suspicion(peaks.select(peaks.is_bright), pixels)
+        """Return the correction with its fill rules and prior fitted to the peaks of a sample of `pixels` pixels."""
+        dark = _fit_fill_rule(peaks.select(~peaks.is_bright), pixels)
+        bright = _fit_fill_rule(peaks.select(peaks.is_bright), pixels)
         is_high = peaks.significance > np.where(peaks.is_bright, bright.threshold, dark.threshold)
         is_ambiguous = is_high & (peaks.height < AMBIGUOUS_HEIGHT) & (peaks.log_odds > -peaks.height)
         return replace(self, dark=dark, bright=bright, fault_prior=_fit_prior(peaks.log_odds[is_ambiguous]))
 
     def is_fault(self, peaks: Peaks) -> AnyArray:
+        """Return which of the peaks are to be filled."""
         xp = array_namespace(peaks.height)
-        is_lone = peaks.log_odds + float(special.logit(self.fault_prior)) > 0
-        is_plain = peaks.is_plain
-        is_fault = xp.zeros_like(is_plain)
-        for has_sign, suspicion in ((peaks.is_bright, self.bright), (~peaks.is_bright, self.dark)):
-            if suspicion != NO_SUSPICION:
-                is_found = is_plain | (is_lone & (peaks.significance > suspicion.threshold))
-                is_fault |= has_sign & (is_found | peaks.is_subtle if suspicion.takes_subtle else is_found)
+        is_likely_fault = peaks.log_odds + float(special.logit(self.fault_prior)) > 0
+        is_obvious = peaks.is_obvious
+        is_fault = xp.zeros_like(is_obvious)
+        for has_sign, rule in ((peaks.is_bright, self.bright), (~peaks.is_bright, self.dark)):
+            if rule == FILL_NOTHING:
+                continue
+            is_found = is_obvious | (is_likely_fault & (peaks.significance > rule.threshold))
+            if rule.takes_subtle:
+                is_found = is_found | peaks.is_subtle
+            is_fault |= has_sign & is_found
         return is_fault
 
     def apply(self, image: AnyArray, box: Box) -> AnyArray:
@@ -107,16 +145,18 @@ class Outliers(Correction):
         if threshold == math.inf:
             return image
         xp = array_namespace(image)
-        for _ in range(ROUNDS):
+        for _ in range(FILL_ROUNDS):
             peaks, is_eligible = self._examine(image, box, threshold)
             is_fault = is_eligible & self.is_fault(peaks)
             if not may_have(is_fault):
                 break
-            image = _set_pixels(image, peaks.places, xp.where(is_fault, peaks.fill, image.reshape(-1)[peaks.places]))
+            # All candidates are written, since selecting the faults would make a GPU wait.
+            values = xp.where(is_fault, peaks.fill, image.reshape(-1)[peaks.flat_indices])
+            image = _set_pixels(image, peaks.flat_indices, values)
         return image
 
     def _examine(self, images: AnyArray, box: Box, threshold: float) -> tuple[Peaks, AnyArray]:
-        """Return some pixels, and which of them stand out and are not spared."""
+        """Return the candidates for peaks, and which of them stand out and are not spared."""
         scale = None if self.noise_map is None else convert_like(self.noise_map.of_one(self.component, box), images)
         peaks = find_peaks(images, self.noise, scale, threshold)
         is_eligible = (peaks.significance > threshold) | peaks.is_pit
@@ -133,59 +173,69 @@ class Outliers(Correction):
     def describe(self) -> str:
         if not self.count:
             return ""
-        signs = [sign for sign, each in (("bright", self.bright), ("dark", self.dark)) if each != NO_SUSPICION]
+        signs = [sign for sign, each in (("bright", self.bright), ("dark", self.dark)) if each != FILL_NOTHING]
         return f"lone {' or '.join(signs)} pixels (about {format_number(self.count)} a plane)"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FaultyPixels(Correction):
-    """Fills the pixels that stand out in the mean of many planes, in which weaker faults show."""
+    """A correction that fills the pixels that stand out in the mean of many planes, in which weaker faults show.
+
+    Attributes
+    ----------
+    places : array of (pixel, 2)
+        The row and the column of each.
+    """
 
     margin = (2, 2)
     fills = True
     name = "outliers"
 
-    places: Array  # a row and a column for each
+    places: Array
 
     def apply(self, image: AnyArray, box: Box) -> AnyArray:
         xp = array_namespace(image)
         height, width = image.shape[-2:]
-        places = self.places - [box[0].start, box[1].start]
-        rows, columns = convert_like(places[((places >= 0) & (places < (height, width))).all(1)].T, image)
-        blanked = copy_array(image)
-        blanked[..., rows, columns] = image[..., rows, columns] * np.nan
-        fill = mean_of_neighbours(blanked, rows, columns)
-        blanked[..., rows, columns] = xp.where(xp.isnan(fill), image[..., rows, columns], fill)
-        return blanked
+        positions = self.places - [box[0].start, box[1].start]
+        is_inside = ((positions >= 0) & (positions < (height, width))).all(1)
+        rows, columns = convert_like(positions[is_inside].T, image)
+        # They are all masked first, so that none is filled from another.
+        filled = copy_array(image)
+        filled[..., rows, columns] = image[..., rows, columns] * np.nan
+        fill = mean_of_neighbours(filled, rows, columns)
+        filled[..., rows, columns] = xp.where(xp.isnan(fill), image[..., rows, columns], fill)
+        return filled
 
     def describe(self) -> str:
         return f"lone pixels that stand out in every plane ({len(self.places)})"
 
 
-def outlier_search_of(correction: Correction) -> Outliers | None:
+def as_outlier_search(correction: Correction) -> Outliers | None:
     """Return the search for outliers in single planes that a correction stands for, be they filled or kept."""
     search = correction.suspect if isinstance(correction, Kept) else correction
     return search if isinstance(search, Outliers) else None
 
 
-def _fit_suspicion(peaks: Peaks, pixels: int) -> Suspicion:
-    is_faint = (peaks.significance > TAIL_THRESHOLD) & (peaks.significance < THRESHOLD)
-    has_tail = np.sum(is_faint & (peaks.log_odds > -1)) > MIN_TAIL_RATE * pixels + MIN_TAIL_COUNT
-    takes_subtle = peaks.is_plain.sum() >= max(MIN_PLAIN_RATE * pixels, MIN_PLAIN_COUNT)
-    return Suspicion(TAIL_THRESHOLD if has_tail else THRESHOLD, bool(takes_subtle))
+def _fit_fill_rule(peaks: Peaks, pixels: int) -> FillRule:
+    """Return the rule for the peaks of one sign, which were found in a sample of `pixels` pixels."""
+    is_faint = (peaks.significance > TAIL_THRESHOLD) & (peaks.significance < OUTLIER_THRESHOLD)
+    tail_count = np.sum(is_faint & (peaks.log_odds > MIN_TAIL_LOG_ODDS))
+    has_tail = tail_count > MIN_TAIL_FRACTION * pixels + MIN_TAIL_COUNT
+    takes_subtle = peaks.is_obvious.sum() >= max(MIN_OBVIOUS_FRACTION * pixels, MIN_OBVIOUS_COUNT)
+    return FillRule(TAIL_THRESHOLD if has_tail else OUTLIER_THRESHOLD, bool(takes_subtle))
 
 
-def _fit_prior(log_odds: Array, iterations: int = 20) -> float:
+def _fit_prior(log_odds: Array) -> float:
     """Return the fraction of faults among some peaks, by expectation and maximisation."""
     prior = 0.5
-    for _ in range(iterations):
+    for _ in range(PRIOR_ITERATIONS):
         faults = special.expit(log_odds + special.logit(prior)).sum()
         prior = float(np.clip(faults / (len(log_odds) + PRESUMED_SPOTS), MIN_FAULT_PRIOR, 1 - MIN_FAULT_PRIOR))
     return prior
 
 
-def _set_pixels(images: AnyArray, places: AnyArray, values: AnyArray) -> AnyArray:
-    """Return a copy with other values at some flat places."""
+def _set_pixels(images: AnyArray, flat_indices: AnyArray, values: AnyArray) -> AnyArray:
+    """Return a copy with other values at some indices of the flattened images."""
     changed = copy_array(images).reshape(-1)
-    changed[places] = values
+    changed[flat_indices] = values
     return changed.reshape(images.shape)

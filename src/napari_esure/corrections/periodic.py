@@ -1,4 +1,11 @@
-"""Gains that repeat across the sensor, as under a Bayer mosaic or with interleaved amplifiers. They are signal."""
+"""Find gains that repeat across the sensor, as under a Bayer mosaic or with interleaved amplifiers.
+
+Such a pattern would pass for noise. So it is divided out before denoising, and since it is part of the signal, it is
+put back into the result.
+
+A pixel's phase is its position within one period of the pattern. Its detail is its value less the local mean, and a
+pattern shows as detail that depends on the phase. Below, σ is the noise's standard deviation.
+"""
 
 import logging
 import math
@@ -19,24 +26,42 @@ from napari_esure.data.stack import Box
 
 logger = logging.getLogger(__name__)
 
+# The periods that are tried, in rows and columns: Bayer and interlacing, amplifier taps, and the larger mosaics (quad
+# Bayer and X-Trans).
 BAYER = (2, 2)
-# In rows and columns: Bayer and interlacing, amplifier taps, and the larger mosaics (quad Bayer and X-Trans).
-PERIODS = BAYER, (1, 3), (1, 4), (4, 1), (1, 8), (8, 1), (4, 4), (1, 16), (16, 1), (6, 6)
-DECOYS = 5, 7, 11, 13, 17, 19  # periods that share no factor with those
-MIN_PATTERN = 0.1  # its RMS in σ; a fainter one does no harm
-SIEVE_FRACTION = 0.25  # of that variance must show in the plain means of the phases, which the scene disturbs a little
-MIN_IMPROVEMENT = 1.15  # the variance that a longer period must explain, over that of a shorter one
-MAX_PIXELS = 80_000  # that are looked at, for speed
+PERIODS = (BAYER, (1, 3), (1, 4), (4, 1), (1, 8), (8, 1), (4, 4), (1, 16), (16, 1), (6, 6))
+# No sensor has these periods, which share no factor with those. They show how much pattern edges and noise give.
+DECOY_PERIODS = (5, 7, 11, 13, 17, 19)
+COMPARED_DECOYS = 3  # a period is compared with this many of them, the nearest in length
+
+# Finding a pattern.
+MAX_SEARCHED_PIXELS = 80_000  # for speed
 MIN_PIXELS_PER_PHASE = 200  # for a gain to be fitted
-SPIKE_QUANTILE = 0.99  # detail is cut at twice this quantile, so that hot pixels make no pattern
-MIN_GAIN = 0.15  # no sensor has a lower one
-MAX_GAIN = 4  # nor a higher one
-CELL_SIDE = 4  # pixels; the pattern is looked for in each such cell
-MAX_MISSING_FRACTION = 0.03  # of the cells; chance makes up to 2.3% seem to lack it
+MIN_PATTERN_RMS = 0.1  # in σ; a fainter pattern does no harm
+# A quick first test needs only this fraction of the smallest pattern's variance. It uses the plain means of the
+# phases, which the scene disturbs a little.
+SIEVE_FRACTION = 0.25
+MIN_IMPROVEMENT = 1.15  # the variance that a longer period must explain, over that of a shorter one that was accepted
+SPIKE_QUANTILE = 0.99  # detail is clipped at twice this quantile, so that hot pixels make no pattern
+
+# Fitting and judging it.
+SLOPE_RIDGE = 1 / 4  # in σ²; added to the variance of brightness, so that a flat scene gives offsets and not gains
+MIN_RELATIVE_GAIN = 0.15  # of the mean gain; no sensor has a lower one
+MAX_RELATIVE_GAIN = 4  # times the mean gain; no sensor has a higher one
+CELL_SIDE = 4  # pixels; a sensor's pattern must show in each cell of this side
+MAX_MISSING_FRACTION = 0.03  # of the cells may seem to lack the pattern; noise alone makes up to 2.3% do so
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PeriodicGain(Correction):
+    """A correction for a repeating pattern, in which ``recorded = gain * value + offset`` at each phase.
+
+    Attributes
+    ----------
+    gains, offsets : arrays with the shape of one period
+        The gains, which are about 1, and the offsets, in the data's units.
+    """
+
     is_undone = True
     name = "periodic-gain"
 
@@ -54,23 +79,36 @@ class PeriodicGain(Correction):
         return self.gains.shape[0], self.gains.shape[1]
 
     def describe(self) -> str:
-        return "a pattern of gains that repeats every {} × {} pixels".format(*self.period)
+        rows, columns = self.period
+        return f"a pattern of gains that repeats every {rows} × {columns} pixels"
 
     def __str__(self) -> str:
         return f"{self.describe()}, which is kept"
 
 
 class _Pixels(NamedTuple):
+    """A table of valid pixels, with one element of each array for each pixel.
+
+    Attributes
+    ----------
+    rows, columns
+        The pixel's position in the plane.
+    brightness
+        The local mean over a period, which holds none of the pattern.
+    detail
+        The pixel's value less that mean.
+    """
+
     rows: Array
     columns: Array
-    brightness: Array  # the mean over a period
-    detail: Array  # the rest
+    brightness: Array
+    detail: Array
 
     def phases(self, period: Sequence[int]) -> Array:
-        """Return each pixel's place in a period. Looking it up is several times as quick as dividing."""
-        of_rows = np.arange(self.rows.max() + 1) % period[0] * period[1]
-        of_columns = np.arange(self.columns.max() + 1) % period[1]
-        return np.asarray(of_rows[self.rows] + of_columns[self.columns])
+        """Return each pixel's phase as one number. Looking it up is several times as quick as dividing."""
+        row_phases = np.arange(self.rows.max() + 1) % period[0] * period[1]
+        column_phases = np.arange(self.columns.max() + 1) % period[1]
+        return np.asarray(row_phases[self.rows] + column_phases[self.columns])
 
     def fold(self, values: Array, period: Sequence[int]) -> Array:
         """Return the mean of these values at each phase of a period."""
@@ -79,11 +117,11 @@ class _Pixels(NamedTuple):
         return np.asarray(np.bincount(phases, values, count) / np.bincount(phases, minlength=count).clip(1))
 
 
-def find_periodic_gain(seen: Observation) -> Iterator[Finding]:
+def find_periodic_gain(observation: Observation) -> Iterator[Finding]:
     """Yield the pattern that explains most, if it lowers the noise and covers the field."""
-    parts = _limit_pixels(seen.windows, seen.boxes)
+    parts = _limit_pixels(observation.windows, observation.boxes)
     best = None
-    min_variance = (MIN_PATTERN * seen.noise.sigma) ** 2
+    min_variance = (MIN_PATTERN_RMS * observation.noise.sigma) ** 2
     for period in PERIODS:
         if _variance_of_phases(parts, period) < SIEVE_FRACTION * min_variance:
             continue
@@ -93,9 +131,9 @@ def find_periodic_gain(seen: Observation) -> Iterator[Finding]:
         limits = 2 * np.quantile(pixels.detail, [1 - SPIKE_QUANTILE, SPIKE_QUANTILE])
         pixels = pixels._replace(detail=pixels.detail.clip(*limits))
         variance = pixels.fold(pixels.detail, period).var()
-        if variance < min_variance or not _is_beyond_chance(pixels, period):
+        if variance < min_variance or not _is_significant(pixels, period):
             continue
-        gain = replace(_fit_gains(pixels, period, seen.noise.sigma), component=seen.component)
+        gain = replace(_fit_gains(pixels, period, observation.noise.sigma), component=observation.component)
         evidence = _judge(gain, parts)
         if evidence.shows_fault:
             best = Finding(gain, evidence)
@@ -107,11 +145,11 @@ def find_periodic_gain(seen: Observation) -> Iterator[Finding]:
 
 
 def _limit_pixels(windows: Sequence[Array], boxes: Sequence[Box]) -> list[tuple[Array, Box]]:
-    """Return the first windows, or the middle rows of the first."""
+    """Return the first few windows with their boxes, or the middle rows of the first if that alone is too large."""
     window = windows[0]
-    rows = MAX_PIXELS // window.shape[1]
+    rows = MAX_SEARCHED_PIXELS // window.shape[1]
     if len(window) <= rows:
-        return list(zip(windows, boxes, strict=True))[: MAX_PIXELS // window.size]
+        return list(zip(windows, boxes, strict=True))[: MAX_SEARCHED_PIXELS // window.size]
     top = (len(window) - rows) // 2
     y, x = boxes[0]
     return [(window[top : top + rows], (slice(y.start + top, y.start + top + rows), x))]
@@ -125,9 +163,9 @@ def _variance_of_phases(parts: Sequence[tuple[Array, Box]], period: tuple[int, i
         rows, columns = (
             np.eye(length)[np.arange(part.start, part.stop) % length] for part, length in zip(box, period, strict=True)
         )
-        is_known = np.isfinite(window)
-        sums += rows.T @ np.where(is_known, window, 0) @ columns
-        counts += rows.T @ is_known @ columns
+        is_valid = np.isfinite(window)
+        sums += rows.T @ np.where(is_valid, window, 0) @ columns
+        counts += rows.T @ is_valid @ columns
     return float(np.var(sums / counts.clip(1)))
 
 
@@ -150,35 +188,38 @@ def _smooth(window: Array, period: tuple[int, int]) -> Array:
 
 
 def _split_pixels(parts: Sequence[tuple[Array, Box]], period: tuple[int, int]) -> _Pixels:
+    """Split each valid pixel of some windows into its brightness and its detail."""
     tables = []
     for window, (rows, columns) in parts:
         smooth = _smooth(window, period)
-        is_known = np.isfinite(smooth)
-        y, x = np.nonzero(is_known)
-        brightness = smooth[is_known]
-        tables.append((y + rows.start, x + columns.start, brightness, window[is_known] - brightness))
+        is_valid = np.isfinite(smooth)
+        y, x = np.nonzero(is_valid)
+        brightness = smooth[is_valid]
+        tables.append((y + rows.start, x + columns.start, brightness, window[is_valid] - brightness))
     return _Pixels(*map(np.concatenate, zip(*tables, strict=True)))
 
 
-def _is_beyond_chance(pixels: _Pixels, period: tuple[int, int]) -> bool:
-    """Hold a pattern against the three nearest periods that no sensor has, as edges and noise give some at any."""
+def _is_significant(pixels: _Pixels, period: tuple[int, int]) -> bool:
+    """Return whether a pattern is far stronger than those at the nearest periods that no sensor has."""
 
     def variance_per_phase(tried: Sequence[int]) -> float:
         return float(pixels.fold(pixels.detail, tried).var() / (math.prod(tried) - 1))
 
-    nearest = sorted(DECOYS, key=lambda decoy: abs(decoy - max(period)))[:3]
-    chance = np.mean([variance_per_phase([decoy if length > 1 else 1 for length in period]) for decoy in nearest])
-    return bool(variance_per_phase(period) > SIGNIFICANT**2 * chance)
+    nearest = sorted(DECOY_PERIODS, key=lambda decoy: abs(decoy - max(period)))[:COMPARED_DECOYS]
+    decoy_variance = np.mean(
+        [variance_per_phase([decoy if length > 1 else 1 for length in period]) for decoy in nearest]
+    )
+    return bool(variance_per_phase(period) > SIGNIFICANT**2 * decoy_variance)
 
 
 def _fit_gains(pixels: _Pixels, period: tuple[int, int], sigma: float) -> PeriodicGain:
-    """Fit a line of detail against brightness at each phase."""
+    """Fit a line of detail against brightness at each phase. Its slope gives the gain, and its level the offset."""
     means = pixels.fold(pixels.detail, period)
     level = pixels.brightness.mean()
     covariances = pixels.fold((pixels.brightness - level) * (pixels.detail - means[pixels.phases(period)]), period)
     # The noise of the local mean is in no pixel's detail, so it lowers each slope alike, and does no harm.
-    slopes = covariances / (pixels.brightness.var() + sigma**2 / 4)
-    gains = np.clip(1 + slopes - slopes.mean(), MIN_GAIN, MAX_GAIN)
+    slopes = covariances / (pixels.brightness.var() + SLOPE_RIDGE * sigma**2)
+    gains = np.clip(1 + slopes - slopes.mean(), MIN_RELATIVE_GAIN, MAX_RELATIVE_GAIN)
     offsets = means - means.mean() + (1 - gains) * level
     return PeriodicGain(gains=gains.reshape(period), offsets=offsets.reshape(period))
 
@@ -188,20 +229,21 @@ def _judge(gain: PeriodicGain, parts: Sequence[tuple[Array, Box]]) -> Evidence:
     recorded = _cut_fine_detail([window for window, _ in parts])
     corrected = _cut_fine_detail([gain.apply(window, box) for window, box in parts])
     pattern = _cut_fine_detail([gain.undo(_smooth(window, gain.period), box) for window, box in parts])
-    is_known = np.isfinite(pattern).all((1, 2))
-    before = np.abs(recorded[is_known]).sum()
-    after = np.abs(corrected[is_known]).sum()
+    is_valid = np.isfinite(pattern).all((1, 2))
+    before = np.abs(recorded[is_valid]).sum()
+    after = np.abs(corrected[is_valid]).sum()
     if after >= before:
         return Evidence(False, "it does not lower the noise")
     # Light of one colour leaves some pixels of a mosaic dark, which then accounts for most of the detail.
     is_one_colour = gain.period == BAYER and after < before / 2
-    if (gain.gains.min() == MIN_GAIN or gain.gains.max() == MAX_GAIN) and not is_one_colour:
+    if (gain.gains.min() == MIN_RELATIVE_GAIN or gain.gains.max() == MAX_RELATIVE_GAIN) and not is_one_colour:
         return Evidence(False, "no sensor has gains so far apart")
     if gain.period == BAYER:  # which changes with the scene's colour, and so may be missing in places
         return Evidence(True, "it lowers the noise, and no optics resolve its period")
 
-    recorded = recorded[is_known]
-    pattern = pattern[is_known]
+    recorded = recorded[is_valid]
+    pattern = pattern[is_valid]
+    # Where a cell lacks the pattern, subtracting the pattern raises its energy.
     rise = np.sum((recorded - pattern) ** 2 - recorded**2, (1, 2))
     # A cell's own detail bounds its noise. The noise model would not do, as it may have taken the lattice for noise.
     error = 2 * np.sqrt(np.sum(pattern**2, (1, 2)) * np.mean(recorded**2, (1, 2)))

@@ -1,9 +1,13 @@
-"""Electrical pick-up: a wave of one frequency and amplitude along the scan line, with a phase of its own in each.
+"""Find and subtract ripple, which is electrical pick-up in a scanned image.
 
-Striated muscle, gratings and fringes are such waves too, but their phase goes on from each row into the next.
+Ripple is a wave along the rows, with one frequency and one amplitude all over the image, but a phase of its own in
+each row. Striated muscle, gratings and fringes are such waves too, but their phase goes on from each row into the next.
+
+Rows are cut into pieces. The frequency is a peak in their mean power spectrum, and the phase is fitted to each piece.
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -18,27 +22,42 @@ from napari_esure.data.correction import Correction
 from napari_esure.data.stack import Box
 from napari_esure.noise.model import format_number
 
-# The phase is fitted to pieces of a row. Longer ones take less of the scene, but follow a drifting frequency less well.
-MAX_PIECE_LENGTH = 192  # pixels
-MIN_PIECE_LENGTH = 48
-MIN_PIECES = 32  # for a spectrum
+MAX_PIECE_LENGTH = 192  # pixels; longer pieces take less of the scene, but follow a drifting frequency less well
+MIN_PIECE_LENGTH = 48  # pixels; in narrower images no ripple is sought, as its fit would take too much of the scene
+
+# Finding the frequency.
+MIN_PIECES = 32  # that are averaged into a power spectrum; with fewer, no ripple is sought
 MAX_PIECES = 2000  # for speed
-MIN_WAVES = 3  # in a piece; slower changes are the scene's
-MIN_PEAK = 2.5  # in the spectrum, over the median of the frequencies around it
-PEAK_SURROUND = 6  # frequencies to each side
-FINE_STEPS = 32  # into which a step of the spectrum is divided, to find the frequency
-MAX_AMPLITUDE_SCATTER = 0.25  # of the amplitude, beyond chance; a texture's is 0.5
-MAX_COHERENCE = 0.25  # of the phases of adjacent rows; stripes that are only two rows high have 0.5
+MIN_CYCLES = 3  # in a piece; slower changes are the scene's
+MIN_PEAK_RATIO = 2.5  # of a peak's power to the median of the frequencies around it
+PEAK_SURROUND = 6  # frequencies to each side of the peak, over which that median is taken
+FINE_STEPS = 32  # into which a step of the spectrum is divided, to refine the frequency
+
+# Telling ripple from the specimen.
+MAX_AMPLITUDE_SCATTER = 0.25  # of the amplitude, between pieces and beyond what noise gives; a texture's is 0.5
+MAX_PHASE_COHERENCE = 0.25  # between adjacent rows, from 0 to 1; even stripes that are only two rows high have 0.5
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Ripple(Correction):
+    """A correction that subtracts a wave from each piece of each row, at the phase that the piece shows.
+
+    Attributes
+    ----------
+    frequency
+        In cycles a pixel.
+    amplitude
+        In the data's units.
+    width
+        The plane's width in pixels, which fixes where rows are cut, whatever box is read.
+    """
+
     margin = (0, MAX_PIECE_LENGTH)
     name = "ripple"
 
-    frequency: float  # cycles a pixel
+    frequency: float
     amplitude: float
-    width: int  # of the plane
+    width: int
 
     def apply(self, image: AnyArray, box: Box) -> AnyArray:
         return self._subtract(image, _cut_row(self.width) - box[1].start)
@@ -54,7 +73,11 @@ class Ripple(Correction):
         return f"{self.describe()}, removed as ripple"
 
     def _subtract(self, image: AnyArray, ends: Array) -> AnyArray:
-        """Take the known amplitude, so that a row keeps the rest. One that has far less loses only what it has."""
+        """Subtract the wave from the pieces between `ends` that lie wholly within the image.
+
+        A piece loses the ripple's known amplitude, and so keeps what the scene has at that frequency. But a piece that
+        has under half of that amplitude loses only what it has.
+        """
         xp = array_namespace(image)
         ripple = xp.zeros_like(image)
         for start, stop in itertools.pairwise(ends.tolist()):
@@ -62,22 +85,24 @@ class Ripple(Correction):
                 parts = _fit_wave_parts(image[..., start:stop], self.frequency)
                 amplitudes = xp.hypot(parts[..., :1], parts[..., 1:])
                 factors = xp.where(amplitudes < self.amplitude / 2, 1, self.amplitude / amplitudes.clip(TINY, None))
-                ripple[..., start:stop] = (factors * parts) @ convert_like(_waves(stop - start, self.frequency), image)
+                ripple[..., start:stop] = (factors * parts) @ convert_like(
+                    _make_wave_basis(stop - start, self.frequency), image
+                )
         return image - ripple
 
 
-def find_ripple(seen: Observation) -> Iterator[Finding]:
+def find_ripple(observation: Observation) -> Iterator[Finding]:
     """Yield a wave that has the same amplitude over the whole field."""
-    width = seen.channel.plane_shape[1]
-    length = min(int(np.diff(_cut_row(width)).min()), *(window.shape[1] for window in seen.windows))
+    width = observation.channel.plane_shape[1]
+    length = min(int(np.diff(_cut_row(width)).min()), *(window.shape[1] for window in observation.windows))
     if length < MIN_PIECE_LENGTH:
         return
-    pieces = _cut_pieces(seen.windows, length)
-    changes = _cut_changes(seen, length)
+    pieces = _cut_pieces(observation.windows, length)
+    changes = _cut_changes(observation, length)
     if min(len(pieces), len(changes)) < MIN_PIECES:
         return
     peak = _find_peak(changes)
-    if peak is None and Ripple.name in seen.requested:  # a wave that hardly changes between rows or planes
+    if peak is None and Ripple.name in observation.requested:  # a wave that hardly changes between rows or planes
         peak = _find_peak(pieces)
     if peak is None:
         return
@@ -91,22 +116,24 @@ def find_ripple(seen: Observation) -> Iterator[Finding]:
         frequency=frequency,
         amplitude=float(np.sqrt(max(amplitude**2 - scatter, 0))),
         width=width,
-        # The scene's part across the ripple's phase goes with it, and is as large as its part along it, which is seen.
+        # Fitting the phase also takes the scene's part in quadrature with the ripple. That is as large as its part in
+        # phase, which shows as scatter of the amplitude.
         error=max(scatter - noise_variance, 0) / 2,
-        component=seen.component,
+        component=observation.component,
     )
     coherence = _measure_coherence(waves)
     reason = f"the phases of adjacent rows agree by {coherence:.2f}, where chance gives 0 and stripes give 1"
-    yield Finding(ripple, Evidence(coherence < MAX_COHERENCE, reason))
+    yield Finding(ripple, Evidence(coherence < MAX_PHASE_COHERENCE, reason))
 
 
 def _cut_row(width: int) -> Array:
-    """Return the ends of a row's pieces."""
-    return np.linspace(0, width, -(-width // MAX_PIECE_LENGTH) + 1).astype(int)
+    """Return the columns at which a row's pieces begin, followed by its width."""
+    count = math.ceil(width / MAX_PIECE_LENGTH)
+    return np.linspace(0, width, count + 1).astype(int)
 
 
 def _cut_pieces(windows: Sequence[Array], length: int) -> Array:
-    """Return pieces of rows without blank pixels, each below the one before."""
+    """Return pieces of rows without invalid pixels, each below the one before."""
     strips = [
         window[:, start : start + length]
         for window in windows
@@ -116,11 +143,11 @@ def _cut_pieces(windows: Sequence[Array], length: int) -> Array:
     return np.asarray(pieces[np.isfinite(pieces).all(1)][:MAX_PIECES])
 
 
-def _cut_changes(seen: Observation, length: int) -> Array:
+def _cut_changes(observation: Observation, length: int) -> Array:
     """Return pieces of the differences between rows or between planes, whichever hold less of the scene."""
-    choices = [_cut_pieces([np.diff(window, axis=0) for window in seen.windows], length)]
-    if seen.neighbours is not None:
-        choices.append(_cut_pieces(list(map(np.subtract, seen.windows, seen.neighbours)), length))
+    choices = [_cut_pieces([np.diff(window, axis=0) for window in observation.windows], length)]
+    if observation.neighbours is not None:
+        choices.append(_cut_pieces(list(map(np.subtract, observation.windows, observation.neighbours)), length))
     changes = min(choices, key=lambda pieces: np.median(pieces.var(1)) if len(pieces) >= MIN_PIECES else np.inf)
     return np.asarray(changes / np.sqrt(2))
 
@@ -132,8 +159,8 @@ def _find_peak(pieces: Array) -> tuple[float, float] | None:
     tapered = (pieces - pieces.mean(1, keepdims=True)) * taper
     power = np.mean(np.abs(fft.rfft(tapered)) ** 2, 0)
     around = ndimage.median_filter(power, 2 * PEAK_SURROUND + 1, mode="mirror") + np.finfo(float).tiny
-    peak = MIN_WAVES + int(np.argmax((power / around)[MIN_WAVES:-1]))
-    if power[peak] < MIN_PEAK * around[peak]:
+    peak = MIN_CYCLES + int(np.argmax((power / around)[MIN_CYCLES:-1]))
+    if power[peak] < MIN_PEAK_RATIO * around[peak]:
         return None
     trials = (peak + np.linspace(-1, 1, 2 * FINE_STEPS + 1)) / length
     responses = tapered @ np.exp(-2j * np.pi * np.outer(np.arange(length), trials))
@@ -141,14 +168,14 @@ def _find_peak(pieces: Array) -> tuple[float, float] | None:
     return float(frequency), float(2 * around[peak] / length)
 
 
-def _waves(length: int, frequency: float) -> Array:
+def _make_wave_basis(length: int, frequency: float) -> Array:
     """Return the two waves that the real and the imaginary part of a complex amplitude multiply."""
     angles = 2 * np.pi * frequency * np.arange(length)
     return np.stack([np.cos(angles), -np.sin(angles)])
 
 
 def _fit_waves(pieces: Array, frequency: float) -> Array:
-    """Return each piece's complex amplitude."""
+    """Return the complex amplitude of the wave in each piece."""
     return np.asarray(_fit_wave_parts(pieces, frequency) @ [1, 1j])
 
 
@@ -156,14 +183,14 @@ def _fit_wave_parts(pieces: AnyArray, frequency: float) -> AnyArray:
     """Return the real and the imaginary part of each piece's amplitude, by least squares, along the last axis."""
     xp = array_namespace(pieces)
     length = pieces.shape[-1]
-    is_known = xp.isfinite(pieces)
+    is_valid = xp.isfinite(pieces)
     # The scene's level and slow changes would leak into the fit. The level goes first, since float32 would round it.
-    level = xp.nansum(pieces, -1) / is_known.sum(-1).clip(1, None)
-    pieces = xp.where(is_known, pieces - level[..., None], 0)
+    level = xp.nansum(pieces, -1) / is_valid.sum(-1).clip(1, None)
+    pieces = xp.where(is_valid, pieces - level[..., None], 0)
     blur = convert_like(ndimage.gaussian_filter1d(np.eye(length), 1 / frequency), pieces)
-    weights = (xp.ones_like(pieces) * is_known) @ blur
-    detail = xp.where(is_known, pieces - pieces @ blur / weights.clip(TINY, None), 0)
-    return detail @ convert_like(np.linalg.pinv(_waves(length, frequency)), pieces)
+    weights = (xp.ones_like(pieces) * is_valid) @ blur
+    detail = xp.where(is_valid, pieces - pieces @ blur / weights.clip(TINY, None), 0)
+    return detail @ convert_like(np.linalg.pinv(_make_wave_basis(length, frequency)), pieces)
 
 
 def _measure_coherence(waves: Array) -> float:

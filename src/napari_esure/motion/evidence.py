@@ -1,4 +1,11 @@
-"""Decide whether the shifts that a registration found are the specimen's own."""
+"""Decide whether the shifts that a registration found are the specimen's own.
+
+A registration also returns shifts for noise, for moving illumination and for a flow within a still specimen. Undoing
+those would blur the specimen. So motion is accepted only if the shifts are significant, if what moves looks like a
+specimen, and if two halves of the field move alike.
+
+Frames are arrays of (frame, view, y, x), in which a view is a channel or a depth that moves with the others.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -20,26 +27,43 @@ from napari_esure.motion.registration import (
 
 logger = logging.getLogger(__name__)
 
-MIN_SIDE = 16  # pixels; a smaller image, or half of one, is not registered
-MIN_SHIFT_ERRORS = 6.0  # standard errors by which a frame that has moved lies from the others
-MIN_SHIFT = 0.2  # pixels besides, for errors that are not the noise's
-MIN_AGREEMENT = 0.5  # the correlation between the shifts of two halves, at which motion is as large as their error
-MIN_AGREEMENT_ERRORS = 1.5  # standard errors of that correlation, after Fisher's transform
-GRADIENT_SIGMA = 1.0  # pixels; the least at which a sampled derivative of a Gaussian is alike in all directions
-GRADIENT_RADIUS = 4  # pixels
-MAX_CURVATURE_RATIO = 0.2  # along the lines and across them, for a scene that may consist of lines
-OCTAVE_EDGES = (1 / 32, 1 / 16, 1 / 8, 1 / 4)  # cycles a pixel; below them a shift changes little, and above is noise
+MIN_REGISTERED_SIDE = 16  # pixels; a smaller image, or half of one, is not registered
+
+# A frame has moved if its distance from the others exceeds the sum of these two.
+MIN_SHIFT_STANDARD_ERRORS = 6.0  # for the error that noise causes
+MIN_SHIFT_PIXELS = 0.2  # for errors that are not the noise's
+
+# Two halves of the field move alike if the correlation of their shifts passes both of these.
+MIN_AGREEMENT = 0.5  # at this correlation, the motion is as large as the error of the shifts
+MIN_AGREEMENT_STANDARD_ERRORS = 1.5  # above zero, after Fisher's transform, since few frames agree by chance
+
+# Recognising a scene of parallel lines, along which no shift can be seen.
+MAX_CURVATURE_RATIO = 0.2  # of the correlation peak along the lines to that across them; a rounder peak shows no lines
+GRADIENT_SIGMA = 1.0  # pixels; the smallest at which a sampled derivative of a Gaussian is alike in all directions
+GRADIENT_RADIUS = 4  # pixels at which that filter is cut off; as many are dropped at the image's rim
+
+# Cycles a pixel, that bound the octaves in which registering must sharpen the mean frame. At lower frequencies a shift
+# changes little, and higher ones hold noise.
+OCTAVE_EDGES = (1 / 32, 1 / 16, 1 / 8, 1 / 4)
 
 
 class Scene(NamedTuple):
-    """What is known of a scene: how to search for its shifts, and any still layer that lies over it."""
+    """What a registration must know of a scene.
+
+    Attributes
+    ----------
+    search
+        The directions and frequencies in which shifts can be measured.
+    still_layer : array of (view, y, x), or None
+        What stays in place while the specimen moves, such as a field stop or dust.
+    """
 
     search: Search = FULL_SEARCH
     still_layer: Array | None = None
 
     @property
     def is_plain(self) -> bool:
-        """Whether a registration that knows none of this is right."""
+        """Whether the default registration suits the scene, as it has no still layer and needs no narrower search."""
         return self.still_layer is None and self.search is FULL_SEARCH
 
     def isolate(self, frames: Array) -> Array:
@@ -48,9 +72,21 @@ class Scene(NamedTuple):
 
 
 def find_moving_scene(frames: Array, found: Shifts, binning: int) -> tuple[Scene, Shifts] | None:
-    """Return the scene and its shifts, or None without evidence that the specimen moves.
+    """Judge whether the specimen moves, and register it again if the scene calls for that.
 
-    `found` is the plain registration of the frames, whose pixels are `binning` of the image's wide.
+    Parameters
+    ----------
+    frames : array of (frame, view, y, x)
+        The binned frames.
+    found
+        Their shifts, from a registration with the default search.
+    binning
+        The side of a frame's pixel, in pixels of the image.
+
+    Returns
+    -------
+    (Scene, Shifts) or None
+        The scene and its shifts in binned pixels, or None without evidence that the specimen moves.
     """
     search, found = restrict_to_lines(frames, found)
     scene = Scene(search)
@@ -99,7 +135,8 @@ def has_moved(found: Shifts, binning: int) -> bool:
 
 
 def is_significant(shifts: Array, variances: Array, binning: int) -> bool:
-    return bool((np.abs(shifts) > MIN_SHIFT_ERRORS * np.sqrt(variances) + MIN_SHIFT / binning).any())
+    """Return whether any shift, in pixels that are `binning` of the image's wide, is beyond its error."""
+    return bool((np.abs(shifts) > MIN_SHIFT_STANDARD_ERRORS * np.sqrt(variances) + MIN_SHIFT_PIXELS / binning).any())
 
 
 def restrict_to_lines(frames: Array, found: Shifts) -> tuple[Search, Shifts]:
@@ -107,14 +144,15 @@ def restrict_to_lines(frames: Array, found: Shifts) -> tuple[Search, Shifts]:
 
     Along lines, a registration would align noise with noise (the aperture problem).
     """
-    least, greatest = np.linalg.eigvalsh(found.curvatures.sum(0))
-    if least >= MAX_CURVATURE_RATIO * greatest:
+    smallest, largest = np.linalg.eigvalsh(found.curvatures.sum(0))
+    if smallest >= MAX_CURVATURE_RATIO * largest:
         return FULL_SEARCH, found
     gradients = _compute_gradients(frames)
     valid = gradients[:, np.isfinite(gradients).all(0)]
-    if not valid.size:  # scattered blank pixels leave no gradient
+    if not valid.size:  # scattered invalid pixels leave no gradient
         return FULL_SEARCH, found
-    along, across = np.linalg.eigh(valid @ valid.T)[1].T.astype(float)  # the axes of the structure tensor
+    structure_tensor = valid @ valid.T
+    along, across = np.linalg.eigh(structure_tensor).eigenvectors.T.astype(float)
     # The derivative along perfect lines is noise alone, and so does not match between frames.
     has_features = register(np.tensordot(along.astype(np.float32), gradients, 1)).is_mostly_matched
     if has_features and any(_move_alike(*halves, along[None]) for halves in _register_halves(frames, FULL_SEARCH)):
@@ -139,10 +177,11 @@ def _register_halves(frames: Array, search: Search) -> Iterator[tuple[Shifts, Sh
     """Yield the shifts of the top and the bottom, and then of the left and the right."""
     contrast = np.square(np.nan_to_num(frames - np.nanmean(frames)).mean((0, 1)))
     for axis, profile in ((2, contrast.sum(1)), (3, contrast.sum(0))):
-        if len(profile) < 2 * MIN_SIDE:
+        if len(profile) < 2 * MIN_REGISTERED_SIDE:
             continue
+        # The cut gives each half the same contrast, so that both have something to register.
         middle = np.searchsorted(profile.cumsum(), profile.sum() / 2)
-        cut = np.clip(middle, MIN_SIDE, len(profile) - MIN_SIDE)
+        cut = np.clip(middle, MIN_REGISTERED_SIDE, len(profile) - MIN_REGISTERED_SIDE)
         first, second = np.split(frames, [cut], axis)
         yield register(first, search), register(second, search)
 
@@ -153,7 +192,7 @@ def _move_alike(first: Shifts, second: Shifts, directions: Array) -> bool:
     if both.sum() < 2:
         return False
     one, other = ((half.values[both] - half.values[both].mean(0)) @ directions.T for half in (first, second))
-    # A correlation that is lowered by any difference in size.
+    # This is like a correlation coefficient, but a difference in the size of the shifts lowers it too.
     agreement = 2 * np.sum(one * other) / (np.sum(one**2 + other**2) + 1e-12)
-    standard_error = 1 / np.sqrt(max(one.size - 3, 1))
-    return bool(agreement > max(MIN_AGREEMENT, np.tanh(MIN_AGREEMENT_ERRORS * standard_error)))
+    standard_error = 1 / np.sqrt(max(one.size - 3, 1))  # of Fisher's transform
+    return bool(agreement > max(MIN_AGREEMENT, np.tanh(MIN_AGREEMENT_STANDARD_ERRORS * standard_error)))

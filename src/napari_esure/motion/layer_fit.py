@@ -1,6 +1,14 @@
-"""Fit a still and a moving layer to the spectra of a movie, at given shifts. `layers` has the model.
+"""Fit a still and a moving layer to the Fourier transforms of a movie's frames, at given shifts.
 
-`mean` is the mean of the frames' spectra, as (view, y, x), and `changes` are the spectra less that mean.
+The transform of frame t, whose shift is s_t, is modelled as a still layer A and a moving layer S:
+
+    Y_t(k) = A(k) + S(k) exp(-i k · s_t) + noise.
+
+With the shifts given, that is a linear regression over the frames at each frequency k. The module `layers` searches
+for the shifts, and judges the result.
+
+Throughout, `mean` is the mean of the frames' spectra, as (view, y, x), and `changes` are the spectra less that mean, as
+(frame, view, y, x). A view is a channel or a depth. An SNR is a layer's power over the noise's, at one frequency.
 """
 
 from typing import NamedTuple
@@ -10,12 +18,19 @@ import numpy as np
 from napari_esure.data.array_types import Array
 from napari_esure.motion.registration import average_rings, frequency_magnitudes, phase_ramp
 
-MIN_LAYER_SIGNIFICANCE = 10.0  # standard errors, if frequencies were independent; the window makes them less so
-MIN_STILL_FRACTION = 0.05  # of the moving layer's frequencies; a smaller still layer hardly shortens the shifts
-MIN_SNR = 4.0  # in power; noise alone reaches it at 2% of the frequencies
-CLEAR_SNR = 15.0  # in power; noise alone does not reach it at any frequency
-RIDGE = 0.1  # of a ring's mean leverage; steadies the fit at frequencies across a motion that has one direction
-ROUGH_SEARCH_FREQUENCY = 0.12  # cycles a pixel; under the lattice of a fibre bundle, which would capture the shifts
+# A layer exists if its SNR, summed over all frequencies, exceeds that of noise by this many standard errors. They are
+# reckoned as if frequencies were independent; the window that tapers the frames makes them less so.
+MIN_LAYER_SIGNIFICANCE = 10.0
+MIN_SNR = 4.0  # below this a frequency is dropped from a layer; noise alone reaches it at 2% of the frequencies
+CLEAR_SNR = 15.0  # above this a frequency clearly belongs to a layer; noise alone does not reach it at any
+# A still layer needs this fraction of the moving layer's number of clear frequencies; less hardly shortens the shifts.
+MIN_STILL_FRACTION = 0.05
+# The regression's ridge, as a fraction of the mean leverage at frequencies of the same magnitude. It steadies the fit
+# at frequencies across a motion that has one direction, which that motion does not change.
+RIDGE_FRACTION = 0.1
+# Cycles a pixel, up to which a first search looks. That is under the lattice of a fibre bundle, which would capture
+# the shifts.
+ROUGH_SEARCH_FREQUENCY = 0.12
 
 
 class LayerFit(NamedTuple):
@@ -43,22 +58,27 @@ class LayerFit(NamedTuple):
 
     @property
     def still_significance(self) -> float:
-        return _significance(self.still_snr)
+        """The standard errors by which the still layer stands out of the noise."""
+        return _measure_significance(self.still_snr)
 
     @property
     def moving_significance(self) -> float:
-        return _significance(self.moving_snr)
+        """The standard errors by which the moving layer stands out of the noise."""
+        return _measure_significance(self.moving_snr)
 
     @property
     def has_moving_layer(self) -> bool:
+        """Whether the moving layer is significant."""
         return self.moving_significance > MIN_LAYER_SIGNIFICANCE
 
     @property
     def has_still_layer(self) -> bool:
+        """Whether the still layer is significant, and large enough to disturb a registration."""
         return is_notable(self.still_snr, self.moving_snr)
 
 
 def fit_layers(mean: Array, changes: Array, shifts: Array) -> LayerFit:
+    """Fit both layers by least squares, given each frame's shift in pixels as (frame, 2)."""
     count = len(changes)
     shifts = shifts - shifts.mean(0)
     ramps = _compute_ramps(shifts, changes)
@@ -66,10 +86,11 @@ def fit_layers(mean: Array, changes: Array, shifts: Array) -> LayerFit:
     deviations = ramps - mean_ramp
     leverage = np.sum(np.abs(deviations) ** 2, 0) + 1e-12
     projection = np.sum(changes * deviations, 0)
-    moving = projection / (leverage + RIDGE * average_rings(leverage))
+    moving = projection / (leverage + RIDGE_FRACTION * average_rings(leverage))
     still = mean - moving * mean_ramp.conj()
     moving_power = np.abs(projection) ** 2 / leverage
     residual_power = np.sum(np.abs(changes) ** 2, 0) - moving_power
+    # The two layers take two of the frames' degrees of freedom.
     noise_power = average_rings(residual_power.clip(0)) / (count - 2) + 1e-20
     still_snr = np.abs(still) ** 2 * leverage / noise_power
     moving_snr = moving_power / noise_power
@@ -88,7 +109,7 @@ def measure_step_significance(changes: Array, shifts: Array) -> float:
     # The pairs do not overlap, so that their noise is independent.
     total, explained = _explain_steps(changes, shifts, stride=2)
     residual = average_rings((total - explained).clip(0)) / (pairs - 1) + 1e-20
-    return _significance((explained / residual)[:, _is_rough(total)])
+    return _measure_significance((explained / residual)[:, _mark_low_frequencies(total)])
 
 
 def measure_explained_fraction(changes: Array, shifts: Array) -> float:
@@ -96,8 +117,8 @@ def measure_explained_fraction(changes: Array, shifts: Array) -> float:
     steps = len(changes) - 1
     total, explained = _explain_steps(changes, shifts, stride=1)
     noise_floor = np.median(average_rings(total), (1, 2), keepdims=True) / steps + 1e-20
-    explained_signal = np.sum((explained / noise_floor - 1)[:, _is_rough(total)])
-    total_signal = np.sum((total / noise_floor - steps)[:, _is_rough(total)])
+    explained_signal = np.sum((explained / noise_floor - 1)[:, _mark_low_frequencies(total)])
+    total_signal = np.sum((total / noise_floor - steps)[:, _mark_low_frequencies(total)])
     return float(explained_signal / max(total_signal, 1.0))
 
 
@@ -111,25 +132,27 @@ def _explain_steps(changes: Array, shifts: Array, stride: int) -> tuple[Array, A
 
 
 def _compute_ramps(shifts: Array, spectra: Array) -> Array:
+    """Return the factors that undo the shifts in the spectra, as (frame, 1, y, x)."""
     return np.array([phase_ramp(shift, *spectra.shape[2:]) for shift in shifts])[:, None]
 
 
-def _is_rough(power: Array) -> Array:
+def _mark_low_frequencies(power: Array) -> Array:
     return frequency_magnitudes(*power.shape[1:]) < ROUGH_SEARCH_FREQUENCY
 
 
 def _shrink(spectrum: Array, snr: Array) -> Array:
-    """Keep what stands out of the noise (the non-negative garrote)."""
+    """Shrink a spectrum towards zero where it hardly stands out of the noise (the non-negative garrote)."""
     return np.asarray(spectrum * (1 - MIN_SNR / np.maximum(snr, MIN_SNR)), np.complex64)
 
 
-def _significance(snr: Array) -> float:
-    """Return the standard errors by which an SNR exceeds that of noise. Each frequency is there twice."""
+def _measure_significance(snr: Array) -> float:
+    """Return the standard errors by which an SNR exceeds 1. A real image's spectrum holds each frequency twice."""
     return float(np.sum(snr - 1) / np.sqrt(2 * snr.size))
 
 
 def is_notable(snr: Array, other_snr: Array) -> bool:
     """Return whether a layer is significant, and large enough beside the other to disturb its shifts."""
     # Frequencies are counted, since the few of a fringe pattern would outweigh all the specimen's in power.
-    count, other_count = (int(np.count_nonzero(each > CLEAR_SNR)) for each in (snr, other_snr))
-    return _significance(snr) > MIN_LAYER_SIGNIFICANCE and count > MIN_STILL_FRACTION * other_count
+    count = int(np.count_nonzero(snr > CLEAR_SNR))
+    other_count = int(np.count_nonzero(other_snr > CLEAR_SNR))
+    return _measure_significance(snr) > MIN_LAYER_SIGNIFICANCE and count > MIN_STILL_FRACTION * other_count

@@ -3,8 +3,8 @@
 The cross-correlation is weighted by the coherence at each spatial frequency, which gives the most likely shift for
 Gaussian noise (Knapp and Carter, IEEE TASSP 1976). So noise, and what changes between frames, count for little.
 
-Frames are arrays of (frame, view, y, x), with NaN where blank. All the views of a frame, such as its channels, move
-alike.
+Frames are arrays of (frame, view, y, x), with NaN at invalid pixels. A view is a channel or a depth, and all the views
+of a frame move alike. A frame's spectrum is the Fourier transform of each view, after tapering by a Tukey window.
 """
 
 import functools
@@ -16,19 +16,33 @@ from scipy import fft
 from napari_esure.data.array_types import Array
 from napari_esure.data.validity import mean_of_valid
 
+# Registering a movie.
 MAX_ROUNDS = 4  # of matching each frame to the mean of the others
-SETTLED_CHANGE = 0.15  # pixels RMS; the next round would change the shifts by much less than their error
-POOLED_FRAMES = 4  # are averaged where single frames are too dim to match, which still shows a drift
+SETTLED_CHANGE = 0.15  # pixels RMS; after a smaller change, another round would alter far less than the shifts' error
+POOLED_FRAMES = 4  # consecutive frames are averaged where single ones are too dim to match, which still shows a drift
+MIN_MATCHED_FRACTION = 0.5  # of the frames, for a registration to count as successful
+
+# Finding the peak of a cross-correlation.
 UPSAMPLING = 8  # steps a pixel in the search for the peak; one step of Newton's method then finds its top
-RINGS = 24  # of spatial frequencies, in which powers are averaged
-TAPER = 0.2  # the fraction of each side over which the window falls
-MIN_SIGNIFICANCE = 6.0  # standard errors; among 100,000 shifts, chance reaches 4.5, or 5 with the window
-INITIAL_COHERENCE = 0.9  # until frames are aligned, this fraction of the power above the floor is taken as common
+TAPER_FRACTION = 0.2  # of each side, over which the window falls to zero so that the image's edges make no peak
+MIN_PEAK_SIGNIFICANCE = 6.0  # standard errors; among 100,000 shifts, noise reaches 4.5, or 5 with the window
+
+# Weighting the frequencies.
+RING_COUNT = 24  # rings of spatial frequencies of about one magnitude, in which powers are averaged
+INITIAL_COHERENCE = 0.9  # until frames are aligned, this fraction of the power above the noise floor is taken as common
 MAX_COHERENCE = 0.999  # keeps the weights finite in frames without noise
 
 
 class Search(NamedTuple):
-    """What a registration may go by: directions, as rows of unit vectors along Y and X, and cycles a pixel."""
+    """The limits of a registration's search.
+
+    Attributes
+    ----------
+    directions : array of (1, 2) or (2, 2)
+        Unit vectors in Y and X, along which shifts are sought. A scene of parallel lines has only one.
+    max_frequency : float
+        Spatial frequencies above this, in cycles a pixel, are ignored.
+    """
 
     directions: Array = np.eye(2)
     max_frequency: float = np.inf
@@ -56,15 +70,32 @@ class Shifts(NamedTuple):
 
     @property
     def is_matched(self) -> Array:
+        """Which frames have a significant match."""
         return np.asarray(np.isfinite(self.variances).all(1))
 
     @property
     def is_mostly_matched(self) -> bool:
-        return bool(self.is_matched.mean() >= 0.5)
+        """Whether enough frames have a match for the registration to count as successful."""
+        return bool(self.is_matched.mean() >= MIN_MATCHED_FRACTION)
 
 
 def register(frames: Array, search: Search = FULL_SEARCH) -> Shifts:
-    """Return each frame's shift from the scene's median place."""
+    """Measure each frame's shift from the scene's median position.
+
+    Each frame is first matched to the one before, and then, for a few rounds, to the mean of all the others.
+
+    Parameters
+    ----------
+    frames : array of (frame, view, y, x)
+        The images, in float32.
+    search
+        The directions and frequencies that may be used.
+
+    Returns
+    -------
+    Shifts
+        The shifts in pixels, with their variances.
+    """
     shifts = match_in_sequence(compute_spectra(frames, np.zeros((len(frames), 2))), search)
     for _ in range(MAX_ROUNDS):
         shifts -= np.median(shifts @ search.directions.T, 0) @ search.directions
@@ -99,7 +130,7 @@ def undo_shift(frame: Array, shift: Array) -> Array:
 
 
 def subtract_mean(frame: Array) -> Array:
-    """Return each view less its mean, and 0 where it is blank."""
+    """Return each view less its mean, and 0 where it is invalid."""
     valid = np.isfinite(frame)
     mean = np.where(valid, frame, 0).sum((1, 2), keepdims=True) / valid.sum((1, 2), keepdims=True).clip(1)
     return np.where(valid, frame - mean.astype(np.float32), 0)
@@ -120,7 +151,7 @@ def compute_spectra(frames: Array, shifts: Array) -> Array:
 def _tukey_window(side: int) -> Array:
     """Return Tukey's window without its zeros. Importing SciPy's would add a third to the script's start-up."""
     to_end = np.minimum(np.arange(1, side + 1), np.arange(side, 0, -1)) / (side + 1)
-    return np.sin(np.pi * np.minimum(to_end / TAPER, 0.5)) ** 2
+    return np.sin(np.pi * np.minimum(to_end / TAPER_FRACTION, 0.5)) ** 2
 
 
 def phase_ramp(shift: Array, height: int, width: int) -> Array:
@@ -137,16 +168,32 @@ def match_in_sequence(spectra: Array, search: Search) -> Array:
 
 
 def match(spectra: Array, references: Array, search: Search, *, is_aligned: bool) -> Shifts:
-    """Return the shift of each spectrum against its own reference. It is 0 where there is no match."""
+    """Measure the shift of each spectrum against its own reference.
+
+    Parameters
+    ----------
+    spectra, references : arrays of (frame, view, y, x)
+        Fourier transforms, as `compute_spectra` gives them.
+    search
+        The directions and frequencies that may be used.
+    is_aligned
+        Whether the two are nearly aligned already, so that their coherence can be measured and need not be guessed.
+
+    Returns
+    -------
+    Shifts
+        The shifts in pixels. Where there is no match, a shift is 0 and its variance is infinite.
+    """
     from skimage.registration import phase_cross_correlation  # slow to import, and single planes do without it
 
     count = len(spectra)
     height, width = spectra.shape[2:]
-    weights = _weigh_frequencies(spectra, references, is_aligned)
+    weights = _weigh_frequencies(spectra, references, is_aligned=is_aligned)
     weights[:, frequency_magnitudes(height, width) > search.max_frequency] = 0
     directions = search.directions
     wavenumbers = (2 * np.pi * _frequencies(height, width)).astype(np.float32)
-    squares = (wavenumbers[:, None] * wavenumbers).reshape(4, -1)
+    wavenumber_products = (wavenumbers[:, None] * wavenumbers).reshape(4, -1)
+    # Correlating with an impulse leaves the weighted cross-spectrum as it is, so scikit-image only finds its peak.
     impulse = np.ones((height, width), np.complex64)
     found = Shifts(np.zeros((count, 2)), np.full((count, 2), np.inf), np.zeros((count, 2, 2)))
     for number, (spectrum, reference) in enumerate(zip(spectra, references, strict=True)):
@@ -156,28 +203,35 @@ def match(spectra: Array, references: Array, search: Search, *, is_aligned: bool
         peak, _, _ = phase_cross_correlation(
             cross, impulse, upsample_factor=UPSAMPLING, space="fourier", normalization=None
         )
-        peak = directions @ peak @ directions
-        # Where the two agree, the phases are now zero. So the imaginary part is noise alone.
+        peak = directions @ peak @ directions  # projected onto the allowed directions
+
+        # With that shift undone, the phases are zero where the two agree. So the imaginary part is noise alone.
         aligned = (cross * phase_ramp(peak, height, width)).ravel()
         agreement = np.ascontiguousarray(aligned.real)
         noise = np.ascontiguousarray(aligned.imag)
-        if agreement.sum() <= MIN_SIGNIFICANCE * np.sqrt(2) * np.linalg.norm(noise):  # each frequency is there twice
+        # The factor √2 allows for a real image's spectrum holding each frequency twice.
+        if agreement.sum() <= MIN_PEAK_SIGNIFICANCE * np.sqrt(2) * np.linalg.norm(noise):
             continue
-        curvature = (squares @ agreement).reshape(2, 2).astype(float)
+
+        # One step of Newton's method finds the top of the peak. The noise of its slope gives the shift's variance.
+        curvature = (wavenumber_products @ agreement).reshape(2, 2).astype(float)
         allowed_curvature = directions @ curvature @ directions.T
         if np.linalg.eigvalsh(allowed_curvature)[0] <= 0:
             continue
         inverse = directions.T @ np.linalg.inv(allowed_curvature) @ directions
         slope = -(wavenumbers @ noise)
-        slope_covariance = 2 * (squares @ noise**2).reshape(2, 2)
+        slope_covariance = 2 * (wavenumber_products @ noise**2).reshape(2, 2)
         found.values[number] = peak + np.clip(inverse @ slope, -1 / UPSAMPLING, 1 / UPSAMPLING)
         found.variances[number] = np.diag(inverse @ slope_covariance @ inverse).clip(0)
         found.curvatures[number] = curvature
     return found
 
 
-def _weigh_frequencies(spectra: Array, references: Array, is_aligned: bool) -> Array:
-    """Return Knapp and Carter's weight for each view and frequency."""
+def _weigh_frequencies(spectra: Array, references: Array, *, is_aligned: bool) -> Array:
+    """Return Knapp and Carter's weight for each view and frequency.
+
+    It is ``c / (1 - c**2) / sqrt(P * Q)``, where c is the coherence, and P and Q are the powers of the two spectra.
+    """
 
     def cross_power(first: Array, second: Array) -> Array:
         products = ((one * other.conj()).real for one, other in zip(first, second, strict=True))
@@ -197,7 +251,7 @@ def _weigh_frequencies(spectra: Array, references: Array, is_aligned: bool) -> A
 
 def average_rings(power: Array) -> Array:
     """Replace each value of (view, y, x) by the mean over the spatial frequencies of about its magnitude."""
-    rings = _rings(*power.shape[1:])
+    rings = _assign_rings(*power.shape[1:])
     means = np.array([np.bincount(rings, view.ravel()) for view in power]) / np.bincount(rings)
     return np.asarray(means[:, rings].reshape(power.shape))
 
@@ -213,7 +267,7 @@ def frequency_magnitudes(height: int, width: int) -> Array:
 
 
 @functools.lru_cache(maxsize=4)
-def _rings(height: int, width: int) -> Array:
+def _assign_rings(height: int, width: int) -> Array:
     """Return the ring of each frequency. Rings are narrow at low frequencies, where the power falls quickly."""
     radius = frequency_magnitudes(height, width).ravel()
-    return np.unique((np.sqrt(radius / radius.max()) * RINGS).astype(int), return_inverse=True)[1]
+    return np.unique((np.sqrt(radius / radius.max()) * RING_COUNT).astype(int), return_inverse=True)[1]

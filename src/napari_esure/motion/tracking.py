@@ -1,4 +1,11 @@
-"""Follow a stack's rigid motion, a block of frames at a time."""
+"""Follow the rigid motion of a whole stack, and find the shift between two exposures.
+
+Frames are binned, and registered a block of consecutive frames at a time, so that memory stays bounded in a long
+recording. Shifts count only if `evidence` shows that the specimen itself moves, and are then smoothed over time.
+
+A view is one channel at one depth. A few views are registered together, as (frame, view, y, x), and all move alike.
+A stack's grid is its array of planes, which has the axes T, Z and Q (any other axis).
+"""
 
 import itertools
 import logging
@@ -20,7 +27,7 @@ from napari_esure.data.validity import mean_of_valid
 from napari_esure.errors import InputError
 from napari_esure.events import Progress, Task
 from napari_esure.motion.evidence import (
-    MIN_SIDE,
+    MIN_REGISTERED_SIDE,
     Scene,
     find_moving_scene,
     has_moved,
@@ -31,24 +38,40 @@ from napari_esure.motion.registration import Shifts, register, undo_shift
 
 logger = logging.getLogger(__name__)
 
-MAX_VIEWS = 4  # channels and depths that are looked at, for speed
-MAX_SIDE = 384  # pixels; larger planes are binned, for speed
+MAX_VIEWS = 4  # channels and depths that are registered together, for speed
+MAX_BINNED_SIDE = 384  # pixels; larger planes are binned down to this, for speed
+READ_SIDE = 2048  # pixels of a plane that are read at once along each axis, which bounds the memory
+
+# The length of a block of frames.
 BLOCK_PIXELS = 2**22  # that are registered together, which bounds the memory
-BLOCK_FRAMES = (16, 128)  # the fewest and the most frames in a block
-READ_SIDE = 2048  # pixels of a plane that are read at once
-MIN_STEP = 0.1  # of a shift's standard error; so a slow drift is averaged over some ten frames, and no more
+MIN_BLOCK_FRAMES = 16  # even if they have more pixels, since each frame is matched to the mean of the others
+MAX_BLOCK_FRAMES = 128  # even if they have fewer pixels
+
+# Smoothing takes the true step between frames to be at least this fraction of a shift's standard error. So a slow
+# drift is averaged over some ten frames, and no more.
+MIN_STEP_FRACTION = 0.1
+SHIFT_DECIMALS = 2  # shifts are rounded to a hundredth of a pixel
 
 
-def axis_of_motion(stack: Stack, repeats: str | None, is_asked: bool) -> int | None:
-    """Return the axis in the stack's grid of planes along which motion is sought, if there is one."""
+def choose_motion_axis(stack: Stack, repeats: str | None, *, is_asked: bool) -> int | None:
+    """Return the axis in the stack's grid along which motion is sought, or None if there is none.
+
+    An axis of `repeats` comes first, then T, then Z. Unless registration `is_asked` for, T and Z count only if they may
+    be time.
+    """
     names = [axis for axis in stack.axes if axis in "TZQ"]
     sizes = [size for axis, size in zip(stack.axes, stack.shape, strict=True) if axis in "TZQ"]
-    wanted = [repeats, *(name for name in "TZ" if is_asked or stack.may_be_time(name))]
-    return next((names.index(name) for name in wanted if name in names and sizes[names.index(name)] > 1), None)
+    preferred = [repeats] + [name for name in "TZ" if is_asked or stack.may_be_time(name)]
+    for name in preferred:
+        if name in names and sizes[names.index(name)] > 1:
+            return names.index(name)
+    return None
 
 
 def axis_for_shifts(stack: Stack, repeats: str | None) -> int:
-    if (axis := axis_of_motion(stack, repeats, is_asked=True)) is None:
+    """Return the axis in the stack's grid along which shifts are written, and refuse a stack that has none."""
+    axis = choose_motion_axis(stack, repeats, is_asked=True)
+    if axis is None:
         raise InputError(
             f"There are no shifts to write: the result's axes are {stack.axes}, with no frames along T or Z."
         )
@@ -56,36 +79,49 @@ def axis_for_shifts(stack: Stack, repeats: str | None) -> int:
 
 
 def find_motion(channels: Sequence[Channel], axis: int, thoroughly: bool = False) -> Task[Motion | None]:
-    """Return the motion along an axis, or None if all is still.
+    """Measure the motion along an axis, yielding progress on the way.
 
-    Unless it looks `thoroughly`, a sample of frames from all over the recording decides whether anything moves.
-    The planes of a volume move together. Those along any other axis, such as positions, each move in their own way.
+    The planes of a volume move together. Those along any other axis, such as stage positions, each move by themselves.
+
+    Parameters
+    ----------
+    channels
+        Channels of one stack, with their detector's faults corrected.
+    axis
+        The axis of frames, in the channels' grid.
+    thoroughly
+        Whether every frame is examined. Otherwise a sample from all over the recording decides whether anything moves.
+
+    Returns
+    -------
+    Motion or None
+        Each plane's shift in pixels, or None if all is still.
     """
     channels = [replace(channel, part=None) for channel in channels]
     grid = channels[0].grid
-    if min(channels[0].plane_shape) < MIN_SIDE:
+    if min(channels[0].plane_shape) < MIN_REGISTERED_SIDE:
         return None
     is_shared = [name == "Z" and number != axis for number, name in enumerate(channels[0].grid_axes)]
     own_grid = tuple(1 if shared else side for shared, side in zip(is_shared, grid, strict=True))
     shifts = np.zeros((*own_grid, 2))
     starts = list(np.ndindex(*replace_coordinate(own_grid, axis, 1)))
     for number, start in enumerate(starts):
-        places = [range(side) if shared else [at] for at, shared, side in zip(start, is_shared, grid, strict=True)]
+        ranges = [range(side) if shared else [at] for at, shared, side in zip(start, is_shared, grid, strict=True)]
         yield Progress("Measuring the motion", number / len(starts))
-        found = yield from _Track(_choose_views(channels, places), axis).follow(thoroughly)
+        found = yield from _Track(_choose_views(channels, ranges), axis).follow(thoroughly=thoroughly)
         if found is not None:
             shifts[(*start[:axis], slice(None), *start[axis + 1 :])] = found
     return Motion(axis, np.broadcast_to(shifts, (*grid, 2))) if shifts.any() else None
 
 
 def find_shift(first: Sequence[Channel], second: Sequence[Channel]) -> Array:
-    """Return how far the scene lies in a second exposure from where it is in the first; 0 if it has not moved."""
-    if min(first[0].plane_shape) < MIN_SIDE:
+    """Return the second exposure's shift from the first, in pixels along Y and X, or zeros if it is not significant."""
+    if min(first[0].plane_shape) < MIN_REGISTERED_SIDE:
         return np.zeros(2)
     exposures = [[replace(channel, part=None) for channel in each] for each in (first, second)]
-    places = [range(side) for side in exposures[0][0].grid]
+    ranges = [range(side) for side in exposures[0][0].grid]
     pictures = [
-        np.concatenate([_read_binned(channel, [index]) for channel, index in _choose_views(exposure, places)])
+        np.concatenate([_read_binned(channel, [index]) for channel, index in _choose_views(exposure, ranges)])
         for exposure in exposures
     ]
     frames = _normalise(np.stack(pictures))
@@ -98,12 +134,13 @@ def find_shift(first: Sequence[Channel], second: Sequence[Channel]) -> Array:
     return np.asarray(shift * binning)
 
 
-def _choose_views(channels: Sequence[Channel], places: Sequence[Sequence[int]]) -> list[tuple[Channel, Index]]:
-    """Return each channel in some planes, which are spread over these places along each axis."""
-    planes = list(itertools.product(*places))
+def _choose_views(channels: Sequence[Channel], ranges: Sequence[Sequence[int]]) -> list[tuple[Channel, Index]]:
+    """Return the first few channels, each in a few planes that are spread evenly over these ranges of the grid."""
+    planes = list(itertools.product(*ranges))
     channels = channels[:MAX_VIEWS]
     count = min(MAX_VIEWS // len(channels), len(planes))
-    return [(channel, planes[(2 * n + 1) * len(planes) // (2 * count)]) for channel in channels for n in range(count)]
+    chosen = [planes[(2 * number + 1) * len(planes) // (2 * count)] for number in range(count)]
+    return [(channel, index) for channel in channels for index in chosen]
 
 
 class _Anchor(NamedTuple):
@@ -114,7 +151,7 @@ class _Anchor(NamedTuple):
 
 
 class _Track:
-    """The motion of some views along an axis."""
+    """Follows some views, which move together, along an axis."""
 
     def __init__(self, views: Sequence[tuple[Channel, Index]], axis: int) -> None:
         channel = views[0][0]
@@ -123,15 +160,16 @@ class _Track:
         self._length = channel.grid[axis]
         self._binning = _choose_binning(channel)
         pixels = len(views) * math.prod(channel.plane_shape) // self._binning**2
-        self._blocks = math.ceil(self._length / np.clip(BLOCK_PIXELS // pixels, *BLOCK_FRAMES))
+        block_frames = np.clip(BLOCK_PIXELS // pixels, MIN_BLOCK_FRAMES, MAX_BLOCK_FRAMES)
+        self._block_count = math.ceil(self._length / block_frames)
 
-    def follow(self, thoroughly: bool) -> Task[Array | None]:
+    def follow(self, *, thoroughly: bool) -> Task[Array | None]:
         """Return each frame's shift in the image's pixels, or None if the specimen is still."""
         # A slow drift shows only in a sample of the whole recording. A short recording is its own sample.
-        sample = _normalise(self._read(range(0, self._length, self._blocks)))
+        sample = _normalise(self._read(range(0, self._length, self._block_count)))
         plain = register(sample)
         moving = find_moving_scene(sample, plain, self._binning)
-        if self._blocks == 1:
+        if self._block_count == 1:
             found = None if moving is None else moving[1]
         elif moving is not None:
             found = yield from self._follow_blocks(moving[0])
@@ -141,16 +179,16 @@ class _Track:
             found = None
         if found is None or not has_moved(found, self._binning):
             return None
-        shifts = np.stack([_smooth(*each) for each in zip(found.values.T, found.variances.T, strict=True)], 1)
-        return np.round((shifts - np.median(shifts, 0)) * self._binning, 2)
+        shifts = np.stack([_smooth(found.values[:, axis], found.variances[:, axis]) for axis in (0, 1)], 1)
+        return np.round((shifts - np.median(shifts, 0)) * self._binning, SHIFT_DECIMALS)
 
     def _follow_blocks(self, scene: Scene | None) -> Task[Shifts | None]:
         """Register every frame. If no moving `scene` is known yet, one of the blocks must show it."""
         parts = []
         anchor = None
-        for number, places in enumerate(np.array_split(np.arange(self._length), self._blocks)):
-            yield Progress("Measuring the motion", number / self._blocks)
-            frames = self._read(places.tolist())
+        for number, frame_numbers in enumerate(np.array_split(np.arange(self._length), self._block_count)):
+            yield Progress("Measuring the motion", number / self._block_count)
+            frames = self._read(frame_numbers.tolist())
             part, anchor = _register_block(frames, scene or Scene(), anchor)
             parts.append(part)
             if scene is not None:
@@ -161,12 +199,18 @@ class _Track:
             scene = moving[0]
             if not scene.is_plain:  # the blocks so far were registered in the wrong way
                 return (yield from self._follow_blocks(scene))
-        return None if scene is None else Shifts(*map(np.concatenate, zip(*parts, strict=True)))
+        if scene is None:
+            return None
+        return Shifts(
+            values=np.concatenate([part.values for part in parts]),
+            variances=np.concatenate([part.variances for part in parts]),
+            curvatures=np.concatenate([part.curvatures for part in parts]),
+        )
 
-    def _read(self, places: Sequence[int]) -> Array:
-        """Return the frames at some places, as (frame, view, y, x)."""
+    def _read(self, frame_numbers: Sequence[int]) -> Array:
+        """Return the frames with these numbers, as (frame, view, y, x)."""
         views = [
-            _read_binned(channel, [replace_coordinate(index, self._axis, at) for at in places])
+            _read_binned(channel, [replace_coordinate(index, self._axis, at) for at in frame_numbers])
             for channel, index in self._views
         ]
         return np.stack(views, 1)
@@ -188,17 +232,18 @@ def _register_block(frames: Array, scene: Scene, anchor: _Anchor | None) -> tupl
 
 
 def _choose_binning(channel: Channel) -> int:
-    wanted = math.ceil(max(channel.plane_shape) / MAX_SIDE)
-    return max(min(wanted, min(channel.plane_shape) // MIN_SIDE), 1)
+    """Return the side of the squares of pixels that are averaged, leaving the frame large enough to register."""
+    wanted = math.ceil(max(channel.plane_shape) / MAX_BINNED_SIDE)
+    return max(min(wanted, min(channel.plane_shape) // MIN_REGISTERED_SIDE), 1)
 
 
 def _read_binned(channel: Channel, indices: Sequence[Index]) -> Array:
-    """Return planes as grey pictures, with NaN where they are blank."""
+    """Return binned grey pictures of some planes, as (plane, y, x), with NaN where they are invalid."""
     side = _choose_binning(channel)
     height, width = (length // side for length in channel.plane_shape)
     images = np.empty((len(indices), height, width))
     for rows, columns in cut_boxes((height, width), READ_SIDE // side):
-        box = slice(rows.start * side, rows.stop * side), slice(columns.start * side, columns.stop * side)
+        box = (slice(rows.start * side, rows.stop * side), slice(columns.start * side, columns.stop * side))
         count = max(STACKED_PIXELS // math.prod(box_shape(box)), 1)
         for start in range(0, len(indices), count):
             planes = channel.inspect_planes(indices[start : start + count], box)
@@ -216,11 +261,17 @@ def _normalise(frames: Array) -> Array:
 
 
 def _smooth(shifts: Array, variances: Array) -> Array:
-    """Return the most likely path, if it is a random walk with the steps that these show. That also fills gaps."""
+    """Return the most likely path behind noisy shifts along one axis, if it is a random walk.
+
+    The path x minimises ``sum((x - shifts)**2 / variances) + sum(diff(x)**2) / step_variance``, which is a tridiagonal
+    system. The variance of a step is estimated from the shifts. Frames without a match have an infinite variance, and
+    so are interpolated.
+    """
     matched = np.isfinite(variances)
     squared_steps = np.diff(shifts[matched]) ** 2 - variances[matched][1:] - variances[matched][:-1]
-    step_variance = max(squared_steps.mean(), MIN_STEP**2 * np.median(variances[matched]), 1e-6)
+    step_variance = max(squared_steps.mean(), MIN_STEP_FRACTION**2 * np.median(variances[matched]), 1e-6)
     weights = step_variance / (variances + 1e-6)
     links = np.ones(len(shifts))
-    diagonal = weights + np.convolve(links[1:], [1, 1])
+    neighbour_counts = np.convolve(links[1:], [1, 1])
+    diagonal = weights + neighbour_counts
     return np.asarray(linalg.solve_banded((1, 1), [-links, diagonal, -links], weights * shifts))
