@@ -79,11 +79,11 @@ def test_only_a_bare_zarr_image_is_replaced(tmp_path):
 
 
 def test_only_what_a_dead_run_left_is_removed(tmp_path):
-    leave = "import pathlib; from napari_esure.io import guard; guard._unfinished(pathlib.Path('a')).mkdir()"
+    leave = "import pathlib; from napari_esure.io import guard; guard._make_temporary_name(pathlib.Path('a')).mkdir()"
     subprocess.run([sys.executable, "-c", leave], check=True)
     (abandoned,) = tmp_path.iterdir()
-    elsewhere = tmp_path / abandoned.name.replace(guard._MACHINE, "0" * 8)
-    kept = {guard._unfinished(tmp_path / "a"), tmp_path / ".thesis.partial", elsewhere}
+    elsewhere = tmp_path / abandoned.name.replace(guard._MACHINE_ID, "0" * 8)
+    kept = {guard._make_temporary_name(tmp_path / "a"), tmp_path / ".thesis.partial", elsewhere}
     for path in kept:
         path.touch()
     Guard().claim(tmp_path / "a.tif")

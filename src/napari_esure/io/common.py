@@ -1,4 +1,9 @@
-"""What the readers and writers share."""
+"""Types and helpers that the modules of several file formats share.
+
+A format's module lists the images of a file as `Entry` objects, each of which loads a `Stack`: an array with a letter
+for each axis (T, Z, C, Y, X; S for the samples of a colour pixel; Q for anything else). Pixels are read lazily, that is
+only where the array is sliced. A key is such a slicing, with an integer or a slice for every axis.
+"""
 
 import functools
 import importlib
@@ -16,27 +21,45 @@ from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 
-OWN_KEY = "napari_esure"  # under which a header holds what its format has no place for
-ANONYMOUS_NAME: Final = "anonymous_name"  # a key of `Stack.extras`
+OWN_KEY = "napari_esure"  # the key under which a written header holds metadata that its format has no field for
+ANONYMOUS_NAME: Final = "anonymous_name"  # the key of `Stack.extras` for a name that cannot identify a patient
+MAX_CACHED_ARRAYS = 4  # decoded arrays that stay in memory; more would save decoding, and cost memory
+# In steps of the stored integers. With its 24 bits, float32 still tells 16-bit values apart after such an offset.
+MAX_FLOAT32_OFFSET = 2**16
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One of the images in a file."""
+    """One of the images in a file, described well enough for the user to choose it before it is loaded.
+
+    Attributes
+    ----------
+    name : str
+        Its name in the file, which may be empty.
+    shape : tuple of int
+        The shape to show in a list of the file's images.
+    load : callable
+        Returns the image as a stack.
+    in_this_file : bool
+        False if the file belongs to a set, and this image's pixels are all in other files of the set.
+    details : str
+        Text that tells it from other images of the same name.
+    """
 
     name: str
     shape: tuple[int, ...]
     load: Callable[[], Stack]
-    in_this_file: bool = True  # not so for the other images of a set of files
-    details: str = ""  # what tells it from others of the same name
+    in_this_file: bool = True
+    details: str = ""
 
 
 def known_axes(names: Sequence[str]) -> str:
+    """Return a stack's letters for a library's axis names. Any name but T, Z, C, Y, X and S becomes Q."""
     return "".join(name if name in tuple("TZCYXS") else "Q" for name in names)
 
 
 def to_number(text: str | None) -> float:
-    """Read a figure of a header, which is NaN if it is absent or is no number."""
+    """Convert a header's text to a number, which is NaN if the text is absent or is no number."""
     try:
         return float(text or "nan")
     except ValueError:
@@ -44,60 +67,102 @@ def to_number(text: str | None) -> float:
 
 
 def with_anonymous_name(stack: Stack, name: str) -> Stack:
-    """Name a stack whose file may be named after a patient. Its name goes into the record of each result."""
+    """Rename a stack whose file may be named after a patient, since a stack's name is saved in its results."""
     return replace(stack, name=name, extras={**stack.extras, ANONYMOUS_NAME: name})
 
 
 def import_optional(module: str) -> ModuleType:
+    """Import an optional dependency, or raise an InputError that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(f"This needs the package {module}. Install it with: pip install {module}") from error
 
 
-@functools.lru_cache(4)
-def _decoded(load: Callable[[Path, Any], Array], path: Path, part: Any, modified: int) -> Array:
+@functools.lru_cache(MAX_CACHED_ARRAYS)
+def _load_cached(load: Callable[[Path, Any], Array], path: Path, part: Any, modified_ns: int) -> Array:
+    """Call `load`. The time of modification is an argument only so that a rewritten file misses the cache."""
     return load(path, part)
 
 
 def read_whole(
     load: Callable[[Path, Any], Array], path: Path, part: Any, shape: Sequence[int], dtype: Any
 ) -> LazyArray:
-    """An array that is decoded when it is read. Only the last few are kept, so a folder of them fits in memory."""
-    modified = path.stat().st_mtime_ns
-    return LazyArray(tuple(map(int, shape)), dtype, lambda key: _decoded(load, path, part, modified)[key].copy())
+    """Return a lazy array for pixels that can only be decoded all at once, as those of a PNG.
+
+    They are decoded when they are first sliced. Only the last few such arrays are kept, so that a folder of them fits
+    in memory.
+
+    Parameters
+    ----------
+    load : callable
+        ``load(path, part)`` decodes the whole array.
+    path : Path
+        The file.
+    part : hashable
+        Tells `load` which of the file's arrays is wanted.
+    shape, dtype
+        Those of the array that `load` returns.
+    """
+    modified_ns = path.stat().st_mtime_ns
+
+    def read(key: Key) -> Array:
+        return _load_cached(load, path, part, modified_ns)[key].copy()
+
+    return LazyArray(tuple(map(int, shape)), dtype, read)
 
 
 def rescaled_type(stored: np.dtype[Any], slope: float, intercept: float) -> np.dtype[Any]:
-    """Single precision, if it still tells the stored values well apart: it has 24 bits, and they take 16."""
-    return np.result_type(stored, np.float32 if abs(intercept) <= 2**16 * abs(slope) else np.float64)
+    """Choose the type for ``slope * value + intercept``: float32, unless it would blur neighbouring stored values."""
+    if abs(intercept) <= MAX_FLOAT32_OFFSET * abs(slope):
+        return np.result_type(stored, np.float32)
+    return np.result_type(stored, np.float64)
 
 
 def reshape_lazily(data: Sliceable, shape: tuple[int, ...]) -> LazyArray:
-    """With axes of length 1 added or taken away."""
+    """Return a lazy view of `data` in a shape that differs from its own only by axes of length 1."""
     if [size for size in shape if size > 1] != [size for size in data.shape if size > 1]:
         raise ValueError(f"its pages of shape {data.shape} do not make {shape}")
 
     def read(key: Key) -> Array:
-        parts = (part for part, size in zip(key, shape, strict=True) if size > 1)
-        block = data[tuple(next(parts) if size > 1 else 0 for size in data.shape)]
-        return np.reshape(block, np.broadcast_to(False, shape)[key].shape)
+        parts_of_long_axes = (part for part, size in zip(key, shape, strict=True) if size > 1)
+        data_key = tuple(next(parts_of_long_axes) if size > 1 else 0 for size in data.shape)
+        block = data[data_key]
+        block_shape = np.broadcast_to(False, shape)[key].shape  # a broadcast array takes no memory
+        return np.reshape(block, block_shape)
 
     return LazyArray(shape, data.dtype, read)
 
 
 def without_singletons(data: Sliceable, axes: str) -> tuple[Sliceable, str]:
-    kept = [(axis, int(size)) for axis, size in zip(axes, data.shape, strict=True) if size > 1 or axis in "YX"]
-    return reshape_lazily(data, tuple(size for _, size in kept)), "".join(axis for axis, _ in kept)
+    """Drop the axes of length 1, other than Y and X. Return the lazy array and the letters of its axes."""
+    kept_axes = ""
+    kept_shape = []
+    for axis, size in zip(axes, data.shape, strict=True):
+        if size > 1 or axis in "YX":
+            kept_axes += axis
+            kept_shape.append(int(size))
+    return reshape_lazily(data, tuple(kept_shape)), kept_axes
 
 
 @dataclass(frozen=True)
 class Reordered:
-    """Writes to a target whose axes are the stack's in another order."""
+    """A writer that takes blocks in a stack's order of axes, and stores them in a file's order.
+
+    Attributes
+    ----------
+    target : Writable
+        The array in the file.
+    order : sequence of int
+        For each axis of `target`, its position in the stack, as `numpy.transpose` takes it.
+    """
 
     target: Writable
     order: Sequence[int]
 
     def __setitem__(self, key: Key, block: Array) -> None:
-        sliced = [axis for axis in self.order if isinstance(key[axis], slice)]
-        self.target[tuple(key[axis] for axis in self.order)] = block.transpose(np.argsort(np.argsort(sliced)))
+        # The block lacks the axes that the key indexes by an integer, so the others are numbered by their rank.
+        sliced_axes = [axis for axis in self.order if isinstance(key[axis], slice)]
+        block_order = np.argsort(np.argsort(sliced_axes))
+        target_key = tuple(key[axis] for axis in self.order)
+        self.target[target_key] = block.transpose(block_order)

@@ -1,4 +1,8 @@
-"""The attributes by which xarray, netCDF, HDF5 and Zarr arrays mark their missing pixels."""
+"""Reading the attributes by which xarray, netCDF, HDF5 and Zarr arrays mark their missing pixels.
+
+Such an attribute gives a fill value, which a pixel has if it holds no measurement. A stack keeps one such value, as
+``extras["nodata"]``, and pixels that equal it are left out of denoising.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,34 +14,40 @@ from napari_esure.data.array_types import Array, Key
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
 
-# The first two are those of the CF conventions, section 2.5.1. The others are rioxarray's and odc-geo's.
-ATTRIBUTES = ("_FillValue", "missing_value", "nodata", "nodatavals")
+# The attributes that hold fill values, in the order of precedence.
+FILL_ATTRIBUTES = (
+    "_FillValue",  # CF conventions, section 2.5.1
+    "missing_value",  # CF conventions, section 2.5.1
+    "nodata",  # geospatial arrays, as from rioxarray and odc-geo
+    "nodatavals",  # geospatial arrays too, with a value for each band
+)
 
 
 def with_fill_values(stack: Stack, attributes: Mapping[str, Any]) -> Stack:
-    """Return the stack with the pixels that its attributes mark as missing. Several marks all become the first."""
-    marks = _marks(attributes, stack.dtype)
-    if not marks:
+    """Return the stack with the no-data value that its attributes give. Several fill values all read as the first."""
+    fill_values = _list_fill_values(attributes, stack.dtype)
+    if not fill_values:
         return stack
-    marked = replace(stack, extras={**stack.extras, "nodata": marks[0]})
-    if len(marks) == 1:
+    nodata = fill_values[0]
+    marked = replace(stack, extras={**stack.extras, "nodata": nodata})
+    if len(fill_values) == 1:
         return marked
 
     def read(key: Key) -> Array:
         block = stack.read(key)
-        return np.where(np.isin(block, marks), marks[0], block).astype(block.dtype)
+        return np.where(np.isin(block, fill_values), nodata, block).astype(block.dtype)
 
     return replace(marked, data=LazyArray(stack.shape, stack.dtype, read), derived_from=stack.inputs)
 
 
-def _marks(attributes: Mapping[str, Any], dtype: np.dtype[Any]) -> list[float]:
-    """Return the distinct marks, rounded as the pixels are. NaN needs no mark."""
-    marks: list[float] = []
-    for name in ATTRIBUTES:
+def _list_fill_values(attributes: Mapping[str, Any], dtype: np.dtype[Any]) -> list[float]:
+    """Return the distinct fill values, rounded as the pixels are. NaN and infinity count as missing anyway."""
+    fill_values: list[float] = []
+    for name in FILL_ATTRIBUTES:
         values = np.ravel(attributes.get(name, []))
         if values.dtype.kind not in "iuf":
             continue
         if dtype.kind == "f":
             values = values.astype(dtype)
-        marks += values[np.isfinite(values)].astype(float).tolist()
-    return list(dict.fromkeys(marks))
+        fill_values += values[np.isfinite(values)].astype(float).tolist()
+    return list(dict.fromkeys(fill_values))

@@ -1,4 +1,9 @@
-"""The one way to a file that is written: no input is replaced, and an output is whole or absent."""
+"""The guard through which every file is written: no input is ever replaced, and no output is left half written.
+
+A run tells its `Guard` the inputs, and claims each output's name before the work starts, so that a bad name is refused
+at once. A claim returns an `Output`. That writes under a hidden temporary name in the same folder, and renames the file
+when it is complete. An output may also be a Zarr store, which is a folder.
+"""
 
 from __future__ import annotations
 
@@ -20,100 +25,141 @@ from typing import Any
 import psutil
 
 from napari_esure.errors import InputError, cause
+from napari_esure.io.path_set import PathSet
 from napari_esure.io.registry import is_zarr
 
-RETRY_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # seconds; a scan of a new file rarely takes longer than their sum
-# Unfinished files name the machine and the process that write them, so that others can tell when they are abandoned.
-_MACHINE = f"{zlib.crc32(socket.gethostname().encode()):08x}"
-_UNFINISHED = re.compile(rf"\.napari-esure-{_MACHINE}-(\d+)-[0-9a-f]{{12}}\.partial")
-_CLAIMING = threading.Lock()  # the files of a batch are made side by side
+# The pauses in seconds before each new try, when access is denied. Windows denies it while a virus scanner or OneDrive
+# has a new file open, which rarely lasts longer than their sum.
+RETRY_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+
+# A temporary name holds the machine and the process that write it, so that other runs can tell when it is abandoned.
+_MACHINE_ID = f"{zlib.crc32(socket.gethostname().encode()):08x}"
+_TEMPORARY_DIGITS = 12  # random hexadecimal digits, which keep the temporary files of one process apart
+_TEMPORARY_NAME = re.compile(rf"\.napari-esure-{_MACHINE_ID}-(?P<pid>\d+)-[0-9a-f]{{{_TEMPORARY_DIGITS}}}\.partial")
+_BACKUP_DIGITS = 6  # random hexadecimal digits in the name under which a replaced folder is set aside
+
+# Patterns for the names in a Zarr folder that belong to its image
+_ZARR_METADATA = r"\.z\w+|\.DS_Store|zarr\.json"  # of Zarr 2, of macOS's Finder, and of Zarr 3
+_ZARR_CHUNK = r"c?[\d.]*"  # such as "0.1" in Zarr 2, and "c" in Zarr 3
+
+_CLAIM_LOCK = threading.Lock()  # the files of a batch are claimed from several threads
 
 
 class OutputExistsError(InputError):
-    """The name belongs to another file."""
+    """The error for an output's name that is taken by an input, another output, or a file that is to be kept."""
 
 
 class Guard:
-    """What one run reads and writes. Each output is claimed, after the inputs are known and before the work."""
+    """The inputs and outputs of one run, which must not collide.
+
+    Parameters
+    ----------
+    inputs : iterable of Path
+        The files and Zarr folders that the run reads.
+    overwrite : bool
+        Whether an output may replace an existing file. It never replaces an input.
+    """
 
     def __init__(self, inputs: Iterable[Path] = (), overwrite: bool = False) -> None:
         self.overwrite = overwrite
-        self._inputs, self._outputs = _Places(), _Places()
+        self._inputs = PathSet()
+        self._outputs = PathSet()
         self.protect(inputs)
 
     def protect(self, inputs: Iterable[Path]) -> None:
+        """Add inputs, which no later claim may replace."""
         for path in inputs:
             self._inputs.add(path, is_container=is_zarr(path))
 
     def check_place(self, path: Path) -> None:
-        if self._inputs.holds(path):
+        """Raise an OutputExistsError if the path is an input, or lies inside an input that is a Zarr folder."""
+        if self._inputs.covers(path):
             raise OutputExistsError(f"{path} is an input, or a part of one, and inputs are never replaced.")
 
     def claim(self, path: Path, overwrite: bool | None = None) -> Output:
+        """Reserve a name for an output of this run, or raise an InputError if it is taken or cannot be written.
+
+        `overwrite` overrides the guard's own setting for this output.
+        """
         output = Output(path, self.overwrite if overwrite is None else overwrite)
-        with _CLAIMING, _explained(path):
+        with _CLAIM_LOCK, _explain_os_errors(path):
             self.check_place(path)
             output.check_free()
-            if self._inputs.lie_in(path):
+            if self._inputs.has_member_inside(path):
                 raise OutputExistsError(f"{path} holds an input, and inputs are never replaced.")
-            if self._outputs.holds(path) or self._outputs.lie_in(path):
+            if self._outputs.covers(path) or self._outputs.has_member_inside(path):
                 raise OutputExistsError(f"{path} is named for two outputs, or one of them lies inside the other.")
             if not path.parent.is_dir():
                 raise InputError(f"The folder {path.parent} does not exist.")
             _remove_abandoned_once(path.parent.resolve())
-            (trial := _unfinished(path)).touch()
-            _discard(trial)
+            _check_writable(path)
             self._outputs.add(path, is_container=True)
         return output
 
 
 @dataclass(frozen=True)
 class Output:
-    """A claimed name. `on_whole` is shown the finished file just before it gets that name."""
+    """A file name that a `Guard` has granted.
+
+    Attributes
+    ----------
+    path : Path
+        The name that the finished file gets.
+    overwrite : bool
+        Whether an existing file of that name is replaced.
+    on_whole : callable or None
+        Is called with the temporary path of the finished file, just before that is renamed.
+    """
 
     path: Path
     overwrite: bool
     on_whole: Callable[[Path], None] | None = None
 
     def check_free(self) -> None:
+        """Raise an OutputExistsError unless the name is unused, or what has it may be replaced.
+
+        The only folder that may be replaced is a Zarr store that holds nothing but an image.
+        """
         path = self.path
         if path.is_dir() and not (is_zarr(path) and path.suffix.lower() == ".zarr"):
             raise OutputExistsError(f"{path} is a folder; give a file name.")
         if os.path.lexists(path) and not self.overwrite:
             raise OutputExistsError(f"{path} exists. Choose another name, or use --overwrite.")
-        if path.is_dir() and (others := _besides_an_image(path)):
+        if path.is_dir() and (others := _list_foreign_members(path)):
             raise OutputExistsError(
                 f"{path} holds {others[0]} besides an image, so it is not replaced. Choose another name."
             )
 
     @contextlib.contextmanager
     def whole_or_absent(self) -> Iterator[Path]:
-        """A hidden name to write to, which becomes `path` if all goes well."""
-        temporary = _unfinished(self.path)
+        """Yield a temporary path to write to. It is renamed to `path` on success, and removed after an error."""
+        temporary = _make_temporary_name(self.path)
         try:
-            with _explained(self.path):
+            with _explain_os_errors(self.path):
                 yield temporary
                 if temporary.is_file():
                     _retry(lambda: _flush(temporary))
                 if self.on_whole is not None:
                     self.on_whole(temporary)
-                self._place(temporary)
+                self._commit(temporary)
         finally:
             _discard(temporary)
 
     def write_bytes(self, content: bytes) -> None:
+        """Write the whole file at once."""
         with self.whole_or_absent() as temporary:
             temporary.write_bytes(content)
 
-    def _place(self, temporary: Path) -> None:
+    def _commit(self, temporary: Path) -> None:
         """Give a finished file its name. If that fails, everything is left as it was."""
         self.check_free()  # again, since another run may have been quicker
         if self.overwrite and os.path.lexists(self.path) and (temporary.is_dir() or self.path.is_dir()):
-            _swap(temporary, self.path)
-        elif self.overwrite or temporary.is_dir():  # a folder is never renamed onto another
+            _replace_folder(temporary, self.path)
+        elif self.overwrite or temporary.is_dir():  # the system refuses to rename a folder onto one with contents
             _rename(temporary, self.path)
         else:
-            self.path.touch(exist_ok=False)  # only one of two runs can
+            # Renaming would silently replace another run's file. Only one of two runs can create the empty file.
+            self.path.touch(exist_ok=False)
             try:
                 _rename(temporary, self.path)
             except BaseException:
@@ -121,20 +167,27 @@ class Output:
                 raise
 
 
-def _swap(new: Path, path: Path) -> None:
-    """Replace a folder, which no system does in one step."""
-    # The name is not that of an unfinished file, so if the run is killed now, no later one removes the old result.
-    old = path.with_name(f"{path.name}.replaced-{uuid.uuid4().hex[:6]}")
-    _rename(path, old)
+def _check_writable(path: Path) -> None:
+    """Create and remove an empty file beside the path, so that a read-only folder fails before the work."""
+    probe = _make_temporary_name(path)
+    probe.touch()
+    _discard(probe)
+
+
+def _replace_folder(new: Path, path: Path) -> None:
+    """Replace a folder, which no system does in one step: set the old one aside, rename the new, remove the old."""
+    # The backup's name is no temporary name, so if the run is killed now, no later one removes the old result.
+    backup = path.with_name(f"{path.name}.replaced-{uuid.uuid4().hex[:_BACKUP_DIGITS]}")
+    _rename(path, backup)
     try:
         _rename(new, path)
     except BaseException:
         try:
-            _rename(old, path)
+            _rename(backup, path)
         except OSError as error:
-            raise InputError(f"{path} cannot be written: {cause(error)}. What it held is kept as {old}.") from error
+            raise InputError(f"{path} cannot be written: {cause(error)}. What it held is kept as {backup}.") from error
         raise
-    _discard(old)
+    _discard(backup)
 
 
 def _rename(source: Path, target: Path) -> None:
@@ -147,13 +200,21 @@ def _discard(path: Path) -> None:
         _retry(lambda: _remove(path))
 
 
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        path.unlink()
+
+
 def _flush(path: Path) -> None:
+    """Wait until the file is on the disk, so that a power cut cannot leave its final name on incomplete contents."""
     with path.open("r+b") as file:
         os.fsync(file.fileno())
 
 
 def _retry(action: Callable[[], object]) -> None:
-    """Try again for a moment. Windows denies access while a virus scanner or OneDrive has a new file open."""
+    """Call `action`, and try again after each of `RETRY_PAUSES` for as long as access is denied."""
     for pause in RETRY_PAUSES:
         with contextlib.suppress(PermissionError):
             action()
@@ -162,55 +223,26 @@ def _retry(action: Callable[[], object]) -> None:
     action()
 
 
-def _besides_an_image(folder: Path) -> list[str]:
-    """The members of a Zarr folder that are not its array's chunks, or its OME image's levels."""
+def _list_foreign_members(folder: Path) -> list[str]:
+    """List what a Zarr folder holds besides its metadata, its array's chunks, and its OME image's resolution levels."""
     import zarr  # slow to import, and most runs do without it
 
-    own = r"\.z\w+|\.DS_Store|zarr\.json"
-    with contextlib.suppress(ValueError, LookupError, TypeError):  # without sound metadata, nothing is its own
+    own_patterns = [_ZARR_METADATA]
+    with contextlib.suppress(ValueError, LookupError, TypeError):  # with damaged metadata, all else counts as foreign
         root: Any = zarr.open(folder, mode="r")
         images = root.attrs.get("ome", root.attrs).get("multiscales", [])
-        levels = (re.escape(level["path"].partition("/")[0]) for image in images for level in image["datasets"])
-        own = "|".join([own, *([r"c?[\d.]*"] if isinstance(root, zarr.Array) else levels)])
-    return sorted(part.name for part in folder.iterdir() if not re.fullmatch(own, part.name))
-
-
-class _Places:
-    """Files and folders, recognised under any name that a link or a file system's case gives them."""
-
-    def __init__(self) -> None:
-        self._own: set[object] = set()
-        self._containers: set[object] = set()
-        self._parents: set[object] = set()
-
-    def add(self, path: Path, is_container: bool) -> None:
-        self._own |= (names := _names(path))
-        self._containers |= names if is_container else set()
-        self._parents |= _parents(path)
-
-    def holds(self, path: Path) -> bool:
-        return bool(_names(path) & self._own or _parents(path) & self._containers)
-
-    def lie_in(self, path: Path) -> bool:
-        return bool(_names(path) & self._parents)
-
-
-def _names(path: Path) -> set[object]:
-    try:
-        status = path.stat()
-    except OSError:
-        return {os.path.realpath(path).casefold()}
-    return {os.path.realpath(path), (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)}
-
-
-def _parents(path: Path) -> set[object]:
-    """Of the name, and of what it links to."""
-    ways = {Path(os.path.realpath(path)), Path(os.path.realpath(path.parent), "name")}
-    return {name for parent in {parent for way in ways for parent in way.parents} for name in _names(parent)}
+        if isinstance(root, zarr.Array):
+            own_patterns.append(_ZARR_CHUNK)
+        else:
+            level_paths = [level["path"] for image in images for level in image["datasets"]]
+            own_patterns += [re.escape(level_path.partition("/")[0]) for level_path in level_paths]
+    own_names = "|".join(own_patterns)
+    return sorted(member.name for member in folder.iterdir() if not re.fullmatch(own_names, member.name))
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _explain_os_errors(path: Path) -> Iterator[None]:
+    """Turn the system's errors into InputErrors that name the output, and not its temporary file."""
     try:
         yield
     except FileExistsError as error:
@@ -219,23 +251,22 @@ def _explained(path: Path) -> Iterator[None]:
         raise InputError(f"{path} cannot be written: {cause(error)}.") from error
 
 
-def _unfinished(path: Path) -> Path:
-    return path.with_name(f".napari-esure-{_MACHINE}-{os.getpid()}-{uuid.uuid4().hex[:12]}.partial")
+def _make_temporary_name(path: Path) -> Path:
+    random_digits = uuid.uuid4().hex[:_TEMPORARY_DIGITS]
+    return path.with_name(f".napari-esure-{_MACHINE_ID}-{os.getpid()}-{random_digits}.partial")
 
 
 def remove_abandoned(folder: Path) -> None:
-    """What killed runs left unfinished. Whether another machine's runs still live cannot be known here."""
+    """Remove the temporary files that killed runs of this machine left in a folder.
+
+    Those of other machines stay, since there is no telling whether their runs are still alive.
+    """
     with contextlib.suppress(OSError):  # another run is removing it, or it is another user's
         for path in folder.iterdir():
-            if (owner := _UNFINISHED.fullmatch(path.name)) and not psutil.pid_exists(int(owner[1])):
+            match = _TEMPORARY_NAME.fullmatch(path.name)
+            if match and not psutil.pid_exists(int(match["pid"])):
                 _remove(path)
 
 
+# A batch claims many names in one folder, which need be listed only once.
 _remove_abandoned_once = functools.cache(remove_abandoned)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    elif os.path.lexists(path):
-        path.unlink()

@@ -1,4 +1,9 @@
-"""What the public functions take as an image."""
+"""Turning whatever a user passes as an image into a `Stack`, an array with named axes and calibration.
+
+An image may be a path, a stack, a torch tensor, or an array of NumPy, xarray, Dask or the like. A companion is an image
+that goes with the main one pixel for pixel, such as a second exposure. This module also crops a stack to a region, and
+words the notices that tell the user how it was read.
+"""
 
 from dataclasses import replace
 from os import PathLike
@@ -21,86 +26,126 @@ from napari_esure.io.reading import open_stack
 Image: TypeAlias = Sliceable | Stack | str | PathLike[str]
 Region: TypeAlias = tuple[int, int, int, int]  # rows y0:y1 and columns x0:x1
 
+MAX_LISTED_IMAGES = 12  # of a file's images, in a notice; a longer list is cut short to stay readable
+
 
 def as_stack(image: Any, axes: str | None = None) -> Stack:
-    """Return any kind of image as a stack, without reading its pixels if they are on disk."""
+    """Return any kind of image as a stack, without reading its pixels if they are on disk.
+
+    `axes` overrides the image's own axes. Without either they are guessed from the shape.
+    """
     if isinstance(image, Stack):
         return image.with_axes(axes)
     if isinstance(image, str | PathLike):
         return open_stack(image, axes=axes)
-    files = files_behind(image)
-    if hasattr(image, "requires_grad"):  # a tensor, perhaps on a GPU, or of a type that NumPy lacks
-        image = image.detach().cpu()
-        image = image.float() if image.is_floating_point() and image.itemsize < 4 else image
+    files = files_behind(image)  # those of a memory map or the like, which a result must not replace
+    if hasattr(image, "requires_grad"):  # a torch tensor
+        image = _to_cpu_tensor(image)
     if isinstance(image, np.ma.MaskedArray):
         image = np.where(np.ma.getmaskarray(image), np.float32("nan"), image.data)
     if isinstance(image, list | tuple) and len({np.shape(part) for part in image}) > 1:
         raise InputError("These images differ in size. Train on the list, and apply the model to each.")
-    data = image if isinstance(getattr(image, "dtype", None), np.dtype) else np.asarray(image)
-    names = image.dims if hasattr(image, "coords") else None  # as in xarray
-    stack = with_fill_values(Stack.of(data, axes, names, derived_from=files), getattr(image, "attrs", {}))
+    has_numpy_dtype = isinstance(getattr(image, "dtype", None), np.dtype)
+    data = image if has_numpy_dtype else np.asarray(image)
+    dimension_names = image.dims if hasattr(image, "coords") else None  # as in xarray
+    stack = Stack.of(data, axes, dimension_names, derived_from=files)
+    stack = with_fill_values(stack, getattr(image, "attrs", {}))
     return stack if axes else with_true_alpha(stack)
 
 
+def _to_cpu_tensor(tensor: Any) -> Any:
+    """Return a tensor that NumPy can convert. Floats of under 32 bits are widened, since NumPy lacks bfloat16."""
+    tensor = tensor.detach().cpu()
+    if tensor.is_floating_point() and tensor.itemsize < np.dtype(np.float32).itemsize:
+        return tensor.float()
+    return tensor
+
+
 def as_stack_beside(image: Any, like: Stack) -> Stack:
-    """If the real and imaginary parts of `like` were joined, so are those that this image has in the same place."""
-    stack, place = as_stack(image), like.extras.get("parts_axis", 0)
-    if not place or stack.dtype.kind == "c" or stack.shape == like.shape or len(stack.shape) < max(3, -place):
+    """Return an image as a stack, with its real and imaginary parts joined in the same way as those of `like`.
+
+    The complex stack `like` may have been stored with its two parts along an axis, which the user named I. If the image
+    has an axis of length 2 at the same position, that is named I too, which makes the stack complex.
+    """
+    stack = as_stack(image)
+    parts_axis = like.extras.get("parts_axis", 0)  # counted from the end, so 0 means that there was none
+    if not parts_axis or stack.dtype.kind == "c" or stack.shape == like.shape:
         return stack
-    shape, letters = list(stack.shape), list(stack.axes)
-    if shape.pop(place) != 2:
+    has_room_for_parts = len(stack.shape) > 2 and len(stack.shape) >= -parts_axis
+    if not has_room_for_parts or stack.shape[parts_axis] != 2:
         return stack
-    guessed = letters.pop(place) in "YX" or stack.guessed
-    letters = list(guess_axes(tuple(shape))) if guessed else letters
-    letters.insert(len(stack.shape) + place, "I")
-    return replace(stack, axes="".join(letters), guessed=guessed)
+
+    position = len(stack.shape) + parts_axis
+    other_axes = stack.axes[:position] + stack.axes[position + 1 :]
+    is_guess = stack.axes[position] in "YX" or stack.guessed
+    if is_guess:  # guess again, now that the axis of the parts is known
+        other_axes = guess_axes(stack.shape[:position] + stack.shape[position + 1 :])
+    return replace(stack, axes=other_axes[:position] + "I" + other_axes[position:], guessed=is_guess)
 
 
 def as_companion(image: Any, like: Stack, role: str) -> Stack | None:
-    """A second exposure or a reference, which must lie on the same pixels."""
+    """Return a second exposure or a reference as a stack with the shape and axes of `like`, or None for no image.
+
+    An image with the same axes in another order is transposed. One that does not fit raises an InputError, which calls
+    it by its `role`.
+    """
     if image is None:
         return None
     stack = as_stack_beside(image, like)
-    own, wanted = stack.axes.replace("S", "C"), like.axes.replace("S", "C")
-    may_differ = stack.shape != like.shape or not (stack.guessed or like.guessed)
-    if may_differ and sorted(own) == sorted(set(own) & set(wanted)) == sorted(wanted):  # the same axes, in any order
-        turned = transpose_lazily(stack, [own.index(axis) for axis in wanted])
-        stack = turned if turned.shape == like.shape else stack
+    # The samples of a colour pixel (S) match channels (C).
+    own_axes = stack.axes.replace("S", "C")
+    wanted_axes = like.axes.replace("S", "C")
+    has_same_axes = sorted(own_axes) == sorted(wanted_axes) and len(set(own_axes)) == len(own_axes)
+    # Axes that were only guessed are no reason to transpose an image that fits already.
+    may_transpose = stack.shape != like.shape or not (stack.guessed or like.guessed)
+    if has_same_axes and may_transpose:
+        transposed = transpose_lazily(stack, [own_axes.index(axis) for axis in wanted_axes])
+        if transposed.shape == like.shape:
+            stack = transposed
     if stack.shape != like.shape:
         raise InputError(f"The {role} has shape {stack.shape}, but {like.name} has {like.shape}.")
     return stack.with_axes(like.axes)
 
 
 def has_region(stack: Stack, region: Region) -> bool:
+    """Tell whether a region has pixels, and lies within the stack's planes."""
     top, bottom, left, right = region
     return 0 <= top < bottom <= stack.size("Y") and 0 <= left < right <= stack.size("X")
 
 
 def crop_region(stack: Stack, top: int, bottom: int, left: int, right: int) -> Stack:
+    """Return the rows ``top:bottom`` and the columns ``left:right`` of every plane, without reading them."""
     if not has_region(stack, (top, bottom, left, right)):
         raise InputError(
             f"The region {top}:{bottom}, {left}:{right} is not within {stack.size('Y')} × {stack.size('X')} pixels."
         )
-    spans = [
-        {"Y": range(top, bottom), "X": range(left, right)}.get(a, range(n))
-        for a, n in zip(stack.axes, stack.shape, strict=True)
-    ]
+    cropped = {"Y": range(top, bottom), "X": range(left, right)}
+    kept_ranges = [cropped.get(axis, range(size)) for axis, size in zip(stack.axes, stack.shape, strict=True)]
 
     def read(key: Key) -> Array:
-        parts = (span[part] for span, part in zip(spans, key, strict=True))
-        return stack.read(tuple(p if isinstance(p, int) else slice(p.start, p.stop, p.step) for p in parts))
+        uncropped_key: list[int | slice] = []
+        for kept, part in zip(kept_ranges, key, strict=True):
+            chosen = kept[part]
+            if isinstance(chosen, int):
+                uncropped_key.append(chosen)
+            else:
+                uncropped_key.append(slice(chosen.start, chosen.stop, chosen.step))
+        return stack.read(tuple(uncropped_key))
 
-    return replace(stack, data=LazyArray(tuple(map(len, spans)), stack.dtype, read))
+    return replace(stack, data=LazyArray(tuple(map(len, kept_ranges)), stack.dtype, read))
 
 
 def reading_notices(stack: Stack) -> Task[None]:
+    """Yield what the user should know of how a stack was read: guessed axes, the reader's remarks, unused images."""
     if stack.guessed and len(stack.shape) > 2:
         yield Notice(
             f"{stack.name} does not name its axes; they are taken as {stack.axes}. Set the axes to correct that."
         )
     for remark in stack.remarks:
-        yield Notice(remark, True)
+        yield Notice(remark, warning=True)
     if stack.images:
-        listed = "; ".join(stack.images[:12]) + "; …" * (len(stack.images) > 12)
+        listed = "; ".join(stack.images[:MAX_LISTED_IMAGES])
+        if len(stack.images) > MAX_LISTED_IMAGES:
+            listed += "; …"
         text = f"{stack.name} holds {len(stack.images)} images; only the first in this file is used: {listed}."
-        yield Notice(f"{text} Choose with --image.", True)
+        yield Notice(f"{text} Choose with --image.", warning=True)

@@ -1,4 +1,7 @@
-"""Uncompressed pixels at an offset in a file."""
+"""Reading and writing uncompressed pixels that lie in one run of bytes in a file.
+
+NPY, MRC, NIfTI and uncompressed TIFF all store their pixels like this, after a header.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +15,28 @@ import numpy as np
 from napari_esure.data.array_types import Array
 from napari_esure.io.binary import check_length
 
+ALLOCATION_CHUNK_BYTES = 2**24  # zeros are written this much at a time, so that a file of any size needs little memory
+
 
 @dataclass(frozen=True)
 class RawArray:
-    """The file is mapped anew for each access, so the pages that were touched do not stay in memory."""
+    """An array in a file, which can be sliced and assigned to. A file that is too short for it is refused.
+
+    The file is memory-mapped anew for each access, so the parts that were touched do not stay in memory.
+
+    Attributes
+    ----------
+    path : Path
+        The file.
+    offset : int
+        The position of the first pixel in the file, in bytes.
+    shape : tuple of int
+        The shape of the array.
+    dtype : numpy.dtype
+        The stored type, with the file's byte order. Slices are returned in the machine's byte order.
+    order : {"C", "F"}
+        The layout in the file, as NumPy names it.
+    """
 
     path: Path
     offset: int
@@ -31,22 +52,25 @@ class RawArray:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __getitem__(self, key: Any) -> Array:
-        return np.array(self._mapped("r")[key], self.dtype.newbyteorder("="))
+        return np.array(self._map("r")[key], self.dtype.newbyteorder("="))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[...], dtype)
 
     def __setitem__(self, key: Any, block: Array) -> None:
-        self._mapped("r+")[key] = block
+        self._map("r+")[key] = block
 
     def allocated(self) -> RawArray:
-        """Claim the space now: a full disk is an error for a write, but a crash for a mapping."""
-        zeros = memoryview(bytes(min(self.nbytes, 2**24)))
+        """Fill the array with zeros, so that its disk space is claimed now, and return it.
+
+        A full disk raises an error in an ordinary write, but crashes the process in a write to a memory map.
+        """
+        zeros = memoryview(bytes(min(self.nbytes, ALLOCATION_CHUNK_BYTES)))
         with self.path.open("r+b") as file:
             file.seek(self.offset)
-            for done in range(0, self.nbytes, len(zeros)):
-                file.write(zeros[: self.nbytes - done])
+            for written in range(0, self.nbytes, len(zeros)):
+                file.write(zeros[: self.nbytes - written])
         return self
 
-    def _mapped(self, mode: Literal["r", "r+"]) -> Array:
+    def _map(self, mode: Literal["r", "r+"]) -> Array:
         return np.memmap(self.path, self.dtype, mode, self.offset, self.shape, self.order)

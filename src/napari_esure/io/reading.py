@@ -1,4 +1,9 @@
-"""Opening files and folders. Pixels are read later, and only where they are needed."""
+"""Opening a file or a folder as a `Stack`, an array with named axes and calibration.
+
+Only headers are read here. The pixels are read later, and only where they are needed. A file is left to its format's
+module (`registry.py`), which lists the images in it. A folder is either DICOM, whose headers say how its files belong
+together, or a series of numbered files, whose names say so (`series.py`).
+"""
 
 import math
 from dataclasses import replace
@@ -44,96 +49,124 @@ def open_stack(path: str | PathLike[str], *, axes: str | None = None, image: str
     path = Path(path).absolute()  # pixels are read later, perhaps from another working folder
     if not path.exists():
         raise InputError(f"{path} does not exist.")
-    stack = _folder(path, image) if is_folder(path) else _file(path, image)
+    stack = _open_folder(path, image) if is_folder(path) else _open_file(path, image)
     return stack.with_axes(axes) if axes else with_true_alpha(stack)
 
 
-def _file(path: Path, image: str | int | None, name: str | None = None) -> Stack:
-    if (name := name or registry.format_of(path)) is None:
-        known = ", ".join(suffixes[0] for suffixes in registry.SUFFIXES.values())
-        raise InputError(f"{path} is not in a format that can be read ({known}).")
+def _open_file(path: Path, image: str | int | None, format_name: str | None = None) -> Stack:
+    """Open one image of a file, in the format that is named or else in the file's own."""
+    format_name = format_name or registry.format_of(path)
+    if format_name is None:
+        readable = ", ".join(suffixes[0] for suffixes in registry.SUFFIXES.values())
+        raise InputError(f"{path} is not in a format that can be read ({readable}).")
     try:
         if path.stat().st_size == 0 and path.is_file():
             raise InputError(f"{path} is empty.")
-        entries: list[Entry] = registry.module(name).entries(path)
-        listed = tuple(_describe(number, entry) for number, entry in enumerate(entries))
-        stack = _chosen(entries, image, path, listed).load()
+        entries: list[Entry] = registry.module(format_name).entries(path)
+        descriptions = tuple(_describe_entry(number, entry) for number, entry in enumerate(entries))
+        stack = _choose_entry(entries, image, path, descriptions).load()
     except InputError:
         raise
     except Exception as error:  # each format's library has errors of its own
         raise InputError(f"{path} cannot be read: {cause(error)}.") from error
-    others = listed if len(entries) > 1 and image is None else ()
-    stack = replace(stack, images=others, files=stack.files or (path,))
-    planes = math.prod(stack.shape) // (stack.size("Y") * stack.size("X"))
-    check_claim(stack.files, stack.shape, stack.dtype.itemsize, max(planes, getattr(stack.data, "nchunks", 1)))
+    # The user is told of the other images only if none was asked for.
+    images = descriptions if len(entries) > 1 and image is None else ()
+    stack = replace(stack, images=images, files=stack.files or (path,))
+    plane_count = math.prod(stack.shape) // (stack.size("Y") * stack.size("X"))
+    chunk_count = getattr(stack.data, "nchunks", 1)  # as a Zarr array has
+    check_claim(stack.files, stack.shape, stack.dtype.itemsize, max(plane_count, chunk_count))
     return stack
 
 
-def _describe(number: int, entry: Entry) -> str:
-    return " ".join(filter(None, [f"{number}:", entry.name, str(entry.shape), entry.details]))
+def _describe_entry(number: int, entry: Entry) -> str:
+    parts = [f"{number}:", entry.name, str(entry.shape), entry.details]
+    return " ".join(part for part in parts if part)
 
 
-def _chosen(entries: list[Entry], image: str | int | None, path: Path, listed: tuple[str, ...]) -> Entry:
+def _choose_entry(entries: list[Entry], image: str | int | None, path: Path, descriptions: tuple[str, ...]) -> Entry:
+    """Return the entry with the given name or number, or by default the first whose pixels are in this file."""
     if not entries:
         raise InputError(f"{path} holds no image.")
     if image is None:
         return next((entry for entry in entries if entry.in_this_file), entries[0])
-    by_name = {str(number): entry for number, entry in enumerate(entries)} | {e.name: e for e in reversed(entries)}
-    if (wanted := str(image).lstrip("/")) not in by_name:
-        raise InputError(f"{path} has no image {image!r}. It holds {'; '.join(listed)}.")
-    return by_name[wanted]
+    by_number = {str(number): entry for number, entry in enumerate(entries)}
+    by_name = {entry.name: entry for entry in reversed(entries)}  # reversed, so that the first of a name wins
+    choices = by_number | by_name
+    wanted = str(image).lstrip("/")  # a path within HDF5 may be written with a leading slash
+    if wanted not in choices:
+        raise InputError(f"{path} has no image {image!r}. It holds {'; '.join(descriptions)}.")
+    return choices[wanted]
 
 
 def is_folder(path: Path) -> bool:
+    """Tell whether the path is a folder of files. A Zarr folder counts as one file."""
     return path.is_dir() and not registry.is_zarr(path)
 
 
 def image_files(folder: Path) -> list[Path]:
-    """In natural order, without hidden and stray files."""
-    files = [p for p in folder.iterdir() if not p.name.startswith(".") and not is_folder(p) and registry.format_of(p)]
+    """List a folder's image files, with "t2" before "t10". Hidden files and unknown formats are left out."""
+    files = [
+        path
+        for path in folder.iterdir()
+        if not path.name.startswith(".") and not is_folder(path) and registry.format_of(path)
+    ]
     if not files:
         raise InputError(f"{folder} holds no image files.")
-    return sorted(files, key=series.natural)
+    return sorted(files, key=series.to_natural_key)
 
 
-def _dicom_among(files: list[Path]) -> list[Path]:
-    """None unless they are most of the files; a result or a preview may lie beside them."""
-    found = [file for file in files if registry.format_of(file) == "dicom"]
-    return found if 2 * len(found) > len(files) else []
+def _select_dicom(files: list[Path]) -> list[Path]:
+    """Return the DICOM files if they are the majority, and otherwise none. A result or a preview may lie among them."""
+    dicom_files = [file for file in files if registry.format_of(file) == "dicom"]
+    return dicom_files if len(dicom_files) > len(files) / 2 else []
 
 
 def is_one_image(folder: Path) -> bool:
-    """Whether its files are the slices of a DICOM volume, which make no sense one by one."""
-    files = _dicom_among(image_files(folder))
+    """Tell whether a folder's files are the slices of a DICOM volume, which make no sense one by one."""
+    files = _select_dicom(image_files(folder))
     return bool(files) and registry.module("dicom").are_slices(files)
 
 
-def _folder(folder: Path, image: str | int | None) -> Stack:
-    if not (dicom := set(_dicom_among(files := image_files(folder)))):
-        return _series(folder, files, image)
-    stack = _file(folder, image, "dicom")
-    remarks = (f"{file.name} is not DICOM, so it is left out." for file in files if file not in dicom)
+def _open_folder(folder: Path, image: str | int | None) -> Stack:
+    files = image_files(folder)
+    dicom_files = set(_select_dicom(files))
+    if not dicom_files:
+        return _open_series(folder, files, image)
+    stack = _open_file(folder, image, format_name="dicom")  # this format's module takes a folder too
+    remarks = [f"{file.name} is not DICOM, so it is left out." for file in files if file not in dicom_files]
     return replace(stack, remarks=(*stack.remarks, *remarks))
 
 
-def _series(folder: Path, files: list[Path], image: str | int | None) -> Stack:
-    files, remarks = series.numbered(folder, files)
-    stacks: list[Stack] = []
-    members: dict[Path, None] = {}
-    for file in files:
-        if file.resolve() not in members:  # an OME set knows its own layout, and counts once
-            stacks.append(_file(file, image))
-            members |= dict.fromkeys(member.resolve() for member in stacks[-1].files)
+def _open_series(folder: Path, files: list[Path], image: str | int | None) -> Stack:
+    """Open the numbered files of a folder, and stack them along the axes that their names give."""
+    files, left_out_remarks = series.find_series(folder, files)
+    stacks, members = _open_members(files, image)
     first = stacks[0]
-    if len(stacks) == 1 or (first.images and len(first.files) > 1):  # the other files of the set are other images
+    is_set_of_images = first.images and len(first.files) > 1  # an OME set, whose other files are other images
+    if len(stacks) == 1 or is_set_of_images:
         return first
     for stack in stacks:
         if (stack.shape, stack.dtype) != (first.shape, first.dtype):
             raise InputError(
                 f"{stack.name} is {stack.shape} of {stack.dtype}, but {first.name} is {first.shape} of {first.dtype}."
             )
-    axes, lead, gaps = series.layout([stack.files[0] for stack in stacks], first.axes)
-    data = stack_lazily(lead, first.shape, first.dtype, lambda number, key: stacks[number].read(key))
-    whole = replace(first, data=data, axes=axes + first.axes, guessed=True, files=(folder, *members))
-    whole = with_joined_acquisition(whole, stacks, axes, lead)
-    return replace(whole, name=folder.resolve().name, remarks=(*first.remarks, *remarks, *gaps))
+    series_axes, series_shape, gap_remarks = series.lay_out([stack.files[0] for stack in stacks], first.axes)
+    data = stack_lazily(series_shape, first.shape, first.dtype, lambda number, key: stacks[number].read(key))
+    joined = replace(first, data=data, axes=series_axes + first.axes, guessed=True, files=(folder, *members))
+    joined = with_joined_acquisition(joined, stacks, series_axes, series_shape)
+    return replace(joined, name=folder.resolve().name, remarks=(*first.remarks, *left_out_remarks, *gap_remarks))
+
+
+def _open_members(files: list[Path], image: str | int | None) -> tuple[list[Stack], list[Path]]:
+    """Open each file, and return the stacks and all the files that they read.
+
+    An OME-TIFF may be a set of files that knows its own layout. Any one of them opens the whole, so a set counts once.
+    """
+    stacks = []
+    members: dict[Path, None] = {}  # a set that keeps its order
+    for file in files:
+        if file.resolve() not in members:
+            stack = _open_file(file, image)
+            stacks.append(stack)
+            members |= dict.fromkeys(member.resolve() for member in stack.files)
+    return stacks, list(members)

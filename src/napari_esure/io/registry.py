@@ -1,4 +1,12 @@
-"""The formats by suffix. Their modules are imported when they are needed."""
+"""Telling a file's format from its name, and finding the module that reads or writes it.
+
+A format's name is that of its module in `formats/`, which is imported only when it is needed. Such a module defines
+
+- ``entries(path)``, which lists the file's images as `common.Entry` objects;
+- ``create(path, like, dtype, record)``, if the format can be written: a context manager that makes a file for a stack
+  such as `like`, with the text `record` in its header, and yields the array to fill;
+- ``explain_unsupported(like, dtype)``, if there are stacks that the format cannot hold.
+"""
 
 import contextlib
 import importlib
@@ -6,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+# The suffixes of each format, in lower case. Messages name a format by its first suffix.
 SUFFIXES = {
     "tiff": (".tif", ".tiff", ".btf", ".tf8", ".lsm", ".stk"),
     "png": (".png",),
@@ -22,47 +31,67 @@ SUFFIXES = {
     "nifti": (".nii", ".nii.gz"),
     "dicom": (".dcm", ".dicom", ".ima"),
 }
-ONLY_READ = (".lsm", ".stk")  # of a format that is written
-DIALECTS = {("tiff", ".ome"): "tiff.ome", ("nifti", ".nii"): "nifti_gz"}  # by the suffix before the last
-DICOM_PREAMBLE, DICOM_PREFIX = 128, b"DICM"  # how a file begins, by PS3.10
+READ_ONLY_SUFFIXES = (".lsm", ".stk")  # vendors' kinds of TIFF, which are not written although TIFF is
+# The modules that write a variant of a format, by the format and the suffix before the last: .ome.tif and .nii.gz.
+VARIANT_WRITERS = {("tiff", ".ome"): "tiff.ome", ("nifti", ".nii"): "nifti_gz"}
+ZARR_MARKERS = (".zgroup", ".zarray", "zarr.json")  # a Zarr folder has one of these metadata files
+DICOM_PREAMBLE_BYTES = 128  # a DICOM file begins with this many bytes of any content (PS3.10 of the standard)
+DICOM_PREFIX = b"DICM"  # the magic number that follows the preamble
 
 
 def format_of(path: Path) -> str | None:
-    return "ome_zarr" if is_zarr(path) else _by_suffix(path) or ("dicom" if _is_dicom(path) else None)
+    """Return the name of a file's format, or None if it is unknown. Zarr and DICOM are also known by their contents."""
+    if is_zarr(path):
+        return "ome_zarr"
+    if format_name := _find_format_by_suffix(path):
+        return format_name
+    return "dicom" if _is_dicom(path) else None
 
 
 def _is_dicom(path: Path) -> bool:
-    """Scanners name files without a suffix, or by a number with dots. A DICOMDIR is only an index of others."""
+    """Tell a DICOM file by its magic number, since scanners name files without a suffix, or by a number with dots."""
     with contextlib.suppress(OSError):
-        if path.is_file() and path.name.upper() != "DICOMDIR":
+        if path.is_file() and path.name.upper() != "DICOMDIR":  # that is only an index of other files
             with path.open("rb") as file:
-                return file.read(DICOM_PREAMBLE + len(DICOM_PREFIX))[DICOM_PREAMBLE:] == DICOM_PREFIX
+                start = file.read(DICOM_PREAMBLE_BYTES + len(DICOM_PREFIX))
+            return start[DICOM_PREAMBLE_BYTES:] == DICOM_PREFIX
     return False
 
 
-def _by_suffix(path: Path) -> str | None:
-    return next((name for name, suffixes in SUFFIXES.items() if _suffix(path) in suffixes), None)
+def _find_format_by_suffix(path: Path) -> str | None:
+    suffix = _get_suffix(path)
+    for format_name, suffixes in SUFFIXES.items():
+        if suffix in suffixes:
+            return format_name
+    return None
 
 
-def _suffix(path: Path) -> str:
+def _get_suffix(path: Path) -> str:
     return ".nii.gz" if path.name.lower().endswith(".nii.gz") else path.suffix.lower()
 
 
 def is_zarr(path: Path) -> bool:
-    return path.is_dir() and any((path / marker).exists() for marker in (".zgroup", ".zarray", "zarr.json"))
+    """Tell whether the path is a folder that holds a Zarr array or group."""
+    return path.is_dir() and any((path / marker).exists() for marker in ZARR_MARKERS)
 
 
 def module(name: str) -> ModuleType:
+    """Import the module of the format with this name."""
     return importlib.import_module(f"napari_esure.io.formats.{name}")
 
 
 def writer_of(path: Path) -> Any:
-    """The module that writes this suffix, if there is one."""
-    if (name := _by_suffix(path)) is None or path.suffix.lower() in ONLY_READ:
+    """Return the module that writes files with this path's suffix, or None if there is none."""
+    format_name = _find_format_by_suffix(path)
+    if format_name is None or path.suffix.lower() in READ_ONLY_SUFFIXES:
         return None
-    found = module(DIALECTS.get((name, Path(path.stem).suffix.lower()), name))
-    return found if hasattr(found, "create") else None
+    inner_suffix = Path(path.stem).suffix.lower()
+    writer = module(VARIANT_WRITERS.get((format_name, inner_suffix), format_name))
+    return writer if hasattr(writer, "create") else None
 
 
 def stem(path: Path) -> str:
-    return path.stem[:-4] if path.stem.lower().endswith(".ome") or _suffix(path) == ".nii.gz" else path.stem
+    """Return a file's name without its suffix, which may be a double one such as .ome.tif or .nii.gz."""
+    if path.stem.lower().endswith(".ome") or _get_suffix(path) == ".nii.gz":
+        return path.stem.rpartition(".")[0]
+    return path.stem

@@ -1,4 +1,8 @@
-"""A confocal microscope may scan one line again and again, along Z or in time, and so have no Y."""
+"""Reading the line scans of a confocal microscope as images.
+
+Such a microscope may scan one line again and again, along Z or in time, so that the file's Y has a length of 1. The
+denoiser needs two-dimensional planes, so the axis along which the line is repeated is read as Y.
+"""
 
 from dataclasses import replace
 
@@ -10,20 +14,32 @@ from napari_esure.io.common import without_singletons
 
 
 def as_planes(stack: Stack) -> Stack:
-    """Without its axes of length 1. In a scan of a single line, the axis that the line moves along becomes Y."""
-    data, stated = without_singletons(stack.data, stack.axes)
-    if stack.size("Y") > 1 or not set(stated) & set("ZTQ"):
-        return replace(stack, data=data, axes=stated)
-    row = stated.index("Y")
+    """Return the stack without its axes of length 1. In a line scan, the axis that the line is repeated along is Y."""
+    data, axes = without_singletons(stack.data, stack.axes)
+    is_line_scan = stack.size("Y") == 1 and any(axis in axes for axis in "ZTQ")
+    if not is_line_scan:
+        return replace(stack, data=data, axes=axes)
+
+    y_position = axes.index("Y")
 
     def read(key: Key) -> Array:
-        return data[(*key[:row], 0, *key[row:])]
+        return data[(*key[:y_position], 0, *key[y_position:])]
 
-    shape, stated = data.shape[:row] + data.shape[row + 1 :], stated.replace("Y", "")
-    axes, _ = axes_from_names(stated, shape)
-    slow = stated[axes.index("Y")]
-    scale = {**stack.scale, "Y": stack.scale.get("Z", 0) if slow == "Z" else 0}
-    apart = f", with rows {stack.scale['T']:g} s apart" if slow == "T" and "T" in stack.scale else ""
-    remark = f"{stack.name} is an X{slow} scan, so its {slow} axis is read as Y{apart}."
-    stack = replace(stack, remarks=(*stack.remarks, remark), extras={**stack.extras, "is_line_scan": True})
-    return replace(stack, data=LazyArray(shape, data.dtype, read), axes=axes, scale=scale)
+    shape = data.shape[:y_position] + data.shape[y_position + 1 :]
+    stated_axes = axes.replace("Y", "")
+    new_axes, _ = axes_from_names(stated_axes, shape)  # this chooses another axis to serve as Y
+    slow_axis = stated_axes[new_axes.index("Y")]
+    # The step along Y is a length, so a time step cannot be kept as one. A step of 0 is no calibration.
+    y_step = stack.scale.get("Z", 0) if slow_axis == "Z" else 0
+
+    remark = f"{stack.name} is an X{slow_axis} scan, so its {slow_axis} axis is read as Y"
+    if slow_axis == "T" and "T" in stack.scale:
+        remark += f", with rows {stack.scale['T']:g} s apart"
+    return replace(
+        stack,
+        data=LazyArray(shape, data.dtype, read),
+        axes=new_axes,
+        scale={**stack.scale, "Y": y_step},
+        remarks=(*stack.remarks, f"{remark}."),
+        extras={**stack.extras, "is_line_scan": True},
+    )

@@ -1,4 +1,10 @@
-"""How a folder's numbered files lie along axes."""
+"""Working out from their names how the numbered files of a folder make one stack.
+
+For example, ``cell_t0_z0.tif`` to ``cell_t9_z4.tif`` are a series with the axes T and Z, of sizes 10 and 5. Each number
+that varies between the names is a counter, and the word before it may name its axis. The axis Q is anything but time
+(T), depth (Z) or channel (C). Only names are looked at here; `reading.py` opens the files. A remark is a sentence that
+is shown to the user as a warning.
+"""
 
 import itertools
 import math
@@ -12,90 +18,189 @@ import numpy as np
 
 from napari_esure.errors import InputError
 
-LETTERS = {"t": "T", "z": "Z", "c": "C", "w": "C", "p": "Q", "s": "Q"}
-LONG_NAMES = {"ch": "c", "channel": "c", "time": "t", "frame": "t", "slice": "z", "plane": "z", "pos": "p"}
+# The word before a number names an axis if it is one of these words, or else by its last letter.
+AXIS_BY_WORD = {"ch": "C", "channel": "C", "time": "T", "frame": "T", "slice": "Z", "plane": "Z", "pos": "Q"}
+AXIS_BY_LETTER = {
+    "t": "T",
+    "z": "Z",
+    "c": "C",
+    "w": "C",  # wavelength
+    "p": "Q",  # position
+    "s": "Q",  # stage position or site
+}
+# Gaps in the numbers mean that files are missing, unless an even count over the same range would have at least this
+# many times as many files. Such sparse numbers are no count, but something like times of day.
+MIN_SPARSE_RATIO = 2
+MAX_EXAMPLE_NAMES = 3  # names that an error message shows, of a folder without numbers
 
 
 @dataclass(frozen=True)
 class Counter:
-    """A number in the names, for each file; and the axis that the word before it names."""
+    """A number that varies between the names of the files.
+
+    Attributes
+    ----------
+    axis : str
+        The letter of the axis that the word before the number names. It is empty if that names none.
+    values : tuple of int
+        The number in each file's name.
+    """
 
     axis: str
     values: tuple[int, ...]
 
     @property
-    def span(self) -> range:
-        """The values that it would take in even steps."""
-        distinct = sorted(set(self.values))
-        return range(distinct[0], distinct[-1] + 1, math.gcd(*np.diff(np.array(distinct, object))))
+    def distinct_values(self) -> list[int]:
+        """The values in ascending order, each once."""
+        return sorted(set(self.values))
+
+    @property
+    def full_range(self) -> range:
+        """The evenly spaced values that it would take if no file were missing."""
+        distinct = self.distinct_values
+        differences = np.diff(np.array(distinct, object))  # Python's integers, since a time stamp may exceed 64 bits
+        return range(distinct[0], distinct[-1] + 1, math.gcd(*differences))
+
+    @property
+    def full_count(self) -> int:
+        """The length of `full_range`, which may be too large for `len`."""
+        values = self.full_range
+        return (values[-1] - values[0]) // values.step + 1
 
 
-def natural(path: Path) -> list[tuple[int, str]]:
+def to_natural_key(path: Path) -> list[tuple[int, str]]:
+    """Return a key that sorts names by the values of their numbers, so that "t2" comes before "t10"."""
     return [(int(part), "") if part.isdecimal() else (-1, part.lower()) for part in re.split(r"(\d+)", path.name)]
 
 
 def pattern(path: Path) -> str:
+    """Return a file's name in lower case and with # for each number, which the files of a series have in common."""
     return re.sub(r"\d+", "#", path.name.lower())
 
 
-def numbered(folder: Path, files: Sequence[Path]) -> tuple[list[Path], list[str]]:
-    """The members of the folder's one series, and remarks on the rest."""
+def find_series(folder: Path, files: Sequence[Path]) -> tuple[list[Path], list[str]]:
+    """Return the files of a folder's series in their order, and a remark on each file that is left out.
+
+    `files` are in natural order. An InputError is raised unless they hold exactly one numbered series.
+    """
     patterns = [pattern(file) for file in files]
-    if len(series := sorted({each for each in patterns if "#" in each})) != 1:
-        raise InputError(
-            f"{folder} is not one numbered series of files; its names are like {', '.join(series or patterns[:3])}."
-        )
+    numbered_patterns = sorted({each for each in patterns if "#" in each})
+    if len(numbered_patterns) != 1:
+        examples = ", ".join(numbered_patterns or patterns[:MAX_EXAMPLE_NAMES])
+        raise InputError(f"{folder} is not one numbered series of files; its names are like {examples}.")
     remarks = [f"{file.name} is not numbered, so it is left out." for file in files if not re.search(r"\d", file.name)]
-    members = [file for file, each in zip(files, patterns, strict=True) if each == series[0]]
-    return sorted(members, key=_decimals) if _is_decimal(members) else members, remarks
+    members = [file for file in files if pattern(file) == numbered_patterns[0]]
+    if _is_decimal_series(members):
+        members.sort(key=_parse_decimals)
+    return members, remarks
 
 
-def _decimals(path: Path) -> list[Fraction]:
+def _parse_decimals(path: Path) -> list[Fraction]:
     return [Fraction(number) for number in re.findall(r"\d+(?:\.\d+)?", path.name)]
 
 
-def _is_decimal(files: Sequence[Path]) -> bool:
-    """Whether the names count evenly in decimals, as in z0.75, z1.0 and z1.25, and not in two numbers."""
-    columns = [column for column in zip(*map(_decimals, files), strict=True) if len(set(column)) > 1]
-    return len(columns) == 1 and len(set(np.diff(np.array(sorted(columns[0]))))) == 1 and any(n % 1 for n in columns[0])
+def _is_decimal_series(files: Sequence[Path]) -> bool:
+    """Tell whether the names count evenly in decimals, as in z0.75, z1.0 and z1.25, and not in two separate numbers."""
+    columns = zip(*map(_parse_decimals, files), strict=True)
+    varying = [column for column in columns if len(set(column)) > 1]
+    if len(varying) != 1:
+        return False
+    (values,) = varying
+    steps = set(np.diff(np.array(sorted(values))))
+    return len(steps) == 1 and any(value % 1 for value in values)
 
 
-def layout(files: Sequence[Path], inner: str) -> tuple[str, tuple[int, ...], list[str]]:
-    """The axes and sizes of files in natural order, each of which has the `inner` axes; and remarks."""
-    counters, remarks = [Counter("", tuple(range(len(files))))] if _is_decimal(files) else _counters(files), []
-    sizes = tuple(len(set(counter.values)) for counter in counters)
-    places = set(zip(*(counter.values for counter in counters), strict=True))
-    if len(files) > 1 and len(places) < len(files):
-        raise InputError(f"Two files in {files[0].parent} have the same numbers.")
-    spanned = math.prod((c.span[-1] - c.span[0]) // c.span.step + 1 for c in counters)
-    named_grid = sum(bool(counter.axis) for counter in counters) > 1 and math.prod(sizes) > len(files)
-    # Numbers that fill under half of their span are no count, but such as times of day.
-    if len(files) < spanned < 2 * len(files) or named_grid:
-        grid = [sorted(set(c.values)) if named_grid else c.span for c in counters]
-        lacking = next(place for place in itertools.product(*grid) if place not in places)
-        words = " ".join(f"{c.axis.lower()}{at}" for c, at in zip(counters, lacking, strict=True))
-        raise InputError(f"The series in {files[0].parent} lacks a member: no file is numbered {words}.")
-    if spanned > len(files):
+def lay_out(files: Sequence[Path], file_axes: str) -> tuple[str, tuple[int, ...], list[str]]:
+    """Find the axes along which the files of a series lie, or raise an InputError if one is missing or doubled.
+
+    Parameters
+    ----------
+    files : sequence of Path
+        The files, in the order that `find_series` gives.
+    file_axes : str
+        The axes within each file, which the series cannot have again.
+
+    Returns
+    -------
+    axes : str
+        The letters of the series' axes, which go before `file_axes`.
+    sizes : tuple of int
+        The length of each of these axes. Their product is the number of files.
+    remarks : list of str
+        A remark if the numbers have gaps, and otherwise none.
+    """
+    counters = _find_counters(files)
+    sizes = tuple(len(counter.distinct_values) for counter in counters)
+    _check_complete(files, counters)
+    remarks = []
+    if math.prod(counter.full_count for counter in counters) > len(files):
         remarks.append(f"The numbers of the files in {files[0].parent.name} have gaps; they are stacked in order.")
-    if math.prod(sizes) != len(files):
-        counters, sizes = counters[-1:], (len(files),)
+    if math.prod(sizes) != len(files):  # the numbers form no grid, so the files lie along one axis
+        counters = counters[-1:]
+        sizes = (len(files),)
     axes = ""
     for counter in counters:
-        axes += next(axis for axis in counter.axis + "ZTQ" if axis == "Q" or axis not in axes + inner)
+        axes += _choose_axis(counter, taken=axes + file_axes)
     return axes, sizes, remarks
 
 
-def _counters(files: Sequence[Path]) -> list[Counter]:
-    """Those that vary. Beside named ones, one that differs in every file only counts or dates the files."""
-    counters = []
-    for found in zip(*(re.findall(r"([a-z]*)(\d+)", file.name.lower()) for file in files), strict=True):
-        word, values = found[0][0], tuple(int(number) for _, number in found)
-        if len(set(values)) > 1:
-            counters.append(Counter(LETTERS.get(LONG_NAMES.get(word, word[-1:]), ""), values))
+def _check_complete(files: Sequence[Path], counters: Sequence[Counter]) -> None:
+    """Raise an InputError if two files have the same numbers, or if the numbers show that a file is missing."""
+    present = set(zip(*(counter.values for counter in counters), strict=True))
+    if len(files) > 1 and len(present) < len(files):
+        raise InputError(f"Two files in {files[0].parent} have the same numbers.")
+
+    full_count = math.prod(counter.full_count for counter in counters)
+    combination_count = math.prod(len(counter.distinct_values) for counter in counters)
     named = [counter for counter in counters if counter.axis]
-    unique = [counter for counter in named + counters if len(set(counter.values)) == len(files)]
+    expected_values: list[Sequence[int]]
+    if len(named) > 1 and combination_count > len(files):  # named axes form a grid, however sparse their numbers are
+        expected_values = [counter.distinct_values for counter in counters]
+    elif len(files) < full_count < MIN_SPARSE_RATIO * len(files):
+        expected_values = [counter.full_range for counter in counters]
+    else:
+        return
+    missing = next(numbers for numbers in itertools.product(*expected_values) if numbers not in present)
+    label = " ".join(f"{counter.axis.lower()}{number}" for counter, number in zip(counters, missing, strict=True))
+    raise InputError(f"The series in {files[0].parent} lacks a member: no file is numbered {label}.")
+
+
+def _choose_axis(counter: Counter, taken: str) -> str:
+    """Return the axis that the counter names, or else Z, or else T, if it is not taken. Only Q may be repeated."""
+    for axis in counter.axis + "ZT":
+        if axis == "Q" or axis not in taken:
+            return axis
+    return "Q"
+
+
+def _find_counters(files: Sequence[Path]) -> list[Counter]:
+    """Return the counters that stand for axes.
+
+    A counter that differs in every file orders the files by itself, and is then the only one. The exception is an
+    unnamed one beside several named ones, as in ``img0007_t1_z2``, which merely numbers or dates the files.
+    """
+    if _is_decimal_series(files):
+        return [Counter("", tuple(range(len(files))))]
+    counters = _parse_counters(files)
+    named = [counter for counter in counters if counter.axis]
+    unique = [counter for counter in named + counters if len(counter.distinct_values) == len(files)]
     if not unique:
         return counters
-    places = list(zip(*(counter.values for counter in named), strict=True))
-    is_grid = len(named) > 1 and not unique[0].axis and places == sorted(set(places))
-    return named if is_grid else unique[:1]
+    named_numbers = list(zip(*(counter.values for counter in named), strict=True))
+    is_ordered_by_named = named_numbers == sorted(set(named_numbers))
+    if len(named) > 1 and not unique[0].axis and is_ordered_by_named:
+        return named
+    return unique[:1]
+
+
+def _parse_counters(files: Sequence[Path]) -> list[Counter]:
+    """Return a counter for each number that varies between the names, from left to right."""
+    words_and_numbers = [re.findall(r"([a-z]*)(\d+)", file.name.lower()) for file in files]
+    counters = []
+    for column in zip(*words_and_numbers, strict=True):
+        word, _ = column[0]
+        values = tuple(int(number) for _, number in column)
+        if len(set(values)) > 1:
+            axis = AXIS_BY_WORD.get(word) or AXIS_BY_LETTER.get(word[-1:], "")
+            counters.append(Counter(axis, values))
+    return counters

@@ -1,4 +1,4 @@
-"""A movie's motion as a table."""
+"""Writing the motion that was measured in a movie as a CSV table, with the shift of each frame in pixels."""
 
 import csv
 import io
@@ -10,11 +10,29 @@ from napari_esure.io.guard import Output
 
 
 def write_shifts(output: Output, motion: Motion, grid_axes: str) -> None:
-    """A row for each frame. Any other series, such as a position, is numbered in a column before it."""
-    kept = [axis for axis, name in enumerate(grid_axes) if name != "Z" and axis != motion.axis] + [motion.axis]
-    shifts = np.moveaxis(motion.shifts, kept, range(len(kept)))
-    shifts = shifts.reshape(*shifts.shape[: len(kept)], -1, 2)[..., 0, :]
-    table = csv.writer(text := io.StringIO())
-    table.writerow([*(grid_axes[axis].lower() for axis in kept[:-1]), "frame", "y", "x"])
-    table.writerows([*index, *(f"{shift:z.2f}" for shift in shifts[index])] for index in np.ndindex(shifts.shape[:-1]))
+    """Write a row for each frame, with its number and its shift along Y and X.
+
+    Parameters
+    ----------
+    output : Output
+        The granted file name.
+    motion : Motion
+        The shift of every plane. ``motion.axis`` is the axis along which the frames run.
+    grid_axes : str
+        The letters of the axes along which the stack's planes lie. The slices of a volume share one row. Any other
+        axis, such as the stage position, is numbered in a column before the frame.
+    """
+    series_axes = [axis for axis, letter in enumerate(grid_axes) if letter != "Z" and axis != motion.axis]
+    row_axes = [*series_axes, motion.axis]
+    shifts = np.moveaxis(motion.shifts, row_axes, range(len(row_axes)))
+    rows_shape = shifts.shape[: len(row_axes)]
+    first_slice_shifts = shifts.reshape(*rows_shape, -1, 2)[..., 0, :]
+
+    text = io.StringIO()
+    table = csv.writer(text)
+    series_names = [grid_axes[axis].lower() for axis in series_axes]
+    table.writerow([*series_names, "frame", "y", "x"])
+    for index in np.ndindex(rows_shape):
+        shift_y, shift_x = first_slice_shifts[index]
+        table.writerow([*index, f"{shift_y:z.2f}", f"{shift_x:z.2f}"])  # z writes -0.00 as 0.00
     output.write_bytes(text.getvalue().encode())

@@ -1,4 +1,9 @@
-"""The spellings of units in files. A stack is calibrated in micrometres and seconds."""
+"""Converting the units that files name to those of a stack, which are micrometres and seconds.
+
+A step is the distance between neighbouring pixels or planes along an axis: a time for the axis T, and a length for any
+other. A stack keeps the steps that convert in its `scale`. It keeps the others, such as those in electronvolts, in
+``extras["steps"]``, so that a result can be written with them.
+"""
 
 import re
 from collections.abc import Mapping
@@ -6,7 +11,7 @@ from typing import Any
 
 from napari_esure.data.stack import Stack
 
-# Micrometres in each unit of length
+# The size of each unit of length in micrometres, by its spellings in lower case
 _MICROMETRES = {
     ("km", "kilometer"): 1e9,
     ("m", "meter", "metre"): 1e6,
@@ -19,7 +24,7 @@ _MICROMETRES = {
     ("å", "a", "angstrom"): 1e-4,
     ("pm", "picometer"): 1e-6,
 }
-# Seconds in each unit of time
+# The size of each unit of time in seconds, by its spellings in lower case
 _SECONDS = {
     ("d", "day"): 86400.0,
     ("h", "hr", "hour"): 3600.0,
@@ -30,25 +35,62 @@ _SECONDS = {
     ("ns", "nsec", "nanosecond"): 1e-9,
     ("ps", "picosecond"): 1e-12,
 }
+_MAX_SYMBOL_LENGTH = 3  # letters; the final s of a longer name is a plural, but that of "ms" is not
+_UNCALIBRATED = (1.0, "")  # the step and unit that formats give to an axis without calibration
 
 
 def step(axis: str, value: Any, unit: str | None) -> float:
-    """A step in seconds or micrometres; 0, which a Stack drops, if it is not calibrated."""
-    table = _SECONDS if axis == "T" else _MICROMETRES
-    name = re.sub(r"\\u([0-9A-Fa-f]{4})", lambda escape: chr(int(escape[1], 16)), str(unit))  # as ImageJ writes µ
-    spellings = {name := name.strip().lower(), name.removesuffix("s") if len(name) > 3 else name}
-    return float(value or 0) * next((factor for names, factor in table.items() if spellings.intersection(names)), 0.0)
+    """Convert a step to seconds if the axis is T, and otherwise to micrometres.
+
+    The result is 0 if the value is absent or the unit is unknown. A `Stack` takes a step of 0 as no calibration.
+    """
+    unit_sizes = _SECONDS if axis == "T" else _MICROMETRES
+    return float(value or 0) * _find_unit_size(str(unit), unit_sizes)
+
+
+def _find_unit_size(unit: str, unit_sizes: Mapping[Any, float]) -> float:
+    # ImageJ writes a letter such as µ as a backslash, a u and four hexadecimal digits.
+    name = re.sub(r"\\u([0-9A-Fa-f]{4})", lambda escape: chr(int(escape[1], 16)), unit)
+    name = name.strip().lower()
+    singular = name.removesuffix("s") if len(name) > _MAX_SYMBOL_LENGTH else name
+    for spellings, size in unit_sizes.items():
+        if name in spellings or singular in spellings:
+            return size
+    return 0.0
 
 
 def calibration(steps: Mapping[str, tuple[float, str | None]]) -> tuple[dict[str, float], dict[str, tuple[float, str]]]:
-    """A stack's scale; and the steps in other units or in none, which a result is to keep as they are."""
+    """Convert a file's steps to a stack's units, and set aside those that do not convert.
+
+    Parameters
+    ----------
+    steps : mapping
+        The step and its unit, by the letter of each axis.
+
+    Returns
+    -------
+    scale : dict
+        Each axis's step in micrometres or seconds, or 0 if it does not convert.
+    other_steps : dict
+        The step and unit of each axis that has another unit or none, for ``extras["steps"]``.
+    """
     scale = {axis: step(axis, size, unit) for axis, (size, unit) in steps.items()}
-    others = {axis: (size, str(unit or "")) for axis, (size, unit) in steps.items() if size > 0 and not scale[axis]}
-    return scale, {axis: pair for axis, pair in others.items() if pair != (1, "")}
+    other_steps = {}
+    for axis, (size, unit) in steps.items():
+        stated = (size, str(unit or ""))
+        if size > 0 and not scale[axis] and stated != _UNCALIBRATED:
+            other_steps[axis] = stated
+    return scale, other_steps
 
 
 def step_and_unit(stack: Stack, axis: str, micrometre: str, second: str) -> tuple[float, str]:
-    """For a writer, which gives its names for the two units."""
+    """Return the step and unit to write for an axis. `micrometre` and `second` are the format's names for those units.
+
+    An axis without calibration has a step of 1 and an empty unit.
+    """
     if axis in stack.scale:
-        return stack.scale[axis], second if axis == "T" else micrometre
-    return stack.extras.get("steps", {}).get(axis, (1.0, "")) if axis in stack.axes else (1.0, "")
+        unit = second if axis == "T" else micrometre
+        return stack.scale[axis], unit
+    if axis in stack.axes:
+        return stack.extras.get("steps", {}).get(axis, _UNCALIBRATED)
+    return _UNCALIBRATED

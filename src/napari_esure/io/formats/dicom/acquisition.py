@@ -1,4 +1,9 @@
-"""When and how a frame was acquired, which tells it from the other frames of its slice."""
+"""Reading when and how a DICOM frame (one plane) was acquired.
+
+A scanner may record the same slice many times: in time, or with different contrast, such as echoes or diffusion
+gradients in MRI. What is read here tells those frames apart and puts them in order. An enhanced file, which holds many
+frames, also gives each an index along each of its dimensions. References such as PS3.3 are to the DICOM standard.
+"""
 
 from __future__ import annotations
 
@@ -32,13 +37,26 @@ SPACE_DIMENSIONS = {
     "PlanePositionVolumeSequence",
 }
 COMPONENTS = ("magnitude", "phase", "real", "imaginary")  # in the order of GE's private image type
-DATE_LENGTH = len("YYYYMMDD")
-GRADIENT_DECIMALS = 3  # so that rounding in the header cannot reorder two gradient directions
+DATE_LENGTH = len("YYYYMMDD")  # characters, at the start of a date and time
+# Diffusion values are rounded to this many decimals, so that rounding in the header cannot reorder two gradients.
+GRADIENT_DECIMALS = 3
 
 
 @dataclass(frozen=True)
 class Weighting:
-    """What other than time may differ between the frames of a slice."""
+    """The settings that decide a frame's contrast. Frames of a slice that differ in these are no series in time.
+
+    Attributes
+    ----------
+    diffusion : tuple of tuple of float
+        The b-values and gradients, with an entry for each name in `attributes.DIFFUSION`.
+    contrast_numbers : tuple of tuple of float
+        The flip angle, inversion time and so on, for each name in `attributes.CONTRAST_NUMBERS`.
+    contrast_names : tuple of str
+        The sequence, coil and so on, for each name in `attributes.CONTRAST_NAMES`.
+    dimension_indices : tuple of float
+        The frame's indices along those dimensions of an enhanced file that are neither time nor space.
+    """
 
     diffusion: tuple[tuple[float, ...], ...]
     contrast_numbers: tuple[tuple[float, ...], ...]
@@ -47,16 +65,47 @@ class Weighting:
 
     @property
     def sort_key(self) -> tuple[tuple[object, ...], ...]:
+        """A key that puts the weightings of every slice in the same order."""
         return self.diffusion, self.contrast_numbers, self.contrast_names, self.dimension_indices
 
 
 @dataclass(frozen=True)
 class Acquisition:
-    """A number that the header lacks is 0, and a text is empty."""
+    """When and how a frame was acquired. A number that the header lacks is 0, and a text is empty.
 
-    component: str  # one of COMPONENTS
+    Attributes
+    ----------
+    component : str
+        The part of a complex MRI signal that the frame shows, as one of `COMPONENTS`.
+    echo_number : float
+        The number of its echo.
+    echo_time : float
+        The echo time in milliseconds.
+    stack : str
+        The Stack ID, which names a group of slices within an enhanced file.
+    is_diffusion : bool
+        Whether the image type says that it is diffusion-weighted.
+    weighting : Weighting
+        The settings that decide its contrast.
+    dimension_indices : tuple of float
+        Its index along every dimension of an enhanced file.
+    temporal_position : tuple of float
+        Its position in a time series, for each name in `attributes.TEMPORAL_POSITION`.
+    number : tuple of float
+        The number of its acquisition, for each name in `attributes.ACQUISITION_NUMBER`.
+    date : str
+        The date, as YYYYMMDD.
+    time_of_day : float
+        The seconds since midnight.
+    phase : tuple of float
+        The phase of the heartbeat, the breath or a tracer's passage, for each name in `attributes.PHASE`.
+    instance_number : float
+        The Instance Number of its file.
+    """
+
+    component: str
     echo_number: float
-    echo_time: float  # milliseconds
+    echo_time: float
     stack: str
     is_diffusion: bool
     weighting: Weighting
@@ -64,8 +113,8 @@ class Acquisition:
     temporal_position: tuple[float, ...]
     number: tuple[float, ...]
     date: str
-    time_of_day: float  # seconds
-    phase: tuple[float, ...]  # of the heartbeat, the breath or a tracer's passage
+    time_of_day: float
+    phase: tuple[float, ...]
     instance_number: float
 
     @classmethod
@@ -91,7 +140,10 @@ class Acquisition:
 
 
 def _read_component(attributes: Attributes) -> str:
-    """Enhanced files and GE have attributes for this. Siemens and Philips put a letter or word in the image type."""
+    """Return which of `COMPONENTS` a frame shows, or an empty text if its header does not say.
+
+    Enhanced files and GE have attributes for this. Siemens and Philips put a letter or word in the image type.
+    """
     words = attributes.words("ComplexImageComponent") + attributes.words("ImageType")
     for number, component in enumerate(COMPONENTS):
         spellings = {component.upper(), component[0].upper()}
@@ -122,8 +174,8 @@ def _read_time(attributes: Attributes) -> tuple[str, float]:
     else:
         date = attributes.text("AcquisitionDate")
         time = attributes.text("AcquisitionTime").replace(":", "")
-    match = re.match(r"(\d\d)(\d\d)?(\d\d(?:\.\d+)?)?", time)
+    match = re.match(r"(\d\d)(\d\d)?(\d\d(?:\.\d+)?)?", time)  # HHMMSS.FFF, of which only HH is required
     if match is None:
         return date, 0.0
-    hours, minutes, seconds = map(float, match.groups("0"))
+    hours, minutes, seconds = map(float, match.groups(default="0"))
     return date, 3600 * hours + 60 * minutes + seconds

@@ -1,4 +1,9 @@
-"""The attributes of a DICOM header that are read. None of them is about the patient."""
+"""The attributes of a DICOM header that are read, and a tolerant way to read them. None is about the patient.
+
+The names are listed in groups, by what they tell of a frame (one plane). They are the standard's keywords, except for
+those in `PRIVATE`. A classic file has its attributes at the top level, and an enhanced file has them in nested
+sequences; `Attributes` flattens both into one mapping. References such as PS3.5 are to the parts of the DICOM standard.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,8 @@ import numpy as np
 
 from napari_esure.io.common import import_optional
 
-# The vendors' attributes, by group, private creator and element (PS3.5 7.8.1). The names are ours.
+# The vendors' private attributes, by group, private creator and element (PS3.5 7.8.1). They have no keywords in the
+# standard, so they are given names here.
 PRIVATE = {
     (0x0019, "SIEMENS MR HEADER", 0x0A): "SiemensImagesInMosaic",
     (0x0019, "SIEMENS MR HEADER", 0x0C): "SiemensBValue",
@@ -45,9 +51,11 @@ IMAGE_KIND = (
     "EchoNumbers",
     "StackID",
 )
+# The echo time of an MRI frame, in an enhanced file and in a classic one
 ECHO_TIME = ("EffectiveEchoTime", "EchoTime")
 
-# Frames of one slice that differ in one of the next three groups are not a series in time.
+# Frames of one slice that differ in DIFFUSION, CONTRAST_NUMBERS or CONTRAST_NAMES are not a series in time.
+# The strength (b-value) and direction of the diffusion weighting in MRI
 DIFFUSION = (
     "DiffusionBValue",
     "SiemensBValue",
@@ -68,6 +76,7 @@ DIFFUSION = (
     "DiffusionBValueYZ",
     "DiffusionBValueZZ",
 )
+# Other settings of MRI and CT that change the contrast, and are numbers
 CONTRAST_NUMBERS = (
     "PhilipsBValueNumber",
     "PhilipsGradientNumber",
@@ -78,6 +87,7 @@ CONTRAST_NUMBERS = (
     "KVP",
     "MonoenergeticEnergyEquivalent",
 )
+# Settings that change the contrast, and are text
 CONTRAST_NAMES = (
     "PhilipsGradientAxis",
     "ASLContext",
@@ -87,10 +97,12 @@ CONTRAST_NAMES = (
     "ConvolutionKernel",
 )
 
-# The frames of one slice are sorted by the next groups, in this order, and last by their instance numbers.
+# The frames of one slice are sorted by TEMPORAL_POSITION, ACQUISITION_NUMBER, ACQUISITION_TIME and PHASE, in this
+# order, and last by their instance numbers.
 TEMPORAL_POSITION = ("TemporalPositionIdentifier", "TemporalPositionIndex", "TemporalPositionTimeOffset")
 ACQUISITION_NUMBER = ("AcquisitionNumber", "FrameAcquisitionNumber")
 ACQUISITION_TIME = ("FrameAcquisitionDateTime", "AcquisitionDateTime", "AcquisitionDate", "AcquisitionTime")
+# The phase of the heartbeat, of the breath, or of a tracer's passage
 PHASE = (
     "TriggerTime",
     "NominalCardiacTriggerDelayTime",
@@ -100,6 +112,7 @@ PHASE = (
     "FrameReferenceTime",
 )
 
+# Where a frame lies in the patient, and how large its pixels are
 GEOMETRY = (
     "ImagePositionPatient",
     "ImageOrientationPatient",
@@ -107,9 +120,9 @@ GEOMETRY = (
     "SpacingBetweenSlices",
     "GridFrameOffsetVector",
 )
-RESCALING = ("RescaleSlope", "RescaleIntercept", "DoseGridScaling")
-NUMBERING = ("InstanceNumber", "DimensionIndexValues")
-FRAME_TIME = ("FrameTime", "FrameTimeVector")
+RESCALING = ("RescaleSlope", "RescaleIntercept", "DoseGridScaling")  # from stored values to physical ones
+NUMBERING = ("InstanceNumber", "DimensionIndexValues")  # of a file in its series, and of a frame in its file
+FRAME_TIME = ("FrameTime", "FrameTimeVector")  # either of these makes a file a movie
 
 # The functional groups (PS3.3 C.7.6.16), in which an enhanced file keeps what a classic one has at the top, and the
 # sequences within them. No other is entered, since a reference to another image has the same attributes.
@@ -135,6 +148,7 @@ SEQUENCES = (
     "DiffusionGradientDirectionSequence",
     "DiffusionBMatrixSequence",
 )
+# Only these are read from a header.
 ALL_NAMES = (
     *IMAGE_KIND,
     *ECHO_TIME,
@@ -155,15 +169,21 @@ ALL_NAMES = (
 
 @dataclass(frozen=True)
 class Attributes:
-    """The values that a dataset has for the names above. Anything odd reads as absent."""
+    """The values that a header has for `ALL_NAMES`. A malformed value reads as absent.
+
+    Attributes
+    ----------
+    values : mapping
+        Each value as pydicom gives it, by the attribute's name.
+    """
 
     values: Mapping[str, Any]
 
     @classmethod
     def from_dataset(cls, dataset: Any) -> Attributes:
-        """Read a file's top level, or one item of its functional groups."""
+        """Read a pydicom dataset, which is a file's top level or one item of its functional groups."""
         values = _read_private(dataset)
-        names = _standard_names()
+        names = _map_tags_to_names()
         for tag in sorted(names.keys() & dataset.keys()):
             element = dataset[tag]
             if element.is_empty:
@@ -175,6 +195,7 @@ class Attributes:
         return cls(values)
 
     def overridden_by(self, other: Attributes) -> Attributes:
+        """Return the attributes of both, with the value of `other` where each has one."""
         return Attributes({**self.values, **other.values})
 
     def words(self, name: str) -> tuple[str, ...]:
@@ -189,6 +210,7 @@ class Attributes:
         return tuple(str(each).strip(" \0") for each in value)
 
     def text(self, name: str) -> str:
+        """Return all of an attribute's values as one text, with DICOM's backslash between them."""
         return "\\".join(self.words(name))
 
     def numbers(self, name: str, count: int | None = None) -> tuple[float, ...]:
@@ -210,12 +232,17 @@ class Attributes:
 
 
 @functools.cache
-def _standard_names() -> dict[int, str]:
+def _map_tags_to_names() -> dict[int, str]:
     tag_for_keyword = import_optional("pydicom").datadict.tag_for_keyword
     return {tag_for_keyword(name): name for name in ALL_NAMES if name not in PRIVATE.values()}
 
 
 def _read_private(dataset: Any) -> dict[str, Any]:
+    """Read the attributes in `PRIVATE`.
+
+    A vendor reserves a block of 256 elements in a group by writing its name, the private creator, into the element with
+    that block's number. The number varies between files, so it has to be looked up.
+    """
     groups = {group for group, _, _ in PRIVATE}
     blocks = {
         (tag.group, str(dataset[tag].value).strip().upper()): tag.element
@@ -225,7 +252,8 @@ def _read_private(dataset: Any) -> dict[str, Any]:
     values = {}
     for (group, creator, element), name in PRIVATE.items():
         if (group, creator) in blocks:
+            full_element = (blocks[group, creator] << 8) | element
             # An anonymiser may have removed the attribute, or left a value of the wrong length.
             with suppress(KeyError, import_optional("pydicom").errors.BytesLengthException):
-                values[name] = dataset[group, blocks[group, creator] << 8 | element].value
+                values[name] = dataset[group, full_element].value
     return values

@@ -1,4 +1,9 @@
-"""The pixels of one stored DICOM frame."""
+"""Decoding the pixels of one frame (one plane) of a DICOM file.
+
+A file's transfer syntax is the identifier that says how its pixels are encoded. pydicom decodes most of them, and
+imagecodecs those grey JPEGs for which pydicom would need further packages. References such as PS3.6 are to the parts of
+the DICOM standard.
+"""
 
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -20,9 +25,14 @@ JPEG_LS_NEAR_LOSSLESS = "1.2.840.10008.1.2.4.81"
 JPEG_2000 = "1.2.840.10008.1.2.4.91"
 HTJ2K = "1.2.840.10008.1.2.4.203"
 
+# The values of the attribute Lossy Image Compression
+DECLARED_LOSSLESS = "00"
+DECLARED_LOSSY = "01"
+
 ALWAYS_LOSSY = (JPEG_BASELINE, JPEG_EXTENDED)
-USUALLY_LOSSY = (JPEG_LS_NEAR_LOSSLESS, JPEG_2000, HTJ2K)  # each has a twin for lossless data
-# pydicom needs further packages for these, but in grey they need no colour transform, and imagecodecs decodes them.
+USUALLY_LOSSY = (JPEG_LS_NEAR_LOSSLESS, JPEG_2000, HTJ2K)  # lossless data usually get another syntax
+# The function of imagecodecs for each syntax that pydicom cannot decode alone. It serves only grey frames, since they
+# need no colour transform.
 GREY_DECODERS = {
     JPEG_EXTENDED: "jpeg_decode",
     JPEG_LOSSLESS: "jpeg_decode",
@@ -34,17 +44,32 @@ INSTALL_DECODER = "Install its decoder with: pip install 'pylibjpeg[all]'"
 
 
 class StoredFrame(NamedTuple):
+    """A frame as its file stores it, which for a Siemens mosaic holds many slices.
+
+    Attributes
+    ----------
+    file : File
+        The file that holds it.
+    number : int
+        Its index among the file's frames.
+    """
+
     file: File
     number: int
 
 
 def is_lossy(syntax: str, declared: str | None) -> bool:
     """Tell whether a file has lost detail. `declared` is its Lossy Image Compression, which is optional."""
-    return declared == "01" or syntax in ALWAYS_LOSSY or (syntax in USUALLY_LOSSY and declared != "00")
+    if declared == DECLARED_LOSSY or syntax in ALWAYS_LOSSY:
+        return True
+    return syntax in USUALLY_LOSSY and declared != DECLARED_LOSSLESS
 
 
 def decode_frame(path: Path, frame: StoredFrame) -> Array:
-    """Return the stored values, through any lookup table but not rescaled. Colour is RGB."""
+    """Return a frame's pixels as (rows, columns), or as (rows, columns, 3) in RGB.
+
+    Any lookup table of the file is applied, but not its slope and intercept.
+    """
     file = frame.file
     with path.open("rb") as stream:
         stream.seek(file.offset)
@@ -66,10 +91,11 @@ def _decode_grey_jpeg(stream: BinaryIO, frame: StoredFrame) -> Array:
         number_of_frames=options["number_of_frames"],
         extended_offsets=options.get("extended_offsets"),
     )
-    samples = getattr(import_optional("imagecodecs"), GREY_DECODERS[file.syntax])(encoded)
+    decode = getattr(import_optional("imagecodecs"), GREY_DECODERS[file.syntax])
+    samples = decode(encoded)
     if samples.shape != file.frame_shape or 8 * samples.itemsize > options["bits_allocated"]:
         raise InputError(f"{file.path} is damaged: its JPEG data are not of the size that its header gives.")
-    # JPEG has no sign. Shifting the highest stored bit to the top and back gives a value its own.
+    # JPEG has no sign. Shifting the highest stored bit to the top and back extends the sign of a signed value.
     kind = "i" if options["pixel_representation"] else "u"
     unused_bits = options["bits_allocated"] - options["bits_stored"]
     pixels = samples.astype(f"{kind}{options['bits_allocated'] // 8}")
@@ -83,7 +109,7 @@ def _decode_with_pydicom(stream: BinaryIO, frame: StoredFrame) -> Array:
         raise InputError(f"{file.path} is in {file.syntax.name}. {INSTALL_DECODER}")
     try:
         pixels, _ = decoder.as_array(stream, index=frame.number, **file.options)
-    except RuntimeError as error:  # every decoder that is installed has failed; Pillow has no deep colour, for one
+    except RuntimeError as error:  # every decoder that is installed has failed; Pillow's colour has only 8 bits
         if "pylibjpeg" in decoder.available_plugins or not file.syntax.is_compressed:
             raise
         problem = f"{file.path} is cut short, damaged, or in a form of {file.syntax.name} that needs another decoder."
@@ -92,6 +118,7 @@ def _decode_with_pydicom(stream: BinaryIO, frame: StoredFrame) -> Array:
 
 
 def _apply_table(pixels: Array, path: Path) -> Any:
+    """Look the pixels up in the file's colour palette, or in its table of physical values (the modality LUT)."""
     pydicom = import_optional("pydicom")
     dataset = pydicom.dcmread(path, stop_before_pixels=True)
     if dataset.PhotometricInterpretation == "PALETTE COLOR":

@@ -1,4 +1,10 @@
-"""How the frames of one DICOM image lie along its axes."""
+"""Arranging the frames (planes) of one DICOM image along its axes, as volumes of slices.
+
+Frames are grouped into slices by their position along the normal of the plane. The frames of each slice are sorted by
+when they were acquired, and the n-th frame of every slice makes the n-th volume. The volumes run in time (T), unless
+they differ in weighting, that is in a setting such as the diffusion gradient; their axis is then Q. An image with
+missing or doubled frames is refused, and `path` only names it in the message. PS3.3 is a part of the DICOM standard.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -12,42 +18,60 @@ from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.io.formats.dicom.frames import Frame
 
-POSITION_TOLERANCE = 0.01  # pixels; headers hold rounded decimals
-STEP_TOLERANCE = 0.1  # steps; a missing slice moves another by a third of a step
-DIFFUSION_TOLERANCE = 0.05  # relative for b-values, and absolute for unit gradients; a scanner's shells differ by more
-DAY = 24 * 3600  # seconds
+POSITION_TOLERANCE = 0.01  # pixels; frames this close along the normal are one slice, as headers hold rounded decimals
+# Slices count as evenly spaced if each is within this fraction of a step of its even position. A missing slice moves
+# another by a third of a step.
+STEP_TOLERANCE = 0.1
+# Diffusion weightings within this tolerance are the same: it is relative for b-values, and absolute for the components
+# of unit gradients. The b-values that a scanner is set to differ by more.
+DIFFUSION_TOLERANCE = 0.05
+SECONDS_PER_DAY = 24 * 3600
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The frames of an image, as volumes of slices."""
+    """The frames of an image, as volumes of slices.
+
+    Attributes
+    ----------
+    volumes : sequence of sequence of Frame
+        The frames, indexed by volume and then by slice.
+    volume_axis : str
+        The letter of the axis along which the volumes lie: T for time, and Q for anything else.
+    is_guess : bool
+        Whether the headers leave the meaning of the axes open.
+    step : array of shape (3,) or None
+        The vector from one slice to the next in millimetres, if that is known and even.
+    """
 
     volumes: Sequence[Sequence[Frame]]
-    volume_axis: str  # T for time, and Q for anything else
+    volume_axis: str
     is_guess: bool
-    step: Array | None = None  # from one slice to the next, if that is known and even; in millimetres
+    step: Array | None = None
 
 
 def lay_out(path: Path, frames: list[Frame]) -> Layout:
     """Arrange the frames of one image, or refuse them if some are missing or doubled."""
     first = frames[0]
-    if len({(frame.file.uid, frame.index, frame.acquisition, frame.position) for frame in frames}) < len(frames):
+    identities = {(frame.file.uid, frame.index, frame.acquisition, frame.position) for frame in frames}
+    if len(identities) < len(frames):
         raise InputError(f"{path} holds a file of {first.file.series} twice. Remove the copy.")
     if not first.position:
         return _lay_out_without_positions(path, frames)
 
-    slices = [_sort_by_acquisition(path, each) for each in _group_into_slices(path, frames)]
+    slices = [_sort_by_acquisition(path, repeats) for repeats in _group_into_slices(path, frames)]
     step = _measure_step(path, slices)
     if any(map(_differ_in_weighting, slices)):
         return Layout(_match_weightings(path, slices), "Q", is_guess=False, step=step)
     volumes = list(zip(*slices, strict=True))
-    if first.acquisition.is_diffusion:  # whose weightings an anonymiser has removed
+    if first.acquisition.is_diffusion:  # an anonymiser has removed the weightings
         return Layout(volumes, "Q", is_guess=False, step=step)
     is_guess = len(volumes) > 1 and not _are_timed(slices[0])
     return Layout(volumes, "T", is_guess, step)
 
 
 def _lay_out_without_positions(path: Path, frames: list[Frame]) -> Layout:
+    """Make each frame a volume if they differ in weighting or are a movie, and otherwise guess that they are slices."""
     frames = _sort_by_acquisition(path, frames)
     _check_numbers(path, frames)
     planes = [[frame] for frame in frames]
@@ -59,19 +83,20 @@ def _lay_out_without_positions(path: Path, frames: list[Frame]) -> Layout:
 
 
 def _group_into_slices(path: Path, frames: list[Frame]) -> list[list[Frame]]:
-    """Return the frames at each place along the normal."""
+    """Return the frames at each position along the normal, from the lowest to the highest."""
     first = frames[0]
     series = first.file.series
-    pixel = min(first.spacing, default=1)
+    pixel_size = min(first.spacing, default=1)
     heights = np.array([frame.position for frame in frames]) @ first.normal
     order = np.argsort(heights)
-    starts = np.flatnonzero(np.diff(heights[order]) > POSITION_TOLERANCE * pixel) + 1
+    starts = np.flatnonzero(np.diff(heights[order]) > POSITION_TOLERANCE * pixel_size) + 1
     slices = [[frames[number] for number in numbers] for numbers in np.split(order, starts)]
-    counts = [len(each) for each in slices]
+    counts = [len(repeats) for repeats in slices]
     if min(counts) < max(counts):
         raise InputError(f"{path} is incomplete: a slice of {series} has {min(counts)} of its {max(counts)} frames.")
-    if any(math.dist(frame.position, each[0].position) > pixel for each in slices for frame in each):
-        raise InputError(f"{path} has tiles of {series} side by side. Put each stack in a folder of its own.")
+    for repeats in slices:
+        if any(math.dist(frame.position, repeats[0].position) > pixel_size for frame in repeats):
+            raise InputError(f"{path} has tiles of {series} side by side. Put each stack in a folder of its own.")
     return slices
 
 
@@ -82,15 +107,18 @@ def _sort_by_acquisition(path: Path, frames: list[Frame]) -> list[Frame]:
     position may be slices, which are not acquired in their order, so there the numbers come first.
     """
     times = [frame.acquisition.time_of_day for frame in frames]
-    passes_midnight = max(times) - min(times) > DAY / 2 and len({frame.acquisition.date for frame in frames}) == 1
+    dates = {frame.acquisition.date for frame in frames}
+    half_day = SECONDS_PER_DAY / 2
+    # Times that are over half a day apart, with no change of date, are taken to be on either side of midnight.
+    passes_midnight = max(times) - min(times) > half_day and len(dates) == 1
 
     def rank(frame: Frame) -> tuple[Any, ...]:
         acquisition = frame.acquisition
         time = acquisition.time_of_day
-        if passes_midnight and time < DAY / 2:
-            time += DAY
-        by_time = acquisition.number, acquisition.date, time, acquisition.phase
-        by_number = acquisition.instance_number, frame.index
+        if passes_midnight and time < half_day:
+            time += SECONDS_PER_DAY
+        by_time = (acquisition.number, acquisition.date, time, acquisition.phase)
+        by_number = (acquisition.instance_number, frame.index)
         order = (by_time, by_number) if frame.position else (by_number, by_time)
         return acquisition.dimension_indices, acquisition.temporal_position, order, acquisition.weighting.sort_key
 
@@ -115,19 +143,21 @@ def _match_weightings(path: Path, slices: list[list[Frame]]) -> list[Sequence[Fr
     Weightings are matched by rank, since some differ a little between slices, as inversion times do.
     """
     ranked = [sorted(frames, key=lambda frame: frame.acquisition.weighting.sort_key) for frames in slices]
-    volume_of = {volume[0]: volume for volume in zip(*ranked, strict=True)}
-    for first, volume in volume_of.items():
+    volume_by_first_frame = {volume[0]: volume for volume in zip(*ranked, strict=True)}
+    for first, volume in volume_by_first_frame.items():
         if not all(_have_same_diffusion(first, frame) for frame in volume):
             series = first.file.series
             raise InputError(f"{path} is incomplete: the slices of {series} have different diffusion weightings.")
-    return [volume_of[frame] for frame in slices[0]]
+    return [volume_by_first_frame[frame] for frame in slices[0]]
 
 
 def _have_same_diffusion(one: Frame, other: Frame) -> bool:
     for ours, theirs in zip(one.acquisition.weighting.diffusion, other.acquisition.weighting.diffusion, strict=True):
         if ours == theirs:
             continue
-        if len(ours) != len(theirs) or not np.allclose(ours, theirs, DIFFUSION_TOLERANCE, DIFFUSION_TOLERANCE):
+        if len(ours) != len(theirs):
+            return False
+        if not np.allclose(ours, theirs, rtol=DIFFUSION_TOLERANCE, atol=DIFFUSION_TOLERANCE):
             return False
     return True
 
@@ -138,9 +168,10 @@ def _measure_step(path: Path, slices: list[list[Frame]]) -> Array | None:
     if len(slices) == 1:
         return first.normal * (first.slice_spacing or 1)
     positions = np.array([frames[0].position for frames in slices])
-    even, step = np.linspace(positions[0], positions[-1], len(positions), retstep=True)
-    if np.linalg.norm(positions - even, axis=1).max() <= STEP_TOLERANCE * np.linalg.norm(step):
+    even_positions, step = np.linspace(positions[0], positions[-1], len(positions), retstep=True)
+    if np.linalg.norm(positions - even_positions, axis=1).max() <= STEP_TOLERANCE * np.linalg.norm(step):
         return np.asarray(step)
+    # Uneven slices may be meant. They are refused only if the numbers also show that one is missing.
     _check_numbers(path, [frame for frames in slices for frame in frames])
     return None
 
@@ -150,5 +181,5 @@ def _check_numbers(path: Path, frames: list[Frame]) -> None:
     numbers = sorted({frame.file.number for frame in frames if frame.file.number is not None})
     steps = np.diff(numbers)
     if len(set(steps)) > 1:
-        lacking = numbers[np.argmax(steps)] + steps.min()
-        raise InputError(f"{path} is incomplete: {frames[0].file.series} has a gap, and no image {lacking}.")
+        missing = numbers[np.argmax(steps)] + steps.min()
+        raise InputError(f"{path} is incomplete: {frames[0].file.series} has a gap, and no image {missing}.")

@@ -1,4 +1,9 @@
-"""The images of a DICOM file or folder, as stacks."""
+"""Listing the images of a DICOM file or folder, and loading one as a stack whose pixels stay on disk.
+
+The frames (planes) of all files are grouped into images by `images.py`, and those of one image are arranged by
+`layout.py`. This module adds the pixels, the calibration, and the position in the patient, which a result keeps if it
+is written as NIfTI. References such as PS3.3 are to the parts of the DICOM standard.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,11 +27,16 @@ from napari_esure.io.formats.nifti import MILLIMETRE, Grid
 from napari_esure.io.limits import check_fits
 from napari_esure.io.registry import format_of
 
-TO_RAS = np.diag([-1.0, -1, 1, 1])  # from DICOM's left, back and head
+# DICOM's coordinates run to the patient's left, posterior and superior (LPS), and NIfTI's to the right, anterior and
+# superior (RAS). This affine matrix converts them.
+LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
+MILLISECONDS_PER_SECOND = 1000
+NO_RESCALING = (1, 0)  # the slope and intercept that leave the stored values as they are
 
 
 def entries(path: Path) -> list[Entry]:
-    members = sorted(file for file in path.iterdir() if _is_member(file)) if path.is_dir() else [path]
+    """List the images of a file, or of all the DICOM files in a folder, with the largest first."""
+    members = sorted(file for file in path.iterdir() if _is_visible_dicom(file)) if path.is_dir() else [path]
     images = group_into_images(frame for file in members for frame in read_frames(file))
     return [
         Entry(
@@ -40,7 +50,7 @@ def entries(path: Path) -> list[Entry]:
 
 
 def are_slices(files: Sequence[Path]) -> bool:
-    """Tell whether any of the files belong together in space. Radiographs and whole movies each stand alone."""
+    """Tell whether several of the files are slices of one volume. Radiographs and whole movies each stand alone."""
     import_optional("pydicom")
     frames: list[Frame] = []
     for file in files:
@@ -49,7 +59,7 @@ def are_slices(files: Sequence[Path]) -> bool:
     return any(image[0].position and image[0].file is not image[-1].file for image in group_into_images(frames))
 
 
-def _is_member(file: Path) -> bool:
+def _is_visible_dicom(file: Path) -> bool:
     return not file.name.startswith(".") and format_of(file) == "dicom"
 
 
@@ -57,14 +67,15 @@ def _load(path: Path, frames: list[Frame]) -> Stack:
     first = frames[0]
     layout = lay_out(path, frames)
     data = _stack_pixels(layout.volumes)
-    data, axes = without_singletons(data, f"{layout.volume_axis}ZYXS"[: len(data.shape)])
-    name = f"DICOM {first.file.series}"  # it goes into results, and exports are often named after the patient
+    all_axes = f"{layout.volume_axis}ZYXS"[: len(data.shape)]  # grey pixels have no samples (S)
+    data, axes = without_singletons(data, all_axes)
+    name = f"DICOM {first.file.series}"  # it is saved in results, and a file may be named after the patient
     extras: Extras = {
         ANONYMOUS_NAME: name,
-        "inverted": first.file.options["photometric_interpretation"] == "MONOCHROME1",
+        "inverted": first.file.options["photometric_interpretation"] == "MONOCHROME1",  # zero is white
     }
     if layout.step is not None and first.spacing and "S" not in axes and not first.may_be_mirrored:
-        extras["grid"] = _place_grid(layout, layout.step, axes)
+        extras["grid"] = _make_nifti_grid(layout, layout.step, axes)
     return Stack(
         data,
         axes,
@@ -78,14 +89,14 @@ def _load(path: Path, frames: list[Frame]) -> Stack:
 
 
 def _calibrate(layout: Layout) -> dict[str, float]:
-    """Return the steps. A stack drops those that are 0, and those of axes that it lacks."""
+    """Return the steps in micrometres and seconds. A stack drops those that are 0, and those of axes that it lacks."""
     first = layout.volumes[0][0]
     scale = {axis: size * MILLIMETRE for axis, size in zip("YX", first.spacing, strict=False)}
     if layout.step is not None:
         scale["Z"] = float(layout.step @ first.normal) * MILLIMETRE
     elif not first.position:
         scale["Z"] = first.slice_spacing * MILLIMETRE
-    scale["T"] = (first.file.frame_time or 0) / 1000
+    scale["T"] = (first.file.frame_time or 0) / MILLISECONDS_PER_SECOND
     return scale
 
 
@@ -98,25 +109,28 @@ def _list_remarks(layout: Layout, frames: list[Frame]) -> list[str]:
     return [*remarks, *frames[0].remarks]
 
 
-def _place_grid(layout: Layout, step: Array, axes: str) -> Grid:
-    """Place the voxels by PS3.3, equation C.7.6.2.1-1, with a column for the slices."""
+def _make_nifti_grid(layout: Layout, step: Array, axes: str) -> Grid:
+    """Locate the voxels in the patient by PS3.3, equation C.7.6.2.1-1, with a column for the step between slices."""
     first = layout.volumes[0][0]
     along_row, down_column = np.reshape(first.orientation, (2, 3))
-    columns = along_row * first.spacing[1], down_column * first.spacing[0], step, first.position
-    affine = TO_RAS @ np.vstack([np.column_stack(columns), [0, 0, 0, 1]])
-    dims: tuple[int, ...] = (*reversed(first.shape), len(layout.volumes[0]))
+    row_spacing, column_spacing = first.spacing
+    columns = [along_row * column_spacing, down_column * row_spacing, step, first.position]
+    affine = LPS_TO_RAS @ np.vstack([np.column_stack(columns), [0, 0, 0, 1]])
+    dims: tuple[int, ...] = (*reversed(first.shape), len(layout.volumes[0]))  # NIfTI lists X first
     if len(layout.volumes) > 1:
         dims += (len(layout.volumes),)
     return Grid(dims, axes, affine=affine)
 
 
 def _stack_pixels(volumes: Sequence[Sequence[Frame]]) -> Sliceable:
+    """Return the rescaled pixels as a lazy array of (volume, slice, row, column), and then any colour samples."""
     frames = [frame for volume in volumes for frame in volume]
     examples = _decode_examples(frames)
     stored_shape = examples[0].shape
     stored_type = np.result_type(*examples)
-    rescalings = {(frame.slope, frame.intercept) for frame in frames} - {(1, 0)}
-    dtype = np.result_type(stored_type, *{rescaled_type(stored_type, *rescaling) for rescaling in rescalings})
+    rescalings = {(frame.slope, frame.intercept) for frame in frames} - {NO_RESCALING}
+    rescaled_types = {rescaled_type(stored_type, slope, intercept) for slope, intercept in rescalings}
+    dtype = np.result_type(stored_type, *rescaled_types)
     stored_frames = [
         read_whole(decode_frame, frame.file.path, StoredFrame(frame.file, frame.index), stored_shape, stored_type)
         for frame in frames
@@ -126,7 +140,7 @@ def _stack_pixels(volumes: Sequence[Sequence[Frame]]) -> Sliceable:
     def read(number: int, key: Key) -> Array:
         frame = frames[number]
         stored = stored_frames[number]
-        if frame.shape != frame.file.frame_shape:
+        if frame.shape != frame.file.frame_shape:  # one slice of a mosaic
             top, left = frame.corner
             block = stored[top : top + height, left : left + width][key]
         else:
@@ -145,7 +159,7 @@ def _decode_examples(frames: list[Frame]) -> list[Array]:
     examples = []
     for (bits, _), frame in by_type.items():
         file = frame.file
-        shape = *file.frame_shape, file.options["samples_per_pixel"]
+        shape = (*file.frame_shape, file.options["samples_per_pixel"])
         check_fits(f"Each frame of {file.path.name}", shape, max(bits // 8, 1))
         examples.append(decode_frame(file.path, StoredFrame(file, frame.index)))
     return examples

@@ -1,4 +1,10 @@
-"""ImageJ's hyperstacks: up to TZCYX, in that order, with their calibration in the description."""
+"""Reading and writing the metadata of ImageJ's TIFFs, which it calls hyperstacks.
+
+A hyperstack has up to the axes TZCYX, in that order, and S for 8-bit RGB. Its calibration is a list of keys and values
+in the first page's description, which tifffile parses into a header. How it is displayed is kept in the stack's
+``extras["imagej"]``, so that a result looks like its input. A table is a lookup table (LUT) of shape (3, 256), and a
+ramp is one that runs evenly from black to a colour. In writing, `like` is the stack that the file is made for.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,160 +13,282 @@ from typing import Any
 import numpy as np
 from numpy.polynomial.polynomial import polyval
 
-from napari_esure.data.array_types import Array
+from napari_esure.data.array_types import Array, Key
 from napari_esure.data.extras import Extras
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.io.colours import BLACK, WHITE, colours_of, of_table, ramp
+from napari_esure.io.colours import BLACK, WHITE, colours_of, find_ramp_colour, make_ramp
 from napari_esure.io.formats.tiff.pages import needs_inverted_table
-from napari_esure.io.formats.tiff.vendors import pixel_sizes
+from napari_esure.io.formats.tiff.vendors import read_pixel_sizes
 from napari_esure.io.units import calibration, step_and_unit
 
-ORDER = "TZCYXS"
-TYPES = (np.uint8, np.uint16, np.int16, np.float32)
-UNRELATED = "unrelated"  # our key in the description: the axes that stand in for Q, which ImageJ lacks
-NO_FUNCTION = 20  # ij.measure.Calibration's code for uncalibrated values
-# By their numbers in ij.measure.Calibration, with the formulas of its CurveFitter.
-FUNCTIONS: dict[int, Callable[..., Array]] = {
-    **dict.fromkeys(range(4), lambda x, *coefficients: polyval(x, coefficients)),
-    4: lambda x, a, b: a * np.exp(b * x),
-    5: lambda x, a, b: a * x**b,
-    6: lambda x, a, b: a * np.log(b * x),
-    7: lambda x, a, b, c, d: d + (a - d) / (1 + (x / c) ** b),
-    8: lambda x, a, b, c, d: b * (x - a).clip(0) ** c * np.exp(-(x - a) / d),
-    9: lambda x, a, b, c: a + b * np.log(x - c),
-    10: lambda x, a, b, c, d: c * ((x - a) / (d - x)).clip(0) ** (1 / b),
-    11: lambda x, a, b, c: a * np.exp(-b * x) + c,
-    13: lambda x, a, b, c: a * (1 - np.exp(-b * x)) + c,
-    21: lambda x: np.log10(255 / x.clip(0.5)),
+AXIS_ORDER = "TZCYXS"
+SUPPORTED_DTYPES = (np.uint8, np.uint16, np.int16, np.float32)
+# This package's own key in the header. ImageJ has no axis for unrelated images (Q), so these are stored along Z or T,
+# and the key lists those letters.
+UNRELATED_AXES_KEY = "unrelated"
+DISPLAY_KEYS = ("LUTs", "Ranges", "mode", "Info", "vunit")  # the entries of the header that a result inherits
+COLORMAP_SCALE = 257  # takes the 8 bits of a table to the 16 bits of TIFF's colour map: 255 * 257 = 65535
+
+# A calibration function turns stored integers x into the values that ImageJ shows. The header gives its code as "cf",
+# and its coefficients as "c0", "c1" and so on. The codes are those of ImageJ's class ij.measure.Calibration, and the
+# formulas those of its CurveFitter.
+STRAIGHT_LINE = 0
+NO_FUNCTION = 20
+CALIBRATION_FUNCTIONS: dict[int, Callable[..., Array]] = {
+    **dict.fromkeys(range(4), lambda x, *coefficients: polyval(x, coefficients)),  # polynomials of degree 1 to 4
+    4: lambda x, a, b: a * np.exp(b * x),  # exponential
+    5: lambda x, a, b: a * x**b,  # power
+    6: lambda x, a, b: a * np.log(b * x),  # logarithm
+    7: lambda x, a, b, c, d: d + (a - d) / (1 + (x / c) ** b),  # Rodbard
+    8: lambda x, a, b, c, d: b * (x - a).clip(0) ** c * np.exp(-(x - a) / d),  # gamma variate
+    9: lambda x, a, b, c: a + b * np.log(x - c),  # shifted logarithm
+    10: lambda x, a, b, c, d: c * ((x - a) / (d - x)).clip(0) ** (1 / b),  # the second form of Rodbard (RODBARD2)
+    11: lambda x, a, b, c: a * np.exp(-b * x) + c,  # exponential with an offset
+    13: lambda x, a, b, c: a * (1 - np.exp(-b * x)) + c,  # exponential recovery
+    21: lambda x: np.log10(255 / x.clip(0.5)),  # uncalibrated optical density
 }
+MAX_COEFFICIENTS = 5  # those of a polynomial of degree 4
+SIGNED_16_BIT_COEFFICIENTS = [-32768, 1]  # ImageJ stores int16 as uint16, with this straight line
 
 
-def described(stack: Stack, file: Any) -> Stack:
-    info = file.imagej_metadata
-    if "scales" in info:  # SCIFIO, whose resolution tags are in other units than it says
-        columns = (str(info.get(key, "")).split(",") for key in ("axes", "scales", "units"))
-        steps = {a[0]: (float(s), u) for a, s, u in zip(*columns, strict=False) if a in ("X", "Y", "Z", "Time")}
-    else:
-        sizes = pixel_sizes(file) | {"Z": abs(info.get("spacing", 1))}
-        steps = {axis: (size, info.get(f"{axis.lower()}unit", info.get("unit"))) for axis, size in sizes.items()}
-        steps = {axis: (size, unit) for axis, (size, unit) in steps.items() if unit not in (None, "pixel", "pixels")}
-        steps["T"] = info.get("finterval", 0), info.get("tunit", "s")
-    scale, other_steps = calibration(steps)
-    defaults = {} if {"spacing", "scales"} & info.keys() else {"Z": scale.get("Z")}
-    labels, count = np.atleast_1d(info.get("Labels", [])).tolist(), info.get("channels", 1)
-    display = {key: info[key] for key in ("LUTs", "Ranges", "mode", "Info", "vunit") if key in info}
-    if not (by_channel := labels == labels[:count] * (len(labels) // count)):
+def with_metadata(stack: Stack, file: Any) -> Stack:
+    """Return the stack of a `tifffile.TiffFile` with its calibration, channel names and display settings."""
+    header = file.imagej_metadata
+    scale, other_steps = calibration(_read_steps(file))
+    # Without a stated spacing ImageJ assumes one unit between slices, which is no measurement.
+    states_z_step = "spacing" in header or "scales" in header
+    default_steps = {} if states_z_step else {"Z": scale.get("Z")}
+    display = {key: header[key] for key in DISPLAY_KEYS if key in header}
+
+    # Each plane has a label. The labels are channel names if they repeat with the channels.
+    labels = np.atleast_1d(header.get("Labels", [])).tolist()
+    channel_count = header.get("channels", 1)
+    channels = labels[:channel_count]
+    if labels != channels * (len(labels) // channel_count):
         display["Labels"] = labels
-    if stack.dtype.kind in "iu" and stack.dtype.itemsize <= 2 and info.get("cf", NO_FUNCTION) != NO_FUNCTION:
-        stack = _through_function(stack, info)
-        display.pop("Ranges", None)  # of the stored values
-    # ImageJ keeps the table of a single channel in the page's colour map, whatever the pixels' type.
-    colormap = file.pages.first.colormap
-    tables = _tables(display) if count > 1 or colormap is None else [colormap >> 8]
-    extras: Extras = {**stack.extras, "imagej": display, "steps": other_steps, "default_steps": defaults}
-    if stack.dtype.kind == "f" and tables and all(of_table(table[:, ::-1]) not in (None, BLACK) for table in tables):
-        extras["inverted"] = True  # which is how floats say that white is zero
-        tables = [table[:, ::-1] for table in tables]
-    extras["colours"] = tuple(of_table(table) for table in tables)
+        channels = []
+
+    is_8_or_16_bit = stack.dtype.kind in "iu" and stack.dtype.itemsize <= 2
+    if is_8_or_16_bit and header.get("cf", NO_FUNCTION) != NO_FUNCTION:
+        stack = _apply_calibration_function(stack, header)
+        display.pop("Ranges", None)  # these are ranges of the stored values
+
+    extras: Extras = {**stack.extras, "imagej": display, "steps": other_steps, "default_steps": default_steps}
+    tables = _read_tables(file, display, channel_count)
+    reversed_tables = [table[:, ::-1] for table in tables]
+    if stack.dtype.kind == "f" and tables and all(map(_is_visible_ramp, reversed_tables)):
+        extras["inverted"] = True  # inverted tables are how floats say that white is zero
+        tables = reversed_tables
+    extras["colours"] = tuple(find_ramp_colour(table) for table in tables)
+
+    unrelated_axes = header.get(UNRELATED_AXES_KEY, "")
     return replace(
         stack,
-        axes="".join("Q" if axis in info.get(UNRELATED, "") else axis for axis in stack.axes),
+        axes="".join("Q" if axis in unrelated_axes else axis for axis in stack.axes),
         scale=scale,
-        channels=tuple(labels[:count]) if by_channel else (),
-        origin={axis: -info.get(f"{axis.lower()}origin", 0) for axis in "XYZ"},
+        channels=tuple(channels),
+        # ImageJ gives the pixel at which the origin lies, and a stack the position of its first pixel.
+        origin={axis: -header.get(f"{axis.lower()}origin", 0) for axis in "XYZ"},
         extras=extras,
     )
 
 
-def _tables(display: dict[str, Any]) -> list[Array]:
+def _read_steps(file: Any) -> dict[str, tuple[float, str | None]]:
+    """Return the step along each axis, with its unit as the file spells it."""
+    header = file.imagej_metadata
+    if "scales" in header:
+        return _read_scifio_steps(header)
+    sizes = read_pixel_sizes(file) | {"Z": abs(header.get("spacing", 1))}
+    steps = {}
+    for axis, size in sizes.items():
+        unit = header.get(f"{axis.lower()}unit", header.get("unit"))
+        if unit not in (None, "pixel", "pixels"):
+            steps[axis] = (size, unit)
+    steps["T"] = (header.get("finterval", 0), header.get("tunit", "s"))
+    return steps
+
+
+def _read_scifio_steps(header: dict[str, Any]) -> dict[str, tuple[float, str | None]]:
+    """Read the lists that ImageJ2's library SCIFIO adds. Its resolution tags are in other units than it says."""
+    names = str(header.get("axes", "")).split(",")
+    sizes = str(header["scales"]).split(",")
+    units = str(header.get("units", "")).split(",")
+    return {
+        name[0]: (float(size), unit)
+        for name, size, unit in zip(names, sizes, units, strict=False)
+        if name in ("X", "Y", "Z", "Time")
+    }
+
+
+def _read_tables(file: Any, display: dict[str, Any], channel_count: int) -> list[Array]:
+    """Return the channels' tables. That of a single channel is in the page's colour map, whatever the pixels' type."""
+    colormap = file.pages.first.colormap
+    if channel_count > 1 or colormap is None:
+        return _get_tables(display)
+    return [colormap >> 8]  # from 16 bits to 8
+
+
+def _get_tables(display: dict[str, Any]) -> list[Array]:
     tables = display.get("LUTs", [])
-    return tables if isinstance(tables, list) else [tables]
+    return tables if isinstance(tables, list) else [tables]  # tifffile gives a single table without a list
 
 
-def _through_function(stack: Stack, info: dict[str, Any]) -> Stack:
-    """The values that ImageJ shows. It stores signed integers this way too."""
-    if info["cf"] not in FUNCTIONS:
-        raise InputError(f"{stack.name} has ImageJ's calibration function {info['cf']}. Save it there as 32-bit.")
-    stored, lowest = stack.data, np.iinfo(stack.dtype).min
-    coefficients = [info[f"c{number}"] for number in range(5) if f"c{number}" in info]
-    with np.errstate(all="ignore"):
-        table = FUNCTIONS[info["cf"]](np.arange(256.0**stack.dtype.itemsize), *coefficients)
-        table = table.astype(np.int16 if (info["cf"], coefficients) == (0, [-32768, 1]) else np.float32)
-    return replace(stack, data=LazyArray(stack.shape, table.dtype, lambda key: table[stored[key].astype(int) - lowest]))
+def _is_visible_ramp(table: Array) -> bool:
+    return find_ramp_colour(table) not in (None, BLACK)
 
 
-def hyperstack_axes(like: Stack, dtype: np.dtype[Any]) -> str | None:
-    """ImageJ's letter for each axis, or Q for a needless one; None if it cannot hold the stack.
+def _apply_calibration_function(stack: Stack, header: dict[str, Any]) -> Stack:
+    """Return the stack with the values that ImageJ shows, by looking up each stored integer."""
+    code = header["cf"]
+    if code not in CALIBRATION_FUNCTIONS:
+        raise InputError(f"{stack.name} has ImageJ's calibration function {code}. Save it there as 32-bit.")
+    coefficients = [header[f"c{number}"] for number in range(MAX_COEFFICIENTS) if f"c{number}" in header]
+    is_signed_16_bit = code == STRAIGHT_LINE and coefficients == SIGNED_16_BIT_COEFFICIENTS
+    limits = np.iinfo(stack.dtype)
+    levels = np.arange(2**limits.bits, dtype=float)
+    with np.errstate(all="ignore"):  # a function need not be defined at every level
+        values = CALIBRATION_FUNCTIONS[code](levels, *coefficients)
+        values = values.astype(np.int16 if is_signed_16_bit else np.float32)
 
-    It has colour pixels only in 8 bits, so other samples become channels.
+    def read(key: Key) -> Array:
+        return np.asarray(values[stack.data[key].astype(int) - limits.min])
+
+    return replace(stack, data=LazyArray(stack.shape, values.dtype, read))
+
+
+def choose_hyperstack_axes(like: Stack, dtype: np.dtype[Any]) -> str | None:
+    """Return ImageJ's letter for each axis of a stack, or None if a hyperstack cannot hold it in this type.
+
+    ImageJ has colour pixels only as 8-bit RGB, so other samples (S) become channels. An axis Q becomes Z or T, unless
+    it has a length of 1 and so need not be stored.
     """
-    letters = list(like.axes.replace("S", "S" if dtype == np.uint8 and like.size("S") == 3 else "C"))
-    for place in reversed(range(len(letters))):
-        if letters[place] == "Q" and like.shape[place] > 1:
-            letters[place] = next((letter for letter in "ZT" if letter not in letters), "?")
-    return "".join(letters) if dtype in TYPES and "?" not in letters and letters.count("C") < 2 else None
-
-
-def options(like: Stack, dtype: np.dtype[Any], axes: str, record: str) -> dict[str, Any]:
-    """For tifffile, given `hyperstack_axes`."""
-    sizes = dict(zip(axes, like.shape, strict=True))
-    metadata, channels = {"axes": ORDER, **like.extras.get("imagej", {})}, like.channels
-    metadata["Info"] = "\n".join(filter(None, (metadata.get("Info"), record)))
-    if unrelated := "".join(new for old, new in zip(like.axes, axes, strict=True) if old == "Q" != new):
-        metadata[UNRELATED] = unrelated
-    if "S" in like.axes and "S" not in axes:
-        channels, shown = _as_composite(like)
-        metadata |= shown
-    if needs_inverted_table(like, dtype) and "S" not in like.axes:
-        metadata["LUTs"] = _inverted_tables(like)
-    elif "colours" in like.extras:
-        metadata["LUTs"] = _tables_of(like)
-    metadata |= {"mode": "composite"} if like.size("C") > 1 else {}
-    if channels:
-        metadata["Labels"] = list(channels) * (sizes.get("T", 1) * sizes.get("Z", 1))
-    (x, unit), (y, y_unit), (z, z_unit), (t, t_unit) = (step_and_unit(like, axis, "um", "sec") for axis in "XYZT")
-    if unit or y_unit or z_unit:
-        units = {"unit": unit, "yunit": y_unit, "zunit": z_unit}
-        metadata |= {key: _escaped(name or "pixel") for key, name in units.items() if key == "unit" or name != unit}
-    metadata |= {"spacing": z} if z_unit else {}
-    metadata |= {"finterval": t, "tunit": _escaped(t_unit)} if t_unit else {}
-    metadata |= {f"{axis.lower()}origin": -at for axis, at in like.origin.items() if axis in "XYZ"}
-    shape = tuple(sizes.get(axis, 1) for axis in ORDER)
-    look = {"photometric": "rgb"} if "S" in axes else {"colormap": _colormap(like, dtype)}
-    return {"shape": shape, "imagej": True, "metadata": metadata, "resolution": (1 / x, 1 / y), **look}
-
-
-def _colormap(like: Stack, dtype: np.dtype[Any]) -> Array | None:
-    """For a single channel, in TIFF's 16 bits. tifffile writes none for int16, and one would undo an inversion."""
-    colour, *others = colours_of(like)
-    if not others and needs_inverted_table(like, dtype):
-        return _inverted_tables(like)[0].astype(np.uint16) * 257
-    if others or colour is None or colour == WHITE or dtype == np.int16 or like.extras.get("inverted"):
+    is_8_bit_rgb = dtype == np.uint8 and like.size("S") == 3
+    letters = list(like.axes if is_8_bit_rgb else like.axes.replace("S", "C"))
+    if dtype not in SUPPORTED_DTYPES or letters.count("C") > 1:
         return None
-    return ramp(colour).astype(np.uint16) * 257
+    for position in reversed(range(len(letters))):
+        if letters[position] == "Q" and like.shape[position] > 1:
+            free_letters = [letter for letter in "ZT" if letter not in letters]
+            if not free_letters:
+                return None
+            letters[position] = free_letters[0]
+    return "".join(letters)
 
 
-def _inverted_tables(like: Stack) -> list[Array]:
-    return [np.ascontiguousarray(ramp(colour or WHITE)[:, ::-1]) for colour in colours_of(like)]
+def make_options(like: Stack, dtype: np.dtype[Any], axes: str, record: str) -> dict[str, Any]:
+    """Return the keyword arguments with which `tifffile.imwrite` writes a hyperstack.
+
+    Parameters
+    ----------
+    like : Stack
+    dtype : numpy.dtype
+        The type of the stored pixels.
+    axes : str
+        The letters from `choose_hyperstack_axes`.
+    record : str
+        The text that says how a result was made. It is added to ImageJ's "Info".
+    """
+    sizes = dict(zip(axes, like.shape, strict=True))
+    header = {"axes": AXIS_ORDER, **like.extras.get("imagej", {})}
+    header["Info"] = "\n".join(text for text in (header.get("Info"), record) if text)
+    unrelated_axes = "".join(new for old, new in zip(like.axes, axes, strict=True) if old == "Q" and new != "Q")
+    if unrelated_axes:
+        header[UNRELATED_AXES_KEY] = unrelated_axes
+
+    channels = like.channels
+    if "S" in like.axes and "S" not in axes:
+        channels, display = _show_samples_as_channels(like)
+        header |= display
+    if needs_inverted_table(like, dtype) and "S" not in like.axes:
+        header["LUTs"] = _make_inverted_tables(like)
+    elif "colours" in like.extras:
+        header["LUTs"] = _make_tables(like)
+    if like.size("C") > 1:
+        header["mode"] = "composite"
+    if channels:
+        header["Labels"] = list(channels) * (sizes.get("T", 1) * sizes.get("Z", 1))
+
+    calibration_entries, resolution = _make_calibration(like)
+    options = {
+        "shape": tuple(sizes.get(axis, 1) for axis in AXIS_ORDER),
+        "imagej": True,
+        "metadata": header | calibration_entries,
+        "resolution": resolution,
+    }
+    if "S" in axes:
+        return options | {"photometric": "rgb"}
+    return options | {"colormap": _make_colormap(like, dtype)}
 
 
-def _tables_of(like: Stack) -> list[Array]:
-    """A channel without a colour keeps its table, which may be one such as Fire."""
-    kept = _tables(like.extras.get("imagej", {}))
-    kept = kept if len(kept) == like.size("C") else [ramp(WHITE)] * like.size("C")
-    return [ramp(colour) if colour else table for colour, table in zip(colours_of(like), kept, strict=True)]
+def _make_calibration(like: Stack) -> tuple[dict[str, Any], tuple[float, float]]:
+    """Return the header's entries for the units, steps and origin, and the pixels per unit along X and Y."""
+    x_step, x_unit = step_and_unit(like, "X", "um", "sec")
+    y_step, y_unit = step_and_unit(like, "Y", "um", "sec")
+    z_step, z_unit = step_and_unit(like, "Z", "um", "sec")
+    t_step, t_unit = step_and_unit(like, "T", "um", "sec")
+    entries: dict[str, Any] = {}
+    if x_unit or y_unit or z_unit:
+        entries["unit"] = _escape_unit(x_unit or "pixel")
+        if y_unit != x_unit:
+            entries["yunit"] = _escape_unit(y_unit or "pixel")
+        if z_unit != x_unit:
+            entries["zunit"] = _escape_unit(z_unit or "pixel")
+    if z_unit:
+        entries["spacing"] = z_step
+    if t_unit:
+        entries["finterval"] = t_step
+        entries["tunit"] = _escape_unit(t_unit)
+    for axis, position in like.origin.items():
+        if axis in "XYZ":
+            entries[f"{axis.lower()}origin"] = -position
+    return entries, (1 / x_step, 1 / y_step)
 
 
-def _as_composite(like: Stack) -> tuple[tuple[str, ...], dict[str, Any]]:
-    """Channel names, and the display in which the samples look as they did. Alpha is not shown."""
-    count = like.size("S")
-    names = ("red", "green", "blue", "alpha")[:count] if count > 2 else ("grey", "alpha")[:count]
-    colours = np.eye(count, 3) if count > 2 else np.array([[1, 1, 1], [0, 0, 0]])[:count]
-    shown = {"mode": "composite", "LUTs": [np.outer(colour, np.arange(256)).astype(np.uint8) for colour in colours]}
-    return names, shown | ({"Ranges": (0.0, 255.0) * count} if like.extras.get("dtype") == np.uint8 else {})
+def _make_colormap(like: Stack, dtype: np.dtype[Any]) -> Array | None:
+    """Return the table of a single channel as TIFF's colour map, or None if it needs none or cannot have one."""
+    colours = colours_of(like)
+    if len(colours) > 1:
+        return None
+    if needs_inverted_table(like, dtype):
+        return _make_inverted_tables(like)[0].astype(np.uint16) * COLORMAP_SCALE
+    colour = colours[0]
+    if colour is None or colour == WHITE:
+        return None
+    # tifffile writes no colour map for int16, and one would take the place of the tag that says that white is zero.
+    if dtype == np.int16 or like.extras.get("inverted"):
+        return None
+    return make_ramp(colour).astype(np.uint16) * COLORMAP_SCALE
 
 
-def _escaped(unit: str) -> str:
+def _make_inverted_tables(like: Stack) -> list[Array]:
+    return [np.ascontiguousarray(make_ramp(colour or WHITE)[:, ::-1]) for colour in colours_of(like)]
+
+
+def _make_tables(like: Stack) -> list[Array]:
+    """Return a ramp for each channel's colour. A channel without one keeps the input's table, such as Fire."""
+    inherited = _get_tables(like.extras.get("imagej", {}))
+    if len(inherited) != like.size("C"):
+        inherited = [make_ramp(WHITE)] * like.size("C")
+    return [make_ramp(colour) if colour else table for colour, table in zip(colours_of(like), inherited, strict=True)]
+
+
+def _show_samples_as_channels(like: Stack) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """Return channel names for a colour pixel's samples, and the header's entries that show them as the picture was."""
+    sample_count = like.size("S")
+    # Alpha is black, and so is not shown.
+    if sample_count > 2:
+        colours = {"red": "#ff0000", "green": "#00ff00", "blue": "#0000ff", "alpha": BLACK}
+    else:
+        colours = {"grey": WHITE, "alpha": BLACK}
+    names = tuple(colours)[:sample_count]
+    display: dict[str, Any] = {"mode": "composite", "LUTs": [make_ramp(colours[name]) for name in names]}
+    if like.extras.get("dtype") == np.uint8:  # the input's type, whose whole range was shown
+        display["Ranges"] = (0.0, 255.0) * sample_count
+    return names, display
+
+
+def _escape_unit(unit: str) -> str:
+    """Write each letter outside ASCII, such as µ, as a Java escape, as ImageJ does."""
     return "".join(letter if letter.isascii() else f"\\u{ord(letter):04X}" for letter in unit)

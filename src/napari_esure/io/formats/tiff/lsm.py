@@ -1,4 +1,10 @@
-"""The acquisition in a Zeiss LSM file, from the scan information as tifffile names it."""
+"""Reading how an image was acquired from a Zeiss LSM file, the TIFF of Zeiss's confocal microscopes.
+
+The acquisition is each channel's optics, from which a point spread function can be computed, and the time of each
+frame. The keys are tifffile's names for the fields of the header. A track is Zeiss's word for a set of lasers and
+detectors that are used together, and each detector that records gives one channel. Facts are keyword arguments of
+`Optics.stated`, with wavelengths in nanometres.
+"""
 
 import re
 from collections.abc import Iterator
@@ -10,55 +16,61 @@ from napari_esure.data.acquisition import Acquisition, PlaneLog
 from napari_esure.data.optics import Optics, choose_laser, shared_optics
 from napari_esure.data.stack import Stack
 
-TRANSMITTED_DETECTORS = ("ChD", "T PMT")
-MEDIA = {"Oil": "Oil", "W": "Water", "Water": "Water", "Glyc": "Glycerol", "Imm": "Multi"}  # as objectives are engraved
+TRANSMITTED_DETECTORS = ("ChD", "T PMT")  # how the names of the detectors of transmitted light begin
+MULTIPHOTON_DETECTOR = "NDD"  # how the name of a non-descanned detector begins, which serves multiphoton imaging
+# OME's name for each immersion medium, by the word that is engraved on an objective
+MEDIA = {"Oil": "Oil", "W": "Water", "Water": "Water", "Glyc": "Glycerol", "Imm": "Multi"}
 
 
-def read_acquisition(info: dict[str, Any], stack: Stack) -> Acquisition:
-    scan = info.get("ScanInformation", {})
+def read_acquisition(header: dict[str, Any], stack: Stack) -> Acquisition:
+    """Read the optics of the stack's channels and the times of its frames from tifffile's ``lsm_metadata``."""
+    scan = header.get("ScanInformation", {})
     objective = _read_objective(scan.get("Objective", ""))
     optics = [Optics.stated(**objective, **facts) for facts in _read_channels(scan)]
     if len(optics) != stack.size("C"):  # as in a spectral scan, or with a ratio channel
+        # Detectors cannot be matched to channels, so each channel gets what all the detectors have in common.
         optics = [shared_optics(optics or [Optics.stated(**objective)])] * stack.size("C")
     values = {}
-    stamps = np.asarray(info.get("TimeStamps", ()), float)
-    if len(stamps) == stack.size("T") > 1:
-        values["time"] = (stamps - stamps[0]).reshape([-1 if axis == "T" else 1 for axis in stack.axes])
+    time_stamps = np.asarray(header.get("TimeStamps", ()), float)  # seconds
+    if stack.size("T") > 1 and len(time_stamps) == stack.size("T"):
+        along_time = [-1 if axis == "T" else 1 for axis in stack.axes]
+        values["time"] = (time_stamps - time_stamps[0]).reshape(along_time)
     return Acquisition(optics, PlaneLog.of(stack.axes, stack.shape, values))
 
 
 def _read_objective(name: str) -> dict[str, Any]:
-    """Read a name such as "Plan-Apochromat 100x/1.4 Oil Ph3"."""
+    """Read the magnification, numerical aperture and medium from a name such as "Plan-Apochromat 100x/1.4 Oil Ph3"."""
     facts = {"objective": name, "medium": next((MEDIA[word] for word in name.split() if word in MEDIA), "")}
-    if figures := re.search(r"([\d.]+)x/([\d.]+)", name):
-        facts |= {"magnification": figures[1], "na": figures[2]}
+    if match := re.search(r"(?P<magnification>[\d.]+)x/(?P<na>[\d.]+)", name):
+        facts |= match.groupdict()
     return facts
 
 
 def _read_channels(scan: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the facts of each detector that recorded an image, track by track."""
     for track in scan.get("Tracks", ()):
         if not track.get("Acquire") or track.get("IsBleachTrack"):
             continue
-        lines = [light.get("Wavelength", 0) for light in track.get("IlluminationChannels", ())]
+        laser_lines = [light.get("Wavelength", 0) for light in track.get("IlluminationChannels", ())]
         for detector in track.get("DetectionChannels", ()):
             if detector.get("Acquire"):
-                yield _read_detector(detector, lines)
+                yield _read_detector(detector, laser_lines)
 
 
-def _read_detector(detector: dict[str, Any], lines: list[float]) -> dict[str, Any]:
+def _read_detector(detector: dict[str, Any], laser_lines: list[float]) -> dict[str, Any]:
     name = detector.get("ChannelName", "")
     band = _read_band(detector)
     return {
-        "mode": "MultiPhotonMicroscopy" if name.startswith("NDD") else "LaserScanningConfocalMicroscopy",
+        "mode": "MultiPhotonMicroscopy" if name.startswith(MULTIPHOTON_DETECTOR) else "LaserScanningConfocalMicroscopy",
         "illumination": "Transmitted" if name.startswith(TRANSMITTED_DETECTORS) else "",
         "wavelength": sum(band) / 2 if band else None,
-        "excitation": choose_laser(lines, band),
+        "excitation": choose_laser(laser_lines, band),
         "pinhole_diameter": detector.get("PinholeDiameter"),
     }
 
 
 def _read_band(detector: dict[str, Any]) -> tuple[float, float] | None:
-    """Read the range of a spectral detector, or of a filter such as "BP 505-530". A long-pass filter has none."""
+    """Read the wavelengths that a spectral detector passes, or a filter such as "BP 505-530". A long-pass has none."""
     if detector.get("SpiWavelengthStart") and detector.get("SpiWavelengthStop"):
         return detector["SpiWavelengthStart"], detector["SpiWavelengthStop"]
     edges = re.search(r"(\d{3})\s*-\s*(\d{3})", detector.get("FilterName", ""))

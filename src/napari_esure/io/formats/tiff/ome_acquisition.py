@@ -1,4 +1,10 @@
-"""The acquisition in OME-XML (schema 2016-06): the objective, each channel's light, and the planes' log."""
+"""Reading and writing how an image was acquired, in the XML of an OME-TIFF (schema 2016-06).
+
+An `Acquisition` has two parts. `Optics` describes the objective and the light of one channel, and facts are a
+dictionary of its fields. A `PlaneLog` holds each plane's time, exposure and stage position. `read_acquisition` takes
+both from the XML, and `add_acquisition` puts them into the XML that tifffile has written for a result. In the search
+paths, ``{*}`` matches any version of the schema.
+"""
 
 import functools
 import math
@@ -16,53 +22,65 @@ from napari_esure.data.optics import Optics, shared_optics
 from napari_esure.io.common import known_axes, to_number
 from napari_esure.io.units import step
 
-SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
-NAMESPACE = "napari-esure/optics"  # of the annotations that hold what the schema has no attribute for
-UNCALIBRATED = "reference frame"  # the schema's unit for a position, unless another is named
+SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"  # the XML namespace of what is written
+ANNOTATION_NAMESPACE = (
+    "napari-esure/optics"  # marks the annotations that hold the facts that the schema has no attribute for
+)
+UNCALIBRATED = "reference frame"  # the schema's default unit for a position, which has no known size
 
-# By each field of Optics, its attribute in the XML.
-OBJECTIVE = {"na": "LensNA", "magnification": "NominalMagnification", "medium": "Immersion", "objective": "Model"}
-WORDS = {"mode": "AcquisitionMode", "illumination": "IlluminationType", "contrast": "ContrastMethod"}
-LENGTHS = {  # with the schema's default unit, which is also ours
+# The attributes of an Objective, by the field of Optics that each holds
+OBJECTIVE_ATTRIBUTES = {
+    "na": "LensNA",
+    "magnification": "NominalMagnification",
+    "medium": "Immersion",
+    "objective": "Model",
+}
+# The attributes of a Channel that hold one of the schema's words, by the field of Optics
+WORD_ATTRIBUTES = {"mode": "AcquisitionMode", "illumination": "IlluminationType", "contrast": "ContrastMethod"}
+# The attributes of a Channel that hold a length, each with the unit that both the schema and Optics have by default
+LENGTH_ATTRIBUTES = {
     "wavelength": ("EmissionWavelength", "nm"),
     "excitation": ("ExcitationWavelength", "nm"),
     "pinhole_diameter": ("PinholeSize", MICROMETRE),
 }
-# By each quantity of a PlaneLog, its attribute in a Plane or in a StageLabel.
-TIMES = {"time": "DeltaT", "exposure": "ExposureTime"}
-POSITIONS = {"x": "PositionX", "y": "PositionY", "z": "PositionZ"}
-STAGE_LABEL = {"x": "X", "y": "Y", "stage_z": "Z"}
+# The attributes of a Plane, by the quantity of a PlaneLog that each holds
+TIME_ATTRIBUTES = {"time": "DeltaT", "exposure": "ExposureTime"}
+POSITION_ATTRIBUTES = {"x": "PositionX", "y": "PositionY", "z": "PositionZ"}
+# The attributes of a StageLabel, which gives the position of the image as a whole
+STAGE_LABEL_ATTRIBUTES = {"x": "X", "y": "Y", "stage_z": "Z"}
 
 
 def read_acquisition(root: Element, image: Element, axes: str, shape: Sequence[int]) -> Acquisition:
     """Read the acquisition of an image, to which tifffile gives these axes and this shape."""
     objective = _read_objective(root, image)
     channels = image.iterfind("{*}Pixels/{*}Channel")
-    optics = [Optics.stated(**objective | _read_channel(root, channel)) for channel in channels]
+    optics = [Optics.stated(**(objective | _read_channel(root, channel))) for channel in channels]
     return Acquisition(optics or [Optics.stated(**objective)], _read_planes(image, axes, shape))
 
 
 def _read_objective(root: Element, image: Element) -> dict[str, Any]:
-    """Read the objective that the image names, or else the only one."""
-    used = next((found.attrib for found in image.iterfind("{*}ObjectiveSettings")), {})
+    """Read the facts of the objective that the image names, or else the only one."""
+    settings = next((found.attrib for found in image.iterfind("{*}ObjectiveSettings")), {})
     lenses = [found.attrib for found in root.iterfind("{*}Instrument/{*}Objective")]
-    lenses = [lens for lens in lenses if used.get("ID") in (None, lens.get("ID"))]
+    lenses = [lens for lens in lenses if settings.get("ID") in (None, lens.get("ID"))]
     lens = lenses[0] if len(lenses) == 1 else {}
-    facts = {name: lens.get(attribute) for name, attribute in OBJECTIVE.items()}
-    if facts["medium"] in (None, "Multi", "Other"):
-        facts["medium"] = used.get("Medium", facts["medium"])
-    return facts | {"immersion": used.get("RefractiveIndex")}
+    facts = {name: lens.get(attribute) for name, attribute in OBJECTIVE_ATTRIBUTES.items()}
+    if facts["medium"] in (None, "Multi", "Other"):  # the settings may say which medium was used
+        facts["medium"] = settings.get("Medium", facts["medium"])
+    return facts | {"immersion": settings.get("RefractiveIndex")}
 
 
 def _read_channel(root: Element, channel: Element) -> dict[str, Any]:
-    facts: dict[str, Any] = {name: channel.get(attribute) for name, attribute in WORDS.items()}
-    for name, (attribute, unit) in LENGTHS.items():
-        facts[name] = _read_quantity(channel, attribute, "X", unit, unit)
+    """Read a channel's facts from its attributes, its light source, and this package's annotations."""
+    facts: dict[str, Any] = {name: channel.get(attribute) for name, attribute in WORD_ATTRIBUTES.items()}
+    for name, (attribute, unit) in LENGTH_ATTRIBUTES.items():
+        facts[name] = _read_length(channel, attribute, default_unit=unit, unit=unit)
     for source in channel.iterfind("{*}LightSourceSettings"):
-        if not facts["excitation"] > 0:
+        if not facts["excitation"] > 0:  # it is NaN if it is absent
             facts["excitation"] = _read_laser(root, source)
     linked = {link.get("ID") for link in channel.iterfind("{*}AnnotationRef")}
-    for annotation in root.iterfind(f"{{*}}StructuredAnnotations/{{*}}MapAnnotation[@Namespace='{NAMESPACE}']"):
+    own_annotations = f"{{*}}StructuredAnnotations/{{*}}MapAnnotation[@Namespace='{ANNOTATION_NAMESPACE}']"
+    for annotation in root.iterfind(own_annotations):
         if annotation.get("ID") in linked:
             facts |= {entry.get("K", ""): entry.text for entry in annotation.iterfind("{*}Value/{*}M")}
     return facts
@@ -70,19 +88,29 @@ def _read_channel(root: Element, channel: Element) -> dict[str, Any]:
 
 def _read_laser(root: Element, settings: Element) -> float:
     """Read the wavelength that a channel's light source was set to, or else that source's own."""
-    lasers = [each for each in root.iterfind("{*}Instrument/{*}Laser") if each.get("ID") == settings.get("ID")]
-    wavelengths = (_read_quantity(each, "Wavelength", "X", "nm", "nm") for each in (settings, *lasers))
-    return next((wavelength for wavelength in wavelengths if wavelength > 0), math.nan)
+    lasers = [laser for laser in root.iterfind("{*}Instrument/{*}Laser") if laser.get("ID") == settings.get("ID")]
+    for element in (settings, *lasers):
+        wavelength = _read_length(element, "Wavelength", default_unit="nm", unit="nm")
+        if wavelength > 0:
+            return wavelength
+    return math.nan
 
 
-def _read_quantity(element: Element, attribute: str, axis: str, default_unit: str, unit: str) -> float:
-    """Read a time (for axis T) or a length, in `unit`. It is NaN if it is absent, or cannot be converted."""
-    own_unit = element.get(f"{attribute}Unit", default_unit)
-    return to_number(element.get(attribute)) * _unit_ratio(axis, own_unit, unit)
+def _read_length(element: Element, attribute: str, default_unit: str, unit: str) -> float:
+    """Read a length in `unit`, or NaN if it is absent or cannot be converted. The XML may omit its `default_unit`."""
+    stated_unit = element.get(f"{attribute}Unit", default_unit)
+    return to_number(element.get(attribute)) * _find_unit_ratio("X", stated_unit, unit)
 
 
-@functools.lru_cache
-def _unit_ratio(axis: str, old_unit: str, new_unit: str) -> float:
+def _read_seconds(element: Element, attribute: str) -> float:
+    """Read a time in seconds, or NaN if it is absent or cannot be converted."""
+    stated_unit = element.get(f"{attribute}Unit", "s")
+    return to_number(element.get(attribute)) * _find_unit_ratio("T", stated_unit, "s")
+
+
+@functools.lru_cache  # a long movie asks for the same ratio for every plane
+def _find_unit_ratio(axis: str, old_unit: str, new_unit: str) -> float:
+    """Return the factor between two units of time (for the axis T) or of length, or NaN if either is unknown."""
     if old_unit == new_unit:
         return 1.0
     old_size = step(axis, 1, old_unit)
@@ -91,45 +119,61 @@ def _unit_ratio(axis: str, old_unit: str, new_unit: str) -> float:
 
 
 def _read_planes(image: Element, axes: str, shape: Sequence[int]) -> PlaneLog:
+    """Read each plane's time and position. A position that a plane lacks is that of the image's stage label."""
     planes = image.findall("{*}Pixels/{*}Plane")
     label = next(image.iterfind("{*}StageLabel"), Element("StageLabel"))
-    units = [plane.get(f"{name}Unit") for plane in planes[:1] for name in POSITIONS.values()]
-    units += [label.get(f"{name}Unit") for name in STAGE_LABEL.values()]
-    unit = MICROMETRE if any(step("X", 1, each) for each in units) else UNCALIBRATED
+    unit = _choose_position_unit(planes, label)
     values: dict[str, Any] = {
-        name: _read_quantity(label, attribute, "X", UNCALIBRATED, unit) for name, attribute in STAGE_LABEL.items()
+        name: _read_length(label, attribute, UNCALIBRATED, unit) for name, attribute in STAGE_LABEL_ATTRIBUTES.items()
     }
-    grid = [1 if axis in "YXS" else size for axis, size in zip(axes, shape, strict=True)]
-    sizes = _plane_counts(next(image.iterfind("{*}Pixels"), Element("Pixels")))
+    grid_shape = [1 if axis in "YXS" else size for axis, size in zip(axes, shape, strict=True)]
+    plane_counts = _count_planes(next(image.iterfind("{*}Pixels"), Element("Pixels")))
     if set(axes) <= set("TZCYXS"):  # Micro-Manager's axes may be in another order than the XML's
-        sizes = {axis: sizes[axis] for axis in sorted(sizes, key=axes.find)}
-    if planes and math.prod(sizes.values()) == math.prod(grid):
-        numbers = _number_planes(planes, sizes)
-        for name, attribute in (TIMES | POSITIONS).items():
-            measure = ("T", "s", "s") if name in TIMES else ("X", UNCALIBRATED, unit)
-            column = np.array([_read_quantity(plane, attribute, *measure) for plane in planes])
-            is_known = np.isfinite(column) & (numbers >= 0)
-            table = np.full(math.prod(grid), values.get(name, math.nan))
-            table[numbers[is_known]] = column[is_known]
-            values[name] = table.reshape(grid)
+        plane_counts = {axis: plane_counts[axis] for axis in sorted(plane_counts, key=axes.find)}
+    if planes and math.prod(plane_counts.values()) == math.prod(grid_shape):
+        plane_numbers = _number_planes(planes, plane_counts)
+        for name, attribute in (TIME_ATTRIBUTES | POSITION_ATTRIBUTES).items():
+            if name in TIME_ATTRIBUTES:
+                stated = np.array([_read_seconds(plane, attribute) for plane in planes])
+            else:
+                stated = np.array([_read_length(plane, attribute, UNCALIBRATED, unit) for plane in planes])
+            is_valid = np.isfinite(stated) & (plane_numbers >= 0)
+            by_plane = np.full(math.prod(grid_shape), values.get(name, math.nan))
+            by_plane[plane_numbers[is_valid]] = stated[is_valid]
+            values[name] = by_plane.reshape(grid_shape)
     return PlaneLog.of(known_axes(axes), shape, values, unit)
 
 
-def _plane_counts(pixels: Element) -> dict[str, int]:
+def _choose_position_unit(planes: Sequence[Element], label: Element) -> str:
+    """Return micrometres if the first plane or the stage label names a unit of length, and else `UNCALIBRATED`."""
+    stated_units = [label.get(f"{attribute}Unit") for attribute in STAGE_LABEL_ATTRIBUTES.values()]
+    if planes:
+        stated_units += [planes[0].get(f"{attribute}Unit") for attribute in POSITION_ATTRIBUTES.values()]
+    return MICROMETRE if any(step("X", 1, unit) for unit in stated_units) else UNCALIBRATED
+
+
+def _count_planes(pixels: Element) -> dict[str, int]:
     """Count the planes along T, Z and C, from the slowest axis to the fastest. Further axes are folded into these."""
-    counts = {axis: int(pixels.get(f"Size{axis}", 1)) for axis in reversed(pixels.get("DimensionOrder", "XYZCT")[2:])}
-    samples = next((int(channel.get("SamplesPerPixel", 1)) for channel in pixels.iterfind("{*}Channel")), 1)
-    counts["C"] //= max(samples, 1)
+    fastest_first = pixels.get("DimensionOrder", "XYZCT")[len("XY") :]
+    counts = {axis: int(pixels.get(f"Size{axis}", 1)) for axis in reversed(fastest_first)}
+    # SizeC counts red, green and blue separately, but they share a plane.
+    sample_count = next((int(channel.get("SamplesPerPixel", 1)) for channel in pixels.iterfind("{*}Channel")), 1)
+    counts["C"] //= max(sample_count, 1)
     return counts
 
 
-def _number_planes(planes: Sequence[Element], sizes: Mapping[str, int]) -> Array:
-    """Return the place of each plane in the order of storage, or -1 for one that lies outside the image."""
-    texts = [[plane.get(f"The{axis}", "0") for plane in planes] for axis in sizes]
-    indices = np.array([[int(text) if text.isdecimal() else -1 for text in column] for column in texts])
-    shape = tuple(sizes.values())
-    is_inside = ((indices >= 0) & (shape > indices.T).T).all(0)
+def _number_planes(planes: Sequence[Element], plane_counts: Mapping[str, int]) -> Array:
+    """Return the index of each plane in the order of storage, or -1 for one that lies outside the image."""
+    indices = np.array([[_read_index(plane, axis) for plane in planes] for axis in plane_counts])  # (axis, plane)
+    shape = tuple(plane_counts.values())
+    sizes = np.array(shape)[:, np.newaxis]
+    is_inside = ((indices >= 0) & (indices < sizes)).all(axis=0)
     return np.where(is_inside, np.ravel_multi_index(tuple(indices), shape, mode="clip"), -1)
+
+
+def _read_index(plane: Element, axis: str) -> int:
+    text = plane.get(f"The{axis}", "0")
+    return int(text) if text.isdecimal() else -1
 
 
 def add_acquisition(xml: str | bytes, acquisition: Acquisition) -> bytes:
@@ -141,14 +185,18 @@ def add_acquisition(xml: str | bytes, acquisition: Acquisition) -> bytes:
     (image,) = root.iterfind("Image")
     (pixels,) = image.iterfind("Pixels")
 
-    objective = shared_optics(acquisition.optics).facts
-    objective = {name: value for name, value in objective.items() if name in OBJECTIVE or name == "immersion"}
-    before_pixels = [*_add_objective(root, image, objective), *_stage_label(acquisition.planes)]
-    place = list(image).index(pixels)
-    image[place:place] = before_pixels
+    # The schema has one objective for an image, so it gets the facts that all channels share. Each keeps the rest.
+    shared_facts = shared_optics(acquisition.optics).facts
+    objective = {
+        name: value for name, value in shared_facts.items() if name in OBJECTIVE_ATTRIBUTES or name == "immersion"
+    }
+    # The schema fixes the order of the elements, and these come just before Pixels.
+    before_pixels = _add_objective(root, image, objective) + _make_stage_label(acquisition.planes)
+    pixels_position = list(image).index(pixels)
+    image[pixels_position:pixels_position] = before_pixels
     for channel, optics in zip(pixels.findall("Channel"), acquisition.optics, strict=True):
         _add_channel(root, channel, {name: value for name, value in optics.facts.items() if name not in objective})
-    pixels.extend(_planes(acquisition.planes, _plane_counts(pixels)))
+    pixels.extend(_make_planes(acquisition.planes, _count_planes(pixels)))
     return b'<?xml version="1.0" encoding="UTF-8"?>' + ElementTree.tostring(root, "us-ascii")
 
 
@@ -157,7 +205,7 @@ def _add_objective(root: Element, image: Element, facts: Mapping[str, Any]) -> l
     if not facts:
         return []
     instrument = Element("Instrument", ID="Instrument:0")
-    attributes = {attribute: str(facts[name]) for name, attribute in OBJECTIVE.items() if name in facts}
+    attributes = {attribute: str(facts[name]) for name, attribute in OBJECTIVE_ATTRIBUTES.items() if name in facts}
     SubElement(instrument, "Objective", attributes, ID="Objective:0")
     root.insert(list(root).index(image), instrument)
     settings = Element("ObjectiveSettings", ID="Objective:0")
@@ -167,53 +215,60 @@ def _add_objective(root: Element, image: Element, facts: Mapping[str, Any]) -> l
 
 
 def _add_channel(root: Element, channel: Element, facts: Mapping[str, Any]) -> None:
+    """Set the attributes of a channel, and annotate it with the facts that the schema cannot hold."""
     others = {}
     for name, value in facts.items():
         if name == "mode" and value not in OME_MODES:
-            channel.set(WORDS[name], "Other")
+            channel.set(WORD_ATTRIBUTES[name], "Other")
             others[name] = value
-        elif name in WORDS:
-            channel.set(WORDS[name], value)
-        elif name in LENGTHS:
-            attribute, unit = LENGTHS[name]
+        elif name in WORD_ATTRIBUTES:
+            channel.set(WORD_ATTRIBUTES[name], value)
+        elif name in LENGTH_ATTRIBUTES:
+            attribute, unit = LENGTH_ATTRIBUTES[name]
             channel.attrib |= {attribute: str(value), f"{attribute}Unit": unit}
         else:
             others[name] = value
-    if not others:
-        return
+    if others:
+        _annotate_channel(root, channel, others)
+
+
+def _annotate_channel(root: Element, channel: Element, facts: Mapping[str, Any]) -> None:
+    """Store facts as a list of keys and values, to which the channel refers."""
     annotations = root.find("StructuredAnnotations")
     if annotations is None:
         annotations = SubElement(root, "StructuredAnnotations")
     identifier = f"Annotation:{len(annotations)}"
-    entries = SubElement(SubElement(annotations, "MapAnnotation", ID=identifier, Namespace=NAMESPACE), "Value")
-    for name, value in others.items():
+    annotation = SubElement(annotations, "MapAnnotation", ID=identifier, Namespace=ANNOTATION_NAMESPACE)
+    entries = SubElement(annotation, "Value")
+    for name, value in facts.items():
         SubElement(entries, "M", K=name).text = str(value)
     channel.insert(0, Element("AnnotationRef", ID=identifier))
 
 
-def _stage_label(log: PlaneLog) -> list[Element]:
-    """Return the position of the stack as a whole, if it has one that its planes do not give."""
-    whole = log.fitted("", ()).values
-    if "stage_z" not in whole:
+def _make_stage_label(log: PlaneLog) -> list[Element]:
+    """Return an element with the position of the stack as a whole, or none if its planes give all of that."""
+    constants = log.fitted("", ()).values  # fitting the log to no axes leaves what is the same in every plane
+    if "stage_z" not in constants:
         return []
     label = Element("StageLabel", Name="Stage")
-    for name, attribute in STAGE_LABEL.items():
-        if name in whole:
-            label.attrib |= {attribute: str(float(whole[name])), f"{attribute}Unit": log.unit}
+    for name, attribute in STAGE_LABEL_ATTRIBUTES.items():
+        if name in constants:
+            label.attrib |= {attribute: str(float(constants[name])), f"{attribute}Unit": log.unit}
     return [label]
 
 
-def _planes(log: PlaneLog, sizes: Mapping[str, int]) -> Iterator[Element]:
-    columns = [
-        (attribute, "s" if name in TIMES else log.unit, log.values[name].ravel().tolist())
-        for name, attribute in (TIMES | POSITIONS).items()
-        if name in log.values
-    ]
+def _make_planes(log: PlaneLog, plane_counts: Mapping[str, int]) -> Iterator[Element]:
+    """Yield an element for each plane with its time and position, unless the log has neither."""
+    columns = []
+    for name, attribute in (TIME_ATTRIBUTES | POSITION_ATTRIBUTES).items():
+        if name in log.values:
+            unit = "s" if name in TIME_ATTRIBUTES else log.unit
+            columns.append((attribute, unit, log.values[name].ravel().tolist()))
     if not columns:
         return
-    for number, index in enumerate(np.ndindex(*sizes.values())):
-        plane = Element("Plane", {f"The{axis}": str(at) for axis, at in zip(sizes, index, strict=True)})
-        for attribute, unit, column in columns:
-            if math.isfinite(column[number]):
-                plane.attrib |= {attribute: str(column[number]), f"{attribute}Unit": unit}
+    for number, indices in enumerate(np.ndindex(*plane_counts.values())):
+        plane = Element("Plane", {f"The{axis}": str(index) for axis, index in zip(plane_counts, indices, strict=True)})
+        for attribute, unit, values in columns:
+            if math.isfinite(values[number]):
+                plane.attrib |= {attribute: str(values[number]), f"{attribute}Unit": unit}
         yield plane

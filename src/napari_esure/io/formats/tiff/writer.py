@@ -1,4 +1,9 @@
-"""Writing TIFF: ImageJ's dialect where it fits, else OME, else plain with a JSON description."""
+"""Writing a .tif file, in the metadata convention (dialect) that suits the stack.
+
+That is an ImageJ hyperstack where one can hold the stack, or else OME-TIFF, or else a plain TIFF with a JSON
+description. A GeoTIFF, and a single picture without metadata, are always plain. Throughout, `like` is the stack whose
+shape and metadata the file is to have, and `record` is the text that says how a result was made.
+"""
 
 import math
 from collections.abc import Iterator
@@ -15,49 +20,65 @@ from napari_esure.io.colours import colours_of
 from napari_esure.io.common import OWN_KEY
 from napari_esure.io.formats.tiff import geotiff, imagej, ome
 from napari_esure.io.formats.tiff.pages import (
-    LARGEST_CLASSIC,
-    allocated,
+    MAX_CLASSIC_BYTES,
+    allocate_pages,
     is_big,
+    make_resolution_options,
+    make_sample_options,
     needs_inverted_table,
-    resolution_options,
-    samples_options,
 )
 
 
 @contextmanager
 def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterator[Writable]:
-    axes = imagej.hyperstack_axes(like, dtype)
-    if geotiff.tags(like) or not _needs_dialect(like, dtype):
-        yield _plain(path, like, dtype, record)
-    elif axes and like.size("Y") * like.size("X") * like.size("S") * dtype.itemsize < LARGEST_CLASSIC:
-        order = order_ending_in(imagej.ORDER, axes)
-        # Past 4 GB ImageJ itself lists only the first page; it cannot open BigTIFF.
-        options = imagej.options(like, dtype, axes, record) | {"truncate": is_big(like, dtype), "bigtiff": False}
-        yield allocated(path, like, dtype, order, options)
+    """Create a TIFF with pixels of `dtype`, and yield them as an array to be filled."""
+    imagej_axes = imagej.choose_hyperstack_axes(like, dtype)
+    plane_bytes = like.size("Y") * like.size("X") * like.size("S") * dtype.itemsize
+    if geotiff.make_tags(like) or not _needs_dialect(like, dtype):
+        yield _create_plain(path, like, dtype, record)
+    elif imagej_axes and plane_bytes < MAX_CLASSIC_BYTES:
+        order = order_ending_in(imagej.AXIS_ORDER, imagej_axes)
+        options = imagej.make_options(like, dtype, imagej_axes, record)
+        # ImageJ cannot open BigTIFF. Past 4 GB its own files list only the first page, which tifffile calls truncated.
+        options |= {"truncate": is_big(like, dtype), "bigtiff": False}
+        yield allocate_pages(path, like, dtype, order, options)
     elif dtype.kind != "c" and "Q" not in like.axes and not ome.explain_unsupported(like, dtype):
         with ome.create(path, like, dtype, record) as target:
             yield target
     else:
-        yield _plain(path, like, dtype, record)
+        yield _create_plain(path, like, dtype, record)
 
 
 def _needs_dialect(like: Stack, dtype: np.dtype[Any]) -> bool:
-    """Not so for one bare picture; unless it is in colour, and ImageJ could open it only before it became float."""
-    lead = math.prod(size for axis, size in zip(like.axes, like.shape, strict=True) if axis not in "YXS")
-    became_float = "S" in like.axes and dtype.kind == "f" and like.extras.get("dtype", like.dtype).kind != "f"
-    is_described = like.scale or like.channels or like.origin or like.extras.get("steps") or "colours" in like.extras
-    return bool(lead > 1 or is_described or became_float or needs_inverted_table(like, dtype))
+    """Tell whether a plain TIFF would lose something in other programs: axes, metadata, or the way to show it."""
+    plane_count = math.prod(size for axis, size in zip(like.axes, like.shape, strict=True) if axis not in "YXS")
+    has_metadata = like.scale or like.channels or like.origin or like.extras.get("steps") or "colours" in like.extras
+    # ImageJ could open the input as a colour picture, but it opens floats only as separate channels.
+    input_dtype = like.extras.get("dtype", like.dtype)
+    colour_became_float = "S" in like.axes and dtype.kind == "f" and input_dtype.kind != "f"
+    return bool(plane_count > 1 or has_metadata or colour_became_float or needs_inverted_table(like, dtype))
 
 
-def _plain(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Writable:
-    """Pages are planes. Their samples stay before or after the pixels, as they were."""
-    samples = like.axes.find("S") if "S" in like.axes else geotiff.band_axis(like)
-    page = [like.axes.index(axis) for axis in "YX"]
-    if samples is not None:
-        page.insert(2 * (samples > min(page)), samples)
-    order = [place for place in range(len(like.axes)) if place not in page] + page
+def _create_plain(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Writable:
+    """Create a TIFF with a page for each plane. A pixel's samples stay before or after Y and X, as in the stack."""
+    sample_axis = like.axes.index("S") if "S" in like.axes else geotiff.find_band_axis(like)
+    page_axes = [like.axes.index("Y"), like.axes.index("X")]
+    if sample_axis is not None:
+        if sample_axis > min(page_axes):
+            page_axes.append(sample_axis)
+        else:
+            page_axes.insert(0, sample_axis)
+    other_axes = [position for position in range(len(like.axes)) if position not in page_axes]
+    order = other_axes + page_axes
+
     own = {"scale": dict(like.scale), "channels": like.channels, "colours": colours_of(like), "record": record}
     metadata: dict[str, Any] = {OWN_KEY: own}
-    metadata |= {} if like.guessed else {"axes": "".join(like.axes[place] for place in order)}
-    options = {"metadata": metadata, "ome": False} | samples_options(like, order, samples) | resolution_options(like)
-    return allocated(path, like, dtype, order, options)
+    if not like.guessed:
+        metadata["axes"] = "".join(like.axes[position] for position in order)
+    options = {
+        "metadata": metadata,
+        "ome": False,
+        **make_sample_options(like, order, sample_axis),
+        **make_resolution_options(like),
+    }
+    return allocate_pages(path, like, dtype, order, options)

@@ -1,0 +1,56 @@
+"""Telling whether two paths are the same file, or one lies inside the other, however they are spelt.
+
+`guard.py` uses this to keep an output from replacing an input. Comparing the text of paths would not do: links, and
+file systems that ignore case, give one file several names.
+"""
+
+import os
+from pathlib import Path
+
+
+class PathSet:
+    """A set of files and folders, which are recognised under any of their names. They need not exist yet."""
+
+    def __init__(self) -> None:
+        # Each set holds identities, as `_identify` gives them.
+        self._members: set[object] = set()
+        self._containers: set[object] = set()
+        self._ancestors: set[object] = set()
+
+    def add(self, path: Path, *, is_container: bool) -> None:
+        """Add a path. If it is a container, such as a Zarr folder, everything inside it belongs to the set too."""
+        identities = _identify(path)
+        self._members |= identities
+        if is_container:
+            self._containers |= identities
+        self._ancestors |= _identify_ancestors(path)
+
+    def covers(self, path: Path) -> bool:
+        """Tell whether the path is a member, or lies inside a member that is a container."""
+        return bool(_identify(path) & self._members or _identify_ancestors(path) & self._containers)
+
+    def has_member_inside(self, path: Path) -> bool:
+        """Tell whether the path is a folder that holds a member, at any depth."""
+        return bool(_identify(path) & self._ancestors)
+
+
+def _identify(path: Path) -> set[object]:
+    """Return the identities of a path: its real path, and its device and inode. Paths that share one are the same."""
+    real_path = os.path.realpath(path)
+    try:
+        status = path.stat()
+    except OSError:  # it does not exist yet, and its file system may ignore case
+        return {real_path.casefold()}
+    if not status.st_ino:  # some file systems have no inodes
+        return {real_path}
+    return {real_path, (status.st_dev, status.st_ino)}
+
+
+def _identify_ancestors(path: Path) -> set[object]:
+    """Return the identities of all the folders above a path and, if it is a link, above its target."""
+    own_folder = Path(os.path.realpath(path.parent))
+    target = Path(os.path.realpath(path))
+    identities: set[object] = set()
+    for folder in {own_folder, *own_folder.parents, *target.parents}:
+        identities |= _identify(folder)
+    return identities
