@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from napari_esure.cli.console import short_errors, show
+from napari_esure.cli.console import exit_on_error, show_task
 from napari_esure.events import Notice, Progress
 
 
@@ -14,8 +14,8 @@ def test_a_terminal_gets_a_bar_and_a_log_file_only_the_notices(capsys, monkeypat
         return 7
 
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
-    with short_errors():
-        assert show(work()) == 7
+    with exit_on_error():
+        assert show_task(work()) == 7
     written = capsys.readouterr().err
     if is_terminal:
         assert "\rWarning: Use --keep-outliers.\n" in written

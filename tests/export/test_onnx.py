@@ -155,7 +155,7 @@ def test_nothing_is_replaced_unasked_and_never_the_model(model_path):
 
 def test_a_wrong_suffix_and_a_missing_extra_are_explained(monkeypatch, model_path):
     assert "must end in .onnx" in run("export", model_path, "-o", "m.pt").stderr
-    monkeypatch.setattr(exporting, "EXTRA", ["not_installed"])
+    monkeypatch.setattr(exporting, "REQUIRED_MODULES", ["not_installed"])
     assert "napari-esure[export]" in run("export", model_path, "-o", "m.onnx").stderr
 
 

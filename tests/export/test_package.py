@@ -16,7 +16,7 @@ from script import run
 
 import napari_esure as ne
 from napari_esure.export.exporting import export_model
-from napari_esure.export.notes import PAPER
+from napari_esure.export.notes import PAPER_URL
 from napari_esure.networks.model_header import TrainingNoise
 from napari_esure.noise.gaussian import Gaussian
 
@@ -47,7 +47,7 @@ def test_it_passes_the_test_of_bioimageio_core_offline(tmp_path, monkeypatch, pa
     for owner, name in ((socket, "getaddrinfo"), (socket.socket, "connect")):
         monkeypatch.setattr(owner, name, lambda *where, **_: asked.append(where) or pytest.fail("it went online"))
     monkeypatch.setattr(settings, "cache_path", tmp_path)
-    answers = {PAPER: httpx.Response(200, request=httpx.Request("HEAD", PAPER))}  # it looks the citation up
+    answers = {PAPER_URL: httpx.Response(200, request=httpx.Request("HEAD", PAPER_URL))}  # it looks the citation up
     monkeypatch.setattr(httpx, "request", lambda method, url, **_: answers[url])
     # Under pydantic 2.14, bioimageio.spec 0.5.12 crashes as it scores any model's metadata; that is no check.
     monkeypatch.setattr(ModelDescr, "_get_metadata_completeness", lambda self: 0.0, raising=False)

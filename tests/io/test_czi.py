@@ -16,7 +16,7 @@ import napari_esure as ne
 from napari_esure.data.acquisition import acquisition_of
 from napari_esure.data.optics import optics_of
 from napari_esure.io import limits
-from napari_esure.io.formats.czi import segments
+from napari_esure.io.formats.czi import pixels as czi_pixels
 
 PIXEL_TYPES = {("u1", 1): 0, ("u2", 1): 1, ("f4", 1): 2, ("u1", 3): 3, ("u2", 3): 4}
 CODECS = {
@@ -186,8 +186,8 @@ def test_a_plane_that_is_only_stored_smaller_is_not_a_pyramid(tmp_path):
 
 
 def test_only_the_subblocks_that_are_needed_are_decoded(tmp_path, monkeypatch):
-    decoded, decode = [], segments._decode
-    monkeypatch.setattr(segments, "_decode", lambda *given: decoded.append(given) or decode(*given))
+    decoded, decode = [], czi_pixels._decode
+    monkeypatch.setattr(czi_pixels, "_decode", lambda *given: decoded.append(given) or decode(*given))
     stack = ne.open_stack(write(tmp_path / "a.czi", planes(values(3, 2, 4, 12, 20), "zstd0")))
     stack.read((1, 0, 2, slice(5), slice(5)))
     assert len(decoded) == 1

@@ -138,7 +138,7 @@ def test_every_level_lies_in_the_same_place(tmp_path):
 
 @pytest.mark.parametrize(("mark", "dtype", "mean"), [(np.nan, "f4", 14 / 3), (-9999, "f4", 14 / 3), (255, "u1", 5)])
 def test_missing_pixels_stay_out_of_the_means(tmp_path, monkeypatch, mark, dtype, mean):
-    monkeypatch.setattr(pyramid, "SMALLEST_SIDE", 2)
+    monkeypatch.setattr(pyramid, "MAX_COARSEST_SIDE", 2)
     plane = np.array([[mark, 4, mark, mark], [4, 6, mark, mark]], dtype)
     ne.write_stack(tmp_path / "a.zarr", ne.Stack(plane, "YX", extras={} if np.isnan(mark) else {"nodata": mark}))
     np.testing.assert_allclose(levels(tmp_path / "a.zarr")[1][0], [[mean, mark]], rtol=1e-6)

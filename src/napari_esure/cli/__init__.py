@@ -1,4 +1,7 @@
-"""The `napari-esure` script. torch is imported only by the commands that need it."""
+"""The `napari-esure` script. `main` prepares the process, and then runs one of the commands of `commands.py`.
+
+torch takes seconds to import, so only the commands that need it do so.
+"""
 
 import atexit
 import gc
@@ -12,14 +15,22 @@ from napari_esure.cli.commands import app
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # a last collection over torch's objects would take half a second
+    """Run the command that the script's arguments name."""
+    # Python's last garbage collection, over all of torch's objects, would take half a second.
+    atexit.register(gc.freeze)
+
+    # Where Linux has huge pages, torch is told to use them. Faulting in small ones takes a quarter of a network pass.
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
-        os.environ.setdefault(
-            "THP_MEM_ALLOC_ENABLE", "1"
-        )  # or faulting in torch's small pages takes a quarter of a pass
-    if sys.argv[1:2] != ["gui"]:  # so that a scheduler's time limit ends a run as tidily as Ctrl-C
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+    # A scheduler's time limit sends SIGTERM, which then ends a run as tidily as Ctrl-C does.
+    is_gui = sys.argv[1:2] == ["gui"]
+    if not is_gui:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for stream in (sys.stdout, sys.stderr):  # a code page may lack σ, and a file name may be in no encoding at all
+
+    # Printing must not fail, although a code page may lack σ, and a file's name may be in no encoding at all.
+    for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+
     app(prog_name="napari-esure")

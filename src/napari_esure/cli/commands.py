@@ -1,4 +1,8 @@
-"""The commands and their options. Each imports its work only when it runs."""
+"""Define the commands of the `napari-esure` script. Each passes its options to the library, and prints what comes back.
+
+A command's docstring is its text in --help. A parameter whose type is a dataclass stands for a group of options, which
+the `command` decorator expands. Each command imports the library only when it runs, so that the script starts quickly.
+"""
 
 import time
 from importlib.metadata import version
@@ -9,9 +13,10 @@ import typer
 from typer import Argument, Option
 
 from napari_esure.cli import options
-from napari_esure.cli.console import answer, say, show
-from napari_esure.cli.options import Input, Inputs, Json, Output, Overwrite, Pair, ReadingOptions, command
-from napari_esure.cli.running import new_run, show_run
+from napari_esure.cli.console import print_once, print_result, show_task
+from napari_esure.cli.decorator import NumberListCommand, command
+from napari_esure.cli.options import Input, Inputs, Json, Output, Overwrite, Pair, ReadingOptions
+from napari_esure.cli.running import make_run, name_outputs, show_run
 from napari_esure.settings import NoiseSettings, ReconstructionSettings, Settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -36,18 +41,26 @@ def denoise(
     inputs: Inputs,
     output: Output,
     *,
-    files: options.TrainingOptions,
+    training: options.TrainingOptions,
     save_model: Annotated[Path | None, Option(help="Keep the trained model in this file.")] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
     reading: ReadingOptions,
     result: options.ResultOptions,
     settings: Settings,
-    recording: options.RecordingOptions,
+    calibration: options.CalibrationOptions,
 ) -> None:
     """Train on the input, then restore it."""
-    run = new_run(inputs, reading, overwrite, recording, settings.after_merging(), result, files)
-    show_run(run, run.denoise(result.output_paths(output), settings, save_model), as_json)
+    run = make_run(
+        inputs,
+        reading=reading,
+        calibration=calibration,
+        noise=settings.after_merging(),
+        result=result,
+        training=training,
+        overwrite=overwrite,
+    )
+    show_run(run, run.denoise(result.to_output_paths(output), settings, save_model), as_json=as_json)
 
 
 @app.command()
@@ -56,16 +69,24 @@ def train(
     inputs: Inputs,
     output: Annotated[Path, Option("--output", "-o", help="The model file to write, such as model.safetensors.")],
     *,
-    files: options.TrainingOptions,
+    training: options.TrainingOptions,
     overwrite: Overwrite = False,
     as_json: Json = False,
     reading: ReadingOptions,
     settings: Settings,
-    recording: options.RecordingOptions,
+    calibration: options.CalibrationOptions,
 ) -> None:
     """Train a model on the input, and save it."""
-    run = new_run(inputs, reading, overwrite, recording, NoiseSettings(), options.ResultOptions(), files)
-    show_run(run, run.train(output, settings), as_json)
+    run = make_run(
+        inputs,
+        reading=reading,
+        calibration=calibration,
+        noise=NoiseSettings(),
+        result=options.ResultOptions(),
+        training=training,
+        overwrite=overwrite,
+    )
+    show_run(run, run.train(output, settings), as_json=as_json)
 
 
 @app.command()
@@ -82,11 +103,11 @@ def apply(
     reading: ReadingOptions,
     result: options.ResultOptions,
     settings: NoiseSettings,
-    recording: options.RecordingOptions,
+    calibration: options.CalibrationOptions,
 ) -> None:
     """Restore images with a saved model."""
-    run = new_run(inputs, reading, overwrite, recording, settings, result)
-    show_run(run, run.apply(model, result.output_paths(output), device, scheduler), as_json)
+    run = make_run(inputs, reading=reading, calibration=calibration, noise=settings, result=result, overwrite=overwrite)
+    show_run(run, run.apply(model, result.to_output_paths(output), device, scheduler), as_json=as_json)
 
 
 @app.command()
@@ -101,17 +122,17 @@ def export(
     """Write a model for ONNX Runtime, deepImageJ, QuPath or ilastik."""
     from napari_esure.export.exporting import export_with_progress
 
-    show(export_with_progress(model, output, channel, overwrite))
+    show_task(export_with_progress(model, output, channel, overwrite))
     print(output)
 
 
-@app.command(cls=options.WithLists)
+@app.command(cls=NumberListCommand)
 @command
 def reconstruct(
     inputs: Inputs,
     output: Output,
     *,
-    kernels: options.KernelOptions,
+    operator: options.OperatorOptions,
     overwrite: Overwrite = False,
     as_json: Json = False,
     reading: ReadingOptions,
@@ -121,16 +142,23 @@ def reconstruct(
     from napari_esure.networks.devices import choose_device
     from napari_esure.workflows.reconstructing import ReconstructionRun
 
-    start, device = time.perf_counter(), choose_device(settings.device).type
-    run = ReconstructionRun(reading.reader(), settings, kernels.files)
-    outputs = show(run.run(inputs, output, kernels.save_psf, overwrite))
-    seconds, where = (
-        time.perf_counter() - start,
-        outputs[0] if len(outputs) == 1 else f"{len(outputs)} files in {output}",
-    )
-    fields = {"method": "gsure", "device": device, "steps": run.steps, "seconds": seconds, "estimated_rmse": None}
-    fields |= {"iterations": [plan.iterations for plan in run.plans], "outputs": [*map(str, outputs)]}
-    answer(as_json, fields, f"{where}: reconstructed (GSURE, {run.steps} steps; {seconds:.0f} s on {device})")
+    start = time.perf_counter()
+    device = choose_device(settings.device).type
+    run = ReconstructionRun(reading.to_reader(), settings, operator.files)
+    outputs = show_task(run.run(inputs, output, operator.save_psf, overwrite))
+    seconds = time.perf_counter() - start
+
+    fields = {
+        "method": "gsure",  # generalised SURE, the loss for data that are blurred or undersampled
+        "device": device,
+        "steps": run.steps,
+        "seconds": seconds,
+        "estimated_rmse": None,
+        "iterations": [plan.iterations for plan in run.plans],
+        "outputs": [str(path) for path in outputs],
+    }
+    text = f"{name_outputs(outputs, output)}: reconstructed (GSURE, {run.steps} steps; {seconds:.0f} s on {device})"
+    print_result(fields, text, as_json=as_json)
 
 
 @app.command()
@@ -143,45 +171,56 @@ def estimate(
     as_json: Json = False,
     reading: ReadingOptions,
     settings: NoiseSettings,
-    recording: options.RecordingOptions,
+    calibration: options.CalibrationOptions,
 ) -> None:
     """Describe the noise."""
     from napari_esure.analysis.auxiliary import AuxiliaryInputs
     from napari_esure.analysis.estimate import measure_mad, measure_noise
 
-    reader = reading.reader()
+    reader = reading.to_reader()
     paths = reader.expand([source])
     stack = reader.open(paths[0])
     if len(paths) > 1:
-        say(f"Describing {paths[0].name}, the first of {len(paths)} files. --as-stack reads them as one.")
-    second = reader.companion(pair, stack)
-    recordings = recording.calibration().open_for(stack, recording.noise_region)
-    auxiliary = AuxiliaryInputs(second, repeats and repeats.upper(), recordings)
-    say(str(measure_mad(stack)))  # at once, since the full analysis has to load torch
-    found = show(measure_noise(stack, settings, auxiliary))
-    answer(as_json, found.as_json(), str(found))
+        print_once(f"Describing {paths[0].name}, the first of {len(paths)} files. --as-stack reads them as one.")
+    second_exposure = reader.companion(pair, stack)
+    calibration_images = calibration.to_calibration_images().open_for(stack, calibration.noise_region)
+    repeats_axis = None if repeats is None else repeats.upper()
+    auxiliary = AuxiliaryInputs(second_exposure, repeats_axis, calibration_images)
+    # A rough estimate, by the median absolute deviation, is shown at once, since the full analysis has to load torch.
+    print_once(str(measure_mad(stack)))
+    measured = show_task(measure_noise(stack, settings, auxiliary))
+    print_result(measured.as_json(), str(measured), as_json=as_json)
 
 
 @app.command()
 @command
 def info(source: Input, *, as_json: Json = False, reading: ReadingOptions) -> None:
     """Show what was read: axes, sizes and units. A folder is read as one stack."""
-    stack = reading.reader().open(source)
-    fields: dict[str, object] = {"axes": stack.axes, "shape": stack.shape, "dtype": stack.dtype.name}
-    fields["scale"] = stack.scale
-    fields |= {"units": stack.units, "channels": stack.channels, "axes_guessed": stack.guessed, "images": stack.images}
+    stack = reading.to_reader().open(source)
+    fields = {
+        "axes": stack.axes,
+        "shape": stack.shape,
+        "dtype": stack.dtype.name,
+        "scale": stack.scale,
+        "units": stack.units,
+        "channels": stack.channels,
+        "axes_guessed": stack.guessed,
+        "images": stack.images,
+    }
+    axes_note = " (guessed; --axes overrides)" if stack.guessed else ""
     steps = ", ".join(f"{axis} {size:.6g} {stack.units[axis]}" for axis, size in stack.scale.items())
     lines = [
-        f"axes      {stack.axes}" + " (guessed; --axes overrides)" * stack.guessed,
+        f"axes      {stack.axes}{axes_note}",
         f"shape     {' × '.join(map(str, stack.shape))}",
         f"type      {stack.dtype}",
         f"scale     {steps or 'not calibrated'}",
     ]
-    lines += [f"channels  {', '.join(stack.channels)}"] * bool(stack.channels)
+    if stack.channels:
+        lines.append(f"channels  {', '.join(stack.channels)}")
     lines += [f"image     {image}" for image in stack.images]
     for remark in stack.remarks:
-        say(f"Warning: {remark}")
-    answer(as_json, fields, "\n".join(lines))
+        print_once(f"Warning: {remark}")
+    print_result(fields, "\n".join(lines), as_json=as_json)
 
 
 @app.command()
@@ -205,5 +244,5 @@ def sample(
     from napari_esure.io.guard import Guard
     from napari_esure.io.writing import save_stack
 
-    show(save_stack(Guard(overwrite=overwrite).claim(output), cells().noisy))
+    show_task(save_stack(Guard(overwrite=overwrite).claim(output), cells().noisy))
     print(output)

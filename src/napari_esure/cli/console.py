@@ -1,4 +1,7 @@
-"""Progress, notices and errors on stderr; results on stdout."""
+"""Print for the command line: results go to stdout, and progress, notices and errors go to stderr.
+
+Long work comes as a task, which is a generator of events such as progress and notices, and returns its result.
+"""
 
 import json
 import logging
@@ -14,33 +17,38 @@ from napari_esure.errors import InputError
 from napari_esure.events import Event, Notice, Progress, Task, run_task
 
 T = TypeVar("T")
-BAR_LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
-_said: set[str] = set()
+
+BAR_LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"  # tqdm's default would add a count and a rate
+ERROR_STATUS = 2  # the exit status for bad input or a failed run, which Typer also gives for a wrong option
+INTERRUPTED_STATUS = 130  # the exit status by which shells report Ctrl-C: 128 plus the number of SIGINT
+
+_printed_messages: set[str] = set()  # the messages that this command has printed
 
 
-def say(text: str) -> None:
-    if text not in _said:
-        _said.add(text)
+def print_once(text: str) -> None:
+    """Print a message to stderr, unless this command has already, as it may have for another file of a folder."""
+    if text not in _printed_messages:
+        _printed_messages.add(text)
         tqdm.write(text, file=sys.stderr)  # above the progress bar, if one is shown
 
 
-def show(work: Task[T]) -> T:
-    """Run work, and print its notices. A terminal gets a progress bar too, which a log file is spared."""
+def show_task(task: Task[T]) -> T:
+    """Run a task, print its notices, and return its result. A progress bar is shown only in a terminal."""
     stage = ""
     with tqdm(
         total=1,
         bar_format=BAR_LAYOUT,
         leave=False,
-        miniters=0,
+        miniters=0,  # progress comes in fractions, and any of them may redraw the bar
         smoothing=0,  # the time that is left follows from the stage's mean speed
         dynamic_ncols=True,
         disable=not sys.stderr.isatty(),
     ) as bar:
 
-        def listen(event: Event) -> None:
+        def show_event(event: Event) -> None:
             nonlocal stage
             if isinstance(event, Notice):
-                say(f"Warning: {event.text}" if event.warning else event.text)
+                print_once(f"Warning: {event.text}" if event.warning else event.text)
             elif isinstance(event, Progress):
                 if event.stage != stage:
                     stage = event.stage
@@ -48,14 +56,15 @@ def show(work: Task[T]) -> T:
                     bar.reset()
                 bar.update(min(event.fraction, 1) - bar.n)
 
-        return run_task(work, listen)
+        return run_task(task, show_event)
 
 
-def answer(as_json: bool, fields: dict[str, Any], text: str) -> None:
+def print_result(fields: dict[str, Any], text: str, *, as_json: bool) -> None:
+    """Print a command's result to stdout: `fields` as one JSON object for programs, or else `text` for people."""
     print(json.dumps(fields, default=float) if as_json else text)
 
 
-class _Stderr:
+class _LogStream:
     """A stream for the log, which writes above the progress bar if one is shown."""
 
     def write(self, text: str) -> None:
@@ -63,29 +72,30 @@ class _Stderr:
 
 
 @contextmanager
-def debug_log() -> Iterator[None]:
-    """Show the package's log, with the decisions of the analysis."""
+def show_debug_log() -> Iterator[None]:
+    """Print the package's log within this context. It explains each decision of the noise analysis."""
     logger = logging.getLogger("napari_esure")
-    handler = logging.StreamHandler(_Stderr())
+    handler = logging.StreamHandler(_LogStream())
     handler.setFormatter(logging.Formatter("%(module)s: %(message)s"))
-    level = logger.level
+    previous_level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.DEBUG)
     try:
         yield
     finally:
         logger.removeHandler(handler)
-        logger.setLevel(level)
+        logger.setLevel(previous_level)
 
 
 @contextmanager
-def short_errors() -> Iterator[None]:
-    _said.clear()
+def exit_on_error() -> Iterator[None]:
+    """Enclose one command, and turn its expected errors and Ctrl-C into a line of text and an exit status."""
+    _printed_messages.clear()
     try:
         yield
     except (InputError, FloatingPointError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        raise typer.Exit(2) from None
+        raise typer.Exit(ERROR_STATUS) from None
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-        raise typer.Exit(130) from None
+        raise typer.Exit(INTERRUPTED_STATUS) from None

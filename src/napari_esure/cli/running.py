@@ -1,14 +1,19 @@
-"""Showing a run that trains or restores, and its summary."""
+"""Set up and show the commands that train or restore: denoise, train and apply.
+
+The library's `Run` does their work, from input files to output files. This module makes one from the command's options,
+shows its progress, and prints its summary as text or as JSON.
+"""
 
 from __future__ import annotations
 
 import gc
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from napari_esure.cli.console import answer, say, show
-from napari_esure.cli.options import ReadingOptions, RecordingOptions, ResultOptions, TrainingOptions
+from napari_esure.cli.console import print_once, print_result, show_task
+from napari_esure.cli.options import CalibrationOptions, ReadingOptions, ResultOptions, TrainingOptions
 from napari_esure.events import Task
 from napari_esure.garbage import no_garbage_collection
 from napari_esure.settings import METHODS, NoiseSettings
@@ -18,56 +23,93 @@ if TYPE_CHECKING:
     from napari_esure.workflows.runs import Run, RunSummary
 
 
-def new_run(
+def make_run(
     inputs: list[Path],
+    *,
     reading: ReadingOptions,
-    overwrite: bool,
-    recording: RecordingOptions,
+    calibration: CalibrationOptions,
     noise: NoiseSettings,
     result: ResultOptions,
-    files: TrainingOptions | None = None,
+    training: TrainingOptions | None = None,
+    overwrite: bool,
 ) -> Run:
-    with no_garbage_collection():  # importing torch sets off several, which find nothing
+    """Return a run over the input files with a command's options. `training` is None if the command does not train."""
+    # Importing torch sets off several garbage collections, which find nothing. Freezing spares later ones its objects.
+    with no_garbage_collection():
         from napari_esure.workflows.apply_options import ApplyOptions
         from napari_esure.workflows.runs import Run
-    gc.freeze()  # nor would any later one
+    gc.freeze()
 
-    how = ApplyOptions(
+    apply_options = ApplyOptions(
         noise=noise,
-        calibration=recording.calibration(),
-        noise_region=recording.noise_region,
-        output=result.output_options(),
-        as_in_training=files is not None,
+        calibration=calibration.to_calibration_images(),
+        noise_region=calibration.noise_region,
+        output=result.to_output_options(),
+        as_in_training=training is not None,
     )
-    return Run(inputs, reading.reader(), how, overwrite, **vars(files or TrainingOptions()))
+    training_files = vars(training or TrainingOptions())
+    return Run(inputs, reading.to_reader(), apply_options, overwrite, **training_files)
 
 
-def show_run(run: Run, work: Task[RunSummary], as_json: bool) -> None:
+def show_run(run: Run, task: Task[RunSummary], *, as_json: bool) -> None:
+    """Carry out one of a run's jobs with a progress bar, and print its summary. Ctrl-C saves the best model so far."""
     start = time.perf_counter()
     try:
-        summary = show(work)
+        summary = show_task(task)
     except KeyboardInterrupt:
         if path := run.rescue():
-            say(f"The best model so far is saved as {path}")
+            print_once(f"The best model so far is saved as {path}")
         raise
-    about, error, outputs = summary.denoiser.description, summary.error, summary.outputs
-    device, seconds = summary.denoiser.device.type, time.perf_counter() - start
-    fields = {"job": summary.job, "method": about.method, "device": device, "steps": about.steps, "seconds": seconds}
-    fields |= {"training_seconds": about.seconds, "outputs": [*map(str, outputs)]}
-    fields["estimated_psnr"] = error and error.psnr
-    fields["estimated_rmse"], verdicts = _as_json(error), summary.outcome.verdicts if summary.outcome else []
-    fields["channels"] = [
-        {"name": each.name, "verdict": str(each), "noise": each.noise, "estimated_rmse": _as_json(each.error)}
-        for each in verdicts
-    ]
-    where = outputs[0] if len(outputs) == 1 else f"{len(outputs)} files in {outputs[0].parent}"
-    lines = [f"{where}: {summary.job} ({METHODS[about.method]}, {about.steps} steps; {seconds:.0f} s on {device})"]
-    lines += [*map(str, verdicts), *[f"Estimated error: {error}"] * bool(error)]
+    seconds = time.perf_counter() - start
+    print_result(_summarise_as_json(summary, seconds), _summarise_as_text(summary, seconds), as_json=as_json)
+
+
+def name_outputs(outputs: Sequence[Path], folder: Path) -> str:
+    """Return the path of a single output, or say how many were written to the folder."""
+    return str(outputs[0]) if len(outputs) == 1 else f"{len(outputs)} files in {folder}"
+
+
+def _summarise_as_text(summary: RunSummary, seconds: float) -> str:
+    description = summary.denoiser.description
+    outputs = name_outputs(summary.outputs, summary.outputs[0].parent)
+    training = f"{METHODS[description.method]}, {description.steps} steps"
+    lines = [f"{outputs}: {summary.job} ({training}; {seconds:.0f} s on {summary.denoiser.device.type})"]
+    if summary.outcome:
+        lines += [str(verdict) for verdict in summary.outcome.verdicts]
+    if summary.error:
+        lines.append(f"Estimated error: {summary.error}")
+    if summary.true_rmse is not None:
+        lines.append(f"True error: RMSE {summary.true_rmse:.3g}")
+    return "\n".join(lines)
+
+
+def _summarise_as_json(summary: RunSummary, seconds: float) -> dict[str, Any]:
+    description = summary.denoiser.description
+    verdicts = summary.outcome.verdicts if summary.outcome else []  # one for each channel that was restored
+    fields = {
+        "job": summary.job,
+        "method": description.method,
+        "device": summary.denoiser.device.type,
+        "steps": description.steps,
+        "seconds": seconds,
+        "training_seconds": description.seconds,
+        "outputs": [str(path) for path in summary.outputs],
+        "estimated_psnr": summary.error.psnr if summary.error else None,
+        "estimated_rmse": _error_as_json(summary.error),
+        "channels": [
+            {
+                "name": verdict.name,
+                "verdict": str(verdict),
+                "noise": verdict.noise,
+                "estimated_rmse": _error_as_json(verdict.error),
+            }
+            for verdict in verdicts
+        ],
+    }
     if summary.true_rmse is not None:
         fields["true_rmse"] = summary.true_rmse
-        lines.append(f"True error: RMSE {summary.true_rmse:.3g}")
-    answer(as_json, fields, "\n".join(lines))
+    return fields
 
 
-def _as_json(error: ErrorEstimate | None) -> dict[str, float] | None:
+def _error_as_json(error: ErrorEstimate | None) -> dict[str, float] | None:
     return None if error is None else {"value": error.value, "low": error.low, "high": error.high}

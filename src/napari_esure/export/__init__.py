@@ -1,1 +1,1 @@
-"""Models for other programs: ONNX, and bioimage.io packages."""
+"""Export a trained denoiser for other programs, as ONNX or as a bioimage.io package. `exporting.py` has the steps."""

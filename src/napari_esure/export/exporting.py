@@ -1,4 +1,8 @@
-"""From a model to a checked file for another program."""
+"""Export a trained denoiser as an ONNX file or a bioimage.io package, for programs that lack napari-esure.
+
+The model is fixed to the noise that it was trained on, traced, and run on generated frames. The file is written only if
+it gives the same result for them as the model does.
+"""
 
 from importlib.util import find_spec
 from os import PathLike
@@ -8,17 +12,18 @@ from napari_esure.denoiser import Denoiser
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Task, run_task
 from napari_esure.export import weights
-from napari_esure.export.choice import fixed_noise
+from napari_esure.export.choice import choose_fixed_noise
 from napari_esure.export.graph import Graph
-from napari_esure.export.notes import MERGED, name_of, notes_on
-from napari_esure.export.package import MIN_SIDE, as_package
-from napari_esure.export.trial import ReferenceFrames
+from napari_esure.export.notes import MERGED_EXPOSURES_WARNING, make_name, make_notes
+from napari_esure.export.package import MIN_TILE_SIDE, build_package
+from napari_esure.export.reference import ReferenceFrames
 from napari_esure.io.guard import Guard
 from napari_esure.networks.devices import default_torch_state
 
-EXTRA = "onnx", "onnxruntime", "yaml"
-# Frames, rows and columns. Each differs from what is traced, and both sides are padded, by other amounts than there.
-CHECKED_SHAPE = 2, 59, 76
+REQUIRED_MODULES = ("onnx", "onnxruntime", "yaml")  # which the extra "napari-esure[export]" installs
+# The frames, rows and columns on which an export is checked. Each differs from the shape that is traced, and rows and
+# columns need other amounts of padding than there, so a size that tracing has frozen makes the check fail.
+CHECKED_SHAPE = (2, 59, 76)
 
 
 @default_torch_state()
@@ -52,26 +57,34 @@ def export_model(
 def export_with_progress(
     model: Denoiser | str | PathLike[str], path: Path, channel: int | None, overwrite: bool
 ) -> Task[None]:
-    if (suffix := path.suffix.lower()) not in (".onnx", ".zip"):
+    """Do the work of `export_model` as a task: a generator, which yields notices for the user.
+
+    An existing file is replaced only if `overwrite` is set.
+    """
+    suffix = path.suffix.lower()
+    if suffix not in (".onnx", ".zip"):
         raise InputError(f"{path} must end in .onnx, or in .zip for a bioimage.io package.")
     denoiser = model if isinstance(model, Denoiser) else Denoiser.load(model, device="cpu")
-    noise = fixed_noise(denoiser.description, channel)
-    if missing := [name for name in EXTRA if find_spec(name) is None]:
+    noise = choose_fixed_noise(denoiser.description, channel)
+    missing = [module for module in REQUIRED_MODULES if find_spec(module) is None]
+    if missing:
         raise InputError(f'Exporting needs {", ".join(missing)}. Install with: pip install "napari-esure[export]"')
-    output = Guard(denoiser.inputs, overwrite).claim(path)
+    output = Guard(denoiser.inputs, overwrite).claim(path)  # it refuses to replace the model or a training image
 
-    graph, name = Graph(denoiser.model, noise), name_of(denoiser, channel)
-    notes, trial = notes_on(denoiser, noise, name), ReferenceFrames.generate(graph, noise, *CHECKED_SHAPE)
-    content = weights.as_onnx(graph, notes)
-    trial.check(weights.run_onnx(content, trial.noisy), "ONNX")
-    if suffix == ".zip":
-        script = weights.as_torchscript(graph)
-        trial.check(weights.run_torchscript(script, trial.noisy), "TorchScript")
-        content = as_package(
-            name, notes, content, script, ReferenceFrames.generate(graph, noise, 1, MIN_SIDE, MIN_SIDE)
-        )
-    output.write_bytes(content)
+    graph = Graph(denoiser.model, noise)
+    name = make_name(denoiser, channel)
+    notes = make_notes(denoiser, noise, name)
+    reference = ReferenceFrames.generate(graph, noise, *CHECKED_SHAPE)
+    onnx = weights.to_onnx(graph, notes)
+    reference.check(weights.run_onnx(onnx, reference.noisy), "ONNX")
+    if suffix == ".onnx":
+        output.write_bytes(onnx)
+    else:
+        torchscript = weights.to_torchscript(graph)
+        reference.check(weights.run_torchscript(torchscript, reference.noisy), "TorchScript")
+        test_tile = ReferenceFrames.generate(graph, noise, count=1, height=MIN_TILE_SIDE, width=MIN_TILE_SIDE)
+        output.write_bytes(build_package(name, notes, onnx, torchscript, test_tile))
 
     yield Notice(f"It is fixed to {noise}. It restores each plane alone, and finds no outliers or patterns.")
     if denoiser.description.settings.merge:
-        yield Notice(f"The model is fixed to {noise}. {MERGED}", True)
+        yield Notice(f"The model is fixed to {noise}. {MERGED_EXPOSURES_WARNING}", warning=True)

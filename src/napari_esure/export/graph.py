@@ -1,4 +1,7 @@
-"""One pass of a model as a module that can be traced: from counts to counts, with the noise model fixed."""
+"""Wrap a trained network as one torch module that can be traced for export: from raw values to denoised raw values.
+
+The module holds all that napari-esure does around the network for a single plane, with one fixed noise model.
+"""
 
 import copy
 from dataclasses import replace
@@ -12,16 +15,30 @@ from napari_esure.networks.model import Model
 from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.model import NoiseModel
 
-INPUT, OUTPUT = "noisy", "denoised"
+# The names of the exported model's tensors, by which other programs refer to them.
+INPUT_NAME = "noisy"
+OUTPUT_NAME = "denoised"
 
 
 class Graph(nn.Module):
-    """The stages for a whole plane that has no faults and no context. It takes (batch, 1, y, x)."""
+    """One pass of a model over whole planes, without neighbouring planes and without correcting a detector's faults.
+
+    Parameters
+    ----------
+    model
+        The trained network. It is copied to the CPU, and the copy is frozen.
+    noise
+        The noise that every input is taken to have.
+    """
 
     def __init__(self, model: Model, noise: NoiseModel) -> None:
         super().__init__()
         self.model = copy.deepcopy(model).cpu()
-        self.origin, self.unit, self.noise = float(noise.origin), float(noise.unit), BatchNoise.from_models([[noise]])
+        # The network works in standard units, which are (raw value - origin) / unit.
+        self.origin = float(noise.origin)
+        self.unit = float(noise.unit)
+        self.noise = BatchNoise.from_models([[noise]])  # a batch of one image with one component
+        # The network, and then the step that restores the total intensity (flux) of each neighbourhood.
         self.stages = Stages(self.model, flux_cells=window_cells(noise))
         for name, value in vars(self.noise).items():
             if isinstance(value, Tensor):  # as buffers, they follow a traced module to another device
@@ -29,6 +46,7 @@ class Graph(nn.Module):
         self.eval().requires_grad_(False)
 
     def forward(self, counts: Tensor) -> Tensor:
+        """Denoise raw values of shape (batch, 1, y, x), and return the same shape and units."""
         buffers: dict[str, Any] = dict(self.named_buffers(recurse=False))
         noise = replace(self.noise, **buffers)
         restored = self.stages((counts - self.origin) / self.unit, noise)

@@ -1,39 +1,49 @@
-"""What an exported model says of itself. It names no file of the user's."""
+"""Write the name of an exported model, and the notes that tell its users what it expects and what it leaves out.
+
+The notes are the template `notes.md`, filled in. They become the README of a bioimage.io package and the description
+within an ONNX file. Exports are meant to be shared, so they name no file of the user's.
+"""
 
 from importlib.metadata import version
 from pathlib import Path
 
 from napari_esure.denoiser import Denoiser
-from napari_esure.export.trial import TOLERANCE
+from napari_esure.export.reference import TOLERANCE
 from napari_esure.inference.block_size import HALO
 from napari_esure.networks.model import GRID
 from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import METHODS, NETWORKS
 
+# The paper on eSURE, the loss that trains without clean images, which an export asks its users to cite.
 CITATION = (
     "Zhussip, Soltanayev and Chun, Extending Stein's unbiased risk estimator to train deep denoisers with correlated "
     "pairs of noisy images, NeurIPS 2019"
 )
-PAPER = "https://arxiv.org/abs/1902.02452"
-MERGED = "That is the noise of merged exposures, so give it such a mean and not one exposure."
+PAPER_URL = "https://arxiv.org/abs/1902.02452"
+# It follows the description of the noise, if the model was trained on the mean of several exposures.
+MERGED_EXPOSURES_WARNING = "That is the noise of merged exposures, so give it such a mean and not one exposure."
+FINGERPRINT_LENGTH = 8  # characters of the model's hash in its name: short to read, but enough to tell models apart
 
 
-def name_of(denoiser: Denoiser, channel: int | None) -> str:
-    """Programs list their models by name, so it differs from model to model."""
-    which = f" channel {channel}" * (len(denoiser.description.calibrations) > 1)
-    return f"napari-esure denoiser {denoiser.fingerprint[:8]}{which}"
+def make_name(denoiser: Denoiser, channel: int | None) -> str:
+    """Return a name that differs from model to model, since other programs list their models by name."""
+    name = f"napari-esure denoiser {denoiser.fingerprint[:FINGERPRINT_LENGTH]}"
+    if len(denoiser.description.calibrations) > 1:  # there is one for each channel that it was trained on
+        name += f" channel {channel}"
+    return name
 
 
-def notes_on(denoiser: Denoiser, noise: NoiseModel, name: str) -> str:
-    """As Markdown."""
-    template, about = Path(__file__).with_suffix(".md").read_text("utf-8"), denoiser.description
+def make_notes(denoiser: Denoiser, noise: NoiseModel, name: str) -> str:
+    """Return the notes, as Markdown, for a model that is exported with this fixed noise."""
+    template = Path(__file__).with_suffix(".md").read_text("utf-8")
+    description = denoiser.description
     return template.format(
         name=name,
         version=version("napari-esure"),
         network=NETWORKS[denoiser.model.network],
-        method=METHODS[about.method],
+        method=METHODS[description.method],
         noise=noise,
-        merged=f" {MERGED}" * about.settings.merge,
+        merged=f" {MERGED_EXPOSURES_WARNING}" if description.settings.merge else "",
         grid=GRID,
         halo=HALO,
         tolerance=TOLERANCE,

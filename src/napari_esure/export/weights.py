@@ -1,7 +1,7 @@
-"""A graph in the formats that other programs load, and running it from them.
+"""Convert a model to ONNX and to TorchScript, which other programs load, and run it from each to check it.
 
-Both are traced. torch deprecates that, but QuPath loads only TorchScript, and its newer exporter to ONNX starts at
-opset 18, which older engines of deepImageJ lack.
+Both are made by tracing. torch deprecates that, but QuPath loads only TorchScript, and torch's newer exporter to ONNX
+starts at opset 18, which older engines of deepImageJ lack.
 """
 
 import io
@@ -15,53 +15,72 @@ from typing import Any
 import torch
 
 from napari_esure.data.array_types import Array
-from napari_esure.export.graph import INPUT, OUTPUT, Graph
+from napari_esure.export.graph import INPUT_NAME, OUTPUT_NAME, Graph
 from napari_esure.io.common import import_optional
 
-OPSET = 15  # with IR version 8; ONNX Runtime reads both from 1.10 on
-TRACED_SHAPE = 1, 1, 21, 35  # any would do, but for the one that the result is checked on
+OPSET = 15  # the version of ONNX's operators. It comes with IR version 8, and ONNX Runtime reads both from 1.10 on.
+# The (batch, 1, y, x) of the input that is traced. Any would do, but it must differ from that on which the export is
+# checked, or a size that tracing had frozen would go unnoticed.
+TRACED_SHAPE = (1, 1, 21, 35)
 
 
-def as_onnx(graph: Graph, notes: str) -> bytes:
-    file, axes = io.BytesIO(), {0: "batch", 2: "y", 3: "x"}
-    names: dict[str, Any] = {"input_names": [INPUT], "output_names": [OUTPUT]}
-    names["dynamic_axes"] = {INPUT: axes, OUTPUT: axes}
-    with _quietly():
-        torch.onnx.export(graph, _example(), file, dynamo=False, opset_version=OPSET, **names)  # type: ignore[arg-type]
+def to_onnx(graph: Graph, notes: str) -> bytes:
+    """Return an ONNX file that takes any number of planes of any size, with `notes` as its description."""
+    file = io.BytesIO()
+    dynamic_axes = {0: "batch", 2: "y", 3: "x"}
+    with _ignore_tracing_warnings():
+        torch.onnx.export(
+            graph,
+            _make_example_inputs(),
+            file,  # type: ignore[arg-type]
+            dynamo=False,
+            opset_version=OPSET,
+            input_names=[INPUT_NAME],
+            output_names=[OUTPUT_NAME],
+            dynamic_axes={INPUT_NAME: dynamic_axes, OUTPUT_NAME: dynamic_axes},
+        )
     model = import_optional("onnx").load_from_string(file.getvalue())
     model.doc_string = notes
     return model.SerializeToString()
 
 
 def run_onnx(content: bytes, frames: Array) -> Array:
+    """Return the result of an ONNX file for float32 frames of shape (batch, 1, y, x)."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or its newer builds report to Microsoft once imported
     runtime = import_optional("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = 1  # the frames are small, and its own choice ignores a cluster's limits
-    return runtime.InferenceSession(content, options, ["CPUExecutionProvider"]).run(None, {INPUT: frames})[0]
+    session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    return session.run(None, {INPUT_NAME: frames})[0]
 
 
-def as_torchscript(graph: Graph) -> bytes:
+def to_torchscript(graph: Graph) -> bytes:
+    """Return a TorchScript file that runs on whichever device its input is on."""
     file = io.BytesIO()
-    with _quietly():
-        traced = torch.jit.trace(graph, _example(), check_trace=False)
-        _follow_the_input(traced.graph)
+    with _ignore_tracing_warnings():
+        traced = torch.jit.trace(graph, _make_example_inputs(), check_trace=False)
+        _use_input_device(traced.graph)
         torch.jit.save(traced, file)
-    return _without_sources(file)
+    return _strip_debug_records(file)
 
 
 def run_torchscript(content: bytes, frames: Array) -> Array:
-    with _quietly():
+    """Return the result of a TorchScript file for float32 frames of shape (batch, 1, y, x)."""
+    with _ignore_tracing_warnings():
         return torch.jit.load(io.BytesIO(content))(torch.from_numpy(frames)).numpy()
 
 
-def _example() -> tuple[torch.Tensor]:
+def _make_example_inputs() -> tuple[torch.Tensor]:
     return (torch.zeros(TRACED_SHAPE, dtype=torch.float32),)
 
 
-def _follow_the_input(code: Any) -> None:
-    """Tracing writes "cpu" wherever a tensor is made, which would fail on a GPU."""
-    device = code.create("prim::device", [[*code.inputs()][-1]])
+def _use_input_device(code: Any) -> None:
+    """Replace each constant device in traced code by the device of the input.
+
+    Tracing writes "cpu" wherever a tensor is made, which would fail on a GPU.
+    """
+    input_tensor = list(code.inputs())[-1]  # the first is the module itself
+    device = code.create("prim::device", [input_tensor])
     device.output().setType(torch.DeviceObjType.get())
     code.prependNode(device)
     for constant in code.findAllNodes("prim::Constant"):
@@ -69,8 +88,8 @@ def _follow_the_input(code: Any) -> None:
             constant.output().replaceAllUsesWith(device.output())
 
 
-def _without_sources(archive: io.BytesIO) -> bytes:
-    """Its records for debugging hold the paths of the calling code, and so often the user's name."""
+def _strip_debug_records(archive: io.BytesIO) -> bytes:
+    """Remove a TorchScript file's debugging records, which hold the code's paths, and so often the user's name."""
     file = io.BytesIO()
     with zipfile.ZipFile(archive) as whole, zipfile.ZipFile(file, "w") as kept:
         for name in whole.namelist():
@@ -80,7 +99,7 @@ def _without_sources(archive: io.BytesIO) -> bytes:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """torch warns that tracing is deprecated, and that a trace may not suit other inputs, which `Trial` checks."""
+def _ignore_tracing_warnings() -> Iterator[None]:
+    """Hide torch's warnings that tracing is deprecated and may not suit other inputs, which we check."""
     with warnings.catch_warnings(action="ignore"):
         yield

@@ -1,4 +1,9 @@
-"""HyperSpy's HDF5, as RosettaSciIO writes it: each signal has its data, and a group for each axis of that array."""
+"""Read HyperSpy's HDF5 files (.hspy), as RosettaSciIO writes them.
+
+A file holds one or more signals. Each has an array, and a group of attributes for each axis of that array. HyperSpy
+tells navigation axes, along which a scan or series runs, from signal axes, along which each measurement extends. The
+image's plane may be either: the signal in a series of pictures, and the scan in a spectrum image.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,81 +14,122 @@ from napari_esure.data.axes import LETTERS, complete_axes
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.common import Entry
-from napari_esure.io.formats.hdf5 import as_text, lazy_dataset
-from napari_esure.io.formats.hdf5_sources import opened
+from napari_esure.io.formats.hdf5_datasets import as_text, open_dataset
+from napari_esure.io.formats.hdf5_sources import open_hdf5
 from napari_esure.io.units import calibration, step
 
-SIGNALS, NO_UNITS = "Experiments", ("_None_", "<undefined>")
+SIGNALS_GROUP = "Experiments"  # the group at the file's root that holds the signals
+UNDEFINED_UNITS = ("_None_", "<undefined>")  # what is written for an axis that has no unit
 
 
 class _Axis(NamedTuple):
-    """One that is not uniform has no step."""
+    """An axis as HyperSpy describes it.
+
+    Attributes
+    ----------
+    name
+        Its name, in lower case.
+    is_navigation
+        Whether it is a navigation axis, and not a signal axis.
+    step, offset
+        The spacing of its elements and the position of the first, in `unit`. The step is 0 if it is not uniform.
+    unit
+        Its unit, or "" if it has none.
+    """
 
     name: str
-    navigates: bool
+    is_navigation: bool
     step: float
     offset: float
     unit: str
 
+    def has_unit_of(self, letter: str) -> bool:
+        """Tell whether the unit suits an axis of this letter: a time for T, and a length for X."""
+        return bool(step(letter, 1, self.unit))
+
 
 def entries(path: Path) -> list[Entry]:
-    with opened(path) as file:
-        shapes = {name: signal["data"].shape for name, signal in file.get(SIGNALS, {}).items() if "data" in signal}
+    """List the signals of a file that have two or more axes."""
+    with open_hdf5(path) as file:
+        signals = file.get(SIGNALS_GROUP, {})
+        shapes = {name: signal["data"].shape for name, signal in signals.items() if "data" in signal}
     return [Entry(name, shape, partial(_load, path, name)) for name, shape in shapes.items() if len(shape) > 1]
 
 
 def _load(path: Path, name: str) -> Stack:
-    with opened(path) as file:
-        data, files = lazy_dataset(path, file, (SIGNALS, name, "data"))
-        groups = [file[SIGNALS][name].get(f"axis-{place}") for place in range(len(data.shape))]
+    with open_hdf5(path) as file:
+        data, files = open_dataset(path, file, (SIGNALS_GROUP, name, "data"))
+        groups = [file[SIGNALS_GROUP][name].get(f"axis-{index}") for index in range(len(data.shape))]
         if any(group is None for group in groups):
             raise InputError(f"{path} does not describe its axes as HyperSpy 1 and later do. Save it there again.")
-        described = [_axis(group.attrs) for group in groups]
-    stated = _letters(described)
-    axes = complete_axes(stated, data.shape)
-    single = {letter: axis for letter, axis in zip(axes, described, strict=True) if axes.count(letter) == 1}
-    single.pop("C", None)
-    scale, steps = calibration({letter: (abs(axis.step), axis.unit) for letter, axis in single.items()})
-    origin = {letter: axis.offset / axis.step for letter, axis in single.items() if axis.step > 0}
+        axes = [_parse_axis(group.attrs) for group in groups]
+    stated_letters = _assign_letters(axes)
+    letters = complete_axes(stated_letters, data.shape)
+
+    # A stack keeps its calibration by letter, so axes that share a letter lose theirs. Channels have none.
+    calibrated = {
+        letter: axis for letter, axis in zip(letters, axes, strict=True) if letters.count(letter) == 1 and letter != "C"
+    }
+    scale, other_steps = calibration({letter: (abs(axis.step), axis.unit) for letter, axis in calibrated.items()})
     return Stack(
-        data, axes, scale, name=path.name, guessed="?" in stated, extras={"steps": steps}, files=files, origin=origin
+        data,
+        letters,
+        scale,
+        name=path.name,
+        guessed="?" in stated_letters,
+        extras={"steps": other_steps},
+        files=files,
+        origin={letter: axis.offset / axis.step for letter, axis in calibrated.items() if axis.step > 0},
     )
 
 
-def _axis(attributes: Any) -> _Axis:
+def _parse_axis(attributes: Any) -> _Axis:
     unit = as_text(attributes.get("units", ""))
     return _Axis(
-        as_text(attributes.get("name", "")).lower(),
-        bool(attributes.get("navigate")),
-        float(attributes.get("scale", 0)),
-        float(attributes.get("offset", 0)),
-        "" if unit in NO_UNITS else unit,
+        name=as_text(attributes.get("name", "")).lower(),
+        is_navigation=bool(attributes.get("navigate")),
+        step=float(attributes.get("scale", 0)),
+        offset=float(attributes.get("offset", 0)),
+        unit="" if unit in UNDEFINED_UNITS else unit,
     )
 
 
-def _letters(axes: Sequence[_Axis]) -> str:
-    """Return a letter for each axis, or "?" where it is not known."""
-    row, column = _find_plane(axes)
+def _assign_letters(axes: Sequence[_Axis]) -> str:
+    """Return a letter for each axis: Y, X, T, Z or C; Q for an axis of another kind; or "?" if it must be guessed."""
+    row_index, column_index = _find_plane(axes)
     letters = ""
-    for place, axis in enumerate(axes):
-        letter = "T" if step("T", 1, axis.unit) else LETTERS.get(axis.name, "?" if axis.navigates else "Q")
-        is_free = letter == "?" or (letter in "TZC" and letter not in letters)  # x and y are then a scan's positions
-        letters += {row: "Y", column: "X"}.get(place, letter if is_free else "Q")
+    for index, axis in enumerate(axes):
+        letter = _suggest_letter(axis)
+        if index == row_index:
+            letters += "Y"
+        elif index == column_index:
+            letters += "X"
+        elif letter == "?" or (letter in "TZC" and letter not in letters):
+            letters += letter
+        else:  # the letter is taken, as by the x and y of a scan that records a picture at each position
+            letters += "Q"
     return letters
 
 
+def _suggest_letter(axis: _Axis) -> str:
+    """Return the letter that an axis's own unit or name suggests, whatever the other axes are."""
+    if axis.has_unit_of("T"):
+        return "T"
+    return LETTERS.get(axis.name, "?" if axis.is_navigation else "Q")
+
+
 def _find_plane(axes: Sequence[_Axis]) -> list[int]:
-    """Return the places of the rows and columns: the signal's, or else the scan's, as in a spectrum image."""
-    signal = [place for place, axis in enumerate(axes) if not axis.navigates]
-    if len(signal) > 1:
-        return signal[-2:]
+    """Return the indices of the axes of rows and columns: the signal's, or else the scan's, as in a spectrum image."""
+    signal_indices = [index for index, axis in enumerate(axes) if not axis.is_navigation]
+    if len(signal_indices) > 1:
+        return signal_indices[-2:]
 
-    def likeness_to_a_scan(place: int) -> tuple[bool, ...]:
-        axis = axes[place]
+    def rank_as_scan_axis(index: int) -> tuple[bool, ...]:
+        """Return the signs that an axis belongs to a scan, from the strongest to the weakest."""
+        axis = axes[index]
         letter = LETTERS.get(axis.name)
-        is_time = letter == "T" or bool(step("T", 1, axis.unit))
-        is_length = bool(step("X", 1, axis.unit))
-        return axis.navigates, not is_time, letter in ("Y", "X"), letter is None, is_length
+        is_time = letter == "T" or axis.has_unit_of("T")
+        return axis.is_navigation, not is_time, letter in ("Y", "X"), letter is None, axis.has_unit_of("X")
 
-    ranked = sorted(range(len(axes)), key=likeness_to_a_scan)  # of equals, the last wins
+    ranked = sorted(range(len(axes)), key=rank_as_scan_axis)  # of equals, the last wins
     return sorted(ranked[-2:])

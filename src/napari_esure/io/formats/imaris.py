@@ -1,158 +1,140 @@
-"""Imaris 5.5 and later, as Bitplane's ImarisWriter lays it out: a padded HDF5 dataset for each time and channel."""
+"""Read Imaris files (.ims) of version 5.5 and later, as Bitplane's ImarisWriter lays them out.
+
+They are HDF5 files. The group DataSet holds a volume for each time point and channel, which is padded to whole chunks,
+and the group DataSetInfo holds the metadata. A file's further images are in DataSet1 and DataSetInfo1, and so on; that
+number, or "" for the first image, is called the suffix here.
+"""
 
 import re
 from contextlib import suppress
-from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from napari_esure.data.acquisition import Acquisition, PlaneLog, with_acquisition
-from napari_esure.data.array_types import Array, Key
+from napari_esure.data.acquisition import Acquisition, with_acquisition
+from napari_esure.data.array_types import Array, Key, Sliceable
 from napari_esure.data.extras import Extras
 from napari_esure.data.lazy import stack_lazily
-from napari_esure.data.optics import Optics
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.colours import from_bytes
-from napari_esure.io.common import Entry, to_number, without_singletons
-from napari_esure.io.formats.hdf5 import as_text, lazy_dataset
-from napari_esure.io.formats.hdf5_sources import opened
-from napari_esure.io.units import calibration, step
+from napari_esure.io.common import Entry, without_singletons
+from napari_esure.io.formats.hdf5_datasets import as_text, open_dataset
+from napari_esure.io.formats.hdf5_sources import open_hdf5
+from napari_esure.io.formats.imaris_acquisition import read_optics, read_plane_log, read_times
+from napari_esure.io.units import calibration
 
-FULL, UNNAMED = "ResolutionLevel 0", "(name not specified)"
-# OME's mode for a part of Imaris's MicroscopeMode, which is free text. The first that it has decides.
-MODES = {
-    "sted": "STED",
-    "harmonic": "SecondHarmonicGenerationImaging",
-    "photon": "MultiPhotonMicroscopy",
-    "sheet": "SPIM",
-    "spim": "SPIM",
-    "tirf": "TIRF",
-    "structured": "StructuredIllumination",
-    "bright": "BrightField",
-    "transmi": "BrightField",
-    "spinning": "SpinningDiskConfocal",
-    "slit": "SlitScanConfocal",
-    "confocal": "LaserScanningConfocalMicroscopy",
-    "wide": "WideField",
-}
-MIN_PINHOLE = 5  # µm; a smaller figure is a default, or is in other units
+FULL_RESOLUTION = "ResolutionLevel 0"  # the group that is read; the other levels are downsampled copies
+UNNAMED_CHANNEL = "(name not specified)"  # what Imaris writes for a channel without a name
+DEFAULT_VOXEL_SIZE = 1.0  # µm; what ImarisWriter gives an image with no extent, so it may be no real calibration
 
 
 def entries(path: Path) -> list[Entry]:
-    """A file's further images are in DataSet1, DataSet2 and so on."""
-    with opened(path) as file:
-        numbers = sorted((found[1] for name in file if (found := re.fullmatch(r"DataSet(\d*)", name))), key=len)
-        shapes = {number: _shape(path, file, number) for number in numbers}
-    return [Entry("", tuple(n for n in s if n > 1), partial(_load, path, number, s)) for number, s in shapes.items()]
+    """List the images of an Imaris file."""
+    with open_hdf5(path) as file:
+        suffixes = [name.removeprefix("DataSet") for name in file if re.fullmatch(r"DataSet\d*", name)]
+        suffixes.sort(key=len)  # so that 10 comes after 9
+        shapes = {suffix: _read_shape(path, file, suffix) for suffix in suffixes}
+    return [
+        Entry("", tuple(size for size in shape if size > 1), partial(_load, path, suffix, shape))
+        for suffix, shape in shapes.items()
+    ]
 
 
-def _attributes(group: Any) -> dict[str, str]:
-    """Every one is text, stored as an array of single characters."""
-    found = {} if group is None else group.attrs
-    return {name: as_text(v.tobytes() if isinstance(v, np.ndarray) else v).strip("\0 ") for name, v in found.items()}
+def _read_attributes(group: Any) -> dict[str, str]:
+    """Return the attributes of a group, which may be None. Imaris stores each as an array of single characters."""
+    if group is None:
+        return {}
+    attributes = {}
+    for name, value in group.attrs.items():
+        text = as_text(value.tobytes() if isinstance(value, np.ndarray) else value)
+        attributes[name] = text.strip("\0 ")
+    return attributes
 
 
-def _route(number: str, time: int, channel: int) -> tuple[str, ...]:
-    return f"DataSet{number}", FULL, f"TimePoint {time}", f"Channel {channel}", "Data"
-
-
-def _shape(path: Path, file: Any, number: str) -> tuple[int, ...]:
-    """TCZYX, without the padding to whole chunks."""
-    times = file.get(f"DataSet{number}/{FULL}", {})
-    if (first := times.get("TimePoint 0/Channel 0")) is None:
+def _read_shape(path: Path, file: Any, suffix: str) -> tuple[int, ...]:
+    """Return an image's shape as TCZYX, without the padding to whole chunks."""
+    time_points = file.get(f"DataSet{suffix}/{FULL_RESOLUTION}", {})
+    first_volume = time_points.get("TimePoint 0/Channel 0")
+    if first_volume is None:
         raise InputError(f"{path} is incomplete, or links to a file that is missing: it has no first volume.")
-    own, image = _attributes(first), _attributes(file.get(f"DataSetInfo{number}/Image"))
-    sizes = (int(own.get(f"ImageSize{axis}") or image[axis]) for axis in "ZYX")
-    return len(times), max(len(times.get(name, ())) for name in times), *sizes
+    volume = _read_attributes(first_volume)
+    image = _read_attributes(file.get(f"DataSetInfo{suffix}/Image"))
+    channel_count = max(len(time_points.get(name, ())) for name in time_points)
+    volume_shape = [int(volume.get(f"ImageSize{axis}") or image[axis]) for axis in "ZYX"]
+    return len(time_points), channel_count, *volume_shape
 
 
-def _load(path: Path, number: str, shape: tuple[int, ...]) -> Stack:
-    volumes, files = [], dict[Path, None]()
-    with opened(path) as file:
-        for time, channel in np.ndindex(shape[:2]):
-            found = file.get("/".join(route := _route(number, time, channel)))
-            if found is None or np.less(found.shape, shape[2:]).any():
-                raise InputError(f"{path} is incomplete: it lacks some or all of {route[2]}, {route[3]}.")
-            volume, holders = lazy_dataset(path, file, route)
-            volumes.append(volume)
-            files |= dict.fromkeys(holders)
-        about = file.get(f"DataSetInfo{number}", {})
-        image, times = _attributes(about.get("Image")), _attributes(about.get("TimeInfo"))
-        channels = [_attributes(about.get(f"Channel {channel}")) for channel in range(shape[1])]
+def _load(path: Path, suffix: str, shape: tuple[int, ...]) -> Stack:
+    time_count, channel_count = shape[:2]
+    with open_hdf5(path) as file:
+        pixels, files = _open_volumes(path, file, suffix, shape)
+        info = file.get(f"DataSetInfo{suffix}", {})
+        image = _read_attributes(info.get("Image"))
+        time_info = _read_attributes(info.get("TimeInfo"))
+        channels = [_read_attributes(info.get(f"Channel {index}")) for index in range(channel_count)]
 
-    def read(place: int, key: Key) -> Array:
-        parts = (range(size)[part] for size, part in zip(shape[2:], key, strict=True))
-        return volumes[place][tuple(slice(p.start, p.stop, p.step) if isinstance(p, range) else p for p in parts)]
-
-    dtype = np.result_type(*{volume.dtype for volume in volumes})
-    data, axes = without_singletons(stack_lazily(shape[:2], shape[2:], dtype, read), "TCZYX")
-    sizes = zip("XYZ", range(3), shape[:1:-1], strict=True)
-    scale, steps = calibration({axis: (_extent(image, n) / size, image.get("Unit", "um")) for axis, n, size in sizes})
-    extras: Extras = {"steps": steps, "colours": tuple(_colour(channel) for channel in channels)}
-    extras["default_steps"] = dict.fromkeys("XYZ", 1.0)  # what the writer gives an image with no extent
-    names = tuple(channel.get("Name", "").replace(UNNAMED, "") for channel in channels)
-    seconds = _read_times(times, shape[0])
+    scale, other_steps = calibration(_read_voxel_size(image, shape))
+    seconds = read_times(time_info, time_count)
     if seconds is not None and len(seconds) > 1:
         scale["T"] = float(np.median(np.diff(seconds)))
-    stack = Stack(data, axes, scale, names, path.name, extras=extras, files=(*files,))
-    optics = [_read_optics(image, channel) for channel in channels]
-    return with_acquisition(stack, Acquisition(optics, _read_planes(image, seconds, shape)))
+
+    extras: Extras = {
+        "steps": other_steps,
+        "colours": tuple(_read_colour(channel) for channel in channels),
+        "default_steps": dict.fromkeys("XYZ", DEFAULT_VOXEL_SIZE),
+    }
+    names = tuple(channel.get("Name", "").replace(UNNAMED_CHANNEL, "") for channel in channels)
+    data, axes = without_singletons(pixels, "TCZYX")
+    stack = Stack(data, axes, scale, channels=names, name=path.name, extras=extras, files=files)
+    optics = [read_optics(image, channel) for channel in channels]
+    return with_acquisition(stack, Acquisition(optics, read_plane_log(image, seconds, shape)))
 
 
-def _read_optics(image: dict[str, str], channel: dict[str, str]) -> Optics:
-    stated = image | {name: text for name, text in channel.items() if text}
-    words = stated.get("MicroscopeMode", "")
-    pinhole = _read_figure(stated.get("LSMPinhole", ""))
-    return Optics.stated(
-        next((mode for part, mode in MODES.items() if part in words.lower()), words),
-        na=_read_figure(stated.get("NumericalAperture", "")),
-        immersion=_read_figure(stated.get("RefractionIndexImmersion", "")),
-        magnification=_read_figure(stated.get("LensPower", "")),
-        wavelength=_read_figure(stated.get("LSMEmissionWavelength", "")),
-        excitation=_read_figure(stated.get("LSMExcitationWavelength", "")),
-        pinhole_diameter=pinhole if pinhole >= MIN_PINHOLE else None,
-    )
+def _open_volumes(path: Path, file: Any, suffix: str, shape: tuple[int, ...]) -> tuple[Sliceable, tuple[Path, ...]]:
+    """Return all of an image's volumes as one lazy array of this TCZYX `shape`, and the files that hold them."""
+    volume_shape = shape[2:]
+    volumes = []
+    files: list[Path] = []
+    for time, channel in np.ndindex(shape[:2]):
+        route = (f"DataSet{suffix}", FULL_RESOLUTION, f"TimePoint {time}", f"Channel {channel}", "Data")
+        dataset = file.get("/".join(route))
+        if dataset is None or np.less(dataset.shape, volume_shape).any():
+            raise InputError(f"{path} is incomplete: it lacks some or all of TimePoint {time}, Channel {channel}.")
+        volume, volume_files = open_dataset(path, file, route)
+        volumes.append(volume)
+        files += volume_files
+
+    def read_volume(number: int, key: Key) -> Array:
+        # Open ends and negative indices are resolved against the true shape, or they would reach into the padding.
+        resolved = [range(size)[part] for size, part in zip(volume_shape, key, strict=True)]
+        parts = [slice(part.start, part.stop, part.step) if isinstance(part, range) else part for part in resolved]
+        return volumes[number][tuple(parts)]
+
+    dtype = np.result_type(*{volume.dtype for volume in volumes})
+    return stack_lazily(shape[:2], volume_shape, dtype, read_volume), tuple(dict.fromkeys(files))
 
 
-def _read_figure(text: str) -> float:
-    """Read text such as "488 nm" or "63x", or the middle of a band such as "BP 500-550". Anything else is NaN."""
-    found = re.fullmatch(r"(?:BP\s*)?([\d.]+)(?:\s*-\s*([\d.]+))?[^\d]*", text)
-    return (to_number(found[1]) + to_number(found[2] or found[1])) / 2 if found else np.nan
+def _read_voxel_size(image: dict[str, str], shape: tuple[int, ...]) -> dict[str, tuple[float, str]]:
+    """Return the step and its unit along X, Y and Z, which Imaris numbers 0, 1 and 2."""
+    sizes = dict(zip("TCZYX", shape, strict=True))
+    unit = image.get("Unit", "um")
+    return {axis: (_read_extent(image, number) / sizes[axis], unit) for number, axis in enumerate("XYZ")}
 
 
-def _read_planes(image: dict[str, str], seconds: Array | None, shape: tuple[int, ...]) -> PlaneLog:
-    """The position is the image's first corner. One at the origin shows that the stage's was not recorded."""
-    values: dict[str, Any] = {"time": None if seconds is None else seconds[:, None, None]}
-    unit = step("X", 1, image.get("Unit", "um"))
-    x, y, z = (to_number(image.get(f"ExtMin{number}")) * unit for number in range(3))
-    if x or y or z:
-        depth = to_number(image.get("ExtMax2")) * unit
-        values |= {"x": x, "y": y, "z": np.linspace(z, depth, shape[2], endpoint=False)}
-    return PlaneLog.of("TCZ", shape[:3], values)
-
-
-def _extent(image: dict[str, str], number: int) -> float:
-    """Between the outer faces of the outer voxels."""
+def _read_extent(image: dict[str, str], axis_number: int) -> float:
+    """Return the distance between the outer faces of the outermost voxels along an axis, or 0 if it is not stated."""
     with suppress(KeyError, ValueError):
-        return abs(float(image[f"ExtMax{number}"]) - float(image[f"ExtMin{number}"]))
+        return abs(float(image[f"ExtMax{axis_number}"]) - float(image[f"ExtMin{axis_number}"]))
     return 0.0
 
 
-def _read_times(times: dict[str, str], count: int) -> Array | None:
-    """Read the seconds from the first time point to each."""
-    with suppress(KeyError, ValueError):
-        stamps = [datetime.fromisoformat(times[f"TimePoint{number + 1}"]) for number in range(count)]
-        return np.array([(stamp - stamps[0]).total_seconds() for stamp in stamps])
-    return None
-
-
-def _colour(channel: dict[str, str]) -> str | None:
-    """Red, green and blue from 0 to 1. In the other mode a table is shown."""
+def _read_colour(channel: dict[str, str]) -> str | None:
+    """Return a channel's "#rrggbb", or None if it is shown through a lookup table or states no colour."""
     with suppress(KeyError, ValueError):
         if channel.get("ColorMode", "BaseColor") == "BaseColor":
-            return from_bytes(round(255 * float(part)) for part in channel["Color"].split())
+            fractions = channel["Color"].split()  # red, green and blue, each from 0 to 1
+            return from_bytes(round(255 * float(fraction)) for fraction in fractions)
     return None

@@ -1,4 +1,4 @@
-"""NumPy's own format, which holds no axes and no calibration."""
+"""Read and write NumPy's own NPY files. They hold no axis names and no calibration, so the axes are guessed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,19 +14,26 @@ from napari_esure.io.common import Entry
 from napari_esure.io.raw import RawArray
 
 
-def _raw(path: Path) -> RawArray:
-    with path.open("rb") as file:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, is_fortran, dtype = read_header(file)
-        return RawArray(path, file.tell(), shape, dtype, "F" if is_fortran else "C")
-
-
 def entries(path: Path) -> list[Entry]:
-    data = _raw(path)
+    """List the one array of an NPY file."""
+    data = _open_array(path)
     return [Entry("", data.shape, lambda: Stack.of(data, name=path.name))]
 
 
 @contextmanager
 def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterator[Writable]:
-    npy.open_memmap(path, "w+", dtype, like.shape)
-    yield _raw(path).allocated()
+    """Create a file with the shape of `like`, and yield its array to be filled.
+
+    The format has no room for `record`, the text that says how the result was made.
+    """
+    npy.open_memmap(path, "w+", dtype, like.shape)  # only to write the header, and to give the file its length
+    yield _open_array(path).allocated()
+
+
+def _open_array(path: Path) -> RawArray:
+    """Read the header, and return the pixels that follow it without loading them."""
+    with path.open("rb") as file:
+        version = npy.read_magic(file)
+        read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(file)
+        return RawArray(path, file.tell(), shape, dtype, "F" if is_fortran else "C")

@@ -1,4 +1,9 @@
-"""OME-Zarr 0.4 and 0.5. The full resolution is read, and a pyramid is written."""
+"""Read and write OME-Zarr 0.4 (on Zarr 2) and 0.5 (on Zarr 3). Plain Zarr arrays are read too.
+
+An OME-Zarr image is a folder with an array for each level of a pyramid of ever coarser copies. Its attribute
+"multiscales" gives the axes and each level's calibration. Only the full resolution is read, and a whole pyramid is
+written. A stack's axes have the letters T, C, Z, Y and X, S for RGB samples, and Q for anything else.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -20,93 +25,125 @@ from napari_esure.io.formats import omero, pyramid
 from napari_esure.io.registry import is_zarr
 from napari_esure.io.units import calibration, step_and_unit
 
-CHUNK = 768  # pixels a side; 2.4 MB of float32, a compromise between many files and reading too much
-ACQUISITION_KEY = f"{OWN_KEY}_acquisition"  # the specification has no place for the optics
-TRANSFORMATIONS = "coordinateTransformations"
-_TYPES = {"T": "time", "C": "channel", "S": "channel", "Z": "space", "Y": "space", "X": "space"}
-_RANKS = {"T": 0, "C": 1, "S": 1, "Q": 1, "Z": 2, "Y": 3, "X": 4}  # OME-Zarr's order: time, channels, space
+# Pixels along each side of a written chunk, which is one file. That is 2.4 MB of float32: smaller chunks make many
+# files, and larger ones make a viewer read much that it does not show.
+CHUNK = 768
+ACQUISITION_KEY = f"{OWN_KEY}_acquisition"  # our attribute for optics and plane times, which the specification lacks
+
+# These follow the OME-Zarr specification.
+TRANSFORMATIONS_KEY = "coordinateTransformations"  # the list of scales and translations from pixels to physical units
+DEFAULT_AXES = "tczyx"  # of an image that states none, as in the specification's early versions
+NON_IMAGE_GROUPS = {"labels", "OME"}  # they hold segmentations and OME-XML
+AXIS_TYPES = {"T": "time", "C": "channel", "S": "channel", "Z": "space", "Y": "space", "X": "space"}
+AXIS_RANKS = {"T": 0, "C": 1, "S": 1, "Q": 1, "Z": 2, "Y": 3, "X": 4}  # axes are stored as time, channel, space
 
 
 def entries(path: Path) -> list[Entry]:
+    """List the images in a Zarr folder."""
     root = zarr.open(path, mode="r")
     if isinstance(root, zarr.Array):
-        return [Entry("", root.shape, partial(_plain, root, path))]
-    return list(_images(root, path))
+        return [Entry("", root.shape, partial(_load_plain_array, root, path))]
+    return list(_find_images(root, path))
 
 
-def _images(group: Any, path: Path) -> Iterator[Entry]:
-    """Plates and bioformats2raw's layout keep their images in groups below the root."""
-    attributes = group.attrs.get("ome", group.attrs)
+def _find_images(group: Any, path: Path) -> Iterator[Entry]:
+    """Yield the images at or below a group. Plates and bioformats2raw's layout keep theirs below the root."""
+    attributes = _get_ome_attributes(group)
     if "multiscales" in attributes:
-        array = group[attributes["multiscales"][0]["datasets"][0]["path"]]
-        yield Entry(group.path, array.shape, partial(_load, group, array, path))
+        full_resolution = group[attributes["multiscales"][0]["datasets"][0]["path"]]
+        yield Entry(group.path, full_resolution.shape, partial(_load_image, group, full_resolution, path))
         return
-    names = {folder.name for folder in (path / group.path).iterdir() if is_zarr(folder)} - {"labels", "OME"}
-    for child in (group[name] for name in sorted(names, key=lambda name: (len(name), name))):
+    names = {folder.name for folder in (path / group.path).iterdir() if is_zarr(folder)} - NON_IMAGE_GROUPS
+    for name in sorted(names, key=lambda name: (len(name), name)):  # so that 10 comes after 9
+        child = group[name]
         if isinstance(child, zarr.Array):
-            yield Entry(child.path, child.shape, partial(_plain, child, path))
+            yield Entry(child.path, child.shape, partial(_load_plain_array, child, path))
         else:
-            yield from _images(child, path)
+            yield from _find_images(child, path)
 
 
-def _load(group: Any, array: Any, path: Path) -> Stack:
-    attributes = group.attrs.get("ome", group.attrs)
+def _get_ome_attributes(group: Any) -> Any:
+    """Return a group's OME attributes, which version 0.5 nests under "ome"."""
+    return group.attrs.get("ome", group.attrs)
+
+
+def _load_image(group: Any, array: Any, path: Path) -> Stack:
+    attributes = _get_ome_attributes(group)
     image = attributes["multiscales"][0]
-    described = [axis if isinstance(axis, dict) else {"name": axis} for axis in image.get("axes", "tczyx")]
-    axes = _name_axes(described, array.shape)
-    sizes, origin = np.ones(len(axes)), np.zeros(len(axes))
-    # The level's own transformations come first, and then those that all levels share.
-    for change in (change for part in (image["datasets"][0], image) for change in part.get(TRANSFORMATIONS, [])):
-        factor = change.get("scale", 1)
-        sizes, origin = sizes * factor, origin * factor + change.get("translation", 0)
-    units = [axis.get("unit") for axis in described]
-    scale, other_steps = calibration({a: (float(size), unit) for a, size, unit in zip(axes, sizes, units, strict=True)})
-    shown = attributes.get("omero", {}).get("channels", ())
-    channels = tuple(channel.get("label", "") for channel in shown)
+    # Older versions give only a name for each axis.
+    descriptions = [axis if isinstance(axis, dict) else {"name": axis} for axis in image.get("axes", DEFAULT_AXES)]
+    axes = _name_axes(descriptions, array.shape)
+
+    steps, offsets = _compose_transformations(image, len(axes))
+    steps_and_units = {}
+    origin = {}
+    for axis, description, step, offset in zip(axes, descriptions, steps, offsets, strict=True):
+        steps_and_units[axis] = (float(step), description.get("unit"))
+        if step:
+            origin[axis] = offset / step  # a stack counts its origin in steps
+    scale, other_steps = calibration(steps_and_units)
+
+    channels = attributes.get("omero", {}).get("channels", ())
+    names = tuple(channel.get("label", "") for channel in channels)
     extras: Extras = {
         "zarr_format": group.metadata.zarr_format,
         "omero": attributes.get("omero"),
         "steps": other_steps,
-        "colours": tuple(omero.colour_of(channel) for channel in shown),
+        "colours": tuple(omero.read_colour(channel) for channel in channels),
     }
-    in_steps = {axis: at / size for axis, at, size in zip(axes, origin, sizes, strict=True) if size}
-    stack = Stack(array, axes, scale, channels, path.name, extras=extras, origin=in_steps)
+    stack = Stack(array, axes, scale, channels=names, name=path.name, extras=extras, origin=origin)
     if acquisition := group.attrs.get(ACQUISITION_KEY):
         return with_acquisition(stack, load_acquisition(acquisition))
     return stack
 
 
-def _plain(array: Any, path: Path) -> Stack:
-    """Zarr 3 and xarray each have a place for the names of dimensions."""
+def _compose_transformations(image: dict[str, Any], ndim: int) -> tuple[Array, Array]:
+    """Return the step along each axis and the first pixel's position, at full resolution and in the axes' units."""
+    level_transformations = image["datasets"][0].get(TRANSFORMATIONS_KEY, [])
+    shared_transformations = image.get(TRANSFORMATIONS_KEY, [])
+    steps = np.ones(ndim)
+    offsets = np.zeros(ndim)
+    for transformation in [*level_transformations, *shared_transformations]:
+        factor = transformation.get("scale", 1)
+        steps = steps * factor
+        offsets = offsets * factor + transformation.get("translation", 0)
+    return steps, offsets
+
+
+def _load_plain_array(array: Any, path: Path) -> Stack:
+    """Open an array without OME attributes. Zarr 3 and xarray each have a way to name its dimensions."""
     names = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
     return Stack.of(array, names=names, name=path.name)
 
 
-def _name_axes(described: list[dict[str, str]], shape: tuple[int, ...]) -> str:
+def _name_axes(descriptions: list[dict[str, str]], shape: tuple[int, ...]) -> str:
     """Return a letter for each axis. Its type says what it is, since its name may be anything.
 
     Axes of space that are not named like Z, Y or X take the remaining ones of those letters, in that order.
     """
-    letters = [LETTERS.get(axis["name"].lower(), "Q") for axis in described]
-    types = [axis.get("type") for axis in described]
-    taken = {letter for letter, kind in zip(letters, types, strict=True) if kind is None}
-    spare = [letter for letter in "ZYX" if letter not in taken][-types.count("space") :]
-    unnamed = []
-    for place, kind in enumerate(types):
-        if kind == "time":
-            letters[place] = "T"
-        elif kind == "channel" and letters[place] != "S":
-            letters[place] = "C"
-        elif kind == "space" and letters[place] in spare:
-            spare.remove(letters[place])
-        elif kind == "space":
-            unnamed.append(place)
-    for place in reversed(unnamed):
-        letters[place] = spare.pop() if spare else "Q"
-    return axes_from_names(letters, shape)[0]
+    letters = [LETTERS.get(axis["name"].lower(), "Q") for axis in descriptions]
+    types = [axis.get("type") for axis in descriptions]
+    untyped_letters = {letter for letter, axis_type in zip(letters, types, strict=True) if axis_type is None}
+    free_letters = [letter for letter in "ZYX" if letter not in untyped_letters]
+    free_letters = free_letters[-types.count("space") :]  # two axes of space are Y and X
+    unnamed_indices = []
+    for index, axis_type in enumerate(types):
+        if axis_type == "time":
+            letters[index] = "T"
+        elif axis_type == "channel" and letters[index] != "S":
+            letters[index] = "C"
+        elif axis_type == "space" and letters[index] in free_letters:
+            free_letters.remove(letters[index])
+        elif axis_type == "space":
+            unnamed_indices.append(index)
+    for index in reversed(unnamed_indices):
+        letters[index] = free_letters.pop() if free_letters else "Q"
+    axes, _ = axes_from_names(letters, shape)
+    return axes
 
 
 def explain_unsupported(like: Stack, dtype: np.dtype[Any]) -> str | None:
+    """Return why an OME-Zarr cannot hold a result like this stack, or None if it can."""
     if sum(axis in "CSQ" for axis in like.axes) > 1:
         return f"OME-Zarr holds one axis besides time and space, and the result is {like.axes}"
     return None
@@ -114,33 +151,24 @@ def explain_unsupported(like: Stack, dtype: np.dtype[Any]) -> str | None:
 
 @contextmanager
 def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterator[Writable]:
-    order = _order(like)
-    axes, shape = [like.axes[place] for place in order], tuple(like.shape[place] for place in order)
-    steps = [step_and_unit(like, axis, "micrometer", "second") for axis in axes]
-    described = [
-        {"name": axis.lower()} | ({"type": _TYPES[axis]} if axis in _TYPES else {}) | ({"unit": unit} if unit else {})
-        for axis, (_, unit) in zip(axes, steps, strict=True)
-    ]
-    sizes, origin = np.array([size for size, _ in steps]), np.array([like.origin.get(axis, 0.0) for axis in axes])
-    shapes, factors = zip(*pyramid.levels(shape), strict=True)
-    # A coarse pixel's centre is the middle of those that it spans.
-    placements = [_placement(sizes * factor, sizes * (origin + (factor - 1) / 2)) for factor in factors]
-    datasets = [{"path": str(level), TRANSFORMATIONS: placement} for level, placement in enumerate(placements)]
-    image = {"axes": described, "datasets": datasets, "type": "local_mean"}
+    """Create an image like this stack, and yield its full resolution to be filled.
+
+    The coarser levels and the attributes are written on exit. They include `record`, the text that says how the result
+    was made. The version is 0.5 if the stack was read from Zarr 3, and otherwise 0.4.
+    """
+    order = _find_storage_order(like)
+    axes = [like.axes[index] for index in order]
+    levels = list(pyramid.plan_levels(tuple(like.shape[index] for index in order)))
+    image = _describe_multiscale(like, axes, levels)
     zarr_format: Literal[2, 3] = 3 if like.extras.get("zarr_format") == 3 else 2
     group = zarr.create_group(path, zarr_format=zarr_format)
-    options: dict[str, Any] = {"chunk_key_encoding": {"name": "v2", "separator": "/"}}
-    if zarr_format == 3:
-        options = {"dimension_names": [axis.lower() for axis in axes]}
-    arrays = [
-        group.create_array(str(level), shape=shape, dtype=dtype, chunks=_chunks(shape), **options)
-        for level, shape in enumerate(shapes)
-    ]
-    yield reopen(path, like)
-    for fine, coarse in itertools.pairwise(arrays):  # from what is on disk, since other processes may have written it
-        pyramid.fill(coarse, fine, like.extras.get("nodata"))
+    arrays = _create_arrays(group, axes, levels, dtype)
 
-    channel_axis = next((place for place, axis in enumerate(axes) if axis in "CS"), None)
+    yield reopen(path, like)
+
+    for fine, coarse in itertools.pairwise(arrays):  # from what is on disk, since other processes may have written it
+        pyramid.fill_level(coarse, fine, like.extras.get("nodata"))
+    channel_axis = next((index for index, axis in enumerate(axes) if axis in "CS"), None)
     display = omero.describe_display(like, arrays[0], channel_axis)
     attributes: dict[str, Any] = {"omero": display} if display else {}
     if zarr_format == 3:
@@ -149,22 +177,54 @@ def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterat
         attributes["multiscales"] = [{"version": "0.4", **image}]
     if acquisition := dump_acquisition(like, order):
         attributes[ACQUISITION_KEY] = acquisition
-    group.attrs.update({**attributes, OWN_KEY: record})
-
-
-def _placement(steps: Array, origin: Array) -> list[dict[str, Any]]:
-    moved = [{"type": "translation", "translation": origin.tolist()}] * bool(origin.any())
-    return [{"type": "scale", "scale": steps.tolist()}, *moved]
-
-
-def _chunks(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return (1,) * (len(shape) - 2) + tuple(min(CHUNK, size) for size in shape[-2:])
+    attributes[OWN_KEY] = record
+    group.attrs.update(attributes)
 
 
 def reopen(path: Path, like: Stack) -> Writable:
-    """For other processes, which may each write whole chunks."""
-    return Reordered(zarr.open_array(path / "0", mode="r+"), _order(like))
+    """Open the full resolution of an image that `create` has begun. Several processes may each write whole chunks."""
+    return Reordered(zarr.open_array(path / "0", mode="r+"), _find_storage_order(like))
 
 
-def _order(like: Stack) -> list[int]:
-    return sorted(range(len(like.axes)), key=lambda place: _RANKS[like.axes[place]])
+def _find_storage_order(like: Stack) -> list[int]:
+    return sorted(range(len(like.axes)), key=lambda index: AXIS_RANKS[like.axes[index]])
+
+
+def _create_arrays(group: Any, axes: list[str], levels: list[pyramid.Level], dtype: np.dtype[Any]) -> list[Any]:
+    """Create an empty array for each level, whose chunks each lie within one plane."""
+    options: dict[str, Any]
+    if group.metadata.zarr_format == 3:
+        options = {"dimension_names": [axis.lower() for axis in axes]}
+    else:
+        options = {"chunk_key_encoding": {"name": "v2", "separator": "/"}}  # nested folders, as version 0.4 asks
+    arrays = []
+    for number, level in enumerate(levels):
+        *leading_shape, height, width = level.shape
+        chunks = (1,) * len(leading_shape) + (min(CHUNK, height), min(CHUNK, width))
+        arrays.append(group.create_array(str(number), shape=level.shape, dtype=dtype, chunks=chunks, **options))
+    return arrays
+
+
+def _describe_multiscale(like: Stack, axes: list[str], levels: list[pyramid.Level]) -> dict[str, Any]:
+    """Return the entry of "multiscales" that describes the stored `axes`, and the calibration of each level."""
+    descriptions = []
+    steps = np.empty(len(axes))
+    for index, axis in enumerate(axes):
+        steps[index], unit = step_and_unit(like, axis, "micrometer", "second")
+        description = {"name": axis.lower()}
+        if axis in AXIS_TYPES:
+            description["type"] = AXIS_TYPES[axis]
+        if unit:
+            description["unit"] = unit
+        descriptions.append(description)
+
+    origin = np.array([like.origin.get(axis, 0.0) for axis in axes])  # in steps
+    datasets = []
+    for number, level in enumerate(levels):
+        transformations = [{"type": "scale", "scale": (steps * level.factors).tolist()}]
+        # A coarse pixel's centre is the middle of those that it covers.
+        translation = steps * (origin + (level.factors - 1) / 2)
+        if translation.any():
+            transformations.append({"type": "translation", "translation": translation.tolist()})
+        datasets.append({"path": str(number), TRANSFORMATIONS_KEY: transformations})
+    return {"axes": descriptions, "datasets": datasets, "type": "local_mean"}

@@ -1,4 +1,8 @@
-"""The "omero" block of an OME-Zarr, which tells viewers each channel's name, colour and window of values."""
+"""Read and write the "omero" block of an OME-Zarr's attributes, which tells viewers how to show each channel.
+
+It gives a channel's name, its colour and its window. Here a window is the range of values that is shown from black to
+full brightness. A result keeps the display of its input, as far as that still suits it.
+"""
 
 import math
 from typing import Any
@@ -9,27 +13,45 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.stack import Stack, printable
 from napari_esure.io.colours import WHITE, colours_of
 
-MAX_SAMPLED_CHUNKS = 12  # of each channel, so that the cost does not grow with the image
-CLIPPED_FRACTION = 0.001  # of the values, at each end of a new window
-# The input's window still suits if the values fill this much of it, and this much of their range lies inside it.
-MIN_WINDOW_FILLED = 0.2
-MIN_RANGE_SHOWN = 0.6
+MAX_SAMPLED_CHUNKS = 12  # of each channel, to find its range of values at a cost that does not grow with the image
+CLIPPED_FRACTION = 0.001  # of the values are left outside each end of a new window, so that outliers do not set it
+
+# The input's window is kept if it passes both of these tests. The values are empirical; higher ones replace it sooner.
+MIN_WINDOW_FILLED = 0.2  # the fraction of the window that the result's values must cover, or they would look flat
+MIN_RANGE_SHOWN = 0.6  # the fraction of the result's range that must lie in the window, or much would be cut off
 
 
-def colour_of(channel: dict[str, Any]) -> str:
+def read_colour(channel: dict[str, Any]) -> str:
+    """Return the colour of one of the block's channels as "#rrggbb"."""
     return "#" + str(channel.get("color")).removeprefix("#").lower()
 
 
 def describe_display(like: Stack, written: Any, channel_axis: int | None) -> dict[str, Any]:
-    """Return the input's display, with the stack's colours, and with windows that suit the `written` Zarr array."""
-    omero = _name_and_colour(like)
+    """Return the "omero" block for a result.
+
+    Parameters
+    ----------
+    like
+        The stack that was written. It has the channels' names and colours, and the input's block if there was one.
+    written
+        The Zarr array of the result at full resolution, from whose values the windows are chosen.
+    channel_axis
+        The index of that array's axis of channels, or None if it has none.
+
+    Returns
+    -------
+    dict
+        It is empty if nothing is known about the channels.
+    """
+    omero = _describe_channels(like)
     for number, channel in enumerate(omero.get("channels", ())):
-        values = _sample(written, channel_axis, number, like.extras.get("nodata"))
+        values = _sample_values(written, channel_axis, number, like.extras.get("nodata"))
         channel["window"] = _choose_window(values, channel.get("window"))
     return omero
 
 
-def _name_and_colour(like: Stack) -> dict[str, Any]:
+def _describe_channels(like: Stack) -> dict[str, Any]:
+    """Return a copy of the input's block, or a new one if the channels have changed, with the stack's colours."""
     omero = dict(like.extras.get("omero") or {})
     channels = [dict(channel) for channel in omero.get("channels", ())]
     labels = tuple(printable(channel.get("label", "")) for channel in channels)
@@ -37,56 +59,72 @@ def _name_and_colour(like: Stack) -> dict[str, Any]:
     if is_renamed or len(channels) != like.size("C") * like.size("S"):
         omero = {}
         channels = []
-    if like.size("S") == 1 and (like.channels or "colours" in like.extras):
-        names = like.channels or ("",) * like.size("C")
-        channels = channels or [{"label": name, "color": WHITE[1:].upper()} for name in names]
+
+    is_rgb = like.size("S") > 1
+    if not is_rgb and (like.channels or "colours" in like.extras):
+        if not channels:
+            names = like.channels or ("",) * like.size("C")
+            channels = [{"label": name, "color": _format_colour(WHITE)} for name in names]
         for channel, colour in zip(channels, colours_of(like), strict=True):
-            if colour and colour != colour_of(channel):
-                channel["color"] = colour[1:].upper()
-                channel.pop("lut", None)  # which, like the greyscale model, would hide the colour
+            if colour and colour != read_colour(channel):
+                channel["color"] = _format_colour(colour)
+                # A lookup table or the greyscale rendering model would hide the colour.
+                channel.pop("lut", None)
                 omero["rdefs"] = {**omero.get("rdefs", {}), "model": "color"}
-    return omero | {"channels": channels} if channels else {}
+    if not channels:
+        return {}
+    return omero | {"channels": channels}
 
 
-def _sample(array: Any, channel_axis: int | None, channel: int, nodata: float | None) -> Array:
-    """Read the values of some chunks of a channel. Coarser levels would not do, since their means hide the extremes."""
-    counts = list(array.cdata_shape)
+def _format_colour(colour: str) -> str:
+    """Turn "#rrggbb" into the block's "RRGGBB"."""
+    return colour[1:].upper()
+
+
+def _sample_values(array: Any, channel_axis: int | None, channel: int, nodata: float | None) -> Array:
+    """Read the valid values of some chunks of a channel. The means of a coarser level would hide the extremes."""
+    chunk_counts = list(array.cdata_shape)
     if channel_axis is not None:
-        counts[channel_axis] = 1
-    total = math.prod(counts)
+        chunk_counts[channel_axis] = 1
+    total = math.prod(chunk_counts)
     # A fixed seed gives the same file each time; even steps could land on the first plane of every volume.
     numbers = np.random.default_rng(0).choice(total, min(total, MAX_SAMPLED_CHUNKS), replace=False)
     parts = []
     for number in numbers:
-        index = [int(at) for at in np.unravel_index(number, counts)]
+        index = [int(position) for position in np.unravel_index(number, chunk_counts)]
         if channel_axis is not None:
             index[channel_axis] = channel
         chunk = array.blocks[tuple(index)]
-        is_data = np.isfinite(chunk)
+        is_valid = np.isfinite(chunk)
         if nodata is not None:
-            is_data &= chunk != nodata
-        parts.append(chunk[is_data])
+            is_valid &= chunk != nodata
+        parts.append(chunk[is_valid])
     values = np.concatenate(parts)
-    return (np.abs(values) if values.dtype.kind == "c" else values).astype(float)
+    if values.dtype.kind == "c":
+        values = np.abs(values)
+    return values.astype(float)
 
 
 def _choose_window(values: Array, inherited: dict[str, Any] | None) -> dict[str, Any]:
+    """Return the input's window if it suits the values, or else one that spans nearly all of them."""
     if not values.size:
         return inherited or {"min": 0, "max": 1, "start": 0, "end": 1}
-    lowest, start, end, highest = np.quantile(values, [0, CLIPPED_FRACTION, 1 - CLIPPED_FRACTION, 1]).tolist()
-    if lowest == highest:  # a flat image is shown against zero
-        lowest, highest = sorted([0.0, highest or 1.0])
+    minimum, start, end, maximum = np.quantile(values, [0, CLIPPED_FRACTION, 1 - CLIPPED_FRACTION, 1]).tolist()
+    if minimum == maximum:  # a flat image is shown against zero
+        minimum, maximum = sorted([0.0, maximum or 1.0])
     if start == end:  # as for a few spots on an empty field
-        start, end = lowest, highest
-    if inherited and not _hides(inherited, start, end):
+        start = minimum
+        end = maximum
+    if inherited and not _is_unsuitable(inherited, start, end):
         return inherited
-    return {"min": lowest, "max": highest, "start": start, "end": end}
+    return {"min": minimum, "max": maximum, "start": start, "end": end}
 
 
-def _hides(window: dict[str, Any], low: float, high: float) -> bool:
-    """Tell whether values from `low` to `high` would look flat, or be largely cut off."""
-    start, end = window.get("start"), window.get("end")
+def _is_unsuitable(window: dict[str, Any], low: float, high: float) -> bool:
+    """Tell whether values from `low` to `high` would look flat in a window, or be largely cut off."""
+    start = window.get("start")
+    end = window.get("end")
     if not isinstance(start, int | float) or not isinstance(end, int | float):
         return False  # viewers then choose for themselves
-    shown = min(high, end) - max(low, start)
-    return shown < MIN_WINDOW_FILLED * (end - start) or shown < MIN_RANGE_SHOWN * (high - low)
+    overlap = min(high, end) - max(low, start)
+    return overlap < MIN_WINDOW_FILLED * (end - start) or overlap < MIN_RANGE_SHOWN * (high - low)

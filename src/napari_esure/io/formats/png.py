@@ -1,4 +1,4 @@
-"""PNG, with 8 or 16 bits."""
+"""Read and write PNG files, which hold one plane of 8 or 16 bits, in grey or colour, with no calibration."""
 
 import struct
 from collections.abc import Iterator
@@ -15,37 +15,55 @@ from napari_esure.errors import InputError
 from napari_esure.io.common import Entry, read_whole
 from napari_esure.io.limits import check_claim, check_fits
 
-END = b"IEND\xaeB`\x82"  # the type and checksum of the last chunk, by the PNG standard
+# These are fixed by the PNG standard.
+HEADER = struct.Struct(">16xIIBB")  # the start of a file, up to its width, height, bits per sample and colour type
+END_MARKER = b"IEND\xaeB`\x82"  # the type and checksum of the chunk that ends a complete file
+SAMPLES_BY_COLOUR_TYPE = {0: 1, 2: 3, 4: 2}  # the samples in a pixel of grey, of RGB, and of grey with alpha
+MAX_SAMPLES = 4  # in a pixel of RGBA, which is also the most that a palette can decode to
 
 
-def _pixels(path: Path, _: None = None) -> Array:
-    if END not in (data := path.read_bytes()):
+def entries(path: Path) -> list[Entry]:
+    """List the one image of a PNG file."""
+    _check_header(path)
+    pixels = _decode(path)  # a palette or a transparent colour changes the shape, so the header does not tell it
+    data = read_whole(_decode, path, None, pixels.shape, pixels.dtype)
+    return [Entry("", data.shape, lambda: Stack(data, "YXS"[: data.ndim], name=path.name))]
+
+
+def _check_header(path: Path) -> None:
+    """Refuse a file that is no PNG, or whose stated size is implausible or too large to decode."""
+    with path.open("rb") as file:
+        header = file.read(HEADER.size)
+    if len(header) < HEADER.size or not imagecodecs.png_check(header):
+        raise InputError(f"{path} is not a PNG file.")
+    width, height, bits, colour_type = HEADER.unpack(header)
+    shape = (height, width, SAMPLES_BY_COLOUR_TYPE.get(colour_type, MAX_SAMPLES))
+    itemsize = max(bits // 8, 1)
+    check_claim([path], shape, itemsize)
+    check_fits(path.name, shape, itemsize)
+
+
+def _decode(path: Path, _part: None = None) -> Array:
+    """Decode the whole file. `read_whole` also passes which part of a file it wants, and a PNG has only one."""
+    data = path.read_bytes()
+    if END_MARKER not in data:
         raise InputError(f"{path} is cut short: it lacks the end of a PNG.")
     return np.asarray(imagecodecs.png_decode(data))
 
 
-def entries(path: Path) -> list[Entry]:
-    with path.open("rb") as file:
-        header = file.read(26)
-    if len(header) < 26 or not imagecodecs.png_check(header):
-        raise InputError(f"{path} is not a PNG file.")
-    width, height, bits, colour_type = struct.unpack(">IIBB", header[16:])
-    claimed = (height, width, {0: 1, 2: 3, 4: 2}.get(colour_type, 4)), max(bits // 8, 1)
-    check_claim([path], *claimed)
-    check_fits(path.name, *claimed)
-    pixels = _pixels(path)  # a palette or a transparent colour decides the shape
-    data = read_whole(_pixels, path, None, pixels.shape, pixels.dtype)
-    return [Entry("", data.shape, lambda: Stack(data, "YXS"[: data.ndim], name=path.name))]
-
-
 def explain_unsupported(like: Stack, dtype: np.dtype[Any]) -> str | None:
-    if like.axes not in ("YX", "YXS", "YXC") or like.size("C") > 4 or dtype not in (np.uint8, np.uint16):
+    """Return why a PNG cannot hold a result like this stack, or None if it can."""
+    if like.axes not in ("YX", "YXS", "YXC") or like.size("C") > MAX_SAMPLES or dtype not in (np.uint8, np.uint16):
         return f"PNG holds one plane of 8 or 16 bits, and the result is {like.axes} of {dtype}"
     return None
 
 
 @contextmanager
 def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterator[Writable]:
+    """Yield an array with the shape of `like` to be filled, and then save it.
+
+    `record`, the text that says how the result was made, is not stored.
+    """
     pixels = np.zeros(like.shape, dtype)
     yield pixels
     path.write_bytes(imagecodecs.png_encode(pixels))

@@ -1,42 +1,62 @@
-"""The coarser levels of an image, from which a viewer can show a large plane at once."""
+"""Compute the pyramid of an OME-Zarr: ever coarser copies of the image, from which a viewer can show a large plane.
+
+Each level has half the rows and half the columns of the one before. Axes outside the plane keep their length.
+"""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from napari_esure.data.array_types import Array
 from napari_esure.io.writing import CastingWriter
 
-SMALLEST_SIDE = 512  # pixels; a plane of this size is quick to load whole
+MAX_COARSEST_SIDE = 512  # pixels; levels are added until the plane fits this, since it is then quick to load whole
 
 
-def levels(shape: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Array]]:
-    """From the full one down: the shape, and how many full pixels one spans along each axis. The plane is last."""
+class Level(NamedTuple):
+    """A level's shape, and how many pixels of the full image one of its pixels covers along each axis."""
+
+    shape: tuple[int, ...]
+    factors: Array
+
+
+def plan_levels(shape: tuple[int, ...]) -> Iterator[Level]:
+    """Yield the levels of an image whose last two axes are its plane, from the full image to the coarsest."""
     factors = np.ones(len(shape), int)
-    yield shape, factors
-    while max(shape[-2:]) > SMALLEST_SIDE:
-        step = np.array([1] * (len(shape) - 2) + [min(size, 2) for size in shape[-2:]])
-        shape, factors = tuple((-(-np.array(shape) // step)).tolist()), factors * step
-        yield shape, factors
+    yield Level(shape, factors)
+    while max(shape[-2:]) > MAX_COARSEST_SIDE:
+        reduction = np.ones(len(shape), int)
+        reduction[-2:] = np.minimum(shape[-2:], 2)  # a single row or column is not halved
+        rounded_up = (np.array(shape) + reduction - 1) // reduction
+        shape = tuple(rounded_up.tolist())
+        factors = factors * reduction
+        yield Level(shape, factors)
 
 
-def fill(coarse: Any, fine: Any, nodata: float | None) -> None:
-    """A chunk of one Zarr array at a time, from four of the other."""
-    target, (height, width) = CastingWriter(coarse, coarse.dtype, nodata), coarse.chunks[-2:]
-    for *index, row, column in np.ndindex(coarse.cdata_shape):
-        spans = (row * height, (row + 1) * height), (column * width, (column + 1) * width)
-        block = fine[(*index, *(slice(2 * start, 2 * stop) for start, stop in spans))]
-        target[(*index, *(slice(*span) for span in spans))] = _halved(block, nodata)
+def fill_level(coarse: Any, fine: Any, nodata: float | None) -> None:
+    """Fill one Zarr array by downsampling another, a chunk at a time. `nodata` is the value of missing pixels."""
+    target = CastingWriter(coarse, coarse.dtype, nodata)
+    height, width = coarse.chunks[-2:]
+    for *plane_index, chunk_row, chunk_column in np.ndindex(coarse.cdata_shape):
+        top = chunk_row * height
+        left = chunk_column * width
+        block = fine[(*plane_index, slice(2 * top, 2 * (top + height)), slice(2 * left, 2 * (left + width)))]
+        target[(*plane_index, slice(top, top + height), slice(left, left + width))] = _downsample(block, nodata)
 
 
-def _halved(plane: Array, nodata: float | None) -> Array:
-    """The means of 2 × 2, over the pixels that are there and hold data."""
-    odd = [(0, size % 2) for size in plane.shape]
-    is_data = np.isfinite(plane) & (True if nodata is None else plane != nodata)
-    quarters = np.pad(np.where(is_data, plane, 0) / np.float64(4), odd)  # whose sum cannot overflow
-    total, share = (
-        each[::2, ::2] + each[::2, 1::2] + each[1::2, ::2] + each[1::2, 1::2]
-        for each in (quarters, np.pad(is_data / 4, odd))
-    )
-    return np.divide(total, share, out=np.full_like(total, np.nan if nodata is None else nodata), where=share > 0)
+def _downsample(plane: Array, nodata: float | None) -> Array:
+    """Return the mean of the valid pixels in each square of 2 × 2. A square with none is `nodata`, or else NaN."""
+    is_valid = np.isfinite(plane)
+    if nodata is not None:
+        is_valid &= plane != nodata
+    total = _bin_2x2(np.where(is_valid, plane, 0) / np.float64(4))  # divided first, so it cannot overflow
+    valid_fraction = _bin_2x2(is_valid / 4)
+    means = np.full_like(total, np.nan if nodata is None else nodata)
+    return np.divide(total, valid_fraction, out=means, where=valid_fraction > 0)
+
+
+def _bin_2x2(plane: Array) -> Array:
+    """Return the sum over each square of 2 × 2 pixels. A side of odd length is padded with zeros."""
+    even = np.pad(plane, [(0, size % 2) for size in plane.shape])
+    return even[::2, ::2] + even[::2, 1::2] + even[1::2, ::2] + even[1::2, 1::2]

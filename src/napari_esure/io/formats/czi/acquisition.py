@@ -1,4 +1,9 @@
-"""The acquisition in a Zeiss CZI file. Its words are mostly OME's; the others are those that libCZI lists."""
+"""Read how a Zeiss CZI image was acquired: each channel's optics, and each plane's time and stage position.
+
+The optics come from the file's XML metadata, and are given in the vocabulary of OME. CZI mostly uses the same words,
+and its others are those that libCZI lists. Times and positions come from the subblocks, which are the pieces in which
+the image is stored, usually one for each tile of each plane.
+"""
 
 import math
 import re
@@ -12,13 +17,14 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from napari_esure.data.acquisition import PlaneLog
+from napari_esure.data.array_types import Array
 from napari_esure.data.optics import Optics
 from napari_esure.io.common import known_axes, to_number
-from napari_esure.io.formats.czi import segments
-from napari_esure.io.formats.czi.segments import Subblock
+from napari_esure.io.formats.czi.segments import Subblock, read_subblock_xml, read_time_stamps
 
-IMAGE = "Metadata/Information/Image"
-# The modes that OME lacks; and the types of channel, which say more than the mode does.
+IMAGE_XPATH = "Metadata/Information/Image"  # the element of the metadata that describes the image
+CHANNELS_XPATH = f"{IMAGE_XPATH}/Dimensions/Channels/Channel"  # the element of each of its channels
+# Our name for each of CZI's values of AcquisitionMode and of ChannelType that OME lacks.
 MODES = {
     "ApoTome": "StructuredIllumination",
     "SEM": "Electron",
@@ -27,33 +33,39 @@ MODES = {
     "PalHR": "PALM",
     "SimHR": "StructuredIllumination",
 }
-POSITION_TAGS = {"x": "StageXPosition", "y": "StageYPosition", "z": "FocusPosition"}  # of a subblock, in µm
+# The tag in a subblock's XML that gives each coordinate of the stage, in µm.
+POSITION_TAGS = {"x": "StageXPosition", "y": "StageYPosition", "z": "FocusPosition"}
+TRANSMISSION_DETECTOR = re.compile(r"T.PMT|ChD")  # how Zeiss's program ZEN names a channel of transmitted light
+TIME_DECIMALS = 6  # of a second; the dates are parsed to a microsecond, so further digits are rounding errors
 
 
 def read_optics(metadata: Element) -> list[Optics]:
-    """Read the optics of all the file's channels. The objective is the one that it names, or else the only one."""
-    used = [found.get("Id") for found in metadata.iterfind(f"{IMAGE}/ObjectiveSettings/ObjectiveRef")]
+    """Read the optics of all the file's channels."""
+    objective = _read_objective(metadata)
+    return [Optics.stated(**objective, **_read_channel(channel)) for channel in metadata.iterfind(CHANNELS_XPATH)]
+
+
+def _read_objective(metadata: Element) -> dict[str, Any]:
+    """Describe the objective that the image refers to, or else the instrument's only one."""
+    used_ids = [reference.get("Id") for reference in metadata.iterfind(f"{IMAGE_XPATH}/ObjectiveSettings/ObjectiveRef")]
     lenses = metadata.findall("Metadata/Information/Instrument/Objectives/Objective")
-    lenses = [lens for lens in lenses if lens.get("Id") in used or not used]
-    lens = lenses[0] if len(lenses) == 1 else Element("Objective")
-    index = metadata.findtext(f"{IMAGE}/ObjectiveSettings/RefractiveIndex")
-    objective = {
+    if used_ids:
+        lenses = [lens for lens in lenses if lens.get("Id") in used_ids]
+    lens = lenses[0] if len(lenses) == 1 else Element("Objective")  # an empty element answers None to everything
+    refractive_index = metadata.findtext(f"{IMAGE_XPATH}/ObjectiveSettings/RefractiveIndex")
+    return {
         "na": lens.findtext("LensNA"),
         "medium": lens.findtext("Immersion"),
-        "immersion": index or lens.findtext("ImmersionRefractiveIndex"),
+        "immersion": refractive_index or lens.findtext("ImmersionRefractiveIndex"),
         "magnification": lens.findtext("NominalMagnification"),
         "objective": lens.findtext("Manufacturer/Model") or lens.get("Name"),
     }
-    channels = metadata.iterfind(f"{IMAGE}/Dimensions/Channels/Channel")
-    return [Optics.stated(**objective, **_read_channel(channel)) for channel in channels]
 
 
 def _read_channel(channel: Element) -> dict[str, Any]:
-    kind = channel.findtext("ChannelType", "")
-    mode = channel.findtext("AcquisitionMode", "")
     laser = channel.findtext("LightSourcesSettings/LightSourceSettings/Wavelength")
     facts = {
-        "mode": "PhotonReassignment" if kind.startswith("AiryScan") else MODES.get(kind) or MODES.get(mode, mode),
+        "mode": _read_mode(channel),
         "illumination": channel.findtext("IlluminationType"),
         "contrast": channel.findtext("ContrastMethod"),
         "wavelength": channel.findtext("EmissionWavelength"),
@@ -62,46 +74,92 @@ def _read_channel(channel: Element) -> dict[str, Any]:
         "pinhole_diameter": channel.findtext("PinholeSize"),
     }
     if facts["contrast"] == "MultiPhotonFluorescence":
-        facts |= {"contrast": "Fluorescence", "illumination": "NonLinear"}
-    if re.match(r"T.PMT|ChD", channel.get("Name", "")):  # ZEN's names for the detector of transmitted light
+        facts["contrast"] = "Fluorescence"
+        facts["illumination"] = "NonLinear"
+    if TRANSMISSION_DETECTOR.match(channel.get("Name", "")):
         facts["illumination"] = "Transmitted"
     return facts
 
 
-def read_planes(
+def _read_mode(channel: Element) -> str:
+    """Return the kind of microscopy. The channel's type comes first, since it says more than its acquisition mode."""
+    channel_type = channel.findtext("ChannelType", "")
+    if channel_type.startswith("AiryScan"):
+        return "PhotonReassignment"
+    if channel_type in MODES:
+        return MODES[channel_type]
+    mode = channel.findtext("AcquisitionMode", "")
+    return MODES.get(mode, mode)
+
+
+def read_plane_log(
     files: Mapping[int, Path], scene: Sequence[Subblock], bounds: Mapping[str, range], metadata: Element
 ) -> PlaneLog:
-    """Read the log of a scene whose planes lie along `bounds`. A mosaic has its centre, and its first tile's time."""
-    tiles = defaultdict(list)
-    for subblock in scene:
-        index = tuple(subblock.start.get(name, 0) - span.start for name, span in bounds.items())
-        tiles[index].append(_read_tags(files[subblock.part], subblock))
-    shape = tuple(map(len, bounds.values()))
-    values = {name: np.full(shape, math.nan) for name in ("time", *POSITION_TAGS)}
-    for index, tags in tiles.items():
-        values["time"][index] = min(_read_time(each.get("AcquisitionTime", "")) for each in tags)
-        for name, tag in POSITION_TAGS.items():
-            positions = [to_number(each.get(tag)) for each in tags]
-            values[name][index] = (min(positions) + max(positions)) / 2
+    """Read the time and the stage's position for each plane of a scene.
+
+    Parameters
+    ----------
+    files
+        The file of each numbered part of the acquisition. The main file is 0.
+    scene
+        The subblocks of one imaged region.
+    bounds
+        The coordinates that the scene covers along each axis outside the plane, such as T, C and Z.
+    metadata
+        The root of the file's XML, which is used where the subblocks give no position.
+
+    Returns
+    -------
+    PlaneLog
+        Its times are in seconds since the scene's first plane, and its positions in µm.
+    """
+    values = _read_subblock_values(files, scene, bounds)
 
     if np.isfinite(values["time"]).any():
-        values["time"] = np.round(values["time"] - np.nanmin(values["time"]), 6)  # as precise as the dates are
+        values["time"] = np.round(values["time"] - np.nanmin(values["time"]), TIME_DECIMALS)
     else:
-        stamps = segments.read_time_stamps(files[0])[bounds["T"].start : bounds["T"].stop]
+        stamps = read_time_stamps(files[0])[bounds["T"].start : bounds["T"].stop]
         if len(stamps) == len(bounds["T"]):
             values["time"] = (stamps - stamps[0]).reshape([-1 if name == "T" else 1 for name in bounds])
+
     if np.isnan(values["x"]).all():
-        route = f"{IMAGE}/Dimensions/S/Scenes/Scene[@Index='{scene[0].start.get('S', 0)}']/CenterPosition"
-        for name, text in zip("xy", metadata.findtext(route, "").split(","), strict=False):
+        scene_number = scene[0].start.get("S", 0)
+        centre = metadata.findtext(
+            f"{IMAGE_XPATH}/Dimensions/S/Scenes/Scene[@Index='{scene_number}']/CenterPosition", ""
+        )
+        for name, text in zip("xy", centre.split(","), strict=False):
             values[name][...] = to_number(text)
-    return PlaneLog.of(known_axes(list(bounds)), shape, values)
+    return PlaneLog.of(known_axes(list(bounds)), tuple(map(len, bounds.values())), values)
+
+
+def _read_subblock_values(
+    files: Mapping[int, Path], scene: Sequence[Subblock], bounds: Mapping[str, range]
+) -> dict[str, Array]:
+    """Return arrays of each plane's time, x, y and z, with NaN where its subblocks do not say.
+
+    A plane of several tiles gets the time of the earliest, and the position of their centre.
+    """
+    tags_by_plane = defaultdict(list)
+    for subblock in scene:
+        index = tuple(subblock.start.get(name, 0) - bound.start for name, bound in bounds.items())
+        tags_by_plane[index].append(_read_tags(files[subblock.part], subblock))
+
+    shape = tuple(map(len, bounds.values()))
+    values = {name: np.full(shape, math.nan) for name in ("time", *POSITION_TAGS)}
+    for index, tiles in tags_by_plane.items():
+        values["time"][index] = min(_parse_time(tags.get("AcquisitionTime", "")) for tags in tiles)
+        for name, tag in POSITION_TAGS.items():
+            positions = [to_number(tags.get(tag)) for tags in tiles]
+            values[name][index] = (min(positions) + max(positions)) / 2
+    return values
 
 
 def _read_tags(path: Path, subblock: Subblock) -> dict[str, str]:
-    return dict(re.findall(r"<(AcquisitionTime|\w+Position)>([^<]*)<", segments.read_subblock_xml(path, subblock)))
+    """Return the text of the tags of time and position in a subblock's XML, by their names."""
+    return dict(re.findall(r"<(AcquisitionTime|\w+Position)>([^<]*)<", read_subblock_xml(path, subblock)))
 
 
-def _read_time(text: str) -> float:
+def _parse_time(text: str) -> float:
     try:
         return datetime.fromisoformat(text).timestamp()
     except (ValueError, OSError):  # Windows has no time stamps before 1970

@@ -1,53 +1,67 @@
-"""The segments of a CZI file. Layouts and codes are those of Zeiss's ZISRAW specification, and of libCZI."""
+"""Parse the binary structure of a Zeiss CZI file.
 
-import math
+A CZI file is a chain of segments, each with a name and a size. The first is the file's header, which gives the
+positions of the metadata (XML), of the attachments, and of the directory. The directory lists the subblocks. A subblock
+is a segment that holds a piece of the image, usually one tile of one plane. A large acquisition may be split into
+several files, which are called its parts.
+
+Layouts, codes and the capitalised names of fields are those of Zeiss's ZISRAW specification, and of libCZI.
+"""
+
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from xml.etree import ElementTree
 
-import imagecodecs
 import numpy as np
 
-from napari_esure.data.array_types import Array, Sliceable
+from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
-from napari_esure.io.binary import bytes_at, check_length, fields_at, starts_with
-from napari_esure.io.common import read_whole
-from napari_esure.io.limits import check_claim, check_fits
-from napari_esure.io.raw import RawArray
+from napari_esure.io.binary import bytes_at, fields_at, starts_with
 
-SEGMENT = struct.Struct("<16sqq")  # Id, AllocatedSize, UsedSize
-FILE_HEADER = "<16x16s16xiqq"  # PrimaryFileGuid, FilePart, DirectoryPosition, MetadataPosition
+MAGIC = b"ZISRAWFILE"  # the name of the first segment, with which every file begins
+
+# Binary layouts, each with the fields that are read from it. An "x" skips a byte.
+SEGMENT_HEADER = struct.Struct("<16sqq")  # Id, AllocatedSize, UsedSize
+FILE_HEADER = struct.Struct("<16x16s16xiqq")  # PrimaryFileGuid, FilePart, DirectoryPosition, MetadataPosition
+FILE_HEADER_ATTACHMENTS = struct.Struct("<72xq")  # AttachmentDirectoryPosition, further on in the file's header
+METADATA_HEADER = struct.Struct("<i")  # XmlSize
 DIRECTORY_HEADER = struct.Struct("<i124x")  # EntryCount
-ENTRY = struct.Struct("<2xiqiiB5xi")  # PixelType, FilePosition, FilePart, Compression, PyramidType, DimensionCount
-DIMENSION = struct.Struct("<4sii4xi")  # Dimension, Start, Size, StoredSize
-SUBBLOCK_HEADER = struct.Struct("<i4xq28xi")  # MetadataSize, DataSize, and DimensionCount in its copy of the entry
-FIXED_PART = 256  # bytes before the data of a metadata or attachment segment, and at least before a subblock's XML
-ATTACHMENTS_POSITION = "<72xq"  # in the file's header: AttachmentDirectoryPosition
-ATTACHMENT = struct.Struct("<12xq20x8s80x")  # an entry of that directory: FilePosition, ContentFileType
+# PixelType, FilePosition, FilePart, Compression, PyramidType, DimensionCount
+DIRECTORY_ENTRY = struct.Struct("<2xiqiiB5xi")
+DIMENSION_ENTRY = struct.Struct("<4sii4xi")  # Dimension, Start, Size, StoredSize
+SUBBLOCK_HEADER = struct.Struct("<i4xq28xi")  # MetadataSize, DataSize, DimensionCount
+ATTACHMENT_DIRECTORY_HEADER = struct.Struct("<i")  # EntryCount
+ATTACHMENT_ENTRY = struct.Struct("<12xq20x8s80x")  # FilePosition, ContentFileType
+TIME_STAMPS_HEADER = struct.Struct("<4xi")  # the number of time stamps that follow
+TIME_STAMP_DTYPE = np.dtype("<f8")  # in seconds
 
-# The type and number of a pixel's samples, which are in the order BGR(A).
-PIXEL_TYPES = {
-    0: ("u1", 1),
-    1: ("<u2", 1),
-    2: ("<f4", 1),
-    3: ("u1", 3),
-    4: ("<u2", 3),
-    8: ("<f4", 3),
-    9: ("u1", 4),
-    10: ("<c8", 1),
-    11: ("<c8", 3),
-    12: ("<i4", 1),
-    13: ("<f8", 1),
-}
-UNCOMPRESSED, JPEG, LZW, JPEG_XR, ZSTD0, ZSTD1 = 0, 1, 2, 4, 5, 6  # the format's codes for a subblock's compression
+# Bytes. The headers of metadata and attachment segments are padded to this size, and a subblock's to at least this.
+PADDED_HEADER_SIZE = 256
 
 
 @dataclass(frozen=True)
 class Subblock:
-    """An entry of the directory. `stored` differs from `size` where the pixels are a resampled copy."""
+    """The directory's entry for one piece of the image.
+
+    Attributes
+    ----------
+    pixel_type, compression
+        The format's codes, which `pixels.py` lists.
+    position
+        The byte at which the subblock's segment starts.
+    part
+        The number of the file that holds it. The main file is 0.
+    is_pyramid
+        Whether it is marked as a downsampled copy for display.
+    start, size
+        The range of the image that it covers, by the letter of each dimension.
+    stored_size
+        The number of stored pixels along each dimension. It differs from `size` if they are a resampled copy.
+    """
 
     pixel_type: int
     position: int
@@ -56,126 +70,137 @@ class Subblock:
     is_pyramid: bool
     start: dict[str, int]
     size: dict[str, int]
-    stored: dict[str, int]
+    stored_size: dict[str, int]
 
     @property
     def order(self) -> list[str]:
         """The dimensions from the slowest to the fastest: X is always the fastest, and Y the next."""
-        return [*(name for name in reversed(self.stored) if name not in ("Y", "X")), "Y", "X"]
+        leading = [name for name in reversed(self.stored_size) if name not in ("Y", "X")]
+        return [*leading, "Y", "X"]
+
+    @property
+    def is_resampled(self) -> bool:
+        """Whether the pixels are stored on another grid than the image's."""
+        return self.stored_size != self.size
 
 
-def contents(path: Path) -> tuple[list[Subblock], ElementTree.Element]:
-    """The subblocks, and the metadata."""
-    if not starts_with(path, b"ZISRAWFILE"):
+class SubblockContents(NamedTuple):
+    """The byte at which a subblock's XML starts, and the sizes in bytes of the XML and of the pixels that follow it."""
+
+    xml_start: int
+    xml_size: int
+    pixels_size: int
+
+
+class _FileHeader(NamedTuple):
+    """The fields of `FILE_HEADER`. All parts of an acquisition have the same `guid`."""
+
+    guid: bytes
+    part: int
+    directory_position: int
+    metadata_position: int
+
+
+def read_contents(path: Path) -> tuple[list[Subblock], ElementTree.Element]:
+    """Return the subblocks that a file's directory lists, and the root of its XML metadata."""
+    if not starts_with(path, MAGIC):
         raise InputError(f"{path} is not a CZI file.")
-    _, part, directory, metadata = fields_at(path, SEGMENT.size, FILE_HEADER)
-    if part:
-        raise InputError(f"{path} is part {part} of a set of files. Open the first, whose name has no number.")
-    if not directory:
+    header = _read_file_header(path)
+    if header.part:
+        raise InputError(f"{path} is part {header.part} of a set of files. Open the first, whose name has no number.")
+    if not header.directory_position:
         raise InputError(f"{path} is incomplete: it has no directory, which is written when an acquisition ends.")
+
     xml = b""
-    if metadata:
-        start, _ = _segment(path, metadata, "ZISRAWMETADATA")
-        xml = bytes_at(path, start + FIXED_PART, *fields_at(path, start, "<i")).rstrip(b"\0")
-    subblocks = list(_directory(bytes_at(path, *_segment(path, directory, "ZISRAWDIRECTORY"))))
+    if header.metadata_position:
+        start, _ = _locate_segment(path, header.metadata_position, "ZISRAWMETADATA")
+        (xml_size,) = fields_at(path, start, METADATA_HEADER.format)
+        xml = bytes_at(path, start + PADDED_HEADER_SIZE, xml_size).rstrip(b"\0")
+
+    start, size = _locate_segment(path, header.directory_position, "ZISRAWDIRECTORY")
+    subblocks = list(_parse_directory(bytes_at(path, start, size)))
     return subblocks, ElementTree.fromstring(xml or "<ImageDocument/>")
 
 
-def file_part(path: Path, part: int) -> Path:
-    """The other parts of "a.czi" have names like "a(1).czi" or "a (1).czi", and its GUID."""
-    if not part:
+def find_file_part(path: Path, part: int) -> Path:
+    """Return the file that holds a numbered part of the acquisition whose main file is `path`.
+
+    The other parts of "a.czi" have names like "a(1).czi" or "a (1).czi", and its GUID in their header.
+    """
+    if part == 0:
         return path
-    names = [path.with_name(f"{path.stem}{gap}({part}){path.suffix}") for gap in ("", " ")]
-    guid = fields_at(path, SEGMENT.size, FILE_HEADER)[0]
-    for name in names:
-        if name.exists() and fields_at(name, SEGMENT.size, FILE_HEADER)[:2] == (guid, part):
-            return name
-    raise InputError(f"{path} is one of a set of files, and its part {names[0].name} is missing.")
+    candidates = [path.with_name(f"{path.stem}{gap}({part}){path.suffix}") for gap in ("", " ")]
+    guid = _read_file_header(path).guid
+    for candidate in candidates:
+        if candidate.exists():
+            header = _read_file_header(candidate)
+            if header.guid == guid and header.part == part:
+                return candidate
+    raise InputError(f"{path} is one of a set of files, and its part {candidates[0].name} is missing.")
 
 
-def _segment(path: Path, position: int, kind: str) -> tuple[int, int]:
-    """Where its data start, and their size."""
-    found, allocated, used = fields_at(path, position, SEGMENT.format)
-    if found.rstrip(b"\0") != kind.encode():
-        raise InputError(f"{path} is damaged: it has no {kind} segment at byte {position}.")
-    return position + SEGMENT.size, used or allocated
-
-
-def _directory(data: bytes) -> Iterator[Subblock]:
-    at = DIRECTORY_HEADER.size
-    for _ in range(*DIRECTORY_HEADER.unpack_from(data)):
-        pixel_type, position, part, compression, pyramid, count = ENTRY.unpack_from(data, at)
-        start, size, stored = {"X": 0, "Y": 0}, {"X": 1, "Y": 1}, {"X": 1, "Y": 1}
-        at += ENTRY.size
-        for _ in range(count):
-            code, first, length, kept = DIMENSION.unpack_from(data, at)
-            name = code.rstrip(b"\0").decode("latin-1")
-            start[name], size[name], stored[name] = first, length, kept or length
-            at += DIMENSION.size
-        yield Subblock(pixel_type, position, part, compression, pyramid != 0, start, size, stored)
-
-
-def _locate_contents(path: Path, subblock: Subblock) -> tuple[int, int, int]:
-    """Return where a subblock's XML starts, its size, and the size of the pixels that follow it."""
-    start, _ = _segment(path, subblock.position, "ZISRAWSUBBLOCK")
-    xml_size, size, dimensions = fields_at(path, start, SUBBLOCK_HEADER.format)
-    return start + max(FIXED_PART, SUBBLOCK_HEADER.size + dimensions * DIMENSION.size), xml_size, size
+def locate_subblock_contents(path: Path, subblock: Subblock) -> SubblockContents:
+    """Return where a subblock's XML and pixels lie in the file."""
+    start, _ = _locate_segment(path, subblock.position, "ZISRAWSUBBLOCK")
+    xml_size, pixels_size, dimension_count = fields_at(path, start, SUBBLOCK_HEADER.format)
+    header_size = max(PADDED_HEADER_SIZE, SUBBLOCK_HEADER.size + dimension_count * DIMENSION_ENTRY.size)
+    return SubblockContents(start + header_size, xml_size, pixels_size)
 
 
 def read_subblock_xml(path: Path, subblock: Subblock) -> str:
-    start, size, _ = _locate_contents(path, subblock)
-    return bytes_at(path, start, size).decode(errors="replace")
+    """Read a subblock's own metadata, which may give its time and the position of the stage."""
+    contents = locate_subblock_contents(path, subblock)
+    return bytes_at(path, contents.xml_start, contents.xml_size).decode(errors="replace")
 
 
 def read_time_stamps(path: Path) -> Array:
     """Read the time of each time point, in seconds. There are none if their attachment is absent or damaged."""
-    (directory,) = fields_at(path, SEGMENT.size, ATTACHMENTS_POSITION)
+    (directory_position,) = fields_at(path, SEGMENT_HEADER.size, FILE_HEADER_ATTACHMENTS.format)
     with suppress(InputError, struct.error):
-        start, _ = _segment(path, directory, "ZISRAWATTDIR")
-        (count,) = fields_at(path, start, "<i")
-        for position, kind in ATTACHMENT.iter_unpack(bytes_at(path, start + FIXED_PART, count * ATTACHMENT.size)):
-            if kind.startswith(b"CZTIMS"):
-                start, _ = _segment(path, position, "ZISRAWATTACH")
-                (stamps,) = fields_at(path, start + FIXED_PART, "<4xi")
-                return np.frombuffer(bytes_at(path, start + FIXED_PART + 8, 8 * stamps), "<f8")
+        start, _ = _locate_segment(path, directory_position, "ZISRAWATTDIR")
+        (count,) = fields_at(path, start, ATTACHMENT_DIRECTORY_HEADER.format)
+        directory = bytes_at(path, start + PADDED_HEADER_SIZE, count * ATTACHMENT_ENTRY.size)
+        for position, content_type in ATTACHMENT_ENTRY.iter_unpack(directory):
+            if content_type.startswith(b"CZTIMS"):
+                return _read_time_stamps_attachment(path, position)
     return np.empty(0)
 
 
-def pixels(path: Path, subblock: Subblock) -> Sliceable:
-    """The stored pixels, in the subblock's order and with the samples last, as BGR(A)."""
-    if subblock.pixel_type not in PIXEL_TYPES:
-        raise InputError(f"{path} has pixels of CZI type {subblock.pixel_type}, which cannot be read.")
-    if subblock.compression not in (UNCOMPRESSED, JPEG, LZW, JPEG_XR, ZSTD0, ZSTD1):
-        raise InputError(f"{path} uses CZI compression {subblock.compression}, which cannot be read.")
-    code, samples = PIXEL_TYPES[subblock.pixel_type]
-    shape, dtype = (*(subblock.stored[name] for name in subblock.order), samples), np.dtype(code)
-    start, xml_size, size = _locate_contents(path, subblock)
-    start += xml_size
-    check_length(path, start + size)
-    if subblock.compression == UNCOMPRESSED:
-        if size < math.prod(shape) * dtype.itemsize:
-            raise InputError(f"{path} is damaged: a subblock claims {math.prod(shape)} values in {size} bytes.")
-        return RawArray(path, start, shape, dtype)
-    check_claim([path], shape, dtype.itemsize)
-    check_fits(f"Each subblock of {path.name}", shape, dtype.itemsize)
-    return read_whole(_decode, path, (start, size, subblock.compression, shape, code), shape, dtype)
+def _read_time_stamps_attachment(path: Path, position: int) -> Array:
+    start, _ = _locate_segment(path, position, "ZISRAWATTACH")
+    start += PADDED_HEADER_SIZE
+    (count,) = fields_at(path, start, TIME_STAMPS_HEADER.format)
+    data = bytes_at(path, start + TIME_STAMPS_HEADER.size, count * TIME_STAMP_DTYPE.itemsize)
+    return np.frombuffer(data, TIME_STAMP_DTYPE)
 
 
-def _decode(path: Path, part: tuple[int, int, int, tuple[int, ...], str]) -> Array:
-    start, size, compression, shape, code = part
-    data, nbytes, packed = bytes_at(path, start, size), math.prod(shape) * np.dtype(code).itemsize, False
-    if compression in (JPEG, JPEG_XR):
-        decode = imagecodecs.jpeg8_decode if compression == JPEG else imagecodecs.jpegxr_decode
-        picture = np.empty(shape[-3:] if shape[-1] > 1 else shape[-3:-1], code)  # the decoder refuses another size
-        return swap_red_and_blue(decode(data, out=picture).reshape(shape))
-    if compression == ZSTD1:  # the header gives its own size; its chunk 1 says whether the low bytes all come first
-        packed, data = data[0] == 3 and data[1] == 1 and data[2] & 1 == 1, data[data[0] :]
-    expand = imagecodecs.lzw_decode if compression == LZW else imagecodecs.zstd_decode
-    values = np.frombuffer(expand(data, out=nbytes), np.uint8)
-    if packed and np.dtype(code).itemsize == 2:
-        values = np.stack(np.split(values, 2), -1).ravel()
-    return values.view(code).reshape(shape)
+def _read_file_header(path: Path) -> _FileHeader:
+    return _FileHeader(*fields_at(path, SEGMENT_HEADER.size, FILE_HEADER.format))
 
 
-def swap_red_and_blue(samples: Array) -> Array:
-    return samples if samples.shape[-1] < 3 else samples[..., [2, 1, 0, 3][: samples.shape[-1]]]
+def _locate_segment(path: Path, position: int, name: str) -> tuple[int, int]:
+    """Check that a segment of this name lies at `position`, and return the start and size of its data, in bytes."""
+    found_name, allocated_size, used_size = fields_at(path, position, SEGMENT_HEADER.format)
+    if found_name.rstrip(b"\0") != name.encode():
+        raise InputError(f"{path} is damaged: it has no {name} segment at byte {position}.")
+    return position + SEGMENT_HEADER.size, used_size or allocated_size
+
+
+def _parse_directory(data: bytes) -> Iterator[Subblock]:
+    (entry_count,) = DIRECTORY_HEADER.unpack_from(data)
+    offset = DIRECTORY_HEADER.size
+    for _ in range(entry_count):
+        pixel_type, position, part, compression, pyramid, dimension_count = DIRECTORY_ENTRY.unpack_from(data, offset)
+        offset += DIRECTORY_ENTRY.size
+        # Every subblock gets an X and a Y, even if its entry lacks one.
+        starts = {"X": 0, "Y": 0}
+        sizes = {"X": 1, "Y": 1}
+        stored_sizes = {"X": 1, "Y": 1}
+        for _ in range(dimension_count):
+            padded_name, start, size, stored_size = DIMENSION_ENTRY.unpack_from(data, offset)
+            offset += DIMENSION_ENTRY.size
+            name = padded_name.rstrip(b"\0").decode("latin-1")
+            starts[name] = start
+            sizes[name] = size
+            stored_sizes[name] = stored_size or size
+        yield Subblock(pixel_type, position, part, compression, pyramid != 0, starts, sizes, stored_sizes)

@@ -1,40 +1,45 @@
-"""Nikon ND2."""
+"""Open a Nikon ND2 file through the nd2 library, with its calibration, channels and acquisition.
+
+The file is a sequence of frames, each of which holds all channels of one plane. The frames were taken in nested loops,
+such as over time (T), stage points (P) and depth (Z), and each loop becomes an axis. Frames are read only when needed.
+"""
 
 import math
-import struct
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from napari_esure.data.acquisition import Acquisition, with_acquisition
-from napari_esure.data.array_types import Array, Key
+from napari_esure.data.array_types import Array, Key, Sliceable
 from napari_esure.data.lazy import stack_lazily
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.io.binary import bytes_at, fields_at, starts_with
 from napari_esure.io.colours import with_colours
 from napari_esure.io.common import Entry, import_optional, known_axes
-from napari_esure.io.formats.nd2.acquisition import read_optics, read_planes
+from napari_esure.io.formats.nd2.acquisition import MILLISECONDS_PER_SECOND, read_optics, read_plane_log
+from napari_esure.io.formats.nd2.chunks import ChunkMap, count_stored_frames, read_chunk_map, read_chunk_numbers
 from napari_esure.io.handles import Handle
 from napari_esure.io.limits import check_fits
 from napari_esure.io.scans import as_planes
 
-# As in the source of nd2. A file ends with a signature, and the position of the map of its chunks.
-MAGIC, SIGNATURE = b"\xda\xce\xbe\x0a", b"ND2 CHUNK MAP SIGNATURE 0000001!"
-LEGACY_MAGIC, LEGACY_SIGNATURE = b"\0\0\0\x0c", b"LABORATORY IMAGING ND BOX MAP 00"
-TRAILER = struct.Struct("<32sQ")
-CHUNK_HEADER = struct.Struct("<4xIQ")  # the lengths of its name and of its data
-MAP_ENTRY = struct.Struct("<Q8x")  # after the chunk's name, which ends with "!": its position
-FRAME = b"ImageDataSeq|"  # the name of a frame's chunk, before its number
-FRAME_HEADER = 4096  # bytes of a frame's chunk before its pixels
+FRAME_AXES = ("C", "Y", "X", "S")  # the axes within one frame; S is red, green and blue
+# The library maps the file, and the pages that were read stay in memory until it is closed. So it is reopened once in
+# this number of frames. The value is empirical: a smaller one holds less memory, and spends more time in reopening.
+FRAMES_PER_REOPENING = 64
+
+
+class _Phase(NamedTuple):
+    """A part of a time series that has one interval: the library's settings for it, and its number of time points."""
+
+    settings: Any
+    time_points: int
 
 
 def entries(path: Path) -> list[Entry]:
+    """List the one image of an ND2 file."""
     handle = Handle(partial(import_optional("nd2").ND2File, path.absolute()))
-    chunks = _map_chunks(path)
+    chunks = read_chunk_map(path)
     try:
         with handle() as file:
             stack = _load(path, file, handle, chunks)
@@ -43,100 +48,95 @@ def entries(path: Path) -> list[Entry]:
     return [Entry("", stack.shape, lambda: stack)]
 
 
-def _load(path: Path, file: Any, handle: Handle, chunks: dict[bytes, int] | None) -> Stack:
-    loops = {axis: size for axis, size in file.sizes.items() if axis not in tuple("CYXS")}
-    frame = tuple(file.sizes.get(axis, 1) for axis in "CYXS")
-    _check_frames(path, file.attributes, math.prod(loops.values()), chunks)
-    if file.attributes.compressionType == "lossless":
-        check_fits(f"Each frame of {path.name}", frame, file.dtype.itemsize)
-
-    def read(number: int, key: Key) -> Array:
-        with handle() as file:
-            if number % 64 == 63:  # the library maps the file, and pages that were read would stay in memory
-                file.close()
-                file.open()
-            pixels: Array = file.read_frame(number).reshape(frame)[key].copy()
-        return pixels
+def _load(path: Path, file: Any, handle: Handle, chunks: ChunkMap | None) -> Stack:
+    """Describe the open `file` as a stack, whose pixels are read later through `handle`."""
+    loops = {axis: size for axis, size in file.sizes.items() if axis not in FRAME_AXES}
+    _check_complete(path, file.attributes, math.prod(loops.values()), chunks)
+    pixels = _open_frames(path, file, handle, loops)
 
     channels = file.metadata.channels or []
-    calibrated = channels[0].volume.axesCalibrated if channels else (False,) * 3
-    scale = {axis: size for axis, size, known in zip("XYZ", file.voxel_size(), calibrated, strict=True) if known}
-    phases = _phases(file) if "T" in loops else []
+    scale = _read_voxel_size(file, channels)
+    phases = _list_phases(file) if "T" in loops else []
     if phases:
-        scale["T"] = _interval_ms(file, loops, *phases[0]) / 1000
-    uneven = len({phase.periodMs for phase, _ in phases}) > 1
+        scale["T"] = _read_interval_ms(file, loops, phases[0]) / MILLISECONDS_PER_SECOND
+    remarks = []
+    if len({phase.settings.periodMs for phase in phases}) > 1:
+        remarks.append(f"The phases of {path.name} have different intervals; that of the first is used.")
+
     stack = Stack(
-        stack_lazily(tuple(loops.values()), frame, file.dtype, read),
-        known_axes([*loops, *"CYXS"]),
-        scale,
-        tuple(channel.channel.name for channel in channels),
-        path.name,
-        remarks=(f"The phases of {path.name} have different intervals; that of the first is used.",) * uneven,
+        pixels,
+        axes=known_axes([*loops, *FRAME_AXES]),
+        scale=scale,
+        channels=tuple(channel.channel.name for channel in channels),
+        name=path.name,
+        remarks=tuple(remarks),
     )
-    stack = with_colours(as_planes(stack), (each.channel.color.as_hex() for each in channels))
-    planes = read_planes(file, loops, partial(_read_numbers, path, chunks or {}))
-    return with_acquisition(stack, Acquisition([read_optics(channel) for channel in channels], planes))
+    stack = with_colours(as_planes(stack), (channel.channel.color.as_hex() for channel in channels))
+    plane_log = read_plane_log(file, loops, partial(read_chunk_numbers, path, chunks or {}))
+    return with_acquisition(stack, Acquisition([read_optics(channel) for channel in channels], plane_log))
 
 
-def _phases(file: Any) -> list[tuple[Any, int]]:
-    """The settings of each phase of the time series, and its number of time points."""
+def _check_complete(path: Path, attributes: Any, expected: int, chunks: ChunkMap | None) -> None:
+    """Refuse a file with frames that were never acquired or run past its end, for which the library gives zeros."""
+    if chunks is None:
+        found = attributes.sequenceCount
+    else:
+        is_compressed = attributes.compressionType == "lossless"  # the size of a frame is then not known
+        frame_size = 0 if is_compressed else attributes.heightPx * attributes.widthBytes
+        found = count_stored_frames(path, chunks, expected, frame_size)
+    if found < expected:
+        raise InputError(f"{path} is incomplete: it has {found} of its {expected} frames.")
+
+
+def _open_frames(path: Path, file: Any, handle: Handle, loops: dict[str, int]) -> Sliceable:
+    """Return a lazy array with an axis for each loop, and then `FRAME_AXES`."""
+    frame_shape = tuple(file.sizes.get(axis, 1) for axis in FRAME_AXES)
+    if file.attributes.compressionType == "lossless":
+        check_fits(f"Each frame of {path.name}", frame_shape, file.dtype.itemsize)
+
+    def read_frame(number: int, key: Key) -> Array:
+        with handle() as open_file:
+            if (number + 1) % FRAMES_PER_REOPENING == 0:
+                open_file.close()
+                open_file.open()
+            pixels: Array = open_file.read_frame(number).reshape(frame_shape)[key].copy()
+        return pixels
+
+    return stack_lazily(tuple(loops.values()), frame_shape, file.dtype, read_frame)
+
+
+def _read_voxel_size(file: Any, channels: list[Any]) -> dict[str, float]:
+    """Return the step in micrometres along those of X, Y and Z that the file marks as calibrated."""
+    if not channels:
+        return {}
+    axes = zip("XYZ", file.voxel_size(), channels[0].volume.axesCalibrated, strict=True)
+    return {axis: size for axis, size, is_calibrated in axes if is_calibrated}
+
+
+def _list_phases(file: Any) -> list[_Phase]:
     for loop in file.experiment:
         if loop.type == "TimeLoop":
-            return [(loop.parameters, loop.count)]
-        if loop.type == "NETimeLoop":
-            return [(period, period.count) for period in loop.parameters.periods]
+            return [_Phase(loop.parameters, loop.count)]
+        if loop.type == "NETimeLoop":  # a time series that is not equidistant
+            return [_Phase(period, period.count) for period in loop.parameters.periods]
     return []
 
 
-def _interval_ms(file: Any, loops: dict[str, int], phase: Any, count: int) -> float:
-    """With "no delay" the set period is 0. The file then has the measured average, or at least the frames' times."""
-    for period in (phase.periodMs, phase.periodDiff.avg if phase.periodDiff else 0):
-        if period > 0:
-            return float(period)
-    frames = math.prod(list(loops.values())[list(loops).index("T") + 1 :])  # of one time point
+def _read_interval_ms(file: Any, loops: dict[str, int], phase: _Phase) -> float:
+    """Return the milliseconds between the time points of the first phase, or 0 if they are not known.
+
+    With "no delay" the set period is 0. The file then has the measured average, or at least the frames' times.
+    """
+    settings = phase.settings
+    if settings.periodMs > 0:
+        return float(settings.periodMs)
+    if settings.periodDiff and settings.periodDiff.avg > 0:
+        return float(settings.periodDiff.avg)
+
+    inner_loop_sizes = list(loops.values())[list(loops).index("T") + 1 :]
+    last_frame = (phase.time_points - 1) * math.prod(inner_loop_sizes)
     with suppress(IndexError, AttributeError):  # no times were kept, or they are in a legacy file's own form
-        first, last = (file.frame_metadata(t * frames).channels[0].time.relativeTimeMs for t in (0, count - 1))
-        return float(last - first) / max(count - 1, 1)
+        first_time = file.frame_metadata(0).channels[0].time.relativeTimeMs
+        last_time = file.frame_metadata(last_frame).channels[0].time.relativeTimeMs
+        return float(last_time - first_time) / max(phase.time_points - 1, 1)
     return 0.0
-
-
-def _map_chunks(path: Path) -> dict[bytes, int] | None:
-    """Read the position of each chunk by its name, which the library does not expose. A legacy file gives None."""
-    modern = starts_with(path, MAGIC)
-    if not modern and not starts_with(path, LEGACY_MAGIC):
-        return None  # the library says what it is not
-    signature, position = fields_at(path, max(path.stat().st_size - TRAILER.size, 0), TRAILER.format)
-    if signature != (SIGNATURE if modern else LEGACY_SIGNATURE):
-        raise InputError(f"{path} is cut short or still being written: it lacks the map that ends an ND2 file.")
-    if not modern:
-        return None
-    listing = _read_chunk(path, position)
-    chunks = {}
-    at = 0
-    while not listing.startswith(SIGNATURE, at):
-        end = listing.index(b"!", at)
-        chunks[listing[at:end]] = MAP_ENTRY.unpack_from(listing, end + 1)[0]
-        at = end + 1 + MAP_ENTRY.size
-    return chunks
-
-
-def _read_chunk(path: Path, position: int) -> bytes:
-    name_length, length = fields_at(path, position, CHUNK_HEADER.format)
-    return bytes_at(path, position + CHUNK_HEADER.size + name_length, length)
-
-
-def _read_numbers(path: Path, chunks: dict[bytes, int], name: bytes) -> Array:
-    data = _read_chunk(path, chunks[name]) if name in chunks else b""
-    return np.frombuffer(data, "<f8", len(data) // 8)
-
-
-def _check_frames(path: Path, attributes: Any, expected: int, chunks: dict[bytes, int] | None) -> None:
-    """The library gives zeros for a frame that was never acquired, or that runs past the file's end."""
-    found = attributes.sequenceCount
-    if chunks is not None:
-        positions = {int(name.removeprefix(FRAME)): at for name, at in chunks.items() if name.startswith(FRAME)}
-        size = 0 if attributes.compressionType == "lossless" else attributes.heightPx * attributes.widthBytes
-        last = path.stat().st_size - FRAME_HEADER - size
-        found = sum(number < expected and position <= last for number, position in positions.items())
-    if found < expected:
-        raise InputError(f"{path} is incomplete: it has {found} of its {expected} frames.")

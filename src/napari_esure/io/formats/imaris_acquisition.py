@@ -1,0 +1,92 @@
+"""Read how an Imaris image was acquired: each channel's optics, and each plane's time and position.
+
+Imaris keeps these as text attributes of HDF5 groups: one group for the image, one for each channel, and one for the
+times. The functions here take those attributes as dictionaries. The optics are given in the vocabulary of OME.
+"""
+
+import re
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+
+from napari_esure.data.acquisition import PlaneLog
+from napari_esure.data.array_types import Array
+from napari_esure.data.optics import Optics
+from napari_esure.io.common import to_number
+from napari_esure.io.units import step
+
+# Imaris's MicroscopeMode is free text. The first key of this table that occurs in it gives the kind of microscopy.
+MODES = {
+    "sted": "STED",
+    "harmonic": "SecondHarmonicGenerationImaging",
+    "photon": "MultiPhotonMicroscopy",
+    "sheet": "SPIM",
+    "spim": "SPIM",
+    "tirf": "TIRF",
+    "structured": "StructuredIllumination",
+    "bright": "BrightField",
+    "transmi": "BrightField",
+    "spinning": "SpinningDiskConfocal",
+    "slit": "SlitScanConfocal",
+    "confocal": "LaserScanningConfocalMicroscopy",
+    "wide": "WideField",
+}
+MIN_PINHOLE_DIAMETER = 5  # µm; a smaller value is ignored, since it is a default or is in other units
+# A number or a range of two, perhaps after "BP" for a band-pass filter, and perhaps before a unit.
+NUMBER_OR_BAND = re.compile(r"(?:BP\s*)?(?P<low>[\d.]+)(?:\s*-\s*(?P<high>[\d.]+))?[^\d]*")
+
+
+def read_optics(image: dict[str, str], channel: dict[str, str]) -> Optics:
+    """Read a channel's optics from its own attributes, and from the image's where it has none."""
+    stated = image | {name: text for name, text in channel.items() if text}
+    mode_text = stated.get("MicroscopeMode", "")
+    mode = next((mode for keyword, mode in MODES.items() if keyword in mode_text.lower()), mode_text)
+    pinhole = _parse_quantity(stated.get("LSMPinhole", ""))
+    return Optics.stated(
+        mode,
+        na=_parse_quantity(stated.get("NumericalAperture", "")),
+        immersion=_parse_quantity(stated.get("RefractionIndexImmersion", "")),
+        magnification=_parse_quantity(stated.get("LensPower", "")),
+        wavelength=_parse_quantity(stated.get("LSMEmissionWavelength", "")),
+        excitation=_parse_quantity(stated.get("LSMExcitationWavelength", "")),
+        pinhole_diameter=pinhole if pinhole >= MIN_PINHOLE_DIAMETER else None,
+    )
+
+
+def _parse_quantity(text: str) -> float:
+    """Read text such as "488 nm" or "63x", or the middle of a band such as "BP 500-550". Anything else is NaN."""
+    match = NUMBER_OR_BAND.fullmatch(text)
+    if match is None:
+        return np.nan
+    low = to_number(match["low"])
+    high = to_number(match["high"] or match["low"])
+    return (low + high) / 2
+
+
+def read_times(time_info: dict[str, str], count: int) -> Array | None:
+    """Read the seconds from the first of `count` time points to each. Return None if any is missing or damaged."""
+    with suppress(KeyError, ValueError):
+        stamps = [datetime.fromisoformat(time_info[f"TimePoint{index + 1}"]) for index in range(count)]
+        return np.array([(stamp - stamps[0]).total_seconds() for stamp in stamps])
+    return None
+
+
+def read_plane_log(image: dict[str, str], seconds: Array | None, shape: tuple[int, ...]) -> PlaneLog:
+    """Return the time and position of each plane of an image whose `shape` is TCZYX.
+
+    The position is that of the image's first corner, in µm. A corner at the origin shows that the stage's position was
+    not recorded, and is left out.
+    """
+    values: dict[str, Any] = {}
+    if seconds is not None:
+        values["time"] = seconds[:, None, None]
+    micrometres_per_unit = step("X", 1, image.get("Unit", "um"))
+    x = to_number(image.get("ExtMin0")) * micrometres_per_unit
+    y = to_number(image.get("ExtMin1")) * micrometres_per_unit
+    z_start = to_number(image.get("ExtMin2")) * micrometres_per_unit
+    if x or y or z_start:
+        z_stop = to_number(image.get("ExtMax2")) * micrometres_per_unit
+        values |= {"x": x, "y": y, "z": np.linspace(z_start, z_stop, shape[2], endpoint=False)}
+    return PlaneLog.of("TCZ", shape[:3], values)
