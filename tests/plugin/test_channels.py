@@ -11,10 +11,10 @@ from script import run
 
 import napari_esure as ne
 from napari_esure.plugin import files
-from napari_esure.plugin.channels import composite_with
 from napari_esure.plugin.denoise_widget import DenoiseWidget
-from napari_esure.plugin.layers import Snapshot
+from napari_esure.plugin.grouping import find_composite
 from napari_esure.plugin.session import Session
+from napari_esure.plugin.snapshot import Snapshot
 
 CLEAN = np.stack([[100 * blobs((48, 56), seed), 5000 * blobs((48, 56), seed + 9)] for seed in range(2)])
 NOISY = white(CLEAN, np.array([10, 500])[:, None, None]).astype(np.float32)
@@ -89,7 +89,7 @@ def test_all_channels_are_saved_as_one_file_at_the_strength_that_is_shown(done, 
     np.testing.assert_allclose(saved.data[:], 0.4 * full + 0.6 * NOISY, rtol=1e-5, atol=0.01)
     with tifffile.TiffFile(tmp_path / "out.tif") as file:
         assert '"strength": 0.4' in json.dumps(file.imagej_metadata, default=str).replace("\\", "")
-    assert run(*shlex.split(done.session.command(done.strength))[1:]).exit_code == 0
+    assert run(*shlex.split(done.session.to_command(done.strength))[1:]).exit_code == 0
     np.testing.assert_allclose(tifffile.imread(tmp_path / "in_denoised.tif"), saved.data[:], rtol=1e-4, atol=0.05)
     done.slider.setValue(100)
     np.testing.assert_array_equal(done.viewer.layers[-1].data, full[:, 1])
@@ -114,7 +114,7 @@ def test_channels_that_napari_split_belong_together_and_other_layers_do_not(tmp_
     viewer = ViewerModel()
     alone = viewer.add_image(NOISY[:, 0])
     first, second = (viewer.add_image(NOISY, channel_axis=1) for _ in range(2))
-    found = [composite_with(layer, viewer.layers) for layer in (alone, first[1], second[0])]
+    found = [find_composite(layer, viewer.layers) for layer in (alone, first[1], second[0])]
     assert found == [[alone], first, second]
     files.write_layers(str(tmp_path / "a.tif"), [layer.as_layer_data_tuple() for layer in first])
     np.testing.assert_array_equal(ne.open_stack(tmp_path / "a.tif").data[:], NOISY)
@@ -137,7 +137,7 @@ def test_channels_keep_their_names_in_any_order_and_a_part_of_a_file_is_not_that
     files.write_layers(str(tmp_path / "out.zarr"), [layer.as_layer_data_tuple() for layer in layers[::-1]])
     saved = ne.open_stack(tmp_path / "out.zarr")
     assert (saved.channels, saved.extras["colours"]) == (("RFP", "GFP"), COLOURS[::-1])
-    assert "in.zarr" not in Session([Snapshot.from_layer(layers[1])], ne.Settings()).command()
+    assert "in.zarr" not in Session([Snapshot.from_layer(layers[1])], ne.Settings()).to_command()
 
 
 def test_a_projection_and_a_mask_are_no_channels(path):
@@ -145,12 +145,12 @@ def test_a_projection_and_a_mask_are_no_channels(path):
     layers = [viewer.add_image(data, **look) for data, look, _ in files.read_layers(str(path))]
     flat = [viewer.add_image(layer.data.max(0), metadata=layer.metadata) for layer in layers]
     viewer.add_image(flat[1].data > 100, colormap="red", blending="additive")
-    assert composite_with(flat[1], viewer.layers) == flat[1:]
+    assert find_composite(flat[1], viewer.layers) == flat[1:]
 
 
 def test_an_image_that_is_added_during_a_comparison_is_shown_alone(done, qtbot):
     shapes = done.viewer.add_shapes(name="mine")
-    done.comparison.side_by_side()
+    done.comparison.show_side_by_side()
     done.viewer.add_image(NOISY[:, 0], name="other")
     qtbot.waitUntil(lambda: cells(done.viewer) == [[shapes.name, "other"]])
 
@@ -160,7 +160,7 @@ def test_a_saved_result_opens_alone_under_its_file_s_name(done, settle, tmp_path
         action(tmp_path / "kept.tif")
         settle(done)
     assert cells(done.viewer) == [["GFP (kept)", "RFP (kept)"]]
-    assert done.all_channels.snapshot_of(done.source.layer).stack().channels == ("GFP", "RFP")
+    assert done.all_channels.snapshot_image(done.source.layer).to_stack().channels == ("GFP", "RFP")
     assert done.heading.text() == "Check in"
 
 
@@ -169,7 +169,7 @@ def test_a_result_that_was_deleted_has_no_verdict_and_is_not_saved(done):
     assert done.save_result_button.isEnabled()
     done.viewer.layers.pop()
     assert not done.save_result_button.isEnabled()
-    assert done.checks.isHidden()
+    assert done.check_group.isHidden()
 
 
 def test_a_map_is_named_by_its_strength_and_stays_out_of_the_user_s_layout(done, settle):

@@ -8,7 +8,7 @@ from napari_esure.events import Notice
 from napari_esure.plugin.apply_widget import ApplyWidget
 from napari_esure.plugin.denoise_widget import DenoiseWidget
 from napari_esure.plugin.labels import LABELS
-from napari_esure.plugin.noise_widget import ROWS, NoiseWidget
+from napari_esure.plugin.noise_widget import TABLE_ROWS, NoiseWidget
 from napari_esure.plugin.reconstruct_widget import ReconstructWidget
 
 WIDGETS = [NoiseWidget, DenoiseWidget, ApplyWidget, ReconstructWidget]
@@ -20,7 +20,7 @@ def test_messages_name_only_controls_that_the_widget_has(make, viewer, kind):
     shown = {control.text() for control in widget.findChildren((QLabel, QAbstractButton))}
     shown |= {choice.itemText(entry) for choice in widget.findChildren(QComboBox) for entry in range(choice.count())}
     if kind is NoiseWidget:
-        shown |= {label for label, _ in ROWS.values()}
+        shown |= {label for label, _ in TABLE_ROWS.values()}
     assert set(LABELS[kind.NAME].values()) <= shown
 
 
@@ -62,4 +62,4 @@ def test_findings_and_details_name_the_control_that_removes_a_fault(make, settle
     denoise = make(DenoiseWidget, viewer, steps=1)
     denoise.start()
     settle(denoise)
-    assert '"Remove even in doubt" = ripple)' in denoise.figures.text()
+    assert '"Remove even in doubt" = ripple)' in denoise.details_text.text()

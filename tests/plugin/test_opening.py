@@ -20,8 +20,8 @@ from napari_esure.io import registry
 from napari_esure.plugin import files, runner, saving
 from napari_esure.plugin.apply_widget import ApplyWidget
 from napari_esure.plugin.denoise_widget import DenoiseWidget
-from napari_esure.plugin.layers import Snapshot
-from napari_esure.plugin.reconstruct_widget import JOBS, ReconstructWidget
+from napari_esure.plugin.reconstruct_widget import JOB_LABELS, ReconstructWidget
+from napari_esure.plugin.snapshot import Snapshot
 
 READ_BY_NAPARI = {*registry.SUFFIXES["tiff"], ".png", ".npy", ".zarr", ".dcm", ".dicom"}
 
@@ -47,7 +47,7 @@ def test_every_format_that_holds_a_result_can_be_saved():
     writable = {name for name, suffixes in registry.SUFFIXES.items() if registry.writer_of(Path(f"a{suffixes[0]}"))}
     writable.remove("png")  # which holds no floats
     in_menu = PluginManifest.from_distribution("napari-esure").contributions.writers[0].filename_extensions
-    in_dialog = re.findall(r"\*([.\w]+)", " ".join(saving.RESULT_KINDS))
+    in_dialog = re.findall(r"\*([.\w]+)", " ".join(saving.RESULT_FILE_TYPES))
     for offered in (in_menu, in_dialog):
         assert {registry.format_of(Path(f"a{suffix}")) for suffix in offered} == writable
 
@@ -123,7 +123,7 @@ def test_no_way_of_opening_dicom_puts_its_file_s_name_in_a_result(
 def test_dicom_that_napari_has_stacked_names_no_patient(empty_viewer, scan, tmp_path):
     paths = [str(write(tmp_path / f"Doe{z}.dcm", scan, InstanceNumber=z, **placed(z))) for z in range(2)]
     (layer,) = empty_viewer.open(paths, stack=True, plugin="napari")
-    assert Snapshot.from_layer(layer).stack().name == "DICOM image"
+    assert Snapshot.from_layer(layer).to_stack().name == "DICOM image"
 
 
 def test_dicom_as_a_channel_names_no_patient(empty_viewer, make, settle, scan, tmp_path):
@@ -142,12 +142,12 @@ def test_a_reconstruction_of_dicom_names_no_patient(empty_viewer, make, settle, 
     widget = make(ReconstructWidget, empty_viewer, steps=1)
     widget.opener.open(write(tmp_path / "Doe.dcm", scan, **placed(0)))
     settle(widget)
-    widget.job.setCurrentText(JOBS["psf"])
+    widget.job.setCurrentText(JOB_LABELS["psf"])
     widget.operator.choose(empty_viewer.add_image(np.ones((3, 3))))
     widget.source.choose(empty_viewer.layers["Doe"])
     widget.start()
     settle(widget)
-    result = Snapshot.from_layer(empty_viewer.layers["Doe reconstructed"]).stack()
+    result = Snapshot.from_layer(empty_viewer.layers["Doe reconstructed"]).to_stack()
     assert json.loads(result.extras["record"])["source"] == "DICOM series 1"
 
 

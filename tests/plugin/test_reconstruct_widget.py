@@ -7,7 +7,7 @@ import napari_esure as ne
 from napari_esure.data.optics import Optics, with_optics
 from napari_esure.plugin import reconstructing
 from napari_esure.plugin.layers import as_layers
-from napari_esure.plugin.reconstruct_widget import JOBS, ReconstructWidget
+from napari_esure.plugin.reconstruct_widget import JOB_LABELS, ReconstructWidget
 
 PHOTONS = blurred(200.0 * (blobs((6, 40, 40), width=2) > 0.8), gaussian_psf((1, 1, 1)))
 
@@ -23,7 +23,7 @@ def widget(make):
 def test_a_psf_layer_undoes_a_blur(make, settle):
     viewer, clean, psf = ViewerModel(), 100.0 * (blobs((64, 64)) > 0.5), np.ones((5, 5))
     widget, soft = make(ReconstructWidget, viewer), blurred(clean, psf)
-    widget.job.setCurrentText(JOBS["psf"])
+    widget.job.setCurrentText(JOB_LABELS["psf"])
     widget.operator.choose(viewer.add_image(psf))
     viewer.add_image(white(soft, 2), name="blurred")
     widget.start()
@@ -49,7 +49,7 @@ def test_the_optics_are_offered_from_the_file_and_what_is_typed_wins(widget, qtb
 
 
 def test_it_previews_the_plane_in_view_and_can_be_stopped(widget, qtbot, settle, monkeypatch):
-    monkeypatch.setattr(reconstructing, "PREVIEW_INTERVAL", 0)
+    monkeypatch.setattr(reconstructing, "MIN_PREVIEW_INTERVAL", 0)
     widget.advanced.controls["iterations"].value = "300"
     widget.viewer.dims.set_current_step(0, 4)
     widget.start()

@@ -10,9 +10,10 @@ from scenes import white
 import napari_esure as ne
 from napari_esure.data import sample_images
 from napari_esure.optimisation.loop import TrainingLoop
-from napari_esure.plugin import controls, files, work
+from napari_esure.plugin import dialogs, files, work
 from napari_esure.plugin.denoise_widget import DenoiseWidget
-from napari_esure.plugin.layers import Snapshot, as_layers
+from napari_esure.plugin.layers import as_layers
+from napari_esure.plugin.snapshot import Snapshot
 
 
 @pytest.mark.usefixtures("small_image")
@@ -21,7 +22,7 @@ def test_the_result_is_saved_and_compared_after_a_look_at_the_residual(viewer, t
         action()
         settle(train)
     assert [layer.name for layer in viewer.layers if layer.visible] == ["noisy", "noisy error"]
-    train.comparison.side_by_side()
+    train.comparison.show_side_by_side()
     assert [layer.name for layer in viewer.layers if layer.visible] == ["noisy", "noisy denoised"]
     train.save_result_button.save(tmp_path / "a.tif")
     settle(train)
@@ -128,13 +129,13 @@ def test_the_files_of_napari_s_own_stacks_and_copies_are_inputs(tmp_path, noisy)
         opened = Image(np.stack([noisy] * 2))
     with layer_source(parent=opened):
         duplicate = Image(opened.data.copy())
-    assert {path.name for path in Snapshot.from_layer(duplicate).stack().inputs} == {"z0.npy", "z1.npy"}
+    assert {path.name for path in Snapshot.from_layer(duplicate).to_stack().inputs} == {"z0.npy", "z1.npy"}
 
 
 def test_a_split_channel_keeps_its_axes_and_calibration():
     whole = ne.Stack(np.zeros((3, 2, 9, 9)), "ZCYX", {"Z": 3, "Y": 0.5, "X": 0.5})
     ((data, look, _),) = as_layers(whole)
-    stack = Snapshot.from_layer(stack_to_images(Image(data, **look), 1)[0]).stack()
+    stack = Snapshot.from_layer(stack_to_images(Image(data, **look), 1)[0]).to_stack()
     assert (stack.axes, stack.scale) == ("ZYX", whole.scale)
 
 
@@ -154,5 +155,5 @@ TIFF, OME = "TIFF (*.tif)", "OME-TIFF (*.ome.tif)"
 def test_the_chosen_type_gives_the_suffix_and_replaces_nothing_unasked(monkeypatch, tmp_path, answers, saved):
     (tmp_path / "old.tif").touch()
     given = ((str(tmp_path / name), kind) for name, kind in answers)
-    monkeypatch.setattr(controls.QFileDialog, "getSaveFileName", lambda *_: next(given))
-    assert controls.ask_to_save(None, "", "", f"{TIFF};;{OME}") == tmp_path / saved
+    monkeypatch.setattr(dialogs.QFileDialog, "getSaveFileName", lambda *_: next(given))
+    assert dialogs.ask_to_save(None, "", "", f"{TIFF};;{OME}") == tmp_path / saved

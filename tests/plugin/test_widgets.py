@@ -23,10 +23,11 @@ from napari_esure.optimisation.loop import TrainingLoop
 from napari_esure.plugin import files
 from napari_esure.plugin.apply_widget import ApplyWidget
 from napari_esure.plugin.denoise_widget import DenoiseWidget
-from napari_esure.plugin.layers import Snapshot, as_layers
-from napari_esure.plugin.noise_widget import ROWS, NoiseWidget
+from napari_esure.plugin.layers import as_layers
+from napari_esure.plugin.noise_widget import TABLE_ROWS, NoiseWidget
 from napari_esure.plugin.reconstruct_widget import ReconstructWidget
 from napari_esure.plugin.session import Session
+from napari_esure.plugin.snapshot import Snapshot
 
 
 def names(viewer):
@@ -208,7 +209,7 @@ def test_residual_error_map_report_and_command(make, settle, noisy, tmp_path):
     np.testing.assert_allclose(result + residual, original, atol=1e-3)
     assert 1.5 < error.mean() < 4
     assert "<svg" in (tmp_path / "r.html").read_text("utf-8")
-    assert CliRunner().invoke(app, shlex.split(train.session.command())[1:]).exit_code == 0
+    assert CliRunner().invoke(app, shlex.split(train.session.to_command())[1:]).exit_code == 0
     np.testing.assert_allclose(ne.open_stack(tmp_path / "it's $a b_denoised.tif").data[:], result, atol=1e-3)
 
 
@@ -232,7 +233,7 @@ def test_controls_that_do_not_apply_are_hidden_and_count_for_nothing(viewer, tra
 
     train.advanced.controls["speckle_scale"].value = "db"
     assert not shown() & {"context", "register", "speckle_scale", "merge"}
-    assert "speckle_scale" not in train.advanced.values()
+    assert "speckle_scale" not in train.advanced.read_values()
     viewer.add_image(np.stack([noisy] * 5))
     train.advanced.controls["noise"].value = "speckle"
     assert shown() >= {"context", "register", "speckle_scale"}
@@ -240,9 +241,9 @@ def test_controls_that_do_not_apply_are_hidden_and_count_for_nothing(viewer, tra
     noise.source.choose(viewer.layers[0])
     noise.measure()
     settle(noise)
-    assert noise.table.isRowHidden(list(ROWS).index("looks"))
+    assert noise.table.isRowHidden(list(TABLE_ROWS).index("looks"))
     noise.table.item(0, 0).setText("speckle")
-    assert not noise.table.isRowHidden(list(ROWS).index("looks"))
+    assert not noise.table.isRowHidden(list(TABLE_ROWS).index("looks"))
 
 
 @pytest.mark.usefixtures("small_image")
@@ -255,7 +256,7 @@ def test_apply_during_training_leaves_the_preview_in_view(viewer, make, qtbot, s
     apply.apply()
     settle(apply)
     assert [layer.name for layer in viewer.layers if layer.visible] == ["noisy", "noisy preview"]
-    apply.comparison.side_by_side()
+    apply.comparison.show_side_by_side()
     apply.comparison.restore_layout()
     assert (points.visible, viewer.canvas.grid.enabled) == (True, False)
 
@@ -287,7 +288,7 @@ def test_a_region_and_edits_reach_training(viewer, train, make, settle, clean, e
     noise.measure()
     settle(noise)
     assert noise.estimate.channels[0].sigma == pytest.approx(9, rel=0.05)
-    cell = noise.table.item(list(ROWS).index("sigma"), 0)
+    cell = noise.table.item(list(TABLE_ROWS).index("sigma"), 0)
     cell.setText("9.5")
     cell.setText("much")
     assert "type a number" in errors()[0]
@@ -312,14 +313,14 @@ def test_one_click_has_denoise_use_the_mad(viewer, train, make, settle, clean, w
     settle(train)
     (used,) = train.session.fit.analyses[0][0].noise
     assert (used.model, used.sigma) == ("gaussian", used.sigma_mad)
-    assert '"sigma": "mad"' in train.session.command()
+    assert '"sigma": "mad"' in train.session.to_command()
 
 
 @pytest.mark.parametrize("kind", [DenoiseWidget, ApplyWidget, ReconstructWidget])
 def test_what_to_remove_can_be_typed(viewer, make, kind):
     advanced = make(kind, viewer).advanced
     advanced.controls["remove"].value = "ripple"
-    assert advanced.values()["remove"] == "ripple"
+    assert advanced.read_values()["remove"] == "ripple"
 
 
 def test_the_noise_widget_shows_what_it_found(make, settle, clean):
@@ -345,8 +346,8 @@ def test_dark_frames_reach_training_and_the_command(viewer, train, settle, noisy
     expected = ne.denoise(noisy + offsets, dark=offsets, steps=3, passes=1, device="cpu")
     np.testing.assert_allclose(viewer.layers["noisy denoised"].data, expected, atol=0.01)
     assert rmse(expected, clean) < 2.7
-    assert "--steps 3" in train.session.command()
-    assert "--dark" in train.session.command()
+    assert "--steps 3" in train.session.to_command()
+    assert "--dark" in train.session.to_command()
 
 
 def test_a_multiscale_layer_is_restored_at_full_resolution_on_disk(make, settle, model_path, noisy, restored_noisy):
@@ -421,12 +422,12 @@ def test_the_command_gives_the_steps_that_a_timed_run_took(train, settle, small_
     train.advanced.controls["time"].value = "0.01"
     train.start()
     settle(train)
-    assert f"--steps {train.session.denoiser.description.steps}" in train.session.command()
-    assert "--time" not in train.session.command()
+    assert f"--steps {train.session.denoiser.description.steps}" in train.session.to_command()
+    assert "--time" not in train.session.to_command()
 
 
 def test_the_command_reads_a_folder_as_one_stack(noisy, tmp_path):
     for number in range(2):
         np.save(tmp_path / f"z{number}.npy", noisy)
     layer = add(ViewerModel(), as_layers(ne.open_stack(tmp_path)))
-    assert "--as-stack" in Session([Snapshot.from_layer(layer)], ne.Settings()).command()
+    assert "--as-stack" in Session([Snapshot.from_layer(layer)], ne.Settings()).to_command()

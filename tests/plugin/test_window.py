@@ -9,11 +9,11 @@ from scenes import rmse
 
 import napari_esure as ne
 from napari_esure.data import sample_images
-from napari_esure.plugin.launcher import PLUGIN
+from napari_esure.plugin.launcher import PLUGIN_NAME
 
 
 def open_widget(viewer, name, steps=None):
-    widget = viewer.window.add_plugin_dock_widget(PLUGIN, name)[1]
+    widget = viewer.window.add_plugin_dock_widget(PLUGIN_NAME, name)[1]
     if steps:
         widget.advanced.controls["steps"].value = str(steps)
     return widget
@@ -31,7 +31,7 @@ def viewer(qtbot):
 def test_the_menu_denoises_a_sample(viewer, settle):
     from napari._app_model import get_app_model
 
-    (original,) = viewer.open_sample(PLUGIN, "cells")
+    (original,) = viewer.open_sample(PLUGIN_NAME, "cells")
     noise, train = open_widget(viewer, "Noise"), open_widget(viewer, "Denoise", steps=3)
     noise.measure_button.click()
     settle(noise)
@@ -45,7 +45,7 @@ def test_the_menu_denoises_a_sample(viewer, settle):
     assert rmse(viewer.layers["cells denoised"].data, clean) < 0.4 * rmse(original.data, clean)
     assert viewer.canvas.grid.enabled
     assert "cells: noise fell from" in train.verdict.text()
-    assert "95% interval" in train.figures.text()
+    assert "95% interval" in train.details_text.text()
     for widget in (noise, train):
         assert widget.widget().minimumSizeHint().width() < widget.minimumWidth() - 15  # room for a scroll bar
 
@@ -66,7 +66,7 @@ def test_saving_a_result_keeps_what_napari_dropped(viewer, settle, model_path, n
     settle(apply)
     apply.save_result_button.save(tmp_path / "button.tif")
     settle(apply)
-    viewer.layers[-1].save(str(tmp_path / "menu.tif"), plugin=PLUGIN)
+    viewer.layers[-1].save(str(tmp_path / "menu.tif"), plugin=PLUGIN_NAME)
     for name in ("button.tif", "menu.tif"):
         saved = ne.open_stack(tmp_path / name)
         assert (saved.axes, saved.scale) == ("TYX", {"X": 0.25, "Y": 0.25, "T": 2})

@@ -1,9 +1,12 @@
-"""The Apply widget: a trained model on layers or on a folder."""
+"""napari's Apply widget, which restores layers or a folder of files with a model that is already trained.
+
+The model is a saved file, or the one that the Denoise widget trained last. The noise of each image is measured anew.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +17,12 @@ from napari_esure.events import Notice
 from napari_esure.io.guard import Guard
 from napari_esure.plugin import work
 from napari_esure.plugin.checking import CheckingDock
-from napari_esure.plugin.controls import SettingsForm, ask_for_folder, ask_to_open, button, folded, form, row
+from napari_esure.plugin.controls import make_button, make_collapsible, make_form, make_row
+from napari_esure.plugin.dialogs import MODEL_FILE_TYPES, ask_for_folder, ask_to_open
 from napari_esure.plugin.labels import APPLY_SETTINGS
-from napari_esure.plugin.layers import Snapshot
-from napari_esure.plugin.work import Job
+from napari_esure.plugin.settings_form import SettingsForm
+from napari_esure.plugin.snapshot import Snapshot
+from napari_esure.plugin.work import WidgetTask
 from napari_esure.settings import NoiseSettings, Settings
 from napari_esure.workflows.sources import ReadOptions
 
@@ -25,7 +30,31 @@ if TYPE_CHECKING:
     from napari_esure.denoiser import Denoiser
 
 
+@dataclass(frozen=True)
+class _Choices:
+    """What the widget's controls said when the work began.
+
+    Attributes
+    ----------
+    model : Path or Denoiser
+        A model file, or a model in memory.
+    device : str
+        The device to compute on, such as "auto" or "cpu".
+    axes : str or None
+        The axes that the user typed, if any.
+    noise : NoiseSettings
+        How the noise is to be measured and treated.
+    """
+
+    model: Path | Denoiser
+    device: str
+    axes: str | None
+    noise: NoiseSettings
+
+
 class ApplyWidget(CheckingDock):
+    """The widget that applies a trained model."""
+
     NAME = "Apply"
 
     def __init__(self, napari_viewer: Any) -> None:
@@ -34,45 +63,51 @@ class ApplyWidget(CheckingDock):
         self.model.setPlaceholderText("the one just trained")
         self.model.setToolTip("A model file from Denoise or from the command line.")
         self.advanced = SettingsForm(Settings, APPLY_SETTINGS)
-        self.apply_button = self.starter("Apply", "Restore the layer, and show the result beside it.", self.apply)
-        self.folder_button = self.starter(
+        self.apply_button = self.make_start_button(
+            "Apply", "Restore the layer, and show the result beside it.", self.apply
+        )
+        self.folder_button = self.make_start_button(
             "To a folder…", "Restore every image in a folder, into another.", self._ask_for_folders
         )
-        model = row(self.model, button("Browse…", "Choose a model file.", self._browse))
+        model_row = make_row(self.model, make_button("Browse…", "Choose a model file.", self._ask_for_model))
         self.build(
-            form({"Model": model, "Layer": self.source_row}),
+            make_form({"Model": model_row, "Layer": self.source_row}),
             self.all_channels,
             self.with_selected,
             self.reopen_button,
             self.decibels,
-            folded("Advanced", form({"Axes": self.axes, **self.advanced.rows})),
-            row(self.apply_button, self.folder_button, self.stop_button),
+            make_collapsible("Advanced", make_form({"Axes": self.axes, **self.advanced.rows})),
+            make_row(self.apply_button, self.folder_button, self.stop_button),
             self.runner,
             self.comparison_buttons,
-            self.checks,
-            self.keeping,
+            self.check_group,
+            self.keep_group,
         )
 
     def refresh(self) -> None:
+        """Offer what can be done now."""
         super().refresh()
-        self.keeping.setVisible(self.results.has_layers)
+        self.keep_group.setVisible(self.results.has_layers)
 
     def apply(self) -> None:
-        self.launch(self._applying)
+        """Begin to restore the chosen layers."""
+        self.launch(self._prepare_layers)
 
     def apply_to_folder(self, source: Path, output: Path) -> None:
-        self.launch(lambda: _on_folder(*self._choices(), source, output))
+        """Begin to restore each image in the folder `source` into the folder `output`."""
+        self.launch(lambda: _restore_folder(self._read_choices(), source, output))
 
-    def _applying(self) -> Job:
-        job = _on_layers(*self._choices(), self.begin_run())
+    def _prepare_layers(self) -> WidgetTask:
+        choices = self._read_choices()
+        sources = self.begin_run()
         self.forget_outcomes()
-        return job
+        return _restore_layers(choices, sources)
 
-    def _choices(self) -> tuple[Path | Denoiser, str, str | None, NoiseSettings]:
+    def _read_choices(self) -> _Choices:
         model = self._choose_model()
-        values = self.advanced.values()
+        values = self.advanced.read_values()
         device = values.pop("device", "auto")
-        return model, device, self.axes.given, NoiseSettings(**values)
+        return _Choices(model, device, self.axes.given, NoiseSettings(**values))
 
     def _choose_model(self) -> Path | Denoiser:
         """Return the file that is named, or else the model that was trained last."""
@@ -83,42 +118,45 @@ class ApplyWidget(CheckingDock):
             raise InputError("There is no model yet. Denoise an image first, or choose a model file.")
         return work.just_trained.denoiser
 
-    def _browse(self) -> None:
-        if path := ask_to_open(self, "Choose a model", "Models (*.safetensors)"):
+    def _ask_for_model(self) -> None:
+        if path := ask_to_open(self, "Choose a model", MODEL_FILE_TYPES):
             self.model.setText(str(path))
 
     def _ask_for_folders(self) -> None:
-        if (source := ask_for_folder(self, "Images to restore")) and (
-            output := ask_for_folder(self, "Folder for the results")
-        ):
+        source = ask_for_folder(self, "Images to restore")
+        if source is None:
+            return
+        output = ask_for_folder(self, "Folder for the results")
+        if output is not None:
             self.apply_to_folder(source, output)
 
 
-def _loaded(model: Path | Denoiser) -> Denoiser:
+# The functions below run in the worker thread, and so may import torch.
+
+
+def _load_model(model: Path | Denoiser) -> Denoiser:
     from napari_esure.denoiser import Denoiser
 
     return Denoiser.load(model, device="cpu") if isinstance(model, Path) else model
 
 
-def _on_layers(
-    model: Path | Denoiser, device: str, axes: str | None, noise: NoiseSettings, sources: Sequence[Snapshot]
-) -> Job:
-    stacks = [source.stack(axes) for source in sources]
-    denoiser = _loaded(model).on_device_for(device, stacks)
-    for source, stack in reversed(list(zip(sources, stacks, strict=True))):  # the first is shown last
-        settings = replace(noise, by_channel=source.edits)
+def _restore_layers(choices: _Choices, sources: Sequence[Snapshot]) -> WidgetTask:
+    stacks = [source.to_stack(choices.axes) for source in sources]
+    denoiser = _load_model(choices.model).on_device_for(choices.device, stacks)
+    # The first image comes last, so that it stays in view.
+    for source, stack in zip(reversed(sources), reversed(stacks), strict=True):
+        settings = replace(choices.noise, by_channel=source.noise_edits)
         restoration = yield from denoiser.prepare(stack, settings)
         yield from work.restore_layer(restoration, source)
 
 
-def _on_folder(
-    model: Path | Denoiser, device: str, axes: str | None, noise: NoiseSettings, source: Path, output: Path
-) -> Job:
+def _restore_folder(choices: _Choices, source: Path, output: Path) -> WidgetTask:
     from napari_esure.workflows.apply_options import ApplyOptions
     from napari_esure.workflows.folder import Folder
 
-    reading, denoiser = ReadOptions(axes), _loaded(model)
-    folder = Folder(output, reading, ApplyOptions(noise), Guard(denoiser.inputs))
-    yield from folder.list_inputs(reading.expand([source]))
-    yield from folder.restore(denoiser.on_device(device, folder.pixels, folder.passes))
+    read_options = ReadOptions(choices.axes)
+    denoiser = _load_model(choices.model)
+    folder = Folder(output, read_options, ApplyOptions(choices.noise), Guard(denoiser.inputs))
+    yield from folder.list_inputs(read_options.expand([source]))
+    yield from folder.restore(denoiser.on_device(choices.device, folder.pixels, folder.passes))
     yield Notice(f"{len(folder.outputs)} results are in {output}.")

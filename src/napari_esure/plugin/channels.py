@@ -1,4 +1,9 @@
-"""Channels as layers of their own, which napari blends into a composite; and those layers as one stack again."""
+"""Splitting a stack into one napari layer for each channel, and joining such layers into one stack again.
+
+napari shows an image with several channels as a composite: a layer for each channel, in its own colour, blended
+additively. The rest of the package works on one stack with an axis C. `grouping.py` finds the layers that belong
+together.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from napari.layers import Image
 from napari.utils.colormaps import AVAILABLE_COLORMAPS, ensure_colormap
 
 from napari_esure.data.acquisition import acquisition_of, with_acquisition, with_joined_acquisition
@@ -20,74 +24,133 @@ from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.colours import colours_of, from_bytes, with_colours
 from napari_esure.io.common import ANONYMOUS_NAME, with_anonymous_name
-from napari_esure.plugin.layers import LayerData, Member, Snapshot, as_layers, contrast_of, member_of
+from napari_esure.plugin.layers import LayerData, Membership, as_layers, estimate_contrast_limits
+from napari_esure.plugin.snapshot import Snapshot
 
-NAMED = "gray", "red", "green", "blue", "cyan", "magenta", "yellow"  # napari's ramps from black
+# napari's colormaps that run from black to one colour. A channel of such a colour gets it by name, not by hex code.
+NAMED_COLORMAPS = ("gray", "red", "green", "blue", "cyan", "magenta", "yellow")
 
 
 @dataclass(frozen=True)
 class Composite(Snapshot):
-    """Several layers, as the channels of one image. Its data and state are the first one's."""
+    """Several layers as they were when work began, taken as the channels of one image.
+
+    Attributes
+    ----------
+    channels : tuple of Snapshot
+        A snapshot of each layer. The inherited `data`, `state` and `path` are those of the first.
+    """
 
     channels: tuple[Snapshot, ...] = ()
 
-    @classmethod
-    def of_all(cls, parts: Sequence[Snapshot]) -> Snapshot:
-        return cls(parts[0].data, parts[0].state, parts[0].path, tuple(parts)) if len(parts) > 1 else parts[0]
-
     @property
     def parts(self) -> tuple[Snapshot, ...]:
+        """A snapshot of each layer."""
         return self.channels
 
     @property
     def name(self) -> str:
-        return self.member.whole.name if self.member else " + ".join(part.name for part in self.parts)
+        """The name of the stack that the layers were split from, or else all of their names."""
+        if self.membership:
+            return self.membership.whole.name
+        return " + ".join(part.name for part in self.parts)
 
     @property
-    def edits(self) -> str | None:
-        each = [json.loads(part.edits or "[{}]")[0] for part in self.parts]
-        return json.dumps(each) if any(each) else None
+    def noise_edits(self) -> str | None:
+        """The values that the user gave in the Noise widget, as a JSON list with an entry for each layer."""
+        edits = [json.loads(part.noise_edits or "[{}]")[0] for part in self.parts]
+        return json.dumps(edits) if any(edits) else None
 
     @property
-    def _place(self) -> int:
-        """Of C, among the axes."""
-        return self.member.whole.axes.index("C") if self.member else 0
+    def _channel_axis(self) -> int:
+        """The index of the axis C in the joined stack. It is where it was before the split, or else first."""
+        return self.membership.whole.axes.index("C") if self.membership else 0
 
-    def stack(self, axes: str | None = None) -> Stack:
-        stacks = [part.stack(axes) for part in self.parts]
-        first, count, place = stacks[0], len(stacks), self._place
-        if first.guessed:  # a short axis is not the channels, now that those are known
-            first = replace(
-                first, axes=first.axes.replace("C", next(a for a in "ZTQ" if a == "Q" or a not in first.axes))
-            )
+    def to_stack(self, axes: str | None = None) -> Stack:
+        """Return the layers as one lazy stack with an axis C. `axes`, if given, are those of a single layer."""
+        stacks = [part.to_stack(axes) for part in self.parts]
+        whole = self._join(stacks)
+        if any(ANONYMOUS_NAME in stack.extras for stack in stacks):  # the layers' names may be a patient's
+            distinct_names = dict.fromkeys(stack.name for stack in stacks)
+            whole = with_anonymous_name(whole, " + ".join(distinct_names))
+        whole = with_colours(whole, (to_hex_colour(part.state["colormap"]) for part in self.parts))
+
+        axis_order = list(range(1, len(whole.shape)))
+        axis_order.insert(self._channel_axis, 0)
+        whole = transpose_lazily(whole, axis_order)
+
+        if not self.membership and len(stacks[0].extras.get("optics", ())) == len(stacks):
+            return whole  # another reader split one file, whose acquisition the first layer holds in full
+        return with_joined_acquisition(whole, stacks, "C", [len(stacks)])
+
+    def split(self, result: Stack) -> list[tuple[Stack, Membership | None]]:
+        """Return for each layer its channel of a result, and which channel that is."""
+        return _split_channels(result)
+
+    def to_stack_key(self, key: Sequence[slice], layer_index: int = 0) -> tuple[slice, ...]:
+        """Return the slices of the joined stack that hold what `key` selects in one of the layers."""
+        axis = self._channel_axis
+        return (*key[:axis], slice(layer_index, layer_index + 1), *key[axis:])
+
+    def split_block(self, pixels: Any, origin: Sequence[int]) -> dict[int, tuple[Any, tuple[int, ...]]]:
+        """Return, by the index of each layer that a block of the joined stack covers, its pixels and their origin."""
+        axis = self._channel_axis
+        origin_in_layer = (*origin[:axis], *origin[axis + 1 :])
+        channels = enumerate(np.moveaxis(pixels, axis, 0), start=origin[axis])
+        return {index: (channel_pixels, origin_in_layer) for index, channel_pixels in channels}
+
+    def _join(self, stacks: Sequence[Stack]) -> Stack:
+        """Stack the layers' stacks lazily along a new first axis, C."""
+        first = stacks[0]
+        if first.guessed:
+            # A short axis may have been taken for the channels, which are now known to be the layers.
+            unused = next((axis for axis in "ZT" if axis not in first.axes), "Q")
+            first = replace(first, axes=first.axes.replace("C", unused))
         if "C" in first.axes or any(stack.shape != first.shape for stack in stacks):
             raise InputError(f"{self.name} are not the channels of one image: they must have one shape, without C.")
         dtype = np.result_type(*(stack.dtype for stack in stacks))
-        data = stack_lazily((count,), first.shape, dtype, lambda number, key: stacks[number].read(key))
+        data = stack_lazily((len(stacks),), first.shape, dtype, lambda channel, key: stacks[channel].read(key))
         names = [_name_channel(stack) for stack in stacks]
-        if len(set(names)) < count:  # as when a result stands beside its original
+        if len(set(names)) < len(names):  # as when a result stands beside its original
             names = [stack.name for stack in stacks]
         inputs = tuple(path for stack in stacks for path in stack.inputs)
         whole = replace(first, data=data, axes=f"C{first.axes}", channels=tuple(names), derived_from=inputs)
-        whole = replace(whole, name=self.name)
-        if any(ANONYMOUS_NAME in stack.extras for stack in stacks):
-            whole = with_anonymous_name(whole, " + ".join(dict.fromkeys(stack.name for stack in stacks)))
-        whole = with_colours(whole, (colour_of(part.state["colormap"]) for part in self.parts))
-        whole = transpose_lazily(whole, [*range(1, place + 1), 0, *range(place + 1, len(whole.shape))])
-        if not self.member and len(first.extras.get("optics", ())) == count:
-            return whole  # another reader split one file, whose acquisition the first layer holds in full
-        return with_joined_acquisition(whole, stacks, "C", [count])
+        return replace(whole, name=self.name)
 
-    def split(self, result: Stack) -> list[tuple[Stack, Member | None]]:
-        return _split(result)
 
-    def key_in_stack(self, key: Sequence[slice], number: int = 0) -> tuple[slice, ...]:
-        return (*key[: self._place], slice(number, number + 1), *key[self._place :])
+def join_snapshots(parts: Sequence[Snapshot]) -> Snapshot:
+    """Return the snapshots of one or more layers as the snapshot of one image."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    return Composite(first.data, first.state, first.path, tuple(parts))
 
-    def frames(self, pixels: Any, origin: Sequence[int]) -> dict[int, tuple[Any, tuple[int, ...]]]:
-        place = self._place
-        rest = (*origin[:place], *origin[place + 1 :])
-        return {number: (each, rest) for number, each in enumerate(np.moveaxis(pixels, place, 0), origin[place])}
+
+def to_hex_colour(colormap: Any) -> str:
+    """Return the colour in which a colormap shows the highest values, as "#rrggbb"."""
+    rgb = ensure_colormap(colormap).colors[-1, :3]
+    return from_bytes(np.round(255 * rgb))
+
+
+def as_channel_layers(stack: Stack) -> list[LayerData]:
+    """Describe the layers for a newly opened stack. Each channel has its name, its colour and its own contrast."""
+    colormap_names = {to_hex_colour(AVAILABLE_COLORMAPS[name]): name for name in NAMED_COLORMAPS}
+    if not is_composite(stack):
+        layers = as_layers(stack)
+        if stack.size("C") == stack.size("S") == 1 and (colour := colours_of(stack)[0]):
+            _, layer_kwargs, _ = layers[-1]
+            layer_kwargs["colormap"] = colormap_names.get(colour, colour)
+        return layers
+
+    layers = []
+    for (channel, membership), colour in zip(_split_channels(stack), shown_colours(stack), strict=True):
+        (layer,) = as_layers(channel, membership=membership)
+        data, layer_kwargs, _ = layer
+        layer_kwargs["colormap"] = colormap_names.get(colour, colour)
+        layer_kwargs["blending"] = "additive"
+        layer_kwargs["contrast_limits"] = estimate_contrast_limits(data)
+        layers.append(layer)
+    return layers
 
 
 def _name_channel(stack: Stack) -> str:
@@ -98,72 +161,24 @@ def _name_channel(stack: Stack) -> str:
     return stack.name
 
 
-def colour_of(colormap: Any) -> str:
-    return from_bytes(np.round(255 * ensure_colormap(colormap).colors[-1, :3]))
+def _split_channels(whole: Stack) -> list[tuple[Stack, Membership | None]]:
+    return [(_take_channel(whole, index), Membership(whole, index)) for index in range(whole.size("C"))]
 
 
-def opened(stack: Stack) -> list[LayerData]:
-    """The layers for a file or a sample. Each channel has its name, its colour and its own contrast."""
-    named, layers = {colour_of(AVAILABLE_COLORMAPS[name]): name for name in NAMED}, []
-    if not is_composite(stack):
-        layers = as_layers(stack)
-        if stack.size("C") == stack.size("S") == 1 and (own := colours_of(stack)[0]):
-            layers[-1][1]["colormap"] = named.get(own, own)
-        return layers
-    for (channel, member), colour in zip(_split(stack), shown_colours(stack), strict=True):
-        ((data, look, kind),) = as_layers(channel, member=member)
-        look |= {"colormap": named.get(colour, colour), "blending": "additive", "contrast_limits": contrast_of(data)}
-        layers.append((data, look, kind))
-    return layers
+def _take_channel(whole: Stack, index: int) -> Stack:
+    """Return one channel as a stack without an axis C. No pixels are read or copied."""
+    axis = whole.axes.index("C")
 
+    def read(key: Key) -> Any:
+        return whole.read((*key[:axis], index, *key[axis:]))
 
-def _split(whole: Stack) -> list[tuple[Stack, Member | None]]:
-    place = whole.axes.index("C")
-
-    def channel(number: int) -> Stack:
-        def read(key: Key) -> Any:
-            return whole.read((*key[:place], number, *key[place:]))
-
-        data: Any = LazyArray(whole.shape[:place] + whole.shape[place + 1 :], whole.dtype, read)
-        if isinstance(whole.data, np.ndarray):
-            data = np.moveaxis(whole.data, place, 0)[number]
-        names = whole.channels[number : number + 1]
-        name = "".join(names) or f"{whole.name} channel {number}"
-        one = replace(whole, data=data, axes=whole.axes.replace("C", ""), channels=names, name=name)
-        one = with_acquisition(one, acquisition_of(whole).channel(number))
-        return with_colours(one, [colours_of(whole)[number]])
-
-    return [(channel(number), Member(whole, number)) for number in range(whole.size("C"))]
-
-
-def composite_with(layer: Any, layers: Sequence[Any]) -> list[Any]:
-    """The layers that show the channels of the same image, in their order."""
-
-    def member(each: Any) -> Member | None:
-        return member_of(each.metadata, each.data.shape)
-
-    def is_alike(each: Any) -> bool:
-        if not isinstance(each, Image) or each.rgb or each.data.shape != layer.data.shape:
-            return False
-        is_placed_alike = all(
-            np.array_equal(getattr(each, name), getattr(layer, name)) for name in ("scale", "translate")
-        )
-        return is_placed_alike or bool(member(each))  # a user may have shifted a channel to align it
-
-    if not is_alike(layer):
-        return [layer]
-    if own := member(layer):
-        # Of a layer and its duplicate, the one that was asked about serves, and else the first.
-        found = ((member(each), each) for each in [*reversed(layers), layer] if is_alike(each))
-        by_number = {other.number: each for other, each in found if other and other.whole is own.whole}
-        return [by_number[number] for number in sorted(by_number)]
-    # As napari and other readers split an image: one after the other, in other colours, each added to those below.
-    runs: list[list[Any]] = [[]]
-    for each in layers:
-        run, is_plain = runs[-1], is_alike(each) and not member(each)
-        goes_on = is_plain and run and each.blending == "additive" and each.dtype == run[0].dtype
-        goes_on = goes_on and each.source.path == run[0].source.path
-        if not (goes_on and all(each.colormap.name != other.colormap.name for other in run)):
-            runs.append(run := [])
-        run += [each] * is_plain
-    return next((run for run in runs if layer in run), [layer])
+    data: Any
+    if isinstance(whole.data, np.ndarray):
+        data = np.moveaxis(whole.data, axis, 0)[index]
+    else:
+        data = LazyArray(whole.shape[:axis] + whole.shape[axis + 1 :], whole.dtype, read)
+    names = whole.channels[index : index + 1]  # empty if the channels have no names
+    name = "".join(names) or f"{whole.name} channel {index}"
+    channel = replace(whole, data=data, axes=whole.axes.replace("C", ""), channels=names, name=name)
+    channel = with_acquisition(channel, acquisition_of(whole).channel(index))
+    return with_colours(channel, [colours_of(whole)[index]])

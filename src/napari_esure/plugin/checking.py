@@ -1,165 +1,230 @@
-"""What Denoise and Apply share: the choice of several images, and the verdict, strength and checks of a result."""
+"""The base of the Denoise and Apply widgets, with the controls for checking a result and keeping it.
+
+Once an image is restored, these show its verdict, which is a sentence about its noise and its estimated error. They
+offer the residual, a map of the error, intensity profiles and a report. The strength slider blends the original back
+into the result: at 100% the result is the network's output, and at 0% it is the original.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QLabel, QSlider
 
+from napari_esure.data.stack import Stack
 from napari_esure.events import Notice
 from napari_esure.io.guard import Guard
-from napari_esure.plugin import controls, work
+from napari_esure.plugin import work
 from napari_esure.plugin.comparison import ComparisonButtons
-from napari_esure.plugin.controls import Menu, Text, button, folded, group, row
+from napari_esure.plugin.controls import Menu, Text, make_button, make_collapsible, make_group, make_row
+from napari_esure.plugin.dialogs import ask_to_save
 from napari_esure.plugin.dock import Dock
 from napari_esure.plugin.labels import reword_for_napari
-from napari_esure.plugin.layers import BACKING, Snapshot
+from napari_esure.plugin.layers import BACKING_KEY
 from napari_esure.plugin.opening import ReopenButton
 from napari_esure.plugin.profile_plot import ProfilePlot
 from napari_esure.plugin.results import replace_contents
 from napari_esure.plugin.saving import SaveResultButton
+from napari_esure.plugin.snapshot import Snapshot
 from napari_esure.plugin.sources import AllChannelsBox, AxesEdit, OtherLayersBox
-from napari_esure.plugin.work import Job, Restored
+from napari_esure.plugin.work import Restored, WidgetTask
 
 if TYPE_CHECKING:
     from napari_esure.results.outcome import Outcome
 
-PERCENT = 100
+FULL_STRENGTH = 100  # percent, in which the slider counts
 
 
 class CheckingDock(Dock):
+    """A widget that restores one or more images, and lets the user check the results.
+
+    A subclass lays out the controls that choose the images, and `comparison_buttons`, `check_group` and `keep_group`.
+    """
+
     def __init__(self, viewer: Any) -> None:
         super().__init__(viewer)
+        self._restored: list[Restored] = []
+
+        # What to work on.
         self.all_channels = AllChannelsBox(self.source)
         self.with_selected = OtherLayersBox(self.source)
         self.reopen_button = ReopenButton(self.source, self.launch)
         self.axes = AxesEdit()
+
+        # Checking the result.
         self.comparison_buttons = ComparisonButtons(self.comparison)
-        self.save_result_button = SaveResultButton(self.results, self.launch)
-        self._restored: list[Restored] = []
-        self.verdict, self.figures = Text(), Text()
-        self.details = folded("Details", self.figures)
-        self.slider, self._percent = QSlider(Qt.Orientation.Horizontal), QLabel(f"{PERCENT}%")
-        self.slider.setRange(0, PERCENT)
-        self.slider.setValue(PERCENT)
-        self.slider.setToolTip("The restored image's share of the result. The rest is the original.")
-        self.slider.valueChanged.connect(self._mix)
-        residual = button("Residual", "Show what was removed. It should look like noise.", self.show_residual)
-        error = button("Error map", "Show where the result is least certain.", self.show_error_map)
-        self._maps, self.profile = (residual, error), ProfilePlot(self.viewer, residual, error)
-        strength = row(QLabel("Strength"), self.slider, self._percent)
         self.heading = Text()
-        self.checks = group(self.heading, self.verdict, self.details, strength, self.profile)
+        self.verdict = Text()
+        self.details_text = Text()
+        self.details = make_collapsible("Details", self.details_text)
+        self.slider = QSlider(Qt.Orientation.Horizontal)
+        self.slider.setRange(0, FULL_STRENGTH)
+        self.slider.setValue(FULL_STRENGTH)
+        self.slider.setToolTip("The restored image's share of the result. The rest is the original.")
+        self.slider.valueChanged.connect(self._apply_strength)
+        self._strength_label = QLabel(f"{FULL_STRENGTH}%")
+        self._map_buttons = (
+            make_button("Residual", "Show what was removed. It should look like noise.", self.show_residual),
+            make_button("Error map", "Show where the result is least certain.", self.show_error_map),
+        )
+        self.profile = ProfilePlot(self.viewer, *self._map_buttons)
+        strength_row = make_row(QLabel("Strength"), self.slider, self._strength_label)
+        self.check_group = make_group(self.heading, self.verdict, self.details, strength_row, self.profile)
+
+        # Keeping it.
+        self.save_result_button = SaveResultButton(self.results, self.launch)
         self.more = Menu("More", "The report, and other things to keep.")
-        self.report_action = self.more.offer("Report…", "Save one HTML page about this run.", self._ask_for_report)
-        self.keeping = group("Keep", row(self.save_result_button, self.more))
-        self.follow(self.viewer.layers.selection.events.active, self.profile.follow)
+        self.report_action = self.more.add_entry("Report…", "Save one HTML page about this run.", self._ask_for_report)
+        self.keep_group = make_group("Keep", make_row(self.save_result_button, self.more))
+
+        self.follow(self.viewer.layers.selection.events.active, self.profile.follow_selection)
         self.follow(self.viewer.dims.events.point, self.profile.update_soon)
         self.follow(self.viewer.events.theme, self.profile.redraw)
 
     @property
     def strength(self) -> float:
-        return self.slider.value() / PERCENT
+        """The weight of the restored image in the result, from 0 to 1."""
+        return self.slider.value() / FULL_STRENGTH
 
     @property
     def outcomes(self) -> list[tuple[Snapshot, Outcome]]:
-        """At the strength that is shown."""
-        return [(each.source, each.outcome.with_strength(self.strength)) for each in self._restored]
+        """Each image that was restored, with its result and its estimated error at the present strength."""
+        return [(restored.source, restored.outcome.with_strength(self.strength)) for restored in self._restored]
 
     def refresh(self) -> None:
+        """Offer what can be done now. A result whose layers were deleted is no longer checked."""
         super().refresh()
         self.all_channels.refresh()
         self.with_selected.refresh()
         self.reopen_button.refresh()
         self.save_result_button.refresh(is_idle=not self.runner.busy)
-        self._restored = [each for each in self._restored if self.results.result_of(each.source)]
-        self.heading.setText(f"Check {', '.join(each.source.name for each in self._restored)}")
-        self.checks.setVisible(bool(self._restored))
-        for control in (*self._maps, self.slider, self.report_action):
+        self._restored = [restored for restored in self._restored if self.results.get_result_layers(restored.source)]
+        names = ", ".join(restored.source.name for restored in self._restored)
+        self.heading.setText(f"Check {names}")
+        self.check_group.setVisible(bool(self._restored))
+        for control in (*self._map_buttons, self.slider, self.report_action):
             control.setEnabled(bool(self._restored) and not self.runner.busy)
 
     def begin_run(self) -> list[Snapshot]:
         """Return snapshots of the images that are chosen, which become the sources of a new run."""
         images: list[list[Any]] = []
-        for layer in [self.source.require_layer(), *self.with_selected.chosen_layers()]:
+        for layer in [self.source.require_layer(), *self.with_selected.list_chosen_layers()]:
             if not any(layer in channels for channels in images):
-                images.append(self.all_channels.layers_with(layer))
+                images.append(self.all_channels.find_image_layers(layer))
         return self.results.begin_run(images)
 
     def forget_outcomes(self) -> None:
-        """Their layers stay as they are."""
+        """Stop checking the last results, and reset the strength. Their layers stay as they are."""
         self._restored = []
-        self.slider.setValue(PERCENT)
+        self.slider.setValue(FULL_STRENGTH)
 
     def show_residual(self) -> None:
-        self.launch(lambda: self._showing("residual", [(source, each.residual()) for source, each in self.outcomes]))
+        """Begin to compute what was removed from each image, and show it as a layer."""
+        self.launch(lambda: self._prepare_maps("residual", _make_residual))
 
     def show_error_map(self) -> None:
-        self.launch(lambda: self._showing("error", [(s, each.restoration.error_map()) for s, each in self.outcomes]))
+        """Begin to estimate the error at each pixel of each result, and show it as a layer."""
+        self.launch(lambda: self._prepare_maps("error", _make_error_map))
 
     def save_report(self, path: Path) -> None:
-        self.launch(lambda: _reporting(*self.outcomes[0], path))
+        """Begin to write an HTML report about the first image."""
+        self.launch(lambda: _write_report(*self.outcomes[0], path))
 
     def receive(self, event: Any) -> None:
+        """Show the verdict of an image that has been restored, and pass other events on."""
         if not isinstance(event, Restored):
-            return super().receive(event)
-        self._restored.insert(0, event)  # the first is restored last
-        self._tell()
+            super().receive(event)
+            return
+        self._restored.insert(0, event)  # the images are restored from the last to the first
+        self._show_verdicts()
         self.runner.keep_only_warnings()
-        if results := self.results.result_of(event.source):
-            self.profile.compare(self.results.original_of(event.source), results)
+        result_layers = self.results.get_result_layers(event.source)
+        if result_layers:
+            self.profile.compare(self.results.get_original_layers(event.source), result_layers)
         self.refresh()
 
     def detach(self) -> None:
+        """Stop the work, and stop following the viewer and its shapes."""
         super().detach()
         self.profile.detach()
 
-    def _tell(self) -> None:
-        lines, verdicts, outcomes = [], [], [outcome for _, outcome in self.outcomes]
+    def _show_verdicts(self) -> None:
+        """Show a verdict for each channel, and under Details its numbers and what the analysis found."""
+        outcomes = [outcome for _, outcome in self.outcomes]
+        lines = []
+        details = []
+        findings = []
         for outcome in outcomes:
-            stack, own = outcome.restoration.stack, outcome.verdicts
-            lines += [f"{stack.name}, " * (len(outcomes) > 1 and each.name != stack.name) + str(each) for each in own]
-            # The user may have meant the other job, or other axes.
-            lines += [f"{outcome.restoration.job.capitalize()}."] * (stack.dtype.kind == "c")
-            lines += [f"The axes were taken as {stack.axes}."] * (stack.guessed and len(stack.shape) > 2)
-            verdicts += own
+            lines += _describe_outcome(outcome, is_one_of_several=len(outcomes) > 1)
+            details += [f"{verdict.name}: {verdict.details}" for verdict in outcome.verdicts]
+            findings += [str(analysis) for analysis in outcome.restoration.analyses]
         self.verdict.setText(reword_for_napari("\n".join(lines), self.NAME))
-        found = [str(analysis) for outcome in outcomes for analysis in outcome.restoration.analyses]
-        details = [f"{each.name}: {each.details}" for each in verdicts]
-        self.figures.setText(reword_for_napari("\n".join([*details, *found]), self.NAME))
+        self.details_text.setText(reword_for_napari("\n".join(details + findings), self.NAME))
 
-    def _mix(self) -> None:
-        self._percent.setText(f"{self.slider.value()}%")
+    def _apply_strength(self) -> None:
+        """Give the result layers the blend that the slider asks for, and update what describes them."""
+        self._strength_label.setText(f"{self.slider.value()}%")
         for source, outcome in self.outcomes:
-            layers = self.results.all_layers_of(source)
-            verb = outcome.restoration.analyses[0].channel.encoding.verb
-            decibels = any(layer.metadata[BACKING].decibels for layer in layers)
-            mixed = work.make_layers_like(source, outcome.result, verb, is_lazy=self.strength < 1, decibels=decibels)
-            for layer, (data, look, _) in zip(layers, mixed.layers, strict=True):
-                replace_contents(layer, data, look)
-        self._tell()
+            layers = self.results.get_result_layers_with_phase(source)
+            blended = work.make_layers_like(
+                source,
+                outcome.result,
+                work.choose_result_suffix(outcome.restoration),
+                is_interactive=self.strength < 1,  # at full strength there is nothing to compute
+                decibels=any(layer.metadata[BACKING_KEY].decibels for layer in layers),
+            )
+            for layer, (data, layer_kwargs, _) in zip(layers, blended.layers, strict=True):
+                replace_contents(layer, data, layer_kwargs)
+        self._show_verdicts()
         self.profile.update_soon()
 
-    def _showing(self, kind: str, stacks: Sequence[Any]) -> Job:
-        """A map does not follow the slider, so its name has the strength."""
-        suffix = kind + f" at {self.slider.value()}%" * (self.strength < 1)
-        return (
-            event
-            for source, stack in reversed(stacks)
-            for event in work.show_stack(source, suffix, stack, linked=False, is_result=False)
-        )
+    def _prepare_maps(self, suffix: str, make_map: Callable[[Outcome], Stack]) -> WidgetTask:
+        """Return the task that shows a map of each result, in layers whose names end with `suffix`."""
+        maps = [(source, make_map(outcome)) for source, outcome in self.outcomes]
+        if self.strength < 1:  # a map does not follow the slider, so its name says what it was made for
+            suffix += f" at {self.slider.value()}%"
+        return _show_maps(maps, suffix)
 
     def _ask_for_report(self) -> None:
-        if path := controls.ask_to_save(self, "Save the report", "report.html", "Web pages (*.html)"):
+        if path := ask_to_save(self, "Save the report", "report.html", "Web pages (*.html)"):
             self.save_report(path)
 
 
-def _reporting(source: Snapshot, outcome: Outcome, path: Path) -> Job:
+def _describe_outcome(outcome: Outcome, *, is_one_of_several: bool) -> list[str]:
+    """Return a line for each channel's verdict, and one for each assumption that the user may not have meant."""
+    stack = outcome.restoration.stack
+    lines = []
+    for verdict in outcome.verdicts:
+        if is_one_of_several and verdict.name != stack.name:
+            lines.append(f"{stack.name}, {verdict}")
+        else:
+            lines.append(str(verdict))
+    if stack.dtype.kind == "c":  # complex data are either denoised with their phase or despeckled
+        lines.append(f"{outcome.restoration.job.capitalize()}.")
+    if stack.guessed and len(stack.shape) > 2:
+        lines.append(f"The axes were taken as {stack.axes}.")
+    return lines
+
+
+def _make_residual(outcome: Outcome) -> Stack:
+    return outcome.residual()
+
+
+def _make_error_map(outcome: Outcome) -> Stack:
+    return outcome.restoration.error_map()
+
+
+def _show_maps(maps: Sequence[tuple[Snapshot, Stack]], suffix: str) -> WidgetTask:
+    for source, stack in reversed(maps):  # the first image comes last, so that it stays in view
+        yield from work.show_stack(source, suffix, stack, linked=False, is_result=False)
+
+
+def _write_report(source: Snapshot, outcome: Outcome, path: Path) -> WidgetTask:
     from napari_esure.workflows.report import write_report
 
-    # The dialog has asked about replacing it.
-    write_report(Guard(outcome.result.inputs, overwrite=True).claim(path), outcome)
+    guard = Guard(outcome.result.inputs, overwrite=True)  # the dialog has asked about replacing the file
+    write_report(guard.claim(path), outcome)
     yield Notice(f"Saved {path}, about {source.name}.")

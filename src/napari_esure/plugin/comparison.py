@@ -1,4 +1,8 @@
-"""Showing a result next to its original, and giving the user's layout back."""
+"""Showing a result next to its original in the napari viewer, and giving the user's own layout back afterwards.
+
+The two are put side by side with napari's grid mode, and all other layers but shapes are hidden. Each side is a list
+of layers: a single one, or one for each channel.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,136 +14,190 @@ from napari.layers import Image, Shapes
 from qtpy.QtCore import QObject, QTimer, Signal
 from qtpy.QtWidgets import QHBoxLayout, QWidget
 
-from napari_esure.plugin.controls import button, laid_out
-from napari_esure.plugin.work import PREVIEW
+from napari_esure.plugin.controls import lay_out, make_button
+from napari_esure.plugin.layers import PREVIEW_KEY
 
-PAUSE_MS = 30  # in which the window is drawn
-GRID = "shape", "stride", "enabled"
+SIDE_BY_SIDE_SHAPE = (1, 2)  # rows and columns of napari's grid
+GRID_PROPERTIES = ("shape", "stride", "enabled")  # those that a comparison changes, and so must put back
+NAME_DELAY_MS = 30  # before each layer's name is put on the canvas, so that the window is drawn in between
+NAME_FONT_SIZE = 10  # points; of those names
 
 
 @dataclass
 class _Layout:
-    """As the user had it: the grid, and whether each layer was visible and showed its name."""
+    """The viewer as the user had it before a comparison.
+
+    Attributes
+    ----------
+    grid : dict
+        The values of `GRID_PROPERTIES`.
+    layers : mapping
+        For each layer, whether it was visible, and whether its name was shown on the canvas.
+    """
 
     grid: dict[str, Any]
     layers: WeakKeyDictionary[Any, tuple[bool, bool]] = field(default_factory=WeakKeyDictionary)
 
 
-_own: WeakKeyDictionary[Any, _Layout] = WeakKeyDictionary()  # by viewer, since all widgets change the same one
+# There is one layout for each viewer, not for each widget, since all of a viewer's widgets rearrange the same canvas.
+_user_layouts: WeakKeyDictionary[Any, _Layout] = WeakKeyDictionary()
 
 
 class Comparison(QObject):
-    """Arranges two sides in the viewer. Each side is a layer, or the layers of a composite."""
+    """The arrangement of an original and its result in a viewer.
 
-    has_sides_changed = Signal(bool)  # whether there is anything to compare
+    Attributes
+    ----------
+    sides : list
+        The layers of the original and those of the result. It is empty until `compare` is called.
+    """
+
+    has_sides_changed = Signal(bool)  # carries whether there is anything to compare
 
     def __init__(self, viewer: Any, parent: QObject) -> None:
         super().__init__(parent)
         self.viewer = viewer
         self.sides: list[Sequence[Any]] = []
-        self._unnamed: list[Any] = []
-        self._arrivals = QTimer(self)  # runs out once all of a file's channels have come
-        self._arrivals.setSingleShot(True)
-        self._arrivals.timeout.connect(self._make_way)
+        self._layers_to_name: list[Any] = []
+        self._new_layers_timer = QTimer(self)  # runs out once all of a file's channels have been added
+        self._new_layers_timer.setSingleShot(True)
+        self._new_layers_timer.timeout.connect(self._show_new_images_alone)
 
-    def compare(self, original: Sequence[Any], result: Sequence[Any], at_once: bool = True) -> None:
-        was_previewed = self.sides == [original, result]  # and the user may have flipped to it since
+    def compare(self, original: Sequence[Any], result: Sequence[Any], *, at_once: bool = True) -> None:
+        """Make these the two sides, and show them. Unless `at_once`, the result is hidden until the user asks."""
+        # A result takes over the layers of its preview, and the user may have flipped to those since.
+        is_compared_already = self.sides == [original, result]
         self.sides = [original, result]
         self.has_sides_changed.emit(True)
-        if was_previewed:
+        if is_compared_already:
             return
         if at_once:
-            self.side_by_side()
+            self.show_side_by_side()
         else:
-            self._note_layout()
+            self._remember_layout()
             for layer in result:
                 layer.visible = False
 
-    def side_by_side(self) -> None:
+    def show_side_by_side(self) -> None:
+        """Show only the original and the result, next to each other."""
         self.show_pair(*self.sides)
 
     def show_pair(self, *sides: Sequence[Any]) -> None:
-        """Any two, such as a residual beside the original; the buttons stay with the result."""
-        shown = self._present(sides)
+        """Show any two sides next to each other, such as an original and its residual. `sides` stays as it is."""
+        shown = self._drop_deleted(sides)
         self._show_only([layer for side in shown for layer in side])
-        if len(shown) == 2 and (stride := self._stride_between(*shown)):
-            self._set_grid({"shape": (1, 2), "stride": stride, "enabled": True})
-        elif len(shown) == 2:  # they are mixed up in the list of layers
-            self._show_in_place(shown[1])
+        if len(shown) != 2:
+            return
+        left, right = shown
+        stride = self._find_stride(left, right)
+        if stride is None:  # the two sides are mixed up in the list of layers
+            self._show_without_grid(right)
+        else:
+            self._set_grid({"shape": SIDE_BY_SIDE_SHAPE, "stride": stride, "enabled": True})
 
     def show_alone(self, layers: Sequence[Any]) -> None:
-        self._show_in_place(layers)
+        """Show only these layers, and fit the view to them."""
+        self._show_without_grid(layers)
         # napari 0.10 fails to fit layers that lack some of the viewer's axes.
         self.viewer.fit_to_view(layers=layers if layers[0].ndim == self.viewer.dims.ndim else None)
 
     def follow_layers(self, _: Any = None) -> None:
-        self.has_sides_changed.emit(bool(self._present(self.sides)))
-        self._arrivals.start(0)
+        """Take note that a layer was added to the viewer or removed from it."""
+        self.has_sides_changed.emit(bool(self._drop_deleted(self.sides)))
+        self._new_layers_timer.start(0)
 
     def flip(self) -> None:
-        if shown := self._present(self.sides):
-            self._show_in_place(shown[0] if any(layer.visible for layer in shown[-1]) else shown[-1])
+        """Show the original alone if the result is visible, and else the result alone."""
+        sides = self._drop_deleted(self.sides)
+        if not sides:
+            return
+        is_result_visible = any(layer.visible for layer in sides[-1])
+        self._show_without_grid(sides[0] if is_result_visible else sides[-1])
 
     def restore_layout(self) -> None:
-        if own := _own.pop(self.viewer, None):
-            for layer, (visible, named) in own.layers.items():
-                layer.visible, layer.name_overlay.visible = visible, named
-            self._set_grid(own.grid)
+        """Bring back the grid and the visible layers that the user had before any comparison."""
+        layout = _user_layouts.pop(self.viewer, None)
+        if layout is None:
+            return
+        for layer, (was_visible, was_named) in layout.layers.items():
+            layer.visible = was_visible
+            layer.name_overlay.visible = was_named
+        self._set_grid(layout.grid)
 
-    def _make_way(self) -> None:
-        """An image that the user adds would lie in one of the panes, under another's name."""
-        if own := _own.get(self.viewer):
-            images = (layer for layer in self.viewer.layers if isinstance(layer, Image) and layer.visible)
-            if new := [layer for layer in images if layer not in own.layers and PREVIEW not in layer.metadata]:
-                self.show_alone(new)
+    def _show_new_images_alone(self) -> None:
+        """Make way for images that are added during a comparison, which would lie in a cell under another's name."""
+        layout = _user_layouts.get(self.viewer)
+        if layout is None:
+            return
+        images = [layer for layer in self.viewer.layers if isinstance(layer, Image) and layer.visible]
+        new_images = [layer for layer in images if layer not in layout.layers and PREVIEW_KEY not in layer.metadata]
+        if new_images:
+            self.show_alone(new_images)
 
-    def _stride_between(self, left: Sequence[Any], right: Sequence[Any]) -> int | None:
-        """napari fills each cell with so many layers of its list, hidden ones too."""
+    def _find_stride(self, left: Sequence[Any], right: Sequence[Any]) -> int | None:
+        """Return a stride of the grid that puts each side in its own cell, or None if there is none.
+
+        The stride is the number of consecutive layers, hidden ones too, with which napari fills each cell. Its sign
+        says from which end of the list it begins.
+        """
         layers = self.viewer.layers
-        wanted = {layers.index(layer): (0, column) for column, side in enumerate((left, right)) for layer in side}
-        for stride in (sign * count for count in range(1, len(layers)) for sign in (1, -1)):
-            grid = GridCanvas(shape=(1, 2), stride=stride, enabled=True)
-            if all(grid.position(index, layers) == cell for index, cell in wanted.items()):
-                return stride
+        wanted_cells = {layers.index(layer): (0, 0) for layer in left}
+        wanted_cells |= {layers.index(layer): (0, 1) for layer in right}
+        for count in range(1, len(layers)):
+            for stride in (count, -count):
+                grid = GridCanvas(shape=SIDE_BY_SIDE_SHAPE, stride=stride, enabled=True)
+                if all(grid.position(index, layers) == cell for index, cell in wanted_cells.items()):
+                    return stride
         return None
 
-    def _show_in_place(self, layers: Sequence[Any]) -> None:
+    def _show_without_grid(self, layers: Sequence[Any]) -> None:
         self._show_only(layers)
         self._set_grid({"enabled": False})
 
-    def _set_grid(self, state: dict[str, Any]) -> None:
-        """Each cell goes on showing as much of the image as the canvas did."""
-        grid, camera = self.viewer.canvas.grid, self.viewer.scene.camera
-        if any(getattr(grid, name) != value for name, value in state.items()):
-            zoom, centre = camera.zoom, camera.center
-            self.viewer.fit_to_view()
-            closeness = zoom / camera.zoom
-            grid.update(state)
-            self.viewer.fit_to_view()
-            camera.zoom, camera.center = camera.zoom * closeness, centre
+    def _set_grid(self, properties: dict[str, Any]) -> None:
+        """Change the grid, and zoom so that each cell shows as much of the image as the canvas did."""
+        grid = self.viewer.canvas.grid
+        if all(getattr(grid, name) == value for name, value in properties.items()):
+            return
+        camera = self.viewer.scene.camera
+        zoom = camera.zoom
+        centre = camera.center
+        self.viewer.fit_to_view()
+        relative_zoom = zoom / camera.zoom  # 1 if the whole image was in view
+        grid.update(properties)
+        self.viewer.fit_to_view()
+        camera.zoom = camera.zoom * relative_zoom
+        camera.center = centre
 
-    def _present(self, sides: Sequence[Sequence[Any]]) -> list[list[Any]]:
-        return [*filter(None, ([layer for layer in side if layer in self.viewer.layers] for side in sides))]
+    def _drop_deleted(self, sides: Sequence[Sequence[Any]]) -> list[list[Any]]:
+        """Return the sides without the layers that have left the viewer. A side with none left is dropped."""
+        remaining = [[layer for layer in side if layer in self.viewer.layers] for side in sides]
+        return [side for side in remaining if side]
 
-    def _note_layout(self) -> None:
-        own = _own.setdefault(self.viewer, _Layout({name: getattr(self.viewer.canvas.grid, name) for name in GRID}))
+    def _remember_layout(self) -> None:
+        """Note the state of the grid and of each layer, unless it has been noted before."""
+        grid = {name: getattr(self.viewer.canvas.grid, name) for name in GRID_PROPERTIES}
+        layout = _user_layouts.setdefault(self.viewer, _Layout(grid))
         for layer in self.viewer.layers:
-            own.layers.setdefault(layer, (layer.visible, layer.name_overlay.visible))
+            layout.layers.setdefault(layer, (layer.visible, layer.name_overlay.visible))
 
     def _show_only(self, shown: Sequence[Any]) -> None:
-        self._note_layout()
+        """Show these layers with their names, and hide the others. Shapes stay, since profiles are drawn with them."""
+        self._remember_layout()
         for layer in self.viewer.layers:
-            if not isinstance(layer, Shapes) and layer.visible != (layer in shown):
-                layer.visible = layer in shown
-        self._unnamed = [*shown]
-        QTimer.singleShot(PAUSE_MS, self._name_the_next)
+            is_wanted = layer in shown
+            if not isinstance(layer, Shapes) and layer.visible != is_wanted:
+                layer.visible = is_wanted
+        self._layers_to_name = list(shown)
+        QTimer.singleShot(NAME_DELAY_MS, self._name_next_layer)
 
-    def _name_the_next(self) -> None:
-        """One at a time, since each label stalls the window."""
-        if self._unnamed and self.viewer in _own:
-            overlay = self._unnamed.pop(0).name_overlay
-            overlay.font_size, overlay.visible = 10, True
-            QTimer.singleShot(PAUSE_MS, self._name_the_next)
+    def _name_next_layer(self) -> None:
+        """Put one layer's name on the canvas, and leave the next for later, since each name stalls the window."""
+        if self._layers_to_name and self.viewer in _user_layouts:
+            overlay = self._layers_to_name.pop(0).name_overlay
+            overlay.font_size = NAME_FONT_SIZE
+            overlay.visible = True
+            QTimer.singleShot(NAME_DELAY_MS, self._name_next_layer)
 
 
 class ComparisonButtons(QWidget):
@@ -147,11 +205,11 @@ class ComparisonButtons(QWidget):
 
     def __init__(self, comparison: Comparison) -> None:
         super().__init__()
-        beside = button(
-            "Side by side", "Show only the original and the result, next to each other.", comparison.side_by_side
+        side_by_side = make_button(
+            "Side by side", "Show only the original and the result, next to each other.", comparison.show_side_by_side
         )
-        flip = button("Flip", "Switch between the original and the result, in place.", comparison.flip)
-        own = button("My layout", "Bring back the layers and the grid that you had.", comparison.restore_layout)
-        laid_out(self, QHBoxLayout(), beside, flip, own)
+        flip = make_button("Flip", "Switch between the original and the result, in place.", comparison.flip)
+        own = make_button("My layout", "Bring back the layers and the grid that you had.", comparison.restore_layout)
+        lay_out(self, QHBoxLayout(), side_by_side, flip, own)
         self.hide()
         comparison.has_sides_changed.connect(self.setVisible)

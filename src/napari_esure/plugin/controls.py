@@ -1,19 +1,12 @@
-"""Small controls that the widgets share."""
+"""Small Qt controls that all of the plugin's widgets use, and helpers that arrange controls in rows and forms."""
 
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import fields
-from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any
 
-import pyqtgraph
-from magicgui import widgets
-from napari.utils.theme import get_theme
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import (
     QBoxLayout,
     QComboBox,
-    QFileDialog,
     QFormLayout,
     QHBoxLayout,
     QLabel,
@@ -24,72 +17,26 @@ from qtpy.QtWidgets import (
 )
 from superqt import QCollapsible
 
-from napari_esure.errors import InputError
-from napari_esure.io import registry
-
-BLUE, ORANGE = "#3a9bdc", "#e8790c"
-
 
 class Text(QLabel):
-    """Shows names from files as they are, never as markup; and takes no room while it is empty."""
+    """A label that takes no room while it is empty. It never reads its text as markup, which a file's name may hold."""
 
     def __init__(self) -> None:
         super().__init__()
         self.setTextFormat(Qt.TextFormat.PlainText)
         self.setWordWrap(True)
-        self.setMinimumWidth(1)
+        self.setMinimumWidth(1)  # so that a long word does not widen the dock
         self.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
         self.hide()
 
     def setText(self, text: str | None) -> None:
+        """Show the text, or hide the label if there is none."""
         super().setText(text)
         self.setVisible(bool(text))
 
 
-def button(text: str, tooltip: str, action: Callable[[], Any]) -> QPushButton:
-    made = QPushButton(text)
-    made.setToolTip(tooltip)
-    made.clicked.connect(action)
-    return made
-
-
-def laid_out(widget: QWidget, layout: QBoxLayout, *parts: QWidget) -> QWidget:
-    widget.setLayout(layout)
-    layout.setContentsMargins(0, 0, 0, 0)
-    for part in parts:
-        layout.addWidget(part)
-    return widget
-
-
-def row(*parts: QWidget) -> QWidget:
-    return laid_out(QWidget(), QHBoxLayout(), *parts)
-
-
-def form(rows: dict[str, QWidget]) -> QWidget:
-    made = QWidget()
-    layout = QFormLayout(made)
-    layout.setContentsMargins(0, 0, 0, 0)
-    layout.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
-    for label, field in rows.items():
-        layout.addRow(label, field)
-    return made
-
-
-def show_row(field: QWidget, shown: bool) -> None:
-    """Of a `form`."""
-    for part in (field, field.parent().layout().labelForField(field)):  # type: ignore[union-attr]
-        part.setVisible(shown)
-
-
-def group(title: str | QLabel, *parts: QWidget) -> QWidget:
-    """A step of the work."""
-    heading = QLabel(title) if isinstance(title, str) else title
-    heading.setStyleSheet("font-weight: bold; margin-top: 4px")
-    return laid_out(QWidget(), QVBoxLayout(), heading, *parts)
-
-
 class Menu(QPushButton):
-    """For what is needed less often."""
+    """A button that opens a menu, for actions that are needed less often."""
 
     def __init__(self, text: str, tooltip: str) -> None:
         super().__init__(text)
@@ -98,142 +45,113 @@ class Menu(QPushButton):
         self._menu.setToolTipsVisible(True)
         self.setMenu(self._menu)
 
-    def offer(self, text: str, tooltip: str, action: Callable[[], Any]) -> Any:
-        made: Any = self._menu.addAction(text)
-        made.setToolTip(tooltip)
-        made.triggered.connect(action)
-        return made
-
-
-def folded(title: str, *parts: QWidget) -> QCollapsible:
-    made = QCollapsible(title)
-    made.setDuration(0)
-    made.layout().setContentsMargins(0, 0, 0, 0)  # type: ignore[union-attr]
-    for part in parts:
-        made.addWidget(part)
-    return made
-
-
-def ask_to_open(parent: QWidget, title: str, kinds: str = "") -> Path | None:
-    name = QFileDialog.getOpenFileName(parent, title, "", kinds)[0]
-    return Path(name) if name else None
-
-
-def ask_to_save(parent: QWidget, title: str, suggestion: str, kinds: str) -> Path | None:
-    """Qt's own dialog leaves the name as typed, whatever type is chosen. A suffix overrules only the first type."""
-    name, kind = QFileDialog.getSaveFileName(parent, title, suggestion, kinds)
-    if not name:
-        return None
-    path, suffixes = Path(name), tuple(re.findall(r"\*([.\w]+)", kind or kinds))
-    has_suffix = registry.writer_of(path) is not None
-    if name.lower().endswith(suffixes) or (has_suffix and kinds.startswith(kind)):
-        return path
-    path = path.with_name((registry.stem(path) if has_suffix else path.name) + suffixes[0])
-    if path.exists():  # nobody was asked about replacing it
-        return ask_to_save(parent, title, str(path), kinds)
-    return path
-
-
-def ask_for_folder(parent: QWidget, title: str) -> Path | None:
-    name = QFileDialog.getExistingDirectory(parent, title)
-    return Path(name) if name else None
+    def add_entry(self, text: str, tooltip: str, action: Callable[[], Any]) -> Any:
+        """Add an entry that calls `action`, and return its `QAction`."""
+        entry: Any = self._menu.addAction(text)
+        entry.setToolTip(tooltip)
+        entry.triggered.connect(action)
+        return entry
 
 
 class LayerChoice(QComboBox):
-    """The viewer's layers of one type. With `nothing`, that text is the first choice."""
+    """A drop-down list of the viewer's layers of one type.
 
-    def __init__(self, kind: type, tooltip: str, nothing: str | None = None) -> None:
+    Parameters
+    ----------
+    layer_type : type
+        The class of the layers that are listed, such as `napari.layers.Image`.
+    tooltip : str
+        What the layer is used for.
+    none_text : str, optional
+        The text of a first entry that stands for no layer. Without it there is no such entry.
+    """
+
+    def __init__(self, layer_type: type, tooltip: str, none_text: str | None = None) -> None:
         super().__init__()
-        self.kind, self.nothing = kind, nothing
+        self._layer_type = layer_type
+        self._none_text = none_text
         self._layers: list[Any] = []
         self.setToolTip(tooltip)
 
     @property
     def layer(self) -> Any:
+        """The layer that is chosen, or None."""
         return self._layers[self.currentIndex()] if self.currentIndex() >= 0 else None
 
     def choose(self, layer: Any) -> None:
+        """Choose a layer, if it is in the list."""
         if layer in self._layers:
             self.setCurrentIndex(self._layers.index(layer))
 
     def offer(self, layers: Sequence[Any]) -> None:
+        """List those of `layers` that are of the right type. Signal a change only if the choice could not be kept."""
         chosen = self.layer
         self.blockSignals(True)
         self.clear()
-        self._layers = [None] * bool(self.nothing) + [layer for layer in layers if isinstance(layer, self.kind)]
-        self.addItems([self.nothing or "" if layer is None else layer.name for layer in self._layers])
+        self._layers = [layer for layer in layers if isinstance(layer, self._layer_type)]
+        names = [layer.name for layer in self._layers]
+        if self._none_text:
+            self._layers.insert(0, None)
+            names.insert(0, self._none_text)
+        self.addItems(names)
         self.choose(chosen)
         self.blockSignals(False)
         if self.layer is not chosen:
             self.currentIndexChanged.emit(self.currentIndex())
 
 
-class SettingsForm:
-    """A control for each named field of a settings class. An empty box means the default."""
-
-    def __init__(self, kind: Any, names: Sequence[str]) -> None:
-        hints, defined = get_type_hints(kind), {field.name: field for field in fields(kind)}
-        self._fields = {name: defined[name] for name in names}
-        self.controls: dict[str, Any] = {}
-        self._applies: dict[str, bool] = {}
-        for name, field in self._fields.items():
-            if get_origin(hints[name]) is Literal:
-                control: Any = widgets.ComboBox(choices=get_args(hints[name]), value=field.default)
-            elif hints[name] is bool:
-                control = widgets.CheckBox(value=bool(field.default))
-            else:
-                control = widgets.LineEdit()
-                control.native.setPlaceholderText("default" if field.default is None else str(field.default))
-            control.tooltip = field.metadata["help"]
-            self.controls[name] = control
-        self.rows = {self._fields[name].metadata["label"]: control.native for name, control in self.controls.items()}
-
-    def show_only_if(self, **applies: bool) -> None:
-        """A setting that is hidden has its default."""
-        self._applies |= applies
-        for name, shown in applies.items():
-            show_row(self.controls[name].native, shown)
-
-    def values(self) -> dict[str, Any]:
-        values = {}
-        for name, control in self.controls.items():
-            if not self._applies.get(name, True):
-                continue
-            value, field = control.value, self._fields[name]
-            if field.metadata["least"] is not None and value.strip():
-                numbers = tuple(parse_number(part, field.metadata["label"]) for part in value.split())
-                value = numbers if len(numbers) > 1 else numbers[0]
-            if not isinstance(value, str):
-                values[name] = value
-            elif value.strip():
-                values[name] = value.strip()
-        return values
+def make_button(text: str, tooltip: str, action: Callable[[], Any]) -> QPushButton:
+    """Make a button that calls `action`."""
+    button = QPushButton(text)
+    button.setToolTip(tooltip)
+    button.clicked.connect(action)
+    return button
 
 
-def parse_number(text: str, label: str) -> float:
-    try:
-        return float(text.replace("−", "-").rstrip(","))
-    except ValueError:
-        raise InputError(f"{label} is {text!r}; type a number, with a point for decimals.") from None
+def lay_out(widget: QWidget, layout: QBoxLayout, *parts: QWidget) -> QWidget:
+    """Give `widget` a layout without margins that holds the parts, and return the widget."""
+    widget.setLayout(layout)
+    layout.setContentsMargins(0, 0, 0, 0)
+    for part in parts:
+        layout.addWidget(part)
+    return widget
 
 
-class Plot(pyqtgraph.PlotWidget):  # type: ignore[misc]
-    def __init__(self, x_label: str, y_label: str, tooltip: str) -> None:
-        super().__init__(enableMenu=False)
-        self.setFixedHeight(140)
-        self.setToolTip(tooltip)
-        self.setMouseEnabled(x=False, y=False)
-        self.hideButtons()
-        self.getPlotItem().setContentsMargins(2, 8, 8, 8)
-        for side, label in (("bottom", x_label), ("left", y_label)):
-            self.getAxis(side).enableAutoSIPrefix(False)
-            self.setLabel(side, label)
-        self.line = self.plot(pen=pyqtgraph.mkPen(BLUE, width=2))
-        self.dots = self.plot(pen=None, symbol="o", symbolSize=5, symbolPen=None, symbolBrush=ORANGE)
+def make_row(*parts: QWidget) -> QWidget:
+    """Make a widget that holds the parts from left to right."""
+    return lay_out(QWidget(), QHBoxLayout(), *parts)
 
-    def match_theme(self, name: str) -> None:
-        colour = get_theme(name).text.as_hex()
-        self.setBackground(get_theme(name).background.as_hex())
-        for side in ("bottom", "left"):
-            self.getAxis(side).setPen(colour)
-            self.getAxis(side).setTextPen(colour)
+
+def make_group(title: str | QLabel, *parts: QWidget) -> QWidget:
+    """Make a widget that holds the parts from top to bottom, under a bold heading."""
+    heading = QLabel(title) if isinstance(title, str) else title
+    heading.setStyleSheet("font-weight: bold; margin-top: 4px")
+    return lay_out(QWidget(), QVBoxLayout(), heading, *parts)
+
+
+def make_collapsible(title: str, *parts: QWidget) -> QCollapsible:
+    """Make a section whose parts are hidden until the user clicks its title."""
+    section = QCollapsible(title)
+    section.setDuration(0)  # no animation
+    section.layout().setContentsMargins(0, 0, 0, 0)  # type: ignore[union-attr]
+    for part in parts:
+        section.addWidget(part)
+    return section
+
+
+def make_form(rows: dict[str, QWidget]) -> QWidget:
+    """Make a form with a row for each label and its control."""
+    form = QWidget()
+    layout = QFormLayout(form)
+    layout.setContentsMargins(0, 0, 0, 0)
+    layout.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
+    for label, control in rows.items():
+        layout.addRow(label, control)
+    return form
+
+
+def set_row_visible(control: QWidget, is_visible: bool) -> None:
+    """Show or hide a control of a form, together with its label."""
+    label = control.parent().layout().labelForField(control)  # type: ignore[union-attr]
+    control.setVisible(is_visible)
+    label.setVisible(is_visible)

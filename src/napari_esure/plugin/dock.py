@@ -1,4 +1,9 @@
-"""The parts that every widget has, and the way from a button to background work and back to the viewer."""
+"""The base class of the plugin's four napari widgets, with the parts that all of them have.
+
+It holds the way from a button to the viewer. A click calls `launch`, which reads the controls in the GUI thread and
+makes a task: a generator that does the work and yields events. The `Runner` advances the task in a worker thread, and
+passes each event back to `receive`, which shows it.
+"""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -8,13 +13,13 @@ from qtpy.QtWidgets import QPushButton, QWidget
 from napari_esure.errors import InputError
 from napari_esure.plugin import work
 from napari_esure.plugin.comparison import Comparison
-from napari_esure.plugin.controls import LayerChoice, button, row
+from napari_esure.plugin.controls import LayerChoice, make_button, make_row
 from napari_esure.plugin.opening import DecibelsBox, OpenMenu
 from napari_esure.plugin.panel import Panel
 from napari_esure.plugin.results import Results
 from napari_esure.plugin.runner import Runner
-from napari_esure.plugin.sources import SourceChoice, usable_layers
-from napari_esure.plugin.work import Job
+from napari_esure.plugin.sources import SourceChoice, list_usable_layers
+from napari_esure.plugin.work import WidgetTask
 
 
 class Dock(Panel):
@@ -22,6 +27,21 @@ class Dock(Panel):
 
     A widget adds its own parts, and lays them out with `build`, together with `source_row`, `decibels`,
     `stop_button` and `runner`. It starts work with `launch`, and gets what the work yields in `receive`.
+
+    Attributes
+    ----------
+    runner : Runner
+        Runs one task at a time, and shows its progress and its messages.
+    source : SourceChoice
+        The list in which the user chooses the layer to work on.
+    comparison : Comparison
+        Arranges an original and its result in the viewer.
+    results : Results
+        Adds the layers that a task yields to the viewer, and keeps track of them.
+    opener : OpenMenu
+        Opens files with the package's own readers.
+    decibels : DecibelsBox
+        Chooses the scale on which complex data are shown.
     """
 
     NAME: ClassVar[str]  # as in napari's menu, and in `labels.LABELS`
@@ -29,15 +49,16 @@ class Dock(Panel):
     def __init__(self, viewer: Any) -> None:
         super().__init__(viewer)
         self.runner = Runner(self.NAME)
-        self.stop_button = button("Stop", "Stop the work.", self.runner.stop)
+        self.stop_button = make_button("Stop", "Stop the work.", self.runner.stop)
         self.source = SourceChoice(self.viewer)
         self.comparison = Comparison(self.viewer, parent=self)
         self.results = Results(self.source, self.comparison)
         self.opener = OpenMenu(self.comparison, self.launch)
         self.decibels = DecibelsBox(self.source, self.launch)
-        self.source_row = row(self.source, self.opener)
+        self.source_row = make_row(self.source, self.opener)
+        # The list of layers takes the spare width.
         self.source_row.layout().setStretch(0, 1)  # type: ignore[union-attr]
-        self._starters: list[QWidget] = []
+        self._start_buttons: list[QWidget] = []
 
         layers = self.viewer.layers
         for emitter in (layers.events.inserted, layers.events.removed, layers.events.renamed):
@@ -47,13 +68,14 @@ class Dock(Panel):
         self.follow(layers.selection.events.active, self.source.follow_selection)
         self.follow(layers.selection.events.changed, self._on_selection)
 
-    def starter(self, text: str, tooltip: str, action: Callable[[], Any]) -> QPushButton:
+    def make_start_button(self, text: str, tooltip: str, action: Callable[[], Any]) -> QPushButton:
         """Make a button that is enabled only while no work runs."""
-        made = button(text, tooltip, action)
-        self._starters.append(made)
-        return made
+        button = make_button(text, tooltip, action)
+        self._start_buttons.append(button)
+        return button
 
     def build(self, *parts: QWidget) -> None:
+        """Lay the parts out from top to bottom, and begin to follow the viewer and the runner."""
         super().build(*parts)
         self.runner.produced.connect(self.receive)
         self.runner.changed.connect(self.refresh)
@@ -63,25 +85,25 @@ class Dock(Panel):
     def refresh(self) -> None:
         """Offer what can be done now."""
         self.stop_button.setVisible(self.runner.busy)
-        for control in self._starters:
+        for control in self._start_buttons:
             control.setEnabled(not self.runner.busy)
         self.results.forget_deleted()
         self.decibels.refresh()
 
-    def launch(self, prepare: Callable[[], Job]) -> None:
+    def launch(self, prepare: Callable[[], WidgetTask]) -> None:
         """Start work, unless some runs already. `prepare` reads the controls and returns the work."""
         if self.runner.busy:
             return
         try:
-            with self.results.kept_if_refused():
+            with self.results.keep_last_run_if_refused():
                 self.runner.start(prepare())
         except InputError as error:
-            self.runner.fail(str(error))
+            self.runner.show_failure(str(error))
 
     def receive(self, event: Any) -> None:
         """Pass what the work has yielded to the part that shows it."""
-        if isinstance(event, work.NewView):
-            self.decibels.show_view(event)
+        if isinstance(event, work.NewMagnitude):
+            self.decibels.show_magnitude(event)
         elif isinstance(event, work.NewLayers):
             if event.source is None:
                 self.opener.add_layers(event)
@@ -89,13 +111,14 @@ class Dock(Panel):
                 self.results.add_layers(event, event.source)
 
     def detach(self) -> None:
+        """Stop the work, remove its preview, and stop following the viewer."""
         self.runner.stop()
         self.results.close_preview()
         super().detach()
 
     def _offer_layers(self, _: Any = None) -> None:
         for choice in self.findChildren(LayerChoice):
-            choice.offer(usable_layers(self.viewer))
+            choice.offer(list_usable_layers(self.viewer))
         self.refresh()
 
     def _on_selection(self, _: Any = None) -> None:

@@ -1,4 +1,8 @@
-"""Which control stands for each option, so that messages in napari can name it by its label."""
+"""Rewording the package's messages for napari, so that they name controls and not command-line options.
+
+The library writes an option in a message as the command line spells it, such as `--pair`. This module knows which
+control of which widget stands for each option, and puts that control's label in its place.
+"""
 
 from collections.abc import Iterable
 from dataclasses import fields
@@ -6,7 +10,7 @@ from dataclasses import fields
 from napari_esure.settings import Checked, ReconstructionSettings, Settings
 from napari_esure.wording import name_for_script_only, reword
 
-# The settings that each widget has a control for, in the order in which they are shown.
+# The settings that the Denoise and Apply widgets have controls for, in the order in which they are shown.
 DENOISE_SETTINGS = (
     "noise",
     "speckle_scale",
@@ -28,16 +32,16 @@ DENOISE_SETTINGS = (
 APPLY_SETTINGS = ("context", "register", "keep_outliers", "ignore", "remove", "device")
 
 
-def _labels_of(group: type[Checked], names: Iterable[str] | None = None) -> dict[str, str]:
+def _get_labels(settings_class: type[Checked], names: Iterable[str] | None = None) -> dict[str, str]:
     """Return the labels of some settings of a class, or by default of all."""
-    labels = {setting.name: setting.metadata["label"] for setting in fields(group)}
+    labels = {setting.name: setting.metadata["label"] for setting in fields(settings_class)}
     return labels if names is None else {name: labels[name] for name in names}
 
 
 # For each widget, the label of each option's control. A widget that lacks one points to the first here that has it.
 LABELS = {
     "Denoise": {
-        **_labels_of(Settings, DENOISE_SETTINGS),
+        **_get_labels(Settings, DENOISE_SETTINGS),
         "axes": "Axes",
         "pair": "Second exposure",
         "method": "Method",
@@ -55,12 +59,12 @@ LABELS = {
         "noise_region": "Region",
     },
     "Apply": {
-        **_labels_of(Settings, APPLY_SETTINGS),
+        **_get_labels(Settings, APPLY_SETTINGS),
         "axes": "Axes",
         "strength": "Strength",
     },
     "Reconstruct": {
-        **_labels_of(ReconstructionSettings),
+        **_get_labels(ReconstructionSettings),
         "axes": "Axes",
         "bead": "Deconvolve by a bead",
         "psf": "Deconvolve by a PSF",

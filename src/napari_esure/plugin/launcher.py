@@ -1,4 +1,8 @@
-"""Ways in: the `gui` command, and Layers > Filter > Denoise."""
+"""Two shortcuts into the plugin's widgets.
+
+The command `napari-esure gui` opens napari with the widgets docked. The entry Layers > Filter > Denoise in napari's
+menu starts the Denoise widget on the selected layers.
+"""
 
 import os
 import sys
@@ -11,31 +15,40 @@ from napari_esure.errors import InputError
 from napari_esure.plugin.files import cells, read_layers
 from napari_esure.workflows.sources import ReadOptions
 
-PLUGIN = "napari-esure"
+PLUGIN_NAME = "napari-esure"  # as in napari.yaml
+DOCKED_WIDGETS = ("Noise", "Denoise", "Apply")  # the tabs that the `gui` command opens, in their order
+DISPLAY_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM")  # on Linux, Qt aborts if none of these is set
 
 
 def open_viewer(inputs: Sequence[Path]) -> napari.Viewer:
-    layers = [layer for path in ReadOptions().expand(inputs) for layer in read_layers(str(path))] or cells()
+    """Open a viewer with these images, or else with a sample, and with the Denoise widget in front."""
+    layers = []
+    for path in ReadOptions().expand(inputs):
+        layers += read_layers(str(path))
+    if not layers:
+        layers = cells()
     viewer = napari.Viewer()
-    for data, look, _ in layers:
-        viewer.add_image(data, **look)
-    docks = [
-        viewer.window.add_plugin_dock_widget(PLUGIN, name, tabify=True)[0] for name in ("Noise", "Denoise", "Apply")
-    ]
-    docks[1].raise_()
+    for data, layer_kwargs, _ in layers:
+        viewer.add_image(data, **layer_kwargs)
+    docks = {}
+    for name in DOCKED_WIDGETS:
+        dock, _ = viewer.window.add_plugin_dock_widget(PLUGIN_NAME, name, tabify=True)
+        docks[name] = dock
+    docks["Denoise"].raise_()
     return viewer
 
 
 def launch(inputs: Sequence[Path]) -> None:
-    displays = ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM")
-    if sys.platform == "linux" and not any(map(os.environ.get, displays)):  # Qt would abort the process
+    """Open a viewer with these images, and return when the user closes it."""
+    if sys.platform == "linux" and not any(os.environ.get(name) for name in DISPLAY_VARIABLES):
         raise InputError("There is no display to open napari on. The other commands need none.")
     open_viewer(inputs)
     napari.run()
 
 
 def denoise_selected(viewer: napari.Viewer) -> None:
-    dock, widget = viewer.window.add_plugin_dock_widget(PLUGIN, "Denoise", tabify=True)
+    """Bring the Denoise widget to the front, and have it denoise the selected layers."""
+    dock, widget = viewer.window.add_plugin_dock_widget(PLUGIN_NAME, "Denoise", tabify=True)
     dock.show()
     dock.raise_()
     widget.denoise_selected()

@@ -1,4 +1,9 @@
-"""The Noise widget: what noise a layer has, and the values that Denoise is to use."""
+"""napari's Noise widget, which measures the noise of a layer, and lets the user overrule the values.
+
+It first shows the classic estimate of σ, from the median absolute deviation (MAD) of the finest wavelet coefficients.
+Then it shows the fitted noise model, as a table with a column for each channel, and as plots. Values that the user
+edits are stored in the layer's metadata, where the Denoise and Apply widgets find them.
+"""
 
 import json
 from collections.abc import Callable
@@ -17,15 +22,19 @@ from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.inputs import crop_region
 from napari_esure.noise.model import NoiseModel
-from napari_esure.plugin.controls import LayerChoice, Plot, Text, button, form, parse_number, row
+from napari_esure.plugin.controls import LayerChoice, Text, make_button, make_form, make_row
 from napari_esure.plugin.dock import Dock
 from napari_esure.plugin.labels import reword_for_napari
-from napari_esure.plugin.layers import EDITS, Snapshot
-from napari_esure.plugin.shapes import Outline, covered
-from napari_esure.plugin.work import Job, show_stack
+from napari_esure.plugin.layers import NOISE_EDITS_KEY
+from napari_esure.plugin.plot import Plot
+from napari_esure.plugin.settings_form import parse_number
+from napari_esure.plugin.shapes import Outline, rasterise
+from napari_esure.plugin.snapshot import Snapshot
+from napari_esure.plugin.work import WidgetTask, show_stack
 from napari_esure.settings import Family, NoiseSettings
 
-ROWS = {
+# The label and the tooltip of each row of the table, by the name of its value.
+TABLE_ROWS = {
     "noise": ("Type", f"One of {', '.join(get_args(Family))}."),
     "sigma_mad": ("σ by wavelet MAD", "The classic estimate, which presumes white Gaussian noise."),
     "sigma": ("σ fitted", "Standard deviation of the noise at the mean brightness."),
@@ -35,117 +44,106 @@ ROWS = {
     "Y": ("Correlation Y", "Between the noise of a pixel and of the one below it."),
     "X": ("Correlation X", "Between the noise of a pixel and of the one beside it."),
 }
-OF_ONE_FAMILY = {"gain": "photon", "intercept": "photon", "looks": "speckle"}
-ROW_HEIGHT, TABLE_MARGIN = 20, 55  # pixels
+# The rows that belong to one family of noise, and are hidden for the others. "photon" is Poisson-Gaussian noise.
+FAMILY_BY_ROW = {"gain": "photon", "intercept": "photon", "looks": "speckle"}
 
+ROW_HEIGHT = 20  # screen pixels
+TABLE_MARGIN = 55  # screen pixels of the table's height besides its rows, for the header and a scroll bar
+MIN_COLUMN_WIDTH = 70  # screen pixels; with many channels the table scrolls, so that the numbers stay legible
 
-def _values(model: NoiseModel) -> dict[str, Any]:
-    names = ("sigma_mad", "sigma", *model.parameter_names)
-    return {"noise": model.model, **{name: float(getattr(model, name)) for name in names}, **model.correlation}
+MIN_REGION_SIDE = 16  # pixels; a narrower region is refused as too small to measure noise in
+MAX_REGION_CORRELATION = 0.95  # the highest that `NoiseSettings` accepts; a region's correlation is capped at it
 
 
 class NoiseWidget(Dock):
+    """The widget that measures and edits the noise of a layer.
+
+    Attributes
+    ----------
+    mad : MadEstimate or None
+        The wavelet estimate of the latest measurement, which arrives first.
+    estimate : NoiseEstimate or None
+        The noise models that the latest measurement has fitted.
+    """
+
     NAME = "Noise"
 
     def __init__(self, napari_viewer: Any) -> None:
         super().__init__(napari_viewer)
+        self.mad: MadEstimate | None = None
+        self.estimate: NoiseEstimate | None = None
+        self._measured_layer: Any = None
+        self._measured_snapshot: Snapshot | None = None
+        self._edits: list[dict[str, Any]] = []  # for each column of the table, keyword arguments of `NoiseSettings`
+        self._is_of_region = False
+        self._uses_mad = False
+
         self.region = LayerChoice(Shapes, "Measure only inside the shapes of this layer.", "the whole image")
-        self.measure_button = self.starter("Measure the noise", "Estimate the noise from the data alone.", self.measure)
+        self.measure_button = self.make_start_button(
+            "Measure the noise", "Estimate the noise from the data alone.", self.measure
+        )
         self.mad_text = Text()
-        self.mad_button = button("Use the MAD", "Have Denoise train with this σ, as the papers do.", self.use_mad)
+        self.mad_button = make_button("Use the MAD", "Have Denoise train with this σ, as the papers do.", self.use_mad)
         self.summary = Text()
-        self.table = QTableWidget(len(ROWS), 0)
-        self.table.setToolTip("Double-click a value to change it; Denoise then uses it.")
-        self.table.setVerticalHeaderLabels([label for label, _ in ROWS.values()])
-        self.table.horizontalHeader().setSectionResizeMode(QHeaderView.ResizeMode.Stretch)  # type: ignore[union-attr]
-        self.table.horizontalHeader().setMinimumSectionSize(70)  # type: ignore[union-attr]
-        self.table.verticalHeader().setDefaultSectionSize(ROW_HEIGHT)  # type: ignore[union-attr]
-        self.table.hide()
-        self.table.itemChanged.connect(self._edit)
-        self.table.currentCellChanged.connect(self._draw)
+        self.table = _make_table()
+        self.table.itemChanged.connect(self._on_cell_edited)
+        self.table.currentCellChanged.connect(self._show_current_channel)
         self.plot = Plot(
             "brightness", "variance", "Dots are measured and the line is the model. Click a channel to see it."
         )
-        self.spectrum = Plot("cycles a pixel", "noise power", "The line is along Y, and the dots are along X.")
-        self.map_button = button("σ map", "Show σ at each pixel, for the mean brightness.", self.show_sigma_map)
-        self.outliers_button = button("Outliers", "Show the hot, dead and struck pixels.", self.show_outliers)
-        self.found = row(self.map_button, self.outliers_button)
         self.plot.hide()
+        self.spectrum = Plot("cycles a pixel", "noise power", "The line is along Y, and the dots are along X.")
         self.spectrum.hide()
-        self.mad: MadEstimate | None = None
-        self.estimate: NoiseEstimate | None = None
-        self._layer: Any = None
-        self._measured: Snapshot | None = None
-        self._edits: list[dict[str, Any]] = []
-        self._in_region = False
-        self._uses_mad = False
-        rows = form({"Layer": self.source_row, "Region": self.region})
+        self.map_button = make_button("σ map", "Show σ at each pixel, for the mean brightness.", self.show_sigma_map)
+        self.outliers_button = make_button("Outliers", "Show the hot, dead and struck pixels.", self.show_outliers)
+        self.map_buttons = make_row(self.map_button, self.outliers_button)
         self.build(
-            rows,
+            make_form({"Layer": self.source_row, "Region": self.region}),
             self.decibels,
-            row(self.measure_button, self.stop_button),
+            make_row(self.measure_button, self.stop_button),
             self.runner,
-            row(self.mad_text, self.mad_button),
+            make_row(self.mad_text, self.mad_button),
             self.summary,
             self.table,
-            self.found,
+            self.map_buttons,
             self.plot,
             self.spectrum,
         )
 
     def refresh(self) -> None:
+        """Offer what can be done now."""
         super().refresh()
         self.mad_button.setVisible(self.mad is not None)
-        self.found.setVisible(self.estimate is not None and not self._in_region)
-        self.found.setEnabled(not self.runner.busy)
+        self.map_buttons.setVisible(self.estimate is not None and not self._is_of_region)
+        self.map_buttons.setEnabled(not self.runner.busy)
+
+    def measure(self) -> None:
+        """Begin to measure the noise of the chosen layer, or of the chosen region of it."""
+        self.launch(self._prepare_measurement)
 
     def use_mad(self) -> None:
         """Have Denoise take the noise as white and Gaussian, with the wavelet MAD's σ."""
         assert self.mad is not None
-        if self._in_region:  # Denoise would measure the whole image
+        if self._is_of_region:  # the numbers are given, since Denoise would measure the whole image
             chosen = [{"noise": "gaussian", "sigma": sigma, "correlation": [0, 0]} for sigma in self.mad.sigmas]
         else:
             chosen = [{"noise": "gaussian", "sigma": "mad"} for _ in self.mad.sigmas]
         # A channel whose noise changes between planes has several columns.
-        columns = 0 if self.estimate is None else len(self.estimate.channels)
-        self._edits = chosen + [{} for _ in range(len(chosen), columns)]
+        column_count = 0 if self.estimate is None else len(self.estimate.channels)
+        self._edits = chosen + [{} for _ in range(len(chosen), column_count)]
         self._uses_mad = True
-        self._publish()
+        self._store_edits()
 
     def show_sigma_map(self) -> None:
-        self.launch(lambda: self._showing("σ", NoiseEstimate.sigma_map))
+        """Begin to compute σ at each pixel, and show it as a layer."""
+        self.launch(lambda: self._show_map("σ", NoiseEstimate.sigma_map))
 
     def show_outliers(self) -> None:
-        self.launch(lambda: self._showing("outliers", NoiseEstimate.outliers))
-
-    def _showing(self, suffix: str, part: Callable[[NoiseEstimate], Stack]) -> Job:
-        assert self.estimate is not None
-        assert self._measured is not None
-        yield from show_stack(self._measured, suffix, part(self.estimate), linked=False, is_result=False)
-
-    def measure(self) -> None:
-        self.launch(self._prepare)
-
-    def _prepare(self) -> Job:
-        (snapshot,) = self.results.begin_run([[self.source.require_layer()]])
-        shapes = self.region.layer
-        outlines = None if shapes is None else _outlines(shapes, self.source.layer)
-        self._layer = self.source.layer
-        self._in_region = shapes is not None
-        self._forget_estimate()
-        return _measuring(snapshot, outlines)
-
-    def _forget_estimate(self) -> None:
-        """Hide the last figures, which may be another layer's."""
-        self.mad = None
-        self.estimate = None
-        self._uses_mad = False
-        for text in (self.mad_text, self.summary):
-            text.setText("")
-        for part in (self.table, self.plot, self.spectrum):
-            part.hide()
+        """Begin to mark hot and dead pixels and cosmic-ray hits, and show them as a layer."""
+        self.launch(lambda: self._show_map("outliers", NoiseEstimate.outliers))
 
     def receive(self, event: Any) -> None:
+        """Show an estimate of the noise, and pass other events on."""
         if isinstance(event, MadEstimate):
             self.mad = event
             self.mad_text.setText(str(event))
@@ -155,116 +153,192 @@ class NoiseWidget(Dock):
         else:
             super().receive(event)
 
-    def _show_estimate(self, event: NoiseEstimate) -> None:
-        self._measured = self.results.sources[0]
-        self.estimate = event
+    def _show_map(self, suffix: str, make_map: Callable[[NoiseEstimate], Stack]) -> WidgetTask:
+        assert self.estimate is not None
+        assert self._measured_snapshot is not None
+        yield from show_stack(self._measured_snapshot, suffix, make_map(self.estimate), linked=False, is_result=False)
+
+    def _prepare_measurement(self) -> WidgetTask:
+        layer = self.source.require_layer()
+        (snapshot,) = self.results.begin_run([[layer]])
+        shapes = self.region.layer
+        outlines = None if shapes is None else _list_outlines(shapes, layer)
+        self._measured_layer = layer
+        self._is_of_region = shapes is not None
+        self._forget_estimate()
+        return _measure(snapshot, outlines)
+
+    def _forget_estimate(self) -> None:
+        """Hide the last values, which may be another layer's."""
+        self.mad = None
+        self.estimate = None
+        self._uses_mad = False
+        for text in (self.mad_text, self.summary):
+            text.setText("")
+        for part in (self.table, self.plot, self.spectrum):
+            part.hide()
+
+    def _show_estimate(self, estimate: NoiseEstimate) -> None:
+        self._measured_snapshot = self.results.sources[0]
+        self.estimate = estimate
         chosen = self._edits if self._uses_mad else []  # the MAD can be chosen while the analysis runs
-        self._edits = chosen + [self._as_settings(model) for model in event.channels[len(chosen) :]]
-        self.table.blockSignals(True)
-        self.table.setColumnCount(len(event.channels))
-        self.table.setHorizontalHeaderLabels([name or "Value" for name in event.names])
-        for column, model in enumerate(event.channels):
-            for place, (name, (_, tooltip)) in enumerate(ROWS.items()):
-                value = _values(model).get(name, "")
-                item = QTableWidgetItem(value if isinstance(value, str) else f"{value:.4g}")
-                item.setToolTip(tooltip)
-                if name == "sigma_mad":
-                    item.setFlags(item.flags() & ~Qt.ItemFlag.ItemIsEditable)
-                self.table.setItem(place, column, item)
-        self.table.blockSignals(False)
+        self._edits = chosen + [self._make_initial_edits(model) for model in estimate.channels[len(chosen) :]]
+        self._fill_table(estimate)
         self.table.show()
         self.plot.show()
-        self._publish()
-        self._draw()
+        self._store_edits()
+        self._show_current_channel()
 
-    def _as_settings(self, model: NoiseModel) -> dict[str, Any]:
-        """Denoise measures the whole image itself, so it is told only what a region showed."""
-        if not self._in_region:
+    def _make_initial_edits(self, model: NoiseModel) -> dict[str, Any]:
+        """Return a region's values as settings. Those of the whole image need none, as Denoise measures them again."""
+        if not self._is_of_region:
             return {}
-        given = {name: _values(model)[name] for name in ("noise", *model.parameter_names)}
-        return given | {"correlation": [min(model.correlation[axis], 0.95) for axis in "YX"]}
+        values = _tabulate(model)
+        edits = {name: values[name] for name in ("noise", *model.parameter_names)}
+        edits["correlation"] = [min(model.correlation[axis], MAX_REGION_CORRELATION) for axis in "YX"]
+        return edits
 
-    def _edit(self, item: QTableWidgetItem) -> None:
+    def _fill_table(self, estimate: NoiseEstimate) -> None:
+        self.table.blockSignals(True)  # these are not the user's edits
+        self.table.setColumnCount(len(estimate.channels))
+        self.table.setHorizontalHeaderLabels([name or "Value" for name in estimate.names])
+        for column, model in enumerate(estimate.channels):
+            values = _tabulate(model)
+            for row, (name, (_, tooltip)) in enumerate(TABLE_ROWS.items()):
+                value = values.get(name, "")
+                cell = QTableWidgetItem(value if isinstance(value, str) else f"{value:.4g}")
+                cell.setToolTip(tooltip)
+                if name == "sigma_mad":
+                    cell.setFlags(cell.flags() & ~Qt.ItemFlag.ItemIsEditable)
+                self.table.setItem(row, column, cell)
+        self.table.blockSignals(False)
+
+    def _on_cell_edited(self, cell: QTableWidgetItem) -> None:
         assert self.estimate is not None
-        name, column, text = list(ROWS)[item.row()], item.column(), item.text().strip().lower()
-        given, model = dict(self._edits[column]), self.estimate.channels[column]
+        name = list(TABLE_ROWS)[cell.row()]
+        column = cell.column()
+        text = cell.text().strip().lower()
         try:
-            if name == "noise":
-                given = {"noise": text or "auto"}
-            elif name in "YX":
-                given["correlation"] = list(given.get("correlation", model.correlation.values()))
-                given["correlation"]["YX".index(name)] = parse_number(text or "0", ROWS[name][0])
-            else:
-                kind = (
-                    given.get("noise", model.model) if name == "sigma" else "speckle" if name == "looks" else "photon"
-                )
-                given = {**(given if given.get("noise", kind) == kind else {}), "noise": kind}
-                given.pop({"sigma": "intercept", "intercept": "sigma"}.get(name, ""), None)
-                given[name] = parse_number(text, ROWS[name][0]) if text else None
-            NoiseSettings(**given)
+            edits = _add_edit(self._edits[column], self.estimate.channels[column], name, text)
+            NoiseSettings(**edits)  # only to have them checked
         except InputError as error:
-            self.runner.fail(f"{error} Denoise does not use this value.")
+            self.runner.show_failure(f"{error} Denoise does not use this value.")
             return
-        self._edits[column] = given
+        self._edits[column] = edits
         self._uses_mad = False
-        self._publish()
+        self._store_edits()
 
-    def _publish(self) -> None:
+    def _store_edits(self) -> None:
         """Leave the edits with the layer, where Denoise and Apply find them."""
-        self._layer.metadata.pop(EDITS, None)
+        self._measured_layer.metadata.pop(NOISE_EDITS_KEY, None)
         self.runner.status.setText("")
         if any(self._edits):
-            self._layer.metadata[EDITS] = json.dumps(self._edits)
+            self._measured_layer.metadata[NOISE_EDITS_KEY] = json.dumps(self._edits)
             used = "the MAD" if self._uses_mad else "these values"
             self.runner.status.setText(f"Denoise uses {used}. Measure the whole image again to undo that.")
         if self.estimate is not None:
             self._hide_unused_rows(self.estimate)
 
     def _hide_unused_rows(self, estimate: NoiseEstimate) -> None:
-        kinds = {each.get("noise", model.model) for each, model in zip(self._edits, estimate.channels, strict=True)}
-        hidden = {name for name, kind in OF_ONE_FAMILY.items() if kind not in kinds}
-        for place, name in enumerate(ROWS):
-            self.table.setRowHidden(place, name in hidden)
-        self.table.setFixedHeight(TABLE_MARGIN + ROW_HEIGHT * (len(ROWS) - len(hidden)))
+        columns = zip(self._edits, estimate.channels, strict=True)
+        families = {edits.get("noise", model.model) for edits, model in columns}
+        hidden = {name for name, family in FAMILY_BY_ROW.items() if family not in families}
+        for row, name in enumerate(TABLE_ROWS):
+            self.table.setRowHidden(row, name in hidden)
+        self.table.setFixedHeight(TABLE_MARGIN + ROW_HEIGHT * (len(TABLE_ROWS) - len(hidden)))
 
-    def _draw(self) -> None:
-        if self.estimate is not None:
-            column = max(self.table.currentColumn(), 0)
-            model, name = self.estimate.channels[column], self.estimate.names[column]
-            brightness, variance = np.reshape(model.points, (-1, 2)).T
-            self.plot.dots.setData(brightness, variance)
-            self.plot.line.setData(brightness, model.variance(brightness))
-            power = model.profiles()
-            self.spectrum.line.setData(power["frequency"], power["Y"])
-            self.spectrum.dots.setData(power["frequency"], power["X"])
-            self.spectrum.setVisible(any(model.correlation.values()))
-            found = "; ".join([f"{model}{f' in {name}' * bool(name)}", *self.estimate.findings[column]])
-            self.summary.setText(reword_for_napari(f"Found {found}. {self.estimate.advice}", self.NAME))
+    def _show_current_channel(self) -> None:
+        """Plot and describe the noise of the table's current column, or else of its first."""
+        if self.estimate is None:
+            return
+        column = max(self.table.currentColumn(), 0)
+        model = self.estimate.channels[column]
+
+        brightness, variance = np.reshape(model.points, (-1, 2)).T
+        self.plot.dots.setData(brightness, variance)
+        self.plot.line.setData(brightness, model.variance(brightness))
+
+        power = model.profiles()
+        self.spectrum.line.setData(power["frequency"], power["Y"])
+        self.spectrum.dots.setData(power["frequency"], power["X"])
+        self.spectrum.setVisible(any(model.correlation.values()))  # that of white noise is flat
+
+        name = self.estimate.names[column]
+        description = f"{model} in {name}" if name else f"{model}"
+        findings = "; ".join([description, *self.estimate.findings[column]])
+        self.summary.setText(reword_for_napari(f"Found {findings}. {self.estimate.advice}", self.NAME))
 
 
-def _outlines(shapes: Any, image: Any) -> list[Outline]:
+def _make_table() -> QTableWidget:
+    """Make a hidden table that has its rows, but no columns yet."""
+    table = QTableWidget(len(TABLE_ROWS), 0)
+    table.setToolTip("Double-click a value to change it; Denoise then uses it.")
+    table.setVerticalHeaderLabels([label for label, _ in TABLE_ROWS.values()])
+    table.horizontalHeader().setSectionResizeMode(QHeaderView.ResizeMode.Stretch)  # type: ignore[union-attr]
+    table.horizontalHeader().setMinimumSectionSize(MIN_COLUMN_WIDTH)  # type: ignore[union-attr]
+    table.verticalHeader().setDefaultSectionSize(ROW_HEIGHT)  # type: ignore[union-attr]
+    table.hide()
+    return table
+
+
+def _tabulate(model: NoiseModel) -> dict[str, Any]:
+    """Return the values of a noise model, under the names that `TABLE_ROWS` has for them."""
+    numbers = {name: float(getattr(model, name)) for name in ("sigma_mad", "sigma", *model.parameter_names)}
+    return {"noise": model.model, **numbers, **model.correlation}
+
+
+def _add_edit(earlier: dict[str, Any], model: NoiseModel, name: str, text: str) -> dict[str, Any]:
+    """Return a channel's edits after `text` was typed in the row `name`. Earlier ones that contradict it are dropped.
+
+    `model` is the channel's measured noise, which supplies what the user has not typed.
+    """
+    if name == "noise":
+        return {"noise": text or "auto"}
+    label, _ = TABLE_ROWS[name]
+    if name in ("Y", "X"):
+        correlation = list(earlier.get("correlation", model.correlation.values()))
+        correlation["YX".index(name)] = parse_number(text or "0", label)
+        return {**earlier, "correlation": correlation}
+
+    # Every family has σ, but any other parameter implies its own family.
+    family = earlier.get("noise", model.model) if name == "sigma" else FAMILY_BY_ROW[name]
+    edits = dict(earlier) if earlier.get("noise", family) == family else {}
+    edits["noise"] = family
+    # Given the gain, σ and the intercept determine each other.
+    if name == "sigma":
+        edits.pop("intercept", None)
+    elif name == "intercept":
+        edits.pop("sigma", None)
+    edits[name] = parse_number(text, label) if text else None
+    return edits
+
+
+def _list_outlines(shapes: Any, image: Any) -> list[Outline]:
     if not shapes.nshapes:
         raise InputError(f"{shapes.name} is empty. Draw a rectangle, ellipse or polygon in it.")
-    return [Outline.of(shapes, number, image) for number in range(shapes.nshapes)]
+    return [Outline.from_shape(shapes, index, image) for index in range(shapes.nshapes)]
 
 
-def _measuring(snapshot: Snapshot, outlines: list[Outline] | None) -> Job:
-    stack = snapshot.stack()
+def _measure(snapshot: Snapshot, outlines: list[Outline] | None) -> WidgetTask:
+    """Yield the wavelet estimate, which is quick, and then the full one. This runs in the worker thread."""
+    stack = snapshot.to_stack()
     if outlines is not None:
-        stack = _inside(stack, outlines)
+        stack = _crop_to_outlines(stack, outlines)
     yield measure_mad(stack)
-    yield (yield from measure_noise(stack, NoiseSettings()))
+    estimate = yield from measure_noise(stack, NoiseSettings())
+    yield estimate
 
 
-def _inside(stack: Stack, outlines: list[Outline]) -> Stack:
-    """The stack cropped to the shapes, with NaN outside them."""
-    (rows, columns), mask = covered(outlines, (stack.size("Y"), stack.size("X")))
-    if min(mask.shape) < 16:
-        raise InputError("The region must cover at least 16 × 16 pixels of the image.")
-    part = crop_region(stack, rows.start, rows.stop, columns.start, columns.stop)
-    inside = np.broadcast_to(mask.reshape([part.size(axis) if axis in "YX" else 1 for axis in part.axes]), part.shape)
+def _crop_to_outlines(stack: Stack, outlines: list[Outline]) -> Stack:
+    """Return the stack cropped to the box around the outlines, with NaN outside them, which the analysis ignores."""
+    (rows, columns), mask = rasterise(outlines, (stack.size("Y"), stack.size("X")))
+    if min(mask.shape) < MIN_REGION_SIDE:
+        raise InputError(f"The region must cover at least {MIN_REGION_SIDE} × {MIN_REGION_SIDE} pixels of the image.")
+    cropped = crop_region(stack, rows.start, rows.stop, columns.start, columns.stop)
+    mask_shape = [cropped.size(axis) if axis in "YX" else 1 for axis in cropped.axes]
+    is_inside = np.broadcast_to(mask.reshape(mask_shape), cropped.shape)
 
     def read(key: Key) -> Array:
-        return np.where(inside[key], part.read(key), np.nan)
+        return np.where(is_inside[key], cropped.read(key), np.nan)
 
-    return replace(part, data=LazyArray(part.shape, np.result_type(part.dtype, float), read))
+    return replace(cropped, data=LazyArray(cropped.shape, np.result_type(cropped.dtype, float), read))

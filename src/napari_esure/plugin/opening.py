@@ -1,4 +1,8 @@
-"""The controls that open files as layers, and that choose how complex data are shown."""
+"""The controls of the napari widgets that open files as layers, and that choose how complex data are shown.
+
+Each hands its work to `launch`, which runs it in the background, and the widget passes the new pixels back to it. A
+layer cannot hold complex values, so it shows their magnitude or phase, and keeps them in its metadata, as its backing.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,21 +14,22 @@ from qtpy.QtWidgets import QCheckBox, QPushButton
 from napari_esure.data.display import MAX_CHANNELS
 from napari_esure.plugin import work
 from napari_esure.plugin.comparison import Comparison
-from napari_esure.plugin.controls import Menu, ask_for_folder, ask_to_open
-from napari_esure.plugin.layers import BACKING
+from napari_esure.plugin.controls import Menu
+from napari_esure.plugin.dialogs import ask_for_folder, ask_to_open
+from napari_esure.plugin.layers import BACKING_KEY
 from napari_esure.plugin.sources import SourceChoice
 from napari_esure.plugin.work import Launch
 
 
 class OpenMenu(Menu):
-    """Opens a file or a folder with the package's own readers, in the background."""
+    """The menu that opens a file or a folder with the package's own readers, in the background."""
 
     def __init__(self, comparison: Comparison, launch: Launch) -> None:
         super().__init__("Open…", "Open anything that the command line reads, complex data too.")
         self._comparison = comparison
         self._launch = launch
-        self.file_action = self.offer("File…", "Open one image file.", self._ask_for_file)
-        self.folder_action = self.offer(
+        self.file_action = self.add_entry("File…", "Open one image file.", self._ask_for_file)
+        self.folder_action = self.add_entry(
             "Folder…", "Open a DICOM series, numbered files or a Zarr as one image.", self._ask_for_folder
         )
 
@@ -38,11 +43,11 @@ class OpenMenu(Menu):
         if opened.in_place_of in viewer.layers:
             viewer.layers.remove(opened.in_place_of)
         added = []
-        for data, look, _ in opened.layers:
-            member = look["metadata"][BACKING].member
-            if member and look["name"] in viewer.layers:  # another file has a channel of this name
-                look["name"] += f" ({member.whole.name})"
-            added.append(viewer.add_image(data, **look))
+        for data, layer_kwargs, _ in opened.layers:
+            membership = layer_kwargs["metadata"][BACKING_KEY].membership
+            if membership and layer_kwargs["name"] in viewer.layers:  # another file has a channel of this name
+                layer_kwargs["name"] += f" ({membership.whole.name})"
+            added.append(viewer.add_image(data, **layer_kwargs))
         if any(isinstance(layer, Image) and layer not in added for layer in viewer.layers):
             self._comparison.show_alone([layer for layer in added if layer.visible])
 
@@ -56,7 +61,7 @@ class OpenMenu(Menu):
 
 
 class ReopenButton(QPushButton):
-    """Replaces a layer that another reader made by the channels of its file."""
+    """The button that replaces a layer from another reader by a composite: a layer for each channel of its file."""
 
     def __init__(self, source: SourceChoice, launch: Launch) -> None:
         super().__init__("Reopen as a composite")
@@ -76,14 +81,14 @@ class ReopenButton(QPushButton):
 
 def _may_hold_channels(layer: Any) -> bool:
     """Return whether another reader made this layer from a file, with an axis short enough to be channels."""
-    if layer is None or not layer.source.path or layer.metadata.get(BACKING) or layer.ndim <= 2:
+    if layer is None or not layer.source.path or layer.metadata.get(BACKING_KEY) or layer.ndim <= 2:
         return False
     shortest_axis = min(layer.data.shape[: layer.ndim - 2])
     return bool(1 < shortest_axis <= MAX_CHANNELS)
 
 
 class DecibelsBox(QCheckBox):
-    """Whether all layers of complex data show their magnitude in decibels. It shows only for such a source."""
+    """The box that has all layers of complex data show their magnitude in decibels. It shows only for such data."""
 
     def __init__(self, source: SourceChoice, launch: Launch) -> None:
         super().__init__("Show magnitude in dB")
@@ -93,24 +98,25 @@ class DecibelsBox(QCheckBox):
         self.clicked.connect(self._rescale_layers)
 
     def refresh(self) -> None:
-        """Say how the chosen layer is shown now."""
+        """Show the box if the chosen layer is complex, and tick it if that layer is in decibels."""
         layer = self._source.layer
-        backing = None if layer is None else layer.metadata.get(BACKING)
+        backing = None if layer is None else layer.metadata.get(BACKING_KEY)
         self.setVisible(backing is not None and backing.stack.dtype.kind == "c")
         self.setChecked(backing is not None and backing.decibels)
 
     @staticmethod
-    def show_view(view: work.NewView) -> None:
+    def show_magnitude(rescaled: work.NewMagnitude) -> None:
         """Give a layer its magnitudes on the new scale."""
-        view.layer.data = view.backing.shown
-        view.layer.metadata[BACKING] = view.backing
-        view.layer.contrast_limits_range = view.limits
-        view.layer.contrast_limits = view.limits
+        rescaled.layer.data = rescaled.backing.shown
+        rescaled.layer.metadata[BACKING_KEY] = rescaled.backing
+        rescaled.layer.contrast_limits_range = rescaled.contrast_limits
+        rescaled.layer.contrast_limits = rescaled.contrast_limits
 
     def _rescale_layers(self) -> None:
+        """Begin to compute each magnitude on the chosen scale. The new values come to `show_magnitude`."""
         magnitudes = []
         for layer in self._source.viewer.layers:
-            backing = layer.metadata.get(BACKING)
+            backing = layer.metadata.get(BACKING_KEY)
             if backing is not None and backing.stack.dtype.kind == "c" and not backing.is_phase:
                 magnitudes.append((layer, replace(backing, decibels=self.isChecked())))
-        self._launch(lambda: work.change_view(magnitudes))
+        self._launch(lambda: work.rescale_magnitudes(magnitudes))

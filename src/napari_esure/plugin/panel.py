@@ -1,4 +1,7 @@
-"""The scrolling panel in which napari docks a widget, and its ties to the viewer."""
+"""The scrolling panel that each of the plugin's widgets is, and its connections to the events of napari's viewer.
+
+The viewer outlives a widget that the user closes, so the panel keeps a list of its connections and undoes them.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +9,13 @@ from typing import Any
 from qtpy.QtCore import QEvent, QSize, Qt
 from qtpy.QtWidgets import QComboBox, QFrame, QScrollArea, QVBoxLayout, QWidget
 
-from napari_esure.plugin.controls import Plot, laid_out
+from napari_esure.plugin.controls import lay_out
+from napari_esure.plugin.plot import Plot
 
-WIDTH = 350  # pixels; room for the controls, and still for the canvas on a small screen
-PREFERRED_HEIGHT = 500  # pixels; controls that do not fit are scrolled to
-MIN_CHOICE_WIDTH = 90  # pixels; a drop-down list may shrink to this, so that a long entry does not widen the dock
+PANEL_WIDTH = 350  # screen pixels; room for the controls, and still for the canvas on a small screen
+PREFERRED_HEIGHT = 500  # screen pixels; controls that do not fit are scrolled to
+MIN_CHOICE_WIDTH = 90  # screen pixels; a drop-down list may shrink to this, so a long entry does not widen the dock
+CONTENT_MARGINS = (6, 4, 6, 4)  # screen pixels at the left, top, right and bottom
 
 
 class Panel(QScrollArea):
@@ -18,7 +23,8 @@ class Panel(QScrollArea):
 
     def __init__(self, viewer: Any) -> None:
         super().__init__()
-        self.viewer = getattr(viewer, "__wrapped__", viewer)  # a proxy would wrap every layer anew
+        # napari gives plugins a proxy of the viewer, which would wrap every layer anew, so that `is` would fail.
+        self.viewer = getattr(viewer, "__wrapped__", viewer)
         self._links: list[tuple[Any, Callable[..., None]]] = []
         self.follow(self.viewer.events.theme, self._match_theme)
 
@@ -29,8 +35,8 @@ class Panel(QScrollArea):
     def build(self, *parts: QWidget) -> None:
         """Lay the parts out from top to bottom, and begin to follow the viewer."""
         layout = QVBoxLayout()
-        content = laid_out(QWidget(), layout, *parts)
-        layout.setContentsMargins(6, 4, 6, 4)
+        content = lay_out(QWidget(), layout, *parts)
+        layout.setContentsMargins(*CONTENT_MARGINS)
         layout.addStretch()
         for choice in content.findChildren(QComboBox):
             choice.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
@@ -39,7 +45,7 @@ class Panel(QScrollArea):
         self.setWidgetResizable(True)
         self.setFrameShape(QFrame.Shape.NoFrame)
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
-        self.setMinimumWidth(WIDTH)
+        self.setMinimumWidth(PANEL_WIDTH)
         for emitter, method in self._links:
             emitter.connect(method)
             method()
@@ -50,10 +56,11 @@ class Panel(QScrollArea):
             emitter.disconnect(method)
 
     def sizeHint(self) -> QSize:
-        return QSize(WIDTH, PREFERRED_HEIGHT)
+        """Tell Qt the size that the panel would like."""
+        return QSize(PANEL_WIDTH, PREFERRED_HEIGHT)
 
     def changeEvent(self, event: QEvent | None) -> None:
-        # napari removes a dock by taking the widget's parent away; no close event comes.
+        """Detach when the panel loses its parent, which is how napari removes a dock. No close event comes."""
         if event is not None and event.type() == QEvent.Type.ParentChange and self.parent() is None:
             self.detach()
         super().changeEvent(event)

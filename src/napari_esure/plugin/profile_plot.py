@@ -1,4 +1,8 @@
-"""The raw and the restored values under the shape that was last drawn, as it is moved."""
+"""The plot of the raw and the restored intensities under a shape, which follows the shape as the user moves it.
+
+It is part of the Denoise and Apply widgets. A line gives a profile along it, and a region gives a trace of its mean
+over time or depth. `profiles.py` measures them, in the background.
+"""
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
@@ -12,147 +16,223 @@ from qtpy.QtCore import Qt, QTimer
 from qtpy.QtWidgets import QApplication, QGridLayout, QLabel, QVBoxLayout, QWidget
 
 from napari_esure.errors import InputError
-from napari_esure.plugin.channels import colour_of
-from napari_esure.plugin.controls import BLUE, ORANGE, Plot, Text, button, laid_out, row
-from napari_esure.plugin.layers import Snapshot
+from napari_esure.plugin.channels import to_hex_colour
+from napari_esure.plugin.controls import Text, lay_out, make_button, make_row
+from napari_esure.plugin.plot import BLUE, ORANGE, Plot
 from napari_esure.plugin.profiles import Curves, measure_curves
 from napari_esure.plugin.shapes import Outline
+from napari_esure.plugin.snapshot import Snapshot
 
-LAYER_NAME, MARK = "profile", "napari_esure_profile"  # the second is in the metadata of that layer
-PAUSE_MS = 40  # between plots, while a shape is dragged
-RAW_OPACITY, DARKER_ON_LIGHT = 0.6, 160  # the latter in percent, so that yellow and cyan show on white
+SHAPES_LAYER_NAME = "profile"  # of the layer that the buttons add for the user to draw in
+SHAPES_LAYER_KEY = "napari_esure_profile"  # in that layer's metadata, so that it is found again if it is renamed
+UPDATE_DELAY_MS = 40  # the shortest time between two plots while a shape is dragged
+
+# A raw curve is thin and faint, so that the restored one shows through its noise.
+RAW_LINE_WIDTH = 1  # screen pixels
+RESTORED_LINE_WIDTH = 2  # screen pixels
+RAW_OPACITY = 0.6  # of 1
+LIGHT_THEME_DARKENING = 160  # percent, for `QColor.darker`; so that yellow and cyan show on white
 
 
 class ProfilePlot(QWidget):
-    def __init__(self, viewer: Any, *others: QWidget) -> None:
-        """The `others` share the row of its buttons."""
+    """The buttons that begin a line or a region, and the plot of what lies under it.
+
+    Parameters
+    ----------
+    viewer : napari.Viewer
+        The viewer in which the user draws.
+    *other_buttons : QWidget
+        Controls that are put in the same row as the plot's own buttons.
+
+    Attributes
+    ----------
+    curves : Curves or None
+        What is plotted now.
+    """
+
+    def __init__(self, viewer: Any, *other_buttons: QWidget) -> None:
         super().__init__()
         self.viewer = viewer
         self.curves: Curves | None = None
-        self._raw: list[Any] = []
-        self._restored: list[Any] = []
-        self._shapes: Any = None
+        self._raw_layers: list[Any] = []
+        self._restored_layers: list[Any] = []
+        self._shapes_layer: Any = None
         self._worker: Any = None
-        self._asked: Any = None  # what is plotted, since napari signals far more often than that changes
+        self._last_request: Any = None  # what was last measured, since napari signals far more often than that changes
         self._timer = QTimer(self)
         self._timer.setSingleShot(True)
-        self._timer.timeout.connect(self._measure)
-        self.line_button = button("Profile", "Drag a line on the image, to plot it before and after.", self._line)
-        self.region_button = button("Trace", "Drag an ellipse on the image, to plot its mean over time.", self._region)
-        self.copy_button = button("Copy CSV", "Copy the plotted values, for a spreadsheet.", self.copy)
-        self.plot, self.hint = Plot("", "intensity", "Thin lines are raw, and bold ones are restored."), Text()
-        corner = QGridLayout(self.plot)  # a row of its own would push Save off a small screen
-        corner.setContentsMargins(0, 0, 0, 0)
-        corner.addWidget(self.copy_button, 0, 0, Qt.AlignmentFlag.AlignBottom | Qt.AlignmentFlag.AlignRight)
-        corner.addWidget(legend := QLabel("thin: raw"), 0, 0, Qt.AlignmentFlag.AlignBottom | Qt.AlignmentFlag.AlignLeft)
+        self._timer.timeout.connect(self._start_measuring)
+
+        self.line_button = make_button(
+            "Profile", "Drag a line on the image, to plot it before and after.", self._start_line
+        )
+        self.region_button = make_button(
+            "Trace", "Drag an ellipse on the image, to plot its mean over time.", self._start_region
+        )
+        self.copy_button = make_button("Copy CSV", "Copy the plotted values, for a spreadsheet.", self.copy)
+        self.plot = Plot("", "intensity", "Thin lines are raw, and bold ones are restored.")
+        self.hint = Text()
+        legend = QLabel("thin: raw")
         legend.setStyleSheet("background: transparent")
-        laid_out(self, QVBoxLayout(), row(*others, self.line_button, self.region_button), self.hint, self.plot)
+
+        # These lie in the plot's corners, because a row of their own would push Save off a small screen.
+        corners = QGridLayout(self.plot)
+        corners.setContentsMargins(0, 0, 0, 0)
+        corners.addWidget(self.copy_button, 0, 0, Qt.AlignmentFlag.AlignBottom | Qt.AlignmentFlag.AlignRight)
+        corners.addWidget(legend, 0, 0, Qt.AlignmentFlag.AlignBottom | Qt.AlignmentFlag.AlignLeft)
+        buttons = make_row(*other_buttons, self.line_button, self.region_button)
+        lay_out(self, QVBoxLayout(), buttons, self.hint, self.plot)
         self._show("")
 
-    def compare(self, raw: Sequence[Any], restored: Sequence[Any]) -> None:
-        self._raw, self._restored = [*raw], [*restored]
-        self.region_button.setVisible(restored[0].ndim > 2)
+    def compare(self, raw_layers: Sequence[Any], restored_layers: Sequence[Any]) -> None:
+        """Plot these layers from now on."""
+        self._raw_layers = list(raw_layers)
+        self._restored_layers = list(restored_layers)
+        self.region_button.setVisible(restored_layers[0].ndim > 2)
         self.update_soon()
 
-    def follow(self, _: Any = None) -> None:
-        """Any Shapes layer serves, once it is selected."""
-        if isinstance(active := self.viewer.layers.selection.active, Shapes) and active is not self._shapes:
+    def follow_selection(self, _: Any = None) -> None:
+        """Take the shapes from the viewer's active layer from now on, if that is a Shapes layer."""
+        active = self.viewer.layers.selection.active
+        if isinstance(active, Shapes) and active is not self._shapes_layer:
             self.detach()
-            self._shapes = active
+            self._shapes_layer = active
             active.events.set_data.connect(self.update_soon)
             active.events.highlight.connect(self.update_soon)
             self.update_soon()
 
     def detach(self) -> None:
+        """Stop following the Shapes layer."""
         self._timer.stop()
-        if self._shapes is not None:
-            self._shapes.events.set_data.disconnect(self.update_soon)
-            self._shapes.events.highlight.disconnect(self.update_soon)
-            self._shapes = None
+        if self._shapes_layer is not None:
+            self._shapes_layer.events.set_data.disconnect(self.update_soon)
+            self._shapes_layer.events.highlight.disconnect(self.update_soon)
+            self._shapes_layer = None
 
     def update_soon(self, _: Any = None) -> None:
+        """Measure again after a short delay, if the shape, the plane or the layers have changed."""
         if not self._timer.isActive():
-            self._timer.start(PAUSE_MS)
+            self._timer.start(UPDATE_DELAY_MS)
 
     def redraw(self, _: Any = None) -> None:
-        self._asked = None
+        """Measure and plot again even if nothing has moved, as is needed for the colours of a new theme."""
+        self._last_request = None
         self.update_soon()
 
     def copy(self) -> None:
+        """Put the plotted values on the clipboard, as CSV."""
         if self.curves is not None:
             QApplication.clipboard().setText(self.curves.as_csv())  # type: ignore[union-attr]
 
     @property
-    def _layers(self) -> list[Any]:
-        shape = self._restored and self._restored[0].data.shape
-        return [each for each in self._raw + self._restored if each in self.viewer.layers and each.data.shape == shape]
+    def _plotted_layers(self) -> list[Any]:
+        """The raw and the restored layers that are still in the viewer, and have the shape of the result."""
+        if not self._restored_layers:
+            return []
+        shape = self._restored_layers[0].data.shape
+        layers = self._raw_layers + self._restored_layers
+        return [layer for layer in layers if layer in self.viewer.layers and layer.data.shape == shape]
 
-    def _line(self) -> None:
+    def _start_line(self) -> None:
         self._start_drawing("add_line", "Drag a line on the image.")
 
-    def _region(self) -> None:
+    def _start_region(self) -> None:
         self._start_drawing("add_ellipse", "Drag an ellipse on the image.")
 
     def _start_drawing(self, mode: str, hint: str) -> None:
-        layers = self.viewer.layers
-        if not self._layers:
+        """Select the plot's own Shapes layer, which is added if need be, and put it in one of napari's modes."""
+        if not self._plotted_layers:
             return
-        if (shapes := next((each for each in layers if MARK in each.metadata), None)) is None:
-            # In two dimensions, so that a shape stays in view from frame to frame.
-            place = {name: getattr(self._layers[0], name)[-2:] for name in ("scale", "translate", "units")}
-            look = {"edge_color": "orange", "face_color": "transparent", "metadata": {MARK: True}}
-            shapes = self.viewer.add_shapes(name=LAYER_NAME, ndim=2, **place, **look)
-        layers.selection.active, shapes.visible, shapes.mode = shapes, True, mode
+        shapes = next((layer for layer in self.viewer.layers if SHAPES_LAYER_KEY in layer.metadata), None)
+        if shapes is None:
+            shapes = self._add_shapes_layer(self._plotted_layers[0])
+        self.viewer.layers.selection.active = shapes
+        shapes.visible = True
+        shapes.mode = mode
         self.hint.setText(hint)
 
-    def _measure(self) -> None:
-        shapes, layers = self._shapes, self._layers
+    def _add_shapes_layer(self, image: Any) -> Any:
+        return self.viewer.add_shapes(
+            name=SHAPES_LAYER_NAME,
+            ndim=2,  # so that a shape stays in view from frame to frame
+            scale=image.scale[-2:],
+            translate=image.translate[-2:],
+            units=image.units[-2:],
+            edge_color="orange",
+            face_color="transparent",
+            metadata={SHAPES_LAYER_KEY: True},
+        )
+
+    def _start_measuring(self) -> None:
+        """Measure under the latest of the selected shapes, or else under the latest of all, in the background."""
         if self._worker is not None:
-            return self.update_soon()
+            self.update_soon()
+            return
+        shapes = self._shapes_layer
+        layers = self._plotted_layers
         if shapes not in self.viewer.layers or not shapes.nshapes or not layers:
-            return self._show(self.hint.text() * (self.curves is None))
-        image = layers[0]
-        outline = Outline.of(shapes, max(shapes.selected_data, default=shapes.nshapes - 1), image)
-        place = np.round(image.world_to_data(self.viewer.dims.point[-image.ndim :])[:-2])
-        plane = np.clip(place, 0, np.subtract(image.data.shape[: image.ndim - 2], 1)).astype(int).tolist()
+            self._show(self.hint.text() if self.curves is None else "")
+            return
+        shape_index = max(shapes.selected_data, default=shapes.nshapes - 1)
+        outline = Outline.from_shape(shapes, shape_index, layers[0])
+        plane = self._find_plane_in_view(layers[0])
         snapshots = [Snapshot.from_layer(layer) for layer in layers]
-        asked = outline.kind, outline.vertices.tolist(), plane, [(id(each.data), each.name) for each in snapshots]
-        if asked != self._asked:
-            self._asked, self._worker = asked, create_worker(_measuring, snapshots, outline, plane, _start_thread=False)
-            self._worker.returned.connect(self._show)
-            self._worker.finished.connect(self._on_finished)
-            self._worker.start()
+        contents = [(id(snapshot.data), snapshot.name) for snapshot in snapshots]
+        request = (outline.shape_type, outline.vertices.tolist(), plane, contents)
+        if request == self._last_request:
+            return
+        self._worker = create_worker(_measure_or_explain, snapshots, outline, plane, _start_thread=False)
+        self._last_request = request
+        self._worker.returned.connect(self._show)
+        self._worker.finished.connect(self._on_finished)
+        self._worker.start()
+
+    def _find_plane_in_view(self, image: Any) -> list[int]:
+        """Return the index of the plane that the viewer shows, along each of the layer's axes but the last two."""
+        position = image.world_to_data(self.viewer.dims.point[-image.ndim :])[:-2]
+        last_indices = np.subtract(image.data.shape[: image.ndim - 2], 1)
+        return np.clip(np.round(position), 0, last_indices).astype(int).tolist()
 
     def _on_finished(self) -> None:
         self._worker = None
 
-    def _show(self, found: Curves | str) -> None:
-        """Or why there is nothing to show."""
-        self.curves, hint = (None, found) if isinstance(found, str) else (found, "")
-        self._asked = self._asked if self.curves else None
-        self.hint.setText(hint)
-        self.plot.setVisible(self.curves is not None)
+    def _show(self, curves_or_hint: Curves | str) -> None:
+        """Plot the curves, or hide the plot and show a text that says why there are none."""
         self.plot.clear()
-        for layer in self._layers if self.curves else ():
-            if self.curves and layer.name in self.curves.by_name:
+        if isinstance(curves_or_hint, str):
+            self.curves = None
+            self._last_request = None
+            self.hint.setText(curves_or_hint)
+            self.plot.hide()
+            return
+        self.curves = curves_or_hint
+        self.hint.setText("")
+        self.plot.show()
+        for layer in self._plotted_layers:
+            if layer.name in self.curves.by_name:
                 self.plot.setLabel("bottom", self.curves.label)
-                self.plot.plot(self.curves.x, self.curves.by_name[layer.name], pen=self._pen(layer), connect="finite")
+                pen = self._make_pen(layer)
+                self.plot.plot(self.curves.x, self.curves.by_name[layer.name], pen=pen, connect="finite")
 
-    def _pen(self, layer: Any) -> Any:
-        colour = mkColor(colour_of(layer.colormap))
-        if not colour.saturation():
-            colour = mkColor(ORANGE if layer in self._raw else BLUE)
+    def _make_pen(self, layer: Any) -> Any:
+        """Make a pen in the layer's colour. A grey layer gets orange if it is raw, and blue if it is restored."""
+        is_raw = layer in self._raw_layers
+        colour = mkColor(to_hex_colour(layer.colormap))
+        if colour.saturation() == 0:
+            colour = mkColor(ORANGE if is_raw else BLUE)
         elif self.viewer.theme == "light":
-            colour = colour.darker(DARKER_ON_LIGHT)
-        colour.setAlphaF(RAW_OPACITY if layer in self._raw else 1.0)
-        return mkPen(colour, width=1 if layer in self._raw else 2)
+            colour = colour.darker(LIGHT_THEME_DARKENING)
+        colour.setAlphaF(RAW_OPACITY if is_raw else 1.0)
+        return mkPen(colour, width=RAW_LINE_WIDTH if is_raw else RESTORED_LINE_WIDTH)
 
 
-def _measuring(
+def _measure_or_explain(
     snapshots: Sequence[Snapshot], outline: Outline, plane: list[int]
 ) -> Generator[None, None, Curves | str]:
+    """Return the curves of the layers, or a text that says why they cannot be measured."""
     try:
-        stacks = [replace(each.stack(), name=each.name) for each in snapshots]  # a curve is found by its layer's name
+        # A curve is found by its layer's name, which `to_stack` replaces if it may be a patient's.
+        stacks = [replace(snapshot.to_stack(), name=snapshot.name) for snapshot in snapshots]
         return (yield from measure_curves(stacks, outline, plane))
     except InputError as error:
         return str(error)

@@ -1,4 +1,9 @@
-"""Intensities along a line, and a region's mean over time. Nothing here touches Qt or the viewer."""
+"""Measuring intensities under a shape that the user has drawn, to compare an image with its restoration.
+
+A line gives a profile: the intensity along it, in the plane in view. A region gives a trace: its mean in each frame of
+a movie or each slice of a stack. `profile_plot.py` draws them. This code runs in the background, and touches neither Qt
+nor the viewer.
+"""
 
 import csv
 import io
@@ -12,73 +17,141 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Box, Stack
 from napari_esure.errors import InputError
-from napari_esure.plugin.shapes import Outline, covered
+from napari_esure.plugin.shapes import Outline, rasterise
 
-PIXELS_A_READ = 2**21  # of a trace; between reads it can be dropped for a newer shape
-FORMULA_SIGNS = tuple("=+-@\t\r")  # with which a spreadsheet would run a cell
+TRACE_AXES = "TZQ"  # a trace runs along the first of these that the stack has: time, depth or unrelated images
+CALIBRATED_TRACE_LABELS = {"T": "time (s)", "Z": "depth (µm)"}  # of the x axis; without a calibration it counts frames
+PIXELS_PER_READ = 2**21  # a trace is read in chunks of this size, which bounds its memory and lets it be interrupted
+LENGTH_TOLERANCE = 1e-6  # pixels; keeps the end point of a line whose whole length was rounded down a little
+FORMULA_SIGNS = tuple("=+-@\t\r")  # a spreadsheet runs a cell that begins with one of these as a formula
 
 
 @dataclass(frozen=True)
 class Curves:
+    """The profiles or traces of several stacks under one shape.
+
+    Attributes
+    ----------
+    label : str
+        The quantity on the x axis, with its unit.
+    x : array of shape (N,)
+        The distance along the line, or the time, depth or index of each plane.
+    by_name : dict of arrays of shape (N,)
+        The intensities, by the name of their stack.
+    """
+
     label: str
     x: Array
     by_name: dict[str, Array]
 
     def as_csv(self) -> str:
-        writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-        writer.writerow("'" * name.lstrip().startswith(FORMULA_SIGNS) + name for name in (self.label, *self.by_name))
-        writer.writerows([f"{value:.8g}" for value in row] for row in zip(self.x, *self.by_name.values(), strict=True))
+        """Return a table with a header, a column for x and a column for each stack."""
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow(_escape_formula(name) for name in (self.label, *self.by_name))
+        for row in zip(self.x, *self.by_name.values(), strict=True):
+            writer.writerow(f"{value:.8g}" for value in row)
         return text.getvalue()
 
 
 def measure_curves(stacks: Sequence[Stack], outline: Outline, plane: Sequence[int]) -> Generator[None, None, Curves]:
-    """The stacks have one shape, with the plane last. `plane` is the index of the one in view."""
-    if stacks[0].dtype.kind == "c":  # despeckling gives an intensity
+    """Measure a profile if the outline is a line, and else a trace. Yield before each read of a trace.
+
+    Parameters
+    ----------
+    stacks : sequence of Stack
+        The images to compare, the raw one first. They have one shape, which ends with Y and X, and any RGB samples.
+    outline : Outline
+        The shape that was drawn.
+    plane : sequence of int
+        The index of the plane in view, along each axis before Y.
+    """
+    if stacks[0].dtype.kind == "c":  # the raw layer shows an amplitude, but despeckling gives an intensity
         stacks = [stack if stack.dtype.kind == "c" else _as_amplitude(stack) for stack in stacks]
     if outline.is_line:
-        return _profile(stacks, outline.vertices, plane)
-    first, (box, mask) = stacks[0], covered([outline], stacks[0].shape[len(plane) :][:2])  # type: ignore[arg-type]
-    axis = next((at for letter in "TZQ" if 0 <= (at := first.axes.find(letter)) < len(plane)), None)
-    if axis is None:
+        return _measure_profiles(stacks, outline.vertices, plane)
+    return (yield from _measure_traces(stacks, outline, plane))
+
+
+def _measure_traces(stacks: Sequence[Stack], outline: Outline, plane: Sequence[int]) -> Generator[None, None, Curves]:
+    """Average the finite pixels inside an outline, in each plane along time or depth."""
+    first = stacks[0]
+    y_axis = len(plane)
+    box, mask = rasterise([outline], (first.shape[y_axis], first.shape[y_axis + 1]))
+    letter = next((letter for letter in TRACE_AXES if letter in first.axes[:y_axis]), None)
+    if letter is None:
         raise InputError("A region gives a trace only in a movie or a stack. Draw a line for a profile.")
     if not mask.any():
         raise InputError("The region covers no pixel of the image.")
-    length, step = first.shape[axis], max(PIXELS_A_READ // mask.size, 1)
+
+    axis = first.axes.index(letter)
+    length = first.shape[axis]
+    planes_per_read = max(PIXELS_PER_READ // mask.size, 1)
     traces = {stack.name: np.empty(length) for stack in stacks}
-    for start in range(0, length, step):
+    for start in range(0, length, planes_per_read):
+        chunk = slice(start, start + planes_per_read)
+        planes: tuple[int | slice, ...] = (*plane[:axis], chunk, *plane[axis + 1 :])
         for stack in stacks:
             yield
-            values = _read(stack, (*plane[:axis], slice(start, start + step), *plane[axis + 1 :]), box)[:, mask]
-            traces[stack.name][start : start + step] = np.ma.masked_invalid(values).mean(1).filled(np.nan)
-    letter = first.axes[axis]
-    label = {"T": "time (s)", "Z": "depth (µm)"}[letter] if letter in first.scale else "frame"
+            values = _read_intensities(stack, planes, box)[:, mask]
+            traces[stack.name][chunk] = np.ma.masked_invalid(values).mean(axis=1).filled(np.nan)
+    label = CALIBRATED_TRACE_LABELS[letter] if letter in first.scale else "frame"
     return Curves(label, np.arange(length) * first.scale.get(letter, 1), traces)
 
 
-def _profile(stacks: Sequence[Stack], vertices: Array, plane: Sequence[int]) -> Curves:
-    """A point for each pixel of the line's length, interpolated linearly."""
-    first, shape = stacks[0], np.array(stacks[0].shape[len(plane) :][:2])
-    steps = [first.scale.get(axis) for axis in first.axes[len(plane) :][:2]]
-    sides = np.diff(vertices, axis=0, prepend=vertices[:1])
-    pixels, distances = (np.hypot(*(sides * scale).T).cumsum() for scale in (1, steps if all(steps) else 1))
-    along = np.arange(int(pixels[-1] + 1e-6) + 1)
-    points = np.stack([np.interp(along, pixels, places) for places in vertices.T], 1)
-    if not (inside := ((points >= 0) & (points <= shape - 1)).all(1)).any():
+def _measure_profiles(stacks: Sequence[Stack], vertices: Array, plane: Sequence[int]) -> Curves:
+    """Interpolate the intensity linearly at points one pixel apart along a line, as far as it is inside the image."""
+    first = stacks[0]
+    plane_axes = slice(len(plane), len(plane) + 2)
+    plane_shape = np.array(first.shape[plane_axes])
+    pixel_size = [first.scale.get(axis) for axis in first.axes[plane_axes]]
+
+    # How far each vertex is along the line, in pixels and in the unit that is plotted.
+    segments = np.diff(vertices, axis=0, prepend=vertices[:1])
+    vertex_pixels = np.hypot(*segments.T).cumsum()
+    if all(pixel_size):
+        vertex_distances = np.hypot(*(segments * pixel_size).T).cumsum()
+        unit = "µm"
+    else:
+        vertex_distances = vertex_pixels
+        unit = "pixels"
+
+    point_pixels = np.arange(int(vertex_pixels[-1] + LENGTH_TOLERANCE) + 1)
+    points = np.stack([np.interp(point_pixels, vertex_pixels, coordinates) for coordinates in vertices.T], axis=1)
+    is_inside = ((points >= 0) & (points <= plane_shape - 1)).all(axis=1)
+    if not is_inside.any():
         raise InputError("The line lies outside the image.")
-    low, high = np.floor(points[inside].min(0)).astype(int), np.ceil(points[inside].max(0)).astype(int) + 1
-    box, within = (slice(low[0], high[0]), slice(low[1], high[1])), (points[inside] - low).T
-    by_name = {stack.name: ndimage.map_coordinates(_read(stack, plane, box), within, order=1) for stack in stacks}
-    unit = "µm" if all(steps) else "pixels"
-    return Curves(f"distance ({unit})", np.interp(along, pixels, distances)[inside], by_name)
+    points = points[is_inside]
+    distances = np.interp(point_pixels, vertex_pixels, vertex_distances)[is_inside]
+
+    # Only the box around the line is read.
+    start = np.floor(points.min(axis=0)).astype(int)
+    stop = np.ceil(points.max(axis=0)).astype(int) + 1
+    box = (slice(start[0], stop[0]), slice(start[1], stop[1]))
+    coordinates_in_box = (points - start).T
+    profiles = {
+        stack.name: ndimage.map_coordinates(_read_intensities(stack, plane, box), coordinates_in_box, order=1)
+        for stack in stacks
+    }
+    return Curves(f"distance ({unit})", distances, profiles)
 
 
 def _as_amplitude(stack: Stack) -> Stack:
     return replace(stack, data=LazyArray(stack.shape, stack.dtype, lambda key: np.sqrt(stack.read(key))))
 
 
-def _read(stack: Stack, planes: Sequence[int | slice], box: Box) -> Array:
-    """Complex values give their magnitude, and colours their mean."""
-    is_colour = stack.axes.endswith("S")
-    values = stack.values((*planes, *box, *[slice(3)] * is_colour))
-    values = np.abs(values) if values.dtype.kind == "c" else values
-    return values.mean(-1) if is_colour else values
+def _read_intensities(stack: Stack, planes: Sequence[int | slice], box: Box) -> Array:
+    """Read a box of some planes. Complex values give their magnitude, and RGB gives the mean of its three colours."""
+    is_rgb = stack.axes.endswith("S")
+    key = (*planes, *box)
+    if is_rgb:
+        key = (*key, slice(3))  # without alpha
+    values = stack.values(key)
+    if values.dtype.kind == "c":
+        values = np.abs(values)
+    return values.mean(axis=-1) if is_rgb else values
+
+
+def _escape_formula(name: str) -> str:
+    """Return a name in a form that a spreadsheet shows as text. It may come from a file that is not to be trusted."""
+    return f"'{name}" if name.lstrip().startswith(FORMULA_SIGNS) else name

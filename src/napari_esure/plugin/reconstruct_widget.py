@@ -1,4 +1,9 @@
-"""The Reconstruct widget: deconvolution, and images from undersampled k-space."""
+"""napari's Reconstruct widget, which deconvolves a layer, or makes an image from undersampled MRI k-space.
+
+The user chooses a job. Three jobs deconvolve, with a point spread function (PSF) that is computed from the optics,
+measured from an image of a bead, or given as a layer. The fourth fills in k-space, whose sampling mask is a layer. The
+work itself is in `reconstructing.py`.
+"""
 
 from typing import Any
 
@@ -7,100 +12,130 @@ from napari.qt.threading import create_worker
 from qtpy.QtWidgets import QComboBox
 
 from napari_esure.errors import InputError
-from napari_esure.plugin import reconstructing
 from napari_esure.plugin.comparison import ComparisonButtons
-from napari_esure.plugin.controls import LayerChoice, SettingsForm, folded, form, row
+from napari_esure.plugin.controls import LayerChoice, make_collapsible, make_form, make_row
 from napari_esure.plugin.dock import Dock
-from napari_esure.plugin.layers import Snapshot, contrast_of
+from napari_esure.plugin.layers import estimate_contrast_limits
 from napari_esure.plugin.preview import Preview, PreviewFrame
-from napari_esure.plugin.reconstructing import Psf, Request
+from napari_esure.plugin.reconstructing import Psf, Request, read_stated_optics
 from napari_esure.plugin.saving import SaveResultButton
+from napari_esure.plugin.settings_form import SettingsForm
+from napari_esure.plugin.snapshot import Snapshot
 from napari_esure.plugin.sources import AllChannelsBox, AxesEdit
-from napari_esure.plugin.work import Job
+from napari_esure.plugin.work import WidgetTask
 from napari_esure.settings import ReconstructionSettings
 
-JOBS = {
+# The entries of the Job list. Each job but "optics" takes a second layer, and is named after what that layer holds.
+JOB_LABELS = {
     "optics": "Deconvolve by the optics",
     "bead": "Deconvolve by a bead",
     "psf": "Deconvolve by a PSF",
     "mask": "Fill in k-space",
 }
-# The settings that are in view, for the jobs that have any.
-OF_THE_JOB = {"optics": ("microscope", "na", "immersion", "wavelength", "pixel_size", "z_step"), "mask": ("coils",)}
-PSF_LOOK = {"gamma": 0.4, "rgb": False}  # which shows the rings
-OF_SCANNING = ("excitation", "pinhole")
-ADVANCED = ("offset", "iterations", "sigma", "ignore", "remove", "regulariser", "time", "steps", "seed", "device")
+
+# The settings that are shown only for one job.
+SETTINGS_BY_JOB = {
+    "optics": ("microscope", "na", "immersion", "wavelength", "pixel_size", "z_step"),
+    "mask": ("coils",),
+}
+# The microscopes whose PSF depends on the excitation too, and the settings that are shown only for them.
+SCANNING_MICROSCOPES = ("confocal", "two-photon")
+SCANNING_SETTINGS = ("excitation", "pinhole")
+# The settings under Advanced, for all jobs.
+ADVANCED_SETTINGS = (
+    "offset",
+    "iterations",
+    "sigma",
+    "ignore",
+    "remove",
+    "regulariser",
+    "time",
+    "steps",
+    "seed",
+    "device",
+)
+
+PSF_GAMMA = 0.4  # of the layer that shows a PSF; it is below 1 so that the faint rings show
 
 
 class ReconstructWidget(Dock):
+    """The widget that solves an inverse problem from the measurements in a layer."""
+
     NAME = "Reconstruct"
 
     def __init__(self, napari_viewer: Any) -> None:
         super().__init__(napari_viewer)
+        self._stated_microscope = ""  # the type of microscope that the layer's file names, if any
         self.all_channels = AllChannelsBox(self.source)
         self.axes = AxesEdit()
         self.save_result_button = SaveResultButton(self.results, self.launch)
         self.job = QComboBox()
-        self.job.addItems(JOBS.values())
+        self.job.addItems(JOB_LABELS.values())
         self.job.setToolTip("Where the point spread function comes from; or centred k-space, with its sampling mask.")
         self.operator = LayerChoice(Image, "The bead, the point spread function, or the mask.", "choose a layer")
-        self.forms = {kind: SettingsForm(ReconstructionSettings, names) for kind, names in OF_THE_JOB.items()}
-        self.scanning, self.advanced = (
-            SettingsForm(ReconstructionSettings, names) for names in (OF_SCANNING, ADVANCED)
+        self.forms = {job: SettingsForm(ReconstructionSettings, names) for job, names in SETTINGS_BY_JOB.items()}
+        self.scanning = SettingsForm(ReconstructionSettings, SCANNING_SETTINGS)
+        self.advanced = SettingsForm(ReconstructionSettings, ADVANCED_SETTINGS)
+        self._rows_by_job = {job: make_form(form.rows) for job, form in self.forms.items()}
+        self._operator_row = make_form({"Its layer": self.operator})
+        self._scanning_rows = make_form(self.scanning.rows)
+        self.start_button = self.make_start_button(
+            "Reconstruct", "Solve from the measurements alone, and show it.", self.start
         )
-        self._panels = {kind: form(each.rows) for kind, each in self.forms.items()}
-        self._operator_row, self._scanning_rows = form({"Its layer": self.operator}), form(self.scanning.rows)
-        self._stated_microscope = ""
-        self.start_button = self.starter("Reconstruct", "Solve from the measurements alone, and show it.", self.start)
-        self.psf_button = self.starter("Show PSF", "Add the point spread function as a layer.", self.show_psf)
+        self.psf_button = self.make_start_button("Show PSF", "Add the point spread function as a layer.", self.show_psf)
         for choice in (self.job, self.forms["optics"].controls["microscope"].native):
             choice.currentIndexChanged.connect(self.refresh)
-        self.source.currentIndexChanged.connect(self._ask_the_file)
+        self.source.currentIndexChanged.connect(self._start_reading_optics)
         self.build(
-            form({"Layer": self.source_row, "Job": self.job}),
+            make_form({"Layer": self.source_row, "Job": self.job}),
             self.all_channels,
             self._operator_row,
-            *self._panels.values(),
+            *self._rows_by_job.values(),
             self._scanning_rows,
             self.decibels,
-            folded("Advanced", form({"Axes": self.axes, **self.advanced.rows})),
-            row(self.start_button, self.stop_button, self.psf_button),
+            make_collapsible("Advanced", make_form({"Axes": self.axes, **self.advanced.rows})),
+            make_row(self.start_button, self.stop_button, self.psf_button),
             self.runner,
             ComparisonButtons(self.comparison),
             self.save_result_button,
         )
 
     @property
-    def kind(self) -> str:
-        return list(JOBS)[self.job.currentIndex()]
+    def chosen_job(self) -> str:
+        """The job that is chosen, as a key of `JOB_LABELS`."""
+        return list(JOB_LABELS)[self.job.currentIndex()]
 
     @property
     def _is_scanning(self) -> bool:
-        chosen = self.forms["optics"].controls["microscope"].value
-        return self.kind == "optics" and (self._stated_microscope if chosen == "auto" else chosen) in (
-            "confocal",
-            "two-photon",
-        )
+        """Whether the PSF is to be computed for a scanning microscope."""
+        microscope = self.forms["optics"].controls["microscope"].value
+        if microscope == "auto":
+            microscope = self._stated_microscope
+        return self.chosen_job == "optics" and microscope in SCANNING_MICROSCOPES
 
     def refresh(self) -> None:
+        """Show the controls of the chosen job, and remove the preview once the work has ended."""
         super().refresh()
         self.all_channels.refresh()
         self.save_result_button.refresh(is_idle=not self.runner.busy)
-        for kind, panel in self._panels.items():
-            panel.setVisible(kind == self.kind)
-        self._operator_row.setVisible(self.kind != "optics")
+        for job, rows in self._rows_by_job.items():
+            rows.setVisible(job == self.chosen_job)
+        self._operator_row.setVisible(self.chosen_job != "optics")
         self._scanning_rows.setVisible(self._is_scanning)
-        self.psf_button.setVisible(self.kind != "mask")
+        self.psf_button.setVisible(self.chosen_job != "mask")
         if not self.runner.busy:
             self.results.close_preview()
 
     def start(self) -> None:
-        self.launch(self._solving)
+        """Begin to reconstruct the chosen layer."""
+        self.launch(self._prepare_reconstruction)
 
     def show_psf(self) -> None:
-        self.launch(lambda: self._request(self._snapshot()).showing_psf())
+        """Begin to compute the PSF that the chosen job would use, and show it as a layer."""
+        self.launch(lambda: self._read_request(self._snapshot_source()).compute_psf())
 
     def receive(self, event: Any) -> None:
+        """Show a PSF or a frame of the preview, and pass other events on."""
         if isinstance(event, Psf):
             self._add_psf(event)
         elif isinstance(event, PreviewFrame):
@@ -108,62 +143,91 @@ class ReconstructWidget(Dock):
         else:
             super().receive(event)
 
+    def _snapshot_source(self) -> Snapshot:
+        if self.source.layer is None:
+            raise InputError("There is no image layer. Open an image first.")
+        return self.all_channels.snapshot_image(self.source.layer)
+
+    def _read_request(self, source: Snapshot) -> Request:
+        """Return what the controls ask for. Those that are hidden do not count."""
+        job = self.chosen_job
+        values = self.advanced.read_values()
+        if job in self.forms:
+            values |= self.forms[job].read_values()
+        if self._is_scanning:
+            values |= self.scanning.read_values()
+        settings = ReconstructionSettings(**values)
+
+        operator_images = {}
+        if job != "optics":
+            if self.operator.layer is not None:
+                operator_images[job] = self.all_channels.snapshot_image(self.operator.layer)
+            elif not settings.coils:
+                raise InputError(f"Choose the layer that holds the {job.replace('psf', 'PSF')}.")
+        return Request(source, self.axes.given, settings, operator_images)
+
+    def _prepare_reconstruction(self) -> WidgetTask:
+        channels = self.all_channels.find_image_layers(self.source.require_layer())
+        (source,) = self.results.begin_run([channels])
+        request = self._read_request(source)
+        self.results.preview = Preview(self.viewer, self.source.layer, source)
+        return request.solve(self.results.preview)
+
     def _show_frame(self, frame: PreviewFrame) -> None:
         preview = self.results.preview
         if preview is None:
             return
-        if preview.show(frame):
-            self.results.show_beside(preview.snapshot, [*preview.layers.values()], linked=False)
+        has_added_layer = preview.show(frame)
+        if has_added_layer:
+            self.results.show_beside(preview.snapshot, list(preview.layers.values()), linked=False)
         for layer in preview.layers.values():
-            layer.contrast_limits = contrast_of(layer.data)  # its peaks grow as it sharpens
-
-    def _snapshot(self) -> Snapshot:
-        if self.source.layer is None:
-            raise InputError("There is no image layer. Open an image first.")
-        return self.all_channels.snapshot_of(self.source.layer)
-
-    def _request(self, source: Snapshot) -> Request:
-        shown = [self.advanced, *filter(None, [self.forms.get(self.kind)]), *[self.scanning] * self._is_scanning]
-        settings = ReconstructionSettings(**{name: value for each in shown for name, value in each.values().items()})
-        layer = None if self.kind == "optics" else self.operator.layer
-        if layer is None and self.kind != "optics" and not settings.coils:
-            raise InputError(f"Choose the layer that holds the {self.kind.replace('psf', 'PSF')}.")
-        kernels = {} if layer is None else {self.kind: self.all_channels.snapshot_of(layer)}
-        return Request(source, self.axes.given, settings, kernels)
-
-    def _solving(self) -> Job:
-        channels = self.all_channels.layers_with(self.source.require_layer())
-        (source,) = self.results.begin_run([channels])
-        request = self._request(source)
-        self.results.preview = Preview(self.viewer, self.source.layer, source)
-        return request.solving(self.results.preview)
+            layer.contrast_limits = estimate_contrast_limits(layer.data)  # its peaks grow as it sharpens
 
     def _add_psf(self, psf: Psf) -> None:
-        source, layers = self.source.layer, []
-        for number, pixels, look in psf.frame.layers(psf.source):
-            look |= PSF_LOOK | {"contrast_limits": (0, float(pixels.max()))}
-            look |= {"colormap": "inferno"} if len(psf.source.parts) == 1 else {}
-            layers.append(self.viewer.add_image(pixels, name=f"{psf.source.parts[number].name} PSF", **look))
-        self.viewer.layers.selection.active = source
-        self.comparison.show_pair(self.all_channels.layers_with(source), layers)
-        (_, centre), *_ = psf.source.frames(psf.frame.pixels, psf.centre).values()
+        """Show the PSF of each channel beside the source, and move the sliders to the plane of its centre."""
+        source_layer = self.source.layer
+        psf_layers = []
+        for index, pixels, layer_kwargs in psf.frame.split_into_layers(psf.source):
+            layer_kwargs |= {"gamma": PSF_GAMMA, "rgb": False, "contrast_limits": (0, float(pixels.max()))}
+            if len(psf.source.parts) == 1:  # several channels keep their own colours
+                layer_kwargs["colormap"] = "inferno"
+            name = f"{psf.source.parts[index].name} PSF"
+            psf_layers.append(self.viewer.add_image(pixels, name=name, **layer_kwargs))
+        self.viewer.layers.selection.active = source_layer
+        self.comparison.show_pair(self.all_channels.find_image_layers(source_layer), psf_layers)
+
+        # `split_block` turns an index in the stack into one in its layers, which is the same for all of them.
+        blocks = psf.source.split_block(psf.frame.pixels, psf.centre)
+        _, centre = next(iter(blocks.values()))
         dims = self.viewer.dims
-        dims.set_point(range(dims.ndim - len(centre), dims.ndim), source.data_to_world(centre))
+        dims.set_point(range(dims.ndim - len(centre), dims.ndim), source_layer.data_to_world(centre))
 
-    def _ask_the_file(self) -> None:
-        self._offer((None, {}))
+    def _start_reading_optics(self) -> None:
+        """Clear the optics of the last layer's file, and read those of the new one's in the background."""
+        self._show_stated_optics({})
         if self.source.layer is not None:
-            create_worker(reconstructing.stated_by_file, self._snapshot(), _connect={"returned": self._offer})
+            create_worker(read_stated_optics, self._snapshot_source(), _connect={"returned": self._on_optics_read})
 
-    def _offer(self, answer: tuple[Any, dict[str, str]]) -> None:
-        """As the text of empty boxes, so that what the user typed stays, and no other file's figures do."""
+    def _on_optics_read(self, answer: tuple[Any, dict[str, str]]) -> None:
         data, stated = answer
-        if data is None or (self.source.layer is not None and data is self._snapshot().data):
-            self._stated_microscope = stated.get("microscope", "")
-            for name, control in (self.forms["optics"].controls | self.scanning.controls).items():
-                if name == "microscope":
-                    control.native.setItemText(0, f"{stated[name]} (file)" if name in stated else "auto: widefield")
-                else:
-                    absent = "as usual" if name in OF_SCANNING else "not in the file"
-                    control.native.setPlaceholderText(f"{stated[name]} (file)" if name in stated else absent)
-            self.refresh()
+        is_still_chosen = self.source.layer is not None and data is self._snapshot_source().data
+        if is_still_chosen:
+            self._show_stated_optics(stated)
+
+    def _show_stated_optics(self, stated: dict[str, str]) -> None:
+        """Show the file's values as placeholders, so that what the user typed stays, and no other file's values do."""
+        self._stated_microscope = stated.get("microscope", "")
+        for name, control in (self.forms["optics"].controls | self.scanning.controls).items():
+            if name in stated:
+                text = f"{stated[name]} (file)"
+            elif name == "microscope":
+                text = "auto: widefield"
+            elif name in SCANNING_SETTINGS:
+                text = "as usual"
+            else:
+                text = "not in the file"
+            if name == "microscope":
+                control.native.setItemText(0, text)  # the entry for "auto"
+            else:
+                control.native.setPlaceholderText(text)
+        self.refresh()

@@ -1,4 +1,8 @@
-"""The background work of the Reconstruct widget."""
+"""The background work of napari's Reconstruct widget, which deconvolves images and fills in undersampled k-space.
+
+It solves the problem while it sends previews, computes the point spread function (PSF) for display, and reads the
+optics that a file states. It runs in a worker thread, and touches neither Qt nor the viewer.
+"""
 
 from __future__ import annotations
 
@@ -8,84 +12,154 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from napari_esure.data.array_types import Array
 from napari_esure.data.optics import optics_of, stated_scale
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.plugin import work
-from napari_esure.plugin.layers import Snapshot, magnitude
+from napari_esure.plugin.layers import magnitude
 from napari_esure.plugin.preview import Preview, PreviewFrame
-from napari_esure.plugin.work import Job
+from napari_esure.plugin.snapshot import Snapshot
+from napari_esure.plugin.work import WidgetTask
 from napari_esure.settings import OPTICS, ReconstructionSettings
 
 if TYPE_CHECKING:
     from napari_esure.reconstruction.job import Reconstruction
 
-# A preview comes at most so often, in seconds, and takes at most a share of the time.
-PREVIEW_INTERVAL, PREVIEW_SHARE = 0.5, 0.1
+# These keep previews from slowing the solver much.
+MIN_PREVIEW_INTERVAL = 0.5  # seconds from one preview to the next
+MAX_PREVIEW_FRACTION = 0.1  # of the time that is spent on previews
+
+PER_CHANNEL_OPTICS = ("wavelength", "excitation")  # these settings take a value for each channel; the others take one
 
 
 @dataclass(frozen=True)
 class Psf:
+    """The event that brings a PSF to show, as the image of a point at the centre of the source.
+
+    Attributes
+    ----------
+    frame : PreviewFrame
+        The PSF's pixels, and where they lie in the source's stack.
+    source : Snapshot
+        The image that the PSF belongs to.
+    centre : list of int
+        The index of the point in the source's stack.
+    """
+
     frame: PreviewFrame
     source: Snapshot
-    centre: list[int]  # an index in the source
+    centre: list[int]
 
 
 @dataclass(frozen=True)
 class Request:
+    """What the widget's controls said when the work began.
+
+    Attributes
+    ----------
+    source : Snapshot
+        The blurred image, or the k-space.
+    axes : str or None
+        The axes that the user typed, if any.
+    settings : ReconstructionSettings
+        The optics, and the options of the solver.
+    operator_images : dict
+        The image that defines the measurement, if there is one, under the key "bead", "psf" or "mask".
+    """
+
     source: Snapshot
     axes: str | None
     settings: ReconstructionSettings
-    kernels: dict[str, Snapshot]
+    operator_images: dict[str, Snapshot]
 
-    def solving(self, preview: Preview) -> Job:
-        job, due = self._job(), 0.0
-        for event in work.show_stack(self.source, "reconstructed", (yield from job.prepare()), linked=False):
+    def solve(self, preview: Preview) -> WidgetTask:
+        """Reconstruct the image, and yield its layers. Meanwhile yield frames of the plane in view, now and then."""
+        reconstruction = self._make_reconstruction()
+        lazy_result = yield from reconstruction.prepare()
+        next_preview_time = 0.0
+        for event in work.show_stack(self.source, "reconstructed", lazy_result, linked=False):
             yield event
-            if (began := time.monotonic()) > due and (
-                latest := job.preview(self.source.key_in_stack(preview.key))
-            ) is not None:
-                pixels, origin = latest
-                backing = self.source.backing
-                yield PreviewFrame(
-                    magnitude(pixels, bool(backing and backing.decibels)) if pixels.dtype.kind == "c" else pixels,
-                    origin,
-                )
-                due = began + max((time.monotonic() - began) / PREVIEW_SHARE, PREVIEW_INTERVAL)
+            began = time.monotonic()
+            if began <= next_preview_time:
+                continue
+            frame = self._render_frame(reconstruction, preview)
+            if frame is not None:
+                yield frame
+                seconds_spent = time.monotonic() - began
+                next_preview_time = began + max(seconds_spent / MAX_PREVIEW_FRACTION, MIN_PREVIEW_INTERVAL)
 
-    def showing_psf(self) -> Job:
-        """On the source's own grid, as the image of a point at its centre."""
-        job = self._job()
-        psf, axes = job.psf(), job.stack.axes.replace("S", "")
-        starts = {axis: job.stack.size(axis) // 2 - psf.size(axis) // 2 for axis in psf.axes if axis != "C"}
-        seen = {axis: slice(max(-start, 0), job.stack.size(axis) - start) for axis, start in starts.items()}
-        kept = "".join(axis for axis in psf.axes if axis in axes)  # the first colour stands for all
-        data = psf.read(tuple(seen.get(axis, slice(None) if axis in axes else 0) for axis in psf.axes))
-        data = data.transpose([kept.index(axis) for axis in axes if axis in kept])
-        data = np.expand_dims(data, [place for place, axis in enumerate(axes) if axis not in kept])
+    def compute_psf(self) -> WidgetTask:
+        """Yield the PSF on the source's own grid, centred on the source and cropped to it."""
+        reconstruction = self._make_reconstruction()
+        psf = reconstruction.psf()
+        image = reconstruction.stack
+        axes = image.axes.replace("S", "")  # the PSF is shown without RGB samples
+        # Where the PSF begins in the image. That is negative along an axis on which the PSF is the larger.
+        starts = {axis: image.size(axis) // 2 - psf.size(axis) // 2 for axis in psf.axes if axis != "C"}
+        pixels = _crop_psf(psf, image, axes, starts)
         origin = tuple(max(starts.get(axis, 0), 0) for axis in axes)
-        yield Psf(
-            PreviewFrame(data, origin), self.source, [job.stack.size(axis) // 2 * (axis in starts) for axis in axes]
-        )
+        centre = [image.size(axis) // 2 if axis in starts else 0 for axis in axes]
+        yield Psf(PreviewFrame(pixels, origin), self.source, centre)
 
-    def _job(self) -> Reconstruction:
+    def _render_frame(self, reconstruction: Reconstruction, preview: Preview) -> PreviewFrame | None:
+        """Return the solver's present estimate of the plane nearest to the one in view, or None if it has none."""
+        latest = reconstruction.preview(self.source.to_stack_key(preview.key))
+        if latest is None:
+            return None
+        pixels, origin = latest
+        if pixels.dtype.kind == "c":
+            backing = self.source.backing
+            pixels = magnitude(pixels, decibels=backing is not None and backing.decibels)
+        return PreviewFrame(pixels, origin)
+
+    def _make_reconstruction(self) -> Reconstruction:
         from napari_esure.reconstruction.choice import choose_reconstruction
 
-        kernels = {kind: layer.stack() for kind, layer in self.kernels.items()}
-        return choose_reconstruction(self.source.stack(self.axes), self.settings, **kernels)
+        operator_stacks = {name: snapshot.to_stack() for name, snapshot in self.operator_images.items()}
+        return choose_reconstruction(self.source.to_stack(self.axes), self.settings, **operator_stacks)
 
 
-def stated_by_file(source: Snapshot) -> tuple[Any, dict[str, str]]:
-    """The layer's data, and the settings that its file gives, as they would be typed."""
+def _crop_psf(psf: Stack, image: Stack, axes: str, starts: dict[str, int]) -> Array:
+    """Read the part of a PSF that lies inside the image when it begins at `starts`, as an array with these axes."""
+    key: list[int | slice] = []
+    for axis in psf.axes:
+        if axis in starts:
+            key.append(slice(max(-starts[axis], 0), image.size(axis) - starts[axis]))
+        elif axis in axes:
+            key.append(slice(None))
+        else:
+            key.append(0)  # the image has no channels, so the PSF of the first colour stands for all
+    pixels = psf.read(tuple(key))
+    shared_axes = [axis for axis in psf.axes if axis in axes]
+    pixels = pixels.transpose([shared_axes.index(axis) for axis in axes if axis in shared_axes])
+    return np.expand_dims(pixels, [index for index, axis in enumerate(axes) if axis not in shared_axes])
+
+
+def read_stated_optics(source: Snapshot) -> tuple[Any, dict[str, str]]:
+    """Read the optics and the voxel size that a layer or its file states.
+
+    Returns
+    -------
+    data : array
+        The layer's data, by which the widget tells whether the answer is still about the chosen layer.
+    stated : dict
+        The values as a user would type them, by the names of their settings.
+    """
     try:
-        stack = source.stack()
-    except InputError:  # the run will say why
+        stack = source.to_stack()
+    except InputError:  # the user is told why when the work is started
         return source.data, {}
-    channels = optics_of(stack)
-    values = {name: [getattr(optics, name) for optics in channels] for name in OPTICS}
-    values = {name: each if name in ("wavelength", "excitation") else each[:1] for name, each in values.items()}
-    values |= {"pixel_size": [stack.scale.get("X")], "z_step": [stated_scale(stack).get("Z")]}
-    return source.data, {
-        name: " ".join(value if isinstance(value, str) else f"{value:.4g}" for value in each)
-        for name, each in values.items()
-        if any(each)
-    }
+    optics_by_channel = optics_of(stack)
+    values_by_name = {}
+    for name in OPTICS:
+        values = [getattr(optics, name) for optics in optics_by_channel]
+        values_by_name[name] = values if name in PER_CHANNEL_OPTICS else values[:1]
+    values_by_name["pixel_size"] = [stack.scale.get("X")]
+    values_by_name["z_step"] = [stated_scale(stack).get("Z")]
+
+    stated = {}
+    for name, values in values_by_name.items():
+        if any(values):
+            stated[name] = " ".join(value if isinstance(value, str) else f"{value:.4g}" for value in values)
+    return source.data, stated

@@ -1,4 +1,9 @@
-"""The layers of a widget's latest run: its sources, its preview and its results."""
+"""Adding the results of a widget's work to the napari viewer, and remembering which layer is which.
+
+A run is what one click starts. It works on snapshots, which are its images as they were at that click. Each image has
+its original layers, one for each channel, and gets a result with as many. Until then it may have a live preview. A map
+is any other image that is computed from it, such as the residual or the error.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,11 +15,12 @@ from napari.experimental import link_layers, unlink_layers
 from napari_esure.errors import InputError
 from napari_esure.plugin import work
 from napari_esure.plugin.comparison import Comparison
-from napari_esure.plugin.layers import BACKING, Snapshot, full_resolution
+from napari_esure.plugin.layers import BACKING_KEY, PREVIEW_KEY, get_full_resolution
 from napari_esure.plugin.preview import Preview
+from napari_esure.plugin.snapshot import Snapshot
 from napari_esure.plugin.sources import SourceChoice, take_snapshot
 
-# A preview's layer has the source's look already. To become the result, it needs only these.
+# A preview's layer has the source's appearance already. To become the result, it needs only these.
 RESULT_PROPERTIES = ("name", "translate", "axis_labels", "auto_contrast")
 
 
@@ -28,7 +34,13 @@ class _Source:
 
 
 class Results:
-    """Adds what the work produces to the viewer, beside its source, and remembers which layer is which."""
+    """The layers of a widget's latest run.
+
+    Attributes
+    ----------
+    preview : Preview or None
+        The preview of the work that is running or was stopped, which the widget sets.
+    """
 
     def __init__(self, source_choice: SourceChoice, comparison: Comparison) -> None:
         self.viewer = source_choice.viewer
@@ -53,7 +65,7 @@ class Results:
         return self.sources
 
     @contextmanager
-    def kept_if_refused(self) -> Iterator[None]:
+    def keep_last_run_if_refused(self) -> Iterator[None]:
         """Keep the last run as the latest, if a new one is refused with an InputError."""
         earlier = self._sources
         try:
@@ -68,7 +80,7 @@ class Results:
             if not any(layer in self.viewer.layers for layer in source.result_layers):
                 source.result_layers = []
 
-    def original_of(self, snapshot: Snapshot) -> list[Any]:
+    def get_original_layers(self, snapshot: Snapshot) -> list[Any]:
         """Return the layers that a snapshot was taken from, less those since deleted or given other data."""
         source = self._find(snapshot)
         if source is None:
@@ -76,17 +88,17 @@ class Results:
         return [
             layer
             for part, layer in zip(snapshot.parts, source.original_layers, strict=True)
-            if layer in self.viewer.layers and full_resolution(layer.data, layer.multiscale) is part.data
+            if layer in self.viewer.layers and get_full_resolution(layer.data, layer.multiscale) is part.data
         ]
 
-    def all_layers_of(self, snapshot: Snapshot) -> list[Any]:
+    def get_result_layers_with_phase(self, snapshot: Snapshot) -> list[Any]:
         """Return the layers of a snapshot's result, with that of the phase if it is complex."""
         source = self._find(snapshot)
         return [] if source is None else source.result_layers
 
-    def result_of(self, snapshot: Snapshot) -> list[Any]:
+    def get_result_layers(self, snapshot: Snapshot) -> list[Any]:
         """Return the layers of a snapshot's result, one for each channel. That of a phase is left out."""
-        return [layer for layer in self.all_layers_of(snapshot) if not _is_phase(layer.metadata)]
+        return [layer for layer in self.get_result_layers_with_phase(snapshot) if not _is_phase(layer.metadata)]
 
     def add_layers(self, new: work.NewLayers, snapshot: Snapshot) -> None:
         """Show a result or a map of `snapshot` beside its layers, and leave the user's selection as it was."""
@@ -100,7 +112,7 @@ class Results:
                 source.result_layers = added
             self.show_beside(snapshot, shown, linked=new.linked)
         else:
-            self._comparison.show_pair(self.original_of(snapshot), shown)
+            self._comparison.show_pair(self.get_original_layers(snapshot), shown)
             for layer in shown:
                 layer.colorbar.update({"position": "bottom_left", "visible": True})
         self.viewer.layers.selection = [layer for layer in selected if layer in self.viewer.layers] or shown
@@ -108,7 +120,7 @@ class Results:
 
     def show_beside(self, snapshot: Snapshot, results: Sequence[Any], *, linked: bool) -> None:
         """Compare layers with those of `snapshot`. If `linked`, the two sides share their contrast."""
-        originals = self.original_of(snapshot)
+        originals = self.get_original_layers(snapshot)
         if linked and len(originals) == len(results):
             for original, result in zip(originals, results, strict=True):
                 # Linking copies only later changes.
@@ -130,25 +142,25 @@ class Results:
     def _is_another_preview_running(self) -> bool:
         """Return whether the user is watching another widget's work, which must stay in view."""
         own = () if self.preview is None else self.preview.layers.values()
-        return any(layer.metadata.get(work.PREVIEW) and layer not in own for layer in self.viewer.layers)
+        return any(layer.metadata.get(PREVIEW_KEY) and layer not in own for layer in self.viewer.layers)
 
     def _make_layers(self, new: work.NewLayers) -> list[Any]:
         """Put the new pixels in the viewer. A result takes over the layers of its preview where it can."""
         preview = self.preview
         if preview is not None and not (new.is_result and preview.snapshot is new.source):
-            preview = None
+            preview = None  # it is not the preview of these layers
         layers = []
         channel = 0
-        for data, look, _ in new.layers:
-            is_phase = _is_phase(look["metadata"])
+        for data, layer_kwargs, _ in new.layers:
+            is_phase = _is_phase(layer_kwargs["metadata"])
             layer = None
-            if preview is not None and not is_phase and not look.get("multiscale"):
-                layer = preview.take(channel)
+            if preview is not None and not is_phase and not layer_kwargs.get("multiscale"):
+                layer = preview.take_layer(channel)
             if layer is None:
-                # A map is hidden in the user's own layout.
-                layer = self.viewer.add_image(data, **{"visible": new.is_result, **look})
+                # A map is added hidden, so that it is hidden again when the user's own layout is brought back.
+                layer = self.viewer.add_image(data, **{"visible": new.is_result, **layer_kwargs})
             else:
-                _turn_into_result(layer, data, look, linked=new.linked)
+                _turn_into_result(layer, data, layer_kwargs, linked=new.linked)
             layers.append(layer)
             if not is_phase:
                 channel += 1
@@ -157,23 +169,23 @@ class Results:
         return layers
 
 
-def replace_contents(layer: Any, data: Any, look: dict[str, Any]) -> None:
+def replace_contents(layer: Any, data: Any, layer_kwargs: dict[str, Any]) -> None:
     """Give a layer the pixels of a result. If it was a preview, it no longer is."""
-    layer.metadata.pop(work.PREVIEW, None)
+    layer.metadata.pop(PREVIEW_KEY, None)
     layer.data = data
-    layer.metadata[BACKING] = look["metadata"][BACKING]
+    layer.metadata[BACKING_KEY] = layer_kwargs["metadata"][BACKING_KEY]
 
 
-def _turn_into_result(preview_layer: Any, data: Any, look: dict[str, Any], *, linked: bool) -> None:
-    replace_contents(preview_layer, data, look)
+def _turn_into_result(preview_layer: Any, data: Any, layer_kwargs: dict[str, Any], *, linked: bool) -> None:
+    replace_contents(preview_layer, data, layer_kwargs)
     for name in RESULT_PROPERTIES:
-        if name in look:
-            setattr(preview_layer, name, look[name])
+        if name in layer_kwargs:
+            setattr(preview_layer, name, layer_kwargs[name])
     if not linked:
         unlink_layers([preview_layer])
-        preview_layer.contrast_limits_range = look["contrast_limits"]
-        preview_layer.contrast_limits = look["contrast_limits"]
+        preview_layer.contrast_limits_range = layer_kwargs["contrast_limits"]
+        preview_layer.contrast_limits = layer_kwargs["contrast_limits"]
 
 
 def _is_phase(metadata: dict[str, Any]) -> bool:
-    return bool(metadata[BACKING].is_phase)
+    return bool(metadata[BACKING_KEY].is_phase)

@@ -1,4 +1,8 @@
-"""Runs work in a background thread, and shows how it is going."""
+"""Running a widget's task in the background, with a progress bar and a status text.
+
+A task is a generator that does long work, and yields events such as `Progress` and `Notice` between its steps. napari's
+worker takes the events from it and sends them to the GUI thread. The task can be stopped after any event.
+"""
 
 import atexit
 import threading
@@ -15,62 +19,52 @@ from qtpy.QtWidgets import QProgressBar, QVBoxLayout, QWidget
 
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress
-from napari_esure.plugin.controls import Text, laid_out
+from napari_esure.plugin.controls import Text, lay_out
 from napari_esure.plugin.labels import reword_for_napari
 
-SCALE = 1000  # steps of a progress bar, which counts in whole numbers
-# All widgets take turns in one thread: MPS allows no more, nor does CUDA while it captures a graph.
-_COMPUTER = ThreadPoolExecutor(1)
+PROGRESS_BAR_STEPS = 1000  # Qt's bar counts in whole numbers; these are more than it has pixels
+MIN_PROGRESS_INTERVAL = 0.1  # seconds; progress that comes sooner is dropped, since each event repaints the bar
+EARLIER_STATUS_LINES = 3  # lines of the status text that stay above a new notice, so that the text remains short
+
+# The time that is left is extrapolated from the time spent, and is shown only once there is enough to go on.
+MIN_SECONDS_FOR_TIME_LEFT = 1  # spent in the present stage
+MIN_FRACTION_FOR_TIME_LEFT = 0.03  # of the present stage
+
+# The steps of all widgets' tasks take turns in this one thread: Apple's MPS allows no more, nor does CUDA while it
+# captures a graph.
+_WORKER_THREAD = ThreadPoolExecutor(max_workers=1)
 
 
 @dataclass(frozen=True)
 class Failure:
+    """The event that says that a task has ended with an error. `text` is the message for the user."""
+
     text: str
 
 
-def advice(error: Exception) -> str:
-    if isinstance(error, InputError | FloatingPointError | OSError):
-        return str(error)
-    if isinstance(error, MemoryError) or "memory" in str(error).lower():
-        return "There is not enough memory. Close other programs, or choose the device 'cpu' under Advanced."
-    return f"The work failed ({type(error).__name__}: {error}). Try again, or choose the device 'cpu' under Advanced."
-
-
-def _guarded(work: Generator[Any, None, Any], stop: threading.Event) -> Iterator[Any]:
-    """Errors travel as events, because napari's worker swallows RuntimeError."""
-    shown = 0.0
-    atexit.register(work.close)  # napari drops a worker when it closes, which would leave an unfinished file
-    try:
-        while (event := _COMPUTER.submit(next, work, None).result()) is not None:
-            if stop.is_set():
-                return
-            if not isinstance(event, Progress) or time.monotonic() - shown > 0.1:
-                shown = time.monotonic()
-                yield event
-    except Exception as error:
-        yield Failure(advice(error))
-    finally:
-        atexit.unregister(work.close)
-        work.close()
-
-
 class Runner(QWidget):
-    """`produced` carries whatever the work yields, other than progress and notices.
+    """A progress bar and a status text, which run one task at a time.
 
     Progress is not shown in napari's activity dock. Each turn of its spinner repaints the window, which under software
     OpenGL takes the processor from the work.
+
+    Parameters
+    ----------
+    widget_name : str
+        The widget that holds the runner. Messages name options by the labels of that widget's controls.
     """
 
-    produced = Signal(object)
-    changed = Signal()
+    produced = Signal(object)  # carries each event that is not progress, a notice or a failure
+    changed = Signal()  # a task has begun or ended
 
     def __init__(self, widget_name: str) -> None:
         super().__init__()
         self._widget_name = widget_name
-        self.bar, self.status = QProgressBar(), Text()
-        self.bar.setRange(0, SCALE)
+        self.bar = QProgressBar()
+        self.bar.setRange(0, PROGRESS_BAR_STEPS)
         self.bar.hide()
-        laid_out(self, QVBoxLayout(), self.bar, self.status)
+        self.status = Text()
+        lay_out(self, QVBoxLayout(), self.bar, self.status)
         self._worker: Any = None
         self._warnings: list[str] = []
         self._stop = threading.Event()
@@ -79,32 +73,37 @@ class Runner(QWidget):
 
     @property
     def busy(self) -> bool:
+        """Whether a task is running."""
         return self._worker is not None
 
-    def start(self, work: Generator[Any, None, Any]) -> None:
+    def start(self, task: Generator[Any, None, Any]) -> None:
+        """Start a task in the background, unless one is running already."""
         if self.busy:
             return
         self._stop = threading.Event()
         self._stage = ""
-        self._worker = create_worker(_guarded, work, self._stop, _start_thread=False)
+        self._worker = create_worker(_relay_events, task, self._stop, _start_thread=False)
         self._worker.yielded.connect(self._on_event)
         self._worker.finished.connect(self._on_finished)
         self.status.setText("")
         self._warnings = []
-        self._show(Progress("Starting", 0))
+        self._show_progress(Progress("Starting", 0))
         self.bar.show()
         self._worker.start()
         self.changed.emit()
 
     def stop(self) -> None:
+        """Have the task end after its present step. Its remaining events are dropped."""
         if self.busy:
             self._stop.set()
             self.status.setText("Stopped.")
 
     def keep_only_warnings(self) -> None:
+        """Replace the status text by all the warnings of the latest task."""
         self.status.setText("\n".join(self._warnings))
 
-    def fail(self, text: str) -> None:
+    def show_failure(self, text: str) -> None:
+        """Show an error message, in the status text and as one of napari's notifications."""
         text = reword_for_napari(text, self._widget_name)
         self.status.setText(text)
         show_error(text)
@@ -113,27 +112,66 @@ class Runner(QWidget):
         if self._stop.is_set():
             return
         if isinstance(event, Progress):
-            self._show(event)
+            self._show_progress(event)
         elif isinstance(event, Notice):
-            text = reword_for_napari(event.text, self._widget_name)
-            self.status.setText("\n".join([*self.status.text().splitlines()[-3:], text]))
-            if event.warning:
-                self._warnings.append(text)
-                show_warning(text)
+            self._show_notice(event)
         elif isinstance(event, Failure):
-            self.fail(event.text)
+            self.show_failure(event.text)
         else:
             self.produced.emit(event)
 
-    def _show(self, event: Progress) -> None:
-        if event.stage != self._stage:
-            self._stage, self._stage_began = event.stage, time.monotonic()
-        spent = time.monotonic() - self._stage_began
-        left = f", {spent / event.fraction - spent:.0f} s left" if spent > 1 and event.fraction > 0.03 else ""
-        self.bar.setValue(int(event.fraction * SCALE))
-        self.bar.setFormat(f"{event.stage}{left}")
+    def _show_notice(self, notice: Notice) -> None:
+        text = reword_for_napari(notice.text, self._widget_name)
+        earlier_lines = self.status.text().splitlines()[-EARLIER_STATUS_LINES:]
+        self.status.setText("\n".join([*earlier_lines, text]))
+        if notice.warning:
+            self._warnings.append(text)
+            show_warning(text)
+
+    def _show_progress(self, progress: Progress) -> None:
+        if progress.stage != self._stage:
+            self._stage = progress.stage
+            self._stage_began = time.monotonic()
+        seconds_spent = time.monotonic() - self._stage_began
+        text = progress.stage
+        if seconds_spent > MIN_SECONDS_FOR_TIME_LEFT and progress.fraction > MIN_FRACTION_FOR_TIME_LEFT:
+            seconds_left = seconds_spent / progress.fraction - seconds_spent
+            text += f", {seconds_left:.0f} s left"
+        self.bar.setValue(int(progress.fraction * PROGRESS_BAR_STEPS))
+        self.bar.setFormat(text)
 
     def _on_finished(self) -> None:
         self._worker = None
         self.bar.hide()
         self.changed.emit()
+
+
+def _relay_events(task: Generator[Any, None, Any], stop: threading.Event) -> Iterator[Any]:
+    """Run a task step by step in the shared worker thread, and yield its events until it ends or `stop` is set.
+
+    An error becomes a `Failure` event, because napari's worker swallows a RuntimeError.
+    """
+    last_sent = 0.0
+    atexit.register(task.close)  # napari drops a worker when it closes, which would leave an unfinished file
+    try:
+        while True:
+            event = _WORKER_THREAD.submit(next, task, None).result()
+            if event is None or stop.is_set():
+                return
+            if not isinstance(event, Progress) or time.monotonic() - last_sent > MIN_PROGRESS_INTERVAL:
+                last_sent = time.monotonic()
+                yield event
+    except Exception as error:
+        yield Failure(_explain_error(error))
+    finally:
+        atexit.unregister(task.close)
+        task.close()
+
+
+def _explain_error(error: Exception) -> str:
+    """Return a message for the user, with advice if the error's own text gives none."""
+    if isinstance(error, InputError | FloatingPointError | OSError):
+        return str(error)
+    if isinstance(error, MemoryError) or "memory" in str(error).lower():
+        return "There is not enough memory. Close other programs, or choose the device 'cpu' under Advanced."
+    return f"The work failed ({type(error).__name__}: {error}). Try again, or choose the device 'cpu' under Advanced."

@@ -1,18 +1,17 @@
-"""The button that saves a widget's results."""
+"""The Save result button of the napari widgets, which asks for a file and writes the results in the background."""
 
-import re
 from pathlib import Path
 
 from qtpy.QtWidgets import QPushButton
 
 from napari_esure.plugin import work
-from napari_esure.plugin.controls import ask_to_save
+from napari_esure.plugin.dialogs import ask_to_save
 from napari_esure.plugin.results import Results
 from napari_esure.plugin.sources import take_snapshot
 from napari_esure.plugin.work import Launch
 
 # The types of file that the dialog offers. The first is the default.
-RESULT_KINDS = (
+RESULT_FILE_TYPES = (
     "TIFF (*.tif)",
     "OME-TIFF (*.ome.tif)",
     "OME-Zarr (*.ome.zarr)",
@@ -23,7 +22,7 @@ RESULT_KINDS = (
 
 
 class SaveResultButton(QPushButton):
-    """Saves the results of the latest run, as their layers hold them now."""
+    """The button that saves the results of the latest run, as their layers hold them now."""
 
     def __init__(self, results: Results, launch: Launch) -> None:
         super().__init__("Save result…")
@@ -39,11 +38,11 @@ class SaveResultButton(QPushButton):
     def save(self, path: Path) -> None:
         """Begin to write the result to `path`. Several results are written beside it, under their layers' names."""
         sources = self._results.sources
-        layers_by_source = [self._results.result_of(source) for source in sources]
+        layers_by_source = [self._results.get_result_layers(source) for source in sources]
         snapshots = [take_snapshot(layers) for layers in layers_by_source if layers]
-        self._launch(lambda: work.save_results(snapshots, path, expected=len(sources)))
+        self._launch(lambda: work.save_results(snapshots, path, source_count=len(sources)))
 
     def _ask_for_path(self) -> None:
-        stem = re.sub(work.UNSAFE, "_", self._results.sources[0].name)
-        if path := ask_to_save(self, "Save the result", f"{stem}_restored.tif", ";;".join(RESULT_KINDS)):
+        stem = work.to_safe_file_name(self._results.sources[0].name)
+        if path := ask_to_save(self, "Save the result", f"{stem}_restored.tif", ";;".join(RESULT_FILE_TYPES)):
             self.save(path)

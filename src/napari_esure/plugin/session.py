@@ -1,11 +1,15 @@
-"""The background work of the Denoise widget: one training, and all that follows from it."""
+"""The background work of napari's Denoise widget: one training, and all that follows from it.
+
+A session trains a model on snapshots of some layers. It can then train further, restore the layers, save the model,
+and give the command line that does the same. Its long methods are tasks: generators that run in the worker thread, and
+yield events for the widget to show.
+"""
 
 from __future__ import annotations
 
 import os
 import shlex
 import subprocess
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,9 +23,9 @@ from napari_esure.io.guard import Guard
 from napari_esure.io.inputs import as_companion
 from napari_esure.io.reading import is_folder, open_stack
 from napari_esure.plugin import work
-from napari_esure.plugin.layers import Snapshot
 from napari_esure.plugin.preview import Preview
-from napari_esure.plugin.work import Job
+from napari_esure.plugin.snapshot import Snapshot
+from napari_esure.plugin.work import WidgetTask
 from napari_esure.settings import Settings, as_options, option_words
 
 if TYPE_CHECKING:
@@ -31,6 +35,26 @@ if TYPE_CHECKING:
 
 @dataclass
 class Session:
+    """One model's training on some layers, with the choices that it began with.
+
+    Attributes
+    ----------
+    sources : list of Snapshot
+        The noisy images. One model is trained on all of them.
+    settings : Settings
+        The options of the noise analysis and of training.
+    axes : str or None
+        The axes that the user typed, if any.
+    pair : Snapshot or None
+        A second exposure of the same scene.
+    calibration : CalibrationImages
+        A recording of the noise alone, dark frames and a noise map, where they are given.
+    start_from : Path or None
+        A model file whose weights are trained further.
+    fit : Fit or None
+        The state of the analysis and the training. It is None until `train` has begun.
+    """
+
     sources: list[Snapshot]
     settings: Settings
     axes: str | None = None
@@ -38,83 +62,116 @@ class Session:
     calibration: CalibrationImages[Snapshot] = field(default_factory=CalibrationImages)
     start_from: Path | None = None
     fit: Fit | None = field(default=None, init=False)
-    _runs: list[bool] = field(default_factory=list, init=False)  # whether each ran to its end
+    _has_run_to_end: bool = field(default=False, init=False)  # false if the latest training was stopped
 
     @property
     def denoiser(self) -> Denoiser | None:
+        """The best model so far, or None until training has got past the starting weights."""
         return None if self.fit is None else self.fit.trained
 
-    def train(self, preview: Preview | None) -> Job:
-        self.fit = self.fit or self._new_fit()
-        self._runs.append(False)
-        shown = None
+    def train(self, preview: Preview | None) -> WidgetTask:
+        """Train the model, or train it further, and then restore the images.
+
+        The preview is rendered again at each point of the training curve, and whenever the user moves the view.
+        """
+        if self.fit is None:
+            self.fit = self._make_fit()
+        self._has_run_to_end = False
+        previewed_key = None
         device = None
         for event in self.fit.run():
             yield event
             if self.denoiser is not None:
                 work.just_trained.denoiser = self.denoiser
-            if self.fit.denoiser is None:
+            if self.fit.denoiser is None:  # the noise is still being measured, and no device is chosen yet
                 continue
-            if device is None:  # it is chosen once the noise has been measured
+            if device is None:
                 device = self.fit.device
                 yield Notice(f"Device: {device}.")
-            if preview is not None and (preview.key != shown or (isinstance(event, CurvePoint) and event.step)):
-                shown = preview.key
-                yield from preview.render(self.fit.restoration(passes=1), shown)
-        self._runs[-1] = True
+            has_new_weights = isinstance(event, CurvePoint) and event.step > 0
+            if preview is not None and (preview.key != previewed_key or has_new_weights):
+                previewed_key = preview.key
+                yield from preview.render(self.fit.restoration(passes=1), previewed_key)
+        self._has_run_to_end = True
         yield from self.restore()
 
-    def restore(self) -> Job:
+    def restore(self) -> WidgetTask:
+        """Restore each image with the best model so far."""
         assert self.fit is not None
-        if not self._runs[-1]:
+        if not self._has_run_to_end:
+            # The error is underestimated on the pixels that were trained on. A full run measures by how much itself.
             self.fit.measure_optimism()
-        for number, source in reversed(list(enumerate(self.sources))):  # the first is shown last
-            yield from work.restore_layer(self.fit.restoration(number), source)
+        for index in reversed(range(len(self.sources))):  # the first image comes last, so that it stays in view
+            yield from work.restore_layer(self.fit.restoration(index), self.sources[index])
 
-    def save_model(self, path: Path) -> Job:
+    def save_model(self, path: Path) -> WidgetTask:
+        """Write the best model so far to a file."""
         if self.denoiser is None:
             raise InputError("Training has not got past the starting weights, so there is no model to save yet.")
-        self.denoiser.write(Guard(self.denoiser.inputs, overwrite=True).claim(path))  # the dialog has asked
+        guard = Guard(self.denoiser.inputs, overwrite=True)  # the dialog has asked about replacing the file
+        self.denoiser.write(guard.claim(path))
         yield Notice(f"Saved {path}.")
 
-    def file_of(self, snapshot: Snapshot) -> Path | None:
-        """Unless it holds more, such as other channels; or has its axes in another order than those that were typed."""
-        with suppress(InputError):
-            shapes = [each.shape for each in (snapshot.stack(), open_stack(snapshot.file))] if snapshot.file else []
-            if shapes and (shapes[0] == shapes[1] or (not self.axes and sorted(shapes[0]) == sorted(shapes[1]))):
-                return snapshot.file
+    def find_file(self, snapshot: Snapshot) -> Path | None:
+        """Return the file that the command line can read in place of a snapshot, or None if there is none.
+
+        A file does not serve if it holds more than the layers do, such as other channels. Nor does it if its axes are
+        in another order and the user has typed axes, which are in the order of the layer's.
+        """
+        if snapshot.file is None:
+            return None
+        try:
+            layer_shape = snapshot.to_stack().shape
+            file_shape = open_stack(snapshot.file).shape
+        except InputError:
+            return None
+        if layer_shape == file_shape or (not self.axes and sorted(layer_shape) == sorted(file_shape)):
+            return snapshot.file
         return None
 
-    def command(self, strength: float = 1.0) -> str:
-        """A layer without a file appears under its name, which the user is to save it as."""
-
-        def file(snapshot: Snapshot) -> Path:
-            return (self.file_of(snapshot) or Path(f"{snapshot.name}.tif")).absolute()
-
-        settings, first = self.settings, file(self.sources[0])
-        if self.denoiser is not None and self.denoiser.description.steps:
-            settings = replace(settings, steps=self.denoiser.description.steps, time=None)
-        output = first.with_name(f"{registry.stem(first)}_denoised" + ".tif" * (len(self.sources) == 1))
-        words = ["napari-esure", "denoise", *(str(file(source)) for source in self.sources), "-o", str(output)]
-        if is_folder(first):
+    def to_command(self, strength: float = 1.0) -> str:
+        """Return the command line that repeats this run, quoted for the platform's shell."""
+        paths = [self._choose_path(source) for source in self.sources]
+        output_name = f"{registry.stem(paths[0])}_denoised"
+        if len(paths) == 1:  # several results go into a folder
+            output_name += ".tif"
+        words = ["napari-esure", "denoise", *map(str, paths), "-o", str(paths[0].with_name(output_name))]
+        if is_folder(paths[0]):
             words.append("--as-stack")
         if self.axes:
+            # The user typed the axes of one layer, but the file of a composite has C too.
             is_composite = len(self.sources[0].parts) > 1
-            words += ["--axes", self.sources[0].stack(self.axes).axes if is_composite else self.axes]
-        words += ["--strength", f"{strength:g}"] * (strength < 1)
+            words += ["--axes", self.sources[0].to_stack(self.axes).axes if is_composite else self.axes]
+        if strength < 1:
+            words += ["--strength", f"{strength:g}"]
         if self.pair is not None:
-            words += ["--pair", str(file(self.pair))]
-        words += option_words(self.calibration.map(file).given())
-        words += ["--start-from", str(self.start_from)] if self.start_from else []
-        return (subprocess.list2cmdline if os.name == "nt" else shlex.join)([*words, *as_options(settings)])
+            words += ["--pair", str(self._choose_path(self.pair))]
+        words += option_words(self.calibration.map(self._choose_path).given())
+        if self.start_from is not None:
+            words += ["--start-from", str(self.start_from)]
 
-    def _new_fit(self) -> Fit:
-        with no_garbage_collection():  # importing torch sets off several, each over all of napari's objects
+        settings = self.settings
+        if self.denoiser is not None and self.denoiser.description.steps:
+            # A run that was timed, stopped or continued is repeated by the number of steps that it took.
+            settings = replace(settings, steps=self.denoiser.description.steps, time=None)
+        words += as_options(settings)
+        return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+    def _choose_path(self, snapshot: Snapshot) -> Path:
+        """Return a snapshot's file, or else a file named after its layer, which the user is to save it as."""
+        path = self.find_file(snapshot) or Path(f"{snapshot.name}.tif")
+        return path.absolute()
+
+    def _make_fit(self) -> Fit:
+        # Importing torch would set off several collections, each of which goes over all of napari's objects.
+        with no_garbage_collection():
             from napari_esure.denoiser import Denoiser
             from napari_esure.training.fit import Fit, TrainingSource
 
-        stacks = [source.stack(self.axes) for source in self.sources]
-        pair = as_companion(self.pair and self.pair.stack(), stacks[0], "second exposure")
-        start = None if self.start_from is None else Denoiser.load(self.start_from)
-        recordings = self.calibration.map(lambda snapshot: snapshot.stack()).open_for(stacks[0])
-        return Fit([TrainingSource(stack, pair) for stack in stacks], self.settings, recordings, start)
+        stacks = [source.to_stack(self.axes) for source in self.sources]
+        pair_stack = None if self.pair is None else self.pair.to_stack()
+        second_exposure = as_companion(pair_stack, stacks[0], "second exposure")
+        starting_model = None if self.start_from is None else Denoiser.load(self.start_from)
+        calibration = self.calibration.map(lambda snapshot: snapshot.to_stack()).open_for(stacks[0])
+        sources = [TrainingSource(stack, second_exposure) for stack in stacks]
+        return Fit(sources, self.settings, calibration, starting_model)

@@ -1,4 +1,9 @@
-"""The background work that several widgets share. Nothing here touches Qt or the viewer."""
+"""The background work that several widgets share: opening files, computing results and saving them.
+
+This code runs in the worker thread, so it touches neither Qt nor the viewer. Each piece of work is a task: a generator
+that yields events as it goes. Besides the package's `Progress` and `Notice`, it yields the events that are defined
+here, which a widget receives in the GUI thread and shows.
+"""
 
 from __future__ import annotations
 
@@ -23,28 +28,28 @@ from napari_esure.io import registry, writing
 from napari_esure.io.guard import Guard
 from napari_esure.io.inputs import reading_notices
 from napari_esure.io.reading import open_stack
-from napari_esure.plugin.channels import opened
+from napari_esure.plugin.channels import as_channel_layers
 from napari_esure.plugin.layers import (
-    BACKING,
-    MAX_IN_MEMORY,
+    BACKING_KEY,
     Backing,
     LayerData,
-    Member,
-    Snapshot,
+    Membership,
     as_layers,
-    contrast_of,
-    full_resolution,
+    estimate_contrast_limits,
+    get_full_resolution,
 )
+from napari_esure.plugin.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from napari_esure.denoiser import Denoiser
     from napari_esure.results.outcome import Outcome
     from napari_esure.results.restoration import Restoration
 
-Job: TypeAlias = Generator[Any, None, None]
-Launch: TypeAlias = Callable[[Callable[[], Job]], None]  # `Dock.launch`, with which a control starts work
-PREVIEW = "napari_esure_preview"  # in a preview's metadata: whether its work is still running
-UNSAFE = r"[^\w-]+"  # in a file name
+WidgetTask: TypeAlias = Generator[Any, None, None]  # a task whose events may be anything that a widget can show
+Launch: TypeAlias = Callable[[Callable[[], WidgetTask]], None]  # `Dock.launch`, with which a control starts a task
+
+MAX_RESULT_VALUES_IN_MEMORY = 2**30  # 4 GiB of float32; a larger result goes to a temporary file
+MIN_PYRAMID_SIDE = 512  # pixels; a multiscale result is halved at least once, and then while it stays this large
 
 
 @dataclass
@@ -60,124 +65,246 @@ just_trained = LatestModel()
 
 @dataclass(frozen=True)
 class NewLayers:
+    """The event that brings layers for the viewer.
+
+    Attributes
+    ----------
+    layers : list of LayerData
+        The data and the keyword arguments of each layer.
+    source : Snapshot or None
+        The image that they were computed from, or None if they were read from a file.
+    linked : bool
+        Whether they share the contrast limits of the source's layers.
+    is_result : bool
+        Whether they are the restored image, and not a map such as the residual or the error.
+    in_place_of : napari.layers.Image or None
+        A layer that is to be removed when they are added.
+    """
+
     layers: list[LayerData]
     source: Snapshot | None = None
     linked: bool = True
-    is_result: bool = True  # and not a residual or an error map
+    is_result: bool = True
     in_place_of: Any = None
 
 
 @dataclass(frozen=True)
 class Restored:
-    """At full strength. Its layers have come before."""
+    """The event that says that an image has been restored and assessed. The `NewLayers` of its result came before.
+
+    Attributes
+    ----------
+    source : Snapshot
+        The noisy image.
+    outcome : Outcome
+        The result, with none of the original blended back in, and its estimated error.
+    """
 
     source: Snapshot
     outcome: Outcome
 
 
 @dataclass(frozen=True)
-class NewView:
+class NewMagnitude:
+    """The event that brings the magnitude of complex data on another scale, linear or in decibels.
+
+    Attributes
+    ----------
+    layer : napari.layers.Image
+        The layer that shows the magnitude.
+    backing : Backing
+        The layer's new backing, whose `shown` is the new magnitude.
+    contrast_limits : tuple of float
+        Limits that suit the new scale.
+    """
+
     layer: Any
     backing: Backing
-    limits: tuple[float, float]
+    contrast_limits: tuple[float, float]
+
+
+def open_file(path: Path, in_place_of: Any = None) -> WidgetTask:
+    """Read a file or a folder, and yield its layers. `in_place_of` is a layer that shows all its channels in one."""
+    stack = open_stack(path)
+    yield from reading_notices(stack)
+    if in_place_of is not None and not (is_composite(stack) and stack.pixels == math.prod(in_place_of.data.shape)):
+        raise InputError(f"{path.name} does not say that it holds this layer's channels.")
+    layers = as_channel_layers(replace(stack, name=registry.stem(path)))
+    yield NewLayers(layers, in_place_of=in_place_of)
+
+
+def rescale_magnitudes(layers: Sequence[tuple[Any, Backing]]) -> WidgetTask:
+    """Yield for each layer the magnitude of its complex values, on the scale that the backing beside it asks for."""
+    for layer, backing in layers:
+        magnitudes, layer_kwargs, _ = as_layers(backing.stack, {}, decibels=backing.decibels)[-1]
+        yield NewMagnitude(layer, layer_kwargs["metadata"][BACKING_KEY], estimate_contrast_limits(magnitudes))
+
+
+def restore_layer(restoration: Restoration, source: Snapshot) -> WidgetTask:
+    """Run a restoration, which is a model that is ready for one image. Yield its layers, and then its assessment."""
+    from napari_esure.results.outcome import restore_and_assess
+
+    def store(ready: Restoration) -> Generator[Any, None, Stack]:
+        return show_stack(source, choose_result_suffix(ready), ready.result())
+
+    dask.base.get_scheduler()  # its first call imports a lot, which would stall the window at the first lazy plane
+    outcome = yield from restore_and_assess(restoration, store)
+    yield Restored(source, outcome)
+
+
+def choose_result_suffix(restoration: Restoration) -> str:
+    """Return the word that is added to a layer's name to name its result, such as "denoised"."""
+    return restoration.analyses[0].channel.encoding.verb
+
+
+def show_stack(
+    source: Snapshot, suffix: str, lazy: Stack, *, linked: bool = True, is_result: bool = True
+) -> Generator[Any, None, Stack]:
+    """Compute a lazy stack, yield its layers as `make_layers_like` describes them, and return the computed stack."""
+    stack = yield from _compute_stack(lazy, on_disk=source.is_lazy)
+    yield make_layers_like(source, stack, suffix, linked=linked, is_result=is_result)
+    return stack
+
+
+def _compute_stack(stack: Stack, *, on_disk: bool) -> Task[Stack]:
+    """Compute a lazy stack into memory, or into a temporary file if that is asked for or the stack is too large."""
+    if not on_disk and np.prod(stack.shape, dtype=float) <= MAX_RESULT_VALUES_IN_MEMORY:
+        return (yield from writing.load_into_memory(stack))
+    path = Path(_get_temporary_folder().name) / f"{uuid.uuid4().hex}.npy"
+    yield from writing.save_stack(Guard().claim(path), stack)
+    return replace(stack, data=np.load(path, mmap_mode="r"))
 
 
 @functools.cache
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    """Removed when napari exits."""
+def _get_temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    """Return the folder for results on disk. The cache keeps it alive, so it is removed only when napari exits."""
     return tempfile.TemporaryDirectory(prefix="napari-esure-", ignore_cleanup_errors=True)
-
-
-def compute_stack(stack: Stack, on_disk: bool) -> Task[Stack]:
-    """In memory, or on disk if the input was not in memory either."""
-    if not on_disk and np.prod(stack.shape, dtype=float) <= 4 * MAX_IN_MEMORY:
-        return (yield from writing.load_into_memory(stack))
-    path = Path(_scratch().name) / f"{uuid.uuid4().hex}.npy"
-    yield from writing.save_stack(Guard().claim(path), stack)
-    return replace(stack, data=np.load(path, mmap_mode="r"))
 
 
 def make_layers_like(
     source: Snapshot,
     result: Stack,
     suffix: str,
+    *,
     linked: bool = True,
     is_result: bool = True,
-    is_lazy: bool = False,
+    is_interactive: bool = False,
     decibels: bool | None = None,
 ) -> NewLayers:
-    """A result with its source's geometry and colours; and its contrast too, if `linked`."""
-    backing, layers = source.backing, []
-    linked &= not (backing is not None and backing.stack.dtype.kind == "c" and result.dtype.kind != "c")
-    decibels = bool(backing and backing.decibels) if decibels is None else decibels
+    """Describe layers for a result that have the geometry and the colours of its source's layers.
+
+    Parameters
+    ----------
+    source : Snapshot
+        The image that the result was computed from.
+    result : Stack
+        The restored image, or a map such as the residual.
+    suffix : str
+        The words that are added to the name of each of the source's layers.
+    linked : bool
+        Whether the layers share the source's contrast limits. Else they get limits of their own.
+    is_result : bool
+        Whether `result` is the restored image, and not a map.
+    is_interactive : bool
+        Whether the window waits for this call, so that only a very small result may be computed in advance.
+    decibels : bool, optional
+        Whether the magnitude of complex values is shown in decibels. By default it is shown as the source's is.
+    """
+    backing = source.backing
+    if backing is not None and backing.stack.dtype.kind == "c" and result.dtype.kind != "c":
+        linked = False  # an intensity is not on the scale of the source's magnitude
+    if decibels is None:
+        decibels = backing is not None and backing.decibels
     whole = replace(result, name=f"{source.name} {suffix}")
-    for part, (stack, member) in zip(source.parts, source.split(whole), strict=True):
-        layers += _like(part, replace(stack, name=f"{part.name} {suffix}"), member, is_lazy, decibels)
-        data, look, _ = layers[-1]
+    layers = []
+    for part, (stack, membership) in zip(source.parts, source.split(whole), strict=True):
+        named = replace(stack, name=f"{part.name} {suffix}")
+        layers += _describe_like_layer(part, named, membership, is_interactive=is_interactive, decibels=decibels)
         if not linked:
-            look["contrast_limits"] = contrast_of(full_resolution(data, part.state["multiscale"]))
-            look["auto_contrast"] = stack.size("C") > 1  # one layer has one contrast, which cannot suit all channels
+            data, layer_kwargs, _ = layers[-1]
+            full_resolution = get_full_resolution(data, part.state["multiscale"])
+            layer_kwargs["contrast_limits"] = estimate_contrast_limits(full_resolution)
+            # One layer has one pair of limits, which cannot suit several channels.
+            layer_kwargs["auto_contrast"] = stack.size("C") > 1
     return NewLayers(layers, source, linked, is_result)
 
 
-def _like(source: Snapshot, result: Stack, member: Member | None, is_lazy: bool, decibels: bool) -> list[LayerData]:
-    merged_away = len(source.data.shape) - len(result.shape)
-    axes = source.stack().axes
-    dropped = next((p for p, axis in enumerate(axes) if result.axes[p : p + 1] != axis), 0) if merged_away else None
-    layers = as_layers(result, source.look(dropped), decibels, member, is_lazy)
-    if dropped is None and result.axes != axes:  # the user corrected them
-        for _, look, _ in layers:
-            look["axis_labels"] = [*result.axes[: len(look["axis_labels"])]]
+def _describe_like_layer(
+    source: Snapshot, result: Stack, membership: Membership | None, *, is_interactive: bool, decibels: bool
+) -> list[LayerData]:
+    """Describe the layers for the result of a single layer: one, or two if the result is complex."""
+    source_axes = source.to_stack().axes
+    dropped_axis = None
+    if len(result.shape) != len(source.data.shape):  # repeated exposures were merged
+        dropped_axis = _find_dropped_axis(source_axes, result.axes)
+    layers = as_layers(
+        result,
+        source.to_layer_kwargs(dropped_axis),
+        decibels=decibels,
+        membership=membership,
+        is_interactive=is_interactive,
+    )
+    if dropped_axis is None and result.axes != source_axes:  # the user has corrected the axes
+        for _, layer_kwargs, _ in layers:
+            layer_ndim = len(layer_kwargs["axis_labels"])
+            layer_kwargs["axis_labels"] = list(result.axes[:layer_ndim])
     if source.state["multiscale"]:
-        (data, look, kind), y = layers[-1], result.axes.index("Y")
-        steps = [2**level for level in range(1 + max(int(np.log2(max(data.shape[y : y + 2]) / 512)), 1))]
-        levels = [data, *(data[(slice(None),) * y + (slice(None, None, step),) * 2] for step in steps[1:])]
-        layers[-1] = levels, {**look, "multiscale": True}, kind
+        data, layer_kwargs, layer_type = layers[-1]
+        pyramid = _make_pyramid(data, result.axes.index("Y"))
+        layers[-1] = (pyramid, {**layer_kwargs, "multiscale": True}, layer_type)
     return layers
 
 
-def show_stack(source: Snapshot, suffix: str, lazy: Stack, **how: bool) -> Generator[Any, None, Stack]:
-    stack = yield from compute_stack(lazy, source.is_lazy)
-    yield make_layers_like(source, stack, suffix, **how)
-    return stack
+def _find_dropped_axis(source_axes: str, result_axes: str) -> int:
+    """Return the index at which the letters of the axes first differ, or 0 if they do not."""
+    for index, axis in enumerate(source_axes):
+        if result_axes[index : index + 1] != axis:
+            return index
+    return 0
 
 
-def restore_layer(restoration: Restoration, source: Snapshot) -> Job:
-    from napari_esure.results import outcome
-
-    def store(ready: Restoration) -> Generator[Any, None, Stack]:
-        return show_stack(source, ready.analyses[0].channel.encoding.verb, ready.result())
-
-    dask.base.get_scheduler()  # its first call imports a lot, which would stall the window at the first lazy plane
-    yield Restored(source, (yield from outcome.restore_and_assess(restoration, store)))
-
-
-def open_file(path: Path, in_place_of: Any = None) -> Job:
-    stack = open_stack(path)
-    yield from reading_notices(stack)
-    if in_place_of is not None and not (is_composite(stack) and stack.pixels == math.prod(in_place_of.data.shape)):
-        raise InputError(f"{path.name} does not say that it holds this layer's channels.")
-    yield NewLayers(opened(replace(stack, name=registry.stem(path))), in_place_of=in_place_of)
+def _make_pyramid(data: Any, y_axis: int) -> list[Any]:
+    """Return the data, followed by views of every 2nd, 4th, ... row and column. X is the axis after Y."""
+    longer_side = max(data.shape[y_axis : y_axis + 2])
+    halvings = max(int(np.log2(longer_side / MIN_PYRAMID_SIDE)), 1)
+    leading = (slice(None),) * y_axis
+    levels = [data]
+    for level in range(1, halvings + 1):
+        strided = slice(None, None, 2**level)
+        levels.append(data[*leading, strided, strided])
+    return levels
 
 
-def save_results(results: Sequence[Snapshot], path: Path, expected: int) -> Job:
-    """Several go beside `path`, under their layers' names. The dialog has asked only about replacing `path` itself."""
+def to_safe_file_name(name: str) -> str:
+    """Return a layer's name with an underscore for anything but letters, digits and hyphens."""
+    return re.sub(r"[^\w-]+", "_", name)
+
+
+def save_results(results: Sequence[Snapshot], path: Path, source_count: int) -> WidgetTask:
+    """Write the results of a run that began with `source_count` images.
+
+    The result of a single image is written to `path`. Those of several are written beside it, with their layers' names
+    added. These never replace a file, because the dialog has asked only about replacing `path` itself.
+    """
     if not results:
         raise InputError("There is no result to save yet.")
-    stacks = [result.stack() for result in results]
-    guard, stem = Guard((file for stack in stacks for file in stack.inputs), expected == 1), registry.stem(path)
-    labels = [re.sub(UNSAFE, "_", result.name) for result in results]
-    labels = labels if len(set(labels)) == len(labels) else [f"{n}_{label}" for n, label in enumerate(labels, 1)]
-    names = [f"{stem}_{label}{path.name[len(stem) :]}" for label in labels]
-    outputs = [guard.claim(path.with_name(name) if expected > 1 else path) for name in names]
+    stacks = [result.to_stack() for result in results]
+    inputs = [file for stack in stacks for file in stack.inputs]
+    guard = Guard(inputs, overwrite=source_count == 1)
+    paths = _name_files_beside(path, results) if source_count > 1 else [path]
+    outputs = [guard.claim(each) for each in paths]
     for stack, output in zip(stacks, outputs, strict=True):
         yield from writing.save_stack(output, stack)
     yield Notice(f"Saved {', '.join(str(output.path) for output in outputs)}.")
-    if len(results) < expected:
-        yield Notice(f"Only {len(results)} of the {expected} images had been restored.", True)
+    if len(results) < source_count:
+        yield Notice(f"Only {len(results)} of the {source_count} images had been restored.", warning=True)
 
 
-def change_view(layers: Sequence[tuple[Any, Backing]]) -> Job:
-    for layer, backing in layers:
-        shown, look, _ = as_layers(backing.stack, {}, backing.decibels)[-1]
-        yield NewView(layer, look["metadata"][BACKING], contrast_of(shown))
+def _name_files_beside(path: Path, results: Sequence[Snapshot]) -> list[Path]:
+    """Return `path` with each result's name before its suffix. The names are numbered if any two are the same."""
+    labels = [to_safe_file_name(result.name) for result in results]
+    if len(set(labels)) < len(labels):
+        labels = [f"{number}_{label}" for number, label in enumerate(labels, start=1)]
+    stem = registry.stem(path)
+    suffix = path.name[len(stem) :]
+    return [path.with_name(f"{stem}_{label}{suffix}") for label in labels]
