@@ -75,7 +75,7 @@ def test_a_flash_is_left_out_of_the_means_where_it_lies():
 @pytest.mark.parametrize(("kept_values", "reach", "most_reads"), [(2**24, 500, 1), (0, 63, 1), (0, 500, 4)])
 def test_each_frame_is_read_a_bounded_number_of_times(monkeypatch, kept_values, reach, most_reads):
     movie, reads = white(np.zeros((500, 16, 16)), 1), np.zeros(500, int)
-    monkeypatch.setattr(context, "KEPT_VALUES", kept_values)
+    monkeypatch.setattr(context, "MAX_KEPT_VALUES", kept_values)
 
     def read(key):
         reads[key[0]] += 1

@@ -107,7 +107,7 @@ def test_any_stored_type_gives_the_same_result(denoiser, clean, dtype):
     )
 
 
-@pytest.mark.parametrize("failing", ["data.channel.Channel.read_stored", "io.writing.Converting.__setitem__", None])
+@pytest.mark.parametrize("failing", ["data.channel.Channel.read_stored", "io.writing.CastingWriter.__setitem__", None])
 def test_a_failure_or_a_stop_leaves_no_file_and_no_thread(
     denoiser, noisy, tmp_path, monkeypatch, with_threads, with_blocks, failing
 ):
@@ -145,7 +145,7 @@ def test_bfloat16_serves_large_jobs_only_where_its_rounding_is_far_under_the_noi
     assert difference < 0.02
 
 
-def test_lanes_never_read_one_stack_at_once(denoiser, with_threads, with_blocks):
+def test_workers_never_read_one_stack_at_once(denoiser, with_threads, with_blocks):
     image, in_use = white(np.stack([100 * blobs((64, 64))] * 4), 10), threading.Lock()
 
     def read(key):

@@ -11,7 +11,7 @@ from napari_esure.losses.additive import BlindLoss, ESureLoss, SureLoss, TwoExpo
 from napari_esure.losses.batch import Batch
 from napari_esure.losses.divergence import DivergenceMethod
 from napari_esure.losses.stein import risk
-from napari_esure.losses.thinning import TAKEN, ThinningLoss, thinning
+from napari_esure.losses.thinning import REMOVED_FRACTION, ThinningLoss, draw_thinning
 from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.estimation.lags import gaussian_autocorrelation
 from napari_esure.noise.gaussian import Gaussian
@@ -85,16 +85,16 @@ def test_thinning_charges_a_denoiser_that_rounds_counts_off_as_a_little_added_no
         return gap(loss_function, counts - 1, model=COUNTS, x=rate - 1, denoiser=torch.round)
 
     assert abs(gap_of(ThinningLoss("esure", DivergenceMethod.ADDED_NOISE))) < 3
-    assert gap_of(ESureLoss("esure", DivergenceMethod.ADDED_NOISE, added=0.15)) < -10
+    assert gap_of(ESureLoss("esure", DivergenceMethod.ADDED_NOISE, alpha=0.15)) < -10
 
 
 @pytest.mark.parametrize(("rate", "planes"), [(0.3, 1), (8, 1), (200, 1), (0.3, 40)])
 def test_thinned_counts_are_counts_of_a_shorter_exposure(rate, planes):
     generator = torch.Generator().manual_seed(0)
     means = torch.poisson(torch.full(X.shape, rate * planes * 1.0), generator) / planes
-    thinned = means + thinning(means - 1, BatchNoise.from_models([[COUNTS]]), generator, planes)
+    thinned = means + draw_thinning(means - 1, BatchNoise.from_models([[COUNTS]]), generator, planes)
     assert float(thinned.mean()) == pytest.approx(rate, rel=0.01)
-    assert float(thinned.var()) == pytest.approx(rate / planes / (1 - TAKEN), rel=0.02)
+    assert float(thinned.var()) == pytest.approx(rate / planes / (1 - REMOVED_FRACTION), rel=0.02)
 
 
 def test_noise2noise_is_biased_on_a_nested_pair_and_esure_is_not():
@@ -134,10 +134,10 @@ def test_the_skew_weight_makes_the_risk_unbiased_for_gamma_noise():
 
 def test_the_best_linear_shrinkage_is_found():
     y, alpha = X + normal(1), torch.tensor(0.5, requires_grad=True)
-    response = divergence.finite_difference(lambda v: alpha * v, y, normal(2).sign(), 0.04)
+    response = divergence.estimate_by_finite_difference(lambda v: alpha * v, y, normal(2).sign(), 0.04)
     assert response.divergence.mean().item() == pytest.approx(0.5, abs=1e-3)
     alphas = torch.linspace(0.8, 1, 101)
-    responses = (divergence.exact(a.mul, y[:100], normal(2)[:100].sign()) for a in alphas)
+    responses = (divergence.estimate_by_autodiff(a.mul, y[:100], normal(2)[:100].sign()) for a in alphas)
     risks = torch.stack([risk(response, y[:100], 1, 1).mean() for response in responses])
     assert float(alphas[risks.argmin()]) == pytest.approx(float(1 - 1 / y[:100].square().mean()), abs=0.002)
 
@@ -145,8 +145,8 @@ def test_the_best_linear_shrinkage_is_found():
 def test_the_divergence_of_soft_thresholding_is_the_share_kept():
     y, probe = X + normal(1), normal(2)
     for response in (
-        divergence.exact(lambda v: functional.softshrink(v, 2), y, probe),
-        divergence.finite_difference(lambda v: functional.softshrink(v, 2), y, probe, 0.01),
+        divergence.estimate_by_autodiff(lambda v: functional.softshrink(v, 2), y, probe),
+        divergence.estimate_by_finite_difference(lambda v: functional.softshrink(v, 2), y, probe, 0.01),
     ):
         assert response.divergence.mean().item() == pytest.approx(float((y.abs() > 2).float().mean()), abs=0.005)
 
@@ -155,7 +155,7 @@ def test_split_speckle_is_independent_and_keeps_its_mean():
     rng = np.random.default_rng(0)
     y = torch.tensor(rng.gamma(2, 1 / 2, X.shape), dtype=torch.float32)
     shares = BatchNoise.from_models([[Speckle(1, 1, looks=2.0)]] * DRAWS).splits
-    first, second = gamma.split(y, shares, torch.Generator().manual_seed(0))
+    first, second = gamma.split_speckle(y, shares, torch.Generator().manual_seed(0))
     assert [float(first.var()), float(second.var())] == pytest.approx([1 / 1.6, 1 / 0.4], rel=0.05)
     assert [float(first.mean()), float(second.mean())] == pytest.approx([1, 1], abs=0.01)
     assert abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.01

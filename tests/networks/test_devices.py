@@ -25,7 +25,7 @@ from napari_esure.data.channel import Channel
 from napari_esure.data.context import Context, Neighbourhood
 from napari_esure.data.motion import Motion
 from napari_esure.events import run_task
-from napari_esure.inference.pipeline import in_batches, restore_batch
+from napari_esure.inference.pipeline import gather_batches, restore_batch
 from napari_esure.inference.predictor import Predictor
 from napari_esure.networks.model import starting_model
 from napari_esure.noise.batch import BatchNoise
@@ -92,10 +92,10 @@ def test_a_training_step_stays_on_its_device(kind, kernels, monkeypatch):
     )
     on_cpu = torch.Generator()
     monkeypatch.setattr(torch, "Generator", lambda device: on_cpu)  # the meta device has none
-    take_step = trainer.Trainer(fit.denoiser.model, patches, loss_function, seed=0)._new_step(2)
+    take_step = trainer.Trainer(fit.denoiser.model, patches, loss_function, seed=0)._make_step(2)
     with Recording() as step:
         take_step()
-    batch = patches.held_out()
+    batch = patches.cut_held_out()
     assert (batch.neighbours is not None) == kind.endswith("stack")
     assert not (kind == "coloured" and batch.noise.white)
     assert "lift_fresh" not in step.operations  # a tensor made from a list, which has to be copied over
@@ -104,7 +104,7 @@ def test_a_training_step_stays_on_its_device(kind, kernels, monkeypatch):
     assert step.operations == on_mps
 
 
-def survey_with_everything(shape, axes, dtype="u2", register=False):
+def analysis_with_everything(shape, axes, dtype="u2", register=False):
     """Every kind of correction, a map of σ, and motion. The stack takes no memory."""
     stack = ne.Stack(np.broadcast_to(np.ones((), dtype), shape), axes, extras={"nodata": 0})
     noise, plane = PoissonGaussian(100.0, 10.0, gain=1.0), np.ones(shape[-2:])
@@ -125,14 +125,14 @@ def survey_with_everything(shape, axes, dtype="u2", register=False):
 def restore_on_meta(analysis, **delivery):
     predictor = Predictor(starting_model("unet", 1).to("meta"), analysis, **delivery)
     with Recording() as recording:
-        for batch in in_batches(predictor.parts()):
+        for batch in gather_batches(predictor.parts()):
             assert restore_batch(batch)[0].result.is_meta
     return recording
 
 
 @pytest.mark.parametrize("axes", ["QYX", "TYX"])
 def test_restoring_stays_on_its_device(axes, kernels):
-    analysis = survey_with_everything((70, 60, 50), axes, register=axes == "TYX")
+    analysis = analysis_with_everything((70, 60, 50), axes, register=axes == "TYX")
     recording = restore_on_meta(analysis, passes=2, strength=0.5, with_residual=True)
     assert torch.float64 not in recording.dtypes
     on_mps = {name for name in recording.operations if any(k == "MPS" or "Composite" in k for k in kernels(name))}
@@ -141,7 +141,7 @@ def test_restoring_stays_on_its_device(axes, kernels):
 
 @pytest.mark.parametrize(("axes", "most"), [("QYX", 100), ("TYX", 500)])
 def test_a_gpu_restores_a_megapixel_in_few_operations(axes, most):
-    analysis = survey_with_everything((128, 512, 512), axes)
+    analysis = analysis_with_everything((128, 512, 512), axes)
     outliers = tuple(each for each in analysis.channel.corrections if each.fills)
     analysis = replace(analysis, channel=replace(analysis.channel, corrections=outliers))
     assert restore_on_meta(analysis).count < most * analysis.channel.pixels / 1e6

@@ -130,7 +130,7 @@ def test_a_runaway_is_recovered_or_named(noisy, monkeypatch):
             step(loop)
             if not steps or loop.taken - 1 in steps:
                 loop.step.model.ends.noise.weight.data.fill_(np.nan)
-                loop.step.average.ends.noise.weight.fill_(np.nan)
+                loop.step.ema_model.ends.noise.weight.fill_(np.nan)
 
         return poisoned
 
@@ -164,9 +164,9 @@ def test_counts_are_thinned_and_photons_that_a_camera_resolves_are_blurred():
     assert isinstance(begun(counts)._trainer.loss_function, ThinningLoss)
     loop = begun(white(counts, 0.1))._trainer
     assert isinstance(loop.loss_function, ESureLoss)
-    batch = loop.patches.held_out()
-    given = loop.loss_function.input(batch, torch.Generator().manual_seed(0))
-    assert float((given.size / batch.noise.gain).min()) > 0.45  # photons
+    batch = loop.patches.cut_held_out()
+    given = loop.loss_function.make_input(batch, torch.Generator().manual_seed(0))
+    assert float((given.added_std / batch.noise.gain).min()) > 0.45  # photons
 
 
 def test_correlated_noise_is_trained_on_more_warily_unless_it_was_given(clean):

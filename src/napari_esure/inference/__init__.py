@@ -1,1 +1,1 @@
-"""From weights to a result and its error."""
+"""Applying a trained model to a stack of any size, block by block. Begin with `pipeline.py`."""

@@ -1,4 +1,8 @@
-"""How much is restored at once. The sizes change the time and the memory, but not the pixels."""
+"""Choosing how much of a stack is restored at once, to suit the device.
+
+Large planes are cut into tiles, and a block is one tile of one or more planes. The sizes change the time and the
+memory, but the pixels only by rounding.
+"""
 
 from __future__ import annotations
 
@@ -7,41 +11,52 @@ from dataclasses import dataclass
 
 import torch
 
-from napari_esure.networks.devices import total_memory
+from napari_esure.networks.devices import get_total_memory
 from napari_esure.settings import Network
 
-HALO = 96  # pixels: all that the U-Net sees around one; the steps before and after it add only what it hardly sees
-MIN_SIDE = 128  # pixels; if memory runs out even with such tiles, that is an error
+# The margin, in pixels, that is read around each tile so that tiles leave no seams. It covers the U-Net's receptive
+# field. The steps before and after the U-Net reach further, but with hardly any effect.
+HALO = 96
+MIN_TILE_SIDE = 128  # pixels; if memory runs out even with such tiles, that is an error
 
-# Bytes for each pixel of a block, at the peak of the network's layers or of the context's.
-UNET_BYTES = 600
-CONTEXT_BYTES = 1700  # a tile with a context also keeps some 140 planes, which take as much again
-DNCNN_BYTES = 3750
+# The peak memory for each pixel of a block, in bytes. The context is the neighbouring planes that help to restore one.
+UNET_BYTES_PER_PIXEL = 600
+CONTEXT_BYTES_PER_PIXEL = 1700  # for the U-Net with a context; some 140 planes that are kept take as much again
+DNCNN_BYTES_PER_PIXEL = 3750  # with or without a context
 
-CPU_TILE_BYTES = 10**9  # a large tile wastes less on its halo; each lane of threads holds one
+CPU_TILE_BYTES = 10**9  # a larger tile wastes less time on its halo, but each worker thread holds one
 CPU_BLOCK_PIXELS = 2**17  # small planes are gathered up to this, which keeps a layer's features in the cache
 GPU_MEMORY_FRACTION = 1 / 4  # for one block, since others are being read and copied back meanwhile
-MAX_GPU_BLOCK_PIXELS = 2**25  # a judgement: the time to launch its kernels no longer counts
+MAX_GPU_BLOCK_PIXELS = 2**25  # a larger block gains nothing, since the time to launch kernels no longer counts
 
 
 @dataclass(frozen=True)
 class BlockSize:
-    """The longest `side` of a tile, and the `pixels` up to which planes of one are gathered into a block."""
+    """The limits on what is restored at once.
+
+    Attributes
+    ----------
+    side : int
+        The longest side of a tile, in pixels.
+    pixels : int
+        The number of pixels up to which several planes of a tile are gathered into one block.
+    """
 
     side: int
     pixels: int
 
     @classmethod
     def for_device(cls, device: torch.device, network: Network, has_context: bool) -> BlockSize:
-        """Return the size that suits a device's memory, or a processor's cache."""
-        bytes_a_pixel = CONTEXT_BYTES if has_context else UNET_BYTES
+        """Return the size that suits a GPU's memory, or a processor's cache."""
+        bytes_per_pixel = CONTEXT_BYTES_PER_PIXEL if has_context else UNET_BYTES_PER_PIXEL
         if network != "unet":
-            bytes_a_pixel = DNCNN_BYTES
+            bytes_per_pixel = DNCNN_BYTES_PER_PIXEL
         if device.type == "cpu":
-            return cls(math.isqrt(CPU_TILE_BYTES // bytes_a_pixel), CPU_BLOCK_PIXELS)
-        pixels = min(int(GPU_MEMORY_FRACTION * total_memory(device) / bytes_a_pixel), MAX_GPU_BLOCK_PIXELS)
-        return cls(max(math.isqrt(pixels // 2 if has_context else pixels), MIN_SIDE), pixels)
+            return cls(side=math.isqrt(CPU_TILE_BYTES // bytes_per_pixel), pixels=CPU_BLOCK_PIXELS)
+        pixels = min(int(GPU_MEMORY_FRACTION * get_total_memory(device) / bytes_per_pixel), MAX_GPU_BLOCK_PIXELS)
+        tile_pixels = pixels // 2 if has_context else pixels  # to leave room for the planes that are kept
+        return cls(side=max(math.isqrt(tile_pixels), MIN_TILE_SIDE), pixels=pixels)
 
     def shrink(self) -> BlockSize:
-        """Return the size to try after memory has run out."""
-        return BlockSize(max(self.side // 2, MIN_SIDE), self.pixels // 4)
+        """Return the size to try after memory has run out, which has a quarter of the area."""
+        return BlockSize(side=max(self.side // 2, MIN_TILE_SIDE), pixels=self.pixels // 4)

@@ -1,9 +1,14 @@
-"""The first stage of restoring: a block of planes is read, copied to the device as it is stored, and corrected."""
+"""The first stage of restoring: reading a block, which is one box of some planes of a channel.
+
+The samples are copied to the device as they are stored, and all else is done there. They are decoded into components
+(one if grey, two if complex, three if RGB), and corrected for faults of the detector, such as hot pixels. Then they are
+put in standard units, in which the noise's standard deviation σ is 1 at the mean brightness.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from weakref import WeakKeyDictionary
 
@@ -19,11 +24,15 @@ from napari_esure.data.stack import Box, Stack
 from napari_esure.data.validity import inpaint
 from napari_esure.noise.batch import BatchNoise
 
-FLOAT32_SIGMAS = (1e-9, 1e9)  # in the data's units; corrections square values that are up to 1e9 σ
-FAINT_OUTLIER = 10  # σ; an empirical bound on the tail of an sCMOS sensor's read noise
+# The range of σ, in the data's units, for which a block is corrected in float32. The corrections square values of up to
+# 1e9 σ, and outside this range those squares could overflow or underflow.
+MIN_FLOAT32_SIGMA = 1e-9
+MAX_FLOAT32_SIGMA = 1e9
+# An outlier under this many σ is taken for the tail of an sCMOS sensor's read noise, and not for a fault. Empirical.
+MAX_FAINT_OUTLIER = 10
 
-# One lane at a time reads a stack, since a user's array need not be safe for threads.
-_READING: WeakKeyDictionary[Stack, threading.Lock] = WeakKeyDictionary()
+# One thread at a time reads a stack, since a user's array need not be safe for threads.
+_READ_LOCKS: WeakKeyDictionary[Stack, threading.Lock] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -35,13 +44,13 @@ class Block:
     stored
         The samples as the stack holds them.
     standard
-        The corrected planes in standard units, with their holes filled.
+        The corrected planes in standard units, with their invalid pixels inpainted.
     invalid
-        Which pixels are blank. It has one component.
+        Which pixels hold no measurement, such as NaN or padding. It has one component.
     removed
         What was taken off the outliers, in standard units.
     values
-        The corrected planes in the data's units, only where float32 cannot hold the result.
+        The corrected planes in the data's units, if the result needs double precision; otherwise None.
     """
 
     stored: Tensor
@@ -55,55 +64,58 @@ class Block:
         """Return one block with the planes of all."""
         if len(blocks) == 1:
             return blocks[0]
-        return cls(*map(torch.cat, zip(*(block._tensors() for block in blocks), strict=True)))
+        by_field = zip(*[block._list_tensors() for block in blocks], strict=True)
+        return cls(*[torch.cat(tensors) for tensors in by_field])
 
     @property
     def flux(self) -> Tensor:
-        """What a result must conserve. Faint outliers are the tail of a noise whose mean is zero, so they count."""
-        return self.standard + self.removed.where(self.removed.abs() < FAINT_OUTLIER, 0)
+        """The planes whose local sums the result must keep.
+
+        Faint outliers are the tail of a noise whose mean is zero, so they are put back.
+        """
+        return self.standard + self.removed.where(self.removed.abs() < MAX_FAINT_OUTLIER, 0)
 
     def split(self) -> list[Block]:
         """Return a block for each plane."""
-        return [Block(*plane) for plane in zip(*(tensor.split(1) for tensor in self._tensors()), strict=True)]
+        by_plane = zip(*[tensor.split(1) for tensor in self._list_tensors()], strict=True)
+        return [Block(*tensors) for tensors in by_plane]
 
     def crop(self, box: Box) -> Block:
-        """Return a part of each plane."""
-        return self._map(lambda tensor: tensor[..., *box])
+        """Return a box of each plane, whose position is given relative to the block."""
+        return Block(*[tensor[..., *box] for tensor in self._list_tensors()])
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> Block:
-        return Block(*map(change, self._tensors()))
-
-    def _tensors(self) -> list[Tensor]:
-        tensors = (getattr(self, each.name) for each in fields(self))
+    def _list_tensors(self) -> list[Tensor]:
+        """Return the fields in order, without `values` if that is None."""
+        tensors = [getattr(self, field.name) for field in fields(self)]
         return [tensor for tensor in tensors if tensor is not None]
 
 
 def read_block(analysis: ChannelAnalysis, indices: Sequence[Index], box: Box, device: torch.device) -> Block:
     """Read a box of some planes, and correct it on the device."""
     channel = analysis.channel
-    outer = channel.with_margins(box)
-    stored = read_stored(analysis, indices, outer, device)
+    window = channel.with_margins(box)  # the corrections look at the pixels around each one
+    stored = read_stored(analysis, indices, window, device)
     planes = channel.correct(indices, decode(analysis, stored), box)
     standard = inpaint(analysis.to_standard(planes.values), planes.invalid).to(device)
-    removed = standard.new_zeros(()).expand_as(standard)
+    removed = standard.new_zeros(()).expand_as(standard)  # zeros that take no memory
     if any(step.correction.fills for step in planes.steps):
         removed = analysis.change_to_standard(planes.removed).to(device)
     return Block(
-        stored[..., *relative_box(box, outer)],
-        standard,
-        planes.invalid[:, None].to(device),
-        removed,
-        planes.values if channel.needs_double else None,
+        stored=stored[..., *relative_box(box, window)],
+        standard=standard,
+        invalid=planes.invalid[:, None].to(device),
+        removed=removed,
+        values=planes.values if channel.needs_double else None,
     )
 
 
 def read_stored(analysis: ChannelAnalysis, indices: Sequence[Index], box: Box, device: torch.device) -> Tensor:
     """Return the samples of some planes as they are stored, on the device where they are corrected."""
-    with _READING.setdefault(analysis.channel.stack, threading.Lock()):
+    with _READ_LOCKS.setdefault(analysis.channel.stack, threading.Lock()):
         samples = analysis.channel.read_stored(indices, box)
-    if device.type == "mps" and _needs_float64(analysis):  # which MPS lacks
+    if device.type == "mps" and _needs_float64(analysis):  # MPS has no float64
         device = torch.device("cpu")
-    elif device.type == "mps" and samples.dtype == np.uint16:  # which it lacks before torch 2.9
+    elif device.type == "mps" and samples.dtype == np.uint16:  # nor has it uint16, before torch 2.9
         samples = samples.astype(np.float32)
     stored: Tensor = to_device(samples, device)
     return stored
@@ -114,17 +126,19 @@ def decode(analysis: ChannelAnalysis, stored: Tensor) -> Tensor:
     stack = analysis.channel.stack
     dtype = torch.float64 if _needs_float64(analysis) else torch.float32
     samples = stored.to(dtype.to_complex() if stored.is_complex() else dtype)
-    if (nodata := stack.extras.get("nodata")) is not None:
+    nodata = stack.extras.get("nodata")  # the value by which the file marks missing pixels
+    if nodata is not None:
         with np.errstate(over="ignore"):
             mark = np.result_type(stack.dtype, np.float32).type(nodata).item()  # rounded as the samples were
-        if may_have(is_marked := samples == mark):
+        is_marked = samples == mark
+        if may_have(is_marked):
             samples = samples.masked_fill(is_marked, np.nan)
     planes: Tensor = analysis.channel.encoding.decode(samples)
     return planes
 
 
 def crop_noise(analysis: ChannelAnalysis, noise: BatchNoise, box: Box) -> BatchNoise:
-    """Return a channel's noise with any map of σ over a box."""
+    """Return a channel's noise within a box. It differs from `noise` only if σ varies over the plane."""
     if analysis.noise_map is None:
         return noise
     return noise.with_map(to_device(analysis.noise_map.at(box)[None], noise.kernel.device))
@@ -133,7 +147,6 @@ def crop_noise(analysis: ChannelAnalysis, noise: BatchNoise, box: Box) -> BatchN
 def _needs_float64(analysis: ChannelAnalysis) -> bool:
     """Return whether float32 would round the stored values, or could not hold their squares."""
     channel = analysis.channel
-    low, high = FLOAT32_SIGMAS
-    is_in_range = all(low < model.sigma < high for model in analysis.noise)
+    is_in_range = all(MIN_FLOAT32_SIGMA < model.sigma < MAX_FLOAT32_SIGMA for model in analysis.noise)
     is_exact = np.can_cast(channel.stack.dtype, np.complex64) and channel.encoding.is_linear
     return channel.needs_double or not (is_in_range and is_exact)

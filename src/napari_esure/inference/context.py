@@ -1,10 +1,13 @@
-"""Reading blocks together with their context: the nearest planes, and means over spans of farther ones.
+"""Reading blocks of planes together with their context, for training and restoring alike.
 
-Each plane is read and corrected once, and is kept while it lies within the spans' edges. Only the sample of planes in
-the farthest span is read beforehand too, if the stack is too large to keep.
+The context of a plane is what the other planes along time or depth add to it. It has a fixed number of slots: the
+`NEAREST` planes one by one, and then means over spans, which are runs of farther planes.
 
-Where there is motion, the sums are of registered planes, and are shifted back onto each plane. That is never
-interpolated, so its noise stays as it was measured.
+Each plane is read and corrected once, and is kept while it lies within the spans' edges. The farthest spans are a
+sample of the whole stack, and only their planes are read twice, if the stack is too large to keep.
+
+Where there is motion, the sums are of registered planes, and are shifted back onto each plane. The plane itself is
+never interpolated, so its noise stays as it was measured.
 """
 
 import threading
@@ -28,25 +31,30 @@ from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.parallel import MAX_WORKERS
 from napari_esure.noise.batch import BatchNoise
 
-KEPT_VALUES = 2**24  # about 200 MB; up to so many, even the planes that no span's edge is near are kept
-ROOM_TO_MOVE = 40  # pixels; after a longer drift the sums are made anew, so that their size is bounded
-READ_AHEAD = 1.25  # blocks are read at once, so that one takes its nearest planes and its margins along
-MIN_SUMMED_LOT = 10  # planes; as many cross the edges of the spans at each step
-MAX_RESOLVED = 2**24  # σ; float32 no longer resolves the noise of a larger value
-MAX_SUMMED = 2**16  # σ; a sum would keep a trace of a larger value, which has no need of a far context
+# Memory and speed.
+MAX_KEPT_VALUES = 2**24  # pixels times components, about 200 MB; up to this, no plane that was read is dropped
+DRIFT_MARGIN = 40  # pixels around a box that the sums cover; after a longer drift they are made anew
+READ_AHEAD = 1.25  # blocks' worth of pixels are read at once, so that a block's nearest planes and margins come along
+MIN_SUMMED_CHUNK = 10  # planes that are added to the sums at once; this many cross the spans' edges at each step
+
+# Limits of float32, in standard deviations of the noise.
+MAX_RESOLVED_VALUE = 2**24  # the noise of a larger value is lost in rounding, so it is left out of every context
+MAX_SUMMED_VALUE = 2**16  # a larger value would leave a trace in a running sum, and has no need of far planes
 
 
 class BlockReader:
-    """Reads blocks of one channel, with their context if it has one. Any thread may call it.
+    """A reader of blocks of one channel, with their context if the channel has one. Any thread may call it.
 
     It gives the same pixels in any order, but is quick only from some planes to the next, in one box.
 
     Parameters
     ----------
+    analysis : ChannelAnalysis
+        The channel, with its corrections and its kind of context.
     noise : BatchNoise
-        The channel's, on the device that the blocks are wanted on.
+        The channel's noise, on the device that the blocks are wanted on.
     pixels : int
-        About how many are read at once for the context.
+        About how many pixels of the context are read at once.
     """
 
     def __init__(self, analysis: ChannelAnalysis, noise: BatchNoise, pixels: int) -> None:
@@ -54,28 +62,32 @@ class BlockReader:
         self._noise = noise
         self._pixels = pixels
         self._lock = threading.Lock()
-        self._line: _Line | None = None
+        self._line: _LineCache | None = None
 
     def read(self, indices: Sequence[Index], box: Box) -> tuple[Block, Neighbours | None]:
-        """Return a box of some planes, and their context. They may differ only along the context's axis."""
+        """Return a box of some planes, and their context. The indices may differ only along the context's axis."""
         context = self._analysis.context
         if not isinstance(context, Neighbourhood):
             return read_block(self._analysis, indices, box, self._noise.kernel.device), None
         with self._lock:
-            if self._line is None or not self._line.holds(indices, box):
-                self._line = _Line(self._analysis, context, self._noise, indices, box, self._pixels)
+            if self._line is None or not self._line.covers(indices, box):
+                self._line = _LineCache(self._analysis, context, self._noise, indices, box, self._pixels)
             return self._line.read([index[context.axis] for index in indices])
 
 
-class _Plane(NamedTuple):
-    """A registered plane in standard units, as (component, y, x)."""
+class _RegisteredPlane(NamedTuple):
+    """A plane without its motion and in standard units, or several such planes along a further first axis."""
 
-    values: Tensor  # finite, even where they are not known
-    is_known: Tensor
+    values: Tensor  # component, y, x; finite even where they are invalid
+    is_valid: Tensor  # 1, y, x
 
 
-class _Line:
-    """One box of the planes along the context's axis, each known by its place along that."""
+class _LineCache:
+    """The planes and running sums that are kept for one box of one line.
+
+    A line is a series of planes that differ only along the context's axis, such as the frames of one slice. Each is
+    known by its position along that axis.
+    """
 
     def __init__(
         self,
@@ -88,155 +100,177 @@ class _Line:
     ) -> None:
         self._analysis = analysis
         self._context = context
-        self._first = replace_coordinate(indices[0], context.axis, 0)
+        self._first_index = replace_coordinate(indices[0], context.axis, 0)
         self._box = box
-        self._registered_box = box
+        self._registered_box = box  # the part of the registered planes that is kept
         if context.motion is not None:
-            roomy = pad_box(self._reach_of(indices), (ROOM_TO_MOVE, ROOM_TO_MOVE))
-            self._registered_box = intersect_boxes(roomy, context.motion.around(box))
+            with_margin = pad_box(self._find_registered_box(indices), (DRIFT_MARGIN, DRIFT_MARGIN))
+            self._registered_box = intersect_boxes(with_margin, context.motion.around(box))
         self._noise = crop_noise(analysis, noise, self._registered_box)
 
         components = analysis.channel.encoding.components
-        zeros = noise.kernel.new_zeros(SLOTS - NEAREST, components + 1, *box_shape(self._registered_box))
-        self._lot = max(int(READ_AHEAD * pixels / zeros[0, 0].numel()), 1)
-        self._max_kept = KEPT_VALUES // zeros[0, :-1].numel()
-        self._sums = RunningSums(zeros, max(self._lot, MIN_SUMMED_LOT))
-        self._absent = _Plane(zeros[0, :-1].clone(), zeros[0, -1:].bool())
-        self._current = range(0)
-        self._blocks: dict[int, Block] = {}  # of the planes that were read as context, and are yet to be restored
-        self._planes: dict[int, _Plane] = {}
-        self._is_summed: dict[int, Tensor] = {}
+        height, width = box_shape(self._registered_box)
+        zeros = noise.kernel.new_zeros(SLOTS - NEAREST, components + 1, height, width)
+        self._chunk_planes = max(int(READ_AHEAD * pixels / (height * width)), 1)
+        self._max_kept_planes = MAX_KEPT_VALUES // (components * height * width)
+        self._sums = RunningSums(zeros, max(self._chunk_planes, MIN_SUMMED_CHUNK))
+        self._absent = _RegisteredPlane(zeros[0, :-1].clone(), zeros[0, -1:].bool())  # for an empty slot
+        self._current = range(0)  # the positions that were last asked for
 
-    def holds(self, indices: Sequence[Index], box: Box) -> bool:
+        # What is kept, by position.
+        self._blocks: dict[int, Block] = {}  # the planes that were read as context, and are yet to be restored
+        self._planes: dict[int, _RegisteredPlane] = {}
+        self._is_summed: dict[int, Tensor] = {}  # which of a plane's pixels go into the sums
+
+    def covers(self, indices: Sequence[Index], box: Box) -> bool:
         """Return whether it can give a box of these planes."""
-        if box != self._box or replace_coordinate(indices[0], self._context.axis, 0) != self._first:
+        if box != self._box or replace_coordinate(indices[0], self._context.axis, 0) != self._first_index:
             return False
-        needed = self._reach_of(indices)
+        needed = self._find_registered_box(indices)
         return intersect_boxes(needed, self._registered_box) == needed
 
-    def read(self, places: list[int]) -> tuple[Block, Neighbours]:
-        """Return the planes at some places, and the means of their spans."""
+    def read(self, positions: list[int]) -> tuple[Block, Neighbours]:
+        """Return the planes at some positions, and their context."""
         channel = self._analysis.channel
         motion = self._context.motion
-        self._current = range(min(places), max(places) + 1)
-        spans = [self._context.spans_in(channel, index) for index in self._indices(places)]
-        beside = [span[0] if span else None for own in spans for span in own[:NEAREST]]
-        self._load([*(place for place in places if place not in self._blocks), *self._missing(beside)])
-        block = Block.join([self._blocks.pop(place) for place in places])
+        self._current = range(min(positions), max(positions) + 1)
+        spans = [self._context.spans_in(channel, index) for index in self._to_indices(positions)]
+        nearest_positions = [span[0] if span else None for plane_spans in spans for span in plane_spans[:NEAREST]]
+        unread = [position for position in positions if position not in self._blocks]
+        self._load(unread + self._find_missing(nearest_positions))
+        block = Block.join([self._blocks.pop(position) for position in positions])
 
-        nearest = self._stack_nearest(places, beside)
-        farther = self._sums.over([own[NEAREST:] for own in spans], self._stack_without_jumps)
+        nearest = self._stack_nearest(positions, nearest_positions)
+        far_sums = self._sums.compute([plane_spans[NEAREST:] for plane_spans in spans], self._stack_without_jumps)
         self._forget_distant_planes()
         if motion is not None:
-            shifts = -motion.of_planes(channel, self._indices(places))
-            nearest = _means(resample(_weighted(*nearest), self._registered_box, self._box, shifts))
-            farther = resample(farther, self._registered_box, self._box, shifts)
-        return block, Neighbours(*(torch.cat(parts, 1) for parts in zip(nearest, _means(farther), strict=True)))
+            shifts = -motion.of_planes(channel, self._to_indices(positions))
+            nearest = _to_means(
+                resample(_to_sums(nearest.planes, nearest.counts), self._registered_box, self._box, shifts)
+            )
+            far_sums = resample(far_sums, self._registered_box, self._box, shifts)
+        far = _to_means(far_sums)
+        planes = torch.cat([nearest.planes, far.planes], 1)
+        counts = torch.cat([nearest.counts, far.counts], 1)
+        return block, Neighbours(planes, counts)
 
-    def _stack_nearest(self, places: list[int], beside: Sequence[int | None]) -> Neighbours:
-        """Return the planes `beside` each of some others."""
-        values, is_known = (each.unflatten(0, (len(places), NEAREST)) for each in self._stack(beside))
-        own = self._stack(places).values
+    def _stack_nearest(self, positions: list[int], nearest_positions: Sequence[int | None]) -> Neighbours:
+        """Return the first slots of some planes' context. `nearest_positions` lists `NEAREST` for each plane."""
+        nearest = self._stack(nearest_positions)
+        values = nearest.values.unflatten(0, (len(positions), NEAREST))
+        is_valid = nearest.is_valid.unflatten(0, (len(positions), NEAREST))
+        own = self._stack(positions).values
         # A frame that was saved twice tells nothing.
         is_different = (values - own[:, None]).abs_().amax((2, 3, 4), keepdim=True) > 0
-        return Neighbours(values, _as_weights(is_known).mul_(is_different.float()))
+        return Neighbours(values, _to_weights(is_valid).mul_(is_different.float()))
 
-    def _stack_without_jumps(self, places: list[int]) -> Tensor:
-        """Return planes as they are summed, weighted, as (plane, component + 1, y, x)."""
+    def _stack_without_jumps(self, positions: list[int]) -> Tensor:
+        """Return planes as they are summed, in the form of `_to_sums`. Sudden changes get the weight 0."""
         stride = self._context.stride
-        if new := [place for place in places if place not in self._is_summed]:
-            earlier = [place - stride if place >= stride else place + stride for place in new]
-            self._load(self._missing(new + earlier))
+        new = [position for position in positions if position not in self._is_summed]
+        if new:
+            # The first plane has none before it, so it is compared with the next.
+            earlier = [position - stride if position >= stride else position + stride for position in new]
+            self._load(self._find_missing(new + earlier))
             now = self._stack(new)
             before = self._stack(earlier)
-            jumps = find_jumps(now.values, before.values, now.is_known & before.is_known, self._noise)
-            is_summed = now.is_known & ~jumps & (now.values.abs().amax(1, keepdim=True) < MAX_SUMMED)
+            jumps = find_jumps(now.values, before.values, now.is_valid & before.is_valid, self._noise)
+            is_summed = now.is_valid & ~jumps & (now.values.abs().amax(1, keepdim=True) < MAX_SUMMED_VALUE)
             self._is_summed.update(zip(new, is_summed, strict=True))
-        is_summed = torch.stack([self._is_summed[place] for place in places])
-        weighted = _weighted(torch.stack([plane.values for plane in self._get(places)]), _as_weights(is_summed))
+        is_summed = torch.stack([self._is_summed[position] for position in positions])
+        values = torch.stack([plane.values for plane in self._fetch(positions)])
+        sums = _to_sums(values, _to_weights(is_summed))
         self._forget_distant_planes()
-        return weighted
+        return sums
 
-    def _stack(self, places: Sequence[int | None]) -> _Plane:
+    def _stack(self, positions: Sequence[int | None]) -> _RegisteredPlane:
         """Return registered planes along a new first axis."""
-        return _Plane(*map(torch.stack, zip(*self._get(places), strict=True)))
+        planes = self._fetch(positions)
+        values = torch.stack([plane.values for plane in planes])
+        is_valid = torch.stack([plane.is_valid for plane in planes])
+        return _RegisteredPlane(values, is_valid)
 
-    def _get(self, places: Sequence[int | None]) -> list[_Plane]:
-        """Return registered planes, and read those that are not at hand."""
-        self._load(self._missing(places))
-        return [self._absent if place is None else self._planes[place] for place in places]
+    def _fetch(self, positions: Sequence[int | None]) -> list[_RegisteredPlane]:
+        """Return registered planes, and read those that are not kept. The position None gives an invalid plane."""
+        self._load(self._find_missing(positions))
+        return [self._absent if position is None else self._planes[position] for position in positions]
 
-    def _missing(self, places: Iterable[int | None]) -> list[int]:
-        return [place for place in places if place is not None and place not in self._planes]
+    def _find_missing(self, positions: Iterable[int | None]) -> list[int]:
+        return [position for position in positions if position is not None and position not in self._planes]
 
-    def _load(self, places: Iterable[int]) -> None:
+    def _load(self, positions: Iterable[int]) -> None:
+        ordered = sorted(set(positions))
+        for start in range(0, len(ordered), self._chunk_planes):
+            self._load_chunk(ordered[start : start + self._chunk_planes])
+
+    def _load_chunk(self, positions: list[int]) -> None:
+        """Read some planes, and keep each twice: as a block to be restored, and registered to serve as context."""
         channel = self._analysis.channel
         motion = self._context.motion
-        ordered = sorted(set(places))
-        for start in range(0, len(ordered), self._lot):
-            lot = ordered[start : start + self._lot]
-            indices = self._indices(lot)
-            held = self._box
-            if motion is not None:
-                shifts = motion.of_planes(channel, indices)
-                held = enclose_boxes(held, clip_box(find_source_box(self._registered_box, shifts), channel.plane_shape))
-            block = read_block(self._analysis, indices, held, self._absent.values.device)
-            self._blocks.update(zip(lot, block.crop(relative_box(self._box, held)).split(), strict=True))
+        indices = self._to_indices(positions)
+        window = self._box
+        if motion is not None:
+            shifts = motion.of_planes(channel, indices)
+            window = enclose_boxes(window, clip_box(find_source_box(self._registered_box, shifts), channel.plane_shape))
+        block = read_block(self._analysis, indices, window, self._absent.values.device)
+        self._blocks.update(zip(positions, block.crop(relative_box(self._box, window)).split(), strict=True))
 
-            values = block.standard
-            is_unresolved = ~(values.abs().amax(1, keepdim=True) < MAX_RESOLVED)
-            if may_have(is_unresolved):
-                values = values.masked_fill(is_unresolved, 0)
-            is_known = ~(block.invalid | is_unresolved)
-            if motion is not None:
-                sums = resample(_weighted(values, _as_weights(is_known)), held, self._registered_box, shifts)
-                values, counts = _means(sums)
-                is_known = counts > 0
-            self._planes.update(zip(lot, map(_Plane, values, is_known), strict=True))
+        values = block.standard
+        is_unresolved = ~(values.abs().amax(1, keepdim=True) < MAX_RESOLVED_VALUE)  # which includes NaN
+        if may_have(is_unresolved):
+            values = values.masked_fill(is_unresolved, 0)
+        is_valid = ~(block.invalid | is_unresolved)
+        if motion is not None:
+            sums = resample(_to_sums(values, _to_weights(is_valid)), window, self._registered_box, shifts)
+            values, counts = _to_means(sums)
+            is_valid = counts > 0
+        self._planes.update(zip(positions, map(_RegisteredPlane, values, is_valid), strict=True))
 
     def _forget_distant_planes(self) -> None:
-        """Keep what the next blocks need, which lanes may ask for a little out of turn."""
-        stride = self._context.stride
-        first = self._current.start
-        last = self._current.stop + MAX_WORKERS * len(self._current)
-        reach = min(DISTANCES[-1] * stride, self._context.reach) + stride
-        earliest = first - len(self._current)
-        self._blocks = {place: block for place, block in self._blocks.items() if place >= first}
-        if len(self._planes) <= self._max_kept:
+        """Drop what the next blocks will not need. Worker threads may ask for those a little out of turn."""
+        current = self._current
+        self._blocks = {position: block for position, block in self._blocks.items() if position >= current.start}
+        if len(self._planes) <= self._max_kept_planes:
             return
-        # The marks of the far sample are small, and are wanted again when the spans come to its planes.
-        self._is_summed = {place: marks for place, marks in self._is_summed.items() if place >= earliest - reach}
-        for place in list(self._planes):
-            # At a stride, only some planes are summed. The others serve only as the nearest.
-            behind = reach if place % stride == 0 else (NEAREST // 2 + 1) * stride
-            if not earliest - behind <= place < last + reach:
-                del self._planes[place]
-                self._blocks.pop(place, None)
 
-    def _reach_of(self, indices: Sequence[Index]) -> Box:
-        """Return the part of the registered planes that is shifted onto the box of these."""
+        stride = self._context.stride
+        earliest = current.start - len(current)  # of the positions that may yet be asked for
+        latest = current.stop + MAX_WORKERS * len(current)
+        span_radius = min(DISTANCES[-1] * stride, self._context.reach) + stride
+        nearest_radius = (NEAREST // 2 + 1) * stride
+        # The masks of planes far ahead are small, and are wanted again when the nearer spans come to those planes.
+        self._is_summed = {
+            position: mask for position, mask in self._is_summed.items() if position >= earliest - span_radius
+        }
+        for position in list(self._planes):
+            # Only the planes at multiples of the stride are summed. The others serve only as the nearest.
+            radius_behind = span_radius if position % stride == 0 else nearest_radius
+            if not earliest - radius_behind <= position < latest + span_radius:
+                del self._planes[position]
+                self._blocks.pop(position, None)
+
+    def _find_registered_box(self, indices: Sequence[Index]) -> Box:
+        """Return the part of the registered planes that is shifted onto the box of these planes."""
         motion = self._context.motion
-        return (
-            self._box
-            if motion is None
-            else find_source_box(self._box, -motion.of_planes(self._analysis.channel, indices))
-        )
+        if motion is None:
+            return self._box
+        return find_source_box(self._box, -motion.of_planes(self._analysis.channel, indices))
 
-    def _indices(self, places: Sequence[int]) -> list[Index]:
-        return [replace_coordinate(self._first, self._context.axis, place) for place in places]
+    def _to_indices(self, positions: Sequence[int]) -> list[Index]:
+        return [replace_coordinate(self._first_index, self._context.axis, position) for position in positions]
 
 
-def _as_weights(marks: Tensor) -> Tensor:
-    """Return 1 where a pixel is marked, and else 0. Bytes are converted several times as quickly as booleans."""
-    return marks.view(torch.uint8).float()
+def _to_weights(mask: Tensor) -> Tensor:
+    """Return a boolean mask as ones and zeros. Bytes are converted several times as quickly as booleans."""
+    return mask.view(torch.uint8).float()
 
 
-def _weighted(values: Tensor, weights: Tensor) -> Tensor:
+def _to_sums(values: Tensor, weights: Tensor) -> Tensor:
     """Return planes times their weights, with those as a last component. They can then be added and interpolated."""
     return torch.cat([values * weights, weights], -3)
 
 
-def _means(sums: Tensor) -> Neighbours:
-    """Return the means and the counts of weighted planes. A count that is too small for a mean becomes 0."""
+def _to_means(sums: Tensor) -> Neighbours:
+    """Undo `_to_sums`, and return the means and the counts. A count that is too small for a mean becomes 0."""
     counts = sums[..., -1:, :, :]
     return Neighbours(sums[..., :-1, :, :] / counts.clamp(min=MIN_WEIGHT), torch.threshold(counts, MIN_WEIGHT, 0))

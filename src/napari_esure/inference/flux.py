@@ -1,4 +1,8 @@
-"""Conserving flux. A network that lowers the squared error may still lose or invent light, most of all in the dark."""
+"""Conserving flux, so that a region of the result has the same summed intensity as that region of the input.
+
+A network that lowers the squared error may still lose or invent light, most of all in the dark. So the local mean of
+the residual, which is the input less the result, is added back. The work is done on square cells of `GRID` pixels.
+"""
 
 import itertools
 import math
@@ -15,54 +19,83 @@ from napari_esure.noise.autocorrelation import correlation_area
 from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.model import NoiseModel
 
-NARROW_CELLS = 5  # of the grid, over which the residual is averaged twice; with fewer, more noise comes back
-WIDE_CELLS = 9  # the most that the halo of a tile allows
-MAX_CORRELATION_AREA = 3  # pixels; noise that is more correlated averages out too slowly over the narrow window
-CLASS_RATIO = 4.0  # cells are classed by their variance, in steps of this
-CLASSES = range(-4, 7)  # counted from that of the mean brightness
-DARKEST_SHARE = 0.02  # of the spread's square is added to the variance, so that light can return to a black region
+# The side of the square window over which the residual is averaged, twice in succession.
+NARROW_WINDOW_CELLS = 5  # the usual one; a narrower one lets more noise back into the result
+WIDE_WINDOW_CELLS = 9  # the widest that the overlap between tiles allows
+# The correlation area is the number of pixels that are worth one independent pixel. Above this one, the noise averages
+# out too slowly over the narrow window.
+MAX_CORRELATION_AREA = 3
+
+# Cells are put in classes by their noise's variance, which follows their brightness, and each class keeps its own flux.
+CLASS_RATIO = 4.0  # of the variances of adjacent classes
+CLASSES = range(-4, 7)  # powers of that ratio; class 0 has the variance of the mean brightness
+
+# This fraction of the squared `std`, which is positive even in the dark, is added to the variance. Without it, no light
+# could return to a black region.
+DARK_VARIANCE_FRACTION = 0.02
+VARIANCE_EPSILON = 1e-12  # keeps the logarithm of a variance, and the fit of an empty class, finite
 
 
 def window_cells(noise: NoiseModel, *, has_neighbours: bool = False) -> int:
-    """Return the width of the window over which flux is conserved, in cells of the grid.
+    """Return the side of the window over which flux is conserved, in cells.
 
-    The window gives some noise back. It is wide where that would show: beside the little that neighbouring planes
-    leave, or because the noise is correlated.
+    The window gives some noise back. So it is wide where that would show: if neighbouring planes help, which leave
+    very little noise, or if the noise is correlated.
     """
     if has_neighbours or correlation_area(noise.autocorrelation) > MAX_CORRELATION_AREA:
-        return WIDE_CELLS
-    return NARROW_CELLS
+        return WIDE_WINDOW_CELLS
+    return NARROW_WINDOW_CELLS
 
 
 def refit_flux(y: Tensor, restored: Tensor, noise: BatchNoise, cells: int, period: tuple[int, int] = (1, 1)) -> Tensor:
     """Return the result, with what its residual holds over some tens of pixels given back.
 
-    Regions of unlike brightness are balanced apart, so that a dim one takes no light from a bright one beside it; and
-    so are the colours of a mosaic whose `period` divides the grid. Within a region each pixel's part goes by its
-    variance, which for photons is its brightness.
+    Regions of unlike brightness are balanced apart, so that a dim one takes no light from a bright one beside it.
+    Within a region each pixel gets a part in proportion to its variance, which for Poisson noise is its brightness.
+
+    Parameters
+    ----------
+    y, restored : tensor of (plane, component, y, x)
+        The input and the network's result, in the units of `noise`. Their sides are multiples of `GRID`.
+    noise : BatchNoise
+        The input's noise.
+    cells : int
+        The side of the window, from `window_cells`.
+    period : tuple of two ints
+        The period of a sensor's colour mosaic, in pixels. If it divides `GRID`, each colour keeps its own flux.
     """
-    variance = noise.variance(restored) + DARKEST_SHARE * noise.std(restored).square()
-    rows, columns = (math.gcd(length, GRID) for length in period)
-    cell = GRID // rows, GRID // columns
+    variance = noise.variance(restored) + DARK_VARIANCE_FRACTION * noise.std(restored).square()
+    row_period = math.gcd(period[0], GRID)
+    column_period = math.gcd(period[1], GRID)
+    cell_shape = (GRID // row_period, GRID // column_period)  # in pixels of one colour
     result = restored.clone()
-    for row, column in itertools.product(range(rows), range(columns)):
-        phase = ..., slice(row, None, rows), slice(column, None, columns)
-        residual, weight = (functional.avg_pool2d(each[phase], cell) for each in (y - restored, variance))
-        gains = _gains(residual.flatten(0, 1)[:, None], weight.flatten(0, 1)[:, None], cells).unflatten(0, y.shape[:2])
-        # By weight, or a bright edge would get the gain of the dim cell beside it.
-        both = functional.interpolate(torch.cat([gains * weight, weight]), scale_factor=cell, mode="bilinear")
-        result[phase] += variance[phase] * torch.div(*both.chunk(2))
+    for row, column in itertools.product(range(row_period), range(column_period)):
+        colour = (..., slice(row, None, row_period), slice(column, None, column_period))
+        cell_residual = functional.avg_pool2d((y - restored)[colour], cell_shape)
+        cell_variance = functional.avg_pool2d(variance[colour], cell_shape)
+        amplitudes = _fit_cell_amplitudes(
+            cell_residual.flatten(0, 1)[:, None], cell_variance.flatten(0, 1)[:, None], cells
+        ).unflatten(0, y.shape[:2])
+        # The interpolation is weighted by variance, or a bright edge would get the amplitude of the dim cell beside it.
+        coarse = torch.cat([amplitudes * cell_variance, cell_variance])
+        weighted, weights = functional.interpolate(coarse, scale_factor=cell_shape, mode="bilinear").chunk(2)
+        result[colour] += variance[colour] * (weighted / weights)
     return result
 
 
-def _gains(residual: Tensor, variance: Tensor, cells: int) -> Tensor:
-    """Return what each cell gets for a unit of its variance. Every residual is handed out in full."""
-    variance = variance.clamp(min=1e-12)
-    place = (variance.log() / math.log(CLASS_RATIO)).clamp(CLASSES[0], CLASSES[-1])
+def _fit_cell_amplitudes(residual: Tensor, variance: Tensor, cells: int) -> Tensor:
+    """Return what each cell gets back for a unit of its variance, such that every residual is handed out in full.
+
+    The arguments are (image, 1, cell y, cell x), and the result is (image, cell y, cell x).
+    """
+    variance = variance.clamp(min=VARIANCE_EPSILON)
+    position = (variance.log() / math.log(CLASS_RATIO)).clamp(CLASSES[0], CLASSES[-1])
     classes = torch.arange(CLASSES.start, CLASSES.stop, device=variance.device)[:, None, None]
-    memberships = (1 - (place - classes).abs()).clamp(min=0)
+    # A cell belongs to the two classes that it lies between, with memberships that add up to 1.
+    memberships = (1 - (position - classes).abs()).clamp(min=0)
+
+    # A cell's residual is divided among the windows that hold it. Each window hands that to its cells of the class.
     window = partial(box_sums, side=cells)
-    windows_a_cell = window(torch.ones_like(residual))
-    amplitudes = fit_amplitude(residual / windows_a_cell, variance, memberships / variance, window, 1e-12)
-    gains: Tensor = (memberships * window(amplitudes)).sum(1)
-    return gains
+    windows_per_cell = window(torch.ones_like(residual))
+    amplitudes = fit_amplitude(residual / windows_per_cell, variance, memberships / variance, window, VARIANCE_EPSILON)
+    return (memberships * window(amplitudes)).sum(1)

@@ -1,6 +1,7 @@
-"""Where a plane differs sharply from the one before, as where a molecule blinks.
+"""Finding the pixels in which a plane of a movie differs sharply from the one before, as where a molecule blinks.
 
-That is left out of the spans' means. In them it would be too faint to notice, and show as a ghost in all other planes.
+`context.py` leaves such jumps out of its means over many neighbouring planes. In a mean a jump would be too faint for
+the network to reject, and it would show as a ghost in all the other planes.
 """
 
 import torch
@@ -9,18 +10,29 @@ from torch import Tensor
 from napari_esure.data.arrays import box_sums, dilate
 from napari_esure.noise.batch import BatchNoise
 
-BOX_SIDE = 5  # pixels, in which planes are compared; it suits a spot of σ 1.5 pixels
-MIN_Z_SCORE = 4.0  # a spot with a peak SNR of 4 gives 6.5, and noise passes this in one box of 16,000
-RIM_SIDE = 7  # pixels; it takes in the spot's rim
+BOX_SIDE = 5  # pixels, of the boxes whose means are compared; it suits a Gaussian spot of σ 1.5 pixels
+MIN_Z_SCORE = 4.0  # for a jump; a spot with a peak SNR of 4 gives 6.5, and noise passes this in one box of 16,000
+DILATION_SIDE = 7  # pixels; a square of this side is marked around each jump, which takes in the spot's rim
 
 
-def find_jumps(planes: Tensor, before: Tensor, is_known: Tensor, noise: BatchNoise) -> Tensor:
-    """Return where two sets of planes differ by more than noise, as (plane, 1, y, x).
+def find_jumps(planes: Tensor, before: Tensor, is_valid: Tensor, noise: BatchNoise) -> Tensor:
+    """Return where two sets of planes differ by more than their noise.
 
-    The planes are in standard units, and `is_known` marks the pixels that both hold.
+    Parameters
+    ----------
+    planes, before : tensor of (plane, component, y, x)
+        The planes, and the one before each, in the units of `noise`.
+    is_valid : boolean tensor of (plane, 1, y, x)
+        The pixels that are valid in both.
+    noise : BatchNoise
+        The noise of one plane.
+
+    Returns
+    -------
+    boolean tensor of (plane, 1, y, x)
+        The pixels in or near a jump of any component.
     """
-    now, then = box_sums(torch.stack([planes, before]) * (is_known / BOX_SIDE**2), BOX_SIDE)
-    variance = 2 * noise.std((now + then) / 2).square() * noise.variance_of_mean(BOX_SIDE)
-    is_jump = (now - then).square() > MIN_Z_SCORE**2 * variance
-    jumps: Tensor = dilate(is_jump.any(1, keepdim=True), RIM_SIDE)
-    return jumps
+    means, means_before = box_sums(torch.stack([planes, before]) * (is_valid / BOX_SIDE**2), BOX_SIDE)
+    difference_variance = 2 * noise.std((means + means_before) / 2).square() * noise.variance_of_mean(BOX_SIDE)
+    is_jump = (means - means_before).square() > MIN_Z_SCORE**2 * difference_variance
+    return dilate(is_jump.any(1, keepdim=True), DILATION_SIDE)

@@ -1,6 +1,9 @@
-"""The last stage of restoring: back to the data's units, registered if asked, and in the result's type.
+"""The last stage of restoring: turning the network's output into the result that the user gets.
 
-Tensors are (plane, component, y, x).
+The output is in standard units, in which the noise's standard deviation σ is 1 at the mean brightness. It is taken back
+to the data's units, registered and blended with the input if that was asked for, and cast to the result's type.
+
+Tensors are (plane, component, y, x). They cover a `window`, the box that was read, of which a smaller `box` is wanted.
 """
 
 from __future__ import annotations
@@ -23,86 +26,116 @@ from napari_esure.data.stack import Box
 from napari_esure.data.validity import find_invalid
 from napari_esure.inference.blocks import Block, decode
 
-FINEST_RESOLVED = 2**21  # in σ; beyond it float32 has steps of more than σ / 8
+MAX_CHANGED_VALUE = 2**21  # σ; larger double-precision data are kept as they are, since float32 has steps over σ / 8
 
 
 class OutputBlock(NamedTuple):
-    """What is copied back from the device. The planes are (plane, sample, y, x), in the result's type."""
+    """A finished box of some planes, as it is copied back from the device.
+
+    Attributes
+    ----------
+    result : array of (plane, sample, y, x)
+        The restored planes, in the result's type.
+    residual : array like `result`, or None
+        What was removed from the input, if that was asked for.
+    outliers : scalar
+        The number of pixels that were hot, dead or hit by a cosmic ray.
+    largest : scalar
+        The largest magnitude in the network's output, which shows whether all of it is finite.
+    """
 
     result: AnyArray
     residual: AnyArray | None = None
-    outliers: AnyArray = 0  # how many pixels were hot, dead or struck
-    largest: AnyArray = 0.0  # of the network's output, which shows whether all of it is finite
+    outliers: AnyArray = 0
+    largest: AnyArray = 0.0
 
     def copy_to_host(self) -> OutputBlock:
         """Wait for the device, and return the same as NumPy arrays."""
-        return OutputBlock(*(each.cpu().numpy() if isinstance(each, Tensor) else each for each in self))
+        on_host = [value.cpu().numpy() if isinstance(value, Tensor) else value for value in self]
+        return OutputBlock(*on_host)
 
 
 @dataclass(frozen=True)
 class OutputStage:
-    """How a channel's result is wanted. A `strength` under 1 mixes the input back in."""
+    """The conversion of the network's output into one channel's result.
+
+    Attributes
+    ----------
+    analysis : ChannelAnalysis
+        The channel, with its units, its corrections and its motion.
+    strength : float
+        From 0 to 1. Under 1, some of the input is blended back in.
+    with_residual : bool
+        Whether what was removed is returned too.
+    """
 
     analysis: ChannelAnalysis
     strength: float = 1.0
     with_residual: bool = False
 
     def needed_for(self, box: Box) -> Box:
-        """Return the part of the planes from which a box of the result is taken."""
+        """Return the box of the input from which a box of the result is taken. It is larger if that is registered."""
         motion = self.analysis.motion
         if motion is None or not self.analysis.is_registered:
             return box
         return clip_box(motion.around(box), self.analysis.channel.plane_shape)
 
-    def convert_input(self, stored: Tensor, indices: Sequence[Index], held: Box, box: Box) -> OutputBlock:
-        """Deliver a box of planes that no network has touched. `stored` covers `held`."""
+    def convert_input(self, stored: Tensor, indices: Sequence[Index], window: Box, box: Box) -> OutputBlock:
+        """Return a box of the result for planes that are not denoised, from their `stored` samples in the window."""
         recorded = decode(self.analysis, stored)
         invalid = find_invalid(recorded)[:, None] if self.analysis.is_registered else None
-        return OutputBlock(*self._finish(stored, recorded, recorded, invalid, indices, held, box))
+        result, residual = self._finish(stored, recorded, recorded, invalid, indices, window, box)
+        return OutputBlock(result, residual)
 
     def convert_output(
-        self, block: Block, output: Tensor, indices: Sequence[Index], held: Box, box: Box
+        self, block: Block, output: Tensor, indices: Sequence[Index], window: Box, box: Box
     ) -> OutputBlock:
-        """Deliver a box of the stages' output. That and the block cover `held`."""
+        """Return a box of the result, from the `block` that was read and its denoised `output`, in the window."""
         recorded = decode(self.analysis, block.stored)
         is_outlier = (block.removed != 0).any(1, keepdim=True)
-        is_kept = block.invalid | is_outlier if self.analysis.keeps_outliers else block.invalid
-        restored = self._in_data_units(block, output, recorded, held)
+        is_kept = block.invalid  # the pixels that come back as they were recorded
+        if self.analysis.keeps_outliers:
+            is_kept = is_kept | is_outlier
+        restored = self._to_data_units(block, output, recorded, window)
         if may_have(is_kept):
             restored = recorded.where(is_kept.to(recorded.device), restored)
         invalid = block.invalid.to(recorded.device)
-        result, residual = self._finish(block.stored, recorded, restored, invalid, indices, held, box)
-        own = ..., *relative_box(box, held)
-        return OutputBlock(result, residual, is_outlier[own].count_nonzero(), output[own].abs().amax())
+        result, residual = self._finish(block.stored, recorded, restored, invalid, indices, window, box)
+        in_box = (..., *relative_box(box, window))
+        outliers = is_outlier[in_box].count_nonzero()
+        return OutputBlock(result, residual, outliers, largest=output[in_box].abs().amax())
 
-    def register(self, planes: AnyArray, invalid: AnyArray, indices: Sequence[Index], held: Box, box: Box) -> AnyArray:
+    def register(
+        self, planes: AnyArray, invalid: AnyArray, indices: Sequence[Index], window: Box, box: Box
+    ) -> AnyArray:
         """Return a box of planes, without their motion if that was asked for.
 
-        Where the scene has left the frame, its edge is repeated.
+        The `planes` and the mask of their `invalid` pixels cover the window, and may be arrays or tensors. Where the
+        scene has left the frame, its edge is repeated.
         """
         analysis = self.analysis
         if analysis.motion is None or not analysis.is_registered:
-            return planes[..., *relative_box(box, held)]
+            return planes[..., *relative_box(box, window)]
         xp = array_namespace(planes)
         shifts = analysis.motion.of_planes(analysis.channel, indices)
-        # Marks and labels have no values in between, so they move by whole pixels.
-        nearest = resample(planes, held, box, np.round(shifts), beyond="edge")
+        # Labels in a channel without noise, and invalid pixels, have no values in between. They move by whole pixels.
+        nearest = resample(planes, window, box, np.round(shifts), beyond="edge")
         if not analysis.is_noisy:
             return nearest
         kernel = analysis.noise[0].traits.interpolation
-        registered = divide_by_weights(
-            resample(attach_weights(xp.where(invalid, np.nan, planes)), held, box, shifts, kernel, "edge")
-        )
+        weighted = attach_weights(xp.where(invalid, np.nan, planes))  # so that only valid pixels are interpolated
+        registered = divide_by_weights(resample(weighted, window, box, shifts, kernel, beyond="edge"))
         return xp.where(xp.isnan(registered), nearest, registered)
 
-    def _in_data_units(self, block: Block, output: Tensor, like: Tensor, held: Box) -> Tensor:
+    def _to_data_units(self, block: Block, output: Tensor, like: Tensor, window: Box) -> Tensor:
+        """Return the denoised planes in the data's units, with the type and the device of `like`."""
         analysis = self.analysis
         if block.values is None:
             restored = analysis.from_standard(output.to(like.device).to(like.dtype))
-        else:  # float32 holds the change, if not the values
-            change = (output - block.standard).where(block.standard.abs() < FINEST_RESOLVED, 0)
+        else:  # float32 is too coarse for the values, but not for the change that denoising makes to them
+            change = (output - block.standard).where(block.standard.abs() < MAX_CHANGED_VALUE, 0)
             restored = block.values + analysis.change_from_standard(change.to(like.device).to(like.dtype))
-        result: Tensor = undo_corrections(restored, held, analysis.channel.corrections)
+        result: Tensor = undo_corrections(restored, window, analysis.channel.corrections)
         return result
 
     def _finish(
@@ -112,28 +145,33 @@ class OutputStage:
         restored: Tensor,
         invalid: Tensor | None,
         indices: Sequence[Index],
-        held: Box,
+        window: Box,
         box: Box,
     ) -> tuple[Tensor, Tensor | None]:
-        """Return the result and any residual."""
+        """Register, blend and encode the `restored` planes, and return them with any residual.
+
+        `stored` is the input as the stack holds it, and `recorded` is the same decoded, in the data's units.
+        """
         encoding = self.analysis.channel.encoding
-        own = ..., *relative_box(box, held)
-        result = self._encode(self.register(restored, invalid, indices, held, box))
+        in_box = (..., *relative_box(box, window))
+        result = self._encode(self.register(restored, invalid, indices, window, box))
         if 0 < self.strength < 1:
-            result = blend(result, self._encode(self.register(recorded, invalid, indices, held, box)), self.strength)
+            original = self._encode(self.register(recorded, invalid, indices, window, box))
+            result = blend(result, original, self.strength)
         residual = None
-        if self.with_residual:  # of the result as it would be with its motion
-            moving = blend(self._encode(restored[own]), self._encode(recorded[own]), self.strength)
-            residual = self._encode(encoding.residual(recorded[own], encoding.decode(moving)))
-        return self._with_marks(result, stored[own]), residual
+        if self.with_residual:  # it is never registered, so that its noise is not interpolated
+            unregistered = blend(self._encode(restored[in_box]), self._encode(recorded[in_box]), self.strength)
+            residual = self._encode(encoding.residual(recorded[in_box], encoding.decode(unregistered)))
+        return self._mark_missing(result, stored[in_box]), residual
 
     def _encode(self, planes: Tensor) -> Tensor:
+        """Turn components into samples of the result's type."""
         channel = self.analysis.channel
         samples: Tensor = channel.encoding.encode(planes).to(getattr(torch, channel.result_dtype.name))
         return samples
 
-    def _with_marks(self, result: Tensor, stored: Tensor) -> Tensor:
-        """Give the pixels that have no value the stack's own marks for that."""
+    def _mark_missing(self, result: Tensor, stored: Tensor) -> Tensor:
+        """Mark the pixels that have no value as the input marks them, for example with its no-data value."""
         is_missing = ~result.isfinite()
         if not may_have(is_missing):
             return result
@@ -143,7 +181,10 @@ class OutputStage:
 
 
 def blend(restored: AnyArray, original: AnyArray, strength: float) -> AnyArray:
-    """Return a result with some of the input mixed back in. Marks for missing pixels, which both have, stay exact."""
+    """Return ``strength * restored + (1 - strength) * original``, for arrays or tensors.
+
+    Where the two are equal, as the marks of missing pixels are, the value stays exact.
+    """
     with np.errstate(invalid="ignore"):
         mixture = strength * restored + (1 - strength) * original
     return array_namespace(restored).where(restored == original, original, mixture)

@@ -1,9 +1,15 @@
-"""The way of the pixels, which is the same on every device:
+"""Restoring channels from end to end, by the same way on every device.
 
-    read a block → copy it to the device as stored → correct → window means → network → refits → copy back → write
+`predictor.py` divides a channel into parts, each of which is one tile of some planes. Parts are gathered into batches,
+and each batch goes through these stages:
 
-Several batches are under way at once, so reading, computing and writing overlap. Between the two copies nothing waits
-for the device.
+1. Read the samples, copy them to the device, and correct the detector's faults (`blocks.py`).
+2. Add the means of neighbouring planes (`context.py`).
+3. Run the network and the refits that follow it (`stages.py`).
+4. Convert to the result's units and type (`output.py`), and copy that back.
+
+Several batches are under way at once in worker threads, so reading, computing and writing overlap. Between the two
+copies nothing waits for the device.
 """
 
 import functools
@@ -29,35 +35,35 @@ from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.parallel import lock_device, parallel_map
 from napari_esure.noise.batch import BatchNoise
 
-MAX_RETRIES = 6  # with smaller blocks, after memory has run out; they reach the smallest from any size
+MAX_RETRIES = 6  # after memory has run out; each halves the tiles' side, and this many reach the smallest tiles
 
 
 @torch.inference_mode()
 def restore_batch(parts: Sequence[Part]) -> list[OutputBlock]:
-    """Restore parts of one kind with one call of the stages. What it returns is still on the device."""
+    """Restore parts that have the same `batch_key` with one call of the network, and leave them on the device."""
     if parts[0].reader is None:
-        return [_deliver_input(part) for part in parts]
-    read = [part.reader.read(part.indices, part.window) for part in parts if part.reader]
-    blocks = [block for block, _ in read]
-    contexts = [neighbours for _, neighbours in read if neighbours is not None]
-    counts = [len(part.indices) for part in parts]
+        return [_convert_without_denoising(part) for part in parts]
+    blocks_and_contexts = [part.reader.read(part.indices, part.window) for part in parts if part.reader]
+    blocks = [block for block, _ in blocks_and_contexts]
+    contexts = [neighbours for _, neighbours in blocks_and_contexts if neighbours is not None]
+    plane_counts = [len(part.indices) for part in parts]
     noises = [crop_noise(part.predictor.analysis, part.predictor.noise, part.window) for part in parts]
 
     with lock_device(parts[0].predictor.device):
         output = _join([block.standard for block in blocks])
-        if may_have(~_join([block.invalid for block in blocks])):
-            neighbours = Neighbours(*map(_join, zip(*contexts, strict=True))) if contexts else None
+        if may_have(~_join([block.invalid for block in blocks])):  # without a valid pixel there is nothing to do
+            neighbours = _join_contexts(contexts) if contexts else None
             flux = _join([block.flux for block in blocks])
-            output = parts[0].predictor.stages(output, BatchNoise.join(noises, counts), neighbours, flux)
+            output = parts[0].predictor.stages(output, BatchNoise.join(noises, plane_counts), neighbours, flux)
         return [
-            part.predictor.output_stage.convert_output(block, own, part.indices, part.window, part.box)
-            for part, block, own in zip(parts, blocks, output.split(counts), strict=True)
+            part.predictor.output_stage.convert_output(block, part_output, part.indices, part.window, part.box)
+            for part, block, part_output in zip(parts, blocks, output.split(plane_counts), strict=True)
         ]
 
 
-def in_batches(parts: Iterable[Part]) -> Iterator[list[Part]]:
-    """Gather successive parts of one kind, be they of other tiles, channels or files, up to the size of a block."""
-    for _, alike in itertools.groupby(parts, lambda part: part.kind):
+def gather_batches(parts: Iterable[Part]) -> Iterator[list[Part]]:
+    """Gather successive parts that can share a batch, up to the size of a block, even across channels and files."""
+    for _, alike in itertools.groupby(parts, lambda part: part.batch_key):
         batch: list[Part] = []
         pixels = 0
         for part in alike:
@@ -73,18 +79,31 @@ def in_batches(parts: Iterable[Part]) -> Iterator[list[Part]]:
 def restore(
     predictors: Sequence[Predictor], indices: Sequence[Index] | None = None, box: Box | None = None
 ) -> Generator[tuple[Part, OutputBlock] | None, None, None]:
-    """Yield each part of some channels with its pixels, by default for all their planes.
+    """Restore some channels, part by part.
 
-    If memory runs out, it yields None and begins again with smaller blocks.
+    Parameters
+    ----------
+    predictors : sequence of Predictor
+        One for each channel, all on the same device.
+    indices : sequence of Index, optional
+        The planes to restore. By default, all are.
+    box : Box, optional
+        The box of each plane to restore. By default it is the whole plane.
+
+    Yields
+    ------
+    (Part, OutputBlock) or None
+        Each part, with its pixels as NumPy arrays. None says that memory ran out, and that all the parts begin again
+        with smaller blocks.
     """
     for retries in itertools.count():
         parts = (part for predictor in predictors for part in predictor.parts(indices, box))
-        jobs = (functools.partial(_restore_to_host, batch) for batch in in_batches(parts))
+        jobs = (functools.partial(_restore_to_host, batch) for batch in gather_batches(parts))
         try:
             if predictors[0].analysis.context.axis is not None:
-                # The first batch sums the far planes, for which other lanes would only wait. So it gets all the cores.
-                for first in itertools.islice(jobs, 1):
-                    yield from first()
+                # The first batch sums the far planes, which other workers would only wait for. So it gets all cores.
+                for first_job in itertools.islice(jobs, 1):
+                    yield from first_job()
             with closing(parallel_map(jobs, predictors[0].device)) as batches:
                 for batch in batches:
                     yield from batch
@@ -98,37 +117,45 @@ def restore(
 
 
 def restore_planes(predictor: Predictor, indices: Sequence[Index], box: Box) -> list[Array]:
-    """Return a box of some planes of the result, each laid out as in the stack."""
+    """Restore a box of some planes, and return one array for each, laid out as in the stack."""
     channel = predictor.analysis.channel
-    shape = len(channel.samples), *box_shape(box)
+    shape = (len(channel.samples), *box_shape(box))
     planes = {index: np.empty(shape, channel.result_dtype) for index in indices}
-    for part, delivered in filter(None, restore([predictor], indices, box)):
-        for index, samples in zip(part.indices, delivered.result, strict=True):
+    for part, output in filter(None, restore([predictor], indices, box)):
+        for index, samples in zip(part.indices, output.result, strict=True):
             planes[index][:, *relative_box(part.box, box)] = samples
     return [channel.lay_out(planes[index]) for index in indices]
 
 
 def store(part: Part, planes: Array, target: Writable) -> None:
-    """Write the planes of a part to their places in an array of the stack's shape."""
+    """Write the planes of a part to their positions in an array of the stack's shape."""
     channel = part.predictor.analysis.channel
     for index, samples in zip(part.indices, planes, strict=True):
         target[channel.key(index, part.box)] = channel.lay_out(samples)
 
 
 def _restore_to_host(parts: Sequence[Part]) -> list[tuple[Part, OutputBlock]]:
-    results = [(part, delivered.copy_to_host()) for part, delivered in zip(parts, restore_batch(parts), strict=True)]
-    for part, delivered in results:
-        if not math.isfinite(delivered.largest):
+    """Restore a batch and copy it back from the device, or raise FloatingPointError if it is not finite."""
+    results = [(part, output.copy_to_host()) for part, output in zip(parts, restore_batch(parts), strict=True)]
+    for part, output in results:
+        if not math.isfinite(output.largest):
             title = part.predictor.analysis.title
             raise FloatingPointError(f"{title} has values too far beyond its noise to be restored.")
     return results
 
 
-def _deliver_input(part: Part) -> OutputBlock:
+def _convert_without_denoising(part: Part) -> OutputBlock:
     predictor = part.predictor
     stored = read_stored(predictor.analysis, part.indices, part.window, predictor.device)
     return predictor.output_stage.convert_input(stored, part.indices, part.window, part.box)
 
 
+def _join_contexts(contexts: Sequence[Neighbours]) -> Neighbours:
+    planes = _join([context.planes for context in contexts])
+    counts = _join([context.counts for context in contexts])
+    return Neighbours(planes, counts)
+
+
 def _join(tensors: Sequence[Tensor]) -> Tensor:
+    """Concatenate tensors, without copying a single one."""
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))

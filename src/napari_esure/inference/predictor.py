@@ -1,6 +1,7 @@
-"""A model at work on one channel, which it divides into parts: some planes of one tile each.
+"""Preparing a model for one channel of a stack, and dividing that channel into parts that fit in memory.
 
-The tiles overlap by all that the network sees, so they leave no seams.
+Each plane is cut into tiles, and a part is one tile of some planes. The network is given each tile with a halo, a
+margin that covers all that it sees around a pixel, so the tiles leave no seams. `pipeline.py` restores the parts.
 """
 
 from __future__ import annotations
@@ -27,40 +28,81 @@ from napari_esure.networks.devices import has_bfloat16
 from napari_esure.networks.model import GRID, Model
 from napari_esure.noise.batch import BatchNoise
 
-MAX_PART_PLANES = 256  # the table of a part's spans grows as their square; parts of tiny frames still share a batch
+# The matrix by which a part's neighbouring planes are summed grows as the square of its planes. The limit costs tiny
+# frames no speed, since several parts can share a batch.
+MAX_PART_PLANES = 256
+
+# When the network's layers compute in bfloat16, which is quicker but coarser than float32.
 MIN_LOW_PRECISION_PIXELS = 2_000_000  # of a job, over all its passes; for fewer, bfloat16 saves little time
-MAX_LOW_PRECISION_RANGE = 100  # σ; bfloat16's rounding grows with the contrast
+MAX_LOW_PRECISION_RANGE = 100  # a channel's peak, in standard deviations of its noise; rounding grows with the contrast
 
 
 @dataclass(frozen=True)
 class Part:
-    """A `box` of some planes. The network is given the `window` around it."""
+    """One tile of some planes of a channel.
+
+    Attributes
+    ----------
+    predictor : Predictor
+        The channel's predictor.
+    reader : BlockReader or None
+        What reads the planes for the network. It is None if they are not denoised, but only converted.
+    indices : sequence of Index
+        The planes.
+    box : Box
+        The tile, which is what the part adds to the result.
+    window : Box
+        The box that is read for it, with the halo.
+    """
 
     predictor: Predictor
-    reader: BlockReader | None  # None if the planes are delivered as they are
+    reader: BlockReader | None
     indices: Sequence[Index]
     box: Box
     window: Box
 
     @property
     def pixels(self) -> int:
-        """How many the network is given."""
+        """The number of pixels that the network is given."""
         return len(self.indices) * math.prod(box_shape(self.window))
 
     @property
-    def kind(self) -> object:
-        """What must be equal for parts to share a batch."""
+    def batch_key(self) -> object:
+        """A value that is equal for parts that can go through the network in one batch."""
         if self.reader is None:
             return None
         analysis = self.predictor.analysis
-        has = analysis.context.axis is not None, analysis.noise_map is not None
-        return self.predictor.stages, analysis.noise[0].batch, box_shape(self.window), has
+        has_context = analysis.context.axis is not None
+        has_noise_map = analysis.noise_map is not None
+        return self.predictor.stages, analysis.noise[0].batch, box_shape(self.window), has_context, has_noise_map
 
 
 class Predictor:
-    """Holds what restoring one surveyed channel takes: its noise on the device, its stages, and its block size.
+    """All that it takes to restore one channel with a model.
 
-    `batch_pixels` are those of all the files that its stack is one of.
+    Parameters
+    ----------
+    model : Model
+        The trained model, on the device that is to do the work.
+    analysis : ChannelAnalysis
+        The channel, with its noise, its corrections and its context (the neighbouring planes that help each plane).
+    passes : int
+        The number of flips and transposes over which the network's result is averaged.
+    strength : float
+        From 0, which keeps the input, to 1, which denoises fully.
+    with_residual : bool
+        Whether what was removed is wanted too.
+    batch_pixels : int
+        The pixels of all the files together, if the stack is one of several. A large job is worth a lower precision.
+
+    Attributes
+    ----------
+    stages : Stages
+        The network and the refits that follow it.
+    output_stage : OutputStage
+        The conversion of their output into the result.
+    size : BlockSize
+        How much is restored at once.
     """
 
     def __init__(
@@ -75,23 +117,21 @@ class Predictor:
         self.analysis = analysis
         self.device = next(model.parameters()).device
         self.output_stage = OutputStage(self.analysis, strength, with_residual)
-        self.size = BlockSize.for_device(self.device, model.network, analysis.context.axis is not None)
+        has_context = analysis.context.axis is not None
+        self.size = BlockSize.for_device(self.device, model.network, has_context)
         is_large = max(analysis.channel.stack.pixels, batch_pixels) * passes > MIN_LOW_PRECISION_PIXELS
-        self.stages = Stages.for_channel(
-            model, analysis, passes, is_large and _suits_low_precision(analysis, self.device)
-        )
+        low_precision = is_large and _suits_low_precision(analysis, self.device)
+        self.stages = Stages.for_channel(model, analysis, passes, low_precision)
 
     @functools.cached_property
     def noise(self) -> BatchNoise:
+        """The channel's noise model, as tensors on the device."""
         return BatchNoise.from_models([self.analysis.noise]).to(self.device)
 
     @functools.cached_property
     def reader(self) -> BlockReader:
-        """A reader that lasts, and so keeps the planes around those that were last asked for."""
-        return self.new_reader()
-
-    def new_reader(self) -> BlockReader:
-        return BlockReader(self.analysis, self.noise, self.size.pixels)
+        """A reader that lasts between calls, and so keeps the planes around those that were last asked for."""
+        return self._make_reader()
 
     def shrink(self) -> None:
         """Use smaller blocks from now on, and free the planes that are kept."""
@@ -99,52 +139,73 @@ class Predictor:
         self.forget()
 
     def forget(self) -> None:
-        """Free the planes that the lasting reader keeps."""
-        vars(self).pop("reader", None)
+        """Free the planes that `reader` keeps."""
+        vars(self).pop("reader", None)  # which is where the cached property is stored
 
     @torch.inference_mode()
     def run(self, indices: Sequence[Index], box: Box) -> Tensor:
-        """Return the stages' output for one block without a halo, in standard units and with its holes filled."""
+        """Denoise a box of some planes as one block, without a halo and without the output stage.
+
+        The result is (plane, component, y, x), in standard units. Invalid pixels are inpainted.
+        """
         block, neighbours = self.reader.read(indices, box)
         return self.stages(block.standard, crop_noise(self.analysis, self.noise, box), neighbours, block.flux)
 
     def parts(self, indices: Sequence[Index] | None = None, box: Box | None = None) -> Iterator[Part]:
-        """Divide a box of some planes, or by default the whole channel."""
+        """Yield the parts that make up a box of some planes, or by default the whole channel."""
         analysis = self.analysis
         shape = analysis.channel.plane_shape
-        boxes = self._tiles(box or (slice(0, shape[0]), slice(0, shape[1])))
-        is_restored = analysis.is_noisy and self.output_stage.strength > 0
-        for tile in boxes:
+        tiles = self._cut_tiles(box or (slice(0, shape[0]), slice(0, shape[1])))
+        is_denoised = analysis.is_noisy and self.output_stage.strength > 0
+        # A viewer asks for one plane after another, so it gains from the reader that lasts.
+        uses_lasting_reader = bool(indices) and len(tiles) == 1
+        for tile in tiles:
             window = self.output_stage.needed_for(tile)
-            if is_restored:
+            if is_denoised:
                 window = clip_box(align_box(pad_box(window, (HALO, HALO)), GRID), shape)
+            # A line is a series of planes along the context's axis, such as the frames of one slice.
             for line in analysis.context.lines(indices or analysis.context.in_order(analysis.channel.grid)):
-                reader = None
-                if is_restored:  # each line has its own, since lanes may be at work on two
-                    reader = self.reader if indices and len(boxes) == 1 else self.new_reader()
-                yield from (Part(self, reader, lot, tile, window) for lot in self._in_lots(line, window))
+                if not is_denoised:
+                    reader = None
+                elif uses_lasting_reader:
+                    reader = self.reader
+                else:  # each line has its own, since worker threads may be at work on two
+                    reader = self._make_reader()
+                for chunk in self._cut_chunks(line, window):
+                    yield Part(self, reader, chunk, tile, window)
 
     def blocks_of(self, indices: Iterable[Index], box: Box) -> Iterator[list[Index]]:
-        """Divide some planes into those whose box is read as one block."""
+        """Divide some planes into groups, such that a box of each group can be read as one block."""
         for line in self.analysis.context.lines(indices):
-            yield from self._in_lots(line, box)
+            yield from self._cut_chunks(line, box)
 
-    def _in_lots(self, indices: Iterable[Index], box: Box) -> Iterator[list[Index]]:
+    def _make_reader(self) -> BlockReader:
+        return BlockReader(self.analysis, self.noise, self.size.pixels)
+
+    def _cut_chunks(self, indices: Iterable[Index], box: Box) -> Iterator[list[Index]]:
+        """Yield successive planes, as many at a time as fit in a block if this box of each is read."""
         count = min(max(self.size.pixels // math.prod(box_shape(box)), 1), MAX_PART_PLANES)
         remaining = iter(indices)
-        while lot := list(itertools.islice(remaining, count)):
-            yield lot
+        while chunk := list(itertools.islice(remaining, count)):
+            yield chunk
 
-    def _tiles(self, box: Box) -> list[Box]:
+    def _cut_tiles(self, box: Box) -> list[Box]:
+        """Cut a box into tiles that leave room, within a block's side, for the halo and for any registration."""
         analysis = self.analysis
-        margin = max(analysis.motion.margins) if analysis.motion and analysis.is_registered else 0
-        return [tile.kept for tile in cut_tiles(box, self.size.side, min(HALO + margin, self.size.side // 4))]
+        motion_margin = max(analysis.motion.margins) if analysis.motion and analysis.is_registered else 0
+        margin = min(HALO + motion_margin, self.size.side // 4)  # so that at least half of a side is kept
+        return [tile.kept for tile in cut_tiles(box, self.size.side, margin)]
 
 
 def _suits_low_precision(analysis: ChannelAnalysis, device: torch.device) -> bool:
-    """Decide for the whole channel, so that no pixel depends on which others share its block."""
+    """Return whether bfloat16 is quick on the device, and precise enough for the channel.
+
+    It is decided for the whole channel, so that no pixel depends on which others share its block.
+    """
     if not analysis.is_noisy or not has_bfloat16(device):
         return False
     noise = analysis.noise[0]
-    # The network sees stabilised noise, in which a range of brightness counts by the σ along it.
-    return bool(analysis.peak <= MAX_LOW_PRECISION_RANGE * noise.std(noise.level + analysis.peak / 4))
+    # The network sees the image after variance stabilisation. For Poisson noise, that turns a range of brightness from
+    # 0 to p into p over the standard deviation at p / 4.
+    typical_std = noise.std(noise.level + analysis.peak / 4)
+    return bool(analysis.peak <= MAX_LOW_PRECISION_RANGE * typical_std)

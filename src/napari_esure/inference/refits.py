@@ -1,7 +1,12 @@
-"""Fitting amplitudes to a plane again. The least squared error shrinks what is faint or brief, but users measure it.
+"""Restoring the amplitude of brief events and of onsets in a movie, after the network has denoised a frame.
 
-Each refit is a local regression of the plane's own residual on a template, so it can only bring the result nearer to
-the plane. The templates are an event of one frame, an onset, and (in `flux.py`) the noise's variance.
+A denoiser that minimises the squared error shrinks what is faint or brief, but users measure just that. So a template
+of the feature is fitted to the residual, which is the noisy plane less the result, and the fit is added back. That is a
+local regression, so it can only bring the result nearer to the plane. An event shows in one frame alone, and an onset
+is a structure that has just lit up. `flux.py` makes a third such refit.
+
+Planes are tensors of (plane, component, y, x), scaled so that the noise's standard deviation σ is 1 at the mean
+brightness. `Neighbours` holds the `NEAREST` other planes one by one, and then means over spans of more distant ones.
 """
 
 import math
@@ -20,27 +25,38 @@ from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.resizing import average_pool, upsample
 from napari_esure.noise.batch import BatchNoise
 
-# Widths are the σ of a Gaussian, in pixels. The figures are empirical unless a reason is given.
-SPOT_WIDTH = 1.5  # of the filter with which events and onsets are sought
-SPOT_SIDE = 5.3  # pixels, of the box that averages over as large an area
-MIN_BINNED_WIDTH = 3.0  # a blur that is as wide is made on planes that are binned by 2, in an eighth of the time
-BINNING_VARIANCE = 1.0  # square pixels: 1/4 from the binning, and 3/4 from the interpolation back
+# A constant named ..._BLUR is the standard deviation of a Gaussian filter, in pixels. The values are empirical unless
+# a reason is given.
+SPOT_BLUR = 1.5  # events and onsets are sought under this filter, which matches a small spot
+SPOT_BOX_SIDE = 5.3  # pixels; the side of the box that averages noise as much as that filter does
 
-EVENT_Z_SCORES = (5.5, 6.5)  # between them an event comes to count; noise reaches 6 a few times in a billion pixels
-MIN_NEAREST_PLANES = 3  # that it takes to tell an event from a changing scene
-STEADY_VARIANCE = 2.0  # times the noise's; where the nearest planes vary more, an event must stand out from that
-EVENT_REACH = 7  # pixels, the side of the square around its peak
-RIM_Z_SCORE = 4.0  # under it, an event's template fades out
-EVENT_DETAIL_WIDTH = 0.9  # by which the template is smoothed
-EVENT_FIT_WIDTH = 3.0
+# Events of one frame.
+EVENT_START_Z_SCORE = 5.5  # an event begins to count here; noise reaches 6 a few times in a billion pixels
+EVENT_FULL_Z_SCORE = 6.5  # and from here on it counts fully
+MIN_NEAREST_PLANES = 3  # it takes this many to tell an event from a changing scene
+MAX_STEADY_VARIANCE = 2.0  # σ²; where the nearest planes vary more, an event must stand out from that variation
+EVENT_SIDE = 7  # pixels; the side of the square around an event's peak that is refitted
+EVENT_RIM_Z_SCORE = 4.0  # where a pixel stands out less, the event's template fades out
+EVENT_TEMPLATE_BLUR = 0.9  # takes some noise out of the template, and keeps its shape
+EVENT_FIT_BLUR = 3.0  # the window over which an event's amplitude is fitted
+EVENT_RIDGE = 1e-12  # only keeps a template of zeros from dividing by zero
 
-EARLIER_SLOTS = slice(NEAREST, NEAREST + 3, 2)  # the spans of 4 to 19 planes before, over which an onset rises
-BRIGHT_WIDTH = 0.5  # a structure is bright by as much as its mean over this exceeds that over the next
-BACKGROUND_WIDTH = 8.0
-MIN_STRUCTURE = 0.02  # σ; a fainter one is not trusted
-ONSET_FIT_WIDTH = 4.0
-STRUCTURE_Z_SCORES = (2.5, 4.5)  # between them, a structure in the distant planes comes to count
-HALF_FITTED = 0.1  # an onset's χ² at which the fit counts half; with less, more is kept, and more noise gets in
+# Onsets.
+EARLIER_SLOTS = slice(NEAREST, NEAREST + 3, 2)  # the spans of 4 to 7 and 8 to 19 planes before, since which it rose
+STRUCTURE_BLUR = 0.5  # a structure's brightness is the image under this filter, less the background
+BACKGROUND_BLUR = 8.0  # the background is the image under this filter
+MIN_STRUCTURE_BRIGHTNESS = 0.02  # σ; the growth of a fainter structure is not trusted
+ONSET_FIT_BLUR = 4.0  # the window over which an onset's amplitude is fitted
+ONSET_RIDGE = 0.1  # the template's χ² at which the fit counts half; a lower one keeps more onsets, and more noise
+RISE_EPSILON = 1e-9  # keeps a region without any change from dividing by zero
+STRUCTURE_START_Z_SCORE = 2.5  # a structure must show in the distant planes too; it begins to count here
+STRUCTURE_FULL_Z_SCORE = 4.5  # and from here on it counts fully
+
+# Gaussian filtering.
+KERNEL_TRUNCATION = 3  # standard deviations, beyond which the kernel is cut off
+MIN_BINNED_BLUR = 3.0  # a filter this wide is applied to planes that are binned by 2, in an eighth of the time
+BINNING_VARIANCE = 1.0  # square pixels of blur that this adds: 1/4 from the binning, and 3/4 from interpolating back
+CACHED_EDGE_MAPS = 8  # one is kept for each size of plane and each filter, since the same few recur
 
 
 def fit_amplitude(
@@ -52,85 +68,106 @@ def fit_amplitude(
 ) -> Tensor:
     """Return the multiple of a template that best explains the residual around each pixel.
 
-    This is weighted ridge regression, ``Σ w t r / (Σ w t² + ridge)``, with the sums that `window` takes.
+    This is weighted ridge regression, ``Σ w t r / (Σ w t² + ridge)``.
+
+    Parameters
+    ----------
+    residual, template, weights
+        r, t and w, which broadcast to (plane, component, y, x).
+    window : callable
+        It takes such planes, and returns their sum Σ around each pixel.
+    ridge : tensor or float
+        It shrinks the amplitude towards 0 where the template is weak.
     """
     weighted = weights * template
-    fit, energy = window(torch.cat([weighted * residual, weighted * template])).chunk(2)
-    return fit / (energy + ridge)
+    projection, energy = window(torch.cat([weighted * residual, weighted * template])).chunk(2)
+    return projection / (energy + ridge)
 
 
 def refit_events(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Tensor:
-    """Return the result, with the amplitude fitted again wherever the plane alone shows something."""
-    mean, count = _mean_of(neighbours, slice(NEAREST), y)
-    inside = _fraction_inside(y, SPOT_WIDTH)
-    own, others = _blur(torch.stack([y, mean]), SPOT_WIDTH) / inside
+    """Return the result, with the amplitude fitted again wherever the noisy plane `y` alone shows something."""
+    nearest_mean, count = _average_spans(neighbours, slice(NEAREST), default=y)
+    inside = _get_fraction_inside(y, SPOT_BLUR)
+    own, others = _blur(torch.stack([y, nearest_mean]), SPOT_BLUR) / inside
     # Stabilising the smoothed planes allows for the long tail of a few photons.
-    noise = noise.scale_variance(noise.variance_of_mean(SPOT_SIDE) / inside)
-    contrast = (noise.stabilise(own) - noise.stabilise(others)).square() / (1 + 1 / count.clamp(min=1))
-    contrast = contrast.where(count.round() >= MIN_NEAREST_PLANES, 0)
-    lowest, highest = EVENT_Z_SCORES
-    if not may_have(contrast > lowest**2):
+    noise = noise.scale_variance(noise.variance_of_mean(SPOT_BOX_SIDE) / inside)
+    squared_z_scores = (noise.stabilise(own) - noise.stabilise(others)).square() / (1 + 1 / count.clamp(min=1))
+    squared_z_scores = squared_z_scores.where(count.round() >= MIN_NEAREST_PLANES, 0)
+    if not may_have(squared_z_scores > EVENT_START_Z_SCORE**2):
         return restored
 
-    # The second largest, since a molecule that blinks may be on in one of those planes too.
-    deviations = (neighbours.planes[:, :NEAREST] - mean[:, None]) * neighbours.counts[:, :NEAREST]
-    scatter = _second_largest(_blur(deviations, SPOT_WIDTH).square())
-    scores = contrast / (scatter / noise.std(others).square() / STEADY_VARIANCE).clamp(min=1)
-    found = ((scores.amax(1, keepdim=True).sqrt() - lowest) / (highest - lowest)).clamp(0, 1)
-    template = (contrast / RIM_Z_SCORE**2).clamp(max=1) * _blur(y - mean, EVENT_DETAIL_WIDTH)
-    amplitude = fit_amplitude(y - restored, template, 1.0, partial(_blur, width=EVENT_FIT_WIDTH), 1e-12)
-    return restored + _local_maximum(found, EVENT_REACH) * amplitude * template
+    # How much the nearest planes vary among themselves. The largest deviation is passed over, since a molecule that
+    # blinks may be on in one of those planes too.
+    deviations = (neighbours.planes[:, :NEAREST] - nearest_mean[:, None]) * neighbours.counts[:, :NEAREST]
+    variation = _find_second_largest(_blur(deviations, SPOT_BLUR).square())
+    unsteadiness = (variation / noise.std(others).square() / MAX_STEADY_VARIANCE).clamp(min=1)
+    z_scores = (squared_z_scores / unsteadiness).amax(1, keepdim=True).sqrt()
+    confidence = _ramp(z_scores, EVENT_START_Z_SCORE, EVENT_FULL_Z_SCORE)
+
+    template = (squared_z_scores / EVENT_RIM_Z_SCORE**2).clamp(max=1) * _blur(y - nearest_mean, EVENT_TEMPLATE_BLUR)
+    window = partial(_blur, sigma=EVENT_FIT_BLUR)
+    amplitude = fit_amplitude(y - restored, template, weights=1.0, window=window, ridge=EVENT_RIDGE)
+    return restored + _local_maximum(confidence, EVENT_SIDE) * amplitude * template
 
 
 def refit_onsets(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Tensor:
-    """Return the result, with the amplitude fitted again where bright structures have just lit up.
+    """Return the result, with the amplitude fitted again to the noisy plane `y` where structures have just lit up.
 
-    That counts by how well they explain the change, which they do not if they have only moved.
+    The template is the part of the rise since earlier planes that is a multiple of the bright structures. It counts by
+    how much of the rise that explains, which is little if the structures have only moved.
     """
-    window = partial(_blur, width=ONSET_FIT_WIDTH)
-    earlier, _ = _mean_of(neighbours, EARLIER_SLOTS, restored)
-    rise = _blur(restored - earlier, SPOT_WIDTH)
-    bright = (_local_mean(restored, BRIGHT_WIDTH) - _local_mean(restored, BACKGROUND_WIDTH)).clamp(min=0)
+    window = partial(_blur, sigma=ONSET_FIT_BLUR)
+    earlier, _ = _average_spans(neighbours, EARLIER_SLOTS, default=restored)
+    rise = _blur(restored - earlier, SPOT_BLUR)
+    structure = (_local_mean(restored, STRUCTURE_BLUR) - _local_mean(restored, BACKGROUND_BLUR)).clamp(min=0)
     variance = noise.std(restored).square()
-    shared, of_bright, of_rise = window(torch.stack([rise * bright, bright**2, rise**2]))
-    growth = shared.clamp(min=0) / (of_bright + MIN_STRUCTURE**2 * variance)
-    explained = growth * shared / (of_rise + 1e-9)
-    template = explained * growth * bright
 
-    independent_pixels = 4 * math.pi * ONSET_FIT_WIDTH**2 / (noise.variance_of_mean(SPOT_SIDE) * SPOT_SIDE**2)
-    lone_photons = noise.skewness(restored).square()  # which pass for an onset more often than Gaussian noise does
-    ridge = HALF_FITTED * (1 + lone_photons)
+    # A local regression of the rise on the structure gives the slope `growth`, and the R² `explained`.
+    product, structure_energy, rise_energy = window(torch.stack([rise * structure, structure**2, rise**2]))
+    growth = product.clamp(min=0) / (structure_energy + MIN_STRUCTURE_BRIGHTNESS**2 * variance)
+    explained = growth * product / (rise_energy + RISE_EPSILON)
+    template = explained * growth * structure
+
+    window_pixels = 4 * math.pi * ONSET_FIT_BLUR**2  # the area over which a Gaussian window averages
+    independent_pixels = window_pixels / (noise.variance_of_mean(SPOT_BOX_SIDE) * SPOT_BOX_SIDE**2)
+    # Lone photons, whose noise is skewed, pass for an onset more often than Gaussian noise does.
+    ridge = ONSET_RIDGE * (1 + noise.skewness(restored).square())
     amplitude = fit_amplitude(y - restored, template, independent_pixels / variance, window, ridge)
-    return restored + _shows_in_other_planes(restored, noise, neighbours) * amplitude * template
+    return restored + _confirm_in_distant_planes(restored, noise, neighbours) * amplitude * template
 
 
-def _shows_in_other_planes(restored: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Tensor:
-    """Return how surely the distant planes hold a structure, from 0 to 1.
+def _confirm_in_distant_planes(restored: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Tensor:
+    """Return how surely the distant planes hold a structure at each pixel, from 0 to 1.
 
     An onset's template holds the plane's own noise, so without this a chance peak would confirm itself.
     """
-    mean, count = _mean_of(neighbours, slice(NEAREST, None), restored)
-    background = _local_mean(mean, BACKGROUND_WIDTH)
-    variance = noise.std(background).square() * noise.variance_of_mean(SPOT_SIDE) / _fraction_inside(mean, SPOT_WIDTH)
-    z_score = (_local_mean(mean, SPOT_WIDTH) - background) * (count / variance).sqrt()
-    lowest, highest = STRUCTURE_Z_SCORES
-    return ((z_score - lowest) / (highest - lowest)).clamp(0, 1)
+    mean, count = _average_spans(neighbours, slice(NEAREST, None), default=restored)
+    background = _local_mean(mean, BACKGROUND_BLUR)
+    inside = _get_fraction_inside(mean, SPOT_BLUR)
+    variance = noise.std(background).square() * noise.variance_of_mean(SPOT_BOX_SIDE) / inside
+    z_scores = (_local_mean(mean, SPOT_BLUR) - background) * (count / variance).sqrt()
+    return _ramp(z_scores, STRUCTURE_START_Z_SCORE, STRUCTURE_FULL_Z_SCORE)
 
 
-def _mean_of(neighbours: Neighbours, slots: slice, default: Tensor) -> tuple[Tensor, Tensor]:
+def _ramp(values: Tensor, start: float, end: float) -> Tensor:
+    """Return 0 up to `start`, 1 from `end` on, and a straight line between."""
+    return ((values - start) / (end - start)).clamp(0, 1)
+
+
+def _average_spans(neighbours: Neighbours, slots: slice, default: Tensor) -> tuple[Tensor, Tensor]:
     """Return the mean of some spans, or a default where they hold no plane; and the number of their planes."""
     total = torch.zeros_like(default)
-    count = torch.zeros_like(default[:, :1])
-    for planes, counts in zip(
-        neighbours.planes[:, slots].unbind(1), neighbours.counts[:, slots].unbind(1), strict=True
-    ):
-        total.addcmul_(planes, counts)
-        count += counts
-    return (total + (1 - count).clamp(min=0) * default) / count.clamp(min=1), count
+    total_count = torch.zeros_like(default[:, :1])
+    means = neighbours.planes[:, slots].unbind(1)
+    counts = neighbours.counts[:, slots].unbind(1)
+    for mean, count in zip(means, counts, strict=True):
+        total.addcmul_(mean, count)
+        total_count += count
+    return (total + (1 - total_count).clamp(min=0) * default) / total_count.clamp(min=1), total_count
 
 
-def _second_largest(planes: Tensor) -> Tensor:
-    """Return it along the second axis. This is many times as quick as `topk`."""
+def _find_second_largest(planes: Tensor) -> Tensor:
+    """Return the second largest along axis 1, of values that are at least 0. It is many times as quick as `topk`."""
     largest = second = torch.zeros_like(planes[:, 0])
     for plane in planes.unbind(1):
         second = second.maximum(largest.minimum(plane))
@@ -139,59 +176,56 @@ def _second_largest(planes: Tensor) -> Tensor:
 
 
 def _local_maximum(planes: Tensor, side: int) -> Tensor:
-    """Return that of the square around each pixel, for values of at least 0. It is far quicker than `max_pool2d`."""
+    """Return the maximum of the square around each pixel, for values of at least 0. It is quicker than `max_pool2d`."""
     for axis in (-1, -2):
-        first, *others = _shifted(planes, axis, side // 2)
-        planes = first
+        planes, *others = _list_shifts(planes, axis, side // 2)
         for other in others:
             planes = planes.maximum(other)
     return planes
 
 
-def _local_mean(planes: Tensor, width: float) -> Tensor:
-    return _blur(planes, width) / _fraction_inside(planes, width)
+def _local_mean(planes: Tensor, sigma: float) -> Tensor:
+    """Return the Gaussian-weighted mean around each pixel, which unlike `_blur` does not darken the edges."""
+    return _blur(planes, sigma) / _get_fraction_inside(planes, sigma)
 
 
-def _fraction_inside(planes: Tensor, width: float) -> Tensor:
+def _get_fraction_inside(planes: Tensor, sigma: float) -> Tensor:
     """Return how much of a Gaussian around each pixel lies within the plane."""
-    height, length = planes.shape[-2:]
-    fraction: Tensor = to_device(_blur_ones(height, length, width), planes.device)
-    return fraction
+    height, width = planes.shape[-2:]
+    return to_device(_blur_ones(height, width, sigma), planes.device)
 
 
-@lru_cache(8)
-def _blur_ones(height: int, length: int, width: float) -> Array:
-    return _blur(torch.ones(1, 1, height, length, dtype=torch.float32, device="cpu"), width).numpy()
+@lru_cache(CACHED_EDGE_MAPS)
+def _blur_ones(height: int, width: int, sigma: float) -> Array:
+    return _blur(torch.ones(1, 1, height, width, dtype=torch.float32, device="cpu"), sigma).numpy()
 
 
-def _blur(planes: Tensor, width: float) -> Tensor:
-    """Blur planes whose sides are even by a Gaussian.
-
-    It is a sum of shifted planes, which is many times as quick as a convolution of one channel.
-    """
-    if width >= MIN_BINNED_WIDTH:
-        binned = _blur_fully(average_pool(planes, 2, 2), math.sqrt(width**2 - BINNING_VARIANCE) / 2)
-        return upsample(binned, 2)
-    return _blur_fully(planes, width)
+def _blur(planes: Tensor, sigma: float) -> Tensor:
+    """Filter planes whose sides are even with a Gaussian of `sigma` pixels. Beyond the edges there are zeros."""
+    if sigma >= MIN_BINNED_BLUR:
+        binned_sigma = math.sqrt(sigma**2 - BINNING_VARIANCE) / 2
+        return upsample(_blur_directly(average_pool(planes, side=2, step=2), binned_sigma), factor=2)
+    return _blur_directly(planes, sigma)
 
 
-def _blur_fully(planes: Tensor, width: float) -> Tensor:
-    first_weight, *weights = _gaussian(width).tolist()
+def _blur_directly(planes: Tensor, sigma: float) -> Tensor:
+    """Filter by summing shifted planes, which is many times as quick as a convolution of one channel."""
+    weights = _make_gaussian_kernel(sigma).tolist()
     for axis in (-1, -2):
-        first, *others = _shifted(planes, axis, len(weights) // 2)
-        planes = first_weight * first
-        for weight, other in zip(weights, others, strict=True):
+        shifted = _list_shifts(planes, axis, radius=len(weights) // 2)
+        planes = weights[0] * shifted[0]
+        for weight, other in zip(weights[1:], shifted[1:], strict=True):
             planes.add_(other, alpha=weight)
     return planes
 
 
-def _gaussian(width: float) -> Array:
-    radius = round(3 * width)
-    kernel = np.exp(-((np.arange(-radius, radius + 1) / width) ** 2) / 2)
+def _make_gaussian_kernel(sigma: float) -> Array:
+    radius = round(KERNEL_TRUNCATION * sigma)
+    kernel = np.exp(-((np.arange(-radius, radius + 1) / sigma) ** 2) / 2)
     return np.asarray(kernel / kernel.sum())
 
 
-def _shifted(planes: Tensor, axis: int, radius: int) -> tuple[Tensor, ...]:
+def _list_shifts(planes: Tensor, axis: int, radius: int) -> tuple[Tensor, ...]:
     """Return the planes at every shift up to `radius` along one of their axes, with zeros beyond the edges."""
     margins = (radius, radius) if axis == -1 else (0, 0, radius, radius)
     return functional.pad(planes, margins).unfold(axis, 2 * radius + 1, 1).unbind(-1)

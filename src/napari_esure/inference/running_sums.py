@@ -1,4 +1,7 @@
-"""Sums over spans of planes that slide along a stack, at a cost that does not depend on the spans' length.
+"""Sums over spans that slide along a stack, at a cost that does not depend on the spans' length.
+
+A span is a run of planes near the one that is restored, given as a `range` of their positions along the stack. Each
+plane has the same number of spans, and planes are asked for in blocks of several at a time.
 
 Each plane's sums are those of the last block's last plane, plus the planes that have entered since, less those that
 have left. For a whole block that is one product of a small matrix with the planes at the spans' edges.
@@ -12,57 +15,71 @@ from torch import Tensor
 from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import to_device
 
-# A sum is made anew after this many changes for each plane that it holds, so that rounding never builds up.
+# A sum is made anew after this many additions and subtractions for each plane that it holds, so that rounding errors
+# never build up.
 MAX_TURNOVER = 4
 
 
 class RunningSums:
-    """Gives the same sums in any order, but is quick only from one block to the next.
+    """The sums of the last plane's spans, from which those of the next planes are computed.
+
+    It gives the same sums in any order, but is quick only from one block to the next.
 
     Parameters
     ----------
     zeros : tensor of (span, ..., y, x)
-        The sums of no planes.
-    lot : int
-        The most planes that are asked for at once.
+        The sums of no planes, which give the shape and the device.
+    chunk_planes : int
+        The maximum number of planes that are fetched at once.
     """
 
-    def __init__(self, zeros: Tensor, lot: int) -> None:
+    def __init__(self, zeros: Tensor, chunk_planes: int) -> None:
         self._sums = zeros
         self._spans = [range(0)] * len(zeros)
-        self._changes = np.zeros(len(zeros), int)
-        self._lot = lot
+        self._changes = np.zeros(len(zeros), int)  # for each span, the planes in and out since its sum was made anew
+        self._chunk_planes = chunk_planes
 
-    def over(self, spans: Sequence[Sequence[range]], fetch: Callable[[list[int]], Tensor]) -> Tensor:
-        """Return the sums over each plane's spans, as (plane, span, ..., y, x). `fetch` stacks some planes."""
-        places, is_member = _tabulate([self._spans, *spans])
-        was_member = is_member[0]
-        is_member = is_member[1:]
+    def compute(self, spans: Sequence[Sequence[range]], fetch: Callable[[list[int]], Tensor]) -> Tensor:
+        """Return the sums over the spans of a block of planes, as (plane, span, ..., y, x).
+
+        Parameters
+        ----------
+        spans : sequence of sequences of ranges
+            The spans of each plane.
+        fetch : callable
+            It returns the planes at a list of positions, as (position, ..., y, x).
+        """
+        positions, membership = _tabulate_membership([self._spans, *spans])
+        was_member = membership[0]
+        is_member = membership[1:]
+
+        # A span's old sum is carried over if updating it takes fewer planes than summing anew.
         changes = self._changes + (is_member[-1] ^ was_member).sum(-1)
-        is_shorter = (is_member[0] ^ was_member).sum(-1) < is_member[0].sum(-1)
-        goes_on = is_shorter & (changes <= MAX_TURNOVER * is_member[-1].sum(-1))
-        factors = is_member.astype(np.float32) - (was_member & goes_on[:, None])
+        is_update_cheaper = (is_member[0] ^ was_member).sum(-1) < is_member[0].sum(-1)
+        is_carried = is_update_cheaper & (changes <= MAX_TURNOVER * is_member[-1].sum(-1))
+        # For each plane, span and position: 1 to add the plane at that position, -1 to subtract it, and else 0.
+        factors = is_member.astype(np.float32) - (was_member & is_carried[:, None])
 
         device = self._sums.device
-        carried = to_device(np.tile(goes_on[:, None], (len(spans), 1, 1)).astype(np.float32), device)
+        carried = to_device(np.tile(is_carried[:, None], (len(spans), 1, 1)).astype(np.float32), device)
         sums = (carried * self._sums.flatten(1)).flatten(0, 1)
         (needed,) = np.nonzero(factors.any((0, 1)))
-        for start in range(0, len(needed), self._lot):
-            lot = needed[start : start + self._lot]
-            matrix = to_device(factors[..., lot].reshape(len(sums), -1), device)
-            sums.addmm_(matrix, fetch(places[lot].tolist()).flatten(1))
+        for start in range(0, len(needed), self._chunk_planes):
+            chunk = needed[start : start + self._chunk_planes]
+            matrix = to_device(factors[..., chunk].reshape(len(sums), -1), device)
+            sums.addmm_(matrix, fetch(positions[chunk].tolist()).flatten(1))
         result: Tensor = sums.view(len(spans), *self._sums.shape)
 
         self._sums = result[-1].clone()
         self._spans = list(spans[-1])
-        self._changes = np.where(goes_on, changes, 0)
+        self._changes = np.where(is_carried, changes, 0)
         return result
 
 
-def _tabulate(spans: Sequence[Sequence[range]]) -> tuple[Array, Array]:
-    """Return the places that some planes' spans hold, and which holds which, as (plane, span, place)."""
-    distinct = {span for own in spans for span in own}
-    places = np.unique(np.concatenate([np.arange(span.start, span.stop, span.step) for span in distinct]))
-    bounds = np.array([[(span.start, span.stop, span.step) for span in own] for own in spans])
+def _tabulate_membership(spans: Sequence[Sequence[range]]) -> tuple[Array, Array]:
+    """Return the positions that some planes' spans hold, and which holds which, as (plane, span, position)."""
+    distinct = {span for plane_spans in spans for span in plane_spans}
+    positions = np.unique(np.concatenate([np.arange(span.start, span.stop, span.step) for span in distinct]))
+    bounds = np.array([[(span.start, span.stop, span.step) for span in plane_spans] for plane_spans in spans])
     start, stop, step = np.moveaxis(bounds, -1, 0)[..., None]
-    return places, (places >= start) & (places < stop) & ((places - start) % step == 0)
+    return positions, (positions >= start) & (positions < stop) & ((positions - start) % step == 0)

@@ -1,6 +1,8 @@
-"""The network, and the refits that follow it.
+"""The stages that turn noisy planes into denoised ones: the network, and the refits that follow it.
 
-Restoring, the error estimate, the training curve, deconvolution and export all call this one assembly.
+The refits give back what the network shrinks: onsets and brief events in a movie (`refits.py`), and the local sum of
+the intensity, or flux (`flux.py`). Restoring, the error estimate, the training curve, deconvolution and export all call
+this one assembly, so that they agree.
 """
 
 from __future__ import annotations
@@ -19,27 +21,34 @@ from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.model import GRID, Model
 from napari_esure.noise.batch import BatchNoise
 
-ORIENTATION_ORDER = (0, 6, 3, 5, 1, 2, 4, 7)  # quarter turns first, whose errors differ most
+# The order in which further passes take the flips and transposes of `networks/orientations.py`. The four rotations come
+# first, since their errors differ most, and so average out best.
+ORIENTATION_ORDER = (0, 6, 3, 5, 1, 2, 4, 7)
 
 
 @dataclass(frozen=True)
 class Stages:
-    """Restores planes of any size, as (plane, component, y, x) in standard units. Equal stages can share a batch.
+    """A model and its refits, as a function that restores planes of any size.
+
+    Planes are tensors of (plane, component, y, x) in standard units, in which the noise's standard deviation is 1 at
+    the mean brightness. Channels whose stages are equal can share a batch.
 
     Attributes
     ----------
-    orientations
+    model : Model
+        The trained network.
+    orientations : tuple of int
         The flips and transposes over which the network's result is averaged.
-    low_precision
+    low_precision : bool
         Whether the network's layers use bfloat16.
-    follows_phase
+    follows_phase : bool
         Whether complex values have a local phase, which is taken out first.
-    refits_onsets
-        Whether the context lies along time.
-    flux_cells
-        The window over which flux is conserved, or None if it is not.
-    period
-        That of the sensor's mosaic.
+    refits_onsets : bool
+        Whether onsets are refitted, which is for real values whose neighbouring planes may lie along time.
+    flux_cells : int or None
+        The side of the window over which flux is conserved, in cells of `GRID` pixels; or None if it is not conserved.
+    period : tuple of two ints
+        The period of the sensor's colour mosaic along Y and X, in pixels.
     """
 
     model: Model
@@ -54,41 +63,58 @@ class Stages:
     def for_channel(
         cls, model: Model, analysis: ChannelAnalysis, passes: int = 1, low_precision: bool = False
     ) -> Stages:
-        """Return the stages that suit a channel."""
+        """Return the stages that suit a channel, with the network averaged over `passes` flips and transposes."""
         channel = analysis.channel
         noise = analysis.noise[0]
         axis = analysis.context_axis
+        flux_cells = None
+        if noise.traits.conserves_flux:
+            flux_cells = window_cells(noise, has_neighbours=axis is not None)
+        periods = [correction.period for correction in channel.corrections]
         return cls(
             model,
             ORIENTATION_ORDER[:passes],
             low_precision,
             follows_phase=analysis.phase is None,
             refits_onsets=channel.encoding.has_offset and channel.stack.may_be_time(axis or ""),
-            flux_cells=window_cells(noise, has_neighbours=axis is not None) if noise.traits.conserves_flux else None,
-            period=max((each.period for each in channel.corrections), key=math.prod, default=(1, 1)),
+            flux_cells=flux_cells,
+            period=max(periods, key=math.prod, default=(1, 1)),
         )
 
     def for_probing(self) -> Stages:
-        """Return the same with one pass in float32, in which a small change to the input can be followed."""
+        """Return these stages with one pass in float32, so that their response to a small change can be measured."""
         return replace(self, orientations=(0,), low_precision=False)
 
     def __call__(
         self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None = None, flux: Tensor | None = None
     ) -> Tensor:
-        """Return the result: `mean`, after the last step of the noise's family."""
+        """Return the result, which is `mean` without any bias of the noise, such as the floor of Rician noise."""
         return noise.correct_bias(y, self.mean(y, noise, neighbours, flux))
 
     def mean(
         self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None = None, flux: Tensor | None = None
     ) -> Tensor:
-        """Return the estimate of the planes' mean over the noise. It has the local sums of `flux`, or else of `y`."""
-        height, width = y.size(-2), y.size(-1)
+        """Return the estimate of what the planes would be on average over the noise, in the shape of `y`.
+
+        Parameters
+        ----------
+        y : tensor of (plane, component, y, x)
+            The noisy planes.
+        noise : BatchNoise
+            Their noise.
+        neighbours : Neighbours, optional
+            The means of their neighbouring planes.
+        flux : tensor like `y`, optional
+            The planes whose local sums are conserved. By default they are `y`.
+        """
+        height = y.size(-2)
+        width = y.size(-1)
         y = pad_to_grid(y)
         noise = noise.resize_maps(pad_to_grid)
         if neighbours is not None:
-            neighbours = Neighbours(*map(pad_to_grid, neighbours))
+            neighbours = Neighbours(pad_to_grid(neighbours.planes), pad_to_grid(neighbours.counts))
 
-        model = copy.copy(self.model)  # it shares the weights
+        model = copy.copy(self.model)  # a shallow copy, which shares the weights but has its own flags
         model.low_precision = self.low_precision
         model.follows_phase = self.follows_phase
         restored: Tensor = model(y, noise, neighbours, *self.orientations)
@@ -110,10 +136,11 @@ def pad_to_grid(planes: Tensor) -> Tensor:
     for axis in (planes.ndim - 2, planes.ndim - 1):
         side = planes.size(axis)
         margin = (GRID - side % GRID) % GRID
+        # An exported graph must pad whatever size it is given later, so a trace never skips this.
         if torch.jit.is_tracing() or margin:  # type: ignore[attr-defined,no-untyped-call]
-            places = torch.arange(side - 1, side + margin, device=planes.device)
-            period = (2 * side - 2 + torch.zeros_like(places)).clamp(min=1)
-            places = places % period
-            mirrored = planes.index_select(axis, places.where(places < side, period - places))
+            indices = torch.arange(side - 1, side + margin, device=planes.device)
+            period = (2 * side - 2 + torch.zeros_like(indices)).clamp(min=1)  # of the mirrored sequence
+            indices = indices % period
+            mirrored = planes.index_select(axis, indices.where(indices < side, period - indices))
             planes = torch.cat([planes.narrow(axis, 0, side - 1), mirrored], axis)
     return planes

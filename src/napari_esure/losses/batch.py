@@ -1,4 +1,8 @@
-"""What a loss is computed on, and what it gives."""
+"""What a loss is computed on (a batch of patches), and what it returns.
+
+Images are tensors of (patch, component, y, x), with one component if grey, two if complex and three if RGB. They are in
+standard units, that is, shifted and scaled so that the noise's standard deviation is 1 at the mean brightness.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +15,34 @@ from torch.nn import functional
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.noise.batch import BatchNoise
 
+RING_SIDE = 5  # pixels; of the square that estimates the local brightness: a larger one is less noisy, but less local
+
 
 @dataclass(frozen=True)
 class Batch:
-    """Patches in standard units. `covariance_ratio` is cov(target, y) / var(y), and `unit` returns to the data's units."""
+    """Some patches of the training data.
+
+    Attributes
+    ----------
+    y : tensor of (patch, component, y, x)
+        The noisy images.
+    target : tensor like `y`
+        What the output is compared with: `y` itself, a second exposure, or a weighted mean of the two.
+    reference : tensor like `y`, or None
+        The clean images, if the user gave them. They serve only to report the true error, and no loss uses them.
+    counted : tensor of (patch, 1, y, x)
+        1 for the pixels whose loss counts, and 0 for the others.
+    noise : BatchNoise
+        The noise model of each patch of `y`.
+    covariance_ratio : tensor of (patch, 1, 1, 1)
+        The covariance between the noises of `target` and `y`, over the variance of the latter.
+    unit : tensor that broadcasts against `y`
+        The size of one standard unit in the data's own units.
+    neighbours : Neighbours or None
+        The means of neighbouring planes, which help to restore a plane of a stack.
+    has_second_exposure : bool
+        Whether the data have a second exposure, from which the target may be made.
+    """
 
     y: Tensor
     target: Tensor
@@ -24,12 +52,22 @@ class Batch:
     covariance_ratio: Tensor
     unit: Tensor
     neighbours: Neighbours | None
-    has_second_exposure: bool  # whether the target includes one
+    has_second_exposure: bool
 
 
 @dataclass(frozen=True)
 class LossTerms:
-    """Pixel by pixel. `propagated` is the noise that reaches the output: covariance times divergence."""
+    """What a loss gives for each pixel of a batch. Every tensor is (patch, component, y, x).
+
+    Attributes
+    ----------
+    risk
+        The value whose mean is minimised. For most losses it estimates the squared error.
+    propagated
+        The covariance between the target's noise and the output, which is how much noise the denoiser lets through.
+    restored
+        The denoiser's output.
+    """
 
     risk: Tensor
     propagated: Tensor
@@ -37,6 +75,11 @@ class LossTerms:
 
 
 def ring_mean(y: Tensor) -> Tensor:
-    """The mean of each pixel's 24 neighbours, which does not depend on the pixel itself."""
-    sums = functional.avg_pool2d(torch.cat([y, torch.ones_like(y[:1])]), 5, 1, 2, divisor_override=1)
+    """Return the mean of the pixels around each pixel, without that pixel.
+
+    It estimates the local brightness independently of the pixel's own noise, on which a loss's weights must not depend.
+    """
+    # An extra patch of ones counts the pixels in each square, which are fewer at the edges.
+    with_ones = torch.cat([y, torch.ones_like(y[:1])])
+    sums = functional.avg_pool2d(with_ones, RING_SIDE, stride=1, padding=RING_SIDE // 2, divisor_override=1)
     return (sums[:-1] - y) / (sums[-1:] - 1)

@@ -1,4 +1,7 @@
-"""One risk for SURE, eSURE and Noise2Noise, and its form for linear measurements."""
+"""The one formula by which a denoiser's squared error is estimated without a clean image.
+
+Stein's unbiased risk estimate (SURE), extended SURE (eSURE) and Noise2Noise are its special cases.
+"""
 
 from torch import Tensor
 
@@ -6,15 +9,30 @@ from napari_esure.losses.divergence import Response
 
 
 def risk(response: Response, target: Tensor, variance: Tensor | float, covariance: Tensor | float) -> Tensor:
-    """``(t - h(y))² - var(t) + 2 c div h(y)``, whose mean is that of ``(x - h(y))²``.
+    """Return ``(t - h(y))² - var(t) + 2 c div h(y)`` for each pixel, whose mean is that of ``(x - h(y))²``.
 
-    The input y and the target t both have mean x, and c is the covariance of their noises
-    (Zhussip, Soltanayev and Chun, NeurIPS 2019, theorem 3):
+    The input y of the denoiser h and the target t both have the clean image x as their mean, and c is the covariance
+    of their noises [1]_:
 
     - SURE: t is y, and c its variance.
     - Noise2Noise: t is independent of y, and c is 0.
     - eSURE: y is t plus further noise, and c is the variance of t.
 
-    It is exact for Gaussian noise. For skewed noise, c is the Stein weight of each pixel.
+    It is exact for Gaussian noise. For skewed noise, c is the Stein weight of each pixel, `BatchNoise.stein_weight`.
+
+    Parameters
+    ----------
+    response : Response
+        h(y) and div h(y). If it has outputs for several versions of y, their squared differences from t are averaged.
+    target : tensor of (patch, ...)
+        t.
+    variance : tensor or float
+        var(t). It shifts the risk, but not its minimum.
+    covariance : tensor or float
+        c.
+
+    References
+    ----------
+    .. [1] Zhussip, Soltanayev and Chun, NeurIPS 2019, theorem 3.
     """
     return (target - response.outputs).square().mean(0) - variance + 2 * covariance * response.divergence

@@ -1,8 +1,8 @@
-"""eSURE for counted photons, whose input is made noisier by taking some away.
+"""The self-supervised loss for photon counts (pure Poisson noise), whose input is made noisier by removing photons.
 
-Noise that is added to a few whole numbers can be rounded off again. A network learns to do so, and then keeps the
-photons' own noise at no cost in the loss. Thinning has no such flaw, since the photons that stay are independent of
-those that go (Monroy, Bacca and Tachella, "Generalized Recorrupted-to-Recorrupted", CVPR 2025).
+The usual eSURE loss adds Gaussian noise to its input. But noise that is added to a few whole numbers can be rounded
+off again. A network learns to do so, and then keeps the photons' own noise at no cost in the loss. Removing photons at
+random, which is binomial thinning, has no such flaw: the photons that stay are independent of those that go.
 """
 
 import torch
@@ -11,19 +11,46 @@ from torch import Tensor
 from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.losses.additive import SureLoss, TwoExposureLoss, ValidationLoss, make_estimator
 from napari_esure.losses.batch import Batch, LossTerms
-from napari_esure.networks.fusion import Restorer
+from napari_esure.networks.fusion import Neighbours, Restorer
 from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.poisson_gaussian import PoissonGaussian, PoissonGaussianBatch
 
-TAKEN = 0.2  # of the photons; 0.15 and 0.3 gave within 0.1 dB of each other, on simulated planes, stacks and a movie
-# So many of a pixel's photons are thinned exactly, which takes more than the last figure once in 30,000 times. What the
-# others lose is drawn as Gaussian.
-MAX_EXACT, MAX_TAKEN = 16, 10
+# The probability that a photon is removed. A higher one makes the loss less noisy, but its input less like the images
+# that are restored. It is empirical, and the result hardly changes from 0.15 to 0.3.
+REMOVED_FRACTION = 0.2
+KEPT_FRACTION = 1 - REMOVED_FRACTION
+
+# The binomial draw costs one pass over the batch for each possible outcome, so those are limited.
+MAX_EXACT_PHOTONS = 16  # of a pixel's photons are thinned exactly; what any others lose is drawn as Gaussian
+MAX_REMOVED_PHOTONS = 10  # of the exactly thinned ones; more would be removed only once in 30,000 draws
 
 
 class ThinningLoss(TwoExposureLoss):
+    r"""Extended SURE (eSURE) for photon counts, with binomial thinning in place of added noise [1]_.
+
+    With :math:`y \sim \mathrm{Poisson}(x)`, each photon is removed with the probability :math:`p`, and the rest are
+    scaled by :math:`1 / (1 - p)`. That gives an input :math:`y + z`, in which :math:`z` has the mean 0. For two
+    independent thinnings,
+
+    .. math::
+
+        \tfrac12 \sum_{i=1,2} \|y - h(y+z_i)\|^2 - \sum \mathrm{var}(y)
+        + 2\,\frac{1-p}{2p}\,(z_1 - z_2) \cdot (h(y+z_1) - h(y+z_2))
+
+    is an unbiased estimate of :math:`\|x - h(y+z)\|^2`. The last term is twice the covariance of the output with the
+    noise. Two thinnings make it far less noisy than one, since what their outputs share cancels.
+
+    The parameters are those of `SureLoss`, and :math:`p` is `REMOVED_FRACTION`. With a second exposure, the target is
+    that of `TwoExposureLoss`.
+
+    References
+    ----------
+    .. [1] Monroy, Bacca and Tachella, "Generalized Recorrupted-to-Recorrupted", CVPR 2025.
+    """
+
     @staticmethod
     def suits(analysis: ChannelAnalysis) -> bool:
+        """Return whether a channel holds photon counts whose noise is white and has no map of σ."""
         are_counted = all(isinstance(noise, PoissonGaussian) and noise.is_counted for noise in analysis.noise)
         return are_counted and analysis.noise_map is None and BatchNoise.from_models([analysis.noise]).white
 
@@ -31,38 +58,70 @@ class ThinningLoss(TwoExposureLoss):
         return ValidationLoss(self.method)
 
     def __call__(self, model: Restorer, batch: Batch, generator: torch.Generator) -> LossTerms:
-        y, noise, neighbours = batch.y, batch.noise, batch.neighbours
+        y = batch.y
+        noise = batch.noise
         assert isinstance(noise, PoissonGaussianBatch)
-        if neighbours is not None:
-            planes, counts = (each.transpose(0, 1) for each in neighbours)
-            thinner = planes + thinning(planes, noise, generator, counts.clamp(min=1))
-            neighbours = neighbours._replace(planes=thinner.transpose(0, 1))
-        # Two draws, so that what their results share cancels in the noise passed.
-        changes = thinning(torch.stack([y, y]), noise, generator)
-        outputs = make_estimator(model, noise.scale_variance(1 / (1 - TAKEN)), neighbours)(y + changes)
-        passed = (
-            batch.covariance_ratio * (1 - TAKEN) / (2 * TAKEN) * (changes[0] - changes[1]) * (outputs[0] - outputs[1])
-        )
+        neighbours = None if batch.neighbours is None else _thin_neighbours(batch.neighbours, noise, generator)
+        z = draw_thinning(torch.stack([y, y]), noise, generator)
+        h = make_estimator(model, noise.scale_variance(1 / KEPT_FRACTION), neighbours)
+        outputs = h(y + z)
+
+        factor = batch.covariance_ratio * KEPT_FRACTION / (2 * REMOVED_FRACTION)
+        propagated = factor * (z[0] - z[1]) * (outputs[0] - outputs[1])
         restored = outputs.mean(0).detach()
         variance = batch.covariance_ratio * noise.unbiased_variance(y, restored)
-        return LossTerms((batch.target - outputs).square().mean(0) - variance + 2 * passed, passed, restored)
+        return LossTerms((batch.target - outputs).square().mean(0) - variance + 2 * propagated, propagated, restored)
 
 
-def thinning(
-    means: Tensor, noise: PoissonGaussianBatch, generator: torch.Generator, planes: Tensor | float = 1.0
+def draw_thinning(
+    means: Tensor, noise: PoissonGaussianBatch, generator: torch.Generator, plane_counts: Tensor | float = 1.0
 ) -> Tensor:
-    """How means over so many planes change, if the photons that stay are scaled up to the same brightness."""
-    photons = (noise.variance(means) / noise.gain.square() * planes).round()
-    few = photons.clamp(max=MAX_EXACT)
-    others = (TAKEN * (1 - TAKEN) * (photons - few)).sqrt() * few.new_empty(few.shape).normal_(generator=generator)
-    return (TAKEN * few - _binomial(few, generator) + others) * (noise.gain / (1 - TAKEN) / planes)
+    """Return the change that thinning makes to images, once the remaining photons are scaled to the same brightness.
+
+    Parameters
+    ----------
+    means : tensor of (..., patch, component, y, x)
+        Images of photon counts, or means over several such planes, shifted and scaled as `noise` describes.
+    noise : PoissonGaussianBatch
+        The noise of one plane. Its gain is the size of one photon.
+    generator : torch.Generator
+        The source of the draws.
+    plane_counts : tensor or float
+        The number of planes in each mean.
+
+    Returns
+    -------
+    tensor like `means`
+        The change, whose mean is 0.
+    """
+    # The variance of a Poisson count equals the count, whatever offset the images have.
+    photons = (noise.variance(means) / noise.gain.square() * plane_counts).round()
+    exact_photons = photons.clamp(max=MAX_EXACT_PHOTONS)
+    gaussian_std = (REMOVED_FRACTION * KEPT_FRACTION * (photons - exact_photons)).sqrt()
+    gaussian_change = gaussian_std * photons.new_empty(photons.shape).normal_(generator=generator)
+    exact_change = REMOVED_FRACTION * exact_photons - _draw_removed_photons(exact_photons, generator)
+    return (exact_change + gaussian_change) * (noise.gain / KEPT_FRACTION / plane_counts)
 
 
-def _binomial(photons: Tensor, generator: torch.Generator) -> Tensor:
-    """By inverting its distribution function, since `torch.binomial` does not run on MPS."""
-    left, chance = photons.new_empty(photons.shape).uniform_(generator=generator), (1 - TAKEN) ** photons
-    taken = torch.zeros_like(photons)
-    for count in range(MAX_TAKEN):
-        taken += left.sub_(chance).sign().clamp_(min=0)
-        chance *= (photons - count).mul_(TAKEN / (1 - TAKEN) / (count + 1))
-    return taken.minimum(photons)
+def _thin_neighbours(neighbours: Neighbours, noise: PoissonGaussianBatch, generator: torch.Generator) -> Neighbours:
+    """Thin the means of neighbouring planes too, since the denoiser has one noise model for them and its input."""
+    # The noise's parameters broadcast against the last four axes, which must begin with the patch.
+    planes = neighbours.planes.transpose(0, 1)
+    counts = neighbours.counts.transpose(0, 1)
+    thinned = planes + draw_thinning(planes, noise, generator, counts.clamp(min=1))
+    return neighbours._replace(planes=thinned.transpose(0, 1))
+
+
+def _draw_removed_photons(photons: Tensor, generator: torch.Generator) -> Tensor:
+    """Draw from Binomial(photons, REMOVED_FRACTION).
+
+    It inverts the distribution function, since `torch.binomial` does not run on MPS: the probabilities of 0, 1, 2, ...
+    are taken off a uniform number, and the draw is how many of them leave it positive.
+    """
+    remainder = photons.new_empty(photons.shape).uniform_(generator=generator)
+    probability = KEPT_FRACTION**photons  # that none is removed
+    removed = torch.zeros_like(photons)
+    for count in range(MAX_REMOVED_PHOTONS):
+        removed += remainder.sub_(probability).sign().clamp_(min=0)
+        probability *= (photons - count).mul_(REMOVED_FRACTION / KEPT_FRACTION / (count + 1))
+    return removed.minimum(photons)

@@ -1,13 +1,26 @@
-"""The hidden layers of DnCNN (Zhang, Zuo, Chen, Meng and Zhang, IEEE TIP 2017)."""
+"""The hidden layers of DnCNN, the plain convolutional network that can be chosen in place of the default U-Net.
+
+References
+----------
+.. [1] Zhang, Zuo, Chen, Meng and Zhang, IEEE TIP 2017.
+"""
 
 from torch import nn
 
-WIDTH, DEPTH = 64, 17  # channels and layers of the published network for grey images
+# The size of the published network for grey images.
+HIDDEN_CHANNELS = 64
+DEPTH = 17  # convolutions, of which the first and the last are in `stem_and_head.py`
 
 
-def hidden_layers() -> nn.Sequential:
-    """With SiLU for ReLU, so that the exact divergence can be trained through."""
+def make_hidden_layers() -> nn.Sequential:
+    """Return the layers between the first convolution and the last.
+
+    They have SiLU in place of the published ReLU, since a loss with the exact divergence (the trace of the network's
+    Jacobian) has no gradient through ReLU's kinks.
+    """
     layers: list[nn.Module] = [nn.SiLU()]
     for _ in range(DEPTH - 2):
-        layers += [nn.Conv2d(WIDTH, WIDTH, 3, padding=1, bias=False), nn.BatchNorm2d(WIDTH), nn.SiLU()]
+        layers.append(nn.Conv2d(HIDDEN_CHANNELS, HIDDEN_CHANNELS, kernel_size=3, padding=1, bias=False))
+        layers.append(nn.BatchNorm2d(HIDDEN_CHANNELS))
+        layers.append(nn.SiLU())
     return nn.Sequential(*layers)

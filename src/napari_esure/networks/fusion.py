@@ -1,7 +1,12 @@
-"""Averaging a plane with its context, pixel by pixel, over as long as the scene stays the same.
+"""Averaging a plane of a stack with its neighbours, pixel by pixel, over as long as the scene stays the same.
 
-A small network weighs each span of planes by how far it differs, in standard errors, from those that are nearer. It
-sees only the size of these differences, so one set of weights serves grey, colour and complex images.
+A plane's context is a fixed list of slots. Each slot holds the mean of a span, which is a run of neighbouring planes.
+The slots come in pairs, before the plane and after it, from the nearest pair to the farthest. The first `NEAREST` hold
+one plane each.
+
+A small network weighs each span by how far it differs, in standard errors, from those that are nearer. It sees only
+the size of these differences, so one set of weights serves grey, colour and complex images. `model.py` then denoises
+the weighted mean, which is called the fused plane.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,116 +26,177 @@ from napari_esure.networks.resizing import average_pool, upsample
 from napari_esure.networks.stem_and_head import to_layer_layout
 from napari_esure.noise.batch import BatchNoise
 
-# All of these are empirical choices, on which the shipped weights depend. Weights are set for cells of this side.
-CELL, WIDTH = 4, 48
-BOXES = (2, 2), (4, 2), (8, 4), (16, 8)  # the side and the step of those in which planes are compared
-COMPARISONS = SLOTS + SLOTS // 2 + 1  # in each box; see `_comparisons`
-LONE_PHOTONS = 4.0  # times Anscombe's shift is added to the variance of a box's sum, so that one photon is no event
-# Whatever the network says, a span is left out where it differs by so many standard errors. It fades over the last two.
-UNLIKE_ERRORS, FADE = 8.0, 2.0
-# So it is where log(1 + squared errors) of the second boxes lies between these, over so many cells. Noise gives 0.53.
-CUT_LEVELS, CUT_CELLS = (1.1, 1.6), 9
-CACHED_VALUES = 2**19  # two megabytes; of the powers of two around it, the quickest
-CLOSED = 30.0  # a logit whose sigmoid is below the precision of float32
+# The network and its inputs. The values are empirical, and the shipped weights depend on them.
+CELL_SIDE = 4  # pixels; a span gets one weight for each square cell, and the weights are interpolated between cells
+FUSION_CHANNELS = 48  # of the hidden layers
+# The side and the step, in pixels, of the boxes over which means are compared. Large boxes show fainter changes.
+COMPARISON_BOXES = ((2, 2), (4, 2), (8, 4), (16, 8))
+COMPARISONS = SLOTS + SLOTS // 2 + 1  # for each size of box: one for each span, one for each pair, one for the plane
+PLANE_FEATURES = 3  # the plane's texture, its noise's skewness, and how slowly its noise averages out
+TEXTURE_SIDE = 3  # binned pixels; texture is the difference from the mean over a square of this side
+TEXTURE_SCALE = 10  # brings the texture to the size of the other features
+FEATURE_CENTRE = 0.5  # is taken off each log(1 + feature), which brings a comparison of pure noise near 0
+# This multiple of the Anscombe transform's offset is added to the variance of a box's sum, so that one photon in the
+# dark does not pass for a change of the scene.
+LONE_PHOTON_FACTOR = 4.0
+
+# A span that clearly differs is left out, whatever the network says. The values are empirical.
+MAX_Z_SCORE = 8.0  # standard errors, in a box of any size
+Z_SCORE_FADE = 2.0  # standard errors under that maximum, over which the span's weight falls to 0
+
+# A span beyond a cut to another scene is left out too. The test is on the local mean of log(1 + z²), for the z-scores z
+# of one size of box. Pure noise gives 0.53. The values are empirical.
+CUT_BOX_INDEX = 1  # in COMPARISON_BOXES
+CUT_WINDOW = 9  # cells; the side of the local mean
+CUT_FADE_START = 1.1  # the span's weight begins to fall here
+CUT_FADE_END = 1.6  # and it is 0 from here on
+
+# These keep divisions and gradients finite.
+MIN_DIVISOR_COUNT = 1e-3  # planes; it stands in for the count of an absent span
+VARIANCE_EPSILON = 1e-12
+SQUARE_ROOT_EPSILON = 1e-6
+
+CACHED_VALUES = 2**19  # float32 values that are worked on at once; two megabytes stay in a processor's cache
+CLOSED_LOGIT = -30.0  # its sigmoid is below the precision of float32, so the span has no weight
 
 
 class Neighbours(NamedTuple):
-    """The means of a plane's context, in the order of its slots. Where the count is 0, any finite value will do."""
+    """The context of a batch of planes.
 
-    planes: Tensor  # patch, slot, component, y, x
-    counts: Tensor  # patch, slot, 1, y, x: of the planes in each mean
+    Attributes
+    ----------
+    planes : tensor of (patch, slot, component, y, x)
+        The mean of each slot's span, in standard units. Where the count is 0, any finite value will do.
+    counts : tensor of (patch, slot, 1, y, x)
+        The number of planes in each mean.
+    """
+
+    planes: Tensor
+    counts: Tensor
 
     def add_noise(self, size: Tensor, noise: BatchNoise, generator: torch.Generator) -> "Neighbours":
-        """As if noise of this size had been added to every plane."""
+        """Return the means as they would be if noise of standard deviation `size` had been added to every plane."""
         draws = noise.draw(self.planes.flatten(1, 2), generator).view(self.planes.shape)
         return self._replace(planes=self.planes + size[:, None] * draws * self.counts.clamp(min=1).rsqrt())
 
 
-Restorer: TypeAlias = Callable[[Tensor, BatchNoise, Neighbours | None], Tensor]  # a model, or stages around one
+# Anything that restores a batch, given its noise and any context: a model, or a model with steps around it.
+Restorer: TypeAlias = Callable[[Tensor, BatchNoise, Neighbours | None], Tensor]
 
 
 class Fused(NamedTuple):
+    """The weighted mean of a plane and its context.
+
+    Attributes
+    ----------
+    mean : tensor of (patch, component, y, x)
+        The mean, in standard units.
+    variance : tensor of (patch, 1, y, x)
+        The variance of its noise, as a fraction of one plane's.
+    """
+
     mean: Tensor
-    variance: Tensor  # as a share of one plane's
+    variance: Tensor
 
 
 class Fusion(nn.Module):
+    """The small network that weighs each span, and the weighted mean that follows.
+
+    The plane y has the weight 1. Span s is the mean m_s of n_s planes, each of which has a weight w_s from 0 to 1::
+
+        mean = y + Σ w_s n_s (m_s - y) / (1 + Σ w_s n_s)
+        variance = (1 + Σ w_s² n_s) / (1 + Σ w_s n_s)²
+
+    Attributes
+    ----------
+    enter, body, leave : nn.Module
+        The first layer, the hidden layers, and the last layer. These names are keys in model files.
+    """
+
     def __init__(self) -> None:
         super().__init__()
-        features = COMPARISONS * len(BOXES) + 2 * SLOTS + 3
-        self.enter, self.body, self.leave = (
-            nn.Conv2d(features, WIDTH, 1),
-            unet.UNetLevel((WIDTH,)),
-            nn.Conv2d(WIDTH, SLOTS, 1),
-        )
+        span_features = 2 * SLOTS  # each span's squared difference from the plane, and its count
+        features = COMPARISONS * len(COMPARISON_BOXES) + span_features + PLANE_FEATURES
+        self.enter = nn.Conv2d(features, FUSION_CHANNELS, kernel_size=1)
+        self.body = unet.UNetLevel((FUSION_CHANNELS,))
+        self.leave = nn.Conv2d(FUSION_CHANNELS, SLOTS, kernel_size=1)
 
     def forward(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours, low_precision: bool) -> Fused:
-        trust = self._trust(y, noise, neighbours, low_precision)
-        total = torch.ones_like(y[:, :1])
-        squares = torch.ones_like(total)
+        """Average planes of (patch, component, y, x) with their context. `low_precision` means bfloat16 layers."""
+        all_cell_weights = self._weigh_spans(y, noise, neighbours, low_precision)
+        weight_sum = torch.ones_like(y[:, :1])
+        squared_weight_sum = torch.ones_like(weight_sum)
         change = torch.zeros_like(y)
-        for planes, counts, coarse in iterate_slot_chunks(y, *neighbours, trust[:, :, None]):
-            fine = upsample(coarse, CELL)
-            weights = fine * counts
-            total += weights.sum(0)
-            squares += (weights * fine).sum(0)
-            change += (planes - y).mul_(weights).sum(0)
-        return Fused(y + change / total, squares / total.square())
+        for planes, counts, cell_weights in iterate_slot_chunks(y, *neighbours, all_cell_weights[:, :, None]):
+            plane_weights = upsample(cell_weights, CELL_SIDE)
+            span_weights = plane_weights * counts
+            weight_sum += span_weights.sum(0)
+            squared_weight_sum += (span_weights * plane_weights).sum(0)
+            change += (planes - y).mul_(span_weights).sum(0)
+        return Fused(y + change / weight_sum, squared_weight_sum / weight_sum.square())
 
-    def _trust(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours, is_low: bool) -> Tensor:
-        """For each cell and span, the weight of one of its planes beside that of the plane itself."""
-        sums, counts, finest = _bin_context(y, neighbours)
-        noise = noise.resize_maps(partial(average_pool, side=2, step=2))
-        features = [self._scores(sums, counts, noise, side, step) for side, step in BOXES]
-        worst = torch.stack([scores[:, :SLOTS] for scores in features])
+    def _weigh_spans(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours, low_precision: bool) -> Tensor:
+        """Return the weight of one plane of each span, from 0 to 1, as (patch, slot, cell y, cell x)."""
+        sums, counts, squared_differences = _bin_context(y, neighbours)
+        noise = noise.resize_maps(_bin_by_two)
+        scores = [_score_comparisons(sums, counts, noise, side, step) for side, step in COMPARISON_BOXES]
+        span_scores = torch.stack([box_scores[:, :SLOTS] for box_scores in scores])
 
-        level = _nearest_level(sums, counts)
-        square, counts = noise.std(level).square(), average_pool(counts[:SLOTS, :, 0], 2, 2).transpose(0, 1)
-        texture = (level - functional.avg_pool2d(level, 3, 1, 1, count_include_pad=False)).square() / square
-        texture, square, skewness = (
-            average_pool(each.mean(1, keepdim=True), 2, 2) for each in (texture, square, noise.skewness(level))
+        brightness = _estimate_brightness(sums, counts)
+        variance = noise.std(brightness).square()
+        cell_counts = _bin_by_two(counts[:SLOTS, :, 0]).transpose(0, 1)
+        smooth = functional.avg_pool2d(
+            brightness, TEXTURE_SIDE, stride=1, padding=TEXTURE_SIDE // 2, count_include_pad=False
         )
-        features += [finest / square / (1 + 1 / counts.clamp(min=1)), counts.sqrt(), 10 * texture, skewness]
-        features += [(CELL**2 * noise.variance_of_mean(CELL)).expand_as(skewness)]
+        texture = (brightness - smooth).square() / variance
+        skewness = noise.skewness(brightness)
+        cell_texture = _bin_by_two(texture.mean(1, keepdim=True))
+        cell_variance = _bin_by_two(variance.mean(1, keepdim=True))
+        cell_skewness = _bin_by_two(skewness.mean(1, keepdim=True))
+        features = [
+            *scores,
+            squared_differences / cell_variance / (1 + 1 / cell_counts.clamp(min=1)),
+            cell_counts.sqrt(),
+            TEXTURE_SCALE * cell_texture,
+            cell_skewness,
+            (CELL_SIDE**2 * noise.variance_of_mean(CELL_SIDE)).expand_as(cell_skewness),  # 1 for white noise
+        ]
 
-        told = torch.cat(features, 1).log1p_().sub_(0.5)
-        with use_precision(y.device, is_low):
-            logits = self.leave(self.body(self.enter(to_layer_layout(told))))
-        trust = torch.sigmoid(logits.float() - counts.log1p() / 2)
-        return trust * ((UNLIKE_ERRORS - (worst.amax(0) + 1e-6).sqrt()) / FADE).clamp(0, 1) * _before_a_cut(worst[1])
-
-    def _scores(self, sums: Tensor, counts: Tensor, noise: BatchNoise, side: int, step: int) -> Tensor:
-        """By cell, the square of each comparison's difference in standard errors. The arguments are binned by 2."""
-        pool = partial(average_pool, side=side // 2, step=step // 2)
-        sums, counts, noise = pool(sums), pool(counts), noise.resize_maps(pool)
-        level, share = _nearest_level(sums, counts), noise.variance_of_mean(side)
-        floor = LONE_PHOTONS * (noise.std(level).square() - noise.variance(level)).clamp(min=0) / side**4
-
-        of_means = noise.scale_variance(share)
-
-        scores = []
-        for (far, near), (far_count, near_count) in zip(_comparisons(sums), _comparisons(counts), strict=True):
-            per_far = far_count.clamp(min=1e-3).reciprocal_()
-            per_near = near_count.reciprocal()
-            variance = of_means.variance((far + near).div_(far_count + near_count)).mul_(per_far + per_near)
-            variance.addcmul_(floor, per_far.maximum(per_near).square_()).add_(1e-12)
-            difference = (near * per_near).mul_(far_count).sub_(far).mul_(per_far)
-            scores.append(_per_cell(difference.square_().div_(variance), step))
-        return torch.cat(scores).mean(2).transpose(0, 1)
+        inputs = torch.cat(features, 1).log1p_().sub_(FEATURE_CENTRE)
+        with use_precision(y.device, low_precision):
+            logits = self.leave(self.body(self.enter(to_layer_layout(inputs))))
+        # A long span needs a higher logit for the same weight per plane.
+        weights = torch.sigmoid(logits.float() - cell_counts.log1p() / 2)
+        return weights * _fade_unlike_spans(span_scores) * _fade_beyond_cuts(span_scores[CUT_BOX_INDEX])
 
 
-def _comparisons(planes: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield three kinds of comparison, as the sums of the far planes and of the near ones, along the first axis.
+def make_closed_weights() -> dict[str, Tensor]:
+    """Return weights for `Fusion` with which no span counts, so that the plane is left as it is."""
+    with torch.device("meta"):
+        shapes = Fusion().state_dict()
+    weights = {name: torch.zeros(weight.shape, dtype=torch.float32) for name, weight in shapes.items()}
+    weights["leave.bias"] += CLOSED_LOGIT
+    return weights
 
-    That axis of `planes` holds the slots, and then the plane itself, which is always among the near ones.
+
+def split_for_cache(rows: Tensor, plane: Tensor) -> tuple[Tensor, ...]:
+    """Split a tensor along its first axis, into chunks that stay in the processor's cache.
+
+    The work on each row is taken to be of the size of `plane`. A GPU takes all rows at once.
     """
-    own = planes[-1:]
-    sides = planes[:-1].unflatten(0, (-1, 2))
-    nearer = torch.stack(list(accumulate(sides[:-1], initial=own.expand_as(sides[0]))))
-    yield planes[:-1], nearer.flatten(0, 1)  # each span against those nearer on its side, which finds a cut
-    pairs = sides[:, 0] + sides[:, 1]
-    yield pairs, (nearer[:, 0] + nearer[:, 1]).sub_(own)  # both sides at once, in which a steady change cancels
-    yield pairs[: NEAREST // 2].sum(0, keepdim=True), own  # the nearest against the plane, which finds a brief event
+    if not rows.is_cpu:
+        return (rows,)
+    return rows.split(max(CACHED_VALUES // plane.numel(), 1))
+
+
+def iterate_slot_chunks(y: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Go through tensors of (patch, slot, ...) together, as chunks of (slot, patch, ...) that suit the size of `y`."""
+    chunks = [split_for_cache(tensor.transpose(0, 1), y) for tensor in tensors]
+    return zip(*chunks, strict=True)
+
+
+def _bin_by_two(planes: Tensor) -> Tensor:
+    return average_pool(planes, side=2, step=2)
 
 
 def _bin_context(y: Tensor, neighbours: Neighbours) -> tuple[Tensor, Tensor, Tensor]:
@@ -138,56 +204,98 @@ def _bin_context(y: Tensor, neighbours: Neighbours) -> tuple[Tensor, Tensor, Ten
 
     Returns
     -------
-    sums, counts : tensor of (slot, patch, component, y, x)
-        The spans, and after them the plane itself, binned by 2.
-    squares : tensor of (patch, slot, y, x)
+    sums, counts : tensor of (slot + 1, patch, component or 1, y, x)
+        The sum and the number of each span's planes, and after them those of the plane itself, binned by 2.
+    squared_differences : tensor of (patch, slot, cell y, cell x)
         For each cell, the mean squared difference of a span from the plane.
     """
     sums = []
     counts = []
-    squares = []
-    for planes, count in iterate_slot_chunks(y, *neighbours):
-        sums.append(average_pool(planes * count, 2, 2))
-        counts.append(average_pool(count, 2, 2))
-        squares.append(average_pool((planes - y).square_().mul_(count.clamp(max=1)), CELL, CELL).mean(2))
-    own = average_pool(y, 2, 2)[None]
-    once = torch.ones_like(own[:, :, :1])
-    return torch.cat([*sums, own]), torch.cat([*counts, once]), torch.cat(squares).transpose(0, 1)
+    squared_differences = []
+    for planes, span_counts in iterate_slot_chunks(y, *neighbours):
+        sums.append(_bin_by_two(planes * span_counts))
+        counts.append(_bin_by_two(span_counts))
+        squares = (planes - y).square_().mul_(span_counts.clamp(max=1))
+        squared_differences.append(average_pool(squares, CELL_SIDE, CELL_SIDE).mean(2))
+    own = _bin_by_two(y)[None]
+    sums.append(own)
+    counts.append(torch.ones_like(own[:, :, :1]))
+    return torch.cat(sums), torch.cat(counts), torch.cat(squared_differences).transpose(0, 1)
 
 
-def _nearest_level(sums: Tensor, counts: Tensor) -> Tensor:
-    """The mean of the plane and the nearest ones."""
+def _estimate_brightness(sums: Tensor, counts: Tensor) -> Tensor:
+    """Return the mean of the plane and the nearest ones, from the sums and counts of `_bin_context`."""
     return (sums[:NEAREST].sum(0) + sums[-1]) / (counts[:NEAREST].sum(0) + counts[-1])
 
 
-def split_for_cache(rows: Tensor, plane: Tensor) -> tuple[Tensor, ...]:
-    """Split rows so that as many planes stay in the processor's cache. A GPU takes them all at once."""
-    if not rows.is_cpu:
-        return (rows,)
-    return rows.split(max(CACHED_VALUES // plane.numel(), 1))
+def _score_comparisons(sums: Tensor, counts: Tensor, noise: BatchNoise, side: int, step: int) -> Tensor:
+    """Return the squared z-score of each comparison in boxes of one size, as (patch, comparison, cell y, cell x).
+
+    A z-score is the difference between the mean of some far planes and that of some near ones, over its standard
+    error. The sums, counts and noise are binned by 2, but `side` and `step` are in the original pixels.
+    """
+    pool = partial(average_pool, side=side // 2, step=step // 2)
+    sums = pool(sums)
+    counts = pool(counts)
+    noise = noise.resize_maps(pool)
+    brightness = _estimate_brightness(sums, counts)
+    variance_ratio = noise.variance_of_mean(side)
+    # For Poisson-Gaussian noise, the square of `std` exceeds `variance` by the Anscombe transform's offset.
+    anscombe_offset = (noise.std(brightness).square() - noise.variance(brightness)).clamp(min=0)
+    lone_photon_variance = LONE_PHOTON_FACTOR * anscombe_offset / side**4
+    box_noise = noise.scale_variance(variance_ratio)
+
+    scores = []
+    comparisons = zip(_iterate_comparisons(sums), _iterate_comparisons(counts), strict=True)
+    for (far_sum, near_sum), (far_count, near_count) in comparisons:
+        per_far = far_count.clamp(min=MIN_DIVISOR_COUNT).reciprocal_()
+        per_near = near_count.reciprocal()
+        pooled_mean = (far_sum + near_sum).div_(far_count + near_count)
+        variance = box_noise.variance(pooled_mean).mul_(per_far + per_near)
+        variance.addcmul_(lone_photon_variance, per_far.maximum(per_near).square_()).add_(VARIANCE_EPSILON)
+        # This is the near mean less the far one, in a form that gives 0 where there are no far planes.
+        difference = (near_sum * per_near).mul_(far_count).sub_(far_sum).mul_(per_far)
+        scores.append(_resize_to_cells(difference.square_().div_(variance), step))
+    return torch.cat(scores).mean(2).transpose(0, 1)
 
 
-def iterate_slot_chunks(y: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Go through tensors of (patch, slot, ...) together, some slots at a time, as (slot, patch, ...)."""
-    return zip(*(split_for_cache(tensor.transpose(0, 1), y) for tensor in tensors), strict=True)
+def _iterate_comparisons(planes: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield three kinds of comparison, as the sums of the far planes and of the near ones, along the first axis.
+
+    That axis of `planes` holds the slots, and then the plane itself, which is always among the near ones.
+    """
+    own = planes[-1:]
+    pairs = planes[:-1].unflatten(0, (-1, 2))  # distance, before or after, ...
+    nearer = torch.stack(list(accumulate(pairs[:-1], initial=own.expand_as(pairs[0]))))
+    # Each span against those nearer on its side, which finds a cut.
+    yield planes[:-1], nearer.flatten(0, 1)
+    # Both sides at once, in which a steady change cancels.
+    both_sides = pairs[:, 0] + pairs[:, 1]
+    yield both_sides, (nearer[:, 0] + nearer[:, 1]).sub_(own)
+    # The nearest planes against the plane itself, which finds a brief event.
+    yield both_sides[: NEAREST // 2].sum(0, keepdim=True), own
 
 
-def _before_a_cut(scores: Tensor) -> Tensor:
-    """0 for a span that differs all around, and for those beyond it, or cells that agree by chance would leak."""
-    typical = box_sums(scores.log1p(), CUT_CELLS) / box_sums(torch.ones_like(scores[:1, :1]), CUT_CELLS)
-    same = ((CUT_LEVELS[1] - typical) / (CUT_LEVELS[1] - CUT_LEVELS[0])).clamp(0, 1).unflatten(1, (-1, 2))
-    return torch.stack([*accumulate(same.unbind(1), torch.minimum)], 1).flatten(1, 2)
+def _resize_to_cells(planes: Tensor, step: int) -> Tensor:
+    """Turn planes that have one value every `step` pixels into planes with one for each cell."""
+    if step <= CELL_SIDE:
+        return average_pool(planes, CELL_SIDE // step, CELL_SIDE // step)
+    return upsample(planes, step // CELL_SIDE)
 
 
-def closed_weights() -> dict[str, Tensor]:
-    """With which no span is trusted, and the plane is left as it is."""
-    with torch.device("meta"):
-        shapes = Fusion().state_dict()
-    weights = {name: torch.zeros(weight.shape, dtype=torch.float32) for name, weight in shapes.items()}
-    return weights | {"leave.bias": weights["leave.bias"] - CLOSED}
+def _fade_unlike_spans(span_scores: Tensor) -> Tensor:
+    """Return a factor that falls from 1 to 0 as a span's largest z-score, over the sizes of box, nears the maximum."""
+    z_scores = (span_scores.amax(0) + SQUARE_ROOT_EPSILON).sqrt()
+    return ((MAX_Z_SCORE - z_scores) / Z_SCORE_FADE).clamp(0, 1)
 
 
-def _per_cell(planes: Tensor, step: int) -> Tensor:
-    if step <= CELL:
-        return average_pool(planes, CELL // step, CELL // step)
-    return upsample(planes, step // CELL)
+def _fade_beyond_cuts(scores: Tensor) -> Tensor:
+    """Return a factor that is 0 for a span that differs all around a cell, and for the spans beyond that one.
+
+    Without it, another scene would leak in through the cells that agree by chance.
+    """
+    local_mean = box_sums(scores.log1p(), CUT_WINDOW) / box_sums(torch.ones_like(scores[:1, :1]), CUT_WINDOW)
+    factors = ((CUT_FADE_END - local_mean) / (CUT_FADE_END - CUT_FADE_START)).clamp(0, 1)
+    by_distance = factors.unflatten(1, (-1, 2)).unbind(1)
+    running_minimum = list(accumulate(by_distance, torch.minimum))
+    return torch.stack(running_minimum, 1).flatten(1, 2)

@@ -1,4 +1,9 @@
-"""A network together with the transforms that let it serve any noise model."""
+"""The denoiser that is trained and applied: a network, and the transforms that let it serve any noise model.
+
+Images are in standard units, that is, shifted and scaled so that the noise's standard deviation σ is 1 at the mean
+brightness. Their components are the planes that are restored together: one if grey, two if complex, three if RGB.
+A plane of a stack may come with its context, which is a set of means over spans (runs) of neighbouring planes.
+"""
 
 import functools
 from pathlib import Path
@@ -13,145 +18,232 @@ from napari_esure.data.encodings import Complex
 from napari_esure.networks import dncnn, unet
 from napari_esure.networks.devices import use_precision
 from napari_esure.networks.fusion import Fused, Fusion, Neighbours, iterate_slot_chunks
-from napari_esure.networks.orientations import TRANSPOSE, Orientation, choose, orient, undo_orientation
-from napari_esure.networks.stem_and_head import INPUT_SCALE, LAYOUT, StemAndHead
+from napari_esure.networks.orientations import TRANSPOSE, Orientation, choose_by_bit, orient, undo_orientation
+from napari_esure.networks.stem_and_head import INPUT_SCALE, MEMORY_FORMAT, StemAndHead
 from napari_esure.noise.batch import BatchNoise
 from napari_esure.settings import Network
 
 GRID = 8  # pixels; image sides and tile origins are multiples of it, since the U-Net halves them three times
-# The rest are empirical choices. The phase is smoothed over this many pixels: more lose fringes, and fewer keep noise.
-# A neighbour is ignored where its mean over 3 × 3 pixels differs by so many σ; it fades out over the last one.
-PHASE_WINDOW, UNLIKE_SIGMAS = 15, 3.2
-# Over this many cells of half the grid, the change may have a multiple of the noise's energy; an excess divides it by 1
-# plus so many times as much. No pixel is moved by more σ than the last figure, whatever the weights are.
-ENERGY_CELLS, MAX_ENERGY, HOLD_BACK, LARGEST_CHANGE = 5, 1.5, 2, 8.0
-VARIANCE_SCALE = 0.15  # brings the logarithm of the fused plane's variance to the size of the other inputs
-SHIPPED, SHIPPED_FOR_STACKS = (Path(__file__).with_name(f"warm_start{name}.safetensors") for name in ("", "_stacks"))
+LOCAL_MEAN_CELLS = 3  # cells of GRID pixels; the side of the mean that is taken off the network's input
+
+# The local phase of a complex image.
+PHASE_WINDOW = 15  # pixels over which it is smoothed; empirical: more lose fringes, and fewer keep noise
+PHASE_SMOOTHING_PASSES = 2  # of a box filter, which together make a triangular window
+PHASE_OFFSET = 1e-6  # σ; it is added to both parts, so that zero has a phase too
+
+# How the context is shown to the network. The values are empirical.
+SPAN_TEST_SIDE = 3  # pixels; the side of the box over which a span is compared with the plane
+MAX_SPAN_DIFFERENCE = 3.2  # σ; a span whose mean over that box differs more is hidden, and it fades out from 1σ less
+LOG_VARIANCE_SCALE = 0.15  # brings the logarithm of the fused plane's variance to the size of the other inputs
+
+# A guard against images unlike those of training. The predicted noise should have a variance of 1. Where its local
+# variance v is too high, it is divided by 1 + DAMPING * (v - MAX_PREDICTED_VARIANCE). The values are empirical.
+GUARD_CELL_SIDE = GRID // 2  # pixels
+GUARD_WINDOW = 5  # cells; the side of the square over which v is measured
+MAX_PREDICTED_VARIANCE = 1.5  # σ²
+DAMPING = 2
+MAX_PREDICTED_NOISE = 8.0  # σ; no pixel is changed by more, whatever the weights are
+
+# The pretrained weights from which training starts, for single planes and for planes with a context.
+SHIPPED = Path(__file__).with_name("warm_start.safetensors")
+SHIPPED_FOR_STACKS = Path(__file__).with_name("warm_start_stacks.safetensors")
 
 
 class Model(nn.Module):
-    """Restores batches (patch, component, y, x) that are in standard units.
+    """A denoiser for batches of (patch, component, y, x) in standard units, whose sides are multiples of `GRID`.
 
-    The network sees the variance-stabilised image less its local mean, so its noise always has
-    unit variance. That is why one set of weights serves any gain, offset and noise level.
+    With f the variance-stabilising transform of the noise model, it computes::
+
+        restored = f⁻¹(f(y) - network(f(y) - local mean of f(y)))
+
+    So the network predicts noise that always has unit variance, and one set of weights serves any gain, offset and
+    noise level. If there is a context, y is first averaged with it, as `fusion.py` describes.
+
+    Parameters
+    ----------
+    network : {"unet", "dncnn"}
+        The architecture of the hidden layers.
+    components : int
+        The number of components of an image.
+    seed : int
+        The seed of the random initial weights.
+
+    Attributes
+    ----------
+    body, ends, fusion : nn.Module
+        The hidden layers; the first and last layers; and the small network that averages a plane with its context.
+        These names are keys in model files.
+    low_precision : bool
+        Whether the layers compute in bfloat16.
+    follows_phase : bool
+        Whether the local phase of a complex image is taken out first. Speckle has none: its local mean is full of
+        vortices.
     """
 
     def __init__(self, network: Network, components: int, seed: int = 0) -> None:
         super().__init__()
-        self.network, self.components = network, components
+        self.network = network
+        self.components = components
         self.low_precision = False
-        self.follows_phase = components == Complex.components  # not for speckle, whose local mean is full of vortices
+        self.follows_phase = components == Complex.components
         with torch.random.fork_rng(devices=[]):  # layers draw their weights from the global generator
             torch.default_generator.manual_seed(seed)
             if network == "unet":
                 self.body: nn.Module = unet.UNetLevel()
-                self.ends = StemAndHead(components, unet.WIDTHS[0], fold=2)
+                self.ends = StemAndHead(components, unet.LEVEL_CHANNELS[0], unshuffle_factor=2)
             else:
-                self.body = dncnn.hidden_layers()
-                self.ends = StemAndHead(components, dncnn.WIDTH, fold=1)
+                self.body = dncnn.make_hidden_layers()
+                self.ends = StemAndHead(components, dncnn.HIDDEN_CHANNELS, unshuffle_factor=1)
             self.fusion = Fusion()
-        self.to(torch.float32, memory_format=LAYOUT)  # type: ignore[call-overload]
+        self.to(torch.float32, memory_format=MEMORY_FORMAT)  # type: ignore[call-overload]
 
     def forward(
         self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None = None, *orientations: Orientation
     ) -> Tensor:
-        """With several orientations, the mean over them."""
+        """Return the restored images, in the shape and units of `y`.
+
+        Parameters
+        ----------
+        y : tensor of (patch, component, y, x)
+            The noisy images.
+        noise : BatchNoise
+            The noise model of each patch.
+        neighbours : Neighbours, optional
+            The context of each patch.
+        *orientations
+            The flips and transposes over which the result is averaged. By default the images are taken as they are.
+        """
         if not self.follows_phase:
             return self.restore(y, noise, neighbours, *orientations)
         # Taking out the local phase leaves an almost real image, and makes a global phase irrelevant.
-        phase = _local_phase(y)
-        back = torch.stack([phase[:, 0], -phase[:, 1]], 1)
+        phase = _estimate_local_phase(y)
+        conjugate = torch.stack([phase[:, 0], -phase[:, 1]], 1)
         if neighbours is not None:
-            neighbours = neighbours._replace(planes=_times(neighbours.planes, back[:, None]))
-        return _times(self.restore(_times(y, back), noise, neighbours, *orientations), phase)
+            neighbours = neighbours._replace(planes=_multiply_complex(neighbours.planes, conjugate[:, None]))
+        restored = self.restore(_multiply_complex(y, conjugate), noise, neighbours, *orientations)
+        return _multiply_complex(restored, phase)
 
     def restore(
         self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None, *orientations: Orientation
     ) -> Tensor:
-        differences = None
+        """Restore images as `forward` does, but without taking out their phase."""
+        context_inputs = None
         if neighbours is not None:
             fused = self.fusion(y, noise, neighbours, self.low_precision)
-            differences = _differences(y, noise, neighbours, fused)
-            y, noise = fused.mean, noise.with_map(fused.variance.sqrt())
-        u = noise.stabilise(y)
-        # A map of σ is taken out of the mean, or it would print itself on any scene that is far from the origin.
-        mean = _local_mean(u) if noise.scale is None else _local_mean(u * noise.scale) / noise.scale
-        image = torch.cat([(u - mean) * INPUT_SCALE, noise.skewness(y)], 1)
-        turns = orientations or (0,)
-        restored = (noise.unstabilise(u - self._noise_in(image, differences, noise, each)) for each in turns)
-        return functools.reduce(torch.add, restored) / len(turns)
+            context_inputs = _make_context_inputs(y, noise, neighbours, fused)
+            y = fused.mean
+            noise = noise.with_map(fused.variance.sqrt())
 
-    def _noise_in(
-        self, image: Tensor, differences: Tensor | None, noise: BatchNoise, orientation: Orientation
+        stabilised = noise.stabilise(y)
+        # Any map of σ is taken out of the mean, or it would print itself on a scene that is far from the origin.
+        mean = _local_mean(stabilised) if noise.scale is None else _local_mean(stabilised * noise.scale) / noise.scale
+        image_inputs = torch.cat([(stabilised - mean) * INPUT_SCALE, noise.skewness(y)], 1)
+
+        orientations = orientations or (0,)
+        results = (  # made one at a time, to save memory
+            noise.unstabilise(stabilised - self._predict_noise(image_inputs, context_inputs, noise, orientation))
+            for orientation in orientations
+        )
+        return functools.reduce(torch.add, results) / len(orientations)
+
+    def _predict_noise(
+        self, image_inputs: Tensor, context_inputs: Tensor | None, noise: BatchNoise, orientation: Orientation
     ) -> Tensor:
-        conditioning = choose(orientation & TRANSPOSE, noise.conditioning.transpose().values, noise.conditioning.values)
-        turned = None if differences is None else orient(differences, orientation)
-        with use_precision(image.device, self.low_precision):
-            found = self.ends.head(self.body(self.ends.stem(orient(image, orientation), turned, conditioning)))
-        change = undo_orientation(found.float(), orientation).clamp(-LARGEST_CHANGE, LARGEST_CHANGE)
+        """Run the network in one orientation, and return the stabilised noise that it finds, in the original one."""
+        conditioning = choose_by_bit(
+            orientation & TRANSPOSE, noise.conditioning.transpose().values, noise.conditioning.values
+        )
+        if context_inputs is not None:
+            context_inputs = orient(context_inputs, orientation)
+        with use_precision(image_inputs.device, self.low_precision):
+            features = self.ends.stem(orient(image_inputs, orientation), context_inputs, conditioning)
+            features = self.body(features)
+            predicted = self.ends.head(features)
+        predicted = undo_orientation(predicted.float(), orientation).clamp(-MAX_PREDICTED_NOISE, MAX_PREDICTED_NOISE)
         if self.training:
-            return change
-        # Where more is taken out than the noise holds, the network is out of its depth and is held back.
-        energy = _local_mean(change.square().mean(1, keepdim=True), GRID // 2, ENERGY_CELLS) / (
-            1 + noise.stripe_fraction
-        )
-        held_back: Tensor = change / (1 + HOLD_BACK * (energy - MAX_ENERGY).clamp(min=0))
-        return held_back
-
-
-def _local_mean(u: Tensor, cell: int = GRID, cells: int = 3) -> Tensor:
-    coarse = functional.avg_pool2d(functional.avg_pool2d(u, cell), cells, 1, cells // 2, count_include_pad=False)
-    return functional.interpolate(coarse, scale_factor=cell, mode="bilinear")
-
-
-def _differences(y: Tensor, noise: BatchNoise, neighbours: Neighbours, fused: Fused) -> Tensor:
-    """Each span and the plane itself, less the fused plane, scaled so that the noise of all is alike.
-
-    A span that is absent gives zero. So does one that clearly shows something else, so that no event leaks from it.
-    """
-    with torch.no_grad():
-        widening = 1 + noise.conditioning.lag_one.sum(1).clamp(min=0)
-        std = noise.std(box_sums(y, 3) / 9) * widening[:, None, None, None]
-    centre, per_spread = noise.stabilise(fused.mean), -1 / (9 * std)
-
-    def scaled(values: Tensor, share: Tensor | float) -> Tensor:
-        return noise.stabilise(values).sub_(centre).mul_((share + fused.variance).rsqrt_()).mul_(INPUT_SCALE * 2**0.5)
-
-    def of_spans(planes: Tensor, counts: Tensor) -> Tensor:
-        with torch.no_grad():
-            present = counts.sign()
-            alike = box_sums((planes - y).mul_(present), 3).abs_().mul_(per_spread).add_(UNLIKE_SIGMAS)
-        return scaled(
-            torch.lerp(fused.mean, planes, alike.clamp_(0, 1).mul_(present)), counts.clamp(min=1).reciprocal_()
-        )
-
-    spans = [span for lot in iterate_slot_chunks(y, *neighbours) for span in of_spans(*lot)]
-    return torch.cat([*spans, scaled(y, 1), VARIANCE_SCALE * fused.variance.log().expand_as(y)], 1)
-
-
-def _local_phase(y: Tensor) -> Tensor:
-    for window in ((PHASE_WINDOW, 1), (1, PHASE_WINDOW)) * 2:
-        y = functional.avg_pool2d(y, window, 1, (window[0] // 2, window[1] // 2))
-    y = y + 1e-6  # so that zero has a phase too
-    return y / y.square().sum(1, keepdim=True).sqrt()
-
-
-def _times(first: Tensor, second: Tensor) -> Tensor:
-    """The complex product, with real and imaginary parts along the third axis from the end."""
-    (a, b), (c, d) = first.unbind(-3), second.unbind(-3)
-    return torch.stack([a * c - b * d, a * d + b * c], -3)
+            return predicted
+        return _damp_excess(predicted, noise)
 
 
 def starting_model(
     network: Network, components: int, from_scratch: bool = False, seed: int = 0, for_stacks: bool = False
 ) -> Model:
-    """The shipped weights if the network has any, or else seeded random ones.
+    """Return a model with the weights from which training starts.
 
-    Those that weigh the context are always the shipped ones, since training on single planes would never set them.
+    They are the shipped weights, unless the network has none or `from_scratch` is set; then they are random, by `seed`.
+    Those of the fusion network are always the shipped ones, since training on single planes would never set them.
+    `for_stacks` chooses the shipped weights that suit planes with a context.
     """
-    model, is_warm = Model(network, components, seed), network == "unet" and not from_scratch
+    model = Model(network, components, seed)
+    is_pretrained = network == "unet" and not from_scratch
     shipped = load_file(SHIPPED_FOR_STACKS if for_stacks else SHIPPED)
-    weights = {name.removeprefix(f"{components}."): weight for name, weight in shipped.items()}
-    own = model.state_dict()
-    model.load_state_dict(own | {name: weights[name] for name in own if is_warm or name.startswith("fusion.")})
+    # The file has first and last layers for each number of components, under that number as a prefix.
+    shipped = {name.removeprefix(f"{components}."): weight for name, weight in shipped.items()}
+    weights = dict(model.state_dict())
+    for name in weights:
+        if is_pretrained or name.startswith("fusion."):
+            weights[name] = shipped[name]
+    model.load_state_dict(weights)
     return model.eval()
+
+
+def _damp_excess(predicted: Tensor, noise: BatchNoise) -> Tensor:
+    """Shrink the predicted noise where it is stronger than the real noise, stripes included, can be."""
+    variance = _local_mean(predicted.square().mean(1, keepdim=True), GUARD_CELL_SIDE, GUARD_WINDOW)
+    variance = variance / (1 + noise.stripe_fraction)
+    return predicted / (1 + DAMPING * (variance - MAX_PREDICTED_VARIANCE).clamp(min=0))
+
+
+def _local_mean(images: Tensor, cell_side: int = GRID, window_cells: int = LOCAL_MEAN_CELLS) -> Tensor:
+    """Return a smooth mean around each pixel: the images are binned into cells, box-filtered and interpolated back."""
+    binned = functional.avg_pool2d(images, cell_side)
+    smooth = functional.avg_pool2d(binned, window_cells, stride=1, padding=window_cells // 2, count_include_pad=False)
+    return functional.interpolate(smooth, scale_factor=cell_side, mode="bilinear")
+
+
+def _make_context_inputs(y: Tensor, noise: BatchNoise, neighbours: Neighbours, fused: Fused) -> Tensor:
+    """Return the inputs that tell the network of the context, as (patch, input × component, y, x).
+
+    They are each span and the plane itself, less the fused plane, scaled so that the noise of all is alike; and last
+    the logarithm of the fused plane's variance. A span that is absent gives zero. So does one that clearly shows
+    something else, so that no event leaks from it.
+    """
+    box_pixels = SPAN_TEST_SIDE**2
+    with torch.no_grad():
+        # Correlated noise averages out less over the box, so a larger difference must be allowed.
+        correlation_factor = 1 + noise.conditioning.lag_one.sum(1).clamp(min=0)
+        std = noise.std(box_sums(y, SPAN_TEST_SIDE) / box_pixels) * correlation_factor[:, None, None, None]
+    stabilised_fused = noise.stabilise(fused.mean)
+    sum_to_negative_sigmas = -1 / (box_pixels * std)
+
+    def subtract_fused(values: Tensor, relative_variance: Tensor | float) -> Tensor:
+        difference = noise.stabilise(values).sub_(stabilised_fused)
+        return difference.mul_((relative_variance + fused.variance).rsqrt_()).mul_(INPUT_SCALE * 2**0.5)
+
+    inputs: list[Tensor] = []
+    for planes, counts in iterate_slot_chunks(y, *neighbours):
+        with torch.no_grad():
+            is_present = counts.sign()
+            visibility = box_sums((planes - y).mul_(is_present), SPAN_TEST_SIDE).abs_()
+            visibility.mul_(sum_to_negative_sigmas).add_(MAX_SPAN_DIFFERENCE).clamp_(0, 1).mul_(is_present)
+        inputs.extend(subtract_fused(torch.lerp(fused.mean, planes, visibility), counts.clamp(min=1).reciprocal_()))
+    inputs.append(subtract_fused(y, relative_variance=1))
+    inputs.append(LOG_VARIANCE_SCALE * fused.variance.log().expand_as(y))
+    return torch.cat(inputs, 1)
+
+
+def _estimate_local_phase(y: Tensor) -> Tensor:
+    """Return the phase of the smoothed images, as complex numbers of modulus 1."""
+    radius = PHASE_WINDOW // 2
+    for _ in range(PHASE_SMOOTHING_PASSES):
+        y = functional.avg_pool2d(y, (PHASE_WINDOW, 1), stride=1, padding=(radius, 0))
+        y = functional.avg_pool2d(y, (1, PHASE_WINDOW), stride=1, padding=(0, radius))
+    y = y + PHASE_OFFSET
+    return y / y.square().sum(1, keepdim=True).sqrt()
+
+
+def _multiply_complex(first: Tensor, second: Tensor) -> Tensor:
+    """Return (a + ib)(c + id), with real and imaginary parts along the third axis from the end."""
+    a, b = first.unbind(-3)
+    c, d = second.unbind(-3)
+    return torch.stack([a * c - b * d, a * d + b * c], -3)

@@ -1,4 +1,8 @@
-"""A model as one safetensors file, with its description as JSON in the header. Nothing in it is executed."""
+"""Saving a trained model as one file, and opening such a file of any released format.
+
+The file is in the safetensors format, so nothing in it is executed. Its metadata hold a JSON header, with the
+architecture, a checksum, and the description of training that `model_header.py` defines.
+"""
 
 import hashlib
 import json
@@ -13,7 +17,7 @@ from torch.nn import functional
 
 from napari_esure.data.context import NEAREST
 from napari_esure.errors import InputError, cause
-from napari_esure.networks.fusion import closed_weights
+from napari_esure.networks.fusion import make_closed_weights
 from napari_esure.networks.model import Model
 from napari_esure.networks.model_header import Description, Header, decode_description, encode_description
 from napari_esure.networks.stem_and_head import CONTEXT_INPUTS
@@ -22,12 +26,27 @@ from napari_esure.settings import NETWORKS
 # The version that is written, and the newest that is read. Format 2 added a checksum and the long context, and
 # format 3 the setting `remove`. A setting that a file lacks has its default.
 FORMAT = 3
-MAX_BYTES = 2**28  # that are read; a model has a few million
-KEY = "napari_esure"  # of the header, among the safetensors metadata
+HEADER_KEY = "napari_esure"  # under which the header is stored among the safetensors metadata
+LENGTH_BYTES = 8  # a safetensors file begins with the length of its JSON, as an integer of this size
+MAX_FILE_BYTES = 2**28  # no more are read, lest a wrong file fill the memory; a model has a few million
+MAX_CAUSE_CHARACTERS = 120  # of a library's error that a message quotes, since that can list every weight
+ENCODING_BY_COMPONENTS = {1: "grey", 2: "complex", 3: "RGB"}  # the kinds of image that a network can take
+
+# Format 1 gave the network the planes at -3, -2, -1, 1, 2 and 3. Taken in this order they are -1, 1, -2, 2, -3 and 3.
+FORMAT_1_NEIGHBOUR_ORDER = (2, 3, 1, 4, 0, 5)
+FORMAT_1_MISSING_CONDITIONS = 2  # the network was not told the noise's long-range correlation along Y and X
 
 
 class SavedModel(NamedTuple):
-    """The file that holds a model, and the SHA-256 of its bytes."""
+    """The file that holds a model.
+
+    Attributes
+    ----------
+    path : Path
+        Its absolute path.
+    sha256 : str
+        The hash of its bytes, in hexadecimal.
+    """
 
     path: Path
     sha256: str
@@ -35,90 +54,122 @@ class SavedModel(NamedTuple):
 
 def encode(model: Model, description: Description) -> bytes:
     """Return the bytes of a model's file."""
-    header = _header(model, description)
+    header = _make_header(model, description)
     header["version"] = version("napari-esure")
-    weights = _weights(model)
-    header["checksum"] = _checksum(header, weights)
-    return safetensors.torch.save(weights, {KEY: json.dumps(header)})
+    weights = _collect_weights(model)
+    header["checksum"] = _compute_checksum(header, weights)
+    return safetensors.torch.save(weights, {HEADER_KEY: json.dumps(header)})
 
 
 def sha256_of(content: bytes) -> str:
+    """Return the SHA-256 hash of a file's bytes, in hexadecimal."""
     return hashlib.sha256(content).hexdigest()
 
 
 def fingerprint(model: Model, description: Description) -> str:
     """Return a checksum that is the same before saving and after loading, whichever release saved the model."""
-    return _checksum(_header(model, description), _weights(model))
+    return _compute_checksum(_make_header(model, description), _collect_weights(model))
 
 
-def _header(model: Model, description: Description) -> Header:
+def load(path: Path) -> tuple[Model, Description, SavedModel]:
+    """Open a model file of any released format, or raise InputError.
+
+    Returns
+    -------
+    model : Model
+        The network, on the processor and ready to be applied.
+    description : Description
+        How it was trained.
+    saved : SavedModel
+        The file's path and hash.
+    """
+    if not path.is_file():
+        raise InputError(f"The model {path} does not exist.")
+    try:
+        with path.open("rb") as file:  # safetensors itself opens only names in UTF-8
+            content = file.read(MAX_FILE_BYTES)
+        weights = safetensors.torch.load(content)
+        header = _read_header(content)
+        if header["format"] <= FORMAT:
+            _check_integrity(header, weights)
+            if header["format"] == 1:
+                _migrate_header_from_format_1(header)
+                _migrate_weights_from_format_1(weights)
+            saved = SavedModel(path.absolute(), sha256_of(content))
+            return _build_model(header, weights), decode_description(header), saved
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {cause(error)}.") from error
+    except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError, ArithmeticError) as error:
+        reason = cause(error)[:MAX_CAUSE_CHARACTERS]
+        raise InputError(f"{path} is not a napari-esure model, or is damaged ({reason}).") from error
+    raise InputError(f"{path} was saved by napari-esure {header.get('version')}; upgrade to open it.")
+
+
+def _make_header(model: Model, description: Description) -> Header:
     header = encode_description(description)
     header |= {"format": FORMAT, "network": model.network, "components": model.components}
     # The checksum must be of what is read back, which has lists for tuples and no NumPy numbers.
     return dict(json.loads(json.dumps(header, default=float)))
 
 
-def _weights(model: Model) -> dict[str, Tensor]:
+def _collect_weights(model: Model) -> dict[str, Tensor]:
     return {name: weight.cpu().contiguous() for name, weight in model.state_dict().items()}
 
 
-def _checksum(header: Header, weights: dict[str, Tensor]) -> str:
-    total = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+def _compute_checksum(header: Header, weights: dict[str, Tensor]) -> str:
+    checksum = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name in sorted(weights):
-        total.update(weights[name].numpy().tobytes())
-    return total.hexdigest()
+        checksum.update(weights[name].numpy().tobytes())
+    return checksum.hexdigest()
 
 
-def load(path: Path) -> tuple[Model, Description, SavedModel]:
-    """Open a model file of any released format."""
-    if not path.is_file():
-        raise InputError(f"The model {path} does not exist.")
-    try:
-        with path.open("rb") as file:  # safetensors itself opens only names in UTF-8
-            content = file.read(MAX_BYTES)
-        weights = safetensors.torch.load(content)
-        header = json.loads(json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"][KEY])
-        if header["format"] <= FORMAT:
-            _check_whole(header, weights)
-            if header["format"] == 1:
-                _migrate_from_1(header, weights)
-            saved = SavedModel(path.absolute(), sha256_of(content))
-            return _model(header, weights), decode_description(header), saved
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {cause(error)}.") from error
-    except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError, ArithmeticError) as error:
-        raise InputError(f"{path} is not a napari-esure model, or is damaged ({cause(error)[:120]}).") from error
-    raise InputError(f"{path} was saved by napari-esure {header.get('version')}; upgrade to open it.")
+def _read_header(content: bytes) -> Header:
+    length = int.from_bytes(content[:LENGTH_BYTES], "little")
+    metadata = json.loads(content[LENGTH_BYTES : LENGTH_BYTES + length])["__metadata__"]
+    return json.loads(metadata[HEADER_KEY])
 
 
-def _check_whole(header: Header, weights: dict[str, Tensor]) -> None:
+def _check_integrity(header: Header, weights: dict[str, Tensor]) -> None:
+    """Raise ValueError if the file is damaged. The checksum is taken out of the header."""
     if header["format"] == 1 and "checksum" not in header:
-        # A copy that was broken off leaves zeros, and training leaves no hidden filter so.
-        if not all(weight.any() for name, weight in weights.items() if name.startswith("body") and weight.ndim == 4):
+        # A copy that was broken off leaves zeros, whereas training never leaves a hidden layer's filters all zero.
+        filters = [weight for name, weight in weights.items() if name.startswith("body") and weight.ndim == 4]
+        if not all(weight.any() for weight in filters):
             raise ValueError("some of its weights are zeroed")
-    elif header.pop("checksum") != _checksum(header, weights):
-        raise ValueError("its checksum does not match")
+    else:
+        saved_checksum = header.pop("checksum")
+        if saved_checksum != _compute_checksum(header, weights):
+            raise ValueError("its checksum does not match")
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise ValueError("its weights are not finite")
 
 
-def _migrate_from_1(header: Header, weights: dict[str, Tensor]) -> None:
+def _migrate_header_from_format_1(header: Header) -> None:
+    """Add, in place, the keys that format 1 lacked."""
     header["start"] = None
-    for each in header["calibrations"]:
-        each["encoding"] = each.pop("speckle") or {1: "grey", 2: "complex", 3: "RGB"}[header["components"]]
-        for model in (*each["measured"], *each["noise"]):
-            model |= {"rival_sigma": 0.0, "is_counted": False}
-    weights["ends.conditioning.weight"] = functional.pad(weights.pop("ends.traits.weight"), (0, 2))  # it knew no tails
-    # It saw the planes at -3, -2, -1, 1, 2 and 3, and averaged none of them beforehand.
-    nearest = weights["ends.neighbours.weight"].unflatten(1, (NEAREST, -1))[:, [2, 3, 1, 4, 0, 5]]
-    weights["ends.neighbours.weight"] = functional.pad(nearest, (0, 0) * 3 + (0, CONTEXT_INPUTS - NEAREST)).flatten(
-        1, 2
-    )
-    weights |= {f"fusion.{name}": weight for name, weight in closed_weights().items()}
+    for channel in header["calibrations"]:
+        channel["encoding"] = channel.pop("speckle") or ENCODING_BY_COMPONENTS[header["components"]]
+        for noise_model in (*channel["measured"], *channel["noise"]):
+            noise_model |= {"rival_sigma": 0.0, "is_counted": False}
 
 
-def _model(header: Header, weights: dict[str, Tensor]) -> Model:
-    if header["network"] not in NETWORKS or header["components"] not in (1, 2, 3):
+def _migrate_weights_from_format_1(weights: dict[str, Tensor]) -> None:
+    """Rearrange the weights in place. Inputs that format 1 lacked get zeros, so the network computes what it did."""
+    conditioning = weights.pop("ends.traits.weight")
+    weights["ends.conditioning.weight"] = functional.pad(conditioning, (0, FORMAT_1_MISSING_CONDITIONS))
+
+    by_neighbour = weights["ends.neighbours.weight"].unflatten(1, (NEAREST, -1))  # output, neighbour, input, y, x
+    reordered = by_neighbour[:, list(FORMAT_1_NEIGHBOUR_ORDER)]
+    padding = (0, 0, 0, 0, 0, 0, 0, CONTEXT_INPUTS - NEAREST)  # in pairs from the last axis; only neighbours are added
+    weights["ends.neighbours.weight"] = functional.pad(reordered, padding).flatten(1, 2)
+
+    # Format 1 did not average a plane with its neighbours beforehand.
+    for name, weight in make_closed_weights().items():
+        weights[f"fusion.{name}"] = weight
+
+
+def _build_model(header: Header, weights: dict[str, Tensor]) -> Model:
+    if header["network"] not in NETWORKS or header["components"] not in tuple(ENCODING_BY_COMPONENTS):
         raise ValueError("unknown network")
     model = Model(header["network"], header["components"])
     model.load_state_dict(weights)

@@ -1,7 +1,7 @@
-"""What a model file says about its training, and the keys under which it says it.
+"""The description of a model's training, and its translation to and from the JSON header of a model file.
 
 Every key is spelt out here, or in a noise family's `saved_keys`. Python names may change; the keys of a released
-format never do.
+format never do. `model_file.py` writes and reads the file itself.
 """
 
 import math
@@ -17,7 +17,9 @@ from napari_esure.settings import METHODS, Settings
 
 Header: TypeAlias = dict[str, Any]
 
+# The weights from which training can start: each one's name in the file, and its wording for the user.
 STARTS = {"shipped": "the shipped weights", "random": "random weights", "model": "the weights of an earlier model"}
+
 # Each key in the file, and the field of `Settings` that it holds.
 SETTING_KEYS = {
     "noise": "noise",
@@ -54,7 +56,17 @@ SETTING_KEYS = {
 
 @dataclass(frozen=True)
 class TrainingNoise:
-    """The noise of a channel in training, as measured and as used. The latter also fixes the scaling."""
+    """The noise of one channel of the training data. Each tuple has a model for every component of the channel.
+
+    Attributes
+    ----------
+    measured : tuple of NoiseModel
+        The noise as it was measured in the data.
+    noise : tuple of NoiseModel
+        The noise that training used. It also fixes how the data are scaled for the network.
+    encoding : str
+        The name, in `ENCODINGS`, of the way in which stored samples became components, such as "grey" or "RGB".
+    """
 
     measured: tuple[NoiseModel, ...]
     noise: tuple[NoiseModel, ...]
@@ -63,13 +75,35 @@ class TrainingNoise:
 
 @dataclass(frozen=True)
 class Description:
-    """How a model was trained, and on what noise."""
+    """How a model was trained, and on what noise.
+
+    Attributes
+    ----------
+    settings : Settings
+        The settings of the training run.
+    calibrations : tuple of TrainingNoise
+        The noise of each channel. If there were several stacks, it is that of a typical one.
+    method : str
+        The name of the training method, one of `METHODS`.
+    device : str
+        The type of the device that trained it.
+    start : str or None
+        The weights that training began with, as a key of `STARTS`. Format 1 did not record them.
+    steps : int
+        The number of training steps.
+    seconds : float
+        The time that they took.
+    optimism : Optimism
+        How much too low the estimated error reads on the training data.
+    history : tuple of CurvePoint
+        The training curve.
+    """
 
     settings: Settings
     calibrations: tuple[TrainingNoise, ...]
     method: str
     device: str
-    start: str | None = None  # one of STARTS; format 1 did not record it
+    start: str | None = None
     steps: int = 0
     seconds: float = 0.0
     optimism: Optimism = NO_OPTIMISM
@@ -92,7 +126,10 @@ def encode_description(description: Description) -> Header:
 
 
 def decode_description(header: Header) -> Description:
-    """Read a header of the current format. A damaged one raises ValueError, LookupError or TypeError."""
+    """Return the description in a header of the current format.
+
+    A damaged header raises ValueError, LookupError or TypeError.
+    """
     if not header["calibrations"]:
         raise ValueError("it does not describe its noise")
     if header["method"] not in METHODS or header["start"] not in (None, *STARTS):
@@ -100,8 +137,9 @@ def decode_description(header: Header) -> Description:
     optimism = Optimism(*map(float, header["optimism"]))
     if not all(0 <= number < math.inf for number in (*optimism, header["steps"], header["seconds"])):
         raise ValueError("its figures are not finite")
+    settings = {SETTING_KEYS[key]: value for key, value in dict(header["settings"]).items()}
     return Description(
-        settings=Settings(**{SETTING_KEYS[key]: value for key, value in dict(header["settings"]).items()}),
+        settings=Settings(**settings),
         calibrations=tuple(_decode_noise(channel, header["components"]) for channel in header["calibrations"]),
         method=header["method"],
         device=header["device"],
@@ -147,10 +185,10 @@ def _decode_point(saved: Header) -> CurvePoint:
         step=int(saved["step"]),
         seconds=float(saved["seconds"]),
         loss=float(saved["loss"]),
-        estimated_rmse=_float_or_none(saved["estimated_rmse"]),
-        true_rmse=_float_or_none(saved["true_rmse"]),
+        estimated_rmse=_to_optional_float(saved["estimated_rmse"]),
+        true_rmse=_to_optional_float(saved["true_rmse"]),
     )
 
 
-def _float_or_none(value: Any) -> float | None:
+def _to_optional_float(value: Any) -> float | None:
     return None if value is None else float(value)

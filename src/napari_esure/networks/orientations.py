@@ -1,6 +1,7 @@
-"""The eight flips and transposes of an image. Each has a number, whose bits say which of them are made.
+"""The eight flips and transposes of an image, which augment the data in training and are averaged over in restoring.
 
-Training holds the number in a tensor on the device, so that one CUDA graph serves all. Its patches must be square.
+An orientation is a number from 0 to 7, whose bits say which flips and whether the transpose are made. Training holds
+the number in a tensor on the device, so that one CUDA graph serves all orientations. Its patches must be square.
 """
 
 from typing import TypeAlias
@@ -9,25 +10,28 @@ from torch import Tensor
 
 Orientation: TypeAlias = int | Tensor
 
-ORIENTATIONS = 8
+ORIENTATIONS = 8  # every combination of the three bits
+
+# The bits of an orientation. The transpose is made first.
 FLIP_X = 1
 FLIP_Y = 2
 TRANSPOSE = 4
 
 
 def orient(images: Tensor, orientation: Orientation) -> Tensor:
-    """Return images of (..., y, x) in an orientation."""
-    return _flip(choose(orientation & TRANSPOSE, images.mT, images), orientation)
+    """Flip and transpose images of (..., y, x) into an orientation."""
+    images = choose_by_bit(orientation & TRANSPOSE, images.mT, images)
+    return _flip(images, orientation)
 
 
 def undo_orientation(images: Tensor, orientation: Orientation) -> Tensor:
-    """Undo `orient`."""
+    """Return images that are in an orientation to the way they were before `orient`."""
     images = _flip(images, orientation)
-    return choose(orientation & TRANSPOSE, images.mT, images)
+    return choose_by_bit(orientation & TRANSPOSE, images.mT, images)
 
 
-def choose(bit: Orientation, if_set: Tensor, otherwise: Tensor) -> Tensor:
-    """Choose by a bit of an orientation, without reading it from the device."""
+def choose_by_bit(bit: Orientation, if_set: Tensor, otherwise: Tensor) -> Tensor:
+    """Return one of two tensors by a bit of an orientation, without reading that bit from the device."""
     if isinstance(bit, Tensor):
         return if_set.where(bit > 0, otherwise)
     return if_set if bit else otherwise
@@ -35,6 +39,6 @@ def choose(bit: Orientation, if_set: Tensor, otherwise: Tensor) -> Tensor:
 
 def _flip(images: Tensor, orientation: Orientation) -> Tensor:
     for bit, axis in ((orientation & FLIP_X, -1), (orientation & FLIP_Y, -2)):
-        if isinstance(bit, Tensor) or bit:
-            images = choose(bit, images.flip(axis), images)
+        if isinstance(bit, Tensor) or bit:  # a bit on the device is not known here, so the flip must be computed
+            images = choose_by_bit(bit, images.flip(axis), images)
     return images

@@ -1,50 +1,70 @@
-"""The default network: a residual U-Net that starts at half resolution."""
+"""The hidden layers of the default denoising network, a residual U-Net.
+
+They turn features into features of the same shape, (patch, channel, y, x). The layers of `stem_and_head.py` make those
+from an image, at half its resolution, and turn them back. The attributes that hold layers are keys in model files.
+"""
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-WIDTHS = (48, 64, 96)  # channels at each resolution; half as many again gained nothing, and took 2.3 times as long
+# Feature channels at each resolution, from the finest. A wider network is slower, and restores no better.
+LEVEL_CHANNELS = (48, 64, 96)
 
 
 class ResidualBlock(nn.Module):
-    def __init__(self, width: int) -> None:
+    """Two 3 × 3 convolutions, each after an activation, whose result is added to the input."""
+
+    def __init__(self, channels: int) -> None:
         super().__init__()
-        self.first = nn.Conv2d(width, width, 3, padding=1)
-        self.second = nn.Conv2d(width, width, 3, padding=1, bias=False)
+        self.first = nn.Conv2d(channels, channels, kernel_size=3, padding=1)
+        self.second = nn.Conv2d(channels, channels, kernel_size=3, padding=1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        # Smooth activations: the exact divergence has no gradient through ReLU's kinks.
-        change: Tensor = self.second(functional.silu(self.first(functional.silu(x)), inplace=True))
+        # SiLU is smooth. A loss that holds the network's exact derivative has no gradient through ReLU's kinks.
+        hidden = functional.silu(self.first(functional.silu(x)), inplace=True)
+        change: Tensor = self.second(hidden)
         return change.add_(x)
 
 
 class Upsample(nn.Conv2d):
-    """A 1 × 1 convolution and a pixel shuffle, as one transposed convolution, which is faster."""
+    """A layer that doubles the resolution by a 1 × 1 convolution and a pixel shuffle.
+
+    It holds the convolution's weights, but computes both as one transposed convolution, which is faster.
+    """
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__(in_channels, out_channels * 2 * 2, kernel_size=1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.conv_transpose2d(
-            x, self.weight.reshape(-1, 2, 2, self.in_channels).permute(3, 0, 1, 2), stride=2
-        )
+        kernel = self.weight.reshape(-1, 2, 2, self.in_channels).permute(3, 0, 1, 2)  # input, output, y, x
+        return functional.conv_transpose2d(x, kernel, stride=2)
 
 
 class UNetLevel(nn.Module):
-    """One resolution of the U-Net, with the coarser ones inside it."""
+    """One resolution of the U-Net, with the coarser ones inside it. So the finest level is the whole U-Net.
 
-    def __init__(self, widths: tuple[int, ...] = WIDTHS) -> None:
+    Parameters
+    ----------
+    level_channels : tuple of int
+        The feature channels of this level, and then those of each coarser one.
+    """
+
+    def __init__(self, level_channels: tuple[int, ...] = LEVEL_CHANNELS) -> None:
         super().__init__()
-        width, *coarser = widths
-        self.before, self.after = ResidualBlock(width), ResidualBlock(width)
+        channels = level_channels[0]
+        coarser_channels = level_channels[1:]
+        self.before = ResidualBlock(channels)
+        self.after = ResidualBlock(channels)
         self.below: nn.Module | None = None
-        if coarser:
+        if coarser_channels:
             self.below = nn.Sequential(
-                nn.Conv2d(width, coarser[0], 2, stride=2, bias=False),
-                UNetLevel(tuple(coarser)),
-                Upsample(coarser[0], 4 * width, 1, bias=False),
+                nn.Conv2d(channels, coarser_channels[0], kernel_size=2, stride=2, bias=False),
+                UNetLevel(coarser_channels),
+                Upsample(coarser_channels[0], channels),
             )
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.before(x)
         if self.below is not None:
-            x = self.below(x).add_(x)
-        x = self.after(x)
-        return x
+            x = self.below(x).add_(x)  # the skip connection
+        return self.after(x)

@@ -1,5 +1,6 @@
-"""Replaying a training step as one CUDA graph. Launching its thousand small kernels one by one would take far longer.
+"""Speeding up training on a CUDA card, by capturing a training step once as a graph and then replaying it.
 
+Taken eagerly, which is the usual way, a step launches its thousand small kernels one by one, and that takes far longer.
 This follows the section "CUDA Graphs" of torch's notes on CUDA semantics.
 """
 
@@ -14,12 +15,20 @@ from napari_esure.garbage import no_garbage_collection
 from napari_esure.networks.parallel import lock_device
 
 EAGER_STEPS = 3  # before the capture; they choose the kernels and allocate the libraries' workspaces
-MIN_STEPS_LEFT = 20  # on an H100 a capture took 0.13 s and saved 18 ms a step, so this repays it twice over
-MAX_QUEUED_STEPS = 2  # keeps the card busy, while the clock and a request to stop still follow it
+MIN_STEPS_LEFT = 20  # for a capture to pay: on an H100 it costs 0.13 s, and saves 18 ms a step
+MAX_QUEUED_STEPS = 2  # enough to keep the card busy, and few enough for the clock and a request to stop to follow it
 
 
 class GraphedStep:
-    """Takes a step eagerly at first, and from then on as a graph, if enough steps are left to repay its capture."""
+    """A training step that is taken eagerly at first, and then as a graph if enough steps are left to repay that.
+
+    Parameters
+    ----------
+    step : callable
+        It takes one step. All that changes between steps must be in tensors on the device.
+    generator : torch.Generator
+        The generator, on the card, from which the step draws all its random numbers.
+    """
 
     def __init__(self, step: Callable[[], None], generator: torch.Generator) -> None:
         self._step = step
@@ -27,20 +36,22 @@ class GraphedStep:
         self._device = generator.device
         self._stream = torch.cuda.Stream(self._device)
         self._eager_steps = 0
-        self._has_tried = False
+        self._has_tried_capture = False
         self._graph: torch.cuda.CUDAGraph | None = None
         self._queued: deque[torch.cuda.Event] = deque()
 
     @staticmethod
     def suits(device: torch.device) -> bool:
+        """Return whether a device can replay graphs."""
         return device.type == "cuda"
 
     def take(self, steps_left: float) -> Notice | None:
         """Take one step. Return a notice if the capture has failed, after which all steps are eager."""
         notice = None
         with torch.cuda.device(self._device):
-            if not self._has_tried and self._eager_steps >= EAGER_STEPS and steps_left >= MIN_STEPS_LEFT:
-                self._has_tried = True
+            is_warmed_up = self._eager_steps >= EAGER_STEPS
+            if not self._has_tried_capture and is_warmed_up and steps_left >= MIN_STEPS_LEFT:
+                self._has_tried_capture = True
                 notice = self._capture()
             if self._graph is None:
                 self._take_eagerly()
@@ -49,17 +60,17 @@ class GraphedStep:
         return notice
 
     def _take_eagerly(self) -> None:
-        """Take it on the stream that a capture would use."""
-        usual = torch.cuda.current_stream()
-        self._stream.wait_stream(usual)
+        """Take a step without a graph, on the stream that a capture would use."""
+        main_stream = torch.cuda.current_stream()
+        self._stream.wait_stream(main_stream)
         with torch.cuda.stream(self._stream):
             self._step()
-        usual.wait_stream(self._stream)
+        main_stream.wait_stream(self._stream)
         self._eager_steps += 1
 
     def _capture(self) -> Notice | None:
-        """Record the step's kernels, without running them."""
-        generators = self._generator, torch.cuda.default_generators[torch.cuda.current_device()]
+        """Record the step's kernels without running them, and return a notice if that fails."""
+        generators = [self._generator, torch.cuda.default_generators[torch.cuda.current_device()]]
         states = [generator.clone_state() for generator in generators]
         graph = torch.cuda.CUDAGraph()
         try:
@@ -72,13 +83,15 @@ class GraphedStep:
             ):
                 self._step()
         except RuntimeError as error:
-            for generator, state in zip(generators, states, strict=True):  # which it leaves unusable
+            # A failed capture leaves the generators unusable.
+            for generator, state in zip(generators, states, strict=True):
                 generator.graphsafe_set_state(state)
             return Notice(f"Training goes on without a CUDA graph, and so more slowly: {cause(error)}.")
         self._graph = graph
         return None
 
     def _replay(self, graph: torch.cuda.CUDAGraph) -> None:
+        """Queue one step on the card, after waiting for the oldest if the queue is full."""
         if len(self._queued) == MAX_QUEUED_STEPS:
             self._queued.popleft().synchronize()
         graph.replay()

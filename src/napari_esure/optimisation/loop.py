@@ -1,6 +1,8 @@
-"""When a training run ends.
+"""The training loop that denoising and reconstruction share.
 
-The training loop that denoising and reconstruction share: a warm-up, a linear decay, and averaged weights.
+A `StepResult` updates the weights once. A `TrainingLoop` repeats it until a `Budget` of steps or seconds is used up.
+Meanwhile the learning rate rises through a short warm-up and then decays linearly, and an exponential moving average
+(EMA) of the weights can be kept. The loss and any validation are the caller's.
 """
 
 import math
@@ -18,67 +20,106 @@ from napari_esure.optimisation.cuda_graph import GraphedStep
 from napari_esure.optimisation.optimiser import Optimiser
 from napari_esure.settings import ReconstructionSettings, Settings
 
-DECAY_START = 1.05  # of the learning rate, which then falls in a line to 0.05 of it
-AVERAGING = 8  # the weights are averaged over about the last eighth of the steps taken
+# After the warm-up, the learning rate is the nominal one times (DECAY_START - the fraction of the budget that is used).
+DECAY_START = 1.05  # a little over 1, so that the last steps still learn
+# At step t, the EMA moves EMA_SPEED / t of the way to the current weights.
+EMA_SPEED = 8  # so it averages over about the last eighth of the steps, however long the run is
 
 
 @dataclass(frozen=True)
 class Budget:
-    """Training ends after `steps` or `seconds`, whichever comes first. Either may be infinite."""
+    """The length of a training run, which ends at whichever limit comes first. Either may be infinite.
+
+    Attributes
+    ----------
+    steps : float
+        The maximum number of steps.
+    seconds : float
+        The maximum time.
+    """
 
     steps: float
     seconds: float
 
     @classmethod
     def from_settings(cls, settings: Settings | ReconstructionSettings, default_steps: int) -> Self:
-        """The clock counts only if the user gave a time, since the result then depends on the machine."""
+        """Return the budget that the user set, or else the default number of steps.
+
+        There is a time limit only if the user gave one, since the result then depends on the machine's speed.
+        """
         if settings.time is None:
             return cls(settings.steps or default_steps, math.inf)
         return cls(settings.steps or math.inf, settings.time)
 
     def fraction_used(self, steps: int, seconds: float) -> float:
-        """Return how far the run has come, from 0 to 1."""
+        """Return the fraction of the budget, from 0 to 1, that these steps and seconds use."""
         return min(max(steps / self.steps, seconds / self.seconds), 1)
 
 
 class StepResult:
-    """Draws a batch, computes its loss, updates the weights, and moves any average towards them.
+    """One step of training: a call computes a loss, updates the weights, and moves any EMA towards them.
 
     What changes from step to step is held on the device, so one CUDA graph can replay it all.
-    """
-
-    def __init__(self, model: Model, compute_loss: Callable[[], Tensor], average: Model | None = None) -> None:
-        self.model = model
-        self.average = average
-        self.optimiser = Optimiser(model.body, [model.ends, model.fusion])
-        self.averaging = torch.zeros_like(self.optimiser.learning_rate)  # how far the average moves, from 0 to 1
-        self._compute_loss = compute_loss
-        self._weights = _float_weights(model)
-        self._averages = None if average is None else _float_weights(average)
-
-    def __call__(self) -> None:
-        self.optimiser.step(self._compute_loss())
-        if self._averages is not None:
-            changes = torch._foreach_sub(self._weights, self._averages)
-            torch._foreach_mul_(changes, self.averaging)
-            torch._foreach_add_(self._averages, changes)
-
-
-class TrainingLoop:
-    """Takes steps until a budget is used up.
 
     Parameters
     ----------
-    generator
-        The one from which a step draws all its random numbers, if it does nothing else on the host. Only then is it
-        replayed as a graph on CUDA.
+    model : Model
+        The model that is trained, in place.
+    compute_loss : callable
+        It draws a new batch, and returns the model's loss on that as a scalar.
+    ema_model : Model, optional
+        A copy of the model, whose weights are kept as the EMA of the model's.
 
     Attributes
     ----------
-    taken, seconds
-        The steps and the time so far.
+    optimiser : Optimiser
+        The optimiser of the model's weights.
+    ema_rate : scalar tensor
+        The fraction of the way, from 0 to 1, that the EMA moves in the next step.
+    """
+
+    def __init__(self, model: Model, compute_loss: Callable[[], Tensor], ema_model: Model | None = None) -> None:
+        self.model = model
+        self.ema_model = ema_model
+        self.optimiser = Optimiser(model.body, [model.ends, model.fusion])
+        self.ema_rate = torch.zeros_like(self.optimiser.learning_rate)
+        self._compute_loss = compute_loss
+        self._weights = _list_float_weights(model)
+        self._ema_weights = None if ema_model is None else _list_float_weights(ema_model)
+
+    def __call__(self) -> None:
+        self.optimiser.step(self._compute_loss())
+        if self._ema_weights is not None:
+            changes = torch._foreach_sub(self._weights, self._ema_weights)
+            torch._foreach_mul_(changes, self.ema_rate)
+            torch._foreach_add_(self._ema_weights, changes)
+
+
+class TrainingLoop:
+    """The progress of a training run. The caller calls `take_step` until `done` reaches 1.
+
+    Parameters
+    ----------
+    step : StepResult
+        The step that is repeated.
+    budget : Budget
+        The length of the run.
+    learning_rate : float
+        The nominal learning rate, which is about the peak. The caller may change it between steps.
+    warm_up_steps : int
+        The number of steps over which the learning rate rises linearly from 0.
+    generator : torch.Generator, optional
+        Give it if the step draws all its random numbers from it, and does nothing else on the host. Only then is the
+        step replayed as a graph on CUDA.
+
+    Attributes
+    ----------
+    taken : int
+        The number of steps so far.
+    seconds : float
+        The time so far.
     done : float
-        The fraction of the budget that they have used.
+        The fraction of the budget that is used.
     """
 
     def __init__(
@@ -97,10 +138,10 @@ class TrainingLoop:
         self._warm_up_steps = warm_up_steps
         self._generator = generator
         self._start = time.perf_counter()
-        self.go_on_with(step)
+        self.set_step(step)
 
-    def go_on_with(self, step: StepResult) -> None:
-        """Take the remaining steps with other weights."""
+    def set_step(self, step: StepResult) -> None:
+        """Use this step for the rest of the run, for example to go back to earlier weights."""
         self.step = step
         self._graphed = None
         if self._generator is not None and GraphedStep.suits(self._generator.device):
@@ -108,11 +149,12 @@ class TrainingLoop:
 
     def take_step(self) -> Notice | None:
         """Take one step, and return anything that the user should be told of it."""
-        steps_left = self.taken * (1 - self.done) / self.done if self.done else 0
+        steps_left = self.taken * (1 - self.done) / self.done if self.done else 0  # at the pace so far
         self.taken += 1
-        fraction = min(self.taken / self._warm_up_steps, DECAY_START - self.done)
-        self.step.optimiser.learning_rate.fill_(self.learning_rate * fraction)
-        self.step.averaging.fill_(min(AVERAGING / self.taken, 1))
+        warm_up = self.taken / self._warm_up_steps
+        decay = DECAY_START - self.done
+        self.step.optimiser.learning_rate.fill_(self.learning_rate * min(warm_up, decay))
+        self.step.ema_rate.fill_(min(EMA_SPEED / self.taken, 1))
         notice = None
         if self._graphed is None:
             self.step()
@@ -123,5 +165,6 @@ class TrainingLoop:
         return notice
 
 
-def _float_weights(model: Model) -> list[Tensor]:
+def _list_float_weights(model: Model) -> list[Tensor]:
+    """Return the tensors that can be averaged, which leaves out the counters of batch normalisation."""
     return [weight for weight in model.state_dict().values() if weight.is_floating_point()]

@@ -1,4 +1,11 @@
-"""From stacks and settings to a trained model: the choices that are made on the way."""
+"""The whole way from noisy stacks and settings to a trained denoiser.
+
+`Fit` analyses the noise of each channel of each stack, and chooses the channels that can be trained on together, the
+starting weights, the loss and the device. Then it reads the training data, and hands them to `trainer.py`.
+
+A channel's components are the planes that are restored together: one if grey, two if complex, three if RGB. One model
+serves only one number of components.
+"""
 
 import copy
 from collections import Counter
@@ -16,7 +23,7 @@ from napari_esure.errors import InputError
 from napari_esure.events import Notice, Task, run_task
 from napari_esure.io.inputs import reading_notices
 from napari_esure.networks.devices import choose_device
-from napari_esure.networks.model import starting_model
+from napari_esure.networks.model import Model, starting_model
 from napari_esure.networks.model_header import Description, TrainingNoise
 from napari_esure.networks.optimism import NO_OPTIMISM
 from napari_esure.noise.gaussian import Gaussian
@@ -24,17 +31,29 @@ from napari_esure.optimisation.costs import estimate_cpu_seconds
 from napari_esure.results.restoration import Restoration, choose_passes
 from napari_esure.settings import FINDINGS, Settings
 from napari_esure.training.method import choose_loss
-from napari_esure.training.patches import Patches, Unreadable, collect
+from napari_esure.training.patches import Patches, UnreadableStackError, collect
 from napari_esure.training.schedule import choose_schedule
 from napari_esure.training.trainer import Trainer
-from napari_esure.training.validation import optimism
+from napari_esure.training.validation import measure_optimism
 
-FAINT_NOISE_DIVISOR = 1000  # a clean image is given this fraction of the largest blind σ, too little to matter
+# Blind training adds noise to good images, but it scales them by their own σ, which a clean image lacks. Such an image
+# is given the largest σ of the blind range divided by this, which is too little to matter.
+FAINT_NOISE_DIVISOR = 1000
 
 
 @dataclass(frozen=True)
 class TrainingSource:
-    """A stack to train on. The reference only ever reaches the reported true error."""
+    """A stack to train on, with what belongs to it.
+
+    Attributes
+    ----------
+    stack : Stack
+        The noisy data.
+    pair : Stack, optional
+        A second exposure of the same scene.
+    reference : Stack, optional
+        The clean scene. It serves only to report the true error, and never steers training.
+    """
 
     stack: Stack
     pair: Stack | None = None
@@ -42,28 +61,54 @@ class TrainingSource:
 
     @property
     def inputs(self) -> tuple[Path, ...]:
+        """The files that these stacks are read from."""
         return tuple(path for stack in (self.stack, self.pair, self.reference) if stack for path in stack.inputs)
 
 
 class Fit:
-    """A training run. It can be stopped at any event and run again, and `denoiser` is its best so far."""
+    """A training run. It can be stopped at any event that `run` yields, and be run again.
+
+    Parameters
+    ----------
+    sources : sequence of TrainingSource
+        The stacks to train on.
+    settings : Settings
+        The user's settings.
+    calibration : Calibration, optional
+        Calibration images of the detector, such as dark frames.
+    start : Denoiser, optional
+        A model to go on training, in place of the shipped or random weights.
+    skips_failures : bool
+        Whether a source that cannot be used is dropped with a warning, so long as another is left.
+
+    Attributes
+    ----------
+    sources : list of TrainingSource
+        The sources that have not been dropped.
+    analyses : list of lists of ChannelAnalysis
+        For each of them, what was found in each channel. It is filled by `run`.
+    device : torch.device
+        Where training runs.
+    """
 
     def __init__(
         self,
         sources: Sequence[TrainingSource],
         settings: Settings,
-        recordings: Calibration | None = None,
+        calibration: Calibration | None = None,
         start: Denoiser | None = None,
         skips_failures: bool = False,
     ) -> None:
-        self.sources, self.settings, self.recordings = list(sources), settings, recordings or Calibration()
-        self.device = choose_device(settings.device, cpu_seconds=0)  # `auto` is settled when the job is known
+        self.sources = list(sources)
+        self.settings = settings
+        self.calibration = calibration or Calibration()
+        self.device = choose_device(settings.device, cpu_seconds=0)  # "auto" is settled when the job's size is known
         self.analyses: list[list[ChannelAnalysis]] = []
-        self._start, self._skips_failures = start, skips_failures
-        has_shipped = settings.network == "unet" and not settings.from_scratch
-        self._origin = "model" if start else "shipped" if has_shipped else "random"
+        self._start = start
+        self._skips_failures = skips_failures
+        self._start_name = _name_starting_weights(settings, start)
         self._optimism = NO_OPTIMISM
-        self._prepared = False
+        self._is_prepared = False
         self._untrained: Denoiser | None = None
         self._trainer: Trainer | None = None  # stays None if there is no noise to train on
         if len({source.pair is None for source in sources}) > 1:
@@ -71,137 +116,228 @@ class Fit:
 
     @property
     def denoiser(self) -> Denoiser | None:
-        if (trainer := self._trainer) is None or self._untrained is None:
+        """The denoiser with the best weights so far, which may be the starting ones. None until those are chosen."""
+        trainer = self._trainer
+        if trainer is None or self._untrained is None:
             return self._untrained
-        so_far = replace(self._untrained.description, steps=trainer.steps, seconds=trainer.seconds)
-        description = replace(so_far, history=tuple(trainer.history), optimism=self._optimism)
-        return replace(self._untrained, model=trainer.best, description=description)
+        description = replace(
+            self._untrained.description,
+            steps=trainer.steps,
+            seconds=trainer.seconds,
+            history=tuple(trainer.history),
+            optimism=self._optimism,
+        )
+        return replace(self._untrained, model=trainer.best_model, description=description)
 
     @property
     def trained(self) -> Denoiser | None:
-        """`denoiser`, once it is more than the starting weights, or there has proved to be no noise to learn."""
-        return self.denoiser if self._prepared and (self._trainer is None or self._trainer.has_learnt) else None
+        """The denoiser, once it has learnt something or there has proved to be no noise to learn. Until then, None."""
+        if self._is_prepared and (self._trainer is None or self._trainer.has_learnt):
+            return self.denoiser
+        return None
 
     @property
     def _has_context(self) -> bool:
-        return any(analysis.context_axis for analyses in self.analyses for analysis in analyses)
+        """Whether any channel is restored with the help of its neighbouring planes."""
+        return any(analysis.context_axis for channels in self.analyses for analysis in channels)
 
     def run(self) -> Task[Denoiser]:
-        while not self._prepared:
+        """Analyse the sources if that is yet to be done, train, and return the denoiser. It yields events meanwhile."""
+        while not self._is_prepared:
             try:
                 yield from self._prepare()
-            except Unreadable as error:
-                number = next(n for n, analyses in enumerate(self.analyses) if analyses[0].channel.stack is error.stack)
-                yield from self._skip(self.sources[number], error)
+            except UnreadableStackError as error:
+                yield from self._skip(self._find_source(error.stack), error)
         if self._trainer is not None:
-            facts = self._trainer.patches.pixels, self._origin == "random", self.device.type == "cpu"
-            yield from self._trainer.run(choose_schedule(self.settings, self.analyses[0][0], *facts))
+            schedule = choose_schedule(
+                self.settings,
+                self.analyses[0][0],
+                self._trainer.patches.pixels,
+                from_scratch=self._start_name == "random",
+                on_cpu=self.device.type == "cpu",
+            )
+            yield from self._trainer.run(schedule)
             self.measure_optimism()
         denoiser = self.denoiser
         assert denoiser is not None
         return denoiser
 
     def restoration(self, number: int = 0, passes: int | None = None, strength: float = 1.0) -> Restoration:
-        """Set the best weights so far to work on one of the sources."""
+        """Return the restoration of one source by the best weights so far, without analysing that source again.
+
+        Parameters
+        ----------
+        number : int
+            The source's index in `sources`.
+        passes : int, optional
+            The number of flips and transposes that are averaged. By default it suits the stack's size.
+        strength : float
+            From 0, which keeps the input, to 1, which denoises fully.
+        """
         denoiser = self.denoiser
         assert denoiser is not None
         return denoiser.restoration(self.analyses[number], passes, strength, self._optimism)
 
     def measure_optimism(self) -> None:
-        """A run that reaches its end does this itself."""
-        if self._trainer is not None and self._trainer.loss_function.measures_error:
-            untrained = starting_model("unet", self._trainer.best.components, for_stacks=self._has_context).to(
-                self.device
-            )
-            untrained.follows_phase = self._trainer.best.follows_phase
-            self._optimism = optimism(self._trainer.best, untrained, self._trainer.patches)
+        """Measure and keep how much too low the estimated error reads on the training data.
+
+        A run that reaches its end does this itself, so call it only after stopping one early.
+        """
+        if self._trainer is None or not self._trainer.loss_function.measures_error:
+            return
+        model = self._trainer.best_model
+        untrained = starting_model("unet", model.components, for_stacks=self._has_context).to(self.device)
+        untrained.follows_phase = model.follows_phase
+        self._optimism = measure_optimism(model, untrained, self._trainer.patches)
 
     def _prepare(self) -> Task[None]:
-        # Blind training adds independent noise to each colour, whatever the images hold.
-        self.analyses = yield from self._analysis(joint=True if self.settings.blind else None)
-        if len({analysis.channel.encoding.components for analyses in self.analyses for analysis in analyses}) > 1:
-            self.analyses = yield from self._analysis(joint=False)
-        if len({analysis.channel.encoding.components for analyses in self.analyses for analysis in analyses}) > 1:
-            yield from self._keep_the_commoner_kind()
-        typical = sorted(self.analyses, key=lambda analyses: analyses[0].measured[0].sigma)[len(self.analyses) // 2]
-        calibrations = tuple(TrainingNoise(s.measured, s.noise, s.channel.encoding.name) for s in typical)
+        """Do all that comes before the first training step."""
+        yield from self._analyse_with_equal_components()
+        typical = self._find_typical_channels()
+        training_noise = tuple(
+            TrainingNoise(analysis.measured, analysis.noise, analysis.channel.encoding.name) for analysis in typical
+        )
         for analysis in typical:
             yield Notice(str(analysis))
-        if self.recordings.noise is None and not self.settings.after_merging().has_parameters:
-            self.analyses = [run_task(adopt_training_noise(analyses, calibrations)) for analyses in self.analyses]
-        usable, references = self._usable()
-        settings, components = self.settings, typical[0].channel.encoding.components
+        is_noise_given = self.calibration.noise is not None or self.settings.after_merging().has_parameters
+        if not is_noise_given:  # stacks with about the typical noise then share its model, and are treated alike
+            self.analyses = [run_task(adopt_training_noise(channels, training_noise)) for channels in self.analyses]
+
+        trainable, references = self._select_trainable_channels()
+        model = self._make_starting_model(typical)
+        loss_function = yield from choose_loss(self.settings, trainable or typical)
+        settings = replace(self.settings, network=model.network)
+        self.device = choose_device(settings.device, self._estimate_cpu_seconds(settings, trainable or typical))
+        description = Description(settings, training_noise, loss_function.method, self.device.type, self._start_name)
+        self._untrained = Denoiser(model.to(self.device).requires_grad_(False), description, self._list_input_files())
+
+        if trainable:
+            planes = yield from collect(trainable, references, loss_function, self.device)
+            patches = Patches(planes, trainable, loss_function, self.device)
+            self._trainer = Trainer(model, patches, loss_function, settings.seed)
+        self._is_prepared = True
+
+    def _analyse_with_equal_components(self) -> Task[None]:
+        """Fill `analyses`, so that all channels have the same number of components."""
+        # Blind training adds independent noise to each colour, whatever the images hold, so colours stay together.
+        self.analyses = yield from self._analyse_sources(joint=True if self.settings.blind else None)
+        if self._has_mixed_components():  # RGB and grey can be mixed, if each colour is taken as grey
+            self.analyses = yield from self._analyse_sources(joint=False)
+        if self._has_mixed_components():  # but complex and real cannot
+            yield from self._skip_rarer_components()
+            self.analyses = yield from self._analyse_sources(joint=False)
+
+    def _has_mixed_components(self) -> bool:
+        return len({analysis.channel.encoding.components for channels in self.analyses for analysis in channels}) > 1
+
+    def _analyse_sources(self, joint: bool | None) -> Task[list[list[ChannelAnalysis]]]:
+        """Analyse each source. `joint` says whether colours are restored together, and None lets the data decide."""
+        settings = self.settings.after_merging()
+        if self.settings.blind:  # the images are good ones, so no faults of the detector are sought in them
+            ignore = ",".join(name for name in FINDINGS if name != "motion")
+            settings = replace(settings, noise="gaussian", ignore=ignore, remove=None)
+        analyses = []
+        for source in list(self.sources):  # a copy, since a source may be dropped
+            yield from reading_notices(source.stack)
+            try:
+                stack, auxiliary = yield from merge_if_asked(source.stack, self.settings, source.pair, self.calibration)
+                channels = yield from analyse_stack(stack, settings, auxiliary, joint)
+            except Exception as error:
+                yield from self._skip(source, error)
+            else:
+                analyses.append(channels)
+        return analyses
+
+    def _skip_rarer_components(self) -> Task[None]:
+        """Drop the complex sources or the real ones, whichever are fewer. In a tie the real ones stay."""
+        components = [channels[0].channel.encoding.components for channels in self.analyses]
+        commonest = max(sorted(components), key=components.count)
+        for source, own_components in zip(list(self.sources), components, strict=True):
+            if own_components != commonest:
+                error = InputError("Complex and real images cannot share a model; restore them separately.")
+                yield from self._skip(source, error)
+
+    def _skip(self, source: TrainingSource, error: Exception) -> Task[None]:
+        """Drop a source with a warning if that is allowed, and otherwise raise its error."""
+        if not self._skips_failures or len(self.sources) == 1:
+            raise error
+        self.sources.remove(source)
+        yield Notice(f"Not training on {source.stack.name}: {error}", warning=True)
+
+    def _find_source(self, analysed_stack: Stack) -> TrainingSource:
+        pairs = zip(self.sources, self.analyses, strict=True)
+        return next(source for source, channels in pairs if channels[0].channel.stack is analysed_stack)
+
+    def _find_typical_channels(self) -> list[ChannelAnalysis]:
+        """Return the channels of the source whose first channel has the median noise level."""
+        by_sigma = sorted(self.analyses, key=lambda channels: channels[0].measured[0].sigma)
+        return by_sigma[len(by_sigma) // 2]
+
+    def _select_trainable_channels(self) -> tuple[list[ChannelAnalysis], list[Stack | None]]:
+        """Return the channels to train on, and the clean reference of each.
+
+        They are those that have noise. If their families of noise cannot share a batch, only the commonest is kept.
+        """
+        merges_repeats = self.settings.merge and self.settings.repeats  # the merge lacks an axis of the reference
+        noisy: list[tuple[ChannelAnalysis, Stack | None]] = []
+        for source, channels in zip(self.sources, self.analyses, strict=True):
+            reference = None if merges_repeats else source.reference
+            for analysis in map(self._add_faint_noise_if_blind, channels):
+                if analysis.is_noisy:
+                    noisy.append((analysis, reference))
+        if not noisy:
+            return [], []
+
+        # The first of equally common families wins, so those for which SURE holds are put first.
+        models = sorted((analysis.noise[0] for analysis, _ in noisy), key=lambda model: not model.traits.sure_holds)
+        counts = Counter(model.batch for model in models)
+        commonest = max(models, key=lambda model: counts[model.batch])
+        kept = [
+            (analysis, reference) for analysis, reference in noisy if analysis.noise[0].shares_batch_with(commonest)
+        ]
+        return [analysis for analysis, _ in kept], [reference for _, reference in kept]
+
+    def _add_faint_noise_if_blind(self, analysis: ChannelAnalysis) -> ChannelAnalysis:
+        """Give a clean channel a noise model, so that blind training can use it. The pixels are not changed."""
+        if analysis.is_noisy or not self.settings.blind:
+            return analysis
+        _, highest_sigma = self.settings.blind
+        faint_sigma = highest_sigma / FAINT_NOISE_DIVISOR
+        return replace(analysis, noise=tuple(Gaussian(model.level, faint_sigma) for model in analysis.noise))
+
+    def _make_starting_model(self, typical: Sequence[ChannelAnalysis]) -> Model:
+        settings = self.settings
+        components = typical[0].channel.encoding.components
         model = starting_model(settings.network, components, settings.from_scratch, settings.seed, self._has_context)
         if self._start is not None:
             if self._start.model.components != components:
                 raise InputError("The model to continue was trained on another kind of image (grey, RGB or complex).")
             model = copy.deepcopy(self._start.model)
-        model.follows_phase = 2 * sum(analysis.phase is None for analysis in typical) >= len(typical)
-        loss_function = yield from choose_loss(settings, usable or typical)
-        settings = replace(settings, network=model.network)
-        self.device = choose_device(settings.device, self._estimate_cpu_seconds(settings, usable or typical))
-        description = Description(settings, calibrations, loss_function.method, self.device.type, self._origin)
-        read: list[TrainingSource | Calibration | Denoiser | None] = [*self.sources, self.recordings, self._start]
-        inputs = [path for each in read if each is not None for path in each.inputs]
-        self._untrained = Denoiser(model.to(self.device).requires_grad_(False), description, tuple(inputs))
-        if usable:
-            planes = yield from collect(usable, references, loss_function, self.device)
-            self._trainer = Trainer(
-                model, Patches(planes, usable, loss_function, self.device), loss_function, settings.seed
-            )
-        self._prepared = True
+        # A complex channel without a fixed phase has a local one. The model follows that if half of the channels do.
+        channels_with_local_phase = sum(analysis.phase is None for analysis in typical)
+        model.follows_phase = channels_with_local_phase >= len(typical) / 2
+        return model
 
     def _estimate_cpu_seconds(self, settings: Settings, analyses: Sequence[ChannelAnalysis]) -> float:
+        """Return about how long the processor would take to train on these channels and to restore them."""
         pixels = sum(analysis.channel.pixels for analysis in analyses)
-        budget = choose_schedule(settings, analyses[0], pixels, self._origin == "random", on_cpu=True).budget
+        from_scratch = self._start_name == "random"
+        budget = choose_schedule(settings, analyses[0], pixels, from_scratch, on_cpu=True).budget
         return estimate_cpu_seconds(settings.network, self._has_context, pixels * choose_passes(pixels), budget)
 
-    def _analysis(self, joint: bool | None) -> Task[list[list[ChannelAnalysis]]]:
-        analyses, settings = [], self.settings.after_merging()
-        if self.settings.blind:
-            ignore = ",".join(name for name in FINDINGS if name != "motion")
-            settings = replace(settings, noise="gaussian", ignore=ignore, remove=None)
-        for source in list(self.sources):
-            yield from reading_notices(source.stack)
-            try:
-                stack, auxiliary = yield from merge_if_asked(source.stack, self.settings, source.pair, self.recordings)
-                analyses.append((yield from analyse_stack(stack, settings, auxiliary, joint)))
-            except Exception as error:
-                yield from self._skip(source, error)
-        return analyses
+    def _list_input_files(self) -> tuple[Path, ...]:
+        """Return every file that the run reads, so that saving the model cannot overwrite one."""
+        paths = [path for source in self.sources for path in source.inputs]
+        paths += self.calibration.inputs
+        if self._start is not None:
+            paths += self._start.inputs
+        return tuple(paths)
 
-    def _keep_the_commoner_kind(self) -> Task[None]:
-        kinds = [analyses[0].channel.encoding.components for analyses in self.analyses]
-        commonest = max(sorted(kinds), key=kinds.count)
-        for source, kind in list(zip(self.sources, kinds, strict=True)):
-            if kind != commonest:
-                error = InputError("Complex and real images cannot share a model; restore them separately.")
-                yield from self._skip(source, error)
-        self.analyses = yield from self._analysis(joint=False)
 
-    def _skip(self, source: TrainingSource, error: Exception) -> Task[None]:
-        if not self._skips_failures or len(self.sources) == 1:
-            raise error
-        self.sources.remove(source)
-        yield Notice(f"Not training on {source.stack.name}: {error}", True)
-
-    def _usable(self) -> tuple[list[ChannelAnalysis], list[Stack | None]]:
-        """The channels that have noise; of families that cannot share a batch, the most numerous."""
-        pairs = [
-            (self._for_training(analysis), None if self.settings.merge and self.settings.repeats else source.reference)
-            for source, analyses in zip(self.sources, self.analyses, strict=True)
-            for analysis in analyses
-        ]
-        pairs = [pair for pair in pairs if pair[0].is_noisy]
-        # The first of equally numerous families wins, so those for which SURE holds are put first.
-        models = sorted((analysis.noise[0] for analysis, _ in pairs), key=lambda model: not model.traits.sure_holds)
-        counts = Counter(model.batch for model in models)
-        commonest = max(models, key=lambda model: counts[model.batch], default=None)
-        pairs = [pair for pair in pairs if commonest and pair[0].noise[0].shares_batch_with(commonest)]
-        return [analysis for analysis, _ in pairs], [reference for _, reference in pairs]
-
-    def _for_training(self, analysis: ChannelAnalysis) -> ChannelAnalysis:
-        """Standard units need some sigma."""
-        if analysis.is_noisy or not (blind := self.settings.blind):
-            return analysis
-        return replace(analysis, noise=tuple(Gaussian(m.level, blind[1] / FAINT_NOISE_DIVISOR) for m in analysis.noise))
+def _name_starting_weights(settings: Settings, start: Denoiser | None) -> str:
+    """Return the name under which a model file records the weights that training began with."""
+    if start:
+        return "model"
+    if settings.network == "unet" and not settings.from_scratch:
+        return "shipped"
+    return "random"

@@ -1,4 +1,9 @@
-"""Choosing the pairing that suits the settings and the data."""
+"""Choosing the training loss that suits the user's settings and the data.
+
+The setting `method` is "sure" (Stein's unbiased risk estimate), "esure" (extended SURE), "n2n" (Noise2Noise) or "auto".
+Which loss that means depends on the kind of noise, on whether there is a second exposure, and on whether training is
+blind, that is, for a range of noise levels that are added to good images. `losses/` has the losses themselves.
+"""
 
 from collections.abc import Sequence
 
@@ -8,13 +13,13 @@ from napari_esure.events import Notice, Task
 from napari_esure.losses.additive import (
     BlindLoss,
     ESureLoss,
-    SpeckleLoss,
     SureLoss,
     TwoExposureLoss,
-    choose_added_noise,
+    choose_alpha,
     choose_variance_inflation,
 )
 from napari_esure.losses.divergence import DivergenceMethod
+from napari_esure.losses.gamma import SpeckleLoss
 from napari_esure.losses.thinning import ThinningLoss
 from napari_esure.settings import Settings
 
@@ -29,41 +34,58 @@ def choose_divergence(method: str, settings: Settings) -> DivergenceMethod:
 
 
 def choose_loss(settings: Settings, analyses: Sequence[ChannelAnalysis]) -> Task[SureLoss]:
-    """The one place in which a method's name is interpreted."""
+    """Return the loss for training on some channels, or raise InputError if the settings do not suit them.
+
+    The channels have one kind of noise, and the first stands for all. This is a generator, which may yield a warning.
+    """
     analysis = analyses[0]
-    noise, second_exposure, blind = analysis.noise[0], analysis.second_exposure, settings.blind
+    noise = analysis.noise[0]
+    second_exposure = analysis.second_exposure
     if not noise.traits.sure_holds:
-        if settings.method in ("sure", "esure"):
-            raise InputError(
-                f"SURE and eSURE do not hold for {noise.model}. Leave the method at auto, or set another noise type."
-            )
-        if second_exposure is not None and not second_exposure.is_independent:
-            raise InputError(f"The exposures share their {noise.model}; leave the second one out.")
-        return SpeckleLoss("n2n", DivergenceMethod.NONE, added=choose_added_noise(noise))
+        return _choose_speckle_loss(settings, analysis)
+
     method = "esure" if settings.method == "auto" else settings.method
     divergence = choose_divergence(method, settings)
-    if method == "sure" and divergence is DivergenceMethod.ADDED_NOISE:
+    adds_noise = divergence is DivergenceMethod.ADDED_NOISE
+    if method == "sure" and adds_noise:
         raise InputError("SURE with added noise is eSURE; choose that method, or another divergence.")
-    if blind and second_exposure is not None:
-        raise InputError("Blind training makes its own noisier inputs; leave out the second exposure, or merge it.")
-    if blind and blind[1] <= noise.sigma:
-        raise InputError(f"The images have {noise} already; the blind range must reach above that.")
-    if blind:
-        return BlindLoss(method, divergence, settings.epsilon, sigmas=blind, is_own_target=method == "sure")
+    if settings.blind:
+        _check_blind_training(settings.blind, analysis)
+        return BlindLoss(method, divergence, settings.epsilon, sigmas=settings.blind, is_own_target=method == "sure")
     if method == "sure":
         return SureLoss(method, divergence, settings.epsilon)
-    if divergence is DivergenceMethod.ADDED_NOISE and all(map(ThinningLoss.suits, analyses)):
+    if adds_noise and all(map(ThinningLoss.suits, analyses)):
         return ThinningLoss(method, divergence, settings.epsilon)
-    if method == "esure" and (second_exposure is None or divergence is DivergenceMethod.ADDED_NOISE):
-        missed = choose_variance_inflation(noise) if analysis.is_spectrum_uncertain else 0.0
-        return ESureLoss(
-            method, divergence, settings.epsilon, added=choose_added_noise(noise), variance_inflation=missed
-        )
+    if method == "esure" and (second_exposure is None or adds_noise):
+        inflation = choose_variance_inflation(noise) if analysis.is_spectrum_uncertain else 0.0
+        return ESureLoss(method, divergence, settings.epsilon, alpha=choose_alpha(noise), variance_inflation=inflation)
+
+    # What is left is Noise2Noise, and eSURE without added noise. Both need two exposures.
     if second_exposure is None:
         raise InputError(
             "Noise2Noise needs a second exposure that is not merged (--pair or --repeats), or good images to "
             "add noise to (--blind). For a single stack, use eSURE."
         )
     if method == "n2n" and not second_exposure.is_independent:
-        yield Notice("The exposures share noise, which Noise2Noise learns to keep. eSURE does not.", True)
+        yield Notice("The exposures share noise, which Noise2Noise learns to keep. eSURE does not.", warning=True)
     return TwoExposureLoss(method, divergence, settings.epsilon)
+
+
+def _choose_speckle_loss(settings: Settings, analysis: ChannelAnalysis) -> SpeckleLoss:
+    noise = analysis.noise[0]
+    if settings.method in ("sure", "esure"):
+        raise InputError(
+            f"SURE and eSURE do not hold for {noise.model}. Leave the method at auto, or set another noise type."
+        )
+    if analysis.second_exposure is not None and not analysis.second_exposure.is_independent:
+        raise InputError(f"The exposures share their {noise.model}; leave the second one out.")
+    return SpeckleLoss("n2n", DivergenceMethod.NONE, alpha=choose_alpha(noise))
+
+
+def _check_blind_training(sigmas: tuple[float, float], analysis: ChannelAnalysis) -> None:
+    if analysis.second_exposure is not None:
+        raise InputError("Blind training makes its own noisier inputs; leave out the second exposure, or merge it.")
+    noise = analysis.noise[0]
+    _, highest_sigma = sigmas
+    if highest_sigma <= noise.sigma:
+        raise InputError(f"The images have {noise} already; the blind range must reach above that.")

@@ -1,8 +1,15 @@
-"""The training data: a bounded sample of the input, kept on the device, and patches cut from it."""
+"""The training data: a bounded sample of the input, which is kept on the device, and the patches that are cut from it.
+
+`collect` reads the sample just as planes are read for restoring. So it is in standard units, in which the noise's
+standard deviation σ is 1 at the mean brightness. A plane of a stack may come with its context, which is a fixed number
+of slots that each hold a mean of neighbouring planes. `Patches` then holds some pixels out for validation, and draws
+random batches for training.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 import numpy as np
 import torch
@@ -25,31 +32,68 @@ from napari_esure.losses.batch import Batch
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.noise.batch import BatchNoise
 
-# The sizes are empirical choices. A patch's side trades context against the time of a step; a held-out patch's rim is
-# context only. The values that are kept bound the memory, at 56 MB a layer.
-SIDE, RIM, MAX_VALUES = 64, 8, 14_000_000
-MAX_WITH_CONTEXT = 3_000_000  # whose means and counts take 170 MB
-# Patches that are held out: with their rims left in training, under a tenth of the pixels. More make checks slower.
-HELD_OUT_SHARE, MAX_HELD_OUT = 1 / 6, 32
-MIN_ASSESSED = 16  # patches for the curve of the error; fewer may all lie in a bright or a dim region
-# The candidates for each patch, and so the most that detail is favoured; the side of the means that show detail through
-# noise; and the share of patches that go without neighbours.
-CANDIDATES, DETAIL_SIDE, NEIGHBOUR_DROPOUT = 4, 4, 0.06
-READ_PIXELS = 2**19  # of the context, that are read and corrected at once
-LARGEST_HALF = float(np.finfo(np.float16).max)
-BLANK, TRAINING, HELD_OUT = 0, 1, 2  # a pixel's role; multiplying by the last holds out all but the blank
+# The size of the sample.
+MAX_SAMPLE_VALUES = 14_000_000  # pixels times components, over all channels; it bounds each layer at 56 MB
+MAX_SAMPLE_VALUES_WITH_CONTEXT = 3_000_000  # fewer, since the context's means and counts then take another 170 MB
+READ_PIXELS = 2**19  # of the neighbouring planes are read and corrected at once, which bounds the memory meanwhile
+MAX_FLOAT16 = float(np.finfo(np.float16).max)  # the context is stored in half precision, and is clipped to this
+
+# Drawing patches. The values are empirical.
+PATCH_SIDE = 64  # pixels; a larger patch shows the network more around a pixel, but makes a step slower
+EDGE_OVERSHOOT = PATCH_SIDE // 4  # pixels beyond a plane that a patch may be drawn; it is moved in, to cover edges more
+CANDIDATES = 4  # positions that are tried for each patch, so detail is favoured by at most this factor
+DETAIL_BIN_SIDE = 4  # pixels; detail is measured after binning by this, so that it shows through the noise
+NEIGHBOUR_DROPOUT = 0.06  # the fraction of patches that lose their context, so that the model serves single planes too
+MIN_PLANE_ODDS = 1e-6  # is added to each plane's count of training pixels, so that a draw works even if all are 0
+
+# Holding patches out for validation. The values are empirical.
+HELD_OUT_RIM = 8  # pixels; only a patch's middle is held out, and a rim of this width stays in training
+HELD_OUT_FRACTION = 1 / 6  # of the patches; without their rims, that is under a tenth of the pixels
+MAX_HELD_OUT_PATCHES = 32  # more make validation slower
+MIN_REPRESENTATIVE_PATCHES = 16  # for the estimated error; fewer may all lie in a bright or a dim region
+
+# The roles that a pixel can have.
+IGNORED = 0  # it is invalid, a corrected outlier, or padding
+TRAINING = 1
+HELD_OUT = 2
+
+
+class Layer(Enum):
+    """An image that is kept for each plane. Every plane has an input, and the other layers are optional."""
+
+    INPUT = auto()  # the noisy plane
+    TARGET = auto()  # the loss's target, if there is a second exposure; otherwise the input is the target
+    REFERENCE = auto()  # the clean plane, if the user gave one to report the true error
+    NOISE_MAP = auto()  # the factor by which σ varies over the plane, if it does so in any channel
 
 
 @dataclass(frozen=True)
-class Plane:
-    source: int
-    layers: Tensor  # layer, component, y, x: the input; then any target, reference and map of σ
-    role: Array
-    context: Tensor | None  # slot, component, y, x, in half precision: the means less the input, and then the counts
+class TrainingPlane:
+    """A plane of the sample, or a part of one, which is at least as large as a patch.
+
+    Attributes
+    ----------
+    channel_index : int
+        The index of its channel among those that are trained on.
+    layers : tuple of Layer
+        What lies along the first axis of `values`.
+    values : tensor of (layer, component, y, x)
+        The images.
+    roles : array of (y, x)
+        `IGNORED`, `TRAINING` or `HELD_OUT` for each pixel.
+    context : float16 tensor of (slot, component + 1, y, x), or None
+        Each slot's mean less the input, which is small enough for half precision, and then its number of planes.
+    """
+
+    channel_index: int
+    layers: tuple[Layer, ...]
+    values: Tensor
+    roles: Array
+    context: Tensor | None
 
 
-class Unreadable(InputError):
-    """Says which stack's training data failed, so that a batch can do without them."""
+class UnreadableStackError(InputError):
+    """An error in reading training data. It names the `stack`, so that a run on many files can do without that one."""
 
     def __init__(self, message: str, stack: Stack) -> None:
         super().__init__(message)
@@ -61,203 +105,292 @@ def collect(
     references: Sequence[Stack | None],
     loss_function: SureLoss,
     device: torch.device,
-) -> Task[list[Plane]]:
-    """Read a bounded sample of each channel onto the device."""
-    planes: list[Plane] = []
-    most = MAX_VALUES if all(analysis.context.axis is None for analysis in analyses) else MAX_WITH_CONTEXT
-    allowance = most / len(analyses) / analyses[0].channel.encoding.components
-    for source, (analysis, reference) in enumerate(zip(analyses, references, strict=True)):
-        taken = 0
+) -> Task[list[TrainingPlane]]:
+    """Read a sample of some channels onto the device, with an equal allowance for each, and yield the progress.
+
+    Parameters
+    ----------
+    analyses : sequence of ChannelAnalysis
+        The channels, with their noise and their corrections.
+    references : sequence of Stack or None
+        For each channel, the clean stack if there is one.
+    loss_function : SureLoss
+        The loss, which says how a target is made from a second exposure.
+    device : torch.device
+        Where the sample is kept.
+    """
+    has_context = any(analysis.context.axis is not None for analysis in analyses)
+    has_noise_map = any(analysis.noise_map is not None for analysis in analyses)
+    max_values = MAX_SAMPLE_VALUES_WITH_CONTEXT if has_context else MAX_SAMPLE_VALUES
+    allowed_pixels = max_values / len(analyses) / analyses[0].channel.encoding.components
+
+    planes: list[TrainingPlane] = []
+    for channel_index, (analysis, reference) in enumerate(zip(analyses, references, strict=True)):
+        pixels = 0
         reader = BlockReader(analysis, BatchNoise.from_models([analysis.noise]).to(device), READ_PIXELS)
-        for indices, box in analysis.context.runs(analysis.channel, allowance):
-            yield Progress("Reading training data", (source + min(taken / allowance, 1)) / len(analyses))
+        for indices, box in analysis.context.runs(analysis.channel, allowed_pixels):
+            yield Progress("Reading training data", (channel_index + min(pixels / allowed_pixels, 1)) / len(analyses))
             try:
-                run = _read(source, analysis, reader, reference, loss_function, indices, box, _have_maps(analyses))
+                run = _read(channel_index, analysis, reader, reference, loss_function, indices, box, has_noise_map)
             except InputError as error:
-                raise Unreadable(str(error), analysis.channel.stack) from error
-            if any(plane.role.any() for plane in run):
+                raise UnreadableStackError(str(error), analysis.channel.stack) from error
+            if any((plane.roles != IGNORED).any() for plane in run):
                 planes += run
-                taken += sum(plane.role.size for plane in run)
-            if taken >= allowance:
+                pixels += sum(plane.roles.size for plane in run)
+            if pixels >= allowed_pixels:
                 break
     return planes
 
 
-def _have_maps(analyses: Sequence[ChannelAnalysis]) -> bool:
-    return any(analysis.noise_map is not None for analysis in analyses)
-
-
 def _read(
-    source: int,
+    channel_index: int,
     analysis: ChannelAnalysis,
     reader: BlockReader,
     reference: Stack | None,
     loss_function: SureLoss,
     indices: Sequence[Index],
     box: Box,
-    with_map: bool,
-) -> list[Plane]:
-    """Read a run of planes as restoring does, and add what only training needs."""
+    with_noise_map: bool,
+) -> list[TrainingPlane]:
+    """Read a box of some planes as restoring does, and add the layers that only training needs."""
     block, neighbours = reader.read(indices, box)
     y = block.standard
     invalid = block.invalid[:, 0]
-    layers = [y]
-    if (second_exposure := analysis.second_exposure) is not None:
-        others = np.stack([second_exposure.read(index, box) for index in indices])
-        invalid = invalid | to_device(find_invalid(others), y.device)
-        weight = loss_function.target(second_exposure).weight
-        layers.append(weight * y + (1 - weight) * to_device(analysis.to_standard(others), y.device))
+    layers = {Layer.INPUT: y}
+    if analysis.second_exposure is not None:
+        second = np.stack([analysis.second_exposure.read(index, box) for index in indices])
+        invalid = invalid | to_device(find_invalid(second), y.device)
+        weight = loss_function.choose_target(analysis.second_exposure).weight
+        layers[Layer.TARGET] = weight * y + (1 - weight) * to_device(analysis.to_standard(second), y.device)
     if reference is not None:
-        clean = to_device(
-            analysis.to_standard(analysis.channel.in_stack(reference).inspect_planes(indices, box).values), y.device
-        )
-        layers.append(clean.where(clean.isfinite(), y))
-    if len(layers) > 1:
-        layers = [inpaint(layer, invalid) for layer in layers]
-    if with_map:
+        clean_values = analysis.channel.in_stack(reference).inspect_planes(indices, box).values
+        clean = to_device(analysis.to_standard(clean_values), y.device)
+        layers[Layer.REFERENCE] = clean.where(clean.isfinite(), y)
+    if len(layers) > 1:  # the input alone is inpainted already
+        layers = {layer: inpaint(images, invalid) for layer, images in layers.items()}
+    if with_noise_map:
         scale = 1 if analysis.noise_map is None else to_device(analysis.noise_map.at(box), y.device)
-        layers.append(torch.ones_like(y) * scale)
+        layers[Layer.NOISE_MAP] = torch.ones_like(y) * scale
 
-    is_counted = ~(invalid | (block.removed != 0).any(1))
-    rows, columns = (max(SIDE - side, 0) for side in box_shape(box))
-    roles = pad_planes(is_counted.cpu().numpy().astype(np.uint8), (0, rows), (0, columns))
+    is_outlier = (block.removed != 0).any(1)
+    is_ignored = (invalid | is_outlier).cpu().numpy()
+    roles = np.where(is_ignored, np.uint8(IGNORED), np.uint8(TRAINING))
+    height, width = box_shape(box)
+    extra_rows = max(PATCH_SIDE - height, 0)
+    extra_columns = max(PATCH_SIDE - width, 0)
+    roles = pad_planes(roles, (0, extra_rows), (0, extra_columns))  # with zeros, so the padding is IGNORED
+
     contexts: Sequence[Tensor | None] = [None] * len(indices)
     if neighbours is not None:
-        apart = (neighbours.planes - layers[0][:, None]).clamp(-LARGEST_HALF, LARGEST_HALF)
-        contexts = _extend(torch.cat([apart, neighbours.counts], 2), rows, columns).half().unbind()
-    stacked = _extend(torch.stack(layers, 1), rows, columns)
-    return [Plane(source, *plane) for plane in zip(stacked, roles, contexts, strict=True)]
+        differences = (neighbours.planes - layers[Layer.INPUT][:, None]).clamp(-MAX_FLOAT16, MAX_FLOAT16)
+        contexts = _extend(torch.cat([differences, neighbours.counts], 2), extra_rows, extra_columns).half().unbind()
+    values = _extend(torch.stack(list(layers.values()), 1), extra_rows, extra_columns)
+    return [
+        TrainingPlane(channel_index, tuple(layers), plane_values, plane_roles, context)
+        for plane_values, plane_roles, context in zip(values, roles, contexts, strict=True)
+    ]
 
 
 def _extend(planes: Tensor, rows: int, columns: int) -> Tensor:
-    """Repeat the last row and column of planes that are smaller than a patch."""
-    return functional.pad(planes, (0, columns, 0, rows, 0, 0), "replicate") if rows or columns else planes
-
-
-def _contexts(planes: Sequence[Plane]) -> Tensor:
-    """Return them as (pixel, slot, component), with counts of 0 for planes that have none."""
-    sizes = [plane.role.size for plane in planes]
-    layers = planes[0].layers
-    contexts = layers.new_zeros((sum(sizes), SLOTS, layers.shape[1] + 1), dtype=torch.float16)
-    for plane, pixels in zip(planes, contexts.split(sizes), strict=True):
-        if plane.context is not None:
-            pixels.copy_(plane.context.flatten(2).permute(2, 0, 1))
-    return contexts
+    """Add rows and columns to planes that are smaller than a patch, by repeating the last ones."""
+    if not rows and not columns:
+        return planes
+    return functional.pad(planes, (0, columns, 0, rows, 0, 0), mode="replicate")
 
 
 class Patches:
-    """Planes of any mix of sizes lie end to end in one tensor, so that cutting a batch is one lookup."""
+    """The source of batches for training and for validation.
+
+    Planes of any mix of sizes lie end to end in one tensor, so that cutting a batch is one lookup on the device.
+
+    Parameters
+    ----------
+    planes : sequence of TrainingPlane
+        The sample, from `collect`. Some of its pixels are marked as held out, in place.
+    analyses : sequence of ChannelAnalysis
+        The channels that it was read from.
+    loss_function : SureLoss
+        The loss that it was read for.
+    device : torch.device
+        Where the batches are wanted.
+
+    Attributes
+    ----------
+    pixels : int
+        The number of pixels that are trained on or held out.
+    """
 
     def __init__(
         self,
-        planes: Sequence[Plane],
+        planes: Sequence[TrainingPlane],
         analyses: Sequence[ChannelAnalysis],
         loss_function: SureLoss,
         device: torch.device,
     ) -> None:
-        def tensor(values: object, dtype: torch.dtype) -> Tensor:
+        def to_tensor(values: object, dtype: torch.dtype) -> Tensor:
             return torch.as_tensor(np.asarray(values)).to(device, dtype)
 
-        self.device, self.paired, self._mapped = device, analyses[0].second_exposure is not None, _have_maps(analyses)
+        self.device = device
         self.analyses = analyses
-        cells = [
-            (number, y, x)
-            for number, plane in enumerate(planes)
-            for y in range(0, len(plane.role) - SIDE + 1, SIDE)
-            for x in range(0, plane.role.shape[1] - SIDE + 1, SIDE)
-            if plane.role[y + RIM : y + SIDE - RIM, x + RIM : x + SIDE - RIM].any()
-        ]
-        shuffled = [cells[place] for place in np.random.default_rng(0).permutation(len(cells))]
-        count = min(math.ceil(len(cells) * HELD_OUT_SHARE), MAX_HELD_OUT)
-        for number, y, x in shuffled[:count]:
-            planes[number].role[y + RIM : y + SIDE - RIM, x + RIM : x + SIDE - RIM] *= HELD_OUT
-        self._held_out = tensor(shuffled[:count] or [(0, 0, 0)], torch.long)
-        self._trained_on = tensor(shuffled[count : 2 * count] or [(0, 0, 0)], torch.long)
-        self._representative = tensor(shuffled[: max(count, MIN_ASSESSED)] or [(0, 0, 0)], torch.long)
-        self.pixels = sum(int(plane.role.astype(bool).sum()) for plane in planes)
-        self._values = torch.cat([plane.layers.flatten(2) for plane in planes], 2).to(device)
-        self._roles = tensor(np.concatenate([plane.role.ravel() for plane in planes]), torch.uint8)
-        self._shapes = tensor([plane.role.shape for plane in planes], torch.long)
-        self._starts = self._shapes.prod(1).cumsum(0) - self._shapes.prod(1)
-        self._chances = tensor([(plane.role == TRAINING).sum() + 1e-6 for plane in planes], torch.float32)
-        self._sources = tensor([plane.source for plane in planes], torch.long)
-        self._context = _contexts(planes).to(device) if any(p.context is not None for p in planes) else None
+        self.pixels = sum(int((plane.roles != IGNORED).sum()) for plane in planes)
+
+        # The fixed patches, as rows of (plane, top, left). A batch cannot be empty, so the first patch stands in.
+        positions = _shuffle_patch_grid(planes)
+        count = min(math.ceil(len(positions) * HELD_OUT_FRACTION), MAX_HELD_OUT_PATCHES)
+        for plane_index, top, left in positions[:count]:
+            middle = _get_middle(planes[plane_index].roles, top, left)
+            middle[middle == TRAINING] = HELD_OUT
+        stand_in = [(0, 0, 0)]
+        self._held_out = to_tensor(positions[:count] or stand_in, torch.long)
+        self._trained_on = to_tensor(positions[count : 2 * count] or stand_in, torch.long)
+        self._representative = to_tensor(positions[: max(count, MIN_REPRESENTATIVE_PATCHES)] or stand_in, torch.long)
+
+        # For each pixel.
+        self._values = torch.cat([plane.values.flatten(2) for plane in planes], 2).to(device)  # layer, component, pixel
+        self._layers = planes[0].layers
+        self._roles = to_tensor(np.concatenate([plane.roles.ravel() for plane in planes]), torch.uint8)
+        self._context = None
+        if any(plane.context is not None for plane in planes):
+            self._context = _join_contexts(planes).to(device)
+
+        # For each plane.
+        self._shapes = to_tensor([plane.roles.shape for plane in planes], torch.long)
+        sizes = self._shapes.prod(1)
+        self._first_pixels = sizes.cumsum(0) - sizes
+        self._odds = to_tensor([(plane.roles == TRAINING).sum() + MIN_PLANE_ODDS for plane in planes], torch.float32)
+        self._channel_indices = to_tensor([plane.channel_index for plane in planes], torch.long)
+
+        # For each channel.
         self._noise = BatchNoise.from_models([analysis.noise for analysis in analyses]).to(device)
-        self._units = tensor([analysis.units for analysis in analyses], torch.float32)
-        shares = [loss_function.target(analysis.second_exposure).covariance_ratio for analysis in analyses]
-        self._shares = tensor(shares, torch.float32)[:, None, None, None]
-        self._steps = torch.arange(SIDE, device=device)
+        self._units = to_tensor([analysis.units for analysis in analyses], torch.float32)
+        ratios = [loss_function.choose_target(analysis.second_exposure).covariance_ratio for analysis in analyses]
+        self._covariance_ratios = to_tensor(ratios, torch.float32)[:, None, None, None]
+
+        self._offsets = torch.arange(PATCH_SIDE, device=device)  # of a patch's rows or columns from its corner
 
     def draw(self, count: int, generator: torch.Generator) -> Batch:
-        """Flat patches teach little, so each is one of a few candidates, with odds in proportion to their detail.
+        """Return a batch of `count` random patches for a training step.
 
-        The candidates share a plane, so that a bright channel or file does not crowd out a dim one.
+        Flat patches teach little, so each is one of a few candidates, with odds in proportion to their detail. The
+        candidates share a plane, so that a bright channel or file does not crowd out a dim one.
         """
-        planes = torch.multinomial(self._chances, count, replacement=True, generator=generator)
+        planes = torch.multinomial(self._odds, count, replacement=True, generator=generator)
         candidates = CANDIDATES if self._noise.shows_detail else 1
-        random = torch.rand((count, candidates, 4), generator=generator, dtype=torch.float32, device=self.device)
-        room = self._shapes[planes, None] - SIDE
-        corners = (random[..., :2] * (room + 1 + SIDE // 2) - SIDE // 4).long().clamp(min=0).minimum(room)
-        batch = self._cut(planes, self._chosen(planes, corners, random[..., 2]), TRAINING)
-        if batch.neighbours is not None:  # now and then none, so that the model also serves single planes
-            counts = batch.neighbours.counts * (random[:, :1, 3, None, None, None] > NEIGHBOUR_DROPOUT)
-            batch = replace(batch, neighbours=batch.neighbours._replace(counts=counts))
-        return batch
+        uniform = torch.rand((count, candidates, 4), generator=generator, dtype=torch.float32, device=self.device)
+        for_corners = uniform[..., :2]
+        for_choice = uniform[..., 2]
 
-    def held_out(self) -> Batch:
-        """Patches whose middle no training step counts."""
-        return self._cut(self._held_out[:, 0], self._held_out[:, 1:], HELD_OUT)
+        last_corners = self._shapes[planes, None] - PATCH_SIDE
+        corners = for_corners * (last_corners + 1 + 2 * EDGE_OVERSHOOT) - EDGE_OVERSHOOT
+        corners = corners.long().clamp(min=0).minimum(last_corners)
+        batch = self._cut(planes, self._choose_corners(planes, corners, for_choice), TRAINING)
+        if batch.neighbours is None:
+            return batch
+        for_dropout = uniform[:, :1, 3, None, None, None]
+        counts = batch.neighbours.counts * (for_dropout > NEIGHBOUR_DROPOUT)
+        return replace(batch, neighbours=batch.neighbours._replace(counts=counts))
 
-    def trained_on(self) -> Batch:
-        """As many others, to compare with."""
-        batch = self._cut(self._trained_on[:, 0], self._trained_on[:, 1:], TRAINING)
-        inner = (self._steps >= RIM) & (self._steps < SIDE - RIM)
-        return replace(batch, counted=batch.counted * (inner[:, None] & inner))
+    def cut_held_out(self) -> Batch:
+        """Return the patches for validation. Only their middles count, which no training step does."""
+        return self._cut_fixed(self._held_out, HELD_OUT)
 
-    def representative(self) -> Batch:
-        """The held-out patches, and others if those are few. All that they measured counts."""
-        places = self._representative[:, 0], self._representative[:, 1:]
-        batch = self._cut(*places, TRAINING)
-        return replace(batch, counted=batch.counted + self._cut(*places, HELD_OUT).counted)
+    def cut_trained_on(self) -> Batch:
+        """Return as many other patches, to compare with the held-out ones. Of these too, only the middles count."""
+        batch = self._cut_fixed(self._trained_on, TRAINING)
+        is_middle = (self._offsets >= HELD_OUT_RIM) & (self._offsets < PATCH_SIDE - HELD_OUT_RIM)
+        return replace(batch, counted=batch.counted * (is_middle[:, None] & is_middle))
 
-    def _within(self, planes: Tensor, corners: Tensor) -> Tensor:
-        rows, columns = corners[:, :1] + self._steps, corners[:, 1:] + self._steps
-        return rows[:, :, None] * self._shapes[planes, 1, None, None] + columns[:, None]
+    def cut_representative(self) -> Batch:
+        """Return the held-out patches, and others if those are few. All their pixels count, but for ignored ones."""
+        batch = self._cut_fixed(self._representative, TRAINING)
+        held_out = self._cut_fixed(self._representative, HELD_OUT)
+        return replace(batch, counted=batch.counted + held_out.counted)
 
-    def _chosen(self, planes: Tensor, corners: Tensor, uniform: Tensor) -> Tensor:
-        """One corner from each row of candidates, by an exponential race."""
+    def _choose_corners(self, planes: Tensor, corners: Tensor, uniform: Tensor) -> Tensor:
+        """Return one corner from each row of candidates, with odds in proportion to the patches' detail."""
         count, candidates = uniform.shape
         if candidates == 1:
             return corners[:, 0]
-        detail = self._detail(planes[:, None].expand(-1, candidates).flatten(), corners.flatten(0, 1))
+        detail = self._measure_detail(planes[:, None].expand(-1, candidates).flatten(), corners.flatten(0, 1))
+        # Of weights that are divided by exponential draws, each is the largest with odds in proportion to itself.
         winners = (detail.view(count, candidates) / -uniform.log()).argmax(1)
         return corners[torch.arange(count, device=self.device), winners]
 
-    def _detail(self, planes: Tensor, corners: Tensor) -> Tensor:
-        """The RMS difference between adjacent means of a few pixels, in σ, times the share of pixels that count."""
-        places = self._starts[planes, None, None] + self._within(planes, corners)
-        means = functional.avg_pool2d(self._values[0][:, places].transpose(0, 1).contiguous(), DETAIL_SIDE)
-        means = self._noise.select(self._sources[planes]).stabilise(means)
-        energy = means.diff(dim=2).square().mean((1, 2, 3)) + means.diff(dim=3).square().mean((1, 2, 3))
-        return energy.sqrt() * (self._roles[places[:, ::DETAIL_SIDE, ::DETAIL_SIDE]] == TRAINING).float().mean((1, 2))
+    def _measure_detail(self, planes: Tensor, corners: Tensor) -> Tensor:
+        """Return the RMS gradient of each binned patch, in σ, times the fraction of its pixels that are trained on."""
+        pixels = self._locate_pixels(planes, corners)
+        inputs = self._values[self._layers.index(Layer.INPUT)]
+        binned = functional.avg_pool2d(inputs[:, pixels].transpose(0, 1).contiguous(), DETAIL_BIN_SIDE)
+        binned = self._noise.select(self._channel_indices[planes]).stabilise(binned)
+        energy = binned.diff(dim=2).square().mean((1, 2, 3)) + binned.diff(dim=3).square().mean((1, 2, 3))
+        is_trained_on = self._roles[pixels[:, ::DETAIL_BIN_SIDE, ::DETAIL_BIN_SIDE]] == TRAINING
+        return energy.sqrt() * is_trained_on.float().mean((1, 2))
+
+    def _locate_pixels(self, planes: Tensor, corners: Tensor) -> Tensor:
+        """Return the indices, as (patch, y, x), of the pixels of the patches that have these top left corners."""
+        rows = corners[:, :1] + self._offsets
+        columns = corners[:, 1:] + self._offsets
+        within_plane = rows[:, :, None] * self._shapes[planes, 1, None, None] + columns[:, None]
+        return self._first_pixels[planes, None, None] + within_plane
+
+    def _cut_fixed(self, positions: Tensor, role: int) -> Batch:
+        return self._cut(planes=positions[:, 0], corners=positions[:, 1:], role=role)
 
     def _cut(self, planes: Tensor, corners: Tensor, role: int) -> Batch:
-        """Return patches in which the pixels of one role count."""
-        within = self._within(planes, corners)
-        places = self._starts[planes, None, None] + within
-        y, *others = self._values[:, :, places].transpose(1, 2).contiguous()
-        target = others.pop(0) if self.paired else y
+        """Return the patches at these top left corners of these planes. The pixels of one role count in the loss."""
+        pixels = self._locate_pixels(planes, corners)
+        values = self._values[:, :, pixels].transpose(1, 2).contiguous()  # layer, patch, component, y, x
+        layers = dict(zip(self._layers, values, strict=True))
+        y = layers[Layer.INPUT]
+
         neighbours = None
         if self._context is not None:
-            context = (
-                self._context[places].permute(0, 3, 4, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
-            )
-            neighbours = Neighbours(y[:, None] + context[:, :, :-1], context[:, :, -1:])
-        counted, source = (self._roles[places] == role)[:, None].float(), self._sources[planes]
-        noise = self._noise.select(source)
-        if self._mapped:
-            noise = noise.with_map(others.pop())
-        reference = others[0] if others else None
-        share = self._shares[source]
-        unit = self._units[source]
-        return Batch(y, target, reference, counted, noise, share, unit, neighbours, has_second_exposure=self.paired)
+            context = self._context[pixels].permute(0, 3, 4, 1, 2)  # patch, slot, component + 1, y, x
+            context = context.to(torch.float32, memory_format=torch.contiguous_format)
+            neighbours = Neighbours(planes=y[:, None] + context[:, :, :-1], counts=context[:, :, -1:])
+
+        channels = self._channel_indices[planes]
+        noise = self._noise.select(channels)
+        if Layer.NOISE_MAP in layers:
+            noise = noise.with_map(layers[Layer.NOISE_MAP])
+        return Batch(
+            y=y,
+            target=layers.get(Layer.TARGET, y),
+            reference=layers.get(Layer.REFERENCE),
+            counted=(self._roles[pixels] == role)[:, None].float(),
+            noise=noise,
+            covariance_ratio=self._covariance_ratios[channels],
+            unit=self._units[channels],
+            neighbours=neighbours,
+            has_second_exposure=Layer.TARGET in layers,
+        )
+
+
+def _shuffle_patch_grid(planes: Sequence[TrainingPlane]) -> list[tuple[int, int, int]]:
+    """Return (plane, top, left) for a grid of patches with usable middles, in a fixed random order."""
+    positions = []
+    for plane_index, plane in enumerate(planes):
+        height, width = plane.roles.shape
+        for top in range(0, height - PATCH_SIDE + 1, PATCH_SIDE):
+            for left in range(0, width - PATCH_SIDE + 1, PATCH_SIDE):
+                if (_get_middle(plane.roles, top, left) != IGNORED).any():
+                    positions.append((plane_index, top, left))
+    order = np.random.default_rng(seed=0).permutation(len(positions))
+    return [positions[index] for index in order]
+
+
+def _get_middle(plane: Array, top: int, left: int) -> Array:
+    """Return a view of a patch without its rim."""
+    patch = plane[top : top + PATCH_SIDE, left : left + PATCH_SIDE]
+    return patch[HELD_OUT_RIM:-HELD_OUT_RIM, HELD_OUT_RIM:-HELD_OUT_RIM]
+
+
+def _join_contexts(planes: Sequence[TrainingPlane]) -> Tensor:
+    """Return the planes' contexts end to end, as (pixel, slot, component + 1). A plane without one gets counts of 0."""
+    sizes = [plane.roles.size for plane in planes]
+    components = planes[0].values.shape[1]
+    contexts = planes[0].values.new_zeros((sum(sizes), SLOTS, components + 1), dtype=torch.float16)
+    for plane, pixels in zip(planes, contexts.split(sizes), strict=True):
+        if plane.context is not None:
+            pixels.copy_(plane.context.flatten(2).permute(2, 0, 1))
+    return contexts

@@ -1,4 +1,9 @@
-"""How long and how fast to train. By default the data alone decide, so a run repeats on a quiet or a busy machine."""
+"""Choosing how long and how fast to train: the number of steps, the learning rate and the batch size.
+
+By default the data alone decide, and not the clock, so a run gives the same result on a quiet or a busy machine. More
+data bear more steps, and a higher learning rate, before the network learns their noise. All values here are empirical.
+They were tuned on real microscopy frames, and on simulated stacks, speckle, colour and complex data.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,83 +13,110 @@ from napari_esure.noise.autocorrelation import correlation_area
 from napari_esure.optimisation.loop import Budget
 from napari_esure.settings import Network, Settings
 
-# More data bear more steps, and a higher learning rate, before the network learns their noise. The figures come from
-# trials on ten real microscopy frames, and on simulated stacks, speckle, colour and complex data.
-FRAME_PIXELS = 512**2  # the unit of the amount of data
-STEPS_PER_FRAME = 200
-MIN_STEPS = 200
-MIN_SPECKLE_STEPS = 150  # longer runs leave more speckle in real radar
+FRAME_PIXELS = 512**2  # the amount of data is counted in frames of this size
+
+# The number of steps, when training starts from pretrained weights.
+STEPS_PER_FRAME = 200  # between the bounds below, the steps grow in proportion to the data
+MIN_STEPS = 200  # less than a frame is trained on for as long as a whole one
+MIN_SPECKLE_STEPS = 150  # the same bound for speckle; longer runs leave more of it in real radar
 MAX_STEPS = 800  # twice as many gain only hundredths of a dB
-MAX_CONTEXT_STEPS = 150  # a step with a context costs several of those without
-GREY_STEPS_SAVED = 140  # the starting weights suit grey images with additive noise best
+MAX_CONTEXT_STEPS = 150  # with neighbouring planes, which make each step several times as slow
+GREY_STEPS_SAVED = 140  # are taken off for grey images with additive noise, which the starting weights suit best
 
-# These are Muon's learning rates.
-LEARNING_RATE_PER_FRAME = 1e-3
-MIN_LEARNING_RATE = 1.2e-3
-MIN_GREY_LEARNING_RATE = 2e-3  # makes up for the steps that are saved
-SAFE_CORRELATION_AREA = 1.5  # pixels; milder correlation leaves the low frequencies little room to be wrong
+# The learning rate of the Muon optimiser, when training starts from pretrained weights.
+LEARNING_RATE_PER_FRAME = 1e-3  # between the bounds below, it grows in proportion to the data
+MIN_LEARNING_RATE = 1.2e-3  # so that the weights still adapt to a small image
+MIN_GREY_LEARNING_RATE = 2e-3  # the same bound for grey images with additive noise; it makes up for the saved steps
 MAX_LEARNING_RATE = 2e-3  # a higher one undoes more of the starting weights than a short run wins back
+# The correlation area is the number of pixels that are worth one independent pixel. Above this one, an uncertain noise
+# spectrum lowers the learning rate further. Milder correlation leaves the low frequencies little room to be wrong.
+SAFE_CORRELATION_AREA = 1.5
 
+# Training from random weights, which has everything to learn and nothing to undo.
 FROM_SCRATCH_STEPS = 2000
 UNET_FROM_SCRATCH_LEARNING_RATE = 0.04
-# At a high rate, DnCNN learns a small image by heart within a hundred steps, and its loss diverges.
+# DnCNN's rate grows with the data. At a high one it learns a small image by heart, and its loss diverges.
 DNCNN_LEARNING_RATE_PER_FRAME = 1.5e-3
 MAX_DNCNN_LEARNING_RATE = 0.02
 
-CPU_BATCH = 4  # patches a step; more gain little
-GPU_BATCH = 16  # patches a step, which cost a GPU no more than fewer
+CPU_BATCH_SIZE = 4  # patches a step; more gain little
+GPU_BATCH_SIZE = 16  # patches a step, which cost a GPU no more than fewer
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """The length of a training run, its peak learning rate, and its patches a step."""
+    """The plan of a training run.
+
+    Attributes
+    ----------
+    budget : Budget
+        Its length, in steps or seconds.
+    learning_rate : float
+        Its nominal learning rate, which is about the peak between the warm-up and the decay.
+    batch_size : int
+        The number of patches in a step.
+    """
 
     budget: Budget
     learning_rate: float
-    batch: int
+    batch_size: int
 
 
 def choose_schedule(
     settings: Settings, analysis: ChannelAnalysis, pixels: int, from_scratch: bool, on_cpu: bool
 ) -> Schedule:
-    """Return the schedule for so many training pixels. Asking for the default number of steps changes nothing."""
+    """Return the schedule that suits the data. Asking for the default number of steps changes nothing.
+
+    Parameters
+    ----------
+    settings : Settings
+        The user's settings, whose steps, time and batch size override the defaults.
+    analysis : ChannelAnalysis
+        A channel that stands for the training data.
+    pixels : int
+        The number of pixels to train on.
+    from_scratch : bool
+        Whether training starts from random weights.
+    on_cpu : bool
+        Whether it runs on the processor.
+    """
     frames = pixels / FRAME_PIXELS
     if from_scratch:
         steps = FROM_SCRATCH_STEPS
-        learning_rate = _learning_rate_from_scratch(settings.network, frames)
+        learning_rate = _choose_learning_rate_from_scratch(settings.network, frames)
     else:
-        steps = _default_steps(analysis, frames)
-        learning_rate = _default_learning_rate(analysis, frames)
+        steps = _choose_steps(analysis, frames)
+        learning_rate = _choose_learning_rate(analysis, frames)
     if settings.steps and settings.steps > steps:  # so that the weights wander no further in a longer run
         learning_rate *= math.sqrt(steps / settings.steps)
-    batch = settings.batch or (CPU_BATCH if on_cpu else GPU_BATCH)
-    return Schedule(Budget.from_settings(settings, steps), learning_rate, batch)
+    batch_size = settings.batch or (CPU_BATCH_SIZE if on_cpu else GPU_BATCH_SIZE)
+    return Schedule(Budget.from_settings(settings, steps), learning_rate, batch_size)
 
 
-def _default_steps(analysis: ChannelAnalysis, frames: float) -> int:
+def _choose_steps(analysis: ChannelAnalysis, frames: float) -> int:
     min_steps = MIN_STEPS if analysis.noise[0].traits.sure_holds else MIN_SPECKLE_STEPS
     steps = max(round(STEPS_PER_FRAME * frames), min_steps)
-    if _is_grey_under_sure(analysis):
+    if _is_grey_with_additive_noise(analysis):
         steps -= GREY_STEPS_SAVED
     return min(steps, MAX_STEPS if analysis.context_axis is None else MAX_CONTEXT_STEPS)
 
 
-def _default_learning_rate(analysis: ChannelAnalysis, frames: float) -> float:
+def _choose_learning_rate(analysis: ChannelAnalysis, frames: float) -> float:
     learning_rate = max(LEARNING_RATE_PER_FRAME * frames, MIN_LEARNING_RATE)
-    if _is_grey_under_sure(analysis):
+    if _is_grey_with_additive_noise(analysis):
         # Correlated noise is easier to overfit, since its pixels count as fewer.
         area = correlation_area(analysis.noise[0].autocorrelation)
         learning_rate = max(learning_rate, MIN_GREY_LEARNING_RATE) / area
-        if analysis.is_spectrum_uncertain:  # and SURE exploits whatever the estimate gets wrong
+        if analysis.is_spectrum_uncertain:  # the loss exploits whatever the estimate gets wrong
             learning_rate /= max(area / SAFE_CORRELATION_AREA, 1)
     return min(learning_rate, MAX_LEARNING_RATE)
 
 
-def _learning_rate_from_scratch(network: Network, frames: float) -> float:
+def _choose_learning_rate_from_scratch(network: Network, frames: float) -> float:
     if network == "unet":
         return UNET_FROM_SCRATCH_LEARNING_RATE
     return min(DNCNN_LEARNING_RATE_PER_FRAME * max(frames, 1), MAX_DNCNN_LEARNING_RATE)
 
 
-def _is_grey_under_sure(analysis: ChannelAnalysis) -> bool:
+def _is_grey_with_additive_noise(analysis: ChannelAnalysis) -> bool:
     return analysis.noise[0].traits.sure_holds and analysis.channel.encoding.components == 1

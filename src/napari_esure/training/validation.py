@@ -1,12 +1,22 @@
-"""The risk on pixels that training does not count."""
+"""Judging a model during training, without clean images.
+
+The risk is a self-supervised estimate of the squared error, such as Stein's unbiased risk estimate (SURE). `validate`
+computes it on held-out pixels, from which the trainer decides which weights to keep. `estimate_rmse` gives the error
+that the training curve shows. `measure_optimism` finds how much too low SURE reads on the pixels that were trained on.
+
+Values are in standard units, in which the noise's standard deviation is 1 at the mean brightness, unless it says
+otherwise.
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from napari_esure.analysis.result import ChannelAnalysis
@@ -21,26 +31,46 @@ from napari_esure.quality.error import model_uncertainty, most_likely_error
 from napari_esure.quality.sure import adjust_for_bias_correction, stein_terms
 from napari_esure.training.patches import Patches
 
-MAX_BACKWARDS = 0.02  # how far below 0 the noise passed may fall by chance, as a share of its variance; empirical
-CONTRADICTION_Z_SCORE = 3  # standard errors; a run has up to ten checks, so fewer would reject good weights by chance
-ADJACENT_SLOTS = 2  # the first of a context's slots hold the plane before and the plane after
+# How far below 0 the propagated noise may fall by chance, as a fraction of the noise's variance. It is empirical.
+NEGATIVE_PROPAGATION_TOLERANCE = 0.02
+# Standard errors. A run has up to ten validations, so a lower threshold would reject good weights by chance.
+CONTRADICTION_Z_SCORE = 3
+ADJACENT_SLOTS = 2  # a plane's list of neighbours begins with these two: the plane before, and the plane after
+PROBE_SEED = 0  # every model gets the same random draws, so that the differences between models are precise
+COUNT_EPSILON = 1e-12  # keeps a batch in which no pixel counts from dividing by zero
 
 
 @dataclass(frozen=True)
 class Validation:
-    """Means over some patches, in standard units."""
+    """How well a model does on the held-out patches.
 
-    risks: Array  # of each patch, scaled so that their mean is the mean over pixels
+    Attributes
+    ----------
+    risks : array of (patch,)
+        The risk of each patch, scaled so that their mean is the mean over the pixels that count.
+    propagated : float
+        The mean covariance between the noise and the model's output, which is the noise that the model lets through.
+    variance : float
+        The mean variance of the noise.
+    true_rmse : float or None
+        The error against a clean reference, in the data's units, if the user gave one. It decides nothing.
+    neighbour_errors : array of (patch,), or None
+        The mean squared difference of each restored patch from the adjacent planes, if neighbouring planes are used.
+    """
+
+    risks: Array
     propagated: float
     variance: float
     true_rmse: float | None
-    neighbour_errors: Array | None  # of each patch, against the adjacent planes; None without a context
+    neighbour_errors: Array | None
 
     @property
     def risk(self) -> float:
+        """The mean risk over all patches."""
         return float(self.risks.mean())
 
     def is_worse_than(self, other: Validation) -> bool:
+        """Return whether the risk exceeds another model's by more than one standard error of their difference."""
         change = self.risks - other.risks
         return bool(change.mean() > change.std() / math.sqrt(len(change)))
 
@@ -55,30 +85,102 @@ class Validation:
         return bool(change.mean() > CONTRADICTION_Z_SCORE * change.std(ddof=1) / math.sqrt(len(change)))
 
     def has_diverged_from(self, other: Validation) -> bool:
-        """A denoiser that works against its input has found a fault in the noise model, not the scene."""
-        backwards = self.propagated < min(other.propagated, 0) - MAX_BACKWARDS * self.variance
-        return not math.isfinite(self.risk) or backwards or self.risk > other.risk + max(self.variance, abs(other.risk))
+        """Return whether training has gone wrong since an earlier validation.
+
+        It has if the risk is not finite or has soared, or if the output has come to move against the input's noise.
+        Such a denoiser has found a fault in the noise model, and has not learnt the scene.
+        """
+        if not math.isfinite(self.risk):
+            return True
+        has_soared = self.risk > other.risk + max(self.variance, abs(other.risk))
+        opposes_input = self.propagated < min(other.propagated, 0) - NEGATIVE_PROPAGATION_TOLERANCE * self.variance
+        return has_soared or opposes_input
+
+
+class _PixelTerms(NamedTuple):
+    """What the error is estimated from. Each tensor is (patch, component, y, x)."""
+
+    sure: Tensor
+    propagated: Tensor  # the noise that reaches the result
+    variance: Tensor  # of the noise
+    output_variance: Tensor  # of the result
 
 
 @torch.no_grad()
 def validate(model: Model, batch: Batch, loss_function: SureLoss) -> Validation:
-    """With the same random draws every time, so that differences between models are precise."""
-    losses = loss_function(model, batch, torch.Generator(batch.y.device).manual_seed(0))
-    weight = batch.counted / (batch.counted.mean() + 1e-12)
+    """Return how well a model does on a batch of held-out patches, under a loss."""
+    terms = loss_function(model, batch, torch.Generator(batch.y.device).manual_seed(PROBE_SEED))
+    weight = batch.counted / (batch.counted.mean() + COUNT_EPSILON)
     true_rmse = None
+    # Blind training restores a noisier image than the user's, whose error would mislead.
     if batch.reference is not None and not isinstance(loss_function, BlindLoss):
-        error = (batch.noise.correct_bias(batch.y, losses.restored) - batch.reference) * batch.unit
+        error = (batch.noise.correct_bias(batch.y, terms.restored) - batch.reference) * batch.unit
         true_rmse = float((error.cpu().double().square() * weight.cpu()).mean().sqrt())
     return Validation(
-        (losses.risk * weight).mean((1, 2, 3)).cpu().numpy().astype(float),
-        float((losses.propagated * weight).mean()),
-        float((batch.noise.variance(losses.restored) * weight).mean()),
-        true_rmse,
-        _errors_against_neighbours(model, batch),
+        risks=_to_array((terms.risk * weight).mean((1, 2, 3))),
+        propagated=float((terms.propagated * weight).mean()),
+        variance=float((batch.noise.variance(terms.restored) * weight).mean()),
+        true_rmse=true_rmse,
+        neighbour_errors=_compare_with_adjacent_planes(model, batch),
     )
 
 
-def _errors_against_neighbours(model: Model, batch: Batch) -> Array | None:
+def estimate_rmse(model: Model, patches: Patches) -> float | None:
+    """Return the root mean squared error of a model's results, in the data's units, or None if it cannot be told.
+
+    It is the estimate that a finished result gets from `quality/error.py`, but made on a few patches.
+    """
+    analyses = patches.analyses
+    if not all(analysis.has_error for analysis in analyses):
+        return None
+    batch = patches.cut_representative()
+    terms = _compute_pixel_terms(model, batch, analyses[0])
+    is_used = batch.counted.expand_as(batch.y).cpu() > 0
+
+    def select_in_data_units(term: Tensor) -> Array:
+        return (term.cpu() * batch.unit.cpu().double().square())[is_used].numpy()
+
+    sure = select_in_data_units(terms.sure)
+    if not sure.size:
+        return None
+    propagated = select_in_data_units(terms.propagated).mean()
+    variance = select_in_data_units(terms.variance).mean()
+    output_variance = select_in_data_units(terms.output_variance).mean()
+
+    by_channel = [
+        (analysis.noise[0].uncertainty, analysis.noise[0].error_ratio, analysis.correction_error)
+        for analysis in analyses
+    ]
+    sigma_uncertainty, error_ratio, correction_error = np.mean(by_channel, axis=0)
+    sampling_error = sure.std() / math.sqrt(sure.size)
+    standard_error = math.hypot(model_uncertainty(sigma_uncertainty, variance, propagated), sampling_error)
+    # SURE is unbiased but uncertain, so it updates a prior that comes from the noise that is left in the result.
+    prior = error_ratio * max(propagated, output_variance)
+    squared_error = most_likely_error(sure.mean(), prior, standard_error)
+    return None if squared_error is None else math.sqrt(squared_error + correction_error)
+
+
+def measure_optimism(model: Model, untrained: Model, patches: Patches) -> Optimism:
+    """Return how much too low SURE reads on the pixels that a model was trained on.
+
+    That is the model's improvement over an `untrained` one on those pixels, less its improvement on held-out pixels.
+    Comparing improvements takes out the fact that some patches are harder than others.
+    """
+    trained_on = _measure_improvements(model, untrained, patches.cut_trained_on(), patches.analyses[0])
+    held_out = _measure_improvements(model, untrained, patches.cut_held_out(), patches.analyses[0])
+    standard_error = math.sqrt(trained_on.var() / len(trained_on) + held_out.var() / len(held_out))
+    return Optimism(max(float(trained_on.mean() - held_out.mean()), 0.0), standard_error)
+
+
+def _measure_improvements(model: Model, untrained: Model, batch: Batch, analysis: ChannelAnalysis) -> Array:
+    """Return how much training lowered SURE in each quarter of each patch, so that one patch has a standard error."""
+    before = _compute_pixel_terms(untrained, batch, analysis).sure
+    after = _compute_pixel_terms(model, batch, analysis).sure
+    improvement = (before - after) * batch.counted / (batch.counted.mean() + COUNT_EPSILON)
+    return _to_array(functional.adaptive_avg_pool2d(improvement.mean(1), output_size=2).flatten())
+
+
+def _compare_with_adjacent_planes(model: Model, batch: Batch) -> Array | None:
     """Restore each patch without the planes before and after it, and return its squared distance from their mean.
 
     Their noise is independent of the result's, so this is the true error plus a constant, as in Noise2Noise.
@@ -87,53 +189,27 @@ def _errors_against_neighbours(model: Model, batch: Batch) -> Array | None:
         return None
     planes, counts = batch.neighbours
     has_both = counts[:, :ADJACENT_SLOTS].amin(1) > 0
-    others = counts.clone()
-    others[:, :ADJACENT_SLOTS] = 0
-    restored = model(batch.y, batch.noise, Neighbours(planes, others))
+    counts_without_adjacent = counts.clone()
+    counts_without_adjacent[:, :ADJACENT_SLOTS] = 0
+    restored = model(batch.y, batch.noise, Neighbours(planes, counts_without_adjacent))
     errors = (planes[:, :ADJACENT_SLOTS].mean(1) - restored).square() * batch.counted * has_both
-    return errors.mean((1, 2, 3)).cpu().numpy().astype(float)
+    return _to_array(errors.mean((1, 2, 3)))
 
 
 @torch.no_grad()
-def _stein_terms(model: Model, batch: Batch, analysis: ChannelAnalysis) -> list[torch.Tensor]:
-    """Return the terms for the stages as a result has them. A patch begins anywhere in a mosaic's period."""
+def _compute_pixel_terms(model: Model, batch: Batch, analysis: ChannelAnalysis) -> _PixelTerms:
+    """Return the terms of SURE for the model together with the steps that follow it when a stack is restored."""
+    # A patch begins anywhere in the period of a sensor's colour mosaic, so the mosaic is ignored.
     stages = replace(Stages.for_channel(model, analysis), follows_phase=model.follows_phase, period=(1, 1))
-    generator = torch.Generator(batch.y.device).manual_seed(0)
-    *terms, least, plain = stein_terms(stages.mean, batch.y, batch.noise, batch.neighbours, generator)
-    return [*adjust_for_bias_correction(terms, batch.y, plain, batch.noise), least]
-
-
-def estimated_rmse(model: Model, patches: Patches) -> float | None:
-    """The error that a result is given, on patches from all over the data. None where that has none."""
-    if not all(analysis.has_error for analysis in patches.analyses):
-        return None
-    batch = patches.representative()
-    terms = _stein_terms(model, batch, patches.analyses[0])
-    counted = batch.counted.expand_as(batch.y).cpu() > 0
-    sure, passed, variance, least = (
-        (term.cpu() * batch.unit.cpu().double().square())[counted].numpy() for term in terms
+    generator = torch.Generator(batch.y.device).manual_seed(PROBE_SEED)
+    sure, propagated, variance, output_variance, restored = stein_terms(
+        stages.mean, batch.y, batch.noise, batch.neighbours, generator
     )
-    if not sure.size:
-        return None
-    figures = [(s.noise[0].uncertainty, s.noise[0].error_ratio, s.correction_error) for s in patches.analyses]
-    uncertainty, ratio, added = np.mean(figures, 0)
-    doubt = math.hypot(
-        model_uncertainty(uncertainty, variance.mean(), passed.mean()), sure.std() / math.sqrt(sure.size)
+    sure, propagated, variance = adjust_for_bias_correction(
+        [sure, propagated, variance], batch.y, restored, batch.noise
     )
-    error = most_likely_error(sure.mean(), ratio * max(passed.mean(), least.mean()), doubt)
-    return None if error is None else math.sqrt(error + added)
+    return _PixelTerms(sure, propagated, variance, output_variance)
 
 
-def optimism(model: Model, untrained: Model, patches: Patches) -> Optimism:
-    """How much too low SURE reads on the pixels that were trained on, and that figure's standard error.
-
-    It is the gain over a network that never saw the data, on those pixels less that on held-out ones.
-    """
-    gains = []
-    for batch in (patches.trained_on(), patches.held_out()):
-        before, after = (_stein_terms(network, batch, patches.analyses[0])[0] for network in (untrained, model))
-        gained = (before - after) * batch.counted / (batch.counted.mean() + 1e-12)
-        # In quarters, so that even one patch has a standard error.
-        gains.append(functional.adaptive_avg_pool2d(gained.mean(1), 2).flatten().cpu().numpy().astype(float))
-    error = math.sqrt(sum(gain.var() / len(gain) for gain in gains))
-    return Optimism(max(float(gains[0].mean() - gains[1].mean()), 0.0), error)
+def _to_array(values: Tensor) -> Array:
+    return values.cpu().numpy().astype(float)
