@@ -1,17 +1,19 @@
-"""Deconvolution beside its peers: the time to richardson_lucy's best PSNR, that of an iteration, and a large stack.
+"""Time deconvolution beside other programs, and on a large stack.
+
+peer:       the time to reach the best PSNR of scikit-image's richardson_lucy
+iteration:  the time of one iteration beside RedLionfish, which must be installed
+large:      the time and the peak memory of the command on a large stack
 
 python benchmarks/deconvolution.py peer NOISY TRUTH --offset 100 --na 1.2 --wavelength 520 --immersion water
-python benchmarks/deconvolution.py iteration  # beside RedLionfish, which must be installed
+python benchmarks/deconvolution.py iteration
 python benchmarks/deconvolution.py large SCRATCH
 """
 
 import argparse
-import itertools
 import resource
 import subprocess
 import sys
 import time
-from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -25,111 +27,170 @@ from napari_esure.reconstruction.choice import choose_reconstruction
 from napari_esure.reconstruction.deconvolution.convolution import Convolution
 from napari_esure.reconstruction.problem import Problem
 
-OPTICS = {"na": 1.2, "wavelength": 520, "immersion": "water", "pixel_size": 0.1, "z_step": 0.25}
+OPTICS = {"na": 1.2, "wavelength": 520, "immersion": "water", "pixel_size": 0.1, "z_step": 0.25}  # of generated data
+
+# The comparison with richardson_lucy. That pads with zeros, which spoils its borders, so it is also run with a PSF that
+# is cut down, and with mirrored sides.
+CUT_PSF_RADII = (12, 24, 24)  # voxels along z, y and x
+MIRRORED_MARGIN = 32  # pixels
+PEER_ITERATIONS = (1, 2, 4, 8, 16, 32, 64, 128, 256)  # tried until the PSNR falls
+OWN_ITERATIONS = (8, 16, 32, 64, None)  # None lets GSURE choose
+
+# The large stack, which repeats one block of blurred points with new noise.
+BLOCK_SIDE = 256  # pixels
+BLOCK_MARGIN = 64  # pixels by which the block is wrapped around before it is blurred, so that its copies join
+POINT_DENSITY = 1e-3  # points per voxel
+POINT_PHOTONS = 4e4  # of each point
+POINT_SIGMAS = (0.6, 1.1, 1.1)  # voxels along z, y and x
+CAMERA_GAIN = 2  # counts per photon
+CAMERA_OFFSET = 100  # counts
+READ_NOISE = 3  # counts
 
 
-def timed(function, *arguments, **options):
+def time_call(function, *arguments, **options):
+    """Return what a function returns, and the seconds that it took."""
     start = time.perf_counter()
-    return function(*arguments, **options), time.perf_counter() - start
+    result = function(*arguments, **options)
+    return result, time.perf_counter() - start
 
 
-def psf_for(stack, optics):
+def make_psf(stack, optics):
     return choose_reconstruction(stack, ne.ReconstructionSettings(**optics)).psf().data
 
 
-def peer(noisy, truth, offset, **optics):
-    """A widefield result has no natural scale, so each is scored after a fitted gain and offset."""
-    stack, truth = ne.open_stack(noisy), tifffile.imread(truth).astype(float)
+def measure_psnr(result, truth, offset):
+    """Return the PSNR after fitting a gain and an offset, since a widefield result has no natural scale."""
+    line = np.polyfit(result.ravel().astype(float), truth.ravel(), deg=1)
+    squared_error = np.mean((np.polyval(line, result) - truth) ** 2)
+    return 10 * np.log10((truth.max() - offset) ** 2 / squared_error)
 
-    def psnr(result):
-        fitted = np.polyval(np.polyfit(result.ravel().astype(float), truth.ravel(), 1), result)
-        return 10 * np.log10((truth.max() - offset) ** 2 / np.mean((fitted - truth) ** 2))
 
-    light, psf, best = (stack.data[:].astype(np.float32) - offset).clip(0), psf_for(stack, optics), (-np.inf,)
-    # It pads with zeros, which spoils its borders. So it also gets a PSF that is cut down, and mirrored sides.
-    small = psf[
-        *(
-            slice(max(size // 2 - half, 0), size // 2 + half + 1)
-            for size, half in zip(psf.shape, (12, 24, 24), strict=True)
-        )
-    ]
-    for name, kernel, margin in (("whole PSF", psf, 0), ("cut PSF, mirrored sides", small, 32)):
-        padded, last = np.pad(light, [(0, 0), (margin, margin), (margin, margin)], "symmetric"), -np.inf
-        for iterations in (2**power for power in range(9)):
-            result, seconds = timed(richardson_lucy, padded, kernel / kernel.sum(), iterations, clip=False)
-            score = psnr(result[:, margin : margin + light.shape[1], margin : margin + light.shape[2]])
-            print(f"richardson_lucy, {name}, {iterations} iterations: {score:.2f} dB in {seconds:.1f} s", flush=True)
-            best = max(best, (score, seconds))
-            if score < last:
+def run_richardson_lucy(light, psf, truth, offset):
+    """Print the scores of scikit-image's function, and return its best PSNR and the seconds that this took."""
+    middle = tuple(
+        slice(max(size // 2 - radius, 0), size // 2 + radius + 1)
+        for size, radius in zip(psf.shape, CUT_PSF_RADII, strict=True)
+    )
+    _, height, width = light.shape
+    scores = []
+    for name, kernel, margin in (("whole PSF", psf, 0), ("cut PSF, mirrored sides", psf[middle], MIRRORED_MARGIN)):
+        padded = np.pad(light, [(0, 0), (margin, margin), (margin, margin)], mode="symmetric")
+        previous_psnr = -np.inf
+        for iterations in PEER_ITERATIONS:
+            result, seconds = time_call(richardson_lucy, padded, kernel / kernel.sum(), iterations, clip=False)
+            psnr = measure_psnr(result[:, margin : margin + height, margin : margin + width], truth, offset)
+            print(f"richardson_lucy, {name}, {iterations} iterations: {psnr:.2f} dB in {seconds:.1f} s", flush=True)
+            scores.append((psnr, seconds))
+            if psnr < previous_psnr:
                 break
-            last = score
-    ne.reconstruct(light[:, :32, :32], psf=np.ones((3, 3)), iterations=1, steps=1)  # start-up
-    for iterations in (8, 16, 32, 64, None):
-        result, seconds = timed(
-            ne.reconstruct, stack, offset=offset, iterations=iterations, steps=iterations and 1, **optics
-        )
-        reached = f"; {seconds / best[1]:.2f} times the time of its best" * bool(psnr(result) >= best[0])
-        print(
-            f"napari-esure, {iterations or 'default'} iterations: {psnr(result):.2f} dB in {seconds:.1f} s{reached}",
-            flush=True,
-        )
+            previous_psnr = psnr
+    return max(scores)
 
 
-def iteration(shape, count=8):
-    """Both run on one core, and the time to set up is taken off."""
+def compare_with_peer(noisy, truth, offset, **optics):
+    """Print the PSNR and the time of both programs, for several numbers of iterations."""
+    stack = ne.open_stack(noisy)
+    truth = tifffile.imread(truth).astype(float)
+    light = (stack.data[:].astype(np.float32) - offset).clip(0)
+    peer_psnr, peer_seconds = run_richardson_lucy(light, make_psf(stack, optics), truth, offset)
+
+    ne.reconstruct(light[:, :32, :32], psf=np.ones((3, 3)), iterations=1, steps=1)  # keeps start-up out of the times
+    for iterations in OWN_ITERATIONS:
+        steps = 1 if iterations else None
+        result, seconds = time_call(ne.reconstruct, stack, offset=offset, iterations=iterations, steps=steps, **optics)
+        psnr = measure_psnr(result, truth, offset)
+        line = f"napari-esure, {iterations or 'default'} iterations: {psnr:.2f} dB in {seconds:.1f} s"
+        if psnr >= peer_psnr:
+            line += f"; {seconds / peer_seconds:.2f} times the time of its best"
+        print(line, flush=True)
+
+
+def time_iteration(shape, count=8):
+    """Print the time of one iteration of both programs, on one core and without the time to set up."""
     from RedLionfishDeconv.RLDeconv3DScipy import doRLDeconvolution
 
     torch.set_num_threads(1)
     volume = np.random.default_rng(0).poisson(20, shape).astype(np.float32)
     y = torch.from_numpy(volume[None])
     for microscope in ("widefield", "confocal"):
-        psf = psf_for(ne.Stack(volume, "ZYX"), OPTICS | {"microscope": microscope})[...].astype(np.float32)
-        descent = Problem(Convolution(psf, shape, y.device), y, torch.ones_like(y), y, gain=0.1, floor=0.0).descent()
-        next(descent)
-        _, ours = timed(deque, itertools.islice(descent, count), maxlen=0)
+        psf = make_psf(ne.Stack(volume, "ZYX"), OPTICS | {"microscope": microscope})[...].astype(np.float32)
+        operator = Convolution(psf, shape, y.device)
+        images = Problem(operator, y, valid=torch.ones_like(y), target=y, gain=0.1, lower_bound=0.0).iterate()
+        next(images)
+        start = time.perf_counter()
+        for _ in range(count):
+            next(images)
+        own_seconds = time.perf_counter() - start
+
         # RedLionfish needs a PSF that is no larger than the volume.
-        starts = np.maximum(np.subtract(psf.shape, shape) // 2, 0)
-        cut = psf[*map(slice, starts, starts + shape)]
-        _, few = timed(doRLDeconvolution, volume, cut, niter=1)
-        _, many = timed(doRLDeconvolution, volume, cut, niter=1 + count)
-        ours, theirs = np.array([ours, many - few]) / count / volume.size * 1e9
+        corner = np.maximum(np.subtract(psf.shape, shape) // 2, 0)
+        cut_psf = psf[tuple(slice(first, first + size) for first, size in zip(corner, shape, strict=True))]
+        _, seconds_for_one = time_call(doRLDeconvolution, volume, cut_psf, niter=1)
+        _, seconds_for_more = time_call(doRLDeconvolution, volume, cut_psf, niter=1 + count)
+
+        ours = own_seconds / count / volume.size * 1e9
+        theirs = (seconds_for_more - seconds_for_one) / count / volume.size * 1e9
         print(f"{microscope} {shape}: {ours:.0f} ns for each voxel and iteration; RedLionfish {theirs:.0f}", flush=True)
 
 
-def large(scratch, shape, iterations):
-    """The stack repeats one block of blurred points, with new noise."""
-    rng, block = np.random.default_rng(0), (shape[0], 256, 256)
-    points = ndimage.gaussian_filter(2e4 * (rng.random(block) < 1e-3), (0.6, 1.1, 1.1))
-    psf = psf_for(ne.Stack(points[:, :64, :64], "ZYX"), OPTICS)
-    photons = signal.fftconvolve(np.pad(points, [(0, 0), (64, 64), (64, 64)], "wrap"), 2 * psf, "same")[
-        :, 64:-64, 64:-64
-    ]
-    source, target = scratch / "blurred.tif", scratch / "sharp.tif"
-    volume = tifffile.memmap(source, shape=tuple(shape), dtype="uint16", imagej=True, metadata={"axes": "ZYX"})
-    for plane, expected in zip(volume, photons.clip(0), strict=True):
-        plane[:] = rng.normal(2 * rng.poisson(np.tile(expected, np.array(shape[1:]) // 256)) + 100, 3).round()
+def write_large_stack(path, shape):
+    """Write a camera's image of blurred points as a TIFF, plane by plane."""
+    rng = np.random.default_rng(0)
+    has_point = rng.random((shape[0], BLOCK_SIDE, BLOCK_SIDE)) < POINT_DENSITY
+    points = ndimage.gaussian_filter(POINT_PHOTONS * has_point, POINT_SIGMAS)
+    psf = make_psf(ne.Stack(points[:, :BLOCK_MARGIN, :BLOCK_MARGIN], "ZYX"), OPTICS)
+    margins = (BLOCK_MARGIN, BLOCK_MARGIN)
+    blurred = signal.fftconvolve(np.pad(points, [(0, 0), margins, margins], mode="wrap"), psf, mode="same")
+    block = blurred[:, BLOCK_MARGIN:-BLOCK_MARGIN, BLOCK_MARGIN:-BLOCK_MARGIN].clip(0)
+
+    volume = tifffile.memmap(path, shape=tuple(shape), dtype="uint16", imagej=True, metadata={"axes": "ZYX"})
+    for plane, expected in zip(volume, block, strict=True):
+        photons = rng.poisson(np.tile(expected, np.array(shape[1:]) // BLOCK_SIDE))
+        plane[:] = rng.normal(CAMERA_GAIN * photons + CAMERA_OFFSET, READ_NOISE).round()
     volume.flush()
-    options = [word for name, value in OPTICS.items() for word in (f"--{name.replace('_', '-')}", str(value))]
-    options += ["--iterations", str(iterations)] * bool(iterations)
-    command = [sys.executable, "-m", "napari_esure", "reconstruct", source, "-o", target, "--overwrite", *options]
-    _, seconds = timed(subprocess.run, command, check=True)
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
-    print(f"napari-esure on {shape}: {seconds:.0f} s, {peak:.2f} GB")
+
+
+def time_large_stack(scratch, shape, iterations):
+    """Print the time and the peak memory that the command takes for a generated stack."""
+    source = scratch / "blurred.tif"
+    write_large_stack(source, shape)
+    command = [sys.executable, "-m", "napari_esure", "reconstruct", source, "-o", scratch / "sharp.tif", "--overwrite"]
+    for name, value in OPTICS.items():
+        command += [f"--{name.replace('_', '-')}", str(value)]
+    if iterations:
+        command += ["--iterations", str(iterations)]
+    _, seconds = time_call(subprocess.run, command, check=True)
+    peak_gigabytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
+    print(f"napari-esure on {shape}: {seconds:.0f} s, {peak_gigabytes:.2f} GB")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    commands = parser.add_subparsers(required=True)
+
+    peer = commands.add_parser("peer")
+    peer.set_defaults(run=compare_with_peer)
+    peer.add_argument("noisy", type=Path)
+    peer.add_argument("truth", type=Path)
+    peer.add_argument("--offset", type=float, required=True)
+    peer.add_argument("--na", type=float, required=True)
+    peer.add_argument("--wavelength", type=float, required=True)
+    peer.add_argument("--immersion", required=True)
+
+    large = commands.add_parser("large")
+    large.set_defaults(run=time_large_stack)
+    large.add_argument("scratch", type=Path)
+    large.add_argument("--shape", type=int, nargs=3, default=(60, 2048, 2048))
+    large.add_argument("--iterations", type=int)
+
+    iteration = commands.add_parser("iteration")
+    iteration.set_defaults(run=time_iteration)
+    iteration.add_argument("--shape", type=int, nargs=3, default=(24, 384, 384))
+
+    arguments = vars(parser.parse_args())
+    run = arguments.pop("run")
+    run(**arguments)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    kinds = parser.add_subparsers(required=True)
-    (first := kinds.add_parser("peer")).set_defaults(run=peer)
-    for name in ("noisy", "truth"):
-        first.add_argument(name, type=Path)
-    for name, kind in (("--offset", float), ("--na", float), ("--wavelength", float), ("--immersion", str)):
-        first.add_argument(name, type=kind, required=True)
-    (second := kinds.add_parser("large")).set_defaults(run=large)
-    second.add_argument("scratch", type=Path)
-    second.add_argument("--shape", type=int, nargs=3, default=(60, 2048, 2048))
-    second.add_argument("--iterations", type=int)
-    (third := kinds.add_parser("iteration")).set_defaults(run=iteration)
-    third.add_argument("--shape", type=int, nargs=3, default=(24, 384, 384))
-    given = vars(parser.parse_args())
-    given.pop("run")(**given)
+    main()

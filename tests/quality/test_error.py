@@ -14,7 +14,7 @@ from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.poisson_gaussian import PoissonGaussian
 from napari_esure.quality.assessment import combine_errors
-from napari_esure.quality.error import _posterior
+from napari_esure.quality.error import _infer_mse
 from napari_esure.quality.sure import output_variance, stein_terms
 from napari_esure.results.outcome import restore_and_assess
 from napari_esure.training.fit import Fit, TrainingSource
@@ -118,5 +118,5 @@ def test_the_variance_of_a_result_is_measured_on_counted_photons():
 
 
 def test_an_uncertain_sigma_makes_the_noise_passed_uncertain_too():
-    certain, uncertain = (_posterior(sure=1, passed=1, doubt=10, uncertainty=each) for each in (0, 0.3))
-    assert uncertain[-1] / uncertain[0] > 2 * certain[-1] / certain[0]
+    certain, uncertain = (_infer_mse(sure=1, propagated=1, standard_error=10, uncertainty=each) for each in (0, 0.3))
+    assert uncertain.high / uncertain.low > 2 * certain.high / certain.low

@@ -15,7 +15,7 @@ def frequency_misfit(model, residual):
     misfit = ModelMismatch(model)
     ones = np.ones((1, *SHAPE))
     misfit.add(ones > 0, 0 * ones, residual[None], 0 * ones, ones)
-    return misfit.figures()["frequency"]
+    return misfit.measure()["frequency"]
 
 
 def test_white_noise_that_is_too_strong_is_a_misfit():

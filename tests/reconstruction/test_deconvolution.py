@@ -18,7 +18,7 @@ from napari_esure.networks.model import starting_model
 from napari_esure.reconstruction import solver
 from napari_esure.reconstruction.choice import choose_reconstruction
 from napari_esure.reconstruction.deconvolution import convolution, tiling
-from napari_esure.reconstruction.deconvolution.floor import measured_offset
+from napari_esure.reconstruction.deconvolution.offset import estimate_offset
 from napari_esure.reconstruction.solver import Solver
 
 PSF, CLEAN = gaussian_psf((1.8, 1.8), 8), 100 * blobs((48, 48))
@@ -118,7 +118,7 @@ def test_light_from_beyond_the_stack_does_not_brighten_its_ends(specimen, monkey
 def test_tiles_leave_no_seams(monkeypatch):
     image = camera(blurred(30 * blobs((40, 400), width=2), PSF))
     whole = solved(image, psf=PSF, iterations=10)[0]
-    monkeypatch.setattr(tiling, "TILE_SIDES", (160, 160))
+    monkeypatch.setattr(tiling, "MAX_TILE_SIDE", 160)
     tiled = solved(image, psf=PSF, iterations=10)[0]
     assert 0 < np.sqrt(np.mean((tiled - whole) ** 2, 0))[:-32].max() < 0.8  # in any column; σ is 8
 
@@ -138,10 +138,13 @@ def test_saturated_pixels_are_at_least_as_bright():
     assert "saturated" not in solved(np.random.default_rng(0).poisson(0.1 * blobs((48, 48))), psf=PSF, iterations=2)[2]
 
 
-def test_the_measured_offset_does_not_cut_into_a_background_of_five_photons():
+def test_the_estimate_offset_does_not_cut_into_a_background_of_five_photons():
     for seed in range(8):
         photons = blurred(5 + 100 * blobs((64, 64), seed, 2), PSF)
-        assert measured_offset(ne.estimate_noise(camera(photons, seed=seed)).channels[0], 2 * photons + 100, True) < 110
+        assert (
+            estimate_offset(ne.estimate_noise(camera(photons, seed=seed)).channels[0], 2 * photons + 100, is_light=True)
+            < 110
+        )
 
 
 def test_an_empty_background_is_the_offset_whatever_the_read_noise():

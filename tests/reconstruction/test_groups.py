@@ -12,7 +12,7 @@ def noise_of(sigmas):
 def test_a_group_reads_its_own_planes_along_each_axis():
     pixels = noise_of([[1, 5, 1], [20, 20, 20]])
     groups = group_by_noise(ne.Stack(pixels, "QTYX"), "YX")
-    assert [group.places for group in groups] == [{0: [0], 1: [0, 2]}, {0: [0], 1: [1]}, {0: [1]}]
+    assert [group.indices for group in groups] == [{0: [0], 1: [0, 2]}, {0: [0], 1: [1]}, {0: [1]}]
     np.testing.assert_array_equal(groups[0].stack.data[...], pixels[:1, ::2])
     np.testing.assert_array_equal(groups[0].stack.data[0, 1, 3:9], pixels[0, 2, 3:9])
 

@@ -11,10 +11,10 @@ from napari_esure.networks.model import starting_model
 from napari_esure.reconstruction import solver
 from napari_esure.reconstruction.gsure import gsure
 from napari_esure.reconstruction.kspace import coils, job
-from napari_esure.reconstruction.kspace.fourier import Fourier, coil_images
-from napari_esure.reconstruction.kspace.noise import noise_covariance
-from napari_esure.reconstruction.operators import OnArrays, from_parts, to_parts
-from napari_esure.reconstruction.problem import ProbedProblem, with_unit_noise
+from napari_esure.reconstruction.kspace.fourier import Fourier, to_coil_images
+from napari_esure.reconstruction.kspace.noise import estimate_noise_covariance
+from napari_esure.reconstruction.operators import NumpyOperator, from_components, to_components
+from napari_esure.reconstruction.problem import ProbedProblem, Problem
 
 SHAPE, ROWS = (64, 48), np.arange(64)[:, None]
 MASK = np.broadcast_to((np.random.default_rng(0).random((64, 1)) < 0.4) | (abs(ROWS - 32) < 5), SHAPE)
@@ -46,18 +46,20 @@ def test_the_transform_has_its_adjoint():
 
 def test_gsure_is_unbiased_for_the_projected_error_and_blind_to_the_null_space():
     fourier, x, gaps = Fourier(MASK, np.ones((1, 1, *SHAPE))), 5 * blobs(SHAPE)[None] * np.exp(0.5j), []
-    unseen, rng = to_parts(coil_images(~MASK * complex_noise(x.shape))), np.random.default_rng(0)
+    unseen, rng = to_components(to_coil_images(~MASK * complex_noise(x.shape))), np.random.default_rng(0)
 
     def h(problem):
-        image = fourier.adjoint(from_parts(problem.target))
-        return to_parts(np.tanh(abs(image) / 3) * image)
+        image = fourier.adjoint(from_components(problem.target))
+        return to_components(np.tanh(abs(image) / 3) * image)
 
     for seed in range(100):
         y = fourier.forward(x) + MASK * complex_noise(x.shape, seed)
-        trial = ProbedProblem.with_white_noise(with_unit_noise(OnArrays(fourier, 1), y, MASK, torch.device("cpu")), rng)
+        trial = ProbedProblem.with_white_noise(
+            Problem.with_unit_noise(NumpyOperator(fourier, 1), y, MASK, torch.device("cpu")), rng
+        )
         estimate, shifted = (gsure(trial, h(trial.problem) + more, h(trial.perturbed) + more) for more in (0, unseen))
         assert float(shifted) == pytest.approx(float(estimate), abs=0.1)
-        gaps.append(float(estimate) - np.sum(abs(fourier.forward(from_parts(h(trial.problem)) - x)) ** 2))
+        gaps.append(float(estimate) - np.sum(abs(fourier.forward(from_components(h(trial.problem)) - x)) ** 2))
     assert abs(np.mean(gaps)) < 3 * np.std(gaps) / 10
 
 
@@ -76,7 +78,7 @@ def test_any_operator_can_be_inverted():
             return 7 * MASK * transform(x)
 
         def adjoint(self, y):
-            return 7 * coil_images(MASK * y[None])[0]
+            return 7 * to_coil_images(MASK * y[None])[0]
 
     kspace = MASK * (transform(HEAD) + 2 * complex_noise(SHAPE))
     zero_filled = rmse(Scaled().adjoint(kspace) / 7, HEAD)
@@ -88,7 +90,9 @@ def test_the_noise_is_measured_though_the_outer_samples_hold_signal():
     smooth = 100 * blobs((128, 128)) * (np.hypot(*(np.indices((128, 128)) - 64)) < 35)
     kspace = transform(smooth) + 0.2 * complex_noise(smooth.shape)
     assert kspace[:10].real.std() > 1
-    assert np.sqrt(noise_covariance(kspace[None], np.ones(smooth.shape, bool)).real) == pytest.approx(0.2, rel=0.2)
+    assert np.sqrt(estimate_noise_covariance(kspace[None], np.ones(smooth.shape, bool)).real) == pytest.approx(
+        0.2, rel=0.2
+    )
 
 
 def test_coils_give_one_image_on_the_scale_of_their_root_sum_of_squares(tmp_path):
@@ -97,20 +101,22 @@ def test_coils_give_one_image_on_the_scale_of_their_root_sum_of_squares(tmp_path
         "reconstruct", tmp_path / "k.npy", "--axes", "YXC", "--coils", "c", "--steps", 1, "-o", tmp_path / "x.npy"
     )
     assert "6 coils" in done.stderr
-    zero_filled = rmse(np.linalg.norm(coil_images(kspace), axis=0), np.abs(HEAD))
+    zero_filled = rmse(np.linalg.norm(to_coil_images(kspace), axis=0), np.abs(HEAD))
     assert rmse(np.abs(np.load(tmp_path / "x.npy")), np.abs(HEAD)) < 0.3 * zero_filled
 
 
 def test_whitening_keeps_a_noisy_coil_from_spoiling_the_image(monkeypatch):
     kspace = with_coils(HEAD, np.diag([1, 1, 1, 1, 1, 12.0]) + 0.5)
     whitened = error(kspace, HEAD)
-    monkeypatch.setattr(job, "whitening", lambda covariance: np.eye(6) / np.sqrt(covariance.diagonal().real.mean()))
+    monkeypatch.setattr(
+        job, "whitening_matrix", lambda covariance: np.eye(6) / np.sqrt(covariance.diagonal().real.mean())
+    )
     assert whitened < 0.9 * error(kspace, HEAD)
 
 
 def test_an_object_that_fills_the_field_gets_a_second_set_of_maps(monkeypatch):
     with_two = error(with_coils(FULL), FULL, mask=COMB)
-    monkeypatch.setattr(coils, "SECOND_EIGENVALUES", (2, 3))
+    monkeypatch.setattr(coils, "SECOND_SET_FADE", (2, 3))
     assert with_two < 0.7 * error(with_coils(FULL), FULL, mask=COMB)
 
 

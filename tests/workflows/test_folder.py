@@ -261,7 +261,7 @@ def test_the_journal_knows_a_batch_by_its_options_and_no_python_name():
     folder = Folder(Path("out"), ReadOptions(axes="ZYX"), how, Guard())
     options = ["--axes", "ZYX", "--sigma", "3.0", "--passes", "2", "--dtype", "same", "--strength", "0.5"]
     text = json.dumps({"command": "apply", "model": "abc", "options": options})
-    assert folder.recipe(SimpleNamespace(fingerprint="abc")).key == hashlib.sha256(text.encode()).hexdigest()[:20]
+    assert folder.make_recipe(SimpleNamespace(fingerprint="abc")).key == hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
 def test_a_record_names_the_model_and_its_checksum(model_path, denoiser):
@@ -312,7 +312,7 @@ def test_a_training_file_is_opened_hashed_and_assessed_once(monkeypatch):
         put(f"in/{seed}.npy", seed)
     calls = []
     monkeypatch.setattr(ReadOptions, "open", counted("opened", ReadOptions.open, lambda _, path: path))
-    monkeypatch.setattr(journal, "digest", counted("hashed", journal.digest, lambda path: path))
+    monkeypatch.setattr(journal, "hash_file", counted("hashed", journal.hash_file, lambda path: path))
     assess = counted("assessed", restoration.assess, lambda each, *_: each[0].analysis.channel.stack.files[0])
     monkeypatch.setattr(restoration, "assess", assess)
     assert "Estimated error" in run("denoise", "in", "-o", "out", *QUICK).stdout

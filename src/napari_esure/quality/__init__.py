@@ -1,1 +1,4 @@
-"""Judging a result without a clean image: its error, its residual, and the verdict in words."""
+"""Judge a denoised result without a clean image: its error, its residual, and the verdict in words.
+
+Start at `assessment.py`.
+"""

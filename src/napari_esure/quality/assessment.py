@@ -1,4 +1,8 @@
-"""Looking over a sample of each channel's result: its error, what was removed, and its brightness."""
+"""Assess a denoised result without a clean image, on a sample of windows from each channel.
+
+Two things are measured: the error, by Stein's unbiased risk estimate or SURE (`error.py`), and whether what was removed
+looks like noise (`residuals.py`). `verdict.py` puts an assessment into words.
+"""
 
 import itertools
 import math
@@ -16,21 +20,35 @@ from napari_esure.data.stack import Box, Stack
 from napari_esure.events import Notice, Progress, Task
 from napari_esure.inference.predictor import Predictor
 from napari_esure.networks.optimism import NO_OPTIMISM, Optimism
-from napari_esure.quality.error import MIN_PIXELS, ChannelRisk, ErrorEstimate, RiskAccumulator, combine_risks
-from napari_esure.quality.residuals import ResidualCheck, Residuals
+from napari_esure.quality.error import MIN_ESTIMATE_PIXELS, ChannelRisk, ErrorEstimate, RiskAccumulator, combine_risks
+from napari_esure.quality.residuals import ResidualAccumulator, ResidualCheck
 from napari_esure.quality.sure import measure_terms
 
-SAMPLE_PIXELS = 600_000  # that are assessed; more would hardly narrow the interval
-WHOLE_SIDE = 512  # pixels, of the windows if all of a channel is used
-SAMPLE_SIDE = 256  # and if not
-PROBED_PIXELS = 200_000  # a smaller image is probed again, until it counts as so large
-MAX_PROBES = 8
-MAX_RELATIVE_ERROR = 1.2  # of the result's mean squared error over the input's, which allows for chance
+# The sample.
+ASSESSED_PIXELS = 600_000  # of all channels together; more would hardly narrow the interval
+WHOLE_WINDOW_SIDE = 512  # pixels, of the windows of a channel that is small enough to be assessed whole
+SAMPLED_WINDOW_SIDE = 256  # pixels, of the windows of a larger one; smaller, so that they come from more places
+
+# SURE needs random probes of the network. Their errors average out over the pixels, so a small image needs several.
+PROBED_PIXELS = 200_000  # the pixels times the probes that are aimed at
+MAX_PROBES = 8  # each costs a pass of the network
+
+MAX_RELATIVE_ERROR = 1.2  # of the result's mean squared error to the input's, before a warning; it allows for chance
 
 
 @dataclass(frozen=True)
 class Assessment:
-    """Of one channel, at full strength."""
+    """What was measured on the result of one channel, at full strength.
+
+    Attributes
+    ----------
+    analysis : ChannelAnalysis
+        The channel and its noise.
+    risk : ChannelRisk or None
+        What its error is estimated from, if that is possible.
+    residual : ResidualCheck or None
+        The check of what was removed, unless the channel is too small or has no noise.
+    """
 
     analysis: ChannelAnalysis
     risk: ChannelRisk | None = None
@@ -38,10 +56,12 @@ class Assessment:
 
 
 def combine_errors(assessments: Sequence[Assessment], strength: float = 1.0) -> ErrorEstimate | None:
-    """Of the channels that have noise, together."""
-    noisy = [each for each in assessments if each.analysis.is_noisy]
-    means = [each.risk for each in noisy if each.risk]
-    return combine_risks([each.analysis for each in noisy], means, strength) if len(means) == len(noisy) else None
+    """Return the error of all channels that have noise together, or None if any of them has no estimate."""
+    noisy = [assessment for assessment in assessments if assessment.analysis.is_noisy]
+    risks = [assessment.risk for assessment in noisy if assessment.risk is not None]
+    if len(risks) < len(noisy):
+        return None
+    return combine_risks([assessment.analysis for assessment in noisy], risks, strength)
 
 
 def assess(
@@ -54,74 +74,118 @@ def assess(
 
     Parameters
     ----------
-    optimism
-        The training's `Optimism`, if these are the data that it saw.
-    result
-        If it exists already, it is read and not computed again.
-    effort
-        The fraction of a whole estimate that this is, where several files share one. With 0, no error is estimated.
+    predictors : sequence of Predictor
+        The model, set up for each channel.
+    optimism : Optimism
+        How much too low SURE reads, if these are the data that the model was trained on.
+    result : Stack, optional
+        The result, if it exists already. It is then read, and not computed again.
+    effort : float
+        The fraction of a whole estimate that this is, where several files share one. With 0, no error is estimated,
+        but the residual is checked on a whole sample.
+
+    Returns
+    -------
+    list of Assessment
+        One for each predictor.
     """
-    sizes = [each.analysis.channel.pixels for each in predictors if each.analysis.is_noisy]
-    probes = 0
-    if sum(sizes) >= MIN_PIXELS * effort:
-        probes = min(math.ceil(effort * PROBED_PIXELS / max(sum(sizes), 1)), MAX_PROBES)
-    allowance = (effort or 1) * SAMPLE_PIXELS / max(len(sizes), 1)
+    pixel_counts = [each.analysis.channel.pixels for each in predictors if each.analysis.is_noisy]
+    probes = _choose_probe_count(sum(pixel_counts), effort)
+    pixel_budget = (effort or 1) * ASSESSED_PIXELS / max(len(pixel_counts), 1)
     assessments = []
     for number, predictor in enumerate(predictors):
-        analysis = predictor.analysis
-        if not analysis.is_noisy:
-            assessments.append(Assessment(analysis))
+        if not predictor.analysis.is_noisy:
+            assessments.append(Assessment(predictor.analysis))
             continue
-        residuals = Residuals(analysis)
-        tally = RiskAccumulator(analysis) if analysis.has_error and probes else None
-        count = 0
-        for indices, box in _sample(predictor, allowance):
-            yield Progress("Estimating the error", (number + min(count / allowance, 1)) / len(predictors))
-            planes = analysis.channel.inspect_planes(indices, box)
-            if planes.invalid.all():
-                continue
-            known = None if result is None else analysis.channel.in_stack(result).inspect_planes(indices, box).values
-            if tally is None:
-                expected = analysis.noise[0].expected(_restore(predictor, indices, box) if known is None else known)
-            else:
-                terms = measure_terms(predictor, indices, box, planes, known, probes)
-                tally.add(terms)
-                expected = analysis.from_standard(terms.seen[0])
-            residuals.add(box, planes, expected)
-            count += int(np.sum(~(planes.invalid | planes.filled)))
-            if count >= allowance:
+        assessor = _ChannelAssessor(predictor, result, probes)
+        for indices, box in _sample_windows(predictor, pixel_budget):
+            done = min(assessor.pixel_count / pixel_budget, 1)
+            yield Progress("Estimating the error", (number + done) / len(predictors))
+            assessor.add_window(indices, box)
+            if assessor.pixel_count >= pixel_budget:
                 break
         predictor.forget()
-        check = residuals.check()
-        if analysis.has_error and _is_worse_than_input(tally, check):
-            text = "the result may be further from the truth than the input is. Train longer."
-            yield Notice(f"{analysis.title}: {text}", True)
-        means = (yield from tally.means(optimism)) if tally else None
-        if means is not None and check is not None:
-            means = means._replace(unproven=sum(removal.rms**2 for removal in check.forced))
-        assessments.append(Assessment(analysis, means, check))
+        assessment = yield from assessor.conclude(optimism)
+        assessments.append(assessment)
     return assessments
 
 
-def _is_worse_than_input(tally: RiskAccumulator | None, check: ResidualCheck | None) -> bool:
-    """Judge by SURE. Without that, the residual alone shows a result that lost too much, or that gained noise."""
-    if tally is not None:
-        return tally.relative_sure > MAX_RELATIVE_ERROR
-    return check is not None and max(check.overall - 1, check.roughness) > MAX_RELATIVE_ERROR
+class _ChannelAssessor:
+    """The measurements of one channel so far. With no `probes`, only the residual is checked."""
+
+    def __init__(self, predictor: Predictor, result: Stack | None, probes: int) -> None:
+        self.pixel_count = 0
+        self._predictor = predictor
+        self._analysis = predictor.analysis
+        self._result = result
+        self._probes = probes
+        self._residuals = ResidualAccumulator(self._analysis)
+        self._risks = RiskAccumulator(self._analysis) if self._analysis.has_error and probes else None
+
+    def add_window(self, indices: Sequence[Index], box: Box) -> None:
+        """Measure one box of some planes."""
+        analysis = self._analysis
+        planes = analysis.channel.inspect_planes(indices, box)
+        if planes.invalid.all():
+            return
+        restored = None
+        if self._result is not None:
+            restored = analysis.channel.in_stack(self._result).inspect_planes(indices, box).values
+
+        if self._risks is not None:
+            terms = measure_terms(self._predictor, indices, box, planes, restored, self._probes)
+            self._risks.add(terms)
+            expected = analysis.from_standard(terms.network.restored)
+        else:
+            if restored is None:
+                restored = self._restore(indices, box)
+            expected = analysis.noise[0].expected(restored)
+        self._residuals.add(box, planes, expected)
+        self.pixel_count += int(np.sum(~(planes.invalid | planes.filled)))
+
+    def conclude(self, optimism: Optimism) -> Task[Assessment]:
+        """Return the assessment of the windows so far, and warn of a result that did harm."""
+        check = self._residuals.check()
+        if self._analysis.has_error and self._is_worse_than_input(check):
+            text = "the result may be further from the truth than the input is. Train longer."
+            yield Notice(f"{self._analysis.title}: {text}", warning=True)
+        risk = None
+        if self._risks is not None:
+            risk = yield from self._risks.to_risk(optimism)
+        if risk is not None and check is not None:
+            risk = risk._replace(forced=sum(removal.rms**2 for removal in check.forced_removals))
+        return Assessment(self._analysis, risk, check)
+
+    def _is_worse_than_input(self, check: ResidualCheck | None) -> bool:
+        """Judge by SURE. Without that, the residual alone shows a result that lost too much, or that gained noise."""
+        if self._risks is not None:
+            return self._risks.relative_sure > MAX_RELATIVE_ERROR
+        return check is not None and max(check.variance_ratio - 1, check.roughness) > MAX_RELATIVE_ERROR
+
+    def _restore(self, indices: Sequence[Index], box: Box) -> Array:
+        """Restore a window, in the data's units. It gets no margin of surrounding pixels, which would cost as much."""
+        return np.asarray(self._analysis.from_standard(self._predictor.run(indices, box).cpu().numpy()))
 
 
-def _sample(predictor: Predictor, pixels: float) -> Iterator[tuple[list[Index], Box]]:
-    """Yield windows from all over a channel. Those in one box of several planes come as a block."""
+def _choose_probe_count(pixel_count: int, effort: float) -> int:
+    if pixel_count < MIN_ESTIMATE_PIXELS * effort:
+        return 0
+    return min(math.ceil(effort * PROBED_PIXELS / max(pixel_count, 1)), MAX_PROBES)
+
+
+def _sample_windows(predictor: Predictor, pixel_budget: float) -> Iterator[tuple[list[Index], Box]]:
+    """Yield windows from all over a channel. Those in one box of several planes come together, which is quicker."""
     channel = predictor.analysis.channel
-    parts = shuffle_parts(channel, WHOLE_SIDE if channel.pixels <= pixels else SAMPLE_SIDE)
-    for box, alike in itertools.groupby(
-        predictor.analysis.context.order_for_reading(parts, pixels), lambda part: part[1]
-    ):
-        indices = (index for (index,), _ in alike)
-        while lot := list(itertools.islice(indices, math.ceil(pixels / math.prod(box_shape(box))))):
-            yield from ((block, box) for block in predictor.blocks_of(lot, box))
+    side = WHOLE_WINDOW_SIDE if channel.pixels <= pixel_budget else SAMPLED_WINDOW_SIDE
+    windows = predictor.analysis.context.order_for_reading(shuffle_parts(channel, side), pixel_budget)
 
+    def get_box(window: tuple[object, Box]) -> Box:
+        _, box = window
+        return box
 
-def _restore(predictor: Predictor, indices: Sequence[Index], box: Box) -> Array:
-    """Return a window in the data's units. It has no halo, which would cost as much again."""
-    return np.asarray(predictor.analysis.from_standard(predictor.run(indices, box).cpu().numpy()))
+    for box, in_box in itertools.groupby(windows, get_box):
+        indices = (index for (index,), _ in in_box)
+        max_planes = math.ceil(pixel_budget / math.prod(box_shape(box)))
+        while chunk := list(itertools.islice(indices, max_planes)):
+            for block in predictor.blocks_of(chunk, box):
+                yield block, box

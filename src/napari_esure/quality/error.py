@@ -1,8 +1,13 @@
-"""The error of a restoration, estimated without a clean image.
+"""Estimate the error of a denoised result, with a 95% interval, without a clean image.
 
-Two estimates are combined. SURE is unbiased, but it is a small difference of large terms, so an
-error of 1% in sigma can halve it. The noise that passes through a denoiser equals its error if the
-denoiser is the best possible (Tweedie's formula); that hardly depends on sigma, but holds only roughly.
+Two estimates of the mean squared error (MSE) are combined by Bayes' rule.
+
+- Stein's unbiased risk estimate (SURE) gives the likelihood. It is unbiased, but it is a small difference of large
+  terms, so an error of 1% in σ can halve it.
+- The propagated noise gives the prior. It is the noise that passes through the denoiser h, ``σ² div h``, and it equals
+  the MSE if the denoiser is the best possible (Tweedie's formula). It hardly depends on σ, but holds only roughly.
+
+`sure.py` measures both at each pixel.
 """
 
 from __future__ import annotations
@@ -21,22 +26,47 @@ from napari_esure.networks.optimism import Optimism
 from napari_esure.quality.mismatch import ModelMismatch
 from napari_esure.quality.sure import SureTerms
 
-# The figures are empirical choices unless a source is given.
-MIN_PIXELS = 1000  # that give a useful estimate
-PASSED_SCATTER = 0.37  # of the logarithm of the error over the noise passed, in the prior
-TAIL_POWER = 3  # of that prior's upper tail
-CONFLICT = -10  # the log density, at 4.5 standard errors, under which the two estimates conflict
-WIDEST_INTERVAL = 3.0  # its top over its bottom; a wider one says nothing useful
-MIN_DOUBT = 0.05  # of SURE
-MIN_SENSITIVITY = 0.3  # of the variance, on which an error in σ acts
-CORRECTION_RANGE = 0.5, 1, 2  # the interval of what corrections spoil, over its estimate
-DOUBT_PER_MISFIT = 0.5  # of the residual's misfit, which is added to SURE's doubt
-MAX_MISFIT = 0.35  # of the variance; past it there is no estimate
+# The values are empirical, unless they are derived.
+
+# The prior, of the logarithm of the MSE over the propagated noise.
+PRIOR_LOG_STD = 0.37  # its standard deviation; a larger one trusts the propagated noise less
+PRIOR_TAIL_POWER = 3  # of its heavy upper tail, which allows for a network that is far from the best possible
+LOG_RATIO_RANGE = (-2.5, 7)  # over which the posterior is integrated; the prior is negligible beyond
+LOG_RATIO_POINTS = 20_000  # of the grid on that range
+
+# The standard error of SURE.
+MIN_RELATIVE_STANDARD_ERROR = 0.05  # of SURE itself, which is never trusted more closely
+MIN_STANDARD_ERROR = 1e-30  # only prevents a division by zero
+MIN_SENSITIVITY = 0.3  # an error in σ is taken to act on at least this fraction of the noise's variance
+ERROR_PER_MISMATCH = 0.5  # the fraction of the residual's mismatch with the noise model that counts as a standard error
+
+# The factors on the estimated error of the detector corrections, for the two ends of the interval.
+CORRECTION_ERROR_LOW = 0.5
+CORRECTION_ERROR_HIGH = 2
+
+# When no estimate is given.
+MIN_ESTIMATE_PIXELS = 1000  # fewer give no useful estimate
+MIN_LOG_DENSITY = -10  # at the posterior's peak; lower means that the two estimates conflict, by 4.5 standard errors
+MAX_INTERVAL_RATIO = 3.0  # of the highest RMSE in the interval to the lowest; a wider one says nothing useful
+MAX_MISMATCH = 0.35  # of the noise's variance; a residual that is further from the noise model shows it to be wrong
+
+INTERVAL_QUANTILES = (0.025, 0.5, 0.975)  # the median, and the central 95%
+ROUNDING_VARIANCE = 1 / 12  # that rounding to integers adds
 
 
 @dataclass(frozen=True)
 class ErrorEstimate:
-    """The estimated RMSE (per component, for complex data) with its 95% interval, in the data's units."""
+    """The estimated RMSE (per component, for complex data) with its 95% interval, in the data's units.
+
+    Attributes
+    ----------
+    value : float
+        The estimate.
+    low, high : float
+        The ends of the interval.
+    peak : float
+        The range of the input's values.
+    """
 
     value: float
     low: float
@@ -45,128 +75,228 @@ class ErrorEstimate:
 
     @property
     def psnr(self) -> float:
-        """With the input's range as the peak."""
+        """The peak signal-to-noise ratio in dB, with the input's range as the peak."""
         return 20 * math.log10(self.peak / self.value)
 
-    def rounded(self, to_integers: bool) -> ErrorEstimate:
-        value, low, high = (math.sqrt(rmse**2 + to_integers / 12) for rmse in (self.value, self.low, self.high))
+    def with_rounding(self) -> ErrorEstimate:
+        """Return the error of the same result once it is rounded to integers."""
+        value, low, high = (math.sqrt(rmse**2 + ROUNDING_VARIANCE) for rmse in (self.value, self.low, self.high))
         return ErrorEstimate(value, low, high, self.peak)
 
     def __str__(self) -> str:
         return f"RMSE {self.value:.3g} (95% interval {self.low:.3g} to {self.high:.3g}), PSNR {self.psnr:.1f} dB"
 
 
-def _posterior(sure: float, passed: float, doubt: float, uncertainty: float = 0.0) -> Array | None:
-    """The 2.5%, 50% and 97.5% points of the mean squared error; None if the two estimates conflict.
-
-    `propagated` is already multiplied by the noise's `error_ratio`. It goes as the variance, so the relative `uncertainty`
-    of σ counts twice in it.
-    """
-    if not passed > 0:
-        return None
-    ratios = np.linspace(-2.5, 7, 20_000)  # logarithms, out to where the prior is negligible
-    errors = passed * np.exp(ratios)
-    # Heavy tails upwards: a poorly trained network is far from the best possible.
-    squares = (ratios / math.hypot(PASSED_SCATTER, 2 * uncertainty)) ** 2
-    prior = np.where(ratios < 0, -squares / 2, -TAIL_POWER * np.log1p(squares / (2 * TAIL_POWER)))
-    likelihood = -(((errors - sure) / max(doubt, MIN_DOUBT * abs(sure), 1e-30)) ** 2) / 2
-    density = prior + likelihood
-    if density.max() < CONFLICT and sure < passed:
-        return None
-    mass = np.exp(density - density.max()).cumsum()
-    return np.asarray(np.interp([0.025, 0.5, 0.975], mass / mass[-1], errors))
-
-
-def model_uncertainty(uncertainty: float, variance: float, passed: float) -> float:
-    """The standard error of SURE that comes from this relative uncertainty of σ."""
-    return 2 * uncertainty * max(abs(variance - 2 * passed), MIN_SENSITIVITY * variance)
-
-
-def most_likely_error(sure: float, passed: float, doubt: float) -> float | None:
-    errors = _posterior(sure, passed, doubt)
-    return None if errors is None else float(errors[1])
-
-
 class ChannelRisk(NamedTuple):
-    """Means over the pixels of one channel, in squared data units."""
+    """What the error of one channel is estimated from. All are means over its pixels, in squared data units.
 
-    sure: float  # Stein's unbiased estimate of the mean squared error
-    propagated: float  # the noise that reaches the result
-    variance: float  # of the noise
-    faults: float  # what the corrections took out
-    shared: float  # the standard error of SURE that is common to all channels
-    chance: float  # and that which is independent between them
-    unproven: float = 0.0  # what was removed on request alone, and is an error if it was the specimen
+    Attributes
+    ----------
+    sure : float
+        Stein's unbiased estimate of the MSE.
+    propagated : float
+        The noise that reaches the result.
+    variance : float
+        The variance of the noise in the input.
+    faults : float
+        The square of what the detector corrections took out.
+    systematic_error : float
+        The standard error of SURE that is common to all channels, as that from the uncertainty of σ is.
+    sampling_error : float
+        The standard error of SURE that is independent between channels.
+    forced : float
+        The square of what was removed on the user's request alone. It is an error if it was the specimen.
+    """
+
+    sure: float
+    propagated: float
+    variance: float
+    faults: float
+    systematic_error: float
+    sampling_error: float
+    forced: float = 0.0
+
+
+class _MseInterval(NamedTuple):
+    """The median of the MSE, and the ends of its 95% interval."""
+
+    low: float
+    median: float
+    high: float
+
+
+def model_uncertainty(uncertainty: float, variance: float, propagated: float) -> float:
+    """Return the standard error of SURE that comes from this relative `uncertainty` of σ.
+
+    SURE is ``residual² - variance + 2 * propagated``, and its last two terms are both in proportion to σ².
+    """
+    return 2 * uncertainty * max(abs(variance - 2 * propagated), MIN_SENSITIVITY * variance)
+
+
+def most_likely_error(sure: float, propagated: float, standard_error: float) -> float | None:
+    """Return the posterior median of the MSE, or None if the two estimates conflict; see `_infer_mse`."""
+    interval = _infer_mse(sure, propagated, standard_error)
+    return None if interval is None else interval.median
+
+
+def _infer_mse(sure: float, propagated: float, standard_error: float, uncertainty: float = 0.0) -> _MseInterval | None:
+    """Return the posterior of the MSE, or None if the two estimates of it conflict.
+
+    Parameters
+    ----------
+    sure : float
+        The centre of the Gaussian likelihood.
+    propagated : float
+        The centre of the prior: the propagated noise, already multiplied by the noise model's `error_ratio`. The prior
+        is log-normal below it, and has the tail of a Student's t above.
+    standard_error : float
+        That of `sure`.
+    uncertainty : float
+        The relative uncertainty of σ. It widens the prior by twice as much, since that goes as σ².
+    """
+    if not propagated > 0:
+        return None
+    log_ratios = np.linspace(*LOG_RATIO_RANGE, LOG_RATIO_POINTS)
+    errors = propagated * np.exp(log_ratios)
+    squared_z_scores = (log_ratios / math.hypot(PRIOR_LOG_STD, 2 * uncertainty)) ** 2
+    heavy_tail = -PRIOR_TAIL_POWER * np.log1p(squared_z_scores / (2 * PRIOR_TAIL_POWER))
+    log_prior = np.where(log_ratios < 0, -squared_z_scores / 2, heavy_tail)
+
+    standard_error = max(standard_error, MIN_RELATIVE_STANDARD_ERROR * abs(sure), MIN_STANDARD_ERROR)
+    log_likelihood = -(((errors - sure) / standard_error) ** 2) / 2
+    log_density = log_prior + log_likelihood
+    # SURE may be far above the prior, for a poor network. Only a fault of the model puts it far below.
+    if log_density.max() < MIN_LOG_DENSITY and sure < propagated:
+        return None
+    cumulative = np.exp(log_density - log_density.max()).cumsum()
+    low, median, high = np.interp(INTERVAL_QUANTILES, cumulative / cumulative[-1], errors).tolist()
+    return _MseInterval(low, median, high)
 
 
 def combine_risks(
-    analyses: Sequence[ChannelAnalysis], means: Sequence[ChannelRisk], strength: float = 1.0
+    analyses: Sequence[ChannelAnalysis], risks: Sequence[ChannelRisk], strength: float = 1.0
 ) -> ErrorEstimate | None:
-    """Return the error of these channels together, with the input mixed back in; None if nothing useful can be said."""
-    sizes = np.array([analysis.channel.pixels for analysis in analyses])
-    if sizes.sum() < MIN_PIXELS:
+    """Return the error of some channels together, or None if nothing useful can be said.
+
+    With a `strength` s, the result is ``s * restored + (1 - s) * input``. Its MSE is::
+
+        s² MSE(restored) + 2 s (1 - s) propagated + (1 - s)² (variance + faults)
+
+    since the propagated noise is the covariance of the errors of the two.
+    """
+    pixel_counts = np.array([analysis.channel.pixels for analysis in analyses])
+    if pixel_counts.sum() < MIN_ESTIMATE_PIXELS:
         return None
-    weights = sizes / sizes.sum()
-    mean = ChannelRisk(*weights @ np.array(means))
-    passed = weights @ [
-        each.propagated * analysis.noise[0].error_ratio for each, analysis in zip(means, analyses, strict=True)
+    weights = pixel_counts / pixel_counts.sum()
+    mean = ChannelRisk._make(weights @ np.array(risks))
+    prior_mse = weights @ [
+        risk.propagated * analysis.noise[0].error_ratio for risk, analysis in zip(risks, analyses, strict=True)
     ]
-    standard_error = math.hypot(mean.shared, *(weights * [each.chance for each in means]))
+    sampling_errors = weights * [risk.sampling_error for risk in risks]
+    standard_error = math.hypot(mean.systematic_error, *sampling_errors)
     uncertainty = max(analysis.noise[0].uncertainty for analysis in analyses)
-    errors = _posterior(mean.sure, passed, standard_error, uncertainty)
-    if errors is None:
-        return None
-    # What was removed on evidence is no error, but the uncertainty of its removal is.
-    errors += weights @ [analysis.correction_error for analysis in analyses] * np.array(CORRECTION_RANGE)
-    errors[-1] += mean.unproven
-    if errors[-1] > WIDEST_INTERVAL**2 * errors[0]:
+    denoising = _infer_mse(mean.sure, prior_mse, standard_error, uncertainty)
+    if denoising is None:
         return None
 
-    # The noise that passed is the covariance of the result's error with the input's. An error in σ moves what is added.
-    rest = 1 - strength
-    added = 2 * strength * rest * mean.propagated + rest**2 * (mean.variance + mean.faults)
-    low, value, high = np.sqrt(strength**2 * errors + added * np.exp(uncertainty * np.array([-4, 0, 4]))).tolist()
-    return ErrorEstimate(value, low, high, max(analysis.peak for analysis in analyses))
+    # A fault that was removed on evidence is no error, but the uncertainty of its removal is.
+    correction_error = weights @ [analysis.correction_error for analysis in analyses]
+    mse = _MseInterval(
+        low=denoising.low + correction_error * CORRECTION_ERROR_LOW,
+        median=denoising.median + correction_error,
+        high=denoising.high + correction_error * CORRECTION_ERROR_HIGH + mean.forced,
+    )
+    if mse.high > MAX_INTERVAL_RATIO**2 * mse.low:
+        return None
+
+    input_weight = 1 - strength
+    from_input = 2 * strength * input_weight * mean.propagated + input_weight**2 * (mean.variance + mean.faults)
+    # That part goes as σ², and the interval reaches two standard errors of σ to each side.
+    variance_factors = np.exp(2 * uncertainty * np.array([-2, 0, 2]))
+    low, value, high = np.sqrt(strength**2 * np.array(mse) + from_input * variance_factors).tolist()
+    return ErrorEstimate(value, low, high, peak=max(analysis.peak for analysis in analyses))
 
 
 class RiskAccumulator:
-    """Sums the terms of SURE over windows of one channel."""
+    """Sums of the terms of SURE over windows of one channel, in squared data units."""
 
     def __init__(self, analysis: ChannelAnalysis) -> None:
-        self._analysis, self._misfit, self._sums, self._count = (
-            analysis,
-            ModelMismatch(analysis.noise[0]),
-            np.zeros(6),
-            0,
-        )
+        self._analysis = analysis
+        self._mismatch = ModelMismatch(analysis.noise[0])
+        self._pixel_count = 0
+        self._sure = 0.0
+        self._propagated = 0.0
+        self._variance = 0.0
+        self._output_variance = 0.0
+        self._faults = 0.0
+        self._sure_variance = 0.0  # of SURE from pixel to pixel
 
     def add(self, terms: SureTerms) -> None:
-        self._misfit.add(terms.valid, *(each[:, 0] for each in terms.seen))
-        values = [(term * self._analysis.units**2).swapaxes(0, 1)[:, terms.valid] for term in terms[:4]]
-        faults = (terms.faults * self._analysis.units**2).mean(1).sum()
-        self._sums += [*(each.mean(0).sum() for each in values), faults, values[0].var() * terms.valid.sum()]
-        self._count += int(terms.valid.sum())
+        """Add the terms of one window. Each pixel counts with the mean of its components."""
+        network = terms.network
+        self._mismatch.add(
+            terms.valid,
+            restored=network.restored[:, 0],
+            residual=network.residual[:, 0],
+            propagated=network.propagated[:, 0],
+            variance=network.variance[:, 0],
+        )
+        squared_units = self._analysis.units**2
+        valid_count = int(terms.valid.sum())
+
+        def at_valid_pixels(term: Array) -> Array:
+            """Return a term in squared data units, as (component, valid pixel)."""
+            return (term * squared_units).swapaxes(0, 1)[:, terms.valid]
+
+        sure = at_valid_pixels(terms.sure)
+        self._pixel_count += valid_count
+        self._sure += float(sure.mean(axis=0).sum())
+        self._propagated += float(at_valid_pixels(terms.propagated).mean(axis=0).sum())
+        self._variance += float(at_valid_pixels(terms.variance).mean(axis=0).sum())
+        self._output_variance += float(at_valid_pixels(terms.output_variance).mean(axis=0).sum())
+        self._faults += float((terms.faults * squared_units).mean(axis=1).sum())
+        self._sure_variance += float(sure.var() * valid_count)
 
     @property
     def relative_sure(self) -> float:
         """SURE as a multiple of the noise's variance, which is the input's own error."""
-        sure, _, variance = self._sums[:3]
-        return float(sure / variance) if variance > 0 else 0.0
+        return self._sure / self._variance if self._variance > 0 else 0.0
 
-    def means(self, optimism: Optimism) -> Task[ChannelRisk | None]:
-        """Return the channel's means, or None if the residual shows that the noise model does not hold."""
-        analysis, noise, count = self._analysis, self._analysis.noise[0], self._count
-        sure, passed, variance, least, faults, scatter = (self._sums / max(count, 1)).tolist()
-        aspect, worst = max(self._misfit.figures().items(), key=lambda figure: figure[1], default=("", 0.0))
-        if worst > MAX_MISFIT:
+    def to_risk(self, optimism: Optimism) -> Task[ChannelRisk | None]:
+        """Return the channel's means, or warn and return None if the residual shows that the noise model is wrong.
+
+        `optimism` is how much too low SURE reads on pixels that the network was trained on. It is added back.
+        """
+        analysis = self._analysis
+        mismatches = self._mismatch.measure()
+        aspect = max(mismatches, key=lambda name: mismatches[name], default="")
+        mismatch = mismatches.get(aspect, 0.0)
+        if mismatch > MAX_MISMATCH:
             yield Notice(
-                f"{analysis.title}: what was removed differs from the noise model by {worst:.0%} with {aspect}, "
+                f"{analysis.title}: what was removed differs from the noise model by {mismatch:.0%} with {aspect}, "
                 "so no error is estimated. Look at the residual; a second exposure would show the noise itself.",
-                True,
+                warning=True,
             )
             return None
-        square_unit = float(np.mean(analysis.units**2))
-        chance = math.sqrt(scatter * np.square(noise.autocorrelation).sum() / max(count * len(analysis.noise), 1))
-        doubts = model_uncertainty(noise.uncertainty, variance, passed), DOUBT_PER_MISFIT * worst * variance
-        shared = math.hypot(*doubts, optimism.standard_error * square_unit)
-        return ChannelRisk(sure + optimism.value * square_unit, max(passed, least), variance, faults, shared, chance)
+
+        noise = analysis.noise[0]
+        count = max(self._pixel_count, 1)
+        propagated = self._propagated / count
+        variance = self._variance / count
+        squared_unit = float(np.mean(analysis.units**2))
+        systematic_error = math.hypot(
+            model_uncertainty(noise.uncertainty, variance, propagated),
+            ERROR_PER_MISMATCH * mismatch * variance,
+            optimism.standard_error * squared_unit,
+        )
+        # Correlated noise has fewer independent values than it has pixels.
+        correlation_area = np.square(noise.autocorrelation).sum()
+        value_count = max(self._pixel_count * len(analysis.noise), 1)
+        return ChannelRisk(
+            sure=self._sure / count + optimism.value * squared_unit,
+            propagated=max(propagated, self._output_variance / count),  # no error is below the result's variance
+            variance=variance,
+            faults=self._faults / count,
+            systematic_error=systematic_error,
+            sampling_error=math.sqrt(self._sure_variance / count * correlation_area / value_count),
+        )

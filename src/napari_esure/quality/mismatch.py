@@ -1,9 +1,11 @@
-"""Holding a result's residual against the noise model, by brightness, place and frequency.
+"""Measure how far the residual of a denoised result (the input less the result) is from the noise model.
 
-Under the right model the residual has the noise's variance, less what the network passed, wherever one looks.
+Under the right model the residual has the noise's variance, less the noise that the network let through, at every
+brightness, position and frequency. A mismatch makes the estimated error unreliable, so `error.py` widens its interval
+or withholds it. The residual is measured in small square blocks, the same as those in which noise is estimated.
 """
 
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,58 +14,114 @@ from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.blocks import COARSER, FINE, SIDE, Bands
 from napari_esure.noise.model import NoiseModel
 
-LEVELS = 8  # groups of brightness
-PLACE_SIDE = 5  # blocks
-MIN_BLOCKS = 100  # that are judged
-UNEVEN_ERROR = 0.06  # of the variance; with the right model, lost detail made photographs vary by up to 0.05
+# Blocks are compared in groups. Finer groups show a more local mismatch, but chance affects them more.
+BRIGHTNESS_GROUPS = 8  # of equal size, from the darkest blocks to the brightest
+REGION_SIDE = 5  # blocks, of the square regions that are compared for a mismatch by position
+
+MIN_MISMATCH_BLOCKS = 100  # with fewer, no mismatch is measured
+USUAL_MISMATCH = 0.06  # of the variance; it is not counted, since lost detail gives up to 0.05 with the right model
 
 
-@dataclass
+class _BlockMeans(NamedTuple):
+    """One value for each block.
+
+    Attributes
+    ----------
+    brightness : ndarray
+        The mean of the result.
+    region : ndarray
+        A number that the blocks of one region share.
+    observed_variance : ndarray
+        The noise's variance as the residual shows it: its mean square, plus the noise that was let through.
+    model_variance : ndarray
+        The noise's variance as the model gives it.
+    fine_excess, coarse_excess : ndarray
+        The power of the residual beyond the model's, in the DCT coefficients that show the noise best, and in the next.
+    """
+
+    brightness: Array
+    region: Array
+    observed_variance: Array
+    model_variance: Array
+    fine_excess: Array
+    coarse_excess: Array
+
+
 class ModelMismatch:
-    """Collects blocks of a channel's first component. Each figure is an RMS share of the variance, beyond chance."""
+    """The blocks of one channel's residual so far, to be compared with its noise `model`."""
 
-    model: NoiseModel
-    _rows: list[Array] = field(default_factory=list)
-    _places: int = 0  # the numbers that have been given to places so far
+    def __init__(self, model: NoiseModel) -> None:
+        self._model = model
+        self._windows: list[_BlockMeans] = []
+        self._next_region = 0
 
-    def add(self, valid: Array, *terms: Array) -> None:
-        """Add some planes of one size. All arrays are (plane, y, x)."""
-        restored, residual, passed, variance = terms
-        known = blocks.cut_tiled(valid).all((1, 2))
-        brightness, squares, passeds, variances = (
-            blocks.cut_tiled(image)[known].mean((1, 2)) for image in (restored, residual**2, passed, variance)
-        )
-        count, height, width = valid.shape
-        plane, y, x = (at.ravel()[known] for at in np.indices([count, height // SIDE, width // SIDE]))
-        place = self._places + (plane * height + y // PLACE_SIDE) * width + x // PLACE_SIDE
-        self._places += valid.size
-        ranked = Bands.for_noise(self.model)
-        power, order = ranked.power, ranked.ranking
-        detail = blocks.squared_dct(blocks.cut_tiled(residual)[known])
-        excesses = []
-        for band in (order[:FINE], order[FINE : FINE + COARSER]):
-            band_power = power[band].mean()
-            excess = detail[:, band].mean(1) - band_power * variances
+    def add(self, valid: Array, restored: Array, residual: Array, propagated: Array, variance: Array) -> None:
+        """Add a window of some planes. All arrays are (plane, y, x), and only wholly `valid` blocks count.
+
+        `propagated` is the noise that the network let through, and `variance` is that of the model.
+        """
+        is_whole = blocks.cut_tiled(valid).all((1, 2))
+
+        def block_means(image: Array) -> Array:
+            return np.asarray(blocks.cut_tiled(image)[is_whole].mean((1, 2)))
+
+        plane_count, height, width = valid.shape
+        plane, row, column = (at.ravel()[is_whole] for at in np.indices([plane_count, height // SIDE, width // SIDE]))
+        region = self._next_region + (plane * height + row // REGION_SIDE) * width + column // REGION_SIDE
+        self._next_region += valid.size  # which is more than any number that this window has used
+
+        model_variance = block_means(variance)
+        bands = Bands.for_noise(self._model)
+        residual_power = blocks.squared_dct(blocks.cut_tiled(residual)[is_whole])
+
+        def excess_in(band: Array) -> Array:
+            band_power = bands.power[band].mean()
+            excess = residual_power[:, band].mean(axis=1) - band_power * model_variance
             # Where the spectrum is weak it is least certain and matters least, so the excess is held against the mean.
-            excesses.append(excess / max(band_power, 1))
-        self._rows.append(np.stack([brightness, place, squares + passeds, variances, *excesses]))
+            return np.asarray(excess / max(band_power, 1))
 
-    def figures(self) -> dict[str, float]:
-        brightness, place, seen, variance, *excesses = np.concatenate([np.empty((6, 0)), *self._rows], 1)
-        if len(seen) < MIN_BLOCKS:
+        self._windows.append(
+            _BlockMeans(
+                brightness=block_means(restored),
+                region=region,
+                observed_variance=block_means(residual**2) + block_means(propagated),
+                model_variance=model_variance,
+                fine_excess=excess_in(bands.ranking[:FINE]),
+                coarse_excess=excess_in(bands.ranking[FINE : FINE + COARSER]),
+            )
+        )
+
+    def measure(self) -> dict[str, float]:
+        """Return the mismatch by "brightness", "place" and "frequency", or nothing if there are too few blocks.
+
+        Each is a fraction of the noise's variance. The first two are standard deviations between groups of blocks.
+        """
+        count = sum(len(window.brightness) for window in self._windows)
+        if count < MIN_MISMATCH_BLOCKS:
             return {}
-        level = np.argsort(np.argsort(brightness)) * LEVELS // len(seen)
-        excess = (seen - variance * seen.sum() / variance.sum()) / variance.mean()
-        groups = {"brightness": level, "place": np.unique(place, return_inverse=True)[1]}
-        figures = {name: _between(excess, numbers) for name, numbers in groups.items()}
-        # A band may hold less than the noise, where the network passes it, but never more.
-        largest = max(float(band.sum() / variance.sum()) for band in excesses)
-        return figures | {"frequency": max(largest, 0)}
+        means = _BlockMeans._make(np.concatenate(self._windows, axis=1))
+        observed = means.observed_variance
+        modelled = means.model_variance
+        # The model is scaled to the observed total, so that only the differences between groups count.
+        excess = (observed - modelled * observed.sum() / modelled.sum()) / modelled.mean()
+        brightness_ranks = np.argsort(np.argsort(means.brightness))
+        _, regions = np.unique(means.region, return_inverse=True)
+        # A band may hold less than the noise, where the network lets that through, but never more.
+        band_excesses = [float(band.sum() / modelled.sum()) for band in (means.fine_excess, means.coarse_excess)]
+        return {
+            "brightness": _std_between_groups(excess, brightness_ranks * BRIGHTNESS_GROUPS // count),
+            "place": _std_between_groups(excess, regions),
+            "frequency": max(*band_excesses, 0),
+        }
 
 
-def _between(values: Array, groups: Array) -> float:
-    """The standard deviation of the groups' means, by the analysis of variance, beyond what is usual."""
-    counts = np.bincount(groups)
-    means = (np.bincount(groups, values) / counts)[groups]
-    chance = np.sum((values - means) ** 2) / max(len(values) - len(counts), 1) * len(counts) / len(values)
-    return float(np.sqrt(max(np.mean(means**2) - chance - UNEVEN_ERROR**2, 0)))
+def _std_between_groups(values: Array, groups: Array) -> float:
+    """Return the standard deviation of the groups' means beyond chance and `USUAL_MISMATCH`, by analysis of variance.
+
+    The `values` have a mean of 0, and `groups` gives the number of each one's group.
+    """
+    sizes = np.bincount(groups)
+    group_means = (np.bincount(groups, weights=values) / sizes)[groups]
+    variance_within = np.sum((values - group_means) ** 2) / max(len(values) - len(sizes), 1)
+    sampling_variance = variance_within * len(sizes) / len(values)
+    return float(np.sqrt(max(np.mean(group_means**2) - sampling_variance - USUAL_MISMATCH**2, 0)))

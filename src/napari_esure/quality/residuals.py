@@ -1,14 +1,18 @@
-"""Whether what was removed from the raw input looks like the noise, and not like the specimen.
+"""Check that the residual, which is what denoising removed from the input, looks like noise and not like the specimen.
 
-The residual is cut into Haar wavelets. At no scale may it have more variance than the noise has there. That test
-passes if σ is so wrong that the specimen fits into it, so the residual must not resemble the result either.
+The residual is split into Haar wavelets. At no scale may it have more variance than the noise has there. That test
+alone would pass if σ were so high that the specimen fitted into it, so the residual must not resemble the result
+either.
+
+Corrections of a detector's faults, such as hot pixels or stripes, also remove something. That is reported apart. It is
+held against the noise model only if it was forced: asked for by the user, without evidence that it is a fault.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
@@ -17,22 +21,24 @@ from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.corrections.evidence import SIGNIFICANT
 from napari_esure.data.array_types import Array
 from napari_esure.data.correction import CorrectedPlanes
-from napari_esure.data.sampling import shuffle_parts
-from napari_esure.data.stack import Box, Stack
+from napari_esure.data.stack import Box
 from napari_esure.noise.model import NoiseModel
 
+# The test of the variance.
+WAVELET_SCALES = (2, 4, 8, 16, 32, 64)  # the sides of the wavelets, in pixels
 MAX_VARIANCE_RATIO = 1.15  # of the residual to the noise; pure noise has at most 1, and the rest allows for error in σ
-# The fraction of the residual's variance that may be a copy of the result's detail. Every denoiser shrinks faint
-# detail, which gave up to 0.06 in fine textures with the right σ.
-MAX_RESEMBLANCE = 0.08
-MIN_RESULT_POWER = 0.05  # of the residual's, at one scale; a result with less holds only leftover noise there
-SCALES = (2, 4, 8, 16, 32, 64)  # the sides of the wavelets, in pixels
 PHOTON_VARIANCE_FLOOR = 0.02  # of one photon's variance; it keeps the darkest pixels from dominating
-RMSE_SIDE = 768  # pixels, of the windows in which the true error is measured
-MAX_RMSE_WINDOWS = 16  # for speed
+
+# The test of the resemblance. Every denoiser shrinks faint detail, so even with the right σ a fine texture has 0.06.
+MAX_RESEMBLANCE = 0.08  # the fraction of the residual's variance that may be a copy of the result's detail
+MIN_RESULT_POWER = 0.05  # of the residual's, at one scale; a result with less holds only leftover noise there
 
 # The three Haar wavelets of a scale, as the signs of a square's quadrants.
-_WAVELETS = np.array([[[1, 1], [-1, -1]], [[1, -1], [1, -1]], [[1, -1], [-1, 1]]])
+_WAVELET_SIGNS = {
+    "horizontal": np.array([[1, 1], [-1, -1]]),
+    "vertical": np.array([[1, -1], [1, -1]]),
+    "diagonal": np.array([[1, -1], [-1, 1]]),
+}
 
 
 @dataclass(frozen=True)
@@ -59,196 +65,223 @@ class Removal:
 
 @dataclass(frozen=True)
 class ResidualCheck:
-    """The raw input less the result, held against the noise model.
+    """The raw input less the result, compared with the noise model.
 
     Attributes
     ----------
-    overall : float
+    variance_ratio : float
         Its variance as a fraction of the noise's. What was removed on evidence is not counted.
-    coarse : float
+    worst_variance_ratio : float
         The same at the scale where it is largest, less what chance explains.
-    scale : int
+    worst_scale : int
         That scale, in pixels.
     resemblance : float
         The fraction of its variance that follows the result's own detail.
     roughness : float
         The power of the result's finest detail over the input's. Removing noise makes it less than 1.
-    brightness : float
+    brightness_change : float
         The fraction by which the mean of a window changed, on average.
     removals : tuple of Removal
         What each kind of correction took.
     """
 
-    overall: float
-    coarse: float
-    scale: int
+    variance_ratio: float
+    worst_variance_ratio: float
+    worst_scale: int
     resemblance: float
     roughness: float
-    brightness: float
+    brightness_change: float
     removals: tuple[Removal, ...] = ()
 
     @property
-    def passed(self) -> bool:
-        return max(self.overall, self.coarse) < MAX_VARIANCE_RATIO and self.resemblance < MAX_RESEMBLANCE
+    def looks_like_noise(self) -> bool:
+        """Whether the residual passes both tests: of its variance, and of its resemblance to the result."""
+        largest_ratio = max(self.variance_ratio, self.worst_variance_ratio)
+        return largest_ratio < MAX_VARIANCE_RATIO and self.resemblance < MAX_RESEMBLANCE
 
     @property
-    def forced(self) -> list[Removal]:
+    def forced_removals(self) -> list[Removal]:
         """What was removed without evidence that it is a fault."""
         return [removal for removal in self.removals if removal.is_forced]
 
 
-def true_rmse(analyses: Sequence[ChannelAnalysis], result: Stack, reference: Stack) -> float:
-    """Return the error against a clean image, per component, and on at most some millions of pixels a channel."""
-    total = 0.0
-    count = 0
-    for analysis in analyses:
-        for (index,), box in islice(shuffle_parts(analysis.channel, RMSE_SIDE), MAX_RMSE_WINDOWS):
-            restored, clean = (
-                analysis.channel.uncorrected().in_stack(stack).read(index, box) for stack in (result, reference)
-            )
-            stored = [analysis.channel.encoding.encode(plane) for plane in (restored, clean)]
-            total += np.nansum(np.abs(stored[0] - stored[1]) ** 2)
-            count += int(np.isfinite(restored - clean).sum())
-    return float(np.sqrt(total / max(count, 1)))
+class _Wavelet(NamedTuple):
+    scale: int  # its side, in pixels
+    direction: str  # its key in `_WAVELET_SIGNS`
 
 
 @dataclass
 class _Band:
-    """Sums over the coefficients of one wavelet at one scale, in units of the local σ."""
+    """Sums over the coefficients of one wavelet, in units of the local σ.
+
+    There are three images. `removed` is all that was taken from the raw input, `residual` is that without what was
+    corrected on evidence, and `result` is what is left.
+    """
 
     count: int = 0
-    residual: float = 0.0  # squares, without what was removed on evidence
-    fourth_powers: float = 0.0
-    taken: float = 0.0  # squares of all that was taken from the raw input
-    result: float = 0.0  # squares of the result's detail
-    product: float = 0.0  # of those two
+    residual_squares: float = 0.0
+    residual_fourth_powers: float = 0.0
+    removed_squares: float = 0.0
+    result_squares: float = 0.0
+    removed_times_result: float = 0.0
 
-    def add(self, residual: Array, taken: Array, result: Array) -> None:
+    def add(self, residual: Array, removed: Array, result: Array) -> None:
         self.count += len(residual)
-        self.residual += residual @ residual
-        self.fourth_powers += np.square(residual) @ np.square(residual)
-        self.taken += taken @ taken
-        self.result += result @ result
-        self.product += taken @ result
+        self.residual_squares += residual @ residual
+        self.residual_fourth_powers += np.square(residual) @ np.square(residual)
+        self.removed_squares += removed @ removed
+        self.result_squares += result @ result
+        self.removed_times_result += removed @ result
 
     @property
-    def least_variance(self) -> float:
-        """The residual's variance, less what chance may have added to it."""
-        scatter = math.sqrt(max(self.fourth_powers - self.residual**2 / self.count, 0))
-        return (self.residual - SIGNIFICANT * scatter) / self.count
+    def min_variance(self) -> float:
+        """A lower confidence bound on the residual's variance."""
+        standard_error = math.sqrt(max(self.residual_fourth_powers - self.residual_squares**2 / self.count, 0))
+        return (self.residual_squares - SIGNIFICANT * standard_error) / self.count
 
     @property
-    def explained(self) -> float:
-        """The sum of squares that a multiple of the result explains."""
-        if self.product <= 0 or self.result <= MIN_RESULT_POWER * self.taken:
+    def explained_squares(self) -> float:
+        """The part of `removed_squares` that a positive multiple of the result explains."""
+        if self.removed_times_result <= 0 or self.result_squares <= MIN_RESULT_POWER * self.removed_squares:
             return 0.0
-        return self.product**2 / self.result
+        return self.removed_times_result**2 / self.result_squares
+
+    @property
+    def input_squares(self) -> float:
+        """The sum of squares of the input, which is the result plus what was removed."""
+        return self.result_squares + 2 * self.removed_times_result + self.removed_squares
 
 
-class Residuals:
-    """Collects windows of one channel. The residual is judged on the first component."""
+class ResidualAccumulator:
+    """Sums over windows of one channel, from which its residual is checked. Only the first component is tested."""
 
     def __init__(self, analysis: ChannelAnalysis) -> None:
         self._analysis = analysis
-        self._bands: dict[tuple[int, int], _Band] = defaultdict(_Band)
-        self._pixels = 0
-        self._squares = 0.0
-        self._light = 0.0
-        self._lost_light = 0.0
-        self._removed_squares: dict[str, float] = defaultdict(float)
-        self._removed_pixels: dict[str, int] = defaultdict(int)
-        self._forced: set[str] = set()
+        self._bands: dict[_Wavelet, _Band] = defaultdict(_Band)
+        self._pixel_count = 0
+        self._residual_squares = 0.0
+        self._flux = 0.0
+        self._flux_change = 0.0
+        # These are by the name of a correction.
+        self._corrected_squares: dict[str, float] = defaultdict(float)
+        self._corrected_pixels: dict[str, int] = defaultdict(int)
+        self._forced_names: set[str] = set()
 
     def add(self, box: Box, planes: CorrectedPlanes, expected: Array) -> None:
-        """Add a window of some planes. `expected` is the mean of the corrected data, if the result is true."""
-        known = ~planes.invalid & np.isfinite(expected[:, 0])
-        if self._analysis.keeps_outliers:  # the result holds them, and the corrected data do not
-            known &= ~planes.filled
-        expected = np.where(planes.invalid[:, None], np.nan, expected)  # and not a mark, which may be huge
-        differences = np.where(known[:, None], planes.values - expected, 0)
-        self._lost_light += np.abs(differences.sum((1, 2, 3))).sum()
-        self._light += np.abs(expected).sum(where=known[:, None])
+        """Add a window of some planes.
 
-        residual = np.where(known, differences[:, 0], np.nan)
-        taken = residual.copy()
+        `expected` is the mean that the corrected data would have if the result were true, as (plane, component, y, x).
+        """
+        valid = ~planes.invalid & np.isfinite(expected[:, 0])
+        if self._analysis.keeps_outliers:  # the result holds them, and the corrected data do not
+            valid &= ~planes.filled
+        expected = np.where(planes.invalid[:, None], np.nan, expected)  # a no-data value there may be huge
+        differences = np.where(valid[:, None], planes.values - expected, 0)
+        self._flux_change += np.abs(differences.sum((1, 2, 3))).sum()
+        self._flux += np.abs(expected).sum(where=valid[:, None])
+
+        result = expected[:, 0]
+        residual = np.where(valid, differences[:, 0], np.nan)
+        removed = residual.copy()
         for correction, before, after in planes.steps:
-            if correction.is_undone or (correction.fills and self._analysis.keeps_outliers):
+            is_in_result = correction.is_undone or (correction.fills and self._analysis.keeps_outliers)
+            if is_in_result:
                 continue
-            change = np.where(known, before - after, 0)
-            self._removed_squares[correction.name] += np.sum(change**2)
-            self._removed_pixels[correction.name] += int(np.count_nonzero(change))
+            change = np.where(valid, before - after, 0)
+            self._corrected_squares[correction.name] += np.sum(change**2)
+            self._corrected_pixels[correction.name] += int(np.count_nonzero(change))
             if correction.is_forced:
-                self._forced.add(correction.name)
+                self._forced_names.add(correction.name)
             if correction.component == 0 and correction.is_forced:
                 residual += change
             if correction.component == 0 and not correction.fills:  # a few huge outliers would drown the rest
-                taken += change
+                removed += change
 
-        sigma = self._local_sigma(expected[:, 0], box)
-        self._pixels += int(known.sum())
-        self._squares += np.nansum(np.square(residual / sigma))
-        for key, coefficients in _transform(np.stack([residual, taken, expected[:, 0]]), sigma):
-            self._bands[key].add(*coefficients)
+        sigma = self._local_sigma(result, box)
+        self._pixel_count += int(valid.sum())
+        self._residual_squares += np.nansum(np.square(residual / sigma))
+        for wavelet, coefficients in _haar_transform(np.stack([residual, removed, result]), sigma):
+            of_residual, of_removed, of_result = coefficients
+            self._bands[wavelet].add(of_residual, of_removed, of_result)
 
     def check(self) -> ResidualCheck | None:
-        """Return the figures, or None if the windows were too small."""
-        bands = {key: band for key, band in self._bands.items() if band.count > SIGNIFICANT**2}
+        """Return the check of all windows so far, or None if they were too small."""
+        # With fewer coefficients, no variance is significantly above 0.
+        bands = {wavelet: band for wavelet, band in self._bands.items() if band.count > SIGNIFICANT**2}
         if not bands:
             return None
         model = self._analysis.noise[0]
-        ratio, scale = max((band.least_variance / _noise_variance(model, *key), key[0]) for key, band in bands.items())
-        taken = sum(band.taken for band in bands.values())
-        finest = [band for (side, _), band in bands.items() if side == SCALES[0]]
-        input_power = sum(band.result + 2 * band.product + band.taken for band in finest)
+        worst_ratio, worst_scale = max(
+            (band.min_variance / _noise_variance(model, wavelet), wavelet.scale) for wavelet, band in bands.items()
+        )
+        removed_power = sum(band.removed_squares for band in bands.values())
+        explained_power = sum(band.explained_squares for band in bands.values())
+        finest = [band for wavelet, band in bands.items() if wavelet.scale == min(WAVELET_SCALES)]
+        input_power = sum(band.input_squares for band in finest)
+        result_power = sum(band.result_squares for band in finest)
         return ResidualCheck(
-            overall=float(self._squares / self._pixels),
-            coarse=max(float(ratio), 0.0),
-            scale=scale,
-            resemblance=float(sum(band.explained for band in bands.values()) / taken) if taken else 0.0,
-            roughness=float(sum(band.result for band in finest) / input_power) if input_power > 0 else 0.0,
-            brightness=self._lost_light / self._light if self._light else 0.0,
+            variance_ratio=float(self._residual_squares / self._pixel_count),
+            worst_variance_ratio=max(float(worst_ratio), 0.0),
+            worst_scale=worst_scale,
+            resemblance=float(explained_power / removed_power) if removed_power else 0.0,
+            roughness=float(result_power / input_power) if input_power > 0 else 0.0,
+            brightness_change=self._flux_change / self._flux if self._flux else 0.0,
             removals=tuple(self._list_removals()),
         )
 
     def _list_removals(self) -> Iterator[Removal]:
-        values = self._pixels * len(self._analysis.noise)
-        for name, squares in self._removed_squares.items():
+        value_count = self._pixel_count * len(self._analysis.noise)
+        for name, squares in self._corrected_squares.items():
             if squares > 0:
-                fraction = min(self._removed_pixels[name] / values, 1.0)
-                yield Removal(name, math.sqrt(squares / values), fraction, name in self._forced)
+                fraction = min(self._corrected_pixels[name] / value_count, 1.0)
+                yield Removal(name, math.sqrt(squares / value_count), fraction, is_forced=name in self._forced_names)
 
     def _local_sigma(self, mean: Array, box: Box) -> Array:
+        """Return the noise's standard deviation, with that of any stripes, at each pixel of (plane, y, x)."""
         model = self._analysis.noise[0]
         if model.traits.has_typical_sigma:
-            mean = ndimage.uniform_filter(np.nan_to_num(mean), (1, 3, 3))
+            mean = ndimage.uniform_filter(np.nan_to_num(mean), size=(1, 3, 3))
         variance = model.variance(mean)
         if self._analysis.noise_map is not None:
             variance = variance * self._analysis.noise_map.at(box)[0] ** 2
-        floor = model.row_sigma**2 + model.column_sigma**2 + PHOTON_VARIANCE_FLOOR * model.photon_value**2
-        return np.asarray(np.sqrt(variance + floor + np.finfo(float).tiny))
+        constant_part = model.row_sigma**2 + model.column_sigma**2 + PHOTON_VARIANCE_FLOOR * model.photon_value**2
+        return np.asarray(np.sqrt(variance + constant_part + np.finfo(float).tiny))
 
 
-def _transform(images: Array, sigma: Array) -> Iterator[tuple[tuple[int, int], Array]]:
-    """Yield each scale and wavelet with the images' known coefficients, as (image, place), over the local σ."""
-    means = np.concatenate([images, sigma[None] ** 2])
-    for scale in SCALES:
-        rows, columns = (side // 2 for side in means.shape[-2:])
-        if min(rows, columns) == 0:
+def _haar_transform(images: Array, sigma: Array) -> Iterator[tuple[_Wavelet, Array]]:
+    """Yield each orthonormal Haar wavelet with its coefficients in (image, plane, y, x), divided by the local σ.
+
+    The coefficients are (image, position). A position at which any of the images has a NaN is left out.
+    """
+    means = images
+    mean_variance = sigma**2
+    for scale in WAVELET_SCALES:
+        if min(means.shape[-2:]) < 2:
             return
-        quadrants = np.stack([means[..., y : 2 * rows : 2, x : 2 * columns : 2] for y, x in np.ndindex(2, 2)])
-        means = quadrants.mean(0)
-        is_known = np.isfinite(means).all(0)
-        scaled = quadrants[:, :-1, is_known] * (scale / 4 / np.sqrt(means[-1, is_known]))
-        for number, signs in enumerate(_WAVELETS):
-            yield (scale, number), np.tensordot(signs.ravel(), scaled, 1)
+        quadrants = _split_into_quadrants(means)
+        means = quadrants.mean(axis=0)
+        mean_variance = _split_into_quadrants(mean_variance).mean(axis=0)
+        valid = np.isfinite(means).all(axis=0) & np.isfinite(mean_variance)
+        # A quadrant is the mean of (scale / 2)² pixels, each of which the wavelet weights by 1 / scale.
+        scaled = quadrants[:, :, valid] * (scale / 4 / np.sqrt(mean_variance[valid]))
+        for direction, signs in _WAVELET_SIGNS.items():
+            yield _Wavelet(scale, direction), np.tensordot(signs.ravel(), scaled, axes=1)
 
 
-def _noise_variance(model: NoiseModel, scale: int, wavelet: int) -> float:
+def _split_into_quadrants(images: Array) -> Array:
+    """Return the four pixels of each whole 2 × 2 square of (..., y, x), along a new first axis."""
+    rows, columns = (side // 2 for side in images.shape[-2:])
+    return np.stack([images[..., y : 2 * rows : 2, x : 2 * columns : 2] for y, x in np.ndindex(2, 2)])
+
+
+def _noise_variance(model: NoiseModel, wavelet: _Wavelet) -> float:
     """Return the variance that the noise gives a wavelet's coefficient, over that of a pixel."""
-    kernel = np.kron(_WAVELETS[wavelet], np.ones((scale // 2,) * 2)) / scale
-    correlated = np.sum(kernel * ndimage.convolve(kernel, model.autocorrelation, mode="constant"))
-    rows = model.row_sigma**2 * np.sum(kernel.sum(1) ** 2)
-    columns = model.column_sigma**2 * np.sum(kernel.sum(0) ** 2)
-    # A spectrum is least certain where it is weak, so none is taken for weaker than white noise's.
-    stripes = model.row_sigma**2 + model.column_sigma**2
-    return float((max(correlated, 1) * model.sigma**2 + rows + columns) / (model.sigma**2 + stripes))
+    quadrant = np.ones((wavelet.scale // 2, wavelet.scale // 2))
+    kernel = np.kron(_WAVELET_SIGNS[wavelet.direction], quadrant) / wavelet.scale
+    relative_power = np.sum(kernel * ndimage.convolve(kernel, model.autocorrelation, mode="constant"))
+    # A spectrum is least certain where it is weak, so none is taken for weaker than that of white noise.
+    from_pixels = max(relative_power, 1) * model.sigma**2
+    from_rows = model.row_sigma**2 * np.sum(kernel.sum(axis=1) ** 2)
+    from_columns = model.column_sigma**2 * np.sum(kernel.sum(axis=0) ** 2)
+    stripe_variance = model.row_sigma**2 + model.column_sigma**2
+    return float((from_pixels + from_rows + from_columns) / (model.sigma**2 + stripe_variance))

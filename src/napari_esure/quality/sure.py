@@ -1,17 +1,23 @@
-"""The terms of SURE at each pixel of a result, and the map of its error."""
+"""Measure the terms of Stein's unbiased risk estimate (SURE) at each pixel of a denoised result.
+
+For a denoiser h and a noisy image y, ``(y - h(y))² - σ² + 2 σ² div h`` has the mean of the squared error of h(y). The
+term ``σ² div h`` is called the propagated noise: it is the part of the noise that reaches the result. `error.py` turns
+these terms into an estimate for a whole image, and `error_map.py` into a map.
+
+Values are in standard units, in which the noise at the typical brightness has a σ of 1.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional
 
+from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import to_device
-from napari_esure.data.boxes import align_box, box_shape, clip_box, pad_box, relative_box
 from napari_esure.data.channel import Index
 from napari_esure.data.correction import CorrectedPlanes, undo_corrections
 from napari_esure.data.stack import Box
@@ -22,24 +28,68 @@ from napari_esure.networks.fusion import Neighbours, Restorer
 from napari_esure.networks.model import GRID
 from napari_esure.noise.batch import EPSILON, BatchNoise
 
-MIN_ERROR = 0.1  # in σ; about what the network leaves in an empty region
-MAP_PROBES = 6  # that the map averages; each costs a pass
-MAP_SIGMA = 3  # pixels, of the Gaussian that smooths it
-MAP_HALO = 32  # pixels
+MIN_NETWORK_ERROR = 0.1  # in σ; about what the network leaves even in an empty region
+
+
+class SteinTerms(NamedTuple):
+    """The terms of SURE for a network's output, as tensors of (plane, component, y, x).
+
+    Attributes
+    ----------
+    sure : Tensor
+        The estimate of the squared error.
+    propagated : Tensor
+        The propagated noise.
+    variance : Tensor
+        The variance of the noise in the input.
+    output_variance : Tensor
+        The variance of the output. It is a lower bound on the error, which is needed because a network may pass next
+        to nothing of a pixel's own noise, and yet that of its neighbours.
+    single_pass : Tensor
+        The output of one pass, without averaging over flips.
+    """
+
+    sure: Tensor
+    propagated: Tensor
+    variance: Tensor
+    output_variance: Tensor
+    single_pass: Tensor
+
+
+class NetworkTerms(NamedTuple):
+    """A window as the network saw it, before any bias is corrected and any detector correction is undone.
+
+    All are arrays of (plane, component, y, x). The `residual` is the input less the `restored` image.
+    """
+
+    restored: Array
+    residual: Array
+    propagated: Array
+    variance: Array
 
 
 class SureTerms(NamedTuple):
-    """Arrays of (plane, component, y, x), in standard units. The first four are those of `stein_terms`, for the result
-    as it is delivered.
+    """The terms of SURE for a window of the final result, as arrays of (plane, component, y, x).
+
+    Attributes
+    ----------
+    sure, propagated, variance, output_variance : ndarray
+        As in `SteinTerms`.
+    faults : ndarray
+        The square of what the detector corrections took out, which a strength under 1 brings back.
+    valid : ndarray of bool
+        The pixels that were measured and are no outliers, as (plane, y, x).
+    network : NetworkTerms
+        The same window as the network saw it, to compare with the noise model.
     """
 
     sure: Array
     propagated: Array
     variance: Array
     output_variance: Array
-    faults: Array  # the square of what the corrections took out, which a strength under 1 brings back
-    valid: Array  # plane, y, x
-    seen: tuple[Array, ...]  # by the network: its result, its residual, the noise passed and the noise's variance
+    faults: Array
+    valid: Array
+    network: NetworkTerms
 
 
 def stein_terms(
@@ -50,34 +100,78 @@ def stein_terms(
     generator: torch.Generator,
     restored: Tensor | None = None,
     probes: int = 1,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """For each pixel: SURE, the noise passed, the noise's variance, the result's variance, and the result of one pass.
+) -> SteinTerms:
+    """Measure the terms of SURE at each pixel, by Monte Carlo: from how the output follows small random changes.
 
-    No error is below the result's variance, whereas a network may pass next to nothing of a pixel's own noise.
-    Flips change these too little to matter, so one orientation measures them, whatever gave `restored`.
+    Parameters
+    ----------
+    model : Restorer
+        The denoiser, in one orientation.
+    y : Tensor
+        The noisy planes, as (plane, component, y, x).
+    noise : BatchNoise
+        Their noise.
+    neighbours : Neighbours or None
+        The other planes that the denoiser sees.
+    generator : torch.Generator
+        The source of the probes.
+    restored : Tensor, optional
+        The result to judge, if it is an average over flips. Those change the propagated noise too little to matter,
+        so one orientation measures it. By default, the model's own output is judged.
+    probes : int
+        How many random changes are averaged. Each costs a pass.
+
+    Returns
+    -------
+    SteinTerms
     """
-    plain, passed, least = model(y, noise, neighbours), torch.zeros_like(y), torch.zeros_like(y)
-    restored = plain if restored is None else restored
+    single_pass = model(y, noise, neighbours)
+    if restored is None:
+        restored = single_pass
+    propagated = torch.zeros_like(y)
+    variance_of_output = torch.zeros_like(y)
     for _ in range(probes):
         probe = noise.probe(y, restored, generator)
-        change = model(y + probe.step, noise, neighbours) - plain
-        passed, least = (
-            passed + probe.weight * change / probes,
-            least + probe.gain * (change - probe.drift) ** 2 / probes,
-        )
+        change = model(y + probe.step, noise, neighbours) - single_pass
+        propagated = propagated + probe.weight * change / probes
+        variance_of_output = variance_of_output + probe.gain * (change - probe.drift) ** 2 / probes
     if neighbours is not None:
-        least = output_variance(model, y, noise, neighbours, plain, generator)
+        variance_of_output = output_variance(model, y, noise, neighbours, single_pass, generator)
     variance = noise.unbiased_variance(y, restored)
-    return (y - restored).square() - variance + 2 * passed, passed, variance, least, plain
+    sure = (y - restored).square() - variance + 2 * propagated
+    return SteinTerms(sure, propagated, variance, variance_of_output, single_pass)
 
 
 def output_variance(
-    model: Restorer, y: Tensor, noise: BatchNoise, neighbours: Neighbours, plain: Tensor, generator: torch.Generator
+    model: Restorer, y: Tensor, noise: BatchNoise, neighbours: Neighbours, output: Tensor, generator: torch.Generator
 ) -> Tensor:
-    """What the noise of all the planes leaves in the result."""
-    size = EPSILON * noise.std(plain)
-    moved: Tensor = model(y + size * noise.draw(y, generator), noise, neighbours.add_noise(size, noise, generator))
-    return ((moved - plain) / size).square() * noise.variance(plain)
+    """Return the variance that the noise of a plane and of its neighbours together leaves in the model's `output`."""
+    step_size = EPSILON * noise.std(output)
+    perturbed_y = y + step_size * noise.draw(y, generator)
+    perturbed_output: Tensor = model(perturbed_y, noise, neighbours.add_noise(step_size, noise, generator))
+    return ((perturbed_output - output) / step_size).square() * noise.variance(output)
+
+
+def adjust_for_bias_correction(terms: Sequence[Tensor], y: Tensor, restored: Tensor, noise: BatchNoise) -> list[Tensor]:
+    """Return SURE, the propagated noise and the variance as they are after any correction of the noise's bias.
+
+    `terms` are those three for the network's output, `restored`. Removing the bias of Rician noise stretches the error,
+    and near the noise floor the slope has no limit. So the stretch is measured over a step of one local error to each
+    side, and not by a derivative.
+    """
+    sure, propagated, variance = terms
+    if not noise.has_bias_correction:
+        return [sure, propagated, variance]
+    height, width = y.shape[-2:]
+    local_mean = functional.interpolate(functional.avg_pool2d(pad_to_grid(propagated), GRID), scale_factor=GRID)
+    squared_error = local_mean[..., :height, :width].maximum(MIN_NETWORK_ERROR**2 * variance)
+    error = squared_error.sqrt()
+
+    corrected = noise.correct_bias(y, restored)
+    below = (noise.correct_bias(y, restored - error) - corrected).square()
+    above = (noise.correct_bias(y, restored + error) - corrected).square()
+    increase = (below + above) / 2 - squared_error
+    return [sure + increase, propagated + increase, variance]
 
 
 def measure_terms(
@@ -85,69 +179,87 @@ def measure_terms(
     indices: Sequence[Index],
     box: Box,
     planes: CorrectedPlanes,
-    known: Array | None = None,
+    result: Array | None = None,
     probes: int = 1,
 ) -> SureTerms:
-    """Return the terms for one block, whose `planes` the caller has inspected. Its result may be `known` already."""
+    """Measure the terms of SURE in one window of a channel.
+
+    Parameters
+    ----------
+    predictor : Predictor
+        The model, set up for the channel.
+    indices, box
+        The planes of the window, and its rows and columns.
+    planes : CorrectedPlanes
+        The input in that window, as `Channel.inspect_planes` gives it.
+    result : ndarray, optional
+        The result in that window, in the data's units, if it has been computed already.
+    probes : int
+        How many random probes are averaged.
+
+    Returns
+    -------
+    SureTerms
+    """
     analysis = predictor.analysis
     with torch.inference_mode():
         block, neighbours = predictor.reader.read(indices, box)
         y = block.standard
         noise = crop_noise(analysis, predictor.noise, box)
-        if known is None:
+        if result is None:
             restored = predictor.stages(y, noise, neighbours, block.flux)
         else:
-            restored = to_device(analysis.to_standard(np.where(planes.invalid[:, None], np.nan, known)), y.device)
+            restored = to_device(analysis.to_standard(np.where(planes.invalid[:, None], np.nan, result)), y.device)
+        # SURE judges an estimate of the data's mean, so any bias that was removed from the result is put back.
         restored = noise.expected(restored.where(restored.isfinite(), y))
-        generator = torch.Generator(y.device).manual_seed(hash((*indices[0], box[0].start, box[1].start)) % 2**31)
-        stages = predictor.stages.for_probing()
-        *terms, varied, plain = stein_terms(stages.mean, y, noise, neighbours, generator, restored, probes)
-        parts = *adjust_for_bias_correction(terms, y, plain, noise), varied, restored, y - restored, *terms[1:]
-        sure, passed, variance, least, *seen = torch.stack([part.expand_as(y) for part in parts]).cpu().double().numpy()
-    # Undoing the corrections stretches the error.
-    corrections = analysis.channel.corrections
-    gains = np.subtract(*(undo_corrections(np.full(sure.shape[1:], value), box, corrections) for value in (1.0, 0.0)))
-    square = np.mean(gains**2, (1, 2), keepdims=True)
+
+        generator = torch.Generator(y.device).manual_seed(_seed_for_window(indices, box))
+        terms = stein_terms(predictor.stages.for_probing().mean, y, noise, neighbours, generator, restored, probes)
+        sure, propagated, variance = adjust_for_bias_correction(
+            (terms.sure, terms.propagated, terms.variance), y, terms.single_pass, noise
+        )
+        arrays = _copy_to_host(
+            y,
+            sure=sure,
+            propagated=propagated,
+            variance=variance,
+            output_variance=terms.output_variance,
+            restored=restored,
+            residual=y - restored,
+            network_propagated=terms.propagated,
+        )
+
+    stretch = _mean_squared_gain(analysis, box, tuple(y.shape[1:]))
     with np.errstate(invalid="ignore"):
-        faults = planes.recorded - undo_corrections(planes.values.copy(), box, corrections)
+        faults = planes.recorded - undo_corrections(planes.values.copy(), box, analysis.channel.corrections)
     return SureTerms(
-        sure * square,
-        passed * square,
-        variance * square,
-        least * square,
-        np.where(planes.invalid[:, None], 0, faults / analysis.units) ** 2,
-        ~(planes.invalid | planes.filled),
-        tuple(seen),
+        sure=arrays["sure"] * stretch,
+        propagated=arrays["propagated"] * stretch,
+        variance=arrays["variance"] * stretch,
+        output_variance=arrays["output_variance"] * stretch,
+        faults=np.where(planes.invalid[:, None], 0, faults / analysis.units) ** 2,
+        valid=~(planes.invalid | planes.filled),
+        network=NetworkTerms(arrays["restored"], arrays["residual"], arrays["network_propagated"], arrays["variance"]),
     )
 
 
-def adjust_for_bias_correction(terms: Sequence[Tensor], y: Tensor, restored: Tensor, noise: BatchNoise) -> list[Tensor]:
-    """The terms after the family's last step, whose slope near a Rician floor has no limit."""
-    if not noise.has_bias_correction:
-        return [*terms]
-    sure, passed, variance = terms
-    result = noise.correct_bias(y, restored)
-    nearby = functional.interpolate(functional.avg_pool2d(pad_to_grid(passed), GRID), scale_factor=GRID)
-    square = nearby[..., : y.shape[-2], : y.shape[-1]].maximum(MIN_ERROR**2 * variance)
-    below, above = ((noise.correct_bias(y, restored + sign * square.sqrt()) - result).square() for sign in (-1, 1))
-    added = (below + above) / 2 - square
-    return [sure + added, passed + added, variance]
+def _seed_for_window(indices: Sequence[Index], box: Box) -> int:
+    """Return a seed that depends only on where a window begins, so that its probes are the same in every run."""
+    rows, columns = box
+    return hash((*indices[0], rows.start, columns.start)) % 2**31
 
 
-def local_error(predictor: Predictor, indices: Sequence[Index], box: Box) -> Array:
-    """Return for one block the RMS of the noise that reaches the result around each pixel, without any lost detail."""
-    analysis = predictor.analysis
-    if not analysis.has_error:
-        return np.full((len(indices), analysis.channel.encoding.components, *box_shape(box)), np.nan)
-    wider = clip_box(align_box(pad_box(box, (MAP_HALO, MAP_HALO)), GRID), analysis.channel.plane_shape)
-    planes = analysis.channel.inspect_planes(indices, wider)
-    terms = measure_terms(predictor, indices, wider, planes, probes=MAP_PROBES)
-    kept = predictor.output_stage.strength
-    rest = 1 - kept
-    squares = (kept**2 * analysis.noise[0].error_ratio + 2 * kept * rest) * terms.propagated + rest**2 * terms.variance
-    valid = terms.valid[:, None]
-    smooth = ndimage.gaussian_filter(squares * valid + rest**2 * terms.faults, MAP_SIGMA, axes=(2, 3))
-    smooth /= ndimage.gaussian_filter(valid * 1.0, MAP_SIGMA, axes=(2, 3)) + 1e-9
-    return np.asarray(np.sqrt(smooth.clip(0)) * analysis.units * ~planes.invalid[:, None])[
-        ..., *relative_box(box, wider)
-    ]
+def _copy_to_host(like: Tensor, **tensors: Tensor) -> dict[str, Array]:
+    """Return tensors as float64 arrays with the shape of `like`. One copy serves all, so the device waits only once."""
+    stacked = torch.stack([tensor.expand_as(like) for tensor in tensors.values()])
+    return dict(zip(tensors, stacked.cpu().double().numpy(), strict=True))
+
+
+def _mean_squared_gain(analysis: ChannelAnalysis, box: Box, shape: tuple[int, ...]) -> Array:
+    """Return the factor on each component's squared error from the corrections that are undone in the result.
+
+    Such a correction is, for example, the gains of a colour mosaic. `shape` is (component, y, x).
+    """
+    corrections = analysis.channel.corrections
+    gains = undo_corrections(np.ones(shape), box, corrections) - undo_corrections(np.zeros(shape), box, corrections)
+    return np.mean(gains**2, axis=(1, 2), keepdims=True)

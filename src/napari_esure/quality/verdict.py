@@ -1,4 +1,7 @@
-"""What became of one channel, in a biologist's words. The widgets, the script and the report all show this."""
+"""Say in a biologist's words what denoising did to one channel.
+
+A verdict is made from the measurements of `assessment.py`. The widgets, the script and the report all show it.
+"""
 
 from __future__ import annotations
 
@@ -7,29 +10,33 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.quality.assessment import Assessment, combine_errors
 from napari_esure.quality.error import ErrorEstimate
 from napari_esure.quality.residuals import Removal, ResidualCheck
 
-MIN_GAIN = 1.15  # in exposure; less is within the estimate's uncertainty
-MIN_COUNTS = 2  # of noise; with less, the 0.29 that rounding adds is as large as the error that is left
-MIN_PERCENT = 0.1  # of the brightness; a sample shows no less
+MIN_EXPOSURE_FACTOR = 1.15  # by which the variance must fall to be reported; less is within the estimate's uncertainty
+MIN_SIGMA_FOR_INTEGERS = 2  # counts; with less noise, the 0.29 that rounding adds is as large as the error that is left
+MIN_BRIGHTNESS_PERCENT = 0.1  # the closest that the brightness is said to be kept; a sample can show no closer
+MAX_LOCAL_FRACTION = 0.5  # of the pixels; of a correction that changed fewer, the verdict says how many
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """Printed, it is one plain line.
+    """What denoising did to one channel. Printed, it is one plain line.
 
     Attributes
     ----------
     name : str
-        The channel's, or the image's if it has only one.
+        The channel's name, or the image's if it has only one.
     noise : float
         The noise's standard deviation in the input.
     error : ErrorEstimate or None
         What is left of it, together with the detail that was lost.
+    text : str
+        The line, without the name.
     details : str
-        The interval, and the figures behind the line.
+        The interval, and the measurements behind the line.
     is_doubtful : bool
         Whether more than noise and proven faults was removed.
     """
@@ -48,71 +55,98 @@ class Verdict:
         return f"<{self}>"
 
     @classmethod
-    def from_assessment(cls, found: Assessment, strength: float = 1.0, is_rounded: bool = False) -> Verdict:
-        analysis = found.analysis
+    def from_assessment(cls, assessment: Assessment, strength: float = 1.0, is_rounded: bool = False) -> Verdict:
+        """Return the verdict on a result that has this `strength`, and that may have been rounded to integers."""
+        analysis = assessment.analysis
         name = analysis.channel.name or analysis.channel.stack.name
         if not analysis.is_noisy:
-            return cls(name, 0.0, None, "no noise was found, so it is unchanged.", "")
-        model = analysis.noise[0]
-        noise = math.sqrt(found.risk.variance if found.risk else np.mean([each.sigma**2 for each in analysis.noise]))
+            return cls(name, noise=0.0, error=None, text="no noise was found, so it is unchanged.", details="")
+        if assessment.risk is not None:
+            noise = math.sqrt(assessment.risk.variance)
+        else:
+            noise = math.sqrt(np.mean([model.sigma**2 for model in analysis.noise]))
 
+        sentences = []
         details = []
-        error = combine_errors([found], strength)
+        error = combine_errors([assessment], strength)
         if error is not None:
-            error = error.rounded(is_rounded)
-            sentences = [_describe_change(noise, error)]
+            if is_rounded:
+                error = error.with_rounding()
+            sentences.append(_describe_change(noise, error))
             details.append(f"Estimated error: {error}.")
         else:
-            # Speckle is measured on intensities, which may not be what the image holds.
-            before = f"it had {model.headline()}" if model.traits.describes_intensity else f"noise was {_short(noise)}"
-            reason = f", since {analysis.mismatch}" if analysis.mismatch else ""
-            sentences = [f"{before}. What is left cannot be estimated{reason}."]
+            sentences.append(_describe_unknown_change(noise, analysis))
 
-        check = found.residual
-        if check is None:
-            return cls(name, noise, error, " ".join(sentences), " ".join(details))
-        is_spoilt = is_rounded and noise < MIN_COUNTS
-        if analysis.channel.encoding.has_offset and model.traits.keeps_brightness and not is_spoilt:
-            what = "Mean intensity" if model.traits.describes_intensity else "Brightness"
-            sentences.append(f"{what} kept within {_round_up(100 * strength * check.brightness):g}%.")
-        if check.removals:
-            amounts = ", ".join(_describe_removal(removal, strength) for removal in check.removals)
-            sentences.append(f"Corrections took from the raw image: {amounts}.")
-        sentences.append(_describe_residual(check))
-        details.append(
-            f"At full strength, what was removed has {check.overall:.0%} of the noise's variance, and at least "
-            f"{check.coarse:.0%} at a scale of {check.scale} pixels. Well over 100% would be lost specimen. "
-            f"{check.resemblance:.0%} of it follows the result's own detail."
-        )
-        is_doubtful = not check.passed or bool(check.forced)
+        check = assessment.residual
+        is_doubtful = False
+        if check is not None:
+            is_spoilt_by_rounding = is_rounded and noise < MIN_SIGMA_FOR_INTEGERS
+            has_brightness = analysis.channel.encoding.has_offset  # complex data have none
+            if has_brightness and analysis.noise[0].traits.keeps_brightness and not is_spoilt_by_rounding:
+                sentences.append(_describe_brightness(analysis, check, strength))
+            if check.removals:
+                amounts = ", ".join(_describe_removal(removal, strength) for removal in check.removals)
+                sentences.append(f"Corrections took from the raw image: {amounts}.")
+            sentences.append(_describe_residual(check))
+            details.append(_describe_residual_in_detail(check))
+            is_doubtful = not check.looks_like_noise or bool(check.forced_removals)
         return cls(name, noise, error, " ".join(sentences), " ".join(details), is_doubtful)
 
 
 def _describe_change(noise: float, error: ErrorEstimate) -> str:
-    gain = (noise / error.value) ** 2
-    if gain < MIN_GAIN:
-        return f"noise was {_short(noise)}, and did not fall; the error is about {_short(error.value)}."
-    return f"noise fell from {_short(noise)} to about {_short(error.value)}, like {_short(gain)} times the exposure."
+    before = _format_briefly(noise)
+    after = _format_briefly(error.value)
+    exposure_factor = (noise / error.value) ** 2  # the noise of a mean falls as the square root of the exposure
+    if exposure_factor < MIN_EXPOSURE_FACTOR:
+        return f"noise was {before}, and did not fall; the error is about {after}."
+    return f"noise fell from {before} to about {after}, like {_format_briefly(exposure_factor)} times the exposure."
+
+
+def _describe_unknown_change(noise: float, analysis: ChannelAnalysis) -> str:
+    model = analysis.noise[0]
+    # Speckle is measured on intensities, which may not be what the image holds, so its σ would mislead.
+    before = f"it had {model.headline()}" if model.traits.describes_intensity else f"noise was {_format_briefly(noise)}"
+    reason = f", since {analysis.mismatch}" if analysis.mismatch else ""
+    return f"{before}. What is left cannot be estimated{reason}."
+
+
+def _describe_brightness(analysis: ChannelAnalysis, check: ResidualCheck, strength: float) -> str:
+    quantity = "Mean intensity" if analysis.noise[0].traits.describes_intensity else "Brightness"
+    return f"{quantity} kept within {_round_up(100 * strength * check.brightness_change):g}%."
 
 
 def _describe_removal(removal: Removal, strength: float) -> str:
-    where = f" in {_short(100 * removal.fraction)}% of the pixels" if removal.fraction < 1 / 2 else ""
-    return f"{removal.name}{where} (RMS {_short(strength * removal.rms)} over the image)"
+    extent = ""
+    if removal.fraction < MAX_LOCAL_FRACTION:
+        extent = f" in {_format_briefly(100 * removal.fraction)}% of the pixels"
+    return f"{removal.name}{extent} (RMS {_format_briefly(strength * removal.rms)} over the image)"
 
 
 def _describe_residual(check: ResidualCheck) -> str:
-    if check.forced:
-        names = " and ".join(removal.name for removal in check.forced)
+    if check.forced_removals:
+        names = " and ".join(removal.name for removal in check.forced_removals)
         return f"What was removed on request as {names} may be the specimen; look at the residual."
-    if not check.passed:
+    if not check.looks_like_noise:
         return "What was removed holds some of the specimen too; look at the residual."
     return "What else was removed looks like noise." if check.removals else "What was removed looks like noise."
 
 
-def _short(value: float) -> str:
-    return f"{float(f'{value:.2g}'):g}"
+def _describe_residual_in_detail(check: ResidualCheck) -> str:
+    return (
+        f"At full strength, what was removed has {check.variance_ratio:.0%} of the noise's variance, and at least "
+        f"{check.worst_variance_ratio:.0%} at a scale of {check.worst_scale} pixels. "
+        "Well over 100% would be lost specimen. "
+        f"{check.resemblance:.0%} of it follows the result's own detail."
+    )
+
+
+def _format_briefly(value: float) -> str:
+    """Return a number to two significant digits, as "120" and not "1.2e+02"."""
+    rounded = float(f"{value:.2g}")
+    return f"{rounded:g}"
 
 
 def _round_up(percent: float) -> float:
-    step = 10 ** math.floor(math.log10(max(percent, MIN_PERCENT)))
+    """Round up to one significant digit, and to at least `MIN_BRIGHTNESS_PERCENT`."""
+    step = 10 ** math.floor(math.log10(max(percent, MIN_BRIGHTNESS_PERCENT)))
     return max(math.ceil(percent / step), 1) * step

@@ -1,4 +1,7 @@
-"""The one way to a job, for the script, the widget and the library."""
+"""Choose between deconvolution and k-space reconstruction, by what the user has given.
+
+The script, the widget and the library all get their job here.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -7,17 +10,23 @@ from napari_esure.data.optics import stated_scale
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.reconstruction.deconvolution.job import Deconvolution
-from napari_esure.reconstruction.deconvolution.psfs import psfs_for
+from napari_esure.reconstruction.deconvolution.psfs import make_psfs
 from napari_esure.reconstruction.job import Reconstruction
-from napari_esure.reconstruction.kspace.job import KSpace
+from napari_esure.reconstruction.kspace.job import KSpaceReconstruction
 from napari_esure.settings import OPTICS, ReconstructionSettings
 
 
 def check_one_kind(settings: ReconstructionSettings, **given: Any) -> None:
-    """With none, the optics are the file's."""
+    """Raise an InputError if the measurement is described in more than one way, such as by a PSF and by a mask.
+
+    `given` holds the descriptions that are not settings, with None for one that is absent. It is no error to give
+    none at all, since the optics may be in the file's metadata.
+    """
     kinds = [name for name, value in given.items() if value is not None]
-    kinds += ["coils"] * bool(settings.coils and "mask" not in kinds)
-    kinds += ["the optics"] * any(getattr(settings, name) not in (None, "auto") for name in OPTICS)
+    if settings.coils and "mask" not in kinds:
+        kinds.append("coils")
+    if any(getattr(settings, name) not in (None, "auto") for name in OPTICS):
+        kinds.append("the optics")
     if len(kinds) > 1:
         raise InputError(f"Give only one of {' and '.join(kinds)}.")
 
@@ -25,10 +34,19 @@ def check_one_kind(settings: ReconstructionSettings, **given: Any) -> None:
 def choose_reconstruction(
     stack: Stack, settings: ReconstructionSettings, psf: Any = None, bead: Any = None, mask: Any = None
 ) -> Reconstruction:
+    """Return the job that reconstructs a stack: from k-space if there is a mask or coils, and else by deconvolution.
+
+    `psf`, `bead` and `mask` may each be an array, a `Stack` or a path.
+    """
     check_one_kind(settings, psf=psf, bead=bead, mask=mask)
     if mask is not None or settings.coils:
-        return KSpace(stack, settings, mask)
-    steps = {"Z": settings.z_step, "Y": settings.pixel_size, "X": settings.pixel_size}
-    scale = stated_scale(stack) | {axis: step for axis, step in steps.items() if step}
-    stack = replace(stack, scale=scale, extras={**stack.extras, "default_steps": {}})
-    return Deconvolution(stack, settings, psfs_for(stack, settings, psf, bead))
+        return KSpaceReconstruction(stack, settings, mask)
+    stack = _with_voxel_size(stack, settings)
+    return Deconvolution(stack, settings, make_psfs(stack, settings, psf, bead))
+
+
+def _with_voxel_size(stack: Stack, settings: ReconstructionSettings) -> Stack:
+    """Return the stack with only those steps that its file or the user has stated, and none that is a default."""
+    given_steps = {"Z": settings.z_step, "Y": settings.pixel_size, "X": settings.pixel_size}
+    scale = stated_scale(stack) | {axis: step for axis, step in given_steps.items() if step}
+    return replace(stack, scale=scale, extras={**stack.extras, "default_steps": {}})

@@ -1,4 +1,8 @@
-"""Inverting an operator of the user's own."""
+"""Reconstruct an image from measurements y = Ax + noise, where the user supplies the linear operator A.
+
+This is `reconstruct(y, operator=A, sigma=...)`. The operator is checked and scaled to a norm of at most 1, as the
+solver needs. The noise is taken as white and Gaussian.
+"""
 
 import numpy as np
 
@@ -6,38 +10,74 @@ from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.events import Task
 from napari_esure.networks.devices import choose_device
-from napari_esure.reconstruction.operators import OnArrays, Operator, from_parts
-from napari_esure.reconstruction.problem import ProbedProblem, check_range, with_unit_noise
-from napari_esure.reconstruction.solver import MAX_VALUES, Solver
+from napari_esure.reconstruction.operators import NumpyOperator, Operator, from_components
+from napari_esure.reconstruction.problem import ProbedProblem, Problem, check_range
+from napari_esure.reconstruction.solver import MAX_SOLVED_VALUES, Solver
 from napari_esure.settings import ReconstructionSettings
 
-# Empirical choices. Steps of the power method, and a margin, since it approaches the norm from below; how far an
-# adjoint may be off, which allows for discretised ones; and a round's iterations, enough if it is ill-conditioned.
-POWER_STEPS, NORM_MARGIN, ADJOINT_TOLERANCE, ITERATIONS = 20, 1.03, 0.05, 30
+# The values are empirical.
+NORM_POWER_STEPS = 20  # iterations of the power method that estimates the operator's norm; more are slower but closer
+NORM_MARGIN = 1.03  # factor on that estimate, since the power method approaches the norm from below
+ADJOINT_TOLERANCE = 0.05  # relative error of the dot-product test; it allows for an adjoint that was discretised
+CUSTOM_ITERATIONS_PER_ROUND = 30  # between two denoisings; enough for an operator that is ill-conditioned
 
 
 def solve_any(y: Array, operator: Operator, settings: ReconstructionSettings) -> Task[Array]:
+    """Reconstruct the image that an operator has measured.
+
+    Parameters
+    ----------
+    y : ndarray
+        The measurements, real or complex, of any shape.
+    operator : Operator
+        The forward model and its adjoint.
+    settings : ReconstructionSettings
+        They must give `sigma`, the standard deviation of the noise in `y`.
+
+    Returns
+    -------
+    ndarray
+        The image, with the shape that the adjoint gives.
+    """
     if settings.sigma is None:
         raise InputError("The noise behind an operator of your own cannot be measured; give sigma.")
-    x, rng = np.asarray(operator.adjoint(y)), np.random.default_rng(settings.seed)
-    if x.ndim < 2 or x.size > MAX_VALUES or not np.isfinite(x).all():
+    x = np.asarray(operator.adjoint(y))
+    if x.ndim < 2 or x.size > MAX_SOLVED_VALUES or not np.isfinite(x).all():
         raise InputError(
-            f"The adjoint must give a finite image of at most {MAX_VALUES} pixels; it gave shape {x.shape}."
+            f"The adjoint must give a finite image of at most {MAX_SOLVED_VALUES} pixels; it gave shape {x.shape}."
         )
-    trial = rng.normal(size=x.shape).astype(np.result_type(x, np.float32))
-    for _ in range(POWER_STEPS):
-        measured = np.asarray(operator.forward(trial := trial / np.linalg.norm(trial)))
-        returned = np.asarray(operator.adjoint(measured))
-        if measured.shape != y.shape or not np.isclose(
-            np.vdot(trial, returned).real, np.vdot(measured, measured).real, ADJOINT_TOLERANCE, 0
+
+    rng = np.random.default_rng(settings.seed)
+    random_image = rng.normal(size=x.shape).astype(np.result_type(x, np.float32))
+    strongest_response = _run_power_method(operator, random_image, y.shape)
+    norm = NORM_MARGIN * float(np.linalg.norm(strongest_response))
+    scaled_operator = NumpyOperator(operator, CUSTOM_ITERATIONS_PER_ROUND, norm)
+
+    check_range(np.abs(y).max(), settings.sigma)
+    y_in_sigmas = (y / settings.sigma).astype(np.result_type(y, strongest_response))
+    valid = strongest_response != 0  # a value that no image affects was not measured
+    problem = Problem.with_unit_noise(scaled_operator, y_in_sigmas, valid, choose_device(settings.device))
+
+    solver = Solver(settings)
+    yield from solver.adapt([ProbedProblem.with_white_noise(problem, rng)])
+    solution = yield from solver.solve(problem)
+    return from_components(solution) * (settings.sigma / norm)
+
+
+def _run_power_method(operator: Operator, image: Array, measured_shape: tuple[int, ...]) -> Array:
+    """Return Av for the unit image v that A amplifies most, so that its length is the norm of A.
+
+    Each step also makes the dot-product test of the adjoint, ``<v, AᵀAv> = <Av, Av>``.
+    """
+    for _ in range(NORM_POWER_STEPS):
+        image = image / np.linalg.norm(image)
+        response = np.asarray(operator.forward(image))
+        returned = np.asarray(operator.adjoint(response))
+        if response.shape != measured_shape or not np.isclose(
+            np.vdot(image, returned).real, np.vdot(response, response).real, rtol=ADJOINT_TOLERANCE, atol=0
         ):
             raise InputError(
                 "The operator's forward must give the measurements' shape, and its adjoint must be the true adjoint."
             )
-        trial = returned
-    scaled = OnArrays(operator, ITERATIONS, NORM_MARGIN * float(np.linalg.norm(measured)))
-    check_range(np.abs(y).max(), settings.sigma)
-    standard = (y / settings.sigma).astype(np.result_type(y, measured))
-    problem, solver = with_unit_noise(scaled, standard, measured != 0, choose_device(settings.device)), Solver(settings)
-    yield from solver.adapt([ProbedProblem.with_white_noise(problem, rng)])
-    return from_parts((yield from solver.solve(problem))) * (settings.sigma / scaled.norm)
+        image = returned
+    return response

@@ -1,4 +1,8 @@
-"""GSURE (Eldar, IEEE TSP 2009) for measurements y = Ax + w, and the regulariser that it needs."""
+"""Generalised SURE (GSURE), which estimates the error of a reconstruction without a clean image.
+
+The solver uses it to decide when to stop, and as the loss that trains its last denoising. GSURE sees only what the
+operator measures, so training adds total variation as a regulariser, which is here too.
+"""
 
 from typing import Any
 
@@ -13,7 +17,9 @@ from napari_esure.reconstruction.problem import PERTURBATION, ProbedProblem
 TV_SMOOTHING = 1e-3  # in σ²; rounds the kink at gradients under 0.03 σ, so that flat regions have a derivative
 
 
-class _Measure(torch.autograd.Function):
+class _ApplyOperator(torch.autograd.Function):
+    """Ax, with the adjoint as its derivative. Autograd could not follow an operator that works on NumPy arrays."""
+
     @staticmethod
     def forward(context: Any, x: Tensor, operator: Linear) -> Tensor:
         context.operator = operator
@@ -24,18 +30,41 @@ class _Measure(torch.autograd.Function):
         return context.operator.adjoint(gradients[0]), None
 
 
-def gsure(trial: ProbedProblem, x: Tensor, perturbed: Tensor) -> Tensor:
-    """An estimate of the weighted sum of ``(A h(y) - Ax)²``. It says nothing of A's null space.
+def gsure(probed: ProbedProblem, x: Tensor, perturbed_x: Tensor) -> Tensor:
+    """Estimate the squared error of a reconstruction h(y), as seen through the operator A [1]_.
 
-    `x` and `perturbed` are what h makes of the trial's two problems.
+    For each measurement, ``(y - A h(y))² - σ² + 2 σ² div(A h)`` has the mean of ``(A h(y) - A x_true)²``. The
+    divergence is a Monte Carlo finite difference along a probe, which is a draw of the noise. The estimate says
+    nothing of A's null space.
+
+    Parameters
+    ----------
+    probed : ProbedProblem
+        The problem, its probe, and its copy with the probe added.
+    x, perturbed_x : Tensor
+        What h makes of the problem and of its copy, as (component, ..., y, x).
+
+    Returns
+    -------
+    Tensor
+        A scalar: the sum over the measurements, each divided by its variance.
+
+    References
+    ----------
+    .. [1] Eldar, IEEE Transactions on Signal Processing, 2009.
     """
-    problem = trial.problem
-    measured, change = (_Measure.apply(image, problem.operator) for image in (x, perturbed - x))  # type: ignore[no-untyped-call]
-    response = Response(measured[None], trial.probe * change / PERTURBATION)
-    return (risk(response, problem.y, problem.variance(), problem.known) * problem.weights()).sum()
+    problem = probed.problem
+    predicted = _ApplyOperator.apply(x, problem.operator)  # type: ignore[no-untyped-call]
+    change = _ApplyOperator.apply(perturbed_x - x, problem.operator)  # type: ignore[no-untyped-call]
+    response = Response(predicted[None], probed.probe * change / PERTURBATION)
+    # The probe has the noise's variance already, so the divergence needs no other factor than the mask.
+    risks = risk(response, problem.y, problem.variance(), covariance=problem.valid)
+    return (risks * problem.weights()).sum()
 
 
 def total_variation(x: Tensor) -> Tensor:
-    """Summed over the planes of (part, ..., y, x)."""
-    down, across = x.diff(dim=-2)[..., :-1], x.diff(dim=-1)[..., :-1, :]
-    return ((down.square() + across.square()).sum(0) + TV_SMOOTHING).sqrt().sum()
+    """Return the isotropic total variation of (component, ..., y, x), summed over its planes."""
+    down = x.diff(dim=-2)[..., :-1]
+    across = x.diff(dim=-1)[..., :-1, :]
+    squared_gradient = (down.square() + across.square()).sum(0)
+    return (squared_gradient + TV_SMOOTHING).sqrt().sum()

@@ -1,4 +1,7 @@
-"""What reconstructing a stack is, whatever measured it."""
+"""The interface of a job that reconstructs a stack, and what its two kinds, deconvolution and k-space, share.
+
+Long work is a task: a generator that yields events, such as progress, and returns its result.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -18,59 +21,110 @@ from napari_esure.io.inputs import as_stack
 from napari_esure.io.writing import load_into_memory
 from napari_esure.networks.devices import choose_device
 from napari_esure.reconstruction.solver import Solver
-from napari_esure.results.restoration import with_record
+from napari_esure.results.record import with_record
 from napari_esure.settings import ReconstructionSettings
 
 
 class Reconstruction:
-    """A kind of job checks on creation that it suits the stack."""
+    """A job that reconstructs one stack.
+
+    A subclass checks in its constructor that it suits the stack, and defines `prepare` and `write`.
+
+    Parameters
+    ----------
+    stack : Stack
+        The measurements.
+    settings : ReconstructionSettings
+        What the user asked for.
+    files : sequence of Path
+        The files of any PSF, bead or mask. They count as inputs, so the result cannot overwrite them.
+
+    Attributes
+    ----------
+    solvers : list of Solver
+        Those that `write` has used so far. They tell how many iterations and training steps were taken.
+    """
 
     def __init__(self, stack: Stack, settings: ReconstructionSettings, files: Sequence[Path]) -> None:
-        self.stack, self.settings = stack.derived(stack.data, *files), settings
+        self.stack = stack.derived(stack.data, *files)
+        self.settings = settings
         self.device = choose_device(settings.device)
-        self.solvers: list[Solver] = []  # that have adapted so far
+        self.solvers: list[Solver] = []
 
     def prepare(self) -> Task[Stack]:
-        """The result, which is solved as a whole when it is stored or read."""
+        """Measure the noise, and return a lazy result. That is solved as a whole when it is stored or first read."""
         raise NotImplementedError
 
     def write(self, target: Writable) -> Task[None]:
+        """Solve the whole stack into an array of the result's shape. `prepare` must have run."""
         raise NotImplementedError
 
     def psf(self) -> Stack:
+        """Return the point spread function that the job uses."""
         raise InputError("k-space has no PSF to save.")
 
     def preview(self, key: Sequence[slice]) -> tuple[Array, tuple[int, ...]] | None:
-        """Of what is being solved, the plane that is nearest to a key, and the index at which it begins."""
+        """Return the plane of the solution in progress that is nearest to `key`, or None if there is none.
+
+        It comes with the index in the result at which it begins.
+        """
         return None
 
-    def _result(self, like: Stack, dtype: np.dtype[Any], job: str, **facts: Any) -> Stack:
-        solved = functools.cache(lambda: run_task(load_into_memory(result)))
-        data = LazyArray(like.shape, dtype, lambda key: solved().read(key), self.write)
+    def _make_lazy_result(self, like: Stack, dtype: np.dtype[Any], job: str, **facts: Any) -> Stack:
+        """Return a stack with the shape and metadata of `like`, which `write` fills. `facts` go into its record."""
+
+        @functools.cache
+        def solve_once() -> Stack:
+            return run_task(load_into_memory(result))
+
+        data = LazyArray(like.shape, dtype, lambda key: solve_once().read(key), self.write)
         result = with_record(like.derived(data), job, self.settings, **facts)
         return result
 
-    def _solved_axes(self, kernel: Array) -> str:
+    def _find_solved_axes(self, kernel: Array) -> str:
+        """Return the axes along which a PSF or a mask acts: "YX" or "ZYX"."""
         if kernel.ndim == 3 and "Z" not in self.stack.axes:
             raise InputError(f"A 3D PSF or mask needs a Z axis, and {self.stack.name} has {self.stack.axes}.")
         return "ZYX"[-kernel.ndim :]
 
 
-def read_kernels(given: Any, like: Stack, count: int = 1) -> tuple[list[Array], Stack | None]:
-    """A PSF, bead or mask as ZYX or YX, for all of `count` channels or for each; and the stack that held it.
+def read_kernels(given: Any, like: Stack, channel_count: int = 1) -> tuple[list[Array], Stack | None]:
+    """Read a PSF, the image of a bead, or a mask.
 
-    A bare array is in that order, or in the image's own.
+    Parameters
+    ----------
+    given : path, Stack, xarray or array
+        A bare array is taken as ZYX or YX, unless it has the shape of `like`, whose axes it then has too.
+    like : Stack
+        The stack that is to be reconstructed.
+    channel_count : int
+        How many channels the kernels are for.
+
+    Returns
+    -------
+    kernels : list of ndarray
+        One for all channels, or one for each; as (z, y, x) or (y, x).
+    source : Stack or None
+        The stack that held them, or None for a bare array that was taken as it is.
     """
     is_bare = not isinstance(given, str | PathLike | Stack) and not hasattr(given, "coords")
     if is_bare and (np.ndim(given) < 3 or np.shape(given) != like.shape):
         return [np.asarray(given)], None
+
     stack = as_stack(given)
-    stack = stack.with_axes(like.axes) if stack.guessed and stack.shape == like.shape else stack
-    channels = "" if stack.guessed else "".join(axis for axis in "CS" if axis in stack.axes)
-    if (found := int(np.prod([stack.size(axis) for axis in channels]))) not in (1, count):
-        wanted = f"one, or one for each of the image's {count}" if count > 1 else "one"
-        raise InputError(f"{stack.name} has {found} channels ({stack.axes}), but a PSF or a mask has {wanted}.")
-    values = stack.read((slice(None),) * len(stack.axes)).transpose(order_ending_in(f"YX{channels}", stack.axes))
-    plane = len(stack.axes) - len(channels) - 2
-    shape = *(size for size in values.shape[:plane] if size > 1), *values.shape[plane : plane + 2], found
-    return [*np.moveaxis(values.reshape(shape), -1, 0)], stack
+    if stack.guessed and stack.shape == like.shape:
+        stack = stack.with_axes(like.axes)
+    # An axis that is only guessed to hold channels is taken for Z.
+    channel_axes = "" if stack.guessed else "".join(axis for axis in "CS" if axis in stack.axes)
+    kernel_count = int(np.prod([stack.size(axis) for axis in channel_axes]))
+    if kernel_count not in (1, channel_count):
+        wanted = f"one, or one for each of the image's {channel_count}" if channel_count > 1 else "one"
+        raise InputError(f"{stack.name} has {kernel_count} channels ({stack.axes}), but a PSF or a mask has {wanted}.")
+
+    values = stack.read((slice(None),) * len(stack.axes))
+    values = values.transpose(order_ending_in(f"YX{channel_axes}", stack.axes))
+    y_axis = len(stack.axes) - len(channel_axes) - 2
+    depth_shape = [size for size in values.shape[:y_axis] if size > 1]
+    plane_shape = values.shape[y_axis : y_axis + 2]
+    values = values.reshape(*depth_shape, *plane_shape, kernel_count)
+    return list(np.moveaxis(values, -1, 0)), stack

@@ -1,4 +1,8 @@
-"""Linear measurements. The solver works on parts: real tensors whose first axis is a value's components."""
+"""The linear operator A of an inverse problem y = Ax + noise: as users give it, and as the solver uses it.
+
+The solver works on real tensors whose first axis holds the components of each value. A real value has one component,
+and a complex value has two.
+"""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,61 +15,91 @@ from napari_esure.data.array_types import Array
 
 
 class Operator(Protocol):
-    """Maps an image to its measurements, on NumPy arrays; `adjoint` is the conjugate transpose of `forward`."""
+    """A linear map from an image to its measurements, on NumPy arrays."""
 
-    def forward(self, x: Array, /) -> Array: ...
-    def adjoint(self, y: Array, /) -> Array: ...
+    def forward(self, x: Array, /) -> Array:
+        """Return the measurements of an image, without noise."""
+
+    def adjoint(self, y: Array, /) -> Array:
+        """Apply the conjugate transpose of `forward` to measurements."""
 
 
 class Linear:
-    """An operator on parts. Unless it overrides `coverage`, its norm is at most 1."""
+    """A linear operator on tensors of (component, ...).
 
-    has_gaps = True  # which only rounds of denoising can fill, however long it is fitted
-    iterations_a_round: int  # 0 if rounds do not suit it
+    A subclass defines `forward` and `adjoint`. Its norm must be at most 1, unless it overrides `coverage` too.
+
+    Attributes
+    ----------
+    has_gaps : bool
+        Whether a part of the image is not measured at all, as in undersampled k-space. No number of iterations
+        recovers that, so the solver must fill it in by rounds of fitting and denoising (plug-and-play).
+    iterations_per_round : int
+        How many iterations fit the measurements between two denoisings; 0 if rounds do not suit the operator.
+    """
+
+    has_gaps = True
+    iterations_per_round: int
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return Ax."""
         raise NotImplementedError
 
     def adjoint(self, y: Tensor) -> Tensor:
+        """Return Aᵀy."""
         raise NotImplementedError
 
-    def start(self, y: Tensor) -> Tensor:
+    def initial_guess(self, y: Tensor) -> Tensor:
+        """Return the image from which the iterations start."""
         return self.adjoint(y)
 
-    def coverage(self, known: Tensor) -> Tensor | float:
-        """A diagonal that bounds AᵀA from above, so that its inverse is a safe step."""
+    def coverage(self, valid: Tensor) -> Tensor | float:
+        """Return how strongly the `valid` measurements see each pixel.
+
+        This is a diagonal that bounds AᵀA from above, so its inverse is a safe step size.
+        """
         return 1.0
 
-    def smoothed(self, width: float) -> "Linear":
-        """The same, after a Gaussian blur of this σ in pixels, which `smooth` applies."""
+    def with_smoothing(self, sigma: float) -> "Linear":
+        """Return the operator AG, where G is a Gaussian blur of this σ in pixels, or A if it cannot smooth."""
         return self
 
     def smooth(self, x: Tensor) -> Tensor:
+        """Apply the G of `with_smoothing`, which turns a solution for AG into one for A."""
         return x
 
-    def image(self, x: Tensor, y: Tensor, known: Tensor, floor: float) -> Tensor:
-        """What is delivered of a solution."""
+    def to_result(self, x: Tensor, y: Tensor, valid: Tensor, lower_bound: float) -> Tensor:
+        """Return the image that the user gets for a solution `x`. The other arguments are those of its `Problem`."""
         return x
 
 
 @dataclass(frozen=True)
-class OnArrays(Linear):
+class NumpyOperator(Linear):
+    """An `Operator` on NumPy arrays, wrapped for the solver and divided by its `norm`."""
+
     operator: Operator
-    iterations_a_round: int
+    iterations_per_round: int
     norm: float = 1.0
 
     def forward(self, x: Tensor) -> Tensor:
-        return to_parts(self.operator.forward(from_parts(x))).to(x.device) / self.norm
+        measurements = self.operator.forward(from_components(x))
+        return to_components(measurements).to(x.device) / self.norm
 
     def adjoint(self, y: Tensor) -> Tensor:
-        return to_parts(self.operator.adjoint(from_parts(y))).to(y.device) / self.norm
+        image = self.operator.adjoint(from_components(y))
+        return to_components(image).to(y.device) / self.norm
 
 
-def to_parts(values: Array) -> Tensor:
-    parts = np.stack([values.real, values.imag]) if np.iscomplexobj(values) else np.asarray(values)[None]
-    return torch.from_numpy(np.array(parts, np.float32, order="C"))
+def to_components(values: Array) -> Tensor:
+    """Return a real or complex array as a float32 tensor of (component, ...)."""
+    components = np.stack([values.real, values.imag]) if np.iscomplexobj(values) else np.asarray(values)[None]
+    return torch.from_numpy(np.array(components, np.float32, order="C"))
 
 
-def from_parts(parts: Tensor) -> Array:
-    values = parts.detach().cpu().numpy()
-    return np.asarray(values[0] + 1j * values[1] if len(values) == 2 else values[0])
+def from_components(components: Tensor) -> Array:
+    """Return a tensor of (component, ...) as a real or complex array."""
+    values = components.detach().cpu().numpy()
+    if len(values) == 2:
+        real, imaginary = values
+        return np.asarray(real + 1j * imaginary)
+    return np.asarray(values[0])

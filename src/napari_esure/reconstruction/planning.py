@@ -1,4 +1,10 @@
-"""How far to iterate, and how hard to denoise on the way."""
+"""Plans for the solver of inverse problems: how long it iterates, and how strongly it denoises on the way.
+
+There are two kinds. A plain `Plan` is plug-and-play half-quadratic splitting: several rounds, each of which fits the
+measurements and then denoises the image. An `EarlyStoppingPlan` is a single round, which for a blur is Richardson-Lucy
+deconvolution that is stopped early. Its iteration and its smoothing are chosen here, on a few samples of the data, by
+GSURE. That is an estimate of the error, or risk, which needs no clean image.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,103 +17,173 @@ from napari_esure.networks.orientations import ORIENTATIONS
 from napari_esure.reconstruction.gsure import gsure
 from napari_esure.reconstruction.problem import ProbedProblem, Problem
 
-# All of these are empirical choices, and σ is in units of the noise.
-# For rounds: their number, the last one's σ, and the steps that train it.
-ROUNDS, LAST_SIGMA, STEPS = 8, 0.85, 100
-# Measurements that were denoised already leave little for the last denoising to do, or to learn.
-SIGMA_IF_DENOISED, STEPS_IF_DENOISED = 0.4, 20
-BRIGHT_PHOTONS = 100  # in the darkest pixel, for its noise to pass for Gaussian
-SMOOTHINGS = 0.0, 0.56, 0.7, 0.87, 1.1, 1.35, 1.7  # pixels; each is a quarter more than the last
-# The risk is checked whenever the iterations have grown by a factor. They end after so many checks without a gain.
-CHECK_GROWTH, PATIENCE, MAX_ITERATIONS = 1.25, 2, 400
-# A gain counts if it is a share of the misfit that is left: the first, rising to the second where that is as large as
-# the noise. Under a PSF that is a little wrong, small gains would go on for ever while the image begins to ring.
-MIN_GAINS = 0.03, 0.1
+# All of these values are empirical. A denoising strength is the σ that the denoiser is told, as a multiple of the σ of
+# the measurements.
+
+# Plug-and-play rounds.
+ROUND_COUNT = 8  # over which the strength falls geometrically; more take longer
+LAST_ROUND_STRENGTH = 0.85  # more gives a smoother result, and less a noisier one
+ROUNDS_TRAINING_STEPS = 100  # that adapt the last denoising to the data, by default
+MIN_PHOTONS_FOR_ROUNDS = 100  # in the darkest pixel, for its noise to pass for Gaussian
+
+# Early stopping. It fits measurements that were denoised already, which leaves little for its denoising to do or learn.
+EARLY_STOPPING_STRENGTH = 0.4
+EARLY_STOPPING_TRAINING_STEPS = 20
+SMOOTHING_SIGMAS = (0.0, 0.56, 0.7, 0.87, 1.1, 1.35, 1.7)  # pixels; tried in turn, in steps of about a quarter
+CHECK_GROWTH = 1.25  # the risk is checked whenever the iterations have grown by this factor, since checks cost time
+STOPPING_PATIENCE = 2  # checks in a row without an improvement, after which the search ends
+MAX_ITERATIONS = 400  # bounds the time if the risk keeps falling
+
+# A fall in the risk counts as an improvement only if it exceeds a fraction of the χ² that is left. Under a PSF that is
+# a little wrong, small improvements would go on for ever while the image begins to ring.
+MIN_IMPROVEMENT_OF_CLOSE_FIT = 0.03  # the fraction where χ² is near 0
+MIN_IMPROVEMENT_OF_POOR_FIT = 0.1  # the fraction where χ² is as large as that of the noise, or larger
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Each round fits for some iterations, and then denoises with one of the sigmas."""
+    """Rounds that each fit the measurements and then denoise the image.
+
+    Attributes
+    ----------
+    iterations : int
+        How many iterations fit the measurements in each round.
+    strengths : tuple of float
+        For each round, the σ that the denoiser is told, as a multiple of the σ of the measurements.
+    training_steps : int
+        How many steps train the last denoising, unless the user sets that.
+    passes : int
+        How many flips and transposes of the last denoising are averaged.
+    """
 
     iterations: int
-    sigmas: tuple[float, ...]
-    steps: int
+    strengths: tuple[float, ...]
+    training_steps: int
     passes: int
 
-    def applied(self, problem: Problem) -> Problem:
+    def adjust(self, problem: Problem) -> Problem:
+        """Return the problem as this plan solves it. Rounds fit the raw measurements, and not a denoised copy."""
         return replace(problem, target=problem.y)
 
     def __str__(self) -> str:
-        return f"{len(self.sigmas)} rounds of {self.iterations} iteration{'s' * (self.iterations > 1)}"
+        return f"{len(self.strengths)} rounds of {_describe_iterations(self.iterations)}"
 
 
 @dataclass(frozen=True)
 class EarlyStoppingPlan(Plan):
-    """One round, which fits the denoised measurements, and is stopped before it amplifies what is left of the noise."""
+    """One round, which fits the denoised measurements, and is stopped before it amplifies what is left of the noise.
 
-    sigmas: tuple[float, ...] = (SIGMA_IF_DENOISED,)
-    steps: int = STEPS_IF_DENOISED
+    Attributes
+    ----------
+    smoothing : float
+        The image is sought as a Gaussian blur, of this σ in pixels, of one that keeps to the lower bound.
+    """
+
+    strengths: tuple[float, ...] = (EARLY_STOPPING_STRENGTH,)
+    training_steps: int = EARLY_STOPPING_TRAINING_STEPS
     passes: int = 1
-    smoothing: float = 0.0  # the image is a Gaussian blur of this σ, of one that is above the floor
+    smoothing: float = 0.0
 
-    def applied(self, problem: Problem) -> Problem:
-        return problem.smoothed(self.smoothing)
+    def adjust(self, problem: Problem) -> Problem:
+        return problem.with_smoothing(self.smoothing)
 
     def __str__(self) -> str:
-        smoothing = f", smoothed by {self.smoothing:g} pixels" * bool(self.smoothing)
-        return f"{self.iterations} iteration{'s' * (self.iterations > 1)}{smoothing}"
+        text = _describe_iterations(self.iterations)
+        if self.smoothing:
+            text += f", smoothed by {self.smoothing:g} pixels"
+        return text
 
 
-def candidates(trials: Sequence[ProbedProblem], iterations: int | None) -> Task[list[Plan]]:
-    """Only rounds fill gaps. A blur may have some too, as motion does, so where it can, GSURE chooses between both."""
-    operator = trials[0].problem.operator
-    strongest = max(float(trial.problem.operator.adjoint(trial.problem.y).std()) for trial in trials)
-    sigmas = tuple(np.geomspace(max(strongest, LAST_SIGMA), LAST_SIGMA, ROUNDS).tolist())
-    rounds = Plan(iterations or operator.iterations_a_round, sigmas, STEPS, ORIENTATIONS)
+def propose_plans(samples: Sequence[ProbedProblem], iterations: int | None) -> Task[list[Plan]]:
+    """Return the plans that may suit some samples of the data, for the solver to compare by GSURE.
+
+    Only rounds can fill in what an operator does not measure. A blur gets early stopping. But it too may lose some
+    frequencies altogether, as motion blur does, so on bright data both plans are proposed. `iterations` is the number
+    that the user has asked for, if any.
+    """
+    operator = samples[0].problem.operator
+    rounds = _plan_rounds(samples, iterations or operator.iterations_per_round)
     if operator.has_gaps:
         return [rounds]
-    may_suit = operator.iterations_a_round > 0 and not iterations and all(map(_is_bright, trials))
-    return [(yield from _stopped(trials, iterations)), *[rounds] * may_suit]
+    early_stopping = yield from _plan_early_stopping(samples, iterations)
+    if operator.iterations_per_round > 0 and not iterations and all(_is_bright(each.problem) for each in samples):
+        return [early_stopping, rounds]
+    return [early_stopping]
 
 
-def _is_bright(trial: ProbedProblem) -> bool:
-    """On few photons rounds did no better, and their GSURE cannot be trusted."""
-    problem = trial.problem
-    return 1 + problem.gain * float(problem.target.min()) > BRIGHT_PHOTONS * problem.gain**2
+def _plan_rounds(samples: Sequence[ProbedProblem], iterations: int) -> Plan:
+    """Return rounds whose first denoising is as strong as the contrast of the whole image."""
+    contrast = max(float(each.problem.operator.adjoint(each.problem.y).std()) for each in samples)
+    strengths = np.geomspace(max(contrast, LAST_ROUND_STRENGTH), LAST_ROUND_STRENGTH, ROUND_COUNT)
+    return Plan(iterations, tuple(strengths.tolist()), ROUNDS_TRAINING_STEPS, passes=ORIENTATIONS)
 
 
-def _stopped(trials: Sequence[ProbedProblem], iterations: int | None) -> Task[Plan]:
-    """The smoothing grows for as long as that lowers the risk."""
-    least, plan = math.inf, EarlyStoppingPlan(1)
-    for number, smoothing in enumerate(SMOOTHINGS):
-        risk, count = yield from _least_risk(trials, smoothing, iterations, number / len(SMOOTHINGS))
-        if not risk < least:
+def _is_bright(problem: Problem) -> bool:
+    """Return whether every pixel has many photons. With few, rounds gain nothing and their GSURE is unreliable."""
+    darkest_variance = 1 + problem.gain * float(problem.target.min())
+    return darkest_variance > MIN_PHOTONS_FOR_ROUNDS * problem.gain**2
+
+
+def _plan_early_stopping(samples: Sequence[ProbedProblem], iterations: int | None) -> Task[Plan]:
+    """Return the best plan with one round. The smoothing grows for as long as that lowers the risk."""
+    best_risk = math.inf
+    best_plan = EarlyStoppingPlan(iterations=1)
+    for number, smoothing in enumerate(SMOOTHING_SIGMAS):
+        risk, iteration = yield from _find_stopping_iteration(
+            [sample.with_smoothing(smoothing) for sample in samples],
+            fixed_iterations=iterations,
+            progress=number / len(SMOOTHING_SIGMAS),
+        )
+        if not risk < best_risk:  # a risk of NaN ends the search too
             break
-        least, plan = risk, EarlyStoppingPlan(count, smoothing=smoothing)
-    return plan
+        best_risk = risk
+        best_plan = EarlyStoppingPlan(iteration, smoothing=smoothing)
+    return best_plan
 
 
-def _least_risk(
-    trials: Sequence[ProbedProblem], smoothing: float, only: int | None, done: float
+def _find_stopping_iteration(
+    samples: Sequence[ProbedProblem], *, fixed_iterations: int | None, progress: float
 ) -> Task[tuple[float, int]]:
-    """And the iteration that has it."""
-    smooth = [
-        ProbedProblem(each.problem.smoothed(smoothing), each.perturbed.smoothed(smoothing), each.probe)
-        for each in trials
-    ]
-    descents = [zip(each.problem.descent(), each.perturbed.descent(), strict=True) for each in smooth]
-    measured = max(sum(float(each.problem.known.sum()) for each in trials), 1)
-    best, setbacks, next_check = (math.inf, 1), 0, only or 1
-    for iteration, images in zip(range(1, 1 + (only or MAX_ITERATIONS)), zip(*descents, strict=True), strict=False):
-        yield Progress("Choosing where to stop", done)
+    """Iterate until GSURE stops improving, or else for the `fixed_iterations`.
+
+    Returns
+    -------
+    risk : float
+        The lowest GSURE, summed over `samples`.
+    iteration : int
+        The iteration that reached it.
+    """
+    iterators = [zip(sample.problem.iterate(), sample.perturbed.iterate(), strict=True) for sample in samples]
+    measurement_count = max(sum(float(sample.problem.valid.sum()) for sample in samples), 1)
+    best_risk = math.inf
+    best_iteration = 1
+    checks_without_improvement = 0
+    next_check = fixed_iterations or 1
+    for iteration in range(1, 1 + (fixed_iterations or MAX_ITERATIONS)):
+        images = [next(iterator) for iterator in iterators]
+        yield Progress("Choosing where to stop", progress)
         if iteration < next_check:
             continue
-        risk = misfit = 0.0
-        for trial, (x, perturbed) in zip(smooth, images, strict=True):
-            risk, misfit = risk + float(gsure(trial, x, perturbed)), misfit + trial.problem.misfit(x)
-        least_gain = misfit * np.interp(misfit / measured, (0, 1), MIN_GAINS)
-        best, setbacks = ((risk, iteration), 0) if risk < best[0] - least_gain else (best, setbacks + 1)
-        if setbacks >= PATIENCE:
+
+        risk = 0.0
+        chi_squared = 0.0
+        for sample, (x, perturbed_x) in zip(samples, images, strict=True):
+            risk += float(gsure(sample, x, perturbed_x))
+            chi_squared += sample.problem.chi_squared_to_target(x)
+        min_fraction = np.interp(
+            chi_squared / measurement_count, (0, 1), (MIN_IMPROVEMENT_OF_CLOSE_FIT, MIN_IMPROVEMENT_OF_POOR_FIT)
+        )
+        if risk < best_risk - chi_squared * min_fraction:
+            best_risk = risk
+            best_iteration = iteration
+            checks_without_improvement = 0
+        else:
+            checks_without_improvement += 1
+        if checks_without_improvement >= STOPPING_PATIENCE:
             break
         next_check = min(math.ceil(iteration * CHECK_GROWTH), MAX_ITERATIONS)
-    return best
+    return best_risk, best_iteration
+
+
+def _describe_iterations(count: int) -> str:
+    return f"{count} iterations" if count > 1 else f"{count} iteration"

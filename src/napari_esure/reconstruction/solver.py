@@ -1,6 +1,16 @@
-"""Solving y = Ax + w in rounds that fit the measurements and then denoise. GSURE trains the last denoising.
+"""The solver of inverse problems y = Ax + noise, with a denoising network as the prior (plug-and-play).
 
-Several rounds are half-quadratic splitting with a denoiser as the prior (Zhang and others, IEEE TPAMI 2021).
+It works in rounds. Each fits the measurements by `Problem.iterate`, which is accelerated Richardson-Lucy for Poisson
+noise and Landweber for Gaussian noise, and then denoises the image. Several rounds are half-quadratic splitting [1]_:
+each fit is tied to the denoised image of the round before, ever more tightly. A single round is Richardson-Lucy with
+early stopping, and one light denoising.
+
+No clean image is needed. GSURE, an estimate of the error, chooses between those plans, and is the loss that fine-tunes
+the network for the last denoising.
+
+References
+----------
+.. [1] Zhang and others, IEEE Transactions on Pattern Analysis and Machine Intelligence, 2021.
 """
 
 import functools
@@ -20,121 +30,186 @@ from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.poisson_gaussian import PoissonGaussian
 from napari_esure.optimisation.loop import Budget, StepResult, TrainingLoop
 from napari_esure.reconstruction.gsure import gsure, total_variation
-from napari_esure.reconstruction.planning import Plan, candidates
-from napari_esure.reconstruction.problem import Iterated, ProbedProblem, Problem
+from napari_esure.reconstruction.planning import Plan, propose_plans
+from napari_esure.reconstruction.problem import IterationProgress, ProbedProblem, Problem
 from napari_esure.settings import ReconstructionSettings
 
-MAX_VALUES = 2**26  # of measurements that are solved whole; each takes up to 300 bytes
-# The rest are empirical choices. How hard a fit is pulled towards the denoised image, and the weight of total
-# variation; in units of the noise, so they need no tuning to the data.
-COUPLING, TV_WEIGHT = 0.17, 0.02
-LEARNING_RATE = 5e-4  # Muon's
-WARM_UP_STEPS = 5  # over which the learning rate rises
-# For speed, a step restores one window, whose rim is context only; and flips are averaged only under so many values.
-WINDOW_SIDE, RIM, MAX_AVERAGED = 128, 8, 2**21
+MAX_SOLVED_VALUES = 2**26  # in a problem that cannot be cut into tiles; each takes up to 300 bytes of memory
+
+# The other values are empirical. The two weights are in units of the noise, so they need no tuning to the data.
+COUPLING = 0.17  # weight of the penalty that ties a fit to the denoised image, at a denoising strength of 1
+MAX_AVERAGED_VALUES = 2**21  # in an image whose last denoising is averaged over flips; a larger one would be slow
+
+# Training of the last denoising.
+TV_WEIGHT = 0.02  # of total variation beside GSURE in the loss; more gives a smoother result
+LEARNING_RATE = 5e-4  # of the Muon optimiser
+WARM_UP_STEPS = 5  # over which the learning rate rises from 0
+TRAINING_WINDOW_SIDE = 128  # pixels; for speed, a step denoises only one window of one plane
+TRAINING_WINDOW_RIM = 8  # pixels at each edge of that window, which the network sees but whose result is not used
 
 
-class _Attempt(NamedTuple):
-    trial: ProbedProblem
-    starts: list[Tensor]  # of the last denoising, for its two problems
+class _SolvedSample(NamedTuple):
+    """A sample of the data, solved by one plan with the network as it was before training.
+
+    Attributes
+    ----------
+    sample : ProbedProblem
+        The problem and its perturbed copy.
+    fitted, perturbed_fitted : Tensor
+        Their images just before the last denoising.
+    image : Tensor
+        The problem's image after the last denoising.
+    risk : float
+        The GSURE of that image.
+    """
+
+    sample: ProbedProblem
+    fitted: Tensor
+    perturbed_fitted: Tensor
     image: Tensor
     risk: float
 
 
 class Solver:
-    """It adapts to some trials, and then solves any number of problems like theirs, all in the same way."""
+    """A plug-and-play solver that adapts to a few samples, and then solves any number of like problems in one way.
+
+    Attributes
+    ----------
+    plan : Plan
+        The plan that `adapt` chose.
+    sample_images : list of Tensor
+        The solution of each sample, before training.
+    steps : int
+        How many training steps were taken.
+    """
 
     plan: Plan
-    images: list[Tensor]  # of the trials, before training
+    sample_images: list[Tensor]
 
     def __init__(self, settings: ReconstructionSettings) -> None:
-        self.settings, self.steps = settings, 0
+        self.settings = settings
+        self.steps = 0
 
-    def adapt(self, trials: Sequence[ProbedProblem]) -> Task[None]:
-        image = trials[0].problem.operator.start(trials[0].problem.y)
+    def adapt(self, samples: Sequence[ProbedProblem]) -> Task[None]:
+        """Choose the plan with the lowest GSURE on some samples of the data, and train its last denoising on them."""
+        problem = samples[0].problem
+        image = problem.operator.initial_guess(problem.y)
         self._model = starting_model("unet", len(image)).to(image.device)
-        tried = []
-        for plan in (yield from candidates(trials, self.settings.iterations)):
-            attempts = []
-            for trial in trials:
-                attempts.append((yield from self._attempt(trial, plan)))
-            tried.append((plan, attempts))
-        self.plan, attempts = min(tried, key=lambda each: sum(attempt.risk for attempt in each[1]))
-        self.images = [attempt.image for attempt in attempts]
-        yield from self._train(attempts)
+
+        plans = yield from propose_plans(samples, self.settings.iterations)
+        solutions: dict[Plan, list[_SolvedSample]] = {plan: [] for plan in plans}
+        for plan in plans:
+            for sample in samples:
+                solved = yield from self._solve_sample(sample, plan)
+                solutions[plan].append(solved)
+        self.plan = min(plans, key=lambda plan: sum(solved.risk for solved in solutions[plan]))
+        self.sample_images = [solved.image for solved in solutions[self.plan]]
+        yield from self._train(solutions[self.plan])
 
     def solve(self, problem: Problem) -> Task[Tensor]:
-        x = yield from self._approach(problem, self.plan)
-        total, passes = torch.zeros_like(x), self.plan.passes if x.numel() < MAX_AVERAGED else 1
+        """Return the result for a problem, as (component, ..., y, x) in the problem's units. `adapt` must have run."""
+        x = yield from self._run_rounds(problem, self.plan)
+        passes = self.plan.passes if x.numel() < MAX_AVERAGED_VALUES else 1
+        total = torch.zeros_like(x)
         for orientation in range(passes):
-            total += yield from self._denoising(problem, x, self.plan.sigmas[-1], orientation)
-        return problem.image(total.div_(passes))
+            total += yield from self._denoise(problem, x, self.plan.strengths[-1], orientation)
+        return problem.to_result(total.div_(passes))
 
-    def _attempt(self, trial: ProbedProblem, plan: Plan) -> Task[_Attempt]:
-        starts, images = [], []
-        for problem in (trial.problem, trial.perturbed):
-            starts.append((yield from self._approach(problem, plan)))
-            images.append((yield from self._denoising(problem, starts[-1], plan.sigmas[-1])))
-        return _Attempt(trial, starts, images[0], float(gsure(trial, *images)))
+    def _solve_sample(self, sample: ProbedProblem, plan: Plan) -> Task[_SolvedSample]:
+        strength = plan.strengths[-1]
+        fitted = yield from self._run_rounds(sample.problem, plan)
+        image = yield from self._denoise(sample.problem, fitted, strength)
+        perturbed_fitted = yield from self._run_rounds(sample.perturbed, plan)
+        perturbed_image = yield from self._denoise(sample.perturbed, perturbed_fitted, strength)
+        risk = float(gsure(sample, image, perturbed_image))
+        return _SolvedSample(sample, fitted, perturbed_fitted, image, risk)
 
-    def _approach(self, problem: Problem, plan: Plan) -> Task[Tensor]:
-        """All but the last denoising."""
-        prior, smooth = None, plan.applied(problem)
-        for number, sigma in enumerate(plan.sigmas):
-            for iteration, x in enumerate(
-                itertools.islice(smooth.descent(prior, COUPLING / sigma**2), plan.iterations)
-            ):
-                done = (number + iteration / plan.iterations) / len(plan.sigmas)
-                yield Iterated("Reconstructing", done, functools.partial(smooth.image, x))
-            if number < len(plan.sigmas) - 1:
-                prior = yield from self._denoising(problem, x, sigma, number % ORIENTATIONS, done)
-        return smooth.operator.smooth(x)
+    def _run_rounds(self, problem: Problem, plan: Plan) -> Task[Tensor]:
+        """Run a plan up to its last denoising, and return the image that this is to be given."""
+        adjusted = plan.adjust(problem)
+        round_count = len(plan.strengths)
+        prior = None
+        for round_number, strength in enumerate(plan.strengths):
+            images = adjusted.iterate(prior, penalty_weight=COUPLING / strength**2)
+            for iteration in range(plan.iterations):
+                x = next(images)
+                progress = (round_number + iteration / plan.iterations) / round_count
+                yield IterationProgress("Reconstructing", progress, functools.partial(adjusted.to_result, x))
+            del images  # frees the iteration's arrays before the network runs
+            if round_number < round_count - 1:
+                prior = yield from self._denoise(problem, x, strength, round_number % ORIENTATIONS, progress)
+        return adjusted.operator.smooth(x)
 
-    def _denoising(self, problem: Problem, x: Tensor, sigma: float, turn: int = 0, done: float = 1) -> Task[Tensor]:
+    def _denoise(
+        self, problem: Problem, x: Tensor, strength: float, orientation: int = 0, progress: float = 1
+    ) -> Task[Tensor]:
+        """Denoise an image plane by plane."""
         denoised = torch.empty_like(x)
         for index in np.ndindex(x.shape[1:-2]):
-            yield Progress("Reconstructing", done)
+            yield Progress("Reconstructing", progress)
             with torch.no_grad():
-                denoised[:, *index] = self._denoised(problem, x[:, *index], sigma, turn)
+                denoised[:, *index] = self._denoise_plane(problem, x[:, *index], strength, orientation)
         return denoised
 
-    def _denoised(self, problem: Problem, plane: Tensor, sigma: float, turn: int) -> Tensor:
-        """As if it had white noise, `sigma` times as strong as the measurements'."""
-        noise = BatchNoise.from_models([[PoissonGaussian(0.0, 1.0, gain=problem.gain * sigma)] * len(plane)]).to(
-            plane.device
-        )
-        stages = Stages(self._model, (turn,), follows_phase=self._model.follows_phase)
-        return stages(plane[None] / sigma, noise)[0] * sigma
+    def _denoise_plane(self, problem: Problem, plane: Tensor, strength: float, orientation: int) -> Tensor:
+        """Denoise (component, y, x) as if it had white noise, `strength` times as strong as the measurements have."""
+        noise_model = PoissonGaussian(0.0, 1.0, gain=problem.gain * strength)
+        noise = BatchNoise.from_models([[noise_model] * len(plane)]).to(plane.device)
+        stages = Stages(self._model, (orientation,), follows_phase=self._model.follows_phase)
+        return stages(plane[None] / strength, noise)[0] * strength
 
-    def _train(self, attempts: Sequence[_Attempt]) -> Task[None]:
-        """Train the last denoising, by GSURE and total variation."""
-        settings = self.settings
-        rng = np.random.default_rng(settings.seed)
-        in_turn = itertools.cycle(attempts)
+    def _train(self, solutions: Sequence[_SolvedSample]) -> Task[None]:
+        """Train the network for the last denoising, on each sample in turn."""
+        rng = np.random.default_rng(self.settings.seed)
+        in_turn = itertools.cycle(solutions)
 
         def compute_loss() -> Tensor:
-            trial, starts, whole, _ = next(in_turn)
-            box, inner = _window(whole.shape, rng)
-            turn = int(rng.integers(ORIENTATIONS))
-            # Only a window is restored anew; the rest of the image keeps its first solution.
-            images = whole.clone(), whole.clone()
-            for image, start in zip(images, starts, strict=True):
-                image[box][inner] = self._denoised(trial.problem, start[box], self.plan.sigmas[-1], turn)[inner]
-            window = images[0][box]
-            loss = gsure(trial, *images) + settings.regulariser * TV_WEIGHT * total_variation(window)
-            return loss / window.numel()
+            return self._compute_loss(next(in_turn), rng)
 
-        budget = Budget.from_settings(settings, self.plan.steps)
+        budget = Budget.from_settings(self.settings, self.plan.training_steps)
         loop = TrainingLoop(StepResult(self._model, compute_loss), budget, LEARNING_RATE, WARM_UP_STEPS)
         while loop.done < 1:
             loop.take_step()
             self.steps += 1
             yield Progress("Training", loop.done)
 
+    def _compute_loss(self, solved: _SolvedSample, rng: np.random.Generator) -> Tensor:
+        """Return GSURE plus total variation, after denoising one random window anew.
 
-def _window(shape: Sequence[int], rng: np.random.Generator) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """A part of one plane, and its middle, which has enough around it."""
-    index, lengths = map(int, rng.integers(shape[1:-2] or 1, size=len(shape) - 3)), np.minimum(shape[-2:], WINDOW_SIDE)
-    starts = rng.integers(np.subtract(shape[-2:], lengths) + 1)
-    box = (slice(None), *index, *map(slice, starts.tolist(), (starts + lengths).tolist()))
-    return box, (..., *(slice(RIM, -RIM) if length == WINDOW_SIDE else slice(None) for length in lengths))
+        GSURE needs a whole image, so the rest keeps its solution from before training.
+        """
+        window, interior = _draw_window(solved.image.shape, rng)
+        orientation = int(rng.integers(ORIENTATIONS))
+
+        def denoise_window(fitted: Tensor) -> Tensor:
+            image = solved.image.clone()
+            denoised = self._denoise_plane(solved.sample.problem, fitted[window], self.plan.strengths[-1], orientation)
+            image[window][interior] = denoised[interior]
+            return image
+
+        image = denoise_window(solved.fitted)
+        perturbed_image = denoise_window(solved.perturbed_fitted)
+        in_window = image[window]
+        risk = gsure(solved.sample, image, perturbed_image)
+        penalty = self.settings.regulariser * TV_WEIGHT * total_variation(in_window)
+        return (risk + penalty) / in_window.numel()
+
+
+def _draw_window(shape: Sequence[int], rng: np.random.Generator) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Return the index of a random window in one plane of (component, ..., y, x), and that of its interior within it.
+
+    Along an axis on which the image is shorter than a window, no rim is left out.
+    """
+    grid_shape = shape[1:-2]
+    plane_shape = shape[-2:]
+    plane_index = rng.integers(grid_shape or 1, size=len(grid_shape)).tolist()
+    lengths = np.minimum(plane_shape, TRAINING_WINDOW_SIDE)
+    starts = rng.integers(np.subtract(plane_shape, lengths) + 1)
+
+    window = [slice(None), *plane_index]
+    interior: list[Any] = [...]
+    for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
+        window.append(slice(start, start + length))
+        has_rim = length == TRAINING_WINDOW_SIDE
+        interior.append(slice(TRAINING_WINDOW_RIM, -TRAINING_WINDOW_RIM) if has_rim else slice(None))
+    return tuple(window), tuple(interior)

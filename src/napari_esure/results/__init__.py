@@ -1,1 +1,4 @@
-"""A model at work on a whole stack: the result, its maps, and the outcome that front ends show."""
+"""Apply a model to a whole stack: the result, its maps, and the outcome that front ends show.
+
+Start at `restoration.py`.
+"""

@@ -1,4 +1,4 @@
-"""What a user may ask of a result, whatever the model and the noise are."""
+"""The options that shape a denoised result, whatever the model and the noise are: its passes, strength and type."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -39,8 +39,8 @@ class OutputOptions:
         """Return the type in which to write the result of `stack`, given the type in which it is `computed`."""
         stored = stack.extras.get("dtype", stack.dtype)
         # A despeckled complex image is an intensity, whatever the input's type was.
-        is_alike = (stored.kind == "c") == (computed.kind == "c")
-        return stored if self.same_dtype and is_alike else computed
+        are_both_real_or_complex = (stored.kind == "c") == (computed.kind == "c")
+        return stored if self.same_dtype and are_both_real_or_complex else computed
 
     def as_options(self) -> list[str]:
         """Return the command-line options that ask for the same."""

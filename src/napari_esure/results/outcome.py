@@ -1,4 +1,7 @@
-"""A result with its error and its checks. The script, the widgets and the library all make it here."""
+"""A denoised result together with its estimated error and its verdicts.
+
+The script, the widgets and the library all get theirs from `restore_and_assess`, and only show it.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,45 +15,71 @@ from napari_esure.quality.error import ErrorEstimate
 from napari_esure.quality.verdict import Verdict
 from napari_esure.results.restoration import Restoration
 
-# Writes a result somewhere, and returns what can be read from then on.
+# A function that computes a result into memory or into a file, and returns a stack from which it can be read.
 Store: TypeAlias = Callable[[Restoration], Task[Stack]]
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """A result, and what was measured on it.
+
+    Attributes
+    ----------
+    restoration : Restoration
+        The model and the stack that gave it.
+    result : Stack
+        The denoised stack.
+    assessments : sequence of Assessment
+        The measurements of each channel.
+    is_rounded : bool
+        Whether it was rounded to integers as it was written, which adds to its error.
+    """
+
     restoration: Restoration
     result: Stack
     assessments: Sequence[Assessment]
-    is_rounded: bool = False  # to integers, as it was written
+    is_rounded: bool = False
 
     @property
     def error(self) -> ErrorEstimate | None:
-        """Of all channels together."""
+        """The estimated error of all channels together, if there is one."""
         error = combine_errors(self.assessments, self.restoration.strength)
-        return error and error.rounded(self.is_rounded)
+        if error is not None and self.is_rounded:
+            return error.with_rounding()
+        return error
 
     @property
     def verdicts(self) -> list[Verdict]:
+        """What became of each channel, in words."""
         return [Verdict.from_assessment(each, self.restoration.strength, self.is_rounded) for each in self.assessments]
-
-    def with_strength(self, strength: float) -> "Outcome":
-        """Of one at full strength. The new result is mixed where it is read."""
-        restoration = replace(self.restoration, strength=strength)
-        return replace(self, restoration=restoration, result=restoration.blend_from(self.result))
 
     @property
     def unregistered(self) -> Stack:
         """The result, moving as the input does, so that the two can be compared."""
         return self.restoration.unregistered().result() if self.restoration.is_registered else self.result
 
+    def with_strength(self, strength: float) -> "Outcome":
+        """Return this outcome, which must be at full strength, with some of the input mixed back in.
+
+        The new result is lazy, and the network does not run again.
+        """
+        restoration = replace(self.restoration, strength=strength)
+        return replace(self, restoration=restoration, result=restoration.blend_from(self.result))
+
     def residual(self) -> Stack:
+        """Return what was removed from the input, as a lazy stack."""
         return self.restoration.residual(self.unregistered)
 
 
 def restore_and_assess(
     restoration: Restoration, store: Store = Restoration.compute, effort: float = 1.0
 ) -> Task[Outcome]:
-    """Make a result and assess it. With an `effort` of 0 its error is not estimated, and the network runs no more."""
+    """Compute a result by `store`, which by default holds it in memory, and assess it.
+
+    `effort` is the fraction of a whole error estimate that is made. With 0 there is none, and a result that is in
+    memory needs no further pass of the network.
+    """
     result = yield from store(restoration)
-    assessments = yield from restoration.assess(None if isinstance(result.data, LazyArray) else result, effort)
+    in_memory = None if isinstance(result.data, LazyArray) else result
+    assessments = yield from restoration.assess(in_memory, effort)
     return Outcome(restoration, result, assessments)

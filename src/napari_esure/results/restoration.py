@@ -1,4 +1,8 @@
-"""A model at work on one stack."""
+"""Apply a trained model to one stack, and get the result, its residual and its error map.
+
+Each of those can be a lazy stack, whose pixels are computed where they are read. `write` and `compute` restore the
+whole stack at once, which is quicker. The package `inference` does the work on the pixels.
+"""
 
 import functools
 import json
@@ -7,9 +11,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -37,94 +40,135 @@ from napari_esure.networks.model_header import Description
 from napari_esure.networks.optimism import NO_OPTIMISM, Optimism
 from napari_esure.networks.orientations import ORIENTATIONS
 from napari_esure.quality.assessment import Assessment, assess
-from napari_esure.quality.sure import local_error
-from napari_esure.settings import Checked, as_options
+from napari_esure.quality.error_map import local_error
+from napari_esure.results.record import with_record
 
-PIXEL_PASSES = 20_000_000  # the most work that averaging over flips may add up to: some 10 s on two cores
+PIXEL_PASSES = 20_000_000  # pixels times passes, the most work that averaging over flips may take: 10 s on two cores
+CACHED_PREDICTORS = 3  # of a lazy stack: enough for red, green and blue; each keeps the planes that it read last
+
+# A function that yields one box of some planes of a channel, each plane in the layout in which the stack stores it.
+_ComputePlanes: TypeAlias = Callable[[Predictor, Sequence[Index], Box], Iterable[Array]]
 
 
 def choose_passes(pixels: int) -> int:
-    """The passes after the first gain some hundredths of a dB, so they are for small jobs."""
-    return min(2 ** int(math.log2(max(PIXEL_PASSES // pixels, 1))), ORIENTATIONS)
+    """Return how many flips and transposes to average for a job of this size, as a power of 2.
+
+    The passes after the first gain only some hundredths of a dB, so they are for small jobs.
+    """
+    affordable = max(PIXEL_PASSES // pixels, 1)
+    return min(2 ** int(math.log2(affordable)), ORIENTATIONS)
 
 
 @dataclass(frozen=True)
 class Restoration:
-    """Nothing is computed until a part of it is asked for."""
+    """A model that is ready to restore one stack. Nothing is computed until it is asked for.
+
+    Attributes
+    ----------
+    model : Model
+        The network.
+    description : Description
+        How it was trained.
+    analyses : sequence of ChannelAnalysis
+        The channels of the stack, with their noise. A channel whose noise differs between planes has several.
+    passes : int
+        How many flips and transposes are averaged.
+    optimism : Optimism
+        How much too low the estimated error reads, if the model was trained on this stack.
+    inputs : tuple of Path
+        The files that the result depends on, besides the stack's own. It may not overwrite them.
+    strength : float
+        The result is ``strength * restored + (1 - strength) * input``.
+    saved_model : SavedModel or None
+        The model's file, if it has one.
+    batch_pixels : int
+        The pixels of all files of the batch, if the stack is one of a batch.
+    """
 
     model: Model
     description: Description
     analyses: Sequence[ChannelAnalysis]
     passes: int
     optimism: Optimism = NO_OPTIMISM
-    inputs: tuple[Path, ...] = ()  # besides the stack's own
+    inputs: tuple[Path, ...] = ()
     strength: float = 1.0
     saved_model: SavedModel | None = None
-    batch_pixels: int = 0  # of all the files that its stack is one of
+    batch_pixels: int = 0
 
     @property
     def stack(self) -> Stack:
+        """The input."""
         return self.analyses[0].channel.stack
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type in which the result is computed."""
         return np.result_type(*(analysis.channel.result_dtype for analysis in self.analyses))
 
     @property
     def job(self) -> str:
+        """What is done to the stack, as a word for messages, such as "denoised"."""
         return " and ".join(dict.fromkeys(analysis.channel.encoding.job for analysis in self.analyses))
 
     @property
     def is_registered(self) -> bool:
+        """Whether the motion between frames is removed from the result."""
         return any(analysis.is_registered for analysis in self.analyses)
 
     def unregistered(self) -> "Restoration":
+        """Return the same restoration, but with a result that moves as the input does."""
         return replace(self, analyses=[replace(analysis, is_registered=False) for analysis in self.analyses])
 
     def write_shifts(self, output: Output) -> Task[None]:
-        """If a sample of the frames showed no motion, all are looked at now."""
-        channels, motion = [*{s.channel.place: s.channel for s in self.analyses}.values()], self.analyses[0].motion
+        """Write the shift of each frame as a table.
+
+        The analysis looks for motion in only a sample of the frames. If it found none, all are looked at now.
+        """
+        by_position = {analysis.channel.place: analysis.channel for analysis in self.analyses}
+        channels = list(by_position.values())
+        motion = self.analyses[0].motion
         if motion is None:
-            axis, still = (
-                axis_for_shifts(self.stack, self.description.settings.repeats),
-                np.zeros((*replace(channels[0], part=None).grid, 2)),
-            )
-            motion = (yield from find_motion(channels, axis, thoroughly=True)) or Motion(axis, still)
+            axis = axis_for_shifts(self.stack, self.description.settings.repeats)
+            motion = yield from find_motion(channels, axis, thoroughly=True)
+            if motion is None:
+                whole_grid = replace(channels[0], part=None).grid
+                motion = Motion(axis, np.zeros((*whole_grid, 2)))
         write_shifts(output, motion, channels[0].grid_axes)
 
-    def predictors(self, with_residual: bool = False) -> list[Predictor]:
-        """Return one for each channel."""
-        return [self._predictor(analysis, with_residual) for analysis in self.analyses]
+    def make_predictors(self, with_residual: bool = False) -> list[Predictor]:
+        """Return the model, set up for each of the analyses."""
+        return [self._make_predictor(analysis, with_residual) for analysis in self.analyses]
 
     def write(self, result: Writable, residual: Writable | None = None) -> Task[None]:
         """Restore the stack into an array of its shape. Any residual is made in the same pass."""
-        return write_together([(self, result, residual)])
+        return write_together([Destination(self, result, residual)])
 
     def compute(self) -> Task[Stack]:
         """Return the result in memory."""
         data = np.empty(self.stack.shape, self.dtype)
         yield from self.write(data)
-        return self.result_in(data)
+        return self.to_result(data)
 
-    def result_in(self, data: Sliceable) -> Stack:
+    def to_result(self, data: Sliceable) -> Stack:
         """Return the result's pixels with the input's axes and calibration, and the record of how they were made."""
         return self._with_record(self.stack.derived(data, *self.inputs))
 
     def assess(self, result: Stack | None = None, effort: float = 1.0) -> Task[list[Assessment]]:
-        """Look over a sample of the result; see `assessment.assess`."""
-        is_plain = not self.is_registered and self.strength == 1
-        work = assess(self.predictors(), self.optimism, result if is_plain else None, effort)
-        return map_steps(work, one_blas_thread()(next))
+        """Estimate the error and check the residual, on a sample; `quality.assessment.assess` has the parameters."""
+        # The assessment is of the network's own output, so a result that is shifted or blended cannot stand in for it.
+        is_network_output = not self.is_registered and self.strength == 1
+        task = assess(self.make_predictors(), self.optimism, result if is_network_output else None, effort)
+        return map_steps(task, one_blas_thread()(next))
 
     def result(self) -> Stack:
         """Return the result, which is computed where it is read."""
-        return self.result_in(self._lazy(restore_planes, self.dtype, self.write))
+        return self.to_result(self._make_lazy_array(restore_planes, self.dtype, self.write))
 
     def blend_from(self, full: Stack) -> Stack:
-        """Return the result, given that at full strength, so that no network runs."""
+        """Return the result at this strength as a lazy blend of the input and the `full` result. No network runs."""
         if self.strength == 1:
             return full
-        original = replace(self, strength=0.0)._lazy(restore_planes, self.dtype)
+        original = replace(self, strength=0.0)._make_lazy_array(restore_planes, self.dtype)
         data = LazyArray(full.shape, full.dtype, lambda key: blend(full.read(key), original[key], self.strength))
         record = json.loads(full.extras["record"]) | {"strength": float(self.strength)}
         return replace(full, data=data, extras={**full.extras, "record": json.dumps(record)})
@@ -134,14 +178,14 @@ class Restoration:
 
         def compute(predictor: Predictor, indices: Sequence[Index], box: Box) -> Iterator[Array]:
             channel = predictor.analysis.channel
-            held = predictor.output_stage.needed_for(box)
+            source_box = predictor.output_stage.needed_for(box)  # from which registration takes its pixels
             for index in indices:  # one at a time, so that a plane's probes do not depend on what is read with it
-                planes = channel.inspect_planes([index], held)
-                errors = np.where(np.isnan(planes.values), np.nan, local_error(predictor, [index], held))
-                (plane,) = predictor.output_stage.register(errors, planes.invalid[:, None], [index], held, box)
+                planes = channel.inspect_planes([index], source_box)
+                errors = np.where(np.isnan(planes.values), np.nan, local_error(predictor, [index], source_box))
+                (plane,) = predictor.output_stage.register(errors, planes.invalid[:, None], [index], source_box, box)
                 yield np.abs(channel.as_stored(plane))
 
-        return self._unlike_the_input(self._lazy(compute, np.finfo(self.dtype).dtype))
+        return self._to_map(self._make_lazy_array(compute, np.finfo(self.dtype).dtype))
 
     def residual(self, result: Stack) -> Stack:
         """Return the input less its result; for despeckled data, divided by it."""
@@ -153,13 +197,16 @@ class Restoration:
                 restored = read_result(channel, result, index, box)
                 yield channel.as_stored(channel.encoding.residual(noisy, restored))
 
-        return self._unlike_the_input(self._lazy(compute, self.dtype))
+        return self._to_map(self._make_lazy_array(compute, self.dtype))
 
-    def _predictor(self, analysis: ChannelAnalysis, with_residual: bool = False) -> Predictor:
+    def _make_predictor(self, analysis: ChannelAnalysis, with_residual: bool = False) -> Predictor:
         return Predictor(self.model, analysis, self.passes, self.strength, with_residual, self.batch_pixels)
 
-    def _unlike_the_input(self, data: Sliceable) -> Stack:
-        """Return a stack of other figures for the same pixels. A mark such as 0 is an ordinary value of those."""
+    def _to_map(self, data: Sliceable) -> Stack:
+        """Return a stack of some other quantity at the input's pixels.
+
+        The input's no-data value, such as 0, may be an ordinary value of that quantity, so NaN takes its place.
+        """
         stack = self.stack.derived(data, *self.inputs)
         return replace(stack, extras={**stack.extras, "nodata": math.nan}) if "nodata" in stack.extras else stack
 
@@ -182,76 +229,89 @@ class Restoration:
 
     @functools.cached_property
     def _model_sha256(self) -> str:
-        """A model that has no file yet is known by the checksum of the file that saving it would give."""
+        """The checksum of the model's file, or of the file that saving it would give."""
         if self.saved_model is not None:
             return self.saved_model.sha256
         return model_file.sha256_of(model_file.encode(self.model, self.description))
 
-    def _lazy(
-        self,
-        compute: Callable[[Predictor, Sequence[Index], Box], Iterable[Array]],
-        dtype: np.dtype[Any],
-        write: Callable[[Writable], Task[None]] | None = None,
+    def _make_lazy_array(
+        self, compute: _ComputePlanes, dtype: np.dtype[Any], write: Callable[[Writable], Task[None]] | None = None
     ) -> LazyArray:
-        """Return an array that `compute` gives the planes of, and that `write` stores more quickly as a whole."""
+        """Return an array of the stack's shape, whose planes `compute` gives when they are read.
 
-        @functools.lru_cache(3)  # for red, green and blue; each keeps the planes that it read last
-        def predictor(number: int) -> Predictor:
-            return self._predictor(self.analyses[number])
+        `write` is a quicker way to store all of it, if there is one.
+        """
 
-        def part(number: int, indices: Sequence[Index], box: Box) -> Iterable[Array]:
-            return compute(predictor(number), indices, box)
+        @functools.lru_cache(CACHED_PREDICTORS)
+        def get_predictor(number: int) -> Predictor:
+            return self._make_predictor(self.analyses[number])
+
+        def compute_planes(number: int, indices: Sequence[Index], box: Box) -> Iterable[Array]:
+            return compute(get_predictor(number), indices, box)
 
         def write_by_parts(target: Writable) -> Task[None]:
             for number, analysis in enumerate(self.analyses):
-                for each in predictor(number).parts():
+                for part in get_predictor(number).parts():
                     yield Progress("Writing", number / len(self.analyses))
-                    for index, plane in zip(each.indices, part(number, each.indices, each.box), strict=True):
-                        target[analysis.channel.key(index, each.box)] = plane
+                    planes = compute_planes(number, part.indices, part.box)
+                    for index, plane in zip(part.indices, planes, strict=True):
+                        target[analysis.channel.key(index, part.box)] = plane
             _copy_alpha(self.stack, target)
 
         def fill(target: Writable) -> Task[None]:
-            return map_steps((write or write_by_parts)(target), default_torch_state()(next))
+            task = write_by_parts(target) if write is None else write(target)
+            return map_steps(task, default_torch_state()(next))
 
         channels = [analysis.channel for analysis in self.analyses]
-        read = default_torch_state()(make_plane_reader(channels, part, dtype, along=self.analyses[0].context.axis))
-        return LazyArray(self.stack.shape, dtype, read, fill)
+        read = make_plane_reader(channels, compute_planes, dtype, along=self.analyses[0].context.axis)
+        # Whoever reads the array may have changed torch's modes, such as autocast, for work of their own.
+        return LazyArray(self.stack.shape, dtype, default_torch_state()(read), fill)
 
 
-def write_together(jobs: Sequence[tuple[Restoration, Writable, Writable | None]]) -> Task[None]:
-    """Restore several stacks, each into its result and any residual. Small ones share the device's batches."""
-    targets = {
-        predictor: (result, residual)
-        for restoration, result, residual in jobs
-        for predictor in restoration.predictors(with_residual=residual is not None)
+class Destination(NamedTuple):
+    """A restoration, and the arrays into which its result and any residual are to be written."""
+
+    restoration: Restoration
+    result: Writable
+    residual: Writable | None = None
+
+
+def write_together(destinations: Sequence[Destination]) -> Task[None]:
+    """Restore several stacks in one go, so that small ones share the device's batches."""
+    by_predictor = {
+        predictor: destination
+        for destination in destinations
+        for predictor in destination.restoration.make_predictors(with_residual=destination.residual is not None)
     }
-    total = sum(predictor.analysis.channel.pixels for predictor in targets)
-    pixels = 0
-    outliers: Counter[Predictor] = Counter()
+    total_pixels = sum(predictor.analysis.channel.pixels for predictor in by_predictor)
+    done_pixels = 0
+    outlier_counts: Counter[Predictor] = Counter()
     yield Progress("Restoring", 0)
-    with closing(restore(list(targets))) as parts:
-        for restored in parts:
-            if restored is None:  # it begins again
-                pixels = 0
-                outliers.clear()
+    with closing(restore(list(by_predictor))) as restored_parts:
+        for restored in restored_parts:
+            if restored is None:  # memory ran out, and the work begins again with smaller blocks
+                done_pixels = 0
+                outlier_counts.clear()
                 continue
-            part, delivered = restored
-            result, residual = targets[part.predictor]
-            store(part, delivered.result, result)
-            if residual is not None and delivered.residual is not None:
-                store(part, delivered.residual, residual)
-            outliers[part.predictor] += int(delivered.outliers)
-            pixels += len(part.indices) * math.prod(box_shape(part.box))
-            yield Progress("Restoring", pixels / total)
-    for predictor, count in (+outliers).items():
-        yield _tell_outliers(predictor.analysis, count)
-    for restoration, *arrays in jobs:
-        for array in arrays:
-            if array is not None:
-                _copy_alpha(restoration.stack, array)
+            part, output = restored
+            destination = by_predictor[part.predictor]
+            store(part, output.result, destination.result)
+            if destination.residual is not None and output.residual is not None:
+                store(part, output.residual, destination.residual)
+            outlier_counts[part.predictor] += int(output.outliers)
+            done_pixels += len(part.indices) * math.prod(box_shape(part.box))
+            yield Progress("Restoring", done_pixels / total_pixels)
+
+    for predictor, count in outlier_counts.items():
+        if count > 0:
+            yield _describe_outliers(predictor.analysis, count)
+    for restoration, result, residual in destinations:
+        _copy_alpha(restoration.stack, result)
+        if residual is not None:
+            _copy_alpha(restoration.stack, residual)
 
 
-def _tell_outliers(analysis: ChannelAnalysis, count: int) -> Notice:
+def _describe_outliers(analysis: ChannelAnalysis, count: int) -> Notice:
     fate = "kept" if analysis.keeps_outliers else "filled from their surroundings (--keep-outliers leaves them)"
     pixels = "pixel" if count == 1 else "pixels"
     return Notice(f"{analysis.title}: {count} hot, dead or struck {pixels}, {fate}.")
@@ -262,13 +322,6 @@ def _copy_alpha(stack: Stack, target: Writable) -> None:
         alpha.copy_to(target)
 
 
-def with_record(result: Stack, job: str, settings: Checked, **facts: Any) -> Stack:
-    """How it was made, for its file's header."""
-    record = {"software": f"napari-esure {version('napari-esure')}", "source": result.name, "job": job}
-    record |= {"options": " ".join(as_options(settings)), **facts}
-    return replace(result, extras={**result.extras, "record": json.dumps(record)})
-
-
 def read_result(channel: Channel, result: Stack, index: Index, box: Box) -> Array:
-    """A part of a result, in the terms in which `channel` reads the input."""
+    """Read one box of one plane of a result, in the same way as `channel` reads its input."""
     return channel.in_stack(result).read(index, box)

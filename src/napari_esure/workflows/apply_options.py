@@ -1,9 +1,11 @@
-"""How the results of a run are made and written."""
+"""The options with which a run applies a model to its files, and the writing of one result under them."""
 
+import functools
 import math
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,19 +20,33 @@ from napari_esure.io import writing
 from napari_esure.io.guard import Output
 from napari_esure.io.inputs import Region
 from napari_esure.io.reading import open_stack
-from napari_esure.quality.verdict import MIN_COUNTS
+from napari_esure.quality.verdict import MIN_SIGMA_FOR_INTEGERS
 from napari_esure.results.options import OutputOptions
 from napari_esure.results.outcome import Outcome, restore_and_assess
 from napari_esure.results.restoration import Restoration
 from napari_esure.settings import NoiseSettings, as_options, option_words
-from napari_esure.workflows.journal import contents
+from napari_esure.workflows.journal import hash_inputs
 
-MAX_KEPT = 30_000_000  # values, 120 MB; a result this small is kept, so that it is computed only once
+MAX_KEPT = 30_000_000  # values (120 MB) of a result that stays in memory, so that assessing it computes nothing again
 
 
 @dataclass(frozen=True)
 class ApplyOptions:
-    """`as_in_training` treats second exposures and repeats as the model's training did, as `denoise` does."""
+    """How a model is applied to each file of a run.
+
+    Attributes
+    ----------
+    noise : NoiseSettings
+        What the user has said about the noise.
+    calibration : CalibrationImages
+        The files of any images that calibrate the noise, such as dark frames.
+    noise_region : Region or None
+        A part of the image in which the noise is to be measured.
+    output : OutputOptions
+        The passes, the strength and the type of the result.
+    as_in_training : bool
+        Whether second exposures and repeats are treated as the model's training treated them. `denoise` sets this.
+    """
 
     noise: NoiseSettings = field(default_factory=NoiseSettings)
     calibration: CalibrationImages[Path] = field(default_factory=CalibrationImages)
@@ -40,21 +56,24 @@ class ApplyOptions:
 
     @property
     def inputs(self) -> tuple[Path, ...]:
+        """All files of the calibration images."""
         return tuple(file for path in self.calibration.given().values() for file in open_stack(path).files)
 
-    def calibration_options(self) -> list[str]:
+    def calibration_as_options(self) -> list[str]:
         """Return the command-line options that calibrate the noise, with checksums in place of their files."""
-        checksums = self.calibration.map(lambda path: contents(open_stack(path).files))
+        checksums = self.calibration.map(lambda path: hash_inputs(open_stack(path).files))
         return option_words({**checksums.given(), "noise_region": self.noise_region})
 
-    def options(self) -> list[str]:
-        """Return the command-line options that give it."""
-        return [*as_options(self.noise), *self.calibration_options(), *self.output.as_options()]
+    def as_options(self) -> list[str]:
+        """Return the command-line options that ask for the same."""
+        return [*as_options(self.noise), *self.calibration_as_options(), *self.output.as_options()]
 
     def open_calibration(self, stack: Stack) -> Calibration:
+        """Open the calibration images for a stack, and cut any noise region out of it."""
         return self.calibration.open_for(stack, self.noise_region)
 
     def prepare(self, denoiser: Denoiser, stack: Stack, pair: Stack | None = None) -> Task[Restoration]:
+        """Analyse the noise of a stack, which may have a second exposure, and set the model up for it."""
         auxiliary = AuxiliaryInputs(calibration=self.open_calibration(stack))
         if self.as_in_training:
             settings = denoiser.description.settings
@@ -69,31 +88,50 @@ class ApplyOptions:
         effort: float = 1.0,
         computed: Array | None = None,
     ) -> Task[Outcome]:
-        """Write a result and any residual, and assess it at some `effort`. Its pixels may be `computed` already."""
+        """Write a result and any residual, and assess it.
+
+        Parameters
+        ----------
+        restoration : Restoration
+            The model, set up for the input.
+        output, residual : Output
+            The files to write.
+        effort : float
+            The fraction of a whole error estimate that is made on this result.
+        computed : ndarray, optional
+            The result's pixels, if they have been computed already.
+        """
         dtype = self.output.choose_dtype(restoration.stack, restoration.dtype)
-        if dtype.kind in "iu" and any(0 < analysis.noise[0].sigma < MIN_COUNTS for analysis in restoration.analyses):
-            text = f"with noise of under {MIN_COUNTS} counts, rounding to integers spoils the result. Use float32."
-            yield Notice(f"{output.path.name}: {text}", True)
+        is_rounded = dtype.kind in "iu"
+        has_faint_noise = any(0 < each.noise[0].sigma < MIN_SIGMA_FOR_INTEGERS for each in restoration.analyses)
+        if is_rounded and has_faint_noise:
+            yield Notice(
+                f"{output.path.name}: with noise of under {MIN_SIGMA_FOR_INTEGERS} counts, "
+                "rounding to integers spoils the result. Use float32.",
+                warning=True,
+            )
+        store = functools.partial(_write_files, output=output, residual=residual, dtype=dtype, computed=computed)
+        outcome = yield from restore_and_assess(restoration, store, effort)
+        return replace(outcome, is_rounded=is_rounded)
 
-        def store(_: Restoration) -> Task[Stack]:
-            result = restoration.result()
-            kept = computed
-            with ExitStack() as files:
-                removed = None
-                if residual is not None:
-                    removed = files.enter_context(
-                        writing.create_output(residual, restoration.residual(result), result.dtype)
-                    )
-                if kept is None and math.prod(result.shape) > MAX_KEPT:
-                    yield from restoration.write(
-                        files.enter_context(writing.create_output(output, result, dtype)), removed
-                    )
-                    return result
-                if kept is None:
-                    kept = np.empty(result.shape, result.dtype)
-                    yield from restoration.write(kept, removed)
-                result = replace(result, data=kept)
-                yield from writing.save_stack(output, result, dtype)
-                return result
 
-        return replace((yield from restore_and_assess(restoration, store, effort)), is_rounded=dtype.kind in "iu")
+def _write_files(
+    restoration: Restoration, output: Output, residual: Output | None, dtype: np.dtype[Any], computed: Array | None
+) -> Task[Stack]:
+    """Write a result and any residual in one pass. Return the result: in memory if it is small, and else lazy."""
+    result = restoration.result()
+    with ExitStack() as files:
+        residual_target = None
+        if residual is not None:
+            like_residual = restoration.residual(result)
+            residual_target = files.enter_context(writing.create_output(residual, like_residual, result.dtype))
+        if computed is None and math.prod(result.shape) > MAX_KEPT:
+            result_target = files.enter_context(writing.create_output(output, result, dtype))
+            yield from restoration.write(result_target, residual_target)
+            return result
+        if computed is None:
+            computed = np.empty(result.shape, result.dtype)
+            yield from restoration.write(computed, residual_target)
+        result = replace(result, data=computed)
+        yield from writing.save_stack(output, result, dtype)
+        return result

@@ -1,11 +1,15 @@
-"""Restoring on a Dask cluster whose workers see the same files as this process."""
+"""Apply a model on a Dask cluster whose workers see the same files as this process.
+
+A batch is shared out file by file. One large image is shared out by the chunks of its OME-Zarr result. Dask's tasks
+hold paths and not pixels, and write the same thing however often they run, so a worker may be lost.
+"""
 
 import functools
 import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,117 +29,188 @@ from napari_esure.io.guard import Guard, Output, remove_abandoned
 from napari_esure.results.restoration import Restoration
 from napari_esure.workflows.apply_options import ApplyOptions
 from napari_esure.workflows.folder import Folder
-from napari_esure.workflows.recipe import BatchItem, Recipe, Written
+from napari_esure.workflows.recipe import BatchItem, Recipe, WrittenResult
 from napari_esure.workflows.sources import ReadOptions
 
-PLANES_A_TASK = 16  # a judgement; or as many as a context holds, so that no task does more reading than restoring
+MIN_PLANES_PER_TASK = 16  # a judgement; fewer share the work out more evenly, but each task has its overhead
+CONNECTION_TIMEOUT = 10  # seconds to wait for the scheduler
+
+
+@dataclass(frozen=True)
+class _ModelFile:
+    """Where a worker finds the model, the fingerprint that it must have, and the device to load it on."""
+
+    path: Path
+    fingerprint: str
+    device: str
+
+
+@dataclass(frozen=True)
+class _ZarrJob:
+    """What all tasks share when one image, `source`, is restored into the OME-Zarr folder `output`."""
+
+    model: _ModelFile
+    source: Path
+    read_options: ReadOptions
+    output: Path
+    dtype: np.dtype[Any]
+    passes: int
+    strength: float
 
 
 class Cluster:
-    """Tasks hold paths, not pixels, and write the same thing however often they run, so a worker may be lost."""
+    """A Dask scheduler, and the model that its workers are to apply.
+
+    Parameters
+    ----------
+    address : str
+        The scheduler's address.
+    model : Path
+        The model's file.
+    fingerprint : str
+        That of the model, by which a worker notices that the file has been replaced.
+    device : str
+        The device that each worker uses.
+    """
 
     def __init__(self, address: str, model: Path, fingerprint: str, device: str) -> None:
         self.address = address
-        self._model = model.resolve(), fingerprint, device
+        self._model = _ModelFile(model.resolve(), fingerprint, device)
+
+    def restore_folder(self, folder: Folder, denoiser: Denoiser) -> Task[None]:
+        """Restore the files of a batch, each as one task. Failures are named at the end."""
+        recipe = _with_absolute_paths(folder.make_recipe(denoiser))
+        files: dict[Any, Path] = {}  # by their futures
+
+        def collect(future: Any) -> Task[None]:
+            error = future.exception()
+            if error is not None:
+                folder.note_failure(files[future], error)
+                return
+            written, notices = future.result()
+            folder.written.append(written)
+            yield from notices
+
+        with self._connect() as client:
+            for item in folder.items:
+                future = client.submit(_restore_file, self._model, recipe, folder.guard.overwrite, item, pure=False)
+                files[future] = item.file
+            yield from _wait_for(client, list(files), collect)
+        remove_abandoned(folder.path)  # a lost worker may have left a temporary file
+        yield from folder.conclude()
+
+    def restore_zarr(
+        self, restoration: Restoration, output: Output, read_options: ReadOptions, apply_options: ApplyOptions
+    ) -> Task[None]:
+        """Restore one image into an OME-Zarr, whose chunks the workers write side by side."""
+        result = restoration.result()
+        if output.path.suffix.lower() != ".zarr" or list_alpha_channels(result):
+            raise InputError("One image is spread over a cluster only into an .ome.zarr, and only without alpha.")
+        dtype = apply_options.output.choose_dtype(result, result.dtype)
+        with (
+            output.whole_or_absent() as temporary,
+            registry.module("ome_zarr").create(temporary, result, dtype, result.extras["record"]),
+            self._connect() as client,
+        ):
+            job = _ZarrJob(
+                model=self._model,
+                source=restoration.stack.files[0],
+                read_options=read_options,
+                output=temporary.resolve(),
+                dtype=dtype,
+                passes=restoration.passes,
+                strength=restoration.strength,
+            )
+            futures = []
+            for analysis in restoration.analyses:
+                # The analysis is sent only once, since its corrections may be as large as a plane.
+                sent = client.submit(pickle.loads, pickle.dumps(_without_pixels(analysis)), pure=False)
+                for indices, box in _divide_into_tasks(analysis):
+                    futures.append(client.submit(_restore_chunks, job, sent, indices, box, pure=False))
+            yield from _wait_for(client, futures, _raise_failure)
 
     @contextmanager
-    def _client(self) -> Iterator[Any]:
+    def _connect(self) -> Iterator[Any]:
         try:
-            client = import_optional("distributed").Client(self.address, timeout=10, set_as_default=False)
+            distributed = import_optional("distributed")
+            client = distributed.Client(self.address, timeout=CONNECTION_TIMEOUT, set_as_default=False)
         except (OSError, ValueError) as error:
             raise InputError(f"No Dask scheduler answers at {self.address} ({error}).") from error
         with client:
             yield client
 
-    def restore_folder(self, folder: Folder, denoiser: Denoiser) -> Task[None]:
-        recipe = folder.recipe(denoiser)
-        how = replace(recipe.how, calibration=recipe.how.calibration.map(Path.absolute))
-        recipe = replace(recipe, folder=folder.path.absolute(), how=how)
 
-        def collect(future: Any) -> Task[None]:
-            if (error := future.exception()) is not None:
-                return folder.fail(files[future], error)
-            written, notices = future.result()
-            folder.written.append(written)
-            yield from notices
-
-        with self._client() as client:
-            submit = functools.partial(client.submit, _file, self._model, recipe, folder.guard.overwrite, pure=False)
-            files = {submit(task): task.file for task in folder.tasks}
-            yield from _awaiting(client, [*files], collect)
-        remove_abandoned(folder.path)
-        yield from folder.conclude()
-
-    def restore_zarr(
-        self, restoration: Restoration, output: Output, reading: ReadOptions, how: ApplyOptions
-    ) -> Task[None]:
-        stack, source = restoration.result(), restoration.stack.files[0]
-        if output.path.suffix.lower() != ".zarr" or list_alpha_channels(stack):
-            raise InputError("One image is spread over a cluster only into an .ome.zarr, and only without alpha.")
-        dtype = how.output.choose_dtype(stack, stack.dtype)
-        placeholder = Stack(np.broadcast_to(0, (1, 1)), "YX")  # workers open the input themselves
-        with (
-            output.whole_or_absent() as temporary,
-            registry.module("ome_zarr").create(temporary, stack, dtype, stack.extras["record"]),
-            self._client() as client,
-        ):
-            files = source, reading, temporary.resolve(), dtype
-            delivery = restoration.passes, restoration.strength
-            submit = functools.partial(client.submit, _chunks, self._model, files, delivery, pure=False)
-            tasks = []
-            for analysis in restoration.analyses:  # sent once, since its corrections may be as large as a plane
-                detached = replace(analysis, channel=replace(analysis.channel, stack=placeholder), second_exposure=None)
-                sent = client.submit(pickle.loads, pickle.dumps(detached), pure=False)
-                tasks += [submit(sent, indices, box) for indices, box in _shares(analysis)]
-            yield from _awaiting(client, tasks, _raise_failure)
+def _with_absolute_paths(recipe: Recipe) -> Recipe:
+    """Return a recipe that serves a worker whose working directory is another."""
+    options = replace(recipe.apply_options, calibration=recipe.apply_options.calibration.map(Path.absolute))
+    return replace(recipe, folder=recipe.folder.absolute(), apply_options=options)
 
 
-def _awaiting(client: Any, futures: Sequence[Any], collect: Callable[[Any], Iterable[Event]]) -> Task[None]:
-    for count, future in enumerate(import_optional("distributed").as_completed(futures, loop=client.loop), 1):
+def _without_pixels(analysis: ChannelAnalysis) -> ChannelAnalysis:
+    """Return an analysis that holds no image, and so can be sent. Each worker opens the input itself."""
+    placeholder = Stack(np.broadcast_to(0, (1, 1)), "YX")
+    return replace(analysis, channel=replace(analysis.channel, stack=placeholder), second_exposure=None)
+
+
+def _wait_for(client: Any, futures: Sequence[Any], collect: Callable[[Any], Iterable[Event]]) -> Task[None]:
+    """Pass each future to `collect` as it finishes, and yield its events and the progress."""
+    finished = import_optional("distributed").as_completed(futures, loop=client.loop)
+    for count, future in enumerate(finished, start=1):
         yield from collect(future)
         yield Progress("Restoring on the cluster", count / len(futures))
 
 
 def _raise_failure(future: Any) -> Iterable[Event]:
-    if (error := future.exception()) is not None:
+    error = future.exception()
+    if error is not None:
         raise InputError(f"A worker failed: {error}") from error
     return ()
 
 
-def _shares(analysis: ChannelAnalysis) -> Iterator[tuple[list[Index], Box]]:
-    """Whole chunks of the output, so that no two workers write the same one."""
-    channel, side = analysis.channel, registry.module("ome_zarr").CHUNK
-    indices, count = (
-        list(analysis.context.in_order(channel.grid)),
-        max(analysis.context.planes_read(channel), PLANES_A_TASK),
-    )
-    rows, columns = ([slice(at, min(at + side, n)) for at in range(0, n, side)] for n in channel.plane_shape)
-    for y, x, start in itertools.product(rows, columns, range(0, len(indices), count)):
-        yield indices[start : start + count], (y, x)
+def _divide_into_tasks(analysis: ChannelAnalysis) -> Iterator[tuple[list[Index], Box]]:
+    """Yield the planes and the box of each task. They are whole chunks of the output, so no two workers share one."""
+    channel = analysis.channel
+    chunk_side = registry.module("ome_zarr").CHUNK
+    indices = list(analysis.context.in_order(channel.grid))
+    # A task reads the planes around its own too. It has at least as many of its own, so that reading does not dominate.
+    planes_per_task = max(analysis.context.planes_read(channel), MIN_PLANES_PER_TASK)
+    height, width = channel.plane_shape
+    row_ranges = [slice(top, min(top + chunk_side, height)) for top in range(0, height, chunk_side)]
+    column_ranges = [slice(left, min(left + chunk_side, width)) for left in range(0, width, chunk_side)]
+    for rows, columns in itertools.product(row_ranges, column_ranges):
+        for start in range(0, len(indices), planes_per_task):
+            yield indices[start : start + planes_per_task], (rows, columns)
 
 
-@functools.lru_cache(1)
-def _loaded(path: Path, fingerprint: str, device: str) -> Denoiser:
-    if (denoiser := Denoiser.load(path, device=device)).fingerprint != fingerprint:
-        raise InputError(f"{path} has been replaced since the run began.")
+# The functions below run on the workers.
+
+
+@functools.lru_cache(maxsize=1)
+def _load_model(model: _ModelFile) -> Denoiser:
+    denoiser = Denoiser.load(model.path, device=model.device)
+    if denoiser.fingerprint != model.fingerprint:
+        raise InputError(f"{model.path} has been replaced since the run began.")
     return denoiser
 
 
-def _file(model: Any, recipe: Recipe, overwrite: bool, task: BatchItem) -> tuple[Written, list[Event]]:
+def _restore_file(
+    model: _ModelFile, recipe: Recipe, overwrite: bool, item: BatchItem
+) -> tuple[WrittenResult, list[Event]]:
+    """Restore one file of a batch, and return its result and the notices for the user."""
     events: list[Event] = []
-    guard = Guard([model[0], *task.inputs, *recipe.how.inputs], overwrite)
-    written = run_task(recipe.follow(_loaded(*model), task, guard), events.append)
+    guard = Guard([model.path, *item.inputs, *recipe.apply_options.inputs], overwrite)
+    written = run_task(recipe.restore(_load_model(model), item, guard), events.append)
     return written, [event for event in events if isinstance(event, Notice)]
 
 
-def _chunks(
-    model: Any, files: Any, delivery: Any, analysis: ChannelAnalysis, indices: Sequence[Index], box: Box
-) -> None:
-    source, reading, output, dtype = files
-    channel = replace(analysis.channel, stack=reading.open(source))
-    predictor = Predictor(_loaded(*model).model, replace(analysis, channel=channel), *delivery)
-    target = writing.CastingWriter(
-        registry.module("ome_zarr").reopen(output, channel.stack), dtype, channel.stack.extras.get("nodata")
-    )
-    for part, delivered in filter(None, restore([predictor], indices, box)):
-        store(part, delivered.result, target)
+def _restore_chunks(job: _ZarrJob, analysis: ChannelAnalysis, indices: Sequence[Index], box: Box) -> None:
+    """Restore one box of some planes into the OME-Zarr."""
+    stack = job.read_options.open(job.source)
+    analysis = replace(analysis, channel=replace(analysis.channel, stack=stack))
+    predictor = Predictor(_load_model(job.model).model, analysis, job.passes, job.strength)
+    zarr_array = registry.module("ome_zarr").reopen(job.output, stack)
+    target = writing.CastingWriter(zarr_array, job.dtype, stack.extras.get("nodata"))
+    for restored in restore([predictor], indices, box):
+        if restored is not None:  # None only says that the work begins again
+            part, output = restored
+            store(part, output.result, target)

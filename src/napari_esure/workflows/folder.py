@@ -1,4 +1,9 @@
-"""Many files into one folder: going on after an interruption, and past a file that fails."""
+"""Process a batch of files into one output folder.
+
+A file that fails does not stop the others: the failures are named at the end. A batch that was interrupted goes on
+where it stopped, since the folder's journal (`journal.py`) records each result and the model. `recipe.py` does the work
+on each file.
+"""
 
 import contextlib
 import functools
@@ -21,16 +26,16 @@ from napari_esure.io.guard import Guard, OutputExistsError, remove_abandoned
 from napari_esure.io.reading import is_folder
 from napari_esure.results.restoration import choose_passes
 from napari_esure.workflows.apply_options import ApplyOptions
-from napari_esure.workflows.journal import Journal, contents, key_of, stamp
-from napari_esure.workflows.recipe import BatchItem, Known, Recipe, Written
-from napari_esure.workflows.small_files import SMALL_PIXELS, Attempt, restore_small_files
-from napari_esure.workflows.sources import ReadOptions, other_members
+from napari_esure.workflows.journal import Journal, hash_inputs, make_key, read_stamp
+from napari_esure.workflows.recipe import BatchItem, Recipe, TrainedFile, WrittenResult
+from napari_esure.workflows.small_files import MAX_SMALL_FILE_PIXELS, FinishedChunk, restore_small_files
+from napari_esure.workflows.sources import ReadOptions, list_other_members
 
-MODEL_NAME = "model.safetensors"
+MODEL_NAME = "model.safetensors"  # of the model that `denoise` keeps in the folder, to go on after an interruption
 
 
-class Opened(NamedTuple):
-    """An image and any second exposure, with the `stamp` that their files had."""
+class OpenedInput(NamedTuple):
+    """An image and any second exposure, with the stamp (sizes and dates) that their files had when they were opened."""
 
     stack: Stack
     pair: Stack | None
@@ -38,73 +43,207 @@ class Opened(NamedTuple):
 
 
 class Folder:
-    """A batch and its output folder, which other runs may be using too."""
+    """A batch and its output folder, which other runs may be using too. `list_inputs` must run first.
 
-    def __init__(self, path: Path, reading: ReadOptions, how: ApplyOptions, guard: Guard) -> None:
-        self.path, self.reading, self.how, self.guard = path, reading, how, guard
+    Parameters
+    ----------
+    path : Path
+        The output folder. It is made if it does not exist.
+    read_options, apply_options
+        How the inputs are read, and how the results are made.
+    guard : Guard
+        It grants each name that is written, and protects the inputs.
+
+    Attributes
+    ----------
+    items : list of BatchItem
+        The images that could be opened.
+    written : list of WrittenResult
+        The results so far.
+    failures : dict
+        The reason for each file that has failed so far.
+    opened : dict
+        The images that were kept open for training, by their files.
+    """
+
+    def __init__(self, path: Path, read_options: ReadOptions, apply_options: ApplyOptions, guard: Guard) -> None:
+        self.path = path
+        self.read_options = read_options
+        self.apply_options = apply_options
+        self.guard = guard
         self.journal = Journal(path)
-        self.tasks: list[BatchItem] = []
-        self.written: list[Written] = []
+        self.items: list[BatchItem] = []
+        self.written: list[WrittenResult] = []
         self.failures: dict[Path, str] = {}
-        self.opened: dict[Path, Opened] = {}
-        self._planned: list[Path] = []
+        self.opened: dict[Path, OpenedInput] = {}
+        self._planned_outputs: list[Path] = []
 
     @property
     def job(self) -> str:
+        """What was done to the files, as a word for messages, such as "denoised"."""
         return " or ".join(sorted({written.job for written in self.written})) or "restored"
 
     @property
     def outputs(self) -> list[Path]:
+        """The files of the results so far."""
         return [written.path for written in self.written]
 
     @property
     def pixels(self) -> int:
-        return sum(task.pixels for task in self.tasks)
+        """The size of all images together."""
+        return sum(item.pixels for item in self.items)
 
     @property
     def passes(self) -> int:
-        return self.how.output.passes or choose_passes(max(self.pixels, 1))
+        """How many flips and transposes are averaged: as many as were asked for, or as the whole batch can afford."""
+        return self.apply_options.output.passes or choose_passes(max(self.pixels, 1))
 
     def list_inputs(
         self,
         files: Sequence[Path],
         pairs: Mapping[Path, Path] = {},
         others: Sequence[Path] = (),
-        keep: Collection[Path] = (),
+        keep_open: Collection[Path] = (),
     ) -> Task[None]:
-        """Learn every input, before anything is written.
+        """Open every input to learn its size and its files, and only then make the output folder.
 
-        `others` are further images that the run reads. The files to `keep` stay in `opened`, for training.
+        Parameters
+        ----------
+        files : sequence of Path
+            The images of the batch.
+        pairs : mapping
+            The second exposure of each that has one.
+        others : sequence of Path
+            Further images that the run reads, and which must not be overwritten.
+        keep_open : collection of Path
+            The files that are to stay in `opened`, for training.
         """
-        names = Counter(file.name.lower() for file in files)
-        if len(names) < len(files):
-            raise InputError(f"Two inputs are named {names.most_common(1)[0][0]}, so their results would collide.")
-        stems = Counter(registry.stem(file).lower() for file in files)
-        covered: set[Path] = set()
+        name_counts = Counter(file.name.lower() for file in files)
+        if len(name_counts) < len(files):
+            [(name, _)] = name_counts.most_common(1)
+            raise InputError(f"Two inputs are named {name}, so their results would collide.")
+
+        stem_counts = Counter(registry.stem(file).lower() for file in files)
+        members: set[Path] = set()  # further files of the images so far
         for number, file in enumerate(files):
             yield Progress("Listing files", number / len(files))
             try:
-                if file.resolve() not in covered:  # by a set of files that is listed already
-                    stack = self.reading.open(file)
-                    covered |= other_members(stack)
-                    second = pairs[file].absolute() if file in pairs else None
-                    pair = self.reading.companion(second, stack)
-                    stem = registry.stem(file) if stems[registry.stem(file).lower()] == 1 else file.name
-                    task = BatchItem(
-                        file.absolute(), second, stem, stack.files + (pair.files if pair else ()), stack.pixels
-                    )
-                    self._planned.append(
-                        self.path / task.name(stack, self.how.output.choose_dtype(stack, np.dtype(np.float32)))
-                    )
-                    self.tasks.append(task)
-                    if file in keep:
-                        self.opened[file] = Opened(stack, pair, stamp(task.inputs))
+                if file.resolve() in members:
+                    continue
+                stack = self.read_options.open(file)
+                members |= list_other_members(stack)
+                stem = registry.stem(file)
+                if stem_counts[stem.lower()] > 1:  # a.czi and a.nd2 cannot both become a.ome.tif
+                    stem = file.name
+                self._add_item(file, stack, pairs.get(file), stem, keep_open=file in keep_open)
             except Exception as error:
-                self.fail(file, error)
-        members = (member for task in self.tasks for member in task.inputs)
-        self._make([*files, *pairs.values(), *others, *members, *self.how.inputs])
+                self.note_failure(file, error)
 
-    def _make(self, images: Sequence[Path]) -> None:
+        item_files = [file for item in self.items for file in item.inputs]
+        self._create([*files, *pairs.values(), *others, *item_files, *self.apply_options.inputs])
+
+    def check_names_are_free(self) -> None:
+        """Raise an InputError if a result could not be written, so that no training is wasted."""
+        for path in self._planned_outputs:
+            if path.exists() and not self.guard.overwrite:
+                raise InputError(
+                    f"{path} exists, from a run with other settings or inputs. "
+                    "Choose another folder, or use --overwrite."
+                )
+
+    def find_earlier_model(self, training_key: str) -> Path | None:
+        """Return a model in the folder that was trained in the same way, on at least one of these inputs as it is now.
+
+        Other files may have come, gone or changed since.
+        """
+        if self.guard.overwrite:
+            return None
+        items = {item.file.name: item for item in self.items}
+        for entry in self.journal.find_all(f"model-{training_key}"):
+            for name, checksum in entry["trained_on"].items():
+                if name in items and hash_inputs(items[name].inputs) == checksum:
+                    return self.path / entry["name"]
+        return None
+
+    def keep_model(self, denoiser: Denoiser, training_key: str, trained_on: Mapping[str, str]) -> Denoiser:
+        """Save the model in the folder, under the first name that is free. That of another batch is never replaced.
+
+        `trained_on` gives the checksum of each training file by its name, for `find_earlier_model`.
+        """
+        own_names = {item.file.name for item in self.items}
+        models_of_others = {
+            entry["name"] for entry in self.journal.find_all("model-") if own_names.isdisjoint(entry["trained_on"])
+        }
+        key = f"model-{training_key}-{make_key(denoiser.fingerprint)}"
+        numbered_names = (MODEL_NAME.replace(".", f".{number}.") for number in itertools.count(2))
+        path = self.path / MODEL_NAME
+        while True:
+            # Another run may take the name at any moment, so it is tried and not only looked at.
+            with contextlib.suppress(OutputExistsError):
+                may_replace = self.guard.overwrite and path.exists() and path.name not in models_of_others
+                output = self.guard.claim(path, overwrite=may_replace)
+                return denoiser.write(self.journal.note_when_written(output, key, {"trained_on": trained_on}))
+            path = self.path / next(numbered_names)
+
+    def make_recipe(self, denoiser: Denoiser) -> Recipe:
+        """Return all that restoring one file of this batch needs, besides the model."""
+        command = "denoise" if self.apply_options.as_in_training else "apply"
+        options = [*self.read_options.as_options(), *self.apply_options.as_options()]
+        key = make_key({"command": command, "model": denoiser.fingerprint, "options": options})
+        output_options = replace(self.apply_options.output, passes=self.passes)
+        apply_options = replace(self.apply_options, output=output_options)
+        return Recipe(self.path, self.read_options, apply_options, key, self.pixels)
+
+    def restore(self, denoiser: Denoiser, trained: Mapping[Path, TrainedFile] = {}) -> Task[None]:
+        """Restore every file whose result is not there yet. `trained` holds what training has learnt of some."""
+        recipe = self.make_recipe(denoiser)
+        if all(item.pixels <= MAX_SMALL_FILE_PIXELS for item in self.items):
+            return self._collect_chunks(restore_small_files(recipe, denoiser, self.items, self.guard, trained))
+
+        def restore_item(item: BatchItem, guard: Guard) -> Task[WrittenResult]:
+            return recipe.restore(denoiser, item, guard, trained.get(item.file))
+
+        return self.process_each(restore_item, "Restoring")
+
+    def process_each(self, process: Callable[[BatchItem, Guard], Task[WrittenResult]], stage: str) -> Task[None]:
+        """Process the files one by one, and name the failures at the end. `stage` labels the progress."""
+        for number, item in enumerate(self.items):
+            yield Progress(stage, number / len(self.items))
+            try:
+                advance = functools.partial(_advance_within_batch, stage, number, len(self.items))
+                written = yield from map_steps(process(item, self.guard), advance)
+                self.written.append(written)
+            except Exception as error:
+                self.note_failure(item.file, error)
+        yield from self.conclude()
+
+    def note_failure(self, file: Path, error: BaseException) -> None:
+        """Keep the reason why a file failed, for `conclude`."""
+        self.failures[file] = str(error) if isinstance(error, InputError | FloatingPointError) else cause(error)
+
+    def conclude(self) -> Task[None]:
+        """Say how many results were there already, and raise an InputError that lists any failures."""
+        earlier_count = sum(written.was_there for written in self.written)
+        if earlier_count:
+            yield Notice(f"{earlier_count} of the results were there already.")
+        if self.failures:
+            listed = "".join(f"\n  {file.name}: {reason}" for file, reason in self.failures.items())
+            raise InputError(f"{len(self.written)} results were written, but {len(self.failures)} failed:{listed}")
+
+    def _add_item(self, file: Path, stack: Stack, pair_file: Path | None, stem: str, *, keep_open: bool) -> None:
+        if pair_file is not None:
+            pair_file = pair_file.absolute()
+        pair = self.read_options.companion(pair_file, stack)
+        inputs = stack.files if pair is None else stack.files + pair.files
+        item = BatchItem(file.absolute(), pair_file, stem, inputs, stack.pixels)
+        dtype = self.apply_options.output.choose_dtype(stack, np.dtype(np.float32))
+        self._planned_outputs.append(self.path / item.choose_name(stack, dtype))
+        self.items.append(item)
+        if keep_open:
+            self.opened[file] = OpenedInput(stack, pair, read_stamp(inputs))
+
+    def _create(self, inputs: Sequence[Path]) -> None:
+        """Make the folder and its journal, after checking that it holds none of the `inputs`."""
         path = self.path
         if registry.format_of(path) and not path.exists():
             raise InputError(
@@ -112,10 +251,11 @@ class Folder:
             )
         if path.exists() and not is_folder(path):
             raise InputError(f"{path} is a file, but several inputs need a folder for their results.")
-        self.guard.protect(images)
+        self.guard.protect(inputs)
         self.guard.check_place(path)
-        folders = {folder for file in images for folder in (file.parent, Path(os.path.realpath(file)).parent)}
-        if path.exists() and any(map(path.samefile, filter(Path.exists, folders))):
+        # An input that is a link lies in two folders.
+        input_folders = {file.parent for file in inputs} | {Path(os.path.realpath(file)).parent for file in inputs}
+        if path.exists() and any(folder.exists() and path.samefile(folder) for folder in input_folders):
             raise InputError(f"{path} holds inputs, and inputs are never replaced. Choose another folder.")
         try:
             self.journal.path.mkdir(parents=True, exist_ok=True)
@@ -123,102 +263,30 @@ class Folder:
             raise InputError(f"{path} cannot be written: {cause(error)}.") from error
         remove_abandoned(path)
 
-    def check_free(self) -> None:
-        """Before training, whose results could otherwise not be written."""
-        for path in self._planned:
-            if path.exists() and not self.guard.overwrite:
-                raise InputError(
-                    f"{path} exists, from a run with other settings or inputs. "
-                    "Choose another folder, or use --overwrite."
-                )
-
-    def earlier_model(self, training: str) -> Path | None:
-        """One from this `training` on some of these inputs. Other files may since have come, gone or changed."""
-        tasks = {task.file.name: task for task in self.tasks}
-        for entry in () if self.guard.overwrite else self.journal.starting_with(f"model-{training}"):
-            if any(
-                name in tasks and contents(tasks[name].inputs) == then for name, then in entry["trained_on"].items()
-            ):
-                return self.path / entry["name"]
-        return None
-
-    def keep_model(self, denoiser: Denoiser, training: str, trained_on: Mapping[str, str]) -> Denoiser:
-        """Save the model under the first name that is no other batch's."""
-        ours = {task.file.name for task in self.tasks}
-        theirs = {
-            entry["name"] for entry in self.journal.starting_with("model-") if ours.isdisjoint(entry["trained_on"])
-        }
-        key = f"model-{training}-{key_of(denoiser.fingerprint)}"
-        numbered = (MODEL_NAME.replace(".", f".{number}.") for number in itertools.count(2))
-        path = self.path / MODEL_NAME
-        while True:
-            with contextlib.suppress(OutputExistsError):
-                output = self.guard.claim(path, self.guard.overwrite and path.exists() and path.name not in theirs)
-                return denoiser.write(self.journal.note_when_written(output, key, {"trained_on": trained_on}))
-            path = self.path / next(numbered)
-
-    def recipe(self, denoiser: Denoiser) -> Recipe:
-        command = "denoise" if self.how.as_in_training else "apply"
-        options = [*self.reading.options(), *self.how.options()]
-        key = key_of({"command": command, "model": denoiser.fingerprint, "options": options})
-        return Recipe(
-            self.path,
-            self.reading,
-            replace(self.how, output=replace(self.how.output, passes=self.passes)),
-            key,
-            self.pixels,
-        )
-
-    def restore(self, denoiser: Denoiser, known: Mapping[Path, Known] = {}) -> Task[None]:
-        """Restore every file that is not there yet."""
-        recipe = self.recipe(denoiser)
-
-        def make(task: BatchItem, guard: Guard) -> Task[Written]:
-            return recipe.follow(denoiser, task, guard, known.get(task.file))
-
-        if all(task.pixels <= SMALL_PIXELS for task in self.tasks):
-            return self._noting(restore_small_files(recipe, denoiser, self.tasks, self.guard, known))
-        return self.complete(make, "Restoring")
-
-    def complete(self, make: Callable[[BatchItem, Guard], Task[Written]], stage: str) -> Task[None]:
-        """Go on past a file that fails, and name the failures at the end."""
-        for number, task in enumerate(self.tasks):
-            yield Progress(stage, number / len(self.tasks))
-            try:
-                as_part = functools.partial(_as_part, stage, number, len(self.tasks))
-                self.written.append((yield from map_steps(make(task, self.guard), as_part)))
-            except Exception as error:
-                self.fail(task.file, error)
-        yield from self.conclude()
-
-    def _noting(self, attempts: Generator[Attempt, None, None]) -> Task[None]:
-        """Take note of lots of files as they are finished, and name the failures at the end."""
-        count = 0
+    def _collect_chunks(self, chunks: Generator[FinishedChunk, None, None]) -> Task[None]:
+        """Take note of chunks of small files as they are finished, and name the failures at the end."""
+        done = 0
         yield Progress("Restoring", 0)
-        with contextlib.closing(attempts):
-            for outcomes, notices in attempts:
-                yield from notices
-                for task, outcome in outcomes.items():
-                    if isinstance(outcome, Exception):
-                        self.fail(task.file, outcome)
+        with contextlib.closing(chunks):
+            for chunk in chunks:
+                yield from chunk.notices
+                for item, result in chunk.results.items():
+                    if isinstance(result, Exception):
+                        self.note_failure(item.file, result)
                     else:
-                        self.written.append(outcome)
-                count += len(outcomes)
-                yield Progress("Restoring", count / len(self.tasks))
+                        self.written.append(result)
+                done += len(chunk.results)
+                yield Progress("Restoring", done / len(self.items))
         yield from self.conclude()
 
-    def fail(self, file: Path, error: BaseException) -> None:
-        self.failures[file] = str(error) if isinstance(error, InputError | FloatingPointError) else cause(error)
 
-    def conclude(self) -> Task[None]:
-        if count := sum(written.was_there for written in self.written):
-            yield Notice(f"{count} of the results were there already.")
-        if self.failures:
-            listed = "".join(f"\n  {file.name}: {why}" for file, why in self.failures.items())
-            raise InputError(f"{len(self.written)} results were written, but {len(self.failures)} failed:{listed}")
+def _advance_within_batch(stage: str, number: int, count: int, task: Task[WrittenResult]) -> Event:
+    """Take a step of the work on file `number` of `count`, and turn its progress into that of the batch.
 
-
-def _as_part(stage: str, number: int, count: int, work: Task[Written]) -> Event:
-    if isinstance(event := next(work), Progress):
-        return Progress(stage, (number + event.fraction * (event.stage == stage)) / count)
-    return event
+    Only the main `stage` moves the bar, so that it does not start again for each of the file's other stages.
+    """
+    event = next(task)
+    if not isinstance(event, Progress):
+        return event
+    fraction_of_file = event.fraction if event.stage == stage else 0.0
+    return Progress(stage, (number + fraction_of_file) / count)

@@ -1,42 +1,55 @@
-"""What a paper needs to say about a run: a paragraph, the settings as they were resolved, and the works to cite."""
+"""Say what a paper needs to say about a denoised result, for the report.
+
+That is a paragraph for its methods section, the works to cite, and the settings as they were resolved.
+"""
 
 from dataclasses import fields
+from typing import NamedTuple
 
 from napari_esure import __version__
+from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.networks.model_header import STARTS
 from napari_esure.results.outcome import Outcome
 from napari_esure.results.restoration import Restoration
 from napari_esure.settings import METHODS, NETWORKS
 from napari_esure.training.method import choose_divergence
 
-# Each is a citation in the text, and its entry.
+
+class Paper(NamedTuple):
+    """A paper, as it is cited in the text and as it is listed among the references."""
+
+    citation: str
+    reference: str
+
+
+# The keys are the names of the training methods and of the networks, and "stein" for the estimate of the error.
 PAPERS = {
-    "esure": (
+    "esure": Paper(
         "Zhussip et al., 2019",
         "Zhussip M, Soltanayev S, Chun SY (2019). Extending Stein's unbiased risk estimator to train deep denoisers "
         "with correlated pairs of noisy images. Advances in Neural Information Processing Systems 32.",
     ),
-    "sure": (
+    "sure": Paper(
         "Soltanayev and Chun, 2018",
         "Soltanayev S, Chun SY (2018). Training deep learning based denoisers without ground truth data. "
         "Advances in Neural Information Processing Systems 31.",
     ),
-    "n2n": (
+    "n2n": Paper(
         "Lehtinen et al., 2018",
         "Lehtinen J, Munkberg J, Hasselgren J, Laine S, Karras T, Aittala M, Aila T (2018). Noise2Noise: learning "
         "image restoration without clean data. Proceedings of the 35th International Conference on Machine Learning.",
     ),
-    "unet": (
+    "unet": Paper(
         "Ronneberger et al., 2015",
         "Ronneberger O, Fischer P, Brox T (2015). U-Net: convolutional networks for biomedical image segmentation. "
         "Medical Image Computing and Computer-Assisted Intervention, 234-241.",
     ),
-    "dncnn": (
+    "dncnn": Paper(
         "Zhang et al., 2017",
         "Zhang K, Zuo W, Chen Y, Meng D, Zhang L (2017). Beyond a Gaussian denoiser: residual learning of deep CNN "
         "for image denoising. IEEE Transactions on Image Processing 26(7), 3142-3155.",
     ),
-    "stein": (
+    "stein": Paper(
         "Stein, 1981",
         "Stein CM (1981). Estimation of the mean of a multivariate normal distribution. "
         "The Annals of Statistics 9(6), 1135-1151.",
@@ -44,58 +57,88 @@ PAPERS = {
 }
 
 
-def methods_paragraph(outcome: Outcome) -> str:
-    restoration, about, network = (
-        outcome.restoration,
-        outcome.restoration.description,
-        outcome.restoration.model.network,
-    )
-    analyses, start = restoration.analyses, f", starting from {STARTS[about.start]}" if about.start else ""
-    noises = "; ".join(", ".join(filter(None, (s.channel.name, str(s.noise[0]), *s.findings))) for s in analyses)
+def compose_methods_paragraph(outcome: Outcome) -> str:
+    """Return a paragraph that says how a result was made, and how large its error is."""
+    restoration = outcome.restoration
+    noise = "; ".join(_describe_noise(analysis) for analysis in restoration.analyses)
     sentences = [
-        f"Images were {analyses[0].channel.encoding.verb} with napari-esure {__version__}.",
-        f"The noise was modelled as follows: {noises}.",
-        f"A {NETWORKS[network]} ({PAPERS[network][0]}) was trained on noisy images alone by {METHODS[about.method]} "
-        f"({PAPERS[about.method][0]}) for {about.steps} steps{start}.",
+        f"Images were {restoration.analyses[0].channel.encoding.verb} with napari-esure {__version__}.",
+        f"The noise was modelled as follows: {noise}.",
+        _describe_training(restoration),
     ]
-    if axes := _context_axes(restoration):
-        sentences.append(f"Each plane was restored with the help of its neighbours along {axes}.")
+    context_axes = _describe_context_axes(restoration)
+    if context_axes:
+        sentences.append(f"Each plane was restored with the help of its neighbours along {context_axes}.")
     if restoration.is_registered:
         sentences.append("Rigid motion was removed.")
     if restoration.passes > 1:
         sentences.append(f"The results of {restoration.passes} flips and transposes were averaged.")
     if restoration.strength < 1:
         sentences.append(f"The final image is {restoration.strength:.0%} that result, and the rest is the original.")
-    if errors := [f"{each.error.value:.2g} ({each.name})" for each in outcome.verdicts if each.error]:
+    errors = [f"{verdict.error.value:.2g} ({verdict.name})" for verdict in outcome.verdicts if verdict.error]
+    if errors:
         sentences.append(
-            f"The remaining root-mean-square error, estimated without a reference ({PAPERS['stein'][0]}), "
+            f"The remaining root-mean-square error, estimated without a reference ({PAPERS['stein'].citation}), "
             f"was about {', '.join(errors)}, in the images' units."
         )
     return " ".join(sentences)
 
 
-def references(restoration: Restoration) -> list[str]:
-    has_error = any(analysis.has_error for analysis in restoration.analyses)
-    cited = [restoration.description.method, restoration.model.network, *["stein"] * has_error]
-    return sorted(PAPERS[name][1] for name in cited)
+def list_references(restoration: Restoration) -> list[str]:
+    """Return the works that the paragraph cites, in alphabetical order."""
+    cited = [restoration.description.method, restoration.model.network]
+    if any(analysis.has_error for analysis in restoration.analyses):
+        cited.append("stein")
+    return sorted(PAPERS[name].reference for name in cited)
 
 
-def settings_used(restoration: Restoration) -> dict[str, object]:
-    """By label. What was left to the program has the value that it chose."""
-    about, analyses = restoration.description, restoration.analyses
-    given = {field.name: getattr(about.settings, field.name) for field in fields(about.settings)}
-    labels = {field.name: field.metadata["label"] for field in fields(about.settings)}
-    chosen = {"method": METHODS[about.method], "network": NETWORKS[restoration.model.network], "device": about.device}
-    chosen |= {"noise": ", ".join(dict.fromkeys(analysis.noise[0].model for analysis in analyses))}
-    chosen |= {"steps": str(about.steps), "time": f"{about.seconds:.0f}", "seed": str(about.settings.seed)}
-    chosen |= {"divergence": choose_divergence(about.method, about.settings).value}
-    if analyses[0].noise[0].traits.describes_intensity:
-        chosen["speckle_scale"] = analyses[0].channel.encoding.name
-    others = {name: value for name, value in given.items() if value != getattr(type(about.settings), name)}
-    used: dict[str, object] = {labels[name]: value for name, value in (others | chosen).items()}
-    used["Neighbouring planes"] = _context_axes(restoration) or "not used"
-    return used | {"Passes": restoration.passes, "Strength": restoration.strength}
+def list_settings(restoration: Restoration) -> dict[str, object]:
+    """Return the settings by their labels: those that the user changed, and those that the program chose."""
+    description = restoration.description
+    settings = description.settings
+    values: dict[str, object] = {}
+    labels = {}
+    for field in fields(settings):
+        labels[field.name] = field.metadata["label"]
+        value = getattr(settings, field.name)
+        default = getattr(type(settings), field.name)
+        if value != default:
+            values[field.name] = value
+
+    values |= {
+        "method": METHODS[description.method],
+        "network": NETWORKS[restoration.model.network],
+        "device": description.device,
+        "noise": ", ".join(dict.fromkeys(analysis.noise[0].model for analysis in restoration.analyses)),
+        "steps": str(description.steps),
+        "time": f"{description.seconds:.0f}",
+        "seed": str(settings.seed),
+        "divergence": choose_divergence(description.method, settings).value,
+    }
+    first_analysis = restoration.analyses[0]
+    if first_analysis.noise[0].traits.describes_intensity:
+        values["speckle_scale"] = first_analysis.channel.encoding.name
+
+    by_label = {labels[name]: value for name, value in values.items()}
+    by_label["Neighbouring planes"] = _describe_context_axes(restoration) or "not used"
+    by_label["Passes"] = restoration.passes
+    by_label["Strength"] = restoration.strength
+    return by_label
 
 
-def _context_axes(restoration: Restoration) -> str:
+def _describe_noise(analysis: ChannelAnalysis) -> str:
+    phrases = [analysis.channel.name, str(analysis.noise[0]), *analysis.findings]
+    return ", ".join(phrase for phrase in phrases if phrase)
+
+
+def _describe_training(restoration: Restoration) -> str:
+    description = restoration.description
+    network = f"{NETWORKS[restoration.model.network]} ({PAPERS[restoration.model.network].citation})"
+    method = f"{METHODS[description.method]} ({PAPERS[description.method].citation})"
+    start = f", starting from {STARTS[description.start]}" if description.start else ""
+    return f"A {network} was trained on noisy images alone by {method} for {description.steps} steps{start}."
+
+
+def _describe_context_axes(restoration: Restoration) -> str:
+    """Name the axes along which the network saw neighbouring planes, or return "" if there were none."""
     return " or ".join(sorted({analysis.context_axis for analysis in restoration.analyses if analysis.context_axis}))

@@ -1,4 +1,7 @@
-"""The files that a run writes for one input: its result, and any others that describe it."""
+"""The files that a run writes for one input: its result, and any others that describe it.
+
+Each name is claimed from a `Guard` before the work begins, so that no input is overwritten and a mistake costs no time.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +22,21 @@ class Outputs:
 
 @dataclass(frozen=True)
 class OutputPaths:
-    """Where the user wants the result, and each extra file. For a batch, `result` is a folder."""
+    """Where the user wants the result, and each extra file.
+
+    Attributes
+    ----------
+    result : Path
+        The denoised image, or for a batch the folder of them.
+    residual : Path or None
+        What was removed from the input.
+    error_map : Path or None
+        The local error of the result.
+    report : Path or None
+        An HTML page about the run.
+    shifts : Path or None
+        A table of the motion of each frame.
+    """
 
     result: Path
     residual: Path | None = None
@@ -29,7 +46,7 @@ class OutputPaths:
 
     @property
     def has_extras(self) -> bool:
-        """Return whether more than the result is wanted."""
+        """Whether more than the result is wanted."""
         return any(path is not None for path in (self.residual, self.error_map, self.report, self.shifts))
 
     def claim(self, guard: Guard) -> Outputs:

@@ -1,4 +1,9 @@
-"""Making the result of one file of a batch, unless the journal shows that it is there."""
+"""Make the result of one file of a batch, unless an earlier run has made it already.
+
+A `Recipe` holds what all files of the batch share. It is small enough to send to the workers of a cluster. It finds
+earlier results in the output folder's journal (`journal.py`), and asks a `Guard` for each new name, so that no input
+and no other result is overwritten.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -17,13 +22,27 @@ from napari_esure.io.guard import Guard, Output, OutputExistsError
 from napari_esure.quality.assessment import Assessment
 from napari_esure.results.restoration import Restoration
 from napari_esure.workflows.apply_options import ApplyOptions
-from napari_esure.workflows.journal import Journal, contents, key_of
+from napari_esure.workflows.journal import Journal, hash_inputs, make_key
 from napari_esure.workflows.sources import ReadOptions
 
 
 @dataclass(frozen=True)
 class BatchItem:
-    """One image of a batch. `inputs` are its files and its second exposure's; `stem` names a TIFF of its result."""
+    """One image of a batch.
+
+    Attributes
+    ----------
+    file : Path
+        The file that opens it.
+    pair : Path or None
+        The file of its second exposure.
+    stem : str
+        The name of its result without a suffix, in case that has to be a TIFF.
+    inputs : tuple of Path
+        All files of the image and of its second exposure.
+    pixels : int
+        Its size.
+    """
 
     file: Path
     pair: Path | None
@@ -31,15 +50,29 @@ class BatchItem:
     inputs: tuple[Path, ...]
     pixels: int
 
-    def name(self, like: Stack, dtype: np.dtype[Any]) -> str:
-        """Return the input's name, if its format can hold the result."""
-        tiffs = [self.stem + suffix for suffix in (".ome.tif", ".tif")]
-        names = [self.file.name, *tiffs[bool(registry.writer_of(self.file)) :]]
+    def choose_name(self, like: Stack, dtype: np.dtype[Any]) -> str:
+        """Return the file name of the result: the input's, if its format can hold the result, and else a TIFF's."""
+        names = [self.file.name]
+        if not registry.writer_of(self.file):  # a format that is only read, such as a microscope maker's
+            names.append(f"{self.stem}.ome.tif")
+        names.append(f"{self.stem}.tif")
         return next(name for name in names if not writing.explain_unsupported(Path(name), like, dtype))
 
 
-class Written(NamedTuple):
-    """A result on disk. It has `assessments` only if it takes part in the estimate of the batch's error."""
+class WrittenResult(NamedTuple):
+    """A result on disk.
+
+    Attributes
+    ----------
+    path : Path
+        Its file.
+    job : str
+        What was done to it, such as "denoised".
+    was_there : bool
+        Whether an earlier run made it.
+    assessments : sequence of Assessment
+        Those of its channels, if it takes part in the estimate of the batch's error.
+    """
 
     path: Path
     job: str
@@ -47,8 +80,18 @@ class Written(NamedTuple):
     assessments: Sequence[Assessment] = ()
 
 
-class Pending(NamedTuple):
-    """A result that is yet to be computed, and written."""
+class PendingResult(NamedTuple):
+    """A result of any kind that is yet to be computed.
+
+    Attributes
+    ----------
+    like, dtype
+        Its shape and metadata, and its type. They decide which formats can hold it.
+    job : str
+        What is done to it, such as "reconstructed".
+    write : callable
+        Computes it into a file.
+    """
 
     like: Stack
     dtype: np.dtype[Any]
@@ -56,84 +99,120 @@ class Pending(NamedTuple):
     write: Callable[[Output], Task[Any]]
 
 
-class Known(NamedTuple):
-    """A file that was trained on, and so is not opened, hashed or surveyed again.
+class TrainedFile(NamedTuple):
+    """What training has learnt of a file, which need not be opened, hashed or analysed again.
 
-    Its `effort` is its share in the estimate of the batch's error.
+    Attributes
+    ----------
+    restoration : Restoration or None
+        The model, ready for the file; None if training's analysis of it does not serve for restoring.
+    checksum : str
+        That of its contents.
+    effort : float
+        The fraction of the batch's error estimate that is made on it.
     """
 
-    restoration: Restoration | None  # None if training's survey of it does not serve for restoring
+    restoration: Restoration | None
     checksum: str
     effort: float = 0.0
 
 
-class Claimed(NamedTuple):
-    """A file whose noise has been measured, and whose result has been granted its name."""
+class PreparedFile(NamedTuple):
+    """A file whose noise has been measured, and whose result has been granted a name."""
 
     restoration: Restoration
     output: Output
-    effort: float
+    effort: float  # the fraction of the batch's error estimate that is made on it
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that the tasks of a batch share. `key` stands for it, and for the model, in the journal."""
+    """All that the files of a batch share.
+
+    Attributes
+    ----------
+    folder : Path
+        Where the results go.
+    read_options, apply_options
+        How the inputs are read, and how the results are made.
+    key : str
+        A checksum of those options and of the model, which stands for them in the journal.
+    pixels : int
+        The size of all files together.
+    """
 
     folder: Path
-    reading: ReadOptions
-    how: ApplyOptions
+    read_options: ReadOptions
+    apply_options: ApplyOptions
     key: str
-    pixels: int = 0  # of all the tasks
+    pixels: int = 0
 
-    def follow(self, denoiser: Denoiser, task: BatchItem, guard: Guard, known: Known | None = None) -> Task[Written]:
-        """Restore one file."""
-        begun = yield from self.begin(denoiser, task, guard, known)
-        return begun if isinstance(begun, Written) else (yield from self.complete(begun))
+    def restore(
+        self, denoiser: Denoiser, item: BatchItem, guard: Guard, trained: TrainedFile | None = None
+    ) -> Task[WrittenResult]:
+        """Restore one file, by `prepare` and `write`."""
+        prepared = yield from self.prepare(denoiser, item, guard, trained)
+        if isinstance(prepared, WrittenResult):
+            return prepared
+        return (yield from self.write(prepared))
 
-    def begin(self, denoiser: Denoiser, task: BatchItem, guard: Guard, known: Known | None) -> Task[Written | Claimed]:
-        """Do all that comes before restoring a file, or find that its result is there."""
-        key = self._key_of(task, contents(task.inputs) if known is None else known.checksum)
-        if written := self._find(key, guard):
+    def prepare(
+        self, denoiser: Denoiser, item: BatchItem, guard: Guard, trained: TrainedFile | None
+    ) -> Task[WrittenResult | PreparedFile]:
+        """Analyse a file and claim the name of its result; or return that result, if it is there already."""
+        key = self._make_key(item, hash_inputs(item.inputs) if trained is None else trained.checksum)
+        written = self._find_written(key, guard)
+        if written is not None:
             return written
-        if known is None or known.restoration is None:
-            stack = self.reading.open(task.file)
-            restoration = yield from self.how.prepare(denoiser, stack, self.reading.companion(task.pair, stack))
+
+        if trained is None or trained.restoration is None:
+            stack = self.read_options.open(item.file)
+            pair = self.read_options.companion(item.pair, stack)
+            restoration = yield from self.apply_options.prepare(denoiser, stack, pair)
         else:
-            restoration = known.restoration
+            restoration = trained.restoration
             for analysis in restoration.analyses:
                 yield from analysis.announce()
-        name = task.name(restoration.stack, self.how.output.choose_dtype(restoration.stack, restoration.dtype))
-        output = self._claim(name, key, restoration.job, guard)
-        return Claimed(replace(restoration, batch_pixels=self.pixels), output, 0.0 if known is None else known.effort)
 
-    def complete(self, claimed: Claimed, computed: Array | None = None) -> Task[Written]:
-        """Write a result, whose pixels may be `computed` already."""
-        restoration, output, effort = claimed
-        outcome = yield from self.how.write_result(restoration, output, effort=effort, computed=computed)
-        return Written(output.path, restoration.job, assessments=outcome.assessments if effort else ())
+        dtype = self.apply_options.output.choose_dtype(restoration.stack, restoration.dtype)
+        output = self._claim(item.choose_name(restoration.stack, dtype), key, restoration.job, guard)
+        effort = 0.0 if trained is None else trained.effort
+        return PreparedFile(replace(restoration, batch_pixels=self.pixels), output, effort)
 
-    def write_custom(self, prepare: Callable[[Stack], Task[Pending]], task: BatchItem, guard: Guard) -> Task[Written]:
-        """Write a result of another kind, such as a reconstruction."""
-        key = self._key_of(task, contents(task.inputs))
-        if written := self._find(key, guard):
+    def write(self, prepared: PreparedFile, computed: Array | None = None) -> Task[WrittenResult]:
+        """Write a result, whose pixels may have been `computed` already."""
+        restoration, output, effort = prepared
+        outcome = yield from self.apply_options.write_result(restoration, output, effort=effort, computed=computed)
+        return WrittenResult(output.path, restoration.job, assessments=outcome.assessments if effort else ())
+
+    def write_custom(
+        self, prepare: Callable[[Stack], Task[PendingResult]], item: BatchItem, guard: Guard
+    ) -> Task[WrittenResult]:
+        """Write a result of another kind, such as a reconstruction, which `prepare` sets up from the input."""
+        key = self._make_key(item, hash_inputs(item.inputs))
+        written = self._find_written(key, guard)
+        if written is not None:
             return written
-        pending = yield from prepare(self.reading.open(task.file))
-        output = self._claim(task.name(pending.like, pending.dtype), key, pending.job, guard)
+        pending = yield from prepare(self.read_options.open(item.file))
+        output = self._claim(item.choose_name(pending.like, pending.dtype), key, pending.job, guard)
         yield from pending.write(output)
-        return Written(output.path, pending.job)
+        return WrittenResult(output.path, pending.job)
 
     @functools.cached_property
     def _journal(self) -> Journal:
         return Journal(self.folder)
 
-    def _key_of(self, task: BatchItem, checksum: str) -> str:
-        return key_of({"batch": self.key, "input": task.file.name, "contents": checksum})
+    def _make_key(self, item: BatchItem, checksum: str) -> str:
+        return make_key({"batch": self.key, "input": item.file.name, "contents": checksum})
 
-    def _find(self, key: str, guard: Guard) -> Written | None:
+    def _find_written(self, key: str, guard: Guard) -> WrittenResult | None:
         entry = None if guard.overwrite else self._journal.find(key)
-        return None if entry is None else Written(self.folder / entry["name"], entry["job"], was_there=True)
+        if entry is None:
+            return None
+        return WrittenResult(self.folder / entry["name"], entry["job"], was_there=True)
 
     def _claim(self, name: str, key: str, job: str, guard: Guard) -> Output:
+        """Return the output of this name, which will enter itself in the journal when it is written."""
         path = self.folder / name
         if path.exists() and not guard.overwrite:
             raise OutputExistsError(

@@ -1,4 +1,7 @@
-"""What `reconstruct` does with files."""
+"""What the command `reconstruct` does with files: deconvolve them, or make images from their k-space.
+
+Each input is solved by itself. A batch goes into a folder, and can go on after an interruption (`folder.py`).
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -17,53 +20,85 @@ from napari_esure.reconstruction.planning import Plan
 from napari_esure.settings import ReconstructionSettings, as_options, option_words
 from napari_esure.workflows.apply_options import ApplyOptions
 from napari_esure.workflows.folder import Folder
-from napari_esure.workflows.journal import contents, key_of
-from napari_esure.workflows.recipe import Pending, Recipe
+from napari_esure.workflows.journal import hash_inputs, make_key
+from napari_esure.workflows.recipe import PendingResult, Recipe
 from napari_esure.workflows.sources import ReadOptions
 
 
 class ReconstructionRun:
-    """`kernels` name the file of any of "psf", "bead" and "mask". Each input is solved by itself."""
+    """One use of the command `reconstruct`.
 
-    def __init__(self, reading: ReadOptions, settings: ReconstructionSettings, kernels: Mapping[str, Path]) -> None:
+    Parameters
+    ----------
+    read_options : ReadOptions
+        How the inputs are read.
+    settings : ReconstructionSettings
+        What the user asked for.
+    kernels : mapping
+        The file of a "psf", a "bead" or a "mask", if one was given. It serves all inputs.
+
+    Attributes
+    ----------
+    plans : list of Plan
+        How each channel so far was solved.
+    steps : int
+        The training steps of all of them together.
+    """
+
+    def __init__(
+        self, read_options: ReadOptions, settings: ReconstructionSettings, kernels: Mapping[str, Path]
+    ) -> None:
         check_one_kind(settings, **kernels)
-        self.reading, self.settings = reading, settings
+        self.read_options = read_options
+        self.settings = settings
         self.kernels = {kind: open_stack(path) for kind, path in kernels.items()}
-        self.plans: list[Plan] = []  # of each channel that was solved
+        self.plans: list[Plan] = []
         self.steps = 0
 
     def run(self, inputs: Sequence[Path], path: Path, save_psf: Path | None, overwrite: bool) -> Task[list[Path]]:
-        files = [file.absolute() for file in self.reading.expand(inputs)]
-        if not self.reading.is_batch(inputs):
-            return (yield from self._one(files[0], path, save_psf, overwrite))
+        """Reconstruct the inputs into `path`, which is a folder for a batch, and return the files of the results."""
+        files = [file.absolute() for file in self.read_options.expand(inputs)]
+        if not self.read_options.is_batch(inputs):
+            yield from self._reconstruct_file(files[0], path, save_psf, overwrite)
+            return [path]
         if save_psf is not None:
             raise InputError("A PSF is saved for one input; give a single file.")
-        shared = [file for kernel in self.kernels.values() for file in kernel.files]
-        folder = Folder(path, self.reading, ApplyOptions(), Guard([*files, *shared], overwrite))
-        yield from folder.list_inputs(files, others=shared)
-        options = as_options(replace(self.settings, device="auto"))
-        options += self.reading.options()
-        options += option_words({kind: contents(kernel.files) for kind, kernel in self.kernels.items()})
-        key = key_of({"command": "reconstruct", "options": options})
-        making = functools.partial(Recipe(path, self.reading, folder.how, key).write_custom, self._prepare)
-        yield from folder.complete(making, "Reconstructing")
+        return (yield from self._reconstruct_batch(files, path, overwrite))
+
+    def _reconstruct_file(self, file: Path, path: Path, save_psf: Path | None, overwrite: bool) -> Task[None]:
+        job = choose_reconstruction(self.read_options.open(file), self.settings, **self.kernels)
+        # All that may be refused comes before anything is written.
+        guard = Guard(job.stack.inputs, overwrite)
+        output = guard.claim(path)
+        if save_psf is not None:
+            psf_output = guard.claim(save_psf)
+            psf = job.psf()
+        pending = yield from self._prepare_job(job)
+        check_format(path, pending.like, pending.dtype)
+
+        if save_psf is not None:
+            yield from save_stack(psf_output, psf)
+        yield from pending.write(output)
+
+    def _reconstruct_batch(self, files: Sequence[Path], path: Path, overwrite: bool) -> Task[list[Path]]:
+        kernel_files = [file for kernel in self.kernels.values() for file in kernel.files]
+        folder = Folder(path, self.read_options, ApplyOptions(), Guard([*files, *kernel_files], overwrite))
+        yield from folder.list_inputs(files, others=kernel_files)
+        recipe = Recipe(path, self.read_options, folder.apply_options, self._make_batch_key())
+        yield from folder.process_each(functools.partial(recipe.write_custom, self._prepare_stack), "Reconstructing")
         return folder.outputs
 
-    def _one(self, file: Path, path: Path, save_psf: Path | None, overwrite: bool) -> Task[list[Path]]:
-        job = choose_reconstruction(self.reading.open(file), self.settings, **self.kernels)
-        guard = Guard(job.stack.inputs, overwrite)
-        output, psf = guard.claim(path), save_psf and (guard.claim(save_psf), job.psf())
-        pending = yield from self._pending(job)
-        check_format(path, pending.like, pending.dtype)
-        if psf:
-            yield from save_stack(*psf)
-        yield from pending.write(output)
-        return [path]
+    def _make_batch_key(self) -> str:
+        """Return what stands for this run's options in the folder's journal. A batch may go on with another device."""
+        options = as_options(replace(self.settings, device="auto"))
+        options += self.read_options.as_options()
+        options += option_words({kind: hash_inputs(kernel.files) for kind, kernel in self.kernels.items()})
+        return make_key({"command": "reconstruct", "options": options})
 
-    def _prepare(self, stack: Stack) -> Task[Pending]:
-        return self._pending(choose_reconstruction(stack, self.settings, **self.kernels))
+    def _prepare_stack(self, stack: Stack) -> Task[PendingResult]:
+        return self._prepare_job(choose_reconstruction(stack, self.settings, **self.kernels))
 
-    def _pending(self, job: Reconstruction) -> Task[Pending]:
+    def _prepare_job(self, job: Reconstruction) -> Task[PendingResult]:
         result = yield from job.prepare()
 
         def write(output: Output) -> Task[None]:
@@ -71,4 +106,4 @@ class ReconstructionRun:
             self.plans += [solver.plan for solver in job.solvers]
             self.steps += sum(solver.steps for solver in job.solvers)
 
-        return Pending(result, result.dtype, "reconstructed", write)
+        return PendingResult(result, result.dtype, "reconstructed", write)

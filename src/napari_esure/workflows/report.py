@@ -1,146 +1,215 @@
-"""One self-contained HTML page about a run. The template is beside this file."""
+"""Write the report on a denoised image: one self-contained HTML page.
 
-import base64
+It shows the verdicts, pictures of each channel before and after, the noise model, the training curve, the settings, and
+a paragraph for a paper. This file gathers those for the Jinja template beside it, `report.html`.
+"""
+
 import math
 from collections.abc import Mapping
 from itertools import islice
-from typing import Any
+from typing import NamedTuple
 
-import imagecodecs
 import jinja2
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy import ndimage
 
-from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel, Index, list_channels
 from napari_esure.data.display import is_composite, shown_colours
 from napari_esure.data.stack import Box, Stack
 from napari_esure.inference.predictor import Predictor
 from napari_esure.io.guard import Output
-from napari_esure.noise.model import format_number
-from napari_esure.quality.sure import local_error
+from napari_esure.networks.model_header import Description
+from napari_esure.noise.model import NoiseModel, format_number
+from napari_esure.quality.error_map import local_error
+from napari_esure.quality.verdict import Verdict
 from napari_esure.results.outcome import Outcome
 from napari_esure.results.restoration import read_result
-from napari_esure.workflows.methods import methods_paragraph, references, settings_used
+from napari_esure.workflows.figures import (
+    Picture,
+    Plot,
+    encode_png,
+    find_contrast_limits,
+    make_picture,
+    make_plot,
+    rescale,
+)
+from napari_esure.workflows.methods import compose_methods_paragraph, list_references, list_settings
 
-MAX_CHANNELS = 12  # each adds a megabyte to the page
-SIDE = 512  # pixels of the middle of the middle plane, as wide as a figure is drawn
-MARK_SIDE = 3  # pixels, so that one outlier can be seen
-SHOWN = 0.001, 0.999  # the quantiles that become black and white
-PLOT_X, PLOT_Y = (70, 430), (200, 30)  # where the template has room for the lines
+MAX_REPORTED_CHANNELS = 12  # each adds a megabyte to the page
+PICTURE_SIDE = 512  # pixels that are shown, from the middle of the middle plane; as wide as a picture is drawn
+OUTLIER_MARK_SIDE = 3  # pixels, so that a single outlier can be seen
+MAX_SCALE_BAR_FRACTION = 0.25  # of a picture's width, so that the bar hides little
+
+
+class _ScaleBar(NamedTuple):
+    percent: float  # of a picture's width
+    label: str
+
+
+class _Composite(NamedTuple):
+    """All channels in their colours."""
+
+    pngs: dict[str, str]  # by their captions
+    legend: list[tuple[str, str]]  # each channel's name and colour
+    position: str  # of what is shown, in words
+
+
+class _ChannelSection(NamedTuple):
+    """The part of the page that is about one channel."""
+
+    name: str
+    position: str  # of what is shown, in words
+    pictures: Mapping[str, Picture]  # by their captions
+    verdict: Verdict
+    noise: list[object]  # the noise models and the detector's faults, each of which prints as a phrase
+    variance_plot: Plot | None
+    spectrum_plot: Plot | None
 
 
 def write_report(output: Output, outcome: Outcome) -> None:
+    """Write the report on an outcome."""
     templates = jinja2.Environment(loader=jinja2.PackageLoader("napari_esure", "workflows"), autoescape=True)
     templates.filters["number"] = format_number
-    restoration, about, result = outcome.restoration, outcome.restoration.description, outcome.unregistered
-    errors = {
-        label: np.transpose([(point.step, value) for point in about.history if (value := getattr(point, name))])
-        for label, name in (("estimated", "estimated_rmse"), ("true", "true_rmse"))
-    }
-    loss = {"loss": np.transpose([(point.step, point.loss) for point in about.history])}
-    shown = zip(islice(restoration.predictors(), MAX_CHANNELS), outcome.verdicts, strict=False)
+    restoration = outcome.restoration
+    result = outcome.unregistered  # so that it lines up with the input
+    predictors = islice(restoration.make_predictors(), MAX_REPORTED_CHANNELS)
     page = templates.get_template("report.html").render(
-        {"outcome": outcome, "name": restoration.stack.name, "bar": _scale_bar(restoration.stack)},
-        composite=_composite(restoration.stack, result),
-        channels=[{**_channel(predictor, result), "verdict": verdict} for predictor, verdict in shown],
-        training=_plot(errors, "step", "RMSE on held-out pixels") or _plot(loss, "step", "held-out loss"),
-        methods=methods_paragraph(outcome),
-        references=references(restoration),
-        settings=settings_used(restoration),
+        outcome=outcome,
+        name=restoration.stack.name,
+        scale_bar=_choose_scale_bar(restoration.stack),
+        composite=_make_composite(restoration.stack, result),
+        channels=[
+            _make_channel_section(predictor, result, verdict)
+            for predictor, verdict in zip(predictors, outcome.verdicts, strict=False)
+        ],
+        training_plot=_plot_training(restoration.description),
+        methods=compose_methods_paragraph(outcome),
+        references=list_references(restoration),
+        settings=list_settings(restoration),
     )
     output.write_bytes(page.encode(errors="replace"))
 
 
-def _middle(channel: Channel) -> tuple[Index, Box]:
-    y, x = (slice(max((side - SIDE) // 2, 0), min((side + SIDE) // 2, side)) for side in channel.plane_shape)
-    return tuple(size // 2 for size in channel.grid), (y, x)
+def _find_shown_window(channel: Channel) -> tuple[Index, Box]:
+    """Return the index of a channel's middle plane, and the box in the middle of that."""
+    rows, columns = (
+        slice(max((side - PICTURE_SIDE) // 2, 0), min((side + PICTURE_SIDE) // 2, side)) for side in channel.plane_shape
+    )
+    return tuple(size // 2 for size in channel.grid), (rows, columns)
 
 
-def _position(channel: Channel) -> str:
-    """Of what is shown. Planes and pixels count from 0, as in napari."""
-    (index, (y, x)), stack, places = _middle(channel), channel.stack, []
-    for axis, span, at in zip(channel.grid_axes, channel.ranges, index, strict=True):
+def _describe_position(channel: Channel) -> str:
+    """Say which part of a channel is shown. Planes and pixels count from 0, as in napari."""
+    stack = channel.stack
+    index, (rows, columns) = _find_shown_window(channel)
+    phrases = []
+    for axis, planes, coordinate in zip(channel.grid_axes, channel.ranges, index, strict=True):
+        plane = planes[coordinate]
+        phrase = f"{axis} = {plane}"
         unit = stack.units.get(axis, "").replace("um", "µm")
-        places.append(f"{axis} = {span[at]}" + (f" ({span[at] * stack.scale[axis]:.4g} {unit})" if unit else ""))
-    return ", ".join([*places, f"rows {y.start} to {y.stop - 1}", f"columns {x.start} to {x.stop - 1}"])
+        if unit:
+            phrase += f" ({plane * stack.scale[axis]:.4g} {unit})"
+        phrases.append(phrase)
+    phrases.append(f"rows {rows.start} to {rows.stop - 1}")
+    phrases.append(f"columns {columns.start} to {columns.stop - 1}")
+    return ", ".join(phrases)
 
 
-def _scale_bar(stack: Stack) -> dict[str, Any]:
-    """A round length of at most a quarter of the picture."""
-    width = min(stack.size("X"), SIDE) * stack.scale.get("X", 1)
-    decade = 10.0 ** math.floor(math.log10(width / 4))
-    length = max(step * decade for step in (1, 2, 5) if step == 1 or step * decade <= width / 4)
-    return {"share": 100 * length / width, "label": f"{length:g} {'µm' if 'X' in stack.scale else 'pixels'}"}
+def _choose_scale_bar(stack: Stack) -> _ScaleBar:
+    """Return the longest bar that fits, of 1, 2 or 5 times a power of ten."""
+    width = min(stack.size("X"), PICTURE_SIDE) * stack.scale.get("X", 1)
+    max_length = width * MAX_SCALE_BAR_FRACTION
+    decade = 10.0 ** math.floor(math.log10(max_length))
+    length = decade
+    for factor in (2, 5):
+        if factor * decade <= max_length:
+            length = factor * decade
+    unit = "µm" if "X" in stack.scale else "pixels"
+    return _ScaleBar(percent=100 * length / width, label=f"{length:g} {unit}")
 
 
-def _composite(stack: Stack, result: Stack) -> dict[str, Any] | None:
+def _make_composite(stack: Stack, result: Stack) -> _Composite | None:
+    """Return the channels added together in their colours, or None if the stack is not shown so."""
     if not is_composite(stack):
         return None
-    channels, colours, pictures = list_channels(stack), shown_colours(stack), []
-    for channel, colour in zip(channels, colours, strict=True):
-        before, after = (read_result(channel, each, *_middle(channel)) for each in (stack, result))
-        tint = np.frombuffer(bytes.fromhex(colour[1:]), np.uint8)[:, None, None] / 255
-        pictures.append([tint * _scaled(plane, *_limits(after)) for plane in (before, after)])
-    figures = dict(zip(("Before", "After"), map(_png, np.sum(pictures, 0)), strict=True))
-    legend = [(channel.name, colour) for channel, colour in zip(channels, colours, strict=True)]
-    return {"figures": figures, "legend": legend, "position": _position(channels[0])}
+    channels = list_channels(stack)
+    tinted_before = []
+    tinted_after = []
+    legend = []
+    for channel, colour in zip(channels, shown_colours(stack), strict=True):
+        index, box = _find_shown_window(channel)
+        before = read_result(channel, stack, index, box)
+        after = read_result(channel, result, index, box)
+        low, high = find_contrast_limits(after)
+        tint = np.frombuffer(bytes.fromhex(colour.removeprefix("#")), np.uint8)[:, None, None] / 255
+        tinted_before.append(tint * rescale(before, low, high))
+        tinted_after.append(tint * rescale(after, low, high))
+        legend.append((channel.name, colour))
+    pngs = {"Before": encode_png(np.sum(tinted_before, axis=0)), "After": encode_png(np.sum(tinted_after, axis=0))}
+    return _Composite(pngs, legend, _describe_position(channels[0]))
 
 
-def _channel(predictor: Predictor, result: Stack) -> dict[str, Any]:
-    analysis, channel = predictor.analysis, predictor.analysis.channel
-    index, (y, x) = _middle(channel)
-    noisy, restored = (read_result(channel.uncorrected(), stack, index, (y, x)) for stack in (channel.stack, result))
-    before, after = map(channel.encoding.to_display, (noisy, restored))
-    figures = {"Before": _figure(before, after), "After": _figure(after)}
-    figures[channel.encoding.residual_name] = _figure(channel.encoding.residual(noisy, restored)[: len(after)])
-    if analysis.has_error:
-        figures["Local error, from the noise that remains"] = _figure(local_error(predictor, [index], (y, x))[0, :1])
-    if analysis.noise_map is not None:
-        figures["σ at the mean brightness"] = _figure(analysis.sigmas((y, x))[:1])
-    if (outliers := channel.inspect(index, (y, x)).filled).any():
-        marked = ndimage.maximum_filter(outliers, MARK_SIDE)[None] * 1.0
-        figures[f"{outliers.sum()} hot, dead or struck pixels, enlarged"] = _figure(marked, np.array([0.0, 0, 1, 1]))
-    brightness, _ = points = np.reshape(analysis.noise[0].points, (-1, 2)).T
-    fit = _plot(
-        {"measured": points, "model": (brightness, analysis.noise[0].variance(brightness))}, "brightness", "variance"
+def _make_channel_section(predictor: Predictor, result: Stack, verdict: Verdict) -> _ChannelSection:
+    analysis = predictor.analysis
+    return _ChannelSection(
+        name=analysis.channel.name,
+        position=_describe_position(analysis.channel),
+        pictures=_make_channel_pictures(predictor, result),
+        verdict=verdict,
+        noise=[*analysis.noise, *analysis.findings],
+        variance_plot=_plot_variance(analysis.noise[0]),
+        spectrum_plot=_plot_spectrum(analysis.noise[0]),
     )
-    power = analysis.noise[0].profiles()
-    curves = {f"along {axis}": (power["frequency"], power[axis]) for axis in "YX"}
-    spectrum = _plot(curves, "cycles a pixel", "noise power") if any(analysis.noise[0].correlation.values()) else None
-    found = {"noise": [*analysis.noise, *analysis.findings], "fit": fit, "spectrum": spectrum}
-    return {"name": channel.name, "figures": figures, "position": _position(channel), **found}
 
 
-def _figure(plane: Array, scaled_like: Array | None = None) -> dict[str, Any]:
-    low, high = _limits(plane if scaled_like is None else scaled_like)
-    return {"png": _png(_scaled(plane, low, high)), "low": low, "high": high}
+def _make_channel_pictures(predictor: Predictor, result: Stack) -> dict[str, Picture]:
+    """Return the pictures of one channel, by their captions."""
+    analysis = predictor.analysis
+    channel = analysis.channel
+    encoding = channel.encoding
+    index, box = _find_shown_window(channel)
+    noisy = read_result(channel.uncorrected(), channel.stack, index, box)
+    restored = read_result(channel.uncorrected(), result, index, box)
+    after = encoding.to_display(restored)
+    pictures = {
+        "Before": make_picture(encoding.to_display(noisy), limits=find_contrast_limits(after)),
+        "After": make_picture(after),
+        encoding.residual_name: make_picture(encoding.residual(noisy, restored)[: len(after)]),
+    }
+    if analysis.has_error:
+        (errors,) = local_error(predictor, [index], box)
+        pictures["Local error, from the noise that remains"] = make_picture(errors[:1])
+    if analysis.noise_map is not None:
+        pictures["σ at the mean brightness"] = make_picture(analysis.sigmas(box)[:1])
+    outliers = channel.inspect(index, box).filled
+    if outliers.any():
+        marks = ndimage.maximum_filter(outliers, OUTLIER_MARK_SIDE)[None].astype(float)
+        pictures[f"{outliers.sum()} hot, dead or struck pixels, enlarged"] = make_picture(marks, limits=(0.0, 1.0))
+    return pictures
 
 
-def _limits(plane: Array) -> list[float]:
-    values = np.ma.masked_invalid(plane).compressed()
-    return np.quantile(values, SHOWN).tolist() if values.size else [0, 1]
+def _plot_variance(noise: NoiseModel) -> Plot | None:
+    """Plot the measured variance against the brightness, with the model's."""
+    brightness, variance = np.reshape(noise.points, (-1, 2)).T
+    curves = {"measured": (brightness, variance), "model": (brightness, noise.variance(brightness))}
+    return make_plot(curves, "brightness", "variance")
 
 
-def _scaled(plane: Array, low: float, high: float) -> Array:
-    return np.nan_to_num((plane - low) / (high - low or 1)).clip(0, 1)
-
-
-def _png(picture: Array) -> str:
-    pixels = np.ascontiguousarray(np.moveaxis(picture.clip(0, 1) * 255, 0, -1), np.uint8)
-    return base64.b64encode(imagecodecs.png_encode(pixels)).decode()
-
-
-def _plot(given: Mapping[str, ArrayLike], x_label: str, y_label: str) -> dict[str, Any] | None:
-    """Each curve is a row of x and a row of y."""
-    if not (curves := {label: np.asarray(curve) for label, curve in given.items() if np.size(curve)}):
+def _plot_spectrum(noise: NoiseModel) -> Plot | None:
+    """Plot the power spectrum along each axis, if the noise is correlated."""
+    if not any(noise.correlation.values()):
         return None
-    x, y = np.concatenate([*curves.values()], 1)
+    profiles = noise.profiles()
+    curves = {f"along {axis}": (profiles["frequency"], profiles[axis]) for axis in "YX"}
+    return make_plot(curves, "cycles a pixel", "noise power")
 
-    def points(across: Array, up: Array) -> str:
-        placed = np.interp(across, [x.min(), x.max()], PLOT_X), np.interp(up, [y.min(), y.max()], PLOT_Y)
-        return " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(*placed, strict=True))
 
-    lines = {label: points(*curve) for label, curve in curves.items()}
-    return {"lines": lines, "x": x, "y": y, "x_label": x_label, "y_label": y_label}
+def _plot_training(description: Description) -> Plot | None:
+    """Plot the error against the training step, or the loss if no error was known."""
+    history = description.history
+    errors = {
+        "estimated": np.transpose([(point.step, point.estimated_rmse) for point in history if point.estimated_rmse]),
+        "true": np.transpose([(point.step, point.true_rmse) for point in history if point.true_rmse]),
+    }
+    loss = {"loss": np.transpose([(point.step, point.loss) for point in history])}
+    return make_plot(errors, "step", "RMSE on held-out pixels") or make_plot(loss, "step", "held-out loss")

@@ -1,10 +1,16 @@
-"""What `denoise`, `train` and `apply` do with files."""
+"""What the commands `denoise`, `train` and `apply` do with files.
+
+A run has one input, or a batch of them whose results go into a folder (`folder.py`). Every name that it writes is first
+claimed from a `Guard`, which refuses inputs and, unless asked to overwrite, existing files. Names are claimed before
+the work, so that a mistake costs no training. The methods are tasks: generators that yield progress and notices.
+"""
 
 import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,27 +27,43 @@ from napari_esure.motion.tracking import axis_for_shifts
 from napari_esure.noise import family
 from napari_esure.quality.assessment import combine_errors
 from napari_esure.quality.error import ErrorEstimate
-from napari_esure.quality.residuals import true_rmse
+from napari_esure.quality.reference import measure_true_rmse
 from napari_esure.results.outcome import Outcome
 from napari_esure.results.restoration import Restoration
 from napari_esure.settings import Settings, as_options
 from napari_esure.training.fit import Fit, TrainingSource
 from napari_esure.workflows.apply_options import ApplyOptions
 from napari_esure.workflows.cluster import Cluster
-from napari_esure.workflows.folder import MODEL_NAME, Folder, Opened
-from napari_esure.workflows.journal import contents, digest, key_of, stamp
+from napari_esure.workflows.folder import MODEL_NAME, Folder, OpenedInput
+from napari_esure.workflows.journal import hash_file, hash_inputs, make_key, read_stamp
 from napari_esure.workflows.outputs import OutputPaths, Outputs
-from napari_esure.workflows.recipe import Known
+from napari_esure.workflows.recipe import TrainedFile
 from napari_esure.workflows.report import write_report
-from napari_esure.workflows.sources import ReadOptions, other_members
+from napari_esure.workflows.sources import ReadOptions, list_other_members
 
-MAX_TRAINING_FILES = 200  # each still gives training a few hundred pixels square
-MAX_ASSESSED_FILES = 12  # which share the pixels that the error is estimated on
+MAX_TRAINING_FILES = 200  # of a batch; with so many, each still gives training a few hundred pixels square
+MAX_ASSESSED_FILES = 12  # of a batch; they share the pixels on which its error is estimated
 
 
 @dataclass(frozen=True)
 class RunSummary:
-    """One file has an `outcome`, and a batch only an `error`."""
+    """What a run has done, for the front end to show.
+
+    Attributes
+    ----------
+    denoiser : Denoiser
+        The model that was trained or applied.
+    outputs : sequence of Path
+        The results, or for `train` the model's file.
+    job : str
+        What was done, such as "denoised" or "trained".
+    error : ErrorEstimate or None
+        The estimated error of the results together, if there is one.
+    outcome : Outcome or None
+        The result with its verdicts. A batch has none.
+    true_rmse : float or None
+        The error against a clean reference, if one was given for a single input.
+    """
 
     denoiser: Denoiser
     outputs: Sequence[Path]
@@ -51,203 +73,298 @@ class RunSummary:
     true_rmse: float | None = None
 
 
+class _UnsavedTraining(NamedTuple):
+    """A training whose model is not on disk yet. If it has no `output`, `rescue` saves it beside `neighbour`."""
+
+    fit: Fit
+    output: Output | None
+    neighbour: Path
+
+
 class Run:
+    """One command, on some input files.
+
+    Parameters
+    ----------
+    inputs : sequence of Path
+        Files, or folders of them.
+    read_options, apply_options
+        How the inputs are read, and how the results are made.
+    overwrite : bool
+        Whether existing results may be replaced. Inputs never are.
+    pair : Path, optional
+        A second exposure of the input, or a folder with one for each.
+    reference : Path, optional
+        A clean image of the input, or a folder with one for each, to measure the true error.
+    start_from : Path, optional
+        A model from whose weights training starts.
+    """
+
     def __init__(
         self,
         inputs: Sequence[Path],
-        reading: ReadOptions,
-        how: ApplyOptions,
+        read_options: ReadOptions,
+        apply_options: ApplyOptions,
         overwrite: bool,
         pair: Path | None = None,
         reference: Path | None = None,
         start_from: Path | None = None,
     ) -> None:
-        self.reading, self.how, self.start_from = reading, how, start_from
-        self.files, self.is_batch = [path.absolute() for path in reading.expand(inputs)], reading.is_batch(inputs)
-        self.pairs = reading.matched(self.files, pair, "--pair")
-        self.references = reading.matched(self.files, reference, "--reference")
-        shared = [*how.inputs, *filter(None, [start_from])]
-        self.guard = Guard([*self.files, *self.pairs.values(), *self.references.values(), *shared], overwrite)
-        self._unsaved: tuple[Fit, Output | Path] | None = None  # and its output, or a name to save it beside
+        self.read_options = read_options
+        self.apply_options = apply_options
+        self.start_from = start_from
+        self.files = [path.absolute() for path in read_options.expand(inputs)]
+        self.is_batch = read_options.is_batch(inputs)
+        self.pairs = read_options.match_companions(self.files, pair, "--pair")
+        self.references = read_options.match_companions(self.files, reference, "--reference")
+        protected = [*self.files, *self.pairs.values(), *self.references.values(), *apply_options.inputs]
+        if start_from is not None:
+            protected.append(start_from)
+        self.guard = Guard(protected, overwrite)
+        self._unsaved: _UnsavedTraining | None = None
 
     def train(self, path: Path, settings: Settings) -> Task[RunSummary]:
-        sources = yield from self._sources(self.files)
-        _, denoiser = yield from self._training([*sources.values()], settings, path, path)
+        """Train on the inputs, and save the model at `path`."""
+        sources = yield from self._open_sources(self.files)
+        _, denoiser = yield from self._fit(list(sources.values()), settings, path, rescue_beside=path)
         return RunSummary(denoiser, [path], "trained")
 
     def denoise(self, paths: OutputPaths, settings: Settings, model: Path | None) -> Task[RunSummary]:
-        """Train on the input and restore it. The model is saved too if `model` names a file."""
+        """Train on the inputs and restore them. The model is saved too if `model` names a file."""
         if self.is_batch:
-            folder = yield from self._folder(paths, trains=True)
+            folder = yield from self._open_folder(paths, for_training=True)
             return (yield from self._denoise_folder(folder, settings, model))
-        source = self._source(self.files[0])
-        like = source.stack
+        source = self._open_source(self.files[0])
+        like_result = source.stack
+        if settings.merge and settings.repeats and like_result.axes.count(settings.repeats) == 1:
+            like_result = drop_axis(like_result, like_result.axes.index(settings.repeats))
         keeps_phase = settings.kind == "auto" or not family(settings.kind).traits.describes_intensity
-        if settings.merge and settings.repeats and like.axes.count(settings.repeats) == 1:
-            like = drop_axis(like, like.axes.index(settings.repeats))
-        outputs = self._claim(paths, like, keeps_phase, settings.repeats)
-        fit, denoiser = yield from self._training([source], settings, model, paths.result)
-        restoration = self._restoration(denoiser, fit.analyses[0], self.how.output.passes)
-        return (yield from self._deliver(denoiser, restoration, outputs, source.reference))
+        outputs = self._claim_outputs(paths, like_result, keeps_phase=keeps_phase, repeats=settings.repeats)
+        fit, denoiser = yield from self._fit([source], settings, model, rescue_beside=paths.result)
+        restoration = self._make_restoration(denoiser, fit.analyses[0], self.apply_options.output.passes)
+        return (yield from self._write_outputs(denoiser, restoration, outputs, source.reference))
 
     def apply(self, model: Path, paths: OutputPaths, device: str, scheduler: str | None) -> Task[RunSummary]:
-        denoiser = Denoiser.load(model, device="cpu")
+        """Restore the inputs with a saved model: here, or on the Dask cluster whose `scheduler` has this address."""
+        denoiser = Denoiser.load(model, device="cpu")  # the device is chosen once the size of the work is known
         self.guard.protect([model])
         cluster = Cluster(scheduler, model, denoiser.fingerprint, device) if scheduler else None
         if self.is_batch:
-            folder = yield from self._folder(paths)
-            if cluster is None:
-                denoiser = denoiser.on_device(device, folder.pixels, folder.passes)
-            yield from cluster.restore_folder(folder, denoiser) if cluster else folder.restore(denoiser)
-            return RunSummary(denoiser, folder.outputs, folder.job)
-        stack = self._source(self.files[0]).stack
-        outputs = self._claim(paths, stack, not denoiser.encoding.has_offset, denoiser.description.settings.repeats)
-        if cluster and paths.has_extras:
-            raise InputError(
-                "A report, residual, error map or table of shifts is not made on a cluster; run those locally."
-            )
-        if cluster is None:
-            denoiser = denoiser.on_device_for(device, [stack], self.how.output.passes)
-        restoration = yield from self.how.prepare(denoiser, stack)
-        if cluster is None:
-            return (yield from self._deliver(denoiser, restoration, outputs))
-        yield from cluster.restore_zarr(restoration, outputs.result, self.reading, self.how)
-        return RunSummary(denoiser, [paths.result], restoration.job)
+            return (yield from self._apply_to_folder(denoiser, paths, device, cluster))
+        return (yield from self._apply_to_file(denoiser, paths, device, cluster))
 
     def rescue(self) -> Path | None:
-        """After an interruption: save the best model so far, if it is not saved yet."""
-        if self._unsaved is None or (denoiser := self._unsaved[0].trained) is None:
+        """Save the best model so far after an interruption, and return its path; or None if nothing is unsaved."""
+        if self._unsaved is None:
             return None
-        if isinstance(output := self._unsaved[1], Path):
-            stem = output.with_name(registry.stem(output))
-            names = (Path(f"{stem}.interrupted{number or ''}.safetensors") for number in itertools.count())
-            output = self.guard.claim(next(name for name in names if not name.exists()), overwrite=False)
+        denoiser = self._unsaved.fit.trained
+        if denoiser is None:
+            return None
+        output = self._unsaved.output
+        if output is None:
+            neighbour = self._unsaved.neighbour
+            stem = neighbour.with_name(registry.stem(neighbour))
+            paths = (Path(f"{stem}.interrupted{number or ''}.safetensors") for number in itertools.count())
+            free_path = next(path for path in paths if not path.exists())
+            output = self.guard.claim(free_path, overwrite=False)
         denoiser.write(output)
         return output.path
 
-    def _folder(self, paths: OutputPaths, trains: bool = False) -> Task[Folder]:
+    def _apply_to_file(
+        self, denoiser: Denoiser, paths: OutputPaths, device: str, cluster: Cluster | None
+    ) -> Task[RunSummary]:
+        stack = self._open_source(self.files[0]).stack
+        outputs = self._claim_outputs(
+            paths, stack, keeps_phase=not denoiser.encoding.has_offset, repeats=denoiser.description.settings.repeats
+        )
+        if cluster is None:
+            denoiser = denoiser.on_device_for(device, [stack], self.apply_options.output.passes)
+            restoration = yield from self.apply_options.prepare(denoiser, stack)
+            return (yield from self._write_outputs(denoiser, restoration, outputs))
+
+        if paths.has_extras:
+            raise InputError(
+                "A report, residual, error map or table of shifts is not made on a cluster; run those locally."
+            )
+        restoration = yield from self.apply_options.prepare(denoiser, stack)
+        yield from cluster.restore_zarr(restoration, outputs.result, self.read_options, self.apply_options)
+        return RunSummary(denoiser, [paths.result], restoration.job)
+
+    def _apply_to_folder(
+        self, denoiser: Denoiser, paths: OutputPaths, device: str, cluster: Cluster | None
+    ) -> Task[RunSummary]:
+        folder = yield from self._open_folder(paths, for_training=False)
+        if cluster is None:
+            denoiser = denoiser.on_device(device, folder.pixels, folder.passes)
+            yield from folder.restore(denoiser)
+        else:
+            yield from cluster.restore_folder(folder, denoiser)
+        return RunSummary(denoiser, folder.outputs, folder.job)
+
+    def _open_folder(self, paths: OutputPaths, *, for_training: bool) -> Task[Folder]:
         if paths.has_extras:
             raise InputError(
                 "A report, residual, error map or table of shifts describes one input; give a single file."
             )
-        folder = Folder(paths.result, self.reading, self.how, self.guard)
-        keep = set(_evenly(self.files, MAX_TRAINING_FILES) if trains else ())
-        yield from folder.list_inputs(self.files, self.pairs, [*self.references.values()], keep)
+        folder = Folder(paths.result, self.read_options, self.apply_options, self.guard)
+        keep_open = set(_pick_evenly(self.files, MAX_TRAINING_FILES) if for_training else ())
+        yield from folder.list_inputs(self.files, self.pairs, list(self.references.values()), keep_open)
         return folder
 
     def _denoise_folder(self, folder: Folder, settings: Settings, model: Path | None) -> Task[RunSummary]:
-        usual = folder.path / MODEL_NAME
-        model = None if model is None or model.resolve() == usual.resolve() else model
-        training = self._training_key(settings)
-        if earlier := folder.earlier_model(training):
-            yield Notice(f"Going on with {earlier}.")
-            if model is not None and not (model.is_file() and digest(model) == digest(earlier)):
-                self.guard.claim(model).write_bytes(earlier.read_bytes())
-            denoiser = Denoiser.load(earlier, device="cpu").on_device(settings.device, folder.pixels, folder.passes)
-            yield from folder.restore(denoiser)
-            return RunSummary(denoiser, folder.outputs, folder.job)
-        folder.check_free()
-        tasks = {task.file: task for task in folder.tasks}
-        sources = yield from self._sources([*tasks] or self.files, folder.opened)
-        stamps = {file: stamp(tasks[file].inputs) for file in sources}
+        """Train on a batch and restore it. If an interrupted run has left its model in the folder, that is used."""
+        if model is not None and model.resolve() == (folder.path / MODEL_NAME).resolve():
+            model = None  # the folder keeps the model there anyway
+        training_key = self._make_training_key(settings)
+        earlier_model = folder.find_earlier_model(training_key)
+        if earlier_model is not None:
+            return (yield from self._resume_folder(folder, earlier_model, settings.device, copy_to=model))
+
+        folder.check_names_are_free()
+        denoiser, trained = yield from self._train_on_folder(folder, settings, model, training_key)
+        yield from folder.restore(denoiser, trained)
+        assessments = [assessment for written in folder.written for assessment in written.assessments]
+        error = combine_errors(assessments, self.apply_options.output.strength)
+        return RunSummary(denoiser, folder.outputs, folder.job, error)
+
+    def _resume_folder(self, folder: Folder, model: Path, device: str, copy_to: Path | None) -> Task[RunSummary]:
+        yield Notice(f"Going on with {model}.")
+        if copy_to is not None:
+            is_copied = copy_to.is_file() and hash_file(copy_to) == hash_file(model)
+            if not is_copied:
+                self.guard.claim(copy_to).write_bytes(model.read_bytes())
+        denoiser = Denoiser.load(model, device="cpu").on_device(device, folder.pixels, folder.passes)
+        yield from folder.restore(denoiser)
+        return RunSummary(denoiser, folder.outputs, folder.job)
+
+    def _train_on_folder(
+        self, folder: Folder, settings: Settings, model: Path | None, training_key: str
+    ) -> Task[tuple[Denoiser, dict[Path, TrainedFile]]]:
+        """Train a model and keep it in the folder. Return it, and what need not be done again for each file."""
+        inputs = {item.file: item.inputs for item in folder.items}
+        # If no file could be listed, opening them again raises the error.
+        sources = yield from self._open_sources(list(inputs) or self.files, folder.opened)
+        stamps = {file: read_stamp(inputs[file]) for file in sources}
         stamps |= {file: opened.stamp for file, opened in folder.opened.items()}
-        checksums = {file: contents(tasks[file].inputs) for file in sources}
-        fit, denoiser = yield from self._training([*sources.values()], settings, model, usual)
-        denoiser = folder.keep_model(denoiser, training, {file.name: each for file, each in checksums.items()})
+        checksums = {file: hash_inputs(inputs[file]) for file in sources}
+
+        fit, denoiser = yield from self._fit(
+            list(sources.values()), settings, model, rescue_beside=folder.path / MODEL_NAME
+        )
+        trained_on = {file.name: checksum for file, checksum in checksums.items()}
+        denoiser = folder.keep_model(denoiser, training_key, trained_on)
         self._unsaved = None
 
-        files = {id(source): file for file, source in sources.items()}
-        trained = {files[id(source)]: analyses for source, analyses in zip(fit.sources, fit.analyses, strict=True)}
-        unchanged = [file for file in trained if stamp(tasks[file].inputs) == stamps[file]]
-        assessed = _evenly(unchanged, MAX_ASSESSED_FILES)
-        # Training took one file's region for all; and blind training looks for none of a detector's faults.
-        is_surveyed = not (self.how.noise_region or settings.blind)
-        known = {
-            file: Known(
-                self._restoration(denoiser, trained[file], folder.passes) if is_surveyed else None,
-                checksums[file],
-                effort=1 / len(assessed) if file in assessed else 0.0,
-            )
-            for file in unchanged
-        }
-        yield from folder.restore(denoiser, known)
-        assessments = [each for written in folder.written for each in written.assessments]
-        return RunSummary(denoiser, folder.outputs, folder.job, combine_errors(assessments, self.how.output.strength))
+        # Training may have skipped some sources, and a file may have changed meanwhile.
+        file_by_id = {id(source): file for file, source in sources.items()}
+        analyses = {file_by_id[id(source)]: each for source, each in zip(fit.sources, fit.analyses, strict=True)}
+        unchanged = [file for file in analyses if read_stamp(inputs[file]) == stamps[file]]
+        assessed = _pick_evenly(unchanged, MAX_ASSESSED_FILES)
+        # Training takes one file's noise region for all, and blind training looks for none of a detector's faults.
+        can_reuse_analyses = not (self.apply_options.noise_region or settings.blind)
+        trained = {}
+        for file in unchanged:
+            restoration = None
+            if can_reuse_analyses:
+                restoration = self._make_restoration(denoiser, analyses[file], folder.passes)
+            effort = 1 / len(assessed) if file in assessed else 0.0
+            trained[file] = TrainedFile(restoration, checksums[file], effort)
+        return denoiser, trained
 
-    def _training_key(self, settings: Settings) -> str:
-        """Return what stands for a training in the journal. A batch may go on with another device."""
+    def _make_training_key(self, settings: Settings) -> str:
+        """Return what stands for a training in the folder's journal. A batch may go on with another device."""
         options = as_options(replace(settings, device="auto"))
-        options += self.reading.options()
-        options += self.how.calibration_options()
+        options += self.read_options.as_options()
+        options += self.apply_options.calibration_as_options()
         if self.start_from is not None:
-            options += ["--start-from", digest(self.start_from)]
-        return key_of({"command": "train", "options": options})
+            options += ["--start-from", hash_file(self.start_from)]
+        return make_key({"command": "train", "options": options})
 
-    def _restoration(self, denoiser: Denoiser, analyses: Sequence[ChannelAnalysis], passes: int | None) -> Restoration:
+    def _make_restoration(
+        self, denoiser: Denoiser, analyses: Sequence[ChannelAnalysis], passes: int | None
+    ) -> Restoration:
         """Set a model to work on an image that it has just been trained on."""
-        return denoiser.restoration(analyses, passes, self.how.output.strength, denoiser.description.optimism)
+        return denoiser.restoration(analyses, passes, self.apply_options.output.strength, denoiser.description.optimism)
 
-    def _training(
-        self, sources: list[TrainingSource], settings: Settings, model: Path | None, beside: Path
+    def _fit(
+        self, sources: list[TrainingSource], settings: Settings, model: Path | None, rescue_beside: Path
     ) -> Task[tuple[Fit, Denoiser]]:
+        """Train a model, and save it if `model` names a file."""
         output = None if model is None else self.guard.claim(model)
         start = None if self.start_from is None else Denoiser.load(self.start_from, device="cpu")
-        stacks, region = [source.stack for source in sources], self.how.noise_region
-        recordings = self.how.open_calibration(
-            max(stacks, key=lambda stack: region is None or has_region(stack, region))
-        )
-        fit = Fit(sources, settings, recordings, start, skips_failures=self.is_batch)
-        self._unsaved = fit, output or beside
+        calibration = self.apply_options.open_calibration(self._choose_calibration_stack(sources))
+        fit = Fit(sources, settings, calibration, start, skips_failures=self.is_batch)
+        self._unsaved = _UnsavedTraining(fit, output, rescue_beside)
         denoiser = yield from fit.run()
         if output is not None:
             denoiser = denoiser.write(output)
             self._unsaved = None
         return fit, denoiser
 
-    def _deliver(
+    def _choose_calibration_stack(self, sources: Sequence[TrainingSource]) -> Stack:
+        """Return the first stack that holds the noise region, or else the very first."""
+        region = self.apply_options.noise_region
+        for source in sources:
+            if region is None or has_region(source.stack, region):
+                return source.stack
+        return sources[0].stack
+
+    def _write_outputs(
         self, denoiser: Denoiser, restoration: Restoration, outputs: Outputs, reference: Stack | None = None
     ) -> Task[RunSummary]:
-        outcome = yield from self.how.write_result(restoration, outputs.result, outputs.residual)
+        """Write the result of a single input, and each extra file that was asked for."""
+        outcome = yield from self.apply_options.write_result(restoration, outputs.result, outputs.residual)
         if outputs.error_map is not None:
             yield from writing.save_stack(outputs.error_map, restoration.error_map())
         if outputs.shifts is not None:
             yield from restoration.write_shifts(outputs.shifts)
         if outputs.report is not None:
             write_report(outputs.report, outcome)
-        truth = None
+        true_rmse = None
         if reference is not None and reference.shape == outcome.result.shape:
-            truth = true_rmse(restoration.analyses, outcome.unregistered, reference)
-        return RunSummary(denoiser, [outputs.result.path], restoration.job, outcome.error, outcome, truth)
+            true_rmse = measure_true_rmse(restoration.analyses, outcome.unregistered, reference)
+        return RunSummary(denoiser, [outputs.result.path], restoration.job, outcome.error, outcome, true_rmse)
 
-    def _source(self, file: Path, opened: Opened | None = None) -> TrainingSource:
-        stack = self.reading.open(file) if opened is None else opened.stack
-        pair = self.reading.companion(self.pairs.get(file), stack) if opened is None else opened.pair
-        source = TrainingSource(stack, pair, self.reading.companion(self.references.get(file), stack, "reference"))
+    def _open_source(self, file: Path, opened: OpenedInput | None = None) -> TrainingSource:
+        """Open a file with its second exposure and its reference, and protect all their files from being written."""
+        if opened is None:
+            stack = self.read_options.open(file)
+            pair = self.read_options.companion(self.pairs.get(file), stack)
+        else:
+            stack = opened.stack
+            pair = opened.pair
+        reference = self.read_options.companion(self.references.get(file), stack, "reference")
+        source = TrainingSource(stack, pair, reference)
         self.guard.protect(source.inputs)
         return source
 
-    def _sources(self, files: Sequence[Path], opened: Mapping[Path, Opened] = {}) -> Task[dict[Path, TrainingSource]]:
+    def _open_sources(
+        self, files: Sequence[Path], opened: Mapping[Path, OpenedInput] = {}
+    ) -> Task[dict[Path, TrainingSource]]:
+        """Open the files to train on. One that fails gets a warning, unless none can be opened."""
+        files = _pick_evenly(files, MAX_TRAINING_FILES)
         sources: dict[Path, TrainingSource] = {}
-        files, covered = _evenly(files, MAX_TRAINING_FILES), set[Path]()
+        members: set[Path] = set()  # further files of the images so far
         for file in files:
+            if file.resolve() in members:
+                continue
             try:
-                if file.resolve() not in covered:
-                    sources[file] = self._source(file, opened.get(file))
-                    covered |= other_members(sources[file].stack)
+                sources[file] = self._open_source(file, opened.get(file))
+                members |= list_other_members(sources[file].stack)
             except InputError as error:
                 if not sources and file == files[-1]:
                     raise
-                yield Notice(f"Not training on {file.name}: {error}", True)
+                yield Notice(f"Not training on {file.name}: {error}", warning=True)
         return sources
 
-    def _claim(self, paths: OutputPaths, like: Stack, keeps_phase: bool, repeats: str | None) -> Outputs:
-        """Claim and check the outputs before the work, so that a name or a format that will not do costs none."""
+    def _claim_outputs(self, paths: OutputPaths, like: Stack, *, keeps_phase: bool, repeats: str | None) -> Outputs:
+        """Claim the outputs' names, and check that their formats can hold a result that is `like` this stack."""
         outputs = paths.claim(self.guard)
         if outputs.shifts is not None:
-            axis_for_shifts(like, repeats)
+            axis_for_shifts(like, repeats)  # raises an InputError if there is none
         real = np.dtype(np.float32)
         dtype = np.dtype(np.complex64) if keeps_phase and like.dtype.kind == "c" else real
-        writing.check_format(outputs.result.path, like, self.how.output.choose_dtype(like, dtype))
+        writing.check_format(outputs.result.path, like, self.apply_options.output.choose_dtype(like, dtype))
         if outputs.residual is not None:
             writing.check_format(outputs.residual.path, like, dtype)
         if outputs.error_map is not None:
@@ -255,5 +372,6 @@ class Run:
         return outputs
 
 
-def _evenly(items: Sequence[T], most: int) -> Sequence[T]:
-    return items[:: max(math.ceil(len(items) / most), 1)]
+def _pick_evenly(items: Sequence[T], max_count: int) -> Sequence[T]:
+    stride = max(math.ceil(len(items) / max_count), 1)
+    return items[::stride]

@@ -1,4 +1,8 @@
-"""Restoring small files in lots. The files of a lot share the device's batches, and lots are under way side by side."""
+"""Restore a batch of small files, which one at a time would leave most of the processor or the GPU idle.
+
+The files are taken in chunks. Those of one chunk go through the network together, and several chunks are under way at
+once, in worker threads.
+"""
 
 import contextlib
 import functools
@@ -16,73 +20,85 @@ from napari_esure.events import Event, Notice, T, Task, run_task
 from napari_esure.inference.block_size import BlockSize
 from napari_esure.io.guard import Guard
 from napari_esure.networks.parallel import MAX_WORKERS, parallel_map
-from napari_esure.results.restoration import write_together
-from napari_esure.workflows.recipe import BatchItem, Claimed, Known, Recipe, Written
+from napari_esure.results.restoration import Destination, write_together
+from napari_esure.workflows.recipe import BatchItem, PreparedFile, Recipe, TrainedFile, WrittenResult
 
-SMALL_PIXELS = 2**22  # a judgement; a larger file's own blocks keep the cores busy
-MAX_LOT_FILES = 16  # so that results keep coming, and an interruption loses little
+MAX_SMALL_FILE_PIXELS = 2**22  # a judgement; a larger file has enough blocks of its own to keep the cores busy
+MAX_FILES_PER_CHUNK = 16  # so that results keep coming, and an interruption loses little
 
 
-class Attempt(NamedTuple):
-    """What became of each file of a lot, and what there is to tell."""
+class FinishedChunk(NamedTuple):
+    """The result or the error of each file of a chunk, and the notices for the user."""
 
-    outcomes: dict[BatchItem, Written | Exception]
+    results: dict[BatchItem, WrittenResult | Exception]
     notices: list[Notice]
 
 
 def restore_small_files(
-    recipe: Recipe, denoiser: Denoiser, tasks: Sequence[BatchItem], guard: Guard, known: Mapping[Path, Known]
-) -> Generator[Attempt, None, None]:
-    """Yield each lot as it is finished, in order."""
+    recipe: Recipe, denoiser: Denoiser, items: Sequence[BatchItem], guard: Guard, trained: Mapping[Path, TrainedFile]
+) -> Generator[FinishedChunk, None, None]:
+    """Restore and write some files, and yield each chunk when it is finished, in order."""
     is_stopped = threading.Event()
 
-    def attempt(lot: Sequence[BatchItem]) -> Attempt:
-        notices: list[Notice] = []
-
-        def listen(event: Event) -> None:
-            if is_stopped.is_set():
-                raise InterruptedError
-            if isinstance(event, Notice):
-                notices.append(event)
-
-        def run(work: Task[T]) -> T | Exception:
-            try:
-                return run_task(work, listen)
-            except Exception as error:
-                return error
-
-        begun = {task: run(recipe.begin(denoiser, task, guard, known.get(task.file))) for task in lot}
-        computed = run(_compute({task: each for task, each in begun.items() if isinstance(each, Claimed)}))
+    def restore_chunk(chunk: Sequence[BatchItem]) -> FinishedChunk:
+        runner = _TaskRunner(is_stopped)
+        states = {item: runner.run(recipe.prepare(denoiser, item, guard, trained.get(item.file))) for item in chunk}
+        prepared = {item: state for item, state in states.items() if isinstance(state, PreparedFile)}
+        computed = runner.run(_compute_together(prepared))
         if isinstance(computed, Exception):  # each is then restored alone, so that only the one at fault fails
             computed = {}
-        outcomes = {
-            task: run(recipe.complete(each, computed.get(task))) if isinstance(each, Claimed) else each
-            for task, each in begun.items()
-        }
-        return Attempt(outcomes, notices)
+        results: dict[BatchItem, WrittenResult | Exception] = {}
+        for item, state in states.items():
+            if isinstance(state, PreparedFile):
+                results[item] = runner.run(recipe.write(state, computed.get(item)))
+            else:
+                results[item] = state
+        return FinishedChunk(results, runner.notices)
 
-    pixels = BlockSize.for_device(denoiser.device, denoiser.model.network, has_context=False).pixels
-    jobs = (functools.partial(attempt, lot) for lot in _in_lots(tasks, pixels))
-    with contextlib.closing(parallel_map(jobs, denoiser.device, is_stopped)) as attempts:
-        yield from attempts
+    max_pixels = BlockSize.for_device(denoiser.device, denoiser.model.network, has_context=False).pixels
+    jobs = (functools.partial(restore_chunk, chunk) for chunk in _split_into_chunks(items, max_pixels))
+    with contextlib.closing(parallel_map(jobs, denoiser.device, is_stopped)) as finished:
+        yield from finished
 
 
-def _compute(claims: Mapping[BatchItem, Claimed]) -> Task[dict[BatchItem, Array]]:
+class _TaskRunner:
+    """A runner of tasks in a worker thread. It keeps their notices, and stops them once `is_stopped` is set."""
+
+    def __init__(self, is_stopped: threading.Event) -> None:
+        self.notices: list[Notice] = []
+        self._is_stopped = is_stopped
+
+    def run(self, task: Task[T]) -> T | Exception:
+        """Return the result of a task, or the exception that it raised."""
+        try:
+            return run_task(task, self._listen)
+        except Exception as error:
+            return error
+
+    def _listen(self, event: Event) -> None:
+        if self._is_stopped.is_set():
+            raise InterruptedError
+        if isinstance(event, Notice):
+            self.notices.append(event)
+
+
+def _compute_together(files: Mapping[BatchItem, PreparedFile]) -> Task[dict[BatchItem, Array]]:
     """Return the pixels of several results."""
-    results = {task: np.empty(each.restoration.stack.shape, each.restoration.dtype) for task, each in claims.items()}
-    if claims:
-        yield from write_together([(each.restoration, results[task], None) for task, each in claims.items()])
+    results = {item: np.empty(file.restoration.stack.shape, file.restoration.dtype) for item, file in files.items()}
+    if files:
+        yield from write_together([Destination(file.restoration, results[item]) for item, file in files.items()])
     return results
 
 
-def _in_lots(tasks: Sequence[BatchItem], pixels: int) -> Iterator[list[BatchItem]]:
-    """Gather files up to so many pixels, in enough lots for every lane."""
-    max_files = min(math.ceil(len(tasks) / MAX_WORKERS), MAX_LOT_FILES)
-    lot: list[BatchItem] = []
-    for task in tasks:
-        if lot and (len(lot) == max_files or task.pixels + sum(each.pixels for each in lot) > pixels):
-            yield lot
-            lot = []
-        lot.append(task)
-    if lot:
-        yield lot
+def _split_into_chunks(items: Sequence[BatchItem], max_pixels: int) -> Iterator[list[BatchItem]]:
+    """Yield runs of files with at most `max_pixels` together, and enough of them for every worker thread."""
+    max_files = min(math.ceil(len(items) / MAX_WORKERS), MAX_FILES_PER_CHUNK)
+    chunk: list[BatchItem] = []
+    for item in items:
+        pixels_with_item = item.pixels + sum(each.pixels for each in chunk)
+        if chunk and (len(chunk) == max_files or pixels_with_item > max_pixels):
+            yield chunk
+            chunk = []
+        chunk.append(item)
+    if chunk:
+        yield chunk

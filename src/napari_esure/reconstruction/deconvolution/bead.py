@@ -1,4 +1,8 @@
-"""A PSF from the image of a bead, which has a background and noise, and lies anywhere."""
+"""Extract a point spread function (PSF) from the raw image of one fluorescent bead.
+
+The image has a background and noise, and the bead may lie anywhere in it. The PSF has neither, is centred, and has the
+voxel size of the stack that is to be deconvolved.
+"""
 
 import numpy as np
 from scipy import ndimage
@@ -7,77 +11,141 @@ from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.noise.estimation.mad import NORMAL_MAD
 from napari_esure.reconstruction.deconvolution.convolution import OUTER_PLANES
-from napari_esure.reconstruction.deconvolution.diffraction import MAX_PIXELS, MAX_PLANES, normalise_planes
+from napari_esure.reconstruction.deconvolution.diffraction import MAX_PSF_HALF_DEPTH, MAX_PSF_RADIUS, normalise_planes
 
-# Empirical choices. Light counts where it stands so many standard errors above the background, under the least of
-# these blurs that shows it. Clipping alone would keep half of the noise, which outweighs a bead in a large field.
-MIN_ERRORS, BLURS = 3.0, (0, 1, 2, 4)
-# Where its peak has fallen to the first share, a widefield PSF keeps more light than the second, and a confocal less.
-DEFOCUSED_PEAK, WIDEFIELD_LIGHT = 0.1, 0.6
-FAINTEST_PEAK = 10  # σ
-RIVAL_SHARE = 0.3  # of the peak; no ring of a PSF is as bright
+# The values are empirical.
+
+# Finding the bead.
+DESPECKLE_SIDE = 3  # pixels, of the median and mean filters that keep a hot pixel from passing for the bead
+BACKGROUND_RIM = 2  # pixels at each edge of the plane in focus, which have the least of the bead's light
+MIN_BEAD_PEAK = 10  # in σ above the background; anything fainter is not taken for a bead
+CORE_LEVEL = 0.3  # of the peak; no ring of a PSF is as bright, so a second spot above this is another bead
+
+# Telling its light from noise. Clipping at 0 would keep half of the noise, which outweighs a bead in a large field.
+MIN_LIGHT_Z_SCORE = 3.0  # standard errors by which light must differ from the background
+DETECTION_SIGMAS = (0, 1, 2, 4)  # pixels, of the Gaussian blurs under which ever fainter light is sought
+
+# Telling a widefield PSF, whose defocused planes keep their flux, from a confocal one, whose planes lose it.
+DEFOCUSED_PEAK = 0.1  # of the highest peak; a plane whose own peak is lower is out of focus
+MIN_WIDEFIELD_FLUX = 0.6  # of the flux in focus; a widefield PSF has a defocused plane with at least this
+
+SPLINE_ORDER = 5  # of the resampling; the highest that SciPy has
+MIN_BLUR_WEIGHT = 1e-9  # only prevents a division by zero
 
 
-def psf_from_bead(image: Array, name: str, zoom: Array) -> Array:
-    """`zoom` is the bead's voxels to one of the stack's, along each axis."""
+def extract_psf(image: Array, name: str, voxel_ratios: Array) -> Array:
+    """Return the PSF that the image of a bead shows.
+
+    Parameters
+    ----------
+    image : ndarray
+        The raw image, as (z, y, x) or (y, x).
+    name : str
+        What to call it in an error.
+    voxel_ratios : ndarray
+        The voxel size that the PSF is to have over that of the image, along each axis.
+
+    Returns
+    -------
+    ndarray of float32
+        The PSF, with odd sides and the bead's centre in the middle. It sums to 1.
+    """
     if image.ndim not in (2, 3) or image.dtype.kind not in "iuf" or not np.isfinite(image).all():
         raise InputError(f"A bead is a finite, real 2D or 3D image; {name} has shape {image.shape} and {image.dtype}.")
-    lateral = (1, 3, 3)[-image.ndim :]
-    steady = ndimage.uniform_filter(ndimage.median_filter(values := image.astype(float), lateral), 3)  # no hot pixel
-    peak = np.unravel_index(steady.argmax(), image.shape)
-    focus = values[peak[:-2]]  # its rim has the least of the bead's light
-    rim = np.concatenate([focus[:2].ravel(), focus[-2:].ravel(), focus[:, :2].ravel(), focus[:, -2:].ravel()])
-    middle = np.median(rim)
-    sigma = max(np.median(np.abs(rim - middle)) / NORMAL_MAD, float(np.minimum(rim - middle, 0).std()))
-    background = rim[np.abs(rim - middle) <= MIN_ERRORS * sigma].mean()
-    values, steady = values - background, steady - background
-    if not values[peak] > FAINTEST_PEAK * sigma:
+    values = image.astype(float)
+    within_plane = (1, DESPECKLE_SIDE, DESPECKLE_SIDE)[-image.ndim :]
+    smooth = ndimage.uniform_filter(ndimage.median_filter(values, within_plane), DESPECKLE_SIDE)
+    peak = np.unravel_index(smooth.argmax(), image.shape)
+
+    background, sigma = _measure_background(values[peak[:-2]])
+    values -= background
+    smooth -= background
+    if not values[peak] > MIN_BEAD_PEAK * sigma:
         raise InputError(f"No bead stands out of the background of {name}.")
-    light = _above_noise(values, sigma)
-    regions = ndimage.label(light > 0, np.ones((3,) * image.ndim))[0]
+
+    light = _keep_significant_light(values, sigma)
+    regions, _ = ndimage.label(light > 0, structure=np.ones((3,) * image.ndim))
     light *= regions == regions[peak]
-    if ndimage.label((steady > RIVAL_SHARE * steady[peak]).any(tuple(range(image.ndim - 2))) & _seen(light))[1] > 1:
+    cores = _project_along_z(smooth > CORE_LEVEL * smooth[peak]) & _project_along_z(light > 0)
+    _, bead_count = ndimage.label(cores)
+    if bead_count > 1:
         raise InputError(f"{name} shows several beads whose light overlaps. Crop it around one that lies alone.")
-    centre = np.array(ndimage.center_of_mass((light - RIVAL_SHARE * values[peak]).clip(0) ** 2))
-    room = np.array([np.abs(places - at).max() for places, at in zip(np.nonzero(light), centre, strict=True)])
-    if (np.minimum(centre, np.subtract(image.shape, 1) - centre) < 1).any():
+
+    core = (light - CORE_LEVEL * values[peak]).clip(0)
+    centre = np.array(ndimage.center_of_mass(core**2))
+    radii = np.array([np.abs(lit - middle).max() for lit, middle in zip(np.nonzero(light), centre, strict=True)])
+    distances_to_edge = np.minimum(centre, np.subtract(image.shape, 1) - centre)
+    if (distances_to_edge < 1).any():
         raise InputError(f"The bead of {name} lies at its edge, so a part of it is missing.")
-    return _resampled(light, centre, np.floor(room / zoom).astype(int), zoom)
+    half_sides = np.floor(radii / voxel_ratios).astype(int)
+    return _resample(light, centre, half_sides, voxel_ratios)
 
 
-def with_lost_haze(psf: Array, shape: tuple[int, ...]) -> Array:
-    """A widefield PSF has the same light in every plane. What the noise hid, or was not recorded, is spread evenly.
+def add_lost_haze(psf: Array, stack_shape: tuple[int, ...]) -> Array:
+    """Give a measured widefield PSF the same flux in every plane, as far as a stack of (z, y, x) can show it.
 
-    Without it the PSF would seem to section, and the solver would make bands along Z. Any other PSF is left as it is.
+    Light that the noise hid, or that was not recorded, is added as an even haze. Without it the PSF would seem to
+    section optically, and the solver would make bands along Z. Any other kind of PSF is returned as it is.
     """
-    light, peaks = psf.sum((1, 2)), psf.max((1, 2))
-    if light[peaks < DEFOCUSED_PEAK * peaks.max()].max(initial=0) < WIDEFIELD_LIGHT * light[peaks.argmax()]:
+    fluxes = psf.sum((1, 2))
+    peaks = psf.max((1, 2))
+    is_defocused = peaks < DEFOCUSED_PEAK * peaks.max()
+    if fluxes[is_defocused].max(initial=0) < MIN_WIDEFIELD_FLUX * fluxes[peaks.argmax()]:
         return psf
-    halves = min(shape[0] - 1 + OUTER_PLANES, MAX_PLANES), *(min(side - 1, MAX_PIXELS // 2) for side in shape[1:])
-    psf = np.pad(psf, [(max(half - size // 2, 0),) * 2 for half, size in zip(halves, psf.shape, strict=True)])
-    return normalise_planes(psf)
+
+    depth, height, width = stack_shape
+    half_sides = (
+        min(depth - 1 + OUTER_PLANES, MAX_PSF_HALF_DEPTH),
+        min(height - 1, MAX_PSF_RADIUS // 2),
+        min(width - 1, MAX_PSF_RADIUS // 2),
+    )
+    margins = [max(half - size // 2, 0) for half, size in zip(half_sides, psf.shape, strict=True)]
+    return normalise_planes(np.pad(psf, [(margin, margin) for margin in margins]))
 
 
-def _seen(light: Array) -> Array:
-    return np.asarray((light > 0).any(tuple(range(light.ndim - 2))))
+def _measure_background(plane: Array) -> tuple[float, float]:
+    """Return the mean and the standard deviation of the rim of a plane, robustly."""
+    width = BACKGROUND_RIM
+    edges = (plane[:width], plane[-width:], plane[:, :width], plane[:, -width:])
+    rim = np.concatenate([edge.ravel() for edge in edges])
+    deviations = rim - np.median(rim)
+    # The median absolute deviation is 0 if most pixels have one value. Those below the median still show some noise.
+    sigma = max(np.median(np.abs(deviations)) / NORMAL_MAD, float(np.minimum(deviations, 0).std()))
+    return rim[np.abs(deviations) <= MIN_LIGHT_Z_SCORE * sigma].mean(), sigma
 
 
-def _above_noise(values: Array, sigma: float) -> Array:
-    """What one blur finds is left out of the next, which would spread it over the dark."""
+def _project_along_z(mask: Array) -> Array:
+    return np.asarray(mask.any(axis=0)) if mask.ndim == 3 else mask
+
+
+def _keep_significant_light(values: Array, sigma: float) -> Array:
+    """Return each pixel under the narrowest blur that lifts it out of the noise, or 0 if none does.
+
+    What one blur finds is left out of the next, which would spread it over the dark.
+    """
     light = np.zeros(values.shape)
-    for width in BLURS:
-        rest = light == 0
-        sums, shares = (ndimage.gaussian_filter(each * rest, width, axes=(-2, -1)) for each in (values, 1.0))
-        errors = sigma * np.sqrt(shares) / max(np.sqrt(4 * np.pi) * width, 1)
-        light = np.where(rest & (sums > MIN_ERRORS * errors), sums / shares.clip(1e-9), light)
+    for width in DETECTION_SIGMAS:
+        is_dark = light == 0
+        sums = ndimage.gaussian_filter(values * is_dark, width, axes=(-2, -1))
+        weights = ndimage.gaussian_filter(is_dark.astype(float), width, axes=(-2, -1))
+        noise_reduction = max(np.sqrt(4 * np.pi) * width, 1)  # a 2D Gaussian averages 4π width² pixels
+        standard_errors = sigma * np.sqrt(weights) / noise_reduction
+        is_found = is_dark & (sums > MIN_LIGHT_Z_SCORE * standard_errors)
+        light = np.where(is_found, sums / weights.clip(MIN_BLUR_WEIGHT), light)
     return light
 
 
-def _resampled(light: Array, centre: Array, halves: Array, zoom: Array) -> Array:
-    """A larger voxel is the mean over the smaller ones, here as a Gaussian of the same variance."""
-    light = ndimage.gaussian_filter(light, np.sqrt((zoom**2 - 1).clip(0) / 12), mode="constant")
-    shape = tuple(2 * halves + 1)
+def _resample(light: Array, centre: Array, half_sides: Array, voxel_ratios: Array) -> Array:
+    """Resample the bead on the new voxels, with `half_sides` of them on each side of its `centre`."""
+    # A larger voxel is the mean over smaller ones. A Gaussian stands in for that box, whose variance is side² / 12.
+    blur_sigmas = np.sqrt((voxel_ratios**2 - 1).clip(0) / 12)
+    light = ndimage.gaussian_filter(light, blur_sigmas, mode="constant")
     psf = ndimage.affine_transform(
-        light, np.diag(zoom), centre - halves * zoom, shape, order=5, mode="grid-constant"
+        light,
+        np.diag(voxel_ratios),
+        offset=centre - half_sides * voxel_ratios,
+        output_shape=tuple(2 * half_sides + 1),
+        order=SPLINE_ORDER,
+        mode="grid-constant",
     ).clip(0)
     return (psf / psf.sum()).astype(np.float32)

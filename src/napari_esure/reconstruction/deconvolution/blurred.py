@@ -1,12 +1,16 @@
-"""One channel of a blurred stack, as problems for the solver.
+"""Turn one channel of a blurred stack into inverse problems for the solver, and their solutions back into pixels.
 
-Noise is easier to tell from the specimen before deconvolution has coloured it. So the denoiser comes first, and the
-solver fits its result.
+Noise is easier to tell from the specimen before deconvolution has coloured it. So the pretrained denoiser runs first,
+and the solver fits its result.
+
+One problem covers a box (a range of rows and of columns) of a volume (the planes that are solved together: a Z stack
+for a 3D PSF, or else one plane). Problems are in standard units, in which the noise at the typical brightness has a σ
+of 1.
 """
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -25,152 +29,224 @@ from napari_esure.events import Notice, Progress, Task
 from napari_esure.inference.predictor import Predictor
 from napari_esure.networks.model import starting_model
 from napari_esure.noise.model import format_number
-from napari_esure.reconstruction.deconvolution.checks import saturated
+from napari_esure.reconstruction.deconvolution.checks import find_saturated
 from napari_esure.reconstruction.deconvolution.convolution import Convolution
-from napari_esure.reconstruction.deconvolution.floor import (
-    above_background,
-    darkest_of,
+from napari_esure.reconstruction.deconvolution.offset import (
+    estimate_offset,
+    find_darkest_level,
     is_pure_poisson,
-    measured_offset,
+    raise_bound_to_background,
 )
-from napari_esure.reconstruction.deconvolution.sample import Perturbed, Volume, sample_of
-from napari_esure.reconstruction.deconvolution.tiling import Tiling, side_and_halo, smallest_side
+from napari_esure.reconstruction.deconvolution.sample import PerturbedChannel, Volume, choose_samples
+from napari_esure.reconstruction.deconvolution.tiling import Tiling, choose_side_and_halo, min_tile_side
 from napari_esure.reconstruction.problem import PERTURBATION, ProbedProblem, Problem, check_range
 
-FARTHEST_FLOOR = 1e4  # σ; one that is lower binds nothing, and would cost float32 its precision
-MAX_PASSED_TWICE = 20_000_000  # pixels; the denoiser's second pass gains little, and is a tenth of the time
+MAX_BOUND_DISTANCE = 1e4  # in σ; a lower bound further below the data binds nothing, and costs float32 its precision
+MAX_TWO_PASS_PIXELS = 20_000_000  # in a channel; the denoiser's second pass gains little, and is a tenth of the time
+OFFSET_TOLERANCE = 2  # in σ; an offset that is further above the darkest data gets a warning
 
 
-class Blurred:
+class BlurredChannel:
+    """One channel that is to be deconvolved. `make_samples` must run before the first `make_problem`.
+
+    Parameters
+    ----------
+    analysis : ChannelAnalysis
+        The channel, with its noise model and corrections.
+    psf : ndarray
+        The point spread function, as (z, y, x) or (y, x).
+    device : torch.device
+        Where the problems are held.
+
+    Attributes
+    ----------
+    is_saturated : bool
+        Whether any problem so far had saturated pixels.
+    """
+
     def __init__(self, analysis: ChannelAnalysis, psf: Array, device: torch.device) -> None:
-        self.channel, self._device, self._floor = analysis.channel, device, -math.inf
-        self._is_floor_exact = self.is_saturated = False
-        self._depth = analysis.channel.grid_axes.index("Z") if psf.ndim == 3 else None
-        self._planes = 1 if self._depth is None else analysis.channel.grid[self._depth]
-        self._operator = functools.lru_cache(1)(lambda shape: Convolution(psf, shape, device))
-        self._side, self._halo = side_and_halo(psf, self._planes)
+        self.channel = analysis.channel
+        self.is_saturated = False
+        self._device = device
+        self._lower_bound = -math.inf
+        self._is_bound_exact = False
+
+        self._z_axis = self.channel.grid_axes.index("Z") if psf.ndim == 3 else None
+        self._depth = 1 if self._z_axis is None else self.channel.grid[self._z_axis]
+        self._get_operator = functools.lru_cache(maxsize=1)(lambda shape: Convolution(psf, shape, device))
+        self._tile_side, self._halo = choose_side_and_halo(psf, self._depth)
+
         self.analysis = self._with_affordable_context(analysis)
-        components, has_context = analysis.channel.encoding.components, analysis.context.axis is not None
-        self._model = starting_model("unet", components, for_stacks=has_context).to(device)
-        self._passes = 2 if self.channel.pixels <= MAX_PASSED_TWICE else 1
+        has_context = analysis.context.axis is not None
+        self._model = starting_model("unet", self.channel.encoding.components, for_stacks=has_context).to(device)
+        self._passes = 2 if self.channel.pixels <= MAX_TWO_PASS_PIXELS else 1
         self._predictor = Predictor(self._model, self.analysis, self._passes)
 
-    def tiling(self) -> Tiling:
-        """Return the tiles of a volume."""
-        return Tiling(self.channel.plane_shape, self._side, self._halo)
+    def make_tiling(self) -> Tiling:
+        """Return the tiles in which one volume is solved."""
+        return Tiling(self.channel.plane_shape, self._tile_side, self._halo)
 
     def shrink(self) -> bool:
-        """Use smaller tiles from now on, and smaller blocks for denoising. Return False if neither could shrink."""
-        longest = max(box_shape(self.tiling().boxes[0]))
-        self._side = max(int(longest / math.sqrt(2)), smallest_side(self._halo))
-        self._operator.cache_clear()
+        """Use tiles of half the area from now on, and denoise in smaller blocks. Return False if neither can shrink."""
+        longest = max(box_shape(self.make_tiling().boxes[0]))
+        self._tile_side = max(int(longest / math.sqrt(2)), min_tile_side(self._halo))
+        self._get_operator.cache_clear()
         self._predictor.shrink()
-        return self._side < longest or self._predictor.size.pixels >= longest
+        return self._tile_side < longest or self._predictor.size.pixels >= longest
 
-    def volumes(self) -> Iterator[Volume]:
+    def iterate_volumes(self) -> Iterator[Volume]:
+        """Yield the indices of the planes of each volume."""
         for index in self.analysis.context.in_order(self.channel.grid):
-            if self._depth is None:
+            if self._z_axis is None:
                 yield (index,)
-            elif index[self._depth] == 0:
-                yield tuple(replace_coordinate(index, self._depth, place) for place in range(self._planes))
+            elif index[self._z_axis] == 0:
+                yield tuple(replace_coordinate(index, self._z_axis, z) for z in range(self._depth))
 
-    def trials(self, offset: float | None, is_light: bool, seed: int) -> Task[list[ProbedProblem]]:
-        """This also settles the floor."""
-        generator, trials = torch.Generator(self._device).manual_seed(seed), []
-        for volume, box in sample_of(self.channel, [*self.volumes()]):
-            problem = yield from self.problem(volume, box)
-            trials.append((yield from self._trial(problem, volume, box, generator)))
+    def make_samples(self, offset: float | None, *, is_light: bool, seed: int) -> Task[list[ProbedProblem]]:
+        """Return a few probed problems for the solver to adapt to, and set the lower bound of all problems from them.
+
+        Parameters
+        ----------
+        offset : float or None
+            The value without light, if the user gave it.
+        is_light : bool
+            Whether the data are intensities, which cannot be negative.
+        seed : int
+            The seed of the probes.
+        """
+        generator = torch.Generator(self._device).manual_seed(seed)
+        samples = []
+        for volume, box in choose_samples(self.channel, list(self.iterate_volumes())):
+            problem = yield from self.make_problem(volume, box)
+            sample = yield from self._add_probe(problem, volume, box, generator)
+            samples.append(sample)
+
         if self.channel.encoding.has_offset:
-            values = np.concatenate([each.problem.target[each.problem.known > 0].cpu().numpy() for each in trials])
+            denoised = np.concatenate([each.problem.target[each.problem.valid > 0].cpu().numpy() for each in samples])
             noise = self.analysis.noise[0]
-            yield from self._settle_floor(values * np.float64(noise.unit) + noise.origin, offset, is_light)
-        problems = [self._floored(each.problem) for each in trials]
-        return [
-            ProbedProblem(a, replace(b.perturbed, floor=a.floor), b.probe)
-            for a, b in zip(problems, trials, strict=True)
-        ]
+            yield from self._set_lower_bound(denoised * np.float64(noise.unit) + noise.origin, offset, is_light)
 
-    def problem(self, volume: Volume, box: Box) -> Task[Problem]:
-        noise, planes, invalid, recorded = self.analysis.noise[0], [], [], []
+        bounded_samples = []
+        for sample in samples:
+            problem = self._with_lower_bound(sample.problem)
+            perturbed = replace(sample.perturbed, lower_bound=problem.lower_bound)
+            bounded_samples.append(ProbedProblem(problem, perturbed, sample.probe))
+        return bounded_samples
+
+    def make_problem(self, volume: Volume, box: Box) -> Task[Problem]:
+        """Read and denoise one box of a volume, and return the problem of deconvolving it."""
+        y, valid, saturated = self._read(volume, box)
+        if saturated is not None:
+            self.is_saturated = True
+        target = yield from self._denoise(self._predictor, volume, box)
+        operator = self._get_operator(tuple(y.shape[1:]))
+        noise = self.analysis.noise[0]
+        problem = Problem(operator, y, valid, target, gain=noise.photon_value / noise.unit, saturated=saturated)
+        return self._with_lower_bound(problem)
+
+    def to_stored(self, plane: Array, index: Index, box: Box) -> Array:
+        """Convert a solved (component, y, x) to the stack's units and layout. Invalid pixels keep the input's value."""
+        channel = self.channel
+        invalid = channel.inspect(index, box).invalid
+        stored = channel.as_stored(self.analysis.from_standard(plane))
+        if not invalid.any():
+            return stored
+        stored_invalid = channel.as_stored(invalid * np.ones((channel.encoding.components, 1, 1))) != 0
+        return np.where(stored_invalid, channel.stack.read(channel.key(index, box)), stored)
+
+    def _read(self, volume: Volume, box: Box) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the `y`, `valid` and `saturated` of a problem."""
+        planes = []
+        invalid_planes = []
+        raw_planes = []
         for index in volume:
             plane = self.channel.inspect(index, box)
             planes.append(self.analysis.to_standard(inpaint(plane.values, plane.invalid)))
-            invalid.append(plane.invalid[None])
-            recorded.append(np.where(np.abs(plane.recorded[:1]) < MIN_MARK, plane.recorded[:1], np.nan))
-        check_range(max(float(np.abs(plane).max()) for plane in planes) * noise.unit, noise.unit)
-        clipped = saturated(np.stack(recorded), noise) & self.channel.encoding.has_offset
-        self.is_saturated |= bool(clipped.any())
-        y, known = self._parts(planes), self._parts([*(~clipped & ~np.stack(invalid))])
-        at_least = self._parts([*(clipped & ~np.stack(invalid))]) > 0 if clipped.any() else None
-        del planes, recorded
-        target, operator = (yield from self._denoised(self._predictor, volume, box)), self._operator(tuple(y.shape[1:]))
-        return self._floored(Problem(operator, y, known, target, noise.photon_value / noise.unit, saturated=at_least))
+            invalid_planes.append(plane.invalid[None])
+            raw = plane.recorded[:1]
+            raw_planes.append(np.where(np.abs(raw) < MIN_MARK, raw, np.nan))  # a huge value marks a missing pixel
 
-    def stored(self, plane: Array, index: Index, box: Box) -> Array:
-        """From standard units. Blank pixels are left as they were."""
-        channel, invalid = self.channel, self.channel.inspect(index, box).invalid
-        block = channel.as_stored(self.analysis.from_standard(plane))
-        if not invalid.any():
-            return block
-        are_holes = channel.as_stored(invalid * np.ones((channel.encoding.components, 1, 1))) != 0
-        return np.where(are_holes, channel.stack.read(channel.key(index, box)), block)
+        noise = self.analysis.noise[0]
+        largest = max(float(np.abs(plane).max()) for plane in planes)
+        check_range(largest * noise.unit, noise.unit)
 
-    def _floored(self, problem: Problem) -> Problem:
-        problem = replace(problem, floor=self._floor)
-        return problem if self._is_floor_exact else above_background(problem)
+        is_valid = ~np.stack(invalid_planes)
+        is_saturated = find_saturated(np.stack(raw_planes), noise) & self.channel.encoding.has_offset
+        y = self._to_tensor(planes)
+        valid = self._to_tensor(list(is_valid & ~is_saturated))
+        if not is_saturated.any():
+            return y, valid, None
+        return y, valid, self._to_tensor(list(is_valid & is_saturated)) > 0
 
-    def _parts(self, planes: list[Array]) -> Tensor:
-        values = planes[0] if self._depth is None else np.stack(planes, 1)
+    def _to_tensor(self, planes: Sequence[Array]) -> Tensor:
+        """Join planes of (component, y, x) into (component, z, y, x). With a 2D PSF there is no z."""
+        values = planes[0] if self._z_axis is None else np.stack(planes, axis=1)
         return torch.from_numpy(values).to(self._device, torch.float32)
 
-    def _denoised(self, predictor: Predictor, volume: Volume, box: Box) -> Task[Tensor]:
+    def _with_lower_bound(self, problem: Problem) -> Problem:
+        problem = replace(problem, lower_bound=self._lower_bound)
+        return problem if self._is_bound_exact else raise_bound_to_background(problem)
+
+    def _denoise(self, predictor: Predictor, volume: Volume, box: Box) -> Task[Tensor]:
         blocks = []
         for indices in predictor.blocks_of(volume, box):
             yield Progress("Reconstructing", 0)
             blocks.append(predictor.run(indices, box))
         planes = torch.cat(blocks)
-        return planes[0] if self._depth is None else planes.transpose(0, 1).contiguous()
+        return planes[0] if self._z_axis is None else planes.transpose(0, 1).contiguous()
 
-    def _trial(self, problem: Problem, volume: Volume, box: Box, generator: torch.Generator) -> Task[ProbedProblem]:
-        """The probe goes through the denoiser too."""
-        analysis, noise, shape = self.analysis, self._predictor.noise, problem.y.shape
+    def _add_probe(self, problem: Problem, volume: Volume, box: Box, generator: torch.Generator) -> Task[ProbedProblem]:
+        """Perturb a problem by a draw of its noise. That goes through the denoiser too, so GSURE judges both stages."""
+        analysis = self.analysis
+        noise = self._predictor.noise
         assert noise is not None
-        probe = noise.draw(problem.y.view(1, -1, *shape[-2:]), generator).view(shape) * problem.variance().sqrt()
+        plane_shape = problem.y.shape[-2:]
+        unit_noise = noise.draw(problem.y.view(1, -1, *plane_shape), generator).view(problem.y.shape)
+        probe = unit_noise * problem.variance().sqrt()
         if analysis.noise_map is not None:
             probe *= torch.from_numpy(analysis.noise_map.of_one(0, box)).to(probe.device)
-        steps = PERTURBATION * probe.view(len(probe), -1, *shape[-2:]).transpose(0, 1).cpu().numpy()
-        added = dict(zip(volume, map(analysis.change_from_standard, steps), strict=True))
-        perturbed = replace(analysis, channel=Perturbed(**vars(self.channel), box=box, added=added))
-        predictor = Predictor(self._model, perturbed, self._passes)
-        target = yield from self._denoised(predictor, volume, box)
-        return ProbedProblem(problem, replace(problem, y=problem.y + PERTURBATION * probe, target=target), probe)
 
-    def _settle_floor(self, denoised: Array, given: float | None, is_light: bool) -> Task[None]:
-        noise, title, darkest = (
-            self.analysis.noise[0],
-            self.analysis.title,
-            darkest_of(denoised, self.analysis.noise[0]),
-        )
-        offset = measured_offset(noise, denoised, is_light) if given is None else given
-        if offset >= denoised.mean() and given is not None:
-            raise InputError(
-                f"The offset, {given:g}, is above the light of {title}, whose mean is {format_number(denoised.mean())}."
-            )
-        if offset > darkest + 2 * noise.std(np.array(darkest)):
-            yield Notice(
-                f"{title} is as dark as {format_number(darkest)}, which is below the offset of {offset:g}.", True
-            )
+        steps = PERTURBATION * probe.view(len(probe), -1, *plane_shape).transpose(0, 1).cpu().numpy()
+        added = {index: analysis.change_from_standard(step) for index, step in zip(volume, steps, strict=True)}
+        perturbed_channel = PerturbedChannel(**vars(self.channel), box=box, added=added)
+        predictor = Predictor(self._model, replace(analysis, channel=perturbed_channel), self._passes)
+        target = yield from self._denoise(predictor, volume, box)
+        perturbed = replace(problem, y=problem.y + PERTURBATION * probe, target=target)
+        return ProbedProblem(problem, perturbed, probe)
+
+    def _set_lower_bound(self, denoised: Array, given_offset: float | None, is_light: bool) -> Task[None]:
+        """Take the given offset, or estimate one from `denoised` values in the data's units, and tell the user."""
+        noise = self.analysis.noise[0]
+        title = self.analysis.title
+        if given_offset is None:
+            offset = estimate_offset(noise, denoised, is_light=is_light)
+            source = "measured" if offset or is_pure_poisson(noise) else "assumed"
+        else:
+            offset = given_offset
+            source = "given"
+            if offset >= denoised.mean():
+                mean = format_number(denoised.mean())
+                raise InputError(f"The offset, {offset:g}, is above the light of {title}, whose mean is {mean}.")
+
+        darkest = find_darkest_level(denoised, noise)
+        if offset > darkest + OFFSET_TOLERANCE * noise.std(np.array(darkest)):
+            text = f"{title} is as dark as {format_number(darkest)}, which is below the offset of {offset:g}."
+            yield Notice(text, warning=True)
         if offset > -math.inf:
-            source = "given" if given is not None else "measured" if offset or is_pure_poisson(noise) else "assumed"
             yield Notice(f"{title}: the result stays above an offset of {offset:.4g} ({source}; --offset sets it).")
-        floor = (offset - noise.origin) / noise.unit
-        self._floor = floor if floor > -FARTHEST_FLOOR else -math.inf
-        self._is_floor_exact = given is not None or is_pure_poisson(noise)
+
+        lower_bound = (offset - noise.origin) / noise.unit
+        self._lower_bound = lower_bound if lower_bound > -MAX_BOUND_DISTANCE else -math.inf
+        self._is_bound_exact = given_offset is not None or is_pure_poisson(noise)
 
     def _with_affordable_context(self, analysis: ChannelAnalysis) -> ChannelAnalysis:
-        """A long context is quick only from one plane to the next, in the same box."""
+        """Limit the denoiser's context (the neighbouring planes that it sees) to the nearest, if more would be slow.
+
+        A long context is quick only if the denoiser goes from one plane of it to the next, in the same box.
+        """
         context = analysis.context
-        slides = context.axis == self._depth or (self._depth is None and len(self.tiling().boxes) == 1)
-        if slides or not isinstance(context, Neighbourhood):
+        is_solved_by_whole_planes = self._z_axis is None and len(self.make_tiling().boxes) == 1
+        if context.axis == self._z_axis or is_solved_by_whole_planes or not isinstance(context, Neighbourhood):
             return analysis
-        return replace(analysis, context=replace(context, reach=min(context.reach, NEAREST // 2 * context.stride)))
+        nearest_reach = NEAREST // 2 * context.stride
+        return replace(analysis, context=replace(context, reach=min(context.reach, nearest_reach)))

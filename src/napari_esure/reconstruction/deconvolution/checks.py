@@ -1,4 +1,4 @@
-"""Signs that the data are not what the PSF says."""
+"""Find signs that data do not follow the model of deconvolution: a PSF that does not fit, and saturated pixels."""
 
 import logging
 import math
@@ -15,45 +15,65 @@ from napari_esure.reconstruction.problem import Problem
 
 logger = logging.getLogger(__name__)
 
-# Judgements. Right PSFs missed by 0.1 to 0.7 σ, and wrong ones by 1.7 or more. With fewer pixels, a tie may be chance.
-MAX_MISFIT, MIN_SATURATED = 1.2, 4
-# In σ. Noise alone leaves 1, and a right PSF that misses the denoised data by 0.7 σ leaves 1.2.
-MAX_RESIDUAL = 1.4
+# Limits on the RMS, in σ, by which the result misses the data when it is blurred again. They are judgements.
+MAX_DENOISED_RESIDUAL = 1.2  # against the denoised data; a right PSF leaves 0.1 to 0.7, and a wrong one 1.7 or more
+MAX_RAW_RESIDUAL = 1.4  # against the raw data; noise alone leaves 1, and with a right PSF it is up to 1.2
+
+MIN_SATURATED_PIXELS = 4  # that share the highest value; with fewer, the tie may be chance
 
 
 def check_fit(problems: Sequence[Problem], images: Sequence[Tensor], title: str) -> Task[None]:
-    """Warn of a result that, blurred again, is unlike the data. One that is also softer than they are is refused."""
-    pairs = [*zip(problems, images, strict=True)]
-    pixels = max(sum(float(each.known.sum()) for each in problems), 1)
-    misfit = math.sqrt(sum(each.misfit(x) for each, x in pairs) / pixels)
-    residual = math.sqrt(sum(each.chi_squared(x) for each, x in pairs) / pixels)
+    """Warn if the solutions of some problems, blurred again, are unlike their data.
+
+    If they are also less sharp than the data, raise an InputError. `title` names the channel in the messages.
+    """
+    solved = list(zip(problems, images, strict=True))
+    pixels = max(sum(float(problem.valid.sum()) for problem in problems), 1)
+    denoised_residual = math.sqrt(sum(problem.chi_squared_to_target(x) for problem, x in solved) / pixels)
+    raw_residual = math.sqrt(sum(problem.chi_squared_to_measurements(x) for problem, x in solved) / pixels)
     logger.debug(
-        "%s: blurred again, it misses the denoised data by %.2f σ, and the raw by %.2f σ.", title, misfit, residual
+        "%s: blurred again, it misses the denoised data by %.2f σ, and the raw by %.2f σ.",
+        title,
+        denoised_residual,
+        raw_residual,
     )
-    if misfit < MAX_MISFIT:
-        # The denoised data are no witness for what the denoiser itself took away.
-        if residual > MAX_RESIDUAL:
-            text = f"the result, blurred again, misses the raw data by {residual:.1f} σ, where noise explains 1 σ"
-            yield Notice(f"{title}: {text}. Detail may be lost, so compare it with the input.", True)
+    if denoised_residual < MAX_DENOISED_RESIDUAL:
+        # Only the raw data can show detail that the denoiser itself took away.
+        if raw_residual > MAX_RAW_RESIDUAL:
+            text = f"the result, blurred again, misses the raw data by {raw_residual:.1f} σ, where noise explains 1 σ"
+            yield Notice(f"{title}: {text}. Detail may be lost, so compare it with the input.", warning=True)
         return
-    text = f"{title}: the PSF does not fit, since the result, blurred again, misses the data by {misfit:.1f} σ."
-    if sum(_sharpness(each.image(x)) for each, x in pairs) < sum(_sharpness(each.target) for each in problems):
-        advice = (
+
+    text = (
+        f"{title}: the PSF does not fit, since the result, blurred again, misses the data by {denoised_residual:.1f} σ."
+    )
+    result_sharpness = sum(_measure_sharpness(problem.to_result(x)) for problem, x in solved)
+    data_sharpness = sum(_measure_sharpness(problem.target) for problem in problems)
+    if result_sharpness < data_sharpness:
+        raise InputError(
+            f"{text} It would be softer than the input. "
             "Check --microscope, the other optics and the voxel size. A raw bead, with its background, needs --bead."
         )
-        raise InputError(f"{text} It would be softer than the input. {advice}")
-    yield Notice(f"{text} Expect halos or rings, and check --microscope and the other optics.", True)
+    yield Notice(f"{text} Expect halos or rings, and check --microscope and the other optics.", warning=True)
 
 
-def _sharpness(image: Tensor) -> float:
+def _measure_sharpness(image: Tensor) -> float:
+    """Return the sum of the squared gradients within the planes."""
     return sum(float(image.diff(dim=axis).square().sum()) for axis in (-2, -1))
 
 
-def saturated(values: Array, noise: NoiseModel) -> Array:
-    """Those at the top, if they outnumber those within the noise below it. Blanks are NaN."""
-    top = np.nanmax(values, initial=-np.inf)
-    at_top = values == top
-    if at_top.sum() < MIN_SATURATED:
-        return np.zeros_like(at_top)
-    reach = max(float(noise.std(top)), top - np.max(values, initial=-np.inf, where=values < top))
-    return at_top & (2 * at_top.sum() > (values >= top - reach).sum())
+def find_saturated(values: Array, noise: NoiseModel) -> Array:
+    """Return a mask of the saturated pixels among raw `values`, in which invalid pixels are NaN.
+
+    Clipping piles pixels up at one value, which noise would otherwise scatter. So those with the highest value are
+    saturated if they outnumber those just below: within 1 σ of it, or else at the next lower value.
+    """
+    highest = np.nanmax(values, initial=-np.inf)
+    is_highest = values == highest
+    highest_count = is_highest.sum()
+    if highest_count < MIN_SATURATED_PIXELS:
+        return np.zeros_like(is_highest)
+    second_highest = np.max(values, initial=-np.inf, where=values < highest)
+    distance = max(float(noise.std(highest)), highest - second_highest)
+    just_below_count = (values >= highest - distance).sum() - highest_count
+    return is_highest if highest_count > just_below_count else np.zeros_like(is_highest)

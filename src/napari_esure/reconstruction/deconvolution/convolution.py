@@ -1,7 +1,11 @@
-"""Blur by a point spread function.
+"""The blur by a point spread function (PSF), as the linear operator that deconvolution inverts.
 
-An image that is mirrored at its borders is a sum of cosines, each of which a blur only scales and shifts. So a blur is
-a product with a small matrix along each axis, and costs the same however wide the PSF is.
+An image that is mirrored at its borders is a sum of cosine waves (its DCT), each of which a blur only scales and
+shifts. So a blur is a transform to waves, a product with the transfer function, and a transform back. Each transform is
+a product with a small matrix along each axis, so the cost is the same however wide the PSF is.
+
+A stack that is shallower than its PSF, as a widefield one is, is called open. It is not mirrored along Z, which would
+show each object's mirror image in every plane. Instead the solution has a few outer planes beyond each end.
 """
 
 import functools
@@ -19,172 +23,242 @@ from napari_esure.networks.fusion import split_for_cache
 from napari_esure.reconstruction.deconvolution.folding import FoldedWaves
 from napari_esure.reconstruction.operators import Linear
 
-# Empirical choices. So many planes beyond each end of an open stack take the light that comes from there, which would
-# otherwise brighten its first and last.
-OUTER_PLANES = 4
-ITERATIONS_A_ROUND = 20  # far too few for the haze of an open stack
-MIN_COVERAGE = 0.02  # a pixel that is seen less takes smaller steps
-MAX_RESCALING = 2.0  # of the light; more is only asked for where there is hardly any
+# These four values are empirical.
+OUTER_PLANES = 4  # beyond each end of an open stack; they take the light from there, which would brighten its ends
+BLUR_ITERATIONS_PER_ROUND = 20  # between two denoisings; far too few for the haze of an open stack, which gets none
+MIN_COVERAGE = 0.02  # of a fully measured pixel's; it bounds the step size of a pixel that is hardly measured
+MAX_FLUX_RESCALING = 2.0  # factor that restores the recorded flux; more is only called for where there is hardly any
+
+SYMMETRY_TOLERANCE = 1e-6  # of the peak; a PSF that is this close to its mirror image needs no sine waves
+GAUSSIAN_RADIUS = 4  # in σ, at which the smoothing kernel is cut off
+MIN_PLANE_WEIGHT = 1e-6  # only prevents a division by zero
+MIN_PREDICTED_FLUX = 1e-12  # only prevents a division by zero
 
 
 class _Basis(NamedTuple):
-    """Along one axis, with a row for each wave. They are in groups that are even or odd about the middle."""
+    """The waves along one axis, a row for each. They are in groups that are even or odd about the middle.
 
-    analysis: list[Array]
-    synthesis: list[Array]
-    response: Array  # to each place of the PSF
+    Attributes
+    ----------
+    sharp_waves : list of ndarray
+        The cosines into which the sharp image is analysed, as (wave, position).
+    blurred_waves : list of ndarray
+        The waves of which the blurred image is made: those cosines, and for an asymmetric PSF also sines.
+    response : ndarray
+        What each position of the PSF adds to the gain of each wave, as (wave, position in the PSF).
+    """
+
+    sharp_waves: list[Array]
+    blurred_waves: list[Array]
+    response: Array
 
 
 class _Transform:
-    """From a plane or a volume to the coefficients of its waves, and back."""
+    """The transform from a plane or a volume to the coefficients of some waves along each axis, and its transpose."""
 
     def __init__(self, waves: Sequence[list[Array]], device: torch.device) -> None:
-        self._rows = FoldedWaves(waves[-2], -2, device)
-        self._columns = FoldedWaves(waves[-1], -1, device)
-        # An open stack has more waves than planes, so its depth is transformed last, and first on the way back.
-        self._depth = None
+        self._along_y = FoldedWaves(waves[-2], axis=-2, device=device)
+        self._along_x = FoldedWaves(waves[-1], axis=-1, device=device)
+        # An open stack has more waves than planes, so Z is transformed last, and first on the way back.
+        self._along_z = None
         if len(waves) == 3:
-            self._depth = torch.tensor(np.concatenate(waves[0]), dtype=torch.float32, device=device)
+            self._along_z = torch.tensor(np.concatenate(waves[0]), dtype=torch.float32, device=device)
 
     def analyse(self, x: Tensor) -> Tensor:
-        x = _by_planes(lambda planes: self._rows.analyse(self._columns.analyse(planes)), x)
-        return x if self._depth is None else _along_depth(self._depth, x)
+        x = _map_planes(lambda planes: self._along_y.analyse(self._along_x.analyse(planes)), x)
+        return x if self._along_z is None else _multiply_along_z(self._along_z, x)
 
     def synthesise(self, coefficients: Tensor) -> Tensor:
-        x = coefficients if self._depth is None else _along_depth(self._depth.T, coefficients)
-        return _by_planes(lambda planes: self._columns.synthesise(self._rows.synthesise(planes)), x)
+        x = coefficients if self._along_z is None else _multiply_along_z(self._along_z.T, coefficients)
+        return _map_planes(lambda planes: self._along_x.synthesise(self._along_y.synthesise(planes)), x)
 
 
 class Convolution(Linear):
-    """The PSF is scaled to sum to 1 and centred on index ``size // 2``.
+    """The convolution of (component, z, y, x) or (component, y, x) with a PSF, with mirrored borders.
 
-    The image is mirrored at its borders. But a PSF that is deeper than the stack, as a widefield one is, would then
-    show each object's mirror image in every plane. Such a stack is open: only the recorded planes are modelled, each
-    divided by the blur of ones, and the solution has some outer planes.
+    For an open stack, the sharp image has `OUTER_PLANES` more planes at each end than the blurred one. Each blurred
+    plane is divided by the blur of ones, so that an even specimen gives an even stack.
+
+    Parameters
+    ----------
+    psf : ndarray
+        The PSF, as (z, y, x) or (y, x). It is scaled to sum to 1, and its centre is at index ``size // 2``.
+    shape : sequence of int
+        The shape of the blurred image, without its axis of components.
+    device : torch.device
+        Where the images will be.
+    smoothing : float
+        The σ, in pixels, of a Gaussian blur within each plane that comes before that by the PSF.
     """
 
     has_gaps = False
 
     def __init__(self, psf: Array, shape: Sequence[int], device: torch.device, smoothing: float = 0.0) -> None:
-        self._smoothed = functools.lru_cache(1)(functools.partial(Convolution, psf, shape, device))
-        self._outer = _outer_planes(psf, shape[0])
-        self.iterations_a_round = 0 if self._outer else ITERATIONS_A_ROUND
-        gains = np.pad(psf / psf.sum(dtype=float), [(0, 1 - size % 2) for size in psf.shape]).astype(np.float32)
-        self._overshoot = float(np.abs(gains).sum()) ** 2
-        bases = [
-            _basis(gains, axis, length, self._outer * (axis == 0), smoothing * (axis >= psf.ndim - 2))
-            for axis, length in enumerate(shape)
-        ]
-        for basis in bases:
-            gains = np.tensordot(gains, basis.response.astype(np.float32), (0, 1))
+        self._get_smoothed = functools.lru_cache(maxsize=1)(functools.partial(Convolution, psf, shape, device))
+        self._outer_planes = _count_outer_planes(psf, shape[0])
+        self.iterations_per_round = 0 if self._outer_planes else BLUR_ITERATIONS_PER_ROUND
 
-        def tensor(values: Array) -> Tensor:
-            return torch.tensor(values, dtype=torch.float32, device=device)
+        to_odd_sides = [(0, 1 - size % 2) for size in psf.shape]
+        kernel = np.pad(psf / psf.sum(dtype=float), to_odd_sides).astype(np.float32)
+        self._max_power_gain = float(np.abs(kernel).sum()) ** 2  # over 1 only if the PSF has negative values
 
-        self._gains = tensor(gains)
-        self._smoothing = [tensor(_gaussian(length, smoothing)) for length in shape[-2:]] if smoothing else None
-        self._of_image = _Transform([basis.analysis for basis in bases], device)
-        self._of_blurred = _Transform([basis.synthesis for basis in bases], device)
+        bases = []
+        for axis, length in enumerate(shape):
+            if axis < psf.ndim - 2:
+                bases.append(_make_basis(kernel, axis, length, outer_planes=self._outer_planes))
+            else:
+                bases.append(_make_basis(kernel, axis, length, smoothing=smoothing))
+        self._sharp_transform = _Transform([basis.sharp_waves for basis in bases], device)
+        self._blurred_transform = _Transform([basis.blurred_waves for basis in bases], device)
+
+        transfer = kernel
+        for basis in bases:  # each turns the first axis from positions into waves, and moves it to the end
+            transfer = np.tensordot(transfer, basis.response.astype(np.float32), axes=(0, 1))
+        self._transfer_function = torch.tensor(transfer, dtype=torch.float32, device=device)
+
+        self._smoothing_matrices = None
+        if smoothing:
+            self._smoothing_matrices = [
+                torch.tensor(_gaussian_matrix(length, smoothing), dtype=torch.float32, device=device)
+                for length in shape[-2:]
+            ]
 
     @staticmethod
-    def coefficients_a_pixel(psf: Array, planes: int) -> int:
-        """Of a plane, for the memory that a blur needs."""
-        depth = planes + 2 * _margin(len(psf), _outer_planes(psf, planes))
-        return depth * 2 ** sum(not _is_symmetric(psf, axis) for axis in range(psf.ndim))
+    def count_coefficients_per_pixel(psf: Array, depth: int) -> int:
+        """Return how many coefficients a volume of `depth` planes has for each (y, x), which sets the memory needed."""
+        padded_depth = depth + 2 * _find_margin(len(psf), _count_outer_planes(psf, depth))
+        asymmetric_axes = sum(not _is_symmetric(psf, axis) for axis in range(psf.ndim))
+        return padded_depth * 2**asymmetric_axes
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._of_blurred.synthesise(self._of_image.analyse(x).mul_(self._gains))
+        return self._blurred_transform.synthesise(self._sharp_transform.analyse(x).mul_(self._transfer_function))
 
     def adjoint(self, y: Tensor) -> Tensor:
-        return self._of_image.synthesise(self._of_blurred.analyse(y).mul_(self._gains))
+        return self._sharp_transform.synthesise(self._blurred_transform.analyse(y).mul_(self._transfer_function))
 
-    def start(self, y: Tensor) -> Tensor:
-        """Flat, so that whatever shows in the result was asked for by the measurements."""
-        shape = len(y), y.shape[1] + 2 * self._outer, *y.shape[2:]
+    def initial_guess(self, y: Tensor) -> Tensor:
+        """Return a flat image, so that whatever shows in the result was called for by the measurements."""
+        shape = list(y.shape)
+        shape[1] += 2 * self._outer_planes
         return y.mean(list(range(1, y.ndim)), keepdim=True).expand(shape).contiguous()
 
-    def coverage(self, known: Tensor) -> Tensor:
-        return self.adjoint(known).clamp_(min=MIN_COVERAGE).mul_(self._overshoot)
+    def coverage(self, valid: Tensor) -> Tensor:
+        return self.adjoint(valid).clamp_(min=MIN_COVERAGE).mul_(self._max_power_gain)
 
-    def smoothed(self, width: float) -> Linear:
-        return self._smoothed(width) if width else self
+    def with_smoothing(self, sigma: float) -> Linear:
+        return self._get_smoothed(sigma) if sigma else self
 
     def smooth(self, x: Tensor) -> Tensor:
-        return x if self._smoothing is None else self._smoothing[0] @ functional.linear(x, self._smoothing[1])
+        if self._smoothing_matrices is None:
+            return x
+        along_y, along_x = self._smoothing_matrices
+        return along_y @ functional.linear(x, along_x)
 
-    def image(self, x: Tensor, y: Tensor, known: Tensor, floor: float) -> Tensor:
-        """With the light that was recorded. That of the outer planes is left as it was seen."""
-        light = x - floor if floor > -math.inf else x.clone()
-        if floor > -math.inf:  # held against what it explains, since some may lie in pixels that are not known
-            share = ((y - floor) * known).sum() / (self.forward(light.clamp_(min=0)) * known).sum().clamp(min=1e-12)
-            light.mul_(share.clamp(0, MAX_RESCALING))
-        if outer := self._outer:
-            inner = (light * self.adjoint(torch.ones_like(known)))[:, outer:-outer]
-            light[:, outer:-outer] = 0
-            light = inner.add_(self.forward(light))
-        return light.clamp_(min=0).add_(floor) if floor > -math.inf else light
+    def to_result(self, x: Tensor, y: Tensor, valid: Tensor, lower_bound: float) -> Tensor:
+        """Scale a solution to the flux that was recorded above the lower bound, and drop any outer planes."""
+        if lower_bound == -math.inf:
+            return self._drop_outer_planes(x.clone(), valid)
+        light = (x - lower_bound).clamp_(min=0)
+        # Both fluxes are summed over the valid measurements, since some of the light may fall on others.
+        recorded_flux = ((y - lower_bound) * valid).sum()
+        predicted_flux = (self.forward(light) * valid).sum().clamp(min=MIN_PREDICTED_FLUX)
+        light.mul_((recorded_flux / predicted_flux).clamp(0, MAX_FLUX_RESCALING))
+        return self._drop_outer_planes(light, valid).clamp_(min=0).add_(lower_bound)
+
+    def _drop_outer_planes(self, light: Tensor, valid: Tensor) -> Tensor:
+        """Return the recorded planes, with the light of the outer ones left in them as it was recorded, blurred.
+
+        Each voxel is weighted by the fraction of its light that the stack holds. `light` is overwritten.
+        """
+        if not self._outer_planes:
+            return light
+        recorded = slice(self._outer_planes, -self._outer_planes)
+        inner_light = (light * self.adjoint(torch.ones_like(valid)))[:, recorded]
+        light[:, recorded] = 0
+        return inner_light.add_(self.forward(light))
 
 
-def _basis(psf: Array, axis: int, length: int, outer: int, smoothing: float) -> _Basis:
-    """Sines are needed only if the PSF is not symmetric."""
+def _make_basis(psf: Array, axis: int, length: int, *, outer_planes: int = 0, smoothing: float = 0.0) -> _Basis:
+    """Return the waves along an axis on which the blurred image has this `length`. The PSF has odd sides."""
     radius = psf.shape[axis] // 2
-    margin = _margin(psf.shape[axis], outer)
-    cosines, sines, frequencies = _waves(length + 2 * margin)
+    margin = _find_margin(psf.shape[axis], outer_planes)
+    cosines, sines, frequencies = _make_waves(length + 2 * margin)
     phases = np.outer(frequencies, np.arange(-radius, radius + 1))
-    scale = _gaussian_response(frequencies, smoothing)[:, None]
-    analysis, synthesis, response = cosines, cosines, scale * np.cos(phases)
-    if not _is_symmetric(psf, axis):
-        analysis, synthesis = np.concatenate([cosines, cosines]), np.concatenate([cosines, sines])
-        response = np.concatenate([response, scale * np.sin(phases)])
-    synthesis = synthesis[:, margin : margin + length]
-    if outer:
-        ones = np.convolve(psf.sum((1, 2)), np.ones(length + 2 * outer))
-        synthesis = synthesis / ones[radius + outer : radius + outer + length].clip(1e-6)
-    analysis = analysis[:, margin - outer : margin + length + outer]
-    # Waves are even and odd in turn.
-    groups = [rows[first::2] for rows in np.arange(len(analysis)).reshape(-1, len(cosines)) for first in (0, 1)]
+    attenuation = _gaussian_response(frequencies, smoothing)[:, None]
+    if _is_symmetric(psf, axis):
+        sharp_waves = cosines
+        blurred_waves = cosines
+        response = attenuation * np.cos(phases)
+    else:  # the PSF shifts each cosine too, which gives it a part that is a sine
+        sharp_waves = np.concatenate([cosines, cosines])
+        blurred_waves = np.concatenate([cosines, sines])
+        response = np.concatenate([attenuation * np.cos(phases), attenuation * np.sin(phases)])
+
+    sharp_waves = sharp_waves[:, margin - outer_planes : margin + length + outer_planes]
+    blurred_waves = blurred_waves[:, margin : margin + length]
+    if outer_planes:
+        blur_of_ones = np.convolve(psf.sum((1, 2)), np.ones(length + 2 * outer_planes))
+        first_plane = radius + outer_planes
+        blurred_waves = blurred_waves / blur_of_ones[first_plane : first_plane + length].clip(MIN_PLANE_WEIGHT)
+
+    # Among the cosines, and among the sines, waves are even and odd in turn.
+    groups = []
+    for rows in np.arange(len(sharp_waves)).reshape(-1, len(cosines)):
+        groups += [rows[0::2], rows[1::2]]
     return _Basis(
-        [analysis[rows] for rows in groups], [synthesis[rows] for rows in groups], response[np.hstack(groups)]
+        sharp_waves=[sharp_waves[rows] for rows in groups],
+        blurred_waves=[blurred_waves[rows] for rows in groups],
+        response=response[np.hstack(groups)],
     )
 
 
-def _outer_planes(psf: Array, planes: int) -> int:
-    return OUTER_PLANES * (psf.ndim == 3 and len(psf) > planes)
+def _count_outer_planes(psf: Array, depth: int) -> int:
+    is_open = psf.ndim == 3 and len(psf) > depth
+    return OUTER_PLANES if is_open else 0
 
 
-def _margin(size: int, outer: int) -> int:
-    """An open axis is made so long that nothing is seen in its mirrors."""
-    return outer + max(math.ceil((size // 2 - outer) / 2), 0) if outer else 0
+def _find_margin(psf_size: int, outer_planes: int) -> int:
+    """Return by how much each end of an open axis is extended, so that the PSF reaches no mirror image."""
+    if not outer_planes:
+        return 0
+    return outer_planes + max(math.ceil((psf_size // 2 - outer_planes) / 2), 0)
 
 
 def _is_symmetric(psf: Array, axis: int) -> bool:
-    return psf.shape[axis] % 2 == 1 and bool(np.abs(psf / psf.max() - np.flip(psf, axis) / psf.max()).max() < 1e-6)
+    if psf.shape[axis] % 2 == 0:
+        return False
+    relative = psf / psf.max()
+    return bool(np.abs(relative - np.flip(relative, axis)).max() < SYMMETRY_TOLERANCE)
 
 
-def _waves(length: int) -> tuple[Array, Array, Array]:
-    """The orthonormal cosine transform, the sines that go with it, and their frequencies."""
+def _make_waves(length: int) -> tuple[Array, Array, Array]:
+    """Return the rows of the orthonormal DCT-II, the matching sines, and their frequencies in radians per pixel."""
     frequencies = np.pi * np.arange(length) / length
-    phases, norms = np.outer(frequencies, np.arange(length) + 0.5), np.sqrt((1 + (frequencies > 0)) / length)[:, None]
+    phases = np.outer(frequencies, np.arange(length) + 0.5)
+    norms = np.sqrt(np.where(frequencies > 0, 2, 1) / length)[:, None]
     return norms * np.cos(phases), norms * np.sin(phases), frequencies
 
 
 def _gaussian_response(frequencies: Array, sigma: float) -> Array:
-    """That of the sampled kernel, which has no negative lobes."""
-    places = np.arange(-math.ceil(4 * sigma), math.ceil(4 * sigma) + 1)
-    kernel = np.exp(-((places / (sigma or 1)) ** 2) / 2)
-    return np.cos(np.outer(frequencies, places)) @ (kernel / kernel.sum())
+    """Return the frequency response of a sampled Gaussian kernel, which has no negative lobes. A σ of 0 gives ones."""
+    radius = math.ceil(GAUSSIAN_RADIUS * sigma)
+    positions = np.arange(-radius, radius + 1)
+    kernel = np.exp(-((positions / (sigma or 1)) ** 2) / 2)
+    return np.cos(np.outer(frequencies, positions)) @ (kernel / kernel.sum())
 
 
-def _gaussian(length: int, sigma: float) -> Array:
-    cosines, _, frequencies = _waves(length)
-    return cosines.T * _gaussian_response(frequencies, sigma) @ cosines
+def _gaussian_matrix(length: int, sigma: float) -> Array:
+    """Return the matrix that blurs a line with mirrored ends."""
+    cosines, _, frequencies = _make_waves(length)
+    return (cosines.T * _gaussian_response(frequencies, sigma)) @ cosines
 
 
-def _by_planes(transform: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _map_planes(transform: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Transform a few planes at a time, which then stay in the processor's cache."""
     planes = x.flatten(0, -3)
-    return torch.cat([transform(lot) for lot in split_for_cache(planes, planes[0])]).unflatten(0, x.shape[:-2])
+    chunks = [transform(chunk) for chunk in split_for_cache(planes, planes[0])]
+    return torch.cat(chunks).unflatten(0, x.shape[:-2])
 
 
-def _along_depth(matrix: Tensor, x: Tensor) -> Tensor:
+def _multiply_along_z(matrix: Tensor, x: Tensor) -> Tensor:
     return (matrix @ x.flatten(-2)).unflatten(-1, x.shape[-2:])

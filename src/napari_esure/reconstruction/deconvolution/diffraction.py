@@ -1,6 +1,8 @@
-"""The PSF of a perfect objective in one medium, by scalar diffraction (Born and Wolf, Principles of Optics, 8.8).
+"""Compute the point spread function (PSF) of a widefield, confocal or two-photon microscope from its optics.
 
-It is round, so it is computed along one radius for each depth. Lengths are in micrometres.
+The model is a perfect objective in one medium, by scalar diffraction. Its PSF is round, so it is computed along one
+radius for each depth, and then integrated over each pixel. Lengths are in micrometres, but `Optics` gives wavelengths
+in nanometres.
 """
 
 import math
@@ -13,79 +15,163 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.optics import Optics
 from napari_esure.reconstruction.deconvolution.convolution import OUTER_PLANES
 
-AIRY_RADIUS = 0.61  # times the wavelength over the NA
-# Judgements between accuracy and time. In Airy radii: how far a plane in focus reaches, the step along a radius, and
-# the widest step within a pixel. Then the most pixels and planes from the centre.
-FOCUS_REACH, RADIAL_STEP, SUBPIXEL_STEP, MAX_PIXELS, MAX_PLANES = 12, 1 / 24, 1 / 6, 192, 128
-FAINTEST_PLANE = 0.002  # of the light of the plane in focus; a scanning microscope's PSF ends where it has less
-SCANNED_REACH = 8  # Airy radii
+AIRY_RADIUS = 0.61  # of the first dark ring, in units of the wavelength over the NA
+NM_PER_UM = 1000
+
+# The extent of the PSF. These values are judgements: a larger PSF misses less light, and takes longer.
+WIDEFIELD_FOCUS_RADIUS = 12  # Airy radii, in focus; out of focus the cone of light is added
+SCANNING_RADIUS = 8  # Airy radii, of a confocal or two-photon PSF
+MAX_PSF_RADIUS = 192  # pixels from the centre
+MAX_PSF_HALF_DEPTH = 128  # planes from the centre
+MIN_PLANE_FLUX = 0.002  # of the brightest plane's; a confocal or two-photon PSF ends where a plane has less
+
+# Its sampling. These are judgements too: finer is more accurate, and takes longer.
+RADIAL_STEP = 1 / 24  # Airy radii, between the points of the radial profile
+MAX_SUBPIXEL_STEP = 1 / 6  # Airy radii, between the points that are averaged within a pixel
+MIN_QUADRATURE_NODES = 32  # of the integral over the pupil
+NODES_PER_CYCLE = 3  # further nodes, for each oscillation of the integrand
+MIN_PINHOLE_STEPS = 4  # radial steps in the pinhole's radius; a smaller pinhole is taken as a point
+
+MIN_DISTANCE = 1e-9  # µm; only prevents a division by zero
 
 
-def diffraction_psf(optics: Optics, steps: Sequence[float], shape: Sequence[int]) -> Array:
-    """As pixels of these steps gather it, and no larger than images of this shape can show. It sums to 1."""
+def compute_psf(optics: Optics, steps: Sequence[float], shape: Sequence[int]) -> Array:
+    """Compute the PSF of a microscope by scalar diffraction [1]_.
+
+    With I the intensity around the focus, the PSF is I at the emission wavelength for widefield, and I² at the laser's
+    for two-photon. For confocal it is I at the laser's, times I at the emission's summed over the pinhole.
+
+    Parameters
+    ----------
+    optics : Optics
+        The microscope, with nothing left unknown that its kind needs.
+    steps : sequence of float
+        The voxel size in µm, as (z, y, x) or (y, x).
+    shape : sequence of int
+        The shape of the images, along the same axes. The PSF is no larger than they can show.
+
+    Returns
+    -------
+    ndarray of float32
+        The PSF, with odd sides and its peak in the middle. It sums to 1. A 2D PSF is the plane in focus.
+
+    References
+    ----------
+    .. [1] Born and Wolf, Principles of Optics, section 8.8.
+    """
     assert optics.na
     assert optics.wavelength
-    is_widefield, volume = optics.microscope == "widefield", len(shape) == 3
-    airy = AIRY_RADIUS * (optics.excitation if optics.microscope == "two-photon" else optics.wavelength) / 1000
-    airy, index = airy / optics.na, optics.immersion or 2 * optics.na  # in focus, the medium plays no part
-    depths = np.arange(min(shape[0] + OUTER_PLANES, MAX_PLANES + 1)) * steps[0] if volume else np.zeros(1)
-    reach = SCANNED_REACH * airy
+    is_widefield = optics.microscope == "widefield"
+    is_3d = len(shape) == 3
+    pixel_size = steps[-2:]
+    wavelength = optics.excitation if optics.microscope == "two-photon" else optics.wavelength
+    airy_radius = AIRY_RADIUS * wavelength / NM_PER_UM / optics.na
+    refractive_index = optics.immersion or 2 * optics.na  # in focus the medium plays no part, so any above the NA does
+
+    # The PSF is symmetric about the focus, so only one side is computed.
+    depths: Array = np.zeros(1)
+    if is_3d:
+        depths = np.arange(min(shape[0] + OUTER_PLANES, MAX_PSF_HALF_DEPTH + 1)) * steps[0]
     if is_widefield:
-        reach = FOCUS_REACH * airy + depths[-1] * math.tan(math.asin(optics.na / index))
-    halves = [
-        min(math.ceil(reach / step), side - 1, MAX_PIXELS) for step, side in zip(steps[-2:], shape[-2:], strict=True)
+        cone_radius = depths[-1] * math.tan(math.asin(optics.na / refractive_index))
+        radius = WIDEFIELD_FOCUS_RADIUS * airy_radius + cone_radius
+    else:
+        radius = SCANNING_RADIUS * airy_radius
+    half_sides = [
+        min(math.ceil(radius / step), side - 1, MAX_PSF_RADIUS)
+        for step, side in zip(pixel_size, shape[-2:], strict=True)
     ]
-    radii = np.arange(0, math.hypot(*np.multiply(np.add(halves, 1), steps[-2:])) + 2 * airy, RADIAL_STEP * airy)
+    corner_distance = math.hypot(*np.multiply(np.add(half_sides, 1), pixel_size))
+    radii = np.arange(0, corner_distance + 2 * airy_radius, RADIAL_STEP * airy_radius)
 
-    def focus(nanometres: float) -> Array:
-        return _intensity(radii, depths, optics.na / nanometres * 1000, index / nanometres * 1000)
-
-    if optics.microscope == "two-photon":
-        profiles = focus(optics.excitation) ** 2
-    elif optics.microscope == "confocal":
-        profiles = focus(optics.excitation) * _through_pinhole(focus(optics.wavelength), radii, optics.pinhole * airy)
-    else:
-        profiles = focus(optics.wavelength)
-    planes = _gathered(profiles, radii, steps[-2:], halves, SUBPIXEL_STEP * airy)
-    if is_widefield:
-        planes = normalise_planes(planes)
-    else:
-        light = planes.sum((1, 2))
-        planes = planes[: 1 + np.flatnonzero(light > FAINTEST_PLANE * light.max())[-1]]
-    psf = np.concatenate([planes[:0:-1], planes]) if volume else planes[0]
+    profiles = _compute_profiles(optics, radii, depths, refractive_index, airy_radius)
+    planes = _integrate_over_pixels(profiles, radii, pixel_size, half_sides, MAX_SUBPIXEL_STEP * airy_radius)
+    planes = normalise_planes(planes) if is_widefield else _drop_faint_planes(planes)
+    psf = np.concatenate([planes[:0:-1], planes]) if is_3d else planes[0]
     return (psf / psf.sum()).astype(np.float32)
 
 
 def normalise_planes(planes: Array) -> Array:
-    """With the same light in every plane. What one lacks has fallen beyond it, and is added as an even haze."""
-    light = planes.sum((1, 2), keepdims=True)
-    return planes + (light.max() - light) / planes[0].size
+    """Give every plane of (z, y, x) the same flux, as a widefield PSF has.
+
+    What a plane lacks has fallen beyond its edges, and is added as an even haze.
+    """
+    fluxes = planes.sum((1, 2), keepdims=True)
+    return planes + (fluxes.max() - fluxes) / planes[0].size
 
 
-def _intensity(radii: Array, depths: Array, aperture: float, medium: float) -> Array:
-    """(depth, radius), from the plane waves that the pupil passes. The last two are frequencies."""
-    widest = math.asin(aperture / medium)
-    turns = radii[-1] * aperture + depths[-1] * medium * (1 - math.cos(widest))
-    nodes, weights = special.roots_legendre(32 + math.ceil(3 * turns))
-    angles = (nodes + 1) * widest / 2
-    waves = weights * np.sin(2 * angles) * np.exp(2j * np.pi * medium * np.outer(depths, np.cos(angles)))
-    return np.abs(waves @ special.j0(2 * np.pi * medium * np.outer(np.sin(angles), radii))) ** 2
+def _drop_faint_planes(planes: Array) -> Array:
+    fluxes = planes.sum((1, 2))
+    last_bright = np.flatnonzero(fluxes > MIN_PLANE_FLUX * fluxes.max())[-1]
+    return planes[: last_bright + 1]
 
 
-def _through_pinhole(profiles: Array, radii: Array, radius: float) -> Array:
-    """Summed over a disc. Of a ring around the centre, a disc at a distance covers an angle."""
-    distances, rings = radii[:, None].clip(1e-9), radii.clip(1e-9)
-    angles = np.arccos(((distances**2 + rings**2 - radius**2) / (2 * distances * rings)).clip(-1, 1))
-    return profiles @ (angles * rings).T if radius > 4 * radii[1] else profiles
+def _compute_profiles(
+    optics: Optics, radii: Array, depths: Array, refractive_index: float, airy_radius: float
+) -> Array:
+    """Return the PSF as (depth, radius), for the kind of microscope."""
+
+    def intensity_at(wavelength: float) -> Array:
+        max_lateral_frequency = optics.na / wavelength * NM_PER_UM
+        frequency = refractive_index / wavelength * NM_PER_UM
+        return _focal_intensity(radii, depths, max_lateral_frequency, frequency)
+
+    if optics.microscope == "two-photon":
+        return intensity_at(optics.excitation) ** 2
+    emission = intensity_at(optics.wavelength)
+    if optics.microscope == "confocal":
+        return intensity_at(optics.excitation) * _sum_over_pinhole(emission, radii, optics.pinhole * airy_radius)
+    return emission
 
 
-def _gathered(profiles: Array, radii: Array, steps: Sequence[float], halves: Sequence[int], finest: float) -> Array:
-    """Each pixel is the mean over a grid within it. One quarter is computed, and mirrored."""
-    counts = [math.ceil(step / finest) for step in steps]
-    rows, columns = (
-        (np.arange(half + 1)[:, None] + (np.arange(count) + 0.5) / count - 0.5) * step
-        for half, count, step in zip(halves, counts, steps, strict=True)
-    )
+def _focal_intensity(radii: Array, depths: Array, max_lateral_frequency: float, frequency: float) -> Array:
+    """Return the intensity around a focus as (depth, radius), by summing the plane waves that the pupil passes.
+
+    With f the `frequency` of the light in the medium, in cycles per µm, the amplitude is the integral of
+    ``sin(2θ) J0(2π f r sin θ) exp(2πi f z cos θ)`` over the angle θ, by Gauss-Legendre quadrature.
+    """
+    max_angle = math.asin(max_lateral_frequency / frequency)
+    cycles = radii[-1] * max_lateral_frequency + depths[-1] * frequency * (1 - math.cos(max_angle))
+    nodes, weights = special.roots_legendre(MIN_QUADRATURE_NODES + math.ceil(NODES_PER_CYCLE * cycles))
+    angles = (nodes + 1) * max_angle / 2
+    axial = weights * np.sin(2 * angles) * np.exp(2j * np.pi * frequency * np.outer(depths, np.cos(angles)))
+    lateral = special.j0(2 * np.pi * frequency * np.outer(np.sin(angles), radii))
+    return np.abs(axial @ lateral) ** 2
+
+
+def _sum_over_pinhole(profiles: Array, radii: Array, pinhole_radius: float) -> Array:
+    """Convolve radial profiles with a disc.
+
+    A disc at some distance from the centre covers an arc of each ring around the centre. The law of cosines gives the
+    angle of that arc.
+    """
+    radial_step = radii[1]
+    if pinhole_radius <= MIN_PINHOLE_STEPS * radial_step:
+        return profiles
+    rings = radii.clip(MIN_DISTANCE)
+    distances = rings[:, None]
+    cosines = (distances**2 + rings**2 - pinhole_radius**2) / (2 * distances * rings)
+    arc_lengths = np.arccos(cosines.clip(-1, 1)) * rings
+    return profiles @ arc_lengths.T
+
+
+def _integrate_over_pixels(
+    profiles: Array, radii: Array, pixel_size: Sequence[float], half_sides: Sequence[int], max_step: float
+) -> Array:
+    """Turn radial profiles into planes, in which each pixel is the mean over a grid of points within it.
+
+    One quadrant is computed, and mirrored.
+    """
+    half_height, half_width = half_sides
+    pixel_height, pixel_width = pixel_size
+    rows = _subpixel_positions(half_height + 1, pixel_height, max_step)
+    columns = _subpixel_positions(half_width + 1, pixel_width, max_step)
     distances = np.hypot(rows[:, :, None, None], columns)
-    quarters = np.stack([np.interp(distances, radii, profile).mean((1, 3)) for profile in profiles])
-    return np.pad(quarters, [(0, 0), *((half, 0) for half in halves)], "reflect")
+    quadrants = np.stack([np.interp(distances, radii, profile).mean((1, 3)) for profile in profiles])
+    return np.pad(quadrants, [(0, 0), (half_height, 0), (half_width, 0)], mode="reflect")
+
+
+def _subpixel_positions(pixel_count: int, pixel_size: float, max_step: float) -> Array:
+    """Return evenly spaced positions in µm, as (pixel, point). The first pixel is centred on 0."""
+    point_count = math.ceil(pixel_size / max_step)
+    return (np.arange(pixel_count)[:, None] + (np.arange(point_count) + 0.5) / point_count - 0.5) * pixel_size

@@ -1,4 +1,9 @@
-"""Deconvolving a stack, channel by channel and tile by tile."""
+"""The job that deconvolves a stack.
+
+`Deconvolution.prepare` groups the planes by the strength of their noise, and analyses each channel of each group. For
+each of those, `Deconvolution.write` adapts a solver to a few samples, and then solves volume by volume and tile by
+tile. A volume is the planes that are solved together: a Z stack for a 3D PSF, or else one plane.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,96 +22,102 @@ from napari_esure.errors import InputError
 from napari_esure.events import Event, Notice, Progress, Task, map_steps
 from napari_esure.io.inputs import reading_notices
 from napari_esure.networks.devices import is_out_of_memory
-from napari_esure.reconstruction.deconvolution.blurred import Blurred
+from napari_esure.reconstruction.deconvolution.blurred import BlurredChannel
 from napari_esure.reconstruction.deconvolution.checks import check_fit
 from napari_esure.reconstruction.deconvolution.groups import Group, GroupTarget, group_by_noise
 from napari_esure.reconstruction.deconvolution.psfs import Psfs
 from napari_esure.reconstruction.deconvolution.sample import Volume
 from napari_esure.reconstruction.job import Reconstruction
 from napari_esure.reconstruction.planning import MAX_ITERATIONS
-from napari_esure.reconstruction.problem import Iterated
+from napari_esure.reconstruction.problem import IterationProgress
 from napari_esure.reconstruction.solver import Solver
 from napari_esure.settings import NoiseSettings, ReconstructionSettings
 
-MAX_PLANES = 2048  # of a volume, whose tiles are as deep as it is
+MAX_VOLUME_DEPTH = 2048  # planes; a tile has the full depth of its volume, so this bounds the memory
 
 
 class _Part(NamedTuple):
-    """One channel of a group of planes, which is solved in one way."""
+    """One channel of a group of planes. All of it is solved in one way."""
 
     group: Group
     analysis: ChannelAnalysis
 
 
+class _ReadyPart(NamedTuple):
+    """A part with the source of its problems, the solver that has adapted to them, and where its result goes."""
+
+    group: Group
+    blurred: BlurredChannel
+    solver: Solver
+    target: Writable
+
+
+class _TileInProgress(NamedTuple):
+    """The tile that is being solved, for the preview. `get_image` computes its result so far."""
+
+    part: _ReadyPart
+    volume: Volume
+    box: Box
+    get_image: Callable[[], Tensor]
+
+
+class _ProgressRange(NamedTuple):
+    """The stretch of the progress bar that a piece of the work takes, in fractions of the whole."""
+
+    start: float
+    length: float
+
+    def divide(self, count: int) -> list["_ProgressRange"]:
+        length = self.length / count
+        return [_ProgressRange(self.start + number * length, length) for number in range(count)]
+
+
 class Deconvolution(Reconstruction):
+    """The deconvolution of a stack, with a point spread function (PSF) for each channel."""
+
     def __init__(self, stack: Stack, settings: ReconstructionSettings, psfs: Psfs) -> None:
         super().__init__(stack, settings, psfs.files)
         self.psfs = psfs
         self._parts: list[_Part] = []
-        self._latest: tuple[_Part, Blurred, Volume, Box, Callable[[], Tensor]] | None = None
-        self._axes = self._solved_axes(next(kernel for kernel in psfs.kernels if kernel is not None))
+        self._current_tile: _TileInProgress | None = None
+        self._solved_axes = self._find_solved_axes(next(kernel for kernel in psfs.kernels if kernel is not None))
         self._offsets = settings.for_each_channel("offset", len(psfs.kernels), stack.name)
-        if "Z" in self._axes and stack.size("Z") > MAX_PLANES:
-            raise InputError(f"{stack.name} has {stack.size('Z')} planes, which is over the limit of {MAX_PLANES}.")
+        if "Z" in self._solved_axes and stack.size("Z") > MAX_VOLUME_DEPTH:
+            raise InputError(
+                f"{stack.name} has {stack.size('Z')} planes, which is over the limit of {MAX_VOLUME_DEPTH}."
+            )
 
     def prepare(self) -> Task[Stack]:
         yield from reading_notices(self.stack)
-        stack = self.stack.with_axes(self.stack.axes) if "Z" in self._axes else self.stack  # Z is then no guess
-        groups = group_by_noise(stack, self._axes) if self.settings.sigma is None else [Group(stack, {})]
+        stack = self.stack
+        if "Z" in self._solved_axes:
+            stack = stack.with_axes(stack.axes)  # a 3D PSF confirms axes that were only a guess
+        groups = group_by_noise(stack, self._solved_axes) if self.settings.sigma is None else [Group(stack, {})]
         if len(groups) > 1:
             yield Notice(f"The noise of {stack.name} differs between planes, so {len(groups)} groups are solved apart.")
+
         self._parts = []
         for group in groups:
-            analyses = yield from self._analysis(group.stack)
+            analyses = yield from self._analyse(group.stack)
             self._parts += [_Part(group, analysis) for analysis in analyses]
         if not any(part.analysis.is_noisy for part in self._parts):
             raise InputError(f"No noise can be measured in {stack.name}; give sigma.")
+
         for _, analysis in self._parts:
-            description = self.psfs.descriptions[analysis.channel.place]
-            yield Notice(f"{analysis.title}: {'; '.join([description, str(analysis.noise[0]), *analysis.findings])}.")
+            facts = [self.psfs.descriptions[analysis.channel.place], str(analysis.noise[0]), *analysis.findings]
+            yield Notice(f"{analysis.title}: {'; '.join(facts)}.")
         dtype = np.result_type(*(part.analysis.channel.result_dtype for part in self._parts))
-        return self._result(self.stack, dtype, "deconvolved", psf=self.psfs.descriptions)
-
-    def _analysis(self, stack: Stack) -> Task[list[ChannelAnalysis]]:
-        """Analyse each channel as denoising does, and tell the same doubts."""
-        settings = self.settings
-        # A mosaic's gains are part of the scene, and would be given back.
-        noise = NoiseSettings(
-            sigma=settings.sigma, ignore=f"periodic-gain,{settings.ignore or ''}", remove=settings.remove
-        )
-        remarks: list[Notice] = []  # held back, since the analysis may be made again
-
-        def hold_back(work: Task[object]) -> Event:
-            while isinstance(event := next(work), Notice):
-                remarks.append(event)
-            return event
-
-        analyses = yield from map_steps(analyse_stack(stack, noise, joint=False), hold_back)
-        if not all(analysis.noise[0].traits.sure_holds for analysis in analyses):
-            raise InputError(
-                f"{stack.name} is speckled, and GSURE needs additive noise. Despeckle it first, or give sigma."
-            )
-        has_shot_noise = all(analysis.noise[0].photon_value for analysis in analyses)
-        if stack.dtype.kind != "c" and settings.sigma is None and not has_shot_noise:
-            # A few spots in a dark field show too little of their noise for it to be chosen. The gain may still be 0.
-            analyses = yield from analyse_stack(stack, replace(noise, noise="photon"), joint=False)
-        else:
-            yield from remarks
-        # Where planes differ, the noisiest decides: too little regularising would amplify the noise.
-        noisiest = {
-            analysis.channel.place: analysis for analysis in sorted(analyses, key=lambda each: each.noise[0].sigma)
-        }
-        return [replace(each, channel=replace(each.channel, part=None)) for _, each in sorted(noisiest.items())]
+        return self._make_lazy_result(self.stack, dtype, "deconvolved", psf=self.psfs.descriptions)
 
     def write(self, target: Writable) -> Task[None]:
         self.solvers = []
-        total = sum(part.analysis.channel.pixels for part in self._parts)
+        total_pixels = sum(part.analysis.channel.pixels for part in self._parts)
         done = 0.0
         for part in self._parts:
-            share = part.analysis.channel.pixels / total
-            yield from self._write_part(part, GroupTarget(part.group, target), done, share)
-            done += share
-        self._latest = None
+            fraction = part.analysis.channel.pixels / total_pixels
+            yield from self._write_part(part, GroupTarget(part.group, target), _ProgressRange(done, fraction))
+            done += fraction
+        self._current_tile = None
         for alpha in list_alpha_channels(self.stack):
             alpha.copy_to(target)
 
@@ -114,91 +125,151 @@ class Deconvolution(Reconstruction):
         return self.psfs.as_stack(self.stack)
 
     def preview(self, key: Sequence[slice]) -> tuple[Array, tuple[int, ...]] | None:
-        if self._latest is None or "S" in self.stack.axes:
+        if self._current_tile is None or "S" in self.stack.axes:  # red, green and blue are solved one after another
             return None
-        part, blurred, volume, box, image = self._latest
-        place, parts = key[self.stack.axes.index("Z")].start if len(volume) > 1 else 0, image()
-        plane = parts.reshape(len(parts), -1, *parts.shape[-2:])[:, place].cpu().numpy()
-        where = part.group.locate(blurred.channel.key(volume[place], box))
-        single = [axis for axis, each in enumerate(where) if isinstance(each, int)]
-        origin = tuple(each if isinstance(each, int) else each.start for each in where)
-        return np.expand_dims(blurred.stored(plane, volume[place], box), single), origin
+        part, volume, box, get_image = self._current_tile
+        z = key[self.stack.axes.index("Z")].start if len(volume) > 1 else 0
+        image = get_image()
+        plane = image.reshape(len(image), -1, *image.shape[-2:])[:, z].cpu().numpy()
 
-    def _write_part(self, part: _Part, target: Writable, done: float, share: float) -> Task[None]:
-        """Adapt a solver to a part, and solve it. Its progress is this share of the whole."""
-        analysis = part.analysis
+        location = part.group.locate(part.blurred.channel.key(volume[z], box))
+        single_axes = [axis for axis, each in enumerate(location) if isinstance(each, int)]
+        origin = tuple(each if isinstance(each, int) else each.start for each in location)
+        return np.expand_dims(part.blurred.to_stored(plane, volume[z], box), single_axes), origin
+
+    def _analyse(self, stack: Stack) -> Task[list[ChannelAnalysis]]:
+        """Analyse the noise of each channel as denoising does, with the same warnings."""
         settings = self.settings
+        # The gains of a colour mosaic are not corrected: they are part of the scene, and would be given back.
+        noise_settings = NoiseSettings(
+            sigma=settings.sigma, ignore=f"periodic-gain,{settings.ignore or ''}", remove=settings.remove
+        )
+        notices: list[Notice] = []
+
+        def hold_back_notices(task: Task[object]) -> Event:
+            """Keep the notices for later, since the analysis may be made again."""
+            event = next(task)
+            while isinstance(event, Notice):
+                notices.append(event)
+                event = next(task)
+            return event
+
+        analyses = yield from map_steps(analyse_stack(stack, noise_settings, joint=False), hold_back_notices)
+        if not all(analysis.noise[0].traits.sure_holds for analysis in analyses):
+            raise InputError(
+                f"{stack.name} is speckled, and GSURE needs additive noise. Despeckle it first, or give sigma."
+            )
+        has_shot_noise = all(analysis.noise[0].photon_value for analysis in analyses)
+        if stack.dtype.kind != "c" and settings.sigma is None and not has_shot_noise:
+            # A few spots in a dark field show too little shot noise for the Poisson-Gaussian model to be chosen, so it
+            # is asked for. Its gain may still come out as 0.
+            analyses = yield from analyse_stack(stack, replace(noise_settings, noise="photon"), joint=False)
+        else:
+            yield from notices
+        return _keep_noisiest(analyses)
+
+    def _write_part(self, part: _Part, target: Writable, progress: _ProgressRange) -> Task[None]:
+        """Deconvolve one part, or copy it if it has no PSF or no noise."""
+        analysis = part.analysis
         psf = self.psfs.kernels[analysis.channel.place]
         if psf is None or not analysis.is_noisy:
             analysis.channel.copy_to(target)
             return
-        blurred = Blurred(analysis, psf, self.device)
-        solver = Solver(replace(settings, time=settings.time and settings.time * share))
-        is_light = self.psfs.are_of_light or self.stack.extras["dtype"].kind == "u"
-        offset = self._offsets[analysis.channel.place]
-        trials = yield from map_steps(blurred.trials(offset, is_light, settings.seed), _preparing)
-        yield from map_steps(solver.adapt(trials), _preparing)
-        if not settings.iterations:
-            yield from check_fit([trial.problem for trial in trials], solver.images, analysis.title)
-        del trials
+        blurred = BlurredChannel(analysis, psf, self.device)
+        solver = yield from self._adapt_solver(blurred, time_fraction=progress.length)
         self.solvers.append(solver)
-        if settings.iterations:
-            why = "as asked"
+        if self.settings.iterations:
+            reason = "as asked"
+        elif solver.plan.iterations == MAX_ITERATIONS:
+            reason = "which is the limit"
         else:
-            why = "which is the limit" if solver.plan.iterations == MAX_ITERATIONS else "chosen by GSURE"
-        yield Notice(f"{analysis.title}: stops after {solver.plan}, {why}.")
-        yield from self._write_tiles(part, blurred, solver, target, done, share)
+            reason = "chosen by GSURE"
+        yield Notice(f"{analysis.title}: stops after {solver.plan}, {reason}.")
+
+        yield from self._write_volumes(_ReadyPart(part.group, blurred, solver, target), progress)
         if blurred.is_saturated:
             text = "is saturated in places. What lies there is not known, so do not measure near them."
-            yield Notice(f"{analysis.title} {text}", True)
+            yield Notice(f"{analysis.title} {text}", warning=True)
 
-    def _write_tiles(
-        self, part: _Part, blurred: Blurred, solver: Solver, target: Writable, done: float, share: float
-    ) -> Task[None]:
-        volumes = [*blurred.volumes()]
-        volume_share = share / len(volumes)
-        for count, volume in enumerate(volumes):
-            begun = done + count * volume_share
+    def _adapt_solver(self, blurred: BlurredChannel, time_fraction: float) -> Task[Solver]:
+        """Return a solver that is tuned on samples of one part, in a fraction of any time limit."""
+        settings = self.settings
+        if settings.time:
+            settings = replace(settings, time=settings.time * time_fraction)
+        solver = Solver(settings)
+        is_light = self.psfs.are_of_light or self.stack.extras["dtype"].kind == "u"
+        offset = self._offsets[blurred.channel.place]
+        sampling = blurred.make_samples(offset, is_light=is_light, seed=settings.seed)
+        samples = yield from map_steps(sampling, _relabel_as_sampling)
+        yield from map_steps(solver.adapt(samples), _relabel_as_sampling)
+        if not settings.iterations:
+            problems = [sample.problem for sample in samples]
+            yield from check_fit(problems, solver.sample_images, blurred.analysis.title)
+        return solver
+
+    def _write_volumes(self, part: _ReadyPart, progress: _ProgressRange) -> Task[None]:
+        """Solve each volume of a part. If memory runs out, the volume begins again with smaller tiles."""
+        volumes = list(part.blurred.iterate_volumes())
+        for volume, volume_progress in zip(volumes, progress.divide(len(volumes)), strict=True):
             while True:
                 try:
-                    yield from self._write_volume(part, blurred, solver, volume, target, begun, volume_share)
+                    yield from self._write_volume(part, volume, volume_progress)
                     break
                 except (RuntimeError, MemoryError) as error:
-                    if not (is_out_of_memory(error) and blurred.shrink()):
+                    if not is_out_of_memory(error):
                         raise
-                yield Notice(f"{part.analysis.title}: memory ran out, so it is solved in smaller tiles.")
+                    has_shrunk = part.blurred.shrink()
+                    if not has_shrunk:
+                        raise
+                yield Notice(f"{part.blurred.analysis.title}: memory ran out, so it is solved in smaller tiles.")
 
-    def _write_volume(
-        self, part: _Part, blurred: Blurred, solver: Solver, volume: Volume, target: Writable, done: float, share: float
-    ) -> Task[None]:
-        tiling = blurred.tiling()
-        tile_share = share / len(tiling.boxes)
+    def _write_volume(self, part: _ReadyPart, volume: Volume, progress: _ProgressRange) -> Task[None]:
+        tiling = part.blurred.make_tiling()
+        tile_progress = progress.divide(len(tiling.boxes))
         for number, box in enumerate(tiling.boxes):
-            image = yield from self._solving(part, blurred, solver, volume, box, done + number * tile_share, tile_share)
-            finished, planes = tiling.add(number, image.reshape(len(image), -1, *image.shape[-2:]))
-            for index, plane in zip(volume, planes.swapaxes(0, 1), strict=True):
-                target[blurred.channel.key(index, finished)] = blurred.stored(plane, index, finished)
+            image = yield from self._solve_tile(part, volume, box, tile_progress[number])
+            image = image.reshape(len(image), -1, *image.shape[-2:])  # (component, z, y, x), even for a single plane
+            finished_box, finished = tiling.blend(number, image)
+            for index, plane in zip(volume, finished.swapaxes(0, 1), strict=True):
+                key = part.blurred.channel.key(index, finished_box)
+                part.target[key] = part.blurred.to_stored(plane, index, finished_box)
 
-    def _solving(
-        self, part: _Part, blurred: Blurred, solver: Solver, volume: Volume, box: Box, done: float, share: float
-    ) -> Task[Array]:
-        """A tile, whose progress is this share of the whole."""
+    def _solve_tile(self, part: _ReadyPart, volume: Volume, box: Box, progress: _ProgressRange) -> Task[Array]:
+        """Return the solution of one tile in standard units, and keep the preview up to date meanwhile."""
 
-        def advance(work: Task[object]) -> Event:
-            if isinstance(event := next(work), Iterated):
-                self._latest = part, blurred, volume, box, event.image
-            return Progress(event.stage, done + share * event.fraction) if isinstance(event, Progress) else event
+        def advance(task: Task[object]) -> Event:
+            event = next(task)
+            if isinstance(event, IterationProgress):
+                self._current_tile = _TileInProgress(part, volume, box, event.get_image)
+            if isinstance(event, Progress):
+                return Progress(event.stage, progress.start + progress.length * event.fraction)
+            return event
 
-        self._latest = None  # it holds the tile before
-        problem = yield from map_steps(blurred.problem(volume, box), advance)
-        image = (yield from map_steps(solver.solve(problem), advance)).cpu().numpy()
+        self._current_tile = None  # frees the tile before
+        problem = yield from map_steps(part.blurred.make_problem(volume, box), advance)
+        solution = yield from map_steps(part.solver.solve(problem), advance)
+        image = solution.cpu().numpy()
         if not math.isfinite(image.sum(dtype=float)):
-            raise FloatingPointError(f"{blurred.analysis.title} has values too far beyond its noise to be deconvolved.")
+            title = part.blurred.analysis.title
+            raise FloatingPointError(f"{title} has values too far beyond its noise to be deconvolved.")
         return image
 
 
-def _preparing(work: Task[object]) -> Event:
-    """What is solved for the trials is no progress with the result."""
-    if isinstance(event := next(work), Progress) and event.stage == "Reconstructing":
+def _keep_noisiest(analyses: Sequence[ChannelAnalysis]) -> list[ChannelAnalysis]:
+    """Return one analysis for each whole channel, in order.
+
+    A channel whose planes differ has several. The noisiest then stands for all, since too little regularisation would
+    amplify the noise.
+    """
+    noisiest = {}
+    for analysis in sorted(analyses, key=lambda each: each.noise[0].sigma):
+        noisiest[analysis.channel.place] = analysis
+    return [replace(each, channel=replace(each.channel, part=None)) for _, each in sorted(noisiest.items())]
+
+
+def _relabel_as_sampling(task: Task[object]) -> Event:
+    """Take a step of the work on the samples, under a label that does not pass for progress with the result."""
+    event = next(task)
+    if isinstance(event, Progress) and event.stage == "Reconstructing":
         return Progress("Trying a sample", event.fraction)
     return event

@@ -1,6 +1,10 @@
-"""The parts of a channel that the solver adapts to, and the same with a probe added."""
+"""Choose the samples of a channel on which deconvolution tunes itself, and perturb them for GSURE.
 
-import itertools
+A sample is a box (a range of rows and of columns) of one volume. The solver picks its number of iterations on a few
+samples, and then treats the whole channel alike. GSURE, its estimate of the error, needs each sample a second time,
+with a little noise added.
+"""
+
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,45 +22,74 @@ from napari_esure.data.validity import mask_invalid
 
 Volume: TypeAlias = tuple[Index, ...]  # the planes that are solved together, which may be only one
 
-# Empirical choices: the voxels of a sample, the sides of its boxes, and the most boxes. They are chosen among some
-# candidates, each of which is judged by a few of its planes.
-VOXELS, SIDES, MAX_BOXES, CANDIDATES, JUDGED_PLANES = 2**19, (112, 256), 8, 64, 5
+# The values are empirical. Larger ones represent the channel better, and take longer.
+SAMPLE_VOXELS = 2**19  # in all samples together, unless a single one has more
+MIN_SAMPLE_SIDE = 112  # pixels, however deep the volume is
+MAX_SAMPLE_SIDE = 256  # pixels, so that a shallow volume gives several samples
+MAX_SAMPLE_COUNT = 8
+CANDIDATE_COUNT = 64  # random boxes among which the samples are chosen
+SCORED_PLANES = 5  # of each candidate, that are read to measure its contrast
 
 
-def sample_of(channel: Channel, volumes: Sequence[Volume]) -> list[tuple[Volume, Box]]:
-    """The boxes that vary most, since an empty one would stop the solver at once."""
+def choose_samples(channel: Channel, volumes: Sequence[Volume]) -> list[tuple[Volume, Box]]:
+    """Return the boxes with the most contrast, since an empty one would stop the solver at once."""
     depth = len(volumes[0])
-    windows = cut_boxes(channel.plane_shape, int(np.clip(math.sqrt(VOXELS / depth), *SIDES)))
+    side = int(np.clip(math.sqrt(SAMPLE_VOXELS / depth), MIN_SAMPLE_SIDE, MAX_SAMPLE_SIDE))
+    boxes = cut_boxes(channel.plane_shape, side)
 
-    def std(volume: Volume, box: Box) -> float:
-        values = np.stack(
-            [mask_invalid(channel.read(index, box)) for index in volume[:: math.ceil(depth / JUDGED_PLANES)]]
-        )
-        return float(np.nanstd(values) * np.isfinite(values).mean()) if np.isfinite(values).any() else 0.0
+    candidates = []
+    contrasts = []
+    for number in np.random.default_rng(0).permutation(len(volumes) * len(boxes)).tolist():
+        volume = volumes[number // len(boxes)]
+        box = boxes[number % len(boxes)]
+        contrast = _measure_contrast(channel, volume, box)
+        if contrast:
+            candidates.append((volume, box))
+            contrasts.append(contrast)
+        if len(candidates) == CANDIDATE_COUNT:
+            break
+    if not candidates:
+        return [(volumes[0], boxes[0])]
 
-    order = np.random.default_rng(0).permutation(len(volumes) * len(windows)).tolist()
-    places = ((volumes[each // len(windows)], windows[each % len(windows)]) for each in order)
-    seen = itertools.islice(((score, place) for place in places if (score := std(*place))), CANDIDATES)
-    count = min(max(VOXELS // (depth * math.prod(box_shape(windows[0]))), 1), MAX_BOXES)
-    return [place for _, place in sorted(seen, key=lambda each: -each[0])[:count]] or [(volumes[0], windows[0])]
+    voxels_per_sample = depth * math.prod(box_shape(boxes[0]))
+    count = min(max(SAMPLE_VOXELS // voxels_per_sample, 1), MAX_SAMPLE_COUNT)
+    ranking = sorted(range(len(candidates)), key=lambda number: -contrasts[number])
+    return [candidates[number] for number in ranking[:count]]
+
+
+def _measure_contrast(channel: Channel, volume: Volume, box: Box) -> float:
+    """Return the standard deviation of a few planes of a box, times the fraction of their pixels that are valid."""
+    stride = math.ceil(len(volume) / SCORED_PLANES)
+    values = np.stack([mask_invalid(channel.read(index, box)) for index in volume[::stride]])
+    valid = np.isfinite(values)
+    if not valid.any():
+        return 0.0
+    return float(np.nanstd(values) * valid.mean())
 
 
 @dataclass(frozen=True)
-class Perturbed(Channel):
-    """With values added within one box of some planes."""
+class PerturbedChannel(Channel):
+    """A channel that reads as if some values had been added within one box of some planes.
+
+    Attributes
+    ----------
+    box : Box
+        Where the values are added.
+    added : mapping
+        For the index of each such plane, the values as (component, y, x) in the data's units.
+    """
 
     box: Box = (slice(0), slice(0))
     added: Mapping[Index, Array] = field(default_factory=dict)
 
     def correct(self, indices: Sequence[Index], recorded: AnyArray, box: Box) -> CorrectedPlanes:
         planes = super().correct(indices, recorded, box)
-        shared = intersect_boxes(box, self.box)
-        if min(box_shape(shared)) < 1:
+        overlap = intersect_boxes(box, self.box)
+        if min(box_shape(overlap)) < 1:
             return planes
         values = copy_array(planes.values)
         for plane, index in zip(values, indices, strict=True):
             if index in self.added:
-                plane[:, *relative_box(shared, box)] += convert_like(
-                    self.added[index][:, *relative_box(shared, self.box)], plane
-                )
+                added = self.added[index][:, *relative_box(overlap, self.box)]
+                plane[:, *relative_box(overlap, box)] += convert_like(added, plane)
         return planes._replace(values=values)

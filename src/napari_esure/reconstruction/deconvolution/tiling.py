@@ -1,4 +1,8 @@
-"""Tiles that overlap, and fade into one another. Out-of-focus light reaches too far for any halo to make them agree."""
+"""Cut a large image into overlapping tiles for deconvolution, and blend their solutions together.
+
+Each tile has the full depth of the volume. It is solved with a halo: a margin that is then thrown away. Out-of-focus
+light reaches too far for any halo to make two tiles agree exactly, so they also fade into one another.
+"""
 
 import math
 
@@ -9,54 +13,89 @@ from napari_esure.data.boxes import clip_box, cut_tiles, pad_box, relative_box
 from napari_esure.data.stack import Box
 from napari_esure.reconstruction.deconvolution.convolution import Convolution
 
-TILE_BYTES = 1.6e9  # that a tile may take
-VOXEL_BYTES = 64
-COEFFICIENT_BYTES = 20  # for each coefficient of the blur
-TILE_SIDES = (160, 640)  # pixels; the time for a pixel grows with the side
-FADE = 32  # pixels, over which one tile passes into the next
-HALOS = (32, 96)  # pixels; a halo is twice the radius of the PSF's core, within these bounds
-CORE_SHARE = 0.9  # of the light in focus, that the core holds
+# The size of a tile.
+TILE_BYTES = 1.6e9  # of memory that solving one tile may take
+BYTES_PER_VOXEL = 64  # for the solver's copies of the image
+BYTES_PER_COEFFICIENT = 20  # for the blur's cosine transforms
+MIN_TILE_SIDE = 160  # pixels; a smaller tile would be nearly all overlap
+MAX_TILE_SIDE = 640  # pixels; the time for a pixel grows with the side
+
+# The overlap. A halo is twice the radius of the PSF's core. More hides the seams better, and takes longer.
+CORE_FRACTION = 0.9  # of the PSF's flux in focus, that its core holds
+MIN_HALO = 32  # pixels
+MAX_HALO = 96  # pixels
+FADE_WIDTH = 32  # pixels, over which one tile passes into the next
 
 
-def side_and_halo(psf: Array, planes: int) -> tuple[int, int]:
-    """Return the longest side of a tile, and its halo."""
-    halo = int(np.clip(2 * _core_radius(psf), *HALOS))
-    size = VOXEL_BYTES * planes + COEFFICIENT_BYTES * Convolution.coefficients_a_pixel(psf, planes)
-    return max(int(np.clip(math.sqrt(TILE_BYTES / size), *TILE_SIDES)), smallest_side(halo)), halo
+def choose_side_and_halo(psf: Array, depth: int) -> tuple[int, int]:
+    """Return the longest side of a tile and the width of its halo, in pixels, for a volume of `depth` planes."""
+    halo = int(np.clip(2 * _core_radius(psf), MIN_HALO, MAX_HALO))
+    coefficients = Convolution.count_coefficients_per_pixel(psf, depth)
+    bytes_per_pixel = BYTES_PER_VOXEL * depth + BYTES_PER_COEFFICIENT * coefficients
+    side = int(np.clip(math.sqrt(TILE_BYTES / bytes_per_pixel), MIN_TILE_SIDE, MAX_TILE_SIDE))
+    return max(side, min_tile_side(halo)), halo
 
 
-def smallest_side(halo: int) -> int:
-    """Return the side at which a tile keeps little more than its fades."""
-    return 3 * halo + 2 * FADE
+def min_tile_side(halo: int) -> int:
+    """Return the side at which a tile has only the width of one halo left between its two halos and fades."""
+    return 3 * halo + 2 * FADE_WIDTH
 
 
 def _core_radius(psf: Array) -> int:
-    focus = psf[np.unravel_index(psf.argmax(), psf.shape)[:-2]].astype(float)
-    radii = np.abs(np.indices(focus.shape).T - np.array(focus.shape) // 2).max(-1).T
-    return int(np.argmax(np.bincount(radii.ravel(), focus.ravel()).cumsum() >= CORE_SHARE * focus.sum()))
+    """Return the half side of the smallest central square that holds `CORE_FRACTION` of the flux in focus."""
+    peak = np.unravel_index(psf.argmax(), psf.shape)
+    focus = psf[peak[:-2]].astype(float)
+    height, width = focus.shape
+    y, x = np.indices(focus.shape)
+    radii = np.maximum(np.abs(y - height // 2), np.abs(x - width // 2))
+    enclosed_flux = np.bincount(radii.ravel(), weights=focus.ravel()).cumsum()
+    return int(np.argmax(enclosed_flux >= CORE_FRACTION * focus.sum()))
 
 
 class Tiling:
-    """The tiles of one plane or volume, all of one size. Their images must be added in order."""
+    """The tiles of one plane or volume, all of one size.
+
+    Parameters
+    ----------
+    shape : tuple of int
+        The height and width of the image.
+    side, halo : int
+        The longest side of a tile and the width of its halo, in pixels.
+
+    Attributes
+    ----------
+    boxes : list of Box
+        The rows and columns that are solved for each tile, with its halo.
+    """
 
     def __init__(self, shape: tuple[int, int], side: int, halo: int) -> None:
         self._shape = shape
-        self._tiles = cut_tiles((slice(0, shape[0]), slice(0, shape[1])), side, halo + FADE // 2)
+        height, width = shape
+        self._tiles = cut_tiles((slice(0, height), slice(0, width)), side, halo + FADE_WIDTH // 2)
         self.boxes = [tile.read for tile in self._tiles]
-        self._edges: dict[tuple[int, int, int], Array] = {}  # by their axis, and the corner of the tile that needs them
+        # Strips that wait to be blended with a later tile, by the axis of the fade and the corner of that tile.
+        self._strips: dict[tuple[int, tuple[int, ...]], Array] = {}
 
-    def add(self, number: int, image: Array) -> tuple[Box, Array]:
-        """What is finished now, and where."""
-        kept = clip_box(pad_box(self._tiles[number].kept, (FADE // 2, FADE // 2)), self._shape)
-        image, corner = image[..., *relative_box(kept, self.boxes[number])].copy(), [part.start for part in kept]
-        for axis in (1, 0):
-            lines = image.swapaxes(axis - 2, -1)
-            if corner[axis]:
-                earlier = self._edges.pop((axis, corner[0], corner[1]))
-                lines[..., :FADE] += (earlier - lines[..., :FADE]) * np.linspace(1, 0, FADE + 2)[1:-1]
+    def blend(self, number: int, image: Array) -> tuple[Box, Array]:
+        """Take the solution of a tile, as (..., y, x), and return the box that is now finished and its pixels.
+
+        Tiles must come in the order of `boxes`. Each fades in from those to its left and above it. Its own right and
+        bottom strips are held back for the tiles that follow.
+        """
+        kept = clip_box(pad_box(self._tiles[number].kept, (FADE_WIDTH // 2, FADE_WIDTH // 2)), self._shape)
+        image = image[..., *relative_box(kept, self.boxes[number])].copy()
+        corner = tuple(part.start for part in kept)
+        fade_out = np.linspace(1, 0, FADE_WIDTH + 2)[1:-1]
+        for axis in (1, 0):  # along x, and then along y
+            lines = image.swapaxes(axis - 2, -1)  # a view, with this axis last
+            if corner[axis] > 0:
+                earlier = self._strips.pop((axis, corner))
+                lines[..., :FADE_WIDTH] += (earlier - lines[..., :FADE_WIDTH]) * fade_out
             if kept[axis].stop < self._shape[axis]:
-                after = [kept[axis].stop - FADE if each == axis else corner[each] for each in (0, 1)]
-                self._edges[axis, after[0], after[1]] = lines[..., -FADE:].copy()
-                image = lines[..., :-FADE].swapaxes(axis - 2, -1)
-        rows, columns = (slice(start, start + length) for start, length in zip(corner, image.shape[-2:], strict=True))
-        return (rows, columns), image
+                next_corner = list(corner)
+                next_corner[axis] = kept[axis].stop - FADE_WIDTH
+                self._strips[axis, tuple(next_corner)] = lines[..., -FADE_WIDTH:].copy()
+                image = lines[..., :-FADE_WIDTH].swapaxes(axis - 2, -1)
+        top, left = corner
+        height, width = image.shape[-2:]
+        return (slice(top, top + height), slice(left, left + width)), image

@@ -1,1 +1,1 @@
-"""Images from undersampled k-space, of one coil or several."""
+"""MRI reconstruction: images from undersampled k-space, of one receive coil or several. Start at `job.py`."""

@@ -1,0 +1,25 @@
+"""Record how a result was made, so that the header of its file can say so."""
+
+import json
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any
+
+from napari_esure.data.stack import Stack
+from napari_esure.settings import Checked, as_options
+
+
+def with_record(result: Stack, job: str, settings: Checked, **facts: Any) -> Stack:
+    """Return a result that carries its record, as JSON text in ``extras["record"]``.
+
+    The record names the software, the source, the `job` (such as "denoised"), the command-line options that give the
+    `settings`, and any further `facts`.
+    """
+    record = {
+        "software": f"napari-esure {version('napari-esure')}",
+        "source": result.name,
+        "job": job,
+        "options": " ".join(as_options(settings)),
+        **facts,
+    }
+    return replace(result, extras={**result.extras, "record": json.dumps(record)})
