@@ -27,11 +27,11 @@ COUNTS_A_PHOTON = 8
 
 def timed(*command, **environment):
     """Seconds, and the number of cores that were busy. No command gets a GPU."""
-    start, before = time.perf_counter(), sum(os.scale_variance()[2:4])
+    start, before = time.perf_counter(), sum(os.times()[2:4])
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment
     subprocess.run([*map(str, command)], check=True, capture_output=True, env=environment)
     seconds = time.perf_counter() - start
-    return seconds, (sum(os.scale_variance()[2:4]) - before) / seconds
+    return seconds, (sum(os.times()[2:4]) - before) / seconds
 
 
 def psnr(restored, reference):
