@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import tifffile
 
-from napari_esure.data.sample_images import cells
+from napari_esure.data.sample_images import make_cells
 
 # Each job's shape and axes. A folder holds a file for each plane.
 JOBS = {
@@ -56,7 +56,7 @@ def run_python(source, *arguments):
 def write_input(folder, name):
     """Write counted photons, or a camera's frames. Return the path of the input and of one file to train on."""
     count, height, width = JOBS[name][0]
-    scene = cells(512).clean[-height:, -width:]
+    scene = make_cells(512).clean[-height:, -width:]
     rng = np.random.default_rng(0)
     counts = rng.poisson(2 + 20 * scene / scene.max(), (count, height, width)).astype(np.uint16)
     if name == "camera-movie":

@@ -17,11 +17,11 @@ import numpy as np
 
 import napari_esure as ne
 from napari_esure.data.lazy_array import LazyArray
-from napari_esure.data.sample_images import cells
+from napari_esure.data.sample_images import make_cells
 
 
 def write_noisy(path, shape, moves):
-    scene, rng = cells().clean, np.random.default_rng(0)
+    scene, rng = make_cells().clean, np.random.default_rng(0)
     shifts = moves * rng.normal(0, 0.5, (shape[0], 2)).cumsum(0).round().astype(int)
 
     def read(key):

@@ -57,13 +57,13 @@ CLOCK_KEYS = {"seconds", "training_seconds", "history", "checksum"}  # these hol
 def make_inputs():
     """Return each input's array by its name."""
     rng = np.random.default_rng(0)
-    camera, clean = sample_images.cells(128)
+    camera, clean = sample_images.make_cells(128)
     photons = (clean - 100) / 2
 
     def noise(sigma, shape=clean.shape):
         return rng.normal(0, sigma, shape)
 
-    faulty = sample_images.cells(256).noisy.data + noise(3, (256, 1))
+    faulty = sample_images.make_cells(256).noisy.data + noise(3, (256, 1))
     faulty[rng.random(faulty.shape) < 0.001] += 400
     masked = clean + noise(5)
     masked[:30, :50] = np.nan
@@ -81,16 +81,16 @@ def make_inputs():
         "correlated": clean + ndimage.gaussian_filter(noise(15), 0.7),
         "faulty": faulty,
         "mosaic": rng.poisson((20 + photons) * np.tile([[1, 0.6], [0.6, 0.4]], (64, 64))).astype(np.uint16),
-        "uneven": sample_images.cells(256).clean + noise(1, (256, 256)) * np.linspace(3, 9, 256),
+        "uneven": sample_images.make_cells(256).clean + noise(1, (256, 256)) * np.linspace(3, 9, 256),
         "masked": masked,
         "colour": np.stack([clean, clean.T, clean[::-1]], -1) + noise(5, (*clean.shape, 3)),
-        "channels": sample_images.two_stains(4, 96).noisy.data,
-        "movie": sample_images.calcium(70, 64, motion=2).noisy.data,
+        "channels": sample_images.make_two_stains(4, 96).noisy.data,
+        "movie": sample_images.make_calcium_movie(70, 64, motion=2).noisy.data,
         "repeats": clean + noise(8, (4, *clean.shape)),
-        "complex": sample_images.complex_rf(128).noisy.data,
-        "speckle": sample_images.speckled(128).noisy.data,
+        "complex": sample_images.make_complex_rf(128).noisy.data,
+        "speckle": sample_images.make_speckled_radar(128).noisy.data,
         "rician": np.abs(photons + noise(2) + 1j * noise(2)),
-        "volume": sample_images.cell_stack(8, 64).noisy.data,
+        "volume": sample_images.make_cell_stack(8, 64).noisy.data,
         "psf": ndimage.gaussian_filter(np.pad([[1.0]], 5), 1.2),
         "kspace": ((kspace + noise(0.3) + 1j * noise(0.3)) * mask).astype(np.complex64),
         "mask": mask,

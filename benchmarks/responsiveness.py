@@ -16,7 +16,7 @@ import napari
 import numpy as np
 from qtpy.QtCore import QEventLoop, QTimer
 
-from napari_esure.data.sample_images import cells
+from napari_esure.data.sample_images import make_cells
 from napari_esure.plugin.launcher import PLUGIN_NAME
 
 TICK_INTERVAL_MS = 5  # of the timer whose late ticks reveal a stall; it is the resolution of the measurement
@@ -81,7 +81,7 @@ def time_torch_import():
 
 def time_preview_and_stop(viewer, denoise_widget, import_seconds):
     """Print the wait from a click on Denoise to the first preview, and from a click on Stop to the end of the work."""
-    add_and_settle(viewer, denoise_widget, cells(SAMPLE_SIDE).noisy.data)
+    add_and_settle(viewer, denoise_widget, make_cells(SAMPLE_SIDE).noisy.data)
     waits = {}
     clicked = time.perf_counter()
 
@@ -105,7 +105,7 @@ def time_preview_and_stop(viewer, denoise_widget, import_seconds):
 
 def time_stalls(viewer, noise_widget, denoise_widget, plane_count):
     """Print the longest stalls while a stack is measured and denoised, and the time that the strength slider takes."""
-    scene = np.tile(cells(SAMPLE_SIDE).clean - SAMPLE_OFFSET, (2, 2))
+    scene = np.tile(make_cells(SAMPLE_SIDE).clean - SAMPLE_OFFSET, (2, 2))
     rng = np.random.default_rng(0)
     stack = np.stack([rng.poisson(scene).astype(np.uint16) for _ in range(plane_count)])
     add_and_settle(viewer, denoise_widget, stack)

@@ -12,7 +12,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import napari_esure as ne
-from napari_esure.data.sample_images import cells
+from napari_esure.data.sample_images import make_cells
 from napari_esure.events import run_task
 from napari_esure.networks.devices import choose_device
 
@@ -56,7 +56,7 @@ class Unchanged(torch.nn.Module):
 
 def main(name="auto"):
     device = choose_device(name)
-    plain, (noisy, clean) = plain_loop(device), cells(512)
+    plain, (noisy, clean) = plain_loop(device), make_cells(512)
     print(f"plain loop on {device}: {plain / 1e9:.0f} GMAC/s")
 
     training = multiply_adds(lambda: ne.train(noisy, device=name, progress=False))

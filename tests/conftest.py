@@ -9,7 +9,7 @@ from scenes import blobs, white
 
 import napari_esure as ne
 from napari_esure.inference.block_size import BlockSize
-from napari_esure.networks.model import Model, starting_model
+from napari_esure.networks.model import Model, load_starting_model
 from napari_esure.training.patches import Patches
 
 settings.register_profile(
@@ -48,7 +48,7 @@ def denoiser(noisy):
 def restored_noisy(denoiser, noisy):
     """What three steps of training make of `noisy` in one pass, which the starting weights do not."""
     restored = denoiser.apply(noisy, passes=1)
-    untrained = replace(denoiser, model=starting_model("unet", 1)).apply(noisy, passes=1)
+    untrained = replace(denoiser, model=load_starting_model("unet", 1)).apply(noisy, passes=1)
     assert np.abs(restored - untrained).max() > 0.1
     return restored
 

@@ -52,7 +52,7 @@ def test_a_clean_image_comes_back_as_it_was(image):
     fit = Fit([TrainingSource(ne.Stack(image, "YX"))], ne.Settings(steps=3))
     _, events = heard(fit.run())
     assert any("little noise" in event.text for event in events if isinstance(event, Notice))
-    assert rmse(run_task(load_into_memory(fit.restoration(passes=1).result())).data, image) < 0.005 * np.ptp(image)
+    assert rmse(run_task(load_into_memory(fit.make_restoration(passes=1).result())).data, image) < 0.005 * np.ptp(image)
 
 
 @pytest.mark.parametrize("value", [7.0, np.nan])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from napari_esure.networks.model import SHIPPED
+from napari_esure.networks.model import SHIPPED_FOR_PLANES
 from warm_start.on_gpu import train_on_gpu
 from warm_start.on_processor import train_on_processor
 from warm_start.recipe import PLANES_FILE, STACKS_FILE, prepare_folder
@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--start",
         type=Path,
-        default=SHIPPED.parent,
+        default=SHIPPED_FOR_PLANES.parent,
         metavar="FOLDER",
         help="where the denoisers' weights to start from are (default: the shipped ones)",
     )

@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from napari_esure.networks.model import SHIPPED, SHIPPED_FOR_STACKS
+from napari_esure.networks.model import SHIPPED_FOR_PLANES, SHIPPED_FOR_STACKS
 from warm_start.synthesis.sources import Sources
 from warm_start.training.denoiser import PLANES, STACKS, DenoiserTrainer
 from warm_start.training.estimator import EstimatorTrainer
 from warm_start.training.trainer import BatchSize, Trainer
 
-PLANES_FILE = SHIPPED.name
+PLANES_FILE = SHIPPED_FOR_PLANES.name
 STACKS_FILE = SHIPPED_FOR_STACKS.name
 ESTIMATOR_FILE = "noise_estimator.safetensors"
 

@@ -17,11 +17,11 @@ from napari_esure.errors import InputError
 from napari_esure.io.inputs import Image, as_companion, as_stack
 from napari_esure.io.writing import load_into_memory, write_stack
 from napari_esure.keywords import ReconstructionKeywords, TrainingKeywords
-from napari_esure.motion.tracking import axis_for_shifts
+from napari_esure.motion.tracking import require_shift_axis
 from napari_esure.networks.devices import default_torch_state
 from napari_esure.notebook import run_with_bar, wrap_like
 from napari_esure.reconstruction.choice import check_one_kind, choose_reconstruction
-from napari_esure.reconstruction.custom import solve_any
+from napari_esure.reconstruction.custom import solve_with_operator
 from napari_esure.reconstruction.operators import Operator
 from napari_esure.results.options import OutputOptions
 from napari_esure.settings import ReconstructionSettings, Settings
@@ -97,9 +97,9 @@ def denoise(
     fit = _set_up_fit([image], [pair], axes, calibration, start_from, Settings(**settings))
     stack = fit.sources[0].stack
     if shifts is not None:
-        axis_for_shifts(stack, fit.settings.repeats)  # so that a mistake costs no training
+        require_shift_axis(stack, fit.settings.repeats)  # so that a mistake costs no training
     run_with_bar(fit.run(), progress=progress)
-    restoration = fit.restoration(passes=output.passes, strength=output.strength)
+    restoration = fit.make_restoration(passes=output.passes, strength=output.strength)
     result = run_with_bar(compute_result(restoration, shifts), progress=progress)
     return wrap_like(image, stack, result)
 
@@ -215,7 +215,7 @@ def reconstruct(
     chosen = ReconstructionSettings(**settings)  # type: ignore[arg-type]  # it also takes a number in place of a tuple
     if operator is not None:
         check_one_kind(chosen, psf=psf, bead=bead, mask=mask, operator=operator, save_psf=save_psf)
-        return run_with_bar(solve_any(np.asarray(measurements), operator, chosen), progress=progress)
+        return run_with_bar(solve_with_operator(np.asarray(measurements), operator, chosen), progress=progress)
     job = choose_reconstruction(as_stack(measurements, axes), chosen, psf, bead, mask)
     if save_psf is not None:
         write_stack(save_psf, job.psf())

@@ -22,13 +22,13 @@ from napari_esure.analysis.calibration import CalibrationImages
 from napari_esure.analysis.pipeline import analyse_stack
 from napari_esure.analysis.remarks import SIGMA_TOLERANCE
 from napari_esure.analysis.result import ChannelAnalysis
-from napari_esure.analysis.splitting import has_own_noises
+from napari_esure.analysis.splitting import has_independent_colour_noise
 from napari_esure.data.encodings import ENCODINGS, Colour, Encoding
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Task
 from napari_esure.io.guard import Guard, Output
-from napari_esure.io.inputs import Image, as_stack, reading_notices
+from napari_esure.io.inputs import Image, announce_reading, as_stack
 from napari_esure.keywords import NoiseKeywords
 from napari_esure.networks import model_file
 from napari_esure.networks.devices import choose_device, default_torch_state
@@ -36,7 +36,7 @@ from napari_esure.networks.model import Model
 from napari_esure.networks.model_file import SavedModel
 from napari_esure.networks.model_header import Description, TrainingNoise
 from napari_esure.networks.optimism import NO_OPTIMISM, Optimism
-from napari_esure.noise.estimation.overrides import agree
+from napari_esure.noise.estimation.overrides import models_agree
 from napari_esure.notebook import run_with_bar, wrap_like
 from napari_esure.optimisation.costs import estimate_cpu_seconds
 from napari_esure.quality.assessment import combine_errors
@@ -44,7 +44,7 @@ from napari_esure.quality.error import ErrorEstimate
 from napari_esure.results.options import OutputOptions
 from napari_esure.results.outcome import restore_and_assess
 from napari_esure.results.restoration import Restoration, choose_passes
-from napari_esure.settings import METHODS, NoiseSettings
+from napari_esure.settings import METHOD_NAMES, NoiseSettings
 
 # An image gets the noise model from training if its own σ agrees with that one within this relative tolerance.
 SAME_NOISE_TOLERANCE = 0.05
@@ -92,7 +92,7 @@ class Denoiser:
     saved: SavedModel | None = None
 
     def __repr__(self) -> str:
-        training = f"{METHODS[self.description.method]}, {self.description.steps} steps"
+        training = f"{METHOD_NAMES[self.description.method]}, {self.description.steps} steps"
         return f"<Denoiser for {self.encoding.name} images ({training}) on {self.device}>"
 
     @classmethod
@@ -231,15 +231,15 @@ class Denoiser:
     @property
     def fingerprint(self) -> str:
         """A checksum of the model, which is the same before saving and after loading."""
-        return model_file.fingerprint(self.model, self.description)
+        return model_file.compute_fingerprint(self.model, self.description)
 
     def write(self, output: Output) -> Denoiser:
         """Save the model, and return it with a note of its file, so that the metadata of its results can name that."""
         content = model_file.encode(self.model, self.description)
         output.write_bytes(content)
-        return replace(self, saved=SavedModel(output.path.absolute(), model_file.sha256_of(content)))
+        return replace(self, saved=SavedModel(output.path.absolute(), model_file.compute_sha256(content)))
 
-    def on_device(self, name: str, pixels: int, passes: int | None, has_context: bool = False) -> Denoiser:
+    def to_device(self, name: str, pixels: int, passes: int | None, has_context: bool = False) -> Denoiser:
         """Return the same model on the named device.
 
         For "auto", the device is chosen by the size of the job: `pixels` to restore, in `passes` orientations, and with
@@ -252,10 +252,10 @@ class Denoiser:
             return self
         return replace(self, model=copy.deepcopy(self.model).to(device))
 
-    def on_device_for(self, name: str, stacks: Sequence[Stack], passes: int | None = None) -> Denoiser:
+    def to_device_for(self, name: str, stacks: Sequence[Stack], passes: int | None = None) -> Denoiser:
         """Return the same model on the named device. For "auto", it is chosen to suit restoring these stacks."""
         has_context = any(max(stack.size("T"), stack.size("Z")) > 1 for stack in stacks)
-        return self.on_device(name, sum(stack.pixels for stack in stacks), passes, has_context)
+        return self.to_device(name, sum(stack.pixels for stack in stacks), passes, has_context)
 
     def restoration(
         self,
@@ -308,7 +308,7 @@ class Denoiser:
         passes, strength
             As for `denoise`.
         """
-        yield from reading_notices(stack)
+        yield from announce_reading(stack)
         training_settings = self.description.settings
         settings = settings or NoiseSettings()
         is_noise_given = auxiliary.calibration.noise is not None or settings.has_parameters
@@ -335,7 +335,11 @@ class Denoiser:
                 f"The model was trained on {self.encoding.name} images, but {name} is "
                 f"{analysis.channel.encoding.name}. Train a model on it."
             )
-        if self.encoding == Colour() and not has_own_noises(analysis.channel) and not self.description.settings.blind:
+        if (
+            self.encoding == Colour()
+            and not has_independent_colour_noise(analysis.channel)
+            and not self.description.settings.blind
+        ):
             if not analysis.is_noisy:
                 raise InputError(
                     f"A colour of {name} is empty, which an RGB model cannot restore. Train a model on it."
@@ -391,8 +395,8 @@ def adopt_training_noise(
         training = calibrations[min(number, len(calibrations) - 1)]
         if _has_training_noise(analysis, training):
             models = zip(training.noise, analysis.noise, strict=True)
-            analysis = replace(analysis, noise=tuple(trained.near(own.level) for trained, own in models))
-        elif analysis.is_noisy and not agree(training.measured[0], analysis.measured[0], SIGMA_TOLERANCE):
+            analysis = replace(analysis, noise=tuple(trained.with_level(own.level) for trained, own in models))
+        elif analysis.is_noisy and not models_agree(training.measured[0], analysis.measured[0], SIGMA_TOLERANCE):
             yield Notice(
                 f"{analysis.title} has {analysis.noise[0]}, where training had {training.noise[0]}; "
                 "the model adapts to it."
@@ -410,4 +414,4 @@ def _has_training_noise(analysis: ChannelAnalysis, training: TrainingNoise) -> b
     if analysis.channel.pixels < SMALL_CHANNEL_PIXELS:
         tolerance += SMALL_CHANNEL_STANDARD_ERRORS * analysis.measured[0].uncertainty
     models = zip(training.measured, analysis.measured, strict=False)
-    return all(agree(trained, own, tolerance) for trained, own in models)
+    return all(models_agree(trained, own, tolerance) for trained, own in models)

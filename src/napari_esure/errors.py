@@ -9,7 +9,7 @@ class DenoisingWarning(UserWarning):
     """The work went ahead, but its result needs a second look."""
 
 
-def cause(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Describe another library's error in a few words, with no guess at whose fault it is."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror

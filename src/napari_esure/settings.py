@@ -24,13 +24,13 @@ REMOVABLE = ("outliers", "offsets", "ripple")
 
 Network = Literal["unet", "dncnn"]
 # The names that messages and reports give to the values of the settings `network` and `method`.
-NETWORKS = {"unet": "U-Net", "dncnn": "DnCNN"}
-METHODS = {"esure": "eSURE", "sure": "SURE", "n2n": "Noise2Noise"}
+NETWORK_NAMES = {"unet": "U-Net", "dncnn": "DnCNN"}
+METHOD_NAMES = {"esure": "eSURE", "sure": "SURE", "n2n": "Noise2Noise"}
 
 # The settings that give the noise's parameters as numbers. Unlike its family, they hold for one image only.
 NOISE_PARAMETERS = ("sigma", "gain", "intercept", "skew", "read_noise", "correlation", "stripes", "looks")
 # The settings that describe the microscope.
-OPTICS = ("na", "wavelength", "immersion", "microscope", "excitation", "pinhole")
+OPTICS_SETTINGS = ("na", "wavelength", "immersion", "microscope", "excitation", "pinhole")
 # The refractive index of each usual immersion medium.
 IMMERSIONS = {"air": 1.0, "water": 1.333, "silicone": 1.406, "glycerol": 1.46, "oil": 1.515}
 
@@ -50,9 +50,10 @@ def _setting(
 ) -> Any:
     """Declare a field, with its `label` in the widgets and its `help` for tooltips and the command line.
 
-    A setting with a `minimum` is numeric, and `Checked` enforces its bounds. They are wide, and only refuse nonsense.
+    A setting with a `minimum` is numeric, and `CheckedSettings` enforces its bounds. They are wide, and only refuse
+    nonsense.
     """
-    return field(default=default, metadata={"label": label, "help": help, "least": minimum, "maximum": maximum})
+    return field(default=default, metadata={"label": label, "help": help, "minimum": minimum, "maximum": maximum})
 
 
 def _split_names(text: str | None) -> set[str]:
@@ -63,7 +64,7 @@ def _join_names(names: Iterable[str]) -> str | None:
     return ",".join(sorted(names)) or None
 
 
-def members_of(hint: Any) -> tuple[Any, ...]:
+def list_tuple_members(hint: Any) -> tuple[Any, ...]:
     """Return the types of the members, if a setting with this type hint may be a tuple; and else an empty tuple.
 
     They end in an ellipsis if the tuple may have any length.
@@ -71,13 +72,13 @@ def members_of(hint: Any) -> tuple[Any, ...]:
     return next((get_args(kind) for kind in get_args(hint) if get_origin(kind) is tuple), ())
 
 
-def words_of(hint: Any) -> tuple[str, ...]:
+def list_literal_words(hint: Any) -> tuple[str, ...]:
     """Return the words that a setting with this type hint takes in place of a number, such as "mad" for sigma."""
     return next((get_args(kind) for kind in get_args(hint) if get_origin(kind) is Literal), ())
 
 
 @dataclass(frozen=True, kw_only=True)
-class Checked:
+class CheckedSettings:
     """The base of all settings. It checks each field against its type hint and its bounds, and raises `InputError`."""
 
     def __post_init__(self) -> None:
@@ -88,8 +89,8 @@ class Checked:
             hint = hints[name]
             if get_origin(hint) is Literal and value not in get_args(hint):
                 raise InputError(f"{name} is {value!r}; choose one of {', '.join(get_args(hint))}.")
-            minimum = setting.metadata["least"]
-            is_word = isinstance(value, str) and value in words_of(hint)
+            minimum = setting.metadata["minimum"]
+            is_word = isinstance(value, str) and value in list_literal_words(hint)
             if minimum is None or value is None or is_word:
                 continue
             numbers = _list_numbers(name, value, hint)
@@ -100,11 +101,11 @@ class Checked:
 def _list_numbers(name: str, value: Any, hint: Any) -> list[Any]:
     """Return the numbers in a setting's value, having checked that there are as many as its type hint asks for."""
     numbers = list(value) if isinstance(value, Iterable) else [value]
-    members = members_of(hint)
+    members = list_tuple_members(hint)
     has_any_length = ... in members
     expected_count = max(len(numbers) if has_any_length else len(members), 1)
     if len(numbers) != expected_count or not all(isinstance(number, Real) for number in numbers):
-        allowed = ["two numbers" if expected_count == 2 else "a number", *map(repr, words_of(hint))]
+        allowed = ["two numbers" if expected_count == 2 else "a number", *map(repr, list_literal_words(hint))]
         raise InputError(f"{name} is {value!r}; it must be {' or '.join(allowed)}.")
     return numbers
 
@@ -126,11 +127,11 @@ def _to_plain_numbers(numbers: list[Any], hint: Any) -> Any:
     """Return a Python number or a tuple of them, whatever NumPy types were passed, so that model files can hold it."""
     convert = int if int in (hint, *get_args(hint)) else float
     plain = tuple(map(convert, numbers))
-    return plain if members_of(hint) else plain[0]
+    return plain if list_tuple_members(hint) else plain[0]
 
 
 @dataclass(frozen=True, kw_only=True)
-class NoiseSettings(Checked):
+class NoiseSettings(CheckedSettings):
     """What the user knows about the noise, in the data's units. The rest is measured.
 
     Each field is an option of the script, whose ``--help`` explains it, and a keyword argument of the library.
@@ -411,7 +412,7 @@ def _copy_setting(name: str) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReconstructionSettings(Checked):
+class ReconstructionSettings(CheckedSettings):
     """How to reconstruct. The optics and the voxel size are the file's by default."""
 
     na: float | None = _setting(
@@ -506,25 +507,25 @@ class ReconstructionSettings(Checked):
             return 0.0
 
 
-def option_name(setting: str) -> str:
+def to_option_name(setting: str) -> str:
     """Return the command-line option for a setting, such as "--read-noise" for "read_noise"."""
     return "--" + setting.replace("_", "-")
 
 
-def as_options(settings: Checked) -> list[str]:
+def as_options(settings: CheckedSettings) -> list[str]:
     """Return the command-line options that give these settings, leaving out those that have their default."""
     values = {setting.name: getattr(settings, setting.name) for setting in fields(settings)}
     defaults = {setting.name: setting.default for setting in fields(settings)}
-    return option_words({name: value for name, value in values.items() if value != defaults[name]})
+    return to_option_words({name: value for name, value in values.items() if value != defaults[name]})
 
 
-def option_words(values: Mapping[str, object]) -> list[str]:
+def to_option_words(values: Mapping[str, object]) -> list[str]:
     """Spell options out as a command line does. None and False stand for an option that is not given."""
     words = []
     for name, value in values.items():
         if value is None or value is False:
             continue
-        words.append(option_name(name))
+        words.append(to_option_name(name))
         if isinstance(value, tuple):
             words += map(str, value)
         elif value is not True:

@@ -11,7 +11,14 @@ from contextlib import contextmanager
 from typing import Literal, TypeAlias, get_args, get_origin, get_type_hints
 
 from napari_esure.errors import InputError
-from napari_esure.settings import FINDINGS, REMOVABLE, ReconstructionSettings, Settings, option_words, words_of
+from napari_esure.settings import (
+    FINDINGS,
+    REMOVABLE,
+    ReconstructionSettings,
+    Settings,
+    list_literal_words,
+    to_option_words,
+)
 
 # Says how a front end names an option, such as "keep_outliers", and its value if the message gives one.
 NameOption: TypeAlias = Callable[[str, str | None], str]
@@ -90,7 +97,7 @@ def errors_in_python_words() -> Iterator[None]:
 
 def name_for_script_only(option: str, value: str | None) -> str:
     """Name an option that a front end does not have, and say where to find it."""
-    return f"{' '.join(option_words({option: value or True}))} (needs the command line)"
+    return f"{' '.join(to_option_words({option: value or True}))} (needs the command line)"
 
 
 def _list_values(option: str) -> tuple[str, ...]:
@@ -100,4 +107,4 @@ def _list_values(option: str) -> tuple[str, ...]:
     if option == "remove":
         return REMOVABLE
     hint = _SETTING_TYPES.get(option)
-    return get_args(hint) if get_origin(hint) is Literal else words_of(hint)
+    return get_args(hint) if get_origin(hint) is Literal else list_literal_words(hint)

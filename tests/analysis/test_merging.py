@@ -60,7 +60,7 @@ def test_the_short_exposure_stands_in_where_the_long_one_saturates(is_first):
 def test_a_saturated_exposure_is_no_target_for_training(drawn):
     ne.train(count(PHOTONS), pair=count(4 * PHOTONS, seed=1).clip(0, 750), steps=1, batch=16)
     batch = drawn[0]
-    is_counted = batch.counted > 0
+    is_counted = batch.loss_mask > 0
     assert abs(float((batch.target - batch.y)[is_counted].mean())) < 0.05  # in σ
     assert is_counted.float().mean() < 0.75
 

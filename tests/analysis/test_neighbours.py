@@ -34,5 +34,5 @@ def test_planes_that_share_noise_are_skipped(denoiser):
 
 def test_the_context_ends_where_the_scene_has_changed(denoiser):
     volume = white(100 * blobs((80, 64, 64), width=(2.5, 3, 3)), 10)
-    assert 3 <= context(denoiser, volume, "ZYX").reach < 20
-    assert context(denoiser, white(np.stack([volume[0]] * 80), 10, 2), "ZYX").reach == 79
+    assert 3 <= context(denoiser, volume, "ZYX").max_distance < 20
+    assert context(denoiser, white(np.stack([volume[0]] * 80), 10, 2), "ZYX").max_distance == 79

@@ -16,10 +16,10 @@ from scipy import ndimage
 from script import run, visible
 
 import napari_esure as ne
-from napari_esure.networks.model import starting_model
+from napari_esure.networks.model import load_starting_model
 from napari_esure.optimisation.loop import TrainingLoop
 from napari_esure.training import trainer
-from napari_esure.workflows.apply_options import MAX_KEPT
+from napari_esure.workflows.apply_options import MAX_IN_MEMORY_VALUES
 
 
 @pytest.fixture(autouse=True)
@@ -151,10 +151,10 @@ def test_an_interrupt_saves_the_best_model(tmp_path, monkeypatch):
     assert "out.interrupted.safetensors" in done.stderr
     saved = ne.Denoiser.load("out.interrupted.safetensors", device="cpu")
     assert saved.description.steps == 3
-    assert not saved.model.ends.noise.weight.equal(starting_model("unet", 1).ends.noise.weight)
+    assert not saved.model.ends.noise.weight.equal(load_starting_model("unet", 1).ends.noise.weight)
 
 
-@pytest.mark.parametrize("where", ["training.fit.collect", "training.trainer.Progress"])
+@pytest.mark.parametrize("where", ["training.fit.read_training_planes", "training.trainer.Progress"])
 def test_an_interrupt_before_the_first_check_keeps_the_old_model(tmp_path, monkeypatch, where):
     def interrupted(*arguments):
         raise KeyboardInterrupt
@@ -167,7 +167,9 @@ def test_an_interrupt_before_the_first_check_keeps_the_old_model(tmp_path, monke
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows ends a process without a signal")
 def test_termination_while_restoring_keeps_the_model_and_no_partial_file(tmp_path, noisy):
-    np.save("long.npy", np.stack([noisy.astype(np.int16)] * (MAX_KEPT // noisy.size + 1)))  # written as it is made
+    np.save(
+        "long.npy", np.stack([noisy.astype(np.int16)] * (MAX_IN_MEMORY_VALUES // noisy.size + 1))
+    )  # written as it is made
     words = "denoise long.npy -o out.npy --axes QYX --steps 1 --passes 8 --device cpu"
     with subprocess.Popen([sys.executable, "-m", "napari_esure", *words.split()]) as process:
         before = set()

@@ -11,7 +11,7 @@ import napari_esure as ne
 from napari_esure.analysis.detector import find_faults, remove_kept_stripes
 from napari_esure.analysis.sample import Sample
 from napari_esure.data.channel import Channel
-from napari_esure.data.correction import Kept
+from napari_esure.data.correction import KeptFault
 from napari_esure.noise.gaussian import Gaussian
 
 SIDE = 120
@@ -79,7 +79,7 @@ LOOKALIKES = {
 def test_a_lookalike_is_kept_and_named_unless_its_removal_is_requested(clean, fault):
     sample, _ = search(clean)
     assert change(sample) == 0
-    kept = [each for each in sample.channel.corrections if isinstance(each, Kept) and each.describe()]
+    kept = [each for each in sample.channel.corrections if isinstance(each, KeptFault) and each.describe()]
     assert any(f"--remove {fault}" in str(each) for each in kept)
     assert change(search(clean, remove=fault)[0]) > 2 * SIGMA
 
@@ -102,7 +102,7 @@ def test_a_fault_is_removed_on_evidence(faulty):
 
 def test_a_movie_loses_its_cosmic_rays_and_keeps_its_still_points():
     movie = np.stack([FLAT + 500 * points() + 500 * points(5, seed) for seed in range(1, 9)])
-    filled = search(movie)[0].channel.inspect((0,), np.s_[:, :]).filled
+    filled = search(movie)[0].channel.inspect((0,), np.s_[:, :]).replaced
     np.testing.assert_array_equal(filled, points(5, 1) > points())
 
 

@@ -33,7 +33,7 @@ def test_an_rgb_model_refuses_an_image_with_an_empty_colour(noisy):
 
 
 def test_complex_data_keep_their_phase():
-    noisy, clean = sample_images.complex_rf(128)
+    noisy, clean = sample_images.make_complex_rf(128)
     restored, turned = (ne.denoise(noisy.data * np.exp(1j * angle), steps=3) for angle in (0, 1))
     assert restored.dtype == np.complex64
     assert rmse(restored, clean) < 0.5 * rmse(noisy.data, clean)
@@ -97,5 +97,5 @@ def test_still_speckle_shows_no_flow_after_a_wall_filter(monkeypatch):
     restored, turned = (denoiser.apply(frames * turn, axes="TYX", passes=2) / turn for turn in (1, np.exp(0.7j)))
     assert rmse(turned, restored) < 0.03
     flow = restored.var(0).max()
-    monkeypatch.setattr(Complex, "fixed_phase", lambda *_: None)
+    monkeypatch.setattr(Complex, "find_global_phase", lambda *_: None)
     assert flow < 0.8 * min(frames.var(0).max(), denoiser.apply(frames, axes="TYX", passes=2).var(0).max())

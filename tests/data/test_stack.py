@@ -42,7 +42,10 @@ def test_a_value_is_missing_if_both_parts_are():
 def test_a_companion_is_joined_as_its_image_was(tmp_path, name, save, axes, part):
     save(path := tmp_path / name, PARTS[part])
     like = ReadOptions(axes).open(path)
-    for other in (ReadOptions(axes).companion(path, like), *(as_companion(x[part], like, "") for x in (PARTS, JOINED))):
+    for other in (
+        ReadOptions(axes).open_companion(path, like),
+        *(as_companion(x[part], like, "") for x in (PARTS, JOINED)),
+    ):
         assert other.axes == axes[:-1]
         np.testing.assert_array_equal(other.data[...], JOINED[part])
     assert as_stack_beside(PARTS[:3, :20], like).shape == (3, 20, 48)

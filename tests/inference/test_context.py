@@ -34,7 +34,7 @@ def context_of(reader, *places, box=BOX):
 @given(st.integers(1, 400), st.integers(0, 399), st.integers(1, 4), st.integers(0, 500))
 def test_spans_hold_other_planes_once_and_within_reach(length, place, stride, reach):
     place %= length
-    held = [each for span in Neighbourhood(0, stride, reach).spans(place, length) for each in span]
+    held = [each for span in Neighbourhood(0, stride, reach).list_spans(place, length) for each in span]
     assert len(set(held)) == len(held)
     assert all(0 <= each < length and stride <= abs(each - place) <= reach for each in held)
     if stride == 1:
@@ -48,7 +48,7 @@ def test_means_are_the_same_in_any_order_and_leave_out_what_is_blank(stride):
     sliding = reader(movie, stride=stride)
     for places in [*np.arange(150).reshape(-1, 5).tolist(), [20, 140], [75, 74]]:
         for place, means, counts in zip(places, *context_of(sliding, *places), strict=True):
-            for slot, span in enumerate(Neighbourhood(stride=stride).spans(place, 150)):
+            for slot, span in enumerate(Neighbourhood(stride=stride).list_spans(place, 150)):
                 known = np.abs(movie[span]) < 1e9
                 np.testing.assert_allclose(counts[slot, 0], known.sum(0))
                 sums = movie[span].sum(0, where=known)

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scenes import blobs, coloured
 
-from napari_esure.inference.flux import refit_flux, window_cells
+from napari_esure.inference.flux import choose_window_cells, refit_flux
 from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.poisson_gaussian import PoissonGaussian
@@ -36,7 +36,7 @@ def test_the_wide_window_gives_less_of_correlated_noise_back():
     noise = Gaussian(1, 1, autocorrelation=((0.5, 0.7, 0.5), (0.7, 1, 0.7), (0.5, 0.7, 0.5)))
     y = torch.tensor(coloured((256, 256), 1), dtype=torch.float32)[None, None]
     narrow, wide = (
-        refit_flux(y, torch.zeros_like(y), BatchNoise.from_models([[noise]]), cells=window_cells(each))
+        refit_flux(y, torch.zeros_like(y), BatchNoise.from_models([[noise]]), cells=choose_window_cells(each))
         for each in (Gaussian(1, 1), noise)
     )
     assert wide.std() < 0.8 * narrow.std()

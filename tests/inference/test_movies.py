@@ -6,7 +6,7 @@ import torch
 from scenes import FROM_SCRATCH, blobs, camera, coloured, rmse, spots, white
 
 import napari_esure as ne
-from napari_esure.data.context import SLOTS
+from napari_esure.data.context import SLOT_COUNT
 from napari_esure.inference.refits import refit_onsets
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.noise.batch import BatchNoise
@@ -153,7 +153,7 @@ def test_a_rise_is_refitted_only_where_other_planes_show_a_structure(is_cell):
     """The network has kept a fifth of a peak, which in an empty field is chance."""
     peak = torch.tensor(spots(SHAPE, [(32, 32)]), dtype=torch.float32)[None, None]
     rest = is_cell * peak
-    counts = torch.full((1, SLOTS, 1, *SHAPE), 8.0)
+    counts = torch.full((1, SLOT_COUNT, 1, *SHAPE), 8.0)
     neighbours = Neighbours(rest[:, None].expand_as(counts), counts)
     refitted = refit_onsets(rest + 3 * peak, rest + 0.6 * peak, BatchNoise.from_models([[Gaussian(0, 1)]]), neighbours)
     assert float((refitted - rest).max()) == (pytest.approx(3, abs=0.6) if is_cell else pytest.approx(0.6))

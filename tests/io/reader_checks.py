@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import napari_esure as ne
-from napari_esure.io.handles import MAX_OPEN
+from napari_esure.io.handles import MAX_OPEN_FILES
 
 
 def values(*shape, dtype="u2"):
@@ -60,13 +60,13 @@ def open_files(folder):
 def assert_few_stay_open(path):
     """Of a folder of copies; and none once the stack is dropped, without the help of the cycle collector."""
     (folder := path.with_name("series")).mkdir()
-    for number in range(3 * MAX_OPEN):
+    for number in range(3 * MAX_OPEN_FILES):
         (folder / f"t{number}{path.suffix}").write_bytes(path.read_bytes())
     gc.disable()
     try:
         stack = ne.open_stack(folder)
         np.testing.assert_array_equal(pixels(stack)[-1], pixels(ne.open_stack(path)))
-        assert len(open_files(folder)) <= MAX_OPEN
+        assert len(open_files(folder)) <= MAX_OPEN_FILES
         del stack
         assert not open_files(folder)
     finally:

@@ -15,18 +15,20 @@ from napari_esure.analysis.merging import drop_axis
 from napari_esure.data.acquisition import (
     Acquisition,
     PlaneLog,
-    acquisition_of,
+    get_acquisition,
     with_acquisition,
     with_joined_acquisition,
 )
 from napari_esure.data.microscopes import CONTRASTS, ILLUMINATIONS, OME_MODES
-from napari_esure.data.optics import Optics, optics_of
+from napari_esure.data.optics import Optics, get_optics
 
 SCHEMA = etree.fromstring((files("ome_types") / "ome-2016-06.xsd").read_bytes())
 LENS = {"na": 1.3, "medium": "GLYC", "magnification": 63, "objective": 'Apo λ <63x> & "more"'}
 OPTICS = [
-    Optics.stated("SpinningDiskConfocal", wavelength=520, excitation=488, pinhole=1.1, pinhole_diameter=50, **LENS),
-    Optics.stated(
+    Optics.from_metadata(
+        "SpinningDiskConfocal", wavelength=520, excitation=488, pinhole=1.1, pinhole_diameter=50, **LENS
+    ),
+    Optics.from_metadata(
         "PhotonReassignment", illumination="Epifluorescence", contrast="Fluorescence", wavelength=610, **LENS
     ),
 ]
@@ -46,7 +48,7 @@ def acquired(axes):
     grid = [1 if axis in "YX" else 2 for axis in axes]
     shape = [{"Y": 9, "X": 7}.get(axis, 2) for axis in axes]
     times = np.arange(np.prod(grid), dtype="f4").reshape(grid)
-    log = PlaneLog.of(axes, shape, {"time": times, "x": 1200.5, "stage_z": -3})
+    log = PlaneLog.from_values(axes, shape, {"time": times, "x": 1200.5, "stage_z": -3})
     stack = ne.Stack(np.broadcast_to(times, shape), axes)
     return with_acquisition(stack, Acquisition(OPTICS[: stack.size("C")], log))
 
@@ -58,7 +60,7 @@ def ome_tiff(path, planes="", label=""):
 
 
 def logged(stack):
-    return {name: array.tolist() for name, array in acquisition_of(stack).planes.values.items()}
+    return {name: array.tolist() for name, array in get_acquisition(stack).planes.values.items()}
 
 
 def test_every_word_of_the_schema_is_known():
@@ -75,7 +77,7 @@ def test_every_word_of_the_schema_is_known():
 def test_a_file_keeps_the_optics_and_each_plane_s_log(tmp_path, suffix, axes):
     ne.write_stack(path := tmp_path / f"a{suffix}", acquired(axes))
     stack = ne.open_stack(path)
-    assert optics_of(stack) == OPTICS[: stack.size("C")]
+    assert get_optics(stack) == OPTICS[: stack.size("C")]
     times = stack.read(tuple(0 if axis in "YX" else slice(None) for axis in stack.axes))
     expected = {"time": times, "x": np.full_like(times, 1200.5), "stage_z": np.full_like(times, -3)}
     assert logged(stack) == {name: array.tolist() for name, array in expected.items()}
@@ -110,7 +112,7 @@ def test_ome_xml_is_read_in_its_units_and_its_names_are_left_behind(tmp_path):
         for c, z in [(1, 1), (0, 1), (1, 0), (0, 0), (0, 9)]
     )
     ne.write_stack(path := tmp_path / "b.ome.tif", ome_tiff(tmp_path / "a.ome.tif", planes))
-    first, second = optics_of(stack := ne.open_stack(path))
+    first, second = get_optics(stack := ne.open_stack(path))
     assert (first.microscope, first.excitation, first.immersion) == ("two-photon", pytest.approx(920), 1.333)
     assert second.microscope == "transmitted-light"
     assert logged(stack) == {"time": [[0, 0.25], [0.5, 0.75]], "x": [[2000] * 2] * 2}
@@ -126,7 +128,7 @@ def test_a_position_without_a_unit_is_not_said_to_be_in_micrometres(tmp_path):
 
 
 def test_merging_an_axis_away_keeps_what_did_not_vary_along_it():
-    log = PlaneLog.of("TZ", (2, 2), {"time": [[0, 1], [2, 3]], "z": [0, 5], "x": [[10], [10.5]]})
+    log = PlaneLog.from_values("TZ", (2, 2), {"time": [[0, 1], [2, 3]], "z": [0, 5], "x": [[10], [10.5]]})
     stack = with_acquisition(ne.Stack(values(2, 2, 9, 7), "TZYX"), Acquisition(OPTICS[:1], log))
     assert logged(drop_axis(stack, 0)) == {"x": [10.25] * 2, "z": [0, 5]}
     assert logged(drop_axis(stack, 1)) == {"x": [10, 10.5]}
@@ -141,13 +143,13 @@ def test_a_renamed_axis_keeps_its_log_and_a_new_one_has_none():
 
 @pytest.mark.parametrize(("axes", "times"), [("TCYX", [[1, 0], [3, 2]]), ("CTYX", [[1, 3], [0, 2]])])
 def test_channels_that_are_split_and_joined_in_another_order_keep_their_own(axes, times):
-    acquisition = acquisition_of(acquired("TCYX"))
-    parts = [with_acquisition(ne.Stack(values(2, 9, 7), "TYX"), acquisition.channel(number)) for number in (1, 0)]
+    acquisition = get_acquisition(acquired("TCYX"))
+    parts = [with_acquisition(ne.Stack(values(2, 9, 7), "TYX"), acquisition.take_channel(number)) for number in (1, 0)]
     swapped = with_joined_acquisition(ne.Stack(values(2, 2, 9, 7), axes), parts, "C", [2])
-    assert optics_of(swapped) == OPTICS[::-1]
+    assert get_optics(swapped) == OPTICS[::-1]
     assert logged(swapped)["time"] == times
 
 
 def test_further_channels_do_not_get_the_first_one_s_wavelengths():
     stack = replace(acquired("YX"), data=values(2, 9, 7), axes="CYX")
-    assert [(optics.na, optics.wavelength) for optics in optics_of(stack)] == [(1.3, 0)] * 2
+    assert [(optics.na, optics.wavelength) for optics in get_optics(stack)] == [(1.3, 0)] * 2

@@ -13,8 +13,8 @@ from reader_checks import (
 )
 
 import napari_esure as ne
-from napari_esure.data.acquisition import acquisition_of
-from napari_esure.data.optics import optics_of
+from napari_esure.data.acquisition import get_acquisition
+from napari_esure.data.optics import get_optics
 from napari_esure.io import limits
 from napari_esure.io.formats.czi import pixels as czi_pixels
 
@@ -123,7 +123,7 @@ def test_the_colours_of_the_display_come_before_those_of_the_acquisition(tmp_pat
 
 def test_the_optics_are_those_of_the_objective_in_use(tmp_path):
     stack = ne.open_stack(write(tmp_path / "a.czi", planes(values(1, 2, 1, 12, 20))))
-    found = [(optics.na, optics.wavelength, optics.immersion, optics.microscope) for optics in optics_of(stack)]
+    found = [(optics.na, optics.wavelength, optics.immersion, optics.microscope) for optics in get_optics(stack)]
     assert found == [(1.2, 0, 1.333, ""), (1.2, 509, 1.333, "confocal")]
 
 
@@ -140,7 +140,7 @@ def test_the_optics_are_those_of_the_objective_in_use(tmp_path):
 def test_a_confocal_instrument_has_other_kinds_of_channel(tmp_path, monkeypatch, stated, microscope):
     monkeypatch.setitem(globals(), "XML", XML.replace("<AcquisitionMode>", f"{stated}<AcquisitionMode>"))
     stack = ne.open_stack(write(tmp_path / "a.czi", planes(values(1, 2, 1, 12, 20))))
-    assert microscope in optics_of(stack)[1].microscope
+    assert microscope in get_optics(stack)[1].microscope
 
 
 def test_a_mosaic_s_planes_have_their_centre_and_their_first_time(tmp_path):
@@ -149,7 +149,7 @@ def test_a_mosaic_s_planes_have_their_centre_and_their_first_time(tmp_path):
         tiles.append(tile(PLANE, T=t, M=m, X=20 * m))
         time = f"<AcquisitionTime>2019-06-27T18:33:{10 + 3 * t + m}.5000000Z</AcquisitionTime>"
         notes.append(f"<METADATA><Tags>{time}<StageXPosition>+00{100 + 2 * m}.0</StageXPosition></Tags></METADATA>")
-    log = acquisition_of(ne.open_stack(write(tmp_path / "a.czi", tiles, notes=notes))).planes
+    log = get_acquisition(ne.open_stack(write(tmp_path / "a.czi", tiles, notes=notes))).planes
     assert {name: array.tolist() for name, array in log.values.items()} == {"time": [0, 3], "x": [101, 101]}
 
 
@@ -159,7 +159,7 @@ def test_times_may_be_in_an_attachment(tmp_path):
     content += segment(b"ZISRAWATTACH", struct.pack("<i12x128s112xii3d", 32, entry, 32, 3, 50, 51, 54))
     struct.pack_into("<q", content, 32 + 72, len(content))
     path.write_bytes(content + segment(b"ZISRAWATTDIR", struct.pack("<i252x", 1) + entry))
-    assert acquisition_of(ne.open_stack(path)).planes.values["time"].tolist() == [0, 1, 4]
+    assert get_acquisition(ne.open_stack(path)).planes.values["time"].tolist() == [0, 1, 4]
 
 
 def test_each_scene_is_an_image(tmp_path):

@@ -180,7 +180,7 @@ def test_a_full_disk_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch)
         raise OSError(errno.ENOSPC, "No space left on device")
 
     (tmp_path / "a.tif").write_text("old")
-    monkeypatch.setattr(RawArray, "allocated", full)
+    monkeypatch.setattr(RawArray, "allocate", full)
     with pytest.raises(ne.InputError, match="No space"):
         ne.write_stack(tmp_path / "a.tif", ne.Stack(PLANES, "ZYX"))
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

@@ -8,7 +8,7 @@ import pytest
 from reader_checks import assert_cuts_are_refused, assert_few_stay_open, assert_holds, assert_refused, values
 
 import napari_esure as ne
-from napari_esure.data.acquisition import acquisition_of
+from napari_esure.data.acquisition import get_acquisition
 
 DATA = values(11, 2, 3, 9, 14)  # TCZYX
 VOLUME = "DataSet/ResolutionLevel 0/TimePoint {}/Channel {}"
@@ -50,7 +50,7 @@ def test_the_acquisition_is_read(tmp_path):
         describe(about["Image"], NumericalAperture="1.1", LensPower="25x", MicroscopeMode="LaserScanningConfocal")
         describe(about["Channel 0"], LSMExcitationWavelength="488 nm", LSMEmissionWavelength="BP 500-550")
         describe(about["Channel 1"], LSMExcitationWavelength="920.000", LSMEmissionWavelength="600 nm nm")
-    acquisition = acquisition_of(ne.open_stack(tmp_path / "a.ims"))
+    acquisition = get_acquisition(ne.open_stack(tmp_path / "a.ims"))
     found = [(each.na, each.magnification, each.wavelength, each.microscope) for each in acquisition.optics]
     assert found == [(1.1, 25, 525, "confocal"), (1.1, 25, 600, "two-photon")]
     plane = {name: array[2, 1, 1] for name, array in acquisition.planes.values.items()}

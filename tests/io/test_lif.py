@@ -13,8 +13,8 @@ from reader_checks import (
 )
 
 import napari_esure as ne
-from napari_esure.data.acquisition import acquisition_of
-from napari_esure.data.optics import optics_of
+from napari_esure.data.acquisition import get_acquisition
+from napari_esure.data.optics import get_optics
 
 DIMENSIONS = {"X": (1, 1e-7, "m"), "Y": (2, 2e-7, "m"), "Z": (3, -5e-7, "m"), "T": (4, 0.25, "s"), "Q": (5, 1e-8, "m")}
 SCALE = {"X": 0.1, "Y": 0.2, "Z": 0.5, "T": 0.25}
@@ -106,7 +106,7 @@ def test_a_sequential_scan_s_channels_have_the_bands_of_their_detectors(tmp_path
         "</Attachment>"
     )
     stack = ne.open_stack(write(tmp_path / "a.lif", ("CYX", image("CYX"), hardware)))
-    found = [(each.na, each.wavelength, each.immersion, each.microscope, each.pinhole) for each in optics_of(stack)]
+    found = [(each.na, each.wavelength, each.immersion, each.microscope, each.pinhole) for each in get_optics(stack)]
     assert found == [(1.3, wavelength, 1.46, "confocal", 2) for wavelength in (650, 520)]
 
 
@@ -130,12 +130,12 @@ def confocal(tmp_path, inner="", attributes="", second='Channel="2"', axes="CYX"
 
 def test_each_band_has_the_longest_laser_below_it(tmp_path):
     stack = confocal(tmp_path, lasers("Visible", 405, 488, 561) + lasers("WLL", 495, 594, power=0))
-    assert [optics.excitation for optics in optics_of(stack)] == [488, 561]
+    assert [optics.excitation for optics in get_optics(stack)] == [488, 561]
 
 
 def test_the_pinhole_is_in_airy_units_of_each_channel(tmp_path):
     stack = confocal(tmp_path, attributes='PinholeAiry="1" EmissionWavelengthForPinholeAiryCalculation="580"')
-    assert [optics.pinhole for optics in optics_of(stack)] == pytest.approx([580 / 520, 580 / 650])
+    assert [optics.pinhole for optics in get_optics(stack)] == pytest.approx([580 / 520, 580 / 650])
 
 
 MULTIPHOTON = (
@@ -160,7 +160,7 @@ MULTIPHOTON = (
     ],
 )
 def test_a_confocal_instrument_has_other_kinds_of_channel(tmp_path, setting, microscopes):
-    assert [optics.microscope for optics in optics_of(confocal(tmp_path, **setting))] == microscopes
+    assert [optics.microscope for optics in get_optics(confocal(tmp_path, **setting))] == microscopes
 
 
 def test_a_camera_s_channel_may_be_transmitted_light(tmp_path):
@@ -168,11 +168,11 @@ def test_a_camera_s_channel_may_be_transmitted_light(tmp_path):
     setting = f'<ATLCameraSettingDefinition NumericalAperture="0.8">{channels}</ATLCameraSettingDefinition>'
     hardware = f'<Attachment Name="HardwareSetting" DataSourceTypeName="Camera">{setting}</Attachment>'
     stack = ne.open_stack(write(tmp_path / "a.lif", ("CYX", image("CYX"), hardware)))
-    assert [optics.microscope for optics in optics_of(stack)] == ["widefield", "transmitted-light"]
+    assert [optics.microscope for optics in get_optics(stack)] == ["widefield", "transmitted-light"]
 
 
 def test_a_sweep_of_the_emission_has_no_one_wavelength(tmp_path):
-    assert [optics.wavelength for optics in optics_of(confocal(tmp_path, axes="QCYX"))] == [0, 0]
+    assert [optics.wavelength for optics in get_optics(confocal(tmp_path, axes="QCYX"))] == [0, 0]
 
 
 def test_planes_have_their_times_and_positions(tmp_path):
@@ -180,7 +180,7 @@ def test_planes_have_their_times_and_positions(tmp_path):
     stack = confocal(
         tmp_path, attributes='StagePosX="0.035"', axes="ZCYX", more=f"<TimeStampList>{ticks}</TimeStampList>"
     )
-    log = acquisition_of(stack).planes.values
+    log = get_acquisition(stack).planes.values
     np.testing.assert_allclose(log["time"], 0.5 * np.arange(12).reshape(6, 2))
     np.testing.assert_allclose(log["z"][:, 1], -0.5 * np.arange(6))
     np.testing.assert_allclose(log["x"], 35000)

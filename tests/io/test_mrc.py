@@ -103,7 +103,7 @@ def test_a_result_keeps_the_cell_and_symmetry(tmp_path, order):
     place = {"origin": (1, 2, 3), "nxstart": -21, "mapc": 3, "mapr": 1, "maps": 2}
     stack = ne.open_stack(path := write(tmp_path / "a.map", DATA.astype(f"{order}i2"), SYMMETRY, **cell, **place))
     assert_holds(stack, "YXZ", DATA.astype("i2"))
-    header, extended, data = saved(tmp_path / "b.map", stack.derived(DATA / 2))
+    header, extended, data = saved(tmp_path / "b.map", stack.derive(DATA / 2))
     with mrcfile.open(path) as file:
         assert [header[name].item() for name in KEPT] == [file.header[name].item() for name in KEPT]
     assert (extended, header.exttyp) == (SYMMETRY, b"CCP4")
@@ -121,7 +121,7 @@ def test_a_result_keeps_the_tilt_angles(tmp_path, nint, nreal, kind):
 
 def test_the_cell_follows_a_change_of_shape_or_of_step(tmp_path):
     stack = ne.open_stack(write(tmp_path / "a.mrc", DATA, SYMMETRY, ispg=4, origin=(1, 2, 3)))
-    header, extended, _ = saved(tmp_path / "b.mrc", stack.derived(DATA[:3]))
+    header, extended, _ = saved(tmp_path / "b.mrc", stack.derive(DATA[:3]))
     assert (header.cella.item(), header.origin.item(), header.ispg, extended) == ((20, 24, 15), (1, 2, 3), 1, b"")
     header, _, _ = saved(tmp_path / "c.mrc", replace(stack, scale={**stack.scale, "X": 3e-4}))
     assert header.cella.item() == (60, 24, 30)

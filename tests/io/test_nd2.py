@@ -15,8 +15,8 @@ from reader_checks import (
 )
 
 import napari_esure as ne
-from napari_esure.data.acquisition import acquisition_of
-from napari_esure.data.optics import optics_of
+from napari_esure.data.acquisition import get_acquisition
+from napari_esure.data.optics import get_optics
 
 SIGNATURE = b"ND2 CHUNK MAP SIGNATURE 0000001!"
 DATA = values(4, 3, 2, 9, 14)  # TZCYX
@@ -120,7 +120,7 @@ def test_the_measured_interval_serves_where_none_was_set(tmp_path, phases, inter
 
 @pytest.mark.filterwarnings("ignore:Failed to load frame times")
 def test_the_objective_is_read(tmp_path):
-    stated = optics_of(ne.open_stack(write(tmp_path / "a.nd2")))
+    stated = get_optics(ne.open_stack(write(tmp_path / "a.nd2")))
     assert [(optics.na, optics.immersion) for optics in stated] == [(1.4, 1.515)] * 2
 
 
@@ -135,16 +135,16 @@ def test_the_objective_is_read(tmp_path):
     ],
 )
 def test_each_channel_has_its_own_modality(tmp_path, modality, microscope):
-    first, second = optics_of(ne.open_stack(write(tmp_path / "a.nd2", modality=modality)))
+    first, second = get_optics(ne.open_stack(write(tmp_path / "a.nd2", modality=modality)))
     assert first.microscope == "widefield"
     assert microscope in second.microscope
 
 
 def test_frames_have_their_times_and_positions(tmp_path):
     heights = 40 + 0.5 * np.tile(np.arange(3), 4)
-    log = acquisition_of(ne.open_stack(write(tmp_path / "a.nd2", stage=heights))).planes.values
+    log = get_acquisition(ne.open_stack(write(tmp_path / "a.nd2", stage=heights))).planes.values
     assert (log["time"][2, 1, 1], log["x"][2, 1, 1], log["z"][2, 1, 1]) == pytest.approx((0.168, 250, 40.5))
-    assert "z" not in acquisition_of(ne.open_stack(write(tmp_path / "b.nd2"))).planes.values
+    assert "z" not in get_acquisition(ne.open_stack(write(tmp_path / "b.nd2"))).planes.values
 
 
 def test_no_interval_is_invented(tmp_path):

@@ -53,7 +53,7 @@ def test_a_result_overlays_its_input(tmp_path, name, kind, order):
     assert_holds(stack, "TZYX", SERIES.T)
     assert stack.scale == {"X": 500, "Y": 2000, "Z": 3000, "T": 0.8}
     result = tmp_path / f"b{name}"
-    ne.write_stack(result, with_record(stack.derived(pixels(stack) / np.float32(3)), "made here"))
+    ne.write_stack(result, with_record(stack.derive(pixels(stack) / np.float32(3)), "made here"))
     assert_overlays(result, source, SERIES / 3)
     header = nibabel.load(result).header
     assert (header.get_xyzt_units(), header.get_zooms()) == (("mm", "msec"), (0.5, 2, 3, 800))
@@ -131,7 +131,7 @@ def test_a_folder_s_results_keep_the_double_suffix(tmp_path, model_path, noisy):
     result = nibabel.load(tmp_path / "out/a.nii.gz")
     assert_overlays(tmp_path / "out/b.nii", sources[1], result.get_fdata())
     assert json.loads(result.header.extensions[0].get_content())["source"] == "a.nii.gz"
-    assert registry.stem(Path("sub.01.NII.gz")) == "sub.01"
+    assert registry.strip_suffix(Path("sub.01.NII.gz")) == "sub.01"
 
 
 def test_damage_is_refused(tmp_path):

@@ -115,7 +115,7 @@ def levels(path):
 
 @pytest.mark.parametrize(("zarr_format", "dtype"), [(2, "f4"), (3, "c8")])
 def test_each_level_holds_the_means_of_the_one_before(tmp_path, monkeypatch, zarr_format, dtype):
-    monkeypatch.setattr(ome_zarr, "CHUNK", 100)
+    monkeypatch.setattr(ome_zarr, "CHUNK_SIDE", 100)
     stack = ne.Stack(values(1027, 2, 11, dtype=dtype), "XCY", extras={"zarr_format": zarr_format})
     for _ in range(2):  # the second replaces the first
         ne.write_stack(tmp_path / "a.zarr", stack)

@@ -17,7 +17,7 @@ def inverted(tmp_path, shape=(9, 7)):
 @pytest.mark.parametrize(("dtype", "is_white_zero"), [("u2", True), ("f4", False), ("f8", False)])
 def test_only_integers_are_marked_as_white_is_zero(tmp_path, name, dtype, is_white_zero):
     data = values(9, 7, dtype=dtype)
-    ne.write_stack(tmp_path / name, inverted(tmp_path).derived(data))
+    ne.write_stack(tmp_path / name, inverted(tmp_path).derive(data))
     with tifffile.TiffFile(tmp_path / name) as file:
         assert (file.pages.first.photometric == tifffile.PHOTOMETRIC.MINISWHITE) == is_white_zero
     assert_holds(ne.open_stack(tmp_path / name), "YX", data)
@@ -25,7 +25,7 @@ def test_only_integers_are_marked_as_white_is_zero(tmp_path, name, dtype, is_whi
 
 @pytest.mark.parametrize("shape", [(9, 7), (2, 9, 7)])
 def test_floats_keep_the_inverted_look_by_their_lookup_table(tmp_path, shape):
-    ne.write_stack(tmp_path / "a.tif", inverted(tmp_path, shape).derived(values(*shape, dtype="f4")))
+    ne.write_stack(tmp_path / "a.tif", inverted(tmp_path, shape).derive(values(*shape, dtype="f4")))
     ne.write_stack(tmp_path / "b.tif", again := ne.open_stack(tmp_path / "a.tif"))
     assert again.extras["inverted"]
     with tifffile.TiffFile(tmp_path / "b.tif") as file:

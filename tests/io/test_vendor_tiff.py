@@ -8,7 +8,7 @@ import tifffile
 from reader_checks import assert_holds, values
 
 import napari_esure as ne
-from napari_esure.data.optics import optics_of
+from napari_esure.data.optics import get_optics
 
 BYTE, ASCII, SHORT, LONG, RATIONAL = 1, 2, 3, 4, 5
 
@@ -103,7 +103,7 @@ def test_an_lsm_s_tracks_give_the_optics(tmp_path, monkeypatch):
     scan = {"ScanInformation": {"Objective": "C-Apochromat 40x/1.2 W corr", "Tracks": [track]}}
     header = property(lambda file: file.pages.first.tags.valueof("CZ_LSMINFO") | scan)
     monkeypatch.setattr(tifffile.TiffFile, "lsm_metadata", header)
-    green, red, transmitted = optics_of(lsm(tmp_path / "a.lsm", values(1, 1, 3, 12, 20), 0))
+    green, red, transmitted = get_optics(lsm(tmp_path / "a.lsm", values(1, 1, 3, 12, 20), 0))
     assert (green.na, green.immersion, green.excitation, green.wavelength) == (1.2, 1.333, 488, 520)
     assert (red.excitation, red.wavelength) == (0, 0)
     assert (green.microscope, transmitted.microscope) == ("confocal", "transmitted-light")
@@ -189,7 +189,7 @@ def test_recent_scanimage(tmp_path, shape, axes):
 
 def test_scanimage_is_a_two_photon_microscope(tmp_path):
     stack = scanimage(tmp_path / "a.tif", values(1, 4, 2, 12, 20, dtype="i2"))
-    assert [optics.microscope for optics in optics_of(stack)] == ["two-photon"] * 2
+    assert [optics.microscope for optics in get_optics(stack)] == ["two-photon"] * 2
 
 
 def test_scanimage_names_the_channels_that_it_saved(tmp_path):

@@ -122,11 +122,11 @@ def test_a_shifted_exposure_is_aligned_with_the_input(drawn, as_pair):
     assert rmse(merged, clean[0]) < 5
     ne.train(np.array(image), steps=1, **options)
     batch = drawn[-1]  # its target is the mean of the two, in units of the noise
-    assert rmse(((batch.target - batch.y) * batch.counted).cpu(), 0) < 0.75
+    assert rmse(((batch.target - batch.y) * batch.loss_mask).cpu(), 0) < 0.75
 
 
 def test_the_sample_movie_moves():
-    assert "motion of 1." in str(ne.estimate_noise(sample_images.calcium(frames=60).noisy))
+    assert "motion of 1." in str(ne.estimate_noise(sample_images.make_calcium_movie(frames=60).noisy))
 
 
 def test_noise_and_unrelated_images_show_no_motion():

@@ -27,14 +27,14 @@ from napari_esure.data.motion import Motion
 from napari_esure.events import run_task
 from napari_esure.inference.pipeline import gather_batches, restore_batch
 from napari_esure.inference.predictor import Predictor
-from napari_esure.networks.model import starting_model
+from napari_esure.networks.model import load_starting_model
 from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.map import NoiseMap
 from napari_esure.noise.poisson_gaussian import PoissonGaussian
 from napari_esure.training import trainer
 from napari_esure.training.fit import Fit, TrainingSource
-from napari_esure.training.patches import Patches, collect
+from napari_esure.training.patches import Patches, read_training_planes
 
 CLEAN = 100 * blobs(width=12) + 50
 NOISY = white(CLEAN, 10)
@@ -88,7 +88,10 @@ def test_a_training_step_stays_on_its_device(kind, kernels, monkeypatch):
     run_task(fit.run())
     (analyses,), loss_function = fit.analyses, fit._trainer.loss_function
     patches = Patches(
-        run_task(collect(analyses, [None], loss_function, torch.device("cpu"))), analyses, loss_function, device
+        run_task(read_training_planes(analyses, [None], loss_function, torch.device("cpu"))),
+        analyses,
+        loss_function,
+        device,
     )
     on_cpu = torch.Generator()
     monkeypatch.setattr(torch, "Generator", lambda device: on_cpu)  # the meta device has none
@@ -97,7 +100,7 @@ def test_a_training_step_stays_on_its_device(kind, kernels, monkeypatch):
         take_step()
     batch = patches.cut_held_out()
     assert (batch.neighbours is not None) == kind.endswith("stack")
-    assert not (kind == "coloured" and batch.noise.white)
+    assert not (kind == "coloured" and batch.noise.is_white)
     assert "lift_fresh" not in step.operations  # a tensor made from a list, which has to be copied over
     assert torch.float64 not in step.dtypes
     on_mps = {name for name in step.operations if any(k == "MPS" or "Composite" in k for k in kernels(name))}
@@ -112,7 +115,7 @@ def analysis_with_everything(shape, axes, dtype="u2", register=False):
         NoisyPixels(noise=noise, excess=plane),
         PeriodicGain(gains=np.ones((2, 2)), offsets=np.zeros((2, 2))),
         Offsets(offsets=plane[:1], kind="column"),
-        FaultyPixels(places=np.array([[3, 4]])),
+        FaultyPixels(positions=np.array([[3, 4]])),
         Outliers(noise=noise, spared=plane > 1),
         Ripple(frequency=0.1, amplitude=1.0, width=shape[-1]),
     )
@@ -123,9 +126,9 @@ def analysis_with_everything(shape, axes, dtype="u2", register=False):
 
 
 def restore_on_meta(analysis, **delivery):
-    predictor = Predictor(starting_model("unet", 1).to("meta"), analysis, **delivery)
+    predictor = Predictor(load_starting_model("unet", 1).to("meta"), analysis, **delivery)
     with Recording() as recording:
-        for batch in gather_batches(predictor.parts()):
+        for batch in gather_batches(predictor.iterate_parts()):
             assert restore_batch(batch)[0].result.is_meta
     return recording
 
@@ -142,7 +145,7 @@ def test_restoring_stays_on_its_device(axes, kernels):
 @pytest.mark.parametrize(("axes", "most"), [("QYX", 100), ("TYX", 500)])
 def test_a_gpu_restores_a_megapixel_in_few_operations(axes, most):
     analysis = analysis_with_everything((128, 512, 512), axes)
-    outliers = tuple(each for each in analysis.channel.corrections if each.fills)
+    outliers = tuple(each for each in analysis.channel.corrections if each.replaces_pixels)
     analysis = replace(analysis, channel=replace(analysis.channel, corrections=outliers))
     assert restore_on_meta(analysis).count < most * analysis.channel.pixels / 1e6
 
@@ -161,7 +164,7 @@ def test_the_way_that_never_looks_at_the_values_gives_the_same_pixels(denoiser, 
 def test_bfloat16_does_not_band_a_high_ramp():
     ramp = white(np.tile(np.linspace(30000, 30100, 256), (64, 1)), 3).round()
     y = torch.tensor(ramp / 3, dtype=torch.float32)[None, None]
-    model, noise = starting_model("unet", 1), BatchNoise.from_models([[Gaussian(0.0, 3.0)]])
+    model, noise = load_starting_model("unet", 1), BatchNoise.from_models([[Gaussian(0.0, 3.0)]])
     exact = model(y, noise)
     model.low_precision = True
     assert 0 < (model(y, noise) - exact).abs().max() < 0.1  # in σ; bfloat16 itself has steps of 64 there

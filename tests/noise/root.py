@@ -50,5 +50,5 @@ class Root(NoiseModel):
     def standard_parameters(self):
         return {"at_level": 1.0, "level": self.level / self.sigma}
 
-    def headline(self):
+    def describe(self):
         return f"root noise of {self.sigma / self.level**0.25:.0f}"

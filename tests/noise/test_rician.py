@@ -18,7 +18,7 @@ def test_the_moments_are_those_of_rices_distribution():
     noise, means = BatchNoise.from_models([[Rician(3, 1)]]), torch.tensor(mean, dtype=torch.float32)
     np.testing.assert_allclose(Rician(3, 1).variance(mean), variance, atol=0.02)
     np.testing.assert_allclose(noise.correct_bias(means, means).flatten(), signals, atol=0.02)
-    np.testing.assert_allclose(noise.expected(torch.tensor(signals)).flatten(), mean, atol=0.01)
+    np.testing.assert_allclose(noise.expected_value(torch.tensor(signals)).flatten(), mean, atol=0.01)
 
 
 def test_the_noise_floor_is_removed():

@@ -10,7 +10,7 @@ from napari_esure.results import restoration
 @pytest.fixture(autouse=True)
 def one_pass(monkeypatch):
     """A small image would be restored in eight orientations, which these tests are not about."""
-    monkeypatch.setattr(restoration, "PIXEL_PASSES", 1)
+    monkeypatch.setattr(restoration, "MAX_PIXEL_PASSES", 1)
 
 
 @pytest.fixture

@@ -44,12 +44,12 @@ def test_the_plugin_claims_every_suffix_that_napari_cannot_read():
 
 
 def test_every_format_that_holds_a_result_can_be_saved():
-    writable = {name for name, suffixes in registry.SUFFIXES.items() if registry.writer_of(Path(f"a{suffixes[0]}"))}
+    writable = {name for name, suffixes in registry.SUFFIXES.items() if registry.find_writer(Path(f"a{suffixes[0]}"))}
     writable.remove("png")  # which holds no floats
     in_menu = PluginManifest.from_distribution("napari-esure").contributions.writers[0].filename_extensions
     in_dialog = re.findall(r"\*([.\w]+)", " ".join(saving.RESULT_FILE_TYPES))
     for offered in (in_menu, in_dialog):
-        assert {registry.format_of(Path(f"a{suffix}")) for suffix in offered} == writable
+        assert {registry.detect_format(Path(f"a{suffix}")) for suffix in offered} == writable
 
 
 @pytest.mark.parametrize("name", ["a.nii", "a.nii.gz", "a.map", "a.MR.0001.IMA"])

@@ -103,7 +103,9 @@ def test_the_starting_weights_are_no_model(viewer, make, settle, monkeypatch, tm
 
 def test_a_phase_layer_is_known_whatever_its_colours(make, settle):
     viewer = ViewerModel()
-    phase, magnitude = (viewer.add_image(data, **look) for data, look, _ in as_layers(sample_images.complex_rf().noisy))
+    phase, magnitude = (
+        viewer.add_image(data, **look) for data, look, _ in as_layers(sample_images.make_complex_rf().noisy)
+    )
     phase.colormap, magnitude.colormap, before = "gray", "twilight", (phase.data, magnitude.data)
     train = make(DenoiseWidget, viewer)
     train.decibels.click()

@@ -375,7 +375,7 @@ def test_the_model_just_trained_serves_a_folder(viewer, train, make, settle, err
 
 
 def test_complex_values_stay_behind_their_magnitude(make, settle, tmp_path):
-    viewer, (noisy, clean) = ViewerModel(), sample_images.complex_rf(96)
+    viewer, (noisy, clean) = ViewerModel(), sample_images.make_complex_rf(96)
     np.save(tmp_path / "rf.npy", noisy.data)
     magnitude = add(viewer, files.read_layers(str(tmp_path / "rf.npy")))
     train = make(DenoiseWidget, viewer)

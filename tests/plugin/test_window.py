@@ -41,7 +41,7 @@ def test_the_menu_denoises_a_sample(viewer, settle):
     ]
     get_app_model().commands.execute_command("napari-esure.denoise").result()
     settle(train)
-    clean = sample_images.cells().clean
+    clean = sample_images.make_cells().clean
     assert rmse(viewer.layers["cells denoised"].data, clean) < 0.4 * rmse(original.data, clean)
     assert viewer.canvas.grid.enabled
     assert "cells: noise fell from" in train.verdict.text()

@@ -15,7 +15,7 @@ from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.poisson_gaussian import PoissonGaussian
 from napari_esure.quality.assessment import combine_errors
 from napari_esure.quality.error import _infer_mse
-from napari_esure.quality.sure import output_variance, stein_terms
+from napari_esure.quality.sure import measure_stein_terms, output_variance
 from napari_esure.results.outcome import restore_and_assess
 from napari_esure.training.fit import Fit, TrainingSource
 
@@ -37,7 +37,7 @@ def test_the_estimated_error_is_near_the_truth():
     clean = data.camera().astype(float)
     fit = Fit([TrainingSource(ne.Stack(white(clean, 25), "YX"))], ne.Settings(sigma=25, steps=5))
     run_task(fit.run())
-    restoration = fit.restoration(passes=1)
+    restoration = fit.make_restoration(passes=1)
     quality, truth = (
         combine_errors(run_task(restoration.assess())),
         rmse(run_task(load_into_memory(restoration.result())).data, clean),
@@ -82,7 +82,7 @@ def test_the_curve_ends_at_the_figure_of_the_result():
     for _ in range(2):
         curve = run_task(fit.run()).description.history
         assert curve[-1].estimated_rmse == pytest.approx(
-            combine_errors(run_task(fit.restoration(passes=1).assess())).value, rel=0.08
+            combine_errors(run_task(fit.make_restoration(passes=1).assess())).value, rel=0.08
         )
 
 
@@ -110,7 +110,7 @@ def test_the_variance_of_a_result_is_measured_on_counted_photons():
     """A mean that leaves out the pixel itself passes none of its noise, but is noisy all the same."""
     y = torch.poisson(torch.full((1, 1, 256, 256), 0.25), torch.Generator().manual_seed(0))
     noise = BatchNoise.from_models([[PoissonGaussian(0.25, 0.5, gain=1, is_counted=True)]])
-    _, passed, _, least, _ = stein_terms(
+    _, passed, _, least, _ = measure_stein_terms(
         lambda y, *_: ring_mean(y), (y - 0.25) / 0.5, noise, None, torch.Generator().manual_seed(1)
     )
     assert float(passed.mean()) == pytest.approx(0, abs=0.02)

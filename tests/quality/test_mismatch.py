@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scenes import coloured
 
-from napari_esure.noise.estimation.lags import autocorrelation_of_noise
+from napari_esure.noise.estimation.lags import measure_autocorrelation
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.quality.mismatch import ModelMismatch
 
@@ -23,6 +23,6 @@ def test_white_noise_that_is_too_strong_is_a_misfit():
 
 
 def test_a_small_excess_where_the_spectrum_is_weak_is_a_small_misfit():
-    model = Gaussian(0, 1, autocorrelation=autocorrelation_of_noise([SMOOTH]))
+    model = Gaussian(0, 1, autocorrelation=measure_autocorrelation([SMOOTH]))
     assert frequency_misfit(model, SMOOTH + 0.4 * WHITE) < 0.2
     assert frequency_misfit(model, SMOOTH + WHITE) > 0.8

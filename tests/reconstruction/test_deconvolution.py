@@ -14,7 +14,7 @@ import napari_esure as ne
 from napari_esure.events import Notice, run_task
 from napari_esure.inference.predictor import Predictor
 from napari_esure.io.writing import load_into_memory
-from napari_esure.networks.model import starting_model
+from napari_esure.networks.model import load_starting_model
 from napari_esure.reconstruction import solver
 from napari_esure.reconstruction.choice import choose_reconstruction
 from napari_esure.reconstruction.deconvolution import convolution, tiling
@@ -223,7 +223,7 @@ def test_no_data_are_left_out(tmp_path):
 
 
 def test_the_regulariser_smooths(monkeypatch):
-    monkeypatch.setattr(solver, "starting_model", partial(starting_model, from_scratch=True))
+    monkeypatch.setattr(solver, "load_starting_model", partial(load_starting_model, from_scratch=True))
     monkeypatch.setattr(solver, "LEARNING_RATE", 0.01)
     results = (ne.reconstruct(white(CLEAN, 10), psf=np.ones((1, 1)), steps=12, regulariser=each) for each in (0, 1000))
     free, held = (np.abs(np.diff(result)).mean() for result in results)

@@ -7,7 +7,7 @@ from scenes import blobs, complex_noise, rmse
 from script import run
 
 import napari_esure as ne
-from napari_esure.networks.model import starting_model
+from napari_esure.networks.model import load_starting_model
 from napari_esure.reconstruction import solver
 from napari_esure.reconstruction.gsure import gsure
 from napari_esure.reconstruction.kspace import coils, job
@@ -65,7 +65,7 @@ def test_gsure_is_unbiased_for_the_projected_error_and_blind_to_the_null_space()
 
 def test_gsure_alone_trains_the_last_denoising(monkeypatch):
     """The shipped weights leave training little to gain; random ones leave much, at a learning rate to suit them."""
-    monkeypatch.setattr(solver, "starting_model", partial(starting_model, from_scratch=True))
+    monkeypatch.setattr(solver, "load_starting_model", partial(load_starting_model, from_scratch=True))
     monkeypatch.setattr(solver, "LEARNING_RATE", 0.01)
     kspace = transform(clean := 100 * blobs(SHAPE)) + 10 * complex_noise(SHAPE)
     solve = partial(ne.reconstruct, kspace, mask=np.ones(SHAPE), sigma=10, regulariser=0)

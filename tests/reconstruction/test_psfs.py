@@ -112,7 +112,7 @@ def test_a_z_step_that_imagej_left_out_is_asked_for(tmp_path):
 
 def test_another_kind_of_microscope_is_not_taken_for_widefield():
     with pytest.raises(ne.InputError, match="STED"):
-        psf_of(with_optics(VOLUME, [Optics.stated("STED")]), **OPTICS)
+        psf_of(with_optics(VOLUME, [Optics.from_metadata("STED")]), **OPTICS)
 
 
 CONFOCAL = "LaserScanningConfocalMicroscopy"
@@ -120,7 +120,7 @@ PLANE = ne.Stack(np.zeros((48, 48)), "YX", VOLUME.scale)
 
 
 def stated(mode=CONFOCAL, **facts):
-    return Optics.stated(mode, "Water", **{"na": 1.2, "wavelength": 520} | facts)
+    return Optics.from_metadata(mode, "Water", **{"na": 1.2, "wavelength": 520} | facts)
 
 
 @pytest.mark.parametrize(

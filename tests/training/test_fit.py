@@ -12,7 +12,7 @@ from napari_esure.events import CurvePoint, run_task
 from napari_esure.losses.additive import ESureLoss
 from napari_esure.losses.thinning import ThinningLoss
 from napari_esure.networks import unet
-from napari_esure.networks.model import starting_model
+from napari_esure.networks.model import load_starting_model
 from napari_esure.optimisation.loop import TrainingLoop
 from napari_esure.training import schedule, trainer
 from napari_esure.training.fit import Fit, TrainingSource
@@ -41,7 +41,7 @@ def test_default_training_beats_the_starting_weights():
     clean = 60.0 * (blobs(width=3) > 0.5)
     image = white(clean, 10)
     trained = ne.train(image, device="cpu")
-    untrained = replace(trained, model=starting_model("unet", 1))
+    untrained = replace(trained, model=load_starting_model("unet", 1))
     after, before = (rmse(each.apply(image, passes=1), clean) for each in (trained, untrained))
     assert after < 0.9 * before
 

@@ -6,7 +6,7 @@ import torch
 from script import run
 
 import napari_esure as ne
-from napari_esure.networks.model import starting_model
+from napari_esure.networks.model import load_starting_model
 
 
 def weights(model):
@@ -28,7 +28,7 @@ def start_path(start, tmp_path):
 def assert_went_on(trained, start):
     """The weights have moved, but far less than the way to the shipped ones."""
     before = weights(start.model)
-    moved = (weights(trained.model) - before).norm() / (weights(starting_model("unet", 1)) - before).norm()
+    moved = (weights(trained.model) - before).norm() / (weights(load_starting_model("unet", 1)) - before).norm()
     assert 0 < moved < 0.1
 
 

@@ -46,10 +46,10 @@ def test_the_command_writes_new_weights_that_the_package_loads(sources, tmp_path
 
     for constant, name, for_stacks in (("SHIPPED", PLANES_FILE, False), ("SHIPPED_FOR_STACKS", STACKS_FILE, True)):
         assert (folder / name).stat().st_size == getattr(model, constant).stat().st_size
-        before = [model.starting_model("unet", components, for_stacks=for_stacks) for components in (1, 2, 3)]
+        before = [model.load_starting_model("unet", components, for_stacks=for_stacks) for components in (1, 2, 3)]
         monkeypatch.setattr(model, constant, folder / name)
         for old in before:
-            new = model.starting_model("unet", old.components, for_stacks=for_stacks)
+            new = model.load_starting_model("unet", old.components, for_stacks=for_stacks)
             change = (new.body.before.first.weight - old.body.before.first.weight).abs().max()
             assert 0 < change < 0.01
     NoiseEstimator().load_state_dict(load_file(folder / ESTIMATOR_FILE))
@@ -79,7 +79,7 @@ def test_the_command_refuses_before_it_writes(arguments, message, tmp_path, monk
     + [pytest.param(STACKS, task, id=f"stacks-{task}") for task in STACKS.task_probabilities],
 )
 def test_each_task_trains_the_layers_that_it_uses(curriculum, task, sources):
-    trainer = DenoiserTrainer(curriculum, sources, model.SHIPPED, peak_rate=0.005, batch_size=SMALL)
+    trainer = DenoiserTrainer(curriculum, sources, model.SHIPPED_FOR_PLANES, peak_rate=0.005, batch_size=SMALL)
     before = copy_weights(trainer)
     for orientations in ((0,), (0, 6)):
         trainer.advance_schedule(0)
@@ -95,7 +95,7 @@ def test_each_task_trains_the_layers_that_it_uses(curriculum, task, sources):
 
 
 def make_untrained_denoiser(sources, _):
-    trainer = DenoiserTrainer(PLANES, sources, model.SHIPPED, peak_rate=0.01, batch_size=SMALL)
+    trainer = DenoiserTrainer(PLANES, sources, model.SHIPPED_FOR_PLANES, peak_rate=0.01, batch_size=SMALL)
     trainer.models[1].load_state_dict(model.Model("unet", 1).state_dict())
     return trainer
 
@@ -124,7 +124,7 @@ def test_each_optimiser_alone_lowers_the_loss_of_a_batch(make_trainer, optimiser
 
 
 def test_the_learning_rate_warms_up_and_then_falls_linearly(sources):
-    trainer = DenoiserTrainer(PLANES, sources, model.SHIPPED, peak_rate=1, batch_size=SMALL)
+    trainer = DenoiserTrainer(PLANES, sources, model.SHIPPED_FOR_PLANES, peak_rate=1, batch_size=SMALL)
     rates = []
     for index in range(1001):
         trainer.advance_schedule(index / 1000)
@@ -133,7 +133,7 @@ def test_the_learning_rate_warms_up_and_then_falls_linearly(sources):
 
 
 def test_two_orientations_come_only_late_and_every_chosen_step_has_a_graph(sources):
-    trainer = DenoiserTrainer(STACKS, sources, model.SHIPPED, peak_rate=1, batch_size=SMALL)
+    trainer = DenoiserTrainer(STACKS, sources, model.SHIPPED_FOR_PLANES, peak_rate=1, batch_size=SMALL)
     early = {trainer.choose_step(0.8) for _ in range(200)}
     late = {trainer.choose_step(0.9) for _ in range(200)}
     assert {step.orientations for step in early} == {(0,)}

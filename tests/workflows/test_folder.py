@@ -322,7 +322,7 @@ def test_a_training_file_is_opened_hashed_and_assessed_once(monkeypatch):
 @pytest.mark.parametrize("options", [(), ("--strength", 0.5)])
 def test_the_residual_of_a_large_result_costs_no_second_pass(apply, monkeypatch, network_calls, options):
     put("a.npy")
-    monkeypatch.setattr("napari_esure.workflows.apply_options.MAX_KEPT", 0)
+    monkeypatch.setattr("napari_esure.workflows.apply_options.MAX_IN_MEMORY_VALUES", 0)
     apply("a.npy", "-o", "plain.npy", *options)
     without = len(network_calls)
     apply("a.npy", "-o", "result.npy", "--residual", "residual.npy", *options)

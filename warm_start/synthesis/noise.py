@@ -138,7 +138,7 @@ def _describe_noise(draw: Sampler, clean: Tensor, gain: Tensor, conditioning: Co
     return PoissonGaussianBatch(
         kernel=unused,
         conditioning=conditioning,
-        white=False,
+        is_white=False,
         scale=None,
         intercept=torch.ones_like(gain),
         gain=gain,

@@ -85,7 +85,7 @@ def make_speckled_planes(draw: Sampler, sources: Sources) -> Batch:
     model = SpeckleBatch(
         kernel=unused,
         conditioning=Conditioning(chosen.speckle_conditioning),
-        white=False,
+        is_white=False,
         scale=None,
         looks=looks,
         splits=unused,

@@ -7,7 +7,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from napari_esure.data.context import SLOTS, Neighbourhood
+from napari_esure.data.context import SLOT_COUNT, Neighbourhood
 from warm_start.banks import SceneBanks
 from warm_start.scenes.fields import log_uniform
 from warm_start.scenes.maker import KINDS
@@ -45,8 +45,8 @@ def _draw_windows(rng: Generator, length: int) -> np.ndarray:
     start = rng.integers(max(len(planes) - max_planes, 0) + 1)
     planes = planes[start : start + max_planes]
     target = int(rng.integers(len(planes)))
-    members = np.zeros((1 + SLOTS, length), np.float32)
+    members = np.zeros((1 + SLOT_COUNT, length), np.float32)
     members[0, planes[target]] = 1
-    for slot, window in enumerate(Neighbourhood().spans(target, len(planes)), start=1):
+    for slot, window in enumerate(Neighbourhood().list_spans(target, len(planes)), start=1):
         members[slot, planes[window]] = 1
     return members

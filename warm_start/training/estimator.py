@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from napari_esure.noise.estimation.network import (
-    FREQUENCIES,
     QUANTILES,
     SPECTRUM_FLOOR,
+    SPECTRUM_FREQUENCIES,
     NoiseEstimator,
     average_blocks,
     box_filter,
@@ -79,10 +79,10 @@ def measure_noise(exposures: Tensor) -> tuple[Tensor, Tensor]:
     floor = 0.02 * smooth_variance.mean((2, 3), keepdim=True)
     noise = noise * upsample_cells(smooth_variance + floor + 1e-20).rsqrt()
 
-    side = 2 * (FREQUENCIES - 1)
+    side = 2 * (SPECTRUM_FREQUENCIES - 1)
     window = (math.pi * (torch.arange(side, device=noise.device) + 0.5) / side).sin()
     segments = noise.unfold(2, side, side // 2).unfold(3, side, side // 2) * window[:, None] * window
     power = torch.view_as_real(torch.fft.fft2(segments)).square().sum(-1).mean((1, 2, 3))[:, None]
     mirrored = power.flip(2).roll(1, 2)  # at the opposite Y frequencies, so that one quadrant says it all
     spectrum = (power + mirrored) / 2 / (power.mean((2, 3), keepdim=True) + 1e-20)
-    return variance, spectrum[..., :FREQUENCIES, :FREQUENCIES]
+    return variance, spectrum[..., :SPECTRUM_FREQUENCIES, :SPECTRUM_FREQUENCIES]

@@ -28,7 +28,7 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel
 from napari_esure.data.correction import Correction
 from napari_esure.data.encodings import Encoding
-from napari_esure.data.stack import WHOLE, Stack
+from napari_esure.data.stack import WHOLE_PLANE, Stack
 from napari_esure.errors import InputError
 from napari_esure.io.inputs import Region, as_stack_beside, crop_region
 from napari_esure.noise.estimation.fitting import estimate_model
@@ -94,7 +94,7 @@ class Calibration:
         # Corrections of fixed patterns carry over only to a recording of the same pixels.
         patterns: tuple[Correction, ...] = ()
         if channel.plane_shape == (self.noise.size("Y"), self.noise.size("X")):
-            patterns = tuple(each for each in channel.corrections if not each.fills)
+            patterns = tuple(each for each in channel.corrections if not each.replaces_pixels)
         sample = Sample.from_channel(replace(channel, stack=self.noise, part=None, corrections=patterns))
         if not sample.windows:
             raise InputError("The noise-only recording or region is constant.")
@@ -103,7 +103,7 @@ class Calibration:
             outliers = Outliers(noise=estimate_model(sample.images(component), [Gaussian]))
             peaks = Peaks.join(map(outliers.find_peaks, sample.images(component), sample.boxes))
             sample = sample.with_correction(outliers.fit(peaks, sample.pixels), component)
-        return channel.encoding.by_noise_model(sample.windows)
+        return channel.encoding.group_by_noise_model(sample.windows)
 
     def make_corrections(self, channel: Channel, component: int, noise: NoiseModel) -> Iterator[Correction]:
         """Yield corrections for the offsets and the noisy pixels that the dark frames and the map of σ show."""
@@ -130,14 +130,14 @@ class Calibration:
         if sigmas is None:
             return None
         variances = ndimage.median_filter(sigmas, (1, MAP_MEDIAN_SIDE, MAP_MEDIAN_SIDE)) ** 2
-        return NoiseMap.of(np.sqrt(ndimage.gaussian_filter(variances, (0, MAP_BLUR_SIGMA, MAP_BLUR_SIGMA))))
+        return NoiseMap.from_sigmas(np.sqrt(ndimage.gaussian_filter(variances, (0, MAP_BLUR_SIGMA, MAP_BLUR_SIGMA))))
 
     def _measure_dark_once(self, dark: Channel, component: int) -> Dark:
         """Measure the dark frames, and remember the result for all the files and channels that they serve."""
         key = (dark.number, dark.samples, component)
         if key not in self._dark_cache:
             indices = islice(np.ndindex(*dark.grid), MAX_DARK_FRAMES)
-            self._dark_cache[key] = measure_dark(dark.read(index, WHOLE)[component] for index in indices)
+            self._dark_cache[key] = measure_dark(dark.read(index, WHOLE_PLANE)[component] for index in indices)
         return self._dark_cache[key]
 
     def _read_relative_sigmas(self, channel: Channel) -> Array | None:
@@ -155,7 +155,7 @@ class Calibration:
             raise InputError(
                 f"The noise map must be one real plane, or one for each channel; its axes are {stack.axes}."
             )
-        sigmas = source.read((0,) * len(source.grid), WHOLE)
+        sigmas = source.read((0,) * len(source.grid), WHOLE_PLANE)
         is_valid = np.isfinite(sigmas) & (sigmas > 0)
         if (sigmas < 0).any() or not is_valid.any():
             raise InputError("The noise map must hold standard deviations, which are positive.")
@@ -236,7 +236,9 @@ def _find_matching_channel(channel: Channel, other: Stack, role: str) -> Channel
     """
     _check_plane_shape(channel.stack, other, role)
     has_channels = other.size("C") > 1
-    matching = replace(channel.uncorrected(), stack=other, part=None, number=channel.number if has_channels else 0)
+    matching = replace(
+        channel.without_corrections(), stack=other, part=None, number=channel.number if has_channels else 0
+    )
     is_any_complex = "c" in (other.dtype.kind, channel.stack.dtype.kind)
     if has_channels or other.size("S") != channel.stack.size("S") or is_any_complex:
         _check_channels(channel.stack, other, role)

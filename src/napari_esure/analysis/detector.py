@@ -66,7 +66,7 @@ def refit_faults(raw: Sample, corrected: Sample, models: Sequence[NoiseModel], n
     before and after `find_faults`.
     """
     if any(model.sigma == 0 for model in models):
-        return corrected.channel.uncorrected()
+        return corrected.channel.without_corrections()
     sample = raw
     found = corrected.channel.corrections[len(raw.channel.corrections) :]
     searches = (each for each in map(as_outlier_search, found) if each is not None)
@@ -112,9 +112,9 @@ def make_pair_channel(channel: Channel, pair: Stack) -> Channel:
 def describe_faults(channel: Channel, sample: Sample) -> list[str]:
     """Return a phrase for each fault, which tells the user what was found and what is done about it."""
     found = [correction for correction in channel.corrections if correction.describe()]
-    phrases = [str(correction) for correction in found if not correction.fills]
-    if any(correction.fills for correction in found):
-        filled = sum(channel.inspect(index, box).filled.sum() for index, box in sample.positions)
+    phrases = [str(correction) for correction in found if not correction.replaces_pixels]
+    if any(correction.replaces_pixels for correction in found):
+        filled = sum(channel.inspect(index, box).replaced.sum() for index, box in sample.positions)
         count = format_number(filled / sample.pixels * math.prod(channel.plane_shape))
         if channel.grid:
             count += " a plane"

@@ -14,10 +14,10 @@ from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.analysis.sample import Sample
 from napari_esure.data.array_types import Array
 from napari_esure.data.channel import separate_channels
-from napari_esure.data.planes import figures_of, outliers_of
+from napari_esure.data.planes import make_outlier_map, make_value_map
 from napari_esure.data.stack import Stack
 from napari_esure.events import Task, run_task
-from napari_esure.io.inputs import Image, as_companion, as_stack, reading_notices
+from napari_esure.io.inputs import Image, announce_reading, as_companion, as_stack
 from napari_esure.keywords import NoiseKeywords
 from napari_esure.noise.estimation.mad import sigma_mad
 from napari_esure.noise.model import NoiseModel
@@ -84,13 +84,13 @@ class NoiseEstimate:
     def sigma_map(self) -> Stack:
         """Return σ at each pixel, for a channel's mean brightness, as a stack that is computed where it is read."""
         analyses = self._analyses
-        return figures_of(
+        return make_value_map(
             [analysis.channel for analysis in analyses], lambda number, index, box: analyses[number].sigmas(box)
         )
 
     def outliers(self) -> Stack:
         """Return a stack that is 1 at the hot, dead and struck pixels and 0 elsewhere, computed where it is read."""
-        return outliers_of([analysis.channel for analysis in self._analyses])
+        return make_outlier_map([analysis.channel for analysis in self._analyses])
 
     def shifts(self) -> Array | None:
         """Return a movie's motion in pixels, along Y and X for each plane, or None if there is none."""
@@ -116,7 +116,7 @@ def _as_json(model: NoiseModel) -> dict[str, Any]:
         "row_sigma": model.row_sigma,
         "column_sigma": model.column_sigma,
         "uncertainty": model.uncertainty,
-        "spectrum": {name: values.round(3).tolist() for name, values in model.profiles().items()},
+        "spectrum": {name: values.round(3).tolist() for name, values in model.spectrum_by_axis().items()},
     }
 
 
@@ -124,7 +124,7 @@ def measure_noise(
     stack: Stack, settings: NoiseSettings, auxiliary: AuxiliaryInputs = NO_AUXILIARY_INPUTS
 ) -> Task[NoiseEstimate]:
     """Analyse an open stack, yielding progress and notices, and return what was found of its noise."""
-    yield from reading_notices(stack)
+    yield from announce_reading(stack)
     analyses = yield from analyse_stack(stack, settings, auxiliary)
     models = []
     names = []

@@ -26,7 +26,7 @@ from napari_esure.data.stack import Box
 from napari_esure.data.validity import mask_invalid, mean_of_valid
 from napari_esure.errors import InputError
 from napari_esure.noise.estimation import blocks
-from napari_esure.noise.estimation.lags import autocorrelation_of_noise
+from napari_esure.noise.estimation.lags import measure_autocorrelation
 from napari_esure.noise.model import NoiseModel
 
 # Reads a box of one plane of an exposure, aligned with the input by an interpolation kernel, as (component, y, x).
@@ -123,7 +123,7 @@ def make_repeats_reader(channel: Channel, name: str, motion: Motion | None) -> R
     def read(index: Index, box: Box, kernel: Kernel) -> Array:
         def read_repeat(repeat: int) -> Array:
             other = replace_coordinate(index, axis, repeat)
-            shift = motion.at(channel, other) - motion.at(channel, index) if motion else np.zeros(2)
+            shift = motion.get_shift(channel, other) - motion.get_shift(channel, index) if motion else np.zeros(2)
             return make_shifted_reader(channel, shift)(other, box, kernel)
 
         by_distance = sorted(range(channel.grid[axis]), key=lambda repeat: abs(repeat - index[axis]))
@@ -164,7 +164,7 @@ def analyse_second_exposure(
     a = [window[0] for window in first]
     b = [exposure.match_brightness(window)[0] for window in second]
     differences = [one - other for one, other in zip(a, b, strict=True)]
-    autocorrelation = autocorrelation_of_noise(differences, MAX_NOISE_LAG) or model.autocorrelation
+    autocorrelation = measure_autocorrelation(differences, MAX_NOISE_LAG) or model.autocorrelation
     comparison = compare_planes(a, b, replace(model, autocorrelation=autocorrelation))
     if comparison is None:
         raise InputError(
@@ -224,7 +224,9 @@ def _find_value_step(windows: Sequence[Array]) -> float:
 
 def _average_model_variance(windows: Sequence[Array], model: NoiseModel) -> float:
     """Return the model's variance in the windows, averaged with the weights that `compare_planes` uses."""
-    variances = model.variance(blocks.cut_overlapping([windows], blocks.SIDE, MAX_COMPARED_BLOCKS)[0].mean((1, 2)))
+    variances = model.variance(
+        blocks.cut_overlapping([windows], blocks.DCT_BLOCK_SIDE, MAX_COMPARED_BLOCKS)[0].mean((1, 2))
+    )
     return float(np.average(variances, weights=1 / (variances + model.sigma**2 / VARIANCE_FLOOR_DIVISOR + 1e-300)))
 
 
@@ -234,7 +236,7 @@ def _fit_gain_and_offset(first: Sequence[Array], second: Sequence[Array]) -> tup
     Noise would bias a direct regression. So the right side of each block is compared in both exposures with its left
     side, which has much the same scene but other noise (an instrumental variable).
     """
-    a, b = blocks.cut_overlapping([first, second], blocks.SIDE, MAX_COMPARED_BLOCKS)
+    a, b = blocks.cut_overlapping([first, second], blocks.DCT_BLOCK_SIDE, MAX_COMPARED_BLOCKS)
     if len(a) < MIN_COMPARED_BLOCKS:
         return 1.0, 0.0
     combined = a + b * a.std() / (b.std() + 1e-300)

@@ -9,7 +9,7 @@ from skimage import measure
 
 from napari_esure.analysis.sample import Sample
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import all_of_next, dilate
+from napari_esure.data.arrays import dilate, erode
 
 MAX_EXAMINED_PIXELS = 256**2  # no further window is read after this many; the evidence is plain by then
 # Labels have more than this fraction of their foreground in solid squares, which are 3 × 3 pixels of one value.
@@ -56,8 +56,8 @@ def _mark_solid_squares(image: Array) -> Array:
     """Return which pixels belong to a 3 × 3 square of one value."""
     padded = np.pad(image, 1, "edge")
     # A square is solid if each of its three rows is constant, and its middle column is too.
-    has_constant_rows = all_of_next(padded[:, 1:] == padded[:, :-1], 3, 2)
-    has_constant_column = all_of_next(padded[1:, 1:-1] == padded[:-1, 1:-1], 2, 1)
+    has_constant_rows = erode(padded[:, 1:] == padded[:, :-1], 3, 2)
+    has_constant_column = erode(padded[1:, 1:-1] == padded[:-1, 1:-1], 2, 1)
     return np.asarray(dilate(has_constant_rows & has_constant_column, 3))
 
 

@@ -24,7 +24,7 @@ from napari_esure.data.channel import Channel, Index, replace_coordinate
 from napari_esure.data.encodings import Encoding
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.motion import Kernel, lanczos, linear, read_shifted
-from napari_esure.data.planes import map_planes, outliers_of
+from napari_esure.data.planes import make_outlier_map, map_planes
 from napari_esure.data.stack import Box, Stack
 from napari_esure.data.validity import BORDER_LENGTH, mask_invalid, mean_of_valid
 from napari_esure.errors import InputError
@@ -57,7 +57,7 @@ class _Exposure(NamedTuple):
 
     def align(self) -> Stack:
         """Return the exposure with its shifts undone, and NaN at outliers and invalid pixels."""
-        outliers = outliers_of(self.channels) if self.channels else None
+        outliers = make_outlier_map(self.channels) if self.channels else None
 
         def read_valid(channel: Channel, index: Index, box: Box) -> Array:
             # A border, such as an earlier registration leaves, is a long run of one value that may reach past the box.
@@ -111,7 +111,7 @@ def drop_axis(stack: Stack, axis: int, aligned: Stack | None = None) -> Stack:
     shape = stack.shape[:axis] + stack.shape[axis + 1 :]
     axes = stack.axes[:axis] + stack.axes[axis + 1 :]
     data = LazyArray(shape, np.result_type(stack.dtype, float), read)
-    return stack.derived(data, axes=axes)
+    return stack.derive(data, axes=axes)
 
 
 def _merge_repeats(stack: Stack, repeats: str, settings: Settings, auxiliary: AuxiliaryInputs) -> Task[Stack]:
@@ -168,7 +168,7 @@ def _merge_pair(stack: Stack, pair: Stack, settings: Settings, auxiliary: Auxili
         exposures = [(own.read(key), weight + WEIGHT_FLOOR), (matched, 1 - weight + WEIGHT_FLOOR)]
         return _average_exposures(exposures, fallback=stack.read(key))
 
-    return stack.derived(LazyArray(stack.shape, np.result_type(stack.dtype, float), read), *pair.inputs)
+    return stack.derive(LazyArray(stack.shape, np.result_type(stack.dtype, float), read), *pair.inputs)
 
 
 def _tabulate_pair_terms(stack: Stack, analyses: Sequence[ChannelAnalysis]) -> tuple[Array, Array, Array]:
@@ -186,7 +186,7 @@ def _tabulate_pair_terms(stack: Stack, analyses: Sequence[ChannelAnalysis]) -> t
                 key = channel.key(index, (slice(1), slice(1)))
                 weights[key] = second_exposure.weight
                 gains[key] = second_exposure.gain[component]
-                if channel.encoding.has_offset:
+                if channel.encoding.is_real:
                     offsets[key] = second_exposure.offset[component]
     return weights, gains, offsets
 

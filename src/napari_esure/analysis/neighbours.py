@@ -14,7 +14,7 @@ import numpy as np
 from napari_esure.analysis.sharing import PlaneComparison, compare_planes
 from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel
-from napari_esure.data.context import DISTANCES, NEAREST, Context, Neighbourhood
+from napari_esure.data.context import NEAREST_SLOT_COUNT, SPAN_DISTANCES, Context, Neighbourhood
 from napari_esure.data.motion import Motion
 from napari_esure.data.sampling import shuffle_parts
 
@@ -68,7 +68,7 @@ def find_context(channel: Channel, repeats: str | None, farthest: int | None, mo
     if not candidates:
         return Context()
     context = min(candidates, key=lambda each: each.scene_change).context
-    return replace(context, reach=_find_reach(channel, context, farthest or channel.grid[context.axis]))
+    return replace(context, max_distance=_find_reach(channel, context, farthest or channel.grid[context.axis]))
 
 
 class _Candidate(NamedTuple):
@@ -106,7 +106,7 @@ def _compare_at_strides(channel: Channel, context: Neighbourhood) -> dict[int, P
     """Compare planes along the context's axis, at each stride for which the channel has enough of them."""
     runs: list[list[Array]] = []
     for indices, box in islice(shuffle_parts(channel, COMPARED_WINDOW_SIDE, context.axis, PLANES_PER_RUN), MAX_RUNS):
-        runs.append([context.read_aligned(channel, indices[0], index[context.axis], box)[0] for index in indices])
+        runs.append([context.read_registered(channel, indices[0], index[context.axis], box)[0] for index in indices])
         if sum(np.isfinite(plane).sum() for run in runs for plane in run) > MAX_COMPARED_PIXELS:
             break
     comparisons = {}
@@ -122,7 +122,9 @@ def _find_reach(channel: Channel, context: Neighbourhood, farthest: int) -> int:
     axis = context.axis
     length = channel.grid[axis]
     max_distance = min(farthest, length - 1)
-    span_starts = DISTANCES[NEAREST // 2 :]  # in strides; the distances before these are of single planes
+    span_starts = SPAN_DISTANCES[
+        NEAREST_SLOT_COUNT // 2 :
+    ]  # in strides; the distances before these are of single planes
     for span_start in span_starts:
         distance = span_start * context.stride
         if distance > max_distance:
@@ -131,8 +133,8 @@ def _find_reach(channel: Channel, context: Neighbourhood, farthest: int) -> int:
         positions = ((index, box) for (index,), box in parts if index[axis] + distance < length)
         pairs = []
         for index, box in islice(positions, PAIRS_PER_SPAN):
-            near = context.read_aligned(channel, index, index[axis], box)[0]
-            far = context.read_aligned(channel, index, index[axis] + distance, box)[0]
+            near = context.read_registered(channel, index, index[axis], box)[0]
+            far = context.read_registered(channel, index, index[axis] + distance, box)[0]
             pairs.append((near, far))
         comparison = _compare_pairs(pairs)
         if comparison is not None and comparison.scene_change > MAX_SPAN_SCENE_CHANGE:

@@ -21,10 +21,10 @@ from napari_esure.data.boxes import cut_boxes
 from napari_esure.data.channel import Channel
 from napari_esure.data.stack import Box
 from napari_esure.data.validity import mask_invalid
-from napari_esure.noise import families, family
+from napari_esure.noise import get_family, list_families
 from napari_esure.noise.estimation.cells import CellEstimates, estimate_cells
 from napari_esure.noise.estimation.fitting import estimate_model_and_cells
-from napari_esure.noise.estimation.lags import autocorrelation_of_noise
+from napari_esure.noise.estimation.lags import measure_autocorrelation
 from napari_esure.noise.estimation.noise_map import fit_noise_map, varies_with_position
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.map import NoiseMap
@@ -76,11 +76,11 @@ class NoiseFit:
 
     def split_by_model(self) -> list[tuple[list[Array], list[Array] | None]]:
         """Return for each model its windows, and any details, which are divided by the map of σ if there is one."""
-        split = self.sample.channel.encoding.by_noise_model
+        split = self.sample.channel.encoding.group_by_noise_model
         details = self.details
         if self.noise_map is not None:
             with_boxes = zip(details or self.sample.windows, self.sample.boxes, strict=True)
-            details = [_divide_detail(window, self.noise_map.at(box)) for window, box in with_boxes]
+            details = [_divide_detail(window, self.noise_map.crop(box)) for window, box in with_boxes]
         windows = split(self.sample.windows)
         return [(images, split(details)[number] if details else None) for number, images in enumerate(windows)]
 
@@ -97,7 +97,7 @@ def fit_noise(
     fit = NoiseFit(sample, candidates, details, is_noise_alone, noise_map)
     estimates = []
     for windows, differences in fit.split_by_model():
-        autocorrelation = autocorrelation_of_noise(differences) if differences and is_noise_alone else None
+        autocorrelation = measure_autocorrelation(differences) if differences and is_noise_alone else None
         estimates.append(estimate_model_and_cells(windows, candidates, differences, autocorrelation))
     return replace(fit, models=tuple(model for model, _ in estimates), cells=estimates[0][1])
 
@@ -105,16 +105,16 @@ def fit_noise(
 def choose_family(sample: Sample, settings: NoiseSettings, is_jpeg: bool) -> NoiseFit:
     """Fit the noise for the first time. The family decides how the values are read, so the sample may be a new one."""
     stored = sample.channel.encoding
-    if not stored.has_offset:  # complex values have no brightness for the variance to follow
+    if not stored.is_real:  # complex values have no brightness for the variance to follow
         candidates: list[type[NoiseModel]] = [Gaussian]
     elif settings.kind == "auto" and stored.components == 1 and not is_jpeg:
-        candidates = families()
+        candidates = list_families()
     else:  # colours share an additive model, and JPEG erases weak noise, which bends a line into speckle's parabola
-        candidates = [each for each in families() if each.traits.suits_colour]
+        candidates = [each for each in list_families() if each.traits.suits_colour]
     fit = fit_noise(sample, candidates)
 
     found = type(fit.models[0])
-    chosen = found if settings.kind == "auto" else family(settings.kind)
+    chosen = found if settings.kind == "auto" else get_family(settings.kind)
     encoding = chosen.recogniser.choose_encoding(stored, sample.windows, settings)
     if encoding == stored and chosen.shares_batch_with(found):
         return replace(fit, candidates=[each for each in candidates if each.shares_batch_with(found)])
@@ -149,8 +149,8 @@ def _estimate_whole_planes(channel: Channel, differences: Differences) -> Iterat
     planes = [tuple(map(int, np.unravel_index(number, channel.grid))) for number in numbers]
     for index, box in itertools.product(planes, cut_boxes(channel.plane_shape, FULL_READ_SIDE)):
         sample = Sample(channel, [(index, box)], [mask_invalid(channel.read(index, box))])
-        windows = channel.encoding.by_noise_model(sample.windows)[0]
-        details = channel.encoding.by_noise_model(differences(sample) or sample.windows)[0]
+        windows = channel.encoding.group_by_noise_model(sample.windows)[0]
+        details = channel.encoding.group_by_noise_model(differences(sample) or sample.windows)[0]
         cells = estimate_cells(windows, details, max_pixels=math.inf)
         if cells:
             yield cells, [box] * len(windows)

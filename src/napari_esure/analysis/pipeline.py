@@ -129,7 +129,7 @@ def _analyse_stack(
         corrected = yield from _correct(channel, settings, auxiliary.calibration)
         first_channels.append((channel, corrected))
     # A channel that was split into runs of planes counts once.
-    distinct = {channel.place: corrected.channel for channel, corrected in first_channels if corrected is not None}
+    distinct = {channel.position: corrected.channel for channel, corrected in first_channels if corrected is not None}
     motion, pair_shift = yield from _find_motion(list(distinct.values()), settings, auxiliary)
 
     analyses = []
@@ -140,7 +140,7 @@ def _analyse_stack(
         corrected = yield from _correct(channel, settings, auxiliary.calibration)
         analysis = yield from _finish(channel, corrected, settings, auxiliary, motion, pair_shift)
         analyses.append(analysis)
-    if not any(analysis.peak for analysis in analyses) and _is_constant(stack):
+    if not any(analysis.value_range for analysis in analyses) and _is_constant(stack):
         raise InputError(f"{stack.name} is constant or holds only NaN, so there is nothing to restore.")
     return [replace(each, motion=motion, is_registered=settings.register and motion is not None) for each in analyses]
 
@@ -151,7 +151,7 @@ def _correct(channel: Channel, all_settings: NoiseSettings, calibration: Calibra
     Return None for a channel that has no noise to measure, which is left as it is.
     """
     yield Progress(STAGE, 0)
-    settings = all_settings.for_channel(channel.place)
+    settings = all_settings.for_channel(channel.position)
     title = f"{channel.stack.name} {channel.name}".strip()
     sample = Sample.from_channel(channel)
     logger.debug("%s: a sample of %d pixels is measured.", title, sample.pixels)
@@ -173,7 +173,7 @@ def _correct(channel: Channel, all_settings: NoiseSettings, calibration: Calibra
     fit = _refit(fit, _calibrate(fit, calibration))
     with_faults = fit.sample
     # Complex data, which have no offset, are not searched: in radar, a pixel that stands out is a real target.
-    if with_faults.channel.encoding.has_offset and all(model.sigma > 0 for model in fit.models):
+    if with_faults.channel.encoding.is_real and all(model.sigma > 0 for model in fit.models):
         fit = _refit(fit, detector.find_faults(with_faults, fit.models, settings))
     return _Corrected(with_faults, fit, was_jpeg)
 
@@ -229,7 +229,7 @@ def _finish(
         no_noise = (Gaussian(0.0, 0.0),) * original.encoding.components
         return ChannelAnalysis(replace(original, needs_double=needs_double(original, 0.0)), no_noise, no_noise)
     yield Progress(STAGE, DONE_AFTER_MOTION)
-    settings = all_settings.for_channel(original.place)
+    settings = all_settings.for_channel(original.position)
     fit = corrected.fit
     context = Context()
     second_exposure = _find_second_exposure(fit, auxiliary, motion, pair_shift)
@@ -249,13 +249,13 @@ def _finish(
         measured=found,
         noise=used,
         std=float(values.std()),
-        peak=float(np.ptp(values)),
+        value_range=float(np.ptp(values)),
         context=context,
         second_exposure=second_exposure,
         noise_map=fit.noise_map,
         faults=tuple(detector.describe_faults(channel, fit.sample)),
         keeps_outliers=settings.keep_outliers,
-        phase=channel.encoding.fixed_phase(windows, used[0].sigma),
+        phase=channel.encoding.find_global_phase(windows, used[0].sigma),
         mismatch=find_model_mismatch(used, is_jpeg=corrected.is_jpeg),
     )
     logger.debug("%s", analysis)
@@ -351,7 +351,7 @@ def _apply_settings(fit: NoiseFit, all_settings: NoiseSettings, calibration: Cal
     recordings = calibration.sample_noise_recording(channel)
     used = []
     for number, (model, (windows, details)) in enumerate(zip(fit.models, fit.split_by_model(), strict=True)):
-        given = all_settings.for_channel(channel.place + number)
+        given = all_settings.for_channel(channel.position + number)
         given = replace(given, looks=given.looks or channel.encoding.looks)
         recording = recordings[number] if recordings else None
         with _prefix_errors(channel.stack):
@@ -361,7 +361,7 @@ def _apply_settings(fit: NoiseFit, all_settings: NoiseSettings, calibration: Cal
 
 def _expand_to_components(models: Sequence[NoiseModel], channel: Channel) -> tuple[NoiseModel, ...]:
     """Return one model for each component. The two parts of a complex value share one, whose origin is zero."""
-    if channel.encoding.has_offset:
+    if channel.encoding.is_real:
         return tuple(models)
     return (replace(models[0], level=0.0),) * channel.encoding.components
 

@@ -10,13 +10,13 @@ from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Task
-from napari_esure.noise import families
+from napari_esure.noise import list_families
 from napari_esure.noise.estimation import overrides
 from napari_esure.noise.model import NoiseModel, format_number
 
 # Noise parameters beyond these ratios are refused. They are a slip, and would overflow the network's float32.
-MAX_OVER_SIGMA = 1e4  # the ratio of a given parameter to the σ that is used, and of the measured σ to a given one
-MAX_OVER_RANGE = 100  # the ratio of a given parameter to the range of the data
+MAX_RATIO_TO_SIGMA = 1e4  # the ratio of a given parameter to the σ that is used, and of the measured σ to a given one
+MAX_RATIO_TO_RANGE = 100  # the ratio of a given parameter to the range of the data
 
 LITTLE_NOISE_FRACTION = 0.06  # of the image's standard deviation; with a lower σ the user is told to expect little
 SIGMA_TOLERANCE = 0.2  # the fraction by which a given σ may differ from the measured one without a warning
@@ -39,8 +39,8 @@ def check_settings(analysis: ChannelAnalysis) -> None:
         if used == found or used.sigma == 0:
             continue
         largest = max(used.list_scales())
-        limit = min(MAX_OVER_SIGMA * used.sigma, MAX_OVER_RANGE * analysis.peak)
-        if used.sigma < found.sigma / MAX_OVER_SIGMA or largest > limit:
+        limit = min(MAX_RATIO_TO_SIGMA * used.sigma, MAX_RATIO_TO_RANGE * analysis.value_range)
+        if used.sigma < found.sigma / MAX_RATIO_TO_SIGMA or largest > limit:
             raise InputError(
                 f"{analysis.title}: the noise settings are out of all proportion to the data, which show {found}."
             )
@@ -50,12 +50,12 @@ def make_remarks(analysis: ChannelAnalysis, windows: list[Array]) -> Task[None]:
     """Yield the notices and warnings on a channel's noise, given the windows in which it was measured."""
     found = analysis.measured[0]
     used = analysis.noise[0]
-    if used != found and used.sigma > 0 and not overrides.agree(used, found, SIGMA_TOLERANCE):
+    if used != found and used.sigma > 0 and not overrides.models_agree(used, found, SIGMA_TOLERANCE):
         yield Notice(f"{analysis.title}: the settings say {used}, but the data show {found}.", warning=True)
     if used.traits.has_typical_sigma and used.sigma < LITTLE_NOISE_FRACTION * analysis.std:
         yield Notice(f"{analysis.title}: there is little noise to remove, so denoising changes little.")
     if analysis.mismatch:
         yield Notice(f"{analysis.title}: {analysis.mismatch}.", warning=True)
-    for family in families():
+    for family in list_families():
         for warning in family.recogniser.find_warnings(analysis.channel.encoding, windows, found):
             yield Notice(f"{analysis.title} {warning}.", warning=True)

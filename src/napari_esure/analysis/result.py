@@ -34,7 +34,7 @@ class ChannelAnalysis:
         The models that are used, which are the measured ones with the user's settings laid over them.
     std
         The standard deviation of the sampled values, scene included.
-    peak
+    value_range
         The range of the sampled values, from the lowest to the highest.
     context
         The neighbouring planes that help to restore a plane.
@@ -60,7 +60,7 @@ class ChannelAnalysis:
     measured: tuple[NoiseModel, ...]
     noise: tuple[NoiseModel, ...]
     std: float = 0.0
-    peak: float = 0.0
+    value_range: float = 0.0
     context: Context = field(default_factory=Context)
     second_exposure: SecondExposure | None = None
     noise_map: NoiseMap | None = None
@@ -80,7 +80,7 @@ class ChannelAnalysis:
         phrases = [f"{self.title}: {self.noise[0]}", *self.findings]
         if isinstance(self.context, Neighbourhood):
             phrases.append(
-                f"neighbouring planes along {self.context_axis} help, up to {self.context.reach} planes away"
+                f"neighbouring planes along {self.context_axis} help, up to {self.context.max_distance} planes away"
             )
         if self.second_exposure is not None:
             if self.second_exposure.is_independent:
@@ -118,10 +118,10 @@ class ChannelAnalysis:
     def is_spectrum_uncertain(self) -> bool:
         """Whether the noise's low frequencies were estimated under the specimen, from real-valued planes alone."""
         has_differences = self.context.axis is not None or self.second_exposure is not None
-        return self.noise[0].uncertainty > 0 and not has_differences and self.channel.encoding.has_offset
+        return self.noise[0].uncertainty > 0 and not has_differences and self.channel.encoding.is_real
 
     @property
-    def has_error(self) -> bool:
+    def can_estimate_error(self) -> bool:
         """Whether the error of a result can be estimated."""
         return self.is_noisy and self.noise[0].traits.sure_holds and self.mismatch is None
 
@@ -141,7 +141,9 @@ class ChannelAnalysis:
 
     def sigmas(self, box: Box) -> Array:
         """Return σ at the mean brightness for each pixel of a box, as (component, y, x)."""
-        scale = np.ones([part.stop - part.start for part in box]) if self.noise_map is None else self.noise_map.at(box)
+        scale = (
+            np.ones([part.stop - part.start for part in box]) if self.noise_map is None else self.noise_map.crop(box)
+        )
         return np.array([model.sigma for model in self.noise])[:, None, None] * scale
 
     def to_standard(self, planes: AnyArray) -> AnyArray:

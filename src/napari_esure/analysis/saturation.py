@@ -30,14 +30,14 @@ def mask_saturated(stack: Stack) -> Task[Stack]:
     """Return the exposure with NaN at and beside its saturated pixels, or as it is if it has none."""
     if stack.dtype.kind == "c":
         return stack
-    levels = {channel.place: _find_saturation_level(channel) for channel in separate_channels(stack)}
+    levels = {channel.position: _find_saturation_level(channel) for channel in separate_channels(stack)}
     found = [level for level in levels.values() if level is not None]
     if not found:
         return stack
     yield Notice(f"{stack.name} saturates at {max(found):g}; those pixels are not combined with the other exposure.")
 
     def read(channel: Channel, index: Index, box: Box) -> Array:
-        level = levels[channel.place]
+        level = levels[channel.position]
         if level is None:
             return channel.read(index, box)
         wider = clip_box(pad_box(box, (SATURATION_MARGIN, SATURATION_MARGIN)), channel.plane_shape)

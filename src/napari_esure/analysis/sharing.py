@@ -67,7 +67,7 @@ def compare_planes(
     PlaneComparison or None
         None if the windows hold too few blocks to tell.
     """
-    a, b = blocks.cut_overlapping([first, second], blocks.SIDE, MAX_COMPARED_BLOCKS)
+    a, b = blocks.cut_overlapping([first, second], blocks.DCT_BLOCK_SIDE, MAX_COMPARED_BLOCKS)
     if len(a) < MIN_COMPARED_BLOCKS:
         return None
     bands = Bands.for_noise(model)
@@ -81,7 +81,7 @@ def compare_planes(
     if model is not None:
         weights = weights / (model.variance(mean_a) + model.sigma**2 / VARIANCE_FLOOR_DIVISOR + 1e-300)
 
-    noise_of_means = fine_difference.mean() * bands.power[0] / blocks.SIDE**2
+    noise_of_means = fine_difference.mean() * bands.power[0] / blocks.DCT_BLOCK_SIDE**2
     change_of_means = max(np.var(mean_a - mean_b) - MEAN_NOISE_ALLOWANCE * noise_of_means, 0)
     return PlaneComparison(
         first=float(np.average(fine_a, weights=weights)),

@@ -17,7 +17,7 @@ from napari_esure.data.channel import Channel, Index, list_channels, replace_coo
 from napari_esure.data.sampling import shuffle_parts
 from napari_esure.data.stack import Box, Stack
 from napari_esure.data.validity import mask_invalid
-from napari_esure.noise import families, family
+from napari_esure.noise import get_family, list_families
 from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.blocks import Bands
 from napari_esure.noise.estimation.fitting import estimate_model
@@ -59,13 +59,13 @@ def split_stack(stack: Stack, settings: NoiseSettings, joint: bool | None, *, ma
 
 
 def _should_join_colours(channel: Channel, settings: NoiseSettings, joint: bool | None) -> bool:
-    given_kinds = {settings.for_channel(colour.place).kind for colour in channel.separate_colours()} - {"auto"}
-    if len(channel.samples) <= 1 or not all(family(kind).traits.suits_colour for kind in given_kinds):
+    given_kinds = {settings.for_channel(colour.position).kind for colour in channel.separate_colours()} - {"auto"}
+    if len(channel.samples) <= 1 or not all(get_family(kind).traits.suits_colour for kind in given_kinds):
         return False
-    return has_own_noises(channel) if joint is None else joint
+    return has_independent_colour_noise(channel) if joint is None else joint
 
 
-def has_own_noises(channel: Channel) -> bool:
+def has_independent_colour_noise(channel: Channel) -> bool:
     """Return whether each colour has independent noise, unlike grey saved as RGB, demosaiced or unused colours."""
     windows = Sample.from_channel(channel).windows
     if not windows:
@@ -124,7 +124,7 @@ def _measure_noise_levels(windows: list[Array]) -> list[float]:
     """Return each window's noise variance over what one model for all predicts; 0 if darkness or texture hides it."""
     if not any(np.isfinite(window).any() for window in windows):
         return [0.0] * len(windows)
-    model = estimate_model(windows, families())
+    model = estimate_model(windows, list_families())
     if not model.traits.has_typical_sigma:
         return [0.0] * len(windows)
     bands = Bands.for_noise(model)
@@ -136,7 +136,7 @@ def _measure_noise_levels(windows: list[Array]) -> list[float]:
 
 def _measure_window(window: Array, model: NoiseModel, bands: Bands) -> tuple[float, bool]:
     """Return a window's noise variance over the model's, and whether texture may have raised it."""
-    window_blocks = blocks.cut_overlapping([[window]], blocks.SIDE)[0]
+    window_blocks = blocks.cut_overlapping([[window]], blocks.DCT_BLOCK_SIDE)[0]
     fine, coarser = bands.energies(blocks.squared_dct(window_blocks))
     expected = model.variance(window_blocks.mean((1, 2)))
     is_lit = expected > max(model.photon_value**2 / PHOTON_VARIANCE_DIVISOR, model.sigma**2 / MEAN_VARIANCE_DIVISOR)

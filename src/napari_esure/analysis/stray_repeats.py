@@ -45,7 +45,7 @@ def find_strays(aligned: Stack, repeats: str) -> Task[set[Plane]]:
             yield Progress("Comparing the repeats", (channel_number + number / len(series_starts)) / len(channels))
             series = [replace_coordinate(start, axis, repeat) for repeat in range(channel.grid[axis])]
             is_stray = _mark_strays(_measure_distances(channel, series))
-            strays |= {(channel.place, series[repeat]) for repeat in np.flatnonzero(is_stray)}
+            strays |= {(channel.position, series[repeat]) for repeat in np.flatnonzero(is_stray)}
     return strays
 
 
@@ -54,7 +54,7 @@ def mask_strays(stack: Stack, strays: Collection[Plane]) -> Stack:
 
     def read(channel: Channel, index: Index, box: Box) -> Array:
         plane = channel.read(index, box)
-        return np.full_like(plane, np.nan) if (channel.place, index) in strays else plane
+        return np.full_like(plane, np.nan) if (channel.position, index) in strays else plane
 
     return map_planes(stack, read)
 

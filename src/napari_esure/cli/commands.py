@@ -182,7 +182,7 @@ def estimate(
     stack = reader.open(paths[0])
     if len(paths) > 1:
         print_once(f"Describing {paths[0].name}, the first of {len(paths)} files. --as-stack reads them as one.")
-    second_exposure = reader.companion(pair, stack)
+    second_exposure = reader.open_companion(pair, stack)
     calibration_images = calibration.to_calibration_images().open_for(stack, calibration.noise_region)
     repeats_axis = None if repeats is None else repeats.upper()
     auxiliary = AuxiliaryInputs(second_exposure, repeats_axis, calibration_images)
@@ -240,9 +240,9 @@ def sample(
     output: Annotated[Path, Argument(help="The file to write, such as cells.tif.")], overwrite: Overwrite = False
 ) -> None:
     """Write a generated noisy image to try the other commands on."""
-    from napari_esure.data.sample_images import cells
+    from napari_esure.data.sample_images import make_cells
     from napari_esure.io.guard import Guard
     from napari_esure.io.writing import save_stack
 
-    show_task(save_stack(Guard(overwrite=overwrite).claim(output), cells().noisy))
+    show_task(save_stack(Guard(overwrite=overwrite).claim(output), make_cells().noisy))
     print(output)

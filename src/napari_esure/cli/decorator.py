@@ -16,7 +16,7 @@ from typer.core import TyperCommand
 
 from napari_esure.cli.console import exit_on_error, show_debug_log
 from napari_esure.cli.options import Verbose, make_option
-from napari_esure.settings import OPTICS, NoiseSettings, members_of, option_name, words_of
+from napari_esure.settings import OPTICS_SETTINGS, NoiseSettings, list_literal_words, list_tuple_members, to_option_name
 
 # The heading under which --help lists a setting. Those that are not named here go under "Noise" or "Training".
 HELP_PANELS = {
@@ -26,7 +26,7 @@ HELP_PANELS = {
     "offset": "Noise",
     "iterations": "Solver",
     "regulariser": "Solver",
-    **dict.fromkeys([*OPTICS, "pixel_size", "z_step"], "Deconvolution"),
+    **dict.fromkeys([*OPTICS_SETTINGS, "pixel_size", "z_step"], "Deconvolution"),
 }
 NUMBERS_PATTERN = re.compile(r"-?\d[\d.,]*")  # an argument that is a number, or several with commas between them
 
@@ -78,11 +78,11 @@ def _expand_group(group: Any) -> list[inspect.Parameter]:
 def _annotate_setting(name: str, hint: Any, help: str) -> Any:
     """Return the annotation from which Typer makes a setting's option."""
     default_panel = "Noise" if hasattr(NoiseSettings, name) else "Training"
-    option = functools.partial(make_option, HELP_PANELS.get(name, default_panel), help, option_name(name))
-    words = words_of(hint)
+    option = functools.partial(make_option, HELP_PANELS.get(name, default_panel), help, to_option_name(name))
+    words = list_literal_words(hint)
     if words:  # it takes a number, or one of these words
         return Annotated[str | None, option(parser=_parse_number_or_word, metavar="|".join(["FLOAT", *words]))]
-    if ... in members_of(hint):  # it is a tuple of any length, such as a wavelength for each channel
+    if ... in list_tuple_members(hint):  # it is a tuple of any length, such as a wavelength for each channel
         return Annotated[list[float] | None, option()]
     return Annotated[hint, option()]
 

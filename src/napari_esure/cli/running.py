@@ -16,7 +16,7 @@ from napari_esure.cli.console import print_once, print_result, show_task
 from napari_esure.cli.options import CalibrationOptions, ReadingOptions, ResultOptions, TrainingOptions
 from napari_esure.events import Task
 from napari_esure.garbage import no_garbage_collection
-from napari_esure.settings import METHODS, NoiseSettings
+from napari_esure.settings import METHOD_NAMES, NoiseSettings
 
 if TYPE_CHECKING:
     from napari_esure.quality.error import ErrorEstimate
@@ -72,7 +72,7 @@ def name_outputs(outputs: Sequence[Path], folder: Path) -> str:
 def _summarise_as_text(summary: RunSummary, seconds: float) -> str:
     description = summary.denoiser.description
     outputs = name_outputs(summary.outputs, summary.outputs[0].parent)
-    training = f"{METHODS[description.method]}, {description.steps} steps"
+    training = f"{METHOD_NAMES[description.method]}, {description.steps} steps"
     lines = [f"{outputs}: {summary.job} ({training}; {seconds:.0f} s on {summary.denoiser.device.type})"]
     if summary.outcome:
         lines += [str(verdict) for verdict in summary.outcome.verdicts]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from napari_esure.corrections.evidence import SIGNIFICANT
+from napari_esure.corrections.evidence import SIGNIFICANT_Z_SCORE
 from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.noise.estimation.mad import NORMAL_MAD
@@ -56,7 +56,7 @@ def measure_dark(frames: Iterator[Array]) -> Dark:
     # An offset is known only as well as the mean of the frames is, so it is shrunk as by Wiener's filter.
     true_variance = max(offset_std**2 - usual_variance / count, 0)
     error_variance = np.maximum(variance, usual_variance) / count
-    is_significant = offsets**2 > SIGNIFICANT**2 * error_variance
+    is_significant = offsets**2 > SIGNIFICANT_Z_SCORE**2 * error_variance
     offsets *= np.where(is_significant, 1, true_variance / (true_variance + error_variance + 1e-300))
 
     is_noisy = variance > usual_variance * special.chdtri(freedom, NOISY_PIXEL_P_VALUE) / freedom

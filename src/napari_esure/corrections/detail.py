@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import fft, special
 
-from napari_esure.corrections.evidence import SIGNIFICANT
+from napari_esure.corrections.evidence import SIGNIFICANT_Z_SCORE
 from napari_esure.data.array_types import Array
 from napari_esure.noise.autocorrelation import power_spectrum
 from napari_esure.noise.model import NoiseModel
@@ -98,7 +98,7 @@ def _measure_excess(power: Array, noise_power: Array, band: Array) -> Array:
     count = band.sum()
     observed = power[:, band].mean(1)
     expected = noise_power[:, band].mean(1)
-    limit = special.chdtri(count, special.ndtr(-SIGNIFICANT)) / count
+    limit = special.chdtri(count, special.ndtr(-SIGNIFICANT_Z_SCORE)) / count
     return np.where(observed > limit * expected, observed - expected, 0)
 
 

@@ -8,13 +8,13 @@ import logging
 from dataclasses import replace
 from typing import NamedTuple
 
-from napari_esure.data.correction import Correction, Kept
+from napari_esure.data.correction import Correction, KeptFault
 
 logger = logging.getLogger(__name__)
 
 # The thresholds of the statistical tests, in standard errors.
-SIGNIFICANT = 4.0  # noise alone passes this in 3 of 100,000 tests
-SUGGESTIVE = 2.0  # this is enough for a sign of the specimen, since the burden of proof is on the fault
+SIGNIFICANT_Z_SCORE = 4.0  # noise alone passes this in 3 of 100,000 tests
+SUGGESTIVE_Z_SCORE = 2.0  # this is enough for a sign of the specimen, since the burden of proof is on the fault
 
 
 class Evidence(NamedTuple):
@@ -56,6 +56,6 @@ def decide(finding: Finding, *, is_requested: bool) -> Correction:
         correction = replace(correction, is_requested=True, is_forced=True)
     else:
         fate = "kept"
-        correction = Kept(suspect=correction, component=correction.component)
+        correction = KeptFault(suspect=correction, component=correction.component)
     logger.debug("%s: %s; %s", finding.correction.describe() or f"any {finding.correction.name}", fate, evidence.reason)
     return correction

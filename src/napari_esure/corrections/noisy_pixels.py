@@ -7,7 +7,7 @@ so the excess of each such pixel is taken out before the network sees it.
 from dataclasses import dataclass
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import TINY, AnyArray, array_namespace, convert_like, pad_planes
+from napari_esure.data.arrays import MIN_DENOMINATOR, AnyArray, array_namespace, convert_like, pad_planes
 from napari_esure.data.correction import Correction
 from napari_esure.data.stack import Box
 from napari_esure.noise.model import NoiseModel
@@ -42,9 +42,9 @@ class NoisyPixels(Correction):
         reliability = is_valid / (1 + excess)
         sums = _sum_neighbours(xp.where(is_valid, image, 0) * reliability)
         weights = _sum_neighbours(reliability)
-        local_mean = xp.where(weights > 0, sums / weights.clip(TINY, None), image)
+        local_mean = xp.where(weights > 0, sums / weights.clip(MIN_DENOMINATOR, None), image)
         usual = (self.noise.std(local_mean) / self.noise.sigma) ** 2
-        return local_mean + (image - local_mean) * xp.sqrt(usual / (usual + excess + TINY))
+        return local_mean + (image - local_mean) * xp.sqrt(usual / (usual + excess + MIN_DENOMINATOR))
 
     def describe(self) -> str:
         return "pixels with more noise than their neighbours"

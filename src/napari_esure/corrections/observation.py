@@ -158,6 +158,6 @@ class Observation:
         lone_pixels = Outliers(noise=self.noise, noise_map=noise_map, component=self.component)
         images = []
         for image, box in zip(map_by_box(lone_pixels.apply, windows, boxes), boxes, strict=True):
-            scale = 1.0 if noise_map is None else noise_map.of_one(self.component, box)
+            scale = 1.0 if noise_map is None else noise_map.crop_component(self.component, box)
             images.append((image, np.square(self.noise.std(image) * scale)))
         return measure_detail(images, self.noise)

@@ -17,15 +17,15 @@ from scipy import fft, ndimage
 from napari_esure.corrections.evidence import (
     NO_EVIDENCE,
     SHARPER_THAN_OPTICS,
-    SIGNIFICANT,
-    SUGGESTIVE,
+    SIGNIFICANT_Z_SCORE,
+    SUGGESTIVE_Z_SCORE,
     Evidence,
     Finding,
 )
 from napari_esure.corrections.observation import Observation
 from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, convert_like
-from napari_esure.data.correction import Correction, Kept
+from napari_esure.data.correction import Correction, KeptFault
 from napari_esure.data.stack import Box
 from napari_esure.noise.estimation.mad import NORMAL_MAD
 from napari_esure.noise.model import NoiseModel, format_number
@@ -118,7 +118,7 @@ def find_offsets(observation: Observation) -> Iterator[Finding]:
 def remove_kept_lines_from_model(model: NoiseModel, corrections: Sequence[Correction], component: int) -> NoiseModel:
     """Return the noise model without the rows or columns that are kept, which the network would else remove."""
     for correction in corrections:
-        lines = correction.suspect if isinstance(correction, Kept) else None
+        lines = correction.suspect if isinstance(correction, KeptFault) else None
         if isinstance(lines, Offsets | Stripes) and lines.component == component:
             model = replace(model, row_sigma=0.0) if lines.kind == "row" else replace(model, column_sigma=0.0)
     return model
@@ -169,7 +169,7 @@ def _are_redrawn(observation: Observation, kind: str) -> bool:
     # agrees with the next plane's lower half less than half as well as with its own.
     upper = measure_lines(observation.windows, half=0)
     excess = upper * (measure_lines(observation.windows, half=1) / 2 - measure_lines(observation.neighbours, half=1))
-    return bool(excess.sum() > SUGGESTIVE * np.linalg.norm(excess))
+    return bool(excess.sum() > SUGGESTIVE_Z_SCORE * np.linalg.norm(excess))
 
 
 def _find_sign_of_specimen(images: Sequence[Array]) -> Evidence | None:
@@ -194,7 +194,7 @@ def _find_sign_of_specimen(images: Sequence[Array]) -> Evidence | None:
     if covariance > MAX_CURVATURE_CORRELATION * variance:
         return Evidence(False, "adjacent lines are alike, as if optics had blurred them")
     change, error = _compare_strength(np.concatenate(dim), np.concatenate(bright))
-    if abs(change) > MAX_STRENGTH_CHANGE + SIGNIFICANT * error:
+    if abs(change) > MAX_STRENGTH_CHANGE + SIGNIFICANT_Z_SCORE * error:
         return Evidence(False, f"they differ by {change:.0%} between dim and bright regions")
     return None
 
@@ -243,7 +243,7 @@ def _fit_column_offsets(image: Array) -> tuple[Array, float] | None:
         Each column's offset, and the mean squared error of that estimate. None if the image shows no offsets.
     """
     steps = np.array([_column_medians(half) for half in np.array_split(np.diff(image, axis=1), 2)])
-    limit = SIGNIFICANT * np.median(np.abs(steps)) / NORMAL_MAD  # larger steps are the specimen's edges
+    limit = SIGNIFICANT_Z_SCORE * np.median(np.abs(steps)) / NORMAL_MAD  # larger steps are the specimen's edges
     profiles = np.pad(steps.clip(-limit, limit).cumsum(1), ((0, 0), (1, 0)))
     upper, lower = fft.dct(profiles, norm="ortho")
     common = (upper + lower) / 2
@@ -260,6 +260,6 @@ def _fit_column_offsets(image: Array) -> tuple[Array, float] | None:
     # it spares what the halves disagree on, broad bands of the scene, and single strong frequencies.
     common_power = ndimage.uniform_filter1d(common**2, SPECTRUM_SMOOTHING, mode="mirror")
     scene_power = ndimage.uniform_filter1d(difference**2, SPECTRUM_SMOOTHING, mode="mirror")
-    weights = variance / np.max([variance + scene_power, common_power / 2, common**2 / SIGNIFICANT**2], 0)
+    weights = variance / np.max([variance + scene_power, common_power / 2, common**2 / SIGNIFICANT_Z_SCORE**2], 0)
     weights[0] = 0  # the mean level stays
     return fft.idct(weights * common, norm="ortho"), float(variance * np.mean(1 - weights))

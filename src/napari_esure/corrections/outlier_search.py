@@ -17,8 +17,8 @@ from scipy import special
 from napari_esure.corrections.evidence import (
     NO_EVIDENCE,
     SHARPER_THAN_OPTICS,
-    SIGNIFICANT,
-    SUGGESTIVE,
+    SIGNIFICANT_Z_SCORE,
+    SUGGESTIVE_Z_SCORE,
     Evidence,
     Finding,
 )
@@ -34,7 +34,7 @@ from napari_esure.corrections.peaks import (
 )
 from napari_esure.data.array_types import Array
 from napari_esure.data.boxes import cut_boxes
-from napari_esure.data.correction import Kept
+from napari_esure.data.correction import KeptFault
 from napari_esure.data.sampling import map_by_box
 
 MAX_FAULTY_FRACTION = 0.008  # of the pixels; more are signal, such as photons amplified far beyond the read noise
@@ -71,7 +71,7 @@ def find_faulty_pixels(observation: Observation) -> Iterator[Finding]:
             continue
         evidence = _find_sign_of_specimen(own, [faults], mean.size) or observation.judge_fixed_pattern()
         positions = np.stack([faults.rows, faults.columns], 1)
-        yield Finding(FaultyPixels(places=positions, component=observation.component), evidence)
+        yield Finding(FaultyPixels(positions=positions, component=observation.component), evidence)
 
 
 def find_outliers(observation: Observation) -> Iterator[Finding]:
@@ -127,9 +127,9 @@ def _mark_kept(observation: Observation) -> Array | None:
     kept = (
         each
         for each in observation.channel.corrections
-        if isinstance(each, Kept) and each.component == observation.component
+        if isinstance(each, KeptFault) and each.component == observation.component
     )
-    positions = [each.suspect.places for each in kept if isinstance(each.suspect, FaultyPixels)]
+    positions = [each.suspect.positions for each in kept if isinstance(each.suspect, FaultyPixels)]
     if not positions:
         return None
     marks = np.zeros(observation.channel.plane_shape, bool)
@@ -146,9 +146,9 @@ def _find_sign_of_specimen(peaks: Peaks, faults: Sequence[Peaks], pixels: int) -
     # Faint peaks may be noise, and must not outvote the strong ones.
     strong = peaks.select(peaks.significance > OUTLIER_THRESHOLD)
     flanks = max(_score_flanks(each.select(each.flank < each.spot_flank)) for each in (peaks, strong))
-    if flanks > -SUGGESTIVE:  # Unless they clearly have no flanks, they may be the sharpest of the other spots.
+    if flanks > -SUGGESTIVE_Z_SCORE:  # Unless they clearly have no flanks, they may be the sharpest of the other spots.
         flanks = max(flanks, _score_flanks(strong.select(strong.flank < MAX_SIMILAR_FLANK * strong.height)))
-    if flanks > SUGGESTIVE:
+    if flanks > SUGGESTIVE_Z_SCORE:
         return Evidence(False, f"their neighbours are raised on the whole, by {flanks:.1f} standard errors")
     if any(map(_is_lattice, faults)):
         return Evidence(False, "they lie on a lattice")
@@ -164,11 +164,11 @@ def _score_flanks(peaks: Peaks) -> float:
     is_on_spot = peaks.is_spike & (peaks.flank > MIN_UNDERLYING_FLANK * peaks.height)
     sharp = peaks.select((peaks.significance > 0) & ~peaks.is_track & ~is_on_spot)
     # No spot is without flanks along an axis.
-    is_flankless = sharp.min_flank < MAX_CROSSTALK * sharp.height - SIGNIFICANT
+    is_flankless = sharp.min_flank < MAX_CROSSTALK * sharp.height - SIGNIFICANT_Z_SCORE
     flanks = np.where(is_flankless, sharp.min_flank, sharp.flank)
     scores = (flanks - MAX_CROSSTALK * sharp.height) / math.sqrt(FLANK_VARIANCE)
     # The clip gives each peak one vote, however bright it is.
-    return float(scores.clip(-SIGNIFICANT, SIGNIFICANT).sum() / math.sqrt(max(len(scores), 1)))
+    return float(scores.clip(-SIGNIFICANT_Z_SCORE, SIGNIFICANT_Z_SCORE).sum() / math.sqrt(max(len(scores), 1)))
 
 
 def _is_lattice(peaks: Peaks) -> bool:
@@ -183,7 +183,7 @@ def _is_lattice(peaks: Peaks) -> bool:
     _, counts = np.unique(steps, return_counts=True)
     # At random, the count of each step is Poisson, and there are about as many possible steps as the area has pixels.
     p_value = area * special.pdtrc(counts.max() - 1, len(positions) ** 2 / area)
-    return bool(p_value < special.ndtr(-SIGNIFICANT))
+    return bool(p_value < special.ndtr(-SIGNIFICANT_Z_SCORE))
 
 
 def _are_fleeting(faults: Sequence[Peaks], observation: Observation) -> bool:

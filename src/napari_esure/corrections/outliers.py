@@ -29,8 +29,8 @@ from napari_esure.corrections.peaks import (
     mean_of_neighbours,
 )
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import AnyArray, array_namespace, convert_like, copy_array, may_have
-from napari_esure.data.correction import Correction, Kept
+from napari_esure.data.arrays import AnyArray, array_namespace, convert_like, copy_array, may_have_any
+from napari_esure.data.correction import Correction, KeptFault
 from napari_esure.data.stack import Box
 from napari_esure.noise.map import NoiseMap
 from napari_esure.noise.model import NoiseModel, format_number
@@ -94,7 +94,7 @@ class Outliers(Correction):
 
     # Each round looks one pixel beyond a track's length, so the margin grows with the rounds.
     margin = ((MAX_TRACK_LENGTH + 1) * FILL_ROUNDS + 2,) * 2
-    fills = True
+    replaces_pixels = True
     name = "outliers"
 
     noise: NoiseModel
@@ -148,7 +148,7 @@ class Outliers(Correction):
         for _ in range(FILL_ROUNDS):
             peaks, is_eligible = self._examine(image, box, threshold)
             is_fault = is_eligible & self.is_fault(peaks)
-            if not may_have(is_fault):
+            if not may_have_any(is_fault):
                 break
             # All candidates are written, since selecting the faults would make a GPU wait.
             values = xp.where(is_fault, peaks.fill, image.reshape(-1)[peaks.flat_indices])
@@ -157,7 +157,9 @@ class Outliers(Correction):
 
     def _examine(self, images: AnyArray, box: Box, threshold: float) -> tuple[Peaks, AnyArray]:
         """Return the candidates for peaks, and which of them stand out and are not spared."""
-        scale = None if self.noise_map is None else convert_like(self.noise_map.of_one(self.component, box), images)
+        scale = (
+            None if self.noise_map is None else convert_like(self.noise_map.crop_component(self.component, box), images)
+        )
         peaks = find_peaks(images, self.noise, scale, threshold)
         is_eligible = (peaks.significance > threshold) | peaks.is_pit
         if self.spared is not None:
@@ -183,20 +185,20 @@ class FaultyPixels(Correction):
 
     Attributes
     ----------
-    places : array of (pixel, 2)
+    positions : array of (pixel, 2)
         The row and the column of each.
     """
 
     margin = (2, 2)
-    fills = True
+    replaces_pixels = True
     name = "outliers"
 
-    places: Array
+    positions: Array
 
     def apply(self, image: AnyArray, box: Box) -> AnyArray:
         xp = array_namespace(image)
         height, width = image.shape[-2:]
-        positions = self.places - [box[0].start, box[1].start]
+        positions = self.positions - [box[0].start, box[1].start]
         is_inside = ((positions >= 0) & (positions < (height, width))).all(1)
         rows, columns = convert_like(positions[is_inside].T, image)
         # They are all masked first, so that none is filled from another.
@@ -207,12 +209,12 @@ class FaultyPixels(Correction):
         return filled
 
     def describe(self) -> str:
-        return f"lone pixels that stand out in every plane ({len(self.places)})"
+        return f"lone pixels that stand out in every plane ({len(self.positions)})"
 
 
 def as_outlier_search(correction: Correction) -> Outliers | None:
     """Return the search for outliers in single planes that a correction stands for, be they filled or kept."""
-    search = correction.suspect if isinstance(correction, Kept) else correction
+    search = correction.suspect if isinstance(correction, KeptFault) else correction
     return search if isinstance(search, Outliers) else None
 
 

@@ -23,7 +23,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import AnyArray, array_namespace, convert_like, is_on_host, is_tensor, may_have
+from napari_esure.data.arrays import AnyArray, array_namespace, convert_like, is_on_host, is_tensor, may_have_any
 from napari_esure.noise.estimation.mad import NORMAL_MAD
 from napari_esure.noise.model import NoiseModel
 
@@ -298,7 +298,7 @@ def _sieve(padded: AnyArray, model: NoiseModel, min_height: AnyArray) -> tuple[A
     left = padded[..., own, before]
     right = padded[..., own, after]
     # The functions that pass over NaN take torch ten times as long.
-    has_nan = may_have(xp.isnan(padded))
+    has_nan = may_have_any(xp.isnan(padded))
     lesser = xp.fmin if has_nan else xp.minimum
     greater = xp.fmax if has_nan else xp.maximum
     # A dark pixel is raised to the level of its neighbours, and a bright one is lowered by its excess over them.

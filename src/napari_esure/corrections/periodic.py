@@ -17,7 +17,7 @@ import numpy as np
 from scipy import ndimage
 
 from napari_esure.corrections.detail import cut_blocks
-from napari_esure.corrections.evidence import SIGNIFICANT, SUGGESTIVE, Evidence, Finding
+from napari_esure.corrections.evidence import SIGNIFICANT_Z_SCORE, SUGGESTIVE_Z_SCORE, Evidence, Finding
 from napari_esure.corrections.observation import Observation
 from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, convert_like
@@ -209,7 +209,7 @@ def _is_significant(pixels: _Pixels, period: tuple[int, int]) -> bool:
     decoy_variance = np.mean(
         [variance_per_phase([decoy if length > 1 else 1 for length in period]) for decoy in nearest]
     )
-    return bool(variance_per_phase(period) > SIGNIFICANT**2 * decoy_variance)
+    return bool(variance_per_phase(period) > SIGNIFICANT_Z_SCORE**2 * decoy_variance)
 
 
 def _fit_gains(pixels: _Pixels, period: tuple[int, int], sigma: float) -> PeriodicGain:
@@ -247,7 +247,7 @@ def _judge(gain: PeriodicGain, parts: Sequence[tuple[Array, Box]]) -> Evidence:
     rise = np.sum((recorded - pattern) ** 2 - recorded**2, (1, 2))
     # A cell's own detail bounds its noise. The noise model would not do, as it may have taken the lattice for noise.
     error = 2 * np.sqrt(np.sum(pattern**2, (1, 2)) * np.mean(recorded**2, (1, 2)))
-    missing = float(np.mean(rise > SUGGESTIVE * error))
+    missing = float(np.mean(rise > SUGGESTIVE_Z_SCORE * error))
     return Evidence(missing <= MAX_MISSING_FRACTION, f"it lowers the noise, and {missing:.1%} of the field lacks it")
 
 

@@ -17,7 +17,7 @@ from scipy import fft, ndimage
 from napari_esure.corrections.evidence import Evidence, Finding
 from napari_esure.corrections.observation import Observation
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import TINY, AnyArray, array_namespace, convert_like
+from napari_esure.data.arrays import MIN_DENOMINATOR, AnyArray, array_namespace, convert_like
 from napari_esure.data.correction import Correction
 from napari_esure.data.stack import Box
 from napari_esure.noise.model import format_number
@@ -84,7 +84,9 @@ class Ripple(Correction):
             if start >= 0 and stop <= image.shape[-1]:
                 parts = _fit_wave_parts(image[..., start:stop], self.frequency)
                 amplitudes = xp.hypot(parts[..., :1], parts[..., 1:])
-                factors = xp.where(amplitudes < self.amplitude / 2, 1, self.amplitude / amplitudes.clip(TINY, None))
+                factors = xp.where(
+                    amplitudes < self.amplitude / 2, 1, self.amplitude / amplitudes.clip(MIN_DENOMINATOR, None)
+                )
                 ripple[..., start:stop] = (factors * parts) @ convert_like(
                     _make_wave_basis(stop - start, self.frequency), image
                 )
@@ -189,7 +191,7 @@ def _fit_wave_parts(pieces: AnyArray, frequency: float) -> AnyArray:
     pieces = xp.where(is_valid, pieces - level[..., None], 0)
     blur = convert_like(ndimage.gaussian_filter1d(np.eye(length), 1 / frequency), pieces)
     weights = (xp.ones_like(pieces) * is_valid) @ blur
-    detail = xp.where(is_valid, pieces - pieces @ blur / weights.clip(TINY, None), 0)
+    detail = xp.where(is_valid, pieces - pieces @ blur / weights.clip(MIN_DENOMINATOR, None), 0)
     return detail @ convert_like(np.linalg.pinv(_make_wave_basis(length, frequency)), pieces)
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.optics import Optics, optics_of, with_optics
+from napari_esure.data.optics import Optics, get_optics, with_optics
 from napari_esure.data.stack import Stack
 
 MICROMETRE = "µm"
@@ -56,7 +56,7 @@ class PlaneLog:
     unit: str = MICROMETRE
 
     @classmethod
-    def of(
+    def from_values(
         cls, axes: Sequence[str], shape: Sequence[int], values: Mapping[str, Any], unit: str = MICROMETRE
     ) -> PlaneLog:
         """Make a log for an image with these axes, from values that broadcast to its planes.
@@ -73,9 +73,9 @@ class PlaneLog:
                 arrays[name] = np.broadcast_to(array, broadcast_shape).reshape(log_shape)
         return cls("".join(axes[position] for position in logged_axes), log_shape, arrays, unit)
 
-    def fitted(self, axes: str, shape: Sequence[int]) -> PlaneLog:
+    def adapt_to_axes(self, axes: str, shape: Sequence[int]) -> PlaneLog:
         """Return what still holds of the log once the image's axes have been renamed, reordered or merged away."""
-        empty = PlaneLog.of(axes, shape, {})
+        empty = PlaneLog.from_values(axes, shape, {})
         if empty.shape == self.shape:  # the axes were at most renamed
             return replace(self, axes=empty.axes)
         matches = [
@@ -87,7 +87,7 @@ class PlaneLog:
         if len(matches) == 1:
             return self.keep_axes(matches[0])
         if len(empty.shape) < len(self.shape):  # an axis is gone, and it is not clear which
-            return PlaneLog.of(empty.axes, empty.shape, self.keep_axes(()).values, self.unit)
+            return PlaneLog.from_values(empty.axes, empty.shape, self.keep_axes(()).values, self.unit)
         return empty  # the image has planes that were not logged
 
     def take(self, axis: str, index: int) -> PlaneLog:
@@ -96,7 +96,9 @@ class PlaneLog:
             return self
         position = self.axes.index(axis)
         values = {name: array.take(index, position) for name, array in self.values.items()}
-        return PlaneLog.of(self.axes.replace(axis, "", 1), np.delete(self.shape, position).tolist(), values, self.unit)
+        return PlaneLog.from_values(
+            self.axes.replace(axis, "", 1), np.delete(self.shape, position).tolist(), values, self.unit
+        )
 
     def keep_axes(self, positions: Sequence[int]) -> PlaneLog:
         """Keep the axes at these positions, in this order. A quantity that varies along the other axes is dropped."""
@@ -127,7 +129,7 @@ class Acquisition:
     def __bool__(self) -> bool:
         return bool(self.planes.values) or any(optics.facts for optics in self.optics)
 
-    def channel(self, number: int) -> Acquisition:
+    def take_channel(self, number: int) -> Acquisition:
         """Return the acquisition of one channel."""
         return Acquisition([self.optics[number]], self.planes.take("C", number))
 
@@ -138,10 +140,10 @@ def with_acquisition(stack: Stack, acquisition: Acquisition) -> Stack:
     return replace(stack, extras={**stack.extras, "plane_log": acquisition.planes})
 
 
-def acquisition_of(stack: Stack) -> Acquisition:
+def get_acquisition(stack: Stack) -> Acquisition:
     """Return the acquisition of a stack, adapted to whatever has become of its axes since it was read."""
     planes: PlaneLog = stack.extras.get("plane_log", PlaneLog())
-    return Acquisition(optics_of(stack), planes.fitted(stack.axes, stack.shape))
+    return Acquisition(get_optics(stack), planes.adapt_to_axes(stack.axes, stack.shape))
 
 
 def with_joined_acquisition(whole: Stack, parts: Sequence[Stack], axes: str, shape: Sequence[int]) -> Stack:
@@ -158,7 +160,7 @@ def with_joined_acquisition(whole: Stack, parts: Sequence[Stack], axes: str, sha
     shape : sequence of int
         The lengths of the new axes.
     """
-    acquisitions = [acquisition_of(part) for part in parts]
+    acquisitions = [get_acquisition(part) for part in parts]
     optics = acquisitions[0].optics
     if "C" in axes:  # each channel gets the optics of its first part
         parts_by_channel = np.moveaxis(np.arange(len(parts)).reshape(shape), axes.index("C"), 0)
@@ -171,7 +173,7 @@ def with_joined_acquisition(whole: Stack, parts: Sequence[Stack], axes: str, sha
         for name in first.values
         if all(name in log.values and log.unit == first.unit for log in logs)
     }
-    planes = PlaneLog.of(axes + first.axes, (*shape, *first.shape), values, first.unit)
+    planes = PlaneLog.from_values(axes + first.axes, (*shape, *first.shape), values, first.unit)
     if not whole.axes.startswith(axes):  # channels that were separate layers are back where the file had them
         order = sorted(range(len(planes.axes)), key=lambda position: whole.axes.find(planes.axes[position]))
         planes = planes.keep_axes(order)
@@ -180,7 +182,7 @@ def with_joined_acquisition(whole: Stack, parts: Sequence[Stack], axes: str, sha
 
 def dump_acquisition(stack: Stack, order: Sequence[int]) -> str:
     """Return the acquisition as JSON, for a file that has the stack's axes in this order; or "" if it is empty."""
-    acquisition = acquisition_of(stack)
+    acquisition = get_acquisition(stack)
     if not acquisition:
         return ""
     logged_axes = _find_plane_axes(stack.axes, stack.shape)
@@ -198,8 +200,8 @@ def load_acquisition(text: str) -> Acquisition:
     """Read what `dump_acquisition` wrote."""
     stored = json.loads(text)
     planes = stored["planes"]
-    log = PlaneLog.of(planes["axes"], planes["shape"], planes["values"], planes["unit"])
-    return Acquisition([Optics.stated(**facts) for facts in stored["channels"]], log)
+    log = PlaneLog.from_values(planes["axes"], planes["shape"], planes["values"], planes["unit"])
+    return Acquisition([Optics.from_metadata(**facts) for facts in stored["channels"]], log)
 
 
 def _find_plane_axes(axes: Sequence[str], shape: Sequence[int]) -> list[int]:

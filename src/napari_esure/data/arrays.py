@@ -12,7 +12,7 @@ import numpy as np
 from napari_esure.data.array_types import Array
 
 AnyArray: TypeAlias = Any  # a NumPy array, or a tensor on any device
-TINY = 1e-30  # a lower bound for denominators, which keeps a quotient finite and is not zero in float32
+MIN_DENOMINATOR = 1e-30  # a lower bound for denominators, which keeps a quotient finite and is not zero in float32
 
 
 def is_tensor(values: object) -> bool:
@@ -68,7 +68,7 @@ def is_on_host(array: AnyArray) -> bool:
     return not is_tensor(array) or bool(array.is_cpu)
 
 
-def may_have(mask: AnyArray) -> bool:
+def may_have_any(mask: AnyArray) -> bool:
     """Return whether a mask may have a true element, so that work can be skipped if it has none.
 
     On a GPU the answer is always True, because looking would wait for all the work that is queued there.
@@ -110,10 +110,10 @@ def box_sums(planes: AnyArray, side: int, step: int = 1) -> AnyArray:
 def dilate(mask: AnyArray, side: int) -> AnyArray:
     """Return the binary dilation of a mask of (..., y, x) by a square, whose `side` is odd."""
     margins = (side // 2, side // 2)
-    return ~all_of_next(~pad_planes(mask, margins, margins), side, side)
+    return ~erode(~pad_planes(mask, margins, margins), side, side)
 
 
-def all_of_next(mask: AnyArray, rows: int, columns: int) -> AnyArray:
+def erode(mask: AnyArray, rows: int, columns: int) -> AnyArray:
     """Return the binary erosion of a mask of (..., y, x) by a rectangle, at each position where the rectangle fits.
 
     A pixel of the result is true if the mask is true in the whole rectangle that has its top left corner there. So the

@@ -16,7 +16,7 @@ _NAMES = {
     "S": ("s", "rgb", "rgba"),
     "Q": ("q", "p", "m", "position", "scene"),
 }
-LETTERS = {name: letter for letter, names in _NAMES.items() for name in names}
+LETTER_BY_AXIS_NAME = {name: letter for letter, names in _NAMES.items() for name in names}
 
 MAX_SAMPLES = 4  # the longest S axis, which is red, green, blue and alpha
 RGB_LENGTHS = (3, 4)  # the lengths of an S axis that holds RGB, and RGBA
@@ -64,7 +64,7 @@ def axes_from_names(names: Sequence[object], shape: tuple[int, ...]) -> tuple[st
     """Return the letters for names of axes such as "time" or "y", and whether any of the letters is a guess."""
     stated = ""
     for name, size in zip(names, shape, strict=True):
-        letter = LETTERS.get(str(name).lower(), "?")
+        letter = LETTER_BY_AXIS_NAME.get(str(name).lower(), "?")
         is_repeated = letter != "?" and letter in stated
         if is_repeated or (letter == "S" and size > MAX_SAMPLES):
             letter = "Q"

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 
-def files_behind(array: Any) -> tuple[Path, ...]:
+def find_backing_files(array: Any) -> tuple[Path, ...]:
     """Return the files of a memory map, a Zarr array or an HDF5 dataset, through any views and wrappers of them."""
     if array is None:
         return ()
-    files = [file for part in _list_underlying_arrays(array) for file in files_behind(part)]
+    files = [file for part in _list_underlying_arrays(array) for file in find_backing_files(part)]
     name = _find_file_name(array)
     if isinstance(name, str | PathLike):
         files.append(Path(name).absolute())

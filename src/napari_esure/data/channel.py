@@ -75,7 +75,7 @@ class Channel:
         return name.strip()
 
     @property
-    def place(self) -> int:
+    def position(self) -> int:
         """The position among all the stack's channels, with red, green and blue counted as three."""
         return self.number * _count_colours(self.stack) + self.samples.start
 
@@ -137,7 +137,7 @@ class Channel:
         """
         return replace(self, stack=stack, corrections=tuple(each for each in self.corrections if each.is_undone))
 
-    def uncorrected(self) -> Channel:
+    def without_corrections(self) -> Channel:
         """Return the same channel without corrections, so that it reads the pixels as they were recorded."""
         return replace(self, corrections=())
 

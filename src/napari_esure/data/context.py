@@ -28,9 +28,9 @@ from napari_esure.data.validity import mask_invalid
 # The layout of the network's inputs. The trained weights depend on it.
 # The distances from the plane, in strides, at which the spans begin. Each span ends where the next begins, so they
 # grow with the distance, and the last takes in the rest of the recording.
-DISTANCES = (1, 2, 3, 4, 8, 20, 64)
-SLOTS = 2 * len(DISTANCES)  # each distance has a slot before the plane, and then one after it
-NEAREST = 6  # this many slots, those of the distances 1 to 3, hold a single plane; the others hold a mean
+SPAN_DISTANCES = (1, 2, 3, 4, 8, 20, 64)
+SLOT_COUNT = 2 * len(SPAN_DISTANCES)  # each distance has a slot before the plane, and then one after it
+NEAREST_SLOT_COUNT = 6  # this many slots, those of the distances 1 to 3, hold a single plane; the others hold a mean
 
 # The farthest span is only a sample of the recording, which bounds what is read. These choices are empirical.
 FAR_SAMPLE_PIXELS = 2**25  # the size of that sample
@@ -63,7 +63,7 @@ class Context:
 
     axis: int | None = None
 
-    def runs(self, channel: Channel, pixel_budget: float) -> Iterator[Part]:
+    def sample_parts(self, channel: Channel, pixel_budget: float) -> Iterator[Part]:
         """Return all parts of a channel in shuffled order, of a size that suits a sample of `pixel_budget` pixels."""
         if channel.pixels <= pixel_budget:
             return shuffle_parts(channel, FULL_READ_PLANE_PART_SIDE)
@@ -78,14 +78,14 @@ class Context:
         """
         return iter(parts)
 
-    def in_order(self, grid: Index) -> Iterator[Index]:
+    def iterate_planes(self, grid: Index) -> Iterator[Index]:
         """Yield the index of every plane in a grid of this shape, with the context's axis varying fastest."""
         order = sorted(range(len(grid)), key=lambda axis: axis == self.axis)
         transposed_grid = [grid[axis] for axis in order]
         for transposed_index in np.ndindex(*transposed_grid):
             yield tuple(transposed_index[order.index(axis)] for axis in range(len(grid)))
 
-    def lines(self, indices: Iterable[Index]) -> Iterator[Iterable[Index]]:
+    def group_into_lines(self, indices: Iterable[Index]) -> Iterator[Iterable[Index]]:
         """Group successive planes that can be read as one block, because they differ only along the context's axis."""
 
         def identify_line(index: Index) -> Index | None:
@@ -97,7 +97,7 @@ class Context:
         """Return a box of a neighbouring plane, which shows the same scene with other noise; or None if none does."""
         return None
 
-    def planes_read(self, channel: Channel) -> int:
+    def count_planes_read(self, channel: Channel) -> int:
         """Return how many planes must be read to restore a single one in the middle of the channel."""
         return 1
 
@@ -112,7 +112,7 @@ class Neighbourhood(Context):
         The axis of the channel's grid along which the spans lie.
     stride : int
         The step between the planes that are used. It is over 1 where adjacent planes share their noise.
-    reach : int
+    max_distance : int
         The greatest distance of a plane that is used, in planes.
     motion : Motion or None
         The scene's rigid motion, by which neighbours are registered to the plane.
@@ -120,10 +120,10 @@ class Neighbourhood(Context):
 
     axis: int = 0
     stride: int = 1
-    reach: int = sys.maxsize
+    max_distance: int = sys.maxsize
     motion: Motion | None = None
 
-    def spans(self, position: int, length: int, plane_pixels: int = 1) -> list[range]:
+    def list_spans(self, position: int, length: int, plane_pixels: int = 1) -> list[range]:
         """Return the positions of the planes that are averaged in each slot.
 
         Parameters
@@ -138,36 +138,36 @@ class Neighbourhood(Context):
         Returns
         -------
         spans : list of range
-            One for each of the `SLOTS`. It is empty if it lies beyond the reach, or beyond an end of the axis.
+            One for each of the `SLOT_COUNT`. It is empty if it lies beyond the reach, or beyond an end of the axis.
         """
         far_planes = min(max(FAR_SAMPLE_PIXELS // plane_pixels, MIN_FAR_PLANES), MAX_FAR_PLANES)
-        far_step = max(math.ceil(min(length, 2 * self.reach) / far_planes), self.stride)
+        far_step = max(math.ceil(min(length, 2 * self.max_distance) / far_planes), self.stride)
         spans = []
-        for number, distance in enumerate(DISTANCES):
+        for number, distance in enumerate(SPAN_DISTANCES):
             near = distance * self.stride  # the span holds the distances from `near` up to but excluding `far`
-            if number < NEAREST // 2:
+            if number < NEAREST_SLOT_COUNT // 2:
                 far = near + 1
                 step = 1
-            elif number < len(DISTANCES) - 1:
-                far = DISTANCES[number + 1] * self.stride
+            elif number < len(SPAN_DISTANCES) - 1:
+                far = SPAN_DISTANCES[number + 1] * self.stride
                 step = self.stride
             else:
                 far = length
                 step = far_step
-            far = min(far, self.reach + 1)
+            far = min(far, self.max_distance + 1)
             spans.append(_list_multiples(step, start=max(position - far + 1, 0), stop=position - near + 1))
             spans.append(_list_multiples(step, start=position + near, stop=min(position + far, length)))
         return spans
 
-    def spans_in(self, channel: Channel, index: Index) -> list[range]:
-        """Return the `spans` around one plane of a channel."""
-        return self.spans(index[self.axis], channel.grid[self.axis], math.prod(channel.plane_shape))
+    def list_spans_in(self, channel: Channel, index: Index) -> list[range]:
+        """Return the `list_spans` around one plane of a channel."""
+        return self.list_spans(index[self.axis], channel.grid[self.axis], math.prod(channel.plane_shape))
 
-    def planes_read(self, channel: Channel) -> int:
+    def count_planes_read(self, channel: Channel) -> int:
         middle = tuple(length // 2 for length in channel.grid)
-        return 1 + sum(len(span) for span in self.spans_in(channel, middle))
+        return 1 + sum(len(span) for span in self.list_spans_in(channel, middle))
 
-    def runs(self, channel: Channel, pixel_budget: float) -> Iterator[Part]:
+    def sample_parts(self, channel: Channel, pixel_budget: float) -> Iterator[Part]:
         ideal_side = math.sqrt(pixel_budget / MIN_SAMPLED_PARTS / MAX_PLANES_PER_RUN)
         sampled_side = int(np.clip(ideal_side, MIN_RUN_PART_SIDE, MAX_RUN_PART_SIDE))
         planes_per_run = int(np.clip(pixel_budget // sampled_side**2, 1, MAX_PLANES_PER_RUN))
@@ -185,13 +185,13 @@ class Neighbourhood(Context):
         return rows.start, columns.start, replace_coordinate(indices[0], self.axis, 0), indices[0]
 
     def read_adjacent(self, channel: Channel, index: Index, box: Box) -> Array | None:
-        before, after = self.spans_in(channel, index)[:2]
+        before, after = self.list_spans_in(channel, index)[:2]
         nearest = after or before
         if not nearest:
             return None
-        return self.read_aligned(channel, index, nearest[0], box)
+        return self.read_registered(channel, index, nearest[0], box)
 
-    def read_aligned(self, channel: Channel, index: Index, position: int, box: Box) -> Array:
+    def read_registered(self, channel: Channel, index: Index, position: int, box: Box) -> Array:
         """Read a box of the plane at `position` along the axis, registered to the plane at `index`.
 
         The result is (component, y, x), with NaN for invalid pixels. The interpolation keeps the spectrum of its noise.
@@ -199,7 +199,7 @@ class Neighbourhood(Context):
         other = replace_coordinate(index, self.axis, position)
         shift = np.zeros(2)
         if self.motion is not None:
-            shift = self.motion.at(channel, other) - self.motion.at(channel, index)
+            shift = self.motion.get_shift(channel, other) - self.motion.get_shift(channel, index)
 
         def read_valid(source_box: Box) -> Array:
             return mask_invalid(channel.read(other, source_box))

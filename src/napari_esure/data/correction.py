@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import AnyArray, array_namespace, may_have
+from napari_esure.data.arrays import AnyArray, array_namespace, may_have_any
 from napari_esure.data.boxes import relative_box
 from napari_esure.data.stack import Box
 from napari_esure.data.validity import find_invalid
@@ -38,7 +38,7 @@ class Correction:
     """
 
     margin: ClassVar[tuple[int, int]] = (0, 0)  # the rows and columns around a pixel that its correction depends on
-    fills: ClassVar[bool] = False  # whether it replaces pixels that held no measurement, such as hot pixels
+    replaces_pixels: ClassVar[bool] = False  # whether it replaces pixels that held no measurement, such as hot pixels
     is_undone: ClassVar[bool] = False  # whether it is reversed in the result, because what it takes out is signal
     name: ClassVar[str]  # what the user calls its kind of fault, as in the setting `remove`
 
@@ -64,7 +64,7 @@ class Correction:
         return self.apply(window, box)
 
     def hide(self, window: Array, box: Box) -> Array:
-        """Return a window in which the fault does not disturb the noise estimate, for when the fault is `Kept`."""
+        """Return a window in which the fault does not disturb the noise estimate, for when the fault is `KeptFault`."""
         return self.apply_to_window(window, box)
 
     def undo(self, image: AnyArray, box: Box) -> AnyArray:
@@ -85,7 +85,7 @@ class Correction:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Kept(Correction):
+class KeptFault(Correction):
     """A suspected fault that is left in the image, because it may be the specimen.
 
     It is hidden from the noise estimate, but the network sees the pixels as they were recorded.
@@ -150,7 +150,7 @@ class CorrectedPlanes(NamedTuple):
     steps: tuple[CorrectionStep, ...] = ()
 
     @property
-    def filled(self) -> AnyArray:
+    def replaced(self) -> AnyArray:
         """The mask of (..., y, x) of the outliers that were replaced."""
         return (self.removed != 0).any(-3)
 
@@ -177,7 +177,7 @@ def apply_corrections(
     removed = xp.broadcast_to(xp.zeros_like(recorded[..., :1, :1]), recorded.shape)  # zeros that take no memory
     components = []
     if corrections:
-        masked = xp.where(invalid[..., None, :, :], np.nan, recorded) if may_have(invalid) else recorded
+        masked = xp.where(invalid[..., None, :, :], np.nan, recorded) if may_have_any(invalid) else recorded
         components = [masked[..., component, :, :] for component in range(masked.shape[-3])]
     steps = []
     for correction in corrections:
@@ -187,7 +187,7 @@ def apply_corrections(
             continue
         components[correction.component] = after
         steps.append(CorrectionStep(correction, before[..., *inner], after[..., *inner]))
-        if correction.fills:
+        if correction.replaces_pixels:
             change = xp.zeros_like(recorded)
             change[..., correction.component, :, :] = xp.where(invalid, 0, before - after)
             removed = removed + change

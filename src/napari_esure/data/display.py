@@ -2,7 +2,7 @@
 
 from napari_esure.data.stack import Stack
 
-MAX_CHANNELS = 8  # in a composite; a judgement that an image with more is a spectrum, and not a set of stains
+MAX_COMPOSITE_CHANNELS = 8  # in a composite; a judgement that an image with more is a spectrum, and not a set of stains
 # The colours for channels to which the file gives none, in order of use. Green and magenta come first because
 # colour-blind readers can tell them apart, and because they add up to white where they overlap.
 DEFAULT_COLOURS = (
@@ -21,10 +21,10 @@ def is_composite(stack: Stack) -> bool:
     """Return whether the channels of a stack are shown over one another, each in a colour of its own."""
     has_true_channels = not stack.guessed or bool(stack.channels)  # an axis that was guessed to be C may be time
     is_grey = stack.size("S") == 1 and stack.dtype.kind != "c"
-    return 1 < stack.size("C") <= MAX_CHANNELS and has_true_channels and is_grey
+    return 1 < stack.size("C") <= MAX_COMPOSITE_CHANNELS and has_true_channels and is_grey
 
 
-def shown_colours(stack: Stack) -> list[str]:
+def choose_colours(stack: Stack) -> list[str]:
     """Return a colour for each channel of a composite: the file's own, unless it gives all channels the same."""
     count = stack.size("C")
     stated = stack.extras.get("colours") or ()

@@ -27,7 +27,7 @@ class CoreExtras(TypedDict, total=False):
     inverted : bool
         Whether the lowest value is shown as white.
     optics : tuple of Optics
-        What the file says of the microscope, for each channel. Read it with `optics.optics_of`.
+        What the file says of the microscope, for each channel. Read it with `optics.get_optics`.
     plane_log : PlaneLog
         The time and stage position of each plane. `data/acquisition.py` reads and sets it.
     steps : mapping
@@ -95,7 +95,7 @@ class FormatExtras(TypedDict, total=False):
     zarr_format : int
         OME-Zarr: the version of Zarr, 2 or 3.
     mrc : Any
-        MRC: the header and the extended header, as `io/formats/mrc.py` keeps them.
+        MRC: the header and the extended header, as `io/formats/mrc/` keeps them.
     grid : Any
         NIfTI and DICOM: where the voxels lie in space, for a result that is written as NIfTI.
     """

@@ -25,7 +25,7 @@ Kernel: TypeAlias = Callable[[float], tuple[int, Array]]
 KERNEL_RADIUS = 4  # pixels; a wider kernel keeps more fine detail and takes longer, and this is a judgement
 # A valid pixel has a weight of 1. An interpolated pixel with less than this weight drew mostly on pixels that were
 # invalid or outside the frame, and is invalid too.
-MIN_WEIGHT = 0.5
+MIN_VALID_WEIGHT = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,16 +43,16 @@ class Motion:
     axis: int
     shifts: Array
 
-    def at(self, channel: Channel, index: Index) -> Array:
+    def get_shift(self, channel: Channel, index: Index) -> Array:
         """Return the shift of one plane of a channel, along Y and X."""
         index_in_stack = tuple(planes[position] for planes, position in zip(channel.ranges, index, strict=True))
         return np.asarray(self.shifts[index_in_stack])
 
-    def of_planes(self, channel: Channel, indices: Sequence[Index]) -> Array:
+    def get_shifts(self, channel: Channel, indices: Sequence[Index]) -> Array:
         """Return the shifts of several planes of a channel, as (plane, 2)."""
-        return np.stack([self.at(channel, index) for index in indices])
+        return np.stack([self.get_shift(channel, index) for index in indices])
 
-    def around(self, box: Box) -> Box:
+    def grow_box(self, box: Box) -> Box:
         """Grow a box so that it holds all that ever moves into it or out of it. It may reach beyond the plane."""
         return pad_box(box, self.margins)
 
@@ -79,9 +79,9 @@ def attach_weights(planes: AnyArray) -> AnyArray:
 
 
 def divide_by_weights(sums: AnyArray) -> AnyArray:
-    """Turn sums of planes from `attach_weights` into means, with NaN where the weight is below `MIN_WEIGHT`."""
+    """Turn sums of planes from `attach_weights` into means, with NaN where the weight is below `MIN_VALID_WEIGHT`."""
     weights = sums[..., -1:, :, :]
-    return sums[..., :-1, :, :] / array_namespace(sums).where(weights >= MIN_WEIGHT, weights, np.nan)
+    return sums[..., :-1, :, :] / array_namespace(sums).where(weights >= MIN_VALID_WEIGHT, weights, np.nan)
 
 
 def lanczos(offset: float) -> tuple[int, Array]:

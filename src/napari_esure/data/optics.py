@@ -12,7 +12,7 @@ from typing import Any
 
 from napari_esure.data import microscopes
 from napari_esure.data.microscopes import CONFOCAL, MIN_TWO_PHOTON_LASER, TWO_PHOTON, WIDEFIELD
-from napari_esure.data.stack import Stack, printable
+from napari_esure.data.stack import Stack, to_printable
 from napari_esure.settings import IMMERSIONS, NA_RANGE, PINHOLE_RANGE, REFRACTIVE_INDEX_RANGE, WAVELENGTH_RANGE
 
 # What is assumed of a scanning microscope if neither the file nor the user says.
@@ -95,7 +95,7 @@ class Optics:
     objective: str = ""
 
     @classmethod
-    def stated(cls, mode: Any = "", medium: Any = "", **facts: Any) -> Optics:
+    def from_metadata(cls, mode: Any = "", medium: Any = "", **facts: Any) -> Optics:
         """Make optics from what a file states, under the names of the fields. Implausible values count as unknown."""
         numbers: dict[str, Any] = {
             name: _parse_number(facts.get(name), lowest, highest)
@@ -103,7 +103,7 @@ class Optics:
         }
         medium_name, usual_index = MEDIA.get(str(medium).strip().lower(), ("", 0.0))
         numbers["immersion"] = numbers["immersion"] or usual_index
-        objective = printable(str(facts.get("objective") or ""))
+        objective = to_printable(str(facts.get("objective") or ""))
         optics = cls(
             mode=_match_word(mode, microscopes.MODES),
             illumination=_match_word(facts.get("illumination"), microscopes.ILLUMINATIONS),
@@ -112,15 +112,15 @@ class Optics:
             objective=" ".join(objective.split()),
             **numbers,
         )
-        return optics.identified()._in_own_airy_units()
+        return optics.with_microscope_kind()._in_own_airy_units()
 
     @property
     def facts(self) -> dict[str, Any]:
-        """The known fields, as `stated` takes them. Files hold them under these names."""
+        """The known fields, as `from_metadata` takes them. Files hold them under these names."""
         names = (*PLAUSIBLE_RANGES, "mode", "illumination", "contrast", "medium", "objective")
         return {name: getattr(self, name) for name in names if getattr(self, name)}
 
-    def identified(self) -> Optics:
+    def with_microscope_kind(self) -> Optics:
         """Return these optics with the kind of microscope that their other fields show, if they show one."""
         microscope = microscopes.identify_microscope(
             mode=self.mode,
@@ -132,7 +132,7 @@ class Optics:
         )
         return replace(self, microscope=microscope or self.microscope)
 
-    def completed(self) -> Optics:
+    def with_usual_values(self) -> Optics:
         """Return these optics with usual values where their kind of microscope lacks one, and 0 where it needs none."""
         if self.microscope == TWO_PHOTON:
             laser = self._choose_two_photon_laser()
@@ -208,17 +208,17 @@ def choose_laser(lines: Sequence[float], band: tuple[float, float] | None) -> fl
     return min(infrared, default=None)
 
 
-def shared_optics(channels: Sequence[Optics]) -> Optics:
+def find_common_optics(channels: Sequence[Optics]) -> Optics:
     """Return optics with only the values on which all these channels agree."""
     facts = {
         name: value
         for name, value in channels[0].facts.items()
         if all(channel.facts.get(name) == value for channel in channels)
     }
-    shared = Optics.stated(**facts)
+    shared = Optics.from_metadata(**facts)
     if all(channel.microscope == shared.microscope for channel in channels):
         return shared
-    return Optics.stated(**facts | {"mode": "Mixed"})
+    return Optics.from_metadata(**facts | {"mode": "Mixed"})
 
 
 def with_optics(stack: Stack, channels: Sequence[Optics]) -> Stack:
@@ -226,19 +226,19 @@ def with_optics(stack: Stack, channels: Sequence[Optics]) -> Stack:
     return replace(stack, extras={**stack.extras, "optics": tuple(channels)})
 
 
-def optics_of(stack: Stack) -> list[Optics]:
+def get_optics(stack: Stack) -> list[Optics]:
     """Return the optics of each channel, also of a stack that has fewer or more channels than its file had."""
     stated: tuple[Optics, ...] = stack.extras.get("optics") or (Optics(),)
     count = stack.size("C")
     if len(stated) == count:
         return list(stated)
-    shared = shared_optics(stated)
+    shared = find_common_optics(stated)
     if len(stated) < count:  # the others are from the same instrument, but have dyes of their own
         shared = replace(shared, wavelength=0.0, excitation=0.0)
     return [shared] * count
 
 
-def stated_scale(stack: Stack) -> dict[str, float]:
+def get_stated_scale(stack: Stack) -> dict[str, float]:
     """Return the stack's step along each axis, leaving out steps that are only the file format's default."""
     default_steps = stack.extras.get("default_steps", {})
     return {axis: step for axis, step in stack.scale.items() if step != default_steps.get(axis)}

@@ -19,7 +19,7 @@ from napari_esure.data.channel import GRID_AXES, Channel, Index, has_alpha, repl
 from napari_esure.data.encodings import Encoding
 from napari_esure.data.lazy import enclose_key
 from napari_esure.data.lazy_array import LazyArray
-from napari_esure.data.stack import WHOLE, Box, Stack
+from napari_esure.data.stack import WHOLE_PLANE, Box, Stack
 
 
 def make_plane_reader(
@@ -27,7 +27,7 @@ def make_plane_reader(
     compute: Callable[[int, Sequence[Index], Box], Iterable[Array]],
     dtype: np.dtype[Any],
     alpha: bool = True,
-    along: int | None = None,
+    fastest_axis: int | None = None,
 ) -> Callable[[Key], Array]:
     """Return the `read` function for a `LazyArray` of a stack's shape, whose planes are computed on demand.
 
@@ -42,7 +42,7 @@ def make_plane_reader(
         The type of the array.
     alpha : bool
         Whether the stack's alpha samples, if it has any, are copied.
-    along : int, optional
+    fastest_axis : int, optional
         The axis of the grid that should vary fastest among the planes that `compute` is given.
     """
     stack = channels[0].stack
@@ -68,13 +68,13 @@ def make_plane_reader(
         for number_in_region, number in enumerate(numbers):
             for position in positions_by_number[number]:
                 channel = channels[position]
-                planes = _list_common_planes(region_ranges, channel.ranges, along)
+                planes = _list_common_planes(region_ranges, channel.ranges, fastest_axis)
                 if not planes:
                     continue
                 indices = [_find_index(plane, channel.ranges) for plane in planes]
                 channel_in_region = replace(channel, number=number_in_region, part=None)
                 for plane, computed in zip(planes, compute(position, indices, box), strict=True):
-                    values[channel_in_region.key(_find_index(plane, region_ranges), WHOLE)] = computed
+                    values[channel_in_region.key(_find_index(plane, region_ranges), WHOLE_PLANE)] = computed
         return extract(values)
 
     return read
@@ -106,10 +106,10 @@ def map_planes(stack: Stack, compute: Callable[[Channel, Index, Box], Array]) ->
         return (channel.as_stored(compute(channel, index, box)) for index in indices)
 
     dtype = np.result_type(stack.dtype, float)
-    return stack.derived(LazyArray(stack.shape, dtype, make_plane_reader(channels, compute_stored, dtype)))
+    return stack.derive(LazyArray(stack.shape, dtype, make_plane_reader(channels, compute_stored, dtype)))
 
 
-def figures_of(channels: Sequence[Channel], compute: Callable[[int, Index, Box], Array]) -> Stack:
+def make_value_map(channels: Sequence[Channel], compute: Callable[[int, Index, Box], Array]) -> Stack:
     """Return a lazy float32 stack with a real value for each pixel, such as its noise level, whatever the encoding.
 
     ``compute(position, index, box)`` returns the values for ``channels[position]`` as (component, y, x), or as
@@ -123,9 +123,9 @@ def figures_of(channels: Sequence[Channel], compute: Callable[[int, Index, Box],
     stack = channels[0].stack
     dtype = np.dtype(np.float32)
     read = make_plane_reader(channels, compute_stored, dtype, alpha=False)
-    return stack.derived(LazyArray(stack.shape, dtype, read), extras={})
+    return stack.derive(LazyArray(stack.shape, dtype, read), extras={})
 
 
-def outliers_of(channels: Sequence[Channel]) -> Stack:
+def make_outlier_map(channels: Sequence[Channel]) -> Stack:
     """Return a lazy stack that is 1 where a correction replaces an outlier, such as a hot pixel, and 0 elsewhere."""
-    return figures_of(channels, lambda position, index, box: channels[position].inspect(index, box).filled[None])
+    return make_value_map(channels, lambda position, index, box: channels[position].inspect(index, box).replaced[None])

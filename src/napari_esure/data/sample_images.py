@@ -86,14 +86,14 @@ def _record_with_camera(rng: np.random.Generator, photons: Array, axes: str, nam
     return SampleImage(Stack(noisy, axes, scale, name=name), clean=CAMERA_GAIN * photons + CAMERA_OFFSET)
 
 
-def cells(side: int = 384) -> SampleImage:
+def make_cells(side: int = 384) -> SampleImage:
     """Generate one plane of fluorescent cells."""
     rng = np.random.default_rng(0)
     photons = 12 * _make_tissue(rng, (side, side))
     return _record_with_camera(rng, photons, "YX", "cells")
 
 
-def two_stains(depth: int = 6, side: int = 192) -> SampleImage:
+def make_two_stains(depth: int = 6, side: int = 192) -> SampleImage:
     """Generate a Z stack of cells, with membranes and vesicles in one channel and nuclei in the other."""
     shape = (depth, side, side)
     tissue_seed = 6  # the same for both channels, so that they show the same cells
@@ -103,14 +103,14 @@ def two_stains(depth: int = 6, side: int = 192) -> SampleImage:
     return SampleImage(replace(noisy, channels=("GFP", "DAPI")), clean)
 
 
-def cell_stack(depth: int = 16, side: int = 160) -> SampleImage:
+def make_cell_stack(depth: int = 16, side: int = 160) -> SampleImage:
     """Generate a Z stack of fluorescent cells."""
     rng = np.random.default_rng(1)
     photons = 8 * _make_tissue(rng, (depth, side, side))
     return _record_with_camera(rng, photons, "ZYX", "cell stack")
 
 
-def calcium(frames: int = 200, side: int = 96, motion: float = 1.0) -> SampleImage:
+def make_calcium_movie(frames: int = 200, side: int = 96, motion: float = 1.0) -> SampleImage:
     """Generate a movie of neurons that fire now and then, with pure Poisson noise.
 
     The animal moves by about `motion` pixels.
@@ -167,7 +167,7 @@ def _make_farmland(side: int) -> Array:
     return np.asarray(ndimage.gaussian_filter(fields * np.where(is_road, 0.2, 1), sigma=0.8))
 
 
-def complex_rf(side: int = 256) -> SampleImage:
+def make_complex_rf(side: int = 256) -> SampleImage:
     """Generate a complex radio-frequency image, with thermal noise that a matched filter has made correlated."""
     rng = np.random.default_rng(3)
     shape = (side, side)
@@ -181,7 +181,7 @@ def complex_rf(side: int = 256) -> SampleImage:
     return SampleImage(Stack(noisy.astype(np.complex64), "YX", name="complex RF"), clean)
 
 
-def speckled(side: int = 256) -> SampleImage:
+def make_speckled_radar(side: int = 256) -> SampleImage:
     """Generate a radar intensity with the speckle of two looks, which is a gamma-distributed factor of mean 1."""
     looks = 2
     clean = _make_farmland(side) ** 2

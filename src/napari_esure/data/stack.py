@@ -17,13 +17,13 @@ import numpy as np
 
 from napari_esure.data.array_types import Array, Key, Sliceable
 from napari_esure.data.axes import axes_from_names, find_axes_problem
-from napari_esure.data.backing import files_behind
+from napari_esure.data.backing import find_backing_files
 from napari_esure.data.extras import Extras
 from napari_esure.data.lazy_array import as_complex
-from napari_esure.errors import InputError, cause
+from napari_esure.errors import InputError, describe_error
 
 Box: TypeAlias = tuple[slice, slice]  # a rectangle of a plane: its rows, and its columns
-WHOLE: Box = (slice(None), slice(None))  # the box that covers any plane
+WHOLE_PLANE: Box = (slice(None), slice(None))  # the box that covers any plane
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -118,7 +118,7 @@ class Stack:
 
     def _clean_channel_names(self) -> None:
         """Keep the names only if there is one for each channel, and they are not all empty."""
-        names = tuple(printable(str(name or "")) for name in self.channels)
+        names = tuple(to_printable(str(name or "")) for name in self.channels)
         are_usable = len(names) == self.size("C") and any(names)
         object.__setattr__(self, "channels", names if are_usable else ())
 
@@ -137,7 +137,7 @@ class Stack:
         return f"<Stack {self.name!r}: {self.axes} {self.shape} {self.dtype}{steps}>"
 
     @classmethod
-    def of(
+    def from_array(
         cls, data: Sliceable, axes: str | None = None, names: Sequence[object] | None = None, **details: Any
     ) -> Stack:
         """Make a stack from an array, with the `axes` that are given.
@@ -176,7 +176,7 @@ class Stack:
     @property
     def inputs(self) -> tuple[Path, ...]:
         """Every file that the stack is read or computed from."""
-        return (*self.files, *self.derived_from, *files_behind(self.data))
+        return (*self.files, *self.derived_from, *find_backing_files(self.data))
 
     def size(self, axis: str) -> int:
         """Return the length of the axis with this letter, or 1 if there is no such axis."""
@@ -197,7 +197,7 @@ class Stack:
         except (InputError, MemoryError):
             raise
         except Exception as error:  # each format's library has errors of its own
-            raise InputError(f"{self.name} cannot be read: {cause(error)}.") from error
+            raise InputError(f"{self.name} cannot be read: {describe_error(error)}.") from error
 
     def values(self, key: Key) -> Array:
         """Read a part of the array in double precision, with NaN for pixels that are marked as missing."""
@@ -207,7 +207,7 @@ class Stack:
             values[block == self.extras["nodata"]] = np.nan
         return values
 
-    def derived(self, data: Sliceable, *others: Path, extras: Extras | None = None, **changes: Any) -> Stack:
+    def derive(self, data: Sliceable, *others: Path, extras: Extras | None = None, **changes: Any) -> Stack:
         """Return a stack with this one's metadata and other `data`, which were computed from it and from `others`.
 
         It remembers all those files, so that writing it never replaces one. `extras` and `changes` replace attributes.
@@ -224,6 +224,6 @@ def _parse_colour(colour: object) -> str | None:
     return text if re.fullmatch("#(?!000000)[0-9a-f]{6}", text) else None
 
 
-def printable(text: str) -> str:
+def to_printable(text: str) -> str:
     """Return text with spaces in place of control characters and undecodable bytes, which XML cannot hold."""
     return re.sub("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]+", " ", text).strip()

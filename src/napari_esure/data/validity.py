@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import AnyArray, all_of_next, array_namespace, box_sums, dilate, may_have, pad_planes
+from napari_esure.data.arrays import AnyArray, array_namespace, box_sums, dilate, erode, may_have_any, pad_planes
 
 # Marks for missing data. Programs write a value near the limit of float32 (3e38), or of float64.
-MIN_MARK = 1e35  # the smallest magnitude that is taken for such a mark
+MIN_NODATA_MARK = 1e35  # the smallest magnitude that is taken for such a mark
 # Marks are all alike, whereas true measurements of that size vary. So the huge values of a plane are measurements if
 # more than this fraction of them differ from a huge neighbour.
 MAX_VARIED_MARK_FRACTION = 0.25
@@ -48,21 +48,21 @@ def find_invalid(planes: AnyArray) -> AnyArray:
     flat = _find_flat_rectangles(ties, rows=PLATEAU_SIDE, columns=PLATEAU_SIDE, like=missing)
     flat = flat | _find_flat_rectangles(same_along_x, rows=0, columns=BORDER_LENGTH, like=missing)
     flat = flat | _find_flat_rectangles(same_along_y, rows=BORDER_LENGTH, columns=0, like=missing)
-    if not may_have(flat):
+    if not may_have_any(flat):
         return missing
     flat = flat & ~_is_among_sparse_counts(planes, ties, flat)
     # A thin line between flat regions is a drawn edge, and has no noise either. A binary closing takes it in.
     margins = (PLATEAU_SIDE // 2, PLATEAU_SIDE // 2)
     dilated = pad_planes(dilate(flat, PLATEAU_SIDE), margins, margins)
-    closed = all_of_next(dilated, PLATEAU_SIDE, PLATEAU_SIDE)
+    closed = erode(dilated, PLATEAU_SIDE, PLATEAU_SIDE)
     return missing | flat | closed
 
 
 def _find_missing(planes: AnyArray) -> AnyArray:
     """Return the mask of the pixels of which any component is not finite, or is a mark for missing data."""
     xp = array_namespace(planes)
-    missing = ~(abs(planes) < MIN_MARK)  # true for NaN too
-    if may_have(missing):
+    missing = ~(abs(planes) < MIN_NODATA_MARK)  # true for NaN too
+    if may_have_any(missing):
         is_huge = missing & xp.isfinite(planes)
         is_varied = is_huge[..., 1:] & is_huge[..., :-1] & (planes[..., 1:] != planes[..., :-1])
         varied_count = is_varied.sum((-3, -2, -1)) - TOUCHING_MARK_ALLOWANCE
@@ -77,10 +77,10 @@ def _find_flat_rectangles(is_same: AnyArray, rows: int, columns: int, like: AnyA
     `is_same` says where a pixel equals the next, along each axis with any steps. The mask has the shape of `like`.
     """
     if like.shape[-2] > rows and like.shape[-1] > columns:
-        corners = all_of_next(is_same, max(rows, 1), max(columns, 1))
-        if may_have(corners):  # dilate each corner into its rectangle
+        corners = erode(is_same, max(rows, 1), max(columns, 1))
+        if may_have_any(corners):  # dilate each corner into its rectangle
             padded = pad_planes(corners, (rows, rows), (columns, columns))
-            return ~all_of_next(~padded, rows + 1, columns + 1)
+            return ~erode(~padded, rows + 1, columns + 1)
     return array_namespace(like).zeros_like(like)
 
 
@@ -108,7 +108,7 @@ def inpaint(planes: AnyArray, invalid: AnyArray) -> AnyArray:
 
     Deep inside an invalid region, where no result depends on the value, the mean of the whole plane is used.
     """
-    if not may_have(invalid):
+    if not may_have_any(invalid):
         return planes
     xp = array_namespace(planes)
     is_valid = ~invalid[..., None, :, :]

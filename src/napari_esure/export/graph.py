@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from napari_esure.inference.flux import window_cells
+from napari_esure.inference.flux import choose_window_cells
 from napari_esure.inference.stages import Stages
 from napari_esure.networks.model import Model
 from napari_esure.noise.batch import BatchNoise
@@ -39,7 +39,7 @@ class Graph(nn.Module):
         self.unit = float(noise.unit)
         self.noise = BatchNoise.from_models([[noise]])  # a batch of one image with one component
         # The network, and then the step that restores the total intensity (flux) of each neighbourhood.
-        self.stages = Stages(self.model, flux_cells=window_cells(noise))
+        self.stages = Stages(self.model, flux_cells=choose_window_cells(noise))
         for name, value in vars(self.noise).items():
             if isinstance(value, Tensor):  # as buffers, they follow a traced module to another device
                 self.register_buffer(name, value)

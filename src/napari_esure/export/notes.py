@@ -12,7 +12,7 @@ from napari_esure.export.reference import TOLERANCE
 from napari_esure.inference.block_size import HALO
 from napari_esure.networks.model import GRID
 from napari_esure.noise.model import NoiseModel
-from napari_esure.settings import METHODS, NETWORKS
+from napari_esure.settings import METHOD_NAMES, NETWORK_NAMES
 
 # The paper on eSURE, the loss that trains without clean images, which an export asks its users to cite.
 CITATION = (
@@ -40,8 +40,8 @@ def make_notes(denoiser: Denoiser, noise: NoiseModel, name: str) -> str:
     return template.format(
         name=name,
         version=version("napari-esure"),
-        network=NETWORKS[denoiser.model.network],
-        method=METHODS[description.method],
+        network=NETWORK_NAMES[denoiser.model.network],
+        method=METHOD_NAMES[description.method],
         noise=noise,
         merged=f" {MERGED_EXPOSURES_WARNING}" if description.settings.merge else "",
         grid=GRID,

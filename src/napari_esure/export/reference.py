@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.sample_images import cells
+from napari_esure.data.sample_images import make_cells
 from napari_esure.errors import InputError
 from napari_esure.export.graph import Graph
 from napari_esure.noise.model import NoiseModel
@@ -40,7 +40,7 @@ class ReferenceFrames:
     @classmethod
     def generate(cls, graph: Graph, noise: NoiseModel, count: int, height: int, width: int) -> ReferenceFrames:
         """Add noise to `count` copies of a generated image of cells, and restore them with the untraced `graph`."""
-        scene = cells(max(height, width)).clean[:height, :width]
+        scene = make_cells(max(height, width)).clean[:height, :width]
         # The scene starts at the lowest brightness at which the noise was measured, or else at the typical one.
         darkest = noise.points[0][0] if noise.points else noise.level
         clean = darkest + SCENE_CONTRAST * noise.sigma * (scene - scene.min()) / np.ptp(scene)

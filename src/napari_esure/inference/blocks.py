@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from napari_esure.analysis.result import ChannelAnalysis
-from napari_esure.data.arrays import may_have, to_device
+from napari_esure.data.arrays import may_have_any, to_device
 from napari_esure.data.boxes import relative_box
 from napari_esure.data.channel import Index
 from napari_esure.data.stack import Box, Stack
@@ -98,7 +98,7 @@ def read_block(analysis: ChannelAnalysis, indices: Sequence[Index], box: Box, de
     planes = channel.correct(indices, decode(analysis, stored), box)
     standard = inpaint(analysis.to_standard(planes.values), planes.invalid).to(device)
     removed = standard.new_zeros(()).expand_as(standard)  # zeros that take no memory
-    if any(step.correction.fills for step in planes.steps):
+    if any(step.correction.replaces_pixels for step in planes.steps):
         removed = analysis.change_to_standard(planes.removed).to(device)
     return Block(
         stored=stored[..., *relative_box(box, window)],
@@ -131,7 +131,7 @@ def decode(analysis: ChannelAnalysis, stored: Tensor) -> Tensor:
         with np.errstate(over="ignore"):
             mark = np.result_type(stack.dtype, np.float32).type(nodata).item()  # rounded as the samples were
         is_marked = samples == mark
-        if may_have(is_marked):
+        if may_have_any(is_marked):
             samples = samples.masked_fill(is_marked, np.nan)
     planes: Tensor = analysis.channel.encoding.decode(samples)
     return planes
@@ -141,7 +141,7 @@ def crop_noise(analysis: ChannelAnalysis, noise: BatchNoise, box: Box) -> BatchN
     """Return a channel's noise within a box. It differs from `noise` only if σ varies over the plane."""
     if analysis.noise_map is None:
         return noise
-    return noise.with_map(to_device(analysis.noise_map.at(box)[None], noise.kernel.device))
+    return noise.with_map(to_device(analysis.noise_map.crop(box)[None], noise.kernel.device))
 
 
 def _needs_float64(analysis: ChannelAnalysis) -> bool:

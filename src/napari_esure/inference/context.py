@@ -1,7 +1,7 @@
 """Reading blocks of planes together with their context, for training and restoring alike.
 
 The context of a plane is what the other planes along time or depth add to it. It has a fixed number of slots: the
-`NEAREST` planes one by one, and then means over spans, which are runs of farther planes.
+`NEAREST_SLOT_COUNT` planes one by one, and then means over spans, which are runs of farther planes.
 
 Each plane is read and corrected once, and is kept while it lies within the spans' edges. The farthest spans are a
 sample of the whole stack, and only their planes are read twice, if the stack is too large to keep.
@@ -18,11 +18,11 @@ import torch
 from torch import Tensor
 
 from napari_esure.analysis.result import ChannelAnalysis
-from napari_esure.data.arrays import may_have
+from napari_esure.data.arrays import may_have_any
 from napari_esure.data.boxes import box_shape, clip_box, enclose_boxes, intersect_boxes, pad_box, relative_box
 from napari_esure.data.channel import Index, replace_coordinate
-from napari_esure.data.context import DISTANCES, NEAREST, SLOTS, Neighbourhood
-from napari_esure.data.motion import MIN_WEIGHT, find_source_box, resample
+from napari_esure.data.context import NEAREST_SLOT_COUNT, SLOT_COUNT, SPAN_DISTANCES, Neighbourhood
+from napari_esure.data.motion import MIN_VALID_WEIGHT, find_source_box, resample
 from napari_esure.data.stack import Box
 from napari_esure.inference.blocks import Block, crop_noise, read_block
 from napari_esure.inference.jumps import find_jumps
@@ -105,12 +105,12 @@ class _LineCache:
         self._registered_box = box  # the part of the registered planes that is kept
         if context.motion is not None:
             with_margin = pad_box(self._find_registered_box(indices), (DRIFT_MARGIN, DRIFT_MARGIN))
-            self._registered_box = intersect_boxes(with_margin, context.motion.around(box))
+            self._registered_box = intersect_boxes(with_margin, context.motion.grow_box(box))
         self._noise = crop_noise(analysis, noise, self._registered_box)
 
         components = analysis.channel.encoding.components
         height, width = box_shape(self._registered_box)
-        zeros = noise.kernel.new_zeros(SLOTS - NEAREST, components + 1, height, width)
+        zeros = noise.kernel.new_zeros(SLOT_COUNT - NEAREST_SLOT_COUNT, components + 1, height, width)
         self._chunk_planes = max(int(READ_AHEAD * pixels / (height * width)), 1)
         self._max_kept_planes = MAX_KEPT_VALUES // (components * height * width)
         self._sums = RunningSums(zeros, max(self._chunk_planes, MIN_SUMMED_CHUNK))
@@ -134,17 +134,21 @@ class _LineCache:
         channel = self._analysis.channel
         motion = self._context.motion
         self._current = range(min(positions), max(positions) + 1)
-        spans = [self._context.spans_in(channel, index) for index in self._to_indices(positions)]
-        nearest_positions = [span[0] if span else None for plane_spans in spans for span in plane_spans[:NEAREST]]
+        spans = [self._context.list_spans_in(channel, index) for index in self._to_indices(positions)]
+        nearest_positions = [
+            span[0] if span else None for plane_spans in spans for span in plane_spans[:NEAREST_SLOT_COUNT]
+        ]
         unread = [position for position in positions if position not in self._blocks]
         self._load(unread + self._find_missing(nearest_positions))
         block = Block.join([self._blocks.pop(position) for position in positions])
 
         nearest = self._stack_nearest(positions, nearest_positions)
-        far_sums = self._sums.compute([plane_spans[NEAREST:] for plane_spans in spans], self._stack_without_jumps)
+        far_sums = self._sums.compute(
+            [plane_spans[NEAREST_SLOT_COUNT:] for plane_spans in spans], self._stack_without_jumps
+        )
         self._forget_distant_planes()
         if motion is not None:
-            shifts = -motion.of_planes(channel, self._to_indices(positions))
+            shifts = -motion.get_shifts(channel, self._to_indices(positions))
             nearest = _to_means(
                 resample(_to_sums(nearest.planes, nearest.counts), self._registered_box, self._box, shifts)
             )
@@ -155,10 +159,10 @@ class _LineCache:
         return block, Neighbours(planes, counts)
 
     def _stack_nearest(self, positions: list[int], nearest_positions: Sequence[int | None]) -> Neighbours:
-        """Return the first slots of some planes' context. `nearest_positions` lists `NEAREST` for each plane."""
+        """Return the first slots of some planes' context. `nearest_positions` lists `NEAREST_SLOT_COUNT` for each plane."""
         nearest = self._stack(nearest_positions)
-        values = nearest.values.unflatten(0, (len(positions), NEAREST))
-        is_valid = nearest.is_valid.unflatten(0, (len(positions), NEAREST))
+        values = nearest.values.unflatten(0, (len(positions), NEAREST_SLOT_COUNT))
+        is_valid = nearest.is_valid.unflatten(0, (len(positions), NEAREST_SLOT_COUNT))
         own = self._stack(positions).values
         # A frame that was saved twice tells nothing.
         is_different = (values - own[:, None]).abs_().amax((2, 3, 4), keepdim=True) > 0
@@ -210,14 +214,14 @@ class _LineCache:
         indices = self._to_indices(positions)
         window = self._box
         if motion is not None:
-            shifts = motion.of_planes(channel, indices)
+            shifts = motion.get_shifts(channel, indices)
             window = enclose_boxes(window, clip_box(find_source_box(self._registered_box, shifts), channel.plane_shape))
         block = read_block(self._analysis, indices, window, self._absent.values.device)
         self._blocks.update(zip(positions, block.crop(relative_box(self._box, window)).split(), strict=True))
 
         values = block.standard
         is_unresolved = ~(values.abs().amax(1, keepdim=True) < MAX_RESOLVED_VALUE)  # which includes NaN
-        if may_have(is_unresolved):
+        if may_have_any(is_unresolved):
             values = values.masked_fill(is_unresolved, 0)
         is_valid = ~(block.invalid | is_unresolved)
         if motion is not None:
@@ -236,8 +240,8 @@ class _LineCache:
         stride = self._context.stride
         earliest = current.start - len(current)  # of the positions that may yet be asked for
         latest = current.stop + MAX_WORKERS * len(current)
-        span_radius = min(DISTANCES[-1] * stride, self._context.reach) + stride
-        nearest_radius = (NEAREST // 2 + 1) * stride
+        span_radius = min(SPAN_DISTANCES[-1] * stride, self._context.max_distance) + stride
+        nearest_radius = (NEAREST_SLOT_COUNT // 2 + 1) * stride
         # The masks of planes far ahead are small, and are wanted again when the nearer spans come to those planes.
         self._is_summed = {
             position: mask for position, mask in self._is_summed.items() if position >= earliest - span_radius
@@ -254,7 +258,7 @@ class _LineCache:
         motion = self._context.motion
         if motion is None:
             return self._box
-        return find_source_box(self._box, -motion.of_planes(self._analysis.channel, indices))
+        return find_source_box(self._box, -motion.get_shifts(self._analysis.channel, indices))
 
     def _to_indices(self, positions: Sequence[int]) -> list[Index]:
         return [replace_coordinate(self._first_index, self._context.axis, position) for position in positions]
@@ -273,4 +277,6 @@ def _to_sums(values: Tensor, weights: Tensor) -> Tensor:
 def _to_means(sums: Tensor) -> Neighbours:
     """Undo `_to_sums`, and return the means and the counts. A count that is too small for a mean becomes 0."""
     counts = sums[..., -1:, :, :]
-    return Neighbours(sums[..., :-1, :, :] / counts.clamp(min=MIN_WEIGHT), torch.threshold(counts, MIN_WEIGHT, 0))
+    return Neighbours(
+        sums[..., :-1, :, :] / counts.clamp(min=MIN_VALID_WEIGHT), torch.threshold(counts, MIN_VALID_WEIGHT, 0)
+    )

@@ -36,7 +36,7 @@ DARK_VARIANCE_FRACTION = 0.02
 VARIANCE_EPSILON = 1e-12  # keeps the logarithm of a variance, and the fit of an empty class, finite
 
 
-def window_cells(noise: NoiseModel, *, has_neighbours: bool = False) -> int:
+def choose_window_cells(noise: NoiseModel, *, has_neighbours: bool = False) -> int:
     """Return the side of the window over which flux is conserved, in cells.
 
     The window gives some noise back. So it is wide where that would show: if neighbouring planes help, which leave
@@ -60,7 +60,7 @@ def refit_flux(y: Tensor, restored: Tensor, noise: BatchNoise, cells: int, perio
     noise : BatchNoise
         The input's noise.
     cells : int
-        The side of the window, from `window_cells`.
+        The side of the window, from `choose_window_cells`.
     period : tuple of two ints
         The period of a sensor's colour mosaic, in pixels. If it divides `GRID`, each colour keeps its own flux.
     """

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from napari_esure.analysis.result import ChannelAnalysis
-from napari_esure.data.arrays import AnyArray, array_namespace, may_have
+from napari_esure.data.arrays import AnyArray, array_namespace, may_have_any
 from napari_esure.data.boxes import clip_box, relative_box
 from napari_esure.data.channel import Index
 from napari_esure.data.correction import undo_corrections
@@ -73,12 +73,12 @@ class OutputStage:
     strength: float = 1.0
     with_residual: bool = False
 
-    def needed_for(self, box: Box) -> Box:
+    def find_input_box(self, box: Box) -> Box:
         """Return the box of the input from which a box of the result is taken. It is larger if that is registered."""
         motion = self.analysis.motion
         if motion is None or not self.analysis.is_registered:
             return box
-        return clip_box(motion.around(box), self.analysis.channel.plane_shape)
+        return clip_box(motion.grow_box(box), self.analysis.channel.plane_shape)
 
     def convert_input(self, stored: Tensor, indices: Sequence[Index], window: Box, box: Box) -> OutputBlock:
         """Return a box of the result for planes that are not denoised, from their `stored` samples in the window."""
@@ -97,7 +97,7 @@ class OutputStage:
         if self.analysis.keeps_outliers:
             is_kept = is_kept | is_outlier
         restored = self._to_data_units(block, output, recorded, window)
-        if may_have(is_kept):
+        if may_have_any(is_kept):
             restored = recorded.where(is_kept.to(recorded.device), restored)
         invalid = block.invalid.to(recorded.device)
         result, residual = self._finish(block.stored, recorded, restored, invalid, indices, window, box)
@@ -117,7 +117,7 @@ class OutputStage:
         if analysis.motion is None or not analysis.is_registered:
             return planes[..., *relative_box(box, window)]
         xp = array_namespace(planes)
-        shifts = analysis.motion.of_planes(analysis.channel, indices)
+        shifts = analysis.motion.get_shifts(analysis.channel, indices)
         # Labels in a channel without noise, and invalid pixels, have no values in between. They move by whole pixels.
         nearest = resample(planes, window, box, np.round(shifts), beyond="edge")
         if not analysis.is_noisy:
@@ -173,7 +173,7 @@ class OutputStage:
     def _mark_missing(self, result: Tensor, stored: Tensor) -> Tensor:
         """Mark the pixels that have no value as the input marks them, for example with its no-data value."""
         is_missing = ~result.isfinite()
-        if not may_have(is_missing):
+        if not may_have_any(is_missing):
             return result
         if self.analysis.is_registered or stored.is_complex() != result.is_complex():
             return result.masked_fill(is_missing, self.analysis.channel.stack.extras.get("nodata", np.nan))

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from napari_esure.data.array_types import Array, Writable
-from napari_esure.data.arrays import may_have
+from napari_esure.data.arrays import may_have_any
 from napari_esure.data.boxes import box_shape, relative_box
 from napari_esure.data.channel import Index
 from napari_esure.data.stack import Box
@@ -51,7 +51,7 @@ def restore_batch(parts: Sequence[Part]) -> list[OutputBlock]:
 
     with lock_device(parts[0].predictor.device):
         output = _join([block.standard for block in blocks])
-        if may_have(~_join([block.invalid for block in blocks])):  # without a valid pixel there is nothing to do
+        if may_have_any(~_join([block.invalid for block in blocks])):  # without a valid pixel there is nothing to do
             neighbours = _join_contexts(contexts) if contexts else None
             flux = _join([block.flux for block in blocks])
             output = parts[0].predictor.stages(output, BatchNoise.join(noises, plane_counts), neighbours, flux)
@@ -97,7 +97,7 @@ def restore(
         with smaller blocks.
     """
     for retries in itertools.count():
-        parts = (part for predictor in predictors for part in predictor.parts(indices, box))
+        parts = (part for predictor in predictors for part in predictor.iterate_parts(indices, box))
         jobs = (functools.partial(_restore_to_host, batch) for batch in gather_batches(parts))
         try:
             if predictors[0].analysis.context.axis is not None:

@@ -136,9 +136,9 @@ class Predictor:
     def shrink(self) -> None:
         """Use smaller blocks from now on, and free the planes that are kept."""
         self.size = self.size.shrink()
-        self.forget()
+        self.clear_cache()
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         """Free the planes that `reader` keeps."""
         vars(self).pop("reader", None)  # which is where the cached property is stored
 
@@ -151,7 +151,7 @@ class Predictor:
         block, neighbours = self.reader.read(indices, box)
         return self.stages(block.standard, crop_noise(self.analysis, self.noise, box), neighbours, block.flux)
 
-    def parts(self, indices: Sequence[Index] | None = None, box: Box | None = None) -> Iterator[Part]:
+    def iterate_parts(self, indices: Sequence[Index] | None = None, box: Box | None = None) -> Iterator[Part]:
         """Yield the parts that make up a box of some planes, or by default the whole channel."""
         analysis = self.analysis
         shape = analysis.channel.plane_shape
@@ -160,11 +160,13 @@ class Predictor:
         # A viewer asks for one plane after another, so it gains from the reader that lasts.
         uses_lasting_reader = bool(indices) and len(tiles) == 1
         for tile in tiles:
-            window = self.output_stage.needed_for(tile)
+            window = self.output_stage.find_input_box(tile)
             if is_denoised:
                 window = clip_box(align_box(pad_box(window, (HALO, HALO)), GRID), shape)
             # A line is a series of planes along the context's axis, such as the frames of one slice.
-            for line in analysis.context.lines(indices or analysis.context.in_order(analysis.channel.grid)):
+            for line in analysis.context.group_into_lines(
+                indices or analysis.context.iterate_planes(analysis.channel.grid)
+            ):
                 if not is_denoised:
                     reader = None
                 elif uses_lasting_reader:
@@ -174,9 +176,9 @@ class Predictor:
                 for chunk in self._cut_chunks(line, window):
                     yield Part(self, reader, chunk, tile, window)
 
-    def blocks_of(self, indices: Iterable[Index], box: Box) -> Iterator[list[Index]]:
+    def group_into_blocks(self, indices: Iterable[Index], box: Box) -> Iterator[list[Index]]:
         """Divide some planes into groups, such that a box of each group can be read as one block."""
-        for line in self.analysis.context.lines(indices):
+        for line in self.analysis.context.group_into_lines(indices):
             yield from self._cut_chunks(line, box)
 
     def _make_reader(self) -> BlockReader:
@@ -207,5 +209,5 @@ def _suits_low_precision(analysis: ChannelAnalysis, device: torch.device) -> boo
     noise = analysis.noise[0]
     # The network sees the image after variance stabilisation. For Poisson noise, that turns a range of brightness from
     # 0 to p into p over the standard deviation at p / 4.
-    typical_std = noise.std(noise.level + analysis.peak / 4)
-    return bool(analysis.peak <= MAX_LOW_PRECISION_RANGE * typical_std)
+    typical_std = noise.std(noise.level + analysis.value_range / 4)
+    return bool(analysis.value_range <= MAX_LOW_PRECISION_RANGE * typical_std)

@@ -6,7 +6,8 @@ local regression, so it can only bring the result nearer to the plane. An event 
 is a structure that has just lit up. `flux.py` makes a third such refit.
 
 Planes are tensors of (plane, component, y, x), scaled so that the noise's standard deviation σ is 1 at the mean
-brightness. `Neighbours` holds the `NEAREST` other planes one by one, and then means over spans of more distant ones.
+brightness. `Neighbours` holds the `NEAREST_SLOT_COUNT` other planes one by one, and then means over spans of more
+distant ones.
 """
 
 import math
@@ -19,8 +20,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import may_have, to_device
-from napari_esure.data.context import NEAREST
+from napari_esure.data.arrays import may_have_any, to_device
+from napari_esure.data.context import NEAREST_SLOT_COUNT
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.resizing import average_pool, upsample
 from napari_esure.noise.batch import BatchNoise
@@ -42,7 +43,9 @@ EVENT_FIT_BLUR = 3.0  # the window over which an event's amplitude is fitted
 EVENT_RIDGE = 1e-12  # only keeps a template of zeros from dividing by zero
 
 # Onsets.
-EARLIER_SLOTS = slice(NEAREST, NEAREST + 3, 2)  # the spans of 4 to 7 and 8 to 19 planes before, since which it rose
+EARLIER_SLOTS = slice(
+    NEAREST_SLOT_COUNT, NEAREST_SLOT_COUNT + 3, 2
+)  # the spans of 4 to 7 and 8 to 19 planes before, since which it rose
 STRUCTURE_BLUR = 0.5  # a structure's brightness is the image under this filter, less the background
 BACKGROUND_BLUR = 8.0  # the background is the image under this filter
 MIN_STRUCTURE_BRIGHTNESS = 0.02  # σ; the growth of a fainter structure is not trusted
@@ -86,19 +89,21 @@ def fit_amplitude(
 
 def refit_events(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Tensor:
     """Return the result, with the amplitude fitted again wherever the noisy plane `y` alone shows something."""
-    nearest_mean, count = _average_spans(neighbours, slice(NEAREST), default=y)
+    nearest_mean, count = _average_spans(neighbours, slice(NEAREST_SLOT_COUNT), default=y)
     inside = _get_fraction_inside(y, SPOT_BLUR)
     own, others = _blur(torch.stack([y, nearest_mean]), SPOT_BLUR) / inside
     # Stabilising the smoothed planes allows for the long tail of a few photons.
     noise = noise.scale_variance(noise.variance_of_mean(SPOT_BOX_SIDE) / inside)
     squared_z_scores = (noise.stabilise(own) - noise.stabilise(others)).square() / (1 + 1 / count.clamp(min=1))
     squared_z_scores = squared_z_scores.where(count.round() >= MIN_NEAREST_PLANES, 0)
-    if not may_have(squared_z_scores > EVENT_START_Z_SCORE**2):
+    if not may_have_any(squared_z_scores > EVENT_START_Z_SCORE**2):
         return restored
 
     # How much the nearest planes vary among themselves. The largest deviation is passed over, since a molecule that
     # blinks may be on in one of those planes too.
-    deviations = (neighbours.planes[:, :NEAREST] - nearest_mean[:, None]) * neighbours.counts[:, :NEAREST]
+    deviations = (neighbours.planes[:, :NEAREST_SLOT_COUNT] - nearest_mean[:, None]) * neighbours.counts[
+        :, :NEAREST_SLOT_COUNT
+    ]
     variation = _find_second_largest(_blur(deviations, SPOT_BLUR).square())
     unsteadiness = (variation / noise.std(others).square() / MAX_STEADY_VARIANCE).clamp(min=1)
     z_scores = (squared_z_scores / unsteadiness).amax(1, keepdim=True).sqrt()
@@ -141,7 +146,7 @@ def _confirm_in_distant_planes(restored: Tensor, noise: BatchNoise, neighbours: 
 
     An onset's template holds the plane's own noise, so without this a chance peak would confirm itself.
     """
-    mean, count = _average_spans(neighbours, slice(NEAREST, None), default=restored)
+    mean, count = _average_spans(neighbours, slice(NEAREST_SLOT_COUNT, None), default=restored)
     background = _local_mean(mean, BACKGROUND_BLUR)
     inside = _get_fraction_inside(mean, SPOT_BLUR)
     variance = noise.std(background).square() * noise.variance_of_mean(SPOT_BOX_SIDE) / inside

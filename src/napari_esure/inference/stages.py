@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from napari_esure.analysis.result import ChannelAnalysis
-from napari_esure.inference.flux import refit_flux, window_cells
+from napari_esure.inference.flux import choose_window_cells, refit_flux
 from napari_esure.inference.refits import refit_events, refit_onsets
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.model import GRID, Model
@@ -69,14 +69,14 @@ class Stages:
         axis = analysis.context_axis
         flux_cells = None
         if noise.traits.conserves_flux:
-            flux_cells = window_cells(noise, has_neighbours=axis is not None)
+            flux_cells = choose_window_cells(noise, has_neighbours=axis is not None)
         periods = [correction.period for correction in channel.corrections]
         return cls(
             model,
             ORIENTATION_ORDER[:passes],
             low_precision,
             follows_phase=analysis.phase is None,
-            refits_onsets=channel.encoding.has_offset and channel.stack.may_be_time(axis or ""),
+            refits_onsets=channel.encoding.is_real and channel.stack.may_be_time(axis or ""),
             flux_cells=flux_cells,
             period=max(periods, key=math.prod, default=(1, 1)),
         )

@@ -18,7 +18,7 @@ def check_length(path: Path, needed: int) -> None:
         raise InputError(f"{path} is cut short: it has {size} bytes of at least {needed}.")
 
 
-def bytes_at(path: Path, offset: int, size: int) -> bytes:
+def read_bytes_at(path: Path, offset: int, size: int) -> bytes:
     """Read exactly `size` bytes, starting `offset` bytes into the file."""
     if offset < 0 or size < 0:
         raise InputError(f"{path} is damaged: it gives a part of {size} bytes at byte {offset}.")
@@ -28,9 +28,9 @@ def bytes_at(path: Path, offset: int, size: int) -> bytes:
         return file.read(size)
 
 
-def fields_at(path: Path, offset: int, layout: str) -> tuple[Any, ...]:
+def read_fields_at(path: Path, offset: int, layout: str) -> tuple[Any, ...]:
     """Read the fields that start `offset` bytes into the file. `layout` is a format string of `struct`."""
-    return struct.unpack(layout, bytes_at(path, offset, struct.calcsize(layout)))
+    return struct.unpack(layout, read_bytes_at(path, offset, struct.calcsize(layout)))
 
 
 def starts_with(path: Path, magic: bytes) -> bool:

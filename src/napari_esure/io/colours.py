@@ -24,7 +24,7 @@ def with_colours(stack: Stack, colours: Iterable[str | None]) -> Stack:
     return replace(stack, extras={**stack.extras, "colours": tuple(colours)})
 
 
-def colours_of(stack: Stack) -> tuple[str | None, ...]:
+def get_colours(stack: Stack) -> tuple[str | None, ...]:
     """Return each channel's colour, or None for a channel that has none."""
     return stack.extras.get("colours") or (None,) * stack.size("C")
 

@@ -21,8 +21,10 @@ from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 
-OWN_KEY = "napari_esure"  # the key under which a written header holds metadata that its format has no field for
-ANONYMOUS_NAME: Final = "anonymous_name"  # the key of `Stack.extras` for a name that cannot identify a patient
+OWN_METADATA_KEY = (
+    "napari_esure"  # the key under which a written header holds metadata that its format has no field for
+)
+ANONYMOUS_NAME_KEY: Final = "anonymous_name"  # the key of `Stack.extras` for a name that cannot identify a patient
 MAX_CACHED_ARRAYS = 4  # decoded arrays that stay in memory; more would save decoding, and cost memory
 # In steps of the stored integers. With its 24 bits, float32 still tells 16-bit values apart after such an offset.
 MAX_FLOAT32_OFFSET = 2**16
@@ -53,7 +55,7 @@ class Entry:
     details: str = ""
 
 
-def known_axes(names: Sequence[str]) -> str:
+def to_stack_axes(names: Sequence[str]) -> str:
     """Return a stack's letters for a library's axis names. Any name but T, Z, C, Y, X and S becomes Q."""
     return "".join(name if name in tuple("TZCYXS") else "Q" for name in names)
 
@@ -68,7 +70,7 @@ def to_number(text: str | None) -> float:
 
 def with_anonymous_name(stack: Stack, name: str) -> Stack:
     """Rename a stack whose file may be named after a patient, since a stack's name is saved in its results."""
-    return replace(stack, name=name, extras={**stack.extras, ANONYMOUS_NAME: name})
+    return replace(stack, name=name, extras={**stack.extras, ANONYMOUS_NAME_KEY: name})
 
 
 def import_optional(module: str) -> ModuleType:
@@ -112,7 +114,7 @@ def read_whole(
     return LazyArray(tuple(map(int, shape)), dtype, read)
 
 
-def rescaled_type(stored: np.dtype[Any], slope: float, intercept: float) -> np.dtype[Any]:
+def choose_rescaled_dtype(stored: np.dtype[Any], slope: float, intercept: float) -> np.dtype[Any]:
     """Choose the type for ``slope * value + intercept``: float32, unless it would blur neighbouring stored values."""
     if abs(intercept) <= MAX_FLOAT32_OFFSET * abs(slope):
         return np.result_type(stored, np.float32)
@@ -134,7 +136,7 @@ def reshape_lazily(data: Sliceable, shape: tuple[int, ...]) -> LazyArray:
     return LazyArray(shape, data.dtype, read)
 
 
-def without_singletons(data: Sliceable, axes: str) -> tuple[Sliceable, str]:
+def drop_singletons(data: Sliceable, axes: str) -> tuple[Sliceable, str]:
     """Drop the axes of length 1, other than Y and X. Return the lazy array and the letters of its axes."""
     kept_axes = ""
     kept_shape = []
@@ -146,7 +148,7 @@ def without_singletons(data: Sliceable, axes: str) -> tuple[Sliceable, str]:
 
 
 @dataclass(frozen=True)
-class Reordered:
+class TransposingWriter:
     """A writer that takes blocks in a stack's order of axes, and stores them in a file's order.
 
     Attributes

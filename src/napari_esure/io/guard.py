@@ -24,7 +24,7 @@ from typing import Any
 
 import psutil
 
-from napari_esure.errors import InputError, cause
+from napari_esure.errors import InputError, describe_error
 from napari_esure.io.path_set import PathSet
 from napari_esure.io.registry import is_zarr
 
@@ -71,7 +71,7 @@ class Guard:
         for path in inputs:
             self._inputs.add(path, is_container=is_zarr(path))
 
-    def check_place(self, path: Path) -> None:
+    def check_not_input(self, path: Path) -> None:
         """Raise an OutputExistsError if the path is an input, or lies inside an input that is a Zarr folder."""
         if self._inputs.covers(path):
             raise OutputExistsError(f"{path} is an input, or a part of one, and inputs are never replaced.")
@@ -83,7 +83,7 @@ class Guard:
         """
         output = Output(path, self.overwrite if overwrite is None else overwrite)
         with _CLAIM_LOCK, _explain_os_errors(path):
-            self.check_place(path)
+            self.check_not_input(path)
             output.check_free()
             if self._inputs.has_member_inside(path):
                 raise OutputExistsError(f"{path} holds an input, and inputs are never replaced.")
@@ -107,13 +107,13 @@ class Output:
         The name that the finished file gets.
     overwrite : bool
         Whether an existing file of that name is replaced.
-    on_whole : callable or None
+    on_complete : callable or None
         Is called with the temporary path of the finished file, just before that is renamed.
     """
 
     path: Path
     overwrite: bool
-    on_whole: Callable[[Path], None] | None = None
+    on_complete: Callable[[Path], None] | None = None
 
     def check_free(self) -> None:
         """Raise an OutputExistsError unless the name is unused, or what has it may be replaced.
@@ -131,7 +131,7 @@ class Output:
             )
 
     @contextlib.contextmanager
-    def whole_or_absent(self) -> Iterator[Path]:
+    def write_atomically(self) -> Iterator[Path]:
         """Yield a temporary path to write to. It is renamed to `path` on success, and removed after an error."""
         temporary = _make_temporary_name(self.path)
         try:
@@ -139,15 +139,15 @@ class Output:
                 yield temporary
                 if temporary.is_file():
                     _retry(lambda: _flush(temporary))
-                if self.on_whole is not None:
-                    self.on_whole(temporary)
+                if self.on_complete is not None:
+                    self.on_complete(temporary)
                 self._commit(temporary)
         finally:
             _discard(temporary)
 
     def write_bytes(self, content: bytes) -> None:
         """Write the whole file at once."""
-        with self.whole_or_absent() as temporary:
+        with self.write_atomically() as temporary:
             temporary.write_bytes(content)
 
     def _commit(self, temporary: Path) -> None:
@@ -185,7 +185,9 @@ def _replace_folder(new: Path, path: Path) -> None:
         try:
             _rename(backup, path)
         except OSError as error:
-            raise InputError(f"{path} cannot be written: {cause(error)}. What it held is kept as {backup}.") from error
+            raise InputError(
+                f"{path} cannot be written: {describe_error(error)}. What it held is kept as {backup}."
+            ) from error
         raise
     _discard(backup)
 
@@ -248,7 +250,7 @@ def _explain_os_errors(path: Path) -> Iterator[None]:
     except FileExistsError as error:
         raise OutputExistsError(f"{path} has just been written by another run.") from error
     except OSError as error:
-        raise InputError(f"{path} cannot be written: {cause(error)}.") from error
+        raise InputError(f"{path} cannot be written: {describe_error(error)}.") from error
 
 
 def _make_temporary_name(path: Path) -> Path:

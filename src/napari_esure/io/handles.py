@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-MAX_OPEN = 16  # files; far under the 256 that macOS allows a process
+MAX_OPEN_FILES = 16  # files; far under the 256 that macOS allows a process
 
 _lock = threading.RLock()  # these libraries are not thread-safe, and napari reads a layer while a worker does
 # A finalizer closes its file when it is first called, and does nothing after that. The oldest is at the left.
@@ -23,7 +23,7 @@ _closers: deque[weakref.finalize[[], Handle]] = deque()
 class Handle:
     """A file that is opened on demand, by ``with handle() as file``.
 
-    It stays open until `MAX_OPEN` other files have been opened, or the handle is closed or garbage-collected.
+    It stays open until `MAX_OPEN_FILES` other files have been opened, or the handle is closed or garbage-collected.
 
     Parameters
     ----------
@@ -41,7 +41,7 @@ class Handle:
         """Yield the open file. No other thread can use any handle meanwhile."""
         with _lock:
             if self._closer is None or not self._closer.alive:
-                while len(_closers) >= MAX_OPEN:
+                while len(_closers) >= MAX_OPEN_FILES:
                     close_oldest = _closers.popleft()
                     close_oldest()
                 self._file = self._open_file()

@@ -14,7 +14,7 @@ import numpy as np
 from napari_esure.data.alpha import with_true_alpha
 from napari_esure.data.array_types import Array, Key, Sliceable
 from napari_esure.data.axes import guess_axes
-from napari_esure.data.backing import files_behind
+from napari_esure.data.backing import find_backing_files
 from napari_esure.data.lazy import transpose_lazily
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
@@ -38,7 +38,7 @@ def as_stack(image: Any, axes: str | None = None) -> Stack:
         return image.with_axes(axes)
     if isinstance(image, str | PathLike):
         return open_stack(image, axes=axes)
-    files = files_behind(image)  # those of a memory map or the like, which a result must not replace
+    files = find_backing_files(image)  # those of a memory map or the like, which a result must not replace
     if hasattr(image, "requires_grad"):  # a torch tensor
         image = _to_cpu_tensor(image)
     if isinstance(image, np.ma.MaskedArray):
@@ -48,7 +48,7 @@ def as_stack(image: Any, axes: str | None = None) -> Stack:
     has_numpy_dtype = isinstance(getattr(image, "dtype", None), np.dtype)
     data = image if has_numpy_dtype else np.asarray(image)
     dimension_names = image.dims if hasattr(image, "coords") else None  # as in xarray
-    stack = Stack.of(data, axes, dimension_names, derived_from=files)
+    stack = Stack.from_array(data, axes, dimension_names, derived_from=files)
     stack = with_fill_values(stack, getattr(image, "attrs", {}))
     return stack if axes else with_true_alpha(stack)
 
@@ -135,7 +135,7 @@ def crop_region(stack: Stack, top: int, bottom: int, left: int, right: int) -> S
     return replace(stack, data=LazyArray(tuple(map(len, kept_ranges)), stack.dtype, read))
 
 
-def reading_notices(stack: Stack) -> Task[None]:
+def announce_reading(stack: Stack) -> Task[None]:
     """Yield what the user should know of how a stack was read: guessed axes, the reader's remarks, unused images."""
     if stack.guessed and len(stack.shape) > 2:
         yield Notice(

@@ -60,7 +60,7 @@ class RawArray:
     def __setitem__(self, key: Any, block: Array) -> None:
         self._map("r+")[key] = block
 
-    def allocated(self) -> RawArray:
+    def allocate(self) -> RawArray:
         """Fill the array with zeros, so that its disk space is claimed now, and return it.
 
         A full disk raises an error in an ordinary write, but crashes the process in a write to a memory map.

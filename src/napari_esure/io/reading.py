@@ -14,7 +14,7 @@ from napari_esure.data.acquisition import with_joined_acquisition
 from napari_esure.data.alpha import with_true_alpha
 from napari_esure.data.lazy import stack_lazily
 from napari_esure.data.stack import Stack
-from napari_esure.errors import InputError, cause
+from napari_esure.errors import InputError, describe_error
 from napari_esure.io import registry, series
 from napari_esure.io.common import Entry
 from napari_esure.io.limits import check_claim
@@ -55,20 +55,20 @@ def open_stack(path: str | PathLike[str], *, axes: str | None = None, image: str
 
 def _open_file(path: Path, image: str | int | None, format_name: str | None = None) -> Stack:
     """Open one image of a file, in the format that is named or else in the file's own."""
-    format_name = format_name or registry.format_of(path)
+    format_name = format_name or registry.detect_format(path)
     if format_name is None:
         readable = ", ".join(suffixes[0] for suffixes in registry.SUFFIXES.values())
         raise InputError(f"{path} is not in a format that can be read ({readable}).")
     try:
         if path.stat().st_size == 0 and path.is_file():
             raise InputError(f"{path} is empty.")
-        entries: list[Entry] = registry.module(format_name).entries(path)
+        entries: list[Entry] = registry.import_format(format_name).list_entries(path)
         descriptions = tuple(_describe_entry(number, entry) for number, entry in enumerate(entries))
         stack = _choose_entry(entries, image, path, descriptions).load()
     except InputError:
         raise
     except Exception as error:  # each format's library has errors of its own
-        raise InputError(f"{path} cannot be read: {cause(error)}.") from error
+        raise InputError(f"{path} cannot be read: {describe_error(error)}.") from error
     # The user is told of the other images only if none was asked for.
     images = descriptions if len(entries) > 1 and image is None else ()
     stack = replace(stack, images=images, files=stack.files or (path,))
@@ -103,12 +103,12 @@ def is_folder(path: Path) -> bool:
     return path.is_dir() and not registry.is_zarr(path)
 
 
-def image_files(folder: Path) -> list[Path]:
+def list_image_files(folder: Path) -> list[Path]:
     """List a folder's image files, with "t2" before "t10". Hidden files and unknown formats are left out."""
     files = [
         path
         for path in folder.iterdir()
-        if not path.name.startswith(".") and not is_folder(path) and registry.format_of(path)
+        if not path.name.startswith(".") and not is_folder(path) and registry.detect_format(path)
     ]
     if not files:
         raise InputError(f"{folder} holds no image files.")
@@ -117,18 +117,18 @@ def image_files(folder: Path) -> list[Path]:
 
 def _select_dicom(files: list[Path]) -> list[Path]:
     """Return the DICOM files if they are the majority, and otherwise none. A result or a preview may lie among them."""
-    dicom_files = [file for file in files if registry.format_of(file) == "dicom"]
+    dicom_files = [file for file in files if registry.detect_format(file) == "dicom"]
     return dicom_files if len(dicom_files) > len(files) / 2 else []
 
 
 def is_one_image(folder: Path) -> bool:
     """Tell whether a folder's files are the slices of a DICOM volume, which make no sense one by one."""
-    files = _select_dicom(image_files(folder))
-    return bool(files) and registry.module("dicom").are_slices(files)
+    files = _select_dicom(list_image_files(folder))
+    return bool(files) and registry.import_format("dicom").are_slices(files)
 
 
 def _open_folder(folder: Path, image: str | int | None) -> Stack:
-    files = image_files(folder)
+    files = list_image_files(folder)
     dicom_files = set(_select_dicom(files))
     if not dicom_files:
         return _open_series(folder, files, image)

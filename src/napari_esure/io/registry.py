@@ -39,7 +39,7 @@ DICOM_PREAMBLE_BYTES = 128  # a DICOM file begins with this many bytes of any co
 DICOM_PREFIX = b"DICM"  # the magic number that follows the preamble
 
 
-def format_of(path: Path) -> str | None:
+def detect_format(path: Path) -> str | None:
     """Return the name of a file's format, or None if it is unknown. Zarr and DICOM are also known by their contents."""
     if is_zarr(path):
         return "ome_zarr"
@@ -75,22 +75,22 @@ def is_zarr(path: Path) -> bool:
     return path.is_dir() and any((path / marker).exists() for marker in ZARR_MARKERS)
 
 
-def module(name: str) -> ModuleType:
+def import_format(name: str) -> ModuleType:
     """Import the module of the format with this name."""
     return importlib.import_module(f"napari_esure.io.formats.{name}")
 
 
-def writer_of(path: Path) -> Any:
+def find_writer(path: Path) -> Any:
     """Return the module that writes files with this path's suffix, or None if there is none."""
     format_name = _find_format_by_suffix(path)
     if format_name is None or path.suffix.lower() in READ_ONLY_SUFFIXES:
         return None
     inner_suffix = Path(path.stem).suffix.lower()
-    writer = module(VARIANT_WRITERS.get((format_name, inner_suffix), format_name))
+    writer = import_format(VARIANT_WRITERS.get((format_name, inner_suffix), format_name))
     return writer if hasattr(writer, "create") else None
 
 
-def stem(path: Path) -> str:
+def strip_suffix(path: Path) -> str:
     """Return a file's name without its suffix, which may be a double one such as .ome.tif or .nii.gz."""
     if path.stem.lower().endswith(".ome") or _get_suffix(path) == ".nii.gz":
         return path.stem.rpartition(".")[0]

@@ -10,12 +10,12 @@ from napari_esure.data.array_types import Array, Key
 from napari_esure.data.axes import axes_from_names
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
-from napari_esure.io.common import without_singletons
+from napari_esure.io.common import drop_singletons
 
 
 def as_planes(stack: Stack) -> Stack:
     """Return the stack without its axes of length 1. In a line scan, the axis that the line is repeated along is Y."""
-    data, axes = without_singletons(stack.data, stack.axes)
+    data, axes = drop_singletons(stack.data, stack.axes)
     is_line_scan = stack.size("Y") == 1 and any(axis in axes for axis in "ZTQ")
     if not is_line_scan:
         return replace(stack, data=data, axes=axes)

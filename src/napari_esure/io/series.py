@@ -73,7 +73,7 @@ def to_natural_key(path: Path) -> list[tuple[int, str]]:
     return [(int(part), "") if part.isdecimal() else (-1, part.lower()) for part in re.split(r"(\d+)", path.name)]
 
 
-def pattern(path: Path) -> str:
+def to_name_pattern(path: Path) -> str:
     """Return a file's name in lower case and with # for each number, which the files of a series have in common."""
     return re.sub(r"\d+", "#", path.name.lower())
 
@@ -83,13 +83,13 @@ def find_series(folder: Path, files: Sequence[Path]) -> tuple[list[Path], list[s
 
     `files` are in natural order. An InputError is raised unless they hold exactly one numbered series.
     """
-    patterns = [pattern(file) for file in files]
+    patterns = [to_name_pattern(file) for file in files]
     numbered_patterns = sorted({each for each in patterns if "#" in each})
     if len(numbered_patterns) != 1:
         examples = ", ".join(numbered_patterns or patterns[:MAX_EXAMPLE_NAMES])
         raise InputError(f"{folder} is not one numbered series of files; its names are like {examples}.")
     remarks = [f"{file.name} is not numbered, so it is left out." for file in files if not re.search(r"\d", file.name)]
-    members = [file for file in files if pattern(file) == numbered_patterns[0]]
+    members = [file for file in files if to_name_pattern(file) == numbered_patterns[0]]
     if _is_decimal_series(members):
         members.sort(key=_parse_decimals)
     return members, remarks

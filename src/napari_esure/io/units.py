@@ -39,7 +39,7 @@ _MAX_SYMBOL_LENGTH = 3  # letters; the final s of a longer name is a plural, but
 _UNCALIBRATED = (1.0, "")  # the step and unit that formats give to an axis without calibration
 
 
-def step(axis: str, value: Any, unit: str | None) -> float:
+def convert_step(axis: str, value: Any, unit: str | None) -> float:
     """Convert a step to seconds if the axis is T, and otherwise to micrometres.
 
     The result is 0 if the value is absent or the unit is unknown. A `Stack` takes a step of 0 as no calibration.
@@ -59,7 +59,9 @@ def _find_unit_size(unit: str, unit_sizes: Mapping[Any, float]) -> float:
     return 0.0
 
 
-def calibration(steps: Mapping[str, tuple[float, str | None]]) -> tuple[dict[str, float], dict[str, tuple[float, str]]]:
+def split_calibration(
+    steps: Mapping[str, tuple[float, str | None]],
+) -> tuple[dict[str, float], dict[str, tuple[float, str]]]:
     """Convert a file's steps to a stack's units, and set aside those that do not convert.
 
     Parameters
@@ -74,7 +76,7 @@ def calibration(steps: Mapping[str, tuple[float, str | None]]) -> tuple[dict[str
     other_steps : dict
         The step and unit of each axis that has another unit or none, for ``extras["steps"]``.
     """
-    scale = {axis: step(axis, size, unit) for axis, (size, unit) in steps.items()}
+    scale = {axis: convert_step(axis, size, unit) for axis, (size, unit) in steps.items()}
     other_steps = {}
     for axis, (size, unit) in steps.items():
         stated = (size, str(unit or ""))
@@ -83,7 +85,7 @@ def calibration(steps: Mapping[str, tuple[float, str | None]]) -> tuple[dict[str
     return scale, other_steps
 
 
-def step_and_unit(stack: Stack, axis: str, micrometre: str, second: str) -> tuple[float, str]:
+def get_step_and_unit(stack: Stack, axis: str, micrometre: str, second: str) -> tuple[float, str]:
     """Return the step and unit to write for an axis. `micrometre` and `second` are the format's names for those units.
 
     An axis without calibration has a step of 1 and an empty unit.

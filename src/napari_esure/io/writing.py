@@ -29,7 +29,7 @@ COPY_TILE_SIDE = 2048  # pixels; a larger plane is copied in tiles, so that each
 
 def explain_unsupported(path: Path, like: Stack, dtype: np.dtype[Any]) -> str | None:
     """Return the reason why the path's format cannot hold such a stack in this type, or None if it can."""
-    writer = registry.writer_of(path)
+    writer = registry.find_writer(path)
     if writer is None:
         return "the formats that can be written are .tif, .ome.tif, .ome.zarr, .npy, .mrc, .nii, .nii.gz and .png"
     explain = getattr(writer, "explain_unsupported", None)  # a format that holds any stack has no such function
@@ -86,9 +86,9 @@ def create_output(output: Output, like: Stack, dtype: np.dtype[Any]) -> Iterator
     The file gets its name only when the ``with`` block ends without an error.
     """
     check_format(output.path, like, dtype)
-    writer = registry.writer_of(output.path)
+    writer = registry.find_writer(output.path)
     record = like.extras.get("record", "")  # JSON that says how a result was made
-    with output.whole_or_absent() as temporary, writer.create(temporary, like, dtype, record) as target:
+    with output.write_atomically() as temporary, writer.create(temporary, like, dtype, record) as target:
         yield CastingWriter(target, dtype, like.extras.get("nodata"))
 
 

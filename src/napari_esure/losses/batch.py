@@ -30,7 +30,7 @@ class Batch:
         What the output is compared with: `y` itself, a second exposure, or a weighted mean of the two.
     reference : tensor like `y`, or None
         The clean images, if the user gave them. They serve only to report the true error, and no loss uses them.
-    counted : tensor of (patch, 1, y, x)
+    loss_mask : tensor of (patch, 1, y, x)
         1 for the pixels whose loss counts, and 0 for the others.
     noise : BatchNoise
         The noise model of each patch of `y`.
@@ -47,7 +47,7 @@ class Batch:
     y: Tensor
     target: Tensor
     reference: Tensor | None
-    counted: Tensor
+    loss_mask: Tensor
     noise: BatchNoise
     covariance_ratio: Tensor
     unit: Tensor

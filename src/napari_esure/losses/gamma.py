@@ -13,7 +13,7 @@ from napari_esure.losses.additive import MIN_ALPHA, SureLoss, TwoExposureLoss, m
 from napari_esure.losses.batch import Batch, LossTerms
 from napari_esure.losses.divergence import Estimator
 from napari_esure.networks.fusion import Restorer
-from napari_esure.noise.speckle import QUANTILES, TARGET_SHARE, SpeckleBatch
+from napari_esure.noise.speckle import SPLIT_QUANTILES, TARGET_FRACTION, SpeckleBatch
 
 # The penalty for following the input's noise is raised by this empirical factor. Real speckle fits its model less well
 # than simulated speckle does, and the exact penalty then leaves some of it in the result.
@@ -59,9 +59,9 @@ class SpeckleLoss(TwoExposureLoss):
         if batch.has_second_exposure:
             restored = model(y, noise, None)
             loss = gamma_loss(restored, batch.target)
-        elif noise.white:
+        elif noise.is_white:
             noisier, target = split_speckle(y, noise.splits, generator)
-            restored = model(noisier, noise.scale_variance(1 / (1 - TARGET_SHARE)), None)
+            restored = model(noisier, noise.scale_variance(1 / (1 - TARGET_FRACTION)), None)
             loss = gamma_loss(restored, target)
         else:
             h = make_estimator(model, noise.with_added(self.alpha), neighbours=None)
@@ -77,7 +77,7 @@ def gamma_loss(restored: Tensor, target: Tensor) -> Tensor:
 def split_speckle(y: Tensor, quantiles: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """Split speckled images into two whose noises are independent, and which both have the mean of `y`.
 
-    With p = `TARGET_SHARE`, a random fraction b ~ Beta(pL, (1 - p)L) divides each pixel into two independent gamma
+    With p = `TARGET_FRACTION`, a random fraction b ~ Beta(pL, (1 - p)L) divides each pixel into two independent gamma
     variables, of pL and (1 - p)L looks.
 
     Parameters
@@ -85,7 +85,7 @@ def split_speckle(y: Tensor, quantiles: Tensor, generator: torch.Generator) -> t
     y : tensor of (patch, 1, y, x)
         The intensities.
     quantiles : tensor
-        For each patch, `QUANTILES` quantiles of that beta distribution, from which b is drawn.
+        For each patch, `SPLIT_QUANTILES` quantiles of that beta distribution, from which b is drawn.
     generator : torch.Generator
         The source of the draws.
 
@@ -94,10 +94,10 @@ def split_speckle(y: Tensor, quantiles: Tensor, generator: torch.Generator) -> t
     noisier, target : tensors like `y`
         ``y (1 - b) / (1 - p)`` and ``y b / p``.
     """
-    indices = torch.randint(QUANTILES, y.shape, generator=generator, device=y.device)
+    indices = torch.randint(SPLIT_QUANTILES, y.shape, generator=generator, device=y.device)
     fraction = quantiles.flatten(1).gather(1, indices.flatten(1)).view(y.shape)
-    noisier = y * (1 - fraction) / (1 - TARGET_SHARE)
-    target = y * fraction / TARGET_SHARE
+    noisier = y * (1 - fraction) / (1 - TARGET_FRACTION)
+    target = y * fraction / TARGET_FRACTION
     return noisier, target
 
 

@@ -52,7 +52,7 @@ class ThinningLoss(TwoExposureLoss):
     def suits(analysis: ChannelAnalysis) -> bool:
         """Return whether a channel holds photon counts whose noise is white and has no map of σ."""
         are_counted = all(isinstance(noise, PoissonGaussian) and noise.is_counted for noise in analysis.noise)
-        return are_counted and analysis.noise_map is None and BatchNoise.from_models([analysis.noise]).white
+        return are_counted and analysis.noise_map is None and BatchNoise.from_models([analysis.noise]).is_white
 
     def for_validation(self) -> SureLoss:
         return ValidationLoss(self.method)

@@ -68,7 +68,7 @@ def choose_motion_axis(stack: Stack, repeats: str | None, *, is_asked: bool) -> 
     return None
 
 
-def axis_for_shifts(stack: Stack, repeats: str | None) -> int:
+def require_shift_axis(stack: Stack, repeats: str | None) -> int:
     """Return the axis in the stack's grid along which shifts are written, and refuse a stack that has none."""
     axis = choose_motion_axis(stack, repeats, is_asked=True)
     if axis is None:

@@ -1,8 +1,8 @@
 """Averaging a plane of a stack with its neighbours, pixel by pixel, over as long as the scene stays the same.
 
 A plane's context is a fixed list of slots. Each slot holds the mean of a span, which is a run of neighbouring planes.
-The slots come in pairs, before the plane and after it, from the nearest pair to the farthest. The first `NEAREST` hold
-one plane each.
+The slots come in pairs, before the plane and after it, from the nearest pair to the farthest. The first
+`NEAREST_SLOT_COUNT` hold one plane each.
 
 A small network weighs each span by how far it differs, in standard errors, from those that are nearer. It sees only
 the size of these differences, so one set of weights serves grey, colour and complex images. `model.py` then denoises
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from napari_esure.data.arrays import box_sums
-from napari_esure.data.context import NEAREST, SLOTS
+from napari_esure.data.context import NEAREST_SLOT_COUNT, SLOT_COUNT
 from napari_esure.networks import unet
 from napari_esure.networks.devices import use_precision
 from napari_esure.networks.resizing import average_pool, upsample
@@ -31,7 +31,9 @@ CELL_SIDE = 4  # pixels; a span gets one weight for each square cell, and the we
 FUSION_CHANNELS = 48  # of the hidden layers
 # The side and the step, in pixels, of the boxes over which means are compared. Large boxes show fainter changes.
 COMPARISON_BOXES = ((2, 2), (4, 2), (8, 4), (16, 8))
-COMPARISONS = SLOTS + SLOTS // 2 + 1  # for each size of box: one for each span, one for each pair, one for the plane
+COMPARISONS = (
+    SLOT_COUNT + SLOT_COUNT // 2 + 1
+)  # for each size of box: one for each span, one for each pair, one for the plane
 PLANE_FEATURES = 3  # the plane's texture, its noise's skewness, and how slowly its noise averages out
 TEXTURE_SIDE = 3  # binned pixels; texture is the difference from the mean over a square of this side
 TEXTURE_SCALE = 10  # brings the texture to the size of the other features
@@ -115,11 +117,11 @@ class Fusion(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        span_features = 2 * SLOTS  # each span's squared difference from the plane, and its count
+        span_features = 2 * SLOT_COUNT  # each span's squared difference from the plane, and its count
         features = COMPARISONS * len(COMPARISON_BOXES) + span_features + PLANE_FEATURES
         self.enter = nn.Conv2d(features, FUSION_CHANNELS, kernel_size=1)
         self.body = unet.UNetLevel((FUSION_CHANNELS,))
-        self.leave = nn.Conv2d(FUSION_CHANNELS, SLOTS, kernel_size=1)
+        self.leave = nn.Conv2d(FUSION_CHANNELS, SLOT_COUNT, kernel_size=1)
 
     def forward(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours, low_precision: bool) -> Fused:
         """Average planes of (patch, component, y, x) with their context. `low_precision` means bfloat16 layers."""
@@ -140,11 +142,11 @@ class Fusion(nn.Module):
         sums, counts, squared_differences = _bin_context(y, neighbours)
         noise = noise.resize_maps(_bin_by_two)
         scores = [_score_comparisons(sums, counts, noise, side, step) for side, step in COMPARISON_BOXES]
-        span_scores = torch.stack([box_scores[:, :SLOTS] for box_scores in scores])
+        span_scores = torch.stack([box_scores[:, :SLOT_COUNT] for box_scores in scores])
 
         brightness = _estimate_brightness(sums, counts)
         variance = noise.std(brightness).square()
-        cell_counts = _bin_by_two(counts[:SLOTS, :, 0]).transpose(0, 1)
+        cell_counts = _bin_by_two(counts[:SLOT_COUNT, :, 0]).transpose(0, 1)
         smooth = functional.avg_pool2d(
             brightness, TEXTURE_SIDE, stride=1, padding=TEXTURE_SIDE // 2, count_include_pad=False
         )
@@ -225,7 +227,7 @@ def _bin_context(y: Tensor, neighbours: Neighbours) -> tuple[Tensor, Tensor, Ten
 
 def _estimate_brightness(sums: Tensor, counts: Tensor) -> Tensor:
     """Return the mean of the plane and the nearest ones, from the sums and counts of `_bin_context`."""
-    return (sums[:NEAREST].sum(0) + sums[-1]) / (counts[:NEAREST].sum(0) + counts[-1])
+    return (sums[:NEAREST_SLOT_COUNT].sum(0) + sums[-1]) / (counts[:NEAREST_SLOT_COUNT].sum(0) + counts[-1])
 
 
 def _score_comparisons(sums: Tensor, counts: Tensor, noise: BatchNoise, side: int, step: int) -> Tensor:
@@ -273,7 +275,7 @@ def _iterate_comparisons(planes: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     both_sides = pairs[:, 0] + pairs[:, 1]
     yield both_sides, (nearer[:, 0] + nearer[:, 1]).sub_(own)
     # The nearest planes against the plane itself, which finds a brief event.
-    yield both_sides[: NEAREST // 2].sum(0, keepdim=True), own
+    yield both_sides[: NEAREST_SLOT_COUNT // 2].sum(0, keepdim=True), own
 
 
 def _resize_to_cells(planes: Tensor, step: int) -> Tensor:

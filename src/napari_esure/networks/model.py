@@ -45,7 +45,7 @@ DAMPING = 2
 MAX_PREDICTED_NOISE = 8.0  # σ; no pixel is changed by more, whatever the weights are
 
 # The pretrained weights from which training starts, for single planes and for planes with a context.
-SHIPPED = Path(__file__).with_name("warm_start.safetensors")
+SHIPPED_FOR_PLANES = Path(__file__).with_name("warm_start.safetensors")
 SHIPPED_FOR_STACKS = Path(__file__).with_name("warm_start_stacks.safetensors")
 
 
@@ -165,7 +165,7 @@ class Model(nn.Module):
         return _damp_excess(predicted, noise)
 
 
-def starting_model(
+def load_starting_model(
     network: Network, components: int, from_scratch: bool = False, seed: int = 0, for_stacks: bool = False
 ) -> Model:
     """Return a model with the weights from which training starts.
@@ -176,7 +176,7 @@ def starting_model(
     """
     model = Model(network, components, seed)
     is_pretrained = network == "unet" and not from_scratch
-    shipped = load_file(SHIPPED_FOR_STACKS if for_stacks else SHIPPED)
+    shipped = load_file(SHIPPED_FOR_STACKS if for_stacks else SHIPPED_FOR_PLANES)
     # The file has first and last layers for each number of components, under that number as a prefix.
     shipped = {name.removeprefix(f"{components}."): weight for name, weight in shipped.items()}
     weights = dict(model.state_dict())

@@ -15,13 +15,13 @@ import safetensors.torch
 from torch import Tensor
 from torch.nn import functional
 
-from napari_esure.data.context import NEAREST
-from napari_esure.errors import InputError, cause
+from napari_esure.data.context import NEAREST_SLOT_COUNT
+from napari_esure.errors import InputError, describe_error
 from napari_esure.networks.fusion import make_closed_weights
 from napari_esure.networks.model import Model
 from napari_esure.networks.model_header import Description, Header, decode_description, encode_description
 from napari_esure.networks.stem_and_head import CONTEXT_INPUTS
-from napari_esure.settings import NETWORKS
+from napari_esure.settings import NETWORK_NAMES
 
 # The version that is written, and the newest that is read. Format 2 added a checksum and the long context, and
 # format 3 the setting `remove`. A setting that a file lacks has its default.
@@ -61,12 +61,12 @@ def encode(model: Model, description: Description) -> bytes:
     return safetensors.torch.save(weights, {HEADER_KEY: json.dumps(header)})
 
 
-def sha256_of(content: bytes) -> str:
+def compute_sha256(content: bytes) -> str:
     """Return the SHA-256 hash of a file's bytes, in hexadecimal."""
     return hashlib.sha256(content).hexdigest()
 
 
-def fingerprint(model: Model, description: Description) -> str:
+def compute_fingerprint(model: Model, description: Description) -> str:
     """Return a checksum that is the same before saving and after loading, whichever release saved the model."""
     return _compute_checksum(_make_header(model, description), _collect_weights(model))
 
@@ -95,12 +95,12 @@ def load(path: Path) -> tuple[Model, Description, SavedModel]:
             if header["format"] == 1:
                 _migrate_header_from_format_1(header)
                 _migrate_weights_from_format_1(weights)
-            saved = SavedModel(path.absolute(), sha256_of(content))
+            saved = SavedModel(path.absolute(), compute_sha256(content))
             return _build_model(header, weights), decode_description(header), saved
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {cause(error)}.") from error
+        raise InputError(f"{path} cannot be read: {describe_error(error)}.") from error
     except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError, ArithmeticError) as error:
-        reason = cause(error)[:MAX_CAUSE_CHARACTERS]
+        reason = describe_error(error)[:MAX_CAUSE_CHARACTERS]
         raise InputError(f"{path} is not a napari-esure model, or is damaged ({reason}).") from error
     raise InputError(f"{path} was saved by napari-esure {header.get('version')}; upgrade to open it.")
 
@@ -158,9 +158,20 @@ def _migrate_weights_from_format_1(weights: dict[str, Tensor]) -> None:
     conditioning = weights.pop("ends.traits.weight")
     weights["ends.conditioning.weight"] = functional.pad(conditioning, (0, FORMAT_1_MISSING_CONDITIONS))
 
-    by_neighbour = weights["ends.neighbours.weight"].unflatten(1, (NEAREST, -1))  # output, neighbour, input, y, x
+    by_neighbour = weights["ends.neighbours.weight"].unflatten(
+        1, (NEAREST_SLOT_COUNT, -1)
+    )  # output, neighbour, input, y, x
     reordered = by_neighbour[:, list(FORMAT_1_NEIGHBOUR_ORDER)]
-    padding = (0, 0, 0, 0, 0, 0, 0, CONTEXT_INPUTS - NEAREST)  # in pairs from the last axis; only neighbours are added
+    padding = (
+        0,
+        0,
+        0,
+        0,
+        0,
+        0,
+        0,
+        CONTEXT_INPUTS - NEAREST_SLOT_COUNT,
+    )  # in pairs from the last axis; only neighbours are added
     weights["ends.neighbours.weight"] = functional.pad(reordered, padding).flatten(1, 2)
 
     # Format 1 did not average a plane with its neighbours beforehand.
@@ -169,7 +180,7 @@ def _migrate_weights_from_format_1(weights: dict[str, Tensor]) -> None:
 
 
 def _build_model(header: Header, weights: dict[str, Tensor]) -> Model:
-    if header["network"] not in NETWORKS or header["components"] not in tuple(ENCODING_BY_COMPONENTS):
+    if header["network"] not in NETWORK_NAMES or header["components"] not in tuple(ENCODING_BY_COMPONENTS):
         raise ValueError("unknown network")
     model = Model(header["network"], header["components"])
     model.load_state_dict(weights)

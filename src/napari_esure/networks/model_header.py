@@ -13,7 +13,7 @@ from napari_esure.events import CurvePoint
 from napari_esure.networks.optimism import NO_OPTIMISM, Optimism
 from napari_esure.noise.model import NoiseModel
 from napari_esure.noise.serialisation import decode_noise_model, encode_noise_model
-from napari_esure.settings import METHODS, Settings
+from napari_esure.settings import METHOD_NAMES, Settings
 
 Header: TypeAlias = dict[str, Any]
 
@@ -84,7 +84,7 @@ class Description:
     calibrations : tuple of TrainingNoise
         The noise of each channel. If there were several stacks, it is that of a typical one.
     method : str
-        The name of the training method, one of `METHODS`.
+        The name of the training method, one of `METHOD_NAMES`.
     device : str
         The type of the device that trained it.
     start : str or None
@@ -132,7 +132,7 @@ def decode_description(header: Header) -> Description:
     """
     if not header["calibrations"]:
         raise ValueError("it does not describe its noise")
-    if header["method"] not in METHODS or header["start"] not in (None, *STARTS):
+    if header["method"] not in METHOD_NAMES or header["start"] not in (None, *STARTS):
         raise ValueError("unknown method")
     optimism = Optimism(*map(float, header["optimism"]))
     if not all(0 <= number < math.inf for number in (*optimism, header["steps"], header["seconds"])):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from napari_esure.data.context import SLOTS
-from napari_esure.noise.conditioning import CONDITIONS
+from napari_esure.data.context import SLOT_COUNT
+from napari_esure.noise.conditioning import CONDITIONING_COLUMNS
 
 # These empirical factors bring the inputs to the size of the features. Every trained model depends on them.
 INPUT_SCALE = 0.5  # for the variance-stabilised image
@@ -18,7 +18,7 @@ CONDITIONING_SCALE = 3  # for the numbers that describe the noise's correlation 
 
 # The input planes for each component.
 IMAGE_INPUTS = 2  # the image, and the skewness of its noise
-CONTEXT_INPUTS = SLOTS + 2  # each mean of neighbouring planes, the plane itself, and the variance of their average
+CONTEXT_INPUTS = SLOT_COUNT + 2  # each mean of neighbouring planes, the plane itself, and the variance of their average
 
 INITIAL_NOISE_FRACTION = 0.5  # of the input image, which a new head takes for noise; a mild filter learns faster
 
@@ -65,7 +65,7 @@ class StemAndHead(nn.Module):
         planes = components * unshuffle_factor**2  # of one unshuffled image
         self.image = nn.Conv2d(IMAGE_INPUTS * planes, channels, kernel_size=3, padding=1)
         self.neighbours = nn.Conv2d(CONTEXT_INPUTS * planes, channels, kernel_size=3, padding=1, bias=False)
-        self.conditioning = nn.Linear(CONDITIONS, channels, bias=False)
+        self.conditioning = nn.Linear(CONDITIONING_COLUMNS, channels, bias=False)
         self.noise = nn.Conv2d(channels, planes, kernel_size=3, padding=1)
 
         # Start as a linear filter: the first feature channels copy the image, and the head reads only those.

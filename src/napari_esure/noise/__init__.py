@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 MODULE_BY_FAMILY = {"photon": "poisson_gaussian"}
 
 
-def family(name: str) -> type[NoiseModel]:
+def get_family(name: str) -> type[NoiseModel]:
     """Return the family that users know by this name. Its class has its module's name, in CamelCase."""
     module = MODULE_BY_FAMILY.get(name, name)
     class_name = module.title().replace("_", "")
     return getattr(importlib.import_module(f"{__name__}.{module}"), class_name)
 
 
-def families() -> list[type[NoiseModel]]:
+def list_families() -> list[type[NoiseModel]]:
     """Return every family, in the order of `settings.Family`."""
-    return [family(name) for name in get_args(Family)]
+    return [get_family(name) for name in get_args(Family)]

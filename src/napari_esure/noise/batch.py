@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-EPSILON = Settings.epsilon  # in standard deviations of the noise; the default step of a finite difference
+PROBE_STEP = Settings.epsilon  # in standard deviations of the noise; the default step of a finite difference
 
 
 class Probe(NamedTuple):
@@ -39,7 +39,7 @@ class Probe(NamedTuple):
         What is added to y.
     weight
         ``weight * Δ`` has the same mean as ``(y - x) h(y)``, the covariance of the noise with the result.
-    gain
+    variance_weight
         The mean of ``gain * (Δ - drift)²`` is the variance of h(y).
     drift
         The mean of the step.
@@ -47,7 +47,7 @@ class Probe(NamedTuple):
 
     step: Tensor
     weight: Tensor
-    gain: Tensor
+    variance_weight: Tensor
     drift: Tensor | float = 0.0
 
 
@@ -76,7 +76,7 @@ class BatchNoise:
         The filter that gives white noise each patch's correlation, as (patch, 1, y, x).
     conditioning
         What the network is told of the correlation, and of stripes (offsets of whole rows and columns).
-    white
+    is_white
         Whether every patch's noise is uncorrelated and free of stripes.
     scale
         The map of factors on the standard deviation that the parameters already include, if there is one.
@@ -86,7 +86,7 @@ class BatchNoise:
 
     kernel: Tensor
     conditioning: Conditioning
-    white: bool
+    is_white: bool
     scale: Tensor | None
 
     @staticmethod
@@ -129,7 +129,7 @@ class BatchNoise:
             return torch.cat([row.expand(count, *row.shape[1:]) for row, count in zip(rows, counts, strict=True)])
 
         batch = first._with_tensors({name: join_field(name) for name in tensors[0]})
-        return replace(batch, white=all(noise.white for noise in noises))
+        return replace(batch, is_white=all(noise.is_white for noise in noises))
 
     # A family must define the following methods.
 
@@ -163,9 +163,9 @@ class BatchNoise:
         """Return the standard deviation that the extra noise of the eSURE loss is a fraction of."""
         return self.std(x)
 
-    def with_added(self, share: float) -> Self:
-        """Return the noise after more has been added, whose standard deviation is `share` times `added_std`."""
-        return self.scale_variance(1 + share**2)
+    def with_added(self, fraction: float) -> Self:
+        """Return the noise after more has been added, whose standard deviation is `fraction` times `added_std`."""
+        return self.scale_variance(1 + fraction**2)
 
     def unbiased_variance(self, y: Tensor, x: Tensor) -> Tensor:
         """Estimate the variance at each pixel, stripes included, given an estimate of x."""
@@ -181,11 +181,11 @@ class BatchNoise:
     def probe(self, y: Tensor, x: Tensor, generator: torch.Generator) -> Probe:
         """Draw a small step with the noise's own correlation, for a finite difference of the denoiser at y."""
         direction = self.draw(y, generator)
-        size = EPSILON * self.std(x)
+        size = PROBE_STEP * self.std(x)
         return Probe(
             step=size * direction,
             weight=self.stein_weight(y, x) * direction / size,
-            gain=self.variance(x) / size.square(),
+            variance_weight=self.variance(x) / size.square(),
         )
 
     def loss_weight(self, x: Tensor) -> Tensor | float:
@@ -196,7 +196,7 @@ class BatchNoise:
         """Return the final result, given the network's output `restored`, which estimates the mean of y."""
         return restored
 
-    def expected(self, result: Tensor) -> Tensor:
+    def expected_value(self, result: Tensor) -> Tensor:
         """Return the mean of y if `result` is the true signal."""
         return result
 
@@ -233,7 +233,7 @@ class BatchNoise:
 
     def _tensors(self) -> dict[str, Tensor]:
         """Return the tensor that each field holds, by the field's name."""
-        parts = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "white"}
+        parts = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "is_white"}
         parts["conditioning"] = self.conditioning.values
         return {name: part for name, part in parts.items() if part is not None}
 
@@ -267,7 +267,7 @@ class BatchNoise:
         def draw_normal(*shape: int) -> Tensor:
             return like.new_empty(shape).normal_(generator=generator)
 
-        if self.white:
+        if self.is_white:
             return draw_normal(*like.shape)
         patches, planes, height, width = like.shape
         margin = 2 * KERNEL_RADIUS

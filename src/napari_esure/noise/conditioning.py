@@ -21,7 +21,7 @@ _LAG_ONE = slice(0, 2)
 _LAG_TWO = slice(2, 4)
 _STRIPES = slice(4, 6)
 _TAILS = slice(6, 8)
-CONDITIONS = _TAILS.stop  # the number of columns
+CONDITIONING_COLUMNS = _TAILS.stop  # the number of columns
 
 # The tail is the sum of the correlations beyond lag 2. This factor brings its asinh to the size of the other columns.
 TAIL_SCALE = 0.3
@@ -75,7 +75,7 @@ class Conditioning:
 def compute_conditioning_row(model: SpatialNoise) -> list[float]:
     """Return the row of `Conditioning.values` for a patch with this noise."""
     lags = model.autocorrelation
-    row = [0.0] * CONDITIONS
+    row = [0.0] * CONDITIONING_COLUMNS
     row[_LAG_ONE] = [correlation_at(lags, y=1, x=0), correlation_at(lags, y=0, x=1)]
     row[_LAG_TWO] = [correlation_at(lags, y=2, x=0), correlation_at(lags, y=0, x=2)]
     row[_STRIPES] = [model.row_sigma / model.sigma, model.column_sigma / model.sigma]

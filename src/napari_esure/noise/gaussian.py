@@ -52,9 +52,9 @@ class Gaussian(NoiseModel):
     def standard_parameters(self) -> dict[str, ArrayLike]:
         return {"intercept": 1.0, "gain": 0.0, "skew": 0.0, "read_variance": 0.0, "darkest": 1.0, "counted": 0.0}
 
-    def headline(self) -> str:
+    def describe(self) -> str:
         return f"Gaussian noise (σ = {format_number(self.sigma)})"
 
-    def near(self, level: float) -> Self:
+    def with_level(self, level: float) -> Self:
         """Return the model at another level, which is only an origin that keeps the data small enough for float32."""
         return replace(self, level=level)

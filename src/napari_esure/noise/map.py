@@ -24,42 +24,42 @@ class NoiseMap:
     factors
         The factors, as (component, y, x), with a mean square of 1. A component is a colour, or the real or imaginary
         part of complex data. A map of one component serves them all.
-    cell
+    cell_side
         The side, in pixels, of the square that each factor stands for.
     may_be_texture
         Whether the variation may be the specimen's texture, in which case the map is not to be used.
     """
 
     factors: Array
-    cell: int = 1
+    cell_side: int = 1
     may_be_texture: bool = False
 
     @classmethod
-    def of(cls, sigmas: Array, cell: int = 1) -> Self:
+    def from_sigmas(cls, sigmas: Array, cell: int = 1) -> Self:
         """Make a map from standard deviations in any units, which have the shape (component, y, x)."""
         rms = np.sqrt(np.mean(sigmas**2, (1, 2), keepdims=True))
         return cls((sigmas / rms).astype(np.float32), cell)
 
-    def at(self, box: Box) -> Array:
+    def crop(self, box: Box) -> Array:
         """Return the factor of each pixel in a box (a slice of rows and one of columns), as (component, y, x).
 
         They are interpolated linearly between the centres of the cells. Beyond the plane they are as at its edge.
         """
-        if self.cell == 1 and clip_box(box, self.factors.shape[1:]) == box:
+        if self.cell_side == 1 and clip_box(box, self.factors.shape[1:]) == box:
             return self.factors[:, *box]
         rows, columns = box
         along_y = self._interpolate(self.factors, rows, axis=1)
         return self._interpolate(along_y, columns, axis=2)
 
-    def of_one(self, component: int, box: Box) -> Array:
+    def crop_component(self, component: int, box: Box) -> Array:
         """Return the factors of one component in a box, as (y, x)."""
-        return np.asarray(self.at(box)[component % len(self.factors)])
+        return np.asarray(self.crop(box)[component % len(self.factors)])
 
     def _interpolate(self, factors: Array, pixels: slice, axis: int) -> Array:
         """Interpolate along one axis, from one value for each cell to one for each of these pixels."""
         last = factors.shape[axis] - 1
         pixel_centres = np.arange(pixels.start, pixels.stop) + 0.5
-        positions = (pixel_centres / self.cell - 0.5).clip(0, last)
+        positions = (pixel_centres / self.cell_side - 0.5).clip(0, last)
         before = positions.astype(int)
         after = np.minimum(before + 1, last)
         fraction = (positions % 1).astype(np.float32)

@@ -113,7 +113,7 @@ class NoiseModel:
         """Return by name the fields that the family's `batch` adds, in standard units. Each is a number or a map."""
         raise NotImplementedError
 
-    def headline(self) -> str:
+    def describe(self) -> str:
         """Describe the family and its main parameters in a phrase for users."""
         raise NotImplementedError
 
@@ -127,7 +127,7 @@ class NoiseModel:
         """List the parameters that are sizes in the data's units, and so must be of the data's order."""
         return [self.sigma, self.row_sigma, self.column_sigma]
 
-    def near(self, level: float) -> Self:
+    def with_level(self, level: float) -> Self:
         """Return the model to use for other data with the same noise, whose typical brightness is `level`."""
         return self
 
@@ -135,7 +135,7 @@ class NoiseModel:
         """Return the skewness of the noise (its third moment over its variance ** 1.5) at each brightness."""
         return np.zeros(brightness.shape)
 
-    def expected(self, result: Array) -> Array:
+    def expected_value(self, result: Array) -> Array:
         """Return the mean of the noisy data if `result` is the true signal. The two differ if the noise has a bias."""
         return result
 
@@ -187,14 +187,14 @@ class NoiseModel:
         """The correlation between the noise of adjacent pixels, under the keys "Y" and "X" for the two axes."""
         return {"Y": correlation_at(self.autocorrelation, 1, 0), "X": correlation_at(self.autocorrelation, 0, 1)}
 
-    def profiles(self) -> dict[str, Array]:
+    def spectrum_by_axis(self) -> dict[str, Array]:
         """Return the noise's spectrum along each axis, for a plot."""
         return spectrum_profiles(self.autocorrelation)
 
     def __str__(self) -> str:
         if self.sigma == 0:
             return "no noise"
-        text = self.headline()
+        text = self.describe()
         if any(self.correlation.values()):
             text += ", correlated by {Y:.2f} along Y and {X:.2f} along X".format(**self.correlation)
         for line, sigma in (("row", self.row_sigma), ("column", self.column_sigma)):

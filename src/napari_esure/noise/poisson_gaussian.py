@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-ANSCOMBE = 3 / 8  # photons; the shift that best evens out their variance (Anscombe, Biometrika 1948)
+ANSCOMBE_SHIFT = 3 / 8  # photons; the shift that best evens out their variance (Anscombe, Biometrika 1948)
 
 # Telling this noise from Gaussian noise.
 MIN_VARIANCE_RISE = 0.25  # the relative rise over the image's range of brightness; with less, a constant serves as well
@@ -108,7 +108,7 @@ class PoissonGaussianBatch(BatchNoise):
 
     def unstabilise(self, u: Tensor) -> Tensor:
         std_at_zero = self._std_at_zero()
-        min_std = ANSCOMBE**0.5 * self.gain
+        min_std = ANSCOMBE_SHIFT**0.5 * self.gain
         above = u.maximum(2 * (min_std - std_at_zero) / self.gain.clamp(min=1e-12))
         return above * (std_at_zero + self.gain * above / 4) + (u - above) * self._std_of_linear_part()
 
@@ -117,7 +117,7 @@ class PoissonGaussianBatch(BatchNoise):
         return self.gain / self.std(y)
 
     def std(self, x: Tensor) -> Tensor:
-        return self.variance(x).add_(ANSCOMBE * self.gain.square()).sqrt_()
+        return self.variance(x).add_(ANSCOMBE_SHIFT * self.gain.square()).sqrt_()
 
     def with_added(self, share: float) -> Self:
         noisier = super().with_added(share)
@@ -143,7 +143,7 @@ class PoissonGaussianBatch(BatchNoise):
         return Probe(
             step=thinning.step.where(is_counted, small_step.step),
             weight=thinning.weight.where(is_counted, small_step.weight),
-            gain=thinning.gain.where(is_counted, small_step.gain),
+            variance_weight=thinning.variance_weight.where(is_counted, small_step.variance_weight),
             drift=thinning.drift * is_counted,
         )
 
@@ -163,7 +163,7 @@ class PoissonGaussianBatch(BatchNoise):
         return Probe(
             step=-self.gain * is_chosen * has_photon,
             weight=photons * self.gain * (THINNED_FRACTION - is_chosen) / choice_variance,
-            gain=expected_photons / (loss_probability * (1 - THINNED_FRACTION)),
+            variance_weight=expected_photons / (loss_probability * (1 - THINNED_FRACTION)),
             drift=-self.gain * loss_probability,
         )
 
@@ -176,10 +176,10 @@ class PoissonGaussianBatch(BatchNoise):
 
         Only the tail of the read noise gets there, and a smaller divisor would make dark specks of it.
         """
-        return self.darkest.maximum(ANSCOMBE * self.gain.square()).clamp(min=1e-24).sqrt()
+        return self.darkest.maximum(ANSCOMBE_SHIFT * self.gain.square()).clamp(min=1e-24).sqrt()
 
     def _std_at_zero(self) -> Tensor:
-        return (self.intercept + ANSCOMBE * self.gain.square()).sqrt()
+        return (self.intercept + ANSCOMBE_SHIFT * self.gain.square()).sqrt()
 
 
 class PoissonGaussianFitter(Fitter["PoissonGaussian"]):
@@ -232,7 +232,7 @@ class PoissonGaussianRecogniser(Recogniser):
         return bool(_find_counted_gain(curve, gain) or _variance_rises(curve, gain) or _estimate_gain_from_skew(curve))
 
     def choose_encoding(self, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
-        if not stored.has_offset:
+        if not stored.is_real:
             raise InputError("it is complex, so its noise is Gaussian or speckle, not photon noise")
         return stored
 
@@ -282,7 +282,7 @@ class PoissonGaussian(NoiseModel):
             "counted": self.is_counted,
         }
 
-    def headline(self) -> str:
+    def describe(self) -> str:
         sign = "−" if self.intercept < 0 else "+"
         line = f"{format_number(self.gain)} × brightness {sign} {format_number(abs(self.intercept))}"
         return f"photon noise (variance = {line}; σ = {format_number(self.sigma)} at the mean)"
@@ -294,7 +294,7 @@ class PoissonGaussian(NoiseModel):
         return [*super().list_scales(), self.gain, self.skew, self.read_noise]
 
     def std(self, brightness: AnyArray) -> AnyArray:
-        return (self.variance(brightness).clip(self._darkest_variance, None) + ANSCOMBE * self.gain**2) ** 0.5
+        return (self.variance(brightness).clip(self._darkest_variance, None) + ANSCOMBE_SHIFT * self.gain**2) ** 0.5
 
     @property
     def intercept(self) -> float:

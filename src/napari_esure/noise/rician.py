@@ -115,7 +115,7 @@ class RicianBatch(BatchNoise):
         mean = self._to_mean_in_sigmas(restored)
         return ((mean.square() - 1 - _variance_deficit(mean)).clamp(min=0) * self.sigma_squared).sqrt()
 
-    def expected(self, result: Tensor) -> Tensor:
+    def expected_value(self, result: Tensor) -> Tensor:
         mean: Tensor = _mean_magnitude(result / self.sigma_squared.sqrt())
         return mean * self.sigma_squared.sqrt()
 
@@ -146,7 +146,7 @@ class RicianRecogniser(Recogniser):
     """The checks for Rician noise, which is never chosen unasked but is suggested where an image shows its floor."""
 
     def choose_encoding(self, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
-        if not stored.has_offset:
+        if not stored.is_real:
             raise InputError("it is complex, so its noise is Gaussian and has no floor. Leave the noise type at auto")
         if np.mean([np.mean(window < 0) for window in windows]) > MAX_NEGATIVE_FRACTION:
             raise InputError("it has negative values, so it is no magnitude, and its noise is not Rician")
@@ -177,7 +177,7 @@ def _has_rician_variance(brightness: Array, variance: Array) -> bool:
 def _is_skewed_at(darkest: float, windows: Sequence[Array]) -> bool:
     """Return whether the blocks of pixels at the darkest brightness are skewed as Rayleigh's distribution is."""
     planes = [window[0] for window in windows]
-    all_blocks = blocks.cut_overlapping([planes], blocks.SIDE)[0]
+    all_blocks = blocks.cut_overlapping([planes], blocks.DCT_BLOCK_SIDE)[0]
     dark = all_blocks[np.abs(all_blocks.mean((1, 2)) / darkest - 1) < DARK_BLOCK_TOLERANCE]
     if not dark.size:
         return False
@@ -197,13 +197,13 @@ class Rician(NoiseModel):
         mean = (as_array(brightness) / (self.sigma or 1)).clip(RAYLEIGH_MEAN, None)
         return self.sigma**2 * (1 - _variance_deficit(mean))
 
-    def expected(self, result: Array) -> Array:
+    def expected_value(self, result: Array) -> Array:
         return np.asarray(_mean_magnitude(result / self.sigma) * self.sigma)
 
     def standard_parameters(self) -> dict[str, ArrayLike]:
         return {"sigma_squared": 1.0}
 
-    def headline(self) -> str:
+    def describe(self) -> str:
         return f"Rician noise (σ = {format_number(self.sigma)})"
 
     @property

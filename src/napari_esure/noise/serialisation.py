@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from napari_esure.noise import families
+from napari_esure.noise import list_families
 from napari_esure.noise.model import NoiseModel
 
 TABLE_FIELDS = ("autocorrelation", "points")  # these fields are nested tuples; every other is a number or a flag
@@ -22,7 +22,7 @@ def encode_noise_model(model: NoiseModel) -> dict[str, Any]:
 
 def decode_noise_model(saved: dict[str, Any]) -> NoiseModel:
     """Read an entry of a model file. A damaged one raises ValueError, LookupError or TypeError."""
-    family_by_name = {each.model: each for each in families()}
+    family_by_name = {each.model: each for each in list_families()}
     family = family_by_name[saved["model"]]
     values = {name: saved[key] for key, name in family.saved_keys.items()}
     tables = {name: tuple(map(tuple, values[name])) for name in TABLE_FIELDS}

@@ -41,8 +41,8 @@ MAX_LOG_DEPTH = 4  # how far a pixel may lie under that mean; the long lower tai
 POINT_TARGET_LOG_RATIO = 4.6
 
 # For training, a random fraction of each pixel's intensity is split off as a target, and the rest is the input.
-TARGET_SHARE = 0.2  # the target's fraction of the looks; the input keeps most, to resemble what is restored
-QUANTILES = 4096  # entries in the table of that random fraction's quantiles; a look-up is fast on any device
+TARGET_FRACTION = 0.2  # the target's fraction of the looks; the input keeps most, to resemble what is restored
+SPLIT_QUANTILES = 4096  # entries in the table of that random fraction's quantiles; a look-up is fast on any device
 
 # Recognising speckle by its variance, which is a parabola in the brightness.
 MAX_RECOGNISED_LOOKS = 60  # smoother speckle is not told from texture
@@ -220,7 +220,7 @@ class Speckle(NoiseModel):
     def standard_parameters(self) -> dict[str, ArrayLike]:
         return {"looks": self.looks, "splits": _tabulate_splits(self.looks)}
 
-    def headline(self) -> str:
+    def describe(self) -> str:
         noun = "look" if round(self.looks, 1) == 1 else "looks"
         return f"speckle of {self.looks:.2g} {noun}"
 
@@ -263,5 +263,5 @@ def _is_counted_photons(curve: VarianceCurve) -> bool:
 @functools.lru_cache
 def _tabulate_splits(looks: float) -> Array:
     """Return the quantiles of the beta-distributed fraction that splits gamma noise into two independent parts."""
-    probabilities = (np.arange(QUANTILES) + 0.5) / QUANTILES
-    return np.asarray(special.betaincinv(TARGET_SHARE * looks, (1 - TARGET_SHARE) * looks, probabilities))
+    probabilities = (np.arange(SPLIT_QUANTILES) + 0.5) / SPLIT_QUANTILES
+    return np.asarray(special.betaincinv(TARGET_FRACTION * looks, (1 - TARGET_FRACTION) * looks, probabilities))

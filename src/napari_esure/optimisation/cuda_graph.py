@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from napari_esure.errors import cause
+from napari_esure.errors import describe_error
 from napari_esure.events import Notice
 from napari_esure.garbage import no_garbage_collection
 from napari_esure.networks.parallel import lock_device
@@ -86,7 +86,7 @@ class GraphedStep:
             # A failed capture leaves the generators unusable.
             for generator, state in zip(generators, states, strict=True):
                 generator.graphsafe_set_state(state)
-            return Notice(f"Training goes on without a CUDA graph, and so more slowly: {cause(error)}.")
+            return Notice(f"Training goes on without a CUDA graph, and so more slowly: {describe_error(error)}.")
         self._graph = graph
         return None
 

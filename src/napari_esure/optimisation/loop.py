@@ -1,6 +1,6 @@
 """The training loop that denoising and reconstruction share.
 
-A `StepResult` updates the weights once. A `TrainingLoop` repeats it until a `Budget` of steps or seconds is used up.
+A `TrainingStep` updates the weights once. A `TrainingLoop` repeats it until a `Budget` of steps or seconds is used up.
 Meanwhile the learning rate rises through a short warm-up and then decays linearly, and an exponential moving average
 (EMA) of the weights can be kept. The loss and any validation are the caller's.
 """
@@ -56,7 +56,7 @@ class Budget:
         return min(max(steps / self.steps, seconds / self.seconds), 1)
 
 
-class StepResult:
+class TrainingStep:
     """One step of training: a call computes a loss, updates the weights, and moves any EMA towards them.
 
     What changes from step to step is held on the device, so one CUDA graph can replay it all.
@@ -96,7 +96,7 @@ class StepResult:
 
 
 class TrainingLoop:
-    """The progress of a training run. The caller calls `take_step` until `done` reaches 1.
+    """The progress of a training run. The caller calls `take_step` until `fraction_done` reaches 1.
 
     Parameters
     ----------
@@ -118,13 +118,13 @@ class TrainingLoop:
         The number of steps so far.
     seconds : float
         The time so far.
-    done : float
+    fraction_done : float
         The fraction of the budget that is used.
     """
 
     def __init__(
         self,
-        step: StepResult,
+        step: TrainingStep,
         budget: Budget,
         learning_rate: float,
         warm_up_steps: int,
@@ -133,14 +133,14 @@ class TrainingLoop:
         self.learning_rate = learning_rate
         self.taken = 0
         self.seconds = 0.0
-        self.done = 0.0
+        self.fraction_done = 0.0
         self._budget = budget
         self._warm_up_steps = warm_up_steps
         self._generator = generator
         self._start = time.perf_counter()
         self.set_step(step)
 
-    def set_step(self, step: StepResult) -> None:
+    def set_step(self, step: TrainingStep) -> None:
         """Use this step for the rest of the run, for example to go back to earlier weights."""
         self.step = step
         self._graphed = None
@@ -149,10 +149,12 @@ class TrainingLoop:
 
     def take_step(self) -> Notice | None:
         """Take one step, and return anything that the user should be told of it."""
-        steps_left = self.taken * (1 - self.done) / self.done if self.done else 0  # at the pace so far
+        steps_left = (
+            self.taken * (1 - self.fraction_done) / self.fraction_done if self.fraction_done else 0
+        )  # at the pace so far
         self.taken += 1
         warm_up = self.taken / self._warm_up_steps
-        decay = DECAY_START - self.done
+        decay = DECAY_START - self.fraction_done
         self.step.optimiser.learning_rate.fill_(self.learning_rate * min(warm_up, decay))
         self.step.ema_rate.fill_(min(EMA_SPEED / self.taken, 1))
         notice = None
@@ -161,7 +163,7 @@ class TrainingLoop:
         else:
             notice = self._graphed.take(steps_left)
         self.seconds = time.perf_counter() - self._start
-        self.done = self._budget.fraction_used(self.taken, self.seconds)
+        self.fraction_done = self._budget.fraction_used(self.taken, self.seconds)
         return notice
 
 

@@ -142,7 +142,7 @@ def _load_model(model: Path | Denoiser) -> Denoiser:
 
 def _restore_layers(choices: _Choices, sources: Sequence[Snapshot]) -> WidgetTask:
     stacks = [source.to_stack(choices.axes) for source in sources]
-    denoiser = _load_model(choices.model).on_device_for(choices.device, stacks)
+    denoiser = _load_model(choices.model).to_device_for(choices.device, stacks)
     # The first image comes last, so that it stays in view.
     for source, stack in zip(reversed(sources), reversed(stacks), strict=True):
         settings = replace(choices.noise, by_channel=source.noise_edits)
@@ -158,5 +158,5 @@ def _restore_folder(choices: _Choices, source: Path, output: Path) -> WidgetTask
     denoiser = _load_model(choices.model)
     folder = Folder(output, read_options, ApplyOptions(choices.noise), Guard(denoiser.inputs))
     yield from folder.list_inputs(read_options.expand([source]))
-    yield from folder.restore(denoiser.on_device(choices.device, folder.pixels, folder.passes))
+    yield from folder.restore(denoiser.to_device(choices.device, folder.pixels, folder.passes))
     yield Notice(f"{len(folder.outputs)} results are in {output}.")

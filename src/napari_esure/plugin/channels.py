@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 from napari.utils.colormaps import AVAILABLE_COLORMAPS, ensure_colormap
 
-from napari_esure.data.acquisition import acquisition_of, with_acquisition, with_joined_acquisition
+from napari_esure.data.acquisition import get_acquisition, with_acquisition, with_joined_acquisition
 from napari_esure.data.array_types import Key
-from napari_esure.data.display import is_composite, shown_colours
+from napari_esure.data.display import choose_colours, is_composite
 from napari_esure.data.lazy import stack_lazily, transpose_lazily
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.io.colours import colours_of, from_bytes, with_colours
-from napari_esure.io.common import ANONYMOUS_NAME, with_anonymous_name
+from napari_esure.io.colours import from_bytes, get_colours, with_colours
+from napari_esure.io.common import ANONYMOUS_NAME_KEY, with_anonymous_name
 from napari_esure.plugin.layers import LayerData, Membership, as_layers, estimate_contrast_limits
 from napari_esure.plugin.snapshot import Snapshot
 
@@ -70,7 +70,7 @@ class Composite(Snapshot):
         """Return the layers as one lazy stack with an axis C. `axes`, if given, are those of a single layer."""
         stacks = [part.to_stack(axes) for part in self.parts]
         whole = self._join(stacks)
-        if any(ANONYMOUS_NAME in stack.extras for stack in stacks):  # the layers' names may be a patient's
+        if any(ANONYMOUS_NAME_KEY in stack.extras for stack in stacks):  # the layers' names may be a patient's
             distinct_names = dict.fromkeys(stack.name for stack in stacks)
             whole = with_anonymous_name(whole, " + ".join(distinct_names))
         whole = with_colours(whole, (to_hex_colour(part.state["colormap"]) for part in self.parts))
@@ -137,13 +137,13 @@ def as_channel_layers(stack: Stack) -> list[LayerData]:
     colormap_names = {to_hex_colour(AVAILABLE_COLORMAPS[name]): name for name in NAMED_COLORMAPS}
     if not is_composite(stack):
         layers = as_layers(stack)
-        if stack.size("C") == stack.size("S") == 1 and (colour := colours_of(stack)[0]):
+        if stack.size("C") == stack.size("S") == 1 and (colour := get_colours(stack)[0]):
             _, layer_kwargs, _ = layers[-1]
             layer_kwargs["colormap"] = colormap_names.get(colour, colour)
         return layers
 
     layers = []
-    for (channel, membership), colour in zip(_split_channels(stack), shown_colours(stack), strict=True):
+    for (channel, membership), colour in zip(_split_channels(stack), choose_colours(stack), strict=True):
         (layer,) = as_layers(channel, membership=membership)
         data, layer_kwargs, _ = layer
         layer_kwargs["colormap"] = colormap_names.get(colour, colour)
@@ -156,7 +156,7 @@ def as_channel_layers(stack: Stack) -> list[LayerData]:
 def _name_channel(stack: Stack) -> str:
     """Name a layer's channel. "GFP denoised" is still GFP, but a layer that was renamed gives its own name."""
     for name in stack.channels:
-        if stack.name.startswith(name) or ANONYMOUS_NAME in stack.extras:
+        if stack.name.startswith(name) or ANONYMOUS_NAME_KEY in stack.extras:
             return name
     return stack.name
 
@@ -180,5 +180,5 @@ def _take_channel(whole: Stack, index: int) -> Stack:
     names = whole.channels[index : index + 1]  # empty if the channels have no names
     name = "".join(names) or f"{whole.name} channel {index}"
     channel = replace(whole, data=data, axes=whole.axes.replace("C", ""), channels=names, name=name)
-    channel = with_acquisition(channel, acquisition_of(whole).channel(index))
-    return with_colours(channel, [colours_of(whole)[index]])
+    channel = with_acquisition(channel, get_acquisition(whole).take_channel(index))
+    return with_colours(channel, [get_colours(whole)[index]])

@@ -34,7 +34,7 @@ from napari_esure.plugin.settings_form import SettingsForm
 from napari_esure.plugin.work import WidgetTask
 from napari_esure.settings import Settings
 
-METHOD_LABELS = {"auto": "Automatic", **settings.METHODS}  # the entries of the Method list, by the setting's value
+METHOD_LABELS = {"auto": "Automatic", **settings.METHOD_NAMES}  # the entries of the Method list, by the setting's value
 
 # napari is slow to split its canvas, so the first preview is drawn over the original and moved aside after this delay.
 SIDE_BY_SIDE_DELAY_MS = 50

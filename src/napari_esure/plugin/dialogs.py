@@ -30,11 +30,11 @@ def ask_to_save(parent: QWidget, title: str, suggestion: str, file_types: str) -
         return None
     path = Path(name)
     suffixes = tuple(re.findall(r"\*([.\w]+)", chosen_type or file_types))
-    has_image_suffix = registry.writer_of(path) is not None
+    has_image_suffix = registry.find_writer(path) is not None
     is_default_type = file_types.startswith(chosen_type)
     if name.lower().endswith(suffixes) or (has_image_suffix and is_default_type):
         return path
-    stem = registry.stem(path) if has_image_suffix else path.name
+    stem = registry.strip_suffix(path) if has_image_suffix else path.name
     path = path.with_name(stem + suffixes[0])
     if path.exists():  # the dialog did not see this name, so it has not asked about replacing the file
         return ask_to_save(parent, title, str(path), file_types)

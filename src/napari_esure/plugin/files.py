@@ -13,9 +13,9 @@ from napari.utils.notifications import show_warning
 
 from napari_esure.data import sample_images
 from napari_esure.events import Event, Notice, run_task
-from napari_esure.io.inputs import reading_notices
+from napari_esure.io.inputs import announce_reading
 from napari_esure.io.reading import open_stack
-from napari_esure.io.registry import format_of, stem
+from napari_esure.io.registry import detect_format, strip_suffix
 from napari_esure.io.writing import write_stack
 from napari_esure.plugin.channels import as_channel_layers, join_snapshots
 from napari_esure.plugin.labels import reword_for_napari
@@ -31,8 +31,8 @@ def get_reader(path: str | list[str]) -> Callable[[str], list[LayerData]] | None
 def read_layers(path: str) -> list[LayerData]:
     """Open a file or a folder as layers, and show any warnings about it as notifications."""
     stack = open_stack(path)
-    run_task(reading_notices(stack), _show_if_warning)
-    return as_channel_layers(replace(stack, name=stem(Path(path))))
+    run_task(announce_reading(stack), _show_if_warning)
+    return as_channel_layers(replace(stack, name=strip_suffix(Path(path))))
 
 
 def _show_if_warning(event: Event) -> None:
@@ -64,7 +64,7 @@ def _find_dicom_source(layer_name: str) -> Path | None:
     if viewer is None or layer_name not in viewer.layers:
         return None
     path = Snapshot.from_layer(viewer.layers[layer_name]).path
-    return path if path is not None and format_of(path) == "dicom" else None
+    return path if path is not None and detect_format(path) == "dicom" else None
 
 
 # The entries of File > Open Sample. The images are generated, and napari.yaml names these functions.
@@ -72,29 +72,29 @@ def _find_dicom_source(layer_name: str) -> Path | None:
 
 def cells() -> list[LayerData]:
     """Return a noisy image of cells."""
-    return as_layers(sample_images.cells().noisy)
+    return as_layers(sample_images.make_cells().noisy)
 
 
 def two_stains() -> list[LayerData]:
     """Return a noisy image with two channels."""
-    return as_channel_layers(sample_images.two_stains().noisy)
+    return as_channel_layers(sample_images.make_two_stains().noisy)
 
 
 def calcium() -> list[LayerData]:
     """Return a noisy calcium-imaging movie."""
-    return as_layers(sample_images.calcium().noisy)
+    return as_layers(sample_images.make_calcium_movie().noisy)
 
 
 def cell_stack() -> list[LayerData]:
     """Return a noisy z-stack of cells."""
-    return as_layers(sample_images.cell_stack().noisy)
+    return as_layers(sample_images.make_cell_stack().noisy)
 
 
 def complex_rf() -> list[LayerData]:
     """Return a noisy complex radio-frequency image."""
-    return as_layers(sample_images.complex_rf().noisy)
+    return as_layers(sample_images.make_complex_rf().noisy)
 
 
 def speckled() -> list[LayerData]:
     """Return a radar image with speckle."""
-    return as_layers(sample_images.speckled().noisy)
+    return as_layers(sample_images.make_speckled_radar().noisy)

@@ -7,7 +7,7 @@ control of which widget stands for each option, and puts that control's label in
 from collections.abc import Iterable
 from dataclasses import fields
 
-from napari_esure.settings import Checked, ReconstructionSettings, Settings
+from napari_esure.settings import CheckedSettings, ReconstructionSettings, Settings
 from napari_esure.wording import name_for_script_only, reword
 
 # The settings that the Denoise and Apply widgets have controls for, in the order in which they are shown.
@@ -32,7 +32,7 @@ DENOISE_SETTINGS = (
 APPLY_SETTINGS = ("context", "register", "keep_outliers", "ignore", "remove", "device")
 
 
-def _get_labels(settings_class: type[Checked], names: Iterable[str] | None = None) -> dict[str, str]:
+def _get_labels(settings_class: type[CheckedSettings], names: Iterable[str] | None = None) -> dict[str, str]:
     """Return the labels of some settings of a class, or by default of all."""
     labels = {setting.name: setting.metadata["label"] for setting in fields(settings_class)}
     return labels if names is None else {name: labels[name] for name in names}

@@ -258,7 +258,7 @@ class NoiseWidget(Dock):
         self.plot.dots.setData(brightness, variance)
         self.plot.line.setData(brightness, model.variance(brightness))
 
-        power = model.profiles()
+        power = model.spectrum_by_axis()
         self.spectrum.line.setData(power["frequency"], power["Y"])
         self.spectrum.dots.setData(power["frequency"], power["X"])
         self.spectrum.setVisible(any(model.correlation.values()))  # that of white noise is flat

@@ -11,7 +11,7 @@ from typing import Any
 from napari.layers import Image
 from qtpy.QtWidgets import QCheckBox, QPushButton
 
-from napari_esure.data.display import MAX_CHANNELS
+from napari_esure.data.display import MAX_COMPOSITE_CHANNELS
 from napari_esure.plugin import work
 from napari_esure.plugin.comparison import Comparison
 from napari_esure.plugin.controls import Menu
@@ -84,7 +84,7 @@ def _may_hold_channels(layer: Any) -> bool:
     if layer is None or not layer.source.path or layer.metadata.get(BACKING_KEY) or layer.ndim <= 2:
         return False
     shortest_axis = min(layer.data.shape[: layer.ndim - 2])
-    return bool(1 < shortest_axis <= MAX_CHANNELS)
+    return bool(1 < shortest_axis <= MAX_COMPOSITE_CHANNELS)
 
 
 class DecibelsBox(QCheckBox):

@@ -84,7 +84,7 @@ class Preview:
         if self._model_and_result is None:
             # The lazy result is made once, since it keeps the planes around the one in view. Only its weights change.
             model = copy.deepcopy(restoration.model)
-            result = replace(restoration.unregistered(), model=model).result()
+            result = replace(restoration.without_registration(), model=model).result()
             self._model_and_result = (model, result)
         model, result = self._model_and_result
         model.load_state_dict(restoration.model.state_dict())

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.optics import optics_of, stated_scale
+from napari_esure.data.optics import get_optics, get_stated_scale
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.plugin import work
@@ -21,7 +21,7 @@ from napari_esure.plugin.layers import magnitude
 from napari_esure.plugin.preview import Preview, PreviewFrame
 from napari_esure.plugin.snapshot import Snapshot
 from napari_esure.plugin.work import WidgetTask
-from napari_esure.settings import OPTICS, ReconstructionSettings
+from napari_esure.settings import OPTICS_SETTINGS, ReconstructionSettings
 
 if TYPE_CHECKING:
     from napari_esure.reconstruction.job import Reconstruction
@@ -150,13 +150,13 @@ def read_stated_optics(source: Snapshot) -> tuple[Any, dict[str, str]]:
         stack = source.to_stack()
     except InputError:  # the user is told why when the work is started
         return source.data, {}
-    optics_by_channel = optics_of(stack)
+    optics_by_channel = get_optics(stack)
     values_by_name = {}
-    for name in OPTICS:
+    for name in OPTICS_SETTINGS:
         values = [getattr(optics, name) for optics in optics_by_channel]
         values_by_name[name] = values if name in PER_CHANNEL_OPTICS else values[:1]
     values_by_name["pixel_size"] = [stack.scale.get("X")]
-    values_by_name["z_step"] = [stated_scale(stack).get("Z")]
+    values_by_name["z_step"] = [get_stated_scale(stack).get("Z")]
 
     stated = {}
     for name, values in values_by_name.items():

@@ -26,7 +26,7 @@ from napari_esure.plugin import work
 from napari_esure.plugin.preview import Preview
 from napari_esure.plugin.snapshot import Snapshot
 from napari_esure.plugin.work import WidgetTask
-from napari_esure.settings import Settings, as_options, option_words
+from napari_esure.settings import Settings, as_options, to_option_words
 
 if TYPE_CHECKING:
     from napari_esure.denoiser import Denoiser
@@ -91,7 +91,7 @@ class Session:
             has_new_weights = isinstance(event, CurvePoint) and event.step > 0
             if preview is not None and (preview.key != previewed_key or has_new_weights):
                 previewed_key = preview.key
-                yield from preview.render(self.fit.restoration(passes=1), previewed_key)
+                yield from preview.render(self.fit.make_restoration(passes=1), previewed_key)
         self._has_run_to_end = True
         yield from self.restore()
 
@@ -102,7 +102,7 @@ class Session:
             # The error is underestimated on the pixels that were trained on. A full run measures by how much itself.
             self.fit.measure_optimism()
         for index in reversed(range(len(self.sources))):  # the first image comes last, so that it stays in view
-            yield from work.restore_layer(self.fit.restoration(index), self.sources[index])
+            yield from work.restore_layer(self.fit.make_restoration(index), self.sources[index])
 
     def save_model(self, path: Path) -> WidgetTask:
         """Write the best model so far to a file."""
@@ -132,7 +132,7 @@ class Session:
     def to_command(self, strength: float = 1.0) -> str:
         """Return the command line that repeats this run, quoted for the platform's shell."""
         paths = [self._choose_path(source) for source in self.sources]
-        output_name = f"{registry.stem(paths[0])}_denoised"
+        output_name = f"{registry.strip_suffix(paths[0])}_denoised"
         if len(paths) == 1:  # several results go into a folder
             output_name += ".tif"
         words = ["napari-esure", "denoise", *map(str, paths), "-o", str(paths[0].with_name(output_name))]
@@ -146,7 +146,7 @@ class Session:
             words += ["--strength", f"{strength:g}"]
         if self.pair is not None:
             words += ["--pair", str(self._choose_path(self.pair))]
-        words += option_words(self.calibration.map(self._choose_path).given())
+        words += to_option_words(self.calibration.map(self._choose_path).given())
         if self.start_from is not None:
             words += ["--start-from", str(self.start_from)]
 

@@ -47,7 +47,7 @@ class SettingsForm:
                 continue
             value = control.value
             metadata = self._fields[name].metadata
-            is_numeric = metadata["least"] is not None  # only numbers have a lower bound
+            is_numeric = metadata["minimum"] is not None  # only numbers have a lower bound
             if is_numeric and value.strip():
                 numbers = tuple(parse_number(word, metadata["label"]) for word in value.split())
                 value = numbers if len(numbers) > 1 else numbers[0]

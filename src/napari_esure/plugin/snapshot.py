@@ -16,15 +16,15 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.alpha import with_true_alpha
-from napari_esure.data.axes import LETTERS, guess_axes
-from napari_esure.data.backing import files_behind
+from napari_esure.data.axes import LETTER_BY_AXIS_NAME, guess_axes
+from napari_esure.data.backing import find_backing_files
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.io.common import ANONYMOUS_NAME, with_anonymous_name
+from napari_esure.io.common import ANONYMOUS_NAME_KEY, with_anonymous_name
 from napari_esure.io.reading import open_stack
-from napari_esure.io.registry import format_of
-from napari_esure.io.series import pattern
-from napari_esure.io.units import step
+from napari_esure.io.registry import detect_format
+from napari_esure.io.series import to_name_pattern
+from napari_esure.io.units import convert_step
 from napari_esure.plugin.layers import (
     BACKING_KEY,
     NOISE_EDITS_KEY,
@@ -99,7 +99,7 @@ class Snapshot:
     def inputs(self) -> tuple[Path, ...]:
         """The files that the layer was read or computed from, even if its data have since been replaced."""
         inputs = [] if self.path is None else [self.path]
-        inputs.extend(files_behind(self.data))
+        inputs.extend(find_backing_files(self.data))
         if self._stored_backing is not None:
             inputs.extend(self._stored_backing.stack.inputs)
         return tuple(inputs)
@@ -119,7 +119,7 @@ class Snapshot:
         if stack is None:
             stack = self._guess_stack()
 
-        labelled_axes = "".join(LETTERS.get(str(label).lower(), "?") for label in self.state["axis_labels"])
+        labelled_axes = "".join(LETTER_BY_AXIS_NAME.get(str(label).lower(), "?") for label in self.state["axis_labels"])
         if "?" not in labelled_axes and labelled_axes.endswith("YX"):
             rgb_axis = stack.axes[len(labelled_axes) :]  # napari has no label for it
             stack = stack.with_axes(labelled_axes + rgb_axis)
@@ -127,7 +127,7 @@ class Snapshot:
 
         scale = dict(stack.scale)
         for axis, layer_scale, unit in zip(stack.axes, self.state["scale"], self.state["units"], strict=False):
-            calibrated_step = step(axis, abs(layer_scale), str(unit))  # 0 if the unit is no length or time
+            calibrated_step = convert_step(axis, abs(layer_scale), str(unit))  # 0 if the unit is no length or time
             if calibrated_step:
                 scale[axis] = calibrated_step
 
@@ -229,7 +229,7 @@ def _find_source_path(layer: Any) -> Path | None:
 
 def _list_files_numbered_like(path: Path) -> list[Path]:
     """Return the files beside `path` whose names differ from its own only in their digits."""
-    return [other for other in path.parent.glob(f"*{path.suffix}") if pattern(other) == pattern(path)]
+    return [other for other in path.parent.glob(f"*{path.suffix}") if to_name_pattern(other) == to_name_pattern(path)]
 
 
 def _delete_row_and_column(matrix: Any, index: int) -> Any:
@@ -242,8 +242,8 @@ def _hide_patient_name(stack: Stack) -> Stack:
     A layer is named after its file, which is often named after the patient; and a stack's name goes into records,
     reports and headers.
     """
-    if ANONYMOUS_NAME in stack.extras:
-        return with_anonymous_name(stack, stack.extras[ANONYMOUS_NAME])
-    if any(format_of(path) == "dicom" for path in stack.inputs):  # another reader has laid it out in its own way
+    if ANONYMOUS_NAME_KEY in stack.extras:
+        return with_anonymous_name(stack, stack.extras[ANONYMOUS_NAME_KEY])
+    if any(detect_format(path) == "dicom" for path in stack.inputs):  # another reader has laid it out in its own way
         return with_anonymous_name(stack, "DICOM image")
     return stack

@@ -26,7 +26,7 @@ from napari_esure.errors import InputError
 from napari_esure.events import Notice, Task
 from napari_esure.io import registry, writing
 from napari_esure.io.guard import Guard
-from napari_esure.io.inputs import reading_notices
+from napari_esure.io.inputs import announce_reading
 from napari_esure.io.reading import open_stack
 from napari_esure.plugin.channels import as_channel_layers
 from napari_esure.plugin.layers import (
@@ -126,10 +126,10 @@ class NewMagnitude:
 def open_file(path: Path, in_place_of: Any = None) -> WidgetTask:
     """Read a file or a folder, and yield its layers. `in_place_of` is a layer that shows all its channels in one."""
     stack = open_stack(path)
-    yield from reading_notices(stack)
+    yield from announce_reading(stack)
     if in_place_of is not None and not (is_composite(stack) and stack.pixels == math.prod(in_place_of.data.shape)):
         raise InputError(f"{path.name} does not say that it holds this layer's channels.")
-    layers = as_channel_layers(replace(stack, name=registry.stem(path)))
+    layers = as_channel_layers(replace(stack, name=registry.strip_suffix(path)))
     yield NewLayers(layers, in_place_of=in_place_of)
 
 
@@ -305,6 +305,6 @@ def _name_files_beside(path: Path, results: Sequence[Snapshot]) -> list[Path]:
     labels = [to_safe_file_name(result.name) for result in results]
     if len(set(labels)) < len(labels):
         labels = [f"{number}_{label}" for number, label in enumerate(labels, start=1)]
-    stem = registry.stem(path)
+    stem = registry.strip_suffix(path)
     suffix = path.name[len(stem) :]
     return [path.with_name(f"{stem}_{label}{suffix}") for label in labels]

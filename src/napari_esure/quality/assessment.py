@@ -104,7 +104,7 @@ def assess(
             assessor.add_window(indices, box)
             if assessor.pixel_count >= pixel_budget:
                 break
-        predictor.forget()
+        predictor.clear_cache()
         assessment = yield from assessor.conclude(optimism)
         assessments.append(assessment)
     return assessments
@@ -120,7 +120,7 @@ class _ChannelAssessor:
         self._result = result
         self._probes = probes
         self._residuals = ResidualAccumulator(self._analysis)
-        self._risks = RiskAccumulator(self._analysis) if self._analysis.has_error and probes else None
+        self._risks = RiskAccumulator(self._analysis) if self._analysis.can_estimate_error and probes else None
 
     def add_window(self, indices: Sequence[Index], box: Box) -> None:
         """Measure one box of some planes."""
@@ -139,14 +139,14 @@ class _ChannelAssessor:
         else:
             if restored is None:
                 restored = self._restore(indices, box)
-            expected = analysis.noise[0].expected(restored)
+            expected = analysis.noise[0].expected_value(restored)
         self._residuals.add(box, planes, expected)
-        self.pixel_count += int(np.sum(~(planes.invalid | planes.filled)))
+        self.pixel_count += int(np.sum(~(planes.invalid | planes.replaced)))
 
     def conclude(self, optimism: Optimism) -> Task[Assessment]:
         """Return the assessment of the windows so far, and warn of a result that did harm."""
         check = self._residuals.check()
-        if self._analysis.has_error and self._is_worse_than_input(check):
+        if self._analysis.can_estimate_error and self._is_worse_than_input(check):
             text = "the result may be further from the truth than the input is. Train longer."
             yield Notice(f"{self._analysis.title}: {text}", warning=True)
         risk = None
@@ -187,5 +187,5 @@ def _sample_windows(predictor: Predictor, pixel_budget: float) -> Iterator[tuple
         indices = (index for (index,), _ in in_box)
         max_planes = math.ceil(pixel_budget / math.prod(box_shape(box)))
         while chunk := list(itertools.islice(indices, max_planes)):
-            for block in predictor.blocks_of(chunk, box):
+            for block in predictor.group_into_blocks(chunk, box):
                 yield block, box

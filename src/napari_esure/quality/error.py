@@ -125,7 +125,7 @@ class _MseInterval(NamedTuple):
     high: float
 
 
-def model_uncertainty(uncertainty: float, variance: float, propagated: float) -> float:
+def standard_error_from_sigma(uncertainty: float, variance: float, propagated: float) -> float:
     """Return the standard error of SURE that comes from this relative `uncertainty` of σ.
 
     SURE is ``residual² - variance + 2 * propagated``, and its last two terms are both in proportion to σ².
@@ -133,7 +133,7 @@ def model_uncertainty(uncertainty: float, variance: float, propagated: float) ->
     return 2 * uncertainty * max(abs(variance - 2 * propagated), MIN_SENSITIVITY * variance)
 
 
-def most_likely_error(sure: float, propagated: float, standard_error: float) -> float | None:
+def estimate_mse(sure: float, propagated: float, standard_error: float) -> float | None:
     """Return the posterior median of the MSE, or None if the two estimates conflict; see `_infer_mse`."""
     interval = _infer_mse(sure, propagated, standard_error)
     return None if interval is None else interval.median
@@ -214,7 +214,7 @@ def combine_risks(
     # That part goes as σ², and the interval reaches two standard errors of σ to each side.
     variance_factors = np.exp(2 * uncertainty * np.array([-2, 0, 2]))
     low, value, high = np.sqrt(strength**2 * np.array(mse) + from_input * variance_factors).tolist()
-    return ErrorEstimate(value, low, high, peak=max(analysis.peak for analysis in analyses))
+    return ErrorEstimate(value, low, high, peak=max(analysis.value_range for analysis in analyses))
 
 
 class RiskAccumulator:
@@ -285,7 +285,7 @@ class RiskAccumulator:
         variance = self._variance / count
         squared_unit = float(np.mean(analysis.units**2))
         systematic_error = math.hypot(
-            model_uncertainty(noise.uncertainty, variance, propagated),
+            standard_error_from_sigma(noise.uncertainty, variance, propagated),
             ERROR_PER_MISMATCH * mismatch * variance,
             optimism.standard_error * squared_unit,
         )

@@ -33,7 +33,7 @@ def local_error(predictor: Predictor, indices: Sequence[Index], box: Box) -> Arr
     """
     analysis = predictor.analysis
     channel = analysis.channel
-    if not analysis.has_error:
+    if not analysis.can_estimate_error:
         return np.full((len(indices), channel.encoding.components, *box_shape(box)), np.nan)
     padded_box = clip_box(align_box(pad_box(box, (MAP_HALO, MAP_HALO)), GRID), channel.plane_shape)
     planes = channel.inspect_planes(indices, padded_box)

@@ -11,7 +11,7 @@ import numpy as np
 
 from napari_esure.data.array_types import Array
 from napari_esure.noise.estimation import blocks
-from napari_esure.noise.estimation.blocks import COARSER, FINE, SIDE, Bands
+from napari_esure.noise.estimation.blocks import COARSER_BAND_SIZE, DCT_BLOCK_SIDE, FINE_BAND_SIZE, Bands
 from napari_esure.noise.model import NoiseModel
 
 # Blocks are compared in groups. Finer groups show a more local mismatch, but chance affects them more.
@@ -66,7 +66,9 @@ class ModelMismatch:
             return np.asarray(blocks.cut_tiled(image)[is_whole].mean((1, 2)))
 
         plane_count, height, width = valid.shape
-        plane, row, column = (at.ravel()[is_whole] for at in np.indices([plane_count, height // SIDE, width // SIDE]))
+        plane, row, column = (
+            at.ravel()[is_whole] for at in np.indices([plane_count, height // DCT_BLOCK_SIDE, width // DCT_BLOCK_SIDE])
+        )
         region = self._next_region + (plane * height + row // REGION_SIDE) * width + column // REGION_SIDE
         self._next_region += valid.size  # which is more than any number that this window has used
 
@@ -86,8 +88,8 @@ class ModelMismatch:
                 region=region,
                 observed_variance=block_means(residual**2) + block_means(propagated),
                 model_variance=model_variance,
-                fine_excess=excess_in(bands.ranking[:FINE]),
-                coarse_excess=excess_in(bands.ranking[FINE : FINE + COARSER]),
+                fine_excess=excess_in(bands.ranking[:FINE_BAND_SIZE]),
+                coarse_excess=excess_in(bands.ranking[FINE_BAND_SIZE : FINE_BAND_SIZE + COARSER_BAND_SIZE]),
             )
         )
 

@@ -19,7 +19,7 @@ def measure_true_rmse(analyses: Sequence[ChannelAnalysis], result: Stack, refere
     sum_of_squares = 0.0
     count = 0
     for analysis in analyses:
-        channel = analysis.channel.uncorrected()
+        channel = analysis.channel.without_corrections()
         for (index,), box in islice(shuffle_parts(analysis.channel, RMSE_WINDOW_SIDE), MAX_RMSE_WINDOWS):
             restored = channel.in_stack(result).read(index, box)
             clean = channel.in_stack(reference).read(index, box)

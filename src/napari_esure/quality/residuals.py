@@ -18,7 +18,7 @@ import numpy as np
 from scipy import ndimage
 
 from napari_esure.analysis.result import ChannelAnalysis
-from napari_esure.corrections.evidence import SIGNIFICANT
+from napari_esure.corrections.evidence import SIGNIFICANT_Z_SCORE
 from napari_esure.data.array_types import Array
 from napari_esure.data.correction import CorrectedPlanes
 from napari_esure.data.stack import Box
@@ -137,7 +137,7 @@ class _Band:
     def min_variance(self) -> float:
         """A lower confidence bound on the residual's variance."""
         standard_error = math.sqrt(max(self.residual_fourth_powers - self.residual_squares**2 / self.count, 0))
-        return (self.residual_squares - SIGNIFICANT * standard_error) / self.count
+        return (self.residual_squares - SIGNIFICANT_Z_SCORE * standard_error) / self.count
 
     @property
     def explained_squares(self) -> float:
@@ -174,7 +174,7 @@ class ResidualAccumulator:
         """
         valid = ~planes.invalid & np.isfinite(expected[:, 0])
         if self._analysis.keeps_outliers:  # the result holds them, and the corrected data do not
-            valid &= ~planes.filled
+            valid &= ~planes.replaced
         expected = np.where(planes.invalid[:, None], np.nan, expected)  # a no-data value there may be huge
         differences = np.where(valid[:, None], planes.values - expected, 0)
         self._flux_change += np.abs(differences.sum((1, 2, 3))).sum()
@@ -184,7 +184,7 @@ class ResidualAccumulator:
         residual = np.where(valid, differences[:, 0], np.nan)
         removed = residual.copy()
         for correction, before, after in planes.steps:
-            is_in_result = correction.is_undone or (correction.fills and self._analysis.keeps_outliers)
+            is_in_result = correction.is_undone or (correction.replaces_pixels and self._analysis.keeps_outliers)
             if is_in_result:
                 continue
             change = np.where(valid, before - after, 0)
@@ -194,7 +194,7 @@ class ResidualAccumulator:
                 self._forced_names.add(correction.name)
             if correction.component == 0 and correction.is_forced:
                 residual += change
-            if correction.component == 0 and not correction.fills:  # a few huge outliers would drown the rest
+            if correction.component == 0 and not correction.replaces_pixels:  # a few huge outliers would drown the rest
                 removed += change
 
         sigma = self._local_sigma(result, box)
@@ -207,7 +207,7 @@ class ResidualAccumulator:
     def check(self) -> ResidualCheck | None:
         """Return the check of all windows so far, or None if they were too small."""
         # With fewer coefficients, no variance is significantly above 0.
-        bands = {wavelet: band for wavelet, band in self._bands.items() if band.count > SIGNIFICANT**2}
+        bands = {wavelet: band for wavelet, band in self._bands.items() if band.count > SIGNIFICANT_Z_SCORE**2}
         if not bands:
             return None
         model = self._analysis.noise[0]
@@ -243,7 +243,7 @@ class ResidualAccumulator:
             mean = ndimage.uniform_filter(np.nan_to_num(mean), size=(1, 3, 3))
         variance = model.variance(mean)
         if self._analysis.noise_map is not None:
-            variance = variance * self._analysis.noise_map.at(box)[0] ** 2
+            variance = variance * self._analysis.noise_map.crop(box)[0] ** 2
         constant_part = model.row_sigma**2 + model.column_sigma**2 + PHOTON_VARIANCE_FLOOR * model.photon_value**2
         return np.asarray(np.sqrt(variance + constant_part + np.finfo(float).tiny))
 

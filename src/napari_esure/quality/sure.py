@@ -26,7 +26,7 @@ from napari_esure.inference.predictor import Predictor
 from napari_esure.inference.stages import pad_to_grid
 from napari_esure.networks.fusion import Neighbours, Restorer
 from napari_esure.networks.model import GRID
-from napari_esure.noise.batch import EPSILON, BatchNoise
+from napari_esure.noise.batch import PROBE_STEP, BatchNoise
 
 MIN_NETWORK_ERROR = 0.1  # in σ; about what the network leaves even in an empty region
 
@@ -92,7 +92,7 @@ class SureTerms(NamedTuple):
     network: NetworkTerms
 
 
-def stein_terms(
+def measure_stein_terms(
     model: Restorer,
     y: Tensor,
     noise: BatchNoise,
@@ -134,7 +134,7 @@ def stein_terms(
         probe = noise.probe(y, restored, generator)
         change = model(y + probe.step, noise, neighbours) - single_pass
         propagated = propagated + probe.weight * change / probes
-        variance_of_output = variance_of_output + probe.gain * (change - probe.drift) ** 2 / probes
+        variance_of_output = variance_of_output + probe.variance_weight * (change - probe.drift) ** 2 / probes
     if neighbours is not None:
         variance_of_output = output_variance(model, y, noise, neighbours, single_pass, generator)
     variance = noise.unbiased_variance(y, restored)
@@ -146,7 +146,7 @@ def output_variance(
     model: Restorer, y: Tensor, noise: BatchNoise, neighbours: Neighbours, output: Tensor, generator: torch.Generator
 ) -> Tensor:
     """Return the variance that the noise of a plane and of its neighbours together leaves in the model's `output`."""
-    step_size = EPSILON * noise.std(output)
+    step_size = PROBE_STEP * noise.std(output)
     perturbed_y = y + step_size * noise.draw(y, generator)
     perturbed_output: Tensor = model(perturbed_y, noise, neighbours.add_noise(step_size, noise, generator))
     return ((perturbed_output - output) / step_size).square() * noise.variance(output)
@@ -211,10 +211,12 @@ def measure_terms(
         else:
             restored = to_device(analysis.to_standard(np.where(planes.invalid[:, None], np.nan, result)), y.device)
         # SURE judges an estimate of the data's mean, so any bias that was removed from the result is put back.
-        restored = noise.expected(restored.where(restored.isfinite(), y))
+        restored = noise.expected_value(restored.where(restored.isfinite(), y))
 
         generator = torch.Generator(y.device).manual_seed(_seed_for_window(indices, box))
-        terms = stein_terms(predictor.stages.for_probing().mean, y, noise, neighbours, generator, restored, probes)
+        terms = measure_stein_terms(
+            predictor.stages.for_probing().mean, y, noise, neighbours, generator, restored, probes
+        )
         sure, propagated, variance = adjust_for_bias_correction(
             (terms.sure, terms.propagated, terms.variance), y, terms.single_pass, noise
         )
@@ -238,7 +240,7 @@ def measure_terms(
         variance=arrays["variance"] * stretch,
         output_variance=arrays["output_variance"] * stretch,
         faults=np.where(planes.invalid[:, None], 0, faults / analysis.units) ** 2,
-        valid=~(planes.invalid | planes.filled),
+        valid=~(planes.invalid | planes.replaced),
         network=NetworkTerms(arrays["restored"], arrays["residual"], arrays["network_propagated"], arrays["variance"]),
     )
 

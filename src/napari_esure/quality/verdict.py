@@ -81,7 +81,7 @@ class Verdict:
         is_doubtful = False
         if check is not None:
             is_spoilt_by_rounding = is_rounded and noise < MIN_SIGMA_FOR_INTEGERS
-            has_brightness = analysis.channel.encoding.has_offset  # complex data have none
+            has_brightness = analysis.channel.encoding.is_real  # complex data have none
             if has_brightness and analysis.noise[0].traits.keeps_brightness and not is_spoilt_by_rounding:
                 sentences.append(_describe_brightness(analysis, check, strength))
             if check.removals:
@@ -105,7 +105,7 @@ def _describe_change(noise: float, error: ErrorEstimate) -> str:
 def _describe_unknown_change(noise: float, analysis: ChannelAnalysis) -> str:
     model = analysis.noise[0]
     # Speckle is measured on intensities, which may not be what the image holds, so its σ would mislead.
-    before = f"it had {model.headline()}" if model.traits.describes_intensity else f"noise was {_format_briefly(noise)}"
+    before = f"it had {model.describe()}" if model.traits.describes_intensity else f"noise was {_format_briefly(noise)}"
     reason = f", since {analysis.mismatch}" if analysis.mismatch else ""
     return f"{before}. What is left cannot be estimated{reason}."
 

@@ -6,14 +6,14 @@ The script, the widget and the library all get their job here.
 from dataclasses import replace
 from typing import Any
 
-from napari_esure.data.optics import stated_scale
+from napari_esure.data.optics import get_stated_scale
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.reconstruction.deconvolution.job import Deconvolution
 from napari_esure.reconstruction.deconvolution.psfs import make_psfs
 from napari_esure.reconstruction.job import Reconstruction
 from napari_esure.reconstruction.kspace.job import KSpaceReconstruction
-from napari_esure.settings import OPTICS, ReconstructionSettings
+from napari_esure.settings import OPTICS_SETTINGS, ReconstructionSettings
 
 
 def check_one_kind(settings: ReconstructionSettings, **given: Any) -> None:
@@ -25,7 +25,7 @@ def check_one_kind(settings: ReconstructionSettings, **given: Any) -> None:
     kinds = [name for name, value in given.items() if value is not None]
     if settings.coils and "mask" not in kinds:
         kinds.append("coils")
-    if any(getattr(settings, name) not in (None, "auto") for name in OPTICS):
+    if any(getattr(settings, name) not in (None, "auto") for name in OPTICS_SETTINGS):
         kinds.append("the optics")
     if len(kinds) > 1:
         raise InputError(f"Give only one of {' and '.join(kinds)}.")
@@ -48,5 +48,5 @@ def choose_reconstruction(
 def _with_voxel_size(stack: Stack, settings: ReconstructionSettings) -> Stack:
     """Return the stack with only those steps that its file or the user has stated, and none that is a default."""
     given_steps = {"Z": settings.z_step, "Y": settings.pixel_size, "X": settings.pixel_size}
-    scale = stated_scale(stack) | {axis: step for axis, step in given_steps.items() if step}
+    scale = get_stated_scale(stack) | {axis: step for axis, step in given_steps.items() if step}
     return replace(stack, scale=scale, extras={**stack.extras, "default_steps": {}})

@@ -22,7 +22,7 @@ ADJOINT_TOLERANCE = 0.05  # relative error of the dot-product test; it allows fo
 CUSTOM_ITERATIONS_PER_ROUND = 30  # between two denoisings; enough for an operator that is ill-conditioned
 
 
-def solve_any(y: Array, operator: Operator, settings: ReconstructionSettings) -> Task[Array]:
+def solve_with_operator(y: Array, operator: Operator, settings: ReconstructionSettings) -> Task[Array]:
     """Reconstruct the image that an operator has measured.
 
     Parameters

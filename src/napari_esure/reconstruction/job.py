@@ -46,7 +46,7 @@ class Reconstruction:
     """
 
     def __init__(self, stack: Stack, settings: ReconstructionSettings, files: Sequence[Path]) -> None:
-        self.stack = stack.derived(stack.data, *files)
+        self.stack = stack.derive(stack.data, *files)
         self.settings = settings
         self.device = choose_device(settings.device)
         self.solvers: list[Solver] = []
@@ -78,7 +78,7 @@ class Reconstruction:
             return run_task(load_into_memory(result))
 
         data = LazyArray(like.shape, dtype, lambda key: solve_once().read(key), self.write)
-        result = with_record(like.derived(data), job, self.settings, **facts)
+        result = with_record(like.derive(data), job, self.settings, **facts)
         return result
 
     def _find_solved_axes(self, kernel: Array) -> str:

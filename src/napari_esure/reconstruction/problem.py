@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from napari_esure.analysis.remarks import MAX_OVER_SIGMA
+from napari_esure.analysis.remarks import MAX_RATIO_TO_SIGMA
 from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.events import Progress
-from napari_esure.noise.poisson_gaussian import ANSCOMBE
+from napari_esure.noise.poisson_gaussian import ANSCOMBE_SHIFT
 from napari_esure.reconstruction.operators import Linear, to_components
 
 MAX_MEASUREMENT = 1e9  # in σ; squares are summed in float32, which larger values could overflow
@@ -69,7 +69,7 @@ class Problem:
 
     def weights(self) -> Tensor:
         """Return the inverse variance of each valid measurement. Anscombe's shift bounds it in the dark."""
-        return self.valid / (self.variance() + ANSCOMBE * self.gain**2).clamp(min=MIN_WEIGHTED_VARIANCE)
+        return self.valid / (self.variance() + ANSCOMBE_SHIFT * self.gain**2).clamp(min=MIN_WEIGHTED_VARIANCE)
 
     def chi_squared_to_target(self, x: Tensor) -> float:
         """Return the weighted sum of squares by which Ax misses the target."""
@@ -185,5 +185,5 @@ class IterationProgress(Progress):
 
 def check_range(largest: float, sigma: float) -> None:
     """Raise an InputError if σ is absurd beside the `largest` measurement. Data that are all 0 pass."""
-    if not sigma / MAX_OVER_SIGMA <= (largest or sigma) <= MAX_MEASUREMENT * sigma:
+    if not sigma / MAX_RATIO_TO_SIGMA <= (largest or sigma) <= MAX_MEASUREMENT * sigma:
         raise InputError(f"σ = {sigma:g} is out of all proportion to the measurements.")

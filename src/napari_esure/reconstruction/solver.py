@@ -24,11 +24,11 @@ from torch import Tensor
 
 from napari_esure.events import Progress, Task
 from napari_esure.inference.stages import Stages
-from napari_esure.networks.model import starting_model
+from napari_esure.networks.model import load_starting_model
 from napari_esure.networks.orientations import ORIENTATIONS
 from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.poisson_gaussian import PoissonGaussian
-from napari_esure.optimisation.loop import Budget, StepResult, TrainingLoop
+from napari_esure.optimisation.loop import Budget, TrainingLoop, TrainingStep
 from napari_esure.reconstruction.gsure import gsure, total_variation
 from napari_esure.reconstruction.planning import Plan, propose_plans
 from napari_esure.reconstruction.problem import IterationProgress, ProbedProblem, Problem
@@ -94,7 +94,7 @@ class Solver:
         """Choose the plan with the lowest GSURE on some samples of the data, and train its last denoising on them."""
         problem = samples[0].problem
         image = problem.operator.initial_guess(problem.y)
-        self._model = starting_model("unet", len(image)).to(image.device)
+        self._model = load_starting_model("unet", len(image)).to(image.device)
 
         plans = yield from propose_plans(samples, self.settings.iterations)
         solutions: dict[Plan, list[_SolvedSample]] = {plan: [] for plan in plans}
@@ -167,11 +167,11 @@ class Solver:
             return self._compute_loss(next(in_turn), rng)
 
         budget = Budget.from_settings(self.settings, self.plan.training_steps)
-        loop = TrainingLoop(StepResult(self._model, compute_loss), budget, LEARNING_RATE, WARM_UP_STEPS)
-        while loop.done < 1:
+        loop = TrainingLoop(TrainingStep(self._model, compute_loss), budget, LEARNING_RATE, WARM_UP_STEPS)
+        while loop.fraction_done < 1:
             loop.take_step()
             self.steps += 1
-            yield Progress("Training", loop.done)
+            yield Progress("Training", loop.fraction_done)
 
     def _compute_loss(self, solved: _SolvedSample, rng: np.random.Generator) -> Tensor:
         """Return GSURE plus total variation, after denoising one random window anew.

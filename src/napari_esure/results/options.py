@@ -8,7 +8,7 @@ import numpy as np
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.networks.orientations import ORIENTATIONS
-from napari_esure.settings import option_words
+from napari_esure.settings import to_option_words
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ class OutputOptions:
 
     def as_options(self) -> list[str]:
         """Return the command-line options that ask for the same."""
-        return option_words(
+        return to_option_words(
             {
                 "passes": self.passes,
                 "dtype": "same" if self.same_dtype else None,

@@ -56,7 +56,7 @@ class Outcome:
     @property
     def unregistered(self) -> Stack:
         """The result, moving as the input does, so that the two can be compared."""
-        return self.restoration.unregistered().result() if self.restoration.is_registered else self.result
+        return self.restoration.without_registration().result() if self.restoration.is_registered else self.result
 
     def with_strength(self, strength: float) -> "Outcome":
         """Return this outcome, which must be at full strength, with some of the input mixed back in.

@@ -6,10 +6,10 @@ from importlib.metadata import version
 from typing import Any
 
 from napari_esure.data.stack import Stack
-from napari_esure.settings import Checked, as_options
+from napari_esure.settings import CheckedSettings, as_options
 
 
-def with_record(result: Stack, job: str, settings: Checked, **facts: Any) -> Stack:
+def with_record(result: Stack, job: str, settings: CheckedSettings, **facts: Any) -> Stack:
     """Return a result that carries its record, as JSON text in ``extras["record"]``.
 
     The record names the software, the source, the `job` (such as "denoised"), the command-line options that give the

@@ -31,7 +31,7 @@ from napari_esure.inference.pipeline import restore, restore_planes, store
 from napari_esure.inference.predictor import Predictor
 from napari_esure.io.guard import Output
 from napari_esure.io.shifts import write_shifts
-from napari_esure.motion.tracking import axis_for_shifts, find_motion
+from napari_esure.motion.tracking import find_motion, require_shift_axis
 from napari_esure.networks import model_file
 from napari_esure.networks.devices import default_torch_state
 from napari_esure.networks.model import Model
@@ -43,7 +43,9 @@ from napari_esure.quality.assessment import Assessment, assess
 from napari_esure.quality.error_map import local_error
 from napari_esure.results.record import with_record
 
-PIXEL_PASSES = 20_000_000  # pixels times passes, the most work that averaging over flips may take: 10 s on two cores
+MAX_PIXEL_PASSES = (
+    20_000_000  # pixels times passes, the most work that averaging over flips may take: 10 s on two cores
+)
 CACHED_PREDICTORS = 3  # of a lazy stack: enough for red, green and blue; each keeps the planes that it read last
 
 # A function that yields one box of some planes of a channel, each plane in the layout in which the stack stores it.
@@ -55,7 +57,7 @@ def choose_passes(pixels: int) -> int:
 
     The passes after the first gain only some hundredths of a dB, so they are for small jobs.
     """
-    affordable = max(PIXEL_PASSES // pixels, 1)
+    affordable = max(MAX_PIXEL_PASSES // pixels, 1)
     return min(2 ** int(math.log2(affordable)), ORIENTATIONS)
 
 
@@ -115,7 +117,7 @@ class Restoration:
         """Whether the motion between frames is removed from the result."""
         return any(analysis.is_registered for analysis in self.analyses)
 
-    def unregistered(self) -> "Restoration":
+    def without_registration(self) -> "Restoration":
         """Return the same restoration, but with a result that moves as the input does."""
         return replace(self, analyses=[replace(analysis, is_registered=False) for analysis in self.analyses])
 
@@ -124,11 +126,11 @@ class Restoration:
 
         The analysis looks for motion in only a sample of the frames. If it found none, all are looked at now.
         """
-        by_position = {analysis.channel.place: analysis.channel for analysis in self.analyses}
+        by_position = {analysis.channel.position: analysis.channel for analysis in self.analyses}
         channels = list(by_position.values())
         motion = self.analyses[0].motion
         if motion is None:
-            axis = axis_for_shifts(self.stack, self.description.settings.repeats)
+            axis = require_shift_axis(self.stack, self.description.settings.repeats)
             motion = yield from find_motion(channels, axis, thoroughly=True)
             if motion is None:
                 whole_grid = replace(channels[0], part=None).grid
@@ -151,7 +153,7 @@ class Restoration:
 
     def to_result(self, data: Sliceable) -> Stack:
         """Return the result's pixels with the input's axes and calibration, and the record of how they were made."""
-        return self._with_record(self.stack.derived(data, *self.inputs))
+        return self._with_record(self.stack.derive(data, *self.inputs))
 
     def assess(self, result: Stack | None = None, effort: float = 1.0) -> Task[list[Assessment]]:
         """Estimate the error and check the residual, on a sample; `quality.assessment.assess` has the parameters."""
@@ -178,7 +180,7 @@ class Restoration:
 
         def compute(predictor: Predictor, indices: Sequence[Index], box: Box) -> Iterator[Array]:
             channel = predictor.analysis.channel
-            source_box = predictor.output_stage.needed_for(box)  # from which registration takes its pixels
+            source_box = predictor.output_stage.find_input_box(box)  # from which registration takes its pixels
             for index in indices:  # one at a time, so that a plane's probes do not depend on what is read with it
                 planes = channel.inspect_planes([index], source_box)
                 errors = np.where(np.isnan(planes.values), np.nan, local_error(predictor, [index], source_box))
@@ -191,7 +193,7 @@ class Restoration:
         """Return the input less its result; for despeckled data, divided by it."""
 
         def compute(predictor: Predictor, indices: Sequence[Index], box: Box) -> Iterator[Array]:
-            channel = predictor.analysis.channel.uncorrected()
+            channel = predictor.analysis.channel.without_corrections()
             for index in indices:
                 noisy = channel.read(index, box)
                 restored = read_result(channel, result, index, box)
@@ -207,7 +209,7 @@ class Restoration:
 
         The input's no-data value, such as 0, may be an ordinary value of that quantity, so NaN takes its place.
         """
-        stack = self.stack.derived(data, *self.inputs)
+        stack = self.stack.derive(data, *self.inputs)
         return replace(stack, extras={**stack.extras, "nodata": math.nan}) if "nodata" in stack.extras else stack
 
     def _with_record(self, result: Stack) -> Stack:
@@ -232,7 +234,7 @@ class Restoration:
         """The checksum of the model's file, or of the file that saving it would give."""
         if self.saved_model is not None:
             return self.saved_model.sha256
-        return model_file.sha256_of(model_file.encode(self.model, self.description))
+        return model_file.compute_sha256(model_file.encode(self.model, self.description))
 
     def _make_lazy_array(
         self, compute: _ComputePlanes, dtype: np.dtype[Any], write: Callable[[Writable], Task[None]] | None = None
@@ -251,7 +253,7 @@ class Restoration:
 
         def write_by_parts(target: Writable) -> Task[None]:
             for number, analysis in enumerate(self.analyses):
-                for part in get_predictor(number).parts():
+                for part in get_predictor(number).iterate_parts():
                     yield Progress("Writing", number / len(self.analyses))
                     planes = compute_planes(number, part.indices, part.box)
                     for index, plane in zip(part.indices, planes, strict=True):
@@ -263,7 +265,7 @@ class Restoration:
             return map_steps(task, default_torch_state()(next))
 
         channels = [analysis.channel for analysis in self.analyses]
-        read = make_plane_reader(channels, compute_planes, dtype, along=self.analyses[0].context.axis)
+        read = make_plane_reader(channels, compute_planes, dtype, fastest_axis=self.analyses[0].context.axis)
         # Whoever reads the array may have changed torch's modes, such as autocast, for work of their own.
         return LazyArray(self.stack.shape, dtype, default_torch_state()(read), fill)
 

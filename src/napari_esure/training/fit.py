@@ -21,9 +21,9 @@ from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser, adopt_training_noise
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Task, run_task
-from napari_esure.io.inputs import reading_notices
+from napari_esure.io.inputs import announce_reading
 from napari_esure.networks.devices import choose_device
-from napari_esure.networks.model import Model, starting_model
+from napari_esure.networks.model import Model, load_starting_model
 from napari_esure.networks.model_header import Description, TrainingNoise
 from napari_esure.networks.optimism import NO_OPTIMISM
 from napari_esure.noise.gaussian import Gaussian
@@ -31,7 +31,7 @@ from napari_esure.optimisation.costs import estimate_cpu_seconds
 from napari_esure.results.restoration import Restoration, choose_passes
 from napari_esure.settings import FINDINGS, Settings
 from napari_esure.training.method import choose_loss
-from napari_esure.training.patches import Patches, UnreadableStackError, collect
+from napari_esure.training.patches import Patches, UnreadableStackError, read_training_planes
 from napari_esure.training.schedule import choose_schedule
 from napari_esure.training.trainer import Trainer
 from napari_esure.training.validation import measure_optimism
@@ -162,7 +162,7 @@ class Fit:
         assert denoiser is not None
         return denoiser
 
-    def restoration(self, number: int = 0, passes: int | None = None, strength: float = 1.0) -> Restoration:
+    def make_restoration(self, number: int = 0, passes: int | None = None, strength: float = 1.0) -> Restoration:
         """Return the restoration of one source by the best weights so far, without analysing that source again.
 
         Parameters
@@ -186,7 +186,7 @@ class Fit:
         if self._trainer is None or not self._trainer.loss_function.measures_error:
             return
         model = self._trainer.best_model
-        untrained = starting_model("unet", model.components, for_stacks=self._has_context).to(self.device)
+        untrained = load_starting_model("unet", model.components, for_stacks=self._has_context).to(self.device)
         untrained.follows_phase = model.follows_phase
         self._optimism = measure_optimism(model, untrained, self._trainer.patches)
 
@@ -212,7 +212,7 @@ class Fit:
         self._untrained = Denoiser(model.to(self.device).requires_grad_(False), description, self._list_input_files())
 
         if trainable:
-            planes = yield from collect(trainable, references, loss_function, self.device)
+            planes = yield from read_training_planes(trainable, references, loss_function, self.device)
             patches = Patches(planes, trainable, loss_function, self.device)
             self._trainer = Trainer(model, patches, loss_function, settings.seed)
         self._is_prepared = True
@@ -238,7 +238,7 @@ class Fit:
             settings = replace(settings, noise="gaussian", ignore=ignore, remove=None)
         analyses = []
         for source in list(self.sources):  # a copy, since a source may be dropped
-            yield from reading_notices(source.stack)
+            yield from announce_reading(source.stack)
             try:
                 stack, auxiliary = yield from merge_if_asked(source.stack, self.settings, source.pair, self.calibration)
                 channels = yield from analyse_stack(stack, settings, auxiliary, joint)
@@ -308,7 +308,9 @@ class Fit:
     def _make_starting_model(self, typical: Sequence[ChannelAnalysis]) -> Model:
         settings = self.settings
         components = typical[0].channel.encoding.components
-        model = starting_model(settings.network, components, settings.from_scratch, settings.seed, self._has_context)
+        model = load_starting_model(
+            settings.network, components, settings.from_scratch, settings.seed, self._has_context
+        )
         if self._start is not None:
             if self._start.model.components != components:
                 raise InputError("The model to continue was trained on another kind of image (grey, RGB or complex).")

@@ -1,9 +1,9 @@
 """The training data: a bounded sample of the input, which is kept on the device, and the patches that are cut from it.
 
-`collect` reads the sample just as planes are read for restoring. So it is in standard units, in which the noise's
-standard deviation σ is 1 at the mean brightness. A plane of a stack may come with its context, which is a fixed number
-of slots that each hold a mean of neighbouring planes. `Patches` then holds some pixels out for validation, and draws
-random batches for training.
+`read_training_planes` reads the sample just as planes are read for restoring. So it is in standard units, in which the
+noise's standard deviation σ is 1 at the mean brightness. A plane of a stack may come with its context, which is a fixed
+number of slots that each hold a mean of neighbouring planes. `Patches` then holds some pixels out for validation, and
+draws random batches for training.
 """
 
 import math
@@ -21,7 +21,7 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import pad_planes, to_device
 from napari_esure.data.boxes import box_shape
 from napari_esure.data.channel import Index
-from napari_esure.data.context import SLOTS
+from napari_esure.data.context import SLOT_COUNT
 from napari_esure.data.stack import Box, Stack
 from napari_esure.data.validity import find_invalid, inpaint
 from napari_esure.errors import InputError
@@ -100,7 +100,7 @@ class UnreadableStackError(InputError):
         self.stack = stack
 
 
-def collect(
+def read_training_planes(
     analyses: Sequence[ChannelAnalysis],
     references: Sequence[Stack | None],
     loss_function: SureLoss,
@@ -128,7 +128,7 @@ def collect(
     for channel_index, (analysis, reference) in enumerate(zip(analyses, references, strict=True)):
         pixels = 0
         reader = BlockReader(analysis, BatchNoise.from_models([analysis.noise]).to(device), READ_PIXELS)
-        for indices, box in analysis.context.runs(analysis.channel, allowed_pixels):
+        for indices, box in analysis.context.sample_parts(analysis.channel, allowed_pixels):
             yield Progress("Reading training data", (channel_index + min(pixels / allowed_pixels, 1)) / len(analyses))
             try:
                 run = _read(channel_index, analysis, reader, reference, loss_function, indices, box, has_noise_map)
@@ -169,7 +169,7 @@ def _read(
     if len(layers) > 1:  # the input alone is inpainted already
         layers = {layer: inpaint(images, invalid) for layer, images in layers.items()}
     if with_noise_map:
-        scale = 1 if analysis.noise_map is None else to_device(analysis.noise_map.at(box), y.device)
+        scale = 1 if analysis.noise_map is None else to_device(analysis.noise_map.crop(box), y.device)
         layers[Layer.NOISE_MAP] = torch.ones_like(y) * scale
 
     is_outlier = (block.removed != 0).any(1)
@@ -206,7 +206,7 @@ class Patches:
     Parameters
     ----------
     planes : sequence of TrainingPlane
-        The sample, from `collect`. Some of its pixels are marked as held out, in place.
+        The sample, from `read_training_planes`. Some of its pixels are marked as held out, in place.
     analyses : sequence of ChannelAnalysis
         The channels that it was read from.
     loss_function : SureLoss
@@ -298,13 +298,13 @@ class Patches:
         """Return as many other patches, to compare with the held-out ones. Of these too, only the middles count."""
         batch = self._cut_fixed(self._trained_on, TRAINING)
         is_middle = (self._offsets >= HELD_OUT_RIM) & (self._offsets < PATCH_SIDE - HELD_OUT_RIM)
-        return replace(batch, counted=batch.counted * (is_middle[:, None] & is_middle))
+        return replace(batch, loss_mask=batch.loss_mask * (is_middle[:, None] & is_middle))
 
     def cut_representative(self) -> Batch:
         """Return the held-out patches, and others if those are few. All their pixels count, but for ignored ones."""
         batch = self._cut_fixed(self._representative, TRAINING)
         held_out = self._cut_fixed(self._representative, HELD_OUT)
-        return replace(batch, counted=batch.counted + held_out.counted)
+        return replace(batch, loss_mask=batch.loss_mask + held_out.loss_mask)
 
     def _choose_corners(self, planes: Tensor, corners: Tensor, uniform: Tensor) -> Tensor:
         """Return one corner from each row of candidates, with odds in proportion to the patches' detail."""
@@ -357,7 +357,7 @@ class Patches:
             y=y,
             target=layers.get(Layer.TARGET, y),
             reference=layers.get(Layer.REFERENCE),
-            counted=(self._roles[pixels] == role)[:, None].float(),
+            loss_mask=(self._roles[pixels] == role)[:, None].float(),
             noise=noise,
             covariance_ratio=self._covariance_ratios[channels],
             unit=self._units[channels],
@@ -389,7 +389,7 @@ def _join_contexts(planes: Sequence[TrainingPlane]) -> Tensor:
     """Return the planes' contexts end to end, as (pixel, slot, component + 1). A plane without one gets counts of 0."""
     sizes = [plane.roles.size for plane in planes]
     components = planes[0].values.shape[1]
-    contexts = planes[0].values.new_zeros((sum(sizes), SLOTS, components + 1), dtype=torch.float16)
+    contexts = planes[0].values.new_zeros((sum(sizes), SLOT_COUNT, components + 1), dtype=torch.float16)
     for plane, pixels in zip(planes, contexts.split(sizes), strict=True):
         if plane.context is not None:
             pixels.copy_(plane.context.flatten(2).permute(2, 0, 1))

@@ -22,7 +22,7 @@ from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.model import Model
 from napari_esure.networks.orientations import ORIENTATIONS
 from napari_esure.noise.batch import BatchNoise
-from napari_esure.optimisation.loop import StepResult, TrainingLoop
+from napari_esure.optimisation.loop import TrainingLoop, TrainingStep
 from napari_esure.training.patches import Patches
 from napari_esure.training.schedule import Schedule
 from napari_esure.training.validation import Validation, estimate_rmse, validate
@@ -96,7 +96,7 @@ class Trainer:
         loop = TrainingLoop(step, schedule.budget, schedule.learning_rate, WARM_UP_STEPS, self._generator)
         earlier_seconds = self.seconds
         recoveries = 0
-        while loop.done < 1:
+        while loop.fraction_done < 1:
             yield from self._train_until_validation(loop, schedule, earlier_seconds)
             ema_model = loop.step.ema_model
             assert ema_model is not None
@@ -116,20 +116,20 @@ class Trainer:
     def _train_until_validation(self, loop: TrainingLoop, schedule: Schedule, earlier_seconds: float) -> Task[None]:
         """Take steps until a validation is due, as it always is at the end of the run."""
         validations = VALIDATIONS_IF_SHORT if schedule.budget.steps < SHORT_RUN_STEPS else VALIDATIONS
-        due_at = min(loop.done + 1 / validations, 1)
+        due_at = min(loop.fraction_done + 1 / validations, 1)
         while True:
             notice = loop.take_step()
             self.steps += 1
             self.seconds = earlier_seconds + loop.seconds
             if notice is not None:
                 yield notice
-            yield Progress("Training", loop.done)
-            if loop.done >= due_at or loop.taken in PREVIEW_STEPS:
+            yield Progress("Training", loop.fraction_done)
+            if loop.fraction_done >= due_at or loop.taken in PREVIEW_STEPS:
                 return
 
     def _restart_with_lower_learning_rate(self, loop: TrainingLoop, schedule: Schedule, recoveries: int) -> Task[None]:
         """Go back to the best weights after the loss has diverged, or raise InputError if that is of no use."""
-        has_ended_without_result = loop.done == 1 and not self.has_learnt
+        has_ended_without_result = loop.fraction_done == 1 and not self.has_learnt
         if recoveries > MAX_RECOVERIES or has_ended_without_result:
             raise InputError(
                 "The training loss runs away, which happens when the noise model does not fit the data. "
@@ -150,7 +150,7 @@ class Trainer:
             return False
         return not validation.is_worse_than(lowest)
 
-    def _make_step(self, batch_size: int) -> StepResult:
+    def _make_step(self, batch_size: int) -> TrainingStep:
         """Return a step that trains a copy of the best weights."""
         model = copy.deepcopy(self.best_model).train().requires_grad_(True)
         model.low_precision = self.loss_function.divergence.allows_low_precision and has_bfloat16(self.patches.device)
@@ -163,10 +163,10 @@ class Trainer:
                 return model(y, noise, neighbours, orientation)
 
             terms = self.loss_function(restore, batch, self._generator)
-            weights = batch.counted * batch.noise.loss_weight(ring_mean(batch.y))
+            weights = batch.loss_mask * batch.noise.loss_weight(ring_mean(batch.y))
             return (terms.risk * weights).mean()
 
-        return StepResult(model, compute_loss, ema_model=copy.deepcopy(self.best_model))
+        return TrainingStep(model, compute_loss, ema_model=copy.deepcopy(self.best_model))
 
     def _take_orientation(self) -> Tensor:
         """Return the next orientation of the cycle. It is moved on in place, so that a CUDA graph can replay this."""

@@ -27,8 +27,8 @@ from napari_esure.losses.batch import Batch
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.model import Model
 from napari_esure.networks.optimism import Optimism
-from napari_esure.quality.error import model_uncertainty, most_likely_error
-from napari_esure.quality.sure import adjust_for_bias_correction, stein_terms
+from napari_esure.quality.error import estimate_mse, standard_error_from_sigma
+from napari_esure.quality.sure import adjust_for_bias_correction, measure_stein_terms
 from napari_esure.training.patches import Patches
 
 # How far below 0 the propagated noise may fall by chance, as a fraction of the noise's variance. It is empirical.
@@ -110,7 +110,7 @@ class _PixelTerms(NamedTuple):
 def validate(model: Model, batch: Batch, loss_function: SureLoss) -> Validation:
     """Return how well a model does on a batch of held-out patches, under a loss."""
     terms = loss_function(model, batch, torch.Generator(batch.y.device).manual_seed(PROBE_SEED))
-    weight = batch.counted / (batch.counted.mean() + COUNT_EPSILON)
+    weight = batch.loss_mask / (batch.loss_mask.mean() + COUNT_EPSILON)
     true_rmse = None
     # Blind training restores a noisier image than the user's, whose error would mislead.
     if batch.reference is not None and not isinstance(loss_function, BlindLoss):
@@ -131,11 +131,11 @@ def estimate_rmse(model: Model, patches: Patches) -> float | None:
     It is the estimate that a finished result gets from `quality/error.py`, but made on a few patches.
     """
     analyses = patches.analyses
-    if not all(analysis.has_error for analysis in analyses):
+    if not all(analysis.can_estimate_error for analysis in analyses):
         return None
     batch = patches.cut_representative()
     terms = _compute_pixel_terms(model, batch, analyses[0])
-    is_used = batch.counted.expand_as(batch.y).cpu() > 0
+    is_used = batch.loss_mask.expand_as(batch.y).cpu() > 0
 
     def select_in_data_units(term: Tensor) -> Array:
         return (term.cpu() * batch.unit.cpu().double().square())[is_used].numpy()
@@ -153,10 +153,10 @@ def estimate_rmse(model: Model, patches: Patches) -> float | None:
     ]
     sigma_uncertainty, error_ratio, correction_error = np.mean(by_channel, axis=0)
     sampling_error = sure.std() / math.sqrt(sure.size)
-    standard_error = math.hypot(model_uncertainty(sigma_uncertainty, variance, propagated), sampling_error)
+    standard_error = math.hypot(standard_error_from_sigma(sigma_uncertainty, variance, propagated), sampling_error)
     # SURE is unbiased but uncertain, so it updates a prior that comes from the noise that is left in the result.
     prior = error_ratio * max(propagated, output_variance)
-    squared_error = most_likely_error(sure.mean(), prior, standard_error)
+    squared_error = estimate_mse(sure.mean(), prior, standard_error)
     return None if squared_error is None else math.sqrt(squared_error + correction_error)
 
 
@@ -176,7 +176,7 @@ def _measure_improvements(model: Model, untrained: Model, batch: Batch, analysis
     """Return how much training lowered SURE in each quarter of each patch, so that one patch has a standard error."""
     before = _compute_pixel_terms(untrained, batch, analysis).sure
     after = _compute_pixel_terms(model, batch, analysis).sure
-    improvement = (before - after) * batch.counted / (batch.counted.mean() + COUNT_EPSILON)
+    improvement = (before - after) * batch.loss_mask / (batch.loss_mask.mean() + COUNT_EPSILON)
     return _to_array(functional.adaptive_avg_pool2d(improvement.mean(1), output_size=2).flatten())
 
 
@@ -192,7 +192,7 @@ def _compare_with_adjacent_planes(model: Model, batch: Batch) -> Array | None:
     counts_without_adjacent = counts.clone()
     counts_without_adjacent[:, :ADJACENT_SLOTS] = 0
     restored = model(batch.y, batch.noise, Neighbours(planes, counts_without_adjacent))
-    errors = (planes[:, :ADJACENT_SLOTS].mean(1) - restored).square() * batch.counted * has_both
+    errors = (planes[:, :ADJACENT_SLOTS].mean(1) - restored).square() * batch.loss_mask * has_both
     return _to_array(errors.mean((1, 2, 3)))
 
 
@@ -202,7 +202,7 @@ def _compute_pixel_terms(model: Model, batch: Batch, analysis: ChannelAnalysis) 
     # A patch begins anywhere in the period of a sensor's colour mosaic, so the mosaic is ignored.
     stages = replace(Stages.for_channel(model, analysis), follows_phase=model.follows_phase, period=(1, 1))
     generator = torch.Generator(batch.y.device).manual_seed(PROBE_SEED)
-    sure, propagated, variance, output_variance, restored = stein_terms(
+    sure, propagated, variance, output_variance, restored = measure_stein_terms(
         stages.mean, batch.y, batch.noise, batch.neighbours, generator
     )
     sure, propagated, variance = adjust_for_bias_correction(

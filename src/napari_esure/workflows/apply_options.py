@@ -24,10 +24,12 @@ from napari_esure.quality.verdict import MIN_SIGMA_FOR_INTEGERS
 from napari_esure.results.options import OutputOptions
 from napari_esure.results.outcome import Outcome, restore_and_assess
 from napari_esure.results.restoration import Restoration
-from napari_esure.settings import NoiseSettings, as_options, option_words
+from napari_esure.settings import NoiseSettings, as_options, to_option_words
 from napari_esure.workflows.journal import hash_inputs
 
-MAX_KEPT = 30_000_000  # values (120 MB) of a result that stays in memory, so that assessing it computes nothing again
+MAX_IN_MEMORY_VALUES = (
+    30_000_000  # values (120 MB) of a result that stays in memory, so that assessing it computes nothing again
+)
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class ApplyOptions:
     def calibration_as_options(self) -> list[str]:
         """Return the command-line options that calibrate the noise, with checksums in place of their files."""
         checksums = self.calibration.map(lambda path: hash_inputs(open_stack(path).files))
-        return option_words({**checksums.given(), "noise_region": self.noise_region})
+        return to_option_words({**checksums.given(), "noise_region": self.noise_region})
 
     def as_options(self) -> list[str]:
         """Return the command-line options that ask for the same."""
@@ -125,7 +127,7 @@ def _write_files(
         if residual is not None:
             like_residual = restoration.residual(result)
             residual_target = files.enter_context(writing.create_output(residual, like_residual, result.dtype))
-        if computed is None and math.prod(result.shape) > MAX_KEPT:
+        if computed is None and math.prod(result.shape) > MAX_IN_MEMORY_VALUES:
             result_target = files.enter_context(writing.create_output(output, result, dtype))
             yield from restoration.write(result_target, residual_target)
             return result

@@ -108,8 +108,8 @@ class Cluster:
             raise InputError("One image is spread over a cluster only into an .ome.zarr, and only without alpha.")
         dtype = apply_options.output.choose_dtype(result, result.dtype)
         with (
-            output.whole_or_absent() as temporary,
-            registry.module("ome_zarr").create(temporary, result, dtype, result.extras["record"]),
+            output.write_atomically() as temporary,
+            registry.import_format("ome_zarr").create(temporary, result, dtype, result.extras["record"]),
             self._connect() as client,
         ):
             job = _ZarrJob(
@@ -170,10 +170,10 @@ def _raise_failure(future: Any) -> Iterable[Event]:
 def _divide_into_tasks(analysis: ChannelAnalysis) -> Iterator[tuple[list[Index], Box]]:
     """Yield the planes and the box of each task. They are whole chunks of the output, so no two workers share one."""
     channel = analysis.channel
-    chunk_side = registry.module("ome_zarr").CHUNK
-    indices = list(analysis.context.in_order(channel.grid))
+    chunk_side = registry.import_format("ome_zarr").CHUNK_SIDE
+    indices = list(analysis.context.iterate_planes(channel.grid))
     # A task reads the planes around its own too. It has at least as many of its own, so that reading does not dominate.
-    planes_per_task = max(analysis.context.planes_read(channel), MIN_PLANES_PER_TASK)
+    planes_per_task = max(analysis.context.count_planes_read(channel), MIN_PLANES_PER_TASK)
     height, width = channel.plane_shape
     row_ranges = [slice(top, min(top + chunk_side, height)) for top in range(0, height, chunk_side)]
     column_ranges = [slice(left, min(left + chunk_side, width)) for left in range(0, width, chunk_side)]
@@ -208,7 +208,7 @@ def _restore_chunks(job: _ZarrJob, analysis: ChannelAnalysis, indices: Sequence[
     stack = job.read_options.open(job.source)
     analysis = replace(analysis, channel=replace(analysis.channel, stack=stack))
     predictor = Predictor(_load_model(job.model).model, analysis, job.passes, job.strength)
-    zarr_array = registry.module("ome_zarr").reopen(job.output, stack)
+    zarr_array = registry.import_format("ome_zarr").reopen(job.output, stack)
     target = writing.CastingWriter(zarr_array, job.dtype, stack.extras.get("nodata"))
     for restored in restore([predictor], indices, box):
         if restored is not None:  # None only says that the work begins again

@@ -19,7 +19,7 @@ import numpy as np
 
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
-from napari_esure.errors import InputError, cause
+from napari_esure.errors import InputError, describe_error
 from napari_esure.events import Event, Notice, Progress, Task, map_steps
 from napari_esure.io import registry
 from napari_esure.io.guard import Guard, OutputExistsError, remove_abandoned
@@ -123,7 +123,7 @@ class Folder:
             [(name, _)] = name_counts.most_common(1)
             raise InputError(f"Two inputs are named {name}, so their results would collide.")
 
-        stem_counts = Counter(registry.stem(file).lower() for file in files)
+        stem_counts = Counter(registry.strip_suffix(file).lower() for file in files)
         members: set[Path] = set()  # further files of the images so far
         for number, file in enumerate(files):
             yield Progress("Listing files", number / len(files))
@@ -132,7 +132,7 @@ class Folder:
                     continue
                 stack = self.read_options.open(file)
                 members |= list_other_members(stack)
-                stem = registry.stem(file)
+                stem = registry.strip_suffix(file)
                 if stem_counts[stem.lower()] > 1:  # a.czi and a.nd2 cannot both become a.ome.tif
                     stem = file.name
                 self._add_item(file, stack, pairs.get(file), stem, keep_open=file in keep_open)
@@ -219,7 +219,9 @@ class Folder:
 
     def note_failure(self, file: Path, error: BaseException) -> None:
         """Keep the reason why a file failed, for `conclude`."""
-        self.failures[file] = str(error) if isinstance(error, InputError | FloatingPointError) else cause(error)
+        self.failures[file] = (
+            str(error) if isinstance(error, InputError | FloatingPointError) else describe_error(error)
+        )
 
     def conclude(self) -> Task[None]:
         """Say how many results were there already, and raise an InputError that lists any failures."""
@@ -233,7 +235,7 @@ class Folder:
     def _add_item(self, file: Path, stack: Stack, pair_file: Path | None, stem: str, *, keep_open: bool) -> None:
         if pair_file is not None:
             pair_file = pair_file.absolute()
-        pair = self.read_options.companion(pair_file, stack)
+        pair = self.read_options.open_companion(pair_file, stack)
         inputs = stack.files if pair is None else stack.files + pair.files
         item = BatchItem(file.absolute(), pair_file, stem, inputs, stack.pixels)
         dtype = self.apply_options.output.choose_dtype(stack, np.dtype(np.float32))
@@ -245,14 +247,14 @@ class Folder:
     def _create(self, inputs: Sequence[Path]) -> None:
         """Make the folder and its journal, after checking that it holds none of the `inputs`."""
         path = self.path
-        if registry.format_of(path) and not path.exists():
+        if registry.detect_format(path) and not path.exists():
             raise InputError(
                 f"Several inputs need a folder for their results, not {path}. To read them as one, use --as-stack."
             )
         if path.exists() and not is_folder(path):
             raise InputError(f"{path} is a file, but several inputs need a folder for their results.")
         self.guard.protect(inputs)
-        self.guard.check_place(path)
+        self.guard.check_not_input(path)
         # An input that is a link lies in two folders.
         input_folders = {file.parent for file in inputs} | {Path(os.path.realpath(file)).parent for file in inputs}
         if path.exists() and any(folder.exists() and path.samefile(folder) for folder in input_folders):
@@ -260,7 +262,7 @@ class Folder:
         try:
             self.journal.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise InputError(f"{path} cannot be written: {cause(error)}.") from error
+            raise InputError(f"{path} cannot be written: {describe_error(error)}.") from error
         remove_abandoned(path)
 
     def _collect_chunks(self, chunks: Generator[FinishedChunk, None, None]) -> Task[None]:

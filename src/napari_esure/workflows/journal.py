@@ -80,7 +80,7 @@ class Journal:
             entry = {"name": output.path.name, "digest": hash_file(finished), **facts}
             Guard(overwrite=True).claim(self.path / f"{key}.json").write_bytes(json.dumps(entry).encode())
 
-        return replace(output, on_whole=note)
+        return replace(output, on_complete=note)
 
     def find(self, key: str) -> Entry | None:
         """Return an entry, if its file is still the one that was noted."""

@@ -11,7 +11,7 @@ from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.networks.model_header import STARTS
 from napari_esure.results.outcome import Outcome
 from napari_esure.results.restoration import Restoration
-from napari_esure.settings import METHODS, NETWORKS
+from napari_esure.settings import METHOD_NAMES, NETWORK_NAMES
 from napari_esure.training.method import choose_divergence
 
 
@@ -87,7 +87,7 @@ def compose_methods_paragraph(outcome: Outcome) -> str:
 def list_references(restoration: Restoration) -> list[str]:
     """Return the works that the paragraph cites, in alphabetical order."""
     cited = [restoration.description.method, restoration.model.network]
-    if any(analysis.has_error for analysis in restoration.analyses):
+    if any(analysis.can_estimate_error for analysis in restoration.analyses):
         cited.append("stein")
     return sorted(PAPERS[name].reference for name in cited)
 
@@ -106,8 +106,8 @@ def list_settings(restoration: Restoration) -> dict[str, object]:
             values[field.name] = value
 
     values |= {
-        "method": METHODS[description.method],
-        "network": NETWORKS[restoration.model.network],
+        "method": METHOD_NAMES[description.method],
+        "network": NETWORK_NAMES[restoration.model.network],
         "device": description.device,
         "noise": ", ".join(dict.fromkeys(analysis.noise[0].model for analysis in restoration.analyses)),
         "steps": str(description.steps),
@@ -133,8 +133,8 @@ def _describe_noise(analysis: ChannelAnalysis) -> str:
 
 def _describe_training(restoration: Restoration) -> str:
     description = restoration.description
-    network = f"{NETWORKS[restoration.model.network]} ({PAPERS[restoration.model.network].citation})"
-    method = f"{METHODS[description.method]} ({PAPERS[description.method].citation})"
+    network = f"{NETWORK_NAMES[restoration.model.network]} ({PAPERS[restoration.model.network].citation})"
+    method = f"{METHOD_NAMES[description.method]} ({PAPERS[description.method].citation})"
     start = f", starting from {STARTS[description.start]}" if description.start else ""
     return f"A {network} was trained on noisy images alone by {method} for {description.steps} steps{start}."
 

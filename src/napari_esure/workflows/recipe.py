@@ -53,7 +53,7 @@ class BatchItem:
     def choose_name(self, like: Stack, dtype: np.dtype[Any]) -> str:
         """Return the file name of the result: the input's, if its format can hold the result, and else a TIFF's."""
         names = [self.file.name]
-        if not registry.writer_of(self.file):  # a format that is only read, such as a microscope maker's
+        if not registry.find_writer(self.file):  # a format that is only read, such as a microscope maker's
             names.append(f"{self.stem}.ome.tif")
         names.append(f"{self.stem}.tif")
         return next(name for name in names if not writing.explain_unsupported(Path(name), like, dtype))
@@ -167,7 +167,7 @@ class Recipe:
 
         if trained is None or trained.restoration is None:
             stack = self.read_options.open(item.file)
-            pair = self.read_options.companion(item.pair, stack)
+            pair = self.read_options.open_companion(item.pair, stack)
             restoration = yield from self.apply_options.prepare(denoiser, stack, pair)
         else:
             restoration = trained.restoration

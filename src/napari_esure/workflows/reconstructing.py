@@ -17,7 +17,7 @@ from napari_esure.io.writing import check_format, save_stack
 from napari_esure.reconstruction.choice import check_one_kind, choose_reconstruction
 from napari_esure.reconstruction.job import Reconstruction
 from napari_esure.reconstruction.planning import Plan
-from napari_esure.settings import ReconstructionSettings, as_options, option_words
+from napari_esure.settings import ReconstructionSettings, as_options, to_option_words
 from napari_esure.workflows.apply_options import ApplyOptions
 from napari_esure.workflows.folder import Folder
 from napari_esure.workflows.journal import hash_inputs, make_key
@@ -92,7 +92,7 @@ class ReconstructionRun:
         """Return what stands for this run's options in the folder's journal. A batch may go on with another device."""
         options = as_options(replace(self.settings, device="auto"))
         options += self.read_options.as_options()
-        options += option_words({kind: hash_inputs(kernel.files) for kind, kernel in self.kernels.items()})
+        options += to_option_words({kind: hash_inputs(kernel.files) for kind, kernel in self.kernels.items()})
         return make_key({"command": "reconstruct", "options": options})
 
     def _prepare_stack(self, stack: Stack) -> Task[PendingResult]:

@@ -14,7 +14,7 @@ import numpy as np
 from scipy import ndimage
 
 from napari_esure.data.channel import Channel, Index, list_channels
-from napari_esure.data.display import is_composite, shown_colours
+from napari_esure.data.display import choose_colours, is_composite
 from napari_esure.data.stack import Box, Stack
 from napari_esure.inference.predictor import Predictor
 from napari_esure.io.guard import Output
@@ -136,7 +136,7 @@ def _make_composite(stack: Stack, result: Stack) -> _Composite | None:
     tinted_before = []
     tinted_after = []
     legend = []
-    for channel, colour in zip(channels, shown_colours(stack), strict=True):
+    for channel, colour in zip(channels, choose_colours(stack), strict=True):
         index, box = _find_shown_window(channel)
         before = read_result(channel, stack, index, box)
         after = read_result(channel, result, index, box)
@@ -168,20 +168,20 @@ def _make_channel_pictures(predictor: Predictor, result: Stack) -> dict[str, Pic
     channel = analysis.channel
     encoding = channel.encoding
     index, box = _find_shown_window(channel)
-    noisy = read_result(channel.uncorrected(), channel.stack, index, box)
-    restored = read_result(channel.uncorrected(), result, index, box)
+    noisy = read_result(channel.without_corrections(), channel.stack, index, box)
+    restored = read_result(channel.without_corrections(), result, index, box)
     after = encoding.to_display(restored)
     pictures = {
         "Before": make_picture(encoding.to_display(noisy), limits=find_contrast_limits(after)),
         "After": make_picture(after),
         encoding.residual_name: make_picture(encoding.residual(noisy, restored)[: len(after)]),
     }
-    if analysis.has_error:
+    if analysis.can_estimate_error:
         (errors,) = local_error(predictor, [index], box)
         pictures["Local error, from the noise that remains"] = make_picture(errors[:1])
     if analysis.noise_map is not None:
         pictures["σ at the mean brightness"] = make_picture(analysis.sigmas(box)[:1])
-    outliers = channel.inspect(index, box).filled
+    outliers = channel.inspect(index, box).replaced
     if outliers.any():
         marks = ndimage.maximum_filter(outliers, OUTLIER_MARK_SIDE)[None].astype(float)
         pictures[f"{outliers.sum()} hot, dead or struck pixels, enlarged"] = make_picture(marks, limits=(0.0, 1.0))
@@ -199,7 +199,7 @@ def _plot_spectrum(noise: NoiseModel) -> Plot | None:
     """Plot the power spectrum along each axis, if the noise is correlated."""
     if not any(noise.correlation.values()):
         return None
-    profiles = noise.profiles()
+    profiles = noise.spectrum_by_axis()
     curves = {f"along {axis}": (profiles["frequency"], profiles[axis]) for axis in "YX"}
     return make_plot(curves, "cycles a pixel", "noise power")
 

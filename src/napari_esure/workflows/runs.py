@@ -23,8 +23,8 @@ from napari_esure.events import Notice, T, Task
 from napari_esure.io import registry, writing
 from napari_esure.io.guard import Guard, Output
 from napari_esure.io.inputs import has_region
-from napari_esure.motion.tracking import axis_for_shifts
-from napari_esure.noise import family
+from napari_esure.motion.tracking import require_shift_axis
+from napari_esure.noise import get_family
 from napari_esure.quality.assessment import combine_errors
 from napari_esure.quality.error import ErrorEstimate
 from napari_esure.quality.reference import measure_true_rmse
@@ -138,7 +138,7 @@ class Run:
         like_result = source.stack
         if settings.merge and settings.repeats and like_result.axes.count(settings.repeats) == 1:
             like_result = drop_axis(like_result, like_result.axes.index(settings.repeats))
-        keeps_phase = settings.kind == "auto" or not family(settings.kind).traits.describes_intensity
+        keeps_phase = settings.kind == "auto" or not get_family(settings.kind).traits.describes_intensity
         outputs = self._claim_outputs(paths, like_result, keeps_phase=keeps_phase, repeats=settings.repeats)
         fit, denoiser = yield from self._fit([source], settings, model, rescue_beside=paths.result)
         restoration = self._make_restoration(denoiser, fit.analyses[0], self.apply_options.output.passes)
@@ -163,7 +163,7 @@ class Run:
         output = self._unsaved.output
         if output is None:
             neighbour = self._unsaved.neighbour
-            stem = neighbour.with_name(registry.stem(neighbour))
+            stem = neighbour.with_name(registry.strip_suffix(neighbour))
             paths = (Path(f"{stem}.interrupted{number or ''}.safetensors") for number in itertools.count())
             free_path = next(path for path in paths if not path.exists())
             output = self.guard.claim(free_path, overwrite=False)
@@ -175,10 +175,10 @@ class Run:
     ) -> Task[RunSummary]:
         stack = self._open_source(self.files[0]).stack
         outputs = self._claim_outputs(
-            paths, stack, keeps_phase=not denoiser.encoding.has_offset, repeats=denoiser.description.settings.repeats
+            paths, stack, keeps_phase=not denoiser.encoding.is_real, repeats=denoiser.description.settings.repeats
         )
         if cluster is None:
-            denoiser = denoiser.on_device_for(device, [stack], self.apply_options.output.passes)
+            denoiser = denoiser.to_device_for(device, [stack], self.apply_options.output.passes)
             restoration = yield from self.apply_options.prepare(denoiser, stack)
             return (yield from self._write_outputs(denoiser, restoration, outputs))
 
@@ -195,7 +195,7 @@ class Run:
     ) -> Task[RunSummary]:
         folder = yield from self._open_folder(paths, for_training=False)
         if cluster is None:
-            denoiser = denoiser.on_device(device, folder.pixels, folder.passes)
+            denoiser = denoiser.to_device(device, folder.pixels, folder.passes)
             yield from folder.restore(denoiser)
         else:
             yield from cluster.restore_folder(folder, denoiser)
@@ -233,7 +233,7 @@ class Run:
             is_copied = copy_to.is_file() and hash_file(copy_to) == hash_file(model)
             if not is_copied:
                 self.guard.claim(copy_to).write_bytes(model.read_bytes())
-        denoiser = Denoiser.load(model, device="cpu").on_device(device, folder.pixels, folder.passes)
+        denoiser = Denoiser.load(model, device="cpu").to_device(device, folder.pixels, folder.passes)
         yield from folder.restore(denoiser)
         return RunSummary(denoiser, folder.outputs, folder.job)
 
@@ -329,11 +329,11 @@ class Run:
         """Open a file with its second exposure and its reference, and protect all their files from being written."""
         if opened is None:
             stack = self.read_options.open(file)
-            pair = self.read_options.companion(self.pairs.get(file), stack)
+            pair = self.read_options.open_companion(self.pairs.get(file), stack)
         else:
             stack = opened.stack
             pair = opened.pair
-        reference = self.read_options.companion(self.references.get(file), stack, "reference")
+        reference = self.read_options.open_companion(self.references.get(file), stack, "reference")
         source = TrainingSource(stack, pair, reference)
         self.guard.protect(source.inputs)
         return source
@@ -361,7 +361,7 @@ class Run:
         """Claim the outputs' names, and check that their formats can hold a result that is `like` this stack."""
         outputs = paths.claim(self.guard)
         if outputs.shifts is not None:
-            axis_for_shifts(like, repeats)  # raises an InputError if there is none
+            require_shift_axis(like, repeats)  # raises an InputError if there is none
         real = np.dtype(np.float32)
         dtype = np.dtype(np.complex64) if keeps_phase and like.dtype.kind == "c" else real
         writing.check_format(outputs.result.path, like, self.apply_options.output.choose_dtype(like, dtype))

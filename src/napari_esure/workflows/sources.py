@@ -10,8 +10,8 @@ from pathlib import Path
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.inputs import as_companion
-from napari_esure.io.reading import image_files, is_folder, is_one_image, open_stack
-from napari_esure.settings import option_words
+from napari_esure.io.reading import is_folder, is_one_image, list_image_files, open_stack
+from napari_esure.settings import to_option_words
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,13 @@ class ReadOptions:
 
     def as_options(self) -> list[str]:
         """Return the command-line options that ask for the same."""
-        return option_words({"axes": self.axes, "image": self.image, "as-stack": self.as_stack})
+        return to_option_words({"axes": self.axes, "image": self.image, "as-stack": self.as_stack})
 
     def open(self, path: Path) -> Stack:
         """Open an input."""
         return open_stack(path, axes=self.axes, image=self.image)
 
-    def companion(self, path: Path | None, like: Stack, role: str = "second exposure") -> Stack | None:
+    def open_companion(self, path: Path | None, like: Stack, role: str = "second exposure") -> Stack | None:
         """Open the companion of the input `like`, if it has one. `role` is what an error calls it.
 
         From a file of several images, the same one is taken as for the input.
@@ -66,7 +66,7 @@ class ReadOptions:
                 raise InputError(f"{path} does not exist.")
         files: list[Path] = []
         for path in inputs:
-            files += image_files(path) if self.is_batch([path]) else [path]
+            files += list_image_files(path) if self.is_batch([path]) else [path]
         return list(dict.fromkeys(files))
 
     def match_companions(self, files: Sequence[Path], given: Path | None, option: str) -> dict[Path, Path]:

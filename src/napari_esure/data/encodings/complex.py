@@ -26,7 +26,7 @@ class Complex(Encoding):
     name = "complex"
     components = 2
     job = "thermal noise removed, phase kept"
-    has_offset = False  # no mean is subtracted, so that a change of phase is a plain rotation about zero
+    is_real = False  # no mean is subtracted, so that a change of phase is a plain rotation about zero
 
     def decode(self, samples: AnyArray) -> AnyArray:
         return array_namespace(samples).concatenate([samples.real, samples.imag], -3)
@@ -37,10 +37,10 @@ class Complex(Encoding):
     def result_dtype(self, needs_double: bool) -> np.dtype[Any]:
         return np.dtype(np.complex128 if needs_double else np.complex64)
 
-    def by_noise_model(self, planes: Sequence[Array]) -> list[list[Array]]:
+    def group_by_noise_model(self, planes: Sequence[Array]) -> list[list[Array]]:
         return [[component for plane in planes for component in plane]]
 
-    def fixed_phase(self, planes: Sequence[Array], sigma: float) -> float | None:
+    def find_global_phase(self, planes: Sequence[Array], sigma: float) -> float | None:
         """Return None if the planes have a smooth local phase, and otherwise the phase of their sum.
 
         That phase means nothing in itself. But it turns with the data, so taking it out makes the result independent

@@ -35,7 +35,7 @@ class Encoding:
         What the user interface calls the result of `residual`.
     is_linear : bool
         Whether decoding is linear, so that exposures can be averaged as they are stored.
-    has_offset : bool
+    is_real : bool
         Whether the pixels are restored as real values, which have a brightness and may have an offset. It is false
         only where complex values keep their phase; those that are decoded to an intensity count as real.
     looks : float or None
@@ -48,7 +48,7 @@ class Encoding:
     job: ClassVar[str] = "denoised"
     residual_name: ClassVar[str] = "Residual"
     is_linear: ClassVar[bool] = True
-    has_offset: ClassVar[bool] = True
+    is_real: ClassVar[bool] = True
     looks: ClassVar[float | None] = None
 
     def decode(self, samples: AnyArray) -> AnyArray:
@@ -63,11 +63,11 @@ class Encoding:
         """Return the type of a result, in double or in single precision."""
         return np.dtype(np.float64 if needs_double else np.float32)
 
-    def by_noise_model(self, planes: Sequence[Array]) -> list[list[Array]]:
+    def group_by_noise_model(self, planes: Sequence[Array]) -> list[list[Array]]:
         """Split planes of (component, y, x) into 2D images, with one list for each noise model that is to be fitted."""
         return [[plane[component] for plane in planes] for component in range(self.components)]
 
-    def fixed_phase(self, planes: Sequence[Array], sigma: float) -> float | None:
+    def find_global_phase(self, planes: Sequence[Array], sigma: float) -> float | None:
         """Return the phase to take out of all pixels before denoising, in radians. Real values have none, and give 0.
 
         None means that the network should take out a local phase instead. `planes` are a sample of the channel, and

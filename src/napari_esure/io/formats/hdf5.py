@@ -24,7 +24,7 @@ from napari_esure.io.fill_values import with_fill_values
 from napari_esure.io.formats.hdf5_datasets import Route, as_text, find_numeric_dtype, follow_route, open_dataset
 from napari_esure.io.formats.hdf5_sources import open_hdf5
 from napari_esure.io.limits import check_claim
-from napari_esure.io.units import step
+from napari_esure.io.units import convert_step
 
 # An array with such a name probably describes an image, and is not the image itself.
 ANNOTATION_NAME = re.compile(r"label|mask|seg|metadata", re.IGNORECASE)
@@ -37,7 +37,7 @@ class Candidate(NamedTuple):
     dtype: np.dtype[Any]
 
 
-def entries(path: Path) -> list[Entry]:
+def list_entries(path: Path) -> list[Entry]:
     """List the arrays of a file that may be images, the likeliest first."""
     search = _ImageSearch(path, is_matlab=path.suffix.lower() == ".mat")
     with open_hdf5(path) as file:
@@ -150,7 +150,7 @@ def _make_stack(data: Sliceable, attributes: Any, path: Path) -> Stack:
     scale = dict(zip("XYZ", element_sizes[::-1], strict=False))
     units = _read_json(attributes, "axis_units")
     for axis, tag in zip(axes, axis_tags, strict=False):
-        size = step(axis, tag.get("resolution"), units.get(tag.get("key")))
+        size = convert_step(axis, tag.get("resolution"), units.get(tag.get("key")))
         if size:
             scale[axis] = size
     return Stack(data, axes, scale, name=path.name, guessed=guessed)

@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from napari_esure.data.axes import LETTERS, complete_axes
+from napari_esure.data.axes import LETTER_BY_AXIS_NAME, complete_axes
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.common import Entry
 from napari_esure.io.formats.hdf5_datasets import as_text, open_dataset
 from napari_esure.io.formats.hdf5_sources import open_hdf5
-from napari_esure.io.units import calibration, step
+from napari_esure.io.units import convert_step, split_calibration
 
 SIGNALS_GROUP = "Experiments"  # the group at the file's root that holds the signals
 UNDEFINED_UNITS = ("_None_", "<undefined>")  # what is written for an axis that has no unit
@@ -45,10 +45,10 @@ class _Axis(NamedTuple):
 
     def has_unit_of(self, letter: str) -> bool:
         """Tell whether the unit suits an axis of this letter: a time for T, and a length for X."""
-        return bool(step(letter, 1, self.unit))
+        return bool(convert_step(letter, 1, self.unit))
 
 
-def entries(path: Path) -> list[Entry]:
+def list_entries(path: Path) -> list[Entry]:
     """List the signals of a file that have two or more axes."""
     with open_hdf5(path) as file:
         signals = file.get(SIGNALS_GROUP, {})
@@ -70,7 +70,7 @@ def _load(path: Path, name: str) -> Stack:
     calibrated = {
         letter: axis for letter, axis in zip(letters, axes, strict=True) if letters.count(letter) == 1 and letter != "C"
     }
-    scale, other_steps = calibration({letter: (abs(axis.step), axis.unit) for letter, axis in calibrated.items()})
+    scale, other_steps = split_calibration({letter: (abs(axis.step), axis.unit) for letter, axis in calibrated.items()})
     return Stack(
         data,
         letters,
@@ -115,7 +115,7 @@ def _suggest_letter(axis: _Axis) -> str:
     """Return the letter that an axis's own unit or name suggests, whatever the other axes are."""
     if axis.has_unit_of("T"):
         return "T"
-    return LETTERS.get(axis.name, "?" if axis.is_navigation else "Q")
+    return LETTER_BY_AXIS_NAME.get(axis.name, "?" if axis.is_navigation else "Q")
 
 
 def _find_plane(axes: Sequence[_Axis]) -> list[int]:
@@ -127,7 +127,7 @@ def _find_plane(axes: Sequence[_Axis]) -> list[int]:
     def rank_as_scan_axis(index: int) -> tuple[bool, ...]:
         """Return the signs that an axis belongs to a scan, from the strongest to the weakest."""
         axis = axes[index]
-        letter = LETTERS.get(axis.name)
+        letter = LETTER_BY_AXIS_NAME.get(axis.name)
         is_time = letter == "T" or axis.has_unit_of("T")
         return axis.is_navigation, not is_time, letter in ("Y", "X"), letter is None, axis.has_unit_of("X")
 

@@ -20,18 +20,18 @@ from napari_esure.data.lazy import stack_lazily
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.colours import from_bytes
-from napari_esure.io.common import Entry, without_singletons
+from napari_esure.io.common import Entry, drop_singletons
 from napari_esure.io.formats.hdf5_datasets import as_text, open_dataset
 from napari_esure.io.formats.hdf5_sources import open_hdf5
 from napari_esure.io.formats.imaris_acquisition import read_optics, read_plane_log, read_times
-from napari_esure.io.units import calibration
+from napari_esure.io.units import split_calibration
 
 FULL_RESOLUTION = "ResolutionLevel 0"  # the group that is read; the other levels are downsampled copies
 UNNAMED_CHANNEL = "(name not specified)"  # what Imaris writes for a channel without a name
 DEFAULT_VOXEL_SIZE = 1.0  # µm; what ImarisWriter gives an image with no extent, so it may be no real calibration
 
 
-def entries(path: Path) -> list[Entry]:
+def list_entries(path: Path) -> list[Entry]:
     """List the images of an Imaris file."""
     with open_hdf5(path) as file:
         suffixes = [name.removeprefix("DataSet") for name in file if re.fullmatch(r"DataSet\d*", name)]
@@ -76,7 +76,7 @@ def _load(path: Path, suffix: str, shape: tuple[int, ...]) -> Stack:
         time_info = _read_attributes(info.get("TimeInfo"))
         channels = [_read_attributes(info.get(f"Channel {index}")) for index in range(channel_count)]
 
-    scale, other_steps = calibration(_read_voxel_size(image, shape))
+    scale, other_steps = split_calibration(_read_voxel_size(image, shape))
     seconds = read_times(time_info, time_count)
     if seconds is not None and len(seconds) > 1:
         scale["T"] = float(np.median(np.diff(seconds)))
@@ -87,7 +87,7 @@ def _load(path: Path, suffix: str, shape: tuple[int, ...]) -> Stack:
         "default_steps": dict.fromkeys("XYZ", DEFAULT_VOXEL_SIZE),
     }
     names = tuple(channel.get("Name", "").replace(UNNAMED_CHANNEL, "") for channel in channels)
-    data, axes = without_singletons(pixels, "TCZYX")
+    data, axes = drop_singletons(pixels, "TCZYX")
     stack = Stack(data, axes, scale, channels=names, name=path.name, extras=extras, files=files)
     optics = [read_optics(image, channel) for channel in channels]
     return with_acquisition(stack, Acquisition(optics, read_plane_log(image, seconds, shape)))

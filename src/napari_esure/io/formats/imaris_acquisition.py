@@ -15,7 +15,7 @@ from napari_esure.data.acquisition import PlaneLog
 from napari_esure.data.array_types import Array
 from napari_esure.data.optics import Optics
 from napari_esure.io.common import to_number
-from napari_esure.io.units import step
+from napari_esure.io.units import convert_step
 
 # Imaris's MicroscopeMode is free text. The first key of this table that occurs in it gives the kind of microscopy.
 MODES = {
@@ -44,7 +44,7 @@ def read_optics(image: dict[str, str], channel: dict[str, str]) -> Optics:
     mode_text = stated.get("MicroscopeMode", "")
     mode = next((mode for keyword, mode in MODES.items() if keyword in mode_text.lower()), mode_text)
     pinhole = _parse_quantity(stated.get("LSMPinhole", ""))
-    return Optics.stated(
+    return Optics.from_metadata(
         mode,
         na=_parse_quantity(stated.get("NumericalAperture", "")),
         immersion=_parse_quantity(stated.get("RefractionIndexImmersion", "")),
@@ -82,11 +82,11 @@ def read_plane_log(image: dict[str, str], seconds: Array | None, shape: tuple[in
     values: dict[str, Any] = {}
     if seconds is not None:
         values["time"] = seconds[:, None, None]
-    micrometres_per_unit = step("X", 1, image.get("Unit", "um"))
+    micrometres_per_unit = convert_step("X", 1, image.get("Unit", "um"))
     x = to_number(image.get("ExtMin0")) * micrometres_per_unit
     y = to_number(image.get("ExtMin1")) * micrometres_per_unit
     z_start = to_number(image.get("ExtMin2")) * micrometres_per_unit
     if x or y or z_start:
         z_stop = to_number(image.get("ExtMax2")) * micrometres_per_unit
         values |= {"x": x, "y": y, "z": np.linspace(z_start, z_stop, shape[2], endpoint=False)}
-    return PlaneLog.of("TCZ", shape[:3], values)
+    return PlaneLog.from_values("TCZ", shape[:3], values)

@@ -29,7 +29,7 @@ USER_BLOCK_SIZE = 512  # bytes before the HDF5 part of a file of version 7.3
 DOUBLE_SIZE = 8  # bytes of a value in double precision
 
 
-def entries(path: Path) -> list[Entry]:
+def list_entries(path: Path) -> list[Entry]:
     """List the arrays of a MATLAB file that may be images, the likeliest first."""
     if starts_with(path, b"MATLAB"):
         check_length(path, mat5.HEADER_SIZE)
@@ -37,7 +37,7 @@ def entries(path: Path) -> list[Entry]:
         version, _ = scipy.io.matlab.matfile_version(file)
     if version == VERSION_7_3:
         check_length(path, USER_BLOCK_SIZE + SUPERBLOCK_SIZE)
-        return hdf5.entries(path)
+        return hdf5.list_entries(path)
     if version == VERSION_4:
         return hdf5.rank_candidates(_list_version_4(path))
     return hdf5.rank_candidates(_list_version_5(path))

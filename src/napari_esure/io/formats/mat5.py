@@ -24,7 +24,7 @@ import numpy as np
 
 from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
-from napari_esure.io.binary import bytes_at, check_length, fields_at
+from napari_esure.io.binary import check_length, read_bytes_at, read_fields_at
 from napari_esure.io.limits import check_claim, check_fits
 
 # The layout of a file.
@@ -97,13 +97,13 @@ class _Element(NamedTuple):
 
 def find_matrices(path: Path) -> Iterator[tuple[Address, Matrix]]:
     """Yield every numeric array of a file that has more than one value, with its address."""
-    mark = bytes_at(path, HEADER_SIZE - len(LITTLE_ENDIAN_MARK), len(LITTLE_ENDIAN_MARK))
+    mark = read_bytes_at(path, HEADER_SIZE - len(LITTLE_ENDIAN_MARK), len(LITTLE_ENDIAN_MARK))
     byte_order = "<" if mark == LITTLE_ENDIAN_MARK else ">"
     position = HEADER_SIZE
     while position < path.stat().st_size:
         for number, matrix in enumerate(_read_variable(path, byte_order, position)):
             yield Address(byte_order, position, number), matrix
-        _, size = fields_at(path, position, f"{byte_order}II")
+        _, size = read_fields_at(path, position, f"{byte_order}II")
         position += TAG_SIZE + size
 
 
@@ -118,10 +118,10 @@ def read_matrix(path: Path, address: Address) -> Array:
 
 def _read_variable(path: Path, byte_order: str, position: int) -> Iterator[Matrix]:
     """Read the variable that starts at a byte of the file, and return the matrices in it."""
-    type_code, size = fields_at(path, position, f"{byte_order}II")
+    type_code, size = read_fields_at(path, position, f"{byte_order}II")
     check_length(path, position + TAG_SIZE + size)
     check_fits(path.name, [size], 1)
-    data = bytes_at(path, position + TAG_SIZE, size)
+    data = read_bytes_at(path, position + TAG_SIZE, size)
     if type_code == COMPRESSED_TYPE:
         # The inner tag is inflated first, so that the size that it states is checked before any memory is taken.
         stream = zlib.decompressobj()

@@ -14,10 +14,10 @@ from napari_esure.io.common import Entry
 from napari_esure.io.raw import RawArray
 
 
-def entries(path: Path) -> list[Entry]:
+def list_entries(path: Path) -> list[Entry]:
     """List the one array of an NPY file."""
     data = _open_array(path)
-    return [Entry("", data.shape, lambda: Stack.of(data, name=path.name))]
+    return [Entry("", data.shape, lambda: Stack.from_array(data, name=path.name))]
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterat
     The format has no room for `record`, the text that says how the result was made.
     """
     npy.open_memmap(path, "w+", dtype, like.shape)  # only to write the header, and to give the file its length
-    yield _open_array(path).allocated()
+    yield _open_array(path).allocate()
 
 
 def _open_array(path: Path) -> RawArray:

@@ -17,18 +17,20 @@ import zarr
 
 from napari_esure.data.acquisition import dump_acquisition, load_acquisition, with_acquisition
 from napari_esure.data.array_types import Array, Writable
-from napari_esure.data.axes import LETTERS, axes_from_names
+from napari_esure.data.axes import LETTER_BY_AXIS_NAME, axes_from_names
 from napari_esure.data.extras import Extras
 from napari_esure.data.stack import Stack
-from napari_esure.io.common import OWN_KEY, Entry, Reordered
+from napari_esure.io.common import OWN_METADATA_KEY, Entry, TransposingWriter
 from napari_esure.io.formats import omero, pyramid
 from napari_esure.io.registry import is_zarr
-from napari_esure.io.units import calibration, step_and_unit
+from napari_esure.io.units import get_step_and_unit, split_calibration
 
 # Pixels along each side of a written chunk, which is one file. That is 2.4 MB of float32: smaller chunks make many
 # files, and larger ones make a viewer read much that it does not show.
-CHUNK = 768
-ACQUISITION_KEY = f"{OWN_KEY}_acquisition"  # our attribute for optics and plane times, which the specification lacks
+CHUNK_SIDE = 768
+ACQUISITION_KEY = (
+    f"{OWN_METADATA_KEY}_acquisition"  # our attribute for optics and plane times, which the specification lacks
+)
 
 # These follow the OME-Zarr specification.
 TRANSFORMATIONS_KEY = "coordinateTransformations"  # the list of scales and translations from pixels to physical units
@@ -38,7 +40,7 @@ AXIS_TYPES = {"T": "time", "C": "channel", "S": "channel", "Z": "space", "Y": "s
 AXIS_RANKS = {"T": 0, "C": 1, "S": 1, "Q": 1, "Z": 2, "Y": 3, "X": 4}  # axes are stored as time, channel, space
 
 
-def entries(path: Path) -> list[Entry]:
+def list_entries(path: Path) -> list[Entry]:
     """List the images in a Zarr folder."""
     root = zarr.open(path, mode="r")
     if isinstance(root, zarr.Array):
@@ -81,7 +83,7 @@ def _load_image(group: Any, array: Any, path: Path) -> Stack:
         steps_and_units[axis] = (float(step), description.get("unit"))
         if step:
             origin[axis] = offset / step  # a stack counts its origin in steps
-    scale, other_steps = calibration(steps_and_units)
+    scale, other_steps = split_calibration(steps_and_units)
 
     channels = attributes.get("omero", {}).get("channels", ())
     names = tuple(channel.get("label", "") for channel in channels)
@@ -113,7 +115,7 @@ def _compose_transformations(image: dict[str, Any], ndim: int) -> tuple[Array, A
 def _load_plain_array(array: Any, path: Path) -> Stack:
     """Open an array without OME attributes. Zarr 3 and xarray each have a way to name its dimensions."""
     names = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
-    return Stack.of(array, names=names, name=path.name)
+    return Stack.from_array(array, names=names, name=path.name)
 
 
 def _name_axes(descriptions: list[dict[str, str]], shape: tuple[int, ...]) -> str:
@@ -121,7 +123,7 @@ def _name_axes(descriptions: list[dict[str, str]], shape: tuple[int, ...]) -> st
 
     Axes of space that are not named like Z, Y or X take the remaining ones of those letters, in that order.
     """
-    letters = [LETTERS.get(axis["name"].lower(), "Q") for axis in descriptions]
+    letters = [LETTER_BY_AXIS_NAME.get(axis["name"].lower(), "Q") for axis in descriptions]
     types = [axis.get("type") for axis in descriptions]
     untyped_letters = {letter for letter, axis_type in zip(letters, types, strict=True) if axis_type is None}
     free_letters = [letter for letter in "ZYX" if letter not in untyped_letters]
@@ -177,13 +179,13 @@ def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterat
         attributes["multiscales"] = [{"version": "0.4", **image}]
     if acquisition := dump_acquisition(like, order):
         attributes[ACQUISITION_KEY] = acquisition
-    attributes[OWN_KEY] = record
+    attributes[OWN_METADATA_KEY] = record
     group.attrs.update(attributes)
 
 
 def reopen(path: Path, like: Stack) -> Writable:
     """Open the full resolution of an image that `create` has begun. Several processes may each write whole chunks."""
-    return Reordered(zarr.open_array(path / "0", mode="r+"), _find_storage_order(like))
+    return TransposingWriter(zarr.open_array(path / "0", mode="r+"), _find_storage_order(like))
 
 
 def _find_storage_order(like: Stack) -> list[int]:
@@ -200,7 +202,7 @@ def _create_arrays(group: Any, axes: list[str], levels: list[pyramid.Level], dty
     arrays = []
     for number, level in enumerate(levels):
         *leading_shape, height, width = level.shape
-        chunks = (1,) * len(leading_shape) + (min(CHUNK, height), min(CHUNK, width))
+        chunks = (1,) * len(leading_shape) + (min(CHUNK_SIDE, height), min(CHUNK_SIDE, width))
         arrays.append(group.create_array(str(number), shape=level.shape, dtype=dtype, chunks=chunks, **options))
     return arrays
 
@@ -210,7 +212,7 @@ def _describe_multiscale(like: Stack, axes: list[str], levels: list[pyramid.Leve
     descriptions = []
     steps = np.empty(len(axes))
     for index, axis in enumerate(axes):
-        steps[index], unit = step_and_unit(like, axis, "micrometer", "second")
+        steps[index], unit = get_step_and_unit(like, axis, "micrometer", "second")
         description = {"name": axis.lower()}
         if axis in AXIS_TYPES:
             description["type"] = AXIS_TYPES[axis]

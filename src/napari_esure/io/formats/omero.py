@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.stack import Stack, printable
-from napari_esure.io.colours import WHITE, colours_of
+from napari_esure.data.stack import Stack, to_printable
+from napari_esure.io.colours import WHITE, get_colours
 
 MAX_SAMPLED_CHUNKS = 12  # of each channel, to find its range of values at a cost that does not grow with the image
 CLIPPED_FRACTION = 0.001  # of the values are left outside each end of a new window, so that outliers do not set it
@@ -54,7 +54,7 @@ def _describe_channels(like: Stack) -> dict[str, Any]:
     """Return a copy of the input's block, or a new one if the channels have changed, with the stack's colours."""
     omero = dict(like.extras.get("omero") or {})
     channels = [dict(channel) for channel in omero.get("channels", ())]
-    labels = tuple(printable(channel.get("label", "")) for channel in channels)
+    labels = tuple(to_printable(channel.get("label", "")) for channel in channels)
     is_renamed = bool(like.channels) and like.channels != labels
     if is_renamed or len(channels) != like.size("C") * like.size("S"):
         omero = {}
@@ -65,7 +65,7 @@ def _describe_channels(like: Stack) -> dict[str, Any]:
         if not channels:
             names = like.channels or ("",) * like.size("C")
             channels = [{"label": name, "color": _format_colour(WHITE)} for name in names]
-        for channel, colour in zip(channels, colours_of(like), strict=True):
+        for channel, colour in zip(channels, get_colours(like), strict=True):
             if colour and colour != read_colour(channel):
                 channel["color"] = _format_colour(colour)
                 # A lookup table or the greyscale rendering model would hide the colour.

@@ -22,7 +22,7 @@ SAMPLES_BY_COLOUR_TYPE = {0: 1, 2: 3, 4: 2}  # the samples in a pixel of grey, o
 MAX_SAMPLES = 4  # in a pixel of RGBA, which is also the most that a palette can decode to
 
 
-def entries(path: Path) -> list[Entry]:
+def list_entries(path: Path) -> list[Entry]:
     """List the one image of a PNG file."""
     _check_header(path)
     pixels = _decode(path)  # a palette or a transparent colour changes the shape, so the header does not tell it

@@ -15,15 +15,15 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
 from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import all_of_next
+from napari_esure.data.arrays import erode
 from napari_esure.noise.autocorrelation import SpatialNoise, power_spectrum
 
 # The constants are empirical unless a derivation is given.
 
 # A block has 64 DCT coefficients. The two bands hold the 49 that offsets of whole rows and columns do not reach.
-SIDE = 8  # pixels, along each side of a block
-FINE = 21  # coefficients in the fine band, which measures the noise
-COARSER = 28  # coefficients in the coarser band, which betrays texture
+DCT_BLOCK_SIDE = 8  # pixels, along each side of a block
+FINE_BAND_SIZE = 21  # coefficients in the fine band, which measures the noise
+COARSER_BAND_SIZE = 28  # coefficients in the coarser band, which betrays texture
 
 # Cutting blocks. They overlap by half, unless that would give too many or too few.
 MAX_BLOCKS = 30_000  # more would cost time and gain little
@@ -52,11 +52,11 @@ DISPERSION_Z_SCORE = 3  # standard errors of sampling that are allowed on top
 
 OVERLAP = 3  # overlapping blocks that are worth one independent block; white noise gives 3.3
 
-_DCT = fft.dct(np.eye(SIDE), norm="ortho", axis=0)
+_DCT = fft.dct(np.eye(DCT_BLOCK_SIDE), norm="ortho", axis=0)
 DCT_OF_BLOCKS = np.kron(_DCT, _DCT).T  # a flattened block times this matrix gives its flattened 2-D DCT
 
 
-def cut_overlapping(layers: Sequence[Sequence[Array]], side: int, most: int = MAX_BLOCKS) -> Array:
+def cut_overlapping(layers: Sequence[Sequence[Array]], side: int, max_blocks: int = MAX_BLOCKS) -> Array:
     """Cut overlapping square blocks at the same positions from several versions of some images.
 
     Parameters
@@ -65,7 +65,7 @@ def cut_overlapping(layers: Sequence[Sequence[Array]], side: int, most: int = MA
         The versions, such as two exposures. Each is a sequence of 2-D images, whose shapes match across the layers.
     side
         The side of a block, in pixels.
-    most
+    max_blocks
         About the largest number of blocks to cut from a layer. The blocks are spaced to keep to it.
 
     Returns
@@ -75,18 +75,18 @@ def cut_overlapping(layers: Sequence[Sequence[Array]], side: int, most: int = MA
     """
     is_repeated = len(layers) > 1 and all(layer is layers[0] for layer in layers)
     if is_repeated:
-        blocks = cut_overlapping(layers[:1], side, most)
+        blocks = cut_overlapping(layers[:1], side, max_blocks)
         return np.broadcast_to(blocks, (len(layers), *blocks.shape[1:]))
 
     area = sum(window.size for window in layers[0])
     min_step = side // 2 if area > SMALL_AREA else SMALL_AREA_STEP
-    step = max(min_step, int(np.sqrt(area / most)))
+    step = max(min_step, int(np.sqrt(area / max_blocks)))
     parts = []
     for windows in zip(*layers, strict=True):
         if min(windows[0].shape) < side:
             continue
         images = np.stack(windows)
-        is_valid = all_of_next(np.isfinite(images).all(0), side, side)[::step, ::step]
+        is_valid = erode(np.isfinite(images).all(0), side, side)[::step, ::step]
         blocks = sliding_window_view(images, (side, side), axis=(1, 2))[:, ::step, ::step]
         parts.append(blocks[:, is_valid])
     if not parts:
@@ -96,10 +96,14 @@ def cut_overlapping(layers: Sequence[Sequence[Array]], side: int, most: int = MA
 
 def cut_tiled(images: Array) -> Array:
     """Return the whole blocks of one image or of several, as (block, y, x), row by row and without overlap."""
-    rows = images.shape[-2] // SIDE
-    columns = images.shape[-1] // SIDE
-    whole = images[..., : rows * SIDE, : columns * SIDE]
-    return whole.reshape(*images.shape[:-2], rows, SIDE, columns, SIDE).swapaxes(-3, -2).reshape(-1, SIDE, SIDE)
+    rows = images.shape[-2] // DCT_BLOCK_SIDE
+    columns = images.shape[-1] // DCT_BLOCK_SIDE
+    whole = images[..., : rows * DCT_BLOCK_SIDE, : columns * DCT_BLOCK_SIDE]
+    return (
+        whole.reshape(*images.shape[:-2], rows, DCT_BLOCK_SIDE, columns, DCT_BLOCK_SIDE)
+        .swapaxes(-3, -2)
+        .reshape(-1, DCT_BLOCK_SIDE, DCT_BLOCK_SIDE)
+    )
 
 
 def squared_dct(blocks: Array) -> Array:
@@ -107,10 +111,10 @@ def squared_dct(blocks: Array) -> Array:
 
     For so small a block, a product of matrices is quicker than an FFT.
     """
-    rows = blocks.reshape(len(blocks), SIDE**2)
+    rows = blocks.reshape(len(blocks), DCT_BLOCK_SIDE**2)
     # The first pixel is taken off, or the rounding of a high level would reach every coefficient.
     coefficients = (rows - rows[:, :1]) @ DCT_OF_BLOCKS
-    coefficients[:, 0] += SIDE * rows[:, 0]
+    coefficients[:, 0] += DCT_BLOCK_SIDE * rows[:, 0]
     return np.square(coefficients, out=coefficients)
 
 
@@ -135,29 +139,31 @@ class Bands:
 
         Given the `squares` of an image, from `squared_dct`, coefficients that hold a periodic pattern are ranked lower.
         """
-        power = np.ones((SIDE, SIDE))
+        power = np.ones((DCT_BLOCK_SIDE, DCT_BLOCK_SIDE))
         if model is not None:
             response = np.abs(fft.fft(_DCT, SPECTRUM_SIZE)) ** 2 / SPECTRUM_SIZE
             power = response @ power_spectrum(model.autocorrelation, SPECTRUM_SIZE) @ response.T
-        y, x = np.indices((SIDE, SIDE))
+        y, x = np.indices((DCT_BLOCK_SIDE, DCT_BLOCK_SIDE))
         holds_stripes = (y == 0) | (x == 0)
         merit = power * np.hypot(y, x) ** SPECIMEN_FALLOFF * np.where(holds_stripes, STRIPE_PENALTY, 1)
         merit *= np.where(power > MIN_TRUSTED_POWER, 1, UNTRUSTED_PENALTY)
         ranking = np.argsort(-merit.ravel(), kind="stable")
         if squares is not None:
-            ranking[: FINE + COARSER] = _move_patterns_last(ranking[: FINE + COARSER], squares, power)
+            ranking[: FINE_BAND_SIZE + COARSER_BAND_SIZE] = _move_patterns_last(
+                ranking[: FINE_BAND_SIZE + COARSER_BAND_SIZE], squares, power
+            )
         return cls(power.ravel(), ranking)
 
     def energy(self, squares: Array, band: Array) -> Array:
         """Return each block's mean square in a band of coefficients, scaled so that noise gives a pixel's variance."""
-        weights = np.zeros(SIDE**2)
+        weights = np.zeros(DCT_BLOCK_SIDE**2)
         weights[band] = 1 / np.maximum(self.power[band], MIN_POWER) / len(band)
         return squares @ weights
 
     def energies(self, squares: Array) -> tuple[Array, Array]:
         """Return each block's `energy` in the fine band, and that in the coarser band."""
-        fine = self.energy(squares, self.ranking[:FINE])
-        coarser = self.energy(squares, self.ranking[FINE : FINE + COARSER])
+        fine = self.energy(squares, self.ranking[:FINE_BAND_SIZE])
+        coarser = self.energy(squares, self.ranking[FINE_BAND_SIZE : FINE_BAND_SIZE + COARSER_BAND_SIZE])
         return fine, coarser
 
 
@@ -166,7 +172,7 @@ def _move_patterns_last(ranking: Array, squares: Array, power: Array) -> Array:
     step = len(squares) // PATTERN_BLOCKS + 1
     typical = np.quantile(squares[::step, ranking], TYPICAL_QUANTILE, axis=0)
     typical /= np.maximum(power.flat[ranking], MIN_POWER)
-    excess = typical / (np.quantile(typical[:FINE], QUIET_QUANTILE) + 1e-300)
+    excess = typical / (np.quantile(typical[:FINE_BAND_SIZE], QUIET_QUANTILE) + 1e-300)
     # The coefficients without a pattern all tie, so a stable sort keeps their order.
     return ranking[np.argsort(excess.clip(MAX_ENERGY_EXCESS), kind="stable")]
 
@@ -223,7 +229,7 @@ def _find_photon_value(values: Array) -> float | None:
     variances, _ = Bands.for_noise().energies(squared_dct(values[is_dim]))
     dispersion = variances.sum() / mean[is_dim].sum() / step
     # The energy of one block has a relative variance of 2 / FINE.
-    sampling_allowance = np.sqrt(DISPERSION_Z_SCORE**2 * 2 / FINE * OVERLAP / is_dim.sum())
+    sampling_allowance = np.sqrt(DISPERSION_Z_SCORE**2 * 2 / FINE_BAND_SIZE * OVERLAP / is_dim.sum())
     return step if abs(dispersion - 1) < DISPERSION_TOLERANCE + sampling_allowance else None
 
 

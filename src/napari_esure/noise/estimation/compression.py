@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from napari_esure.data.array_types import Array
 from napari_esure.noise.estimation import blocks
-from napari_esure.noise.estimation.blocks import FINE, SIDE, Bands
+from napari_esure.noise.estimation.blocks import DCT_BLOCK_SIDE, FINE_BAND_SIZE, Bands
 
 # A coefficient under this many grey levels counts as zero. Rounding the pixels to whole numbers gives one that was zero
 # a standard deviation of 0.29.
@@ -27,27 +27,27 @@ MIN_EXCESS_ZEROS = 0.1  # by which the highest fraction of zeros must exceed tha
 def is_jpeg(windows: Sequence[Array]) -> bool:
     """Return whether some 2-D parts of an image show JPEG's blocks. The part with the most valid pixels is examined."""
     crop = _crop_centre(max(windows, key=lambda window: np.isfinite(window).sum()))
-    rows = crop.shape[0] // SIDE - 1  # the blocks that fit in every alignment
-    columns = crop.shape[1] // SIDE - 1
+    rows = crop.shape[0] // DCT_BLOCK_SIDE - 1  # the blocks that fit in every alignment
+    columns = crop.shape[1] // DCT_BLOCK_SIDE - 1
     if min(rows, columns) < 1:
         return False
     has_fractional_values = np.nanmax(np.abs(crop - crop.round()), initial=0) > 0
     if has_fractional_values:
         return False
 
-    crop = crop[: (rows + 1) * SIDE - 1, : (columns + 1) * SIDE - 1]
-    every_block = sliding_window_view(crop, (SIDE, SIDE)).reshape(-1, SIDE**2)
-    fine_band = Bands.for_noise().ranking[:FINE]
+    crop = crop[: (rows + 1) * DCT_BLOCK_SIDE - 1, : (columns + 1) * DCT_BLOCK_SIDE - 1]
+    every_block = sliding_window_view(crop, (DCT_BLOCK_SIDE, DCT_BLOCK_SIDE)).reshape(-1, DCT_BLOCK_SIDE**2)
+    fine_band = Bands.for_noise().ranking[:FINE_BAND_SIZE]
     coefficients = every_block @ blocks.DCT_OF_BLOCKS[:, fine_band]
 
     def sum_by_alignment(values: Array) -> Array:
-        return values.reshape(rows, SIDE, columns, SIDE).sum((0, 2))
+        return values.reshape(rows, DCT_BLOCK_SIDE, columns, DCT_BLOCK_SIDE).sum((0, 2))
 
     valid_blocks = sum_by_alignment(np.isfinite(coefficients[:, 0]))
     if valid_blocks.min() < MIN_BLOCKS_PER_ALIGNMENT:
         return False
     zeros = sum_by_alignment(np.count_nonzero(np.abs(coefficients) < NEAR_ZERO, axis=1))
-    fractions = zeros / (FINE * valid_blocks)
+    fractions = zeros / (FINE_BAND_SIZE * valid_blocks)
     return bool(fractions.max() - np.quantile(fractions, ORDINARY_QUANTILE) > MIN_EXCESS_ZEROS)
 
 

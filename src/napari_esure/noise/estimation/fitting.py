@@ -109,7 +109,7 @@ def estimate_model_and_cells(
     if own_model is not None:
         return own_model, None
     details = differences or windows
-    values, detail_blocks = blocks.cut_overlapping([windows, details], blocks.SIDE)
+    values, detail_blocks = blocks.cut_overlapping([windows, details], blocks.DCT_BLOCK_SIDE)
     if len(values) == 0:
         logger.debug("There is no whole block of pixels, so σ comes from the steps between neighbours.")
         return _estimate_without_blocks(windows, candidates[0]), None
@@ -271,7 +271,7 @@ def _estimate_without_blocks(windows: Sequence[Array], family: type[NoiseModel])
     steps = steps[np.isfinite(steps)]
     values = np.concatenate([window[np.isfinite(window)] for window in windows])
     level = float(values.mean()) if values.size else 0.0
-    is_small = max(min(window.shape) for window in windows) < 2 * blocks.SIDE
+    is_small = max(min(window.shape) for window in windows) < 2 * blocks.DCT_BLOCK_SIDE
     square = np.ones((CLOSING_SIDE, CLOSING_SIDE))
     closed_area = sum(int(ndimage.binary_closing(np.isfinite(window), square).sum()) for window in windows)
     has_scattered_gaps = closed_area > SCATTERED_GROWTH * values.size

@@ -23,7 +23,7 @@ MIN_PARITY_RATIO = 4  # of the second differences at measured pixels over those 
 LINEAR_INTERPOLATION = (1, 2, 1)  # the filter that fills in every second pixel, in any scale
 
 
-def autocorrelation_of_noise(windows: Sequence[Array], radius: int = LONGEST_LAG) -> Lags | None:
+def measure_autocorrelation(windows: Sequence[Array], radius: int = LONGEST_LAG) -> Lags | None:
     """Measure the autocorrelation of images that hold no specimen.
 
     Parameters

@@ -20,7 +20,9 @@ from napari_esure.noise.estimation.cell_size import CELL_SIDE
 
 # The outputs.
 QUANTILES = (0.1, 0.5, 0.9)  # the low end of an interval, the best estimate, and the high end
-FREQUENCIES = 17  # of the estimated spectrum along each axis, from 0 to half a cycle per pixel in steps of 1 / 32
+SPECTRUM_FREQUENCIES = (
+    17  # of the estimated spectrum along each axis, from 0 to half a cycle per pixel in steps of 1 / 32
+)
 SPECTRUM_FLOOR = 0.02  # is added to the spectrum, whose mean is 1, so that its logarithm stays bounded
 
 # The inputs.
@@ -132,7 +134,7 @@ class NoiseEstimator(nn.Module):
         self.spectra = nn.Conv2d(SPECTRAL_BANDS + LEVEL_FEATURES, CELL_FEATURES, 1)
         self.rounds = nn.ModuleList(Round() for _ in range(ROUNDS))
         self.variance = nn.Conv2d(CELL_FEATURES, len(QUANTILES), 1)
-        self.spectrum = nn.Conv2d(SUMMARY_FEATURES, len(QUANTILES) * FREQUENCIES**2, 1)
+        self.spectrum = nn.Conv2d(SUMMARY_FEATURES, len(QUANTILES) * SPECTRUM_FREQUENCIES**2, 1)
 
     def forward(self, image: Tensor) -> NetworkEstimate:
         # The image is normalised, so that the estimate does not depend on its offset and scale.
@@ -147,7 +149,9 @@ class NoiseEstimator(nn.Module):
             for layer in self.rounds:
                 cells, summary = layer(cells, summary, is_valid)
         log_variance = self.variance(cells.float()) + log_energy + 2 * unit.log()
-        log_spectrum = self.spectrum(summary.float()).reshape(len(image), -1, FREQUENCIES, FREQUENCIES)
+        log_spectrum = self.spectrum(summary.float()).reshape(
+            len(image), -1, SPECTRUM_FREQUENCIES, SPECTRUM_FREQUENCIES
+        )
         return NetworkEstimate(log_variance, log_spectrum)
 
     def _describe_blocks(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -71,7 +71,7 @@ def fit_noise_map(
     smooth_sums = ndimage.gaussian_filter(sums, SMOOTHING_SIGMA)
     smooth_weights = ndimage.gaussian_filter(weights, SMOOTHING_SIGMA)
     log_ratio = smooth_sums / (smooth_weights + fallback)
-    return NoiseMap.of(np.exp(log_ratio / 2)[None], side)
+    return NoiseMap.from_sigmas(np.exp(log_ratio / 2)[None], side)
 
 
 def _log_ratio(cells: CellEstimates, model: NoiseModel) -> Interval:

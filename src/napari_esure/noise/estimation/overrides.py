@@ -10,10 +10,10 @@ import numpy as np
 
 from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
-from napari_esure.noise import family
+from napari_esure.noise import get_family
 from napari_esure.noise.autocorrelation import WHITE, Lags
 from napari_esure.noise.estimation.fitting import estimate_model
-from napari_esure.noise.estimation.lags import autocorrelation_of_noise, gaussian_autocorrelation
+from napari_esure.noise.estimation.lags import gaussian_autocorrelation, measure_autocorrelation
 from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import NoiseSettings
@@ -48,7 +48,7 @@ def with_settings(
     recording
         Images of the noise alone, if the user gave any.
     """
-    chosen_family = type(measured) if settings.kind == "auto" else family(settings.kind)
+    chosen_family = type(measured) if settings.kind == "auto" else get_family(settings.kind)
     lags = _find_given_correlation(settings, recording)
     model = measured
     if settings.sigma == "mad":
@@ -66,7 +66,7 @@ def _find_given_correlation(settings: NoiseSettings, recording: Sequence[Array] 
         return gaussian_autocorrelation(*settings.correlation)
     if recording is None:
         return None
-    lags = autocorrelation_of_noise(recording)
+    lags = measure_autocorrelation(recording)
     if lags is None:
         raise InputError("the noise-only recording or region is too small or is blank; give at least 32 × 32 pixels")
     return lags
@@ -80,7 +80,7 @@ def _from_mad(measured: NoiseModel, lags: Lags) -> Gaussian:
     return Gaussian(measured.level, mad, autocorrelation=lags, sigma_mad=mad, points=measured.points)
 
 
-def agree(known: NoiseModel, found: NoiseModel, tolerance: float) -> bool:
+def models_agree(known: NoiseModel, found: NoiseModel, tolerance: float) -> bool:
     """Return whether two models have about the same σ, correlation and stripes.
 
     σ is compared over the brightness at which `found` was measured. `tolerance` bounds the logarithm of its ratio.

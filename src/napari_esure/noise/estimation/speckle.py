@@ -69,7 +69,7 @@ def measure_speckle(intensities: Sequence[Array], lags: Lags | None) -> dict[str
     log_lags = WHITE
     uncertainty = UNCERTAINTY_FROM_MAD
     points: tuple[tuple[float, float], ...] = ()
-    log_blocks = blocks.cut_overlapping([logs], blocks.SIDE)[0]
+    log_blocks = blocks.cut_overlapping([logs], blocks.DCT_BLOCK_SIDE)[0]
     if len(log_blocks):
         log_lags = _find_log_correlation(logs) if lags is None else lags
         statistics = blocks.BlockStatistics.from_blocks(log_blocks, log_blocks)
@@ -189,7 +189,7 @@ def is_amplitude(windows: Sequence[Array], looks: float, correlation: float) -> 
     """
     step = 2 if correlation > MAX_ADJACENT_CORRELATION else 1
     logs = _take_logs([window[::step, ::step] for window in windows])
-    log_blocks = blocks.cut_overlapping([logs], blocks.SIDE)[0]
+    log_blocks = blocks.cut_overlapping([logs], blocks.DCT_BLOCK_SIDE)[0]
     if len(log_blocks) == 0 or looks < MIN_LOOKS_OF_AMPLITUDE:
         return False
     detail = np.diff(np.diff(log_blocks, 2, axis=1), 2, axis=2)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from napari_esure.data.array_types import Array
-from napari_esure.noise.estimation.blocks import FINE, MIN_POWER, OVERLAP, Bands, BlockStatistics
+from napari_esure.noise.estimation.blocks import FINE_BAND_SIZE, MIN_POWER, OVERLAP, Bands, BlockStatistics
 
 # The constants are empirical unless a derivation is given.
 
@@ -255,7 +255,7 @@ def _measure_variance(fine: Array, coarser: Array, skewness: float, leak: float)
     texture = max(coarser.mean() / (variance + 1e-300) - 1.0, 0)  # the coarser band's relative excess of energy
     texture_error = min(texture * leak + ERROR_PER_TEXTURE * np.log1p(texture), MAX_TEXTURE_ERROR)
     variance *= np.exp(-TEXTURE_DISCOUNT * texture_error)
-    sampling_variance = OVERLAP * (2 / FINE + skewness**2 / SKEWNESS_DIVISOR) / len(fine)
+    sampling_variance = OVERLAP * (2 / FINE_BAND_SIZE + skewness**2 / SKEWNESS_DIVISOR) / len(fine)
     return variance, np.sqrt(sampling_variance + MIN_RELATIVE_ERROR**2 + texture_error**2)
 
 
@@ -272,7 +272,7 @@ def _measure_unevenness(squares: Array, bands: Bands) -> float:
 
     A specimen's own grain passes for noise, but rarely has the same spectrum. The variance is uncertain by this much.
     """
-    fine_band = bands.ranking[:FINE]
+    fine_band = bands.ranking[:FINE_BAND_SIZE]
     power = squares[:, fine_band] / np.maximum(bands.power[fine_band], MIN_POWER)
     fractions = power / (power.mean(axis=1, keepdims=True) + 1e-300)  # so that bright blocks count as dim ones do
     sampling_variance = OVERLAP * 2 / len(squares)

@@ -21,13 +21,13 @@ from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.array_types import Array
 from napari_esure.data.boxes import box_shape
 from napari_esure.data.channel import Index, replace_coordinate
-from napari_esure.data.context import NEAREST, Neighbourhood
+from napari_esure.data.context import NEAREST_SLOT_COUNT, Neighbourhood
 from napari_esure.data.stack import Box
-from napari_esure.data.validity import MIN_MARK, inpaint
+from napari_esure.data.validity import MIN_NODATA_MARK, inpaint
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress, Task
 from napari_esure.inference.predictor import Predictor
-from napari_esure.networks.model import starting_model
+from napari_esure.networks.model import load_starting_model
 from napari_esure.noise.model import format_number
 from napari_esure.reconstruction.deconvolution.checks import find_saturated
 from napari_esure.reconstruction.deconvolution.convolution import Convolution
@@ -78,7 +78,7 @@ class BlurredChannel:
 
         self.analysis = self._with_affordable_context(analysis)
         has_context = analysis.context.axis is not None
-        self._model = starting_model("unet", self.channel.encoding.components, for_stacks=has_context).to(device)
+        self._model = load_starting_model("unet", self.channel.encoding.components, for_stacks=has_context).to(device)
         self._passes = 2 if self.channel.pixels <= MAX_TWO_PASS_PIXELS else 1
         self._predictor = Predictor(self._model, self.analysis, self._passes)
 
@@ -96,7 +96,7 @@ class BlurredChannel:
 
     def iterate_volumes(self) -> Iterator[Volume]:
         """Yield the indices of the planes of each volume."""
-        for index in self.analysis.context.in_order(self.channel.grid):
+        for index in self.analysis.context.iterate_planes(self.channel.grid):
             if self._z_axis is None:
                 yield (index,)
             elif index[self._z_axis] == 0:
@@ -121,7 +121,7 @@ class BlurredChannel:
             sample = yield from self._add_probe(problem, volume, box, generator)
             samples.append(sample)
 
-        if self.channel.encoding.has_offset:
+        if self.channel.encoding.is_real:
             denoised = np.concatenate([each.problem.target[each.problem.valid > 0].cpu().numpy() for each in samples])
             noise = self.analysis.noise[0]
             yield from self._set_lower_bound(denoised * np.float64(noise.unit) + noise.origin, offset, is_light)
@@ -164,14 +164,16 @@ class BlurredChannel:
             planes.append(self.analysis.to_standard(inpaint(plane.values, plane.invalid)))
             invalid_planes.append(plane.invalid[None])
             raw = plane.recorded[:1]
-            raw_planes.append(np.where(np.abs(raw) < MIN_MARK, raw, np.nan))  # a huge value marks a missing pixel
+            raw_planes.append(
+                np.where(np.abs(raw) < MIN_NODATA_MARK, raw, np.nan)
+            )  # a huge value marks a missing pixel
 
         noise = self.analysis.noise[0]
         largest = max(float(np.abs(plane).max()) for plane in planes)
         check_range(largest * noise.unit, noise.unit)
 
         is_valid = ~np.stack(invalid_planes)
-        is_saturated = find_saturated(np.stack(raw_planes), noise) & self.channel.encoding.has_offset
+        is_saturated = find_saturated(np.stack(raw_planes), noise) & self.channel.encoding.is_real
         y = self._to_tensor(planes)
         valid = self._to_tensor(list(is_valid & ~is_saturated))
         if not is_saturated.any():
@@ -189,7 +191,7 @@ class BlurredChannel:
 
     def _denoise(self, predictor: Predictor, volume: Volume, box: Box) -> Task[Tensor]:
         blocks = []
-        for indices in predictor.blocks_of(volume, box):
+        for indices in predictor.group_into_blocks(volume, box):
             yield Progress("Reconstructing", 0)
             blocks.append(predictor.run(indices, box))
         planes = torch.cat(blocks)
@@ -204,7 +206,7 @@ class BlurredChannel:
         unit_noise = noise.draw(problem.y.view(1, -1, *plane_shape), generator).view(problem.y.shape)
         probe = unit_noise * problem.variance().sqrt()
         if analysis.noise_map is not None:
-            probe *= torch.from_numpy(analysis.noise_map.of_one(0, box)).to(probe.device)
+            probe *= torch.from_numpy(analysis.noise_map.crop_component(0, box)).to(probe.device)
 
         steps = PERTURBATION * probe.view(len(probe), -1, *plane_shape).transpose(0, 1).cpu().numpy()
         added = {index: analysis.change_from_standard(step) for index, step in zip(volume, steps, strict=True)}
@@ -248,5 +250,5 @@ class BlurredChannel:
         is_solved_by_whole_planes = self._z_axis is None and len(self.make_tiling().boxes) == 1
         if context.axis == self._z_axis or is_solved_by_whole_planes or not isinstance(context, Neighbourhood):
             return analysis
-        nearest_reach = NEAREST // 2 * context.stride
-        return replace(analysis, context=replace(context, reach=min(context.reach, nearest_reach)))
+        nearest_reach = NEAREST_SLOT_COUNT // 2 * context.stride
+        return replace(analysis, context=replace(context, max_distance=min(context.max_distance, nearest_reach)))

@@ -20,7 +20,7 @@ from napari_esure.data.channel import list_alpha_channels
 from napari_esure.data.stack import Box, Stack
 from napari_esure.errors import InputError
 from napari_esure.events import Event, Notice, Progress, Task, map_steps
-from napari_esure.io.inputs import reading_notices
+from napari_esure.io.inputs import announce_reading
 from napari_esure.networks.devices import is_out_of_memory
 from napari_esure.reconstruction.deconvolution.blurred import BlurredChannel
 from napari_esure.reconstruction.deconvolution.checks import check_fit
@@ -88,7 +88,7 @@ class Deconvolution(Reconstruction):
             )
 
     def prepare(self) -> Task[Stack]:
-        yield from reading_notices(self.stack)
+        yield from announce_reading(self.stack)
         stack = self.stack
         if "Z" in self._solved_axes:
             stack = stack.with_axes(stack.axes)  # a 3D PSF confirms axes that were only a guess
@@ -104,7 +104,7 @@ class Deconvolution(Reconstruction):
             raise InputError(f"No noise can be measured in {stack.name}; give sigma.")
 
         for _, analysis in self._parts:
-            facts = [self.psfs.descriptions[analysis.channel.place], str(analysis.noise[0]), *analysis.findings]
+            facts = [self.psfs.descriptions[analysis.channel.position], str(analysis.noise[0]), *analysis.findings]
             yield Notice(f"{analysis.title}: {'; '.join(facts)}.")
         dtype = np.result_type(*(part.analysis.channel.result_dtype for part in self._parts))
         return self._make_lazy_result(self.stack, dtype, "deconvolved", psf=self.psfs.descriptions)
@@ -171,7 +171,7 @@ class Deconvolution(Reconstruction):
     def _write_part(self, part: _Part, target: Writable, progress: _ProgressRange) -> Task[None]:
         """Deconvolve one part, or copy it if it has no PSF or no noise."""
         analysis = part.analysis
-        psf = self.psfs.kernels[analysis.channel.place]
+        psf = self.psfs.kernels[analysis.channel.position]
         if psf is None or not analysis.is_noisy:
             analysis.channel.copy_to(target)
             return
@@ -198,7 +198,7 @@ class Deconvolution(Reconstruction):
             settings = replace(settings, time=settings.time * time_fraction)
         solver = Solver(settings)
         is_light = self.psfs.are_of_light or self.stack.extras["dtype"].kind == "u"
-        offset = self._offsets[blurred.channel.place]
+        offset = self._offsets[blurred.channel.position]
         sampling = blurred.make_samples(offset, is_light=is_light, seed=settings.seed)
         samples = yield from map_steps(sampling, _relabel_as_sampling)
         yield from map_steps(solver.adapt(samples), _relabel_as_sampling)
@@ -263,7 +263,7 @@ def _keep_noisiest(analyses: Sequence[ChannelAnalysis]) -> list[ChannelAnalysis]
     """
     noisiest = {}
     for analysis in sorted(analyses, key=lambda each: each.noise[0].sigma):
-        noisiest[analysis.channel.place] = analysis
+        noisiest[analysis.channel.position] = analysis
     return [replace(each, channel=replace(each.channel, part=None)) for _, each in sorted(noisiest.items())]
 
 

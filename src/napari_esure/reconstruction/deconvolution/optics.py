@@ -28,8 +28,8 @@ def resolve_optics(
 
     Return None if the user has given it a wavelength of 0, which asks that it be left as it is.
     """
-    wavelength = settings.for_each_channel("wavelength", channel_count, channel.stack.name)[channel.place]
-    excitation = settings.for_each_channel("excitation", channel_count, channel.stack.name)[channel.place]
+    wavelength = settings.for_each_channel("wavelength", channel_count, channel.stack.name)[channel.position]
+    excitation = settings.for_each_channel("excitation", channel_count, channel.stack.name)[channel.position]
     if wavelength == 0:
         return None
     optics = _override(stated, settings, wavelength, excitation)
@@ -44,7 +44,7 @@ def resolve_optics(
         raise InputError("A pinhole or a laser belongs to a scanning microscope. Give --microscope too.")
     if optics.immersion and optics.na >= optics.immersion:
         raise InputError(f"An NA of {optics.na:g} is not possible in a medium of index {optics.immersion:g}.")
-    return optics.completed()
+    return optics.with_usual_values()
 
 
 def _override(
@@ -58,7 +58,11 @@ def _override(
         wavelength=wavelength or stated.wavelength,
         excitation=excitation or stated.excitation,
     )
-    optics = optics.identified() if settings.microscope == "auto" else replace(optics, microscope=settings.microscope)
+    optics = (
+        optics.with_microscope_kind()
+        if settings.microscope == "auto"
+        else replace(optics, microscope=settings.microscope)
+    )
     if settings.pinhole:
         optics = replace(optics, pinhole=settings.pinhole, pinhole_wavelength=0.0)
     if optics.microscope == CONFOCAL and not excitation and is_anti_stokes(optics.excitation, optics.wavelength):

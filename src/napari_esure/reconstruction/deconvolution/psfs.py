@@ -12,7 +12,7 @@ import numpy as np
 
 from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel, list_channels
-from napari_esure.data.optics import Optics, optics_of, stated_scale
+from napari_esure.data.optics import Optics, get_optics, get_stated_scale
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.reconstruction.deconvolution.bead import add_lost_haze, extract_psf
@@ -110,7 +110,7 @@ def _from_bead(image: Array, name: str, source: Stack | None, stack: Stack) -> A
 
     For a stack of a single plane, it is the bead's plane of focus.
     """
-    bead_scale = stated_scale(source) if source else {}
+    bead_scale = get_stated_scale(source) if source else {}
     voxel_ratios = np.array(
         [
             stack.scale[axis] / bead_scale[axis] if axis in bead_scale and axis in stack.scale else 1
@@ -138,7 +138,7 @@ def _from_optics(stack: Stack, channels: list[Channel], settings: Reconstruction
     """Compute the PSFs: in 3D if the stack has several planes along Z, and else in focus."""
     if stack.extras.get("is_line_scan"):
         raise InputError(f"{stack.name} is a scan of one line, whose PSF cannot be computed. Give a PSF or a bead.")
-    stated = optics_of(stack)
+    stated = get_optics(stack)
     all_optics = [resolve_optics(stated[channel.number], settings, channel, len(channels)) for channel in channels]
     if not any(all_optics):
         raise InputError("Every wavelength is 0, so there is nothing to deconvolve.")

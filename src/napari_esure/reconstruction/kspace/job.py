@@ -22,7 +22,7 @@ from napari_esure.data.precision import needs_double
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress, Task
-from napari_esure.io.inputs import as_stack, reading_notices
+from napari_esure.io.inputs import announce_reading, as_stack
 from napari_esure.io.reading import open_stack
 from napari_esure.noise.model import format_number
 from napari_esure.reconstruction.job import Reconstruction, read_kernels
@@ -78,7 +78,7 @@ class KSpaceReconstruction(Reconstruction):
             pattern = np.ones((1, 1))  # broadcasts to any plane
             files = ()
         super().__init__(stack, settings, files)
-        self._like_result = like_result.derived(like_result.data, *self.stack.inputs)
+        self._like_result = like_result.derive(like_result.data, *self.stack.inputs)
 
         if pattern.ndim not in (2, 3) or not pattern.any():
             raise InputError(f"A mask is a 2D or 3D image with some samples; this one has shape {pattern.shape}.")
@@ -98,7 +98,7 @@ class KSpaceReconstruction(Reconstruction):
             raise InputError(f"k-space is complex, but {stack.name} holds {stack.dtype}.")
 
     def prepare(self) -> Task[Stack]:
-        yield from reading_notices(self.stack)
+        yield from announce_reading(self.stack)
         covariance = self._find_first_covariance()
         coil_sigmas = np.sqrt(covariance.diagonal().real)
         sigma = np.sqrt(np.mean(coil_sigmas**2))

@@ -1,5 +1,5 @@
-"""Read Zeiss CZI files. `entries` lists the images in a file, and is all that other packages use."""
+"""Read Zeiss CZI files. `list_entries` lists the images in a file, and is all that other packages use."""
 
-from napari_esure.io.formats.czi.reader import entries
+from napari_esure.io.formats.czi.reader import list_entries
 
-__all__ = ["entries"]
+__all__ = ["list_entries"]

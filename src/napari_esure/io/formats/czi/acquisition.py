@@ -19,7 +19,7 @@ import numpy as np
 from napari_esure.data.acquisition import PlaneLog
 from napari_esure.data.array_types import Array
 from napari_esure.data.optics import Optics
-from napari_esure.io.common import known_axes, to_number
+from napari_esure.io.common import to_number, to_stack_axes
 from napari_esure.io.formats.czi.segments import Subblock, read_subblock_xml, read_time_stamps
 
 IMAGE_XPATH = "Metadata/Information/Image"  # the element of the metadata that describes the image
@@ -42,7 +42,9 @@ TIME_DECIMALS = 6  # of a second; the dates are parsed to a microsecond, so furt
 def read_optics(metadata: Element) -> list[Optics]:
     """Read the optics of all the file's channels."""
     objective = _read_objective(metadata)
-    return [Optics.stated(**objective, **_read_channel(channel)) for channel in metadata.iterfind(CHANNELS_XPATH)]
+    return [
+        Optics.from_metadata(**objective, **_read_channel(channel)) for channel in metadata.iterfind(CHANNELS_XPATH)
+    ]
 
 
 def _read_objective(metadata: Element) -> dict[str, Any]:
@@ -129,7 +131,7 @@ def read_plane_log(
         )
         for name, text in zip("xy", centre.split(","), strict=False):
             values[name][...] = to_number(text)
-    return PlaneLog.of(known_axes(list(bounds)), tuple(map(len, bounds.values())), values)
+    return PlaneLog.from_values(to_stack_axes(list(bounds)), tuple(map(len, bounds.values())), values)
 
 
 def _read_subblock_values(

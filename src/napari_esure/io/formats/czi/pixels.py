@@ -14,7 +14,7 @@ import numpy as np
 
 from napari_esure.data.array_types import Array, Sliceable
 from napari_esure.errors import InputError
-from napari_esure.io.binary import bytes_at, check_length
+from napari_esure.io.binary import check_length, read_bytes_at
 from napari_esure.io.common import read_whole
 from napari_esure.io.formats.czi.segments import Subblock, locate_subblock_contents
 from napari_esure.io.limits import check_claim, check_fits
@@ -100,7 +100,7 @@ def swap_red_and_blue(pixels: Array) -> Array:
 
 
 def _decode(path: Path, compressed: _CompressedPixels) -> Array:
-    data = bytes_at(path, compressed.start, compressed.size)
+    data = read_bytes_at(path, compressed.start, compressed.size)
     if compressed.compression in (Compression.JPEG, Compression.JPEG_XR):
         return _decode_picture(data, compressed)
 

@@ -16,7 +16,7 @@ from napari_esure.data.acquisition import Acquisition, with_acquisition
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.colours import WHITE, with_colours
-from napari_esure.io.common import Entry, known_axes
+from napari_esure.io.common import Entry, to_stack_axes
 from napari_esure.io.formats.czi.acquisition import CHANNELS_XPATH, IMAGE_XPATH, read_optics, read_plane_log
 from napari_esure.io.formats.czi.mosaic import SAMPLES, assemble_lazily, find_bounds
 from napari_esure.io.formats.czi.pixels import open_pixels
@@ -26,7 +26,7 @@ from napari_esure.io.scans import as_planes
 MICROMETRES_PER_METRE = 1e6  # the file gives its pixel sizes in metres
 
 
-def entries(path: Path) -> list[Entry]:
+def list_entries(path: Path) -> list[Entry]:
     """List the scenes of a CZI file."""
     subblocks, metadata = read_contents(path)
     in_tile_order = sorted(_drop_pyramid(subblocks), key=lambda subblock: subblock.start.get("M", 0))
@@ -81,7 +81,7 @@ def _load(path: Path, scene: list[Subblock], metadata: Element) -> Stack:
     channel_names = [channel.get("Name", "") for channel in metadata.iterfind(CHANNELS_XPATH)]
     stack = Stack(
         assemble_lazily(scene, tiles, bounds),
-        axes=known_axes(["S" if name == SAMPLES else name for name in bounds]),
+        axes=to_stack_axes(["S" if name == SAMPLES else name for name in bounds]),
         scale=_read_scale(metadata),
         channels=tuple(channel_names[own_channels]),
         name=path.name,

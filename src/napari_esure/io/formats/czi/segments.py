@@ -20,7 +20,7 @@ import numpy as np
 
 from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
-from napari_esure.io.binary import bytes_at, fields_at, starts_with
+from napari_esure.io.binary import read_bytes_at, read_fields_at, starts_with
 
 MAGIC = b"ZISRAWFILE"  # the name of the first segment, with which every file begins
 
@@ -114,11 +114,11 @@ def read_contents(path: Path) -> tuple[list[Subblock], ElementTree.Element]:
     xml = b""
     if header.metadata_position:
         start, _ = _locate_segment(path, header.metadata_position, "ZISRAWMETADATA")
-        (xml_size,) = fields_at(path, start, METADATA_HEADER.format)
-        xml = bytes_at(path, start + PADDED_HEADER_SIZE, xml_size).rstrip(b"\0")
+        (xml_size,) = read_fields_at(path, start, METADATA_HEADER.format)
+        xml = read_bytes_at(path, start + PADDED_HEADER_SIZE, xml_size).rstrip(b"\0")
 
     start, size = _locate_segment(path, header.directory_position, "ZISRAWDIRECTORY")
-    subblocks = list(_parse_directory(bytes_at(path, start, size)))
+    subblocks = list(_parse_directory(read_bytes_at(path, start, size)))
     return subblocks, ElementTree.fromstring(xml or "<ImageDocument/>")
 
 
@@ -142,7 +142,7 @@ def find_file_part(path: Path, part: int) -> Path:
 def locate_subblock_contents(path: Path, subblock: Subblock) -> SubblockContents:
     """Return where a subblock's XML and pixels lie in the file."""
     start, _ = _locate_segment(path, subblock.position, "ZISRAWSUBBLOCK")
-    xml_size, pixels_size, dimension_count = fields_at(path, start, SUBBLOCK_HEADER.format)
+    xml_size, pixels_size, dimension_count = read_fields_at(path, start, SUBBLOCK_HEADER.format)
     header_size = max(PADDED_HEADER_SIZE, SUBBLOCK_HEADER.size + dimension_count * DIMENSION_ENTRY.size)
     return SubblockContents(start + header_size, xml_size, pixels_size)
 
@@ -150,16 +150,16 @@ def locate_subblock_contents(path: Path, subblock: Subblock) -> SubblockContents
 def read_subblock_xml(path: Path, subblock: Subblock) -> str:
     """Read a subblock's own metadata, which may give its time and the position of the stage."""
     contents = locate_subblock_contents(path, subblock)
-    return bytes_at(path, contents.xml_start, contents.xml_size).decode(errors="replace")
+    return read_bytes_at(path, contents.xml_start, contents.xml_size).decode(errors="replace")
 
 
 def read_time_stamps(path: Path) -> Array:
     """Read the time of each time point, in seconds. There are none if their attachment is absent or damaged."""
-    (directory_position,) = fields_at(path, SEGMENT_HEADER.size, FILE_HEADER_ATTACHMENTS.format)
+    (directory_position,) = read_fields_at(path, SEGMENT_HEADER.size, FILE_HEADER_ATTACHMENTS.format)
     with suppress(InputError, struct.error):
         start, _ = _locate_segment(path, directory_position, "ZISRAWATTDIR")
-        (count,) = fields_at(path, start, ATTACHMENT_DIRECTORY_HEADER.format)
-        directory = bytes_at(path, start + PADDED_HEADER_SIZE, count * ATTACHMENT_ENTRY.size)
+        (count,) = read_fields_at(path, start, ATTACHMENT_DIRECTORY_HEADER.format)
+        directory = read_bytes_at(path, start + PADDED_HEADER_SIZE, count * ATTACHMENT_ENTRY.size)
         for position, content_type in ATTACHMENT_ENTRY.iter_unpack(directory):
             if content_type.startswith(b"CZTIMS"):
                 return _read_time_stamps_attachment(path, position)
@@ -169,18 +169,18 @@ def read_time_stamps(path: Path) -> Array:
 def _read_time_stamps_attachment(path: Path, position: int) -> Array:
     start, _ = _locate_segment(path, position, "ZISRAWATTACH")
     start += PADDED_HEADER_SIZE
-    (count,) = fields_at(path, start, TIME_STAMPS_HEADER.format)
-    data = bytes_at(path, start + TIME_STAMPS_HEADER.size, count * TIME_STAMP_DTYPE.itemsize)
+    (count,) = read_fields_at(path, start, TIME_STAMPS_HEADER.format)
+    data = read_bytes_at(path, start + TIME_STAMPS_HEADER.size, count * TIME_STAMP_DTYPE.itemsize)
     return np.frombuffer(data, TIME_STAMP_DTYPE)
 
 
 def _read_file_header(path: Path) -> _FileHeader:
-    return _FileHeader(*fields_at(path, SEGMENT_HEADER.size, FILE_HEADER.format))
+    return _FileHeader(*read_fields_at(path, SEGMENT_HEADER.size, FILE_HEADER.format))
 
 
 def _locate_segment(path: Path, position: int, name: str) -> tuple[int, int]:
     """Check that a segment of this name lies at `position`, and return the start and size of its data, in bytes."""
-    found_name, allocated_size, used_size = fields_at(path, position, SEGMENT_HEADER.format)
+    found_name, allocated_size, used_size = read_fields_at(path, position, SEGMENT_HEADER.format)
     if found_name.rstrip(b"\0") != name.encode():
         raise InputError(f"{path} is damaged: it has no {name} segment at byte {position}.")
     return position + SEGMENT_HEADER.size, used_size or allocated_size

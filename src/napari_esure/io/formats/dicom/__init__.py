@@ -11,6 +11,6 @@ sorted by what their headers say, and never by the names of their files:
 References such as PS3.3 are to the parts of the DICOM standard.
 """
 
-from napari_esure.io.formats.dicom.reader import are_slices, entries
+from napari_esure.io.formats.dicom.reader import are_slices, list_entries
 
-__all__ = ["are_slices", "entries"]
+__all__ = ["are_slices", "list_entries"]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from napari_esure.errors import InputError, cause
+from napari_esure.errors import InputError, describe_error
 from napari_esure.io.binary import check_length
 from napari_esure.io.common import import_optional
 from napari_esure.io.formats.dicom.acquisition import Acquisition
@@ -42,7 +42,7 @@ def read_frames(path: Path) -> tuple[Frame, ...]:
     except InputError:
         raise
     except Exception as error:  # pydicom has many kinds, and the message must name the member of a folder
-        raise InputError(f"{path} is cut short, damaged or not DICOM: {cause(error)}.") from error
+        raise InputError(f"{path} is cut short, damaged or not DICOM: {describe_error(error)}.") from error
 
 
 @functools.lru_cache(MAX_CACHED_FILES)

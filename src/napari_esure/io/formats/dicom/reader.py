@@ -15,17 +15,24 @@ import numpy as np
 from napari_esure.data.array_types import Array, Key, Sliceable
 from napari_esure.data.extras import Extras
 from napari_esure.data.lazy import stack_lazily
-from napari_esure.data.stack import Stack, printable
+from napari_esure.data.stack import Stack, to_printable
 from napari_esure.errors import InputError
-from napari_esure.io.common import ANONYMOUS_NAME, Entry, import_optional, read_whole, rescaled_type, without_singletons
+from napari_esure.io.common import (
+    ANONYMOUS_NAME_KEY,
+    Entry,
+    choose_rescaled_dtype,
+    drop_singletons,
+    import_optional,
+    read_whole,
+)
 from napari_esure.io.formats.dicom.decoding import StoredFrame, decode_frame
 from napari_esure.io.formats.dicom.frames import Frame
 from napari_esure.io.formats.dicom.headers import read_frames
 from napari_esure.io.formats.dicom.images import group_into_images, tell_apart
 from napari_esure.io.formats.dicom.layout import Layout, lay_out
-from napari_esure.io.formats.nifti import MILLIMETRE, Grid
+from napari_esure.io.formats.nifti import MICROMETRES_PER_MILLIMETRE, VoxelGrid
 from napari_esure.io.limits import check_fits
-from napari_esure.io.registry import format_of
+from napari_esure.io.registry import detect_format
 
 # DICOM's coordinates run to the patient's left, posterior and superior (LPS), and NIfTI's to the right, anterior and
 # superior (RAS). This affine matrix converts them.
@@ -34,16 +41,16 @@ MILLISECONDS_PER_SECOND = 1000
 NO_RESCALING = (1, 0)  # the slope and intercept that leave the stored values as they are
 
 
-def entries(path: Path) -> list[Entry]:
+def list_entries(path: Path) -> list[Entry]:
     """List the images of a file, or of all the DICOM files in a folder, with the largest first."""
     members = sorted(file for file in path.iterdir() if _is_visible_dicom(file)) if path.is_dir() else [path]
     images = group_into_images(frame for file in members for frame in read_frames(file))
     return [
         Entry(
-            printable(f"{image[0].file.series} {image[0].file.description}"),
+            to_printable(f"{image[0].file.series} {image[0].file.description}"),
             (len(image), *image[0].shape),
             partial(_load, path, image),
-            details=printable(tell_apart(image, images)),
+            details=to_printable(tell_apart(image, images)),
         )
         for image in images
     ]
@@ -60,7 +67,7 @@ def are_slices(files: Sequence[Path]) -> bool:
 
 
 def _is_visible_dicom(file: Path) -> bool:
-    return not file.name.startswith(".") and format_of(file) == "dicom"
+    return not file.name.startswith(".") and detect_format(file) == "dicom"
 
 
 def _load(path: Path, frames: list[Frame]) -> Stack:
@@ -68,10 +75,10 @@ def _load(path: Path, frames: list[Frame]) -> Stack:
     layout = lay_out(path, frames)
     data = _stack_pixels(layout.volumes)
     all_axes = f"{layout.volume_axis}ZYXS"[: len(data.shape)]  # grey pixels have no samples (S)
-    data, axes = without_singletons(data, all_axes)
+    data, axes = drop_singletons(data, all_axes)
     name = f"DICOM {first.file.series}"  # it is saved in results, and a file may be named after the patient
     extras: Extras = {
-        ANONYMOUS_NAME: name,
+        ANONYMOUS_NAME_KEY: name,
         "inverted": first.file.options["photometric_interpretation"] == "MONOCHROME1",  # zero is white
     }
     if layout.step is not None and first.spacing and "S" not in axes and not first.may_be_mirrored:
@@ -91,11 +98,11 @@ def _load(path: Path, frames: list[Frame]) -> Stack:
 def _calibrate(layout: Layout) -> dict[str, float]:
     """Return the steps in micrometres and seconds. A stack drops those that are 0, and those of axes that it lacks."""
     first = layout.volumes[0][0]
-    scale = {axis: size * MILLIMETRE for axis, size in zip("YX", first.spacing, strict=False)}
+    scale = {axis: size * MICROMETRES_PER_MILLIMETRE for axis, size in zip("YX", first.spacing, strict=False)}
     if layout.step is not None:
-        scale["Z"] = float(layout.step @ first.normal) * MILLIMETRE
+        scale["Z"] = float(layout.step @ first.normal) * MICROMETRES_PER_MILLIMETRE
     elif not first.position:
-        scale["Z"] = first.slice_spacing * MILLIMETRE
+        scale["Z"] = first.slice_spacing * MICROMETRES_PER_MILLIMETRE
     scale["T"] = (first.file.frame_time or 0) / MILLISECONDS_PER_SECOND
     return scale
 
@@ -109,7 +116,7 @@ def _list_remarks(layout: Layout, frames: list[Frame]) -> list[str]:
     return [*remarks, *frames[0].remarks]
 
 
-def _make_nifti_grid(layout: Layout, step: Array, axes: str) -> Grid:
+def _make_nifti_grid(layout: Layout, step: Array, axes: str) -> VoxelGrid:
     """Locate the voxels in the patient by PS3.3, equation C.7.6.2.1-1, with a column for the step between slices."""
     first = layout.volumes[0][0]
     along_row, down_column = np.reshape(first.orientation, (2, 3))
@@ -119,7 +126,7 @@ def _make_nifti_grid(layout: Layout, step: Array, axes: str) -> Grid:
     dims: tuple[int, ...] = (*reversed(first.shape), len(layout.volumes[0]))  # NIfTI lists X first
     if len(layout.volumes) > 1:
         dims += (len(layout.volumes),)
-    return Grid(dims, axes, affine=affine)
+    return VoxelGrid(dims, axes, affine=affine)
 
 
 def _stack_pixels(volumes: Sequence[Sequence[Frame]]) -> Sliceable:
@@ -129,7 +136,7 @@ def _stack_pixels(volumes: Sequence[Sequence[Frame]]) -> Sliceable:
     stored_shape = examples[0].shape
     stored_type = np.result_type(*examples)
     rescalings = {(frame.slope, frame.intercept) for frame in frames} - {NO_RESCALING}
-    rescaled_types = {rescaled_type(stored_type, slope, intercept) for slope, intercept in rescalings}
+    rescaled_types = {choose_rescaled_dtype(stored_type, slope, intercept) for slope, intercept in rescalings}
     dtype = np.result_type(stored_type, *rescaled_types)
     stored_frames = [
         read_whole(decode_frame, frame.file.path, StoredFrame(frame.file, frame.index), stored_shape, stored_type)

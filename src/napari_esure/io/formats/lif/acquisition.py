@@ -2,7 +2,7 @@
 
 They come from the hardware settings that Leica's program LAS X writes into the image's XML. One main setting describes
 the objective and the scan. A sequential scan adds a setting for each of its steps, which has its own lasers and
-detectors. What is found is gathered as "facts": keyword arguments of `Optics.stated`, in the vocabulary of OME.
+detectors. What is found is gathered as "facts": keyword arguments of `Optics.from_metadata`, in the vocabulary of OME.
 """
 
 import math
@@ -14,7 +14,7 @@ import numpy as np
 
 from napari_esure.data.acquisition import Acquisition, PlaneLog
 from napari_esure.data.array_types import Array
-from napari_esure.data.optics import Optics, choose_laser, shared_optics
+from napari_esure.data.optics import Optics, choose_laser, find_common_optics
 from napari_esure.io.common import to_number
 from napari_esure.io.formats.lif.layout import DESCRIPTION_XPATH, Dimension
 
@@ -82,9 +82,9 @@ def _read_optics(hardware: Element, main: Element, dimensions: Sequence[Dimensio
         unknown["excitation"] = None
 
     if are_channels_matched:
-        return [Optics.stated(**(instrument | facts | unknown)) for facts in channels]
-    candidates = [Optics.stated(**(instrument | facts)) for facts in channels or [_read_scan(main, main)]]
-    shared = Optics.stated(**(shared_optics(candidates).facts | unknown))
+        return [Optics.from_metadata(**(instrument | facts | unknown)) for facts in channels]
+    candidates = [Optics.from_metadata(**(instrument | facts)) for facts in channels or [_read_scan(main, main)]]
+    shared = Optics.from_metadata(**(find_common_optics(candidates).facts | unknown))
     return [shared] * channel_count
 
 
@@ -186,7 +186,7 @@ def _read_plane_log(image: Element, main: Element, stamps: Array | None, dimensi
     if stamps is not None and stamps.size == math.prod(grid_shape):
         seconds = (stamps - stamps.min()) / np.timedelta64(1, "s")
         values["time"] = seconds.reshape(grid_shape)
-    return PlaneLog.of([dimension.axis for dimension in dimensions], grid_shape, values)
+    return PlaneLog.from_values([dimension.axis for dimension in dimensions], grid_shape, values)
 
 
 def _read_stage_positions(image: Element, main: Element, dimensions: Sequence[Dimension]) -> dict[str, Any]:

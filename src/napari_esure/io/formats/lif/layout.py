@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from napari_esure.io.units import step
+from napari_esure.io.units import convert_step
 
 DESCRIPTION_XPATH = "Data/Image/ImageDescription"  # the element of an image that lists its dimensions and channels
 AXES_BY_DIM_ID = {"1": "X", "2": "Y", "3": "Z", "4": "T"}  # any other dimension gets the letter Q
@@ -143,7 +143,7 @@ def _parse_dimension(attributes: Mapping[str, str]) -> Dimension:
         spacing = abs(float(attributes["Length"])) / (size - 1)  # Length is from the first element to the last
     default_unit = "s" if axis == "T" else "m"
     unit = attributes.get("Unit") or default_unit
-    return Dimension(axis, size, int(attributes["BytesInc"]), step(axis, spacing, unit), attributes["DimID"])
+    return Dimension(axis, size, int(attributes["BytesInc"]), convert_step(axis, spacing, unit), attributes["DimID"])
 
 
 def _parse_channel(attributes: Mapping[str, str]) -> StoredChannel:

@@ -22,7 +22,7 @@ from napari_esure.data.array_types import Array, Key, Sliceable
 from napari_esure.data.lazy import stack_lazily, transpose_lazily
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.io.binary import check_length, fields_at, starts_with
+from napari_esure.io.binary import check_length, read_fields_at, starts_with
 from napari_esure.io.colours import with_colours
 from napari_esure.io.common import Entry, import_optional
 from napari_esure.io.formats.lif.acquisition import read_acquisition
@@ -35,11 +35,11 @@ HEADER = struct.Struct("<9xI")  # it ends with the length of the XML that follow
 BYTES_PER_CHARACTER = 2  # the XML is in UTF-16
 
 
-def entries(path: Path) -> list[Entry]:
+def list_entries(path: Path) -> list[Entry]:
     """List the images of a LIF file, except those of fluorescence lifetime (FLIM)."""
     liffile = import_optional("liffile")
     if starts_with(path, MAGIC):
-        (xml_length,) = fields_at(path, 0, HEADER.format)
+        (xml_length,) = read_fields_at(path, 0, HEADER.format)
         check_length(path, HEADER.size + BYTES_PER_CHARACTER * xml_length)
     with liffile.LifFile(path) as file:
         images = [image for image in file.images if not image.is_flim]

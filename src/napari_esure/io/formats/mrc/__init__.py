@@ -6,7 +6,7 @@ also keeps a mapped file open, and computes the header's statistics from the who
 """
 
 from napari_esure.io.formats.mrc.header import Source
-from napari_esure.io.formats.mrc.reader import entries
+from napari_esure.io.formats.mrc.reader import list_entries
 from napari_esure.io.formats.mrc.writer import create, explain_unsupported
 
-__all__ = ["Source", "create", "entries", "explain_unsupported"]
+__all__ = ["Source", "create", "explain_unsupported", "list_entries"]

@@ -12,7 +12,7 @@ import numpy as np
 
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.io.binary import bytes_at
+from napari_esure.io.binary import read_bytes_at
 from napari_esure.io.common import Entry, import_optional
 from napari_esure.io.formats.mrc.header import (
     BYTE_MODE,
@@ -37,17 +37,17 @@ BYTE_ORDERS: tuple[ByteOrder, ...] = ("<", ">")  # little-endian is first, and s
 SERIES_AXES_BY_SUFFIX = {".st": "T", ".mrcs": "Q"}
 
 
-def entries(path: Path) -> list[Entry]:
+def list_entries(path: Path) -> list[Entry]:
     """List the one image of an MRC file."""
     import_optional("mrcfile")  # so that its absence is reported before any fault of the file
-    data = bytes_at(path, 0, HEADER_SIZE)
+    data = read_bytes_at(path, 0, HEADER_SIZE)
     byte_order = _guess_byte_order(data)
     header = view_header(data, byte_order)
     dtype = _read_dtype(path, header, view_imod_fields(data, byte_order)).newbyteorder(byte_order)
     shape, axes = _read_shape_and_axes(path, header)
     extended_size = int(header["nsymbt"])
     pixels = RawArray(path, HEADER_SIZE + extended_size, shape, dtype)
-    source = Source(data, bytes_at(path, HEADER_SIZE, extended_size), byte_order, axes, shape)
+    source = Source(data, read_bytes_at(path, HEADER_SIZE, extended_size), byte_order, axes, shape)
     stack = Stack(pixels, axes, read_voxel_size(header), name=path.name, guessed="T" in axes, extras={"mrc": source})
     return [Entry("", shape, lambda: stack)]
 

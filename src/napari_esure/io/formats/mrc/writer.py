@@ -17,7 +17,7 @@ import numpy as np
 from napari_esure.data.array_types import Array, Writable
 from napari_esure.data.axes import order_ending_in
 from napari_esure.data.stack import Stack
-from napari_esure.io.common import Reordered, import_optional
+from napari_esure.io.common import TransposingWriter, import_optional
 from napari_esure.io.formats.mrc.header import (
     BYTE_MODE,
     HEADER_SIZE,
@@ -80,7 +80,7 @@ def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterat
     stored_dtype = dtype.newbyteorder(source.byte_order)
     with path.open("r+b") as file:
         file.truncate(pixels_start + pixel_count * stored_dtype.itemsize)
-    yield Reordered(RawArray(path, pixels_start, source.shape, stored_dtype).allocated(), axis_order)
+    yield TransposingWriter(RawArray(path, pixels_start, source.shape, stored_dtype).allocate(), axis_order)
 
     statistics = _measure_statistics(RawArray(path, pixels_start, (pixel_count,), stored_dtype))
     header["dmin"], header["dmax"], header["dmean"], header["rms"] = statistics

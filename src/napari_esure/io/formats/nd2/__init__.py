@@ -1,5 +1,5 @@
-"""Read Nikon ND2 files. `entries` lists the images in a file, and is all that other packages use."""
+"""Read Nikon ND2 files. `list_entries` lists the images in a file, and is all that other packages use."""
 
-from napari_esure.io.formats.nd2.reader import entries
+from napari_esure.io.formats.nd2.reader import list_entries
 
-__all__ = ["entries"]
+__all__ = ["list_entries"]

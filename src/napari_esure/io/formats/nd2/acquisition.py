@@ -13,7 +13,7 @@ import numpy as np
 from napari_esure.data.acquisition import PlaneLog
 from napari_esure.data.array_types import Array
 from napari_esure.data.optics import Optics
-from napari_esure.io.common import known_axes
+from napari_esure.io.common import to_stack_axes
 
 MILLISECONDS_PER_SECOND = 1000  # the file gives times in milliseconds
 
@@ -55,7 +55,7 @@ def read_optics(channel: Any) -> Optics:
     """Read the optics from one of the channels of nd2's metadata."""
     microscope = channel.microscope
     flags = microscope.modalityFlags
-    return Optics.stated(
+    return Optics.from_metadata(
         _look_up_first(MODES, flags),
         illumination="Transmitted" if TRANSMITTED_LIGHT_FLAGS & set(flags) else "",
         contrast=_look_up_first(CONTRASTS, flags),
@@ -104,7 +104,7 @@ def read_plane_log(file: Any, loops: Mapping[str, int], read_numbers: Callable[[
             values[name] = measured.reshape(grid_shape)
     if "z" in values:  # the depth of each plane makes that of the whole stack needless
         values.pop("stage_z", None)
-    return PlaneLog.of(known_axes([*loops, "C"]), (*loops.values(), file.sizes.get("C", 1)), values)
+    return PlaneLog.from_values(to_stack_axes([*loops, "C"]), (*loops.values(), file.sizes.get("C", 1)), values)
 
 
 def _read_set_positions(file: Any, loops: Mapping[str, int]) -> dict[str, Array]:

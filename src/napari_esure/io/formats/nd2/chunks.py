@@ -13,7 +13,7 @@ import numpy as np
 
 from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
-from napari_esure.io.binary import bytes_at, fields_at, starts_with
+from napari_esure.io.binary import read_bytes_at, read_fields_at, starts_with
 
 ChunkMap: TypeAlias = dict[bytes, int]  # the byte at which each chunk starts, by its name
 
@@ -34,7 +34,7 @@ def read_chunk_map(path: Path) -> ChunkMap | None:
     is_modern = starts_with(path, MAGIC)
     if not is_modern and not starts_with(path, LEGACY_MAGIC):
         return None  # the library refuses such a file with a message of its own
-    signature, map_position = fields_at(path, max(path.stat().st_size - TRAILER.size, 0), TRAILER.format)
+    signature, map_position = read_fields_at(path, max(path.stat().st_size - TRAILER.size, 0), TRAILER.format)
     if signature != (MAP_SIGNATURE if is_modern else LEGACY_MAP_SIGNATURE):
         raise InputError(f"{path} is cut short or still being written: it lacks the map that ends an ND2 file.")
     if not is_modern:
@@ -69,5 +69,5 @@ def count_stored_frames(path: Path, chunks: ChunkMap, expected: int, frame_size:
 
 
 def _read_chunk(path: Path, position: int) -> bytes:
-    name_length, data_length = fields_at(path, position, CHUNK_HEADER.format)
-    return bytes_at(path, position + CHUNK_HEADER.size + name_length, data_length)
+    name_length, data_length = read_fields_at(path, position, CHUNK_HEADER.format)
+    return read_bytes_at(path, position + CHUNK_HEADER.size + name_length, data_length)

@@ -16,7 +16,7 @@ from napari_esure.data.lazy import stack_lazily
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.colours import with_colours
-from napari_esure.io.common import Entry, import_optional, known_axes
+from napari_esure.io.common import Entry, import_optional, to_stack_axes
 from napari_esure.io.formats.nd2.acquisition import MILLISECONDS_PER_SECOND, read_optics, read_plane_log
 from napari_esure.io.formats.nd2.chunks import ChunkMap, count_stored_frames, read_chunk_map, read_chunk_numbers
 from napari_esure.io.handles import Handle
@@ -36,7 +36,7 @@ class _Phase(NamedTuple):
     time_points: int
 
 
-def entries(path: Path) -> list[Entry]:
+def list_entries(path: Path) -> list[Entry]:
     """List the one image of an ND2 file."""
     handle = Handle(partial(import_optional("nd2").ND2File, path.absolute()))
     chunks = read_chunk_map(path)
@@ -65,7 +65,7 @@ def _load(path: Path, file: Any, handle: Handle, chunks: ChunkMap | None) -> Sta
 
     stack = Stack(
         pixels,
-        axes=known_axes([*loops, *FRAME_AXES]),
+        axes=to_stack_axes([*loops, *FRAME_AXES]),
         scale=scale,
         channels=tuple(channel.channel.name for channel in channels),
         name=path.name,

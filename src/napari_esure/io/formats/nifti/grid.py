@@ -1,6 +1,6 @@
 """Where a medical image's voxels lie in the scanner, and the facts of the NIfTI header that reader and writer share.
 
-The readers of NIfTI and DICOM keep a `Grid` with the image, so that a result that is written as NIfTI overlays its
+The readers of NIfTI and DICOM keep a `VoxelGrid` with the image, so that a result that is written as NIfTI overlays its
 input. NIfTI lists its dimensions, the "dims", from the fastest to the slowest: three of space, then time, then any
 others. A stack has its axes in the reverse order, and without those of length 1.
 """
@@ -10,7 +10,7 @@ from typing import Any
 
 from napari_esure.data.array_types import Array
 
-MILLIMETRE = 1e3  # µm in a mm; many programs take every NIfTI file to be in mm, so those are written
+MICROMETRES_PER_MILLIMETRE = 1e3  # µm in a mm; many programs take every NIfTI file to be in mm, so those are written
 
 # These follow the standard's nifti1.h.
 MAX_DIMENSIONS = 7  # that a header can list
@@ -19,7 +19,7 @@ TIME_UNIT_MASK = 0x38  # the bits of xyzt_units that give the unit of the fourth
 
 
 @dataclass(frozen=True)
-class Grid:
+class VoxelGrid:
     """The position of a stack's voxels, given either by a NIfTI header or by an affine.
 
     Attributes

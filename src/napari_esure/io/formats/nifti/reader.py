@@ -17,17 +17,23 @@ from napari_esure.data.array_types import Array, Key, Sliceable
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.io.common import Entry, import_optional, read_whole, rescaled_type
-from napari_esure.io.formats.nifti.grid import MAX_DIMENSIONS, SPACE_UNIT_MASK, TIME_UNIT_MASK, Grid, to_stack_shape
+from napari_esure.io.common import Entry, choose_rescaled_dtype, import_optional, read_whole
+from napari_esure.io.formats.nifti.grid import (
+    MAX_DIMENSIONS,
+    SPACE_UNIT_MASK,
+    TIME_UNIT_MASK,
+    VoxelGrid,
+    to_stack_shape,
+)
 from napari_esure.io.limits import check_claim, check_fits
 from napari_esure.io.raw import RawArray
-from napari_esure.io.units import calibration
+from napari_esure.io.units import split_calibration
 
 MAX_HEADER_SIZE = 540  # bytes of a NIfTI-2 header; that of NIfTI-1 is shorter
 SPECTRAL_UNITS = ("hz", "ppm", "rads")  # nibabel's names for the units in which the fourth dimension is not time
 
 
-def entries(path: Path) -> list[Entry]:
+def list_entries(path: Path) -> list[Entry]:
     """List the one image of a NIfTI file."""
     header = _read_header(path)
     dims = tuple(map(int, header.get_data_shape()))
@@ -42,7 +48,7 @@ def entries(path: Path) -> list[Entry]:
         if index in letters:
             step = float(str(header["pixdim"][index + 1]))  # by way of text, so that single precision's 0.1 stays 0.1
             steps_and_units[letters[index]] = (abs(step), unit)
-    scale, other_steps = calibration(steps_and_units)
+    scale, other_steps = split_calibration(steps_and_units)
 
     axes = "".join(reversed(letters.values()))
     stack = Stack(
@@ -51,7 +57,7 @@ def entries(path: Path) -> list[Entry]:
         scale,
         name=path.name,
         guessed="T" in axes and not time_unit,
-        extras={"grid": Grid(dims, axes, header), "steps": other_steps},
+        extras={"grid": VoxelGrid(dims, axes, header), "steps": other_steps},
     )
     return [Entry("", stack.shape, lambda: stack)]
 
@@ -109,7 +115,7 @@ def _open_voxels(path: Path, header: Any, shape: tuple[int, ...]) -> Sliceable:
     slope, intercept = header.get_slope_inter()
     if slope is None or (slope == 1 and intercept == 0):
         return stored
-    scaled_dtype = rescaled_type(dtype, slope, intercept)
+    scaled_dtype = choose_rescaled_dtype(dtype, slope, intercept)
     # The standard rescales the real and the imaginary part alike.
     shift = np.array(intercept * (1 + 1j) if dtype.kind == "c" else intercept)
 

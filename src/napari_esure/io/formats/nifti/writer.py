@@ -1,8 +1,8 @@
 """Write a result as an uncompressed NIfTI file (.nii).
 
-If the result has the voxels of a NIfTI or DICOM input, it keeps their position in the scanner, which the input's `Grid`
-holds. Otherwise it gets a new header, with voxel sizes but no position. NIfTI lists its dimensions, the "dims", from
-the fastest to the slowest: X, Y, Z, time, channels, and up to two others, which a stack calls Q.
+If the result has the voxels of a NIfTI or DICOM input, it keeps their position in the scanner, which the input's
+`VoxelGrid` holds. Otherwise it gets a new header, with voxel sizes but no position. NIfTI lists its dimensions, the
+"dims", from the fastest to the slowest: X, Y, Z, time, channels, and up to two others, which a stack calls Q.
 """
 
 import math
@@ -16,8 +16,14 @@ import numpy as np
 from napari_esure.data.array_types import Writable
 from napari_esure.data.axes import order_ending_in
 from napari_esure.data.stack import Stack
-from napari_esure.io.common import Reordered, import_optional
-from napari_esure.io.formats.nifti.grid import MAX_DIMENSIONS, MILLIMETRE, SPACE_UNIT_MASK, Grid, to_stack_shape
+from napari_esure.io.common import TransposingWriter, import_optional
+from napari_esure.io.formats.nifti.grid import (
+    MAX_DIMENSIONS,
+    MICROMETRES_PER_MILLIMETRE,
+    SPACE_UNIT_MASK,
+    VoxelGrid,
+    to_stack_shape,
+)
 from napari_esure.io.raw import RawArray
 
 MAX_NIFTI1_LENGTH = 32767  # NIfTI-1 gives each dimension 16 signed bits, so a longer one needs NIfTI-2
@@ -51,7 +57,7 @@ def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterat
     with path.open("wb") as file:
         header.write_to(file)
         file.truncate(header.get_data_offset() + math.prod(shape) * dtype.itemsize)
-    yield Reordered(RawArray(path, header.get_data_offset(), shape, header.get_data_dtype()).allocated(), order)
+    yield TransposingWriter(RawArray(path, header.get_data_offset(), shape, header.get_data_dtype()).allocate(), order)
 
 
 def _plan_on_input_grid(like: Stack) -> tuple[list[int], Any] | None:
@@ -59,7 +65,7 @@ def _plan_on_input_grid(like: Stack) -> tuple[list[int], Any] | None:
 
     The user may have given the axes other letters than they were read with.
     """
-    grid: Grid | None = like.extras.get("grid")
+    grid: VoxelGrid | None = like.extras.get("grid")
     order = np.argsort(like.extras.get("order", range(len(like.axes)))).tolist()  # it undoes any transposition
     if grid is None or len(order) != len(like.axes):
         return None
@@ -80,7 +86,7 @@ def _plan_on_input_grid(like: Stack) -> tuple[list[int], Any] | None:
     return order, header
 
 
-def _adapt_dims(grid: Grid, shape: tuple[int, ...], axes: str) -> tuple[int, ...]:
+def _adapt_dims(grid: VoxelGrid, shape: tuple[int, ...], axes: str) -> tuple[int, ...]:
     """Return the input's dims, adapted to a result of this shape and these axes, which may have fewer or more."""
     if len(shape) < len(grid.axes):  # repeats were merged, or real and imaginary parts were joined
         letters = reversed(grid.axes)
@@ -128,7 +134,7 @@ def _make_header(dims: tuple[int, ...], like: Stack) -> Any:
 def _find_step_in_mm(like: Stack, axis: str) -> float:
     """Return an axis's step. One unit serves X, Y and Z, so an unknown step is 0, or it would be read as 1 mm."""
     if axis in like.scale:
-        return like.scale[axis] / MILLIMETRE
+        return like.scale[axis] / MICROMETRES_PER_MILLIMETRE
     return 1.0 if like.size(axis) == 1 else 0.0
 
 

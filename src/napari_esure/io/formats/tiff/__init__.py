@@ -8,7 +8,7 @@ the standard, and each program has a convention of its own, which is called a di
 - `imagej`, `ome` and `geotiff` are the dialects that are read and written. `vendors`, `lsm` and `sem` are only read.
 """
 
-from napari_esure.io.formats.tiff.reader import entries
+from napari_esure.io.formats.tiff.reader import list_entries
 from napari_esure.io.formats.tiff.writer import create
 
-__all__ = ["create", "entries"]
+__all__ = ["create", "list_entries"]

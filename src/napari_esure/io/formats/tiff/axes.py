@@ -12,7 +12,7 @@ from typing import Any
 from tifffile import EXTRASAMPLE
 
 from napari_esure.data.axes import guess_axes
-from napari_esure.io.common import known_axes
+from napari_esure.io.common import to_stack_axes
 from napari_esure.io.formats.tiff import geotiff, vendors
 
 # Stand-ins for the last axes of a shape, when only the axes before them are to be guessed
@@ -25,7 +25,7 @@ def find_axes(file: Any, series_number: int) -> tuple[str, bool]:
     series = file.series[series_number]
     letters = list(series.axes)
     if series.kind == "shaped" and "axes" in file.shaped_metadata[series_number]:
-        stated = known_axes(file.shaped_metadata[series_number]["axes"].upper())
+        stated = to_stack_axes(file.shaped_metadata[series_number]["axes"].upper())
         if len(stated) == len(letters) and "Y" in stated and "X" in stated:
             return stated, False
     if "S" in letters:
@@ -44,7 +44,7 @@ def find_axes(file: Any, series_number: int) -> tuple[str, bool]:
             letters[position] = "Q"
         else:
             letters[position] = guess
-    return known_axes(letters), bool(unnamed)
+    return to_stack_axes(letters), bool(unnamed)
 
 
 def _name_sample_axis(series: Any) -> str:

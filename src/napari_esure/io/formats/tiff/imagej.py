@@ -18,10 +18,10 @@ from napari_esure.data.extras import Extras
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.io.colours import BLACK, WHITE, colours_of, find_ramp_colour, make_ramp
+from napari_esure.io.colours import BLACK, WHITE, find_ramp_colour, get_colours, make_ramp
 from napari_esure.io.formats.tiff.pages import needs_inverted_table
 from napari_esure.io.formats.tiff.vendors import read_pixel_sizes
-from napari_esure.io.units import calibration, step_and_unit
+from napari_esure.io.units import get_step_and_unit, split_calibration
 
 AXIS_ORDER = "TZCYXS"
 SUPPORTED_DTYPES = (np.uint8, np.uint16, np.int16, np.float32)
@@ -56,7 +56,7 @@ SIGNED_16_BIT_COEFFICIENTS = [-32768, 1]  # ImageJ stores int16 as uint16, with 
 def with_metadata(stack: Stack, file: Any) -> Stack:
     """Return the stack of a `tifffile.TiffFile` with its calibration, channel names and display settings."""
     header = file.imagej_metadata
-    scale, other_steps = calibration(_read_steps(file))
+    scale, other_steps = split_calibration(_read_steps(file))
     # Without a stated spacing ImageJ assumes one unit between slices, which is no measurement.
     states_z_step = "spacing" in header or "scales" in header
     default_steps = {} if states_z_step else {"Z": scale.get("Z")}
@@ -224,10 +224,10 @@ def make_options(like: Stack, dtype: np.dtype[Any], axes: str, record: str) -> d
 
 def _make_calibration(like: Stack) -> tuple[dict[str, Any], tuple[float, float]]:
     """Return the header's entries for the units, steps and origin, and the pixels per unit along X and Y."""
-    x_step, x_unit = step_and_unit(like, "X", "um", "sec")
-    y_step, y_unit = step_and_unit(like, "Y", "um", "sec")
-    z_step, z_unit = step_and_unit(like, "Z", "um", "sec")
-    t_step, t_unit = step_and_unit(like, "T", "um", "sec")
+    x_step, x_unit = get_step_and_unit(like, "X", "um", "sec")
+    y_step, y_unit = get_step_and_unit(like, "Y", "um", "sec")
+    z_step, z_unit = get_step_and_unit(like, "Z", "um", "sec")
+    t_step, t_unit = get_step_and_unit(like, "T", "um", "sec")
     entries: dict[str, Any] = {}
     if x_unit or y_unit or z_unit:
         entries["unit"] = _escape_unit(x_unit or "pixel")
@@ -248,7 +248,7 @@ def _make_calibration(like: Stack) -> tuple[dict[str, Any], tuple[float, float]]
 
 def _make_colormap(like: Stack, dtype: np.dtype[Any]) -> Array | None:
     """Return the table of a single channel as TIFF's colour map, or None if it needs none or cannot have one."""
-    colours = colours_of(like)
+    colours = get_colours(like)
     if len(colours) > 1:
         return None
     if needs_inverted_table(like, dtype):
@@ -263,7 +263,7 @@ def _make_colormap(like: Stack, dtype: np.dtype[Any]) -> Array | None:
 
 
 def _make_inverted_tables(like: Stack) -> list[Array]:
-    return [np.ascontiguousarray(make_ramp(colour or WHITE)[:, ::-1]) for colour in colours_of(like)]
+    return [np.ascontiguousarray(make_ramp(colour or WHITE)[:, ::-1]) for colour in get_colours(like)]
 
 
 def _make_tables(like: Stack) -> list[Array]:
@@ -271,7 +271,7 @@ def _make_tables(like: Stack) -> list[Array]:
     inherited = _get_tables(like.extras.get("imagej", {}))
     if len(inherited) != like.size("C"):
         inherited = [make_ramp(WHITE)] * like.size("C")
-    return [make_ramp(colour) if colour else table for colour, table in zip(colours_of(like), inherited, strict=True)]
+    return [make_ramp(colour) if colour else table for colour, table in zip(get_colours(like), inherited, strict=True)]
 
 
 def _show_samples_as_channels(like: Stack) -> tuple[tuple[str, ...], dict[str, Any]]:

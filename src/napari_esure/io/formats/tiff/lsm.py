@@ -3,7 +3,7 @@
 The acquisition is each channel's optics, from which a point spread function can be computed, and the time of each
 frame. The keys are tifffile's names for the fields of the header. A track is Zeiss's word for a set of lasers and
 detectors that are used together, and each detector that records gives one channel. Facts are keyword arguments of
-`Optics.stated`, with wavelengths in nanometres.
+`Optics.from_metadata`, with wavelengths in nanometres.
 """
 
 import re
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.acquisition import Acquisition, PlaneLog
-from napari_esure.data.optics import Optics, choose_laser, shared_optics
+from napari_esure.data.optics import Optics, choose_laser, find_common_optics
 from napari_esure.data.stack import Stack
 
 TRANSMITTED_DETECTORS = ("ChD", "T PMT")  # how the names of the detectors of transmitted light begin
@@ -26,16 +26,16 @@ def read_acquisition(header: dict[str, Any], stack: Stack) -> Acquisition:
     """Read the optics of the stack's channels and the times of its frames from tifffile's ``lsm_metadata``."""
     scan = header.get("ScanInformation", {})
     objective = _read_objective(scan.get("Objective", ""))
-    optics = [Optics.stated(**objective, **facts) for facts in _read_channels(scan)]
+    optics = [Optics.from_metadata(**objective, **facts) for facts in _read_channels(scan)]
     if len(optics) != stack.size("C"):  # as in a spectral scan, or with a ratio channel
         # Detectors cannot be matched to channels, so each channel gets what all the detectors have in common.
-        optics = [shared_optics(optics or [Optics.stated(**objective)])] * stack.size("C")
+        optics = [find_common_optics(optics or [Optics.from_metadata(**objective)])] * stack.size("C")
     values = {}
     time_stamps = np.asarray(header.get("TimeStamps", ()), float)  # seconds
     if stack.size("T") > 1 and len(time_stamps) == stack.size("T"):
         along_time = [-1 if axis == "T" else 1 for axis in stack.axes]
         values["time"] = (time_stamps - time_stamps[0]).reshape(along_time)
-    return Acquisition(optics, PlaneLog.of(stack.axes, stack.shape, values))
+    return Acquisition(optics, PlaneLog.from_values(stack.axes, stack.shape, values))
 
 
 def _read_objective(name: str) -> dict[str, Any]:

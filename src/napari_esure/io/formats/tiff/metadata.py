@@ -11,11 +11,11 @@ from dataclasses import replace
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from napari_esure.data.acquisition import Acquisition, acquisition_of, load_acquisition, with_acquisition
+from napari_esure.data.acquisition import Acquisition, get_acquisition, load_acquisition, with_acquisition
 from napari_esure.data.optics import Optics, with_optics
 from napari_esure.data.stack import Stack
 from napari_esure.io.colours import from_bytes, with_colours
-from napari_esure.io.common import OWN_KEY
+from napari_esure.io.common import OWN_METADATA_KEY
 from napari_esure.io.formats.tiff import imagej, lsm, ome, vendors
 from napari_esure.io.formats.tiff.pages import ACQUISITION_TAG, SOFTWARE
 
@@ -30,7 +30,9 @@ def _with_dialect_metadata(stack: Stack, file: Any, series_number: int, ome_root
     kind = file.series[series_number].kind
     if kind == "ome" and ome_root is not None:
         return ome.with_metadata(stack, file, series_number, ome_root)
-    if kind == "shaped" and (own := file.shaped_metadata[series_number].get(OWN_KEY)):  # a plain TIFF from `writer.py`
+    if kind == "shaped" and (
+        own := file.shaped_metadata[series_number].get(OWN_METADATA_KEY)
+    ):  # a plain TIFF from `writer.py`
         stack = replace(stack, scale=own["scale"], channels=tuple(own["channels"]))
         return with_colours(stack, own.get("colours", ()))
     # An instrument's file may have an ImageJ header too, but the instrument's own metadata come first.
@@ -45,7 +47,7 @@ def _with_vendor_metadata(stack: Stack, file: Any, kind: str, ome_root: Element 
         # Micro-Manager's summary holds what was planned, and its XML what was measured.
         measured = ome.with_metadata(stack, file, series_number=0, root=ome_root)
         scale |= measured.scale
-        acquisition = acquisition_of(measured)
+        acquisition = get_acquisition(measured)
         if "Q" in stack.axes:  # there are several stage positions, and the planes' log is only that of the first
             acquisition = Acquisition(acquisition.optics)
         stack = with_acquisition(stack, acquisition)
@@ -63,5 +65,5 @@ def _with_acquisition_from_tags(stack: Stack, file: Any, page: Any) -> Stack:
     if file.is_lsm:
         return with_acquisition(stack, lsm.read_acquisition(file.lsm_metadata, stack))
     if file.is_scanimage:
-        return with_optics(stack, [Optics.stated("MultiPhotonMicroscopy")] * stack.size("C"))
+        return with_optics(stack, [Optics.from_metadata("MultiPhotonMicroscopy")] * stack.size("C"))
     return stack

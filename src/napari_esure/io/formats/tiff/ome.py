@@ -17,15 +17,15 @@ from xml.etree.ElementTree import Element
 import numpy as np
 import tifffile
 
-from napari_esure.data.acquisition import acquisition_of, with_acquisition
+from napari_esure.data.acquisition import get_acquisition, with_acquisition
 from napari_esure.data.array_types import Writable
 from napari_esure.data.axes import order_ending_in
-from napari_esure.data.stack import Stack, printable
+from napari_esure.data.stack import Stack, to_printable
 from napari_esure.errors import InputError
-from napari_esure.io.colours import colours_of, with_colours
+from napari_esure.io.colours import get_colours, with_colours
 from napari_esure.io.formats.tiff.ome_acquisition import add_acquisition, read_acquisition
 from napari_esure.io.formats.tiff.pages import allocate_pages, make_resolution_options, make_sample_options
-from napari_esure.io.units import step
+from napari_esure.io.units import convert_step
 
 # tifffile makes a list of all the planes that the XML claims, so a damaged count could exhaust the memory. A whole day
 # at 100 frames a second has fewer planes than this.
@@ -75,15 +75,15 @@ def _has_pixel_file(pixels: Element, root: Element, file: Any) -> bool:
 def _read_scale(pixels: Element) -> dict[str, float]:
     """Read the steps in micrometres and seconds. Without a stated time step, take the median between the frames."""
     scale = {
-        axis: step(axis, pixels.get(f"PhysicalSize{axis}"), pixels.get(f"PhysicalSize{axis}Unit", "um"))
+        axis: convert_step(axis, pixels.get(f"PhysicalSize{axis}"), pixels.get(f"PhysicalSize{axis}Unit", "um"))
         for axis in "XYZ"
     }
     frame_times = [
-        step("T", plane.get("DeltaT"), plane.get("DeltaTUnit", "s"))
+        convert_step("T", plane.get("DeltaT"), plane.get("DeltaTUnit", "s"))
         for plane in pixels.iterfind("{*}Plane")
         if plane.get("TheC") == plane.get("TheZ") == "0"
     ]
-    scale["T"] = step("T", pixels.get("TimeIncrement"), pixels.get("TimeIncrementUnit", "s"))
+    scale["T"] = convert_step("T", pixels.get("TimeIncrement"), pixels.get("TimeIncrementUnit", "s"))
     if not scale["T"] and len(frame_times) > 1:
         scale["T"] = float(np.median(np.diff(sorted(frame_times))))
     return scale
@@ -132,7 +132,7 @@ def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterat
         **make_resolution_options(like),
     }
     target = allocate_pages(path, like, dtype, order, options)
-    if acquisition := acquisition_of(like):  # tifffile writes no instrument, so its XML is amended
+    if acquisition := get_acquisition(like):  # tifffile writes no instrument, so its XML is amended
         xml = tifffile.tiffcomment(path) or ""
         tifffile.tiffcomment(path, add_acquisition(xml, acquisition))
     yield target
@@ -142,12 +142,12 @@ def _make_metadata(like: Stack, order: list[int], record: str) -> dict[str, Any]
     """Return the metadata from which tifffile writes the XML."""
     metadata: dict[str, Any] = {
         "axes": "".join(like.axes[position] for position in order),
-        "Description": printable(record),
+        "Description": to_printable(record),
     }
     for axis, size in like.scale.items():
         attribute = "TimeIncrement" if axis == "T" else f"PhysicalSize{axis}"
         metadata[attribute] = size
     if like.channels or "colours" in like.extras:
-        names_and_colours = zip_longest(like.channels, colours_of(like))
+        names_and_colours = zip_longest(like.channels, get_colours(like))
         metadata["Channel"] = [{"Name": name, "Color": _pack_colour(colour)} for name, colour in names_and_colours]
     return metadata

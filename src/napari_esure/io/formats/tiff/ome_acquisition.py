@@ -18,9 +18,9 @@ import numpy as np
 from napari_esure.data.acquisition import MICROMETRE, Acquisition, PlaneLog
 from napari_esure.data.array_types import Array
 from napari_esure.data.microscopes import OME_MODES
-from napari_esure.data.optics import Optics, shared_optics
-from napari_esure.io.common import known_axes, to_number
-from napari_esure.io.units import step
+from napari_esure.data.optics import Optics, find_common_optics
+from napari_esure.io.common import to_number, to_stack_axes
+from napari_esure.io.units import convert_step
 
 SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"  # the XML namespace of what is written
 ANNOTATION_NAMESPACE = (
@@ -54,8 +54,8 @@ def read_acquisition(root: Element, image: Element, axes: str, shape: Sequence[i
     """Read the acquisition of an image, to which tifffile gives these axes and this shape."""
     objective = _read_objective(root, image)
     channels = image.iterfind("{*}Pixels/{*}Channel")
-    optics = [Optics.stated(**(objective | _read_channel(root, channel))) for channel in channels]
-    return Acquisition(optics or [Optics.stated(**objective)], _read_planes(image, axes, shape))
+    optics = [Optics.from_metadata(**(objective | _read_channel(root, channel))) for channel in channels]
+    return Acquisition(optics or [Optics.from_metadata(**objective)], _read_planes(image, axes, shape))
 
 
 def _read_objective(root: Element, image: Element) -> dict[str, Any]:
@@ -113,8 +113,8 @@ def _find_unit_ratio(axis: str, old_unit: str, new_unit: str) -> float:
     """Return the factor between two units of time (for the axis T) or of length, or NaN if either is unknown."""
     if old_unit == new_unit:
         return 1.0
-    old_size = step(axis, 1, old_unit)
-    new_size = step(axis, 1, new_unit)
+    old_size = convert_step(axis, 1, old_unit)
+    new_size = convert_step(axis, 1, new_unit)
     return old_size / new_size if old_size and new_size else math.nan
 
 
@@ -141,7 +141,7 @@ def _read_planes(image: Element, axes: str, shape: Sequence[int]) -> PlaneLog:
             by_plane = np.full(math.prod(grid_shape), values.get(name, math.nan))
             by_plane[plane_numbers[is_valid]] = stated[is_valid]
             values[name] = by_plane.reshape(grid_shape)
-    return PlaneLog.of(known_axes(axes), shape, values, unit)
+    return PlaneLog.from_values(to_stack_axes(axes), shape, values, unit)
 
 
 def _choose_position_unit(planes: Sequence[Element], label: Element) -> str:
@@ -149,7 +149,7 @@ def _choose_position_unit(planes: Sequence[Element], label: Element) -> str:
     stated_units = [label.get(f"{attribute}Unit") for attribute in STAGE_LABEL_ATTRIBUTES.values()]
     if planes:
         stated_units += [planes[0].get(f"{attribute}Unit") for attribute in POSITION_ATTRIBUTES.values()]
-    return MICROMETRE if any(step("X", 1, unit) for unit in stated_units) else UNCALIBRATED
+    return MICROMETRE if any(convert_step("X", 1, unit) for unit in stated_units) else UNCALIBRATED
 
 
 def _count_planes(pixels: Element) -> dict[str, int]:
@@ -186,7 +186,7 @@ def add_acquisition(xml: str | bytes, acquisition: Acquisition) -> bytes:
     (pixels,) = image.iterfind("Pixels")
 
     # The schema has one objective for an image, so it gets the facts that all channels share. Each keeps the rest.
-    shared_facts = shared_optics(acquisition.optics).facts
+    shared_facts = find_common_optics(acquisition.optics).facts
     objective = {
         name: value for name, value in shared_facts.items() if name in OBJECTIVE_ATTRIBUTES or name == "immersion"
     }
@@ -247,7 +247,7 @@ def _annotate_channel(root: Element, channel: Element, facts: Mapping[str, Any])
 
 def _make_stage_label(log: PlaneLog) -> list[Element]:
     """Return an element with the position of the stack as a whole, or none if its planes give all of that."""
-    constants = log.fitted("", ()).values  # fitting the log to no axes leaves what is the same in every plane
+    constants = log.adapt_to_axes("", ()).values  # fitting the log to no axes leaves what is the same in every plane
     if "stage_z" not in constants:
         return []
     label = Element("StageLabel", Name="Stage")

@@ -18,7 +18,7 @@ import tifffile
 from napari_esure.errors import InputError
 from napari_esure.io.formats.tiff import ome
 from napari_esure.io.formats.tiff.damage import refuse_damage
-from napari_esure.io.registry import format_of
+from napari_esure.io.registry import detect_format
 
 
 class OpenTiff(NamedTuple):
@@ -53,7 +53,7 @@ def open_tiff(path: Path) -> Iterator[OpenTiff]:
         metadata_path = path.with_name(Path(link.attrib["MetadataFile"]).name)
         if not metadata_path.exists():
             raise InputError(f"This OME-TIFF keeps its layout in {metadata_path}, which is missing.")
-        if format_of(metadata_path) == "tiff":
+        if detect_format(metadata_path) == "tiff":
             path = metadata_path
             ome_root = ElementTree.fromstring(tifffile.tiffcomment(metadata_path) or "")
         else:  # a companion file of plain XML

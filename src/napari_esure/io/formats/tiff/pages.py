@@ -16,7 +16,7 @@ import tifffile
 from napari_esure.data.acquisition import dump_acquisition
 from napari_esure.data.array_types import Writable
 from napari_esure.data.stack import Stack
-from napari_esure.io.common import Reordered
+from napari_esure.io.common import TransposingWriter
 from napari_esure.io.formats.tiff import geotiff
 from napari_esure.io.raw import RawArray
 
@@ -123,4 +123,4 @@ def allocate_pages(
     extent = tifffile.imwrite(path, dtype=dtype, software=SOFTWARE, returnoffset=True, **(defaults | options))
     assert extent is not None
     offset, _ = extent
-    return Reordered(RawArray(path, offset, shape, dtype).allocated(), order)
+    return TransposingWriter(RawArray(path, offset, shape, dtype).allocate(), order)

@@ -18,7 +18,7 @@ import numpy as np
 from napari_esure.data.array_types import Array, Key, Sliceable
 from napari_esure.data.lazy import enclose_key, stack_lazily
 from napari_esure.data.lazy_array import LazyArray
-from napari_esure.errors import InputError, cause
+from napari_esure.errors import InputError, describe_error
 from napari_esure.io.binary import check_length
 from napari_esure.io.common import reshape_lazily
 from napari_esure.io.formats.tiff.geotiff import read_nodata
@@ -144,7 +144,9 @@ class _SegmentedPage:
         try:
             return keyframe.decode(encoded, number, jpegtables=self.jpegtables, jpegheader=keyframe.jpegheader)[0]
         except (RuntimeError, ValueError) as error:  # the codecs' errors, and tifffile's for a wrong length
-            raise InputError(f"{self.path} is damaged: a strip or tile does not decode ({cause(error)}).") from error
+            raise InputError(
+                f"{self.path} is damaged: a strip or tile does not decode ({describe_error(error)})."
+            ) from error
 
 
 def _paste(segment: Array, block: Array, corner: Array) -> None:

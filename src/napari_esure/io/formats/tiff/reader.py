@@ -18,7 +18,7 @@ from napari_esure.data.lazy import stack_lazily
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.io.common import Entry, reshape_lazily, without_singletons
+from napari_esure.io.common import Entry, drop_singletons, reshape_lazily
 from napari_esure.io.formats.tiff import geotiff, vendors
 from napari_esure.io.formats.tiff.axes import find_axes
 from napari_esure.io.formats.tiff.metadata import with_metadata
@@ -28,7 +28,7 @@ from napari_esure.io.formats.tiff.pixels import get_page_path, open_pixels
 from napari_esure.io.scans import as_planes
 
 
-def entries(path: Path) -> list[Entry]:
+def list_entries(path: Path) -> list[Entry]:
     """List the images of a TIFF, without its thumbnails and masks."""
     with open_tiff(path) as tiff:
         all_series = tiff.file.series
@@ -78,7 +78,7 @@ def _load_series(path: Path, series_number: int) -> Stack:
 
         layout = vendors.read_scanimage_layout(file)
         if layout and is_guess and np.prod(layout) == data.shape[0]:
-            data, axes = without_singletons(_split_first_axis(data, layout), "ZTCYX")
+            data, axes = drop_singletons(_split_first_axis(data, layout), "ZTCYX")
             is_guess = False
         is_line_scan = file.is_lsm and "Y" not in axes
         if is_line_scan:  # it gets a Y of length 1, until `as_planes` chooses another axis as Y

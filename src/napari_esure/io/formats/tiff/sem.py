@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from napari_esure.io.common import to_number
-from napari_esure.io.units import step
+from napari_esure.io.units import convert_step
 
 ZEISS_DISPLAY_WIDTH = 1024  # pixels; Zeiss's "Pixel Size" is that of its display, whatever size is stored
 TESCAN_TAG = 50431  # holds lines of text such as "PixelSizeX=1e-9", in metres
@@ -41,4 +41,4 @@ def _read_zeiss_pixel_size(header: dict[str, Any], width: int) -> float:
 
 
 def _to_micrometres(value: Any, unit: str) -> float:
-    return step("X", to_number(str(value)), unit)
+    return convert_step("X", to_number(str(value)), unit)

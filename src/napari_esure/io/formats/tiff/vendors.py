@@ -13,7 +13,7 @@ import tifffile
 from tifffile import RESUNIT
 
 from napari_esure.io.formats.tiff import sem
-from napari_esure.io.units import step
+from napari_esure.io.units import convert_step
 
 MICROMETRES_PER_METRE = 1e6
 MILLISECONDS_PER_SECOND = 1000
@@ -59,7 +59,7 @@ def _read_lsm(header: dict[str, Any]) -> tuple[dict[str, float], tuple[str, ...]
 
 def _read_stk_scale(header: dict[str, Any]) -> dict[str, float]:
     unit = header.get("CalibrationUnits") if header.get("SpatialCalibration", True) else None
-    scale = {axis: step(axis, header.get(f"{axis}Calibration"), unit) for axis in "XY"}
+    scale = {axis: convert_step(axis, header.get(f"{axis}Calibration"), unit) for axis in "XY"}
     milliseconds_since_midnight = np.array(header.get("TimeCreated", []), float)
     intervals = np.diff(milliseconds_since_midnight) / MILLISECONDS_PER_SECOND
     interval = float(np.median(intervals)) if intervals.size else 0

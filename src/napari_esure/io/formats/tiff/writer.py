@@ -16,8 +16,8 @@ import numpy as np
 from napari_esure.data.array_types import Writable
 from napari_esure.data.axes import order_ending_in
 from napari_esure.data.stack import Stack
-from napari_esure.io.colours import colours_of
-from napari_esure.io.common import OWN_KEY
+from napari_esure.io.colours import get_colours
+from napari_esure.io.common import OWN_METADATA_KEY
 from napari_esure.io.formats.tiff import geotiff, imagej, ome
 from napari_esure.io.formats.tiff.pages import (
     MAX_CLASSIC_BYTES,
@@ -71,8 +71,8 @@ def _create_plain(path: Path, like: Stack, dtype: np.dtype[Any], record: str) ->
     other_axes = [position for position in range(len(like.axes)) if position not in page_axes]
     order = other_axes + page_axes
 
-    own = {"scale": dict(like.scale), "channels": like.channels, "colours": colours_of(like), "record": record}
-    metadata: dict[str, Any] = {OWN_KEY: own}
+    own = {"scale": dict(like.scale), "channels": like.channels, "colours": get_colours(like), "record": record}
+    metadata: dict[str, Any] = {OWN_METADATA_KEY: own}
     if not like.guessed:
         metadata["axes"] = "".join(like.axes[position] for position in order)
     options = {
