@@ -3,7 +3,8 @@
     python benchmarks/pinned.py FILE.json [RUN ...]
 
 It makes seeded runs of the script on every kind of data. The first call writes their pixels' checksums, their messages
-and their model files to FILE. Later calls name what differs from that. Both must run on one machine.
+and their model files to FILE. Later calls name what differs from that. Both must run on one machine, with the
+same OMP_NUM_THREADS.
 """
 
 import argparse

@@ -159,7 +159,10 @@ class _LineCache:
         return block, Neighbours(planes, counts)
 
     def _stack_nearest(self, positions: list[int], nearest_positions: Sequence[int | None]) -> Neighbours:
-        """Return the first slots of some planes' context. `nearest_positions` lists `NEAREST_SLOT_COUNT` for each plane."""
+        """Return the first slots of some planes' context.
+
+        `nearest_positions` lists `NEAREST_SLOT_COUNT` positions for each plane.
+        """
         nearest = self._stack(nearest_positions)
         values = nearest.values.unflatten(0, (len(positions), NEAREST_SLOT_COUNT))
         is_valid = nearest.is_valid.unflatten(0, (len(positions), NEAREST_SLOT_COUNT))

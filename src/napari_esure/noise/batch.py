@@ -40,7 +40,7 @@ class Probe(NamedTuple):
     weight
         ``weight * Δ`` has the same mean as ``(y - x) h(y)``, the covariance of the noise with the result.
     variance_weight
-        The mean of ``gain * (Δ - drift)²`` is the variance of h(y).
+        The mean of ``variance_weight * (Δ - drift)²`` is the variance of h(y).
     drift
         The mean of the step.
     """
