@@ -261,3 +261,14 @@ def test_a_copy_is_shown_the_same_way_up(tmp_path, name):
     ne.write_stack(tmp_path / name, ne.open_stack(tmp_path / "a.tif"))
     with tifffile.TiffFile(tmp_path / name) as file:
         assert {page.aspage().tags.valueof(274) for page in file.pages} == {4}
+
+
+@pytest.mark.parametrize("suffix", [".tif", ".ome.tif"])
+@pytest.mark.parametrize("axes", ["YXS", "SZYX", "TCYXS"])
+def test_an_axis_of_one_sample_is_written(tmp_path, axes, suffix):
+    shape = [{"S": 1, "Y": 6, "X": 7}.get(axis, 2) for axis in axes]
+    values = np.random.default_rng(0).normal(size=shape)
+    ne.write_stack(tmp_path / f"a{suffix}", ne.Stack(values, axes, {"X": 0.5, "Y": 0.5}))
+    written = ne.open_stack(tmp_path / f"a{suffix}")
+    assert written.axes == axes.replace("S", "")
+    np.testing.assert_array_equal(written.data[:], values.squeeze())

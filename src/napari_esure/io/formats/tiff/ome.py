@@ -125,9 +125,12 @@ def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterat
     """
     order = order_ending_in("YXS", like.axes)
     sample_axis = like.axes.index("S") if "S" in like.axes else None
+    # tifffile refuses an axis of one sample. Leaving it out moves no byte.
+    declared = [position for position in order if position != sample_axis or like.size("S") > 1]
     options = {
         "ome": True,
-        "metadata": _make_metadata(like, order, record),
+        "shape": tuple(like.shape[position] for position in declared),
+        "metadata": _make_metadata(like, declared, record),
         **make_sample_options(like, order, sample_axis),
         **make_resolution_options(like),
     }
