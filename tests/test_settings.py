@@ -59,3 +59,11 @@ def test_a_fault_is_not_both_removed_and_left_alone(told):
     assert not ne.Settings(remove="outliers").for_other_data(ne.NoiseSettings(**told)).removes("outliers")
     by_channel = ne.Settings(remove="outliers", by_channel=json.dumps([{}, told]))
     assert [by_channel.for_channel(number).removes("outliers") for number in range(3)] == [True, False, True]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("number", [np.float16, np.float32, np.uint8])
+def test_a_numpy_number_is_checked_without_overflow(number):
+    assert ne.NoiseSettings(sigma=number(3)).sigma == 3
+    with pytest.raises(ne.InputError, match="positive"):
+        ne.NoiseSettings(sigma=number(0))

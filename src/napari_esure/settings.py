@@ -40,6 +40,10 @@ REFRACTIVE_INDEX_RANGE = (1.0, 1.9)
 WAVELENGTH_RANGE = (200, 2500)  # nm
 PINHOLE_RANGE = (0.01, 20)  # Airy units
 
+# The correlation of the noise between adjacent pixels that can be given. Noise that is more alike than this is hardly
+# told from the specimen, and a correlation with the next pixel alone cannot be lower.
+CORRELATION_RANGE = (-0.5, 0.95)
+
 # The bounds of numbers that have no natural ones. Within them, even a fourth power fits in float64.
 MIN_POSITIVE = 1e-70
 MAX_MAGNITUDE = 1e70
@@ -111,6 +115,8 @@ def _list_numbers(name: str, value: Any, hint: Any) -> list[Any]:
 
 
 def _check_bounds(name: str, value: Any, numbers: list[Any], minimum: float, maximum: float) -> None:
+    # NumPy would compare in a number's own precision, in which the widest bounds overflow.
+    numbers = [number.item() if hasattr(number, "item") else number for number in numbers]
     if all(minimum <= number <= maximum for number in numbers):
         return
     is_maximum_irrelevant = maximum == MAX_MAGNITUDE and max(numbers) < MAX_MAGNITUDE
@@ -170,8 +176,8 @@ class NoiseSettings(CheckedSettings):
         None,
         "Correlation Y, X",
         "Correlation of the noise between next neighbours along Y and X.",
-        minimum=-0.5,
-        maximum=0.95,
+        minimum=CORRELATION_RANGE[0],
+        maximum=CORRELATION_RANGE[1],
     )
     stripes: tuple[float, float] | None = _setting(
         None, "Row, column sigma", "Standard deviation of the offsets that rows and columns share.", minimum=0

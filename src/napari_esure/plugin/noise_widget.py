@@ -31,7 +31,7 @@ from napari_esure.plugin.settings_form import parse_number
 from napari_esure.plugin.shapes import Outline, rasterise
 from napari_esure.plugin.snapshot import Snapshot
 from napari_esure.plugin.work import WidgetTask, show_stack
-from napari_esure.settings import Family, NoiseSettings
+from napari_esure.settings import CORRELATION_RANGE, Family, NoiseSettings
 
 # The label and the tooltip of each row of the table, by the name of its value.
 TABLE_ROWS = {
@@ -52,7 +52,6 @@ TABLE_MARGIN = 55  # screen pixels of the table's height besides its rows, for t
 MIN_COLUMN_WIDTH = 70  # screen pixels; with many channels the table scrolls, so that the numbers stay legible
 
 MIN_REGION_SIDE = 16  # pixels; a narrower region is refused as too small to measure noise in
-MAX_REGION_CORRELATION = 0.95  # the highest that `NoiseSettings` accepts; a region's correlation is capped at it
 
 
 class NoiseWidget(Dock):
@@ -195,7 +194,8 @@ class NoiseWidget(Dock):
             return {}
         values = _tabulate(model)
         edits = {name: values[name] for name in ("noise", *model.parameter_names)}
-        edits["correlation"] = [min(model.correlation[axis], MAX_REGION_CORRELATION) for axis in "YX"]
+        lowest, highest = CORRELATION_RANGE  # the settings accept no other
+        edits["correlation"] = [min(max(model.correlation[axis], lowest), highest) for axis in "YX"]
         return edits
 
     def _fill_table(self, estimate: NoiseEstimate) -> None:
