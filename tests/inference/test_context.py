@@ -58,10 +58,10 @@ def test_means_are_the_same_in_any_order_and_leave_out_what_is_blank(stride):
 def test_a_bright_spell_leaves_no_trace_in_later_sums():
     movie = white(np.zeros((400, 16, 16)), 1).astype("f4")
     movie[10:40] += 50_000
-    sliding = reader(movie, reach=30)
+    sliding = reader(movie, max_distance=30)
     for place in range(400):
         means, _ = context_of(sliding, place)
-    np.testing.assert_allclose(means, context_of(reader(movie, reach=30), 399).planes, atol=1e-5)
+    np.testing.assert_allclose(means, context_of(reader(movie, max_distance=30), 399).planes, atol=1e-5)
 
 
 def test_a_flash_is_left_out_of_the_means_where_it_lies():
@@ -81,7 +81,7 @@ def test_each_frame_is_read_a_bounded_number_of_times(monkeypatch, kept_values, 
         reads[key[0]] += 1
         return movie[key]
 
-    sliding = reader(LazyArray(movie.shape, movie.dtype, read), reach=reach)
+    sliding = reader(LazyArray(movie.shape, movie.dtype, read), max_distance=reach)
     for places in np.arange(500).reshape(-1, 4).tolist():
         context_of(sliding, *places)
         assert kept_values or len(sliding._line._planes) < 170

@@ -44,7 +44,10 @@ def test_the_command_writes_new_weights_that_the_package_loads(sources, tmp_path
     folder = tmp_path / "weights"
     main([str(folder), "--cpu-steps", "1"])
 
-    for constant, name, for_stacks in (("SHIPPED", PLANES_FILE, False), ("SHIPPED_FOR_STACKS", STACKS_FILE, True)):
+    for constant, name, for_stacks in (
+        ("SHIPPED_FOR_PLANES", PLANES_FILE, False),
+        ("SHIPPED_FOR_STACKS", STACKS_FILE, True),
+    ):
         assert (folder / name).stat().st_size == getattr(model, constant).stat().st_size
         before = [model.load_starting_model("unet", components, for_stacks=for_stacks) for components in (1, 2, 3)]
         monkeypatch.setattr(model, constant, folder / name)
