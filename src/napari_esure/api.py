@@ -1,8 +1,9 @@
 """The library's main functions: `denoise`, `train` and `reconstruct`.
 
 They need no clean images. A network is trained on the noisy data themselves, with a self-supervised loss that is based
-on Stein's unbiased risk estimate (SURE). Each function opens its inputs, and hands the work to the packages below.
-`default_torch_state` shields that work from the caller's own torch settings.
+on Stein's unbiased risk estimate (SURE), or on its extension to correlated pairs of images (extended SURE, or eSURE).
+Each function opens its inputs as stacks (arrays with named axes), and hands the work to the subpackages.
+`default_torch_state` shields that work from the caller's own torch settings, such as ``no_grad`` or autocasting.
 """
 
 from collections.abc import Sequence
@@ -58,21 +59,23 @@ def denoise(
     axes : str, optional
         Such as ``"ZYX"``. By default they come from the file, or are guessed from the shape.
     pair : array, Stack or path, optional
-        A second exposure. It serves training only, unless ``merge=True``.
+        A second exposure of the same scene. It serves training only, unless ``merge=True``, which restores one image
+        from both.
     noise_from : array, Stack or path, optional
         A recording of the noise alone.
     dark : array, Stack or path, optional
         Dark frames, for each pixel's offset and read noise. The mean offset is kept.
     noise_map : array, Stack or path, optional
-        One plane in proportion to σ, such as a g-factor map. By default it is measured.
+        One plane whose values are proportional to the noise's standard deviation σ, such as a g-factor map. By default
+        the map is measured on the image.
     start_from : Denoiser or path, optional
-        A model to train further. It is left as it is.
+        A model to train further. A copy is trained, so the given model does not change.
     passes : int, optional
         How many flips and transposes to average, from 1 to 8. By default small images get 8, and large ones 1.
     strength : float, optional
         The result is ``strength * restored + (1 - strength) * image``.
     shifts : path, optional
-        A CSV file to write a movie's motion to. With ``register=True`` the result is delivered without it.
+        A CSV file to write a movie's motion to. With ``register=True`` the motion is also removed from the result.
     progress : bool, optional
         Whether long work shows a bar.
     **settings
@@ -80,9 +83,9 @@ def denoise(
 
     Returns
     -------
-    restored : ndarray, or DataArray for one
-        In the input's units, shape and axis order: float32, or complex64 where the phase is kept. Values that
-        those cannot hold get double precision.
+    restored : ndarray, or DataArray if the image was one
+        In the input's units, shape and axis order: float32, or complex64 where the phase is kept. The result has double
+        precision if single precision cannot hold its values.
 
     Examples
     --------
@@ -117,7 +120,7 @@ def train(
     progress: bool = True,
     **settings: Unpack[TrainingKeywords],
 ) -> Denoiser:
-    """Train a denoiser on noisy images alone, under the assumption of `denoise`.
+    """Train a denoiser on noisy images alone, with the same assumptions about the noise as `denoise`.
 
     Parameters
     ----------
@@ -153,7 +156,7 @@ def train(
 
 
 @default_torch_state()
-@errors_in_python_words()  # the optics are checked before any work runs
+@errors_in_python_words()  # for errors in the optics, which arise before `run_with_bar` can reword them
 def reconstruct(
     measurements: Image,
     *,
@@ -169,7 +172,7 @@ def reconstruct(
     """Recover x from ``y = Ax + noise``, from the measurements alone: deconvolve, or fill in k-space.
 
     By default A is the blur of the optics that ``na``, ``wavelength``, ``immersion`` and ``microscope`` describe, or
-    that the file does. What A does not measure is inferred, not known.
+    that the file's metadata describe. What A does not measure is inferred, not known.
 
     Parameters
     ----------
@@ -180,12 +183,12 @@ def reconstruct(
     bead : array, Stack or path, optional
         A is the blur that this image of one bead shows. It may have a background, and be off centre.
     mask : array, Stack or path, optional
-        A is the centred, orthonormal Fourier transform, sampled where this is not zero. With ``coils``, the axis of
-        the coils, they give one image.
+        A is the centred, orthonormal Fourier transform, sampled where this mask is not zero. If ``coils`` names an axis
+        of receiver coils, all the coils are combined into one image.
     operator : optional
         A is any object with ``forward`` and ``adjoint`` on NumPy arrays. It needs ``sigma``.
     axes : str, optional
-        Of the measurements, as for `denoise`.
+        The axes of the measurements, as for `denoise`.
     save_psf : path, optional
         A file to write the PSF to.
     progress : bool, optional
@@ -195,7 +198,7 @@ def reconstruct(
 
     Returns
     -------
-    image : ndarray, or DataArray for a blurred one
+    image : ndarray, or DataArray if a blurred image was given as one
         In the units of the measurements, and of their shape unless ``coils`` or `operator` gives another.
 
     References
@@ -237,7 +240,7 @@ def _set_up_fit(
     start: Start | None,
     settings: Settings,
 ) -> Fit:
-    """Open all the inputs, and return a training that is ready to run."""
+    """Open all the inputs, and return a `Fit`: a training run that has yet to start."""
     if not images or len(images) != len(pairs):
         raise InputError(f"There are {len(images)} images and {len(pairs)} second exposures; give one for each.")
     stacks = [as_stack(image, axes) for image in images]

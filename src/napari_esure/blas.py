@@ -20,7 +20,7 @@ class _SharedLimit:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._users = 0  # how many blocks are running under the limit
+        self._users = 0  # how many ``with`` blocks are running under the limit
         self._limit = ExitStack()
 
     @functools.cached_property

@@ -1,8 +1,12 @@
 """The `Denoiser`: a trained model as users hold it, which they can save, load and apply to other images.
 
 Applying it takes two steps. `Denoiser.prepare` analyses the noise of the new image, since the network is told the noise
-level, and returns a `Restoration`. That then runs the network, at once or where the result is read. A method that
-returns a `Task` is a generator of progress events (see `events.py`), and does nothing until it is run.
+level, and returns a `Restoration`. The restoration runs the network, either on the whole image at once, or lazily on
+whichever part of the result is read. A method that returns a `Task` is a generator of progress events (see
+`events.py`), and does nothing until it is run.
+
+Here ``calibration`` means images that describe the detector, such as dark frames. ``description.calibrations`` is
+something else: the noise that each channel had in training. σ is the standard deviation of the noise.
 """
 
 from __future__ import annotations
@@ -46,11 +50,12 @@ from napari_esure.results.outcome import restore_and_assess
 from napari_esure.results.restoration import Restoration, choose_passes
 from napari_esure.settings import METHOD_NAMES, NoiseSettings
 
-# An image gets the noise model from training if its own σ agrees with that one within this relative tolerance.
+# An image is given the noise model from training if its own σ agrees with the σ in training within this fraction.
+# These three values are judgements. With a wider tolerance, more images are treated alike, by a less exact model.
 SAME_NOISE_TOLERANCE = 0.05
 # A channel with fewer pixels than this has an uncertain σ, so the tolerance is widened for it.
 SMALL_CHANNEL_PIXELS = 10_000
-SMALL_CHANNEL_STANDARD_ERRORS = 2  # by how many standard errors of σ it is widened
+SMALL_CHANNEL_STANDARD_ERRORS = 2  # the tolerance is widened by this many standard errors of σ
 # An image is taken to be the training image if its statistics agree within this relative tolerance.
 SAME_DATA_TOLERANCE = 1e-5  # it allows for the rounding in a float32 copy
 
@@ -66,7 +71,7 @@ class Denoiser:
     description
         How it was trained: ``settings``, ``method``, ``steps``, ``seconds``, ``history`` and the noise that it saw.
     trained_on
-        The files that training read, if it ran in this process. Saving the model never replaces them.
+        The files that training read, if the training ran in this process. Saving the model never replaces them.
     saved
         The path and the checksum of the model's file, if it has one.
 
@@ -103,18 +108,20 @@ class Denoiser:
         Parameters
         ----------
         path : path
+            The model's safetensors file.
         device : str, optional
             ``"auto"``, ``"cpu"``, ``"mps"``, ``"cuda"`` or ``"cuda:N"``.
 
         Returns
         -------
         denoiser : Denoiser
+            The model, on that device.
         """
         model, description, saved = model_file.load(Path(path))
         return cls(model.to(choose_device(device)), description, saved=saved)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one safetensors file at `path`. An existing file is replaced, unless training read it."""
+        """Write one safetensors file at `path`. An existing file is replaced, unless it holds training data."""
         self.write(Guard(self.trained_on, overwrite=True).claim(Path(path)))
 
     @default_torch_state()
@@ -132,7 +139,7 @@ class Denoiser:
         progress: bool = True,
         **settings: Unpack[NoiseKeywords],
     ) -> Any:
-        """Restore an image, which may be brighter or noisier than the training data but is of their kind.
+        """Restore an image, which may be brighter or noisier than the training data but must be of the same kind.
 
         Parameters
         ----------
@@ -151,6 +158,7 @@ class Denoiser:
         output = OutputOptions(passes=passes, strength=strength)
         preparation = self.open_and_prepare(stack, NoiseSettings(**settings), calibration, output)
         restoration = run_with_bar(preparation, progress=progress)
+        # An effort of 0 skips the estimate of the error, which is not returned.
         result = run_with_bar(compute_result(restoration, shifts, effort=0), progress=progress)
         return wrap_like(image, stack, result)
 
@@ -173,7 +181,8 @@ class Denoiser:
         Returns
         -------
         restored : Stack
-            With the image's calibration. It is computed where it is read, or as `write_stack` saves it.
+            It has the image's axes and scale. Its pixels are computed only when they are read, or saved by
+            `write_stack`.
         """
         stack = as_stack(image, axes)
         calibration = CalibrationImages(noise_from, dark, noise_map)
@@ -196,7 +205,9 @@ class Denoiser:
         progress: bool = True,
         **settings: Unpack[NoiseKeywords],
     ) -> ErrorEstimate | None:
-        """Estimate the error of what `apply` returns, given the same parameters. It holds if the noise model does.
+        """Estimate the error of what `apply` returns, given the same parameters.
+
+        The estimate is valid only if the noise model fits the image.
 
         Returns
         -------
@@ -234,7 +245,7 @@ class Denoiser:
         return model_file.compute_fingerprint(self.model, self.description)
 
     def write(self, output: Output) -> Denoiser:
-        """Save the model, and return it with a note of its file, so that the metadata of its results can name that."""
+        """Save the model, and return a copy whose `saved` names the file, for the metadata of its results."""
         content = model_file.encode(self.model, self.description)
         output.write_bytes(content)
         return replace(self, saved=SavedModel(output.path.absolute(), model_file.compute_sha256(content)))
@@ -242,8 +253,8 @@ class Denoiser:
     def to_device(self, name: str, pixels: int, passes: int | None, has_context: bool = False) -> Denoiser:
         """Return the same model on the named device.
 
-        For "auto", the device is chosen by the size of the job: `pixels` to restore, in `passes` orientations, and with
-        neighbouring planes as input if `has_context`.
+        For "auto", the device is chosen by the size of the job: `pixels` to restore, in `passes` orientations (None for
+        the default number), and with neighbouring planes as input if `has_context`.
         """
         passes = passes or choose_passes(max(pixels, 1))
         cpu_seconds = estimate_cpu_seconds(self.model.network, has_context, pixels * passes)
@@ -253,7 +264,7 @@ class Denoiser:
         return replace(self, model=copy.deepcopy(self.model).to(device))
 
     def to_device_for(self, name: str, stacks: Sequence[Stack], passes: int | None = None) -> Denoiser:
-        """Return the same model on the named device. For "auto", it is chosen to suit restoring these stacks."""
+        """Return the same model on the named device. For "auto", the size of these stacks decides the device."""
         has_context = any(max(stack.size("T"), stack.size("Z")) > 1 for stack in stacks)
         return self.to_device(name, sum(stack.pixels for stack in stacks), passes, has_context)
 
@@ -267,8 +278,8 @@ class Denoiser:
     ) -> Restoration:
         """Return a restoration by this model, for channels whose noise has been analysed already.
 
-        `optimism` is the amount by which the error estimate is too low on these data. `other_inputs` are further
-        files that the result must not replace. `passes` and `strength` are as for `denoise`.
+        `optimism` is the amount by which the error estimate is too low on these data, if the model was trained on them.
+        `other_inputs` are further files that the result must not replace. `passes` and `strength` are as for `denoise`.
         """
         return Restoration(
             self.model,
@@ -301,8 +312,9 @@ class Denoiser:
         Parameters
         ----------
         stack : Stack
+            The image to restore.
         settings : NoiseSettings, optional
-            What the user says of this stack's noise. It is completed from the settings of the training.
+            What the user says of this stack's noise. What is left unsaid is taken from the settings of the training.
         auxiliary : AuxiliaryInputs, optional
             Calibration images, and any axis of repeated exposures.
         passes, strength
@@ -314,8 +326,10 @@ class Denoiser:
         is_noise_given = auxiliary.calibration.noise is not None or settings.has_parameters
         settings = training_settings.for_other_data(settings)
         if not (auxiliary.repeats or training_settings.merge):
+            # An axis that held repeated exposures in training is taken to hold them here too, if it can.
             auxiliary = replace(auxiliary, repeats=training_settings.repeats, for_training=False)
 
+        # Red, green and blue are analysed as one channel (`joint`) only for a model that was trained on them together.
         analyses = yield from analyse_stack(stack, settings, auxiliary, joint=self.encoding == Colour())
         for analysis in analyses:
             yield from analysis.announce()
@@ -323,7 +337,8 @@ class Denoiser:
         if not is_noise_given:
             analyses = yield from adopt_training_noise(analyses, self.description.calibrations)
 
-        # The error estimate is too low on pixels that the model was fitted to. Only there is that optimism corrected.
+        # The error estimate is too low on pixels that the model was fitted to. That bias is its optimism, and is
+        # corrected only for the training data.
         is_training_data = _is_training_data(analyses[0], self.description.calibrations[0])
         optimism = self.description.optimism if is_training_data else NO_OPTIMISM
         return self.restoration(analyses, passes, strength, optimism, auxiliary.calibration.inputs)
@@ -353,7 +368,7 @@ def compute_result(restoration: Restoration, shifts: str | PathLike[str] | None,
     """Run a restoration for the library, and return the result in memory.
 
     A movie's motion is written to `shifts`, if that is given. The result's quality is assessed only for the sake of
-    warnings, and `effort` scales the work that is spent on that. At 0, the error is not estimated.
+    warnings, and `effort` scales the work that is spent on the assessment. At 0, the error is not estimated.
     """
     if shifts is not None:
         guard = Guard([*restoration.stack.inputs, *restoration.inputs], overwrite=True)
@@ -365,8 +380,9 @@ def compute_result(restoration: Restoration, shifts: str | PathLike[str] | None,
 def _is_training_data(analysis: ChannelAnalysis, training: TrainingNoise) -> bool:
     """Return whether a channel is the very one that the model was trained on.
 
-    Its brightness and its wavelet MAD estimate of σ serve as a fingerprint. They depend on every sampled pixel, but not
-    on a second exposure or on any setting.
+    Its typical brightness (`level`) and its σ, estimated from the median absolute deviation (MAD) of wavelet
+    coefficients, serve as a fingerprint. They depend on every sampled pixel, but not on a second exposure or on any
+    setting.
     """
     now = analysis.measured[0]
     in_training = training.measured[0]
@@ -378,10 +394,10 @@ def _is_training_data(analysis: ChannelAnalysis, training: TrainingNoise) -> boo
 def adopt_training_noise(
     analyses: Sequence[ChannelAnalysis], calibrations: Sequence[TrainingNoise]
 ) -> Task[list[ChannelAnalysis]]:
-    """Give the noise model from training to each channel whose own noise agrees with it.
+    """Give the noise model from training to each channel whose own noise agrees with that model.
 
     Images from one experiment are then treated alike, whatever the scatter of their noise estimates. Any other channel
-    keeps its own model, with a notice if the difference is large.
+    keeps its own noise model, with a notice if the difference is large.
 
     Parameters
     ----------
@@ -407,6 +423,7 @@ def adopt_training_noise(
 
 def _has_training_noise(analysis: ChannelAnalysis, training: TrainingNoise) -> bool:
     """Return whether a channel is the training data itself, or has noise that was measured to be nearly the same."""
+    # Gaussian and Poisson-Gaussian noise count as one family here.
     is_same_family = training.noise[0].shares_batch_with(analysis.noise[0])
     if is_same_family and _is_training_data(analysis, training) and analysis.is_noisy:
         return True

@@ -1,7 +1,7 @@
 """The library's function `examine`, which denoises an image and keeps all that is needed to judge the result.
 
-That is the estimated error of each channel, what was removed, a map of the error, and an HTML report. `Denoiser.apply`
-returns only the pixels.
+It gives the estimated error of each channel, the residual (what was removed), a map of the error, and an HTML report.
+`Denoiser.apply` returns only the pixels.
 """
 
 from dataclasses import dataclass
@@ -27,7 +27,10 @@ from napari_esure.workflows.report import write_report
 
 @dataclass(frozen=True)
 class Examination:
-    """What `examine` returns. Printed, it gives the verdict on each channel. Its arrays are as from `denoise`."""
+    """The result of `examine`. Printing it shows the verdict on each channel.
+
+    Its arrays have the same form as those that `denoise` returns.
+    """
 
     _image: Image  # as the user gave it, so that arrays can be returned in the same form
     _outcome: Outcome  # the result and its assessment
@@ -51,12 +54,15 @@ class Examination:
         return self._compute_array(self._outcome.residual())
 
     def error_map(self) -> Any:
-        """Return the local RMSE, from the noise that remains. It leaves out lost detail, and is NaN where unknown."""
+        """Return the local RMSE that is due to the noise left in the result.
+
+        The map does not include the error from lost detail, and is NaN where the error is unknown.
+        """
         return self._compute_array(self._outcome.restoration.error_map())
 
     @default_torch_state()
     def save_report(self, path: str | PathLike[str]) -> None:
-        """Write one HTML page. An existing file is replaced, unless the result was made from it."""
+        """Write one HTML page. An existing file is replaced, unless it is an input of the result."""
         write_report(Guard(self._outcome.result.inputs, overwrite=True).claim(Path(path)), self._outcome)
 
     def _compute_array(self, lazy: Stack) -> Any:
@@ -85,6 +91,7 @@ def examine(
     Parameters
     ----------
     denoiser : Denoiser
+        A trained model, from `train` or `Denoiser.load`.
     image, axes, noise_from, dark, noise_map, passes, strength, progress, **settings
         As for `Denoiser.apply`.
 

@@ -1,7 +1,7 @@
 """Pause Python's cyclic garbage collector where a collection would do harm.
 
 Importing torch sets off several collections, which take time and find nothing. And while a CUDA graph is recorded,
-collecting an older graph would spoil the new one.
+freeing an older graph would invalidate the recording.
 """
 
 import gc

@@ -1,6 +1,7 @@
 """The types of the public functions' ``**settings``, so that editors and type checkers know the keywords.
 
-Each class mirrors one in `settings.py`, which gives the meanings and the defaults. A test checks that they agree.
+Each public class lists the fields of a class in `settings.py`, which gives the meanings and the defaults. A test checks
+that the two agree. With ``total=False``, every keyword is optional.
 """
 
 from collections.abc import Sequence
@@ -31,7 +32,7 @@ class NoiseKeywords(TypedDict, total=False):
 
 
 class _RunKeywords(TypedDict, total=False):
-    """The fields that training and reconstruction have in common."""
+    """The fields that training and reconstruction have in common. It only saves listing them twice."""
 
     time: float | None
     steps: int | None

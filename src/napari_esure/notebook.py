@@ -25,6 +25,7 @@ def _with_bar(task: Task[T], progress: bool) -> Task[T]:
     with tqdm(total=1, bar_format=layout, delay=QUIET_SECONDS, leave=False, miniters=0, disable=not progress) as bar:
 
         def advance(task: Task[T]) -> Event:
+            """Take one step of the task, and move the bar to the fraction that is done."""
             event = next(task)
             if isinstance(event, Progress):
                 bar.set_description_str(event.stage, refresh=False)
@@ -42,7 +43,7 @@ def wrap_like(image: Any, stack: Stack, result: Stack) -> Any:
     image : object
         What the user passed. An xarray lends its coordinates to the result.
     stack : Stack
-        That image, as it was opened.
+        The same image, as an array with named axes.
     result : Stack
         What was computed. It may lack an axis of `stack`, such as one of repeated exposures that were merged.
     """
@@ -52,7 +53,7 @@ def wrap_like(image: Any, stack: Stack, result: Stack) -> Any:
     kept = _list_kept_dimensions(image.dims, stack, result)
     template = image.isel({name: 0 for name in image.dims if name not in kept}, drop=True)
     labelled = template.copy(data=values)
-    labelled.encoding = {}  # or saving it would round to the input's type
+    labelled.encoding = {}  # xarray's note of the input's stored type, to which saving would round the result
     return labelled
 
 
@@ -61,6 +62,7 @@ def _list_kept_dimensions(dimensions: Sequence[Hashable], stack: Stack, result: 
     names = list(dimensions)
     if len(names) > len(stack.axes):  # an axis of real and imaginary parts became complex values
         del names[stack.extras["parts_axis"]]
+    # The result's axes are the stack's, in the same order, with some left out. So they are matched from left to right.
     unmatched = list(zip(result.axes, result.shape, strict=True))
     kept = []
     for name, axis, size in zip(names, stack.axes, stack.shape, strict=True):

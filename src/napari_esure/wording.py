@@ -1,8 +1,8 @@
 """Reword the options that a message names, to suit the front end that shows it: the command line, Python or napari.
 
 A message of the library names an option as the command line spells it: "(--keep-outliers leaves them)", or with a
-value, "--remove ripple". The command line shows that as it is. The other front ends pass it through `reword`, so that a
-Python user reads of a keyword argument, and a napari user of a control.
+value, "--remove ripple". The command line shows the message as it is. The other front ends pass the message through
+`reword`, so that a Python user reads of a keyword argument, and a napari user of a control.
 """
 
 import re
@@ -20,7 +20,8 @@ from napari_esure.settings import (
     to_option_words,
 )
 
-# Says how a front end names an option, such as "keep_outliers", and its value if the message gives one.
+# A function that returns a front end's name for an option. It is given the option, such as "keep_outliers", and the
+# option's value, or None if the message gives none.
 NameOption: TypeAlias = Callable[[str, str | None], str]
 
 # The options that are not fields of the settings, but are keyword arguments of the library's functions.
@@ -87,7 +88,7 @@ def name_for_python(option: str, value: str | None) -> str:
 
 @contextmanager
 def errors_in_python_words() -> Iterator[None]:
-    """Reword an InputError on its way to a Python caller. It keeps its type and its traceback."""
+    """Reword an InputError on its way to a Python caller. The error keeps its type and its traceback."""
     try:
         yield
     except InputError as error:
@@ -96,15 +97,15 @@ def errors_in_python_words() -> Iterator[None]:
 
 
 def name_for_script_only(option: str, value: str | None) -> str:
-    """Name an option that a front end does not have, and say where to find it."""
+    """Name an option that a front end does not have, and say that it needs the command line."""
     return f"{' '.join(to_option_words({option: value or True}))} (needs the command line)"
 
 
 def _list_values(option: str) -> tuple[str, ...]:
-    """Return the words that an option takes as its value, which tells them from the rest of a sentence."""
+    """Return the words that an option takes as its value. Any other word after the option belongs to the sentence."""
     if option == "ignore":
-        return FINDINGS
+        return FINDINGS  # the names of all that the analysis looks for, such as "outliers" or "motion"
     if option == "remove":
-        return REMOVABLE
+        return REMOVABLE  # the names of the detector faults whose removal can be forced
     hint = _SETTING_TYPES.get(option)
     return get_args(hint) if get_origin(hint) is Literal else list_literal_words(hint)

@@ -1,8 +1,8 @@
 """How an image was acquired: the optics of its channels, and when and where each plane was recorded.
 
 File readers attach this metadata to a `Stack`, and writers copy it into the result's file. In between, axes may be
-renamed, reordered or merged, so the metadata is adapted to the stack whenever it is asked for. It holds only numbers
-and the instrument's own terms, so it names no person.
+renamed, reordered or merged, so `get_acquisition` adapts the metadata to the stack's present axes. The metadata holds
+only numbers and the instrument's own terms, so it names no person.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from napari_esure.data.optics import Optics, get_optics, with_optics
 from napari_esure.data.stack import Stack
 
 MICROMETRE = "µm"
-STAGE_JITTER = 1.0  # µm; readings of a stage that differ by no more count as one position
+STAGE_JITTER = 1.0  # µm; readings of the stage that differ by at most this count as one position (a judgement)
 
 # The quantities that are logged for each plane, each with a tolerance in its own unit. When planes are merged into
 # one, as repeated exposures are, a quantity is kept only if the planes agree on it within that tolerance.
@@ -41,7 +41,8 @@ class PlaneLog:
     Attributes
     ----------
     axes : str
-        The letters of the axes along which the image has several planes, such as "TC". Y, X and S are never among them.
+        The letters of the axes along which the image has several planes, such as "TC". Y, X and S (the samples of a
+        colour pixel) are never among them.
     shape : tuple of int
         The lengths of those axes.
     values : mapping
@@ -63,7 +64,7 @@ class PlaneLog:
 
         Quantities that are None or all NaN are left out.
         """
-        logged_axes = _find_plane_axes(axes, shape)
+        logged_axes = _find_logged_axes(axes, shape)
         log_shape = tuple(shape[position] for position in logged_axes)
         broadcast_shape = [size if position in logged_axes else 1 for position, size in enumerate(shape)]
         arrays = {}
@@ -78,6 +79,7 @@ class PlaneLog:
         empty = PlaneLog.from_values(axes, shape, {})
         if empty.shape == self.shape:  # the axes were at most renamed
             return replace(self, axes=empty.axes)
+        # Find each way to choose and order the log's axes that gives the image's letters and lengths.
         matches = [
             order
             for order in itertools.permutations(range(len(self.shape)), len(empty.shape))
@@ -113,7 +115,7 @@ class PlaneLog:
 
 @dataclass(frozen=True, eq=False)
 class Acquisition:
-    """The metadata of an acquisition. It is false if nothing is known.
+    """The metadata of an acquisition. As a boolean, it is false if nothing is known.
 
     Attributes
     ----------
@@ -174,18 +176,22 @@ def with_joined_acquisition(whole: Stack, parts: Sequence[Stack], axes: str, sha
         if all(name in log.values and log.unit == first.unit for log in logs)
     }
     planes = PlaneLog.from_values(axes + first.axes, (*shape, *first.shape), values, first.unit)
-    if not whole.axes.startswith(axes):  # channels that were separate layers are back where the file had them
+    # The new axes need not come first: channels that napari showed as separate layers go back to the file's C axis.
+    if not whole.axes.startswith(axes):
         order = sorted(range(len(planes.axes)), key=lambda position: whole.axes.find(planes.axes[position]))
         planes = planes.keep_axes(order)
     return with_acquisition(whole, Acquisition(optics, planes))
 
 
 def dump_acquisition(stack: Stack, order: Sequence[int]) -> str:
-    """Return the acquisition as JSON, for a file that has the stack's axes in this order; or "" if it is empty."""
+    """Return the stack's acquisition as JSON, or "" if nothing is known.
+
+    `order` gives, for each axis of the file that is written, its position in the stack.
+    """
     acquisition = get_acquisition(stack)
     if not acquisition:
         return ""
-    logged_axes = _find_plane_axes(stack.axes, stack.shape)
+    logged_axes = _find_logged_axes(stack.axes, stack.shape)
     planes = acquisition.planes.keep_axes([logged_axes.index(axis) for axis in order if axis in logged_axes])
     values = {name: _to_compact_lists(array) for name, array in planes.values.items()}
     return json.dumps(
@@ -204,7 +210,7 @@ def load_acquisition(text: str) -> Acquisition:
     return Acquisition([Optics.from_metadata(**facts) for facts in stored["channels"]], log)
 
 
-def _find_plane_axes(axes: Sequence[str], shape: Sequence[int]) -> list[int]:
+def _find_logged_axes(axes: Sequence[str], shape: Sequence[int]) -> list[int]:
     """Return the positions of the axes along which an image has several planes."""
     return [position for position, axis in enumerate(axes) if axis not in "YXS" and shape[position] > 1]
 

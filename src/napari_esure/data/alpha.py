@@ -15,14 +15,14 @@ from napari_esure.data.channel import list_alpha_channels
 from napari_esure.data.sampling import shuffle_parts
 from napari_esure.data.stack import Stack
 
-# An image is noisy if more than this fraction of its pixels lie sharply above or below all four neighbours. It is 0.3
-# in white noise, 0.02 in the sparsest photon counts, and next to 0 in a mask, however soft its edges.
+# An image is noisy if more than this fraction of its pixels lie sharply above or below all four neighbours. That
+# fraction is 0.3 in white noise, 0.02 in the sparsest photon counts, and next to 0 in a mask, however soft its edges.
 MAX_EXTREMA_IN_ALPHA = 0.01
-# Two pixels from a smooth peak, the image has fallen 4 times as far as at one pixel. From a peak of noise it has fallen
-# just as far, a ratio of 1. A peak counts as sharp if its ratio is below the midpoint.
+# The fall ratio of a peak is the drop in value two pixels away, over the drop one pixel away. It is 4 for a smooth
+# (parabolic) peak, and 1 for a peak of noise. A peak counts as sharp if its ratio is below the midpoint of the two.
 MAX_SHARP_FALL_RATIO = 2.5
 
-# A few small windows are enough to tell, and are quick to read.
+# A few small windows (squares read at random places) are enough to tell, and are quick to read.
 WINDOW_SIDE = 256  # pixels
 WINDOW_COUNT = 8
 

@@ -12,7 +12,7 @@ import numpy as np
 from napari_esure.data.array_types import Array
 
 AnyArray: TypeAlias = Any  # a NumPy array, or a tensor on any device
-MIN_DENOMINATOR = 1e-30  # a lower bound for denominators, which keeps a quotient finite and is not zero in float32
+MIN_DENOMINATOR = 1e-30  # a lower bound for denominators, against division by zero; float32 can still hold it
 
 
 def is_tensor(values: object) -> bool:
@@ -48,14 +48,14 @@ def to_device(values: Array, device: Any) -> Any:
     """Copy an array to a device, without waiting for the work that is queued there."""
     import torch
 
-    tensor = torch.from_numpy(np.require(values, requirements=["C", "W"]))
+    tensor = torch.from_numpy(np.require(values, requirements=["C", "W"]))  # contiguous and writable
     if device.type == "cuda":  # only a copy from pinned memory is sure not to wait
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
 def convert_like(values: Array, other: AnyArray) -> AnyArray:
-    """Return a NumPy array in the library and on the device of another array. Floats get its precision too."""
+    """Return a NumPy array in the library and on the device of another array. Floats get a tensor's precision."""
     if not is_tensor(other):
         return values
     if values.dtype.kind == "f":
@@ -94,7 +94,8 @@ def slice_axis(planes: AnyArray, axis: int, start: int | None, stop: int | None)
 def box_sums(planes: AnyArray, side: int, step: int = 1) -> AnyArray:
     """Return the sum of `side` × `side` pixels around each pixel, `step` apart, with zeros beyond the edges.
 
-    The side is odd, and at least 3. Adding shifted planes is several times as quick as either library's filter.
+    The caller must give a side that is odd, and at least 3. Adding shifted planes is several times as quick as either
+    library's filter.
     """
     radius = side // 2 * step
     sums = pad_planes(planes, (radius, radius), (radius, radius))

@@ -34,6 +34,7 @@ def guess_axes(shape: tuple[int, ...]) -> str:
     A last axis of 3 or 4 entries is RGB(A). Otherwise Y and X come last, unless there are three axes and the last is
     short. The axes that remain are guessed by `complete_axes`.
     """
+    # For RGB, the two axes before the last must be too long to be channels themselves.
     if len(shape) > 2 and shape[-1] in RGB_LENGTHS and min(shape[-3:-1]) > MAX_GUESSED_CHANNELS:
         return complete_axes("YXS".rjust(len(shape), "?"), shape)
     if len(shape) == 3 and shape[-1] < SHORT_AXIS_LENGTH and min(shape[:2]) > MIN_PLANE_TO_AXIS_RATIO * shape[-1]:
@@ -44,7 +45,8 @@ def guess_axes(shape: tuple[int, ...]) -> str:
 def complete_axes(axes: str, shape: Sequence[int]) -> str:
     """Replace each "?" in `axes` by a guess, from the last to the first.
 
-    The guess is the first letter that is still free of C (for a short axis only), Z and T; and else Q.
+    An axis gets the first of the letters C, Z and T that no other axis has. C is tried only for a short axis of an
+    image without S. An axis of length 1, or one for which no letter is left, gets Q.
     """
     letters = list(axes)
     for position in reversed(range(len(axes))):
@@ -78,7 +80,11 @@ def axes_from_names(names: Sequence[object], shape: tuple[int, ...]) -> tuple[st
 
 
 def _ensure_plane_axis(letters: str, needed: str) -> str:
-    """Relabel an axis as X or Y, if none is. The last unnamed one serves, or else Z or T, as in an XZ or line scan."""
+    """Give an axis the letter `needed`, which is X or Y, if no axis has that letter.
+
+    The last unnamed axis is chosen. If there is none, then Z, T or Q is, in that order, as in an XZ scan or a line
+    scan.
+    """
     if needed in letters:
         return letters
     for substitute in "?ZTQ":
@@ -89,7 +95,7 @@ def _ensure_plane_axis(letters: str, needed: str) -> str:
 
 
 def order_ending_in(last: str, axes: str) -> list[int]:
-    """Return the permutation of `axes` that moves those in `last` to the end, in its order. The others keep theirs."""
+    """Return the permutation of `axes` that ends with the letters of `last`. The other axes keep their order."""
     return sorted(range(len(axes)), key=lambda position: last.find(axes[position]))
 
 

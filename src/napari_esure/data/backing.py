@@ -1,7 +1,7 @@
 """Find the files on disk that an array is read from, so that a result is never written over them.
 
-A user may pass an array that is really a view of a file. Its library is recognised by the array's attributes, so
-that none of those libraries has to be imported.
+A user may pass an array that is really a view of a file. The array's library is recognised by its attributes, so that
+Zarr, h5py, Dask and xarray need not be imported.
 """
 
 from os import PathLike
@@ -24,8 +24,8 @@ def _find_file_name(array: Any) -> object:
     """Return the file or folder that this array itself names, or None."""
     if _is_xarray(array):
         return array.encoding.get("source")
-    holder = getattr(array, "file", array)  # an HDF5 dataset has a file, and a memory map is its own
-    store = getattr(array, "store", None)  # a Zarr array has one
+    holder = getattr(array, "file", array)  # an HDF5 dataset has a file, but a memory map has the name itself
+    store = getattr(array, "store", None)  # a Zarr array has a store
     return getattr(holder, "filename", None) or getattr(store, "root", None) or getattr(store, "path", None)
 
 

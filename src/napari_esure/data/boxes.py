@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     Attributes
     ----------
     kept : Box
-        The pixels whose result is taken from this tile. Those of different tiles do not overlap.
+        The pixels whose result is taken from this tile. The kept boxes of different tiles do not overlap.
     read : Box
         The same pixels and their halo.
     """
@@ -30,7 +30,10 @@ class Tile(NamedTuple):
 
 
 def cut_tiles(box: Box, side: int, halo: int = 0) -> list[Tile]:
-    """Cut a box into tiles with a halo of `halo` pixels. All read boxes of one size, no longer than `side` pixels."""
+    """Cut a box into tiles with a halo of `halo` pixels, which the caller must keep below half of `side`.
+
+    The `read` boxes of all tiles have the same size, and are no longer than `side` pixels.
+    """
     along_y = _cut_axis(box[0], side, halo)
     along_x = _cut_axis(box[1], side, halo)
     return [
@@ -47,10 +50,11 @@ def _cut_axis(extent: slice, side: int, halo: int) -> list[tuple[slice, slice]]:
     count = math.ceil((length - 2 * halo) / (side - 2 * halo))
     edges = np.linspace(extent.start + halo, extent.stop - halo, count + 1).astype(int).tolist()
     read_length = int(np.diff(edges).max()) + 2 * halo
+    # Every tile reads the same length, so the last is moved back if it would reach beyond the end.
     read_starts = [min(edge - halo, extent.stop - read_length) for edge in edges[:-1]]
     read = [slice(start, start + read_length) for start in read_starts]
 
-    # The tiles at the two ends have no outer halo, and keep those pixels too.
+    # The first and the last tile have no neighbour on their outer side, so they keep all pixels up to the edge.
     kept_edges = [extent.start, *edges[1:-1], extent.stop]
     kept = [slice(start, stop) for start, stop in itertools.pairwise(kept_edges)]
     return list(zip(kept, read, strict=True))
@@ -77,7 +81,7 @@ def pad_box(box: Box, margins: Sequence[int]) -> Box:
 
 
 def align_box(box: Box, grid: int) -> Box:
-    """Return the smallest box around another whose edges are multiples of `grid`."""
+    """Return the smallest box that holds `box` and whose edges lie at multiples of `grid` pixels."""
     rows, columns = (slice(extent.start // grid * grid, math.ceil(extent.stop / grid) * grid) for extent in box)
     return rows, columns
 
@@ -89,7 +93,7 @@ def enclose_boxes(first: Box, second: Box) -> Box:
 
 
 def intersect_boxes(first: Box, second: Box) -> Box:
-    """Return the box that two overlapping boxes have in common."""
+    """Return the box that two boxes have in common. If they do not overlap, it has a side of 0 or less."""
     rows, columns = (slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
     return rows, columns
 

@@ -1,9 +1,10 @@
 """A view of a stack as channels, through which the rest of the program reads pixels.
 
-A stack may have its axes in any order. A channel hides that: it is a *grid* of planes along the stack's T, Z and Q
-axes, and a plane is addressed by its index in that grid. What is read is a *box*, a rectangle of a plane, as an array
-of (component, y, x). A grey image has one component, a complex image two, and an RGB image three. The channel's
-*encoding* makes components from the stored samples, and its *corrections* take out faults of the detector.
+A stack may have its axes in any order. A channel hides that: it is a *grid* of planes along the stack's axes T, Z and Q
+(any other axis), and a plane is addressed by its index in that grid. What is read is a *box*, a rectangle of a plane,
+as an array of (component, y, x). A grey image has one component, a complex image two, and an RGB image three. The
+*samples* of a pixel are its stored values, along the stack's axis S. The channel's *encoding* turns those samples into
+the real components that are denoised, and its *corrections* take out faults of the detector, such as hot pixels.
 """
 
 from __future__ import annotations
@@ -61,7 +62,7 @@ class Channel:
 
     @property
     def name(self) -> str:
-        """A name for messages, such as "GFP T 0 to 9". It is empty for the only channel of a stack, if unnamed."""
+        """A name for messages, such as "GFP T 0 to 9". It is empty for an unnamed channel that is the whole stack."""
         name = self.stack.channels[self.number] if self.stack.channels else ""
         if not name and self.stack.size("C") > 1:
             name = f"channel {self.number}"
@@ -76,7 +77,7 @@ class Channel:
 
     @property
     def position(self) -> int:
-        """The position among all the stack's channels, with red, green and blue counted as three."""
+        """The channel's index among all those of the stack. Unlike `number`, it counts red, green and blue as three."""
         return self.number * _count_colours(self.stack) + self.samples.start
 
     @property
@@ -132,8 +133,9 @@ class Channel:
     def in_stack(self, stack: Stack) -> Channel:
         """Return the same channel of a result or of a clean reference.
 
-        Those have no detector faults left, except for patterns that are put back into a result. So only the
-        corrections for such patterns are kept.
+        Such a stack has no detector faults to correct. The exception is a pattern that is signal, which is taken out
+        for denoising and put back into the result (`Correction.is_undone`). Only the corrections for such patterns are
+        kept.
         """
         return replace(self, stack=stack, corrections=tuple(each for each in self.corrections if each.is_undone))
 
@@ -172,7 +174,11 @@ class Channel:
         return self.correct(indices, np.stack([self._read_decoded(index, source_box) for index in indices]), box)
 
     def correct(self, indices: Sequence[Index], recorded: AnyArray, box: Box) -> CorrectedPlanes:
-        """Correct a box of some planes that were read already. `recorded` is decoded, and covers `with_margins`."""
+        """Correct a box of some planes that were read already.
+
+        `recorded` is (plane, component, y, x), and covers ``with_margins(box)``. `indices` says which planes those are,
+        which only a subclass needs to know.
+        """
         return apply_corrections(recorded, self.with_margins(box), box, self.corrections)
 
     def with_margins(self, box: Box) -> Box:
@@ -185,7 +191,7 @@ class Channel:
     def read_stored(self, indices: Sequence[Index], box: Box) -> Array:
         """Return a box of some planes as (plane, sample, y, x), neither decoded nor corrected.
 
-        They keep the stack's own type, unless torch lacks it.
+        They keep the stack's own type, except that long doubles, which torch lacks, become doubles.
         """
         shape = (len(self.samples), *box_shape(box))
         dtype = self.stack.dtype
@@ -195,7 +201,7 @@ class Channel:
         done = 0
         for count, key in self._group_into_keys(indices, box):
             sliced_axes = [axis for axis, part in zip(self.stack.axes, key, strict=True) if isinstance(part, slice)]
-            order = np.argsort(["SYX".find(axis) for axis in sliced_axes])  # an axis of the grid gets -1, and is first
+            order = np.argsort(["SYX".find(axis) for axis in sliced_axes])  # a grid axis gets -1, so it sorts first
             planes[done : done + count] = self.stack.read(key).transpose(order).reshape(count, *shape)
             done += count
         return planes

@@ -5,6 +5,9 @@ of extra inputs for them, called *slots*. Each slot holds the mean of a *span*, 
 that is restored. The nearest spans are single planes, and the farther ones are ever longer. No span holds the plane
 itself, so the context is independent of its noise, and the self-supervised loss stays unbiased.
 
+A *channel* is a *grid* of planes along the axes T, Z and Q, and an *index* is a plane's position in that grid. A *part*
+is one *box* (a rectangle) of one plane, or of a few consecutive planes.
+
 This module says which planes make up each span, and in which order a channel is best read. `inference/context.py`
 computes the means.
 """
@@ -26,14 +29,14 @@ from napari_esure.data.stack import Box
 from napari_esure.data.validity import mask_invalid
 
 # The layout of the network's inputs. The trained weights depend on it.
-# The distances from the plane, in strides, at which the spans begin. Each span ends where the next begins, so they
-# grow with the distance, and the last takes in the rest of the recording.
+# The distances from the plane, in multiples of `Neighbourhood.stride`, at which the spans begin. Each span ends where
+# the next begins, so they grow with the distance, and the last takes in the rest of the recording.
 SPAN_DISTANCES = (1, 2, 3, 4, 8, 20, 64)
 SLOT_COUNT = 2 * len(SPAN_DISTANCES)  # each distance has a slot before the plane, and then one after it
 NEAREST_SLOT_COUNT = 6  # this many slots, those of the distances 1 to 3, hold a single plane; the others hold a mean
 
 # The farthest span is only a sample of the recording, which bounds what is read. These choices are empirical.
-FAR_SAMPLE_PIXELS = 2**25  # the size of that sample
+FAR_SAMPLE_PIXELS = 2**25  # the pixels in that sample, over all its planes
 MIN_FAR_PLANES = 32  # so that even huge planes get a mean of many
 MAX_FAR_PLANES = 1024  # so that small planes do not take very many reads
 
@@ -43,8 +46,9 @@ MIN_SAMPLED_PARTS = 4  # the side is chosen so that a sample has this many parts
 # Without a context, a part is a box of one plane.
 MIN_PLANE_PART_SIDE = 128
 MAX_PLANE_PART_SIDE = 512
-FULL_READ_PLANE_PART_SIDE = 2048  # if the whole channel is read, so that nothing needs spreading
-# With a context, a part is a box in a run of consecutive planes, since those have most of their context in common.
+FULL_READ_PLANE_PART_SIDE = 2048  # if the whole channel is read, so that small parts would gain nothing
+# With a context, a part is a box in a run of consecutive planes, since such planes have most of their context in
+# common.
 MAX_PLANES_PER_RUN = 8
 MIN_RUN_PART_SIDE = 96
 MAX_RUN_PART_SIDE = 192
@@ -74,7 +78,7 @@ class Context:
         """Return the parts in the order in which they are quickest to read.
 
         They are reordered only within chunks of `pixel_budget` pixels, so a caller that stops after its budget still
-        has a random sample.
+        has a random sample. Without a context, no order is quicker than another, and the parts stay as they are.
         """
         return iter(parts)
 
@@ -94,7 +98,7 @@ class Context:
         return (line for _, line in itertools.groupby(indices, identify_line))
 
     def read_adjacent(self, channel: Channel, index: Index, box: Box) -> Array | None:
-        """Return a box of a neighbouring plane, which shows the same scene with other noise; or None if none does."""
+        """Return a box of a neighbouring plane, which shows the same scene with other noise, or None without one."""
         return None
 
     def count_planes_read(self, channel: Channel) -> int:
@@ -138,20 +142,22 @@ class Neighbourhood(Context):
         Returns
         -------
         spans : list of range
-            One for each of the `SLOT_COUNT`. It is empty if it lies beyond the reach, or beyond an end of the axis.
+            A span for each of the `SLOT_COUNT` slots. A span is empty if it lies beyond `max_distance`, or beyond an
+            end of the axis.
         """
         far_planes = min(max(FAR_SAMPLE_PIXELS // plane_pixels, MIN_FAR_PLANES), MAX_FAR_PLANES)
+        # The two farthest spans share `far_planes` planes, which are spread over all that lies within `max_distance`.
         far_step = max(math.ceil(min(length, 2 * self.max_distance) / far_planes), self.stride)
         spans = []
         for number, distance in enumerate(SPAN_DISTANCES):
             near = distance * self.stride  # the span holds the distances from `near` up to but excluding `far`
-            if number < NEAREST_SLOT_COUNT // 2:
+            if number < NEAREST_SLOT_COUNT // 2:  # a single plane
                 far = near + 1
                 step = 1
-            elif number < len(SPAN_DISTANCES) - 1:
+            elif number < len(SPAN_DISTANCES) - 1:  # the planes up to the next span
                 far = SPAN_DISTANCES[number + 1] * self.stride
                 step = self.stride
-            else:
+            else:  # a sparse sample of the rest of the recording
                 far = length
                 step = far_step
             far = min(far, self.max_distance + 1)
@@ -160,7 +166,7 @@ class Neighbourhood(Context):
         return spans
 
     def list_spans_in(self, channel: Channel, index: Index) -> list[range]:
-        """Return the `list_spans` around one plane of a channel."""
+        """Return the span of each slot, as `list_spans` does, for one plane of a channel."""
         return self.list_spans(index[self.axis], channel.grid[self.axis], math.prod(channel.plane_shape))
 
     def count_planes_read(self, channel: Channel) -> int:
@@ -194,7 +200,8 @@ class Neighbourhood(Context):
     def read_registered(self, channel: Channel, index: Index, position: int, box: Box) -> Array:
         """Read a box of the plane at `position` along the axis, registered to the plane at `index`.
 
-        The result is (component, y, x), with NaN for invalid pixels. The interpolation keeps the spectrum of its noise.
+        The result is (component, y, x), with NaN for invalid pixels. The shift is made by an all-pass filter, which
+        keeps the spectrum of the noise.
         """
         other = replace_coordinate(index, self.axis, position)
         shift = np.zeros(2)
@@ -211,7 +218,7 @@ def _list_multiples(step: int, start: int, stop: int) -> range:
     """Return the multiples of `step` in a range.
 
     Spans take their planes from these fixed positions, and not at fixed distances, so that the span of the next plane
-    holds nearly the same ones, and its mean can be had from a running sum.
+    holds nearly the same planes, and its mean can be computed from a running sum.
     """
     return range(start + -start % step, stop, step)
 

@@ -3,6 +3,8 @@
 Such faults are hot pixels, fixed offsets and periodic patterns, among others. With them gone, the noise analysis and
 the network see a well-behaved detector. The corrections themselves, and the tests that find the faults, are in the
 package `corrections`. A *box* is a rectangle of a plane, and a *window* is a box that was read for the noise analysis.
+A *component* is one of the real values of a pixel, such as a colour. An *invalid* pixel holds no measurement (see
+`validity.py`).
 """
 
 from collections.abc import Sequence
@@ -30,11 +32,12 @@ class Correction:
     component : int
         Which component of the channel it changes: a colour, or the real or the imaginary part.
     error : float
-        The mean squared error that it may add to the true scene.
+        The mean squared error that the correction may add to the true scene.
     is_requested : bool
         Whether the user asked for its kind of fault to be removed.
     is_forced : bool
-        Whether it is made only because the user asked, and so may remove some of the specimen.
+        Whether it is made only because the user asked, although the evidence is in doubt. It may then remove some of
+        the specimen.
     """
 
     margin: ClassVar[tuple[int, int]] = (0, 0)  # the rows and columns around a pixel that its correction depends on
@@ -48,7 +51,9 @@ class Correction:
     is_forced: bool = False
 
     def apply(self, image: AnyArray, box: Box) -> AnyArray:
-        """Return the corrected image, or the very same array if there is nothing to do.
+        """Return the corrected image.
+
+        If there is nothing to do, return `image` itself and not a copy. The caller tells that case by identity.
 
         Parameters
         ----------
@@ -60,11 +65,14 @@ class Correction:
         raise NotImplementedError
 
     def apply_to_window(self, window: Array, box: Box) -> Array:
-        """Correct a window for the noise analysis. Unlike other boxes, it was read without a margin."""
+        """Correct a window for the noise analysis. Unlike other boxes, a window is read without a margin."""
         return self.apply(window, box)
 
     def hide(self, window: Array, box: Box) -> Array:
-        """Return a window in which the fault does not disturb the noise estimate, for when the fault is `KeptFault`."""
+        """Return a window in which the fault does not disturb the noise estimate.
+
+        `KeptFault` calls this for a fault that is left in the image.
+        """
         return self.apply_to_window(window, box)
 
     def undo(self, image: AnyArray, box: Box) -> AnyArray:
@@ -117,8 +125,9 @@ class CorrectionStep(NamedTuple):
     Attributes
     ----------
     correction : Correction
+        The correction that was applied.
     before, after : array or tensor of (..., y, x)
-        The component that it changed, before and after.
+        The component that it changed, before and after the change.
     """
 
     correction: Correction
@@ -169,6 +178,7 @@ def apply_corrections(
     box : Box
         The part of the plane to return.
     corrections : sequence of Correction
+        The corrections to apply.
     """
     inner = relative_box(box, source_box)
     xp = array_namespace(recorded)
@@ -177,6 +187,7 @@ def apply_corrections(
     removed = xp.broadcast_to(xp.zeros_like(recorded[..., :1, :1]), recorded.shape)  # zeros that take no memory
     components = []
     if corrections:
+        # `may_have_any` saves the masking where no pixel is invalid. On a GPU it is always true.
         masked = xp.where(invalid[..., None, :, :], np.nan, recorded) if may_have_any(invalid) else recorded
         components = [masked[..., component, :, :] for component in range(masked.shape[-3])]
     steps = []
@@ -199,7 +210,10 @@ def apply_corrections(
 
 
 def undo_corrections(planes: AnyArray, box: Box, corrections: Sequence[Correction]) -> AnyArray:
-    """Reverse the corrections that took out signal, in place, in restored planes of (..., component, y, x)."""
+    """Put back the signal that corrections took out for denoising (see `Correction.is_undone`).
+
+    `planes` are restored planes of (..., component, y, x), and are changed in place.
+    """
     for correction in reversed(corrections):
         if correction.is_undone:
             component = np.s_[..., correction.component, :, :]

@@ -2,7 +2,8 @@
 
 from napari_esure.data.stack import Stack
 
-MAX_COMPOSITE_CHANNELS = 8  # in a composite; a judgement that an image with more is a spectrum, and not a set of stains
+# A composite shows its channels overlaid. The limit is a judgement: an image with more is a spectrum, not a few stains.
+MAX_COMPOSITE_CHANNELS = 8
 # The colours for channels to which the file gives none, in order of use. Green and magenta come first because
 # colour-blind readers can tell them apart, and because they add up to white where they overlap.
 DEFAULT_COLOURS = (
@@ -25,7 +26,7 @@ def is_composite(stack: Stack) -> bool:
 
 
 def choose_colours(stack: Stack) -> list[str]:
-    """Return a colour for each channel of a composite: the file's own, unless it gives all channels the same."""
+    """Return a colour for each channel of a composite: the file's own, unless those are all the same."""
     count = stack.size("C")
     stated = stack.extras.get("colours") or ()
     if len(stated) != count or len(set(stated)) <= 1:

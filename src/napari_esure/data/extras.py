@@ -19,7 +19,7 @@ class CoreExtras(TypedDict, total=False):
     nodata : float
         The value that marks a missing pixel.
     dtype : numpy.dtype
-        In a result, the type of the stack that it was first derived from.
+        In a result, the type of the original input, from which the result was derived.
     record : str
         In a result, JSON that says how it was made. Writers put it in the file's header.
     colours : tuple
@@ -31,19 +31,21 @@ class CoreExtras(TypedDict, total=False):
     plane_log : PlaneLog
         The time and stage position of each plane. `data/acquisition.py` reads and sets it.
     steps : mapping
-        The step and unit of each axis whose unit is absent, or does not convert to micrometres or seconds.
+        The step (the spacing of pixels or planes) and the unit of each axis whose unit is absent, or does not convert
+        to micrometres or seconds.
     default_steps : mapping
-        For each axis, the step that the format gives when none was stated. A step equal to it is no calibration.
+        For each axis, the step that the format gives when none was stated. A step that equals this default does not
+        count as a calibration.
     order : sequence of int
         For each axis of a transposed stack, the position that it had at first. A writer uses it to tell axes that
         were moved from axes that were renamed.
     parts_axis : int
-        In a stack that was joined from real and imaginary parts, the position that their axis had, counted from the
-        end. Arrays that go with the stack are read in the same way.
+        In a stack that was joined from real and imaginary parts, the position that their axis had, as a negative index.
+        Arrays that go with the stack, such as a second exposure, are joined in the same way.
     is_line_scan : bool
         Whether one line was scanned repeatedly, so that the stack's Y is really depth, time or another axis.
     anonymous_name : str
-        The name to keep, whatever the file or layer is called, since those may be named after a patient.
+        The name to keep, whatever the file or layer is called, since either may be named after a patient.
     """
 
     nodata: float

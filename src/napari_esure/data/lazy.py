@@ -1,6 +1,7 @@
 """Join, transpose and slice arrays without reading them, so that an image may be larger than memory.
 
-The results are built on `LazyArray`, which reads from its sources only when, and only where, it is sliced.
+The results are built on `LazyArray`, which reads from its sources only when, and only where, it is sliced. A *key* is
+such a slicing, with an integer or a slice for every axis. A `Stack` is an array with a letter for each axis.
 """
 
 import itertools
@@ -86,7 +87,7 @@ def enclose_key(
     key : Key
         An integer or a slice, with any step, for each axis.
     margins : sequence of int
-        How far to extend the region on both sides, along each axis. It stays within the array.
+        How far to extend the region on both sides, along each axis. The region is clipped to the array.
 
     Returns
     -------

@@ -24,8 +24,9 @@ class LazyArray:
     read : callable
         Given an integer or a slice for every axis, it returns those values.
     fill : callable, optional
-        Given a writable array, it returns a task that stores all the values there. It is set where that is quicker than
-        reading them part by part.
+        Given a writable array, it returns a task (a generator of progress events) that writes all the values into that
+        array. It is given only where that is quicker than reading the values part by part, and writers then use it in
+        place of `read`.
     """
 
     shape: tuple[int, ...]
@@ -54,7 +55,7 @@ class LazyArray:
 def as_complex(parts: Sliceable, axis: int, nodata: float | None = None) -> LazyArray:
     """View an array that has real and imaginary parts along one axis as a complex array without that axis.
 
-    A value whose two parts both equal `nodata` is missing. It becomes ``nodata + 0j``, which still equals the mark.
+    A value whose two parts both equal `nodata` is missing. It becomes ``nodata + 0j``, which still equals `nodata`.
     """
     axis %= len(parts.shape)
     dtype = np.result_type(parts.dtype, np.complex64)

@@ -1,7 +1,7 @@
 """Identify the kind of microscope that recorded a channel, from what its file says.
 
-Deconvolution needs the kind to choose a model of the point spread function, or to refuse if it has none. Every file
-reader gives a channel's mode, illumination and contrast in the words of the OME schema (2016-06).
+Deconvolution needs the kind to choose a model of the point spread function, or to refuse if it has no such model. Every
+file reader gives a channel's mode, illumination and contrast in the words of the OME schema (2016-06).
 """
 
 # The kinds of microscope that other code tests for, as messages name them.
@@ -11,7 +11,7 @@ TWO_PHOTON = "two-photon"
 TIRF = "TIRF"
 TRANSMITTED = "transmitted-light"
 HARMONIC = "second-harmonic or three-photon"
-UNDETERMINED = "undetermined"  # the file shows that it is no plain widefield image, but not what it is
+UNDETERMINED = "undetermined"  # the file shows that the image is not plain widefield, but not what it is instead
 
 # The kind of microscope for each value of OME's AcquisitionMode. It is "" if the mode says nothing about the optics.
 OME_MODES = {
@@ -44,7 +44,7 @@ MODES = {
     **OME_MODES,
     "PhotonReassignment": "photon-reassignment (Airyscan, SoRa or iSIM)",
     "Electron": "electron or ion",
-    "Mixed": UNDETERMINED,  # one of several channels that differ, and it is not known which
+    "Mixed": UNDETERMINED,  # the file's channels have different modes, and it is not known which applies here
 }
 # The values of OME's IlluminationType.
 ILLUMINATIONS = ("Transmitted", "Epifluorescence", "Oblique", "NonLinear", "Other")
@@ -61,10 +61,12 @@ TRANSMITTED_CONTRASTS = (
 CONTRASTS = (*TRANSMITTED_CONTRASTS, "Fluorescence", "Other")
 
 MIN_TWO_PHOTON_LASER = 680  # nm; the short end of a titanium-sapphire laser's range
-# Excitation over emission wavelength, above which the emitted photons clearly have more energy than the laser's.
+# The ratio of the excitation to the emission wavelength above which the emitted photons clearly have more energy than
+# the laser's.
 # A ratio nearer to 1 is reflected light, or comes from a filter whose centre is only roughly stated.
 MIN_ANTI_STOKES_RATIO = 1.05
-# A second harmonic has half of the laser's wavelength. A narrow filter that detects it may be centred this far above.
+# A second harmonic has half of the laser's wavelength. A narrow filter that detects it may be centred this far above
+# that half. The value is a judgement: with a larger one, more fluorescence is taken for a harmonic.
 HARMONIC_TOLERANCE = 10  # nm
 
 
@@ -73,7 +75,7 @@ def identify_microscope(
 ) -> str:
     """Name the kind of microscope, or return "" if nothing shows it. Wavelengths are in nm, and 0 if unknown.
 
-    The mode alone does not decide, since programs often state that of the instrument for all of its channels: a
+    The mode alone does not decide, since programs often state the instrument's mode for all of its channels: a
     confocal microscope also has a detector of transmitted light, and may have an infrared laser.
     """
     stated_kind = MODES.get(mode, "")

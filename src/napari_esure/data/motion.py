@@ -1,7 +1,10 @@
 """The rigid motion of a movie, and the sub-pixel interpolation that registers its planes.
 
 The package `motion` measures the shifts. This module holds them, and resamples a box (a rectangle of a plane) by them.
-Invalid pixels are handled by normalised convolution: a weight is interpolated along with the values, and divides them.
+Invalid pixels are handled by normalised convolution: each pixel has a weight, which is 0 if it is invalid (holds no
+measurement) and otherwise 1. The weights are interpolated like the values, which are then divided by them.
+
+A *component* is one of the real values of a pixel, such as a colour. A *tap* is one coefficient of a kernel.
 """
 
 import functools
@@ -35,7 +38,8 @@ class Motion:
     Attributes
     ----------
     axis : int
-        The axis along which the scene moves, in the stack's grid of planes (its T, Z and Q axes).
+        The axis along which the frames follow each other, as a position among the axes of the stack's grid of planes
+        (T, Z and Q).
     shifts : array of (*grid, 2)
         How far the scene lies from its registered position, in pixels along Y and X.
     """
@@ -100,7 +104,8 @@ def all_pass(offset: float) -> tuple[int, Array]:
 
     It shifts fine detail less exactly than `lanczos`, but it has a gain of 1 at all frequencies, and so leaves the
     spectrum of noise as it is. For a delay d between 0.5 and 1.5 pixels, its pole is p = (d - 1) / (d + 1), and its
-    impulse response is -p, followed by (1 - p²) pᵏ for k = 0, 1, ... That is cut off after k = `KERNEL_RADIUS`.
+    impulse response is -p, followed by (1 - p²) pᵏ for k = 0, 1, ... The response is cut off after k = `KERNEL_RADIUS`,
+    so that it needs no wider margin than the other kernels.
     """
     last_tap = math.ceil(offset + 0.5)
     delay = last_tap - offset
@@ -122,6 +127,7 @@ def resample(
     Parameters
     ----------
     planes : array or tensor of (plane, ..., y, x)
+        The pixels to interpolate.
     source_box : Box
         The part of the frame that `planes` covers.
     box : Box
@@ -129,6 +135,7 @@ def resample(
     shifts : array of (plane, 2)
         Along Y and X, in pixels.
     kernel : Kernel
+        The interpolation: `lanczos`, `linear` or `all_pass`.
     beyond : {"zero", "edge"}
         What is taken to lie outside `source_box`: zeros, or copies of the pixels at its edge.
 
@@ -190,11 +197,13 @@ def read_shifted(
     read : callable
         Given a box, it returns that part of the plane as (component, y, x), with NaN for invalid pixels.
     box : Box
+        The part of the plane to return. It may be shifted beyond the plane's edges.
     shift : array of (2,)
         Along Y and X, in pixels.
     shape : tuple of int
         The height and the width of the whole plane.
     kernel : Kernel
+        The interpolation, as for `resample`.
 
     Returns
     -------

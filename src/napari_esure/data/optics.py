@@ -15,7 +15,7 @@ from napari_esure.data.microscopes import CONFOCAL, MIN_TWO_PHOTON_LASER, TWO_PH
 from napari_esure.data.stack import Stack, to_printable
 from napari_esure.settings import IMMERSIONS, NA_RANGE, PINHOLE_RANGE, REFRACTIVE_INDEX_RANGE, WAVELENGTH_RANGE
 
-# What is assumed of a scanning microscope if neither the file nor the user says.
+# The values that are assumed for a scanning microscope if neither the file nor the user gives them.
 # The ratio of the excitation to the emission wavelength is that of GFP, which emits at about 520 nm.
 USUAL_EXCITATION_RATIO = {
     CONFOCAL: 0.94,  # 488 nm
@@ -23,7 +23,7 @@ USUAL_EXCITATION_RATIO = {
 }
 USUAL_PINHOLE = 1.0  # Airy units
 
-LASER_BAND_OVERLAP = 5  # nm; how far a band of detection may reach below the laser line that excites it
+LASER_BAND_OVERLAP = 5  # nm, a judgement; how far a detection band may reach below the laser line that excites it
 
 # The range of each numeric field of `Optics`. A file's value outside it is a placeholder, and counts as unknown.
 PLAUSIBLE_RANGES = {
@@ -49,7 +49,7 @@ MEDIA = {
     "multi": ("Multi", 0.0),
     "other": ("Other", 0.0),
 }
-INDEX_TOLERANCE = 0.02  # a refractive index this close to that of a medium is taken to mean that medium
+INDEX_TOLERANCE = 0.02  # a refractive index this close to a medium's is taken to mean that medium; a judgement
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Optics:
     na
         The objective's numerical aperture.
     wavelength, excitation
-        The emission and the excitation, in nm.
+        The wavelengths of the emission and of the excitation, in nm.
     immersion
         The refractive index of the immersion medium.
     microscope
@@ -69,7 +69,7 @@ class Optics:
     pinhole
         The pinhole's diameter, in Airy units.
     pinhole_wavelength
-        The wavelength of those Airy units in nm, if the file gives one; else it is the emission.
+        The wavelength in nm to which those Airy units refer. If it is 0, they refer to the emission wavelength.
     pinhole_diameter
         The pinhole's diameter in µm. Programs measure it in different planes, so it is only copied to results, and is
         not used for the point spread function.
@@ -133,7 +133,11 @@ class Optics:
         return replace(self, microscope=microscope or self.microscope)
 
     def with_usual_values(self) -> Optics:
-        """Return these optics with usual values where their kind of microscope lacks one, and 0 where it needs none."""
+        """Return these optics with a usual value in each unknown field that their kind of microscope needs.
+
+        A pinhole or an excitation that the kind does not need becomes 0. Any kind but confocal and two-photon becomes
+        widefield, so the caller must first refuse the kinds that have no model.
+        """
         if self.microscope == TWO_PHOTON:
             laser = self._choose_two_photon_laser()
             return replace(self, excitation=laser, wavelength=self.wavelength or laser, pinhole=0.0)
@@ -192,10 +196,11 @@ def _name_medium(index: float) -> str:
 
 
 def choose_laser(lines: Sequence[float], band: tuple[float, float] | None) -> float | None:
-    """Choose, of the laser lines that are on, the one that excites what a band detects. All are in nm.
+    """Choose, of the laser lines that are on, the one that excites the light in a detection band. All are in nm.
 
     That is the longest line below the band. If there is none, it is a line in the band's lower half, or else a
-    two-photon laser above it. Without a band, the answer is known only if a single line is on. Otherwise it is None.
+    two-photon laser above it. If `band` is None, the answer is known only if a single line is on. An unknown answer is
+    None.
     """
     if band is None:
         return lines[0] if len(set(lines)) == 1 else None
@@ -218,6 +223,7 @@ def find_common_optics(channels: Sequence[Optics]) -> Optics:
     shared = Optics.from_metadata(**facts)
     if all(channel.microscope == shared.microscope for channel in channels):
         return shared
+    # The channels are of different kinds. This mode keeps the kind from being inferred from what they have in common.
     return Optics.from_metadata(**facts | {"mode": "Mixed"})
 
 
@@ -227,13 +233,16 @@ def with_optics(stack: Stack, channels: Sequence[Optics]) -> Stack:
 
 
 def get_optics(stack: Stack) -> list[Optics]:
-    """Return the optics of each channel, also of a stack that has fewer or more channels than its file had."""
+    """Return the optics of each channel, as the file states them.
+
+    If the stack now has fewer or more channels than its file had, each gets what the file's channels have in common.
+    """
     stated: tuple[Optics, ...] = stack.extras.get("optics") or (Optics(),)
     count = stack.size("C")
     if len(stated) == count:
         return list(stated)
     shared = find_common_optics(stated)
-    if len(stated) < count:  # the others are from the same instrument, but have dyes of their own
+    if len(stated) < count:  # the added channels are from the same instrument, but have dyes of their own
         shared = replace(shared, wavelength=0.0, excitation=0.0)
     return [shared] * count
 

@@ -3,6 +3,10 @@
 Denoised results, noise maps and masks of outliers are made so. Their code works on a *box* (a rectangle) of one plane
 of one channel, addressed by its index in the channel's *grid* of T, Z and Q. A viewer or a writer, though, slices an
 array with the stack's own axes. This module translates such a slice into planes, and assembles what is computed.
+
+In the callbacks, `position` is an index into the list `channels`, whereas a channel's `number` is its index along the
+stack's axis C. A *sample* is one of a pixel's stored values, along the axis S, and a *component* is one of the real
+values that are denoised.
 """
 
 import itertools
@@ -34,10 +38,11 @@ def make_plane_reader(
     Parameters
     ----------
     channels : sequence of Channel
-        The channels to compute, all of one stack. What they do not cover is 0.
+        The channels to compute, all of one stack. Pixels that belong to none of them are 0, unless the stack's alpha is
+        copied, in which case they are copied too.
     compute : callable
-        ``compute(position, indices, box)`` returns a box of each of some planes of ``channels[position]``, as
-        `Channel.as_stored` gives them.
+        ``compute(position, indices, box)`` returns the box for each plane of ``channels[position]`` that `indices`
+        lists, in the layout and type that `Channel.as_stored` gives.
     dtype : numpy.dtype
         The type of the array.
     alpha : bool
@@ -50,7 +55,8 @@ def make_plane_reader(
     positions_by_number = defaultdict[int, list[int]](list)
     for position, channel in enumerate(channels):
         positions_by_number[channel.number].append(position)
-    margins = [MAX_SAMPLES if axis == "S" else 0 for axis in stack.axes]  # so that a region has every sample
+    # Planes are computed with all their samples, so the margin along S is wide enough to take in that whole axis.
+    margins = [MAX_SAMPLES if axis == "S" else 0 for axis in stack.axes]
 
     def read(key: Key) -> Array:
         region, extract = enclose_key(stack.shape, key, margins)

@@ -12,19 +12,22 @@ from napari_esure.data.channel import Channel
 from napari_esure.data.sampling import shuffle_parts
 
 FLOAT32 = np.finfo(np.float32)
-MAX_ROUNDING_ERROR = 0.01  # in units of the noise's σ; a tenth of the error that the best restorations leave
+# In units of the noise's standard deviation σ. It is a tenth of the error that the best restorations leave.
+MAX_ROUNDING_ERROR = 0.01
 
 # Only a sample of about a million pixels is looked at.
 WINDOW_SIDE = 256  # pixels
 WINDOW_COUNT = 16
-# The sample's median must stay this factor away from both ends of float32's range, to allow for the unseen pixels.
+# The sample's median must stay this factor away from both ends of float32's range, to allow for the unseen pixels. The
+# factor is a judgement: a larger one stores more results as float64.
 RANGE_HEADROOM = 1e3
 
 
 def needs_double(channel: Channel, sigma: float) -> bool:
     """Return whether the result for a channel must be stored in double precision.
 
-    `sigma` is the standard deviation of its noise in the data's units, or 0 if it has none and is only copied.
+    `sigma` is the standard deviation of its noise in the data's units, or 0 if the channel has no noise and is only
+    copied.
     """
     stack = channel.stack
     input_dtype = stack.extras.get("dtype", stack.dtype)
@@ -44,10 +47,11 @@ def needs_double(channel: Channel, sigma: float) -> bool:
         return True
 
     tolerance = MAX_ROUNDING_ERROR * sigma
-    if not tolerance:  # of a channel that is only copied, floats may be rounded, but integers should stay apart
+    if not tolerance:  # the channel is only copied: floats may be rounded, but integers should stay distinct
         tolerance = np.inf if stack.dtype.kind in "fc" else 1
     rounding_error = typical * float(FLOAT32.eps) / 2
-    return channel.encoding.is_linear and rounding_error > tolerance  # otherwise σ is not in the stored units
+    # With a nonlinear encoding, such as decibels, σ is not in the stored units, so the two cannot be compared.
+    return channel.encoding.is_linear and rounding_error > tolerance
 
 
 def _is_changed_by_float32(value: float) -> bool:

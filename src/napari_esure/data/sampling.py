@@ -1,7 +1,8 @@
 """Draw a random sample from a channel, so that the analysis and the training of a huge image read only a little of it.
 
-A channel is cut into *parts*, each a box (a rectangle) of one plane or of a few consecutive planes. Callers take as
-many of the shuffled parts as they can afford. A *window* is the array that was read from such a box.
+A channel is cut into *parts*, each a box (a rectangle) of one plane or of a few consecutive planes. (A channel is the
+planes of a stack that share a noise model. They lie in a *grid*, along the axes T, Z and Q.) Callers take as many of
+the shuffled parts as they can afford. A *window* is the array that was read from such a box.
 """
 
 import itertools
@@ -19,7 +20,8 @@ from napari_esure.events import T
 
 Part: TypeAlias = tuple[list[Index], Box]  # the indices of a run of planes, and one box in all of them
 
-# Small windows are stacked into arrays of up to this many pixels. With fewer, calling NumPy takes longer than its work.
+# Small windows are stacked into arrays of up to this many pixels. On smaller arrays, the overhead of each NumPy call
+# outweighs the computation.
 STACKED_PIXELS = 2**16
 
 
@@ -33,6 +35,7 @@ def map_by_box(
     function : callable
         Given windows that are stacked along a new first axis, and their box, it returns a value for each of them.
     windows : sequence of array
+        The arrays to compute a value for.
     boxes : sequence of Box
         The box that each window was read from.
     """
@@ -51,6 +54,7 @@ def shuffle_parts(channel: Channel, side: int, axis: int | None = None, planes_p
     Parameters
     ----------
     channel : Channel
+        The channel to cut. No pixels are read.
     side : int
         The maximum side of a part's box, in pixels.
     axis : int, optional
@@ -70,6 +74,7 @@ def shuffle_parts(channel: Channel, side: int, axis: int | None = None, planes_p
         if axis is None:
             yield [run_index], box
         else:
+            # The runs share the planes evenly, so that the last run is not a short one.
             start = channel.grid[axis] * run_index[axis] // run_counts[axis]
             stop = channel.grid[axis] * (run_index[axis] + 1) // run_counts[axis]
             yield [replace_coordinate(run_index, axis, position) for position in range(start, stop)], box

@@ -35,10 +35,11 @@ class Stack:
     data
         Anything with ``shape`` and ``dtype`` that can be sliced.
     axes
-        A letter for each axis: T, Z, C, Y, X; S for RGB(A) samples; Q for anything else. An axis named I holds
-        the real and the imaginary part (I and Q): the stack is then complex, and lacks that axis.
+        A letter for each axis: T, Z, C, Y, X; S for RGB(A) samples; Q for anything else. An axis named I holds the real
+        and the imaginary part. The two are joined, so the stack is then complex, and lacks that axis.
     scale
-        Step along each calibrated axis: seconds for T, and micrometres for the others.
+        The step (the spacing of pixels or planes) along each calibrated axis: seconds for T, and micrometres for the
+        others.
     channels
         The names of the channels, if they have any.
     name
@@ -52,13 +53,13 @@ class Stack:
         channel's "#rrggbb" or None (``colours``), and how a result was made (``record``).
         `napari_esure.data.extras` describes every key.
     remarks
-        What the user should know about how it was read.
+        Sentences on how the image was read, which are shown to the user as warnings.
     files
         Every file that holds pixels of this image; the one that was opened is first.
     origin
-        Where the first pixel lies along each axis, in steps.
+        The coordinate of the first pixel along each axis, in units of that axis's step.
     derived_from
-        The files that a result was made from, which writing it never replaces.
+        The files that a result was made from. Writing the result never replaces one of them.
 
     Examples
     --------
@@ -142,7 +143,7 @@ class Stack:
     ) -> Stack:
         """Make a stack from an array, with the `axes` that are given.
 
-        Without them, the axes follow from the `names` of the array's dimensions, or are guessed from its shape.
+        If `axes` is None, they follow from the `names` of the array's dimensions, or are guessed from its shape.
         `details` are the other attributes.
         """
         if len(data.shape) < 2:
@@ -208,9 +209,11 @@ class Stack:
         return values
 
     def derive(self, data: Sliceable, *others: Path, extras: Extras | None = None, **changes: Any) -> Stack:
-        """Return a stack with this one's metadata and other `data`, which were computed from it and from `others`.
+        """Return a stack with this one's metadata and other `data`, which were computed from this stack.
 
-        It remembers all those files, so that writing it never replaces one. `extras` and `changes` replace attributes.
+        `others` are further files that the data were computed from. The new stack remembers those and this stack's own
+        files, so that writing it never replaces any of them. `extras` and `changes` replace attributes. Unless the
+        extras have a "dtype" already, this stack's type is noted there.
         """
         if extras is None:
             extras = self.extras

@@ -3,7 +3,9 @@
 They are NaNs, huge values that mark missing data, and flat regions of one value: masks, padding and saturated plateaus.
 Having no noise, they would bias the noise estimate and the training, so both leave them out.
 
-Planes are (..., component, y, x), and masks are (..., y, x). Both may be NumPy arrays or torch tensors.
+Planes are (..., component, y, x), and masks are (..., y, x). Both may be NumPy arrays or torch tensors. A component is
+one of the real values of a pixel, such as a colour. `may_have_any` lets work be skipped for an empty mask; on a GPU it
+is always true, since looking would wait for the device.
 """
 
 from collections.abc import Iterable
@@ -15,20 +17,24 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, array_namespace, box_sums, dilate, erode, may_have_any, pad_planes
 
 # Marks for missing data. Programs write a value near the limit of float32 (3e38), or of float64.
-MIN_NODATA_MARK = 1e35  # the smallest magnitude that is taken for such a mark
+MIN_NODATA_MARK = 1e35  # the smallest magnitude that is taken for such a mark; a judgement, well below those limits
 # Marks are all alike, whereas true measurements of that size vary. So the huge values of a plane are measurements if
-# more than this fraction of them differ from a huge neighbour.
+# more than this fraction of them differ from a huge neighbour. The fraction and the allowance are judgements. With
+# larger ones, huge values are more often taken for marks.
 MAX_VARIED_MARK_FRACTION = 0.25
 TOUCHING_MARK_ALLOWANCE = 64  # differing pairs that are not counted, since marks of two kinds may meet
 
-# Flat regions. Their sizes are in steps between pixels, so a size of 7 covers 8 pixels.
+# Flat regions. Their sizes are in steps between pixels, so a size of 7 covers 8 pixels. They are judgements: smaller
+# ones find smaller masks, but take more chance runs of equal values for masks too.
 PLATEAU_SIDE = 7  # noise hardly ever makes a square of one value that is this large
-BORDER_LENGTH = 49  # noise hardly ever makes a row or column of one value that is this long, as a thin border is
+BORDER_LENGTH = 49  # for thin borders; noise hardly ever makes a row or column of one value that is this long
+CLOSING_SIDE = PLATEAU_SIDE  # pixels; a gap between flat regions that is narrower than this is invalid too
 
-# Sparse photon counts, whose flat regions are valid zeros. They are told by the pixels around the flat region, many of
-# which are ties (the corner of 2 × 2 equal pixels) or lone photons.
+# In sparse photon counts, a flat region is made of valid zeros. Such data are recognised by the pixels around the flat
+# region, many of which are ties or lone photons. A tie is a square of 2 × 2 equal pixels, counted at one of its
+# corners.
 SPARSE_CELL_SIDE = 5  # the surroundings are 5 × 5 cells of 5 × 5 pixels
-MIN_SPARSE_TIE_FRACTION = 0.25  # of the surrounding pixels that are not flat; empirical
+MIN_SPARSE_TIE_FRACTION = 0.25  # the ties needed for each surrounding pixel that is not flat; empirical
 TIES_PER_LONE_PHOTON = 4  # a lone photon counts as the four squares of 2 × 2 pixels that it keeps from being ties
 
 # Inpainting.
@@ -51,10 +57,10 @@ def find_invalid(planes: AnyArray) -> AnyArray:
     if not may_have_any(flat):
         return missing
     flat = flat & ~_is_among_sparse_counts(planes, ties, flat)
-    # A thin line between flat regions is a drawn edge, and has no noise either. A binary closing takes it in.
-    margins = (PLATEAU_SIDE // 2, PLATEAU_SIDE // 2)
-    dilated = pad_planes(dilate(flat, PLATEAU_SIDE), margins, margins)
-    closed = erode(dilated, PLATEAU_SIDE, PLATEAU_SIDE)
+    # A thin line between flat regions is a drawn edge, and has no noise either. A binary closing adds it to the mask.
+    margins = (CLOSING_SIDE // 2, CLOSING_SIDE // 2)
+    dilated = pad_planes(dilate(flat, CLOSING_SIDE), margins, margins)
+    closed = erode(dilated, CLOSING_SIDE, CLOSING_SIDE)
     return missing | flat | closed
 
 
@@ -74,7 +80,8 @@ def _find_missing(planes: AnyArray) -> AnyArray:
 def _find_flat_rectangles(is_same: AnyArray, rows: int, columns: int, like: AnyArray) -> AnyArray:
     """Return the mask of every rectangle of one value that is `rows` steps high and `columns` steps wide.
 
-    `is_same` says where a pixel equals the next, along each axis with any steps. The mask has the shape of `like`.
+    `is_same` says where a pixel equals its next neighbour: along Y if `columns` is 0, along X if `rows` is 0, and
+    otherwise in a square of 2 × 2. `like` is any mask of the planes, and only lends the result its shape and device.
     """
     if like.shape[-2] > rows and like.shape[-1] > columns:
         corners = erode(is_same, max(rows, 1), max(columns, 1))
@@ -106,7 +113,8 @@ def _is_lone_photon(image: AnyArray) -> AnyArray:
 def inpaint(planes: AnyArray, invalid: AnyArray) -> AnyArray:
     """Replace invalid pixels by the mean of the nearest valid ones, so that the network sees no edge there.
 
-    Deep inside an invalid region, where no result depends on the value, the mean of the whole plane is used.
+    Deep inside an invalid region, where no valid pixel's result depends on the value, the mean of the whole plane is
+    used.
     """
     if not may_have_any(invalid):
         return planes
@@ -118,7 +126,7 @@ def inpaint(planes: AnyArray, invalid: AnyArray) -> AnyArray:
     for step in INPAINT_STEPS:
         sums = xp.where(sums[..., -1:, :, :] > 0, sums, box_sums(sums, side=3, step=step))
     sums = xp.where(sums[..., -1:, :, :] > 0, sums, weighted.sum((-2, -1))[..., None, None])
-    counts = sums[..., -1:, :, :].clip(1, None)
+    counts = sums[..., -1:, :, :].clip(1, None)  # a plane without any valid pixel has a count of 0
     return xp.where(is_valid, planes, sums[..., :-1, :, :] / counts)
 
 

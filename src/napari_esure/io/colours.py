@@ -16,11 +16,11 @@ from napari_esure.data.stack import Stack
 BLACK = "#000000"
 WHITE = "#ffffff"
 TABLE_LENGTH = 256  # levels in a lookup table, one for each value of a byte
-RAMP_TOLERANCE = 1  # of 255; programs round the entries of a ramp differently
+RAMP_TOLERANCE = 1  # in byte values, from 0 to 255; programs round the entries of a ramp differently
 
 
 def with_colours(stack: Stack, colours: Iterable[str | None]) -> Stack:
-    """Return the stack with these colours. It drops them unless there is an entry for each channel."""
+    """Return the stack with these colours. `Stack` drops them unless there is an entry for each channel."""
     return replace(stack, extras={**stack.extras, "colours": tuple(colours)})
 
 
@@ -41,7 +41,10 @@ def make_ramp(colour: str) -> Array:
 
 
 def find_ramp_colour(table: Array) -> str | None:
-    """Return the colour that a lookup table runs to, or None if it is no ramp, as ImageJ's Fire or an inverted one."""
+    """Return the colour that a lookup table of (3, level) runs to, or None if the table is not a ramp.
+
+    ImageJ's Fire is not a ramp, for example, and neither is an inverted table.
+    """
     colour = from_bytes(table[:, -1])
     if table.shape != (3, TABLE_LENGTH):
         return None

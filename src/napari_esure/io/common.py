@@ -21,12 +21,12 @@ from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 
-OWN_METADATA_KEY = (
-    "napari_esure"  # the key under which a written header holds metadata that its format has no field for
-)
+# The key under which a written header holds metadata that its format has no field for.
+OWN_METADATA_KEY = "napari_esure"
 ANONYMOUS_NAME_KEY: Final = "anonymous_name"  # the key of `Stack.extras` for a name that cannot identify a patient
 MAX_CACHED_ARRAYS = 4  # decoded arrays that stay in memory; more would save decoding, and cost memory
-# In steps of the stored integers. With its 24 bits, float32 still tells 16-bit values apart after such an offset.
+# The largest intercept with which rescaled values are read as float32, in units of the slope. A 16-bit value plus such
+# an offset takes 17 of float32's 24 bits. The margin is a judgement: a smaller limit reads more files as float64.
 MAX_FLOAT32_OFFSET = 2**16
 
 
@@ -45,7 +45,7 @@ class Entry:
     in_this_file : bool
         False if the file belongs to a set, and this image's pixels are all in other files of the set.
     details : str
-        Text that tells it from other images of the same name.
+        Text that tells the image from other images of the same name.
     """
 
     name: str
@@ -92,8 +92,8 @@ def read_whole(
 ) -> LazyArray:
     """Return a lazy array for pixels that can only be decoded all at once, as those of a PNG.
 
-    They are decoded when they are first sliced. Only the last few such arrays are kept, so that a folder of them fits
-    in memory.
+    They are decoded when they are first sliced. Only the last `MAX_CACHED_ARRAYS` decoded arrays are kept, so that a
+    folder of such files fits in memory.
 
     Parameters
     ----------
@@ -115,7 +115,7 @@ def read_whole(
 
 
 def choose_rescaled_dtype(stored: np.dtype[Any], slope: float, intercept: float) -> np.dtype[Any]:
-    """Choose the type for ``slope * value + intercept``: float32, unless it would blur neighbouring stored values."""
+    """Choose the type for ``slope * value + intercept``: float32, unless its rounding could merge stored values."""
     if abs(intercept) <= MAX_FLOAT32_OFFSET * abs(slope):
         return np.result_type(stored, np.float32)
     return np.result_type(stored, np.float64)
@@ -163,7 +163,8 @@ class TransposingWriter:
     order: Sequence[int]
 
     def __setitem__(self, key: Key, block: Array) -> None:
-        # The block lacks the axes that the key indexes by an integer, so the others are numbered by their rank.
+        # The block lacks the axes that the key indexes by an integer, so the remaining axes are renumbered from 0. The
+        # double argsort gives the rank of each.
         sliced_axes = [axis for axis in self.order if isinstance(key[axis], slice)]
         block_order = np.argsort(np.argsort(sliced_axes))
         target_key = tuple(key[axis] for axis in self.order)

@@ -24,7 +24,10 @@ FILL_ATTRIBUTES = (
 
 
 def with_fill_values(stack: Stack, attributes: Mapping[str, Any]) -> Stack:
-    """Return the stack with the no-data value that its attributes give. Several fill values all read as the first."""
+    """Return the stack with the no-data value that its array's attributes give.
+
+    If they give several fill values, a pixel that has any of them is read as the first.
+    """
     fill_values = _list_fill_values(attributes, stack.dtype)
     if not fill_values:
         return stack
@@ -41,11 +44,14 @@ def with_fill_values(stack: Stack, attributes: Mapping[str, Any]) -> Stack:
 
 
 def _list_fill_values(attributes: Mapping[str, Any], dtype: np.dtype[Any]) -> list[float]:
-    """Return the distinct fill values, rounded as the pixels are. NaN and infinity count as missing anyway."""
+    """Return the distinct fill values, rounded to the pixels' type.
+
+    NaN and infinity are left out, since such pixels count as missing anyway.
+    """
     fill_values: list[float] = []
     for name in FILL_ATTRIBUTES:
         values = np.ravel(attributes.get(name, []))
-        if values.dtype.kind not in "iuf":
+        if values.dtype.kind not in "iuf":  # neither integers nor floats
             continue
         if dtype.kind == "f":
             values = values.astype(dtype)

@@ -1,8 +1,8 @@
 """The guard through which every file is written: no input is ever replaced, and no output is left half written.
 
 A run tells its `Guard` the inputs, and claims each output's name before the work starts, so that a bad name is refused
-at once. A claim returns an `Output`. That writes under a hidden temporary name in the same folder, and renames the file
-when it is complete. An output may also be a Zarr store, which is a folder.
+at once. A claim returns an `Output`, which writes under a hidden temporary name in the same folder, and renames the
+file when it is complete. An output may also be a Zarr store, which is a folder.
 """
 
 from __future__ import annotations
@@ -29,10 +29,11 @@ from napari_esure.io.path_set import PathSet
 from napari_esure.io.registry import is_zarr
 
 # The pauses in seconds before each new try, when access is denied. Windows denies it while a virus scanner or OneDrive
-# has a new file open, which rarely lasts longer than their sum.
+# has a new file open, which rarely lasts longer than the sum of these pauses.
 RETRY_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 
-# A temporary name holds the machine and the process that write it, so that other runs can tell when it is abandoned.
+# A temporary name holds the machine and the process that write it, so that other runs can tell when the file is
+# abandoned.
 _MACHINE_ID = f"{zlib.crc32(socket.gethostname().encode()):08x}"
 _TEMPORARY_DIGITS = 12  # random hexadecimal digits, which keep the temporary files of one process apart
 _TEMPORARY_NAME = re.compile(rf"\.napari-esure-{_MACHINE_ID}-(?P<pid>\d+)-[0-9a-f]{{{_TEMPORARY_DIGITS}}}\.partial")
@@ -108,7 +109,7 @@ class Output:
     overwrite : bool
         Whether an existing file of that name is replaced.
     on_complete : callable or None
-        Is called with the temporary path of the finished file, just before that is renamed.
+        A function to call with the temporary path of the finished file, just before the file is renamed.
     """
 
     path: Path
@@ -116,7 +117,7 @@ class Output:
     on_complete: Callable[[Path], None] | None = None
 
     def check_free(self) -> None:
-        """Raise an OutputExistsError unless the name is unused, or what has it may be replaced.
+        """Raise an OutputExistsError unless the name is unused, or the file of that name may be replaced.
 
         The only folder that may be replaced is a Zarr store that holds nothing but an image.
         """
@@ -176,7 +177,8 @@ def _check_writable(path: Path) -> None:
 
 def _replace_folder(new: Path, path: Path) -> None:
     """Replace a folder, which no system does in one step: set the old one aside, rename the new, remove the old."""
-    # The backup's name is no temporary name, so if the run is killed now, no later one removes the old result.
+    # The backup's name does not match `_TEMPORARY_NAME`. So if this run is killed now, no later run takes the old
+    # result for an abandoned file and removes it.
     backup = path.with_name(f"{path.name}.replaced-{uuid.uuid4().hex[:_BACKUP_DIGITS]}")
     _rename(path, backup)
     try:
@@ -197,7 +199,7 @@ def _rename(source: Path, target: Path) -> None:
 
 
 def _discard(path: Path) -> None:
-    """Remove what is no longer needed. If that is denied, it costs only space, so the run goes on."""
+    """Remove what is no longer needed. A failure only wastes disk space, so it is ignored."""
     with contextlib.suppress(OSError):
         _retry(lambda: _remove(path))
 
@@ -263,12 +265,12 @@ def remove_abandoned(folder: Path) -> None:
 
     Those of other machines stay, since there is no telling whether their runs are still alive.
     """
-    with contextlib.suppress(OSError):  # another run is removing it, or it is another user's
+    with contextlib.suppress(OSError):  # another run is removing the file, or it belongs to another user
         for path in folder.iterdir():
             match = _TEMPORARY_NAME.fullmatch(path.name)
             if match and not psutil.pid_exists(int(match["pid"])):
                 _remove(path)
 
 
-# A batch claims many names in one folder, which need be listed only once.
+# A batch claims many names in one folder. With the cache, each folder is searched only once in a process.
 _remove_abandoned_once = functools.cache(remove_abandoned)

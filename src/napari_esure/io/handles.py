@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-MAX_OPEN_FILES = 16  # files; far under the 256 that macOS allows a process
+MAX_OPEN_FILES = 16  # far under the 256 that macOS allows a process
 
 _lock = threading.RLock()  # these libraries are not thread-safe, and napari reads a layer while a worker does
-# A finalizer closes its file when it is first called, and does nothing after that. The oldest is at the left.
+# A finalizer for each file that was opened, with the oldest at the left. The first call of a finalizer closes its file,
+# and later calls do nothing.
 _closers: deque[weakref.finalize[[], Handle]] = deque()
 
 

@@ -32,7 +32,7 @@ MAX_LISTED_IMAGES = 12  # of a file's images, in a notice; a longer list is cut 
 def as_stack(image: Any, axes: str | None = None) -> Stack:
     """Return any kind of image as a stack, without reading its pixels if they are on disk.
 
-    `axes` overrides the image's own axes. Without either they are guessed from the shape.
+    `axes` overrides the image's own axes. If it is None and the image names no axes, they are guessed from the shape.
     """
     if isinstance(image, Stack):
         return image.with_axes(axes)
@@ -50,6 +50,7 @@ def as_stack(image: Any, axes: str | None = None) -> Stack:
     dimension_names = image.dims if hasattr(image, "coords") else None  # as in xarray
     stack = Stack.from_array(data, axes, dimension_names, derived_from=files)
     stack = with_fill_values(stack, getattr(image, "attrs", {}))
+    # Unless the user named the axes, a supposed alpha channel that holds noise is relabelled as data.
     return stack if axes else with_true_alpha(stack)
 
 
@@ -64,11 +65,12 @@ def _to_cpu_tensor(tensor: Any) -> Any:
 def as_stack_beside(image: Any, like: Stack) -> Stack:
     """Return an image as a stack, with its real and imaginary parts joined in the same way as those of `like`.
 
-    The complex stack `like` may have been stored with its two parts along an axis, which the user named I. If the image
-    has an axis of length 2 at the same position, that is named I too, which makes the stack complex.
+    `like` is the main image, which this one goes with. If it is complex, it may have been stored with its two parts
+    along an axis that the user named I. An axis of length 2 at the same position in `image` is then named I too, which
+    makes the returned stack complex.
     """
     stack = as_stack(image)
-    parts_axis = like.extras.get("parts_axis", 0)  # counted from the end, so 0 means that there was none
+    parts_axis = like.extras.get("parts_axis", 0)  # a negative index, so 0 means that there was no such axis
     if not parts_axis or stack.dtype.kind == "c" or stack.shape == like.shape:
         return stack
     has_room_for_parts = len(stack.shape) > 2 and len(stack.shape) >= -parts_axis
@@ -86,8 +88,8 @@ def as_stack_beside(image: Any, like: Stack) -> Stack:
 def as_companion(image: Any, like: Stack, role: str) -> Stack | None:
     """Return a second exposure or a reference as a stack with the shape and axes of `like`, or None for no image.
 
-    An image with the same axes in another order is transposed. One that does not fit raises an InputError, which calls
-    it by its `role`.
+    `like` is the main image. An image that has the same axes in another order is transposed. An image that does not fit
+    raises an InputError, whose message names it by its `role`, such as "second exposure".
     """
     if image is None:
         return None

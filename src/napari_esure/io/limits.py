@@ -17,13 +17,14 @@ from napari_esure.errors import InputError
 GIB = 2**30  # bytes
 
 # For `check_fits`
-MAX_READ_WHOLE = 4 * GIB  # bytes that may be decoded at once, however much memory is free
+MAX_READ_WHOLE = 4 * GIB  # bytes that may be decoded at once, however much memory is free; a judgement
 DEFAULT_REMEDY = "Save it as tiled or uncompressed TIFF, OME-Zarr, HDF5 or NPY."  # these can be read in parts
 
 # For `check_claim`
 MAX_COMPRESSION = 2000  # the image's size over its files' size; twice what deflate reaches on a constant image
 MAX_UNCHECKED_BYTES = 2**26  # an image up to this size always passes, as it can be searched within seconds
-# A plane or chunk counts as at least this many bytes: visiting one, however small, takes as long as searching these.
+# A plane or chunk counts as at least this many bytes, because reading even a tiny one takes about as long as searching
+# this many bytes for valid pixels.
 MIN_PIECE_BYTES = 2**14
 
 
@@ -42,6 +43,7 @@ def check_fits(what: str, shape: Sequence[int], itemsize: int, remedy: str = DEF
         The sentence of advice that ends the message.
     """
     needed_bytes = math.prod(map(int, shape)) * itemsize
+    # Half of the free memory is left for the rest of the work, which is a judgement.
     max_bytes = min(MAX_READ_WHOLE, psutil.virtual_memory().available // 2)
     if needed_bytes > max_bytes:
         raise InputError(

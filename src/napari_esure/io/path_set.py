@@ -13,9 +13,9 @@ class PathSet:
 
     def __init__(self) -> None:
         # Each set holds identities, as `_identify` gives them.
-        self._members: set[object] = set()
-        self._containers: set[object] = set()
-        self._ancestors: set[object] = set()
+        self._members: set[object] = set()  # every path that was added
+        self._containers: set[object] = set()  # the members whose contents belong to the set too
+        self._ancestors: set[object] = set()  # the folders above the members
 
     def add(self, path: Path, *, is_container: bool) -> None:
         """Add a path. If it is a container, such as a Zarr folder, everything inside it belongs to the set too."""
@@ -35,7 +35,10 @@ class PathSet:
 
 
 def _identify(path: Path) -> set[object]:
-    """Return the identities of a path: its real path, and its device and inode. Paths that share one are the same."""
+    """Return the identities of a path: its real path, and the pair of its device and inode numbers.
+
+    Two paths that have any identity in common name the same file.
+    """
     real_path = os.path.realpath(path)
     try:
         status = path.stat()

@@ -28,6 +28,7 @@ def open_stack(path: str | PathLike[str], *, axes: str | None = None, image: str
     Parameters
     ----------
     path : path
+        The file or the folder.
     axes : str, optional
         Overrides the file's axes, as in ``"TZCYX"``. I names an axis that holds the two parts of complex values.
     image : str or int, optional
@@ -36,6 +37,7 @@ def open_stack(path: str | PathLike[str], *, axes: str | None = None, image: str
     Returns
     -------
     stack : Stack
+        The image, with its axes and calibration.
 
     Examples
     --------
@@ -50,11 +52,12 @@ def open_stack(path: str | PathLike[str], *, axes: str | None = None, image: str
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     stack = _open_folder(path, image) if is_folder(path) else _open_file(path, image)
+    # Unless the user named the axes, a supposed alpha channel that holds noise is relabelled as data.
     return stack.with_axes(axes) if axes else with_true_alpha(stack)
 
 
 def _open_file(path: Path, image: str | int | None, format_name: str | None = None) -> Stack:
-    """Open one image of a file, in the format that is named or else in the file's own."""
+    """Open one image of a file, and check its size. The format is detected unless `format_name` is given."""
     format_name = format_name or registry.detect_format(path)
     if format_name is None:
         readable = ", ".join(suffixes[0] for suffixes in registry.SUFFIXES.values())
@@ -116,7 +119,10 @@ def list_image_files(folder: Path) -> list[Path]:
 
 
 def _select_dicom(files: list[Path]) -> list[Path]:
-    """Return the DICOM files if they are the majority, and otherwise none. A result or a preview may lie among them."""
+    """Return the DICOM files if they are the majority, and otherwise none.
+
+    A majority is enough, since a folder of DICOM may also hold an earlier result or a preview.
+    """
     dicom_files = [file for file in files if registry.detect_format(file) == "dicom"]
     return dicom_files if len(dicom_files) > len(files) / 2 else []
 
@@ -142,7 +148,8 @@ def _open_series(folder: Path, files: list[Path], image: str | int | None) -> St
     files, left_out_remarks = series.find_series(folder, files)
     stacks, members = _open_members(files, image)
     first = stacks[0]
-    is_set_of_images = first.images and len(first.files) > 1  # an OME set, whose other files are other images
+    # A set of OME-TIFF files may hold several separate images, which must not be stacked.
+    is_set_of_images = first.images and len(first.files) > 1
     if len(stacks) == 1 or is_set_of_images:
         return first
     for stack in stacks:
@@ -160,7 +167,8 @@ def _open_series(folder: Path, files: list[Path], image: str | int | None) -> St
 def _open_members(files: list[Path], image: str | int | None) -> tuple[list[Stack], list[Path]]:
     """Open each file, and return the stacks and all the files that they read.
 
-    An OME-TIFF may be a set of files that knows its own layout. Any one of them opens the whole, so a set counts once.
+    An OME-TIFF may be a set of files that knows its own layout. Opening any of those files gives the whole set, so the
+    others are skipped.
     """
     stacks = []
     members: dict[Path, None] = {}  # a set that keeps its order

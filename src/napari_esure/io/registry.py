@@ -2,10 +2,12 @@
 
 A format's name is that of its module in `formats/`, which is imported only when it is needed. Such a module defines
 
-- ``entries(path)``, which lists the file's images as `common.Entry` objects;
-- ``create(path, like, dtype, record)``, if the format can be written: a context manager that makes a file for a stack
-  such as `like`, with the text `record` in its header, and yields the array to fill;
-- ``explain_unsupported(like, dtype)``, if there are stacks that the format cannot hold.
+- ``list_entries(path)``, which lists the file's images as `common.Entry` objects;
+- ``create(path, like, dtype, record)``, if the format can be written: a context manager that makes a file
+  with the shape, axes and metadata of the stack `like`, puts the text `record` (how the result was made) in its
+  header, and yields the array to fill;
+- ``explain_unsupported(like, dtype)``, if there are stacks that the format cannot hold: it returns the reason, or
+  None for a stack that it can hold.
 """
 
 import contextlib
@@ -51,7 +53,7 @@ def detect_format(path: Path) -> str | None:
 def _is_dicom(path: Path) -> bool:
     """Tell a DICOM file by its magic number, since scanners name files without a suffix, or by a number with dots."""
     with contextlib.suppress(OSError):
-        if path.is_file() and path.name.upper() != "DICOMDIR":  # that is only an index of other files
+        if path.is_file() and path.name.upper() != "DICOMDIR":  # a DICOMDIR is only an index of other files
             with path.open("rb") as file:
                 start = file.read(DICOM_PREAMBLE_BYTES + len(DICOM_PREFIX))
             return start[DICOM_PREAMBLE_BYTES:] == DICOM_PREFIX

@@ -14,7 +14,7 @@ from napari_esure.io.common import drop_singletons
 
 
 def as_planes(stack: Stack) -> Stack:
-    """Return the stack without its axes of length 1. In a line scan, the axis that the line is repeated along is Y."""
+    """Return the stack without its axes of length 1. In a line scan, the axis of the repeated lines becomes Y."""
     data, axes = drop_singletons(stack.data, stack.axes)
     is_line_scan = stack.size("Y") == 1 and any(axis in axes for axis in "ZTQ")
     if not is_line_scan:
@@ -28,8 +28,8 @@ def as_planes(stack: Stack) -> Stack:
     shape = data.shape[:y_position] + data.shape[y_position + 1 :]
     stated_axes = axes.replace("Y", "")
     new_axes, _ = axes_from_names(stated_axes, shape)  # this chooses another axis to serve as Y
-    slow_axis = stated_axes[new_axes.index("Y")]
-    # The step along Y is a length, so a time step cannot be kept as one. A step of 0 is no calibration.
+    slow_axis = stated_axes[new_axes.index("Y")]  # the axis of the repeated lines: Z, T or Q (any other)
+    # The step along Y is a length, so a time step cannot be kept as one. A step of 0 means uncalibrated.
     y_step = stack.scale.get("Z", 0) if slow_axis == "Z" else 0
 
     remark = f"{stack.name} is an X{slow_axis} scan, so its {slow_axis} axis is read as Y"

@@ -28,8 +28,9 @@ AXIS_BY_LETTER = {
     "p": "Q",  # position
     "s": "Q",  # stage position or site
 }
-# Gaps in the numbers mean that files are missing, unless an even count over the same range would have at least this
-# many times as many files. Such sparse numbers are no count, but something like times of day.
+# Gaps in the numbers usually mean that files are missing, which is an error. But if filling the gaps would multiply the
+# number of files by at least this factor, the numbers are taken for labels, such as times of day. The value is a
+# judgement: a larger one refuses more folders.
 MIN_SPARSE_RATIO = 2
 MAX_EXAMPLE_NAMES = 3  # names that an error message shows, of a folder without numbers
 
@@ -41,7 +42,7 @@ class Counter:
     Attributes
     ----------
     axis : str
-        The letter of the axis that the word before the number names. It is empty if that names none.
+        The letter of the axis that the word before the number names. It is empty if the word names no axis.
     values : tuple of int
         The number in each file's name.
     """
@@ -56,7 +57,7 @@ class Counter:
 
     @property
     def full_range(self) -> range:
-        """The evenly spaced values that it would take if no file were missing."""
+        """The evenly spaced values that the counter would take if no file were missing."""
         distinct = self.distinct_values
         differences = np.diff(np.array(distinct, object))  # Python's integers, since a time stamp may exceed 64 bits
         return range(distinct[0], distinct[-1] + 1, math.gcd(*differences))
@@ -100,7 +101,10 @@ def _parse_decimals(path: Path) -> list[Fraction]:
 
 
 def _is_decimal_series(files: Sequence[Path]) -> bool:
-    """Tell whether the names count evenly in decimals, as in z0.75, z1.0 and z1.25, and not in two separate numbers."""
+    """Tell whether the names hold evenly spaced decimal numbers, as in z0.75, z1.0 and z1.25.
+
+    Otherwise the digits before and after a dot are two separate counters.
+    """
     columns = zip(*map(_parse_decimals, files), strict=True)
     varying = [column for column in columns if len(set(column)) > 1]
     if len(varying) != 1:
@@ -111,7 +115,7 @@ def _is_decimal_series(files: Sequence[Path]) -> bool:
 
 
 def lay_out(files: Sequence[Path], file_axes: str) -> tuple[str, tuple[int, ...], list[str]]:
-    """Find the axes along which the files of a series lie, or raise an InputError if one is missing or doubled.
+    """Find the axes along which the files of a series lie, or raise an InputError if a file is missing or doubled.
 
     Parameters
     ----------
@@ -166,7 +170,7 @@ def _check_complete(files: Sequence[Path], counters: Sequence[Counter]) -> None:
 
 
 def _choose_axis(counter: Counter, taken: str) -> str:
-    """Return the axis that the counter names, or else Z, or else T, if it is not taken. Only Q may be repeated."""
+    """Return the first of the counter's own axis, Z and T that is not `taken`, and else Q, which may be repeated."""
     for axis in counter.axis + "ZT":
         if axis == "Q" or axis not in taken:
             return axis
@@ -176,8 +180,9 @@ def _choose_axis(counter: Counter, taken: str) -> str:
 def _find_counters(files: Sequence[Path]) -> list[Counter]:
     """Return the counters that stand for axes.
 
-    A counter that differs in every file orders the files by itself, and is then the only one. The exception is an
-    unnamed one beside several named ones, as in ``img0007_t1_z2``, which merely numbers or dates the files.
+    A counter that differs in every file is enough to order the files, and is then returned alone. There is one
+    exception: if that counter names no axis while several others do, as in ``img0007_t1_z2``, it merely numbers or
+    dates the files, and the named counters are returned.
     """
     if _is_decimal_series(files):
         return [Counter("", tuple(range(len(files))))]

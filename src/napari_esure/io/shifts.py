@@ -15,17 +15,18 @@ def write_shifts(output: Output, motion: Motion, grid_axes: str) -> None:
     Parameters
     ----------
     output : Output
-        The granted file name.
+        The file to write, as `Guard.claim` returns it.
     motion : Motion
-        The shift of every plane. ``motion.axis`` is the axis along which the frames run.
+        The shift of every plane. ``motion.axis`` is the position in `grid_axes` of the axis along which the frames run.
     grid_axes : str
-        The letters of the axes along which the stack's planes lie. The slices of a volume share one row. Any other
-        axis, such as the stage position, is numbered in a column before the frame.
+        The letters of the axes along which the stack's planes lie, such as "TZ". The slices of a volume share one row.
+        Any other axis, such as the stage position, is numbered in a column before the frame.
     """
     series_axes = [axis for axis, letter in enumerate(grid_axes) if letter != "Z" and axis != motion.axis]
     row_axes = [*series_axes, motion.axis]
     shifts = np.moveaxis(motion.shifts, row_axes, range(len(row_axes)))
     rows_shape = shifts.shape[: len(row_axes)]
+    # The array is now (*rows, Z slice, 2), and the first slice stands for its volume.
     first_slice_shifts = shifts.reshape(*rows_shape, -1, 2)[..., 0, :]
 
     text = io.StringIO()

@@ -1,8 +1,8 @@
 """Converting the units that files name to those of a stack, which are micrometres and seconds.
 
 A step is the distance between neighbouring pixels or planes along an axis: a time for the axis T, and a length for any
-other. A stack keeps the steps that convert in its `scale`. It keeps the others, such as those in electronvolts, in
-``extras["steps"]``, so that a result can be written with them.
+other. A stack keeps the steps that convert to those units in its `scale`. It keeps the others, such as those in
+electronvolts, in ``extras["steps"]``, so that a result can be written with them.
 """
 
 import re
@@ -35,20 +35,21 @@ _SECONDS = {
     ("ns", "nsec", "nanosecond"): 1e-9,
     ("ps", "picosecond"): 1e-12,
 }
-_MAX_SYMBOL_LENGTH = 3  # letters; the final s of a longer name is a plural, but that of "ms" is not
+_MAX_SYMBOL_LENGTH = 3  # in letters; a final s marks a plural only in a longer name, and not in "ms"
 _UNCALIBRATED = (1.0, "")  # the step and unit that formats give to an axis without calibration
 
 
 def convert_step(axis: str, value: Any, unit: str | None) -> float:
     """Convert a step to seconds if the axis is T, and otherwise to micrometres.
 
-    The result is 0 if the value is absent or the unit is unknown. A `Stack` takes a step of 0 as no calibration.
+    The result is 0 if the value is absent or the unit is unknown. A `Stack` takes a step of 0 to mean uncalibrated.
     """
     unit_sizes = _SECONDS if axis == "T" else _MICROMETRES
     return float(value or 0) * _find_unit_size(str(unit), unit_sizes)
 
 
 def _find_unit_size(unit: str, unit_sizes: Mapping[Any, float]) -> float:
+    """Return a unit's size in micrometres or seconds, from one of the tables above, or 0 if the unit is not there."""
     # ImageJ writes a letter such as µ as a backslash, a u and four hexadecimal digits.
     name = re.sub(r"\\u([0-9A-Fa-f]{4})", lambda escape: chr(int(escape[1], 16)), unit)
     name = name.strip().lower()
@@ -74,7 +75,8 @@ def split_calibration(
     scale : dict
         Each axis's step in micrometres or seconds, or 0 if it does not convert.
     other_steps : dict
-        The step and unit of each axis that has another unit or none, for ``extras["steps"]``.
+        The step and unit of each axis whose unit is absent, or is no known length or time (such as eV), for
+        ``extras["steps"]``.
     """
     scale = {axis: convert_step(axis, size, unit) for axis, (size, unit) in steps.items()}
     other_steps = {}

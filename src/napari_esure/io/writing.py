@@ -1,8 +1,8 @@
 """Writing a stack to a file, block by block, in the format that the file's suffix names.
 
 `write_stack` is the public function. The front ends use `save_stack`, which is a task: a generator that yields
-progress events while it works. An `Output` is a file name that `guard.py` has granted. Throughout, `like` is the stack
-whose shape, axes and metadata the new file is to have.
+progress events while it works. An `Output` is a file name that `guard.py` has checked and reserved. Throughout, `like`
+is the stack whose shape, axes and metadata the new file is to have.
 """
 
 import math
@@ -74,6 +74,7 @@ class CastingWriter:
         if nodata is None:
             return rounded
         became_nodata = (rounded == nodata) & (values != nodata)
+        # Step towards the unrounded value, unless that would leave the type's range.
         goes_up = (nodata == limits.min) | ((values > nodata) & (nodata != limits.max))
         nearest_valid = np.where(goes_up, nodata + 1.0, nodata - 1.0)
         return np.where(became_nodata, nearest_valid, rounded)
@@ -100,8 +101,8 @@ def write_stack(path: str | os.PathLike[str], stack: Stack) -> None:
     path : path
         Its suffix names the format: .tif, .ome.tif, .ome.zarr, .npy, .mrc, .nii, .nii.gz or .png.
     stack : Stack
-        With the axes and calibration to keep. Its ``extras["record"]``, in which a result says how it was made, goes
-        into the file's header.
+        The image, whose axes and calibration are saved too. Its ``extras["record"]``, in which a result says how it was
+        made, goes into the file's header.
 
     Examples
     --------
@@ -133,7 +134,8 @@ def load_into_memory(stack: Stack) -> Task[Stack]:
 def _copy_pixels(stack: Stack, target: Writable) -> Task[None]:
     """Copy a stack into `target`, one tile of one plane at a time."""
     if isinstance(stack.data, LazyArray) and stack.data.fill is not None:
-        # A stack that is computed as it is read, such as a denoised one, has a quicker way to store itself.
+        # A stack that is computed as it is read, such as a denoised one, may have a `fill` function. It writes all the
+        # pixels faster than reading them tile by tile would.
         yield from stack.data.fill(target)
         return
     plane_counts = [1 if axis in "YXS" else size for axis, size in zip(stack.axes, stack.shape, strict=True)]

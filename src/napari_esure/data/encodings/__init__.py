@@ -1,7 +1,8 @@
 """Encodings, which convert between the values that an image stores and the real components that are denoised.
 
 A complex value becomes two components, for example, and a radar amplitude becomes an intensity. The result is converted
-back, so it is stored as the input was. `real.py` has the base class.
+back, so it is stored as the input was, except that single-look complex data give an intensity. `real.py` has the base
+class.
 """
 
 from napari_esure.data.encodings.complex import Complex

@@ -14,8 +14,8 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import AnyArray, array_namespace
 from napari_esure.data.encodings.real import Encoding
 
-# The test of whether an image has a smooth local phase. Blurring keeps the signal's power if it has, and cancels most
-# of it if the phase is random, as in speckle.
+# The test of whether an image has a smooth local phase. Blurring keeps the signal's power if the phase is smooth, and
+# cancels most of that power if the phase is random, as in speckle.
 PHASE_BLUR_STD = 6  # pixels; about the width of the local mean from which the network takes the phase
 MIN_COHERENT_FRACTION = 0.3  # of the signal's power, which the blur must keep; a judgement
 
@@ -43,8 +43,8 @@ class Complex(Encoding):
     def find_global_phase(self, planes: Sequence[Array], sigma: float) -> float | None:
         """Return None if the planes have a smooth local phase, and otherwise the phase of their sum.
 
-        That phase means nothing in itself. But it turns with the data, so taking it out makes the result independent
-        of their global phase.
+        The phase of the sum means nothing in itself. But it rotates with the data, so subtracting it makes the result
+        independent of the data's global phase.
         """
         finite = [np.nan_to_num(plane) for plane in planes]
         blur = (0, PHASE_BLUR_STD, PHASE_BLUR_STD)

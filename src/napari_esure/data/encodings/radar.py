@@ -1,7 +1,8 @@
 """The encodings of images with speckle, such as those of radar.
 
 Such an image may be stored as an intensity, an amplitude, decibels or complex values. Each is decoded to an intensity,
-in which speckle is a multiplicative noise, and is restored as that. `Encoding` describes what each method is for.
+in which speckle is a multiplicative noise, and that intensity is what is restored. `Encoding` describes what each
+method is for.
 """
 
 import numpy as np
@@ -64,4 +65,4 @@ class SingleLook(Intensity):
 
     def decode(self, samples: AnyArray) -> AnyArray:
         is_complex = samples.is_complex() if is_tensor(samples) else np.iscomplexobj(samples)
-        return abs(samples) ** 2 if is_complex else samples  # a result is an intensity already
+        return abs(samples) ** 2 if is_complex else samples  # real samples are a result's, and so an intensity already

@@ -1,7 +1,7 @@
 """The base class of the encodings, which also serves grey images, and the encoding of RGB images.
 
-An encoding converts the values that an image stores to the real *components* that the network denoises, and back. Grey
-and RGB values need no conversion.
+An encoding converts a pixel's stored values, its *samples*, to the real *components* that the network denoises, and
+back. Grey and RGB values need no conversion.
 """
 
 from collections.abc import Sequence
@@ -30,16 +30,17 @@ class Encoding:
     verb : str
         One word for what is done to the image, for messages and names.
     job : str
-        A fuller account of what is done, since a user may have meant the other of denoising and despeckling.
+        A fuller account of what is done, so that a user who wanted despeckling sees that the image was denoised, or the
+        reverse.
     residual_name : str
         What the user interface calls the result of `residual`.
     is_linear : bool
         Whether decoding is linear, so that exposures can be averaged as they are stored.
     is_real : bool
         Whether the pixels are restored as real values, which have a brightness and may have an offset. It is false
-        only where complex values keep their phase; those that are decoded to an intensity count as real.
+        only where complex values keep their phase; complex values that are decoded to an intensity count as real.
     looks : float or None
-        The number of looks of the speckle, where the encoding fixes it.
+        The number of looks of the speckle (independent intensities averaged in a pixel), if the encoding fixes it.
     """
 
     name: ClassVar[str] = "grey"
@@ -70,8 +71,8 @@ class Encoding:
     def find_global_phase(self, planes: Sequence[Array], sigma: float) -> float | None:
         """Return the phase to take out of all pixels before denoising, in radians. Real values have none, and give 0.
 
-        None means that the network should take out a local phase instead. `planes` are a sample of the channel, and
-        `sigma` is the standard deviation of the noise in each component.
+        None means that the network should take out a local phase instead. `planes` are some of the channel's decoded
+        planes, and `sigma` is the standard deviation of the noise in each component.
         """
         return 0.0
 
