@@ -48,7 +48,7 @@ def list_entries(path: Path) -> list[Entry]:
 
 
 def rank_candidates(candidates: Iterable[Candidate]) -> list[Entry]:
-    """Sort arrays from the largest to the smallest, but put those named as annotations, and then boolean ones, last."""
+    """Sort arrays from the largest to the smallest. Those named as annotations come later, and boolean ones last."""
 
     def rank(candidate: Candidate) -> tuple[bool, bool, int]:
         is_boolean = candidate.dtype.kind == "b"
@@ -69,7 +69,7 @@ class _ImageSearch:
     is_matlab
         Whether the file is MATLAB's, whose arrays have reversed axes and are named as in MATLAB, such as ``a.b{2}``.
     seen
-        The file and address of each object that was visited, since links may lead to one twice, or in a circle.
+        The file and address of each object that was visited, since links may reach an object twice, or form a cycle.
     broken_links
         A message for each link to another file that could not be followed.
     """
@@ -80,7 +80,11 @@ class _ImageSearch:
     broken_links: list[str] = field(default_factory=list)
 
     def visit(self, node: Any, name: str, route: Route) -> Iterator[Candidate]:
-        """Yield the images at or below an h5py object, which has this name and is reached by this route."""
+        """Yield the images at or below an h5py object.
+
+        `name` is what the object is called in the list of images. `route` holds the names and object references that
+        lead to it from the file's root, by which it is found again when it is loaded.
+        """
         h5py = import_optional("h5py")
         identity = (Path(node.file.filename).resolve(), h5py.h5o.get_info(node.id).addr)
         if identity in self.seen:
@@ -123,6 +127,7 @@ class _ImageSearch:
             data, files = open_dataset(self.path, file, route, is_matlab=self.is_matlab)
             attributes = follow_route(file, route)[-1].attrs
             stack = make_matlab_stack(data, self.path) if self.is_matlab else _make_stack(data, attributes, self.path)
+            # An attribute may give a fill value, which marks the pixels that hold no measurement.
             stack = with_fill_values(stack, attributes)
         return replace(stack, files=files, remarks=tuple(self.broken_links[:1]))
 

@@ -1,7 +1,8 @@
 """Read one HDF5 dataset as a lazy array. The readers of HDF5, MATLAB 7.3, HyperSpy and Imaris files share this.
 
 No h5py object outlives the call that made it, since each holds its file open. A dataset is remembered by its `Route`
-instead, and its file is opened again when pixels are read.
+instead, and a `Handle` opens its file again when pixels are read. A key is a slicing of an array, with an integer or a
+slice for every axis.
 """
 
 from functools import partial
@@ -54,8 +55,9 @@ def open_dataset(path: Path, file: Any, route: Route, *, is_matlab: bool = False
     Returns
     -------
     pixels : Sliceable
+        The dataset's values, which are read only where they are sliced.
     files : tuple of Path
-        `path` is first. The others are linked to on the way, or hold the dataset's values.
+        `path` is first. The others are files that the route passes through by links, or that hold the dataset's values.
     """
     *groups, dataset = follow_route(file, route)
     dtype = find_numeric_dtype(dataset)
@@ -87,7 +89,8 @@ def find_numeric_dtype(dataset: Any) -> np.dtype[Any] | None:
     is_compound_complex = dataset.dtype.names in COMPLEX_FIELD_NAMES
     dtype = dataset.dtype[0] if is_compound_complex else dataset.dtype
     matlab_class = dataset.attrs.get("MATLAB_class")
-    if matlab_class is not None and dtype.kind in "biuf":  # MATLAB also stores text, for one, as integers
+    # MATLAB stores text, among other things, as integers. Its class says what the values really are.
+    if matlab_class is not None and dtype.kind in "biuf":
         dtype = np.dtype(MATLAB_CLASSES.get(as_text(matlab_class), object))
     if dtype.kind not in "biufc":
         return None
@@ -140,7 +143,8 @@ def _make_lazy_array(path: Path, route: Route, dataset: Any, dtype: np.dtype[Any
 
     shape = dataset.shape[::-1] if is_matlab else dataset.shape
     if dataset.is_virtual and len(shape) > 2 and len({source.file_name for source in dataset.virtual_sources()}) > 1:
-        # HDF5 keeps every source file open, and reads fill values for those that it then cannot open. So such a
-        # dataset is read one index of its first axis at a time, and closed in between.
+        # This virtual dataset is a view of several other files. HDF5 keeps each of them open once it is read, and
+        # silently gives fill values when no more files can be opened. So the dataset is read one index of its first
+        # axis at a time, and is closed in between.
         return stack_lazily(shape[:1], shape[1:], dtype, read_and_close)
     return LazyArray(shape, dtype, read)

@@ -1,7 +1,8 @@
 """Open an HDF5 file, and find the other files that hold a dataset's values.
 
 A dataset may keep its values in raw files beside it (external storage), or be a view of datasets in other HDF5 files
-(a virtual dataset). Where such a source is missing, HDF5 itself may silently read fill values. Here it is an error.
+(a virtual dataset). Where such a source is missing, HDF5 itself may silently read fill values. This module raises an
+error instead.
 """
 
 import itertools
@@ -98,6 +99,7 @@ def _expand_pattern(pattern: str, number: int) -> str:
 
 def _locate_source(name: str, own_file: Path) -> Path | None:
     """Search for a virtual dataset's source file, in the order that HDF5 documents for H5Pset_virtual."""
+    # HDF5 writes "." for a source in the same file as the virtual dataset.
     if name == ".":
         return own_file
     given = Path(name)

@@ -2,7 +2,8 @@
 
 A file holds one or more signals. Each has an array, and a group of attributes for each axis of that array. HyperSpy
 tells navigation axes, along which a scan or series runs, from signal axes, along which each measurement extends. The
-image's plane may be either: the signal in a series of pictures, and the scan in a spectrum image.
+image's plane, its Y and X, may be of either kind: it is the signal axes in a series of pictures, and the navigation
+axes in a spectrum image.
 """
 
 from collections.abc import Sequence
@@ -66,10 +67,11 @@ def _load(path: Path, name: str) -> Stack:
     stated_letters = _assign_letters(axes)
     letters = complete_axes(stated_letters, data.shape)
 
-    # A stack keeps its calibration by letter, so axes that share a letter lose theirs. Channels have none.
+    # A stack keeps one step for each letter, so axes that share a letter are left uncalibrated, as are channels (C).
     calibrated = {
         letter: axis for letter, axis in zip(letters, axes, strict=True) if letters.count(letter) == 1 and letter != "C"
     }
+    # Steps that do not convert to micrometres or seconds are kept with their own units, in `other_steps`.
     scale, other_steps = split_calibration({letter: (abs(axis.step), axis.unit) for letter, axis in calibrated.items()})
     return Stack(
         data,
@@ -79,6 +81,7 @@ def _load(path: Path, name: str) -> Stack:
         guessed="?" in stated_letters,
         extras={"steps": other_steps},
         files=files,
+        # A stack's origin is the position of its first pixel, counted in steps.
         origin={letter: axis.offset / axis.step for letter, axis in calibrated.items() if axis.step > 0},
     )
 
@@ -131,5 +134,5 @@ def _find_plane(axes: Sequence[_Axis]) -> list[int]:
         is_time = letter == "T" or axis.has_unit_of("T")
         return axis.is_navigation, not is_time, letter in ("Y", "X"), letter is None, axis.has_unit_of("X")
 
-    ranked = sorted(range(len(axes)), key=rank_as_scan_axis)  # of equals, the last wins
+    ranked = sorted(range(len(axes)), key=rank_as_scan_axis)  # the likeliest come last; a later axis wins a tie
     return sorted(ranked[-2:])

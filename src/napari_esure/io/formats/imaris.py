@@ -2,7 +2,7 @@
 
 They are HDF5 files. The group DataSet holds a volume for each time point and channel, which is padded to whole chunks,
 and the group DataSetInfo holds the metadata. A file's further images are in DataSet1 and DataSetInfo1, and so on; that
-number, or "" for the first image, is called the suffix here.
+number, or "" for the first image, is called the suffix here. It is not the suffix of the file's name.
 """
 
 import re
@@ -28,7 +28,8 @@ from napari_esure.io.units import split_calibration
 
 FULL_RESOLUTION = "ResolutionLevel 0"  # the group that is read; the other levels are downsampled copies
 UNNAMED_CHANNEL = "(name not specified)"  # what Imaris writes for a channel without a name
-DEFAULT_VOXEL_SIZE = 1.0  # µm; what ImarisWriter gives an image with no extent, so it may be no real calibration
+# In µm. ImarisWriter gives this size to an image with no stated extent, so it may not be a real calibration.
+DEFAULT_VOXEL_SIZE = 1.0
 
 
 def list_entries(path: Path) -> list[Entry]:
@@ -76,6 +77,7 @@ def _load(path: Path, suffix: str, shape: tuple[int, ...]) -> Stack:
         time_info = _read_attributes(info.get("TimeInfo"))
         channels = [_read_attributes(info.get(f"Channel {index}")) for index in range(channel_count)]
 
+    # Steps that do not convert to micrometres or seconds are kept with their own units, in `other_steps`.
     scale, other_steps = split_calibration(_read_voxel_size(image, shape))
     seconds = read_times(time_info, time_count)
     if seconds is not None and len(seconds) > 1:
@@ -84,6 +86,7 @@ def _load(path: Path, suffix: str, shape: tuple[int, ...]) -> Stack:
     extras: Extras = {
         "steps": other_steps,
         "colours": tuple(_read_colour(channel) for channel in channels),
+        # A step that equals its entry here is not trusted as a calibration.
         "default_steps": dict.fromkeys("XYZ", DEFAULT_VOXEL_SIZE),
     }
     names = tuple(channel.get("Name", "").replace(UNNAMED_CHANNEL, "") for channel in channels)

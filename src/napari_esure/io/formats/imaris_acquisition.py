@@ -1,7 +1,8 @@
 """Read how an Imaris image was acquired: each channel's optics, and each plane's time and position.
 
 Imaris keeps these as text attributes of HDF5 groups: one group for the image, one for each channel, and one for the
-times. The functions here take those attributes as dictionaries. The optics are given in the vocabulary of OME.
+times. The functions here take those attributes as dictionaries. The optics are given in the vocabulary of OME (the Open
+Microscopy Environment). A `PlaneLog` is the table of the planes' times and positions.
 """
 
 import re
@@ -33,13 +34,19 @@ MODES = {
     "confocal": "LaserScanningConfocalMicroscopy",
     "wide": "WideField",
 }
-MIN_PINHOLE_DIAMETER = 5  # µm; a smaller value is ignored, since it is a default or is in other units
+# In µm. The attribute LSMPinhole is read without a unit. A value below this is ignored, since it is more likely a
+# default, or a size in Airy units, than a diameter in µm. The limit is a judgement: a higher one would also discard
+# real diameters.
+MIN_PINHOLE_DIAMETER = 5
 # A number or a range of two, perhaps after "BP" for a band-pass filter, and perhaps before a unit.
 NUMBER_OR_BAND = re.compile(r"(?:BP\s*)?(?P<low>[\d.]+)(?:\s*-\s*(?P<high>[\d.]+))?[^\d]*")
 
 
 def read_optics(image: dict[str, str], channel: dict[str, str]) -> Optics:
-    """Read a channel's optics from its own attributes, and from the image's where it has none."""
+    """Read a channel's optics from its attributes. One that is absent or empty is taken from the image's attributes.
+
+    In `Optics`, `immersion` is the refractive index of the immersion medium, and `wavelength` is that of the emission.
+    """
     stated = image | {name: text for name, text in channel.items() if text}
     mode_text = stated.get("MicroscopeMode", "")
     mode = next((mode for keyword, mode in MODES.items() if keyword in mode_text.lower()), mode_text)
@@ -66,7 +73,7 @@ def _parse_quantity(text: str) -> float:
 
 
 def read_times(time_info: dict[str, str], count: int) -> Array | None:
-    """Read the seconds from the first of `count` time points to each. Return None if any is missing or damaged."""
+    """Read the times of `count` time points, in seconds since the first. Return None if any is missing or damaged."""
     with suppress(KeyError, ValueError):
         stamps = [datetime.fromisoformat(time_info[f"TimePoint{index + 1}"]) for index in range(count)]
         return np.array([(stamp - stamps[0]).total_seconds() for stamp in stamps])
@@ -76,8 +83,9 @@ def read_times(time_info: dict[str, str], count: int) -> Array | None:
 def read_plane_log(image: dict[str, str], seconds: Array | None, shape: tuple[int, ...]) -> PlaneLog:
     """Return the time and position of each plane of an image whose `shape` is TCZYX.
 
-    The position is that of the image's first corner, in µm. A corner at the origin shows that the stage's position was
-    not recorded, and is left out.
+    `seconds` is the result of `read_times`. Positions are in µm: x and y are those of the image's lowest corner
+    (ExtMin), and z is that of each slice's lower face. A corner at (0, 0, 0) is taken to mean that the stage's position
+    was not recorded, and the log then has no positions.
     """
     values: dict[str, Any] = {}
     if seconds is not None:

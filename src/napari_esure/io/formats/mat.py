@@ -21,7 +21,7 @@ from napari_esure.io.formats import hdf5, mat5
 from napari_esure.io.formats.hdf5_sources import SUPERBLOCK_SIZE
 from napari_esure.io.limits import check_claim, check_fits
 
-# The major numbers by which SciPy's `matfile_version` reports a file's version. Version 5 has the number 1.
+# The major numbers by which SciPy's `matfile_version` reports a file's version. Version 5 is reported as 1.
 VERSION_4 = 0
 VERSION_7_3 = 2
 
@@ -56,7 +56,7 @@ def _list_version_4(path: Path) -> Iterator[hdf5.Candidate]:
 
 
 def _read_version_4(path: Path, name: str) -> Array:
-    """Read a variable in double precision, which is its class whatever type it is stored as."""
+    """Read a variable in double precision, as MATLAB does even if the file stores it in a smaller type."""
     with path.open("rb") as file:
         values = scipy.io.loadmat(file, variable_names=[name])[name]
     return np.asarray(values, np.result_type(values, float))
@@ -69,6 +69,9 @@ def _list_version_5(path: Path) -> Iterator[hdf5.Candidate]:
 
 
 def _load(path: Path, shape: tuple[int, ...], dtype: Any, read: Callable[[Path, Any], Array], address: Any) -> Stack:
-    """Return a stack that calls ``read(path, address)`` when its pixels are needed."""
+    """Return a stack that calls ``read(path, address)`` when its pixels are needed.
+
+    `address` tells `read` which array is wanted: a variable's name in version 4, and a `mat5.Address` in version 5.
+    """
     check_fits(path.name, shape, dtype.itemsize)
     return hdf5.make_matlab_stack(read_whole(read, path, address, shape, dtype), path)

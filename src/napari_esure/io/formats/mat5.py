@@ -6,7 +6,7 @@ and a size, and then the data. An array's data are elements again: its flags, it
 SciPy (as of 1.17) cannot read this version safely or in full:
 
 - `loadmat` crashes the interpreter if an array's storage type is damaged, and allocates whatever size a cell array
-  claims. Here both are an InputError, or no image.
+  claims. Here such a file gives an InputError, or the array is not listed.
 - `loadmat` gives either the type that values are stored as, or their MATLAB class without the imaginary parts.
 - `whosmat` does not say whether an array is complex, and does not list the arrays within cells and structures.
 """
@@ -31,10 +31,12 @@ from napari_esure.io.limits import check_claim, check_fits
 HEADER_SIZE = 128  # bytes
 LITTLE_ENDIAN_MARK = b"IM"  # the header ends with this, or with "MI" in a big-endian file
 TAG_SIZE = 8  # bytes: an element's type and its size, as two 32-bit integers
-SMALL_TAG_SIZE = 4  # bytes; an element of up to 4 bytes has a tag of two 16-bit integers, so that both fit in 8
+# In bytes. An element with up to 4 bytes of data has a tag of two 16-bit integers, so that tag and data fit in 8 bytes.
+SMALL_TAG_SIZE = 4
 ALIGNMENT = 8  # bytes; the elements within an array are padded to a multiple of this
 
-# The codes for the type of an element. Numbers may be stored in a smaller type than their array's class.
+# The codes for the type of an element, of which 8, 10 and 11 are reserved. Numbers may be stored in a smaller type than
+# their array's class.
 STORAGE_TYPES = {1: "i1", 2: "u1", 3: "i2", 4: "u2", 5: "i4", 6: "u4", 7: "f4", 9: "f8", 12: "i8", 13: "u8"}
 COMPRESSED_TYPE = 15  # an element that holds another, deflated
 
@@ -76,7 +78,7 @@ class Address(NamedTuple):
     Attributes
     ----------
     byte_order
-        The file's: "<" or ">".
+        The file's byte order: "<" for little-endian, or ">" for big-endian.
     position
         The byte at which its variable starts.
     number
@@ -128,7 +130,8 @@ def _read_variable(path: Path, byte_order: str, position: int) -> Iterator[Matri
         _, size = struct.unpack(f"{byte_order}II", stream.decompress(data, TAG_SIZE))
         check_claim([path], [size], 1)
         check_fits(path.name, [size], 1)
-        data = stream.decompress(stream.unconsumed_tail, size + TAG_SIZE)  # with room to reach the checksum
+        # The limit is a little more than `size`, so that zlib goes on to test the checksum, and excess data show up.
+        data = stream.decompress(stream.unconsumed_tail, size + TAG_SIZE)
         if len(data) != size:
             raise InputError(f"{path} is damaged: the variable at byte {position} is not of the size that it states.")
     return _parse_array(path, byte_order, memoryview(data), name=None)
@@ -154,7 +157,8 @@ def _split_elements(byte_order: str, data: memoryview) -> Iterator[_Element]:
 def _parse_array(path: Path, byte_order: str, data: memoryview, name: str | None) -> Iterator[Matrix]:
     """Yield an array if it is numeric, or else the numeric arrays within it. Scalars are left out.
 
-    A variable has a name of its own. An array within another has none, and is given its `name` by the caller.
+    `name` is None for a variable, whose name is read from its data. An array within another stores no name, so the
+    caller passes the one that it is to have.
     """
     elements = _split_elements(byte_order, data)
     try:
@@ -169,7 +173,7 @@ def _parse_array(path: Path, byte_order: str, data: memoryview, name: str | None
         return
     shape = tuple(np.frombuffer(shape_element.data, f"{byte_order}u4").tolist())
     name = name or str(name_element.data, "utf-8", "replace")
-    if not name:  # the workspace of MATLAB's own objects
+    if not name:  # a nameless variable holds MATLAB's internal data for its objects
         return
 
     if array_class in NUMERIC_CLASSES:

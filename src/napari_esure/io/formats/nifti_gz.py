@@ -2,6 +2,9 @@
 
 gzip can only be written from start to end, but a result's blocks of pixels come in any order. So an uncompressed file
 is filled first, and is compressed afterwards.
+
+`like` is the stack whose shape, axes and calibration the file is to have. `record` is text that says how the result was
+made.
 """
 
 import gzip

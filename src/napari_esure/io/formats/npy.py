@@ -1,4 +1,7 @@
-"""Read and write NumPy's own NPY files. They hold no axis names and no calibration, so the axes are guessed."""
+"""Read and write NumPy's own NPY files. They hold no axis names and no calibration, so the axes are guessed.
+
+In writing, `like` is the stack whose shape the file is to have.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

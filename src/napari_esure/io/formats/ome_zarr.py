@@ -3,6 +3,9 @@
 An OME-Zarr image is a folder with an array for each level of a pyramid of ever coarser copies. Its attribute
 "multiscales" gives the axes and each level's calibration. Only the full resolution is read, and a whole pyramid is
 written. A stack's axes have the letters T, C, Z, Y and X, S for RGB samples, and Q for anything else.
+
+A step is the physical distance or time from one element of an axis to the next. In writing, `like` is the stack whose
+shape, axes and calibration the file is to have.
 """
 
 import itertools
@@ -28,13 +31,12 @@ from napari_esure.io.units import get_step_and_unit, split_calibration
 # Pixels along each side of a written chunk, which is one file. That is 2.4 MB of float32: smaller chunks make many
 # files, and larger ones make a viewer read much that it does not show.
 CHUNK_SIDE = 768
-ACQUISITION_KEY = (
-    f"{OWN_METADATA_KEY}_acquisition"  # our attribute for optics and plane times, which the specification lacks
-)
+# This package's own attribute for the optics and the planes' times and positions, which the specification lacks.
+ACQUISITION_KEY = f"{OWN_METADATA_KEY}_acquisition"
 
 # These follow the OME-Zarr specification.
 TRANSFORMATIONS_KEY = "coordinateTransformations"  # the list of scales and translations from pixels to physical units
-DEFAULT_AXES = "tczyx"  # of an image that states none, as in the specification's early versions
+DEFAULT_AXES = "tczyx"  # the axes of an image that states none, as in the specification's early versions
 NON_IMAGE_GROUPS = {"labels", "OME"}  # they hold segmentations and OME-XML
 AXIS_TYPES = {"T": "time", "C": "channel", "S": "channel", "Z": "space", "Y": "space", "X": "space"}
 AXIS_RANKS = {"T": 0, "C": 1, "S": 1, "Q": 1, "Z": 2, "Y": 3, "X": 4}  # axes are stored as time, channel, space
@@ -82,7 +84,8 @@ def _load_image(group: Any, array: Any, path: Path) -> Stack:
     for axis, description, step, offset in zip(axes, descriptions, steps, offsets, strict=True):
         steps_and_units[axis] = (float(step), description.get("unit"))
         if step:
-            origin[axis] = offset / step  # a stack counts its origin in steps
+            origin[axis] = offset / step  # a stack gives its first pixel's position in steps
+    # Steps that do not convert to micrometres or seconds are kept with their own units, in `other_steps`.
     scale, other_steps = split_calibration(steps_and_units)
 
     channels = attributes.get("omero", {}).get("channels", ())
@@ -119,7 +122,7 @@ def _load_plain_array(array: Any, path: Path) -> Stack:
 
 
 def _name_axes(descriptions: list[dict[str, str]], shape: tuple[int, ...]) -> str:
-    """Return a letter for each axis. Its type says what it is, since its name may be anything.
+    """Return a letter for each axis. An axis's type counts for more than its name, which may be anything.
 
     Axes of space that are not named like Z, Y or X take the remaining ones of those letters, in that order.
     """
@@ -168,7 +171,8 @@ def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterat
 
     yield reopen(path, like)
 
-    for fine, coarse in itertools.pairwise(arrays):  # from what is on disk, since other processes may have written it
+    # Each level is computed from what is on disk, since other processes may have written parts of the image.
+    for fine, coarse in itertools.pairwise(arrays):
         pyramid.fill_level(coarse, fine, like.extras.get("nodata"))
     channel_axis = next((index for index, axis in enumerate(axes) if axis in "CS"), None)
     display = omero.describe_display(like, arrays[0], channel_axis)
@@ -220,11 +224,11 @@ def _describe_multiscale(like: Stack, axes: list[str], levels: list[pyramid.Leve
             description["unit"] = unit
         descriptions.append(description)
 
-    origin = np.array([like.origin.get(axis, 0.0) for axis in axes])  # in steps
+    origin = np.array([like.origin.get(axis, 0.0) for axis in axes])  # the first pixel's position, in steps
     datasets = []
     for number, level in enumerate(levels):
         transformations = [{"type": "scale", "scale": (steps * level.factors).tolist()}]
-        # A coarse pixel's centre is the middle of those that it covers.
+        # A coarse pixel's centre is the middle of the full-resolution pixels that it covers.
         translation = steps * (origin + (level.factors - 1) / 2)
         if translation.any():
             transformations.append({"type": "translation", "translation": translation.tolist()})

@@ -13,10 +13,14 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.stack import Stack, to_printable
 from napari_esure.io.colours import WHITE, get_colours
 
-MAX_SAMPLED_CHUNKS = 12  # of each channel, to find its range of values at a cost that does not grow with the image
-CLIPPED_FRACTION = 0.001  # of the values are left outside each end of a new window, so that outliers do not set it
+# At most this many chunks of each channel are read to find its range of values, so that the cost does not grow with the
+# image. The number is a judgement: more would find rare extremes, and take longer.
+MAX_SAMPLED_CHUNKS = 12
+# This fraction of the values is left outside each end of a new window, so that outliers do not set the window.
+CLIPPED_FRACTION = 0.001
 
-# The input's window is kept if it passes both of these tests. The values are empirical; higher ones replace it sooner.
+# The input's window is kept if it passes both of these tests. The values are empirical; with higher ones it is replaced
+# more often.
 MIN_WINDOW_FILLED = 0.2  # the fraction of the window that the result's values must cover, or they would look flat
 MIN_RANGE_SHOWN = 0.6  # the fraction of the result's range that must lie in the window, or much would be cut off
 
@@ -32,7 +36,8 @@ def describe_display(like: Stack, written: Any, channel_axis: int | None) -> dic
     Parameters
     ----------
     like
-        The stack that was written. It has the channels' names and colours, and the input's block if there was one.
+        The stack that was written. It has the channels' names and colours, and the input's "omero" block if there was
+        one.
     written
         The Zarr array of the result at full resolution, from whose values the windows are chosen.
     channel_axis
@@ -82,12 +87,16 @@ def _format_colour(colour: str) -> str:
 
 
 def _sample_values(array: Any, channel_axis: int | None, channel: int, nodata: float | None) -> Array:
-    """Read the valid values of some chunks of a channel. The means of a coarser level would hide the extremes."""
+    """Read the valid values of some randomly chosen chunks of a channel: those that are finite and are not `nodata`.
+
+    The chunks are at full resolution, since the means in a coarser level of the pyramid would hide the extremes.
+    """
     chunk_counts = list(array.cdata_shape)
     if channel_axis is not None:
         chunk_counts[channel_axis] = 1
     total = math.prod(chunk_counts)
-    # A fixed seed gives the same file each time; even steps could land on the first plane of every volume.
+    # Evenly spaced chunks could all be in the first plane of a volume, so they are drawn at random. The fixed seed
+    # gives the same file each time.
     numbers = np.random.default_rng(0).choice(total, min(total, MAX_SAMPLED_CHUNKS), replace=False)
     parts = []
     for number in numbers:
@@ -106,7 +115,10 @@ def _sample_values(array: Any, channel_axis: int | None, channel: int, nodata: f
 
 
 def _choose_window(values: Array, inherited: dict[str, Any] | None) -> dict[str, Any]:
-    """Return the input's window if it suits the values, or else one that spans nearly all of them."""
+    """Return the input's window, `inherited`, if it suits the values, or else one that spans nearly all of them.
+
+    A window runs from "start" to "end". Its "min" and "max" are the limits of the data.
+    """
     if not values.size:
         return inherited or {"min": 0, "max": 1, "start": 0, "end": 1}
     minimum, start, end, maximum = np.quantile(values, [0, CLIPPED_FRACTION, 1 - CLIPPED_FRACTION, 1]).tolist()

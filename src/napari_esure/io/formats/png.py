@@ -1,4 +1,8 @@
-"""Read and write PNG files, which hold one plane of 8 or 16 bits, in grey or colour, with no calibration."""
+"""Read and write PNG files, which hold one plane of 8 or 16 bits, in grey or colour, with no calibration.
+
+A pixel's samples are its stored values, such as red, green, blue and alpha. They lie along a stack's axis S, or along C
+if they are channels. In writing, `like` is the stack whose shape the file is to have.
+"""
 
 import struct
 from collections.abc import Iterator
@@ -18,8 +22,10 @@ from napari_esure.io.limits import check_claim, check_fits
 # These are fixed by the PNG standard.
 HEADER = struct.Struct(">16xIIBB")  # the start of a file, up to its width, height, bits per sample and colour type
 END_MARKER = b"IEND\xaeB`\x82"  # the type and checksum of the chunk that ends a complete file
-SAMPLES_BY_COLOUR_TYPE = {0: 1, 2: 3, 4: 2}  # the samples in a pixel of grey, of RGB, and of grey with alpha
-MAX_SAMPLES = 4  # in a pixel of RGBA, which is also the most that a palette can decode to
+# The samples in a pixel of grey (0), RGB (2), and grey with alpha (4). A palette (3) and RGBA (6) count as
+# `MAX_SAMPLES`.
+SAMPLES_BY_COLOUR_TYPE = {0: 1, 2: 3, 4: 2}
+MAX_SAMPLES = 4  # the most in a pixel: those of RGBA, to which a palette may also decode
 
 
 def list_entries(path: Path) -> list[Entry]:
@@ -31,7 +37,7 @@ def list_entries(path: Path) -> list[Entry]:
 
 
 def _check_header(path: Path) -> None:
-    """Refuse a file that is no PNG, or whose stated size is implausible or too large to decode."""
+    """Refuse a file that is not a PNG, or whose stated size is implausible or too large to decode."""
     with path.open("rb") as file:
         header = file.read(HEADER.size)
     if len(header) < HEADER.size or not imagecodecs.png_check(header):

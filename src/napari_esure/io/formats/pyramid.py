@@ -36,6 +36,7 @@ def plan_levels(shape: tuple[int, ...]) -> Iterator[Level]:
 
 def fill_level(coarse: Any, fine: Any, nodata: float | None) -> None:
     """Fill one Zarr array by downsampling another, a chunk at a time. `nodata` is the value of missing pixels."""
+    # This writer converts the means, which are floats, to the array's type.
     target = CastingWriter(coarse, coarse.dtype, nodata)
     height, width = coarse.chunks[-2:]
     for *plane_index, chunk_row, chunk_column in np.ndindex(coarse.cdata_shape):
@@ -46,7 +47,10 @@ def fill_level(coarse: Any, fine: Any, nodata: float | None) -> None:
 
 
 def _downsample(plane: Array, nodata: float | None) -> Array:
-    """Return the mean of the valid pixels in each square of 2 × 2. A square with none is `nodata`, or else NaN."""
+    """Return the mean of the valid pixels in each square of 2 × 2. A valid pixel is finite, and is not `nodata`.
+
+    A square without a valid pixel gets `nodata`, or NaN if that is None.
+    """
     is_valid = np.isfinite(plane)
     if nodata is not None:
         is_valid &= plane != nodata

@@ -1,8 +1,10 @@
 """Read how a Zeiss CZI image was acquired: each channel's optics, and each plane's time and stage position.
 
-The optics come from the file's XML metadata, and are given in the vocabulary of OME. CZI mostly uses the same words,
-and its others are those that libCZI lists. Times and positions come from the subblocks, which are the pieces in which
-the image is stored, usually one for each tile of each plane.
+The optics come from the file's XML metadata, and are given in the vocabulary of OME (the Open Microscopy Environment).
+CZI mostly uses the same words, and the rest are listed by Zeiss's library libCZI. Times and positions come from the
+subblocks, which are the pieces in which the image is stored, usually one for each tile of each plane.
+
+A scene is one imaged region, such as a well. A `PlaneLog` is the table of a scene's times and positions.
 """
 
 import math
@@ -36,7 +38,9 @@ MODES = {
 # The tag in a subblock's XML that gives each coordinate of the stage, in µm.
 POSITION_TAGS = {"x": "StageXPosition", "y": "StageYPosition", "z": "FocusPosition"}
 TRANSMISSION_DETECTOR = re.compile(r"T.PMT|ChD")  # how Zeiss's program ZEN names a channel of transmitted light
-TIME_DECIMALS = 6  # of a second; the dates are parsed to a microsecond, so further digits are rounding errors
+# Times in seconds are rounded to this many decimals. Dates are parsed to a microsecond, so further digits are only
+# rounding errors.
+TIME_DECIMALS = 6
 
 
 def read_optics(metadata: Element) -> list[Optics]:
@@ -48,7 +52,10 @@ def read_optics(metadata: Element) -> list[Optics]:
 
 
 def _read_objective(metadata: Element) -> dict[str, Any]:
-    """Describe the objective that the image refers to, or else the instrument's only one."""
+    """Describe the objective that the image refers to, or else the instrument's only one.
+
+    The keys are fields of `Optics`, in which "immersion" is the refractive index of the medium.
+    """
     used_ids = [reference.get("Id") for reference in metadata.iterfind(f"{IMAGE_XPATH}/ObjectiveSettings/ObjectiveRef")]
     lenses = metadata.findall("Metadata/Information/Instrument/Objectives/Objective")
     if used_ids:
@@ -65,6 +72,10 @@ def _read_objective(metadata: Element) -> dict[str, Any]:
 
 
 def _read_channel(channel: Element) -> dict[str, Any]:
+    """Describe one channel's light path, as keyword arguments of `Optics.from_metadata`.
+
+    "wavelength" is that of the emission. "pinhole" is in Airy units, and "pinhole_diameter" in µm.
+    """
     laser = channel.findtext("LightSourcesSettings/LightSourceSettings/Wavelength")
     facts = {
         "mode": _read_mode(channel),
@@ -84,7 +95,7 @@ def _read_channel(channel: Element) -> dict[str, Any]:
 
 
 def _read_mode(channel: Element) -> str:
-    """Return the kind of microscopy. The channel's type comes first, since it says more than its acquisition mode."""
+    """Return the kind of microscopy. ChannelType is more specific than AcquisitionMode, and so is tried first."""
     channel_type = channel.findtext("ChannelType", "")
     if channel_type.startswith("AiryScan"):
         return "PhotonReassignment"
@@ -120,6 +131,7 @@ def read_plane_log(
     if np.isfinite(values["time"]).any():
         values["time"] = np.round(values["time"] - np.nanmin(values["time"]), TIME_DECIMALS)
     else:
+        # No subblock gives a time, so the file's list of one time stamp for each time point is used.
         stamps = read_time_stamps(files[0])[bounds["T"].start : bounds["T"].stop]
         if len(stamps) == len(bounds["T"]):
             values["time"] = (stamps - stamps[0]).reshape([-1 if name == "T" else 1 for name in bounds])
@@ -139,7 +151,7 @@ def _read_subblock_values(
 ) -> dict[str, Array]:
     """Return arrays of each plane's time, x, y and z, with NaN where its subblocks do not say.
 
-    A plane of several tiles gets the time of the earliest, and the position of their centre.
+    A plane of several tiles gets the time of its earliest tile, and the position midway between its outermost tiles.
     """
     tags_by_plane = defaultdict(list)
     for subblock in scene:
@@ -162,6 +174,7 @@ def _read_tags(path: Path, subblock: Subblock) -> dict[str, str]:
 
 
 def _parse_time(text: str) -> float:
+    """Convert an ISO date and time to seconds since 1970, or to NaN if that fails."""
     try:
         return datetime.fromisoformat(text).timestamp()
     except (ValueError, OSError):  # Windows has no time stamps before 1970

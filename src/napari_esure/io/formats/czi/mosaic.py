@@ -2,6 +2,9 @@
 
 A subblock is a piece of the image, usually one tile of one plane, and knows its own start and size along each
 dimension. A scene is one imaged region, such as a well. It is a mosaic if each of its planes has several tiles.
+
+A pixel's samples are its stored values: one for grey, and three or four for colour. A key is a slicing of an array,
+with an integer or a slice for every axis.
 """
 
 import numpy as np
@@ -70,7 +73,7 @@ def assemble_lazily(scene: list[Subblock], tiles: list[Sliceable], bounds: dict[
             block[np.ix_(*masks)] = _read_tile(scene[number], tiles[number], mesh)
 
     def read(key: Key) -> Array:
-        # Along each axis this is an array of coordinates for a slice, and a scalar for an integer.
+        # The coordinates that the key selects along each axis: an array where it has a slice, and else a scalar.
         selected = [np.arange(bound.start, bound.stop)[part] for bound, part in zip(bounds.values(), key, strict=True)]
         wanted = [np.atleast_1d(coordinates) for coordinates in selected[:-1]]
         block = np.zeros((*map(len, wanted), len(bounds[SAMPLES])), dtype)
@@ -83,7 +86,10 @@ def assemble_lazily(scene: list[Subblock], tiles: list[Sliceable], bounds: dict[
 
 
 def _read_tile(subblock: Subblock, tile: Sliceable, mesh: dict[str, Array]) -> Array:
-    """Read a tile on an open mesh of the image's coordinates. A resampled tile gives the pixel that each falls in."""
+    """Read a tile's pixels at coordinates of the image, which `mesh` gives for each axis as `numpy.ix_` does.
+
+    A tile may be stored on another grid than the image's. Each coordinate then gets the stored pixel that it falls in.
+    """
     key: list[Array | int] = []
     for name in subblock.order:
         if name in mesh:

@@ -1,7 +1,7 @@
 """Read and decompress the pixels of one subblock of a Zeiss CZI file.
 
-A subblock is a piece of the image, usually one tile of one plane. The codes are those of Zeiss's ZISRAW specification,
-and of libCZI.
+A subblock is a piece of the image, usually one tile of one plane. A pixel's samples are its stored values: one for
+grey, and three or four for colour. The codes are those of Zeiss's ZISRAW specification, and of its library libCZI.
 """
 
 import math
@@ -35,9 +35,11 @@ PIXEL_TYPES = {
     13: ("<f8", 1),
 }
 
-# ZSTD1 data begin with a header, whose first byte is its own size. It may hold one option: a code, and then a value.
+# ZSTD1 data begin with a header, whose first byte is the header's size. The header may hold one option, as a byte for
+# its code and a byte for its value.
 ZSTD1_HEADER_SIZE_WITH_OPTION = 3  # bytes
-ZSTD1_BYTE_PACKING_OPTION = 1  # bit 0 of its value says that all the low bytes come before all the high ones
+# The code of the option whose value, in bit 0, says that the low bytes of all 16-bit values come before the high bytes.
+ZSTD1_BYTE_PACKING_OPTION = 1
 
 
 class Compression(IntEnum):
@@ -62,7 +64,7 @@ class _CompressedPixels(NamedTuple):
 
 
 def count_samples(subblock: Subblock) -> int:
-    """Return the number of samples in a pixel. A type that is not known counts as grey, and is refused when opened."""
+    """Return the number of samples in a pixel. An unknown type counts as grey here; `open_pixels` refuses it."""
     if subblock.pixel_type not in PIXEL_TYPES:
         return 1
     _, samples = PIXEL_TYPES[subblock.pixel_type]
@@ -86,6 +88,7 @@ def open_pixels(path: Path, subblock: Subblock) -> Sliceable:
         if size < math.prod(shape) * dtype.itemsize:
             raise InputError(f"{path} is damaged: a subblock claims {math.prod(shape)} values in {size} bytes.")
         return RawArray(path, start, shape, dtype)
+    # Refuse a size that the file could not hold, or that would not fit in memory, before anything is decompressed.
     check_claim([path], shape, dtype.itemsize)
     check_fits(f"Each subblock of {path.name}", shape, dtype.itemsize)
     return read_whole(_decode, path, _CompressedPixels(start, size, subblock.compression, shape, dtype), shape, dtype)

@@ -2,7 +2,8 @@
 
 A file holds one or more scenes, such as the wells of a plate, and each scene is offered as an image of its own. Its
 pixels are stored in subblocks, usually one for each tile of each plane. Besides T, C, Z, Y and X, a subblock has the
-coordinates S, which numbers the scene, and M, which numbers the tile of a mosaic.
+coordinates S, which numbers the scene, and M, which numbers the tile of a mosaic. In a stack, however, S is the axis of
+a colour pixel's samples: red, green and blue.
 """
 
 import math
@@ -55,7 +56,8 @@ def _identify_planes(subblock: Subblock) -> frozenset[tuple[str, int, int]]:
 def _drop_pyramid(subblocks: list[Subblock]) -> list[Subblock]:
     """Leave out the downsampled copies that are stored for display.
 
-    Some programs do not mark them, so a resampled copy of a plane that is also there in full is left out too.
+    Some programs do not mark these copies. So an unmarked subblock is left out too, if it is stored on another grid
+    than the image's and its plane is also stored at full resolution.
     """
     planes_in_full = {_identify_planes(subblock) for subblock in subblocks if not subblock.is_resampled}
 
@@ -66,10 +68,12 @@ def _drop_pyramid(subblocks: list[Subblock]) -> list[Subblock]:
 
 
 def _load(path: Path, scene: list[Subblock], metadata: Element) -> Stack:
+    """Open one scene as a stack, whose pixels are read when they are sliced."""
     bounds = find_bounds(scene)
     plane_bounds = {name: bound for name, bound in bounds.items() if name not in ("Y", "X", SAMPLES)}
     _check_complete(path, scene, plane_bounds)
 
+    # A large acquisition is split into numbered files, called parts. Part 0 is the main file.
     parts = {0} | {subblock.part for subblock in scene}
     files = {part: find_file_part(path, part) for part in sorted(parts)}
     tiles = [open_pixels(files[subblock.part], subblock) for subblock in scene]
@@ -89,6 +93,7 @@ def _load(path: Path, scene: list[Subblock], metadata: Element) -> Stack:
         files=tuple(files.values()),
     )
     acquisition = Acquisition(read_optics(metadata)[own_channels], read_plane_log(files, scene, plane_bounds, metadata))
+    # `as_planes` drops the axes of length 1, and gives a line scan another axis as its Y.
     stack = with_acquisition(as_planes(stack), acquisition)
     return with_colours(stack, _read_colours(metadata)[own_channels])
 
@@ -103,7 +108,7 @@ def _read_scale(metadata: Element) -> dict[str, float]:
 
 
 def _read_colours(metadata: Element) -> list[str | None]:
-    """Read each channel's "#rrggbb" from the display settings, or else from the acquisition's."""
+    """Read each channel's "#rrggbb" from the display settings, or else from the description of the image."""
     channels = metadata.findall("Metadata/DisplaySetting/Channels/Channel") or metadata.findall(CHANNELS_XPATH)
     return [_read_colour(channel) for channel in channels]
 

@@ -60,7 +60,7 @@ class Subblock:
     start, size
         The range of the image that it covers, by the letter of each dimension.
     stored_size
-        The number of stored pixels along each dimension. It differs from `size` if they are a resampled copy.
+        The number of stored pixels along each dimension. It differs from `size` if the pixels are resampled.
     """
 
     pixel_type: int
@@ -74,7 +74,7 @@ class Subblock:
 
     @property
     def order(self) -> list[str]:
-        """The dimensions from the slowest to the fastest: X is always the fastest, and Y the next."""
+        """The dimensions in the order of storage, from the slowest to the fastest. The last two are Y and X."""
         leading = [name for name in reversed(self.stored_size) if name not in ("Y", "X")]
         return [*leading, "Y", "X"]
 
@@ -125,7 +125,8 @@ def read_contents(path: Path) -> tuple[list[Subblock], ElementTree.Element]:
 def find_file_part(path: Path, part: int) -> Path:
     """Return the file that holds a numbered part of the acquisition whose main file is `path`.
 
-    The other parts of "a.czi" have names like "a(1).czi" or "a (1).czi", and its GUID in their header.
+    The other parts of "a.czi" have names like "a(1).czi" or "a (1).czi", and their headers repeat its GUID (its unique
+    identifier).
     """
     if part == 0:
         return path
@@ -183,6 +184,7 @@ def _locate_segment(path: Path, position: int, name: str) -> tuple[int, int]:
     found_name, allocated_size, used_size = read_fields_at(path, position, SEGMENT_HEADER.format)
     if found_name.rstrip(b"\0") != name.encode():
         raise InputError(f"{path} is damaged: it has no {name} segment at byte {position}.")
+    # A segment whose UsedSize is 0 is taken to fill all the space that is allocated to it.
     return position + SEGMENT_HEADER.size, used_size or allocated_size
 
 

@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from napari_esure.io.formats.dicom import attributes as names
 from napari_esure.io.formats.dicom.attributes import Attributes
 
-# What a dimension of an enhanced file may point to (PS3.3 C.7.6.17). Any other dimension is a kind of contrast.
+# Each dimension of an enhanced file points to the attribute that varies along it (PS3.3 C.7.6.17). These attributes
+# make it a dimension of time or of space. Any other makes it a kind of contrast.
 TIME_DIMENSIONS = {
     *names.TEMPORAL_POSITION,
     *names.ACQUISITION_NUMBER,
@@ -36,7 +37,8 @@ SPACE_DIMENSIONS = {
     "PlanePositionSequence",
     "PlanePositionVolumeSequence",
 }
-COMPONENTS = ("magnitude", "phase", "real", "imaginary")  # in the order of GE's private image type
+# The parts of a complex MRI signal that a frame may show. GE's private image type numbers them in this order, from 0.
+COMPONENTS = ("magnitude", "phase", "real", "imaginary")
 DATE_LENGTH = len("YYYYMMDD")  # characters, at the start of a date and time
 # Diffusion values are rounded to this many decimals, so that rounding in the header cannot reorder two gradients.
 GRADIENT_DECIMALS = 3
@@ -44,7 +46,7 @@ GRADIENT_DECIMALS = 3
 
 @dataclass(frozen=True)
 class Weighting:
-    """The settings that decide a frame's contrast. Frames of a slice that differ in these are no series in time.
+    """The settings that decide a frame's contrast. If they differ, the frames of a slice are not a time series.
 
     Attributes
     ----------
@@ -71,7 +73,9 @@ class Weighting:
 
 @dataclass(frozen=True)
 class Acquisition:
-    """When and how a frame was acquired. A number that the header lacks is 0, and a text is empty.
+    """When and how a frame was acquired. A number that the header lacks is 0, and a text that it lacks is empty.
+
+    This is not the `Acquisition` of `data/acquisition.py`, which describes a microscope's recording.
 
     Attributes
     ----------
@@ -98,7 +102,8 @@ class Acquisition:
     time_of_day : float
         The seconds since midnight.
     phase : tuple of float
-        The phase of the heartbeat, the breath or a tracer's passage, for each name in `attributes.PHASE`.
+        The phase of the heartbeat, the breath or a tracer's passage, for each name in `attributes.PHASE`. It has
+        nothing to do with the phase of the MRI signal.
     instance_number : float
         The Instance Number of its file.
     """

@@ -1,4 +1,4 @@
-"""The attributes of a DICOM header that are read, and a tolerant way to read them. None is about the patient.
+"""The attributes of a DICOM header that are read, and a tolerant way to read them. None identifies the patient.
 
 The names are listed in groups, by what they tell of a frame (one plane). They are the standard's keywords, except for
 those in `PRIVATE`. A classic file has its attributes at the top level, and an enhanced file has them in nested
@@ -125,7 +125,8 @@ NUMBERING = ("InstanceNumber", "DimensionIndexValues")  # of a file in its serie
 FRAME_TIME = ("FrameTime", "FrameTimeVector")  # either of these makes a file a movie
 
 # The functional groups (PS3.3 C.7.6.16), in which an enhanced file keeps what a classic one has at the top, and the
-# sequences within them. No other is entered, since a reference to another image has the same attributes.
+# sequences within them. No other sequence is read, since one that refers to another image would give that image's
+# values for the same attributes.
 SEQUENCES = (
     "PixelMeasuresSequence",
     "PlanePositionSequence",
@@ -214,7 +215,10 @@ class Attributes:
         return "\\".join(self.words(name))
 
     def numbers(self, name: str, count: int | None = None) -> tuple[float, ...]:
-        """Return an attribute's values if they are finite numbers, and `count` in all. Otherwise return none."""
+        """Return an attribute's values as numbers, or an empty tuple unless all of them are finite numbers.
+
+        If `count` is given, the tuple is also empty unless there are exactly that many.
+        """
         try:
             found = tuple(float(word) for word in self.words(name))
         except ValueError:
@@ -252,6 +256,7 @@ def _read_private(dataset: Any) -> dict[str, Any]:
     values = {}
     for (group, creator, element), name in PRIVATE.items():
         if (group, creator) in blocks:
+            # An element's high byte is the number of its block, and its low byte is its number within the block.
             full_element = (blocks[group, creator] << 8) | element
             # An anonymiser may have removed the attribute, or left a value of the wrong length.
             with suppress(KeyError, import_optional("pydicom").errors.BytesLengthException):

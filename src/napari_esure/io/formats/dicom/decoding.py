@@ -1,8 +1,8 @@
 """Decoding the pixels of one frame (one plane) of a DICOM file.
 
-A file's transfer syntax is the identifier that says how its pixels are encoded. pydicom decodes most of them, and
-imagecodecs those grey JPEGs for which pydicom would need further packages. References such as PS3.6 are to the parts of
-the DICOM standard.
+A file's transfer syntax is the identifier that says how its pixels are encoded. pydicom decodes most syntaxes, and
+imagecodecs decodes those grey JPEGs for which pydicom would need further packages. References such as PS3.6 are to the
+parts of the DICOM standard.
 """
 
 from pathlib import Path
@@ -30,9 +30,10 @@ DECLARED_LOSSLESS = "00"
 DECLARED_LOSSY = "01"
 
 ALWAYS_LOSSY = (JPEG_BASELINE, JPEG_EXTENDED)
-USUALLY_LOSSY = (JPEG_LS_NEAR_LOSSLESS, JPEG_2000, HTJ2K)  # lossless data usually get another syntax
-# The function of imagecodecs for each syntax that pydicom cannot decode alone. It serves only grey frames, since they
-# need no colour transform.
+# These can be lossless too, but lossless data are usually stored in a syntax that is only for them.
+USUALLY_LOSSY = (JPEG_LS_NEAR_LOSSLESS, JPEG_2000, HTJ2K)
+# The function of imagecodecs for each syntax that pydicom cannot decode alone. These functions are used only for grey
+# frames, which need no colour transform.
 GREY_DECODERS = {
     JPEG_EXTENDED: "jpeg_decode",
     JPEG_LOSSLESS: "jpeg_decode",
@@ -92,13 +93,13 @@ def _decode_grey_jpeg(stream: BinaryIO, frame: StoredFrame) -> Array:
         extended_offsets=options.get("extended_offsets"),
     )
     decode = getattr(import_optional("imagecodecs"), GREY_DECODERS[file.syntax])
-    samples = decode(encoded)
-    if samples.shape != file.frame_shape or 8 * samples.itemsize > options["bits_allocated"]:
+    decoded = decode(encoded)
+    if decoded.shape != file.frame_shape or 8 * decoded.itemsize > options["bits_allocated"]:
         raise InputError(f"{file.path} is damaged: its JPEG data are not of the size that its header gives.")
     # JPEG has no sign. Shifting the highest stored bit to the top and back extends the sign of a signed value.
     kind = "i" if options["pixel_representation"] else "u"
     unused_bits = options["bits_allocated"] - options["bits_stored"]
-    pixels = samples.astype(f"{kind}{options['bits_allocated'] // 8}")
+    pixels = decoded.astype(f"{kind}{options['bits_allocated'] // 8}")
     return np.asarray(pixels << unused_bits >> unused_bits)
 
 
@@ -109,7 +110,8 @@ def _decode_with_pydicom(stream: BinaryIO, frame: StoredFrame) -> Array:
         raise InputError(f"{file.path} is in {file.syntax.name}. {INSTALL_DECODER}")
     try:
         pixels, _ = decoder.as_array(stream, index=frame.number, **file.options)
-    except RuntimeError as error:  # every decoder that is installed has failed; Pillow's colour has only 8 bits
+    except RuntimeError as error:
+        # Every installed decoder has failed. That need not mean damage: Pillow, for one, decodes colour only at 8 bits.
         if "pylibjpeg" in decoder.available_plugins or not file.syntax.is_compressed:
             raise
         problem = f"{file.path} is cut short, damaged, or in a form of {file.syntax.name} that needs another decoder."

@@ -25,7 +25,7 @@ class File:
     path : Path
         Where the file is.
     uid : str
-        Its SOP Instance UID, which is the same only in a copy of the file.
+        Its SOP Instance UID, an identifier that only a copy of the file shares.
     syntax : pydicom.uid.UID
         Its transfer syntax, which says how the pixels are encoded.
     offset : int
@@ -39,7 +39,8 @@ class File:
     number : int or None
         The file's Instance Number, if it has one.
     frame_time : float or None
-        The milliseconds between frames. It is None if they do not run in time, and 0 if they do so unevenly.
+        The milliseconds between frames. It is None if the file is not a movie, and 0 if it is a movie that states no
+        single interval.
     has_table : bool
         Whether the stored values go through a lookup table or a colour palette.
     is_lossy : bool
@@ -68,8 +69,8 @@ class File:
 class Frame:
     """One plane of an image.
 
-    Lengths are in millimetres, and directions towards the patient's left, back and head. A position, orientation or
-    spacing that the header lacks is empty.
+    Lengths are in millimetres, and the three coordinates increase towards the patient's left, back and head. A
+    position, orientation or spacing that the header lacks is empty.
 
     Attributes
     ----------
@@ -96,7 +97,7 @@ class Frame:
     corner : tuple of int
         The row and column at which it starts in the stored frame, which in a Siemens mosaic holds many slices.
     may_be_mirrored : bool
-        Whether the slices may really run against the normal, as in a mosaic that does not say.
+        Whether the slices may really run against `normal`, as in a mosaic whose header does not give their direction.
     remarks : tuple of str
         Warnings for the user, each worded to follow the image's name.
     """

@@ -23,25 +23,30 @@ from napari_esure.io.formats.dicom.mosaic import unpack_mosaic
 from napari_esure.io.limits import check_claim
 
 PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")  # an image has one of these attributes
-MAX_EAGER_BYTES = 4096  # pydicom passes over a longer value, such as the pixels, until it is asked for
-MAX_CACHED_FILES = 2**14  # headers that stay in memory, at a few kB each; a run opens its input several times
+# pydicom does not read a value of more bytes than this, such as the pixels, until that value is asked for.
+MAX_EAGER_BYTES = 4096
+# The number of files whose headers stay in memory, at a few kB each. They are kept because a run opens its input
+# several times.
+MAX_CACHED_FILES = 2**14
 
 # Geometry outside these bounds is a placeholder or damage, and counts as absent.
 MIN_SPACING = 1e-9  # millimetres; far below the size of an atom
 MAX_LENGTH = 1e9  # millimetres, for a spacing or a coordinate; its square must fit NIfTI's single precision
-# The directions of a row and of a column should be perpendicular unit vectors.
+# The directions of a row and of a column should be perpendicular unit vectors. These limits are loose, and only a
+# judgement: they reject placeholders such as zeros, and tighter ones could reject rounded values.
 MIN_CROSS_PRODUCT = 0.5  # the length of their cross product, which should be 1
 MAX_DIRECTION_COSINE = 1.5  # any one of their components, which should be at most 1
 
 
 def read_frames(path: Path) -> tuple[Frame, ...]:
-    """Return the frames of a file. There are none in a report, a plan or an index."""
+    """Return the frames of a file. A file without pixels, such as a report, a plan or an index, has none."""
     status = path.stat()
     try:
         return _read_frames(path, status.st_mtime_ns, status.st_size)
     except InputError:
         raise
-    except Exception as error:  # pydicom has many kinds, and the message must name the member of a folder
+    except Exception as error:
+        # pydicom raises many kinds of error, and the message must say which file of a folder is at fault.
         raise InputError(f"{path} is cut short, damaged or not DICOM: {describe_error(error)}.") from error
 
 
@@ -96,7 +101,8 @@ def _describe_classic_frames(file: File, dataset: Any, attributes: Attributes) -
     offsets = attributes.numbers("GridFrameOffsetVector", count)
     if not (offsets and first.position):
         return [replace(first, index=index, position=()) for index in range(count)]
-    # A dose grid's offsets count from its first frame, or else from the patient's origin (PS3.3 C.8.8.3.2).
+    # A dose grid's offsets count either from its first frame or from the patient's origin (PS3.3 C.8.8.3.2).
+    # Subtracting the first offset suits both.
     positions = np.outer(np.subtract(offsets, offsets[0]), first.normal) + first.position
     return [replace(first, index=index, position=tuple(position)) for index, position in enumerate(positions.tolist())]
 
@@ -110,6 +116,7 @@ def _describe_file(path: Path, dataset: Any, pixel_keyword: str, attributes: Att
     count = options["number_of_frames"]
     shape = (count, dataset.Rows, dataset.Columns, dataset.SamplesPerPixel)
     itemsize = max(dataset.BitsAllocated // 8, 1)
+    # Refuse a header that claims far more pixels or frames than the file could hold.
     check_claim([path], shape, itemsize, count)
     if not syntax.is_encapsulated:  # the pixels are not compressed, so their length is known
         needed = utils.get_expected_length(dataset)
@@ -135,12 +142,17 @@ def _describe_file(path: Path, dataset: Any, pixel_keyword: str, attributes: Att
 
 
 def _describe_frame(file: File, index: int, attributes: Attributes, dimensions: tuple[str, ...] = ()) -> Frame:
+    """Describe one frame. Geometry that is absent or implausible is left empty.
+
+    `dimensions` is given only for an enhanced file, and names the attribute that varies along each of its dimensions.
+    """
     orientation = attributes.numbers("ImageOrientationPatient", count=6)
     position = attributes.numbers("ImagePositionPatient", count=3)
     if not _is_valid_orientation(orientation) or any(abs(coordinate) > MAX_LENGTH for coordinate in position):
         position = ()
     spacing = attributes.numbers("PixelSpacing", count=2)
-    slice_spacing = abs(attributes.number("SpacingBetweenSlices"))  # its sign is a direction
+    # A negative spacing only says which way the slices run.
+    slice_spacing = abs(attributes.number("SpacingBetweenSlices"))
     slope, intercept = _read_rescaling(file, attributes)
     return Frame(
         file,

@@ -14,14 +14,16 @@ from napari_esure.io.formats.dicom.frames import Frame
 # Headers hold rounded decimals, so values within these tolerances are the same.
 COSINE_TOLERANCE = 1e-3  # absolute, for the components of the directions of rows and columns
 SPACING_TOLERANCE = 1e-3  # relative, for the pixel spacing
-POSITION_DECIMALS = 1  # positions in millimetres are rounded to this, when looking for the echoes of one slice
+# Positions in millimetres are rounded to this many decimals, when looking for the echoes of one slice.
+POSITION_DECIMALS = 1
 
 
 def group_into_images(frames: Iterable[Frame]) -> list[list[Frame]]:
     """Group frames into images.
 
-    The image with most frames comes first and so is the default, since a study begins with small scout scans. Ties go
-    by the series, then with magnitude before phase, then by the echo.
+    The image with the most frames comes first, and so is opened by default. The order of the files would not do, since
+    a study begins with small scout scans. Images of equal length are sorted by series, then with magnitude before
+    phase, and then by echo.
     """
     images = []
     for alike in _group_by_kind_and_geometry(frames):
@@ -43,7 +45,8 @@ def group_into_images(frames: Iterable[Frame]) -> list[list[Frame]]:
 
 
 def _group_by_kind_and_geometry(frames: Iterable[Frame]) -> list[list[Frame]]:
-    # What must be equal goes into a key. What need only be within a tolerance is compared among the groups of one key.
+    # Properties that must be exactly equal make up a dictionary's key. Orientation and spacing need only agree within a
+    # tolerance, so they are compared with each group that has the same key.
     groups_by_key: dict[object, list[list[Frame]]] = defaultdict(list)
     for frame in frames:
         # A file of several frames without positions, such as a movie, is an image by itself.

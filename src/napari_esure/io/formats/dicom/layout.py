@@ -2,8 +2,9 @@
 
 Frames are grouped into slices by their position along the normal of the plane. The frames of each slice are sorted by
 when they were acquired, and the n-th frame of every slice makes the n-th volume. The volumes run in time (T), unless
-they differ in weighting, that is in a setting such as the diffusion gradient; their axis is then Q. An image with
-missing or doubled frames is refused, and `path` only names it in the message. PS3.3 is a part of the DICOM standard.
+they differ in weighting, that is in a setting such as the diffusion gradient; their axis is then Q, a stack's letter
+for an axis of any other kind. An image with missing or doubled frames is refused, and the argument `path` serves only
+to name it in the error message. PS3.3 is a part of the DICOM standard.
 """
 
 import math
@@ -19,11 +20,11 @@ from napari_esure.errors import InputError
 from napari_esure.io.formats.dicom.frames import Frame
 
 POSITION_TOLERANCE = 0.01  # pixels; frames this close along the normal are one slice, as headers hold rounded decimals
-# Slices count as evenly spaced if each is within this fraction of a step of its even position. A missing slice moves
-# another by a third of a step.
+# Slices count as evenly spaced if each is within this fraction of a step of its even position. That is well below the
+# effect of a missing slice, which puts some other slice at least a third of a step from its even position.
 STEP_TOLERANCE = 0.1
 # Diffusion weightings within this tolerance are the same: it is relative for b-values, and absolute for the components
-# of unit gradients. The b-values that a scanner is set to differ by more.
+# of unit gradients. The b-values that a scanner is set to usually differ by more than this.
 DIFFUSION_TOLERANCE = 0.05
 SECONDS_PER_DAY = 24 * 3600
 
@@ -71,7 +72,11 @@ def lay_out(path: Path, frames: list[Frame]) -> Layout:
 
 
 def _lay_out_without_positions(path: Path, frames: list[Frame]) -> Layout:
-    """Make each frame a volume if they differ in weighting or are a movie, and otherwise guess that they are slices."""
+    """Arrange frames whose headers give no position.
+
+    If they differ in weighting or are a movie, each frame is a volume of one slice. Otherwise they are guessed to be
+    the slices of one volume.
+    """
     frames = _sort_by_acquisition(path, frames)
     _check_numbers(path, frames)
     planes = [[frame] for frame in frames]
@@ -86,6 +91,7 @@ def _group_into_slices(path: Path, frames: list[Frame]) -> list[list[Frame]]:
     """Return the frames at each position along the normal, from the lowest to the highest."""
     first = frames[0]
     series = first.file.series
+    # In millimetres. The pixel size only scales the tolerances here, so 1 mm will do if it is not stated.
     pixel_size = min(first.spacing, default=1)
     heights = np.array([frame.position for frame in frames]) @ first.normal
     order = np.argsort(heights)
@@ -104,7 +110,8 @@ def _sort_by_acquisition(path: Path, frames: list[Frame]) -> list[Frame]:
     """Sort by the dimension indices (PS3.3 C.7.6.17), and then by what else says when a frame was acquired.
 
     Instance numbers come late, since they need not be unique and some scanners shuffle them. But frames without a
-    position may be slices, which are not acquired in their order, so there the numbers come first.
+    position may be slices, which are not acquired in their order, so for such frames the instance numbers come before
+    the times.
     """
     times = [frame.acquisition.time_of_day for frame in frames]
     dates = {frame.acquisition.date for frame in frames}
@@ -132,7 +139,7 @@ def _differ_in_weighting(frames: Iterable[Frame]) -> bool:
 
 
 def _are_timed(frames: Sequence[Frame]) -> bool:
-    """Tell whether the headers say that the frames of a slice run in time. Mere repeats may be anything."""
+    """Tell whether the headers say that the frames of a slice run in time. Being repeated does not show that."""
     moments = {(frame.acquisition.temporal_position, frame.acquisition.phase) for frame in frames}
     return len(moments) > 1 or frames[0].file.frame_time is not None
 
@@ -140,7 +147,8 @@ def _are_timed(frames: Sequence[Frame]) -> bool:
 def _match_weightings(path: Path, slices: list[list[Frame]]) -> list[Sequence[Frame]]:
     """Make volumes of one weighting each, in the order in which the first slice was acquired.
 
-    Weightings are matched by rank, since some differ a little between slices, as inversion times do.
+    The frames of each slice are sorted by weighting, and matched by their place in that order. Equality would not do,
+    since some settings, such as inversion times, differ a little between slices.
     """
     ranked = [sorted(frames, key=lambda frame: frame.acquisition.weighting.sort_key) for frames in slices]
     volume_by_first_frame = {volume[0]: volume for volume in zip(*ranked, strict=True)}
@@ -166,18 +174,22 @@ def _measure_step(path: Path, slices: list[list[Frame]]) -> Array | None:
     """Return the step between slices, or None if it varies. Under a tilted gantry it is not along the normal."""
     first = slices[0][0]
     if len(slices) == 1:
+        # A single slice that states no spacing is given 1 mm, so that the step still has a direction.
         return first.normal * (first.slice_spacing or 1)
     positions = np.array([frames[0].position for frames in slices])
     even_positions, step = np.linspace(positions[0], positions[-1], len(positions), retstep=True)
     if np.linalg.norm(positions - even_positions, axis=1).max() <= STEP_TOLERANCE * np.linalg.norm(step):
         return np.asarray(step)
-    # Uneven slices may be meant. They are refused only if the numbers also show that one is missing.
+    # Uneven spacing may be intended. It is refused only if the instance numbers also show that a slice is missing.
     _check_numbers(path, [frame for frames in slices for frame in frames])
     return None
 
 
 def _check_numbers(path: Path, frames: list[Frame]) -> None:
-    """Refuse a gap in the instance numbers. Echoes may take turns, and so count in steps of more than 1."""
+    """Refuse a gap in the instance numbers.
+
+    The numbers need only rise evenly, and not by 1, since the files of several echoes may be numbered in turn.
+    """
     numbers = sorted({frame.file.number for frame in frames if frame.file.number is not None})
     steps = np.diff(numbers)
     if len(set(steps)) > 1:

@@ -1,8 +1,8 @@
 """Unpacking Siemens mosaics: DICOM frames in which the slices of an MRI volume lie side by side in a square grid.
 
 The number of slices and the direction in which they run are in the CSA header, a binary list of named fields that
-Siemens keeps in a private attribute. The layout of both is as nibabel describes it in "Siemens mosaic format" and
-"Siemens format DICOM with CSA header".
+Siemens keeps in a private attribute. The mosaic and that header are laid out as nibabel describes in "Siemens mosaic
+format" and "Siemens format DICOM with CSA header".
 """
 
 import math
@@ -41,7 +41,8 @@ def unpack_mosaic(mosaic: Frame, dataset: Any, attributes: Attributes) -> list[F
     if count < 1 or rows % tiles_per_side or columns % tiles_per_side or not has_geometry:
         return [replace(mosaic, remarks=(NOT_UNPACKED,))]
 
-    # The header's position is that of a single slice as large as the mosaic, with the same centre as the first one.
+    # The header gives the position of an imaginary slice that is as large as the whole mosaic, and has the same centre
+    # as the first real slice. So the real slice's corner lies further in, by half the difference in size.
     height = rows // tiles_per_side
     width = columns // tiles_per_side
     along_row, down_column = np.reshape(mosaic.orientation, (2, 3))

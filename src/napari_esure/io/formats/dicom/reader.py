@@ -3,6 +3,9 @@
 The frames (planes) of all files are grouped into images by `images.py`, and those of one image are arranged by
 `layout.py`. This module adds the pixels, the calibration, and the position in the patient, which a result keeps if it
 is written as NIfTI. References such as PS3.3 are to the parts of the DICOM standard.
+
+A stack's `extras` are its further metadata, and its `remarks` are warnings for the user. A key is a slicing of an
+array, with an integer or a slice for every axis.
 """
 
 from collections.abc import Sequence
@@ -61,7 +64,7 @@ def are_slices(files: Sequence[Path]) -> bool:
     import_optional("pydicom")
     frames: list[Frame] = []
     for file in files:
-        with suppress(InputError):  # it is refused when it is opened
+        with suppress(InputError):  # an unreadable file is refused later, when it is opened
             frames += read_frames(file)
     return any(image[0].position and image[0].file is not image[-1].file for image in group_into_images(frames))
 
@@ -74,9 +77,12 @@ def _load(path: Path, frames: list[Frame]) -> Stack:
     first = frames[0]
     layout = lay_out(path, frames)
     data = _stack_pixels(layout.volumes)
-    all_axes = f"{layout.volume_axis}ZYXS"[: len(data.shape)]  # grey pixels have no samples (S)
+    # Grey pixels have no last axis S, which holds the samples of a colour pixel.
+    all_axes = f"{layout.volume_axis}ZYXS"[: len(data.shape)]
     data, axes = drop_singletons(data, all_axes)
-    name = f"DICOM {first.file.series}"  # it is saved in results, and a file may be named after the patient
+    # The stack is not named after its file, since the name is saved in results and a file may be named after the
+    # patient.
+    name = f"DICOM {first.file.series}"
     extras: Extras = {
         ANONYMOUS_NAME_KEY: name,
         "inverted": first.file.options["photometric_interpretation"] == "MONOCHROME1",  # zero is white

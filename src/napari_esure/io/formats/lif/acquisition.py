@@ -1,8 +1,12 @@
 """Read how a Leica LIF image was acquired: each channel's optics, and each plane's time and stage position.
 
 They come from the hardware settings that Leica's program LAS X writes into the image's XML. One main setting describes
-the objective and the scan. A sequential scan adds a setting for each of its steps, which has its own lasers and
-detectors. What is found is gathered as "facts": keyword arguments of `Optics.from_metadata`, in the vocabulary of OME.
+the objective and the scan. A sequential scan records its channels in several steps, and adds a setting with the lasers
+and detectors of each step. What is found is gathered as "facts": keyword arguments of `Optics.from_metadata`, in the
+vocabulary of OME (the Open Microscopy Environment). Among them, "immersion" is a refractive index, "wavelength" is that
+of the emission, and "pinhole" is in Airy units.
+
+A `PlaneLog` is the table of the planes' times and positions.
 """
 
 import math
@@ -26,7 +30,8 @@ EMISSION_SWEEP_DIM_ID = "5"  # a series of detection wavelengths
 EXCITATION_SWEEP_DIM_ID = "9"  # a series of laser wavelengths
 TILE_DIM_ID = "10"  # the stage positions of a tile scan
 
-# OME's word for each of a camera's contrasting methods. They may have the prefix TL- (transmitted light) or IL-.
+# OME's word for each of a camera's contrasting methods. They may have the prefix TL- (transmitted light) or IL-
+# (incident light).
 CONTRASTS = {
     "FLUO": "Fluorescence",
     "BF": "Brightfield",
@@ -57,7 +62,11 @@ def read_acquisition(image: Element, stamps: Array | None, dimensions: Sequence[
 
 
 def _read_optics(hardware: Element, main: Element, dimensions: Sequence[Dimension]) -> list[Optics]:
-    """Return the optics of each channel. If the settings list another number of channels, all get what those share."""
+    """Return the optics of each channel.
+
+    If the settings list another number of channels than the image has, they cannot be matched. Every channel then gets
+    only the facts that all the listed channels share.
+    """
     instrument = {
         "mode": "LaserScanningConfocalMicroscopy" if hardware.get("DataSourceTypeName") == "Confocal" else "",
         "na": main.get("NumericalAperture"),
@@ -74,7 +83,8 @@ def _read_optics(hardware: Element, main: Element, dimensions: Sequence[Dimensio
     channel_count = math.prod(dimension.size for dimension in dimensions if dimension.axis == "C")
     are_channels_matched = len(channels) == channel_count
     dim_ids = {dimension.dim_id for dimension in dimensions}
-    # The settings hold only the last wavelength of a sweep, so it does not describe the image.
+    # `unknown` overrides facts that would mislead. The settings hold only the last wavelength of a sweep, and the
+    # emission of an unmatched channel is not known.
     unknown: dict[str, Any] = {}
     if EMISSION_SWEEP_DIM_ID in dim_ids or not are_channels_matched:
         unknown["wavelength"] = None
@@ -128,7 +138,11 @@ def _read_scan(setting: Element, main: Element) -> dict[str, Any]:
 
 
 def _is_sted(setting: Element, sted_flag: str | None) -> bool:
-    """Tell whether a depletion laser was on. The flag can rule it out, but proves it only if none is listed."""
+    """Tell whether a depletion laser was on.
+
+    `sted_flag` is the attribute IsSTEDActive. A "0" rules STED out. Otherwise the power of the depletion lasers
+    decides, and a "1" is trusted only if the setting lists no such laser.
+    """
     if sted_flag == "0":
         return False
     lines = _list_laser_lines(setting, depleting=True)
@@ -138,7 +152,7 @@ def _is_sted(setting: Element, sted_flag: str | None) -> bool:
 
 
 def _list_laser_lines(setting: Element, *, depleting: bool) -> list[Element]:
-    """List the lines of the STED lasers, or those of all the others."""
+    """List the lines of the STED depletion lasers if `depleting` is true, and otherwise those of all other lasers."""
     lines = []
     for source in setting.iter("Aotf"):  # the acousto-optic tunable filter, which sets the power of each line
         is_depleting = "STED" in source.get("LightSourceName", "")
@@ -156,7 +170,8 @@ def _read_excitation(setting: Element, band: tuple[float, float] | None) -> floa
     powered = [line for line in _list_laser_lines(setting, depleting=False) if _has_power(line)]
     ticked = [line for line in powered if line.get("IsLineChecked") == "1"]
     multiphoton = _read_multiphoton_wavelengths(setting)
-    # Only some lasers have a box to tick, so a line without a tick may be on as well.
+    # Lines that are ticked in LAS X are tried first. Only some lasers have a box to tick, so if that gives no answer,
+    # all lines with power are tried.
     for lines in (ticked, powered):
         wavelengths = [to_number(line.get("LaserLine")) for line in lines]
         if wavelength := choose_laser(wavelengths + multiphoton, band):
@@ -165,7 +180,10 @@ def _read_excitation(setting: Element, band: tuple[float, float] | None) -> floa
 
 
 def _read_multiphoton_wavelengths(setting: Element) -> list[float]:
-    """Find the multiphoton lasers by their open shutters, since one that is dimmed by a filter wheel has no line."""
+    """Return the wavelengths in nm of the multiphoton lasers that were on.
+
+    They are found by their open shutters, since a laser that is dimmed by a filter wheel is not listed among the lines.
+    """
     open_sources = {shutter.get("LightSourceName", "") for shutter in setting.iterfind("ShutterList/*[@IsActive='1']")}
     multiphoton = {name for name in open_sources if name.startswith("MP")}
     lasers = [laser for laser in setting.iterfind("LaserArray/Laser") if laser.get("LightSourceName") in multiphoton]
@@ -182,6 +200,7 @@ def _read_band(band: Element) -> tuple[float, float] | None:
 def _read_plane_log(image: Element, main: Element, stamps: Array | None, dimensions: Sequence[Dimension]) -> PlaneLog:
     positions = _read_stage_positions(image, main, dimensions)
     values = {name: metres * MICROMETRES_PER_METRE for name, metres in positions.items()}
+    # One entry for each plane: Y, X and the colour samples (S) lie within a plane.
     grid_shape = [1 if dimension.axis in "YXS" else dimension.size for dimension in dimensions]
     if stamps is not None and stamps.size == math.prod(grid_shape):
         seconds = (stamps - stamps.min()) / np.timedelta64(1, "s")

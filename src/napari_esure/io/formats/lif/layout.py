@@ -17,7 +17,7 @@ AXES_BY_DIM_ID = {"1": "X", "2": "Y", "3": "Z", "4": "T"}  # any other dimension
 RGB_TAGS = [1, 2, 3]  # the values of ChannelTag for red, green and blue
 FLOAT_DATA_TYPE = "1"  # the value of DataType for floating point; other pixels are unsigned integers
 SAMPLES_STRIDE = -1  # not a real stride: it sorts the axis of red, green and blue after all others
-# The colour of each lookup table of Leica's program LAS X that is a ramp from black.
+# The colour of each lookup table, in Leica's program LAS X, that runs evenly from black to one colour.
 LUT_COLOURS = {
     "red": "#ff0000",
     "green": "#00ff00",
@@ -80,7 +80,7 @@ class Layout(NamedTuple):
     Attributes
     ----------
     channel_dimensions
-        The axes C and S, along which the stored channels are arranged.
+        The axes C (channels) and S (red, green and blue), along which the stored channels are arranged.
     dimensions
         The axes within each stored channel.
     channels
@@ -116,6 +116,7 @@ def _read_dimensions(image: Element) -> list[Dimension]:
     listed = [_parse_dimension(element.attrib) for element in image.iterfind(f"{DESCRIPTION_XPATH}/Dimensions/*")]
     dimensions = [dimension for dimension in listed if dimension.size != 1 or dimension.axis in "YX"]
     if all(dimension.axis != "Y" for dimension in dimensions):
+        # The stride of an axis of length 1 only decides its place in the order, and the largest puts it first.
         max_stride = max((dimension.stride for dimension in dimensions), default=0)
         dimensions.insert(0, Dimension("Y", size=1, stride=max_stride))
     return dimensions

@@ -1,11 +1,11 @@
 """Open the images of a Leica LIF file, with their calibration, colours and acquisition.
 
-An image is one block of the file, in which each channel has an offset and each dimension a stride.
+An image is one block of bytes in the file, in which each channel has an offset and each dimension a stride.
 
-The liffile library parses the file, lists its images, and finds their blocks and time stamps. The pixels are mapped
-here, so that a part of a plane can be read: liffile reads whole frames, or maps a whole image but then cannot handle
-channels of different types, or reorder blue, green and red in a read-only file. It keeps the offsets and strides
-private, so `layout.py` takes them from the XML.
+The liffile library parses the file, lists its images, and finds their blocks and time stamps. The pixels are
+memory-mapped here, so that a part of a plane can be read. liffile offers two ways, and neither will do. One reads whole
+frames. The other maps a whole image, but cannot handle channels of different types, nor reorder blue, green and red in
+a read-only file. liffile keeps the offsets and strides private, so `layout.py` takes them from the XML.
 """
 
 import struct
@@ -81,6 +81,7 @@ def _load(path: Path, image: Any, block: range | None) -> Stack:
         name=path.name,
     )
     storage_order = sorted(range(len(dimensions)), key=lambda index: -dimensions[index].stride)
+    # `as_planes` drops the axes of length 1, and gives a line scan another axis as its Y.
     stack = as_planes(transpose_lazily(stack, storage_order))
     acquisition = read_acquisition(element, _read_time_stamps(image), [dimensions[index] for index in storage_order])
     stack = with_acquisition(stack, acquisition)
@@ -97,7 +98,7 @@ def _check_block(path: Path, block: range, layout: Layout, name: str | None) -> 
 
 
 def _map_pixels(path: Path, block: range, layout: Layout) -> Sliceable:
-    """Return a lazy array with the axes C and S, and then the layout's other dimensions."""
+    """Return a lazy array with the axes C (channels) and S (red, green and blue), and then the other dimensions."""
     shape = tuple(dimension.size for dimension in layout.dimensions)
     strides = tuple(dimension.stride for dimension in layout.dimensions)
 

@@ -20,7 +20,8 @@ HEADER_SIZE = 1024  # bytes of the main header
 MODES = {0: "i1", 1: "i2", 2: "f4", 4: "c8", 6: "u2", 12: "f2"}  # NumPy's type for each value of the field "mode"
 BYTE_MODE = 0  # signed bytes by the standard, but many programs write unsigned ones
 
-# These follow IMOD. Its fields nint and nreal describe the extended header, and its flags count only beside its stamp.
+# These follow IMOD. Its fields nint and nreal describe the extended header. The field "flags" is valid only if the
+# field "stamp" holds `IMOD_STAMP`.
 IMOD_FIELDS = np.dtype(
     {"names": ["nint", "nreal", "stamp", "flags"], "formats": ["i2", "i2", "i4", "i4"], "offsets": [128, 130, 152, 156]}
 )
@@ -36,11 +37,11 @@ class Source:
     Attributes
     ----------
     header, extended_header
-        Their bytes.
+        The bytes of the main header, and of the extended header.
     byte_order
-        That of the header and the pixels.
+        The byte order of the header and the pixels.
     axes, shape
-        Those of the image, as it was read.
+        The letters and lengths of the image's axes, as it was read. `axes` is empty for a header that the writer made.
     """
 
     header: bytes
@@ -74,10 +75,10 @@ def read_axis_order(header: Any) -> str | None:
 
 
 def read_voxel_size(header: Any) -> dict[str, float]:
-    """Return the step in micrometres along X, Y and Z: the unit cell's length, over its number of samples."""
+    """Return the step in micrometres along X, Y and Z: the unit cell's length, over its voxels (mx, my or mz)."""
     steps = {}
     for axis in "xyz":
-        samples = int(header[f"m{axis}"])
-        if samples > 0:
-            steps[axis.upper()] = float(header["cella"][axis]) / samples * MICROMETRES_PER_ANGSTROM
+        voxel_count = int(header[f"m{axis}"])
+        if voxel_count > 0:
+            steps[axis.upper()] = float(header["cella"][axis]) / voxel_count * MICROMETRES_PER_ANGSTROM
     return steps

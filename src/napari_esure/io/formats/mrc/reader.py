@@ -31,7 +31,7 @@ from napari_esure.io.formats.mrc.header import (
 )
 from napari_esure.io.raw import RawArray
 
-BYTE_ORDERS: tuple[ByteOrder, ...] = ("<", ">")  # little-endian is first, and so is taken if both are as plausible
+BYTE_ORDERS: tuple[ByteOrder, ...] = ("<", ">")  # little-endian is first, and so wins a tie
 # The axis along the sections of a file with such a suffix, whatever its header says. IMOD's tilt series are read as
 # time (T), and RELION's particles as unrelated images (Q).
 SERIES_AXES_BY_SUFFIX = {".st": "T", ".mrcs": "Q"}
@@ -53,9 +53,10 @@ def list_entries(path: Path) -> list[Entry]:
 
 
 def _guess_byte_order(data: bytes) -> ByteOrder:
-    """Choose the order that gives a known mode, or else that matches the machine stamp, or else the smaller image.
+    """Choose the byte order in which the header is most plausible.
 
-    The stamp alone would not do, since old files have none, and some programs write the wrong one.
+    A known mode counts most, then a matching machine stamp, and then the smaller image. The stamp alone would not do,
+    since old files have none, and some programs write the wrong one.
     """
 
     def rank(byte_order: ByteOrder) -> tuple[bool, bool, int]:
@@ -69,7 +70,11 @@ def _guess_byte_order(data: bytes) -> ByteOrder:
 
 
 def _read_dtype(path: Path, header: Any, imod: Any) -> np.dtype[Any]:
-    """Return the pixels' type. Bytes are unsigned if IMOD's flags say so or, without those, if the maximum does."""
+    """Return the pixels' type.
+
+    8-bit pixels are unsigned if IMOD's flags say so. In a file without those flags, they are unsigned if the header's
+    maximum is too large for a signed byte.
+    """
     mode = int(header["mode"])
     if mode not in MODES:
         raise InputError(f"{path} is not an MRC file of a mode that can be read ({', '.join(map(str, MODES))}).")
@@ -86,6 +91,7 @@ def _read_dtype(path: Path, header: Any, imod: Any) -> np.dtype[Any]:
 
 
 def _read_shape_and_axes(path: Path, header: Any) -> tuple[tuple[int, ...], str]:
+    """Return the shape and the letters of the axes. A series of volumes lies along Q, an axis of no stated kind."""
     nz = int(header["nz"])
     ny = int(header["ny"])
     nx = int(header["nx"])

@@ -1,7 +1,10 @@
 """Write a result as an MRC file of electron microscopy.
 
-A result with the shape of an MRC input keeps that file's headers, and so its origin and any tilt angles. Any other gets
-a new header. The fields have the names that the MRC2014 standard gives them.
+A result with the shape of an MRC input keeps that file's headers, and so its origin and any tilt angles. Any other
+result gets a new header. The fields have the names that the MRC2014 standard gives them.
+
+`like` is the stack whose shape, axes and calibration the file is to have. A `Source` holds the headers to start from,
+which are either the input's or new.
 """
 
 import json
@@ -43,8 +46,8 @@ UNDETERMINED_STATISTICS = (0, -1, -2, -1)  # impossible values of dmin, dmax, dm
 
 # The mode for each type that can be written. Signed and unsigned bytes share one, and IMOD's flag tells them apart.
 MODES_BY_DTYPE = {np.dtype(code): mode for mode, code in MODES.items()} | {np.dtype(np.uint8): BYTE_MODE}
-# In an extended header from the program SerialEM, each bit of nreal says that every section has one item, such as its
-# tilt angle. These are the items' sizes in bytes, from the lowest bit.
+# In an extended header from the program SerialEM, each bit that is set in nreal says that every section has a certain
+# item, such as its tilt angle. These are the items' sizes in bytes, from the lowest bit.
 SERIALEM_ITEM_SIZES = (2, 6, 4, 2, 2, 4, 2, 4, 2, 4, 2)
 STATISTICS_CHUNK_SIZE = 2**20  # values that are read at once for the header's statistics: 8 MB in double precision
 
@@ -106,7 +109,7 @@ def _choose_source(like: Stack) -> tuple[Source, list[int]]:
 
 
 def _make_source(shape: tuple[int, ...], *, has_depth: bool, previous: Source | None) -> Source:
-    """Make a header with no calibration. From the `previous` header of another shape, only the origin still holds."""
+    """Make a header with no calibration. Only the origin is copied from the input's header, `previous`."""
     data = bytearray(HEADER_SIZE)
     header = view_header(data, "<")
     header["nx"] = header["mx"] = shape[-1]
@@ -127,7 +130,7 @@ def _make_source(shape: tuple[int, ...], *, has_depth: bool, previous: Source | 
 
 
 def _set_standard_fields(header: Any, byte_order: ByteOrder) -> None:
-    """Set what MRC2014 asks for, but a new or an old header lacks."""
+    """Set the fields that MRC2014 requires, which are missing from a blank header and from those of older files."""
     header["nversion"] = FORMAT_VERSION
     header["map"] = import_optional("mrcfile").constants.MAP_ID
     header["machst"] = get_machine_stamp(byte_order)
@@ -153,9 +156,10 @@ def _set_voxel_size(header: Any, like: Stack) -> None:
     for axis in "xyz":
         step = like.scale.get(axis.upper())
         if step and step != stored_steps.get(axis.upper()):
-            samples = max(int(header[f"m{axis}"]), 1)
-            header[f"m{axis}"] = samples
-            header["cella"][axis] = min(step / MICROMETRES_PER_ANGSTROM * samples, float(np.finfo(np.float32).max))
+            voxel_count = max(int(header[f"m{axis}"]), 1)
+            header[f"m{axis}"] = voxel_count
+            # The field is in single precision, so the length is limited to what that can hold.
+            header["cella"][axis] = min(step / MICROMETRES_PER_ANGSTROM * voxel_count, float(np.finfo(np.float32).max))
 
 
 def _set_extended_header_type(header: Any, imod: Any) -> None:
@@ -168,9 +172,9 @@ def _set_extended_header_type(header: Any, imod: Any) -> None:
     if nint == 0 and nreal == 0:
         header["exttyp"] = b"CCP4"
     elif nint == serialem_size:
-        header["exttyp"] = b"SERI"
+        header["exttyp"] = b"SERI"  # SerialEM's, in which nint is the bytes for each section
     else:
-        header["exttyp"] = b"AGAR"
+        header["exttyp"] = b"AGAR"  # Agard's, in which each section has nint integers and nreal floats
 
 
 def _set_labels(header: Any, record: str) -> None:

@@ -1,7 +1,8 @@
 """Read how a Nikon ND2 image was acquired: each channel's optics, and each frame's time and stage position.
 
 A frame holds all channels of one plane. The frames were taken in nested loops, such as over time (T), stage points (P)
-and depth (Z). The metadata come from the nd2 library, and the optics are given in the vocabulary of OME.
+and depth (Z). The metadata come from the nd2 library, and the optics are given in the vocabulary of OME (the Open
+Microscopy Environment). A `PlaneLog` is the table of the frames' times and positions.
 """
 
 import math
@@ -52,7 +53,10 @@ POSITION_CHUNKS = {"x": b"CustomData|X", "y": b"CustomData|Y", "z": b"CustomData
 
 
 def read_optics(channel: Any) -> Optics:
-    """Read the optics from one of the channels of nd2's metadata."""
+    """Read the optics from one of the channels of nd2's metadata.
+
+    In `Optics`, `immersion` is the refractive index of the immersion medium, and `wavelength` is that of the emission.
+    """
     microscope = channel.microscope
     flags = microscope.modalityFlags
     return Optics.from_metadata(
@@ -89,7 +93,8 @@ def read_plane_log(file: Any, loops: Mapping[str, int], read_numbers: Callable[[
     Returns
     -------
     PlaneLog
-        Its times are in seconds and its positions in µm. Measured positions replace those that were set.
+        Its times are in seconds and its positions in µm. The positions that the stage was sent to are used only where
+        the file has no measured ones.
     """
     grid_shape = (*loops.values(), 1)  # the last axis is C: the channels of a frame share its values
     frame_count = math.prod(grid_shape)
@@ -102,7 +107,7 @@ def read_plane_log(file: Any, loops: Mapping[str, int], read_numbers: Callable[[
         measured = read_numbers(chunk)[:frame_count]
         if len(measured) == frame_count and measured.any():  # it is all zeros where the stage was not read
             values[name] = measured.reshape(grid_shape)
-    if "z" in values:  # the depth of each plane makes that of the whole stack needless
+    if "z" in values:  # "stage_z", the depth of the whole stack, is needed only if the planes have none
         values.pop("stage_z", None)
     return PlaneLog.from_values(to_stack_axes([*loops, "C"]), (*loops.values(), file.sizes.get("C", 1)), values)
 

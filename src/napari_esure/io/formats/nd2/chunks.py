@@ -19,7 +19,7 @@ ChunkMap: TypeAlias = dict[bytes, int]  # the byte at which each chunk starts, b
 
 MAGIC = b"\xda\xce\xbe\x0a"  # the first bytes of a modern file
 LEGACY_MAGIC = b"\0\0\0\x0c"  # the first bytes of a legacy file
-MAP_SIGNATURE = b"ND2 CHUNK MAP SIGNATURE 0000001!"  # it ends a modern file's map, and begins its trailer
+MAP_SIGNATURE = b"ND2 CHUNK MAP SIGNATURE 0000001!"  # it ends a modern file's map, and begins the file's trailer
 LEGACY_MAP_SIGNATURE = b"LABORATORY IMAGING ND BOX MAP 00"  # it begins a legacy file's trailer
 TRAILER = struct.Struct("<32sQ")  # the last bytes of a file: the map's signature, and its position
 CHUNK_HEADER = struct.Struct("<4xIQ")  # the lengths of the chunk's name and of its data, which follow in that order
@@ -30,7 +30,7 @@ NUMBER_DTYPE = np.dtype("<f8")  # the type of the values in the chunks of times 
 
 
 def read_chunk_map(path: Path) -> ChunkMap | None:
-    """Read the position of each chunk by its name. Return None for a legacy file, or for one that is no ND2."""
+    """Read the position of each chunk by its name. Return None for a legacy file, or for a file that is not ND2."""
     is_modern = starts_with(path, MAGIC)
     if not is_modern and not starts_with(path, LEGACY_MAGIC):
         return None  # the library refuses such a file with a message of its own

@@ -24,8 +24,9 @@ from napari_esure.io.limits import check_fits
 from napari_esure.io.scans import as_planes
 
 FRAME_AXES = ("C", "Y", "X", "S")  # the axes within one frame; S is red, green and blue
-# The library maps the file, and the pages that were read stay in memory until it is closed. So it is reopened once in
-# this number of frames. The value is empirical: a smaller one holds less memory, and spends more time in reopening.
+# The library maps the file, and the pages that were read stay in memory until it is closed. So the file is closed and
+# opened again once in this many frames. The value is empirical: a smaller one holds less memory, and spends more time
+# in reopening.
 FRAMES_PER_REOPENING = 64
 
 
@@ -49,7 +50,10 @@ def list_entries(path: Path) -> list[Entry]:
 
 
 def _load(path: Path, file: Any, handle: Handle, chunks: ChunkMap | None) -> Stack:
-    """Describe the open `file` as a stack, whose pixels are read later through `handle`."""
+    """Describe the open `file` as a stack, whose pixels are read later through `handle`, which reopens the file.
+
+    `chunks` gives the position of each of the file's chunks. It is None for a legacy file, whose map is not read.
+    """
     loops = {axis: size for axis, size in file.sizes.items() if axis not in FRAME_AXES}
     _check_complete(path, file.attributes, math.prod(loops.values()), chunks)
     pixels = _open_frames(path, file, handle, loops)
@@ -71,13 +75,17 @@ def _load(path: Path, file: Any, handle: Handle, chunks: ChunkMap | None) -> Sta
         name=path.name,
         remarks=tuple(remarks),
     )
+    # `as_planes` drops the axes of length 1, and gives a line scan another axis as its Y.
     stack = with_colours(as_planes(stack), (channel.channel.color.as_hex() for channel in channels))
     plane_log = read_plane_log(file, loops, partial(read_chunk_numbers, path, chunks or {}))
     return with_acquisition(stack, Acquisition([read_optics(channel) for channel in channels], plane_log))
 
 
 def _check_complete(path: Path, attributes: Any, expected: int, chunks: ChunkMap | None) -> None:
-    """Refuse a file with frames that were never acquired or run past its end, for which the library gives zeros."""
+    """Refuse a file whose frames were not all acquired, or run past its end. The library would give zeros for them.
+
+    For a legacy file `chunks` is None, and the header's own count of frames is trusted.
+    """
     if chunks is None:
         found = attributes.sequenceCount
     else:

@@ -10,10 +10,11 @@ from typing import Any
 
 from napari_esure.data.array_types import Array
 
-MICROMETRES_PER_MILLIMETRE = 1e3  # µm in a mm; many programs take every NIfTI file to be in mm, so those are written
+# A stack's steps are in µm. New headers are written in mm, since many programs assume that every NIfTI file is.
+MICROMETRES_PER_MILLIMETRE = 1e3
 
 # These follow the standard's nifti1.h.
-MAX_DIMENSIONS = 7  # that a header can list
+MAX_DIMENSIONS = 7  # the most dimensions that a header can list
 SPACE_UNIT_MASK = 0x07  # the bits of the field xyzt_units that give the unit of space
 TIME_UNIT_MASK = 0x38  # the bits of xyzt_units that give the unit of the fourth dimension
 
@@ -31,7 +32,8 @@ class VoxelGrid:
     header
         nibabel's header, if the stack was read from NIfTI.
     affine
-        Otherwise, the 4 × 4 matrix from voxel indices to millimetres towards right, anterior and superior (RAS).
+        If `header` is None, as for DICOM, the 4 × 4 matrix from voxel indices to millimetres towards right, anterior
+        and superior (RAS).
     """
 
     dims: tuple[int, ...]

@@ -48,6 +48,7 @@ def list_entries(path: Path) -> list[Entry]:
         if index in letters:
             step = float(str(header["pixdim"][index + 1]))  # by way of text, so that single precision's 0.1 stays 0.1
             steps_and_units[letters[index]] = (abs(step), unit)
+    # Steps that do not convert to micrometres or seconds are kept with their own units, in `other_steps`.
     scale, other_steps = split_calibration(steps_and_units)
 
     axes = "".join(reversed(letters.values()))
@@ -86,8 +87,9 @@ def _read_unit(header: Any, mask: int) -> str:
 def _name_dimensions(dims: tuple[int, ...], time_unit: str) -> dict[int, str]:
     """Return the stack's letter for each dimension that is longer than 1, by its index in `dims`.
 
-    The first two long dimensions of space are X and Y, so that a single slice is the plane however it is turned. The
-    fourth dimension is time (T) or a spectrum, and the fifth holds channels (C). Q is any other kind of axis.
+    Of the three dimensions of space, the first two that are longer than 1 are X and Y. So a single slice is the stack's
+    plane, whether it is axial, coronal or sagittal. The fourth dimension is time (T) or a spectrum, and the fifth holds
+    channels (C). Q is any other kind of axis.
     """
     space_letters = iter("XYZ")
     later_letters = "QCQQ" if time_unit in SPECTRAL_UNITS else "TCQQ"
@@ -101,6 +103,7 @@ def _name_dimensions(dims: tuple[int, ...], time_unit: str) -> dict[int, str]:
 def _open_voxels(path: Path, header: Any, shape: tuple[int, ...]) -> Sliceable:
     """Return the voxels as a lazy array, with the header's slope and intercept applied."""
     dtype = header.get_data_dtype()
+    # The voxels cannot start within the header, even if the file gives an offset of 0.
     offset = max(header.get_data_offset(), header.single_vox_offset)
     if dtype.kind not in "iufc":
         raise InputError(f"{path} holds {header.get_value_label('datatype')} voxels, which cannot be read.")
@@ -143,7 +146,7 @@ def _decompress_voxels(path: Path, layout: tuple[int, tuple[int, ...], np.dtype[
     size = math.prod(shape) * dtype.itemsize
     with _open_gzip(path) as file:
         file.seek(offset)
-        data = file.read(size + 1)  # past the end, where gzip tests its checksum
+        data = file.read(size + 1)  # one byte more, so that gzip reaches the end and tests its checksum
     if len(data) < size:
         raise InputError(f"{path} is cut short: it has {len(data)} bytes of voxels, of {size}.")
     return np.ndarray(shape, dtype, data).astype(dtype.newbyteorder("="), copy=False)

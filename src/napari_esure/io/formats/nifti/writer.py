@@ -3,6 +3,9 @@
 If the result has the voxels of a NIfTI or DICOM input, it keeps their position in the scanner, which the input's
 `VoxelGrid` holds. Otherwise it gets a new header, with voxel sizes but no position. NIfTI lists its dimensions, the
 "dims", from the fastest to the slowest: X, Y, Z, time, channels, and up to two others, which a stack calls Q.
+
+`like` is the stack whose shape, axes and calibration the file is to have. An affine is the matrix from voxel indices to
+the scanner's coordinates. A header holds it twice: in full as the sform, and without any shear as the qform.
 """
 
 import math
@@ -61,12 +64,14 @@ def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterat
 
 
 def _plan_on_input_grid(like: Stack) -> tuple[list[int], Any] | None:
-    """Return the order to store the axes in, and a header with the input's position; or None if the voxels are others.
+    """Return the order to store the axes in, and a header with the input's position in the scanner.
 
-    The user may have given the axes other letters than they were read with.
+    Return None if the input had no such position, or if the result does not have the input's voxels. The user may have
+    given the axes other letters than they were read with.
     """
     grid: VoxelGrid | None = like.extras.get("grid")
-    order = np.argsort(like.extras.get("order", range(len(like.axes)))).tolist()  # it undoes any transposition
+    # If the stack was transposed after reading, its extras have each axis's first position, and this order undoes that.
+    order = np.argsort(like.extras.get("order", range(len(like.axes)))).tolist()
     if grid is None or len(order) != len(like.axes):
         return None
     shape = tuple(like.shape[index] for index in order)
@@ -74,7 +79,7 @@ def _plan_on_input_grid(like: Stack) -> tuple[list[int], Any] | None:
     if dims[:3] != grid.dims[:3] or to_stack_shape(dims) != shape:
         return None
 
-    if grid.header is None:
+    if grid.header is None:  # the input was DICOM, which gives an affine but no NIfTI header
         header = _make_header(dims, like)
         _set_affine(header, grid.affine)
         return order, header
@@ -82,12 +87,14 @@ def _plan_on_input_grid(like: Stack) -> tuple[list[int], Any] | None:
     unused_dims = [1] * (MAX_DIMENSIONS - len(dims))
     header["dim"] = [len(dims), *dims, *unused_dims]
     if _is_one_volume(grid.dims) and not _is_one_volume(dims):
-        header["xyzt_units"] &= SPACE_UNIT_MASK  # a volume's header says nothing of the time between files
+        # The result joins volumes from several files, and one volume's header says nothing of the time between them. So
+        # the unit of time is cleared.
+        header["xyzt_units"] &= SPACE_UNIT_MASK
     return order, header
 
 
 def _adapt_dims(grid: VoxelGrid, shape: tuple[int, ...], axes: str) -> tuple[int, ...]:
-    """Return the input's dims, adapted to a result of this shape and these axes, which may have fewer or more."""
+    """Return the input's dims, adapted to a result of this shape and these axes, which may have lost or gained axes."""
     if len(shape) < len(grid.axes):  # repeats were merged, or real and imaginary parts were joined
         letters = reversed(grid.axes)
         dims = []
@@ -105,7 +112,7 @@ def _is_one_volume(dims: Sequence[int]) -> bool:
 
 
 def _plan_by_axes(like: Stack) -> tuple[list[int], Any]:
-    """Return the order to store the axes in, and a new header in which each has the dimension for its letter."""
+    """Return the order to store the axes in, and a new header in which each axis's letter decides its dimension."""
     axes = like.axes.replace("S", "C")  # red, green and blue are stored as channels
     if "T" not in axes:  # many programs read only four dimensions, so another axis takes the fourth if it is free
         axes = axes.replace("Q", "T", 1)
@@ -132,7 +139,11 @@ def _make_header(dims: tuple[int, ...], like: Stack) -> Any:
 
 
 def _find_step_in_mm(like: Stack, axis: str) -> float:
-    """Return an axis's step. One unit serves X, Y and Z, so an unknown step is 0, or it would be read as 1 mm."""
+    """Return an axis's step in millimetres.
+
+    X, Y and Z share one unit, so an unknown step is written as 0: a 1 would be read as 1 mm. Along an axis of length 1
+    the step does not matter, and is 1.
+    """
     if axis in like.scale:
         return like.scale[axis] / MICROMETRES_PER_MILLIMETRE
     return 1.0 if like.size(axis) == 1 else 0.0
@@ -143,4 +154,4 @@ def _set_affine(header: Any, affine: Any) -> None:
     header.set_sform(affine, "scanner")
     header.set_qform(affine, "scanner")
     if not np.allclose(header.get_qform(), affine, atol=QFORM_TOLERANCE):
-        header["qform_code"] = 0  # which marks it as unknown
+        header["qform_code"] = 0  # this marks the qform as unknown, so that only the sform is used

@@ -1,7 +1,7 @@
 """Naming the axes of an image in a TIFF.
 
 A stack's axes are T, Z, C, Y, X, S for the samples of a colour pixel, and Q for anything else. tifffile's letters need
-two corrections. It gives S to any pixel with several samples, though these may be channels. And it gives I or Q to a
+two changes. It gives S to any pixel with several samples, though these may be channels. And it gives I or Q to a
 sequence of pages whose meaning the file does not state, for which a guess is made here.
 
 A series is tifffile's word for an image. Its kind is "shaped" if tifffile itself wrote it from an array.
@@ -34,6 +34,7 @@ def find_axes(file: Any, series_number: int) -> tuple[str, bool]:
     unnamed = [position for position, letter in enumerate(letters) if letter in "IQ" and series.kind != "ome"]
     if unnamed and series.kind == "shaped" and "S" not in letters:  # a bare array, whose plane need not even be last
         return guess_axes(series.shape), True
+    # `guess_axes` goes by a whole shape, so the unnamed axes are given a stand-in for the plane.
     shape = tuple(series.shape[position] for position in unnamed) + PLACEHOLDER_PLANE
     if "S" in letters:
         shape += PLACEHOLDER_SAMPLES
@@ -62,6 +63,7 @@ def _is_picture(series: Any, sample_count: int) -> bool:
     """Tell whether the samples are grey and alpha, RGB, or RGBA."""
     page = series.keyframe
     has_alpha = bool(page.extrasamples) and page.extrasamples[-1] != EXTRASAMPLE.UNSPECIFIED
-    is_ome = series.kind == "ome"  # whose channels have an axis of their own
+    # OME-TIFF gives channels an axis of their own, so its three or four samples are a colour.
+    is_ome = series.kind == "ome"
     is_picture_by_count = {2: has_alpha, 3: geotiff.is_colour(page) or is_ome, 4: has_alpha or is_ome}
     return bool(is_picture_by_count.get(sample_count, False))

@@ -22,9 +22,9 @@ from napari_esure.io.formats.tiff import geotiff
 _LOGGED_DAMAGE = re.compile(
     "invalid (page offset|offset to .*page|circular)|corrupted (tag list|file)|failed to reshape"
 )
-# What it raises when a page's list of tags is broken
+# What tifffile raises when a page's list of tags is broken
 _RAISED_DAMAGE = re.compile("corrupted|suspicious number of tags|requires a buffer")
-# What it logs when the value of one tag lies outside the file
+# What tifffile logs when the value of one tag lies outside the file
 _LOST_TAG = re.compile(r"TiffTag (?P<code>\d+) @\d+> invalid value offset")
 
 _FIRST_PRIVATE_TAG = 32768  # the TIFF standard leaves the codes from here on to vendors
@@ -75,7 +75,8 @@ def _capture_log() -> Iterator[list[str]]:
         return False
 
     with _LOGGER_LOCK:
-        # Many programs silence tifffile, by its level or by `logging.disable`. Shadowing the method overrides both.
+        # Many programs silence tifffile, by its level or by `logging.disable`. Giving the logger an `isEnabledFor` of
+        # its own overrides both.
         was_disabled = logger.disabled
         logger.disabled = False
         vars(logger)["isEnabledFor"] = lambda level: level >= logging.WARNING

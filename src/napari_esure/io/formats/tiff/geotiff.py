@@ -1,8 +1,9 @@
 """Carrying a GeoTIFF's georeferencing and its no-data value from an input to its result.
 
 A GeoTIFF, as from a satellite, has one page whose samples are the spectral bands. Its tags give its position on the
-ground. They are not interpreted here, only kept in the stack's extras and written again. The no-data value marks the
-pixels without a measurement. GDAL is the library with which most such files are written. A `page` is tifffile's.
+ground. They are not interpreted here, only kept in the stack's `extras` (its further metadata) and written again. The
+no-data value marks the pixels without a measurement. GDAL is the library with which most such files are written. A
+`page` is a `tifffile.TiffPage`. In writing, `like` is the stack whose metadata the file is to have.
 """
 
 import os
@@ -33,7 +34,7 @@ COPIED_TAGS = (
 )
 GEOTIFF_TAGS = (*COPIED_TAGS, GDAL_NODATA_TAG)  # any of these makes a file a GeoTIFF
 TEXT_TYPE = int(DATATYPE.ASCII)  # the TIFF type of a tag that holds text
-TEXT_COUNT = 0  # tifffile counts the characters itself
+TEXT_COUNT = 0  # the count to give for such a tag, since tifffile counts the characters itself
 
 
 def is_geotiff(page: Any) -> bool:
@@ -49,7 +50,8 @@ def is_colour(page: Any) -> bool:
 def read_nodata(page: Any, text: str | None = None) -> float | None:
     """Return the no-data value in `text` or else in the page's tag, rounded as the pixels hold it.
 
-    It is None if there is none, or if the pixels' type cannot hold it. tifffile gives 0 then, which is a valid pixel.
+    The result is None if no value is stated, or if the pixels' type cannot hold it. tifffile's own ``nodata`` is not
+    used, since it is 0 in those cases, and 0 is a valid pixel value.
     """
     text = text or page.tags.valueof(GDAL_NODATA_TAG)
     if text in (None, ""):
@@ -123,7 +125,7 @@ def make_tags(like: Stack) -> list[tuple[Any, ...]]:
 def find_band_axis(like: Stack) -> int | None:
     """Return the position of the axis that holds a GeoTIFF's bands, or None if there are not several.
 
-    It is known by its length, since the user may have renamed it.
+    The axis is recognised by its length, since the user may have given it another letter.
     """
     band_count = like.extras.get("geotiff", {}).get("bands", 1)
     if band_count <= 1:

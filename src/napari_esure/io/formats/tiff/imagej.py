@@ -3,7 +3,12 @@
 A hyperstack has up to the axes TZCYX, in that order, and S for 8-bit RGB. Its calibration is a list of keys and values
 in the first page's description, which tifffile parses into a header. How it is displayed is kept in the stack's
 ``extras["imagej"]``, so that a result looks like its input. A table is a lookup table (LUT) of shape (3, 256), and a
-ramp is one that runs evenly from black to a colour. In writing, `like` is the stack that the file is made for.
+ramp is one that runs evenly from black to a colour. In writing, `like` is the stack whose shape, axes and calibration
+the file is to have. A stack's `extras` are its further metadata, and its axis Q holds images that are unrelated, or of
+no stated kind.
+
+Reading can change the pixels too. If the header has a calibration function, the stack gets the values that ImageJ
+shows, in place of the stored integers.
 """
 
 from collections.abc import Callable
@@ -28,12 +33,15 @@ SUPPORTED_DTYPES = (np.uint8, np.uint16, np.int16, np.float32)
 # This package's own key in the header. ImageJ has no axis for unrelated images (Q), so these are stored along Z or T,
 # and the key lists those letters.
 UNRELATED_AXES_KEY = "unrelated"
-DISPLAY_KEYS = ("LUTs", "Ranges", "mode", "Info", "vunit")  # the entries of the header that a result inherits
+# The entries of the header that a result inherits: the lookup tables, each channel's displayed range, the display mode
+# (such as "composite"), free text, and the unit of the pixels' values ("vunit").
+DISPLAY_KEYS = ("LUTs", "Ranges", "mode", "Info", "vunit")
 COLORMAP_SCALE = 257  # takes the 8 bits of a table to the 16 bits of TIFF's colour map: 255 * 257 = 65535
 
 # A calibration function turns stored integers x into the values that ImageJ shows. The header gives its code as "cf",
 # and its coefficients as "c0", "c1" and so on. The codes are those of ImageJ's class ij.measure.Calibration, and the
-# formulas those of its CurveFitter.
+# formulas those of its CurveFitter. A file with a code that is not listed, such as 12 (a Gaussian), is refused.
+# ``clip(0)`` keeps a negative number from being raised to a fractional power, which would give NaN.
 STRAIGHT_LINE = 0
 NO_FUNCTION = 20
 CALIBRATION_FUNCTIONS: dict[int, Callable[..., Array]] = {
@@ -47,17 +55,23 @@ CALIBRATION_FUNCTIONS: dict[int, Callable[..., Array]] = {
     10: lambda x, a, b, c, d: c * ((x - a) / (d - x)).clip(0) ** (1 / b),  # the second form of Rodbard (RODBARD2)
     11: lambda x, a, b, c: a * np.exp(-b * x) + c,  # exponential with an offset
     13: lambda x, a, b, c: a * (1 - np.exp(-b * x)) + c,  # exponential recovery
-    21: lambda x: np.log10(255 / x.clip(0.5)),  # uncalibrated optical density
+    # Uncalibrated optical density. As in ImageJ, a stored 0 counts as 0.5, since its density would be infinite.
+    21: lambda x: np.log10(255 / x.clip(0.5)),
 }
-MAX_COEFFICIENTS = 5  # those of a polynomial of degree 4
+MAX_COEFFICIENTS = 5  # the most that any of these functions has, as a polynomial of degree 4
 SIGNED_16_BIT_COEFFICIENTS = [-32768, 1]  # ImageJ stores int16 as uint16, with this straight line
 
 
 def with_metadata(stack: Stack, file: Any) -> Stack:
-    """Return the stack of a `tifffile.TiffFile` with its calibration, channel names and display settings."""
+    """Return the stack of a `tifffile.TiffFile` with its calibration, channel names and display settings.
+
+    If the header has a calibration function, the pixels of 8 or 16 bits are replaced by their calibrated values.
+    """
     header = file.imagej_metadata
+    # Steps that do not convert to micrometres or seconds are kept with their own units, in `other_steps`.
     scale, other_steps = split_calibration(_read_steps(file))
-    # Without a stated spacing ImageJ assumes one unit between slices, which is no measurement.
+    # Without a stated spacing ImageJ assumes one unit between slices, which is not a measurement. The stack gets that
+    # step too, but `default_steps` marks it as a default, so that it is not trusted as a calibration.
     states_z_step = "spacing" in header or "scales" in header
     default_steps = {} if states_z_step else {"Z": scale.get("Z")}
     display = {key: header[key] for key in DISPLAY_KEYS if key in header}
@@ -73,13 +87,14 @@ def with_metadata(stack: Stack, file: Any) -> Stack:
     is_8_or_16_bit = stack.dtype.kind in "iu" and stack.dtype.itemsize <= 2
     if is_8_or_16_bit and header.get("cf", NO_FUNCTION) != NO_FUNCTION:
         stack = _apply_calibration_function(stack, header)
-        display.pop("Ranges", None)  # these are ranges of the stored values
+        display.pop("Ranges", None)  # the displayed ranges are in stored values, which no longer apply
 
     extras: Extras = {**stack.extras, "imagej": display, "steps": other_steps, "default_steps": default_steps}
     tables = _read_tables(file, display, channel_count)
     reversed_tables = [table[:, ::-1] for table in tables]
     if stack.dtype.kind == "f" and tables and all(map(_is_visible_ramp, reversed_tables)):
-        extras["inverted"] = True  # inverted tables are how floats say that white is zero
+        # A file of floats says that zero is white by having reversed ramps as its tables.
+        extras["inverted"] = True
         tables = reversed_tables
     extras["colours"] = tuple(find_ramp_colour(table) for table in tables)
 
@@ -89,7 +104,8 @@ def with_metadata(stack: Stack, file: Any) -> Stack:
         axes="".join("Q" if axis in unrelated_axes else axis for axis in stack.axes),
         scale=scale,
         channels=tuple(channels),
-        # ImageJ gives the pixel at which the origin lies, and a stack the position of its first pixel.
+        # ImageJ gives the pixel at which the coordinates are zero. A stack's origin is the coordinate of its first
+        # pixel, in pixels, and so has the opposite sign.
         origin={axis: -header.get(f"{axis.lower()}origin", 0) for axis in "XYZ"},
         extras=extras,
     )
@@ -111,7 +127,10 @@ def _read_steps(file: Any) -> dict[str, tuple[float, str | None]]:
 
 
 def _read_scifio_steps(header: dict[str, Any]) -> dict[str, tuple[float, str | None]]:
-    """Read the lists that ImageJ2's library SCIFIO adds. Its resolution tags are in other units than it says."""
+    """Read the steps from the lists of axes, scales and units that ImageJ2's library SCIFIO adds to the header.
+
+    The resolution tags of such a file are not used, since they are not in the unit that the header states.
+    """
     names = str(header.get("axes", "")).split(",")
     sizes = str(header["scales"]).split(",")
     units = str(header.get("units", "")).split(",")
@@ -123,7 +142,7 @@ def _read_scifio_steps(header: dict[str, Any]) -> dict[str, tuple[float, str | N
 
 
 def _read_tables(file: Any, display: dict[str, Any], channel_count: int) -> list[Array]:
-    """Return the channels' tables. That of a single channel is in the page's colour map, whatever the pixels' type."""
+    """Return the channels' tables. A single channel has its table in the page's colour map, for any pixel type."""
     colormap = file.pages.first.colormap
     if channel_count > 1 or colormap is None:
         return _get_tables(display)
@@ -153,6 +172,7 @@ def _apply_calibration_function(stack: Stack, header: dict[str, Any]) -> Stack:
         values = values.astype(np.int16 if is_signed_16_bit else np.float32)
 
     def read(key: Key) -> Array:
+        # `values` begins at the lowest value of the type, which is negative for a signed type.
         return np.asarray(values[stack.data[key].astype(int) - limits.min])
 
     return replace(stack, data=LazyArray(stack.shape, values.dtype, read))
@@ -183,6 +203,7 @@ def make_options(like: Stack, dtype: np.dtype[Any], axes: str, record: str) -> d
     Parameters
     ----------
     like : Stack
+        The stack whose shape, calibration and display the file is to have.
     dtype : numpy.dtype
         The type of the stored pixels.
     axes : str
@@ -256,7 +277,8 @@ def _make_colormap(like: Stack, dtype: np.dtype[Any]) -> Array | None:
     colour = colours[0]
     if colour is None or colour == WHITE:
         return None
-    # tifffile writes no colour map for int16, and one would take the place of the tag that says that white is zero.
+    # tifffile writes no colour map for int16. In an inverted image, a colour map would replace the photometric tag's
+    # statement that zero is white.
     if dtype == np.int16 or like.extras.get("inverted"):
         return None
     return make_ramp(colour).astype(np.uint16) * COLORMAP_SCALE
@@ -267,7 +289,7 @@ def _make_inverted_tables(like: Stack) -> list[Array]:
 
 
 def _make_tables(like: Stack) -> list[Array]:
-    """Return a ramp for each channel's colour. A channel without one keeps the input's table, such as Fire."""
+    """Return a ramp for each channel's colour. A channel with no colour keeps its input's table, such as Fire."""
     inherited = _get_tables(like.extras.get("imagej", {}))
     if len(inherited) != like.size("C"):
         inherited = [make_ramp(WHITE)] * like.size("C")
@@ -284,7 +306,8 @@ def _show_samples_as_channels(like: Stack) -> tuple[tuple[str, ...], dict[str, A
         colours = {"grey": WHITE, "alpha": BLACK}
     names = tuple(colours)[:sample_count]
     display: dict[str, Any] = {"mode": "composite", "LUTs": [make_ramp(colours[name]) for name in names]}
-    if like.extras.get("dtype") == np.uint8:  # the input's type, whose whole range was shown
+    # The input was an 8-bit picture, which was shown over its whole range.
+    if like.extras.get("dtype") == np.uint8:
         display["Ranges"] = (0.0, 255.0) * sample_count
     return names, display
 

@@ -2,8 +2,9 @@
 
 The acquisition is each channel's optics, from which a point spread function can be computed, and the time of each
 frame. The keys are tifffile's names for the fields of the header. A track is Zeiss's word for a set of lasers and
-detectors that are used together, and each detector that records gives one channel. Facts are keyword arguments of
-`Optics.from_metadata`, with wavelengths in nanometres.
+detectors that are used together, and each detector that records gives one channel. What is read is gathered as "facts":
+keyword arguments of `Optics.from_metadata`, with wavelengths in nanometres. Among them, "wavelength" is that of the
+emission.
 """
 
 import re
@@ -17,7 +18,8 @@ from napari_esure.data.optics import Optics, choose_laser, find_common_optics
 from napari_esure.data.stack import Stack
 
 TRANSMITTED_DETECTORS = ("ChD", "T PMT")  # how the names of the detectors of transmitted light begin
-MULTIPHOTON_DETECTOR = "NDD"  # how the name of a non-descanned detector begins, which serves multiphoton imaging
+# How the name of a non-descanned detector begins. Such a detector is used for multiphoton imaging.
+MULTIPHOTON_DETECTOR = "NDD"
 # OME's name for each immersion medium, by the word that is engraved on an objective
 MEDIA = {"Oil": "Oil", "W": "Water", "Water": "Water", "Glyc": "Glycerol", "Imm": "Multi"}
 
@@ -70,7 +72,11 @@ def _read_detector(detector: dict[str, Any], laser_lines: list[float]) -> dict[s
 
 
 def _read_band(detector: dict[str, Any]) -> tuple[float, float] | None:
-    """Read the wavelengths that a spectral detector passes, or a filter such as "BP 505-530". A long-pass has none."""
+    """Read the shortest and longest wavelength that a detector sees, in nm.
+
+    They come from a spectral detector's settings, or from the name of a filter such as "BP 505-530". A long-pass filter
+    has no such band, and gives None.
+    """
     if detector.get("SpiWavelengthStart") and detector.get("SpiWavelengthStop"):
         return detector["SpiWavelengthStart"], detector["SpiWavelengthStop"]
     edges = re.search(r"(\d{3})\s*-\s*(\d{3})", detector.get("FilterName", ""))

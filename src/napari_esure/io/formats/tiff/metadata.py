@@ -30,9 +30,8 @@ def _with_dialect_metadata(stack: Stack, file: Any, series_number: int, ome_root
     kind = file.series[series_number].kind
     if kind == "ome" and ome_root is not None:
         return ome.with_metadata(stack, file, series_number, ome_root)
-    if kind == "shaped" and (
-        own := file.shaped_metadata[series_number].get(OWN_METADATA_KEY)
-    ):  # a plain TIFF from `writer.py`
+    # A plain TIFF from `writer.py` has this package's own entry in tifffile's description.
+    if kind == "shaped" and (own := file.shaped_metadata[series_number].get(OWN_METADATA_KEY)):
         stack = replace(stack, scale=own["scale"], channels=tuple(own["channels"]))
         return with_colours(stack, own.get("colours", ()))
     # An instrument's file may have an ImageJ header too, but the instrument's own metadata come first.
@@ -48,7 +47,9 @@ def _with_vendor_metadata(stack: Stack, file: Any, kind: str, ome_root: Element 
         measured = ome.with_metadata(stack, file, series_number=0, root=ome_root)
         scale |= measured.scale
         acquisition = get_acquisition(measured)
-        if "Q" in stack.axes:  # there are several stage positions, and the planes' log is only that of the first
+        # The axis Q holds several stage positions. The planes' times and positions were read only for the first of
+        # them, so they are left out.
+        if "Q" in stack.axes:
             acquisition = Acquisition(acquisition.optics)
         stack = with_acquisition(stack, acquisition)
     colours = []
@@ -59,7 +60,7 @@ def _with_vendor_metadata(stack: Stack, file: Any, kind: str, ome_root: Element 
 
 
 def _with_acquisition_from_tags(stack: Stack, file: Any, page: Any) -> Stack:
-    """Add the acquisition that the file holds outside any OME-XML."""
+    """Add the acquisition from this package's own tag, or from an instrument's header. OME-XML is read elsewhere."""
     if ACQUISITION_TAG in page.tags and page.software == SOFTWARE:
         return with_acquisition(stack, load_acquisition(page.tags.valueof(ACQUISITION_TAG)))
     if file.is_lsm:

@@ -1,9 +1,10 @@
 """Reading and writing how an image was acquired, in the XML of an OME-TIFF (schema 2016-06).
 
-An `Acquisition` has two parts. `Optics` describes the objective and the light of one channel, and facts are a
-dictionary of its fields. A `PlaneLog` holds each plane's time, exposure and stage position. `read_acquisition` takes
-both from the XML, and `add_acquisition` puts them into the XML that tifffile has written for a result. In the search
-paths, ``{*}`` matches any version of the schema.
+An `Acquisition` has two parts. `Optics` describes the objective and the light of one channel, and "facts" means a
+dictionary of its fields. Among them, "immersion" is a refractive index, and "wavelength" is that of the emission. A
+`PlaneLog` holds each plane's time, exposure and stage position. `read_acquisition` takes both parts from the XML, and
+`add_acquisition` puts them into the XML that tifffile has written for a result. In the search paths, ``{*}`` matches
+any version of the schema.
 """
 
 import functools
@@ -23,9 +24,8 @@ from napari_esure.io.common import to_number, to_stack_axes
 from napari_esure.io.units import convert_step
 
 SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"  # the XML namespace of what is written
-ANNOTATION_NAMESPACE = (
-    "napari-esure/optics"  # marks the annotations that hold the facts that the schema has no attribute for
-)
+# This marks the package's own annotations, which hold the facts that the schema has no attribute for.
+ANNOTATION_NAMESPACE = "napari-esure/optics"
 UNCALIBRATED = "reference frame"  # the schema's default unit for a position, which has no known size
 
 # The attributes of an Objective, by the field of Optics that each holds
@@ -59,7 +59,7 @@ def read_acquisition(root: Element, image: Element, axes: str, shape: Sequence[i
 
 
 def _read_objective(root: Element, image: Element) -> dict[str, Any]:
-    """Read the facts of the objective that the image names, or else the only one."""
+    """Read the facts of the objective that the image names, or else of the instrument's only objective."""
     settings = next((found.attrib for found in image.iterfind("{*}ObjectiveSettings")), {})
     lenses = [found.attrib for found in root.iterfind("{*}Instrument/{*}Objective")]
     lenses = [lens for lens in lenses if settings.get("ID") in (None, lens.get("ID"))]
@@ -87,7 +87,7 @@ def _read_channel(root: Element, channel: Element) -> dict[str, Any]:
 
 
 def _read_laser(root: Element, settings: Element) -> float:
-    """Read the wavelength that a channel's light source was set to, or else that source's own."""
+    """Read the wavelength that a channel's light source was set to, or else the laser's fixed wavelength."""
     lasers = [laser for laser in root.iterfind("{*}Instrument/{*}Laser") if laser.get("ID") == settings.get("ID")]
     for element in (settings, *lasers):
         wavelength = _read_length(element, "Wavelength", default_unit="nm", unit="nm")
@@ -97,7 +97,10 @@ def _read_laser(root: Element, settings: Element) -> float:
 
 
 def _read_length(element: Element, attribute: str, default_unit: str, unit: str) -> float:
-    """Read a length in `unit`, or NaN if it is absent or cannot be converted. The XML may omit its `default_unit`."""
+    """Read a length and convert it to `unit`. It is NaN if it is absent or cannot be converted.
+
+    `default_unit` is the unit that the length has if the XML names none.
+    """
     stated_unit = element.get(f"{attribute}Unit", default_unit)
     return to_number(element.get(attribute)) * _find_unit_ratio("X", stated_unit, unit)
 
@@ -126,6 +129,7 @@ def _read_planes(image: Element, axes: str, shape: Sequence[int]) -> PlaneLog:
     values: dict[str, Any] = {
         name: _read_length(label, attribute, UNCALIBRATED, unit) for name, attribute in STAGE_LABEL_ATTRIBUTES.items()
     }
+    # One entry for each plane: Y, X and the colour samples (S) lie within a plane.
     grid_shape = [1 if axis in "YXS" else size for axis, size in zip(axes, shape, strict=True)]
     plane_counts = _count_planes(next(image.iterfind("{*}Pixels"), Element("Pixels")))
     if set(axes) <= set("TZCYXS"):  # Micro-Manager's axes may be in another order than the XML's
@@ -153,7 +157,7 @@ def _choose_position_unit(planes: Sequence[Element], label: Element) -> str:
 
 
 def _count_planes(pixels: Element) -> dict[str, int]:
-    """Count the planes along T, Z and C, from the slowest axis to the fastest. Further axes are folded into these."""
+    """Count the planes along T, Z and C, with the slowest axis first. OME counts any further axis within these."""
     fastest_first = pixels.get("DimensionOrder", "XYZCT")[len("XY") :]
     counts = {axis: int(pixels.get(f"Size{axis}", 1)) for axis in reversed(fastest_first)}
     # SizeC counts red, green and blue separately, but they share a plane.
@@ -168,6 +172,7 @@ def _number_planes(planes: Sequence[Element], plane_counts: Mapping[str, int]) -
     shape = tuple(plane_counts.values())
     sizes = np.array(shape)[:, np.newaxis]
     is_inside = ((indices >= 0) & (indices < sizes)).all(axis=0)
+    # Clipping only keeps NumPy from raising for the planes outside, which then get -1.
     return np.where(is_inside, np.ravel_multi_index(tuple(indices), shape, mode="clip"), -1)
 
 
@@ -177,7 +182,7 @@ def _read_index(plane: Element, axis: str) -> int:
 
 
 def add_acquisition(xml: str | bytes, acquisition: Acquisition) -> bytes:
-    """Add the acquisition to tifffile's XML for one image. The planes' log has the order in which they are stored."""
+    """Add the acquisition to tifffile's XML for one image. The log's planes must be in the order of storage."""
     root = ElementTree.fromstring(xml)
     for element in root.iter():  # so that the schema is the default namespace, as other programs expect
         element.tag = element.tag.removeprefix(f"{{{SCHEMA}}}")
@@ -185,7 +190,8 @@ def add_acquisition(xml: str | bytes, acquisition: Acquisition) -> bytes:
     (image,) = root.iterfind("Image")
     (pixels,) = image.iterfind("Pixels")
 
-    # The schema has one objective for an image, so it gets the facts that all channels share. Each keeps the rest.
+    # The schema has one objective for an image, so it gets the facts that all channels share. The other facts are
+    # written with each channel.
     shared_facts = find_common_optics(acquisition.optics).facts
     objective = {
         name: value for name, value in shared_facts.items() if name in OBJECTIVE_ATTRIBUTES or name == "immersion"
@@ -246,8 +252,12 @@ def _annotate_channel(root: Element, channel: Element, facts: Mapping[str, Any])
 
 
 def _make_stage_label(log: PlaneLog) -> list[Element]:
-    """Return an element with the position of the stack as a whole, or none if its planes give all of that."""
-    constants = log.adapt_to_axes("", ()).values  # fitting the log to no axes leaves what is the same in every plane
+    """Return a list of one element with the position of the stack as a whole, or an empty list.
+
+    The element is needed only for "stage_z", the depth of the whole stack. Each plane's element holds the other
+    positions.
+    """
+    constants = log.adapt_to_axes("", ()).values  # with no axes, only what is the same in every plane is left
     if "stage_z" not in constants:
         return []
     label = Element("StageLabel", Name="Stage")

@@ -1,7 +1,8 @@
 """Opening a TIFF with tifffile, so that it groups the pages into the right images.
 
-tifffile calls an image a series, and finds the series from whichever metadata it meets first. Those may be out of date
-and are then turned off here. An OME-TIFF may also be one of a set of files, and keep its OME-XML in another of them.
+tifffile calls an image a series, and finds the series from whichever metadata it meets first. If those metadata are out
+of date, tifffile is told here to ignore them. An OME-TIFF may also be one of a set of files, and keep its OME-XML in
+another of them.
 """
 
 import json

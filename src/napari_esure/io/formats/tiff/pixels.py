@@ -4,7 +4,9 @@ tifffile parses the tags. It calls an image a series, and the page whose tags st
 Uncompressed pixels are read straight from the file. Otherwise a page is stored in segments (strips or tiles), and only
 the segments that a slice touches are decoded.
 
-A page has the five axes of tifffile's ``shaped``: (separate sample, depth, row, column, contiguous sample).
+A page has the five axes of tifffile's ``shaped``: (separate sample, depth, row, column, contiguous sample). A pixel's
+samples, such as red, green and blue, are stored either as separate planes or side by side, so one of those two axes has
+length 1. A key is a slicing of an array, with an integer or a slice for every axis.
 """
 
 import itertools
@@ -30,14 +32,14 @@ def open_pixels(series: Any) -> Sliceable:
     """Return the pixels of a series as a lazy array of its shape, or raise an InputError if some are missing."""
     keyframe = series.keyframe
     path = get_page_path(keyframe)
-    # tifffile gives an offset if all pages lie in one run of bytes, and calls them final if they need no decoding.
+    # tifffile gives an offset if all pages lie in one run of bytes, and calls the pages final if they need no decoding.
     if not series.is_multifile and series.dataoffset is not None and keyframe.is_final:
         return RawArray(path, series.dataoffset, series.shape, _get_stored_dtype(keyframe))
     pages = [_open_page(page) for page in series.pages]
     shape = series.shape
     if len(pages) * math.prod(keyframe.shaped) != math.prod(shape):
         raise InputError(f"{path} is incomplete: its {len(pages)} pages do not make {shape}.")
-    # The pages lie along as many of the first axes as it takes to count them.
+    # The pages lie along the leading axes whose lengths multiply to the number of pages.
     page_axis_count = next(count for count in range(len(shape) + 1) if math.prod(shape[:count]) == len(pages))
     data = stack_lazily(shape[:page_axis_count], keyframe.shaped, series.dtype, lambda number, key: pages[number][key])
     return reshape_lazily(data, shape)
@@ -118,11 +120,12 @@ class _SegmentedPage:
     segment_counts: tuple[int, ...]
 
     def read(self, key: Key) -> Array:
-        """Return ``page[key]``: fill the box that encloses the key from its segments, and cut the key from that."""
+        """Return ``page[key]``. The box that encloses the key is filled from its segments, and is then sliced."""
         no_margins = [0] * len(key)
         box, cut_key = enclose_key(self.keyframe.shaped, key, no_margins)
         box_start = [part.start for part in box]
         box_shape = [part.stop - part.start for part in box]
+        # Pixels of a segment that the file leaves out get the GeoTIFF's no-data value, or else 0.
         block = np.full(box_shape, read_nodata(self.keyframe) or 0, self.keyframe.dtype)
         touched_ranges = [
             range(part.start // side, _divide_up(part.stop, side))

@@ -2,6 +2,9 @@
 
 tifffile groups a file's pages into series, each of which is one image, and a series' keyframe is the page whose tags
 stand for all of them. Loading joins the series' pixels (`pixels.py`), axes (`axes.py`) and metadata (`metadata.py`).
+
+A stack's axis S holds the samples of a colour pixel, and its `extras` are its further metadata. A key is a slicing of
+an array, with an integer or a slice for every axis.
 """
 
 from dataclasses import replace
@@ -76,12 +79,13 @@ def _load_series(path: Path, series_number: int) -> Stack:
         data = open_pixels(series)
         axes, is_guess = find_axes(file, series_number)
 
+        # ScanImage 3 stores slices, frames and channels as one sequence of pages. `layout` is None for other files.
         layout = vendors.read_scanimage_layout(file)
         if layout and is_guess and np.prod(layout) == data.shape[0]:
             data, axes = drop_singletons(_split_first_axis(data, layout), "ZTCYX")
             is_guess = False
         is_line_scan = file.is_lsm and "Y" not in axes
-        if is_line_scan:  # it gets a Y of length 1, until `as_planes` chooses another axis as Y
+        if is_line_scan:  # it gets a Y of length 1, until `as_planes` makes the axis of repeats its Y
             data = reshape_lazily(data, (*data.shape[:-1], 1, data.shape[-1]))
             axes = axes[:-1] + "YX"
         if _holds_palette_indices(file, keyframe):
@@ -107,8 +111,8 @@ def _split_first_axis(data: Sliceable, sizes: tuple[int, ...]) -> LazyArray:
 def _holds_palette_indices(file: Any, page: Any) -> bool:
     """Tell whether the stored values are indices that mean nothing without the page's palette.
 
-    A palette that only rises or only falls is just a way to show intensities. So is ImageJ's, and that of a Zeiss
-    electron microscope, which is grey but for some entries that it sets aside for annotations.
+    A palette that only rises or only falls is just a way to show intensities. So is any palette of ImageJ. So too is
+    that of a Zeiss electron microscope, which is grey except for some entries that are set aside for annotations.
     """
     if page.photometric != PHOTOMETRIC.PALETTE or file.is_imagej or file.is_sem:
         return False

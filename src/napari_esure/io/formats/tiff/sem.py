@@ -9,12 +9,13 @@ from typing import Any
 from napari_esure.io.common import to_number
 from napari_esure.io.units import convert_step
 
-ZEISS_DISPLAY_WIDTH = 1024  # pixels; Zeiss's "Pixel Size" is that of its display, whatever size is stored
+# In pixels. Zeiss's "Pixel Size" is for a display of this width, whatever the width of the stored image.
+ZEISS_DISPLAY_WIDTH = 1024
 TESCAN_TAG = 50431  # holds lines of text such as "PixelSizeX=1e-9", in metres
 
 
 def read_scale(file: Any) -> dict[str, float]:
-    """Read the steps along X and Y in µm, of which an unknown one is 0 or NaN. Any other TIFF gives none."""
+    """Read the steps along X and Y in µm, of which an unknown one is 0 or NaN. Other TIFFs give an empty result."""
     page = file.pages.first
     if file.is_sem:
         return dict.fromkeys("XY", _read_zeiss_pixel_size(file.sem_metadata, page.imagewidth))

@@ -20,10 +20,14 @@ MILLISECONDS_PER_SECOND = 1000
 
 # Instruments
 MIN_LSM_VOXEL_SIZE = 1e-15  # metres; a size this far below an atom's stands for no calibration
-MIN_STK_INTERVAL = 0.01  # seconds; ten ticks of MetaMorph's clock, below which it times a frame too coarsely
-SCANIMAGE_3_CHANNELS = (1, 2, 3, 4)  # the numbers of its input channels
+# In seconds. This is ten ticks of MetaMorph's clock, which counts milliseconds. A shorter interval is measured too
+# coarsely, and counts as unknown.
+MIN_STK_INTERVAL = 0.01
+SCANIMAGE_3_CHANNELS = (1, 2, 3, 4)  # the numbers of ScanImage 3's input channels
 
-# Plain TIFF. Its resolution tags often describe a print or a screen, so only small pixels count as a calibration.
+# Plain TIFF. Its resolution tags often describe a print or a screen, so only pixels smaller than these limits count as
+# a calibration. The limits are a judgement: larger ones would take more print sizes for calibrations, and smaller ones
+# would drop more real ones.
 MAX_PIXEL_SIZE = 50.0  # micrometres
 MAX_PIXEL_SIZE_IF_INCHES = 10.0  # micrometres, or 2540 dpi; stricter, since print sizes are mostly given in inches
 MICROMETRES_PER_UNIT = {
@@ -135,6 +139,6 @@ def read_scanimage_layout(file: Any) -> tuple[int, int, int] | None:
 def is_sequence_in_time(file: Any) -> bool:
     """Tell whether pages along an unnamed axis are taken as time, as they are for MetaMorph and ScanImage.
 
-    MetaMorph names the axis of a z-stack, so an unnamed axis is not Z.
+    A MetaMorph z-stack has its axis named Z, so an unnamed axis is not Z.
     """
     return bool(file.is_stk or file.is_scanimage)
