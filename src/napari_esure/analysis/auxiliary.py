@@ -15,7 +15,8 @@ class AuxiliaryInputs:
     pair
         A second exposure of the same scene.
     repeats
-        The name of an axis along which the image holds repeated exposures. They never serve as neighbouring planes.
+        The name of an axis along which the image holds repeated exposures. Planes along this axis are never shown to
+        the network as context for one another.
     calibration
         Images that describe the detector.
     for_training

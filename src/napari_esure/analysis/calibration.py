@@ -7,6 +7,9 @@ Two classes hold them, one after the other:
 - `Calibration` holds them opened as stacks, with axes that match the image to be denoised, and measures them.
 
 `CalibrationImages.open_for` turns the former into the latter.
+
+A channel is the part of a stack that is analysed as one, and a component is one of its real values at each pixel, such
+as a colour. A correction mends one fault of the detector in each plane as that is read.
 """
 
 from collections.abc import Callable, Iterator
@@ -36,15 +39,21 @@ from napari_esure.noise.gaussian import Gaussian
 from napari_esure.noise.map import NoiseMap
 from napari_esure.noise.model import NoiseModel
 
-MAX_DARK_FRAMES = 400  # that are averaged; more cost reading and gain little (empirical)
+# At most this many dark frames are averaged. More take longer to read and gain little (empirical).
+MAX_DARK_FRAMES = 400
 
 # A given map of σ is split in two: a smooth map for the network, and single noisy pixels, which are corrected.
 # All the values are empirical.
 MAP_MEDIAN_SIDE = 3  # pixels; a median filter of this side removes the single noisy pixels from the map
-MAP_BLUR_SIGMA = 4  # pixels; a sharper step in a map would print itself on the scene that the network sees
+# The map is then blurred by a Gaussian of this σ, in pixels. A sharp step in the map would show as an edge in the image
+# that the network is given.
+MAP_BLUR_SIGMA = 4
 NOISY_PIXEL_RATIO = 1.1  # a pixel is noisy if its σ exceeds the local median by this factor
-MIN_NOISY_FRACTION = 1e-3  # of the pixels, for noisy ones to be corrected; fewer are only the corners of steps in a map
-MIN_RELATIVE_SIGMA = 0.1  # of the map's median; lower values are raised to this, as the network cannot be told of them
+# Noisy pixels are corrected only if more than this fraction of the pixels are noisy. Fewer are taken for the corners of
+# steps in the map, which the median filter rounds off.
+MIN_NOISY_FRACTION = 1e-3
+# Values under this fraction of the map's median are raised to it, as the network cannot be told of so low a σ.
+MIN_RELATIVE_SIGMA = 0.1
 
 
 @dataclass(frozen=True)
@@ -110,15 +119,18 @@ class Calibration:
         excess_variances = []
         if self.dark is not None:
             dark = self._measure_dark_once(_find_matching_channel(channel, self.dark, "dark frames"), component)
+            # The dark frames give each pixel's offset, and how far its noise variance exceeds the usual.
             if dark.offsets.any():
                 yield Offsets(offsets=dark.offsets, kind="pixel")
             excess_variances.append(dark.excess)
         sigmas = self._read_relative_sigmas(channel)
         if sigmas is not None:
+            # A map with a single component serves all of them.
             own = sigmas[component % len(sigmas)]
             smooth = ndimage.median_filter(own, MAP_MEDIAN_SIDE)
             is_noisy = own > NOISY_PIXEL_RATIO * smooth
             if is_noisy.mean() > MIN_NOISY_FRACTION:
+                # The map's scale is arbitrary, so its mean square is set to the noise model's variance.
                 excess_variances.append(is_noisy * (own**2 - smooth**2) * noise.sigma**2 / np.mean(own**2))
         for excess in excess_variances:
             if excess is not None and noise.sigma > 0:
@@ -159,7 +171,8 @@ class Calibration:
         is_valid = np.isfinite(sigmas) & (sigmas > 0)
         if (sigmas < 0).any() or not is_valid.any():
             raise InputError("The noise map must hold standard deviations, which are positive.")
-        median = np.median(sigmas[is_valid])  # stands in where the map is masked, as outside a body
+        # The median also stands in where the map is 0 or NaN, as it may be outside the body in MRI.
+        median = np.median(sigmas[is_valid])
         return np.where(is_valid, sigmas / median, 1).clip(MIN_RELATIVE_SIGMA)
 
 
@@ -212,18 +225,24 @@ def _open_like(stack: Stack, image: Any) -> Stack | None:
         sizes = zip(stack.axes, stack.shape, other.shape, strict=True)
         if all(size == other_size for axis, size, other_size in sizes if axis in "CS"):
             return other.with_axes(stack.axes)
+    # An image with one more axis in front is a series of frames. Q names an axis of no particular kind.
     is_series = other.shape[1:] == stack.shape and "Q" not in stack.axes
     return other.with_axes(f"Q{stack.axes}") if is_series else other
 
 
 def _check_channels(stack: Stack, other: Stack, role: str, *, may_be_real: bool = False) -> None:
-    """Refuse a calibration image whose channels (axis C) or colours (axis S) differ from the stack's."""
+    """Refuse a calibration image whose channels (axis C) or colours (axis S) differ from the stack's.
+
+    Both must also be real, or both complex, unless the image `may_be_real` whatever the stack is. `role` names the
+    image in the error.
+    """
     is_same_kind = may_be_real or (other.dtype.kind == "c") == (stack.dtype.kind == "c")
     if not is_same_kind or any(other.size(axis) != stack.size(axis) for axis in "CS"):
         raise InputError(f"The {role} must have the channels of {stack.name}, and be complex if it is.")
 
 
 def _check_plane_shape(stack: Stack, other: Stack, role: str) -> None:
+    """Refuse a calibration image whose height or width differs from the stack's."""
     own, given = (f"{each.size('Y')} × {each.size('X')}" for each in (stack, other))
     if own != given:
         raise InputError(f"The {role} must cover the {own} pixels of {stack.name}, and not {given}.")

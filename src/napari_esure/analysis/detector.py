@@ -3,6 +3,9 @@
 The faults are what a detector adds besides noise: periodic gains, fixed offsets, hot or dead pixels, and ripple.
 The package `corrections` has a search for each. A search yields findings, each a correction with the evidence for it.
 A finding that may be the specimen is "kept": the noise is measured without it, but it stays in the image.
+
+A correction mends one fault in one component (such as a colour) of each plane as that is read. A sample is a set of
+windows from all over the channel. Outliers are pixels that stand out alone: hot, dead, or struck by a cosmic ray.
 """
 
 import math
@@ -42,9 +45,10 @@ FAULT_SEARCHES: tuple[tuple[str, FaultSearch], ...] = (
 
 
 def find_faults(sample: Sample, models: Sequence[NoiseModel], settings: NoiseSettings) -> Sample:
-    """Return the sample with a correction in its channel for each finding.
+    """Run the searches, and return the sample with a correction for each finding attached to its channel.
 
-    The windows are free of all findings, also of those that the channel keeps because they may be the specimen.
+    The sample's windows have every fault removed, even the kept ones, so that the noise is measured without them.
+    `models` holds a noise model for each component.
     """
     requested = {name for name, _ in FAULT_SEARCHES if settings.removes(name)}
     for component, model in enumerate(models):
@@ -63,7 +67,7 @@ def refit_faults(raw: Sample, corrected: Sample, models: Sequence[NoiseModel], n
     """Return the corrected channel, with its outliers sought again under the final noise models.
 
     The first search had to use models that the outliers themselves had disturbed. `raw` and `corrected` are the sample
-    before and after `find_faults`.
+    before and after `find_faults`. If any model has a σ of 0, the channel is returned without corrections.
     """
     if any(model.sigma == 0 for model in models):
         return corrected.channel.without_corrections()
@@ -73,7 +77,8 @@ def refit_faults(raw: Sample, corrected: Sample, models: Sequence[NoiseModel], n
     if noise_map is None and all(search.noise == models[search.component] for search in searches):
         return corrected.channel
     requested = {correction.name for correction in found if correction.is_requested}
-    searched = set()  # components; one new search replaces both that for dark and that for bright pixels
+    # The components that have been searched again. One new search replaces those for both dark and bright pixels.
+    searched = set()
     for correction in found:
         component = correction.component
         if as_outlier_search(correction) is None:
@@ -95,7 +100,7 @@ def remove_kept_stripes(models: Sequence[NoiseModel], channel: Channel) -> tuple
 def make_pair_channel(channel: Channel, pair: Stack) -> Channel:
     """Return the second exposure's channel, with the same sensor's corrections.
 
-    Its outliers are judged by its own noise, as its scale may differ.
+    The second exposure's outliers are judged against its own noise, as its scale may differ from the first's.
     """
     if (pair.dtype.kind == "c") != (channel.stack.dtype.kind == "c"):
         raise InputError("One exposure is complex and the other is not.")
@@ -115,6 +120,7 @@ def describe_faults(channel: Channel, sample: Sample) -> list[str]:
     phrases = [str(correction) for correction in found if not correction.replaces_pixels]
     if any(correction.replaces_pixels for correction in found):
         filled = sum(channel.inspect(index, box).replaced.sum() for index, box in sample.positions)
+        # The count in the sample is scaled to the area of one plane.
         count = format_number(filled / sample.pixels * math.prod(channel.plane_shape))
         if channel.grid:
             count += " a plane"
@@ -123,6 +129,7 @@ def describe_faults(channel: Channel, sample: Sample) -> list[str]:
 
 
 def _observe(sample: Sample, component: int, model: NoiseModel, requested: set[str]) -> Observation:
+    """Gather what a search needs of one component. `requested` names the faults that the user asked to remove."""
     return Observation(sample.channel, component, sample.positions, sample.images(component), model, requested)
 
 

@@ -56,11 +56,12 @@ class NoiseEstimate:
     Attributes
     ----------
     channels : tuple of NoiseModel
-        One for each channel, for each of red, green and blue, and for each run of planes with noise of its own.
+        The noise model of each channel. Red, green and blue have one each, and so does each run of planes whose noise
+        differs from the rest.
     names : tuple of str
-        What each of them describes.
+        The name of the channel, colour or run of planes that each model describes.
     advice : str
-        Which method suits the data.
+        A sentence on which training method suits the data.
     findings : tuple of tuples of str
         For each channel, what was found besides its noise model: outliers, patterns, a ripple, a map of sigma.
     """
@@ -105,7 +106,7 @@ class NoiseEstimate:
 
 
 def _as_json(model: NoiseModel) -> dict[str, Any]:
-    """Describe a model with the same keys in every family. A parameter that its family lacks is None."""
+    """Describe a model with the same keys for every kind of noise. A parameter that it lacks is None."""
     parameters = model.list_parameters()
     return {
         "model": model.model,
@@ -139,7 +140,11 @@ def measure_noise(
 
 
 def _advise_method(analysis: ChannelAnalysis) -> str:
-    """Return a sentence on which training method suits the data."""
+    """Return a sentence on which training method suits the data.
+
+    eSURE is Stein's unbiased risk estimate (SURE) extended to correlated pairs of images. It needs additive noise.
+    Noise2Noise needs two images whose noise is independent.
+    """
     if not analysis.noise[0].traits.sure_holds:
         return f"Noise2Noise suits this {analysis.noise[0].model}, which is read as {analysis.channel.encoding.name}."
     if analysis.second_exposure is not None and analysis.second_exposure.is_independent:

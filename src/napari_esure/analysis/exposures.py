@@ -3,6 +3,8 @@
 A second exposure is another image, or the mean of the other planes along an axis of repeats. Its noise may be
 independent of the input's. Or the two may be nested, as when one is an average that includes the other, and so share
 noise. Exposures that are copies, misaligned or of different scenes are refused.
+
+Planes are read as (component, y, x), where a component is one of the real values at a pixel, such as a colour.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,20 +35,29 @@ from napari_esure.noise.model import NoiseModel
 Reader: TypeAlias = Callable[[Index, Box, Kernel], Array]
 
 # All the values below are empirical.
-MAX_REPEATS = 16  # that make up a target, with the input itself; more cost reading and gain little
-MAX_NOISE_LAG = 4  # pixels; a difference that correlates further may be one of two scenes, and not noise
-MAX_PAIR_SCENE_CHANGE = 0.25  # past which a pair is refused; 0 is the same scene, and 1 an unrelated one
+#
+# At most this many repeats make up a target, counting the input. More take longer to read and gain little.
+MAX_REPEATS = 16
+# The difference of two exposures is taken for noise only if it is correlated over at most this many pixels. A wider
+# correlation may come from a change in the scene.
+MAX_NOISE_LAG = 4
+# A pair whose scene changes by more than this is refused. The change is 0 for the same scene and 1 for unrelated ones.
+MAX_PAIR_SCENE_CHANGE = 0.25
 
 # A second exposure is a copy of the first if the variance of their difference is little more than rounding gives.
 COPY_ROUNDING_FACTOR = 2  # times the variance of rounding, as a margin
-MIN_COPY_LIMIT = 1e-6  # of the first exposure's variance; the limit is at least this, for values that are not rounded
-MAX_COPY_LIMIT = 0.02  # of the first exposure's variance; and at most this, as counts have steps as large as the noise
+# That limit is then clipped to these fractions of the first exposure's variance. The lower one serves values that were
+# never rounded. The upper one serves photon counts, whose steps are as large as their noise.
+MIN_COPY_LIMIT = 1e-6
+MAX_COPY_LIMIT = 0.02
 
 # Telling independent exposures from nested ones. The input's weight in the target is 0.5 for equal independent
 # exposures, and 0 or 1 for nested ones.
 MIN_INDEPENDENT_WEIGHT = 0.2
 MAX_INDEPENDENT_WEIGHT = 0.8
-MIN_OWN_NOISE_FRACTION = 0.85  # of the input's noise variance; with this much unshared, any weight is independent
+# The exposures also count as independent, whatever the weight, if over this fraction of the input's noise variance is
+# not shared with the second exposure.
+MIN_OWN_NOISE_FRACTION = 0.85
 # A mean of n exposures differs from a mean of n + 1 by 1 / (n + 1) of its variance. Where the difference is under this
 # fraction, what the two share is taken for a still pattern, such as speckle, and not for nested noise.
 MIN_NESTED_DIFFERENCE = 0.15
@@ -54,7 +65,8 @@ MIN_NESTED_DIFFERENCE = 0.15
 # Matching the brightness of the exposures compares the left and the right columns of each block of 8 × 8 pixels.
 LEFT_COLUMNS = slice(None, 3)
 RIGHT_COLUMNS = slice(5, None)  # the gap keeps the noise of the two sides independent
-MIN_SCENE_CORRELATION = 0.3  # between the two sides; with less there is too little scene to fit a gain, so it is 1
+# If the two sides correlate by less than this, there is too little scene to fit a gain to, and the gain is set to 1.
+MIN_SCENE_CORRELATION = 0.3
 
 
 @dataclass(frozen=True)
@@ -74,7 +86,8 @@ class SecondExposure:
     covariance_ratio
         The covariance of the target's noise with the input's, over the input's variance.
     difference_variance
-        The variance of the noise in ``a - b``, over the input's variance.
+        The variance of the noise in ``a - b``, over the input's variance. It is measured only for independent
+        exposures; nested ones keep the default.
     channel
         The channel that `source` reads, if b is another image and not a mean of repeats.
     shift : array of (2,)
@@ -146,7 +159,8 @@ def analyse_second_exposure(
     model
         The noise of the input.
     repeats
-        If the second exposure is a mean of repeats, how many there are with the input.
+        If the second exposure is a mean of repeats, their number, counting the input. None means that it is a separate
+        image.
 
     Returns
     -------
@@ -160,7 +174,7 @@ def analyse_second_exposure(
     gains, offsets = np.array(lines).T
     exposure = SecondExposure(source, gains, offsets)
 
-    # The first component stands for all.
+    # How much noise is shared is measured on the first component, and taken to hold for the others.
     a = [window[0] for window in first]
     b = [exposure.match_brightness(window)[0] for window in second]
     differences = [one - other for one, other in zip(a, b, strict=True)]
@@ -177,6 +191,7 @@ def analyse_second_exposure(
 
 def _check_usable(a: Sequence[Array], b: Sequence[Array], comparison: PlaneComparison) -> None:
     """Refuse a second exposure that is a copy of the first, is misaligned, or shows another scene."""
+    # Rounding to a step q adds a variance of q² / 12.
     rounding_variance = (_find_value_step(a) ** 2 + _find_value_step(b) ** 2) / 12
     copy_limit = np.clip(
         COPY_ROUNDING_FACTOR * rounding_variance, MIN_COPY_LIMIT * comparison.first, MAX_COPY_LIMIT * comparison.first
@@ -198,7 +213,8 @@ def _with_weight(
 ) -> SecondExposure:
     """Return the exposure with the weight that gives the target the least noise, and the variances that follow."""
     difference = comparison.difference
-    # What repeats share is still, as speckle is, and no noise. So is what a pair shares if that is nearly all.
+    # Fine detail that repeats have in common is a still pattern, such as speckle, and is not noise. The same holds for
+    # a pair that has nearly all its fine detail in common. Such exposures count as independent and equally noisy.
     is_shared_still = difference < MIN_NESTED_DIFFERENCE * comparison.first
     if is_shared_still or (repeats and difference < comparison.first):
         weight = 1 / min(repeats or 2, MAX_REPEATS)
@@ -207,7 +223,8 @@ def _with_weight(
     # This is var(a) - cov(a, b). Subtracting the covariance cancels the scene, and the noise that both hold.
     own_variance = np.clip((difference + comparison.first - comparison.second) / 2, 0, difference)
     weight = float(1 - own_variance / difference)
-    # In a nested pair one exposure has no noise of its own. Only then is the model needed, which texture inflates.
+    # In a nested pair one exposure has no noise of its own. To tell that case, the input's whole noise variance is
+    # needed. Texture inflates the estimates of it, so the lower one is taken.
     noise_variance = min(comparison.first, model_variance)
     is_balanced = MIN_INDEPENDENT_WEIGHT < weight < MAX_INDEPENDENT_WEIGHT
     if is_balanced or own_variance > MIN_OWN_NOISE_FRACTION * noise_variance:
@@ -223,7 +240,7 @@ def _find_value_step(windows: Sequence[Array]) -> float:
 
 
 def _average_model_variance(windows: Sequence[Array], model: NoiseModel) -> float:
-    """Return the model's variance in the windows, averaged with the weights that `compare_planes` uses."""
+    """Return the model's variance in the windows, weighted by brightness as in `compare_planes`."""
     variances = model.variance(
         blocks.cut_overlapping([windows], blocks.DCT_BLOCK_SIDE, MAX_COMPARED_BLOCKS)[0].mean((1, 2))
     )

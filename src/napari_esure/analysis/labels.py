@@ -1,7 +1,7 @@
 """Tell a label image or a mask from a measured image.
 
-The values of a label image are names and have no noise, so the analysis leaves such a channel as it is. It is known by
-its whole numbers, which form regions of one value where noise would form grain.
+The values of a label image only number its objects and have no noise, so the analysis leaves such a channel as it is. A
+label image is recognised by whole numbers that form regions of one value, where noise would form grain.
 """
 
 import numpy as np
@@ -12,11 +12,11 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import dilate, erode
 
 MAX_EXAMINED_PIXELS = 256**2  # no further window is read after this many; the evidence is plain by then
-# Labels have more than this fraction of their foreground in solid squares, which are 3 × 3 pixels of one value.
+# A label image has more than this fraction of its foreground in solid squares, which are 3 × 3 pixels of one value.
 # Only noise far under one count leaves as many.
 MIN_SOLID_FRACTION = 0.75
-# Or less than this fraction of their regions of one value are single pixels. Under white noise about half or more are,
-# even in sparse counts.
+# An image is also taken for labels if less than this fraction of its regions of one value are single pixels. Under
+# white noise about half of the regions or more are single pixels, even in sparse counts.
 MAX_SINGLE_PIXEL_FRACTION = 0.2
 
 
@@ -45,7 +45,8 @@ def _solid_fraction(images: list[Array]) -> float:
     values = np.concatenate([image.ravel() for image in images])
     is_solid = np.concatenate([_mark_solid_squares(image).ravel() for image in images])
     levels, counts = np.unique(values, return_counts=True)
-    # Background, padding and saturation are solid in measured images too.
+    # Padding, saturation and background are solid in measured images too. So the lowest, the highest and the commonest
+    # value do not count as foreground.
     is_foreground = ~np.isin(values, [levels[0], levels[-1], levels[counts.argmax()]])
     if not is_foreground.any():  # a mask has no other values
         is_foreground = values == levels[-1]
@@ -66,6 +67,7 @@ def _single_pixel_fraction(images: list[Array]) -> float:
     sizes = []
     for image in images:
         _, ranks = np.unique(image, return_inverse=True)
+        # No rank is -1, so no value is treated as background.
         regions = measure.label(ranks.reshape(image.shape), background=-1, connectivity=2)
         sizes.append(np.bincount(regions.ravel())[1:])
     return float(np.mean(np.concatenate(sizes) == 1))

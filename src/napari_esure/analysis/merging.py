@@ -1,8 +1,9 @@
 """Merge several exposures of one scene into a single image with less noise, if the user asks for that.
 
-The exposures are a pair of images, or the planes along an axis of repeats. They are registered and averaged, without
-their outliers, the saturated pixels of a pair, and any stray repeat that shows something else than the rest. The merged
-stack is lazy: its pixels are computed where they are read. It is then denoised like any other image.
+The exposures are a pair of images, or the planes along an axis of repeats. They are registered and averaged. The mean
+leaves out hot, dead and struck pixels (outliers), the saturated pixels of a pair, and any stray repeat, which is one
+that differs from the rest. The merged stack is lazy: its pixels are computed where they are read. It is then denoised
+like any other image.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -31,7 +32,8 @@ from napari_esure.errors import InputError
 from napari_esure.events import Notice, Task
 from napari_esure.settings import Settings
 
-# This is added to the weight of each exposure, so that one of no weight still stands in where the other is invalid.
+# This is added to the weight of each exposure, so that an exposure of weight 0 is still used where the other is
+# invalid.
 WEIGHT_FLOOR = 1e-9
 
 
@@ -43,9 +45,9 @@ class _Exposure(NamedTuple):
     stack
         Its pixels.
     channels
-        The corrected channels whose outliers are left out. There are none if outliers are kept.
+        The exposure's channels, whose corrections say which pixels are outliers. If this is empty, outliers are kept.
     shifts
-        Gives a plane's shift from the first exposure, in pixels along Y and X, by its index in the grid.
+        Takes the index of a plane, and returns its shift from the first exposure, in pixels along Y and X.
     kernel
         The interpolation that undoes the shifts.
     """
@@ -81,8 +83,9 @@ def merge_if_asked(
 ) -> Task[tuple[Stack, AuxiliaryInputs]]:
     """Return the image to restore, and the auxiliary inputs that help with it.
 
-    Without `settings.merge`, that is the stack itself, and any `pair` is among the auxiliary inputs. With it, the image
-    is the mean with the least noise, on the first exposure's scale.
+    Without `settings.merge`, the image is the stack itself, and any `pair` is among the auxiliary inputs. With
+    `settings.merge`, the image is the weighted mean of the exposures that has the least noise, on the first one's
+    scale.
     """
     if pair is not None:
         pair = yield from mask_saturated(pair)
@@ -100,7 +103,11 @@ def merge_if_asked(
 
 
 def drop_axis(stack: Stack, axis: int, aligned: Stack | None = None) -> Stack:
-    """Return the lazy mean of the valid pixels along an axis, of the stack or else of its `aligned` version."""
+    """Return the lazy mean of the valid pixels along an axis.
+
+    If an `aligned` version of the stack is given, that is averaged instead. A pixel that is invalid in every plane
+    keeps its value in the stack's first plane.
+    """
     source = aligned or stack
 
     def read(key: Key) -> Array:
@@ -116,7 +123,7 @@ def drop_axis(stack: Stack, axis: int, aligned: Stack | None = None) -> Stack:
 
 def _merge_repeats(stack: Stack, repeats: str, settings: Settings, auxiliary: AuxiliaryInputs) -> Task[Stack]:
     """Return the mean along the axis of repeats, after registering them and leaving out the strays."""
-    # Whether the repeats show one scene is judged only once the strays are out.
+    # With `for_training` off, repeats that differ are no error yet. They are judged below, once the strays are out.
     analyses = yield from analyse_stack(stack, settings, replace(auxiliary, for_training=False))
     strays = yield from find_strays(_align_repeats(stack, analyses, settings), repeats)
     kept = stack
@@ -195,6 +202,7 @@ def _make_exposure(
     stack: Stack, channels: Sequence[Channel], analyses: Sequence[ChannelAnalysis], settings: Settings
 ) -> _Exposure:
     """Return an exposure without shifts, with an interpolation that suits the noise of all its channels."""
+    # A noise model's traits say which interpolation suits its kind of noise.
     kernels = {analysis.noise[0].traits.interpolation for analysis in analyses}
     kernel = kernels.pop() if len(kernels) == 1 else linear  # which never overshoots, and so suits every family
     return _Exposure(stack, [] if settings.keep_outliers else channels, kernel=kernel)

@@ -14,9 +14,14 @@ from napari_esure.data.array_types import Array
 from napari_esure.noise.estimation import blocks
 
 # All the values are empirical.
-MAX_UNIFORM_SHIFT = 0.4  # pixels, that are tolerated of a shift that is the same all over
-MAX_EDGE_SHIFT = 1.0  # pixels, that are tolerated at a window's edges, as after a rotation
-MIN_SHIFT_Z_SCORE = 10  # standard errors by which a shift must stand out; they are many because the blocks overlap
+#
+# The largest shift that is tolerated, in pixels, if it is the same all over the window.
+MAX_UNIFORM_SHIFT = 0.4
+# The largest that is tolerated at a window's edges, in pixels, if it grows from the middle as after a rotation.
+MAX_EDGE_SHIFT = 1.0
+# A shift must stand out by this many standard errors. The limit is high because the blocks overlap, which makes the
+# standard error come out too small.
+MIN_SHIFT_Z_SCORE = 10
 SMOOTHING_SIGMA = 2  # pixels, of the Gaussian that lowers the noise of the gradients and the difference
 SHIFT_BLOCK_SIDE = 24  # pixels; the scatter between blocks of this side gives the standard error
 MAX_SHIFT_BLOCKS = 600  # about this many blocks are used at most, for speed
@@ -51,10 +56,12 @@ def _compute_terms(a: Array, b: Array) -> list[Array]:
     gradient_b = _compute_gradient(b)
     difference = ndimage.gaussian_filter(a - b, SMOOTHING_SIGMA)
     gradient_times_difference = (gradient_a + gradient_b) / 2 * difference
-    squared_gradient = gradient_a * gradient_b  # to which the independent noise of the two adds no bias
+    # The two exposures have independent noise, so this product lacks the bias that squaring one gradient would have.
+    squared_gradient = gradient_a * gradient_b
     positions = np.meshgrid(np.linspace(-1, 1, a.shape[0]), np.linspace(-1, 1, a.shape[1]), indexing="ij")
     return [*gradient_times_difference, *squared_gradient, *positions]
 
 
 def _compute_gradient(window: Array) -> Array:
+    """Return the smoothed derivatives along Y and X, as (2, y, x)."""
     return np.stack([ndimage.gaussian_filter(window, SMOOTHING_SIGMA, order) for order in ((1, 0), (0, 1))])

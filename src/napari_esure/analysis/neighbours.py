@@ -1,8 +1,9 @@
 """Find which neighbouring planes can help to restore a plane: those that share its scene but not its noise.
 
 The result is the channel's context, which the network is shown beside each plane. It has an axis, Z or T; a stride,
-which is the distance of the nearest planes whose noise is independent; and a reach, beyond which the scene has changed
-too much. The nearest planes are shown singly, and farther ones as spans, which are runs of planes that are averaged.
+which is the distance of the nearest planes whose noise is independent; and a maximum distance, beyond which the scene
+has changed too much. The nearest planes are shown singly, and farther ones as spans, which are runs of planes that are
+averaged.
 """
 
 from dataclasses import replace
@@ -24,14 +25,16 @@ MAX_NEIGHBOUR_SCENE_CHANGE = 0.6  # past this, a neighbouring plane helps little
 MAX_SPAN_SCENE_CHANGE = 0.8  # a span's mean has less noise than a plane, and so helps up to a greater change
 MAX_NOISE_CORRELATION = 0.1  # between a plane and its neighbour; with more, the network would keep the shared noise
 
-# Fine detail that distant planes share is a still pattern, such as speckle or a camera's fixed pattern, and no noise.
+# Fine detail that distant planes share is a still pattern, such as speckle or a camera's fixed pattern, not noise.
 MIN_PATTERN_STRIDE = 4  # planes; what is shared only at shorter distances may be correlated noise
-STRONG_PATTERN = 0.3  # a higher correlation than this counts as a pattern only if it has long stopped falling
+# A correlation above this counts as a pattern only if it has levelled off by half of the longest stride.
+STRONG_PATTERN = 0.3
 
 # The sample in which planes are compared, which is bounded for speed.
 COMPARED_WINDOW_SIDE = 160  # pixels
 PLANES_PER_RUN = 14  # consecutive planes; enough to hold several pairs at the longest stride
-MAX_RUNS = 40  # that are read along each axis
+# At most this many runs of planes are read along each axis.
+MAX_RUNS = 40
 MAX_COMPARED_PIXELS = 600_000  # valid pixels, after which no further run is read
 PAIRS_PER_SPAN = 12  # pairs of windows that are compared at each span's distance
 
@@ -68,7 +71,7 @@ def find_context(channel: Channel, repeats: str | None, farthest: int | None, mo
     if not candidates:
         return Context()
     context = min(candidates, key=lambda each: each.scene_change).context
-    return replace(context, max_distance=_find_reach(channel, context, farthest or channel.grid[context.axis]))
+    return replace(context, max_distance=_find_max_distance(channel, context, farthest or channel.grid[context.axis]))
 
 
 class _Candidate(NamedTuple):
@@ -83,6 +86,8 @@ def _choose_stride(channel: Channel, context: Neighbourhood) -> _Candidate | Non
     comparisons = _compare_at_strides(channel, context)
     if not comparisons:
         return None
+    # The correlation that is left at the longest stride is taken for a still pattern. The noise is independent at the
+    # first stride whose correlation has come down to that level.
     longest = max(comparisons)
     pattern_correlation = 0.0
     if longest >= MIN_PATTERN_STRIDE:
@@ -117,14 +122,14 @@ def _compare_at_strides(channel: Channel, context: Neighbourhood) -> dict[int, P
     return comparisons
 
 
-def _find_reach(channel: Channel, context: Neighbourhood, farthest: int) -> int:
+def _find_max_distance(channel: Channel, context: Neighbourhood, farthest: int) -> int:
     """Return how many planes away the context ends: just short of the first span that shows another scene."""
     axis = context.axis
     length = channel.grid[axis]
     max_distance = min(farthest, length - 1)
-    span_starts = SPAN_DISTANCES[
-        NEAREST_SLOT_COUNT // 2 :
-    ]  # in strides; the distances before these are of single planes
+    # The network has two inputs (slots) for each distance: one before the plane, and one after. The nearest slots hold
+    # single planes. The remaining distances, in strides, are those at which spans begin.
+    span_starts = SPAN_DISTANCES[NEAREST_SLOT_COUNT // 2 :]
     for span_start in span_starts:
         distance = span_start * context.stride
         if distance > max_distance:
@@ -143,4 +148,5 @@ def _find_reach(channel: Channel, context: Neighbourhood, farthest: int) -> int:
 
 
 def _compare_pairs(pairs: list[tuple[Array, Array]]) -> PlaneComparison | None:
+    """Compare the first windows of the pairs with the second, or return None if there are too few."""
     return compare_planes([a for a, _ in pairs], [b for _, b in pairs]) if pairs else None

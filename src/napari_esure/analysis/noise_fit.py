@@ -1,8 +1,11 @@
 """Fit noise models to the sample of a channel: the family, the variance, and any map of the standard deviation σ.
 
 A family is a kind of noise, such as Gaussian, Poisson-Gaussian or speckle. The estimators themselves are in
-`noise.estimation`. This module chooses what they are shown, and keeps that with the result so that `pipeline` can fit
-again as it learns more.
+`noise.estimation`. This module chooses the images that the estimators are given, and keeps those with the result so
+that `pipeline` can fit again as it learns more.
+
+A sample is a set of windows from all over the channel. An encoding says how stored values become components, the real
+values that are restored at each pixel: grey, three colours, the parts of a complex value, or a radar intensity.
 """
 
 import itertools
@@ -33,14 +36,18 @@ from napari_esure.settings import NoiseSettings
 
 logger = logging.getLogger(__name__)
 
-# Gives a sample's windows less an independent view of the same scene, scaled to the noise of one window. It gives
-# None if there is no such view.
+# A function that subtracts from a sample's windows another image of the same scene, whose noise is independent. The
+# differences are scaled to have the noise of one window. It returns None if there is no such image.
 Differences: TypeAlias = Callable[[Sample], list[Array] | None]
 
 # Fitting a map of σ.
-MAP_PIXELS = 1_000_000  # that are read, for speed; but always at least one whole plane
+#
+# For speed, about this many pixels are read, but always at least one whole plane.
+MAP_PIXELS = 1_000_000
 MAP_ROUNDS = 2  # the first model confuses the effects of position and brightness, so the map is fitted once more
-LOCAL_MEAN_SIDE = 33  # pixels, of the mean that is taken off before dividing by a map; wider than the noise's blocks
+# The side, in pixels, of the local mean that is subtracted before dividing by a map. It is wider than the blocks in
+# which the noise is measured.
+LOCAL_MEAN_SIDE = 33
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,7 @@ class NoiseFit:
     models
         One for each colour. The two parts of a complex value share one.
     cells
-        The trained estimator's results for the small cells of the windows, for the first model.
+        What the network that estimates noise found in each small square (cell) of the windows, for the first model.
     """
 
     sample: Sample
@@ -93,7 +100,7 @@ def fit_noise(
     is_noise_alone: bool = False,
     noise_map: NoiseMap | None = None,
 ) -> NoiseFit:
-    """Fit a model of one of the candidate families to each component. `NoiseFit` describes the parameters."""
+    """Fit a model of one of the candidate families to each colour. `NoiseFit` describes the parameters."""
     fit = NoiseFit(sample, candidates, details, is_noise_alone, noise_map)
     estimates = []
     for windows, differences in fit.split_by_model():
@@ -109,13 +116,17 @@ def choose_family(sample: Sample, settings: NoiseSettings, is_jpeg: bool) -> Noi
         candidates: list[type[NoiseModel]] = [Gaussian]
     elif settings.kind == "auto" and stored.components == 1 and not is_jpeg:
         candidates = list_families()
-    else:  # colours share an additive model, and JPEG erases weak noise, which bends a line into speckle's parabola
+    else:
+        # Only the additive families that suit colour are tried. They serve JPEG images too, since JPEG erases weak
+        # noise, and so makes the variance seem to grow with the square of the brightness, as that of speckle does.
         candidates = [each for each in list_families() if each.traits.suits_colour]
     fit = fit_noise(sample, candidates)
 
     found = type(fit.models[0])
     chosen = found if settings.kind == "auto" else get_family(settings.kind)
     encoding = chosen.recogniser.choose_encoding(stored, sample.windows, settings)
+    # Families that share a batch class, as Gaussian and Poisson-Gaussian noise do, have one form on tensors. The fit
+    # then stands, and later fits choose only among those families.
     if encoding == stored and chosen.shares_batch_with(found):
         return replace(fit, candidates=[each for each in candidates if each.shares_batch_with(found)])
     logger.debug("The values are read as %s, with %s noise.", encoding.name, chosen.model)
@@ -130,6 +141,7 @@ def with_noise_map(fit: NoiseFit, noise_map: NoiseMap) -> NoiseFit:
 def find_noise_map(fit: NoiseFit, differences: Differences) -> NoiseFit:
     """Return the fit with a map of σ, if the sample shows that σ varies with position."""
     model = fit.models[0]
+    # A model is exact if its variance is known from the kind of data, so that no estimate may overrule it.
     if fit.cells is None or model.sigma == 0 or model.is_exact or not varies_with_position(fit.cells, model):
         return fit
     channel = fit.sample.channel
@@ -142,7 +154,7 @@ def find_noise_map(fit: NoiseFit, differences: Differences) -> NoiseFit:
 
 
 def _estimate_whole_planes(channel: Channel, differences: Differences) -> Iterator[tuple[CellEstimates, list[Box]]]:
-    """Run the estimator over a few planes that are spread evenly through the channel."""
+    """Run the network that estimates noise over a few planes that are spread evenly through the channel."""
     total = math.prod(channel.grid)
     count = int(np.clip(MAP_PIXELS // math.prod(channel.plane_shape), 1, total))
     numbers = (2 * np.arange(count) + 1) * total // (2 * count)  # the middles of equal runs of planes
@@ -157,9 +169,10 @@ def _estimate_whole_planes(channel: Channel, differences: Differences) -> Iterat
 
 
 def _divide_detail(window: Array, scale: Array) -> Array:
-    """Divide a window by a map of σ. Its local mean is taken off first, or the map would print itself on it."""
+    """Divide a window by a map of σ. The local mean is subtracted first, or the map would show in the result."""
     is_valid = np.isfinite(window)
     size = (1, LOCAL_MEAN_SIDE, LOCAL_MEAN_SIDE)
     sums = ndimage.uniform_filter(np.where(is_valid, window, 0), size)
     counts = ndimage.uniform_filter(is_valid.astype(float), size)
+    # The floor only prevents a division by zero where no pixel is valid.
     return np.asarray((window - sums / np.maximum(counts, 1e-6)) / scale)

@@ -4,13 +4,17 @@ For each channel:
 
 1. Take a sample of windows, and choose the family of its noise, such as Gaussian, Poisson-Gaussian or speckle.
 2. Apply any dark frames, and find the detector's faults.
-3. Find the motion. All channels share it. It comes after the faults, which stay in place and so would hide it.
+3. Find the motion. All channels share it. Faults come first, since they stay in place and would hide the motion.
 4. Find the context, which is the neighbouring planes that can help, and analyse any second exposure.
-5. Fit the noise again, on differences from those if there are any, and find any map of its standard deviation σ.
-6. Lay the noise parameters that the user gave over what was measured.
+5. Fit the noise again, on any differences from those planes or that exposure, and find any map of its standard
+   deviation σ.
+6. Replace the measured noise parameters by any that the user gave.
 
 Each step is a function that returns a value, and logs what it decides at debug level. The functions that return a
 `Task` are generators, which yield progress and notices for the user on the way.
+
+A sample is a set of windows from all over a channel. A component is one of the real values at a pixel, such as a
+colour. A noise model's `traits` say which of the steps suit its family.
 """
 
 import functools
@@ -123,7 +127,8 @@ def _analyse_stack(
         raise InputError("Give a second exposure or an axis of repeats, not both.")
     channels = split_stack(stack, settings, joint, may_split=not (auxiliary.repeats or settings.has_parameters))
 
-    # Only the samples of the first few channels are held at once. The motion that those show serves all.
+    # Motion is measured on at most `MAX_VIEWS` channels, and serves all. So only their samples are held at once.
+    # `channels` is an iterator, and the loop further down takes the rest of it.
     first_channels = []
     for channel in islice(channels, MAX_VIEWS):
         corrected = yield from _correct(channel, settings, auxiliary.calibration)
@@ -172,7 +177,7 @@ def _correct(channel: Channel, all_settings: NoiseSettings, calibration: Calibra
     yield Progress(STAGE, DONE_AFTER_FAMILY)
     fit = _refit(fit, _calibrate(fit, calibration))
     with_faults = fit.sample
-    # Complex data, which have no offset, are not searched: in radar, a pixel that stands out is a real target.
+    # Complex data are not searched: in radar, a pixel that stands out is a real target.
     if with_faults.channel.encoding.is_real and all(model.sigma > 0 for model in fit.models):
         fit = _refit(fit, detector.find_faults(with_faults, fit.models, settings))
     return _Corrected(with_faults, fit, was_jpeg)
@@ -189,7 +194,7 @@ def _calibrate(fit: NoiseFit, calibration: Calibration) -> Sample:
 
 
 def _refit(fit: NoiseFit, sample: Sample) -> NoiseFit:
-    """Return the fit of a corrected sample, which is the earlier one if no pixel has changed."""
+    """Fit the noise of a corrected sample, or reuse the models of `fit` if no pixel has changed."""
     is_same = functools.partial(np.array_equal, equal_nan=True)
     if sample.positions == fit.sample.positions and all(map(is_same, sample.windows, fit.sample.windows)):
         return replace(fit, sample=sample)
@@ -224,7 +229,10 @@ def _finish(
     motion: Motion | None,
     pair_shift: Array,
 ) -> Task[ChannelAnalysis]:
-    """Find what helps a channel, settle its noise models, and return its analysis (steps 4 to 6)."""
+    """Find a channel's context and second exposure, settle its noise models, and return its analysis (steps 4 to 6).
+
+    `corrected` is None for a channel that has no noise to measure, which gets models with a σ of 0.
+    """
     if corrected is None:
         no_noise = (Gaussian(0.0, 0.0),) * original.encoding.components
         return ChannelAnalysis(replace(original, needs_double=needs_double(original, 0.0)), no_noise, no_noise)
@@ -272,6 +280,7 @@ def _find_second_exposure(
     channel = sample.channel
 
     def analyse(source: exposures.Reader, repeats: int | None = None) -> SecondExposure:
+        # An all-pass filter shifts the exposure without changing the spectrum of its noise.
         second = [mask_invalid(source(index, box, all_pass)) for index, box in sample.positions]
         return exposures.analyse_second_exposure(source, sample.windows, second, fit.models[0], repeats)
 
@@ -317,7 +326,10 @@ def _refit_on_differences(
 def _compute_differences(
     sample: Sample, context: Context, second_exposure: SecondExposure | None, model: NoiseModel
 ) -> list[Array] | None:
-    """Return the windows less an independent view of the same scene, scaled to the noise of one."""
+    """Subtract from each window an independent image of its scene, and scale the result to one window's noise.
+
+    That image is the second exposure if there is one, and else an adjacent plane. Return None if there is neither.
+    """
     if second_exposure is not None:
         others = [mask_invalid(second_exposure.read(index, box, all_pass)) for index, box in sample.positions]
         return [
@@ -346,7 +358,7 @@ def _are_equally_noisy(first: Array, second: Array, model: NoiseModel) -> bool:
 
 
 def _apply_settings(fit: NoiseFit, all_settings: NoiseSettings, calibration: Calibration) -> list[NoiseModel]:
-    """Return the models with the user's parameters, and any noise recording, laid over them (step 6)."""
+    """Return the models as overridden by the user's parameters and by any noise recording (step 6)."""
     channel = fit.sample.channel
     recordings = calibration.sample_noise_recording(channel)
     used = []
@@ -360,7 +372,7 @@ def _apply_settings(fit: NoiseFit, all_settings: NoiseSettings, calibration: Cal
 
 
 def _expand_to_components(models: Sequence[NoiseModel], channel: Channel) -> tuple[NoiseModel, ...]:
-    """Return one model for each component. The two parts of a complex value share one, whose origin is zero."""
+    """Return one model for each component. The two parts of a complex value share one, centred on zero."""
     if channel.encoding.is_real:
         return tuple(models)
     return (replace(models[0], level=0.0),) * channel.encoding.components

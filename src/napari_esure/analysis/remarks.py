@@ -1,7 +1,7 @@
 """Check a channel's finished analysis, and warn of uncertain results and of settings that do not suit the data.
 
 Throughout, σ is the noise's standard deviation. The analysis holds two noise models: the one that was measured, and
-the one that is used, which has the user's settings laid over it.
+the one that is used, in which the user's settings override the measured parameters.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from napari_esure.noise import list_families
 from napari_esure.noise.estimation import overrides
 from napari_esure.noise.model import NoiseModel, format_number
 
-# Noise parameters beyond these ratios are refused. They are a slip, and would overflow the network's float32.
+# Noise parameters beyond these ratios are refused. They can only be mistakes, and would overflow the network's float32.
 MAX_RATIO_TO_SIGMA = 1e4  # the ratio of a given parameter to the σ that is used, and of the measured σ to a given one
 MAX_RATIO_TO_RANGE = 100  # the ratio of a given parameter to the range of the data
 
@@ -23,9 +23,10 @@ SIGMA_TOLERANCE = 0.2  # the fraction by which a given σ may differ from the me
 
 
 def find_model_mismatch(models: Sequence[NoiseModel], *, is_jpeg: bool) -> str | None:
-    """Return why the noise model cannot be trusted to give the result's error, if it cannot."""
+    """Return why the noise model cannot be trusted to give the result's error, or None if it can."""
     if is_jpeg:
         return "it was compressed as a JPEG, which distorts the noise. Use the original if you can"
+    # This is what σ would be if a fine grain that was taken for the specimen is noise. It is 0 without such grain.
     sigma = max(model.alternative_sigma for model in models)
     if sigma:
         grain = f"its fine grain is partly kept as the specimen's, but may be noise of up to σ = {format_number(sigma)}"
@@ -38,6 +39,7 @@ def check_settings(analysis: ChannelAnalysis) -> None:
     for found, used in zip(analysis.measured, analysis.noise, strict=True):
         if used == found or used.sigma == 0:
             continue
+        # The scales are those parameters that are sizes in the data's units, such as σ.
         largest = max(used.list_scales())
         limit = min(MAX_RATIO_TO_SIGMA * used.sigma, MAX_RATIO_TO_RANGE * analysis.value_range)
         if used.sigma < found.sigma / MAX_RATIO_TO_SIGMA or largest > limit:

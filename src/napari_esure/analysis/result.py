@@ -2,6 +2,9 @@
 
 It also converts planes to and from standard units, in which the network works. They are ``(value - origin) / unit``,
 where the noise model gives both numbers. For additive noise the unit is the noise's standard deviation σ.
+
+A component is one of the real values that the network is given for a pixel, such as a colour or an imaginary part. The
+origin is the value that becomes 0, which for additive noise is the data's typical brightness.
 """
 
 from dataclasses import dataclass, field
@@ -31,7 +34,7 @@ class ChannelAnalysis:
     measured
         A noise model for each component, from the data alone.
     noise
-        The models that are used, which are the measured ones with the user's settings laid over them.
+        The models that are used, which are the measured ones as overridden by the user's settings.
     std
         The standard deviation of the sampled values, scene included.
     value_range
@@ -47,7 +50,8 @@ class ChannelAnalysis:
     keeps_outliers
         Whether the user asked for hot, dead and struck pixels to stay in the result.
     phase
-        The phase in radians that is taken out of all complex pixels, or None if the network takes out a local one.
+        The phase in radians by which all complex pixels are rotated back. None means that no one phase suits the image,
+        and the network removes a local phase instead.
     mismatch
         Why no model fits this noise, if none does.
     motion
@@ -116,7 +120,7 @@ class ChannelAnalysis:
 
     @property
     def is_spectrum_uncertain(self) -> bool:
-        """Whether the noise's low frequencies were estimated under the specimen, from real-valued planes alone."""
+        """Whether the noise's low frequencies were estimated from single real planes, where the specimen hides them."""
         has_differences = self.context.axis is not None or self.second_exposure is not None
         return self.noise[0].uncertainty > 0 and not has_differences and self.channel.encoding.is_real
 

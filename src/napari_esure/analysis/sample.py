@@ -2,6 +2,9 @@
 
 A sample consists of windows, which are boxes read from planes all over the channel in a shuffled but fixed order. So
 the analysis takes about as long for a huge stack as for a small one, and is repeatable.
+
+A box is a rectangle of a plane. A component is one of the real values at a pixel, such as a colour. A correction mends
+one fault of the detector. "Sample" here never means one of a pixel's stored values, as it does in `Channel.samples`.
 """
 
 from dataclasses import dataclass, replace
@@ -19,12 +22,14 @@ from napari_esure.errors import InputError
 
 # The size of a sample. The values are empirical, and trade precision against speed.
 SAMPLE_PIXELS = 700_000  # valid pixels, after which sampling stops
-MAX_READ_PIXELS = 16_000_000  # after reading this many, a mostly invalid channel makes do with what was found
+# Sampling also stops once this many pixels have been read, valid or not, provided that some were valid.
+MAX_READ_PIXELS = 16_000_000
 MIN_PIXELS_PER_READ = 10_000  # even a tiny window takes time to read, so it counts as this many towards that limit
 SAMPLE_WINDOW_SIDE = 192  # pixels; small windows spread the sample over the channel
 FULL_READ_SIDE = 512  # pixels; larger windows are used if the whole channel fits into the sample
 
-# Values must lie between the inverse of this and itself, since the fits take their fourth powers in float64.
+# A window's largest magnitude must be 0, or lie between 1 / this and this, since the fits take their fourth powers in
+# float64.
 MAX_MAGNITUDE = 1e60
 
 

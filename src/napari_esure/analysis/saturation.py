@@ -20,9 +20,10 @@ from napari_esure.events import Notice, Task
 SATURATION_SEARCH_SIDE = 1024  # pixels, of the windows in which the highest value is sought
 MAX_SEARCHED_WINDOWS = 64  # so that a long recording is not read whole
 # Noise makes each high value rarer than the one below it. A value is the level of saturation if it is more than this
-# many times as frequent instead.
+# many times as frequent as the value below it.
 MIN_PILE_UP_RATIO = 3
-# Pixels that are masked around a saturated one. They escaped only if their noise was negative, so they read too low.
+# This many pixels around a saturated one are masked too. Such a pixel may have stayed under the level only because its
+# noise was negative, and so would read too low.
 SATURATION_MARGIN = 1
 
 

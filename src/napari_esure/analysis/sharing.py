@@ -18,12 +18,15 @@ from napari_esure.noise.model import NoiseModel
 # All the values are empirical.
 MIN_COMPARED_BLOCKS = 16  # fewer are too few to tell anything
 MAX_COMPARED_BLOCKS = 8000  # about this many are used at most, for speed
-BLOCKS_PER_GROUP = 200  # of like brightness, and so of like noise, among which the flat ones are chosen
-FLAT_FRACTION = 0.6  # of the blocks, those with the least texture, that count as flat
+# Flat blocks are chosen within groups of this many, which are of similar brightness and so have similar noise.
+BLOCKS_PER_GROUP = 200
+# This fraction of each group, the blocks with the least texture, counts as flat.
+FLAT_FRACTION = 0.6
 # A block is weighted by 1 / (its variance + σ² / this), so that dark blocks do not get all the weight. Here σ² is the
 # noise's variance at the mean brightness.
 VARIANCE_FLOOR_DIVISOR = 4
-# The noise variance of the blocks' means is taken off this many times, so that it does not pass for a change of scene.
+# Noise alone makes the blocks' means differ between two planes. This multiple of that variance is subtracted, so that
+# noise does not pass for a change of scene. A larger multiple would overlook more real change.
 MEAN_NOISE_ALLOWANCE = 1.5
 
 
@@ -70,6 +73,7 @@ def compare_planes(
     a, b = blocks.cut_overlapping([first, second], blocks.DCT_BLOCK_SIDE, MAX_COMPARED_BLOCKS)
     if len(a) < MIN_COMPARED_BLOCKS:
         return None
+    # A block's DCT coefficients fall into a fine band, where noise most outweighs a specimen, and a coarser band.
     bands = Bands.for_noise(model)
     fine_a, coarser_a = bands.energies(blocks.squared_dct(a))
     fine_b, coarser_b = bands.energies(blocks.squared_dct(b))
@@ -81,6 +85,7 @@ def compare_planes(
     if model is not None:
         weights = weights / (model.variance(mean_a) + model.sigma**2 / VARIANCE_FLOOR_DIVISOR + 1e-300)
 
+    # The first coefficient is the block's mean, and `power` is the noise's relative power in each coefficient.
     noise_of_means = fine_difference.mean() * bands.power[0] / blocks.DCT_BLOCK_SIDE**2
     change_of_means = max(np.var(mean_a - mean_b) - MEAN_NOISE_ALLOWANCE * noise_of_means, 0)
     return PlaneComparison(

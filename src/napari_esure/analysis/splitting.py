@@ -34,14 +34,19 @@ MAX_COLOUR_CORRELATION = 0.2  # between the noise of two colours; with more, it 
 MAX_CORRELATION_DIFFERENCE = 0.1
 
 # Where a channel is cut. All the values are empirical.
-PROBED_PLANES = 16  # that are compared along each axis, for speed
-PROBE_SIDE = 192  # pixels, of the window that is read in each of them, for speed
-MAX_PLANE_VARIANCE_RATIO = 1.45  # between probed planes; past this, which is 20% in σ, the channel is cut
+#
+# For speed, only this many planes are compared along each axis.
+PROBED_PLANES = 16
+PROBE_SIDE = 192  # pixels, of the window that is read in each probed plane, for speed
+# The channel is cut if the noise variances of two probed planes differ by more than this factor, which is 20% in the
+# standard deviation σ.
+MAX_PLANE_VARIANCE_RATIO = 1.45
 # A block of a window is lit, and so shows the noise, if its expected variance passes two limits.
 PHOTON_VARIANCE_DIVISOR = 4  # one limit is the square of a photon's value, divided by this
 MEAN_VARIANCE_DIVISOR = 10  # the other is the variance at the mean brightness, divided by this
-MIN_LIT_BLOCKS = 100  # a window with fewer does not count
-MIN_TEXTURE_RATIO = 1.2  # of the energy in coarser detail to that in the finest, in a textured window; noise has 1
+MIN_LIT_BLOCKS = 100  # a window with fewer lit blocks is left out
+# A window is textured if its coarser detail has over this many times the energy of its finest. Noise gives 1.
+MIN_TEXTURE_RATIO = 1.2
 
 
 def split_stack(stack: Stack, settings: NoiseSettings, joint: bool | None, *, may_split: bool) -> Iterator[Channel]:
@@ -59,6 +64,7 @@ def split_stack(stack: Stack, settings: NoiseSettings, joint: bool | None, *, ma
 
 
 def _should_join_colours(channel: Channel, settings: NoiseSettings, joint: bool | None) -> bool:
+    """Return whether a channel has red, green and blue that are to be analysed together."""
     given_kinds = {settings.for_channel(colour.position).kind for colour in channel.separate_colours()} - {"auto"}
     if len(channel.samples) <= 1 or not all(get_family(kind).traits.suits_colour for kind in given_kinds):
         return False
@@ -121,7 +127,10 @@ def _find_change_point(values: Array) -> int:
 
 
 def _measure_noise_levels(windows: list[Array]) -> list[float]:
-    """Return each window's noise variance over what one model for all predicts; 0 if darkness or texture hides it."""
+    """Return each window's noise variance divided by the prediction of one model that is fitted to all.
+
+    That ratio is the window's level. It is 0 where it cannot be measured, as in a dark or a textured window.
+    """
     if not any(np.isfinite(window).any() for window in windows):
         return [0.0] * len(windows)
     model = estimate_model(windows, list_families())
@@ -129,7 +138,7 @@ def _measure_noise_levels(windows: list[Array]) -> list[float]:
         return [0.0] * len(windows)
     bands = Bands.for_noise(model)
     results = [_measure_window(window, model, bands) for window in windows]
-    # Texture only adds variance, so a textured window counts if it is quieter than the others even so.
+    # Texture only adds variance, so a textured window still counts if it is no noisier than any untextured one.
     quietest = min((level for level, is_textured in results if not is_textured), default=0)
     return [0.0 if is_textured and level > quietest else level for level, is_textured in results]
 

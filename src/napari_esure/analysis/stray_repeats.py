@@ -1,7 +1,7 @@
 """Find the strays among repeated exposures, so that they are left out when the repeats are merged.
 
-A stray is a plane that shows something else than the rest: a closed shutter, a flash, or a passing particle. It is
-known by its distance from the median of all the repeats.
+A stray is a plane that differs from the rest, because of a closed shutter, a flash, or a passing particle. It is
+recognised by its distance from the median of all the repeats.
 """
 
 import math
@@ -60,7 +60,7 @@ def mask_strays(stack: Stack, strays: Collection[Plane]) -> Stack:
 
 
 def _measure_distances(channel: Channel, series: list[Index]) -> Array:
-    """Return the mean squared distance of each plane's block means from their median; NaN for an invalid plane."""
+    """Return the mean squared distance of each binned plane from the series' median; NaN for an invalid plane."""
     sums = np.zeros(len(series))
     counts = np.zeros(len(series))
     for box in cut_boxes(channel.plane_shape, READ_TILE_SIDE):
@@ -73,6 +73,7 @@ def _measure_distances(channel: Channel, series: list[Index]) -> Array:
 
 
 def _bin_plane(plane: Array) -> Array:
+    """Return the means of the valid pixels in each block of (component, y, x), as a flat array."""
     return block_reduce(plane, (1, BINNING_SIDE, BINNING_SIDE), np.nanmean, cval=np.nan).ravel()
 
 
@@ -83,5 +84,6 @@ def _mark_strays(distances: Array) -> Array:
     if len(valid) < MIN_REPEATS:
         return np.zeros(len(distances), bool)
     typical = np.median(valid)
+    # The median absolute deviation gives a standard deviation that the strays do not inflate.
     std = np.median(np.abs(valid - typical)) / NORMAL_MAD
     return rms > max(math.sqrt(MIN_DISTANCE_RATIO) * typical, typical + MIN_STRAY_Z_SCORE * std)

@@ -35,15 +35,20 @@ MIN_SHIFT_PIXELS = 0.2  # for errors that are not the noise's
 
 # Two halves of the field move alike if the correlation of their shifts passes both of these.
 MIN_AGREEMENT = 0.5  # at this correlation, the motion is as large as the error of the shifts
-MIN_AGREEMENT_STANDARD_ERRORS = 1.5  # above zero, after Fisher's transform, since few frames agree by chance
+# The correlation must also lie this many standard errors above zero, after Fisher's transform, since a few frames can
+# agree by chance.
+MIN_AGREEMENT_STANDARD_ERRORS = 1.5
 
 # Recognising a scene of parallel lines, along which no shift can be seen.
-MAX_CURVATURE_RATIO = 0.2  # of the correlation peak along the lines to that across them; a rounder peak shows no lines
+#
+# A scene may be one of lines if the correlation peak's curvature in its flattest direction is under this fraction of
+# that in its sharpest.
+MAX_CURVATURE_RATIO = 0.2
 GRADIENT_SIGMA = 1.0  # pixels; the smallest at which a sampled derivative of a Gaussian is alike in all directions
 GRADIENT_RADIUS = 4  # pixels at which that filter is cut off; as many are dropped at the image's rim
 
-# Cycles a pixel, that bound the octaves in which registering must sharpen the mean frame. At lower frequencies a shift
-# changes little, and higher ones hold noise.
+# The edges, in cycles a pixel, of the octaves in which registering must sharpen the mean frame. At lower frequencies a
+# shift changes little, and higher ones hold noise.
 OCTAVE_EDGES = (1 / 32, 1 / 16, 1 / 8, 1 / 4)
 
 
@@ -114,7 +119,7 @@ def find_moving_scene(frames: Array, found: Shifts, binning: int) -> tuple[Scene
 def _sharpens_every_scale(frames: Array, shifts: Array) -> bool:
     """Return whether undoing the shifts gives the mean frame more power in every octave of frequency.
 
-    Shifts that follow fringes sharpen those, but blur the specimen under them.
+    Shifts that follow moving fringes of illumination sharpen the fringes, but blur the specimen under them.
     """
     centred = shifts - np.median(shifts, 0)
     raw = np.abs(compute_spectra(frames, np.zeros_like(shifts)).mean(0)) ** 2
@@ -135,14 +140,15 @@ def has_moved(found: Shifts, binning: int) -> bool:
 
 
 def is_significant(shifts: Array, variances: Array, binning: int) -> bool:
-    """Return whether any shift, in pixels that are `binning` of the image's wide, is beyond its error."""
+    """Return whether any shift, in binned pixels, is beyond its error. `binning` is such a pixel's side."""
     return bool((np.abs(shifts) > MIN_SHIFT_STANDARD_ERRORS * np.sqrt(variances) + MIN_SHIFT_PIXELS / binning).any())
 
 
 def restrict_to_lines(frames: Array, found: Shifts) -> tuple[Search, Shifts]:
-    """Register a scene of lines again, across them only. For any other scene, return the shifts as they are.
+    """Return the search that suits the scene, and the shifts that this search finds.
 
-    Along lines, a registration would align noise with noise (the aperture problem).
+    A scene of parallel lines is registered again, across the lines only, since along them a registration would align
+    noise with noise (the aperture problem). Any other scene keeps the full search and the shifts in `found`.
     """
     smallest, largest = np.linalg.eigvalsh(found.curvatures.sum(0))
     if smallest >= MAX_CURVATURE_RATIO * largest:
@@ -187,12 +193,12 @@ def _register_halves(frames: Array, search: Search) -> Iterator[tuple[Shifts, Sh
 
 
 def _move_alike(first: Shifts, second: Shifts, directions: Array) -> bool:
-    """Return whether two halves have the same shifts. Those of noise differ, and so do those of a flow."""
+    """Return whether two halves have the same shifts. Shifts that noise or a flow causes differ between the halves."""
     both = first.is_matched & second.is_matched
     if both.sum() < 2:
         return False
     one, other = ((half.values[both] - half.values[both].mean(0)) @ directions.T for half in (first, second))
     # This is like a correlation coefficient, but a difference in the size of the shifts lowers it too.
     agreement = 2 * np.sum(one * other) / (np.sum(one**2 + other**2) + 1e-12)
-    standard_error = 1 / np.sqrt(max(one.size - 3, 1))  # of Fisher's transform
+    standard_error = 1 / np.sqrt(max(one.size - 3, 1))  # of Fisher's transform, which is 1 / √(n - 3)
     return bool(agreement > max(MIN_AGREEMENT, np.tanh(MIN_AGREEMENT_STANDARD_ERRORS * standard_error)))

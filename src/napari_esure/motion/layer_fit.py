@@ -8,7 +8,11 @@ With the shifts given, that is a linear regression over the frames at each frequ
 for the shifts, and judges the result.
 
 Throughout, `mean` is the mean of the frames' spectra, as (view, y, x), and `changes` are the spectra less that mean, as
-(frame, view, y, x). A view is a channel or a depth. An SNR is a layer's power over the noise's, at one frequency.
+(frame, view, y, x). A view is a channel or a depth. A signal-to-noise ratio (SNR) is a layer's power over the noise's,
+at one frequency.
+
+A ramp is the phase factor exp(i k · s_t) that undoes a shift. A ring is the set of frequencies of about one magnitude.
+The tiny numbers that are added to denominators only prevent a division by zero.
 """
 
 from typing import NamedTuple
@@ -23,13 +27,14 @@ from napari_esure.motion.registration import average_rings, frequency_magnitudes
 MIN_LAYER_SIGNIFICANCE = 10.0
 MIN_SNR = 4.0  # below this a frequency is dropped from a layer; noise alone reaches it at 2% of the frequencies
 CLEAR_SNR = 15.0  # above this a frequency clearly belongs to a layer; noise alone does not reach it at any
-# A still layer needs this fraction of the moving layer's number of clear frequencies; less hardly shortens the shifts.
+# A still layer counts only if it has over this fraction as many clear frequencies as the moving layer. A smaller one
+# hardly pulls the measured shifts towards zero.
 MIN_STILL_FRACTION = 0.05
 # The regression's ridge, as a fraction of the mean leverage at frequencies of the same magnitude. It steadies the fit
 # at frequencies across a motion that has one direction, which that motion does not change.
 RIDGE_FRACTION = 0.1
-# Cycles a pixel, up to which a first search looks. That is under the lattice of a fibre bundle, which would capture
-# the shifts.
+# A first, rough search uses frequencies up to this, in cycles a pixel. That leaves out the lattice of a fibre bundle,
+# which would pull each shift to a whole number of fibres.
 ROUGH_SEARCH_FREQUENCY = 0.12
 
 
@@ -41,9 +46,11 @@ class LayerFit(NamedTuple):
     shifts, ramps
         Each frame's shift, and the factor that undoes it in a spectrum.
     leverage
-        How much the shifts turn the phase at each frequency. Where it is near 0, the layers cannot be told apart.
+        The sum over the frames of the ramps' squared deviations from their mean, at each frequency. Where it is near 0,
+        the shifts hardly turn the phase, and the layers cannot be told apart.
     still, moving_detail
-        The spectrum of the still layer, and that part of the moving layer's which the shifts reveal.
+        The spectrum of the still layer, and that of the moving layer times the square root of the leverage. Both are
+        shrunk towards 0 where they hardly stand out of the noise.
     still_snr, moving_snr
         The power that only this layer explains at each view and frequency, in units of the noise's.
     """
@@ -78,7 +85,10 @@ class LayerFit(NamedTuple):
 
 
 def fit_layers(mean: Array, changes: Array, shifts: Array) -> LayerFit:
-    """Fit both layers by least squares, given each frame's shift in pixels as (frame, 2)."""
+    """Fit both layers by least squares, given each frame's shift in pixels as (frame, 2).
+
+    The caller must give at least three frames, since two leave no residual from which to measure the noise.
+    """
     count = len(changes)
     shifts = shifts - shifts.mean(0)
     ramps = _compute_ramps(shifts, changes)
@@ -116,14 +126,19 @@ def measure_explained_fraction(changes: Array, shifts: Array) -> float:
     """Return the fraction of the differences of adjacent frames that shifts explain, apart from noise."""
     steps = len(changes) - 1
     total, explained = _explain_steps(changes, shifts, stride=1)
+    # Most frequencies hold only noise, so the median over them gives the noise's power in one difference.
     noise_floor = np.median(average_rings(total), (1, 2), keepdims=True) / steps + 1e-20
     explained_signal = np.sum((explained / noise_floor - 1)[:, _mark_low_frequencies(total)])
     total_signal = np.sum((total / noise_floor - steps)[:, _mark_low_frequencies(total)])
+    # The floor, which is the noise's power at one frequency, keeps the fraction finite where nothing changes.
     return float(explained_signal / max(total_signal, 1.0))
 
 
 def _explain_steps(changes: Array, shifts: Array, stride: int) -> tuple[Array, Array]:
-    """Return the power in the differences of adjacent frames, and the part of it that a moving layer explains."""
+    """Return the power in the differences of adjacent frames, and the part of it that a moving layer explains.
+
+    With a `stride` of 1 every adjacent pair is used. With 2, the pairs have no frame in common.
+    """
     differences = changes[1::stride] - changes[:-1:stride]
     ramps = _compute_ramps(shifts, changes)
     turns = ramps[1::stride] - ramps[:-1:stride]
@@ -137,6 +152,7 @@ def _compute_ramps(shifts: Array, spectra: Array) -> Array:
 
 
 def _mark_low_frequencies(power: Array) -> Array:
+    """Return a (y, x) mask of the frequencies that the rough search uses."""
     return frequency_magnitudes(*power.shape[1:]) < ROUGH_SEARCH_FREQUENCY
 
 

@@ -10,6 +10,10 @@ shifts. This module searches for the moving layer's true shifts, with the fit of
 layer is a specimen.
 
 Frames are arrays of (frame, view, y, x), in which a view is a channel or a depth that moves with the others.
+
+`spectra` are their Fourier transforms, `mean` is the mean of those, and `changes` are the spectra less that mean. "The
+window" is the taper that is applied to a frame before its transform. The tiny numbers that are added to denominators
+only prevent a division by zero.
 """
 
 import logging
@@ -51,7 +55,8 @@ MIN_EXPLAINED_FRACTION = 0.4
 # Standard errors that a moving layer needs if the one-layer registration did not see its shifts. A chance fit to waves
 # or fringes reaches about 50.
 MIN_NEW_SIGNIFICANCE = 100.0
-# Shifts of more than this fraction of the frame's side cannot have been held back by a still layer, so none is sought.
+# A still layer pulls the measured shifts towards zero. Shifts of more than this fraction of the frame's side show that
+# no such layer has held them back, so none is sought.
 MAX_HELD_BACK_SHIFT = 0.25
 
 # Moving illumination is told from a specimen by its form: it averages out, or repeats itself, or is a small spot.
@@ -89,7 +94,7 @@ def find_layers(frames: Array, shifts: Array, search: Search, *, has_moved: bool
     frames : array of (frame, view, y, x)
         The movie.
     shifts : array of (frame, 2)
-        The shifts in pixels that a registration found for one layer.
+        The shifts in pixels from a plain registration, which presumes a single layer.
     search
         The directions and frequencies in which shifts can be measured.
     has_moved
@@ -121,7 +126,8 @@ def find_layers(frames: Array, shifts: Array, search: Search, *, has_moved: bool
     shifts, is_new = start
     fit = _refine_layers(spectra, mean, changes, shifts, search)
 
-    # The window hides the still layer's rim, where a time stamp lies. So all but the moving layer counts as still.
+    # The window hides the rim of the fitted still layer, where a time stamp may lie. So the still layer is taken as the
+    # untapered mean frame less the moving layer's part in it.
     still = np.mean([subtract_mean(frame) for frame in frames], 0) - fft.ifft2(mean - fit.still).real
     logger.debug(
         "A still layer shows by %.0f standard errors, and a moving one by %.0f.",
@@ -145,7 +151,8 @@ def _choose_starting_shifts(
 
     Return None if nothing moves.
     """
-    # Beside a still layer, large shifts come out as none at all. They show between the frames' changes from their mean.
+    # Beside a still layer, a plain registration measures large shifts as zero. Subtracting the mean frame removes that
+    # layer, so the changes are registered too.
     rough_search = search._replace(max_frequency=ROUGH_SEARCH_FREQUENCY)
     candidates = [shifts, match_in_sequence(changes, rough_search), match_in_sequence(changes, search)]
     significances = [measure_step_significance(changes, each) for each in candidates]
@@ -190,8 +197,8 @@ def subtract_still_layer(frames: Array, still: Array) -> Array:
 def _stays_behind(frames: Array, shifts: Array) -> bool:
     """Return whether registered frames show a layer that goes the opposite way, as a true still layer does.
 
-    The window that tapers the frames is a still layer too, which matters in a smooth scene. Here it is put on after the
-    registration, and so moves with the scene.
+    The window that tapers the frames is a still layer too, which matters in a smooth scene. Here the window is applied
+    after the registration, so that it moves with the scene and is not mistaken for such a layer.
     """
     centred = shifts - (shifts.max(0) + shifts.min(0)) / 2
     margin_y, margin_x = np.ceil(centred.max(0)).astype(int)
@@ -212,13 +219,14 @@ def _match_moving_layer(spectra: Array, changes: Array, fit: LayerFit, search: S
     """
     terms = changes * (fit.ramps - fit.ramps.mean(0))
     # A frame's own term is left out of its reference, or its noise would match at no shift.
+    # Its change from the mean holds only (n - 1) / n of the frame, which the factor makes up for.
     references = terms.sum(0) - terms * (len(changes) / (len(changes) - 1))
     search = search._replace(max_frequency=min(search.max_frequency, _find_max_frequency(fit.moving_snr)))
     return match(spectra * fit.ramps, references, search, is_aligned=True)
 
 
 def _find_max_frequency(moving_snr: Array) -> float:
-    """Return the frequency at which the moving layer, past its strongest ring, has sunk into the noise."""
+    """Return the frequency at which the moving layer's signal-to-noise ratio has faded, beyond its peak."""
     snr = average_rings(moving_snr).max(0)
     frequencies = frequency_magnitudes(*snr.shape)
     is_faded = (frequencies > frequencies.flat[snr.argmax()]) & (snr < MIN_SNR)

@@ -5,6 +5,9 @@ Gaussian noise (Knapp and Carter, IEEE TASSP 1976). So noise, and what changes b
 
 Frames are arrays of (frame, view, y, x), with NaN at invalid pixels. A view is a channel or a depth, and all the views
 of a frame move alike. A frame's spectrum is the Fourier transform of each view, after tapering by a Tukey window.
+
+A ring is the set of spatial frequencies of about one magnitude. The tiny numbers that are added to denominators only
+prevent a division by zero.
 """
 
 import functools
@@ -17,15 +20,20 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.validity import mean_of_valid
 
 # Registering a movie.
-MAX_ROUNDS = 4  # of matching each frame to the mean of the others
+#
+# Each frame is matched to the mean of the others at most this many times. More rounds take longer.
+MAX_ROUNDS = 4
 SETTLED_CHANGE = 0.15  # pixels RMS; after a smaller change, another round would alter far less than the shifts' error
-POOLED_FRAMES = 4  # consecutive frames are averaged where single ones are too dim to match, which still shows a drift
+# If single frames are too dim to match, this many consecutive ones are averaged. Their means still show a drift.
+POOLED_FRAMES = 4
 MIN_MATCHED_FRACTION = 0.5  # of the frames, for a registration to count as successful
 
 # Finding the peak of a cross-correlation.
 UPSAMPLING = 8  # steps a pixel in the search for the peak; one step of Newton's method then finds its top
 TAPER_FRACTION = 0.2  # of each side, over which the window falls to zero so that the image's edges make no peak
-MIN_PEAK_SIGNIFICANCE = 6.0  # standard errors; among 100,000 shifts, noise reaches 4.5, or 5 with the window
+# A peak must stand out by this many standard errors. The highest of 100,000 shifts in pure noise reaches 4.5, or 5 in
+# tapered frames.
+MIN_PEAK_SIGNIFICANCE = 6.0
 
 # Weighting the frequencies.
 RING_COUNT = 24  # rings of spatial frequencies of about one magnitude, in which powers are averaged
@@ -57,7 +65,7 @@ class Shifts(NamedTuple):
     Attributes
     ----------
     values : array of (frame, 2)
-        How far the scene lies along Y and X, in pixels.
+        How far the scene is displaced along Y and X, in pixels.
     variances : array of (frame, 2)
         The variance of each value. It is infinite where a frame has no match.
     curvatures : array of (frame, 2, 2)
@@ -102,7 +110,7 @@ def register(frames: Array, search: Search = FULL_SEARCH) -> Shifts:
         spectra = compute_spectra(frames, shifts)
         # The reference leaves out the frame itself, whose noise would match at no shift.
         changes = match(spectra, spectra.sum(0) - spectra, search, is_aligned=True)
-        # All frames move at once, so each goes only its own part of the way.
+        # A frame's offset from the mean of the n - 1 others is n / (n - 1) times its offset from the mean of all.
         shifts += changes.values * (1 - 1 / len(frames))
         if np.sqrt(np.mean(changes.values**2)) < SETTLED_CHANGE:
             break
@@ -119,11 +127,12 @@ def _register_pooled(frames: Array, search: Search) -> Shifts:
     means = np.array([mean_of_valid((frame, 1.0) for frame in group) for group in groups], np.float32)
     sizes = [len(group) for group in groups]
     found = Shifts(*(np.repeat(part, sizes, 0) for part in register(means, search)))
+    # The frames of a group share one measurement, so each is given only its part of that measurement's weight.
     return found._replace(variances=found.variances * POOLED_FRAMES)
 
 
 def undo_shift(frame: Array, shift: Array) -> Array:
-    """Move a frame back, to the nearest pixel. Where nothing moves in, it is NaN."""
+    """Undo a frame's shift, to the nearest pixel. Pixels that would come from outside the frame are NaN."""
     rows, columns = (np.arange(side) + round(offset) for side, offset in zip(frame.shape[1:], shift, strict=True))
     inside = np.outer((rows >= 0) & (rows < len(rows)), (columns >= 0) & (columns < len(columns)))
     return np.where(inside, frame.take(rows, 1, mode="clip").take(columns, 2, mode="clip"), np.nan)
@@ -142,7 +151,8 @@ def compute_spectra(frames: Array, shifts: Array) -> Array:
     window = np.outer(_tukey_window(height), _tukey_window(width)).astype(np.float32)
     spectra = np.empty(frames.shape, np.complex64)
     for number, (frame, shift) in enumerate(zip(frames, shifts, strict=True)):
-        # The window is put on after the move, since it would pull a shift towards zero.
+        # The window is applied after the shift is undone. Applied before, it would pull the measured shift towards
+        # zero.
         windowed = subtract_mean(undo_shift(frame, shift)) * window
         spectra[number] = fft.fft2(windowed) * phase_ramp(shift - np.round(shift), height, width)
     return spectra
@@ -221,6 +231,7 @@ def match(spectra: Array, references: Array, search: Search, *, is_aligned: bool
         inverse = directions.T @ np.linalg.inv(allowed_curvature) @ directions
         slope = -(wavenumbers @ noise)
         slope_covariance = 2 * (wavenumber_products @ noise**2).reshape(2, 2)
+        # The top lies within one step of the upsampled peak, so Newton's step is clipped to that.
         found.values[number] = peak + np.clip(inverse @ slope, -1 / UPSAMPLING, 1 / UPSAMPLING)
         found.variances[number] = np.diag(inverse @ slope_covariance @ inverse).clip(0)
         found.curvatures[number] = curvature
@@ -244,8 +255,9 @@ def _weigh_frequencies(spectra: Array, references: Array, *, is_aligned: bool) -
     else:
         noise_floor = power.min((1, 2), keepdims=True)
         coherence = INITIAL_COHERENCE * (1 - noise_floor / (power + 1e-30))
+    # A frequency without any power, whose scale is only the floor that was added above, gets no weight.
     weights = np.where(scale > 1e-29, coherence / (1 - coherence**2) / scale, 0).astype(np.float32)
-    weights[:, 0, 0] = 0
+    weights[:, 0, 0] = 0  # the mean says nothing of a shift
     return weights
 
 

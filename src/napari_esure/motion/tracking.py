@@ -38,14 +38,17 @@ from napari_esure.motion.registration import Shifts, register, undo_shift
 
 logger = logging.getLogger(__name__)
 
-MAX_VIEWS = 4  # channels and depths that are registered together, for speed
+# For speed, at most this many views are registered together.
+MAX_VIEWS = 4
 MAX_BINNED_SIDE = 384  # pixels; larger planes are binned down to this, for speed
 READ_SIDE = 2048  # pixels of a plane that are read at once along each axis, which bounds the memory
 
 # The length of a block of frames.
-BLOCK_PIXELS = 2**22  # that are registered together, which bounds the memory
-MIN_BLOCK_FRAMES = 16  # even if they have more pixels, since each frame is matched to the mean of the others
-MAX_BLOCK_FRAMES = 128  # even if they have fewer pixels
+#
+# A block holds about this many binned pixels, which bounds the memory.
+BLOCK_PIXELS = 2**22
+MIN_BLOCK_FRAMES = 16  # even if that exceeds `BLOCK_PIXELS`, since each frame is matched to the mean of the others
+MAX_BLOCK_FRAMES = 128  # even if more would fit into `BLOCK_PIXELS`
 
 # Smoothing takes the true step between frames to be at least this fraction of a shift's standard error. So a slow
 # drift is averaged over some ten frames, and no more.
@@ -56,8 +59,8 @@ SHIFT_DECIMALS = 2  # shifts are rounded to a hundredth of a pixel
 def choose_motion_axis(stack: Stack, repeats: str | None, *, is_asked: bool) -> int | None:
     """Return the axis in the stack's grid along which motion is sought, or None if there is none.
 
-    An axis of `repeats` comes first, then T, then Z. Unless registration `is_asked` for, T and Z count only if they may
-    be time.
+    An axis of `repeats` comes first, then T, then Z. `is_asked` says that the user has asked for registration.
+    Otherwise T and Z count only if they may be time.
     """
     names = [axis for axis in stack.axes if axis in "TZQ"]
     sizes = [size for axis, size in zip(stack.axes, stack.shape, strict=True) if axis in "TZQ"]
@@ -97,6 +100,7 @@ def find_motion(channels: Sequence[Channel], axis: int, thoroughly: bool = False
     Motion or None
         Each plane's shift in pixels, or None if all is still.
     """
+    # A channel may be limited to a run of its planes (its `part`), but motion is measured over all of them.
     channels = [replace(channel, part=None) for channel in channels]
     grid = channels[0].grid
     if min(channels[0].plane_shape) < MIN_REGISTERED_SIDE:
@@ -183,7 +187,11 @@ class _Track:
         return np.round((shifts - np.median(shifts, 0)) * self._binning, SHIFT_DECIMALS)
 
     def _follow_blocks(self, scene: Scene | None) -> Task[Shifts | None]:
-        """Register every frame. If no moving `scene` is known yet, one of the blocks must show it."""
+        """Register every frame, block by block.
+
+        A `scene` of None means that no motion has been shown yet. Each block is then examined for it, and None is
+        returned if no block shows any.
+        """
         parts = []
         anchor = None
         for number, frame_numbers in enumerate(np.array_split(np.arange(self._length), self._block_count)):
@@ -227,7 +235,7 @@ def _register_block(frames: Array, scene: Scene, anchor: _Anchor | None) -> tupl
     last = np.round(found.values[-1])
     from_last = found.values - last
     mean = mean_of_valid((undo_shift(frame, shift), 1.0) for frame, shift in zip(frames, from_last, strict=True))
-    # Rounding to pixels leaves the mean displaced by the mean of what it drops.
+    # `undo_shift` moves by whole pixels, so the mean image is still displaced by the mean of the fractions left over.
     return found, _Anchor(mean, last + np.mean(from_last - np.round(from_last), 0))
 
 
@@ -254,21 +262,22 @@ def _read_binned(channel: Channel, indices: Sequence[Index]) -> Array:
 
 
 def _normalise(frames: Array) -> Array:
-    """Scale each view to lie between 0 and 1, which single precision can square."""
+    """Scale each view to lie between 0 and 1, so that its squares do not overflow float32."""
     low = np.fmin.reduce(frames, (0, 2, 3), keepdims=True)
     high = np.fmax.reduce(frames, (0, 2, 3), keepdims=True)
     return np.asarray((frames - low) / np.where(high > low, high - low, 1), np.float32)
 
 
 def _smooth(shifts: Array, variances: Array) -> Array:
-    """Return the most likely path behind noisy shifts along one axis, if it is a random walk.
+    """Return the most likely true shifts along one axis, taking the motion to be a random walk.
 
     The path x minimises ``sum((x - shifts)**2 / variances) + sum(diff(x)**2) / step_variance``, which is a tridiagonal
     system. The variance of a step is estimated from the shifts. Frames without a match have an infinite variance, and
-    so are interpolated.
+    so are interpolated. At least two frames must have a match.
     """
     matched = np.isfinite(variances)
     squared_steps = np.diff(shifts[matched]) ** 2 - variances[matched][1:] - variances[matched][:-1]
+    # The two floors of 1e-6, in squared pixels, keep the system solvable for shifts that have no noise.
     step_variance = max(squared_steps.mean(), MIN_STEP_FRACTION**2 * np.median(variances[matched]), 1e-6)
     weights = step_variance / (variances + 1e-6)
     links = np.ones(len(shifts))

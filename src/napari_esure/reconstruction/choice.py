@@ -46,7 +46,11 @@ def choose_reconstruction(
 
 
 def _with_voxel_size(stack: Stack, settings: ReconstructionSettings) -> Stack:
-    """Return the stack with only those steps that its file or the user has stated, and none that is a default."""
+    """Return the stack with only the voxel sizes that its file or the user has stated.
+
+    The extra `default_steps` lists sizes that a reader filled in for want of a stated one. Those are dropped here, so
+    the list is emptied.
+    """
     given_steps = {"Z": settings.z_step, "Y": settings.pixel_size, "X": settings.pixel_size}
     scale = get_stated_scale(stack) | {axis: step for axis, step in given_steps.items() if step}
     return replace(stack, scale=scale, extras={**stack.extras, "default_steps": {}})

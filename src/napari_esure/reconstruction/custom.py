@@ -19,7 +19,9 @@ from napari_esure.settings import ReconstructionSettings
 NORM_POWER_STEPS = 20  # iterations of the power method that estimates the operator's norm; more are slower but closer
 NORM_MARGIN = 1.03  # factor on that estimate, since the power method approaches the norm from below
 ADJOINT_TOLERANCE = 0.05  # relative error of the dot-product test; it allows for an adjoint that was discretised
-CUSTOM_ITERATIONS_PER_ROUND = 30  # between two denoisings; enough for an operator that is ill-conditioned
+# The solver alternates between fitting the measurements and denoising. Each fit takes this many iterations, which is
+# enough for an ill-conditioned operator.
+CUSTOM_ITERATIONS_PER_ROUND = 30
 
 
 def solve_with_operator(y: Array, operator: Operator, settings: ReconstructionSettings) -> Task[Array]:
@@ -59,6 +61,7 @@ def solve_with_operator(y: Array, operator: Operator, settings: ReconstructionSe
     problem = Problem.with_unit_noise(scaled_operator, y_in_sigmas, valid, choose_device(settings.device))
 
     solver = Solver(settings)
+    # The solver tunes itself by an estimate of the error, which needs the problem again with a little noise added.
     yield from solver.adapt([ProbedProblem.with_white_noise(problem, rng)])
     solution = yield from solver.solve(problem)
     return from_components(solution) * (settings.sigma / norm)

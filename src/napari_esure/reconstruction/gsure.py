@@ -2,6 +2,9 @@
 
 The solver uses it to decide when to stop, and as the loss that trains its last denoising. GSURE sees only what the
 operator measures, so training adds total variation as a regulariser, which is here too.
+
+SURE is Stein's unbiased risk estimate. Its divergence term says how much the output follows the input, measurement by
+measurement. Throughout, σ is the noise's standard deviation.
 """
 
 from typing import Any
@@ -14,7 +17,9 @@ from napari_esure.losses.stein import risk
 from napari_esure.reconstruction.operators import Linear
 from napari_esure.reconstruction.problem import PERTURBATION, ProbedProblem
 
-TV_SMOOTHING = 1e-3  # in σ²; rounds the kink at gradients under 0.03 σ, so that flat regions have a derivative
+# This is added to each squared gradient, in units of σ². It rounds off the kink of the total variation at gradients
+# under 0.03 σ, so that flat regions have a derivative.
+TV_SMOOTHING = 1e-3
 
 
 class _ApplyOperator(torch.autograd.Function):
@@ -57,7 +62,7 @@ def gsure(probed: ProbedProblem, x: Tensor, perturbed_x: Tensor) -> Tensor:
     predicted = _ApplyOperator.apply(x, problem.operator)  # type: ignore[no-untyped-call]
     change = _ApplyOperator.apply(perturbed_x - x, problem.operator)  # type: ignore[no-untyped-call]
     response = Response(predicted[None], probed.probe * change / PERTURBATION)
-    # The probe has the noise's variance already, so the divergence needs no other factor than the mask.
+    # The probe has the noise's variance already, so the divergence is only multiplied by the mask of valid values.
     risks = risk(response, problem.y, problem.variance(), covariance=problem.valid)
     return (risks * problem.weights()).sum()
 

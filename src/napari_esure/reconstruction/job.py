@@ -71,7 +71,11 @@ class Reconstruction:
         return None
 
     def _make_lazy_result(self, like: Stack, dtype: np.dtype[Any], job: str, **facts: Any) -> Stack:
-        """Return a stack with the shape and metadata of `like`, which `write` fills. `facts` go into its record."""
+        """Return a stack with the shape and metadata of `like`, which `write` fills. `facts` go into its record.
+
+        The record is the account, kept in the result's metadata, of how it was made. `job` names the kind of work
+        there.
+        """
 
         @functools.cache
         def solve_once() -> Stack:
@@ -94,7 +98,8 @@ def read_kernels(given: Any, like: Stack, channel_count: int = 1) -> tuple[list[
     Parameters
     ----------
     given : path, Stack, xarray or array
-        A bare array is taken as ZYX or YX, unless it has the shape of `like`, whose axes it then has too.
+        A bare array is taken as ZYX or YX, unless it has the shape of `like`, in which case it takes the axes of
+        `like`.
     like : Stack
         The stack that is to be reconstructed.
     channel_count : int
@@ -107,6 +112,7 @@ def read_kernels(given: Any, like: Stack, channel_count: int = 1) -> tuple[list[
     source : Stack or None
         The stack that held them, or None for a bare array that was taken as it is.
     """
+    # A bare array is one that does not name its axes. An xarray names them, and is recognised by its `coords`.
     is_bare = not isinstance(given, str | PathLike | Stack) and not hasattr(given, "coords")
     if is_bare and (np.ndim(given) < 3 or np.shape(given) != like.shape):
         return [np.asarray(given)], None

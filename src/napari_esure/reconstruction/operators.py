@@ -69,7 +69,7 @@ class Linear:
         return x
 
     def to_result(self, x: Tensor, y: Tensor, valid: Tensor, lower_bound: float) -> Tensor:
-        """Return the image that the user gets for a solution `x`. The other arguments are those of its `Problem`."""
+        """Return the image that the user gets for a solution `x`. The other arguments are fields of its `Problem`."""
         return x
 
 

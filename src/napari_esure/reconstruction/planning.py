@@ -2,8 +2,10 @@
 
 There are two kinds. A plain `Plan` is plug-and-play half-quadratic splitting: several rounds, each of which fits the
 measurements and then denoises the image. An `EarlyStoppingPlan` is a single round, which for a blur is Richardson-Lucy
-deconvolution that is stopped early. Its iteration and its smoothing are chosen here, on a few samples of the data, by
-GSURE. That is an estimate of the error, or risk, which needs no clean image.
+deconvolution that is stopped early. Its number of iterations and its smoothing are chosen here, on a few samples of the
+data, by generalised SURE (GSURE). That is an estimate of the error, or risk, which needs no clean image.
+
+Throughout, σ is a standard deviation, and χ² is the sum of the squared residuals, each over its noise variance.
 """
 
 import math
@@ -21,10 +23,14 @@ from napari_esure.reconstruction.problem import ProbedProblem, Problem
 # the measurements.
 
 # Plug-and-play rounds.
-ROUND_COUNT = 8  # over which the strength falls geometrically; more take longer
+#
+# The strength falls geometrically over this many rounds. More rounds take longer.
+ROUND_COUNT = 8
 LAST_ROUND_STRENGTH = 0.85  # more gives a smoother result, and less a noisier one
-ROUNDS_TRAINING_STEPS = 100  # that adapt the last denoising to the data, by default
-MIN_PHOTONS_FOR_ROUNDS = 100  # in the darkest pixel, for its noise to pass for Gaussian
+# By default, the network is trained for the last denoising in this many steps.
+ROUNDS_TRAINING_STEPS = 100
+# Rounds are tried on a blur only if the darkest pixel has this many photons, so that its noise is nearly Gaussian.
+MIN_PHOTONS_FOR_ROUNDS = 100
 
 # Early stopping. It fits measurements that were denoised already, which leaves little for its denoising to do or learn.
 EARLY_STOPPING_STRENGTH = 0.4
@@ -76,7 +82,8 @@ class EarlyStoppingPlan(Plan):
     Attributes
     ----------
     smoothing : float
-        The image is sought as a Gaussian blur, of this σ in pixels, of one that keeps to the lower bound.
+        The σ, in pixels, of a Gaussian blur. The iteration solves for an image that keeps to the lower bound, and the
+        result is that image with this blur applied.
     """
 
     strengths: tuple[float, ...] = (EARLY_STOPPING_STRENGTH,)
@@ -97,7 +104,7 @@ class EarlyStoppingPlan(Plan):
 def propose_plans(samples: Sequence[ProbedProblem], iterations: int | None) -> Task[list[Plan]]:
     """Return the plans that may suit some samples of the data, for the solver to compare by GSURE.
 
-    Only rounds can fill in what an operator does not measure. A blur gets early stopping. But it too may lose some
+    Only rounds can fill in what an operator does not measure. A blur gets early stopping. But a blur too may lose some
     frequencies altogether, as motion blur does, so on bright data both plans are proposed. `iterations` is the number
     that the user has asked for, if any.
     """
@@ -121,6 +128,7 @@ def _plan_rounds(samples: Sequence[ProbedProblem], iterations: int) -> Plan:
 def _is_bright(problem: Problem) -> bool:
     """Return whether every pixel has many photons. With few, rounds gain nothing and their GSURE is unreliable."""
     darkest_variance = 1 + problem.gain * float(problem.target.min())
+    # The variance over the squared value of a photon is the number of photons. Gaussian noise, of gain 0, passes.
     return darkest_variance > MIN_PHOTONS_FOR_ROUNDS * problem.gain**2
 
 

@@ -3,6 +3,8 @@
 The iteration is accelerated Richardson-Lucy for Poisson noise, and accelerated Landweber for Gaussian noise.
 `solver.py` alternates it with denoising. Tensors are real, and their first axis holds the components of each value:
 one for real data, and two for complex data.
+
+Throughout, σ is the noise's standard deviation. GSURE is generalised SURE, the estimate of the error in `gsure.py`.
 """
 
 import itertools
@@ -14,17 +16,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from napari_esure.analysis.remarks import MAX_RATIO_TO_SIGMA
 from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.events import Progress
 from napari_esure.noise.poisson_gaussian import ANSCOMBE_SHIFT
 from napari_esure.reconstruction.operators import Linear, to_components
 
-MAX_MEASUREMENT = 1e9  # in σ; squares are summed in float32, which larger values could overflow
-PERTURBATION = 0.1  # in σ; the step of GSURE's finite difference, which is empirical
-MIN_DARK_PHOTONS = 0.01  # stand in for the read noise of a photon counter, so that a dark pixel has some variance
-MIN_WEIGHTED_VARIANCE = 1e-6  # in σ²; keeps the weight of a measurement finite
+# A measurement may be at most this many σ. Squares are summed in float32, which larger values could overflow.
+MAX_MEASUREMENT = 1e9
+# A σ of over this many times the largest measurement is taken for a mistake. The value is a judgement.
+MAX_SIGMA_OVER_MEASUREMENT = 1e4
+# The step of GSURE's finite difference, in units of σ. It is empirical.
+PERTURBATION = 0.1
+# A pixel at the lower bound has at least the variance of this many photons, even from a counter without read noise.
+MIN_DARK_PHOTONS = 0.01
+# A floor on the variance, in units of σ², which keeps the weight of a measurement finite.
+MIN_WEIGHTED_VARIANCE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,10 @@ class Problem:
         return (1 + self.gain * self.target).clamp(min=0) * self.valid
 
     def weights(self) -> Tensor:
-        """Return the inverse variance of each valid measurement. Anscombe's shift bounds it in the dark."""
+        """Return the inverse variance of each valid measurement.
+
+        The variance of 3/8 of a photon (Anscombe's shift) is added first, which bounds the weights in the dark.
+        """
         return self.valid / (self.variance() + ANSCOMBE_SHIFT * self.gain**2).clamp(min=MIN_WEIGHTED_VARIANCE)
 
     def chi_squared_to_target(self, x: Tensor) -> float:
@@ -126,7 +136,7 @@ class Problem:
             momentum = iteration / (iteration + 3)  # Nesterov's schedule
             extrapolated = torch.lerp(x, previous, -momentum)
             if self.lower_bound > -math.inf:
-                # Go at most halfway to the bound, since a pixel without light would stay so.
+                # Go at most halfway to the bound, since a pixel at the bound takes almost no step and would stay there.
                 extrapolated = extrapolated.maximum((x + self.lower_bound).div_(2))
 
     def _gradient(self, x: Tensor) -> Tensor:
@@ -185,5 +195,5 @@ class IterationProgress(Progress):
 
 def check_range(largest: float, sigma: float) -> None:
     """Raise an InputError if σ is absurd beside the `largest` measurement. Data that are all 0 pass."""
-    if not sigma / MAX_RATIO_TO_SIGMA <= (largest or sigma) <= MAX_MEASUREMENT * sigma:
+    if not sigma / MAX_SIGMA_OVER_MEASUREMENT <= (largest or sigma) <= MAX_MEASUREMENT * sigma:
         raise InputError(f"σ = {sigma:g} is out of all proportion to the measurements.")

@@ -5,8 +5,11 @@ noise and Landweber for Gaussian noise, and then denoises the image. Several rou
 each fit is tied to the denoised image of the round before, ever more tightly. A single round is Richardson-Lucy with
 early stopping, and one light denoising.
 
-No clean image is needed. GSURE, an estimate of the error, chooses between those plans, and is the loss that fine-tunes
-the network for the last denoising.
+No clean image is needed. Generalised SURE (GSURE), an estimate of the error or risk, chooses between those plans, and
+is the loss that fine-tunes the network for the last denoising.
+
+A sample is a small problem from the data, with a copy that has a little noise added, as GSURE needs. A denoising
+strength is the noise level that the network is told of, as a multiple of the level in the measurements.
 
 References
 ----------
@@ -34,11 +37,14 @@ from napari_esure.reconstruction.planning import Plan, propose_plans
 from napari_esure.reconstruction.problem import IterationProgress, ProbedProblem, Problem
 from napari_esure.settings import ReconstructionSettings
 
-MAX_SOLVED_VALUES = 2**26  # in a problem that cannot be cut into tiles; each takes up to 300 bytes of memory
+# A problem that cannot be cut into tiles may have this many values. Each takes up to 300 bytes of memory.
+MAX_SOLVED_VALUES = 2**26
 
-# The other values are empirical. The two weights are in units of the noise, so they need no tuning to the data.
+# The other values are empirical. `COUPLING` and `TV_WEIGHT` are in units of the noise, so they need no tuning to the
+# data.
 COUPLING = 0.17  # weight of the penalty that ties a fit to the denoised image, at a denoising strength of 1
-MAX_AVERAGED_VALUES = 2**21  # in an image whose last denoising is averaged over flips; a larger one would be slow
+# The last denoising is averaged over flips and transposes only in an image with fewer values than this, for speed.
+MAX_AVERAGED_VALUES = 2**21
 
 # Training of the last denoising.
 TV_WEIGHT = 0.02  # of total variation beside GSURE in the loss; more gives a smoother result
@@ -125,7 +131,7 @@ class Solver:
         return _SolvedSample(sample, fitted, perturbed_fitted, image, risk)
 
     def _run_rounds(self, problem: Problem, plan: Plan) -> Task[Tensor]:
-        """Run a plan up to its last denoising, and return the image that this is to be given."""
+        """Run a plan up to its last denoising, and return the image that is to be denoised."""
         adjusted = plan.adjust(problem)
         round_count = len(plan.strengths)
         prior = None
@@ -143,7 +149,7 @@ class Solver:
     def _denoise(
         self, problem: Problem, x: Tensor, strength: float, orientation: int = 0, progress: float = 1
     ) -> Task[Tensor]:
-        """Denoise an image plane by plane."""
+        """Denoise an image plane by plane, in one of the eight flips and transposes, reporting `progress` unchanged."""
         denoised = torch.empty_like(x)
         for index in np.ndindex(x.shape[1:-2]):
             yield Progress("Reconstructing", progress)
@@ -153,6 +159,7 @@ class Solver:
 
     def _denoise_plane(self, problem: Problem, plane: Tensor, strength: float, orientation: int) -> Tensor:
         """Denoise (component, y, x) as if it had white noise, `strength` times as strong as the measurements have."""
+        # The plane is divided by the strength, which gives its noise a variance of 1 at a brightness of 0.
         noise_model = PoissonGaussian(0.0, 1.0, gain=problem.gain * strength)
         noise = BatchNoise.from_models([[noise_model] * len(plane)]).to(plane.device)
         stages = Stages(self._model, (orientation,), follows_phase=self._model.follows_phase)
@@ -176,7 +183,7 @@ class Solver:
     def _compute_loss(self, solved: _SolvedSample, rng: np.random.Generator) -> Tensor:
         """Return GSURE plus total variation, after denoising one random window anew.
 
-        GSURE needs a whole image, so the rest keeps its solution from before training.
+        GSURE needs a whole image, so the pixels outside the window keep their solution from before training.
         """
         window, interior = _draw_window(solved.image.shape, rng)
         orientation = int(rng.integers(ORIENTATIONS))

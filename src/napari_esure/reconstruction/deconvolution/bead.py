@@ -18,7 +18,9 @@ from napari_esure.reconstruction.deconvolution.diffraction import MAX_PSF_HALF_D
 # Finding the bead.
 DESPECKLE_SIDE = 3  # pixels, of the median and mean filters that keep a hot pixel from passing for the bead
 BACKGROUND_RIM = 2  # pixels at each edge of the plane in focus, which have the least of the bead's light
-MIN_BEAD_PEAK = 10  # in σ above the background; anything fainter is not taken for a bead
+# The bead's peak must lie this far above the background, in units of the noise's standard deviation σ.
+MIN_BEAD_PEAK = 10
+MAX_BACKGROUND_DEVIATION = 3.0  # in units of σ; rim pixels further from their median are left out of the background
 CORE_LEVEL = 0.3  # of the peak; no ring of a PSF is as bright, so a second spot above this is another bead
 
 # Telling its light from noise. Clipping at 0 would keep half of the noise, which outweighs a bead in a large field.
@@ -71,6 +73,7 @@ def extract_psf(image: Array, name: str, voxel_ratios: Array) -> Array:
     if bead_count > 1:
         raise InputError(f"{name} shows several beads whose light overlaps. Crop it around one that lies alone.")
 
+    # The centre is found from the bright core alone, squared so that its brightest pixels count most.
     core = (light - CORE_LEVEL * values[peak]).clip(0)
     centre = np.array(ndimage.center_of_mass(core**2))
     radii = np.array([np.abs(lit - middle).max() for lit, middle in zip(np.nonzero(light), centre, strict=True)])
@@ -94,6 +97,8 @@ def add_lost_haze(psf: Array, stack_shape: tuple[int, ...]) -> Array:
         return psf
 
     depth, height, width = stack_shape
+    # The haze is padded to half of the radius that a computed PSF may have. That is a judgement: a wider PSF spreads
+    # the haze further, and is slower to apply.
     half_sides = (
         min(depth - 1 + OUTER_PLANES, MAX_PSF_HALF_DEPTH),
         min(height - 1, MAX_PSF_RADIUS // 2),
@@ -111,17 +116,18 @@ def _measure_background(plane: Array) -> tuple[float, float]:
     deviations = rim - np.median(rim)
     # The median absolute deviation is 0 if most pixels have one value. Those below the median still show some noise.
     sigma = max(np.median(np.abs(deviations)) / NORMAL_MAD, float(np.minimum(deviations, 0).std()))
-    return rim[np.abs(deviations) <= MIN_LIGHT_Z_SCORE * sigma].mean(), sigma
+    return rim[np.abs(deviations) <= MAX_BACKGROUND_DEVIATION * sigma].mean(), sigma
 
 
 def _project_along_z(mask: Array) -> Array:
+    """Return the (y, x) mask of the pixels that are set in any plane."""
     return np.asarray(mask.any(axis=0)) if mask.ndim == 3 else mask
 
 
 def _keep_significant_light(values: Array, sigma: float) -> Array:
     """Return each pixel under the narrowest blur that lifts it out of the noise, or 0 if none does.
 
-    What one blur finds is left out of the next, which would spread it over the dark.
+    Light that one blur has found is left out of the next, wider blur, which would otherwise spread it over dark pixels.
     """
     light = np.zeros(values.shape)
     for width in DETECTION_SIGMAS:

@@ -4,8 +4,12 @@ Noise is easier to tell from the specimen before deconvolution has coloured it. 
 and the solver fits its result.
 
 One problem covers a box (a range of rows and of columns) of a volume (the planes that are solved together: a Z stack
-for a 3D PSF, or else one plane). Problems are in standard units, in which the noise at the typical brightness has a σ
-of 1.
+for a 3D PSF, or else one plane). Problems are in standard units, in which the noise at the typical brightness has a
+standard deviation σ of 1. A value in those units is ``(value - origin) / unit``, with both numbers from the noise
+model.
+
+The solver tunes itself on samples, which are a few small problems, by generalised SURE (GSURE), an estimate of the
+error that needs no clean image. For that, each sample is probed: it is solved a second time with a little noise added.
 """
 
 import functools
@@ -41,9 +45,14 @@ from napari_esure.reconstruction.deconvolution.sample import PerturbedChannel, V
 from napari_esure.reconstruction.deconvolution.tiling import Tiling, choose_side_and_halo, min_tile_side
 from napari_esure.reconstruction.problem import PERTURBATION, ProbedProblem, Problem, check_range
 
-MAX_BOUND_DISTANCE = 1e4  # in σ; a lower bound further below the data binds nothing, and costs float32 its precision
-MAX_TWO_PASS_PIXELS = 20_000_000  # in a channel; the denoiser's second pass gains little, and is a tenth of the time
-OFFSET_TOLERANCE = 2  # in σ; an offset that is further above the darkest data gets a warning
+# A lower bound that lies further below the data than this, in units of σ, is dropped. It would constrain nothing, and
+# subtracting it would cost float32 its precision.
+MAX_BOUND_DISTANCE = 1e4
+# In a channel of up to this many pixels, the denoiser's result is averaged over two orientations of the image. The
+# second pass gains little, and takes a tenth of the time.
+MAX_TWO_PASS_PIXELS = 20_000_000
+# An offset that lies more than this above the darkest data, in units of σ, gets a warning.
+OFFSET_TOLERANCE = 2
 
 
 class BlurredChannel:
@@ -92,6 +101,7 @@ class BlurredChannel:
         self._tile_side = max(int(longest / math.sqrt(2)), min_tile_side(self._halo))
         self._get_operator.cache_clear()
         self._predictor.shrink()
+        # The denoiser's blocks count as still able to shrink until they hold fewer pixels than one row of a tile.
         return self._tile_side < longest or self._predictor.size.pixels >= longest
 
     def iterate_volumes(self) -> Iterator[Volume]:
@@ -108,11 +118,11 @@ class BlurredChannel:
         Parameters
         ----------
         offset : float or None
-            The value without light, if the user gave it.
+            The value that the detector records without light, if the user gave it. With None it is estimated.
         is_light : bool
             Whether the data are intensities, which cannot be negative.
         seed : int
-            The seed of the probes.
+            The seed of the noise that is added to the samples.
         """
         generator = torch.Generator(self._device).manual_seed(seed)
         samples = []
@@ -164,9 +174,8 @@ class BlurredChannel:
             planes.append(self.analysis.to_standard(inpaint(plane.values, plane.invalid)))
             invalid_planes.append(plane.invalid[None])
             raw = plane.recorded[:1]
-            raw_planes.append(
-                np.where(np.abs(raw) < MIN_NODATA_MARK, raw, np.nan)
-            )  # a huge value marks a missing pixel
+            # A huge value marks a missing pixel, and must not pass for the level of saturation.
+            raw_planes.append(np.where(np.abs(raw) < MIN_NODATA_MARK, raw, np.nan))
 
         noise = self.analysis.noise[0]
         largest = max(float(np.abs(plane).max()) for plane in planes)
@@ -186,10 +195,12 @@ class BlurredChannel:
         return torch.from_numpy(values).to(self._device, torch.float32)
 
     def _with_lower_bound(self, problem: Problem) -> Problem:
+        """Give a problem the channel's lower bound. One that was only estimated may be raised to the background."""
         problem = replace(problem, lower_bound=self._lower_bound)
         return problem if self._is_bound_exact else raise_bound_to_background(problem)
 
     def _denoise(self, predictor: Predictor, volume: Volume, box: Box) -> Task[Tensor]:
+        """Denoise one box of a volume, and return it in the layout of `_to_tensor`."""
         blocks = []
         for indices in predictor.group_into_blocks(volume, box):
             yield Progress("Reconstructing", 0)
@@ -198,7 +209,7 @@ class BlurredChannel:
         return planes[0] if self._z_axis is None else planes.transpose(0, 1).contiguous()
 
     def _add_probe(self, problem: Problem, volume: Volume, box: Box, generator: torch.Generator) -> Task[ProbedProblem]:
-        """Perturb a problem by a draw of its noise. That goes through the denoiser too, so GSURE judges both stages."""
+        """Perturb a problem by a draw of its noise, before the denoiser, so that GSURE judges both stages."""
         analysis = self.analysis
         noise = self._predictor.noise
         assert noise is not None
@@ -250,5 +261,6 @@ class BlurredChannel:
         is_solved_by_whole_planes = self._z_axis is None and len(self.make_tiling().boxes) == 1
         if context.axis == self._z_axis or is_solved_by_whole_planes or not isinstance(context, Neighbourhood):
             return analysis
+        # Half of the denoiser's inputs (slots) for single planes lie on each side of the plane, one stride apart.
         nearest_reach = NEAREST_SLOT_COUNT // 2 * context.stride
         return replace(analysis, context=replace(context, max_distance=min(context.max_distance, nearest_reach)))

@@ -15,17 +15,20 @@ from napari_esure.reconstruction.problem import Problem
 
 logger = logging.getLogger(__name__)
 
-# Limits on the RMS, in σ, by which the result misses the data when it is blurred again. They are judgements.
+# Limits on the RMS, in units of the noise's standard deviation σ, by which the result misses the data when it is
+# blurred again. They are judgements.
 MAX_DENOISED_RESIDUAL = 1.2  # against the denoised data; a right PSF leaves 0.1 to 0.7, and a wrong one 1.7 or more
 MAX_RAW_RESIDUAL = 1.4  # against the raw data; noise alone leaves 1, and with a right PSF it is up to 1.2
 
-MIN_SATURATED_PIXELS = 4  # that share the highest value; with fewer, the tie may be chance
+# Saturation needs at least this many pixels at the highest value. With fewer, the tie may be chance.
+MIN_SATURATED_PIXELS = 4
 
 
 def check_fit(problems: Sequence[Problem], images: Sequence[Tensor], title: str) -> Task[None]:
     """Warn if the solutions of some problems, blurred again, are unlike their data.
 
-    If they are also less sharp than the data, raise an InputError. `title` names the channel in the messages.
+    If they miss the denoised data and are also less sharp than those, raise an InputError. `title` names the channel in
+    the messages.
     """
     solved = list(zip(problems, images, strict=True))
     pixels = max(sum(float(problem.valid.sum()) for problem in problems), 1)
@@ -65,8 +68,9 @@ def _measure_sharpness(image: Tensor) -> float:
 def find_saturated(values: Array, noise: NoiseModel) -> Array:
     """Return a mask of the saturated pixels among raw `values`, in which invalid pixels are NaN.
 
-    Clipping piles pixels up at one value, which noise would otherwise scatter. So those with the highest value are
-    saturated if they outnumber those just below: within 1 σ of it, or else at the next lower value.
+    Clipping piles pixels up at one value, which noise would otherwise scatter. So the pixels with the highest value are
+    saturated if they outnumber the pixels just below that value. "Just below" means within 1 σ, or at the next lower
+    value if that is further away.
     """
     highest = np.nanmax(values, initial=-np.inf)
     is_highest = values == highest

@@ -24,13 +24,22 @@ from napari_esure.reconstruction.deconvolution.folding import FoldedWaves
 from napari_esure.reconstruction.operators import Linear
 
 # These four values are empirical.
-OUTER_PLANES = 4  # beyond each end of an open stack; they take the light from there, which would brighten its ends
-BLUR_ITERATIONS_PER_ROUND = 20  # between two denoisings; far too few for the haze of an open stack, which gets none
-MIN_COVERAGE = 0.02  # of a fully measured pixel's; it bounds the step size of a pixel that is hardly measured
-MAX_FLUX_RESCALING = 2.0  # factor that restores the recorded flux; more is only called for where there is hardly any
+#
+# The solution of an open stack has this many planes beyond each end. They account for light from outside the stack,
+# which would otherwise brighten its first and last planes.
+OUTER_PLANES = 4
+# The solver may alternate between fitting and denoising, in rounds. Each fit then takes this many iterations. That is
+# far too few to remove the haze of an open stack, so such a stack is never solved in rounds.
+BLUR_ITERATIONS_PER_ROUND = 20
+# A pixel's coverage is how strongly the valid measurements see it, and is 1 if it is fully measured. Its inverse is the
+# step size, which this floor bounds for a pixel that is hardly measured.
+MIN_COVERAGE = 0.02
+# A solution is scaled by at most this factor to restore the recorded flux. A larger factor would be called for only
+# where there is hardly any light.
+MAX_FLUX_RESCALING = 2.0
 
 SYMMETRY_TOLERANCE = 1e-6  # of the peak; a PSF that is this close to its mirror image needs no sine waves
-GAUSSIAN_RADIUS = 4  # in σ, at which the smoothing kernel is cut off
+GAUSSIAN_RADIUS = 4  # in units of the smoothing Gaussian's σ, at which its kernel is cut off
 MIN_PLANE_WEIGHT = 1e-6  # only prevents a division by zero
 MIN_PREDICTED_FLUX = 1e-12  # only prevents a division by zero
 
@@ -166,7 +175,7 @@ class Convolution(Linear):
         return self._drop_outer_planes(light, valid).clamp_(min=0).add_(lower_bound)
 
     def _drop_outer_planes(self, light: Tensor, valid: Tensor) -> Tensor:
-        """Return the recorded planes, with the light of the outer ones left in them as it was recorded, blurred.
+        """Return the recorded planes of a solution, plus the blurred light that its outer planes cast on them.
 
         Each voxel is weighted by the fraction of its light that the stack holds. `light` is overwritten.
         """
@@ -213,6 +222,7 @@ def _make_basis(psf: Array, axis: int, length: int, *, outer_planes: int = 0, sm
 
 
 def _count_outer_planes(psf: Array, depth: int) -> int:
+    """Return how many planes the solution has beyond each end, which is 0 unless the stack is open."""
     is_open = psf.ndim == 3 and len(psf) > depth
     return OUTER_PLANES if is_open else 0
 
@@ -221,6 +231,7 @@ def _find_margin(psf_size: int, outer_planes: int) -> int:
     """Return by how much each end of an open axis is extended, so that the PSF reaches no mirror image."""
     if not outer_planes:
         return 0
+    # A mirror puts each image as far behind it as the object is in front, so half of the PSF's excess reach is enough.
     return outer_planes + max(math.ceil((psf_size // 2 - outer_planes) / 2), 0)
 
 

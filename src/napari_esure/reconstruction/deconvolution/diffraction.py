@@ -15,7 +15,7 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.optics import Optics
 from napari_esure.reconstruction.deconvolution.convolution import OUTER_PLANES
 
-AIRY_RADIUS = 0.61  # of the first dark ring, in units of the wavelength over the NA
+AIRY_RADIUS = 0.61  # of the first dark ring, in units of the wavelength over the numerical aperture (NA)
 NM_PER_UM = 1000
 
 # The extent of the PSF. These values are judgements: a larger PSF misses less light, and takes longer.
@@ -66,7 +66,9 @@ def compute_psf(optics: Optics, steps: Sequence[float], shape: Sequence[int]) ->
     pixel_size = steps[-2:]
     wavelength = optics.excitation if optics.microscope == "two-photon" else optics.wavelength
     airy_radius = AIRY_RADIUS * wavelength / NM_PER_UM / optics.na
-    refractive_index = optics.immersion or 2 * optics.na  # in focus the medium plays no part, so any above the NA does
+    # `immersion` is the medium's refractive index. It may be unknown only for a 2D PSF, on which it has no effect, so
+    # any index above the NA will do.
+    refractive_index = optics.immersion or 2 * optics.na
 
     # The PSF is symmetric about the focus, so only one side is computed.
     depths: Array = np.zeros(1)
@@ -82,6 +84,7 @@ def compute_psf(optics: Optics, steps: Sequence[float], shape: Sequence[int]) ->
         for step, side in zip(pixel_size, shape[-2:], strict=True)
     ]
     corner_distance = math.hypot(*np.multiply(np.add(half_sides, 1), pixel_size))
+    # The profile runs a little past the farthest corner, so that every pixel can be interpolated from it.
     radii = np.arange(0, corner_distance + 2 * airy_radius, RADIAL_STEP * airy_radius)
 
     profiles = _compute_profiles(optics, radii, depths, refractive_index, airy_radius)
@@ -101,6 +104,7 @@ def normalise_planes(planes: Array) -> Array:
 
 
 def _drop_faint_planes(planes: Array) -> Array:
+    """Drop the planes beyond the last that has enough flux. The first plane is the one in focus."""
     fluxes = planes.sum((1, 2))
     last_bright = np.flatnonzero(fluxes > MIN_PLANE_FLUX * fluxes.max())[-1]
     return planes[: last_bright + 1]
@@ -120,6 +124,7 @@ def _compute_profiles(
         return intensity_at(optics.excitation) ** 2
     emission = intensity_at(optics.wavelength)
     if optics.microscope == "confocal":
+        # The pinhole is a diameter in Airy units, which is also its radius in Airy radii.
         return intensity_at(optics.excitation) * _sum_over_pinhole(emission, radii, optics.pinhole * airy_radius)
     return emission
 

@@ -62,4 +62,5 @@ class FoldedWaves:
         return torch.cat([first_half, second_half], self._axis)
 
     def _multiply(self, matrix: Tensor, planes: Tensor) -> Tensor:
+        """Apply a matrix along the axis on which the waves lie."""
         return planes @ matrix.T if self._axis == -1 else matrix @ planes

@@ -1,7 +1,11 @@
 """Group the time points and positions of a stack by the strength of their noise, before deconvolution.
 
 In a movie that fades, one noise model suits no frame, and the difference of two frames shows the noise of neither.
-Too low a σ lets the solver amplify the noise, and too high a σ blurs. So each group is analysed and solved by itself.
+If the noise's standard deviation σ is set too low, the solver amplifies the noise, and if too high, it blurs. So each
+group is analysed and solved by itself.
+
+A volume is the planes that are solved together. The free axes are all the other axes but that of the channels, and only
+they may be divided. A volume's roughness is a quick measure that is in proportion to its σ.
 """
 
 import itertools
@@ -19,9 +23,11 @@ from napari_esure.data.validity import mask_invalid
 
 logger = logging.getLogger(__name__)
 
-MAX_SIGMA_RATIO = 1.5  # within a group; so a movie that bleaches to half of its light is still solved in one way
+# The σ within a group differs by less than this factor. So a movie that bleaches to half of its light stays whole.
+MAX_SIGMA_RATIO = 1.5
 ROUGHNESS_WINDOW_SIDE = 256  # pixels of each plane that are read, which measures the noise to about 1%
-PLANES_PER_VOLUME = 3  # that are read; more would take longer
+# This many planes of each volume are read. More would take longer.
+PLANES_PER_VOLUME = 3
 MIN_DETAIL_COUNT = 400  # pixel differences, which measure the noise to 4%; with fewer, chance could split a stack
 
 _Selection: TypeAlias = list[list[int]]  # the chosen indices along each axis that may be divided
@@ -126,7 +132,7 @@ def _choose_planes(channel: Channel, volume: dict[str, int]) -> list[Index]:
 def _measure_roughness(channel: Channel, planes: list[Index]) -> float:
     """Return the mean size of the finest diagonal detail in the middle of some planes, or 0 if there is too little.
 
-    It follows σ. Unlike the median, it does so also where most pixels hold no photon.
+    The mean is in proportion to σ. The median would be too, but it is 0 where most pixels hold no photon.
     """
     rows, columns = (
         slice(max(side - ROUGHNESS_WINDOW_SIDE, 0) // 2, min((side + ROUGHNESS_WINDOW_SIDE) // 2, side))

@@ -3,6 +3,9 @@
 `Deconvolution.prepare` groups the planes by the strength of their noise, and analyses each channel of each group. For
 each of those, `Deconvolution.write` adapts a solver to a few samples, and then solves volume by volume and tile by
 tile. A volume is the planes that are solved together: a Z stack for a 3D PSF, or else one plane.
+
+A sample is a small box of a volume. The solver is tuned on the samples by generalised SURE (GSURE), an estimate of the
+error that needs no clean image. A part is one channel of one group.
 """
 
 import math
@@ -140,7 +143,7 @@ class Deconvolution(Reconstruction):
     def _analyse(self, stack: Stack) -> Task[list[ChannelAnalysis]]:
         """Analyse the noise of each channel as denoising does, with the same warnings."""
         settings = self.settings
-        # The gains of a colour mosaic are not corrected: they are part of the scene, and would be given back.
+        # The gains of a colour mosaic are not corrected: here they count as part of the scene.
         noise_settings = NoiseSettings(
             sigma=settings.sigma, ignore=f"periodic-gain,{settings.ignore or ''}", remove=settings.remove
         )
@@ -192,11 +195,12 @@ class Deconvolution(Reconstruction):
             yield Notice(f"{analysis.title} {text}", warning=True)
 
     def _adapt_solver(self, blurred: BlurredChannel, time_fraction: float) -> Task[Solver]:
-        """Return a solver that is tuned on samples of one part, in a fraction of any time limit."""
+        """Return a solver that is tuned on samples of one part, within `time_fraction` of any time limit."""
         settings = self.settings
         if settings.time:
             settings = replace(settings, time=settings.time * time_fraction)
         solver = Solver(settings)
+        # Data that are stored as unsigned integers cannot be negative, and so are taken for intensities too.
         is_light = self.psfs.are_of_light or self.stack.extras["dtype"].kind == "u"
         offset = self._offsets[blurred.channel.position]
         sampling = blurred.make_samples(offset, is_light=is_light, seed=settings.seed)
@@ -235,7 +239,7 @@ class Deconvolution(Reconstruction):
                 part.target[key] = part.blurred.to_stored(plane, index, finished_box)
 
     def _solve_tile(self, part: _ReadyPart, volume: Volume, box: Box, progress: _ProgressRange) -> Task[Array]:
-        """Return the solution of one tile in standard units, and keep the preview up to date meanwhile."""
+        """Return the solution of one tile in units of the noise, and keep the preview up to date meanwhile."""
 
         def advance(task: Task[object]) -> Event:
             event = next(task)
@@ -245,7 +249,7 @@ class Deconvolution(Reconstruction):
                 return Progress(event.stage, progress.start + progress.length * event.fraction)
             return event
 
-        self._current_tile = None  # frees the tile before
+        self._current_tile = None  # frees the previous tile's arrays
         problem = yield from map_steps(part.blurred.make_problem(volume, box), advance)
         solution = yield from map_steps(part.solver.solve(problem), advance)
         image = solution.cpu().numpy()
@@ -264,11 +268,12 @@ def _keep_noisiest(analyses: Sequence[ChannelAnalysis]) -> list[ChannelAnalysis]
     noisiest = {}
     for analysis in sorted(analyses, key=lambda each: each.noise[0].sigma):
         noisiest[analysis.channel.position] = analysis
+    # A channel's `part` limits it to a run of its planes, and None gives it all of them again.
     return [replace(each, channel=replace(each.channel, part=None)) for _, each in sorted(noisiest.items())]
 
 
 def _relabel_as_sampling(task: Task[object]) -> Event:
-    """Take a step of the work on the samples, under a label that does not pass for progress with the result."""
+    """Take a step of the work on the samples, and relabel its progress so that it is not taken for the result's."""
     event = next(task)
     if isinstance(event, Progress) and event.stage == "Reconstructing":
         return Progress("Trying a sample", event.fraction)

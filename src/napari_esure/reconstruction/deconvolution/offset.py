@@ -1,4 +1,4 @@
-"""Estimate the detector's offset, the value that it records without light. A deconvolution stays above it.
+"""Estimate the detector's offset, the value that it records without light. A deconvolved image stays above it.
 
 Under Poisson-Gaussian noise the variance rises in a line with the brightness, and that line reaches zero a little below
 the offset. An estimate that is too high cuts into real light, whereas one that is too low does little harm, so the
@@ -17,7 +17,9 @@ from napari_esure.reconstruction.problem import Problem
 
 # Read noise puts the line's zero below the offset. It can be measured only in a region that is almost dark, and even
 # there faint light passes for read noise.
-MAX_DARK_PHOTONS = 8  # above the line's zero, in a region that counts as almost dark
+#
+# A region counts as almost dark if it lies less than this many photons above the line's zero.
+MAX_DARK_PHOTONS = 8
 MAX_READ_NOISE = 1.5  # photons; no more is believed than an sCMOS camera has
 
 OFFSET_MARGIN = 2  # standard errors that are taken off the estimate, so that it errs downwards
@@ -25,7 +27,9 @@ MIN_LINE_POINTS = 4  # measured variances; with fewer, their scatter about the l
 
 # These two values are empirical.
 DARKEST_QUANTILE = 0.001  # of the denoised data, taken as their darkest level so that a few outliers do not count
-MIN_BACKGROUND_FRACTION = 0.4  # of a tile; if more lies within 1 σ of its darkest pixel, that is an empty background
+# A tile has an empty background if more than this fraction of it lies within one standard deviation of the noise from
+# its darkest pixel.
+MIN_BACKGROUND_FRACTION = 0.4
 
 
 def find_darkest_level(denoised: Array, noise: NoiseModel) -> float:
@@ -78,12 +82,14 @@ def estimate_offset(noise: NoiseModel, denoised: Array, *, is_light: bool) -> fl
 def raise_bound_to_background(problem: Problem) -> Problem:
     """Return a tile's problem with its lower bound raised to its background, if the tile is largely empty.
 
-    Whether that background is the camera's or a glow, nothing is darker, and a lower bound would leave dark rings.
+    Whether that background is the camera's offset or a glow, nothing in the tile is darker. A bound below the
+    background would let dark rings form around bright objects.
     """
     if problem.lower_bound == -math.inf or not problem.valid.any():
         return problem
     values = problem.target[problem.valid > 0]
     darkest = float(values.min())
+    # In a problem's units, the variance of the noise is 1 + gain × brightness.
     sigma = max(1 + problem.gain * darkest, 0) ** 0.5
     background_count = (values < darkest + sigma).sum()
     if background_count > MIN_BACKGROUND_FRACTION * len(values):
@@ -103,6 +109,7 @@ def _standard_error_of_zero(noise: PoissonGaussian) -> float:
     above_zero = brightness + noise.intercept / noise.gain
     design = np.stack([np.ones(len(expected)), above_zero], axis=1) / expected[:, None]
     relative_residuals = (variances - noise.variance(brightness)) / expected
+    # The line's two parameters take two degrees of freedom.
     residual_variance = np.sum(np.square(relative_residuals)) / (len(expected) - 2)
     intercept_weights, _ = np.linalg.pinv(design)
     return math.sqrt(residual_variance) * float(np.linalg.norm(intercept_weights)) / noise.gain

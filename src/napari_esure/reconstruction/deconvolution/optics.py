@@ -50,7 +50,7 @@ def resolve_optics(
 def _override(
     stated: Optics, settings: ReconstructionSettings, wavelength: float | None, excitation: float | None
 ) -> Optics:
-    """Lay the settings over what the file says."""
+    """Return the file's optics, with each value that the user has given in place of the file's."""
     optics = replace(
         stated,
         na=settings.na or stated.na,
@@ -64,9 +64,10 @@ def _override(
         else replace(optics, microscope=settings.microscope)
     )
     if settings.pinhole:
+        # The user's pinhole is in Airy units of the emission, which a `pinhole_wavelength` of 0 stands for.
         optics = replace(optics, pinhole=settings.pinhole, pinhole_wavelength=0.0)
     if optics.microscope == CONFOCAL and not excitation and is_anti_stokes(optics.excitation, optics.wavelength):
-        optics = replace(optics, excitation=0.0)  # a laser that is longer than the emission cannot be this channel's
+        optics = replace(optics, excitation=0.0)  # a laser of longer wavelength than the emission is another channel's
     return optics
 
 
@@ -98,7 +99,7 @@ def _check_complete(optics: Optics, channel: Channel, title: str) -> None:
     if not is_laser_enough:
         needed.append("wavelength")
     if channel.stack.size("Z") > 1:
-        needed.append("immersion")
+        needed.append("immersion")  # the medium's refractive index
     missing = [f"--{name}" for name in needed if not getattr(optics, name)]
     if not missing:
         return

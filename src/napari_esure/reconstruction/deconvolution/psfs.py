@@ -21,8 +21,8 @@ from napari_esure.reconstruction.deconvolution.optics import resolve_optics
 from napari_esure.reconstruction.job import read_kernels
 from napari_esure.settings import ReconstructionSettings
 
-# The pixel sizes that a microscope may have, in units of the wavelength over the NA. Any other is a false calibration,
-# such as the 72 pixels an inch that programs write by default.
+# The pixel sizes that a microscope may have, in units of the wavelength over the numerical aperture. Any other is a
+# false calibration, such as the 72 pixels an inch that programs write by default.
 MIN_RELATIVE_PIXEL_SIZE = 0.01
 MAX_RELATIVE_PIXEL_SIZE = 10
 
@@ -44,7 +44,8 @@ class Psfs:
     files : tuple of Path
         The files that they were read from.
     are_of_light : bool
-        Whether they are known to be a microscope's, so that the image cannot be negative.
+        Whether they are known to be a microscope's, so that the image cannot be negative. That is so if they were
+        computed or taken from a bead, but not if they were given.
     """
 
     kernels: list[Array | None]
@@ -53,7 +54,7 @@ class Psfs:
     are_of_light: bool = True
 
     def as_stack(self, like: Stack) -> Stack:
-        """Return the PSFs as a stack to show or to save, with the calibration of `like`.
+        """Return the PSFs as a stack to show or to save, with the voxel size and channel names of `like`.
 
         Each sums to 1, and is centred in the size of the largest. A channel without a PSF gets a single point.
         """
@@ -95,12 +96,14 @@ def make_psfs(stack: Stack, settings: ReconstructionSettings, psf: Any = None, b
 
 
 def _check_given_psfs(kernels: list[Array], stack: Stack) -> None:
+    """Raise an InputError unless the user's PSFs are real, finite, positive in sum and not too wide."""
     psf = kernels[0]  # all have one shape and type
     if psf.ndim not in (2, 3) or psf.dtype.kind not in "iuf":
         raise InputError(f"A PSF is a real 2D or 3D image; this one has shape {psf.shape} and type {psf.dtype}.")
     if not all(np.isfinite(kernel).all() and kernel.sum(dtype=float) > 0 for kernel in kernels):
         raise InputError("A PSF must be finite and have a positive sum.")
     shape = tuple(stack.size(axis) for axis in "ZYX"[-psf.ndim :])
+    # A PSF of over twice the image's side reaches further than any two pixels lie apart.
     if any(psf_side > 2 * side for psf_side, side in zip(psf.shape[-2:], shape[-2:], strict=True)):
         raise InputError(f"The PSF has shape {psf.shape}, which does not fit images of shape {shape}.")
 
@@ -177,7 +180,10 @@ def _check_calibrated(stack: Stack, axes: str) -> None:
 
 
 def _check_pixel_size(pixel_size: list[float], optics: Optics | None) -> None:
-    """Raise an InputError if no microscope with these optics has pixels of this height and width, in µm."""
+    """Raise an InputError if no microscope with these optics has pixels of this height and width, in µm.
+
+    With `optics` of None, for a channel that gets no PSF, only the ratio of height to width is checked.
+    """
     _, width = pixel_size
     resolution = optics.wavelength / NM_PER_UM / optics.na if optics else width
     if not all(MIN_RELATIVE_PIXEL_SIZE < step / resolution < MAX_RELATIVE_PIXEL_SIZE for step in pixel_size):

@@ -1,8 +1,8 @@
 """Choose the samples of a channel on which deconvolution tunes itself, and perturb them for GSURE.
 
 A sample is a box (a range of rows and of columns) of one volume. The solver picks its number of iterations on a few
-samples, and then treats the whole channel alike. GSURE, its estimate of the error, needs each sample a second time,
-with a little noise added.
+samples, and then treats the whole channel alike. Generalised SURE (GSURE), the solver's estimate of the error, needs
+each sample a second time, with a little noise added.
 """
 
 import math
@@ -27,8 +27,10 @@ SAMPLE_VOXELS = 2**19  # in all samples together, unless a single one has more
 MIN_SAMPLE_SIDE = 112  # pixels, however deep the volume is
 MAX_SAMPLE_SIDE = 256  # pixels, so that a shallow volume gives several samples
 MAX_SAMPLE_COUNT = 8
-CANDIDATE_COUNT = 64  # random boxes among which the samples are chosen
-SCORED_PLANES = 5  # of each candidate, that are read to measure its contrast
+# The samples are chosen among this many random boxes.
+CANDIDATE_COUNT = 64
+# At most this many planes of each candidate are read to measure its contrast.
+SCORED_PLANES = 5
 
 
 def choose_samples(channel: Channel, volumes: Sequence[Volume]) -> list[tuple[Volume, Box]]:
@@ -39,6 +41,7 @@ def choose_samples(channel: Channel, volumes: Sequence[Volume]) -> list[tuple[Vo
 
     candidates = []
     contrasts = []
+    # The seed is fixed, so that a stack always gives the same samples.
     for number in np.random.default_rng(0).permutation(len(volumes) * len(boxes)).tolist():
         volume = volumes[number // len(boxes)]
         box = boxes[number % len(boxes)]
@@ -83,6 +86,7 @@ class PerturbedChannel(Channel):
     added: Mapping[Index, Array] = field(default_factory=dict)
 
     def correct(self, indices: Sequence[Index], recorded: AnyArray, box: Box) -> CorrectedPlanes:
+        """Correct the planes as any channel does, and then add the values where the two boxes overlap."""
         planes = super().correct(indices, recorded, box)
         overlap = intersect_boxes(box, self.box)
         if min(box_shape(overlap)) < 1:

@@ -14,14 +14,18 @@ from napari_esure.data.stack import Box
 from napari_esure.reconstruction.deconvolution.convolution import Convolution
 
 # The size of a tile.
-TILE_BYTES = 1.6e9  # of memory that solving one tile may take
+#
+# Solving one tile may take about this many bytes of memory.
+TILE_BYTES = 1.6e9
 BYTES_PER_VOXEL = 64  # for the solver's copies of the image
 BYTES_PER_COEFFICIENT = 20  # for the blur's cosine transforms
 MIN_TILE_SIDE = 160  # pixels; a smaller tile would be nearly all overlap
-MAX_TILE_SIDE = 640  # pixels; the time for a pixel grows with the side
+MAX_TILE_SIDE = 640  # pixels; a larger tile takes longer for each of its pixels
 
 # The overlap. A halo is twice the radius of the PSF's core. More hides the seams better, and takes longer.
-CORE_FRACTION = 0.9  # of the PSF's flux in focus, that its core holds
+#
+# The core is the central square that holds this fraction of the PSF's flux in focus.
+CORE_FRACTION = 0.9
 MIN_HALO = 32  # pixels
 MAX_HALO = 96  # pixels
 FADE_WIDTH = 32  # pixels, over which one tile passes into the next
@@ -37,7 +41,7 @@ def choose_side_and_halo(psf: Array, depth: int) -> tuple[int, int]:
 
 
 def min_tile_side(halo: int) -> int:
-    """Return the side at which a tile has only the width of one halo left between its two halos and fades."""
+    """Return the shortest side of a tile: a halo and a fade at each end, and the width of one more halo between."""
     return 3 * halo + 2 * FADE_WIDTH
 
 

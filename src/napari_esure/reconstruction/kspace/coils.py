@@ -18,7 +18,9 @@ KERNEL_SIDE_2D = 6  # samples, of the window that slides over the region; a larg
 KERNEL_SIDE_3D = 4  # samples; smaller than in 2D, since the work grows with the window's volume
 MIN_SINGULAR_FRACTION = 0.01  # of the largest singular value; weaker directions are left out of the subspace
 EIGENVECTOR_POWER_STEPS = 20  # iterations of the power method; more are slower but closer
-SECOND_SET_FADE = (0.3, 0.9)  # the second eigenvalues between which the second set of maps fades from 0 to full
+# At each pixel, the second set of maps has a weight of 0 if its eigenvalue is under the first of these values, and of 1
+# if it is over the second.
+SECOND_SET_FADE = (0.3, 0.9)
 
 MIN_VECTOR_NORM = 1e-150  # only prevents a division by zero
 
@@ -50,7 +52,8 @@ def estimate_coil_maps(kspace: Array, mask: Array, sigma: float) -> Array:
         return np.ones(kspace.shape)[:, None]
     radii = _find_calibration_radii(mask)
     projection = _find_projection(kspace[:, *_central_box(mask.shape, radii)], sigma)
-    # The power method keeps the phase of its first guess. That of the blurred images leaves an almost real image.
+    # The power method keeps the phase of its first guess. Starting from the coils' blurred images puts the object's
+    # smooth phase into the maps, so that the reconstructed image is almost real.
     maps = np.stack([_to_blurred_images(kspace, radii), np.ones(kspace.shape)], axis=1)
     lag_counts = projection.shape[: mask.ndim]
     transforms = [_inverse_dft_matrix(side, count) for side, count in zip(mask.shape, lag_counts, strict=True)]
@@ -110,12 +113,15 @@ def _find_projection(calibration: Array, sigma: float) -> Array:
     coil_count = len(calibration)
     axes = tuple(range(1, calibration.ndim))
     max_side = KERNEL_SIDE_2D if len(axes) == 2 else KERNEL_SIDE_3D
+    # A window takes at most about half of the region along each axis, so that it has room to slide.
     window_shape = tuple(min(max_side, (side + 1) // 2) for side in calibration.shape[1:])
     windows = np.moveaxis(sliding_window_view(calibration, window_shape, axes), 0, -1)
     calibration_matrix = windows.reshape(-1, np.prod(window_shape) * coil_count)
 
     _, singular_values, basis = np.linalg.svd(calibration_matrix, full_matrices=False)
     largest = singular_values[0]
+    # An m × n matrix of noise has a largest singular value of about √m + √n times the standard deviation of an entry,
+    # which is √2 σ for complex entries.
     largest_of_noise = sigma * np.sqrt(2) * np.sqrt(calibration_matrix.shape).sum()
     threshold = min(max(MIN_SINGULAR_FRACTION * largest, largest_of_noise), largest)
     basis = basis[singular_values >= threshold]
@@ -149,4 +155,5 @@ def _find_calibration_radii(mask: Array) -> Array:
 
 
 def _central_box(shape: tuple[int, ...], radii: Array) -> tuple[slice, ...]:
+    """Return the slices that reach these radii on each side of the centre of k-space."""
     return tuple(slice(side // 2 - radius, side // 2 + radius + 1) for side, radius in zip(shape, radii, strict=True))

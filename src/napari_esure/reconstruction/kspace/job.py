@@ -5,6 +5,9 @@ whitened, the coils' sensitivities are estimated, and the plug-and-play solver i
 A stack without an axis of coils is treated as having one coil.
 
 An index here picks one plane or volume. It runs over the axes that are neither solved nor that of the coils.
+
+Plug-and-play means that the solver alternates between fitting the data and denoising with a network. A sample is one
+measured value of k-space, and σ is the noise's standard deviation in its real or imaginary part.
 """
 
 import math
@@ -35,12 +38,18 @@ from napari_esure.reconstruction.solver import MAX_SOLVED_VALUES, Solver
 from napari_esure.settings import ReconstructionSettings
 
 # The test that k-space is centred, by where its strongest sample lies.
-MIN_KSPACE_PEAK = 10  # in σ; noise alone stays below this, and its strongest sample may lie anywhere
-MAX_PEAK_DISTANCE = 0.35  # from the centre, as a fraction of a side; uncentred data have 0.5, partial Fourier far less
+#
+# The test applies only if that sample exceeds this many σ. Noise alone stays below, and may peak anywhere.
+MIN_KSPACE_PEAK = 10
+# The sample may lie this far from the centre, as a fraction of a side. It lies at 0.5 in uncentred data, and far nearer
+# in partial Fourier data.
+MAX_PEAK_DISTANCE = 0.35
 
 # These two values are empirical.
-ADAPTATION_PIXELS = 500_000  # about so many are used to adapt the solver; each is solved twice, so more cost time
-MULTI_COIL_ITERATIONS_PER_ROUND = 12  # between two denoisings; with one coil, a single iteration is exact
+#
+# The solver is tuned on images of about this many pixels in all. Each is solved twice, so more take longer.
+ADAPTATION_PIXELS = 500_000
+MULTI_COIL_ITERATIONS_PER_ROUND = 12  # of fitting, between two denoisings; with one coil, one iteration is exact
 
 MIN_DIVISOR = 1e-300  # only prevents a division by zero
 
@@ -67,9 +76,9 @@ class KSpaceReconstruction(Reconstruction):
 
     def __init__(self, stack: Stack, settings: ReconstructionSettings, mask: Any) -> None:
         self._coil_axis = settings.coils or ""
-        like_result = _drop_coil_axis(stack, self._coil_axis)
+        result_template = _drop_coil_axis(stack, self._coil_axis)
         if mask is not None:
-            pattern, files = self._read_mask(mask, stack, like_result)
+            pattern, files = self._read_mask(mask, stack, result_template)
         elif stack.size("Z") > 1 and self._coil_axis != "Z":
             raise InputError(
                 f"Give a mask for {stack.name}: a 3D one if Z is an axis of k-space, and a 2D one for slices."
@@ -78,13 +87,13 @@ class KSpaceReconstruction(Reconstruction):
             pattern = np.ones((1, 1))  # broadcasts to any plane
             files = ()
         super().__init__(stack, settings, files)
-        self._like_result = like_result.derive(like_result.data, *self.stack.inputs)
+        self._result_template = result_template.derive(result_template.data, *self.stack.inputs)
 
         if pattern.ndim not in (2, 3) or not pattern.any():
             raise InputError(f"A mask is a 2D or 3D image with some samples; this one has shape {pattern.shape}.")
         self._solved_axes = self._find_solved_axes(pattern)
         self._mask = pattern != 0
-        self._image_shape = tuple(self._like_result.size(axis) for axis in self._solved_axes)
+        self._image_shape = tuple(self._result_template.size(axis) for axis in self._solved_axes)
         if mask is not None and pattern.shape != self._image_shape:
             raise InputError(f"The mask has shape {pattern.shape}, but the k-space has {self._image_shape}.")
 
@@ -110,12 +119,12 @@ class KSpaceReconstruction(Reconstruction):
 
         is_double = any(needs_double(channel, sigma) for channel in list_channels(self.stack))
         dtype = np.dtype(np.complex128 if is_double else np.complex64)
-        return self._make_lazy_result(self._like_result, dtype, "reconstructed")
+        return self._make_lazy_result(self._result_template, dtype, "reconstructed")
 
     def write(self, target: Writable) -> Task[None]:
         indices = list(self._iterate_indices())
         sampled = [index for index in indices if self._has_samples(index)]
-        prepared = yield from self._prepare_samples(sampled)
+        prepared = yield from self._prepare_adaptation(sampled)
         solver = Solver(self.settings)
         rng = np.random.default_rng(self.settings.seed)
         yield from solver.adapt([ProbedProblem.with_white_noise(each.problem, rng) for each in prepared.values()])
@@ -123,7 +132,7 @@ class KSpaceReconstruction(Reconstruction):
         self.solvers = [solver]
 
         empty = set(indices).difference(sampled)
-        axis_order = [self._solved_axes.index(axis) for axis in self._like_result.axes if axis in self._solved_axes]
+        axis_order = [self._solved_axes.index(axis) for axis in self._result_template.axes if axis in self._solved_axes]
         for number, index in enumerate(indices):
             yield Progress("Reconstructing", number / len(indices))
             if index in empty:
@@ -132,9 +141,9 @@ class KSpaceReconstruction(Reconstruction):
                 problem, unit = prepared.get(index) or self._make_problem(index)
                 solution = yield from solver.solve(problem)
                 image = _combine_sets(from_components(solution) * unit)
-            target[self._make_key(self._like_result, index)] = image.transpose(axis_order)
+            target[self._make_key(self._result_template, index)] = image.transpose(axis_order)
 
-    def _prepare_samples(self, indices: Sequence[Index]) -> Task[dict[Index, _ScaledProblem]]:
+    def _prepare_adaptation(self, indices: Sequence[Index]) -> Task[dict[Index, _ScaledProblem]]:
         """Return the problems of evenly spaced images, for the solver to adapt to."""
         max_count = max(ADAPTATION_PIXELS // math.prod(self._image_shape), 1)
         stride = math.ceil(len(indices) / max_count)
@@ -144,22 +153,23 @@ class KSpaceReconstruction(Reconstruction):
             problems[index] = self._make_problem(index)
         return problems
 
-    def _read_mask(self, mask: Any, stack: Stack, like_result: Stack) -> tuple[Array, tuple[Path, ...]]:
+    def _read_mask(self, mask: Any, stack: Stack, result_template: Stack) -> tuple[Array, tuple[Path, ...]]:
         """Return the mask and its files. As given, it may have the coils' axis, or a length of 1 along the readout."""
         given = open_stack(mask) if isinstance(mask, str | PathLike) else mask
         shape = np.shape(given)
         files = getattr(given, "inputs", ())
         if self._coil_axis and shape == stack.shape:
             given = drop_axis(as_stack(given, stack.axes), stack.axes.index(self._coil_axis))
-        elif len(shape) in (2, 3) and 1 in shape[-2:] and like_result.axes.endswith("ZYX"[-len(shape) :]):
-            full_shape = like_result.shape[-len(shape) :]
+        elif len(shape) in (2, 3) and 1 in shape[-2:] and result_template.axes.endswith("ZYX"[-len(shape) :]):
+            full_shape = result_template.shape[-len(shape) :]
             if all(size in (1, side) for size, side in zip(shape, full_shape, strict=True)):
                 return np.broadcast_to(as_stack(given).data[...], full_shape), files
-        (pattern,), _ = read_kernels(given, like_result)
+        (pattern,), _ = read_kernels(given, result_template)
         return pattern, files
 
     def _iterate_indices(self) -> Iterator[Index]:
-        sizes = zip(self._like_result.axes, self._like_result.shape, strict=True)
+        """Yield the index of each plane or volume."""
+        sizes = zip(self._result_template.axes, self._result_template.shape, strict=True)
         return np.ndindex(tuple(size for axis, size in sizes if axis not in self._solved_axes))
 
     def _make_key(self, stack: Stack, index: Index) -> tuple[int | slice, ...]:
@@ -219,6 +229,7 @@ class KSpaceReconstruction(Reconstruction):
         whitening = whitening_matrix(covariance)
         maps = np.tensordot(whitening, sensitivities, axes=1)
         y = np.tensordot(whitening, kspace, axes=1)
+        # Dividing each pixel's maps by their spectral norm gives the operator a norm of at most 1.
         unit = 1 / np.linalg.norm(maps, ord=2, axis=(0, 1)).clip(MIN_DIVISOR)
         iterations = MULTI_COIL_ITERATIONS_PER_ROUND if len(maps) > 1 else 1
         operator = NumpyOperator(Fourier(mask, (maps * unit).astype(np.complex64)), iterations)

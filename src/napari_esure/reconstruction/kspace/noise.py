@@ -9,12 +9,15 @@ from scipy import ndimage
 from napari_esure.data.array_types import Array
 from napari_esure.reconstruction.kspace.fourier import to_coil_images
 
-# The values are empirical. For the fractions, measuring on more data gives less scatter, but takes in more signal.
-OUTER_QUANTILE = 0.6  # of the samples' distances from the centre; the noise is measured on those that lie further out
+# The values are empirical. Measuring on more of the data gives less scatter, but takes in more signal.
+#
+# The noise is measured on the outer samples, whose distance from the centre is above this quantile.
+OUTER_QUANTILE = 0.6
 TAPER_FRACTION = 0.25  # of that distance, over which the outer samples fade in
 QUIET_FRACTION = 0.15  # of the image's pixels; the noise is measured on those with the least detail
-DETAIL_BOX_SIDE = 9  # pixels, over which the detail is averaged to find them
-SHRINKAGE_SAMPLES = 2  # for each coil; the covariance is shrunk as if so many more samples had shown no correlation
+DETAIL_BOX_SIDE = 9  # pixels, over which the detail is averaged to find the quiet ones
+# The covariance is shrunk towards its diagonal, as if this many more samples for each coil had shown no correlation.
+SHRINKAGE_SAMPLES = 2
 
 MIN_VARIANCE_FRACTION = 1e-6  # of the largest eigenvalue; a combination of coils with less has no noise of its own
 
@@ -23,8 +26,9 @@ def estimate_noise_covariance(kspace: Array, mask: Array) -> Array:
     """Estimate the covariance of the noise between the coils.
 
     At a high SNR even the outermost samples hold signal. But in the image that signal lies at sharp edges, whereas the
-    noise is everywhere. So the image of the outer samples is measured where it is quiet. The inner samples say where
-    that is, so the choice does not favour pixels whose noise happens to be weak.
+    noise is everywhere. So the image of the outer samples is measured where it is quiet. The quiet pixels are found
+    from the inner samples, whose noise is independent, so the choice does not favour pixels whose noise happens to be
+    weak.
 
     Parameters
     ----------
@@ -45,6 +49,7 @@ def estimate_noise_covariance(kspace: Array, mask: Array) -> Array:
     boundary = np.quantile(radius[mask], OUTER_QUANTILE)
     # Both filters fade towards the boundary, since a sharp one would spread the signal over the image.
     outer_filter = (radius - boundary).clip(0, boundary * TAPER_FRACTION) * mask
+    # The factor radius² makes this a band-pass filter, whose image shows edges and not brightness.
     inner_filter = radius**2 * (boundary - radius).clip(0) * mask
     if not outer_filter.any():
         return np.zeros((coil_count, coil_count))
