@@ -66,4 +66,4 @@ def test_a_fault_is_not_both_removed_and_left_alone(told):
 def test_a_numpy_number_is_checked_without_overflow(number):
     assert ne.NoiseSettings(sigma=number(3)).sigma == 3
     with pytest.raises(ne.InputError, match="positive"):
-        ne.NoiseSettings(sigma=number(0))
+        ne.NoiseSettings(gain=number(0))
