@@ -16,10 +16,11 @@ from napari_esure.cli.commands import app
 
 def main() -> None:
     """Run the command that the script's arguments name."""
-    # Python's last garbage collection, over all of torch's objects, would take half a second.
+    # Python's last garbage collection, over all of torch's objects, would take half a second. Freezing skips them.
     atexit.register(gc.freeze)
 
-    # Where Linux has huge pages, torch is told to use them. Faulting in small ones takes a quarter of a network pass.
+    # Where Linux has huge pages, torch is told to use them. With small pages, a quarter of the time of a network pass
+    # goes on page faults.
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 

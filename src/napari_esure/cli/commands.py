@@ -55,7 +55,7 @@ def denoise(
         inputs,
         reading=reading,
         calibration=calibration,
-        noise=settings.after_merging(),
+        noise=settings.after_merging(),  # noise values given for one exposure do not hold for merged ones
         result=result,
         training=training,
         overwrite=overwrite,
@@ -149,7 +149,7 @@ def reconstruct(
     seconds = time.perf_counter() - start
 
     fields = {
-        "method": "gsure",  # generalised SURE, the loss for data that are blurred or undersampled
+        "method": "gsure",  # generalised Stein's unbiased risk estimate, the loss for blurred or undersampled data
         "device": device,
         "steps": run.steps,
         "seconds": seconds,

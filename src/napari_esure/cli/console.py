@@ -26,7 +26,7 @@ _printed_messages: set[str] = set()  # the messages that this command has printe
 
 
 def print_once(text: str) -> None:
-    """Print a message to stderr, unless this command has already, as it may have for another file of a folder."""
+    """Print a message to stderr, unless this command has printed it already, as for another file of a folder."""
     if text not in _printed_messages:
         _printed_messages.add(text)
         tqdm.write(text, file=sys.stderr)  # above the progress bar, if one is shown

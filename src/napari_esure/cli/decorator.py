@@ -82,7 +82,7 @@ def _annotate_setting(name: str, hint: Any, help: str) -> Any:
     words = list_literal_words(hint)
     if words:  # it takes a number, or one of these words
         return Annotated[str | None, option(parser=_parse_number_or_word, metavar="|".join(["FLOAT", *words]))]
-    if ... in list_tuple_members(hint):  # it is a tuple of any length, such as a wavelength for each channel
+    if ... in list_tuple_members(hint):  # as in `tuple[float, ...]`: any number of values, such as one for each channel
         return Annotated[list[float] | None, option()]
     return Annotated[hint, option()]
 

@@ -49,7 +49,7 @@ class ReadingOptions:
     )
 
     def to_reader(self) -> ReadOptions:
-        """Return the library's object that opens files with these options."""
+        """Return these options as the library's `ReadOptions`, whose methods open the files."""
         from napari_esure.workflows.sources import ReadOptions
 
         return ReadOptions(**vars(self))
@@ -103,7 +103,7 @@ class OperatorOptions:
 
     @property
     def files(self) -> dict[str, Path]:
-        """The files to read that were given, by the names of their options."""
+        """Whichever of the PSF, the bead and the mask were given, by the names of their options."""
         paths = {"psf": self.psf, "bead": self.bead, "mask": self.mask}
         return {name: path for name, path in paths.items() if path is not None}
 

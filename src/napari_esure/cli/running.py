@@ -34,7 +34,8 @@ def make_run(
     overwrite: bool,
 ) -> Run:
     """Return a run over the input files with a command's options. `training` is None if the command does not train."""
-    # Importing torch sets off several garbage collections, which find nothing. Freezing spares later ones its objects.
+    # Importing torch would set off several garbage collections, which find nothing. `gc.freeze` then exempts torch's
+    # objects from later collections.
     with no_garbage_collection():
         from napari_esure.workflows.apply_options import ApplyOptions
         from napari_esure.workflows.runs import Run
@@ -47,7 +48,7 @@ def make_run(
         output=result.to_output_options(),
         as_in_training=training is not None,
     )
-    training_files = vars(training or TrainingOptions())
+    training_files = vars(training or TrainingOptions())  # `pair`, `reference` and `start_from`
     return Run(inputs, reading.to_reader(), apply_options, overwrite, **training_files)
 
 

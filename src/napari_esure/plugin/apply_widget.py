@@ -1,6 +1,7 @@
 """napari's Apply widget, which restores layers or a folder of files with a model that is already trained.
 
 The model is a saved file, or the one that the Denoise widget trained last. The noise of each image is measured anew.
+The work runs in the background on snapshots, which are the layers as they were when the button was clicked.
 """
 
 from __future__ import annotations
@@ -85,7 +86,7 @@ class ApplyWidget(CheckingDock):
         )
 
     def refresh(self) -> None:
-        """Offer what can be done now."""
+        """Show and enable the controls that can be used now."""
         super().refresh()
         self.keep_group.setVisible(self.results.has_layers)
 
@@ -100,7 +101,7 @@ class ApplyWidget(CheckingDock):
     def _prepare_layers(self) -> WidgetTask:
         choices = self._read_choices()
         sources = self.begin_run()
-        self.forget_outcomes()
+        self.forget_outcomes()  # the last results are no longer the ones that are checked
         return _restore_layers(choices, sources)
 
     def _read_choices(self) -> _Choices:
@@ -145,6 +146,7 @@ def _restore_layers(choices: _Choices, sources: Sequence[Snapshot]) -> WidgetTas
     denoiser = _load_model(choices.model).to_device_for(choices.device, stacks)
     # The first image comes last, so that it stays in view.
     for source, stack in zip(reversed(sources), reversed(stacks), strict=True):
+        # `noise_edits` are any values that the user gave for this image in the Noise widget.
         settings = replace(choices.noise, by_channel=source.noise_edits)
         restoration = yield from denoiser.prepare(stack, settings)
         yield from work.restore_layer(restoration, source)

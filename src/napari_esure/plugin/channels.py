@@ -3,6 +3,9 @@
 napari shows an image with several channels as a composite: a layer for each channel, in its own colour, blended
 additively. The rest of the package works on one stack with an axis C. `grouping.py` finds the layers that belong
 together.
+
+A snapshot is a layer as it was when work began. A layer's membership says which channel of which stack it shows, if the
+plugin has split it from one. A key is a tuple of slices that selects part of an array.
 """
 
 from __future__ import annotations
@@ -27,7 +30,8 @@ from napari_esure.io.common import ANONYMOUS_NAME_KEY, with_anonymous_name
 from napari_esure.plugin.layers import LayerData, Membership, as_layers, estimate_contrast_limits
 from napari_esure.plugin.snapshot import Snapshot
 
-# napari's colormaps that run from black to one colour. A channel of such a colour gets it by name, not by hex code.
+# napari's colormaps that run from black to one colour. A channel that has one of these colours is given the colormap's
+# name, and not a hex code.
 NAMED_COLORMAPS = ("gray", "red", "green", "blue", "cyan", "magenta", "yellow")
 
 
@@ -80,7 +84,9 @@ class Composite(Snapshot):
         whole = transpose_lazily(whole, axis_order)
 
         if not self.membership and len(stacks[0].extras.get("optics", ())) == len(stacks):
-            return whole  # another reader split one file, whose acquisition the first layer holds in full
+            # Another plugin's reader has split one file into these layers. The first layer's stack then describes the
+            # acquisition of all channels, such as their optics, so there is nothing to join.
+            return whole
         return with_joined_acquisition(whole, stacks, "C", [len(stacks)])
 
     def split(self, result: Stack) -> list[tuple[Stack, Membership | None]]:
@@ -93,7 +99,10 @@ class Composite(Snapshot):
         return (*key[:axis], slice(layer_index, layer_index + 1), *key[axis:])
 
     def split_block(self, pixels: Any, origin: Sequence[int]) -> dict[int, tuple[Any, tuple[int, ...]]]:
-        """Return, by the index of each layer that a block of the joined stack covers, its pixels and their origin."""
+        """Divide a block of the joined stack, whose first pixel has the index `origin`, among the layers.
+
+        Return, by the index of each layer that it covers, that layer's pixels and their origin in the layer.
+        """
         axis = self._channel_axis
         origin_in_layer = (*origin[:axis], *origin[axis + 1 :])
         channels = enumerate(np.moveaxis(pixels, axis, 0), start=origin[axis])
@@ -103,7 +112,8 @@ class Composite(Snapshot):
         """Stack the layers' stacks lazily along a new first axis, C."""
         first = stacks[0]
         if first.guessed:
-            # A short axis may have been taken for the channels, which are now known to be the layers.
+            # The axes were guessed from the shape, and a short one may have been taken for C. But the layers are the
+            # channels, so that axis becomes Z or T, or else Q, which stands for unrelated images.
             unused = next((axis for axis in "ZT" if axis not in first.axes), "Q")
             first = replace(first, axes=first.axes.replace("C", unused))
         if "C" in first.axes or any(stack.shape != first.shape for stack in stacks):
@@ -137,6 +147,7 @@ def as_channel_layers(stack: Stack) -> list[LayerData]:
     colormap_names = {to_hex_colour(AVAILABLE_COLORMAPS[name]): name for name in NAMED_COLORMAPS}
     if not is_composite(stack):
         layers = as_layers(stack)
+        # A single channel without RGB samples, the axis S, gets the colour that its file states.
         if stack.size("C") == stack.size("S") == 1 and (colour := get_colours(stack)[0]):
             _, layer_kwargs, _ = layers[-1]
             layer_kwargs["colormap"] = colormap_names.get(colour, colour)
@@ -154,7 +165,11 @@ def as_channel_layers(stack: Stack) -> list[LayerData]:
 
 
 def _name_channel(stack: Stack) -> str:
-    """Name a layer's channel. "GFP denoised" is still GFP, but a layer that was renamed gives its own name."""
+    """Return the name of the channel that a layer's stack shows.
+
+    A layer called "GFP denoised" still shows the channel GFP. If the user has renamed the layer, its name is used,
+    unless the stack is anonymised, since a layer's name may then be a patient's.
+    """
     for name in stack.channels:
         if stack.name.startswith(name) or ANONYMOUS_NAME_KEY in stack.extras:
             return name

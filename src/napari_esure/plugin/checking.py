@@ -1,8 +1,11 @@
 """The base of the Denoise and Apply widgets, with the controls for checking a result and keeping it.
 
-Once an image is restored, these show its verdict, which is a sentence about its noise and its estimated error. They
-offer the residual, a map of the error, intensity profiles and a report. The strength slider blends the original back
-into the result: at 100% the result is the network's output, and at 0% it is the original.
+Once an image is restored, these controls show its verdict, which is a sentence about its noise and its estimated error.
+They offer the residual, a map of the error, intensity profiles and a report. The strength slider blends the original
+back into the result: at 100% the result is the network's output, and at 0% it is the original.
+
+A source is a `Snapshot`: an image's layers as they were when work began. An `Outcome` is a result with what was
+measured on it.
 """
 
 from __future__ import annotations
@@ -95,7 +98,7 @@ class CheckingDock(Dock):
         return [(restored.source, restored.outcome.with_strength(self.strength)) for restored in self._restored]
 
     def refresh(self) -> None:
-        """Offer what can be done now. A result whose layers were deleted is no longer checked."""
+        """Update the controls. A result whose layers were deleted is no longer checked."""
         super().refresh()
         self.all_channels.refresh()
         self.with_selected.refresh()
@@ -173,7 +176,7 @@ class CheckingDock(Dock):
                 source,
                 outcome.result,
                 work.choose_result_suffix(outcome.restoration),
-                is_interactive=self.strength < 1,  # at full strength there is nothing to compute
+                is_interactive=self.strength < 1,  # the window waits for a blend; full strength needs none
                 decibels=any(layer.metadata[BACKING_KEY].decibels for layer in layers),
             )
             for layer, (data, layer_kwargs, _) in zip(layers, blended.layers, strict=True):

@@ -20,7 +20,7 @@ from napari_esure.plugin.layers import PREVIEW_KEY
 SIDE_BY_SIDE_SHAPE = (1, 2)  # rows and columns of napari's grid
 GRID_PROPERTIES = ("shape", "stride", "enabled")  # those that a comparison changes, and so must put back
 NAME_DELAY_MS = 30  # before each layer's name is put on the canvas, so that the window is drawn in between
-NAME_FONT_SIZE = 10  # points; of those names
+NAME_FONT_SIZE = 10  # points; the size of the layers' names on the canvas
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Comparison(QObject):
         self._new_layers_timer.timeout.connect(self._show_new_images_alone)
 
     def compare(self, original: Sequence[Any], result: Sequence[Any], *, at_once: bool = True) -> None:
-        """Make these the two sides, and show them. Unless `at_once`, the result is hidden until the user asks."""
+        """Make these the two sides, and show them. If `at_once` is false, hide the result until the user asks."""
         # A result takes over the layers of its preview, and the user may have flipped to those since.
         is_compared_already = self.sides == [original, result]
         self.sides = [original, result]
@@ -83,7 +83,7 @@ class Comparison(QObject):
         self.show_pair(*self.sides)
 
     def show_pair(self, *sides: Sequence[Any]) -> None:
-        """Show any two sides next to each other, such as an original and its residual. `sides` stays as it is."""
+        """Show any two sides next to each other, such as an original and its residual. `self.sides` is kept."""
         shown = self._drop_deleted(sides)
         self._show_only([layer for side in shown for layer in side])
         if len(shown) != 2:
@@ -125,7 +125,10 @@ class Comparison(QObject):
         self._set_grid(layout.grid)
 
     def _show_new_images_alone(self) -> None:
-        """Make way for images that are added during a comparison, which would lie in a cell under another's name."""
+        """Show alone any images that were added during a comparison.
+
+        Otherwise they would share a cell of the grid with one of the sides, and appear under that side's name.
+        """
         layout = _user_layouts.get(self.viewer)
         if layout is None:
             return
@@ -192,7 +195,7 @@ class Comparison(QObject):
         QTimer.singleShot(NAME_DELAY_MS, self._name_next_layer)
 
     def _name_next_layer(self) -> None:
-        """Put one layer's name on the canvas, and leave the next for later, since each name stalls the window."""
+        """Put one layer's name on the canvas, and schedule the next, since drawing each name stalls the window."""
         if self._layers_to_name and self.viewer in _user_layouts:
             overlay = self._layers_to_name.pop(0).name_overlay
             overlay.font_size = NAME_FONT_SIZE

@@ -1,7 +1,8 @@
 """napari's Denoise widget, whose one button trains a network on a noisy layer and restores the layer with it.
 
 While the network trains, the widget shows a preview and the training curve. Training can be stopped and continued.
-The work itself is in `session.py`, and the controls for checking a result are in `checking.py`.
+The work itself is in `session.py`, and the controls for checking a result are in `checking.py`. A session is one
+model's training, on snapshots of some layers: the layers as they were when the button was clicked.
 """
 
 from pathlib import Path
@@ -180,6 +181,7 @@ class DenoiseWidget(CheckingDock):
     def _refresh_actions(self) -> None:
         session = self.session
         is_idle = not self.runner.busy
+        # `fit.denoiser` exists once there are starting weights, and `session.denoiser` once they have been trained.
         has_begun = session is not None and session.fit is not None and session.fit.denoiser is not None
         is_trained = session is not None and session.denoiser is not None
         self.continue_button.setVisible(is_idle and has_begun)
@@ -201,10 +203,12 @@ class DenoiseWidget(CheckingDock):
             merge=has_second_exposure,
             speckle_scale=controls["noise"].value == "speckle",
         )
+        # The lists of further images are shown only if the viewer has image layers besides the source's own.
         source_layer_count = len(self.all_channels.find_image_layers(layer))
         for choice in (self.pair, self.recording, self.dark, self.noise_map):
             layer_count = choice.count() - 1  # the first entry stands for no layer
             set_row_visible(choice, layer_count > source_layer_count or choice.layer is not None)
+        # Noise2Noise needs two noisy copies. Blind training makes its own, by adding noise to low-noise images.
         self._offer_noise2noise(is_possible=has_second_exposure or bool(controls["blind"].value))
 
     def _offer_noise2noise(self, *, is_possible: bool) -> None:
@@ -225,6 +229,7 @@ class DenoiseWidget(CheckingDock):
         sources = self.begin_run()
         if self.pair.layer is not None and len(sources) > 1:
             raise InputError("A second exposure belongs to one layer. Untick the other selected layers.")
+        # These are any values that the user gave in the Noise widget. One training can take only one set of them.
         noise_edits = [source.noise_edits for source in sources]
         if len(set(noise_edits)) > 1:
             raise InputError("Noise values were edited for only some of these layers. Denoise those one at a time.")
@@ -245,7 +250,7 @@ class DenoiseWidget(CheckingDock):
         source = session.sources[0]
         # A preview lies over the source's pixels, so the result must keep all of the source's axes.
         merges_repeats = session.settings.merge and session.settings.repeats
-        joins_complex_parts = "I" in (session.axes or "").upper()  # I holds the real and the imaginary part
+        joins_complex_parts = "I" in (session.axes or "").upper()  # the axis I holds the real and imaginary parts
         layers = self.results.get_original_layers(source)
         if layers and not merges_repeats and not joins_complex_parts:
             self.results.preview = Preview(self.viewer, layers[0], source)

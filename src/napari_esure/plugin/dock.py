@@ -1,8 +1,8 @@
 """The base class of the plugin's four napari widgets, with the parts that all of them have.
 
-It holds the way from a button to the viewer. A click calls `launch`, which reads the controls in the GUI thread and
-makes a task: a generator that does the work and yields events. The `Runner` advances the task in a worker thread, and
-passes each event back to `receive`, which shows it.
+All work takes one route from a button to the viewer. A click calls `launch`, which reads the controls in the GUI thread
+and makes a task: a generator that does the work and yields events. The `Runner` advances the task in a worker thread,
+and passes each event back to `receive`, which shows it.
 """
 
 from collections.abc import Callable
@@ -83,7 +83,7 @@ class Dock(Panel):
         self.refresh()
 
     def refresh(self) -> None:
-        """Offer what can be done now."""
+        """Show and enable the controls that can be used now, and hide or disable the others."""
         self.stop_button.setVisible(self.runner.busy)
         for control in self._start_buttons:
             control.setEnabled(not self.runner.busy)
@@ -105,7 +105,7 @@ class Dock(Panel):
         if isinstance(event, work.NewMagnitude):
             self.decibels.show_magnitude(event)
         elif isinstance(event, work.NewLayers):
-            if event.source is None:
+            if event.source is None:  # the layers were read from a file, and not computed from another image
                 self.opener.add_layers(event)
             else:
                 self.results.add_layers(event, event.source)

@@ -41,7 +41,7 @@ def _show_if_warning(event: Event) -> None:
 
 
 def write_layer(path: str, data: Any, state: dict[str, Any]) -> list[str]:
-    """Write one image layer with its axes and calibration, and return the path in a list."""
+    """Write one image layer, whose properties are `state`, and return the path in a list, as napari expects."""
     return write_layers(path, [(data, state, "image")])
 
 
@@ -56,9 +56,10 @@ def write_layers(path: str, layers: list[LayerData]) -> list[str]:
 
 
 def _find_dicom_source(layer_name: str) -> Path | None:
-    """Return the DICOM that a layer was read from, if any, since its name must stay out of the saved header.
+    """Return the DICOM that a layer was read from, or None.
 
-    napari does not tell a writer where a layer came from, so the layer is looked up in the viewer.
+    Such a layer may be named after a patient, and that name must stay out of the saved header. napari does not tell a
+    writer where a layer came from, so the layer is looked up in the viewer.
     """
     viewer = current_viewer()
     if viewer is None or layer_name not in viewer.layers:

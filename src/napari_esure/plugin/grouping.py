@@ -1,8 +1,8 @@
 """Finding the napari layers that show the channels of one image, which together are called a composite.
 
-napari does not record which layers belong together. Those that the plugin has made say so in their metadata. Those of
-other readers are recognised by the way in which napari splits an image: into consecutive layers of one shape, each in
-another colour and added to those below it.
+napari does not record which layers belong together. A layer that the plugin has made has its membership in its
+metadata: which channel of which stack it shows. Layers from other readers are recognised by the way in which napari
+splits an image: into consecutive layers of one shape, each in another colour and added to those below it.
 """
 
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ from napari_esure.plugin.layers import Membership, find_membership
 
 
 def find_composite(layer: Any, layers: Sequence[Any]) -> list[Any]:
-    """Return those of `layers` that show channels of the same image as `layer`, which is among them, in their order."""
-    if not _may_be_channel_with(layer, layer):
+    """Return those of `layers` that show channels of the same image as `layer`, itself included, in channel order."""
+    if not _may_be_channel_with(layer, layer):  # it is an RGB image, or no image at all
         return [layer]
     membership = _get_membership(layer)
     if membership is not None:
@@ -27,7 +27,8 @@ def find_composite(layer: Any, layers: Sequence[Any]) -> list[Any]:
 def _find_by_membership(layer: Any, membership: Membership, layers: Sequence[Any]) -> list[Any]:
     """Return a layer for each channel of the stack that the plugin has split `layer` from."""
     by_channel = {}
-    # A channel has several layers if it was duplicated. Later entries win: `layer` itself, and else the lowest.
+    # A channel has several layers if it was duplicated. Later entries overwrite earlier ones, so `layer` itself is
+    # preferred, and else the lowest in napari's list.
     for other in [*reversed(layers), layer]:
         if _may_be_channel_with(other, layer):
             other_membership = _get_membership(other)
@@ -62,7 +63,7 @@ def _continues_run(layer: Any, run: Sequence[Any]) -> bool:
 
 
 def _may_be_channel_with(other: Any, layer: Any) -> bool:
-    """Return whether `other` is an image without RGB samples that has the shape and the position of `layer`."""
+    """Return whether `other` is a non-RGB image with the shape of `layer`, and its position or a membership."""
     if not isinstance(other, Image) or other.rgb or other.data.shape != layer.data.shape:
         return False
     if np.array_equal(other.scale, layer.scale) and np.array_equal(other.translate, layer.translate):

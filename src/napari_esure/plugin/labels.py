@@ -38,7 +38,8 @@ def _get_labels(settings_class: type[CheckedSettings], names: Iterable[str] | No
     return labels if names is None else {name: labels[name] for name in names}
 
 
-# For each widget, the label of each option's control. A widget that lacks one points to the first here that has it.
+# For each widget, the label of each option's control. If a widget has no control for an option, its messages name
+# the first widget here that has one.
 LABELS = {
     "Denoise": {
         **_get_labels(Settings, DENOISE_SETTINGS),
@@ -74,7 +75,9 @@ LABELS = {
 
 
 def reword_for_napari(message: str, widget: str | None = None) -> str:
-    """Return a message with its options named as controls, for a user who is looking at `widget`, if at any.
+    """Return a message with its options named as controls.
+
+    `widget` is the name of the widget that shows the message, if any. A control elsewhere is named with its widget.
 
     Examples
     --------

@@ -25,8 +25,8 @@ LayerData: TypeAlias = tuple[Any, dict[str, Any], str]
 
 # The plugin's keys in a layer's metadata.
 BACKING_KEY = "napari_esure"  # a `Backing`
-NOISE_EDITS_KEY = "napari_esure_noise"  # the values from the Noise widget, as JSON for `NoiseSettings.by_channel`
-PREVIEW_KEY = "napari_esure_preview"  # only in a preview of a result: whether its work is still running
+NOISE_EDITS_KEY = "napari_esure_noise"  # what the user typed in the Noise widget, for `NoiseSettings.by_channel`
+PREVIEW_KEY = "napari_esure_preview"  # only a preview's layer has it; true while its work is still running
 
 # A lazy stack up to these sizes is read whole. A larger one is read a plane at a time, as the user looks at it.
 MAX_LOADED_VALUES = 2**24  # 64 MiB of float32
@@ -57,13 +57,13 @@ class Backing:
     stack : Stack
         The stack that the layer shows, with its complex values if it has any.
     shown : array
-        The data that the layer was given. `stack` has the layer's pixels only as long as these are still its data.
+        The array that the layer was given. If the layer's data are later replaced, `stack` is out of date.
     decibels : bool
         Whether the magnitude of complex values is shown in decibels.
     is_phase : bool
         Whether the layer shows the phase of complex values.
     membership : Membership or None
-        The stack with several channels that `stack` was split from, if any.
+        The stack with several channels that `stack` was split from, if any, and which channel it is.
     """
 
     stack: Stack
@@ -129,13 +129,14 @@ def as_layers(
     stack : Stack
         The image to show.
     layer_kwargs : dict, optional
-        Keyword arguments for `add_image`. By default the axis labels, scale and units are those of the stack.
+        Keyword arguments for `add_image`. If they are given, the stack's axes keep their order. By default Y and X
+        are moved last, and the axis labels, scale and units are those of the stack.
     decibels : bool
         Whether the magnitude of complex values is shown in decibels.
     membership : Membership, optional
         The stack that this one is a channel of.
     is_interactive : bool
-        Whether the window waits for this call, so that only a very small stack may be computed in advance.
+        Whether the window waits for this call. Then only a very small stack is read whole, and any other stays lazy.
 
     Returns
     -------

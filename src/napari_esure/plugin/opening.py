@@ -1,7 +1,8 @@
 """The controls of the napari widgets that open files as layers, and that choose how complex data are shown.
 
-Each hands its work to `launch`, which runs it in the background, and the widget passes the new pixels back to it. A
-layer cannot hold complex values, so it shows their magnitude or phase, and keeps them in its metadata, as its backing.
+Each control hands its work to `launch`, which runs it in the background, and the widget passes the new pixels back to
+the control. A layer cannot hold complex values, so it shows their magnitude or phase. The values themselves are in the
+layer's backing: the stack that the plugin keeps in its metadata.
 """
 
 from dataclasses import replace
@@ -44,6 +45,7 @@ class OpenMenu(Menu):
             viewer.layers.remove(opened.in_place_of)
         added = []
         for data, layer_kwargs, _ in opened.layers:
+            # A layer has a membership if it shows one channel of a stack, which is `membership.whole`.
             membership = layer_kwargs["metadata"][BACKING_KEY].membership
             if membership and layer_kwargs["name"] in viewer.layers:  # another file has a channel of this name
                 layer_kwargs["name"] += f" ({membership.whole.name})"
@@ -88,7 +90,7 @@ def _may_hold_channels(layer: Any) -> bool:
 
 
 class DecibelsBox(QCheckBox):
-    """The box that has all layers of complex data show their magnitude in decibels. It shows only for such data."""
+    """The check box for showing the magnitude of all complex layers in decibels. It shows only for such data."""
 
     def __init__(self, source: SourceChoice, launch: Launch) -> None:
         super().__init__("Show magnitude in dB")

@@ -2,6 +2,9 @@
 
 Restoring a whole stack again and again would take too long, so the preview covers only the middle of the view, in the
 plane that the user is looking at. It follows the camera and the sliders.
+
+The source is a snapshot of the image that is being restored. It has one layer, or one for each channel, which are its
+`parts`. A key is a tuple of slices that selects part of an array.
 """
 
 from __future__ import annotations
@@ -82,7 +85,8 @@ class Preview:
     def render(self, restoration: Restoration, key: tuple[slice, ...]) -> Iterator[PreviewFrame]:
         """Restore the part `key` of each layer with the restoration's present weights, and yield it."""
         if self._model_and_result is None:
-            # The lazy result is made once, since it keeps the planes around the one in view. Only its weights change.
+            # The lazy result is made once, since it caches the planes around the one in view. It has its own copy of
+            # the model, into which each call loads the latest weights.
             model = copy.deepcopy(restoration.model)
             result = replace(restoration.without_registration(), model=model).result()
             self._model_and_result = (model, result)
@@ -91,7 +95,7 @@ class Preview:
         for index, part in enumerate(self.snapshot.parts):
             stack_key = self.snapshot.to_stack_key(key, index)
             pixels = result.read(stack_key)
-            backing = part.backing
+            backing = part.backing  # the stack behind the layer, which has any complex values
             if backing is not None and backing.stack.dtype.kind == "c":
                 if pixels.dtype.kind != "c":  # despeckling gives an intensity, but the layer shows an amplitude
                     pixels = np.sqrt(pixels)

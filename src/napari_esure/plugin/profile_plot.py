@@ -23,14 +23,14 @@ from napari_esure.plugin.profiles import Curves, measure_curves
 from napari_esure.plugin.shapes import Outline
 from napari_esure.plugin.snapshot import Snapshot
 
-SHAPES_LAYER_NAME = "profile"  # of the layer that the buttons add for the user to draw in
+SHAPES_LAYER_NAME = "profile"  # the name of the layer that the buttons add for the user to draw in
 SHAPES_LAYER_KEY = "napari_esure_profile"  # in that layer's metadata, so that it is found again if it is renamed
 UPDATE_DELAY_MS = 40  # the shortest time between two plots while a shape is dragged
 
 # A raw curve is thin and faint, so that the restored one shows through its noise.
 RAW_LINE_WIDTH = 1  # screen pixels
 RESTORED_LINE_WIDTH = 2  # screen pixels
-RAW_OPACITY = 0.6  # of 1
+RAW_OPACITY = 0.6  # where 1 is opaque
 LIGHT_THEME_DARKENING = 160  # percent, for `QColor.darker`; so that yellow and cyan show on white
 
 
@@ -164,7 +164,7 @@ class ProfilePlot(QWidget):
         )
 
     def _start_measuring(self) -> None:
-        """Measure under the latest of the selected shapes, or else under the latest of all, in the background."""
+        """Measure in the background under the newest selected shape, or under the newest of all if none is selected."""
         if self._worker is not None:
             self.update_soon()
             return
@@ -231,7 +231,7 @@ def _measure_or_explain(
 ) -> Generator[None, None, Curves | str]:
     """Return the curves of the layers, or a text that says why they cannot be measured."""
     try:
-        # A curve is found by its layer's name, which `to_stack` replaces if it may be a patient's.
+        # `to_stack` replaces a name that may be a patient's. A curve is found by its layer's name, so that is put back.
         stacks = [replace(snapshot.to_stack(), name=snapshot.name) for snapshot in snapshots]
         return (yield from measure_curves(stacks, outline, plane))
     except InputError as error:

@@ -22,7 +22,7 @@ from napari_esure.plugin.shapes import Outline, rasterise
 TRACE_AXES = "TZQ"  # a trace runs along the first of these that the stack has: time, depth or unrelated images
 CALIBRATED_TRACE_LABELS = {"T": "time (s)", "Z": "depth (µm)"}  # of the x axis; without a calibration it counts frames
 PIXELS_PER_READ = 2**21  # a trace is read in chunks of this size, which bounds its memory and lets it be interrupted
-LENGTH_TOLERANCE = 1e-6  # pixels; keeps the end point of a line whose whole length was rounded down a little
+LENGTH_TOLERANCE = 1e-6  # pixels; a line keeps its end point if rounding left its length just under a whole number
 FORMULA_SIGNS = tuple("=+-@\t\r")  # a spreadsheet runs a cell that begins with one of these as a formula
 
 
@@ -55,12 +55,14 @@ class Curves:
 
 
 def measure_curves(stacks: Sequence[Stack], outline: Outline, plane: Sequence[int]) -> Generator[None, None, Curves]:
-    """Measure a profile if the outline is a line, and else a trace. Yield before each read of a trace.
+    """Measure a profile if the outline is a line, and else a trace.
+
+    This is a generator that yields nothing but None, before each read of a trace, so that its worker can be stopped.
 
     Parameters
     ----------
     stacks : sequence of Stack
-        The images to compare, the raw one first. They have one shape, which ends with Y and X, and any RGB samples.
+        The images to compare, the raw one first. They have one shape, which ends with Y and X, and S if RGB.
     outline : Outline
         The shape that was drawn.
     plane : sequence of int

@@ -3,6 +3,9 @@
 The user chooses a job. Three jobs deconvolve, with a point spread function (PSF) that is computed from the optics,
 measured from an image of a bead, or given as a layer. The fourth fills in k-space, whose sampling mask is a layer. The
 work itself is in `reconstructing.py`.
+
+That second layer is called the `operator`, since it defines the linear operator that blurred or sampled the image. A
+snapshot is an image's layers as they were when work began, with one of its `parts` for each channel.
 """
 
 from typing import Any
@@ -55,7 +58,7 @@ ADVANCED_SETTINGS = (
     "device",
 )
 
-PSF_GAMMA = 0.4  # of the layer that shows a PSF; it is below 1 so that the faint rings show
+PSF_GAMMA = 0.4  # the display gamma of the layer that shows a PSF; it is below 1 so that the faint rings show
 
 
 class ReconstructWidget(Dock):
@@ -162,7 +165,7 @@ class ReconstructWidget(Dock):
         if job != "optics":
             if self.operator.layer is not None:
                 operator_images[job] = self.all_channels.snapshot_image(self.operator.layer)
-            elif not settings.coils:
+            elif not settings.coils:  # k-space with an axis of coils may come without a mask
                 raise InputError(f"Choose the layer that holds the {job.replace('psf', 'PSF')}.")
         return Request(source, self.axes.given, settings, operator_images)
 
@@ -203,7 +206,7 @@ class ReconstructWidget(Dock):
         dims.set_point(range(dims.ndim - len(centre), dims.ndim), source_layer.data_to_world(centre))
 
     def _start_reading_optics(self) -> None:
-        """Clear the optics of the last layer's file, and read those of the new one's in the background."""
+        """Clear the optics that were shown for the previous layer, and read the new layer's in the background."""
         self._show_stated_optics({})
         if self.source.layer is not None:
             create_worker(read_stated_optics, self._snapshot_source(), _connect={"returned": self._on_optics_read})
@@ -215,7 +218,10 @@ class ReconstructWidget(Dock):
             self._show_stated_optics(stated)
 
     def _show_stated_optics(self, stated: dict[str, str]) -> None:
-        """Show the file's values as placeholders, so that what the user typed stays, and no other file's values do."""
+        """Show the file's values as placeholder text.
+
+        They are not entered as values, so they neither replace what the user typed nor carry over to another file.
+        """
         self._stated_microscope = stated.get("microscope", "")
         for name, control in (self.forms["optics"].controls | self.scanning.controls).items():
             if name in stated:

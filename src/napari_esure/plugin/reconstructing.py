@@ -1,7 +1,8 @@
 """The background work of napari's Reconstruct widget, which deconvolves images and fills in undersampled k-space.
 
 It solves the problem while it sends previews, computes the point spread function (PSF) for display, and reads the
-optics that a file states. It runs in a worker thread, and touches neither Qt nor the viewer.
+optics that a file states. It runs in a worker thread, and touches neither Qt nor the viewer. It works on snapshots,
+which are the layers as they were when the work began.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
 # These keep previews from slowing the solver much.
 MIN_PREVIEW_INTERVAL = 0.5  # seconds from one preview to the next
-MAX_PREVIEW_FRACTION = 0.1  # of the time that is spent on previews
+MAX_PREVIEW_FRACTION = 0.1  # the largest fraction of the running time that previews may take
 
 PER_CHANNEL_OPTICS = ("wavelength", "excitation")  # these settings take a value for each channel; the others take one
 
@@ -94,7 +95,7 @@ class Request:
         reconstruction = self._make_reconstruction()
         psf = reconstruction.psf()
         image = reconstruction.stack
-        axes = image.axes.replace("S", "")  # the PSF is shown without RGB samples
+        axes = image.axes.replace("S", "")  # S is the axis of RGB, and the PSF is shown in one colour
         # Where the PSF begins in the image. That is negative along an axis on which the PSF is the larger.
         starts = {axis: image.size(axis) // 2 - psf.size(axis) // 2 for axis in psf.axes if axis != "C"}
         pixels = _crop_psf(psf, image, axes, starts)

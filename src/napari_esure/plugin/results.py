@@ -60,7 +60,10 @@ class Results:
         return any(source.result_layers for source in self._sources)
 
     def begin_run(self, images: Sequence[Sequence[Any]]) -> list[Snapshot]:
-        """Forget the last run, and return snapshots of the new one's images. Each is the layers of its channels."""
+        """Forget the last run, and return snapshots of the new run's images.
+
+        Each of `images` is a sequence of layers, one for each channel.
+        """
         self._sources = [_Source(take_snapshot(channels), channels) for channels in images]
         return self.sources
 
@@ -92,12 +95,12 @@ class Results:
         ]
 
     def get_result_layers_with_phase(self, snapshot: Snapshot) -> list[Any]:
-        """Return the layers of a snapshot's result, with that of the phase if it is complex."""
+        """Return all layers of a snapshot's result. A complex result has layers for its phase too."""
         source = self._find(snapshot)
         return [] if source is None else source.result_layers
 
     def get_result_layers(self, snapshot: Snapshot) -> list[Any]:
-        """Return the layers of a snapshot's result, one for each channel. That of a phase is left out."""
+        """Return the layers of a snapshot's result, one for each channel. Layers that show a phase are left out."""
         return [layer for layer in self.get_result_layers_with_phase(snapshot) if not _is_phase(layer.metadata)]
 
     def add_layers(self, new: work.NewLayers, snapshot: Snapshot) -> None:
@@ -111,7 +114,7 @@ class Results:
             if source is not None:
                 source.result_layers = added
             self.show_beside(snapshot, shown, linked=new.linked)
-        else:
+        else:  # a map is shown beside the original, but does not become a side of the comparison
             self._comparison.show_pair(self.get_original_layers(snapshot), shown)
             for layer in shown:
                 layer.colorbar.update({"position": "bottom_left", "visible": True})
@@ -170,7 +173,7 @@ class Results:
 
 
 def replace_contents(layer: Any, data: Any, layer_kwargs: dict[str, Any]) -> None:
-    """Give a layer the pixels of a result. If it was a preview, it no longer is."""
+    """Give a layer the pixels of a result, and the stack behind them. It is then no longer marked as a preview."""
     layer.metadata.pop(PREVIEW_KEY, None)
     layer.data = data
     layer.metadata[BACKING_KEY] = layer_kwargs["metadata"][BACKING_KEY]

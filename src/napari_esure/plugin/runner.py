@@ -22,7 +22,7 @@ from napari_esure.events import Notice, Progress
 from napari_esure.plugin.controls import Text, lay_out
 from napari_esure.plugin.labels import reword_for_napari
 
-PROGRESS_BAR_STEPS = 1000  # Qt's bar counts in whole numbers; these are more than it has pixels
+PROGRESS_BAR_STEPS = 1000  # Qt's bar counts in whole steps; this is more than the bar has pixels, so it is smooth
 MIN_PROGRESS_INTERVAL = 0.1  # seconds; progress that comes sooner is dropped, since each event repaints the bar
 EARLIER_STATUS_LINES = 3  # lines of the status text that stay above a new notice, so that the text remains short
 
@@ -30,8 +30,8 @@ EARLIER_STATUS_LINES = 3  # lines of the status text that stay above a new notic
 MIN_SECONDS_FOR_TIME_LEFT = 1  # spent in the present stage
 MIN_FRACTION_FOR_TIME_LEFT = 0.03  # of the present stage
 
-# The steps of all widgets' tasks take turns in this one thread: Apple's MPS allows no more, nor does CUDA while it
-# captures a graph.
+# The steps of all widgets' tasks take turns in this one thread. Apple's GPU backend, MPS, must not be used from several
+# threads at once, and nor must CUDA while it records a training step as a graph.
 _WORKER_THREAD = ThreadPoolExecutor(max_workers=1)
 
 
@@ -152,7 +152,8 @@ def _relay_events(task: Generator[Any, None, Any], stop: threading.Event) -> Ite
     An error becomes a `Failure` event, because napari's worker swallows a RuntimeError.
     """
     last_sent = 0.0
-    atexit.register(task.close)  # napari drops a worker when it closes, which would leave an unfinished file
+    # napari abandons its workers when it exits. Closing the task then lets it remove any half-written file.
+    atexit.register(task.close)
     try:
         while True:
             event = _WORKER_THREAD.submit(next, task, None).result()

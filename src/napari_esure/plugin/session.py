@@ -2,7 +2,7 @@
 
 A session trains a model on snapshots of some layers. It can then train further, restore the layers, save the model,
 and give the command line that does the same. Its long methods are tasks: generators that run in the worker thread, and
-yield events for the widget to show.
+yield events for the widget to show. A snapshot is an image's layers as they were when the work began.
 """
 
 from __future__ import annotations
@@ -99,7 +99,8 @@ class Session:
         """Restore each image with the best model so far."""
         assert self.fit is not None
         if not self._has_run_to_end:
-            # The error is underestimated on the pixels that were trained on. A full run measures by how much itself.
+            # The estimated error reads too low on pixels that were trained on, by an amount called the optimism. A
+            # training that runs to its end measures that itself, but one that was stopped has not.
             self.fit.measure_optimism()
         for index in reversed(range(len(self.sources))):  # the first image comes last, so that it stays in view
             yield from work.restore_layer(self.fit.make_restoration(index), self.sources[index])
@@ -115,8 +116,8 @@ class Session:
     def find_file(self, snapshot: Snapshot) -> Path | None:
         """Return the file that the command line can read in place of a snapshot, or None if there is none.
 
-        A file does not serve if it holds more than the layers do, such as other channels. Nor does it if its axes are
-        in another order and the user has typed axes, which are in the order of the layer's.
+        A file does not serve if it holds more than the layers do, such as other channels. If the user has typed axes,
+        they follow the layer's order, so a file with its axes in another order does not serve either.
         """
         if snapshot.file is None:
             return None
@@ -163,7 +164,7 @@ class Session:
         return path.absolute()
 
     def _make_fit(self) -> Fit:
-        # Importing torch would set off several collections, each of which goes over all of napari's objects.
+        # Importing torch would set off several garbage collections, each of which goes over all of napari's objects.
         with no_garbage_collection():
             from napari_esure.denoiser import Denoiser
             from napari_esure.training.fit import Fit, TrainingSource

@@ -3,6 +3,9 @@
 The user may rename, change or delete a layer while work runs in the background. A widget therefore takes a `Snapshot`
 of the layer when the work begins, and the worker thread uses only that. The way back, from a stack to layers, is in
 `layers.py`.
+
+A layer that the plugin has made has a backing in its metadata: the stack that it shows, with any complex values. A key
+is a tuple of slices that selects part of an array.
 """
 
 from __future__ import annotations
@@ -39,7 +42,7 @@ GEOMETRY_PROPERTIES = ("scale", "translate", "rotate", "shear", "affine", "units
 APPEARANCE_PROPERTIES = ("colormap", "blending", "gamma", "opacity", "contrast_limits", "rgb")
 
 # napari shows a layer's last two axes as the plane, however short they are. `guess_axes` is told that they have this
-# length in pixels, which is too long for channels, so that it takes them for Y and X too.
+# length in pixels, so that it takes them for Y and X too. Any length that is too long for channels would do.
 NOMINAL_PLANE_SIDE = 99
 
 
@@ -181,7 +184,7 @@ class Snapshot:
 
     @property
     def _stored_backing(self) -> Backing | None:
-        """The backing in the metadata, which may have come with a copy or have outlived the data that it was for."""
+        """The backing in the metadata, even if it was copied from another layer or the data have been replaced."""
         return self.state.get("metadata", {}).get(BACKING_KEY)
 
     def _guess_stack(self) -> Stack:
@@ -196,7 +199,8 @@ class Snapshot:
     def _describe_by_file(self) -> Stack | None:
         """Return the data with the axes and the calibration of their file, or None if there is no file to read.
 
-        A layer that napari has split from one of the plugin's has inherited its stack, which stands in for a file.
+        When napari splits one of the plugin's layers, each new layer inherits its backing. That stack then takes the
+        place of a file.
         """
         with contextlib.suppress(InputError):  # the package cannot read this file, so the layer is all there is
             if self.path is not None:
@@ -237,13 +241,13 @@ def _delete_row_and_column(matrix: Any, index: int) -> Any:
 
 
 def _hide_patient_name(stack: Stack) -> Stack:
-    """Rename a stack that comes from DICOM as the command line names it.
+    """Give a stack that comes from DICOM an anonymous name, as the command line does.
 
     A layer is named after its file, which is often named after the patient; and a stack's name goes into records,
     reports and headers.
     """
     if ANONYMOUS_NAME_KEY in stack.extras:
         return with_anonymous_name(stack, stack.extras[ANONYMOUS_NAME_KEY])
-    if any(detect_format(path) == "dicom" for path in stack.inputs):  # another reader has laid it out in its own way
+    if any(detect_format(path) == "dicom" for path in stack.inputs):  # another plugin's reader opened it
         return with_anonymous_name(stack, "DICOM image")
     return stack

@@ -1,7 +1,8 @@
 """The controls in which the user of a napari widget chooses its source: the image that it is to work on.
 
 The source is one layer, or all layers of a composite, which are the channels of one image. Other selected layers can
-be worked on in the same run, and the axes can be typed where they are wrong.
+be worked on in the same run, and the axes can be typed where they are wrong. Work is given a `Snapshot`: the image's
+layers as they are at that moment.
 """
 
 import html
@@ -43,7 +44,7 @@ class SourceChoice(LayerChoice):
         return self.layer
 
     def find_channel_layers(self, layer: Any) -> list[Any]:
-        """Return the layers that form a composite with `layer`, which is among them, or none if it is None."""
+        """Return the layers of the composite that `layer` belongs to, itself included. None gives an empty list."""
         if layer is None:
             return []
         return find_composite(layer, list_usable_layers(self.viewer))
@@ -54,7 +55,7 @@ class SourceChoice(LayerChoice):
 
 
 class AllChannelsBox(QCheckBox):
-    """The box that has the channels of a composite worked on as one image. It shows only for a composite."""
+    """The check box for treating all channels of a composite as one image. It shows only for a composite."""
 
     def __init__(self, source: SourceChoice) -> None:
         super().__init__()
@@ -80,7 +81,7 @@ class AllChannelsBox(QCheckBox):
 
 
 class OtherLayersBox(QCheckBox):
-    """The box that has the other selected images worked on too. It shows only if there are any."""
+    """The check box for working on the other selected images too. It shows only if there are any."""
 
     def __init__(self, source: SourceChoice) -> None:
         super().__init__("Also the other selected layers")

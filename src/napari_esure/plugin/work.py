@@ -3,6 +3,9 @@
 This code runs in the worker thread, so it touches neither Qt nor the viewer. Each piece of work is a task: a generator
 that yields events as it goes. Besides the package's `Progress` and `Notice`, it yields the events that are defined
 here, which a widget receives in the GUI thread and shows.
+
+A source is a `Snapshot`: an image's layers as they were when the work began, with one of its `parts` for each channel.
+A layer's backing is the stack that the plugin keeps in its metadata, with any complex values.
 """
 
 from __future__ import annotations
@@ -124,7 +127,11 @@ class NewMagnitude:
 
 
 def open_file(path: Path, in_place_of: Any = None) -> WidgetTask:
-    """Read a file or a folder, and yield its layers. `in_place_of` is a layer that shows all its channels in one."""
+    """Read a file or a folder, and yield its layers.
+
+    `in_place_of` is a layer in which another reader has put all of the file's channels. If it is given, the new layers
+    replace it, and the file must hold several channels with as many pixels in all.
+    """
     stack = open_stack(path)
     yield from announce_reading(stack)
     if in_place_of is not None and not (is_composite(stack) and stack.pixels == math.prod(in_place_of.data.shape)):
@@ -134,7 +141,7 @@ def open_file(path: Path, in_place_of: Any = None) -> WidgetTask:
 
 
 def rescale_magnitudes(layers: Sequence[tuple[Any, Backing]]) -> WidgetTask:
-    """Yield for each layer the magnitude of its complex values, on the scale that the backing beside it asks for."""
+    """Yield for each layer the magnitude of its complex values, in decibels if the backing paired with it says so."""
     for layer, backing in layers:
         magnitudes, layer_kwargs, _ = as_layers(backing.stack, {}, decibels=backing.decibels)[-1]
         yield NewMagnitude(layer, layer_kwargs["metadata"][BACKING_KEY], estimate_contrast_limits(magnitudes))
@@ -147,7 +154,9 @@ def restore_layer(restoration: Restoration, source: Snapshot) -> WidgetTask:
     def store(ready: Restoration) -> Generator[Any, None, Stack]:
         return show_stack(source, choose_result_suffix(ready), ready.result())
 
-    dask.base.get_scheduler()  # its first call imports a lot, which would stall the window at the first lazy plane
+    # The first call of this imports many modules. It is made here, in the background, so that it does not stall the
+    # window when napari first shows a plane of a lazy result.
+    dask.base.get_scheduler()
     outcome = yield from restore_and_assess(restoration, store)
     yield Restored(source, outcome)
 
@@ -206,13 +215,13 @@ def make_layers_like(
     is_result : bool
         Whether `result` is the restored image, and not a map.
     is_interactive : bool
-        Whether the window waits for this call, so that only a very small result may be computed in advance.
+        Whether the window waits for this call. Then only a very small result is read whole, and any other stays lazy.
     decibels : bool, optional
         Whether the magnitude of complex values is shown in decibels. By default it is shown as the source's is.
     """
     backing = source.backing
     if backing is not None and backing.stack.dtype.kind == "c" and result.dtype.kind != "c":
-        linked = False  # an intensity is not on the scale of the source's magnitude
+        linked = False  # despeckling gives an intensity, which is not on the scale of the source's magnitude
     if decibels is None:
         decibels = backing is not None and backing.decibels
     whole = replace(result, name=f"{source.name} {suffix}")
@@ -224,7 +233,7 @@ def make_layers_like(
             data, layer_kwargs, _ = layers[-1]
             full_resolution = get_full_resolution(data, part.state["multiscale"])
             layer_kwargs["contrast_limits"] = estimate_contrast_limits(full_resolution)
-            # One layer has one pair of limits, which cannot suit several channels.
+            # One pair of limits cannot suit several channels in one layer, so napari then adapts them to each plane.
             layer_kwargs["auto_contrast"] = stack.size("C") > 1
     return NewLayers(layers, source, linked, is_result)
 

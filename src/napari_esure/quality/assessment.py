@@ -2,6 +2,9 @@
 
 Two things are measured: the error, by Stein's unbiased risk estimate or SURE (`error.py`), and whether what was removed
 looks like noise (`residuals.py`). `verdict.py` puts an assessment into words.
+
+A window is a rectangle, or box, of one or more planes. The strength of a result is the weight of the network's output
+in it; the rest is the input. A channel that `is_noisy` is one in which the analysis found any noise.
 """
 
 import itertools
@@ -24,13 +27,14 @@ from napari_esure.quality.error import MIN_ESTIMATE_PIXELS, ChannelRisk, ErrorEs
 from napari_esure.quality.residuals import ResidualAccumulator, ResidualCheck
 from napari_esure.quality.sure import measure_terms
 
-# The sample.
+# The sample of windows.
 ASSESSED_PIXELS = 600_000  # of all channels together; more would hardly narrow the interval
 WHOLE_WINDOW_SIDE = 512  # pixels, of the windows of a channel that is small enough to be assessed whole
 SAMPLED_WINDOW_SIDE = 256  # pixels, of the windows of a larger one; smaller, so that they come from more places
 
-# SURE needs random probes of the network. Their errors average out over the pixels, so a small image needs several.
-PROBED_PIXELS = 200_000  # the pixels times the probes that are aimed at
+# SURE needs probes: small random changes of the input, to which the network's response is measured. Their errors
+# average out over the pixels, so a small image needs several.
+PROBED_PIXELS = 200_000  # the target for pixels times probes; a larger one is slower, and gives a steadier estimate
 MAX_PROBES = 8  # each costs a pass of the network
 
 MAX_RELATIVE_ERROR = 1.2  # of the result's mean squared error to the input's, before a warning; it allows for chance
@@ -45,7 +49,7 @@ class Assessment:
     analysis : ChannelAnalysis
         The channel and its noise.
     risk : ChannelRisk or None
-        What its error is estimated from, if that is possible.
+        The mean terms of SURE, from which the error is estimated. None if it cannot be estimated.
     residual : ResidualCheck or None
         The check of what was removed, unless the channel is too small or has no noise.
     """
@@ -81,8 +85,8 @@ def assess(
     result : Stack, optional
         The result, if it exists already. It is then read, and not computed again.
     effort : float
-        The fraction of a whole estimate that this is, where several files share one. With 0, no error is estimated,
-        but the residual is checked on a whole sample.
+        The fraction of the usual sample that is measured. It is under 1 where several files share one estimate.
+        0 is a special case: no error is estimated, and the residual is checked on a sample of the usual size.
 
     Returns
     -------
@@ -111,7 +115,7 @@ def assess(
 
 
 class _ChannelAssessor:
-    """The measurements of one channel so far. With no `probes`, only the residual is checked."""
+    """The measurements of one channel so far. If `probes` is 0, only the residual is checked."""
 
     def __init__(self, predictor: Predictor, result: Stack | None, probes: int) -> None:
         self.pixel_count = 0
@@ -132,6 +136,7 @@ class _ChannelAssessor:
         if self._result is not None:
             restored = analysis.channel.in_stack(self._result).inspect_planes(indices, box).values
 
+        # The residual is taken from `expected`, the mean that the noisy data would have if the result were true.
         if self._risks is not None:
             terms = measure_terms(self._predictor, indices, box, planes, restored, self._probes)
             self._risks.add(terms)
@@ -157,24 +162,32 @@ class _ChannelAssessor:
         return Assessment(self._analysis, risk, check)
 
     def _is_worse_than_input(self, check: ResidualCheck | None) -> bool:
-        """Judge by SURE. Without that, the residual alone shows a result that lost too much, or that gained noise."""
+        """Return whether the result seems to have a larger error than the input has.
+
+        SURE decides, if it was measured. Otherwise there are two signs: the residual's variance exceeds the noise's
+        by more than the input's own error, or the result is rougher than the input.
+        """
         if self._risks is not None:
             return self._risks.relative_sure > MAX_RELATIVE_ERROR
         return check is not None and max(check.variance_ratio - 1, check.roughness) > MAX_RELATIVE_ERROR
 
     def _restore(self, indices: Sequence[Index], box: Box) -> Array:
-        """Restore a window, in the data's units. It gets no margin of surrounding pixels, which would cost as much."""
+        """Restore a window, in the data's units.
+
+        No margin of surrounding pixels is read for the network, since that would cost as much as the window itself.
+        """
         return np.asarray(self._analysis.from_standard(self._predictor.run(indices, box).cpu().numpy()))
 
 
 def _choose_probe_count(pixel_count: int, effort: float) -> int:
+    """Return how many probes to average, or 0 if there are too few pixels for an estimate or `effort` is 0."""
     if pixel_count < MIN_ESTIMATE_PIXELS * effort:
         return 0
     return min(math.ceil(effort * PROBED_PIXELS / max(pixel_count, 1)), MAX_PROBES)
 
 
 def _sample_windows(predictor: Predictor, pixel_budget: float) -> Iterator[tuple[list[Index], Box]]:
-    """Yield windows from all over a channel. Those in one box of several planes come together, which is quicker."""
+    """Yield windows from all over a channel. Planes that share a box are yielded together, which is quicker."""
     channel = predictor.analysis.channel
     side = WHOLE_WINDOW_SIDE if channel.pixels <= pixel_budget else SAMPLED_WINDOW_SIDE
     windows = predictor.analysis.context.order_for_reading(shuffle_parts(channel, side), pixel_budget)

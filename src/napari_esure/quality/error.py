@@ -4,10 +4,13 @@ Two estimates of the mean squared error (MSE) are combined by Bayes' rule.
 
 - Stein's unbiased risk estimate (SURE) gives the likelihood. It is unbiased, but it is a small difference of large
   terms, so an error of 1% in σ can halve it.
-- The propagated noise gives the prior. It is the noise that passes through the denoiser h, ``σ² div h``, and it equals
-  the MSE if the denoiser is the best possible (Tweedie's formula). It hardly depends on σ, but holds only roughly.
+- The propagated noise gives the prior. It is the noise that passes through the denoiser h, ``σ² div h``, where the
+  divergence ``div h`` is the derivative of each output pixel with respect to the same input pixel. It equals the MSE
+  if the denoiser is the best possible (Tweedie's formula). An error in σ hardly changes it, but for a real denoiser
+  the equality holds only roughly.
 
-`sure.py` measures both at each pixel.
+`sure.py` measures both at each pixel. A component is one of a pixel's real values, such as one colour of RGB. The
+detector corrections are what is done to the input before denoising, such as replacing hot pixels.
 """
 
 from __future__ import annotations
@@ -28,30 +31,34 @@ from napari_esure.quality.sure import SureTerms
 
 # The values are empirical, unless they are derived.
 
-# The prior, of the logarithm of the MSE over the propagated noise.
+# The prior distribution of log(MSE / propagated noise).
 PRIOR_LOG_STD = 0.37  # its standard deviation; a larger one trusts the propagated noise less
-PRIOR_TAIL_POWER = 3  # of its heavy upper tail, which allows for a network that is far from the best possible
+# The prior's upper tail falls only as the squared z-score to minus this power, to allow for a poor network.
+PRIOR_TAIL_POWER = 3
 LOG_RATIO_RANGE = (-2.5, 7)  # over which the posterior is integrated; the prior is negligible beyond
 LOG_RATIO_POINTS = 20_000  # of the grid on that range
 
 # The standard error of SURE.
-MIN_RELATIVE_STANDARD_ERROR = 0.05  # of SURE itself, which is never trusted more closely
+MIN_RELATIVE_STANDARD_ERROR = 0.05  # as a fraction of SURE; the estimate is never taken to be more precise than this
 MIN_STANDARD_ERROR = 1e-30  # only prevents a division by zero
 MIN_SENSITIVITY = 0.3  # an error in σ is taken to act on at least this fraction of the noise's variance
 ERROR_PER_MISMATCH = 0.5  # the fraction of the residual's mismatch with the noise model that counts as a standard error
 
-# The factors on the estimated error of the detector corrections, for the two ends of the interval.
+# The squared error that the detector corrections add is known only roughly. It is multiplied by these factors for the
+# lower and the upper end of the interval.
 CORRECTION_ERROR_LOW = 0.5
 CORRECTION_ERROR_HIGH = 2
 
 # When no estimate is given.
 MIN_ESTIMATE_PIXELS = 1000  # fewer give no useful estimate
-MIN_LOG_DENSITY = -10  # at the posterior's peak; lower means that the two estimates conflict, by 4.5 standard errors
+# The unnormalised log posterior at its peak is about -z² / 2, if the two estimates are z standard errors apart. Below
+# this value, which is 4.5 standard errors, they conflict.
+MIN_LOG_DENSITY = -10
 MAX_INTERVAL_RATIO = 3.0  # of the highest RMSE in the interval to the lowest; a wider one says nothing useful
 MAX_MISMATCH = 0.35  # of the noise's variance; a residual that is further from the noise model shows it to be wrong
 
 INTERVAL_QUANTILES = (0.025, 0.5, 0.975)  # the median, and the central 95%
-ROUNDING_VARIANCE = 1 / 12  # that rounding to integers adds
+ROUNDING_VARIANCE = 1 / 12  # the variance that rounding to integers adds: that of a uniform distribution of width 1
 
 
 @dataclass(frozen=True)
@@ -101,11 +108,12 @@ class ChannelRisk(NamedTuple):
     faults : float
         The square of what the detector corrections took out.
     systematic_error : float
-        The standard error of SURE that is common to all channels, as that from the uncertainty of σ is.
+        The part of SURE's standard error that does not average out over channels, such as that from an uncertain σ.
     sampling_error : float
-        The standard error of SURE that is independent between channels.
+        The part of SURE's standard error that is independent between channels.
     forced : float
-        The square of what was removed on the user's request alone. It is an error if it was the specimen.
+        The square of what was corrected only because the user asked, without evidence of a fault. It may have been
+        the specimen, so it raises the upper end of the interval.
     """
 
     sure: float
@@ -128,7 +136,8 @@ class _MseInterval(NamedTuple):
 def standard_error_from_sigma(uncertainty: float, variance: float, propagated: float) -> float:
     """Return the standard error of SURE that comes from this relative `uncertainty` of σ.
 
-    SURE is ``residual² - variance + 2 * propagated``, and its last two terms are both in proportion to σ².
+    SURE is ``residual² - variance + 2 * propagated``, and its last two terms are both in proportion to σ². The
+    relative uncertainty of σ² is twice that of σ.
     """
     return 2 * uncertainty * max(abs(variance - 2 * propagated), MIN_SENSITIVITY * variance)
 
@@ -147,12 +156,12 @@ def _infer_mse(sure: float, propagated: float, standard_error: float, uncertaint
     sure : float
         The centre of the Gaussian likelihood.
     propagated : float
-        The centre of the prior: the propagated noise, already multiplied by the noise model's `error_ratio`. The prior
-        is log-normal below it, and has the tail of a Student's t above.
+        The centre of the prior. It is the propagated noise, which the caller has multiplied by the usual ratio of the
+        MSE to it (`NoiseModel.error_ratio`). The prior is log-normal below its centre, and like Student's t above.
     standard_error : float
-        That of `sure`.
+        The standard error of `sure`.
     uncertainty : float
-        The relative uncertainty of σ. It widens the prior by twice as much, since that goes as σ².
+        The relative uncertainty of σ. The propagated noise goes as σ², so twice this widens the prior.
     """
     if not propagated > 0:
         return None
@@ -165,7 +174,7 @@ def _infer_mse(sure: float, propagated: float, standard_error: float, uncertaint
     standard_error = max(standard_error, MIN_RELATIVE_STANDARD_ERROR * abs(sure), MIN_STANDARD_ERROR)
     log_likelihood = -(((errors - sure) / standard_error) ** 2) / 2
     log_density = log_prior + log_likelihood
-    # SURE may be far above the prior, for a poor network. Only a fault of the model puts it far below.
+    # SURE may be far above the prior, for a poor network. Only a wrong noise model puts it far below.
     if log_density.max() < MIN_LOG_DENSITY and sure < propagated:
         return None
     cumulative = np.exp(log_density - log_density.max()).cumsum()
@@ -182,7 +191,7 @@ def combine_risks(
 
         s² MSE(restored) + 2 s (1 - s) propagated + (1 - s)² (variance + faults)
 
-    since the propagated noise is the covariance of the errors of the two.
+    since the propagated noise is the covariance between the errors of the restored image and of the input.
     """
     pixel_counts = np.array([analysis.channel.pixels for analysis in analyses])
     if pixel_counts.sum() < MIN_ESTIMATE_PIXELS:
@@ -211,7 +220,8 @@ def combine_risks(
 
     input_weight = 1 - strength
     from_input = 2 * strength * input_weight * mean.propagated + input_weight**2 * (mean.variance + mean.faults)
-    # That part goes as σ², and the interval reaches two standard errors of σ to each side.
+    # `from_input` goes as σ², whose relative standard error is 2 * uncertainty. The interval reaches two of those
+    # standard errors to each side.
     variance_factors = np.exp(2 * uncertainty * np.array([-2, 0, 2]))
     low, value, high = np.sqrt(strength**2 * np.array(mse) + from_input * variance_factors).tolist()
     return ErrorEstimate(value, low, high, peak=max(analysis.value_range for analysis in analyses))
@@ -229,7 +239,7 @@ class RiskAccumulator:
         self._variance = 0.0
         self._output_variance = 0.0
         self._faults = 0.0
-        self._sure_variance = 0.0  # of SURE from pixel to pixel
+        self._sure_variance = 0.0  # the variance of SURE from pixel to pixel, times the number of pixels
 
     def add(self, terms: SureTerms) -> None:
         """Add the terms of one window. Each pixel counts with the mean of its components."""
@@ -241,6 +251,7 @@ class RiskAccumulator:
             propagated=network.propagated[:, 0],
             variance=network.variance[:, 0],
         )
+        # The terms are in standard units, in which σ is 1. `units` converts each component to the data's units.
         squared_units = self._analysis.units**2
         valid_count = int(terms.valid.sum())
 
@@ -289,7 +300,7 @@ class RiskAccumulator:
             ERROR_PER_MISMATCH * mismatch * variance,
             optimism.standard_error * squared_unit,
         )
-        # Correlated noise has fewer independent values than it has pixels.
+        # Correlated noise has one independent value in each `correlation_area` pixels.
         correlation_area = np.square(noise.autocorrelation).sum()
         value_count = max(self._pixel_count * len(analysis.noise), 1)
         return ChannelRisk(

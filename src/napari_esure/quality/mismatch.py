@@ -18,8 +18,10 @@ from napari_esure.noise.model import NoiseModel
 BRIGHTNESS_GROUPS = 8  # of equal size, from the darkest blocks to the brightest
 REGION_SIDE = 5  # blocks, of the square regions that are compared for a mismatch by position
 
-MIN_MISMATCH_BLOCKS = 100  # with fewer, no mismatch is measured
-USUAL_MISMATCH = 0.06  # of the variance; it is not counted, since lost detail gives up to 0.05 with the right model
+MIN_MISMATCH_BLOCKS = 100  # with fewer, no mismatch is measured; a judgement, since small groups differ by chance
+# A mismatch up to this fraction of the noise's variance is not counted. Even with the right model, the detail that
+# denoising loses gives up to 0.05.
+USUAL_MISMATCH = 0.06
 
 
 class _BlockMeans(NamedTuple):
@@ -36,7 +38,8 @@ class _BlockMeans(NamedTuple):
     model_variance : ndarray
         The noise's variance as the model gives it.
     fine_excess, coarse_excess : ndarray
-        The power of the residual beyond the model's, in the DCT coefficients that show the noise best, and in the next.
+        The power of the residual beyond the model's, in two bands of discrete cosine transform (DCT) coefficients.
+        The fine band has those in which noise most outweighs a specimen, and the coarse band has the next best.
     """
 
     brightness: Array
@@ -58,7 +61,7 @@ class ModelMismatch:
     def add(self, valid: Array, restored: Array, residual: Array, propagated: Array, variance: Array) -> None:
         """Add a window of some planes. All arrays are (plane, y, x), and only wholly `valid` blocks count.
 
-        `propagated` is the noise that the network let through, and `variance` is that of the model.
+        `propagated` is the noise that the network let through, and `variance` is the noise model's variance.
         """
         is_whole = blocks.cut_tiled(valid).all((1, 2))
 
@@ -69,6 +72,7 @@ class ModelMismatch:
         plane, row, column = (
             at.ravel()[is_whole] for at in np.indices([plane_count, height // DCT_BLOCK_SIDE, width // DCT_BLOCK_SIDE])
         )
+        # Regions need only distinct numbers, not consecutive ones.
         region = self._next_region + (plane * height + row // REGION_SIDE) * width + column // REGION_SIDE
         self._next_region += valid.size  # which is more than any number that this window has used
 
@@ -79,7 +83,7 @@ class ModelMismatch:
         def excess_in(band: Array) -> Array:
             band_power = bands.power[band].mean()
             excess = residual_power[:, band].mean(axis=1) - band_power * model_variance
-            # Where the spectrum is weak it is least certain and matters least, so the excess is held against the mean.
+            # A weak band is least certain and matters least, so its excess is relative to the spectrum's mean, 1.
             return np.asarray(excess / max(band_power, 1))
 
         self._windows.append(
@@ -96,7 +100,8 @@ class ModelMismatch:
     def measure(self) -> dict[str, float]:
         """Return the mismatch by "brightness", "place" and "frequency", or nothing if there are too few blocks.
 
-        Each is a fraction of the noise's variance. The first two are standard deviations between groups of blocks.
+        Each is a fraction of the noise's variance. The first two are standard deviations between groups of blocks:
+        those of like brightness, and those of one region. The keys are words of a message to the user.
         """
         count = sum(len(window.brightness) for window in self._windows)
         if count < MIN_MISMATCH_BLOCKS:
@@ -108,7 +113,7 @@ class ModelMismatch:
         excess = (observed - modelled * observed.sum() / modelled.sum()) / modelled.mean()
         brightness_ranks = np.argsort(np.argsort(means.brightness))
         _, regions = np.unique(means.region, return_inverse=True)
-        # A band may hold less than the noise, where the network lets that through, but never more.
+        # The residual has less power than the noise in a band that the network lets through, so only an excess counts.
         band_excesses = [float(band.sum() / modelled.sum()) for band in (means.fine_excess, means.coarse_excess)]
         return {
             "brightness": _std_between_groups(excess, brightness_ranks * BRIGHTNESS_GROUPS // count),

@@ -4,8 +4,11 @@ The residual is split into Haar wavelets. At no scale may it have more variance 
 alone would pass if σ were so high that the specimen fitted into it, so the residual must not resemble the result
 either.
 
-Corrections of a detector's faults, such as hot pixels or stripes, also remove something. That is reported apart. It is
-held against the noise model only if it was forced: asked for by the user, without evidence that it is a fault.
+Corrections of a detector's faults, such as hot pixels or stripes, also remove something, which is reported separately.
+A correction counts in the test of the variance only if it was forced: asked for by the user, without evidence of a
+fault.
+
+A component is one of a pixel's real values, such as one colour of RGB. A window is a rectangle of some planes.
 """
 
 import math
@@ -27,11 +30,14 @@ from napari_esure.noise.model import NoiseModel
 # The test of the variance.
 WAVELET_SCALES = (2, 4, 8, 16, 32, 64)  # the sides of the wavelets, in pixels
 MAX_VARIANCE_RATIO = 1.15  # of the residual to the noise; pure noise has at most 1, and the rest allows for error in σ
-PHOTON_VARIANCE_FLOOR = 0.02  # of one photon's variance; it keeps the darkest pixels from dominating
+PHOTON_VARIANCE_FLOOR = 0.02  # in photons², added to each variance; it keeps the darkest pixels from dominating
 
-# The test of the resemblance. Every denoiser shrinks faint detail, so even with the right σ a fine texture has 0.06.
+# The test of the resemblance. Every denoiser shrinks faint detail, so even with the right σ the residual of a fine
+# texture has a resemblance of 0.06.
 MAX_RESEMBLANCE = 0.08  # the fraction of the residual's variance that may be a copy of the result's detail
-MIN_RESULT_POWER = 0.05  # of the residual's, at one scale; a result with less holds only leftover noise there
+# At a scale where the result has less than this fraction of the residual's power, it holds only leftover noise, and
+# no resemblance is counted.
+MIN_RESULT_POWER = 0.05
 
 # The three Haar wavelets of a scale, as the signs of a square's quadrants.
 _WAVELET_SIGNS = {
@@ -65,18 +71,18 @@ class Removal:
 
 @dataclass(frozen=True)
 class ResidualCheck:
-    """The raw input less the result, compared with the noise model.
+    """The residual, which is the raw input less the result, compared with the noise model.
 
     Attributes
     ----------
     variance_ratio : float
-        Its variance as a fraction of the noise's. What was removed on evidence is not counted.
+        The residual's variance as a fraction of the noise's. Faults that were corrected on evidence are not counted.
     worst_variance_ratio : float
-        The same at the scale where it is largest, less what chance explains.
+        A lower confidence bound on that ratio, at the wavelet scale where the bound is largest.
     worst_scale : int
         That scale, in pixels.
     resemblance : float
-        The fraction of its variance that follows the result's own detail.
+        The fraction of the residual's variance that follows the result's own detail.
     roughness : float
         The power of the result's finest detail over the input's. Removing noise makes it less than 1.
     brightness_change : float
@@ -114,8 +120,8 @@ class _Wavelet(NamedTuple):
 class _Band:
     """Sums over the coefficients of one wavelet, in units of the local σ.
 
-    There are three images. `removed` is all that was taken from the raw input, `residual` is that without what was
-    corrected on evidence, and `result` is what is left.
+    There are three images. `result` is the denoised one. `removed` is what was taken from the raw input, apart from
+    replaced outliers. `residual` is what denoising and any forced corrections took, without the other corrections.
     """
 
     count: int = 0
@@ -160,9 +166,9 @@ class ResidualAccumulator:
         self._bands: dict[_Wavelet, _Band] = defaultdict(_Band)
         self._pixel_count = 0
         self._residual_squares = 0.0
-        self._flux = 0.0
-        self._flux_change = 0.0
-        # These are by the name of a correction.
+        self._flux = 0.0  # the summed intensity of the result
+        self._flux_change = 0.0  # by how much each plane's summed intensity differs from the input's, in total
+        # The keys of these are the names of the corrections.
         self._corrected_squares: dict[str, float] = defaultdict(float)
         self._corrected_pixels: dict[str, int] = defaultdict(int)
         self._forced_names: set[str] = set()
@@ -173,7 +179,7 @@ class ResidualAccumulator:
         `expected` is the mean that the corrected data would have if the result were true, as (plane, component, y, x).
         """
         valid = ~planes.invalid & np.isfinite(expected[:, 0])
-        if self._analysis.keeps_outliers:  # the result holds them, and the corrected data do not
+        if self._analysis.keeps_outliers:  # they are put back in the result, but `planes.values` has them replaced
             valid &= ~planes.replaced
         expected = np.where(planes.invalid[:, None], np.nan, expected)  # a no-data value there may be huge
         differences = np.where(valid[:, None], planes.values - expected, 0)
@@ -184,6 +190,7 @@ class ResidualAccumulator:
         residual = np.where(valid, differences[:, 0], np.nan)
         removed = residual.copy()
         for correction, before, after in planes.steps:
+            # Some corrections only help the network, and are reversed afterwards. They remove nothing in the end.
             is_in_result = correction.is_undone or (correction.replaces_pixels and self._analysis.keeps_outliers)
             if is_in_result:
                 continue
@@ -206,7 +213,8 @@ class ResidualAccumulator:
 
     def check(self) -> ResidualCheck | None:
         """Return the check of all windows so far, or None if they were too small."""
-        # With fewer coefficients, no variance is significantly above 0.
+        # The relative standard error of a variance from n coefficients is over 1 / √n. So with fewer than z² of them,
+        # the lower confidence bound is not above 0.
         bands = {wavelet: band for wavelet, band in self._bands.items() if band.count > SIGNIFICANT_Z_SCORE**2}
         if not bands:
             return None
@@ -239,19 +247,22 @@ class ResidualAccumulator:
     def _local_sigma(self, mean: Array, box: Box) -> Array:
         """Return the noise's standard deviation, with that of any stripes, at each pixel of (plane, y, x)."""
         model = self._analysis.noise[0]
+        # Unless the noise is multiplicative, its variance is taken at the mean brightness of 3 × 3 pixels.
         if model.traits.has_typical_sigma:
             mean = ndimage.uniform_filter(np.nan_to_num(mean), size=(1, 3, 3))
         variance = model.variance(mean)
         if self._analysis.noise_map is not None:
             variance = variance * self._analysis.noise_map.crop(box)[0] ** 2
+        # `row_sigma` and `column_sigma` are those of the stripes. `photon_value` is one photon in the data's units.
         constant_part = model.row_sigma**2 + model.column_sigma**2 + PHOTON_VARIANCE_FLOOR * model.photon_value**2
         return np.asarray(np.sqrt(variance + constant_part + np.finfo(float).tiny))
 
 
 def _haar_transform(images: Array, sigma: Array) -> Iterator[tuple[_Wavelet, Array]]:
-    """Yield each orthonormal Haar wavelet with its coefficients in (image, plane, y, x), divided by the local σ.
+    """Yield each orthonormal Haar wavelet with its coefficients, divided by the local σ.
 
-    The coefficients are (image, position). A position at which any of the images has a NaN is left out.
+    `images` is (image, plane, y, x), and `sigma` is (plane, y, x). The coefficients are (image, position). A position
+    at which any of the images has a NaN is left out.
     """
     means = images
     mean_variance = sigma**2
@@ -275,11 +286,11 @@ def _split_into_quadrants(images: Array) -> Array:
 
 
 def _noise_variance(model: NoiseModel, wavelet: _Wavelet) -> float:
-    """Return the variance that the noise gives a wavelet's coefficient, over that of a pixel."""
+    """Return the variance that the noise gives a wavelet's coefficient, divided by the variance of a pixel."""
     quadrant = np.ones((wavelet.scale // 2, wavelet.scale // 2))
     kernel = np.kron(_WAVELET_SIGNS[wavelet.direction], quadrant) / wavelet.scale
     relative_power = np.sum(kernel * ndimage.convolve(kernel, model.autocorrelation, mode="constant"))
-    # A spectrum is least certain where it is weak, so none is taken for weaker than that of white noise.
+    # A spectrum is least certain where it is weak, so the power is taken to be at least 1, that of white noise.
     from_pixels = max(relative_power, 1) * model.sigma**2
     from_rows = model.row_sigma**2 * np.sum(kernel.sum(axis=1) ** 2)
     from_columns = model.column_sigma**2 * np.sum(kernel.sum(axis=0) ** 2)

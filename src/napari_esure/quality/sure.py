@@ -1,10 +1,14 @@
 """Measure the terms of Stein's unbiased risk estimate (SURE) at each pixel of a denoised result.
 
 For a denoiser h and a noisy image y, ``(y - h(y))² - σ² + 2 σ² div h`` has the mean of the squared error of h(y). The
-term ``σ² div h`` is called the propagated noise: it is the part of the noise that reaches the result. `error.py` turns
-these terms into an estimate for a whole image, and `error_map.py` into a map.
+divergence ``div h`` is the derivative of each output pixel with respect to the same input pixel. It is measured with
+probes, which are small random changes of the input. The term ``σ² div h`` is called the propagated noise: it is the
+part of the noise that reaches the result. `error.py` turns these terms into an estimate for a whole image, and
+`error_map.py` into a map.
 
-Values are in standard units, in which the noise at the typical brightness has a σ of 1.
+Values are in standard units, in which the noise at the typical brightness has a σ of 1. Arrays are (plane, component,
+row, column), where a component is one of a pixel's real values, such as one colour of RGB. A window is a rectangle, or
+box, of some planes.
 """
 
 from collections.abc import Sequence
@@ -28,11 +32,11 @@ from napari_esure.networks.fusion import Neighbours, Restorer
 from napari_esure.networks.model import GRID
 from napari_esure.noise.batch import PROBE_STEP, BatchNoise
 
-MIN_NETWORK_ERROR = 0.1  # in σ; about what the network leaves even in an empty region
+MIN_NETWORK_ERROR = 0.1  # in units of the noise's σ; about the error that the network leaves even in an empty region
 
 
 class SteinTerms(NamedTuple):
-    """The terms of SURE for a network's output, as tensors of (plane, component, y, x).
+    """The terms of SURE for a network's output, as tensors of (plane, component, row, column).
 
     Attributes
     ----------
@@ -43,8 +47,8 @@ class SteinTerms(NamedTuple):
     variance : Tensor
         The variance of the noise in the input.
     output_variance : Tensor
-        The variance of the output. It is a lower bound on the error, which is needed because a network may pass next
-        to nothing of a pixel's own noise, and yet that of its neighbours.
+        The variance of the output, which is a lower bound on its squared error. The propagated noise can fall below
+        it, since a network may let through almost none of a pixel's own noise, but much of its neighbours' noise.
     single_pass : Tensor
         The output of one pass, without averaging over flips.
     """
@@ -57,9 +61,11 @@ class SteinTerms(NamedTuple):
 
 
 class NetworkTerms(NamedTuple):
-    """A window as the network saw it, before any bias is corrected and any detector correction is undone.
+    """A window as the network saw it: before any bias of the noise is removed, and with all corrections in place.
 
-    All are arrays of (plane, component, y, x). The `residual` is the input less the `restored` image.
+    The corrections are those of the detector. Some, such as the gains of a colour mosaic, are undone in the final
+    result. All fields are arrays of (plane, component, row, column). The `residual` is the input less the `restored`
+    image, and `propagated` and `variance` are as in `SteinTerms`.
     """
 
     restored: Array
@@ -69,16 +75,16 @@ class NetworkTerms(NamedTuple):
 
 
 class SureTerms(NamedTuple):
-    """The terms of SURE for a window of the final result, as arrays of (plane, component, y, x).
+    """The terms of SURE for a window of the final result, as arrays of (plane, component, row, column).
 
     Attributes
     ----------
     sure, propagated, variance, output_variance : ndarray
         As in `SteinTerms`.
     faults : ndarray
-        The square of what the detector corrections took out, which a strength under 1 brings back.
+        The square of what the detector corrections took out. Blending the input into the result brings it back.
     valid : ndarray of bool
-        The pixels that were measured and are no outliers, as (plane, y, x).
+        The pixels that hold a measurement and were not replaced as outliers, as (plane, row, column).
     network : NetworkTerms
         The same window as the network saw it, to compare with the noise model.
     """
@@ -106,24 +112,26 @@ def measure_stein_terms(
     Parameters
     ----------
     model : Restorer
-        The denoiser, in one orientation.
+        The denoiser, without averaging over flips.
     y : Tensor
-        The noisy planes, as (plane, component, y, x).
+        The noisy planes, as (plane, component, row, column).
     noise : BatchNoise
         Their noise.
     neighbours : Neighbours or None
-        The other planes that the denoiser sees.
+        The neighbouring planes that the denoiser sees too. If there are any, one more pass measures the output's
+        variance, with their noise included.
     generator : torch.Generator
         The source of the probes.
     restored : Tensor, optional
-        The result to judge, if it is an average over flips. Those change the propagated noise too little to matter,
-        so one orientation measures it. By default, the model's own output is judged.
+        The result to judge, if it is an average over flips. Averaging changes the propagated noise too little to
+        matter, so that term is still measured on `model`. By default, the model's own output is judged.
     probes : int
-        How many random changes are averaged. Each costs a pass.
+        How many random changes are averaged. Each costs a pass of the network.
 
     Returns
     -------
     SteinTerms
+        The terms at each pixel.
     """
     single_pass = model(y, noise, neighbours)
     if restored is None:
@@ -131,6 +139,7 @@ def measure_stein_terms(
     propagated = torch.zeros_like(y)
     variance_of_output = torch.zeros_like(y)
     for _ in range(probes):
+        # The noise family draws the step, and gives the weights that turn the response into each term; see `Probe`.
         probe = noise.probe(y, restored, generator)
         change = model(y + probe.step, noise, neighbours) - single_pass
         propagated = propagated + probe.weight * change / probes
@@ -155,14 +164,15 @@ def output_variance(
 def adjust_for_bias_correction(terms: Sequence[Tensor], y: Tensor, restored: Tensor, noise: BatchNoise) -> list[Tensor]:
     """Return SURE, the propagated noise and the variance as they are after any correction of the noise's bias.
 
-    `terms` are those three for the network's output, `restored`. Removing the bias of Rician noise stretches the error,
-    and near the noise floor the slope has no limit. So the stretch is measured over a step of one local error to each
-    side, and not by a derivative.
+    `terms` are those three for the network's output, `restored`. Removing the bias of Rician noise is a nonlinear
+    function that magnifies the error, and its slope is unbounded near the noise floor. So the magnification is
+    measured by moving `restored` up and down by its local error, and not by a derivative.
     """
     sure, propagated, variance = terms
     if not noise.has_bias_correction:
         return [sure, propagated, variance]
     height, width = y.shape[-2:]
+    # The local squared error is the propagated noise, averaged over squares of GRID pixels to steady it.
     local_mean = functional.interpolate(functional.avg_pool2d(pad_to_grid(propagated), GRID), scale_factor=GRID)
     squared_error = local_mean[..., :height, :width].maximum(MIN_NETWORK_ERROR**2 * variance)
     error = squared_error.sqrt()
@@ -188,18 +198,21 @@ def measure_terms(
     ----------
     predictor : Predictor
         The model, set up for the channel.
-    indices, box
-        The planes of the window, and its rows and columns.
+    indices : sequence of Index
+        The planes of the window.
+    box : Box
+        The rows and columns of the window.
     planes : CorrectedPlanes
         The input in that window, as `Channel.inspect_planes` gives it.
     result : ndarray, optional
-        The result in that window, in the data's units, if it has been computed already.
+        The result in that window, in the data's units, if it has been computed already. Otherwise it is computed here.
     probes : int
         How many random probes are averaged.
 
     Returns
     -------
     SureTerms
+        The terms at each pixel of the window.
     """
     analysis = predictor.analysis
     with torch.inference_mode():
@@ -232,6 +245,7 @@ def measure_terms(
         )
 
     stretch = _mean_squared_gain(analysis, box, tuple(y.shape[1:]))
+    # What the corrections took from the recorded pixels, apart from those corrections that are undone in the result.
     with np.errstate(invalid="ignore"):
         faults = planes.recorded - undo_corrections(planes.values.copy(), box, analysis.channel.corrections)
     return SureTerms(
@@ -248,7 +262,7 @@ def measure_terms(
 def _seed_for_window(indices: Sequence[Index], box: Box) -> int:
     """Return a seed that depends only on where a window begins, so that its probes are the same in every run."""
     rows, columns = box
-    return hash((*indices[0], rows.start, columns.start)) % 2**31
+    return hash((*indices[0], rows.start, columns.start)) % 2**31  # a hash may be negative
 
 
 def _copy_to_host(like: Tensor, **tensors: Tensor) -> dict[str, Array]:
@@ -260,7 +274,8 @@ def _copy_to_host(like: Tensor, **tensors: Tensor) -> dict[str, Array]:
 def _mean_squared_gain(analysis: ChannelAnalysis, box: Box, shape: tuple[int, ...]) -> Array:
     """Return the factor on each component's squared error from the corrections that are undone in the result.
 
-    Such a correction is, for example, the gains of a colour mosaic. `shape` is (component, y, x).
+    An example is the gains of a colour mosaic, which are divided out for the network and multiplied back afterwards.
+    `shape` is (component, row, column).
     """
     corrections = analysis.channel.corrections
     gains = undo_corrections(np.ones(shape), box, corrections) - undo_corrections(np.zeros(shape), box, corrections)

@@ -1,6 +1,7 @@
 """Say in a biologist's words what denoising did to one channel.
 
-A verdict is made from the measurements of `assessment.py`. The widgets, the script and the report all show it.
+A verdict is made from the measurements of `assessment.py`. The widgets, the script and the report all show it. The
+strength of a result is the weight of the network's output in it; the rest is the input.
 """
 
 from __future__ import annotations
@@ -15,10 +16,15 @@ from napari_esure.quality.assessment import Assessment, combine_errors
 from napari_esure.quality.error import ErrorEstimate
 from napari_esure.quality.residuals import Removal, ResidualCheck
 
-MIN_EXPOSURE_FACTOR = 1.15  # by which the variance must fall to be reported; less is within the estimate's uncertainty
-MIN_SIGMA_FOR_INTEGERS = 2  # counts; with less noise, the 0.29 that rounding adds is as large as the error that is left
-MIN_BRIGHTNESS_PERCENT = 0.1  # the closest that the brightness is said to be kept; a sample can show no closer
-MAX_LOCAL_FRACTION = 0.5  # of the pixels; of a correction that changed fewer, the verdict says how many
+# The noise is said to have fallen only if its variance fell by this factor. Less is within the estimate's uncertainty.
+MIN_EXPOSURE_FACTOR = 1.15
+# Rounding to integers adds an RMS error of 0.29 counts. If the noise's σ is under this many counts, that is as large
+# as the error that denoising leaves.
+MIN_SIGMA_FOR_INTEGERS = 2
+# The brightness is never said to be kept more closely than this percentage, since a sample of windows cannot show that.
+MIN_BRIGHTNESS_PERCENT = 0.1
+# If a correction changed less than this fraction of the pixels, the verdict says how many it changed.
+MAX_LOCAL_FRACTION = 0.5
 
 
 @dataclass(frozen=True)
@@ -32,11 +38,11 @@ class Verdict:
     noise : float
         The noise's standard deviation in the input.
     error : ErrorEstimate or None
-        What is left of it, together with the detail that was lost.
+        The result's error: the noise that is left, and the detail that was lost. None if it cannot be estimated.
     text : str
         The line, without the name.
     details : str
-        The interval, and the measurements behind the line.
+        The error's 95% interval, and the measurements behind the line.
     is_doubtful : bool
         Whether more than noise and proven faults was removed.
     """
@@ -106,6 +112,7 @@ def _describe_unknown_change(noise: float, analysis: ChannelAnalysis) -> str:
     model = analysis.noise[0]
     # Speckle is measured on intensities, which may not be what the image holds, so its σ would mislead.
     before = f"it had {model.describe()}" if model.traits.describes_intensity else f"noise was {_format_briefly(noise)}"
+    # `mismatch` says in words how the data differ from the noise model, if they do.
     reason = f", since {analysis.mismatch}" if analysis.mismatch else ""
     return f"{before}. What is left cannot be estimated{reason}."
 

@@ -18,7 +18,7 @@ class OutputOptions:
     Attributes
     ----------
     passes : int or None
-        How many flips and transposes to average. None leaves that to the image's size.
+        How many flips and transposes of the image to restore and average. With None, the image's size decides.
     strength : float
         The result is ``strength * restored + (1 - strength) * image``.
     same_dtype : bool
@@ -37,7 +37,7 @@ class OutputOptions:
 
     def choose_dtype(self, stack: Stack, computed: np.dtype[Any]) -> np.dtype[Any]:
         """Return the type in which to write the result of `stack`, given the type in which it is `computed`."""
-        stored = stack.extras.get("dtype", stack.dtype)
+        stored = stack.extras.get("dtype", stack.dtype)  # the original's type, if the stack was derived from another
         # A despeckled complex image is an intensity, whatever the input's type was.
         are_both_real_or_complex = (stored.kind == "c") == (computed.kind == "c")
         return stored if self.same_dtype and are_both_real_or_complex else computed

@@ -1,6 +1,7 @@
 """A denoised result together with its estimated error and its verdicts.
 
-The script, the widgets and the library all get theirs from `restore_and_assess`, and only show it.
+The script, the widgets and the library all get an `Outcome` from `restore_and_assess`, and only show it. A verdict is
+a line of plain words on one channel. The strength is the weight of the network's output in the result.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,13 +27,13 @@ class Outcome:
     Attributes
     ----------
     restoration : Restoration
-        The model and the stack that gave it.
+        The model, set up for the input stack.
     result : Stack
         The denoised stack.
     assessments : sequence of Assessment
         The measurements of each channel.
     is_rounded : bool
-        Whether it was rounded to integers as it was written, which adds to its error.
+        Whether the result was rounded to integers as it was written, which adds to its error.
     """
 
     restoration: Restoration
@@ -55,7 +56,7 @@ class Outcome:
 
     @property
     def unregistered(self) -> Stack:
-        """The result, moving as the input does, so that the two can be compared."""
+        """The result without any motion correction, so that it lines up with the input."""
         return self.restoration.without_registration().result() if self.restoration.is_registered else self.result
 
     def with_strength(self, strength: float) -> "Outcome":
@@ -76,8 +77,8 @@ def restore_and_assess(
 ) -> Task[Outcome]:
     """Compute a result by `store`, which by default holds it in memory, and assess it.
 
-    `effort` is the fraction of a whole error estimate that is made. With 0 there is none, and a result that is in
-    memory needs no further pass of the network.
+    `effort` is the fraction of the usual sample of pixels on which the error is estimated. With 0 no error is
+    estimated, and only the residual is checked, which needs no pass of the network if the result is in memory.
     """
     result = yield from store(restoration)
     in_memory = None if isinstance(result.data, LazyArray) else result

@@ -1,7 +1,9 @@
 """Apply a trained model to one stack, and get the result, its residual and its error map.
 
 Each of those can be a lazy stack, whose pixels are computed where they are read. `write` and `compute` restore the
-whole stack at once, which is quicker. The package `inference` does the work on the pixels.
+whole stack at once, which is quicker. The package `inference` does the work on the pixels, with a `Predictor` for each
+channel: the model, set up for that channel's noise. An index names one plane of a channel, and a box is a rectangle of
+a plane. An alpha channel is never restored, only copied.
 """
 
 import functools
@@ -43,10 +45,10 @@ from napari_esure.quality.assessment import Assessment, assess
 from napari_esure.quality.error_map import local_error
 from napari_esure.results.record import with_record
 
-MAX_PIXEL_PASSES = (
-    20_000_000  # pixels times passes, the most work that averaging over flips may take: 10 s on two cores
-)
-CACHED_PREDICTORS = 3  # of a lazy stack: enough for red, green and blue; each keeps the planes that it read last
+# The most work that averaging over flips may take, in pixels times passes. It is about 10 s on two cores.
+MAX_PIXEL_PASSES = 20_000_000
+# A lazy stack keeps this many predictors, enough for red, green and blue. Each holds the planes that it read last.
+CACHED_PREDICTORS = 3
 
 # A function that yields one box of some planes of a channel, each plane in the layout in which the stack stores it.
 _ComputePlanes: TypeAlias = Callable[[Predictor, Sequence[Index], Box], Iterable[Array]]
@@ -70,21 +72,21 @@ class Restoration:
     model : Model
         The network.
     description : Description
-        How it was trained.
+        How the network was trained.
     analyses : sequence of ChannelAnalysis
-        The channels of the stack, with their noise. A channel whose noise differs between planes has several.
+        The channels of the stack, with their noise. One whose noise differs between planes has several analyses.
     passes : int
         How many flips and transposes are averaged.
     optimism : Optimism
         How much too low the estimated error reads, if the model was trained on this stack.
     inputs : tuple of Path
-        The files that the result depends on, besides the stack's own. It may not overwrite them.
+        The files that the result depends on, besides the stack's own. Writing it must not replace them.
     strength : float
         The result is ``strength * restored + (1 - strength) * input``.
     saved_model : SavedModel or None
         The model's file, if it has one.
     batch_pixels : int
-        The pixels of all files of the batch, if the stack is one of a batch.
+        The pixels of all files of the batch, if the stack is one of a batch. A large job is worth a lower precision.
     """
 
     model: Model
@@ -118,7 +120,7 @@ class Restoration:
         return any(analysis.is_registered for analysis in self.analyses)
 
     def without_registration(self) -> "Restoration":
-        """Return the same restoration, but with a result that moves as the input does."""
+        """Return the same restoration, but without motion correction, so that its result lines up with the input."""
         return replace(self, analyses=[replace(analysis, is_registered=False) for analysis in self.analyses])
 
     def write_shifts(self, output: Output) -> Task[None]:
@@ -126,13 +128,14 @@ class Restoration:
 
         The analysis looks for motion in only a sample of the frames. If it found none, all are looked at now.
         """
+        # A channel may have several analyses. Its position in the stack is the same in all, so it is listed once.
         by_position = {analysis.channel.position: analysis.channel for analysis in self.analyses}
         channels = list(by_position.values())
         motion = self.analyses[0].motion
         if motion is None:
             axis = require_shift_axis(self.stack, self.description.settings.repeats)
             motion = yield from find_motion(channels, axis, thoroughly=True)
-            if motion is None:
+            if motion is None:  # nothing moved, so each plane gets a shift of (0, 0)
                 whole_grid = replace(channels[0], part=None).grid
                 motion = Motion(axis, np.zeros((*whole_grid, 2)))
         write_shifts(output, motion, channels[0].grid_axes)
@@ -160,6 +163,7 @@ class Restoration:
         # The assessment is of the network's own output, so a result that is shifted or blended cannot stand in for it.
         is_network_output = not self.is_registered and self.strength == 1
         task = assess(self.make_predictors(), self.optimism, result if is_network_output else None, effort)
+        # BLAS is limited to one thread during each step of the task, but not between steps, when the caller runs.
         return map_steps(task, one_blas_thread()(next))
 
     def result(self) -> Stack:
@@ -170,6 +174,7 @@ class Restoration:
         """Return the result at this strength as a lazy blend of the input and the `full` result. No network runs."""
         if self.strength == 1:
             return full
+        # At strength 0 the "result" is the input, in the result's type and with any registration applied.
         original = replace(self, strength=0.0)._make_lazy_array(restore_planes, self.dtype)
         data = LazyArray(full.shape, full.dtype, lambda key: blend(full.read(key), original[key], self.strength))
         record = json.loads(full.extras["record"]) | {"strength": float(self.strength)}
@@ -180,8 +185,10 @@ class Restoration:
 
         def compute(predictor: Predictor, indices: Sequence[Index], box: Box) -> Iterator[Array]:
             channel = predictor.analysis.channel
-            source_box = predictor.output_stage.find_input_box(box)  # from which registration takes its pixels
-            for index in indices:  # one at a time, so that a plane's probes do not depend on what is read with it
+            source_box = predictor.output_stage.find_input_box(box)  # the box before registration shifts it
+            # The error is measured with random probes. Taking one plane at a time keeps a plane's probes, and so its
+            # map, the same whichever other planes are read with it.
+            for index in indices:
                 planes = channel.inspect_planes([index], source_box)
                 errors = np.where(np.isnan(planes.values), np.nan, local_error(predictor, [index], source_box))
                 (plane,) = predictor.output_stage.register(errors, planes.invalid[:, None], [index], source_box, box)
@@ -190,7 +197,7 @@ class Restoration:
         return self._to_map(self._make_lazy_array(compute, np.finfo(self.dtype).dtype))
 
     def residual(self, result: Stack) -> Stack:
-        """Return the input less its result; for despeckled data, divided by it."""
+        """Return the input less `result`, as a lazy stack. For speckle it is the input divided by `result`."""
 
         def compute(predictor: Predictor, indices: Sequence[Index], box: Box) -> Iterator[Array]:
             channel = predictor.analysis.channel.without_corrections()
@@ -205,7 +212,7 @@ class Restoration:
         return Predictor(self.model, analysis, self.passes, self.strength, with_residual, self.batch_pixels)
 
     def _to_map(self, data: Sliceable) -> Stack:
-        """Return a stack of some other quantity at the input's pixels.
+        """Return a stack of another quantity, such as the residual or the error, with the input's axes and calibration.
 
         The input's no-data value, such as 0, may be an ordinary value of that quantity, so NaN takes its place.
         """
@@ -241,7 +248,8 @@ class Restoration:
     ) -> LazyArray:
         """Return an array of the stack's shape, whose planes `compute` gives when they are read.
 
-        `write` is a quicker way to store all of it, if there is one.
+        `write` is a quicker way to store the whole array, if there is one. Without it, the array is stored part by
+        part through `compute`.
         """
 
         @functools.lru_cache(CACHED_PREDICTORS)
@@ -265,6 +273,7 @@ class Restoration:
             return map_steps(task, default_torch_state()(next))
 
         channels = [analysis.channel for analysis in self.analyses]
+        # Planes are read in order along the axis of their neighbours, so that a predictor can reuse what it has read.
         read = make_plane_reader(channels, compute_planes, dtype, fastest_axis=self.analyses[0].context.axis)
         # Whoever reads the array may have changed torch's modes, such as autocast, for work of their own.
         return LazyArray(self.stack.shape, dtype, default_torch_state()(read), fill)
@@ -279,7 +288,7 @@ class Destination(NamedTuple):
 
 
 def write_together(destinations: Sequence[Destination]) -> Task[None]:
-    """Restore several stacks in one go, so that small ones share the device's batches."""
+    """Restore several stacks in one go, so that small ones go through the network together."""
     by_predictor = {
         predictor: destination
         for destination in destinations

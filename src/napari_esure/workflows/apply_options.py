@@ -1,4 +1,7 @@
-"""The options with which a run applies a model to its files, and the writing of one result under them."""
+"""The options with which a run applies a model to its files, and the writing of one result under them.
+
+A `Restoration` is a model that is set up for one stack. An `Output` is a file that a guard has allowed to be written.
+"""
 
 import functools
 import math
@@ -27,9 +30,8 @@ from napari_esure.results.restoration import Restoration
 from napari_esure.settings import NoiseSettings, as_options, to_option_words
 from napari_esure.workflows.journal import hash_inputs
 
-MAX_IN_MEMORY_VALUES = (
-    30_000_000  # values (120 MB) of a result that stays in memory, so that assessing it computes nothing again
-)
+# A result of up to this many values (120 MB of float32) stays in memory, so that assessing it does not restore again.
+MAX_IN_MEMORY_VALUES = 30_000_000
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ class ApplyOptions:
     output : OutputOptions
         The passes, the strength and the type of the result.
     as_in_training : bool
-        Whether second exposures and repeats are treated as the model's training treated them. `denoise` sets this.
+        Whether second exposures and repeats are used, and merged if the model's settings say so, as they were in its
+        training. The commands that train set this, and `apply` does not.
     """
 
     noise: NoiseSettings = field(default_factory=NoiseSettings)
@@ -75,7 +78,10 @@ class ApplyOptions:
         return self.calibration.open_for(stack, self.noise_region)
 
     def prepare(self, denoiser: Denoiser, stack: Stack, pair: Stack | None = None) -> Task[Restoration]:
-        """Analyse the noise of a stack, which may have a second exposure, and set the model up for it."""
+        """Analyse the noise of a stack, and set the model up for it.
+
+        `pair` is a second exposure of the same scene. It is used only if `as_in_training` is set.
+        """
         auxiliary = AuxiliaryInputs(calibration=self.open_calibration(stack))
         if self.as_in_training:
             settings = denoiser.description.settings
@@ -96,12 +102,15 @@ class ApplyOptions:
         ----------
         restoration : Restoration
             The model, set up for the input.
-        output, residual : Output
-            The files to write.
+        output : Output
+            The file for the result.
+        residual : Output, optional
+            The file for what was removed from the input.
         effort : float
-            The fraction of a whole error estimate that is made on this result.
+            The fraction of the usual sample of pixels on which the error is estimated. With 0 none is estimated.
         computed : ndarray, optional
-            The result's pixels, if they have been computed already.
+            The result's pixels, if they have been computed already. A residual is made only while the pixels are
+            computed, so do not give both.
         """
         dtype = self.output.choose_dtype(restoration.stack, restoration.dtype)
         is_rounded = dtype.kind in "iu"
@@ -125,7 +134,7 @@ def _write_files(
     with ExitStack() as files:
         residual_target = None
         if residual is not None:
-            like_residual = restoration.residual(result)
+            like_residual = restoration.residual(result)  # lazy; only its shape and its metadata are used
             residual_target = files.enter_context(writing.create_output(residual, like_residual, result.dtype))
         if computed is None and math.prod(result.shape) > MAX_IN_MEMORY_VALUES:
             result_target = files.enter_context(writing.create_output(output, result, dtype))

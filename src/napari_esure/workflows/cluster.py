@@ -1,7 +1,9 @@
 """Apply a model on a Dask cluster whose workers see the same files as this process.
 
 A batch is shared out file by file. One large image is shared out by the chunks of its OME-Zarr result. Dask's tasks
-hold paths and not pixels, and write the same thing however often they run, so a worker may be lost.
+hold paths and not pixels, and write the same thing however often they run, so losing a worker does no harm.
+
+"Task" in the prose here means one of Dask's. The type `Task` is the package's own: a generator of progress events.
 """
 
 import functools
@@ -68,7 +70,7 @@ class Cluster:
     model : Path
         The model's file.
     fingerprint : str
-        That of the model, by which a worker notices that the file has been replaced.
+        A checksum of the model, by which a worker notices that the file has been replaced.
     device : str
         The device that each worker uses.
     """
@@ -123,7 +125,8 @@ class Cluster:
             )
             futures = []
             for analysis in restoration.analyses:
-                # The analysis is sent only once, since its corrections may be as large as a plane.
+                # The analysis is sent once for all of its tasks, since it may hold maps as large as a plane, such as
+                # each pixel's offset.
                 sent = client.submit(pickle.loads, pickle.dumps(_without_pixels(analysis)), pure=False)
                 for indices, box in _divide_into_tasks(analysis):
                     futures.append(client.submit(_restore_chunks, job, sent, indices, box, pure=False))
@@ -141,7 +144,7 @@ class Cluster:
 
 
 def _with_absolute_paths(recipe: Recipe) -> Recipe:
-    """Return a recipe that serves a worker whose working directory is another."""
+    """Return a batch's shared options with absolute paths, since a worker may have another working directory."""
     options = replace(recipe.apply_options, calibration=recipe.apply_options.calibration.map(Path.absolute))
     return replace(recipe, folder=recipe.folder.absolute(), apply_options=options)
 
@@ -172,7 +175,8 @@ def _divide_into_tasks(analysis: ChannelAnalysis) -> Iterator[tuple[list[Index],
     channel = analysis.channel
     chunk_side = registry.import_format("ome_zarr").CHUNK_SIDE
     indices = list(analysis.context.iterate_planes(channel.grid))
-    # A task reads the planes around its own too. It has at least as many of its own, so that reading does not dominate.
+    # Restoring a plane may need its neighbours, so a task reads more planes than it restores. It restores at least as
+    # many as a single plane needs, so that reading the extra ones does not dominate.
     planes_per_task = max(analysis.context.count_planes_read(channel), MIN_PLANES_PER_TASK)
     height, width = channel.plane_shape
     row_ranges = [slice(top, min(top + chunk_side, height)) for top in range(0, height, chunk_side)]
@@ -211,6 +215,6 @@ def _restore_chunks(job: _ZarrJob, analysis: ChannelAnalysis, indices: Sequence[
     zarr_array = registry.import_format("ome_zarr").reopen(job.output, stack)
     target = writing.CastingWriter(zarr_array, job.dtype, stack.extras.get("nodata"))
     for restored in restore([predictor], indices, box):
-        if restored is not None:  # None only says that the work begins again
+        if restored is not None:  # None says that memory ran out, and that the work begins again with smaller blocks
             part, output = restored
             store(part, output.result, target)

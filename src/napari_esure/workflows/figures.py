@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike
 
 from napari_esure.data.array_types import Array
 
-CONTRAST_QUANTILES = (0.001, 0.999)  # that become black and white, so that a few extreme pixels do not set the contrast
+# The quantiles that are shown as black and as white, so that a few extreme pixels do not set the contrast.
+CONTRAST_QUANTILES = (0.001, 0.999)
 
 # Where `report.html` leaves room for the lines of a plot, in SVG units. The y of SVG runs downwards.
 PLOT_LEFT = 70
@@ -51,7 +52,7 @@ class Plot(NamedTuple):
 
 
 def make_picture(plane: Array, limits: tuple[float, float] | None = None) -> Picture:
-    """Return a picture of (component, y, x), in grey or RGB. By default its own values set the contrast `limits`."""
+    """Return a picture of a (colour, y, x) array, grey or RGB. By default its own values set the contrast `limits`."""
     low, high = limits or find_contrast_limits(plane)
     return Picture(encode_png(rescale(plane, low, high)), low, high)
 
@@ -71,7 +72,7 @@ def rescale(plane: Array, low: float, high: float) -> Array:
 
 
 def encode_png(picture: Array) -> str:
-    """Return (component, y, x) with values from 0 to 1 as an 8-bit PNG, in base 64."""
+    """Return a (colour, y, x) array with values from 0 to 1 as an 8-bit PNG, in base 64."""
     pixels = np.ascontiguousarray(np.moveaxis(picture.clip(0, 1) * 255, 0, -1), np.uint8)
     return base64.b64encode(imagecodecs.png_encode(pixels)).decode()
 

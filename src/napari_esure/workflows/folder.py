@@ -3,6 +3,9 @@
 A file that fails does not stop the others: the failures are named at the end. A batch that was interrupted goes on
 where it stopped, since the folder's journal (`journal.py`) records each result and the model. `recipe.py` does the work
 on each file.
+
+A journal entry is found by a key, which is a checksum of what went into a file. A `training_key` stands for the options
+of a training, and a model's `fingerprint` for the model itself.
 """
 
 import contextlib
@@ -31,7 +34,8 @@ from napari_esure.workflows.recipe import BatchItem, Recipe, TrainedFile, Writte
 from napari_esure.workflows.small_files import MAX_SMALL_FILE_PIXELS, FinishedChunk, restore_small_files
 from napari_esure.workflows.sources import ReadOptions, list_other_members
 
-MODEL_NAME = "model.safetensors"  # of the model that `denoise` keeps in the folder, to go on after an interruption
+# The file in which `denoise` keeps its model in the output folder, so that it can go on after an interruption.
+MODEL_NAME = "model.safetensors"
 
 
 class OpenedInput(NamedTuple):
@@ -49,8 +53,10 @@ class Folder:
     ----------
     path : Path
         The output folder. It is made if it does not exist.
-    read_options, apply_options
-        How the inputs are read, and how the results are made.
+    read_options : ReadOptions
+        How the inputs are read.
+    apply_options : ApplyOptions
+        How the results are made.
     guard : Guard
         It grants each name that is written, and protects the inputs.
 
@@ -90,7 +96,7 @@ class Folder:
 
     @property
     def pixels(self) -> int:
-        """The size of all images together."""
+        """The number of pixels in all images together."""
         return sum(item.pixels for item in self.items)
 
     @property
@@ -112,7 +118,7 @@ class Folder:
         files : sequence of Path
             The images of the batch.
         pairs : mapping
-            The second exposure of each that has one.
+            The file of the second exposure, for each image that has one.
         others : sequence of Path
             Further images that the run reads, and which must not be overwritten.
         keep_open : collection of Path
@@ -124,7 +130,7 @@ class Folder:
             raise InputError(f"Two inputs are named {name}, so their results would collide.")
 
         stem_counts = Counter(registry.strip_suffix(file).lower() for file in files)
-        members: set[Path] = set()  # further files of the images so far
+        members: set[Path] = set()  # an image may be stored in several files, which are then no inputs of their own
         for number, file in enumerate(files):
             yield Progress("Listing files", number / len(files))
             try:
@@ -152,9 +158,10 @@ class Folder:
                 )
 
     def find_earlier_model(self, training_key: str) -> Path | None:
-        """Return a model in the folder that was trained in the same way, on at least one of these inputs as it is now.
+        """Return the file of a model that an earlier run of this batch left in the folder, or None.
 
-        Other files may have come, gone or changed since.
+        The model must have been trained with the same options, and at least one of its training files must be among
+        the inputs, unchanged. Other files may have come, gone or changed. With `overwrite`, no model is reused.
         """
         if self.guard.overwrite:
             return None
@@ -166,7 +173,7 @@ class Folder:
         return None
 
     def keep_model(self, denoiser: Denoiser, training_key: str, trained_on: Mapping[str, str]) -> Denoiser:
-        """Save the model in the folder, under the first name that is free. That of another batch is never replaced.
+        """Save the model in the folder, under the first name that is free. Another batch's model is never replaced.
 
         `trained_on` gives the checksum of each training file by its name, for `find_earlier_model`.
         """
@@ -178,7 +185,7 @@ class Folder:
         numbered_names = (MODEL_NAME.replace(".", f".{number}.") for number in itertools.count(2))
         path = self.path / MODEL_NAME
         while True:
-            # Another run may take the name at any moment, so it is tried and not only looked at.
+            # Another run may take the name at any moment, so writing is attempted, and a refusal is caught.
             with contextlib.suppress(OutputExistsError):
                 may_replace = self.guard.overwrite and path.exists() and path.name not in models_of_others
                 output = self.guard.claim(path, overwrite=may_replace)
@@ -195,7 +202,10 @@ class Folder:
         return Recipe(self.path, self.read_options, apply_options, key, self.pixels)
 
     def restore(self, denoiser: Denoiser, trained: Mapping[Path, TrainedFile] = {}) -> Task[None]:
-        """Restore every file whose result is not there yet. `trained` holds what training has learnt of some."""
+        """Restore every file whose result is not there yet.
+
+        `trained` holds, for the files that were trained on, the checksums and analyses that need not be made again.
+        """
         recipe = self.make_recipe(denoiser)
         if all(item.pixels <= MAX_SMALL_FILE_PIXELS for item in self.items):
             return self._collect_chunks(restore_small_files(recipe, denoiser, self.items, self.guard, trained))
@@ -266,7 +276,7 @@ class Folder:
         remove_abandoned(path)
 
     def _collect_chunks(self, chunks: Generator[FinishedChunk, None, None]) -> Task[None]:
-        """Take note of chunks of small files as they are finished, and name the failures at the end."""
+        """Take note of groups of small files as they are finished, and name the failures at the end."""
         done = 0
         yield Progress("Restoring", 0)
         with contextlib.closing(chunks):

@@ -16,8 +16,8 @@ from typing import Any, TypeAlias
 from napari_esure.io.guard import Guard, Output
 from napari_esure.io.reading import is_folder
 
-NAME = ".napari-esure"  # of the journal's folder
-KEY_DIGITS = 20  # hexadecimal; keys are file names, and Windows allows a whole path only 260 characters
+NAME = ".napari-esure"  # the name of the journal's folder
+KEY_DIGITS = 20  # hexadecimal digits; few, since a key is a file name and Windows limits a path to 260 characters
 
 Entry: TypeAlias = dict[str, Any]
 
@@ -25,14 +25,17 @@ Entry: TypeAlias = dict[str, Any]
 def make_key(facts: object) -> str:
     """Return a short checksum of plain JSON values.
 
-    Callers spell out their keys, and leave out what is at its default. So neither renaming a class nor adding a
-    setting makes a half-finished batch start again.
+    Callers name each fact with a literal string, and leave out options that have their default. So neither renaming a
+    class nor adding a setting makes a half-finished batch start again.
     """
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:KEY_DIGITS]
 
 
 def hash_file(path: Path) -> str:
-    """Return a checksum of a file or a Zarr folder. Sizes and dates miss edits, and change with a mere copy."""
+    """Return a checksum of the contents of a file or a Zarr folder.
+
+    Sizes and dates would be quicker to compare, but they can miss an edit, and a mere copy changes the dates.
+    """
     if path.is_dir():
         parts = (part for part in path.rglob("*") if part.is_file() and part.name != ".DS_Store")
         return make_key({part.relative_to(path).as_posix(): hash_file(part) for part in parts})
@@ -71,9 +74,10 @@ class Journal:
         self.path = folder / NAME
 
     def note_when_written(self, output: Output, key: str, facts: Entry) -> Output:
-        """Return an output that enters itself under `key`, with some `facts`, once its contents are complete.
+        """Return the output with a callback that makes its entry under `key`, with some `facts`, once it is complete.
 
-        The entry is written before the file gets its name, so that no interruption can leave the file without one.
+        An output is written under a temporary name, and then renamed. The entry is made in between, so that no
+        interruption can leave a finished file without an entry.
         """
 
         def note(finished: Path) -> None:

@@ -1,6 +1,7 @@
 """Say what a paper needs to say about a denoised result, for the report.
 
-That is a paragraph for its methods section, the works to cite, and the settings as they were resolved.
+That is a paragraph for its methods section, the works to cite, and the settings, with the value that the program
+chose for each that was left to it.
 """
 
 from dataclasses import fields
@@ -23,6 +24,7 @@ class Paper(NamedTuple):
 
 
 # The keys are the names of the training methods and of the networks, and "stein" for the estimate of the error.
+# SURE is Stein's unbiased risk estimate, eSURE is its extension to correlated pairs, and "n2n" is Noise2Noise.
 PAPERS = {
     "esure": Paper(
         "Zhussip et al., 2019",
@@ -116,7 +118,7 @@ def list_settings(restoration: Restoration) -> dict[str, object]:
         "divergence": choose_divergence(description.method, settings).value,
     }
     first_analysis = restoration.analyses[0]
-    if first_analysis.noise[0].traits.describes_intensity:
+    if first_analysis.noise[0].traits.describes_intensity:  # the noise is speckle
         values["speckle_scale"] = first_analysis.channel.encoding.name
 
     by_label = {labels[name]: value for name, value in values.items()}
@@ -127,6 +129,7 @@ def list_settings(restoration: Restoration) -> dict[str, object]:
 
 
 def _describe_noise(analysis: ChannelAnalysis) -> str:
+    """Name a channel, its noise model, and any faults of the detector that were found in it."""
     phrases = [analysis.channel.name, str(analysis.noise[0]), *analysis.findings]
     return ", ".join(phrase for phrase in phrases if phrase)
 

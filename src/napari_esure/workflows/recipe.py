@@ -3,6 +3,9 @@
 A `Recipe` holds what all files of the batch share. It is small enough to send to the workers of a cluster. It finds
 earlier results in the output folder's journal (`journal.py`), and asks a `Guard` for each new name, so that no input
 and no other result is overwritten.
+
+The error of a batch is estimated on a few of its files, which share one sample of pixels. A file's `effort` is its
+fraction of that sample, and is 0 for all other files.
 """
 
 import functools
@@ -37,11 +40,11 @@ class BatchItem:
     pair : Path or None
         The file of its second exposure.
     stem : str
-        The name of its result without a suffix, in case that has to be a TIFF.
+        The name of its result without a suffix. It is used if the input's format cannot hold the result.
     inputs : tuple of Path
         All files of the image and of its second exposure.
     pixels : int
-        Its size.
+        The number of its pixels.
     """
 
     file: Path
@@ -51,7 +54,10 @@ class BatchItem:
     pixels: int
 
     def choose_name(self, like: Stack, dtype: np.dtype[Any]) -> str:
-        """Return the file name of the result: the input's, if its format can hold the result, and else a TIFF's."""
+        """Return the file name of the result: the input's, if its format can hold the result, and else a TIFF's.
+
+        `like` is any stack with the result's shape and metadata, and `dtype` is the result's type.
+        """
         names = [self.file.name]
         if not registry.find_writer(self.file):  # a format that is only read, such as a microscope maker's
             names.append(f"{self.stem}.ome.tif")
@@ -71,7 +77,7 @@ class WrittenResult(NamedTuple):
     was_there : bool
         Whether an earlier run made it.
     assessments : sequence of Assessment
-        Those of its channels, if it takes part in the estimate of the batch's error.
+        The measurements of each of its channels, if it takes part in the estimate of the batch's error.
     """
 
     path: Path
@@ -85,12 +91,14 @@ class PendingResult(NamedTuple):
 
     Attributes
     ----------
-    like, dtype
-        Its shape and metadata, and its type. They decide which formats can hold it.
+    like : Stack
+        A stack with the result's shape and metadata. With `dtype`, it decides which formats can hold the result.
+    dtype : numpy.dtype
+        The type in which the result is written.
     job : str
         What is done to it, such as "reconstructed".
     write : callable
-        Computes it into a file.
+        A task that computes the result into the file that it is given.
     """
 
     like: Stack
@@ -100,14 +108,14 @@ class PendingResult(NamedTuple):
 
 
 class TrainedFile(NamedTuple):
-    """What training has learnt of a file, which need not be opened, hashed or analysed again.
+    """What is known of a file that was trained on, so that it need not be opened, hashed or analysed again.
 
     Attributes
     ----------
     restoration : Restoration or None
         The model, ready for the file; None if training's analysis of it does not serve for restoring.
     checksum : str
-        That of its contents.
+        The checksum of the file's contents.
     effort : float
         The fraction of the batch's error estimate that is made on it.
     """
@@ -133,12 +141,14 @@ class Recipe:
     ----------
     folder : Path
         Where the results go.
-    read_options, apply_options
-        How the inputs are read, and how the results are made.
+    read_options : ReadOptions
+        How the inputs are read.
+    apply_options : ApplyOptions
+        How the results are made.
     key : str
         A checksum of those options and of the model, which stands for them in the journal.
     pixels : int
-        The size of all files together.
+        The number of pixels in all files together.
     """
 
     folder: Path
@@ -206,13 +216,14 @@ class Recipe:
         return make_key({"batch": self.key, "input": item.file.name, "contents": checksum})
 
     def _find_written(self, key: str, guard: Guard) -> WrittenResult | None:
+        """Return the result that an earlier run made, or None if there is none or results are to be overwritten."""
         entry = None if guard.overwrite else self._journal.find(key)
         if entry is None:
             return None
         return WrittenResult(self.folder / entry["name"], entry["job"], was_there=True)
 
     def _claim(self, name: str, key: str, job: str, guard: Guard) -> Output:
-        """Return the output of this name, which will enter itself in the journal when it is written."""
+        """Claim the output of this name, and arrange that the journal records it once it is written."""
         path = self.folder / name
         if path.exists() and not guard.overwrite:
             raise OutputExistsError(

@@ -35,14 +35,15 @@ class ReconstructionRun:
     settings : ReconstructionSettings
         What the user asked for.
     kernels : mapping
-        The file of a "psf", a "bead" or a "mask", if one was given. It serves all inputs.
+        The file that defines the measurement, if one was given. It serves all inputs. Its key is "psf" for a point
+        spread function, "bead" for an image of a bead, or "mask" for the sampling mask of k-space.
 
     Attributes
     ----------
     plans : list of Plan
-        How each channel so far was solved.
+        How each channel so far was solved, such as with how many iterations.
     steps : int
-        The training steps of all of them together.
+        The training steps of all those channels together.
     """
 
     def __init__(
@@ -89,7 +90,10 @@ class ReconstructionRun:
         return folder.outputs
 
     def _make_batch_key(self) -> str:
-        """Return what stands for this run's options in the folder's journal. A batch may go on with another device."""
+        """Return the checksum that stands for this run's options in the folder's journal.
+
+        The device is left out, so that an interrupted batch may go on with another one.
+        """
         options = as_options(replace(self.settings, device="auto"))
         options += self.read_options.as_options()
         options += to_option_words({kind: hash_inputs(kernel.files) for kind, kernel in self.kernels.items()})

@@ -36,7 +36,7 @@ from napari_esure.workflows.figures import (
 from napari_esure.workflows.methods import compose_methods_paragraph, list_references, list_settings
 
 MAX_REPORTED_CHANNELS = 12  # each adds a megabyte to the page
-PICTURE_SIDE = 512  # pixels that are shown, from the middle of the middle plane; as wide as a picture is drawn
+PICTURE_SIDE = 512  # pixels; the middle of the middle plane is cropped to this, the width at which it is drawn
 OUTLIER_MARK_SIDE = 3  # pixels, so that a single outlier can be seen
 MAX_SCALE_BAR_FRACTION = 0.25  # of a picture's width, so that the bar hides little
 
@@ -51,14 +51,14 @@ class _Composite(NamedTuple):
 
     pngs: dict[str, str]  # by their captions
     legend: list[tuple[str, str]]  # each channel's name and colour
-    position: str  # of what is shown, in words
+    position: str  # which plane, rows and columns are shown, in words
 
 
 class _ChannelSection(NamedTuple):
     """The part of the page that is about one channel."""
 
     name: str
-    position: str  # of what is shown, in words
+    position: str  # which plane, rows and columns are shown, in words
     pictures: Mapping[str, Picture]  # by their captions
     verdict: Verdict
     noise: list[object]  # the noise models and the detector's faults, each of which prints as a phrase
@@ -103,6 +103,7 @@ def _describe_position(channel: Channel) -> str:
     stack = channel.stack
     index, (rows, columns) = _find_shown_window(channel)
     phrases = []
+    # A channel may cover only a range of the stack's planes along an axis, and `index` counts within that range.
     for axis, planes, coordinate in zip(channel.grid_axes, channel.ranges, index, strict=True):
         plane = planes[coordinate]
         phrase = f"{axis} = {plane}"
@@ -129,7 +130,7 @@ def _choose_scale_bar(stack: Stack) -> _ScaleBar:
 
 
 def _make_composite(stack: Stack, result: Stack) -> _Composite | None:
-    """Return the channels added together in their colours, or None if the stack is not shown so."""
+    """Return the channels added together in their colours, or None if the stack is no such composite."""
     if not is_composite(stack):
         return None
     channels = list_channels(stack)
@@ -171,6 +172,8 @@ def _make_channel_pictures(predictor: Predictor, result: Stack) -> dict[str, Pic
     noisy = read_result(channel.without_corrections(), channel.stack, index, box)
     restored = read_result(channel.without_corrections(), result, index, box)
     after = encoding.to_display(restored)
+    # The first axis holds the components, a pixel's real values. A complex image is displayed with one, not two, so
+    # the residual is cut to as many. Only the first component of the error and of σ is shown.
     pictures = {
         "Before": make_picture(encoding.to_display(noisy), limits=find_contrast_limits(after)),
         "After": make_picture(after),

@@ -3,6 +3,9 @@
 A run has one input, or a batch of them whose results go into a folder (`folder.py`). Every name that it writes is first
 claimed from a `Guard`, which refuses inputs and, unless asked to overwrite, existing files. Names are claimed before
 the work, so that a mistake costs no training. The methods are tasks: generators that yield progress and notices.
+
+A `Fit` is a training, with the analysis of its inputs. A `Restoration` is a trained model that is set up for one stack.
+A batch can go on after an interruption, since a journal in its folder records what each file there was made from.
 """
 
 import itertools
@@ -41,8 +44,12 @@ from napari_esure.workflows.recipe import TrainedFile
 from napari_esure.workflows.report import write_report
 from napari_esure.workflows.sources import ReadOptions, list_other_members
 
-MAX_TRAINING_FILES = 200  # of a batch; with so many, each still gives training a few hundred pixels square
-MAX_ASSESSED_FILES = 12  # of a batch; they share the pixels on which its error is estimated
+# The files of a batch that are trained on. They share a fixed number of training pixels, and with this many files each
+# still gives a square of a few hundred pixels a side.
+MAX_TRAINING_FILES = 200
+# The files of a batch on which its error is estimated. They share a fixed number of pixels too. This is a judgement:
+# more files represent the batch better, but each has its overhead.
+MAX_ASSESSED_FILES = 12
 
 
 @dataclass(frozen=True)
@@ -74,11 +81,11 @@ class RunSummary:
 
 
 class _UnsavedTraining(NamedTuple):
-    """A training whose model is not on disk yet. If it has no `output`, `rescue` saves it beside `neighbour`."""
+    """A training whose model is not on disk yet. If it has no `output`, it is rescued beside `rescue_beside`."""
 
     fit: Fit
     output: Output | None
-    neighbour: Path
+    rescue_beside: Path
 
 
 class Run:
@@ -88,8 +95,10 @@ class Run:
     ----------
     inputs : sequence of Path
         Files, or folders of them.
-    read_options, apply_options
-        How the inputs are read, and how the results are made.
+    read_options : ReadOptions
+        How the inputs are read.
+    apply_options : ApplyOptions
+        How the results are made.
     overwrite : bool
         Whether existing results may be replaced. Inputs never are.
     pair : Path, optional
@@ -135,6 +144,8 @@ class Run:
             folder = yield from self._open_folder(paths, for_training=True)
             return (yield from self._denoise_folder(folder, settings, model))
         source = self._open_source(self.files[0])
+        # To check the outputs' formats before training, the result's shape and type are foreseen. Merging repeated
+        # exposures drops their axis, and despeckling turns complex values into real intensities.
         like_result = source.stack
         if settings.merge and settings.repeats and like_result.axes.count(settings.repeats) == 1:
             like_result = drop_axis(like_result, like_result.axes.index(settings.repeats))
@@ -162,8 +173,8 @@ class Run:
             return None
         output = self._unsaved.output
         if output is None:
-            neighbour = self._unsaved.neighbour
-            stem = neighbour.with_name(registry.strip_suffix(neighbour))
+            beside = self._unsaved.rescue_beside
+            stem = beside.with_name(registry.strip_suffix(beside))
             paths = (Path(f"{stem}.interrupted{number or ''}.safetensors") for number in itertools.count())
             free_path = next(path for path in paths if not path.exists())
             output = self.guard.claim(free_path, overwrite=False)
@@ -240,10 +251,14 @@ class Run:
     def _train_on_folder(
         self, folder: Folder, settings: Settings, model: Path | None, training_key: str
     ) -> Task[tuple[Denoiser, dict[Path, TrainedFile]]]:
-        """Train a model and keep it in the folder. Return it, and what need not be done again for each file."""
+        """Train a model and keep it in the folder.
+
+        Return the model, and for each training file the checksum and the analysis that restoring can reuse.
+        """
         inputs = {item.file: item.inputs for item in folder.items}
         # If no file could be listed, opening them again raises the error.
         sources = yield from self._open_sources(list(inputs) or self.files, folder.opened)
+        # A stamp is a file's size and dates, which show later whether it has changed during training.
         stamps = {file: read_stamp(inputs[file]) for file in sources}
         stamps |= {file: opened.stamp for file, opened in folder.opened.items()}
         checksums = {file: hash_inputs(inputs[file]) for file in sources}
@@ -260,7 +275,8 @@ class Run:
         analyses = {file_by_id[id(source)]: each for source, each in zip(fit.sources, fit.analyses, strict=True)}
         unchanged = [file for file in analyses if read_stamp(inputs[file]) == stamps[file]]
         assessed = _pick_evenly(unchanged, MAX_ASSESSED_FILES)
-        # Training takes one file's noise region for all, and blind training looks for none of a detector's faults.
+        # In two cases training's analysis does not serve for restoring. Training measures the noise region of one file
+        # for all. And blind training, which adds its own noise to low-noise images, looks for no faults of a detector.
         can_reuse_analyses = not (self.apply_options.noise_region or settings.blind)
         trained = {}
         for file in unchanged:
@@ -272,7 +288,10 @@ class Run:
         return denoiser, trained
 
     def _make_training_key(self, settings: Settings) -> str:
-        """Return what stands for a training in the folder's journal. A batch may go on with another device."""
+        """Return the checksum that stands for a training's options in the folder's journal.
+
+        The device is left out, so that an interrupted batch may go on with another one.
+        """
         options = as_options(replace(settings, device="auto"))
         options += self.read_options.as_options()
         options += self.apply_options.calibration_as_options()
@@ -283,13 +302,19 @@ class Run:
     def _make_restoration(
         self, denoiser: Denoiser, analyses: Sequence[ChannelAnalysis], passes: int | None
     ) -> Restoration:
-        """Set a model to work on an image that it has just been trained on."""
+        """Set a model up for an image that it has just been trained on.
+
+        The estimated error reads too low on such an image. The model's `optimism` says by how much, and is added back.
+        """
         return denoiser.restoration(analyses, passes, self.apply_options.output.strength, denoiser.description.optimism)
 
     def _fit(
         self, sources: list[TrainingSource], settings: Settings, model: Path | None, rescue_beside: Path
     ) -> Task[tuple[Fit, Denoiser]]:
-        """Train a model, and save it if `model` names a file."""
+        """Train a model, and save it if `model` names a file.
+
+        Without that file, `rescue` saves an interrupted training beside the path `rescue_beside`.
+        """
         output = None if model is None else self.guard.claim(model)
         start = None if self.start_from is None else Denoiser.load(self.start_from, device="cpu")
         calibration = self.apply_options.open_calibration(self._choose_calibration_stack(sources))
@@ -326,7 +351,10 @@ class Run:
         return RunSummary(denoiser, [outputs.result.path], restoration.job, outcome.error, outcome, true_rmse)
 
     def _open_source(self, file: Path, opened: OpenedInput | None = None) -> TrainingSource:
-        """Open a file with its second exposure and its reference, and protect all their files from being written."""
+        """Open a file with its second exposure and its reference, and protect all their files from being written.
+
+        `opened` holds the image and its second exposure, if they are open already.
+        """
         if opened is None:
             stack = self.read_options.open(file)
             pair = self.read_options.open_companion(self.pairs.get(file), stack)
@@ -344,7 +372,7 @@ class Run:
         """Open the files to train on. One that fails gets a warning, unless none can be opened."""
         files = _pick_evenly(files, MAX_TRAINING_FILES)
         sources: dict[Path, TrainingSource] = {}
-        members: set[Path] = set()  # further files of the images so far
+        members: set[Path] = set()  # an image may be stored in several files, which are then no inputs of their own
         for file in files:
             if file.resolve() in members:
                 continue
@@ -358,7 +386,11 @@ class Run:
         return sources
 
     def _claim_outputs(self, paths: OutputPaths, like: Stack, *, keeps_phase: bool, repeats: str | None) -> Outputs:
-        """Claim the outputs' names, and check that their formats can hold a result that is `like` this stack."""
+        """Claim the outputs' names, and check that their formats can hold the result.
+
+        `like` is a stack with the result's shape and metadata. `keeps_phase` says whether a complex input gives a
+        complex result. `repeats` is the axis of repeated exposures, if there is one.
+        """
         outputs = paths.claim(self.guard)
         if outputs.shifts is not None:
             require_shift_axis(like, repeats)  # raises an InputError if there is none
@@ -373,5 +405,6 @@ class Run:
 
 
 def _pick_evenly(items: Sequence[T], max_count: int) -> Sequence[T]:
+    """Return at most `max_count` of the items, evenly spaced."""
     stride = max(math.ceil(len(items) / max_count), 1)
     return items[::stride]

@@ -1,7 +1,7 @@
 """Restore a batch of small files, which one at a time would leave most of the processor or the GPU idle.
 
 The files are taken in chunks. Those of one chunk go through the network together, and several chunks are under way at
-once, in worker threads.
+once, in worker threads. A `Recipe` holds the options that the files share, and prepares and writes each result.
 """
 
 import contextlib
@@ -42,6 +42,7 @@ def restore_small_files(
 
     def restore_chunk(chunk: Sequence[BatchItem]) -> FinishedChunk:
         runner = _TaskRunner(is_stopped)
+        # Each file is then ready to be restored, or has a result from an earlier run, or has failed.
         states = {item: runner.run(recipe.prepare(denoiser, item, guard, trained.get(item.file))) for item in chunk}
         prepared = {item: state for item, state in states.items() if isinstance(state, PreparedFile)}
         computed = runner.run(_compute_together(prepared))
@@ -55,6 +56,7 @@ def restore_small_files(
                 results[item] = state
         return FinishedChunk(results, runner.notices)
 
+    # A chunk has at most as many pixels as the network takes in one go.
     max_pixels = BlockSize.for_device(denoiser.device, denoiser.model.network, has_context=False).pixels
     jobs = (functools.partial(restore_chunk, chunk) for chunk in _split_into_chunks(items, max_pixels))
     with contextlib.closing(parallel_map(jobs, denoiser.device, is_stopped)) as finished:
@@ -91,7 +93,10 @@ def _compute_together(files: Mapping[BatchItem, PreparedFile]) -> Task[dict[Batc
 
 
 def _split_into_chunks(items: Sequence[BatchItem], max_pixels: int) -> Iterator[list[BatchItem]]:
-    """Yield runs of files with at most `max_pixels` together, and enough of them for every worker thread."""
+    """Yield chunks of consecutive files, small enough that every worker thread gets one.
+
+    A chunk has at most `max_pixels`, unless it is a single file.
+    """
     max_files = min(math.ceil(len(items) / MAX_WORKERS), MAX_FILES_PER_CHUNK)
     chunk: list[BatchItem] = []
     for item in items:

@@ -48,7 +48,7 @@ class ReadOptions:
         if path is None:
             return None
         stack = open_stack(path)
-        if stack.images:
+        if stack.images:  # the file holds several images
             stack = open_stack(path, image=self.image)
         return as_companion(stack, like, role)
 
@@ -72,7 +72,7 @@ class ReadOptions:
     def match_companions(self, files: Sequence[Path], given: Path | None, option: str) -> dict[Path, Path]:
         """Return each file's companion in the `given` file or folder: by name, or by order if no name is shared.
 
-        `option` is the command-line option that gave it, for the error.
+        `option` is the command-line option that named `given`, such as "--pair", for the error message.
         """
         if given is None:
             return {}
