@@ -21,12 +21,12 @@ MIN_TILE_SIDE = 128  # pixels; if memory runs out even with such tiles, that is 
 
 # The peak memory for each pixel of a block, in bytes. The context is the neighbouring planes that help to restore one.
 UNET_BYTES_PER_PIXEL = 600
-CONTEXT_BYTES_PER_PIXEL = 1700  # for the U-Net with a context; some 140 planes that are kept take as much again
+CONTEXT_BYTES_PER_PIXEL = 1700  # for the U-Net with a context; its cache of some 140 planes takes as much again
 DNCNN_BYTES_PER_PIXEL = 3750  # with or without a context
 
 CPU_TILE_BYTES = 10**9  # a larger tile wastes less time on its halo, but each worker thread holds one
 CPU_BLOCK_PIXELS = 2**17  # small planes are gathered up to this, which keeps a layer's features in the cache
-GPU_MEMORY_FRACTION = 1 / 4  # for one block, since others are being read and copied back meanwhile
+GPU_MEMORY_FRACTION = 1 / 4  # of the memory is allowed for one block, since others are being read and copied back
 MAX_GPU_BLOCK_PIXELS = 2**25  # a larger block gains nothing, since the time to launch kernels no longer counts
 
 
@@ -54,7 +54,7 @@ class BlockSize:
         if device.type == "cpu":
             return cls(side=math.isqrt(CPU_TILE_BYTES // bytes_per_pixel), pixels=CPU_BLOCK_PIXELS)
         pixels = min(int(GPU_MEMORY_FRACTION * get_total_memory(device) / bytes_per_pixel), MAX_GPU_BLOCK_PIXELS)
-        tile_pixels = pixels // 2 if has_context else pixels  # to leave room for the planes that are kept
+        tile_pixels = pixels // 2 if has_context else pixels  # to leave room for the cached neighbouring planes
         return cls(side=max(math.isqrt(tile_pixels), MIN_TILE_SIDE), pixels=pixels)
 
     def shrink(self) -> BlockSize:

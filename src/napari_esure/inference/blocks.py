@@ -1,8 +1,9 @@
-"""The first stage of restoring: reading a block, which is one box of some planes of a channel.
+"""The first stage of restoring: reading a block, which is one box (rectangle) of some planes of a channel.
 
-The samples are copied to the device as they are stored, and all else is done there. They are decoded into components
-(one if grey, two if complex, three if RGB), and corrected for faults of the detector, such as hot pixels. Then they are
-put in standard units, in which the noise's standard deviation σ is 1 at the mean brightness.
+The samples, which are a pixel's stored values, are copied to the device as they are, and all else is done there. They
+are decoded into components (one if grey, two if complex, three if RGB), and corrected for faults of the detector, such
+as hot pixels. Then they are put in standard units, in which the noise's standard deviation σ is 1 at the mean
+brightness.
 """
 
 from __future__ import annotations
@@ -37,18 +38,18 @@ _READ_LOCKS: WeakKeyDictionary[Stack, threading.Lock] = WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class Block:
-    """Planes that are ready for the network. Every tensor is (plane, component, y, x).
+    """Planes that are ready for the network. Every tensor is (plane, component or sample, y, x).
 
     Attributes
     ----------
     stored
         The samples as the stack holds them.
     standard
-        The corrected planes in standard units, with their invalid pixels inpainted.
+        The corrected planes in standard units, with their invalid pixels filled in from those around them.
     invalid
         Which pixels hold no measurement, such as NaN or padding. It has one component.
     removed
-        What was taken off the outliers, in standard units.
+        What was subtracted from outliers, such as hot pixels, in standard units. It is 0 for all other pixels.
     values
         The corrected planes in the data's units, if the result needs double precision; otherwise None.
     """
@@ -69,7 +70,7 @@ class Block:
 
     @property
     def flux(self) -> Tensor:
-        """The planes whose local sums the result must keep.
+        """The planes whose local sums of intensity (their flux) the result must keep.
 
         Faint outliers are the tail of a noise whose mean is zero, so they are put back.
         """
@@ -110,7 +111,10 @@ def read_block(analysis: ChannelAnalysis, indices: Sequence[Index], box: Box, de
 
 
 def read_stored(analysis: ChannelAnalysis, indices: Sequence[Index], box: Box, device: torch.device) -> Tensor:
-    """Return the samples of some planes as they are stored, on the device where they are corrected."""
+    """Return the samples of some planes as they are stored, on the device where they are corrected.
+
+    That is `device`, except that data which need float64 go to the processor in place of MPS.
+    """
     with _READ_LOCKS.setdefault(analysis.channel.stack, threading.Lock()):
         samples = analysis.channel.read_stored(indices, box)
     if device.type == "mps" and _needs_float64(analysis):  # MPS has no float64
@@ -145,8 +149,9 @@ def crop_noise(analysis: ChannelAnalysis, noise: BatchNoise, box: Box) -> BatchN
 
 
 def _needs_float64(analysis: ChannelAnalysis) -> bool:
-    """Return whether float32 would round the stored values, or could not hold their squares."""
+    """Return whether float32 would round the stored or decoded values, or could not hold their squares."""
     channel = analysis.channel
     is_in_range = all(MIN_FLOAT32_SIGMA < model.sigma < MAX_FLOAT32_SIGMA for model in analysis.noise)
+    # A type that casts safely to complex64 fits in float32, or in a pair of them.
     is_exact = np.can_cast(channel.stack.dtype, np.complex64) and channel.encoding.is_linear
     return channel.needs_double or not (is_in_range and is_exact)

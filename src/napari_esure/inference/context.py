@@ -1,13 +1,19 @@
 """Reading blocks of planes together with their context, for training and restoring alike.
 
-The context of a plane is what the other planes along time or depth add to it. It has a fixed number of slots: the
-`NEAREST_SLOT_COUNT` planes one by one, and then means over spans, which are runs of farther planes.
+The context of a plane is what the other planes along time or depth add to it. It has a fixed number of slots, which
+are inputs of the network. The first `NEAREST_SLOT_COUNT` slots hold the nearest planes one by one. The others hold
+means over spans, which are runs of farther planes, and those means come from running sums. A block is one box
+(rectangle) of several planes.
 
-Each plane is read and corrected once, and is kept while it lies within the spans' edges. The farthest spans are a
-sample of the whole stack, and only their planes are read twice, if the stack is too large to keep.
+Each plane is read once, corrected for faults of the detector, and cached while the spans of limited length may need it.
+The two farthest spans take a subset of planes from all the rest of the stack. Only those planes are read twice, and
+only if the stack is too large to cache.
 
 Where there is motion, the sums are of registered planes, and are shifted back onto each plane. The plane itself is
 never interpolated, so its noise stays as it was measured.
+
+Values are in standard units, in which the noise's standard deviation is 1 at the mean brightness. A plane has one
+component if grey, two if complex and three if RGB. A valid pixel is one that holds a measurement.
 """
 
 import threading
@@ -34,18 +40,25 @@ from napari_esure.noise.batch import BatchNoise
 # Memory and speed.
 MAX_KEPT_VALUES = 2**24  # pixels times components, about 200 MB; up to this, no plane that was read is dropped
 DRIFT_MARGIN = 40  # pixels around a box that the sums cover; after a longer drift they are made anew
-READ_AHEAD = 1.25  # blocks' worth of pixels are read at once, so that a block's nearest planes and margins come along
-MIN_SUMMED_CHUNK = 10  # planes that are added to the sums at once; this many cross the spans' edges at each step
+# The pixels that are read at once, as a multiple of a block's. It is over 1 so that a block's nearest planes and its
+# margins come along in the same read.
+READ_AHEAD = 1.25
+# The sums may always fetch this many planes at once. From one plane to the next, up to eight enter or leave a span, so
+# one fetch is enough.
+MIN_SUMMED_CHUNK = 10
 
 # Limits of float32, in standard deviations of the noise.
 MAX_RESOLVED_VALUE = 2**24  # the noise of a larger value is lost in rounding, so it is left out of every context
-MAX_SUMMED_VALUE = 2**16  # a larger value would leave a trace in a running sum, and has no need of far planes
+# A larger value would leave a rounding error in a running sum after it is subtracted again. It is left out of the sums,
+# which costs little, since so bright a pixel has no need of far planes.
+MAX_SUMMED_VALUE = 2**16
 
 
 class BlockReader:
     """A reader of blocks of one channel, with their context if the channel has one. Any thread may call it.
 
-    It gives the same pixels in any order, but is quick only from some planes to the next, in one box.
+    Blocks may be read in any order, and get the same pixels up to rounding. But reading is quick only if each block has
+    the same box as the last, and the planes that follow.
 
     Parameters
     ----------
@@ -67,7 +80,7 @@ class BlockReader:
     def read(self, indices: Sequence[Index], box: Box) -> tuple[Block, Neighbours | None]:
         """Return a box of some planes, and their context. The indices may differ only along the context's axis."""
         context = self._analysis.context
-        if not isinstance(context, Neighbourhood):
+        if not isinstance(context, Neighbourhood):  # the channel uses no neighbouring planes
             return read_block(self._analysis, indices, box, self._noise.kernel.device), None
         with self._lock:
             if self._line is None or not self._line.covers(indices, box):
@@ -86,7 +99,8 @@ class _LineCache:
     """The planes and running sums that are kept for one box of one line.
 
     A line is a series of planes that differ only along the context's axis, such as the frames of one slice. Each is
-    known by its position along that axis.
+    known by its position along that axis. The context's stride is the step between the planes that it uses, which is
+    over 1 where adjacent planes share their noise.
     """
 
     def __init__(
@@ -110,6 +124,7 @@ class _LineCache:
 
         components = analysis.channel.encoding.components
         height, width = box_shape(self._registered_box)
+        # `noise.kernel` gives only the device and the type. The extra component holds the number of planes in a sum.
         zeros = noise.kernel.new_zeros(SLOT_COUNT - NEAREST_SLOT_COUNT, components + 1, height, width)
         self._chunk_planes = max(int(READ_AHEAD * pixels / (height * width)), 1)
         self._max_kept_planes = MAX_KEPT_VALUES // (components * height * width)
@@ -123,7 +138,7 @@ class _LineCache:
         self._is_summed: dict[int, Tensor] = {}  # which of a plane's pixels go into the sums
 
     def covers(self, indices: Sequence[Index], box: Box) -> bool:
-        """Return whether it can give a box of these planes."""
+        """Return whether this cache is for this box and line, and its margin covers the motion of these planes."""
         if box != self._box or replace_coordinate(indices[0], self._context.axis, 0) != self._first_index:
             return False
         needed = self._find_registered_box(indices)
@@ -167,7 +182,7 @@ class _LineCache:
         values = nearest.values.unflatten(0, (len(positions), NEAREST_SLOT_COUNT))
         is_valid = nearest.is_valid.unflatten(0, (len(positions), NEAREST_SLOT_COUNT))
         own = self._stack(positions).values
-        # A frame that was saved twice tells nothing.
+        # A neighbour that is an exact copy of the plane has the same noise, so it gets the count 0.
         is_different = (values - own[:, None]).abs_().amax((2, 3, 4), keepdim=True) > 0
         return Neighbours(values, _to_weights(is_valid).mul_(is_different.float()))
 
@@ -234,7 +249,7 @@ class _LineCache:
         self._planes.update(zip(positions, map(_RegisteredPlane, values, is_valid), strict=True))
 
     def _forget_distant_planes(self) -> None:
-        """Drop what the next blocks will not need. Worker threads may ask for those a little out of turn."""
+        """Drop what the next blocks will not need. Worker threads may ask for blocks a little out of order."""
         current = self._current
         self._blocks = {position: block for position, block in self._blocks.items() if position >= current.start}
         if len(self._planes) <= self._max_kept_planes:
@@ -273,7 +288,7 @@ def _to_weights(mask: Tensor) -> Tensor:
 
 
 def _to_sums(values: Tensor, weights: Tensor) -> Tensor:
-    """Return planes times their weights, with those as a last component. They can then be added and interpolated."""
+    """Return planes times their weights, with the weights as a last component, so they can be summed and shifted."""
     return torch.cat([values * weights, weights], -3)
 
 

@@ -2,6 +2,9 @@
 
 A network that lowers the squared error may still lose or invent light, most of all in the dark. So the local mean of
 the residual, which is the input less the result, is added back. The work is done on square cells of `GRID` pixels.
+
+In code, `y` is the noisy input. In a shape, y and x are rows and columns, and a component is a colour, or a real or
+imaginary part.
 """
 
 import itertools
@@ -21,17 +24,17 @@ from napari_esure.noise.model import NoiseModel
 
 # The side of the square window over which the residual is averaged, twice in succession.
 NARROW_WINDOW_CELLS = 5  # the usual one; a narrower one lets more noise back into the result
-WIDE_WINDOW_CELLS = 9  # the widest that the overlap between tiles allows
-# The correlation area is the number of pixels that are worth one independent pixel. Above this one, the noise averages
-# out too slowly over the narrow window.
+WIDE_WINDOW_CELLS = 9  # the widest that the overlap allows between the tiles in which a large plane is restored
+# The correlation area is the number of pixels that are worth one independent pixel. Above this value, the noise
+# averages out too slowly over the narrow window.
 MAX_CORRELATION_AREA = 3
 
 # Cells are put in classes by their noise's variance, which follows their brightness, and each class keeps its own flux.
 CLASS_RATIO = 4.0  # of the variances of adjacent classes
 CLASSES = range(-4, 7)  # powers of that ratio; class 0 has the variance of the mean brightness
 
-# This fraction of the squared `std`, which is positive even in the dark, is added to the variance. Without it, no light
-# could return to a black region.
+# Light is given back in proportion to the variance, which can be 0 in the dark, so none could return to a black region.
+# `BatchNoise.std` is positive even there, so this fraction of its square is added to the variance.
 DARK_VARIANCE_FRACTION = 0.02
 VARIANCE_EPSILON = 1e-12  # keeps the logarithm of a variance, and the fit of an empty class, finite
 
@@ -39,8 +42,8 @@ VARIANCE_EPSILON = 1e-12  # keeps the logarithm of a variance, and the fit of an
 def choose_window_cells(noise: NoiseModel, *, has_neighbours: bool = False) -> int:
     """Return the side of the window over which flux is conserved, in cells.
 
-    The window gives some noise back. So it is wide where that would show: if neighbouring planes help, which leave
-    very little noise, or if the noise is correlated.
+    The residual's mean over the window holds some noise, which returns to the result. So the window is wide where that
+    would show: if neighbouring planes help, since they leave very little noise, or if the noise is correlated.
     """
     if has_neighbours or correlation_area(noise.autocorrelation) > MAX_CORRELATION_AREA:
         return WIDE_WINDOW_CELLS
@@ -48,9 +51,9 @@ def choose_window_cells(noise: NoiseModel, *, has_neighbours: bool = False) -> i
 
 
 def refit_flux(y: Tensor, restored: Tensor, noise: BatchNoise, cells: int, period: tuple[int, int] = (1, 1)) -> Tensor:
-    """Return the result, with what its residual holds over some tens of pixels given back.
+    """Return `restored` plus the local mean of the residual, which is taken over some tens of pixels.
 
-    Regions of unlike brightness are balanced apart, so that a dim one takes no light from a bright one beside it.
+    Regions of unlike brightness are balanced separately, so that a dim one takes no light from a bright one beside it.
     Within a region each pixel gets a part in proportion to its variance, which for Poisson noise is its brightness.
 
     Parameters
@@ -84,7 +87,9 @@ def refit_flux(y: Tensor, restored: Tensor, noise: BatchNoise, cells: int, perio
 
 
 def _fit_cell_amplitudes(residual: Tensor, variance: Tensor, cells: int) -> Tensor:
-    """Return what each cell gets back for a unit of its variance, such that every residual is handed out in full.
+    """Return each cell's amplitude, which times a pixel's variance is the intensity that is added to that pixel.
+
+    The amplitudes are such that the intensity that is added sums to the residual's sum.
 
     The arguments are (image, 1, cell y, cell x), and the result is (image, cell y, cell x).
     """
@@ -94,7 +99,8 @@ def _fit_cell_amplitudes(residual: Tensor, variance: Tensor, cells: int) -> Tens
     # A cell belongs to the two classes that it lies between, with memberships that add up to 1.
     memberships = (1 - (position - classes).abs()).clamp(min=0)
 
-    # A cell's residual is divided among the windows that hold it. Each window hands that to its cells of the class.
+    # A cell's residual is divided equally among the windows that contain the cell. Within each window, each class's
+    # total is then shared among the cells of that class, in proportion to their variance.
     window = partial(box_sums, side=cells)
     windows_per_cell = window(torch.ones_like(residual))
     amplitudes = fit_amplitude(residual / windows_per_cell, variance, memberships / variance, window, VARIANCE_EPSILON)

@@ -11,7 +11,9 @@ from napari_esure.data.arrays import box_sums, dilate
 from napari_esure.noise.batch import BatchNoise
 
 BOX_SIDE = 5  # pixels, of the boxes whose means are compared; it suits a Gaussian spot of σ 1.5 pixels
-MIN_Z_SCORE = 4.0  # for a jump; a spot with a peak SNR of 4 gives 6.5, and noise passes this in one box of 16,000
+# The standard errors by which the means must differ for a jump. A spot with a peak signal-to-noise ratio of 4 gives
+# 6.5, and noise alone exceeds this threshold in one box of 16,000.
+MIN_Z_SCORE = 4.0
 DILATION_SIDE = 7  # pixels; a square of this side is marked around each jump, which takes in the spot's rim
 
 
@@ -21,7 +23,8 @@ def find_jumps(planes: Tensor, before: Tensor, is_valid: Tensor, noise: BatchNoi
     Parameters
     ----------
     planes, before : tensor of (plane, component, y, x)
-        The planes, and the one before each, in the units of `noise`.
+        The planes, and the one before each, in the units of `noise`. A component is a colour, or a real or imaginary
+        part.
     is_valid : boolean tensor of (plane, 1, y, x)
         The pixels that are valid in both.
     noise : BatchNoise

@@ -3,7 +3,21 @@
 The output is in standard units, in which the noise's standard deviation σ is 1 at the mean brightness. It is taken back
 to the data's units, registered and blended with the input if that was asked for, and cast to the result's type.
 
-Tensors are (plane, component, y, x). They cover a `window`, the box that was read, of which a smaller `box` is wanted.
+To register is to undo the stack's rigid motion.
+
+The same pixels pass through these forms:
+
+============  ==========================================================================================
+`stored`      the input as the stack holds it, as samples: the stored values of a pixel, in their own type
+`recorded`    the input in the data's units, as components: one if grey, two if complex, three if RGB
+`output`      the denoised components, in standard units
+`restored`    the denoised components, in the data's units
+`result`      `restored` after it is registered, blended and turned back into samples, as the user gets it
+============  ==========================================================================================
+
+Tensors are (plane, component or sample, y, x). They cover a `window`, the rectangle that was read, of which a smaller
+`box` is wanted. `indices` says which planes of the channel they are. An invalid pixel is one that holds no measurement.
+`may_have_any` only serves to skip work: it is false if a mask is known to be empty, and always true on a GPU.
 """
 
 from __future__ import annotations
@@ -26,7 +40,9 @@ from napari_esure.data.stack import Box
 from napari_esure.data.validity import find_invalid
 from napari_esure.inference.blocks import Block, decode
 
-MAX_CHANGED_VALUE = 2**21  # σ; larger double-precision data are kept as they are, since float32 has steps over σ / 8
+# In units of σ. Double-precision values of this size or more are not denoised, since the network works in float32,
+# whose steps there are over σ / 8.
+MAX_CHANGED_VALUE = 2**21
 
 
 class OutputBlock(NamedTuple):
@@ -62,9 +78,10 @@ class OutputStage:
     Attributes
     ----------
     analysis : ChannelAnalysis
-        The channel, with its units, its corrections and its motion.
+        The channel, with its units, its motion, and the corrections that removed the detector's faults on reading.
     strength : float
-        From 0 to 1. Under 1, some of the input is blended back in.
+        From 0 to 1. Under 1, some of the input is blended back in. At 0 the caller must use `convert_input`, as the
+        `Predictor` arranges, since `convert_output` does not blend at that strength.
     with_residual : bool
         Whether what was removed is returned too.
     """
@@ -74,7 +91,7 @@ class OutputStage:
     with_residual: bool = False
 
     def find_input_box(self, box: Box) -> Box:
-        """Return the box of the input from which a box of the result is taken. It is larger if that is registered."""
+        """Return the box of the input that a box of the result needs, which is larger if the result is registered."""
         motion = self.analysis.motion
         if motion is None or not self.analysis.is_registered:
             return box
@@ -118,7 +135,8 @@ class OutputStage:
             return planes[..., *relative_box(box, window)]
         xp = array_namespace(planes)
         shifts = analysis.motion.get_shifts(analysis.channel, indices)
-        # Labels in a channel without noise, and invalid pixels, have no values in between. They move by whole pixels.
+        # A channel without noise may be a segmentation, whose numbers name objects and must not be interpolated. So it
+        # moves by whole pixels. A noisy channel does so too, where it has too few valid pixels to interpolate.
         nearest = resample(planes, window, box, np.round(shifts), beyond="edge")
         if not analysis.is_noisy:
             return nearest
@@ -127,14 +145,16 @@ class OutputStage:
         registered = divide_by_weights(resample(weighted, window, box, shifts, kernel, beyond="edge"))
         return xp.where(xp.isnan(registered), nearest, registered)
 
-    def _to_data_units(self, block: Block, output: Tensor, like: Tensor, window: Box) -> Tensor:
-        """Return the denoised planes in the data's units, with the type and the device of `like`."""
+    def _to_data_units(self, block: Block, output: Tensor, recorded: Tensor, window: Box) -> Tensor:
+        """Return the denoised planes in the data's units. `recorded` gives only their type and their device."""
         analysis = self.analysis
-        if block.values is None:
-            restored = analysis.from_standard(output.to(like.device).to(like.dtype))
+        if block.values is None:  # the usual case: a block has `values` only if the result needs double precision
+            restored = analysis.from_standard(output.to(recorded.device).to(recorded.dtype))
         else:  # float32 is too coarse for the values, but not for the change that denoising makes to them
             change = (output - block.standard).where(block.standard.abs() < MAX_CHANGED_VALUE, 0)
-            restored = block.values + analysis.change_from_standard(change.to(like.device).to(like.dtype))
+            restored = block.values + analysis.change_from_standard(change.to(recorded.device).to(recorded.dtype))
+        # Most corrections stay made. But a pattern of gains, such as a colour mosaic's, is part of the signal. It was
+        # divided out only so that it would not pass for noise, and is put back here.
         result: Tensor = undo_corrections(restored, window, analysis.channel.corrections)
         return result
 

@@ -1,11 +1,11 @@
 """Restoring channels from end to end, by the same way on every device.
 
-`predictor.py` divides a channel into parts, each of which is one tile of some planes. Parts are gathered into batches,
-and each batch goes through these stages:
+`predictor.py` divides a channel into parts, each of which is one tile (a rectangle, or box) of some planes. Once it is
+read, a part is called a block. Parts are gathered into batches, and each batch goes through these stages:
 
-1. Read the samples, copy them to the device, and correct the detector's faults (`blocks.py`).
-2. Add the means of neighbouring planes (`context.py`).
-3. Run the network and the refits that follow it (`stages.py`).
+1. Read the stored values, copy them to the device, and correct the detector's faults (`blocks.py`).
+2. Attach the context, which is the means of neighbouring planes (`context.py`).
+3. Run the network, and the refits that give back any amplitude that it has shrunk (`stages.py`).
 4. Convert to the result's units and type (`output.py`), and copy that back.
 
 Several batches are under way at once in worker threads, so reading, computing and writing overlap. Between the two
@@ -41,7 +41,7 @@ MAX_RETRIES = 6  # after memory has run out; each halves the tiles' side, and th
 @torch.inference_mode()
 def restore_batch(parts: Sequence[Part]) -> list[OutputBlock]:
     """Restore parts that have the same `batch_key` with one call of the network, and leave them on the device."""
-    if parts[0].reader is None:
+    if parts[0].reader is None:  # the strength is 0, or the channel has no noise
         return [_convert_without_denoising(part) for part in parts]
     blocks_and_contexts = [part.reader.read(part.indices, part.window) for part in parts if part.reader]
     blocks = [block for block, _ in blocks_and_contexts]
@@ -51,7 +51,8 @@ def restore_batch(parts: Sequence[Part]) -> list[OutputBlock]:
 
     with lock_device(parts[0].predictor.device):
         output = _join([block.standard for block in blocks])
-        if may_have_any(~_join([block.invalid for block in blocks])):  # without a valid pixel there is nothing to do
+        # The network is skipped if no pixel holds a measurement. A GPU never skips it, since checking means waiting.
+        if may_have_any(~_join([block.invalid for block in blocks])):
             neighbours = _join_contexts(contexts) if contexts else None
             flux = _join([block.flux for block in blocks])
             output = parts[0].predictor.stages(output, BatchNoise.join(noises, plane_counts), neighbours, flux)
@@ -101,7 +102,8 @@ def restore(
         jobs = (functools.partial(_restore_to_host, batch) for batch in gather_batches(parts))
         try:
             if predictors[0].analysis.context.axis is not None:
-                # The first batch sums the far planes, which other workers would only wait for. So it gets all cores.
+                # The first batch has to read and sum the distant planes of the context, and other workers would only
+                # wait for that. So it runs alone, with all the cores.
                 for first_job in itertools.islice(jobs, 1):
                     yield from first_job()
             with closing(parallel_map(jobs, predictors[0].device)) as batches:
@@ -157,5 +159,5 @@ def _join_contexts(contexts: Sequence[Neighbours]) -> Neighbours:
 
 
 def _join(tensors: Sequence[Tensor]) -> Tensor:
-    """Concatenate tensors, without copying a single one."""
+    """Concatenate tensors. If there is only one, it is returned as it is, without a copy."""
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))

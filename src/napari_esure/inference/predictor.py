@@ -2,6 +2,10 @@
 
 Each plane is cut into tiles, and a part is one tile of some planes. The network is given each tile with a halo, a
 margin that covers all that it sees around a pixel, so the tiles leave no seams. `pipeline.py` restores the parts.
+
+A box is a rectangle of a plane, and a block is one box of several planes, on the device. A plane's context is the
+neighbouring planes that help to restore it. A line is a series of planes along the context's axis, such as the frames
+of one slice.
 """
 
 from __future__ import annotations
@@ -28,13 +32,14 @@ from napari_esure.networks.devices import has_bfloat16
 from napari_esure.networks.model import GRID, Model
 from napari_esure.noise.batch import BatchNoise
 
-# The matrix by which a part's neighbouring planes are summed grows as the square of its planes. The limit costs tiny
-# frames no speed, since several parts can share a batch.
+# The most planes in one part. `running_sums.py` sums a part's neighbouring planes with a matrix, which grows as the
+# square of that number. The limit does not slow tiny frames down, since several parts can share a batch.
 MAX_PART_PLANES = 256
 
 # When the network's layers compute in bfloat16, which is quicker but coarser than float32.
 MIN_LOW_PRECISION_PIXELS = 2_000_000  # of a job, over all its passes; for fewer, bfloat16 saves little time
-MAX_LOW_PRECISION_RANGE = 100  # a channel's peak, in standard deviations of its noise; rounding grows with the contrast
+# The range of a channel's values, in standard deviations of its noise. Rounding errors grow with that contrast.
+MAX_LOW_PRECISION_RANGE = 100
 
 
 @dataclass(frozen=True)
@@ -46,9 +51,10 @@ class Part:
     predictor : Predictor
         The channel's predictor.
     reader : BlockReader or None
-        What reads the planes for the network. It is None if they are not denoised, but only converted.
+        What reads the planes for the network. None means that the planes skip the network, and are only converted to
+        the result's type. That is so at strength 0, and for a channel without noise.
     indices : sequence of Index
-        The planes.
+        The position of each plane along the channel's axes other than Y and X.
     box : Box
         The tile, which is what the part adds to the result.
     window : Box
@@ -85,7 +91,7 @@ class Predictor:
     model : Model
         The trained model, on the device that is to do the work.
     analysis : ChannelAnalysis
-        The channel, with its noise, its corrections and its context (the neighbouring planes that help each plane).
+        The channel, with its noise, its context, and the corrections of its detector's faults.
     passes : int
         The number of flips and transposes over which the network's result is averaged.
     strength : float
@@ -93,12 +99,13 @@ class Predictor:
     with_residual : bool
         Whether what was removed is wanted too.
     batch_pixels : int
-        The pixels of all the files together, if the stack is one of several. A large job is worth a lower precision.
+        The pixels of all the files together, if the stack is one of a batch of files; this is not a batch of the
+        network. It serves only to decide whether the job is large enough to be worth bfloat16.
 
     Attributes
     ----------
     stages : Stages
-        The network and the refits that follow it.
+        The network, and the steps after it that give back any amplitude that it has shrunk.
     output_stage : OutputStage
         The conversion of their output into the result.
     size : BlockSize
@@ -146,7 +153,8 @@ class Predictor:
     def run(self, indices: Sequence[Index], box: Box) -> Tensor:
         """Denoise a box of some planes as one block, without a halo and without the output stage.
 
-        The result is (plane, component, y, x), in standard units. Invalid pixels are inpainted.
+        The result is (plane, component, y, x) in standard units, in which the noise's standard deviation is 1 at the
+        mean brightness. Pixels that hold no measurement are filled in from those around them.
         """
         block, neighbours = self.reader.read(indices, box)
         return self.stages(block.standard, crop_noise(self.analysis, self.noise, box), neighbours, block.flux)
@@ -157,13 +165,12 @@ class Predictor:
         shape = analysis.channel.plane_shape
         tiles = self._cut_tiles(box or (slice(0, shape[0]), slice(0, shape[1])))
         is_denoised = analysis.is_noisy and self.output_stage.strength > 0
-        # A viewer asks for one plane after another, so it gains from the reader that lasts.
+        # A viewer asks for one plane after another, so it gains from the planes that `self.reader` keeps.
         uses_lasting_reader = bool(indices) and len(tiles) == 1
         for tile in tiles:
             window = self.output_stage.find_input_box(tile)
             if is_denoised:
                 window = clip_box(align_box(pad_box(window, (HALO, HALO)), GRID), shape)
-            # A line is a series of planes along the context's axis, such as the frames of one slice.
             for line in analysis.context.group_into_lines(
                 indices or analysis.context.iterate_planes(analysis.channel.grid)
             ):
@@ -171,7 +178,7 @@ class Predictor:
                     reader = None
                 elif uses_lasting_reader:
                     reader = self.reader
-                else:  # each line has its own, since worker threads may be at work on two
+                else:  # each line has its own reader, since worker threads may be at work on two lines at once
                     reader = self._make_reader()
                 for chunk in self._cut_chunks(line, window):
                     yield Part(self, reader, chunk, tile, window)
@@ -195,7 +202,7 @@ class Predictor:
         """Cut a box into tiles that leave room, within a block's side, for the halo and for any registration."""
         analysis = self.analysis
         motion_margin = max(analysis.motion.margins) if analysis.motion and analysis.is_registered else 0
-        margin = min(HALO + motion_margin, self.size.side // 4)  # so that at least half of a side is kept
+        margin = min(HALO + motion_margin, self.size.side // 4)  # so the two margins take at most half a side
         return [tile.kept for tile in cut_tiles(box, self.size.side, margin)]
 
 
@@ -208,6 +215,6 @@ def _suits_low_precision(analysis: ChannelAnalysis, device: torch.device) -> boo
         return False
     noise = analysis.noise[0]
     # The network sees the image after variance stabilisation. For Poisson noise, that turns a range of brightness from
-    # 0 to p into p over the standard deviation at p / 4.
+    # 0 to p into p over the standard deviation at p / 4. `noise.level` is a typical brightness.
     typical_std = noise.std(noise.level + analysis.value_range / 4)
     return bool(analysis.value_range <= MAX_LOW_PRECISION_RANGE * typical_std)

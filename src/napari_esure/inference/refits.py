@@ -6,8 +6,11 @@ local regression, so it can only bring the result nearer to the plane. An event 
 is a structure that has just lit up. `flux.py` makes a third such refit.
 
 Planes are tensors of (plane, component, y, x), scaled so that the noise's standard deviation σ is 1 at the mean
-brightness. `Neighbours` holds the `NEAREST_SLOT_COUNT` other planes one by one, and then means over spans of more
-distant ones.
+brightness. A component is a colour, or a real or imaginary part. In code, `y` is the noisy plane.
+
+`Neighbours` has a fixed list of slots, which alternate between before and after the plane. The first
+`NEAREST_SLOT_COUNT` slots hold the nearest planes one by one. The others hold means over spans, which are runs of more
+distant planes.
 """
 
 import math
@@ -32,10 +35,13 @@ SPOT_BLUR = 1.5  # events and onsets are sought under this filter, which matches
 SPOT_BOX_SIDE = 5.3  # pixels; the side of the box that averages noise as much as that filter does
 
 # Events of one frame.
-EVENT_START_Z_SCORE = 5.5  # an event begins to count here; noise reaches 6 a few times in a billion pixels
-EVENT_FULL_Z_SCORE = 6.5  # and from here on it counts fully
+# An event's weight rises from 0 to 1 between these two z-scores. Noise alone reaches their midpoint, 6, a few times in
+# a billion pixels.
+EVENT_START_Z_SCORE = 5.5
+EVENT_FULL_Z_SCORE = 6.5
 MIN_NEAREST_PLANES = 3  # it takes this many to tell an event from a changing scene
-MAX_STEADY_VARIANCE = 2.0  # σ²; where the nearest planes vary more, an event must stand out from that variation
+# In units of the noise's variance. Where the nearest planes vary more, an event must stand out from that variation.
+MAX_STEADY_VARIANCE = 2.0
 EVENT_SIDE = 7  # pixels; the side of the square around an event's peak that is refitted
 EVENT_RIM_Z_SCORE = 4.0  # where a pixel stands out less, the event's template fades out
 EVENT_TEMPLATE_BLUR = 0.9  # takes some noise out of the template, and keeps its shape
@@ -43,23 +49,23 @@ EVENT_FIT_BLUR = 3.0  # the window over which an event's amplitude is fitted
 EVENT_RIDGE = 1e-12  # only keeps a template of zeros from dividing by zero
 
 # Onsets.
-EARLIER_SLOTS = slice(
-    NEAREST_SLOT_COUNT, NEAREST_SLOT_COUNT + 3, 2
-)  # the spans of 4 to 7 and 8 to 19 planes before, since which it rose
+# The rise is measured against these two slots, which hold the spans of 4 to 7 and of 8 to 19 planes earlier.
+EARLIER_SLOTS = slice(NEAREST_SLOT_COUNT, NEAREST_SLOT_COUNT + 3, 2)
 STRUCTURE_BLUR = 0.5  # a structure's brightness is the image under this filter, less the background
 BACKGROUND_BLUR = 8.0  # the background is the image under this filter
-MIN_STRUCTURE_BRIGHTNESS = 0.02  # σ; the growth of a fainter structure is not trusted
+MIN_STRUCTURE_BRIGHTNESS = 0.02  # in units of σ; the growth of a fainter structure is not trusted
 ONSET_FIT_BLUR = 4.0  # the window over which an onset's amplitude is fitted
 ONSET_RIDGE = 0.1  # the template's χ² at which the fit counts half; a lower one keeps more onsets, and more noise
 RISE_EPSILON = 1e-9  # keeps a region without any change from dividing by zero
-STRUCTURE_START_Z_SCORE = 2.5  # a structure must show in the distant planes too; it begins to count here
-STRUCTURE_FULL_Z_SCORE = 4.5  # and from here on it counts fully
+# A structure must show in the distant planes too. Its weight rises from 0 to 1 between these two z-scores there.
+STRUCTURE_START_Z_SCORE = 2.5
+STRUCTURE_FULL_Z_SCORE = 4.5
 
 # Gaussian filtering.
 KERNEL_TRUNCATION = 3  # standard deviations, beyond which the kernel is cut off
 MIN_BINNED_BLUR = 3.0  # a filter this wide is applied to planes that are binned by 2, in an eighth of the time
-BINNING_VARIANCE = 1.0  # square pixels of blur that this adds: 1/4 from the binning, and 3/4 from interpolating back
-CACHED_EDGE_MAPS = 8  # one is kept for each size of plane and each filter, since the same few recur
+BINNING_VARIANCE = 1.0  # the blur that this adds, in square pixels: 1/4 from binning, and 3/4 from interpolating back
+CACHED_EDGE_MAPS = 8  # results of `_blur_ones` that are kept, since the same few sizes of plane and filters recur
 
 
 def fit_amplitude(
@@ -76,11 +82,11 @@ def fit_amplitude(
     Parameters
     ----------
     residual, template, weights
-        r, t and w, which broadcast to (plane, component, y, x).
+        The r, t and w of the formula, which broadcast to (plane, component, y, x).
     window : callable
-        It takes such planes, and returns their sum Σ around each pixel.
+        A function that takes such planes, and returns their sum Σ around each pixel.
     ridge : tensor or float
-        It shrinks the amplitude towards 0 where the template is weak.
+        The penalty that shrinks the amplitude towards 0 where the template is weak.
     """
     weighted = weights * template
     projection, energy = window(torch.cat([weighted * residual, weighted * template])).chunk(2)
@@ -92,11 +98,12 @@ def refit_events(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Nei
     nearest_mean, count = _average_spans(neighbours, slice(NEAREST_SLOT_COUNT), default=y)
     inside = _get_fraction_inside(y, SPOT_BLUR)
     own, others = _blur(torch.stack([y, nearest_mean]), SPOT_BLUR) / inside
-    # Stabilising the smoothed planes allows for the long tail of a few photons.
+    # The smoothed planes are compared after a variance-stabilising transform, which allows for the long tail that the
+    # noise of a few photons has.
     noise = noise.scale_variance(noise.variance_of_mean(SPOT_BOX_SIDE) / inside)
     squared_z_scores = (noise.stabilise(own) - noise.stabilise(others)).square() / (1 + 1 / count.clamp(min=1))
     squared_z_scores = squared_z_scores.where(count.round() >= MIN_NEAREST_PLANES, 0)
-    if not may_have_any(squared_z_scores > EVENT_START_Z_SCORE**2):
+    if not may_have_any(squared_z_scores > EVENT_START_Z_SCORE**2):  # a short cut, which is never taken on a GPU
         return restored
 
     # How much the nearest planes vary among themselves. The largest deviation is passed over, since a molecule that
@@ -118,8 +125,9 @@ def refit_events(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Nei
 def refit_onsets(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Tensor:
     """Return the result, with the amplitude fitted again to the noisy plane `y` where structures have just lit up.
 
-    The template is the part of the rise since earlier planes that is a multiple of the bright structures. It counts by
-    how much of the rise that explains, which is little if the structures have only moved.
+    The rise is the result less the mean of some earlier planes. It is regressed locally on the bright structures, and
+    the fitted part is the template. The template is weighted by the fraction of the rise that the fit explains, which
+    is small if the structures have only moved.
     """
     window = partial(_blur, sigma=ONSET_FIT_BLUR)
     earlier, _ = _average_spans(neighbours, EARLIER_SLOTS, default=restored)
@@ -168,6 +176,7 @@ def _average_spans(neighbours: Neighbours, slots: slice, default: Tensor) -> tup
     for mean, count in zip(means, counts, strict=True):
         total.addcmul_(mean, count)
         total_count += count
+    # A count can be a fraction after registration. Where it is under 1, the default makes up the rest of one plane.
     return (total + (1 - total_count).clamp(min=0) * default) / total_count.clamp(min=1), total_count
 
 

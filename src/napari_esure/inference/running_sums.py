@@ -23,12 +23,13 @@ MAX_TURNOVER = 4
 class RunningSums:
     """The sums of the last plane's spans, from which those of the next planes are computed.
 
-    It gives the same sums in any order, but is quick only from one block to the next.
+    Blocks may be asked for in any order, and get the same sums up to rounding. But it is quick only if each block
+    follows the one before.
 
     Parameters
     ----------
     zeros : tensor of (span, ..., y, x)
-        The sums of no planes, which give the shape and the device.
+        Zeros, from which the sums start. They also fix the shape and the device.
     chunk_planes : int
         The maximum number of planes that are fetched at once.
     """
@@ -36,7 +37,8 @@ class RunningSums:
     def __init__(self, zeros: Tensor, chunk_planes: int) -> None:
         self._sums = zeros
         self._spans = [range(0)] * len(zeros)
-        self._changes = np.zeros(len(zeros), int)  # for each span, the planes in and out since its sum was made anew
+        # For each span, how many planes have been added or subtracted since its sum was last made anew.
+        self._changes = np.zeros(len(zeros), int)
         self._chunk_planes = chunk_planes
 
     def compute(self, spans: Sequence[Sequence[range]], fetch: Callable[[list[int]], Tensor]) -> Tensor:
@@ -47,7 +49,7 @@ class RunningSums:
         spans : sequence of sequences of ranges
             The spans of each plane.
         fetch : callable
-            It returns the planes at a list of positions, as (position, ..., y, x).
+            A function that returns the planes at a list of positions, as (position, ..., y, x).
         """
         positions, membership = _tabulate_membership([self._spans, *spans])
         was_member = membership[0]
@@ -77,7 +79,7 @@ class RunningSums:
 
 
 def _tabulate_membership(spans: Sequence[Sequence[range]]) -> tuple[Array, Array]:
-    """Return the positions that some planes' spans hold, and which holds which, as (plane, span, position)."""
+    """Return the sorted positions that lie in any span, and a mask of (plane, span, position) of those in each span."""
     distinct = {span for plane_spans in spans for span in plane_spans}
     positions = np.unique(np.concatenate([np.arange(span.start, span.stop, span.step) for span in distinct]))
     bounds = np.array([[(span.start, span.stop, span.step) for span in plane_spans] for plane_spans in spans])

@@ -3,6 +3,9 @@
 The refits give back what the network shrinks: onsets and brief events in a movie (`refits.py`), and the local sum of
 the intensity, or flux (`flux.py`). Restoring, the error estimate, the training curve, deconvolution and export all call
 this one assembly, so that they agree.
+
+A refit is a local regression of the residual (the input less the result), whose fit is added to the result. An onset
+is a structure that has just lit up. An image has one component if grey, two if complex and three if RGB.
 """
 
 from __future__ import annotations
@@ -44,7 +47,7 @@ class Stages:
     follows_phase : bool
         Whether complex values have a local phase, which is taken out first.
     refits_onsets : bool
-        Whether onsets are refitted, which is for real values whose neighbouring planes may lie along time.
+        Whether onsets are refitted. That suits data that are not complex, if their neighbouring planes may be in time.
     flux_cells : int or None
         The side of the window over which flux is conserved, in cells of `GRID` pixels; or None if it is not conserved.
     period : tuple of two ints
@@ -70,6 +73,7 @@ class Stages:
         flux_cells = None
         if noise.traits.conserves_flux:
             flux_cells = choose_window_cells(noise, has_neighbours=axis is not None)
+        # A correction of the detector has a period other than (1, 1) if it is for a repeating pattern, like a mosaic.
         periods = [correction.period for correction in channel.corrections]
         return cls(
             model,
@@ -88,13 +92,13 @@ class Stages:
     def __call__(
         self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None = None, flux: Tensor | None = None
     ) -> Tensor:
-        """Return the result, which is `mean` without any bias of the noise, such as the floor of Rician noise."""
+        """Return the output of `mean`, corrected for any bias that the noise causes, such as the Rician noise floor."""
         return noise.correct_bias(y, self.mean(y, noise, neighbours, flux))
 
     def mean(
         self, y: Tensor, noise: BatchNoise, neighbours: Neighbours | None = None, flux: Tensor | None = None
     ) -> Tensor:
-        """Return the estimate of what the planes would be on average over the noise, in the shape of `y`.
+        """Estimate the expected value of each pixel of `y`, which is the true signal unless the noise is biased.
 
         Parameters
         ----------
@@ -103,7 +107,7 @@ class Stages:
         noise : BatchNoise
             Their noise.
         neighbours : Neighbours, optional
-            The means of their neighbouring planes.
+            The means of their neighbouring planes. Without them, onsets and events are not refitted.
         flux : tensor like `y`, optional
             The planes whose local sums are conserved. By default they are `y`.
         """
@@ -131,7 +135,8 @@ class Stages:
 def pad_to_grid(planes: Tensor) -> Tensor:
     """Mirror the last rows and columns, until the sides are multiples of the network's grid.
 
-    It goes by indices, since torch and ONNX reflect only once, which is too little for a short side.
+    The mirrored pixels are looked up by index. The padding of torch and ONNX reflects only once, which is too little
+    for a side that is shorter than its margin.
     """
     for axis in (planes.ndim - 2, planes.ndim - 1):
         side = planes.size(axis)
@@ -139,7 +144,8 @@ def pad_to_grid(planes: Tensor) -> Tensor:
         # An exported graph must pad whatever size it is given later, so a trace never skips this.
         if torch.jit.is_tracing() or margin:  # type: ignore[attr-defined,no-untyped-call]
             indices = torch.arange(side - 1, side + margin, device=planes.device)
-            period = (2 * side - 2 + torch.zeros_like(indices)).clamp(min=1)  # of the mirrored sequence
+            # The period of the mirrored sequence. The clamp is for a side of one pixel, which would give 0.
+            period = (2 * side - 2 + torch.zeros_like(indices)).clamp(min=1)
             indices = indices % period
             mirrored = planes.index_select(axis, indices.where(indices < side, period - indices))
             planes = torch.cat([planes.narrow(axis, 0, side - 1), mirrored], axis)

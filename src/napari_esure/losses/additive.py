@@ -10,11 +10,18 @@ Loss               Input            Target
 `SureLoss`         y                y
 `TwoExposureLoss`  y                a second exposure, or its mean with y
 `ESureLoss`        y + a little z   y, or its mean with a second exposure
-`BlindLoss`        y + a lot of z   y, which is a good image
+`BlindLoss`        y + a lot of z   y, which is a low-noise image
 `ValidationLoss`   y                that of the loss that it validates
 =================  ===============  ==========================================
 
-Here z is added noise. In the formulas, J_h is the Jacobian of h, and σ is the noise's local standard deviation.
+Here z is added noise. SURE is Stein's unbiased risk estimate, and eSURE is its extension to an input and a target whose
+noises are correlated. The risk is the expected squared error.
+
+In the formulas, σ is the noise's local standard deviation, and J_h is the Jacobian of h. The trace of J_h is the
+divergence, which says how closely the output follows the input. Weighted by Σ, it gives the propagated noise, which is
+the covariance of the output with the noise. `ring_mean` gives the brightness around a pixel, without that pixel.
+
+Tensors are in standard units, in which σ is 1 at the mean brightness. In their shapes, y and x are rows and columns.
 """
 
 from __future__ import annotations
@@ -47,9 +54,12 @@ MIN_ALPHA = 0.4  # for white noise
 MAX_ALPHA = 1.0  # for strongly correlated noise; it is reached at a correlation of 0.56 between adjacent pixels
 MAX_WHITE_CORRELATION = 0.1  # between adjacent pixels; up to it, the noise counts as white
 ALPHA_PER_CORRELATION = 1.3  # the slope at which alpha rises beyond that
-MAX_VARIANCE_INFLATION = 0.15  # a fraction of the variance, for noise that has MAX_ALPHA; see `ESureLoss`
+# The fraction by which an uncertain estimate of the variance is raised, at MAX_ALPHA. See `ESureLoss`.
+MAX_VARIANCE_INFLATION = 0.15
 
-MIN_BLIND_ADDED_STD = 0.01  # σ; blind training adds at least this much noise, since the divergence is divided by it
+# Blind training adds noise of at least this standard deviation, in units of σ, since the estimate of the divergence
+# divides by it.
+MIN_BLIND_ADDED_STD = 0.01
 
 
 class Target(NamedTuple):
@@ -60,7 +70,8 @@ class Target(NamedTuple):
     weight : float
         The weight of y.
     covariance_ratio : float
-        The covariance between the noises of the target and y, over the variance of the latter.
+        The covariance between the noises of the target and y, over the variance of y's noise. It multiplies the
+        variance wherever that appears in a loss, so `ESureLoss` also uses it to apply its variance inflation.
     """
 
     weight: float
@@ -79,7 +90,7 @@ class NetworkInput(NamedTuple):
     neighbours : Neighbours or None
         The means of neighbouring planes, with noise added to them too.
     std : tensor
-        The local σ, of which the step of a finite difference is a fraction.
+        The local σ, of which the step of a finite difference is a fraction. For `BlindLoss` it includes added noise.
     added_std : tensor or float
         The standard deviation of the added noise.
     unit_noise : tensor or float
@@ -116,7 +127,7 @@ class SureLoss:
     method : str
         The name that is recorded in the model's description. It does not change the loss.
     divergence : DivergenceMethod
-        How the last trace is estimated.
+        How the last trace is estimated. With `DivergenceMethod.NONE` it is left out.
     epsilon : float
         The step of a finite difference, as a fraction of the local σ.
 
@@ -149,7 +160,11 @@ class SureLoss:
         return NetworkInput(batch.y, batch.noise, batch.neighbours, std=batch.noise.std(ring_mean(batch.y)))
 
     def for_validation(self) -> SureLoss:
-        """Return the loss that judges the denoiser on held-out pixels, as it will be used: without added noise."""
+        """Return the loss that judges the denoiser on held-out pixels, as it will be used: without added noise.
+
+        Any divergence is then estimated by a finite difference, with the default step whatever the user has set.
+        `BlindLoss` inherits this method and still adds noise, since it trains for noisier images than it is given.
+        """
         if self.divergence is DivergenceMethod.NONE:
             return replace(self, epsilon=Settings.epsilon)
         return replace(self, divergence=DivergenceMethod.FINITE_DIFFERENCE, epsilon=Settings.epsilon)
@@ -233,7 +248,8 @@ class ESureLoss(TwoExposureLoss):
         The standard deviation of the added noise, relative to the local σ.
     variance_inflation : float
         The fraction by which the estimated variance is raised, if there is no second exposure. The specimen hides the
-        low frequencies of correlated noise, so the estimate is too low.
+        low frequencies of correlated noise, so the estimate is too low. It is applied through the target's
+        `covariance_ratio`, which is then over 1.
 
     References
     ----------
@@ -267,8 +283,10 @@ class ValidationLoss(TwoExposureLoss):
     .. math:: \|t - h(y)\|^2 - c\,\mathrm{tr}\,\Sigma + 2c\,v \cdot (h(y + \delta) - h(y))
 
     with the step :math:`\delta` and the weights :math:`v` of `BatchNoise.probe`. That is usually a finite difference.
-    But a slope would mislead where the values are a few counted photons, so there single photons are taken away
-    (Hudson's identity). The parameters `divergence` and `epsilon` have no effect on it.
+    But a slope would mislead where the values are a few counted photons. For such data the step takes one photon from
+    random pixels. That rests on Hudson's identity for Poisson counts, ``E[(y - x) h(y)] = E[y (h(y) - h(y - 1))]``.
+
+    The parameters `divergence` and `epsilon` have no effect on this loss.
     """
 
     def __call__(self, model: Restorer, batch: Batch, generator: torch.Generator) -> LossTerms:
@@ -284,7 +302,7 @@ class ValidationLoss(TwoExposureLoss):
 
 @dataclass(frozen=True, kw_only=True)
 class BlindLoss(TwoExposureLoss):
-    r"""The loss that trains one denoiser for a whole range of noise levels, on good images that are made noisier.
+    r"""The loss that trains one denoiser for a whole range of noise levels, on low-noise images that are made noisier.
 
     The images :math:`y = x + n` have a little Gaussian noise, of standard deviation :math:`\sigma`. For each patch a
     level :math:`s` is drawn uniformly from the range, and noise :math:`z` of variance :math:`s^2 - \sigma^2` is added.
@@ -299,7 +317,7 @@ class BlindLoss(TwoExposureLoss):
     sigmas : tuple of two floats
         The lowest and the highest :math:`s`, in the data's units.
     is_own_target : bool
-        Whether the noisier image :math:`y + z` is the target too, as in SURE, which makes no use of the good image.
+        Whether the noisier image :math:`y + z` is the target too, in place of :math:`y`. The loss is then plain SURE.
 
     References
     ----------
@@ -315,7 +333,8 @@ class BlindLoss(TwoExposureLoss):
         y = batch.y
         low, high = self.sigmas
         uniform = torch.rand((len(y), 1, 1, 1), generator=generator, dtype=y.dtype, device=y.device)
-        # In standard units the images' own noise has a standard deviation of 1, and the total cannot be less.
+        # `batch.unit` is the standard deviation of the images' own noise, in the data's units. The total cannot be less
+        # than that, and dividing by it gives standard units.
         total_std = (low + (high - low) * uniform).maximum(batch.unit) / batch.unit
         added_std = (total_std.square() - 1).sqrt().clamp(min=MIN_BLIND_ADDED_STD)
         unit_noise = batch.noise.draw(y, generator)
@@ -351,7 +370,10 @@ def choose_variance_inflation(noise: NoiseModel) -> float:
 
 
 def make_estimator(model: Restorer, noise: BatchNoise, neighbours: Neighbours | None) -> Estimator:
-    """Return the denoiser as a function h of the images alone, which restores several versions of a batch at once."""
+    """Return the denoiser as a function h of the images alone.
+
+    h takes and returns (version, patch, ...), so it restores several perturbed versions of a batch in one call.
+    """
 
     def h(versions: Tensor) -> Tensor:
         version_count, patch_count = versions.shape[:2]

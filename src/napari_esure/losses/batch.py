@@ -1,7 +1,8 @@
 """What a loss is computed on (a batch of patches), and what it returns.
 
 Images are tensors of (patch, component, y, x), with one component if grey, two if complex and three if RGB. They are in
-standard units, that is, shifted and scaled so that the noise's standard deviation is 1 at the mean brightness.
+standard units, that is, shifted and scaled so that the noise's standard deviation is 1 at the mean brightness. The
+name `y` is also used for the noisy image, as in the formulas of the losses.
 """
 
 from __future__ import annotations
@@ -15,7 +16,9 @@ from torch.nn import functional
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.noise.batch import BatchNoise
 
-RING_SIDE = 5  # pixels; of the square that estimates the local brightness: a larger one is less noisy, but less local
+# The side, in pixels, of the square over which `ring_mean` estimates the local brightness. It is a judgement: a larger
+# square is less noisy, but less local.
+RING_SIDE = 5
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,10 @@ class Batch:
     noise : BatchNoise
         The noise model of each patch of `y`.
     covariance_ratio : tensor of (patch, 1, 1, 1)
-        The covariance between the noises of `target` and `y`, over the variance of the latter.
+        The covariance between the noises of `target` and `y`, over the variance that `noise` gives. It is 1 if the
+        target is `y`, unless the loss raises it to allow for an underestimated variance.
     unit : tensor that broadcasts against `y`
-        The size of one standard unit in the data's own units.
+        The size of one standard unit in the data's own units. For additive noise, that is its standard deviation.
     neighbours : Neighbours or None
         The means of neighbouring planes, which help to restore a plane of a stack.
     has_second_exposure : bool
@@ -65,6 +69,7 @@ class LossTerms:
         The value whose mean is minimised. For most losses it estimates the squared error.
     propagated
         The covariance between the target's noise and the output, which is how much noise the denoiser lets through.
+        It is 0 if the loss does not estimate it.
     restored
         The denoiser's output.
     """
@@ -77,7 +82,8 @@ class LossTerms:
 def ring_mean(y: Tensor) -> Tensor:
     """Return the mean of the pixels around each pixel, without that pixel.
 
-    It estimates the local brightness independently of the pixel's own noise, on which a loss's weights must not depend.
+    This estimates the local brightness without the pixel's own noise. A loss would be biased if its weights depended
+    on that noise.
     """
     # An extra patch of ones counts the pixels in each square, which are fewer at the edges.
     with_ones = torch.cat([y, torch.ones_like(y[:1])])

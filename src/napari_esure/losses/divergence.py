@@ -4,6 +4,8 @@ The divergence of a denoiser h is the trace of its Jacobian J. It says how close
 and Stein's unbiased risk estimate (`stein.py`) needs it. J is far too large to compute. But for a random probe b of
 covariance Σ, the mean of ``b · Jb`` is the trace of ΣJ. So a white probe gives the divergence, and a probe with the
 noise's correlation gives what correlated noise needs. The three functions here differ in how they obtain Jb.
+
+A version of a batch is a copy of it with some perturbation. The leading axis of a denoiser's input runs over versions.
 """
 
 from collections.abc import Callable
@@ -27,7 +29,7 @@ class DivergenceMethod(Enum):
 
     @property
     def allows_low_precision(self) -> bool:
-        """Whether it works in bfloat16, whose rounding would drown a finite difference or an exact derivative."""
+        """Whether the method works in bfloat16, whose rounding would drown a finite difference or exact derivative."""
         return self in (DivergenceMethod.ADDED_NOISE, DivergenceMethod.NONE)
 
 
@@ -37,9 +39,9 @@ class Response(NamedTuple):
     Attributes
     ----------
     outputs : tensor of (version, patch, ...)
-        Its outputs for those versions of the input over which the loss is averaged.
+        The denoiser's outputs that the loss compares with its target. If there are several, the loss is their mean.
     divergence : tensor of (patch, ...)
-        Each pixel's term of ``b · Jb``.
+        Each pixel's term of the dot product ``b · Jb``. The terms are not summed.
     """
 
     outputs: Tensor
@@ -94,7 +96,7 @@ def estimate_by_added_noise(h: Estimator, y: Tensor, probe: Tensor | float, adde
         The denoiser.
     y : tensor of (patch, ...)
         Its input before noise is added.
-    probe : tensor like `y`
+    probe : tensor like `y`, or float
         b, a Gaussian draw of unit variance with the noise's correlation.
     added_std : tensor or float
         s, in the units of `y`. It must not depend on the pixel's own value.

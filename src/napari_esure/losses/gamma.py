@@ -1,7 +1,8 @@
 """The self-supervised loss for speckle, the multiplicative noise of radar, ultrasound and other coherent imaging.
 
 The intensity of speckle has a gamma distribution, for which the losses of `additive.py` do not hold. Its number of
-looks L is the shape of that distribution: the noise's variance is x² / L at a clean intensity x.
+looks L is the shape of that distribution: the noise's variance is x² / L at a clean intensity x. Below, y is the
+speckled intensity, and h is the denoiser.
 """
 
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from napari_esure.noise.speckle import SPLIT_QUANTILES, TARGET_FRACTION, Speckle
 
 # The penalty for following the input's noise is raised by this empirical factor. Real speckle fits its model less well
 # than simulated speckle does, and the exact penalty then leaves some of it in the result.
-OPTIMISM_MARGIN = 1.1
+PENALTY_FACTOR = 1.1
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,9 @@ class SpeckleLoss(TwoExposureLoss):
 
     .. math:: 2L\,(\log h(u) + t / h(u))
 
-    If their noises are independent, its mean is lowest at :math:`h(u) = x`. The factor :math:`2L` makes it, near
-    there, the squared error over the noise's variance, plus a constant. The data decide what :math:`u` and :math:`t`
-    are:
+    If the noises of :math:`u` and :math:`t` are independent, the mean loss is lowest at :math:`h(u) = x`. Near that
+    minimum, the factor :math:`2L` makes the loss equal to the squared error over the noise's variance, plus a constant.
+    The data decide what :math:`u` and :math:`t` are:
 
     - With a second exposure, they are the two exposures, as in Noise2Noise.
     - One image of uncorrelated speckle is split into two independent ones, by `split_speckle`.
@@ -40,7 +41,7 @@ class SpeckleLoss(TwoExposureLoss):
     Parameters
     ----------
     method, divergence, epsilon
-        See `SureLoss`. The divergence is `DivergenceMethod.NONE`, so that a second exposure alone is the target.
+        See `SureLoss`. The caller must pass `DivergenceMethod.NONE`, which makes any second exposure alone the target.
     alpha : float
         The standard deviation of the noise that is added to correlated speckle, relative to the speckle's own.
     """
@@ -50,7 +51,7 @@ class SpeckleLoss(TwoExposureLoss):
     alpha: float = MIN_ALPHA
 
     def for_validation(self) -> SureLoss:
-        return SpeckleLoss(self.method, self.divergence)
+        return SpeckleLoss(self.method, self.divergence)  # with the default alpha, which adds the least noise
 
     def __call__(self, model: Restorer, batch: Batch, generator: torch.Generator) -> LossTerms:
         y = batch.y
@@ -77,8 +78,8 @@ def gamma_loss(restored: Tensor, target: Tensor) -> Tensor:
 def split_speckle(y: Tensor, quantiles: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """Split speckled images into two whose noises are independent, and which both have the mean of `y`.
 
-    With p = `TARGET_FRACTION`, a random fraction b ~ Beta(pL, (1 - p)L) divides each pixel into two independent gamma
-    variables, of pL and (1 - p)L looks.
+    Let p be `TARGET_FRACTION`, the fraction of the looks that goes to the target. A random fraction
+    b ~ Beta(pL, (1 - p)L) divides each pixel into two independent gamma variables, of pL and (1 - p)L looks.
 
     Parameters
     ----------
@@ -104,9 +105,9 @@ def split_speckle(y: Tensor, quantiles: Tensor, generator: torch.Generator) -> t
 def compute_stein_loss(h: Estimator, y: Tensor, looks: Tensor, probe: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
     """Return the gamma loss of correlated speckle, which cannot be split, against the image itself.
 
-    That loss is too low by the mean of ``(x - y) / h(y)``, which is its optimism. Gamma noise obeys the Stein identity
-    ``E[(y - x) f(y)] = x / L · E[df / d log y]``. With f = 1 / h, and h standing in for x, it gives the optimism, and
-    that is added back.
+    Since the output follows the target's noise, that loss is too low by the mean of ``(x - y) / h(y)``. Gamma noise
+    obeys the Stein identity ``E[(y - x) f(y)] = x / L · E[df / d log y]``. With f = 1 / h, and h standing in for x, the
+    identity gives the missing amount, which is added to the loss as a penalty.
 
     Parameters
     ----------
@@ -134,4 +135,4 @@ def compute_stein_loss(h: Estimator, y: Tensor, looks: Tensor, probe: Tensor, al
     slope = probe * (1 / outputs[0] - 1 / outputs[1]) / (2 * step)
     loss = gamma_loss(outputs, y).mean(0)
     # The slope of 1 / h is negative where h follows its input, so this raises the loss.
-    return loss - OPTIMISM_MARGIN * restored.detach() / looks * slope, restored
+    return loss - PENALTY_FACTOR * restored.detach() / looks * slope, restored

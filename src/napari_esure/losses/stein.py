@@ -12,24 +12,25 @@ def risk(response: Response, target: Tensor, variance: Tensor | float, covarianc
     """Return ``(t - h(y))² - var(t) + 2 c div h(y)`` for each pixel, whose mean is that of ``(x - h(y))²``.
 
     The input y of the denoiser h and the target t both have the clean image x as their mean, and c is the covariance
-    of their noises [1]_:
+    of their noises [1]_. The divergence div h(y) is the derivative of each output pixel by the same input pixel.
 
     - SURE: t is y, and c its variance.
     - Noise2Noise: t is independent of y, and c is 0.
     - eSURE: y is t plus further noise, and c is the variance of t.
 
-    It is exact for Gaussian noise. For skewed noise, c is the Stein weight of each pixel, `BatchNoise.stein_weight`.
+    The formula is exact for Gaussian noise. For skewed noise, c is instead the weight τ for which
+    ``E[(y - x) h(y)] = E[τ h'(y)]``, which `BatchNoise.stein_weight` gives for each pixel.
 
     Parameters
     ----------
     response : Response
         h(y) and div h(y). If it has outputs for several versions of y, their squared differences from t are averaged.
     target : tensor of (patch, ...)
-        t.
+        t, the image that the output is compared with.
     variance : tensor or float
         var(t). It shifts the risk, but not its minimum.
     covariance : tensor or float
-        c.
+        c, the covariance between the noises of the target and the input.
 
     References
     ----------

@@ -1,8 +1,11 @@
 """The self-supervised loss for photon counts (pure Poisson noise), whose input is made noisier by removing photons.
 
-The usual eSURE loss adds Gaussian noise to its input. But noise that is added to a few whole numbers can be rounded
-off again. A network learns to do so, and then keeps the photons' own noise at no cost in the loss. Removing photons at
-random, which is binomial thinning, has no such flaw: the photons that stay are independent of those that go.
+The usual loss, eSURE (the extended form of Stein's unbiased risk estimate), adds Gaussian noise to its input. But noise
+that is added to small whole numbers can be rounded off again. A network learns to do so, and then keeps the photons'
+own noise at no cost in the loss. Removing photons at random, which is binomial thinning, has no such flaw: the photons
+that stay are independent of those that go.
+
+In the formulas, y is the noisy image, x the clean one, and h the denoiser.
 """
 
 import torch
@@ -21,8 +24,10 @@ REMOVED_FRACTION = 0.2
 KEPT_FRACTION = 1 - REMOVED_FRACTION
 
 # The binomial draw costs one pass over the batch for each possible outcome, so those are limited.
-MAX_EXACT_PHOTONS = 16  # of a pixel's photons are thinned exactly; what any others lose is drawn as Gaussian
-MAX_REMOVED_PHOTONS = 10  # of the exactly thinned ones; more would be removed only once in 30,000 draws
+# Up to this many of a pixel's photons are thinned exactly. For any others, a Gaussian approximates the binomial draw.
+MAX_EXACT_PHOTONS = 16
+# At most this many of the exactly thinned photons are removed. A true draw would exceed it only once in 30,000 times.
+MAX_REMOVED_PHOTONS = 10
 
 
 class ThinningLoss(TwoExposureLoss):
@@ -50,7 +55,7 @@ class ThinningLoss(TwoExposureLoss):
 
     @staticmethod
     def suits(analysis: ChannelAnalysis) -> bool:
-        """Return whether a channel holds photon counts whose noise is white and has no map of σ."""
+        """Return whether a channel holds photon counts whose noise is white and alike across the plane."""
         are_counted = all(isinstance(noise, PoissonGaussian) and noise.is_counted for noise in analysis.noise)
         return are_counted and analysis.noise_map is None and BatchNoise.from_models([analysis.noise]).is_white
 
@@ -66,6 +71,7 @@ class ThinningLoss(TwoExposureLoss):
         h = make_estimator(model, noise.scale_variance(1 / KEPT_FRACTION), neighbours)
         outputs = h(y + z)
 
+        # `propagated` is the covariance of the output with the target's noise. The ratio is 1 if the target is y.
         factor = batch.covariance_ratio * KEPT_FRACTION / (2 * REMOVED_FRACTION)
         propagated = factor * (z[0] - z[1]) * (outputs[0] - outputs[1])
         restored = outputs.mean(0).detach()
@@ -116,7 +122,7 @@ def _draw_removed_photons(photons: Tensor, generator: torch.Generator) -> Tensor
     """Draw from Binomial(photons, REMOVED_FRACTION).
 
     It inverts the distribution function, since `torch.binomial` does not run on MPS: the probabilities of 0, 1, 2, ...
-    are taken off a uniform number, and the draw is how many of them leave it positive.
+    are subtracted in turn from a uniform number. The draw is the number of subtractions after which that is positive.
     """
     remainder = photons.new_empty(photons.shape).uniform_(generator=generator)
     probability = KEPT_FRACTION**photons  # that none is removed

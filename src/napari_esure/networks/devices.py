@@ -14,7 +14,9 @@ from napari_esure.errors import InputError
 
 CUDA_START_SECONDS = 4.3  # the extra time that a process's first job takes on a CUDA card, as measured on an H100
 MIN_BFLOAT16_CAPABILITY = 8  # the major compute capability from which CUDA cards have bfloat16
-META_MEMORY = 80 * 10**9  # bytes; torch's meta device, which has shapes and no values, stands in for a large card
+# The memory, in bytes, that is reported for torch's meta device. Its tensors have shapes and no values, and tests use
+# it in place of a large card.
+META_MEMORY = 80 * 10**9
 # Only CUDA has an error type for running out of memory. The CPU and MPS allocators say so in their messages.
 OUT_OF_MEMORY_PHRASES = ("out of memory", "can't allocate memory", "not enough memory")
 
@@ -25,10 +27,10 @@ def choose_device(name: str = "auto", cpu_seconds: float = math.inf) -> torch.de
     Parameters
     ----------
     name : str
-        "cpu", "mps", "cuda", a card such as "cuda:1", or "auto". The last is a GPU if there is one, unless the
-        processor would finish the job before a CUDA card has started.
+        "cpu", "mps", "cuda", a card such as "cuda:1", or "auto". With "auto", a GPU is chosen if there is one, unless
+        the processor would finish the job before a CUDA card has started.
     cpu_seconds : float
-        About how long the job would take on the processor.
+        About how long the job would take on the processor. It matters only for "auto".
     """
     is_short = cpu_seconds < CUDA_START_SECONDS and not torch.cuda.is_initialized()
     if name == "auto" and is_short and torch.cuda.is_available():
@@ -90,7 +92,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def get_total_memory(device: torch.device) -> int:
-    """Return the memory of a GPU, in bytes."""
+    """Return the memory of a GPU, in bytes. Any device other than CUDA and MPS is taken for the meta device."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     if device.type == "mps":
@@ -101,7 +103,7 @@ def get_total_memory(device: torch.device) -> int:
 def use_precision(device: torch.device, is_low: bool) -> AbstractContextManager[object]:
     """Return a context in which a network's layers compute in bfloat16 if `is_low`, and otherwise as usual.
 
-    That is safe because intensities never pass through the layers, only their differences from a local mean.
+    The low precision is safe because the layers never see intensities, only their differences from a local mean.
     """
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if is_low else nullcontext()
 

@@ -15,8 +15,8 @@ DEPTH = 17  # convolutions, of which the first and the last are in `stem_and_hea
 def make_hidden_layers() -> nn.Sequential:
     """Return the layers between the first convolution and the last.
 
-    They have SiLU in place of the published ReLU, since a loss with the exact divergence (the trace of the network's
-    Jacobian) has no gradient through ReLU's kinks.
+    They have the smooth SiLU in place of the published ReLU. Some losses contain the derivative of the network's output
+    by its input, and ReLU's derivative is a step, which gives training no gradient.
     """
     layers: list[nn.Module] = [nn.SiLU()]
     for _ in range(DEPTH - 2):

@@ -2,11 +2,15 @@
 
 A plane's context is a fixed list of slots. Each slot holds the mean of a span, which is a run of neighbouring planes.
 The slots come in pairs, before the plane and after it, from the nearest pair to the farthest. The first
-`NEAREST_SLOT_COUNT` hold one plane each.
+`NEAREST_SLOT_COUNT` slots hold one plane each.
 
-A small network weighs each span by how far it differs, in standard errors, from those that are nearer. It sees only
-the size of these differences, so one set of weights serves grey, colour and complex images. `model.py` then denoises
+A small network weighs each span by how far it differs, in standard errors, from the spans that are nearer. The network
+sees only the size of these differences, so it serves grey, colour and complex images alike. `model.py` then denoises
 the weighted mean, which is called the fused plane.
+
+Values are in standard units, in which the noise's standard deviation is 1 at the mean brightness. An image has one
+component if it is grey, two if it is complex, and three if it is RGB. In code, `y` is the noisy plane. In a shape, y
+and x are the axes of rows and columns.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,30 +35,30 @@ CELL_SIDE = 4  # pixels; a span gets one weight for each square cell, and the we
 FUSION_CHANNELS = 48  # of the hidden layers
 # The side and the step, in pixels, of the boxes over which means are compared. Large boxes show fainter changes.
 COMPARISON_BOXES = ((2, 2), (4, 2), (8, 4), (16, 8))
-COMPARISONS = (
-    SLOT_COUNT + SLOT_COUNT // 2 + 1
-)  # for each size of box: one for each span, one for each pair, one for the plane
+# The comparisons for each size of box: one for each span, one for each pair of spans, and one for the plane itself.
+COMPARISONS = SLOT_COUNT + SLOT_COUNT // 2 + 1
 PLANE_FEATURES = 3  # the plane's texture, its noise's skewness, and how slowly its noise averages out
-TEXTURE_SIDE = 3  # binned pixels; texture is the difference from the mean over a square of this side
+TEXTURE_SIDE = 3  # pixels, after binning by 2; texture is the squared difference from the mean over such a square
 TEXTURE_SCALE = 10  # brings the texture to the size of the other features
 FEATURE_CENTRE = 0.5  # is taken off each log(1 + feature), which brings a comparison of pure noise near 0
-# This multiple of the Anscombe transform's offset is added to the variance of a box's sum, so that one photon in the
-# dark does not pass for a change of the scene.
+# The Anscombe transform, which stabilises the variance of Poisson noise, adds a constant offset to the counts. This
+# multiple of that offset is added to the variance of a box's sum, so that one photon in the dark does not pass for a
+# change of the scene.
 LONE_PHOTON_FACTOR = 4.0
 
 # A span that clearly differs is left out, whatever the network says. The values are empirical.
 MAX_Z_SCORE = 8.0  # standard errors, in a box of any size
 Z_SCORE_FADE = 2.0  # standard errors under that maximum, over which the span's weight falls to 0
 
-# A span beyond a cut to another scene is left out too. The test is on the local mean of log(1 + z²), for the z-scores z
-# of one size of box. Pure noise gives 0.53. The values are empirical.
+# A cut is an abrupt change to another scene, as in a film. A span beyond one is left out too. The test is on the local
+# mean of log(1 + z²), for the z-scores z of one size of box. Pure noise gives 0.53. The values are empirical.
 CUT_BOX_INDEX = 1  # in COMPARISON_BOXES
 CUT_WINDOW = 9  # cells; the side of the local mean
 CUT_FADE_START = 1.1  # the span's weight begins to fall here
 CUT_FADE_END = 1.6  # and it is 0 from here on
 
 # These keep divisions and gradients finite.
-MIN_DIVISOR_COUNT = 1e-3  # planes; it stands in for the count of an absent span
+MIN_DIVISOR_COUNT = 1e-3  # planes; in a division, it replaces the count 0 of an absent span
 VARIANCE_EPSILON = 1e-12
 SQUARE_ROOT_EPSILON = 1e-6
 
@@ -77,7 +81,10 @@ class Neighbours(NamedTuple):
     counts: Tensor
 
     def add_noise(self, size: Tensor, noise: BatchNoise, generator: torch.Generator) -> "Neighbours":
-        """Return the means as they would be if noise of standard deviation `size` had been added to every plane."""
+        """Return the means as they would be if noise of standard deviation `size` had been added to every plane.
+
+        A mean of n planes gets ``size / √n``. An empty slot is treated as one plane, to avoid dividing by zero.
+        """
         draws = noise.draw(self.planes.flatten(1, 2), generator).view(self.planes.shape)
         return self._replace(planes=self.planes + size[:, None] * draws * self.counts.clamp(min=1).rsqrt())
 
@@ -167,13 +174,13 @@ class Fusion(nn.Module):
         inputs = torch.cat(features, 1).log1p_().sub_(FEATURE_CENTRE)
         with use_precision(y.device, low_precision):
             logits = self.leave(self.body(self.enter(to_layer_layout(inputs))))
-        # A long span needs a higher logit for the same weight per plane.
+        # The odds are divided by √(1 + count), so a long span needs a higher logit for the same weight per plane.
         weights = torch.sigmoid(logits.float() - cell_counts.log1p() / 2)
         return weights * _fade_unlike_spans(span_scores) * _fade_beyond_cuts(span_scores[CUT_BOX_INDEX])
 
 
 def make_closed_weights() -> dict[str, Tensor]:
-    """Return weights for `Fusion` with which no span counts, so that the plane is left as it is."""
+    """Return a state dictionary for `Fusion` with which no span counts, so that the plane is left as it is."""
     with torch.device("meta"):
         shapes = Fusion().state_dict()
     weights = {name: torch.zeros(weight.shape, dtype=torch.float32) for name, weight in shapes.items()}
@@ -184,7 +191,8 @@ def make_closed_weights() -> dict[str, Tensor]:
 def split_for_cache(rows: Tensor, plane: Tensor) -> tuple[Tensor, ...]:
     """Split a tensor along its first axis, into chunks that stay in the processor's cache.
 
-    The work on each row is taken to be of the size of `plane`. A GPU takes all rows at once.
+    A row is one entry along that axis, and is assumed to take as many values as `plane` has. On a GPU there is just
+    one chunk.
     """
     if not rows.is_cpu:
         return (rows,)
@@ -202,12 +210,12 @@ def _bin_by_two(planes: Tensor) -> Tensor:
 
 
 def _bin_context(y: Tensor, neighbours: Neighbours) -> tuple[Tensor, Tensor, Tensor]:
-    """Shrink the context to what is compared.
+    """Reduce the context to the lower resolutions at which spans are compared.
 
     Returns
     -------
     sums, counts : tensor of (slot + 1, patch, component or 1, y, x)
-        The sum and the number of each span's planes, and after them those of the plane itself, binned by 2.
+        The sum and the number of each span's planes, binned by 2. The last entry is the plane itself, with the count 1.
     squared_differences : tensor of (patch, slot, cell y, cell x)
         For each cell, the mean squared difference of a span from the plane.
     """
@@ -217,7 +225,7 @@ def _bin_context(y: Tensor, neighbours: Neighbours) -> tuple[Tensor, Tensor, Ten
     for planes, span_counts in iterate_slot_chunks(y, *neighbours):
         sums.append(_bin_by_two(planes * span_counts))
         counts.append(_bin_by_two(span_counts))
-        squares = (planes - y).square_().mul_(span_counts.clamp(max=1))
+        squares = (planes - y).square_().mul_(span_counts.clamp(max=1))  # the factor is 0 for an absent span
         squared_differences.append(average_pool(squares, CELL_SIDE, CELL_SIDE).mean(2))
     own = _bin_by_two(y)[None]
     sums.append(own)
@@ -244,6 +252,7 @@ def _score_comparisons(sums: Tensor, counts: Tensor, noise: BatchNoise, side: in
     variance_ratio = noise.variance_of_mean(side)
     # For Poisson-Gaussian noise, the square of `std` exceeds `variance` by the Anscombe transform's offset.
     anscombe_offset = (noise.std(brightness).square() - noise.variance(brightness)).clamp(min=0)
+    # A box has side² pixels, so the variance of its mean is that of its sum over side⁴.
     lone_photon_variance = LONE_PHOTON_FACTOR * anscombe_offset / side**4
     box_noise = noise.scale_variance(variance_ratio)
 
@@ -262,14 +271,15 @@ def _score_comparisons(sums: Tensor, counts: Tensor, noise: BatchNoise, side: in
 
 
 def _iterate_comparisons(planes: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield three kinds of comparison, as the sums of the far planes and of the near ones, along the first axis.
+    """Yield a pair (far, near) for each of three kinds of comparison. Each is a total over some of the slots.
 
-    That axis of `planes` holds the slots, and then the plane itself, which is always among the near ones.
+    `planes` is the sums or the counts of `_bin_context`, so its first axis holds the slots and then the plane itself.
+    The plane itself is always part of `near`. The comparisons of one kind lie along the first axis of `far` and `near`.
     """
     own = planes[-1:]
     pairs = planes[:-1].unflatten(0, (-1, 2))  # distance, before or after, ...
     nearer = torch.stack(list(accumulate(pairs[:-1], initial=own.expand_as(pairs[0]))))
-    # Each span against those nearer on its side, which finds a cut.
+    # Each span against the nearer ones on the same side of the plane, which finds a cut to another scene.
     yield planes[:-1], nearer.flatten(0, 1)
     # Both sides at once, in which a steady change cancels.
     both_sides = pairs[:, 0] + pairs[:, 1]
@@ -294,7 +304,8 @@ def _fade_unlike_spans(span_scores: Tensor) -> Tensor:
 def _fade_beyond_cuts(scores: Tensor) -> Tensor:
     """Return a factor that is 0 for a span that differs all around a cell, and for the spans beyond that one.
 
-    Without it, another scene would leak in through the cells that agree by chance.
+    `scores` is each span's squared z-score, as (patch, slot, cell y, cell x). Without this factor, another scene would
+    leak in through the cells that agree by chance.
     """
     local_mean = box_sums(scores.log1p(), CUT_WINDOW) / box_sums(torch.ones_like(scores[:1, :1]), CUT_WINDOW)
     factors = ((CUT_FADE_END - local_mean) / (CUT_FADE_END - CUT_FADE_START)).clamp(0, 1)

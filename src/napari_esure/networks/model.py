@@ -1,8 +1,12 @@
 """The denoiser that is trained and applied: a network, and the transforms that let it serve any noise model.
 
 Images are in standard units, that is, shifted and scaled so that the noise's standard deviation σ is 1 at the mean
-brightness. Their components are the planes that are restored together: one if grey, two if complex, three if RGB.
-A plane of a stack may come with its context, which is a set of means over spans (runs) of neighbouring planes.
+brightness. An image has one component if it is grey, two if it is complex, and three if it is RGB. In code, `y` is the
+noisy image. In a shape such as (patch, component, y, x), y and x are the axes of rows and columns.
+
+A plane of a stack may come with its context, which is a set of means over spans (runs) of neighbouring planes. The
+plane is then first averaged with those spans that show the same scene. That step is the fusion, and its result is the
+fused plane.
 """
 
 import functools
@@ -24,25 +28,29 @@ from napari_esure.noise.batch import BatchNoise
 from napari_esure.settings import Network
 
 GRID = 8  # pixels; image sides and tile origins are multiples of it, since the U-Net halves them three times
-LOCAL_MEAN_CELLS = 3  # cells of GRID pixels; the side of the mean that is taken off the network's input
+# The side, in cells of GRID pixels, of the window whose mean is subtracted from the network's input. Every trained
+# model depends on it.
+LOCAL_MEAN_CELLS = 3
 
 # The local phase of a complex image.
-PHASE_WINDOW = 15  # pixels over which it is smoothed; empirical: more lose fringes, and fewer keep noise
+PHASE_WINDOW = 15  # pixels over which the image is smoothed; empirical: more lose fringes, and fewer keep noise
 PHASE_SMOOTHING_PASSES = 2  # of a box filter, which together make a triangular window
-PHASE_OFFSET = 1e-6  # σ; it is added to both parts, so that zero has a phase too
+PHASE_OFFSET = 1e-6  # in units of σ; added to the real and the imaginary part, so that zero has a phase too
 
 # How the context is shown to the network. The values are empirical.
 SPAN_TEST_SIDE = 3  # pixels; the side of the box over which a span is compared with the plane
-MAX_SPAN_DIFFERENCE = 3.2  # σ; a span whose mean over that box differs more is hidden, and it fades out from 1σ less
+# In units of σ. Where a span's mean over that box differs from the plane's by more, the span is hidden from the
+# network. It fades out over the last 1σ below this limit.
+MAX_SPAN_DIFFERENCE = 3.2
 LOG_VARIANCE_SCALE = 0.15  # brings the logarithm of the fused plane's variance to the size of the other inputs
 
 # A guard against images unlike those of training. The predicted noise should have a variance of 1. Where its local
 # variance v is too high, it is divided by 1 + DAMPING * (v - MAX_PREDICTED_VARIANCE). The values are empirical.
 GUARD_CELL_SIDE = GRID // 2  # pixels
 GUARD_WINDOW = 5  # cells; the side of the square over which v is measured
-MAX_PREDICTED_VARIANCE = 1.5  # σ²
-DAMPING = 2
-MAX_PREDICTED_NOISE = 8.0  # σ; no pixel is changed by more, whatever the weights are
+MAX_PREDICTED_VARIANCE = 1.5  # in units of σ²; a lower limit would also damp predictions that are high only by chance
+DAMPING = 2  # a higher value leaves more of the input unchanged where the guard acts
+MAX_PREDICTED_NOISE = 8.0  # in units of σ; the prediction is clipped to this, whatever the weights are
 
 # The pretrained weights from which training starts, for single planes and for planes with a context.
 SHIPPED_FOR_PLANES = Path(__file__).with_name("warm_start.safetensors")
@@ -71,13 +79,13 @@ class Model(nn.Module):
     Attributes
     ----------
     body, ends, fusion : nn.Module
-        The hidden layers; the first and last layers; and the small network that averages a plane with its context.
-        These names are keys in model files.
+        `body` is the hidden layers, and `ends` is the first and last layers (a `StemAndHead`). `fusion` is the small
+        network that averages a plane with its context. These names are keys in model files.
     low_precision : bool
         Whether the layers compute in bfloat16.
     follows_phase : bool
-        Whether the local phase of a complex image is taken out first. Speckle has none: its local mean is full of
-        vortices.
+        Whether the local phase of a complex image is taken out before the network, and put back after it. That does
+        not suit speckle, which has no smooth phase: its local mean is full of phase vortices.
     """
 
     def __init__(self, network: Network, components: int, seed: int = 0) -> None:
@@ -109,7 +117,7 @@ class Model(nn.Module):
         noise : BatchNoise
             The noise model of each patch.
         neighbours : Neighbours, optional
-            The context of each patch.
+            The context of each patch. Without it, there is no fusion.
         *orientations
             The flips and transposes over which the result is averaged. By default the images are taken as they are.
         """
@@ -135,7 +143,8 @@ class Model(nn.Module):
             noise = noise.with_map(fused.variance.sqrt())
 
         stabilised = noise.stabilise(y)
-        # Any map of σ is taken out of the mean, or it would print itself on a scene that is far from the origin.
+        # Where σ varies over the plane, stabilising has divided the image by the map `noise.scale`. The mean is taken
+        # with that undone. Otherwise the map's pattern would show in regions much brighter or darker than average.
         mean = _local_mean(stabilised) if noise.scale is None else _local_mean(stabilised * noise.scale) / noise.scale
         image_inputs = torch.cat([(stabilised - mean) * INPUT_SCALE, noise.skewness(y)], 1)
 
@@ -149,7 +158,11 @@ class Model(nn.Module):
     def _predict_noise(
         self, image_inputs: Tensor, context_inputs: Tensor | None, noise: BatchNoise, orientation: Orientation
     ) -> Tensor:
-        """Run the network in one orientation, and return the stabilised noise that it finds, in the original one."""
+        """Run the network on flipped or transposed inputs, and return its predicted noise in the original orientation.
+
+        The conditioning describes the noise's correlation and stripes along Y and X, so it is transposed with the
+        image. The guard of `_damp_excess` is left out in training mode.
+        """
         conditioning = choose_by_bit(
             orientation & TRANSPOSE, noise.conditioning.transpose().values, noise.conditioning.values
         )
@@ -170,8 +183,9 @@ def load_starting_model(
 ) -> Model:
     """Return a model with the weights from which training starts.
 
-    They are the shipped weights, unless the network has none or `from_scratch` is set; then they are random, by `seed`.
-    Those of the fusion network are always the shipped ones, since training on single planes would never set them.
+    The U-Net gets the pretrained weights that are shipped with the package, unless `from_scratch` is set. In that case,
+    and always for DnCNN, the weights are drawn at random from `seed`. The fusion network always gets the shipped
+    weights, since training on single planes would never set them.
     `for_stacks` chooses the shipped weights that suit planes with a context.
     """
     model = Model(network, components, seed)
@@ -204,9 +218,14 @@ def _local_mean(images: Tensor, cell_side: int = GRID, window_cells: int = LOCAL
 def _make_context_inputs(y: Tensor, noise: BatchNoise, neighbours: Neighbours, fused: Fused) -> Tensor:
     """Return the inputs that tell the network of the context, as (patch, input × component, y, x).
 
-    They are each span and the plane itself, less the fused plane, scaled so that the noise of all is alike; and last
-    the logarithm of the fused plane's variance. A span that is absent gives zero. So does one that clearly shows
-    something else, so that no event leaks from it.
+    The inputs are, in order:
+
+    1. For each span, its difference from the fused plane. This is zero where the span is absent. It is also zero where
+       the span clearly shows something else than the plane, so that no event leaks from one plane into another.
+    2. The difference of the plane itself from the fused plane.
+    3. The logarithm of the fused plane's variance.
+
+    The differences are scaled so that all have about the same noise.
     """
     box_pixels = SPAN_TEST_SIDE**2
     with torch.no_grad():
@@ -218,14 +237,17 @@ def _make_context_inputs(y: Tensor, noise: BatchNoise, neighbours: Neighbours, f
 
     def subtract_fused(values: Tensor, relative_variance: Tensor | float) -> Tensor:
         difference = noise.stabilise(values).sub_(stabilised_fused)
+        # With the √2, the difference between two single planes is scaled by just INPUT_SCALE, as the image is.
         return difference.mul_((relative_variance + fused.variance).rsqrt_()).mul_(INPUT_SCALE * 2**0.5)
 
     inputs: list[Tensor] = []
     for planes, counts in iterate_slot_chunks(y, *neighbours):
         with torch.no_grad():
             is_present = counts.sign()
+            # The visibility is MAX_SPAN_DIFFERENCE - |mean difference over the box| / σ, clipped to between 0 and 1.
             visibility = box_sums((planes - y).mul_(is_present), SPAN_TEST_SIDE).abs_()
             visibility.mul_(sum_to_negative_sigmas).add_(MAX_SPAN_DIFFERENCE).clamp_(0, 1).mul_(is_present)
+        # An absent span has the count 0, and the clamp keeps it from dividing by zero.
         inputs.extend(subtract_fused(torch.lerp(fused.mean, planes, visibility), counts.clamp(min=1).reciprocal_()))
     inputs.append(subtract_fused(y, relative_variance=1))
     inputs.append(LOG_VARIANCE_SCALE * fused.variance.log().expand_as(y))

@@ -23,18 +23,21 @@ from napari_esure.networks.model_header import Description, Header, decode_descr
 from napari_esure.networks.stem_and_head import CONTEXT_INPUTS
 from napari_esure.settings import NETWORK_NAMES
 
-# The version that is written, and the newest that is read. Format 2 added a checksum and the long context, and
-# format 3 the setting `remove`. A setting that a file lacks has its default.
+# The version that is written, and the newest that is read. Format 2 added a checksum, and the averaging of a plane with
+# distant ones (`fusion.py`). Format 3 added the setting `remove`. A setting that a file lacks has its default.
 FORMAT = 3
 HEADER_KEY = "napari_esure"  # under which the header is stored among the safetensors metadata
 LENGTH_BYTES = 8  # a safetensors file begins with the length of its JSON, as an integer of this size
-MAX_FILE_BYTES = 2**28  # no more are read, lest a wrong file fill the memory; a model has a few million
-MAX_CAUSE_CHARACTERS = 120  # of a library's error that a message quotes, since that can list every weight
+MAX_FILE_BYTES = 2**28  # no more is read, so that a wrong file cannot fill the memory; a model takes a few megabytes
+MAX_CAUSE_CHARACTERS = 120  # a library's error is cut to this length in a message, since it can list every weight
 ENCODING_BY_COMPONENTS = {1: "grey", 2: "complex", 3: "RGB"}  # the kinds of image that a network can take
 
-# Format 1 gave the network the planes at -3, -2, -1, 1, 2 and 3. Taken in this order they are -1, 1, -2, 2, -3 and 3.
+# Format 1 gave the network the neighbouring planes at the offsets -3, -2, -1, 1, 2 and 3. These indices rearrange them
+# into today's order, which is -1, 1, -2, 2, -3 and 3.
 FORMAT_1_NEIGHBOUR_ORDER = (2, 3, 1, 4, 0, 5)
-FORMAT_1_MISSING_CONDITIONS = 2  # the network was not told the noise's long-range correlation along Y and X
+# The conditioning is the numbers that describe the noise to the network. Format 1 lacked its last two columns, which
+# are the long-range correlation along Y and X.
+FORMAT_1_MISSING_COLUMNS = 2
 
 
 class SavedModel(NamedTuple):
@@ -130,9 +133,10 @@ def _read_header(content: bytes) -> Header:
 
 
 def _check_integrity(header: Header, weights: dict[str, Tensor]) -> None:
-    """Raise ValueError if the file is damaged. The checksum is taken out of the header."""
+    """Raise ValueError if the file is damaged. This removes the key "checksum" from `header`, in place."""
     if header["format"] == 1 and "checksum" not in header:
-        # A copy that was broken off leaves zeros, whereas training never leaves a hidden layer's filters all zero.
+        # An interrupted copy can leave zeros in a file, whereas training never leaves a hidden layer's filters all
+        # zero. Those filters are the weights of the `body` that have four axes.
         filters = [weight for name, weight in weights.items() if name.startswith("body") and weight.ndim == 4]
         if not all(weight.any() for weight in filters):
             raise ValueError("some of its weights are zeroed")
@@ -148,6 +152,7 @@ def _migrate_header_from_format_1(header: Header) -> None:
     """Add, in place, the keys that format 1 lacked."""
     header["start"] = None
     for channel in header["calibrations"]:
+        # In format 1, "speckle" named the encoding of speckled data, and was empty for all other data.
         channel["encoding"] = channel.pop("speckle") or ENCODING_BY_COMPONENTS[header["components"]]
         for noise_model in (*channel["measured"], *channel["noise"]):
             noise_model |= {"rival_sigma": 0.0, "is_counted": False}
@@ -155,26 +160,18 @@ def _migrate_header_from_format_1(header: Header) -> None:
 
 def _migrate_weights_from_format_1(weights: dict[str, Tensor]) -> None:
     """Rearrange the weights in place. Inputs that format 1 lacked get zeros, so the network computes what it did."""
+    # "ends" is the first and last layers, and "traits" was format 1's name for the conditioning.
     conditioning = weights.pop("ends.traits.weight")
-    weights["ends.conditioning.weight"] = functional.pad(conditioning, (0, FORMAT_1_MISSING_CONDITIONS))
+    weights["ends.conditioning.weight"] = functional.pad(conditioning, (0, FORMAT_1_MISSING_COLUMNS))
 
-    by_neighbour = weights["ends.neighbours.weight"].unflatten(
-        1, (NEAREST_SLOT_COUNT, -1)
-    )  # output, neighbour, input, y, x
+    # The axes become (output, neighbour, input, y, x).
+    by_neighbour = weights["ends.neighbours.weight"].unflatten(1, (NEAREST_SLOT_COUNT, -1))
     reordered = by_neighbour[:, list(FORMAT_1_NEIGHBOUR_ORDER)]
-    padding = (
-        0,
-        0,
-        0,
-        0,
-        0,
-        0,
-        0,
-        CONTEXT_INPUTS - NEAREST_SLOT_COUNT,
-    )  # in pairs from the last axis; only neighbours are added
+    # The padding is a pair (before, after) for each axis, from the last. Only the axis of neighbours grows.
+    padding = (0, 0, 0, 0, 0, 0, 0, CONTEXT_INPUTS - NEAREST_SLOT_COUNT)
     weights["ends.neighbours.weight"] = functional.pad(reordered, padding).flatten(1, 2)
 
-    # Format 1 did not average a plane with its neighbours beforehand.
+    # Format 1 did not average a plane with its neighbours beforehand, so it gets a fusion network that does nothing.
     for name, weight in make_closed_weights().items():
         weights[f"fusion.{name}"] = weight
 

@@ -1,7 +1,7 @@
 """The description of a model's training, and its translation to and from the JSON header of a model file.
 
-Every key is spelt out here, or in a noise family's `saved_keys`. Python names may change; the keys of a released
-format never do. `model_file.py` writes and reads the file itself.
+Every key is spelt out here, or in the `saved_keys` of a class of noise model. So Python names may change, while the
+keys of a released format never do. `model_file.py` writes and reads the file itself.
 """
 
 import math
@@ -20,7 +20,8 @@ Header: TypeAlias = dict[str, Any]
 # The weights from which training can start: each one's name in the file, and its wording for the user.
 STARTS = {"shipped": "the shipped weights", "random": "random weights", "model": "the weights of an earlier model"}
 
-# Each key in the file, and the field of `Settings` that it holds.
+# Each key in the file, and the field of `Settings` that it holds. The two are alike today. The table is there so that a
+# field can be renamed without changing the file.
 SETTING_KEYS = {
     "noise": "noise",
     "sigma": "sigma",
@@ -56,16 +57,19 @@ SETTING_KEYS = {
 
 @dataclass(frozen=True)
 class TrainingNoise:
-    """The noise of one channel of the training data. Each tuple has a model for every component of the channel.
+    """The noise of one channel of the training data.
+
+    Each tuple has a noise model for every component of the channel: one if grey, two if complex, three if RGB.
 
     Attributes
     ----------
     measured : tuple of NoiseModel
         The noise as it was measured in the data.
     noise : tuple of NoiseModel
-        The noise that training used. It also fixes how the data are scaled for the network.
+        The noise that training used, which includes any values that the user set. It also fixes how the data are
+        scaled for the network.
     encoding : str
-        The name, in `ENCODINGS`, of the way in which stored samples became components, such as "grey" or "RGB".
+        The name, in `ENCODINGS`, of the way in which a pixel's stored values became components, such as "grey".
     """
 
     measured: tuple[NoiseModel, ...]
@@ -82,13 +86,14 @@ class Description:
     settings : Settings
         The settings of the training run.
     calibrations : tuple of TrainingNoise
-        The noise of each channel. If there were several stacks, it is that of a typical one.
+        The noise of each channel; these are not calibration images, such as dark frames. If there were several stacks,
+        the channels are those of the stack with the median noise level.
     method : str
         The name of the training method, one of `METHOD_NAMES`.
     device : str
         The type of the device that trained it.
     start : str or None
-        The weights that training began with, as a key of `STARTS`. Format 1 did not record them.
+        The weights that training began with, as a key of `STARTS`. It is None for format 1, which did not say.
     steps : int
         The number of training steps.
     seconds : float

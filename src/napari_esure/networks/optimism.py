@@ -14,7 +14,7 @@ class Optimism(NamedTuple):
     Attributes
     ----------
     value : float
-        The bias of the mean squared error, in units of the noise's variance.
+        The amount to add to the estimated mean squared error, in units of the noise's variance.
     standard_error : float
         The uncertainty of that value, in the same units.
     """

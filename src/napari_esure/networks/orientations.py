@@ -1,7 +1,8 @@
 """The eight flips and transposes of an image, which augment the data in training and are averaged over in restoring.
 
 An orientation is a number from 0 to 7, whose bits say which flips and whether the transpose are made. Training holds
-the number in a tensor on the device, so that one CUDA graph serves all orientations. Its patches must be square.
+the number in a tensor on the device, so that one CUDA graph serves all orientations. An orientation that is a tensor
+chooses pixel by pixel between the image and its transpose, so the images must then be square.
 """
 
 from typing import TypeAlias
@@ -25,7 +26,7 @@ def orient(images: Tensor, orientation: Orientation) -> Tensor:
 
 
 def undo_orientation(images: Tensor, orientation: Orientation) -> Tensor:
-    """Return images that are in an orientation to the way they were before `orient`."""
+    """Reverse the flips and the transpose that `orient` made for this orientation."""
     images = _flip(images, orientation)
     return choose_by_bit(orientation & TRANSPOSE, images.mT, images)
 

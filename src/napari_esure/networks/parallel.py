@@ -1,7 +1,7 @@
 """Running several jobs at once in worker threads, each of which has a fraction of torch's threads.
 
-That is quicker than giving all the cores to one job after another, since reading, NumPy and small tensors use only one.
-Restoring uses it to work on several blocks of a stack at a time.
+That is quicker than giving all the cores to one job after another, since reading, NumPy and work on small tensors use
+only one core. A stack is restored in this way, several pieces at a time.
 """
 
 import itertools
@@ -16,7 +16,7 @@ import torch
 
 from napari_esure.events import T
 
-MAX_WORKERS = 4  # threads; it bounds the memory, since each holds a tile's features, which take up to a gigabyte
+MAX_WORKERS = 4  # this bounds the memory, since each worker holds up to a gigabyte of the network's features
 PENDING_JOBS_PER_WORKER = 2  # one that runs and one that waits, so that no worker idles and few results pile up
 MALLOC_HINT_BYTES = 31 * 2**20  # just under 32 MiB, the largest block from which glibc adapts its thresholds
 
@@ -29,14 +29,15 @@ def parallel_map(
 ) -> Generator[T, None, None]:
     """Run some jobs in worker threads, and yield their results in order.
 
-    When the generator ends or is closed, jobs that have not begun are dropped, and the others are awaited.
+    When the generator ends or is closed, jobs that have not begun are dropped, and the others are awaited. If there is
+    only one job, or only one worker is allowed, the jobs run in the calling thread and `stop` is never set.
 
     Parameters
     ----------
     jobs : iterable of callables
         They take no arguments, and are drawn only a little ahead of the results.
     device : torch.device
-        The device that the jobs use.
+        The device that the jobs use. MPS allows only one worker.
     stop : threading.Event, optional
         It is set before the workers are awaited, so that a long job can watch it and give up.
     """
@@ -67,9 +68,11 @@ def parallel_map(
 
 
 def lock_device(device: torch.device) -> AbstractContextManager[object]:
-    """Return a context that lets one thread at a time use a GPU. On the processor it does nothing.
+    """Return the lock that all GPUs of this process share, or for the processor a context that does nothing.
 
-    A GPU has less memory to spare, and nothing else may run on it while a CUDA graph is captured.
+    Restoring holds it while the network runs, so that only one batch's features are in the GPU's memory at a time.
+    Training holds it while a CUDA graph is captured, so that no thread restores meanwhile. Other work on the GPU, such
+    as reading a block or an ordinary training step, does not take it.
     """
     return nullcontext() if device.type == "cpu" else _GPU_LOCK
 
@@ -82,10 +85,10 @@ def _count_allowed_workers(device: torch.device) -> int:
 
 
 def _keep_freed_memory() -> None:
-    """Have glibc reuse the memory of freed tensors. Faulting in new pages would take a tenth of the time.
+    """Have glibc reuse the memory of freed tensors. Otherwise a tenth of the running time goes to page faults.
 
-    It keeps twice the largest block that it has ever unmapped (see M_MMAP_THRESHOLD in mallopt(3)), so allocating and
-    freeing one large block is enough.
+    glibc keeps free memory up to twice the largest block that it has ever unmapped (see M_MMAP_THRESHOLD in
+    mallopt(3)). So it is enough to allocate one large block, and to free it at once.
     """
     np.empty(MALLOC_HINT_BYTES, np.uint8)
 
@@ -93,14 +96,15 @@ def _keep_freed_memory() -> None:
 def _divide_torch_threads(pool: ThreadPoolExecutor, workers: int) -> None:
     """Start the pool's workers, and give each an equal part of torch's threads.
 
-    torch keeps a count for each thread, and gives a new thread the count that was last set by any. So the caller's
-    count is set again at the end.
+    torch keeps a number of compute threads for each Python thread. A new Python thread inherits the number that was
+    last set, by whichever thread. So the caller's number is set again at the end.
     """
     threads = torch.get_num_threads()
     all_started = threading.Barrier(workers)  # keeps one worker from taking two of the calls below
 
     def set_up_worker() -> None:
-        torch.get_num_threads()  # so that torch sets this thread up now, and not over what follows
+        # torch initialises a thread's number at first use. Doing that now keeps it from overwriting the one set below.
+        torch.get_num_threads()
         torch.set_num_threads(threads // workers)
         _THIS_THREAD.is_worker = True
         all_started.wait()

@@ -2,7 +2,7 @@
 
 The stem turns the inputs into features for the hidden layers, and the head turns features into the predicted noise.
 They alone depend on the number of components (one for a grey image, two for a complex one, three for RGB), so the
-same hidden layers serve all three.
+same hidden layers serve all three. Here a channel is always a channel of a tensor, and never one of a microscope.
 """
 
 import torch
@@ -13,14 +13,22 @@ from napari_esure.data.context import SLOT_COUNT
 from napari_esure.noise.conditioning import CONDITIONING_COLUMNS
 
 # These empirical factors bring the inputs to the size of the features. Every trained model depends on them.
-INPUT_SCALE = 0.5  # for the variance-stabilised image
-CONDITIONING_SCALE = 3  # for the numbers that describe the noise's correlation and stripes
+INPUT_SCALE = 0.5  # for the variance-stabilised image; `model.py` applies it before it calls the stem
+CONDITIONING_SCALE = 3  # for the numbers that describe the noise's correlation and stripes; the stem applies it
 
-# The input planes for each component.
+# The input channels for each component.
 IMAGE_INPUTS = 2  # the image, and the skewness of its noise
-CONTEXT_INPUTS = SLOT_COUNT + 2  # each mean of neighbouring planes, the plane itself, and the variance of their average
+# A plane of a stack may come with SLOT_COUNT means of neighbouring planes, which are its context. There is an input for
+# each mean, one for the plane itself, and one for the variance of the weighted average of them all.
+CONTEXT_INPUTS = SLOT_COUNT + 2
 
-INITIAL_NOISE_FRACTION = 0.5  # of the input image, which a new head takes for noise; a mild filter learns faster
+# The fraction of the input image that the new layers predict to be noise. A network that starts as such a mild filter
+# learns faster.
+INITIAL_NOISE_FRACTION = 0.5
+
+# From this many channels on, `to_layer_layout` may reorder by a matrix product. That takes in the inputs from the
+# context, and leaves out the few of the image alone. It is a judgement about speed.
+MIN_CHANNELS_FOR_PRODUCT = 16
 
 # Channels last is faster, but in several versions of torch it breaks the backward pass on MPS.
 MEMORY_FORMAT = torch.contiguous_format if torch.backends.mps.is_available() else torch.channels_last
@@ -29,10 +37,11 @@ MEMORY_FORMAT = torch.contiguous_format if torch.backends.mps.is_available() els
 def to_layer_layout(images: Tensor) -> Tensor:
     """Return images of (patch, channel, y, x) in the order in memory that the layers work in."""
     count, channels = images.shape[:2]
-    is_cpu_bfloat16 = images.is_cpu and torch.is_autocast_enabled("cpu")
-    if not is_cpu_bfloat16 or channels < CONTEXT_INPUTS:
+    is_cpu_autocast = images.is_cpu and torch.is_autocast_enabled("cpu")  # the layers then compute in bfloat16
+    if not is_cpu_autocast or channels < MIN_CHANNELS_FOR_PRODUCT:
         return images.contiguous(memory_format=MEMORY_FORMAT)
-    # Here a product with the identity matrix reorders many channels in a quarter of a copy's time.
+    # In bfloat16 on a processor, a product with the identity matrix reorders many channels in a quarter of the time
+    # that a copy takes.
     identity = torch.eye(channels, dtype=images.dtype, device=images.device).expand(count, -1, -1)
     pixels = torch.bmm(images.flatten(2).mT, identity)
     return pixels.unflatten(1, images.shape[2:]).permute(0, 3, 1, 2)
@@ -62,19 +71,19 @@ class StemAndHead(nn.Module):
     def __init__(self, components: int, channels: int, unshuffle_factor: int) -> None:
         super().__init__()
         self.unshuffle_factor = unshuffle_factor
-        planes = components * unshuffle_factor**2  # of one unshuffled image
-        self.image = nn.Conv2d(IMAGE_INPUTS * planes, channels, kernel_size=3, padding=1)
-        self.neighbours = nn.Conv2d(CONTEXT_INPUTS * planes, channels, kernel_size=3, padding=1, bias=False)
+        folded = components * unshuffle_factor**2  # the channels of one image, once its pixels are folded into them
+        self.image = nn.Conv2d(IMAGE_INPUTS * folded, channels, kernel_size=3, padding=1)
+        self.neighbours = nn.Conv2d(CONTEXT_INPUTS * folded, channels, kernel_size=3, padding=1, bias=False)
         self.conditioning = nn.Linear(CONDITIONING_COLUMNS, channels, bias=False)
-        self.noise = nn.Conv2d(channels, planes, kernel_size=3, padding=1)
+        self.noise = nn.Conv2d(channels, folded, kernel_size=3, padding=1)
 
         # Start as a linear filter: the first feature channels copy the image, and the head reads only those.
         with torch.no_grad():
             self.neighbours.weight.zero_()
             self.noise.weight.zero_()
-            self.image.weight[:planes].zero_()
-            self.image.weight[:planes, :planes, 1, 1] = torch.eye(planes)
-            self.noise.weight[:, :planes, 1, 1] = torch.eye(planes) * INITIAL_NOISE_FRACTION / INPUT_SCALE
+            self.image.weight[:folded].zero_()
+            self.image.weight[:folded, :folded, 1, 1] = torch.eye(folded)  # (1, 1) is the centre of the 3 × 3 kernel
+            self.noise.weight[:, :folded, 1, 1] = torch.eye(folded) * INITIAL_NOISE_FRACTION / INPUT_SCALE
 
     def stem(self, image_inputs: Tensor, context_inputs: Tensor | None, conditioning: Tensor) -> Tensor:
         """Return the features, as (patch, channel, y, x) at the lower resolution.
@@ -82,11 +91,11 @@ class StemAndHead(nn.Module):
         Parameters
         ----------
         image_inputs : tensor of (patch, IMAGE_INPUTS × component, y, x)
-            The image and its noise's skewness.
+            The stabilised image, less its local mean and already times `INPUT_SCALE`; and its noise's skewness.
         context_inputs : tensor of (patch, CONTEXT_INPUTS × component, y, x), or None
             What the neighbouring planes show, if there are any.
-        conditioning : tensor of (patch, CONDITIONS) or (1, CONDITIONS)
-            The description of the noise, which sets the bias of each feature channel.
+        conditioning : tensor of (patch, CONDITIONING_COLUMNS) or (1, CONDITIONING_COLUMNS)
+            The numbers that describe the noise's correlation and stripes. They set the bias of each feature channel.
         """
         biases = CONDITIONING_SCALE * self.conditioning(conditioning) + self.image.bias
         if len(biases) == 1:  # the convolution can add a bias that all patches share, at no cost

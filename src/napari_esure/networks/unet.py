@@ -1,7 +1,8 @@
 """The hidden layers of the default denoising network, a residual U-Net.
 
-They turn features into features of the same shape, (patch, channel, y, x). The layers of `stem_and_head.py` make those
-from an image, at half its resolution, and turn them back. The attributes that hold layers are keys in model files.
+They turn features into features of the same shape, (patch, channel, y, x). The layers of `stem_and_head.py` make the
+first features from an image, at half its resolution, and turn the last into the predicted noise. The names of the
+attributes that hold layers are keys in model files.
 """
 
 from torch import Tensor, nn
@@ -20,7 +21,8 @@ class ResidualBlock(nn.Module):
         self.second = nn.Conv2d(channels, channels, kernel_size=3, padding=1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        # SiLU is smooth. A loss that holds the network's exact derivative has no gradient through ReLU's kinks.
+        # SiLU is used since it is smooth. Some losses contain the derivative of the network's output by its input, and
+        # ReLU's derivative is a step, which gives training no gradient.
         hidden = functional.silu(self.first(functional.silu(x)), inplace=True)
         change: Tensor = self.second(hidden)
         return change.add_(x)

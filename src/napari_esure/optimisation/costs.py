@@ -12,7 +12,7 @@ STEP_SECONDS = 0.035  # for a training step, validation included; its four patch
 PIXEL_SECONDS = 3e-7  # for one pixel to pass through the U-Net once, on one core
 CONTEXT_FACTOR = 3  # training and restoring take this many times as long with neighbouring planes
 DNCNN_FACTOR = 10  # DnCNN takes this many times as long as the U-Net
-MAX_USEFUL_CORES = 8  # a job of a few seconds has too few blocks for more
+MAX_USEFUL_CORES = 8  # a job of a few seconds is divided into too few pieces to keep more cores busy
 
 
 def estimate_cpu_seconds(network: Network, has_context: bool, pixel_passes: int, budget: Budget | None = None) -> float:
@@ -27,7 +27,7 @@ def estimate_cpu_seconds(network: Network, has_context: bool, pixel_passes: int,
     pixel_passes : int
         The number of pixels, times the number of flips and transposes that are averaged.
     budget : Budget, optional
-        The length of training. Without it, only restoring is counted.
+        The length of training, in steps or seconds. Without it, only restoring is counted.
     """
     factor = CONTEXT_FACTOR if has_context else 1
     if network != "unet":

@@ -15,17 +15,21 @@ from napari_esure.garbage import no_garbage_collection
 from napari_esure.networks.parallel import lock_device
 
 EAGER_STEPS = 3  # before the capture; they choose the kernels and allocate the libraries' workspaces
-MIN_STEPS_LEFT = 20  # for a capture to pay: on an H100 it costs 0.13 s, and saves 18 ms a step
-MAX_QUEUED_STEPS = 2  # enough to keep the card busy, and few enough for the clock and a request to stop to follow it
+# A graph is captured only if at least this many steps are left. On an H100 a capture costs 0.13 s and saves 18 ms a
+# step, so it breaks even after about 7 steps. The margin beyond that is a judgement: it repays the cost twice over.
+MIN_STEPS_LEFT = 20
+# Python does not wait for a replay, so it could run far ahead of the card. A queue of this length keeps the card busy,
+# while the measured time stays true and a request to stop takes effect soon.
+MAX_QUEUED_STEPS = 2
 
 
 class GraphedStep:
-    """A training step that is taken eagerly at first, and then as a graph if enough steps are left to repay that.
+    """A training step that is taken eagerly at first, and then as a graph if enough steps remain to repay a capture.
 
     Parameters
     ----------
     step : callable
-        It takes one step. All that changes between steps must be in tensors on the device.
+        A function that takes one step. All that changes between steps must be in tensors on the device.
     generator : torch.Generator
         The generator, on the card, from which the step draws all its random numbers.
     """
@@ -46,7 +50,10 @@ class GraphedStep:
         return device.type == "cuda"
 
     def take(self, steps_left: float) -> Notice | None:
-        """Take one step. Return a notice if the capture has failed, after which all steps are eager."""
+        """Take one step, of about `steps_left` that remain.
+
+        Return a notice for the user if a capture failed during this call. All later steps are then eager.
+        """
         notice = None
         with torch.cuda.device(self._device):
             is_warmed_up = self._eager_steps >= EAGER_STEPS
@@ -76,14 +83,15 @@ class GraphedStep:
         try:
             graph.register_generator_state(self._generator)
             with (
-                lock_device(self._device),
-                no_garbage_collection(),  # freeing an older graph would spoil this one
-                torch.cuda.stream(torch.cuda.current_stream()),  # a capture that fails does not leave its own stream
+                lock_device(self._device),  # keeps other threads from restoring images on the card meanwhile
+                no_garbage_collection(),  # freeing an older graph during the capture would make the capture fail
+                # If a capture fails, torch leaves the capture's stream as the current one. This context switches back.
+                torch.cuda.stream(torch.cuda.current_stream()),
                 torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
             ):
                 self._step()
         except RuntimeError as error:
-            # A failed capture leaves the generators unusable.
+            # A failed capture leaves the generators unusable, so they get back the states that they had before it.
             for generator, state in zip(generators, states, strict=True):
                 generator.graphsafe_set_state(state)
             return Notice(f"Training goes on without a CUDA graph, and so more slowly: {describe_error(error)}.")

@@ -20,8 +20,8 @@ from napari_esure.optimisation.cuda_graph import GraphedStep
 from napari_esure.optimisation.optimiser import Optimiser
 from napari_esure.settings import ReconstructionSettings, Settings
 
-# After the warm-up, the learning rate is the nominal one times (DECAY_START - the fraction of the budget that is used).
-DECAY_START = 1.05  # a little over 1, so that the last steps still learn
+# After the warm-up, the learning rate is the nominal one times (DECAY_INTERCEPT - the used fraction of the budget).
+DECAY_INTERCEPT = 1.05  # a little over 1, so that the last steps still learn, at 5% of the nominal rate
 # At step t, the EMA moves EMA_SPEED / t of the way to the current weights.
 EMA_SPEED = 8  # so it averages over about the last eighth of the steps, however long the run is
 
@@ -45,7 +45,8 @@ class Budget:
     def from_settings(cls, settings: Settings | ReconstructionSettings, default_steps: int) -> Self:
         """Return the budget that the user set, or else the default number of steps.
 
-        There is a time limit only if the user gave one, since the result then depends on the machine's speed.
+        There is a time limit only if the user gave one, since the result then depends on the machine's speed. With a
+        time limit, the default number of steps does not apply.
         """
         if settings.time is None:
             return cls(settings.steps or default_steps, math.inf)
@@ -59,14 +60,15 @@ class Budget:
 class TrainingStep:
     """One step of training: a call computes a loss, updates the weights, and moves any EMA towards them.
 
-    What changes from step to step is held on the device, so one CUDA graph can replay it all.
+    What changes from step to step, such as the learning rate, is held in tensors on the device. So the step can be
+    recorded once as a CUDA graph, and then replayed (`cuda_graph.py`).
 
     Parameters
     ----------
     model : Model
         The model that is trained, in place.
     compute_loss : callable
-        It draws a new batch, and returns the model's loss on that as a scalar.
+        A function that draws a new batch, and returns the model's loss on that batch as a scalar.
     ema_model : Model, optional
         A copy of the model, whose weights are kept as the EMA of the model's.
 
@@ -81,6 +83,7 @@ class TrainingStep:
     def __init__(self, model: Model, compute_loss: Callable[[], Tensor], ema_model: Model | None = None) -> None:
         self.model = model
         self.ema_model = ema_model
+        # `body` is the hidden layers, `ends` the first and last layers, and `fusion` weighs neighbouring planes.
         self.optimiser = Optimiser(model.body, [model.ends, model.fusion])
         self.ema_rate = torch.zeros_like(self.optimiser.learning_rate)
         self._compute_loss = compute_loss
@@ -100,7 +103,7 @@ class TrainingLoop:
 
     Parameters
     ----------
-    step : StepResult
+    step : TrainingStep
         The step that is repeated.
     budget : Budget
         The length of the run.
@@ -109,8 +112,9 @@ class TrainingLoop:
     warm_up_steps : int
         The number of steps over which the learning rate rises linearly from 0.
     generator : torch.Generator, optional
-        Give it if the step draws all its random numbers from it, and does nothing else on the host. Only then is the
-        step replayed as a graph on CUDA.
+        The generator from which the step draws all its random numbers. Passing one that is on a CUDA card turns on the
+        replay of the step as a CUDA graph. A replay runs no Python code, so pass None if the step has any effect
+        outside the device.
 
     Attributes
     ----------
@@ -149,12 +153,11 @@ class TrainingLoop:
 
     def take_step(self) -> Notice | None:
         """Take one step, and return anything that the user should be told of it."""
-        steps_left = (
-            self.taken * (1 - self.fraction_done) / self.fraction_done if self.fraction_done else 0
-        )  # at the pace so far
+        # The budget may be one of time, so the number of steps that are left is estimated from the pace so far.
+        steps_left = self.taken * (1 - self.fraction_done) / self.fraction_done if self.fraction_done else 0
         self.taken += 1
         warm_up = self.taken / self._warm_up_steps
-        decay = DECAY_START - self.fraction_done
+        decay = DECAY_INTERCEPT - self.fraction_done
         self.step.optimiser.learning_rate.fill_(self.learning_rate * min(warm_up, decay))
         self.step.ema_rate.fill_(min(EMA_SPEED / self.taken, 1))
         notice = None

@@ -67,8 +67,8 @@ def _orthogonalise(matrices: Tensor) -> Tensor:
     """Return roughly the nearest matrices with orthonormal rows or columns, by Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
         return _orthogonalise(matrices.mT).mT
-    # A step multiplies a matrix M by a polynomial of its Gram matrix M Mᵀ. That is the smaller of the two, so it is
-    # quicker to iterate on it alone, and to apply the product of the factors at the end.
+    # A step multiplies a matrix M by a polynomial of its Gram matrix M Mᵀ. M has no more rows than columns, so the
+    # Gram matrix is no larger. It is quicker to iterate on that alone, and to apply all the factors to M at the end.
     gram = matrices @ matrices.mT
     squared_norm = gram.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + NORM_EPSILON
 

@@ -1,6 +1,7 @@
 """The optimiser of training: Muon for the hidden convolutions, and Adam for the other weights.
 
-Adam is written out because torch.optim takes as long to load as torch itself.
+Muon (`muon.py`) is momentum with orthogonalised updates. Adam is implemented here, because importing torch.optim takes
+as long as importing torch itself.
 """
 
 import math
@@ -19,9 +20,9 @@ MAX_GRADIENT_NORM = 1.0  # over all weights; a longer gradient is scaled down, s
 
 
 class Optimiser:
-    """An optimiser whose whole state is on the device, so that a CUDA graph can hold its step.
+    """An optimiser whose whole state is on the device, so that its step can be recorded as a CUDA graph.
 
-    Every step's loss must depend on the same weights.
+    A weight must get a gradient either at every step or at none, since one count of steps serves all weights.
 
     Parameters
     ----------

@@ -3,8 +3,10 @@
 `Fit` analyses the noise of each channel of each stack, and chooses the channels that can be trained on together, the
 starting weights, the loss and the device. Then it reads the training data, and hands them to `trainer.py`.
 
-A channel's components are the planes that are restored together: one if grey, two if complex, three if RGB. One model
-serves only one number of components.
+A channel has one component if it is grey, two if it is complex, and three if it is RGB. One model serves only one
+number of components. Blind training is for a whole range of noise levels, and adds that noise to low-noise images.
+
+A `Task` is a generator that yields events, such as progress and notices, and returns its result at the end.
 """
 
 import copy
@@ -36,8 +38,8 @@ from napari_esure.training.schedule import choose_schedule
 from napari_esure.training.trainer import Trainer
 from napari_esure.training.validation import measure_optimism
 
-# Blind training adds noise to good images, but it scales them by their own σ, which a clean image lacks. Such an image
-# is given the largest σ of the blind range divided by this, which is too little to matter.
+# Images are scaled by their noise's standard deviation σ, but blind training may be given clean images, whose σ is 0.
+# Their σ is then taken to be the largest of the blind range divided by this, which is too little to matter.
 FAINT_NOISE_DIVISOR = 1000
 
 
@@ -131,7 +133,7 @@ class Fit:
 
     @property
     def trained(self) -> Denoiser | None:
-        """The denoiser, once it has learnt something or there has proved to be no noise to learn. Until then, None."""
+        """The denoiser, once training has accepted new weights or the data have proved free of noise; else None."""
         if self._is_prepared and (self._trainer is None or self._trainer.has_learnt):
             return self.denoiser
         return None
@@ -179,13 +181,14 @@ class Fit:
         return denoiser.restoration(self.analyses[number], passes, strength, self._optimism)
 
     def measure_optimism(self) -> None:
-        """Measure and keep how much too low the estimated error reads on the training data.
+        """Measure and keep the optimism, which is how much too low the estimated error reads on the training data.
 
         A run that reaches its end does this itself, so call it only after stopping one early.
         """
         if self._trainer is None or not self._trainer.loss_function.measures_error:
             return
         model = self._trainer.best_model
+        # The baseline only has to be a denoiser that never saw these data, so the shipped U-Net serves any network.
         untrained = load_starting_model("unet", model.components, for_stacks=self._has_context).to(self.device)
         untrained.follows_phase = model.follows_phase
         self._optimism = measure_optimism(model, untrained, self._trainer.patches)
@@ -200,7 +203,8 @@ class Fit:
         for analysis in typical:
             yield Notice(str(analysis))
         is_noise_given = self.calibration.noise is not None or self.settings.after_merging().has_parameters
-        if not is_noise_given:  # stacks with about the typical noise then share its model, and are treated alike
+        if not is_noise_given:
+            # A stack whose noise is close to the typical stack's takes that noise model, so both are treated alike.
             self.analyses = [run_task(adopt_training_noise(channels, training_noise)) for channels in self.analyses]
 
         trainable, references = self._select_trainable_channels()
@@ -233,7 +237,7 @@ class Fit:
     def _analyse_sources(self, joint: bool | None) -> Task[list[list[ChannelAnalysis]]]:
         """Analyse each source. `joint` says whether colours are restored together, and None lets the data decide."""
         settings = self.settings.after_merging()
-        if self.settings.blind:  # the images are good ones, so no faults of the detector are sought in them
+        if self.settings.blind:  # the images have little noise, so no faults of the detector are sought in them
             ignore = ",".join(name for name in FINDINGS if name != "motion")
             settings = replace(settings, noise="gaussian", ignore=ignore, remove=None)
         analyses = []
@@ -276,9 +280,11 @@ class Fit:
     def _select_trainable_channels(self) -> tuple[list[ChannelAnalysis], list[Stack | None]]:
         """Return the channels to train on, and the clean reference of each.
 
-        They are those that have noise. If their families of noise cannot share a batch, only the commonest is kept.
+        They are the channels that have noise. Some families of noise, such as Gaussian and speckle, cannot share a
+        training batch. If there are such, only the channels that can share one with the commonest family are kept.
         """
-        merges_repeats = self.settings.merge and self.settings.repeats  # the merge lacks an axis of the reference
+        # Merging repeated exposures takes away their axis, so the stack no longer has the shape of its reference.
+        merges_repeats = self.settings.merge and self.settings.repeats
         noisy: list[tuple[ChannelAnalysis, Stack | None]] = []
         for source, channels in zip(self.sources, self.analyses, strict=True):
             reference = None if merges_repeats else source.reference
@@ -288,7 +294,8 @@ class Fit:
         if not noisy:
             return [], []
 
-        # The first of equally common families wins, so those for which SURE holds are put first.
+        # The first of equally common families wins, so those for which Stein's unbiased risk estimate holds go first.
+        # `model.batch` is the class that holds a family's noise as tensors; families with the same one count together.
         models = sorted((analysis.noise[0] for analysis, _ in noisy), key=lambda model: not model.traits.sure_holds)
         counts = Counter(model.batch for model in models)
         commonest = max(models, key=lambda model: counts[model.batch])
@@ -315,7 +322,8 @@ class Fit:
             if self._start.model.components != components:
                 raise InputError("The model to continue was trained on another kind of image (grey, RGB or complex).")
             model = copy.deepcopy(self._start.model)
-        # A complex channel without a fixed phase has a local one. The model follows that if half of the channels do.
+        # `phase` is None for a complex channel whose phase varies over the image. The model takes out the local phase
+        # if at least half of the channels are of that kind.
         channels_with_local_phase = sum(analysis.phase is None for analysis in typical)
         model.follows_phase = channels_with_local_phase >= len(typical) / 2
         return model

@@ -2,7 +2,10 @@
 
 The setting `method` is "sure" (Stein's unbiased risk estimate), "esure" (extended SURE), "n2n" (Noise2Noise) or "auto".
 Which loss that means depends on the kind of noise, on whether there is a second exposure, and on whether training is
-blind, that is, for a range of noise levels that are added to good images. `losses/` has the losses themselves.
+blind, that is, for a range of noise levels that are added to low-noise images. `losses/` has the losses themselves.
+
+SURE and eSURE need the denoiser's divergence, which says how closely its output follows its input. The setting
+`divergence` chooses how that is estimated.
 """
 
 from collections.abc import Sequence
@@ -41,7 +44,7 @@ def choose_loss(settings: Settings, analyses: Sequence[ChannelAnalysis]) -> Task
     analysis = analyses[0]
     noise = analysis.noise[0]
     second_exposure = analysis.second_exposure
-    if not noise.traits.sure_holds:
+    if not noise.traits.sure_holds:  # speckle is the one such family of noise
         return _choose_speckle_loss(settings, analysis)
 
     method = "esure" if settings.method == "auto" else settings.method
@@ -79,6 +82,7 @@ def _choose_speckle_loss(settings: Settings, analysis: ChannelAnalysis) -> Speck
         )
     if analysis.second_exposure is not None and not analysis.second_exposure.is_independent:
         raise InputError(f"The exposures share their {noise.model}; leave the second one out.")
+    # It is recorded as Noise2Noise with or without a second exposure.
     return SpeckleLoss("n2n", DivergenceMethod.NONE, alpha=choose_alpha(noise))
 
 

@@ -4,6 +4,10 @@
 noise's standard deviation σ is 1 at the mean brightness. A plane of a stack may come with its context, which is a fixed
 number of slots that each hold a mean of neighbouring planes. `Patches` then holds some pixels out for validation, and
 draws random batches for training.
+
+Here the sample is the subset of the data that is trained on, and a layer is one of the images that are kept for a
+plane, not a layer of the network. An image has one component if grey, two if complex and three if RGB. A box is a
+rectangle of a plane. An invalid pixel holds no measurement, and is inpainted, that is, filled in from those around it.
 """
 
 import math
@@ -35,12 +39,14 @@ from napari_esure.noise.batch import BatchNoise
 # The size of the sample.
 MAX_SAMPLE_VALUES = 14_000_000  # pixels times components, over all channels; it bounds each layer at 56 MB
 MAX_SAMPLE_VALUES_WITH_CONTEXT = 3_000_000  # fewer, since the context's means and counts then take another 170 MB
-READ_PIXELS = 2**19  # of the neighbouring planes are read and corrected at once, which bounds the memory meanwhile
+READ_PIXELS = 2**19  # about this many pixels of neighbouring planes are read at once, which bounds the memory
 MAX_FLOAT16 = float(np.finfo(np.float16).max)  # the context is stored in half precision, and is clipped to this
 
 # Drawing patches. The values are empirical.
 PATCH_SIDE = 64  # pixels; a larger patch shows the network more around a pixel, but makes a step slower
-EDGE_OVERSHOOT = PATCH_SIDE // 4  # pixels beyond a plane that a patch may be drawn; it is moved in, to cover edges more
+# A patch's position is drawn up to this many pixels beyond the plane, and the patch is then moved back inside.
+# Otherwise few patches would cover the plane's edges.
+EDGE_OVERSHOOT = PATCH_SIDE // 4
 CANDIDATES = 4  # positions that are tried for each patch, so detail is favoured by at most this factor
 DETAIL_BIN_SIDE = 4  # pixels; detail is measured after binning by this, so that it shows through the noise
 NEIGHBOUR_DROPOUT = 0.06  # the fraction of patches that lose their context, so that the model serves single planes too
@@ -50,7 +56,7 @@ MIN_PLANE_ODDS = 1e-6  # is added to each plane's count of training pixels, so t
 HELD_OUT_RIM = 8  # pixels; only a patch's middle is held out, and a rim of this width stays in training
 HELD_OUT_FRACTION = 1 / 6  # of the patches; without their rims, that is under a tenth of the pixels
 MAX_HELD_OUT_PATCHES = 32  # more make validation slower
-MIN_REPRESENTATIVE_PATCHES = 16  # for the estimated error; fewer may all lie in a bright or a dim region
+MIN_REPRESENTATIVE_PATCHES = 16  # on which the error is estimated; fewer may all lie in a bright or a dim region
 
 # The roles that a pixel can have.
 IGNORED = 0  # it is invalid, a corrected outlier, or padding
@@ -93,7 +99,7 @@ class TrainingPlane:
 
 
 class UnreadableStackError(InputError):
-    """An error in reading training data. It names the `stack`, so that a run on many files can do without that one."""
+    """An error in reading training data. It holds the `stack` at fault, so that a run on many files can skip it."""
 
     def __init__(self, message: str, stack: Stack) -> None:
         super().__init__(message)
@@ -106,12 +112,14 @@ def read_training_planes(
     loss_function: SureLoss,
     device: torch.device,
 ) -> Task[list[TrainingPlane]]:
-    """Read a sample of some channels onto the device, with an equal allowance for each, and yield the progress.
+    """Read a sample of some channels onto the device, with equally many pixels allowed for each.
+
+    This is a generator, which yields its progress and returns the planes.
 
     Parameters
     ----------
     analyses : sequence of ChannelAnalysis
-        The channels, with their noise and their corrections.
+        The channels, with their noise, and the corrections that remove faults of the detector as planes are read.
     references : sequence of Stack or None
         For each channel, the clean stack if there is one.
     loss_function : SureLoss
@@ -131,12 +139,12 @@ def read_training_planes(
         for indices, box in analysis.context.sample_parts(analysis.channel, allowed_pixels):
             yield Progress("Reading training data", (channel_index + min(pixels / allowed_pixels, 1)) / len(analyses))
             try:
-                run = _read(channel_index, analysis, reader, reference, loss_function, indices, box, has_noise_map)
+                part = _read(channel_index, analysis, reader, reference, loss_function, indices, box, has_noise_map)
             except InputError as error:
                 raise UnreadableStackError(str(error), analysis.channel.stack) from error
-            if any((plane.roles != IGNORED).any() for plane in run):
-                planes += run
-                pixels += sum(plane.roles.size for plane in run)
+            if any((plane.roles != IGNORED).any() for plane in part):
+                planes += part
+                pixels += sum(plane.roles.size for plane in part)
             if pixels >= allowed_pixels:
                 break
     return planes
@@ -172,7 +180,7 @@ def _read(
         scale = 1 if analysis.noise_map is None else to_device(analysis.noise_map.crop(box), y.device)
         layers[Layer.NOISE_MAP] = torch.ones_like(y) * scale
 
-    is_outlier = (block.removed != 0).any(1)
+    is_outlier = (block.removed != 0).any(1)  # hot pixels and the like, whose values were replaced
     is_ignored = (invalid | is_outlier).cpu().numpy()
     roles = np.where(is_ignored, np.uint8(IGNORED), np.uint8(TRAINING))
     height, width = box_shape(box)
@@ -201,7 +209,8 @@ def _extend(planes: Tensor, rows: int, columns: int) -> Tensor:
 class Patches:
     """The source of batches for training and for validation.
 
-    Planes of any mix of sizes lie end to end in one tensor, so that cutting a batch is one lookup on the device.
+    Planes of any mix of sizes lie end to end in one tensor, so that cutting a batch is one lookup on the device. In the
+    methods, a tensor called `planes` holds the index of each patch's plane, and not pixels.
 
     Parameters
     ----------
@@ -234,7 +243,8 @@ class Patches:
         self.analyses = analyses
         self.pixels = sum(int((plane.roles != IGNORED).sum()) for plane in planes)
 
-        # The fixed patches, as rows of (plane, top, left). A batch cannot be empty, so the first patch stands in.
+        # The fixed patches, as rows of (plane, top, left). A batch cannot be empty, so a set that has no patch is given
+        # the top left one of the first plane.
         positions = _shuffle_patch_grid(planes)
         count = min(math.ceil(len(positions) * HELD_OUT_FRACTION), MAX_HELD_OUT_PATCHES)
         for plane_index, top, left in positions[:count]:
@@ -271,11 +281,13 @@ class Patches:
     def draw(self, count: int, generator: torch.Generator) -> Batch:
         """Return a batch of `count` random patches for a training step.
 
-        Flat patches teach little, so each is one of a few candidates, with odds in proportion to their detail. The
-        candidates share a plane, so that a bright channel or file does not crowd out a dim one.
+        Flat patches teach little, so each patch is chosen among a few candidates, with odds in proportion to their
+        detail. The candidates share a plane, so that a bright channel or file does not crowd out a dim one. There is
+        just one candidate for noise under which roughness says nothing of the specimen (`shows_detail` is false).
         """
         planes = torch.multinomial(self._odds, count, replacement=True, generator=generator)
         candidates = CANDIDATES if self._noise.shows_detail else 1
+        # Each candidate gets four numbers: two for its corner, one for the choice, and one for dropping the context.
         uniform = torch.rand((count, candidates, 4), generator=generator, dtype=torch.float32, device=self.device)
         for_corners = uniform[..., :2]
         for_choice = uniform[..., 2]
@@ -291,7 +303,7 @@ class Patches:
         return replace(batch, neighbours=batch.neighbours._replace(counts=counts))
 
     def cut_held_out(self) -> Batch:
-        """Return the patches for validation. Only their middles count, which no training step does."""
+        """Return the patches for validation. Only their middles count, which no training step's loss includes."""
         return self._cut_fixed(self._held_out, HELD_OUT)
 
     def cut_trained_on(self) -> Batch:
@@ -301,7 +313,10 @@ class Patches:
         return replace(batch, loss_mask=batch.loss_mask * (is_middle[:, None] & is_middle))
 
     def cut_representative(self) -> Batch:
-        """Return the held-out patches, and others if those are few. All their pixels count, but for ignored ones."""
+        """Return patches on which to estimate the error: the held-out ones, and others too if those are few.
+
+        Both their held-out and their training pixels count.
+        """
         batch = self._cut_fixed(self._representative, TRAINING)
         held_out = self._cut_fixed(self._representative, HELD_OUT)
         return replace(batch, loss_mask=batch.loss_mask + held_out.loss_mask)
@@ -312,7 +327,8 @@ class Patches:
         if candidates == 1:
             return corners[:, 0]
         detail = self._measure_detail(planes[:, None].expand(-1, candidates).flatten(), corners.flatten(0, 1))
-        # Of weights that are divided by exponential draws, each is the largest with odds in proportion to itself.
+        # -log(uniform) is an exponential draw. If each weight is divided by such a draw, its chance of giving the
+        # largest quotient is in proportion to that weight.
         winners = (detail.view(count, candidates) / -uniform.log()).argmax(1)
         return corners[torch.arange(count, device=self.device), winners]
 

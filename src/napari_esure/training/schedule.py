@@ -1,7 +1,7 @@
 """Choosing how long and how fast to train: the number of steps, the learning rate and the batch size.
 
 By default the data alone decide, and not the clock, so a run gives the same result on a quiet or a busy machine. More
-data bear more steps, and a higher learning rate, before the network learns their noise. All values here are empirical.
+data allow more steps, and a higher learning rate, before the network learns their noise. All values here are empirical.
 They were tuned on real microscopy frames, and on simulated stacks, speckle, colour and complex data.
 """
 
@@ -21,15 +21,18 @@ MIN_STEPS = 200  # less than a frame is trained on for as long as a whole one
 MIN_SPECKLE_STEPS = 150  # the same bound for speckle; longer runs leave more of it in real radar
 MAX_STEPS = 800  # twice as many gain only hundredths of a dB
 MAX_CONTEXT_STEPS = 150  # with neighbouring planes, which make each step several times as slow
-GREY_STEPS_SAVED = 140  # are taken off for grey images with additive noise, which the starting weights suit best
+# Grey images with additive noise suit the starting weights best, so they get this many steps fewer. That comes after
+# the lower bound, so such an image may get fewer than MIN_STEPS.
+GREY_STEPS_SAVED = 140
 
 # The learning rate of the Muon optimiser, when training starts from pretrained weights.
 LEARNING_RATE_PER_FRAME = 1e-3  # between the bounds below, it grows in proportion to the data
 MIN_LEARNING_RATE = 1.2e-3  # so that the weights still adapt to a small image
 MIN_GREY_LEARNING_RATE = 2e-3  # the same bound for grey images with additive noise; it makes up for the saved steps
 MAX_LEARNING_RATE = 2e-3  # a higher one undoes more of the starting weights than a short run wins back
-# The correlation area is the number of pixels that are worth one independent pixel. Above this one, an uncertain noise
-# spectrum lowers the learning rate further. Milder correlation leaves the low frequencies little room to be wrong.
+# The correlation area is the number of pixels that are worth one independent pixel. If it exceeds this value and the
+# noise's spectrum is uncertain, the learning rate is lowered further. With milder correlation, the estimate of the low
+# frequencies cannot be far wrong.
 SAFE_CORRELATION_AREA = 1.5
 
 # Training from random weights, which has everything to learn and nothing to undo.
@@ -40,7 +43,7 @@ DNCNN_LEARNING_RATE_PER_FRAME = 1.5e-3
 MAX_DNCNN_LEARNING_RATE = 0.02
 
 CPU_BATCH_SIZE = 4  # patches a step; more gain little
-GPU_BATCH_SIZE = 16  # patches a step, which cost a GPU no more than fewer
+GPU_BATCH_SIZE = 16  # patches a step; a GPU is no quicker with fewer
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,9 @@ class Schedule:
 def choose_schedule(
     settings: Settings, analysis: ChannelAnalysis, pixels: int, from_scratch: bool, on_cpu: bool
 ) -> Schedule:
-    """Return the schedule that suits the data. Asking for the default number of steps changes nothing.
+    """Return the schedule that suits the data.
+
+    If the user asks for more steps than the default, the learning rate is lowered to suit. Otherwise it is unchanged.
 
     Parameters
     ----------
@@ -94,6 +99,7 @@ def choose_schedule(
 
 
 def _choose_steps(analysis: ChannelAnalysis, frames: float) -> int:
+    # Speckle is the family of noise for which Stein's unbiased risk estimate does not hold.
     min_steps = MIN_STEPS if analysis.noise[0].traits.sure_holds else MIN_SPECKLE_STEPS
     steps = max(round(STEPS_PER_FRAME * frames), min_steps)
     if _is_grey_with_additive_noise(analysis):
@@ -107,7 +113,7 @@ def _choose_learning_rate(analysis: ChannelAnalysis, frames: float) -> float:
         # Correlated noise is easier to overfit, since its pixels count as fewer.
         area = correlation_area(analysis.noise[0].autocorrelation)
         learning_rate = max(learning_rate, MIN_GREY_LEARNING_RATE) / area
-        if analysis.is_spectrum_uncertain:  # the loss exploits whatever the estimate gets wrong
+        if analysis.is_spectrum_uncertain:  # training exploits any error in the estimated spectrum of the noise
             learning_rate /= max(area / SAFE_CORRELATION_AREA, 1)
     return min(learning_rate, MAX_LEARNING_RATE)
 

@@ -3,6 +3,8 @@
 The optimiser changes a working copy of the model. What is validated from time to time, and kept if it does well, is an
 exponential moving average (EMA) of that copy's weights. If the loss diverges, training goes back to the best weights
 so far and carries on at a lower learning rate.
+
+The risk is the loss's estimate of the squared error, which needs no clean image.
 """
 
 import copy
@@ -40,7 +42,7 @@ MAX_RECOVERIES = 3  # after these the noise model is taken to be at fault, and t
 RECOVERY_DIVISOR = 3  # the learning rate is divided by it at each recovery
 
 WARM_UP_STEPS = 10  # the learning rate rises over these, while the optimiser's running means are still poor
-ORIENTATION_CYCLE = 1024  # steps; their flips and transposes are drawn beforehand, so that a step copies nothing
+ORIENTATION_CYCLE = 1024  # steps; their flips and transposes are drawn beforehand, and repeat after this many
 
 
 class Trainer:
@@ -81,11 +83,12 @@ class Trainer:
         self.seconds = 0.0
         self._generator = torch.Generator(patches.device).manual_seed(seed)
         orientations = np.random.default_rng(seed).integers(ORIENTATIONS, size=ORIENTATION_CYCLE)
-        self._orientations = to_device(orientations, patches.device)  # that of the next step comes first
+        # They are kept on the device, so that a step copies nothing to it. The next step's orientation is the first.
+        self._orientations = to_device(orientations, patches.device)
         self._held_out = patches.cut_held_out()
 
     def run(self, schedule: Schedule) -> Task[None]:
-        """Train on from the best weights so far, and yield the progress, the training curve and any warnings."""
+        """Continue training from the best weights so far, and yield progress, the training curve and warnings."""
         accepted = self._validate(self.best_model)  # always the validation of `best_model`
         if not self.history:
             yield self._record(self.best_model, accepted)
@@ -93,6 +96,7 @@ class Trainer:
         lowest = accepted if self.has_learnt else None
 
         step = self._make_step(schedule.batch_size)
+        # Passing the generator lets the loop replay the step as a CUDA graph.
         loop = TrainingLoop(step, schedule.budget, schedule.learning_rate, WARM_UP_STEPS, self._generator)
         earlier_seconds = self.seconds
         recoveries = 0
@@ -142,7 +146,11 @@ class Trainer:
         loop.learning_rate /= RECOVERY_DIVISOR
 
     def _accepts(self, validation: Validation, accepted: Validation, lowest: Validation | None) -> bool:
-        """Return whether new weights replace the best ones, which they do unless they are measurably worse."""
+        """Return whether new weights replace the best ones, which they do unless they are measurably worse.
+
+        `validation` is of the new weights, and `accepted` of the best ones. `lowest` is the accepted validation with
+        the lowest risk; it is None until some trained weights are accepted, and the first always are.
+        """
         if lowest is None:
             return True
         if validation.contradicts(accepted):
@@ -163,13 +171,14 @@ class Trainer:
                 return model(y, noise, neighbours, orientation)
 
             terms = self.loss_function(restore, batch, self._generator)
+            # A pixel's weight depends on the brightness around it (the ring mean), and so not on its own noise.
             weights = batch.loss_mask * batch.noise.loss_weight(ring_mean(batch.y))
             return (terms.risk * weights).mean()
 
         return TrainingStep(model, compute_loss, ema_model=copy.deepcopy(self.best_model))
 
     def _take_orientation(self) -> Tensor:
-        """Return the next orientation of the cycle. It is moved on in place, so that a CUDA graph can replay this."""
+        """Return the next orientation. The cycle is advanced in place, so that a CUDA graph can replay this."""
         orientation = self._orientations[:1].clone()
         self._orientations.copy_(self._orientations.roll(-1))
         return orientation

@@ -4,8 +4,9 @@ The risk is a self-supervised estimate of the squared error, such as Stein's unb
 computes it on held-out pixels, from which the trainer decides which weights to keep. `estimate_rmse` gives the error
 that the training curve shows. `measure_optimism` finds how much too low SURE reads on the pixels that were trained on.
 
-Values are in standard units, in which the noise's standard deviation is 1 at the mean brightness, unless it says
-otherwise.
+Values are in standard units, in which the noise's standard deviation is 1 at the mean brightness, unless stated
+otherwise. The propagated noise is the covariance between the input's noise and the output, so it says how much noise a
+model lets through. A plane's neighbours are means of other planes of the stack, each in a fixed place called a slot.
 """
 
 from __future__ import annotations
@@ -33,7 +34,8 @@ from napari_esure.training.patches import Patches
 
 # How far below 0 the propagated noise may fall by chance, as a fraction of the noise's variance. It is empirical.
 NEGATIVE_PROPAGATION_TOLERANCE = 0.02
-# Standard errors. A run has up to ten validations, so a lower threshold would reject good weights by chance.
+# The standard errors by which the adjacent planes must show a model to be worse, for it to be rejected. A run has up to
+# ten validations, so a lower threshold would reject good weights by chance.
 CONTRADICTION_Z_SCORE = 3
 ADJACENT_SLOTS = 2  # a plane's list of neighbours begins with these two: the plane before, and the plane after
 PROBE_SEED = 0  # every model gets the same random draws, so that the differences between models are precise
@@ -87,8 +89,9 @@ class Validation:
     def has_diverged_from(self, other: Validation) -> bool:
         """Return whether training has gone wrong since an earlier validation.
 
-        It has if the risk is not finite or has soared, or if the output has come to move against the input's noise.
-        Such a denoiser has found a fault in the noise model, and has not learnt the scene.
+        That is so if the risk is not finite, or has risen by more than both the noise's variance and its own earlier
+        size. It is also so if the output has come to move against the input's noise. Such a denoiser exploits an error
+        of the noise model, and has not learnt the scene.
         """
         if not math.isfinite(self.risk):
             return True
@@ -100,10 +103,10 @@ class Validation:
 class _PixelTerms(NamedTuple):
     """What the error is estimated from. Each tensor is (patch, component, y, x)."""
 
-    sure: Tensor
+    sure: Tensor  # the estimate of the squared error
     propagated: Tensor  # the noise that reaches the result
     variance: Tensor  # of the noise
-    output_variance: Tensor  # of the result
+    output_variance: Tensor  # the variance that the noise causes in the result
 
 
 @torch.no_grad()
@@ -147,6 +150,8 @@ def estimate_rmse(model: Model, patches: Patches) -> float | None:
     variance = select_in_data_units(terms.variance).mean()
     output_variance = select_in_data_units(terms.output_variance).mean()
 
+    # For each channel: the relative uncertainty of σ, the usual ratio of a result's squared error to the noise that is
+    # left in it, and the squared error that correcting the detector's faults adds.
     by_channel = [
         (analysis.noise[0].uncertainty, analysis.noise[0].error_ratio, analysis.correction_error)
         for analysis in analyses
@@ -173,7 +178,10 @@ def measure_optimism(model: Model, untrained: Model, patches: Patches) -> Optimi
 
 
 def _measure_improvements(model: Model, untrained: Model, batch: Batch, analysis: ChannelAnalysis) -> Array:
-    """Return how much training lowered SURE in each quarter of each patch, so that one patch has a standard error."""
+    """Return how much training lowered SURE in each quarter of each patch.
+
+    With quarters, even a single patch gives several values, from which a standard error can be computed.
+    """
     before = _compute_pixel_terms(untrained, batch, analysis).sure
     after = _compute_pixel_terms(model, batch, analysis).sure
     improvement = (before - after) * batch.loss_mask / (batch.loss_mask.mean() + COUNT_EPSILON)
@@ -183,7 +191,8 @@ def _measure_improvements(model: Model, untrained: Model, batch: Batch, analysis
 def _compare_with_adjacent_planes(model: Model, batch: Batch) -> Array | None:
     """Restore each patch without the planes before and after it, and return its squared distance from their mean.
 
-    Their noise is independent of the result's, so this is the true error plus a constant, as in Noise2Noise.
+    The noise of those two planes is independent of the result. So the distance is the true error plus a constant, as in
+    Noise2Noise. The result is None if the batch has no neighbouring planes.
     """
     if batch.neighbours is None:
         return None
