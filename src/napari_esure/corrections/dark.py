@@ -15,11 +15,12 @@ from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.noise.estimation.mad import NORMAL_MAD
 
-# A pixel whose offset is beyond this many standard deviations of all offsets is faulty. It is left out of the mean
-# level, which a result keeps.
+# A pixel whose offset is beyond this many standard deviations of all offsets is faulty. It is left out of the mean dark
+# level. Offsets are measured from that level, so the level itself stays in a result.
 FAULTY_OFFSET_STDS = 10
 NOISY_PIXEL_P_VALUE = 1e-3  # a pixel is noisier than the rest if an ordinary one would look so with this probability
-MIN_NOISY_FRACTION = 3 * NOISY_PIXEL_P_VALUE  # of the pixels, for any to be corrected; fewer may all be false alarms
+# Noisy pixels are corrected only if they are more than this fraction of all, since fewer may all be false alarms.
+MIN_NOISY_FRACTION = 3 * NOISY_PIXEL_P_VALUE
 
 
 class Dark(NamedTuple):
@@ -28,9 +29,9 @@ class Dark(NamedTuple):
     Attributes
     ----------
     offsets : array of (y, x)
-        Its offset from the mean level of the sound pixels.
+        Each pixel's offset from the mean level of the pixels that are not faulty.
     excess : array of (y, x), or None
-        Its noise variance beyond the usual, or None if too few pixels have any.
+        Each pixel's noise variance beyond the usual. None if too few pixels have any, or if there was only one frame.
     """
 
     offsets: Array
@@ -38,7 +39,10 @@ class Dark(NamedTuple):
 
 
 def measure_dark(frames: Iterator[Array]) -> Dark:
-    """Return each pixel's offset and excess variance, from (y, x) frames. A lone frame is taken for a mean of many."""
+    """Return each pixel's offset and excess variance, from (y, x) frames.
+
+    The caller must give at least one frame. A lone frame is taken for a mean of many, and so to be free of noise.
+    """
     count, mean, squared_deviations = _accumulate(frames)
     if not np.isfinite(mean).any():
         raise InputError("The dark frames hold only NaN.")
@@ -53,7 +57,8 @@ def measure_dark(frames: Iterator[Array]) -> Dark:
     variance = np.nan_to_num(squared_deviations).clip(0) / freedom
     usual_variance = np.median(variance) * freedom / special.chdtri(freedom, 0.5)
 
-    # An offset is known only as well as the mean of the frames is, so it is shrunk as by Wiener's filter.
+    # An offset is known only as well as the mean of the frames is. So one that is not significant is shrunk towards 0,
+    # by the fraction of its variance that is noise (Wiener's filter).
     true_variance = max(offset_std**2 - usual_variance / count, 0)
     error_variance = np.maximum(variance, usual_variance) / count
     is_significant = offsets**2 > SIGNIFICANT_Z_SCORE**2 * error_variance

@@ -24,8 +24,11 @@ DETAIL_BLOCK_SIDE = 24  # pixels; a block holds a few periods of the coarse band
 MIN_COARSE_ORDER = 5  # a smooth background, as from vignetting or a halo, fills the lower orders
 MAX_COARSE_ORDER = 10
 MIN_FINE_ORDER = DETAIL_BLOCK_SIDE  # the fine band is the upper half of the orders
-MAX_BLURRED_RATIO = 0.3  # of the fine band's power to the coarse band's; a Gaussian spot of σ 0.5 pixels has this
-MIN_DETAILED_FRACTION = 0.05  # of the blocks, for their detail to count; fewer may be one object, such as a beam stop
+# Detail is blurred if the fine band has at most this fraction of the coarse band's power, beyond the noise's in each. A
+# Gaussian spot with a standard deviation of 0.5 pixels has this ratio.
+MAX_BLURRED_RATIO = 0.3
+# Detail counts only if this fraction of the blocks has it. Fewer blocks may be one object, such as a beam stop.
+MIN_DETAILED_FRACTION = 0.05
 
 
 class Detail(NamedTuple):
@@ -41,12 +44,14 @@ class Detail(NamedTuple):
 
     @property
     def shows_blur(self) -> bool:
-        """Whether enough blocks hold blurred detail, and no more hold sharp detail."""
+        """Whether enough blocks hold blurred detail, and they are at least as many as those with sharp detail."""
         return self.blurred >= max(MIN_DETAILED_FRACTION, self.sharp)
 
 
 def measure_detail(images: Iterable[tuple[Array, Array]], noise: NoiseModel) -> Detail:
-    """Classify the blocks of some images by their detail. Lines along an axis do not count, as they may be offsets.
+    """Classify the blocks of some images by their detail.
+
+    Lines along an axis do not count as detail, since they may be offsets of the detector's rows or columns.
 
     Parameters
     ----------
@@ -104,7 +109,10 @@ def _measure_excess(power: Array, noise_power: Array, band: Array) -> Array:
 
 @functools.cache
 def _make_basis() -> Array:
-    """Return the cosine transform's rows, with polynomials as the first so that a slope leaks into no others."""
+    """Return an orthonormal basis like the cosine transform's, as (order, pixel).
+
+    Its lowest orders are polynomials, so that a slope or a smooth background leaks into none of the higher orders.
+    """
     rows = fft.dct(np.eye(DETAIL_BLOCK_SIDE), norm="ortho", axis=0)
     rows[:MIN_COARSE_ORDER] = np.vander(np.linspace(-1, 1, DETAIL_BLOCK_SIDE), MIN_COARSE_ORDER, increasing=True).T
     return np.linalg.qr(rows.T).Q.T

@@ -13,7 +13,7 @@ from napari_esure.data.correction import Correction, KeptFault
 logger = logging.getLogger(__name__)
 
 # The thresholds of the statistical tests, in standard errors.
-SIGNIFICANT_Z_SCORE = 4.0  # noise alone passes this in 3 of 100,000 tests
+SIGNIFICANT_Z_SCORE = 4.0  # noise alone exceeds this in 3 of 100,000 tests
 SUGGESTIVE_Z_SCORE = 2.0  # this is enough for a sign of the specimen, since the burden of proof is on the fault
 
 
@@ -23,7 +23,7 @@ class Evidence(NamedTuple):
     Attributes
     ----------
     shows_fault
-        Whether it is shown to come from the detector.
+        Whether the suspected fault is shown to come from the detector, and not from the specimen.
     reason
         Why or why not, as a clause for the log.
     """
@@ -46,7 +46,10 @@ class Finding(NamedTuple):
 
 
 def decide(finding: Finding, *, is_requested: bool) -> Correction:
-    """Return the correction to make, which changes nothing unless there is evidence or the user requested it."""
+    """Return the correction to make. It changes nothing unless there is evidence, or the user requested it.
+
+    Without either it is a `KeptFault`, which leaves the pixels as they are but hides the fault from the noise estimate.
+    """
     correction, evidence = finding
     if evidence.shows_fault:
         fate = "corrected"

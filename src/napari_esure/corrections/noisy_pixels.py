@@ -2,6 +2,9 @@
 
 Dark frames or a map of the noise say which they are. The network expects noise that changes smoothly over the plane,
 so the excess of each such pixel is taken out before the network sees it.
+
+Images may be NumPy arrays or tensors. `xp` is their library, and `convert_like` brings an array to their library and
+device. A box is the rectangle of the plane that an image covers.
 """
 
 from dataclasses import dataclass
@@ -28,7 +31,7 @@ class NoisyPixels(Correction):
         Each pixel's variance beyond the usual, in squared data units.
     """
 
-    margin = (1, 1)
+    margin = (1, 1)  # the rows and columns around a pixel that its correction depends on
     name = "excess noise"
 
     noise: NoiseModel
@@ -36,9 +39,10 @@ class NoisyPixels(Correction):
 
     def apply(self, image: AnyArray, box: Box) -> AnyArray:
         xp = array_namespace(image)
-        # Both variances are in units of that at the mean brightness.
+        # The excess and the usual variance are both in units of the variance at the mean brightness.
         excess = convert_like(self.excess[box] / self.noise.sigma**2, image)
         is_valid = xp.isfinite(image)
+        # A neighbour that is noisy itself counts for less in the local mean.
         reliability = is_valid / (1 + excess)
         sums = _sum_neighbours(xp.where(is_valid, image, 0) * reliability)
         weights = _sum_neighbours(reliability)

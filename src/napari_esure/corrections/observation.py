@@ -1,8 +1,12 @@
 """Gather what the searches for a detector's faults look at, so that each thing is read or computed only once.
 
-That is the sampled windows of one component, the same windows in an adjacent plane, and the mean of many planes, in
-which a fixed pattern stands out. It also answers two questions on which most of the evidence rests: whether the optics
-blur the scene, and whether the scene changes.
+The searches look at windows, which are sampled boxes (rectangles) of the image's 2-D planes. They also look at the same
+boxes in an adjacent plane, and at the mean of many planes, in which a fixed pattern stands out. An `Observation` holds
+these, and answers two questions on which most of the evidence rests: whether the optics blur the scene, and whether the
+scene changes.
+
+A channel's `grid` is the shape of the axes along which its planes lie, such as time and depth, and an index is a
+plane's position in that grid.
 """
 
 import math
@@ -26,14 +30,15 @@ from napari_esure.noise.model import NoiseModel
 
 # The mean of many planes.
 MIN_MEAN_PLANES = 4  # fewer show a fixed pattern little better than one does
-MAX_MEAN_PLANES = 32  # for speed
-# The pixels of all its planes together. Planes of over 3200 × 3200 get no mean: they are stitched, and so have no one
-# sensor.
+MAX_MEAN_PLANES = 32  # bounds the time that reading them takes
+# The most pixels that are read for the mean, in all its planes together. Planes of over 3200 × 3200 pixels would be
+# fewer than MIN_MEAN_PLANES, and so get no mean. They are taken to be stitched, with no one sensor behind them.
 MAX_MEAN_PIXELS = 4 * 3200**2
-TRIMMED_FRACTION = 1 / 8  # of a pixel's values are dropped at each end, so that cosmic rays stay out of the mean
+# This fraction of a pixel's values is dropped at each end, so that cosmic rays stay out of the mean.
+TRIMMED_FRACTION = 1 / 8
 MEAN_TILE_SIDE = 512  # pixels; the mean is computed and searched in tiles of this side, which bounds the memory
 
-DETAIL_PIXELS = 512**2  # in which the scene's detail is judged, for speed
+DETAIL_PIXELS = 512**2  # the scene's detail is judged in about this many pixels, which bounds the time
 
 
 @dataclass(frozen=True)
@@ -43,9 +48,9 @@ class Observation:
     Attributes
     ----------
     channel
-        The channel, with the corrections that have been found so far.
+        The channel, with the corrections that have been found so far, which are applied whenever it is read.
     component
-        Which of its components is searched.
+        Which of its components is searched: a colour, or the real or imaginary part. A grey channel has only one.
     positions
         For each window, the index of its plane and its box in that plane.
     windows : sequence of arrays of (y, x)
@@ -81,11 +86,12 @@ class Observation:
         if math.prod(self.channel.grid) == 1:
             return None
         axis = int(np.argmax(self.channel.grid))
+        # The adjacent plane is the one before along the longest axis, or the one after for the first plane.
         return [self.read(replace_coordinate(index, axis, abs(index[axis] - 1)), box) for index, box in self.positions]
 
     @cached_property
     def mean_planes(self) -> list[Index]:
-        """The indices of the evenly spaced planes that make up the mean; none if there are too few."""
+        """The indices of the evenly spaced planes that make up the mean. It is empty if too few can be used."""
         grid = self.channel.grid
         total = math.prod(grid)
         count = min(total, MAX_MEAN_PLANES, MAX_MEAN_PIXELS // math.prod(self.channel.plane_shape))
@@ -96,20 +102,20 @@ class Observation:
 
     @cached_property
     def mean(self) -> Array | None:
-        """The trimmed mean of many whole planes, with NaN where any of them is invalid."""
+        """The trimmed mean of many whole planes, with NaN where any is invalid; or None if too few can be used."""
         if not self.mean_planes:
             return None
         trimmed = math.ceil(TRIMMED_FRACTION * len(self.mean_planes))
         mean = np.empty(self.channel.plane_shape)
         for box in cut_boxes(self.channel.plane_shape, MEAN_TILE_SIDE):
             values = np.stack([self.read(index, box) for index in self.mean_planes], -1)
-            values.sort()
+            values.sort()  # NaNs go last
             mean[box] = np.where(np.isnan(values[..., -1]), np.nan, values[..., trimmed:-trimmed].mean(-1))
         return mean
 
     @property
     def noise_map_of_mean(self) -> NoiseMap:
-        """A uniform map that scales a plane's σ down to that of the mean."""
+        """A uniform map that scales a plane's σ down to that of the mean. Its one cell is larger than the plane."""
         return NoiseMap(np.full((1, 1, 1), len(self.mean_planes) ** -0.5), max(self.channel.plane_shape) + 1)
 
     @cached_property
@@ -136,9 +142,10 @@ class Observation:
             last = np.minimum(*(self.read(index, box) for index in self.mean_planes[-2:]))
             is_valid = np.isfinite(first + last)
             if is_valid.any() and first[is_valid].std() > 0:
-                gain = last[is_valid].std() / first[is_valid].std()
-                variance = self.noise.std(last) ** 2 + (gain * self.noise.std(first)) ** 2
-                changes.append((last - gain * first, variance))
+                # The first planes are scaled to the contrast of the last, so that bleaching is not taken for a change.
+                factor = last[is_valid].std() / first[is_valid].std()
+                variance = self.noise.std(last) ** 2 + (factor * self.noise.std(first)) ** 2
+                changes.append((last - factor * first, variance))
         return bool(changes) and measure_detail(changes, self.noise).is_present
 
     def judge_fixed_pattern(self) -> Evidence:
@@ -154,7 +161,7 @@ class Observation:
         return [box for number, box in enumerate(first) if box not in first[:number]]
 
     def _measure_detail(self, windows: Sequence[Array], boxes: Sequence[Box], noise_map: NoiseMap | None) -> Detail:
-        """Measure the detail after filling in lone outliers, which cannot be evidence on themselves."""
+        """Measure the detail after filling in lone outliers, so that they do not count as the scene's detail."""
         lone_pixels = Outliers(noise=self.noise, noise_map=noise_map, component=self.component)
         images = []
         for image, box in zip(map_by_box(lone_pixels.apply, windows, boxes), boxes, strict=True):

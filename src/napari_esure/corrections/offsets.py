@@ -1,11 +1,12 @@
 """Find and subtract offsets that are the same in every plane.
 
-Offsets of single pixels come from dark frames. Those of rows and columns ("lines") are found here, in the mean of many
-planes. Lines that are drawn anew in each plane ("stripes") are noise, which the noise model holds and the network
-removes; this module only decides whether it should.
+Offsets of single pixels come from dark frames. Fixed offsets of rows and columns are found here, in the mean of many
+planes. A "line" is a row or a column. Offsets of lines that are drawn anew in each plane ("stripes") are noise, which
+the noise model holds and the network removes; this module only decides whether the network should.
 
 Spectral lines, the lanes of a gel and the layers of a tissue look like offsets too, so signs of a specimen are sought
-first. The code is written for columns, and rows are transposed. Below, σ is the noise's standard deviation.
+first. If there are any, the suspected offsets are *kept*, that is, left in the image. The code is written for columns,
+and rows are transposed. Below, σ is the noise's standard deviation, and a profile has one value for each column.
 """
 
 from collections.abc import Iterator, Sequence
@@ -32,17 +33,19 @@ from napari_esure.noise.model import NoiseModel, format_number
 
 # Fitting the offsets.
 MIN_PLANE_SIDE = 48  # pixels; in a smaller plane, the lines are too short to average the scene out
-SPECTRUM_SMOOTHING = 15  # frequencies over which the power of the columns' profile is averaged
-MIN_OFFSET_SNR = 3  # the variance of the offsets, over that by which the two halves of the columns disagree
-# Offsets have a flat spectrum. The powers in its two finest quarters may differ by this ratio, which noise rarely
-# passes.
+SPECTRUM_SMOOTHING = 15  # the number of frequencies over which the power of the columns' profile is averaged
+# The offsets must have this many times the variance by which the upper and the lower half of the columns disagree.
+MIN_OFFSET_SNR = 3
+# Offsets have a flat spectrum. The powers in its two finest quarters may differ by this ratio, which chance rarely
+# exceeds.
 MAX_SPECTRUM_UNEVENNESS = 3.5
-MIN_OFFSET_STD = 0.03  # in σ; smaller offsets do no harm
-MAX_OFFSET_STD = 3  # in σ; no usable sensor has larger offsets
+MIN_OFFSET_STD = 0.03  # in units of σ; smaller offsets do no harm
+MAX_OFFSET_STD = 3  # in units of σ; no usable sensor has larger offsets
 
 # Signs that the lines are the specimen.
 BRIGHTNESS_SMOOTHING = 15  # pixels over which brightness is averaged, to divide the field into dim and bright
-MAX_STRENGTH_CHANGE = 0.1  # the fraction by which offsets may differ between those two; a specimen follows the light
+# The fraction by which offsets may differ between the dim and the bright part. A specimen's lines grow with the light.
+MAX_STRENGTH_CHANGE = 0.1
 # Adjacent second differences correlate by -2/3 for independent offsets, and by this after a Gaussian blur of 0.6
 # pixels. A higher correlation shows that the lines passed through the optics.
 MAX_CURVATURE_CORRELATION = -0.4
@@ -70,7 +73,11 @@ class Offsets(Correction):
         return image - convert_like(self.offsets[*key], image)
 
     def hide(self, window: Array, box: Box) -> Array:
-        """Leave kept offsets in: they cancel between planes, and `remove_kept_lines_from_model` does the rest."""
+        """Return the window unchanged, for the noise estimate, when the offsets are kept.
+
+        They need no hiding. They cancel in differences between planes, and whatever the estimate takes for stripes is
+        taken out of the noise model by `remove_kept_lines_from_model`.
+        """
         return window
 
     def describe(self) -> str:
@@ -79,12 +86,12 @@ class Offsets(Correction):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Stripes(Correction):
-    """A record of lines that the noise model holds. It changes no pixel, as it is the network that removes them.
+    """A record of stripes that the noise model holds. It changes no pixel, as it is the network that removes them.
 
     Attributes
     ----------
     kind
-        Along what they run: "row" or "column".
+        What they run along: "row" or "column".
     sigma
         Their standard deviation, in the data's units.
     """
@@ -106,7 +113,7 @@ def find_offsets(observation: Observation) -> Iterator[Finding]:
     for kind, sigma in (("column", observation.noise.column_sigma), ("row", observation.noise.row_sigma)):
         finding = _find_fixed_offsets(observation, kind)
         if finding is not None:
-            # Offsets that are drawn anew in each plane leave some in the mean too.
+            # Stripes leave a remainder in the mean too, which is not reported as a kept pattern.
             if finding.evidence.shows_fault or not _are_redrawn(observation, kind):
                 yield finding
         elif sigma > 0:
@@ -116,7 +123,10 @@ def find_offsets(observation: Observation) -> Iterator[Finding]:
 
 
 def remove_kept_lines_from_model(model: NoiseModel, corrections: Sequence[Correction], component: int) -> NoiseModel:
-    """Return the noise model without the rows or columns that are kept, which the network would else remove."""
+    """Return the noise model without its stripes along any axis whose lines are kept in this component.
+
+    Otherwise the network would remove those lines as noise.
+    """
     for correction in corrections:
         lines = correction.suspect if isinstance(correction, KeptFault) else None
         if isinstance(lines, Offsets | Stripes) and lines.component == component:
@@ -165,8 +175,9 @@ def _are_redrawn(observation: Observation, kind: str) -> bool:
         curvatures = (_curvature(_as_columns(window, kind)) for window in windows)
         return np.concatenate([_column_medians(np.array_split(curvature, 2)[half]) for curvature in curvatures])
 
-    # The two halves of the columns have independent noise, in one plane as in two. Lines are redrawn if the upper half
-    # agrees with the next plane's lower half less than half as well as with its own.
+    # The upper and the lower half of the columns have independent noise, whether in one plane or in two. Lines are
+    # redrawn if a plane's upper half agrees with the next plane's lower half less than half as well as with its own
+    # lower half.
     upper = measure_lines(observation.windows, half=0)
     excess = upper * (measure_lines(observation.windows, half=1) / 2 - measure_lines(observation.neighbours, half=1))
     return bool(excess.sum() > SUGGESTIVE_Z_SCORE * np.linalg.norm(excess))
@@ -175,8 +186,8 @@ def _are_redrawn(observation: Observation, kind: str) -> bool:
 def _find_sign_of_specimen(images: Sequence[Array]) -> Evidence | None:
     """Return what speaks against the offsets of columns, if anything does.
 
-    An offset is independent of the next column's, and of the light. Each statistic is a product of the upper and the
-    lower half of the columns, whose noise is independent.
+    A true offset is independent of the next column's offset, and of the light. Each statistic is a product of two
+    halves of the columns (upper and lower, or dim and bright), whose noise is independent.
     """
     variance = 0.0
     covariance = 0.0
@@ -227,7 +238,8 @@ def _compare_strength(first: Array, second: Array) -> tuple[float, float]:
     mean = (first + second) / 2
     terms = (second - first) * mean
     power = max(mean @ mean, np.finfo(float).tiny)
-    # A pattern that grows with the light brings more noise too, which only adds to its strength.
+    # The error comes from the scatter of the terms. A pattern that grows with the light brings more noise too, which
+    # only adds to its apparent strength.
     return float(terms.sum() / power), float(np.linalg.norm(terms - terms.sum() * mean**2 / power) / power)
 
 
@@ -256,8 +268,9 @@ def _fit_column_offsets(image: Array) -> tuple[Array, float] | None:
     if max(fine_powers) >= MAX_SPECTRUM_UNEVENNESS * min(fine_powers) or variance <= MIN_OFFSET_SNR * noise_power:
         return None
 
-    # The filter is the offsets' power over all power. Of three estimates of the latter it takes the highest, so that
-    # it spares what the halves disagree on, broad bands of the scene, and single strong frequencies.
+    # The filter is the offsets' power over the total power. It takes the highest of three estimates of the total, so
+    # that it spares what the halves disagree on, broad bands of the scene, and single strong frequencies. The last two
+    # estimates are divided by a margin, so that the offsets' own random scatter seldom sets them off.
     common_power = ndimage.uniform_filter1d(common**2, SPECTRUM_SMOOTHING, mode="mirror")
     scene_power = ndimage.uniform_filter1d(difference**2, SPECTRUM_SMOOTHING, mode="mirror")
     weights = variance / np.max([variance + scene_power, common_power / 2, common**2 / SIGNIFICANT_Z_SCORE**2], 0)

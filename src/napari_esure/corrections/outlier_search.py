@@ -1,10 +1,13 @@
 """Search for hot, dead and struck pixels, and tell them from stars, Bragg peaks and small particles.
 
-A peak is a pixel that stands out from its surroundings, and its flank is how far its four neighbours follow it. Light
-that has passed through optics has flanks, and a fault of one pixel has none. One peak seldom shows what it is, so all
-the bright ones are judged together, and so are all the dark ones.
+A peak is a pixel that stands out from its surroundings, above or below, and its flank is the mean height of its four
+neighbours. Light that has passed through optics has flanks, and a fault of one pixel has none. One peak seldom shows
+what it is, so all the bright ones are judged together, and so are all the dark ones. A struck pixel is one that a
+cosmic ray has hit; the ray may leave a short line, or track. A spike is a hot pixel on a wider spot.
 
-`peaks` measures the peaks, and `outliers` has the corrections that fill them in.
+`peaks` measures the peaks, in units of the noise's standard deviation σ, and `outliers` has the corrections that fill
+them in. An `Observation` holds windows (sampled parts of the image) and the mean of many planes. A suspected fault that
+may be the specimen is *kept*, that is, left in the image.
 """
 
 import math
@@ -37,17 +40,22 @@ from napari_esure.data.boxes import cut_boxes
 from napari_esure.data.correction import KeptFault
 from napari_esure.data.sampling import map_by_box
 
-MAX_FAULTY_FRACTION = 0.008  # of the pixels; more are signal, such as photons amplified far beyond the read noise
+# At most this fraction of the pixels may be faulty. More are signal, such as photons amplified far beyond the read
+# noise.
+MAX_FAULTY_FRACTION = 0.008
 MAX_CROSSTALK = 0.02  # the fraction of a hot pixel's height that may reach each neighbour through the electronics
-MAX_LATTICE_PEAKS = 300  # in a window, whose distances are compared in the search for a lattice, for speed
+MAX_LATTICE_PEAKS = 300  # the search for a lattice compares at most this many peaks of a window, to bound the time
 
 # Which peaks vote on whether there are flanks. The limits are fractions of a peak's height, and empirical.
+# BRIGHT_SPOT_FLANK is the flank of the sharpest spot that optics are taken to give.
 MAX_SIMILAR_FLANK = 2 * BRIGHT_SPOT_FLANK  # spots up to this flank vote too, unless the sharpest clearly have none
 MIN_UNDERLYING_FLANK = BRIGHT_SPOT_FLANK / 2  # a spike with more flank has it from the spot under it, and does not vote
+MAX_VOTE = SIGNIFICANT_Z_SCORE  # in standard errors; the most that one peak counts for, however bright it is
 
 # Outliers are fleeting, as cosmic rays are, if the adjacent plane lacks them.
 MIN_LASTING_HEIGHT = 1 / 2  # a peak lasts if the adjacent plane has this fraction of its height
-# At most this fraction of the peaks may last. What lasts for two planes is in the adjacent one half of the time.
+# At most this fraction of the peaks may last. An event that lasts for only two planes still shows in the adjacent plane
+# half of the time, so the limit lies midway between that and none.
 MAX_LASTING_FRACTION = 1 / 4
 
 
@@ -75,7 +83,10 @@ def find_faulty_pixels(observation: Observation) -> Iterator[Finding]:
 
 
 def find_outliers(observation: Observation) -> Iterator[Finding]:
-    """Yield the pixels that stand out in a plane, with the dark and the bright apart if their evidence differs."""
+    """Yield the pixels that stand out in single planes.
+
+    The dark and the bright ones are one finding if both are shown to be faults, and are otherwise two findings.
+    """
     outliers = Outliers(
         noise=observation.noise,
         noise_map=observation.noise_map,
@@ -114,6 +125,7 @@ def _judge(
         return replace(outliers, is_noise=count > MAX_FAULTY_FRACTION * pixels), sign
     if observation.shows_blur:
         return outliers, SHARPER_THAN_OPTICS
+    # The lower threshold is in use only if `Outliers.fit` found that the noise has a heavy tail.
     has_tail = min(outliers.dark.threshold, outliers.bright.threshold) == TAIL_THRESHOLD
     if has_tail and not peaks.is_obvious.any():
         return outliers, Evidence(True, "they trail off from the noise, as its own heavy tail does")
@@ -123,7 +135,10 @@ def _judge(
 
 
 def _mark_kept(observation: Observation) -> Array | None:
-    """Return the pixels that were kept on the evidence of all planes, which one plane must not overrule."""
+    """Return a mask of the pixels that the mean of many planes showed may be the specimen, or None if there are none.
+
+    The weaker evidence of a single plane must not overrule that, so the search for outliers spares them.
+    """
     kept = (
         each
         for each in observation.channel.corrections
@@ -146,7 +161,8 @@ def _find_sign_of_specimen(peaks: Peaks, faults: Sequence[Peaks], pixels: int) -
     # Faint peaks may be noise, and must not outvote the strong ones.
     strong = peaks.select(peaks.significance > OUTLIER_THRESHOLD)
     flanks = max(_score_flanks(each.select(each.flank < each.spot_flank)) for each in (peaks, strong))
-    if flanks > -SUGGESTIVE_Z_SCORE:  # Unless they clearly have no flanks, they may be the sharpest of the other spots.
+    # Unless the sharpest peaks clearly have no flanks, they may be the sharpest of a population of spots.
+    if flanks > -SUGGESTIVE_Z_SCORE:
         flanks = max(flanks, _score_flanks(strong.select(strong.flank < MAX_SIMILAR_FLANK * strong.height)))
     if flanks > SUGGESTIVE_Z_SCORE:
         return Evidence(False, f"their neighbours are raised on the whole, by {flanks:.1f} standard errors")
@@ -163,12 +179,12 @@ def _score_flanks(peaks: Peaks) -> float:
     # Tracks, and hot pixels on a wider spot, have raised neighbours for reasons of their own.
     is_on_spot = peaks.is_spike & (peaks.flank > MIN_UNDERLYING_FLANK * peaks.height)
     sharp = peaks.select((peaks.significance > 0) & ~peaks.is_track & ~is_on_spot)
-    # No spot is without flanks along an axis.
+    # A real spot has flanks along both axes. So a peak whose lesser flank lies significantly under the allowance for
+    # crosstalk votes with that flank, and not with the mean. Only a very high peak can meet this test.
     is_flankless = sharp.min_flank < MAX_CROSSTALK * sharp.height - SIGNIFICANT_Z_SCORE
     flanks = np.where(is_flankless, sharp.min_flank, sharp.flank)
     scores = (flanks - MAX_CROSSTALK * sharp.height) / math.sqrt(FLANK_VARIANCE)
-    # The clip gives each peak one vote, however bright it is.
-    return float(scores.clip(-SIGNIFICANT_Z_SCORE, SIGNIFICANT_Z_SCORE).sum() / math.sqrt(max(len(scores), 1)))
+    return float(scores.clip(-MAX_VOTE, MAX_VOTE).sum() / math.sqrt(max(len(scores), 1)))
 
 
 def _is_lattice(peaks: Peaks) -> bool:
@@ -187,7 +203,7 @@ def _is_lattice(peaks: Peaks) -> bool:
 
 
 def _are_fleeting(faults: Sequence[Peaks], observation: Observation) -> bool:
-    """Return whether the adjacent planes hold none of these peaks, as far as the noise can tell."""
+    """Return whether few enough of these peaks show in the adjacent plane. It is False if there is only one plane."""
     if observation.neighbours is None:
         return False
     by_window = []

@@ -1,16 +1,20 @@
-"""The corrections that fill in hot, dead and struck pixels from their neighbours.
+"""The corrections that fill in hot pixels, dead pixels and cosmic rays from their neighbours.
 
 `Outliers` looks for such pixels anew in each plane, and `FaultyPixels` fills a fixed list of them. `outlier_search`
 decides whether either is used.
 
-Optics raise a spot's neighbours along both axes, and a fault of one pixel does not. By that test, which `peaks`
-measures, a peak is one of three kinds of fault:
+A peak is a pixel that stands out from its surroundings, above or below. Optics raise a spot's neighbours along both
+axes, and a fault of one pixel does not. By that test, which `peaks` measures, a fault is of one of three kinds:
 
 - obvious, if it is so high that its neighbours plainly fail to follow;
 - ambiguous, if noise may hide their rise, so that the odds depend on how common faults are in this image;
 - subtle, if it is a cosmic ray's track or lies in a texture. These are filled only where obvious faults are common.
 
-Heights are in units of the noise's standard deviation σ.
+Heights are in units of the noise's standard deviation σ. A peak's significance is its height, allowing for the noise at
+its own brightness.
+
+Images may be NumPy arrays or tensors. `xp` is their library, and `convert_like` brings an array to their library and
+device. A box is the rectangle of the plane that an image covers, and a window is a box read for the noise analysis.
 """
 
 import math
@@ -36,21 +40,24 @@ from napari_esure.noise.map import NoiseMap
 from napari_esure.noise.model import NoiseModel, format_number
 
 # Noise has a heavy tail where each pixel has its own read noise. Then a lower threshold replaces OUTLIER_THRESHOLD.
-TAIL_THRESHOLD = 3.8  # σ
-MIN_TAIL_FRACTION = 2.5e-4  # of the pixels must lie between the two thresholds: five times what Gaussian noise has
-MIN_TAIL_COUNT = 10  # pixels that are needed besides, since the count scatters in a small image
+TAIL_THRESHOLD = 3.8  # in units of σ
+# There is a heavy tail if more than this fraction of the pixels lies between the two thresholds, on one side. That is
+# several times what Gaussian noise has.
+MIN_TAIL_FRACTION = 2.5e-4
+MIN_TAIL_COUNT = 10  # this many more pixels are needed besides, since the count scatters in a small image
 MIN_TAIL_LOG_ODDS = -1  # a peak with lower odds of being a fault looks like a spot, and does not count for the tail
 
 # The prior probability that an ambiguous peak is a fault is fitted to the image.
-PRESUMED_SPOTS = 2  # are added to the ambiguous peaks, so that a few of them cannot show each other to be faults
+# The fit counts this many extra peaks as real spots, so that a few ambiguous peaks cannot show each other to be faults.
+PRESUMED_SPOTS = 2
 MIN_FAULT_PRIOR = 0.02  # the prior stays this far from 0 and from 1, so that a peak's own evidence still counts
-PRIOR_ITERATIONS = 20  # of expectation and maximisation
+PRIOR_ITERATIONS = 20  # the number of iterations of expectation-maximisation
 
 # Subtle faults are filled only if the obvious ones reach both of these.
-MIN_OBVIOUS_FRACTION = 1e-4  # of the pixels
-MIN_OBVIOUS_COUNT = 4  # pixels, which matters in a small image
+MIN_OBVIOUS_FRACTION = 1e-4  # a fraction of all pixels
+MIN_OBVIOUS_COUNT = 4  # a number of pixels, which matters in a small image
 
-FILL_ROUNDS = 3  # of searching and filling, since a track is filled a few pixels at a time
+FILL_ROUNDS = 3  # times that a plane is searched and filled, since a track is filled a few pixels at a time
 
 
 class FillRule(NamedTuple):
@@ -69,7 +76,7 @@ class FillRule(NamedTuple):
 
 
 DEFAULT_FILL_RULE = FillRule()
-FILL_NOTHING = FillRule(math.inf)
+FILL_NOTHING = FillRule(math.inf)  # turns filling off for one sign, even for obvious faults
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -87,12 +94,15 @@ class Outliers(Correction):
     spared : array of (y, x), or None
         Which pixels of the plane are never filled.
     count : float or None
-        How many outliers a plane has, as far as a sample showed.
+        How many outliers a plane has, as far as a sample showed, or None before they are counted. If it is 0, windows
+        are not searched again.
     is_noise : bool
-        Whether they are so many that the noise estimate must see them, as it must amplified photons.
+        Whether the outliers are so many that they are part of the noise, as amplified photons are. They are then not
+        hidden from the noise estimate.
     """
 
-    # Each round looks one pixel beyond a track's length, so the margin grows with the rounds.
+    # The margin is the rows and columns around a pixel that its correction depends on. Each round looks one pixel
+    # beyond a track's length, so the margin grows with the rounds.
     margin = ((MAX_TRACK_LENGTH + 1) * FILL_ROUNDS + 2,) * 2
     replaces_pixels = True
     name = "outliers"
@@ -122,6 +132,7 @@ class Outliers(Correction):
         dark = _fit_fill_rule(peaks.select(~peaks.is_bright), pixels)
         bright = _fit_fill_rule(peaks.select(peaks.is_bright), pixels)
         is_high = peaks.significance > np.where(peaks.is_bright, bright.threshold, dark.threshold)
+        # The last test leaves out peaks whose flanks plainly show them to be spots. Its limit is a judgement.
         is_ambiguous = is_high & (peaks.height < AMBIGUOUS_HEIGHT) & (peaks.log_odds > -peaks.height)
         return replace(self, dark=dark, bright=bright, fault_prior=_fit_prior(peaks.log_odds[is_ambiguous]))
 
@@ -148,7 +159,7 @@ class Outliers(Correction):
         for _ in range(FILL_ROUNDS):
             peaks, is_eligible = self._examine(image, box, threshold)
             is_fault = is_eligible & self.is_fault(peaks)
-            if not may_have_any(is_fault):
+            if not may_have_any(is_fault):  # on a GPU this never breaks, since looking at the mask would mean waiting
                 break
             # All candidates are written, since selecting the faults would make a GPU wait.
             values = xp.where(is_fault, peaks.fill, image.reshape(-1)[peaks.flat_indices])
@@ -189,7 +200,7 @@ class FaultyPixels(Correction):
         The row and the column of each.
     """
 
-    margin = (2, 2)
+    margin = (2, 2)  # a pixel is filled from pixels up to this many rows and columns away
     replaces_pixels = True
     name = "outliers"
 
@@ -213,7 +224,7 @@ class FaultyPixels(Correction):
 
 
 def as_outlier_search(correction: Correction) -> Outliers | None:
-    """Return the search for outliers in single planes that a correction stands for, be they filled or kept."""
+    """Return the `Outliers` that a correction is, or that it wraps if they are kept in the image; and else None."""
     search = correction.suspect if isinstance(correction, KeptFault) else correction
     return search if isinstance(search, Outliers) else None
 

@@ -10,9 +10,11 @@ Each such pixel, bright or dark, is a peak. It is described by the 5 × 5 patch 
 
 Optics give even the sharpest spot a flank, while a hot or dead pixel has none. Three other shapes have names. A track
 is a cosmic ray's short, sharp line. A spike is a hot pixel on a wider spot. A pit is a dead pixel in a texture.
-`outliers` decides from these measurements which peaks to fill in.
+`outliers` decides from these measurements which peaks to fill in. σ is the noise's standard deviation.
 
-Images are (..., y, x), as NumPy arrays or as tensors on any device. σ is the noise's standard deviation.
+Images are (..., y, x), as NumPy arrays or as tensors on any device. `xp` is their library, and `convert_like` brings an
+array to their library and device. Looking at values on a GPU means waiting for it, so work is skipped only on the
+processor: `is_on_host` tests for that, and `may_have_any` is always true on a GPU.
 """
 
 import itertools
@@ -30,30 +32,40 @@ from napari_esure.noise.model import NoiseModel
 # The sharpest spots that are always kept, by their flank as a fraction of their height.
 BRIGHT_SPOT_FLANK = math.exp(-2)  # a Gaussian spot with a standard deviation of 0.5 pixels
 DARK_SPOT_FLANK = math.exp(-1)  # one of 0.7 pixels; a shadow is rarely as sharp as a point of light
-FLANK_VARIANCE = 0.35  # in σ², of a measured flank, which is a mean of 4 pixels less a median of 16
+FLANK_VARIANCE = 0.35  # the variance of a measured flank in units of σ², as a mean of 4 pixels less a median of 16
 
-# How high a peak is.
-OUTLIER_THRESHOLD = 6.0  # σ, by which an outlier stands out
-AMBIGUOUS_HEIGHT = 25  # σ; under this height, the flank hardly tells a fault from a spot
-MAX_RING_SCATTER = 1.4  # σ; a ring that scatters more is textured, and the excess is added to the noise
+# How high a peak is, in units of σ.
+OUTLIER_THRESHOLD = 6.0  # an outlier stands out by at least this much
+AMBIGUOUS_HEIGHT = 25  # under this height, the flank is too faint to tell a fault from a spot with certainty
+# These four are judgements. Lower values would count more peaks as faults, and put more of a specimen at risk.
+MIN_OBVIOUS_SIGNIFICANCE = AMBIGUOUS_HEIGHT / 2  # an obvious fault needs this besides a height of AMBIGUOUS_HEIGHT
+MIN_TRACK_HEIGHT = AMBIGUOUS_HEIGHT / 2  # a lower peak is not taken for a track
+MIN_SPIKE_HEIGHT = AMBIGUOUS_HEIGHT  # a spike stands this far over its corners
+MIN_PIT_HEIGHT = OUTLIER_THRESHOLD  # a pit lies this far under its lowest neighbour
+
+# The ring around a peak.
+MAX_RING_SCATTER = 1.4  # in units of σ; a ring that scatters more is textured, and the excess is added to the noise
 TEXTURE_WEIGHT = 2.5  # the factor on that excess, since a texture has longer tails than noise
 MIN_VALID_RING_FRACTION = 2 / 3  # with fewer valid pixels in its ring, a peak is not judged
 SLOPE_CLIP_QUANTILE = 0.8  # the ring is clipped here before its slope is fitted, so that another outlier cannot tilt it
 
-# The shapes of faults. Their flanks must be well under the sharpest spot's; by how much is empirical.
-MAX_OBVIOUS_FLANK = BRIGHT_SPOT_FLANK / 4  # of the height, along one axis
-MAX_TRACK_FLANK = BRIGHT_SPOT_FLANK / 2  # of the height, across the track
-MAX_SPIKE_FLANK = BRIGHT_SPOT_FLANK / 2.5  # of the height, with both taken from the corners
+# The shapes of faults. Their flanks must be well under the sharpest spot's; by how much is empirical. Each limit on a
+# flank is a fraction of the peak's height.
+MAX_OBVIOUS_FLANK = BRIGHT_SPOT_FLANK / 4  # along at least one axis
+MAX_TRACK_FLANK = BRIGHT_SPOT_FLANK / 2  # across the track
+MAX_SPIKE_FLANK = BRIGHT_SPOT_FLANK / 2.5  # with flank and height both measured from the corners
 MIN_PIT_DEPTH = 0.7  # a pit lies under all its 8 neighbours by this fraction of their range
 
 # The shapes of a specimen.
-MIN_LINE_HEIGHT = 0.3  # of a peak's height; a line that goes on through the ring at this height is the specimen's
+# A line that goes on through the ring at this fraction of a peak's height is the specimen's.
+MIN_LINE_HEIGHT = 0.3
+MIN_CROSSING_HEIGHT = OUTLIER_THRESHOLD / 2  # in units of σ; a lower pixel of the ring may be noise, and is no line
 MAX_TRACK_LENGTH = 6  # pixels; a line that is still there at this distance is no cosmic ray
 MAX_NEIGHBOUR_RATIO = 2  # a pixel with a neighbour this many times as high lies on that neighbour's flank
 
-# A quick sieve picks the candidates. A GPU cannot say how many pixels passed it without being waited for, so it takes
-# the strongest, up to this fraction of all. Noise passes fewer. A sharp texture can pass more, and then a faint fault
-# may be kept.
+# A quick first test, the sieve, picks the candidates for peaks. A GPU cannot say how many pixels passed without being
+# waited for, so there a fixed number is taken: the strongest, up to this fraction of all. Fewer than that pass in pure
+# noise. More can pass in a sharp texture, and then a faint fault may be missed.
 CANDIDATE_FRACTION = 1 / 16
 
 # The (row, column) offsets of a patch's 25 pixels, from the middle outwards, so that each group of them is a slice.
@@ -84,13 +96,13 @@ class Peaks(NamedTuple):
     is_bright
         Whether it lies above the background.
     significance
-        Its height, allowing for the noise at its own brightness. It is 0 if the peak cannot be a fault.
+        Its height, allowing for the noise at its own brightness. This is 0 if the peak cannot be a fault.
     height
         How far it lies from the background.
     flank
         The mean height of its four sides.
     min_flank
-        The magnitude of the mean height of two opposite sides, along the axis where that is less.
+        The lesser of its flanks along Y and along X, each being the absolute mean height of two opposite sides.
     is_pit
         Whether it lies far under all its neighbours.
     is_spike
@@ -129,20 +141,23 @@ class Peaks(NamedTuple):
 
     @property
     def log_odds(self) -> AnyArray:
-        """The log likelihood ratio of a faulty pixel, which has no flank, against the sharpest spot."""
+        """The log likelihood ratio of a faulty pixel, which has no flank, against the sharpest spot.
+
+        These are the log odds of a fault before any prior is added, and are positive if a fault is the likelier.
+        """
         expected = self.spot_flank
         return expected * (expected / 2 - self.flank) / FLANK_VARIANCE
 
     @property
     def is_obvious(self) -> AnyArray:
         """Whether each peak is a lone pixel or a track, far out of the noise."""
-        is_high = (self.significance > AMBIGUOUS_HEIGHT / 2) & (self.height > AMBIGUOUS_HEIGHT)
+        is_high = (self.significance > MIN_OBVIOUS_SIGNIFICANCE) & (self.height > AMBIGUOUS_HEIGHT)
         return is_high & (self.min_flank < MAX_OBVIOUS_FLANK * self.height)
 
     @property
     def is_track(self) -> AnyArray:
         """Whether each peak is bright, and goes on along one axis while it is sharp across that."""
-        is_high = (self.significance > OUTLIER_THRESHOLD) & (self.height > AMBIGUOUS_HEIGHT / 2)
+        is_high = (self.significance > OUTLIER_THRESHOLD) & (self.height > MIN_TRACK_HEIGHT)
         is_sharp = self.min_flank < MAX_TRACK_FLANK * self.height
         max_flank = 2 * self.flank - self.min_flank
         is_long = max_flank > MIN_LINE_HEIGHT * self.height
@@ -172,7 +187,7 @@ class _Patches(NamedTuple):
     deviations : array of (pixel, 25)
         The patch less the background, with 0 at invalid pixels.
     scale
-        The value of the map of σ at the pixel.
+        The factor on σ at the pixel, which is 1 unless σ varies across the image.
     noise_std
         σ at the background's brightness, in the data's units.
     """
@@ -215,8 +230,8 @@ def find_peaks(images: AnyArray, model: NoiseModel, scale: AnyArray | None, thre
     xp = array_namespace(images)
     padded = _mirror_edges(images)
     patches = _cut_patches(padded, model, scale, threshold)
-    if is_on_host(images):  # most are noise, and can be dropped before the costly part
-        (kept,) = xp.where(_may_stand_out(patches.deviations, min(threshold, OUTLIER_THRESHOLD) * patches.noise_std))
+    if is_on_host(images):  # most candidates are noise, and can be dropped before the costly part
+        (kept,) = xp.where(_may_stand_out(patches.deviations, min(threshold, MIN_PIT_HEIGHT) * patches.noise_std))
         patches = patches.select(kept)
     patches = patches._replace(deviations=_remove_slope(patches.deviations))
 
@@ -288,7 +303,8 @@ def _cut_patches(padded: AnyArray, model: NoiseModel, scale: AnyArray | None, th
 def _sieve(padded: AnyArray, model: NoiseModel, min_height: AnyArray) -> tuple[AnyArray, AnyArray]:
     """Find the pixels that lie `min_height` σ above or below both their neighbours along an axis.
 
-    Return some flat indices of the unpadded images, and which of them passed. On the processor all have.
+    Return some flat indices of the unpadded images, and a mask of those that passed. On the processor only those that
+    passed are returned. On a GPU the strongest `CANDIDATE_FRACTION` of all pixels are, whether they passed or not.
     """
     xp = array_namespace(padded)
     before, own, after = (slice(_MARGIN + shift, shift - _MARGIN) for shift in (-1, 0, 1))
@@ -297,7 +313,7 @@ def _sieve(padded: AnyArray, model: NoiseModel, min_height: AnyArray) -> tuple[A
     down = padded[..., after, own]
     left = padded[..., own, before]
     right = padded[..., own, after]
-    # The functions that pass over NaN take torch ten times as long.
+    # `fmin` and `fmax` ignore NaN, but take torch ten times as long, so they are used only if there may be any.
     has_nan = may_have_any(xp.isnan(padded))
     lesser = xp.fmin if has_nan else xp.minimum
     greater = xp.fmax if has_nan else xp.maximum
@@ -327,9 +343,10 @@ def _add_texture(patches: _Patches) -> AnyArray:
 
 
 def _measure_significance(patches: _Patches, height: AnyArray, local_std: AnyArray, model: NoiseModel) -> AnyArray:
-    """Return each peak's height in units of the mean of σ at the background and at the peak.
+    """Return each peak's height in units of the mean of two σ: that at the background, and that at the peak.
 
-    That is as after Anscombe's transform, so that the skewed tail of a few photons is not taken for faults.
+    This is the height after Anscombe's variance-stabilising transform, so that the skewed tail of a few photons is not
+    taken for faults.
     """
     xp = array_namespace(height)
     peak_std = xp.maximum(model.std(patches.values[:, _CENTRE]) * patches.scale, local_std)
@@ -348,7 +365,7 @@ def _may_be_fault(padded: AnyArray, patches: _Patches, heights: AnyArray) -> Any
 def _is_on_line(padded: AnyArray, patches: _Patches, heights: AnyArray) -> AnyArray:
     """Return whether a line passes through each pixel, or ends there and is longer than a track."""
     ring = abs(heights[:, _RING])
-    crossings = (ring > (MIN_LINE_HEIGHT * heights[:, _CENTRE, None]).clip(OUTLIER_THRESHOLD / 2, None)).sum(1)
+    crossings = (ring > (MIN_LINE_HEIGHT * heights[:, _CENTRE, None]).clip(MIN_CROSSING_HEIGHT, None)).sum(1)
     # Look at the 3 × 3 pixels that lie a track's length away, in the direction of the ring's highest pixel.
     reach = MAX_TRACK_LENGTH // 2  # the ring is 2 pixels out
     onward = patches.padded_indices + _flat_offsets(padded, reach * _OFFSETS[_RING])[ring.argmax(1)]
@@ -356,6 +373,7 @@ def _is_on_line(padded: AnyArray, patches: _Patches, heights: AnyArray) -> AnyAr
     # Multiplying by the peak's own deviation makes the comparison hold for either sign.
     own = patches.deviations[:, _CENTRE, None]
     goes_on = ((beyond - patches.background[:, None]) * own > MIN_LINE_HEIGHT * own**2).any(1)
+    # A line crosses the ring twice, or crosses it once and goes on.
     return crossings + goes_on >= 2
 
 
@@ -364,7 +382,7 @@ def _is_pit(deviations: AnyArray, noise_std: AnyArray) -> AnyArray:
     xp = array_namespace(deviations)
     adjacent = deviations[:, _ADJACENT]
     lowest = xp.amin(adjacent, 1)
-    min_depth = xp.maximum(MIN_PIT_DEPTH * (xp.amax(adjacent, 1) - lowest), OUTLIER_THRESHOLD * noise_std)
+    min_depth = xp.maximum(MIN_PIT_DEPTH * (xp.amax(adjacent, 1) - lowest), MIN_PIT_HEIGHT * noise_std)
     return lowest - deviations[:, _CENTRE] > min_depth
 
 
@@ -373,7 +391,7 @@ def _is_spike(deviations: AnyArray, noise_std: AnyArray) -> AnyArray:
     corners = deviations[:, _CORNERS].mean(1)
     height = deviations[:, _CENTRE] - corners
     flank = deviations[:, _SIDES].mean(1) - corners
-    return (height > AMBIGUOUS_HEIGHT * noise_std) & (abs(flank) < MAX_SPIKE_FLANK * height)
+    return (height > MIN_SPIKE_HEIGHT * noise_std) & (abs(flank) < MAX_SPIKE_FLANK * height)
 
 
 def _mirror_edges(images: AnyArray) -> AnyArray:
@@ -396,7 +414,7 @@ def _flat_offsets(padded: AnyArray, offsets: Array) -> AnyArray:
 
 
 def _remove_slope(deviations: AnyArray) -> AnyArray:
-    """Subtract from each patch the plane that fits its ring, by least squares."""
+    """Subtract from each patch the linear slope that fits its ring, by least squares."""
     ring = deviations[:, _RING]
     limit = _quantile(_sort_rows(abs(ring)), SLOPE_CLIP_QUANTILE)[:, None]
     slope_of_ring = _OFFSETS[_RING] @ _OFFSETS.T / np.square(_OFFSETS[_RING, 0]).sum()

@@ -4,7 +4,8 @@ Such a pattern would pass for noise. So it is divided out before denoising, and 
 put back into the result.
 
 A pixel's phase is its position within one period of the pattern. Its detail is its value less the local mean, and a
-pattern shows as detail that depends on the phase. Below, σ is the noise's standard deviation.
+pattern shows as detail that depends on the phase. Below, σ is the noise's standard deviation. A window is a sampled
+part of the image, and its box is the rectangle of the plane that it covers; `parts` are pairs of the two.
 """
 
 import logging
@@ -30,26 +31,30 @@ logger = logging.getLogger(__name__)
 # Bayer and X-Trans).
 BAYER = (2, 2)
 PERIODS = (BAYER, (1, 3), (1, 4), (4, 1), (1, 8), (8, 1), (4, 4), (1, 16), (16, 1), (6, 6))
-# No sensor has these periods, which share no factor with those. They show how much pattern edges and noise give.
+# No sensor has these periods, which are primes that divide none of the real ones. Searching for them shows how strong a
+# pattern the scene's edges and the noise give by chance.
 DECOY_PERIODS = (5, 7, 11, 13, 17, 19)
 COMPARED_DECOYS = 3  # a period is compared with this many of them, the nearest in length
 
 # Finding a pattern.
-MAX_SEARCHED_PIXELS = 80_000  # for speed
-MIN_PIXELS_PER_PHASE = 200  # for a gain to be fitted
-MIN_PATTERN_RMS = 0.1  # in σ; a fainter pattern does no harm
+MAX_SEARCHED_PIXELS = 80_000  # bounds the time of the search
+MIN_PIXELS_PER_PHASE = 200  # with fewer pixels at each phase, no gains are fitted
+MIN_PATTERN_RMS = 0.1  # in units of σ; a fainter pattern does no harm
 # A quick first test needs only this fraction of the smallest pattern's variance. It uses the plain means of the
 # phases, which the scene disturbs a little.
 SIEVE_FRACTION = 0.25
-MIN_IMPROVEMENT = 1.15  # the variance that a longer period must explain, over that of a shorter one that was accepted
-SPIKE_QUANTILE = 0.99  # detail is clipped at twice this quantile, so that hot pixels make no pattern
+# Once a period is accepted, a later one of PERIODS replaces it only if it explains this many times the variance.
+MIN_IMPROVEMENT = 1.15
+# Detail is clipped at twice this quantile, and at twice the opposite one, so that hot pixels make no pattern.
+SPIKE_QUANTILE = 0.99
 
 # Fitting and judging it.
-SLOPE_RIDGE = 1 / 4  # in σ²; added to the variance of brightness, so that a flat scene gives offsets and not gains
-MIN_RELATIVE_GAIN = 0.15  # of the mean gain; no sensor has a lower one
+# This is added to the variance of the brightness, in units of σ², so that a flat scene gives offsets and not gains.
+SLOPE_RIDGE = 1 / 4
+MIN_RELATIVE_GAIN = 0.15  # times the mean gain; no sensor has a lower one
 MAX_RELATIVE_GAIN = 4  # times the mean gain; no sensor has a higher one
-CELL_SIDE = 4  # pixels; a sensor's pattern must show in each cell of this side
-MAX_MISSING_FRACTION = 0.03  # of the cells may seem to lack the pattern; noise alone makes up to 2.3% do so
+CELL_SIDE = 4  # pixels; a sensor's pattern must show in each cell, a square of this side
+MAX_MISSING_FRACTION = 0.03  # this fraction of the cells may seem to lack the pattern; noise alone gives up to 2.3%
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -62,7 +67,7 @@ class PeriodicGain(Correction):
         The gains, which are about 1, and the offsets, in the data's units.
     """
 
-    is_undone = True
+    is_undone = True  # the pattern is put back into the result
     name = "periodic-gain"
 
     gains: Array
@@ -138,7 +143,8 @@ def find_periodic_gain(observation: Observation) -> Iterator[Finding]:
         if evidence.shows_fault:
             best = Finding(gain, evidence)
             min_variance = MIN_IMPROVEMENT * variance
-        else:  # The result holds the pattern either way, so the user has nothing to decide.
+        else:
+            # The result holds the pattern either way, so the user has nothing to decide, and no finding is made.
             logger.debug("%s: left to the network; %s", gain.describe(), evidence.reason)
     if best is not None:
         yield best
@@ -170,7 +176,7 @@ def _variance_of_phases(parts: Sequence[tuple[Array, Box]], period: tuple[int, i
 
 
 def _tile(pattern: Array, box: Box, like: AnyArray) -> AnyArray:
-    """Repeat a pattern over a box, on the device of an image."""
+    """Repeat a pattern over a box. The result is an array or a tensor as the image `like` is, and on its device."""
     rows, columns = (
         convert_like(np.arange(part.start, part.stop) % length, like)
         for part, length in zip(box, pattern.shape, strict=True)
@@ -179,7 +185,10 @@ def _tile(pattern: Array, box: Box, like: AnyArray) -> AnyArray:
 
 
 def _smooth(window: Array, period: tuple[int, int]) -> Array:
-    """Return the mean over a period, with NaN at the borders."""
+    """Return a local mean that holds no pattern of this period, with NaN at the borders.
+
+    The mean over one period (of at least 2 pixels) is taken twice, which gives a centred, triangular filter.
+    """
     for axis, length in enumerate(period):
         flat = np.ones(max(length, 2))
         triangle = np.convolve(flat, flat)
@@ -217,7 +226,8 @@ def _fit_gains(pixels: _Pixels, period: tuple[int, int], sigma: float) -> Period
     means = pixels.fold(pixels.detail, period)
     level = pixels.brightness.mean()
     covariances = pixels.fold((pixels.brightness - level) * (pixels.detail - means[pixels.phases(period)]), period)
-    # The noise of the local mean is in no pixel's detail, so it lowers each slope alike, and does no harm.
+    # The noise of the local mean is independent of every pixel's detail. So it only lowers all slopes alike, which does
+    # no harm.
     slopes = covariances / (pixels.brightness.var() + SLOPE_RIDGE * sigma**2)
     gains = np.clip(1 + slopes - slopes.mean(), MIN_RELATIVE_GAIN, MAX_RELATIVE_GAIN)
     offsets = means - means.mean() + (1 - gains) * level
@@ -225,7 +235,11 @@ def _fit_gains(pixels: _Pixels, period: tuple[int, int], sigma: float) -> Period
 
 
 def _judge(gain: PeriodicGain, parts: Sequence[tuple[Array, Box]]) -> Evidence:
-    """Look for the pattern in each small cell. A sensor's is in all; a specimen's lattice has gaps, or ends."""
+    """Return the evidence on whether a fitted pattern is the sensor's.
+
+    Dividing it out must lower the fine detail, and its gains must be plausible. Unless it is a Bayer mosaic, it must
+    also show in nearly every small cell, since a specimen's lattice has gaps or ends.
+    """
     recorded = _cut_fine_detail([window for window, _ in parts])
     corrected = _cut_fine_detail([gain.apply(window, box) for window, box in parts])
     pattern = _cut_fine_detail([gain.undo(_smooth(window, gain.period), box) for window, box in parts])
@@ -234,18 +248,20 @@ def _judge(gain: PeriodicGain, parts: Sequence[tuple[Array, Box]]) -> Evidence:
     after = np.abs(corrected[is_valid]).sum()
     if after >= before:
         return Evidence(False, "it does not lower the noise")
-    # Light of one colour leaves some pixels of a mosaic dark, which then accounts for most of the detail.
+    # Light of one colour leaves some pixels of a mosaic dark. The pattern then accounts for over half of the detail,
+    # and its extreme gains are real. Otherwise gains that reached the limits of the fit rule a sensor out.
     is_one_colour = gain.period == BAYER and after < before / 2
     if (gain.gains.min() == MIN_RELATIVE_GAIN or gain.gains.max() == MAX_RELATIVE_GAIN) and not is_one_colour:
         return Evidence(False, "no sensor has gains so far apart")
-    if gain.period == BAYER:  # which changes with the scene's colour, and so may be missing in places
+    if gain.period == BAYER:  # a Bayer pattern changes with the scene's colour, and so may be missing in places
         return Evidence(True, "it lowers the noise, and no optics resolve its period")
 
     recorded = recorded[is_valid]
     pattern = pattern[is_valid]
     # Where a cell lacks the pattern, subtracting the pattern raises its energy.
     rise = np.sum((recorded - pattern) ** 2 - recorded**2, (1, 2))
-    # A cell's own detail bounds its noise. The noise model would not do, as it may have taken the lattice for noise.
+    # This is the standard error of the rise, with a cell's own detail as a bound on its noise. The noise model would
+    # not do, as it may have taken a specimen's lattice for noise.
     error = 2 * np.sqrt(np.sum(pattern**2, (1, 2)) * np.mean(recorded**2, (1, 2)))
     missing = float(np.mean(rise > SUGGESTIVE_Z_SCORE * error))
     return Evidence(missing <= MAX_MISSING_FRACTION, f"it lowers the noise, and {missing:.1%} of the field lacks it")

@@ -4,6 +4,10 @@ Ripple is a wave along the rows, with one frequency and one amplitude all over t
 each row. Striated muscle, gratings and fringes are such waves too, but their phase goes on from each row into the next.
 
 Rows are cut into pieces. The frequency is a peak in their mean power spectrum, and the phase is fitted to each piece.
+
+A box is the rectangle of the plane that an image covers, and a window is a box that was read for the noise analysis.
+Images may be NumPy arrays or tensors. `xp` is their library, and `convert_like` brings an array to their library and
+device.
 """
 
 import itertools
@@ -22,20 +26,24 @@ from napari_esure.data.correction import Correction
 from napari_esure.data.stack import Box
 from napari_esure.noise.model import format_number
 
-MAX_PIECE_LENGTH = 192  # pixels; longer pieces take less of the scene, but follow a drifting frequency less well
+# In pixels. The fit to a longer piece takes less of the scene with it, but follows a drifting frequency less well.
+MAX_PIECE_LENGTH = 192
 MIN_PIECE_LENGTH = 48  # pixels; in narrower images no ripple is sought, as its fit would take too much of the scene
 
 # Finding the frequency.
-MIN_PIECES = 32  # that are averaged into a power spectrum; with fewer, no ripple is sought
-MAX_PIECES = 2000  # for speed
-MIN_CYCLES = 3  # in a piece; slower changes are the scene's
-MIN_PEAK_RATIO = 2.5  # of a peak's power to the median of the frequencies around it
+MIN_PIECES = 32  # the fewest pieces that are averaged into a power spectrum; with fewer, no ripple is sought
+MAX_PIECES = 2000  # bounds the time of the search
+MIN_CYCLES = 3  # ripple has at least this many cycles in a piece; slower changes are the scene's
+MIN_PEAK_RATIO = 2.5  # a peak must have this many times the median power of the frequencies around it
 PEAK_SURROUND = 6  # frequencies to each side of the peak, over which that median is taken
-FINE_STEPS = 32  # into which a step of the spectrum is divided, to refine the frequency
+FINE_STEPS = 32  # a step of the spectrum is divided into this many, to refine the frequency
 
 # Telling ripple from the specimen.
-MAX_AMPLITUDE_SCATTER = 0.25  # of the amplitude, between pieces and beyond what noise gives; a texture's is 0.5
-MAX_PHASE_COHERENCE = 0.25  # between adjacent rows, from 0 to 1; even stripes that are only two rows high have 0.5
+# How far the amplitude may scatter between pieces, as a fraction of itself and beyond what noise gives. A texture's
+# amplitude scatters by 0.5.
+MAX_AMPLITUDE_SCATTER = 0.25
+# How well the phases of adjacent rows may agree, from 0 to 1. Even stripes that are only two rows high give 0.5.
+MAX_PHASE_COHERENCE = 0.25
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -52,7 +60,7 @@ class Ripple(Correction):
         The plane's width in pixels, which fixes where rows are cut, whatever box is read.
     """
 
-    margin = (0, MAX_PIECE_LENGTH)
+    margin = (0, MAX_PIECE_LENGTH)  # a pixel's correction depends on its whole piece, but on no other row
     name = "ripple"
 
     frequency: float
@@ -63,6 +71,7 @@ class Ripple(Correction):
         return self._subtract(image, _cut_row(self.width) - box[1].start)
 
     def apply_to_window(self, window: Array, box: Box) -> Array:
+        """Correct a window. It was read without a margin, so it is cut into pieces of its own."""
         return self._subtract(window, _cut_row(window.shape[1]))
 
     def describe(self) -> str:
@@ -73,10 +82,11 @@ class Ripple(Correction):
         return f"{self.describe()}, removed as ripple"
 
     def _subtract(self, image: AnyArray, ends: Array) -> AnyArray:
-        """Subtract the wave from the pieces between `ends` that lie wholly within the image.
+        """Subtract the wave from each piece that lies wholly within the image. `ends` are the columns between pieces.
 
-        A piece loses the ripple's known amplitude, and so keeps what the scene has at that frequency. But a piece that
-        has under half of that amplitude loses only what it has.
+        The wave has the ripple's known amplitude, and not the piece's own, so that the piece keeps what the scene has
+        at that frequency. But from a piece that shows under half of the known amplitude, only what it shows is
+        subtracted.
         """
         xp = array_namespace(image)
         ripple = xp.zeros_like(image)
@@ -104,7 +114,9 @@ def find_ripple(observation: Observation) -> Iterator[Finding]:
     if min(len(pieces), len(changes)) < MIN_PIECES:
         return
     peak = _find_peak(changes)
-    if peak is None and Ripple.name in observation.requested:  # a wave that hardly changes between rows or planes
+    # A wave that hardly changes between rows or planes cancels in their differences. It may well be the specimen, so it
+    # is sought in the pieces themselves only if the user asked to have ripple removed.
+    if peak is None and Ripple.name in observation.requested:
         peak = _find_peak(pieces)
     if peak is None:
         return
@@ -116,10 +128,12 @@ def find_ripple(observation: Observation) -> Iterator[Finding]:
         return
     ripple = Ripple(
         frequency=frequency,
+        # Noise and the scene raise the mean square of the fitted amplitudes, so their scatter is taken off.
         amplitude=float(np.sqrt(max(amplitude**2 - scatter, 0))),
         width=width,
-        # Fitting the phase also takes the scene's part in quadrature with the ripple. That is as large as its part in
-        # phase, which shows as scatter of the amplitude.
+        # This is the mean squared error that the correction adds. Fitting the phase also removes the scene's part in
+        # quadrature with the ripple. That part is as large as the part in phase, which shows as scatter of the
+        # amplitude.
         error=max(scatter - noise_variance, 0) / 2,
         component=observation.component,
     )
@@ -135,7 +149,7 @@ def _cut_row(width: int) -> Array:
 
 
 def _cut_pieces(windows: Sequence[Array], length: int) -> Array:
-    """Return pieces of rows without invalid pixels, each below the one before."""
+    """Return pieces of rows without invalid pixels, as (piece, x). Successive pieces mostly come from adjacent rows."""
     strips = [
         window[:, start : start + length]
         for window in windows
@@ -151,11 +165,14 @@ def _cut_changes(observation: Observation, length: int) -> Array:
     if observation.neighbours is not None:
         choices.append(_cut_pieces(list(map(np.subtract, observation.windows, observation.neighbours)), length))
     changes = min(choices, key=lambda pieces: np.median(pieces.var(1)) if len(pieces) >= MIN_PIECES else np.inf)
-    return np.asarray(changes / np.sqrt(2))
+    return np.asarray(changes / np.sqrt(2))  # a difference has twice the variance of one row
 
 
 def _find_peak(pieces: Array) -> tuple[float, float] | None:
-    """Return the frequency of a peak in the spectrum, and the variance that noise gives an amplitude there."""
+    """Return the frequency of a peak in the spectrum, and the variance that noise gives an amplitude at it.
+
+    Return None if no peak stands out.
+    """
     length = pieces.shape[1]
     taper = np.sqrt(2 / length) * np.sin(np.pi * (np.arange(length) + 0.5) / length)
     tapered = (pieces - pieces.mean(1, keepdims=True)) * taper
@@ -186,7 +203,8 @@ def _fit_wave_parts(pieces: AnyArray, frequency: float) -> AnyArray:
     xp = array_namespace(pieces)
     length = pieces.shape[-1]
     is_valid = xp.isfinite(pieces)
-    # The scene's level and slow changes would leak into the fit. The level goes first, since float32 would round it.
+    # The scene's mean level and slow changes would leak into the fit, so both are subtracted. The mean is subtracted
+    # first, since the blur of a large level would be rounded in float32.
     level = xp.nansum(pieces, -1) / is_valid.sum(-1).clip(1, None)
     pieces = xp.where(is_valid, pieces - level[..., None], 0)
     blur = convert_like(ndimage.gaussian_filter1d(np.eye(length), 1 / frequency), pieces)

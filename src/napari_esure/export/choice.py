@@ -1,8 +1,9 @@
 """Decide whether a trained model can be exported, and choose the noise model that is built into the export.
 
-napari-esure normally measures each image's noise, and tells the network. An exported model cannot, so it is fixed to
-the noise that training measured in one channel. The model's description has a calibration for each channel, which gives
-that noise and the channel's encoding: how its pixels are shown to the network, such as grey, RGB or complex.
+napari-esure normally measures each image's noise, and tells the network. An exported model cannot do that, so it is
+fixed to the noise that training measured in one channel. The model's description has a record for each channel, called
+a calibration. It gives that noise and the channel's encoding: how its pixels are shown to the network, such as grey,
+RGB or complex.
 """
 
 from numbers import Integral
@@ -12,15 +13,15 @@ from napari_esure.errors import InputError
 from napari_esure.networks.model_header import Description
 from napari_esure.noise.model import NoiseModel
 
-GREY_ENCODING = Encoding.name  # the base encoding leaves real values as they are, and only it can be exported
-# The rule with which a refusal begins.
+GREY_ENCODING = Encoding.name  # the base encoding leaves real values as they are, and no other can be exported
+# The sentence with which each message that refuses an export begins.
 EXPORT_RULE = (
     "Only a model of grey images with Gaussian, photon or Rician noise, trained on that noise, can be exported"
 )
 
 
 def choose_fixed_noise(description: Description, channel: int | None) -> NoiseModel:
-    """Return the noise that training measured in a channel, which may be None if there is only one.
+    """Return the noise that training measured in a channel. `channel` may be None if the model has only one.
 
     Raises
     ------
@@ -30,7 +31,7 @@ def choose_fixed_noise(description: Description, channel: int | None) -> NoiseMo
     calibrations = description.calibrations
     if all(calibration.encoding != GREY_ENCODING for calibration in calibrations):
         raise InputError(f"{EXPORT_RULE}. This one is for {_name_image_kind(description, 0)} images; use 'apply'.")
-    if description.settings.blind:  # it was trained on a range of noise levels
+    if description.settings.blind:  # a blind model was trained on a range of noise levels
         raise InputError(
             f"{EXPORT_RULE}. This one is blind, so it has no one noise to fix. "
             "Train it further on one of the noisy images (--start-from), and export that."

@@ -1,7 +1,7 @@
 """Export a trained denoiser as an ONNX file or a bioimage.io package, for programs that lack napari-esure.
 
-The model is fixed to the noise that it was trained on, traced, and run on generated frames. The file is written only if
-it gives the same result for them as the model does.
+The model is fixed to the noise that it was trained on, traced (its operations are recorded as it runs), and run on
+generated frames. The file is written only if the exported model gives the same result for those frames as the original.
 """
 
 from importlib.util import find_spec
@@ -21,8 +21,8 @@ from napari_esure.io.guard import Guard
 from napari_esure.networks.devices import default_torch_state
 
 REQUIRED_MODULES = ("onnx", "onnxruntime", "yaml")  # which the extra "napari-esure[export]" installs
-# The frames, rows and columns on which an export is checked. Each differs from the shape that is traced, and rows and
-# columns need other amounts of padding than there, so a size that tracing has frozen makes the check fail.
+# The frames, rows and columns on which an export is checked. Each differs from its size in `weights.TRACED_SHAPE`, and
+# the rows and columns need other amounts of padding. So the check fails if tracing has frozen a size.
 CHECKED_SHAPE = (2, 59, 76)
 
 
@@ -39,12 +39,13 @@ def export_model(
     Parameters
     ----------
     denoiser_or_path : Denoiser or path
-        Trained on grey images with Gaussian, photon or Rician noise, and not blind.
+        Trained on grey images with Gaussian, photon or Rician noise, and not blind (trained on a range of noise
+        levels).
     path : path
         Ending in ``.onnx``, or in ``.zip`` for a bioimage.io package. An existing file is replaced, unless it is the
         model or training read it.
     channel : int, optional
-        Whose noise is fixed, counted from 0. It must be given if the model was trained on several channels.
+        The channel whose noise is fixed, counted from 0. It must be given if the model was trained on several channels.
 
     Raises
     ------
@@ -69,7 +70,7 @@ def export_with_progress(
     missing = [module for module in REQUIRED_MODULES if find_spec(module) is None]
     if missing:
         raise InputError(f'Exporting needs {", ".join(missing)}. Install with: pip install "napari-esure[export]"')
-    output = Guard(denoiser.inputs, overwrite).claim(path)  # it refuses to replace the model or a training image
+    output = Guard(denoiser.inputs, overwrite).claim(path)  # this refuses to replace the model or a training image
 
     graph = Graph(denoiser.model, noise)
     name = make_name(denoiser, channel)

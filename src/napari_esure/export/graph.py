@@ -34,11 +34,13 @@ class Graph(nn.Module):
     def __init__(self, model: Model, noise: NoiseModel) -> None:
         super().__init__()
         self.model = copy.deepcopy(model).cpu()
-        # The network works in standard units, which are (raw value - origin) / unit.
+        # The network works in standard units, (raw value - origin) / unit, where the unit is the noise's standard
+        # deviation at the typical brightness.
         self.origin = float(noise.origin)
         self.unit = float(noise.unit)
         self.noise = BatchNoise.from_models([[noise]])  # a batch of one image with one component
-        # The network, and then the step that restores the total intensity (flux) of each neighbourhood.
+        # The stages are the network, and then the step that restores the total intensity (flux) of each neighbourhood.
+        # `flux_cells` gives the size of those neighbourhoods.
         self.stages = Stages(self.model, flux_cells=choose_window_cells(noise))
         for name, value in vars(self.noise).items():
             if isinstance(value, Tensor):  # as buffers, they follow a traced module to another device
@@ -46,7 +48,10 @@ class Graph(nn.Module):
         self.eval().requires_grad_(False)
 
     def forward(self, counts: Tensor) -> Tensor:
-        """Denoise raw values of shape (batch, 1, y, x), and return the same shape and units."""
+        """Denoise raw values of shape (batch, 1, y, x), and return the same shape and units.
+
+        `counts` are the detector's values, which need not be whole numbers or photons.
+        """
         buffers: dict[str, Any] = dict(self.named_buffers(recurse=False))
         noise = replace(self.noise, **buffers)
         restored = self.stages((counts - self.origin) / self.unit, noise)

@@ -26,16 +26,21 @@ from napari_esure.inference.block_size import HALO
 from napari_esure.io.common import import_optional
 from napari_esure.networks.model import GRID
 
-SPECIFICATION_VERSION = "0.5.3"  # not the newest, since programs bundle older readers; later ones read it too
-MIN_TILE_SIDE = 2 * HALO + 8 * GRID  # pixels; a tile must have some left once its two halos are discarded
+# The version of bioimage.io's format. It is not the newest, since programs bundle older readers, and newer readers
+# accept it too.
+SPECIFICATION_VERSION = "0.5.3"
+# In pixels. A tile must have some pixels left once the halo is discarded at both sides. How many is a judgement: more
+# would waste less work on halos, but need more memory.
+MIN_TILE_SIDE = 2 * HALO + 8 * GRID
 # The line that programs show beside the model's name.
 SUMMARY = "Denoises raw grey planes with a fixed noise model. It finds no outliers; README.md lists what is left out."
-# A regular file that all may read, as ZIP stores Unix modes. By default only its owner could read it once unzipped.
+# A regular file that all may read, as ZIP stores Unix modes. By default, only its owner could read an unzipped file.
 ZIP_FILE_MODE = 0o100644 << 16
 
 # The specification sets these limits on the package's test.
 MIN_TEST_PEAK = 1e-4  # in the image's units; a test image whose values are all smaller is refused
-MAX_RELATIVE_TOLERANCE = 0.009  # of the test result's maximum; a tolerance of over a hundredth is refused
+# The test's tolerance, as a fraction of the test result's maximum. It stays just under 0.01, over which it is refused.
+MAX_RELATIVE_TOLERANCE = 0.009
 
 
 def build_package(name: str, notes: str, onnx: bytes, torchscript: bytes, frames: ReferenceFrames) -> bytes:
@@ -77,14 +82,16 @@ def _describe_model(name: str, files: dict[str, bytes], frames: ReferenceFrames)
     input_sizes = {axis: {"size": {"min": MIN_TILE_SIDE, "step": GRID}} for axis in "yx"}
     output_sizes = {axis: {"size": {"tensor_id": INPUT_NAME, "axis_id": axis}, "halo": HALO} for axis in "yx"}
     torch_version, _, _ = version("torch").partition("+")  # without the build, as in 2.13.0+cpu
-    # The test allows what our own check does, unless the specification demands less.
+    # The test allows the same error as our own check, `TOLERANCE` times the noise's standard deviation, unless the
+    # specification demands less.
     tolerance = float(np.clip(MAX_RELATIVE_TOLERANCE * frames.restored.max(), 0, TOLERANCE * frames.sigma))
     return {
         "type": "model",
         "format_version": SPECIFICATION_VERSION,
         "name": name,
         "description": SUMMARY,
-        "authors": [{"name": "the napari-esure developers"}],  # of this description, as the licence names them
+        # These are the authors of this description, named as in napari-esure's licence.
+        "authors": [{"name": "the napari-esure developers"}],
         "cite": [{"text": CITATION, "url": PAPER_URL}],
         "license": "BSD-3-Clause",
         "documentation": "README.md",

@@ -17,8 +17,12 @@ from napari_esure.errors import InputError
 from napari_esure.export.graph import Graph
 from napari_esure.noise.model import NoiseModel
 
-TOLERANCE = 1 / 50  # in σ of the noise; the documentation promises that no pixel of an export is off by more
-SCENE_CONTRAST = 12  # in σ, from the darkest pixel of the test scene to the brightest; a judgement of what is usual
+# The documentation promises that no pixel of an export is off by more than this, in units of the noise's standard
+# deviation σ.
+TOLERANCE = 1 / 50
+# The range from the darkest pixel of the test scene to the brightest, in units of σ. It is a judgement of what is
+# usual.
+SCENE_CONTRAST = 12
 
 
 @dataclass(frozen=True)
@@ -42,10 +46,11 @@ class ReferenceFrames:
         """Add noise to `count` copies of a generated image of cells, and restore them with the untraced `graph`."""
         scene = make_cells(max(height, width)).clean[:height, :width]
         # The scene starts at the lowest brightness at which the noise was measured, or else at the typical one.
+        # `points` are the measured (brightness, variance), darkest first.
         darkest = noise.points[0][0] if noise.points else noise.level
         clean = darkest + SCENE_CONTRAST * noise.sigma * (scene - scene.min()) / np.ptp(scene)
 
-        template = torch.empty(1, 1, height, width, dtype=torch.float32)  # it gives a draw its shape and type
+        template = torch.empty(1, 1, height, width, dtype=torch.float32)  # the noise is drawn in its shape and type
         unit_noise = [graph.noise.draw(template, torch.Generator().manual_seed(seed))[0] for seed in range(count)]
         noisy = (clean + noise.std(clean) * np.stack(unit_noise)).astype(np.float32)
         if np.spacing(np.abs(noisy).max()) > TOLERANCE * noise.sigma:

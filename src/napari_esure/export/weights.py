@@ -1,7 +1,8 @@
 """Convert a model to ONNX and to TorchScript, which other programs load, and run it from each to check it.
 
-Both are made by tracing. torch deprecates that, but QuPath loads only TorchScript, and torch's newer exporter to ONNX
-starts at opset 18, which older engines of deepImageJ lack.
+Both are made by tracing, which records the operations that the model runs on an example input. torch deprecates
+tracing, but QuPath loads only TorchScript, and torch's newer exporter to ONNX starts at opset 18, which older engines
+of deepImageJ lack.
 """
 
 import io
@@ -18,9 +19,11 @@ from napari_esure.data.array_types import Array
 from napari_esure.export.graph import INPUT_NAME, OUTPUT_NAME, Graph
 from napari_esure.io.common import import_optional
 
-OPSET = 15  # the version of ONNX's operators. It comes with IR version 8, and ONNX Runtime reads both from 1.10 on.
-# The (batch, 1, y, x) of the input that is traced. Any would do, but it must differ from that on which the export is
-# checked, or a size that tracing had frozen would go unnoticed.
+# The version of ONNX's set of operators. It comes with version 8 of the file format, and ONNX Runtime reads both from
+# its release 1.10 on.
+OPSET = 15
+# The (batch, 1, y, x) of the input that is traced. Any shape would do, but it must differ from the shape on which the
+# export is checked, or a size that tracing had frozen would go unnoticed.
 TRACED_SHAPE = (1, 1, 21, 35)
 
 
@@ -46,10 +49,10 @@ def to_onnx(graph: Graph, notes: str) -> bytes:
 
 def run_onnx(content: bytes, frames: Array) -> Array:
     """Return the result of an ONNX file for float32 frames of shape (batch, 1, y, x)."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or its newer builds report to Microsoft once imported
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or newer builds of ONNX Runtime report to Microsoft
     runtime = import_optional("onnxruntime")
     options = runtime.SessionOptions()
-    options.intra_op_num_threads = 1  # the frames are small, and its own choice ignores a cluster's limits
+    options.intra_op_num_threads = 1  # the frames are small, and the default number ignores a cluster's limits
     session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
     return session.run(None, {INPUT_NAME: frames})[0]
 

@@ -15,8 +15,11 @@ Lags: TypeAlias = tuple[tuple[float, ...], ...]
 
 WHITE: Lags = ((1.0,),)  # each pixel correlates with itself alone
 LONGEST_LAG = 8  # pixels; the correlation of real widefield cameras was seen to last for 7
-MAX_NEAR_LAG = 2  # pixels; the network is told of each lag up to this one, and only of the sum of the longer ones
-KERNEL_RADIUS = LONGEST_LAG + 1  # pixels; the radius of the filter that gives white noise a correlation
+# The denoising network is told the correlation at each lag up to this many pixels. Of the longer lags it is told only
+# the sum (see `conditioning.py`).
+MAX_NEAR_LAG = 2
+# The radius, in pixels, of the filter that gives white noise a correlation. It covers every lag, with one to spare.
+KERNEL_RADIUS = LONGEST_LAG + 1
 PROFILE_SIZE = 32  # pixels; the side of the FFT with which a spectrum is plotted, which resolves the longest lag
 
 
@@ -46,7 +49,10 @@ def as_lags(autocorrelation: ArrayLike) -> Lags:
 
 
 def correlation_at(lags: Lags, y: int, x: int) -> float:
-    """Return the correlation between pixels that are `y` rows and `x` columns apart, which is 0 beyond the table."""
+    """Return the correlation between pixels that are `y` rows and `x` columns apart, which is 0 beyond the table.
+
+    The caller must give distances that are not negative.
+    """
     middle = len(lags) // 2
     if max(y, x) > middle:
         return 0.0
@@ -54,7 +60,10 @@ def correlation_at(lags: Lags, y: int, x: int) -> float:
 
 
 def correlation_area(lags: Lags) -> float:
-    """Return how many pixels are worth one independent pixel, in a mean over a wide region."""
+    """Return how many pixels are worth one independent pixel, in a mean over a wide region.
+
+    The result is at least 1, so that noise with a negative correlation is treated as no better than white noise.
+    """
     return max(float(np.sum(lags)), 1.0)
 
 
@@ -66,7 +75,10 @@ def sum_tails(lags: Lags) -> tuple[float, float]:
 
 
 def variance_of_box_mean(lags: Lags, side: int) -> float:
-    """Return the variance of the mean of `side` × `side` pixels, as a fraction of one pixel's variance."""
+    """Return the variance of the mean of `side` × `side` pixels, as a fraction of one pixel's variance.
+
+    The result is never less than that of white noise, ``1 / side²``, even if the correlation is negative.
+    """
     # Along one axis, a fraction 1 - |lag| / side of the box's pixels has another of its pixels at that lag.
     pair_fractions = (1 - np.abs(_signed_lags(lags)) / side).clip(0)
     return float(max(pair_fractions @ np.array(lags) @ pair_fractions, 1) / side**2)
@@ -75,6 +87,7 @@ def variance_of_box_mean(lags: Lags, side: int) -> float:
 def power_spectrum(lags: Lags, size: int) -> Array:
     """Return the power by frequency on an FFT grid of `size` × `size`, scaled to a mean of 1."""
     waves = np.exp(-2j * np.pi * np.outer(np.fft.fftfreq(size), _signed_lags(lags)))
+    # A measured table is noisy and cut off, so its transform can dip under 0, which no true power does.
     power = np.maximum((waves @ np.array(lags) @ waves.T).real, 0)
     return np.asarray(power / power.mean())
 

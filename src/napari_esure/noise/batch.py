@@ -1,11 +1,16 @@
-"""Noise models as tensors, for the network and its losses. Each patch of a batch of images has a row of its own.
+"""Noise models as tensors, for the denoising network and its losses.
 
-Each family of noise (Poisson-Gaussian, Rician, speckle) has a subclass of `BatchNoise`. Throughout, y is the noisy
-image, x is the clean one or an estimate of it, and h is the denoiser. Images have the shape (patch, component, y, x),
-where a component is a colour, or the real or imaginary part of complex data.
+A batch holds several images, called patches, and each patch can have different noise. So the first axis of every tensor
+here has one row for each patch, or a single row that serves them all. Each family (kind) of noise has a subclass of
+`BatchNoise`: Poisson-Gaussian, Rician and speckle.
 
-Everything is in standard units, ``(value - origin) / unit``, in which a camera's gain and offset have gone and float32
-is precise enough. torch is imported where it is used, since it is slow to load and noise models do without it.
+Throughout, y is the noisy image, x is the clean image or an estimate of it, and h is the denoiser. Images have the
+shape (patch, component, height, width), where a component is a colour, or the real or imaginary part of complex data.
+Stripes are random offsets that a whole row or column of pixels shares.
+
+Everything is in standard units, ``(value - origin) / unit``. For most families the origin is the typical brightness and
+the unit is the noise's standard deviation there, so a camera's gain and offset have gone and float32 is precise enough.
+torch is imported where it is used, since it is slow to load and the NumPy noise models do not need it.
 """
 
 from __future__ import annotations
@@ -25,7 +30,9 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-PROBE_STEP = Settings.epsilon  # in standard deviations of the noise; the default step of a finite difference
+# The step of the finite difference with which a denoiser is probed, in standard deviations of the noise. It is fixed at
+# the default value of the setting `epsilon`, and does not follow a value that the user sets for training.
+PROBE_STEP = Settings.epsilon
 
 
 class Probe(NamedTuple):
@@ -59,27 +66,29 @@ class BatchSource(SpatialNoise, Protocol):
         """The subclass of `BatchNoise` for the model's family."""
 
     def standard_parameters(self) -> dict[str, ArrayLike]:
-        """Return by name the fields that this subclass adds, in standard units."""
+        """Return by name the values of the fields that the `batch` class adds to `BatchNoise`, in standard units."""
 
 
 @dataclass(frozen=True)
 class BatchNoise:
     """The noise of each patch of a batch.
 
-    A family's subclass adds its parameters as fields, which broadcast against (patch, component, y, x).
+    A family's subclass adds its parameters as fields, which broadcast against (patch, component, height, width).
 
     Attributes
     ----------
     shows_detail
-        Whether a rough patch is likely to hold more of the specimen than a smooth one.
+        Whether, under this family's noise, a rough patch is likely to hold more of the specimen than a smooth one. If
+        so, training draws rough patches more often. If not, it draws patches without regard to their roughness.
     kernel
-        The filter that gives white noise each patch's correlation, as (patch, 1, y, x).
+        The filter that gives white noise each patch's correlation, as (patch, 1, height, width).
     conditioning
-        What the network is told of the correlation, and of stripes (offsets of whole rows and columns).
+        The numbers that tell the network of the correlation and the stripes.
     is_white
         Whether every patch's noise is uncorrelated and free of stripes.
     scale
-        The map of factors on the standard deviation that the parameters already include, if there is one.
+        The map of factors on the standard deviation that `with_map` has applied, or None if the noise does not vary
+        with position. The family's parameters already include these factors.
     """
 
     shows_detail: ClassVar[bool] = True
@@ -93,7 +102,7 @@ class BatchNoise:
     def from_models(patches: Sequence[Sequence[BatchSource]]) -> BatchNoise:
         """Make a batch from noise models of one family, given for each patch and each of its components.
 
-        The components of a patch all get the correlation and the stripes of its first.
+        The correlation and the stripes of a patch's first component are used for all its components.
         """
         import torch
 
@@ -115,7 +124,10 @@ class BatchNoise:
 
     @staticmethod
     def join(noises: Sequence[BatchNoise], counts: Sequence[int]) -> BatchNoise:
-        """Join noises of one row and one family into a batch, in which ``noises[i]`` serves ``counts[i]`` patches."""
+        """Join the noises of single patches into a batch, in which ``noises[i]`` serves ``counts[i]`` patches.
+
+        They must be of one family. If all are the same object it is returned as it is, since its one row broadcasts.
+        """
         import torch
 
         first = noises[0]
@@ -146,11 +158,15 @@ class BatchNoise:
         raise NotImplementedError
 
     def unstabilise(self, u: Tensor) -> Tensor:
-        """Map a stabilised image u back to standard units."""
+        """Map a stabilised image u, from which the network has removed the noise, back to standard units."""
         raise NotImplementedError
 
     def skewness(self, y: Tensor) -> Tensor:
-        """Return how far from Gaussian the noise is at each pixel, which the network is told."""
+        """Return a measure of the noise's asymmetry at each pixel, which is one of the network's inputs.
+
+        It is 0 for Gaussian noise. Poisson-Gaussian noise gives its skewness before `stabilise`, and speckle gives its
+        skewness after.
+        """
         raise NotImplementedError
 
     # A family may override the following methods.
@@ -160,7 +176,10 @@ class BatchNoise:
         return self.variance(x).sqrt()
 
     def added_std(self, x: Tensor) -> Tensor:
-        """Return the standard deviation that the extra noise of the eSURE loss is a fraction of."""
+        """Return the reference standard deviation for the extra noise that training adds to the network's input.
+
+        The eSURE loss (the extended form of Stein's unbiased risk estimate) adds noise of a fraction of this size.
+        """
         return self.std(x)
 
     def with_added(self, fraction: float) -> Self:
@@ -193,7 +212,10 @@ class BatchNoise:
         return 1.0
 
     def correct_bias(self, y: Tensor, restored: Tensor) -> Tensor:
-        """Return the final result, given the network's output `restored`, which estimates the mean of y."""
+        """Return the final result, given the network's output `restored`, which estimates the mean of y.
+
+        This is a family's last step. Rician noise removes its floor here, and speckle puts back point targets.
+        """
         return restored
 
     def expected_value(self, result: Tensor) -> Tensor:
@@ -208,7 +230,7 @@ class BatchNoise:
         return replace(self.scale_variance(scale.square()), scale=total_scale)
 
     def resize_maps(self, pool: Callable[[Tensor], Tensor]) -> Self:
-        """Return the noise of resized images, by applying `pool` to those parameters that are maps."""
+        """Return the noise of resized images, by applying the resizing `pool` to each parameter that is a map."""
         if self.scale is None:
             return self
         map_shape = self.scale.shape[-2:]
@@ -253,15 +275,22 @@ class BatchNoise:
         return self.conditioning.stripes.square().sum(1)[:, None, None, None]
 
     def variance_of_mean(self, side: float) -> Tensor:
-        """Return the variance of the mean of `side` × `side` pixels, as a fraction of one pixel's variance."""
+        """Return the variance of the mean of `side` × `side` pixels, as a fraction of one pixel's variance.
+
+        Correlations beyond a distance of two pixels are ignored.
+        """
         lag_one = self.conditioning.lag_one
         lag_two = self.conditioning.lag_two
-        # Along each axis, the correlation raises the variance of a mean by this factor.
+        # Along each axis, the correlation raises the variance of a mean by this factor. A negative correlation could
+        # bring the factor to 0 or below, so the clamp treats such noise as white.
         inflation = (1 + 2 * lag_one * (1 - 1 / side) + 2 * lag_two * (1 - 2 / side)).clamp(min=1)
         return inflation.prod(1)[:, None, None, None] / side**2 + self.stripe_fraction / side
 
     def draw(self, like: Tensor, generator: torch.Generator) -> Tensor:
-        """Draw Gaussian noise of unit variance with this correlation, plus its stripes, in the shape of `like`."""
+        """Draw Gaussian noise of unit variance with this correlation, plus its stripes.
+
+        The result has the shape, type and device of the tensor `like`, whose values are not used.
+        """
         from torch.nn.functional import conv2d
 
         def draw_normal(*shape: int) -> Tensor:
@@ -269,12 +298,12 @@ class BatchNoise:
 
         if self.is_white:
             return draw_normal(*like.shape)
-        patches, planes, height, width = like.shape
+        patches, components, height, width = like.shape
         margin = 2 * KERNEL_RADIUS
         # The patches take the place of channels, so that a grouped convolution gives each its own kernel.
-        white = draw_normal(planes, patches, height + margin, width + margin)
+        white = draw_normal(components, patches, height + margin, width + margin)
         correlated = conv2d(white, self.kernel.expand(patches, -1, -1, -1), groups=patches).transpose(0, 1)
         row_std, column_std = self.conditioning.stripes[..., None, None, None].unbind(1)
-        row_offsets = row_std * draw_normal(patches, planes, height, 1)
-        column_offsets = column_std * draw_normal(patches, planes, 1, width)
+        row_offsets = row_std * draw_normal(patches, components, height, 1)
+        column_offsets = column_std * draw_normal(patches, components, 1, width)
         return correlated + row_offsets + column_offsets

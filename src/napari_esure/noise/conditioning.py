@@ -1,7 +1,8 @@
 """The conditioning: a few numbers that tell the denoising network about the spatial structure of the noise.
 
-They give the correlation between pixels, and the size of any stripes, which are offsets that a whole row or column
-shares. With them, one network serves white, correlated and striped noise.
+These numbers give the correlation between pixels by their distance (the lag), and the size of any stripes, which are
+offsets that a whole row or column shares. With these inputs, one network serves white, correlated and striped noise. A
+patch is one image of a batch.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ TAIL_SCALE = 0.3
 
 @dataclass(frozen=True)
 class Conditioning:
-    """The correlation and the stripes of each patch's noise, as one tensor of shape (patch, CONDITIONS).
+    """The correlation and the stripes of each patch's noise, as one tensor of shape (patch, CONDITIONING_COLUMNS).
 
     Each named part is a view of shape (patch, 2), with one column for Y and one for X. White noise has only zeros.
     """

@@ -24,7 +24,7 @@ Model = TypeVar("Model", bound="NoiseModel")
 class Fitter(ABC, Generic[Model]):
     """The maker of the noise models of one family. A subclass defines `fit`, and may override the rest.
 
-    `estimation/fitting.py` measures the noise with it, and `estimation/overrides.py` applies the settings.
+    `estimation/fitting.py` calls it to measure the noise, and `estimation/overrides.py` to apply the user's settings.
     """
 
     @abstractmethod
@@ -36,20 +36,21 @@ class Fitter(ABC, Generic[Model]):
         curve
             The variance of the noise in each bin of brightness.
         level
-            The typical brightness, at which the model gives its σ.
+            The typical brightness, at which the model gives its standard deviation σ.
         gain
-            The slope of the variance, if it is known.
+            The slope of the variance against the brightness if it is known, or None to fit it.
 
         Returns
         -------
         NoiseModel
-            A model of white noise without stripes. The caller adds what it has found of those.
+            A model of white noise. The caller adds the correlation, and any stripes (offsets of rows and columns).
         """
 
     def measure_directly(self, windows: Sequence[Array], lags: Lags | None) -> Model | None:
         """Measure the noise in the images themselves, if the family has a better way than `fit`; or return None.
 
-        The `windows` are 2-D parts of the image, with NaN at invalid pixels. `lags` is the autocorrelation, if known.
+        The `windows` are 2-D parts of the image, with NaN at invalid pixels. `lags` is the autocorrelation, or None if
+        that must be measured too. A model that is returned here is used in place of the result of `fit` and `refine`.
         """
         return None
 
@@ -61,7 +62,11 @@ class Fitter(ABC, Generic[Model]):
         return model
 
     def apply_settings(self, model: Model, settings: NoiseSettings, recording: Sequence[Array] | None) -> Model:
-        """Replace measured parameters with the user's, and with what a `recording` of noise alone shows."""
+        """Replace measured parameters with those that the user has set.
+
+        `recording` holds images of the noise alone, if the user gave any. This base method ignores them; a family that
+        can measure its parameters from them does so in its override.
+        """
         if isinstance(settings.sigma, float):
             model = replace(model, sigma=settings.sigma, uncertainty=0.0, alternative_sigma=0.0)
         if settings.stripes:

@@ -20,8 +20,8 @@ from napari_esure.noise.model import NoiseModel, format_number
 from napari_esure.noise.poisson_gaussian import PoissonGaussianBatch
 from napari_esure.settings import NoiseSettings
 
-# The relative uncertainty of a σ that comes from a recording of noise alone. It is the sampling error of the 70 × 70
-# pixels that a small recording has.
+# The relative uncertainty of a standard deviation σ that comes from a recording of noise alone. It is the sampling
+# error, 1 / √(2 n), of a small recording of n = 70 × 70 pixels, and is used whatever the recording's size.
 RECORDED_UNCERTAINTY = 0.01
 
 
@@ -50,11 +50,15 @@ class Gaussian(NoiseModel):
         return self.sigma**2 + 0.0 * as_array(brightness)  # the product gives the result its shape and device
 
     def standard_parameters(self) -> dict[str, ArrayLike]:
+        # These are the fields of `PoissonGaussianBatch`, in units of σ, for a variance of 1 at every brightness.
         return {"intercept": 1.0, "gain": 0.0, "skew": 0.0, "read_variance": 0.0, "darkest": 1.0, "counted": 0.0}
 
     def describe(self) -> str:
         return f"Gaussian noise (σ = {format_number(self.sigma)})"
 
     def with_level(self, level: float) -> Self:
-        """Return the model at another level, which is only an origin that keeps the data small enough for float32."""
+        """Return the model with another typical brightness.
+
+        The noise does not change. The level is only subtracted from the data, to keep them small enough for float32.
+        """
         return replace(self, level=level)

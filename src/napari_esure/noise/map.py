@@ -25,7 +25,7 @@ class NoiseMap:
         The factors, as (component, y, x), with a mean square of 1. A component is a colour, or the real or imaginary
         part of complex data. A map of one component serves them all.
     cell_side
-        The side, in pixels, of the square that each factor stands for.
+        The side, in pixels, of a cell, which is the square that one factor stands for.
     may_be_texture
         Whether the variation may be the specimen's texture, in which case the map is not to be used.
     """
@@ -35,15 +35,16 @@ class NoiseMap:
     may_be_texture: bool = False
 
     @classmethod
-    def from_sigmas(cls, sigmas: Array, cell: int = 1) -> Self:
+    def from_sigmas(cls, sigmas: Array, cell_side: int = 1) -> Self:
         """Make a map from standard deviations in any units, which have the shape (component, y, x)."""
         rms = np.sqrt(np.mean(sigmas**2, (1, 2), keepdims=True))
-        return cls((sigmas / rms).astype(np.float32), cell)
+        return cls((sigmas / rms).astype(np.float32), cell_side)
 
     def crop(self, box: Box) -> Array:
         """Return the factor of each pixel in a box (a slice of rows and one of columns), as (component, y, x).
 
-        They are interpolated linearly between the centres of the cells. Beyond the plane they are as at its edge.
+        The factors are interpolated linearly between the centres of the cells. Where the box reaches beyond the plane,
+        the factors at the plane's edge are repeated.
         """
         if self.cell_side == 1 and clip_box(box, self.factors.shape[1:]) == box:
             return self.factors[:, *box]
@@ -52,7 +53,7 @@ class NoiseMap:
         return self._interpolate(along_y, columns, axis=2)
 
     def crop_component(self, component: int, box: Box) -> Array:
-        """Return the factors of one component in a box, as (y, x)."""
+        """Return the factors of one component in a box, as (y, x). A map of one component gives its own for any."""
         return np.asarray(self.crop(box)[component % len(self.factors)])
 
     def _interpolate(self, factors: Array, pixels: slice, axis: int) -> Array:

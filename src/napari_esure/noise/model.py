@@ -31,12 +31,12 @@ from napari_esure.noise.fitter import Fitter
 from napari_esure.noise.recogniser import Recogniser
 from napari_esure.noise.traits import Traits
 
-# The smallest standard deviation, as a fraction of σ. It is an empirical bound, for a model that is extended past the
-# brightness at which it was fitted.
+# The smallest standard deviation that `NoiseModel.std` returns, as a fraction of σ. Without it, a model that is
+# extended below the brightness at which it was fitted could give 0. The value is empirical.
 MIN_RELATIVE_STD = 0.1
 
-# `NoiseModel.error_ratio`, from simulations. The network is further from the best possible denoiser where adjacent
-# pixels' noise is strongly correlated. The ratio is interpolated between these two cases.
+# The values of `NoiseModel.error_ratio`, from simulations. The network is further from the best possible denoiser where
+# adjacent pixels' noise is strongly correlated. The ratio is interpolated between a weak and a strong correlation.
 WEAK_CORRELATION = 0.25
 STRONG_CORRELATION = 0.65
 ERROR_RATIO_IF_WEAK = 1.1
@@ -49,13 +49,14 @@ MAX_SHOWN_WHOLE = 1e7
 
 @dataclass(frozen=True)
 class NoiseModel:
-    """The noise of one channel, in the data's units (per component, for complex data).
+    """The noise of one channel, in the data's units. For complex data it is that of the real or the imaginary part.
 
     Attributes
     ----------
     model : str
-        The family. ``gaussian``: one variance. ``photon``: variance = gain * brightness + intercept.
-        ``speckle``: variance = intensity ** 2 / looks. Only a model of that family has those attributes.
+        The name of the family. ``gaussian``: one variance. ``photon``: variance = gain * brightness + intercept.
+        ``speckle``: variance = intensity ** 2 / looks. ``rician``: the noise of a magnitude image. The attributes
+        `gain`, `intercept` and `looks` exist only in the family whose formula has them.
     level, sigma : float
         A typical brightness, and the noise's standard deviation there.
     autocorrelation : tuple of tuples
@@ -63,22 +64,26 @@ class NoiseModel:
     row_sigma, column_sigma : float
         Standard deviation of offsets that a whole row or column shares.
     sigma_mad : float
-        The wavelet MAD estimate, which presumes white Gaussian noise.
+        The estimate of sigma from the median absolute deviation (MAD) of the finest wavelet coefficients, which
+        presumes white Gaussian noise.
     uncertainty : float
         Relative standard uncertainty of sigma.
     alternative_sigma : float
-        What sigma would be if a fine grain that was taken for the specimen is correlated noise; 0 if there is none.
+        The higher sigma that would hold if fine grain, which was taken for the specimen, is really noise. It is 0 if
+        the image is not ambiguous in that way.
     points : tuple of pairs
         The measured (brightness, variance) that the model was fitted to.
     """
 
     model: ClassVar[str]
-    parameter_names: ClassVar[tuple[str, ...]] = ("sigma",)  # the settings that determine it
-    batch: ClassVar[type[BatchNoise]]  # its form on tensors; families that share one can train together
+    parameter_names: ClassVar[tuple[str, ...]] = ("sigma",)  # the settings that together fix the variance
+    # The class that holds this noise as tensors. Families that share one can be trained on in the same batch.
+    batch: ClassVar[type[BatchNoise]]
     fitter: ClassVar[Fitter[Any]]
     recogniser: ClassVar[Recogniser] = Recogniser()
     traits: ClassVar[Traits] = Traits()
-    systematic_error: ClassVar[float] = 0.0  # the relative error in variance by which real detectors stray from it
+    # The relative error by which the variance of real detectors strays from this family's formula.
+    systematic_error: ClassVar[float] = 0.0
     # Each key in a model file, and the field that it holds. A family adds those of its own fields.
     saved_keys: ClassVar[dict[str, str]] = {
         "level": "level",
@@ -106,7 +111,7 @@ class NoiseModel:
     # A family must define the following methods.
 
     def variance(self, brightness: AnyArray) -> AnyArray:
-        """Return the variance at each brightness. That is a number, a NumPy array, or a tensor on any device."""
+        """Return the variance at each brightness, which may be a number, a NumPy array, or a tensor on any device."""
         raise NotImplementedError
 
     def standard_parameters(self) -> dict[str, ArrayLike]:
@@ -124,11 +129,14 @@ class NoiseModel:
         return {"gain": 0.0, "intercept": self.sigma**2, "skew": 0.0, "read_noise": 0.0}
 
     def list_scales(self) -> list[float]:
-        """List the parameters that are sizes in the data's units, and so must be of the data's order."""
+        """List the parameters that are in the data's units, so that a caller can check that their size is plausible."""
         return [self.sigma, self.row_sigma, self.column_sigma]
 
     def with_level(self, level: float) -> Self:
-        """Return the model to use for other data with the same noise, whose typical brightness is `level`."""
+        """Return the model to use for other data with the same noise, whose typical brightness is `level`.
+
+        By default that is the same model, since `sigma` would change with the level.
+        """
         return self
 
     def skewness(self, brightness: Array) -> Array:

@@ -2,8 +2,13 @@
 
 Users know it as "photon" noise. The photons are said to be counted if the values are pure Poisson counts times a gain,
 as from a photon-counting detector. This file has the noise model, its form on tensors for the network, its fit to the
-measured variance, and the test that tells it from Gaussian noise. σ is the standard deviation at the typical
-brightness, and the unit of the tensors.
+measured variance, and the test that tells it from Gaussian noise. The base classes describe the methods.
+
+σ is the standard deviation at the typical brightness. The tensors are in standard units: the data less that brightness,
+divided by σ. In them, y is the noisy image, x is the clean image or an estimate of it, and h is the denoiser.
+
+The *skewness* is the usual third moment over the variance ** 1.5. The *skew* is a parameter in the data's units: half
+the slope of the third moment against the variance. Tiny constants such as 1e-12 only keep a division finite.
 """
 
 from __future__ import annotations
@@ -34,36 +39,47 @@ if TYPE_CHECKING:
 ANSCOMBE_SHIFT = 3 / 8  # photons; the shift that best evens out their variance (Anscombe, Biometrika 1948)
 
 # Telling this noise from Gaussian noise.
-MIN_VARIANCE_RISE = 0.25  # the relative rise over the image's range of brightness; with less, a constant serves as well
+# The variance must rise by this fraction of its mean over the image's range of brightness. With less, a constant serves
+# as well.
+MIN_VARIANCE_RISE = 0.25
 CHI_SQUARED_MARGIN = 12  # by which a line must fit better than a constant: 3.5 standard errors, squared
 MIN_SKEWNESS = 0.05  # that of 400 photons; a smaller skewness makes no difference to training
 MIN_SKEW_Z_SCORE = 4  # standard errors by which the third moment must exceed 0
-MAX_FLAT_VARIANCE = 1.2  # times the noise's; blocks that vary more hold detail, which has a skew of its own
+# The variance within the flattest blocks of pixels may be this many times the noise's. Blocks that vary more hold
+# detail of the specimen, which has a skewness of its own.
+MAX_FLAT_VARIANCE = 1.2
 
 # Counted photons.
 COUNTED_GAIN_TOLERANCE = 0.35  # how far the fitted gain may stray from the step between counts, relatively; empirical
 COUNTED_UNCERTAINTY = 0.004  # the relative uncertainty of σ, which allows for a counter's dead time
-INTERCEPT_ROUNDING = 1e-12  # in σ²; a smaller intercept is only rounding, since counted photons have none
-# Their `error_ratio`, from simulations. It is interpolated between a sparse image and a dense one.
-SPARSE_PHOTONS = 0.2  # in a pixel
-DENSE_PHOTONS = 1.5  # in a pixel
+INTERCEPT_ROUNDING = 1e-12  # in units of σ²; a smaller intercept is only rounding, since counted photons have none
+# The values of `NoiseModel.error_ratio` for counted photons, from simulations. The ratio is interpolated between a
+# sparse image and a dense one.
+SPARSE_PHOTONS = 0.2  # the mean number of photons in a pixel
+DENSE_PHOTONS = 1.5  # the mean number of photons in a pixel
 ERROR_RATIO_IF_SPARSE = 1.35
 ERROR_RATIO_IF_DENSE = 1.1
 
-# Training and probing.
-# Photons whose variance is added to the scale of eSURE's extra noise, so that it blurs the steps between single ones.
+# Training, and probing the denoiser with a small random change of its input (see `Probe`).
+# The eSURE loss (the extended form of Stein's unbiased risk estimate) adds noise to the network's input, in proportion
+# to `added_std`. That includes the variance of this many more photons, so that the added noise blurs the steps between
+# single photons even in the dark.
 BLURRING_PHOTONS = 1.5
-THINNED_FRACTION = 0.1  # of the pixels lose a photon in a probe; more would dim the scene, and fewer be noisier
-MIN_GAIN_FOR_THINNING = 0.2  # in σ; a smaller gain means 25 photons or more, for which a finite difference serves
-MIN_WEIGHTING_STD = 0.3  # in σ, so that a dark pixel counts at most about three times in the loss
+# The fraction of the pixels that lose a photon in a probe. More would dim the scene, and fewer would give a noisier
+# estimate.
+THINNED_FRACTION = 0.1
+# In units of σ. A smaller gain means 25 photons a pixel or more, for which a finite difference serves as the probe.
+MIN_GAIN_FOR_THINNING = 0.2
+MIN_WEIGHTING_STD = 0.3  # in units of σ, so that a dark pixel counts at most about three times in the loss
 
 # The grid search for the skew and the read noise. The numbers of steps trade precision against time.
 SKEW_STEPS = 26  # from half the gain, as of counted photons, to the whole gain, as of gamma noise
 READ_VARIANCE_STEPS = 41  # from 0 to the variance of the darkest blocks
-DARKEST_QUANTILE = 0.05  # of the blocks' variances stands for the darkest, which the read noise cannot exceed
-SKEW_VARIANCE_FLOOR = 0.1  # in σ²; it is added to each block's variance, which bounds the weight of dark blocks
+# This quantile of the blocks' variances stands for the darkest block, whose variance the read noise cannot exceed.
+DARKEST_QUANTILE = 0.05
+SKEW_VARIANCE_FLOOR = 0.1  # in units of σ²; added to each block's variance, to bound the weight of dark blocks
 
-MAX_SKEWNESS = 10  # that of a hundredth of a photon; it keeps the skewness finite where the variance is 0
+MAX_SKEWNESS = 10  # the skewness at a hundredth of a photon a pixel; the bound applies where the variance is 0
 
 
 @dataclass(frozen=True)
@@ -113,15 +129,16 @@ class PoissonGaussianBatch(BatchNoise):
         return above * (std_at_zero + self.gain * above / 4) + (u - above) * self._std_of_linear_part()
 
     def skewness(self, y: Tensor) -> Tensor:
-        """Return the skewness of Poisson noise with this variance, which is 1 / √photons."""
+        """Return the skewness of Poisson noise with this variance, before stabilising, which is 1 / √photons."""
         return self.gain / self.std(y)
 
     def std(self, x: Tensor) -> Tensor:
+        """Return the standard deviation with Anscombe's 3/8 of a photon added, so that it is positive in the dark."""
         return self.variance(x).add_(ANSCOMBE_SHIFT * self.gain.square()).sqrt_()
 
-    def with_added(self, share: float) -> Self:
-        noisier = super().with_added(share)
-        return replace(noisier, intercept=noisier.intercept + share**2 * BLURRING_PHOTONS * self.gain.square())
+    def with_added(self, fraction: float) -> Self:
+        noisier = super().with_added(fraction)
+        return replace(noisier, intercept=noisier.intercept + fraction**2 * BLURRING_PHOTONS * self.gain.square())
 
     def added_std(self, x: Tensor) -> Tensor:
         return (self.variance(x) + BLURRING_PHOTONS * self.gain.square()).sqrt()
@@ -131,12 +148,16 @@ class PoissonGaussianBatch(BatchNoise):
         return self.intercept * (1 + self.stripe_fraction) + self.gain * y
 
     def stein_weight(self, y: Tensor, x: Tensor) -> Tensor:
+        # Skewed noise needs a weight that rises with y - x. Only the shot noise is skewed, and not the read noise.
         variance = self.variance(x)
         shot_noise_fraction = (1 - self.read_variance / (variance + 1e-6)).clamp(min=0)
         return variance + self.skew * shot_noise_fraction * (y - x)
 
     def probe(self, y: Tensor, x: Tensor, generator: torch.Generator) -> Probe:
-        """Take a photon from random pixels where few photons were counted, and elsewhere draw a small step."""
+        """Take a photon from random pixels if few photons were counted, and otherwise draw a small Gaussian step.
+
+        Both probes are always drawn, and one is selected for each patch and component.
+        """
         small_step = super().probe(y, x, generator)
         thinning = self._probe_by_thinning(y, x, generator)
         is_counted = (self.counted > 0) & (self.gain > MIN_GAIN_FOR_THINNING)
@@ -150,11 +171,12 @@ class PoissonGaussianBatch(BatchNoise):
     def _probe_by_thinning(self, y: Tensor, x: Tensor, generator: torch.Generator) -> Probe:
         """Return the probe that takes one photon from random pixels.
 
-        A denoiser of counts has no derivative, but ``E[(y - x) h(y)] = E[y (h(y) - h(y - 1))]`` for Poisson counts y
+        A denoiser of whole counts has no derivative to probe. But for Poisson counts y, Hudson's identity gives the
+        covariance of the noise with the result from a step of one photon: ``E[(y - x) h(y)] = E[y (h(y) - h(y - 1))]``
         (Hudson, Ann. Statist. 1978).
         """
         photons = self.variance(y) / self.gain.square().clamp(min=1e-12)
-        has_photon = photons > 0.5
+        has_photon = photons > 0.5  # the counts are whole numbers, but for rounding
         is_chosen = y.new_empty(y.shape).bernoulli_(THINNED_FRACTION, generator=generator)
         choice_variance = THINNED_FRACTION * (1 - THINNED_FRACTION)
         expected_photons = (self.variance(x) / self.gain.square().clamp(min=1e-12)).clamp(min=1e-6)
@@ -174,7 +196,7 @@ class PoissonGaussianBatch(BatchNoise):
     def _std_of_linear_part(self) -> Tensor:
         """Return what `stabilise` divides by, below the brightness at which the variance would be 0.
 
-        Only the tail of the read noise gets there, and a smaller divisor would make dark specks of it.
+        Only the lower tail of the read noise reaches such values, and a smaller divisor would turn it into dark specks.
         """
         return self.darkest.maximum(ANSCOMBE_SHIFT * self.gain.square()).clamp(min=1e-24).sqrt()
 
@@ -192,7 +214,7 @@ class PoissonGaussianFitter(Fitter["PoissonGaussian"]):
         if gain is None and not _variance_rises(curve, gain):
             gain = _estimate_gain_from_skew(curve)
         slope, intercept = fit_line(curve, sloped=True, gain=gain)
-        if slope * level + intercept <= 0:
+        if slope * level + intercept <= 0:  # no variance at the typical brightness, so a constant is fitted
             slope, intercept = fit_line(curve, sloped=False)
         return PoissonGaussian(level, max(slope * level + intercept, 0) ** 0.5, gain=slope)
 
@@ -211,6 +233,7 @@ class PoissonGaussianFitter(Fitter["PoissonGaussian"]):
         measured = model
         model = super().apply_settings(measured, settings, recording)
         if settings.gain:
+            # Without a measured skew, that of pure Poisson noise is assumed, which is half the gain.
             model = replace(model, gain=settings.gain, skew=model.skew or settings.gain / 2)
         if settings.intercept is not None:
             variance = model.gain * model.level + settings.intercept
@@ -256,7 +279,7 @@ class PoissonGaussian(NoiseModel):
     batch = PoissonGaussianBatch
     fitter = PoissonGaussianFitter()
     recogniser = PoissonGaussianRecogniser()
-    systematic_error = 0.035  # of the variance; judged against the references of five real frames
+    systematic_error = 0.035  # as a fraction of the variance; judged against the references of five real frames
     saved_keys = NoiseModel.saved_keys | {
         "gain": "gain",
         "skew": "skew",
@@ -344,7 +367,8 @@ def _variance_rises(curve: VarianceCurve, gain: float | None) -> bool:
 def _estimate_gain_from_skew(curve: VarianceCurve) -> float | None:
     """Return the gain that the noise's skew shows, for a scene too flat to show a rise; None if there is no skew.
 
-    Poisson noise has a third moment of gain × variance. Training would exploit it if it were taken for Gaussian.
+    Poisson noise has a third moment of gain × variance. If such noise were taken for Gaussian, training would exploit
+    its skew.
     """
     _, constant = fit_line(curve, sloped=False)
     moments = curve.moments
@@ -361,7 +385,7 @@ def _estimate_gain_from_skew(curve: VarianceCurve) -> float | None:
 def _find_counted_gain(curve: VarianceCurve, gain: float | None) -> float | None:
     """Return the value of one photon if the photons were counted, and else None.
 
-    That value is the exact slope of the variance, whereas a fitted slope reads low.
+    The step between counts is the exact slope of the variance, whereas a fitted slope comes out too low.
     """
     if curve.photon_value is None or gain not in (None, curve.photon_value):
         return None
@@ -375,7 +399,7 @@ def _fit_skew(moments: Array, variances: Array, gain: float) -> tuple[float, flo
     """Fit ``third moment = 2 skew (variance - read variance)`` by weighted least squares, on a grid.
 
     Only the shot noise is skewed, so the read noise's variance is taken off. The skew is kept between that of counted
-    photons and that of gamma noise, which detectors span.
+    photons (half the gain) and that of gamma noise (the whole gain), since real detectors lie between the two.
 
     Parameters
     ----------

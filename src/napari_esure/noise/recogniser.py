@@ -1,8 +1,10 @@
 """The interface by which a family of noise, such as speckle, is recognised in an image.
 
 Each subclass of `NoiseModel` holds a `Recogniser` in its class attribute `recogniser`. Its methods are given windows:
-parts of the image, with NaN at invalid pixels. An encoding says how stored values become those that are denoised, as
-when decibels are turned into intensities.
+parts of the image, with NaN at invalid pixels. The windows of `is_evident` are 2-D. Those of the other methods are
+(component, y, x), where a component is a colour, or the real or imaginary part of complex data.
+
+An encoding says how stored values become those that are denoised, as when decibels are turned into intensities.
 """
 
 from __future__ import annotations
@@ -38,7 +40,10 @@ class Recogniser:
         return False
 
     def choose_encoding(self, stored: Encoding, windows: Sequence[Array], settings: NoiseSettings) -> Encoding:
-        """Choose how values with this noise are read. Raise `InputError` if they cannot have it."""
+        """Choose the encoding for values with this noise. Raise `InputError` if the values cannot have this noise.
+
+        `stored` is the encoding that the type of the data implies, such as grey, colour or complex.
+        """
         return stored
 
     def find_warnings(self, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:

@@ -5,7 +5,9 @@ magnitude to a floor, and lowers its variance. The network restores the mean mag
 in units of σ the mean square of the magnitude is ``signal² + 2``, so ``signal² = mean² + variance - 2`` (Koay and
 Basser, J. Magn. Reson. 2006).
 
-This file has the noise model, its form on tensors for the network, its fit, and the test that suggests it to users.
+This file has the noise model, its form on tensors for the network, its fit, and the test that suggests it to users. The
+base classes describe the methods. The tensors are in standard units, which here are the data divided by σ; y is the
+noisy image, and x is an estimate of its mean. Windows are parts of the image, as (component, y, x).
 """
 
 from __future__ import annotations
@@ -41,8 +43,9 @@ RAYLEIGH_VARIANCE = 2 - RAYLEIGH_MEAN**2
 LINEAR_COEFFICIENT = 0.5 / RAYLEIGH_MEAN**2  # gives the limit for a strong signal
 QUADRATIC_COEFFICIENT = 0.8  # shapes the curve between the two ends
 CUBIC_COEFFICIENT = RAYLEIGH_MEAN**2 - 1 - LINEAR_COEFFICIENT - QUADRATIC_COEFFICIENT  # gives the value at the floor
-SKEW_AT_FLOOR = 0.2  # the third moment over twice the variance; it fades about as 1 / mean⁴
-MEAN_ITERATIONS = 12  # bring the fixed point of the mean well within the cubic's own error
+# The third moment over twice the variance, at the floor. With a stronger signal it fades about as 1 / mean⁴.
+SKEW_AT_FLOOR = 0.2
+MEAN_ITERATIONS = 12  # of `_mean_magnitude`; enough to bring its error well under that of the cubic
 
 # σ is found by a search around the Gaussian estimate, which reads low in dark regions.
 MAX_SIGMA_FACTOR = 2  # the search goes this many times higher, and as many times lower
@@ -51,12 +54,13 @@ SIGMA_CANDIDATES = 280  # gives steps of 0.5%
 MAX_NEGATIVE_FRACTION = 0.02  # of the pixels; a magnitude has none, but interpolation may leave a few (empirical)
 
 # When this family is suggested to the user. The limits are empirical, between needless and missed suggestions.
-MIN_BINS = 3  # of brightness, in which the variance was measured; fewer do not show how it changes
+MIN_BINS = 3  # the variance must have been measured in this many bins of brightness, to show how it changes
 FLOOR_TOLERANCE = 0.12  # how far the darkest region may lie from the floor that its variance implies, relatively
-DARK_BLOCK_TOLERANCE = 2 * FLOOR_TOLERANCE  # how far a block's mean may lie from that region's, relatively
+DARK_BLOCK_TOLERANCE = 2 * FLOOR_TOLERANCE  # how far a block's mean may lie from the darkest region's, relatively
 MIN_BRIGHT_RATIO = 4  # regions are bright if they have this many times the brightness of the darkest
-MIN_BRIGHT_VARIANCE = 0.7  # in σ²; bright regions should have 1
-MAX_BRIGHT_VARIANCE = 1.4  # in σ²
+# The range that the variance of bright regions must lie in, in units of σ². Rician noise gives them about 1.
+MIN_BRIGHT_VARIANCE = 0.7
+MAX_BRIGHT_VARIANCE = 1.4
 MIN_DARK_SKEWNESS = 0.45  # Rayleigh's distribution has 0.63, and a camera's dark level far less
 
 
@@ -82,7 +86,7 @@ class RicianBatch(BatchNoise):
     Attributes
     ----------
     sigma_squared
-        The variance of the real and of the imaginary part, in standard units.
+        The variance of the real and of the imaginary part, in standard units. It is 1 until noise is added or scaled.
     """
 
     sigma_squared: Tensor
@@ -96,7 +100,8 @@ class RicianBatch(BatchNoise):
     def stabilise(self, y: Tensor) -> Tensor:
         """Divide by σ, and no more.
 
-        The variance changes by little more than a factor of 2, and one noisy pixel says too little about its own.
+        The variance changes by little more than a factor of 2 with the signal, and one noisy pixel says too little
+        about its signal for a transform to correct that.
         """
         return y / self.sigma_squared.sqrt()
 
@@ -104,6 +109,7 @@ class RicianBatch(BatchNoise):
         return u * self.sigma_squared.sqrt()
 
     def skewness(self, y: Tensor) -> Tensor:
+        """Return zeros. The network is not told of the skewness near the floor, which `stein_weight` allows for."""
         return 0 * y
 
     def stein_weight(self, y: Tensor, x: Tensor) -> Tensor:
@@ -153,6 +159,7 @@ class RicianRecogniser(Recogniser):
         return stored
 
     def find_warnings(self, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:
+        # The base `Encoding` is that of plain grey values, and no other can be a magnitude.
         if encoding != Encoding() or isinstance(found, Rician) or len(found.points) < MIN_BINS:
             return
         brightness, variance = np.transpose(found.points)
@@ -191,7 +198,7 @@ class Rician(NoiseModel):
     batch = RicianBatch
     fitter = RicianFitter()
     recogniser = RicianRecogniser()
-    traits = Traits(keeps_brightness=False)  # the floor that the noise adds is removed
+    traits = Traits(keeps_brightness=False)  # a result is darker than the data, since the noise's floor is removed
 
     def variance(self, brightness: AnyArray) -> AnyArray:
         mean = (as_array(brightness) / (self.sigma or 1)).clip(RAYLEIGH_MEAN, None)

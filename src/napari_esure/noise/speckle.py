@@ -1,8 +1,13 @@
 """Speckle, as in radar images: the intensity is multiplied by gamma-distributed noise of mean 1.
 
 Its one parameter is the number of looks, that is, of independent speckle patterns that were averaged. The variance is
-``intensity² / looks``. This file has the noise model, its form on tensors for the network, its fit, and the tests that
-recognise it. `estimation/speckle.py` has the measurements that those use.
+``intensity² / looks``. Speckle is *fully developed* if many random scatterers add up in each pixel, so that a single
+look has a standard deviation as large as its mean. A *point target* is one strong, steady scatterer, such as a corner
+of a building, whose pixel has no speckle.
+
+This file has the noise model, its form on tensors for the network, its fit, and the tests that recognise it. The base
+classes describe the methods, and `estimation/speckle.py` has the measurements. In the tensors, y is the noisy image and
+x is the clean one. Windows are parts of the image, with NaN at invalid pixels.
 """
 
 from __future__ import annotations
@@ -34,26 +39,29 @@ from napari_esure.settings import NoiseSettings
 if TYPE_CHECKING:
     from torch import Tensor
 
-# The logarithm of the intensity, which the network works on. Its differences are natural logarithms of ratios.
+# The network works on the logarithm of the intensity. A difference there is the natural logarithm of a ratio.
 LOCAL_MEAN_SIDE = 5  # pixels; the side of the square whose mean logarithm a pixel is compared with
-MAX_LOG_DEPTH = 4  # how far a pixel may lie under that mean; the long lower tail of logarithms is cut there
+# How far a pixel's logarithm may lie under that mean. The long lower tail of the logarithms is clipped at this depth.
+MAX_LOG_DEPTH = 4
 # A pixel this far above that mean (20 dB) is a point target. Single-look speckle gets there in under one pixel in 10²⁰.
 POINT_TARGET_LOG_RATIO = 4.6
 
 # For training, a random fraction of each pixel's intensity is split off as a target, and the rest is the input.
-TARGET_FRACTION = 0.2  # the target's fraction of the looks; the input keeps most, to resemble what is restored
+# The target's fraction of the looks. The input keeps most of them, so that it resembles the image that is restored.
+TARGET_FRACTION = 0.2
 SPLIT_QUANTILES = 4096  # entries in the table of that random fraction's quantiles; a look-up is fast on any device
 
 # Recognising speckle by its variance, which is a parabola in the brightness.
 MAX_RECOGNISED_LOOKS = 60  # smoother speckle is not told from texture
-MIN_BRIGHTNESS_RATIO = 2  # of the brightest region to the darkest; over less, a parabola is not told from a line
+# The brightest region must be this many times as bright as the darkest, or a parabola cannot be told from a line.
+MIN_BRIGHTNESS_RATIO = 2
 CHI_SQUARED_MARGIN = 4  # by which the parabola must fit better than a line: 2 standard errors, squared
 
 # An intensity is never negative, but subtracting a noise floor leaves a few negative pixels.
 MAX_NEGATIVE_FRACTION = 0.005  # of the pixels, for speckle to be chosen unasked
 MAX_NEGATIVE_FRACTION_IF_SET = 0.02  # of the pixels, when the user has asked for speckle
 
-# Single-look speckle. Its measured number of looks scatters about 1.
+# Single-look speckle. Its measured number of looks scatters about 1. The limits are empirical.
 MIN_SINGLE_LOOKS = 0.85  # a measurement must exceed this to be taken for one look
 MAX_SINGLE_LOOKS = 1.2  # a measurement must be under this to be taken for one look
 MAX_LOOKS_OF_COMPLEX = 1.6  # complex data that measure more are not fully developed speckle, and users are warned
@@ -71,7 +79,7 @@ class SpeckleBatch(BatchNoise):
         The quantiles of the fraction of a pixel's intensity that goes to the target, along the last axis.
     """
 
-    shows_detail = False  # its random peaks would pass for detail
+    shows_detail = False  # training does not favour rough patches, since the speckle's peaks would pass for detail
 
     looks: Tensor
     splits: Tensor
@@ -83,19 +91,34 @@ class SpeckleBatch(BatchNoise):
         return replace(self, looks=self.looks / factor)
 
     def stabilise(self, y: Tensor) -> Tensor:
-        """Return the logarithm, less the mean of the speckle's logarithm and over its standard deviation."""
+        """Return the logarithm, less the mean of the speckle's logarithm and over its standard deviation.
+
+        The speckle's logarithm has a negative mean, the log bias. Subtracting that leaves noise of mean 0.
+        """
         logs = y.clamp(min=1e-12).log()
         log_bias = self.looks.digamma() - self.looks.log()
         return (logs.maximum(_local_mean(logs) - MAX_LOG_DEPTH) - log_bias) / self._log_std()
 
     def unstabilise(self, u: Tensor) -> Tensor:
+        """Return the intensity whose scaled logarithm is u.
+
+        This is not the inverse of `stabilise`. The log bias belongs to the speckle, which u no longer holds, so it is
+        not added back.
+        """
         return (u * self._log_std()).exp()
 
     def skewness(self, y: Tensor) -> Tensor:
+        """Return the approximate skewness of the speckle's logarithm, which has a long lower tail and so is negative.
+
+        `Speckle.skewness` is that of the intensity itself, and is positive.
+        """
         return -self.looks.rsqrt().expand_as(y)
 
     def correct_bias(self, y: Tensor, restored: Tensor) -> Tensor:
-        """Put back the point targets: steady scatterers, which are too far above their surroundings to be speckle."""
+        """Put back the recorded values of point targets, which are too far above their surroundings to be speckle.
+
+        Speckle has no bias left to remove, and uses this last step only so that such targets are not smoothed.
+        """
         excess = y.clamp(min=1e-12).log() - _local_mean(self.stabilise(y)) * self._log_std()
         return y.where(excess > POINT_TARGET_LOG_RATIO, restored)
 
@@ -135,15 +158,20 @@ class SpeckleRecogniser(Recogniser):
             return False
         if curve.brightness.max() <= MIN_BRIGHTNESS_RATIO * curve.brightness.min():
             return False
-        # Bright detail can bend a line into a parabola, but only speckle keeps to it where the image is dim. So there
-        # the parabola may not lose more than about half of what it gains overall.
+        # Bright detail can bend a line into a parabola, but only speckle follows the parabola where the image is dim
+        # too. So in the dimmer half the parabola may fit worse than the line by only about half of its overall
+        # advantage.
         advantage = _advantage_of_parabola(curve, looks, gain)
         dim_advantage = _advantage_of_parabola(curve.select_dimmer_half(), looks, gain)
         holds_where_dim = dim_advantage > -advantage / 2 - CHI_SQUARED_MARGIN
         return advantage > CHI_SQUARED_MARGIN and holds_where_dim and not _is_counted_photons(curve)
 
     def is_evident(self, windows: Sequence[Array]) -> bool:
-        """Return whether the values are single-look intensities or amplitudes, which shows in any scene."""
+        """Return whether the values are single-look intensities or amplitudes, which shows in any scene.
+
+        A dense specimen, such as a lattice, can have the same contrast. It is told apart by its quiet gaps: small
+        patches that are too smooth to hold speckle.
+        """
         for intensities in estimation.propose_intensities(windows):
             if not estimation.is_fully_developed(intensities):
                 continue
@@ -171,6 +199,7 @@ class SpeckleRecogniser(Recogniser):
         return Intensity()
 
     def find_warnings(self, encoding: Encoding, windows: Sequence[Array], found: NoiseModel) -> Iterator[str]:
+        # The components are the real and the imaginary part, so the sum of their squares is the intensity.
         if encoding == Complex() and estimation.is_fully_developed([(window**2).sum(0) for window in windows]):
             yield (
                 "looks like speckle, which removing thermal noise leaves in or takes for noise. "
@@ -198,6 +227,7 @@ class Speckle(NoiseModel):
     batch = SpeckleBatch
     fitter = SpeckleFitter()
     recogniser = SpeckleRecogniser()
+    # Speckle multiplies the signal, so most of the steps that assume added noise are turned off (see `Traits`).
     traits = Traits(
         sure_holds=False,
         differences_are_noise=False,
@@ -228,6 +258,7 @@ class Speckle(NoiseModel):
         return {"looks": self.looks}
 
     def skewness(self, brightness: Array) -> Array:
+        """Return the skewness of the intensity, which is that of a gamma distribution at every brightness."""
         return np.full(brightness.shape, 2 / np.sqrt(self.looks))
 
     @property

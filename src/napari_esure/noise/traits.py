@@ -1,6 +1,7 @@
 """What the rest of the program may assume about a family of noise, such as Gaussian noise or speckle.
 
-The analysis, training and restoring ask these traits which of their steps apply, and so need not know the families.
+The analysis, training and restoring ask these traits which of their steps apply, and so need not know the families. σ
+is the noise's standard deviation.
 """
 
 from dataclasses import dataclass
@@ -18,11 +19,12 @@ class Traits:
     Attributes
     ----------
     sure_holds
-        Whether Stein's unbiased risk estimate holds. Training then minimises it, the error of a result is estimated,
-        and deconvolution is possible. If not, `training/method.py` must choose another loss for the family.
+        Whether Stein's unbiased risk estimate (SURE) of the squared error holds. If so, training minimises it, the
+        error of a result is estimated, and deconvolution is possible. If not, `training/method.py` must choose another
+        loss for the family.
     differences_are_noise
-        Whether the difference between two views of one scene shows the noise, whatever the scene is. Adjacent planes
-        are then given to the network, and they and any second exposure help to measure the noise.
+        Whether the difference between two views of one scene shows the noise, whatever the scene is. If so, adjacent
+        planes are given to the network, and the noise is measured with the help of them or of a second exposure.
     takes_detector_corrections
         Whether a camera's faults are looked for and removed, and whether dark frames and a noise map may be given.
     conserves_flux
@@ -32,8 +34,8 @@ class Traits:
     interpolation
         The kernel with which planes are shifted by a fraction of a pixel.
     describes_intensity
-        Whether the model is of an intensity that is computed from the stored values, be they amplitudes, decibels or
-        complex. The result then has no phase, and σ is not in the image's units.
+        Whether the model describes an intensity that is computed from the stored values, which may be amplitudes,
+        decibels or complex numbers. The result then has no phase, and σ is not in the image's units.
     suits_colour
         Whether red, green and blue may be restored together. The family is then also tried on JPEG images.
     has_typical_sigma

@@ -1,8 +1,8 @@
 """Cutting an image into small blocks, and measuring their noise and texture by the discrete cosine transform (DCT).
 
 A specimen has little power at the highest frequencies. So a block's energy (its mean squared coefficient) in a fine
-band of frequencies measures the noise, and its energy in a coarser band betrays texture. `variance.py` makes a curve of
-variance by brightness from these energies.
+band of frequencies measures the noise, and its energy in a coarser band reveals texture. `variance.py` makes a curve of
+variance by brightness from these energies. Tiny constants such as 1e-300 only keep a division finite.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from napari_esure.noise.autocorrelation import SpatialNoise, power_spectrum
 # A block has 64 DCT coefficients. The two bands hold the 49 that offsets of whole rows and columns do not reach.
 DCT_BLOCK_SIDE = 8  # pixels, along each side of a block
 FINE_BAND_SIZE = 21  # coefficients in the fine band, which measures the noise
-COARSER_BAND_SIZE = 28  # coefficients in the coarser band, which betrays texture
+COARSER_BAND_SIZE = 28  # coefficients in the coarser band, which reveals texture
 
 # Cutting blocks. They overlap by half, unless that would give too many or too few.
 MAX_BLOCKS = 30_000  # more would cost time and gain little
@@ -33,24 +33,27 @@ SMALL_AREA_STEP = 2  # pixels between the blocks of so small an area
 # Ranking the coefficients by their merit, which is the noise's power over a typical specimen's.
 SPECIMEN_FALLOFF = 3  # a specimen's power is taken to fall as the frequency to this power
 STRIPE_PENALTY = 1e-3  # multiplies the merit of coefficients that offsets of rows and columns reach
-MIN_TRUSTED_POWER = 0.2  # as a fraction of white noise's; where the noise has less, its spectrum is not trusted
+# Where the noise has less power than this fraction of white noise's, its estimated spectrum is not trusted.
+MIN_TRUSTED_POWER = 0.2
 UNTRUSTED_PENALTY = 1e-2  # multiplies the merit of those coefficients
 SPECTRUM_SIZE = 32  # pixels; the side of the FFT that carries the noise's spectrum over to the coefficients
 MIN_POWER = 1e-6  # as a fraction of white noise's; it keeps a division by the power finite
 
 # Finding coefficients that hold a periodic pattern, such as a carrier or a mosaic, throughout the image.
-PATTERN_BLOCKS = 3000  # about this many blocks are enough to show one
-TYPICAL_QUANTILE = 0.6  # over the blocks, gives a coefficient's typical energy
-QUIET_QUANTILE = 0.25  # over the fine band, gives the typical energy of the coefficients without a pattern
+PATTERN_BLOCKS = 3000  # about this many blocks are enough to show such a pattern
+TYPICAL_QUANTILE = 0.6  # this quantile over the blocks is a coefficient's typical energy
+QUIET_QUANTILE = 0.25  # this quantile over the fine band is the typical energy of a coefficient without a pattern
 MAX_ENERGY_EXCESS = 1.6  # a coefficient with more than this many times that energy holds a pattern
 
-# Recognising counts of photons, whose variance equals their mean.
+# Recognising counts of photons, whose variance equals their mean. A step is the value of one count.
 MAX_COUNT = 1e6  # beyond this many steps, every value is near a multiple of the step
-MAX_COUNT_ROUNDING = 1e-3  # steps; how far a value may lie from a whole count
+MAX_COUNT_ROUNDING = 1e-3  # how far a value may lie from a whole count, in steps
 DISPERSION_TOLERANCE = 0.03  # how far the variance over the mean may lie from 1, besides its sampling error
 DISPERSION_Z_SCORE = 3  # standard errors of sampling that are allowed on top
 
-OVERLAP = 3  # overlapping blocks that are worth one independent block; white noise gives 3.3
+# Overlapping blocks share pixels, so this many of them are worth one independent block in a standard error. White noise
+# gives 3.3.
+OVERLAP = 3
 
 _DCT = fft.dct(np.eye(DCT_BLOCK_SIDE), norm="ortho", axis=0)
 DCT_OF_BLOCKS = np.kron(_DCT, _DCT).T  # a flattened block times this matrix gives its flattened 2-D DCT
@@ -73,6 +76,7 @@ def cut_overlapping(layers: Sequence[Sequence[Array]], side: int, max_blocks: in
     Array
         The blocks that have no NaN in any layer, as (layer, block, y, x).
     """
+    # Callers often give the same images as every layer. Then they are cut only once.
     is_repeated = len(layers) > 1 and all(layer is layers[0] for layer in layers)
     if is_repeated:
         blocks = cut_overlapping(layers[:1], side, max_blocks)
@@ -112,7 +116,8 @@ def squared_dct(blocks: Array) -> Array:
     For so small a block, a product of matrices is quicker than an FFT.
     """
     rows = blocks.reshape(len(blocks), DCT_BLOCK_SIDE**2)
-    # The first pixel is taken off, or the rounding of a high level would reach every coefficient.
+    # Each block's first pixel is subtracted, or the rounding error of a large brightness would reach every coefficient.
+    # It is then added back to the one coefficient that it belongs to, the constant term.
     coefficients = (rows - rows[:, :1]) @ DCT_OF_BLOCKS
     coefficients[:, 0] += DCT_BLOCK_SIDE * rows[:, 0]
     return np.square(coefficients, out=coefficients)
@@ -135,9 +140,10 @@ class Bands:
 
     @classmethod
     def for_noise(cls, model: SpatialNoise | None = None, squares: Array | None = None) -> Bands:
-        """Rank the coefficients for a noise model, or by default for white noise.
+        """Rank the coefficients for a noise model, or for white noise if `model` is None.
 
-        Given the `squares` of an image, from `squared_dct`, coefficients that hold a periodic pattern are ranked lower.
+        If `squares` is given, which is the result of `squared_dct` for an image, then the coefficients in which that
+        image has a periodic pattern are ranked lower.
         """
         power = np.ones((DCT_BLOCK_SIDE, DCT_BLOCK_SIDE))
         if model is not None:
@@ -173,7 +179,7 @@ def _move_patterns_last(ranking: Array, squares: Array, power: Array) -> Array:
     typical = np.quantile(squares[::step, ranking], TYPICAL_QUANTILE, axis=0)
     typical /= np.maximum(power.flat[ranking], MIN_POWER)
     excess = typical / (np.quantile(typical[:FINE_BAND_SIZE], QUIET_QUANTILE) + 1e-300)
-    # The coefficients without a pattern all tie, so a stable sort keeps their order.
+    # The clip makes all coefficients without a pattern tie, so a stable sort keeps their order.
     return ranking[np.argsort(excess.clip(MAX_ENERGY_EXCESS), kind="stable")]
 
 
@@ -190,7 +196,8 @@ class BlockStatistics:
     squares
         The squared DCT coefficients, as (block, coefficient).
     at_top, at_bottom
-        The fraction of each block's pixels that equal the maximum of all, and the minimum, and so may be clipped.
+        The fraction of each block's pixels that equal the maximum of all blocks, and the fraction that equal the
+        minimum. Such pixels may have been clipped by the detector.
     negative_fraction
         The fraction of all pixels that are negative.
     photon_value
@@ -220,7 +227,11 @@ class BlockStatistics:
 
 
 def _find_photon_value(values: Array) -> float | None:
-    """Return the value of one photon, if the blocks hold counts: in the dimmer half, the variance is then the mean."""
+    """Return the value of one photon if the blocks hold Poisson counts, and else None.
+
+    Counts are multiples of one step, and their variance equals their mean. That is tested in the dimmer half of the
+    blocks, where texture adds least.
+    """
     step = _find_count_step(values)
     if step is None:
         return None
@@ -228,7 +239,7 @@ def _find_photon_value(values: Array) -> float | None:
     is_dim = (mean > 0) & (mean <= np.median(mean[mean > 0]))
     variances, _ = Bands.for_noise().energies(squared_dct(values[is_dim]))
     dispersion = variances.sum() / mean[is_dim].sum() / step
-    # The energy of one block has a relative variance of 2 / FINE.
+    # The energy of one block has a relative variance of 2 / FINE_BAND_SIZE.
     sampling_allowance = np.sqrt(DISPERSION_Z_SCORE**2 * 2 / FINE_BAND_SIZE * OVERLAP / is_dim.sum())
     return step if abs(dispersion - 1) < DISPERSION_TOLERANCE + sampling_allowance else None
 
@@ -238,7 +249,7 @@ def _find_count_step(values: Array) -> float | None:
     if values.min() < 0 or not values.any():
         return None
     are_whole = np.array_equal(values, np.rint(values))
-    if are_whole and (values == 1).any():
+    if are_whole and (values == 1).any():  # a quick answer for the usual case, in which the step is 1
         return None if values.max() > MAX_COUNT else 1.0
     step = float(values.min(where=values > 0, initial=np.inf))
     if values.max() > MAX_COUNT * step:

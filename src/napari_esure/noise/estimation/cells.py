@@ -1,8 +1,9 @@
 """Running the trained noise estimator (`network.py`) on windows, which are 2-D parts of an image.
 
 The estimator gives the noise's variance for each cell, a square of 8 × 8 pixels, from the block of 16 × 16 pixels
-around it. It also gives the noise's spectrum. This file prepares the pixels for it, and keeps the answers for the cells
-that can be believed. torch is imported only when the estimator runs, since it is slow to load.
+around it. It also gives the noise's spectrum. Each answer is an interval, which is wide where noise cannot be told from
+specimen. This file prepares the pixels for the estimator, and keeps the answers for the cells that can be believed.
+torch is imported only when the estimator runs, since it is slow to load.
 """
 
 from __future__ import annotations
@@ -27,14 +28,15 @@ if TYPE_CHECKING:
 
 WEIGHTS_PATH = Path(__file__).with_name("noise_estimator.safetensors")
 MIN_WINDOW_SIDE = 4 * CELL_SIDE  # pixels; a narrower window shows too little to tell noise from specimen
-MAX_PIXELS = 300_000  # are given to the estimator for a noise model; more would not make it more certain
-PLAIN_WIDTH = 0.15  # the width of the interval of the log variance for noise without a specimen, from sampling alone
+MAX_PIXELS = 300_000  # about this many pixels are used for a noise model; more would not make it more certain
+# The width of the interval of the log variance for plain noise, without any specimen. It comes from sampling alone.
+PLAIN_WIDTH = 0.15
 
-# Cells that are left out or marked.
-MAX_INVALID_FRACTION = 0.05  # of a cell's block; the values that fill in for invalid pixels have no noise
-MAX_CLIPPED_FRACTION = 0.02  # of a cell's block; more clipped pixels narrow its noise by over 4%
+# Cells that are left out or marked, by the fraction of the pixels in their block that are invalid or clipped.
+MAX_INVALID_FRACTION = 0.05  # a cell with more is left out, since the values that fill in for them have no noise
+MAX_CLIPPED_FRACTION = 0.02  # a cell with more is marked, since they narrow its noise by over 4%
 # A Laplacian of more than this many times its typical size, or about 200 standard deviations of the noise, is more
-# contrast than the estimator was trained on. Its answer there is wild.
+# contrast than the estimator was trained on. Its answer for such a region, called glare, is unreliable.
 MAX_CURVATURE_RATIO = 35
 
 MIN_WIDE_GAP = 3  # pixels; invalid regions of this width or more are given one value, and narrower ones are inpainted
@@ -55,9 +57,9 @@ class CellEstimates:
     Attributes
     ----------
     window, row, column
-        Which window each cell lies in, and its centre there in pixels.
+        The index of the window that each cell lies in, and the cell's centre within that window, in pixels.
     levels
-        The means of the 4 × 4 squares that make up each cell's block, as (cell, 16).
+        The mean brightness of each of the 16 squares of 4 × 4 pixels that make up a cell's block, as (cell, 16).
     is_clipped
         Whether pixels of the block lie at an end of the range, which narrows their noise.
     log_variance
@@ -95,7 +97,7 @@ def estimate_cells(
     windows
         Images with NaN at invalid pixels. They give the brightness.
     details
-        What shows their noise: the same images, or their differences from another exposure.
+        The images in which the noise is measured: the windows themselves, or their differences from another exposure.
     max_pixels
         No further window is begun once the cells that were kept cover this many pixels.
     """
@@ -160,19 +162,22 @@ def _find_glare(image: Array, is_invalid: Array) -> Array:
     if is_invalid.all():
         return np.zeros(image.shape, bool)
     curvature = np.abs(ndimage.laplace(inpaint(image[None], is_invalid)[0]))
-    # Interpolated pixels have no curvature of their own, and between sparse photons there is none.
+    # Interpolated pixels have no curvature of their own, so each pixel takes the largest nearby. Zeros, as between
+    # sparse photons, are left out of the typical size.
     nearby = ndimage.maximum_filter(curvature, size=2)
     sizes = nearby[~is_invalid & (nearby > 0)]
     if not sizes.size:
         return np.zeros(image.shape, bool)
     is_extreme = curvature > MAX_CURVATURE_RATIO * np.median(sizes)
+    # Half a cell to each side of an extreme pixel is marked too.
     return np.asarray(ndimage.maximum_filter(is_extreme, size=CELL_SIDE + 1))
 
 
 def _fill_invalid(image: Array, is_invalid: Array) -> Array:
-    """Close narrow gaps by the local mean, and give wide ones one value, as the masks in training had.
+    """Fill narrow invalid regions with the local mean, and wide ones with one value, like the masks in training.
 
-    A smooth fill would be a region of the specimen without noise, and show the estimator that there is none.
+    A wide, smooth fill would look like a part of the specimen without noise, and tell the estimator that the image has
+    no noise.
     """
     if not is_invalid.any():
         return image
@@ -189,6 +194,7 @@ def _block_levels(image: Array) -> Array:
     """Return the means of the 16 quarter-cells in the block around each cell, as (row, column, square)."""
     half = CELL_SIDE // 2
     squares = image.reshape(-1, half, image.shape[1] // half, half).mean(axis=(1, 3))
+    # A block is 4 × 4 of these squares, and adjacent cells are 2 squares apart.
     blocks = sliding_window_view(np.pad(squares, 1, "edge"), (4, 4))[::2, ::2]
     return blocks.reshape(*blocks.shape[:2], -1)
 
@@ -200,12 +206,12 @@ def _run_network(image: Array) -> tuple[Array, Array]:
 
     from napari_esure.noise.estimation.network import SPECTRUM_FLOOR
 
-    # The network is blind to units, but float32 cannot hold every offset and scale.
+    # The network's answer does not depend on offset and scale, but it takes float32, which cannot hold every one.
     scale = image.std()
     normalised = torch.from_numpy(((image - image.mean()) / scale).astype(np.float32))
     with torch.inference_mode(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
         estimate = network(normalised[None, None])
-    # Quantiles that are learnt apart can cross.
+    # The three quantiles are separate outputs, which can come out in the wrong order, so they are sorted.
     log_variance = np.sort(estimate.log_variance[0].numpy().astype(float), axis=0)
     log_spectrum = np.sort(estimate.log_spectrum[0].numpy().astype(float), axis=0)
     return log_variance + 2 * np.log(scale), (np.exp(log_spectrum) - SPECTRUM_FLOOR).clip(0)

@@ -13,15 +13,15 @@ from napari_esure.data.array_types import Array
 from napari_esure.noise.estimation import blocks
 from napari_esure.noise.estimation.blocks import DCT_BLOCK_SIDE, FINE_BAND_SIZE, Bands
 
-# A coefficient under this many grey levels counts as zero. Rounding the pixels to whole numbers gives one that was zero
-# a standard deviation of 0.29.
+# A coefficient under this many grey levels counts as zero. Rounding the pixels to whole numbers gives a coefficient
+# that JPEG had set to zero a standard deviation of 0.29, and this is 2.4 times that.
 NEAR_ZERO = 0.7
 
 # The following are empirical.
 CROP_SIDE = 136  # pixels; only a central square of this side is examined, which bounds the time
 MIN_BLOCKS_PER_ALIGNMENT = 30  # fewer give too unsteady a fraction of zeros
-ORDINARY_QUANTILE = 0.7  # of the alignments' fractions of zeros stands for those that are not JPEG's
-MIN_EXCESS_ZEROS = 0.1  # by which the highest fraction of zeros must exceed that
+ORDINARY_QUANTILE = 0.7  # this quantile of the fractions of zeros stands for an alignment that is not JPEG's
+MIN_EXCESS_ZEROS = 0.1  # the highest fraction of zeros must exceed that ordinary one by this much
 
 
 def is_jpeg(windows: Sequence[Array]) -> bool:
@@ -32,7 +32,7 @@ def is_jpeg(windows: Sequence[Array]) -> bool:
     if min(rows, columns) < 1:
         return False
     has_fractional_values = np.nanmax(np.abs(crop - crop.round()), initial=0) > 0
-    if has_fractional_values:
+    if has_fractional_values:  # a JPEG image decodes to whole numbers
         return False
 
     crop = crop[: (rows + 1) * DCT_BLOCK_SIDE - 1, : (columns + 1) * DCT_BLOCK_SIDE - 1]

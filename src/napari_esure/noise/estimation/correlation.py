@@ -1,8 +1,11 @@
 """Finding the correlation of the noise between pixels, in an image that also holds a specimen.
 
 The trained noise estimator (see `cells.py`) gives the noise's power spectrum. A specimen hides the low frequencies, so
-the answer is an interval, from a 10% to a 90% quantile. If that allows white noise, the noise is taken to be white. If
-the darkest regions are empty, they show the spectrum itself. Otherwise the low end is taken, which removes least.
+the answer at each frequency is an interval, from a 10% to a 90% quantile. If the intervals allow a flat spectrum, the
+noise is taken to be white. If the darkest regions are empty of specimen, the spectrum is measured in them. Otherwise
+the low end of each interval is taken, with which denoising removes least.
+
+The result is a table of the correlation by lag, which is the distance between two pixels along Y and X.
 """
 
 import logging
@@ -24,12 +27,15 @@ WELCH_SIDE = 32  # pixels; the estimator's spectrum is defined for blocks of thi
 TAPER = np.sin(np.pi * (np.arange(WELCH_SIDE) + 0.5) / WELCH_SIDE)  # a sine window, along each axis of a block
 MAX_WELCH_BLOCKS = 2000  # bounds the time that a large image takes
 
-# The noise is white if the interval holds a flat spectrum at this fraction of the frequencies. It holds the true
-# spectrum at 80% of them, and under a texture at fewer.
+# The noise is white if the interval holds a flat spectrum at this fraction of the frequencies. An interval from 10% to
+# 90% should hold the true spectrum at 80% of the frequencies, but does so at fewer under a texture.
 MIN_WHITE_COVERAGE = 0.5
-DARKEST_FRACTION = 0.3  # of the blocks are tried as empty regions; more give a steadier spectrum, but are seldom empty
-SPECIMEN_FREQUENCY = 0.13  # cycles per pixel; a specimen's power lies mostly below it
-NEGLIGIBLE_CORRELATION = 0.005  # a smaller one is set to 0, since the estimator scatters by about this at a far lag
+# This fraction of the blocks, the darkest, is tried as the empty regions. More blocks would give a steadier spectrum,
+# but would seldom all be empty.
+DARKEST_FRACTION = 0.3
+SPECIMEN_FREQUENCY = 0.13  # cycles per pixel; a specimen's power lies mostly below this frequency
+# A smaller correlation is set to 0, since the estimator scatters by about this much at a long lag.
+NEGLIGIBLE_CORRELATION = 0.005
 
 
 def find_correlation(spectrum: Interval, windows: Sequence[Array], details: Sequence[Array]) -> Lags:
@@ -42,7 +48,7 @@ def find_correlation(spectrum: Interval, windows: Sequence[Array], details: Sequ
     windows
         2-D images, with NaN at invalid pixels. They give the brightness.
     details
-        What shows their noise: the same images, or their differences from another exposure.
+        The images in which the noise is measured: the windows themselves, or their differences from another exposure.
     """
     coverage = np.mean((spectrum.low < 1) & (spectrum.high > 1))
     logger.debug("White noise lies within the spectrum's interval at %.0f%% of the frequencies.", 100 * coverage)
@@ -57,7 +63,10 @@ def find_correlation(spectrum: Interval, windows: Sequence[Array], details: Sequ
 
 
 def _measure_empty_regions(spectrum: Interval, windows: Sequence[Array], details: Sequence[Array]) -> Array | None:
-    """Return the spectrum of the darkest blocks, unless it has more low frequencies than noise is allowed."""
+    """Return the spectrum of the darkest blocks, or None if they are constant, missing or not empty of specimen.
+
+    They are not empty if they have more power at low frequencies than the estimator's interval allows the noise.
+    """
     values, detail_blocks = blocks.cut_overlapping([windows, details], WELCH_SIDE, MAX_WELCH_BLOCKS)
     brightness = np.abs(values.mean(axis=(1, 2)))  # the parts of a complex value are dark at zero
     if not len(brightness):
@@ -78,7 +87,8 @@ def _mean_periodogram(pixels: Array) -> Array:
     power = np.mean(np.abs(fft.rfft2((pixels - means) * taper)) ** 2, axis=0)
     mirrored = np.roll(power[::-1], 1, axis=0)  # at the opposite Y frequencies
     quadrant = (power + mirrored)[: WELCH_SIDE // 2 + 1]
-    quadrant[0, 0] = max(quadrant[0, 1], quadrant[1, 0])  # the means were taken off
+    # Subtracting the means has emptied frequency 0, so it is given the power of the frequencies next to it.
+    quadrant[0, 0] = max(quadrant[0, 1], quadrant[1, 0])
     return np.asarray(quadrant)
 
 
@@ -87,6 +97,6 @@ def _to_autocorrelation(quadrant: Array) -> Lags:
     whole_spectrum = np.pad(quadrant, (0, WELCH_SIDE // 2 - 1), "reflect")
     covariance = fft.fftshift(fft.ifft2(whole_spectrum).real)
     near = slice(WELCH_SIDE // 2 - LONGEST_LAG, WELCH_SIDE // 2 + LONGEST_LAG + 1)
-    # The taper lowers the covariance at each lag by its own overlap there.
+    # The taper multiplies the covariance at each lag by its own autocorrelation, which is divided out.
     overlap = np.correlate(TAPER, TAPER, "full")[WELCH_SIDE - 1 - LONGEST_LAG : WELCH_SIDE + LONGEST_LAG]
     return tidy_autocorrelation(covariance[near, near] / np.outer(overlap, overlap), NEGLIGIBLE_CORRELATION)

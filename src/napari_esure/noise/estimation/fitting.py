@@ -7,8 +7,12 @@ Two estimates are combined:
 - Under that spectrum the variance is also measured directly, in the finest detail of the flattest blocks of pixels
   (`variance.py`). That is more precise, and exact for counted photons, but a texture inflates it.
 
-So the direct estimate is used unless it exceeds the estimator's bound. `specimen_checks.py` guards against specimens
-that fool both. Where an image is ambiguous the lower σ is taken, since noise left in is better than specimen removed.
+So the direct estimate is used unless it exceeds a bound that the estimator's interval gives. `specimen_checks.py`
+guards against specimens that fool both. Where an image is ambiguous the lower σ is taken, since noise left in is better
+than specimen removed.
+
+A family is a kind of noise, such as Gaussian or Rician, and is a subclass of `NoiseModel`. Stripes are random offsets
+that a whole row or column shares. `lags` is a table of the noise's correlation by the distance between two pixels.
 """
 
 import logging
@@ -34,8 +38,9 @@ from napari_esure.noise.model import NoiseModel
 logger = logging.getLogger(__name__)
 
 # The bound on the direct estimate. The estimator's interval runs from a 10% to a 90% quantile of the log variance.
-MAX_ABOVE_LOW = 0.3  # how far above its low end a log variance may lie, so that less is removed when it is wide
-BOUND_TOLERANCE = 0.1  # by which a direct log variance may exceed the bound, since the estimator errs too
+# The bound is the high end, but at most this far above the low end, so that less is removed when the interval is wide.
+MAX_ABOVE_LOW = 0.3
+BOUND_TOLERANCE = 0.1  # a direct log variance may exceed the bound by this much, since the estimator errs too
 NORMAL_INTERVAL_WIDTH = 2.563  # standard deviations between those quantiles of a normal distribution
 AMBIGUOUS_SIGMA_RATIO = 1.6  # users are told if the estimator allows a σ this many times the one that is used
 
@@ -43,7 +48,7 @@ DIRECT_FIT_ROUNDS = 2  # the choice of flat blocks depends on the noise's skewne
 
 # Images that hold no whole block of valid pixels.
 UNCERTAINTY_WITHOUT_BLOCKS = 0.1  # the relative uncertainty of σ, to which its sampling error is added
-CLOSING_SIDE = 5  # pixels; a morphological closing with this square fills the narrow gaps between valid pixels
+CLOSING_SIDE = 5  # pixels; a morphological closing with this square fills narrow holes of invalid pixels
 SCATTERED_GROWTH = 1.1  # the invalid pixels are scattered if that closing multiplies the valid area by more than this
 
 
@@ -58,7 +63,8 @@ class _Fit:
     cells
         The estimator's answer, if there is one that can be believed.
     interval_width
-        The typical width of the estimator's interval of the log variance, if the model was held against it.
+        The typical width of the estimator's interval of the log variance. If the model was not compared with the
+        estimator's, it is `PLAIN_WIDTH`, the width for noise without a specimen, which adds no uncertainty.
     """
 
     model: NoiseModel
@@ -94,9 +100,11 @@ def estimate_model_and_cells(
     candidates
         Families (kinds) of noise. The last that explains the data is chosen, and else the first.
     differences
-        The windows less another exposure, scaled to the noise of one. They hold less of the specimen.
+        The windows less another exposure, scaled to the noise of one exposure. If given, the noise is measured in them,
+        since they hold less of the specimen.
     lags, gain
-        The correlation and the slope of the variance, if they are known already.
+        The correlation and the slope of the variance, if they are known already. Given `lags`, the checks for a
+        specimen that passes for noise are skipped.
 
     Returns
     -------
@@ -169,7 +177,11 @@ def _exclude_specimen(
     candidates: Sequence[type[NoiseModel]],
     gain: float | None,
 ) -> _Fit:
-    """Lower a direct fit by whatever may be the specimen. The higher σ that is possible becomes `alternative_sigma`."""
+    """Lower a direct fit by whatever may be the specimen. The higher σ that is possible becomes `alternative_sigma`.
+
+    There are three checks. Correlated noise may be the specimen's grain (an even, fine texture). The estimator may
+    allow less variance. And the gaps (the quietest small patches) may hold less noise than the model says.
+    """
     model = direct.model
     curve = direct.curve
     cells = direct.cells
@@ -188,9 +200,9 @@ def _exclude_specimen(
     gaps = measure_gaps(model, windows, differences or windows, allow_sparse_photons=not is_grain)
     if is_grain or (gaps and gaps.contradict_model):
         model = replace(model, alternative_sigma=direct.model.sigma)
-        cells = None  # the estimator took specimen for noise, so its cells give no map
+        cells = None  # the estimator took specimen for noise, so no map of the noise may be made from its cells
     if model.alternative_sigma and suited and gaps and gaps.sigma < model.sigma:
-        logger.debug("In that doubt, only the noise in the specimen's gaps is removed: σ = %.3g.", gaps.sigma)
+        logger.debug("The image is ambiguous, so only the noise in its gaps is removed: σ = %.3g.", gaps.sigma)
         curve = replace(curve, variance=np.full_like(curve.variance, gaps.sigma**2))
         model = replace(suited[0].fitter.fit(curve, model.level, gain), alternative_sigma=model.alternative_sigma)
     return _Fit(model, curve, cells, interval_width)
@@ -200,6 +212,7 @@ def _fit_directly(
     statistics: blocks.BlockStatistics, candidates: Sequence[type[NoiseModel]], gain: float | None, lags: Lags
 ) -> tuple[NoiseModel, VarianceCurve]:
     """Fit the variance of the flattest blocks, in the frequencies where noise of this correlation prevails."""
+    # The base model has no skewness, and serves only to start the first round.
     model = NoiseModel(level=float(statistics.mean.mean()), sigma=0.0, autocorrelation=lags)
     for _ in range(DIRECT_FIT_ROUNDS):
         curve = measure_curve(statistics, Bands.for_noise(model, statistics.squares), model.skewness(statistics.mean))
@@ -221,7 +234,7 @@ def _bound_by_estimator(
     if _sigma_ratio(bound + BOUND_TOLERANCE, model, cells) < 1:
         curve = make_curve_from_cells(cells.brightness, np.minimum(median, bound), curve)
         model = _fit_family(curve, model, candidates, gain)
-        logger.debug("That is more than the estimator allows, so its own figures are used: %s.", model)
+        logger.debug("That is more than the estimator allows, so its own variances are used: %s.", model)
     ratio = _sigma_ratio(high, model, cells)
     if ratio > AMBIGUOUS_SIGMA_RATIO:
         model = replace(model, alternative_sigma=ratio * model.sigma)
@@ -250,12 +263,14 @@ def _sigma_ratio(log_variance: Array, model: NoiseModel, cells: CellEstimates) -
 def _estimate_uncertainty(model: NoiseModel, curve: VarianceCurve, width: float) -> float:
     """Return the relative standard uncertainty of σ, which is half that of the variance.
 
-    Its independent parts add in quadrature. `width` is that of the estimator's interval of the log variance.
+    The independent parts of the variance's uncertainty add in quadrature. `width` is the width of the estimator's
+    interval of the log variance.
     """
     fitted = model.variance(curve.brightness)
     deviation = (curve.count @ (curve.variance - fitted)) / (curve.count @ fitted + 1e-300)
     parts = {
         "sampling": np.sum(curve.error**-2) ** -0.5,
+        # Half of the fit's mean relative deviation counts, up to 50%. Both numbers are a judgement.
         "the family's fit": min(abs(float(deviation)), 1) / 2,
         "the estimator's interval": np.sqrt(width**2 - PLAIN_WIDTH**2) / NORMAL_INTERVAL_WIDTH,
         "an uneven spectrum": curve.unevenness,
@@ -274,10 +289,11 @@ def _estimate_without_blocks(windows: Sequence[Array], family: type[NoiseModel])
     is_small = max(min(window.shape) for window in windows) < 2 * blocks.DCT_BLOCK_SIDE
     square = np.ones((CLOSING_SIDE, CLOSING_SIDE))
     closed_area = sum(int(ndimage.binary_closing(np.isfinite(window), square).sum()) for window in windows)
-    has_scattered_gaps = closed_area > SCATTERED_GROWTH * values.size
-    # A large image without a whole block is a drawing, whose steps are edges, unless its gaps (invalid pixels) are too
-    # narrow to be flat regions.
-    if steps.size and (is_small or has_scattered_gaps):
+    has_scattered_holes = closed_area > SCATTERED_GROWTH * values.size
+    # Regions of one value count as invalid. So a large image without a whole block of valid pixels is probably a
+    # drawing, in which the steps between neighbours are edges and not noise. That does not follow if the invalid pixels
+    # are only scattered, narrow holes.
+    if steps.size and (is_small or has_scattered_holes):
         sigma = float(np.median(np.abs(steps)) / NORMAL_MAD / np.sqrt(2))  # a step holds the noise of two pixels
     else:
         sigma = sigma_mad(windows)

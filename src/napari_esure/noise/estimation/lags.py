@@ -1,7 +1,7 @@
 """Tables of the noise's correlation by lag (the distance between two pixels), where no specimen is in the way.
 
 The table comes from a recording of noise alone, from the correlation that a user gives, or from the known filter of a
-colour camera's demosaicing. `correlation.py` finds it under a specimen.
+colour camera's demosaicing. Where a specimen is in the way, `correlation.py` finds the table.
 """
 
 from collections.abc import Sequence
@@ -14,11 +14,15 @@ from napari_esure.noise.autocorrelation import LONGEST_LAG, WHITE, Lags, as_lags
 
 # The constants are empirical.
 MIN_CORRELATION = 0.025  # noise is taken to be white unless it correlates more than this at some lag
-MIN_PAIRS = 500  # of pixels at each lag, for a steady mean; 32 × 32 pixels have 576 at the longest
+MIN_PAIRS = 500  # pairs of pixels that each lag needs for a steady mean; 32 × 32 pixels have 576 at the longest lag
 LAG_Z_SCORE = 3  # standard errors by which a correlation must differ from 0, or it is set to 0
 MAX_ERROR_INFLATION = 2  # that standard error is taken to be at most this many times white noise's
-MAX_BESIDE_STRIPE = 0.03  # less correlation beside a row or column shows that what lasts along it is an offset
-MIN_PARITY_RATIO = 4  # of the second differences at measured pixels over those at interpolated ones, which are rounded
+# A correlation that lasts along a row (or column) is an offset of that row, if the correlation with the adjacent row at
+# the same distance is under this.
+MAX_BESIDE_STRIPE = 0.03
+# In a demosaiced image, the second differences at measured pixels are at least this many times those at interpolated
+# pixels, which would be 0 but for rounding.
+MIN_PARITY_RATIO = 4
 
 LINEAR_INTERPOLATION = (1, 2, 1)  # the filter that fills in every second pixel, in any scale
 
@@ -68,7 +72,10 @@ def _sum_lagged_products(image: Array, radius: int) -> Array:
 
 
 def _subtract_stripes(covariance: Array, radius: int) -> None:
-    """Take off, in place, what lasts along a whole row or column but not beside it. Such offsets are modelled apart."""
+    """Subtract, in place, the covariance that offsets of whole rows and columns give. The noise model has them apart.
+
+    Such an offset correlates pixels of its own row or column even at the longest lag, but not those of the next.
+    """
     beside = abs(covariance[radius - 1, 0]) + abs(covariance[0, radius - 1])
     if beside < MAX_BESIDE_STRIPE * covariance[radius, radius]:
         row_variance = covariance[radius, 0]
@@ -89,9 +96,11 @@ def tidy_autocorrelation(covariance: Array, threshold: float) -> Lags:
 
 
 def gaussian_autocorrelation(y: float, x: float) -> Lags:
-    """Return the autocorrelation ``r ** (lag²)`` of a Gaussian filter, given the r of adjacent pixels along Y and X.
+    """Return the autocorrelation ``r ** (lag²)`` of a Gaussian filter.
 
-    No Gaussian filter gives a negative r, so that is not continued beyond lag 1.
+    `y` and `x` are the correlation r of adjacent pixels along Y and along X.
+
+    No Gaussian filter gives a negative r, so a negative correlation is not continued beyond lag 1.
     """
     if not y and not x:
         return WHITE
@@ -103,7 +112,8 @@ def gaussian_autocorrelation(y: float, x: float) -> Lags:
 def detect_demosaicing(image: Array) -> Lags | None:
     """Return the correlation that linear interpolation from every second row and column gives, if the image shows it.
 
-    An interpolated pixel is the mean of its two neighbours, so the second difference vanishes there.
+    An interpolated pixel is the mean of its two neighbours, so the second difference vanishes at every second pixel. If
+    the image does not show that along both axes, the result is None.
     """
     for lines in (image, image.T):
         sizes = np.abs(np.nan_to_num(np.diff(lines, 2)))

@@ -5,7 +5,9 @@ pixels around it, and by learnt features of its pixels. A few rounds of attentio
 image. The network gives three quantiles of each value, so it also says when the image does not tell noise from
 specimen.
 
-The names of the layers are the keys of its saved weights, and the constants are those that it was trained with.
+The names of the layers are the keys of its saved weights. The constants, including the small numbers that keep
+logarithms and divisions finite, are those that it was trained with, and cannot be changed without training it again.
+`planes` are tensors of (image, feature, y, x), and σ is the noise's standard deviation.
 """
 
 import math
@@ -20,17 +22,17 @@ from napari_esure.noise.estimation.cell_size import CELL_SIDE
 
 # The outputs.
 QUANTILES = (0.1, 0.5, 0.9)  # the low end of an interval, the best estimate, and the high end
-SPECTRUM_FREQUENCIES = (
-    17  # of the estimated spectrum along each axis, from 0 to half a cycle per pixel in steps of 1 / 32
-)
+# The frequencies of the estimated spectrum along each axis, from 0 to half a cycle per pixel in steps of 1 / 32.
+SPECTRUM_FREQUENCIES = 17
 SPECTRUM_FLOOR = 0.02  # is added to the spectrum, whose mean is 1, so that its logarithm stays bounded
 
 # The inputs.
 BLOCK_SIDE = 2 * CELL_SIDE  # pixels; local spectra are taken in blocks that overlap by half
-SPECTRAL_BANDS = (BLOCK_SIDE // 2) ** 2  # of a local spectrum, each the mean of 2 × 2 cosine coefficients
-LEVEL_FEATURES = 3  # describe a block besides its bands: its energy, and its brightness in two units
-FINE_FILTER_SIDE = 3  # pixels; the image less its mean over such squares is the finer of two high-pass images
-COARSE_FILTER_SIDE = 9  # pixels; this gives the coarser one
+SPECTRAL_BANDS = (BLOCK_SIDE // 2) ** 2  # the bands of a local spectrum, each the mean of 2 × 2 cosine coefficients
+LEVEL_FEATURES = 3  # a block's features besides its bands: its energy, and its brightness in local and in typical σ
+# Two high-pass images are made, by subtracting the mean over squares of these sides, in pixels.
+FINE_FILTER_SIDE = 3
+COARSE_FILTER_SIDE = 9
 MIN_BLOCK_ENERGY = 1e-8  # as a fraction of the finer high-pass image's variance; a block with less is constant
 
 # The size of the network, which trades accuracy against time.
@@ -38,8 +40,8 @@ HALF_SIZE_FEATURES = 32  # for each 2 × 2 pixels
 QUARTER_SIZE_FEATURES = 48  # for each 4 × 4 pixels
 CELL_FEATURES = 112  # for each cell
 SUMMARY_FEATURES = 256  # for the whole image
-ATTENTION_HEADS = 4  # weighted means of the cells that each round takes
-ROUNDS = 3  # of exchange between the cells and the summary
+ATTENTION_HEADS = 4  # the number of weighted means of the cells that each round takes
+ROUNDS = 3  # the number of exchanges between the cells and the summary (see `Round`)
 
 MASKED_LOGIT = 30  # is subtracted from the logit of a constant cell, which leaves it no attention
 
@@ -52,7 +54,7 @@ class NetworkEstimate(NamedTuple):
     log_variance
         The logarithm of each cell's variance in the image's units, as (image, quantile, y, x).
     log_spectrum
-        ``log(power + SPECTRUM_FLOOR)``, as (image, quantile, FREQUENCIES, FREQUENCIES).
+        ``log(power + SPECTRUM_FLOOR)``, as (image, quantile, SPECTRUM_FREQUENCIES, SPECTRUM_FREQUENCIES).
     """
 
     log_variance: Tensor
@@ -91,8 +93,9 @@ class Residual(nn.Module):
 class Round(nn.Module):
     """One exchange between the cells and a summary of the whole image.
 
-    `local` mixes neighbouring cells. `attention` weighs them, `gather` adds their weighted means to the summary, and
-    `think` transforms it. `tell` passes it back to every cell, and `each` transforms the cells one by one.
+    `local` mixes neighbouring cells. `attention` weighs the cells, `gather` adds their weighted means to the summary,
+    and `think` transforms the summary. `tell` passes the summary back to every cell, and `each` transforms the cells
+    one by one.
     """
 
     def __init__(self) -> None:
@@ -160,7 +163,8 @@ class NoiseEstimator(nn.Module):
         Returns
         -------
         features : Tensor
-            The shape of the spectrum, its level against the image's, and the brightness in local and in typical σ.
+            For each cell: the shape of its log spectrum, its energy against the image's typical energy, and its
+            brightness in units of the local and of the typical σ. All are halved, which is only a fixed scaling.
         log_energy : Tensor
             The mean of the log spectrum, which the estimated log variance is a correction to.
         is_valid : Tensor
@@ -188,7 +192,7 @@ class NoiseEstimator(nn.Module):
 
 
 def _normalise_details(image: Tensor) -> Tensor:
-    """Return two high-pass images, each divided by its local standard deviation and compressed."""
+    """Return two high-pass images, each divided by its local standard deviation, with asinh to shrink large values."""
     details = torch.cat([image - box_filter(image, FINE_FILTER_SIDE), image - box_filter(image, COARSE_FILTER_SIDE)], 1)
     local_variance = upsample_cells(average_blocks(details.square()) + 1e-6)
     return (details * local_variance.rsqrt()).asinh()

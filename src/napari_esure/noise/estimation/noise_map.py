@@ -1,7 +1,8 @@
 """Finding out whether the noise varies with position, and mapping its standard deviation σ if it does.
 
-The trained noise estimator gives an interval for the variance in each cell, a square of 8 × 8 pixels. The noise
-model gives the variance that the cell's brightness explains. The map is the square root of their smoothed ratio.
+The trained noise estimator gives an interval for the variance in each cell, a square of 8 × 8 pixels. The noise model
+gives the variance that the cell's brightness explains. The map is the square root of the first over the second,
+smoothed across the plane.
 """
 
 import logging
@@ -23,9 +24,13 @@ logger = logging.getLogger(__name__)
 # The RMS by which log σ must lie outside the cells' intervals, for a map to be needed. Noise that is the same
 # everywhere gives up to 0.025, under any specimen.
 MIN_UNEXPLAINED_RMS = 0.035
-MAX_MAP_CELLS = 512  # along a side, which bounds the memory; a larger plane gets larger cells
-SMOOTHING_SIGMA = 0.7  # cells; it is small since the estimator's blocks overlap, so its answer is smooth already
-FALLBACK_WEIGHT = 1e-3  # of a typical cell's weight goes to a ratio of 1, which holds where nothing was measured
+MAX_MAP_CELLS = 512  # along a side of the map, which bounds the memory; a larger plane gets larger cells
+# The Gaussian smoothing of the map, in its cells. It is slight, since the regions that the estimator looks at overlap,
+# and so its answer is smooth already.
+SMOOTHING_SIGMA = 0.7
+# Every cell of the map also counts a ratio of 1, with this fraction of a typical cell's weight. That ratio prevails
+# only where nothing was measured.
+FALLBACK_WEIGHT = 1e-3
 
 
 def varies_with_position(cells: CellEstimates, model: NoiseModel) -> bool:
@@ -34,9 +39,10 @@ def varies_with_position(cells: CellEstimates, model: NoiseModel) -> bool:
         return False
     ratio = Interval(*(quantile[~cells.is_clipped] for quantile in _log_ratio(cells, model)))
     typical = np.median(ratio.median)
+    # This is how far each cell's interval misses the typical ratio, and is 0 if the interval holds it.
     unexplained = np.clip(typical, ratio.low, ratio.high) - typical
-    rms = float(np.sqrt(np.mean(unexplained**2)) / 2)
-    logger.debug("From place to place, σ lies %.1f%% outside the estimator's intervals.", 100 * rms)
+    rms = float(np.sqrt(np.mean(unexplained**2)) / 2)  # log σ is half the log variance
+    logger.debug("Across the plane, σ lies %.1f%% outside the estimator's intervals.", 100 * rms)
     return rms > MIN_UNEXPLAINED_RMS
 
 
@@ -48,7 +54,8 @@ def fit_noise_map(
     Parameters
     ----------
     estimates
-        Answers of the estimator, each with the box in the plane of each window (part of the image) that it was given.
+        Pairs of an answer of the estimator and a list of boxes. The boxes say where in the plane the windows (parts of
+        the image) lie that the estimator was given.
     model
         The noise model, which gives σ by brightness.
     shape
@@ -77,6 +84,7 @@ def fit_noise_map(
 def _log_ratio(cells: CellEstimates, model: NoiseModel) -> Interval:
     """Return the logarithm of each cell's variance over the model's."""
     floor = model.sigma**2 / VARIANCE_RANGE  # so that cells with next to no noise do not decide
-    # Across an edge, the variance at the mean brightness is the mean variance only if the family is linear.
+    # Across an edge, the variance at the mean brightness is the mean variance only if the variance is linear in the
+    # brightness. So the model's variance is averaged over the small squares around each cell.
     expected = model.variance(cells.levels).mean(axis=1) + floor
     return Interval(*(np.log((np.exp(quantile) + floor) / expected) for quantile in cells.log_variance))

@@ -1,7 +1,8 @@
 """Combining a measured noise model with what the user has set, and telling whether two models agree.
 
 The settings may name another family (kind of noise), or give the standard deviation σ, the gain or the correlation.
-Whatever they leave open is measured.
+Whatever they leave open is measured. The wavelet MAD is the estimate of σ from the median absolute deviation of the
+finest wavelet coefficients.
 """
 
 from collections.abc import Sequence
@@ -19,10 +20,10 @@ from napari_esure.noise.model import NoiseModel
 from napari_esure.settings import NoiseSettings
 
 # Comparing two models. The constants are empirical, between needless warnings and missed ones.
-COMPARED_QUANTILES = (0.15, 0.5, 0.9)  # of the measured brightnesses: a dim, a middle and a bright one
+COMPARED_QUANTILES = (0.15, 0.5, 0.9)  # the models are compared at these quantiles of the measured brightnesses
 VARIANCE_FLOOR_DIVISOR = 10  # σ² over this is added to both variances, so that dark regions do not decide
 CORRELATION_TOLERANCE_FACTOR = 1.5  # correlations may differ by this many times the tolerance of σ
-STRIPE_TOLERANCE = 0.25  # in σ; how far the standard deviations of row and column offsets may differ
+STRIPE_TOLERANCE = 0.25  # how far the standard deviations of row and column offsets may differ, in units of σ
 
 MIN_RELATIVE_MAD = 1e-4  # as a fraction of the measured σ; a smaller wavelet MAD is only rounding error
 
@@ -39,12 +40,12 @@ def with_settings(
     Parameters
     ----------
     measured
-        The model that was measured without them.
+        The model that was measured without regard to the settings.
     windows, differences
-        The 2-D images that it was measured in, and any differences from another exposure. They are measured again if
-        the settings change the family, the correlation or the gain.
+        The 2-D images that the model was measured in, and any differences from another exposure. They are measured
+        again if the settings change the family, the correlation or the gain.
     settings
-        What the user has set.
+        What the user has set. A `sigma` of "mad" gives a Gaussian model from the wavelet MAD, whatever the family.
     recording
         Images of the noise alone, if the user gave any.
     """
@@ -53,7 +54,7 @@ def with_settings(
     model = measured
     if settings.sigma == "mad":
         model = _from_mad(measured, lags or WHITE)
-        recording = None  # it gives only the correlation, since σ is the MAD's
+        recording = None  # the recording gives only the correlation here, and must not replace the MAD's σ
     elif chosen_family is not type(measured) or lags or settings.gain:
         model = estimate_model(windows, [chosen_family], differences, lags, settings.gain)
     model = model.fitter.apply_settings(model, settings, recording)
@@ -81,9 +82,10 @@ def _from_mad(measured: NoiseModel, lags: Lags) -> Gaussian:
 
 
 def models_agree(known: NoiseModel, found: NoiseModel, tolerance: float) -> bool:
-    """Return whether two models have about the same σ, correlation and stripes.
+    """Return whether two models have about the same σ, correlation and stripes (offsets of rows and columns).
 
-    σ is compared over the brightness at which `found` was measured. `tolerance` bounds the logarithm of its ratio.
+    σ is compared over the range of brightness in which `found` was measured. `tolerance` bounds the logarithm of the
+    ratio of the two σ. Models that cannot share a batch of tensors, or have no noise, never agree.
     """
     if not known.shares_batch_with(found) or not known.sigma or not found.sigma:
         return False

@@ -1,11 +1,11 @@
 """Two checks that a fitted noise model has not taken the specimen for noise, which denoising would then erase.
 
-Neither needs the trained noise estimator, which such specimens fool too.
+Neither check uses the trained noise estimator, since the specimens in question fool that too.
 
-- `measure_gaps` looks between the parts of the specimen. A dense, sharp one, such as a lattice, leaves no flat block
-  to measure and can pass for strong noise. But noise is everywhere, so it must show in the small gaps as well.
-- `may_be_specimen` looks at correlated noise. A grain that fills the frame evenly, such as packed particles or laser
-  speckle, looks just like it in a single image.
+- `measure_gaps` looks between the parts of the specimen. A dense, sharp specimen, such as a lattice, leaves no flat
+  block to measure and can pass for strong noise. But noise is everywhere, so it must show in the small gaps as well.
+- `may_be_specimen` looks at correlated noise. A grain (a fine texture) that fills the frame evenly, such as packed
+  particles or laser speckle, looks just like correlated noise in a single image.
 """
 
 import logging
@@ -24,15 +24,18 @@ logger = logging.getLogger(__name__)
 # The check of the gaps, in small patches from which the mean and the slopes are taken off.
 PATCH_SIDE = 4  # pixels, which fits into narrow gaps and leaves 13 degrees of freedom
 MIN_PATCHES = 200  # fewer give too unsteady a quantile
-GAP_QUANTILE = 0.1  # of the patches' variances; the quietest tenth of the patches stands for the gaps
+GAP_QUANTILE = 0.1  # this quantile of the patches' variances, that of the quietest tenth, stands for the gaps
 WHITE_GAP_VARIANCE = 0.54  # that quantile for white noise of variance 1, from χ² with 13 degrees of freedom
-MIN_GAP_VARIANCE = 0.12  # as a fraction of the model's; less contradicts it, as even strongly correlated noise has 0.3
-MAX_PATCH_SKEWNESS = 1.0  # that of one photon a pixel; sparser photons leave gaps of their own
+# The model is contradicted if the gaps have less than this fraction of its variance. The limit leaves a wide margin,
+# since even strongly correlated noise gives 0.3.
+MIN_GAP_VARIANCE = 0.12
+MAX_PATCH_SKEWNESS = 1.0  # the skewness at one photon a pixel; sparser photons leave gaps of their own
 
 # The check of the grain. Its correlations are those of adjacent pixels.
-MIN_GRAIN_CORRELATION = 0.3  # a specimen's grain has this along both axes; an amplifier or a ramp filter acts along one
+# A specimen's grain has at least this correlation along both axes. An amplifier or a ramp filter acts along only one.
+MIN_GRAIN_CORRELATION = 0.3
 OPTICAL_CORRELATION = 0.78  # what a Gaussian blur of one pixel gives; a detector's filters are shorter
-MAX_GRAIN_SKEWNESS = 0.7  # that of two photons a pixel; a sparser grain is separate spots, like single molecules
+MAX_GRAIN_SKEWNESS = 0.7  # the skewness at two photons a pixel; a sparser grain is separate spots, like molecules
 SCENE_BLOCK_SIDE = 16  # pixels; the means of such blocks show a scene through the grain
 MIN_SCENE_VARIANCE_RATIO = 2  # there is a scene if those means have this many times the variance that the grain gives
 
@@ -64,7 +67,7 @@ def measure_gaps(
     windows
         2-D images, with NaN at invalid pixels. They give the brightness.
     details
-        What shows their noise: the same images, or their differences from another exposure.
+        The images in which the noise is measured: the windows themselves, or their differences from another exposure.
     allow_sparse_photons
         Whether to leave out patches that are so dark that they may be quiet for want of photons.
     """
@@ -111,14 +114,16 @@ def _is_as_smooth_as_optics(model: NoiseModel) -> bool:
     lags = model.autocorrelation
     lag_one = np.array([correlation_at(lags, 1, 0), correlation_at(lags, 0, 1)])
     lag_two = np.array([correlation_at(lags, 2, 0), correlation_at(lags, 0, 2)])
-    # A Gaussian blur gives r ** lag ** 2. White noise on top scales both lags alike, so their ratio is r ** 3.
+    # A Gaussian blur gives a correlation of r ** (lag²). White noise on top scales both lags alike, so the ratio of lag
+    # 2 to lag 1 is still r³.
     return bool(lag_one.min() > MIN_GRAIN_CORRELATION and np.cbrt(lag_two / lag_one).min() > OPTICAL_CORRELATION)
 
 
 def may_be_specimen(model: NoiseModel, windows: Sequence[Array]) -> bool:
     """Return whether what a model takes for correlated noise may be the grain of the specimen.
 
-    It may if it is as smooth as optics make things, if it is separate spots, or if the windows show nothing else.
+    That is so if the noise is as smooth as an optical blur would make it, if it consists of separate spots, or if the
+    windows (2-D parts of the image) show no scene besides it.
     """
     if min(model.correlation.values()) < MIN_GRAIN_CORRELATION:
         return False

@@ -1,8 +1,11 @@
 """Measuring speckle, and telling whether an image holds it as intensities or as amplitudes.
 
 Speckle multiplies the intensity by gamma noise, whose shape parameter is the number of looks. In the logarithm of the
-intensity it is additive, and has the variance ``trigamma(looks)`` at every brightness. So it is measured there, with
-the tools for Gaussian noise. All images here are 2-D, with NaN at invalid pixels.
+intensity the speckle is additive, and has the variance ``trigamma(looks)`` at every brightness. So it is measured on
+the logarithm, with the tools for Gaussian noise.
+
+In this file `log_variance` is the variance of the logarithm, and not the logarithm of a variance. `lags` is a table of
+the correlation by the distance between two pixels. All images here are 2-D, with NaN at invalid pixels.
 """
 
 from __future__ import annotations
@@ -26,10 +29,13 @@ from napari_esure.noise.model import NoiseModel
 
 # Measuring the looks.
 NOISELESS_LOOKS = 1e6  # the largest number of looks, which stands for no speckle
-MAX_LOG_SKEWNESS = 1.2  # bounds the skewness that is assumed of the logarithms; one look gives a size of 1.14
-MAX_LOG_CORRELATION = 0.6  # of adjacent logarithms, or 0.8 in intensity; a smoother grain is spots of a specimen
-UNCERTAINTY_FROM_BLOCKS = 0.03  # a rough relative uncertainty of σ, when it is measured in blocks of pixels
-UNCERTAINTY_FROM_MAD = 0.2  # the same for an image too small for blocks, where the wavelet MAD gives σ
+MAX_LOG_SKEWNESS = 1.2  # bounds the magnitude of the skewness that is assumed of the logarithms; one look has 1.14
+# The logarithms of adjacent pixels may correlate by this much, which is 0.8 in intensity. A smoother grain is taken for
+# the spots of a specimen.
+MAX_LOG_CORRELATION = 0.6
+UNCERTAINTY_FROM_BLOCKS = 0.03  # a rough relative uncertainty of the standard deviation, if measured in blocks
+# The same for an image too small for blocks, where the median absolute deviation (MAD) of wavelet coefficients is used.
+UNCERTAINTY_FROM_MAD = 0.2
 
 # A table that inverts the trigamma function, from NOISELESS_LOOKS down to 0.3 looks in steps of 0.4%.
 _TABLE_LOOKS = np.geomspace(NOISELESS_LOOKS, 0.3, 4000)
@@ -43,26 +49,31 @@ KIBBLE_CORRELATIONS = 101  # entries, from 0 to 1 in steps of 0.01
 CONTRAST_BLOCK_SIDE = 12  # pixels; the contrast is measured in such blocks
 MIN_CONTRAST_BLOCKS = 40  # fewer give too unsteady a quartile
 MAX_CONTRAST_BLOCKS = 6000  # bounds the time that a large image takes
-DIMMEST_QUANTILE = 0.02  # of the blocks' means stands for the dimmest region, which may hold only thermal noise
+# This quantile of the blocks' means stands for the dimmest region, which may hold only thermal (receiver) noise.
+DIMMEST_QUANTILE = 0.02
 MIN_BRIGHT_RATIO = 2  # a block is bright if its mean is more than this many times that region's
-MIN_BRIGHT_FRACTION = 0.1  # of the blocks must be bright, or the image may be thermal noise alone
-CONTRAST_QUANTILE = 0.25  # of the bright blocks' contrasts is judged, since edges raise the contrast of some
-MIN_CONTRAST = 0.75  # which that quantile must exceed
+MIN_BRIGHT_FRACTION = 0.1  # this fraction of the blocks must be bright, or the image may be thermal noise alone
+CONTRAST_QUANTILE = 0.25  # a low quantile of the bright blocks' contrasts is judged, since edges raise some of them
+MIN_CONTRAST = 0.75  # the contrast at that quantile must exceed this
 
 # Sparse photons have that contrast too, but many of their pixels have one value, whereas speckle is continuous.
 TIE_QUANTILE = 0.1  # the value at this quantile of the pixels is the one that is counted
-MAX_TIED_FRACTION = 0.01  # of the pixels may have it
+MAX_TIED_FRACTION = 0.01  # at most this fraction of the pixels may have exactly that value
 
 # Telling amplitudes from intensities.
 MIN_LOOKS_OF_AMPLITUDE = 2  # the amplitude of even one look measures 2.9 looks, if it is read as an intensity
-MAX_ADJACENT_CORRELATION = 0.1  # with more, every other pixel is skipped, since the test needs independent pixels
-FILTER_MOMENT_GAIN = 36  # the sum of the squares of the 2-D second difference's weights, and that of their cubes
+# If adjacent pixels correlate more than this, every other pixel is skipped, since the test needs independent pixels.
+MAX_ADJACENT_CORRELATION = 0.1
+# The 2-D second difference multiplies both a variance and a third moment by this, since the squares of its weights and
+# their cubes have the same sum.
+FILTER_MOMENT_GAIN = 36
 
 
 def measure_speckle(intensities: Sequence[Array], lags: Lags | None) -> dict[str, Any]:
     """Measure the speckle of some images, and return the fields of a `Speckle` model by name.
 
-    `lags` is the speckle's correlation by lag, if it is known.
+    `lags` is the correlation of the intensities if it is known, and is then used for their logarithms too. If it is
+    None, the correlation is measured.
     """
     logs = _take_logs(intensities)
     log_variance = sigma_mad(logs) ** 2
@@ -74,6 +85,7 @@ def measure_speckle(intensities: Sequence[Array], lags: Lags | None) -> dict[str
         log_lags = _find_log_correlation(logs) if lags is None else lags
         statistics = blocks.BlockStatistics.from_blocks(log_blocks, log_blocks)
         bands = Bands.for_noise(_make_unit_noise(log_lags))
+        # The magnitude of the logarithm's skewness is about equal to its standard deviation.
         skewness = min(log_variance**0.5, MAX_LOG_SKEWNESS)
         curve = variance.measure_curve(statistics, bands, skewness)
         _, log_variance = variance.fit_line(curve, sloped=False)
@@ -138,7 +150,10 @@ def _to_intensity_correlation(log_lags: Lags, looks: float) -> Lags:
 
 
 def is_fully_developed(intensities: Sequence[Array]) -> bool:
-    """Return whether even the bright regions have the contrast of one look. Thermal noise has it only where dim."""
+    """Return whether even the bright regions have the contrast of fully developed, single-look speckle.
+
+    Such speckle has a standard deviation as large as its mean. Thermal noise has that contrast only in dim regions.
+    """
     pixels = blocks.cut_overlapping([intensities], CONTRAST_BLOCK_SIDE, MAX_CONTRAST_BLOCKS)[0]
     if len(pixels) < MIN_CONTRAST_BLOCKS:
         return False
@@ -151,7 +166,10 @@ def is_fully_developed(intensities: Sequence[Array]) -> bool:
 
 
 def has_quiet_gaps(intensities: Sequence[Array], looks: float, lags: Lags) -> bool:
-    """Return whether some patches are too smooth for such speckle, as between the bright spots of a lattice."""
+    """Return whether some small patches are too smooth to hold speckle of these looks and this correlation.
+
+    Such quiet gaps lie between the bright spots of a lattice, whereas true speckle covers the whole image.
+    """
     logs = _take_logs(intensities)
     log_noise = Gaussian(level=0.0, sigma=special.polygamma(1, looks) ** 0.5, autocorrelation=lags)
     gaps = measure_gaps(log_noise, logs, logs, allow_sparse_photons=False)

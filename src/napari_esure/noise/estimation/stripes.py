@@ -14,16 +14,18 @@ from napari_esure.noise.estimation.mad import NORMAL_MAD, sigma_mad
 
 # The constants are empirical, between missing stripes and taking a specimen for them.
 MIN_WINDOW_SIDE = 48  # pixels; the rows of a smaller image are too short to average the pixel noise away
-MIN_STRIPE_SIGMA = 0.1  # in σ; fainter offsets are ignored
-MAX_SECOND_DIFFERENCE = 8  # in σ; a specimen's edges are clipped here, at 3.3 times the √6 σ that noise gives
+MIN_STRIPE_SIGMA = 0.1  # in units of σ; fainter offsets are ignored
+# Second differences are clipped at this many σ, so that a specimen's edges count for little. That is 3.3 times the √6 σ
+# that noise gives them.
+MAX_SECOND_DIFFERENCE = 8
 
 # A grating in the specimen is periodic, whereas the second difference of random offsets correlates only up to lag 2.
 GRATING_LAGS = range(3, 24)  # rows; the distances at which a period is looked for
 MAX_GRATING_CORRELATION = 0.4  # more at any of those distances shows a grating
 
 # Without stripes, the sum and the difference of the halves have the same variance.
-MIN_VARIANCE_RATIO = 1.6  # of the sum over the difference, for stripes to be believed
-SAMPLING_ALLOWANCE = 12  # over √rows is added to that ratio, since few rows give uncertain variances
+MIN_VARIANCE_RATIO = 1.6  # the sum must have this many times the variance of the difference, for stripes to be believed
+SAMPLING_ALLOWANCE = 12  # this number over √rows is added to that ratio, since few rows give uncertain variances
 
 
 def find_stripes(windows: Sequence[Array]) -> tuple[float, float]:
@@ -31,14 +33,17 @@ def find_stripes(windows: Sequence[Array]) -> tuple[float, float]:
 
     The `windows` are 2-D parts of the image, with NaN at invalid pixels.
     """
-    sigma = sigma_mad(windows)  # the diagonal detail holds no stripes
+    sigma = sigma_mad(windows)  # it is measured in the diagonal wavelet coefficients, which stripes do not reach
     row_sigma = _measure_row_offsets(windows, sigma)
     column_sigma = _measure_row_offsets([window.T for window in windows], sigma)
     return row_sigma, column_sigma
 
 
 def remove_stripes(windows: Sequence[Array], *, rows: bool, columns: bool) -> list[Array]:
-    """Return the windows less the means of their lines, so that stripes do not pass for a correlation as well."""
+    """Return the windows less the mean of each row, of each column, or of both, as `rows` and `columns` ask.
+
+    Otherwise stripes would be counted twice, as offsets and as a correlation of the noise.
+    """
     centred = list(windows)
     if rows:
         centred = [_subtract_mean(window, axis=1) for window in centred]

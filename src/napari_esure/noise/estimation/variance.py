@@ -1,8 +1,12 @@
 """Measuring the variance of the noise as a function of brightness, and fitting a line or a parabola to it.
 
-The image's blocks of 8 × 8 pixels (see `blocks.py`) are sorted into bins of brightness. A block's energy in a fine band
-of frequencies measures the noise, and that in a coarser band betrays texture. The flat blocks of a bin, those with the
-least texture, give its variance. Each family of noise then fits its own law to the curve.
+The image's blocks of 8 × 8 pixels (see `blocks.py`) are sorted into bins of brightness. A block's energy (its mean
+squared cosine coefficient) in a fine band of frequencies measures the noise, and its energy in a coarser band reveals
+texture. The flat blocks of a bin, those with the least texture, give its variance. Each family (kind) of noise then
+fits its own law to the curve.
+
+A texture's *leak* is the fraction of its coarser energy that reaches the fine band too. `OVERLAP` is the number of
+overlapping blocks that are worth one independent block. Tiny constants such as 1e-300 only keep a division finite.
 """
 
 import functools
@@ -17,43 +21,46 @@ from napari_esure.noise.estimation.blocks import FINE_BAND_SIZE, MIN_POWER, OVER
 # The constants are empirical unless a derivation is given.
 
 # The bins of brightness. More bins follow the curve better, but each is noisier.
-MAX_BINS = 24  # of equal size
+MAX_BINS = 24  # the bins hold equal numbers of blocks
 BLOCKS_PER_BIN = 96  # fewer bins are used if they would hold fewer blocks than this
 BRIGHT_HALVINGS = 4  # times that the brightest bin is halved, since rare bright blocks cover a wide range
 MIN_BLOCKS_IN_BIN = 36  # a bin is not split off if it would hold fewer
 
 # Choosing the flat blocks of a bin.
-QUIET_FRACTION = 0.2  # of the blocks, those with the lowest coarser energy, are always taken to be flat
-FLAT_ROUNDS = 3  # times that the variance is measured, and more blocks are admitted by it
+QUIET_FRACTION = 0.2  # this fraction of the blocks, those with the lowest coarser energy, is always taken to be flat
+FLAT_ROUNDS = 3  # times that the variance is measured in the flat blocks, and used to admit more blocks
 # A block is admitted if its coarser energy is at most this many times the noise's variance. In Gaussian noise that
-# energy scatters by √(2 / 28) = 0.27, so about 70% of the blocks without texture are.
+# energy scatters by √(2 / 28) = 0.27, so about 70% of the blocks without texture are admitted.
 FLAT_RATIO = 1.15
 FLAT_RATIO_PER_SKEWNESS = 0.9  # is added to that for each unit of skewness, since skewed noise scatters more
 
 # The relative standard error of a bin's variance.
 SKEWNESS_DIVISOR = 16  # the squared skewness over this adds to the relative variance of a block's energy
-MIN_RELATIVE_ERROR = 0.02  # what no number of blocks averages away
-ERROR_PER_TEXTURE = 0.02  # times log(1 + texture); texture adds this even if none is seen to leak into the fine band
-MAX_TEXTURE_ERROR = 2  # bounds what texture adds in all
-TEXTURE_DISCOUNT = 2  # the log variance is lowered by this many such errors: noise left in is better than texture lost
+MIN_RELATIVE_ERROR = 0.02  # the part of the error that no number of blocks averages away
+# Texture adds this times log(1 + texture) to the error, even if none is seen to leak into the fine band.
+ERROR_PER_TEXTURE = 0.02
+MAX_TEXTURE_ERROR = 2  # bounds the whole error that texture adds
+# The log variance is lowered by this many times that error, since noise left in is better than texture lost.
+TEXTURE_DISCOUNT = 2
 MAX_LEAK = 0.5  # bounds the fraction of a texture's coarser energy that is taken to reach the fine band
-MIN_BLOCKS_FOR_LEAK = 6  # two in each third of a bin
-CELL_ERROR = 0.04  # for a bin of the trained estimator's cells: how far their mean strays from the true variance
+MIN_BLOCKS_FOR_LEAK = 6  # the leak is measured between thirds of a bin, which need two blocks each
+CELL_ERROR = 0.04  # the relative error of a bin whose variance comes from the trained noise estimator
 
 # Clipping at either end of the range, which narrows the noise.
 MAX_CLIPPED_FRACTION = 0.02  # a bin is clipped if more of its pixels than this lie at one end
-MIN_UNCLIPPED_BINS = 4  # are needed for a line by which dark clipped bins can be judged
+MIN_UNCLIPPED_BINS = 4  # this many are needed for a first line, by which the dark clipped bins are judged
 MIN_KEPT_VARIANCE = 0.9  # a dark clipped bin is still fitted if it has this fraction of that line's variance
 
 # Robust fitting.
 CAUCHY_SCALE = 2  # standard errors of deviation at which Cauchy's loss halves the weight of a bin
-FIT_ROUNDS = 8  # of iteratively reweighted least squares
-# No variance counts as less than the typical one over this factor, so that dark bins get a bounded weight; nor, towards
-# the typical one, as more than the median times this factor.
+FIT_ROUNDS = 8  # the number of iterations of reweighted least squares
+# The range of variances that counts, as a factor. In a fit, no variance counts as less than the typical one over this
+# factor, so that dark bins get a bounded weight. In the mean that gives the typical variance, none counts as more than
+# the median times this factor.
 VARIANCE_RANGE = 30
-CACHED_LINES = 8  # each family of noise asks for the same few lines
+CACHED_LINES = 8  # results of `fit_line` that are kept, since each family of noise asks for the same few lines
 
-MAX_SKEW_BLOCKS = 8000  # have their third moment measured; they give the skewness to within 0.01
+MAX_SKEW_BLOCKS = 8000  # the third moment is measured in this many blocks, which give the skewness to within 0.01
 
 # The values of `VarianceCurve.clipping`.
 CLIPPED_AT_BOTTOM = -1
@@ -234,7 +241,7 @@ def _count_flat(fine: Array, coarser: Array, skewness: float) -> int:
 
 
 def _measure_leak(fine: Array, coarser: Array) -> float:
-    """Return the fraction of a texture's coarser energy that reaches the fine band; optics pass none.
+    """Return the fraction of a texture's coarser energy that reaches the fine band. It is 0 if optics blur the texture.
 
     The blocks are given in order of their coarser energy. The leak is the slope from their lowest third to the next.
     """
@@ -280,7 +287,7 @@ def _measure_unevenness(squares: Array, bands: Bands) -> float:
 
 
 def _typical_variance(variances: Array, weights: Array | None = None) -> float:
-    """Return the mean of the variances, capped so that a few bins of outliers or sharp spots do not make it up."""
+    """Return the mean of the variances, each capped so that a few bins of outliers or sharp spots do not dominate."""
     cap = VARIANCE_RANGE * np.median(variances) or np.inf
     return float(np.average(np.minimum(variances, cap), weights=weights))
 
@@ -296,9 +303,9 @@ def fit_line(curve: VarianceCurve, sloped: bool, gain: float | None = None) -> t
     curve
         The measured variances.
     sloped
-        Whether the slope is fitted. If not, it is 0 unless `gain` is given.
+        Whether the slope is fitted. If not, the slope is 0. This is ignored if `gain` is given.
     gain
-        The slope, if it is known.
+        The slope, if it is known. Only the intercept is then fitted.
 
     Returns
     -------
@@ -340,9 +347,9 @@ def _fit_robust_line(curve: VarianceCurve, is_usable: Array, fixed_slope: float 
 
 
 def _choose_starting_line(x: Array, y: Array, error: Array, min_variance: float, fixed_slope: float | None) -> Array:
-    """Return the values at x of the best line through two bins, or through one if the slope is fixed.
+    """Return the values at x of the best line through two bins, or through one bin if the slope is fixed.
 
-    From such a start, bins of outliers get no weight.
+    x and y are the bins' brightness and variance. A fit that starts from this line gives outlying bins little weight.
     """
     if fixed_slope is None:
         runs = np.subtract.outer(x, x)
