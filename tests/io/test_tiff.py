@@ -139,6 +139,20 @@ def test_imagej_calibration_functions(tmp_path, function, expected):
         assert_holds(ne.open_stack(tmp_path / name), "TYX", expected)
 
 
+@pytest.mark.parametrize(
+    ("display", "densities"),
+    [
+        ({}, [2.7076, 1, 0.0458, 0]),
+        ({"photometric": "miniswhite"}, [0, 0.0458, 1, 2.7076]),
+        ({"colormap": np.tile(np.arange(255, -1, -1, dtype=np.uint16) * 257, (3, 1))}, [0, 0.0458, 1, 2.7076]),
+    ],
+)
+def test_optical_density_follows_the_grey_that_imagej_shows(tmp_path, display, densities):
+    gel = np.tile(np.uint8([0, 25, 230, 255]), (4, 1))
+    tifffile.imwrite(tmp_path / "a.tif", gel, description="ImageJ=1.54f\ncf=21\n", metadata=None, **display)
+    np.testing.assert_allclose(ne.open_stack(tmp_path / "a.tif").data[0], densities, atol=0.01)
+
+
 @pytest.mark.parametrize(("unit", "size"), [("\\u03BCm", 0.5), ("\\u212B", 5e-5), ("inch", 12700), ("deg", None)])
 def test_imagej_units_and_origin_are_kept(tmp_path, unit, size):
     metadata = {"axes": "TYX", "unit": unit, "finterval": 2, "tunit": "\\u00B5s", "xorigin": 10}

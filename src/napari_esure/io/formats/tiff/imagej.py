@@ -44,6 +44,7 @@ COLORMAP_SCALE = 257  # takes the 8 bits of a table to the 16 bits of TIFF's col
 # ``clip(0)`` keeps a negative number from being raised to a fractional power, which would give NaN.
 STRAIGHT_LINE = 0
 NO_FUNCTION = 20
+OPTICAL_DENSITY = 21
 CALIBRATION_FUNCTIONS: dict[int, Callable[..., Array]] = {
     **dict.fromkeys(range(4), lambda x, *coefficients: polyval(x, coefficients)),  # polynomials of degree 1 to 4
     4: lambda x, a, b: a * np.exp(b * x),  # exponential
@@ -56,7 +57,7 @@ CALIBRATION_FUNCTIONS: dict[int, Callable[..., Array]] = {
     11: lambda x, a, b, c: a * np.exp(-b * x) + c,  # exponential with an offset
     13: lambda x, a, b, c: a * (1 - np.exp(-b * x)) + c,  # exponential recovery
     # Uncalibrated optical density. As in ImageJ, a stored 0 counts as 0.5, since its density would be infinite.
-    21: lambda x: np.log10(255 / x.clip(0.5)),
+    OPTICAL_DENSITY: lambda x: np.log10(255 / x.clip(0.5)),
 }
 MAX_COEFFICIENTS = 5  # the most that any of these functions has, as a polynomial of degree 4
 SIGNED_16_BIT_COEFFICIENTS = [-32768, 1]  # ImageJ stores int16 as uint16, with this straight line
@@ -84,13 +85,14 @@ def with_metadata(stack: Stack, file: Any) -> Stack:
         display["Labels"] = labels
         channels = []
 
+    tables = _read_tables(file, display, channel_count)
     is_8_or_16_bit = stack.dtype.kind in "iu" and stack.dtype.itemsize <= 2
     if is_8_or_16_bit and header.get("cf", NO_FUNCTION) != NO_FUNCTION:
-        stack = _apply_calibration_function(stack, header)
+        is_zero_white = stack.extras.get("inverted", False) or any(map(_is_darkening, tables[:1]))
+        stack = _apply_calibration_function(stack, header, is_zero_white=is_zero_white)
         display.pop("Ranges", None)  # the displayed ranges are in stored values, which no longer apply
 
     extras: Extras = {**stack.extras, "imagej": display, "steps": other_steps, "default_steps": default_steps}
-    tables = _read_tables(file, display, channel_count)
     reversed_tables = [table[:, ::-1] for table in tables]
     if stack.dtype.kind == "f" and tables and all(map(_is_visible_ramp, reversed_tables)):
         # A file of floats says that zero is white by having reversed ramps as its tables.
@@ -158,7 +160,13 @@ def _is_visible_ramp(table: Array) -> bool:
     return find_ramp_colour(table) not in (None, BLACK)
 
 
-def _apply_calibration_function(stack: Stack, header: dict[str, Any]) -> Stack:
+def _is_darkening(table: Array) -> bool:
+    """Tell whether a lookup table runs from light to dark, as the inverted table of a scanned gel does."""
+    steps = np.diff(table.astype(int))
+    return bool(steps.max() <= 0 and steps.min() < 0)
+
+
+def _apply_calibration_function(stack: Stack, header: dict[str, Any], *, is_zero_white: bool) -> Stack:
     """Return the stack with the values that ImageJ shows, by looking up each stored integer."""
     code = header["cf"]
     if code not in CALIBRATION_FUNCTIONS:
@@ -167,6 +175,8 @@ def _apply_calibration_function(stack: Stack, header: dict[str, Any]) -> Stack:
     is_signed_16_bit = code == STRAIGHT_LINE and coefficients == SIGNED_16_BIT_COEFFICIENTS
     limits = np.iinfo(stack.dtype)
     levels = np.arange(2**limits.bits, dtype=float)
+    if code == OPTICAL_DENSITY and is_zero_white:  # the density is that of the grey which is shown
+        levels = levels[::-1]
     with np.errstate(all="ignore"):  # a function need not be defined at every level
         values = CALIBRATION_FUNCTIONS[code](levels, *coefficients)
         values = values.astype(np.int16 if is_signed_16_bit else np.float32)
