@@ -68,7 +68,7 @@ def main(name="auto"):
     stack = ne.Stack(np.stack([plane] * (4 if device.type == "cpu" else 64)), "QYX")
     restoration, pixels = run_task(denoiser.prepare(stack, passes=1)), stack.data.size / 1e6
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # so that there are no lanes, since only this thread's work is counted
+    torch.set_num_threads(1)  # so that there are no workers, since only this thread's work is counted
     predicting = multiply_adds(lambda: restoration.result().data[0]) * len(stack.data)
     torch.set_num_threads(threads)
     taken = seconds(lambda: run_task(restoration.compute()))

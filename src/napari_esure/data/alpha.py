@@ -17,7 +17,7 @@ from napari_esure.data.stack import Stack
 
 # An image is noisy if more than this fraction of its pixels lie sharply above or below all four neighbours. That
 # fraction is 0.3 in white noise, 0.02 in the sparsest photon counts, and next to 0 in a mask, however soft its edges.
-MAX_EXTREMA_IN_ALPHA = 0.01
+MAX_SHARP_EXTREMA_FRACTION = 0.01
 # The fall ratio of a peak is the drop in value two pixels away, over the drop one pixel away. It is 4 for a smooth
 # (parabolic) peak, and 1 for a peak of noise. A peak counts as sharp if its ratio is below the midpoint of the two.
 MAX_SHARP_FALL_RATIO = 2.5
@@ -29,12 +29,13 @@ WINDOW_COUNT = 8
 
 def with_true_alpha(stack: Stack) -> Stack:
     """Return the stack with its S axis relabelled as C if the supposed alpha is noisy, so that it is restored too."""
-    if "C" in stack.axes:
+    if "C" in stack.axes:  # S cannot become a second axis C, so the supposed alpha stays alpha
         return stack
     for alpha in list_alpha_channels(stack):
         parts = islice(shuffle_parts(alpha, WINDOW_SIDE), WINDOW_COUNT)
+        # `read` gives float64 of (component, y, x), so differences of unsigned pixels cannot wrap around.
         windows = [alpha.read(index, box)[0] for (index,), box in parts]
-        if np.mean([_measure_sharp_extrema(window) for window in windows]) > MAX_EXTREMA_IN_ALPHA:
+        if np.mean([_measure_sharp_extrema(window) for window in windows]) > MAX_SHARP_EXTREMA_FRACTION:
             return replace(stack, axes=stack.axes.replace("S", "C"), guessed=True)
     return stack
 

@@ -1,8 +1,9 @@
 """Opening a file or a folder as a `Stack`, an array with named axes and calibration.
 
-Only headers are read here. The pixels are read later, and only where they are needed. A file is left to its format's
-module (`registry.py`), which lists the images in it. A folder is either DICOM, whose headers say how its files belong
-together, or a series of numbered files, whose names say so (`series.py`).
+In most formats the pixels are read later, and only where they are needed. Opening reads the headers, and a few windows
+of any alpha channel (`data/alpha.py`). A file is left to its format's module (`registry.py`), which lists the images in
+it. A folder is either DICOM, whose headers say how its files belong together, or a series of numbered files, whose
+names say so (`series.py`).
 """
 
 import math
@@ -30,9 +31,11 @@ def open_stack(path: str | PathLike[str], *, axes: str | None = None, image: str
     path : path
         The file or the folder.
     axes : str, optional
-        Overrides the file's axes, as in ``"TZCYX"``. I names an axis that holds the two parts of complex values.
+        Overrides the file's axes, as in ``"TZCYX"``. The letter I names an axis of length 2 that holds the real and the
+        imaginary part. The stack is then complex, and no longer has that axis.
     image : str or int, optional
-        The name or number of an image, in a file that holds several. The default is the first.
+        The name or number of an image, in a file that holds several. The default is the first. If the file is one of a
+        set, as in OME-TIFF, it is the first image that has pixels in this file.
 
     Returns
     -------
@@ -77,6 +80,7 @@ def _open_file(path: Path, image: str | int | None, format_name: str | None = No
     stack = replace(stack, images=images, files=stack.files or (path,))
     plane_count = math.prod(stack.shape) // (stack.size("Y") * stack.size("X"))
     chunk_count = getattr(stack.data, "nchunks", 1)  # as a Zarr array has
+    # A damaged header may claim far more pixels, planes or chunks than its files could hold. That is refused here.
     check_claim(stack.files, stack.shape, stack.dtype.itemsize, max(plane_count, chunk_count))
     return stack
 
@@ -128,7 +132,11 @@ def _select_dicom(files: list[Path]) -> list[Path]:
 
 
 def is_one_image(folder: Path) -> bool:
-    """Tell whether a folder's files are the slices of a DICOM volume, which make no sense one by one."""
+    """Tell whether a folder must be opened as a whole, and not as a batch of separate files.
+
+    That is so only for the slices of a DICOM volume, which make no sense one by one, even if the folder holds several
+    volumes. Other numbered files can be stacked too, but each is an image in itself.
+    """
     files = _select_dicom(list_image_files(folder))
     return bool(files) and registry.import_format("dicom").are_slices(files)
 
@@ -151,6 +159,7 @@ def _open_series(folder: Path, files: list[Path], image: str | int | None) -> St
     # A set of OME-TIFF files may hold several separate images, which must not be stacked.
     is_set_of_images = first.images and len(first.files) > 1
     if len(stacks) == 1 or is_set_of_images:
+        # `left_out_remarks` are not passed on. They go by names alone, and a set may well read an unnumbered file.
         return first
     for stack in stacks:
         if (stack.shape, stack.dtype) != (first.shape, first.dtype):
@@ -161,6 +170,7 @@ def _open_series(folder: Path, files: list[Path], image: str | int | None) -> St
     data = stack_lazily(series_shape, first.shape, first.dtype, lambda number, key: stacks[number].read(key))
     joined = replace(first, data=data, axes=series_axes + first.axes, guessed=True, files=(folder, *members))
     joined = with_joined_acquisition(joined, stacks, series_axes, series_shape)
+    # Like the rest of the metadata, the reader's remarks are those on the first file alone.
     return replace(joined, name=folder.resolve().name, remarks=(*first.remarks, *left_out_remarks, *gap_remarks))
 
 

@@ -1,8 +1,9 @@
 """The eight flips and transposes of an image, which augment the data in training and are averaged over in restoring.
 
 An orientation is a number from 0 to 7, whose bits say which flips and whether the transpose are made. Training holds
-the number in a tensor on the device, so that one CUDA graph serves all orientations. An orientation that is a tensor
-chooses pixel by pixel between the image and its transpose, so the images must then be square.
+the number in a tensor on the device, so that one CUDA graph serves all orientations. Python cannot branch on such a
+tensor without waiting for the device. So both the image and its transpose are computed, and `torch.where` picks one.
+That needs the two to have the same shape, so the images must then be square.
 """
 
 from typing import TypeAlias
@@ -31,8 +32,11 @@ def undo_orientation(images: Tensor, orientation: Orientation) -> Tensor:
     return choose_by_bit(orientation & TRANSPOSE, images.mT, images)
 
 
-def choose_by_bit(bit: Orientation, if_set: Tensor, otherwise: Tensor) -> Tensor:
-    """Return one of two tensors by a bit of an orientation, without reading that bit from the device."""
+def choose_by_bit(bit: int | Tensor, if_set: Tensor, otherwise: Tensor) -> Tensor:
+    """Return one of two tensors by a bit of an orientation, without reading that bit from the device.
+
+    `bit` is an orientation with all other bits cleared, such as ``orientation & TRANSPOSE``, so it is 0 unless set.
+    """
     if isinstance(bit, Tensor):
         return if_set.where(bit > 0, otherwise)
     return if_set if bit else otherwise

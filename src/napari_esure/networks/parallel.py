@@ -1,7 +1,8 @@
 """Running several jobs at once in worker threads, each of which has a fraction of torch's threads.
 
 That is quicker than giving all the cores to one job after another, since reading, NumPy and work on small tensors use
-only one core. A stack is restored in this way, several pieces at a time.
+only one core. A stack is restored in this way, several pieces at a time. Threads that share a GPU take turns at the
+network by means of `lock_device`.
 """
 
 import itertools
@@ -16,9 +17,13 @@ import torch
 
 from napari_esure.events import T
 
-MAX_WORKERS = 4  # this bounds the memory, since each worker holds up to a gigabyte of the network's features
+# This bounds the memory. On the processor, a worker that restores a tile of the largest size holds about a gigabyte of
+# the network's features (`CPU_TILE_BYTES` in `inference/block_size.py`).
+MAX_WORKERS = 4
 PENDING_JOBS_PER_WORKER = 2  # one that runs and one that waits, so that no worker idles and few results pile up
-MALLOC_HINT_BYTES = 31 * 2**20  # just under 32 MiB, the largest block from which glibc adapts its thresholds
+# The size of the block that `_keep_freed_memory` allocates and frees. The larger it is, the more memory glibc keeps for
+# reuse. But a block of over 32 MiB has no such effect, so this is just under that.
+MALLOC_HINT_BYTES = 31 * 2**20
 
 _GPU_LOCK = threading.Lock()
 _THIS_THREAD = threading.local()  # has the attribute `is_worker` in a worker thread
@@ -85,10 +90,11 @@ def _count_allowed_workers(device: torch.device) -> int:
 
 
 def _keep_freed_memory() -> None:
-    """Have glibc reuse the memory of freed tensors. Otherwise a tenth of the running time goes to page faults.
+    """Have glibc, the C library of Linux, reuse the memory of freed tensors. Elsewhere this does no harm.
 
-    glibc keeps free memory up to twice the largest block that it has ever unmapped (see M_MMAP_THRESHOLD in
-    mallopt(3)). So it is enough to allocate one large block, and to free it at once.
+    Otherwise it hands that memory back to the system, and each new tensor loses time to page faults. glibc keeps free
+    memory up to twice the largest block that it has ever handed back (see M_MMAP_THRESHOLD in mallopt(3)). So it is
+    enough to allocate one large block, and to free it at once.
     """
     np.empty(MALLOC_HINT_BYTES, np.uint8)
 
@@ -103,7 +109,8 @@ def _divide_torch_threads(pool: ThreadPoolExecutor, workers: int) -> None:
     all_started = threading.Barrier(workers)  # keeps one worker from taking two of the calls below
 
     def set_up_worker() -> None:
-        # torch initialises a thread's number at first use. Doing that now keeps it from overwriting the one set below.
+        # The first time that a thread uses torch, torch resets that thread's number to the one last set by any thread.
+        # Asking for the number counts as a use, so the reset happens here and cannot undo the next line later.
         torch.get_num_threads()
         torch.set_num_threads(threads // workers)
         _THIS_THREAD.is_worker = True

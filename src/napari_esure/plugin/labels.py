@@ -2,6 +2,9 @@
 
 The library writes an option in a message as the command line spells it, such as `--pair`. This module knows which
 control of which widget stands for each option, and puts that control's label in its place.
+
+A setting is a field of a class in `settings.py`, which holds its label. Each setting is also an option. Other options,
+such as `--pair`, are not settings, so their labels are spelt out here.
 """
 
 from collections.abc import Iterable
@@ -10,7 +13,8 @@ from dataclasses import fields
 from napari_esure.settings import CheckedSettings, ReconstructionSettings, Settings
 from napari_esure.wording import name_for_script_only, reword
 
-# The settings that the Denoise and Apply widgets have controls for, in the order in which they are shown.
+# The Denoise and Apply widgets build their forms of settings from these, with a control for each name, in this order.
+# `LABELS` is made from them too, so that a message names only controls that exist.
 DENOISE_SETTINGS = (
     "noise",
     "speckle_scale",

@@ -48,6 +48,7 @@ def launch(inputs: Sequence[Path]) -> None:
 
 def denoise_selected(viewer: napari.Viewer) -> None:
     """Bring the Denoise widget to the front, and have it denoise the selected layers."""
+    # napari adds the widget only if it is not open yet. Otherwise it returns the open one, with the user's settings.
     dock, widget = viewer.window.add_plugin_dock_widget(PLUGIN_NAME, "Denoise", tabify=True)
     dock.show()
     dock.raise_()

@@ -1,4 +1,8 @@
-"""The Save result button of the napari widgets, which asks for a file and writes the results in the background."""
+"""The Save result button of the napari widgets, which asks for a file and writes the results in the background.
+
+A source is one of the images that a run began with. A snapshot is an image's layers as they are at one moment, which
+the background thread can read while the user goes on working. `Launch` is the widget's function that starts such work.
+"""
 
 from pathlib import Path
 
@@ -40,9 +44,13 @@ class SaveResultButton(QPushButton):
         sources = self._results.sources
         layers_by_source = [self._results.get_result_layers(source) for source in sources]
         snapshots = [take_snapshot(layers) for layers in layers_by_source if layers]
+        # A run that was stopped has fewer results than sources. The files are named by the number of sources, as they
+        # would be after a whole run, and the user is told how many are missing.
         self._launch(lambda: work.save_results(snapshots, path, source_count=len(sources)))
 
     def _ask_for_path(self) -> None:
         stem = work.to_safe_file_name(self._results.sources[0].name)
-        if path := ask_to_save(self, "Save the result", f"{stem}_restored.tif", ";;".join(RESULT_FILE_TYPES)):
+        # The suffix is that of the default type. If the user chooses another type, `ask_to_save` changes it to suit.
+        suggestion = f"{stem}_restored.tif"
+        if path := ask_to_save(self, "Save the result", suggestion, ";;".join(RESULT_FILE_TYPES)):
             self.save(path)

@@ -6,6 +6,8 @@ tile. A volume is the planes that are solved together: a Z stack for a 3D PSF, o
 
 A sample is a small box of a volume. The solver is tuned on the samples by generalised SURE (GSURE), an estimate of the
 error that needs no clean image. A part is one channel of one group.
+
+An analysis has a noise model for each component. Here a channel is grey or complex, and ``noise[0]`` stands for it.
 """
 
 import math
@@ -36,7 +38,9 @@ from napari_esure.reconstruction.problem import IterationProgress
 from napari_esure.reconstruction.solver import Solver
 from napari_esure.settings import NoiseSettings, ReconstructionSettings
 
-MAX_VOLUME_DEPTH = 2048  # planes; a tile has the full depth of its volume, so this bounds the memory
+# A tile has the full depth of its volume, and cannot be narrower than 160 pixels (see `tiling.py`). At this depth the
+# solver's copies of even that tile take over 3 GB, twice what a tile is meant to take. The exact value is a judgement.
+MAX_VOLUME_DEPTH = 2048  # planes
 
 
 class _Part(NamedTuple):
@@ -94,7 +98,9 @@ class Deconvolution(Reconstruction):
         yield from announce_reading(self.stack)
         stack = self.stack
         if "Z" in self._solved_axes:
-            stack = stack.with_axes(stack.axes)  # a 3D PSF confirms axes that were only a guess
+            # This keeps the letters but clears `guessed`. An axis that is only guessed to be Z may be time, and the
+            # analysis would treat it so. A 3D PSF confirms that it is depth.
+            stack = stack.with_axes(stack.axes)
         groups = group_by_noise(stack, self._solved_axes) if self.settings.sigma is None else [Group(stack, {})]
         if len(groups) > 1:
             yield Notice(f"The noise of {stack.name} differs between planes, so {len(groups)} groups are solved apart.")
@@ -128,6 +134,10 @@ class Deconvolution(Reconstruction):
         return self.psfs.as_stack(self.stack)
 
     def preview(self, key: Sequence[slice]) -> tuple[Array, tuple[int, ...]] | None:
+        """Return one plane of the tile that is being solved, and the index in the result at which it begins.
+
+        `key` only chooses the plane along Z. There is no preview between tiles, or for a colour image.
+        """
         if self._current_tile is None or "S" in self.stack.axes:  # red, green and blue are solved one after another
             return None
         part, volume, box, get_image = self._current_tile
@@ -150,13 +160,15 @@ class Deconvolution(Reconstruction):
         notices: list[Notice] = []
 
         def hold_back_notices(task: Task[object]) -> Event:
-            """Keep the notices for later, since the analysis may be made again."""
+            """Return the task's next event but for notices, which wait since the analysis may be made again."""
             event = next(task)
             while isinstance(event, Notice):
                 notices.append(event)
                 event = next(task)
             return event
 
+        # `map_steps` calls the function above in place of ``next(task)``, passes on each event that it returns, and
+        # returns the task's result. With ``joint=False``, red, green and blue are analysed as separate channels.
         analyses = yield from map_steps(analyse_stack(stack, noise_settings, joint=False), hold_back_notices)
         if not all(analysis.noise[0].traits.sure_holds for analysis in analyses):
             raise InputError(
@@ -200,7 +212,8 @@ class Deconvolution(Reconstruction):
         if settings.time:
             settings = replace(settings, time=settings.time * time_fraction)
         solver = Solver(settings)
-        # Data that are stored as unsigned integers cannot be negative, and so are taken for intensities too.
+        # Light cannot be negative, so its solution is kept above the detector's offset. The data count as light if the
+        # PSF is known to be a microscope's, or if they are stored as unsigned integers.
         is_light = self.psfs.are_of_light or self.stack.extras["dtype"].kind == "u"
         offset = self._offsets[blurred.channel.position]
         sampling = blurred.make_samples(offset, is_light=is_light, seed=settings.seed)
@@ -242,6 +255,7 @@ class Deconvolution(Reconstruction):
         """Return the solution of one tile in units of the noise, and keep the preview up to date meanwhile."""
 
         def advance(task: Task[object]) -> Event:
+            """Take a step for `map_steps`, note the image so far, and rescale the progress to that of the whole job."""
             event = next(task)
             if isinstance(event, IterationProgress):
                 self._current_tile = _TileInProgress(part, volume, box, event.get_image)
@@ -268,7 +282,7 @@ def _keep_noisiest(analyses: Sequence[ChannelAnalysis]) -> list[ChannelAnalysis]
     noisiest = {}
     for analysis in sorted(analyses, key=lambda each: each.noise[0].sigma):
         noisiest[analysis.channel.position] = analysis
-    # A channel's `part` limits it to a run of its planes, and None gives it all of them again.
+    # `Channel.part` is unrelated to `_Part`. It limits a channel to a run of its planes, and None lifts that limit.
     return [replace(each, channel=replace(each.channel, part=None)) for _, each in sorted(noisiest.items())]
 
 

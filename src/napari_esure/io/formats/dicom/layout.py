@@ -20,11 +20,13 @@ from napari_esure.errors import InputError
 from napari_esure.io.formats.dicom.frames import Frame
 
 POSITION_TOLERANCE = 0.01  # pixels; frames this close along the normal are one slice, as headers hold rounded decimals
-# Slices count as evenly spaced if each is within this fraction of a step of its even position. That is well below the
-# effect of a missing slice, which puts some other slice at least a third of a step from its even position.
+# Slices count as evenly spaced if each is within this fraction of a step of where even spacing from the first to the
+# last would put it. One missing slice gives a quarter of a step or more. The least is for slices at 0, 1, 3 and 4,
+# whose step seems to be 4/3, so that the second is 1/3 from its place.
 STEP_TOLERANCE = 0.1
-# Diffusion weightings within this tolerance are the same: it is relative for b-values, and absolute for the components
-# of unit gradients. The b-values that a scanner is set to usually differ by more than this.
+# Two numbers of a diffusion weighting are the same if they differ by at most this much, plus this fraction of their
+# size. For b-values, which are large, that is about 5%, and those that a scanner is set to usually differ by more. For
+# the components of unit gradients it is from 0.05 to 0.1.
 DIFFUSION_TOLERANCE = 0.05
 SECONDS_PER_DAY = 24 * 3600
 
@@ -42,7 +44,8 @@ class Layout:
     is_guess : bool
         Whether the headers leave the meaning of the axes open.
     step : array of shape (3,) or None
-        The vector from one slice to the next in millimetres, if that is known and even.
+        The vector from one slice to the next in millimetres, if that is known and even. For a single slice it is the
+        normal times the stated spacing, or times 1 mm if none is stated.
     """
 
     volumes: Sequence[Sequence[Frame]]
@@ -78,7 +81,7 @@ def _lay_out_without_positions(path: Path, frames: list[Frame]) -> Layout:
     the slices of one volume.
     """
     frames = _sort_by_acquisition(path, frames)
-    _check_numbers(path, frames)
+    _refuse_gap_in_numbers(path, frames)
     planes = [[frame] for frame in frames]
     if _differ_in_weighting(frames):
         return Layout(planes, "Q", is_guess=False)
@@ -174,24 +177,26 @@ def _measure_step(path: Path, slices: list[list[Frame]]) -> Array | None:
     """Return the step between slices, or None if it varies. Under a tilted gantry it is not along the normal."""
     first = slices[0][0]
     if len(slices) == 1:
-        # A single slice that states no spacing is given 1 mm, so that the step still has a direction.
+        # A NIfTI result needs a third direction for its place in space, so 1 mm stands in for a spacing that is not
+        # stated. It does not become the stack's Z step, since a single slice has no axis Z.
         return first.normal * (first.slice_spacing or 1)
     positions = np.array([frames[0].position for frames in slices])
     even_positions, step = np.linspace(positions[0], positions[-1], len(positions), retstep=True)
     if np.linalg.norm(positions - even_positions, axis=1).max() <= STEP_TOLERANCE * np.linalg.norm(step):
         return np.asarray(step)
     # Uneven spacing may be intended. It is refused only if the instance numbers also show that a slice is missing.
-    _check_numbers(path, [frame for frames in slices for frame in frames])
+    _refuse_gap_in_numbers(path, [frame for frames in slices for frame in frames])
     return None
 
 
-def _check_numbers(path: Path, frames: list[Frame]) -> None:
-    """Refuse a gap in the instance numbers.
+def _refuse_gap_in_numbers(path: Path, frames: list[Frame]) -> None:
+    """Refuse a gap in the instance numbers, which the scanner gives to its files, since a file is then missing.
 
-    The numbers need only rise evenly, and not by 1, since the files of several echoes may be numbered in turn.
+    The numbers need only rise evenly, and not by 1, since the files of several echoes may be numbered in turn. The
+    message names the first number that is missing from the widest gap.
     """
     numbers = sorted({frame.file.number for frame in frames if frame.file.number is not None})
-    steps = np.diff(numbers)
-    if len(set(steps)) > 1:
-        missing = numbers[np.argmax(steps)] + steps.min()
+    increments = np.diff(numbers)
+    if len(set(increments)) > 1:
+        missing = numbers[np.argmax(increments)] + increments.min()
         raise InputError(f"{path} is incomplete: {frames[0].file.series} has a gap, and no image {missing}.")

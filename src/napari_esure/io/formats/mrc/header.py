@@ -20,8 +20,9 @@ HEADER_SIZE = 1024  # bytes of the main header
 MODES = {0: "i1", 1: "i2", 2: "f4", 4: "c8", 6: "u2", 12: "f2"}  # NumPy's type for each value of the field "mode"
 BYTE_MODE = 0  # signed bytes by the standard, but many programs write unsigned ones
 
-# These follow IMOD. Its fields nint and nreal describe the extended header. The field "flags" is valid only if the
-# field "stamp" holds `IMOD_STAMP`.
+# These follow IMOD. Its fields nint and nreal say what the extended header holds for each section: so many integers and
+# so many floats or, in a file from the program SerialEM, so many bytes and a bit for each kind of item among them. The
+# field "flags" is valid only if the field "stamp" holds `IMOD_STAMP`.
 IMOD_FIELDS = np.dtype(
     {"names": ["nint", "nreal", "stamp", "flags"], "formats": ["i2", "i2", "i4", "i4"], "offsets": [128, 130, 152, 156]}
 )
@@ -32,7 +33,10 @@ HALF_BYTES_FLAG = 16  # two pixels of 4 bits are packed into each byte
 
 @dataclass(frozen=True)
 class Source:
-    """What a result takes over from the MRC file that it was made from.
+    """The headers that the writer starts from.
+
+    The reader keeps those of its file in ``stack.extras["mrc"]``, so that a result takes them over. If there are none,
+    or they do not fit the result, the writer makes new ones.
 
     Attributes
     ----------
@@ -52,12 +56,15 @@ class Source:
 
 
 def view_header(data: bytearray | bytes, byte_order: ByteOrder) -> Any:
-    """Return the standard's fields as a structured scalar array. Assigning to them changes `data`."""
+    """Return the standard's fields as a structured scalar array that views `data`.
+
+    Assigning to a field changes a `bytearray`. A view of `bytes` is read-only.
+    """
     return np.ndarray((), import_optional("mrcfile").dtypes.HEADER_DTYPE.newbyteorder(byte_order), data)
 
 
 def view_imod_fields(data: bytearray | bytes, byte_order: ByteOrder) -> Any:
-    """Return IMOD's fields as a structured scalar array. Assigning to them changes `data`."""
+    """Return IMOD's fields as a view of `data`, as `view_header` does for the standard's."""
     return np.ndarray((), IMOD_FIELDS.newbyteorder(byte_order), data)
 
 
