@@ -1,12 +1,12 @@
 """Writing the motion that was measured in a movie as a CSV table, with the shift of each frame in pixels."""
 
-import csv
-import io
+from decimal import Decimal
 
 import numpy as np
 
 from napari_esure.data.motion import Motion
 from napari_esure.io.guard import Output
+from napari_esure.io.tables import write_table
 
 
 def write_shifts(output: Output, motion: Motion, grid_axes: str) -> None:
@@ -29,11 +29,10 @@ def write_shifts(output: Output, motion: Motion, grid_axes: str) -> None:
     # The array is now (*rows, Z slice, 2), and the first slice stands for its volume.
     first_slice_shifts = shifts.reshape(*rows_shape, -1, 2)[..., 0, :]
 
-    text = io.StringIO()
-    table = csv.writer(text)
     series_names = [grid_axes[axis].lower() for axis in series_axes]
-    table.writerow([*series_names, "frame", "y", "x"])
-    for index in np.ndindex(rows_shape):
-        shift_y, shift_x = first_slice_shifts[index]
-        table.writerow([*index, f"{shift_y:z.2f}", f"{shift_x:z.2f}"])  # z writes -0.00 as 0.00
-    output.write_bytes(text.getvalue().encode())
+    rows = ([*index, *map(_round_shift, first_slice_shifts[index])] for index in np.ndindex(rows_shape))
+    write_table(output, [*series_names, "frame", "y", "x"], rows)
+
+
+def _round_shift(shift: float) -> Decimal:
+    return Decimal(f"{shift:z.2f}")  # z writes -0.00 as 0.00
