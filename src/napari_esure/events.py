@@ -114,3 +114,15 @@ def map_steps(task: Task[T], advance: Callable[[Task[T]], Event]) -> Task[T]:
                 yield advance(task)
             except StopIteration as end:
                 return end.value
+
+
+def record_warnings(task: Task[T], texts: list[str]) -> Task[T]:
+    """Wrap a task, so that the text of each warning that it yields is also appended to `texts`."""
+
+    def advance(task: Task[T]) -> Event:
+        event = next(task)
+        if isinstance(event, Notice) and event.warning:
+            texts.append(event.text)
+        return event
+
+    return map_steps(task, advance)

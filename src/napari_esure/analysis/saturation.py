@@ -49,14 +49,31 @@ def mask_saturated(stack: Stack) -> Task[Stack]:
     return map_planes(stack, read)
 
 
+class HighestValues:
+    """The two highest values in the windows of a channel so far, and how often each has occurred."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[float] = Counter()
+
+    def add(self, window: Array) -> None:
+        """Count the two highest finite values of a window."""
+        values = window[np.isfinite(window)]
+        for _ in range(2):
+            if values.size:
+                is_highest = values == values.max()
+                self.counts[float(values.max())] += int(np.count_nonzero(is_highest))
+                values = values[~is_highest]
+
+    def find_saturation_level(self) -> float | None:
+        """Return the highest value, if pixels pile up on it."""
+        if len(self.counts) < 2:
+            return None
+        below, highest = sorted(self.counts)[-2:]
+        return highest if self.counts[highest] > MIN_PILE_UP_RATIO * self.counts[below] else None
+
+
 def _find_saturation_level(channel: Channel) -> float | None:
-    """Return the channel's highest value, if pixels pile up on it."""
-    counts: Counter[float] = Counter()
+    highest_values = HighestValues()
     for (index,), box in islice(shuffle_parts(channel, SATURATION_SEARCH_SIDE), MAX_SEARCHED_WINDOWS):
-        window = channel.read(index, box)
-        values, occurrences = np.unique(window[np.isfinite(window)], return_counts=True)
-        counts.update(dict(zip(values[-2:].tolist(), occurrences[-2:].tolist(), strict=True)))
-    if len(counts) < 2:
-        return None
-    below, highest = sorted(counts)[-2:]
-    return highest if counts[highest] > MIN_PILE_UP_RATIO * counts[below] else None
+        highest_values.add(channel.read(index, box))
+    return highest_values.find_saturation_level()

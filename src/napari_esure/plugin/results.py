@@ -124,12 +124,8 @@ class Results:
     def show_beside(self, snapshot: Snapshot, results: Sequence[Any], *, linked: bool) -> None:
         """Compare layers with those of `snapshot`. If `linked`, the two sides share their contrast."""
         originals = self.get_original_layers(snapshot)
-        if linked and len(originals) == len(results):
-            for original, result in zip(originals, results, strict=True):
-                # Linking copies only later changes.
-                result.contrast_limits_range = original.contrast_limits_range
-                result.contrast_limits = original.contrast_limits
-                link_layers([original, result], ("contrast_limits", "gamma"))
+        if linked:
+            share_contrast(originals, results)
         self._comparison.compare(originals, results, at_once=not self._is_another_preview_running())
 
     def close_preview(self) -> None:
@@ -170,6 +166,17 @@ class Results:
         if preview is not None:
             self.close_preview()
         return layers
+
+
+def share_contrast(originals: Sequence[Any], results: Sequence[Any]) -> None:
+    """Give each result's layer the contrast of its original, now and from now on, if there is one for each."""
+    if len(originals) != len(results):
+        return
+    for original, result in zip(originals, results, strict=True):
+        # Linking copies only later changes.
+        result.contrast_limits_range = original.contrast_limits_range
+        result.contrast_limits = original.contrast_limits
+        link_layers([original, result], ("contrast_limits", "gamma"))
 
 
 def replace_contents(layer: Any, data: Any, layer_kwargs: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser, adopt_training_noise
 from napari_esure.errors import InputError
-from napari_esure.events import Notice, Task, run_task
+from napari_esure.events import Notice, Task, record_warnings, run_task
 from napari_esure.io.inputs import announce_reading
 from napari_esure.networks.devices import choose_device
 from napari_esure.networks.model import Model, load_starting_model
@@ -89,6 +89,8 @@ class Fit:
         The sources that have not been dropped.
     analyses : list of lists of ChannelAnalysis
         For each of them, what was found in each channel. It is filled by `run`.
+    warnings : dict
+        For the stack of each source, the warnings that its analysis gave.
     device : torch.device
         Where training runs.
     """
@@ -106,6 +108,7 @@ class Fit:
         self.calibration = calibration or Calibration()
         self.device = choose_device(settings.device, cpu_seconds=0)  # "auto" is settled when the job's size is known
         self.analyses: list[list[ChannelAnalysis]] = []
+        self.warnings: dict[Stack, list[str]] = {}
         self._start = start
         self._skips_failures = skips_failures
         self._start_name = _name_starting_weights(settings, start)
@@ -240,12 +243,17 @@ class Fit:
         if self.settings.blind:  # the images have little noise, so no faults of the detector are sought in them
             ignore = ",".join(name for name in FINDINGS if name != "motion")
             settings = replace(settings, noise="gaussian", ignore=ignore, remove=None)
+
+        def analyse(source: TrainingSource) -> Task[list[ChannelAnalysis]]:
+            yield from announce_reading(source.stack)
+            stack, auxiliary = yield from merge_if_asked(source.stack, self.settings, source.pair, self.calibration)
+            return (yield from analyse_stack(stack, settings, auxiliary, joint))
+
         analyses = []
         for source in list(self.sources):  # a copy, since a source may be dropped
-            yield from announce_reading(source.stack)
+            self.warnings[source.stack] = []
             try:
-                stack, auxiliary = yield from merge_if_asked(source.stack, self.settings, source.pair, self.calibration)
-                channels = yield from analyse_stack(stack, settings, auxiliary, joint)
+                channels = yield from record_warnings(analyse(source), self.warnings[source.stack])
             except Exception as error:
                 yield from self._skip(source, error)
             else:
