@@ -7,6 +7,7 @@ from .examination import Examination, examine
 from .export.exporting import export_model
 from .io.reading import open_stack
 from .io.writing import write_stack
+from .measurement.measuring import measure
 from .noise.model import NoiseModel
 from .settings import NoiseSettings, ReconstructionSettings, Settings
 
@@ -26,6 +27,7 @@ __all__ = [
     "estimate_noise",
     "examine",
     "export_model",
+    "measure",
     "open_stack",
     "reconstruct",
     "train",

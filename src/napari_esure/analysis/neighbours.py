@@ -83,7 +83,7 @@ class _Candidate(NamedTuple):
 
 def _choose_stride(channel: Channel, context: Neighbourhood) -> _Candidate | None:
     """Return the context at the shortest stride with independent noise, or None if no stride helps."""
-    comparisons = _compare_at_strides(channel, context)
+    comparisons = compare_at_strides(channel, context)
     if not comparisons:
         return None
     # The correlation that is left at the longest stride is taken for a still pattern. The noise is independent at the
@@ -107,7 +107,7 @@ def _choose_stride(channel: Channel, context: Neighbourhood) -> _Candidate | Non
     return None
 
 
-def _compare_at_strides(channel: Channel, context: Neighbourhood) -> dict[int, PlaneComparison]:
+def compare_at_strides(channel: Channel, context: Neighbourhood) -> dict[int, PlaneComparison]:
     """Compare planes along the context's axis, at each stride for which the channel has enough of them."""
     runs: list[list[Array]] = []
     for indices, box in islice(shuffle_parts(channel, COMPARED_WINDOW_SIDE, context.axis, PLANES_PER_RUN), MAX_RUNS):

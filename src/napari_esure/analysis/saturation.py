@@ -31,7 +31,7 @@ def mask_saturated(stack: Stack) -> Task[Stack]:
     """Return the exposure with NaN at and beside its saturated pixels, or as it is if it has none."""
     if stack.dtype.kind == "c":
         return stack
-    levels = {channel.position: _find_saturation_level(channel) for channel in separate_channels(stack)}
+    levels = {channel.position: search_saturation_level(channel) for channel in separate_channels(stack)}
     found = [level for level in levels.values() if level is not None]
     if not found:
         return stack
@@ -72,7 +72,8 @@ class HighestValues:
         return highest if self.counts[highest] > MIN_PILE_UP_RATIO * self.counts[below] else None
 
 
-def _find_saturation_level(channel: Channel) -> float | None:
+def search_saturation_level(channel: Channel) -> float | None:
+    """Return the highest value in a sample of the channel, if pixels pile up on it."""
     highest_values = HighestValues()
     for (index,), box in islice(shuffle_parts(channel, SATURATION_SEARCH_SIDE), MAX_SEARCHED_WINDOWS):
         highest_values.add(channel.read(index, box))

@@ -194,6 +194,32 @@ def estimate(
 
 @app.command()
 @command
+def measure(
+    raw: Annotated[Path, Argument(metavar="RAW", help="The image as it was recorded.", show_default=False)],
+    result: Annotated[Path, Argument(metavar="RESULT", help="Its restoration.", show_default=False)],
+    labels: Annotated[Path, Option(help="An image with a number for each region, and 0 for the background.")],
+    output: Annotated[Path, Option("--output", "-o", help="The table to write, such as cells.csv.")],
+    *,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+    reading: ReadingOptions,
+    settings: NoiseSettings,
+    calibration: options.CalibrationOptions,
+) -> None:
+    """Measure regions on the raw image, with standard errors, and flag where the result disagrees.
+
+    The regions follow a movie's motion if the result is registered, or if --register is given.
+    """
+    from napari_esure.workflows.measuring import MeasuringRun
+
+    run = MeasuringRun(reading.to_reader(), settings, calibration.to_calibration_images(), calibration.noise_region)
+    tally = show_task(run.run(raw, result, labels, output, overwrite))
+    fields = {"outputs": [str(output)], **tally.as_json()}
+    print_result(fields, f"{output}: {tally}", as_json=as_json)
+
+
+@app.command()
+@command
 def info(source: Input, *, as_json: Json = False, reading: ReadingOptions) -> None:
     """Show what was read: axes, sizes and units. A folder is read as one stack."""
     stack = reading.to_reader().open(source)

@@ -45,7 +45,7 @@ INPAINT_STEPS = (3, 9, 27)
 
 def find_invalid(planes: AnyArray) -> AnyArray:
     """Return the mask of the pixels that are not finite, hold a mark for missing data, or lie in a flat region."""
-    missing = _find_missing(planes)
+    missing = find_missing(planes)
     if min(planes.shape[-2:]) < 2:
         return missing
     same_along_x = (planes[..., 1:] == planes[..., :-1]).all(-3)
@@ -64,7 +64,7 @@ def find_invalid(planes: AnyArray) -> AnyArray:
     return missing | flat | closed
 
 
-def _find_missing(planes: AnyArray) -> AnyArray:
+def find_missing(planes: AnyArray) -> AnyArray:
     """Return the mask of the pixels of which any component is not finite, or is a mark for missing data."""
     xp = array_namespace(planes)
     missing = ~(abs(planes) < MIN_NODATA_MARK)  # true for NaN too
