@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
+from plates import write_plate
 from scenes import blobs, rmse, white
 from scipy import ndimage
 from script import run, visible
@@ -303,6 +304,7 @@ def test_a_cluster_gives_the_local_result_though_a_worker_is_killed(tmp_path, fo
     scene, shifts = 100 * blobs((800, 40), width=2), np.random.default_rng(0).normal(0, 1, (50, 2))
     movie = white(np.stack([ndimage.shift(scene, shift, mode="wrap") for shift in shifts]), 10)
     ne.write_stack("in.ome.zarr", ne.Stack(movie, "TYX"))
+    write_plate(folder / "plate.ome.zarr")
     try:
         with Client(scheduler_file="scheduler.json", timeout=60) as client:
             client.wait_for_workers(2, timeout=60)
@@ -330,6 +332,8 @@ def test_a_cluster_gives_the_local_result_though_a_worker_is_killed(tmp_path, fo
         np.testing.assert_allclose(
             *(ne.open_stack(f"{where}{name}").data[:] for where in ("spread", "local")), atol=1e-2
         )
+    fields = (ne.open_stack(f"{where}/plate.ome.zarr", image="B/2/0").data[:] for where in ("spread", "local"))
+    np.testing.assert_allclose(*fields, atol=1e-2)
 
 
 def test_the_strength_is_applied_and_recorded(model_path, noisy):

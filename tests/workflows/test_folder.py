@@ -311,7 +311,7 @@ def test_a_training_file_is_opened_hashed_and_assessed_once(monkeypatch):
     for seed in range(3):
         put(f"in/{seed}.npy", seed)
     calls = []
-    monkeypatch.setattr(ReadOptions, "open", counted("opened", ReadOptions.open, lambda _, path: path))
+    monkeypatch.setattr(ReadOptions, "open", counted("opened", ReadOptions.open, lambda _, path, *position: path))
     monkeypatch.setattr(journal, "hash_file", counted("hashed", journal.hash_file, lambda path: path))
     assess = counted("assessed", restoration.assess, lambda each, *_: each[0].analysis.channel.stack.files[0])
     monkeypatch.setattr(restoration, "assess", assess)

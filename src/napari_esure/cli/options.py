@@ -43,10 +43,13 @@ class ReadingOptions:
     axes: Annotated[
         str | None, make_option("Input", "Override the axes, as in TZCYX. S is RGB(A), I is I and Q, and Q any other.")
     ] = None
-    image: Annotated[str | None, make_option("Input", "The name or number of an image, in a file with several.")] = None
+    image: Annotated[
+        str | None, make_option("Input", "An image's name or number; or 'all' positions, as in a folder.")
+    ] = None
     as_stack: Annotated[bool, make_option("Input", "Read a folder of numbered files as one stack.", "--as-stack")] = (
         False
     )
+    recursive: Annotated[bool, make_option("Input", "Take subfolders too, and mirror them.", "--recursive")] = False
 
     def to_reader(self) -> ReadOptions:
         """Return these options as the library's `ReadOptions`, whose methods open the files."""

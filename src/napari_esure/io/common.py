@@ -5,14 +5,16 @@ for each axis (T, Z, C, Y, X; S for the samples of a colour pixel; Q for anythin
 only where the array is sliced. A key is such a slicing, with an integer or a slice for every axis.
 """
 
+import enum
 import functools
 import importlib
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
@@ -28,6 +30,14 @@ MAX_CACHED_ARRAYS = 4  # decoded arrays that stay in memory; more would save dec
 # The largest intercept with which rescaled values are read as float32, in units of the slope. A 16-bit value plus such
 # an offset takes 17 of float32's 24 bits. The margin is a judgement: a smaller limit reads more files as float64.
 MAX_FLOAT32_OFFSET = 2**16
+
+
+class Role(enum.Enum):
+    """What one of a file's images is to the experiment, which decides whether a batch takes it."""
+
+    POSITION = enum.auto()  # a scene, a series or a field, which is taken unasked
+    ALTERNATIVE = enum.auto()  # an image that may be something else, such as a reference, so only --image all takes it
+    ACCESSORY = enum.auto()  # a thumbnail, a mask or the like, which is taken only by its name
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,10 @@ class Entry:
         False if the file belongs to a set, and this image's pixels are all in other files of the set.
     details : str
         Text that tells the image from other images of the same name.
+    role : Role
+        Whether it is one of the file's positions.
+    subfolder : str
+        In a Zarr folder of several images, the folder that holds this one.
     """
 
     name: str
@@ -53,6 +67,46 @@ class Entry:
     load: Callable[[], Stack]
     in_this_file: bool = True
     details: str = ""
+    role: Role = Role.POSITION
+    subfolder: str = ""
+
+
+class Part(NamedTuple):
+    """A file of one image, which is to be gathered with others into one file.
+
+    Attributes
+    ----------
+    path : Path
+        The file, which has the format of the one that it is gathered into.
+    name : str
+        The name of its position.
+    address : str
+        The value of --image that is to find it in the gathered file.
+    """
+
+    path: Path
+    name: str
+    address: str
+
+
+def assign_array_roles(entries: Sequence[Entry]) -> list[Entry]:
+    """Give roles to the arrays of a format that has no notion of positions. The first is the file's main image.
+
+    Another array is a position if it has a like shape, and a name that differs only in its numbers, as "pos2/raw" does
+    from "pos1/raw". Stacks may differ in the length of one axis, whereas the levels of a pyramid differ in more.
+    """
+
+    def choose_role(entry: Entry) -> Role:
+        main = entries[0]
+        if entry.role is Role.ACCESSORY or len(entry.shape) != len(main.shape):
+            return Role.ACCESSORY
+        max_differences = 1 if len(main.shape) > 2 else 0
+        if np.count_nonzero(np.subtract(entry.shape, main.shape)) > max_differences:
+            return Role.ACCESSORY
+        is_named_alike = re.sub(r"\d+", "#", entry.name) == re.sub(r"\d+", "#", main.name)
+        return Role.POSITION if is_named_alike else Role.ALTERNATIVE
+
+    return [replace(entry, role=choose_role(entry)) for entry in entries]
 
 
 def to_stack_axes(names: Sequence[str]) -> str:

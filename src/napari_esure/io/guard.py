@@ -119,7 +119,7 @@ class Output:
     def check_free(self) -> None:
         """Raise an OutputExistsError unless the name is unused, or the file of that name may be replaced.
 
-        The only folder that may be replaced is a Zarr store that holds nothing but an image.
+        The only folder that may be replaced is a Zarr store that holds nothing but images.
         """
         path = self.path
         if path.is_dir() and not (is_zarr(path) and path.suffix.lower() == ".zarr"):
@@ -228,20 +228,41 @@ def _retry(action: Callable[[], object]) -> None:
 
 
 def _list_foreign_members(folder: Path) -> list[str]:
-    """List what a Zarr folder holds besides its metadata, its array's chunks, and its OME image's resolution levels."""
+    """List what a Zarr folder holds besides its metadata, its array's chunks, and its OME image's resolution levels.
+
+    In a plate or a collection, each of the images that it lists is searched in turn.
+    """
     import zarr  # slow to import, and most runs do without it
 
+    from napari_esure.io.formats import plate
+
     own_patterns = [_ZARR_METADATA]
+    listed: set[str] = set()  # the paths of a plate's wells, a well's fields, or a collection's images
     with contextlib.suppress(ValueError, LookupError, TypeError):  # with damaged metadata, all else counts as foreign
         root: Any = zarr.open(folder, mode="r")
-        images = root.attrs.get("ome", root.attrs).get("multiscales", [])
+        images = plate.get_ome_attributes(root).get("multiscales", [])
         if isinstance(root, zarr.Array):
             own_patterns.append(_ZARR_CHUNK)
         else:
             level_paths = [level["path"] for image in images for level in image["datasets"]]
             own_patterns += [re.escape(level_path.partition("/")[0]) for level_path in level_paths]
-    own_names = "|".join(own_patterns)
-    return sorted(member.name for member in folder.iterdir() if not re.fullmatch(own_names, member.name))
+            listed = set(plate.list_members(root))
+    return _list_unlisted(folder, "|".join(own_patterns), listed)
+
+
+def _list_unlisted(folder: Path, own_names: str, listed: set[str]) -> list[str]:
+    """List what is foreign in a folder: all but names that match `own_names`, and the images at the `listed` paths."""
+    foreign = []
+    for member in sorted(folder.iterdir()):
+        prefix = f"{member.name}/"
+        below = {path.removeprefix(prefix) for path in listed if path.startswith(prefix)}  # the wells of a row
+        if member.name in listed and member.is_dir():
+            foreign += [prefix + name for name in _list_foreign_members(member)]
+        elif below and member.is_dir():
+            foreign += [prefix + name for name in _list_unlisted(member, _ZARR_METADATA, below)]
+        elif not re.fullmatch(own_names, member.name):
+            foreign.append(member.name)
+    return foreign
 
 
 @contextlib.contextmanager

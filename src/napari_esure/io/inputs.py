@@ -150,4 +150,4 @@ def announce_reading(stack: Stack) -> Task[None]:
         if len(stack.images) > MAX_LISTED_IMAGES:
             listed += "; …"
         text = f"{stack.name} holds {len(stack.images)} images; only the first in this file is used: {listed}."
-        yield Notice(f"{text} Choose with --image.", warning=True)
+        yield Notice(f'{text} Choose with --image. In the script, "--image all" takes every position.', warning=True)

@@ -1,6 +1,6 @@
 """Apply a model on a Dask cluster whose workers see the same files as this process.
 
-A batch is shared out file by file. One large image is shared out by the chunks of its OME-Zarr result. Dask's tasks
+A batch is shared out image by image. One large image is shared out by the chunks of its OME-Zarr result. Dask's tasks
 hold paths and not pixels, and write the same thing however often they run, so losing a worker does no harm.
 
 "Task" in the prose here means one of Dask's. The type `Task` is the package's own: a generator of progress events.
@@ -30,8 +30,9 @@ from napari_esure.io.common import import_optional
 from napari_esure.io.guard import Guard, Output, remove_abandoned
 from napari_esure.results.restoration import Restoration
 from napari_esure.workflows.apply_options import ApplyOptions
+from napari_esure.workflows.destinations import BatchItem
 from napari_esure.workflows.folder import Folder
-from napari_esure.workflows.recipe import BatchItem, Recipe, WrittenResult
+from napari_esure.workflows.recipe import Recipe, WrittenResult
 from napari_esure.workflows.sources import ReadOptions
 
 MIN_PLANES_PER_TASK = 16  # a judgement; fewer share the work out more evenly, but each task has its overhead
@@ -80,25 +81,30 @@ class Cluster:
         self._model = _ModelFile(model.resolve(), fingerprint, device)
 
     def restore_folder(self, folder: Folder, denoiser: Denoiser) -> Task[None]:
-        """Restore the files of a batch, each as one task. Failures are named at the end."""
-        recipe = _with_absolute_paths(folder.make_recipe(denoiser))
-        files: dict[Any, Path] = {}  # by their futures
+        """Restore the images of a batch, each as one task. Failures are named at the end.
+
+        The workers write the positions of a file as parts, and this process gathers them.
+        """
+        recipe = folder.make_recipe(denoiser)
+        sent_recipe = _with_absolute_paths(recipe)
+        items: dict[Any, BatchItem] = {}  # by their futures
 
         def collect(future: Any) -> Task[None]:
-            error = future.exception()
-            if error is not None:
-                folder.note_failure(files[future], error)
-                return
-            written, notices = future.result()
-            folder.written.append(written)
-            yield from notices
+            result = future.exception()
+            if result is None:
+                result, notices = future.result()
+                yield from notices
+            yield from folder.collect(items[future], result)
 
         with self._connect() as client:
-            for item in folder.items:
-                future = client.submit(_restore_file, self._model, recipe, folder.guard.overwrite, item, pure=False)
-                files[future] = item.file
-            yield from _wait_for(client, list(files), collect)
-        remove_abandoned(folder.path)  # a lost worker may have left a temporary file
+            for item in (yield from folder.start(recipe)):
+                future = client.submit(
+                    _restore_file, self._model, sent_recipe, folder.guard.overwrite, item, pure=False
+                )
+                items[future] = item
+            yield from _wait_for(client, list(items), collect)
+        for subfolder in folder.subfolders:
+            remove_abandoned(subfolder)  # a lost worker may have left a temporary file
         yield from folder.conclude()
 
     def restore_zarr(
@@ -202,7 +208,7 @@ def _restore_file(
 ) -> tuple[WrittenResult, list[Event]]:
     """Restore one file of a batch, and return its result and the notices for the user."""
     events: list[Event] = []
-    guard = Guard([model.path, *item.inputs, *recipe.apply_options.inputs], overwrite)
+    guard = Guard([model.path, *item.image.inputs, *recipe.apply_options.inputs], overwrite)
     written = run_task(recipe.restore(_load_model(model), item, guard), events.append)
     return written, [event for event in events if isinstance(event, Notice)]
 

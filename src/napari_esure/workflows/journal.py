@@ -60,7 +60,7 @@ def read_stamp(inputs: Iterable[Path]) -> object:
             if part.is_file():
                 status = part.stat()
                 stamp.append((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    return stamp
+    return tuple(stamp)
 
 
 class Journal:
@@ -81,7 +81,8 @@ class Journal:
         """
 
         def note(finished: Path) -> None:
-            entry = {"name": output.path.name, "digest": hash_file(finished), **facts}
+            name = output.path.relative_to(self.folder).as_posix()
+            entry = {"name": name, "digest": hash_file(finished), **facts}
             Guard(overwrite=True).claim(self.path / f"{key}.json").write_bytes(json.dumps(entry).encode())
 
         return replace(output, on_complete=note)

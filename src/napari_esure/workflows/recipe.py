@@ -1,11 +1,11 @@
-"""Make the result of one file of a batch, unless an earlier run has made it already.
+"""Make the result of one image of a batch, unless an earlier run has made it already.
 
-A `Recipe` holds what all files of the batch share. It is small enough to send to the workers of a cluster. It finds
+A `Recipe` holds what all images of the batch share. It is small enough to send to the workers of a cluster. It finds
 earlier results in the output folder's journal (`journal.py`), and asks a `Guard` for each new name, so that no input
 and no other result is overwritten.
 
-The error of a batch is estimated on a few of its files, which share one sample of pixels. A file's `effort` is its
-fraction of that sample, and is 0 for all other files.
+The error of a batch is estimated on a few of its images, which share one sample of pixels. An image's `effort` is its
+fraction of that sample, and is 0 for all other images.
 """
 
 import functools
@@ -20,58 +20,26 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
 from napari_esure.events import Task
-from napari_esure.io import registry, writing
 from napari_esure.io.guard import Guard, Output, OutputExistsError
 from napari_esure.quality.assessment import Assessment
 from napari_esure.results.restoration import Restoration
 from napari_esure.workflows.apply_options import ApplyOptions
-from napari_esure.workflows.journal import Journal, hash_inputs, make_key
+from napari_esure.workflows.destinations import BatchItem
+from napari_esure.workflows.journal import Journal, make_key
 from napari_esure.workflows.sources import ReadOptions
 
 
-@dataclass(frozen=True)
-class BatchItem:
-    """One image of a batch.
-
-    Attributes
-    ----------
-    file : Path
-        The file that opens it.
-    pair : Path or None
-        The file of its second exposure.
-    stem : str
-        The name of its result without a suffix. It is used if the input's format cannot hold the result.
-    inputs : tuple of Path
-        All files of the image and of its second exposure.
-    pixels : int
-        The number of its pixels.
-    """
-
-    file: Path
-    pair: Path | None
-    stem: str
-    inputs: tuple[Path, ...]
-    pixels: int
-
-    def choose_name(self, like: Stack, dtype: np.dtype[Any]) -> str:
-        """Return the file name of the result: the input's, if its format can hold the result, and else a TIFF's.
-
-        `like` is any stack with the result's shape and metadata, and `dtype` is the result's type.
-        """
-        names = [self.file.name]
-        if not registry.find_writer(self.file):  # a format that is only read, such as a microscope maker's
-            names.append(f"{self.stem}.ome.tif")
-        names.append(f"{self.stem}.tif")
-        return next(name for name in names if not writing.explain_unsupported(Path(name), like, dtype))
-
-
 class WrittenResult(NamedTuple):
-    """A result on disk.
+    """The result of one image.
 
     Attributes
     ----------
+    item : BatchItem
+        The image. If the result shares its file with others, the item's `address_in_result` finds it there.
+    key : str
+        The checksum of all that went into the result, by which the journal knows it.
     path : Path
-        Its file.
+        Its file. A shared file exists only once the last of its positions is done.
     job : str
         What was done to it, such as "denoised".
     was_there : bool
@@ -80,6 +48,8 @@ class WrittenResult(NamedTuple):
         The measurements of each of its channels, if it takes part in the estimate of the batch's error.
     """
 
+    item: BatchItem
+    key: str
     path: Path
     job: str
     was_there: bool = False
@@ -128,6 +98,8 @@ class TrainedFile(NamedTuple):
 class PreparedFile(NamedTuple):
     """A file whose noise has been measured, and whose result has been granted a name."""
 
+    item: BatchItem
+    key: str  # that of its result in the journal
     restoration: Restoration
     output: Output
     effort: float  # the fraction of the batch's error estimate that is made on it
@@ -135,7 +107,7 @@ class PreparedFile(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that the files of a batch share.
+    """All that the images of a batch share.
 
     Attributes
     ----------
@@ -148,7 +120,7 @@ class Recipe:
     key : str
         A checksum of those options and of the model, which stands for them in the journal.
     pixels : int
-        The number of pixels in all files together.
+        The number of pixels in all images together.
     """
 
     folder: Path
@@ -160,7 +132,7 @@ class Recipe:
     def restore(
         self, denoiser: Denoiser, item: BatchItem, guard: Guard, trained: TrainedFile | None = None
     ) -> Task[WrittenResult]:
-        """Restore one file, by `prepare` and `write`."""
+        """Restore one image, by `prepare` and `write`."""
         prepared = yield from self.prepare(denoiser, item, guard, trained)
         if isinstance(prepared, WrittenResult):
             return prepared
@@ -169,15 +141,17 @@ class Recipe:
     def prepare(
         self, denoiser: Denoiser, item: BatchItem, guard: Guard, trained: TrainedFile | None
     ) -> Task[WrittenResult | PreparedFile]:
-        """Analyse a file and claim the name of its result; or return that result, if it is there already."""
-        key = self._make_key(item, hash_inputs(item.inputs) if trained is None else trained.checksum)
-        written = self._find_written(key, guard)
+        """Analyse an image and claim the name of its result; or return that result, if it is there already."""
+        key = self.make_key(item, item.image.hash_contents() if trained is None else trained.checksum)
+        written = self._find_written(item, key, guard)
         if written is not None:
             return written
 
         if trained is None or trained.restoration is None:
-            stack = self.read_options.open(item.file)
-            pair = self.read_options.open_companion(item.pair, stack)
+            stack = self.read_options.open(*item.image.address)
+            pair = None
+            if item.image.pair is not None:
+                pair = self.read_options.open_companion(item.image.pair.file, stack, position=item.image.pair.position)
             restoration = yield from self.apply_options.prepare(denoiser, stack, pair)
         else:
             restoration = trained.restoration
@@ -185,48 +159,67 @@ class Recipe:
                 yield from analysis.announce()
 
         dtype = self.apply_options.output.choose_dtype(restoration.stack, restoration.dtype)
-        output = self._claim(item.choose_name(restoration.stack, dtype), key, restoration.job, guard)
+        output = self._claim(item, key, restoration.stack, dtype, restoration.job, guard)
         effort = 0.0 if trained is None else trained.effort
-        return PreparedFile(replace(restoration, batch_pixels=self.pixels), output, effort)
+        return PreparedFile(item, key, replace(restoration, batch_pixels=self.pixels), output, effort)
 
     def write(self, prepared: PreparedFile, computed: Array | None = None) -> Task[WrittenResult]:
         """Write a result, whose pixels may have been `computed` already."""
-        restoration, output, effort = prepared
+        item, key, restoration, output, effort = prepared
         outcome = yield from self.apply_options.write_result(restoration, output, effort=effort, computed=computed)
-        return WrittenResult(output.path, restoration.job, assessments=outcome.assessments if effort else ())
+        written = self._describe(item, key, output.path, restoration.job)
+        return written._replace(assessments=outcome.assessments if effort else ())
 
     def write_custom(
         self, prepare: Callable[[Stack], Task[PendingResult]], item: BatchItem, guard: Guard
     ) -> Task[WrittenResult]:
         """Write a result of another kind, such as a reconstruction, which `prepare` sets up from the input."""
-        key = self._make_key(item, hash_inputs(item.inputs))
-        written = self._find_written(key, guard)
+        key = self.make_key(item, item.image.hash_contents())
+        written = self._find_written(item, key, guard)
         if written is not None:
             return written
-        pending = yield from prepare(self.read_options.open(item.file))
-        output = self._claim(item.choose_name(pending.like, pending.dtype), key, pending.job, guard)
+        pending = yield from prepare(self.read_options.open(*item.image.address))
+        output = self._claim(item, key, pending.like, pending.dtype, pending.job, guard)
         yield from pending.write(output)
-        return WrittenResult(output.path, pending.job)
+        return self._describe(item, key, output.path, pending.job)
 
     @functools.cached_property
-    def _journal(self) -> Journal:
+    def journal(self) -> Journal:
+        """The journal of the output folder."""
         return Journal(self.folder)
 
-    def _make_key(self, item: BatchItem, checksum: str) -> str:
-        return make_key({"batch": self.key, "input": item.file.name, "contents": checksum})
+    def make_key(self, item: BatchItem, checksum: str) -> str:
+        """Return the journal's key for the result of an image, whose contents have this checksum."""
+        facts = {"batch": self.key, "input": str(item.image.relative), "contents": checksum}
+        position = item.image.address.position
+        if position is not None:  # the user may have named the result, and may make several in one folder
+            facts |= {"position": position.name, "result": item.shared.name if item.shared else item.names[0]}
+        return make_key(facts)
 
-    def _find_written(self, key: str, guard: Guard) -> WrittenResult | None:
-        """Return the result that an earlier run made, or None if there is none or results are to be overwritten."""
-        entry = None if guard.overwrite else self._journal.find(key)
-        if entry is None:
-            return None
-        return WrittenResult(self.folder / entry["name"], entry["job"], was_there=True)
-
-    def _claim(self, name: str, key: str, job: str, guard: Guard) -> Output:
-        """Claim the output of this name, and arrange that the journal records it once it is written."""
+    def claim_result(self, name: str, guard: Guard) -> Output:
+        """Claim the name of a result that the journal does not know."""
         path = self.folder / name
         if path.exists() and not guard.overwrite:
             raise OutputExistsError(
                 f"{path} exists, but not from today's input, this model and these options. Use --overwrite."
             )
-        return self._journal.note_when_written(guard.claim(path), key, {"job": job})
+        return guard.claim(path)
+
+    def _describe(self, item: BatchItem, key: str, written: Path, job: str) -> WrittenResult:
+        """Describe an image's result, which was `written` to a file of its own, or to a part of a shared one."""
+        return WrittenResult(item, key, written if item.shared is None else self.folder / item.shared.name, job)
+
+    def _find_written(self, item: BatchItem, key: str, guard: Guard) -> WrittenResult | None:
+        """Return the result that an earlier run made, or None if there is none or results are to be overwritten."""
+        entry = None if guard.overwrite else self.journal.find(key)
+        if entry is None:
+            return None
+        return self._describe(item, key, self.folder / entry["name"], entry["job"])._replace(was_there=True)
+
+    def _claim(self, item: BatchItem, key: str, like: Stack, dtype: np.dtype[Any], job: str, guard: Guard) -> Output:
+        """Claim the output for a result like this stack, and arrange that the journal records it once it is written."""
+        if item.shared is None:
+            output = self.claim_result(item.choose_name(like, dtype), guard)
+        else:  # the journal's folder holds nothing of the user's
+            output = Guard(overwrite=True).claim(self.folder / item.name_part(key))
+        return self.journal.note_when_written(output, key, {"job": job})

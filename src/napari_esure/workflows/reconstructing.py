@@ -1,6 +1,6 @@
 """What the command `reconstruct` does with files: deconvolve them, or make images from their k-space.
 
-Each input is solved by itself. A batch goes into a folder, and can go on after an interruption (`folder.py`).
+Each image is solved by itself. A batch goes into a folder, and can go on after an interruption (`folder.py`).
 """
 
 import functools
@@ -19,7 +19,8 @@ from napari_esure.reconstruction.job import Reconstruction
 from napari_esure.reconstruction.planning import Plan
 from napari_esure.settings import ReconstructionSettings, as_options, to_option_words
 from napari_esure.workflows.apply_options import ApplyOptions
-from napari_esure.workflows.folder import Folder
+from napari_esure.workflows.folder import Folder, is_batch, list_ignored_folders
+from napari_esure.workflows.input_set import InputSet
 from napari_esure.workflows.journal import hash_inputs, make_key
 from napari_esure.workflows.recipe import PendingResult, Recipe
 from napari_esure.workflows.sources import ReadOptions
@@ -58,16 +59,17 @@ class ReconstructionRun:
 
     def run(self, inputs: Sequence[Path], path: Path, save_psf: Path | None, overwrite: bool) -> Task[list[Path]]:
         """Reconstruct the inputs into `path`, which is a folder for a batch, and return the files of the results."""
-        files = [file.absolute() for file in self.read_options.expand(inputs)]
-        if not self.read_options.is_batch(inputs):
-            yield from self._reconstruct_file(files[0], path, save_psf, overwrite)
+        images = InputSet(inputs, self.read_options, ignored=list_ignored_folders(path, ApplyOptions()))
+        if not is_batch(images, path, self.read_options):
+            yield from images.announce()
+            yield from self._reconstruct_file(images.open_first().stack, path, save_psf, overwrite)
             return [path]
         if save_psf is not None:
-            raise InputError("A PSF is saved for one input; give a single file.")
-        return (yield from self._reconstruct_batch(files, path, overwrite))
+            raise InputError("A PSF is saved for one input; give a single file, and a single image in it.")
+        return (yield from self._reconstruct_batch(images, path, overwrite))
 
-    def _reconstruct_file(self, file: Path, path: Path, save_psf: Path | None, overwrite: bool) -> Task[None]:
-        job = choose_reconstruction(self.read_options.open(file), self.settings, **self.kernels)
+    def _reconstruct_file(self, stack: Stack, path: Path, save_psf: Path | None, overwrite: bool) -> Task[None]:
+        job = choose_reconstruction(stack, self.settings, **self.kernels)
         # All that may be refused comes before anything is written.
         guard = Guard(job.stack.inputs, overwrite)
         output = guard.claim(path)
@@ -81,12 +83,13 @@ class ReconstructionRun:
             yield from save_stack(psf_output, psf)
         yield from pending.write(output)
 
-    def _reconstruct_batch(self, files: Sequence[Path], path: Path, overwrite: bool) -> Task[list[Path]]:
+    def _reconstruct_batch(self, images: InputSet, path: Path, overwrite: bool) -> Task[list[Path]]:
         kernel_files = [file for kernel in self.kernels.values() for file in kernel.files]
-        folder = Folder(path, self.read_options, ApplyOptions(), Guard([*files, *kernel_files], overwrite))
-        yield from folder.list_inputs(files, others=kernel_files)
-        recipe = Recipe(path, self.read_options, folder.apply_options, self._make_batch_key())
-        yield from folder.process_each(functools.partial(recipe.write_custom, self._prepare_stack), "Reconstructing")
+        folder = Folder(path, self.read_options, ApplyOptions(), Guard(overwrite=overwrite))
+        yield from folder.list_inputs(images, others=kernel_files)
+        recipe = Recipe(folder.path, self.read_options, folder.apply_options, self._make_batch_key())
+        reconstruct = functools.partial(recipe.write_custom, self._prepare_stack)
+        yield from folder.process_each(recipe, reconstruct, "Reconstructing")
         return folder.outputs
 
     def _make_batch_key(self) -> str:

@@ -9,7 +9,6 @@ A batch can go on after an interruption, since a journal in its folder records w
 """
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -37,19 +36,21 @@ from napari_esure.settings import Settings, as_options
 from napari_esure.training.fit import Fit, TrainingSource
 from napari_esure.workflows.apply_options import ApplyOptions
 from napari_esure.workflows.cluster import Cluster
-from napari_esure.workflows.folder import MODEL_NAME, Folder, OpenedInput
-from napari_esure.workflows.journal import hash_file, hash_inputs, make_key, read_stamp
+from napari_esure.workflows.destinations import BatchItem
+from napari_esure.workflows.folder import MODEL_NAME, Folder, is_batch, list_ignored_folders
+from napari_esure.workflows.input_set import FailedInput, InputImage, InputSet, OpenedInput
+from napari_esure.workflows.journal import hash_file, make_key, read_stamp
 from napari_esure.workflows.outputs import OutputPaths, Outputs
 from napari_esure.workflows.recipe import TrainedFile
 from napari_esure.workflows.report import write_report
-from napari_esure.workflows.sources import ReadOptions, list_other_members
+from napari_esure.workflows.sources import ReadOptions
 
-# The files of a batch that are trained on. They share a fixed number of training pixels, and with this many files each
-# still gives a square of a few hundred pixels a side.
-MAX_TRAINING_FILES = 200
-# The files of a batch on which its error is estimated. They share a fixed number of pixels too. This is a judgement:
-# more files represent the batch better, but each has its overhead.
-MAX_ASSESSED_FILES = 12
+# The images of a batch that are trained on. They share a fixed number of training pixels, and with this many each still
+# gives a square of a few hundred pixels a side.
+MAX_TRAINING_IMAGES = 200
+# The images of a batch on which its error is estimated. They share a fixed number of pixels too. This is a judgement:
+# more images represent the batch better, but each has its overhead.
+MAX_ASSESSED_IMAGES = 12
 
 
 @dataclass(frozen=True)
@@ -122,11 +123,10 @@ class Run:
         self.read_options = read_options
         self.apply_options = apply_options
         self.start_from = start_from
-        self.files = [path.absolute() for path in read_options.expand(inputs)]
-        self.is_batch = read_options.is_batch(inputs)
-        self.pairs = read_options.match_companions(self.files, pair, "--pair")
-        self.references = read_options.match_companions(self.files, reference, "--reference")
-        protected = [*self.files, *self.pairs.values(), *self.references.values(), *apply_options.inputs]
+        self._paths = inputs
+        self._pair = pair
+        self._reference = reference
+        protected = list(apply_options.inputs)
         if start_from is not None:
             protected.append(start_from)
         self.guard = Guard(protected, overwrite)
@@ -134,16 +134,24 @@ class Run:
 
     def train(self, path: Path, settings: Settings) -> Task[RunSummary]:
         """Train on the inputs, and save the model at `path`."""
-        sources = yield from self._open_sources(self.files)
-        _, denoiser = yield from self._fit(list(sources.values()), settings, path, rescue_beside=path)
+        inputs = self._find_inputs(path)
+        if inputs.is_one_image:
+            sources = [self._make_source(inputs, inputs.open_first())]
+        else:
+            images = yield from _list_training_images(inputs)
+            sources = list((yield from self._open_sources(inputs, images)).values())
+        yield from inputs.announce()
+        _, denoiser = yield from self._fit(sources, settings, path, rescue_beside=path)
         return RunSummary(denoiser, [path], "trained")
 
     def denoise(self, paths: OutputPaths, settings: Settings, model: Path | None) -> Task[RunSummary]:
         """Train on the inputs and restore them. The model is saved too if `model` names a file."""
-        if self.is_batch:
-            folder = yield from self._open_folder(paths, for_training=True)
-            return (yield from self._denoise_folder(folder, settings, model))
-        source = self._open_source(self.files[0])
+        inputs = self._find_inputs(paths.result)
+        if is_batch(inputs, paths.result, self.read_options):
+            folder = yield from self._open_folder(inputs, paths, max_open=MAX_TRAINING_IMAGES)
+            return (yield from self._denoise_folder(inputs, folder, settings, model))
+        yield from inputs.announce()
+        source = self._make_source(inputs, inputs.open_first())
         # To check the outputs' formats before training, the result's shape and type are foreseen. Merging repeated
         # exposures drops their axis, and despeckling turns complex values into real intensities.
         like_result = source.stack
@@ -160,9 +168,10 @@ class Run:
         denoiser = Denoiser.load(model, device="cpu")  # the device is chosen once the size of the work is known
         self.guard.protect([model])
         cluster = Cluster(scheduler, model, denoiser.fingerprint, device) if scheduler else None
-        if self.is_batch:
-            return (yield from self._apply_to_folder(denoiser, paths, device, cluster))
-        return (yield from self._apply_to_file(denoiser, paths, device, cluster))
+        inputs = self._find_inputs(paths.result)
+        if is_batch(inputs, paths.result, self.read_options):
+            return (yield from self._apply_to_folder(inputs, denoiser, paths, device, cluster))
+        return (yield from self._apply_to_file(inputs, denoiser, paths, device, cluster))
 
     def rescue(self) -> Path | None:
         """Save the best model so far after an interruption, and return its path; or None if nothing is unsaved."""
@@ -181,10 +190,18 @@ class Run:
         denoiser.write(output)
         return output.path
 
+    def _find_inputs(self, output: Path) -> InputSet:
+        """Find the input files, other than in the folder `output`, and protect them from being written."""
+        ignored = list_ignored_folders(output, self.apply_options)
+        inputs = InputSet(self._paths, self.read_options, self._pair, self._reference, ignored)
+        self.guard.protect(inputs.all_files)
+        return inputs
+
     def _apply_to_file(
-        self, denoiser: Denoiser, paths: OutputPaths, device: str, cluster: Cluster | None
+        self, inputs: InputSet, denoiser: Denoiser, paths: OutputPaths, device: str, cluster: Cluster | None
     ) -> Task[RunSummary]:
-        stack = self._open_source(self.files[0]).stack
+        yield from inputs.announce()
+        stack = self._make_source(inputs, inputs.open_first()).stack
         outputs = self._claim_outputs(
             paths, stack, keeps_phase=not denoiser.encoding.is_real, repeats=denoiser.description.settings.repeats
         )
@@ -202,9 +219,9 @@ class Run:
         return RunSummary(denoiser, [paths.result], restoration.job)
 
     def _apply_to_folder(
-        self, denoiser: Denoiser, paths: OutputPaths, device: str, cluster: Cluster | None
+        self, inputs: InputSet, denoiser: Denoiser, paths: OutputPaths, device: str, cluster: Cluster | None
     ) -> Task[RunSummary]:
-        folder = yield from self._open_folder(paths, for_training=False)
+        folder = yield from self._open_folder(inputs, paths)
         if cluster is None:
             denoiser = denoiser.to_device(device, folder.pixels, folder.passes)
             yield from folder.restore(denoiser)
@@ -212,27 +229,29 @@ class Run:
             yield from cluster.restore_folder(folder, denoiser)
         return RunSummary(denoiser, folder.outputs, folder.job)
 
-    def _open_folder(self, paths: OutputPaths, *, for_training: bool) -> Task[Folder]:
+    def _open_folder(self, inputs: InputSet, paths: OutputPaths, max_open: int = 0) -> Task[Folder]:
         if paths.has_extras:
             raise InputError(
-                "A report, residual, error map or table of shifts describes one input; give a single file."
+                "A report, residual, error map or table of shifts describes one input; "
+                "give a single file, and a single image in it."
             )
         folder = Folder(paths.result, self.read_options, self.apply_options, self.guard)
-        keep_open = set(_pick_evenly(self.files, MAX_TRAINING_FILES) if for_training else ())
-        yield from folder.list_inputs(self.files, self.pairs, list(self.references.values()), keep_open)
+        yield from folder.list_inputs(inputs, max_open=max_open)
         return folder
 
-    def _denoise_folder(self, folder: Folder, settings: Settings, model: Path | None) -> Task[RunSummary]:
+    def _denoise_folder(
+        self, inputs: InputSet, folder: Folder, settings: Settings, model: Path | None
+    ) -> Task[RunSummary]:
         """Train on a batch and restore it. If an interrupted run has left its model in the folder, that is used."""
-        if model is not None and model.resolve() == (folder.path / MODEL_NAME).resolve():
+        if model is not None and model.resolve() == folder.locate(MODEL_NAME).resolve():
             model = None  # the folder keeps the model there anyway
-        training_key = self._make_training_key(settings)
+        training_key = self._make_training_key(settings, folder)
         earlier_model = folder.find_earlier_model(training_key)
         if earlier_model is not None:
             return (yield from self._resume_folder(folder, earlier_model, settings.device, copy_to=model))
 
         folder.check_names_are_free()
-        denoiser, trained = yield from self._train_on_folder(folder, settings, model, training_key)
+        denoiser, trained = yield from self._train_on_folder(inputs, folder, settings, model, training_key)
         yield from folder.restore(denoiser, trained)
         assessments = [assessment for written in folder.written for assessment in written.assessments]
         error = combine_errors(assessments, self.apply_options.output.strength)
@@ -249,45 +268,43 @@ class Run:
         return RunSummary(denoiser, folder.outputs, folder.job)
 
     def _train_on_folder(
-        self, folder: Folder, settings: Settings, model: Path | None, training_key: str
-    ) -> Task[tuple[Denoiser, dict[Path, TrainedFile]]]:
+        self, inputs: InputSet, folder: Folder, settings: Settings, model: Path | None, training_key: str
+    ) -> Task[tuple[Denoiser, dict[BatchItem, TrainedFile]]]:
         """Train a model and keep it in the folder.
 
-        Return the model, and for each training file the checksum and the analysis that restoring can reuse.
+        Return the model, and for each training image the checksum and the analysis that restoring can reuse.
         """
-        inputs = {item.file: item.inputs for item in folder.items}
-        # If no file could be listed, opening them again raises the error.
-        sources = yield from self._open_sources(list(inputs) or self.files, folder.opened)
+        items = {item.image: item for item in _pick_evenly(folder.items, MAX_TRAINING_IMAGES)}
         # A stamp is a file's size and dates, which show later whether it has changed during training.
-        stamps = {file: read_stamp(inputs[file]) for file in sources}
-        stamps |= {file: opened.stamp for file, opened in folder.opened.items()}
-        checksums = {file: hash_inputs(inputs[file]) for file in sources}
+        stamps = {image: folder.stamps.get(image.address) or read_stamp(image.contents) for image in items}
+        sources = yield from self._open_sources(inputs, {image: folder.opened.get(image.address) for image in items})
+        checksums = {image: image.hash_contents() for image in sources}
 
         fit, denoiser = yield from self._fit(
-            list(sources.values()), settings, model, rescue_beside=folder.path / MODEL_NAME
+            list(sources.values()), settings, model, rescue_beside=folder.locate(MODEL_NAME)
         )
-        trained_on = {file.name: checksum for file, checksum in checksums.items()}
+        trained_on = {image.name: checksum for image, checksum in checksums.items()}
         denoiser = folder.keep_model(denoiser, training_key, trained_on)
         self._unsaved = None
 
         # Training may have skipped some sources, and a file may have changed meanwhile.
-        file_by_id = {id(source): file for file, source in sources.items()}
-        analyses = {file_by_id[id(source)]: each for source, each in zip(fit.sources, fit.analyses, strict=True)}
-        unchanged = [file for file in analyses if read_stamp(inputs[file]) == stamps[file]]
-        assessed = _pick_evenly(unchanged, MAX_ASSESSED_FILES)
+        image_by_id = {id(source): image for image, source in sources.items()}
+        analyses = {image_by_id[id(source)]: each for source, each in zip(fit.sources, fit.analyses, strict=True)}
+        unchanged = [image for image in analyses if read_stamp(image.contents) == stamps[image]]
+        assessed = _pick_evenly(unchanged, MAX_ASSESSED_IMAGES)
         # In two cases training's analysis does not serve for restoring. Training measures the noise region of one file
         # for all. And blind training, which adds its own noise to low-noise images, looks for no faults of a detector.
         can_reuse_analyses = not (self.apply_options.noise_region or settings.blind)
         trained = {}
-        for file in unchanged:
+        for image in unchanged:
             restoration = None
             if can_reuse_analyses:
-                restoration = self._make_restoration(denoiser, analyses[file], folder.passes)
-            effort = 1 / len(assessed) if file in assessed else 0.0
-            trained[file] = TrainedFile(restoration, checksums[file], effort)
+                restoration = self._make_restoration(denoiser, analyses[image], folder.passes)
+            effort = 1 / len(assessed) if image in assessed else 0.0
+            trained[items[image]] = TrainedFile(restoration, checksums[image], effort)
         return denoiser, trained
 
-    def _make_training_key(self, settings: Settings) -> str:
+    def _make_training_key(self, settings: Settings, folder: Folder) -> str:
         """Return the checksum that stands for a training's options in the folder's journal.
 
         The device is left out, so that an interrupted batch may go on with another one.
@@ -297,6 +314,9 @@ class Run:
         options += self.apply_options.calibration_as_options()
         if self.start_from is not None:
             options += ["--start-from", hash_file(self.start_from)]
+        model_name = folder.locate(MODEL_NAME).name
+        if model_name != MODEL_NAME:  # each result that the user names has a model of its own beside it
+            options.append(model_name)
         return make_key({"command": "train", "options": options})
 
     def _make_restoration(
@@ -318,7 +338,7 @@ class Run:
         output = None if model is None else self.guard.claim(model)
         start = None if self.start_from is None else Denoiser.load(self.start_from, device="cpu")
         calibration = self.apply_options.open_calibration(self._choose_calibration_stack(sources))
-        fit = Fit(sources, settings, calibration, start, skips_failures=self.is_batch)
+        fit = Fit(sources, settings, calibration, start, skips_failures=len(sources) > 1)
         self._unsaved = _UnsavedTraining(fit, output, rescue_beside)
         denoiser = yield from fit.run()
         if output is not None:
@@ -350,39 +370,24 @@ class Run:
             true_rmse = measure_true_rmse(restoration.analyses, outcome.unregistered, reference)
         return RunSummary(denoiser, [outputs.result.path], restoration.job, outcome.error, outcome, true_rmse)
 
-    def _open_source(self, file: Path, opened: OpenedInput | None = None) -> TrainingSource:
-        """Open a file with its second exposure and its reference, and protect all their files from being written.
-
-        `opened` holds the image and its second exposure, if they are open already.
-        """
-        if opened is None:
-            stack = self.read_options.open(file)
-            pair = self.read_options.open_companion(self.pairs.get(file), stack)
-        else:
-            stack = opened.stack
-            pair = opened.pair
-        reference = self.read_options.open_companion(self.references.get(file), stack, "reference")
-        source = TrainingSource(stack, pair, reference)
+    def _make_source(self, inputs: InputSet, opened: OpenedInput) -> TrainingSource:
+        """Join an image with its second exposure and its reference, and protect all their files from being written."""
+        source = TrainingSource(opened.stack, opened.pair, inputs.open_reference(opened))
         self.guard.protect(source.inputs)
         return source
 
     def _open_sources(
-        self, files: Sequence[Path], opened: Mapping[Path, OpenedInput] = {}
-    ) -> Task[dict[Path, TrainingSource]]:
-        """Open the files to train on. One that fails gets a warning, unless none can be opened."""
-        files = _pick_evenly(files, MAX_TRAINING_FILES)
-        sources: dict[Path, TrainingSource] = {}
-        members: set[Path] = set()  # an image may be stored in several files, which are then no inputs of their own
-        for file in files:
-            if file.resolve() in members:
-                continue
+        self, inputs: InputSet, images: Mapping[InputImage, OpenedInput | None]
+    ) -> Task[dict[InputImage, TrainingSource]]:
+        """Open the images to train on, if they are not open yet. One that fails gets a warning, unless all do."""
+        sources = {}
+        for number, (image, opened) in enumerate(images.items(), start=1):
             try:
-                sources[file] = self._open_source(file, opened.get(file))
-                members |= list_other_members(sources[file].stack)
+                sources[image] = self._make_source(inputs, opened or inputs.open(image.address))
             except InputError as error:
-                if not sources and file == files[-1]:
+                if not sources and number == len(images):
                     raise
-                yield Notice(f"Not training on {file.name}: {error}", warning=True)
+                yield Notice(f"Not training on {image.name}: {error}", warning=True)
         return sources
 
     def _claim_outputs(self, paths: OutputPaths, like: Stack, *, keeps_phase: bool, repeats: str | None) -> Outputs:
@@ -404,7 +409,28 @@ class Run:
         return outputs
 
 
-def _pick_evenly(items: Sequence[T], max_count: int) -> Sequence[T]:
-    """Return at most `max_count` of the items, evenly spaced."""
-    stride = max(math.ceil(len(items) / max_count), 1)
-    return items[::stride]
+def _list_training_images(inputs: InputSet) -> Task[dict[InputImage, OpenedInput | None]]:
+    """Return the images to train on, evenly spread over the files and their positions. Some are open already."""
+    images: dict[InputImage, OpenedInput | None] = {}
+    failures = []
+    for file in _pick_evenly(list(inputs.files), MAX_TRAINING_IMAGES):
+        for opened in inputs.open_each(file):
+            if isinstance(opened, FailedInput):
+                failures.append(opened)
+            else:
+                images[opened.image] = opened if len(images) < MAX_TRAINING_IMAGES else None
+    last_error = None if images else failures.pop().error
+    for name, error in failures:
+        yield Notice(f"Not training on {name}: {error}", warning=True)
+    if last_error is not None:
+        raise last_error
+    return {image: images[image] for image in _pick_evenly(list(images), MAX_TRAINING_IMAGES)}
+
+
+def _pick_evenly(items: Sequence[T], max_count: int) -> list[T]:
+    """Return at most `max_count` of the items, evenly spaced from the first to the last.
+
+    A whole number as the stride could pick the same field of every well.
+    """
+    indices = np.linspace(0, len(items) - 1, min(len(items), max_count))
+    return [items[round(index)] for index in indices]

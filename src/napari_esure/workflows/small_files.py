@@ -9,7 +9,6 @@ import functools
 import math
 import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +20,8 @@ from napari_esure.inference.block_size import BlockSize
 from napari_esure.io.guard import Guard
 from napari_esure.networks.parallel import MAX_WORKERS, parallel_map
 from napari_esure.results.restoration import Destination, write_together
-from napari_esure.workflows.recipe import BatchItem, PreparedFile, Recipe, TrainedFile, WrittenResult
+from napari_esure.workflows.destinations import BatchItem
+from napari_esure.workflows.recipe import PreparedFile, Recipe, TrainedFile, WrittenResult
 
 MAX_SMALL_FILE_PIXELS = 2**22  # a judgement; a larger file has enough blocks of its own to keep the cores busy
 MAX_FILES_PER_CHUNK = 16  # so that results keep coming, and an interruption loses little
@@ -35,7 +35,11 @@ class FinishedChunk(NamedTuple):
 
 
 def restore_small_files(
-    recipe: Recipe, denoiser: Denoiser, items: Sequence[BatchItem], guard: Guard, trained: Mapping[Path, TrainedFile]
+    recipe: Recipe,
+    denoiser: Denoiser,
+    items: Sequence[BatchItem],
+    guard: Guard,
+    trained: Mapping[BatchItem, TrainedFile],
 ) -> Generator[FinishedChunk, None, None]:
     """Restore and write some files, and yield each chunk when it is finished, in order."""
     is_stopped = threading.Event()
@@ -43,7 +47,7 @@ def restore_small_files(
     def restore_chunk(chunk: Sequence[BatchItem]) -> FinishedChunk:
         runner = _TaskRunner(is_stopped)
         # Each file is then ready to be restored, or has a result from an earlier run, or has failed.
-        states = {item: runner.run(recipe.prepare(denoiser, item, guard, trained.get(item.file))) for item in chunk}
+        states = {item: runner.run(recipe.prepare(denoiser, item, guard, trained.get(item))) for item in chunk}
         prepared = {item: state for item, state in states.items() if isinstance(state, PreparedFile)}
         computed = runner.run(_compute_together(prepared))
         if isinstance(computed, Exception):  # each is then restored alone, so that only the one at fault fails
@@ -100,7 +104,7 @@ def _split_into_chunks(items: Sequence[BatchItem], max_pixels: int) -> Iterator[
     max_files = min(math.ceil(len(items) / MAX_WORKERS), MAX_FILES_PER_CHUNK)
     chunk: list[BatchItem] = []
     for item in items:
-        pixels_with_item = item.pixels + sum(each.pixels for each in chunk)
+        pixels_with_item = item.image.pixels + sum(each.image.pixels for each in chunk)
         if chunk and (len(chunk) == max_files or pixels_with_item > max_pixels):
             yield chunk
             chunk = []

@@ -19,7 +19,7 @@ from napari_esure.data.array_types import Sliceable
 from napari_esure.data.axes import axes_from_names
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.io.common import Entry, import_optional
+from napari_esure.io.common import Entry, Role, assign_array_roles, import_optional
 from napari_esure.io.fill_values import with_fill_values
 from napari_esure.io.formats.hdf5_datasets import Route, as_text, find_numeric_dtype, follow_route, open_dataset
 from napari_esure.io.formats.hdf5_sources import open_hdf5
@@ -55,7 +55,12 @@ def rank_candidates(candidates: Iterable[Candidate]) -> list[Entry]:
         is_annotation = bool(ANNOTATION_NAME.search(candidate.entry.name))
         return is_boolean, is_annotation, -math.prod(candidate.entry.shape)
 
-    return [candidate.entry for candidate in sorted(candidates, key=rank)]
+    ranked = sorted(candidates, key=rank)
+    entries = []
+    for entry, dtype in ranked:
+        may_be_position = dtype == ranked[0].dtype and not ANNOTATION_NAME.search(entry.name)
+        entries.append(entry if may_be_position else replace(entry, role=Role.ACCESSORY))
+    return assign_array_roles(entries)
 
 
 @dataclass

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from napari_esure.data.axes import LETTER_BY_AXIS_NAME, complete_axes
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.io.common import Entry
+from napari_esure.io.common import Entry, assign_array_roles
 from napari_esure.io.formats.hdf5_datasets import as_text, open_dataset
 from napari_esure.io.formats.hdf5_sources import open_hdf5
 from napari_esure.io.units import convert_step, split_calibration
@@ -54,7 +54,8 @@ def list_entries(path: Path) -> list[Entry]:
     with open_hdf5(path) as file:
         signals = file.get(SIGNALS_GROUP, {})
         shapes = {name: signal["data"].shape for name, signal in signals.items() if "data" in signal}
-    return [Entry(name, shape, partial(_load, path, name)) for name, shape in shapes.items() if len(shape) > 1]
+    entries = [Entry(name, shape, partial(_load, path, name)) for name, shape in shapes.items() if len(shape) > 1]
+    return assign_array_roles(entries)
 
 
 def _load(path: Path, name: str) -> Stack:

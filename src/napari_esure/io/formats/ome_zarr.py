@@ -9,11 +9,13 @@ shape, axes and calibration the file is to have.
 """
 
 import itertools
-from collections.abc import Iterator
+import os
+import shutil
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 import zarr
@@ -23,8 +25,10 @@ from napari_esure.data.array_types import Array, Writable
 from napari_esure.data.axes import LETTER_BY_AXIS_NAME, axes_from_names
 from napari_esure.data.extras import Extras
 from napari_esure.data.stack import Stack
-from napari_esure.io.common import OWN_METADATA_KEY, Entry, TransposingWriter
-from napari_esure.io.formats import omero, pyramid
+from napari_esure.errors import InputError, describe_error
+from napari_esure.io.common import OWN_METADATA_KEY, Entry, Part, Role, TransposingWriter, assign_array_roles
+from napari_esure.io.formats import omero, plate, pyramid
+from napari_esure.io.formats.plate import get_ome_attributes
 from napari_esure.io.registry import is_zarr
 from napari_esure.io.units import get_step_and_unit, split_calibration
 
@@ -38,6 +42,7 @@ ACQUISITION_KEY = f"{OWN_METADATA_KEY}_acquisition"
 TRANSFORMATIONS_KEY = "coordinateTransformations"  # the list of scales and translations from pixels to physical units
 DEFAULT_AXES = "tczyx"  # the axes of an image that states none, as in the specification's early versions
 NON_IMAGE_GROUPS = {"labels", "OME"}  # they hold segmentations and OME-XML
+UNKNOWN_SHAPE = (0, 0)  # what is listed for a field that cannot be read
 AXIS_TYPES = {"T": "time", "C": "channel", "S": "channel", "Z": "space", "Y": "space", "X": "space"}
 AXIS_RANKS = {"T": 0, "C": 1, "S": 1, "Q": 1, "Z": 2, "Y": 3, "X": 4}  # axes are stored as time, channel, space
 
@@ -47,32 +52,77 @@ def list_entries(path: Path) -> list[Entry]:
     root = zarr.open(path, mode="r")
     if isinstance(root, zarr.Array):
         return [Entry("", root.shape, partial(_load_plain_array, root, path))]
-    return list(_find_images(root, path))
+    if is_plate(path):
+        return list(_find_fields(root, path))
+    images = list(_find_images(root, path))
+    has_ome_images = any(entry.role is Role.POSITION for entry in images)
+    return images if has_ome_images else assign_array_roles(images)
 
 
-def _find_images(group: Any, path: Path) -> Iterator[Entry]:
-    """Yield the images at or below a group. Plates and bioformats2raw's layout keep theirs below the root."""
-    attributes = _get_ome_attributes(group)
-    if "multiscales" in attributes:
-        full_resolution = group[attributes["multiscales"][0]["datasets"][0]["path"]]
-        yield Entry(group.path, full_resolution.shape, partial(_load_image, group, full_resolution, path))
-        return
-    names = {folder.name for folder in (path / group.path).iterdir() if is_zarr(folder)} - NON_IMAGE_GROUPS
-    for name in sorted(names, key=lambda name: (len(name), name)):  # so that 10 comes after 9
-        child = group[name]
-        if isinstance(child, zarr.Array):
-            yield Entry(child.path, child.shape, partial(_load_plain_array, child, path))
-        else:
-            yield from _find_images(child, path)
+def is_plate(path: Path) -> bool:
+    """Tell whether a Zarr folder is a plate."""
+    return "plate" in get_ome_attributes(zarr.open(path, mode="r"))
 
 
-def _get_ome_attributes(group: Any) -> Any:
-    """Return a group's OME attributes, which version 0.5 nests under "ome"."""
-    return group.attrs.get("ome", group.attrs)
+def _find_fields(root: Any, path: Path) -> Iterator[Entry]:
+    """Yield the fields of a plate. A well or a field that is damaged fails only when it is loaded."""
+    for well in sorted(set(plate.list_members(root)), key=_to_sort_key):
+        try:
+            fields = sorted({f"{well}/{name}" for name in plate.list_members(root[well])}, key=_to_sort_key)
+        except Exception as error:  # zarr has many kinds of error
+            # Some programs list every well of the plate, whether it was imaged or not.
+            yield _make_unreadable_entry(path, well, error, Role.POSITION if (path / well).exists() else Role.ACCESSORY)
+            continue
+        for field in fields:
+            try:
+                if not plate.FIELD_PATH.fullmatch(field):
+                    raise ValueError("that is no path within the plate")
+                yield _make_image_entry(root, root[field], path)
+            except Exception as error:
+                yield _make_unreadable_entry(path, field, error, Role.POSITION)
 
 
-def _load_image(group: Any, array: Any, path: Path) -> Stack:
-    attributes = _get_ome_attributes(group)
+def _make_unreadable_entry(path: Path, name: str, error: Exception, role: Role) -> Entry:
+    reason = "it is missing or incomplete" if isinstance(error, KeyError) else describe_error(error)
+
+    def refuse() -> NoReturn:
+        raise InputError(f"{path} lists {name}, which cannot be read: {reason}.")
+
+    return Entry(name, UNKNOWN_SHAPE, refuse, in_this_file=role is Role.POSITION, role=role)
+
+
+def _find_images(root: Any, path: Path, name: str = "") -> Iterator[Entry]:
+    """Yield the images at or below the group of this name. Plain arrays are not yet known to be positions."""
+    node = root[name] if name else root
+    if isinstance(node, zarr.Array):
+        yield Entry(name, node.shape, partial(_load_plain_array, node, path), role=Role.ALTERNATIVE, subfolder=name)
+    elif "multiscales" in get_ome_attributes(node):
+        yield _make_image_entry(root, node, path)
+    else:
+        children = {folder.name for folder in (path / name).iterdir() if is_zarr(folder)} - NON_IMAGE_GROUPS
+        for child in sorted(children, key=_to_sort_key):
+            yield from _find_images(root, path, f"{name}/{child}".lstrip("/"))
+
+
+def _to_sort_key(name: str) -> list[tuple[int, str]]:
+    """Return a key that sorts the paths of groups, with 10 after 9."""
+    return [(len(part), part) for part in name.split("/")]
+
+
+def _make_image_entry(root: Any, group: Any, path: Path) -> Entry:
+    """Describe an image. The entry keeps only the group's name, since a plate has thousands of them."""
+    load = partial(_load_image, root, group.path, path)
+    return Entry(group.path, _open_full_resolution(group).shape, load, subfolder=group.path)
+
+
+def _open_full_resolution(group: Any) -> Any:
+    return group[get_ome_attributes(group)["multiscales"][0]["datasets"][0]["path"]]
+
+
+def _load_image(root: Any, name: str, path: Path) -> Stack:
+    group = root[name] if name else root
+    array = _open_full_resolution(group)
+    attributes = get_ome_attributes(group)
     image = attributes["multiscales"][0]
     # Older versions give only a name for each axis.
     descriptions = [axis if isinstance(axis, dict) else {"name": axis} for axis in image.get("axes", DEFAULT_AXES)]
@@ -190,6 +240,28 @@ def create(path: Path, like: Stack, dtype: np.dtype[Any], record: str) -> Iterat
 def reopen(path: Path, like: Stack) -> Writable:
     """Open the full resolution of an image that `create` has begun. Several processes may each write whole chunks."""
     return TransposingWriter(zarr.open_array(path / "0", mode="r+"), _find_storage_order(like))
+
+
+def gather(path: Path, parts: Sequence[Part], source: Path) -> Iterator[Part]:
+    """Write the parts into one Zarr folder, and yield each when it is copied.
+
+    If the input `source` is a plate, the folder is one too. Otherwise it is a collection.
+    """
+    for part in parts:
+        shutil.copytree(part.path, path / part.address, copy_function=_link_or_copy)
+        yield part
+    if is_zarr(source) and is_plate(source):
+        plate.write_plate(path, zarr.open_group(source, mode="r"), [part.address for part in parts])
+    else:
+        plate.write_collection(path, {part.address: part.name for part in parts})
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """Give a file a second name, which takes neither time nor space. Where that cannot be done, copy it."""
+    try:
+        os.link(source, target)
+    except OSError:  # as on exFAT, and on many network drives
+        shutil.copyfile(source, target)
 
 
 def _find_storage_order(like: Stack) -> list[int]:

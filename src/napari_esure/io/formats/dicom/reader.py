@@ -23,6 +23,7 @@ from napari_esure.errors import InputError
 from napari_esure.io.common import (
     ANONYMOUS_NAME_KEY,
     Entry,
+    Role,
     choose_rescaled_dtype,
     drop_singletons,
     import_optional,
@@ -54,6 +55,7 @@ def list_entries(path: Path) -> list[Entry]:
             (len(image), *image[0].shape),
             partial(_load, path, image),
             details=to_printable(tell_apart(image, images)),
+            role=Role.ALTERNATIVE,  # another series may be a localiser, or the phase
         )
         for image in images
     ]

@@ -4,7 +4,7 @@ A TIFF is a list of pages, each usually one plane. How the pages form an image w
 the standard, and each program has a convention of its own, which is called a dialect here.
 
 - `reader` lists and loads the images, with `opening`, `damage`, `axes`, `pixels` and `metadata`.
-- `writer` chooses a dialect for a new file, and `pages` lays that file out.
+- `writer` chooses a dialect for a new file, and `pages` lays that file out. `gathering` joins several.
 - `imagej`, `ome` and `geotiff` are the dialects that are read and written. `vendors`, `lsm` and `sem` are only read.
 """
 

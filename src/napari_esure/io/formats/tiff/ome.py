@@ -5,6 +5,7 @@ calls each image a series. This module reads the calibration and the channels, a
 the planes' times and positions. In the search paths, ``{*}`` matches any version of the schema.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,26 +49,37 @@ def check_plane_count(root: Element, path: Path) -> None:
 def with_metadata(stack: Stack, file: Any, series_number: int, root: Element) -> Stack:
     """Return the stack of a series of a `tifffile.TiffFile`, with the metadata from the XML that has this root."""
     series = file.series[series_number]
-    # tifffile makes a series only of an image whose pixels it finds, so the others must not be counted.
-    found = [pixels for pixels in root.iterfind("{*}Image/{*}Pixels") if _has_pixel_file(pixels, root, file)]
-    if len(found) != len(file.series) and series.kind == "ome":
+    images, shared = _split_xml(root, file.filehandle.dirname)
+    if len(images) != len(file.series) and series.kind == "ome":
         return replace(stack, remarks=(f"{stack.name} does not say which calibration is its own, so it has none.",))
-    pixels = found[series_number] if found else Element("Pixels")
-    image = next((image for image in root.iterfind("{*}Image") if pixels in image), Element("Image"))
+    image = images[series_number] if images else Element("Image")
+    pixels = next(image.iterfind("{*}Pixels"), Element("Pixels"))
     channels = pixels.findall("{*}Channel")
 
     stack = replace(stack, scale=_read_scale(pixels), channels=tuple(channel.get("Name", "") for channel in channels))
     stack = with_colours(stack, map(_read_colour, channels))
-    return with_acquisition(stack, read_acquisition(root, image, series.axes, series.shape))
+    return with_acquisition(stack, read_acquisition(shared, image, series.axes, series.shape))
 
 
-def _has_pixel_file(pixels: Element, root: Element, file: Any) -> bool:
+@functools.lru_cache(maxsize=2)  # an input and its second exposure, each of which may have thousands of series
+def _split_xml(root: Element, folder: str) -> tuple[list[Element], Element]:
+    """Return the images that have a series, and a root with only what they share, such as the instrument.
+
+    tifffile makes a series only of an image whose pixels it finds in the `folder`, so the others must not be counted.
+    """
+    images = [image for image in root.iterfind("{*}Image") if _has_pixel_file(image, root, folder)]
+    shared = Element("OME")
+    shared.extend([*root.iterfind("{*}Instrument"), *root.iterfind("{*}StructuredAnnotations")])
+    return images, shared
+
+
+def _has_pixel_file(image: Element, root: Element, folder: str) -> bool:
     """Tell whether any of an image's planes are in this file, or in another that exists."""
-    for tiff_data in pixels.iterfind("{*}TiffData"):
+    for tiff_data in image.iterfind("{*}Pixels/{*}TiffData"):
         link = tiff_data.find("{*}UUID")
         if link is None or link.text == root.get("UUID"):
             return True
-        if Path(file.filehandle.dirname, link.get("FileName", "")).is_file():
+        if Path(folder, link.get("FileName", "")).is_file():
             return True
     return False
 

@@ -183,10 +183,7 @@ def _read_index(plane: Element, axis: str) -> int:
 
 def add_acquisition(xml: str | bytes, acquisition: Acquisition) -> bytes:
     """Add the acquisition to tifffile's XML for one image. The log's planes must be in the order of storage."""
-    root = ElementTree.fromstring(xml)
-    for element in root.iter():  # so that the schema is the default namespace, as other programs expect
-        element.tag = element.tag.removeprefix(f"{{{SCHEMA}}}")
-    root.set("xmlns", SCHEMA)
+    root = parse_own_xml(xml)
     (image,) = root.iterfind("Image")
     (pixels,) = image.iterfind("Pixels")
 
@@ -203,6 +200,20 @@ def add_acquisition(xml: str | bytes, acquisition: Acquisition) -> bytes:
     for channel, optics in zip(pixels.findall("Channel"), acquisition.optics, strict=True):
         _add_channel(root, channel, {name: value for name, value in optics.facts.items() if name not in objective})
     pixels.extend(_make_planes(acquisition.planes, _count_planes(pixels)))
+    return dump_xml(root)
+
+
+def parse_own_xml(xml: str | bytes) -> Element:
+    """Parse the XML of a result, so that it can be amended. Its tags are given without the schema's namespace."""
+    root = ElementTree.fromstring(xml)
+    for element in root.iter():  # so that the schema is the default namespace, as other programs expect
+        element.tag = element.tag.removeprefix(f"{{{SCHEMA}}}")
+    root.set("xmlns", SCHEMA)
+    return root
+
+
+def dump_xml(root: Element) -> bytes:
+    """Return the XML as a TIFF's description holds it, which is in ASCII."""
     return b'<?xml version="1.0" encoding="UTF-8"?>' + ElementTree.tostring(root, "us-ascii")
 
 

@@ -69,6 +69,14 @@ def open_tiff(path: Path) -> Iterator[OpenTiff]:
         yield OpenTiff(file, ome_root, metadata_path)
 
 
+@contextmanager
+def reopen_tiff(path: Path, tiff: OpenTiff) -> Iterator[None]:
+    """Open a TIFF again for a ``with`` block. What was parsed is kept, since a file may have thousands of series."""
+    with refuse_damage(path), tiff.file:
+        tiff.file.filehandle.open()
+        yield
+
+
 def _turn_off_stale_metadata(file: Any) -> dict[str, Any]:
     """Return the options of `tifffile.TiffFile` that make it ignore metadata that no longer describe the file."""
     options: dict[str, Any] = {}

@@ -21,14 +21,16 @@ from napari_esure.data.lazy import stack_lazily
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.io.common import Entry, drop_singletons, reshape_lazily
+from napari_esure.io.common import Entry, Role, drop_singletons, reshape_lazily
 from napari_esure.io.formats.tiff import geotiff, vendors
 from napari_esure.io.formats.tiff.axes import find_axes
 from napari_esure.io.formats.tiff.metadata import with_metadata
-from napari_esure.io.formats.tiff.opening import open_tiff
+from napari_esure.io.formats.tiff.opening import OpenTiff, open_tiff, reopen_tiff
 from napari_esure.io.formats.tiff.pages import DEFAULT_ORIENTATION, ORIENTATION_TAG
 from napari_esure.io.formats.tiff.pixels import get_page_path, open_pixels
 from napari_esure.io.scans import as_planes
+
+POSITION_KINDS = ("ome", "mmstack")  # the kinds of series whose metadata say that each is an image of its own
 
 
 def list_entries(path: Path) -> list[Entry]:
@@ -36,14 +38,21 @@ def list_entries(path: Path) -> list[Entry]:
     with open_tiff(path) as tiff:
         all_series = tiff.file.series
         if _has_one_series_per_plane(all_series):
-            return [Entry("", (len(all_series), *all_series[0].shape), partial(_load_as_one_stack, path))]
+            return [Entry("", (len(all_series), *all_series[0].shape), partial(_load_as_one_stack, path, tiff))]
         images = []
         for number, series in enumerate(all_series):
             if number > 0 and (series.keyframe.is_reduced or series.keyframe.is_mask):
                 continue
             in_this_file = path.resolve() in _find_pixel_files(series)
-            images.append(Entry(series.name, series.shape, partial(_load_series, path, number), in_this_file))
+            load = partial(_load_series, path, tiff, number)
+            images.append(Entry(series.name, series.shape, load, in_this_file, role=_find_role(series, all_series[0])))
         return images
+
+
+def _find_role(series: Any, first: Any) -> Role:
+    """Tell what a series is. Without metadata, one whose pages are unlike the first one's may well be a preview."""
+    has_like_pages = series.keyframe.shape == first.keyframe.shape and series.dtype == first.dtype
+    return Role.POSITION if series.kind in POSITION_KINDS or has_like_pages else Role.ALTERNATIVE
 
 
 def _find_pixel_files(series: Any) -> set[Path]:
@@ -60,17 +69,17 @@ def _has_one_series_per_plane(all_series: Any) -> bool:
     return len(all_series) > 1 and first.kind == "shaped" and first.axes in ("YX", "YXS") and are_alike
 
 
-def _load_as_one_stack(path: Path) -> Stack:
+def _load_as_one_stack(path: Path, tiff: OpenTiff) -> Stack:
     """Load a file that has a series for each plane, with the planes along Z."""
-    first = _load_series(path, series_number=0)
-    with open_tiff(path) as tiff:
+    first = _load_series(path, tiff, series_number=0)
+    with reopen_tiff(path, tiff):
         planes = [open_pixels(series) for series in tiff.file.series]
     data = stack_lazily((len(planes),), first.shape, first.dtype, lambda number, key: planes[number][key])
     return replace(first, data=data, axes="Z" + first.axes, guessed=True)
 
 
-def _load_series(path: Path, series_number: int) -> Stack:
-    with open_tiff(path) as tiff:
+def _load_series(path: Path, tiff: OpenTiff, series_number: int) -> Stack:
+    with reopen_tiff(path, tiff):
         file = tiff.file
         series = file.series[series_number]
         keyframe = series.keyframe
