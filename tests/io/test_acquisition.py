@@ -1,7 +1,7 @@
 """What a result keeps of its acquisition."""
 
 from dataclasses import replace
-from importlib.resources import files
+from importlib.metadata import distribution
 from xml.etree import ElementTree
 
 import numpy as np
@@ -22,7 +22,8 @@ from napari_esure.data.acquisition import (
 from napari_esure.data.microscopes import CONTRASTS, ILLUMINATIONS, OME_MODES
 from napari_esure.data.optics import Optics, get_optics
 
-SCHEMA = etree.fromstring((files("ome_types") / "ome-2016-06.xsd").read_bytes())
+# Only the schema's file is taken from ome-types, since version 0.7 cannot be imported beside xsdata 27.
+SCHEMA = etree.fromstring(distribution("ome-types").locate_file("ome_types/ome-2016-06.xsd").read_bytes())
 LENS = {"na": 1.3, "medium": "GLYC", "magnification": 63, "objective": 'Apo λ <63x> & "more"'}
 OPTICS = [
     Optics.from_metadata(

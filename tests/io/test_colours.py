@@ -1,7 +1,6 @@
 from dataclasses import replace
 
 import numpy as np
-import ome_types
 import pytest
 import tifffile
 import zarr
@@ -29,10 +28,10 @@ def test_colours_are_saved(tmp_path, name, dtype, axes, shape):
     np.testing.assert_array_equal(pixels(back).transpose([back.axes.index(axis) for axis in axes]), stack.data)
 
 
-def test_ome_s_own_model_reads_the_same_colours(tmp_path):
+def test_ome_colours_are_signed_integers_of_red_green_blue_and_alpha(tmp_path):
     ne.write_stack(path := tmp_path / "a.ome.tif", coloured(ne.Stack(values(3, 9, 7), "CYX"), *COLOURS, None))
-    channels = ome_types.from_tiff(path).images[0].pixels.channels
-    assert [channel.color.as_rgb_tuple() for channel in channels[:2]] == [(255, 128, 0), (0, 255, 255)]
+    channels = tifffile.xml2dict(tifffile.tiffcomment(path))["OME"]["Image"]["Pixels"]["Channel"]
+    assert [channel["Color"] for channel in channels[:2]] == [0xFF8000FF - 2**32, 0x00FFFFFF]
     assert ne.open_stack(path).extras["colours"] == (*COLOURS, None)
 
 
