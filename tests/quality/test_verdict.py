@@ -10,7 +10,9 @@ from napari_esure.quality.verdict import Verdict
 
 LINE = (
     r"(\w+): noise fell from (\S+) to about (\S+), like (\S+) times the exposure\. "
-    r"Brightness kept within 0\.1%\. What was removed looks like noise\."
+    r"Spots over \S+ keep at least 90% of their intensity; fainter ones are dimmed, "
+    r"so measure those on the raw image\. "
+    r"What was removed looks like noise\."
 )
 
 
@@ -35,7 +37,7 @@ def test_lost_specimen_and_lost_light_are_told(denoiser, noisy, clean):
         for result in (0.5 * clean + 25, 0.965 * clean)
     )
     assert (flattened.is_doubtful, "holds some of the specimen" in flattened.text) == (True, True)
-    assert "Brightness kept within 4%" in dimmed.text
+    assert "large regions is kept within 4%" in dimmed.details
 
 
 def test_a_channel_without_an_estimate_leaves_the_others_theirs(denoiser, noisy, clean):
@@ -43,7 +45,8 @@ def test_a_channel_without_an_estimate_leaves_the_others_theirs(denoiser, noisy,
     stack = ne.Stack(np.stack([noisy, speckled, 0 * clean]), "CYX")
     first, second, blank = ne.examine(denoiser, stack, passes=1).verdicts
     assert (first.error is None, second.error is None) == (False, True)
-    assert re.match(r"it had speckle of \S+ looks?. What is left cannot be estimated. Mean intensity", second.text)
+    assert re.match(r"it had speckle of \S+ looks?. What is left cannot be estimated. What was", second.text)
+    assert second.reliable_above == {}
     assert "unchanged" in blank.text
 
 
@@ -77,10 +80,10 @@ def test_a_sensor_s_pattern_that_is_mixed_back_in_counts_as_error(denoiser, clea
     assert found.verdicts[0].error.value == pytest.approx(rmse(found.restored, clean), rel=0.1)
 
 
-def test_no_brightness_is_vouched_for_where_rounding_spoils_it(denoiser):
+def test_no_intensity_is_vouched_for_where_rounding_spoils_it(denoiser):
     counts = np.random.default_rng(0).poisson(0.35, (96, 96))
     (found,) = run_task(run_task(denoiser.prepare(ne.Stack(counts, "YX"), passes=1)).assess())
-    assert ["Brightness" in Verdict.from_assessment(found, is_rounded=each).text for each in (False, True)] == [
+    assert ["Spots over" in Verdict.from_assessment(found, is_rounded=each).text for each in (False, True)] == [
         True,
         False,
     ]

@@ -103,6 +103,7 @@ def _summarise_as_json(summary: RunSummary, seconds: float) -> dict[str, Any]:
                 "verdict": str(verdict),
                 "noise": verdict.noise,
                 "estimated_rmse": _error_as_json(verdict.error),
+                "reliable_above": verdict.reliable_above,
             }
             for verdict in verdicts
         ],

@@ -1,7 +1,8 @@
 """Assess a denoised result without a clean image, on a sample of windows from each channel.
 
-Two things are measured: the error, by Stein's unbiased risk estimate or SURE (`error.py`), and whether what was removed
-looks like noise (`residuals.py`). `verdict.py` puts an assessment into words.
+Three things are measured: the error, by Stein's unbiased risk estimate or SURE (`error.py`), whether what was removed
+looks like noise (`residuals.py`), and how much of a faint spot is kept (`recovery/`). `verdict.py` puts an assessment
+into words.
 
 A window is a rectangle, or box, of one or more planes. The strength of a result is the weight of the network's output
 in it; the rest is the input. A channel that `is_noisy` is one in which the analysis found any noise.
@@ -10,7 +11,7 @@ in it; the rest is the input. A channel that `is_noisy` is one in which the anal
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from napari_esure.events import Notice, Progress, Task
 from napari_esure.inference.predictor import Predictor
 from napari_esure.networks.optimism import NO_OPTIMISM, Optimism
 from napari_esure.quality.error import MIN_ESTIMATE_PIXELS, ChannelRisk, ErrorEstimate, RiskAccumulator, combine_risks
+from napari_esure.quality.recovery.measure import RecoveryCurves, Window, measure_recovery
 from napari_esure.quality.residuals import ResidualAccumulator, ResidualCheck
 from napari_esure.quality.sure import measure_terms
 
@@ -31,6 +33,10 @@ from napari_esure.quality.sure import measure_terms
 ASSESSED_PIXELS = 600_000  # of all channels together; more would hardly narrow the interval
 WHOLE_WINDOW_SIDE = 512  # pixels, of the windows of a channel that is small enough to be assessed whole
 SAMPLED_WINDOW_SIDE = 256  # pixels, of the windows of a larger one; smaller, so that they come from more places
+MIN_WINDOW_SIDE = 64  # pixels; in a smaller window too many pixels lie near an edge, where the error is larger
+MIN_WINDOW_COUNT = 4  # a small sample is cut into this many windows, so that it still comes from several places
+MIN_CHANNEL_PIXELS = 128**2  # in the sample of any channel; this is room for some 80 spots
+BATCH_SAMPLE_FRACTION = 1 / 8  # of the pixels of each file in a batch; a sampled pixel is restored three more times
 
 # SURE needs probes: small random changes of the input, to which the network's response is measured. Their errors
 # average out over the pixels, so a small image needs several.
@@ -52,11 +58,14 @@ class Assessment:
         The mean terms of SURE, from which the error is estimated. None if it cannot be estimated.
     residual : ResidualCheck or None
         The check of what was removed, unless the channel is too small or has no noise.
+    recovery : dict
+        How much of a faint spot and, in a movie, of a transient is kept, as far as that could be measured.
     """
 
     analysis: ChannelAnalysis
     risk: ChannelRisk | None = None
     residual: ResidualCheck | None = None
+    recovery: RecoveryCurves = field(default_factory=dict)
 
 
 def combine_errors(assessments: Sequence[Assessment], strength: float = 1.0) -> ErrorEstimate | None:
@@ -68,13 +77,18 @@ def combine_errors(assessments: Sequence[Assessment], strength: float = 1.0) -> 
     return combine_risks([assessment.analysis for assessment in noisy], risks, strength)
 
 
+def choose_batch_effort(pixels: int) -> float:
+    """Return the `effort` with which to assess a file of so many pixels, if it is one of a batch."""
+    return min(BATCH_SAMPLE_FRACTION * max(pixels, 1) / ASSESSED_PIXELS, 1.0)
+
+
 def assess(
     predictors: Sequence[Predictor],
     optimism: Optimism = NO_OPTIMISM,
     result: Stack | None = None,
     effort: float = 1.0,
 ) -> Task[list[Assessment]]:
-    """Check each channel's residual, and estimate its error.
+    """Check each channel's residual, estimate its error, and measure its recovery curves.
 
     Parameters
     ----------
@@ -85,8 +99,8 @@ def assess(
     result : Stack, optional
         The result, if it exists already. It is then read, and not computed again.
     effort : float
-        The fraction of the usual sample that is measured. It is under 1 where several files share one estimate.
-        0 is a special case: no error is estimated, and the residual is checked on a sample of the usual size.
+        The fraction of the usual sample that is measured. It is under 1 for the files of a batch.
+        0 is a special case: only the residual is checked, on a sample of the usual size.
 
     Returns
     -------
@@ -95,7 +109,7 @@ def assess(
     """
     pixel_counts = [each.analysis.channel.pixels for each in predictors if each.analysis.is_noisy]
     probes = _choose_probe_count(sum(pixel_counts), effort)
-    pixel_budget = (effort or 1) * ASSESSED_PIXELS / max(len(pixel_counts), 1)
+    pixel_budget = max((effort or 1) * ASSESSED_PIXELS / max(len(pixel_counts), 1), MIN_CHANNEL_PIXELS)
     assessments = []
     for number, predictor in enumerate(predictors):
         if not predictor.analysis.is_noisy:
@@ -123,6 +137,7 @@ class _ChannelAssessor:
         self._analysis = predictor.analysis
         self._result = result
         self._probes = probes
+        self._windows: list[Window] = []
         self._residuals = ResidualAccumulator(self._analysis)
         self._risks = RiskAccumulator(self._analysis) if self._analysis.can_estimate_error and probes else None
 
@@ -146,6 +161,8 @@ class _ChannelAssessor:
                 restored = self._restore(indices, box)
             expected = analysis.noise[0].expected_value(restored)
         self._residuals.add(box, planes, expected)
+        if self._probes:
+            self._windows.append(Window(indices, box, np.where(planes.invalid[:, None], np.nan, expected)))
         self.pixel_count += int(np.sum(~(planes.invalid | planes.replaced)))
 
     def conclude(self, optimism: Optimism) -> Task[Assessment]:
@@ -159,7 +176,8 @@ class _ChannelAssessor:
             risk = yield from self._risks.to_risk(optimism)
         if risk is not None and check is not None:
             risk = risk._replace(forced=sum(removal.rms**2 for removal in check.forced_removals))
-        return Assessment(self._analysis, risk, check)
+        recovery = measure_recovery(self._predictor.stages.model, self._analysis, self._result, self._windows)
+        return Assessment(self._analysis, risk, check, recovery)
 
     def _is_worse_than_input(self, check: ResidualCheck | None) -> bool:
         """Return whether the result seems to have a larger error than the input has.
@@ -181,7 +199,7 @@ class _ChannelAssessor:
 
 def _choose_probe_count(pixel_count: int, effort: float) -> int:
     """Return how many probes to average, or 0 if there are too few pixels for an estimate or `effort` is 0."""
-    if pixel_count < MIN_ESTIMATE_PIXELS * effort:
+    if pixel_count < MIN_ESTIMATE_PIXELS:
         return 0
     return min(math.ceil(effort * PROBED_PIXELS / max(pixel_count, 1)), MAX_PROBES)
 
@@ -189,7 +207,9 @@ def _choose_probe_count(pixel_count: int, effort: float) -> int:
 def _sample_windows(predictor: Predictor, pixel_budget: float) -> Iterator[tuple[list[Index], Box]]:
     """Yield windows from all over a channel. Planes that share a box are yielded together, which is quicker."""
     channel = predictor.analysis.channel
-    side = WHOLE_WINDOW_SIDE if channel.pixels <= pixel_budget else SAMPLED_WINDOW_SIDE
+    side = WHOLE_WINDOW_SIDE
+    if channel.pixels > pixel_budget:
+        side = int(np.clip(math.sqrt(pixel_budget / MIN_WINDOW_COUNT), MIN_WINDOW_SIDE, SAMPLED_WINDOW_SIDE))
     windows = predictor.analysis.context.order_for_reading(shuffle_parts(channel, side), pixel_budget)
 
     def get_box(window: tuple[object, Box]) -> Box:

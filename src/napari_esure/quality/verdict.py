@@ -7,13 +7,15 @@ strength of a result is the weight of the network's output in it; the rest is th
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.quality.assessment import Assessment, combine_errors
 from napari_esure.quality.error import ErrorEstimate
+from napari_esure.quality.recovery.curve import RELIABLE_FRACTION, RecoveryCurve
+from napari_esure.quality.recovery.measure import RecoveryCurves, TargetKind
 from napari_esure.quality.residuals import Removal, ResidualCheck
 
 # The noise is said to have fallen only if its variance fell by this factor. Less is within the estimate's uncertainty.
@@ -25,6 +27,9 @@ MIN_SIGMA_FOR_INTEGERS = 2
 MIN_BRIGHTNESS_PERCENT = 0.1
 # If a correction changed less than this fraction of the pixels, the verdict says how many it changed.
 MAX_LOCAL_FRACTION = 0.5
+# The limit on the brightest background is given too if it is this many times the typical one. Less is within the
+# uncertainty of either.
+MIN_BRIGHT_NOISE_RATIO = 1.5
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,9 @@ class Verdict:
         The error's 95% interval, and the measurements behind the line.
     is_doubtful : bool
         Whether more than noise and proven faults was removed.
+    recovery : dict
+        The recovery curve of "spots" and, for a movie, of "transients": the fraction of their intensity that is kept at
+        each amplitude. Speckle and very small images have none.
     """
 
     name: str
@@ -53,6 +61,15 @@ class Verdict:
     text: str
     details: str
     is_doubtful: bool = False
+    recovery: RecoveryCurves = field(default_factory=dict, compare=False)
+
+    @property
+    def reliable_above(self) -> dict[TargetKind, float | None]:
+        """The peak amplitude from which 90% of the intensity is kept, in the image's units, for each kind of curve.
+
+        It is None if no amplitude that was tried kept that much.
+        """
+        return {kind: curve.limit for kind, curve in self.recovery.items()}
 
     def __str__(self) -> str:
         return f"{self.name}: {self.text}"
@@ -83,20 +100,27 @@ class Verdict:
         else:
             sentences.append(_describe_unknown_change(noise, analysis))
 
+        # What was measured before rounding does not hold after it, if the noise is only a count or so.
+        is_spoilt_by_rounding = is_rounded and noise < MIN_SIGMA_FOR_INTEGERS
+        recovery = {}
+        if assessment.recovery and not is_spoilt_by_rounding:
+            recovery = {kind: curve.with_strength(strength) for kind, curve in assessment.recovery.items()}
+            sentences.append(_describe_limits(recovery, analysis))
+            details += [_describe_curve(kind, curve) for kind, curve in recovery.items()]
+
         check = assessment.residual
         is_doubtful = False
         if check is not None:
-            is_spoilt_by_rounding = is_rounded and noise < MIN_SIGMA_FOR_INTEGERS
             has_brightness = analysis.channel.encoding.is_real  # complex data have none
             if has_brightness and analysis.noise[0].traits.keeps_brightness and not is_spoilt_by_rounding:
-                sentences.append(_describe_brightness(analysis, check, strength))
+                details.append(_describe_brightness(analysis, check, strength))
             if check.removals:
                 amounts = ", ".join(_describe_removal(removal, strength) for removal in check.removals)
                 sentences.append(f"Corrections took from the raw image: {amounts}.")
             sentences.append(_describe_residual(check))
             details.append(_describe_residual_in_detail(check))
             is_doubtful = not check.looks_like_noise or bool(check.forced_removals)
-        return cls(name, noise, error, " ".join(sentences), " ".join(details), is_doubtful)
+        return cls(name, noise, error, " ".join(sentences), " ".join(details), is_doubtful, recovery)
 
 
 def _describe_change(noise: float, error: ErrorEstimate) -> str:
@@ -117,9 +141,46 @@ def _describe_unknown_change(noise: float, analysis: ChannelAnalysis) -> str:
     return f"{before}. What is left cannot be estimated{reason}."
 
 
+def _describe_limits(recovery: RecoveryCurves, analysis: ChannelAnalysis) -> str:
+    """Say from which amplitude spots and transients can be measured on the result."""
+    stack = analysis.channel.stack
+    unit = " counts" if stack.extras.get("dtype", stack.dtype).kind in "iu" else ""
+    is_steady = stack.may_be_time(analysis.context_axis or "")
+    reliable = []
+    dimmed = []
+    for kind, curve in recovery.items():
+        name = "steady spots" if kind == "spots" and is_steady else kind
+        if curve.limit is None:
+            dimmed.append(f"{name} of {_format_briefly(curve.amplitudes[-1])}{unit}")
+            continue
+        phrase = f"{name} over {_format_briefly(curve.limit)}{unit}"
+        noise_ratio = curve.bright_noise / curve.noise
+        if noise_ratio >= MIN_BRIGHT_NOISE_RATIO:
+            phrase += f" ({_format_briefly(noise_ratio * curve.limit)} on the brightest background)"
+        reliable.append(phrase)
+
+    sentences = []
+    if reliable:
+        sentences.append(
+            f"{' and '.join(reliable).capitalize()} keep at least {RELIABLE_FRACTION:.0%} of their intensity; "
+            "fainter ones are dimmed, so measure those on the raw image."
+        )
+    if dimmed:
+        sentences.append(f"Even {' and '.join(dimmed)} are dimmed, so measure them on the raw image.")
+    return " ".join(sentences)
+
+
+def _describe_curve(kind: TargetKind, curve: RecoveryCurve) -> str:
+    text = f"The {kind} that were tried are {curve.width:.1f} pixels wide"
+    if curve.limit is None:
+        return f"{text}."
+    return f"{text}, and their limit is a peak of {_format_briefly(curve.limit / curve.noise)} times the noise."
+
+
 def _describe_brightness(analysis: ChannelAnalysis, check: ResidualCheck, strength: float) -> str:
-    quantity = "Mean intensity" if analysis.noise[0].traits.describes_intensity else "Brightness"
-    return f"{quantity} kept within {_round_up(100 * strength * check.brightness_change):g}%."
+    quantity = "intensity" if analysis.noise[0].traits.describes_intensity else "brightness"
+    percent = _round_up(100 * strength * check.brightness_change)
+    return f"The mean {quantity} of large regions is kept within {percent:g}%."
 
 
 def _describe_removal(removal: Removal, strength: float) -> str:

@@ -26,6 +26,7 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.boxes import box_shape
 from napari_esure.data.channel import Index, replace_coordinate
 from napari_esure.data.context import NEAREST_SLOT_COUNT, Neighbourhood
+from napari_esure.data.perturbed import PerturbedChannel
 from napari_esure.data.stack import Box
 from napari_esure.data.validity import MIN_NODATA_MARK, inpaint
 from napari_esure.errors import InputError
@@ -41,7 +42,7 @@ from napari_esure.reconstruction.deconvolution.offset import (
     is_pure_poisson,
     raise_bound_to_background,
 )
-from napari_esure.reconstruction.deconvolution.sample import PerturbedChannel, Volume, choose_samples
+from napari_esure.reconstruction.deconvolution.sample import Volume, choose_samples
 from napari_esure.reconstruction.deconvolution.tiling import Tiling, choose_side_and_halo, min_tile_side
 from napari_esure.reconstruction.problem import PERTURBATION, ProbedProblem, Problem, check_range
 
@@ -221,7 +222,7 @@ class BlurredChannel:
 
         steps = PERTURBATION * probe.view(len(probe), -1, *plane_shape).transpose(0, 1).cpu().numpy()
         added = {index: analysis.change_from_standard(step) for index, step in zip(volume, steps, strict=True)}
-        perturbed_channel = PerturbedChannel(**vars(self.channel), box=box, added=added)
+        perturbed_channel = PerturbedChannel(**vars(self.channel), box=box, get_added=added.get)
         predictor = Predictor(self._model, replace(analysis, channel=perturbed_channel), self._passes)
         target = yield from self._denoise(predictor, volume, box)
         perturbed = replace(problem, y=problem.y + PERTURBATION * probe, target=target)

@@ -1,22 +1,17 @@
-"""Choose the samples of a channel on which deconvolution tunes itself, and perturb them for GSURE.
+"""Choose the samples of a channel on which deconvolution tunes itself.
 
 A sample is a box (a range of rows and of columns) of one volume. The solver picks its number of iterations on a few
-samples, and then treats the whole channel alike. Generalised SURE (GSURE), the solver's estimate of the error, needs
-each sample a second time, with a little noise added.
+samples, and then treats the whole channel alike.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
 
-from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import AnyArray, convert_like, copy_array
-from napari_esure.data.boxes import box_shape, cut_boxes, intersect_boxes, relative_box
+from napari_esure.data.boxes import box_shape, cut_boxes
 from napari_esure.data.channel import Channel, Index
-from napari_esure.data.correction import CorrectedPlanes
 from napari_esure.data.stack import Box
 from napari_esure.data.validity import mask_invalid
 
@@ -68,32 +63,3 @@ def _measure_contrast(channel: Channel, volume: Volume, box: Box) -> float:
     if not valid.any():
         return 0.0
     return float(np.nanstd(values) * valid.mean())
-
-
-@dataclass(frozen=True)
-class PerturbedChannel(Channel):
-    """A channel that reads as if some values had been added within one box of some planes.
-
-    Attributes
-    ----------
-    box : Box
-        Where the values are added.
-    added : mapping
-        For the index of each such plane, the values as (component, y, x) in the data's units.
-    """
-
-    box: Box = (slice(0), slice(0))
-    added: Mapping[Index, Array] = field(default_factory=dict)
-
-    def correct(self, indices: Sequence[Index], recorded: AnyArray, box: Box) -> CorrectedPlanes:
-        """Correct the planes as any channel does, and then add the values where the two boxes overlap."""
-        planes = super().correct(indices, recorded, box)
-        overlap = intersect_boxes(box, self.box)
-        if min(box_shape(overlap)) < 1:
-            return planes
-        values = copy_array(planes.values)
-        for plane, index in zip(values, indices, strict=True):
-            if index in self.added:
-                added = self.added[index][:, *relative_box(overlap, self.box)]
-                plane[:, *relative_box(overlap, box)] += convert_like(added, plane)
-        return planes._replace(values=values)

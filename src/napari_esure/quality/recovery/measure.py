@@ -1,0 +1,180 @@
+"""Measure the recovery curves of one channel, within the same sample of windows as its error.
+
+A window is a rectangle, or box, of one or more planes. A site is a box in which targets are tried. A plane's context is
+the neighbouring planes that help to restore it.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from napari_esure.analysis.result import ChannelAnalysis
+from napari_esure.data.array_types import Array
+from napari_esure.data.boxes import box_shape, cut_tiles, relative_box
+from napari_esure.data.channel import Index
+from napari_esure.data.stack import Box, Stack
+from napari_esure.networks.model import Model
+from napari_esure.quality.recovery import spots, transients
+from napari_esure.quality.recovery.curve import MIN_TARGET_COUNT, RecoveryCurve, Trials
+from napari_esure.quality.recovery.size import measure_spot_sigma
+from napari_esure.quality.recovery.targets import Site, map_noise
+
+TargetKind: TypeAlias = Literal["spots", "transients"]
+RecoveryCurves: TypeAlias = dict[TargetKind, RecoveryCurve]
+
+FWHM_PER_SIGMA = math.sqrt(8 * math.log(2))  # a Gaussian's full width at half maximum
+SIZED_PIXELS = 100_000  # on which the size of the finest detail is measured; more would hardly change it
+NOISE_STRIDE = 4  # pixels between the places at which the noise is looked up; it varies slowly
+
+WANTED_TARGETS = 600  # in planes that are restored alone; the limit then varies by about a tenth between samples
+
+# With a context, a site has to read its box in many planes, so there are fewer and smaller ones.
+WANTED_TARGETS_WITH_CONTEXT = 120
+MAX_CONTEXT_SIDE = 128  # pixels
+MAX_CONTEXT_PIXELS = 4_000_000  # read for one curve, unless it takes more to reach `MIN_TARGET_COUNT`
+MAX_CONTEXT_SITES = 8
+
+
+class Window(NamedTuple):
+    """A box of some restored planes, as (plane, component, y, x), with NaN for invalid pixels."""
+
+    indices: Sequence[Index]
+    box: Box
+    restored: Array
+
+
+class _Place(NamedTuple):
+    """A box of one restored plane, the anchor, as (component, y, x)."""
+
+    anchor: Index
+    box: Box
+    restored: Array
+
+
+def measure_recovery(
+    model: Model, analysis: ChannelAnalysis, result: Stack | None, windows: Sequence[Window]
+) -> RecoveryCurves:
+    """Return a channel's recovery curve for spots and, if it is a movie, that for transients.
+
+    Parameters
+    ----------
+    model : Model
+        The trained network.
+    analysis : ChannelAnalysis
+        The channel and its noise.
+    result : Stack or None
+        The result, if it is in memory.
+    windows : sequence of Window
+        A random sample of the result.
+
+    Returns
+    -------
+    dict
+        The curves by their kinds. One is left out if the sample has no room for enough targets. Speckle has none,
+        since it multiplies the signal, so that no one amplitude is the limit.
+    """
+    if not windows or not analysis.noise[0].traits.has_typical_sigma:
+        return {}
+    sample = _Sample(model, analysis, result, windows)
+    stack = analysis.channel.stack
+    curves: dict[TargetKind, RecoveryCurve | None] = {"spots": sample.measure_spots()}
+    if stack.may_be_time(analysis.context_axis or ""):
+        curves["transients"] = sample.measure_transients()
+    elif stack.size("T") > 1:  # each time point is restored alone, so a transient fares like any spot
+        curves["transients"] = curves["spots"]
+    return {kind: curve for kind, curve in curves.items() if curve is not None}
+
+
+class _Sample:
+    """A sample of a channel's result, in which sites are chosen. The parameters are those of `measure_recovery`."""
+
+    def __init__(self, model: Model, analysis: ChannelAnalysis, result: Stack | None, windows: Sequence[Window]):
+        self._model = model
+        self._analysis = analysis
+        self._result = result
+        self._windows = windows
+        # The windows take turns, so that the first few places lie all over the channel.
+        by_window = [
+            [_Place(index, window.box, plane) for index, plane in zip(window.indices, window.restored, strict=True)]
+            for window in windows
+        ]
+        self._places = _interleave(by_window)
+
+    def measure_spots(self) -> RecoveryCurve | None:
+        """Return the curve of spots that are as small as the finest detail."""
+        sized_count = math.ceil(SIZED_PIXELS / self._places[0].restored.size)
+        sigma = measure_spot_sigma(place.restored for place in self._places[:sized_count])
+        axis = self._analysis.context.axis
+        if axis is None:
+            trials = self._try_flat_spots(sigma)
+        else:
+            is_movie = self._analysis.channel.stack.may_be_time(self._analysis.context_axis or "")
+            try_spots = spots.try_steady_spots if is_movie else spots.try_spots_in_volume
+            trials = []
+            for site in self._make_context_sites(self._cut_places(), trials):
+                trials += try_spots(site, sigma, axis)
+        noise = [
+            map_noise(self._analysis, place.restored, place.box)[:, ::NOISE_STRIDE, ::NOISE_STRIDE].ravel()
+            for place in self._places
+        ]
+        return RecoveryCurve.fit(trials, np.concatenate(noise), FWHM_PER_SIGMA * sigma)
+
+    def measure_transients(self) -> RecoveryCurve | None:
+        """Return the curve of transients, from the places with the most contrast, since those hold the cells."""
+        axis = self._analysis.context.axis
+        assert axis is not None
+        places = sorted(self._cut_places(), key=lambda place: -np.nanstd(place.restored))
+        trials: list[Trials] = []
+        noise = []
+        widths = []
+        for site in self._make_context_sites(places, trials):
+            structures = transients.find_structures(site)
+            if structures is not None:
+                trials += transients.try_transients(site, structures, axis)
+                noise.append(site.measure_noise(structures, site.scene))
+                widths.append(transients.measure_width(structures))
+        if not trials:
+            return None
+        return RecoveryCurve.fit(trials, np.concatenate(noise), float(np.mean(widths)))
+
+    def _try_flat_spots(self, sigma: float) -> list[Trials]:
+        trials: list[Trials] = []
+        for window in self._windows:
+            missing = WANTED_TARGETS - _count_targets(trials)
+            if missing <= 0:
+                break
+            site = Site(self._model, self._analysis, self._result, window.indices[0], window.box)
+            trials += spots.try_flat_spots(site, sigma, window.indices, missing)
+        return trials
+
+    def _cut_places(self) -> list[_Place]:
+        """Return the sample in boxes that suit a site with a context. Those without a valid pixel are left out."""
+        by_place = []
+        for place in self._places[:MAX_CONTEXT_SITES]:
+            boxes = [tile.kept for tile in cut_tiles(place.box, MAX_CONTEXT_SIDE)]
+            parts = [_Place(place.anchor, box, place.restored[:, *relative_box(box, place.box)]) for box in boxes]
+            by_place.append([part for part in parts if np.isfinite(part.restored).any()])
+        return _interleave(by_place)
+
+    def _make_context_sites(self, places: Iterable[_Place], trials: Sequence[Trials]) -> Iterator[Site]:
+        """Yield a site at one place after another, until the growing list of `trials` is long enough or too dear."""
+        planes_read = self._analysis.context.count_planes_read(self._analysis.channel)
+        pixels_read = 0
+        for place in itertools.islice(places, MAX_CONTEXT_SITES):
+            pixels_read += planes_read * math.prod(box_shape(place.box))
+            wanted = WANTED_TARGETS_WITH_CONTEXT if pixels_read <= MAX_CONTEXT_PIXELS else MIN_TARGET_COUNT
+            if _count_targets(trials) >= wanted:
+                return
+            yield Site(self._model, self._analysis, self._result, place.anchor, place.box)
+
+
+def _count_targets(trials: Iterable[Trials]) -> int:
+    return sum(int(np.isfinite(each.kept).sum()) for each in trials)
+
+
+def _interleave(groups: Iterable[Sequence[_Place]]) -> list[_Place]:
+    """Return the first of each group, then the second of each, and so on."""
+    return [place for row in itertools.zip_longest(*groups) for place in row if place is not None]

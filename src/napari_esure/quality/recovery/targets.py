@@ -1,0 +1,237 @@
+"""Add targets of known amplitude to a channel, restore it again, and measure how much of each comes back.
+
+A target is a spot (`spots.py`) or a transient (`transients.py`). Those files say where the targets lie, and how bright
+they are in each plane. The result without the targets is subtracted from the result with them, so the specimen and most
+of the noise cancel.
+
+A box is a rectangle of a plane. A component is one of a pixel's real values, such as one colour of RGB.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from scipy import fft
+
+from napari_esure.analysis.result import ChannelAnalysis
+from napari_esure.data.array_types import Array
+from napari_esure.data.boxes import box_shape, pad_box
+from napari_esure.data.channel import Index
+from napari_esure.data.motion import resample
+from napari_esure.data.perturbed import PerturbedChannel
+from napari_esure.data.stack import Box, Stack
+from napari_esure.inference.predictor import Predictor
+from napari_esure.networks.model import Model
+from napari_esure.noise.autocorrelation import KERNEL_RADIUS, WHITE, Lags, correlating_kernel
+
+MAX_MARGIN_FRACTION = 0.25  # of a box's side, that is left free on each side so that moving targets stay inside it
+
+# A function that gives the amplitude of each target in one plane, in the data's units.
+Amplitudes: TypeAlias = Callable[[Index], Array]
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The places and shapes of some targets. Each pixel belongs to one target, so they never overlap.
+
+    Attributes
+    ----------
+    owners : ndarray of (y, x)
+        The number of the target that each pixel belongs to.
+    profiles : ndarray of (y, x)
+        The targets' shapes, each with a peak of 1.
+    apertures : ndarray of (y, x)
+        The weight of each pixel in its target's measured intensity.
+    peaks : tuple of two ndarrays
+        The row and the column of each target's peak.
+    """
+
+    owners: Array
+    profiles: Array
+    apertures: Array
+    peaks: tuple[Array, Array]
+
+    def __len__(self) -> int:
+        return len(self.peaks[0])
+
+    def sum_apertures(self, plane: Array) -> Array:
+        """Return the intensity of each target in a plane of (y, x). It is NaN if any of its pixels is."""
+        inside = self.apertures != 0
+        return np.bincount(self.owners[inside], self.apertures[inside] * plane[inside], minlength=len(self))
+
+
+class Intensities(NamedTuple):
+    """The intensity that was added to each target, and that which came back, as (plane, target)."""
+
+    added: Array
+    recovered: Array
+
+
+class Site:
+    """One box of a channel, in which targets are tried. They follow any motion of the specimen.
+
+    Parameters
+    ----------
+    model : Model
+        The trained network.
+    analysis : ChannelAnalysis
+        The channel and its noise.
+    result : Stack or None
+        The result, if it is in memory. It is then read, and not computed again.
+    anchor : Index
+        The plane in whose coordinates the targets are given.
+    box : Box
+        The box that is restored.
+
+    Attributes
+    ----------
+    shape : tuple of two ints
+        The height and the width of the area for the targets, which is the box less a margin for motion.
+    """
+
+    def __init__(self, model: Model, analysis: ChannelAnalysis, result: Stack | None, anchor: Index, box: Box) -> None:
+        self.analysis = analysis
+        self.anchor = anchor
+        self._model = model
+        self._predictor = Predictor(model, analysis)  # with one pass, which dims targets as much as several do
+        self._result = result
+        self._box = box
+        self._restored: dict[Index, Array] = {}
+        # Motion matters only if a plane is restored with the help of others.
+        self._motion = None if self.analysis.context.axis is None else self.analysis.motion
+        self._area = pad_box(box, [-margin for margin in self._choose_margins()])
+        self.shape = box_shape(self._area)
+
+    @property
+    def scene(self) -> Array:
+        """The restored anchor plane without targets, as (component, y, x), with NaN for invalid pixels."""
+        return np.asarray(self.read_restored([self.anchor])[0])
+
+    def read_restored(self, indices: Sequence[Index]) -> Array:
+        """Return some restored planes without targets, as (plane, component, y, x), with NaN for invalid pixels."""
+        new = [index for index in indices if index not in self._restored]
+        if new:
+            self._restored.update(zip(new, self._register(self._restore_without_targets(new), new), strict=True))
+        return np.stack([self._restored[index] for index in indices])
+
+    def measure_noise(self, targets: Targets, scene: Array) -> Array:
+        """Return the standard deviation of the noise at each target's peak, given a plane from `read_restored`."""
+        noise = map_noise(self.analysis, scene, self._area)
+        return np.asarray(noise[self._choose_components(targets), *targets.peaks])
+
+    def try_targets(self, targets: Targets, get_amplitudes: Amplitudes, indices: Sequence[Index]) -> Intensities:
+        """Add the targets to the channel, restore some of its planes, and measure the targets in them."""
+        components = self._choose_components(targets)[targets.owners]
+        is_own_component = components == np.arange(len(self.analysis.noise))[:, None, None]
+        profiles = (targets.profiles * is_own_component).astype(np.float32)
+
+        def draw_targets(index: Index) -> Array | None:
+            amplitudes = np.nan_to_num(get_amplitudes(index)).astype(np.float32)
+            if not amplitudes.any():
+                return None
+            signal = self._move(amplitudes[targets.owners] * profiles, index)
+            return signal + self._draw_shot_noise(signal, index)
+
+        channel = PerturbedChannel(**vars(self.analysis.channel), box=self._box, get_added=draw_targets)
+        predictor = Predictor(self._model, replace(self.analysis, channel=channel))
+        with_targets = self._register(self._restore(predictor, indices), indices)
+        change = np.where(is_own_component, with_targets - self.read_restored(indices), 0).sum(axis=1)
+        unit_intensities = targets.sum_apertures(targets.profiles)
+        return Intensities(
+            added=np.stack([get_amplitudes(index) * unit_intensities for index in indices]),
+            recovered=np.stack([targets.sum_apertures(plane) for plane in change]),
+        )
+
+    def make_generator(self, index: Index, purpose: int) -> np.random.Generator:
+        """Return random numbers that depend only on the plane, the box and a number for their purpose."""
+        rows, columns = self._box
+        return np.random.default_rng([purpose, rows.start, columns.start, *index])
+
+    def _choose_components(self, targets: Targets) -> Array:
+        """Return the one component that each target is added to, since a stain shows in one colour."""
+        return np.arange(len(targets)) % len(self.analysis.noise)
+
+    def _restore_without_targets(self, indices: Sequence[Index]) -> Array:
+        channel = self.analysis.channel
+        if self._result is None:
+            restored = self._restore(self._predictor, indices)
+        else:
+            stored = channel.in_stack(self._result).inspect_planes(indices, self._box).values
+            restored = self.analysis.noise[0].expected_value(stored)
+        invalid = channel.without_corrections().inspect_planes(indices, self._box).invalid
+        return np.where(invalid[:, None], np.nan, restored)
+
+    def _restore(self, predictor: Predictor, indices: Sequence[Index]) -> Array:
+        """Restore the box of some planes, and return the mean that the noisy data would then have."""
+        blocks = predictor.group_into_blocks(indices, self._box)
+        standard = np.concatenate([predictor.run(block, self._box).cpu().numpy() for block in blocks])
+        return self.analysis.noise[0].expected_value(self.analysis.from_standard(standard))
+
+    def _draw_shot_noise(self, signal: Array, index: Index) -> Array:
+        """Return the noise that the photons of a signal bring with them. It is 0 if the noise is not Poisson."""
+        generator = self.make_generator(index, purpose=0)
+        noise = np.zeros_like(signal)
+        for component, model in enumerate(self.analysis.noise):
+            if model.photon_value <= 0:
+                continue
+            photons = signal[component].clip(0) / model.photon_value
+            shot_noise = model.photon_value * (generator.poisson(photons) - photons)
+            noise[component] = _correlate(shot_noise, model.autocorrelation)
+        if self.analysis.noise_map is not None:
+            noise *= self.analysis.noise_map.crop(self._box)
+        return noise
+
+    def _choose_margins(self) -> list[int]:
+        if self._motion is None:
+            return [0, 0]
+        shifts = self._motion.shifts.reshape(-1, 2) - self._motion.get_shift(self.analysis.channel, self.anchor)
+        largest = np.ceil(np.abs(shifts).max(axis=0))
+        return np.minimum(largest, MAX_MARGIN_FRACTION * np.array(box_shape(self._box))).astype(int).tolist()
+
+    def _get_shifts(self, indices: Sequence[Index]) -> Array:
+        """Return how far the specimen in each plane lies from its place in the anchor plane."""
+        if self._motion is None:
+            return np.zeros((len(indices), 2))
+        channel = self.analysis.channel
+        return self._motion.get_shifts(channel, indices) - self._motion.get_shift(channel, self.anchor)
+
+    def _move(self, signal: Array, index: Index) -> Array:
+        """Return a signal that covers the targets' area as it lies in the box of one plane."""
+        return np.asarray(resample(signal[None], self._area, self._box, -self._get_shifts([index]))[0])
+
+    def _register(self, planes: Array, indices: Sequence[Index]) -> Array:
+        """Return the targets' area of some planes that cover the box."""
+        return resample(planes, self._box, self._area, self._get_shifts(indices), beyond="edge")
+
+
+def map_noise(analysis: ChannelAnalysis, scene: Array, box: Box) -> Array:
+    """Return the noise's standard deviation in a box of a restored plane of (component, y, x). NaN stays NaN."""
+    noise = np.stack([model.std(plane) for model, plane in zip(analysis.noise, scene, strict=True)])
+    if analysis.noise_map is not None:
+        noise = noise * analysis.noise_map.crop(box)
+    return np.where(np.isnan(scene), np.nan, noise)
+
+
+def draw_snr(site: Site, index: Index, count: int, snr_range: tuple[float, float]) -> Array:
+    """Return `count` signal-to-noise ratios in a random order, which cover a range evenly on a logarithmic scale."""
+    generator = site.make_generator(index, purpose=2)
+    fractions = (generator.permutation(count) + generator.random(count)) / count
+    low, high = snr_range
+    return np.asarray(low * (high / low) ** fractions)
+
+
+def _correlate(white: Array, lags: Lags) -> Array:
+    """Give a plane of white noise an autocorrelation, and keep its variance."""
+    if lags == WHITE:
+        return white
+    height, width = white.shape
+    padded_shape = (fft.next_fast_len(height + 2 * KERNEL_RADIUS), fft.next_fast_len(width + 2 * KERNEL_RADIUS))
+    filtered = fft.irfft2(fft.rfft2(white, padded_shape) * _transform_kernel(lags, padded_shape), padded_shape)
+    return np.asarray(filtered[KERNEL_RADIUS : KERNEL_RADIUS + height, KERNEL_RADIUS : KERNEL_RADIUS + width])
+
+
+@functools.lru_cache(1)  # every plane of a movie needs the same one
+def _transform_kernel(lags: Lags, shape: tuple[int, int]) -> Array:
+    return np.asarray(fft.rfft2(correlating_kernel(lags), shape))
