@@ -19,6 +19,12 @@ def spots(shape, places, width=1.5):
     return sum(np.exp(-((y - row) ** 2 + (x - column) ** 2) / (2 * width**2)) for row, column in places)
 
 
+def squares(shape, side):
+    """Labels that tile a plane, counted from 1 in reading order."""
+    rows, columns = np.indices(shape) // side
+    return rows * (columns.max() + 1) + columns + 1
+
+
 def moving(scene, shifts, side):
     """The middle of a larger scene, displaced by each of the shifts."""
     start = (len(scene) - side) // 2

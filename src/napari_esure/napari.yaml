@@ -6,6 +6,7 @@ contributions:
     - {id: napari-esure.noise, title: Noise, python_name: "napari_esure.plugin.noise_widget:NoiseWidget"}
     - {id: napari-esure.widget, title: Denoise, python_name: "napari_esure.plugin.denoise_widget:DenoiseWidget"}
     - {id: napari-esure.apply, title: Apply, python_name: "napari_esure.plugin.apply_widget:ApplyWidget"}
+    - {id: napari-esure.measure, title: Measure, python_name: "napari_esure.plugin.measure_widget:MeasureWidget"}
     - id: napari-esure.reconstruct
       title: Reconstruct
       python_name: napari_esure.plugin.reconstruct_widget:ReconstructWidget
@@ -24,6 +25,7 @@ contributions:
     - {command: napari-esure.noise, display_name: Noise}
     - {command: napari-esure.widget, display_name: Denoise}
     - {command: napari-esure.apply, display_name: Apply}
+    - {command: napari-esure.measure, display_name: Measure}
     - {command: napari-esure.reconstruct, display_name: Reconstruct}
     # napari-assistant files a function under the words before ">".
     - {command: napari-esure.function, display_name: "Filtering / noise removal > eSURE", autogenerate: true}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from napari_esure.io.guard import Guard
-from napari_esure.io.tables import write_table
+from napari_esure.io.tables import open_table, write_table
 
 
 def write_and_read(path, header, rows):
@@ -32,3 +32,19 @@ def test_only_text_beyond_ascii_brings_a_byte_order_mark(tmp_path, name, has_mar
     assert write_and_read(path, ["channel"], [["DAPI"], [name]])[-1] == [name]
     assert path.read_bytes().startswith(codecs.BOM_UTF8) == has_mark
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_columns_are_written_as_their_rows_would_be(tmp_path):
+    columns = [
+        np.array([-1, 2**40]),
+        np.array([-0.25, np.nan]),
+        np.array([np.nan, np.nan]),
+        np.array([True, False]),
+        np.array(["=a,b", "=a,b"], object),
+        np.array(["", "-é"]),
+    ]
+    with open_table(Guard().claim(tmp_path / "columns.csv")) as writer:
+        writer.add_row("abcdef")
+        writer.add_columns(columns)
+    write_table(Guard().claim(tmp_path / "rows.csv"), "abcdef", zip(*columns, strict=True))
+    assert (tmp_path / "columns.csv").read_bytes() == (tmp_path / "rows.csv").read_bytes()

@@ -8,10 +8,11 @@ from napari_esure.events import Notice
 from napari_esure.plugin.apply_widget import ApplyWidget
 from napari_esure.plugin.denoise_widget import DenoiseWidget
 from napari_esure.plugin.labels import LABELS
+from napari_esure.plugin.measure_widget import MeasureWidget
 from napari_esure.plugin.noise_widget import TABLE_ROWS, NoiseWidget
 from napari_esure.plugin.reconstruct_widget import ReconstructWidget
 
-WIDGETS = [NoiseWidget, DenoiseWidget, ApplyWidget, ReconstructWidget]
+WIDGETS = [NoiseWidget, DenoiseWidget, ApplyWidget, MeasureWidget, ReconstructWidget]
 
 
 @pytest.mark.parametrize("kind", WIDGETS)

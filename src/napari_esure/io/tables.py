@@ -66,7 +66,8 @@ class TableWriter:
     def add_columns(self, columns: Iterable[Array]) -> None:
         """Add a row for each entry of some arrays of equal length. For many rows this is much quicker."""
         cells = [self._format_column(column) for column in columns]
-        self._write("".join(",".join(row) + LINE_END for row in zip(*cells, strict=True)))
+        lines = map(",".join, zip(*cells, strict=True))
+        self._write(LINE_END.join([*lines, ""]))
 
     def _format_row(self, row: Iterable[object]) -> str:
         return str(self._lines.writerow(map(_prepare_cell, row)))
@@ -76,9 +77,9 @@ class TableWriter:
         return self._format_row([value, None]).removesuffix("," + LINE_END)
 
     def _format_column(self, column: Array) -> list[str]:
+        if len(column) and (column == column[0]).all():  # as in many columns, such as the channel's
+            return [self._format_cell(column.item(0))] * len(column)
         values = column.tolist()
-        if len(values) and (column == column[0]).all():  # as in many columns, such as the channel's
-            return [self._format_cell(values[0])] * len(values)
         if column.dtype.kind not in "biuf":
             return list(map(self._format_cell, values))
         cells = list(map(str, values))

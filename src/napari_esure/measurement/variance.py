@@ -23,7 +23,7 @@ from napari_esure.noise.autocorrelation import Lags
 
 
 def sum_correlations(sheet: Array, lags: Lags) -> Array:
-    """Return each pixel's weight: the sum of its correlations with the pixels of its label, itself included."""
+    """Return each labelled pixel's weight: the sum of its correlations with its region's pixels, itself included."""
     table = np.array(lags, np.float32)
     radius = len(table) // 2
     height, width = sheet.shape

@@ -58,7 +58,7 @@ class LayerChoice(QComboBox):
 
     Parameters
     ----------
-    layer_type : type
+    layer_type : type or tuple of types
         The class of the layers that are listed, such as `napari.layers.Image`.
     tooltip : str
         What the layer is used for.
@@ -66,7 +66,7 @@ class LayerChoice(QComboBox):
         The text of a first entry that stands for no layer. Without it there is no such entry.
     """
 
-    def __init__(self, layer_type: type, tooltip: str, none_text: str | None = None) -> None:
+    def __init__(self, layer_type: type | tuple[type, ...], tooltip: str, none_text: str | None = None) -> None:
         super().__init__()
         self._layer_type = layer_type
         self._none_text = none_text

@@ -1,4 +1,4 @@
-"""The base class of the plugin's four napari widgets, with the parts that all of them have.
+"""The base class of the plugin's napari widgets, with the parts that all of them have.
 
 All work takes one route from a button to the viewer. A click calls `launch`, which reads the controls in the GUI thread
 and makes a task: a generator that does the work and yields events. The `Runner` advances the task in a worker thread,

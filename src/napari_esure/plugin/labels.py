@@ -13,7 +13,7 @@ from dataclasses import fields
 from napari_esure.settings import CheckedSettings, ReconstructionSettings, Settings
 from napari_esure.wording import name_for_script_only, reword
 
-# The Denoise and Apply widgets build their forms of settings from these, with a control for each name, in this order.
+# The widgets build their forms of settings from these, with a control for each name, in this order.
 # `LABELS` is made from them too, so that a message names only controls that exist.
 DENOISE_SETTINGS = (
     "noise",
@@ -34,6 +34,7 @@ DENOISE_SETTINGS = (
     "from_scratch",
 )
 APPLY_SETTINGS = ("context", "register", "keep_outliers", "ignore", "remove", "device")
+MEASURE_SETTINGS = ("noise", "speckle_scale", "keep_outliers", "ignore", "remove")
 
 
 def _get_labels(settings_class: type[CheckedSettings], names: Iterable[str] | None = None) -> dict[str, str]:
@@ -67,6 +68,14 @@ LABELS = {
         **_get_labels(Settings, APPLY_SETTINGS),
         "axes": "Axes",
         "strength": "Strength",
+    },
+    "Measure": {
+        **_get_labels(Settings, MEASURE_SETTINGS),
+        "register": "Follow the motion",
+        "axes": "Axes",
+        "noise_from": "Noise alone",
+        "dark": "Dark frames",
+        "noise_map": "Noise map",
     },
     "Reconstruct": {
         **_get_labels(ReconstructionSettings),

@@ -17,13 +17,13 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Box, Stack
 from napari_esure.errors import InputError
+from napari_esure.io.tables import escape_formula
 from napari_esure.plugin.shapes import Outline, rasterise
 
 TRACE_AXES = "TZQ"  # a trace runs along the first of these that the stack has: time, depth or unrelated images
 CALIBRATED_TRACE_LABELS = {"T": "time (s)", "Z": "depth (µm)"}  # of the x axis; without a calibration it counts frames
 PIXELS_PER_READ = 2**21  # a trace is read in chunks of this size, which bounds its memory and lets it be interrupted
 LENGTH_TOLERANCE = 1e-6  # pixels; a line keeps its end point if rounding left its length just under a whole number
-FORMULA_SIGNS = tuple("=+-@\t\r")  # a spreadsheet runs a cell that begins with one of these as a formula
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Curves:
         """Return a table with a header, a column for x and a column for each stack."""
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(_escape_formula(name) for name in (self.label, *self.by_name))
+        writer.writerow(escape_formula(name) for name in (self.label, *self.by_name))
         for row in zip(self.x, *self.by_name.values(), strict=True):
             writer.writerow(f"{value:.8g}" for value in row)
         return text.getvalue()
@@ -152,8 +152,3 @@ def _read_intensities(stack: Stack, planes: Sequence[int | slice], box: Box) -> 
     if values.dtype.kind == "c":
         values = np.abs(values)
     return values.mean(axis=-1) if is_rgb else values
-
-
-def _escape_formula(name: str) -> str:
-    """Return a name in a form that a spreadsheet shows as text. It may come from a file that is not to be trusted."""
-    return f"'{name}" if name.lstrip().startswith(FORMULA_SIGNS) else name
