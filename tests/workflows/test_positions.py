@@ -124,6 +124,15 @@ def test_paths_in_a_plate_do_not_lead_out_of_the_result(apply):
     assert (Path("outside").exists(), read_ome("out.ome.zarr/B/2")["well"]["images"]) == (False, images[:1])
 
 
+def test_a_well_that_was_not_imaged_is_no_failure_but_a_damaged_one_is(apply):
+    write_plate(Path("plate.ome.zarr"), ["A/1/0", "A/2/0", "A/3/0"])
+    shutil.rmtree("plate.ome.zarr/A/1")
+    done = apply("plate.ome.zarr", *ALL, "-o", "out.ome.zarr")
+    assert (done.exit_code, "no positions: A/1" in done.stderr) == (0, True)
+    Path("plate.ome.zarr/A/2/.zattrs").unlink()
+    assert "1 failed:\n  plate.ome.zarr [A/2]" in apply("plate.ome.zarr", *ALL, "-o", "other.ome.zarr").stderr
+
+
 def test_a_damaged_field_fails_alone_and_is_added_once_it_is_repaired(apply, written):
     write_plate(Path("plate.ome.zarr"))
     Path("plate.ome.zarr/B/2/0/0").rename("aside")
@@ -234,6 +243,7 @@ def test_a_folder_takes_every_position_and_nothing_else(apply):
             file[f"pos{number}/labels"] = make_field(5)
     done = apply("in", "-o", "out")
     assert (done.exit_code, "no positions: label image" in done.stderr) == (0, True)
+    assert ("no positions: clean" in done.stderr, "only the first" in done.stderr) == (True, False)
     assert {name: [number for _, number in list_series(Path("out", name))] for name in list_results()} == {
         "groups.ome.tif": [0, 1],
         "multi.ome.tif": [0, 1],
@@ -317,6 +327,14 @@ def test_subfolders_are_mirrored(apply):
         assert (done.exit_code, list_results("in/out")) == (0, ["a.npy", "x/a.npy", "x/y/a.npy"])
     assert "4 of the results were there" in done.stderr
     assert [number_of(read(f"in/out/{name}")) for name in ("a.npy", "x/a.npy", "x/y/a.npy", "x/b.zarr")] == [0, 1, 2, 4]
+
+
+def test_folders_that_are_stacks_keep_their_positions(apply):
+    for time in range(2):
+        write_series(Path(f"in/x/cells/t{time}.ome.tif"), ["left", "right"], seed=time)
+    assert apply("in", "--recursive", "--as-stack", "-o", "out").exit_code == 0
+    assert list_series("out/x/cells.ome.tif") == [("left", 0), ("right", 1)]
+    assert ne.open_stack("out/x/cells.ome.tif", image="right").axes == "TYX"
 
 
 def test_several_trees_keep_their_names(apply):

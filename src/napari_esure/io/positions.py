@@ -81,7 +81,7 @@ def select_positions(entries: Sequence[Entry], default: Entry, listing: str, *, 
         if entry is default or (is_image and entry.role in wanted_roles):
             selection.positions.append(Position(number, names[number], labels[number], entry.subfolder, listing))
         else:
-            selection.left_out.append(names[number])
+            selection.left_out.append(to_printable(entry.name) or f"image {number}")
     return selection
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -129,7 +129,8 @@ class InputSet:
                 yield Notice(f"Subfolders such as {subfolder} hold images too. --recursive takes them.", warning=True)
         for file, names in self._left_out.items():
             listed = "; ".join(names[:MAX_LISTED_IMAGES]) + ("; …" if len(names) > MAX_LISTED_IMAGES else "")
-            yield Notice(f"Left out of {self.files[file]}, as they seem to be no positions: {listed}.", warning=True)
+            text = f"Left out of {self.files[file]}, as they seem to be no positions: {listed}."
+            yield Notice(f"{text} --image takes one by its name or number.", warning=True)
 
     def open_each(self, file: Path) -> Iterator[OpenedInput | FailedInput]:
         """Open the images of one of the `files`. It has none if it is a part of an image that was opened before."""
@@ -153,6 +154,8 @@ class InputSet:
     def open(self, address: Address) -> OpenedInput:
         """Open an image and its second exposure."""
         stack = self._read_options.open(address.file, position=address.position)
+        if address.file in self._positions:  # `announce` names those of its other images that are not taken
+            stack = replace(stack, images=())
         self._members |= {member.resolve() for member in stack.files[1:]}
         inputs = stack.files
         contents = _list_contents(stack, address)
@@ -182,7 +185,7 @@ class InputSet:
             positions, left_out = options.list_positions(file, is_alone=not self.has_many_files)
             has_several = len(positions) > 1 or is_plate(file)  # a plate stays one, even with a single field
             self._positions[file] = positions if has_several else []
-            if has_several and left_out:  # of a single image, the notice on how it was read names the others
+            if left_out:
                 self._left_out[file] = left_out
         return self._positions.get(file, [])
 

@@ -148,7 +148,7 @@ class Recipe:
             return written
 
         if trained is None or trained.restoration is None:
-            stack = self.read_options.open(*item.image.address)
+            stack = self._open(item)
             pair = None
             if item.image.pair is not None:
                 pair = self.read_options.open_companion(item.image.pair.file, stack, position=item.image.pair.position)
@@ -178,7 +178,7 @@ class Recipe:
         written = self._find_written(item, key, guard)
         if written is not None:
             return written
-        pending = yield from prepare(self.read_options.open(*item.image.address))
+        pending = yield from prepare(self._open(item))
         output = self._claim(item, key, pending.like, pending.dtype, pending.job, guard)
         yield from pending.write(output)
         return self._describe(item, key, output.path, pending.job)
@@ -204,6 +204,10 @@ class Recipe:
                 f"{path} exists, but not from today's input, this model and these options. Use --overwrite."
             )
         return guard.claim(path)
+
+    def _open(self, item: BatchItem) -> Stack:
+        """Open an image. It need not tell of its file's other images, since the batch has taken or named them."""
+        return replace(self.read_options.open(*item.image.address), images=())
 
     def _describe(self, item: BatchItem, key: str, written: Path, job: str) -> WrittenResult:
         """Describe an image's result, which was `written` to a file of its own, or to a part of a shared one."""

@@ -68,7 +68,8 @@ def _find_fields(root: Any, path: Path) -> Iterator[Entry]:
     """Yield the fields of a plate. A well or a field that is damaged fails only when it is loaded."""
     for well in sorted(set(plate.list_members(root)), key=_to_sort_key):
         try:
-            fields = sorted({f"{well}/{name}" for name in plate.list_members(root[well])}, key=_to_sort_key)
+            images = get_ome_attributes(root[well])["well"]["images"]
+            fields = sorted({f"{well}/{image['path']}" for image in images}, key=_to_sort_key)
         except Exception as error:  # zarr has many kinds of error
             # Some programs list every well of the plate, whether it was imaged or not.
             yield _make_unreadable_entry(path, well, error, Role.POSITION if (path / well).exists() else Role.ACCESSORY)

@@ -56,7 +56,8 @@ def open_tiff(path: Path) -> Iterator[OpenTiff]:
             raise InputError(f"This OME-TIFF keeps its layout in {metadata_path}, which is missing.")
         if detect_format(metadata_path) == "tiff":
             path = metadata_path
-            ome_root = ElementTree.fromstring(tifffile.tiffcomment(metadata_path) or "")
+            with refuse_damage(metadata_path):
+                ome_root = ElementTree.fromstring(tifffile.tiffcomment(metadata_path) or "")
         else:  # a companion file of plain XML
             ome_root = ElementTree.parse(metadata_path).getroot()
             options["omexml"] = ElementTree.tostring(ome_root, "unicode")
