@@ -2,6 +2,7 @@ from typer.testing import CliRunner
 
 from napari_esure.cli import app
 from napari_esure.workflows import journal
+from napari_esure.workflows.summary.writing import CSV_NAME, HTML_NAME
 
 
 def run(*words):
@@ -9,4 +10,5 @@ def run(*words):
 
 
 def visible(folder):
-    return sorted(path.name for path in folder.iterdir() if path.name != journal.NAME)
+    """List what a folder holds besides the journal and the summary, which every batch writes."""
+    return sorted(path.name for path in folder.iterdir() if not path.name.endswith((journal.NAME, CSV_NAME, HTML_NAME)))

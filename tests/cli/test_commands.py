@@ -334,6 +334,9 @@ def test_a_cluster_gives_the_local_result_though_a_worker_is_killed(tmp_path, fo
         )
     fields = (ne.open_stack(f"{where}/plate.ome.zarr", image="B/2/0").data[:] for where in ("spread", "local"))
     np.testing.assert_allclose(*fields, atol=1e-2)
+    tables = [(tmp_path / where / "summary.csv").read_text("utf-8").splitlines() for where in ("spread", "local")]
+    spread, local = ([line.split(",")[:4] for line in table] for table in tables)
+    assert (spread, len(spread) > 4) == (local, True)
 
 
 def test_the_strength_is_applied_and_recorded(model_path, noisy):

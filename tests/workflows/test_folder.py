@@ -21,7 +21,7 @@ from napari_esure.io.guard import Guard
 from napari_esure.results import restoration
 from napari_esure.results.options import OutputOptions
 from napari_esure.training import patches, trainer
-from napari_esure.workflows import journal
+from napari_esure.workflows import journal, recipe
 from napari_esure.workflows.apply_options import ApplyOptions
 from napari_esure.workflows.folder import Folder
 from napari_esure.workflows.sources import ReadOptions
@@ -284,7 +284,8 @@ def test_a_record_names_the_model_and_its_checksum(model_path, denoiser):
     assert model_of("unsaved.tif") == (None, name_and_checksum(model_path)[1])
 
 
-def test_small_files_share_a_batch_and_are_passed_once(apply, network_calls):
+def test_small_files_share_a_batch_and_are_passed_once(apply, network_calls, monkeypatch):
+    monkeypatch.setattr(recipe, "choose_batch_effort", lambda _: 0)  # the assessment has passes of its own
     for seed in range(8):
         put(f"in/{seed}.npy", seed)
     assert apply("in", "-o", "out").exit_code == 0

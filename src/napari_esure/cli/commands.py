@@ -16,7 +16,7 @@ from napari_esure.cli import options
 from napari_esure.cli.console import print_once, print_result, show_task
 from napari_esure.cli.decorator import NumberListCommand, command
 from napari_esure.cli.options import Input, Inputs, Json, Output, Overwrite, Pair, ReadingOptions
-from napari_esure.cli.running import make_run, name_outputs, show_run
+from napari_esure.cli.running import make_run, name_outputs, show_run, table_as_json
 from napari_esure.settings import NoiseSettings, ReconstructionSettings, Settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -158,6 +158,9 @@ def reconstruct(
         "outputs": [str(path) for path in outputs],
     }
     text = f"{name_outputs(outputs, output)}: reconstructed (GSURE, {run.steps} steps; {seconds:.0f} s on {device})"
+    if run.table is not None:
+        fields |= table_as_json(run.table)
+        text += f"\n{run.table}"
     print_result(fields, text, as_json=as_json)
 
 

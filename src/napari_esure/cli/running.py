@@ -21,6 +21,7 @@ from napari_esure.settings import METHOD_NAMES, NoiseSettings
 if TYPE_CHECKING:
     from napari_esure.quality.error import ErrorEstimate
     from napari_esure.workflows.runs import Run, RunSummary
+    from napari_esure.workflows.summary.table import BatchSummary
 
 
 def make_run(
@@ -81,6 +82,8 @@ def _summarise_as_text(summary: RunSummary, seconds: float) -> str:
         lines.append(f"Estimated error: {summary.error}")
     if summary.true_rmse is not None:
         lines.append(f"True error: RMSE {summary.true_rmse:.3g}")
+    if summary.table is not None:
+        lines.append(str(summary.table))
     return "\n".join(lines)
 
 
@@ -110,7 +113,17 @@ def _summarise_as_json(summary: RunSummary, seconds: float) -> dict[str, Any]:
     }
     if summary.true_rmse is not None:
         fields["true_rmse"] = summary.true_rmse
+    if summary.table is not None:
+        fields |= table_as_json(summary.table)
     return fields
+
+
+def table_as_json(table: BatchSummary) -> dict[str, Any]:
+    """Return the fields that a batch adds to a command's JSON: its doubtful images, and the files of its summary."""
+    return {
+        "doubtful": [{"file": name, "flags": concerns} for name, concerns in table.list_doubtful().items()],
+        "summary": None if table.csv is None else {"csv": str(table.csv), "html": str(table.html)},
+    }
 
 
 def _error_as_json(error: ErrorEstimate | None) -> dict[str, float] | None:

@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qtpy.QtWidgets import QLineEdit
+from qtpy.QtWidgets import QCheckBox, QLineEdit
 
 from napari_esure.errors import InputError
 from napari_esure.events import Notice
 from napari_esure.io.guard import Guard
 from napari_esure.plugin import work
+from napari_esure.plugin.batch_table import BatchTable, OpenedPair, Summarised
 from napari_esure.plugin.checking import CheckingDock
 from napari_esure.plugin.controls import make_button, make_collapsible, make_form, make_row
 from napari_esure.plugin.dialogs import MODEL_FILE_TYPES, ask_for_folder, ask_to_open
@@ -45,12 +46,15 @@ class _Choices:
         The axes that the user typed, if any.
     noise : NoiseSettings
         How the noise is to be measured and treated.
+    recursive : bool
+        Whether the subfolders of a folder are restored too.
     """
 
     model: Path | Denoiser
     device: str
     axes: str | None
     noise: NoiseSettings
+    recursive: bool
 
 
 class ApplyWidget(CheckingDock):
@@ -70,6 +74,9 @@ class ApplyWidget(CheckingDock):
         self.folder_button = self.make_start_button(
             "To a folder…", "Restore every image in a folder, into another.", self._ask_for_folders
         )
+        self.subfolders = QCheckBox("With subfolders")
+        self.subfolders.setToolTip("Restore a folder's subfolders too, into subfolders of the same names.")
+        self.batch_table = BatchTable(self.comparison, self.runner, self.launch)
         model_row = make_row(self.model, make_button("Browse…", "Choose a model file.", self._ask_for_model))
         self.build(
             make_form({"Model": model_row, "Layer": self.source_row}),
@@ -79,8 +86,10 @@ class ApplyWidget(CheckingDock):
             self.decibels,
             make_collapsible("Advanced", make_form({"Axes": self.axes, **self.advanced.rows})),
             make_row(self.apply_button, self.folder_button, self.stop_button),
+            self.subfolders,
             self.runner,
             self.comparison_buttons,
+            self.batch_table,
             self.check_group,
             self.keep_group,
         )
@@ -89,6 +98,15 @@ class ApplyWidget(CheckingDock):
         """Show and enable the controls that can be used now."""
         super().refresh()
         self.keep_group.setVisible(self.results.has_layers)
+
+    def receive(self, event: Any) -> None:
+        """Pass what the work has yielded to the part that shows it."""
+        if isinstance(event, Summarised):
+            self.batch_table.show_summary(event.summary)
+        elif isinstance(event, OpenedPair):
+            self.batch_table.show_pair(event)
+        else:
+            super().receive(event)
 
     def apply(self) -> None:
         """Begin to restore the chosen layers."""
@@ -108,7 +126,7 @@ class ApplyWidget(CheckingDock):
         model = self._choose_model()
         values = self.advanced.read_values()
         device = values.pop("device", "auto")
-        return _Choices(model, device, self.axes.given, NoiseSettings(**values))
+        return _Choices(model, device, self.axes.given, NoiseSettings(**values), self.subfolders.isChecked())
 
     def _choose_model(self) -> Path | Denoiser:
         """Return the file that is named, or else the model that was trained last."""
@@ -156,9 +174,17 @@ def _restore_folder(choices: _Choices, source: Path, output: Path) -> WidgetTask
     from napari_esure.workflows.apply_options import ApplyOptions
     from napari_esure.workflows.folder import Folder
 
-    read_options = ReadOptions(choices.axes)
+    read_options = ReadOptions(choices.axes, recursive=choices.recursive)
     denoiser = _load_model(choices.model)
     folder = Folder(output, read_options, ApplyOptions(choices.noise), Guard(denoiser.inputs))
-    yield from folder.list_inputs(read_options.expand([source]))
-    yield from folder.restore(denoiser.to_device(choices.device, folder.pixels, folder.passes))
+    yield from folder.list_inputs([source])
+    failure = None
+    try:
+        yield from folder.restore(denoiser.to_device(choices.device, folder.pixels, folder.passes))
+    except InputError as error:  # it lists the files that failed, and the table is shown all the same
+        failure = error
+    if folder.summary is not None:
+        yield Summarised(folder.summary)
+    if failure is not None:
+        raise failure
     yield Notice(f"{len(folder.outputs)} results are in {output}.")

@@ -67,6 +67,7 @@ LABELS = {
     "Apply": {
         **_get_labels(Settings, APPLY_SETTINGS),
         "axes": "Axes",
+        "recursive": "With subfolders",
         "strength": "Strength",
     },
     "Measure": {

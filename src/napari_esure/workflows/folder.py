@@ -3,7 +3,7 @@
 An image that fails does not stop the others: the failures are named at the end. A batch that was interrupted goes on
 where it stopped, since the folder's journal (`journal.py`) records each result and the model. `input_set.py` finds the
 images, `destinations.py` names their results, `recipe.py` does the work on each, and `gatherer.py` joins the positions
-of a file again.
+of a file again. `summary/` makes the table that says which images need a look.
 
 A journal entry is found by a key, which is a checksum of what went into a file. A `training_key` stands for the options
 of a training, and a model's `fingerprint` for the model itself.
@@ -27,6 +27,7 @@ from napari_esure.io import registry
 from napari_esure.io.guard import Guard, OutputExistsError, remove_abandoned
 from napari_esure.io.path_set import PathSet
 from napari_esure.io.reading import is_folder
+from napari_esure.quality.error import ErrorEstimate
 from napari_esure.results.restoration import choose_passes
 from napari_esure.workflows.apply_options import ApplyOptions
 from napari_esure.workflows.destinations import BatchItem, Namer, SharedResult
@@ -36,6 +37,9 @@ from napari_esure.workflows.journal import Journal, make_key, read_stamp
 from napari_esure.workflows.recipe import Recipe, TrainedFile, WrittenResult
 from napari_esure.workflows.small_files import MAX_SMALL_FILE_PIXELS, FinishedChunk, restore_small_files
 from napari_esure.workflows.sources import Address, ReadOptions
+from napari_esure.workflows.summary.records import RecordStore, make_failure, make_source
+from napari_esure.workflows.summary.table import BatchSummary, pool_errors
+from napari_esure.workflows.summary.writing import write_summary
 
 # The file in which `denoise` keeps its model in the output folder, so that it can go on after an interruption.
 MODEL_NAME = "model.safetensors"
@@ -88,6 +92,8 @@ class Folder:
         The images that were kept open for training, by their addresses.
     stamps : dict
         The sizes and dates that the files of those images had when they were opened.
+    summary : BatchSummary or None
+        The table of the folder's images, once the batch has ended.
     """
 
     def __init__(self, output: Path, read_options: ReadOptions, apply_options: ApplyOptions, guard: Guard) -> None:
@@ -102,6 +108,8 @@ class Folder:
         self.failures: dict[str, str] = {}
         self.opened: dict[Address, OpenedInput] = {}
         self.stamps: dict[Address, object] = {}
+        self.summary: BatchSummary | None = None
+        self._failed_addresses: dict[str, Address] = {}
         self._planned_outputs: list[Path] = []
         self._incomplete: set[SharedResult] = set()  # those whose inputs have positions that could not be opened
         self._gatherers: dict[SharedResult, Gatherer] = {}
@@ -115,6 +123,13 @@ class Folder:
     def outputs(self) -> list[Path]:
         """The files of the results so far."""
         return list(dict.fromkeys(written.path for written in self.written))
+
+    @property
+    def error(self) -> ErrorEstimate | None:
+        """The estimated error of this run's results together, once the batch has ended and if there is one."""
+        keys = {written.key for written in self.written}
+        rows = [] if self.summary is None else self.summary.rows
+        return pool_errors(row.channel for row in rows if row.channel is not None and row.record.key in keys)
 
     @property
     def subfolders(self) -> set[Path]:
@@ -267,14 +282,14 @@ class Folder:
                     self._gatherers[shared] = gatherer
                 self.written += gatherer.written
             except Exception as error:
-                self._note_failure(str(items[0].image.relative), error)
+                self._note_failure(str(items[0].image.relative), items[0].image.address, error)
         return [item for item in self.items if item.shared is None or item.shared in self._gatherers]
 
     def collect(self, item: BatchItem, result: WrittenResult | BaseException) -> Task[None]:
         """Take note of an image's result or error. After the last position of a file, write their shared result."""
         written = None
         if isinstance(result, BaseException):
-            self._note_failure(item.image.name, result)
+            self._note_failure(item.image.name, item.image.address, result)
         else:
             written = result
         if item.shared is not None:
@@ -283,19 +298,42 @@ class Folder:
                 yield from gatherer.add(item, written)
                 self.written += gatherer.written
             except Exception as error:
-                self._note_failure(str(item.image.relative), error)
+                self._note_failure(str(item.image.relative), item.image.address, error)
         elif written is not None:
             self.written.append(written)
 
     def conclude(self) -> Task[None]:
-        """Say how many results were there already, and raise an InputError that lists any failures."""
+        """Say how many results were there already, write the summary, and raise an InputError on any failures."""
         earlier_count = sum(written.was_there for written in self.written)
         if earlier_count:
             yield Notice(f"{earlier_count} of the results were there already.")
+        self.summary = yield from self._summarise()
+        if self.failures:  # the front end then shows only the error
+            yield Notice(str(self.summary))
         self._raise_failures()
 
-    def _note_failure(self, name: str, error: BaseException) -> None:
+    def _summarise(self) -> Task[BatchSummary]:
+        """Write the table of all results in the folder; or of this run's alone, if the user named a file for them."""
+        store = RecordStore(self.journal)
+        sources = {
+            written.key: make_source(written.item.image.name, written.item.image.address, self.read_options)
+            for written in self.written
+        }
+        failures = [
+            make_failure(make_source(name, self._failed_addresses[name], self.read_options), reason)
+            for name, reason in self.failures.items()
+        ]
+        if self._given_name is None:
+            tried = {name for item in self.items for name in (item.image.name, str(item.image.relative))}
+            store.keep_failures(failures, tried)
+            collect = functools.partial(store.list_all, sources, failures)
+        else:
+            collect = functools.partial(store.list_own, sources, failures, {path.name for path in self.outputs})
+        return write_summary(self.journal, self.guard, self.locate, collect)
+
+    def _note_failure(self, name: str, address: Address, error: BaseException) -> None:
         """Keep the reason why an image or a file failed, for `conclude`."""
+        self._failed_addresses[name] = address
         self.failures[name] = (
             str(error) if isinstance(error, InputError | FloatingPointError) else describe_error(error)
         )
@@ -313,14 +351,14 @@ class Folder:
         for opened in inputs.open_each(file):
             yield
             if isinstance(opened, FailedInput):
-                self._note_failure(*opened)
+                self._note_failure(opened.name, opened.address, opened.error)
                 continue
             item = namer.name_alone(opened.image)
             dtype = self.apply_options.output.choose_dtype(opened.stack, np.dtype(np.float32))
             try:
                 own_path = self.path / item.choose_name(opened.stack, dtype)
             except InputError as error:
-                self._note_failure(item.image.name, error)
+                self._note_failure(item.image.name, item.image.address, error)
                 continue
             if not own_paths:
                 shared = namer.find_shared(opened.image)

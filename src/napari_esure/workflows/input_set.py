@@ -67,6 +67,7 @@ class FailedInput(NamedTuple):
     """A file, or a position in it, that could not be opened."""
 
     name: str
+    address: Address
     error: Exception
 
 
@@ -139,13 +140,13 @@ class InputSet:
                 return
             positions: Sequence[Position | None] = self._list_positions(file) or [None]
         except Exception as error:
-            yield FailedInput(str(self.files[file]), error)
+            yield FailedInput(str(self.files[file]), Address(file), error)
             return
         for position in positions:
             try:
                 yield self.open(Address(file, position))
             except Exception as error:
-                yield FailedInput(_name_image(self.files[file], position), error)
+                yield FailedInput(_name_image(self.files[file], position), Address(file, position), error)
 
     def open_first(self) -> OpenedInput:
         """Open the one image of a run that has no more."""

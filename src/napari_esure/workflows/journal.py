@@ -8,7 +8,7 @@ not count as done.
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -48,7 +48,7 @@ def hash_inputs(inputs: Iterable[Path]) -> str:
     return make_key([[path.name, hash_file(path)] for path in inputs if not is_folder(path)])
 
 
-def read_stamp(inputs: Iterable[Path]) -> object:
+def read_stamp(inputs: Iterable[Path]) -> tuple[tuple[int, int, int, int], ...]:
     """Return the inodes, sizes and dates of some files, which change when one is written or replaced.
 
     Within one run, an equal stamp shows cheaply that a checksum still holds.
@@ -61,6 +61,11 @@ def read_stamp(inputs: Iterable[Path]) -> object:
                 status = part.stat()
                 stamp.append((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return tuple(stamp)
+
+
+def _hash_dates(path: Path) -> str:
+    """Return a checksum of the sizes and modification dates of a file or a Zarr folder. Renaming keeps it."""
+    return make_key([(size, modified) for _, size, modified, _ in read_stamp([path])])
 
 
 class Journal:
@@ -82,7 +87,7 @@ class Journal:
 
         def note(finished: Path) -> None:
             name = output.path.relative_to(self.folder).as_posix()
-            entry = {"name": name, "digest": hash_file(finished), **facts}
+            entry = {"name": name, "digest": hash_file(finished), "dates": _hash_dates(finished), **facts}
             Guard(overwrite=True).claim(self.path / f"{key}.json").write_bytes(json.dumps(entry).encode())
 
         return replace(output, on_complete=note)
@@ -93,6 +98,25 @@ class Journal:
             entry: Entry = json.loads((self.path / f"{key}.json").read_bytes())
             return entry if hash_file(self.folder / entry["name"]) == entry["digest"] else None
         return None
+
+    def list_results(self, names: Collection[str] | None = None) -> dict[str, list[str]]:
+        """Return the keys of the images in each result that is in the folder now, or in those with these `names`.
+
+        This is for the summary, which every run makes of all results. So that it need not read them all, a result
+        counts as unchanged if its size and date are.
+        """
+        results: dict[str, list[str]] = {}
+        # A result that was replaced has several entries, of which the newest is tried first.
+        for path in sorted(self.path.glob("*.json"), key=lambda path: path.stat().st_mtime_ns, reverse=True):
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # gone or damaged
+                entry: Entry = json.loads(path.read_bytes())
+                name = entry["name"]
+                is_result = "trained_on" not in entry and not name.startswith(f"{NAME}/")  # no model, and no part
+                if not is_result or name in results or (names is not None and name not in names):
+                    continue
+                if entry.get("dates") == _hash_dates(self.folder / name) or self.find(path.stem):
+                    results[name] = list(entry.get("jobs", [path.stem]))
+        return results
 
     def find_all(self, prefix: str) -> Iterator[Entry]:
         """Yield each entry whose key begins with `prefix`, if its file is still the one that was noted."""

@@ -4,8 +4,8 @@ A `Recipe` holds what all images of the batch share. It is small enough to send 
 earlier results in the output folder's journal (`journal.py`), and asks a `Guard` for each new name, so that no input
 and no other result is overwritten.
 
-The error of a batch is estimated on a few of its images, which share one sample of pixels. An image's `effort` is its
-fraction of that sample, and is 0 for all other images.
+Each result is assessed on a small sample. What the batch's summary shows of it is kept before the result takes its
+name, so that no interruption can leave a result without its row.
 """
 
 import functools
@@ -19,14 +19,18 @@ import numpy as np
 from napari_esure.data.array_types import Array
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser
-from napari_esure.events import Task
+from napari_esure.events import Task, record_warnings
 from napari_esure.io.guard import Guard, Output, OutputExistsError
-from napari_esure.quality.assessment import Assessment
+from napari_esure.quality.assessment import choose_batch_effort
 from napari_esure.results.restoration import Restoration
 from napari_esure.workflows.apply_options import ApplyOptions
 from napari_esure.workflows.destinations import BatchItem
+from napari_esure.workflows.held_output import hold_back
 from napari_esure.workflows.journal import Journal, make_key
 from napari_esure.workflows.sources import ReadOptions
+from napari_esure.workflows.summary.describing import describe_outcome, describe_warnings
+from napari_esure.workflows.summary.figures import ResultFigures
+from napari_esure.workflows.summary.records import RecordStore, make_source
 
 
 class WrittenResult(NamedTuple):
@@ -44,8 +48,6 @@ class WrittenResult(NamedTuple):
         What was done to it, such as "denoised".
     was_there : bool
         Whether an earlier run made it.
-    assessments : sequence of Assessment
-        The measurements of each of its channels, if it takes part in the estimate of the batch's error.
     """
 
     item: BatchItem
@@ -53,7 +55,6 @@ class WrittenResult(NamedTuple):
     path: Path
     job: str
     was_there: bool = False
-    assessments: Sequence[Assessment] = ()
 
 
 class PendingResult(NamedTuple):
@@ -86,13 +87,13 @@ class TrainedFile(NamedTuple):
         The model, ready for the file; None if training's analysis of it does not serve for restoring.
     checksum : str
         The checksum of the file's contents.
-    effort : float
-        The fraction of the batch's error estimate that is made on it.
+    warnings : sequence of str
+        Those that training's analysis of it gave.
     """
 
     restoration: Restoration | None
     checksum: str
-    effort: float = 0.0
+    warnings: Sequence[str] = ()
 
 
 class PreparedFile(NamedTuple):
@@ -102,7 +103,7 @@ class PreparedFile(NamedTuple):
     key: str  # that of its result in the journal
     restoration: Restoration
     output: Output
-    effort: float  # the fraction of the batch's error estimate that is made on it
+    warnings: Sequence[str]  # those that its analysis gave
 
 
 @dataclass(frozen=True)
@@ -147,28 +148,33 @@ class Recipe:
         if written is not None:
             return written
 
+        warnings: list[str] = []
         if trained is None or trained.restoration is None:
             stack = self._open(item)
             pair = None
             if item.image.pair is not None:
                 pair = self.read_options.open_companion(item.image.pair.file, stack, position=item.image.pair.position)
-            restoration = yield from self.apply_options.prepare(denoiser, stack, pair)
+            restoration = yield from record_warnings(self.apply_options.prepare(denoiser, stack, pair), warnings)
         else:
             restoration = trained.restoration
+            warnings += trained.warnings
             for analysis in restoration.analyses:
                 yield from analysis.announce()
 
         dtype = self.apply_options.output.choose_dtype(restoration.stack, restoration.dtype)
         output = self._claim(item, key, restoration.stack, dtype, restoration.job, guard)
-        effort = 0.0 if trained is None else trained.effort
-        return PreparedFile(item, key, replace(restoration, batch_pixels=self.pixels), output, effort)
+        return PreparedFile(item, key, replace(restoration, batch_pixels=self.pixels), output, warnings)
 
     def write(self, prepared: PreparedFile, computed: Array | None = None) -> Task[WrittenResult]:
         """Write a result, whose pixels may have been `computed` already."""
-        item, key, restoration, output, effort = prepared
-        outcome = yield from self.apply_options.write_result(restoration, output, effort=effort, computed=computed)
-        written = self._describe(item, key, output.path, restoration.job)
-        return written._replace(assessments=outcome.assessments if effort else ())
+        item, key, restoration, output, earlier_warnings = prepared
+        warnings = list(earlier_warnings)
+        effort = choose_batch_effort(restoration.stack.pixels)
+        with hold_back(output) as held:
+            writing = self.apply_options.write_result(restoration, held, effort=effort, computed=computed)
+            outcome = yield from record_warnings(writing, warnings)
+            self._keep_figures(item, key, describe_outcome(outcome, warnings))
+        return self._describe(item, key, output.path, restoration.job)
 
     def write_custom(
         self, prepare: Callable[[Stack], Task[PendingResult]], item: BatchItem, guard: Guard
@@ -178,9 +184,12 @@ class Recipe:
         written = self._find_written(item, key, guard)
         if written is not None:
             return written
-        pending = yield from prepare(self._open(item))
+        warnings: list[str] = []
+        pending = yield from record_warnings(prepare(self._open(item)), warnings)
         output = self._claim(item, key, pending.like, pending.dtype, pending.job, guard)
-        yield from pending.write(output)
+        with hold_back(output) as held:
+            yield from record_warnings(pending.write(held), warnings)
+            self._keep_figures(item, key, describe_warnings(warnings))
         return self._describe(item, key, output.path, pending.job)
 
     @functools.cached_property
@@ -208,6 +217,10 @@ class Recipe:
     def _open(self, item: BatchItem) -> Stack:
         """Open an image. It need not tell of its file's other images, since the batch has taken or named them."""
         return replace(self.read_options.open(*item.image.address), images=())
+
+    def _keep_figures(self, item: BatchItem, key: str, figures: ResultFigures) -> None:
+        source = make_source(item.image.name, item.image.address, self.read_options)
+        RecordStore(self.journal).keep_result(key, source, item.address_in_result, figures)
 
     def _describe(self, item: BatchItem, key: str, written: Path, job: str) -> WrittenResult:
         """Describe an image's result, which was `written` to a file of its own, or to a part of a shared one."""

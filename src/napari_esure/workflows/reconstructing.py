@@ -24,6 +24,7 @@ from napari_esure.workflows.input_set import InputSet
 from napari_esure.workflows.journal import hash_inputs, make_key
 from napari_esure.workflows.recipe import PendingResult, Recipe
 from napari_esure.workflows.sources import ReadOptions
+from napari_esure.workflows.summary.table import BatchSummary
 
 
 class ReconstructionRun:
@@ -45,6 +46,8 @@ class ReconstructionRun:
         How each channel so far was solved, such as with how many iterations.
     steps : int
         The training steps of all those channels together.
+    table : BatchSummary or None
+        For a batch that has ended, the warnings on each image.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class ReconstructionRun:
         self.kernels = {kind: open_stack(path) for kind, path in kernels.items()}
         self.plans: list[Plan] = []
         self.steps = 0
+        self.table: BatchSummary | None = None
 
     def run(self, inputs: Sequence[Path], path: Path, save_psf: Path | None, overwrite: bool) -> Task[list[Path]]:
         """Reconstruct the inputs into `path`, which is a folder for a batch, and return the files of the results."""
@@ -90,6 +94,7 @@ class ReconstructionRun:
         recipe = Recipe(folder.path, self.read_options, folder.apply_options, self._make_batch_key())
         reconstruct = functools.partial(recipe.write_custom, self._prepare_stack)
         yield from folder.process_each(recipe, reconstruct, "Reconstructing")
+        self.table = folder.summary
         return folder.outputs
 
     def _make_batch_key(self) -> str:

@@ -27,7 +27,6 @@ from napari_esure.io.guard import Guard, Output
 from napari_esure.io.inputs import has_region
 from napari_esure.motion.tracking import require_shift_axis
 from napari_esure.noise import get_family
-from napari_esure.quality.assessment import combine_errors
 from napari_esure.quality.error import ErrorEstimate
 from napari_esure.quality.reference import measure_true_rmse
 from napari_esure.results.outcome import Outcome
@@ -44,13 +43,11 @@ from napari_esure.workflows.outputs import OutputPaths, Outputs
 from napari_esure.workflows.recipe import TrainedFile
 from napari_esure.workflows.report import write_report
 from napari_esure.workflows.sources import ReadOptions
+from napari_esure.workflows.summary.table import BatchSummary
 
 # The images of a batch that are trained on. They share a fixed number of training pixels, and with this many each still
 # gives a square of a few hundred pixels a side.
 MAX_TRAINING_IMAGES = 200
-# The images of a batch on which its error is estimated. They share a fixed number of pixels too. This is a judgement:
-# more images represent the batch better, but each has its overhead.
-MAX_ASSESSED_IMAGES = 12
 
 
 @dataclass(frozen=True)
@@ -71,6 +68,8 @@ class RunSummary:
         The result with its verdicts. A batch has none.
     true_rmse : float or None
         The error against a clean reference, if one was given for a single input.
+    table : BatchSummary or None
+        For a batch, the figures and flags of each image.
     """
 
     denoiser: Denoiser
@@ -79,6 +78,7 @@ class RunSummary:
     error: ErrorEstimate | None = None
     outcome: Outcome | None = None
     true_rmse: float | None = None
+    table: BatchSummary | None = None
 
 
 class _UnsavedTraining(NamedTuple):
@@ -227,7 +227,7 @@ class Run:
             yield from folder.restore(denoiser)
         else:
             yield from cluster.restore_folder(folder, denoiser)
-        return RunSummary(denoiser, folder.outputs, folder.job)
+        return RunSummary(denoiser, folder.outputs, folder.job, folder.error, table=folder.summary)
 
     def _open_folder(self, inputs: InputSet, paths: OutputPaths, max_open: int = 0) -> Task[Folder]:
         if paths.has_extras:
@@ -253,9 +253,7 @@ class Run:
         folder.check_names_are_free()
         denoiser, trained = yield from self._train_on_folder(inputs, folder, settings, model, training_key)
         yield from folder.restore(denoiser, trained)
-        assessments = [assessment for written in folder.written for assessment in written.assessments]
-        error = combine_errors(assessments, self.apply_options.output.strength)
-        return RunSummary(denoiser, folder.outputs, folder.job, error)
+        return RunSummary(denoiser, folder.outputs, folder.job, folder.error, table=folder.summary)
 
     def _resume_folder(self, folder: Folder, model: Path, device: str, copy_to: Path | None) -> Task[RunSummary]:
         yield Notice(f"Going on with {model}.")
@@ -265,7 +263,7 @@ class Run:
                 self.guard.claim(copy_to).write_bytes(model.read_bytes())
         denoiser = Denoiser.load(model, device="cpu").to_device(device, folder.pixels, folder.passes)
         yield from folder.restore(denoiser)
-        return RunSummary(denoiser, folder.outputs, folder.job)
+        return RunSummary(denoiser, folder.outputs, folder.job, folder.error, table=folder.summary)
 
     def _train_on_folder(
         self, inputs: InputSet, folder: Folder, settings: Settings, model: Path | None, training_key: str
@@ -291,7 +289,6 @@ class Run:
         image_by_id = {id(source): image for image, source in sources.items()}
         analyses = {image_by_id[id(source)]: each for source, each in zip(fit.sources, fit.analyses, strict=True)}
         unchanged = [image for image in analyses if read_stamp(image.contents) == stamps[image]]
-        assessed = _pick_evenly(unchanged, MAX_ASSESSED_IMAGES)
         # In two cases training's analysis does not serve for restoring. Training measures the noise region of one file
         # for all. And blind training, which adds its own noise to low-noise images, looks for no faults of a detector.
         can_reuse_analyses = not (self.apply_options.noise_region or settings.blind)
@@ -300,8 +297,7 @@ class Run:
             restoration = None
             if can_reuse_analyses:
                 restoration = self._make_restoration(denoiser, analyses[image], folder.passes)
-            effort = 1 / len(assessed) if image in assessed else 0.0
-            trained[items[image]] = TrainedFile(restoration, checksums[image], effort)
+            trained[items[image]] = TrainedFile(restoration, checksums[image], fit.warnings[sources[image].stack])
         return denoiser, trained
 
     def _make_training_key(self, settings: Settings, folder: Folder) -> str:
@@ -420,7 +416,7 @@ def _list_training_images(inputs: InputSet) -> Task[dict[InputImage, OpenedInput
             else:
                 images[opened.image] = opened if len(images) < MAX_TRAINING_IMAGES else None
     last_error = None if images else failures.pop().error
-    for name, error in failures:
+    for name, _, error in failures:
         yield Notice(f"Not training on {name}: {error}", warning=True)
     if last_error is not None:
         raise last_error
