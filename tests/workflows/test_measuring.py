@@ -1,6 +1,7 @@
 import csv
 import json
 
+import h5py
 import numpy as np
 import pytest
 from scenes import blobs, moving, squares, white
@@ -60,3 +61,19 @@ def test_a_result_that_was_registered_is_recognised(tmp_path, model_path):
     outcome = run("measure", "movie.npy", "steady.npy", "--labels", "labels.npy", "--axes", "TYX", "-o", "cells.csv")
     assert "follow the motion" in outcome.stderr
     assert np.mean([row["disagrees"] == "True" for row in read_rows(tmp_path / "cells.csv")]) < 0.02
+
+
+def test_a_result_may_lack_axes_of_length_one(tmp_path):
+    np.save("raw.npy", RAW[None, :, None])
+    words = "measure", "raw.npy", "result.tif", "--labels", "masks.png", "--axes", "TCZYX", "-o", "cells.csv"
+    assert run(*words).exit_code == 0
+    assert float(read_rows(tmp_path / "cells.csv")[-1]["restored_mean"]) == pytest.approx(CLEAN[1, 32:, 32:].mean())
+
+
+def test_labels_in_a_file_of_several_images_must_be_chosen(tmp_path):
+    with h5py.File("both.h5", "w") as file:
+        file["raw"] = RAW.astype(np.uint16)
+        file["label"] = squares((64, 64), 32)
+    words = "measure", "raw.tif", "result.tif", "--labels", "both.h5", "-o", "cells.csv"
+    assert "--labels-image" in run(*words).stderr
+    assert "4 regions" in run(*words, "--labels-image", "label").stdout

@@ -203,6 +203,7 @@ def measure(
     labels: Annotated[Path, Option(help="An image with a number for each region, and 0 for the background.")],
     output: Annotated[Path, Option("--output", "-o", help="The table to write, such as cells.csv.")],
     *,
+    labels_image: Annotated[str | None, Option(help="The labels' name or number, in a file of several images.")] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
     reading: ReadingOptions,
@@ -215,7 +216,8 @@ def measure(
     """
     from napari_esure.workflows.measuring import MeasuringRun
 
-    run = MeasuringRun(reading.to_reader(), settings, calibration.to_calibration_images(), calibration.noise_region)
+    images = calibration.to_calibration_images()
+    run = MeasuringRun(reading.to_reader(), settings, images, calibration.noise_region, labels_image)
     tally = show_task(run.run(raw, result, labels, output, overwrite))
     fields = {"outputs": [str(output)], **tally.as_json()}
     print_result(fields, f"{output}: {tally}", as_json=as_json)

@@ -11,12 +11,12 @@ from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress, Task
-from napari_esure.io.inputs import Image, announce_reading, as_companion, as_stack
+from napari_esure.io.inputs import Image, announce_reading, as_stack
 from napari_esure.keywords import NoiseKeywords
 from napari_esure.measurement.following import choose_following
 from napari_esure.measurement.labels import LabelImage
 from napari_esure.measurement.meter import Meter
-from napari_esure.measurement.pairing import check_order
+from napari_esure.measurement.pairing import as_result, check_order
 from napari_esure.measurement.regions import Regions
 from napari_esure.measurement.table import Table, Tally, join_tables
 from napari_esure.measurement.traversal import Traversal
@@ -78,9 +78,11 @@ def measure(
 
     def open_and_measure() -> Task[Table]:
         stack = as_stack(raw, axes)
-        restored = as_companion(result, stack, "result")
-        assert restored is not None
-        regions = LabelImage.fit_to(_name_array(as_stack(labels), "the label image"), stack)
+        restored = as_result(result, stack)
+        label_stack = _name_array(as_stack(labels), "the label image")
+        if label_stack.images:
+            raise InputError(f"{label_stack.name} holds several images. Open the labels with open_stack(image=...).")
+        regions = LabelImage.fit_to(label_stack, stack)
         calibration = Calibration.open_for_stack(stack, noise_from, dark, noise_map)
         table, _ = yield from measure_into_memory(
             _name_array(stack, "the raw image"),

@@ -1,16 +1,19 @@
-"""Checking that a result was made from the raw image that it is given with, on a sample of each channel."""
+"""Pairing a result with its raw image, and checking on a sample of each channel that it was made from that one."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from napari_esure.analysis.sample import Sample
-from napari_esure.data.array_types import Array
+from napari_esure.data.array_types import Array, Key
 from napari_esure.data.channel import Channel, separate_channels
+from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
 from napari_esure.data.validity import mask_invalid
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Task
+from napari_esure.io.inputs import Image, as_companion, as_stack_beside
 
 # A result whose finest detail has this many times the raw image's power is the noisier of the two. It is a judgement:
 # a true result has far less, and even one that is mostly blended with the input has no more.
@@ -21,6 +24,35 @@ BLOCK_SIDE = 8  # pixels
 MIN_BLOCKS = 16  # fewer tell nothing
 MIN_SCENE_TO_NOISE = 4  # the means of an image must vary by this many times the noise's variance, to count as a scene
 MIN_SCENE_CORRELATION = 0.5  # between the means of an image and of its result, which then correlate by 0.87 or more
+
+
+def as_result(image: Image, raw: Stack) -> Stack:
+    """Return a result as a stack with the shape and the axes of the raw one. Its file may lack axes of length 1."""
+    stack = as_stack_beside(image, raw)
+    is_squeezed = len(stack.shape) != len(raw.shape) and math.prod(stack.shape) == math.prod(raw.shape)
+    like = raw
+    if is_squeezed:
+        stack = _squeeze(stack)
+        like = _squeeze(raw)
+    result = as_companion(stack, like, "result")
+    assert result is not None
+    return _reshape(result, raw.axes, raw.shape) if is_squeezed else result
+
+
+def _squeeze(stack: Stack) -> Stack:
+    kept = [axis for axis, letter in enumerate(stack.axes) if letter in "YX" or stack.shape[axis] > 1]
+    return _reshape(stack, "".join(stack.axes[axis] for axis in kept), tuple(stack.shape[axis] for axis in kept))
+
+
+def _reshape(stack: Stack, axes: str, shape: tuple[int, ...]) -> Stack:
+    """Return a lazy stack that differs only in its axes of length 1."""
+
+    def read(key: Key) -> Array:
+        long_parts = (part for part, size in zip(key, shape, strict=True) if size > 1)
+        values = stack.read(tuple(next(long_parts) if size > 1 else 0 for size in stack.shape))
+        return values.reshape(np.broadcast_to(0, shape)[key].shape)
+
+    return replace(stack, data=LazyArray(shape, stack.dtype, read), axes=axes)
 
 
 def view_result(channel: Channel, result: Stack) -> Channel:
@@ -43,7 +75,7 @@ def check_order(raw: Stack, result: Stack) -> Task[None]:
         raw_detail, raw_variance = _measure_powers(raw_windows)
         result_detail, result_variance = _measure_powers(result_windows)
         is_noisier = result_detail > MAX_DETAIL_RATIO * raw_detail
-        is_only_scaled = result_detail * raw_variance <= raw_detail * result_variance * (1 + 1e-6)
+        is_only_scaled = result_detail * raw_variance <= raw_detail * result_variance * MAX_DETAIL_RATIO
         if is_noisier and not is_only_scaled:
             raise InputError(
                 f"The result, {result.name}, is noisier than the raw image, {raw.name}, so they look swapped. "

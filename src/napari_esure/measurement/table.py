@@ -99,7 +99,9 @@ class Tally:
             yield Notice(f"{text} Subtract the column detector_bias.", warning=True)
         if self.disagreeing > MAX_DISAGREEING_FRACTION * self.rows and self.disagreeing > 1:
             text = f"{self._say_in(self.disagreeing)} the two means disagree."
-            yield Notice(f"{text} Check that the result is of this image, and was not rescaled.", warning=True)
+            yield Notice(
+                f"{text} Unless the objects are faint, the result may be rescaled, or of another image.", warning=True
+            )
 
     def as_json(self) -> dict[str, int]:
         """Return the counts as a dictionary that can be written as JSON."""

@@ -96,6 +96,7 @@ class MeasureWidget(Dock):
             self.only_disagreeing,
             self.table,
         )
+        self.widget().layout().setStretchFactor(self.table, 1)  # type: ignore[union-attr]
 
     def refresh(self) -> None:
         """Offer what can be done now."""

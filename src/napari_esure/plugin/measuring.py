@@ -12,10 +12,10 @@ from napari_esure.analysis.calibration import CalibrationImages
 from napari_esure.data.stack import Stack
 from napari_esure.events import Notice
 from napari_esure.io.guard import Guard
-from napari_esure.io.inputs import as_companion
 from napari_esure.measurement.labels import LabelImage
 from napari_esure.measurement.masks import Masks
 from napari_esure.measurement.measuring import measure_into_memory
+from napari_esure.measurement.pairing import as_result
 from napari_esure.measurement.regions import Regions
 from napari_esure.measurement.saving import claim_csv, save_csv
 from napari_esure.measurement.summary import summarise_by_label
@@ -115,8 +115,7 @@ def measure_layers(
 ) -> WidgetTask:
     """Measure the regions of a layer in an image and its result, and yield the table."""
     raw_stack = raw.to_stack(axes)
-    result_stack = as_companion(result.to_stack(axes), raw_stack, "result")
-    assert result_stack is not None
+    result_stack = as_result(result.to_stack(axes), raw_stack)
     regions = drawing.to_regions(raw_stack)
     calibration = calibration_images.map(lambda snapshot: snapshot.to_stack()).open_for(raw_stack)
     table, tally = yield from measure_into_memory(raw_stack, result_stack, regions, settings, calibration)

@@ -15,6 +15,8 @@ MAX_SHOWN_ROWS = 100_000  # Qt keeps a record for each row, which stalls the win
 MIN_HEIGHT = 240  # screen pixels; about ten rows
 ROW_HEIGHT = 20  # screen pixels
 FITTED_ROWS = 50  # the columns are made wide enough for this many of the first rows
+MEAN_DIGITS = 5  # significant ones, which show a 16-bit value whole
+ERROR_DIGITS = 3  # significant ones, which is more than a standard error is known to
 DISAGREEING_COLOUR = QColor(230, 120, 0, 90)  # a translucent orange, which suits both of napari's themes
 
 # The headings of the columns that are always shown. They are short, so that the means fit into the dock.
@@ -38,9 +40,8 @@ class _Model(QAbstractTableModel):
         self._table = table
         self._rows = rows
         headings = PLACE_HEADINGS | HEADINGS | REMARK_HEADINGS
-        shown = [name for name in headings if name in HEADINGS or (name in table and any(table[name][rows]))]
-        self._columns = shown
-        self._headings = [headings[name] for name in shown]
+        self._columns = [name for name in headings if name in HEADINGS or _says_something(table, name, rows)]
+        self._headings = [headings[name] for name in self._columns]
 
     def rowCount(self, parent: QModelIndex | None = None) -> int:
         return len(self._rows)
@@ -56,17 +57,24 @@ class _Model(QAbstractTableModel):
     def data(self, index: QModelIndex, role: int = Qt.ItemDataRole.DisplayRole) -> Any:
         row = self._rows[index.row()]
         if role == Qt.ItemDataRole.DisplayRole:
-            return _format_cell(self._table[self._columns[index.column()]].item(row))
+            name = self._columns[index.column()]
+            digits = ERROR_DIGITS if name == "raw_standard_error" else MEAN_DIGITS
+            return _format_cell(self._table[name].item(row), digits)
         if role == Qt.ItemDataRole.BackgroundRole and self._table["disagrees"][row]:
             return DISAGREEING_COLOUR
         return None
 
 
-def _format_cell(value: object) -> str:
+def _says_something(table: Table, name: str, rows: Array) -> bool:
+    """Return whether the table has a column, with anything but zeros and empty text in these rows."""
+    return name in table and bool(table[name][rows].any())
+
+
+def _format_cell(value: object, digits: int) -> str:
     if isinstance(value, bool):
         return "yes" if value else ""
     if isinstance(value, float):
-        return "" if math.isnan(value) else f"{value:.5g}"
+        return "" if math.isnan(value) else f"{value:.{digits}g}"
     return str(value)
 
 
