@@ -43,7 +43,7 @@ KEYWORD_OPTIONS = (
     "strength",
 )
 # The options that only the command line has.
-SCRIPT_ONLY_OPTIONS = ("as_stack", "noise_region", "overwrite", "recursive", "reference")
+SCRIPT_ONLY_OPTIONS = ("as_stack", "labels_image", "noise_region", "overwrite", "recursive", "reference")
 
 _SETTING_TYPES = get_type_hints(ReconstructionSettings) | get_type_hints(Settings)
 _OPTIONS = {*_SETTING_TYPES, *KEYWORD_OPTIONS, *SCRIPT_ONLY_OPTIONS}
