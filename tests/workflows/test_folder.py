@@ -238,6 +238,13 @@ def test_folders_that_swap_names_do_not_keep_the_results_of_one_another(apply):
     assert (done.exit_code, done.stderr.count("not from today's input")) == (2, 2)
 
 
+def test_slices_in_a_subfolder_stay_one_image(apply):
+    Path("in/patient").mkdir(parents=True)
+    put_slices("in/patient/scan", seed=1)
+    assert apply("in", "--recursive", "-o", "out").exit_code == 0
+    assert ne.open_stack("out/patient/scan.ome.tif").shape == (2, 48, 48)
+
+
 def test_a_copy_and_a_link_get_results_of_their_own(apply):
     put_slices("one", seed=1)
     put("a.tif")
