@@ -86,6 +86,7 @@ def test_a_plate_names_its_empty_saturated_and_dim_fields_first(apply):
     true_error = np.sqrt(np.mean((tifffile.imread("out/field9.tif") - (2 * photons + 100)) ** 2))
     assert float(rows[3]["noise"]) == pytest.approx(np.sqrt(4 * photons.mean() + 9), rel=0.15)
     assert float(rows[3]["error"]) == pytest.approx(true_error, rel=0.5)
+    assert float(rows[3]["spots_reliable_above"]) > 0
     assert float(rows[1]["saturated_fraction"]) == pytest.approx(np.mean(make_field(0, 900) == 1023), rel=1e-3)
 
     page = read_page()

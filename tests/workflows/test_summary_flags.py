@@ -156,7 +156,7 @@ def test_other_kinds_of_image_get_finite_figures_and_a_thumbnail(kind):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"contrast": 20.0}, "contrast is 20% of the usual"),
+        ({"contrast": 20.0}, "contrast is only 20% of the usual"),
         ({"brightness": 900.0}, "brightness is 6 times the usual"),
         ({"noise": 15.0}, "noise is 3 times the usual"),
     ],

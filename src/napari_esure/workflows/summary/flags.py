@@ -10,12 +10,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from napari_esure.noise.model import format_number
 from napari_esure.workflows.summary.figures import ChannelFigures
 
 # A field is empty if nothing stands out from its background by this many σ of the noise. Pure noise leaves up to 0.3,
 # and noise with row offsets 0.6. Cells whose light is half of σ still give 1.
 MIN_PROMINENCE_IN_SIGMAS = 0.75
-# A larger fraction of saturated pixels is flagged. Ordinary 8-bit frames have up to this many, in their brightest
+# A larger fraction of saturated pixels is flagged. Many ordinary 8-bit frames have a few, in their brightest
 # specks.
 MAX_SATURATED_FRACTION = 0.002
 
@@ -87,9 +88,10 @@ class Peers:
             norm = self._norms[quantity.key]
             value = _read_quantity(channel, quantity)
             if value < norm.low:
-                yield Flag(Concern.UNLIKE, f"Its {quantity.key} is {100 * value / norm.median:.3g}% of the usual.")
+                percent = 100 * value / norm.median
+                yield Flag(Concern.UNLIKE, f"Its {quantity.key} is only {percent:.2g}% of the usual.")
             elif value > norm.high:
-                yield Flag(Concern.UNLIKE, f"Its {quantity.key} is {value / norm.median:.3g} times the usual.")
+                yield Flag(Concern.UNLIKE, f"Its {quantity.key} is {format_number(value / norm.median)} times the usual.")
 
 
 def is_empty(channel: ChannelFigures) -> bool:

@@ -13,7 +13,7 @@ from napari_esure.workflows.summary.flags import is_empty
 from napari_esure.workflows.summary.table import BatchSummary, Row
 from napari_esure.workflows.summary.thumbnails import THUMBNAIL_SIDE
 
-MIN_SHADE = 0.3  # the factor by which a thumbnail is darkened at most, so that its noise can still be made out
+MIN_SHADE = 0.4  # the factor by which a thumbnail is darkened at most, so that its noise can still be made out
 
 
 def write_page(output: Output, summary: BatchSummary, read_thumbnail: Callable[[Row], str | None]) -> None:
