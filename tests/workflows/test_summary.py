@@ -19,7 +19,7 @@ from napari_esure.data.stack import Stack
 from napari_esure.events import run_task
 from napari_esure.io import guard
 from napari_esure.io.guard import Guard
-from napari_esure.workflows import journal, recipe
+from napari_esure.workflows import apply_options, journal, recipe
 from napari_esure.workflows.apply_options import ApplyOptions
 from napari_esure.workflows.folder import Folder
 from napari_esure.workflows.sources import ReadOptions
@@ -119,6 +119,17 @@ def test_a_warning_and_a_correction_stay_with_their_file(model_path, command):
     assert [name for name, row in rows.items() if "JPEG" in row["warnings"]] == ["two.tif"]
     assert "warning" in rows["two.tif"]["flags"]
     assert "hot" in rows["hot.tif"]["corrections"]
+
+
+def test_a_result_that_is_too_large_for_memory_gets_the_same_row(apply, monkeypatch):
+    put("in/a.tif")
+    apply("in", "-o", "out")
+    monkeypatch.setattr(apply_options, "MAX_IN_MEMORY_VALUES", 0)
+    monkeypatch.setattr("napari_esure.workflows.folder.MAX_SMALL_FILE_PIXELS", 0)
+    apply("in", "-o", "streamed")
+    [whole], [streamed] = read_table(), read_table("streamed/summary.csv")
+    assert float(streamed["contrast"]) == pytest.approx(float(whole["contrast"]), rel=0.01)
+    np.testing.assert_allclose(tifffile.imread("streamed/a.tif"), tifffile.imread("out/a.tif"), atol=0.01)
 
 
 def test_a_failure_comes_first_until_its_file_is_mended_or_removed(apply):

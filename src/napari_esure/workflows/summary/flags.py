@@ -91,7 +91,9 @@ class Peers:
                 percent = 100 * value / norm.median
                 yield Flag(Concern.UNLIKE, f"Its {quantity.key} is only {percent:.2g}% of the usual.")
             elif value > norm.high:
-                yield Flag(Concern.UNLIKE, f"Its {quantity.key} is {format_number(value / norm.median)} times the usual.")
+                yield Flag(
+                    Concern.UNLIKE, f"Its {quantity.key} is {format_number(value / norm.median)} times the usual."
+                )
 
 
 def is_empty(channel: ChannelFigures) -> bool:
