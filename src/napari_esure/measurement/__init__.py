@@ -6,5 +6,5 @@ and the noise model says how precise it is.
 `regions.py` says which pixels belong to which region, as `labels.py` reads it from a label image and `masks.py` from
 drawn shapes. `pairing.py` checks that the result is of the raw image, and `following.py` moves the regions with the
 specimen. `meter.py` sums the pixels of a plane (`sums.py`), with the variance that `variance.py` works out.
-`measuring.py` goes through the whole stack, and `table.py` turns the sums into rows.
+`traversal.py` goes through the whole stack, and `table.py` turns the sums into rows. `measuring.py` runs all that.
 """

@@ -99,9 +99,8 @@ class Tally:
             yield Notice(f"{text} Subtract the column detector_bias.", warning=True)
         if self.disagreeing > MAX_DISAGREEING_FRACTION * self.rows and self.disagreeing > 1:
             text = f"{self._say_in(self.disagreeing)} the two means disagree."
-            yield Notice(
-                f"{text} Unless the objects are faint, the result may be rescaled, or of another image.", warning=True
-            )
+            advice = "Unless the objects are faint, the result may be rescaled, or of another image."
+            yield Notice(f"{text} {advice}", warning=True)
 
     def as_json(self) -> dict[str, int]:
         """Return the counts as a dictionary that can be written as JSON."""
