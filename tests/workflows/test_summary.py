@@ -86,13 +86,21 @@ def test_a_plate_names_its_empty_saturated_and_dim_fields_first(apply):
     true_error = np.sqrt(np.mean((tifffile.imread("out/field9.tif") - (2 * photons + 100)) ** 2))
     assert float(rows[3]["noise"]) == pytest.approx(np.sqrt(4 * photons.mean() + 9), rel=0.15)
     assert float(rows[3]["error"]) == pytest.approx(true_error, rel=0.5)
-    assert float(rows[3]["spots_reliable_above"]) > 0
     assert float(rows[1]["saturated_fraction"]) == pytest.approx(np.mean(make_field(0, 900) == 1023), rel=1e-3)
 
     page = read_page()
     assert [name.text for name in page.find_class("name")] == list_files()
     shades = [re.search(r"\d\.\d+", image.get("style", "1.0"))[0] for image in page.iter("img")]
     assert (len(shades), float(shades[2]) < 0.6, float(shades[3]) > 0.8) == (7, True, True)
+
+
+def test_a_row_has_the_reliable_amplitude(apply):
+    Path("in").mkdir()
+    np.save("in/a.npy", white(100 * blobs((160, 160)), 10))
+    apply("in", "-o", "out")
+    [row] = read_table()
+    assert (10 < float(row["spots_reliable_above"]) < 200, row["transients_reliable_above"]) == (True, "")
+    assert "spots:" in read_page().text_content()
 
 
 def test_json_has_the_doubtful_files_and_the_pooled_error_even_when_resumed():
