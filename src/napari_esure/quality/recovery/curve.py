@@ -18,9 +18,9 @@ RELIABLE_FRACTION = 0.9  # of a target's intensity, that must be kept for it to 
 
 MIN_TARGET_COUNT = 24  # with fewer, the limit is uncertain by more than a factor of about 1.5
 CURVE_POINTS = 40  # enough for a smooth plot
-# The standard deviation of the kernel that smooths the targets' fractions, in units of ln(SNR). A wider one steadies
-# the limit, and rounds off the curve's knee, which makes the limit too high. This one does so by about a tenth.
-BANDWIDTH = 0.35
+# The standard deviation of the kernel that smooths n targets' fractions is this over the fifth root of n, in units of
+# ln(SNR). A wider one steadies the limit, but rounds off the curve's knee, which makes the limit too high.
+BANDWIDTH_FACTOR = 0.8
 SLOPE_RIDGE = 0.1  # as a fraction of the kernel's variance; it keeps the slope sane where there are few targets
 BRIGHT_QUANTILE = 0.95  # of the noise over the image, which stands for the brightest background
 
@@ -109,11 +109,12 @@ class RecoveryCurve:
 
 def _smooth(x: Array, y: Array, at: Array) -> Array:
     """Return the mean of y at some values of x, by local linear regression with a Gaussian kernel."""
+    bandwidth = BANDWIDTH_FACTOR / len(x) ** (1 / 5)
     distances = x - at[:, None]
-    weights = np.exp(-((distances / BANDWIDTH) ** 2) / 2)
+    weights = np.exp(-((distances / bandwidth) ** 2) / 2)
     weights /= weights.sum(axis=1, keepdims=True)
     mean_distance = np.sum(weights * distances, axis=1)
     centred = distances - mean_distance[:, None]
     variance = np.sum(weights * centred**2, axis=1)
-    slope = (weights * centred) @ y / (variance + SLOPE_RIDGE * BANDWIDTH**2)
+    slope = (weights * centred) @ y / (variance + SLOPE_RIDGE * bandwidth**2)
     return np.asarray(weights @ y - slope * mean_distance)

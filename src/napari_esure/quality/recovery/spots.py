@@ -13,16 +13,17 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Index, replace_coordinate
 from napari_esure.quality.recovery.curve import Trials
 from napari_esure.quality.recovery.size import measure_axial_sigma
-from napari_esure.quality.recovery.targets import Site, Targets, draw_snr
+from napari_esure.quality.recovery.targets import Purpose, Site, Targets
 
 # Distances from a spot's centre, in its standard deviations.
 DISC_RADIUS = 2.7  # which holds 97% of its light
 RING_INNER_RADIUS = 3.8
-RING_OUTER_RADIUS = 5.5  # the next spot's ring begins here
+RING_OUTER_RADIUS = 5.5
+MIN_PITCH = 14  # pixels between spots; nearer ones dim each other more than a lone spot is dimmed
 
-# The peak signal-to-noise ratios that are tried. They reach well to both sides of the usual limits.
-SNR_RANGE = (0.8, 25.0)
-SNR_RANGE_WITH_CONTEXT = (0.15, 15.0)  # neighbouring planes let much fainter spots come through
+# The range of amplitudes that is tried; see `Site.draw_snr`. Dimming usually begins at a z-score of 5 to 8.
+Z_RANGE = (1.5, 25.0)
+Z_RANGE_WITH_CONTEXT = (0.3, 15.0)  # neighbouring planes let much fainter spots come through
 
 STEADY_PLANES = 3  # in which a steady spot is measured, since the result differs little between them
 AXIAL_RADIUS = 2  # standard deviations along Z, within which a spot is summed
@@ -36,7 +37,7 @@ def try_flat_spots(site: Site, sigma: float, indices: Sequence[Index], count: in
     indices = indices[: math.ceil(count / len(spots))]
     scenes = dict(zip(indices, site.read_restored(indices), strict=True))
     noise = {index: site.measure_noise(spots, scenes[index]) for index in indices}
-    snr = {index: draw_snr(site, index, len(spots), SNR_RANGE) for index in indices}
+    snr = {index: site.draw_snr(spots, index, Z_RANGE) for index in indices}
     added, recovered = site.try_targets(spots, lambda index: snr[index] * noise[index], indices)
     return [Trials(snr[index], kept) for index, kept in zip(indices, recovered / added, strict=True)]
 
@@ -67,7 +68,7 @@ def _try_extended_spots(site: Site, sigma: float, axis: int, profile: Array, mea
     if spots is None:
         return []
     noise = site.measure_noise(spots, site.scene)
-    snr = draw_snr(site, site.anchor, len(spots), SNR_RANGE_WITH_CONTEXT)
+    snr = site.draw_snr(spots, site.anchor, Z_RANGE_WITH_CONTEXT)
     indices = [replace_coordinate(site.anchor, axis, position) for position in measured]
     added, recovered = site.try_targets(spots, lambda index: profile[index[axis]] * snr * noise, indices)
     return [Trials(snr, recovered.sum(axis=0) / added.sum(axis=0))]
@@ -75,7 +76,7 @@ def _try_extended_spots(site: Site, sigma: float, axis: int, profile: Array, mea
 
 def _lay_out_spots(site: Site, sigma: float) -> Targets | None:
     """Put a spot near the middle of each square of a lattice, or return None if not even one square fits."""
-    pitch = math.ceil(2 * RING_OUTER_RADIUS * sigma)
+    pitch = max(math.ceil(2 * RING_OUTER_RADIUS * sigma), MIN_PITCH)
     height, width = site.shape
     rows = height // pitch
     columns = width // pitch
@@ -85,7 +86,7 @@ def _lay_out_spots(site: Site, sigma: float) -> Targets | None:
     # The pixels beyond the last whole square belong to the spot in that square.
     owners = np.minimum(y // pitch, rows - 1) * columns + np.minimum(x // pitch, columns - 1)
     middles = np.indices((rows, columns)).reshape(2, -1) * pitch + (pitch - 1) / 2
-    centre_y, centre_x = middles + site.make_generator(site.anchor, purpose=1).uniform(-0.5, 0.5, middles.shape)
+    centre_y, centre_x = middles + site.make_generator(site.anchor, Purpose.PLACES).uniform(-0.5, 0.5, middles.shape)
     distances = np.hypot(y - centre_y[owners], x - centre_x[owners]) / sigma
 
     disc = distances <= DISC_RADIUS

@@ -8,8 +8,10 @@ A box is a rectangle of a plane. A component is one of a pixel's real values, su
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum, auto
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -24,12 +26,20 @@ from napari_esure.data.perturbed import PerturbedChannel
 from napari_esure.data.stack import Box, Stack
 from napari_esure.inference.predictor import Predictor
 from napari_esure.networks.model import Model
-from napari_esure.noise.autocorrelation import KERNEL_RADIUS, WHITE, Lags, correlating_kernel
+from napari_esure.noise.autocorrelation import KERNEL_RADIUS, WHITE, Lags, correlating_kernel, correlation_area
 
 MAX_MARGIN_FRACTION = 0.25  # of a box's side, that is left free on each side so that moving targets stay inside it
 
 # A function that gives the amplitude of each target in one plane, in the data's units.
 Amplitudes: TypeAlias = Callable[[Index], Array]
+
+
+class Purpose(IntEnum):
+    """What random numbers are for. Each purpose has a stream of its own, so that they are independent."""
+
+    PLACES = auto()
+    AMPLITUDES = auto()
+    SHOT_NOISE = auto()
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,11 @@ class Targets:
 
     def __len__(self) -> int:
         return len(self.peaks[0])
+
+    @property
+    def areas(self) -> Array:
+        """The number of pixels that count positively in each target's intensity."""
+        return np.bincount(self.owners[self.apertures > 0], minlength=len(self))
 
     def sum_apertures(self, plane: Array) -> Array:
         """Return the intensity of each target in a plane of (y, x). It is NaN if any of its pixels is."""
@@ -121,6 +136,19 @@ class Site:
         noise = map_noise(self.analysis, scene, self._area)
         return np.asarray(noise[self._choose_components(targets), *targets.peaks])
 
+    def draw_snr(self, targets: Targets, index: Index, z_range: tuple[float, float]) -> Array:
+        """Return a peak signal-to-noise ratio for each target, in a random order and even on a logarithmic scale.
+
+        `z_range` gives the ends as the z-scores that a matched filter would find for a typical target in one plane.
+        Dimming begins at much the same z-score, whatever the target's size and the noise's correlation are.
+        """
+        energies = np.bincount(targets.owners.ravel(), targets.profiles.ravel() ** 2)
+        snr_per_z = math.sqrt(correlation_area(self.analysis.noise[0].autocorrelation) / np.median(energies))
+        generator = self.make_generator(index, Purpose.AMPLITUDES)
+        fractions = (generator.permutation(len(targets)) + generator.random(len(targets))) / len(targets)
+        low, high = z_range
+        return np.asarray(snr_per_z * low * (high / low) ** fractions)
+
     def try_targets(self, targets: Targets, get_amplitudes: Amplitudes, indices: Sequence[Index]) -> Intensities:
         """Add the targets to the channel, restore some of its planes, and measure the targets in them."""
         components = self._choose_components(targets)[targets.owners]
@@ -144,8 +172,8 @@ class Site:
             recovered=np.stack([targets.sum_apertures(plane) for plane in change]),
         )
 
-    def make_generator(self, index: Index, purpose: int) -> np.random.Generator:
-        """Return random numbers that depend only on the plane, the box and a number for their purpose."""
+    def make_generator(self, index: Index, purpose: Purpose) -> np.random.Generator:
+        """Return random numbers that depend only on the plane, the box and their purpose."""
         rows, columns = self._box
         return np.random.default_rng([purpose, rows.start, columns.start, *index])
 
@@ -171,7 +199,7 @@ class Site:
 
     def _draw_shot_noise(self, signal: Array, index: Index) -> Array:
         """Return the noise that the photons of a signal bring with them. It is 0 if the noise is not Poisson."""
-        generator = self.make_generator(index, purpose=0)
+        generator = self.make_generator(index, Purpose.SHOT_NOISE)
         noise = np.zeros_like(signal)
         for component, model in enumerate(self.analysis.noise):
             if model.photon_value <= 0:
@@ -212,14 +240,6 @@ def map_noise(analysis: ChannelAnalysis, scene: Array, box: Box) -> Array:
     if analysis.noise_map is not None:
         noise = noise * analysis.noise_map.crop(box)
     return np.where(np.isnan(scene), np.nan, noise)
-
-
-def draw_snr(site: Site, index: Index, count: int, snr_range: tuple[float, float]) -> Array:
-    """Return `count` signal-to-noise ratios in a random order, which cover a range evenly on a logarithmic scale."""
-    generator = site.make_generator(index, purpose=2)
-    fractions = (generator.permutation(count) + generator.random(count)) / count
-    low, high = snr_range
-    return np.asarray(low * (high / low) ** fractions)
 
 
 def _correlate(white: Array, lags: Lags) -> Array:

@@ -6,23 +6,34 @@ The structures are the blobs of a restored frame, found as maxima of the scale-n
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import ndimage
 
 from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Index, replace_coordinate
+from napari_esure.noise.autocorrelation import correlation_area
 from napari_esure.quality.recovery.curve import Trials
-from napari_esure.quality.recovery.targets import Site, Targets, draw_snr
+from napari_esure.quality.recovery.targets import Site, Targets
 
 # The time course, in frames. It is that of a fast calcium indicator at 15 to 30 frames a second.
 DECAY_FRAMES = 5  # the time constant
-PERIOD_FRAMES = 30  # between onsets, so that one transient has faded before the next
-PEAK_FRAMES = 3  # from the onset on, in which a transient is measured
-BASELINE_LEAD = 6  # the baseline is this long before the onset, where the result does not yet rise ahead of it
-MAX_ONSETS = 10  # at one site; each costs four restored frames
+ONSET_INTERVAL = 10  # between the onsets of successive groups
+# The structures take turns in this many groups. So each has faded before it lights up again, and its neighbours are
+# mostly quiet meanwhile.
+GROUP_COUNT = 3
+# The frames that are measured, counted from the onset.
+PEAK_FRAMES = (0, 1, 2)
+BASELINE_FRAMES = (-9, -4)  # these two stand for the ten frames before it, over which users average
+WANTED_TRANSIENTS = 200  # at one site
+MAX_ONSETS = 20  # at one site; each costs four restored frames
 
-SNR_RANGE = (0.2, 15.0)  # the peak signal-to-noise ratios that are tried; they reach to both sides of the usual limits
+Z_RANGE = (1.5, 20.0)  # of the amplitudes that are tried; see `Site.draw_snr`. Dimming usually begins near 5
+
+# A structure's own activity.
+RESTING_QUANTILE = 0.25  # of its intensities, which is taken as that at rest
+MIN_ACTIVE_Z_SCORE = 2.0  # above that, in standard errors of a raw frame; a lower one would select on the noise
 
 # The structures.
 BLOB_SCALES = (1.4, 2.0, 2.8, 4.0, 5.6)  # pixels; from a bouton to a cell body of 16 pixels across
@@ -71,37 +82,54 @@ def try_transients(site: Site, structures: Targets, axis: int) -> list[Trials]:
     def to_index(frame: int) -> Index:
         return replace_coordinate(site.anchor, axis, frame)
 
-    onsets = _choose_onsets(site.analysis.channel.grid[axis], site.anchor[axis])
+    count = min(math.ceil(WANTED_TRANSIENTS * GROUP_COUNT / len(structures)), MAX_ONSETS)
+    onsets = _choose_onsets(site.analysis.channel.grid[axis], site.anchor[axis], count)
     if not onsets:
         return []
-    noise = site.measure_noise(structures, site.scene)
-    snr = np.stack([draw_snr(site, to_index(onset), len(structures), SNR_RANGE) for onset in onsets])
+    # These arrays are (onset, structure).
+    is_lit = np.add.outer(range(len(onsets)), range(len(structures))) % GROUP_COUNT == 0
+    snr = np.stack([site.draw_snr(structures, to_index(onset), Z_RANGE) for onset in onsets])
+    peaks = np.where(is_lit, snr * site.measure_noise(structures, site.scene), 0)
 
     def get_amplitudes(index: Index) -> Array:
-        number, elapsed = divmod(index[axis] - onsets.start, PERIOD_FRAMES)
-        if not 0 <= number < len(onsets):
-            return np.zeros(len(structures))
-        return np.asarray(snr[number] * noise * math.exp(-elapsed / DECAY_FRAMES))
+        elapsed = index[axis] - np.array(onsets)
+        is_under_way = (elapsed >= 0) & (elapsed < GROUP_COUNT * ONSET_INTERVAL)
+        return np.asarray(np.exp(-elapsed[is_under_way] / DECAY_FRAMES) @ peaks[is_under_way])
 
-    offsets = (-BASELINE_LEAD, *range(PEAK_FRAMES))
-    indices = [to_index(onset + offset) for onset in onsets for offset in offsets]
-    intensities = np.reshape(site.try_targets(structures, get_amplitudes, indices), (2, len(onsets), len(offsets), -1))
-    added, recovered = intensities[:, :, 1:].mean(axis=2) - intensities[:, :, 0]
-    return [Trials(each, kept) for each, kept in zip(snr, recovered / added, strict=True)]
+    # One onset's baseline may be in another's peak, so each frame is restored once and then looked up.
+    frames, lookup = np.unique(np.add.outer(onsets, BASELINE_FRAMES + PEAK_FRAMES), return_inverse=True)
+    lookup = lookup.reshape(len(onsets), -1)
+    indices = [to_index(frame) for frame in frames.tolist()]
+    # A transient starts from rest, so a trial does not count if its structure was active by itself.
+    counts = is_lit & ~_find_activity(site, structures, indices)[lookup].any(axis=1)
+
+    def measure_rises(intensities: Array) -> Array:
+        baseline, peak = np.split(intensities[lookup], [len(BASELINE_FRAMES)], axis=1)
+        return np.asarray(peak.mean(axis=1) - baseline.mean(axis=1))[counts]
+
+    added, recovered = site.try_targets(structures, get_amplitudes, indices)
+    return [Trials(snr[counts], measure_rises(recovered) / measure_rises(added))]
 
 
 def measure_width(structures: Targets) -> float:
     """Return the diameter of a typical structure at half of its peak, in pixels."""
-    areas = structures.sum_apertures(np.ones_like(structures.profiles))
-    return 2 * math.sqrt(np.median(areas) / math.pi)
+    return 2 * math.sqrt(np.median(structures.areas) / math.pi)
 
 
-def _choose_onsets(frame_count: int, anchor: int) -> range:
-    """Return the frames at which the transients begin, near the anchor frame. A very short movie has none."""
-    possible = range(BASELINE_LEAD, frame_count - PEAK_FRAMES + 1)
-    onsets = possible[(len(possible) - 1) % PERIOD_FRAMES // 2 :: PERIOD_FRAMES]
-    first = np.clip(anchor // PERIOD_FRAMES - MAX_ONSETS // 2, 0, max(len(onsets) - MAX_ONSETS, 0))
-    return onsets[first : first + MAX_ONSETS]
+def _find_activity(site: Site, structures: Targets, indices: Sequence[Index]) -> Array:
+    """Return whether each structure is brighter than at rest in some frames without targets, as (frame, structure)."""
+    intensities = np.stack([structures.sum_apertures(frame.mean(axis=0)) for frame in site.read_restored(indices)])
+    resting = np.quantile(intensities, RESTING_QUANTILE, axis=0)
+    independent_variance = structures.areas * site.measure_noise(structures, site.scene) ** 2
+    standard_errors = np.sqrt(independent_variance * correlation_area(site.analysis.noise[0].autocorrelation))
+    return np.asarray(intensities > resting + MIN_ACTIVE_Z_SCORE * standard_errors)
+
+
+def _choose_onsets(frame_count: int, anchor: int, count: int) -> range:
+    """Return up to `count` frames at which transients begin, around the anchor frame. A very short movie has none."""
+    onsets = range(-BASELINE_FRAMES[0], frame_count - PEAK_FRAMES[-1], ONSET_INTERVAL)
+    first = np.clip(anchor // ONSET_INTERVAL - count // 2, 0, max(len(onsets) - count, 0))
+    return onsets[first : first + count]
 
 
 def _find_blobs(image: Array) -> list[tuple[int, int, float]]:
