@@ -18,10 +18,8 @@ RELIABLE_FRACTION = 0.9  # of a target's intensity, that must be kept for it to 
 
 MIN_TARGET_COUNT = 24  # with fewer, the limit is uncertain by more than a factor of about 1.5
 CURVE_POINTS = 40  # enough for a smooth plot
-# The standard deviation of the kernel that smooths n targets' fractions is this over the fifth root of n, in units of
-# ln(SNR). A wider one steadies the limit, but rounds off the curve's knee, which makes the limit too high.
-BANDWIDTH_FACTOR = 0.8
-SLOPE_RIDGE = 0.1  # as a fraction of the kernel's variance; it keeps the slope sane where there are few targets
+# The powers of the SNR that are tried for the steepness of the curve. Transients have about 2, and spots about 3.
+HILL_EXPONENTS = np.geomspace(1, 6, 12)
 BRIGHT_QUANTILE = 0.95  # of the noise over the image, which stands for the brightest background
 
 
@@ -80,7 +78,7 @@ class RecoveryCurve:
         typical_noise = float(np.sqrt(np.nanmean(noise**2)))
         return cls(
             amplitudes=curve_snr * typical_noise,
-            kept=_smooth(np.log(snr), kept, at=np.log(curve_snr)),
+            kept=_fit_hill_curve(snr, kept, at=curve_snr),
             noise=typical_noise,
             bright_noise=float(np.nanquantile(noise, BRIGHT_QUANTILE)),
             width=width,
@@ -107,14 +105,19 @@ class RecoveryCurve:
         return float(np.interp(RELIABLE_FRACTION, self.kept[crossing], self.amplitudes[crossing]))
 
 
-def _smooth(x: Array, y: Array, at: Array) -> Array:
-    """Return the mean of y at some values of x, by local linear regression with a Gaussian kernel."""
-    bandwidth = BANDWIDTH_FACTOR / len(x) ** (1 / 5)
-    distances = x - at[:, None]
-    weights = np.exp(-((distances / bandwidth) ** 2) / 2)
-    weights /= weights.sum(axis=1, keepdims=True)
-    mean_distance = np.sum(weights * distances, axis=1)
-    centred = distances - mean_distance[:, None]
-    variance = np.sum(weights * centred**2, axis=1)
-    slope = (weights * centred) @ y / (variance + SLOPE_RIDGE * bandwidth**2)
-    return np.asarray(weights @ y - slope * mean_distance)
+def _fit_hill_curve(snr: Array, kept: Array, at: Array) -> Array:
+    """Fit ``low + rise / (1 + (midpoint / snr) ** exponent)`` by least squares, and evaluate it `at` some SNRs.
+
+    Single targets scatter widely, and a curve of few parameters lets all of them help to place the limit. It is linear
+    in `low` and `rise`, so those are solved for, at each of a grid of midpoints and exponents.
+    """
+    midpoints, exponents = (grid.reshape(-1, 1) for grid in np.meshgrid(at, HILL_EXPONENTS))
+    steps = 1 / (1 + (midpoints / snr) ** exponents)  # (candidate, target)
+    weights = snr / snr.sum()  # the variance of a target's fraction falls about so with its amplitude
+    mean_steps = steps @ weights
+    centred = steps - mean_steps[:, None]
+    covariances = centred @ (weights * kept)
+    rises = covariances / (centred**2 @ weights)
+    best = np.argmax(rises * covariances)  # which is the variance that a candidate explains
+    step = 1 / (1 + (midpoints[best] / at) ** exponents[best])
+    return np.asarray(weights @ kept + rises[best] * (step - mean_steps[best]))

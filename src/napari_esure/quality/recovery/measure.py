@@ -32,9 +32,9 @@ NOISE_STRIDE = 4  # pixels between the places at which the noise is looked up; i
 WANTED_TARGETS = 600  # in planes that are restored alone; the limit then varies by about a tenth between samples
 
 # With a context, a site has to read its box in many planes, so there are fewer and smaller ones.
-WANTED_TARGETS_WITH_CONTEXT = 120
+WANTED_SPOTS_WITH_CONTEXT = 64
 MAX_CONTEXT_SIDE = 128  # pixels
-MAX_CONTEXT_PIXELS = 4_000_000  # read for one curve, unless it takes more to reach `MIN_TARGET_COUNT`
+MAX_CONTEXT_PIXELS = 6_500_000  # read for one curve, unless it takes more to reach `MIN_TARGET_COUNT`
 MAX_CONTEXT_SITES = 8
 
 
@@ -114,7 +114,7 @@ class _Sample:
             is_movie = self._analysis.channel.stack.may_be_time(self._analysis.context_axis or "")
             try_spots = spots.try_steady_spots if is_movie else spots.try_spots_in_volume
             trials = []
-            for site in self._make_context_sites(self._cut_places(), trials):
+            for site in self._make_context_sites(self._cut_places(), trials, WANTED_SPOTS_WITH_CONTEXT):
                 trials += try_spots(site, sigma, axis)
         noise = [
             map_noise(self._analysis, place.restored, place.box)[:, ::NOISE_STRIDE, ::NOISE_STRIDE].ravel()
@@ -130,7 +130,7 @@ class _Sample:
         trials: list[Trials] = []
         noise = []
         widths = []
-        for site in self._make_context_sites(places, trials):
+        for site in self._make_context_sites(places, trials, transients.WANTED_TRANSIENTS):
             structures = transients.find_structures(site)
             if structures is not None:
                 trials += transients.try_transients(site, structures, axis)
@@ -159,14 +159,16 @@ class _Sample:
             by_place.append([part for part in parts if np.isfinite(part.restored).any()])
         return _interleave(by_place)
 
-    def _make_context_sites(self, places: Iterable[_Place], trials: Sequence[Trials]) -> Iterator[Site]:
-        """Yield a site at one place after another, until the growing list of `trials` is long enough or too dear."""
+    def _make_context_sites(self, places: Iterable[_Place], trials: Sequence[Trials], wanted: int) -> Iterator[Site]:
+        """Yield a site at one place after another, until the growing list of `trials` has `wanted` targets.
+
+        It stops sooner if the sites have had to read too much."""
         planes_read = self._analysis.context.count_planes_read(self._analysis.channel)
         pixels_read = 0
         for place in itertools.islice(places, MAX_CONTEXT_SITES):
             pixels_read += planes_read * math.prod(box_shape(place.box))
-            wanted = WANTED_TARGETS_WITH_CONTEXT if pixels_read <= MAX_CONTEXT_PIXELS else MIN_TARGET_COUNT
-            if _count_targets(trials) >= wanted:
+            enough = wanted if pixels_read <= MAX_CONTEXT_PIXELS else MIN_TARGET_COUNT
+            if _count_targets(trials) >= enough:
                 return
             yield Site(self._model, self._analysis, self._result, place.anchor, place.box)
 

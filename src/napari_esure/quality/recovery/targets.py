@@ -173,9 +173,9 @@ class Site:
         )
 
     def make_generator(self, index: Index, purpose: Purpose) -> np.random.Generator:
-        """Return random numbers that depend only on the plane, the box and their purpose."""
+        """Return random numbers that depend only on the site, the plane and their purpose."""
         rows, columns = self._box
-        return np.random.default_rng([purpose, rows.start, columns.start, *index])
+        return np.random.default_rng([purpose, rows.start, columns.start, *self.anchor, *index])
 
     def _choose_components(self, targets: Targets) -> Array:
         """Return the one component that each target is added to, since a stain shows in one colour."""

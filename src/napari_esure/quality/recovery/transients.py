@@ -25,11 +25,11 @@ ONSET_INTERVAL = 10  # between the onsets of successive groups
 GROUP_COUNT = 3
 # The frames that are measured, counted from the onset.
 PEAK_FRAMES = (0, 1, 2)
-BASELINE_FRAMES = (-9, -4)  # these two stand for the ten frames before it, over which users average
-WANTED_TRANSIENTS = 200  # at one site
+BASELINE_FRAMES = (-8, -5)  # these two stand for the ten frames before it, over which users average
+WANTED_TRANSIENTS = 150  # the limit then varies by about a fifth between samples
 MAX_ONSETS = 20  # at one site; each costs four restored frames
 
-Z_RANGE = (1.5, 20.0)  # of the amplitudes that are tried; see `Site.draw_snr`. Dimming usually begins near 5
+Z_RANGE = (1.5, 15.0)  # of the amplitudes that are tried; see `Site.draw_snr`. Dimming usually begins near 5
 
 # A structure's own activity.
 RESTING_QUANTILE = 0.25  # of its intensities, which is taken as that at rest
@@ -44,6 +44,9 @@ CORE_RADIUS = 1.0  # within which its brightness is measured
 FULL_RADIUS = 1.7  # within which it lights up fully
 OUTER_RADIUS = 2.3  # where it has faded out; between the two lies its background
 BACKGROUND_QUANTILE = 0.25  # of those pixels; low, since other structures may lie there
+# Fractions of a structure's highest pixel.
+TOP_FRACTION = 0.9  # the mean of the pixels above this is its peak, since the highest one is high partly by chance
+MIN_MEASURED_HEIGHT = 0.6  # a region that a user draws lies a little inside the half maximum
 
 
 def find_structures(site: Site) -> Targets | None:
@@ -68,12 +71,12 @@ def find_structures(site: Site) -> Targets | None:
         if not profile.any():
             continue
         owners[profile > 0] = len(peaks)
-        profiles += profile / profile.max()
+        profiles += profile / profile[profile >= TOP_FRACTION * profile.max()].mean()
         peaks.append((row, column))
     if not peaks:
         return None
     rows, columns = np.transpose(peaks)
-    return Targets(owners, profiles, apertures=(profiles >= 0.5).astype(float), peaks=(rows, columns))
+    return Targets(owners, profiles, apertures=(profiles >= MIN_MEASURED_HEIGHT).astype(float), peaks=(rows, columns))
 
 
 def try_transients(site: Site, structures: Targets, axis: int) -> list[Trials]:
@@ -112,7 +115,7 @@ def try_transients(site: Site, structures: Targets, axis: int) -> list[Trials]:
 
 
 def measure_width(structures: Targets) -> float:
-    """Return the diameter of a typical structure at half of its peak, in pixels."""
+    """Return the diameter of a typical structure where it is measured, in pixels."""
     return 2 * math.sqrt(np.median(structures.areas) / math.pi)
 
 
