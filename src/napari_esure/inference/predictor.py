@@ -10,18 +10,19 @@ of one slice.
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.boxes import align_box, box_shape, clip_box, cut_tiles, pad_box
-from napari_esure.data.channel import Index
+from napari_esure.data.channel import Channel, Index
 from napari_esure.data.stack import Box
 from napari_esure.inference.block_size import HALO, BlockSize
 from napari_esure.inference.blocks import crop_noise
@@ -139,6 +140,14 @@ class Predictor:
     def reader(self) -> BlockReader:
         """A reader that lasts between calls, and so keeps the planes around those that were last asked for."""
         return self._make_reader()
+
+    def with_channel(self, channel: Channel) -> Predictor:
+        """Return a predictor whose `run` treats other pixels, which have the same noise, exactly as this one does."""
+        other = copy.copy(self)
+        other.analysis = replace(self.analysis, channel=channel)
+        other.noise = self.noise
+        other.clear_cache()
+        return other
 
     def shrink(self) -> None:
         """Use smaller blocks from now on, and free the planes that are kept."""

@@ -8,33 +8,27 @@ A window is a rectangle, or box, of one or more planes. The strength of a result
 in it; the rest is the input. A channel that `is_noisy` is one in which the analysis found any noise.
 """
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.array_types import Array
-from napari_esure.data.boxes import box_shape
 from napari_esure.data.channel import Index
-from napari_esure.data.sampling import shuffle_parts
 from napari_esure.data.stack import Box, Stack
 from napari_esure.events import Notice, Progress, Task
 from napari_esure.inference.predictor import Predictor
 from napari_esure.networks.optimism import NO_OPTIMISM, Optimism
 from napari_esure.quality.error import MIN_ESTIMATE_PIXELS, ChannelRisk, ErrorEstimate, RiskAccumulator, combine_risks
-from napari_esure.quality.recovery.measure import RecoveryCurves, Window, measure_recovery
+from napari_esure.quality.recovery.measure import RecoveryCurves, RestoredWindow, measure_recovery
 from napari_esure.quality.residuals import ResidualAccumulator, ResidualCheck
 from napari_esure.quality.sure import measure_terms
+from napari_esure.quality.windows import SampledWindow, sample_windows
 
 # The sample of windows.
 ASSESSED_PIXELS = 600_000  # of all channels together; more would hardly narrow the interval
-WHOLE_WINDOW_SIDE = 512  # pixels, of the windows of a channel that is small enough to be assessed whole
-SAMPLED_WINDOW_SIDE = 256  # pixels, of the windows of a larger one; smaller, so that they come from more places
-MIN_WINDOW_SIDE = 64  # pixels; in a smaller window too many pixels lie near an edge, where the error is larger
-MIN_WINDOW_COUNT = 4  # a small sample is cut into this many windows, so that it still comes from several places
 MIN_CHANNEL_PIXELS = 128**2  # in the sample of any channel; this is room for some 80 spots
 BATCH_SAMPLE_FRACTION = 1 / 8  # of the pixels of each file in a batch; a sampled pixel is restored three more times
 
@@ -116,10 +110,10 @@ def assess(
             assessments.append(Assessment(predictor.analysis))
             continue
         assessor = _ChannelAssessor(predictor, result, probes)
-        for indices, box in _sample_windows(predictor, pixel_budget):
+        for window in sample_windows(predictor, pixel_budget):
             done = min(assessor.pixel_count / pixel_budget, 1)
             yield Progress("Estimating the error", (number + done) / len(predictors))
-            assessor.add_window(indices, box)
+            assessor.add_window(window)
             if assessor.pixel_count >= pixel_budget:
                 break
         predictor.clear_cache()
@@ -137,12 +131,13 @@ class _ChannelAssessor:
         self._analysis = predictor.analysis
         self._result = result
         self._probes = probes
-        self._windows: list[Window] = []
+        self._windows: list[RestoredWindow] = []
         self._residuals = ResidualAccumulator(self._analysis)
         self._risks = RiskAccumulator(self._analysis) if self._analysis.can_estimate_error and probes else None
 
-    def add_window(self, indices: Sequence[Index], box: Box) -> None:
+    def add_window(self, window: SampledWindow) -> None:
         """Measure one box of some planes."""
+        indices, box, weight = window
         analysis = self._analysis
         planes = analysis.channel.inspect_planes(indices, box)
         if planes.invalid.all():
@@ -154,7 +149,7 @@ class _ChannelAssessor:
         # The residual is taken from `expected`, the mean that the noisy data would have if the result were true.
         if self._risks is not None:
             terms = measure_terms(self._predictor, indices, box, planes, restored, self._probes)
-            self._risks.add(terms)
+            self._risks.add(terms, weight)
             expected = analysis.from_standard(terms.network.restored)
         else:
             if restored is None:
@@ -162,7 +157,7 @@ class _ChannelAssessor:
             expected = analysis.noise[0].expected_value(restored)
         self._residuals.add(box, planes, expected)
         if self._probes:
-            self._windows.append(Window(indices, box, np.where(planes.invalid[:, None], np.nan, expected)))
+            self._windows.append(RestoredWindow(indices, box, np.where(planes.invalid[:, None], np.nan, expected)))
         self.pixel_count += int(np.sum(~(planes.invalid | planes.replaced)))
 
     def conclude(self, optimism: Optimism) -> Task[Assessment]:
@@ -202,23 +197,3 @@ def _choose_probe_count(pixel_count: int, effort: float) -> int:
     if pixel_count < MIN_ESTIMATE_PIXELS:
         return 0
     return min(math.ceil(effort * PROBED_PIXELS / max(pixel_count, 1)), MAX_PROBES)
-
-
-def _sample_windows(predictor: Predictor, pixel_budget: float) -> Iterator[tuple[list[Index], Box]]:
-    """Yield windows from all over a channel. Planes that share a box are yielded together, which is quicker."""
-    channel = predictor.analysis.channel
-    side = WHOLE_WINDOW_SIDE
-    if channel.pixels > pixel_budget:
-        side = int(np.clip(math.sqrt(pixel_budget / MIN_WINDOW_COUNT), MIN_WINDOW_SIDE, SAMPLED_WINDOW_SIDE))
-    windows = predictor.analysis.context.order_for_reading(shuffle_parts(channel, side), pixel_budget)
-
-    def get_box(window: tuple[object, Box]) -> Box:
-        _, box = window
-        return box
-
-    for box, in_box in itertools.groupby(windows, get_box):
-        indices = (index for (index,), _ in in_box)
-        max_planes = math.ceil(pixel_budget / math.prod(box_shape(box)))
-        while chunk := list(itertools.islice(indices, max_planes)):
-            for block in predictor.group_into_blocks(chunk, box):
-                yield block, box

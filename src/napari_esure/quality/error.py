@@ -234,6 +234,7 @@ class RiskAccumulator:
         self._analysis = analysis
         self._mismatch = ModelMismatch(analysis.noise[0])
         self._pixel_count = 0
+        self._total_weight = 0.0  # of all pixels
         self._sure = 0.0
         self._propagated = 0.0
         self._variance = 0.0
@@ -241,8 +242,8 @@ class RiskAccumulator:
         self._faults = 0.0
         self._sure_variance = 0.0  # the variance of SURE from pixel to pixel, times the number of pixels
 
-    def add(self, terms: SureTerms) -> None:
-        """Add the terms of one window. Each pixel counts with the mean of its components."""
+    def add(self, terms: SureTerms, weight: float) -> None:
+        """Add the terms of one window, with a weight. Each pixel counts with the mean of its components."""
         network = terms.network
         self._mismatch.add(
             terms.valid,
@@ -261,12 +262,13 @@ class RiskAccumulator:
 
         sure = at_valid_pixels(terms.sure)
         self._pixel_count += valid_count
-        self._sure += float(sure.mean(axis=0).sum())
-        self._propagated += float(at_valid_pixels(terms.propagated).mean(axis=0).sum())
-        self._variance += float(at_valid_pixels(terms.variance).mean(axis=0).sum())
-        self._output_variance += float(at_valid_pixels(terms.output_variance).mean(axis=0).sum())
-        self._faults += float((terms.faults * squared_units).mean(axis=1).sum())
-        self._sure_variance += float(sure.var() * valid_count)
+        self._total_weight += weight * valid_count
+        self._sure += weight * float(sure.mean(axis=0).sum())
+        self._propagated += weight * float(at_valid_pixels(terms.propagated).mean(axis=0).sum())
+        self._variance += weight * float(at_valid_pixels(terms.variance).mean(axis=0).sum())
+        self._output_variance += weight * float(at_valid_pixels(terms.output_variance).mean(axis=0).sum())
+        self._faults += weight * float((terms.faults * squared_units).mean(axis=1).sum())
+        self._sure_variance += weight * float(sure.var() * valid_count)
 
     @property
     def relative_sure(self) -> float:
@@ -291,7 +293,7 @@ class RiskAccumulator:
             return None
 
         noise = analysis.noise[0]
-        count = max(self._pixel_count, 1)
+        count = self._total_weight or 1
         propagated = self._propagated / count
         variance = self._variance / count
         squared_unit = float(np.mean(analysis.units**2))

@@ -16,6 +16,7 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.boxes import box_shape, cut_tiles, relative_box
 from napari_esure.data.channel import Index
 from napari_esure.data.stack import Box, Stack
+from napari_esure.inference.predictor import Predictor
 from napari_esure.networks.model import Model
 from napari_esure.quality.recovery import spots, transients
 from napari_esure.quality.recovery.curve import MIN_TARGET_COUNT, RecoveryCurve, Trials
@@ -30,6 +31,7 @@ SIZED_PIXELS = 100_000  # on which the size of the finest detail is measured; mo
 NOISE_STRIDE = 4  # pixels between the places at which the noise is looked up; it varies slowly
 
 WANTED_TARGETS = 600  # in planes that are restored alone; the limit then varies by about a tenth between samples
+MAX_ROUNDS = 6  # of the sample; an image of 32 × 32 pixels needs this many
 
 # With a context, a site has to read its box in many planes, so there are fewer and smaller ones.
 WANTED_SPOTS_WITH_CONTEXT = 64
@@ -38,7 +40,7 @@ MAX_CONTEXT_PIXELS = 6_500_000  # read for one curve, unless it takes more to re
 MAX_CONTEXT_SITES = 8
 
 
-class Window(NamedTuple):
+class RestoredWindow(NamedTuple):
     """A box of some restored planes, as (plane, component, y, x), with NaN for invalid pixels."""
 
     indices: Sequence[Index]
@@ -55,7 +57,7 @@ class _Place(NamedTuple):
 
 
 def measure_recovery(
-    model: Model, analysis: ChannelAnalysis, result: Stack | None, windows: Sequence[Window]
+    model: Model, analysis: ChannelAnalysis, result: Stack | None, windows: Sequence[RestoredWindow]
 ) -> RecoveryCurves:
     """Return a channel's recovery curve for spots and, if it is a movie, that for transients.
 
@@ -67,7 +69,7 @@ def measure_recovery(
         The channel and its noise.
     result : Stack or None
         The result, if it is in memory.
-    windows : sequence of Window
+    windows : sequence of RestoredWindow
         A random sample of the result.
 
     Returns
@@ -91,8 +93,10 @@ def measure_recovery(
 class _Sample:
     """A sample of a channel's result, in which sites are chosen. The parameters are those of `measure_recovery`."""
 
-    def __init__(self, model: Model, analysis: ChannelAnalysis, result: Stack | None, windows: Sequence[Window]):
-        self._model = model
+    def __init__(
+        self, model: Model, analysis: ChannelAnalysis, result: Stack | None, windows: Sequence[RestoredWindow]
+    ):
+        self._predictor = Predictor(model, analysis)  # with one pass, which dims targets as much as several do
         self._analysis = analysis
         self._result = result
         self._windows = windows
@@ -142,11 +146,13 @@ class _Sample:
 
     def _try_flat_spots(self, sigma: float) -> list[Trials]:
         trials: list[Trials] = []
-        for window in self._windows:
-            missing = WANTED_TARGETS - _count_targets(trials)
+        # A very small image has no room for enough spots, so it is used again with other amplitudes.
+        for number, window in enumerate(MAX_ROUNDS * list(self._windows)):
+            wanted = WANTED_TARGETS if number < len(self._windows) else MIN_TARGET_COUNT
+            missing = wanted - _count_targets(trials)
             if missing <= 0:
                 break
-            site = Site(self._model, self._analysis, self._result, window.indices[0], window.box)
+            site = Site(self._predictor, self._result, window.indices[0], window.box, seed=number)
             trials += spots.try_flat_spots(site, sigma, window.indices, missing)
         return trials
 
@@ -165,12 +171,12 @@ class _Sample:
         It stops sooner if the sites have had to read too much."""
         planes_read = self._analysis.context.count_planes_read(self._analysis.channel)
         pixels_read = 0
-        for place in itertools.islice(places, MAX_CONTEXT_SITES):
+        for number, place in enumerate(itertools.islice(itertools.cycle(places), MAX_CONTEXT_SITES)):
             pixels_read += planes_read * math.prod(box_shape(place.box))
             enough = wanted if pixels_read <= MAX_CONTEXT_PIXELS else MIN_TARGET_COUNT
             if _count_targets(trials) >= enough:
                 return
-            yield Site(self._model, self._analysis, self._result, place.anchor, place.box)
+            yield Site(self._predictor, self._result, place.anchor, place.box, seed=number)
 
 
 def _count_targets(trials: Iterable[Trials]) -> int:

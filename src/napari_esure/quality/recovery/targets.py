@@ -10,7 +10,7 @@ A box is a rectangle of a plane. A component is one of a pixel's real values, su
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import NamedTuple, TypeAlias
 
@@ -25,7 +25,6 @@ from napari_esure.data.motion import resample
 from napari_esure.data.perturbed import PerturbedChannel
 from napari_esure.data.stack import Box, Stack
 from napari_esure.inference.predictor import Predictor
-from napari_esure.networks.model import Model
 from napari_esure.noise.autocorrelation import KERNEL_RADIUS, WHITE, Lags, correlating_kernel, correlation_area
 
 MAX_MARGIN_FRACTION = 0.25  # of a box's side, that is left free on each side so that moving targets stay inside it
@@ -89,16 +88,16 @@ class Site:
 
     Parameters
     ----------
-    model : Model
-        The trained network.
-    analysis : ChannelAnalysis
-        The channel and its noise.
+    predictor : Predictor
+        The model, set up for the channel.
     result : Stack or None
         The result, if it is in memory. It is then read, and not computed again.
     anchor : Index
         The plane in whose coordinates the targets are given.
     box : Box
         The box that is restored.
+    seed : int
+        It decides the targets' exact places, their amplitudes and their noise.
 
     Attributes
     ----------
@@ -106,11 +105,11 @@ class Site:
         The height and the width of the area for the targets, which is the box less a margin for motion.
     """
 
-    def __init__(self, model: Model, analysis: ChannelAnalysis, result: Stack | None, anchor: Index, box: Box) -> None:
-        self.analysis = analysis
+    def __init__(self, predictor: Predictor, result: Stack | None, anchor: Index, box: Box, seed: int) -> None:
+        self.analysis = predictor.analysis
         self.anchor = anchor
-        self._model = model
-        self._predictor = Predictor(model, analysis)  # with one pass, which dims targets as much as several do
+        self._predictor = predictor
+        self._seed = seed
         self._result = result
         self._box = box
         self._restored: dict[Index, Array] = {}
@@ -163,7 +162,7 @@ class Site:
             return signal + self._draw_shot_noise(signal, index)
 
         channel = PerturbedChannel(**vars(self.analysis.channel), box=self._box, get_added=draw_targets)
-        predictor = Predictor(self._model, replace(self.analysis, channel=channel))
+        predictor = self._predictor.with_channel(channel)
         with_targets = self._register(self._restore(predictor, indices), indices)
         change = np.where(is_own_component, with_targets - self.read_restored(indices), 0).sum(axis=1)
         unit_intensities = targets.sum_apertures(targets.profiles)
@@ -173,9 +172,8 @@ class Site:
         )
 
     def make_generator(self, index: Index, purpose: Purpose) -> np.random.Generator:
-        """Return random numbers that depend only on the site, the plane and their purpose."""
-        rows, columns = self._box
-        return np.random.default_rng([purpose, rows.start, columns.start, *self.anchor, *index])
+        """Return random numbers that depend only on the seed, the plane and their purpose."""
+        return np.random.default_rng([purpose, self._seed, *index])
 
     def _choose_components(self, targets: Targets) -> Array:
         """Return the one component that each target is added to, since a stain shows in one colour."""

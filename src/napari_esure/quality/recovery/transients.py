@@ -19,15 +19,15 @@ from napari_esure.quality.recovery.targets import Site, Targets
 
 # The time course, in frames. It is that of a fast calcium indicator at 15 to 30 frames a second.
 DECAY_FRAMES = 5  # the time constant
-ONSET_INTERVAL = 10  # between the onsets of successive groups
-# The structures take turns in this many groups. So each has faded before it lights up again, and its neighbours are
-# mostly quiet meanwhile.
-GROUP_COUNT = 3
+ONSET_INTERVAL = 24  # between the onsets of successive groups
+# The structures take turns in this many groups. So each has faded before it lights up again, and its neighbours have
+# faded before its baseline. A transient then fares as a lone one does.
+GROUP_COUNT = 2
 # The frames that are measured, counted from the onset.
 PEAK_FRAMES = (0, 1, 2)
-BASELINE_FRAMES = (-8, -5)  # these two stand for the ten frames before it, over which users average
+BASELINE_FRAMES = (-9, -4)  # these two stand for the ten frames before it, over which users average
 WANTED_TRANSIENTS = 150  # the limit then varies by about a fifth between samples
-MAX_ONSETS = 20  # at one site; each costs four restored frames
+MAX_ONSETS = 16  # at one site; each costs five restored frames
 
 Z_RANGE = (1.5, 15.0)  # of the amplitudes that are tried; see `Site.draw_snr`. Dimming usually begins near 5
 
@@ -99,15 +99,13 @@ def try_transients(site: Site, structures: Targets, axis: int) -> list[Trials]:
         is_under_way = (elapsed >= 0) & (elapsed < GROUP_COUNT * ONSET_INTERVAL)
         return np.asarray(np.exp(-elapsed[is_under_way] / DECAY_FRAMES) @ peaks[is_under_way])
 
-    # One onset's baseline may be in another's peak, so each frame is restored once and then looked up.
-    frames, lookup = np.unique(np.add.outer(onsets, BASELINE_FRAMES + PEAK_FRAMES), return_inverse=True)
-    lookup = lookup.reshape(len(onsets), -1)
-    indices = [to_index(frame) for frame in frames.tolist()]
+    indices = [to_index(onset + offset) for onset in onsets for offset in BASELINE_FRAMES + PEAK_FRAMES]
+    by_onset = (len(onsets), -1, len(structures))  # the shape that gives each onset's frames an axis of their own
     # A transient starts from rest, so a trial does not count if its structure was active by itself.
-    counts = is_lit & ~_find_activity(site, structures, indices)[lookup].any(axis=1)
+    counts = is_lit & ~_find_activity(site, structures, indices).reshape(by_onset).any(axis=1)
 
     def measure_rises(intensities: Array) -> Array:
-        baseline, peak = np.split(intensities[lookup], [len(BASELINE_FRAMES)], axis=1)
+        baseline, peak = np.split(intensities.reshape(by_onset), [len(BASELINE_FRAMES)], axis=1)
         return np.asarray(peak.mean(axis=1) - baseline.mean(axis=1))[counts]
 
     added, recovered = site.try_targets(structures, get_amplitudes, indices)
@@ -130,7 +128,10 @@ def _find_activity(site: Site, structures: Targets, indices: Sequence[Index]) ->
 
 def _choose_onsets(frame_count: int, anchor: int, count: int) -> range:
     """Return up to `count` frames at which transients begin, around the anchor frame. A very short movie has none."""
-    onsets = range(-BASELINE_FRAMES[0], frame_count - PEAK_FRAMES[-1], ONSET_INTERVAL)
+    # The anchor also sets their phase, so that two sites in one box meet different noise.
+    earliest = -BASELINE_FRAMES[0]
+    phase = anchor % max(min(frame_count - PEAK_FRAMES[-1] - earliest, ONSET_INTERVAL), 1)
+    onsets = range(earliest + phase, frame_count - PEAK_FRAMES[-1], ONSET_INTERVAL)
     first = np.clip(anchor // ONSET_INTERVAL - count // 2, 0, max(len(onsets) - count, 0))
     return onsets[first : first + count]
 
