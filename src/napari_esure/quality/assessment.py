@@ -117,7 +117,7 @@ def assess(
             if assessor.pixel_count >= pixel_budget:
                 break
         predictor.clear_cache()
-        assessment = yield from assessor.conclude(optimism)
+        assessment = yield from assessor.conclude(optimism, effort)
         assessments.append(assessment)
     return assessments
 
@@ -160,7 +160,7 @@ class _ChannelAssessor:
             self._windows.append(RestoredWindow(indices, box, np.where(planes.invalid[:, None], np.nan, expected)))
         self.pixel_count += int(np.sum(~(planes.invalid | planes.replaced)))
 
-    def conclude(self, optimism: Optimism) -> Task[Assessment]:
+    def conclude(self, optimism: Optimism, effort: float) -> Task[Assessment]:
         """Return the assessment of the windows so far, and warn of a result that did harm."""
         check = self._residuals.check()
         if self._analysis.can_estimate_error and self._is_worse_than_input(check):
@@ -171,7 +171,8 @@ class _ChannelAssessor:
             risk = yield from self._risks.to_risk(optimism)
         if risk is not None and check is not None:
             risk = risk._replace(forced=sum(removal.rms**2 for removal in check.forced_removals))
-        recovery = measure_recovery(self._predictor.stages.model, self._analysis, self._result, self._windows)
+        model = self._predictor.stages.model
+        recovery = measure_recovery(model, self._analysis, self._result, self._windows, effort)
         return Assessment(self._analysis, risk, check, recovery)
 
     def _is_worse_than_input(self, check: ResidualCheck | None) -> bool:

@@ -57,7 +57,7 @@ class _Place(NamedTuple):
 
 
 def measure_recovery(
-    model: Model, analysis: ChannelAnalysis, result: Stack | None, windows: Sequence[RestoredWindow]
+    model: Model, analysis: ChannelAnalysis, result: Stack | None, windows: Sequence[RestoredWindow], effort: float
 ) -> RecoveryCurves:
     """Return a channel's recovery curve for spots and, if it is a movie, that for transients.
 
@@ -71,6 +71,8 @@ def measure_recovery(
         The result, if it is in memory.
     windows : sequence of RestoredWindow
         A random sample of the result.
+    effort : float
+        The fraction of the usual work that may be spent on a channel with a context.
 
     Returns
     -------
@@ -80,7 +82,8 @@ def measure_recovery(
     """
     if not windows or not analysis.noise[0].traits.has_typical_sigma:
         return {}
-    sample = _Sample(model, analysis, result, windows)
+    # The predictor makes one pass, which dims targets as much as several do.
+    sample = _Sample(Predictor(model, analysis), result, windows, effort)
     stack = analysis.channel.stack
     curves: dict[TargetKind, RecoveryCurve | None] = {"spots": sample.measure_spots()}
     if stack.may_be_time(analysis.context_axis or ""):
@@ -91,13 +94,14 @@ def measure_recovery(
 
 
 class _Sample:
-    """A sample of a channel's result, in which sites are chosen. The parameters are those of `measure_recovery`."""
+    """A sample of a channel's result, in which sites are chosen."""
 
     def __init__(
-        self, model: Model, analysis: ChannelAnalysis, result: Stack | None, windows: Sequence[RestoredWindow]
-    ):
-        self._predictor = Predictor(model, analysis)  # with one pass, which dims targets as much as several do
-        self._analysis = analysis
+        self, predictor: Predictor, result: Stack | None, windows: Sequence[RestoredWindow], effort: float
+    ) -> None:
+        self._predictor = predictor
+        self._analysis = predictor.analysis
+        self._max_pixels_read = effort * MAX_CONTEXT_PIXELS
         self._result = result
         self._windows = windows
         # The windows take turns, so that the first few places lie all over the channel.
@@ -173,7 +177,7 @@ class _Sample:
         pixels_read = 0
         for number, place in enumerate(itertools.islice(itertools.cycle(places), MAX_CONTEXT_SITES)):
             pixels_read += planes_read * math.prod(box_shape(place.box))
-            enough = wanted if pixels_read <= MAX_CONTEXT_PIXELS else MIN_TARGET_COUNT
+            enough = wanted if pixels_read <= self._max_pixels_read else MIN_TARGET_COUNT
             if _count_targets(trials) >= enough:
                 return
             yield Site(self._predictor, self._result, place.anchor, place.box, seed=number)
