@@ -46,6 +46,8 @@ def test_the_menu_denoises_a_sample(viewer, settle):
     assert viewer.canvas.grid.enabled
     assert "cells: noise fell from" in train.verdict.text()
     assert "95% interval" in train.details_text.text()
+    percent_kept = train.recovery_plot.curves[0].yData
+    assert percent_kept[0] < 90 < percent_kept[-1]
     for widget in (noise, train):
         assert widget.widget().minimumSizeHint().width() < widget.minimumWidth() - 15  # room for a scroll bar
 

@@ -1,10 +1,10 @@
 import json
 import shutil
 from pathlib import Path
+from xml.etree import ElementTree
 
 import h5py
 import numpy as np
-import ome_types
 import pytest
 import scipy.io
 import tifffile
@@ -202,8 +202,10 @@ def test_gathered_images_keep_their_axes_types_and_optics():
         found = ne.open_stack("all.ome.tif", image=axes)
         assert (found.axes, found.dtype, get_optics(found)) == (axes, stack.dtype, get_optics(stack))
         np.testing.assert_array_equal(read("all.ome.tif", axes), stack.data)
-    described = ome_types.from_tiff("all.ome.tif")
-    assert (len({image.pixels.channels[0].id for image in described.images}), len(described.instruments)) == (5, 2)
+    described = ElementTree.fromstring(tifffile.tiffcomment("all.ome.tif"))
+    ids = [element.get("ID") for element in described.iterfind(".//{*}Channel")]
+    assert len(set(ids)) == len(ids) >= 5
+    assert len(described.findall("{*}Instrument")) == 2
 
 
 def test_positions_share_an_ome_zarr(apply):

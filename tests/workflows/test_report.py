@@ -30,6 +30,11 @@ def test_the_composite_has_each_channel_in_its_colour_and_contrast(page):
     assert "<i>" not in page
 
 
+def test_it_plots_the_recovery_curves_and_states_the_limits_for_a_paper(page):
+    assert page.count("% of the intensity that is kept") == 2
+    assert re.search(r"kept on average for spots \S+ pixels wide with a peak of over \S+ \(GFP\)", page)
+
+
 def test_it_says_where_the_picture_is_and_how_large(page):
     assert "Z = 2 (3 µm), rows 0 to 47, columns 0 to 79" in page
     assert f'style="width: {100 * 5 / (80 * 0.3):.2f}%"><span>5 µm<' in page

@@ -119,6 +119,11 @@ class ChannelAnalysis:
         return None if self.context.axis is None else self.channel.grid_axes[self.context.axis]
 
     @property
+    def has_context_in_time(self) -> bool:
+        """Whether neighbouring planes help, and they may be the frames of a movie."""
+        return self.channel.stack.may_be_time(self.context_axis or "")
+
+    @property
     def is_spectrum_uncertain(self) -> bool:
         """Whether the noise's low frequencies were estimated from single real planes, where the specimen hides them."""
         has_differences = self.context.axis is not None or self.second_exposure is not None

@@ -7,6 +7,7 @@ shows its progress, and prints its summary as text or as JSON.
 from __future__ import annotations
 
 import gc
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -73,7 +74,7 @@ def name_outputs(outputs: Sequence[Path], folder: Path) -> str:
 
 def _summarise_as_text(summary: RunSummary, seconds: float) -> str:
     description = summary.denoiser.description
-    outputs = name_outputs(summary.outputs, summary.outputs[0].parent)
+    outputs = name_outputs(summary.outputs, Path(os.path.commonpath(summary.outputs)))
     training = f"{METHOD_NAMES[description.method]}, {description.steps} steps"
     lines = [f"{outputs}: {summary.job} ({training}; {seconds:.0f} s on {summary.denoiser.device.type})"]
     if summary.outcome:

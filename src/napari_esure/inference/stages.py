@@ -80,7 +80,7 @@ class Stages:
             ORIENTATION_ORDER[:passes],
             low_precision,
             follows_phase=analysis.phase is None,
-            refits_onsets=channel.encoding.is_real and channel.stack.may_be_time(axis or ""),
+            refits_onsets=channel.encoding.is_real and analysis.has_context_in_time,
             flux_cells=flux_cells,
             period=max(periods, key=math.prod, default=(1, 1)),
         )

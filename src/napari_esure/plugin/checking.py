@@ -29,6 +29,7 @@ from napari_esure.plugin.labels import reword_for_napari
 from napari_esure.plugin.layers import BACKING_KEY
 from napari_esure.plugin.opening import ReopenButton
 from napari_esure.plugin.profile_plot import ProfilePlot
+from napari_esure.plugin.recovery_plot import RecoveryPlot
 from napari_esure.plugin.results import replace_contents
 from napari_esure.plugin.saving import SaveResultButton
 from napari_esure.plugin.snapshot import Snapshot
@@ -62,7 +63,8 @@ class CheckingDock(Dock):
         self.heading = Text()
         self.verdict = Text()
         self.details_text = Text()
-        self.details = make_collapsible("Details", self.details_text)
+        self.recovery_plot = RecoveryPlot()
+        self.details = make_collapsible("Details", self.recovery_plot, self.details_text)
         self.slider = QSlider(Qt.Orientation.Horizontal)
         self.slider.setRange(0, FULL_STRENGTH)
         self.slider.setValue(FULL_STRENGTH)
@@ -86,6 +88,7 @@ class CheckingDock(Dock):
         self.follow(self.viewer.layers.selection.events.active, self.profile.follow_selection)
         self.follow(self.viewer.dims.events.point, self.profile.update_soon)
         self.follow(self.viewer.events.theme, self.profile.redraw)
+        self.follow(self.viewer.events.theme, self._colour_recovery_plot)
 
     @property
     def strength(self) -> float:
@@ -155,7 +158,7 @@ class CheckingDock(Dock):
         self.profile.detach()
 
     def _show_verdicts(self) -> None:
-        """Show a verdict for each channel, and under Details its numbers and what the analysis found."""
+        """Show a verdict for each channel, and under Details its curves, its numbers and what the analysis found."""
         outcomes = [outcome for _, outcome in self.outcomes]
         lines = []
         details = []
@@ -166,6 +169,11 @@ class CheckingDock(Dock):
             findings += [str(analysis) for analysis in outcome.restoration.analyses]
         self.verdict.setText(reword_for_napari("\n".join(lines), self.NAME))
         self.details_text.setText(reword_for_napari("\n".join(details + findings), self.NAME))
+        self.recovery_plot.show_verdicts([verdict for outcome in outcomes for verdict in outcome.verdicts])
+        self._colour_recovery_plot()
+
+    def _colour_recovery_plot(self, _: Any = None) -> None:
+        self.recovery_plot.match_theme(self.viewer.theme)
 
     def _apply_strength(self) -> None:
         """Give the result layers the blend that the slider asks for, and update what describes them."""

@@ -145,11 +145,10 @@ def _describe_limits(recovery: RecoveryCurves, analysis: ChannelAnalysis) -> str
     """Say from which amplitude spots and transients can be measured on the result."""
     stack = analysis.channel.stack
     unit = " counts" if stack.extras.get("dtype", stack.dtype).kind in "iu" else ""
-    is_steady = stack.may_be_time(analysis.context_axis or "")
     reliable = []
     dimmed = []
     for kind, curve in recovery.items():
-        name = "steady spots" if kind == "spots" and is_steady else kind
+        name = "steady spots" if kind == "spots" and analysis.has_context_in_time else kind
         if curve.limit is None:
             dimmed.append(f"{name} of {_format_briefly(curve.amplitudes[-1])}{unit}")
             continue

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from napari_esure import __version__
 from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.networks.model_header import STARTS
+from napari_esure.noise.model import format_number
+from napari_esure.quality.recovery.curve import RELIABLE_FRACTION
 from napari_esure.results.outcome import Outcome
 from napari_esure.results.restoration import Restoration
 from napari_esure.settings import METHOD_NAMES, NETWORK_NAMES
@@ -60,7 +62,7 @@ PAPERS = {
 
 
 def compose_methods_paragraph(outcome: Outcome) -> str:
-    """Return a paragraph that says how a result was made, and how large its error is."""
+    """Return a paragraph that says how a result was made, how large its error is, and what it dims."""
     restoration = outcome.restoration
     noise = "; ".join(_describe_noise(analysis) for analysis in restoration.analyses)
     sentences = [
@@ -82,6 +84,17 @@ def compose_methods_paragraph(outcome: Outcome) -> str:
         sentences.append(
             f"The remaining root-mean-square error, estimated without a reference ({PAPERS['stein'].citation}), "
             f"was about {', '.join(errors)}, in the images' units."
+        )
+    limits = [
+        f"{kind} {curve.width:.1f} pixels wide with a peak of over {format_number(curve.limit)} ({verdict.name})"
+        for verdict in outcome.verdicts
+        for kind, curve in verdict.recovery.items()
+        if curve.limit is not None
+    ]
+    if limits:
+        sentences.append(
+            f"When simulated signals were added to the data, at least {RELIABLE_FRACTION:.0%} of the intensity was "
+            f"kept on average for {', and for '.join(limits)}; fainter ones were dimmed."
         )
     return " ".join(sentences)
 

@@ -1,7 +1,8 @@
 """Write the report on a denoised image: one self-contained HTML page.
 
-It shows the verdicts, pictures of each channel before and after, the noise model, the training curve, the settings, and
-a paragraph for a paper. This file gathers those for the Jinja template beside it, `report.html`.
+It shows the verdicts, pictures of each channel before and after, the recovery curves, the noise model, the training
+curve, the settings, and a paragraph for a paper. This file gathers those for the Jinja template beside it,
+`report.html`.
 """
 
 import math
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 import jinja2
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import ndimage
 
 from napari_esure.data.channel import Channel, Index, list_channels
@@ -21,6 +23,7 @@ from napari_esure.io.guard import Output
 from napari_esure.networks.model_header import Description
 from napari_esure.noise.model import NoiseModel, format_number
 from napari_esure.quality.error_map import local_error
+from napari_esure.quality.recovery.curve import RELIABLE_FRACTION
 from napari_esure.quality.verdict import Verdict
 from napari_esure.results.outcome import Outcome
 from napari_esure.results.restoration import read_result
@@ -62,6 +65,7 @@ class _ChannelSection(NamedTuple):
     pictures: Mapping[str, Picture]  # by their captions
     verdict: Verdict
     noise: list[object]  # the noise models and the detector's faults, each of which prints as a phrase
+    recovery_plot: Plot | None
     variance_plot: Plot | None
     spectrum_plot: Plot | None
 
@@ -158,6 +162,7 @@ def _make_channel_section(predictor: Predictor, result: Stack, verdict: Verdict)
         pictures=_make_channel_pictures(predictor, result),
         verdict=verdict,
         noise=[*analysis.noise, *analysis.findings],
+        recovery_plot=_plot_recovery(verdict),
         variance_plot=_plot_variance(analysis.noise[0]),
         spectrum_plot=_plot_spectrum(analysis.noise[0]),
     )
@@ -189,6 +194,19 @@ def _make_channel_pictures(predictor: Predictor, result: Stack) -> dict[str, Pic
         marks = ndimage.maximum_filter(outliers, OUTLIER_MARK_SIDE)[None].astype(float)
         pictures[f"{outliers.sum()} hot, dead or struck pixels, enlarged"] = make_picture(marks, limits=(0.0, 1.0))
     return pictures
+
+
+def _plot_recovery(verdict: Verdict) -> Plot | None:
+    """Plot the percentage of a spot's or a transient's intensity that is kept, against its amplitude."""
+    if not verdict.recovery:
+        return None
+    curves: dict[str, ArrayLike] = {
+        kind: (curve.amplitudes, 100 * curve.kept) for kind, curve in verdict.recovery.items()
+    }
+    highest = max(curve.amplitudes[-1] for curve in verdict.recovery.values())
+    percent = 100 * RELIABLE_FRACTION
+    curves[f"{percent:.0f}%"] = ((0, highest), (percent, percent))
+    return make_plot(curves, "peak above the background", "% of the intensity that is kept")
 
 
 def _plot_variance(noise: NoiseModel) -> Plot | None:

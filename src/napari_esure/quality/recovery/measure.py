@@ -6,7 +6,7 @@ the neighbouring planes that help to restore it.
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -84,11 +84,10 @@ def measure_recovery(
         return {}
     # The predictor makes one pass, which dims targets as much as several do.
     sample = _Sample(Predictor(model, analysis), result, windows, effort)
-    stack = analysis.channel.stack
     curves: dict[TargetKind, RecoveryCurve | None] = {"spots": sample.measure_spots()}
-    if stack.may_be_time(analysis.context_axis or ""):
+    if analysis.has_context_in_time:
         curves["transients"] = sample.measure_transients()
-    elif stack.size("T") > 1:  # each time point is restored alone, so a transient fares like any spot
+    elif analysis.channel.stack.size("T") > 1:  # each time point is restored alone, so a transient fares like any spot
         curves["transients"] = curves["spots"]
     return {kind: curve for kind, curve in curves.items() if curve is not None}
 
@@ -119,11 +118,10 @@ class _Sample:
         if axis is None:
             trials = self._try_flat_spots(sigma)
         else:
-            is_movie = self._analysis.channel.stack.may_be_time(self._analysis.context_axis or "")
-            try_spots = spots.try_steady_spots if is_movie else spots.try_spots_in_volume
-            trials = []
-            for site in self._make_context_sites(self._cut_places(), trials, WANTED_SPOTS_WITH_CONTEXT):
-                trials += try_spots(site, sigma, axis)
+            try_spots = spots.try_steady_spots if self._analysis.has_context_in_time else spots.try_spots_in_volume
+            trials = self._try_sites(
+                self._cut_places(), WANTED_SPOTS_WITH_CONTEXT, lambda site: try_spots(site, sigma, axis)
+            )
         noise = [
             map_noise(self._analysis, place.restored, place.box)[:, ::NOISE_STRIDE, ::NOISE_STRIDE].ravel()
             for place in self._places
@@ -135,15 +133,18 @@ class _Sample:
         axis = self._analysis.context.axis
         assert axis is not None
         places = sorted(self._cut_places(), key=lambda place: -np.nanstd(place.restored))
-        trials: list[Trials] = []
         noise = []
         widths = []
-        for site in self._make_context_sites(places, trials, transients.WANTED_TRANSIENTS):
+
+        def try_transients(site: Site) -> list[Trials]:
             structures = transients.find_structures(site)
-            if structures is not None:
-                trials += transients.try_transients(site, structures, axis)
-                noise.append(site.measure_noise(structures, site.scene))
-                widths.append(transients.measure_width(structures))
+            if structures is None:
+                return []
+            noise.append(site.measure_noise(structures, site.scene))
+            widths.append(transients.measure_width(structures))
+            return transients.try_transients(site, structures, axis)
+
+        trials = self._try_sites(places, transients.WANTED_TRANSIENTS, try_transients)
         if not trials:
             return None
         return RecoveryCurve.fit(trials, np.concatenate(noise), float(np.mean(widths)))
@@ -169,18 +170,20 @@ class _Sample:
             by_place.append([part for part in parts if np.isfinite(part.restored).any()])
         return _interleave(by_place)
 
-    def _make_context_sites(self, places: Iterable[_Place], trials: Sequence[Trials], wanted: int) -> Iterator[Site]:
-        """Yield a site at one place after another, until the growing list of `trials` has `wanted` targets.
-
-        It stops sooner if the sites have had to read too much."""
+    def _try_sites(
+        self, places: Iterable[_Place], wanted: int, try_targets: Callable[[Site], list[Trials]]
+    ) -> list[Trials]:
+        """Try targets at one place after another, until there are `wanted` or too much context has been read."""
         planes_read = self._analysis.context.count_planes_read(self._analysis.channel)
         pixels_read = 0
+        trials: list[Trials] = []
         for number, place in enumerate(itertools.islice(itertools.cycle(places), MAX_CONTEXT_SITES)):
             pixels_read += planes_read * math.prod(box_shape(place.box))
             enough = wanted if pixels_read <= self._max_pixels_read else MIN_TARGET_COUNT
             if _count_targets(trials) >= enough:
-                return
-            yield Site(self._predictor, self._result, place.anchor, place.box, seed=number)
+                break
+            trials += try_targets(Site(self._predictor, self._result, place.anchor, place.box, seed=number))
+        return trials
 
 
 def _count_targets(trials: Iterable[Trials]) -> int:
