@@ -13,6 +13,7 @@ from napari_esure.events import run_task
 from napari_esure.quality.assessment import choose_batch_effort, combine_errors
 from napari_esure.quality.recovery.curve import RecoveryCurve, Trials
 from napari_esure.quality.recovery.size import measure_axial_sigma, measure_spot_sigma
+from napari_esure.quality.recovery.transients import _find_blobs
 
 pytestmark = pytest.mark.filterwarnings("ignore::napari_esure.errors.DenoisingWarning")
 
@@ -67,7 +68,8 @@ def test_a_bright_background_gets_a_limit_of_its_own(denoiser):
 
 def make_cells(side):
     y, x = np.indices((side, side))
-    return ndimage.gaussian_filter(1.0 * (np.hypot(y % 18 - 8.5, x % 18 - 8.5) < 4), 0.8)
+    centres = np.indices((4, 4)).reshape(2, -1).T * 18 + 8.5 + np.random.default_rng(0).uniform(-3, 3, (16, 2))
+    return ndimage.gaussian_filter(sum(1.0 * (np.hypot(y - row, x - column) < 4) for row, column in centres), 0.8)
 
 
 def test_transients_well_under_the_limit_are_dimmed_and_those_over_it_are_not(denoiser):
@@ -100,8 +102,8 @@ def test_the_targets_follow_the_motion_and_a_movie_keeps_fainter_spots_than_one_
 
 
 def test_a_volume_has_no_transients(denoiser):
-    volume = white(200 * ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(12, 96, 96)), 1.5), 10)
-    verdict = get_verdict(denoiser, volume, axes="ZYX")
+    beads = ndimage.gaussian_filter(1.0 * (np.random.default_rng(0).random((12, 96, 96)) < 1e-4), 1.5)
+    verdict = get_verdict(denoiser, white(5000 * beads, 10), axes="ZYX")
     assert list(verdict.reliable_above) == ["spots"]
     assert 5 < verdict.reliable_above["spots"] < 30
 
@@ -115,7 +117,8 @@ def test_missing_pixels_are_passed_over(denoiser):
 
 
 @pytest.mark.parametrize("kind", ["colour", "complex"])
-def test_images_of_several_components_have_a_limit(clean, kind):
+def test_images_of_several_components_have_a_limit(kind):
+    clean = 100 * blobs((128, 128), width=8)
     image = (
         white(np.dstack([clean, clean.T, 100 - clean]), 10)
         if kind == "colour"
@@ -154,7 +157,7 @@ def test_the_limit_is_where_the_curve_reaches_90_percent(top, limit):
     snr = np.geomspace(0.5, 20, 600)
     kept = white(top / (1 + (2 / snr) ** 2), 0.1)
     curve = RecoveryCurve.fit([Trials(snr, kept)], noise=np.full(10, 3.0), width=3.0)
-    assert curve.limit == pytest.approx(limit, rel=0.12)
+    assert curve.limit == (limit and pytest.approx(limit, rel=0.12))
 
 
 @pytest.mark.parametrize("corner", [(10, 10), (80, 150), (200, 70)])
@@ -167,3 +170,8 @@ def test_a_small_sample_finds_the_one_cell_of_a_sparse_field(denoiser, corner):
         combine_errors(run_task(restoration.assess(effort=effort))) for effort in (choose_batch_effort(noisy.size), 1)
     )
     assert small.value == pytest.approx(whole.value, rel=0.25)
+
+
+def test_the_ripples_around_a_few_cells_are_not_taken_for_structures():
+    image = spots((96, 96), [(30, 30), (60, 70)], width=3) + 0.02 * blobs((96, 96), width=1.5)
+    assert [(row, column) for row, column, _ in sorted(_find_blobs(image, noise=0.3))] == [(30, 30), (60, 70)]

@@ -72,7 +72,7 @@ def measure_recovery(
     windows : sequence of RestoredWindow
         A random sample of the result.
     effort : float
-        The fraction of the usual work that may be spent on a channel with a context.
+        The fraction of the usual work that may be spent.
 
     Returns
     -------
@@ -100,7 +100,7 @@ class _Sample:
     ) -> None:
         self._predictor = predictor
         self._analysis = predictor.analysis
-        self._max_pixels_read = effort * MAX_CONTEXT_PIXELS
+        self._effort = effort
         self._result = result
         self._windows = windows
         # The windows take turns, so that the first few places lie all over the channel.
@@ -151,9 +151,10 @@ class _Sample:
 
     def _try_flat_spots(self, sigma: float) -> list[Trials]:
         trials: list[Trials] = []
-        # A very small image has no room for enough spots, so it is used again with other amplitudes.
+        # A small image has no room for enough spots, so it is used again with other amplitudes.
+        wanted_of_repeats = max(round(self._effort * WANTED_TARGETS), MIN_TARGET_COUNT)
         for number, window in enumerate(MAX_ROUNDS * list(self._windows)):
-            wanted = WANTED_TARGETS if number < len(self._windows) else MIN_TARGET_COUNT
+            wanted = WANTED_TARGETS if number < len(self._windows) else wanted_of_repeats
             missing = wanted - _count_targets(trials)
             if missing <= 0:
                 break
@@ -179,7 +180,7 @@ class _Sample:
         trials: list[Trials] = []
         for number, place in enumerate(itertools.islice(itertools.cycle(places), MAX_CONTEXT_SITES)):
             pixels_read += planes_read * math.prod(box_shape(place.box))
-            enough = wanted if pixels_read <= self._max_pixels_read else MIN_TARGET_COUNT
+            enough = wanted if pixels_read <= self._effort * MAX_CONTEXT_PIXELS else MIN_TARGET_COUNT
             if _count_targets(trials) >= enough:
                 break
             trials += try_targets(Site(self._predictor, self._result, place.anchor, place.box, seed=number))

@@ -154,16 +154,24 @@ class Site:
         is_own_component = components == np.arange(len(self.analysis.noise))[:, None, None]
         profiles = (targets.profiles * is_own_component).astype(np.float32)
 
+        shot_noise = np.zeros((len(indices), len(profiles), *box_shape(self._box)), np.float32)
+
         def draw_targets(index: Index) -> Array | None:
             amplitudes = np.nan_to_num(get_amplitudes(index)).astype(np.float32)
             if not amplitudes.any():
                 return None
             signal = self._move(amplitudes[targets.owners] * profiles, index)
-            return signal + self._draw_shot_noise(signal, index)
+            noise = self._draw_shot_noise(signal, index)
+            if index in indices:
+                shot_noise[indices.index(index)] = noise
+            return signal + noise
 
         channel = PerturbedChannel(**vars(self.analysis.channel), box=self._box, get_added=draw_targets)
         predictor = self._predictor.with_channel(channel)
-        with_targets = self._register(self._restore(predictor, indices), indices)
+        restored = self._restore(predictor, indices)
+        # A bright target keeps most of its own shot noise. That has a mean of 0, so taking it out only lessens the
+        # scatter between targets.
+        with_targets = self._register(restored - shot_noise, indices)
         change = np.where(is_own_component, with_targets - self.read_restored(indices), 0).sum(axis=1)
         unit_intensities = targets.sum_apertures(targets.profiles)
         return Intensities(

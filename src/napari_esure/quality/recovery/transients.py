@@ -37,8 +37,9 @@ MIN_ACTIVE_Z_SCORE = 2.0  # above that, in standard errors of a raw frame; a low
 
 # The structures.
 BLOB_SCALES = (1.4, 2.0, 2.8, 4.0, 5.6)  # pixels; from a bouton to a cell body of 16 pixels across
+MIN_BLOB_Z_SCORE = 1.0  # that a blob has in one raw frame; the ripples that denoising leaves have much less
 STRONG_RANK = 5  # the blob of this rank stands for the strong ones, so that a few specks of dirt do not
-MIN_RELATIVE_CONTRAST = 0.25  # of that blob's contrast; a weaker one may be a ripple of the background
+MIN_RELATIVE_CONTRAST = 0.25  # of that blob's contrast; a weaker one is a part of the background
 # Distances from a blob's centre, in units of its scale. A disc of radius r has the scale r / √2.
 CORE_RADIUS = 1.0  # within which its brightness is measured
 FULL_RADIUS = 1.7  # within which it lights up fully
@@ -59,7 +60,7 @@ def find_structures(site: Site) -> Targets | None:
     owners = np.zeros(site.shape, int)
     profiles = np.zeros(site.shape)
     peaks: list[tuple[int, int]] = []
-    for row, column, scale in _find_blobs(image):
+    for row, column, scale in _find_blobs(image, site.analysis.noise[0].sigma):
         distances = np.hypot(y - row, x - column) / scale
         core = distances <= CORE_RADIUS
         rim = (distances > FULL_RADIUS) & (distances <= OUTER_RADIUS)
@@ -136,11 +137,16 @@ def _choose_onsets(frame_count: int, anchor: int, count: int) -> range:
     return onsets[first : first + count]
 
 
-def _find_blobs(image: Array) -> list[tuple[int, int, float]]:
-    """Return the row, the column and the scale of each distinct blob, the strongest first."""
+def _find_blobs(image: Array, noise: float) -> list[tuple[int, int, float]]:
+    """Return the row, the column and the scale of each distinct blob, the strongest first.
+
+    `noise` is the standard deviation of the noise in a raw frame.
+    """
     centred = image - image.mean()  # the filter is cut off, and so does not quite ignore an offset
     contrast = np.stack([-(scale**2) * ndimage.gaussian_laplace(centred, scale) for scale in BLOB_SCALES])
-    is_peak = (contrast == ndimage.maximum_filter(contrast, size=3)) & (contrast > 0)
+    filtered_noise = noise / (math.sqrt(2 * math.pi) * np.array(BLOB_SCALES))  # what that filter leaves of white noise
+    is_above_noise = contrast > MIN_BLOB_Z_SCORE * filtered_noise[:, None, None]
+    is_peak = (contrast == ndimage.maximum_filter(contrast, size=3)) & is_above_noise
     order = np.argsort(-contrast[is_peak])
     if not order.size:
         return []
