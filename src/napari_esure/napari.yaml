@@ -18,6 +18,7 @@ contributions:
     - {id: napari-esure.cells, title: Noisy cells, python_name: "napari_esure.plugin.files:cells"}
     - {id: napari-esure.cell_stack, title: Noisy z-stack, python_name: "napari_esure.plugin.files:cell_stack"}
     - {id: napari-esure.two_stains, title: Two stains, python_name: "napari_esure.plugin.files:two_stains"}
+    - {id: napari-esure.spectral, title: Spectral image, python_name: "napari_esure.plugin.files:spectral"}
     - {id: napari-esure.calcium, title: Calcium movie, python_name: "napari_esure.plugin.files:calcium"}
     - {id: napari-esure.complex_rf, title: Complex RF image, python_name: "napari_esure.plugin.files:complex_rf"}
     - {id: napari-esure.speckled, title: Speckled radar image, python_name: "napari_esure.plugin.files:speckled"}
@@ -68,6 +69,7 @@ contributions:
     - {command: napari-esure.cells, key: cells, display_name: Noisy cells}
     - {command: napari-esure.cell_stack, key: cell_stack, display_name: Noisy z-stack}
     - {command: napari-esure.two_stains, key: two_stains, display_name: Two-channel z-stack}
+    - {command: napari-esure.spectral, key: spectral, display_name: Spectral image (32 channels)}
     - {command: napari-esure.calcium, key: calcium, display_name: Calcium movie}
     - {command: napari-esure.complex_rf, key: complex_rf, display_name: Complex RF image}
     - {command: napari-esure.speckled, key: speckled, display_name: Speckled radar image}

@@ -7,7 +7,7 @@ the `command` decorator expands. Each command imports the library only when it r
 import time
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -268,12 +268,15 @@ def gui(
 @app.command()
 @command
 def sample(
-    output: Annotated[Path, Argument(help="The file to write, such as cells.tif.")], overwrite: Overwrite = False
+    output: Annotated[Path, Argument(help="The file to write, such as cells.tif.")],
+    kind: Annotated[Literal["cells", "spectral"], Option(help="One plane of cells, or 32 channels of them.")] = "cells",
+    overwrite: Overwrite = False,
 ) -> None:
     """Write a generated noisy image to try the other commands on."""
-    from napari_esure.data.sample_images import make_cells
+    from napari_esure.data.sample_images import make_cells, make_spectral
     from napari_esure.io.guard import Guard
     from napari_esure.io.writing import save_stack
 
-    show_task(save_stack(Guard(overwrite=overwrite).claim(output), make_cells().noisy))
+    image = make_spectral() if kind == "spectral" else make_cells()
+    show_task(save_stack(Guard(overwrite=overwrite).claim(output), image.noisy))
     print(output)

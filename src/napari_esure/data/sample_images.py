@@ -36,6 +36,19 @@ CALCIUM_DECAY = 0.9  # the fraction of a spike's fluorescence that is left one f
 FRAME_INTERVAL = 1 / 30  # seconds
 MOVIE_PIXEL_SIZE = 1.2  # µm
 
+# The simulated spectral detector, and the dyes that it sees.
+SPECTRAL_RANGE = (450, 698)  # nm; the centres of the first and the last channel, so that 32 channels are 8 nm apart
+COMMON_DYE_PEAKS = (565, 490, 525)  # nm; in the membranes, the nuclei and the vesicles
+COMMON_DYE_BRIGHTNESSES = (22, 9, 30)  # photons in the channel at the peak, before the blur spreads them out
+RARE_DYE_PEAK = 650  # nm
+RARE_DYE_BRIGHTNESS = 10  # photons in the channel at the peak, at the centre of a spot
+RARE_SPOT_COUNT = 5
+RARE_SPOT_WIDTH = 1.6  # pixels
+RARE_SPOT_RANGE = (0.1, 0.9)  # fractions of the side between which the spots lie, so that no edge cuts one
+SPECTRAL_BACKGROUND = 0.5  # photons in each pixel and channel, from stray light
+EMISSION_BLUE_WIDTH = 16  # nm; an emission spectrum rises steeply to its peak
+EMISSION_RED_WIDTH = 42  # nm; and it has a long tail towards the red
+
 
 class SampleImage(NamedTuple):
     """A generated image.
@@ -108,6 +121,45 @@ def make_cell_stack(depth: int = 16, side: int = 160) -> SampleImage:
     rng = np.random.default_rng(1)
     photons = 8 * _make_tissue(rng, (depth, side, side))
     return _record_with_camera(rng, photons, "ZYX", "cell stack")
+
+
+def make_spectral(channel_count: int = 32, side: int = 256) -> SampleImage:
+    """Generate a spectral confocal image of cells, in counted photons.
+
+    Three dyes with overlapping spectra stain the membranes, the nuclei and the vesicles. A fourth, far-red dye is only
+    in a few small spots.
+    """
+    rng = np.random.default_rng(8)
+    shape = (side, side)
+    tissue_seed = 9  # the same for all dyes, so that they show the same cells
+    dye_images = [
+        _make_tissue(np.random.default_rng(tissue_seed), shape, stains=tuple(stains))
+        for stains in np.diag(COMMON_DYE_BRIGHTNESSES)
+    ]
+    dye_images.append(_make_rare_spots(rng, side))
+
+    wavelengths = np.linspace(*SPECTRAL_RANGE, channel_count)
+    spectra = [_make_emission_spectrum(wavelengths, peak) for peak in (*COMMON_DYE_PEAKS, RARE_DYE_PEAK)]
+    photons = SPECTRAL_BACKGROUND + np.tensordot(spectra, dye_images, axes=(0, 0))
+
+    noisy = rng.poisson(photons).astype(np.uint16)
+    names = tuple(f"{wavelength:g} nm" for wavelength in wavelengths)
+    return SampleImage(Stack(noisy, "CYX", dict.fromkeys("YX", VOXEL_SIZE), names, name="spectral"), photons)
+
+
+def _make_rare_spots(rng: np.random.Generator, side: int) -> Array:
+    """Return an image of a few Gaussian spots, in photons."""
+    centres = side * rng.uniform(*RARE_SPOT_RANGE, (RARE_SPOT_COUNT, 2, 1, 1))
+    offsets = np.indices((side, side)) - centres
+    squared_distances = (offsets**2).sum(axis=1)
+    spots = np.exp(-squared_distances / (2 * RARE_SPOT_WIDTH**2))
+    return np.asarray(RARE_DYE_BRIGHTNESS * spots.sum(axis=0))
+
+
+def _make_emission_spectrum(wavelengths: Array, peak: float) -> Array:
+    """Return a dye's emission at these wavelengths. It is a lopsided Gaussian, which is 1 at its peak."""
+    widths = np.where(wavelengths < peak, EMISSION_BLUE_WIDTH, EMISSION_RED_WIDTH)
+    return np.asarray(np.exp(-0.5 * ((wavelengths - peak) / widths) ** 2))
 
 
 def make_calcium_movie(frames: int = 200, side: int = 96, motion: float = 1.0) -> SampleImage:

@@ -81,6 +81,11 @@ def two_stains() -> list[LayerData]:
     return as_channel_layers(sample_images.make_two_stains().noisy)
 
 
+def spectral() -> list[LayerData]:
+    """Return a noisy spectral image with 32 channels."""
+    return as_channel_layers(sample_images.make_spectral().noisy)
+
+
 def calcium() -> list[LayerData]:
     """Return a noisy calcium-imaging movie."""
     return as_layers(sample_images.make_calcium_movie().noisy)
