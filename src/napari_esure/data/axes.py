@@ -6,6 +6,8 @@ real and the imaginary part) and Q (anything else, such as a stage position). "?
 
 from collections.abc import Sequence
 
+from napari_esure.data.spectral import find_named_spectral_axis, find_spectral_kind
+
 # The names that files and xarrays give to each axis, in lower case.
 _NAMES = {
     "T": ("t", "time", "frame", "frames"),
@@ -17,6 +19,9 @@ _NAMES = {
     "Q": ("q", "p", "m", "position", "scene"),
 }
 LETTER_BY_AXIS_NAME = {name: letter for letter, names in _NAMES.items() for name in names}
+
+SPECTRAL_LETTERS = "CQ"  # those that a spectral axis may have; the others say that it is something else
+_SPECTRAL = "*"  # stands for a spectral axis until it is given one of those letters
 
 MAX_SAMPLES = 4  # the longest S axis, which is red, green, blue and alpha
 RGB_LENGTHS = (3, 4)  # the lengths of an S axis that holds RGB, and RGBA
@@ -63,31 +68,37 @@ def complete_axes(axes: str, shape: Sequence[int]) -> str:
 
 
 def axes_from_names(names: Sequence[object], shape: tuple[int, ...]) -> tuple[str, bool]:
-    """Return the letters for names of axes such as "time" or "y", and whether any of the letters is a guess."""
+    """Return the letters for names of axes such as "time" or "y", and whether any of the letters is a guess.
+
+    An axis with a spectral name, such as "energy", is C if no other axis is, and else Q.
+    """
     stated = ""
     for name, size in zip(names, shape, strict=True):
         letter = LETTER_BY_AXIS_NAME.get(str(name).lower(), "?")
         is_repeated = letter != "?" and letter in stated
         if is_repeated or (letter == "S" and size > MAX_SAMPLES):
             letter = "Q"
-        stated += letter
+        stated += _SPECTRAL if find_spectral_kind(name) else letter
     if set(stated) == {"?"}:
         return guess_axes(shape), True
     letters = _ensure_plane_axis(stated, "X")
     letters = _ensure_plane_axis(letters, "Y")
     is_guess = letters != stated or "?" in letters
-    return complete_axes(letters, shape), is_guess
+    spectral_axis = find_named_spectral_axis(names, shape)
+    if spectral_axis and letters[spectral_axis.position] == _SPECTRAL and "C" not in letters:
+        letters = letters[: spectral_axis.position] + "C" + letters[spectral_axis.position + 1 :]
+    return complete_axes(letters.replace(_SPECTRAL, "Q"), shape), is_guess
 
 
 def _ensure_plane_axis(letters: str, needed: str) -> str:
     """Give an axis the letter `needed`, which is X or Y, if no axis has that letter.
 
     The last unnamed axis is chosen. If there is none, then Z, T or Q is, in that order, as in an XZ scan or a line
-    scan.
+    scan. A spectral axis is the last resort, as in a row of spectra, which is no image otherwise.
     """
     if needed in letters:
         return letters
-    for substitute in "?ZTQ":
+    for substitute in f"?ZTQ{_SPECTRAL}":
         position = letters.rfind(substitute)
         if position >= 0:
             return letters[:position] + needed + letters[position + 1 :]

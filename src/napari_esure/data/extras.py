@@ -10,6 +10,8 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from napari_esure.data.spectral import SpectralMark
+
 
 class CoreExtras(TypedDict, total=False):
     """What is known of an image, whatever format it came from.
@@ -42,6 +44,9 @@ class CoreExtras(TypedDict, total=False):
     parts_axis : int
         In a stack that was joined from real and imaginary parts, the position that their axis had, as a negative index.
         Arrays that go with the stack, such as a second exposure, are joined in the same way.
+    spectral_mark : SpectralMark
+        Which axis the file names as wavelength, lifetime, energy, echo or diffusion. Read it with
+        `Stack.spectral_axis`, and set it with `Stack.with_spectral_axis`.
     is_line_scan : bool
         Whether one line was scanned repeatedly, so that the stack's Y is really depth, time or another axis.
     anonymous_name : str
@@ -59,6 +64,7 @@ class CoreExtras(TypedDict, total=False):
     default_steps: Mapping[str, float | None]
     order: Sequence[int]
     parts_axis: int
+    spectral_mark: SpectralMark
     is_line_scan: bool
     anonymous_name: str
 

@@ -67,7 +67,11 @@ def transpose_lazily(stack: Stack, order: Sequence[int]) -> Stack:
     has_earlier_order = len(earlier_order) == len(order)
     original_positions = [earlier_order[axis] if has_earlier_order else axis for axis in order]
     extras: Extras = {**stack.extras, "order": original_positions}
-    return replace(stack, data=data, axes="".join(stack.axes[axis] for axis in order), extras=extras)
+    transposed = replace(stack, data=data, axes="".join(stack.axes[axis] for axis in order), extras=extras)
+    spectral_axis = stack.spectral_axis
+    if spectral_axis is None:
+        return transposed
+    return transposed.with_spectral_axis(spectral_axis._replace(position=list(order).index(spectral_axis.position)))
 
 
 def move_plane_last(stack: Stack) -> Stack:

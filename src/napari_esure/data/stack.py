@@ -16,10 +16,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from napari_esure.data.array_types import Array, Key, Sliceable
-from napari_esure.data.axes import axes_from_names, find_axes_problem
+from napari_esure.data.axes import SPECTRAL_LETTERS, axes_from_names, find_axes_problem
 from napari_esure.data.backing import find_backing_files
 from napari_esure.data.extras import Extras
 from napari_esure.data.lazy_array import as_complex
+from napari_esure.data.spectral import SpectralAxis, SpectralMark, find_named_spectral_axis
 from napari_esure.errors import InputError, describe_error
 
 Box: TypeAlias = tuple[slice, slice]  # a rectangle of a plane: its rows, and its columns
@@ -93,6 +94,7 @@ class Stack:
         problem = find_axes_problem(self.axes, self.shape)
         if problem:
             raise InputError(f"Axes {self.axes!r} do not fit {self.name}, of shape {self.shape}: {problem}.")
+        self._follow_spectral_axis()
         if "I" in self.axes:
             self._join_complex_parts()
         self._clean_calibration()
@@ -107,6 +109,17 @@ class Stack:
         object.__setattr__(self, "data", as_complex(self.data, axis_from_end, self.extras.get("nodata")))
         object.__setattr__(self, "axes", self.axes.replace("I", ""))
         object.__setattr__(self, "extras", {**self.extras, "parts_axis": axis_from_end})
+        self._follow_spectral_axis()
+
+    def _follow_spectral_axis(self) -> None:
+        """Bring the mark of the spectral axis up to date with the axes, or drop it if it no longer holds."""
+        if "spectral_mark" not in self.extras:
+            return
+        extras: Extras = {**self.extras}
+        axis = extras.pop("spectral_mark").find_in(self.axes, self.shape)
+        if axis is not None and self.axes[axis.position] in SPECTRAL_LETTERS:
+            extras["spectral_mark"] = SpectralMark(axis, self.axes, self.shape)
+        object.__setattr__(self, "extras", extras)
 
     def _clean_calibration(self) -> None:
         """Drop steps and origins that are zero or not finite, negative steps, and those of absent axes."""
@@ -148,9 +161,13 @@ class Stack:
         """
         if len(data.shape) < 2:
             raise InputError(f"{details.get('name', 'The array')} is not an image: its shape is {data.shape}.")
+        names = names or [""] * len(data.shape)
+        letters, is_guess = axes_from_names(names, data.shape)
+        if spectral_axis := find_named_spectral_axis(names, data.shape):
+            mark = SpectralMark(spectral_axis, letters, tuple(data.shape))
+            details["extras"] = {**details.get("extras", {}), "spectral_mark": mark}
         if axes:
             return cls(data, axes.upper(), guessed=False, **details)
-        letters, is_guess = axes_from_names(names or [""] * len(data.shape), data.shape)
         return cls(data, letters, guessed=is_guess, **details)
 
     @property
@@ -179,6 +196,15 @@ class Stack:
         """Every file that the stack is read or computed from."""
         return (*self.files, *self.derived_from, *find_backing_files(self.data))
 
+    @property
+    def spectral_axis(self) -> SpectralAxis | None:
+        """The axis that the file names as wavelength, lifetime, energy, echo or diffusion, if any.
+
+        Its letter is C or Q. Giving it another letter than it has overrules the file, and leaves None.
+        """
+        mark = self.extras.get("spectral_mark")
+        return None if mark is None else mark.axis
+
     def size(self, axis: str) -> int:
         """Return the length of the axis with this letter, or 1 if there is no such axis."""
         return self.shape[self.axes.index(axis)] if axis in self.axes else 1
@@ -190,6 +216,14 @@ class Stack:
     def with_axes(self, axes: str | None) -> Stack:
         """Return the stack with other letters for its axes, or as it is if none are given. No axis is moved."""
         return replace(self, axes=axes.upper(), guessed=False) if axes else self
+
+    def with_spectral_axis(self, axis: SpectralAxis | None) -> Stack:
+        """Return the stack with this as its spectral axis, or with none. Only a C or a Q can be one."""
+        extras: Extras = {**self.extras}
+        extras.pop("spectral_mark", None)
+        if axis is not None:
+            extras["spectral_mark"] = SpectralMark(axis, self.axes, self.shape)
+        return replace(self, extras=extras)
 
     def read(self, key: Key) -> Array:
         """Read a part of the array, in its own type. A damaged file raises `InputError`."""
