@@ -241,7 +241,21 @@ def test_a_scanner_s_diffusion_mosaics_are_read_as_nibabel_reads_them(tmp_path):
         data.save_as(tmp_path / f"{b_value}.dcm")
         expected.append(wrapper_from_data(data))
     stack = ne.open_stack(tmp_path)
-    assert stack.axes == "QZYX"
+    assert (stack.axes, stack.spectral_axis) == ("QZYX", (0, "diffusion"))
     np.testing.assert_array_equal(pixels(stack), [each.get_data().transpose(2, 0, 1) for each in expected])
     in_ras = np.diag([-1, -1, 1, 1]) @ expected[0].affine
     np.testing.assert_allclose(stack.extras["grid"].affine, in_ras[:, [1, 0, 2, 3]], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("describe", "expected"),
+    [
+        (lambda n: {"DiffusionBValue": 500 * n}, (0, "diffusion")),
+        (lambda n: {"DiffusionBValue": 1000, "DiffusionGradientOrientation": GRADIENTS[n]}, (0, "diffusion")),
+        (lambda n: {"ImageType": ["ORIGINAL", "PRIMARY", "DIFFUSION"], "AcquisitionNumber": n}, (0, "diffusion")),
+        (lambda n: {"DiffusionBValue": 0, "FlipAngle": 5 * n + 2}, None),
+        (lambda n: {"TemporalPositionIdentifier": n + 1}, None),
+    ],
+)
+def test_only_diffusion_weightings_make_a_spectral_axis(tmp_path, describe, expected):
+    assert ne.open_stack(write_classic(tmp_path, describe)).spectral_axis == expected

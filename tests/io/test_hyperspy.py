@@ -70,3 +70,22 @@ def test_other_units_and_offsets_go_into_a_result(tmp_path):
 def test_a_single_spectrum_is_refused(tmp_path):
     write(tmp_path / "a.hspy", [axis("Energy", False, 20)])
     assert_refused(tmp_path / "a.hspy", "holds no image")
+
+
+@pytest.mark.parametrize(
+    ("axes", "letters", "expected"),
+    [
+        ([*SCAN, SPECTRUM], "YXQ", (2, "energy")),
+        ([*SCAN, axis(None, False, 20, units="keV")], "YXQ", (2, "energy")),
+        ([*SCAN, axis(None, False, 20, units="nm")], "YXQ", (2, "wavelength")),
+        ([*SCAN, axis("Lifetime", False, 20, units="ns")], "YXT", (2, "lifetime")),
+        ([axis("Energy loss", True, 20, units="eV"), *IMAGE], "CYX", (0, "energy")),
+        ([*SCAN, axis("depth", False, 20)], "YXZ", None),
+        ([axis(None, True, 20), *IMAGE], "ZYX", None),
+        ([SCAN[0], SPECTRUM], "YX", None),
+    ],
+)
+def test_a_name_or_a_unit_shows_a_spectral_axis(tmp_path, axes, letters, expected):
+    write(tmp_path / "a.hspy", axes)
+    stack = ne.open_stack(tmp_path / "a.hspy")
+    assert (stack.axes, stack.spectral_axis) == (letters, expected)

@@ -208,3 +208,11 @@ def test_as_a_file(tmp_path, check):
 
 def test_a_lookup_table_that_is_a_ramp_gives_a_colour(tmp_path):
     assert ne.open_stack(write(tmp_path / "a.lif", ("CYX", image("CYX")))).extras["colours"] == ("#00ffff", None)
+
+
+@pytest.mark.parametrize(("dim_id", "kind"), [(5, "wavelength"), (9, "wavelength"), (10, None)])
+@pytest.mark.parametrize("axes", ["QYX", "ZQCYX", "CYQX", "TQX"])
+def test_a_scan_of_emission_or_excitation_is_spectral_and_a_mosaic_is_not(tmp_path, monkeypatch, axes, dim_id, kind):
+    monkeypatch.setitem(DIMENSIONS, "Q", (dim_id, 1e-8, "m"))
+    stack = ne.open_stack(write(tmp_path / "a.lif", (axes, image(axes))))
+    assert stack.spectral_axis == (kind and (axes.index("Q"), kind))

@@ -154,3 +154,18 @@ def test_what_is_too_large_or_no_image_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_READ_WHOLE", 1000)
     assert_refused(write(tmp_path / "d.nii.gz"), "Unpack it")
     assert ne.open_stack(write(tmp_path / "d.nii")).shape == SERIES.T.shape
+
+
+@pytest.mark.parametrize(("name", "time_unit", "axes"), [("a.1.nii", "sec", "TZYX"), ("a.1.nii.gz", "unknown", "QZYX")])
+def test_b_values_beside_a_file_make_it_a_diffusion_series(tmp_path, name, time_unit, axes):
+    (tmp_path / "a.1.bval").write_text("0 1000 1000 995.5 2e3\n")
+    stack = ne.open_stack(source := write(tmp_path / name, units=("mm", time_unit)))
+    assert (stack.axes, stack.spectral_axis, stack.guessed) == (axes, (0, "diffusion"), False)
+    ne.write_stack(tmp_path / "b.nii", stack)
+    assert_overlays(tmp_path / "b.nii", source, SERIES)
+
+
+@pytest.mark.parametrize("content", [b"0 1000", b"0 0 0 0 0", b"a b c d e", b"\xff\xfe", b""])
+def test_b_values_that_do_not_fit_are_ignored(tmp_path, content):
+    (tmp_path / "a.bval").write_bytes(content)
+    assert ne.open_stack(write(tmp_path / "a.nii")).spectral_axis is None

@@ -58,7 +58,7 @@ def text(code, value):
     return code, ASCII, len(value) + 1, value.encode() + b"\0"
 
 
-def lsm(path, data, scan_type):
+def lsm(path, data, scan_type, **more_fields):
     """`data` are TZCYX. Each plane is followed by its thumbnail."""
     tiff, (times, depth, channels, height, width) = Tiff(), data.shape
     names = b"".join(struct.pack("<I", 4) + f"Ch{c}\0".encode() for c in range(channels))
@@ -68,7 +68,7 @@ def lsm(path, data, scan_type):
     fields |= {"DimensionX": width, "DimensionY": height, "DimensionZ": depth, "DimensionChannels": channels}
     fields |= {"DimensionTime": times, "VoxelSizeX": 1e-7, "VoxelSizeY": 2e-7, "VoxelSizeZ": 5e-7}
     fields |= {"TimeIntervall": 0.25, "OffsetChannelColors": tiff.add(colours + bytes(4 * channels) + names)}
-    for name, value in fields.items():
+    for name, value in (fields | more_fields).items():
         info[name] = value
     planes = data.transpose(0, 3, 2, 1, 4) if height == 1 else data  # the rows of a Z scan's page are its slices
     for number, plane in enumerate(planes.reshape(-1, *planes.shape[2:])):
@@ -89,6 +89,12 @@ def test_lsm(tmp_path, shape, scan_type, axes):
     )
     assert stack.channels == tuple(f"Ch{c}" for c in range(shape[2])) or (shape[2], stack.channels) == (1, ())
     assert stack.images == ()
+
+
+@pytest.mark.parametrize(("flag", "expected"), [(0, None), (1, (1, "wavelength"))])
+def test_the_channels_of_an_lsm_s_spectral_scan_are_wavelengths(tmp_path, flag, expected):
+    stack = lsm(tmp_path / "a.lsm", values(1, 5, 9, 12, 20), scan_type=0, SpectralScan=flag)
+    assert (stack.axes, stack.spectral_axis) == ("ZCYX", expected)
 
 
 def test_an_lsm_s_tracks_give_the_optics(tmp_path, monkeypatch):

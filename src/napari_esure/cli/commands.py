@@ -228,6 +228,7 @@ def measure(
 def info(source: Input, *, as_json: Json = False, reading: ReadingOptions) -> None:
     """Show what was read: axes, sizes and units. A folder is read as one stack."""
     stack = reading.to_reader().open(source)
+    spectral_axis = stack.spectral_axis
     fields = {
         "axes": stack.axes,
         "shape": stack.shape,
@@ -236,6 +237,7 @@ def info(source: Input, *, as_json: Json = False, reading: ReadingOptions) -> No
         "units": stack.units,
         "channels": stack.channels,
         "axes_guessed": stack.guessed,
+        "spectral_axis": spectral_axis._asdict() if spectral_axis else None,
         "images": stack.images,
     }
     axes_note = " (guessed; --axes overrides)" if stack.guessed else ""
@@ -246,6 +248,9 @@ def info(source: Input, *, as_json: Json = False, reading: ReadingOptions) -> No
         f"type      {stack.dtype}",
         f"scale     {steps or 'not calibrated'}",
     ]
+    if spectral_axis:
+        position, kind = spectral_axis
+        lines.append(f"spectral  {stack.axes[position]} is {kind} ({stack.shape[position]} planes)")
     if stack.channels:
         lines.append(f"channels  {', '.join(stack.channels)}")
     lines += [f"image     {image}" for image in stack.images]

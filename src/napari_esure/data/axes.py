@@ -6,7 +6,7 @@ real and the imaginary part) and Q (anything else, such as a stage position). "?
 
 from collections.abc import Sequence
 
-from napari_esure.data.spectral import find_named_spectral_axis, find_spectral_kind
+from napari_esure.data.spectral import find_spectral_kind
 
 # The names that files and xarrays give to each axis, in lower case.
 _NAMES = {
@@ -20,8 +20,7 @@ _NAMES = {
 }
 LETTER_BY_AXIS_NAME = {name: letter for letter, names in _NAMES.items() for name in names}
 
-SPECTRAL_LETTERS = "CQ"  # those that a spectral axis may have; the others say that it is something else
-_SPECTRAL = "*"  # stands for a spectral axis until it is given one of those letters
+UNLETTERED_SPECTRAL = "*"  # stands for a spectral axis, until `complete_axes` gives it C or Q
 
 MAX_SAMPLES = 4  # the longest S axis, which is red, green, blue and alpha
 RGB_LENGTHS = (3, 4)  # the lengths of an S axis that holds RGB, and RGBA
@@ -52,8 +51,14 @@ def complete_axes(axes: str, shape: Sequence[int]) -> str:
 
     An axis gets the first of the letters C, Z and T that no other axis has. C is tried only for a short axis of an
     image without S. An axis of length 1, or one for which no letter is left, gets Q.
+
+    Before that, the longest unlettered spectral axis gets C if that is free, and any other gets Q.
     """
-    letters = list(axes)
+    letters = list(axes.replace(UNLETTERED_SPECTRAL, "Q"))
+    spectral = [position for position, axis in enumerate(axes) if axis == UNLETTERED_SPECTRAL and shape[position] > 1]
+    if spectral and "C" not in axes:
+        longest = max(spectral, key=lambda position: shape[position])
+        letters[longest] = "C"
     for position in reversed(range(len(axes))):
         if axes[position] != "?":
             continue
@@ -78,16 +83,13 @@ def axes_from_names(names: Sequence[object], shape: tuple[int, ...]) -> tuple[st
         is_repeated = letter != "?" and letter in stated
         if is_repeated or (letter == "S" and size > MAX_SAMPLES):
             letter = "Q"
-        stated += _SPECTRAL if find_spectral_kind(name) else letter
+        stated += UNLETTERED_SPECTRAL if find_spectral_kind(name) else letter
     if set(stated) == {"?"}:
         return guess_axes(shape), True
     letters = _ensure_plane_axis(stated, "X")
     letters = _ensure_plane_axis(letters, "Y")
     is_guess = letters != stated or "?" in letters
-    spectral_axis = find_named_spectral_axis(names, shape)
-    if spectral_axis and letters[spectral_axis.position] == _SPECTRAL and "C" not in letters:
-        letters = letters[: spectral_axis.position] + "C" + letters[spectral_axis.position + 1 :]
-    return complete_axes(letters.replace(_SPECTRAL, "Q"), shape), is_guess
+    return complete_axes(letters, shape), is_guess
 
 
 def _ensure_plane_axis(letters: str, needed: str) -> str:
@@ -98,7 +100,7 @@ def _ensure_plane_axis(letters: str, needed: str) -> str:
     """
     if needed in letters:
         return letters
-    for substitute in f"?ZTQ{_SPECTRAL}":
+    for substitute in f"?ZTQ{UNLETTERED_SPECTRAL}":
         position = letters.rfind(substitute)
         if position >= 0:
             return letters[:position] + needed + letters[position + 1 :]

@@ -50,6 +50,13 @@ def stack_lazily(
     return LazyArray(leading_shape + shape, dtype, read_joined)
 
 
+def keep_shared_spectral_axis(stacks: Sequence[Stack]) -> Stack:
+    """Return the first of some stacks that are to be joined, with its spectral axis only if all have the same."""
+    first = stacks[0]
+    is_shared = all(stack.spectral_axis == first.spectral_axis for stack in stacks)
+    return first if is_shared else first.with_spectral_axis(None)
+
+
 def transpose_lazily(stack: Stack, order: Sequence[int]) -> Stack:
     """Permute the axes of a stack, as `numpy.transpose` does, without reading it."""
     if list(order) == sorted(order):

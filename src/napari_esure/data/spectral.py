@@ -8,10 +8,13 @@ file names it, and a `Stack` follows that mark through every change of its axes.
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 SpectralKind: TypeAlias = Literal["wavelength", "lifetime", "energy", "echo", "diffusion"]
+
+# The letters that a spectral axis may have. It is T only if its file gives it a unit or the type of time.
+SPECTRAL_LETTERS = "CQT"
 
 # The names that files and xarrays give to each kind of axis, in lower case and without spaces or punctuation.
 _NAMES: dict[SpectralKind, tuple[str, ...]] = {
@@ -75,12 +78,11 @@ def find_spectral_kind(name: object) -> SpectralKind | None:
     return _KIND_BY_NAME.get(re.sub(r"[\W_]", "", without_unit))
 
 
-def choose_spectral_axis(kinds: Sequence[SpectralKind | None], shape: Sequence[int]) -> SpectralAxis | None:
-    """Return the longest of the axes that have a kind, or None if none of them has several planes."""
-    named = [SpectralAxis(position, kind) for position, kind in enumerate(kinds) if kind and shape[position] > 1]
-    return max(named, key=lambda axis: shape[axis.position], default=None)
-
-
-def find_named_spectral_axis(names: Sequence[object], shape: Sequence[int]) -> SpectralAxis | None:
-    """Return the spectral axis of an array whose axes have these names, if it has one."""
-    return choose_spectral_axis([find_spectral_kind(name) for name in names], shape)
+def choose_spectral_axis(kinds: Iterable[SpectralKind | None], axes: str, shape: Sequence[int]) -> SpectralAxis | None:
+    """Return the longest axis that has a kind, one of `SPECTRAL_LETTERS` and several planes, if any."""
+    candidates = [
+        SpectralAxis(position, kind)
+        for position, kind in enumerate(kinds)
+        if kind and axes[position] in SPECTRAL_LETTERS and shape[position] > 1
+    ]
+    return max(candidates, key=lambda axis: shape[axis.position], default=None)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,11 +16,17 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from napari_esure.data.array_types import Array, Key, Sliceable
-from napari_esure.data.axes import SPECTRAL_LETTERS, axes_from_names, find_axes_problem
+from napari_esure.data.axes import axes_from_names, find_axes_problem
 from napari_esure.data.backing import find_backing_files
 from napari_esure.data.extras import Extras
 from napari_esure.data.lazy_array import as_complex
-from napari_esure.data.spectral import SpectralAxis, SpectralMark, find_named_spectral_axis
+from napari_esure.data.spectral import (
+    SpectralAxis,
+    SpectralKind,
+    SpectralMark,
+    choose_spectral_axis,
+    find_spectral_kind,
+)
 from napari_esure.errors import InputError, describe_error
 
 Box: TypeAlias = tuple[slice, slice]  # a rectangle of a plane: its rows, and its columns
@@ -117,7 +123,7 @@ class Stack:
             return
         extras: Extras = {**self.extras}
         axis = extras.pop("spectral_mark").find_in(self.axes, self.shape)
-        if axis is not None and self.axes[axis.position] in SPECTRAL_LETTERS:
+        if axis is not None:
             extras["spectral_mark"] = SpectralMark(axis, self.axes, self.shape)
         object.__setattr__(self, "extras", extras)
 
@@ -163,7 +169,7 @@ class Stack:
             raise InputError(f"{details.get('name', 'The array')} is not an image: its shape is {data.shape}.")
         names = names or [""] * len(data.shape)
         letters, is_guess = axes_from_names(names, data.shape)
-        if spectral_axis := find_named_spectral_axis(names, data.shape):
+        if spectral_axis := choose_spectral_axis(map(find_spectral_kind, names), letters, data.shape):
             mark = SpectralMark(spectral_axis, letters, tuple(data.shape))
             details["extras"] = {**details.get("extras", {}), "spectral_mark": mark}
         if axes:
@@ -200,7 +206,8 @@ class Stack:
     def spectral_axis(self) -> SpectralAxis | None:
         """The axis that the file names as wavelength, lifetime, energy, echo or diffusion, if any.
 
-        Its letter is C or Q. Giving it another letter than it has overrules the file, and leaves None.
+        Its letter is C or Q, or T if the file gives it a unit or the type of time. Giving it another letter than it has
+        overrules the file, and leaves None.
         """
         mark = self.extras.get("spectral_mark")
         return None if mark is None else mark.axis
@@ -218,12 +225,19 @@ class Stack:
         return replace(self, axes=axes.upper(), guessed=False) if axes else self
 
     def with_spectral_axis(self, axis: SpectralAxis | None) -> Stack:
-        """Return the stack with this as its spectral axis, or with none. Only a C or a Q can be one."""
+        """Return the stack with this as its spectral axis, or with none."""
         extras: Extras = {**self.extras}
         extras.pop("spectral_mark", None)
         if axis is not None:
             extras["spectral_mark"] = SpectralMark(axis, self.axes, self.shape)
         return replace(self, extras=extras)
+
+    def with_spectral_kinds(self, kinds: Iterable[SpectralKind | None]) -> Stack:
+        """Return the stack with its spectral axis chosen from what a file says of each axis, in order.
+
+        If several axes qualify, the longest is chosen.
+        """
+        return self.with_spectral_axis(choose_spectral_axis(kinds, self.axes, self.shape))
 
     def read(self, key: Key) -> Array:
         """Read a part of the array, in its own type. A damaged file raises `InputError`."""

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from napari_esure.data.acquisition import with_joined_acquisition
 from napari_esure.data.alpha import with_true_alpha
-from napari_esure.data.lazy import stack_lazily
+from napari_esure.data.lazy import keep_shared_spectral_axis, stack_lazily
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError, describe_error
 from napari_esure.io import registry, series
@@ -247,7 +247,7 @@ def _open_series(folder: Path, files: list[Path], image: Position | str | int | 
     if not all(entry.in_this_file for entry in entries):
         return _open_file(files[0], image)
     stacks, members = _open_members(files, image)
-    first = stacks[0]
+    first = keep_shared_spectral_axis(stacks)
     if len(stacks) == 1 or (first.images and len(first.files) > 1):
         # `left_out_remarks` are not passed on. They go by names alone, and a set may well read an unnumbered file.
         return first

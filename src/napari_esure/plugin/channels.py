@@ -21,8 +21,9 @@ from napari.utils.colormaps import AVAILABLE_COLORMAPS, ensure_colormap
 from napari_esure.data.acquisition import get_acquisition, with_acquisition, with_joined_acquisition
 from napari_esure.data.array_types import Key
 from napari_esure.data.display import choose_colours, is_composite
-from napari_esure.data.lazy import stack_lazily, transpose_lazily
+from napari_esure.data.lazy import keep_shared_spectral_axis, stack_lazily, transpose_lazily
 from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.spectral import SpectralAxis
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.colours import from_bytes, get_colours, with_colours
@@ -82,6 +83,8 @@ class Composite(Snapshot):
         axis_order = list(range(1, len(whole.shape)))
         axis_order.insert(self._channel_axis, 0)
         whole = transpose_lazily(whole, axis_order)
+        if spectral_channels := self._find_spectral_channels():
+            whole = whole.with_spectral_axis(spectral_channels)
 
         if not self.membership and len(stacks[0].extras.get("optics", ())) == len(stacks):
             # Another plugin's reader has split one file into these layers. The first layer's stack then describes the
@@ -108,9 +111,18 @@ class Composite(Snapshot):
         channels = enumerate(np.moveaxis(pixels, axis, 0), start=origin[axis])
         return {index: (channel_pixels, origin_in_layer) for index, channel_pixels in channels}
 
+    def _find_spectral_channels(self) -> SpectralAxis | None:
+        """Return the axis C, if the layers were all split from one stack of which that was the spectral axis."""
+        if self.membership is None:
+            return None
+        whole = self.membership.whole
+        are_from_one_stack = all(part.membership and part.membership.whole is whole for part in self.parts)
+        axis = whole.spectral_axis
+        return axis if are_from_one_stack and axis and axis.position == self._channel_axis else None
+
     def _join(self, stacks: Sequence[Stack]) -> Stack:
         """Stack the layers' stacks lazily along a new first axis, C."""
-        first = stacks[0]
+        first = keep_shared_spectral_axis([_free_letter_c(stack) for stack in stacks])
         if first.guessed:
             # The axes were guessed from the shape, and a short one may have been taken for C. But the layers are the
             # channels, so that axis becomes Z or T, or else Q, which stands for unrelated images.
@@ -162,6 +174,14 @@ def as_channel_layers(stack: Stack) -> list[LayerData]:
         layer_kwargs["contrast_limits"] = estimate_contrast_limits(data)
         layers.append(layer)
     return layers
+
+
+def _free_letter_c(stack: Stack) -> Stack:
+    """Return a layer's stack with its spectral axis as Q if that was C, since the layers need that letter."""
+    axis = stack.spectral_axis
+    if axis is None or stack.axes[axis.position] != "C":
+        return stack
+    return replace(stack, axes=stack.axes.replace("C", "Q")).with_spectral_axis(axis)
 
 
 def _name_channel(stack: Stack) -> str:

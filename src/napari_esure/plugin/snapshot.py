@@ -19,8 +19,9 @@ from typing import Any
 import numpy as np
 
 from napari_esure.data.alpha import with_true_alpha
-from napari_esure.data.axes import LETTER_BY_AXIS_NAME, guess_axes
+from napari_esure.data.axes import axes_from_names, guess_axes
 from napari_esure.data.backing import find_backing_files
+from napari_esure.data.spectral import find_spectral_kind
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.common import ANONYMOUS_NAME_KEY, with_anonymous_name
@@ -122,11 +123,7 @@ class Snapshot:
         if stack is None:
             stack = self._guess_stack()
 
-        labelled_axes = "".join(LETTER_BY_AXIS_NAME.get(str(label).lower(), "?") for label in self.state["axis_labels"])
-        if "?" not in labelled_axes and labelled_axes.endswith("YX"):
-            rgb_axis = stack.axes[len(labelled_axes) :]  # napari has no label for it
-            stack = stack.with_axes(labelled_axes + rgb_axis)
-        stack = stack.with_axes(axes)
+        stack = _apply_axis_labels(stack, self.state["axis_labels"]).with_axes(axes)
 
         scale = dict(stack.scale)
         for axis, layer_scale, unit in zip(stack.axes, self.state["scale"], self.state["units"], strict=False):
@@ -219,6 +216,17 @@ class Snapshot:
         # napari may have stacked several files. It names only the first, but no output may replace any of them.
         series = [] if self.path is None else _list_files_numbered_like(self.path)
         return replace(self._guess_stack(), derived_from=(*original.inputs, *series))
+
+
+def _apply_axis_labels(stack: Stack, labels: Sequence[object]) -> Stack:
+    """Return the stack with the axes that a layer's labels name, if they name all of them and end with the plane."""
+    letters, is_guess = axes_from_names(labels, stack.shape[: len(labels)])
+    if is_guess or not letters.endswith("YX"):
+        return stack
+    rgb_axis = stack.axes[len(letters) :]  # napari has no label for it
+    stack = stack.with_axes(letters + rgb_axis)
+    kinds = [find_spectral_kind(label) for label in labels]
+    return stack.with_spectral_kinds(kinds) if any(kinds) else stack
 
 
 def _find_source_path(layer: Any) -> Path | None:

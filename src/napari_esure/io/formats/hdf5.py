@@ -17,6 +17,7 @@ import numpy as np
 
 from napari_esure.data.array_types import Sliceable
 from napari_esure.data.axes import axes_from_names
+from napari_esure.data.spectral import find_spectral_kind
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.common import Entry, Role, assign_array_roles, import_optional
@@ -163,7 +164,8 @@ def _make_stack(data: Sliceable, attributes: Any, path: Path) -> Stack:
         size = convert_step(axis, tag.get("resolution"), units.get(tag.get("key")))
         if size:
             scale[axis] = size
-    return Stack(data, axes, scale, name=path.name, guessed=guessed)
+    stack = Stack(data, axes, scale, name=path.name, guessed=guessed)
+    return stack.with_spectral_kinds(map(find_spectral_kind, names))
 
 
 def _read_json(attributes: Any, name: str) -> dict[str, Any]:

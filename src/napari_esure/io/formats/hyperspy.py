@@ -11,7 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from napari_esure.data.axes import LETTER_BY_AXIS_NAME, complete_axes
+from napari_esure.data.axes import LETTER_BY_AXIS_NAME, UNLETTERED_SPECTRAL, complete_axes
+from napari_esure.data.spectral import SpectralKind, find_spectral_kind
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.common import Entry, assign_array_roles
@@ -21,6 +22,8 @@ from napari_esure.io.units import convert_step, split_calibration
 
 SIGNALS_GROUP = "Experiments"  # the group at the file's root that holds the signals
 UNDEFINED_UNITS = ("_None_", "<undefined>")  # what is written for an axis that has no unit
+ENERGY_UNITS = ("meV", "eV", "keV")
+WAVELENGTH_UNITS = ("nm", "1/cm", "cm-1", "cm^-1")  # a wavenumber, as in a Raman map, counts as a wavelength
 
 
 class _Axis(NamedTuple):
@@ -48,6 +51,17 @@ class _Axis(NamedTuple):
         """Tell whether the unit suits an axis of this letter: a time for T, and a length for X."""
         return bool(convert_step(letter, 1, self.unit))
 
+    @property
+    def spectral_kind(self) -> SpectralKind | None:
+        """The kind of spectral axis that its name or else its unit shows it to be, if any."""
+        if kind := find_spectral_kind(self.name):
+            return kind
+        if self.unit in ENERGY_UNITS:
+            return "energy"
+        # A scan or a depth is measured in nanometres too.
+        may_be_space = self.is_navigation or self.name in LETTER_BY_AXIS_NAME
+        return "wavelength" if self.unit in WAVELENGTH_UNITS and not may_be_space else None
+
 
 def list_entries(path: Path) -> list[Entry]:
     """List the signals of a file that have two or more axes."""
@@ -74,7 +88,7 @@ def _load(path: Path, name: str) -> Stack:
     }
     # Steps that do not convert to micrometres or seconds are kept with their own units, in `other_steps`.
     scale, other_steps = split_calibration({letter: (abs(axis.step), axis.unit) for letter, axis in calibrated.items()})
-    return Stack(
+    stack = Stack(
         data,
         letters,
         scale,
@@ -85,6 +99,7 @@ def _load(path: Path, name: str) -> Stack:
         # A stack's origin is the position of its first pixel, counted in steps.
         origin={letter: axis.offset / axis.step for letter, axis in calibrated.items() if axis.step > 0},
     )
+    return stack.with_spectral_kinds(axis.spectral_kind for axis in axes)
 
 
 def _parse_axis(attributes: Any) -> _Axis:
@@ -99,7 +114,7 @@ def _parse_axis(attributes: Any) -> _Axis:
 
 
 def _assign_letters(axes: Sequence[_Axis]) -> str:
-    """Return a letter for each axis: Y, X, T, Z or C; Q for an axis of another kind; or "?" if it must be guessed."""
+    """Return a letter for each axis: Y, X, T, Z or C; Q for an axis of another kind; or one for `complete_axes`."""
     row_index, column_index = _find_plane(axes)
     letters = ""
     for index, axis in enumerate(axes):
@@ -108,7 +123,7 @@ def _assign_letters(axes: Sequence[_Axis]) -> str:
             letters += "Y"
         elif index == column_index:
             letters += "X"
-        elif letter == "?" or (letter in "TZC" and letter not in letters):
+        elif letter in ("?", UNLETTERED_SPECTRAL) or (letter in "TZC" and letter not in letters):
             letters += letter
         else:  # the letter is taken, as by the x and y of a scan that records a picture at each position
             letters += "Q"
@@ -119,6 +134,8 @@ def _suggest_letter(axis: _Axis) -> str:
     """Return the letter that an axis's own unit or name suggests, whatever the other axes are."""
     if axis.has_unit_of("T"):
         return "T"
+    if axis.spectral_kind:
+        return UNLETTERED_SPECTRAL if axis.is_navigation else "Q"
     return LETTER_BY_AXIS_NAME.get(axis.name, "?" if axis.is_navigation else "Q")
 
 
@@ -133,7 +150,8 @@ def _find_plane(axes: Sequence[_Axis]) -> list[int]:
         axis = axes[index]
         letter = LETTER_BY_AXIS_NAME.get(axis.name)
         is_time = letter == "T" or axis.has_unit_of("T")
-        return axis.is_navigation, not is_time, letter in ("Y", "X"), letter is None, axis.has_unit_of("X")
+        may_be_space = not is_time and not axis.spectral_kind
+        return axis.is_navigation, may_be_space, letter in ("Y", "X"), letter is None, axis.has_unit_of("X")
 
     ranked = sorted(range(len(axes)), key=rank_as_scan_axis)  # the likeliest come last; a later axis wins a tie
     return sorted(ranked[-2:])

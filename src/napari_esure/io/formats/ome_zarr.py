@@ -24,6 +24,7 @@ from napari_esure.data.acquisition import dump_acquisition, load_acquisition, wi
 from napari_esure.data.array_types import Array, Writable
 from napari_esure.data.axes import LETTER_BY_AXIS_NAME, axes_from_names
 from napari_esure.data.extras import Extras
+from napari_esure.data.spectral import find_spectral_kind
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError, describe_error
 from napari_esure.io.common import OWN_METADATA_KEY, Entry, Part, Role, TransposingWriter, assign_array_roles
@@ -148,6 +149,9 @@ def _load_image(root: Any, name: str, path: Path) -> Stack:
         "colours": tuple(omero.read_colour(channel) for channel in channels),
     }
     stack = Stack(array, axes, scale, channels=names, name=path.name, extras=extras, origin=origin)
+    # The specification allows an axis of a custom type, which may say more than its name does.
+    kinds = [find_spectral_kind(axis.get("type")) or find_spectral_kind(axis["name"]) for axis in descriptions]
+    stack = stack.with_spectral_kinds(kinds)
     if acquisition := group.attrs.get(ACQUISITION_KEY):
         return with_acquisition(stack, load_acquisition(acquisition))
     return stack

@@ -53,6 +53,13 @@ class Layout:
     is_guess: bool
     step: Array | None = None
 
+    @property
+    def is_diffusion_series(self) -> bool:
+        """Whether the volumes differ in b-value or gradient, or their image type says so."""
+        acquisitions = [volume[0].acquisition for volume in self.volumes]
+        weightings = {acquisition.weighting.diffusion for acquisition in acquisitions}
+        return len(weightings) > 1 or acquisitions[0].is_diffusion
+
 
 def lay_out(path: Path, frames: list[Frame]) -> Layout:
     """Arrange the frames of one image, or refuse them if some are missing or doubled."""

@@ -91,7 +91,7 @@ def _load(path: Path, frames: list[Frame]) -> Stack:
     }
     if layout.step is not None and first.spacing and "S" not in axes and not first.may_be_mirrored:
         extras["grid"] = _make_nifti_grid(layout, layout.step, axes)
-    return Stack(
+    stack = Stack(
         data,
         axes,
         _calibrate(layout),
@@ -100,6 +100,9 @@ def _load(path: Path, frames: list[Frame]) -> Stack:
         extras=extras,
         remarks=tuple(f"{name} {remark}." for remark in _list_remarks(layout, frames)),
         files=tuple(dict.fromkeys([path, *(frame.file.path for frame in frames)])),
+    )
+    return stack.with_spectral_kinds(
+        "diffusion" if axis == "Q" and layout.is_diffusion_series else None for axis in axes
     )
 
 

@@ -10,10 +10,12 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from napari_esure.data.spectral import SpectralKind
 from napari_esure.io.units import convert_step
 
 DESCRIPTION_XPATH = "Data/Image/ImageDescription"  # the element of an image that lists its dimensions and channels
 AXES_BY_DIM_ID = {"1": "X", "2": "Y", "3": "Z", "4": "T"}  # any other dimension gets the letter Q
+SPECTRAL_KINDS_BY_DIM_ID: dict[str, SpectralKind] = {"5": "wavelength", "9": "wavelength"}  # emission, excitation
 RGB_TAGS = [1, 2, 3]  # the values of ChannelTag for red, green and blue
 FLOAT_DATA_TYPE = "1"  # the value of DataType for floating point; other pixels are unsigned integers
 SAMPLES_STRIDE = -1  # not a real stride: it sorts the axis of red, green and blue after all others

@@ -26,7 +26,7 @@ from napari_esure.io.binary import check_length, read_fields_at, starts_with
 from napari_esure.io.colours import with_colours
 from napari_esure.io.common import Entry, import_optional
 from napari_esure.io.formats.lif.acquisition import read_acquisition
-from napari_esure.io.formats.lif.layout import Layout, read_layout
+from napari_esure.io.formats.lif.layout import SPECTRAL_KINDS_BY_DIM_ID, Layout, read_layout
 from napari_esure.io.scans import as_planes
 
 # The start of a file, as liffile documents it.
@@ -80,6 +80,7 @@ def _load(path: Path, image: Any, block: range | None) -> Stack:
         scale={dimension.axis: dimension.step for dimension in layout.dimensions},
         name=path.name,
     )
+    stack = stack.with_spectral_kinds(SPECTRAL_KINDS_BY_DIM_ID.get(dimension.dim_id) for dimension in dimensions)
     storage_order = sorted(range(len(dimensions)), key=lambda index: -dimensions[index].stride)
     # `as_planes` drops the axes of length 1, and gives a line scan another axis as its Y.
     stack = as_planes(transpose_lazily(stack, storage_order))

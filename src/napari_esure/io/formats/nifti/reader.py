@@ -15,9 +15,11 @@ import numpy as np
 
 from napari_esure.data.array_types import Array, Key, Sliceable
 from napari_esure.data.lazy_array import LazyArray
+from napari_esure.data.spectral import SpectralAxis
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.common import Entry, choose_rescaled_dtype, import_optional, read_whole
+from napari_esure.io.formats.nifti.diffusion import has_diffusion_weightings
 from napari_esure.io.formats.nifti.grid import (
     MAX_DIMENSIONS,
     SPACE_UNIT_MASK,
@@ -30,6 +32,7 @@ from napari_esure.io.raw import RawArray
 from napari_esure.io.units import split_calibration
 
 MAX_HEADER_SIZE = 540  # bytes of a NIfTI-2 header; that of NIfTI-1 is shorter
+VOLUMES = 3  # the index in the dims of the fourth dimension, along which a series of volumes lies
 SPECTRAL_UNITS = ("hz", "ppm", "rads")  # nibabel's names for the units in which the fourth dimension is not time
 
 
@@ -42,6 +45,9 @@ def list_entries(path: Path) -> list[Entry]:
     space_unit = _read_unit(header, SPACE_UNIT_MASK)
     time_unit = _read_unit(header, TIME_UNIT_MASK)
     letters = _name_dimensions(dims, time_unit)
+    is_diffusion = VOLUMES in letters and has_diffusion_weightings(path, dims[VOLUMES])
+    if is_diffusion and not time_unit:  # nothing says that the volumes are a series in time
+        letters[VOLUMES] = "Q"
 
     steps_and_units = {}
     for index, unit in enumerate([space_unit, space_unit, space_unit, time_unit]):
@@ -60,6 +66,9 @@ def list_entries(path: Path) -> list[Entry]:
         guessed="T" in axes and not time_unit,
         extras={"grid": VoxelGrid(dims, axes, header), "steps": other_steps},
     )
+    if is_diffusion:
+        position = list(reversed(letters)).index(VOLUMES)
+        stack = stack.with_spectral_axis(SpectralAxis(position, "diffusion"))
     return [Entry("", stack.shape, lambda: stack)]
 
 

@@ -12,12 +12,15 @@ from typing import Any
 from tifffile import EXTRASAMPLE
 
 from napari_esure.data.axes import guess_axes
+from napari_esure.data.spectral import SpectralKind
 from napari_esure.io.common import to_stack_axes
 from napari_esure.io.formats.tiff import geotiff, vendors
 
 # Stand-ins for the last axes of a shape, when only the axes before them are to be guessed
 PLACEHOLDER_PLANE = (99, 99)  # pixels; any size will do that is too large to be taken for channels
 PLACEHOLDER_SAMPLES = (3,)  # red, green and blue
+# tifffile's letters for spectral axes. It gives them to OME's modulo axes of the types "lambda" and "lifetime" too.
+SPECTRAL_KINDS: dict[str, SpectralKind] = {"E": "wavelength", "H": "lifetime"}
 
 
 def find_axes(file: Any, series_number: int) -> tuple[str, bool]:
@@ -46,6 +49,14 @@ def find_axes(file: Any, series_number: int) -> tuple[str, bool]:
         else:
             letters[position] = guess
     return to_stack_axes(letters), bool(unnamed)
+
+
+def find_spectral_kinds(file: Any, series_number: int) -> list[SpectralKind | None]:
+    """Return for each axis of a series which kind of spectral axis the file says that it is, if any."""
+    letters = file.series[series_number].axes.upper()
+    if file.is_lsm and file.lsm_metadata.get("SpectralScan"):  # the channels are the bands of a spectral detector
+        letters = letters.replace("C", "E")
+    return [SPECTRAL_KINDS.get(letter) for letter in letters]
 
 
 def _name_sample_axis(series: Any) -> str:

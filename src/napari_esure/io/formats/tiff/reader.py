@@ -23,7 +23,7 @@ from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.io.common import Entry, Role, drop_singletons, reshape_lazily
 from napari_esure.io.formats.tiff import geotiff, vendors
-from napari_esure.io.formats.tiff.axes import find_axes
+from napari_esure.io.formats.tiff.axes import find_axes, find_spectral_kinds
 from napari_esure.io.formats.tiff.metadata import with_metadata
 from napari_esure.io.formats.tiff.opening import OpenTiff, open_tiff, reopen_tiff
 from napari_esure.io.formats.tiff.pages import DEFAULT_ORIENTATION, ORIENTATION_TAG
@@ -108,6 +108,7 @@ def _load_series(path: Path, tiff: OpenTiff, series_number: int) -> Stack:
             "orientation": int(keyframe.tags.valueof(ORIENTATION_TAG, DEFAULT_ORIENTATION)),
         }
         stack = Stack(data, axes, name=path.name, guessed=is_guess, extras=extras, files=(path, *sorted(other_files)))
+        stack = stack.with_spectral_kinds(find_spectral_kinds(file, series_number))
         stack = with_metadata(stack, file, series_number, tiff.ome_root)
         stack = geotiff.with_sidecars(stack, file)
         return as_planes(stack) if is_line_scan else stack
