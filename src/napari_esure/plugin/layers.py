@@ -64,6 +64,8 @@ class Backing:
         Whether the layer shows the phase of complex values.
     membership : Membership or None
         The stack with several channels that `stack` was split from, if any, and which channel it is.
+    dask_name : str or None
+        The name that `shown` had at first, if it is a dask array. Assigning to its pixels gives it another.
     """
 
     stack: Stack
@@ -71,6 +73,11 @@ class Backing:
     decibels: bool = False
     is_phase: bool = False
     membership: Membership | None = None
+    dask_name: str | None = None
+
+    def describes(self, data: Any) -> bool:
+        """Return whether a layer with these data still shows the stack."""
+        return data is self.shown and _get_dask_name(data) == self.dask_name
 
     def __deepcopy__(self, memo: Any) -> Backing:
         # napari copies the metadata deeply when it duplicates a layer, but a stack may be huge or hold an open file.
@@ -148,13 +155,16 @@ def as_layers(
         layer_kwargs = _describe_axes(stack)
 
     def describe_layer(shown: Any, name: str, *, is_phase: bool = False, **more_kwargs: Any) -> LayerData:
-        backing = Backing(stack, shown, decibels, is_phase, membership)
+        backing = Backing(stack, shown, decibels, is_phase, membership, _get_dask_name(shown))
         return shown, {**layer_kwargs, "name": name, "metadata": {BACKING_KEY: backing}, **more_kwargs}, "image"
 
     if stack.dtype.kind != "c":
-        # The stack and the layer share their data, so that edits to the layer count.
-        stack = replace(stack, data=_as_viewable(stack, is_interactive))
-        return [describe_layer(stack.data, stack.name)]
+        shown = _as_viewable(stack, is_interactive)
+        # Pixels in memory are shared with the layer, so that edits to it count. A lazy stack keeps its own reader:
+        # dask would ask it for one plane at a time, and a file that is stored by spectra is read again for each.
+        if isinstance(shown, np.ndarray):
+            stack = replace(stack, data=shown)
+        return [describe_layer(shown, stack.name)]
     phases = _as_viewable(stack, is_interactive, np.angle)
     magnitudes = _as_viewable(stack, is_interactive, lambda values: magnitude(values, decibels))
     phase_kwargs: dict[str, Any] = {"colormap": "twilight", "contrast_limits": (-np.pi, np.pi), "visible": False}
@@ -162,6 +172,10 @@ def as_layers(
         describe_layer(phases, f"{stack.name} phase", is_phase=True, **phase_kwargs),
         describe_layer(magnitudes, stack.name),
     ]
+
+
+def _get_dask_name(data: Any) -> str | None:
+    return str(data.name) if isinstance(data, dask.array.Array) else None
 
 
 def _describe_axes(stack: Stack) -> dict[str, Any]:

@@ -80,7 +80,7 @@ class Snapshot:
     def backing(self) -> Backing | None:
         """The stack behind a layer that the plugin has made, unless the layer has been given other data since."""
         backing = self._stored_backing
-        return backing if backing is not None and backing.shown is self.data else None
+        return backing if backing is not None and backing.describes(self.data) else None
 
     @property
     def membership(self) -> Membership | None:
