@@ -17,6 +17,7 @@ from qtpy.QtWidgets import QHeaderView, QTableWidget, QTableWidgetItem
 
 from napari_esure.analysis.estimate import MadEstimate, NoiseEstimate, measure_mad, measure_noise
 from napari_esure.data.array_types import Array, Key
+from napari_esure.data.display import MAX_COMPOSITE_CHANNELS
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
@@ -145,7 +146,7 @@ class NoiseWidget(Dock):
         """Show an estimate of the noise, and pass other events on."""
         if isinstance(event, MadEstimate):
             self.mad = event
-            self.mad_text.setText(str(event))
+            self.mad_text.setText(_describe_mad(event))
             self.refresh()
         elif isinstance(event, NoiseEstimate):
             self._show_estimate(event)
@@ -206,7 +207,7 @@ class NoiseWidget(Dock):
             values = _tabulate(model)
             for row, (name, (_, tooltip)) in enumerate(TABLE_ROWS.items()):
                 value = values.get(name, "")
-                cell = QTableWidgetItem(value if isinstance(value, str) else f"{value:.4g}")
+                cell = QTableWidgetItem(value if isinstance(value, str) else f"{value:z.4g}")
                 cell.setToolTip(tooltip)
                 if name == "sigma_mad":
                     cell.setFlags(cell.flags() & ~Qt.ItemFlag.ItemIsEditable)
@@ -279,6 +280,13 @@ def _make_table() -> QTableWidget:
     table.verticalHeader().setDefaultSectionSize(ROW_HEIGHT)  # type: ignore[union-attr]
     table.hide()
     return table
+
+
+def _describe_mad(mad: MadEstimate) -> str:
+    """Return each channel's σ, or only their range if there are too many to list. The table has them all."""
+    if len(mad.sigmas) <= MAX_COMPOSITE_CHANNELS:
+        return str(mad)
+    return f"Wavelet MAD σ = {min(mad.sigmas):.3g} to {max(mad.sigmas):.3g} in {len(mad.sigmas)} channels."
 
 
 def _tabulate(model: NoiseModel) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from napari_esure.plugin.labels import reword_for_napari
 PROGRESS_BAR_STEPS = 1000  # Qt's bar counts in whole steps; this is more than the bar has pixels, so it is smooth
 MIN_PROGRESS_INTERVAL = 0.1  # seconds; progress that comes sooner is dropped, since each event repaints the bar
 EARLIER_STATUS_LINES = 3  # lines of the status text that stay above a new notice, so that the text remains short
+MAX_SHOWN_WARNINGS = 10  # of one task; each of thousands of channels may have one, and each pop-up stalls the window
 
 # The time that is left is extrapolated from the time spent, and is shown only once there is enough to go on.
 MIN_SECONDS_FOR_TIME_LEFT = 1  # spent in the present stage
@@ -99,8 +100,11 @@ class Runner(QWidget):
             self.status.setText("Stopped.")
 
     def keep_only_warnings(self) -> None:
-        """Replace the status text by all the warnings of the latest task."""
-        self.status.setText("\n".join(self._warnings))
+        """Replace the status text by the warnings of the latest task. If there are many, the rest are only counted."""
+        lines = self._warnings[:MAX_SHOWN_WARNINGS]
+        if len(self._warnings) > MAX_SHOWN_WARNINGS:
+            lines.append(f"These are the first of {len(self._warnings)} warnings. The command line prints them all.")
+        self.status.setText("\n".join(lines))
 
     def show_failure(self, text: str) -> None:
         """Show an error message, in the status text and as one of napari's notifications."""
@@ -126,7 +130,8 @@ class Runner(QWidget):
         self.status.setText("\n".join([*earlier_lines, text]))
         if notice.warning:
             self._warnings.append(text)
-            show_warning(text)
+            if len(self._warnings) <= MAX_SHOWN_WARNINGS:
+                show_warning(text)
 
     def _show_progress(self, progress: Progress) -> None:
         if progress.stage != self._stage:
