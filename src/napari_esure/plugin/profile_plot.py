@@ -1,11 +1,12 @@
 """The plot of the raw and the restored intensities under a shape, which follows the shape as the user moves it.
 
 It is part of the Denoise and Apply widgets. A line gives a profile along it, and a region gives a trace of its mean
-over time or depth. `profiles.py` measures them, in the background.
+over time or depth, or its spectrum. `profiles.py` measures them, in the background.
 """
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
+from html import escape
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,22 @@ from pyqtgraph import mkColor, mkPen
 from qtpy.QtCore import Qt, QTimer
 from qtpy.QtWidgets import QApplication, QGridLayout, QLabel, QVBoxLayout, QWidget
 
+from napari_esure.data.lazy import transpose_lazily
+from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.plugin.channels import to_hex_colour
 from napari_esure.plugin.controls import Text, lay_out, make_button, make_row
+from napari_esure.plugin.curve_axes import find_spectrum_axis, find_trace_axis
 from napari_esure.plugin.plot import BLUE, ORANGE, Plot
 from napari_esure.plugin.profiles import Curves, measure_curves
 from napari_esure.plugin.shapes import Outline
 from napari_esure.plugin.snapshot import Snapshot
+from napari_esure.plugin.sources import take_snapshot
 
 SHAPES_LAYER_NAME = "profile"  # the name of the layer that the buttons add for the user to draw in
 SHAPES_LAYER_KEY = "napari_esure_profile"  # in that layer's metadata, so that it is found again if it is renamed
 UPDATE_DELAY_MS = 40  # the shortest time between two plots while a shape is dragged
+BUTTON_SPACING = 2  # screen pixels; so that all five buttons of a spectral movie fit beside the dock's scroll bar
 
 # A raw curve is thin and faint, so that the restored one shows through its noise.
 RAW_LINE_WIDTH = 1  # screen pixels
@@ -56,8 +62,13 @@ class ProfilePlot(QWidget):
         self.curves: Curves | None = None
         self._raw_layers: list[Any] = []
         self._restored_layers: list[Any] = []
+        self._trace_axis: int | None = None  # among the axes of a layer
+        self._spectrum_axis: int | None = None  # among the axes of a layer, or of the joined layers if it spans them
+        self._spectrum_spans_layers = False  # whether each of its channels is a layer of a composite
+        self._wants_spectrum = True  # of a region, where it has a trace too
         self._shapes_layer: Any = None
         self._worker: Any = None
+        self._pens: dict[str, Any] = {}  # for the curves that were last asked for, by their names
         self._last_request: Any = None  # what was last measured, since napari signals far more often than that changes
         self._timer = QTimer(self)
         self._timer.setSingleShot(True)
@@ -67,7 +78,10 @@ class ProfilePlot(QWidget):
             "Profile", "Drag a line on the image, to plot it before and after.", self._start_line
         )
         self.region_button = make_button(
-            "Trace", "Drag an ellipse on the image, to plot its mean over time.", self._start_region
+            "Trace", "Drag an ellipse on the image, to plot its mean over time.", self._start_trace
+        )
+        self.spectrum_button = make_button(
+            "Spectrum", "Drag an ellipse on the image, to plot its mean in each channel.", self._start_spectrum
         )
         self.copy_button = make_button("Copy CSV", "Copy the plotted values, for a spreadsheet.", self.copy)
         self.plot = Plot("", "intensity", "Thin lines are raw, and bold ones are restored.")
@@ -80,7 +94,8 @@ class ProfilePlot(QWidget):
         corners.setContentsMargins(0, 0, 0, 0)
         corners.addWidget(self.copy_button, 0, 0, Qt.AlignmentFlag.AlignBottom | Qt.AlignmentFlag.AlignRight)
         corners.addWidget(legend, 0, 0, Qt.AlignmentFlag.AlignBottom | Qt.AlignmentFlag.AlignLeft)
-        buttons = make_row(*other_buttons, self.line_button, self.region_button)
+        buttons = make_row(*other_buttons, self.line_button, self.region_button, self.spectrum_button)
+        buttons.layout().setSpacing(BUTTON_SPACING)  # type: ignore[union-attr]
         lay_out(self, QVBoxLayout(), buttons, self.hint, self.plot)
         self._show("")
 
@@ -88,7 +103,13 @@ class ProfilePlot(QWidget):
         """Plot these layers from now on."""
         self._raw_layers = list(raw_layers)
         self._restored_layers = list(restored_layers)
-        self.region_button.setVisible(restored_layers[0].ndim > 2)
+        one_layer = _to_plotted_stack(take_snapshot(restored_layers[:1]))
+        all_layers = _to_plotted_stack(take_snapshot(restored_layers))
+        self._trace_axis = find_trace_axis(one_layer)
+        self._spectrum_spans_layers = find_spectrum_axis(one_layer) is None
+        self._spectrum_axis = find_spectrum_axis(all_layers if self._spectrum_spans_layers else one_layer)
+        self.region_button.setVisible(self._trace_axis is not None)
+        self.spectrum_button.setVisible(self._spectrum_axis is not None)
         self.update_soon()
 
     def follow_selection(self, _: Any = None) -> None:
@@ -133,11 +154,25 @@ class ProfilePlot(QWidget):
         layers = self._raw_layers + self._restored_layers
         return [layer for layer in layers if layer in self.viewer.layers and layer.data.shape == shape]
 
+    @property
+    def _shows_spectrum(self) -> bool:
+        """Whether a region gives its spectrum, and not its trace."""
+        return self._spectrum_axis is not None and (self._wants_spectrum or self._trace_axis is None)
+
     def _start_line(self) -> None:
         self._start_drawing("add_line", "Drag a line on the image.")
 
+    def _start_trace(self) -> None:
+        self._wants_spectrum = False
+        self._start_region()
+
+    def _start_spectrum(self) -> None:
+        self._wants_spectrum = True
+        self._start_region()
+
     def _start_region(self) -> None:
         self._start_drawing("add_ellipse", "Drag an ellipse on the image.")
+        self.update_soon()  # a region that is drawn already is plotted along the other axis
 
     def _start_drawing(self, mode: str, hint: str) -> None:
         """Select the plot's own Shapes layer, which is added if need be, and put it in one of napari's modes."""
@@ -176,16 +211,43 @@ class ProfilePlot(QWidget):
         shape_index = max(shapes.selected_data, default=shapes.nshapes - 1)
         outline = Outline.from_shape(shapes, shape_index, layers[0])
         plane = self._find_plane_in_view(layers[0])
-        snapshots = [Snapshot.from_layer(layer) for layer in layers]
-        contents = [(id(snapshot.data), snapshot.name) for snapshot in snapshots]
-        request = (outline.shape_type, outline.vertices.tolist(), plane, contents)
+        images = [[layer] for layer in layers]  # the layers behind each curve
+        axis = None
+        if not outline.is_line:
+            axis = self._spectrum_axis if self._shows_spectrum else self._trace_axis
+        if axis is not None and self._shows_spectrum and self._spectrum_spans_layers:
+            images = self._list_whole_composites()
+            plane.insert(axis, 0)
+        elif axis is not None:
+            plane[axis] = 0  # all planes along the axis are read, so moving its slider changes nothing
+        if images:
+            self._start_worker(images, outline, plane, axis)
+        else:
+            self._show("A spectrum needs the layers of all channels.")
+
+    def _start_worker(
+        self, images: Sequence[Sequence[Any]], outline: Outline, plane: list[int], axis: int | None
+    ) -> None:
+        """Begin to measure a curve for each image, which is one or more layers, unless just that is plotted already."""
+        snapshots = [take_snapshot(channels) for channels in images]
+        contents = [(id(part.data), part.name) for snapshot in snapshots for part in snapshot.parts]
+        request = (outline.shape_type, outline.vertices.tolist(), plane, axis, contents)
         if request == self._last_request:
             return
-        self._worker = create_worker(_measure_or_explain, snapshots, outline, plane, _start_thread=False)
+        self._worker = create_worker(_measure_or_explain, snapshots, outline, plane, axis, _start_thread=False)
         self._last_request = request
+        self._pens = {
+            snapshot.name: self._make_pen(channels) for snapshot, channels in zip(snapshots, images, strict=True)
+        }
         self._worker.returned.connect(self._show)
         self._worker.finished.connect(self._on_finished)
         self._worker.start()
+
+    def _list_whole_composites(self) -> list[list[Any]]:
+        """Return the raw layers and the restored layers, but leave out a side that has lost a channel."""
+        plotted = self._plotted_layers
+        sides = [[layer for layer in side if layer in plotted] for side in (self._raw_layers, self._restored_layers)]
+        return [side for side in sides if len(side) == len(self._restored_layers)]
 
     def _find_plane_in_view(self, image: Any) -> list[int]:
         """Return the index of the plane that the viewer shows, along each of the layer's axes but the last two."""
@@ -208,17 +270,15 @@ class ProfilePlot(QWidget):
         self.curves = curves_or_hint
         self.hint.setText("")
         self.plot.show()
-        for layer in self._plotted_layers:
-            if layer.name in self.curves.by_name:
-                self.plot.setLabel("bottom", self.curves.label)
-                pen = self._make_pen(layer)
-                self.plot.plot(self.curves.x, self.curves.by_name[layer.name], pen=pen, connect="finite")
+        self.plot.setLabel("bottom", escape(self.curves.label))  # pyqtgraph reads it as HTML
+        for name, values in self.curves.by_name.items():
+            self.plot.plot(self.curves.x, values, pen=self._pens[name], connect="finite")
 
-    def _make_pen(self, layer: Any) -> Any:
-        """Make a pen in the layer's colour. A grey layer gets orange if it is raw, and blue if it is restored."""
-        is_raw = layer in self._raw_layers
-        colour = mkColor(to_hex_colour(layer.colormap))
-        if colour.saturation() == 0:
+    def _make_pen(self, layers: Sequence[Any]) -> Any:
+        """Make a pen in a layer's colour. A grey layer, or several layers, get orange if raw and blue if restored."""
+        is_raw = layers[0] in self._raw_layers
+        colour = mkColor(to_hex_colour(layers[0].colormap))
+        if colour.saturation() == 0 or len(layers) > 1:
             colour = mkColor(ORANGE if is_raw else BLUE)
         elif self.viewer.theme == "light":
             colour = colour.darker(LIGHT_THEME_DARKENING)
@@ -226,13 +286,22 @@ class ProfilePlot(QWidget):
         return mkPen(colour, width=RAW_LINE_WIDTH if is_raw else RESTORED_LINE_WIDTH)
 
 
+def _to_plotted_stack(snapshot: Snapshot) -> Stack:
+    """Return a snapshot as a stack with the axes of its layer. Several layers are joined along a new first axis."""
+    # `to_stack` replaces a name that may be a patient's. A curve is found by its layer's name, so that is put back.
+    stack = replace(snapshot.to_stack(), name=snapshot.name)
+    if len(snapshot.parts) == 1:
+        return stack
+    layer_axes = [axis for axis, letter in enumerate(stack.axes) if letter != "C"]
+    return transpose_lazily(stack, [stack.axes.index("C"), *layer_axes])
+
+
 def _measure_or_explain(
-    snapshots: Sequence[Snapshot], outline: Outline, plane: list[int]
+    snapshots: Sequence[Snapshot], outline: Outline, plane: list[int], axis: int | None
 ) -> Generator[None, None, Curves | str]:
     """Return the curves of the layers, or a text that says why they cannot be measured."""
     try:
-        # `to_stack` replaces a name that may be a patient's. A curve is found by its layer's name, so that is put back.
-        stacks = [replace(snapshot.to_stack(), name=snapshot.name) for snapshot in snapshots]
-        return (yield from measure_curves(stacks, outline, plane))
+        stacks = [_to_plotted_stack(snapshot) for snapshot in snapshots]
+        return (yield from measure_curves(stacks, outline, plane, axis))
     except InputError as error:
         return str(error)

@@ -1,8 +1,8 @@
 """Measuring intensities under a shape that the user has drawn, to compare an image with its restoration.
 
 A line gives a profile: the intensity along it, in the plane in view. A region gives a trace: its mean in each frame of
-a movie or each slice of a stack. `profile_plot.py` draws them. This code runs in the background, and touches neither Qt
-nor the viewer.
+a movie or each slice of a stack. It also gives a spectrum: its mean in each of many channels. `profile_plot.py` draws
+them. This code runs in the background, and touches neither Qt nor the viewer.
 """
 
 import csv
@@ -18,24 +18,23 @@ from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.stack import Box, Stack
 from napari_esure.errors import InputError
 from napari_esure.io.tables import escape_formula
+from napari_esure.plugin.curve_axes import find_coordinates
 from napari_esure.plugin.shapes import Outline, rasterise
 
-TRACE_AXES = "TZQ"  # a trace runs along the first of these that the stack has: time, depth or unrelated images
-CALIBRATED_TRACE_LABELS = {"T": "time (s)", "Z": "depth (µm)"}  # of the x axis; without a calibration it counts frames
-PIXELS_PER_READ = 2**21  # a trace is read in chunks of this size, which bounds its memory and lets it be interrupted
+PIXELS_PER_READ = 2**21  # a region is read in chunks of this size, which bounds its memory and lets it be interrupted
 LENGTH_TOLERANCE = 1e-6  # pixels; a line keeps its end point if rounding left its length just under a whole number
 
 
 @dataclass(frozen=True)
 class Curves:
-    """The profiles or traces of several stacks under one shape.
+    """The profiles, traces or spectra of several stacks under one shape.
 
     Attributes
     ----------
     label : str
         The quantity on the x axis, with its unit.
     x : array of shape (N,)
-        The distance along the line, or the time, depth or index of each plane.
+        The distance along the line, or the time, depth, wavelength or index of each plane.
     by_name : dict of arrays of shape (N,)
         The intensities, by the name of their stack.
     """
@@ -54,10 +53,12 @@ class Curves:
         return text.getvalue()
 
 
-def measure_curves(stacks: Sequence[Stack], outline: Outline, plane: Sequence[int]) -> Generator[None, None, Curves]:
-    """Measure a profile if the outline is a line, and else a trace.
+def measure_curves(
+    stacks: Sequence[Stack], outline: Outline, plane: Sequence[int], axis: int | None
+) -> Generator[None, None, Curves]:
+    """Measure a profile if the outline is a line, and else a trace or a spectrum.
 
-    This is a generator that yields nothing but None, before each read of a trace, so that its worker can be stopped.
+    This is a generator that yields nothing but None, before each read of a region, so that its worker can be stopped.
 
     Parameters
     ----------
@@ -67,38 +68,40 @@ def measure_curves(stacks: Sequence[Stack], outline: Outline, plane: Sequence[in
         The shape that was drawn.
     plane : sequence of int
         The index of the plane in view, along each axis before Y.
+    axis : int or None
+        The position of the axis along which a region's mean is measured, if the stacks have one that suits.
     """
     if stacks[0].dtype.kind == "c":  # the raw layer shows an amplitude, but despeckling gives an intensity
         stacks = [stack if stack.dtype.kind == "c" else _as_amplitude(stack) for stack in stacks]
     if outline.is_line:
         return _measure_profiles(stacks, outline.vertices, plane)
-    return (yield from _measure_traces(stacks, outline, plane))
+    if axis is None:
+        raise InputError("A region is plotted only in a movie, a stack or a spectral image. Draw a line for a profile.")
+    return (yield from _measure_means(stacks, outline, plane, axis))
 
 
-def _measure_traces(stacks: Sequence[Stack], outline: Outline, plane: Sequence[int]) -> Generator[None, None, Curves]:
-    """Average the finite pixels inside an outline, in each plane along time or depth."""
-    first = stacks[0]
+def _measure_means(
+    stacks: Sequence[Stack], outline: Outline, plane: Sequence[int], axis: int
+) -> Generator[None, None, Curves]:
+    """Average the finite pixels inside an outline, in each plane along an axis."""
+    restored = stacks[-1]  # its axes are those that the user has typed, if the raw layer's were wrong
     y_axis = len(plane)
-    box, mask = rasterise([outline], (first.shape[y_axis], first.shape[y_axis + 1]))
-    letter = next((letter for letter in TRACE_AXES if letter in first.axes[:y_axis]), None)
-    if letter is None:
-        raise InputError("A region gives a trace only in a movie or a stack. Draw a line for a profile.")
+    box, mask = rasterise([outline], (restored.shape[y_axis], restored.shape[y_axis + 1]))
     if not mask.any():
         raise InputError("The region covers no pixel of the image.")
 
-    axis = first.axes.index(letter)
-    length = first.shape[axis]
+    length = restored.shape[axis]
     planes_per_read = max(PIXELS_PER_READ // mask.size, 1)
-    traces = {stack.name: np.empty(length) for stack in stacks}
+    means = {stack.name: np.empty(length) for stack in stacks}
     for start in range(0, length, planes_per_read):
         chunk = slice(start, start + planes_per_read)
         planes: tuple[int | slice, ...] = (*plane[:axis], chunk, *plane[axis + 1 :])
         for stack in stacks:
             yield
             values = _read_intensities(stack, planes, box)[:, mask]
-            traces[stack.name][chunk] = np.ma.masked_invalid(values).mean(axis=1).filled(np.nan)
-    label = CALIBRATED_TRACE_LABELS[letter] if letter in first.scale else "frame"
-    return Curves(label, np.arange(length) * first.scale.get(letter, 1), traces)
+            means[stack.name][chunk] = np.ma.masked_invalid(values).mean(axis=1).filled(np.nan)
+    coordinates = find_coordinates(restored, axis)
+    return Curves(coordinates.label, coordinates.values, means)
 
 
 def _measure_profiles(stacks: Sequence[Stack], vertices: Array, plane: Sequence[int]) -> Curves:
