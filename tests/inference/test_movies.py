@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scenes import FROM_SCRATCH, blobs, camera, coloured, rmse, spots, white
+from scipy import ndimage
 
 import napari_esure as ne
 from napari_esure.data.context import SLOT_COUNT
@@ -86,6 +87,22 @@ def test_noise_alone_makes_no_events(model):
     excess = model.apply(counts, axes="TYX", passes=1) - photons
     assert excess.max() < 0.5  # photons
     assert np.count_nonzero(excess > 0.2) < 30
+
+
+def test_a_peak_that_chance_could_give_is_not_taken_for_an_event(model):
+    """Under a matched filter each stands 5.4 standard errors out, as the highest peak of a whole movie may."""
+    movie = white(np.full(STILL.shape, 100.0), SIGMA)
+    peaks = 5.4 / np.sqrt(np.pi) * SIGMA * spots(SHAPE, [*PLACES, (0, 20), (62, 62)], 1)
+    near_peaks = ndimage.maximum_filter(peaks > SIGMA, 5)
+    movie[27:34, near_peaks] = 100
+    movie[30] += peaks
+    assert model.apply(movie, axes="TYX", passes=1, sigma=SIGMA)[30].max() < 100 + 0.2 * SIGMA
+
+
+def test_a_faint_flash_of_a_whole_cell_is_kept(model, plain):
+    flash, movie = 0.9 * SIGMA * (spots(SHAPE, [(32, 32)], 8) > 0.5), STILL.copy()
+    movie[30] += flash
+    assert share(restored(model, movie) - plain, flash)[4] > 0.8
 
 
 def test_a_faint_transient_keeps_most_of_its_rise(model):

@@ -77,7 +77,8 @@ def read_header(path):
 
 @pytest.fixture
 def network_alone(monkeypatch):
-    """Keeping light and transients comes after the network, whatever the model file, and may change."""
+    """The steps before and after the network are the same whatever the model file, and may change."""
+    monkeypatch.setattr(stages, "lower_chance_peaks", lambda y, *_: y)
     for step in ("refit_flux", "refit_onsets", "refit_events"):
         monkeypatch.setattr(stages, step, lambda y, restored, *_: restored)
 

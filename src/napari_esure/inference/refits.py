@@ -15,24 +15,22 @@ distant planes.
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from napari_esure.data.array_types import Array
-from napari_esure.data.arrays import may_have_any, to_device
+from napari_esure.data.arrays import may_have_any
 from napari_esure.data.context import NEAREST_SLOT_COUNT
+from napari_esure.inference.filters import blur, get_fraction_inside, local_maximum, local_mean, ramp
 from napari_esure.networks.fusion import Neighbours
-from napari_esure.networks.resizing import average_pool, upsample
 from napari_esure.noise.batch import BatchNoise
 
 # A constant named ..._BLUR is the standard deviation of a Gaussian filter, in pixels. The values are empirical unless
 # a reason is given.
 SPOT_BLUR = 1.5  # events and onsets are sought under this filter, which matches a small spot
-SPOT_BOX_SIDE = 5.3  # pixels; the side of the box that averages noise as much as that filter does
+BOX_SIDE_PER_BLUR = 2 * math.sqrt(math.pi)  # a box of this side averages noise as much as a Gaussian filter does
+SPOT_BOX_SIDE = BOX_SIDE_PER_BLUR * SPOT_BLUR
 
 # Events of one frame.
 # An event's weight rises from 0 to 1 between these two z-scores. Noise alone reaches their midpoint, 6, a few times in
@@ -61,12 +59,6 @@ RISE_EPSILON = 1e-9  # keeps a region without any change from dividing by zero
 STRUCTURE_START_Z_SCORE = 2.5
 STRUCTURE_FULL_Z_SCORE = 4.5
 
-# Gaussian filtering.
-KERNEL_TRUNCATION = 3  # standard deviations, beyond which the kernel is cut off
-MIN_BINNED_BLUR = 3.0  # a filter this wide is applied to planes that are binned by 2, in an eighth of the time
-BINNING_VARIANCE = 1.0  # the blur that this adds, in square pixels: 1/4 from binning, and 3/4 from interpolating back
-CACHED_EDGE_MAPS = 8  # results of `_blur_ones` that are kept, since the same few sizes of plane and filters recur
-
 
 def fit_amplitude(
     residual: Tensor,
@@ -93,16 +85,33 @@ def fit_amplitude(
     return projection / (energy + ridge)
 
 
+def compare_with_nearest(
+    y: Tensor, nearest_mean: Tensor, count: Tensor, noise: BatchNoise, sigma: float
+) -> tuple[Tensor, Tensor, BatchNoise]:
+    """Compare planes with the mean of the `count` nearest ones, under a Gaussian filter of `sigma` pixels.
+
+    Returns
+    -------
+    z_scores : tensor like `y`
+        The difference in standard errors. It is 0 where there are too few planes to tell an event by.
+    smooth_mean : tensor like `y`
+        The filtered mean of the nearest planes.
+    smooth_noise : BatchNoise
+        The noise of one filtered plane.
+    """
+    inside = get_fraction_inside(y, sigma)
+    own, others = blur(torch.stack([y, nearest_mean]), sigma) / inside
+    noise = noise.scale_variance(noise.variance_of_mean(BOX_SIDE_PER_BLUR * sigma) / inside)
+    # The variance-stabilising transform allows for the long tail that the noise of a few photons has.
+    z_scores = (noise.stabilise(own) - noise.stabilise(others)) * (1 + 1 / count.clamp(min=1)).rsqrt()
+    return z_scores.where(count.round() >= MIN_NEAREST_PLANES, 0), others, noise
+
+
 def refit_events(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Tensor:
     """Return the result, with the amplitude fitted again wherever the noisy plane `y` alone shows something."""
-    nearest_mean, count = _average_spans(neighbours, slice(NEAREST_SLOT_COUNT), default=y)
-    inside = _get_fraction_inside(y, SPOT_BLUR)
-    own, others = _blur(torch.stack([y, nearest_mean]), SPOT_BLUR) / inside
-    # The smoothed planes are compared after a variance-stabilising transform, which allows for the long tail that the
-    # noise of a few photons has.
-    noise = noise.scale_variance(noise.variance_of_mean(SPOT_BOX_SIDE) / inside)
-    squared_z_scores = (noise.stabilise(own) - noise.stabilise(others)).square() / (1 + 1 / count.clamp(min=1))
-    squared_z_scores = squared_z_scores.where(count.round() >= MIN_NEAREST_PLANES, 0)
+    nearest_mean, count = average_spans(neighbours, slice(NEAREST_SLOT_COUNT), default=y)
+    signed_z_scores, others, noise = compare_with_nearest(y, nearest_mean, count, noise, SPOT_BLUR)
+    squared_z_scores = signed_z_scores.square()
     if not may_have_any(squared_z_scores > EVENT_START_Z_SCORE**2):  # a short cut, which is never taken on a GPU
         return restored
 
@@ -111,15 +120,15 @@ def refit_events(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Nei
     deviations = (neighbours.planes[:, :NEAREST_SLOT_COUNT] - nearest_mean[:, None]) * neighbours.counts[
         :, :NEAREST_SLOT_COUNT
     ]
-    variation = _find_second_largest(_blur(deviations, SPOT_BLUR).square())
+    variation = _find_second_largest(blur(deviations, SPOT_BLUR).square())
     unsteadiness = (variation / noise.std(others).square() / MAX_STEADY_VARIANCE).clamp(min=1)
     z_scores = (squared_z_scores / unsteadiness).amax(1, keepdim=True).sqrt()
-    confidence = _ramp(z_scores, EVENT_START_Z_SCORE, EVENT_FULL_Z_SCORE)
+    confidence = ramp(z_scores, EVENT_START_Z_SCORE, EVENT_FULL_Z_SCORE)
 
-    template = (squared_z_scores / EVENT_RIM_Z_SCORE**2).clamp(max=1) * _blur(y - nearest_mean, EVENT_TEMPLATE_BLUR)
-    window = partial(_blur, sigma=EVENT_FIT_BLUR)
+    template = (squared_z_scores / EVENT_RIM_Z_SCORE**2).clamp(max=1) * blur(y - nearest_mean, EVENT_TEMPLATE_BLUR)
+    window = partial(blur, sigma=EVENT_FIT_BLUR)
     amplitude = fit_amplitude(y - restored, template, weights=1.0, window=window, ridge=EVENT_RIDGE)
-    return restored + _local_maximum(confidence, EVENT_SIDE) * amplitude * template
+    return restored + local_maximum(confidence, EVENT_SIDE) * amplitude * template
 
 
 def refit_onsets(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Tensor:
@@ -129,10 +138,10 @@ def refit_onsets(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Nei
     the fitted part is the template. The template is weighted by the fraction of the rise that the fit explains, which
     is small if the structures have only moved.
     """
-    window = partial(_blur, sigma=ONSET_FIT_BLUR)
-    earlier, _ = _average_spans(neighbours, EARLIER_SLOTS, default=restored)
-    rise = _blur(restored - earlier, SPOT_BLUR)
-    structure = (_local_mean(restored, STRUCTURE_BLUR) - _local_mean(restored, BACKGROUND_BLUR)).clamp(min=0)
+    window = partial(blur, sigma=ONSET_FIT_BLUR)
+    earlier, _ = average_spans(neighbours, EARLIER_SLOTS, default=restored)
+    rise = blur(restored - earlier, SPOT_BLUR)
+    structure = (local_mean(restored, STRUCTURE_BLUR) - local_mean(restored, BACKGROUND_BLUR)).clamp(min=0)
     variance = noise.std(restored).square()
 
     # A local regression of the rise on the structure gives the slope `growth`, and the R² `explained`.
@@ -154,20 +163,15 @@ def _confirm_in_distant_planes(restored: Tensor, noise: BatchNoise, neighbours: 
 
     An onset's template holds the plane's own noise, so without this a chance peak would confirm itself.
     """
-    mean, count = _average_spans(neighbours, slice(NEAREST_SLOT_COUNT, None), default=restored)
-    background = _local_mean(mean, BACKGROUND_BLUR)
-    inside = _get_fraction_inside(mean, SPOT_BLUR)
+    mean, count = average_spans(neighbours, slice(NEAREST_SLOT_COUNT, None), default=restored)
+    background = local_mean(mean, BACKGROUND_BLUR)
+    inside = get_fraction_inside(mean, SPOT_BLUR)
     variance = noise.std(background).square() * noise.variance_of_mean(SPOT_BOX_SIDE) / inside
-    z_scores = (_local_mean(mean, SPOT_BLUR) - background) * (count / variance).sqrt()
-    return _ramp(z_scores, STRUCTURE_START_Z_SCORE, STRUCTURE_FULL_Z_SCORE)
+    z_scores = (local_mean(mean, SPOT_BLUR) - background) * (count / variance).sqrt()
+    return ramp(z_scores, STRUCTURE_START_Z_SCORE, STRUCTURE_FULL_Z_SCORE)
 
 
-def _ramp(values: Tensor, start: float, end: float) -> Tensor:
-    """Return 0 up to `start`, 1 from `end` on, and a straight line between."""
-    return ((values - start) / (end - start)).clamp(0, 1)
-
-
-def _average_spans(neighbours: Neighbours, slots: slice, default: Tensor) -> tuple[Tensor, Tensor]:
+def average_spans(neighbours: Neighbours, slots: slice, default: Tensor) -> tuple[Tensor, Tensor]:
     """Return the mean of some spans, or a default where they hold no plane; and the number of their planes."""
     total = torch.zeros_like(default)
     total_count = torch.zeros_like(default[:, :1])
@@ -187,59 +191,3 @@ def _find_second_largest(planes: Tensor) -> Tensor:
         second = second.maximum(largest.minimum(plane))
         largest = largest.maximum(plane)
     return second
-
-
-def _local_maximum(planes: Tensor, side: int) -> Tensor:
-    """Return the maximum of the square around each pixel, for values of at least 0. It is quicker than `max_pool2d`."""
-    for axis in (-1, -2):
-        planes, *others = _list_shifts(planes, axis, side // 2)
-        for other in others:
-            planes = planes.maximum(other)
-    return planes
-
-
-def _local_mean(planes: Tensor, sigma: float) -> Tensor:
-    """Return the Gaussian-weighted mean around each pixel, which unlike `_blur` does not darken the edges."""
-    return _blur(planes, sigma) / _get_fraction_inside(planes, sigma)
-
-
-def _get_fraction_inside(planes: Tensor, sigma: float) -> Tensor:
-    """Return how much of a Gaussian around each pixel lies within the plane."""
-    height, width = planes.shape[-2:]
-    return to_device(_blur_ones(height, width, sigma), planes.device)
-
-
-@lru_cache(CACHED_EDGE_MAPS)
-def _blur_ones(height: int, width: int, sigma: float) -> Array:
-    return _blur(torch.ones(1, 1, height, width, dtype=torch.float32, device="cpu"), sigma).numpy()
-
-
-def _blur(planes: Tensor, sigma: float) -> Tensor:
-    """Filter planes whose sides are even with a Gaussian of `sigma` pixels. Beyond the edges there are zeros."""
-    if sigma >= MIN_BINNED_BLUR:
-        binned_sigma = math.sqrt(sigma**2 - BINNING_VARIANCE) / 2
-        return upsample(_blur_directly(average_pool(planes, side=2, step=2), binned_sigma), factor=2)
-    return _blur_directly(planes, sigma)
-
-
-def _blur_directly(planes: Tensor, sigma: float) -> Tensor:
-    """Filter by summing shifted planes, which is many times as quick as a convolution of one channel."""
-    weights = _make_gaussian_kernel(sigma).tolist()
-    for axis in (-1, -2):
-        shifted = _list_shifts(planes, axis, radius=len(weights) // 2)
-        planes = weights[0] * shifted[0]
-        for weight, other in zip(weights[1:], shifted[1:], strict=True):
-            planes.add_(other, alpha=weight)
-    return planes
-
-
-def _make_gaussian_kernel(sigma: float) -> Array:
-    radius = round(KERNEL_TRUNCATION * sigma)
-    kernel = np.exp(-((np.arange(-radius, radius + 1) / sigma) ** 2) / 2)
-    return np.asarray(kernel / kernel.sum())
-
-
-def _list_shifts(planes: Tensor, axis: int, radius: int) -> tuple[Tensor, ...]:
-    """Return the planes at every shift up to `radius` along one of their axes, with zeros beyond the edges."""
-    margins = (radius, radius) if axis == -1 else (0, 0, radius, radius)
-    return functional.pad(planes, margins).unfold(axis, 2 * radius + 1, 1).unbind(-1)

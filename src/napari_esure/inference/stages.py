@@ -4,6 +4,8 @@ The refits give back what the network shrinks: onsets and brief events in a movi
 the intensity, or flux (`flux.py`). Restoring, the error estimate, the training curve, deconvolution and export all call
 this one assembly, so that they agree.
 
+Before the network, `chance.py` lowers the peaks of a movie's noise that it could take for events.
+
 A refit is a local regression of the residual (the input less the result), whose fit is added to the result. An onset
 is a structure that has just lit up. An image has one component if grey, two if complex and three if RGB.
 """
@@ -18,6 +20,7 @@ import torch
 from torch import Tensor
 
 from napari_esure.analysis.result import ChannelAnalysis
+from napari_esure.inference.chance import lower_chance_peaks
 from napari_esure.inference.flux import choose_window_cells, refit_flux
 from napari_esure.inference.refits import refit_events, refit_onsets
 from napari_esure.networks.fusion import Neighbours
@@ -121,7 +124,8 @@ class Stages:
         model = copy.copy(self.model)  # a shallow copy, which shares the weights but has its own flags
         model.low_precision = self.low_precision
         model.follows_phase = self.follows_phase
-        restored: Tensor = model(y, noise, neighbours, *self.orientations)
+        shown = y if neighbours is None else lower_chance_peaks(y, noise, neighbours)
+        restored: Tensor = model(shown, noise, neighbours, *self.orientations)
         if neighbours is not None:
             if self.refits_onsets:
                 restored = refit_onsets(y, restored, noise, neighbours)

@@ -152,12 +152,12 @@ class Site:
         """Add the targets to the channel, restore some of its planes, and measure the targets in them."""
         components = self._choose_components(targets)[targets.owners]
         is_own_component = components == np.arange(len(self.analysis.noise))[:, None, None]
-        profiles = (targets.profiles * is_own_component).astype(np.float32)
+        profiles = targets.profiles * is_own_component
 
-        shot_noise = np.zeros((len(indices), len(profiles), *box_shape(self._box)), np.float32)
+        shot_noise = np.zeros((len(indices), len(profiles), *box_shape(self._box)))
 
         def draw_targets(index: Index) -> Array | None:
-            amplitudes = np.nan_to_num(get_amplitudes(index)).astype(np.float32)
+            amplitudes = np.nan_to_num(get_amplitudes(index))
             if not amplitudes.any():
                 return None
             signal = self._move(amplitudes[targets.owners] * profiles, index)
