@@ -11,6 +11,7 @@ import numpy as np
 
 from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Index, replace_coordinate
+from napari_esure.noise.autocorrelation import correlation_area
 from napari_esure.quality.recovery.curve import Trials
 from napari_esure.quality.recovery.size import measure_axial_sigma
 from napari_esure.quality.recovery.targets import Purpose, Site, Targets
@@ -19,7 +20,11 @@ from napari_esure.quality.recovery.targets import Purpose, Site, Targets
 DISC_RADIUS = 2.7  # which holds 97% of its light
 RING_INNER_RADIUS = 3.8
 RING_OUTER_RADIUS = 5.5
-MIN_PITCH = 14  # pixels between spots; nearer ones dim each other more than a lone spot is dimmed
+
+# The pixels between spots. Nearer ones fare otherwise than a lone spot does. In correlated noise that reaches further,
+# so there the pitch is multiplied by the noise's correlation length, as far as a site has room for a few spots a side.
+MIN_PITCH = 14
+MIN_SPOTS_PER_SIDE = 3
 
 # The range of amplitudes that is tried; see `Site.draw_snr`. Dimming usually begins at a z-score of 5 to 8.
 Z_RANGE = (1.5, 25.0)
@@ -76,7 +81,9 @@ def _try_extended_spots(site: Site, sigma: float, axis: int, profile: Array, mea
 
 def _lay_out_spots(site: Site, sigma: float) -> Targets | None:
     """Put a spot near the middle of each square of a lattice, or return None if not even one square fits."""
-    pitch = max(math.ceil(2 * RING_OUTER_RADIUS * sigma), MIN_PITCH)
+    correlation_length = math.sqrt(correlation_area(site.analysis.noise[0].autocorrelation))
+    lone_pitch = min(round(MIN_PITCH * correlation_length), min(site.shape) // MIN_SPOTS_PER_SIDE)
+    pitch = max(math.ceil(2 * RING_OUTER_RADIUS * sigma), lone_pitch, MIN_PITCH)
     height, width = site.shape
     rows = height // pitch
     columns = width // pitch
