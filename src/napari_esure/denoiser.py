@@ -23,7 +23,8 @@ import torch
 
 from napari_esure.analysis.auxiliary import NO_AUXILIARY_INPUTS, AuxiliaryInputs
 from napari_esure.analysis.calibration import CalibrationImages
-from napari_esure.analysis.pipeline import analyse_stack
+from napari_esure.analysis.joint.pipeline import analyse_for_denoising
+from napari_esure.analysis.joint.result import JointAnalysis
 from napari_esure.analysis.remarks import SIGMA_TOLERANCE
 from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.analysis.splitting import has_independent_colour_noise
@@ -45,10 +46,11 @@ from napari_esure.notebook import run_with_bar, wrap_like
 from napari_esure.optimisation.costs import estimate_cpu_seconds
 from napari_esure.quality.assessment import combine_errors
 from napari_esure.quality.error import ErrorEstimate
+from napari_esure.results.joint import JointRestoration
 from napari_esure.results.options import OutputOptions
 from napari_esure.results.outcome import restore_and_assess
 from napari_esure.results.restoration import Restoration, choose_passes
-from napari_esure.settings import METHOD_NAMES, NoiseSettings
+from napari_esure.settings import METHOD_NAMES, MIN_JOINED_CHANNELS, NoiseSettings
 
 # An image is given the noise model from training if its own σ agrees with the σ in training within this fraction.
 # These three values are judgements. With a wider tolerance, more images are treated alike, by a less exact model.
@@ -281,7 +283,8 @@ class Denoiser:
         `optimism` is the amount by which the error estimate is too low on these data, if the model was trained on them.
         `other_inputs` are further files that the result must not replace. `passes` and `strength` are as for `denoise`.
         """
-        return Restoration(
+        kind: type[Restoration] = JointRestoration if isinstance(analyses[0], JointAnalysis) else Restoration
+        return kind(
             self.model,
             self.description,
             analyses,
@@ -324,13 +327,16 @@ class Denoiser:
         training_settings = self.description.settings
         settings = settings or NoiseSettings()
         is_noise_given = auxiliary.calibration.noise is not None or settings.has_parameters
+        is_joint_remembered = settings.joint == "auto" and training_settings.joint != "none"
         settings = training_settings.for_other_data(settings)
+        if is_joint_remembered and stack.size(settings.joint) < MIN_JOINED_CHANNELS:
+            settings = replace(settings, joint="auto")  # so that a model never mixes a few stains unasked
         if not (auxiliary.repeats or training_settings.merge):
             # An axis that held repeated exposures in training is taken to hold them here too, if it can.
             auxiliary = replace(auxiliary, repeats=training_settings.repeats, for_training=False)
 
-        # Red, green and blue are analysed as one channel (`joint`) only for a model that was trained on them together.
-        analyses = yield from analyse_stack(stack, settings, auxiliary, joint=self.encoding == Colour())
+        # Red, green and blue are analysed as one channel only for a model that was trained on them together.
+        analyses = yield from analyse_for_denoising(stack, settings, auxiliary, joins_colours=self.encoding == Colour())
         for analysis in analyses:
             yield from analysis.announce()
             yield from self._check_suits(analysis, stack.name)

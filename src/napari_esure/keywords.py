@@ -28,6 +28,7 @@ class NoiseKeywords(TypedDict, total=False):
     remove: str | None
     context: int | None
     register: bool
+    joint: Literal["auto", "none", "C", "T", "Z", "Q"]
     by_channel: str | None
 
 

@@ -22,6 +22,9 @@ FINDINGS = ("outliers", "offsets", "periodic-gain", "ripple", "noise-map", "jpeg
 # The faults of a detector that a specimen can look like. In doubt they are kept, unless `remove` names them.
 REMOVABLE = ("outliers", "offsets", "ripple")
 
+# With fewer channels than this, they are taken for separate stains, and are never denoised together unless asked.
+MIN_JOINED_CHANNELS = 8
+
 Network = Literal["unet", "dncnn"]
 # The names that messages and reports give to the values of the settings `network` and `method`.
 NETWORK_NAMES = {"unet": "U-Net", "dncnn": "DnCNN"}
@@ -201,11 +204,19 @@ class NoiseSettings(CheckedSettings):
         maximum=1e9,
     )
     register: bool = _setting(False, "Remove motion", "Deliver a movie with its rigid motion removed.")
+    joint: Literal["auto", "none", "C", "T", "Z", "Q"] = _setting(
+        "auto",
+        "Denoise together",
+        "The axis whose planes are denoised together, such as a spectrum. "
+        f"'auto' joins {MIN_JOINED_CHANNELS} or more channels where the data show that it helps.",
+    )
     by_channel: str | None = _setting(
         None, "By channel", """Noise settings for each channel in turn, as JSON: '[{}, {"sigma": 3}]'."""
     )
 
     def __post_init__(self) -> None:
+        if isinstance(self.joint, str) and len(self.joint) == 1:  # like any axis, it may be given in lower case
+            object.__setattr__(self, "joint", self.joint.upper())
         super().__post_init__()
         self._parse_by_channel()  # to refuse bad JSON at once
         self._check_findings()
@@ -357,8 +368,8 @@ class Settings(NoiseSettings):
     def for_other_data(self, given: NoiseSettings) -> NoiseSettings:
         """Return the settings with which a model is applied: those `given`, and else what it was told in training.
 
-        It remembers the type of noise, its context, and what to leave alone or remove. The noise is measured anew,
-        by the wavelet MAD if it was so in training.
+        It remembers the type of noise, its context, the joint axis, and what to leave alone or remove. The noise
+        is measured anew, by the wavelet MAD if it was so in training.
         """
         remembered: dict[str, Any] = {}
         if self.keep_outliers and not given.removes("outliers"):
@@ -367,6 +378,8 @@ class Settings(NoiseSettings):
             remembered["remove"] = _join_names(_split_names(self.remove) - given._findings_left_alone)
         if given.context is None:
             remembered["context"] = self.context
+        if given.joint == "auto":
+            remembered["joint"] = self.joint
         if given.ignore is None:
             ignored = _split_names(self.ignore) - _split_names(given.remove)
             if given.register:

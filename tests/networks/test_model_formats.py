@@ -98,7 +98,7 @@ def test_format_2_opens_whole(tmp_path, kind):
     ne.Denoiser.load(released, device="cpu").save(tmp_path / "again")
     of_the_release = {"format": None, "version": None, "checksum": None}
     again = read_header(tmp_path / "again")
-    assert again["settings"].pop("remove") is None  # format 3 added it
+    assert [again["settings"].pop(name) for name in ("remove", "joint")] == [None, "auto"]  # format 3 added them
     assert again | of_the_release == read_header(released) | of_the_release
     np.testing.assert_equal(load_file(tmp_path / "again"), load_file(released))
 

@@ -94,7 +94,10 @@ class _Corrected:
 
 
 def analyse_stack(
-    stack: Stack, settings: NoiseSettings, auxiliary: AuxiliaryInputs = NO_AUXILIARY_INPUTS, joint: bool | None = None
+    stack: Stack,
+    settings: NoiseSettings,
+    auxiliary: AuxiliaryInputs = NO_AUXILIARY_INPUTS,
+    joins_colours: bool | None = None,
 ) -> Task[list[ChannelAnalysis]]:
     """Analyse each channel of a stack.
 
@@ -106,7 +109,7 @@ def analyse_stack(
         What the user has said of the noise, and of which findings to seek or remove.
     auxiliary
         Any further exposures and calibration images.
-    joint
+    joins_colours
         Whether red, green and blue are analysed as one channel. By default they are if their noise is independent.
 
     Returns
@@ -115,17 +118,23 @@ def analyse_stack(
         One for each channel, or for each run of its planes where the noise changes along an axis.
     """
     # BLAS is held to one thread during each step of the generator, but not while the caller has control.
-    return map_steps(_analyse_stack(stack, settings, auxiliary, joint), one_blas_thread()(next))
+    return map_steps(_analyse_stack(stack, settings, auxiliary, joins_colours), one_blas_thread()(next))
+
+
+def analyse_channel(channel: Channel, settings: NoiseSettings, auxiliary: AuxiliaryInputs) -> Task[ChannelAnalysis]:
+    """Analyse the noise and the faults of one channel by itself, without looking for motion."""
+    corrected = yield from _correct(channel, settings, auxiliary.calibration)
+    return (yield from _finish(channel, corrected, settings, auxiliary, motion=None, pair_shift=np.zeros(2)))
 
 
 def _analyse_stack(
-    stack: Stack, settings: NoiseSettings, auxiliary: AuxiliaryInputs, joint: bool | None
+    stack: Stack, settings: NoiseSettings, auxiliary: AuxiliaryInputs, joins_colours: bool | None
 ) -> Task[list[ChannelAnalysis]]:
     if stack.dtype.kind == "b":
         raise InputError(f"{stack.name} holds only true and false, so it is a mask and not an image.")
     if auxiliary.pair is not None and auxiliary.repeats:
         raise InputError("Give a second exposure or an axis of repeats, not both.")
-    channels = split_stack(stack, settings, joint, may_split=not (auxiliary.repeats or settings.has_parameters))
+    channels = split_stack(stack, settings, joins_colours, may_split=not (auxiliary.repeats or settings.has_parameters))
 
     # Motion is measured on at most `MAX_VIEWS` channels, and serves all. So only their samples are held at once.
     # `channels` is an iterator, and the loop further down takes the rest of it.
@@ -135,7 +144,7 @@ def _analyse_stack(
         first_channels.append((channel, corrected))
     # A channel that was split into runs of planes counts once.
     distinct = {channel.position: corrected.channel for channel, corrected in first_channels if corrected is not None}
-    motion, pair_shift = yield from _find_motion(list(distinct.values()), settings, auxiliary)
+    motion, pair_shift = yield from find_stack_motion(list(distinct.values()), settings, auxiliary)
 
     analyses = []
     for channel, corrected in first_channels:
@@ -202,7 +211,7 @@ def _refit(fit: NoiseFit, sample: Sample) -> NoiseFit:
     return fit_noise(sample, fit.candidates)
 
 
-def _find_motion(
+def find_stack_motion(
     channels: Sequence[Channel], settings: NoiseSettings, auxiliary: AuxiliaryInputs
 ) -> Task[tuple[Motion | None, Array]]:
     """Return the motion of the stack, and the shift in pixels of any second exposure (step 3)."""

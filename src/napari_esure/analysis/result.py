@@ -7,6 +7,7 @@ A component is one of the real values that the network is given for a pixel, suc
 origin is the value that becomes 0, which for additive noise is the data's typical brightness.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -76,12 +77,31 @@ class ChannelAnalysis:
     is_registered: bool = False
 
     @property
+    def name(self) -> str:
+        """The channel's name for messages, which is empty if it is the whole stack."""
+        return self.channel.name
+
+    @property
     def title(self) -> str:
         """The names of the stack and the channel, with which messages begin."""
-        return ", ".join(filter(None, (self.channel.stack.name, self.channel.name)))
+        return ", ".join(filter(None, (self.channel.stack.name, self.name)))
+
+    @property
+    def channels(self) -> Sequence[Channel]:
+        """The channels of the stack that this analysis is of. There are several only if they are denoised together."""
+        return [self.channel]
+
+    @property
+    def network_inputs(self) -> Sequence["ChannelAnalysis"]:
+        """The analyses of the images that the network is trained on and restores. Here that is the channel itself."""
+        return [self]
+
+    def describe_noise(self) -> str:
+        """Describe the noise in a phrase for users."""
+        return str(self.noise[0])
 
     def __str__(self) -> str:
-        phrases = [f"{self.title}: {self.noise[0]}", *self.findings]
+        phrases = [f"{self.title}: {self.describe_noise()}", *self.findings]
         if isinstance(self.context, Neighbourhood):
             phrases.append(
                 f"neighbouring planes along {self.context_axis} help, up to {self.context.max_distance} planes away"

@@ -49,13 +49,15 @@ MIN_LIT_BLOCKS = 100  # a window with fewer lit blocks is left out
 MIN_TEXTURE_RATIO = 1.2
 
 
-def split_stack(stack: Stack, settings: NoiseSettings, joint: bool | None, *, may_split: bool) -> Iterator[Channel]:
+def split_stack(
+    stack: Stack, settings: NoiseSettings, joins_colours: bool | None, *, may_split: bool
+) -> Iterator[Channel]:
     """Yield each channel; or, if it `may_split`, each run of its planes that is equally noisy.
 
-    `joint` says whether red, green and blue stay together. With None, they do if their noise is independent.
+    `joins_colours` says whether red, green and blue stay together. With None, they do if their noise is independent.
     """
     for whole in list_channels(stack):
-        channels = [whole] if _should_join_colours(whole, settings, joint) else whole.separate_colours()
+        channels = [whole] if _should_join_colours(whole, settings, joins_colours) else whole.separate_colours()
         for channel in channels:
             if may_split:
                 yield from _split_into_runs(channel)
@@ -63,12 +65,12 @@ def split_stack(stack: Stack, settings: NoiseSettings, joint: bool | None, *, ma
                 yield channel
 
 
-def _should_join_colours(channel: Channel, settings: NoiseSettings, joint: bool | None) -> bool:
+def _should_join_colours(channel: Channel, settings: NoiseSettings, joins_colours: bool | None) -> bool:
     """Return whether a channel has red, green and blue that are to be analysed together."""
     given_kinds = {settings.for_channel(colour.position).kind for colour in channel.separate_colours()} - {"auto"}
     if len(channel.samples) <= 1 or not all(get_family(kind).traits.suits_colour for kind in given_kinds):
         return False
-    return has_independent_colour_noise(channel) if joint is None else joint
+    return has_independent_colour_noise(channel) if joins_colours is None else joins_colours
 
 
 def has_independent_colour_noise(channel: Channel) -> bool:

@@ -141,11 +141,11 @@ def decode(analysis: ChannelAnalysis, stored: Tensor) -> Tensor:
     return planes
 
 
-def crop_noise(analysis: ChannelAnalysis, noise: BatchNoise, box: Box) -> BatchNoise:
-    """Return a channel's noise within a box. It differs from `noise` only if σ varies over the plane."""
+def crop_noise(analysis: ChannelAnalysis, noise: BatchNoise, indices: Sequence[Index], box: Box) -> BatchNoise:
+    """Return a channel's noise in a box of some planes. It differs from `noise` only if σ varies over the plane."""
     if analysis.noise_map is None:
         return noise
-    return noise.with_map(to_device(analysis.noise_map.crop(box)[None], noise.kernel.device))
+    return noise.with_map(to_device(analysis.noise_map.crop_planes(indices, box), noise.kernel.device))
 
 
 def _needs_float64(analysis: ChannelAnalysis) -> bool:

@@ -120,7 +120,7 @@ class _LineCache:
         if context.motion is not None:
             with_margin = pad_box(self._find_registered_box(indices), (DRIFT_MARGIN, DRIFT_MARGIN))
             self._registered_box = intersect_boxes(with_margin, context.motion.grow_box(box))
-        self._noise = crop_noise(analysis, noise, self._registered_box)
+        self._noise = noise
 
         components = analysis.channel.encoding.components
         height, width = box_shape(self._registered_box)
@@ -196,7 +196,8 @@ class _LineCache:
             self._load(self._find_missing(new + earlier))
             now = self._stack(new)
             before = self._stack(earlier)
-            jumps = find_jumps(now.values, before.values, now.is_valid & before.is_valid, self._noise)
+            noise = crop_noise(self._analysis, self._noise, self._to_indices(new), self._registered_box)
+            jumps = find_jumps(now.values, before.values, now.is_valid & before.is_valid, noise)
             is_summed = now.is_valid & ~jumps & (now.values.abs().amax(1, keepdim=True) < MAX_SUMMED_VALUE)
             self._is_summed.update(zip(new, is_summed, strict=True))
         is_summed = torch.stack([self._is_summed[position] for position in positions])

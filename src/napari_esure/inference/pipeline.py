@@ -47,7 +47,7 @@ def restore_batch(parts: Sequence[Part]) -> list[OutputBlock]:
     blocks = [block for block, _ in blocks_and_contexts]
     contexts = [neighbours for _, neighbours in blocks_and_contexts if neighbours is not None]
     plane_counts = [len(part.indices) for part in parts]
-    noises = [crop_noise(part.predictor.analysis, part.predictor.noise, part.window) for part in parts]
+    noises = [crop_noise(part.predictor.analysis, part.predictor.noise, part.indices, part.window) for part in parts]
 
     with lock_device(parts[0].predictor.device):
         output = _join([block.standard for block in blocks])

@@ -166,7 +166,7 @@ class Predictor:
         mean brightness. Pixels that hold no measurement are filled in from those around them.
         """
         block, neighbours = self.reader.read(indices, box)
-        return self.stages(block.standard, crop_noise(self.analysis, self.noise, box), neighbours, block.flux)
+        return self.stages(block.standard, crop_noise(self.analysis, self.noise, indices, box), neighbours, block.flux)
 
     def iterate_parts(self, indices: Sequence[Index] | None = None, box: Box | None = None) -> Iterator[Part]:
         """Yield the parts that make up a box of some planes, or by default the whole channel."""

@@ -124,7 +124,7 @@ def measure_regions(
     """
     yield from announce_reading(raw)
     yield from check_order(raw, result)
-    analyses = yield from analyse_stack(raw, settings, AuxiliaryInputs(calibration=calibration), joint=False)
+    analyses = yield from analyse_stack(raw, settings, AuxiliaryInputs(calibration=calibration), joins_colours=False)
     for analysis in analyses:
         yield from _announce(analysis)
     following = yield from choose_following(analyses, result, regions.varying_axes, settings)

@@ -38,6 +38,7 @@ SETTING_KEYS = {
     "remove": "remove",  # since format 3
     "context": "context",
     "register": "register",
+    "joint": "joint",  # since format 3
     "by_channel": "by_channel",
     "method": "method",
     "repeats": "repeats",

@@ -3,6 +3,7 @@
 The noise model gives the standard deviation σ by brightness, and the map multiplies it by a factor at each pixel.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from napari_esure.data.array_types import Array
 from napari_esure.data.boxes import clip_box
+from napari_esure.data.channel import Index
 from napari_esure.data.stack import Box
 
 DESCRIBED_QUANTILES = (0.01, 0.99)  # the range of the factors that users are told, which a few outliers do not widen
@@ -51,6 +53,10 @@ class NoiseMap:
         rows, columns = box
         along_y = self._interpolate(self.factors, rows, axis=1)
         return self._interpolate(along_y, columns, axis=2)
+
+    def crop_planes(self, indices: Sequence[Index], box: Box) -> Array:
+        """Return the factors in a box of some planes as (plane, component, y, x). One plane may stand for all."""
+        return self.crop(box)[None]
 
     def crop_component(self, component: int, box: Box) -> Array:
         """Return the factors of one component in a box, as (y, x). A map of one component gives its own for any."""

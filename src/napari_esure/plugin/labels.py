@@ -23,6 +23,7 @@ DENOISE_SETTINGS = (
     "remove",
     "context",
     "register",
+    "joint",
     "repeats",
     "merge",
     "blind",
@@ -33,7 +34,7 @@ DENOISE_SETTINGS = (
     "network",
     "from_scratch",
 )
-APPLY_SETTINGS = ("context", "register", "keep_outliers", "ignore", "remove", "device")
+APPLY_SETTINGS = ("context", "register", "joint", "keep_outliers", "ignore", "remove", "device")
 MEASURE_SETTINGS = ("noise", "speckle_scale", "keep_outliers", "ignore", "remove")
 
 

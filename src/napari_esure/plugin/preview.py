@@ -88,7 +88,7 @@ class Preview:
             # The lazy result is made once, since it caches the planes around the one in view. It has its own copy of
             # the model, into which each call loads the latest weights.
             model = copy.deepcopy(restoration.model)
-            result = replace(restoration.without_registration(), model=model).result()
+            result = replace(restoration.without_registration(), model=model).live_result()
             self._model_and_result = (model, result)
         model, result = self._model_and_result
         model.load_state_dict(restoration.model.state_dict())

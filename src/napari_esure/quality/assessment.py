@@ -81,6 +81,9 @@ def assess(
     optimism: Optimism = NO_OPTIMISM,
     result: Stack | None = None,
     effort: float = 1.0,
+    *,
+    with_error: bool = True,
+    with_recovery: bool = True,
 ) -> Task[list[Assessment]]:
     """Check each channel's residual, estimate its error, and measure its recovery curves.
 
@@ -95,6 +98,8 @@ def assess(
     effort : float
         The fraction of the usual sample that is measured. It is under 1 for the files of a batch.
         0 is a special case: only the residual is checked, on a sample of the usual size.
+    with_error, with_recovery : bool
+        Whether the error is estimated, and whether the recovery curves are measured.
 
     Returns
     -------
@@ -109,7 +114,7 @@ def assess(
         if not predictor.analysis.is_noisy:
             assessments.append(Assessment(predictor.analysis))
             continue
-        assessor = _ChannelAssessor(predictor, result, probes)
+        assessor = _ChannelAssessor(predictor, result, probes if with_error else 0, with_recovery and probes > 0)
         for window in sample_windows(predictor, pixel_budget):
             done = min(assessor.pixel_count / pixel_budget, 1)
             yield Progress("Estimating the error", (number + done) / len(predictors))
@@ -123,14 +128,15 @@ def assess(
 
 
 class _ChannelAssessor:
-    """The measurements of one channel so far. If `probes` is 0, only the residual is checked."""
+    """The measurements of one channel so far. If `probes` is 0, no error is estimated."""
 
-    def __init__(self, predictor: Predictor, result: Stack | None, probes: int) -> None:
+    def __init__(self, predictor: Predictor, result: Stack | None, probes: int, with_recovery: bool) -> None:
         self.pixel_count = 0
         self._predictor = predictor
         self._analysis = predictor.analysis
         self._result = result
         self._probes = probes
+        self._with_recovery = with_recovery
         self._windows: list[RestoredWindow] = []
         self._residuals = ResidualAccumulator(self._analysis)
         self._risks = RiskAccumulator(self._analysis) if self._analysis.can_estimate_error and probes else None
@@ -155,8 +161,8 @@ class _ChannelAssessor:
             if restored is None:
                 restored = self._restore(indices, box)
             expected = analysis.noise[0].expected_value(restored)
-        self._residuals.add(box, planes, expected)
-        if self._probes:
+        self._residuals.add(indices, box, planes, expected)
+        if self._with_recovery:
             self._windows.append(RestoredWindow(indices, box, np.where(planes.invalid[:, None], np.nan, expected)))
         self.pixel_count += int(np.sum(~(planes.invalid | planes.replaced)))
 
@@ -171,8 +177,7 @@ class _ChannelAssessor:
             risk = yield from self._risks.to_risk(optimism)
         if risk is not None and check is not None:
             risk = risk._replace(forced=sum(removal.rms**2 for removal in check.forced_removals))
-        model = self._predictor.stages.model
-        recovery = measure_recovery(model, self._analysis, self._result, self._windows, effort)
+        recovery = measure_recovery(self._predictor, self._result, self._windows, effort)
         return Assessment(self._analysis, risk, check, recovery)
 
     def _is_worse_than_input(self, check: ResidualCheck | None) -> bool:

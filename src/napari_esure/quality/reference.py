@@ -18,9 +18,8 @@ def measure_true_rmse(analyses: Sequence[ChannelAnalysis], result: Stack, refere
     """Return the root-mean-square error of a result over the analysed channels; per component, for complex data."""
     sum_of_squares = 0.0
     count = 0
-    for analysis in analyses:
-        channel = analysis.channel.without_corrections()
-        for (index,), box in islice(shuffle_parts(analysis.channel, RMSE_WINDOW_SIDE), MAX_RMSE_WINDOWS):
+    for channel in (channel.without_corrections() for analysis in analyses for channel in analysis.channels):
+        for (index,), box in islice(shuffle_parts(channel, RMSE_WINDOW_SIDE), MAX_RMSE_WINDOWS):
             restored = channel.in_stack(result).read(index, box)
             clean = channel.in_stack(reference).read(index, box)
             difference = channel.encoding.encode(restored) - channel.encoding.encode(clean)

@@ -13,7 +13,7 @@ A component is one of a pixel's real values, such as one colour of RGB. A window
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from scipy import ndimage
 from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.corrections.evidence import SIGNIFICANT_Z_SCORE
 from napari_esure.data.array_types import Array
+from napari_esure.data.channel import Index
 from napari_esure.data.correction import CorrectedPlanes
 from napari_esure.data.stack import Box
 from napari_esure.noise.model import NoiseModel
@@ -173,7 +174,7 @@ class ResidualAccumulator:
         self._corrected_pixels: dict[str, int] = defaultdict(int)
         self._forced_names: set[str] = set()
 
-    def add(self, box: Box, planes: CorrectedPlanes, expected: Array) -> None:
+    def add(self, indices: Sequence[Index], box: Box, planes: CorrectedPlanes, expected: Array) -> None:
         """Add a window of some planes.
 
         `expected` is the mean that the corrected data would have if the result were true, as (plane, component, y, x).
@@ -204,7 +205,7 @@ class ResidualAccumulator:
             if correction.component == 0 and not correction.replaces_pixels:  # a few huge outliers would drown the rest
                 removed += change
 
-        sigma = self._local_sigma(result, box)
+        sigma = self._local_sigma(result, indices, box)
         self._pixel_count += int(valid.sum())
         self._residual_squares += np.nansum(np.square(residual / sigma))
         for wavelet, coefficients in _haar_transform(np.stack([residual, removed, result]), sigma):
@@ -244,7 +245,7 @@ class ResidualAccumulator:
                 fraction = min(self._corrected_pixels[name] / value_count, 1.0)
                 yield Removal(name, math.sqrt(squares / value_count), fraction, is_forced=name in self._forced_names)
 
-    def _local_sigma(self, mean: Array, box: Box) -> Array:
+    def _local_sigma(self, mean: Array, indices: Sequence[Index], box: Box) -> Array:
         """Return the noise's standard deviation, with that of any stripes, at each pixel of (plane, y, x)."""
         model = self._analysis.noise[0]
         # Unless the noise is multiplicative, its variance is taken at the mean brightness of 3 × 3 pixels.
@@ -252,7 +253,7 @@ class ResidualAccumulator:
             mean = ndimage.uniform_filter(np.nan_to_num(mean), size=(1, 3, 3))
         variance = model.variance(mean)
         if self._analysis.noise_map is not None:
-            variance = variance * self._analysis.noise_map.crop(box)[0] ** 2
+            variance = variance * self._analysis.noise_map.crop_planes(indices, box)[:, 0] ** 2
         # `row_sigma` and `column_sigma` are those of the stripes. `photon_value` is one photon in the data's units.
         constant_part = model.row_sigma**2 + model.column_sigma**2 + PHOTON_VARIANCE_FLOOR * model.photon_value**2
         return np.asarray(np.sqrt(variance + constant_part + np.finfo(float).tiny))

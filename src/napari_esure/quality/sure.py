@@ -218,7 +218,7 @@ def measure_terms(
     with torch.inference_mode():
         block, neighbours = predictor.reader.read(indices, box)
         y = block.standard
-        noise = crop_noise(analysis, predictor.noise, box)
+        noise = crop_noise(analysis, predictor.noise, indices, box)
         if result is None:
             restored = predictor.stages(y, noise, neighbours, block.flux)
         else:

@@ -81,7 +81,7 @@ class Verdict:
     def from_assessment(cls, assessment: Assessment, strength: float = 1.0, is_rounded: bool = False) -> Verdict:
         """Return the verdict on a result that has this `strength`, and that may have been rounded to integers."""
         analysis = assessment.analysis
-        name = analysis.channel.name or analysis.channel.stack.name
+        name = analysis.name or analysis.channel.stack.name
         if not analysis.is_noisy:
             return cls(name, noise=0.0, error=None, text="no noise was found, so it is unchanged.", details="")
         if assessment.risk is not None:
@@ -145,6 +145,8 @@ def _describe_limits(recovery: RecoveryCurves, analysis: ChannelAnalysis) -> str
     """Say from which amplitude spots and transients can be measured on the result."""
     stack = analysis.channel.stack
     unit = " counts" if stack.extras.get("dtype", stack.dtype).kind in "iu" else ""
+    if len(analysis.channels) > 1:  # the targets were added to one of them, which is the hardest case
+        unit += " in one channel"
     reliable = []
     dimmed = []
     for kind, curve in recovery.items():

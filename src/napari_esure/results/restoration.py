@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -99,6 +99,9 @@ class Restoration:
     saved_model: SavedModel | None = None
     batch_pixels: int = 0
 
+    # Whether each channel is restored by itself, so that `write_together` and a cluster can share the work out.
+    is_by_channel: ClassVar[bool] = True
+
     @property
     def stack(self) -> Stack:
         """The input."""
@@ -168,14 +171,18 @@ class Restoration:
 
     def result(self) -> Stack:
         """Return the result, which is computed where it is read."""
-        return self.to_result(self._make_lazy_array(restore_planes, self.dtype, self.write))
+        return self.to_result(self._make_lazy_result())
+
+    def live_result(self) -> Stack:
+        """Return a lazy result that keeps no restored pixels, so that it follows changes to the model's weights."""
+        return self.result()
 
     def blend_from(self, full: Stack) -> Stack:
         """Return the result at this strength as a lazy blend of the input and the `full` result. No network runs."""
         if self.strength == 1:
             return full
         # At strength 0 the "result" is the input, in the result's type and with any registration applied.
-        original = replace(self, strength=0.0)._make_lazy_array(restore_planes, self.dtype)
+        original = replace(self, strength=0.0)._make_lazy_result()
         data = LazyArray(full.shape, full.dtype, lambda key: blend(full.read(key), original[key], self.strength))
         record = json.loads(full.extras["record"]) | {"strength": float(self.strength)}
         return replace(full, data=data, extras={**full.extras, "record": json.dumps(record)})
@@ -207,6 +214,9 @@ class Restoration:
                 yield channel.as_stored(channel.encoding.residual(noisy, restored))
 
         return self._to_map(self._make_lazy_array(compute, self.dtype))
+
+    def _make_lazy_result(self) -> LazyArray:
+        return self._make_lazy_array(restore_planes, self.dtype, self.write)
 
     def _make_predictor(self, analysis: ChannelAnalysis, with_residual: bool = False) -> Predictor:
         return Predictor(self.model, analysis, self.passes, self.strength, with_residual, self.batch_pixels)

@@ -16,8 +16,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from napari_esure.analysis.calibration import Calibration
+from napari_esure.analysis.joint.pipeline import analyse_for_denoising
 from napari_esure.analysis.merging import merge_if_asked
-from napari_esure.analysis.pipeline import analyse_stack
 from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.stack import Stack
 from napari_esure.denoiser import Denoiser, adopt_training_noise
@@ -156,7 +156,7 @@ class Fit:
         if self._trainer is not None:
             schedule = choose_schedule(
                 self.settings,
-                self.analyses[0][0],
+                self.analyses[0][0].network_inputs[0],
                 self._trainer.patches.pixels,
                 from_scratch=self._start_name == "random",
                 on_cpu=self.device.type == "cpu",
@@ -227,27 +227,27 @@ class Fit:
     def _analyse_with_equal_components(self) -> Task[None]:
         """Fill `analyses`, so that all channels have the same number of components."""
         # Blind training adds independent noise to each colour, whatever the images hold, so colours stay together.
-        self.analyses = yield from self._analyse_sources(joint=True if self.settings.blind else None)
+        self.analyses = yield from self._analyse_sources(joins_colours=True if self.settings.blind else None)
         if self._has_mixed_components():  # RGB and grey can be mixed, if each colour is taken as grey
-            self.analyses = yield from self._analyse_sources(joint=False)
+            self.analyses = yield from self._analyse_sources(joins_colours=False)
         if self._has_mixed_components():  # but complex and real cannot
             yield from self._skip_rarer_components()
-            self.analyses = yield from self._analyse_sources(joint=False)
+            self.analyses = yield from self._analyse_sources(joins_colours=False)
 
     def _has_mixed_components(self) -> bool:
         return len({analysis.channel.encoding.components for channels in self.analyses for analysis in channels}) > 1
 
-    def _analyse_sources(self, joint: bool | None) -> Task[list[list[ChannelAnalysis]]]:
-        """Analyse each source. `joint` says whether colours are restored together, and None lets the data decide."""
+    def _analyse_sources(self, joins_colours: bool | None) -> Task[list[list[ChannelAnalysis]]]:
+        """Analyse each source. With `joins_colours` None, the data decide whether colours stay together."""
         settings = self.settings.after_merging()
         if self.settings.blind:  # the images have little noise, so no faults of the detector are sought in them
             ignore = ",".join(name for name in FINDINGS if name != "motion")
-            settings = replace(settings, noise="gaussian", ignore=ignore, remove=None)
+            settings = replace(settings, noise="gaussian", ignore=ignore, remove=None, joint="none")
 
         def analyse(source: TrainingSource) -> Task[list[ChannelAnalysis]]:
             yield from announce_reading(source.stack)
             stack, auxiliary = yield from merge_if_asked(source.stack, self.settings, source.pair, self.calibration)
-            return (yield from analyse_stack(stack, settings, auxiliary, joint))
+            return (yield from analyse_for_denoising(stack, settings, auxiliary, joins_colours))
 
         analyses = []
         for source in list(self.sources):  # a copy, since a source may be dropped
@@ -297,8 +297,12 @@ class Fit:
         for source, channels in zip(self.sources, self.analyses, strict=True):
             reference = None if merges_repeats else source.reference
             for analysis in map(self._add_faint_noise_if_blind, channels):
-                if analysis.is_noisy:
-                    noisy.append((analysis, reference))
+                # A reference shows the channels, and not the eigenimages that stand for them if they are joined.
+                noisy += [
+                    (image, reference if image is analysis else None)
+                    for image in analysis.network_inputs
+                    if image.is_noisy
+                ]
         if not noisy:
             return [], []
 

@@ -177,7 +177,7 @@ def _read(
     if len(layers) > 1:  # the input alone is inpainted already
         layers = {layer: inpaint(images, invalid) for layer, images in layers.items()}
     if with_noise_map:
-        scale = 1 if analysis.noise_map is None else to_device(analysis.noise_map.crop(box), y.device)
+        scale = 1 if analysis.noise_map is None else to_device(analysis.noise_map.crop_planes(indices, box), y.device)
         layers[Layer.NOISE_MAP] = torch.ones_like(y) * scale
 
     is_outlier = (block.removed != 0).any(1)  # hot pixels and the like, whose values were replaced

@@ -143,7 +143,7 @@ def list_settings(restoration: Restoration) -> dict[str, object]:
 
 def _describe_noise(analysis: ChannelAnalysis) -> str:
     """Name a channel, its noise model, and any faults of the detector that were found in it."""
-    phrases = [analysis.channel.name, str(analysis.noise[0]), *analysis.findings]
+    phrases = [analysis.name, analysis.describe_noise(), *analysis.findings]
     return ", ".join(phrase for phrase in phrases if phrase)
 
 

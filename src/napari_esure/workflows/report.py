@@ -7,7 +7,6 @@ curve, the settings, and a paragraph for a paper. This file gathers those for th
 
 import math
 from collections.abc import Mapping
-from itertools import islice
 from typing import NamedTuple
 
 import jinja2
@@ -15,14 +14,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import ndimage
 
+from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.channel import Channel, Index, list_channels
 from napari_esure.data.display import choose_colours, is_composite
 from napari_esure.data.stack import Box, Stack
-from napari_esure.inference.predictor import Predictor
 from napari_esure.io.guard import Output
 from napari_esure.networks.model_header import Description
 from napari_esure.noise.model import NoiseModel, format_number
-from napari_esure.quality.error_map import local_error
 from napari_esure.quality.recovery.curve import RELIABLE_FRACTION
 from napari_esure.quality.verdict import Verdict
 from napari_esure.results.outcome import Outcome
@@ -76,15 +74,16 @@ def write_report(output: Output, outcome: Outcome) -> None:
     templates.filters["number"] = format_number
     restoration = outcome.restoration
     result = outcome.unregistered  # so that it lines up with the input
-    predictors = islice(restoration.make_predictors(), MAX_REPORTED_CHANNELS)
+    error_map = restoration.without_registration().error_map()
+    analyses = restoration.analyses[:MAX_REPORTED_CHANNELS]
     page = templates.get_template("report.html").render(
         outcome=outcome,
         name=restoration.stack.name,
         scale_bar=_choose_scale_bar(restoration.stack),
         composite=_make_composite(restoration.stack, result),
         channels=[
-            _make_channel_section(predictor, result, verdict)
-            for predictor, verdict in zip(predictors, outcome.verdicts, strict=False)
+            _make_channel_section(analysis, result, error_map, verdict)
+            for analysis, verdict in zip(analyses, outcome.verdicts, strict=False)
         ],
         training_plot=_plot_training(restoration.description),
         methods=compose_methods_paragraph(outcome),
@@ -154,12 +153,16 @@ def _make_composite(stack: Stack, result: Stack) -> _Composite | None:
     return _Composite(pngs, legend, _describe_position(channels[0]))
 
 
-def _make_channel_section(predictor: Predictor, result: Stack, verdict: Verdict) -> _ChannelSection:
-    analysis = predictor.analysis
+def _make_channel_section(
+    analysis: ChannelAnalysis, result: Stack, error_map: Stack, verdict: Verdict
+) -> _ChannelSection:
+    position = _describe_position(analysis.channel)
+    if analysis.name != analysis.channel.name:  # one of several joined channels is shown
+        position = f"{analysis.channel.name}, {position}"
     return _ChannelSection(
-        name=analysis.channel.name,
-        position=_describe_position(analysis.channel),
-        pictures=_make_channel_pictures(predictor, result),
+        name=analysis.name,
+        position=position,
+        pictures=_make_channel_pictures(analysis, result, error_map),
         verdict=verdict,
         noise=[*analysis.noise, *analysis.findings],
         recovery_plot=_plot_recovery(verdict),
@@ -168,9 +171,8 @@ def _make_channel_section(predictor: Predictor, result: Stack, verdict: Verdict)
     )
 
 
-def _make_channel_pictures(predictor: Predictor, result: Stack) -> dict[str, Picture]:
+def _make_channel_pictures(analysis: ChannelAnalysis, result: Stack, error_map: Stack) -> dict[str, Picture]:
     """Return the pictures of one channel, by their captions."""
-    analysis = predictor.analysis
     channel = analysis.channel
     encoding = channel.encoding
     index, box = _find_shown_window(channel)
@@ -185,7 +187,7 @@ def _make_channel_pictures(predictor: Predictor, result: Stack) -> dict[str, Pic
         encoding.residual_name: make_picture(encoding.residual(noisy, restored)[: len(after)]),
     }
     if analysis.can_estimate_error:
-        (errors,) = local_error(predictor, [index], box)
+        errors = read_result(channel.without_corrections(), error_map, index, box)
         pictures["Local error, from the noise that remains"] = make_picture(errors[:1])
     if analysis.noise_map is not None:
         pictures["σ at the mean brightness"] = make_picture(analysis.sigmas(box)[:1])

@@ -215,6 +215,9 @@ class Run:
                 "A report, residual, error map or table of shifts is not made on a cluster; run those locally."
             )
         restoration = yield from self.apply_options.prepare(denoiser, stack)
+        if not restoration.is_by_channel:
+            yield Notice(f"{stack.name}: joined channels are restored here, and not on the cluster (see --joint).")
+            return (yield from self._write_outputs(denoiser, restoration, outputs))
         yield from cluster.restore_zarr(restoration, outputs.result, self.read_options, self.apply_options)
         return RunSummary(denoiser, [paths.result], restoration.job)
 

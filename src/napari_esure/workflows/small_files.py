@@ -89,7 +89,8 @@ class _TaskRunner:
 
 
 def _compute_together(files: Mapping[BatchItem, PreparedFile]) -> Task[dict[BatchItem, Array]]:
-    """Return the pixels of several results."""
+    """Return the pixels of several results. Those with joined channels are left out, and are restored one by one."""
+    files = {item: file for item, file in files.items() if file.restoration.is_by_channel}
     results = {item: np.empty(file.restoration.stack.shape, file.restoration.dtype) for item, file in files.items()}
     if files:
         yield from write_together([Destination(file.restoration, results[item]) for item, file in files.items()])

@@ -11,13 +11,11 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.array_types import Array
 from napari_esure.data.boxes import box_shape, cut_tiles, relative_box
 from napari_esure.data.channel import Index
 from napari_esure.data.stack import Box, Stack
 from napari_esure.inference.predictor import Predictor
-from napari_esure.networks.model import Model
 from napari_esure.quality.recovery import spots, transients
 from napari_esure.quality.recovery.curve import MIN_TARGET_COUNT, RecoveryCurve, Trials
 from napari_esure.quality.recovery.size import measure_spot_sigma
@@ -57,16 +55,14 @@ class _Place(NamedTuple):
 
 
 def measure_recovery(
-    model: Model, analysis: ChannelAnalysis, result: Stack | None, windows: Sequence[RestoredWindow], effort: float
+    predictor: Predictor, result: Stack | None, windows: Sequence[RestoredWindow], effort: float
 ) -> RecoveryCurves:
     """Return a channel's recovery curve for spots and, if it is a movie, that for transients.
 
     Parameters
     ----------
-    model : Model
-        The trained network.
-    analysis : ChannelAnalysis
-        The channel and its noise.
+    predictor : Predictor
+        The model, set up for the channel.
     result : Stack or None
         The result, if it is in memory.
     windows : sequence of RestoredWindow
@@ -80,10 +76,11 @@ def measure_recovery(
         The curves by their kinds. One is left out if the sample has no room for enough targets. Speckle has none,
         since it multiplies the signal, so that no one amplitude is the limit.
     """
+    analysis = predictor.analysis
     if not windows or not analysis.noise[0].traits.has_typical_sigma:
         return {}
-    # The predictor makes one pass, which dims targets as much as several do.
-    sample = _Sample(Predictor(model, analysis), result, windows, effort)
+    # One pass dims targets as much as several do.
+    sample = _Sample(type(predictor)(predictor.stages.model, analysis), result, windows, effort)
     curves: dict[TargetKind, RecoveryCurve | None] = {"spots": sample.measure_spots()}
     if analysis.has_context_in_time:
         curves["transients"] = sample.measure_transients()

@@ -168,8 +168,8 @@ class Deconvolution(Reconstruction):
             return event
 
         # `map_steps` calls the function above in place of ``next(task)``, passes on each event that it returns, and
-        # returns the task's result. With ``joint=False``, red, green and blue are analysed as separate channels.
-        analyses = yield from map_steps(analyse_stack(stack, noise_settings, joint=False), hold_back_notices)
+        # returns the task's result. With ``joins_colours=False``, red, green and blue are analysed separately.
+        analyses = yield from map_steps(analyse_stack(stack, noise_settings, joins_colours=False), hold_back_notices)
         if not all(analysis.noise[0].traits.sure_holds for analysis in analyses):
             raise InputError(
                 f"{stack.name} is speckled, and GSURE needs additive noise. Despeckle it first, or give sigma."
@@ -178,7 +178,7 @@ class Deconvolution(Reconstruction):
         if stack.dtype.kind != "c" and settings.sigma is None and not has_shot_noise:
             # A few spots in a dark field show too little shot noise for the Poisson-Gaussian model to be chosen, so it
             # is asked for. Its gain may still come out as 0.
-            analyses = yield from analyse_stack(stack, replace(noise_settings, noise="photon"), joint=False)
+            analyses = yield from analyse_stack(stack, replace(noise_settings, noise="photon"), joins_colours=False)
         else:
             yield from notices
         return _keep_noisiest(analyses)

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from napari_esure.analysis.result import ChannelAnalysis
-from napari_esure.data.channel import Channel
 from napari_esure.inference.output import blend
 from napari_esure.quality.error import ErrorEstimate
 from napari_esure.results.outcome import Outcome
@@ -38,8 +37,8 @@ def describe_outcome(outcome: Outcome, warnings: Sequence[str]) -> ResultFigures
             thumbnail = make_thumbnail(*map(channel.encoding.to_display, (before, after, denoised)))
         structure = measure_structure(denoised)
         figures: ChannelFigures = {
-            "name": channel.name,
-            "kind": _name_kind(channel),
+            "name": analysis.name,
+            "kind": _name_kind(analysis),
             "pixels": channel.pixels,
             "noise": _find_typical_sigma(analysis),
             "error": None if verdict.error is None else _store_error(verdict.error),
@@ -64,10 +63,11 @@ def describe_warnings(warnings: Sequence[str]) -> ResultFigures:
     return {"channels": [], "thumbnails": [], "warnings": list(dict.fromkeys(warnings))}
 
 
-def _name_kind(channel: Channel) -> str:
+def _name_kind(analysis: ChannelAnalysis) -> str:
     """Return a label for the same stain in the same units. It leaves out which of the stack's planes a channel has."""
-    whole = replace(channel, part=None)
-    return f"{whole.name} ({channel.encoding.name}, {channel.stack.dtype.name})"
+    channel = analysis.channel
+    name = analysis.name if len(analysis.channels) > 1 else replace(channel, part=None).name
+    return f"{name} ({channel.encoding.name}, {channel.stack.dtype.name})"
 
 
 def _find_typical_sigma(analysis: ChannelAnalysis) -> float:

@@ -1,0 +1,62 @@
+"""The result of analysing channels that are denoised together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from napari_esure.analysis.joint.basis import Basis
+from napari_esure.analysis.joint.eigenimages import Eigenimages
+from napari_esure.analysis.result import ChannelAnalysis
+from napari_esure.data.array_types import Array
+from napari_esure.data.channel import Channel
+from napari_esure.data.joined import JoinedChannels
+
+
+@dataclass(frozen=True)
+class JointAnalysis(ChannelAnalysis):
+    """Everything that is learnt about joined channels before training.
+
+    The inherited attributes describe the strongest of the channels, which stands for all in pictures and in checks.
+
+    Attributes
+    ----------
+    joined
+        The channels.
+    strongest
+        The number of the strongest.
+    basis
+        Their spectra and their noise.
+    family_sigmas
+        The parameter `sigma` that the family of their noise has in each. A bias of the noise is in proportion to it.
+    eigenimages
+        Their projection onto those spectra.
+    eigenimage_analyses
+        The noise and the context of each eigenimage.
+    """
+
+    joined: JoinedChannels = field(kw_only=True)
+    strongest: int = field(kw_only=True)
+    basis: Basis = field(kw_only=True)
+    family_sigmas: Array = field(kw_only=True, compare=False)
+    eigenimages: Eigenimages = field(kw_only=True)
+    eigenimage_analyses: tuple[ChannelAnalysis, ...] = field(kw_only=True)
+
+    @property
+    def name(self) -> str:
+        return self.joined.name
+
+    @property
+    def channels(self) -> Sequence[Channel]:
+        return list(self.joined)
+
+    @property
+    def network_inputs(self) -> Sequence[ChannelAnalysis]:
+        return self.eigenimage_analyses
+
+    @property
+    def findings(self) -> list[str]:
+        rank = self.basis.rank
+        components = "one principal component" if rank == 1 else f"{rank} principal components"
+        return [f"denoised together, as {components} (--joint none denoises each alone)", *super().findings]
+
+    def describe_noise(self) -> str:
+        return f"{super().describe_noise()} in the strongest"
