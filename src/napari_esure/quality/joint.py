@@ -36,7 +36,9 @@ def assess_jointly(
     predictors = [Predictor(model, each, passes) for each in analysis.eigenimage_analyses]
     parts = yield from assess(predictors, optimism, effort=effort, with_recovery=False)
     check = assessment.residual
-    failed = [part.residual for part in parts if part.residual is not None and not part.residual.looks_like_noise]
+    # The first eigenimage is so clear that little is taken from it, and that little always resembles it. So only the
+    # variance of an eigenimage's residual counts.
+    failed = [part.residual for part in parts if part.residual is not None and part.residual.exceeds_noise]
     if check is not None and failed:
         check = replace(failed[0], brightness_change=check.brightness_change, removals=check.removals)
     risks = [part.risk for part in parts if part.risk is not None]

@@ -103,8 +103,12 @@ class ResidualCheck:
     @property
     def looks_like_noise(self) -> bool:
         """Whether the residual passes both tests: of its variance, and of its resemblance to the result."""
-        largest_ratio = max(self.variance_ratio, self.worst_variance_ratio)
-        return largest_ratio < MAX_VARIANCE_RATIO and self.resemblance < MAX_RESEMBLANCE
+        return not self.exceeds_noise and self.resemblance < MAX_RESEMBLANCE
+
+    @property
+    def exceeds_noise(self) -> bool:
+        """Whether the residual has more variance than the noise, over all or at any scale."""
+        return not max(self.variance_ratio, self.worst_variance_ratio) < MAX_VARIANCE_RATIO
 
     @property
     def forced_removals(self) -> list[Removal]:

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from napari_esure.analysis.joint.basis import Basis, invert_scales
-from napari_esure.analysis.joint.sample import CELL_SIDE, JointSample
+from napari_esure.analysis.joint.sample import CELL_SIDE, CELLS_PER_BLOCK, JointSample
 from napari_esure.data.array_types import Array
 from napari_esure.noise.autocorrelation import Lags, correlation_at, variance_of_box_mean
 from napari_esure.noise.map import NoiseMap
@@ -54,11 +54,13 @@ class BasisFitter:
         # The variance of a sum and of a difference, over that of a pixel's real or imaginary part.
         parts = 2 if np.iscomplexobj(sample.sums) else 1
         self._sum_gain = parts * CELL_SIDE**2 * variance_of_box_mean(autocorrelation, CELL_SIDE)
+        block_side = CELL_SIDE * CELLS_PER_BLOCK
+        self._block_gain = parts * block_side**2 * variance_of_box_mean(autocorrelation, block_side)
         self._difference_gain = parts * (1 - correlation_at(autocorrelation, 1, 1))
         self._map_variances = 1.0 if noise_map is None else sample.look_up(noise_map) ** 2
 
         self._variances = _mean_square(sample.differences) / self._difference_gain  # in the data's units
-        self._independent_cells = float(sample.sums.shape[1])
+        self._independent_fraction = 1.0  # of the cells, that the sample counts as
         shape = (len(sample.sums), min(MAX_RANK + SPARE_DIRECTIONS, *sample.sums.shape))
         self._directions: Array = np.random.default_rng(0).normal(size=shape)
 
@@ -96,7 +98,7 @@ class BasisFitter:
         weights = invert_scales(scales)
         sums = _narrow(sample.sums * weights[:, None])
         differences = _narrow(sample.differences * weights[:, None])
-        spectra = self._find_spectra(sums, channel_count=int(np.count_nonzero(scales)))
+        spectra = self._find_spectra(sums, _narrow(sample.block_sums * weights[:, None]))
         explained = spectra @ (spectra.conj().T @ sums)
         brightness = explained.real / CELL_SIDE
         sum_squares = np.abs(sums - explained) ** 2
@@ -105,7 +107,7 @@ class BasisFitter:
         # Where the noise differs between cells, the loud ones dominate, and the sample counts as a smaller one.
         energies = sum_squares.sum(axis=0, dtype=float)
         if energies.any():
-            self._independent_cells = energies.sum() ** 2 / (energies @ energies)
+            self._independent_fraction = energies.mean() ** 2 / (energies**2).mean()
 
         leverages = (np.abs(spectra) ** 2).sum(axis=1)
         remainder_fractions = 1 - leverages.clip(max=MAX_LEVERAGE)
@@ -122,20 +124,34 @@ class BasisFitter:
         slopes = _regress(local_variances, brightness, prior=sample.steps * weights)
         return Basis(sample.means, scales, _orthonormalise(spectra), variances, slopes, sample.pixels)
 
-    def _find_spectra(self, sums: Array, channel_count: int) -> Array:
-        """Return the principal components of the whitened sums that stand above the noise, and at least one.
+    def _find_spectra(self, sums: Array, block_sums: Array) -> Array:
+        """Return at least one spectrum: those that the cells show, and then those that only the blocks do."""
+        self._directions, variances = _decompose(sums, self._directions)
+        rank = max(self._count_above_noise(variances / self._sum_gain, sums.shape[1]), 1)
+        spectra = self._directions[:, : min(rank, MAX_RANK)]
+        if not block_sums.size:
+            return spectra
+        remainder = block_sums - spectra @ (spectra.conj().T @ block_sums)
+        faint_spectra, variances = _decompose(remainder, self._directions)
+        faint_rank = self._count_above_noise(variances / self._block_gain, remainder.shape[1])
+        return np.concatenate([spectra, faint_spectra[:, :faint_rank]], axis=1)[:, :MAX_RANK]
 
-        Subspace iteration takes a time in proportion to the channels, where a full decomposition would take its cube.
-        """
-        directions = self._directions.astype(sums.dtype)
-        for _ in range(SUBSPACE_ITERATIONS):
-            cells, _ = np.linalg.qr((directions.conj().T @ sums).conj().T)
-            directions, singular_values, _ = np.linalg.svd(sums @ cells, full_matrices=False)
-        self._directions = directions
-        eigenvalues = singular_values**2 / sums.shape[1] / self._sum_gain
-        edge = (1 + math.sqrt(channel_count / self._independent_cells)) ** 2
-        rank = np.count_nonzero(eigenvalues > EDGE_MARGIN * edge)
-        return np.asarray(directions[:, : np.clip(rank, 1, MAX_RANK)])
+    def _count_above_noise(self, eigenvalues: Array, sample_count: int) -> int:
+        channel_count = np.count_nonzero(self._variances)
+        edge = (1 + math.sqrt(channel_count / (self._independent_fraction * sample_count))) ** 2
+        return int(np.count_nonzero(eigenvalues > EDGE_MARGIN * edge))
+
+
+def _decompose(samples: Array, start: Array) -> tuple[Array, Array]:
+    """Return the leading principal components of (channel, sample) and their variances, given some to `start` from.
+
+    Subspace iteration takes a time in proportion to the channels, where a full decomposition would take its cube.
+    """
+    directions = start.astype(samples.dtype)
+    for _ in range(SUBSPACE_ITERATIONS):
+        scores, _ = np.linalg.qr((directions.conj().T @ samples).conj().T)
+        directions, singular_values, _ = np.linalg.svd(samples @ scores, full_matrices=False)
+    return directions, singular_values**2 / samples.shape[1]
 
 
 def _regress(variances: Array, brightness: Array, prior: Array) -> Array:

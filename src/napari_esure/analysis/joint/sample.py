@@ -22,6 +22,7 @@ from napari_esure.events import Progress, Task
 from napari_esure.noise.map import NoiseMap
 
 CELL_SIDE = 2  # pixels
+CELLS_PER_BLOCK = 4  # along each side; the sum of such a block shows a wide specimen that is far under the noise
 
 # The size of the sample. The noise that the spectra take from it falls in proportion.
 MAX_SAMPLE_PIXELS = 2**18  # of each channel; with more, that noise is far under what the network leaves
@@ -43,6 +44,8 @@ class JointSample:
     ----------
     sums, differences : ndarray of (channel, cell)
         The two values of each cell. The sums are taken of the pixels less `means`.
+    block_sums : ndarray of (channel, block)
+        The sum of each wholly valid block of cells, centred and scaled likewise.
     means : ndarray
         The mean of each channel.
     steps : ndarray
@@ -53,6 +56,7 @@ class JointSample:
 
     sums: Array
     differences: Array
+    block_sums: Array
     means: Array
     steps: Array
     windows: list[tuple[Box, Array]]
@@ -83,6 +87,7 @@ def read_sample(joined: JoinedChannels) -> Task[JointSample | None]:
     side = max(joined.whole.plane_shape) if is_whole else math.isqrt(max_pixels // MIN_WINDOW_COUNT)
     sums = []
     differences = []
+    block_sums = []
     windows = []
     pixels = 0
     for (index,), box in shuffle_parts(joined[0], side):
@@ -92,6 +97,8 @@ def read_sample(joined: JoinedChannels) -> Task[JointSample | None]:
         chunks, is_valid = _read_window(joined, index, box)
         sums.append(np.concatenate([cells.sums[:, is_valid] for cells in chunks]))
         differences.append(np.concatenate([cells.differences[:, is_valid] for cells in chunks]))
+        is_block_valid = _sum_blocks(~is_valid) == 0
+        block_sums.append(np.concatenate([_sum_blocks(cells.sums)[:, is_block_valid] for cells in chunks]))
         windows.append((box, is_valid))
         pixels += CELL_SIDE**2 * int(is_valid.sum())
     if not pixels:
@@ -101,8 +108,9 @@ def read_sample(joined: JoinedChannels) -> Task[JointSample | None]:
     all_differences = np.concatenate(differences, axis=1)
     mean_sums = all_sums.mean(axis=1)
     all_sums -= mean_sums[:, None]
+    all_block_sums = np.concatenate(block_sums, axis=1) / CELLS_PER_BLOCK - CELLS_PER_BLOCK * mean_sums[:, None]
     steps = math.sqrt(2) * _find_smallest_positive(np.abs(all_differences))
-    return JointSample(all_sums, all_differences, mean_sums / CELL_SIDE, steps, windows)
+    return JointSample(all_sums, all_differences, all_block_sums, mean_sums / CELL_SIDE, steps, windows)
 
 
 def _read_window(joined: JoinedChannels, index: Index, box: Box) -> tuple[list[_Cells], Array]:
@@ -142,6 +150,13 @@ def _split_cells(planes: Array) -> list[Array]:
     """Return the four corners of every whole cell of (..., y, x), row by row."""
     height, width = (side - side % CELL_SIDE for side in planes.shape[-2:])
     return [planes[..., y:height:CELL_SIDE, x:width:CELL_SIDE] for y, x in np.ndindex(CELL_SIDE, CELL_SIDE)]
+
+
+def _sum_blocks(cells: Array) -> Array:
+    """Return the sum of every whole block of (..., cell y, cell x)."""
+    rows, columns = (side // CELLS_PER_BLOCK for side in cells.shape[-2:])
+    whole = cells[..., : rows * CELLS_PER_BLOCK, : columns * CELLS_PER_BLOCK]
+    return np.asarray(whole.reshape(*cells.shape[:-2], rows, CELLS_PER_BLOCK, columns, CELLS_PER_BLOCK).sum((-3, -1)))
 
 
 def _find_smallest_positive(sizes: Array) -> Array:
