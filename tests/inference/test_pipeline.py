@@ -48,7 +48,7 @@ def test_tiles_that_are_cut_both_ways_leave_no_seams(denoiser, with_blocks):
 
 @pytest.mark.parametrize("axes", ["TYX", "QYX", "CYX"])
 def test_tiny_frames_and_channels_share_a_batch(denoiser, network_calls, axes):
-    denoiser.apply(white(np.stack([100 * blobs((32, 32))] * 12), 10), axes=axes, passes=1)
+    denoiser.apply(white(np.stack([100 * blobs((32, 32))] * 12), 10), axes=axes, passes=1, joint="none")
     assert network_calls == [(12, 1, 32, 32)]
 
 

@@ -37,7 +37,7 @@ def test_writing_a_lazy_result_reads_each_pixel_once(tmp_path, denoiser):
 
 def test_a_residual_sets_up_each_channel_a_fixed_number_of_times(tmp_path, denoiser, monkeypatch):
     image, made, predictor = white(np.stack([CLEAN] * 10), 10), [], restoration.Predictor
-    ready = run_task(denoiser.prepare(ne.Stack(image, "CYX"), passes=1))
+    ready = run_task(denoiser.prepare(ne.Stack(image, "CYX"), ne.NoiseSettings(joint="none"), passes=1))
     monkeypatch.setattr(predictor, "__init__", lambda *a, init=predictor.__init__: made.append(1) or init(*a))
     ne.write_stack(tmp_path / "a.npy", ready.residual(ready.result()))
     assert len(made) == 20

@@ -11,7 +11,7 @@ import lxml.html
 import numpy as np
 import pytest
 import tifffile
-from scenes import blobs, camera, gaussian_psf, white
+from scenes import blobs, camera, gaussian_psf, spots, white
 from script import run
 
 import napari_esure as ne
@@ -96,7 +96,7 @@ def test_a_plate_names_its_empty_saturated_and_dim_fields_first(apply):
 
 def test_a_row_has_the_reliable_amplitude(apply):
     Path("in").mkdir()
-    np.save("in/a.npy", white(100 * blobs((160, 160)), 10))
+    np.save("in/a.npy", white(100 * spots((160, 160), np.random.default_rng(0).uniform(0, 160, (40, 2))), 10))
     apply("in", "-o", "out")
     [row] = read_table()
     assert (10 < float(row["spots_reliable_above"]) < 200, row["transients_reliable_above"]) == (True, "")

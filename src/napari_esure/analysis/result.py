@@ -96,6 +96,11 @@ class ChannelAnalysis:
         """The analyses of the images that the network is trained on and restores. Here that is the channel itself."""
         return [self]
 
+    @property
+    def signal_gain(self) -> float:
+        """How many times better a spot stands out of the noise in all of `channels` than in `channel` alone."""
+        return 1.0
+
     def describe_noise(self) -> str:
         """Describe the noise in a phrase for users."""
         return str(self.noise[0])

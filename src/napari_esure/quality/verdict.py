@@ -108,6 +108,9 @@ class Verdict:
             sentences.append(_describe_limits(recovery, analysis))
             details += [_describe_curve(kind, curve) for kind, curve in recovery.items()]
 
+            if len(analysis.channels) > 1:
+                details.append(f"The strongest channel is {analysis.channel.name}.")
+
         check = assessment.residual
         is_doubtful = False
         if check is not None:
@@ -145,12 +148,15 @@ def _describe_limits(recovery: RecoveryCurves, analysis: ChannelAnalysis) -> str
     """Say from which amplitude spots and transients can be measured on the result."""
     stack = analysis.channel.stack
     unit = " counts" if stack.extras.get("dtype", stack.dtype).kind in "iu" else ""
-    if len(analysis.channels) > 1:  # the targets were added to one of them, which is the hardest case
-        unit += " in one channel"
+    are_joined = len(analysis.channels) > 1
+    if are_joined:
+        unit += " in the strongest channel"
     reliable = []
     dimmed = []
     for kind, curve in recovery.items():
-        name = "steady spots" if kind == "spots" and analysis.has_context_in_time else kind
+        name: str = "steady spots" if kind == "spots" and analysis.has_context_in_time else kind
+        if are_joined:
+            name += " of the usual spectrum"
         if curve.limit is None:
             dimmed.append(f"{name} of {_format_briefly(curve.amplitudes[-1])}{unit}")
             continue

@@ -70,6 +70,12 @@ class Basis:
         """Return the whitened channels that some eigenimages make up, as (channel, y, x)."""
         return np.tensordot(self.spectra[numbers], eigenimages, axes=1)
 
+    def to_channels(self, eigenimages: Array, numbers: slice) -> Array:
+        """Return the same as `mix`, in the data's units."""
+        return np.asarray(
+            self.means[numbers, None, None] + self.scales[numbers, None, None] * self.mix(eigenimages, numbers)
+        )
+
     def predict_eigenimage_variances(self, eigenimages: Array) -> Array:
         """Return the variance of the noise at each pixel of each eigenimage, which follows its channels' brightness."""
         slopes = (self.powers.T * self.slopes) @ self.spectra

@@ -1,11 +1,11 @@
 """Decide whether a stack's channels are denoised together, and analyse them so if they are.
 
-Unasked, they are joined only if they are many, have far fewer principal components, and have independent noise.
+Unasked, they are joined only if they are many and have far fewer principal components.
 Otherwise each is analysed alone, by `analysis/pipeline.py`.
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from napari_esure.analysis.auxiliary import AuxiliaryInputs
 from napari_esure.analysis.joint.axis import find_joint_axis
 from napari_esure.analysis.joint.basis import Basis, invert_scales
+from napari_esure.analysis.joint.correlation import measure_correlation
 from napari_esure.analysis.joint.eigenimages import Eigenimages, analyse_eigenimage
 from napari_esure.analysis.joint.fitting import MAX_LEVERAGE, MIN_PHOTONS, BasisFitter
 from napari_esure.analysis.joint.result import JointAnalysis
@@ -27,6 +28,8 @@ from napari_esure.data.joined import JoinedChannels
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Progress, Task, map_steps, run_task
+from napari_esure.noise.autocorrelation import WHITE
+from napari_esure.noise.gaussian import Gaussian
 from napari_esure.settings import NoiseSettings
 
 logger = logging.getLogger(__name__)
@@ -34,9 +37,9 @@ logger = logging.getLogger(__name__)
 STAGE = "Comparing the channels"
 
 MAX_RANK_FRACTION = 0.5  # of the channels; with more components they are separate stains, and joining gains little
-# One channel alone may show this many times the standard deviation that it has in the remainder, since fine texture
-# passes for some noise. With more, the channels share their noise, which joining would keep as specimen.
-MAX_SIGMA_RATIO = 1.25
+# The standard deviation that one channel shows alone, over that which it has in the remainder.
+MAX_UNREMARKED_SIGMA_RATIO = 1.25  # fine texture always passes for some noise; with more, the user is told of it
+MAX_SIGMA_RATIO = 100  # with more, the remainder holds only rounding errors
 MIN_CELLS = 64  # of 2 × 2 pixels in the sample; with fewer, the spectra would be mostly noise
 MIN_TYPICAL_PHOTONS = 10 * MIN_PHOTONS  # in the sample of the channel whose noise stands for that of all
 
@@ -132,7 +135,7 @@ class _Group:
     typical : ChannelAnalysis
         A channel with a median ratio, which shows the kind of noise better.
     remarks : list of Notice
-        What the analysis of that channel had to say.
+        What the analyses of those two had to say.
     """
 
     strongest: int
@@ -158,8 +161,8 @@ class _Group:
         """Find the basis and the eigenimages, or raise `_UnsuitableError`."""
         sample = yield from self._read_sample()
         typical_number = yield from self._choose_channels(sample)
-        if not self.typical.can_estimate_error:
-            raise _UnsuitableError("their noise is speckle, or fits no model")
+        if not self.typical.noise[0].traits.sure_holds:
+            raise _UnsuitableError("their noise is speckle")
         known: list[int] = []
         if self._needs_each_analysed():
             known = list(range(len(self.joined)))
@@ -167,23 +170,40 @@ class _Group:
             self.joined = replace(self.joined, corrected=self._list_corrected())
             sample = yield from self._read_sample()
 
-        fitter = BasisFitter(sample, self.typical.noise[0].autocorrelation, self.typical.noise_map)
-        self.basis = fitter.fit({number: self.analyses[number].noise[0] for number in known})
+        fitter = self._fit_basis(sample, known)
+        pattern = self.typical.noise[0]
+        if not known and (pattern.autocorrelation != WHITE or pattern.alternative_sigma):
+            self._settle_correlation(typical_number)
+            fitter = self._fit_basis(sample, known)
         self._check_rank()
         known += np.flatnonzero(self.basis.leverages > MAX_LEVERAGE).tolist()
         if not set(known) <= self.analyses.keys() or len(known) < len(self.joined):
             yield from self._analyse(known)
             self.basis = fitter.fit({number: self.analyses[number].noise[0] for number in known}, rounds=1)
             self._check_rank()
-        is_shared = self.typical.measured[0].sigma > MAX_SIGMA_RATIO * self.basis.sigmas[typical_number]
-        if is_shared and self._settings.joint == "auto" and typical_number not in known:
-            raise _UnsuitableError("they share their noise")
-
         self.family_sigmas = fitter.fit_family_sigmas(self.basis, self.typical.noise[0])
+        if typical_number not in known:
+            self._check_shared_grain(typical_number)
         needs_double = any(analysis.channel.needs_double for analysis in self.analyses.values())
         self.joined = replace(self.joined, whole=replace(self.joined.whole, needs_double=needs_double))
         self.eigenimages = Eigenimages(self.joined, self.basis)
-        self.remarks = self._notices[typical_number]
+        for number in dict.fromkeys((self.strongest, typical_number)):
+            self.remarks += self._notices[number]
+
+    def _fit_basis(self, sample: JointSample, known: Sequence[int]) -> BasisFitter:
+        """Fit the basis from the start, given the channels whose noise is `known`, and return what can refine it."""
+        fitter = BasisFitter(sample, self.typical.noise[0].autocorrelation, self.typical.noise_map)
+        self.basis = fitter.fit({number: self.analyses[number].noise[0] for number in known})
+        return fitter
+
+    def _settle_correlation(self, typical_number: int) -> None:
+        """Give the strongest and the typical channel the correlation that the remainder shows."""
+        autocorrelation = measure_correlation(self.joined, self.basis, typical_number)
+        for number in {self.strongest, typical_number}:
+            analysis = self.analyses[number]
+            models = tuple(replace(model, autocorrelation=autocorrelation) for model in analysis.noise)
+            self.analyses[number] = replace(analysis, noise=models)
+        self.typical = self.analyses[typical_number]
 
     def _read_sample(self) -> Task[JointSample]:
         sample = yield from read_sample(self.joined)
@@ -217,8 +237,14 @@ class _Group:
             yield Progress(STAGE, done / len(new))
             events: list[object] = []
             task = analyse_channel(self.joined[number], self._settings, self._auxiliary)
-            self.analyses[number] = run_task(task, events.append)
-            self._notices[number] = [event for event in events if isinstance(event, Notice)]
+            analysis = run_task(task, events.append)
+            notices = [event for event in events if isinstance(event, Notice)]
+            if analysis.mismatch and any(model.alternative_sigma for model in analysis.noise):
+                # The channel alone leaves open whether its grain is noise. The remainder settles that.
+                notices = [notice for notice in notices if analysis.mismatch not in notice.text]
+                analysis = replace(analysis, mismatch=None)
+            self.analyses[number] = analysis
+            self._notices[number] = notices
 
     def _needs_each_analysed(self) -> bool:
         """Return whether the user has described the noise, or a channel has shown a fault that is to be removed."""
@@ -241,6 +267,29 @@ class _Group:
             if corrections:
                 corrected[number] = replace(analysis.channel, corrections=corrections)
         return corrected
+
+    def _check_shared_grain(self, number: int) -> None:
+        """Remark on fine grain that all channels have in common. It may be specimen or noise, so it is kept."""
+        sigma_alone = self.typical.measured[0].sigma
+        independent_sigma = self.basis.sigmas[number]
+        if sigma_alone > MAX_SIGMA_RATIO * independent_sigma:
+            raise _UnsuitableError("they are copies of each other")
+        if sigma_alone <= MAX_UNREMARKED_SIGMA_RATIO * independent_sigma:
+            return
+        message = (
+            f"{self.joined.whole.stack.name}: the {self.joined.name} share a fine grain, which is kept as "
+            "specimen. If it is noise, as in channels that were unmixed or smoothed, the estimated error "
+            "leaves it out, and --joint none removes it."
+        )
+        self.remarks.append(Notice(message, warning=True))
+
+        # The strongest channel's own model counts the grain as noise, so the result would be checked against too much.
+        analysis = self.analyses[self.strongest]
+        model = analysis.noise[0]
+        if model.traits.keeps_brightness:
+            model = Gaussian(model.level, model.sigma, autocorrelation=model.autocorrelation)
+        model = replace(model, sigma=float(self.family_sigmas[self.strongest]))
+        self.analyses[self.strongest] = replace(analysis, noise=(model,) * len(analysis.noise))
 
     def _check_rank(self) -> None:
         noisy_count = np.count_nonzero(self.basis.scales)

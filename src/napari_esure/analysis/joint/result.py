@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from napari_esure.analysis.joint.basis import Basis
 from napari_esure.analysis.joint.eigenimages import Eigenimages
 from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel
 from napari_esure.data.joined import JoinedChannels
+
+NEEDED_FRACTION = 0.9  # of a spot in the strongest channel; the same from which its sum counts as reliable
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,22 @@ class JointAnalysis(ChannelAnalysis):
     @property
     def network_inputs(self) -> Sequence[ChannelAnalysis]:
         return self.eigenimage_analyses
+
+    @property
+    def usual_spectrum(self) -> Array:
+        """By how much each eigenimage rises on average, where the whitened strongest channel rises by 1."""
+        variances = np.array([each.std**2 for each in self.eigenimage_analyses])
+        weights = self.basis.spectra[self.strongest]
+        return np.asarray(variances * weights.conj() / (variances @ np.abs(weights) ** 2))
+
+    @property
+    def signal_gain(self) -> float:
+        # A spot comes back only if the weaker eigenimages keep it too. So the weakest of those that it needs counts.
+        gains = np.abs(self.usual_spectrum)
+        fractions = gains * np.abs(self.basis.spectra[self.strongest])
+        order = np.argsort(-gains)
+        last_needed = np.searchsorted(np.cumsum(fractions[order]), NEEDED_FRACTION)
+        return float(gains[order[last_needed]])
 
     @property
     def findings(self) -> list[str]:

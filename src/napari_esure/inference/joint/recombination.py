@@ -73,7 +73,7 @@ def examine_remainder(analysis: JointAnalysis, index: Index, box: Box, noisy: Ar
 def recombine(
     analysis: JointAnalysis, examined: ExaminedBox, numbers: slice, index: Index, window: Box, box: Box
 ) -> Array:
-    """Return a box of some restored channels as (channel, y, x). `tested` covers a `window` that holds the box."""
+    """Return a box of some restored channels as (channel, y, x). `examined` covers a `window` that holds the box."""
     basis = analysis.basis
     planes = analysis.joined.read(numbers, index, window)
     removed = _compute_remainder(analysis, examined, planes, numbers)
@@ -88,7 +88,7 @@ def recombine(
     is_changed = examined.is_valid[in_box] & ~find_missing(planes[:, None]) & (basis.scales[numbers, None, None] > 0)
     removed = removed[in_box] * is_changed
     removed -= removed.sum((1, 2), keepdims=True) / is_changed.sum((1, 2), keepdims=True).clip(1)
-    restored = _correct_bias(analysis, planes - basis.scales[numbers, None, None] * removed, numbers)
+    restored = correct_bias(analysis, planes - basis.scales[numbers, None, None] * removed, numbers)
     return np.where(is_changed, restored, planes)
 
 
@@ -122,7 +122,7 @@ def _to_tensor(analysis: JointAnalysis, planes: Array) -> Tensor:
     return functional.pad(torch.from_numpy(components), (0, -width % GRID, 0, -height % GRID))
 
 
-def _correct_bias(analysis: JointAnalysis, restored: Array, numbers: slice) -> Array:
+def correct_bias(analysis: JointAnalysis, restored: Array, numbers: slice) -> Array:
     """Remove any bias of the noise, such as the Rician floor, with the standard deviation that each channel has."""
     model = analysis.noise[0]
     if model.traits.keeps_brightness:

@@ -18,9 +18,10 @@ from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional
 
+from napari_esure.data.array_types import Array
 from napari_esure.inference.filters import blur, local_maximum, local_mean, ramp
 from napari_esure.networks.resizing import average_pool, upsample
-from napari_esure.noise.autocorrelation import Lags
+from napari_esure.noise.autocorrelation import WHITE, Lags
 
 LEVEL_COUNT = 4  # the last has a blur of 9 pixels; anything wider and significant has a principal component
 GRID = 2 ** (LEVEL_COUNT - 1)
@@ -110,6 +111,13 @@ def keep_gated(remainder: Tensor, gates: Sequence[Tensor]) -> Tensor:
     coarser = _halve(blur(remainder, LEVEL_BLUR))
     band = remainder - upsample(coarser, 2)
     return gate * band + upsample(keep_gated(coarser, coarser_gates), 2)
+
+
+def measure_passed_noise(gates: Sequence[Array]) -> float:
+    """Return about what fraction of the variance of white noise some gates let through."""
+    fractions_left = [_describe_filter(WHITE, sigma)[0] for sigma in _list_blurs()[:LEVEL_COUNT]]
+    band_fractions = -np.diff(fractions_left, append=0)
+    return float(band_fractions @ [np.mean(gate**2) for gate in gates])
 
 
 def _square_z_scores(values: Tensor, variance: Tensor, photon_values: Tensor) -> Tensor:

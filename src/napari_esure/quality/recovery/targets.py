@@ -143,6 +143,7 @@ class Site:
         """
         energies = np.bincount(targets.owners.ravel(), targets.profiles.ravel() ** 2)
         snr_per_z = math.sqrt(correlation_area(self.analysis.noise[0].autocorrelation) / np.median(energies))
+        snr_per_z /= self.analysis.signal_gain
         generator = self.make_generator(index, Purpose.AMPLITUDES)
         fractions = (generator.permutation(len(targets)) + generator.random(len(targets))) / len(targets)
         low, high = z_range
