@@ -20,8 +20,8 @@ import napari_esure as ne
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.sample_images import make_cells, make_spectral
 
-SIDE = 256  # pixels
-MPPCA_RADII = (2, 3, 5)  # pixels; the best for each scene is reported
+SIDE = 160  # pixels; MP-PCA takes minutes on more
+MPPCA_RADII = (3, 5)  # pixels; the best for each scene is reported
 MAX_PCA_RANK = 12
 CHANNEL_COUNTS = (32, 128, 512, 2048)
 MAX_CHANNELS_ALONE = 128  # with more, denoising each alone takes minutes
@@ -37,7 +37,7 @@ def make_scenes():
     """Yield the name, the clean channels and the noisy ones of each scene."""
     rng = np.random.default_rng(0)
     spectral = make_spectral(32, SIDE)
-    yield "spectral, 32 bands", spectral.clean, np.asarray(spectral.stack.data)
+    yield "spectral, 32 bands", spectral.clean, np.asarray(spectral.noisy.data)
 
     cells = make_cells().clean[:SIDE, :SIDE]
     cells = (cells - cells.min()) / np.ptp(cells)

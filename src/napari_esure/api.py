@@ -172,7 +172,8 @@ def reconstruct(
     """Recover x from ``y = Ax + noise``, from the measurements alone: deconvolve, or fill in k-space.
 
     By default A is the blur of the optics that ``na``, ``wavelength``, ``immersion`` and ``microscope`` describe, or
-    that the file's metadata describe. What A does not measure is inferred, not known.
+    that the file's metadata describe. A widefield stack's aberration is fitted, unless ``depth`` is given.
+    What A does not measure is inferred, not known.
 
     Parameters
     ----------
@@ -220,9 +221,9 @@ def reconstruct(
         check_one_kind(chosen, psf=psf, bead=bead, mask=mask, operator=operator, save_psf=save_psf)
         return run_with_bar(solve_with_operator(np.asarray(measurements), operator, chosen), progress=progress)
     job = choose_reconstruction(as_stack(measurements, axes), chosen, psf, bead, mask)
+    lazy_result = run_with_bar(job.prepare(), progress=progress)
     if save_psf is not None:
         write_stack(save_psf, job.psf())
-    lazy_result = run_with_bar(job.prepare(), progress=progress)
     result = run_with_bar(load_into_memory(lazy_result), progress=progress)
     is_blur = mask is None and not chosen.coils  # the coordinates of k-space are not the image's
     return wrap_like(measurements if is_blur else None, job.stack, result)

@@ -116,6 +116,19 @@ def map_steps(task: Task[T], advance: Callable[[Task[T]], Event]) -> Task[T]:
                 return end.value
 
 
+def hold_back_notices(task: Task[T], notices: list[Notice]) -> Task[T]:
+    """Wrap a task, so that its notices are appended to a list, and not passed on."""
+
+    def advance(task: Task[T]) -> Event:
+        event = next(task)
+        while isinstance(event, Notice):
+            notices.append(event)
+            event = next(task)
+        return event
+
+    return map_steps(task, advance)
+
+
 def record_warnings(task: Task[T], texts: list[str]) -> Task[T]:
     """Wrap a task, so that the text of each warning that it yields is also appended to `texts`."""
 

@@ -64,6 +64,8 @@ class ReconstructionKeywords(_RunKeywords, total=False):
     microscope: Literal["auto", "widefield", "confocal", "two-photon"]
     excitation: float | Sequence[float] | None
     pinhole: float | None
+    sample_index: float | None
+    depth: float | None
     pixel_size: float | None
     z_step: float | None
     offset: float | Sequence[float] | None

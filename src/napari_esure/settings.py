@@ -34,6 +34,8 @@ METHOD_NAMES = {"esure": "eSURE", "sure": "SURE", "n2n": "Noise2Noise"}
 NOISE_PARAMETERS = ("sigma", "gain", "intercept", "skew", "read_noise", "correlation", "stripes", "looks")
 # The settings that describe the microscope.
 OPTICS_SETTINGS = ("na", "wavelength", "immersion", "microscope", "excitation", "pinhole")
+SPECIMEN_SETTINGS = ("sample_index", "depth")
+MAX_DEPTH = 2000  # µm, which is beyond the working distance of an objective of high aperture
 # The refractive index of each usual immersion medium.
 IMMERSIONS = {"air": 1.0, "water": 1.333, "silicone": 1.406, "glycerol": 1.46, "oil": 1.515}
 
@@ -457,6 +459,20 @@ class ReconstructionSettings(CheckedSettings):
         minimum=PINHOLE_RANGE[0],
         maximum=PINHOLE_RANGE[1],
     )
+    sample_index: float | None = _setting(
+        None,
+        "Sample index",
+        "The specimen's refractive index: 1.33 for water, about 1.38 for cells, 1.45 to 1.52 for mounting media.",
+        minimum=REFRACTIVE_INDEX_RANGE[0],
+        maximum=REFRACTIVE_INDEX_RANGE[1],
+    )
+    depth: float | None = _setting(
+        None,
+        "Depth (µm)",
+        "Of the stack's middle under the coverslip. By default the aberration is fitted; 0 gives a perfect PSF.",
+        minimum=0,
+        maximum=MAX_DEPTH,
+    )
     pixel_size: float | None = _setting(
         None, "Pixel size (µm)", "Along Y and X, in micrometres.", minimum=1e-4, maximum=1e3
     )
@@ -503,6 +519,8 @@ class ReconstructionSettings(CheckedSettings):
             wavelengths = getattr(self, name) or ()
             if not all(each == 0 or shortest <= each <= longest for each in wavelengths):
                 raise InputError(f"{name} is {wavelengths}; give it in nanometres, such as 520.")
+        if self.depth and not self.sample_index:
+            raise InputError("The aberration at a depth depends on the specimen. Give --sample-index too.")
         lowest, highest = REFRACTIVE_INDEX_RANGE
         if self.immersion is not None and not lowest <= self.refractive_index <= highest:
             raise InputError(f"immersion is {self.immersion!r}; give {', '.join(IMMERSIONS)} or a refractive index.")

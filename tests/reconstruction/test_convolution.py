@@ -4,7 +4,7 @@ import torch
 from scenes import blobs, blurred, gaussian_psf
 from scipy import ndimage, signal
 
-from napari_esure.reconstruction.deconvolution.convolution import OUTER_PLANES, Convolution
+from napari_esure.reconstruction.deconvolution.convolution import OUTER_PIXELS, OUTER_PLANES, Convolution
 from napari_esure.reconstruction.deconvolution.tiling import Tiling
 from napari_esure.reconstruction.operators import to_components
 
@@ -18,11 +18,12 @@ def test_it_mirrors_at_the_borders(psf):
 
 
 def test_a_psf_deeper_than_the_stack_sees_no_mirror_image():
-    psf, x = RNG.random((21, 3, 3)), RNG.random((5 + 2 * OUTER_PLANES, 12, 12))
+    side = 12 + 2 * OUTER_PIXELS
+    psf, x = RNG.random((21, 3, 3)), RNG.random((5 + 2 * OUTER_PLANES, side, side))
 
     def recorded(volume):
-        mirrored = np.pad(volume, [(0, 0), (1, 1), (1, 1)], "symmetric")
-        return signal.convolve(mirrored, psf, "same")[OUTER_PLANES:-OUTER_PLANES, 1:-1, 1:-1]
+        field = slice(OUTER_PIXELS, -OUTER_PIXELS)
+        return signal.convolve(volume, psf, "same")[OUTER_PLANES:-OUTER_PLANES, field, field]
 
     found = Convolution(psf, (5, 12, 12), CPU).forward(to_components(x))[0]
     np.testing.assert_allclose(found, recorded(x) / recorded(np.ones(x.shape)), atol=1e-5)

@@ -24,6 +24,8 @@ class CoreExtras(TypedDict, total=False):
         In a result, the type of the original input, from which the result was derived.
     record : str
         In a result, JSON that says how it was made. Writers put it in the file's header.
+    stated_record : str
+        In a result that was opened again, the record that its file holds. Read either with `io.records.read_record`.
     colours : tuple
         Each channel's colour as "#rrggbb", or None. It is absent if no channel has a colour.
     inverted : bool
@@ -56,6 +58,7 @@ class CoreExtras(TypedDict, total=False):
     nodata: float
     dtype: np.dtype[Any]
     record: str
+    stated_record: str
     colours: tuple[str | None, ...]
     inverted: bool
     optics: tuple[Any, ...]

@@ -14,7 +14,7 @@ import numpy as np
 from napari_esure.analysis.joint.result import JointAnalysis
 from napari_esure.data.sampling import shuffle_parts
 from napari_esure.data.stack import Stack
-from napari_esure.events import Event, Notice, Task, map_steps
+from napari_esure.events import Notice, Task, hold_back_notices
 from napari_esure.inference.joint.predictor import JointPredictor
 from napari_esure.inference.joint.recombination import ExaminedBox, correct_bias, examine_remainder
 from napari_esure.inference.joint.remainder import measure_passed_noise
@@ -40,8 +40,8 @@ def assess_jointly(
     # The targets are compared with the predictor's own output, since that differs a little from the result.
     (with_recovery,) = yield from assess([predictor], effort=effort, with_error=False)
     predictors = [Predictor(model, each, passes) for each in analysis.eigenimage_analyses]
-    notices: list[Notice] = []
-    parts = yield from _hold_back_notices(assess(predictors, optimism, effort=effort, with_recovery=False), notices)
+    notices: list[Notice] = []  # one on a single eigenimage says little of the channels
+    parts = yield from hold_back_notices(assess(predictors, optimism, effort=effort, with_recovery=False), notices)
 
     # The first eigenimage is so clear that little is taken from it, and that little always resembles it. So only the
     # variance of an eigenimage's residual counts.
@@ -55,17 +55,6 @@ def assess_jointly(
         return Assessment(analysis, None, check, with_recovery.recovery)
     risk = _combine_risks(analysis, risks, _examine_windows(predictor, effort))
     return Assessment(analysis, risk, check, with_recovery.recovery)
-
-
-def _hold_back_notices(task: Task[list[Assessment]], notices: list[Notice]) -> Task[list[Assessment]]:
-    """Put a task's notices in a list. One on a single eigenimage says little of the channels, so few are shown."""
-
-    def advance(task: Task[list[Assessment]]) -> Event:
-        while isinstance(event := next(task), Notice):
-            notices.append(event)
-        return event
-
-    return map_steps(task, advance)
 
 
 def _examine_windows(predictor: JointPredictor, effort: float) -> list[ExaminedBox]:

@@ -9,11 +9,12 @@ from typing import Any
 from napari_esure.data.optics import get_stated_scale
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
+from napari_esure.io.records import read_record
 from napari_esure.reconstruction.deconvolution.job import Deconvolution
 from napari_esure.reconstruction.deconvolution.psfs import make_psfs
 from napari_esure.reconstruction.job import Reconstruction
 from napari_esure.reconstruction.kspace.job import KSpaceReconstruction
-from napari_esure.settings import OPTICS_SETTINGS, ReconstructionSettings
+from napari_esure.settings import OPTICS_SETTINGS, SPECIMEN_SETTINGS, ReconstructionSettings
 
 
 def check_one_kind(settings: ReconstructionSettings, **given: Any) -> None:
@@ -25,7 +26,7 @@ def check_one_kind(settings: ReconstructionSettings, **given: Any) -> None:
     kinds = [name for name, value in given.items() if value is not None]
     if settings.coils and "mask" not in kinds:
         kinds.append("coils")
-    if any(getattr(settings, name) not in (None, "auto") for name in OPTICS_SETTINGS):
+    if any(getattr(settings, name) not in (None, "auto") for name in (*OPTICS_SETTINGS, *SPECIMEN_SETTINGS)):
         kinds.append("the optics")
     if len(kinds) > 1:
         raise InputError(f"Give only one of {' and '.join(kinds)}.")
@@ -41,8 +42,21 @@ def choose_reconstruction(
     check_one_kind(settings, psf=psf, bead=bead, mask=mask)
     if mask is not None or settings.coils:
         return KSpaceReconstruction(stack, settings, mask)
+    if settings.sigma is None:
+        _check_raw(stack)
     stack = _with_voxel_size(stack, settings)
     return Deconvolution(stack, settings, make_psfs(stack, settings, psf, bead))
+
+
+def _check_raw(stack: Stack) -> None:
+    """Raise an InputError if the stack's record says that it is a result. Its noise could then not be measured."""
+    record = read_record(stack)
+    job = record.get("job")
+    if job in ("denoised", "deconvolved") and record.get("strength") != 0:
+        raise InputError(
+            f"{stack.name} was {job} from {record.get('source')}. Deconvolve that raw image instead: deconvolution "
+            "denoises it too, and needs its noise to know where to stop."
+        )
 
 
 def _with_voxel_size(stack: Stack, settings: ReconstructionSettings) -> Stack:

@@ -42,7 +42,7 @@ class Reconstruction:
     Attributes
     ----------
     solvers : list of Solver
-        Those that `write` has used so far. They tell how many iterations and training steps were taken.
+        Those that have been adapted so far. They tell how many iterations and training steps were taken.
     """
 
     def __init__(self, stack: Stack, settings: ReconstructionSettings, files: Sequence[Path]) -> None:

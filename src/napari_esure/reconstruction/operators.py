@@ -36,9 +36,12 @@ class Linear:
         recovers that, so the solver must fill it in by rounds of fitting and denoising (plug-and-play).
     iterations_per_round : int
         How many iterations fit the measurements between two denoisings; 0 if rounds do not suit the operator.
+    max_iterations : int
+        The most iterations that early stopping may choose.
     """
 
     has_gaps = True
+    max_iterations = 400  # bounds the time if the risk keeps falling
     iterations_per_round: int
 
     def forward(self, x: Tensor) -> Tensor:

@@ -183,7 +183,12 @@ class ProbedProblem:
 
     def with_smoothing(self, sigma: float) -> "ProbedProblem":
         """Apply `Problem.with_smoothing` to both problems."""
-        return ProbedProblem(self.problem.with_smoothing(sigma), self.perturbed.with_smoothing(sigma), self.probe)
+        return self.with_operator(self.problem.operator.with_smoothing(sigma))
+
+    def with_operator(self, operator: Linear) -> "ProbedProblem":
+        """Return the same measurements with another forward model."""
+        problem = replace(self.problem, operator=operator)
+        return ProbedProblem(problem, replace(self.perturbed, operator=operator), self.probe)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.poisson_gaussian import PoissonGaussian
 from napari_esure.optimisation.loop import Budget, TrainingLoop, TrainingStep
 from napari_esure.reconstruction.gsure import gsure, total_variation
-from napari_esure.reconstruction.planning import Plan, propose_plans
+from napari_esure.reconstruction.planning import Plan, Proposal, propose_plans
 from napari_esure.reconstruction.problem import IterationProgress, ProbedProblem, Problem
 from napari_esure.settings import ReconstructionSettings
 
@@ -83,49 +83,56 @@ class Solver:
     ----------
     plan : Plan
         The plan that `adapt` chose.
-    sample_images : list of Tensor
-        The solution of each sample, before training.
     steps : int
         How many training steps were taken.
     """
 
     plan: Plan
-    sample_images: list[Tensor]
 
     def __init__(self, settings: ReconstructionSettings) -> None:
         self.settings = settings
         self.steps = 0
 
-    def adapt(self, samples: Sequence[ProbedProblem]) -> Task[None]:
-        """Choose the plan with the lowest GSURE on some samples of the data, and train its last denoising on them."""
+    def adapt(self, samples: Sequence[ProbedProblem], plan: Plan | None = None) -> Task[list[Tensor]]:
+        """Choose the plan with the lowest GSURE on some samples of the data, and train its last denoising on them.
+
+        A `plan` that is given is followed. Return the solution of each sample, from before the training.
+        """
         problem = samples[0].problem
         image = problem.operator.initial_guess(problem.y)
         self._model = load_starting_model("unet", len(image)).to(image.device)
 
-        plans = yield from propose_plans(samples, self.settings.iterations)
-        solutions: dict[Plan, list[_SolvedSample]] = {plan: [] for plan in plans}
-        for plan in plans:
-            for sample in samples:
-                solved = yield from self._solve_sample(sample, plan)
-                solutions[plan].append(solved)
-        self.plan = min(plans, key=lambda plan: sum(solved.risk for solved in solutions[plan]))
-        self.sample_images = [solved.image for solved in solutions[self.plan]]
+        proposals = [Proposal(plan)] if plan else (yield from propose_plans(samples, self.settings.iterations))
+        solutions: dict[Plan, list[_SolvedSample]] = {}
+        for candidate, fits in proposals:
+            solutions[candidate] = []
+            for sample, fit in itertools.zip_longest(samples, fits):
+                solved = yield from self._solve_sample(sample, candidate, fit)
+                solutions[candidate].append(solved)
+        self.plan = min(solutions, key=lambda candidate: sum(solved.risk for solved in solutions[candidate]))
         yield from self._train(solutions[self.plan])
+        return [solved.image for solved in solutions[self.plan]]
 
     def solve(self, problem: Problem) -> Task[Tensor]:
-        """Return the result for a problem, as (component, ..., y, x) in the problem's units. `adapt` must have run."""
+        """Return the solution of a problem, as (component, ..., y, x) in the problem's units. `adapt` must have run."""
         x = yield from self._run_rounds(problem, self.plan)
         passes = self.plan.passes if x.numel() < MAX_AVERAGED_VALUES else 1
         total = torch.zeros_like(x)
         for orientation in range(passes):
             total += yield from self._denoise(problem, x, self.plan.strengths[-1], orientation)
-        return problem.to_result(total.div_(passes))
+        return total.div_(passes)
 
-    def _solve_sample(self, sample: ProbedProblem, plan: Plan) -> Task[_SolvedSample]:
+    def _solve_sample(
+        self, sample: ProbedProblem, plan: Plan, fit: tuple[Tensor, Tensor] | None
+    ) -> Task[_SolvedSample]:
+        """Solve a sample and its perturbed copy. `fit` has their images before the last denoising, if they exist."""
+        if fit is None:
+            fitted = yield from self._run_rounds(sample.problem, plan)
+            perturbed_fitted = yield from self._run_rounds(sample.perturbed, plan)
+        else:
+            fitted, perturbed_fitted = fit
         strength = plan.strengths[-1]
-        fitted = yield from self._run_rounds(sample.problem, plan)
         image = yield from self._denoise(sample.problem, fitted, strength)
-        perturbed_fitted = yield from self._run_rounds(sample.perturbed, plan)
         perturbed_image = yield from self._denoise(sample.perturbed, perturbed_fitted, strength)
         risk = float(gsure(sample, image, perturbed_image))
         return _SolvedSample(sample, fitted, perturbed_fitted, image, risk)

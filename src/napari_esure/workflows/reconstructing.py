@@ -1,20 +1,27 @@
 """What the command `reconstruct` does with files: deconvolve them, or make images from their k-space.
 
-Each image is solved by itself. A batch goes into a folder, and can go on after an interruption (`folder.py`).
+A batch goes into a folder, and can go on after an interruption (`folder.py`). Its images are deconvolved with the same
+iterations and smoothing, so that they can be compared. Those are chosen on a few of them, which are the same ones if
+the batch is resumed.
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
 
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.events import Task
+from napari_esure.events import Task, hold_back_notices
 from napari_esure.io.guard import Guard, Output
 from napari_esure.io.reading import open_stack
 from napari_esure.io.writing import check_format, save_stack
 from napari_esure.reconstruction.choice import check_one_kind, choose_reconstruction
+from napari_esure.reconstruction.deconvolution.job import Deconvolution
 from napari_esure.reconstruction.job import Reconstruction
 from napari_esure.reconstruction.planning import Plan
 from napari_esure.settings import ReconstructionSettings, as_options, to_option_words
@@ -23,8 +30,13 @@ from napari_esure.workflows.folder import Folder, is_batch, list_ignored_folders
 from napari_esure.workflows.input_set import InputSet
 from napari_esure.workflows.journal import hash_inputs, make_key
 from napari_esure.workflows.recipe import PendingResult, Recipe
-from napari_esure.workflows.sources import ReadOptions
+from napari_esure.workflows.sources import Address, ReadOptions
 from napari_esure.workflows.summary.table import BatchSummary
+
+PLANNED_IMAGES = 3  # of a batch. The median of their plans is taken, so that one empty field does not decide
+
+# Images share their plans if they have the same number of channels, and are all planes or all volumes.
+_Kind: TypeAlias = tuple[int, bool]
 
 
 class ReconstructionRun:
@@ -60,6 +72,7 @@ class ReconstructionRun:
         self.plans: list[Plan] = []
         self.steps = 0
         self.table: BatchSummary | None = None
+        self._shared_plans: dict[_Kind, dict[int, Plan]] | None = None
 
     def run(self, inputs: Sequence[Path], path: Path, save_psf: Path | None, overwrite: bool) -> Task[list[Path]]:
         """Reconstruct the inputs into `path`, which is a folder for a batch, and return the files of the results."""
@@ -79,12 +92,12 @@ class ReconstructionRun:
         output = guard.claim(path)
         if save_psf is not None:
             psf_output = guard.claim(save_psf)
-            psf = job.psf()
+            job.psf()  # which k-space refuses
         pending = yield from self._prepare_job(job)
         check_format(path, pending.like, pending.dtype)
 
         if save_psf is not None:
-            yield from save_stack(psf_output, psf)
+            yield from save_stack(psf_output, job.psf())
         yield from pending.write(output)
 
     def _reconstruct_batch(self, images: InputSet, path: Path, overwrite: bool) -> Task[list[Path]]:
@@ -92,7 +105,9 @@ class ReconstructionRun:
         folder = Folder(path, self.read_options, ApplyOptions(), Guard(overwrite=overwrite))
         yield from folder.list_inputs(images, others=kernel_files)
         recipe = Recipe(folder.path, self.read_options, folder.apply_options, self._make_batch_key())
-        reconstruct = functools.partial(recipe.write_custom, self._prepare_stack)
+        addresses = [item.image.address for item in folder.items]
+        prepare = functools.partial(self._prepare_in_batch, images, addresses)
+        reconstruct = functools.partial(recipe.write_custom, prepare)
         yield from folder.process_each(recipe, reconstruct, "Reconstructing")
         self.table = folder.summary
         return folder.outputs
@@ -107,8 +122,36 @@ class ReconstructionRun:
         options += to_option_words({kind: hash_inputs(kernel.files) for kind, kernel in self.kernels.items()})
         return make_key({"command": "reconstruct", "options": options})
 
-    def _prepare_stack(self, stack: Stack) -> Task[PendingResult]:
-        return self._prepare_job(choose_reconstruction(stack, self.settings, **self.kernels))
+    def _prepare_in_batch(self, images: InputSet, addresses: Sequence[Address], stack: Stack) -> Task[PendingResult]:
+        job = choose_reconstruction(stack, self.settings, **self.kernels)
+        if not isinstance(job, Deconvolution) or len(addresses) == 1:
+            return (yield from self._prepare_job(job))
+        if self._shared_plans is None:
+            self._shared_plans = yield from self._choose_plans(images, addresses)
+        job.shared_plans = self._shared_plans.setdefault(_get_kind(job), {})
+        pending = yield from self._prepare_job(job)
+        job.shared_plans.update(job.plans)  # a channel or a kind that was not planned for follows its first image
+        return pending
+
+    def _choose_plans(self, images: InputSet, addresses: Sequence[Address]) -> Task[dict[_Kind, dict[int, Plan]]]:
+        """Return the plan of each channel of each kind of image, from a few images that are spread over the batch."""
+        trials: dict[tuple[_Kind, int], list[Plan]] = defaultdict(list)
+        for run in np.array_split(np.arange(len(addresses)), min(PLANNED_IMAGES, len(addresses))):
+            try:
+                stack = images.open(addresses[run[len(run) // 2]]).stack
+                job = choose_reconstruction(stack, self.settings, **self.kernels)
+                yield from hold_back_notices(job.prepare(), [])
+            except Exception:  # it is tried again in its turn, and then named among the failures
+                continue
+            assert isinstance(job, Deconvolution)
+            for channel, plan in job.plans.items():
+                trials[_get_kind(job), channel].append(plan)
+
+        plans: dict[_Kind, dict[int, Plan]] = defaultdict(dict)
+        for (kind, channel), candidates in trials.items():
+            candidates.sort(key=lambda plan: plan.iterations * len(plan.strengths))
+            plans[kind][channel] = candidates[len(candidates) // 2]
+        return plans
 
     def _prepare_job(self, job: Reconstruction) -> Task[PendingResult]:
         result = yield from job.prepare()
@@ -119,3 +162,7 @@ class ReconstructionRun:
             self.steps += sum(solver.steps for solver in job.solvers)
 
         return PendingResult(result, result.dtype, "reconstructed", write)
+
+
+def _get_kind(job: Deconvolution) -> _Kind:
+    return len(job.psfs.kernels), job.stack.size("Z") > 1

@@ -30,6 +30,7 @@ from napari_esure.errors import InputError, describe_error
 from napari_esure.io.common import OWN_METADATA_KEY, Entry, Part, Role, TransposingWriter, assign_array_roles
 from napari_esure.io.formats import omero, plate, pyramid
 from napari_esure.io.formats.plate import get_ome_attributes
+from napari_esure.io.records import with_stated_record
 from napari_esure.io.registry import is_zarr
 from napari_esure.io.units import get_step_and_unit, split_calibration
 
@@ -152,6 +153,7 @@ def _load_image(root: Any, name: str, path: Path) -> Stack:
     # The specification allows an axis of a custom type, which may say more than its name does.
     kinds = [find_spectral_kind(axis.get("type")) or find_spectral_kind(axis["name"]) for axis in descriptions]
     stack = stack.with_spectral_kinds(kinds)
+    stack = with_stated_record(stack, group.attrs.get(OWN_METADATA_KEY))
     if acquisition := group.attrs.get(ACQUISITION_KEY):
         return with_acquisition(stack, load_acquisition(acquisition))
     return stack

@@ -12,6 +12,7 @@ from napari_esure.errors import InputError
 from napari_esure.noise.estimation.mad import NORMAL_MAD
 from napari_esure.reconstruction.deconvolution.convolution import OUTER_PLANES
 from napari_esure.reconstruction.deconvolution.diffraction import MAX_PSF_HALF_DEPTH, MAX_PSF_RADIUS, normalise_planes
+from napari_esure.reconstruction.deconvolution.resampling import CORE_LEVEL, find_centre, resample
 
 # The values are empirical.
 
@@ -21,7 +22,11 @@ BACKGROUND_RIM = 2  # pixels at each edge of the plane in focus, which have the 
 # The bead's peak must lie this far above the background, in units of the noise's standard deviation σ.
 MIN_BEAD_PEAK = 10
 MAX_BACKGROUND_DEVIATION = 3.0  # in units of σ; rim pixels further from their median are left out of the background
-CORE_LEVEL = 0.3  # of the peak; no ring of a PSF is as bright, so a second spot above this is another bead
+
+# Telling a saturated bead. Its highest value must be held by more pixels than the next lower one is.
+MIN_SATURATED_PIXELS = 4  # with fewer, the tie may be chance
+MIN_FULL_SCALE_PIXELS = 2  # fewer are enough at the top of a camera's range
+FULL_SCALES = tuple(2**bits - 1 for bits in (8, 10, 11, 12, 14, 16))
 
 # Telling its light from noise. Clipping at 0 would keep half of the noise, which outweighs a bead in a large field.
 MIN_LIGHT_Z_SCORE = 3.0  # standard errors by which light must differ from the background
@@ -31,7 +36,6 @@ DETECTION_SIGMAS = (0, 1, 2, 4)  # pixels, of the Gaussian blurs under which eve
 DEFOCUSED_PEAK = 0.1  # of the highest peak; a plane whose own peak is lower is out of focus
 MIN_WIDEFIELD_FLUX = 0.6  # of the flux in focus; a widefield PSF has a defocused plane with at least this
 
-SPLINE_ORDER = 5  # of the resampling; the highest that SciPy has
 MIN_BLUR_WEIGHT = 1e-9  # only prevents a division by zero
 
 
@@ -52,8 +56,8 @@ def extract_psf(image: Array, name: str, voxel_ratios: Array) -> Array:
     ndarray of float32
         The PSF, with odd sides and the bead's centre in the middle. It sums to 1.
     """
-    if image.ndim not in (2, 3) or image.dtype.kind not in "iuf" or not np.isfinite(image).all():
-        raise InputError(f"A bead is a finite, real 2D or 3D image; {name} has shape {image.shape} and {image.dtype}.")
+    if not np.isfinite(image).all():
+        raise InputError(f"A bead must be finite, and {name} is not.")
     values = image.astype(float)
     within_plane = (1, DESPECKLE_SIDE, DESPECKLE_SIDE)[-image.ndim :]
     smooth = ndimage.uniform_filter(ndimage.median_filter(values, within_plane), DESPECKLE_SIDE)
@@ -72,16 +76,15 @@ def extract_psf(image: Array, name: str, voxel_ratios: Array) -> Array:
     _, bead_count = ndimage.label(cores)
     if bead_count > 1:
         raise InputError(f"{name} shows several beads whose light overlaps. Crop it around one that lies alone.")
+    _check_unsaturated(image[light > 0], name)
 
-    # The centre is found from the bright core alone, squared so that its brightest pixels count most.
-    core = (light - CORE_LEVEL * values[peak]).clip(0)
-    centre = np.array(ndimage.center_of_mass(core**2))
+    centre = find_centre(light.clip(max=values[peak]))  # a hot pixel may be brighter than the bead
     radii = np.array([np.abs(lit - middle).max() for lit, middle in zip(np.nonzero(light), centre, strict=True)])
     distances_to_edge = np.minimum(centre, np.subtract(image.shape, 1) - centre)
     if (distances_to_edge < 1).any():
         raise InputError(f"The bead of {name} lies at its edge, so a part of it is missing.")
     half_sides = np.floor(radii / voxel_ratios).astype(int)
-    return _resample(light, centre, half_sides, voxel_ratios)
+    return resample(light, centre, half_sides, voxel_ratios)
 
 
 def add_lost_haze(psf: Array, stack_shape: tuple[int, ...]) -> Array:
@@ -106,6 +109,17 @@ def add_lost_haze(psf: Array, stack_shape: tuple[int, ...]) -> Array:
     )
     margins = [max(half - size // 2, 0) for half, size in zip(half_sides, psf.shape, strict=True)]
     return normalise_planes(np.pad(psf, [(margin, margin) for margin in margins]))
+
+
+def _check_unsaturated(raw: Array, name: str) -> None:
+    """Raise an InputError if the raw values of a bead pile up at their maximum."""
+    levels, counts = np.unique(raw, return_counts=True)
+    min_count = MIN_FULL_SCALE_PIXELS if levels[-1] in FULL_SCALES else MIN_SATURATED_PIXELS
+    if counts[-1] >= min_count and counts[-1] > counts[-2:-1].sum():
+        raise InputError(
+            f"The bead of {name} is saturated: {counts[-1]} pixels have its highest value, {levels[-1]:g}. "
+            "That makes the PSF too wide. Record it with less light."
+        )
 
 
 def _measure_background(plane: Array) -> tuple[float, float]:
@@ -139,19 +153,3 @@ def _keep_significant_light(values: Array, sigma: float) -> Array:
         is_found = is_dark & (sums > MIN_LIGHT_Z_SCORE * standard_errors)
         light = np.where(is_found, sums / weights.clip(MIN_BLUR_WEIGHT), light)
     return light
-
-
-def _resample(light: Array, centre: Array, half_sides: Array, voxel_ratios: Array) -> Array:
-    """Resample the bead on the new voxels, with `half_sides` of them on each side of its `centre`."""
-    # A larger voxel is the mean over smaller ones. A Gaussian stands in for that box, whose variance is side² / 12.
-    blur_sigmas = np.sqrt((voxel_ratios**2 - 1).clip(0) / 12)
-    light = ndimage.gaussian_filter(light, blur_sigmas, mode="constant")
-    psf = ndimage.affine_transform(
-        light,
-        np.diag(voxel_ratios),
-        offset=centre - half_sides * voxel_ratios,
-        output_shape=tuple(2 * half_sides + 1),
-        order=SPLINE_ORDER,
-        mode="grid-constant",
-    ).clip(0)
-    return (psf / psf.sum()).astype(np.float32)

@@ -72,25 +72,42 @@ class BlurredChannel:
     ----------
     is_saturated : bool
         Whether any problem so far had saturated pixels.
+    offset : float
+        The value of no light, in the data's units, once `make_samples` has run. It is minus infinity if there is none.
     """
 
     def __init__(self, analysis: ChannelAnalysis, psf: Array, device: torch.device) -> None:
         self.channel = analysis.channel
         self.is_saturated = False
+        self.offset = -math.inf
         self._device = device
         self._lower_bound = -math.inf
         self._is_bound_exact = False
 
         self._z_axis = self.channel.grid_axes.index("Z") if psf.ndim == 3 else None
         self._depth = 1 if self._z_axis is None else self.channel.grid[self._z_axis]
-        self._get_operator = functools.lru_cache(maxsize=1)(lambda shape: Convolution(psf, shape, device))
-        self._tile_side, self._halo = choose_side_and_halo(psf, self._depth)
+        self.set_psf(psf)
 
         self.analysis = self._with_affordable_context(analysis)
         has_context = analysis.context.axis is not None
         self._model = load_starting_model("unet", self.channel.encoding.components, for_stacks=has_context).to(device)
         self._passes = 2 if self.channel.pixels <= MAX_TWO_PASS_PIXELS else 1
         self._predictor = Predictor(self._model, self.analysis, self._passes)
+
+    def set_psf(self, psf: Array) -> None:
+        """Use this PSF from now on. It has as many axes as the first one had."""
+        self.psf = psf
+        self._get_operator = functools.lru_cache(maxsize=1)(lambda shape: Convolution(psf, shape, self._device))
+        self._tile_side, self._halo = choose_side_and_halo(psf, self._depth)
+
+    def with_own_psf(self, sample: ProbedProblem) -> ProbedProblem:
+        """Return a sample that was made before `set_psf`, with the PSF that is used now."""
+        return sample.with_operator(self._get_operator(tuple(sample.problem.y.shape[1:])))
+
+    def free_memory(self) -> None:
+        """Drop what was kept for the next problem."""
+        self._get_operator.cache_clear()
+        self._predictor.clear_cache()
 
     def make_tiling(self) -> Tiling:
         """Return the tiles in which one volume is solved."""
@@ -249,6 +266,7 @@ class BlurredChannel:
         if offset > -math.inf:
             yield Notice(f"{title}: the result stays above an offset of {offset:.4g} ({source}; --offset sets it).")
 
+        self.offset = float(offset)
         lower_bound = (offset - noise.origin) / noise.unit
         self._lower_bound = lower_bound if lower_bound > -MAX_BOUND_DISTANCE else -math.inf
         self._is_bound_exact = given_offset is not None or is_pure_poisson(noise)

@@ -11,7 +11,10 @@ from napari_esure.data.array_types import Array
 from napari_esure.errors import InputError
 from napari_esure.events import Notice, Task
 from napari_esure.noise.model import NoiseModel
-from napari_esure.reconstruction.problem import Problem
+from napari_esure.reconstruction.deconvolution.convolution import Convolution, is_open
+from napari_esure.reconstruction.deconvolution.resampling import resample
+from napari_esure.reconstruction.planning import measure_lowest_risk
+from napari_esure.reconstruction.problem import ProbedProblem, Problem
 
 logger = logging.getLogger(__name__)
 
@@ -20,15 +23,23 @@ logger = logging.getLogger(__name__)
 MAX_DENOISED_RESIDUAL = 1.2  # against the denoised data; a right PSF leaves 0.1 to 0.7, and a wrong one 1.7 or more
 MAX_RAW_RESIDUAL = 1.4  # against the raw data; noise alone leaves 1, and with a right PSF it is up to 1.2
 
+# A PSF is refused only if it misses half of the pixels by this many σ, and not merely those around one bright point.
+MIN_REFUSED_MEDIAN_RESIDUAL = 0.5
+
+# A PSF that is too wide can still fit closely, by an image that rings. A narrower one then has the lower risk.
+NARROWER_SCALE = 0.85  # of the PSF's size
+MIN_RISK_GAIN = 0.02  # the fraction by which it must be lower; with a right PSF it is under 0.005
+MAX_SUSPECT_SMOOTHING = 0.6  # pixels; a solver that smooths more has found no detail too fine for the PSF
+
 # Saturation needs at least this many pixels at the highest value. With fewer, the tie may be chance.
 MIN_SATURATED_PIXELS = 4
 
 
-def check_fit(problems: Sequence[Problem], images: Sequence[Tensor], title: str) -> Task[None]:
-    """Warn if the solutions of some problems, blurred again, are unlike their data.
+def check_fit(problems: Sequence[Problem], images: Sequence[Tensor], title: str) -> Task[bool]:
+    """Return whether the solutions of some problems, blurred again, are like their data, and warn if they are not.
 
-    If they miss the denoised data and are also less sharp than those, raise an InputError. `title` names the channel in
-    the messages.
+    If they miss most of the denoised data and are also less sharp than those, raise an InputError. `title` names the
+    channel in the messages.
     """
     solved = list(zip(problems, images, strict=True))
     pixels = max(sum(float(problem.valid.sum()) for problem in problems), 1)
@@ -45,19 +56,48 @@ def check_fit(problems: Sequence[Problem], images: Sequence[Tensor], title: str)
         if raw_residual > MAX_RAW_RESIDUAL:
             text = f"the result, blurred again, misses the raw data by {raw_residual:.1f} σ, where noise explains 1 σ"
             yield Notice(f"{title}: {text}. Detail may be lost, so compare it with the input.", warning=True)
-        return
+        return raw_residual <= MAX_RAW_RESIDUAL
 
     text = (
         f"{title}: the PSF does not fit, since the result, blurred again, misses the data by {denoised_residual:.1f} σ."
     )
     result_sharpness = sum(_measure_sharpness(problem.to_result(x)) for problem, x in solved)
     data_sharpness = sum(_measure_sharpness(problem.target) for problem in problems)
-    if result_sharpness < data_sharpness:
+    median_residual = max(_measure_median_residual(problem, x) for problem, x in solved)
+    if result_sharpness < data_sharpness and median_residual > MIN_REFUSED_MEDIAN_RESIDUAL:
         raise InputError(
             f"{text} It would be softer than the input. "
             "Check --microscope, the other optics and the voxel size. A raw bead, with its background, needs --bead."
         )
     yield Notice(f"{text} Expect halos or rings, and check --microscope and the other optics.", warning=True)
+    return False
+
+
+def check_width(samples: Sequence[ProbedProblem], psf: Array, smoothing: float, title: str) -> Task[None]:
+    """Warn if a narrower PSF explains some samples better, with the `smoothing` that the solver has chosen."""
+    shape = samples[0].problem.y.shape[1:]
+    # An open stack is stopped before it has converged, which would favour any narrower PSF.
+    if smoothing > MAX_SUSPECT_SMOOTHING or is_open(psf, shape[0]):
+        return
+    middle = np.array(psf.shape) // 2
+    narrower = resample(psf, middle, middle, np.full(psf.ndim, 1 / NARROWER_SCALE))
+    narrower_samples = [
+        sample.with_operator(Convolution(narrower, sample.problem.y.shape[1:], sample.probe.device, smoothing))
+        for sample in samples
+    ]
+    narrower_risk = yield from measure_lowest_risk(narrower_samples)
+    risk = yield from measure_lowest_risk([sample.with_smoothing(smoothing) for sample in samples])
+    logger.debug("%s: the risk is %.1f, and with a narrower PSF %.1f.", title, risk, narrower_risk)
+    if narrower_risk < risk - MIN_RISK_GAIN * abs(risk):
+        text = f"the PSF seems too wide, since one that is {1 - NARROWER_SCALE:.0%} narrower fits the data better"
+        advice = "Expect rings and false detail, and check the optics, the voxel size and the size of any bead"
+        yield Notice(f"{title}: {text}. {advice}.", warning=True)
+
+
+def _measure_median_residual(problem: Problem, x: Tensor) -> float:
+    """Return the median by which a solution, blurred again, misses the denoised data, in units of σ."""
+    residuals = (problem.operator.forward(x) - problem.target).abs() * problem.weights().sqrt()
+    return float(residuals[problem.valid > 0].median())
 
 
 def _measure_sharpness(image: Tensor) -> float:

@@ -5,7 +5,8 @@ shifts. So a blur is a transform to waves, a product with the transfer function,
 a product with a small matrix along each axis, so the cost is the same however wide the PSF is.
 
 A stack that is shallower than its PSF, as a widefield one is, is called open. It is not mirrored along Z, which would
-show each object's mirror image in every plane. Instead the solution has a few outer planes beyond each end.
+show each object's mirror image in every plane. Instead the solution has a few outer planes beyond each end. It
+also has outer pixels beyond each side, since the haze of whatever lies there falls into the field.
 """
 
 import functools
@@ -23,14 +24,20 @@ from napari_esure.networks.fusion import split_for_cache
 from napari_esure.reconstruction.deconvolution.folding import FoldedWaves
 from napari_esure.reconstruction.operators import Linear
 
-# These four values are empirical.
+# These values are empirical.
 #
 # The solution of an open stack has this many planes beyond each end. They account for light from outside the stack,
 # which would otherwise brighten its first and last planes.
 OUTER_PLANES = 4
+# And it has this many pixels beyond each side, at which it is mirrored. With half as many, bright
+# neighbours leave twice the misfit.
+OUTER_PIXELS = 24
 # The solver may alternate between fitting and denoising, in rounds. Each fit then takes this many iterations. That is
 # far too few to remove the haze of an open stack, so such a stack is never solved in rounds.
 BLUR_ITERATIONS_PER_ROUND = 20
+# An open stack has more unknowns than measurements, so its misfit goes on falling after the result has stopped
+# improving. In simulations that is after about this many iterations.
+MAX_OPEN_ITERATIONS = 128
 # A pixel's coverage is how strongly the valid measurements see it, and is 1 if it is fully measured. Its inverse is the
 # step size, which this floor bounds for a pixel that is hardly measured.
 MIN_COVERAGE = 0.02
@@ -85,8 +92,9 @@ class _Transform:
 class Convolution(Linear):
     """The convolution of (component, z, y, x) or (component, y, x) with a PSF, with mirrored borders.
 
-    For an open stack, the sharp image has `OUTER_PLANES` more planes at each end than the blurred one. Each blurred
-    plane is divided by the blur of ones, so that an even specimen gives an even stack.
+    For an open stack, the sharp image has `OUTER_PLANES` more planes at each end than the blurred one, and
+    `OUTER_PIXELS` more pixels at each side. Each blurred plane is divided by the blur of ones, so that an even specimen
+    gives an even stack.
 
     Parameters
     ----------
@@ -98,13 +106,19 @@ class Convolution(Linear):
         Where the images will be.
     smoothing : float
         The σ, in pixels, of a Gaussian blur within each plane that comes before that by the PSF.
+    binning : int
+        By how much the pixels were binned along each side, which leaves that many times fewer outer ones.
     """
 
     has_gaps = False
 
-    def __init__(self, psf: Array, shape: Sequence[int], device: torch.device, smoothing: float = 0.0) -> None:
-        self._get_smoothed = functools.lru_cache(maxsize=1)(functools.partial(Convolution, psf, shape, device))
+    def __init__(
+        self, psf: Array, shape: Sequence[int], device: torch.device, smoothing: float = 0.0, binning: int = 1
+    ) -> None:
+        make_smoothed = functools.partial(Convolution, psf, shape, device, binning=binning)
+        self._get_smoothed = functools.lru_cache(maxsize=1)(make_smoothed)
         self._outer_planes = _count_outer_planes(psf, shape[0])
+        self._outer_pixels = OUTER_PIXELS // binning if self._outer_planes else 0
         self.iterations_per_round = 0 if self._outer_planes else BLUR_ITERATIONS_PER_ROUND
 
         to_odd_sides = [(0, 1 - size % 2) for size in psf.shape]
@@ -116,7 +130,7 @@ class Convolution(Linear):
             if axis < psf.ndim - 2:
                 bases.append(_make_basis(kernel, axis, length, outer_planes=self._outer_planes))
             else:
-                bases.append(_make_basis(kernel, axis, length, smoothing=smoothing))
+                bases.append(_make_basis(kernel, axis, length, outer_pixels=self._outer_pixels, smoothing=smoothing))
         self._sharp_transform = _Transform([basis.sharp_waves for basis in bases], device)
         self._blurred_transform = _Transform([basis.blurred_waves for basis in bases], device)
 
@@ -125,10 +139,16 @@ class Convolution(Linear):
             transfer = np.tensordot(transfer, basis.response.astype(np.float32), axes=(0, 1))
         self._transfer_function = torch.tensor(transfer, dtype=torch.float32, device=device)
 
+        if self._outer_planes:
+            self.max_iterations = MAX_OPEN_ITERATIONS
+            self._held_fractions = torch.tensor(_measure_held_fractions(kernel, shape[0]), device=device)
+
         self._smoothing_matrices = None
         if smoothing:
             self._smoothing_matrices = [
-                torch.tensor(_gaussian_matrix(length, smoothing), dtype=torch.float32, device=device)
+                torch.tensor(
+                    _gaussian_matrix(length + 2 * self._outer_pixels, smoothing), dtype=torch.float32, device=device
+                )
                 for length in shape[-2:]
             ]
 
@@ -148,7 +168,10 @@ class Convolution(Linear):
     def initial_guess(self, y: Tensor) -> Tensor:
         """Return a flat image, so that whatever shows in the result was called for by the measurements."""
         shape = list(y.shape)
-        shape[1] += 2 * self._outer_planes
+        if self._outer_planes:
+            shape[1] += 2 * self._outer_planes
+            shape[2] += 2 * self._outer_pixels
+            shape[3] += 2 * self._outer_pixels
         return y.mean(list(range(1, y.ndim)), keepdim=True).expand(shape).contiguous()
 
     def coverage(self, valid: Tensor) -> Tensor:
@@ -164,33 +187,37 @@ class Convolution(Linear):
         return along_y @ functional.linear(x, along_x)
 
     def to_result(self, x: Tensor, y: Tensor, valid: Tensor, lower_bound: float) -> Tensor:
-        """Scale a solution to the flux that was recorded above the lower bound, and drop any outer planes."""
+        """Scale a solution to the flux that was recorded above the lower bound, and drop any outer voxels."""
         if lower_bound == -math.inf:
-            return self._drop_outer_planes(x.clone(), valid)
+            return self._drop_outer_voxels(x.clone())
         light = (x - lower_bound).clamp_(min=0)
         # Both fluxes are summed over the valid measurements, since some of the light may fall on others.
         recorded_flux = ((y - lower_bound) * valid).sum()
         predicted_flux = (self.forward(light) * valid).sum().clamp(min=MIN_PREDICTED_FLUX)
         light.mul_((recorded_flux / predicted_flux).clamp(0, MAX_FLUX_RESCALING))
-        return self._drop_outer_planes(light, valid).clamp_(min=0).add_(lower_bound)
+        return self._drop_outer_voxels(light).clamp_(min=0).add_(lower_bound)
 
-    def _drop_outer_planes(self, light: Tensor, valid: Tensor) -> Tensor:
-        """Return the recorded planes of a solution, plus the blurred light that its outer planes cast on them.
+    def _drop_outer_voxels(self, light: Tensor) -> Tensor:
+        """Return the recorded voxels of a solution, plus the blurred light that its outer planes cast on them.
 
         Each voxel is weighted by the fraction of its light that the stack holds. `light` is overwritten.
         """
         if not self._outer_planes:
             return light
         recorded = slice(self._outer_planes, -self._outer_planes)
-        inner_light = (light * self.adjoint(torch.ones_like(valid)))[:, recorded]
+        field = slice(self._outer_pixels, -self._outer_pixels)
+        inner_light = light[:, recorded, field, field] * self._held_fractions[:, None, None]
         light[:, recorded] = 0
         return inner_light.add_(self.forward(light))
 
 
-def _make_basis(psf: Array, axis: int, length: int, *, outer_planes: int = 0, smoothing: float = 0.0) -> _Basis:
+def _make_basis(
+    psf: Array, axis: int, length: int, *, outer_planes: int = 0, outer_pixels: int = 0, smoothing: float = 0.0
+) -> _Basis:
     """Return the waves along an axis on which the blurred image has this `length`. The PSF has odd sides."""
     radius = psf.shape[axis] // 2
-    margin = _find_margin(psf.shape[axis], outer_planes)
+    outer = outer_planes + outer_pixels
+    margin = _find_margin(psf.shape[axis], outer_planes) + outer_pixels
     cosines, sines, frequencies = _make_waves(length + 2 * margin)
     phases = np.outer(frequencies, np.arange(-radius, radius + 1))
     attenuation = _gaussian_response(frequencies, smoothing)[:, None]
@@ -203,12 +230,10 @@ def _make_basis(psf: Array, axis: int, length: int, *, outer_planes: int = 0, sm
         blurred_waves = np.concatenate([cosines, sines])
         response = np.concatenate([attenuation * np.cos(phases), attenuation * np.sin(phases)])
 
-    sharp_waves = sharp_waves[:, margin - outer_planes : margin + length + outer_planes]
+    sharp_waves = sharp_waves[:, margin - outer : margin + length + outer]
     blurred_waves = blurred_waves[:, margin : margin + length]
     if outer_planes:
-        blur_of_ones = np.convolve(psf.sum((1, 2)), np.ones(length + 2 * outer_planes))
-        first_plane = radius + outer_planes
-        blurred_waves = blurred_waves / blur_of_ones[first_plane : first_plane + length].clip(MIN_PLANE_WEIGHT)
+        blurred_waves = blurred_waves / _blur_ones(psf, length)
 
     # Among the cosines, and among the sines, waves are even and odd in turn.
     groups = []
@@ -221,10 +246,27 @@ def _make_basis(psf: Array, axis: int, length: int, *, outer_planes: int = 0, sm
     )
 
 
+def _blur_ones(psf: Array, depth: int) -> Array:
+    """Return the brightness of each plane of an open stack, if its solution is 1 throughout."""
+    blurred = np.convolve(psf.sum((1, 2)), np.ones(depth + 2 * OUTER_PLANES))
+    first_plane = len(psf) // 2 + OUTER_PLANES
+    return np.asarray(blurred[first_plane : first_plane + depth].clip(MIN_PLANE_WEIGHT))
+
+
+def _measure_held_fractions(psf: Array, depth: int) -> Array:
+    """Return the fraction of the light of each plane of an open stack's solution that falls on the recorded planes."""
+    fractions = np.convolve(psf.sum((1, 2))[::-1], 1 / _blur_ones(psf, depth))
+    return fractions[len(psf) // 2 :][:depth].astype(np.float32)
+
+
+def is_open(psf: Array, depth: int) -> bool:
+    """Return whether a PSF is deeper than a stack of so many planes."""
+    return psf.ndim == 3 and len(psf) > depth
+
+
 def _count_outer_planes(psf: Array, depth: int) -> int:
-    """Return how many planes the solution has beyond each end, which is 0 unless the stack is open."""
-    is_open = psf.ndim == 3 and len(psf) > depth
-    return OUTER_PLANES if is_open else 0
+    """Return how many planes the solution has beyond each end."""
+    return OUTER_PLANES if is_open(psf, depth) else 0
 
 
 def _find_margin(psf_size: int, outer_planes: int) -> int:

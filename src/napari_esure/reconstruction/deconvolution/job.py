@@ -1,8 +1,8 @@
 """The job that deconvolves a stack.
 
 `Deconvolution.prepare` groups the planes by the strength of their noise, and analyses each channel of each group. For
-each of those, `Deconvolution.write` adapts a solver to a few samples, and then solves volume by volume and tile by
-tile. A volume is the planes that are solved together: a Z stack for a 3D PSF, or else one plane.
+each of those, it fits the PSF and adapts a solver to a few samples. `Deconvolution.write` then solves volume by volume
+and tile by tile. A volume is the planes that are solved together: a Z stack for a 3D PSF, or else one plane.
 
 A sample is a small box of a volume. The solver is tuned on the samples by generalised SURE (GSURE), an estimate of the
 error that needs no clean image. A part is one channel of one group.
@@ -13,7 +13,7 @@ An analysis has a noise model for each component. Here a channel is grey or comp
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -24,17 +24,18 @@ from napari_esure.data.array_types import Array, Writable
 from napari_esure.data.channel import list_alpha_channels
 from napari_esure.data.stack import Box, Stack
 from napari_esure.errors import InputError
-from napari_esure.events import Event, Notice, Progress, Task, map_steps
+from napari_esure.events import Event, Notice, Progress, Task, hold_back_notices, map_steps, record_warnings
 from napari_esure.io.inputs import announce_reading
 from napari_esure.networks.devices import is_out_of_memory
 from napari_esure.reconstruction.deconvolution.blurred import BlurredChannel
-from napari_esure.reconstruction.deconvolution.checks import check_fit
+from napari_esure.reconstruction.deconvolution.checks import check_fit, check_width
 from napari_esure.reconstruction.deconvolution.groups import Group, GroupTarget, group_by_noise
 from napari_esure.reconstruction.deconvolution.psfs import Psfs
 from napari_esure.reconstruction.deconvolution.sample import Volume
+from napari_esure.reconstruction.deconvolution.unexplained import keep_unexplained_detail
 from napari_esure.reconstruction.job import Reconstruction
-from napari_esure.reconstruction.planning import MAX_ITERATIONS
-from napari_esure.reconstruction.problem import IterationProgress
+from napari_esure.reconstruction.planning import Plan
+from napari_esure.reconstruction.problem import IterationProgress, ProbedProblem
 from napari_esure.reconstruction.solver import Solver
 from napari_esure.settings import NoiseSettings, ReconstructionSettings
 
@@ -51,12 +52,11 @@ class _Part(NamedTuple):
 
 
 class _ReadyPart(NamedTuple):
-    """A part with the source of its problems, the solver that has adapted to them, and where its result goes."""
+    """A part with the source of its problems, and the solver that has adapted to them."""
 
     group: Group
     blurred: BlurredChannel
     solver: Solver
-    target: Writable
 
 
 class _TileInProgress(NamedTuple):
@@ -80,12 +80,22 @@ class _ProgressRange(NamedTuple):
 
 
 class Deconvolution(Reconstruction):
-    """The deconvolution of a stack, with a point spread function (PSF) for each channel."""
+    """The deconvolution of a stack, with a point spread function (PSF) for each channel.
+
+    Attributes
+    ----------
+    psfs : Psfs
+        The PSFs. `prepare` fits what is unknown of computed ones.
+    shared_plans : dict
+        By the numbers of the channels, the plans that `prepare` is to follow, and not choose for itself.
+    """
 
     def __init__(self, stack: Stack, settings: ReconstructionSettings, psfs: Psfs) -> None:
         super().__init__(stack, settings, psfs.files)
         self.psfs = psfs
-        self._parts: list[_Part] = []
+        self.shared_plans: dict[int, Plan] = {}
+        self._copied_parts: list[_Part] = []
+        self._ready_parts: list[_ReadyPart] = []
         self._current_tile: _TileInProgress | None = None
         self._solved_axes = self._find_solved_axes(next(kernel for kernel in psfs.kernels if kernel is not None))
         self._offsets = settings.for_each_channel("offset", len(psfs.kernels), stack.name)
@@ -95,6 +105,37 @@ class Deconvolution(Reconstruction):
             )
 
     def prepare(self) -> Task[Stack]:
+        warnings: list[str] = []
+        parts = yield from record_warnings(self._prepare_parts(), warnings)
+        dtype = np.result_type(*(part.analysis.channel.result_dtype for part in parts))
+        solved = [_describe_part(part) for part in self._ready_parts]
+        facts = {"psf": self.psfs.descriptions, "solved": solved, "warnings": warnings}
+        return self._make_lazy_result(self.stack, dtype, "deconvolved", **facts)
+
+    def write(self, target: Writable) -> Task[None]:
+        for group, analysis in self._copied_parts:
+            analysis.channel.copy_to(GroupTarget(group, target))
+        total_pixels = sum(part.blurred.channel.pixels for part in self._ready_parts)
+        done = 0.0
+        for part in self._ready_parts:
+            fraction = part.blurred.channel.pixels / total_pixels
+            was_saturated = part.blurred.is_saturated
+            yield from self._write_volumes(part, GroupTarget(part.group, target), _ProgressRange(done, fraction))
+            part.blurred.free_memory()
+            if part.blurred.is_saturated and not was_saturated:
+                yield _warn_of_saturation(part.blurred)
+            done += fraction
+        self._current_tile = None
+        for alpha in list_alpha_channels(self.stack):
+            alpha.copy_to(target)
+
+    @property
+    def plans(self) -> dict[int, Plan]:
+        """By the number of each channel that is solved, its plan. Of several groups, the last one's counts."""
+        return {part.blurred.channel.position: part.solver.plan for part in self._ready_parts}
+
+    def _prepare_parts(self) -> Task[list[_Part]]:
+        """Analyse all parts, and adapt a solver to each that has a PSF and noise. The others will be copied."""
         yield from announce_reading(self.stack)
         stack = self.stack
         if "Z" in self._solved_axes:
@@ -105,30 +146,30 @@ class Deconvolution(Reconstruction):
         if len(groups) > 1:
             yield Notice(f"The noise of {stack.name} differs between planes, so {len(groups)} groups are solved apart.")
 
-        self._parts = []
+        parts = []
         for group in groups:
             analyses = yield from self._analyse(group.stack)
-            self._parts += [_Part(group, analysis) for analysis in analyses]
-        if not any(part.analysis.is_noisy for part in self._parts):
+            parts += [_Part(group, analysis) for analysis in analyses]
+        if not any(part.analysis.is_noisy for part in parts):
             raise InputError(f"No noise can be measured in {stack.name}; give sigma.")
 
-        for _, analysis in self._parts:
+        self._copied_parts = []
+        self._ready_parts = []
+        total_pixels = sum(part.analysis.channel.pixels for part in parts)
+        for part in parts:
+            analysis = part.analysis
             facts = [self.psfs.descriptions[analysis.channel.position], str(analysis.noise[0]), *analysis.findings]
             yield Notice(f"{analysis.title}: {'; '.join(facts)}.")
-        dtype = np.result_type(*(part.analysis.channel.result_dtype for part in self._parts))
-        return self._make_lazy_result(self.stack, dtype, "deconvolved", psf=self.psfs.descriptions)
-
-    def write(self, target: Writable) -> Task[None]:
-        self.solvers = []
-        total_pixels = sum(part.analysis.channel.pixels for part in self._parts)
-        done = 0.0
-        for part in self._parts:
-            fraction = part.analysis.channel.pixels / total_pixels
-            yield from self._write_part(part, GroupTarget(part.group, target), _ProgressRange(done, fraction))
-            done += fraction
-        self._current_tile = None
-        for alpha in list_alpha_channels(self.stack):
-            alpha.copy_to(target)
+            psf = self.psfs.kernels[analysis.channel.position]
+            if psf is None or not analysis.is_noisy:
+                self._copied_parts.append(part)
+                continue
+            blurred = BlurredChannel(analysis, psf, self.device)
+            solver = yield from self._adapt_solver(blurred, time_fraction=analysis.channel.pixels / total_pixels)
+            blurred.free_memory()
+            self._ready_parts.append(_ReadyPart(part.group, blurred, solver))
+        self.solvers = [part.solver for part in self._ready_parts]
+        return parts
 
     def psf(self) -> Stack:
         return self.psfs.as_stack(self.stack)
@@ -158,18 +199,8 @@ class Deconvolution(Reconstruction):
             sigma=settings.sigma, ignore=f"periodic-gain,{settings.ignore or ''}", remove=settings.remove
         )
         notices: list[Notice] = []
-
-        def hold_back_notices(task: Task[object]) -> Event:
-            """Return the task's next event but for notices, which wait since the analysis may be made again."""
-            event = next(task)
-            while isinstance(event, Notice):
-                notices.append(event)
-                event = next(task)
-            return event
-
-        # `map_steps` calls the function above in place of ``next(task)``, passes on each event that it returns, and
-        # returns the task's result. With ``joins_colours=False``, red, green and blue are analysed separately.
-        analyses = yield from map_steps(analyse_stack(stack, noise_settings, joins_colours=False), hold_back_notices)
+        # The notices wait, since the analysis may be made again. Red, green and blue are analysed separately.
+        analyses = yield from hold_back_notices(analyse_stack(stack, noise_settings, joins_colours=False), notices)
         if not all(analysis.noise[0].traits.sure_holds for analysis in analyses):
             raise InputError(
                 f"{stack.name} is speckled, and GSURE needs additive noise. Despeckle it first, or give sigma."
@@ -183,29 +214,6 @@ class Deconvolution(Reconstruction):
             yield from notices
         return _keep_noisiest(analyses)
 
-    def _write_part(self, part: _Part, target: Writable, progress: _ProgressRange) -> Task[None]:
-        """Deconvolve one part, or copy it if it has no PSF or no noise."""
-        analysis = part.analysis
-        psf = self.psfs.kernels[analysis.channel.position]
-        if psf is None or not analysis.is_noisy:
-            analysis.channel.copy_to(target)
-            return
-        blurred = BlurredChannel(analysis, psf, self.device)
-        solver = yield from self._adapt_solver(blurred, time_fraction=progress.length)
-        self.solvers.append(solver)
-        if self.settings.iterations:
-            reason = "as asked"
-        elif solver.plan.iterations == MAX_ITERATIONS:
-            reason = "which is the limit"
-        else:
-            reason = "chosen by GSURE"
-        yield Notice(f"{analysis.title}: stops after {solver.plan}, {reason}.")
-
-        yield from self._write_volumes(_ReadyPart(part.group, blurred, solver, target), progress)
-        if blurred.is_saturated:
-            text = "is saturated in places. What lies there is not known, so do not measure near them."
-            yield Notice(f"{analysis.title} {text}", warning=True)
-
     def _adapt_solver(self, blurred: BlurredChannel, time_fraction: float) -> Task[Solver]:
         """Return a solver that is tuned on samples of one part, within `time_fraction` of any time limit."""
         settings = self.settings
@@ -218,19 +226,49 @@ class Deconvolution(Reconstruction):
         offset = self._offsets[blurred.channel.position]
         sampling = blurred.make_samples(offset, is_light=is_light, seed=settings.seed)
         samples = yield from map_steps(sampling, _relabel_as_sampling)
-        yield from map_steps(solver.adapt(samples), _relabel_as_sampling)
-        if not settings.iterations:
-            problems = [sample.problem for sample in samples]
-            yield from check_fit(problems, solver.sample_images, blurred.analysis.title)
+        samples = yield from self._fit_psf(blurred, samples)
+        shared_plan = self.shared_plans.get(blurred.channel.position)
+        images = yield from map_steps(solver.adapt(samples, shared_plan), _relabel_as_sampling)
+
+        title = blurred.analysis.title
+        if settings.iterations:
+            reason = "as asked"
+        else:
+            does_fit = yield from check_fit([sample.problem for sample in samples], images, title)
+            if does_fit:
+                yield from check_width(samples, blurred.psf, solver.plan.smoothing, title)
+            is_at_limit = solver.plan.iterations == samples[0].problem.operator.max_iterations
+            reason = "which is the limit" if is_at_limit else "chosen by GSURE"
+        if shared_plan:
+            reason = "as all images of the batch do"
+        yield Notice(f"{title}: stops after {solver.plan}, {reason}.")
+        if blurred.is_saturated:
+            yield _warn_of_saturation(blurred)
         return solver
 
-    def _write_volumes(self, part: _ReadyPart, progress: _ProgressRange) -> Task[None]:
+    def _fit_psf(self, blurred: BlurredChannel, samples: list[ProbedProblem]) -> Task[list[ProbedProblem]]:
+        """Fit what is unknown of a channel's PSF, unless that has been done, and return the samples with that PSF."""
+        number = blurred.channel.position
+        model = self.psfs.models.get(number)
+        shape = [self.stack.size(axis) for axis in self._solved_axes]
+        if model is None or not model.can_fit(shape):
+            return samples
+        fitted = yield from model.fit(samples[0].problem)
+        found = " and ".join(fitted.aberration.describe_fitted(fitted.optics.na)) or "no aberration"
+        yield Notice(f"{blurred.analysis.title}: the data show {found}.")
+        self.psfs = self.psfs.with_fitted(number, fitted, shape)
+        psf = self.psfs.kernels[number]
+        assert psf is not None
+        blurred.set_psf(psf)
+        return [blurred.with_own_psf(sample) for sample in samples]
+
+    def _write_volumes(self, part: _ReadyPart, target: Writable, progress: _ProgressRange) -> Task[None]:
         """Solve each volume of a part. If memory runs out, the volume begins again with smaller tiles."""
         volumes = list(part.blurred.iterate_volumes())
         for volume, volume_progress in zip(volumes, progress.divide(len(volumes)), strict=True):
             while True:
                 try:
-                    yield from self._write_volume(part, volume, volume_progress)
+                    yield from self._write_volume(part, target, volume, volume_progress)
                     break
                 except (RuntimeError, MemoryError) as error:
                     if not is_out_of_memory(error):
@@ -240,7 +278,7 @@ class Deconvolution(Reconstruction):
                         raise
                 yield Notice(f"{part.blurred.analysis.title}: memory ran out, so it is solved in smaller tiles.")
 
-    def _write_volume(self, part: _ReadyPart, volume: Volume, progress: _ProgressRange) -> Task[None]:
+    def _write_volume(self, part: _ReadyPart, target: Writable, volume: Volume, progress: _ProgressRange) -> Task[None]:
         tiling = part.blurred.make_tiling()
         tile_progress = progress.divide(len(tiling.boxes))
         for number, box in enumerate(tiling.boxes):
@@ -249,7 +287,7 @@ class Deconvolution(Reconstruction):
             finished_box, finished = tiling.blend(number, image)
             for index, plane in zip(volume, finished.swapaxes(0, 1), strict=True):
                 key = part.blurred.channel.key(index, finished_box)
-                part.target[key] = part.blurred.to_stored(plane, index, finished_box)
+                target[key] = part.blurred.to_stored(plane, index, finished_box)
 
     def _solve_tile(self, part: _ReadyPart, volume: Volume, box: Box, progress: _ProgressRange) -> Task[Array]:
         """Return the solution of one tile in units of the noise, and keep the preview up to date meanwhile."""
@@ -266,11 +304,28 @@ class Deconvolution(Reconstruction):
         self._current_tile = None  # frees the previous tile's arrays
         problem = yield from map_steps(part.blurred.make_problem(volume, box), advance)
         solution = yield from map_steps(part.solver.solve(problem), advance)
-        image = solution.cpu().numpy()
+        image = keep_unexplained_detail(problem, solution).cpu().numpy()
         if not math.isfinite(image.sum(dtype=float)):
             title = part.blurred.analysis.title
             raise FloatingPointError(f"{title} has values too far beyond its noise to be deconvolved.")
         return image
+
+
+def _describe_part(part: _ReadyPart) -> dict[str, Any]:
+    """Return how a part is solved, for the result's record."""
+    offset = part.blurred.offset
+    return {
+        "name": part.blurred.analysis.title,
+        "iterations": part.solver.plan.iterations,
+        "rounds": len(part.solver.plan.strengths),
+        "smoothing": part.solver.plan.smoothing,
+        "offset": offset if math.isfinite(offset) else None,
+    }
+
+
+def _warn_of_saturation(blurred: BlurredChannel) -> Notice:
+    text = "is saturated in places. What lies there is not known, so do not measure near them."
+    return Notice(f"{blurred.analysis.title} {text}", warning=True)
 
 
 def _keep_noisiest(analyses: Sequence[ChannelAnalysis]) -> list[ChannelAnalysis]:

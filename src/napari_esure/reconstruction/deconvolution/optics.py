@@ -38,7 +38,7 @@ def resolve_optics(
 
     title = ", ".join(name for name in (channel.stack.name, channel.name) if name)
     _check_microscope(optics, title)
-    _check_complete(optics, channel, title)
+    _check_complete(optics, channel, title, is_mismatched=bool(settings.depth))
     is_scanning = optics.microscope in (CONFOCAL, TWO_PHOTON)
     if (settings.pinhole or settings.excitation) and settings.microscope == "auto" and not is_scanning:
         raise InputError("A pinhole or a laser belongs to a scanning microscope. Give --microscope too.")
@@ -92,13 +92,13 @@ def _check_microscope(optics: Optics, title: str) -> None:
     )
 
 
-def _check_complete(optics: Optics, channel: Channel, title: str) -> None:
+def _check_complete(optics: Optics, channel: Channel, title: str, *, is_mismatched: bool) -> None:
     """Raise an InputError that names any values which the PSF needs, and which have no default."""
     needed = ["na"]
     is_laser_enough = optics.microscope == TWO_PHOTON and optics.excitation >= MIN_TWO_PHOTON_LASER
     if not is_laser_enough:
         needed.append("wavelength")
-    if channel.stack.size("Z") > 1:
+    if channel.stack.size("Z") > 1 or is_mismatched:
         needed.append("immersion")  # the medium's refractive index
     missing = [f"--{name}" for name in needed if not getattr(optics, name)]
     if not missing:

@@ -4,7 +4,8 @@ It is given by the user, extracted from the image of a bead (`bead.py`), or comp
 `diffraction.py`).
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,12 @@ from napari_esure.data.channel import Channel, list_channels
 from napari_esure.data.optics import Optics, get_optics, get_stated_scale
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
+from napari_esure.reconstruction.deconvolution.aberration import Aberration
 from napari_esure.reconstruction.deconvolution.bead import add_lost_haze, extract_psf
-from napari_esure.reconstruction.deconvolution.diffraction import NM_PER_UM, compute_psf
+from napari_esure.reconstruction.deconvolution.diffraction import NM_PER_UM
 from napari_esure.reconstruction.deconvolution.optics import resolve_optics
+from napari_esure.reconstruction.deconvolution.psf_model import PsfModel
+from napari_esure.reconstruction.deconvolution.resampling import RATIO_TOLERANCE, fit_to_image
 from napari_esure.reconstruction.job import read_kernels
 from napari_esure.settings import ReconstructionSettings
 
@@ -26,7 +30,7 @@ from napari_esure.settings import ReconstructionSettings
 MIN_RELATIVE_PIXEL_SIZE = 0.01
 MAX_RELATIVE_PIXEL_SIZE = 10
 
-# The image's voxel size over that of the bead's image. Beyond these bounds, one of the calibrations is taken for wrong.
+# The image's voxel size over that of a bead or a PSF. Beyond these bounds, one of the calibrations is taken for wrong.
 MIN_VOXEL_RATIO = 0.1
 MAX_VOXEL_RATIO = 20
 
@@ -46,12 +50,24 @@ class Psfs:
     are_of_light : bool
         Whether they are known to be a microscope's, so that the image cannot be negative. That is so if they were
         computed or taken from a bead, but not if they were given.
+    models : dict
+        By the numbers of their channels, the models of the computed ones.
     """
 
     kernels: list[Array | None]
     descriptions: list[str]
     files: tuple[Path, ...] = ()
     are_of_light: bool = True
+    models: Mapping[int, PsfModel] = field(default_factory=dict)
+
+    def with_fitted(self, number: int, model: PsfModel, shape: Sequence[int]) -> "Psfs":
+        """Return the PSFs with that of one channel computed anew, from a model that needs no more fitting."""
+        kernels = list(self.kernels)
+        kernels[number] = model.compute(shape)
+        descriptions = list(self.descriptions)
+        descriptions[number] = str(model)
+        models = {other: each for other, each in self.models.items() if other != number}
+        return replace(self, kernels=kernels, descriptions=descriptions, models=models)
 
     def as_stack(self, like: Stack) -> Stack:
         """Return the PSFs as a stack to show or to save, with the voxel size and channel names of `like`.
@@ -84,51 +100,61 @@ def make_psfs(stack: Stack, settings: ReconstructionSettings, psf: Any = None, b
     kernels, source = read_kernels(bead if is_bead else psf, stack, len(channels))
     name = source.name if source else "the array"
     files = source.inputs if source else ()
+    _check_type(kernels[0], "bead" if is_bead else "PSF")  # all have one shape and type
+    voxel_ratios = _find_voxel_ratios(source, stack, kernels[0].ndim)
     if is_bead:
-        kernels = [_from_bead(image, name, source, stack) for image in kernels]
+        kernels = [_from_bead(image, name, voxel_ratios, stack) for image in kernels]
         description = f"the PSF of the bead in {name}"
     else:
-        _check_given_psfs(kernels, stack)
+        _check_given_psfs(kernels, voxel_ratios, stack)
+        kernels = [_crop_to_reach(fit_to_image(kernel, voxel_ratios), stack) for kernel in kernels]
         description = f"the PSF in {name}"
+    if (np.abs(voxel_ratios - 1) >= RATIO_TOLERANCE).any():
+        description += ", resampled to the image's voxels"
     if len(kernels) == 1:
         kernels = kernels * len(channels)
     return Psfs(list(kernels), [description] * len(channels), files, are_of_light=is_bead)
 
 
-def _check_given_psfs(kernels: list[Array], stack: Stack) -> None:
-    """Raise an InputError unless the user's PSFs are real, finite, positive in sum and not too wide."""
-    psf = kernels[0]  # all have one shape and type
-    if psf.ndim not in (2, 3) or psf.dtype.kind not in "iuf":
-        raise InputError(f"A PSF is a real 2D or 3D image; this one has shape {psf.shape} and type {psf.dtype}.")
+def _check_type(image: Array, kind: str) -> None:
+    if image.ndim not in (2, 3) or image.dtype.kind not in "iuf":
+        raise InputError(f"A {kind} is a real 2D or 3D image; this one has shape {image.shape} and type {image.dtype}.")
+
+
+def _check_given_psfs(kernels: list[Array], voxel_ratios: Array, stack: Stack) -> None:
+    """Raise an InputError unless the user's PSFs are finite, positive in sum and not too wide."""
+    psf = kernels[0]
     if not all(np.isfinite(kernel).all() and kernel.sum(dtype=float) > 0 for kernel in kernels):
         raise InputError("A PSF must be finite and have a positive sum.")
     shape = tuple(stack.size(axis) for axis in "ZYX"[-psf.ndim :])
     # A PSF of over twice the image's side reaches further than any two pixels lie apart.
-    if any(psf_side > 2 * side for psf_side, side in zip(psf.shape[-2:], shape[-2:], strict=True)):
+    if (psf.shape / voxel_ratios > np.multiply(2, shape))[-2:].any():
         raise InputError(f"The PSF has shape {psf.shape}, which does not fit images of shape {shape}.")
 
 
-def _from_bead(image: Array, name: str, source: Stack | None, stack: Stack) -> Array:
-    """Return the PSF of a bead, resampled to the stack's voxels along each axis on which both are calibrated.
+def _find_voxel_ratios(source: Stack | None, stack: Stack, ndim: int) -> Array:
+    """Return the stack's voxel size over that of a PSF or a bead, along each axis. It is 1 unless both state one."""
+    own_scale = get_stated_scale(source) if source else {}
+    calibrated = own_scale.keys() & stack.scale.keys()
+    ratios = np.array([stack.scale[axis] / own_scale[axis] if axis in calibrated else 1 for axis in "ZYX"[-ndim:]])
+    if source and not ((ratios > MIN_VOXEL_RATIO) & (ratios < MAX_VOXEL_RATIO)).all():
+        raise InputError(
+            f"The voxels of {source.name}, {dict(own_scale)}, are too unlike the image's, {dict(stack.scale)}."
+        )
+    return ratios
 
-    For a stack of a single plane, it is the bead's plane of focus.
-    """
-    bead_scale = get_stated_scale(source) if source else {}
-    voxel_ratios = np.array(
-        [
-            stack.scale[axis] / bead_scale[axis] if axis in bead_scale and axis in stack.scale else 1
-            for axis in "ZYX"[-image.ndim :]
-        ]
-    )
-    if not ((voxel_ratios > MIN_VOXEL_RATIO) & (voxel_ratios < MAX_VOXEL_RATIO)).all():
-        raise InputError(f"The voxels of {name}, {dict(bead_scale)}, are too unlike the image's, {dict(stack.scale)}.")
 
+def _from_bead(image: Array, name: str, voxel_ratios: Array, stack: Stack) -> Array:
+    """Return the PSF of a bead on the stack's voxels. For a stack of a single plane, it is the plane of focus."""
     psf = extract_psf(image, name, voxel_ratios)
     if psf.ndim == 3 and stack.size("Z") == 1:
         psf = psf[len(psf) // 2]
     elif psf.ndim == 3:
         psf = add_lost_haze(psf, tuple(stack.size(axis) for axis in "ZYX"))
+    return _crop_to_reach(psf, stack)
 
+
+def _crop_to_reach(psf: Array, stack: Stack) -> Array:
     # No two pixels of the image are further apart than its side, so more of the PSF would have no effect.
     rows, columns = (
         slice(max(psf_side // 2 + 1 - stack.size(axis), 0), psf_side // 2 + stack.size(axis))
@@ -150,19 +176,21 @@ def _from_optics(stack: Stack, channels: list[Channel], settings: Reconstruction
     _check_calibrated(stack, axes)
     steps = [stack.scale[axis] for axis in axes]
     shape = [stack.size(axis) for axis in axes]
-    voxel_size = " × ".join(f"{step * NM_PER_UM:.4g}" for step in reversed(steps))
+    aberration = Aberration(settings.sample_index or 0.0, settings.depth or 0.0)
 
     kernels: list[Array | None] = []
     descriptions = []
-    for optics in all_optics:
+    models = {}
+    for number, optics in enumerate(all_optics):
         _check_pixel_size(steps[-2:], optics)
         if optics:
-            kernels.append(compute_psf(optics, steps, shape))
-            descriptions.append(f"the PSF of {optics}, at {voxel_size} nm")
+            models[number] = PsfModel(optics, steps, aberration, is_depth_given=settings.depth is not None)
+            kernels.append(models[number].compute(shape))
+            descriptions.append(str(models[number]))
         else:
             kernels.append(None)
             descriptions.append("no PSF, so it is left as it is")
-    return Psfs(kernels, descriptions)
+    return Psfs(kernels, descriptions, models=models)
 
 
 def _check_calibrated(stack: Stack, axes: str) -> None:

@@ -18,6 +18,7 @@ from napari_esure.io.colours import from_bytes, with_colours
 from napari_esure.io.common import OWN_METADATA_KEY
 from napari_esure.io.formats.tiff import imagej, lsm, ome, vendors
 from napari_esure.io.formats.tiff.pages import ACQUISITION_TAG, SOFTWARE
+from napari_esure.io.records import with_stated_record
 
 
 def with_metadata(stack: Stack, file: Any, series_number: int, ome_root: Element | None) -> Stack:
@@ -33,10 +34,11 @@ def _with_dialect_metadata(stack: Stack, file: Any, series_number: int, ome_root
     # A plain TIFF from `writer.py` has this package's own entry in tifffile's description.
     if kind == "shaped" and (own := file.shaped_metadata[series_number].get(OWN_METADATA_KEY)):
         stack = replace(stack, scale=own["scale"], channels=tuple(own["channels"]))
+        stack = with_stated_record(stack, own.get("record"))
         return with_colours(stack, own.get("colours", ()))
     # An instrument's file may have an ImageJ header too, but the instrument's own metadata come first.
     if file.is_imagej and kind != "mmstack" and not (file.is_lsm or file.is_scanimage):
-        return imagej.with_metadata(stack, file)
+        return with_stated_record(imagej.with_metadata(stack, file), file.imagej_metadata.get("Info"))
     return _with_vendor_metadata(stack, file, kind, ome_root)
 
 

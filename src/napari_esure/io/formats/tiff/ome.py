@@ -26,6 +26,7 @@ from napari_esure.errors import InputError
 from napari_esure.io.colours import get_colours, with_colours
 from napari_esure.io.formats.tiff.ome_acquisition import add_acquisition, read_acquisition
 from napari_esure.io.formats.tiff.pages import allocate_pages, make_resolution_options, make_sample_options
+from napari_esure.io.records import with_stated_record
 from napari_esure.io.units import convert_step
 
 # tifffile makes a list of all the planes that the XML claims, so a damaged count could exhaust the memory. A whole day
@@ -58,6 +59,7 @@ def with_metadata(stack: Stack, file: Any, series_number: int, root: Element) ->
 
     stack = replace(stack, scale=_read_scale(pixels), channels=tuple(channel.get("Name", "") for channel in channels))
     stack = with_colours(stack, map(_read_colour, channels))
+    stack = with_stated_record(stack, image.findtext("{*}Description"))
     return with_acquisition(stack, read_acquisition(shared, image, series.axes, series.shape))
 
 
