@@ -1,11 +1,15 @@
+import shlex
+
 import numpy as np
 import pytest
 from napari.components import ViewerModel
+from qtpy.QtWidgets import QApplication
 from scenes import blobs, blurred, camera, gaussian_psf, rmse, white
+from script import run
 
 import napari_esure as ne
 from napari_esure.data.optics import Optics, with_optics
-from napari_esure.plugin import reconstructing
+from napari_esure.plugin import reconstructing, work
 from napari_esure.plugin.layers import as_layers
 from napari_esure.plugin.reconstruct_widget import JOB_LABELS, ReconstructWidget
 
@@ -59,3 +63,86 @@ def test_it_previews_the_plane_in_view_and_can_be_stopped(widget, qtbot, settle,
     widget.stop_button.click()
     settle(widget)
     assert [layer.name for layer in widget.viewer.layers] == ["cells"]
+
+
+@pytest.fixture
+def done(widget, settle, tmp_path):
+    """The widget, once it has deconvolved a file."""
+    stack = ne.Stack(camera(PHOTONS).astype("f4"), "ZYX", {"Z": 0.3, "Y": 0.08, "X": 0.08})
+    (tmp_path / "in").mkdir()
+    ne.write_stack(
+        tmp_path / "in/a.ome.tif", with_optics(stack, [Optics(1.2, 520, 1.333, mode="LaserScanningConfocalMicroscopy")])
+    )
+    widget.viewer.layers.clear()
+    widget.launch(lambda: work.open_file(tmp_path / "in/a.ome.tif"))
+    settle(widget)
+    widget.advanced.controls["iterations"].value = "8"
+    widget.forms["optics"].controls["immersion"].value = "oil"
+    widget.start()
+    settle(widget)
+    return widget
+
+
+def test_the_copied_command_repeats_the_run_with_the_layer_s_scale(done, settle, tmp_path):
+    done.viewer.layers["a"].scale = (0.3, 0.1, 0.1)
+    done.source.choose(done.viewer.layers["a"])
+    done.start()
+    settle(done)
+    done.copy_command()
+    assert run(*shlex.split(QApplication.clipboard().text())[1:]).exit_code == 0
+    repeated = ne.open_stack(tmp_path / "in/a_reconstructed.tif").data[:]
+    np.testing.assert_allclose(repeated, done.latest.result.data, rtol=1e-3)
+
+
+def test_a_result_has_a_residual_a_report_and_a_profile(done, settle, qtbot, tmp_path):
+    done.profile.line_button.click()
+    done.viewer.layers[-1].add_lines([[1.6, 0.1], [1.6, 3.0]] / np.array(0.08))
+    qtbot.waitUntil(lambda: done.profile.curves is not None)
+    assert list(done.profile.curves.by_name) == ["a", "a reconstructed"]
+    done.residual_button.click()
+    settle(done)
+    assert 0.7 < np.std(done.viewer.layers["a residual"].data / np.sqrt(4 * PHOTONS + 9)) < 3
+    done.save_report(tmp_path / "report.html")
+    settle(done)
+    assert "After, XZ" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_it_shows_the_stack_from_the_side_and_from_above_again(done):
+    done.side_view_button.click()
+    assert (done.viewer.dims.displayed, done.profile.line_button.isEnabled()) == ((0, 2), False)
+    done.side_view_button.click()
+    assert (done.viewer.dims.displayed, done.profile.line_button.isEnabled()) == ((1, 2), True)
+
+
+def test_only_warnings_stay_in_view_and_they_stand_out(done, settle):
+    assert done.runner.status.text() == ""
+    assert "stops after 8 iterations" in done.details_text.text()
+    done.viewer.add_image(camera(PHOTONS[0]).clip(0, 200).round())
+    done.start()
+    assert not done.runner.status.styleSheet()
+    settle(done)
+    assert '"NA", "Emission (nm)" and "Pixel size (µm)"' in done.runner.status.text()
+    done.forms["optics"].controls["na"].value = "1.2"
+    done.forms["optics"].controls["wavelength"].value = "520"
+    done.forms["optics"].controls["pixel_size"].value = "0.08"
+    done.start()
+    settle(done)
+    assert "saturated" in done.runner.status.text()
+    assert "bold" in done.runner.status.styleSheet()
+
+
+def test_a_folder_is_reconstructed_with_the_same_settings(done, settle, tmp_path):
+    done.reconstruct_folder(tmp_path / "in", tmp_path / "out")
+    settle(done)
+    np.testing.assert_allclose(ne.open_stack(tmp_path / "out/a.ome.tif").data[:], done.latest.result.data, rtol=1e-3)
+    assert not done.batch_table.isHidden()
+
+
+def test_a_denoised_layer_is_traced_to_its_raw_one(make, train, settle, small_image):
+    train.start()
+    settle(train)
+    widget = make(ReconstructWidget, train.viewer)
+    widget.source.choose(train.viewer.layers["noisy denoised"])
+    widget.start()
+    settle(widget)
+    assert "was denoised from noisy" in widget.runner.status.text()

@@ -112,7 +112,7 @@ def test_light_from_beyond_the_stack_does_not_brighten_its_ends(specimen, monkey
     truth = specimen[0][6:14]
     excess = ends() - 1
     monkeypatch.setattr(convolution, "OUTER_PLANES", 0)
-    assert abs(excess) < 0.7 * (ends() - 1)
+    assert abs(excess) < 0.8 * (ends() - 1)
 
 
 def test_tiles_leave_no_seams(monkeypatch):

@@ -145,7 +145,7 @@ def reconstruct(
     start = time.perf_counter()
     device = choose_device(settings.device).type
     run = ReconstructionRun(reading.to_reader(), settings, operator.files)
-    outputs = show_task(run.run(inputs, output, operator.save_psf, overwrite))
+    outputs = show_task(run.run(inputs, output, operator.extra_outputs, overwrite))
     seconds = time.perf_counter() - start
 
     fields = {

@@ -91,7 +91,7 @@ class TrainingOptions:
 
 @dataclass(frozen=True)
 class OperatorOptions:
-    """The files that say how the input was blurred or undersampled, which a reconstruction must undo."""
+    """The files that say how the input was blurred or undersampled, and any further files to write."""
 
     psf: Annotated[
         Path | None, make_option("Deconvolution", "A point spread function, 2D or 3D, in place of the optics.")
@@ -100,6 +100,10 @@ class OperatorOptions:
         Path | None, make_option("Deconvolution", "An image of one bead, which is cleaned and centred.")
     ] = None
     save_psf: Annotated[Path | None, make_option("Deconvolution", "Write the PSF that is used.")] = None
+    residual: Annotated[
+        Path | None, make_option("Deconvolution", "Write the input less the result, blurred again.")
+    ] = None
+    report: Annotated[Path | None, make_option("Deconvolution", "Write one HTML page about the run.")] = None
     mask: Annotated[
         Path | None, make_option("k-space", "Where the input, a centred orthonormal k-space, was sampled.")
     ] = None
@@ -108,6 +112,12 @@ class OperatorOptions:
     def files(self) -> dict[str, Path]:
         """Whichever of the PSF, the bead and the mask were given, by the names of their options."""
         paths = {"psf": self.psf, "bead": self.bead, "mask": self.mask}
+        return {name: path for name, path in paths.items() if path is not None}
+
+    @property
+    def extra_outputs(self) -> dict[str, Path]:
+        """Whichever further files are to be written, by the names of their options."""
+        paths = {"save_psf": self.save_psf, "residual": self.residual, "report": self.report}
         return {name: path for name, path in paths.items() if path is not None}
 
 

@@ -256,6 +256,14 @@ class Stack:
             values[block == self.extras["nodata"]] = np.nan
         return values
 
+    def derive_map(self, data: Sliceable, *sources: Path) -> Stack:
+        """Return a stack of another quantity, such as a residual or an error, with these axes and this calibration.
+
+        The no-data value, such as 0, may be an ordinary value of that quantity, so NaN takes its place.
+        """
+        stack = self.derive(data, *sources)
+        return replace(stack, extras={**stack.extras, "nodata": math.nan}) if "nodata" in stack.extras else stack
+
     def derive(self, data: Sliceable, *others: Path, extras: Extras | None = None, **changes: Any) -> Stack:
         """Return a stack with this one's metadata and other `data`, which were computed from this stack.
 

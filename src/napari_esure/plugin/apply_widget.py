@@ -20,7 +20,7 @@ from napari_esure.plugin import work
 from napari_esure.plugin.batch_table import BatchTable, OpenedPair, Summarised
 from napari_esure.plugin.checking import CheckingDock
 from napari_esure.plugin.controls import make_button, make_collapsible, make_form, make_row
-from napari_esure.plugin.dialogs import MODEL_FILE_TYPES, ask_for_folder, ask_to_open
+from napari_esure.plugin.dialogs import MODEL_FILE_TYPES, ask_for_batch, ask_to_open
 from napari_esure.plugin.labels import APPLY_SETTINGS
 from napari_esure.plugin.settings_form import SettingsForm
 from napari_esure.plugin.snapshot import Snapshot
@@ -142,12 +142,8 @@ class ApplyWidget(CheckingDock):
             self.model.setText(str(path))
 
     def _ask_for_folders(self) -> None:
-        source = ask_for_folder(self, "Images to restore")
-        if source is None:
-            return
-        output = ask_for_folder(self, "Folder for the results")
-        if output is not None:
-            self.apply_to_folder(source, output)
+        if folders := ask_for_batch(self):
+            self.apply_to_folder(*folders)
 
 
 # The functions below run in the worker thread, and so may import torch.

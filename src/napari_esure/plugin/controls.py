@@ -17,6 +17,8 @@ from qtpy.QtWidgets import (
 )
 from superqt import QCollapsible
 
+WARNING_STYLE = "font-weight: bold; border-left: 4px solid #e69f00; padding-left: 4px"  # it suits both themes
+
 
 class Text(QLabel):
     """A label that takes no room while it is empty. It never reads its text as markup, which a file's name may hold."""
@@ -32,7 +34,13 @@ class Text(QLabel):
     def setText(self, text: str | None) -> None:
         """Show the text, or hide the label if there is none."""
         super().setText(text)
+        self.setStyleSheet("")
         self.setVisible(bool(text))
+
+    def show_warning(self, text: str) -> None:
+        """Show a text so that it stands out, until the next is set."""
+        self.setText(text)
+        self.setStyleSheet(WARNING_STYLE)
 
 
 class Menu(QPushButton):
@@ -51,6 +59,35 @@ class Menu(QPushButton):
         entry.setToolTip(tooltip)
         entry.triggered.connect(action)
         return entry
+
+
+class EditableChoice(QComboBox):
+    """A drop-down list of usual values, in which another can be typed. It is used as magicgui's controls are."""
+
+    def __init__(self, choices: Sequence[str], tooltip: str) -> None:
+        super().__init__()
+        self.setEditable(True)
+        self.setInsertPolicy(QComboBox.InsertPolicy.NoInsert)
+        self.addItems(["", *choices])
+        self.setToolTip(tooltip)
+
+    @property
+    def native(self) -> "EditableChoice":
+        """The Qt widget, which is this control itself."""
+        return self
+
+    @property
+    def value(self) -> str:
+        """The text that is chosen or typed."""
+        return self.currentText()
+
+    @value.setter
+    def value(self, text: str) -> None:
+        self.setCurrentText(text)
+
+    def setPlaceholderText(self, text: str | None) -> None:
+        """Show a text while nothing is chosen or typed."""
+        self.lineEdit().setPlaceholderText(text)  # type: ignore[union-attr]
 
 
 class LayerChoice(QComboBox):

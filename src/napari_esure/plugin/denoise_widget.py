@@ -17,6 +17,7 @@ from napari_esure.analysis.calibration import CalibrationImages
 from napari_esure.errors import InputError
 from napari_esure.events import CurvePoint
 from napari_esure.plugin.checking import CheckingDock
+from napari_esure.plugin.commands import describe_copying
 from napari_esure.plugin.controls import (
     LayerChoice,
     make_button,
@@ -158,10 +159,7 @@ class DenoiseWidget(CheckingDock):
         """Put the command line that repeats the latest run on the clipboard."""
         session = self._session
         QApplication.clipboard().setText(session.to_command(self.strength))  # type: ignore[union-attr]
-        status = "Copied."
-        if any(session.find_file(source) is None for source in session.sources):
-            status += " No file holds just these layers: save them under the name in the command."
-        self.runner.status.setText(status)
+        self.runner.status.setText(describe_copying(session.sources, session.axes))
 
     def receive(self, event: Any) -> None:
         """Show a point of the training curve or a frame of the preview, and pass other events on."""

@@ -45,3 +45,12 @@ def ask_for_folder(parent: QWidget, title: str) -> Path | None:
     """Ask for a folder that exists. Return None if the user cancels."""
     name = QFileDialog.getExistingDirectory(parent, title)
     return Path(name) if name else None
+
+
+def ask_for_batch(parent: QWidget) -> tuple[Path, Path] | None:
+    """Ask for a folder of images, and then for one for their results. Return None if the user cancels either."""
+    source = ask_for_folder(parent, "Images to restore")
+    if source is None:
+        return None
+    output = ask_for_folder(parent, "Folder for the results")
+    return None if output is None else (source, output)

@@ -16,7 +16,13 @@ from napari_esure.plugin.files import cells, read_layers
 from napari_esure.workflows.sources import ReadOptions
 
 PLUGIN_NAME = "napari-esure"  # as in napari.yaml
-DOCKED_WIDGETS = ("Noise", "Denoise", "Apply", "Measure")  # the tabs that the `gui` command opens, in their order
+DOCKED_WIDGETS = (
+    "Noise",
+    "Denoise",
+    "Apply",
+    "Measure",
+    "Reconstruct",
+)  # the tabs that the `gui` command opens, in their order
 DISPLAY_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM")  # on Linux, Qt aborts if none of these is set
 
 

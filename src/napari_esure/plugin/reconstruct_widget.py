@@ -8,25 +8,32 @@ That second layer is called the `operator`, since it defines the linear operator
 snapshot is an image's layers as they were when work began, with one of its `parts` for each channel.
 """
 
+from pathlib import Path
 from typing import Any
 
 from napari.layers import Image
 from napari.qt.threading import create_worker
-from qtpy.QtWidgets import QComboBox
+from qtpy.QtWidgets import QApplication, QComboBox
 
 from napari_esure.errors import InputError
+from napari_esure.plugin.batch_table import BatchTable, OpenedPair, Summarised
+from napari_esure.plugin.commands import describe_copying
 from napari_esure.plugin.comparison import ComparisonButtons
-from napari_esure.plugin.controls import LayerChoice, make_collapsible, make_form, make_row
+from napari_esure.plugin.controls import LayerChoice, Menu, Text, make_collapsible, make_form, make_group, make_row
+from napari_esure.plugin.dialogs import ask_for_batch, ask_to_save
 from napari_esure.plugin.dock import Dock
+from napari_esure.plugin.labels import reword_for_napari
 from napari_esure.plugin.layers import estimate_contrast_limits
 from napari_esure.plugin.preview import Preview, PreviewFrame
-from napari_esure.plugin.reconstructing import Psf, Request, read_stated_optics
+from napari_esure.plugin.profile_plot import ProfilePlot
+from napari_esure.plugin.reconstructing import Psf, Reconstructed, Request, read_stated_optics, reconstruct_folder
 from napari_esure.plugin.saving import SaveResultButton
 from napari_esure.plugin.settings_form import SettingsForm
+from napari_esure.plugin.side_view import SideViewButton
 from napari_esure.plugin.snapshot import Snapshot
 from napari_esure.plugin.sources import AllChannelsBox, AxesEdit
 from napari_esure.plugin.work import WidgetTask
-from napari_esure.settings import ReconstructionSettings
+from napari_esure.settings import SPECIMEN_SETTINGS, ReconstructionSettings
 
 # The entries of the Job list. Each job but "optics" takes a second layer, and is named after what that layer holds.
 JOB_LABELS = {
@@ -69,6 +76,7 @@ class ReconstructWidget(Dock):
     def __init__(self, napari_viewer: Any) -> None:
         super().__init__(napari_viewer)
         self._stated_microscope = ""  # the type of microscope that the layer's file names, if any
+        self.latest: Reconstructed | None = None
         self.all_channels = AllChannelsBox(self.source)
         self.axes = AxesEdit()
         self.save_result_button = SaveResultButton(self.results, self.launch)
@@ -78,7 +86,7 @@ class ReconstructWidget(Dock):
         self.operator = LayerChoice(Image, "The bead, the point spread function, or the mask.", "choose a layer")
         self.forms = {job: SettingsForm(ReconstructionSettings, names) for job, names in SETTINGS_BY_JOB.items()}
         self.scanning = SettingsForm(ReconstructionSettings, SCANNING_SETTINGS)
-        self.advanced = SettingsForm(ReconstructionSettings, ADVANCED_SETTINGS)
+        self.advanced = SettingsForm(ReconstructionSettings, (*SPECIMEN_SETTINGS, *ADVANCED_SETTINGS))
         self._rows_by_job = {job: make_form(form.rows) for job, form in self.forms.items()}
         self._operator_row = make_form({"Its layer": self.operator})
         self._scanning_rows = make_form(self.scanning.rows)
@@ -86,6 +94,11 @@ class ReconstructWidget(Dock):
             "Reconstruct", "Solve from the measurements alone, and show it.", self.start
         )
         self.psf_button = self.make_start_button("Show PSF", "Add the point spread function as a layer.", self.show_psf)
+        self.folder_button = self.make_start_button(
+            "Folder…", "Reconstruct every image in a folder, into another.", self._ask_for_folders
+        )
+        self.batch_table = BatchTable(self.comparison, self.runner, self.launch)
+        self._make_checking_controls()
         for choice in (self.job, self.forms["optics"].controls["microscope"].native):
             choice.currentIndexChanged.connect(self.refresh)
         self.source.currentIndexChanged.connect(self._start_reading_optics)
@@ -97,11 +110,34 @@ class ReconstructWidget(Dock):
             self._scanning_rows,
             self.decibels,
             make_collapsible("Advanced", make_form({"Axes": self.axes, **self.advanced.rows})),
-            make_row(self.start_button, self.stop_button, self.psf_button),
+            make_row(self.start_button, self.stop_button, self.psf_button, self.folder_button),
             self.runner,
             ComparisonButtons(self.comparison),
-            self.save_result_button,
+            self.batch_table,
+            self.check_group,
         )
+
+    def _make_checking_controls(self) -> None:
+        """Make the controls that show once there is a result."""
+        self.residual_button = self.make_start_button(
+            "Residual", "Show the input less the result, blurred again. It should look like noise.", self.show_residual
+        )
+        self.side_view_button = SideViewButton(self.viewer)
+        self.profile = ProfilePlot(self.viewer, self.residual_button, self.side_view_button)
+        self.details_text = Text()
+        more = Menu("More", "The report, and the command.")
+        self.report_action = more.add_entry("Report…", "Save one HTML page about this run.", self._ask_for_report)
+        more.add_entry("Copy command", "The line that repeats this run.", self.copy_command)
+        self.check_group = make_group(
+            "Check and keep",
+            make_collapsible("Details", self.details_text),
+            self.profile,
+            make_row(self.save_result_button, more),
+        )
+        self.follow(self.viewer.layers.selection.events.active, self.profile.follow_selection)
+        self.follow(self.viewer.dims.events.point, self.profile.update_soon)
+        self.follow(self.viewer.dims.events.order, self._follow_view)
+        self.follow(self.viewer.events.theme, self.profile.redraw)
 
     @property
     def chosen_job(self) -> str:
@@ -126,6 +162,14 @@ class ReconstructWidget(Dock):
         self._operator_row.setVisible(self.chosen_job != "optics")
         self._scanning_rows.setVisible(self._is_scanning)
         self.psf_button.setVisible(self.chosen_job != "mask")
+        has_optics = self.chosen_job == "optics"
+        self.advanced.show_only_if(**dict.fromkeys(SPECIMEN_SETTINGS, has_optics))
+        if not self.results.has_layers:
+            self.latest = None
+        has_residual = self.latest is not None and self.latest.residual is not None
+        self.check_group.setVisible(self.latest is not None)
+        self.residual_button.setVisible(has_residual)
+        self.report_action.setEnabled(has_residual and not self.runner.busy)
         if not self.runner.busy:
             self.results.close_preview()
 
@@ -137,14 +181,76 @@ class ReconstructWidget(Dock):
         """Begin to compute the PSF that the chosen job would use, and show it as a layer."""
         self.launch(lambda: self._read_request(self._snapshot_source()).compute_psf())
 
+    def reconstruct_folder(self, source: Path, output: Path) -> None:
+        """Begin to reconstruct each image in the folder `source` into the folder `output`."""
+        self.launch(lambda: reconstruct_folder(source, output, self.axes.given, *self._read_controls()))
+
+    def show_residual(self) -> None:
+        """Show what the latest result fails to explain, as a layer."""
+        self.launch(self._latest.show_residual)
+
+    def save_report(self, path: Path) -> None:
+        """Begin to write an HTML report about the latest result."""
+        self.launch(lambda: self._latest.write_report(path))
+
+    def copy_command(self) -> None:
+        """Put the command line that repeats the latest run on the clipboard."""
+        request = self._latest.request
+        QApplication.clipboard().setText(request.to_command())  # type: ignore[union-attr]
+        self.runner.status.setText(describe_copying([request.source, *request.operator_images.values()], request.axes))
+
+    def detach(self) -> None:
+        """Stop the work, and stop following the viewer and its shapes."""
+        super().detach()
+        self.profile.detach()
+
     def receive(self, event: Any) -> None:
-        """Show a PSF or a frame of the preview, and pass other events on."""
+        """Pass what the work has yielded to the part that shows it."""
         if isinstance(event, Psf):
             self._add_psf(event)
         elif isinstance(event, PreviewFrame):
             self._show_frame(event)
+        elif isinstance(event, Reconstructed):
+            self._offer_checks(event)
+        elif isinstance(event, Summarised):
+            self.batch_table.show_summary(event.summary)
+        elif isinstance(event, OpenedPair):
+            self.batch_table.show_pair(event)
         else:
             super().receive(event)
+
+    @property
+    def _latest(self) -> Reconstructed:
+        """The latest result, for the actions that are offered only once there is one."""
+        assert self.latest is not None
+        return self.latest
+
+    def _offer_checks(self, reconstructed: Reconstructed) -> None:
+        """Leave only the warnings in view, and put all else that the run has said under Details."""
+        self.latest = reconstructed
+        self.runner.keep_only_warnings()
+        self.details_text.setText(reword_for_napari("\n".join(reconstructed.remarks), self.NAME))
+        source = reconstructed.request.source
+        result_layers = self.results.get_result_layers(source)
+        if result_layers:
+            self.profile.compare(self.results.get_original_layers(source), result_layers)
+        axes = reconstructed.result.axes
+        self.side_view_button.offer_for(axes.replace("C", "") if len(source.parts) > 1 else axes)
+        self.refresh()
+
+    def _follow_view(self, _: Any = None) -> None:
+        """Offer to draw shapes only from above, since they lie in the plane of Y and X."""
+        self.side_view_button.refresh()
+        for button in (self.profile.line_button, self.profile.region_button, self.profile.spectrum_button):
+            button.setEnabled(not self.side_view_button.is_side_view)
+
+    def _ask_for_report(self) -> None:
+        if path := ask_to_save(self, "Save the report", "report.html", "Web pages (*.html)"):
+            self.save_report(path)
+
+    def _ask_for_folders(self) -> None:
+        if folders := ask_for_batch(self):
+            self.reconstruct_folder(*folders)
 
     def _snapshot_source(self) -> Snapshot:
         if self.source.layer is None:
@@ -152,7 +258,10 @@ class ReconstructWidget(Dock):
         return self.all_channels.snapshot_image(self.source.layer)
 
     def _read_request(self, source: Snapshot) -> Request:
-        """Return what the controls ask for. Those that are hidden do not count."""
+        return Request(source, self.axes.given, *self._read_controls())
+
+    def _read_controls(self) -> tuple[ReconstructionSettings, dict[str, Snapshot]]:
+        """Return the settings, and any image that defines the measurement. Hidden controls do not count."""
         job = self.chosen_job
         values = self.advanced.read_values()
         if job in self.forms:
@@ -167,12 +276,13 @@ class ReconstructWidget(Dock):
                 operator_images[job] = self.all_channels.snapshot_image(self.operator.layer)
             elif not settings.coils:  # k-space with an axis of coils may come without a mask
                 raise InputError(f"Choose the layer that holds the {job.replace('psf', 'PSF')}.")
-        return Request(source, self.axes.given, settings, operator_images)
+        return settings, operator_images
 
     def _prepare_reconstruction(self) -> WidgetTask:
         channels = self.all_channels.find_image_layers(self.source.require_layer())
         (source,) = self.results.begin_run([channels])
         request = self._read_request(source)
+        self.latest = None
         self.results.preview = Preview(self.viewer, self.source.layer, source)
         return request.solve(self.results.preview)
 

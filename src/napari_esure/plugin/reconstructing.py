@@ -8,7 +8,9 @@ which are the layers as they were when the work began.
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,12 +19,17 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.optics import get_optics, get_stated_scale
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.plugin import work
+from napari_esure.events import Event, Notice, Task, map_steps
+from napari_esure.io.guard import Guard
+from napari_esure.io.reading import open_stack
+from napari_esure.plugin import commands, work
+from napari_esure.plugin.batch_table import Summarised
 from napari_esure.plugin.layers import magnitude
 from napari_esure.plugin.preview import Preview, PreviewFrame
 from napari_esure.plugin.snapshot import Snapshot
 from napari_esure.plugin.work import WidgetTask
-from napari_esure.settings import OPTICS_SETTINGS, ReconstructionSettings
+from napari_esure.settings import OPTICS_SETTINGS, ReconstructionSettings, as_options, to_option_words
+from napari_esure.workflows.sources import ReadOptions
 
 if TYPE_CHECKING:
     from napari_esure.reconstruction.job import Reconstruction
@@ -54,6 +61,43 @@ class Psf:
 
 
 @dataclass(frozen=True)
+class Reconstructed:
+    """The event that says that an image has been reconstructed. The layers of its result came before.
+
+    Attributes
+    ----------
+    request : Request
+        What was asked for.
+    raw, result : Stack
+        The image as the job took it, and its result with the record of how that was made.
+    residual : Stack or None
+        The input less the result, blurred again. k-space has none.
+    remarks : list of str
+        What the run has said, besides its warnings.
+    """
+
+    request: Request
+    raw: Stack
+    result: Stack
+    residual: Stack | None
+    remarks: list[str]
+
+    def show_residual(self) -> WidgetTask:
+        """Yield the layers of the residual."""
+        assert self.residual is not None
+        yield work.make_layers_like(self.request.source, self.residual, "residual", linked=False, is_result=False)
+
+    def write_report(self, path: Path) -> WidgetTask:
+        """Write the report on a deconvolution."""
+        from napari_esure.workflows.deconvolution_report import write_deconvolution_report
+
+        assert self.residual is not None
+        guard = Guard(self.result.inputs, overwrite=True)  # the dialog has asked about replacing the file
+        write_deconvolution_report(guard.claim(path), self.raw, self.result, self.residual)
+        yield Notice(f"Saved {path}.")
+
+
+@dataclass(frozen=True)
 class Request:
     """What the widget's controls said when the work began.
 
@@ -76,19 +120,59 @@ class Request:
 
     def solve(self, preview: Preview) -> WidgetTask:
         """Reconstruct the image, and yield its layers. Meanwhile yield frames of the plane in view, now and then."""
+        from napari_esure.reconstruction.deconvolution.job import Deconvolution
+
         reconstruction = self._make_reconstruction()
-        lazy_result = yield from reconstruction.prepare()
+        residual = None
+        if isinstance(reconstruction, Deconvolution):
+            reconstruction.keep_residual()
+            residual = reconstruction.residual
+        remarks = []
+
+        def note_remarks(task: Task[Stack]) -> Event:
+            event = next(task)
+            if isinstance(event, Notice) and not event.warning:
+                remarks.append(event.text)
+            return event
+
+        lazy_result = yield from map_steps(reconstruction.prepare(), note_remarks)
+        result = yield from self._solve_with_previews(reconstruction, lazy_result, preview)
+        yield Reconstructed(self, reconstruction.stack, result, residual, remarks)
+
+    def to_command(self) -> str:
+        """Return the command line that repeats this run, quoted for the platform's shell."""
+        words = commands.begin_command("reconstruct", [self.source], self.axes, "reconstructed")
+        words += to_option_words({kind: commands.choose_path(each) for kind, each in self.operator_images.items()})
+        return commands.quote(words + as_options(self._with_layer_scale()))
+
+    def _with_layer_scale(self) -> ReconstructionSettings:
+        """Return the settings with the layer's voxel size, where that is not its file's."""
+        layer_scale = get_stated_scale(self.source.to_stack(self.axes))
+        file = commands.find_file(self.source, self.axes)
+        file_scale = get_stated_scale(open_stack(file)) if file else {}
+        steps = {axis: step for axis, step in layer_scale.items() if not np.isclose(step, file_scale.get(axis, 0))}
+        settings = self.settings
+        return replace(
+            settings, pixel_size=settings.pixel_size or steps.get("X"), z_step=settings.z_step or steps.get("Z")
+        )
+
+    def _solve_with_previews(
+        self, reconstruction: Reconstruction, lazy_result: Stack, preview: Preview
+    ) -> Generator[Any, None, Stack]:
         next_preview_time = 0.0
-        for event in work.show_stack(self.source, "reconstructed", lazy_result, linked=False):
-            yield event
+
+        def advance(task: Task[Stack]) -> Any:
+            """Return a frame of the preview if one is due, and else the task's next event."""
+            nonlocal next_preview_time
             began = time.monotonic()
-            if began <= next_preview_time:
-                continue
-            frame = self._render_frame(reconstruction, preview)
-            if frame is not None:
-                yield frame
-                seconds_spent = time.monotonic() - began
-                next_preview_time = began + max(seconds_spent / MAX_PREVIEW_FRACTION, MIN_PREVIEW_INTERVAL)
+            frame = self._render_frame(reconstruction, preview) if began > next_preview_time else None
+            if frame is None:
+                return next(task)
+            ended = time.monotonic()
+            next_preview_time = ended + max((ended - began) / MAX_PREVIEW_FRACTION, MIN_PREVIEW_INTERVAL)
+            return frame
+
+        return map_steps(work.show_stack(self.source, "reconstructed", lazy_result, linked=False), advance)
 
     def compute_psf(self) -> WidgetTask:
         """Yield the PSF on the source's own grid, centred on the source and cropped to it."""
@@ -119,6 +203,30 @@ class Request:
 
         operator_stacks = {name: snapshot.to_stack() for name, snapshot in self.operator_images.items()}
         return choose_reconstruction(self.source.to_stack(self.axes), self.settings, **operator_stacks)
+
+
+def reconstruct_folder(
+    source: Path, output: Path, axes: str | None, settings: ReconstructionSettings, operator_images: dict[str, Snapshot]
+) -> WidgetTask:
+    """Reconstruct each image in the folder `source` into the folder `output`, and yield the table of the batch."""
+    from napari_esure.workflows.reconstructing import ReconstructionRun
+
+    files = {}
+    for kind, snapshot in operator_images.items():
+        file = commands.find_file(snapshot)
+        if file is None:  # the batch tells by that file's contents whether it may go on after an interruption
+            raise InputError(f"For a folder, {snapshot.name} must be a file. Save the layer, and open that file.")
+        files[kind] = file
+    run = ReconstructionRun(ReadOptions(axes), settings, files)
+    try:
+        outputs = yield from run.run([source], output, {}, overwrite=False)
+    except InputError:  # it lists the files that failed, and the table is shown all the same
+        if run.table is not None:
+            yield Summarised(run.table)
+        raise
+    if run.table is not None:
+        yield Summarised(run.table)
+    yield Notice(f"{len(outputs)} results are in {output}.")
 
 
 def _crop_psf(psf: Stack, image: Stack, axes: str, starts: dict[str, int]) -> Array:

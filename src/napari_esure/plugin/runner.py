@@ -104,12 +104,12 @@ class Runner(QWidget):
         lines = self._warnings[:MAX_SHOWN_WARNINGS]
         if len(self._warnings) > MAX_SHOWN_WARNINGS:
             lines.append(f"These are the first of {len(self._warnings)} warnings. The command line prints them all.")
-        self.status.setText("\n".join(lines))
+        self.status.show_warning("\n".join(lines))
 
     def show_failure(self, text: str) -> None:
         """Show an error message, in the status text and as one of napari's notifications."""
         text = reword_for_napari(text, self._widget_name)
-        self.status.setText(text)
+        self.status.show_warning(text)
         show_error(text)
 
     def _on_event(self, event: Any) -> None:

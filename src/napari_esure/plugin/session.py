@@ -7,9 +7,6 @@ yield events for the widget to show. A snapshot is an image's layers as they wer
 
 from __future__ import annotations
 
-import os
-import shlex
-import subprocess
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,11 +15,9 @@ from napari_esure.analysis.calibration import CalibrationImages
 from napari_esure.errors import InputError
 from napari_esure.events import CurvePoint, Notice
 from napari_esure.garbage import no_garbage_collection
-from napari_esure.io import registry
 from napari_esure.io.guard import Guard
 from napari_esure.io.inputs import as_companion
-from napari_esure.io.reading import is_folder, open_stack
-from napari_esure.plugin import work
+from napari_esure.plugin import commands, work
 from napari_esure.plugin.preview import Preview
 from napari_esure.plugin.snapshot import Snapshot
 from napari_esure.plugin.work import WidgetTask
@@ -113,36 +108,9 @@ class Session:
         self.denoiser.write(guard.claim(path))
         yield Notice(f"Saved {path}.")
 
-    def find_file(self, snapshot: Snapshot) -> Path | None:
-        """Return the file that the command line can read in place of a snapshot, or None if there is none.
-
-        A file does not serve if it holds more than the layers do, such as other channels. If the user has typed axes,
-        they follow the layer's order, so a file with its axes in another order does not serve either.
-        """
-        if snapshot.file is None:
-            return None
-        try:
-            layer_shape = snapshot.to_stack().shape
-            file_shape = open_stack(snapshot.file).shape
-        except InputError:
-            return None
-        if layer_shape == file_shape or (not self.axes and sorted(layer_shape) == sorted(file_shape)):
-            return snapshot.file
-        return None
-
     def to_command(self, strength: float = 1.0) -> str:
         """Return the command line that repeats this run, quoted for the platform's shell."""
-        paths = [self._choose_path(source) for source in self.sources]
-        output_name = f"{registry.strip_suffix(paths[0])}_denoised"
-        if len(paths) == 1:  # several results go into a folder
-            output_name += ".tif"
-        words = ["napari-esure", "denoise", *map(str, paths), "-o", str(paths[0].with_name(output_name))]
-        if is_folder(paths[0]):
-            words.append("--as-stack")
-        if self.axes:
-            # The user typed the axes of one layer, but the file of a composite has C too.
-            is_composite = len(self.sources[0].parts) > 1
-            words += ["--axes", self.sources[0].to_stack(self.axes).axes if is_composite else self.axes]
+        words = commands.begin_command("denoise", self.sources, self.axes, "denoised")
         if strength < 1:
             words += ["--strength", f"{strength:g}"]
         if self.pair is not None:
@@ -156,12 +124,10 @@ class Session:
             # A run that was timed, stopped or continued is repeated by the number of steps that it took.
             settings = replace(settings, steps=self.denoiser.description.steps, time=None)
         words += as_options(settings)
-        return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+        return commands.quote(words)
 
     def _choose_path(self, snapshot: Snapshot) -> Path:
-        """Return a snapshot's file, or else a file named after its layer, which the user is to save it as."""
-        path = self.find_file(snapshot) or Path(f"{snapshot.name}.tif")
-        return path.absolute()
+        return commands.choose_path(snapshot, self.axes)
 
     def _make_fit(self) -> Fit:
         # Importing torch would set off several garbage collections, each of which goes over all of napari's objects.

@@ -11,7 +11,10 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from magicgui import widgets
 
 from napari_esure.errors import InputError
-from napari_esure.plugin.controls import set_row_visible
+from napari_esure.plugin.controls import EditableChoice, set_row_visible
+from napari_esure.settings import IMMERSIONS
+
+USUAL_VALUES = {"immersion": tuple(IMMERSIONS)}  # of the settings that take other values too
 
 
 class SettingsForm:
@@ -61,6 +64,8 @@ class SettingsForm:
 def _make_control(field: Field[Any], type_hint: Any) -> Any:
     """Make a drop-down list for a choice of words, a check box for a boolean, and a text box for anything else."""
     control: Any
+    if field.name in USUAL_VALUES:
+        return EditableChoice(USUAL_VALUES[field.name], field.metadata["help"])
     if get_origin(type_hint) is Literal:
         control = widgets.ComboBox(choices=get_args(type_hint), value=field.default)
     elif type_hint is bool:

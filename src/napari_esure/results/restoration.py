@@ -222,12 +222,7 @@ class Restoration:
         return Predictor(self.model, analysis, self.passes, self.strength, with_residual, self.batch_pixels)
 
     def _to_map(self, data: Sliceable) -> Stack:
-        """Return a stack of another quantity, such as the residual or the error, with the input's axes and calibration.
-
-        The input's no-data value, such as 0, may be an ordinary value of that quantity, so NaN takes its place.
-        """
-        stack = self.stack.derive(data, *self.inputs)
-        return replace(stack, extras={**stack.extras, "nodata": math.nan}) if "nodata" in stack.extras else stack
+        return self.stack.derive_map(data, *self.inputs)
 
     def _with_record(self, result: Stack) -> Stack:
         noise = [str(model) for analysis in self.analyses for model in analysis.noise]

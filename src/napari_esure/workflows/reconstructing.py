@@ -19,13 +19,15 @@ from napari_esure.errors import InputError
 from napari_esure.events import Task, hold_back_notices
 from napari_esure.io.guard import Guard, Output
 from napari_esure.io.reading import open_stack
+from napari_esure.io.scratch import make_scratch_array
 from napari_esure.io.writing import check_format, save_stack
 from napari_esure.reconstruction.choice import check_one_kind, choose_reconstruction
 from napari_esure.reconstruction.deconvolution.job import Deconvolution
 from napari_esure.reconstruction.job import Reconstruction
 from napari_esure.reconstruction.planning import Plan
-from napari_esure.settings import ReconstructionSettings, as_options, to_option_words
+from napari_esure.settings import ReconstructionSettings, as_options, to_option_name, to_option_words
 from napari_esure.workflows.apply_options import ApplyOptions
+from napari_esure.workflows.deconvolution_report import write_deconvolution_report
 from napari_esure.workflows.folder import Folder, is_batch, list_ignored_folders
 from napari_esure.workflows.input_set import InputSet
 from napari_esure.workflows.journal import hash_inputs, make_key
@@ -74,31 +76,52 @@ class ReconstructionRun:
         self.table: BatchSummary | None = None
         self._shared_plans: dict[_Kind, dict[int, Plan]] | None = None
 
-    def run(self, inputs: Sequence[Path], path: Path, save_psf: Path | None, overwrite: bool) -> Task[list[Path]]:
-        """Reconstruct the inputs into `path`, which is a folder for a batch, and return the files of the results."""
+    def run(self, inputs: Sequence[Path], path: Path, extras: Mapping[str, Path], overwrite: bool) -> Task[list[Path]]:
+        """Reconstruct the inputs into `path`, which is a folder for a batch, and return the files of the results.
+
+        `extras` are further files that one deconvolution may write, under the keys "save_psf", "residual" and "report".
+        """
         images = InputSet(inputs, self.read_options, ignored=list_ignored_folders(path, ApplyOptions()))
         if not is_batch(images, path, self.read_options):
             yield from images.announce()
-            yield from self._reconstruct_file(images.open_first().stack, path, save_psf, overwrite)
+            yield from self._reconstruct_file(images.open_first().stack, path, extras, overwrite)
             return [path]
-        if save_psf is not None:
-            raise InputError("A PSF is saved for one input; give a single file, and a single image in it.")
+        if extras:
+            options = " and ".join(map(to_option_name, extras))
+            raise InputError(
+                f"Only for one input can {options} be saved; give a single file, and a single image in it."
+            )
         return (yield from self._reconstruct_batch(images, path, overwrite))
 
-    def _reconstruct_file(self, stack: Stack, path: Path, save_psf: Path | None, overwrite: bool) -> Task[None]:
+    def _reconstruct_file(self, stack: Stack, path: Path, extras: Mapping[str, Path], overwrite: bool) -> Task[None]:
         job = choose_reconstruction(stack, self.settings, **self.kernels)
         # All that may be refused comes before anything is written.
         guard = Guard(job.stack.inputs, overwrite)
         output = guard.claim(path)
-        if save_psf is not None:
-            psf_output = guard.claim(save_psf)
-            job.psf()  # which k-space refuses
+        extra_outputs = {name: guard.claim(extra) for name, extra in extras.items()}
+        if extras and not isinstance(job, Deconvolution):
+            raise InputError("k-space has no PSF to save, and no residual or report.")
+        if isinstance(job, Deconvolution) and extras.keys() & {"residual", "report"}:
+            job.keep_residual()
         pending = yield from self._prepare_job(job)
         check_format(path, pending.like, pending.dtype)
+        if "residual" in extras:
+            check_format(extras["residual"], pending.like, pending.dtype)
 
-        if save_psf is not None:
-            yield from save_stack(psf_output, job.psf())
-        yield from pending.write(output)
+        if "save_psf" in extras:
+            yield from save_stack(extra_outputs["save_psf"], job.psf())
+        if not isinstance(job, Deconvolution) or job.residual is None:
+            yield from pending.write(output)
+            return
+        # The report reads the result again, which the output's format may not allow.
+        result = pending.like.derive(make_scratch_array(pending.like.shape, pending.dtype))
+        yield from job.write(np.asarray(result.data))
+        self._note_solvers(job)
+        yield from save_stack(output, result)
+        if "residual" in extras:
+            yield from save_stack(extra_outputs["residual"], job.residual)
+        if "report" in extras:
+            write_deconvolution_report(extra_outputs["report"], job.stack, result, job.residual)
 
     def _reconstruct_batch(self, images: InputSet, path: Path, overwrite: bool) -> Task[list[Path]]:
         kernel_files = [file for kernel in self.kernels.values() for file in kernel.files]
@@ -108,8 +131,10 @@ class ReconstructionRun:
         addresses = [item.image.address for item in folder.items]
         prepare = functools.partial(self._prepare_in_batch, images, addresses)
         reconstruct = functools.partial(recipe.write_custom, prepare)
-        yield from folder.process_each(recipe, reconstruct, "Reconstructing")
-        self.table = folder.summary
+        try:
+            yield from folder.process_each(recipe, reconstruct, "Reconstructing")
+        finally:  # the table lists the failures too
+            self.table = folder.summary
         return folder.outputs
 
     def _make_batch_key(self) -> str:
@@ -158,10 +183,13 @@ class ReconstructionRun:
 
         def write(output: Output) -> Task[None]:
             yield from save_stack(output, result)
-            self.plans += [solver.plan for solver in job.solvers]
-            self.steps += sum(solver.steps for solver in job.solvers)
+            self._note_solvers(job)
 
         return PendingResult(result, result.dtype, "reconstructed", write)
+
+    def _note_solvers(self, job: Reconstruction) -> None:
+        self.plans += [solver.plan for solver in job.solvers]
+        self.steps += sum(solver.steps for solver in job.solvers)
 
 
 def _get_kind(job: Deconvolution) -> _Kind:

@@ -5,22 +5,20 @@ curve, the settings, and a paragraph for a paper. This file gathers those for th
 `report.html`.
 """
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import jinja2
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import ndimage
 
 from napari_esure.analysis.result import ChannelAnalysis
-from napari_esure.data.channel import Channel, Index, list_channels
+from napari_esure.data.channel import list_channels
 from napari_esure.data.display import choose_colours, is_composite
-from napari_esure.data.stack import Box, Stack
+from napari_esure.data.stack import Stack
 from napari_esure.io.guard import Output
 from napari_esure.networks.model_header import Description
-from napari_esure.noise.model import NoiseModel, format_number
+from napari_esure.noise.model import NoiseModel
 from napari_esure.quality.recovery.curve import RELIABLE_FRACTION
 from napari_esure.quality.verdict import Verdict
 from napari_esure.results.outcome import Outcome
@@ -35,16 +33,9 @@ from napari_esure.workflows.figures import (
     rescale,
 )
 from napari_esure.workflows.methods import compose_methods_paragraph, list_references, list_settings
+from napari_esure.workflows.report_page import MAX_REPORTED_CHANNELS, describe_position, find_shown_window, write_page
 
-MAX_REPORTED_CHANNELS = 12  # each adds a megabyte to the page
-PICTURE_SIDE = 512  # pixels; the middle of the middle plane is cropped to this, the width at which it is drawn
 OUTLIER_MARK_SIDE = 3  # pixels, so that a single outlier can be seen
-MAX_SCALE_BAR_FRACTION = 0.25  # of a picture's width, so that the bar hides little
-
-
-class _ScaleBar(NamedTuple):
-    percent: float  # of a picture's width
-    label: str
 
 
 class _Composite(NamedTuple):
@@ -70,16 +61,15 @@ class _ChannelSection(NamedTuple):
 
 def write_report(output: Output, outcome: Outcome) -> None:
     """Write the report on an outcome."""
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("napari_esure", "workflows"), autoescape=True)
-    templates.filters["number"] = format_number
     restoration = outcome.restoration
     result = outcome.unregistered  # so that it lines up with the input
     error_map = restoration.without_registration().error_map()
     analyses = restoration.analyses[:MAX_REPORTED_CHANNELS]
-    page = templates.get_template("report.html").render(
+    write_page(
+        output,
+        "report.html",
+        restoration.stack,
         outcome=outcome,
-        name=restoration.stack.name,
-        scale_bar=_choose_scale_bar(restoration.stack),
         composite=_make_composite(restoration.stack, result),
         channels=[
             _make_channel_section(analysis, result, error_map, verdict)
@@ -90,46 +80,6 @@ def write_report(output: Output, outcome: Outcome) -> None:
         references=list_references(restoration),
         settings=list_settings(restoration),
     )
-    output.write_bytes(page.encode(errors="replace"))
-
-
-def _find_shown_window(channel: Channel) -> tuple[Index, Box]:
-    """Return the index of a channel's middle plane, and the box in the middle of that."""
-    rows, columns = (
-        slice(max((side - PICTURE_SIDE) // 2, 0), min((side + PICTURE_SIDE) // 2, side)) for side in channel.plane_shape
-    )
-    return tuple(size // 2 for size in channel.grid), (rows, columns)
-
-
-def _describe_position(channel: Channel) -> str:
-    """Say which part of a channel is shown. Planes and pixels count from 0, as in napari."""
-    stack = channel.stack
-    index, (rows, columns) = _find_shown_window(channel)
-    phrases = []
-    # A channel may cover only a range of the stack's planes along an axis, and `index` counts within that range.
-    for axis, planes, coordinate in zip(channel.grid_axes, channel.ranges, index, strict=True):
-        plane = planes[coordinate]
-        phrase = f"{axis} = {plane}"
-        unit = stack.units.get(axis, "").replace("um", "µm")
-        if unit:
-            phrase += f" ({plane * stack.scale[axis]:.4g} {unit})"
-        phrases.append(phrase)
-    phrases.append(f"rows {rows.start} to {rows.stop - 1}")
-    phrases.append(f"columns {columns.start} to {columns.stop - 1}")
-    return ", ".join(phrases)
-
-
-def _choose_scale_bar(stack: Stack) -> _ScaleBar:
-    """Return the longest bar that fits, of 1, 2 or 5 times a power of ten."""
-    width = min(stack.size("X"), PICTURE_SIDE) * stack.scale.get("X", 1)
-    max_length = width * MAX_SCALE_BAR_FRACTION
-    decade = 10.0 ** math.floor(math.log10(max_length))
-    length = decade
-    for factor in (2, 5):
-        if factor * decade <= max_length:
-            length = factor * decade
-    unit = "µm" if "X" in stack.scale else "pixels"
-    return _ScaleBar(percent=100 * length / width, label=f"{length:g} {unit}")
 
 
 def _make_composite(stack: Stack, result: Stack) -> _Composite | None:
@@ -141,7 +91,7 @@ def _make_composite(stack: Stack, result: Stack) -> _Composite | None:
     tinted_after = []
     legend = []
     for channel, colour in zip(channels, choose_colours(stack), strict=True):
-        index, box = _find_shown_window(channel)
+        index, box = find_shown_window(channel)
         before = read_result(channel, stack, index, box)
         after = read_result(channel, result, index, box)
         low, high = find_contrast_limits(after)
@@ -150,13 +100,13 @@ def _make_composite(stack: Stack, result: Stack) -> _Composite | None:
         tinted_after.append(tint * rescale(after, low, high))
         legend.append((channel.name, colour))
     pngs = {"Before": encode_png(np.sum(tinted_before, axis=0)), "After": encode_png(np.sum(tinted_after, axis=0))}
-    return _Composite(pngs, legend, _describe_position(channels[0]))
+    return _Composite(pngs, legend, describe_position(channels[0]))
 
 
 def _make_channel_section(
     analysis: ChannelAnalysis, result: Stack, error_map: Stack, verdict: Verdict
 ) -> _ChannelSection:
-    position = _describe_position(analysis.channel)
+    position = describe_position(analysis.channel)
     if analysis.name != analysis.channel.name:  # one of several joined channels is shown
         position = f"{analysis.channel.name}, {position}"
     return _ChannelSection(
@@ -175,7 +125,7 @@ def _make_channel_pictures(analysis: ChannelAnalysis, result: Stack, error_map: 
     """Return the pictures of one channel, by their captions."""
     channel = analysis.channel
     encoding = channel.encoding
-    index, box = _find_shown_window(channel)
+    index, box = find_shown_window(channel)
     noisy = read_result(channel.without_corrections(), channel.stack, index, box)
     restored = read_result(channel.without_corrections(), result, index, box)
     after = encoding.to_display(restored)

@@ -20,12 +20,13 @@ from torch import Tensor
 
 from napari_esure.analysis.pipeline import analyse_stack
 from napari_esure.analysis.result import ChannelAnalysis
-from napari_esure.data.array_types import Array, Writable
+from napari_esure.data.array_types import Array, Key, Writable
 from napari_esure.data.channel import list_alpha_channels
 from napari_esure.data.stack import Box, Stack
 from napari_esure.errors import InputError
 from napari_esure.events import Event, Notice, Progress, Task, hold_back_notices, map_steps, record_warnings
 from napari_esure.io.inputs import announce_reading
+from napari_esure.io.scratch import make_scratch_array
 from napari_esure.networks.devices import is_out_of_memory
 from napari_esure.reconstruction.deconvolution.blurred import BlurredChannel
 from napari_esure.reconstruction.deconvolution.checks import check_fit, check_width
@@ -88,11 +89,14 @@ class Deconvolution(Reconstruction):
         The PSFs. `prepare` fits what is unknown of computed ones.
     shared_plans : dict
         By the numbers of the channels, the plans that `prepare` is to follow, and not choose for itself.
+    residual : Stack or None
+        The input less the solution, blurred again. `write` fills it, if `keep_residual` was called.
     """
 
     def __init__(self, stack: Stack, settings: ReconstructionSettings, psfs: Psfs) -> None:
         super().__init__(stack, settings, psfs.files)
         self.psfs = psfs
+        self.residual: Stack | None = None
         self.shared_plans: dict[int, Plan] = {}
         self._copied_parts: list[_Part] = []
         self._ready_parts: list[_ReadyPart] = []
@@ -128,6 +132,11 @@ class Deconvolution(Reconstruction):
         self._current_tile = None
         for alpha in list_alpha_channels(self.stack):
             alpha.copy_to(target)
+
+    def keep_residual(self) -> None:
+        """Have `write` fill `residual` too. It lies in a temporary file, since it is as large as the result."""
+        dtype = np.dtype(np.complex64 if self.stack.dtype.kind == "c" else np.float32)
+        self.residual = self.stack.derive_map(make_scratch_array(self.stack.shape, dtype))
 
     @property
     def plans(self) -> dict[int, Plan]:
@@ -282,15 +291,24 @@ class Deconvolution(Reconstruction):
         tiling = part.blurred.make_tiling()
         tile_progress = progress.divide(len(tiling.boxes))
         for number, box in enumerate(tiling.boxes):
-            image = yield from self._solve_tile(part, volume, box, tile_progress[number])
-            image = image.reshape(len(image), -1, *image.shape[-2:])  # (component, z, y, x), even for a single plane
-            finished_box, finished = tiling.blend(number, image)
-            for index, plane in zip(volume, finished.swapaxes(0, 1), strict=True):
+            images = yield from self._solve_tile(part, volume, box, tile_progress[number])
+            # The shape is (image, component, z, y, x), even for a single plane.
+            images = images.reshape(*images.shape[:2], -1, *images.shape[-2:])
+            finished_box, finished = tiling.blend(number, images)
+            for index, (plane, blurred_again) in zip(volume, np.moveaxis(finished, 2, 0), strict=True):
                 key = part.blurred.channel.key(index, finished_box)
                 target[key] = part.blurred.to_stored(plane, index, finished_box)
+                if self.residual is not None:
+                    predicted = part.blurred.to_stored(blurred_again, index, finished_box)
+                    self._write_residual(part.group.locate(key), predicted)
+
+    def _write_residual(self, key: Key, predicted: Array) -> None:
+        assert self.residual is not None
+        with np.errstate(invalid="ignore"):  # an infinite pixel gives NaN
+            np.asarray(self.residual.data)[key] = self.stack.values(key) - predicted
 
     def _solve_tile(self, part: _ReadyPart, volume: Volume, box: Box, progress: _ProgressRange) -> Task[Array]:
-        """Return the solution of one tile in units of the noise, and keep the preview up to date meanwhile."""
+        """Return the result of one tile and its blurred solution, in units of the noise, and update the preview."""
 
         def advance(task: Task[object]) -> Event:
             """Take a step for `map_steps`, note the image so far, and rescale the progress to that of the whole job."""
@@ -304,11 +322,13 @@ class Deconvolution(Reconstruction):
         self._current_tile = None  # frees the previous tile's arrays
         problem = yield from map_steps(part.blurred.make_problem(volume, box), advance)
         solution = yield from map_steps(part.solver.solve(problem), advance)
-        image = keep_unexplained_detail(problem, solution).cpu().numpy()
-        if not math.isfinite(image.sum(dtype=float)):
+        blurred_again = problem.operator.forward(solution.clamp(min=problem.lower_bound))
+        result = keep_unexplained_detail(problem.to_result(solution), blurred_again, problem)
+        images = np.stack([result.cpu().numpy(), blurred_again.cpu().numpy()])
+        if not math.isfinite(images.sum(dtype=float)):
             title = part.blurred.analysis.title
             raise FloatingPointError(f"{title} has values too far beyond its noise to be deconvolved.")
-        return image
+        return images
 
 
 def _describe_part(part: _ReadyPart) -> dict[str, Any]:

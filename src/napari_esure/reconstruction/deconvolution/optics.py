@@ -4,6 +4,7 @@ The user's settings override the file's metadata. If something is still missing,
 `diffraction.py` cannot model, the error says what to give.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from napari_esure.data.channel import Channel
@@ -22,11 +23,12 @@ from napari_esure.settings import ReconstructionSettings
 
 
 def resolve_optics(
-    stated: Optics, settings: ReconstructionSettings, channel: Channel, channel_count: int
+    stated: Optics, settings: ReconstructionSettings, channel: Channel, channel_count: int, also_missing: Sequence[str]
 ) -> Optics | None:
     """Return the complete optics of a channel, given those `stated` in its file.
 
-    Return None if the user has given it a wavelength of 0, which asks that it be left as it is.
+    Return None if the user has given it a wavelength of 0, which asks that it be left as it is. `also_missing`
+    are options that the caller needs, which an error about missing optics names too.
     """
     wavelength = settings.for_each_channel("wavelength", channel_count, channel.stack.name)[channel.position]
     excitation = settings.for_each_channel("excitation", channel_count, channel.stack.name)[channel.position]
@@ -38,7 +40,7 @@ def resolve_optics(
 
     title = ", ".join(name for name in (channel.stack.name, channel.name) if name)
     _check_microscope(optics, title)
-    _check_complete(optics, channel, title, is_mismatched=bool(settings.depth))
+    _check_complete(optics, channel, title, also_missing, is_mismatched=bool(settings.depth))
     is_scanning = optics.microscope in (CONFOCAL, TWO_PHOTON)
     if (settings.pinhole or settings.excitation) and settings.microscope == "auto" and not is_scanning:
         raise InputError("A pinhole or a laser belongs to a scanning microscope. Give --microscope too.")
@@ -92,7 +94,9 @@ def _check_microscope(optics: Optics, title: str) -> None:
     )
 
 
-def _check_complete(optics: Optics, channel: Channel, title: str, *, is_mismatched: bool) -> None:
+def _check_complete(
+    optics: Optics, channel: Channel, title: str, also_missing: Sequence[str], *, is_mismatched: bool
+) -> None:
     """Raise an InputError that names any values which the PSF needs, and which have no default."""
     needed = ["na"]
     is_laser_enough = optics.microscope == TWO_PHOTON and optics.excitation >= MIN_TWO_PHOTON_LASER
@@ -106,4 +110,6 @@ def _check_complete(optics: Optics, channel: Channel, title: str, *, is_mismatch
     advice = "Or give --psf, --bead, or for k-space --mask or --coils"
     if optics.facts and channel.name:
         advice = "A wavelength of 0 leaves a channel as it is"
-    raise InputError(f"The optics of {title} are not known: give {' and '.join(missing)}. {advice}.")
+    *others, last = [*missing, *also_missing]
+    listed = f"{', '.join(others)} and {last}" if others else last
+    raise InputError(f"The optics of {title} are not known: give {listed}. {advice}.")

@@ -167,13 +167,18 @@ def _from_optics(stack: Stack, channels: list[Channel], settings: Reconstruction
     """Compute the PSFs: in 3D if the stack has several planes along Z, and else in focus."""
     if stack.extras.get("is_line_scan"):
         raise InputError(f"{stack.name} is a scan of one line, whose PSF cannot be computed. Give a PSF or a bead.")
+    axes = "ZYX" if stack.size("Z") > 1 else "YX"
+    missing_steps = _list_missing_steps(stack, axes)
     stated = get_optics(stack)
-    all_optics = [resolve_optics(stated[channel.number], settings, channel, len(channels)) for channel in channels]
+    all_optics = [
+        resolve_optics(stated[channel.number], settings, channel, len(channels), missing_steps) for channel in channels
+    ]
     if not any(all_optics):
         raise InputError("Every wavelength is 0, so there is nothing to deconvolve.")
+    if missing_steps:
+        hint = " If it is a movie, name its axes." if "--z-step" in missing_steps and stack.guessed else ""
+        raise InputError(f"{stack.name} does not give its voxel size. Give {' and '.join(missing_steps)}, in µm.{hint}")
 
-    axes = "ZYX" if stack.size("Z") > 1 else "YX"
-    _check_calibrated(stack, axes)
     steps = [stack.scale[axis] for axis in axes]
     shape = [stack.size(axis) for axis in axes]
     aberration = Aberration(settings.sample_index or 0.0, settings.depth or 0.0)
@@ -193,18 +198,14 @@ def _from_optics(stack: Stack, channels: list[Channel], settings: Reconstruction
     return Psfs(kernels, descriptions, models=models)
 
 
-def _check_calibrated(stack: Stack, axes: str) -> None:
-    """Raise an InputError unless the stack has a step along each of these axes."""
+def _list_missing_steps(stack: Stack, axes: str) -> list[str]:
+    """Return the options that would give the stack a step along each of these axes."""
     missing = []
-    hint = ""
     if "Y" not in stack.scale or "X" not in stack.scale:
         missing.append("--pixel-size")
     if "Z" in axes and "Z" not in stack.scale:
         missing.append("--z-step")
-        if stack.guessed:
-            hint = " If it is a movie, name its axes."
-    if missing:
-        raise InputError(f"{stack.name} does not give its voxel size. Give {' and '.join(missing)}, in µm.{hint}")
+    return missing
 
 
 def _check_pixel_size(pixel_size: list[float], optics: Optics | None) -> None:

@@ -17,12 +17,11 @@ HAZE_BLUR = 5  # pixels, of a Gaussian; what is smoother than this in the residu
 MIN_DETAIL = 0.7  # standard deviations of the raw noise, which is over twice what denoising leaves of it
 
 
-def keep_unexplained_detail(problem: Problem, x: Tensor) -> Tensor:
-    """Return the result for a solution, nowhere darker than the detail which that fails to explain."""
-    result = problem.to_result(x)
+def keep_unexplained_detail(result: Tensor, blurred_again: Tensor, problem: Problem) -> Tensor:
+    """Return a result that is nowhere darker than the detail which its solution, blurred again, fails to explain."""
     if problem.lower_bound == -math.inf:
         return result
-    residual = (problem.target - problem.operator.forward(x.clamp(min=problem.lower_bound))) * problem.valid
+    residual = (problem.target - blurred_again) * problem.valid
     height, width = residual.shape[-2:]
     even_planes = functional.pad(residual.reshape(-1, 1, height, width), (0, width % 2, 0, height % 2), "replicate")
     haze = local_mean(even_planes, HAZE_BLUR)[..., :height, :width]
