@@ -273,15 +273,15 @@ def gui(
 @app.command()
 @command
 def sample(
-    output: Annotated[Path, Argument(help="The file to write, such as cells.tif.")],
-    kind: Annotated[Literal["cells", "spectral"], Option(help="One plane of cells, or 32 channels of them.")] = "cells",
+    output: Annotated[Path, Argument(help="The file to write, such as cells.tif; or for fields, a folder.")],
+    kind: Annotated[
+        Literal["cells", "calcium", "fields", "spectral", "widefield", "mri"],
+        Option(help="A plane, a movie, six files, 32 channels, a stack to deconvolve, or a magnitude MR image."),
+    ] = "cells",
     overwrite: Overwrite = False,
 ) -> None:
     """Write a generated noisy image to try the other commands on."""
-    from napari_esure.data.sample_images import make_cells, make_spectral
-    from napari_esure.io.guard import Guard
-    from napari_esure.io.writing import save_stack
+    from napari_esure.workflows.samples import write_sample
 
-    image = make_spectral() if kind == "spectral" else make_cells()
-    show_task(save_stack(Guard(overwrite=overwrite).claim(output), image.noisy))
+    show_task(write_sample(kind, output, overwrite))
     print(output)

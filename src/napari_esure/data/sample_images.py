@@ -18,6 +18,7 @@ from napari_esure.data.stack import Stack
 CAMERA_GAIN = 2  # grey levels per photon
 CAMERA_OFFSET = 100  # grey levels
 CAMERA_READ_NOISE = 2  # standard deviation, in grey levels
+CAMERA_MAXIMUM = 4095  # grey levels
 VOXEL_SIZE = 0.2  # µm
 
 # The simulated tissue. Lengths are in pixels, and a width is the standard deviation of a Gaussian.
@@ -27,6 +28,14 @@ VESICLE_PROBABILITY = 0.0012  # for each pixel
 VESICLE_BRIGHTNESS = 7.0  # before the blur spreads it out
 TISSUE_BACKGROUND = 0.04  # in the units of the stains' brightness
 PSF_WIDTH = 1.2
+
+# The simulated experiment of several fields, and the stack to deconvolve.
+FIELD_BRIGHTNESSES = (12, 14, 0, 11, 4000, 13)  # photons
+FIELD_BACKGROUND = 2  # photons
+STACK_BRIGHTNESS = 400  # photons from a voxel of the nucleus
+NUCLEUS_FLATTENING = 4  # its width in pixels over its height in planes
+
+MRI_NOISE = 14  # the standard deviation of the real and of the imaginary part
 
 # The simulated calcium movie.
 PIXELS_PER_NEURON = 450
@@ -104,6 +113,30 @@ def make_cells(side: int = 384) -> SampleImage:
     rng = np.random.default_rng(0)
     photons = 12 * _make_tissue(rng, (side, side))
     return _record_with_camera(rng, photons, "YX", "cells")
+
+
+def make_fields(side: int = 256) -> list[SampleImage]:
+    """Generate six fields of one experiment. One of them is empty, and one is overexposed."""
+    fields = []
+    for number, brightness in enumerate(FIELD_BRIGHTNESSES, start=1):
+        rng = np.random.default_rng([10, number])
+        photons = FIELD_BACKGROUND + brightness * _make_tissue(rng, (side, side))
+        noisy, clean = _record_with_camera(rng, photons, "YX", f"field_{number}")
+        fields.append(SampleImage(replace(noisy, data=np.minimum(noisy.data[:], CAMERA_MAXIMUM)), clean))
+    return fields
+
+
+def make_blurred_stack(psf: Array, shape: tuple[int, int, int]) -> SampleImage:
+    """Generate a Z stack of vesicles around a nucleus, through a PSF. Its clean image is not blurred."""
+    rng = np.random.default_rng(11)
+    z, y, x = np.indices(shape) - np.reshape(shape, (3, 1, 1, 1)) / 2
+    is_in_nucleus = np.hypot(NUCLEUS_FLATTENING * z, np.hypot(y, x)) < 2 * NUCLEUS_RADIUS
+    chromatin = np.exp(0.6 * _make_smooth_field(rng, shape, width=1.5))
+    has_vesicle = (rng.random(shape) < VESICLE_PROBABILITY) & ~is_in_nucleus & (np.abs(z) < shape[0] / 4)
+    specimen = ndimage.gaussian_filter(STACK_BRIGHTNESS * (is_in_nucleus * chromatin + 80 * has_vesicle), (0.6, 1, 1))
+    photons = FIELD_BACKGROUND + signal.fftconvolve(specimen, psf, "same").clip(0)
+    noisy, _ = _record_with_camera(rng, photons, "ZYX", "widefield stack")
+    return SampleImage(noisy, CAMERA_GAIN * specimen + CAMERA_OFFSET)
 
 
 def make_two_stains(depth: int = 6, side: int = 192) -> SampleImage:
@@ -231,6 +264,19 @@ def make_complex_rf(side: int = 256) -> SampleImage:
     imaginary_noise = noise_std * _make_smooth_field(rng, shape, width=0.6)
     noisy = clean + real_noise + 1j * imaginary_noise
     return SampleImage(Stack(noisy.astype(np.complex64), "YX", name="complex RF"), clean)
+
+
+def make_mri(side: int = 256) -> SampleImage:
+    """Generate a magnitude MR image of a head, with the Rician noise of one coil."""
+    rng = np.random.default_rng(12)
+    y, x = 2 * np.indices((side, side)) / side - 1
+    radius = np.hypot(y / 0.9, x / 0.72)
+    folds = np.abs(_make_smooth_field(rng, (side, side), width=6))
+    brain = np.select([folds < 0.12, folds < 0.7], [25, 65], 100)  # fluid, grey matter and white matter
+    head = np.select([radius < 0.86, radius < 0.93, radius < 1], [brain, 10, 130], 0)  # brain, skull and scalp
+    clean = ndimage.gaussian_filter(head.astype(float), 0.7)
+    noisy = np.hypot(rng.normal(clean, MRI_NOISE), rng.normal(0, MRI_NOISE, clean.shape))
+    return SampleImage(Stack(noisy.astype(np.float32), "YX", name="MRI"), clean)
 
 
 def make_speckled_radar(side: int = 256) -> SampleImage:
