@@ -125,7 +125,7 @@ def main():
     warnings.simplefilter("ignore")
     rng = np.random.default_rng(int(sys.argv[1]) if sys.argv[1:] else 0)
     field = np.s_[:, MARGIN:-MARGIN, MARGIN:-MARGIN]
-    print("| | Input | Richardson–Lucy | napari-esure | With the index and the depth | Time |")
+    print("| | Input | Richardson-Lucy | napari-esure | With the index and the depth | Time |")
     for name, case in CASES.items():
         specimen = case.photons * make_specimen(rng, case.nucleus_count)
         photons = signal.fftconvolve(specimen, make_true_psf(case), "same")[field].clip(0)

@@ -57,6 +57,12 @@ def test_many_unrelated_stains_are_not_joined():
     assert "too little in common" in notices[0].text
 
 
+@pytest.mark.parametrize("seeds", [(0, 1, 2, 3), (0, 0, 0, 1)])
+def test_blank_channels_do_not_get_a_few_stains_joined(seeds):
+    stains = [100 * blobs((64, 64), seed, width=2) for seed in seeds]
+    assert not analyse(ne.Stack(white(np.concatenate([stains, np.zeros((4, 64, 64))]), 10), "CYX"))[0]
+
+
 def test_copies_of_one_channel_are_not_joined():
     joint, notices = analyse(ne.Stack(np.stack([NOISY[5]] * 8), "CYX"))
     assert not joint

@@ -17,6 +17,7 @@ from napari_esure.reconstruction.choice import choose_reconstruction
 from napari_esure.reconstruction.deconvolution import convolution, job
 from napari_esure.reconstruction.deconvolution.aberration import Aberration
 from napari_esure.reconstruction.deconvolution.diffraction import compute_psf
+from napari_esure.reconstruction.deconvolution.resampling import fit_to_image
 
 OPTICS = {"na": 1.2, "wavelength": 520, "immersion": 1.515, "pixel_size": 0.15, "z_step": 0.35}
 PSF = gaussian_psf((1.8, 1.8), 8)
@@ -157,6 +158,37 @@ def test_a_psf_file_gives_what_a_tidy_one_does(psf, step):
     assert rmse(result, tidy) < 0.1 * rmse(IMAGE, tidy)
 
 
+def test_a_noisy_psf_between_pixels_gains_no_pedestal():
+    psf = fit_to_image(white(sampled_gaussian(64, 1.8, 31.5), 0.01), np.ones(2))
+    assert psf[24:41, 24:41].sum() == pytest.approx(1, abs=0.08)
+
+
+def test_a_hot_pixel_is_not_the_centre_of_a_psf():
+    psf = sampled_gaussian(21, 1.8, 12)
+    psf[3, 4] = 1.5
+    centred = fit_to_image(psf, np.ones(2))
+    assert centred[len(centred) // 2, len(centred) // 2] == 1
+
+
+@pytest.mark.parametrize(
+    "places", [[(4, x) for x in range(1, 9)], [(1, 1), (2, 1), (3, 1), (4, 2), (5, 3), (5, 4), (5, 5), (4, 6), (3, 7)]]
+)
+def test_the_trace_of_a_motion_is_left_as_it_is(places):
+    psf = np.zeros((9, 9))
+    psf[tuple(np.transpose(places))] = 1
+    np.testing.assert_array_equal(fit_to_image(psf, np.ones(2)), psf)
+
+
+def test_a_saved_psf_is_used_as_it_was():
+    psf = compute_psf(Optics(1.2, 520, 1.515, "widefield"), (0.35, 0.15, 0.15), (9, 21, 21), Aberration(1.33, 15))
+    np.testing.assert_array_equal(fit_to_image(psf, np.ones(3)), psf)
+
+
+def test_a_placeholder_of_a_calibration_is_named():
+    with pytest.raises(ne.InputError, match="too unlike"):
+        ne.reconstruct(ne.Stack(IMAGE, "YX", {"Y": 1, "X": 1}), psf=ne.Stack(PSF, "YX", {"Y": 0.11, "X": 0.11}))
+
+
 @pytest.mark.parametrize(("peak", "limit"), [(3000, 2000), (2250, 4095)])
 def test_a_saturated_bead_is_refused(peak, limit):
     bead = camera(5 + peak * sampled_gaussian(31, 1.8, 15.4)).round()
@@ -209,9 +241,9 @@ def test_the_files_of_a_batch_share_their_iterations_and_smoothing(tmp_path, mon
         run("reconstruct", f"in/{name}.tif", "-o", f"{name}.tif", *words)
     assert read_plan("b.tif") != read_plan("c.tif")
     run("reconstruct", "in", "-o", "out", *words)
-    (tmp_path / "out/c.tif").unlink()
+    tifffile.imwrite("in/d.tif", camera(5 + 10 * blurred(POINTS, PSF)).astype("u2"))
     run("reconstruct", "in", "-o", "out", *words)
-    assert {read_plan(f"out/{name}.tif") for name in "abc"} == {read_plan("b.tif")}
+    assert {read_plan(f"out/{name}.tif") for name in "abcd"} == {read_plan("c.tif")}
 
 
 def test_all_that_is_missing_is_asked_for_at_once():

@@ -131,6 +131,14 @@ def test_missing_pixels_stay_missing_and_do_not_spread(restore, restored):
     assert np.sqrt(np.nanmean((result - CLEAN) ** 2)) < 1.1 * rmse(restored, CLEAN)
 
 
+@pytest.mark.parametrize("channel", [0, 3, 7])
+def test_a_hot_pixel_of_one_channel_is_removed_as_if_that_were_alone(restore, channel):
+    clean = 20 * dyes(8, (64, 64))
+    noisy = camera(np.stack([clean] * 6))
+    noisy[:, channel, 20, 30] += 800
+    assert restore(noisy, "TCYX")[:, channel, 20, 30] == pytest.approx(2 * clean[channel, 20, 30] + 100, abs=20)
+
+
 def test_an_empty_channel_stays_empty(restore):
     noisy = COUNTS.copy()
     noisy[4] = 0

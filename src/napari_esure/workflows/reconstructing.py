@@ -1,22 +1,19 @@
 """What the command `reconstruct` does with files: deconvolve them, or make images from their k-space.
 
-A batch goes into a folder, and can go on after an interruption (`folder.py`). Its images are deconvolved with the same
-iterations and smoothing, so that they can be compared. Those are chosen on a few of them, which are the same ones if
-the batch is resumed.
+A batch goes into a folder, and can go on after an interruption (`folder.py`). Its images are deconvolved alike
+(`shared_plans.py`).
 """
 
 import functools
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
-from napari_esure.events import Task, hold_back_notices
+from napari_esure.events import Task
 from napari_esure.io.guard import Guard, Output
 from napari_esure.io.reading import open_stack
 from napari_esure.io.scratch import make_scratch_array
@@ -32,13 +29,9 @@ from napari_esure.workflows.folder import Folder, is_batch, list_ignored_folders
 from napari_esure.workflows.input_set import InputSet
 from napari_esure.workflows.journal import hash_inputs, make_key
 from napari_esure.workflows.recipe import PendingResult, Recipe
-from napari_esure.workflows.sources import Address, ReadOptions
+from napari_esure.workflows.shared_plans import SharedPlans
+from napari_esure.workflows.sources import ReadOptions
 from napari_esure.workflows.summary.table import BatchSummary
-
-PLANNED_IMAGES = 3  # of a batch. The median of their plans is taken, so that one empty field does not decide
-
-# Images share their plans if they have the same number of channels, and are all planes or all volumes.
-_Kind: TypeAlias = tuple[int, bool]
 
 
 class ReconstructionRun:
@@ -74,7 +67,6 @@ class ReconstructionRun:
         self.plans: list[Plan] = []
         self.steps = 0
         self.table: BatchSummary | None = None
-        self._shared_plans: dict[_Kind, dict[int, Plan]] | None = None
 
     def run(self, inputs: Sequence[Path], path: Path, extras: Mapping[str, Path], overwrite: bool) -> Task[list[Path]]:
         """Reconstruct the inputs into `path`, which is a folder for a batch, and return the files of the results.
@@ -129,7 +121,8 @@ class ReconstructionRun:
         yield from folder.list_inputs(images, others=kernel_files)
         recipe = Recipe(folder.path, self.read_options, folder.apply_options, self._make_batch_key())
         addresses = [item.image.address for item in folder.items]
-        prepare = functools.partial(self._prepare_in_batch, images, addresses)
+        shared = SharedPlans(images, addresses, self._make_deconvolution, recipe.journal.path / recipe.key, overwrite)
+        prepare = functools.partial(self._prepare_in_batch, shared)
         reconstruct = functools.partial(recipe.write_custom, prepare)
         try:
             yield from folder.process_each(recipe, reconstruct, "Reconstructing")
@@ -147,36 +140,19 @@ class ReconstructionRun:
         options += to_option_words({kind: hash_inputs(kernel.files) for kind, kernel in self.kernels.items()})
         return make_key({"command": "reconstruct", "options": options})
 
-    def _prepare_in_batch(self, images: InputSet, addresses: Sequence[Address], stack: Stack) -> Task[PendingResult]:
+    def _make_deconvolution(self, stack: Stack) -> Deconvolution:
         job = choose_reconstruction(stack, self.settings, **self.kernels)
-        if not isinstance(job, Deconvolution) or len(addresses) == 1:
+        assert isinstance(job, Deconvolution)
+        return job
+
+    def _prepare_in_batch(self, shared: SharedPlans, stack: Stack) -> Task[PendingResult]:
+        job = choose_reconstruction(stack, self.settings, **self.kernels)
+        if not isinstance(job, Deconvolution):
             return (yield from self._prepare_job(job))
-        if self._shared_plans is None:
-            self._shared_plans = yield from self._choose_plans(images, addresses)
-        job.shared_plans = self._shared_plans.setdefault(_get_kind(job), {})
+        job.shared_plans = yield from shared.find(stack)
         pending = yield from self._prepare_job(job)
-        job.shared_plans.update(job.plans)  # a channel or a kind that was not planned for follows its first image
+        shared.keep(stack, job.plans)
         return pending
-
-    def _choose_plans(self, images: InputSet, addresses: Sequence[Address]) -> Task[dict[_Kind, dict[int, Plan]]]:
-        """Return the plan of each channel of each kind of image, from a few images that are spread over the batch."""
-        trials: dict[tuple[_Kind, int], list[Plan]] = defaultdict(list)
-        for run in np.array_split(np.arange(len(addresses)), min(PLANNED_IMAGES, len(addresses))):
-            try:
-                stack = images.open(addresses[run[len(run) // 2]]).stack
-                job = choose_reconstruction(stack, self.settings, **self.kernels)
-                yield from hold_back_notices(job.prepare(), [])
-            except Exception:  # it is tried again in its turn, and then named among the failures
-                continue
-            assert isinstance(job, Deconvolution)
-            for channel, plan in job.plans.items():
-                trials[_get_kind(job), channel].append(plan)
-
-        plans: dict[_Kind, dict[int, Plan]] = defaultdict(dict)
-        for (kind, channel), candidates in trials.items():
-            candidates.sort(key=lambda plan: plan.iterations * len(plan.strengths))
-            plans[kind][channel] = candidates[len(candidates) // 2]
-        return plans
 
     def _prepare_job(self, job: Reconstruction) -> Task[PendingResult]:
         result = yield from job.prepare()
@@ -190,7 +166,3 @@ class ReconstructionRun:
     def _note_solvers(self, job: Reconstruction) -> None:
         self.plans += [solver.plan for solver in job.solvers]
         self.steps += sum(solver.steps for solver in job.solvers)
-
-
-def _get_kind(job: Deconvolution) -> _Kind:
-    return len(job.psfs.kernels), job.stack.size("Z") > 1

@@ -1,5 +1,6 @@
 """Write the generated images that the manual's guides are tried on."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def make_widefield() -> SampleImage:
     return SampleImage(with_optics(calibrated, [WIDEFIELD_OPTICS]), clean)
 
 
-MAKERS = {
+MAKERS: dict[str, Callable[[], SampleImage]] = {
     "cells": sample_images.make_cells,
     "calcium": sample_images.make_calcium_movie,
     "spectral": sample_images.make_spectral,

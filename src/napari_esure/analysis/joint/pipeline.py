@@ -37,9 +37,13 @@ logger = logging.getLogger(__name__)
 STAGE = "Comparing the channels"
 
 MAX_RANK_FRACTION = 0.5  # of the channels; with more components they are separate stains, and joining gains little
+MAX_STAIN_COUNT = 5  # so many channels are an ordinary image, even if blank ones are saved beside them
+MIN_RELATIVE_LEVERAGE = 0.02  # of the mean; a channel with less is blank
 # The standard deviation that one channel shows alone, over that which it has in the remainder.
 MAX_UNREMARKED_SIGMA_RATIO = 1.25  # fine texture always passes for some noise; with more, the user is told of it
 MAX_SIGMA_RATIO = 100  # with more, the remainder holds only rounding errors
+MAX_SPIKY_CHANNELS = 64  # that are searched for hot pixels of their own, which takes a tenth of a second for each
+MAX_REMARKED_CHANNELS = 3  # whose faults are named
 MIN_CELLS = 64  # of 2 × 2 pixels in the sample; with fewer, the spectra would be mostly noise
 MIN_TYPICAL_PHOTONS = 10 * MIN_PHOTONS  # in the sample of the channel whose noise stands for that of all
 
@@ -163,21 +167,21 @@ class _Group:
         typical_number = yield from self._choose_channels(sample)
         if not self.typical.noise[0].traits.sure_holds:
             raise _UnsuitableError("their noise is speckle")
-        known: list[int] = []
-        if self._needs_each_analysed():
-            known = list(range(len(self.joined)))
-            yield from self._analyse(known)
-            self.joined = replace(self.joined, corrected=self._list_corrected())
+        knows_all = self._needs_each_analysed()
+        known = list(range(len(self.joined))) if knows_all else []
+        yield from self._correct_faults(known or sample.spiky_channels[:MAX_SPIKY_CHANNELS])
+        if knows_all:
             sample = yield from self._read_sample()
 
         fitter = self._fit_basis(sample, known)
         pattern = self.typical.noise[0]
-        if not known and (pattern.autocorrelation != WHITE or pattern.alternative_sigma):
+        if not knows_all and (pattern.autocorrelation != WHITE or pattern.alternative_sigma):
             self._settle_correlation(typical_number)
             fitter = self._fit_basis(sample, known)
         self._check_rank()
-        known += np.flatnonzero(self.basis.leverages > MAX_LEVERAGE).tolist()
-        if not set(known) <= self.analyses.keys() or len(known) < len(self.joined):
+        if not knows_all:
+            # A channel that is almost a principal component by itself shows no noise in the remainder.
+            known = np.flatnonzero(self.basis.leverages > MAX_LEVERAGE).tolist()
             yield from self._analyse(known)
             self.basis = fitter.fit({number: self.analyses[number].noise[0] for number in known}, rounds=1)
             self._check_rank()
@@ -189,6 +193,18 @@ class _Group:
         self.eigenimages = Eigenimages(self.joined, self.basis)
         for number in dict.fromkeys((self.strongest, typical_number)):
             self.remarks += self._notices[number]
+
+    def _correct_faults(self, numbers: Sequence[int]) -> Task[None]:
+        """Analyse some channels by themselves, and correct the faults that they show. Remark on the first few."""
+        yield from self._analyse(numbers)
+        self.joined = replace(self.joined, corrected=self._list_corrected())
+        faulty = [number for number in numbers if self.analyses[number].faults and number != self.strongest]
+        for number in faulty[:MAX_REMARKED_CHANNELS]:
+            analysis = self.analyses[number]
+            self.remarks.append(Notice(f"{analysis.title}: {'; '.join(analysis.faults)}."))
+        if len(faulty) > MAX_REMARKED_CHANNELS:
+            name = self.joined.whole.stack.name
+            self.remarks.append(Notice(f"{name}: {len(faulty)} of the {self.joined.name} have such faults."))
 
     def _fit_basis(self, sample: JointSample, known: Sequence[int]) -> BasisFitter:
         """Fit the basis from the start, given the channels whose noise is `known`, and return what can refine it."""
@@ -292,7 +308,9 @@ class _Group:
         self.analyses[self.strongest] = replace(analysis, noise=(model,) * len(analysis.noise))
 
     def _check_rank(self) -> None:
-        noisy_count = np.count_nonzero(self.basis.scales)
-        logger.debug("%d channels with noise have %d principal components.", noisy_count, self.basis.rank)
-        if self._settings.joint == "auto" and self.basis.rank > MAX_RANK_FRACTION * noisy_count:
+        leverages = self.basis.leverages
+        signal_count = np.count_nonzero(leverages > MIN_RELATIVE_LEVERAGE * leverages.mean())
+        logger.debug("%d channels with a signal have %d principal components.", signal_count, self.basis.rank)
+        has_few_stains = signal_count <= MAX_STAIN_COUNT
+        if self._settings.joint == "auto" and (has_few_stains or self.basis.rank > MAX_RANK_FRACTION * signal_count):
             raise _UnsuitableError("they have too little in common")

@@ -50,6 +50,8 @@ class JointSample:
         The mean of each channel.
     steps : ndarray
         The smallest difference between pixels that each channel shows, which in sparse counts is one photon.
+    spiky_channels : list of int
+        The channels that have a spike where no other has one, which may be a fault of their own detector.
     windows : list
         For each window, its box and the mask of its valid cells.
     """
@@ -59,6 +61,7 @@ class JointSample:
     block_sums: Array
     means: Array
     steps: Array
+    spiky_channels: list[int]
     windows: list[tuple[Box, Array]]
 
     @property
@@ -73,7 +76,7 @@ class JointSample:
 
 
 class _Cells(NamedTuple):
-    """The cells of one window of some channels, as (channel, cell y, cell x); and a mask of the spikes in any."""
+    """The cells of one window of some channels, as (channel, cell y, cell x); and where each has a spike."""
 
     sums: Array
     differences: Array
@@ -89,6 +92,7 @@ def read_sample(joined: JoinedChannels) -> Task[JointSample | None]:
     differences = []
     block_sums = []
     windows = []
+    is_spiky = np.zeros(len(joined), bool)
     pixels = 0
     for (index,), box in shuffle_parts(joined[0], side):
         if min(box_shape(box)) < CELL_SIDE or pixels >= max_pixels:
@@ -99,6 +103,8 @@ def read_sample(joined: JoinedChannels) -> Task[JointSample | None]:
         differences.append(np.concatenate([cells.differences[:, is_valid] for cells in chunks]))
         is_block_valid = _sum_blocks(~is_valid) == 0
         block_sums.append(np.concatenate([_sum_blocks(cells.sums)[:, is_block_valid] for cells in chunks]))
+        has_spike = np.concatenate([cells.has_spike for cells in chunks])
+        is_spiky |= has_spike[:, has_spike.sum(axis=0) == 1].any(axis=1)
         windows.append((box, is_valid))
         pixels += CELL_SIDE**2 * int(is_valid.sum())
     if not pixels:
@@ -110,7 +116,8 @@ def read_sample(joined: JoinedChannels) -> Task[JointSample | None]:
     all_sums -= mean_sums[:, None]
     all_block_sums = np.concatenate(block_sums, axis=1) / CELLS_PER_BLOCK - CELLS_PER_BLOCK * mean_sums[:, None]
     steps = math.sqrt(2) * _find_smallest_positive(np.abs(all_differences))
-    return JointSample(all_sums, all_differences, all_block_sums, mean_sums / CELL_SIDE, steps, windows)
+    spiky_channels = np.flatnonzero(is_spiky).tolist()
+    return JointSample(all_sums, all_differences, all_block_sums, mean_sums / CELL_SIDE, steps, spiky_channels, windows)
 
 
 def _read_window(joined: JoinedChannels, index: Index, box: Box) -> tuple[list[_Cells], Array]:
@@ -125,7 +132,7 @@ def _read_window(joined: JoinedChannels, index: Index, box: Box) -> tuple[list[_
         total += planes.real.sum(axis=0)
         chunks.append(_make_cells(planes))
     is_invalid = find_invalid(np.where(has_value, total, np.nan)[None])
-    is_left_out = np.any([*_split_cells(is_invalid), *(cells.has_spike for cells in chunks)], axis=0)
+    is_left_out = np.any([*_split_cells(is_invalid), *(cells.has_spike.any(axis=0) for cells in chunks)], axis=0)
     return chunks, ~is_left_out
 
 
@@ -142,7 +149,7 @@ def _make_cells(planes: Array) -> _Cells:
     return _Cells(
         sums=(top_left + top_right + bottom_left + bottom_right) / CELL_SIDE,
         differences=falling / math.sqrt(2),
-        has_spike=(spikes > limits[:, None, None]).any(axis=0),
+        has_spike=spikes > limits[:, None, None],
     )
 
 

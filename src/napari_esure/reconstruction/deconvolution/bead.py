@@ -12,12 +12,11 @@ from napari_esure.errors import InputError
 from napari_esure.noise.estimation.mad import NORMAL_MAD
 from napari_esure.reconstruction.deconvolution.convolution import OUTER_PLANES
 from napari_esure.reconstruction.deconvolution.diffraction import MAX_PSF_HALF_DEPTH, MAX_PSF_RADIUS, normalise_planes
-from napari_esure.reconstruction.deconvolution.resampling import CORE_LEVEL, find_centre, resample
+from napari_esure.reconstruction.deconvolution.resampling import CORE_LEVEL, DESPECKLE_SIDE, find_centre, resample
 
 # The values are empirical.
 
 # Finding the bead.
-DESPECKLE_SIDE = 3  # pixels, of the median and mean filters that keep a hot pixel from passing for the bead
 BACKGROUND_RIM = 2  # pixels at each edge of the plane in focus, which have the least of the bead's light
 # The bead's peak must lie this far above the background, in units of the noise's standard deviation σ.
 MIN_BEAD_PEAK = 10

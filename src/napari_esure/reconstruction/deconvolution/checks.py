@@ -35,11 +35,11 @@ MAX_SUSPECT_SMOOTHING = 0.6  # pixels; a solver that smooths more has found no d
 MIN_SATURATED_PIXELS = 4
 
 
-def check_fit(problems: Sequence[Problem], images: Sequence[Tensor], title: str) -> Task[bool]:
+def check_fit(problems: Sequence[Problem], images: Sequence[Tensor], title: str, *, has_own_plan: bool) -> Task[bool]:
     """Return whether the solutions of some problems, blurred again, are like their data, and warn if they are not.
 
     If they miss most of the denoised data and are also less sharp than those, raise an InputError. `title` names the
-    channel in the messages.
+    channel in the messages. Unless it `has_own_plan`, the iterations may be to blame, and nothing is refused.
     """
     solved = list(zip(problems, images, strict=True))
     pixels = max(sum(float(problem.valid.sum()) for problem in problems), 1)
@@ -58,6 +58,11 @@ def check_fit(problems: Sequence[Problem], images: Sequence[Tensor], title: str)
             yield Notice(f"{title}: {text}. Detail may be lost, so compare it with the input.", warning=True)
         return raw_residual <= MAX_RAW_RESIDUAL
 
+    if not has_own_plan:
+        text = f"the result, blurred again, misses the data by {denoised_residual:.1f} σ"
+        advice = "The batch's iterations, or the PSF, do not suit this image. Deconvolve it alone to see which"
+        yield Notice(f"{title}: {text}. {advice}.", warning=True)
+        return False
     text = (
         f"{title}: the PSF does not fit, since the result, blurred again, misses the data by {denoised_residual:.1f} σ."
     )

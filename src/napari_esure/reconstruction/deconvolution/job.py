@@ -243,7 +243,8 @@ class Deconvolution(Reconstruction):
         if settings.iterations:
             reason = "as asked"
         else:
-            does_fit = yield from check_fit([sample.problem for sample in samples], images, title)
+            problems = [sample.problem for sample in samples]
+            does_fit = yield from check_fit(problems, images, title, has_own_plan=shared_plan is None)
             if does_fit:
                 yield from check_width(samples, blurred.psf, solver.plan.smoothing, title)
             is_at_limit = solver.plan.iterations == samples[0].problem.operator.max_iterations

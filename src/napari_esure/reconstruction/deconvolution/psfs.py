@@ -33,6 +33,7 @@ MAX_RELATIVE_PIXEL_SIZE = 10
 # The image's voxel size over that of a bead or a PSF. Beyond these bounds, one of the calibrations is taken for wrong.
 MIN_VOXEL_RATIO = 0.1
 MAX_VOXEL_RATIO = 20
+MAX_PLACEHOLDER_RATIO = 3  # either way, if one of the pixel sizes is exactly 1 µm
 
 
 @dataclass(frozen=True)
@@ -137,9 +138,14 @@ def _find_voxel_ratios(source: Stack | None, stack: Stack, ndim: int) -> Array:
     own_scale = get_stated_scale(source) if source else {}
     calibrated = own_scale.keys() & stack.scale.keys()
     ratios = np.array([stack.scale[axis] / own_scale[axis] if axis in calibrated else 1 for axis in "ZYX"[-ndim:]])
-    if source and not ((ratios > MIN_VOXEL_RATIO) & (ratios < MAX_VOXEL_RATIO)).all():
+    is_plausible = ((ratios > MIN_VOXEL_RATIO) & (ratios < MAX_VOXEL_RATIO)).all()
+    # Programs write a pixel size of exactly 1 where they know none.
+    has_placeholder = "X" in calibrated and 1 in (own_scale["X"], stack.scale["X"])
+    is_far = not 1 / MAX_PLACEHOLDER_RATIO < ratios[-1] < MAX_PLACEHOLDER_RATIO
+    if source and (not is_plausible or (has_placeholder and is_far)):
         raise InputError(
-            f"The voxels of {source.name}, {dict(own_scale)}, are too unlike the image's, {dict(stack.scale)}."
+            f"The voxels of {source.name}, {dict(own_scale)}, are too unlike the image's, {dict(stack.scale)}. "
+            "Correct the calibration that is wrong; --pixel-size and --z-step set the image's."
         )
     return ratios
 

@@ -26,6 +26,7 @@ MAX_SAMPLE_COUNT = 8
 CANDIDATE_COUNT = 64
 # At most this many planes of each candidate are read to measure its contrast.
 SCORED_PLANES = 5
+CONTRAST_SIDE = 2048  # pixels, of the window that stands for a whole image
 
 
 def choose_samples(channel: Channel, volumes: Sequence[Volume]) -> list[tuple[Volume, Box]]:
@@ -40,7 +41,7 @@ def choose_samples(channel: Channel, volumes: Sequence[Volume]) -> list[tuple[Vo
     for number in np.random.default_rng(0).permutation(len(volumes) * len(boxes)).tolist():
         volume = volumes[number // len(boxes)]
         box = boxes[number % len(boxes)]
-        contrast = _measure_contrast(channel, volume, box)
+        contrast = _measure_box_contrast(channel, volume, box)
         if contrast:
             candidates.append((volume, box))
             contrasts.append(contrast)
@@ -55,7 +56,16 @@ def choose_samples(channel: Channel, volumes: Sequence[Volume]) -> list[tuple[Vo
     return [candidates[number] for number in ranking[:count]]
 
 
-def _measure_contrast(channel: Channel, volume: Volume, box: Box) -> float:
+def measure_contrast(channel: Channel) -> float:
+    """Return the standard deviation of the valid pixels in the middle of a channel."""
+    middle = tuple(size // 2 for size in channel.grid)
+    rows, columns = (
+        slice(max(side - CONTRAST_SIDE, 0) // 2, min((side + CONTRAST_SIDE) // 2, side)) for side in channel.plane_shape
+    )
+    return _measure_box_contrast(channel, (middle,), (rows, columns))
+
+
+def _measure_box_contrast(channel: Channel, volume: Volume, box: Box) -> float:
     """Return the standard deviation of a few planes of a box, times the fraction of their pixels that are valid."""
     stride = math.ceil(len(volume) / SCORED_PLANES)
     values = np.stack([mask_invalid(channel.read(index, box)) for index in volume[::stride]])
