@@ -1,6 +1,7 @@
 name: napari-esure
 display_name: eSURE denoiser
-categories: ["Image Processing"]
+visibility: public
+categories: ["Image Processing", "Measurement", "IO", "Dataset"]
 contributions:
   commands:
     - {id: napari-esure.noise, title: Noise, python_name: "napari_esure.plugin.noise_widget:NoiseWidget"}

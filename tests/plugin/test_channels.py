@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 import tifffile
 from napari.components import ViewerModel
 from napari.layers._source import layer_source
+from npe2 import PluginManager
 from scenes import blobs, rmse, white
 from script import run
 
@@ -130,6 +132,62 @@ def test_a_file_that_napari_opened_flat_is_reopened_as_a_composite(make, settle,
     assert ([layer.name for layer in viewer.layers], widget.reopen_button.isHidden()) == (["GFP", "RFP"], True)
 
 
+def test_a_dropped_file_is_denoised_channel_by_channel_without_reopening(make, settle, path, tmp_path):
+    PluginManager.instance().discover()
+    viewer = ViewerModel()
+    viewer.open(str(path), plugin="napari")
+    widget = make(DenoiseWidget, viewer, steps=1)
+    for action in (widget.start, lambda: widget.save_result_button.save(tmp_path / "out.ome.tif")):
+        action()
+        settle(widget)
+    assert [line.split(":")[0] for line in widget.verdict.text().splitlines()] == ["GFP", "RFP"]
+    saved = ne.open_stack(tmp_path / "out.ome.tif")
+    assert (saved.axes, saved.channels, saved.scale) == ("ZCYX", ("GFP", "RFP"), SCALE)
+
+
+def test_channels_that_are_stored_pixel_by_pixel_can_be_reopened(make, settle, tmp_path):
+    pixels = np.moveaxis(NOISY[0], 0, -1)
+    tifffile.imwrite(tmp_path / "a.tif", pixels, photometric="minisblack", planarconfig="contig")
+    viewer = ViewerModel()
+    with layer_source(path=str(tmp_path / "a.tif")):
+        viewer.add_image(pixels)
+    widget = make(DenoiseWidget, viewer)
+    assert not widget.reopen_button.isHidden()
+    widget.reopen_button.click()
+    settle(widget)
+    assert [layer.data.shape for layer in viewer.layers] == [(48, 56), (48, 56)]
+
+
+@pytest.mark.parametrize(("name", "is_dropped"), [("a.tif", True), ("a.ome.tif", False), ("a.ome.zarr", False)])
+def test_a_reopened_result_states_its_strength(done, qtbot, settle, tmp_path, name, is_dropped):
+    done.slider.setValue(70)
+    done.save_result_button.save(tmp_path / name)
+    settle(done)
+    assert done.origin.isHidden()
+    if is_dropped:
+        PluginManager.instance().discover()
+        done.viewer.open(str(tmp_path / name), plugin="napari")
+    else:
+        done.opener.open(tmp_path / name)
+    qtbot.waitUntil(lambda: done.origin.text() == "A result of “in”, denoised at a strength of 70%.")
+    done.source.choose(done.viewer.layers["GFP"])
+    assert done.origin.isHidden()
+
+
+def test_the_legend_names_each_curve_in_its_colour(done, qtbot):
+    done.viewer.layers["RFP"].name = "<b>RFP"
+    done.profile.line_button.click()
+    done.viewer.layers[-1].add_lines([[20, 2], [20, 44]])
+    qtbot.waitUntil(lambda: done.profile.curves is not None)
+    entries = re.findall(r'color: (#\w+)">(.)+</span> ([^<]+)', done.profile.legend.text().replace("&nbsp;", "\n"))
+    assert entries == [
+        (COLOURS[0], "─", "GFP"),
+        (COLOURS[1], "─", "&lt;b&gt;RFP"),
+        (COLOURS[0], "━", "GFP denoised"),
+        (COLOURS[1], "━", "RFP denoised"),
+    ]
+
+
 def test_channels_keep_their_names_in_any_order_and_a_part_of_a_file_is_not_that_file(path, tmp_path):
     ne.write_stack(tmp_path / "in.zarr", ne.open_stack(path))
     viewer = ViewerModel()
@@ -161,7 +219,8 @@ def test_a_saved_result_opens_alone_under_its_file_s_name(done, settle, tmp_path
         settle(done)
     assert cells(done.viewer) == [["GFP (kept)", "RFP (kept)"]]
     assert done.all_channels.snapshot_image(done.source.layer).to_stack().channels == ("GFP", "RFP")
-    assert done.heading.text() == "Check in"
+    assert done.heading.text() == "Result for “in”"
+    assert "bold" in done.heading.styleSheet()
 
 
 def test_a_result_that_was_deleted_has_no_verdict_and_is_not_saved(done):

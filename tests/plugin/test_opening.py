@@ -43,6 +43,11 @@ def test_the_plugin_claims_every_suffix_that_napari_cannot_read():
     assert patterns_of("napari") >= READ_BY_NAPARI
 
 
+def test_the_hub_has_a_category_for_each_kind_of_contribution():
+    categories = PluginManifest.from_distribution("napari-esure").categories
+    assert set(categories) == {"Image Processing", "Measurement", "IO", "Dataset"}
+
+
 def test_every_format_that_holds_a_result_can_be_saved():
     writable = {name for name, suffixes in registry.SUFFIXES.items() if registry.find_writer(Path(f"a{suffixes[0]}"))}
     writable.remove("png")  # which holds no floats

@@ -146,3 +146,12 @@ def test_a_denoised_layer_is_traced_to_its_raw_one(make, train, settle, small_im
     widget.start()
     settle(widget)
     assert "was denoised from noisy" in widget.runner.status.text()
+
+
+def test_a_profile_s_line_is_hidden_from_the_side(done):
+    done.profile.line_button.click()
+    shapes = done.viewer.layers[-1]
+    done.side_view_button.click()
+    assert not shapes.visible
+    done.side_view_button.click()
+    assert shapes.visible

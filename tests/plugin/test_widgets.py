@@ -24,10 +24,12 @@ from napari_esure.plugin import files
 from napari_esure.plugin.apply_widget import ApplyWidget
 from napari_esure.plugin.denoise_widget import DenoiseWidget
 from napari_esure.plugin.layers import as_layers
+from napari_esure.plugin.measure_widget import MeasureWidget
 from napari_esure.plugin.noise_widget import TABLE_ROWS, NoiseWidget
 from napari_esure.plugin.reconstruct_widget import ReconstructWidget
 from napari_esure.plugin.session import Session
 from napari_esure.plugin.snapshot import Snapshot
+from napari_esure.settings import FINDINGS, REMOVABLE
 
 
 def names(viewer):
@@ -316,11 +318,18 @@ def test_one_click_has_denoise_use_the_mad(viewer, train, make, settle, clean, w
     assert '"sigma": "mad"' in train.session.to_command()
 
 
-@pytest.mark.parametrize("kind", [DenoiseWidget, ApplyWidget, ReconstructWidget])
-def test_what_to_remove_can_be_typed(viewer, make, kind):
+@pytest.mark.parametrize("kind", [DenoiseWidget, ApplyWidget, MeasureWidget, ReconstructWidget])
+def test_findings_are_ticked(viewer, make, kind):
     advanced = make(kind, viewer).advanced
-    advanced.controls["remove"].value = "ripple"
-    assert advanced.read_values()["remove"] == "ripple"
+    ignore = advanced.controls["ignore"].boxes
+    remove = advanced.controls["remove"].boxes
+    assert (tuple(ignore), tuple(remove)) == (FINDINGS, REMOVABLE)
+    assert all(box.toolTip() for box in ignore.values())
+    assert not {"ignore", "remove"} & set(advanced.read_values())
+    for box in (ignore["jpeg"], ignore["offsets"], remove["ripple"]):
+        box.click()
+    values = advanced.read_values()
+    assert (values["ignore"], values["remove"]) == ("offsets,jpeg", "ripple")
 
 
 def test_the_noise_widget_shows_what_it_found(make, settle, clean):

@@ -80,6 +80,7 @@ class ApplyWidget(CheckingDock):
         model_row = make_row(self.model, make_button("Browse…", "Choose a model file.", self._ask_for_model))
         self.build(
             make_form({"Model": model_row, "Layer": self.source_row}),
+            self.origin,
             self.all_channels,
             self.with_selected,
             self.reopen_button,
@@ -91,13 +92,13 @@ class ApplyWidget(CheckingDock):
             self.comparison_buttons,
             self.batch_table,
             self.check_group,
-            self.keep_group,
+            footer=self.keep_row,
         )
 
     def refresh(self) -> None:
         """Show and enable the controls that can be used now."""
         super().refresh()
-        self.keep_group.setVisible(self.results.has_layers)
+        self.keep_row.setVisible(self.results.has_layers)
 
     def receive(self, event: Any) -> None:
         """Pass what the work has yielded to the part that shows it."""

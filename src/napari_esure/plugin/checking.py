@@ -28,6 +28,7 @@ from napari_esure.plugin.dock import Dock
 from napari_esure.plugin.labels import reword_for_napari
 from napari_esure.plugin.layers import BACKING_KEY
 from napari_esure.plugin.opening import ReopenButton
+from napari_esure.plugin.origin import OriginText
 from napari_esure.plugin.profile_plot import ProfilePlot
 from napari_esure.plugin.recovery_plot import RecoveryPlot
 from napari_esure.plugin.results import replace_contents
@@ -45,7 +46,8 @@ FULL_STRENGTH = 100  # percent, in which the slider counts
 class CheckingDock(Dock):
     """A widget that restores one or more images, and lets the user check the results.
 
-    A subclass lays out the controls that choose the images, and `comparison_buttons`, `check_group` and `keep_group`.
+    A subclass lays out the controls that choose the images, and `comparison_buttons` and `check_group`. Its footer is
+    `keep_row`.
     """
 
     def __init__(self, viewer: Any) -> None:
@@ -53,6 +55,7 @@ class CheckingDock(Dock):
         self._restored: list[Restored] = []
 
         # What to work on.
+        self.origin = OriginText(self.source)
         self.all_channels = AllChannelsBox(self.source)
         self.with_selected = OtherLayersBox(self.source)
         self.reopen_button = ReopenButton(self.source, self.launch)
@@ -76,6 +79,7 @@ class CheckingDock(Dock):
             make_button("Error map", "Show where the result is least certain.", self.show_error_map),
         )
         self.profile = ProfilePlot(self.viewer, *self._map_buttons)
+        self.profile.appeared.connect(self.scroll_to)
         strength_row = make_row(QLabel("Strength"), self.slider, self._strength_label)
         self.check_group = make_group(self.heading, self.verdict, self.details, strength_row, self.profile)
 
@@ -83,7 +87,7 @@ class CheckingDock(Dock):
         self.save_result_button = SaveResultButton(self.results, self.launch)
         self.more = Menu("More", "The report, and other things to keep.")
         self.report_action = self.more.add_entry("Report…", "Save one HTML page about this run.", self._ask_for_report)
-        self.keep_group = make_group("Keep", make_row(self.save_result_button, self.more))
+        self.keep_row = make_row(self.save_result_button, self.more)
 
         self.follow(self.viewer.layers.selection.events.active, self.profile.follow_selection)
         self.follow(self.viewer.dims.events.point, self.profile.update_soon)
@@ -108,8 +112,8 @@ class CheckingDock(Dock):
         self.reopen_button.refresh()
         self.save_result_button.refresh(is_idle=not self.runner.busy)
         self._restored = [restored for restored in self._restored if self.results.get_result_layers(restored.source)]
-        names = ", ".join(restored.source.name for restored in self._restored)
-        self.heading.setText(f"Check {names}")
+        names = ", ".join(f"“{restored.source.name}”" for restored in self._restored)
+        self.heading.setText(f"Result for {names}")
         self.check_group.setVisible(bool(self._restored))
         for control in (*self._map_buttons, self.slider, self.report_action):
             control.setEnabled(bool(self._restored) and not self.runner.busy)

@@ -1,13 +1,16 @@
 """Small Qt controls that all of the plugin's widgets use, and helpers that arrange controls in rows and forms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from qtpy.QtCore import Qt
+from qtpy.QtCore import QPoint, Qt
+from qtpy.QtGui import QColor, QIcon, QPainter, QPixmap, QPolygon
 from qtpy.QtWidgets import (
     QBoxLayout,
+    QCheckBox,
     QComboBox,
     QFormLayout,
+    QGridLayout,
     QHBoxLayout,
     QLabel,
     QMenu,
@@ -18,6 +21,13 @@ from qtpy.QtWidgets import (
 from superqt import QCollapsible
 
 WARNING_STYLE = "font-weight: bold; border-left: 4px solid #e69f00; padding-left: 4px"  # it suits both themes
+CHECK_BOX_COLUMNS = 3  # as many of the findings' names as fit across a dock
+
+# The arrow beside the title of a section that can be opened. Its corners are x and y in its icon.
+ARROW_SIDE = 48  # pixels; more than is shown, so that it is sharp on any screen
+ARROW_COLOUR = "#868e93"
+CLOSED_ARROW = ((12, 8), (40, 24), (12, 40))
+OPEN_ARROW = ((8, 12), (40, 12), (24, 40))
 
 
 class Text(QLabel):
@@ -34,7 +44,8 @@ class Text(QLabel):
     def setText(self, text: str | None) -> None:
         """Show the text, or hide the label if there is none."""
         super().setText(text)
-        self.setStyleSheet("")
+        if self.styleSheet() == WARNING_STYLE:  # any other style, such as a heading's, stays
+            self.setStyleSheet("")
         self.setVisible(bool(text))
 
     def show_warning(self, text: str) -> None:
@@ -69,6 +80,7 @@ class EditableChoice(QComboBox):
         self.setEditable(True)
         self.setInsertPolicy(QComboBox.InsertPolicy.NoInsert)
         self.addItems(["", *choices])
+        self.lineEdit().setToolTip(tooltip)  # type: ignore[union-attr]
         self.setToolTip(tooltip)
 
     @property
@@ -88,6 +100,42 @@ class EditableChoice(QComboBox):
     def setPlaceholderText(self, text: str | None) -> None:
         """Show a text while nothing is chosen or typed."""
         self.lineEdit().setPlaceholderText(text)  # type: ignore[union-attr]
+
+
+class CheckBoxes(QWidget):
+    """A grid of check boxes, one for each name. It is used as magicgui's controls are.
+
+    Attributes
+    ----------
+    boxes : dict
+        The check boxes, by their names.
+    """
+
+    def __init__(self, tooltips: Mapping[str, str]) -> None:
+        super().__init__()
+        self.boxes = {name: QCheckBox(name) for name in tooltips}
+        grid = QGridLayout(self)
+        grid.setContentsMargins(0, 0, 0, 0)
+        for index, (name, box) in enumerate(self.boxes.items()):
+            box.setToolTip(tooltips[name])
+            row, column = divmod(index, CHECK_BOX_COLUMNS)
+            grid.addWidget(box, row, column)
+            grid.setColumnStretch(column, 1)
+
+    @property
+    def native(self) -> "CheckBoxes":
+        """The Qt widget, which is this control itself."""
+        return self
+
+    @property
+    def value(self) -> str:
+        """The names that are ticked, with commas between them."""
+        return ",".join(name for name, box in self.boxes.items() if box.isChecked())
+
+    @value.setter
+    def value(self, names: str) -> None:
+        for name, box in self.boxes.items():
+            box.setChecked(name in names.split(","))
 
 
 class LayerChoice(QComboBox):
@@ -166,14 +214,33 @@ def make_group(title: str | QLabel, *parts: QWidget) -> QWidget:
     return lay_out(QWidget(), QVBoxLayout(), heading, *parts)
 
 
+def give_spare_height(part: QWidget, *, is_wanted: bool = True) -> None:
+    """Have a part take the spare height of the columns that it is nested in, or have it give that height back."""
+    while (parent := part.parentWidget()) is not None and isinstance(column := parent.layout(), QVBoxLayout):
+        column.setStretchFactor(part, int(is_wanted))
+        part = parent
+
+
 def make_collapsible(title: str, *parts: QWidget) -> QCollapsible:
     """Make a section whose parts are hidden until the user clicks its title."""
-    section = QCollapsible(title)
+    section = QCollapsible(title, expandedIcon=_draw_arrow(OPEN_ARROW), collapsedIcon=_draw_arrow(CLOSED_ARROW))
     section.setDuration(0)  # no animation
     section.layout().setContentsMargins(0, 0, 0, 0)  # type: ignore[union-attr]
     for part in parts:
         section.addWidget(part)
     return section
+
+
+def _draw_arrow(corners: Sequence[tuple[int, int]]) -> QIcon:
+    """Draw a grey triangle, which shows in both themes. The section's own is black."""
+    pixmap = QPixmap(ARROW_SIDE, ARROW_SIDE)
+    pixmap.fill(Qt.GlobalColor.transparent)
+    painter = QPainter(pixmap)
+    painter.setPen(Qt.PenStyle.NoPen)
+    painter.setBrush(QColor(ARROW_COLOUR))
+    painter.drawPolygon(QPolygon([QPoint(x, y) for x, y in corners]))
+    painter.end()
+    return QIcon(pixmap)
 
 
 def make_form(rows: dict[str, QWidget]) -> QWidget:
@@ -183,7 +250,11 @@ def make_form(rows: dict[str, QWidget]) -> QWidget:
     layout.setContentsMargins(0, 0, 0, 0)
     layout.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
     for label, control in rows.items():
-        layout.addRow(label, control)
+        if isinstance(control, CheckBoxes):  # they need the form's whole width, so their label goes above them
+            layout.addRow(QLabel(label))
+            layout.addRow(control)
+        else:
+            layout.addRow(label, control)
     return form
 
 

@@ -107,6 +107,7 @@ class DenoiseWidget(CheckingDock):
         image_group = make_group(
             "Image",
             self.source_row,
+            self.origin,
             self.all_channels,
             self.with_selected,
             self.reopen_button,
@@ -114,7 +115,7 @@ class DenoiseWidget(CheckingDock):
             make_collapsible("Advanced", options, self.load_button),
         )
         buttons = make_row(self.start_button, self.stop_button, self.continue_button, self.restore_button)
-        self.build(image_group, buttons, self.runner, self.comparison_buttons, self.check_group, self.keep_group)
+        self.build(image_group, buttons, self.runner, self.comparison_buttons, self.check_group, footer=self.keep_row)
 
     def refresh(self) -> None:
         """Offer the actions that can be taken now, and the options that apply to the chosen layer."""
@@ -184,7 +185,7 @@ class DenoiseWidget(CheckingDock):
         is_trained = session is not None and session.denoiser is not None
         self.continue_button.setVisible(is_idle and has_begun)
         self.restore_button.setVisible(is_idle and is_trained and not self._restored)
-        self.keep_group.setVisible(is_trained)
+        self.keep_row.setVisible(is_trained)
         for action in (self.save_action, self.command_action):
             action.setEnabled(is_idle and is_trained)
 

@@ -8,7 +8,8 @@ and passes each event back to `receive`, which shows it.
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from qtpy.QtWidgets import QPushButton, QWidget
+from qtpy.QtCore import QEvent
+from qtpy.QtWidgets import QDockWidget, QPushButton, QWidget
 
 from napari_esure.errors import InputError
 from napari_esure.plugin import work
@@ -74,9 +75,9 @@ class Dock(Panel):
         self._start_buttons.append(button)
         return button
 
-    def build(self, *parts: QWidget) -> None:
+    def build(self, *parts: QWidget, footer: QWidget | None = None) -> None:
         """Lay the parts out from top to bottom, and begin to follow the viewer and the runner."""
-        super().build(*parts)
+        super().build(*parts, footer=footer)
         self.runner.produced.connect(self.receive)
         self.runner.changed.connect(self.refresh)
         self.source.currentIndexChanged.connect(self.refresh)
@@ -115,6 +116,16 @@ class Dock(Panel):
         self.runner.stop()
         self.results.close_preview()
         super().detach()
+
+    def changeEvent(self, event: QEvent | None) -> None:
+        """Give the dock's tab a short name. With the plugin's name after each, as napari has them, none would fit."""
+        dock = self.parent()
+        if event is not None and event.type() == QEvent.Type.ParentChange and isinstance(dock, QDockWidget):
+            menu_entry: Any = dock.toggleViewAction()
+            full_name = menu_entry.text()
+            dock.setWindowTitle(self.NAME)
+            menu_entry.setText(full_name)
+        super().changeEvent(event)
 
     def _offer_layers(self, _: Any = None) -> None:
         for choice in self.findChildren(LayerChoice):

@@ -14,11 +14,12 @@ from qtpy.QtWidgets import QCheckBox
 from napari_esure.analysis.calibration import CalibrationImages
 from napari_esure.errors import InputError
 from napari_esure.plugin import dialogs, work
-from napari_esure.plugin.controls import LayerChoice, Text, make_collapsible, make_form, make_row
+from napari_esure.plugin.controls import LayerChoice, Text, give_spare_height, make_collapsible, make_form, make_row
 from napari_esure.plugin.dock import Dock
 from napari_esure.plugin.features import merge_features
 from napari_esure.plugin.labels import LABELS, MEASURE_SETTINGS
 from napari_esure.plugin.measuring import DrawnShapes, Measured, PaintedLabels, measure_layers, save_table
+from napari_esure.plugin.origin import OriginText
 from napari_esure.plugin.pairs import list_pairs
 from napari_esure.plugin.settings_form import SettingsForm
 from napari_esure.plugin.shapes import Outline
@@ -48,6 +49,7 @@ class MeasureWidget(Dock):
 
         self.source.setToolTip("The image as it was recorded.")
         self.result = LayerChoice(Image, "Its restoration.", "choose…")
+        self.origin = OriginText(self.result)
         self.regions = LayerChoice((Labels, Shapes), "The regions to measure. Shapes serve every plane.")
         self.all_channels = AllChannelsBox(self.source)
         self.one_plane = QCheckBox("Use the labels in view for every plane")
@@ -85,6 +87,7 @@ class MeasureWidget(Dock):
         }
         self.build(
             make_form({"Raw": self.source_row, "Result": self.result, "Regions": self.regions}),
+            self.origin,
             self.all_channels,
             self.decibels,
             self.one_plane,
@@ -96,7 +99,7 @@ class MeasureWidget(Dock):
             self.only_disagreeing,
             self.table,
         )
-        self.widget().layout().setStretchFactor(self.table, 1)  # type: ignore[union-attr]
+        give_spare_height(self.table)
 
     def refresh(self) -> None:
         """Offer what can be done now."""

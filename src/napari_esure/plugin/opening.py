@@ -85,8 +85,8 @@ def _may_hold_channels(layer: Any) -> bool:
     """Return whether another reader made this layer from a file, with an axis short enough to be channels."""
     if layer is None or not layer.source.path or layer.metadata.get(BACKING_KEY) or layer.ndim <= 2:
         return False
-    shortest_axis = min(layer.data.shape[: layer.ndim - 2])
-    return bool(1 < shortest_axis <= MAX_COMPOSITE_CHANNELS)
+    # The last axis counts too: napari shows channels that are stored pixel by pixel as a narrow strip.
+    return any(1 < size <= MAX_COMPOSITE_CHANNELS for size in layer.data.shape[: layer.ndim])
 
 
 class DecibelsBox(QCheckBox):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qtpy.QtCore import QEvent, QSize, Qt
-from qtpy.QtWidgets import QComboBox, QFrame, QScrollArea, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QComboBox, QFrame, QScrollArea, QSizePolicy, QVBoxLayout, QWidget
 
 from napari_esure.plugin.controls import lay_out
 from napari_esure.plugin.plot import Plot
@@ -18,13 +18,23 @@ MIN_CHOICE_WIDTH = 90  # screen pixels; a drop-down list may shrink to this, so 
 CONTENT_MARGINS = (6, 4, 6, 4)  # screen pixels at the left, top, right and bottom
 
 
-class Panel(QScrollArea):
-    """A column of controls, which follows the viewer's events until napari removes it."""
+class Panel(QWidget):
+    """A column of controls, which follows the viewer's events until napari removes it.
+
+    Attributes
+    ----------
+    scroll_area : QScrollArea
+        Holds the controls, but for any footer, which stays in view under it.
+    """
 
     def __init__(self, viewer: Any) -> None:
         super().__init__()
         # napari gives plugins a proxy of the viewer, which would wrap every layer anew, so that `is` would fail.
         self.viewer = getattr(viewer, "__wrapped__", viewer)
+        self.scroll_area = QScrollArea()
+        self.scroll_area.setWidgetResizable(True)
+        self.scroll_area.setFrameShape(QFrame.Shape.NoFrame)
+        self.scroll_area.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self._links: list[tuple[Any, Callable[..., None]]] = []
         self.follow(self.viewer.events.theme, self._match_theme)
 
@@ -32,7 +42,7 @@ class Panel(QScrollArea):
         """Have `method` called once by `build`, and from then on at each event of one of the viewer's emitters."""
         self._links.append((emitter, method))
 
-    def build(self, *parts: QWidget) -> None:
+    def build(self, *parts: QWidget, footer: QWidget | None = None) -> None:
         """Lay the parts out from top to bottom, and begin to follow the viewer."""
         layout = QVBoxLayout()
         content = lay_out(QWidget(), layout, *parts)
@@ -41,14 +51,22 @@ class Panel(QScrollArea):
         for choice in content.findChildren(QComboBox):
             choice.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
             choice.setMinimumWidth(MIN_CHOICE_WIDTH)
-        self.setWidget(content)
-        self.setWidgetResizable(True)
-        self.setFrameShape(QFrame.Shape.NoFrame)
-        self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.scroll_area.setWidget(content)
+        column = QVBoxLayout()
+        column.setSpacing(0)
+        lay_out(self, column, self.scroll_area)
+        if footer is not None:
+            footer.layout().setContentsMargins(*CONTENT_MARGINS)  # type: ignore[union-attr]
+            column.addWidget(footer)
+        self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Expanding)
         self.setMinimumWidth(PANEL_WIDTH)
         for emitter, method in self._links:
             emitter.connect(method)
             method()
+
+    def scroll_to(self, part: QWidget) -> None:
+        """Scroll as little as is needed to bring a part into view."""
+        self.scroll_area.ensureWidgetVisible(part, 0, 0)
 
     def detach(self) -> None:
         """Stop following the viewer."""

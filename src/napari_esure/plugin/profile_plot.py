@@ -1,6 +1,6 @@
 """The plot of the raw and the restored intensities under a shape, which follows the shape as the user moves it.
 
-It is part of the Denoise and Apply widgets. A line gives a profile along it, and a region gives a trace of its mean
+It is part of Denoise, Apply and Reconstruct. A line gives a profile along it, and a region gives a trace of its mean
 over time or depth, or its spectrum. `profiles.py` measures them, in the background.
 """
 
@@ -13,15 +13,16 @@ import numpy as np
 from napari.layers import Shapes
 from napari.qt.threading import create_worker
 from pyqtgraph import mkColor, mkPen
-from qtpy.QtCore import Qt, QTimer
-from qtpy.QtWidgets import QApplication, QGridLayout, QLabel, QVBoxLayout, QWidget
+from qtpy.QtCore import Qt, QTimer, Signal
+from qtpy.QtWidgets import QApplication, QGridLayout, QVBoxLayout, QWidget
 
 from napari_esure.data.lazy import transpose_lazily
 from napari_esure.data.stack import Stack
 from napari_esure.errors import InputError
 from napari_esure.plugin.channels import to_hex_colour
-from napari_esure.plugin.controls import Text, lay_out, make_button, make_row
+from napari_esure.plugin.controls import Text, give_spare_height, lay_out, make_button, make_row
 from napari_esure.plugin.curve_axes import find_spectrum_axis, find_trace_axis
+from napari_esure.plugin.legend import Legend
 from napari_esure.plugin.plot import BLUE, ORANGE, Plot
 from napari_esure.plugin.profiles import Curves, measure_curves
 from napari_esure.plugin.shapes import Outline
@@ -31,6 +32,7 @@ from napari_esure.plugin.sources import take_snapshot
 SHAPES_LAYER_NAME = "profile"  # the name of the layer that the buttons add for the user to draw in
 SHAPES_LAYER_KEY = "napari_esure_profile"  # in that layer's metadata, so that it is found again if it is renamed
 UPDATE_DELAY_MS = 40  # the shortest time between two plots while a shape is dragged
+LAYOUT_DELAY_MS = 50  # for Qt to make room for the plot, before it is scrolled to
 BUTTON_SPACING = 2  # screen pixels; so that all five buttons of a spectral movie fit beside the dock's scroll bar
 
 # A raw curve is thin and faint, so that the restored one shows through its noise.
@@ -56,6 +58,8 @@ class ProfilePlot(QWidget):
         What is plotted now.
     """
 
+    appeared = Signal(QWidget)  # the plot was hidden and is now shown; it carries this widget
+
     def __init__(self, viewer: Any, *other_buttons: QWidget) -> None:
         super().__init__()
         self.viewer = viewer
@@ -73,6 +77,9 @@ class ProfilePlot(QWidget):
         self._timer = QTimer(self)
         self._timer.setSingleShot(True)
         self._timer.timeout.connect(self._start_measuring)
+        self._layout_timer = QTimer(self)
+        self._layout_timer.setSingleShot(True)
+        self._layout_timer.timeout.connect(self._announce_plot)
 
         self.line_button = make_button(
             "Profile", "Drag a line on the image, to plot it before and after.", self._start_line
@@ -86,17 +93,16 @@ class ProfilePlot(QWidget):
         self.copy_button = make_button("Copy CSV", "Copy the plotted values, for a spreadsheet.", self.copy)
         self.plot = Plot("", "intensity", "Thin lines are raw, and bold ones are restored.")
         self.hint = Text()
-        legend = QLabel("thin: raw")
-        legend.setStyleSheet("background: transparent")
+        self.legend = Legend()
+        self.plot.let_grow()
 
-        # These lie in the plot's corners, because a row of their own would push Save off a small screen.
+        # The button lies in the plot's corner, because a row of its own would take the plot's room on a small screen.
         corners = QGridLayout(self.plot)
         corners.setContentsMargins(0, 0, 0, 0)
         corners.addWidget(self.copy_button, 0, 0, Qt.AlignmentFlag.AlignBottom | Qt.AlignmentFlag.AlignRight)
-        corners.addWidget(legend, 0, 0, Qt.AlignmentFlag.AlignBottom | Qt.AlignmentFlag.AlignLeft)
         buttons = make_row(*other_buttons, self.line_button, self.region_button, self.spectrum_button)
         buttons.layout().setSpacing(BUTTON_SPACING)  # type: ignore[union-attr]
-        lay_out(self, QVBoxLayout(), buttons, self.hint, self.plot)
+        lay_out(self, QVBoxLayout(), buttons, self.hint, self.legend, self.plot)
         self._show("")
 
     def compare(self, raw_layers: Sequence[Any], restored_layers: Sequence[Any]) -> None:
@@ -121,6 +127,16 @@ class ProfilePlot(QWidget):
             active.events.set_data.connect(self.update_soon)
             active.events.highlight.connect(self.update_soon)
             self.update_soon()
+
+    def set_drawing_allowed(self, is_allowed: bool) -> None:
+        """Enable or disable the buttons, and show or hide the shapes that were drawn with them."""
+        if is_allowed == self.line_button.isEnabled():
+            return
+        for button in (self.line_button, self.region_button, self.spectrum_button):
+            button.setEnabled(is_allowed)
+        for layer in self.viewer.layers:
+            if SHAPES_LAYER_KEY in layer.metadata:
+                layer.visible = is_allowed
 
     def detach(self) -> None:
         """Stop following the Shapes layer."""
@@ -255,6 +271,9 @@ class ProfilePlot(QWidget):
         last_indices = np.subtract(image.data.shape[: image.ndim - 2], 1)
         return np.clip(np.round(position), 0, last_indices).astype(int).tolist()
 
+    def _announce_plot(self) -> None:
+        self.appeared.emit(self)
+
     def _on_finished(self) -> None:
         self._worker = None
 
@@ -265,11 +284,17 @@ class ProfilePlot(QWidget):
             self.curves = None
             self._last_request = None
             self.hint.setText(curves_or_hint)
+            self.legend.show_pens({})
             self.plot.hide()
+            give_spare_height(self.plot, is_wanted=False)
             return
         self.curves = curves_or_hint
         self.hint.setText("")
-        self.plot.show()
+        self.legend.show_pens({name: self._pens[name] for name in self.curves.by_name})
+        if self.plot.isHidden():
+            self.plot.show()
+            give_spare_height(self.plot)
+            self._layout_timer.start(LAYOUT_DELAY_MS)
         self.plot.setLabel("bottom", escape(self.curves.label))  # pyqtgraph reads it as HTML
         for name, values in self.curves.by_name.items():
             self.plot.plot(self.curves.x, values, pen=self._pens[name], connect="finite")

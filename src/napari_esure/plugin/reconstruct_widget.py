@@ -24,6 +24,7 @@ from napari_esure.plugin.dialogs import ask_for_batch, ask_to_save
 from napari_esure.plugin.dock import Dock
 from napari_esure.plugin.labels import reword_for_napari
 from napari_esure.plugin.layers import estimate_contrast_limits
+from napari_esure.plugin.origin import OriginText
 from napari_esure.plugin.preview import Preview, PreviewFrame
 from napari_esure.plugin.profile_plot import ProfilePlot
 from napari_esure.plugin.reconstructing import Psf, Reconstructed, Request, read_stated_optics, reconstruct_folder
@@ -77,6 +78,7 @@ class ReconstructWidget(Dock):
         super().__init__(napari_viewer)
         self._stated_microscope = ""  # the type of microscope that the layer's file names, if any
         self.latest: Reconstructed | None = None
+        self.origin = OriginText(self.source)
         self.all_channels = AllChannelsBox(self.source)
         self.axes = AxesEdit()
         self.save_result_button = SaveResultButton(self.results, self.launch)
@@ -87,9 +89,11 @@ class ReconstructWidget(Dock):
         self.forms = {job: SettingsForm(ReconstructionSettings, names) for job, names in SETTINGS_BY_JOB.items()}
         self.scanning = SettingsForm(ReconstructionSettings, SCANNING_SETTINGS)
         self.advanced = SettingsForm(ReconstructionSettings, (*SPECIMEN_SETTINGS, *ADVANCED_SETTINGS))
-        self._rows_by_job = {job: make_form(form.rows) for job, form in self.forms.items()}
+        self._rows_by_job = {
+            "optics": make_form(self.forms["optics"].rows | self.scanning.rows),
+            "mask": make_form(self.forms["mask"].rows),
+        }
         self._operator_row = make_form({"Its layer": self.operator})
-        self._scanning_rows = make_form(self.scanning.rows)
         self.start_button = self.make_start_button(
             "Reconstruct", "Solve from the measurements alone, and show it.", self.start
         )
@@ -104,10 +108,10 @@ class ReconstructWidget(Dock):
         self.source.currentIndexChanged.connect(self._start_reading_optics)
         self.build(
             make_form({"Layer": self.source_row, "Job": self.job}),
+            self.origin,
             self.all_channels,
             self._operator_row,
             *self._rows_by_job.values(),
-            self._scanning_rows,
             self.decibels,
             make_collapsible("Advanced", make_form({"Axes": self.axes, **self.advanced.rows})),
             make_row(self.start_button, self.stop_button, self.psf_button, self.folder_button),
@@ -115,6 +119,7 @@ class ReconstructWidget(Dock):
             ComparisonButtons(self.comparison),
             self.batch_table,
             self.check_group,
+            footer=self.keep_row,
         )
 
     def _make_checking_controls(self) -> None:
@@ -124,16 +129,13 @@ class ReconstructWidget(Dock):
         )
         self.side_view_button = SideViewButton(self.viewer)
         self.profile = ProfilePlot(self.viewer, self.residual_button, self.side_view_button)
+        self.profile.appeared.connect(self.scroll_to)
         self.details_text = Text()
         more = Menu("More", "The report, and the command.")
         self.report_action = more.add_entry("Report…", "Save one HTML page about this run.", self._ask_for_report)
         more.add_entry("Copy command", "The line that repeats this run.", self.copy_command)
-        self.check_group = make_group(
-            "Check and keep",
-            make_collapsible("Details", self.details_text),
-            self.profile,
-            make_row(self.save_result_button, more),
-        )
+        self.check_group = make_group("Result", make_collapsible("Details", self.details_text), self.profile)
+        self.keep_row = make_row(self.save_result_button, more)
         self.follow(self.viewer.layers.selection.events.active, self.profile.follow_selection)
         self.follow(self.viewer.dims.events.point, self.profile.update_soon)
         self.follow(self.viewer.dims.events.order, self._follow_view)
@@ -160,7 +162,7 @@ class ReconstructWidget(Dock):
         for job, rows in self._rows_by_job.items():
             rows.setVisible(job == self.chosen_job)
         self._operator_row.setVisible(self.chosen_job != "optics")
-        self._scanning_rows.setVisible(self._is_scanning)
+        self.scanning.show_only_if(**dict.fromkeys(SCANNING_SETTINGS, self._is_scanning))
         self.psf_button.setVisible(self.chosen_job != "mask")
         has_optics = self.chosen_job == "optics"
         self.advanced.show_only_if(**dict.fromkeys(SPECIMEN_SETTINGS, has_optics))
@@ -168,6 +170,7 @@ class ReconstructWidget(Dock):
             self.latest = None
         has_residual = self.latest is not None and self.latest.residual is not None
         self.check_group.setVisible(self.latest is not None)
+        self.keep_row.setVisible(self.latest is not None)
         self.residual_button.setVisible(has_residual)
         self.report_action.setEnabled(has_residual and not self.runner.busy)
         if not self.runner.busy:
@@ -239,10 +242,9 @@ class ReconstructWidget(Dock):
         self.refresh()
 
     def _follow_view(self, _: Any = None) -> None:
-        """Offer to draw shapes only from above, since they lie in the plane of Y and X."""
+        """Offer and show shapes only from above, since they lie in the plane of Y and X."""
         self.side_view_button.refresh()
-        for button in (self.profile.line_button, self.profile.region_button, self.profile.spectrum_button):
-            button.setEnabled(not self.side_view_button.is_side_view)
+        self.profile.set_drawing_allowed(not self.side_view_button.is_side_view)
 
     def _ask_for_report(self) -> None:
         if path := ask_to_save(self, "Save the report", "report.html", "Web pages (*.html)"):
@@ -266,8 +268,7 @@ class ReconstructWidget(Dock):
         values = self.advanced.read_values()
         if job in self.forms:
             values |= self.forms[job].read_values()
-        if self._is_scanning:
-            values |= self.scanning.read_values()
+        values |= self.scanning.read_values()
         settings = ReconstructionSettings(**values)
 
         operator_images = {}

@@ -11,10 +11,21 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from magicgui import widgets
 
 from napari_esure.errors import InputError
-from napari_esure.plugin.controls import EditableChoice, set_row_visible
-from napari_esure.settings import IMMERSIONS
+from napari_esure.plugin.controls import CheckBoxes, EditableChoice, set_row_visible
+from napari_esure.settings import FINDINGS, IMMERSIONS, REMOVABLE
 
 USUAL_VALUES = {"immersion": tuple(IMMERSIONS)}  # of the settings that take other values too
+TICKED_NAMES = {"ignore": FINDINGS, "remove": REMOVABLE}  # of the settings that take any number of these
+FINDING_TOOLTIPS = {
+    "outliers": "Hot, dead and struck pixels.",
+    "offsets": "A fixed pattern of brighter and darker pixels, rows or columns.",
+    "periodic-gain": "A gain that repeats every few rows or columns.",
+    "ripple": "Fine stripes from electrical interference.",
+    "noise-map": "Noise whose strength differs across the field.",
+    "jpeg": "The traces of JPEG compression.",
+    "motion": "Movement of the specimen between frames.",
+    "labels": "Images without noise, such as masks, which are left as they are.",
+}
 
 
 class SettingsForm:
@@ -62,8 +73,10 @@ class SettingsForm:
 
 
 def _make_control(field: Field[Any], type_hint: Any) -> Any:
-    """Make a drop-down list for a choice of words, a check box for a boolean, and a text box for anything else."""
+    """Make a drop-down list for a choice of words, check boxes for a boolean or for findings, and else a text box."""
     control: Any
+    if field.name in TICKED_NAMES:
+        return CheckBoxes({name: FINDING_TOOLTIPS.get(name, "") for name in TICKED_NAMES[field.name]})
     if field.name in USUAL_VALUES:
         return EditableChoice(USUAL_VALUES[field.name], field.metadata["help"])
     if get_origin(type_hint) is Literal:
