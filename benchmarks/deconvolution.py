@@ -2,9 +2,11 @@
 
 peer:       the time to reach the best PSNR of scikit-image's richardson_lucy
 iteration:  the time of one iteration beside RedLionfish, which must be installed
+real:       the sharpness and the noise of a real widefield stack, beside 100 iterations of richardson_lucy
 large:      the time and the peak memory of the command on a large stack
 
 python benchmarks/deconvolution.py peer NOISY TRUTH --offset 100 --na 1.2 --wavelength 520 --immersion water
+python benchmarks/deconvolution.py real STACK --na 1.45 --wavelength 461 --immersion 1.512 --steps 0.3 0.13
 python benchmarks/deconvolution.py iteration
 python benchmarks/deconvolution.py large SCRATCH
 """
@@ -34,6 +36,7 @@ OPTICS = {"na": 1.2, "wavelength": 520, "immersion": "water", "pixel_size": 0.1,
 CUT_PSF_RADII = (12, 24, 24)  # voxels along z, y and x
 MIRRORED_MARGIN = 32  # pixels
 PEER_ITERATIONS = (1, 2, 4, 8, 16, 32, 64, 128, 256)  # tried until the PSNR falls
+EDGE_QUANTILE = 0.995  # of the slopes of a real stack, which stands for its steepest edges
 OWN_ITERATIONS = (8, 16, 32, 64, None)  # None lets GSURE choose
 
 # The large stack, which repeats one block of blurred points with new noise.
@@ -103,6 +106,35 @@ def compare_with_peer(noisy, truth, offset, **optics):
         if psnr >= peer_psnr:
             line += f"; {seconds / peer_seconds:.2f} times the time of its best"
         print(line, flush=True)
+
+
+def describe_real(volume, is_object, is_empty):
+    """Return the steepness of a volume's edges along X and along Z, and its grain, over its contrast."""
+    contrast = np.median(volume[is_object]) - np.median(volume[is_empty])
+    smooth = ndimage.gaussian_filter(volume, (0, 1, 1))  # so that noise does not pass for sharpness
+    along_z, _, along_x = (np.quantile(np.abs(slope), EDGE_QUANTILE) / contrast for slope in np.gradient(smooth))
+    grain = volume - smooth
+    noises = [np.median(np.abs(grain[where])) / contrast for where in (is_empty, is_object)]
+    return f"edges {along_x:.3f} in X and {along_z:.3f} in Z; grain {noises[0]:.4f} outside and {noises[1]:.4f} inside"
+
+
+def compare_on_real_stack(path, steps, **optics):
+    """Print the figures of the raw stack and of both results. The peer gets the nominal PSF."""
+    raw = tifffile.imread(path).astype(np.float32)
+    stack = ne.Stack(raw, "ZYX", {"Z": steps[0], "Y": steps[1], "X": steps[1]})
+    ours, seconds = time_call(ne.reconstruct, stack, **optics)
+    light = (raw - ours.min()).clip(0)
+    margins = [(side, side) for side in (CUT_PSF_RADII[0], MIRRORED_MARGIN, MIRRORED_MARGIN)]
+    psf = make_psf(stack, optics)
+    middle = tuple(
+        slice(size // 2 - radius, size // 2 + radius + 1) for size, radius in zip(psf.shape, CUT_PSF_RADII, strict=True)
+    )
+    peer = richardson_lucy(np.pad(light, margins, "symmetric"), psf[middle] / psf[middle].sum(), 100, clip=False)
+    peer = peer[tuple(slice(side, -side) for side, _ in margins)]
+    smooth = ndimage.gaussian_filter(raw, 2)
+    regions = (smooth > np.quantile(smooth, 0.9), smooth < np.quantile(smooth, 0.3))
+    for name, volume in (("raw", raw), ("richardson_lucy", peer), (f"napari-esure, in {seconds:.0f} s", ours)):
+        print(f"{name}: {describe_real(volume, *regions)}")
 
 
 def time_iteration(shape, count=8):
@@ -176,6 +208,14 @@ def main():
     peer.add_argument("--na", type=float, required=True)
     peer.add_argument("--wavelength", type=float, required=True)
     peer.add_argument("--immersion", required=True)
+
+    real = commands.add_parser("real")
+    real.set_defaults(run=compare_on_real_stack)
+    real.add_argument("path", type=Path)
+    real.add_argument("--steps", type=float, nargs=2, required=True, help="along Z and in the plane, in µm")
+    real.add_argument("--na", type=float, required=True)
+    real.add_argument("--wavelength", type=float, required=True)
+    real.add_argument("--immersion", required=True)
 
     large = commands.add_parser("large")
     large.set_defaults(run=time_large_stack)

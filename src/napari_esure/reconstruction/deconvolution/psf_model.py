@@ -7,6 +7,7 @@ does not end at a PSF without blur, since every plane of a widefield PSF holds t
 
 import itertools
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -31,23 +32,24 @@ _Point: TypeAlias = tuple[int, int]
 
 # One trial.
 TRIAL_ITERATIONS = 70  # with fewer, a PSF wins for converging quickly, and too little aberration is found
+MIN_MISFIT = 0.002  # of the noise's variance; this is added, since smaller misfits tell nothing about the PSF
+CONCENTRATION_POWER = 3  # of the solution's root mean square over its mean, by which the misfit is divided
 # The sample is binned, which is several times quicker, and shows the shape of the haze as well.
 BINNED_SIDE = 48  # pixels
 MAX_BINNED_PIXEL_SIZE = 1.0  # in units of the wavelength over the numerical aperture (NA)
 MIN_FITTED_DEPTH = 8  # planes; fewer show too little of the haze
 
-# The search moves over a lattice of two parameters, by double steps and then by single ones.
-SPHERICAL_STEP = 0.2  # waves
-MAX_SPHERICAL_STEPS = 12  # with more, the PSF has several peaks along its axis
+# The search moves over a lattice of two parameters, by ever shorter moves.
+SPHERICAL_STEP = 0.1  # waves
+MAX_SPHERICAL_STEPS = 28  # with more, the PSF has several peaks along its axis
 # The apparent index of the specimen, over the objective's NA. An oil objective of NA 1.49 that looks into water has
 # 0.89. Far above 1 the shape of the aberration no longer changes.
 RELATIVE_INDICES = (3.01, 1.12, 1.04, 1.0, 0.96, 0.92, 0.88, 0.84, 0.8, 0.76, 0.72, 0.68)
 START = (0, 2)  # the number of steps of spherical aberration, and the position among those indices
-COARSE_MOVES = ((2, 0), (-2, 0), (0, 2), (0, -2))
-FINE_MOVES = ((1, 0), (-1, 0), (0, 1), (0, -1), (1, -1), (-1, -1))  # a wider pupil holds more waves of an aberration
-# A move must lower the misfit by the sum of two terms, so that a PSF that is right stays as it is.
-MIN_RELATIVE_GAIN = 0.02  # of the misfit
-MIN_GAIN = 0.0005  # of the noise's variance
+COARSE_MOVES = ((4, 0), (-4, 0), (0, 2), (0, -2))
+FINE_MOVES = ((2, 0), (-2, 0), (0, 1), (0, -1), (2, -1), (-2, -1))  # a wider pupil holds more waves of an aberration
+FINEST_MOVES = ((1, 0), (-1, 0))
+MIN_GAIN = 0.02  # the fraction by which a move must lower the misfit, so that a PSF that is right stays as it is
 USUAL_TRIALS = 20  # only for the progress bar
 
 
@@ -108,8 +110,9 @@ class PsfModel:
                 logger.debug("With %s, the misfit is %.3f.", aberration, misfits[aberration])
             return misfits[aberration]
 
-        best = yield from _descend(START, COARSE_MOVES, measure)
-        best = yield from _descend(best, FINE_MOVES, measure)
+        best = START
+        for moves in (COARSE_MOVES, FINE_MOVES, FINEST_MOVES):
+            best = yield from _descend(best, moves, measure)
         return replace(self, aberration=self._get_candidate(best))
 
     def _get_candidate(self, point: _Point) -> Aberration:
@@ -129,7 +132,7 @@ def _descend(start: _Point, moves: Sequence[_Point], measure: Callable[[_Point],
     best = start
     while True:
         misfit = yield from measure(best)
-        required = (1 - MIN_RELATIVE_GAIN) * misfit - MIN_GAIN
+        required = (1 - MIN_GAIN) * misfit
         improvements = {}
         for move in moves:
             neighbour = (best[0] + move[0], best[1] + move[1])
@@ -142,11 +145,21 @@ def _descend(start: _Point, moves: Sequence[_Point], measure: Callable[[_Point],
 
 
 def _measure_misfit(problem: Problem, progress: Progress) -> Task[float]:
-    """Return the mean square by which a trial's solution misses the denoised data, over the noise's variance."""
+    """Return the mean square by which a trial's solution misses the denoised data, lowered by its concentration.
+
+    A PSF with too little aberration fits almost as closely as the right one, since it leaves the rest of the haze in
+    the solution. So the solution whose light is more concentrated is preferred.
+    """
     images = problem.iterate()
     for _ in itertools.islice(images, TRIAL_ITERATIONS - 1):
         yield progress
-    return problem.chi_squared_to_target(next(images)) / max(float(problem.valid.sum()), 1)
+    x = next(images)
+    misfit = problem.chi_squared_to_target(x) / max(float(problem.valid.sum()), 1) + MIN_MISFIT
+    if problem.lower_bound == -math.inf:
+        return misfit
+    light = problem.to_result(x) - problem.lower_bound
+    concentration = float(light.square().mean().sqrt() / light.mean())
+    return float(misfit / concentration**CONCENTRATION_POWER) if concentration > 0 else misfit
 
 
 def _bin(problem: Problem, binning: int) -> Problem:
