@@ -13,9 +13,9 @@ import warnings
 from typing import NamedTuple
 
 import numpy as np
-from deconvolution import CAMERA_GAIN, CAMERA_OFFSET, READ_NOISE, make_psf, measure_psnr
+from deconvolution import CAMERA_GAIN, CAMERA_OFFSET, READ_NOISE, iterate_richardson_lucy, make_psf, measure_psnr
 from psf_generator.propagators import VectorialSphericalPropagator
-from scipy import fft, ndimage, signal
+from scipy import ndimage, signal
 
 import napari_esure as ne
 
@@ -99,28 +99,6 @@ def make_specimen(rng, nucleus_count):
     return specimen / specimen.mean() + 0.02
 
 
-def iterate_richardson_lucy(light, psf):
-    """Yield the images of Richardson-Lucy with momentum. The sides are mirrored, and nothing lies beyond the ends."""
-    shape = (2 * light.shape[0], *(side + 2 * MARGIN for side in light.shape[1:]))
-    kernel = np.zeros(shape, np.float32)
-    offsets = np.ix_(*((np.arange(size) - size // 2) % side for size, side in zip(psf.shape, shape, strict=True)))
-    np.add.at(kernel, offsets, psf)
-    transfer = fft.rfftn(kernel)
-
-    def blur(volume):  # the PSF is symmetric, so this is its own adjoint
-        return fft.irfftn(fft.rfftn(volume, shape) * transfer, shape)[: len(light)]
-
-    padded = np.pad(light, [(0, 0), (MARGIN, MARGIN), (MARGIN, MARGIN)], "symmetric")
-    coverage = blur(np.ones_like(padded))
-    image = np.full_like(padded, padded.mean())
-    extrapolated = image
-    for iteration in range(PEER_ITERATIONS):
-        previous = image
-        image = extrapolated * blur(padded / blur(extrapolated)) / coverage
-        extrapolated = np.maximum(image + (image - previous) * iteration / (iteration + 3), image / 2)
-        yield image[:, MARGIN:-MARGIN, MARGIN:-MARGIN]
-
-
 def main():
     warnings.simplefilter("ignore")
     rng = np.random.default_rng(int(sys.argv[1]) if sys.argv[1:] else 0)
@@ -137,7 +115,9 @@ def main():
             return measure_psnr(result, truth, offset=0)
 
         light = (noisy.astype(np.float32) - CAMERA_OFFSET).clip(1)
-        peer = max(map(score, iterate_richardson_lucy(light, make_psf(stack, optics))))
+        peer = max(
+            map(score, iterate_richardson_lucy(light, make_psf(stack, optics), PEER_ITERATIONS, has_momentum=True))
+        )
         start = time.perf_counter()
         fitted = ne.reconstruct(stack, progress=False, **optics)
         seconds = time.perf_counter() - start

@@ -2,7 +2,7 @@
 
 peer:       the time to reach the best PSNR of scikit-image's richardson_lucy
 iteration:  the time of one iteration beside RedLionfish, which must be installed
-real:       the sharpness and the noise of a real widefield stack, beside 100 iterations of richardson_lucy
+real:       the sharpness and the noise of a real widefield stack, beside 100 plain iterations of Richardson-Lucy
 large:      the time and the peak memory of the command on a large stack
 
 python benchmarks/deconvolution.py peer NOISY TRUTH --offset 100 --na 1.2 --wavelength 520 --immersion water
@@ -16,12 +16,13 @@ import resource
 import subprocess
 import sys
 import time
+from collections import deque
 from pathlib import Path
 
 import numpy as np
 import tifffile
 import torch
-from scipy import ndimage, signal
+from scipy import fft, ndimage, signal
 from skimage.restoration import richardson_lucy
 
 import napari_esure as ne
@@ -108,6 +109,31 @@ def compare_with_peer(noisy, truth, offset, **optics):
         print(line, flush=True)
 
 
+def iterate_richardson_lucy(light, psf, count, *, has_momentum):
+    """Yield the images of Richardson-Lucy. The sides are mirrored, and nothing lies beyond the ends."""
+    shape = (2 * light.shape[0], *(side + 2 * MIRRORED_MARGIN for side in light.shape[1:]))
+    kernel = np.zeros(shape, np.float32)
+    offsets = np.ix_(*((np.arange(size) - size // 2) % side for size, side in zip(psf.shape, shape, strict=True)))
+    np.add.at(kernel, offsets, psf)
+    transfer = fft.rfftn(kernel)
+
+    def blur(volume):  # the PSF is symmetric, so this is its own adjoint
+        return fft.irfftn(fft.rfftn(volume, shape) * transfer, shape)[: len(light)]
+
+    padded = np.pad(
+        light, [(0, 0), (MIRRORED_MARGIN, MIRRORED_MARGIN), (MIRRORED_MARGIN, MIRRORED_MARGIN)], "symmetric"
+    )
+    coverage = blur(np.ones_like(padded))
+    image = np.full_like(padded, padded.mean())
+    extrapolated = image
+    for iteration in range(count):
+        previous = image
+        image = extrapolated * blur(padded / blur(extrapolated)) / coverage
+        momentum = iteration / (iteration + 3) if has_momentum else 0
+        extrapolated = np.maximum(image + momentum * (image - previous), image / 2)
+        yield image[:, MIRRORED_MARGIN:-MIRRORED_MARGIN, MIRRORED_MARGIN:-MIRRORED_MARGIN]
+
+
 def describe_real(volume, is_object, is_empty):
     """Return the steepness of a volume's edges along X and along Z, and its grain, over its contrast."""
     contrast = np.median(volume[is_object]) - np.median(volume[is_empty])
@@ -122,18 +148,12 @@ def compare_on_real_stack(path, steps, **optics):
     """Print the figures of the raw stack and of both results. The peer gets the nominal PSF."""
     raw = tifffile.imread(path).astype(np.float32)
     stack = ne.Stack(raw, "ZYX", {"Z": steps[0], "Y": steps[1], "X": steps[1]})
-    ours, seconds = time_call(ne.reconstruct, stack, **optics)
+    ours, seconds = time_call(ne.reconstruct, stack, progress=False, **optics)
     light = (raw - ours.min()).clip(0)
-    margins = [(side, side) for side in (CUT_PSF_RADII[0], MIRRORED_MARGIN, MIRRORED_MARGIN)]
-    psf = make_psf(stack, optics)
-    middle = tuple(
-        slice(size // 2 - radius, size // 2 + radius + 1) for size, radius in zip(psf.shape, CUT_PSF_RADII, strict=True)
-    )
-    peer = richardson_lucy(np.pad(light, margins, "symmetric"), psf[middle] / psf[middle].sum(), 100, clip=False)
-    peer = peer[tuple(slice(side, -side) for side, _ in margins)]
+    (peer,) = deque(iterate_richardson_lucy(light, make_psf(stack, optics), 100, has_momentum=False), maxlen=1)
     smooth = ndimage.gaussian_filter(raw, 2)
     regions = (smooth > np.quantile(smooth, 0.9), smooth < np.quantile(smooth, 0.3))
-    for name, volume in (("raw", raw), ("richardson_lucy", peer), (f"napari-esure, in {seconds:.0f} s", ours)):
+    for name, volume in (("raw", raw), ("Richardson-Lucy", peer), (f"napari-esure, in {seconds:.0f} s", ours)):
         print(f"{name}: {describe_real(volume, *regions)}")
 
 

@@ -20,6 +20,7 @@ exclude_patterns = ["generated"]
 
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
+smartquotes = False  # they would turn the two hyphens of an option into a dash
 default_role = "literal"  # so that a name in single backquotes in a docstring is shown as code
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"  # the docstrings give the types in words
@@ -27,7 +28,7 @@ napoleon_use_ivar = True
 # Each docstring numbers its references from 1, and not all are cited in its text.
 suppress_warnings = ["ref.footnote"]
 
-HELP_WIDTH = 100  # characters
+HELP_WIDTH = 86  # characters
 
 
 def write_help_pages():

@@ -204,7 +204,7 @@ def reconstruct(
 
     References
     ----------
-    .. [1] Y. C. Eldar, "Generalized SURE for exponential families: applications to regularization",
+    .. [2] Y. C. Eldar, "Generalized SURE for exponential families: applications to regularization",
            IEEE Transactions on Signal Processing, 2009.
 
     Examples
