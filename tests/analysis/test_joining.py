@@ -80,6 +80,10 @@ def test_each_channel_gets_its_own_noise():
     assert analysis.basis.sigmas == pytest.approx(sigmas, rel=0.15)
 
 
+def test_very_sparse_counts_are_joined():
+    assert analyse(ne.Stack(counted(0.01 * dyes(128, (48, 48))), "CYX"))[0]
+
+
 def test_the_noise_of_counts_follows_their_brightness():
     (analysis,), notices = analyse(ne.Stack(counted(3 * dyes()), "CYX"))
     photon_values = analysis.basis.slopes * analysis.basis.scales

@@ -55,7 +55,7 @@ def make_remarks(analysis: ChannelAnalysis, windows: list[Array]) -> Task[None]:
     if used != found and used.sigma > 0 and not overrides.models_agree(used, found, SIGMA_TOLERANCE):
         yield Notice(f"{analysis.title}: the settings say {used}, but the data show {found}.", warning=True)
     if used.traits.has_typical_sigma and used.sigma < LITTLE_NOISE_FRACTION * analysis.std:
-        yield Notice(f"{analysis.title}: there is little noise to remove, so denoising changes little.")
+        yield Notice(f"{analysis.title}: there is little noise to remove, beside the contrast of the image.")
     if analysis.mismatch:
         yield Notice(f"{analysis.title}: {analysis.mismatch}.", warning=True)
     for family in list_families():

@@ -231,7 +231,8 @@ class _Group:
         """Analyse the strongest channel and a typical one, and return the number of the latter."""
         noise = sample.differences.std(axis=1)
         ratios = sample.sums.std(axis=1) * invert_scales(noise)
-        has_photons = noise**2 * sample.pixels > MIN_TYPICAL_PHOTONS * sample.steps**2
+        photons = sample.pixels * (noise * invert_scales(sample.steps)) ** 2  # if the values are sparse counts
+        has_photons = photons > min(MIN_TYPICAL_PHOTONS, photons.max() / 2)
         ranked = [int(number) for number in np.argsort(-ratios) if has_photons[number]]
         found = []
         for candidates in (ranked, ranked[len(ranked) // 2 :] + ranked):
