@@ -34,7 +34,7 @@ contributions:
   menus:
     napari/layers/filter:
       - command: napari-esure.denoise
-  # Every suffix in io/formats.py but those that napari reads by itself, and no folders: where there is a second
+  # Every suffix in io/registry.py but those that napari reads by itself, and no folders: where there is a second
   # reader, viewer.open(path, plugin=None) fails. napari also lists NIfTI and HDF5, but needs other packages for them.
   readers:
     - command: napari-esure.read
