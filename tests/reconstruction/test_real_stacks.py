@@ -197,7 +197,7 @@ def test_a_saturated_bead_is_refused(peak, limit):
         ne.reconstruct(IMAGE, bead=bead.clip(0, limit))
 
 
-@pytest.mark.parametrize("suffix", [".tif", ".ome.tif", ".ome.zarr"])
+@pytest.mark.parametrize("suffix", [".tif", ".ome.tif", ".ome.zarr", ".mrc", ".nii", ".nii.gz"])
 def test_a_denoised_file_is_traced_to_its_raw_one(tmp_path, model_path, suffix):
     ne.write_stack(tmp_path / "raw.tif", ne.Stack(IMAGE.astype("f4"), "YX", {"Y": 0.1, "X": 0.1}))
     run("apply", model_path, tmp_path / "raw.tif", "-o", tmp_path / f"clean{suffix}", "--passes", 1)

@@ -25,7 +25,7 @@ class CoreExtras(TypedDict, total=False):
     record : str
         In a result, JSON that says how it was made. Writers put it in the file's header.
     stated_record : str
-        In a result that was opened again, the record that its file holds. Read either with `io.records.read_record`.
+        In a result that was opened again, its file's text from the record on. `io.records.read_record` reads either.
     colours : tuple
         Each channel's colour as "#rrggbb", or None. It is absent if no channel has a colour.
     inverted : bool

@@ -30,6 +30,7 @@ from napari_esure.io.formats.mrc.header import (
     view_imod_fields,
 )
 from napari_esure.io.raw import RawArray
+from napari_esure.io.records import with_stated_record
 
 BYTE_ORDERS: tuple[ByteOrder, ...] = ("<", ">")  # little-endian is first, and so wins a tie
 # The axis along the sections of a file with such a suffix, whatever its header says. IMOD's tilt series are read as
@@ -49,6 +50,7 @@ def list_entries(path: Path) -> list[Entry]:
     pixels = RawArray(path, HEADER_SIZE + extended_size, shape, dtype)
     source = Source(data, read_bytes_at(path, HEADER_SIZE, extended_size), byte_order, axes, shape)
     stack = Stack(pixels, axes, read_voxel_size(header), name=path.name, guessed="T" in axes, extras={"mrc": source})
+    stack = with_stated_record(stack, header["label"].tobytes().decode("latin-1"))
     return [Entry("", shape, lambda: stack)]
 
 

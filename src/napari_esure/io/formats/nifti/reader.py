@@ -29,16 +29,19 @@ from napari_esure.io.formats.nifti.grid import (
 )
 from napari_esure.io.limits import check_claim, check_fits
 from napari_esure.io.raw import RawArray
+from napari_esure.io.records import with_stated_record
 from napari_esure.io.units import split_calibration
 
-MAX_HEADER_SIZE = 540  # bytes of a NIfTI-2 header; that of NIfTI-1 is shorter
+START_SIZE = 2**16  # bytes that are read first; they hold the header, and the extension with any record of ours
 VOLUMES = 3  # the index in the dims of the fourth dimension, along which a series of volumes lies
 SPECTRAL_UNITS = ("hz", "ppm", "rads")  # nibabel's names for the units in which the fourth dimension is not time
 
 
 def list_entries(path: Path) -> list[Entry]:
     """List the one image of a NIfTI file."""
-    header = _read_header(path)
+    with _open_gzip(path) if _is_compressed(path) else path.open("rb") as file:
+        start = file.read(START_SIZE)
+    header = _parse_header(path, start)
     dims = tuple(map(int, header.get_data_shape()))
     if min(dims) < 1 or len(to_stack_shape(dims[:3])) < 2:
         raise InputError(f"{path} is not an image: its dimensions are {dims}.")
@@ -66,17 +69,17 @@ def list_entries(path: Path) -> list[Entry]:
         guessed="T" in axes and not time_unit,
         extras={"grid": VoxelGrid(dims, axes, header), "steps": other_steps},
     )
+    extensions = start[header.sizeof_hdr : header.get_data_offset()]
+    stack = with_stated_record(stack, extensions.decode("latin-1"))
     if is_diffusion:
         position = list(reversed(letters)).index(VOLUMES)
         stack = stack.with_spectral_axis(SpectralAxis(position, "diffusion"))
     return [Entry("", stack.shape, lambda: stack)]
 
 
-def _read_header(path: Path) -> Any:
+def _parse_header(path: Path, start: bytes) -> Any:
     """Return nibabel's header. It is left unchecked, since nibabel's checks turn an unknown voxel size into 1."""
     nibabel = import_optional("nibabel")
-    with _open_gzip(path) if _is_compressed(path) else path.open("rb") as file:
-        start = file.read(MAX_HEADER_SIZE)
     for header_class in (nibabel.Nifti1Header, nibabel.Nifti2Header):
         if header_class.may_contain_header(start):
             header = header_class(start[: header_class.sizeof_hdr], check=False)
