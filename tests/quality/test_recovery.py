@@ -10,10 +10,11 @@ from script import run
 
 import napari_esure as ne
 from napari_esure.events import run_task
-from napari_esure.quality.assessment import choose_batch_effort, combine_errors
+from napari_esure.quality.assessment import assess, choose_batch_effort, combine_errors
 from napari_esure.quality.recovery.curve import RecoveryCurve, Trials
 from napari_esure.quality.recovery.size import measure_axial_sigma, measure_spot_sigma
 from napari_esure.quality.recovery.transients import _find_blobs
+from napari_esure.quality.sure import ReadWindow, measure_terms
 
 pytestmark = pytest.mark.filterwarnings("ignore::napari_esure.errors.DenoisingWarning")
 
@@ -170,6 +171,21 @@ def test_a_small_sample_finds_the_one_cell_of_a_sparse_field(denoiser, corner):
         combine_errors(run_task(restoration.assess(effort=effort))) for effort in (choose_batch_effort(noisy.size), 1)
     )
     assert small.value == pytest.approx(whole.value, rel=0.25)
+
+
+def test_the_windows_of_a_small_sample_share_the_network_and_keep_their_own_terms(denoiser, network_calls):
+    noisy = camera(100 * spots((256, 256), [(40, 40), (200, 100)], width=20), gain=1, offset=0, read=1)
+    (predictor,) = run_task(denoiser.prepare(ne.Stack(noisy, "YX"), passes=1)).make_predictors()
+    run_task(assess([predictor], effort=choose_batch_effort(noisy.size), with_recovery=False))
+    assert len(network_calls) == 3  # for the result, and with and without the probe
+    assert network_calls[0][0] > 1
+
+    boxes = np.s_[0:64, 0:64], np.s_[128:192, 192:256]
+    windows = [ReadWindow([()], box, predictor.analysis.channel.inspect_planes([()], box)) for box in boxes]
+    for window, together in zip(windows, measure_terms(predictor, windows), strict=True):
+        (alone,) = measure_terms(predictor, [window])
+        np.testing.assert_allclose(together.network.restored, alone.network.restored, atol=1e-3)
+        assert together.propagated.mean() == pytest.approx(alone.propagated.mean(), rel=0.5)
 
 
 def test_the_ripples_around_a_few_cells_are_not_taken_for_structures():

@@ -20,7 +20,6 @@ from contextlib import closing
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from napari_esure.data.array_types import Array, Writable
 from napari_esure.data.arrays import may_have_any
@@ -30,10 +29,9 @@ from napari_esure.data.stack import Box
 from napari_esure.inference.blocks import crop_noise, read_stored
 from napari_esure.inference.output import OutputBlock
 from napari_esure.inference.predictor import Part, Predictor
+from napari_esure.inference.stage_inputs import StageInputs
 from napari_esure.networks.devices import is_out_of_memory
-from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.parallel import lock_device, parallel_map
-from napari_esure.noise.batch import BatchNoise
 
 MAX_RETRIES = 6  # after memory has run out; each halves the tiles' side, and this many reach the smallest tiles
 
@@ -43,19 +41,21 @@ def restore_batch(parts: Sequence[Part]) -> list[OutputBlock]:
     """Restore parts that have the same `batch_key` with one call of the network, and leave them on the device."""
     if parts[0].reader is None:  # the strength is 0, or the channel has no noise
         return [_convert_without_denoising(part) for part in parts]
-    blocks_and_contexts = [part.reader.read(part.indices, part.window) for part in parts if part.reader]
-    blocks = [block for block, _ in blocks_and_contexts]
-    contexts = [neighbours for _, neighbours in blocks_and_contexts if neighbours is not None]
+    blocks = []
+    inputs = []
+    for part in parts:
+        assert part.reader is not None
+        block, neighbours = part.reader.read(part.indices, part.window)
+        noise = crop_noise(part.predictor.analysis, part.predictor.noise, part.indices, part.window)
+        blocks.append(block)
+        inputs.append(StageInputs(block.standard, noise, neighbours, block.flux))
     plane_counts = [len(part.indices) for part in parts]
-    noises = [crop_noise(part.predictor.analysis, part.predictor.noise, part.indices, part.window) for part in parts]
 
     with lock_device(parts[0].predictor.device):
-        output = _join([block.standard for block in blocks])
+        batch = StageInputs.join(inputs)
         # The network is skipped if no pixel holds a measurement. A GPU never skips it, since checking means waiting.
-        if may_have_any(~_join([block.invalid for block in blocks])):
-            neighbours = _join_contexts(contexts) if contexts else None
-            flux = _join([block.flux for block in blocks])
-            output = parts[0].predictor.stages(output, BatchNoise.join(noises, plane_counts), neighbours, flux)
+        has_measurements = any(may_have_any(~block.invalid) for block in blocks)
+        output = parts[0].predictor.stages(*batch) if has_measurements else batch.y
         return [
             part.predictor.output_stage.convert_output(block, part_output, part.indices, part.window, part.box)
             for part, block, part_output in zip(parts, blocks, output.split(plane_counts), strict=True)
@@ -150,14 +150,3 @@ def _convert_without_denoising(part: Part) -> OutputBlock:
     predictor = part.predictor
     stored = read_stored(predictor.analysis, part.indices, part.window, predictor.device)
     return predictor.output_stage.convert_input(stored, part.indices, part.window, part.box)
-
-
-def _join_contexts(contexts: Sequence[Neighbours]) -> Neighbours:
-    planes = _join([context.planes for context in contexts])
-    counts = _join([context.counts for context in contexts])
-    return Neighbours(planes, counts)
-
-
-def _join(tensors: Sequence[Tensor]) -> Tensor:
-    """Concatenate tensors. If there is only one, it is returned as it is, without a copy."""
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))

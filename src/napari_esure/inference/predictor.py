@@ -28,6 +28,7 @@ from napari_esure.inference.block_size import HALO, BlockSize
 from napari_esure.inference.blocks import crop_noise
 from napari_esure.inference.context import BlockReader
 from napari_esure.inference.output import OutputStage
+from napari_esure.inference.stage_inputs import StageInputs
 from napari_esure.inference.stages import Stages
 from napari_esure.networks.devices import has_bfloat16
 from napari_esure.networks.model import GRID, Model
@@ -165,8 +166,13 @@ class Predictor:
         The result is (plane, component, y, x) in standard units, in which the noise's standard deviation is 1 at the
         mean brightness. Pixels that hold no measurement are filled in from those around them.
         """
+        return self.stages(*self.read(indices, box))
+
+    def read(self, indices: Sequence[Index], box: Box) -> StageInputs:
+        """Read a box of some planes as one block, with its noise and any context."""
         block, neighbours = self.reader.read(indices, box)
-        return self.stages(block.standard, crop_noise(self.analysis, self.noise, indices, box), neighbours, block.flux)
+        noise = crop_noise(self.analysis, self.noise, indices, box)
+        return StageInputs(block.standard, noise, neighbours, block.flux)
 
     def iterate_parts(self, indices: Sequence[Index] | None = None, box: Box | None = None) -> Iterator[Part]:
         """Yield the parts that make up a box of some planes, or by default the whole channel."""

@@ -16,6 +16,7 @@ import numpy as np
 
 from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.array_types import Array
+from napari_esure.data.boxes import box_shape
 from napari_esure.data.channel import Index
 from napari_esure.data.stack import Box, Stack
 from napari_esure.events import Notice, Progress, Task
@@ -24,7 +25,7 @@ from napari_esure.networks.optimism import NO_OPTIMISM, Optimism
 from napari_esure.quality.error import MIN_ESTIMATE_PIXELS, ChannelRisk, ErrorEstimate, RiskAccumulator, combine_risks
 from napari_esure.quality.recovery.measure import RecoveryCurves, RestoredWindow, measure_recovery
 from napari_esure.quality.residuals import ResidualAccumulator, ResidualCheck
-from napari_esure.quality.sure import measure_terms
+from napari_esure.quality.sure import ReadWindow, measure_terms
 from napari_esure.quality.windows import SampledWindow, sample_windows
 
 # The sample of windows.
@@ -121,6 +122,7 @@ def assess(
             assessor.add_window(window)
             if assessor.pixel_count >= pixel_budget:
                 break
+        assessor.measure_waiting()
         predictor.clear_cache()
         assessment = yield from assessor.conclude(optimism, effort)
         assessments.append(assessment)
@@ -137,34 +139,41 @@ class _ChannelAssessor:
         self._result = result
         self._probes = probes
         self._with_recovery = with_recovery
+        self._waiting: list[ReadWindow] = []  # these go through the network together
+        self._waiting_weights: list[float] = []
         self._windows: list[RestoredWindow] = []
         self._residuals = ResidualAccumulator(self._analysis)
         self._risks = RiskAccumulator(self._analysis) if self._analysis.can_estimate_error and probes else None
 
     def add_window(self, window: SampledWindow) -> None:
-        """Measure one box of some planes."""
+        """Read one box of some planes. It waits to be measured, since small windows are quicker together."""
         indices, box, weight = window
-        analysis = self._analysis
-        planes = analysis.channel.inspect_planes(indices, box)
+        channel = self._analysis.channel
+        planes = channel.inspect_planes(indices, box)
         if planes.invalid.all():
             return
         restored = None
         if self._result is not None:
-            restored = analysis.channel.in_stack(self._result).inspect_planes(indices, box).values
-
-        # The residual is taken from `expected`, the mean that the noisy data would have if the result were true.
-        if self._risks is not None:
-            terms = measure_terms(self._predictor, indices, box, planes, restored, self._probes)
-            self._risks.add(terms, weight)
-            expected = analysis.from_standard(terms.network.restored)
-        else:
-            if restored is None:
-                restored = self._restore(indices, box)
-            expected = analysis.noise[0].expected_value(restored)
-        self._residuals.add(indices, box, planes, expected)
-        if self._with_recovery:
-            self._windows.append(RestoredWindow(indices, box, np.where(planes.invalid[:, None], np.nan, expected)))
+            restored = channel.in_stack(self._result).inspect_planes(indices, box).values
+        if not self._can_join_waiting(window):
+            self.measure_waiting()
+        self._waiting.append(ReadWindow(indices, box, planes, restored))
+        self._waiting_weights.append(weight)
         self.pixel_count += int(np.sum(~(planes.invalid | planes.replaced)))
+
+    def measure_waiting(self) -> None:
+        """Measure the windows that have been read since the last call."""
+        if self._risks is None:
+            for window in self._waiting:
+                restored = self._restore(window.indices, window.box) if window.result is None else window.result
+                self._add_expected(window, self._analysis.noise[0].expected_value(restored))
+        elif self._waiting:
+            all_terms = measure_terms(self._predictor, self._waiting, self._probes)
+            for window, weight, terms in zip(self._waiting, self._waiting_weights, all_terms, strict=True):
+                self._risks.add(terms, weight)
+                self._add_expected(window, self._analysis.from_standard(terms.network.restored))
+        self._waiting.clear()
+        self._waiting_weights.clear()
 
     def conclude(self, optimism: Optimism, effort: float) -> Task[Assessment]:
         """Return the assessment of the windows so far, and warn of a result that did harm."""
@@ -179,6 +188,20 @@ class _ChannelAssessor:
             risk = risk._replace(forced=sum(removal.rms**2 for removal in check.forced_removals))
         recovery = measure_recovery(self._predictor, self._result, self._windows, effort)
         return Assessment(self._analysis, risk, check, recovery)
+
+    def _can_join_waiting(self, window: SampledWindow) -> bool:
+        """Return whether a window has the shape of those that wait, and fits into one block with them."""
+        shape = box_shape(window.box)
+        plane_count = len(window.indices) + sum(len(each.indices) for each in self._waiting)
+        has_room = plane_count * math.prod(shape) <= self._predictor.size.pixels
+        return has_room and all(box_shape(each.box) == shape for each in self._waiting)
+
+    def _add_expected(self, window: ReadWindow, expected: Array) -> None:
+        """Take note of the mean that a window's noisy data would have if the result were true."""
+        indices, box, planes, _ = window
+        self._residuals.add(indices, box, planes, expected)
+        if self._with_recovery:
+            self._windows.append(RestoredWindow(indices, box, np.where(planes.invalid[:, None], np.nan, expected)))
 
     def _is_worse_than_input(self, check: ResidualCheck | None) -> bool:
         """Return whether the result seems to have a larger error than the input has.

@@ -16,7 +16,7 @@ from napari_esure.data.channel import Index
 from napari_esure.data.stack import Box
 from napari_esure.inference.predictor import Predictor
 from napari_esure.networks.model import GRID
-from napari_esure.quality.sure import measure_terms
+from napari_esure.quality.sure import ReadWindow, measure_terms
 
 # The values are empirical.
 MAP_PROBES = 6  # random changes of the input that are averaged; more give a smoother map, and each costs a pass
@@ -39,7 +39,7 @@ def local_error(predictor: Predictor, indices: Sequence[Index], box: Box) -> Arr
     # The network needs a box whose edges lie on multiples of GRID pixels.
     padded_box = clip_box(align_box(pad_box(box, (MAP_HALO, MAP_HALO)), GRID), channel.plane_shape)
     planes = channel.inspect_planes(indices, padded_box)
-    terms = measure_terms(predictor, indices, padded_box, planes, probes=MAP_PROBES)
+    (terms,) = measure_terms(predictor, [ReadWindow(indices, padded_box, planes)], MAP_PROBES)
 
     # A strength under 1 mixes the input back in; `combine_risks` in `error.py` gives the formula. The restored
     # image's own squared error is taken to be `error_ratio` times the propagated noise.

@@ -25,14 +25,33 @@ from napari_esure.data.arrays import to_device
 from napari_esure.data.channel import Index
 from napari_esure.data.correction import CorrectedPlanes, undo_corrections
 from napari_esure.data.stack import Box
-from napari_esure.inference.blocks import crop_noise
 from napari_esure.inference.predictor import Predictor
+from napari_esure.inference.stage_inputs import StageInputs
 from napari_esure.inference.stages import pad_to_grid
 from napari_esure.networks.fusion import Neighbours, Restorer
 from napari_esure.networks.model import GRID
 from napari_esure.noise.batch import PROBE_STEP, BatchNoise
 
 MIN_NETWORK_ERROR = 0.1  # in units of the noise's σ; about the error that the network leaves even in an empty region
+
+
+class ReadWindow(NamedTuple):
+    """A window of a channel, with its pixels.
+
+    Attributes
+    ----------
+    indices, box
+        Its planes, and its rows and columns.
+    planes : CorrectedPlanes
+        The input there, as `Channel.inspect_planes` gives it.
+    result : ndarray or None
+        The result there, in the data's units, if it has been computed already.
+    """
+
+    indices: Sequence[Index]
+    box: Box
+    planes: CorrectedPlanes
+    result: Array | None = None
 
 
 class SteinTerms(NamedTuple):
@@ -184,49 +203,38 @@ def adjust_for_bias_correction(terms: Sequence[Tensor], y: Tensor, restored: Ten
     return [sure + increase, propagated + increase, variance]
 
 
-def measure_terms(
-    predictor: Predictor,
-    indices: Sequence[Index],
-    box: Box,
-    planes: CorrectedPlanes,
-    result: Array | None = None,
-    probes: int = 1,
-) -> SureTerms:
-    """Measure the terms of SURE in one window of a channel.
+def measure_terms(predictor: Predictor, windows: Sequence[ReadWindow], probes: int = 1) -> list[SureTerms]:
+    """Measure the terms of SURE at each pixel of some windows, which go through the network together.
 
     Parameters
     ----------
     predictor : Predictor
-        The model, set up for the channel.
-    indices : sequence of Index
-        The planes of the window.
-    box : Box
-        The rows and columns of the window.
-    planes : CorrectedPlanes
-        The input in that window, as `Channel.inspect_planes` gives it.
-    result : ndarray, optional
-        The result in that window, in the data's units, if it has been computed already. Otherwise it is computed here.
+        The model, set up for the windows' channel.
+    windows : sequence of ReadWindow
+        Their boxes must have one shape. Unless all have their result, it is computed here.
     probes : int
         How many random probes are averaged.
 
     Returns
     -------
-    SureTerms
-        The terms at each pixel of the window.
+    list of SureTerms
+        One for each window.
     """
     analysis = predictor.analysis
+    results = [
+        np.where(each.planes.invalid[:, None], np.nan, each.result) for each in windows if each.result is not None
+    ]
     with torch.inference_mode():
-        block, neighbours = predictor.reader.read(indices, box)
-        y = block.standard
-        noise = crop_noise(analysis, predictor.noise, indices, box)
-        if result is None:
-            restored = predictor.stages(y, noise, neighbours, block.flux)
+        inputs = StageInputs.join([predictor.read(window.indices, window.box) for window in windows])
+        y, noise, neighbours, _ = inputs
+        if len(results) < len(windows):
+            restored = predictor.stages(*inputs)
         else:
-            restored = to_device(analysis.to_standard(np.where(planes.invalid[:, None], np.nan, result)), y.device)
+            restored = to_device(analysis.to_standard(np.concatenate(results)), y.device)
         # SURE judges an estimate of the data's mean, so any bias that was removed from the result is put back.
         restored = noise.expected_value(restored.where(restored.isfinite(), y))
 
-        generator = torch.Generator(y.device).manual_seed(_seed_for_window(indices, box))
+        generator = torch.Generator(y.device).manual_seed(_seed_for_window(windows[0]))
         terms = measure_stein_terms(
             predictor.stages.for_probing().mean, y, noise, neighbours, generator, restored, probes
         )
@@ -244,7 +252,19 @@ def measure_terms(
             network_propagated=terms.propagated,
         )
 
-    stretch = _mean_squared_gain(analysis, box, tuple(y.shape[1:]))
+    by_window = []
+    start = 0
+    for window in windows:
+        own_planes = slice(start, start + len(window.indices))
+        by_window.append(_to_sure_terms(analysis, window, {name: each[own_planes] for name, each in arrays.items()}))
+        start = own_planes.stop
+    return by_window
+
+
+def _to_sure_terms(analysis: ChannelAnalysis, window: ReadWindow, arrays: dict[str, Array]) -> SureTerms:
+    """Return the terms of a window of the final result, given the named `arrays` that were measured on the network."""
+    _, box, planes, _ = window
+    stretch = _mean_squared_gain(analysis, box, planes.values.shape[1:])
     # What the corrections took from the recorded pixels, apart from those corrections that are undone in the result.
     with np.errstate(invalid="ignore"):
         faults = planes.recorded - undo_corrections(planes.values.copy(), box, analysis.channel.corrections)
@@ -259,10 +279,10 @@ def measure_terms(
     )
 
 
-def _seed_for_window(indices: Sequence[Index], box: Box) -> int:
+def _seed_for_window(window: ReadWindow) -> int:
     """Return a seed that depends only on where a window begins, so that its probes are the same in every run."""
-    rows, columns = box
-    return hash((*indices[0], rows.start, columns.start)) % 2**31  # a hash may be negative
+    rows, columns = window.box
+    return hash((*window.indices[0], rows.start, columns.start)) % 2**31  # a hash may be negative
 
 
 def _copy_to_host(like: Tensor, **tensors: Tensor) -> dict[str, Array]:
