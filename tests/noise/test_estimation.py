@@ -247,6 +247,18 @@ def test_a_dense_sharp_specimen_is_not_erased(denoiser, kind, gain, offset, read
     assert rmse(denoiser.apply(image, passes=1), clean) < 1.1 * rmse(image, clean)
 
 
+@pytest.mark.filterwarnings("ignore:.*may be noise of up to")
+@pytest.mark.parametrize(
+    ("width", "filled"), [(0.85, 0.9), (0.65, 0.75)], ids=["flanks that look interpolated", "no gaps"]
+)
+def test_a_lattice_with_vacancies_is_not_taken_for_noise(width, filled):
+    photons = 20 + ndimage.gaussian_filter(3000.0 * ((Y % 4 == 1) & (X % 4 == 1) & (IS_FILLED < filled)), width)
+    image = camera(photons, gain=2, offset=100, read=3)
+    found = first(image)
+    assert found.autocorrelation == WHITE
+    assert found.sigma == pytest.approx(rmse(image, 100 + 2 * photons), rel=0.25)
+
+
 def test_the_log_says_why_sigma_is_what_it_is(caplog):
     with caplog.at_level(logging.DEBUG, "napari_esure"):
         found = first(100 * SCENE + 10 * coloured(SCENE.shape, 0.6))

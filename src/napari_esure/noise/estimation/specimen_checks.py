@@ -67,7 +67,8 @@ def measure_gaps(
     windows
         2-D images, with NaN at invalid pixels. They give the brightness.
     details
-        The images in which the noise is measured: the windows themselves, or their differences from another exposure.
+        The images in which the noise is measured: the windows themselves, or their differences from another exposure
+        or from another part of a lattice.
     allow_sparse_photons
         Whether to leave out patches that are so dark that they may be quiet for want of photons.
     """
