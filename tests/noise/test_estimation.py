@@ -252,7 +252,7 @@ def test_a_dense_sharp_specimen_is_not_erased(denoiser, kind, gain, offset, read
     ("width", "filled"), [(0.85, 0.9), (0.65, 0.75)], ids=["flanks that look interpolated", "no gaps"]
 )
 def test_a_lattice_with_vacancies_is_not_taken_for_noise(width, filled):
-    photons = 20 + ndimage.gaussian_filter(3000.0 * ((Y % 4 == 1) & (X % 4 == 1) & (IS_FILLED < filled)), width)
+    photons = 20 + ndimage.gaussian_filter(3000.0 * ((Y % 4 == 1) & (X % 4 == 1) & (filled > IS_FILLED)), width)
     image = camera(photons, gain=2, offset=100, read=3)
     found = first(image)
     assert found.autocorrelation == WHITE
