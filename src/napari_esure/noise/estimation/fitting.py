@@ -29,9 +29,8 @@ from napari_esure.noise.estimation.blocks import Bands
 from napari_esure.noise.estimation.cells import PLAIN_WIDTH, CellEstimates, estimate_cells
 from napari_esure.noise.estimation.correlation import find_correlation
 from napari_esure.noise.estimation.lags import detect_demosaicing
-from napari_esure.noise.estimation.lattice import cancel_lattice
 from napari_esure.noise.estimation.mad import NORMAL_MAD, sigma_mad
-from napari_esure.noise.estimation.specimen_checks import may_be_specimen, measure_gaps
+from napari_esure.noise.estimation.specimen_checks import may_be_specimen, measure_quietest_gaps
 from napari_esure.noise.estimation.stripes import find_stripes, remove_stripes
 from napari_esure.noise.estimation.variance import VarianceCurve, make_curve_from_cells, measure_curve
 from napari_esure.noise.model import NoiseModel
@@ -123,7 +122,7 @@ def estimate_model_and_cells(
         logger.debug("There is no whole block of pixels, so σ comes from the steps between neighbours.")
         return _estimate_without_blocks(windows, candidates[0]), None
 
-    lags = lags or _find_demosaicing(details[0])
+    lags = lags or detect_demosaicing(details[0])
     row_sigma, column_sigma = find_stripes(details)
     unstriped = remove_stripes(details, rows=row_sigma > 0, columns=column_sigma > 0)
     cells = estimate_cells(windows, unstriped)
@@ -170,16 +169,6 @@ def _measure_evident_family(
     return None
 
 
-def _find_demosaicing(image: Array) -> Lags | None:
-    """Return the correlation of demosaiced noise, if the image shows it even without any lattice that it holds.
-
-    The flanks of a lattice's spots are nearly straight, so they too can look interpolated on every second pixel.
-    """
-    lags = detect_demosaicing(image)
-    without_lattice = None if lags is None else cancel_lattice([image])
-    return lags if without_lattice is None else detect_demosaicing(without_lattice[0])
-
-
 def _exclude_specimen(
     direct: _Fit,
     windows: Sequence[Array],
@@ -208,11 +197,7 @@ def _exclude_specimen(
         interval_width = max(cells.width, PLAIN_WIDTH)
         model, curve = _bound_by_estimator(model, curve, cells, suited, gain)
 
-    # A lattice may be too dense to have gaps, until it is cancelled. The quieter of the two views counts.
-    details = differences or windows
-    views = filter(None, [details, cancel_lattice(details)])
-    all_gaps = [measure_gaps(model, windows, view, allow_sparse_photons=not is_grain) for view in views]
-    gaps = min(filter(None, all_gaps), key=lambda each: each.sigma, default=None)
+    gaps = measure_quietest_gaps(model, windows, differences or windows, allow_sparse_photons=not is_grain)
     if is_grain or (gaps and gaps.contradict_model):
         model = replace(model, alternative_sigma=direct.model.sigma)
         cells = None  # the estimator took specimen for noise, so no map of the noise may be made from its cells

@@ -11,6 +11,7 @@ from scipy import fft
 
 from napari_esure.data.array_types import Array
 from napari_esure.noise.autocorrelation import LONGEST_LAG, WHITE, Lags, as_lags
+from napari_esure.noise.estimation.lattice import cancel_lattice
 
 # The constants are empirical.
 MIN_CORRELATION = 0.025  # noise is taken to be white unless it correlates more than this at some lag
@@ -112,15 +113,28 @@ def gaussian_autocorrelation(y: float, x: float) -> Lags:
 def detect_demosaicing(image: Array) -> Lags | None:
     """Return the correlation that linear interpolation from every second row and column gives, if the image shows it.
 
-    An interpolated pixel is the mean of its two neighbours, so the second difference vanishes at every second pixel. If
-    the image does not show that along both axes, the result is None.
+    The flanks of a lattice's spots are nearly straight, so they too can look interpolated. The image must therefore
+    look so even without any lattice that it holds.
+    """
+    if not _looks_interpolated(image):
+        return None
+    without_lattice = cancel_lattice([image])
+    if without_lattice is not None and not _looks_interpolated(without_lattice[0]):
+        return None
+    covariance = np.correlate(LINEAR_INTERPOLATION, LINEAR_INTERPOLATION, "full")
+    correlation = covariance / covariance.max()
+    return as_lags(np.outer(correlation, correlation))
+
+
+def _looks_interpolated(image: Array) -> bool:
+    """Return whether every second pixel is the mean of its two neighbours, along both axes.
+
+    The second difference then vanishes at every second pixel.
     """
     for lines in (image, image.T):
         sizes = np.abs(np.nan_to_num(np.diff(lines, 2)))
         # Medians are compared, since the spots of a lattice may lie on every second pixel too.
         low, high = sorted(np.median(sizes[:, parity::2]) for parity in (0, 1))
         if not high > MIN_PARITY_RATIO * low:
-            return None
-    covariance = np.correlate(LINEAR_INTERPOLATION, LINEAR_INTERPOLATION, "full")
-    correlation = covariance / covariance.max()
-    return as_lags(np.outer(correlation, correlation))
+            return False
+    return True

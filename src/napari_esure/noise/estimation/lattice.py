@@ -32,7 +32,8 @@ def cancel_lattice(images: Sequence[Array]) -> list[Array] | None:
         padded = np.pad(image, MAX_SHIFT, constant_values=np.nan)
         height, width = image.shape
         top, left = MAX_SHIFT + shift
-        differences.append((image - padded[top : top + height, left : left + width]) / math.sqrt(2))
+        shifted = padded[top : top + height, left : left + width]
+        differences.append((image - shifted) / math.sqrt(2))
     return differences
 
 

@@ -17,6 +17,7 @@ import numpy as np
 from napari_esure.data.array_types import Array
 from napari_esure.noise.autocorrelation import correlation_at, variance_of_box_mean
 from napari_esure.noise.estimation import blocks
+from napari_esure.noise.estimation.lattice import cancel_lattice
 from napari_esure.noise.model import NoiseModel
 
 logger = logging.getLogger(__name__)
@@ -94,6 +95,22 @@ def measure_gaps(
     logger.debug("The quietest patches have %.0f%% of the model's variance.", 100 * ratio)
     sigma = np.sqrt(np.quantile(variances[is_usable], GAP_QUANTILE) / WHITE_GAP_VARIANCE)
     return Gaps(sigma=float(sigma), contradict_model=bool(ratio < MIN_GAP_VARIANCE))
+
+
+def measure_quietest_gaps(
+    model: NoiseModel, windows: Sequence[Array], details: Sequence[Array], allow_sparse_photons: bool
+) -> Gaps | None:
+    """Do as `measure_gaps` does, with and without any lattice in the images, and return the quieter gaps.
+
+    A lattice may be too dense to have gaps until it is cancelled.
+    """
+    gaps = measure_gaps(model, windows, details, allow_sparse_photons)
+    without_lattice = cancel_lattice(details)
+    if without_lattice is None:
+        return gaps
+    lattice_gaps = measure_gaps(model, windows, without_lattice, allow_sparse_photons)
+    measured = [each for each in (gaps, lattice_gaps) if each is not None]
+    return min(measured, key=lambda each: each.sigma, default=None)
 
 
 def _detrending_matrix() -> Array:
