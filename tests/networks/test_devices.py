@@ -128,7 +128,7 @@ def analysis_with_everything(shape, axes, dtype="u2", register=False):
 def restore_on_meta(analysis, **delivery):
     predictor = Predictor(load_starting_model("unet", 1).to("meta"), analysis, **delivery)
     with Recording() as recording:
-        for batch in gather_batches(predictor.iterate_parts()):
+        for batch in gather_batches(predictor.iterate_parts(), get_part=lambda part: part):
             assert restore_batch(batch)[0].result.is_meta
     return recording
 

@@ -15,7 +15,7 @@ copies nothing waits for the device.
 import functools
 import itertools
 import math
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 
 import numpy as np
@@ -26,7 +26,8 @@ from napari_esure.data.arrays import may_have_any
 from napari_esure.data.boxes import box_shape, relative_box
 from napari_esure.data.channel import Index
 from napari_esure.data.stack import Box
-from napari_esure.inference.blocks import crop_noise, read_stored
+from napari_esure.events import T
+from napari_esure.inference.blocks import read_stored
 from napari_esure.inference.output import OutputBlock
 from napari_esure.inference.predictor import Part, Predictor
 from napari_esure.inference.stage_inputs import StageInputs
@@ -46,9 +47,8 @@ def restore_batch(parts: Sequence[Part]) -> list[OutputBlock]:
     for part in parts:
         assert part.reader is not None
         block, neighbours = part.reader.read(part.indices, part.window)
-        noise = crop_noise(part.predictor.analysis, part.predictor.noise, part.indices, part.window)
         blocks.append(block)
-        inputs.append(StageInputs(block.standard, noise, neighbours, block.flux))
+        inputs.append(part.predictor.to_inputs(block, neighbours, part.indices, part.window))
     plane_counts = [len(part.indices) for part in parts]
 
     with lock_device(parts[0].predictor.device):
@@ -62,17 +62,21 @@ def restore_batch(parts: Sequence[Part]) -> list[OutputBlock]:
         ]
 
 
-def gather_batches(parts: Iterable[Part]) -> Iterator[list[Part]]:
-    """Gather successive parts that can share a batch, up to the size of a block, even across channels and files."""
-    for _, alike in itertools.groupby(parts, lambda part: part.batch_key):
-        batch: list[Part] = []
+def gather_batches(items: Iterable[T], get_part: Callable[[T], Part]) -> Iterator[list[T]]:
+    """Gather successive items that can share a batch, up to the size of a block, even across channels and files.
+
+    `get_part` gives the part of a channel that an item stands for.
+    """
+    for _, alike in itertools.groupby(items, lambda item: get_part(item).batch_key):
+        batch: list[T] = []
         pixels = 0
-        for part in alike:
+        for item in alike:
+            part = get_part(item)
             if batch and pixels + part.pixels > part.predictor.size.pixels:
                 yield batch
                 batch = []
                 pixels = 0
-            batch.append(part)
+            batch.append(item)
             pixels += part.pixels
         yield batch
 
@@ -99,7 +103,8 @@ def restore(
     """
     for retries in itertools.count():
         parts = (part for predictor in predictors for part in predictor.iterate_parts(indices, box))
-        jobs = (functools.partial(_restore_to_host, batch) for batch in gather_batches(parts))
+        part_batches = gather_batches(parts, get_part=lambda part: part)
+        jobs = (functools.partial(_restore_to_host, batch) for batch in part_batches)
         try:
             if predictors[0].analysis.context.axis is not None:
                 # The first batch has to read and sum the distant planes of the context, and other workers would only

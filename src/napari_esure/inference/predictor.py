@@ -25,12 +25,13 @@ from napari_esure.data.boxes import align_box, box_shape, clip_box, cut_tiles, p
 from napari_esure.data.channel import Channel, Index
 from napari_esure.data.stack import Box
 from napari_esure.inference.block_size import HALO, BlockSize
-from napari_esure.inference.blocks import crop_noise
+from napari_esure.inference.blocks import Block, crop_noise
 from napari_esure.inference.context import BlockReader
 from napari_esure.inference.output import OutputStage
 from napari_esure.inference.stage_inputs import StageInputs
 from napari_esure.inference.stages import Stages
 from napari_esure.networks.devices import has_bfloat16
+from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.model import GRID, Model
 from napari_esure.noise.batch import BatchNoise
 
@@ -171,6 +172,10 @@ class Predictor:
     def read(self, indices: Sequence[Index], box: Box) -> StageInputs:
         """Read a box of some planes as one block, with its noise and any context."""
         block, neighbours = self.reader.read(indices, box)
+        return self.to_inputs(block, neighbours, indices, box)
+
+    def to_inputs(self, block: Block, neighbours: Neighbours | None, indices: Sequence[Index], box: Box) -> StageInputs:
+        """Return what the stages are given for a block that was read from this box of these planes."""
         noise = crop_noise(self.analysis, self.noise, indices, box)
         return StageInputs(block.standard, noise, neighbours, block.flux)
 

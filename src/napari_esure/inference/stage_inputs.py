@@ -1,4 +1,4 @@
-"""What the network and its refits are given, and how that of several blocks is joined into one batch.
+"""Hold the inputs of the network and its refits, and join those of several blocks into one batch.
 
 A block is one box of some planes. Each call of the network has a fixed cost, which on a small block exceeds that of
 its pixels. So small blocks of one shape share a call, even if they come from different places or files.

@@ -9,24 +9,24 @@ in it; the rest is the input. A channel that `is_noisy` is one in which the anal
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.array_types import Array
-from napari_esure.data.boxes import box_shape
 from napari_esure.data.channel import Index
 from napari_esure.data.stack import Box, Stack
 from napari_esure.events import Notice, Progress, Task
-from napari_esure.inference.predictor import Predictor
+from napari_esure.inference.pipeline import gather_batches
+from napari_esure.inference.predictor import Part, Predictor
 from napari_esure.networks.optimism import NO_OPTIMISM, Optimism
 from napari_esure.quality.error import MIN_ESTIMATE_PIXELS, ChannelRisk, ErrorEstimate, RiskAccumulator, combine_risks
 from napari_esure.quality.recovery.measure import RecoveryCurves, RestoredWindow, measure_recovery
 from napari_esure.quality.residuals import ResidualAccumulator, ResidualCheck
 from napari_esure.quality.sure import ReadWindow, measure_terms
-from napari_esure.quality.windows import SampledWindow, sample_windows
+from napari_esure.quality.windows import sample_windows
 
 # The sample of windows.
 ASSESSED_PIXELS = 600_000  # of all channels together; more would hardly narrow the interval
@@ -116,13 +116,10 @@ def assess(
             assessments.append(Assessment(predictor.analysis))
             continue
         assessor = _ChannelAssessor(predictor, result, probes if with_error else 0, with_recovery and probes > 0)
-        for window in sample_windows(predictor, pixel_budget):
+        for windows in assessor.read_batches(pixel_budget):
             done = min(assessor.pixel_count / pixel_budget, 1)
             yield Progress("Estimating the error", (number + done) / len(predictors))
-            assessor.add_window(window)
-            if assessor.pixel_count >= pixel_budget:
-                break
-        assessor.measure_waiting()
+            assessor.add_windows(windows)
         predictor.clear_cache()
         assessment = yield from assessor.conclude(optimism, effort)
         assessments.append(assessment)
@@ -139,41 +136,30 @@ class _ChannelAssessor:
         self._result = result
         self._probes = probes
         self._with_recovery = with_recovery
-        self._waiting: list[ReadWindow] = []  # these go through the network together
-        self._waiting_weights: list[float] = []
         self._windows: list[RestoredWindow] = []
         self._residuals = ResidualAccumulator(self._analysis)
         self._risks = RiskAccumulator(self._analysis) if self._analysis.can_estimate_error and probes else None
 
-    def add_window(self, window: SampledWindow) -> None:
-        """Read one box of some planes. It waits to be measured, since small windows are quicker together."""
-        indices, box, weight = window
-        channel = self._analysis.channel
-        planes = channel.inspect_planes(indices, box)
-        if planes.invalid.all():
-            return
-        restored = None
-        if self._result is not None:
-            restored = channel.in_stack(self._result).inspect_planes(indices, box).values
-        if not self._can_join_waiting(window):
-            self.measure_waiting()
-        self._waiting.append(ReadWindow(indices, box, planes, restored))
-        self._waiting_weights.append(weight)
-        self.pixel_count += int(np.sum(~(planes.invalid | planes.replaced)))
+    def read_batches(self, pixel_budget: float) -> Iterator[list[ReadWindow]]:
+        """Read a sample of about `pixel_budget` valid pixels, in batches that can go through the network together."""
+        predictor = self._predictor
 
-    def measure_waiting(self) -> None:
-        """Measure the windows that have been read since the last call."""
+        def to_part(window: ReadWindow) -> Part:
+            return Part(predictor, predictor.reader, window.indices, window.box, window=window.box)
+
+        return gather_batches(self._read_windows(pixel_budget), to_part)
+
+    def add_windows(self, windows: Sequence[ReadWindow]) -> None:
+        """Measure one batch of windows."""
         if self._risks is None:
-            for window in self._waiting:
+            for window in windows:
                 restored = self._restore(window.indices, window.box) if window.result is None else window.result
                 self._add_expected(window, self._analysis.noise[0].expected_value(restored))
-        elif self._waiting:
-            all_terms = measure_terms(self._predictor, self._waiting, self._probes)
-            for window, weight, terms in zip(self._waiting, self._waiting_weights, all_terms, strict=True):
-                self._risks.add(terms, weight)
+        else:
+            all_terms = measure_terms(self._predictor, windows, self._probes)
+            for window, terms in zip(windows, all_terms, strict=True):
+                self._risks.add(terms, window.weight)
                 self._add_expected(window, self._analysis.from_standard(terms.network.restored))
-        self._waiting.clear()
-        self._waiting_weights.clear()
 
     def conclude(self, optimism: Optimism, effort: float) -> Task[Assessment]:
         """Return the assessment of the windows so far, and warn of a result that did harm."""
@@ -189,19 +175,29 @@ class _ChannelAssessor:
         recovery = measure_recovery(self._predictor, self._result, self._windows, effort)
         return Assessment(self._analysis, risk, check, recovery)
 
-    def _can_join_waiting(self, window: SampledWindow) -> bool:
-        """Return whether a window has the shape of those that wait, and fits into one block with them."""
-        shape = box_shape(window.box)
-        plane_count = len(window.indices) + sum(len(each.indices) for each in self._waiting)
-        has_room = plane_count * math.prod(shape) <= self._predictor.size.pixels
-        return has_room and all(box_shape(each.box) == shape for each in self._waiting)
+    def _read_windows(self, pixel_budget: float) -> Iterator[ReadWindow]:
+        channel = self._analysis.channel
+        pixels_read = 0
+        for indices, box, weight in sample_windows(self._predictor, pixel_budget):
+            planes = channel.inspect_planes(indices, box)
+            if planes.invalid.all():
+                continue
+            restored = None
+            if self._result is not None:
+                restored = channel.in_stack(self._result).inspect_planes(indices, box).values
+            window = ReadWindow(indices, box, planes, restored, weight)
+            yield window
+            pixels_read += _count_measured_pixels(window)
+            if pixels_read >= pixel_budget:
+                return
 
     def _add_expected(self, window: ReadWindow, expected: Array) -> None:
         """Take note of the mean that a window's noisy data would have if the result were true."""
-        indices, box, planes, _ = window
-        self._residuals.add(indices, box, planes, expected)
+        self._residuals.add(window.indices, window.box, window.planes, expected)
         if self._with_recovery:
-            self._windows.append(RestoredWindow(indices, box, np.where(planes.invalid[:, None], np.nan, expected)))
+            masked = np.where(window.planes.invalid[:, None], np.nan, expected)
+            self._windows.append(RestoredWindow(window.indices, window.box, masked))
+        self.pixel_count += _count_measured_pixels(window)
 
     def _is_worse_than_input(self, check: ResidualCheck | None) -> bool:
         """Return whether the result seems to have a larger error than the input has.
@@ -219,6 +215,11 @@ class _ChannelAssessor:
         No margin of surrounding pixels is read for the network, since that would cost as much as the window itself.
         """
         return np.asarray(self._analysis.from_standard(self._predictor.run(indices, box).cpu().numpy()))
+
+
+def _count_measured_pixels(window: ReadWindow) -> int:
+    """Return how many of a window's pixels hold a measurement, and were not replaced as outliers."""
+    return int(np.sum(~(window.planes.invalid | window.planes.replaced)))
 
 
 def _choose_probe_count(pixel_count: int, effort: float) -> int:

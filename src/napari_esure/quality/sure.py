@@ -46,12 +46,15 @@ class ReadWindow(NamedTuple):
         The input there, as `Channel.inspect_planes` gives it.
     result : ndarray or None
         The result there, in the data's units, if it has been computed already.
+    weight : float
+        The relative weight of its pixels in a mean over the channel.
     """
 
     indices: Sequence[Index]
     box: Box
     planes: CorrectedPlanes
     result: Array | None = None
+    weight: float = 1.0
 
 
 class SteinTerms(NamedTuple):
@@ -263,7 +266,8 @@ def measure_terms(predictor: Predictor, windows: Sequence[ReadWindow], probes: i
 
 def _to_sure_terms(analysis: ChannelAnalysis, window: ReadWindow, arrays: dict[str, Array]) -> SureTerms:
     """Return the terms of a window of the final result, given the named `arrays` that were measured on the network."""
-    _, box, planes, _ = window
+    box = window.box
+    planes = window.planes
     stretch = _mean_squared_gain(analysis, box, planes.values.shape[1:])
     # What the corrections took from the recorded pixels, apart from those corrections that are undone in the result.
     with np.errstate(invalid="ignore"):
