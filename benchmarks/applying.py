@@ -48,6 +48,7 @@ print(time.perf_counter() - start, time.perf_counter() - measured)
 def run_python(source, *arguments):
     """Return the seconds that a process takes, and what it prints."""
     environment = os.environ | ({"PYTHONPATH": str(source)} if source else {})
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is not compiled anew in every run
     start = time.perf_counter()
     done = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, check=True)
     return time.perf_counter() - start, done.stdout

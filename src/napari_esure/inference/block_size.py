@@ -25,7 +25,9 @@ CONTEXT_BYTES_PER_PIXEL = 1700  # for the U-Net with a context; its cache of som
 DNCNN_BYTES_PER_PIXEL = 3750  # with or without a context
 
 CPU_TILE_BYTES = 10**9  # a larger tile wastes less time on its halo, but each worker thread holds one
-CPU_BLOCK_PIXELS = 2**17  # small planes are gathered up to this, which keeps a layer's features in the cache
+# Small planes are gathered up to this many pixels. With fewer, the worker threads wait longer for Python's lock, and
+# with more, a layer's features no longer stay in the processor's cache.
+CPU_BLOCK_PIXELS = 2**18
 GPU_MEMORY_FRACTION = 1 / 4  # of the memory is allowed for one block, since others are being read and copied back
 MAX_GPU_BLOCK_PIXELS = 2**25  # a larger block gains nothing, since the time to launch kernels no longer counts
 

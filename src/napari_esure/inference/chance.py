@@ -12,17 +12,15 @@ difference from the nearest planes, in standard errors.
 import torch
 from torch import Tensor
 
-from napari_esure.data.context import NEAREST_SLOT_COUNT
 from napari_esure.inference.filters import blur, get_fraction_inside, local_maximum, ramp
 from napari_esure.inference.refits import (
     BOX_SIDE_PER_BLUR,
     EVENT_FULL_Z_SCORE,
     EVENT_SIDE,
     EVENT_START_Z_SCORE,
-    average_spans,
+    NearestMean,
     compare_with_nearest,
 )
-from napari_esure.networks.fusion import Neighbours
 from napari_esure.noise.batch import BatchNoise
 
 # The standard deviations of Gaussian filters, in pixels.
@@ -34,10 +32,9 @@ MAX_Z_SCORE = 3.0  # to which a peak is lowered; at 3.5 the network still makes 
 WIDE_ALLOWANCE = 1.0  # standard errors that a wide peak may lack, since noise has fewer chances to make one
 
 
-def lower_chance_peaks(y: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Tensor:
+def lower_chance_peaks(y: Tensor, noise: BatchNoise, nearest: NearestMean) -> Tensor:
     """Return the planes with each insignificant peak, bright or dark, moved towards the mean of the nearest planes."""
-    nearest_mean, count = average_spans(neighbours, slice(NEAREST_SLOT_COUNT), default=y)
-    z_scores, _, _ = compare_with_nearest(y, nearest_mean, count, noise, PEAK_BLUR)
+    z_scores, _, _ = compare_with_nearest(y, nearest, noise, PEAK_BLUR)
     peaks = local_maximum(z_scores.abs().amax(1, keepdim=True), EVENT_SIDE)
 
     peak_variance = noise.variance_of_mean(BOX_SIDE_PER_BLUR * PEAK_BLUR)
@@ -49,4 +46,4 @@ def lower_chance_peaks(y: Tensor, noise: BatchNoise, neighbours: Neighbours) -> 
 
     limit = MAX_Z_SCORE * get_fraction_inside(y, EDGE_BLUR).sqrt()
     excess = 1 - limit / peaks.maximum(limit)
-    return torch.lerp(y, nearest_mean, is_chance * excess)
+    return torch.lerp(y, nearest.mean, is_chance * excess)

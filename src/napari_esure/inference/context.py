@@ -27,7 +27,7 @@ from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.arrays import may_have_any
 from napari_esure.data.boxes import box_shape, clip_box, enclose_boxes, intersect_boxes, pad_box, relative_box
 from napari_esure.data.channel import Index, replace_coordinate
-from napari_esure.data.context import NEAREST_SLOT_COUNT, SLOT_COUNT, SPAN_DISTANCES, Neighbourhood
+from napari_esure.data.context import FAR_SAMPLE_PIXELS, NEAREST_SLOT_COUNT, SLOT_COUNT, SPAN_DISTANCES, Neighbourhood
 from napari_esure.data.motion import MIN_VALID_WEIGHT, find_source_box, resample
 from napari_esure.data.stack import Box
 from napari_esure.inference.blocks import Block, crop_noise, read_block
@@ -38,14 +38,13 @@ from napari_esure.networks.parallel import MAX_WORKERS
 from napari_esure.noise.batch import BatchNoise
 
 # Memory and speed.
-MAX_KEPT_VALUES = 2**24  # pixels times components, about 200 MB; up to this, no plane that was read is dropped
+# No plane that was read is dropped until this many pixels times components are kept, which take about 400 MB. So a
+# movie whose farthest spans hold all its planes is read only once.
+MAX_KEPT_VALUES = FAR_SAMPLE_PIXELS
 DRIFT_MARGIN = 40  # pixels around a box that the sums cover; after a longer drift they are made anew
-# The pixels that are read at once, as a multiple of a block's. It is over 1 so that a block's nearest planes and its
-# margins come along in the same read.
-READ_AHEAD = 1.25
-# The sums may always fetch this many planes at once. From one plane to the next, up to eight enter or leave a span, so
-# one fetch is enough.
-MIN_SUMMED_CHUNK = 10
+# The most planes that are handled at once, as multiples of a block's. They need far less memory than the network does.
+READ_CHUNK_BLOCKS = 4  # are read and corrected; fewer would leave the other cores idle while the first block waits
+SUMMED_CHUNK_BLOCKS = 10  # are added to the sums; for each plane, up to eight others enter or leave a span
 
 # Limits of float32, in standard deviations of the noise.
 MAX_RESOLVED_VALUE = 2**24  # the noise of a larger value is lost in rounding, so it is left out of every context
@@ -67,7 +66,7 @@ class BlockReader:
     noise : BatchNoise
         The channel's noise, on the device that the blocks are wanted on.
     pixels : int
-        About how many pixels of the context are read at once.
+        The pixels of a block, by which the reader decides how much of the context to handle at once.
     """
 
     def __init__(self, analysis: ChannelAnalysis, noise: BatchNoise, pixels: int) -> None:
@@ -126,9 +125,10 @@ class _LineCache:
         height, width = box_shape(self._registered_box)
         # `noise.kernel` gives only the device and the type. The extra component holds the number of planes in a sum.
         zeros = noise.kernel.new_zeros(SLOT_COUNT - NEAREST_SLOT_COUNT, components + 1, height, width)
-        self._chunk_planes = max(int(READ_AHEAD * pixels / (height * width)), 1)
+        block_planes = max(pixels // (height * width), 1)
+        self._chunk_planes = READ_CHUNK_BLOCKS * block_planes
         self._max_kept_planes = MAX_KEPT_VALUES // (components * height * width)
-        self._sums = RunningSums(zeros, max(self._chunk_planes, MIN_SUMMED_CHUNK))
+        self._sums = RunningSums(zeros, SUMMED_CHUNK_BLOCKS * block_planes)
         self._absent = _RegisteredPlane(zeros[0, :-1].clone(), zeros[0, -1:].bool())  # for an empty slot
         self._current = range(0)  # the positions that were last asked for
 
@@ -151,60 +151,69 @@ class _LineCache:
         self._current = range(min(positions), max(positions) + 1)
         spans = [self._context.list_spans_in(channel, index) for index in self._to_indices(positions)]
         nearest_positions = [
-            span[0] if span else None for plane_spans in spans for span in plane_spans[:NEAREST_SLOT_COUNT]
+            plane_spans[slot][0] if plane_spans[slot] else None
+            for slot in range(NEAREST_SLOT_COUNT)
+            for plane_spans in spans
         ]
         unread = [position for position in positions if position not in self._blocks]
         self._load(unread + self._find_missing(nearest_positions))
         block = Block.join([self._blocks.pop(position) for position in positions])
 
-        nearest = self._stack_nearest(positions, nearest_positions)
+        # The context is far larger than the block, so it is written straight to its place. The slots come first in
+        # memory, since the network goes through them in turn.
+        shape = (SLOT_COUNT, len(positions))
+        planes = self._absent.values.new_empty(*shape, *self._absent.values.shape)
+        counts = self._absent.values.new_empty(*shape, *self._absent.is_valid.shape)
+        self._write_nearest(positions, nearest_positions, planes[:NEAREST_SLOT_COUNT], counts[:NEAREST_SLOT_COUNT])
         far_sums = self._sums.compute(
             [plane_spans[NEAREST_SLOT_COUNT:] for plane_spans in spans], self._stack_without_jumps
         )
         self._forget_distant_planes()
-        if motion is not None:
-            shifts = -motion.get_shifts(channel, self._to_indices(positions))
-            nearest = _to_means(
-                resample(_to_sums(nearest.planes, nearest.counts), self._registered_box, self._box, shifts)
-            )
-            far_sums = resample(far_sums, self._registered_box, self._box, shifts)
-        far = _to_means(far_sums)
-        planes = torch.cat([nearest.planes, far.planes], 1)
-        counts = torch.cat([nearest.counts, far.counts], 1)
-        return block, Neighbours(planes, counts)
+        if motion is None:
+            _to_means(far_sums.transpose(0, 1), planes[NEAREST_SLOT_COUNT:], counts[NEAREST_SLOT_COUNT:])
+            return block, Neighbours(planes.transpose(0, 1), counts.transpose(0, 1))
+        shifts = -motion.get_shifts(channel, self._to_indices(positions))
+        nearest_sums = _to_sums(planes[:NEAREST_SLOT_COUNT], counts[:NEAREST_SLOT_COUNT]).transpose(0, 1)
+        sums = torch.cat([nearest_sums, far_sums], 1)
+        return block, _to_means(resample(sums, self._registered_box, self._box, shifts))
 
-    def _stack_nearest(self, positions: list[int], nearest_positions: Sequence[int | None]) -> Neighbours:
-        """Return the first slots of some planes' context.
+    def _write_nearest(
+        self, positions: list[int], nearest_positions: Sequence[int | None], planes: Tensor, counts: Tensor
+    ) -> None:
+        """Fill the first slots of some planes' context, whose `planes` and `counts` are (slot, plane, ...).
 
-        `nearest_positions` lists `NEAREST_SLOT_COUNT` positions for each plane.
+        `nearest_positions` lists the position in each slot for each plane, in that order.
         """
-        nearest = self._stack(nearest_positions)
-        values = nearest.values.unflatten(0, (len(positions), NEAREST_SLOT_COUNT))
-        is_valid = nearest.is_valid.unflatten(0, (len(positions), NEAREST_SLOT_COUNT))
-        own = self._stack(positions).values
+        nearest = self._fetch(nearest_positions)
+        torch.stack([plane.values for plane in nearest], out=planes.flatten(0, 1))
+        is_valid = torch.stack([plane.is_valid for plane in nearest]).view_as(counts)
         # A neighbour that is an exact copy of the plane has the same noise, so it gets the count 0.
-        is_different = (values - own[:, None]).abs_().amax((2, 3, 4), keepdim=True) > 0
-        return Neighbours(values, _to_weights(is_valid).mul_(is_different.float()))
+        is_different = (planes - self._stack(positions).values).abs_().amax((2, 3, 4), keepdim=True) > 0
+        counts.copy_(_to_bytes(is_valid)).mul_(is_different.float())
 
     def _stack_without_jumps(self, positions: list[int]) -> Tensor:
         """Return planes as they are summed, in the form of `_to_sums`. Sudden changes get the weight 0."""
-        stride = self._context.stride
         new = [position for position in positions if position not in self._is_summed]
-        if new:
-            # The first plane has none before it, so it is compared with the next.
-            earlier = [position - stride if position >= stride else position + stride for position in new]
-            self._load(self._find_missing(new + earlier))
-            now = self._stack(new)
-            before = self._stack(earlier)
-            noise = crop_noise(self._analysis, self._noise, self._to_indices(new), self._registered_box)
-            jumps = find_jumps(now.values, before.values, now.is_valid & before.is_valid, noise)
-            is_summed = now.is_valid & ~jumps & (now.values.abs().amax(1, keepdim=True) < MAX_SUMMED_VALUE)
-            self._is_summed.update(zip(new, is_summed, strict=True))
+        for start in range(0, len(new), self._chunk_planes):
+            self._choose_summed_pixels(new[start : start + self._chunk_planes])
         is_summed = torch.stack([self._is_summed[position] for position in positions])
         values = torch.stack([plane.values for plane in self._fetch(positions)])
-        sums = _to_sums(values, _to_weights(is_summed))
+        sums = _to_sums(values, _to_bytes(is_summed))
         self._forget_distant_planes()
         return sums
+
+    def _choose_summed_pixels(self, positions: list[int]) -> None:
+        """Note which pixels of some planes go into the sums."""
+        stride = self._context.stride
+        # The first plane has none before it, so it is compared with the next.
+        earlier = [position - stride if position >= stride else position + stride for position in positions]
+        self._load(self._find_missing(positions + earlier))
+        now = self._stack(positions)
+        before = self._stack(earlier)
+        noise = crop_noise(self._analysis, self._noise, self._to_indices(positions), self._registered_box)
+        jumps = find_jumps(now.values, before.values, now.is_valid & before.is_valid, noise)
+        is_summed = now.is_valid & ~jumps & (now.values.abs().amax(1, keepdim=True) < MAX_SUMMED_VALUE)
+        self._is_summed.update(zip(positions, is_summed, strict=True))
 
     def _stack(self, positions: Sequence[int | None]) -> _RegisteredPlane:
         """Return registered planes along a new first axis."""
@@ -244,7 +253,7 @@ class _LineCache:
             values = values.masked_fill(is_unresolved, 0)
         is_valid = ~(block.invalid | is_unresolved)
         if motion is not None:
-            sums = resample(_to_sums(values, _to_weights(is_valid)), window, self._registered_box, shifts)
+            sums = resample(_to_sums(values, _to_bytes(is_valid)), window, self._registered_box, shifts)
             values, counts = _to_means(sums)
             is_valid = counts > 0
         self._planes.update(zip(positions, map(_RegisteredPlane, values, is_valid), strict=True))
@@ -283,19 +292,25 @@ class _LineCache:
         return [replace_coordinate(self._first_index, self._context.axis, position) for position in positions]
 
 
-def _to_weights(mask: Tensor) -> Tensor:
-    """Return a boolean mask as ones and zeros. Bytes are converted several times as quickly as booleans."""
-    return mask.view(torch.uint8).float()
+def _to_bytes(mask: Tensor) -> Tensor:
+    """Return a boolean mask as ones and zeros. Bytes are converted to floats several times as quickly as booleans."""
+    return mask.view(torch.uint8)
 
 
 def _to_sums(values: Tensor, weights: Tensor) -> Tensor:
     """Return planes times their weights, with the weights as a last component, so they can be summed and shifted."""
-    return torch.cat([values * weights, weights], -3)
+    *leading, components, height, width = values.shape
+    sums = values.new_empty(*leading, components + 1, height, width)
+    weights = sums[..., -1:, :, :].copy_(weights)
+    torch.mul(values, weights, out=sums[..., :-1, :, :])
+    return sums
 
 
-def _to_means(sums: Tensor) -> Neighbours:
-    """Undo `_to_sums`, and return the means and the counts. A count that is too small for a mean becomes 0."""
-    counts = sums[..., -1:, :, :]
-    return Neighbours(
-        sums[..., :-1, :, :] / counts.clamp(min=MIN_VALID_WEIGHT), torch.threshold(counts, MIN_VALID_WEIGHT, 0)
-    )
+def _to_means(sums: Tensor, means: Tensor | None = None, counts: Tensor | None = None) -> Neighbours:
+    """Undo `_to_sums`, and return the means and the counts, which are written into any tensors that are given.
+
+    A count that is too small for a mean becomes 0.
+    """
+    counts = torch.clamp(sums[..., -1:, :, :], min=MIN_VALID_WEIGHT, out=counts)
+    means = torch.div(sums[..., :-1, :, :], counts, out=means)
+    return Neighbours(means, torch.threshold_(counts, MIN_VALID_WEIGHT, 0))

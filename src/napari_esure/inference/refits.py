@@ -16,6 +16,7 @@ distant planes.
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -60,6 +61,29 @@ STRUCTURE_START_Z_SCORE = 2.5
 STRUCTURE_FULL_Z_SCORE = 4.5
 
 
+class NearestMean(NamedTuple):
+    """The mean of the planes that are nearest to a plane, against which events and chance peaks are judged.
+
+    Attributes
+    ----------
+    mean : tensor of (plane, component, y, x)
+        The mean, or the plane itself where there is no other.
+    precision : tensor of (plane, 1, y, x)
+        The inverse of the standard error of the plane less that mean, in units of the noise's σ. It is 0 where there
+        are too few planes to tell an event by.
+    """
+
+    mean: Tensor
+    precision: Tensor
+
+
+def average_nearest(y: Tensor, neighbours: Neighbours) -> NearestMean:
+    """Return the mean of the planes that are nearest to the noisy planes `y`."""
+    mean, count = average_spans(neighbours, slice(NEAREST_SLOT_COUNT), default=y)
+    precision = (1 + 1 / count.clamp(min=1)).rsqrt()
+    return NearestMean(mean, precision.where(count.round() >= MIN_NEAREST_PLANES, 0))
+
+
 def fit_amplitude(
     residual: Tensor,
     template: Tensor,
@@ -86,9 +110,9 @@ def fit_amplitude(
 
 
 def compare_with_nearest(
-    y: Tensor, nearest_mean: Tensor, count: Tensor, noise: BatchNoise, sigma: float
+    y: Tensor, nearest: NearestMean, noise: BatchNoise, sigma: float
 ) -> tuple[Tensor, Tensor, BatchNoise]:
-    """Compare planes with the mean of the `count` nearest ones, under a Gaussian filter of `sigma` pixels.
+    """Compare planes with the mean of the nearest ones, under a Gaussian filter of `sigma` pixels.
 
     Returns
     -------
@@ -100,32 +124,32 @@ def compare_with_nearest(
         The noise of one filtered plane.
     """
     inside = get_fraction_inside(y, sigma)
-    own, others = blur(torch.stack([y, nearest_mean]), sigma) / inside
+    smooth = blur(torch.stack([y, nearest.mean]), sigma).div_(inside)
     noise = noise.scale_variance(noise.variance_of_mean(BOX_SIDE_PER_BLUR * sigma) / inside)
     # The variance-stabilising transform allows for the long tail that the noise of a few photons has.
-    z_scores = (noise.stabilise(own) - noise.stabilise(others)) * (1 + 1 / count.clamp(min=1)).rsqrt()
-    return z_scores.where(count.round() >= MIN_NEAREST_PLANES, 0), others, noise
+    own, others = noise.stabilise(smooth)
+    return (own - others).mul_(nearest.precision), smooth[1], noise
 
 
-def refit_events(y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Neighbours) -> Tensor:
+def refit_events(
+    y: Tensor, restored: Tensor, noise: BatchNoise, neighbours: Neighbours, nearest: NearestMean
+) -> Tensor:
     """Return the result, with the amplitude fitted again wherever the noisy plane `y` alone shows something."""
-    nearest_mean, count = average_spans(neighbours, slice(NEAREST_SLOT_COUNT), default=y)
-    signed_z_scores, others, noise = compare_with_nearest(y, nearest_mean, count, noise, SPOT_BLUR)
+    signed_z_scores, others, noise = compare_with_nearest(y, nearest, noise, SPOT_BLUR)
     squared_z_scores = signed_z_scores.square()
     if not may_have_any(squared_z_scores > EVENT_START_Z_SCORE**2):  # a short cut, which is never taken on a GPU
         return restored
 
     # How much the nearest planes vary among themselves. The largest deviation is passed over, since a molecule that
     # blinks may be on in one of those planes too.
-    deviations = (neighbours.planes[:, :NEAREST_SLOT_COUNT] - nearest_mean[:, None]) * neighbours.counts[
-        :, :NEAREST_SLOT_COUNT
-    ]
+    nearest_counts = neighbours.counts[:, :NEAREST_SLOT_COUNT]
+    deviations = (neighbours.planes[:, :NEAREST_SLOT_COUNT] - nearest.mean[:, None]) * nearest_counts
     variation = _find_second_largest(blur(deviations, SPOT_BLUR).square())
     unsteadiness = (variation / noise.std(others).square() / MAX_STEADY_VARIANCE).clamp(min=1)
     z_scores = (squared_z_scores / unsteadiness).amax(1, keepdim=True).sqrt()
     confidence = ramp(z_scores, EVENT_START_Z_SCORE, EVENT_FULL_Z_SCORE)
 
-    template = (squared_z_scores / EVENT_RIM_Z_SCORE**2).clamp(max=1) * blur(y - nearest_mean, EVENT_TEMPLATE_BLUR)
+    template = (squared_z_scores / EVENT_RIM_Z_SCORE**2).clamp(max=1) * blur(y - nearest.mean, EVENT_TEMPLATE_BLUR)
     window = partial(blur, sigma=EVENT_FIT_BLUR)
     amplitude = fit_amplitude(y - restored, template, weights=1.0, window=window, ridge=EVENT_RIDGE)
     return restored + local_maximum(confidence, EVENT_SIDE) * amplitude * template

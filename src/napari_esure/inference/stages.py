@@ -22,7 +22,7 @@ from torch import Tensor
 from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.inference.chance import lower_chance_peaks
 from napari_esure.inference.flux import choose_window_cells, refit_flux
-from napari_esure.inference.refits import refit_events, refit_onsets
+from napari_esure.inference.refits import average_nearest, refit_events, refit_onsets
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.networks.model import GRID, Model
 from napari_esure.noise.batch import BatchNoise
@@ -118,18 +118,20 @@ class Stages:
         width = y.size(-1)
         y = pad_to_grid(y)
         noise = noise.resize_maps(pad_to_grid)
-        if neighbours is not None:
-            neighbours = Neighbours(pad_to_grid(neighbours.planes), pad_to_grid(neighbours.counts))
 
         model = copy.copy(self.model)  # a shallow copy, which shares the weights but has its own flags
         model.low_precision = self.low_precision
         model.follows_phase = self.follows_phase
-        shown = y if neighbours is None else lower_chance_peaks(y, noise, neighbours)
-        restored: Tensor = model(shown, noise, neighbours, *self.orientations)
-        if neighbours is not None:
+        restored: Tensor
+        if neighbours is None:
+            restored = model(y, noise, None, *self.orientations)
+        else:
+            neighbours = Neighbours(pad_to_grid(neighbours.planes), pad_to_grid(neighbours.counts))
+            nearest = average_nearest(y, neighbours)
+            restored = model(lower_chance_peaks(y, noise, nearest), noise, neighbours, *self.orientations)
             if self.refits_onsets:
                 restored = refit_onsets(y, restored, noise, neighbours)
-            restored = refit_events(y, restored, noise, neighbours)
+            restored = refit_events(y, restored, noise, neighbours, nearest)
         if self.flux_cells is not None:
             flux = y if flux is None else pad_to_grid(flux)
             restored = refit_flux(flux, restored, noise, self.flux_cells, self.period)

@@ -137,11 +137,11 @@ class Fusion(nn.Module):
         squared_weight_sum = torch.ones_like(weight_sum)
         change = torch.zeros_like(y)
         for planes, counts, cell_weights in iterate_slot_chunks(y, *neighbours, all_cell_weights[:, :, None]):
-            plane_weights = upsample(cell_weights, CELL_SIDE)
-            span_weights = plane_weights * counts
-            weight_sum += span_weights.sum(0)
-            squared_weight_sum += (span_weights * plane_weights).sum(0)
-            change += (planes - y).mul_(span_weights).sum(0)
+            for plane, count, plane_weight in zip(planes, counts, upsample(cell_weights, CELL_SIDE), strict=True):
+                span_weight = plane_weight * count
+                weight_sum += span_weight
+                squared_weight_sum.addcmul_(span_weight, plane_weight)
+                change.addcmul_(span_weight, plane - y)
         return Fused(y + change / weight_sum, squared_weight_sum / weight_sum.square())
 
     def _weigh_spans(self, y: Tensor, noise: BatchNoise, neighbours: Neighbours, low_precision: bool) -> Tensor:
@@ -262,10 +262,10 @@ def _score_comparisons(sums: Tensor, counts: Tensor, noise: BatchNoise, side: in
         per_far = far_count.clamp(min=MIN_DIVISOR_COUNT).reciprocal_()
         per_near = near_count.reciprocal()
         pooled_mean = (far_sum + near_sum).div_(far_count + near_count)
+        # This is the far mean less the near one, in a form that gives 0 where there are no far planes.
+        difference = torch.addcmul(far_sum, near_sum * per_near, far_count, value=-1).mul_(per_far)
         variance = box_noise.variance(pooled_mean).mul_(per_far + per_near)
         variance.addcmul_(lone_photon_variance, per_far.maximum(per_near).square_()).add_(VARIANCE_EPSILON)
-        # This is the near mean less the far one, in a form that gives 0 where there are no far planes.
-        difference = (near_sum * per_near).mul_(far_count).sub_(far_sum).mul_(per_far)
         scores.append(_resize_to_cells(difference.square_().div_(variance), step))
     return torch.cat(scores).mean(2).transpose(0, 1)
 

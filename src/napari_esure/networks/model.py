@@ -138,7 +138,7 @@ class Model(nn.Module):
         context_inputs = None
         if neighbours is not None:
             fused = self.fusion(y, noise, neighbours, self.low_precision)
-            context_inputs = _make_context_inputs(y, noise, neighbours, fused)
+            context_inputs = _make_context_inputs(y, noise, neighbours, fused, self.low_precision)
             y = fused.mean
             noise = noise.with_map(fused.variance.sqrt())
 
@@ -215,7 +215,9 @@ def _local_mean(images: Tensor, cell_side: int = GRID, window_cells: int = LOCAL
     return functional.interpolate(smooth, scale_factor=cell_side, mode="bilinear")
 
 
-def _make_context_inputs(y: Tensor, noise: BatchNoise, neighbours: Neighbours, fused: Fused) -> Tensor:
+def _make_context_inputs(
+    y: Tensor, noise: BatchNoise, neighbours: Neighbours, fused: Fused, low_precision: bool
+) -> Tensor:
     """Return the inputs that tell the network of the context, as (patch, input × component, y, x).
 
     The inputs are, in order:
@@ -225,7 +227,7 @@ def _make_context_inputs(y: Tensor, noise: BatchNoise, neighbours: Neighbours, f
     2. The difference of the plane itself from the fused plane.
     3. The logarithm of the fused plane's variance.
 
-    The differences are scaled so that all have about the same noise.
+    The differences are scaled so that all have about the same noise. With `low_precision` they are returned in bfloat16.
     """
     box_pixels = SPAN_TEST_SIDE**2
     with torch.no_grad():
@@ -235,10 +237,14 @@ def _make_context_inputs(y: Tensor, noise: BatchNoise, neighbours: Neighbours, f
     stabilised_fused = noise.stabilise(fused.mean)
     sum_to_negative_sigmas = -1 / (box_pixels * std)
 
-    def subtract_fused(values: Tensor, relative_variance: Tensor | float) -> Tensor:
+    dtype = torch.bfloat16 if low_precision else y.dtype
+
+    def subtract_fused(values: Tensor, counts: Tensor) -> Tensor:
         difference = noise.stabilise(values).sub_(stabilised_fused)
+        # An absent span has the count 0, and the clamp keeps it from dividing by zero.
+        relative_variance = counts.clamp(min=1).reciprocal_().add_(fused.variance)
         # With the √2, the difference between two single planes is scaled by just INPUT_SCALE, as the image is.
-        return difference.mul_((relative_variance + fused.variance).rsqrt_()).mul_(INPUT_SCALE * 2**0.5)
+        return difference.mul_(relative_variance.rsqrt_()).mul_(INPUT_SCALE * 2**0.5).to(dtype)
 
     inputs: list[Tensor] = []
     for planes, counts in iterate_slot_chunks(y, *neighbours):
@@ -247,10 +253,9 @@ def _make_context_inputs(y: Tensor, noise: BatchNoise, neighbours: Neighbours, f
             # The visibility is MAX_SPAN_DIFFERENCE - |mean difference over the box| / σ, clipped to between 0 and 1.
             visibility = box_sums((planes - y).mul_(is_present), SPAN_TEST_SIDE).abs_()
             visibility.mul_(sum_to_negative_sigmas).add_(MAX_SPAN_DIFFERENCE).clamp_(0, 1).mul_(is_present)
-        # An absent span has the count 0, and the clamp keeps it from dividing by zero.
-        inputs.extend(subtract_fused(torch.lerp(fused.mean, planes, visibility), counts.clamp(min=1).reciprocal_()))
-    inputs.append(subtract_fused(y, relative_variance=1))
-    inputs.append(LOG_VARIANCE_SCALE * fused.variance.log().expand_as(y))
+        inputs.extend(subtract_fused(torch.lerp(fused.mean, planes, visibility), counts))
+    inputs.append(subtract_fused(y, torch.ones_like(fused.variance)))
+    inputs.append((LOG_VARIANCE_SCALE * fused.variance.log()).to(dtype).expand_as(y))
     return torch.cat(inputs, 1)
 
 

@@ -12,18 +12,15 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 
-import numpy as np
 import torch
 
 from napari_esure.events import T
+from napari_esure.memory import reuse_freed_memory
 
 # This bounds the memory. On the processor, a worker that restores a tile of the largest size holds about a gigabyte of
 # the network's features (`CPU_TILE_BYTES` in `inference/block_size.py`).
 MAX_WORKERS = 4
 PENDING_JOBS_PER_WORKER = 2  # one that runs and one that waits, so that no worker idles and few results pile up
-# The size of the block that `_keep_freed_memory` allocates and frees. The larger it is, the more memory glibc keeps for
-# reuse. But a block of over 32 MiB has no such effect, so this is just under that.
-MALLOC_HINT_BYTES = 31 * 2**20
 
 _GPU_LOCK = threading.Lock()
 _THIS_THREAD = threading.local()  # has the attribute `is_worker` in a worker thread
@@ -55,21 +52,21 @@ def parallel_map(
             yield job()
         return
 
-    _keep_freed_memory()
     pool = ThreadPoolExecutor(workers)
     pending: deque[Future[T]] = deque()
-    try:
-        _divide_torch_threads(pool, workers)
-        for job in jobs:
-            pending.append(pool.submit(job))
-            if len(pending) == PENDING_JOBS_PER_WORKER * workers:
+    with reuse_freed_memory():
+        try:
+            _divide_torch_threads(pool, workers)
+            for job in jobs:
+                pending.append(pool.submit(job))
+                if len(pending) == PENDING_JOBS_PER_WORKER * workers:
+                    yield pending.popleft().result()
+            while pending:
                 yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        if stop is not None:
-            stop.set()
-        pool.shutdown(cancel_futures=True)
+        finally:
+            if stop is not None:
+                stop.set()
+            pool.shutdown(cancel_futures=True)
 
 
 def lock_device(device: torch.device) -> AbstractContextManager[object]:
@@ -87,16 +84,6 @@ def _count_allowed_workers(device: torch.device) -> int:
     if device.type == "mps" or hasattr(_THIS_THREAD, "is_worker"):
         return 1
     return min(MAX_WORKERS, torch.get_num_threads())
-
-
-def _keep_freed_memory() -> None:
-    """Have glibc, the C library of Linux, reuse the memory of freed tensors. Elsewhere this does no harm.
-
-    Otherwise it hands that memory back to the system, and each new tensor loses time to page faults. glibc keeps free
-    memory up to twice the largest block that it has ever handed back (see M_MMAP_THRESHOLD in mallopt(3)). So it is
-    enough to allocate one large block, and to free it at once.
-    """
-    np.empty(MALLOC_HINT_BYTES, np.uint8)
 
 
 def _divide_torch_threads(pool: ThreadPoolExecutor, workers: int) -> None:

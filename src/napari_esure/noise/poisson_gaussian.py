@@ -134,7 +134,8 @@ class PoissonGaussianBatch(BatchNoise):
 
     def std(self, x: Tensor) -> Tensor:
         """Return the standard deviation with Anscombe's 3/8 of a photon added, so that it is positive in the dark."""
-        return self.variance(x).add_(ANSCOMBE_SHIFT * self.gain.square()).sqrt_()
+        shift = ANSCOMBE_SHIFT * self.gain.square()
+        return (self.gain * x).add_(self.intercept + shift).clamp_(min=shift).sqrt_()
 
     def with_added(self, fraction: float) -> Self:
         noisier = super().with_added(fraction)
