@@ -151,6 +151,13 @@ class Predictor:
         other.clear_cache()
         return other
 
+    def with_one_pass(self) -> Predictor:
+        """Return a predictor that does not average over flips, but has the same precision."""
+        other = copy.copy(self)
+        other.stages = replace(self.stages, orientations=(0,))
+        other.clear_cache()
+        return other
+
     def shrink(self) -> None:
         """Use smaller blocks from now on, and free the planes that are kept."""
         self.size = self.size.shrink()
@@ -168,6 +175,20 @@ class Predictor:
         mean brightness. Pixels that hold no measurement are filled in from those around them.
         """
         return self.stages(*self.read(indices, box))
+
+    @staticmethod
+    @torch.inference_mode()
+    def run_together(parts: Sequence[Part]) -> Sequence[Tensor]:
+        """Return what `run` gives for the window of each part, from one call of the network.
+
+        The parts must have the same `batch_key`.
+        """
+        inputs = StageInputs.join([part.predictor.read(part.indices, part.window) for part in parts])
+        return parts[0].predictor.stages(*inputs).split([len(part.indices) for part in parts])
+
+    def make_part(self, indices: Sequence[Index], box: Box) -> Part:
+        """Return a box of some planes as a part without a halo."""
+        return Part(self, self.reader, indices, box, window=box)
 
     def read(self, indices: Sequence[Index], box: Box) -> StageInputs:
         """Read a box of some planes as one block, with its noise and any context."""

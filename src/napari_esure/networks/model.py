@@ -227,7 +227,7 @@ def _make_context_inputs(
     2. The difference of the plane itself from the fused plane.
     3. The logarithm of the fused plane's variance.
 
-    The differences are scaled so that all have about the same noise. With `low_precision` they are returned in bfloat16.
+    The differences are scaled so that all have about the same noise. With `low_precision` they are in bfloat16.
     """
     box_pixels = SPAN_TEST_SIDE**2
     with torch.no_grad():

@@ -20,7 +20,7 @@ from napari_esure.data.channel import Index
 from napari_esure.data.stack import Box, Stack
 from napari_esure.events import Notice, Progress, Task
 from napari_esure.inference.pipeline import gather_batches
-from napari_esure.inference.predictor import Part, Predictor
+from napari_esure.inference.predictor import Predictor
 from napari_esure.networks.optimism import NO_OPTIMISM, Optimism
 from napari_esure.quality.error import MIN_ESTIMATE_PIXELS, ChannelRisk, ErrorEstimate, RiskAccumulator, combine_risks
 from napari_esure.quality.recovery.measure import RecoveryCurves, RestoredWindow, measure_recovery
@@ -142,12 +142,8 @@ class _ChannelAssessor:
 
     def read_batches(self, pixel_budget: float) -> Iterator[list[ReadWindow]]:
         """Read a sample of about `pixel_budget` valid pixels, in batches that can go through the network together."""
-        predictor = self._predictor
-
-        def to_part(window: ReadWindow) -> Part:
-            return Part(predictor, predictor.reader, window.indices, window.box, window=window.box)
-
-        return gather_batches(self._read_windows(pixel_budget), to_part)
+        windows = self._read_windows(pixel_budget)
+        return gather_batches(windows, lambda window: self._predictor.make_part(window.indices, window.box))
 
     def add_windows(self, windows: Sequence[ReadWindow]) -> None:
         """Measure one batch of windows."""

@@ -18,7 +18,7 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel, Index
 from napari_esure.data.perturbed import PerturbedChannel
 from napari_esure.data.stack import Box
-from napari_esure.inference.predictor import Predictor
+from napari_esure.inference.predictor import Part, Predictor
 from napari_esure.networks.model import Model
 
 
@@ -57,6 +57,11 @@ class JointPredictor(Predictor):
             restored.append(predictor.analysis.channel.encoding.encode(values))
             predictor.clear_cache()  # or the neighbouring planes of every eigenimage would be held at once
         return np.concatenate(restored, axis=1)
+
+    @staticmethod
+    def run_together(parts: Sequence[Part]) -> Sequence[Tensor]:
+        """Run the parts one by one, since each stands for many eigenimages."""
+        return [part.predictor.run(part.indices, part.window) for part in parts]
 
     def run(self, indices: Sequence[Index], box: Box) -> Tensor:
         analysis = self.analysis

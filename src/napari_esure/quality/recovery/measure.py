@@ -80,7 +80,7 @@ def measure_recovery(
     if not windows or not analysis.noise[0].traits.has_typical_sigma:
         return {}
     # One pass dims targets as much as several do.
-    sample = _Sample(type(predictor)(predictor.stages.model, analysis), result, windows, effort)
+    sample = _Sample(predictor.with_one_pass(), result, windows, effort)
     curves: dict[TargetKind, RecoveryCurve | None] = {"spots": sample.measure_spots()}
     if analysis.has_context_in_time:
         curves["transients"] = sample.measure_transients()
@@ -148,16 +148,23 @@ class _Sample:
 
     def _try_flat_spots(self, sigma: float) -> list[Trials]:
         trials: list[Trials] = []
+        untried: list[spots.FlatSpots] = []  # small windows are gathered, so that they share a call of the network
         # A small image has no room for enough spots, so it is used again with other amplitudes.
         wanted_of_repeats = max(round(self._effort * WANTED_TARGETS), MIN_TARGET_COUNT)
         for number, window in enumerate(MAX_ROUNDS * list(self._windows)):
             wanted = WANTED_TARGETS if number < len(self._windows) else wanted_of_repeats
-            missing = wanted - _count_targets(trials)
+            missing = wanted - _count_targets(trials) - sum(group.snr.size for group in untried)
+            if missing <= 0:  # but those on invalid pixels will not count
+                trials += spots.try_flat_spots(untried)
+                untried = []
+                missing = wanted - _count_targets(trials)
             if missing <= 0:
                 break
             site = Site(self._predictor, self._result, window.indices[0], window.box, seed=number)
-            trials += spots.try_flat_spots(site, sigma, window.indices, missing)
-        return trials
+            group = spots.add_flat_spots(site, sigma, window.indices, missing)
+            if group is not None:
+                untried.append(group)
+        return trials + spots.try_flat_spots(untried)
 
     def _cut_places(self) -> list[_Place]:
         """Return the sample in boxes that suit a site with a context. Those without a valid pixel are left out."""

@@ -6,6 +6,7 @@ steady, and in a volume they reach over a few planes.
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from napari_esure.data.channel import Index, replace_coordinate
 from napari_esure.noise.autocorrelation import correlation_area
 from napari_esure.quality.recovery.curve import Trials
 from napari_esure.quality.recovery.size import measure_axial_sigma
-from napari_esure.quality.recovery.targets import Purpose, Site, Targets
+from napari_esure.quality.recovery.targets import Experiment, Purpose, Site, Targets, run_experiments
 
 # Distances from a spot's centre, in its standard deviations.
 DISC_RADIUS = 2.7  # which holds 97% of its light
@@ -34,17 +35,33 @@ STEADY_PLANES = 3  # in which a steady spot is measured, since the result differ
 AXIAL_RADIUS = 2  # standard deviations along Z, within which a spot is summed
 
 
-def try_flat_spots(site: Site, sigma: float, indices: Sequence[Index], count: int) -> list[Trials]:
-    """Try spots in planes that are each restored alone, using as many of the planes as `count` spots take."""
+class FlatSpots(NamedTuple):
+    """Spots that have been added to planes that are each restored alone, and their SNR as (plane, spot)."""
+
+    experiment: Experiment
+    snr: Array
+
+
+def add_flat_spots(site: Site, sigma: float, indices: Sequence[Index], count: int) -> FlatSpots | None:
+    """Add spots to as many of the planes as `count` spots take, or return None if the site has no room for any."""
     spots = _lay_out_spots(site, sigma)
     if spots is None:
-        return []
+        return None
     indices = indices[: math.ceil(count / len(spots))]
     scenes = dict(zip(indices, site.read_restored(indices), strict=True))
     noise = {index: site.measure_noise(spots, scenes[index]) for index in indices}
     snr = {index: site.draw_snr(spots, index, Z_RANGE) for index in indices}
-    added, recovered = site.try_targets(spots, lambda index: snr[index] * noise[index], indices)
-    return [Trials(snr[index], kept) for index, kept in zip(indices, recovered / added, strict=True)]
+    experiment = site.add_targets(spots, lambda index: snr[index] * noise[index], indices)
+    return FlatSpots(experiment, np.stack(list(snr.values())))
+
+
+def try_flat_spots(groups: Sequence[FlatSpots]) -> list[Trials]:
+    """Restore the planes of some groups of spots together, and return what became of each group."""
+    intensities = run_experiments([group.experiment for group in groups])
+    return [
+        Trials(group.snr.ravel(), (recovered / added).ravel())
+        for group, (added, recovered) in zip(groups, intensities, strict=True)
+    ]
 
 
 def try_steady_spots(site: Site, sigma: float, axis: int) -> list[Trials]:

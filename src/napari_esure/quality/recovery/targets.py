@@ -24,7 +24,8 @@ from napari_esure.data.channel import Index
 from napari_esure.data.motion import resample
 from napari_esure.data.perturbed import PerturbedChannel
 from napari_esure.data.stack import Box, Stack
-from napari_esure.inference.predictor import Predictor
+from napari_esure.inference.pipeline import gather_batches
+from napari_esure.inference.predictor import Part, Predictor
 from napari_esure.noise.autocorrelation import KERNEL_RADIUS, WHITE, Lags, correlating_kernel, correlation_area
 
 MAX_MARGIN_FRACTION = 0.25  # of a box's side, that is left free on each side so that moving targets stay inside it
@@ -81,6 +82,21 @@ class Intensities(NamedTuple):
 
     added: Array
     recovered: Array
+
+
+class Experiment(NamedTuple):
+    """Some planes to which targets have been added, and which are yet to be restored.
+
+    Attributes
+    ----------
+    parts : list of Part
+        The planes, in blocks.
+    measure : callable
+        A function that measures the targets, given those planes after `_restore`.
+    """
+
+    parts: list[Part]
+    measure: Callable[[Array], Intensities]
 
 
 class Site:
@@ -151,6 +167,11 @@ class Site:
 
     def try_targets(self, targets: Targets, get_amplitudes: Amplitudes, indices: Sequence[Index]) -> Intensities:
         """Add the targets to the channel, restore some of its planes, and measure the targets in them."""
+        (intensities,) = run_experiments([self.add_targets(targets, get_amplitudes, indices)])
+        return intensities
+
+    def add_targets(self, targets: Targets, get_amplitudes: Amplitudes, indices: Sequence[Index]) -> Experiment:
+        """Return the experiment that `try_targets` would run, so that several can share a call of the network."""
         components = self._choose_components(targets)[targets.owners]
         is_own_component = components == np.arange(len(self.analysis.noise))[:, None, None]
         profiles = targets.profiles * is_own_component
@@ -167,18 +188,19 @@ class Site:
                 shot_noise[indices.index(index)] = noise
             return signal + noise
 
+        def measure(restored: Array) -> Intensities:
+            # A bright target keeps most of its own shot noise. That has a mean of 0, so taking it out only lessens the
+            # scatter between targets.
+            with_targets = self._register(restored - shot_noise, indices)
+            change = np.where(is_own_component, with_targets - self.read_restored(indices), 0).sum(axis=1)
+            unit_intensities = targets.sum_apertures(targets.profiles)
+            return Intensities(
+                added=np.stack([get_amplitudes(index) * unit_intensities for index in indices]),
+                recovered=np.stack([targets.sum_apertures(plane) for plane in change]),
+            )
+
         channel = PerturbedChannel(**vars(self.analysis.channel), box=self._box, get_added=draw_targets)
-        predictor = self._predictor.with_channel(channel)
-        restored = self._restore(predictor, indices)
-        # A bright target keeps most of its own shot noise. That has a mean of 0, so taking it out only lessens the
-        # scatter between targets.
-        with_targets = self._register(restored - shot_noise, indices)
-        change = np.where(is_own_component, with_targets - self.read_restored(indices), 0).sum(axis=1)
-        unit_intensities = targets.sum_apertures(targets.profiles)
-        return Intensities(
-            added=np.stack([get_amplitudes(index) * unit_intensities for index in indices]),
-            recovered=np.stack([targets.sum_apertures(plane) for plane in change]),
-        )
+        return Experiment(self._make_parts(self._predictor.with_channel(channel), indices), measure)
 
     def make_generator(self, index: Index, purpose: Purpose) -> np.random.Generator:
         """Return random numbers that depend only on the seed, the plane and their purpose."""
@@ -191,18 +213,15 @@ class Site:
     def _restore_without_targets(self, indices: Sequence[Index]) -> Array:
         channel = self.analysis.channel
         if self._result is None:
-            restored = self._restore(self._predictor, indices)
+            restored = np.stack(_restore(self._make_parts(self._predictor, indices)))
         else:
             stored = channel.in_stack(self._result).inspect_planes(indices, self._box).values
             restored = self.analysis.noise[0].expected_value(stored)
         invalid = channel.without_corrections().inspect_planes(indices, self._box).invalid
         return np.where(invalid[:, None], np.nan, restored)
 
-    def _restore(self, predictor: Predictor, indices: Sequence[Index]) -> Array:
-        """Restore the box of some planes, and return the mean that the noisy data would then have."""
-        blocks = predictor.group_into_blocks(indices, self._box)
-        standard = np.concatenate([predictor.run(block, self._box).cpu().numpy() for block in blocks])
-        return self.analysis.noise[0].expected_value(self.analysis.from_standard(standard))
+    def _make_parts(self, predictor: Predictor, indices: Sequence[Index]) -> list[Part]:
+        return [predictor.make_part(block, self._box) for block in predictor.group_into_blocks(indices, self._box)]
 
     def _draw_shot_noise(self, signal: Array, index: Index) -> Array:
         """Return the noise that the photons of a signal bring with them. It is 0 if the noise is not Poisson."""
@@ -239,6 +258,26 @@ class Site:
     def _register(self, planes: Array, indices: Sequence[Index]) -> Array:
         """Return the targets' area of some planes that cover the box."""
         return resample(planes, self._box, self._area, self._get_shifts(indices), beyond="edge")
+
+
+def run_experiments(experiments: Sequence[Experiment]) -> list[Intensities]:
+    """Restore the planes of some experiments together, and measure the targets of each."""
+    planes = iter(_restore([part for experiment in experiments for part in experiment.parts]))
+    return [
+        experiment.measure(np.stack([next(planes) for part in experiment.parts for _ in part.indices]))
+        for experiment in experiments
+    ]
+
+
+def _restore(parts: Sequence[Part]) -> list[Array]:
+    """Restore some parts of a channel, and return for each plane the mean that its noisy data would then have."""
+    planes: list[Array] = []
+    for batch in gather_batches(parts, get_part=lambda part: part):
+        predictor = batch[0].predictor
+        analysis = predictor.analysis
+        for standard in predictor.run_together(batch):
+            planes.extend(analysis.noise[0].expected_value(analysis.from_standard(standard.cpu().numpy())))
+    return planes
 
 
 def map_noise(analysis: ChannelAnalysis, scene: Array, box: Box) -> Array:
