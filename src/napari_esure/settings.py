@@ -6,8 +6,9 @@ widgets and the library's checks are all made from those declarations, and model
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any, Literal, get_args, get_origin, get_type_hints
@@ -86,12 +87,16 @@ def list_literal_words(hint: Any) -> tuple[str, ...]:
     return next((get_args(kind) for kind in get_args(hint) if get_origin(kind) is Literal), ())
 
 
+# Evaluating the hints is slow, and settings are copied several times for each image.
+_get_hints: Callable[[type], dict[str, Any]] = functools.cache(get_type_hints)
+
+
 @dataclass(frozen=True, kw_only=True)
 class CheckedSettings:
     """The base of all settings. It checks each field against its type hint and its bounds, and raises `InputError`."""
 
     def __post_init__(self) -> None:
-        hints = get_type_hints(type(self))
+        hints = _get_hints(type(self))
         for setting in fields(self):
             name = setting.name
             value = getattr(self, name)

@@ -39,9 +39,13 @@ def _identify(path: Path) -> set[object]:
 
     Two paths that have any identity in common name the same file.
     """
-    real_path = os.path.realpath(path)
+    return _identify_real(os.path.realpath(path))
+
+
+def _identify_real(real_path: str) -> set[object]:
+    """Return the identities of a path that has no links in it."""
     try:
-        status = path.stat()
+        status = Path(real_path).stat()
     except OSError:  # it does not exist yet, and its file system may ignore case
         return {real_path.casefold()}
     if not status.st_ino:  # some file systems have no inodes
@@ -55,5 +59,5 @@ def _identify_ancestors(path: Path) -> set[object]:
     target = Path(os.path.realpath(path))
     identities: set[object] = set()
     for folder in {own_folder, *own_folder.parents, *target.parents}:
-        identities |= _identify(folder)
+        identities |= _identify_real(str(folder))
     return identities

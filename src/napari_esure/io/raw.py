@@ -73,4 +73,5 @@ class RawArray:
         return self
 
     def _map(self, mode: Literal["r", "r+"]) -> Array:
-        return np.memmap(self.path, self.dtype, mode, self.offset, self.shape, self.order)
+        # Given a Path and not text, NumPy would resolve its links, which takes longer than reading a small window.
+        return np.memmap(str(self.path), self.dtype, mode, self.offset, self.shape, self.order)

@@ -102,7 +102,9 @@ class StemAndHead(nn.Module):
             features = self._convolve_unshuffled(self.image, image_inputs, biases[0])
         else:
             features = self._convolve_unshuffled(self.image, image_inputs)
-            features += biases[..., None, None].to(features.dtype)  # mixed types take five times as long
+            # In bfloat16 on a processor, adding whole rows of the same type is five times as quick as broadcasting.
+            rows = biases[..., None, None].expand(-1, -1, 1, features.size(-1))
+            features += rows.to(features.dtype).contiguous(memory_format=MEMORY_FORMAT)
         if context_inputs is not None:
             features += self._convolve_unshuffled(self.neighbours, context_inputs)
         return features

@@ -2,9 +2,9 @@
 
 import json
 from dataclasses import replace
-from importlib.metadata import version
 from typing import Any
 
+from napari_esure import __version__
 from napari_esure.data.stack import Stack
 from napari_esure.settings import CheckedSettings, as_options
 
@@ -16,7 +16,7 @@ def with_record(result: Stack, job: str, settings: CheckedSettings, **facts: Any
     `settings`, and any further `facts`.
     """
     record = {
-        "software": f"napari-esure {version('napari-esure')}",
+        "software": f"napari-esure {__version__}",
         "source": result.name,
         "job": job,
         "options": " ".join(as_options(settings)),

@@ -176,7 +176,8 @@ class Bands:
 def _move_patterns_last(ranking: Array, squares: Array, power: Array) -> Array:
     """Return a ranking in which the coefficients that have an excess of energy in most blocks come last."""
     step = len(squares) // PATTERN_BLOCKS + 1
-    typical = np.quantile(squares[::step, ranking], TYPICAL_QUANTILE, axis=0)
+    # NumPy sorts rows so much faster than it partitions them, that sorting first halves the time.
+    typical = np.quantile(np.sort(squares[::step].T[ranking]), TYPICAL_QUANTILE, axis=1)
     typical /= np.maximum(power.flat[ranking], MIN_POWER)
     excess = typical / (np.quantile(typical[:FINE_BAND_SIZE], QUIET_QUANTILE) + 1e-300)
     # The clip makes all coefficients without a pattern tie, so a stable sort keeps their order.

@@ -174,7 +174,8 @@ class NoiseEstimator(nn.Module):
         blocks = padded.unfold(2, BLOCK_SIDE, CELL_SIDE).unfold(3, BLOCK_SIDE, CELL_SIDE)[:, 0]
         block_means = blocks.mean((3, 4), keepdim=True)
         energy = (self.basis @ (blocks - block_means) @ self.basis.T).square()
-        bands = energy.unflatten(4, (-1, 2)).unflatten(3, (-1, 2)).mean((4, 6))
+        energy = energy[..., ::2, :] + energy[..., 1::2, :]
+        bands = (energy[..., ::2] + energy[..., 1::2]) / 4
         bands = bands.flatten(3).permute(0, 3, 1, 2)
         mean_energy = bands.mean(1, keepdim=True)
         is_valid = mean_energy > MIN_BLOCK_ENERGY
@@ -195,4 +196,9 @@ def _normalise_details(image: Tensor) -> Tensor:
     """Return two high-pass images, each divided by its local standard deviation, with asinh to shrink large values."""
     details = torch.cat([image - box_filter(image, FINE_FILTER_SIDE), image - box_filter(image, COARSE_FILTER_SIDE)], 1)
     local_variance = upsample_cells(average_blocks(details.square()) + 1e-6)
-    return (details * local_variance.rsqrt()).asinh()
+    return _asinh(details * local_variance.rsqrt())
+
+
+def _asinh(values: Tensor) -> Tensor:
+    """Return the inverse hyperbolic sine, by a formula that is several times as quick as torch's own on a processor."""
+    return (values.abs() + (values.square() + 1).sqrt()).log().copysign(values)
