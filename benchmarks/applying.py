@@ -1,10 +1,10 @@
 """The time that `apply` takes on several kinds of job, through the script and the library.
 
-    python benchmarks/applying.py [--beside SOURCE] [--device DEVICE] [JOB ...]
+    python benchmarks/applying.py [--beside SOURCE] [--device DEVICE] [--rounds N] [JOB ...]
 
 SOURCE is the `src` folder of another commit, which is timed in turn with this one. The script's time is the whole
 process's. The library's leaves out starting Python and checking the result, and restoring alone also leaves out
-measuring the noise.
+measuring the noise. Each figure is the median over the rounds.
 """
 
 import argparse
@@ -20,12 +20,13 @@ import tifffile
 
 from napari_esure.data.sample_images import make_cells
 
-# Each job's shape and axes. A folder holds a file for each plane.
+# Each job's shape and axes. With the axes YX, it is a folder that holds a file for each plane.
 JOBS = {
     "planes": ((64, 512, 512), "QYX"),
     "movie": ((300, 256, 256), "TYX"),
     "camera-movie": ((128, 512, 512), "TYX"),
     "folder": ((40, 256, 256), "YX"),
+    "tiny-files": ((200, 64, 64), "YX"),
     "tiny-movie": ((500, 16, 16), "TYX"),
     "tiny-planes": ((500, 16, 16), "QYX"),
 }
@@ -56,13 +57,13 @@ def run_python(source, *arguments):
 
 def write_input(folder, name):
     """Write counted photons, or a camera's frames. Return the path of the input and of one file to train on."""
-    count, height, width = JOBS[name][0]
+    (count, height, width), axes = JOBS[name]
     scene = make_cells(512).clean[-height:, -width:]
     rng = np.random.default_rng(0)
     counts = rng.poisson(2 + 20 * scene / scene.max(), (count, height, width)).astype(np.uint16)
     if name == "camera-movie":
         counts = rng.normal(100 + 2 * counts, 3).round().astype(np.uint16)
-    if name != "folder":
+    if axes != "YX":
         tifffile.imwrite(folder / "input.tif", counts)
         tifffile.imwrite(folder / "training.tif", counts[:8, :128, :128])
         return folder / "input.tif", folder / "training.tif"
@@ -92,13 +93,20 @@ def main():
     parser.add_argument("jobs", nargs="*", default=list(JOBS))
     parser.add_argument("--beside", type=Path)
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
     for name in arguments.jobs:
-        ours = time_job(name, None, arguments.device)
-        line = "{:12} script {:.1f} s, library {:.2f} s, restoring alone {:.2f} s".format(name, *ours)
+        sources = [None, arguments.beside] if arguments.beside else [None]
+        # This is (round, source, way of timing).
+        seconds = np.array(
+            [[time_job(name, each, arguments.device) for each in sources] for _ in range(arguments.rounds)]
+        )
+        line = "{:12} script {:.1f} s, library {:.2f} s, restoring alone {:.2f} s".format(
+            name, *np.median(seconds[:, 0], 0)
+        )
         if arguments.beside:
-            theirs = time_job(name, arguments.beside, arguments.device)
-            line += "; {:.2f}, {:.2f} and {:.2f} times as fast".format(*theirs / ours)
+            ratios = np.median(seconds[:, 1] / seconds[:, 0], 0)
+            line += "; {:.2f}, {:.2f} and {:.2f} times as fast".format(*ratios)
         print(line, flush=True)
 
 

@@ -9,6 +9,11 @@ class DenoisingWarning(UserWarning):
     """The work went ahead, but its result needs a second look."""
 
 
+def describe_failure(error: BaseException) -> str:
+    """Return the reason why some work failed, whether the package raised the error on purpose or not."""
+    return str(error) if isinstance(error, InputError | FloatingPointError) else describe_error(error)
+
+
 def describe_error(error: BaseException) -> str:
     """Describe another library's error in a few words, with no guess at whose fault it is."""
     if isinstance(error, OSError) and error.strerror:

@@ -41,9 +41,8 @@ def test_a_lane_and_mps_get_no_lanes(with_threads):
 def test_closing_drops_the_jobs_that_are_far_ahead(with_threads):
     with_threads(2)
     done = []
-    results = parallel_map(
-        (functools.partial(done.append, number) for number in range(100)), CPU, stop := threading.Event()
-    )
+    stop = threading.Event()
+    results = parallel_map((functools.partial(done.append, number) for number in range(100)), CPU, stop.set)
     next(results)
     results.close()
     assert len(done) <= 4

@@ -205,6 +205,18 @@ def test_each_file_is_surveyed_once_and_small_files_are_restored_side_by_side(mo
     np.testing.assert_allclose(np.load("out/2.npy"), np.load("alone.npy"), atol=1e-3)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="links need privileges on Windows")
+def test_two_results_with_one_name_are_found_before_any_process_writes_either():
+    put("in/a/x.npy")
+    put("in/b/x.npy", seed=1)
+    Path("out/a").mkdir(parents=True)
+    Path("out/b").symlink_to("a")
+    folder = Folder(Path("out"), ReadOptions(recursive=True), ApplyOptions(), Guard(overwrite=True))
+    list(folder.list_inputs([Path("in")]))
+    assert [item.image.name for item in folder.items] == ["a/x.npy"]
+    assert folder.failures == {"b/x.npy": "out/b/x.npy is named for two outputs."}
+
+
 def test_a_batch_of_photon_counts_goes_on_with_its_saved_model():
     Path("in").mkdir()
     np.save("in/a.npy", np.random.default_rng(0).poisson(3 * blobs((96, 96))))

@@ -18,6 +18,7 @@ from napari_esure.cli.decorator import NumberListCommand, command
 from napari_esure.cli.options import Input, Inputs, Json, Output, Overwrite, Pair, ReadingOptions
 from napari_esure.cli.running import make_run, name_outputs, show_run, table_as_json
 from napari_esure.settings import NoiseSettings, ReconstructionSettings, Settings
+from napari_esure.workflows.head_start import give_head_start
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -106,8 +107,11 @@ def apply(
     calibration: options.CalibrationOptions,
 ) -> None:
     """Restore images with a saved model."""
-    run = make_run(inputs, reading=reading, calibration=calibration, noise=settings, result=result, overwrite=overwrite)
-    show_run(run, run.apply(model, result.to_output_paths(output), device, scheduler), as_json=as_json)
+    with give_head_start(inputs):
+        run = make_run(
+            inputs, reading=reading, calibration=calibration, noise=settings, result=result, overwrite=overwrite
+        )
+        show_run(run, run.apply(model, result.to_output_paths(output), device, scheduler), as_json=as_json)
 
 
 @app.command()

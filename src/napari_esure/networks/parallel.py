@@ -27,12 +27,12 @@ _THIS_THREAD = threading.local()  # has the attribute `is_worker` in a worker th
 
 
 def parallel_map(
-    jobs: Iterable[Callable[[], T]], device: torch.device, stop: threading.Event | None = None
+    jobs: Iterable[Callable[[], T]], device: torch.device, stop: Callable[[], None] | None = None
 ) -> Generator[T, None, None]:
     """Run some jobs in worker threads, and yield their results in order.
 
     When the generator ends or is closed, jobs that have not begun are dropped, and the others are awaited. If there is
-    only one job, or only one worker is allowed, the jobs run in the calling thread and `stop` is never set.
+    only one job, or only one worker is allowed, the jobs run in the calling thread and `stop` is never called.
 
     Parameters
     ----------
@@ -40,11 +40,11 @@ def parallel_map(
         They take no arguments, and are drawn only a little ahead of the results.
     device : torch.device
         The device that the jobs use. MPS allows only one worker.
-    stop : threading.Event, optional
-        It is set before the workers are awaited, so that a long job can watch it and give up.
+    stop : callable, optional
+        It is called before the workers are awaited, so that it can tell long jobs to give up.
     """
     remaining = iter(jobs)
-    first_jobs = list(itertools.islice(remaining, _count_allowed_workers(device)))
+    first_jobs = list(itertools.islice(remaining, count_allowed_workers(device)))
     workers = len(first_jobs)
     jobs = itertools.chain(first_jobs, remaining)
     if workers < 2:
@@ -65,7 +65,7 @@ def parallel_map(
                 yield pending.popleft().result()
         finally:
             if stop is not None:
-                stop.set()
+                stop()
             pool.shutdown(cancel_futures=True)
 
 
@@ -79,11 +79,21 @@ def lock_device(device: torch.device) -> AbstractContextManager[object]:
     return nullcontext() if device.type == "cpu" else _GPU_LOCK
 
 
-def _count_allowed_workers(device: torch.device) -> int:
+def count_allowed_workers(device: torch.device) -> int:
+    """Return how many jobs `parallel_map` would run at once, if it were called from this thread with enough."""
     # MPS allows only one thread at a time, and a worker thread has no cores to spare for workers of its own.
     if device.type == "mps" or hasattr(_THIS_THREAD, "is_worker"):
         return 1
     return min(MAX_WORKERS, torch.get_num_threads())
+
+
+def become_worker(threads: int) -> None:
+    """Give the calling thread so many of torch's threads, and keep it from starting workers of its own."""
+    # The first time that a thread uses torch, torch resets that thread's number to the one last set by any thread.
+    # Asking for the number counts as a use, so the reset happens here and cannot undo the next line later.
+    torch.get_num_threads()
+    torch.set_num_threads(threads)
+    _THIS_THREAD.is_worker = True
 
 
 def _divide_torch_threads(pool: ThreadPoolExecutor, workers: int) -> None:
@@ -96,11 +106,7 @@ def _divide_torch_threads(pool: ThreadPoolExecutor, workers: int) -> None:
     all_started = threading.Barrier(workers)  # keeps one worker from taking two of the calls below
 
     def set_up_worker() -> None:
-        # The first time that a thread uses torch, torch resets that thread's number to the one last set by any thread.
-        # Asking for the number counts as a use, so the reset happens here and cannot undo the next line later.
-        torch.get_num_threads()
-        torch.set_num_threads(threads // workers)
-        _THIS_THREAD.is_worker = True
+        become_worker(threads // workers)
         all_started.wait()
 
     try:

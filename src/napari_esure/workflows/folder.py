@@ -21,7 +21,7 @@ from pathlib import Path
 import numpy as np
 
 from napari_esure.denoiser import Denoiser
-from napari_esure.errors import InputError, describe_error
+from napari_esure.errors import InputError, describe_error, describe_failure
 from napari_esure.events import Event, Notice, Progress, Task, map_steps
 from napari_esure.io import registry
 from napari_esure.io.guard import Guard, OutputExistsError, remove_abandoned
@@ -111,6 +111,7 @@ class Folder:
         self.summary: BatchSummary | None = None
         self._failed_addresses: dict[str, Address] = {}
         self._planned_outputs: list[Path] = []
+        self._own_results = PathSet()  # the planned outputs that hold one image each
         self._incomplete: set[SharedResult] = set()  # those whose inputs have positions that could not be opened
         self._gatherers: dict[SharedResult, Gatherer] = {}
 
@@ -334,9 +335,7 @@ class Folder:
     def _note_failure(self, name: str, address: Address, error: BaseException) -> None:
         """Keep the reason why an image or a file failed, for `conclude`."""
         self._failed_addresses[name] = address
-        self.failures[name] = (
-            str(error) if isinstance(error, InputError | FloatingPointError) else describe_error(error)
-        )
+        self.failures[name] = describe_failure(error)
 
     def _raise_failures(self) -> None:
         if self.failures:
@@ -367,10 +366,27 @@ class Folder:
             own_paths[item] = own_path
             self._keep_open(opened, has_room=len(self.items) + len(own_paths) <= max_open)
 
+        if shared is None:
+            for item, own_path in own_paths.items():
+                self._plan_own_result(item, own_path)
+            return
         self.items += [replace(item, shared=shared) for item in own_paths]
-        self._planned_outputs += own_paths.values() if shared is None else [self.path / shared.name]
-        if shared is not None and len(self.failures) > failure_count:
+        self._planned_outputs.append(self.path / shared.name)
+        if len(self.failures) > failure_count:
             self._incomplete.add(shared)
+
+    def _plan_own_result(self, item: BatchItem, path: Path) -> None:
+        """Add an image whose result is a file of its own, unless an earlier image's result has that name.
+
+        The guard would refuse the name too, but only if the same process restored both images.
+        """
+        if self._own_results.covers(path):
+            self._note_failure(item.image.name, item.image.address, InputError(f"{path} is named for two outputs."))
+            self.opened.pop(item.image.address, None)
+            return
+        self._own_results.add(path, is_container=False)
+        self._planned_outputs.append(path)
+        self.items.append(item)
 
     def _keep_open(self, opened: OpenedInput, *, has_room: bool) -> None:
         if has_room:

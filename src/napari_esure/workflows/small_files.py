@@ -2,26 +2,37 @@
 
 The files are taken in chunks. Those of one chunk go through the network together, and several chunks are under way at
 once, in worker threads. A `Recipe` holds the options that the files share, and prepares and writes each result.
+
+Much of the time of a small file is spent in Python, which runs one thread at a time. So in a long batch on the
+processor, all workers but one pass their chunks on to helper processes. A chunk's pixels are the same wherever it goes.
 """
 
 import contextlib
 import functools
+import logging
 import math
 import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from napari_esure.data.array_types import Array
 from napari_esure.denoiser import Denoiser
+from napari_esure.errors import InputError, describe_failure
 from napari_esure.events import Event, Notice, T, Task, run_task
 from napari_esure.inference.block_size import BlockSize
 from napari_esure.io.guard import Guard
-from napari_esure.networks.parallel import MAX_WORKERS, parallel_map
+from napari_esure.networks.parallel import MAX_WORKERS, become_worker, count_allowed_workers, parallel_map
 from napari_esure.results.restoration import Destination, write_together
 from napari_esure.workflows.destinations import BatchItem
+from napari_esure.workflows.head_start import MIN_FILES_FOR_HELPERS
+from napari_esure.workflows.helpers import Helpers
 from napari_esure.workflows.recipe import PreparedFile, Recipe, TrainedFile, WrittenResult
+
+logger = logging.getLogger(__name__)
 
 MAX_SMALL_FILE_PIXELS = 2**22  # a judgement; a larger file has enough blocks of its own to keep the cores busy
 MAX_FILES_PER_CHUNK = 16  # so that results keep coming, and an interruption loses little
@@ -30,7 +41,7 @@ MAX_FILES_PER_CHUNK = 16  # so that results keep coming, and an interruption los
 class FinishedChunk(NamedTuple):
     """The result or the error of each file of a chunk, and the notices for the user."""
 
-    results: dict[BatchItem, WrittenResult | Exception]
+    results: dict[BatchItem, WrittenResult | InputError]
     notices: list[Notice]
 
 
@@ -43,28 +54,72 @@ def restore_small_files(
 ) -> Generator[FinishedChunk, None, None]:
     """Restore and write some files, and yield each chunk when it is finished, in order."""
     is_stopped = threading.Event()
+    restorer = _ChunkRestorer(recipe, denoiser, guard, trained)
+    # What training has learnt of a file comes with the open file, so it cannot be sent to a helper.
+    sendable = {item for item in items if item not in trained}
+    helper_count = _count_helpers(denoiser, len(sendable))
+    helpers = Helpers(_ChunkRestorer(recipe, denoiser, guard).restore_as_worker, helper_count)
 
     def restore_chunk(chunk: Sequence[BatchItem]) -> FinishedChunk:
-        runner = _TaskRunner(is_stopped)
-        # Each file is then ready to be restored, or has a result from an earlier run, or has failed.
-        states = {item: runner.run(recipe.prepare(denoiser, item, guard, trained.get(item))) for item in chunk}
-        prepared = {item: state for item, state in states.items() if isinstance(state, PreparedFile)}
-        computed = runner.run(_compute_together(prepared))
-        if isinstance(computed, Exception):  # each is then restored alone, so that only the one at fault fails
-            computed = {}
-        results: dict[BatchItem, WrittenResult | Exception] = {}
-        for item, state in states.items():
-            if isinstance(state, PreparedFile):
-                results[item] = runner.run(recipe.write(state, computed.get(item)))
-            else:
-                results[item] = state
-        return FinishedChunk(results, runner.notices)
+        finished = helpers.call((chunk, torch.get_num_threads())) if sendable.issuperset(chunk) else None
+        return finished or restorer.restore(chunk, is_stopped)
+
+    def stop() -> None:
+        is_stopped.set()
+        helpers.stop()
 
     # A chunk has at most as many pixels as the network takes in one go.
     max_pixels = BlockSize.for_device(denoiser.device, denoiser.model.network, has_context=False).pixels
     jobs = (functools.partial(restore_chunk, chunk) for chunk in _split_into_chunks(items, max_pixels))
-    with contextlib.closing(parallel_map(jobs, denoiser.device, is_stopped)) as finished:
+    with contextlib.closing(helpers), contextlib.closing(parallel_map(jobs, denoiser.device, stop)) as finished:
         yield from finished
+
+
+def _count_helpers(denoiser: Denoiser, file_count: int) -> int:
+    """Return how many helper processes are worth starting."""
+    if denoiser.device.type != "cpu":  # each would take its own share of the GPU's memory
+        return 0
+    if logger.isEnabledFor(logging.DEBUG):  # a helper's log would be lost
+        return 0
+    if file_count < MIN_FILES_FOR_HELPERS:
+        return 0
+    return count_allowed_workers(denoiser.device) - 1
+
+
+@dataclass(frozen=True)
+class _ChunkRestorer:
+    """All that the chunks of a batch share."""
+
+    recipe: Recipe
+    denoiser: Denoiser
+    guard: Guard
+    trained: Mapping[BatchItem, TrainedFile] = field(default_factory=dict)
+
+    def restore(self, chunk: Sequence[BatchItem], is_stopped: threading.Event) -> FinishedChunk:
+        """Restore and write the files of a chunk."""
+        runner = _TaskRunner(is_stopped)
+        # Each file is then ready to be restored, or has a result from an earlier run, or has failed.
+        states = {
+            item: runner.run(self.recipe.prepare(self.denoiser, item, self.guard, self.trained.get(item)))
+            for item in chunk
+        }
+        prepared = {item: state for item, state in states.items() if isinstance(state, PreparedFile)}
+        computed = runner.run(_compute_together(prepared))
+        if isinstance(computed, InputError):  # each is then restored alone, so that only the one at fault fails
+            computed = {}
+        results: dict[BatchItem, WrittenResult | InputError] = {}
+        for item, state in states.items():
+            if isinstance(state, PreparedFile):
+                results[item] = runner.run(self.recipe.write(state, computed.get(item)))
+            else:
+                results[item] = state
+        return FinishedChunk(results, runner.notices)
+
+    def restore_as_worker(self, job: tuple[Sequence[BatchItem], int], is_stopped: threading.Event) -> FinishedChunk:
+        """Restore a chunk in a helper, with as many of torch's threads as the worker that sent it has."""
+        chunk, threads = job
+        become_worker(threads)
+        return self.restore(chunk, is_stopped)
 
 
 class _TaskRunner:
@@ -74,12 +129,12 @@ class _TaskRunner:
         self.notices: list[Notice] = []
         self._is_stopped = is_stopped
 
-    def run(self, task: Task[T]) -> T | Exception:
-        """Return the result of a task, or the exception that it raised."""
+    def run(self, task: Task[T]) -> T | InputError:
+        """Return the result of a task, or the reason why it failed, as an error that any process can receive."""
         try:
             return run_task(task, self._listen)
         except Exception as error:
-            return error
+            return InputError(describe_failure(error))
 
     def _listen(self, event: Event) -> None:
         if self._is_stopped.is_set():
