@@ -9,6 +9,8 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from napari_esure.shared_context import SharedContext
+
 # The numbers by which malloc.h names the parameters.
 M_TRIM_THRESHOLD = -1
 M_TOP_PAD = -2
@@ -22,8 +24,7 @@ DEFAULT_TOP_PAD = 128 * 2**10
 
 
 @contextmanager
-def reuse_freed_memory() -> Iterator[None]:
-    """Keep freed memory for reuse within a block, and hand it back to the system at the end."""
+def _keep_freed_memory() -> Iterator[None]:
     if platform.libc_ver()[0] != "glibc":
         yield
         return
@@ -36,3 +37,7 @@ def reuse_freed_memory() -> Iterator[None]:
     finally:
         glibc.mallopt(M_TOP_PAD, DEFAULT_TOP_PAD)
         glibc.malloc_trim(0)
+
+
+# Within a block of ``with reuse_freed_memory():`` freed memory is kept, and at its end it goes back to the system.
+reuse_freed_memory = SharedContext(_keep_freed_memory)

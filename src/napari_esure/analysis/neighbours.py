@@ -15,7 +15,7 @@ import numpy as np
 from napari_esure.analysis.sharing import PlaneComparison, compare_planes
 from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel
-from napari_esure.data.context import NEAREST_SLOT_COUNT, SPAN_DISTANCES, Context, Neighbourhood
+from napari_esure.data.context import NEAREST_SLOT_COUNT, SPAN_DISTANCES, Context, Neighbourhood, Request
 from napari_esure.data.motion import Motion
 from napari_esure.data.sampling import shuffle_parts
 
@@ -110,9 +110,13 @@ def _choose_stride(channel: Channel, context: Neighbourhood) -> _Candidate | Non
 def compare_at_strides(channel: Channel, context: Neighbourhood) -> dict[int, PlaneComparison]:
     """Compare planes along the context's axis, at each stride for which the channel has enough of them."""
     runs: list[list[Array]] = []
+    valid_pixels = 0
     for indices, box in islice(shuffle_parts(channel, COMPARED_WINDOW_SIDE, context.axis, PLANES_PER_RUN), MAX_RUNS):
-        runs.append([context.read_registered(channel, indices[0], index[context.axis], box)[0] for index in indices])
-        if sum(np.isfinite(plane).sum() for run in runs for plane in run) > MAX_COMPARED_PIXELS:
+        requests = [Request(indices[0], index[context.axis], box) for index in indices]
+        run = [plane[0] for plane in context.read_registered(channel, requests)]
+        runs.append(run)
+        valid_pixels += np.isfinite(run).sum()
+        if valid_pixels > MAX_COMPARED_PIXELS:
             break
     comparisons = {}
     for stride in STRIDES:
@@ -138,9 +142,9 @@ def _find_max_distance(channel: Channel, context: Neighbourhood, farthest: int) 
         positions = ((index, box) for (index,), box in parts if index[axis] + distance < length)
         pairs = []
         for index, box in islice(positions, PAIRS_PER_SPAN):
-            near = context.read_registered(channel, index, index[axis], box)[0]
-            far = context.read_registered(channel, index, index[axis] + distance, box)[0]
-            pairs.append((near, far))
+            requests = [Request(index, index[axis], box), Request(index, index[axis] + distance, box)]
+            near, far = context.read_registered(channel, requests)
+            pairs.append((near[0], far[0]))
         comparison = _compare_pairs(pairs)
         if comparison is not None and comparison.scene_change > MAX_SPAN_SCENE_CHANGE:
             return distance - 1

@@ -40,7 +40,7 @@ from napari_esure.analysis.splitting import split_stack
 from napari_esure.blas import one_blas_thread
 from napari_esure.data.array_types import Array
 from napari_esure.data.channel import Channel, separate_channels
-from napari_esure.data.context import Context
+from napari_esure.data.context import Context, Neighbourhood
 from napari_esure.data.motion import Motion, all_pass
 from napari_esure.data.precision import needs_double
 from napari_esure.data.sampling import shuffle_parts
@@ -345,11 +345,10 @@ def _compute_differences(
             (window - other) / np.sqrt(second_exposure.difference_variance)
             for window, other in zip(sample.windows, others, strict=True)
         ]
-    if context.axis is None:
+    if not isinstance(context, Neighbourhood):
         return None
     differences = []
-    for (index, box), window in zip(sample.positions, sample.windows, strict=True):
-        other = context.read_adjacent(sample.channel, index, box)
+    for window, other in zip(sample.windows, context.read_adjacent(sample.channel, sample.positions), strict=True):
         if other is None or not _are_equally_noisy(window, other, model):
             differences.append(np.full_like(window, np.nan))
         else:

@@ -206,10 +206,11 @@ def _are_fleeting(faults: Sequence[Peaks], observation: Observation) -> bool:
     """Return whether few enough of these peaks show in the adjacent plane. It is False if there is only one plane."""
     if observation.neighbours is None:
         return False
-    by_window = []
+    remaining: list[float] = []  # of each peak's height
     for peaks, window, adjacent in zip(faults, observation.windows, observation.neighbours, strict=True):
+        if not len(peaks.rows):
+            continue
         height = window[peaks.rows, peaks.columns] - peaks.fill
         adjacent_height = adjacent[peaks.rows, peaks.columns] - mean_of_neighbours(adjacent, peaks.rows, peaks.columns)
-        by_window.append(adjacent_height / height)
-    remaining = np.concatenate(by_window)
-    return bool(np.sum(remaining > MIN_LASTING_HEIGHT) <= MAX_LASTING_FRACTION * len(remaining))
+        remaining.extend(adjacent_height / height)
+    return bool(np.sum(np.greater(remaining, MIN_LASTING_HEIGHT)) <= MAX_LASTING_FRACTION * len(remaining))

@@ -15,8 +15,9 @@ computes the means.
 import itertools
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from napari_esure.data.array_types import Array
 from napari_esure.data.boxes import box_shape
 from napari_esure.data.channel import Channel, Index, replace_coordinate
 from napari_esure.data.motion import Motion, all_pass, read_shifted
-from napari_esure.data.sampling import Part, shuffle_parts
+from napari_esure.data.sampling import STACKED_PIXELS, Part, shuffle_parts
 from napari_esure.data.stack import Box
 from napari_esure.data.validity import mask_invalid
 
@@ -53,6 +54,14 @@ MAX_PLANES_PER_RUN = 8
 MIN_RUN_PART_SIDE = 96
 MAX_RUN_PART_SIDE = 192
 FULL_READ_RUN_PART_SIDE = 1024  # if the whole channel is read
+
+
+class Request(NamedTuple):
+    """A `box` of the plane at a `position` along the context's axis, as it lies on the `anchor` plane."""
+
+    anchor: Index
+    position: int
+    box: Box
 
 
 @dataclass(frozen=True)
@@ -96,10 +105,6 @@ class Context:
             return None if self.axis is None else replace_coordinate(index, self.axis, 0)
 
         return (line for _, line in itertools.groupby(indices, identify_line))
-
-    def read_adjacent(self, channel: Channel, index: Index, box: Box) -> Array | None:
-        """Return a box of a neighbouring plane, which shows the same scene with other noise, or None without one."""
-        return None
 
     def count_planes_read(self, channel: Channel) -> int:
         """Return how many planes must be read to restore a single one in the middle of the channel."""
@@ -190,28 +195,44 @@ class Neighbourhood(Context):
         indices, (rows, columns) = part
         return rows.start, columns.start, replace_coordinate(indices[0], self.axis, 0), indices[0]
 
-    def read_adjacent(self, channel: Channel, index: Index, box: Box) -> Array | None:
-        before, after = self.list_spans_in(channel, index)[:2]
-        nearest = after or before
-        if not nearest:
-            return None
-        return self.read_registered(channel, index, nearest[0], box)
+    def read_adjacent(self, channel: Channel, places: Sequence[tuple[Index, Box]]) -> list[Array | None]:
+        """Return for each box of a plane the same box of a neighbouring plane, or None if it has no neighbour.
 
-    def read_registered(self, channel: Channel, index: Index, position: int, box: Box) -> Array:
-        """Read a box of the plane at `position` along the axis, registered to the plane at `index`.
+        That shows the same scene with other noise. It is registered as `read_registered` does it.
+        """
+        requests = {}
+        for number, (index, box) in enumerate(places):
+            before, after = self.list_spans_in(channel, index)[:2]
+            nearest = after or before
+            if nearest:
+                requests[number] = Request(index, nearest[0], box)
+        planes = dict(zip(requests, self.read_registered(channel, requests.values()), strict=True))
+        return [planes.get(number) for number in range(len(places))]
 
-        The result is (component, y, x), with NaN for invalid pixels. The shift is made by an all-pass filter, which
+    def read_registered(self, channel: Channel, requests: Iterable[Request]) -> list[Array]:
+        """Read boxes of some planes, each registered to another plane.
+
+        Each result is (component, y, x), with NaN for invalid pixels. A shift is made by an all-pass filter, which
         keeps the spectrum of the noise.
         """
-        other = replace_coordinate(index, self.axis, position)
-        shift = np.zeros(2)
         if self.motion is not None:
-            shift = self.motion.get_shift(channel, other) - self.motion.get_shift(channel, index)
+            return [self._read_shifted(channel, request, self.motion) for request in requests]
+        planes: list[Array] = []
+        for box, in_box in itertools.groupby(requests, lambda request: request.box):
+            others = [replace_coordinate(request.anchor, self.axis, request.position) for request in in_box]
+            count = max(STACKED_PIXELS // math.prod(box_shape(box)), 1)  # small ones are quicker to correct together
+            for start in range(0, len(others), count):
+                planes.extend(mask_invalid(channel.inspect_planes(others[start : start + count], box).values))
+        return planes
+
+    def _read_shifted(self, channel: Channel, request: Request, motion: Motion) -> Array:
+        other = replace_coordinate(request.anchor, self.axis, request.position)
+        shift = motion.get_shift(channel, other) - motion.get_shift(channel, request.anchor)
 
         def read_valid(source_box: Box) -> Array:
             return mask_invalid(channel.read(other, source_box))
 
-        return read_shifted(read_valid, box, shift, channel.plane_shape, all_pass)
+        return read_shifted(read_valid, request.box, shift, channel.plane_shape, all_pass)
 
 
 def _list_multiples(step: int, start: int, stop: int) -> range:

@@ -144,6 +144,6 @@ def mean_of_valid(exposures: Iterable[tuple[Array, Array | float]]) -> Array:
     return np.where(weights > 0, total / np.where(weights > 0, weights, 1), np.nan)
 
 
-def mask_invalid(plane: Array) -> Array:
-    """Return a plane of (component, y, x) with NaN in place of its invalid pixels."""
-    return np.where(find_invalid(plane), np.nan, plane)
+def mask_invalid(planes: Array) -> Array:
+    """Return planes of (..., component, y, x) with NaN in place of their invalid pixels."""
+    return np.where(find_invalid(planes)[..., None, :, :], np.nan, planes)

@@ -148,7 +148,7 @@ def _explain_steps(changes: Array, shifts: Array, stride: int) -> tuple[Array, A
 
 def _compute_ramps(shifts: Array, spectra: Array) -> Array:
     """Return the factors that undo the shifts in the spectra, as (frame, 1, y, x)."""
-    return np.array([phase_ramp(shift, *spectra.shape[2:]) for shift in shifts])[:, None]
+    return phase_ramp(shifts, *spectra.shape[2:])[:, None]
 
 
 def _mark_low_frequencies(power: Array) -> Array:

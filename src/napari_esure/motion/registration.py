@@ -149,12 +149,12 @@ def compute_spectra(frames: Array, shifts: Array) -> Array:
     """Return the Fourier transforms of the frames, with their shifts undone."""
     height, width = frames.shape[2:]
     window = np.outer(_tukey_window(height), _tukey_window(width)).astype(np.float32)
-    spectra = np.empty(frames.shape, np.complex64)
+    spectra = phase_ramp(shifts - np.round(shifts), height, width)[:, None].repeat(frames.shape[1], axis=1)
     for number, (frame, shift) in enumerate(zip(frames, shifts, strict=True)):
         # The window is applied after the shift is undone. Applied before, it would pull the measured shift towards
         # zero.
         windowed = subtract_mean(undo_shift(frame, shift)) * window
-        spectra[number] = fft.fft2(windowed) * phase_ramp(shift - np.round(shift), height, width)
+        spectra[number] *= fft.fft2(windowed)
     return spectra
 
 
@@ -165,10 +165,10 @@ def _tukey_window(side: int) -> Array:
 
 
 def phase_ramp(shift: Array, height: int, width: int) -> Array:
-    """Return the factor that undoes a shift in a Fourier transform."""
-    along_y = np.exp(2j * np.pi * fft.fftfreq(height) * shift[0])
-    along_x = np.exp(2j * np.pi * fft.fftfreq(width) * shift[1])
-    return np.outer(along_y.astype(np.complex64), along_x.astype(np.complex64))
+    """Return the factor of (..., y, x) that undoes a shift of (..., 2) in a Fourier transform."""
+    along_y = np.exp(2j * np.pi * fft.fftfreq(height) * shift[..., :1]).astype(np.complex64)
+    along_x = np.exp(2j * np.pi * fft.fftfreq(width) * shift[..., 1:]).astype(np.complex64)
+    return along_y[..., :, None] * along_x[..., None, :]
 
 
 def match_in_sequence(spectra: Array, search: Search) -> Array:

@@ -27,7 +27,7 @@ from napari_esure.data.context import NEAREST_SLOT_COUNT, SLOT_COUNT
 from napari_esure.networks import unet
 from napari_esure.networks.devices import use_precision
 from napari_esure.networks.resizing import average_pool, upsample
-from napari_esure.networks.stem_and_head import to_layer_layout
+from napari_esure.networks.stem_and_head import MEMORY_FORMAT
 from napari_esure.noise.batch import BatchNoise
 
 # The network and its inputs. The values are empirical, and the shipped weights depend on them.
@@ -173,7 +173,7 @@ class Fusion(nn.Module):
 
         inputs = torch.cat(features, 1).log1p_().sub_(FEATURE_CENTRE)
         with use_precision(y.device, low_precision):
-            logits = self.leave(self.body(self.enter(to_layer_layout(inputs))))
+            logits = self.leave(self.body(_mix_channels(self.enter, inputs)))
         # The odds are divided by √(1 + count), so a long span needs a higher logit for the same weight per plane.
         weights = torch.sigmoid(logits.float() - cell_counts.log1p() / 2)
         return weights * _fade_unlike_spans(span_scores) * _fade_beyond_cuts(span_scores[CUT_BOX_INDEX])
@@ -203,6 +203,14 @@ def iterate_slot_chunks(y: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, .
     """Go through tensors of (patch, slot, ...) together, as chunks of (slot, patch, ...) that suit the size of `y`."""
     chunks = [split_for_cache(tensor.transpose(0, 1), y) for tensor in tensors]
     return zip(*chunks, strict=True)
+
+
+def _mix_channels(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
+    """Apply a 1 × 1 convolution as a product of matrices, which saves reordering its many inputs in memory first."""
+    assert layer.bias is not None
+    weights = layer.weight.flatten(1).T.expand(len(inputs), -1, -1)
+    pixels = torch.baddbmm(layer.bias, inputs.flatten(2).mT, weights)
+    return pixels.unflatten(1, inputs.shape[2:]).permute(0, 3, 1, 2).contiguous(memory_format=MEMORY_FORMAT)
 
 
 def _bin_by_two(planes: Tensor) -> Tensor:

@@ -15,7 +15,6 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from napari_esure.events import T
-from napari_esure.memory import reuse_freed_memory
 
 # This bounds the memory. On the processor, a worker that restores a tile of the largest size holds about a gigabyte of
 # the network's features (`CPU_TILE_BYTES` in `inference/block_size.py`).
@@ -54,19 +53,18 @@ def parallel_map(
 
     pool = ThreadPoolExecutor(workers)
     pending: deque[Future[T]] = deque()
-    with reuse_freed_memory():
-        try:
-            _divide_torch_threads(pool, workers)
-            for job in jobs:
-                pending.append(pool.submit(job))
-                if len(pending) == PENDING_JOBS_PER_WORKER * workers:
-                    yield pending.popleft().result()
-            while pending:
+    try:
+        _divide_torch_threads(pool, workers)
+        for job in jobs:
+            pending.append(pool.submit(job))
+            if len(pending) == PENDING_JOBS_PER_WORKER * workers:
                 yield pending.popleft().result()
-        finally:
-            if stop is not None:
-                stop()
-            pool.shutdown(cancel_futures=True)
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        if stop is not None:
+            stop()
+        pool.shutdown(cancel_futures=True)
 
 
 def lock_device(device: torch.device) -> AbstractContextManager[object]:

@@ -33,6 +33,7 @@ from napari_esure.inference.pipeline import restore, restore_planes, store
 from napari_esure.inference.predictor import Predictor
 from napari_esure.io.guard import Output
 from napari_esure.io.shifts import write_shifts
+from napari_esure.memory import reuse_freed_memory
 from napari_esure.motion.tracking import find_motion, require_shift_axis
 from napari_esure.networks import model_file
 from napari_esure.networks.devices import default_torch_state
@@ -303,7 +304,7 @@ def write_together(destinations: Sequence[Destination]) -> Task[None]:
     done_pixels = 0
     outlier_counts: Counter[Predictor] = Counter()
     yield Progress("Restoring", 0)
-    with closing(restore(list(by_predictor))) as restored_parts:
+    with reuse_freed_memory(), closing(restore(list(by_predictor))) as restored_parts:
         for restored in restored_parts:
             if restored is None:  # memory ran out, and the work begins again with smaller blocks
                 done_pixels = 0

@@ -25,6 +25,7 @@ from napari_esure.errors import InputError, describe_failure
 from napari_esure.events import Event, Notice, T, Task, run_task
 from napari_esure.inference.block_size import BlockSize
 from napari_esure.io.guard import Guard
+from napari_esure.memory import reuse_freed_memory
 from napari_esure.networks.parallel import MAX_WORKERS, become_worker, count_allowed_workers, parallel_map
 from napari_esure.results.restoration import Destination, write_together
 from napari_esure.workflows.destinations import BatchItem
@@ -71,7 +72,8 @@ def restore_small_files(
     # A chunk has at most as many pixels as the network takes in one go.
     max_pixels = BlockSize.for_device(denoiser.device, denoiser.model.network, has_context=False).pixels
     jobs = (functools.partial(restore_chunk, chunk) for chunk in _split_into_chunks(items, max_pixels))
-    with contextlib.closing(helpers), contextlib.closing(parallel_map(jobs, denoiser.device, stop)) as finished:
+    finished = parallel_map(jobs, denoiser.device, stop)
+    with reuse_freed_memory(), contextlib.closing(helpers), contextlib.closing(finished):
         yield from finished
 
 
