@@ -11,6 +11,7 @@ from napari_esure.data.context import Neighbourhood
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.motion import Motion
 from napari_esure.inference import context
+from napari_esure.networks import fusion
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.noise.batch import BatchNoise
 from napari_esure.noise.gaussian import Gaussian
@@ -86,6 +87,41 @@ def test_each_frame_is_read_a_bounded_number_of_times(monkeypatch, kept_values, 
         context_of(sliding, *places)
         assert kept_values or len(sliding._line._planes) < 170
     assert reads.max() <= most_reads
+
+
+def test_a_movie_whose_far_spans_hold_every_frame_is_read_once():
+    shape = (512, 256, 256)
+    frames = white(np.zeros((7, *shape[1:])), 1).astype("f4")
+    reads = np.zeros(shape[0], int)
+
+    def read(key):
+        reads[key[0]] += 1
+        return frames[np.arange(shape[0])[key[0]] % len(frames)]
+
+    assert Neighbourhood().list_spans(0, shape[0], shape[1] * shape[2])[-1].step == 1
+    sliding = reader(LazyArray(shape, frames.dtype, read), planes=1024)
+    for place in (0, 200):
+        context_of(sliding, place, box=(slice(0, 256),) * 2)
+    assert reads.max() == 1
+
+
+def test_the_context_does_not_depend_on_how_it_is_split_for_the_cache(monkeypatch):
+    movie = white(np.zeros((90, 16, 16)), 1)
+    whole = context_of(reader(movie), *range(40, 47))
+    monkeypatch.setattr(fusion, "CACHED_VALUES", 3 * 8 * 16 * 16)  # three planes' far spans
+    np.testing.assert_allclose(context_of(reader(movie), *range(40, 47)), whole, atol=1e-5)
+
+
+def test_adjacent_planes_are_read_for_any_boxes_and_are_masked():
+    movie = white(np.zeros((5, 16, 16)), 1)
+    movie[2, 3, 4] = np.inf
+    corner = (slice(8, 16), slice(0, 8))
+    places = [((1,), BOX), ((4,), BOX), ((0,), corner)]
+    planes = Neighbourhood().read_adjacent(Channel(ne.Stack(movie, "TYX")), places)
+    expected = [np.where(np.isinf(movie[2]), np.nan, movie[2]), movie[3], movie[1][corner]]
+    for plane, each in zip(planes, expected, strict=True):
+        np.testing.assert_array_equal(plane[0], each)
+    assert Neighbourhood(stride=9).read_adjacent(Channel(ne.Stack(movie, "TYX")), places) == [None] * 3
 
 
 def test_a_frame_that_was_saved_twice_is_no_context():

@@ -1,6 +1,7 @@
 """The reported limits, against what becomes of spots and transients that are in the scene from the start."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -53,6 +54,23 @@ def test_spots_well_under_the_limit_are_dimmed_and_those_over_it_are_not(denoise
     )
     assert faint < 0.85
     assert bright > 0.9
+
+
+def test_the_rounds_of_a_small_image_share_a_call_of_the_network(denoiser, noisy, network_calls):
+    restoration = run_task(denoiser.prepare(ne.Stack(noisy[:48, :48], "YX"), passes=1))
+    result = run_task(restoration.compute())
+
+    def measure(block_pixels):
+        (predictor,) = restoration.make_predictors()
+        predictor.size = replace(predictor.size, pixels=block_pixels)
+        network_calls.clear()
+        (assessment,) = run_task(assess([predictor], result=result, with_error=False))
+        return assessment.recovery["spots"].limit, len(network_calls)
+
+    limit_together, calls_together = measure(block_pixels=10**6)
+    limit_apart, calls_apart = measure(block_pixels=1)
+    assert (calls_together, calls_apart) == (1, 6)
+    assert limit_together == pytest.approx(limit_apart, rel=1e-3)
 
 
 def test_the_limit_is_in_the_image_s_units_and_falls_with_the_strength(denoiser, noisy):

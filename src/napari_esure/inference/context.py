@@ -16,6 +16,7 @@ Values are in standard units, in which the noise's standard deviation is 1 at th
 component if grey, two if complex and three if RGB. A valid pixel is one that holds a measurement.
 """
 
+import itertools
 import threading
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -33,13 +34,13 @@ from napari_esure.data.stack import Box
 from napari_esure.inference.blocks import Block, crop_noise, read_block
 from napari_esure.inference.jumps import find_jumps
 from napari_esure.inference.running_sums import RunningSums
-from napari_esure.networks.fusion import Neighbours
+from napari_esure.networks.fusion import Neighbours, split_for_cache
 from napari_esure.networks.parallel import MAX_WORKERS
 from napari_esure.noise.batch import BatchNoise
 
 # Memory and speed.
 # No plane that was read is dropped until this many pixels times components are kept, which take about 400 MB. So a
-# movie whose farthest spans hold all its planes is read only once.
+# grey movie whose farthest spans hold all its planes is read only once.
 MAX_KEPT_VALUES = FAR_SAMPLE_PIXELS
 DRIFT_MARGIN = 40  # pixels around a box that the sums cover; after a longer drift they are made anew
 # The most planes that are handled at once, as multiples of a block's. They need far less memory than the network does.
@@ -165,17 +166,14 @@ class _LineCache:
         planes = self._absent.values.new_empty(*shape, *self._absent.values.shape)
         counts = self._absent.values.new_empty(*shape, *self._absent.is_valid.shape)
         self._write_nearest(positions, nearest_positions, planes[:NEAREST_SLOT_COUNT], counts[:NEAREST_SLOT_COUNT])
-        far_sums = self._sums.compute(
-            [plane_spans[NEAREST_SLOT_COUNT:] for plane_spans in spans], self._stack_without_jumps
-        )
+        far_spans = [plane_spans[NEAREST_SLOT_COUNT:] for plane_spans in spans]
+        self._write_far(far_spans, planes[NEAREST_SLOT_COUNT:], counts[NEAREST_SLOT_COUNT:])
         self._forget_distant_planes()
+        neighbours = Neighbours(planes.transpose(0, 1), counts.transpose(0, 1))
         if motion is None:
-            _to_means(far_sums.transpose(0, 1), planes[NEAREST_SLOT_COUNT:], counts[NEAREST_SLOT_COUNT:])
-            return block, Neighbours(planes.transpose(0, 1), counts.transpose(0, 1))
+            return block, neighbours
         shifts = -motion.get_shifts(channel, self._to_indices(positions))
-        nearest_sums = _to_sums(planes[:NEAREST_SLOT_COUNT], counts[:NEAREST_SLOT_COUNT]).transpose(0, 1)
-        sums = torch.cat([nearest_sums, far_sums], 1)
-        return block, _to_means(resample(sums, self._registered_box, self._box, shifts))
+        return block, _to_means(resample(_to_sums(*neighbours), self._registered_box, self._box, shifts))
 
     def _write_nearest(
         self, positions: list[int], nearest_positions: Sequence[int | None], planes: Tensor, counts: Tensor
@@ -190,6 +188,14 @@ class _LineCache:
         # A neighbour that is an exact copy of the plane has the same noise, so it gets the count 0.
         is_different = (planes - self._stack(positions).values).abs_().amax((2, 3, 4), keepdim=True) > 0
         counts.copy_(_to_bytes(is_valid)).mul_(is_different.float())
+
+    def _write_far(self, spans: Sequence[Sequence[range]], planes: Tensor, counts: Tensor) -> None:
+        """Fill the other slots, whose `planes` and `counts` are (slot, plane, ...), given each plane's `spans`."""
+        by_plane = [split_for_cache(tensor.transpose(0, 1), planes[:, 0]) for tensor in (planes, counts)]
+        remaining = iter(spans)
+        for chunk_means, chunk_counts in zip(*by_plane, strict=True):
+            chunk_spans = list(itertools.islice(remaining, len(chunk_means)))
+            _to_means(self._sums.compute(chunk_spans, self._stack_without_jumps), chunk_means, chunk_counts)
 
     def _stack_without_jumps(self, positions: list[int]) -> Tensor:
         """Return planes as they are summed, in the form of `_to_sums`. Sudden changes get the weight 0."""

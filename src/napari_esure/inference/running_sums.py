@@ -42,7 +42,7 @@ class RunningSums:
         self._chunk_planes = chunk_planes
 
     def compute(self, spans: Sequence[Sequence[range]], fetch: Callable[[list[int]], Tensor]) -> Tensor:
-        """Return the sums over the spans of a block of planes, as (plane, span, ..., y, x).
+        """Return the sums over the spans of a block of planes, as (plane, span, ..., y, x). Do not change them.
 
         Parameters
         ----------
@@ -72,7 +72,7 @@ class RunningSums:
             sums.addmm_(matrix, fetch(positions[chunk].tolist()).flatten(1))
         result: Tensor = sums.view(len(spans), *self._sums.shape)
 
-        self._sums = result[-1].clone()
+        self._sums = result[-1] if len(result) == 1 else result[-1].clone()  # a view would keep the whole result
         self._spans = list(spans[-1])
         self._changes = np.where(is_carried, changes, 0)
         return result
