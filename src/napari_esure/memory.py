@@ -16,11 +16,11 @@ M_TRIM_THRESHOLD = -1
 M_TOP_PAD = -2
 M_MMAP_THRESHOLD = -3
 
-# Sizes in bytes. The first two are the highest to which glibc would raise them by itself, so they can stay afterwards.
-MAX_REUSED_BLOCK = 32 * 2**20
-MAX_FREE_AT_TOP = 2 * MAX_REUSED_BLOCK
+# Sizes in bytes.
+MAX_REUSED_BLOCK = 32 * 2**20  # the highest to which glibc would raise this by itself, so it can stay afterwards
+MAX_FREE_AT_TOP = 2 * MAX_REUSED_BLOCK  # which glibc would raise along with it
 THREAD_HEAP = 64 * 2**20  # a thread's memory comes in heaps of this size; with as much padding, an empty one is kept
-DEFAULT_TOP_PAD = 128 * 2**10
+DEFAULT_TOP_PAD = 128 * 2**10  # glibc's own, which is put back afterwards
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from napari_esure.data.context import Neighbourhood
 from napari_esure.data.lazy_array import LazyArray
 from napari_esure.data.motion import Motion
 from napari_esure.inference import context
+from napari_esure.inference.block_size import KEPT_VALUES
 from napari_esure.networks import fusion
 from napari_esure.networks.fusion import Neighbours
 from napari_esure.noise.batch import BatchNoise
@@ -19,11 +20,11 @@ from napari_esure.noise.gaussian import Gaussian
 BOX = slice(0, 16), slice(0, 16)
 
 
-def reader(movie, planes=4, **neighbourhood):
+def reader(movie, planes=4, kept_values=KEPT_VALUES, **neighbourhood):
     """For noise of σ = 1 and a block of so many planes. The noise has room to spare, so that it makes no jump."""
     unit, roomy = (Gaussian(0.0, 1.0),), BatchNoise.from_models([[Gaussian(0.0, 1.0)]]).scale_variance(2)
     analysis = ChannelAnalysis(Channel(ne.Stack(movie, "TYX")), unit, unit, context=Neighbourhood(**neighbourhood))
-    return context.BlockReader(analysis, roomy, planes * 16 * 16)
+    return context.BlockReader(analysis, roomy, planes * 16 * 16, kept_values)
 
 
 def context_of(reader, *places, box=BOX):
@@ -74,15 +75,14 @@ def test_a_flash_is_left_out_of_the_means_where_it_lies():
 
 
 @pytest.mark.parametrize(("kept_values", "reach", "most_reads"), [(2**24, 500, 1), (0, 63, 1), (0, 500, 4)])
-def test_each_frame_is_read_a_bounded_number_of_times(monkeypatch, kept_values, reach, most_reads):
+def test_each_frame_is_read_a_bounded_number_of_times(kept_values, reach, most_reads):
     movie, reads = white(np.zeros((500, 16, 16)), 1), np.zeros(500, int)
-    monkeypatch.setattr(context, "MAX_KEPT_VALUES", kept_values)
 
     def read(key):
         reads[key[0]] += 1
         return movie[key]
 
-    sliding = reader(LazyArray(movie.shape, movie.dtype, read), max_distance=reach)
+    sliding = reader(LazyArray(movie.shape, movie.dtype, read), kept_values=kept_values, max_distance=reach)
     for places in np.arange(500).reshape(-1, 4).tolist():
         context_of(sliding, *places)
         assert kept_values or len(sliding._line._planes) < 170

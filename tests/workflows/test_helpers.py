@@ -14,6 +14,7 @@ import pytest
 from scenes import blobs, white
 from script import run, visible
 
+from napari_esure.io import guard
 from napari_esure.workflows import head_start, helpers, small_files
 from napari_esure.workflows.helpers import Helpers
 
@@ -54,7 +55,8 @@ def test_a_helper_is_another_process_that_ends_with_the_block(ready):
 
 def test_a_lost_helper_leaves_the_work_to_the_caller(ready):
     started, _ = ready
-    assert started.call("crash") is None
+    with pytest.raises(helpers.HelperLostError):
+        started.call("crash")
     assert started.call("report") is None
 
 
@@ -121,6 +123,25 @@ def test_only_many_files_on_several_cores_get_a_head_start(monkeypatch, tmp_path
         assert len(helpers._started_ahead) == helper_count
 
 
+def put_fields():
+    Path("in").mkdir()
+    for seed in range(6):
+        np.save(f"in/{seed}.npy", white(100 * blobs((48, 48)) + 100, 10, seed))
+
+
+def test_a_batch_outlives_its_helper_and_tidies_up_after_it(model_path, monkeypatch):
+    def lose(*_):
+        with subprocess.Popen([sys.executable, "-c", ""]) as ended:
+            Path(f"out/.napari-esure-{guard._MACHINE_ID}-{ended.pid}-{'0' * 12}.partial").touch()
+        raise helpers.HelperLostError
+
+    put_fields()
+    monkeypatch.setattr(Helpers, "call", lose)
+    done = run("apply", model_path, "in", "-o", "out", "--passes", 1)
+    assert (done.exit_code, "A helper process has ended early" in done.stderr) == (0, True)
+    assert visible(Path("out")) == visible(Path("in"))
+
+
 def test_a_batch_is_the_same_whether_helpers_or_threads_restore_it(model_path, monkeypatch, with_threads):
     class Patient(Helpers):
         """Helpers that get every chunk, however slowly they start."""
@@ -132,9 +153,7 @@ def test_a_batch_is_the_same_whether_helpers_or_threads_restore_it(model_path, m
     def apply(output):
         return run("apply", model_path, "in", "-o", output, "--passes", 1, "--device", "cpu")
 
-    Path("in").mkdir()
-    for seed in range(6):
-        np.save(f"in/{seed}.npy", white(100 * blobs((48, 48)) + 100, 10, seed))
+    put_fields()
     np.save("in/constant.npy", np.ones((48, 48)))
     with_threads(2)
     by_threads = apply("threads")

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
+from napari_esure.data.context import FAR_SAMPLE_PIXELS
 from napari_esure.networks.devices import get_total_memory
 from napari_esure.settings import Network
 
@@ -31,6 +32,10 @@ CPU_BLOCK_PIXELS = 2**18
 GPU_MEMORY_FRACTION = 1 / 4  # of the memory is allowed for one block, since others are being read and copied back
 MAX_GPU_BLOCK_PIXELS = 2**25  # a larger block gains nothing, since the time to launch kernels no longer counts
 
+# The cache of a context, in pixels times components, each of which takes about 12 bytes.
+KEPT_VALUES = FAR_SAMPLE_PIXELS  # so that a grey movie whose farthest spans hold all its planes is read only once
+LASTING_KEPT_VALUES = 2**24  # for a cache that stays while a viewer shows a result, or while training reads a stack
+
 
 @dataclass(frozen=True)
 class BlockSize:
@@ -42,10 +47,13 @@ class BlockSize:
         The longest side of a tile, in pixels.
     pixels : int
         The number of pixels up to which several planes of a tile are gathered into one block.
+    kept_values : int
+        The pixels times components that a reader of the context may keep, before it drops any plane.
     """
 
     side: int
     pixels: int
+    kept_values: int = KEPT_VALUES
 
     @classmethod
     def for_device(cls, device: torch.device, network: Network, has_context: bool) -> BlockSize:
@@ -61,4 +69,4 @@ class BlockSize:
 
     def shrink(self) -> BlockSize:
         """Return the size to try after memory has run out, which has a quarter of the area."""
-        return BlockSize(side=max(self.side // 2, MIN_TILE_SIDE), pixels=self.pixels // 4)
+        return BlockSize(max(self.side // 2, MIN_TILE_SIDE), self.pixels // 4, self.kept_values // 4)

@@ -16,7 +16,6 @@ Values are in standard units, in which the noise's standard deviation is 1 at th
 component if grey, two if complex and three if RGB. A valid pixel is one that holds a measurement.
 """
 
-import itertools
 import threading
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -28,24 +27,25 @@ from napari_esure.analysis.result import ChannelAnalysis
 from napari_esure.data.arrays import may_have_any
 from napari_esure.data.boxes import box_shape, clip_box, enclose_boxes, intersect_boxes, pad_box, relative_box
 from napari_esure.data.channel import Index, replace_coordinate
-from napari_esure.data.context import FAR_SAMPLE_PIXELS, NEAREST_SLOT_COUNT, SLOT_COUNT, SPAN_DISTANCES, Neighbourhood
+from napari_esure.data.context import NEAREST_SLOT_COUNT, SLOT_COUNT, SPAN_DISTANCES, Neighbourhood
 from napari_esure.data.motion import MIN_VALID_WEIGHT, find_source_box, resample
 from napari_esure.data.stack import Box
+from napari_esure.inference.block_size import LASTING_KEPT_VALUES
 from napari_esure.inference.blocks import Block, crop_noise, read_block
 from napari_esure.inference.jumps import find_jumps
 from napari_esure.inference.running_sums import RunningSums
-from napari_esure.networks.fusion import Neighbours, split_for_cache
+from napari_esure.networks.fusion import Neighbours, count_cached_rows
 from napari_esure.networks.parallel import MAX_WORKERS
 from napari_esure.noise.batch import BatchNoise
 
 # Memory and speed.
-# No plane that was read is dropped until this many pixels times components are kept, which take about 400 MB. So a
-# grey movie whose farthest spans hold all its planes is read only once.
-MAX_KEPT_VALUES = FAR_SAMPLE_PIXELS
 DRIFT_MARGIN = 40  # pixels around a box that the sums cover; after a longer drift they are made anew
-# The most planes that are handled at once, as multiples of a block's. They need far less memory than the network does.
-READ_CHUNK_BLOCKS = 4  # are read and corrected; fewer would leave the other cores idle while the first block waits
-SUMMED_CHUNK_BLOCKS = 10  # are added to the sums; for each plane, up to eight others enter or leave a span
+# Planes are read and corrected in chunks of up to this many blocks, which need far less memory than the network does.
+# Smaller chunks would leave the other cores idle while the first block waits for its farthest spans.
+READ_CHUNK_BLOCKS = 4
+# Planes are added to the sums in chunks of up to this many blocks. For each plane, up to eight others enter or leave a
+# span, so one chunk is enough.
+SUMMED_CHUNK_BLOCKS = 10
 
 # Limits of float32, in standard deviations of the noise.
 MAX_RESOLVED_VALUE = 2**24  # the noise of a larger value is lost in rounding, so it is left out of every context
@@ -68,12 +68,17 @@ class BlockReader:
         The channel's noise, on the device that the blocks are wanted on.
     pixels : int
         The pixels of a block, by which the reader decides how much of the context to handle at once.
+    kept_values : int
+        No plane that was read is dropped until this many pixels times components are kept.
     """
 
-    def __init__(self, analysis: ChannelAnalysis, noise: BatchNoise, pixels: int) -> None:
+    def __init__(
+        self, analysis: ChannelAnalysis, noise: BatchNoise, pixels: int, kept_values: int = LASTING_KEPT_VALUES
+    ) -> None:
         self._analysis = analysis
         self._noise = noise
         self._pixels = pixels
+        self._kept_values = kept_values
         self._lock = threading.Lock()
         self._line: _LineCache | None = None
 
@@ -84,7 +89,9 @@ class BlockReader:
             return read_block(self._analysis, indices, box, self._noise.kernel.device), None
         with self._lock:
             if self._line is None or not self._line.covers(indices, box):
-                self._line = _LineCache(self._analysis, context, self._noise, indices, box, self._pixels)
+                self._line = _LineCache(
+                    self._analysis, context, self._noise, indices, box, self._pixels, self._kept_values
+                )
             return self._line.read([index[context.axis] for index in indices])
 
 
@@ -111,6 +118,7 @@ class _LineCache:
         indices: Sequence[Index],
         box: Box,
         pixels: int,
+        kept_values: int,
     ) -> None:
         self._analysis = analysis
         self._context = context
@@ -128,7 +136,7 @@ class _LineCache:
         zeros = noise.kernel.new_zeros(SLOT_COUNT - NEAREST_SLOT_COUNT, components + 1, height, width)
         block_planes = max(pixels // (height * width), 1)
         self._chunk_planes = READ_CHUNK_BLOCKS * block_planes
-        self._max_kept_planes = MAX_KEPT_VALUES // (components * height * width)
+        self._max_kept_planes = kept_values // (components * height * width)
         self._sums = RunningSums(zeros, SUMMED_CHUNK_BLOCKS * block_planes)
         self._absent = _RegisteredPlane(zeros[0, :-1].clone(), zeros[0, -1:].bool())  # for an empty slot
         self._current = range(0)  # the positions that were last asked for
@@ -186,16 +194,18 @@ class _LineCache:
         torch.stack([plane.values for plane in nearest], out=planes.flatten(0, 1))
         is_valid = torch.stack([plane.is_valid for plane in nearest]).view_as(counts)
         # A neighbour that is an exact copy of the plane has the same noise, so it gets the count 0.
-        is_different = (planes - self._stack(positions).values).abs_().amax((2, 3, 4), keepdim=True) > 0
-        counts.copy_(_to_bytes(is_valid)).mul_(is_different.float())
+        own = self._stack(positions).values
+        is_different = (planes - own).abs_().amax((2, 3, 4), keepdim=True) > 0
+        torch.mul(_to_weights(is_valid), is_different.float(), out=counts)
 
     def _write_far(self, spans: Sequence[Sequence[range]], planes: Tensor, counts: Tensor) -> None:
         """Fill the other slots, whose `planes` and `counts` are (slot, plane, ...), given each plane's `spans`."""
-        by_plane = [split_for_cache(tensor.transpose(0, 1), planes[:, 0]) for tensor in (planes, counts)]
-        remaining = iter(spans)
-        for chunk_means, chunk_counts in zip(*by_plane, strict=True):
-            chunk_spans = list(itertools.islice(remaining, len(chunk_means)))
-            _to_means(self._sums.compute(chunk_spans, self._stack_without_jumps), chunk_means, chunk_counts)
+        step = count_cached_rows(planes.transpose(0, 1), row_values=planes[:, 0].numel())
+        for start in range(0, len(spans), step):
+            chunk = slice(start, start + step)
+            far = _to_means(self._sums.compute(spans[chunk], self._stack_without_jumps))
+            planes[:, chunk] = far.planes.transpose(0, 1)
+            counts[:, chunk] = far.counts.transpose(0, 1)
 
     def _stack_without_jumps(self, positions: list[int]) -> Tensor:
         """Return planes as they are summed, in the form of `_to_sums`. Sudden changes get the weight 0."""
@@ -204,7 +214,7 @@ class _LineCache:
             self._choose_summed_pixels(new[start : start + self._chunk_planes])
         is_summed = torch.stack([self._is_summed[position] for position in positions])
         values = torch.stack([plane.values for plane in self._fetch(positions)])
-        sums = _to_sums(values, _to_bytes(is_summed))
+        sums = _to_sums(values, _to_weights(is_summed))
         self._forget_distant_planes()
         return sums
 
@@ -259,7 +269,7 @@ class _LineCache:
             values = values.masked_fill(is_unresolved, 0)
         is_valid = ~(block.invalid | is_unresolved)
         if motion is not None:
-            sums = resample(_to_sums(values, _to_bytes(is_valid)), window, self._registered_box, shifts)
+            sums = resample(_to_sums(values, _to_weights(is_valid)), window, self._registered_box, shifts)
             values, counts = _to_means(sums)
             is_valid = counts > 0
         self._planes.update(zip(positions, map(_RegisteredPlane, values, is_valid), strict=True))
@@ -298,25 +308,18 @@ class _LineCache:
         return [replace_coordinate(self._first_index, self._context.axis, position) for position in positions]
 
 
-def _to_bytes(mask: Tensor) -> Tensor:
-    """Return a boolean mask as ones and zeros. Bytes are converted to floats several times as quickly as booleans."""
-    return mask.view(torch.uint8)
+def _to_weights(mask: Tensor) -> Tensor:
+    """Return a boolean mask as ones and zeros. Bytes are converted several times as quickly as booleans."""
+    return mask.view(torch.uint8).float()
 
 
 def _to_sums(values: Tensor, weights: Tensor) -> Tensor:
     """Return planes times their weights, with the weights as a last component, so they can be summed and shifted."""
-    *leading, components, height, width = values.shape
-    sums = values.new_empty(*leading, components + 1, height, width)
-    weights = sums[..., -1:, :, :].copy_(weights)
-    torch.mul(values, weights, out=sums[..., :-1, :, :])
-    return sums
+    return torch.cat([values * weights, weights], -3)
 
 
-def _to_means(sums: Tensor, means: Tensor | None = None, counts: Tensor | None = None) -> Neighbours:
-    """Undo `_to_sums`, and return the means and the counts, which are written into any tensors that are given.
-
-    A count that is too small for a mean becomes 0.
-    """
-    counts = torch.clamp(sums[..., -1:, :, :], min=MIN_VALID_WEIGHT, out=counts)
-    means = torch.div(sums[..., :-1, :, :], counts, out=means)
+def _to_means(sums: Tensor) -> Neighbours:
+    """Undo `_to_sums`, and return the means and the counts. A count that is too small for a mean becomes 0."""
+    counts = sums[..., -1:, :, :].clamp(min=MIN_VALID_WEIGHT)
+    means = sums[..., :-1, :, :] / counts
     return Neighbours(means, torch.threshold_(counts, MIN_VALID_WEIGHT, 0))

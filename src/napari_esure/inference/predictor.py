@@ -230,7 +230,7 @@ class Predictor:
             yield from self._cut_chunks(line, box)
 
     def _make_reader(self) -> BlockReader:
-        return BlockReader(self.analysis, self.noise, self.size.pixels)
+        return BlockReader(self.analysis, self.noise, self.size.pixels, self.size.kept_values)
 
     def _cut_chunks(self, indices: Iterable[Index], box: Box) -> Iterator[list[Index]]:
         """Yield successive planes, as many at a time as fit in a block if this box of each is read."""

@@ -188,15 +188,17 @@ def make_closed_weights() -> dict[str, Tensor]:
     return weights
 
 
-def split_for_cache(rows: Tensor, plane: Tensor) -> tuple[Tensor, ...]:
-    """Split a tensor along its first axis, into chunks that stay in the processor's cache.
+def count_cached_rows(rows: Tensor, row_values: int) -> int:
+    """Return how many entries along a tensor's first axis stay in the processor's cache, or on a GPU all of them.
 
-    A row is one entry along that axis, and is assumed to take as many values as `plane` has. On a GPU there is just
-    one chunk.
+    The work on each entry, or row, is assumed to take `row_values` values.
     """
-    if not rows.is_cpu:
-        return (rows,)
-    return rows.split(max(CACHED_VALUES // plane.numel(), 1))
+    return max(CACHED_VALUES // row_values if rows.is_cpu else len(rows), 1)
+
+
+def split_for_cache(rows: Tensor, plane: Tensor) -> tuple[Tensor, ...]:
+    """Split a tensor along its first axis into chunks that stay in the cache, if each row is as large as `plane`."""
+    return rows.split(count_cached_rows(rows, plane.numel()))
 
 
 def iterate_slot_chunks(y: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -208,9 +210,10 @@ def iterate_slot_chunks(y: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, .
 def _mix_channels(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
     """Apply a 1 × 1 convolution as a product of matrices, which saves reordering its many inputs in memory first."""
     assert layer.bias is not None
-    weights = layer.weight.flatten(1).T.expand(len(inputs), -1, -1)
-    pixels = torch.baddbmm(layer.bias, inputs.flatten(2).mT, weights)
-    return pixels.unflatten(1, inputs.shape[2:]).permute(0, 3, 1, 2).contiguous(memory_format=MEMORY_FORMAT)
+    weights = layer.weight.flatten(1).T.expand(len(inputs), -1, -1)  # patch, input channel, output channel
+    pixels = inputs.flatten(2).mT  # patch, pixel, input channel
+    mixed = torch.baddbmm(layer.bias, pixels, weights).unflatten(1, inputs.shape[2:])  # patch, y, x, output channel
+    return mixed.permute(0, 3, 1, 2).contiguous(memory_format=MEMORY_FORMAT)
 
 
 def _bin_by_two(planes: Tensor) -> Tensor:

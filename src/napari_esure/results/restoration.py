@@ -28,6 +28,7 @@ from napari_esure.data.motion import Motion
 from napari_esure.data.planes import make_plane_reader
 from napari_esure.data.stack import Box, Stack
 from napari_esure.events import Notice, Progress, Task, map_steps
+from napari_esure.inference.block_size import LASTING_KEPT_VALUES
 from napari_esure.inference.output import blend
 from napari_esure.inference.pipeline import restore, restore_planes, store
 from napari_esure.inference.predictor import Predictor
@@ -260,7 +261,9 @@ class Restoration:
 
         @functools.lru_cache(CACHED_PREDICTORS)
         def get_predictor(number: int) -> Predictor:
-            return self._make_predictor(self.analyses[number])
+            predictor = self._make_predictor(self.analyses[number])
+            predictor.size = replace(predictor.size, kept_values=LASTING_KEPT_VALUES)
+            return predictor
 
         def compute_planes(number: int, indices: Sequence[Index], box: Box) -> Iterable[Array]:
             return compute(get_predictor(number), indices, box)

@@ -27,7 +27,7 @@ from napari_esure.inference.pipeline import restore, store
 from napari_esure.inference.predictor import Predictor
 from napari_esure.io import registry, writing
 from napari_esure.io.common import import_optional
-from napari_esure.io.guard import Guard, Output, remove_abandoned
+from napari_esure.io.guard import Guard, Output
 from napari_esure.results.restoration import Restoration
 from napari_esure.workflows.apply_options import ApplyOptions
 from napari_esure.workflows.destinations import BatchItem
@@ -103,8 +103,7 @@ class Cluster:
                 )
                 items[future] = item
             yield from _wait_for(client, list(items), collect)
-        for subfolder in folder.subfolders:
-            remove_abandoned(subfolder)  # a lost worker may have left a temporary file
+        folder.remove_abandoned()
         yield from folder.conclude()
 
     def restore_zarr(

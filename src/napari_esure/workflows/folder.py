@@ -303,6 +303,11 @@ class Folder:
         elif written is not None:
             self.written.append(written)
 
+    def remove_abandoned(self) -> None:
+        """Remove the temporary files that a killed run, or a lost worker of this one, has left among the results."""
+        for folder in (self.journal.path, *self.subfolders):
+            remove_abandoned(folder)
+
     def conclude(self) -> Task[None]:
         """Say how many results were there already, write the summary, and raise an InputError on any failures."""
         earlier_count = sum(written.was_there for written in self.written)
@@ -429,9 +434,9 @@ class Folder:
         try:
             for folder in (self.journal.path, *self.subfolders):
                 folder.mkdir(parents=True, exist_ok=True)
-                remove_abandoned(folder)
         except OSError as error:
             raise InputError(f"{self.path} cannot be written: {describe_error(error)}.") from error
+        self.remove_abandoned()
 
     def _collect_chunks(self, chunks: Generator[FinishedChunk, None, None], count: int) -> Task[None]:
         """Take note of groups of small images as they are finished, and name the failures at the end."""
@@ -444,6 +449,7 @@ class Folder:
                     yield from self.collect(item, result)
                 done += len(chunk.results)
                 yield Progress("Restoring", done / count)
+        self.remove_abandoned()
         yield from self.conclude()
 
 

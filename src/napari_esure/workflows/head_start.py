@@ -18,11 +18,18 @@ MIN_FILES_FOR_HELPERS = 32  # fewer tiny files would be finished before a helper
 
 def give_head_start(inputs: Sequence[Path]) -> AbstractContextManager[None]:
     """Return a context in which a helper is waiting, if these files and folders look as if they could use one."""
-    files = itertools.chain.from_iterable(path.glob("*") if path.is_dir() else [path] for path in inputs)
-    first_files = list(itertools.islice(files, MIN_FILES_FOR_HELPERS))
-    if len(first_files) < MIN_FILES_FOR_HELPERS or not _has_second_core():
+    if not (_has_many_files(inputs) and _has_second_core()):
         return nullcontext()
     return start_ahead("napari_esure.workflows.small_files")
+
+
+def _has_many_files(inputs: Sequence[Path]) -> bool:
+    files = itertools.chain.from_iterable(path.glob("*") if path.is_dir() else [path] for path in inputs)
+    try:
+        first_files = list(itertools.islice(files, MIN_FILES_FOR_HELPERS))
+    except OSError:  # the run itself says what is wrong with an input
+        return False
+    return len(first_files) == MIN_FILES_FOR_HELPERS
 
 
 def _has_second_core() -> bool:

@@ -52,14 +52,18 @@ def start_ahead(module: str) -> Iterator[None]:
                 unused.kill()
 
 
+class HelperLostError(Exception):
+    """A helper has ended without replying, for example because the system killed it for lack of memory."""
+
+
 class Helpers(Generic[Argument, Result]):
     """Some processes that can each call one function. They run until `close`, and any thread may call them.
 
     Parameters
     ----------
     function : callable
-        It takes an argument, and an event that is set when it should give up. It must be fit for `pickle`, and so must
-        its argument and its result. The helpers get it as it is now, without any later changes to its state.
+        It takes an argument, and an event that is set when it should give up. It must not return None. It must be fit
+        for `pickle`, as must its argument and its result. The helpers get it as it is now, without any later changes.
     count : int
         The number of processes to start.
     """
@@ -68,17 +72,20 @@ class Helpers(Generic[Argument, Result]):
         self._processes: list[_Process] = []
         self._free: queue.SimpleQueue[_Process] = queue.SimpleQueue()
         self._introductions: list[threading.Thread] = []
+        if count == 0:
+            return
+        pickled_function = pickle.dumps(function)
         for _ in range(count):
             with suppress(OSError):  # the system allows no more processes
-                self._add_helper(function)
+                self._add_helper(function.__module__, pickled_function)
 
     def call(self, argument: Argument) -> Result | None:
-        """Return the function's result from a free helper; or None if none is free, or if it is lost meanwhile."""
+        """Return the function's result from a free helper, or None if none is free. It may raise HelperLostError."""
         try:
             process = self._free.get_nowait()
         except queue.Empty:
             return None
-        result: Result | None = self._ask(process, pickle.dumps(argument))
+        result: Result = self._ask(process, pickle.dumps(argument))
         return result
 
     def stop(self) -> None:
@@ -100,26 +107,31 @@ class Helpers(Generic[Argument, Result]):
             process.stdout.close()
             process.wait()
 
-    def _add_helper(self, function: Callable[[Argument, threading.Event], Result]) -> None:
-        """Take the helper that was started ahead, or start one, and send it the function."""
+    def _add_helper(self, module: str, pickled_function: bytes) -> None:
+        """Take the helper that was started ahead, or start one. It becomes free once it has received the function."""
         is_ahead = bool(_started_ahead) and _started_ahead[-1].poll() is None
-        process = _started_ahead.pop() if is_ahead else _start_helper(function.__module__)
+        process = _started_ahead.pop() if is_ahead else _start_helper(module)
         self._processes.append(process)
-        introduction = threading.Thread(target=self._ask, args=(process, pickle.dumps(function)))
+
+        def introduce() -> None:
+            with suppress(HelperLostError):  # it has been given no work, so nothing is lost
+                self._ask(process, pickled_function)
+
+        introduction = threading.Thread(target=introduce)
         introduction.start()
         self._introductions.append(introduction)
         if is_ahead:
             introduction.join(MAX_WAIT_FOR_HELPER)
 
     def _ask(self, process: _Process, message: bytes) -> Any:
-        """Send a helper a pickle, and return its reply, after which it is free. Return None if it is lost."""
+        """Send a helper a pickle, and return its reply, after which it is free."""
         assert process.stdin is not None
         assert process.stdout is not None
         try:
             _send(process.stdin, message)  # as bytes, which the helper can take in while it is still importing
             reply = pickle.load(process.stdout)
-        except _LOST_HELPER_ERRORS:
-            return None
+        except _LOST_HELPER_ERRORS as error:
+            raise HelperLostError from error
         self._free.put(process)
         return reply
 
@@ -128,7 +140,10 @@ def _start_helper(module: str) -> _Process:
     # It must find the same modules as this process. The option -P keeps the working folder from coming before them.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     command = [sys.executable, "-P", "-m", __name__, module]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+    # In a session of its own, it does not get the terminal's Ctrl-C while it is too young to ignore that.
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
+    )
 
 
 def _send(stream: IO[bytes], message: object) -> None:
@@ -141,7 +156,8 @@ def _send(stream: IO[bytes], message: object) -> None:
 
 def _serve(module: str) -> None:
     """Import a module, receive the function, and then reply to each argument with its result."""
-    # These signals reach a whole group of processes. The parent acts on them, and stops its helpers tidily.
+    # A scheduler, or a console of Windows, sends these signals to all of a job's processes.
+    # The parent acts on them, and stops its helpers tidily.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     requests = _take_stream(descriptor=0, mode="rb")

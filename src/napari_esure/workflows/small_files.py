@@ -13,7 +13,7 @@ import logging
 import math
 import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -30,13 +30,18 @@ from napari_esure.networks.parallel import MAX_WORKERS, become_worker, count_all
 from napari_esure.results.restoration import Destination, write_together
 from napari_esure.workflows.destinations import BatchItem
 from napari_esure.workflows.head_start import MIN_FILES_FOR_HELPERS
-from napari_esure.workflows.helpers import Helpers
+from napari_esure.workflows.helpers import HelperLostError, Helpers
 from napari_esure.workflows.recipe import PreparedFile, Recipe, TrainedFile, WrittenResult
 
 logger = logging.getLogger(__name__)
 
 MAX_SMALL_FILE_PIXELS = 2**22  # a judgement; a larger file has enough blocks of its own to keep the cores busy
 MAX_FILES_PER_CHUNK = 16  # so that results keep coming, and an interruption loses little
+
+LOST_HELPER_NOTICE = Notice(
+    "A helper process has ended early, perhaps for lack of memory. The results that it finished are kept, and the "
+    "others are made without it."
+)
 
 
 class FinishedChunk(NamedTuple):
@@ -58,12 +63,16 @@ def restore_small_files(
     restorer = _ChunkRestorer(recipe, denoiser, guard, trained)
     # What training has learnt of a file comes with the open file, so it cannot be sent to a helper.
     sendable = {item for item in items if item not in trained}
-    helper_count = _count_helpers(denoiser, len(sendable))
-    helpers = Helpers(_ChunkRestorer(recipe, denoiser, guard).restore_as_worker, helper_count)
+    helpers_restorer = replace(restorer, trained={})
+    helpers = Helpers(helpers_restorer.restore_as_worker, _count_helpers(denoiser, len(sendable)))
 
     def restore_chunk(chunk: Sequence[BatchItem]) -> FinishedChunk:
-        finished = helpers.call((chunk, torch.get_num_threads())) if sendable.issuperset(chunk) else None
-        return finished or restorer.restore(chunk, is_stopped)
+        try:
+            finished = helpers.call((chunk, torch.get_num_threads())) if sendable.issuperset(chunk) else None
+        except HelperLostError:
+            finished = restorer.restore(chunk, is_stopped)
+            return finished._replace(notices=[LOST_HELPER_NOTICE, *finished.notices])
+        return restorer.restore(chunk, is_stopped) if finished is None else finished
 
     def stop() -> None:
         is_stopped.set()
@@ -72,9 +81,9 @@ def restore_small_files(
     # A chunk has at most as many pixels as the network takes in one go.
     max_pixels = BlockSize.for_device(denoiser.device, denoiser.model.network, has_context=False).pixels
     jobs = (functools.partial(restore_chunk, chunk) for chunk in _split_into_chunks(items, max_pixels))
-    finished = parallel_map(jobs, denoiser.device, stop)
-    with reuse_freed_memory(), contextlib.closing(helpers), contextlib.closing(finished):
-        yield from finished
+    chunks = parallel_map(jobs, denoiser.device, stop)
+    with reuse_freed_memory(), contextlib.closing(helpers), contextlib.closing(chunks):
+        yield from chunks
 
 
 def _count_helpers(denoiser: Denoiser, file_count: int) -> int:
@@ -95,7 +104,7 @@ class _ChunkRestorer:
     recipe: Recipe
     denoiser: Denoiser
     guard: Guard
-    trained: Mapping[BatchItem, TrainedFile] = field(default_factory=dict)
+    trained: Mapping[BatchItem, TrainedFile]
 
     def restore(self, chunk: Sequence[BatchItem], is_stopped: threading.Event) -> FinishedChunk:
         """Restore and write the files of a chunk."""

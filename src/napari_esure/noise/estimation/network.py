@@ -174,8 +174,8 @@ class NoiseEstimator(nn.Module):
         blocks = padded.unfold(2, BLOCK_SIDE, CELL_SIDE).unfold(3, BLOCK_SIDE, CELL_SIDE)[:, 0]
         block_means = blocks.mean((3, 4), keepdim=True)
         energy = (self.basis @ (blocks - block_means) @ self.basis.T).square()
-        energy = energy[..., ::2, :] + energy[..., 1::2, :]
-        bands = (energy[..., ::2] + energy[..., 1::2]) / 4
+        row_pairs = energy[..., ::2, :] + energy[..., 1::2, :]
+        bands = (row_pairs[..., ::2] + row_pairs[..., 1::2]) / 4  # the mean of 2 × 2 coefficients
         bands = bands.flatten(3).permute(0, 3, 1, 2)
         mean_energy = bands.mean(1, keepdim=True)
         is_valid = mean_energy > MIN_BLOCK_ENERGY
@@ -200,5 +200,8 @@ def _normalise_details(image: Tensor) -> Tensor:
 
 
 def _asinh(values: Tensor) -> Tensor:
-    """Return the inverse hyperbolic sine, by a formula that is several times as quick as torch's own on a processor."""
+    """Return the inverse hyperbolic sine, several times as quickly as torch's own function on a processor.
+
+    This formula suits only inputs, since its gradient at 0 is wrong, and only values whose squares do not overflow.
+    """
     return (values.abs() + (values.square() + 1).sqrt()).log().copysign(values)

@@ -153,11 +153,11 @@ class _Sample:
         wanted_of_repeats = max(round(self._effort * WANTED_TARGETS), MIN_TARGET_COUNT)
         for number, window in enumerate(MAX_ROUNDS * list(self._windows)):
             wanted = WANTED_TARGETS if number < len(self._windows) else wanted_of_repeats
-            missing = wanted - _count_targets(trials) - sum(group.snr.size for group in untried)
-            if missing <= 0:  # but those on invalid pixels will not count
+            # Spots on invalid pixels do not count, so only trying them shows whether there are really enough.
+            if _count_targets(trials) + _count_spots(untried) >= wanted:
                 trials += spots.try_flat_spots(untried)
                 untried = []
-                missing = wanted - _count_targets(trials)
+            missing = wanted - _count_targets(trials) - _count_spots(untried)
             if missing <= 0:
                 break
             site = Site(self._predictor, self._result, window.indices[0], window.box, seed=number)
@@ -193,6 +193,10 @@ class _Sample:
 
 def _count_targets(trials: Iterable[Trials]) -> int:
     return sum(int(np.isfinite(each.kept).sum()) for each in trials)
+
+
+def _count_spots(groups: Iterable[spots.FlatSpots]) -> int:
+    return sum(group.snr.size for group in groups)
 
 
 def _interleave(groups: Iterable[Sequence[_Place]]) -> list[_Place]:

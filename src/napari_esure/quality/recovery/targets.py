@@ -8,6 +8,7 @@ A box is a rectangle of a plane. A component is one of a pixel's real values, su
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -213,7 +214,7 @@ class Site:
     def _restore_without_targets(self, indices: Sequence[Index]) -> Array:
         channel = self.analysis.channel
         if self._result is None:
-            restored = np.stack(_restore(self._make_parts(self._predictor, indices)))
+            restored = np.concatenate(_restore(self._make_parts(self._predictor, indices)))
         else:
             stored = channel.in_stack(self._result).inspect_planes(indices, self._box).values
             restored = self.analysis.noise[0].expected_value(stored)
@@ -262,22 +263,23 @@ class Site:
 
 def run_experiments(experiments: Sequence[Experiment]) -> list[Intensities]:
     """Restore the planes of some experiments together, and measure the targets of each."""
-    planes = iter(_restore([part for experiment in experiments for part in experiment.parts]))
-    return [
-        experiment.measure(np.stack([next(planes) for part in experiment.parts for _ in part.indices]))
-        for experiment in experiments
-    ]
+    by_part = iter(_restore([part for experiment in experiments for part in experiment.parts]))
+    intensities = []
+    for experiment in experiments:
+        own_parts = list(itertools.islice(by_part, len(experiment.parts)))
+        intensities.append(experiment.measure(np.concatenate(own_parts)))
+    return intensities
 
 
 def _restore(parts: Sequence[Part]) -> list[Array]:
-    """Restore some parts of a channel, and return for each plane the mean that its noisy data would then have."""
-    planes: list[Array] = []
+    """Restore some parts of a channel, and return for each the mean that its noisy data would then have."""
+    by_part = []
     for batch in gather_batches(parts, get_part=lambda part: part):
         predictor = batch[0].predictor
-        analysis = predictor.analysis
         for standard in predictor.run_together(batch):
-            planes.extend(analysis.noise[0].expected_value(analysis.from_standard(standard.cpu().numpy())))
-    return planes
+            restored = predictor.analysis.from_standard(standard.cpu().numpy())
+            by_part.append(predictor.analysis.noise[0].expected_value(restored))
+    return by_part
 
 
 def map_noise(analysis: ChannelAnalysis, scene: Array, box: Box) -> Array:
