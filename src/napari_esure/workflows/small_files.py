@@ -9,6 +9,7 @@ processor, all workers but one pass their chunks on to helper processes. A chunk
 
 import contextlib
 import functools
+import itertools
 import logging
 import math
 import threading
@@ -163,18 +164,15 @@ def _compute_together(files: Mapping[BatchItem, PreparedFile]) -> Task[dict[Batc
     return results
 
 
-def _split_into_chunks(items: Sequence[BatchItem], max_pixels: int) -> Iterator[list[BatchItem]]:
-    """Yield chunks of consecutive files, small enough that every worker thread gets one.
+def _split_into_chunks(items: Sequence[BatchItem], max_pixels: int) -> Iterator[Sequence[BatchItem]]:
+    """Yield chunks of consecutive files. They shrink towards the end, so that all workers finish at about one time.
 
     A chunk has at most `max_pixels`, unless it is a single file.
     """
-    max_files = min(math.ceil(len(items) / MAX_WORKERS), MAX_FILES_PER_CHUNK)
-    chunk: list[BatchItem] = []
-    for item in items:
-        pixels_with_item = item.image.pixels + sum(each.image.pixels for each in chunk)
-        if chunk and (len(chunk) == max_files or pixels_with_item > max_pixels):
-            yield chunk
-            chunk = []
-        chunk.append(item)
-    if chunk:
-        yield chunk
+    start = 0
+    while start < len(items):
+        max_files = min(math.ceil((len(items) - start) / MAX_WORKERS), MAX_FILES_PER_CHUNK)
+        totals = itertools.accumulate(item.image.pixels for item in items[start : start + max_files])
+        count = max(sum(total <= max_pixels for total in totals), 1)
+        yield items[start : start + count]
+        start += count
