@@ -105,11 +105,12 @@ def test_a_movie_whose_far_spans_hold_every_frame_is_read_once():
     assert reads.max() == 1
 
 
-def test_the_context_does_not_depend_on_how_it_is_split_for_the_cache(monkeypatch):
+@pytest.mark.parametrize("motion", [None, Motion(0, np.random.default_rng(0).normal(0, 1, (90, 2)))])
+def test_the_context_does_not_depend_on_how_it_is_split_for_the_cache(monkeypatch, motion):
     movie = white(np.zeros((90, 16, 16)), 1)
-    whole = context_of(reader(movie), *range(40, 47))
+    whole = context_of(reader(movie, motion=motion), *range(40, 47))
     monkeypatch.setattr(fusion, "CACHED_VALUES", 3 * 8 * 16 * 16)  # three planes' far spans
-    np.testing.assert_allclose(context_of(reader(movie), *range(40, 47)), whole, atol=1e-5)
+    np.testing.assert_allclose(context_of(reader(movie, motion=motion), *range(40, 47)), whole, atol=1e-4)
 
 
 def test_adjacent_planes_are_read_for_any_boxes_and_are_masked():

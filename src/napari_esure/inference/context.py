@@ -24,6 +24,7 @@ import torch
 from torch import Tensor
 
 from napari_esure.analysis.result import ChannelAnalysis
+from napari_esure.data.array_types import Array
 from napari_esure.data.arrays import may_have_any
 from napari_esure.data.boxes import box_shape, clip_box, enclose_boxes, intersect_boxes, pad_box, relative_box
 from napari_esure.data.channel import Index, replace_coordinate
@@ -181,7 +182,21 @@ class _LineCache:
         if motion is None:
             return block, neighbours
         shifts = -motion.get_shifts(channel, self._to_indices(positions))
-        return block, _to_means(resample(_to_sums(*neighbours), self._registered_box, self._box, shifts))
+        return block, self._shift_back(neighbours, shifts)
+
+    def _shift_back(self, registered: Neighbours, shifts: Array) -> Neighbours:
+        """Return the context of some planes as it lies on each of them, given the shift that takes it there."""
+        step = count_cached_rows(registered.planes, row_values=registered.planes[0].numel())
+        pieces = []
+        for start in range(0, len(shifts), step):
+            chunk = slice(start, start + step)
+            sums = _to_sums(registered.planes[chunk], registered.counts[chunk])
+            pieces.append(_to_means(resample(sums, self._registered_box, self._box, shifts[chunk])))
+        if len(pieces) == 1:
+            return pieces[0]
+        planes = torch.cat([piece.planes for piece in pieces])
+        counts = torch.cat([piece.counts for piece in pieces])
+        return Neighbours(planes, counts)
 
     def _write_nearest(
         self, positions: list[int], nearest_positions: Sequence[int | None], planes: Tensor, counts: Tensor
